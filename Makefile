@@ -1,0 +1,55 @@
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+PIP := $(BIN)/python -m pip install --quiet --disable-pip-version-check
+C_SOURCES := $(wildcard gpuio/device/csrc/* transports/local/csrc/*)
+
+# The extra that matches the driver: cu12, cu13, or nothing without a GPU.
+EXTRA := $(shell nvidia-smi 2>/dev/null | sed -n 's/.*CUDA Version: *\(1[23]\)\..*/cu\1/p')
+
+# The real KvikIO without CuPy and the CUDA toolkit, which the stand-in driver has no use for.
+BARE_KVIKIO := 'kvikio-cu12==26.10.*' 'libkvikio-cu12==26.10.*' 'rapids-logger==0.3.*' \
+	nvidia-cufile-cu12 cuda-pathfinder packaging
+
+.PHONY: demo test lint test-system bench ptx clean
+
+demo: $(VENV)/.installed
+	$(BIN)/python examples/read_file.py
+
+test: lint
+	$(BIN)/python -m pytest -m 'not system'
+
+lint: $(VENV)/.tools
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+# Needs root, for FUSE, loop devices and tmpfs. .ci/run installs the system packages.
+test-system: $(VENV)/.tools
+	$(PIP) mfusepy
+	$(BIN)/python -m pytest -m system
+
+bench: $(VENV)/.installed
+	$(BIN)/gpuio bench
+
+$(BIN)/python:
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "gpuio needs Python 3.11+")'
+	$(PYTHON) -m venv $(VENV)
+
+$(VENV)/.installed: pyproject.toml setup.py $(C_SOURCES) | $(BIN)/python
+	$(PIP) --editable '.$(if $(EXTRA),[$(EXTRA)])'
+	@touch $@
+
+$(VENV)/.tools: $(VENV)/.installed
+	$(PIP) --editable '.[dev]'
+	$(if $(EXTRA),,$(PIP) --no-deps $(BARE_KVIKIO))
+	@touch $@
+
+# Needs nvcc. The kernel uses nothing recent, so its header is lowered to suit older drivers.
+ptx:
+	nvcc -ptx -O3 -o - gpuio/device/copy_kernel.cu | sed -e '/^\/\//d' \
+		-e 's/^\.version .*/.version 7.0/' -e 's/^\.target .*/.target sm_70/' \
+		> gpuio/device/copy_kernel.ptx
+
+clean:
+	rm -rf $(VENV) build dist *.egg-info gpuio/device/*.so transports/local/*.so

@@ -1,0 +1,187 @@
+"""The one adapter from the application's arrays to addresses."""
+
+import contextlib
+import math
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from gpuio.device import _cuda, _dlpack
+
+
+class Memory(NamedTuple):
+    """Where an array's bytes are."""
+
+    address: int
+    nbytes: int
+    device: int
+    """The GPU that owns them, or HOST."""
+    user: int
+    """The GPU whose streams may be using them, or HOST. Pinned memory has only this."""
+    stream: int | None
+    """A stream on which the array says that it has work pending."""
+    keep: object
+    """While this is referenced, the bytes stay where they are."""
+
+
+class Rows(NamedTuple):
+    """An array as the rows along its first axis, each of them contiguous."""
+
+    first: Memory
+    length: int
+    stride: int
+
+
+class _Layout(NamedTuple):
+    address: int
+    shape: tuple[int, ...]
+    strides: tuple[int, ...] | None
+    itemsize: int
+    readonly: bool
+    on_gpu: bool
+    stream: int | None
+    keep: object
+
+
+_new = tuple.__new__  # a third of the cost of a NamedTuple's own constructor
+
+
+def whole(array: Any, writable: bool) -> Memory:
+    """A contiguous array's memory."""
+    # NumPy's and CuPy's own arrays skip the general way, which costs as much as a cached read.
+    kind = type(array)
+    if kind is np.ndarray:
+        address, nbytes, contiguous, readonly, user = _cuda.inspect(array)
+        if contiguous and not (readonly and writable) and not array.dtype.hasobject:
+            return _new(Memory, (address, nbytes, -1, user, None, array))
+    elif _ADAPTERS.get(kind) is _from_cupy and array.flags.c_contiguous:
+        address = array.data.ptr
+        device, user = _cuda.locate(address)
+        if user >= 0:
+            return _new(Memory, (address, array.nbytes, device, user, None, array))
+
+    layout = _layout(array, writable)
+    if not _is_contiguous(layout.shape, layout.strides, layout.itemsize):
+        raise ValueError("the buffer is strided: it must be C-contiguous")
+    return _memory(layout, math.prod(layout.shape) * layout.itemsize)
+
+
+def rows(array: Any, writable: bool) -> Rows:
+    layout = _layout(array, writable)
+    shape, strides = layout.shape, layout.strides
+    if not shape:
+        raise ValueError("the buffer is a scalar, and has no rows")
+    if not _is_contiguous(shape[1:], strides and strides[1:], layout.itemsize):
+        raise ValueError("the buffer's rows are strided: each must be C-contiguous")
+    row_bytes = math.prod(shape[1:]) * layout.itemsize
+    first = _memory(layout, row_bytes if shape[0] else 0)
+    return Rows(first, shape[0], strides[0] if strides else row_bytes)
+
+
+def _is_contiguous(shape: tuple[int, ...], strides: tuple[int, ...] | None, step: int) -> bool:
+    if not strides or 0 in shape:
+        return True
+    for length, stride in zip(reversed(shape), reversed(strides), strict=True):
+        if length > 1 and stride != step:
+            return False
+        step *= length
+    return True
+
+
+def _memory(layout: _Layout, nbytes: int) -> Memory:
+    device, user = _cuda.locate(layout.address) if nbytes else (-1, -1)
+    if nbytes and (not layout.address or (layout.on_gpu and user < 0)):
+        raise ValueError("the buffer has no memory that the host or the CUDA driver knows")
+    return Memory(layout.address, nbytes, device, user, layout.stream, layout.keep)
+
+
+def _layout(array: Any, writable: bool) -> _Layout:
+    kind = type(array)
+    adapter = _ADAPTERS.get(kind) or _adapter_for(kind)
+    layout = adapter(array)
+    if writable and adapter is _from_jax:
+        raise ValueError("the buffer is read-only, as every JAX array is")
+    if writable and layout.readonly:
+        raise ValueError("the buffer is read-only")
+    return layout
+
+
+def _from_numpy(array: Any) -> _Layout:
+    if array.dtype.hasobject:
+        raise ValueError("the buffer holds Python objects, not bytes")
+    address, readonly = array.__array_interface__["data"]
+    return _Layout(
+        address, array.shape, array.strides, array.itemsize, readonly, False, None, array
+    )
+
+
+def _from_cupy(array: Any) -> _Layout:
+    address = array.data.ptr
+    return _Layout(address, array.shape, array.strides, array.itemsize, False, True, None, array)
+
+
+def _from_torch(tensor: Any) -> _Layout:
+    if not (tensor.is_cuda or tensor.is_cpu):
+        raise ValueError(f"the buffer is on the device {tensor.device}, which gpuio cannot reach")
+    if str(tensor.layout) != "torch.strided" or tensor.is_conj() or tensor.is_neg():
+        raise ValueError("the buffer is sparse or a lazy view: its bytes are not its values")
+    size = tensor.element_size()
+    strides = tuple(stride * size for stride in tensor.stride())
+    storage = tensor.untyped_storage()  # the tensor itself lets go of it on `tensor.data = ...`
+    shape = tuple(tensor.shape)
+    return _Layout(tensor.data_ptr(), shape, strides, size, False, tensor.is_cuda, None, storage)
+
+
+def _from_dlpack(array: Any) -> _Layout:
+    capsule, address, shape, strides, itemsize, readonly, stream = _dlpack.export(array)
+    return _Layout(address, shape, strides, itemsize, readonly, bool(stream), stream, capsule)
+
+
+def _from_jax(array: Any) -> _Layout:
+    return _from_dlpack(array)
+
+
+def _from_protocols(array: Any) -> _Layout:
+    with contextlib.suppress(TypeError, BufferError):
+        view = memoryview(array)  # which also keeps a bytearray or an mmap from being resized
+        if view.format.lstrip("@=<>!") == "O":
+            raise ValueError("the buffer holds Python objects, not bytes")
+        address, shape = _cuda.inspect(view)[0], view.shape or ()
+        return _Layout(
+            address, shape, view.strides, view.itemsize, view.readonly, False, None, view
+        )
+
+    if interface := getattr(array, "__cuda_array_interface__", None):
+        if interface.get("mask") is not None:
+            raise ValueError("the buffer is masked: its bytes are not its values")
+        address, readonly = interface["data"]
+        shape, itemsize = tuple(interface["shape"]), np.dtype(interface["typestr"]).itemsize
+        strides, stream = interface.get("strides"), interface.get("stream")
+        return _Layout(address or 0, shape, strides, itemsize, readonly, True, stream, array)
+
+    if hasattr(array, "__dlpack__"):
+        return _from_dlpack(array)
+    raise TypeError(
+        f"{type(array).__name__} is not a buffer: it offers none of the buffer protocol, "
+        "__cuda_array_interface__ and DLPack"
+    )
+
+
+_ADAPTERS: dict[type, Callable[[Any], _Layout]] = {}
+_KNOWN_CLASSES = {
+    ("numpy", "ndarray"): _from_numpy,
+    ("cupy", "ndarray"): _from_cupy,
+    ("torch", "Tensor"): _from_torch,
+    ("jax", "Array"): _from_jax,
+    ("jaxlib", "ArrayImpl"): _from_jax,
+}
+
+
+def _adapter_for(kind: type) -> Callable[[Any], _Layout]:
+    """Classes are known by name, so that no framework has to be imported."""
+    for base in kind.__mro__:
+        if adapter := _KNOWN_CLASSES.get((base.__module__.partition(".")[0], base.__name__)):
+            _ADAPTERS[kind] = adapter
+            return adapter
+    return _from_protocols

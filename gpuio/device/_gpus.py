@@ -1,0 +1,93 @@
+"""What one context holds on the GPUs that it uses."""
+
+import errno
+import functools
+import itertools
+import os
+from collections.abc import Callable, Iterable
+from pathlib import Path
+
+from gpuio._errors import UnavailableError
+from gpuio.device import _cuda
+from gpuio.device._streams import Marker
+
+_cuda.set_kernel(Path(__file__).with_name("copy_kernel.ptx").read_bytes())
+
+
+def status_error(status: int) -> OSError:
+    """The error for a status from the C core: an errno, or a CUresult negated."""
+    if status > 0:
+        return OSError(status, os.strerror(status))
+    return OSError(errno.EIO, f"The GPU reported {_cuda.error_name(-status)}")
+
+
+class Fence:
+    """Stands for the application's GPU work that must end before a transfer begins."""
+
+    __slots__ = ("error", "on_passed", "pending")
+
+    def __init__(self) -> None:
+        self.pending = 0
+        self.error: OSError | None = None
+        self.on_passed: Callable[[], None] | None = None
+
+
+class Gpus:
+    """Each GPU's staging, made on first use, and the thread that watches fences."""
+
+    def __init__(self, staging_bytes: int, watch: Callable[[int, Callable[[], None]], None]):
+        self._staging_bytes = staging_bytes
+        self._watch = watch
+        self._stagings: dict[int, _cuda.Staging] = {}
+        self._fences: dict[int, Fence] = {}
+        self._numbers = itertools.count()
+
+    def staging(self, device: int) -> _cuda.Staging:
+        if device not in self._stagings:
+            self._stagings[device] = _cuda.Staging(device, self._staging_bytes)
+        return self._stagings[device]
+
+    def fence(self, markers: Iterable[Marker]) -> Fence | None:
+        """Mark what these streams and events stand for now. None if it is all done already."""
+        fence = None
+        for device, handle, is_event in markers:
+            number = next(self._numbers)
+            status = self._watcher.add(device, handle, is_event, number)
+            if status == _cuda.NOT_READY:
+                fence = self._fences[number] = fence or Fence()
+                fence.pending += 1
+            elif status:
+                raise status_error(status)
+        return fence
+
+    def usage(self) -> dict[str, int]:
+        usages = [staging.usage() for staging in self._stagings.values()]
+        return {
+            "staging_bytes": sum(slots for slots, _ in usages),
+            "pinned_page_cache_bytes": sum(in_place for _, in_place in usages),
+        }
+
+    def close(self) -> None:
+        """Blocks until the GPUs' running kernels have ended."""
+        if "_watcher" in vars(self):
+            self._watcher.close()
+        for staging in self._stagings.values():
+            staging.close()
+
+    @functools.cached_property
+    def _watcher(self) -> _cuda.Watcher:
+        try:
+            watcher = _cuda.Watcher()
+        except ImportError as error:
+            raise UnavailableError(f"{error}: install the NVIDIA driver") from None
+        self._watch(watcher.fileno(), self._collect)
+        return watcher
+
+    def _collect(self) -> None:
+        for number, status in self._watcher.drain():
+            fence = self._fences.pop(number)
+            fence.pending -= 1
+            if status:
+                fence.error = status_error(status)
+            if not fence.pending and fence.on_passed:
+                fence.on_passed()

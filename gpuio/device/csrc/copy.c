@@ -1,0 +1,124 @@
+/* Copies between a slot and the GPU, by the copy engine or by the copy kernel.
+ *
+ * The engine is best for large pieces, but takes microseconds for each and serves them in turn.
+ * The kernel moves hundreds at once and passes the engine's queue, but must wait when the
+ * application's kernels fill the GPU. So urgent pieces go to the kernel first, and are revoked
+ * and given to the engine if it does not start promptly. */
+#define _GNU_SOURCE
+#include "staging.h"
+#include "threads.h"
+
+enum {
+    KERNEL_PIECE_BYTES = 256 << 10, /* on average; larger pieces are the engine's */
+    BLOCK_BYTES = COPY_THREADS * 16,
+    KERNEL_PATIENCE_NS = 250000,
+    SPIN_NS = 2000000, /* how long an urgent copy is awaited without sleeping */
+    NAP_NS = 30000,
+};
+
+const char *copy_kernel_ptx;
+
+/* The kernel for this device, or NULL if the driver cannot compile it. */
+static CUfunction load_kernel(int device) {
+    static pthread_mutex_t mutex = PTHREAD_MUTEX_INITIALIZER;
+    static CUfunction kernels[MAX_DEVICES];
+    static atomic_bool tried[MAX_DEVICES];
+    if (!tried[device]) {
+        pthread_mutex_lock(&mutex);
+        CUmodule module;
+        if (!tried[device] && !cu.ModuleLoadData(&module, copy_kernel_ptx))
+            cu.ModuleGetFunction(&kernels[device], module, "gpuio_copy");
+        tried[device] = true;
+        pthread_mutex_unlock(&mutex);
+    }
+    return kernels[device];
+}
+
+static CUstream either_stream(Staging *staging, int first) {
+    return staging->streams[first + staging->turn++ % 2];
+}
+
+static int mark_end(StagingSlot *slot, CUstream stream, int status) {
+    if (!status) status = cu.EventRecord(slot->done, stream);
+    if (status) cu.StreamSynchronize(stream);
+    return -status;
+}
+
+/* Urgent copies share the bulk streams: the engine stays with a stream for as long as that has
+ * work, so a stream of their own can wait far longer than a place in the queue does. */
+static int start_engine(StagingSlot *slot) {
+    CUstream stream = either_stream(slot->staging, slot->to_gpu ? UPLOAD : DOWNLOAD);
+    int status = 0;
+    for (size_t i = 0; i < slot->count && !status; i++) {
+        Copy copy = slot->public.copies[i];
+        char *host = slot->public.data + copy.at;
+        status = slot->to_gpu ? cu.MemcpyHtoDAsync(copy.address, host, copy.bytes, stream)
+                              : cu.MemcpyDtoHAsync(host, copy.address, copy.bytes, stream);
+    }
+    return mark_end(slot, stream, status);
+}
+
+static int start_kernel(StagingSlot *slot, CUfunction kernel, size_t piece_bytes) {
+    Staging *staging = slot->staging;
+    CUstream stream = staging->streams[URGENT_KERNEL];
+    if (slot->urgent) slot->table->valid = slot->ticket = ++staging->last_ticket;
+    else stream = either_stream(staging, BULK_KERNEL);
+
+    int to_gpu = slot->to_gpu;
+    void *arguments[] = {&slot->table_on_gpu, &slot->data_on_gpu, &slot->ticket, &to_gpu};
+    unsigned blocks_per_piece = MAX(piece_bytes / BLOCK_BYTES, 1);
+    int status = cu.LaunchKernel(kernel, slot->count, blocks_per_piece, 1, COPY_THREADS, 1, 1, 0,
+                                 stream, arguments, NULL);
+    return mark_end(slot, stream, status);
+}
+
+static bool is_crowded(Staging *staging) {
+    if (staging->crowded && !cu.StreamQuery(staging->streams[URGENT_KERNEL]))
+        staging->crowded = false;
+    return staging->crowded;
+}
+
+int copy_start(Slot *public, size_t count, bool to_gpu, bool urgent) {
+    StagingSlot *slot = (StagingSlot *)public;
+    int status = driver_enter(slot->staging->device);
+    if (status) return -status;
+    slot->count = count;
+    slot->to_gpu = to_gpu;
+    slot->urgent = urgent;
+    slot->ticket = 0;
+
+    size_t bytes = 0;
+    for (size_t i = 0; i < count; i++) bytes += public->copies[i].bytes;
+    bool by_kernel = slot->data_on_gpu && slot->table_on_gpu &&
+                     bytes / count <= KERNEL_PIECE_BYTES &&
+                     (urgent ? !is_crowded(slot->staging) : count > 1);
+    CUfunction kernel = by_kernel ? load_kernel(slot->staging->device) : NULL;
+    return kernel ? start_kernel(slot, kernel, bytes / count) : start_engine(slot);
+}
+
+/* Polls, because the driver's own waits either hold a core or wake late. */
+static int await_end(StagingSlot *slot, bool only_if_started) {
+    int status;
+    for (uint64_t began = now_ns(); (status = cu.EventQuery(slot->done)) == CUDA_ERROR_NOT_READY;) {
+        uint64_t waited = now_ns() - began;
+        if (only_if_started && waited > KERNEL_PATIENCE_NS && slot->table->started != slot->ticket)
+            break;
+        if (slot->urgent && waited < SPIN_NS) spin_briefly();
+        else nap(NAP_NS);
+    }
+    return status;
+}
+
+int copy_finish(Slot *public) {
+    StagingSlot *slot = (StagingSlot *)public;
+    driver_enter(slot->staging->device);
+    int status = await_end(slot, slot->ticket != 0);
+    if (status != CUDA_ERROR_NOT_READY) return -status;
+
+    slot->table->valid = 0;
+    atomic_thread_fence(memory_order_seq_cst);
+    if (slot->table->started != slot->ticket) slot->staging->crowded = true;
+    else if ((status = await_end(slot, false))) return -status; /* some blocks may be copying */
+    if ((status = start_engine(slot))) return status;
+    return -await_end(slot, false);
+}

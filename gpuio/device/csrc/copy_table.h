@@ -1,0 +1,20 @@
+/* What the host tells the copy kernel, in pinned memory that both can reach. */
+#pragma once
+
+#include <stdint.h>
+
+enum { MAX_COPIES = 512, COPY_THREADS = 256 };
+
+/* `bytes` at `address` on the GPU correspond to those `at` this offset in the staging slot. */
+typedef struct {
+    uint64_t address;
+    uint32_t at, bytes;
+} Copy;
+
+typedef struct {
+    /* A launch with a ticket can be revoked. Each block writes `started` and then reads `valid`;
+     * the host clears `valid` and then reads `started`. So either the host sees that the kernel
+     * has begun, or no block of it will ever copy. */
+    volatile uint64_t valid, started;
+    Copy copies[MAX_COPIES];
+} CopyTable;

@@ -1,0 +1,53 @@
+#define _GNU_SOURCE
+#include "driver.h"
+
+#include <dlfcn.h>
+#include <link.h>
+#include <stdatomic.h>
+
+Driver cu;
+static bool attached;
+
+static bool fill_table(int dlopen_flags) {
+    void *library = dlopen("libcuda.so.1", RTLD_NOW | dlopen_flags);
+    if (!library) return false;
+#define X(name, suffix, parameters)                                                               \
+    if (!(*(void **)&cu.name = dlsym(library, "cu" #name suffix))) return false;
+    DRIVER_FUNCTIONS(X)
+#undef X
+    return attached = true;
+}
+
+static int count_loads(struct dl_phdr_info *info, size_t size, void *loads) {
+    (void)size;
+    *(unsigned long long *)loads = info->dlpi_adds;
+    return 1;
+}
+
+bool driver_attach(void) {
+    if (attached) return true;
+    /* A dlopen that fails searches the disk, so try again only once some library has been loaded. */
+    static unsigned long long loads_seen;
+    unsigned long long loads = 0;
+    dl_iterate_phdr(count_loads, &loads);
+    if (loads == loads_seen) return false;
+    loads_seen = loads;
+    return fill_table(RTLD_NOLOAD);
+}
+
+bool driver_load(void) { return attached || fill_table(0); }
+
+int driver_enter(int device) {
+    static _Atomic(CUcontext) primary[MAX_DEVICES]; /* retained for the life of the process */
+    if (device < 0 || device >= MAX_DEVICES) return CUDA_ERROR_INVALID_DEVICE;
+    CUcontext context = primary[device], current = NULL;
+    if (!context) {
+        int handle, status = cu.Init(0);
+        if (!status) status = cu.DeviceGet(&handle, device);
+        if (!status) status = cu.DevicePrimaryCtxRetain(&context, handle);
+        if (status) return status;
+        primary[device] = context;
+    }
+    cu.CtxGetCurrent(&current);
+    return current == context ? 0 : cu.CtxSetCurrent(context);
+}

@@ -1,0 +1,218 @@
+/* gpuio.device._cuda: the device layer as Python sees it. _cuda.pyi documents it. */
+#include "binding.h"
+
+#include "fence.h"
+#include "staging.h"
+
+static bool need_driver(void) {
+    if (driver_load()) return true;
+    PyErr_SetString(PyExc_ImportError, "libcuda.so.1 cannot be loaded");
+    return false;
+}
+
+/* Staging */
+
+typedef struct {
+    PyObject_HEAD
+    Staging *staging;
+} StagingObject;
+
+static PyTypeObject *staging_type;
+
+static PyObject *Staging_new(PyTypeObject *type, PyObject *args, PyObject *Py_UNUSED(keywords)) {
+    int device;
+    Py_ssize_t budget_bytes;
+    if (!PyArg_ParseTuple(args, "in", &device, &budget_bytes) || !need_driver()) return NULL;
+    StagingObject *self = (StagingObject *)PyType_GenericAlloc(type, 0);
+    if (self && !(self->staging = staging_new(device, budget_bytes))) {
+        free_object(self);
+        return PyErr_NoMemory();
+    }
+    return (PyObject *)self;
+}
+
+static void Staging_dealloc(StagingObject *self) {
+    WITHOUT_GIL(staging_close(self->staging));
+    if (!self->staging->borrowed_bytes) free(self->staging); /* else a worker is yet to unpin */
+    free_object(self);
+}
+
+static PyObject *Staging_close(StagingObject *self, PyObject *Py_UNUSED(args)) {
+    WITHOUT_GIL(staging_close(self->staging));
+    Py_RETURN_NONE;
+}
+
+static PyObject *Staging_usage(StagingObject *self, PyObject *Py_UNUSED(args)) {
+    size_t pinned = self->staging->pinned_bytes, borrowed = self->staging->borrowed_bytes;
+    return Py_BuildValue("nn", pinned, borrowed);
+}
+
+static PyMethodDef staging_methods[] = {
+    METHOD("close", Staging_close, METH_NOARGS),
+    METHOD("usage", Staging_usage, METH_NOARGS),
+    {0},
+};
+static PyType_Slot staging_slots[] = {
+    {Py_tp_new, Staging_new}, {Py_tp_dealloc, Staging_dealloc}, {Py_tp_methods, staging_methods}, {0},
+};
+
+/* Watcher */
+
+typedef struct {
+    PyObject_HEAD
+    Watcher watcher;
+} WatcherObject;
+
+static PyObject *Watcher_new(PyTypeObject *type, PyObject *Py_UNUSED(args),
+                             PyObject *Py_UNUSED(keywords)) {
+    WatcherObject *self = need_driver() ? (WatcherObject *)PyType_GenericAlloc(type, 0) : NULL;
+    if (self && !watcher_open(&self->watcher)) {
+        PyErr_SetFromErrno(PyExc_OSError);
+        Py_CLEAR(self);
+    }
+    return (PyObject *)self;
+}
+
+static void Watcher_dealloc(WatcherObject *self) {
+    WITHOUT_GIL(watcher_close(&self->watcher));
+    free_object(self);
+}
+
+static PyObject *Watcher_close(WatcherObject *self, PyObject *Py_UNUSED(args)) {
+    WITHOUT_GIL(watcher_close(&self->watcher));
+    Py_RETURN_NONE;
+}
+
+static PyObject *Watcher_fileno(WatcherObject *self, PyObject *Py_UNUSED(args)) {
+    return PyLong_FromLong(self->watcher.passed.fd);
+}
+
+static PyObject *Watcher_add(WatcherObject *self, PyObject *args) {
+    int device, is_event;
+    unsigned long long handle;
+    long number;
+    if (!PyArg_ParseTuple(args, "iKpl", &device, &handle, &is_event, &number)) return NULL;
+    return PyLong_FromLong(watcher_add(&self->watcher, device, (void *)handle, is_event, number));
+}
+
+static PyObject *Watcher_drain(WatcherObject *self, PyObject *Py_UNUSED(args)) {
+    PyObject *passed = PyList_New(0);
+    for (Letter *letter = mailbox_take_all(&self->watcher.passed); letter;) {
+        Fence *fence = (Fence *)letter;
+        letter = letter->next;
+        append_or_drop(&passed, Py_BuildValue("li", fence->number, -fence->status));
+        free(fence);
+    }
+    return passed;
+}
+
+static PyMethodDef watcher_methods[] = {
+    METHOD("add", Watcher_add, METH_VARARGS),
+    METHOD("drain", Watcher_drain, METH_NOARGS),
+    METHOD("fileno", Watcher_fileno, METH_NOARGS),
+    METHOD("close", Watcher_close, METH_NOARGS),
+    {0},
+};
+static PyType_Slot watcher_slots[] = {
+    {Py_tp_new, Watcher_new}, {Py_tp_dealloc, Watcher_dealloc}, {Py_tp_methods, watcher_methods}, {0},
+};
+
+/* Functions */
+
+enum { HOST = -1 };
+
+/* The GPU that owns an address, and the GPU whose streams may be using it. */
+static void locate_address(CUdeviceptr address, int *owner, int *user) {
+    int type = 0, managed = 0, ordinal = HOST;
+    int wanted[] = {CU_POINTER_MEMORY_TYPE, CU_POINTER_IS_MANAGED, CU_POINTER_DEVICE_ORDINAL};
+    void *answers[] = {&type, &managed, &ordinal};
+    *owner = *user = HOST;
+    if (!driver_attach() || cu.PointerGetAttributes(3, wanted, answers, address) || !type) return;
+    *user = ordinal;
+    if (type != CU_MEMORY_HOST || managed) *owner = ordinal;
+    else if (!cu.CtxGetDevice(&ordinal)) *user = ordinal;
+}
+
+static PyObject *locate(PyObject *Py_UNUSED(module), PyObject *address) {
+    int owner, user;
+    locate_address(PyLong_AsUnsignedLongLong(address), &owner, &user);
+    return PyErr_Occurred() ? NULL : Py_BuildValue("ii", owner, user);
+}
+
+static PyObject *inspect(PyObject *Py_UNUSED(module), PyObject *object) {
+    Py_buffer view;
+    int owner, user;
+    if (PyObject_GetBuffer(object, &view, PyBUF_STRIDES) < 0) return NULL;
+    locate_address((uintptr_t)view.buf, &owner, &user);
+    PyObject *result = Py_BuildValue("Kniii", (unsigned long long)(uintptr_t)view.buf, view.len,
+                                     PyBuffer_IsContiguous(&view, 'C'), view.readonly, user);
+    PyBuffer_Release(&view);
+    return result;
+}
+
+static PyObject *enter(PyObject *Py_UNUSED(module), PyObject *args) {
+    int device, status;
+    if (!PyArg_ParseTuple(args, "i", &device) || !need_driver()) return NULL;
+    status = driver_enter(device);
+    return PyLong_FromLong(-status);
+}
+
+static PyObject *allocate(PyObject *Py_UNUSED(module), PyObject *args) {
+    Py_ssize_t bytes;
+    CUdeviceptr address = 0;
+    if (!PyArg_ParseTuple(args, "n", &bytes) || !need_driver()) return NULL;
+    WITHOUT_GIL(cu.MemAlloc(&address, bytes));
+    return PyLong_FromUnsignedLongLong(address);
+}
+
+static PyObject *error_name(PyObject *Py_UNUSED(module), PyObject *args) {
+    int result;
+    const char *name = NULL;
+    if (!PyArg_ParseTuple(args, "i", &result) || !need_driver()) return NULL;
+    cu.GetErrorName(result, &name);
+    return name ? PyUnicode_FromString(name) : PyUnicode_FromFormat("CUDA error %d", result);
+}
+
+static PyObject *set_kernel(PyObject *Py_UNUSED(module), PyObject *ptx) {
+    if (!(copy_kernel_ptx = PyBytes_AsString(ptx))) return NULL;
+    Py_INCREF(ptx); /* for the life of the process */
+    Py_RETURN_NONE;
+}
+
+static Staging *unwrap(void *object) {
+    if (Py_TYPE((PyObject *)object) == staging_type) return ((StagingObject *)object)->staging;
+    PyErr_SetString(PyExc_TypeError, "expected a Staging");
+    return NULL;
+}
+
+static size_t slot_bytes(const Staging *staging) { return staging->slot_bytes; }
+
+static DeviceApi api = {
+    unwrap, slot_bytes, staging_acquire, staging_borrow, staging_release, copy_start, copy_finish,
+};
+
+static PyMethodDef functions[] = {
+    METHOD("locate", locate, METH_O),
+    METHOD("inspect", inspect, METH_O),
+    METHOD("enter", enter, METH_VARARGS),
+    METHOD("allocate", allocate, METH_VARARGS),
+    METHOD("error_name", error_name, METH_VARARGS),
+    METHOD("set_kernel", set_kernel, METH_O),
+    {0},
+};
+static PyModuleDef definition = {
+    PyModuleDef_HEAD_INIT, .m_name = "gpuio.device._cuda", .m_size = -1, .m_methods = functions,
+};
+
+PyMODINIT_FUNC PyInit__cuda(void) {
+    PyObject *module = PyModule_Create(&definition);
+    if (module &&
+        (staging_type = add_type(module, "gpuio.device._cuda.Staging", sizeof(StagingObject),
+                                 staging_slots)) &&
+        add_type(module, "gpuio.device._cuda.Watcher", sizeof(WatcherObject), watcher_slots) &&
+        !PyModule_AddIntConstant(module, "NOT_READY", CUDA_ERROR_NOT_READY) &&
+        !PyModule_AddObject(module, "api", PyCapsule_New(&api, DEVICE_API, NULL)))
+        return module;
+    Py_XDECREF(module);
+    return NULL;
+}

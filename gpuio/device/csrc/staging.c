@@ -1,0 +1,184 @@
+/* A GPU's pinned slots. They are made one at a time, when first needed, because pinning is slow
+ * and holds up the application's CUDA calls. */
+#define _GNU_SOURCE
+#include "staging.h"
+
+#include <errno.h>
+#include <stdlib.h>
+#include <sys/mman.h>
+
+#include "threads.h"
+
+enum { PAGE = 4096, HUGE_PAGE = 2 << 20, MIN_SLOTS = 4, MAX_SLOTS = 512 };
+
+Staging *staging_new(int device, size_t budget_bytes) {
+    Staging *staging = calloc(1, sizeof *staging);
+    if (!staging) return NULL;
+    size_t share = (budget_bytes / MIN_SLOTS - sizeof(CopyTable)) / PAGE * PAGE;
+    staging->device = device;
+    staging->slot_bytes = MIN(share, HUGE_PAGE);
+    staging->slot_limit = MIN(budget_bytes / (staging->slot_bytes + sizeof(CopyTable)), MAX_SLOTS);
+    pthread_mutex_init(&staging->mutex, NULL);
+    pthread_cond_init(&staging->released, NULL);
+    return staging;
+}
+
+/* Memory on a huge page pins twenty times faster than cuMemHostAlloc's. */
+static void *allocate(size_t bytes) {
+    char *area = mmap(NULL, bytes + HUGE_PAGE, PROT_READ | PROT_WRITE,
+                      MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+    if (area == MAP_FAILED) return NULL;
+    size_t before = -(uintptr_t)area % HUGE_PAGE, pages = (bytes + PAGE - 1) / PAGE * PAGE;
+    char *memory = area + before;
+    if (before) munmap(area, before);
+    munmap(memory + pages, HUGE_PAGE - before);
+    madvise(memory, bytes, MADV_HUGEPAGE);
+    madvise(memory, bytes, MADV_DONTFORK);
+    for (size_t at = 0; at < bytes; at += PAGE) memory[at] = 0; /* fault outside the driver's lock */
+    return memory;
+}
+
+/* Returns the address at which kernels see the memory, or 0 if it could not be pinned. */
+static CUdeviceptr pin(Staging *staging, void *memory, size_t bytes) {
+    CUdeviceptr on_gpu = 0;
+    if (cu.MemHostRegister(memory, bytes, CU_HOST_REGISTER_MAPPED)) return 0;
+    if (cu.MemHostGetDevicePointer(&on_gpu, memory, 0)) cu.MemHostUnregister(memory);
+    else staging->pinned_bytes += bytes;
+    return on_gpu;
+}
+
+static void discard(Staging *staging, void *memory, size_t bytes, bool pinned) {
+    if (pinned) {
+        cu.MemHostUnregister(memory);
+        staging->pinned_bytes -= bytes;
+    }
+    if (memory) munmap(memory, bytes);
+}
+
+/* Enters the GPU's context, and makes the streams and tables on first use. Call with the mutex. */
+static int set_up(Staging *staging) {
+    int least, greatest, status = driver_enter(staging->device);
+    if (status || staging->tables) return -status;
+    status = cu.CtxGetStreamPriorityRange(&least, &greatest);
+    for (int i = 0; i < STREAMS && !status; i++)
+        if (!staging->streams[i])
+            status = cu.StreamCreateWithPriority(&staging->streams[i], CU_STREAM_NON_BLOCKING,
+                                                 i < BULK_KERNEL ? least : greatest);
+    if (status) return -status;
+
+    size_t table_bytes = staging->slot_limit * sizeof(CopyTable);
+    if (!staging->slots) staging->slots = calloc(staging->slot_limit, sizeof(StagingSlot));
+    if (!staging->slots || !(staging->tables = allocate(table_bytes))) return ENOMEM;
+    staging->tables_on_gpu = pin(staging, staging->tables, table_bytes);
+    return 0;
+}
+
+static int furnish(StagingSlot *slot) {
+    Staging *staging = slot->staging;
+    int status = slot->done ? 0 : cu.EventCreate(&slot->done, CU_EVENT_DISABLE_TIMING);
+    if (status) return -status;
+    if (!(slot->public.data = allocate(staging->slot_bytes))) return ENOMEM;
+    slot->data_on_gpu = pin(staging, slot->public.data, staging->slot_bytes);
+    slot->public.pinned = slot->data_on_gpu != 0;
+    return 0;
+}
+
+static StagingSlot *take(Staging *staging) {
+    StagingSlot *slot = staging->free;
+    staging->taken++;
+    if (slot) {
+        staging->free = slot->next_free;
+        return slot;
+    }
+    size_t index = staging->made++;
+    slot = &staging->slots[index];
+    slot->staging = staging;
+    slot->table = &staging->tables[index];
+    slot->public.copies = slot->table->copies;
+    if (staging->tables_on_gpu)
+        slot->table_on_gpu = staging->tables_on_gpu + index * sizeof(CopyTable);
+    return slot;
+}
+
+int staging_acquire(Staging *staging, bool urgent, bool wait, Slot **out) {
+    pthread_mutex_lock(&staging->mutex);
+    int status = set_up(staging);
+    while (!status && staging->taken >= staging->slot_limit - !urgent) {
+        if (wait) pthread_cond_wait(&staging->released, &staging->mutex);
+        else status = EAGAIN;
+    }
+    StagingSlot *slot = status ? NULL : take(staging);
+    pthread_mutex_unlock(&staging->mutex);
+
+    if (slot && !slot->public.data && (status = furnish(slot))) staging_release(&slot->public);
+    if (!status) *out = &slot->public;
+    return status;
+}
+
+int staging_borrow(Staging *staging, void *data, size_t bytes, Slot **out) {
+    pthread_mutex_lock(&staging->mutex);
+    int status = set_up(staging);
+    pthread_mutex_unlock(&staging->mutex);
+    if (status) return status;
+
+    StagingSlot *slot = calloc(1, sizeof *slot);
+    if (!slot) return ENOMEM;
+    status = cu.EventCreate(&slot->done, CU_EVENT_DISABLE_TIMING);
+    if (!status) status = cu.MemHostRegister(data, bytes, CU_HOST_REGISTER_READ_ONLY);
+    if (status) {
+        if (slot->done) cu.EventDestroy(slot->done);
+        free(slot);
+        return -status;
+    }
+    slot->staging = staging;
+    slot->borrowed_bytes = bytes;
+    slot->public = (Slot){.data = data, .copies = &slot->only_copy, .pinned = true};
+    staging->borrowed_bytes += bytes;
+    *out = &slot->public;
+    return 0;
+}
+
+void staging_release(Slot *public) {
+    StagingSlot *slot = (StagingSlot *)public;
+    Staging *staging = slot->staging;
+    if (slot->borrowed_bytes) {
+        driver_enter(staging->device);
+        cu.MemHostUnregister(public->data);
+        cu.EventDestroy(slot->done);
+        staging->borrowed_bytes -= slot->borrowed_bytes;
+        free(slot);
+        return;
+    }
+    pthread_mutex_lock(&staging->mutex);
+    slot->next_free = staging->free; /* last in, first out: that slot is still in the CPU's cache */
+    staging->free = slot;
+    staging->taken--;
+    pthread_cond_broadcast(&staging->released);
+    pthread_mutex_unlock(&staging->mutex);
+}
+
+void staging_close(Staging *staging) {
+    pthread_mutex_lock(&staging->mutex);
+    if (staging->streams[0] && !staging->taken && !staging->borrowed_bytes) {
+        CUcontext callers = NULL;
+        cu.CtxGetCurrent(&callers);
+        driver_enter(staging->device);
+        for (int i = 0; i < STREAMS && staging->streams[i]; i++) {
+            cu.StreamSynchronize(staging->streams[i]); /* a revoked kernel still reads its table */
+            cu.StreamDestroy(staging->streams[i]);
+            staging->streams[i] = NULL;
+        }
+        for (StagingSlot *slot = staging->free; slot; slot = slot->next_free) {
+            if (slot->done) cu.EventDestroy(slot->done);
+            discard(staging, slot->public.data, staging->slot_bytes, slot->public.pinned);
+        }
+        discard(staging, staging->tables, staging->slot_limit * sizeof(CopyTable),
+                staging->tables_on_gpu);
+        free(staging->slots);
+        staging->slots = staging->free = NULL;
+        staging->tables = NULL;
+        staging->made = staging->tables_on_gpu = 0;
+        cu.CtxSetCurrent(callers);
+    }
+    pthread_mutex_unlock(&staging->mutex);
+}

@@ -1,0 +1,56 @@
+/* The device layer's own view of staging; transports see only device.h. */
+#pragma once
+
+#include <pthread.h>
+#include <stdatomic.h>
+
+#include "device.h"
+#include "driver.h"
+
+/* Streams are few, because the driver folds them all onto eight hardware queues. Bulk work has
+ * two of each kind, so that one fills the gaps between the other's operations. */
+enum { UPLOAD = 0, DOWNLOAD = 2, BULK_KERNEL = 4, URGENT_KERNEL = 6, STREAMS = 7 };
+
+typedef struct StagingSlot {
+    Slot public;
+    Staging *staging;
+    struct StagingSlot *next_free;
+    CopyTable *table;
+    size_t borrowed_bytes; /* not 0 in a borrowed slot, which has `only_copy` and no table */
+    Copy only_copy;
+    CUdeviceptr data_on_gpu, table_on_gpu; /* 0 where a kernel cannot reach them */
+    CUevent done;
+
+    /* The copies in flight. */
+    size_t count;
+    bool to_gpu, urgent;
+    uint64_t ticket;
+} StagingSlot;
+
+struct Staging {
+    int device;
+    size_t slot_bytes, slot_limit;
+    CUstream streams[STREAMS];
+    atomic_uint turn;
+    atomic_ullong last_ticket;
+    atomic_bool crowded; /* a revoked kernel may still be waiting for room on the GPU */
+    atomic_size_t pinned_bytes, borrowed_bytes;
+
+    pthread_mutex_t mutex; /* guards the rest */
+    pthread_cond_t released;
+    StagingSlot *slots, *free;
+    size_t made, taken;
+    CopyTable *tables;
+    CUdeviceptr tables_on_gpu;
+};
+
+Staging *staging_new(int device, size_t budget_bytes);
+/* Frees everything, unless a stalled transfer still holds a slot. */
+void staging_close(Staging *);
+int staging_acquire(Staging *, bool urgent, bool wait, Slot **);
+int staging_borrow(Staging *, void *data, size_t bytes, Slot **);
+void staging_release(Slot *);
+
+extern const char *copy_kernel_ptx;
+int copy_start(Slot *, size_t count, bool to_gpu, bool urgent);
+int copy_finish(Slot *);

@@ -1,0 +1,85 @@
+/* Threads, time, and the mailbox by which a thread without the GIL reports to the event loop. */
+#pragma once
+
+#include <pthread.h>
+#include <signal.h>
+#include <stdbool.h>
+#include <stdint.h>
+#include <sys/eventfd.h>
+#include <sys/param.h>
+#include <sys/prctl.h>
+#include <time.h>
+#include <unistd.h>
+
+static inline uint64_t now_ns(void) {
+    struct timespec now;
+    clock_gettime(CLOCK_MONOTONIC, &now);
+    return now.tv_sec * UINT64_C(1000000000) + now.tv_nsec;
+}
+
+static inline void nap(long ns) { nanosleep(&(struct timespec){.tv_nsec = ns}, NULL); }
+
+/* About a microsecond. Not sched_yield, which can cost a whole time slice on a busy core. */
+static inline void spin_briefly(void) {
+    for (uint64_t until = now_ns() + 1000; now_ns() < until;) {}
+}
+
+/* Signals are the application's: none is delivered to a thread of ours. Returns an errno. */
+static inline int start_thread(pthread_t *thread, void *(*run)(void *), void *argument) {
+    sigset_t all, callers;
+    sigfillset(&all);
+    pthread_sigmask(SIG_SETMASK, &all, &callers);
+    int status = pthread_create(thread, NULL, run, argument);
+    pthread_sigmask(SIG_SETMASK, &callers, NULL);
+    return status;
+}
+
+static inline void settle_in_thread(const char *name) {
+    prctl(PR_SET_NAME, name);
+    prctl(PR_SET_TIMERSLACK, 5000); /* the default would triple a nap */
+}
+
+typedef struct Letter {
+    struct Letter *next;
+} Letter;
+
+/* A FIFO whose descriptor is readable while it holds anything. */
+typedef struct {
+    int fd;
+    pthread_mutex_t mutex;
+    Letter *first, **last;
+} Mailbox;
+
+static inline bool mailbox_open(Mailbox *mailbox) {
+    pthread_mutex_init(&mailbox->mutex, NULL);
+    mailbox->first = NULL;
+    mailbox->last = &mailbox->first;
+    return (mailbox->fd = eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK)) >= 0;
+}
+
+static inline void mailbox_post(Mailbox *mailbox, Letter *letter) {
+    letter->next = NULL;
+    pthread_mutex_lock(&mailbox->mutex);
+    bool was_empty = !mailbox->first;
+    *mailbox->last = letter;
+    mailbox->last = &letter->next;
+    pthread_mutex_unlock(&mailbox->mutex);
+    if (was_empty) eventfd_write(mailbox->fd, 1);
+}
+
+static inline Letter *mailbox_take_all(Mailbox *mailbox) {
+    eventfd_t ignored;
+    eventfd_read(mailbox->fd, &ignored);
+    pthread_mutex_lock(&mailbox->mutex);
+    Letter *letters = mailbox->first;
+    mailbox->first = NULL;
+    mailbox->last = &mailbox->first;
+    pthread_mutex_unlock(&mailbox->mutex);
+    return letters;
+}
+
+/* Call once no thread can post. */
+static inline void mailbox_close(Mailbox *mailbox) {
+    if (mailbox->fd >= 0) close(mailbox->fd);
+    mailbox->fd = -1;
+}
