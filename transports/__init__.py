@@ -1,0 +1,255 @@
+"""The protocol between a context and its transports.
+
+A transport is mechanism. It opens a source, moves a slice, and stops one at its next chunk. Order,
+shares and deadlines are the scheduler's. To add one, name a subclass of `Transport` in the entry
+point group "gpuio.transports", under its URI scheme.
+
+Methods are called one at a time, under the context's lock, and must not block: one that has to
+wait returns a `concurrent.futures.Future`. An OSError needs no `filename`; the context adds it.
+"""
+
+import abc
+import enum
+import errno
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future
+from typing import ClassVar, NamedTuple, Protocol, TypeAlias, TypeVar
+
+import numpy as np
+from numpy.typing import NDArray
+
+from gpuio._errands import Errands
+from gpuio._options import Options
+from gpuio._source import Source
+from gpuio.device import Gpus
+
+__all__ = [
+    "Errands",
+    "File",
+    "Host",
+    "Mode",
+    "Options",
+    "Route",
+    "Slice",
+    "Soon",
+    "Source",
+    "Stat",
+    "Target",
+    "Transfer",
+    "Transport",
+]
+
+T = TypeVar("T")
+Soon: TypeAlias = T | Future[T]
+
+
+class Route(NamedTuple):
+    """The way that a request's bytes take."""
+
+    transport: str
+    engine: str
+    path: str
+    reason: str | None = None
+    """Why not a faster path."""
+
+
+class Stat(NamedTuple):
+    size: int
+    mtime_ns: int
+    is_dir: bool
+
+
+class Target(NamedTuple):
+    """A disk, a mount or a peer. Each has a queue of its own, so a slow one holds up no other."""
+
+    name: str
+    urgent_window_bytes: int
+    """How much work each lane should hold to stay busy while Python is busy elsewhere."""
+    bulk_window_bytes: int
+
+
+class Mode(enum.Enum):
+    READ = enum.auto()
+    UPDATE = enum.auto()
+    """Read and write an object that exists."""
+    PATCH = enum.auto()
+    """Write in place. Creates, and never truncates."""
+    REPLACE = enum.auto()
+    """Build a new object, which takes the name on `commit` and vanishes otherwise."""
+
+
+class Transfer:
+    """The pieces of one request that lie on one device, laid end to end.
+
+    A single piece is at `offset` in the object and `address` in memory. More are the columns of
+    `table`, whose rows are offsets, addresses, and each piece's end position. None is empty.
+    """
+
+    __slots__ = (
+        "address",
+        "count",
+        "device",
+        "keep",
+        "nbytes",
+        "offset",
+        "route",
+        "table",
+        "write",
+    )
+
+    route: Route
+    """Set by `File.prepare`, and changed by the transport if the bytes take another way."""
+
+    def __init__(
+        self,
+        write: bool,
+        device: int,
+        keep: object,
+        nbytes: int,
+        offset: int = 0,
+        address: int = 0,
+        table: NDArray[np.int64] | None = None,
+    ) -> None:
+        self.write = write
+        self.device = device
+        self.keep = keep
+        self.nbytes = nbytes
+        self.offset = offset
+        self.address = address
+        self.table = table
+        self.count: int = 1 if table is None else table.shape[1]
+
+    def reach(self) -> int:
+        """The offset at which the furthest piece ends."""
+        if self.table is None:
+            return self.offset + self.nbytes
+        return int((self.table[0] + np.diff(self.table[2], prepend=0)).max())
+
+    def pieces(self, start: int, end: int) -> Iterator[tuple[int, int, int]]:
+        """The offset, address and size of each piece, or part of one, between two positions."""
+        if self.table is None:
+            yield self.offset + start, self.address + start, end - start
+            return
+        ends = self.table[2]
+        index = int(np.searchsorted(ends, start, side="right"))
+        began = int(ends[index - 1]) if index else 0
+        while start < end:
+            offset, address, reach = self.table[:, index].tolist()
+            yield offset + start - began, address + start - began, min(reach, end) - start
+            start = began = reach
+            index += 1
+
+
+class Slice:
+    """The part of a transfer from position `start` to `end`. It keeps the buffers alive."""
+
+    __slots__ = ("end", "start", "state", "transfer", "urgent")
+
+    transfer: Transfer
+    start: int
+    end: int
+    urgent: bool
+    """Its lane. Each is first in, first out, and the urgent one goes first."""
+    state: object
+    """The transport's own."""
+
+
+class Host(Protocol):
+    """What a context offers to its transports."""
+
+    options: Options
+    gpus: Gpus
+
+    def watch(self, fd: int, callback: Callable[[], None]) -> None:
+        """Call back, under the lock, whenever the descriptor is readable."""
+
+    def post(self, callback: Callable[[], None]) -> None:
+        """Call back soon, under the lock. This alone may be called from any thread."""
+
+    def finished(self, piece: Slice, moved: int, at_end: bool, error: Exception | None) -> None:
+        """Report, from such a callback, that nothing touches a slice's memory any more.
+
+        Its first `moved` bytes are done. Unless the object ended there or there was an error, the
+        rest will be offered again.
+        """
+
+
+class File(abc.ABC):
+    """An open object."""
+
+    target: Target
+
+    @abc.abstractmethod
+    def prepare(self, transfer: Transfer) -> Soon[Route]:
+        """Choose a route for a transfer."""
+
+    def move_at_once(self, transfer: Transfer) -> bool:
+        """Do a whole transfer now, if that takes less time than handing it to a worker would."""
+        return False
+
+    @abc.abstractmethod
+    def start(self, piece: Slice) -> None:
+        """Queue a slice in its lane. Unless this raises, `Host.finished` must follow, once."""
+
+    @abc.abstractmethod
+    def stop(self, piece: Slice) -> None:
+        """Begin no further chunk of a slice."""
+
+    def moved(self, piece: Slice) -> int:
+        """How much of a slice in flight is done."""
+        return 0
+
+    @abc.abstractmethod
+    def stat(self) -> Soon[Stat]: ...
+
+    def sync(self) -> Soon[None]:
+        """Make what was written survive a power cut, and the name of an object that was created."""
+        raise _unsupported("durable writes")
+
+    def commit(self, durable: bool) -> Soon[None]:
+        """Give a replacement its name, atomically."""
+        raise _unsupported("replacement")
+
+    @abc.abstractmethod
+    def close(self) -> Soon[None]:
+        """Called once, with no slice in flight."""
+
+
+class Transport(abc.ABC):
+    """One context's way to the sources of one or more schemes."""
+
+    options: ClassVar[tuple[str, ...]] = ()
+    """What a URI may set after its "?", besides `fallback`."""
+
+    def __init__(self, host: Host) -> None:
+        self.host = host
+
+    def check(self, source: Source) -> None:  # noqa: B027
+        """Raise ValueError if the source is malformed."""
+
+    @abc.abstractmethod
+    def locate(self, source: Source) -> str:
+        """The name of the target that a source is likely to be on."""
+
+    @abc.abstractmethod
+    def open(self, source: Source, mode: Mode, size: int) -> Soon[File]:
+        """`size` is what a replacement will come to, or 0 if that is not known."""
+
+    @abc.abstractmethod
+    def stat(self, source: Source) -> Soon[Stat]: ...
+
+    def list(self, source: Source) -> Soon[list[str]]:
+        raise _unsupported("listing")
+
+    def rename(self, source: Source, target: Source) -> Soon[None]:
+        raise _unsupported("renaming")
+
+    def remove(self, source: Source) -> Soon[None]:
+        raise _unsupported("removal")
+
+    def close(self) -> None:  # noqa: B027
+        """Called on a thread of its own. It may block, but not on a target that is stalled."""
+
+
+def _unsupported(what: str) -> OSError:
+    return OSError(errno.ENOTSUP, f"This transport does not support {what}")

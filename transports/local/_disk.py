@@ -1,0 +1,29 @@
+"""A mount's workers. They are its own, so that when it hangs no other mount is held up."""
+
+from gpuio.transports import Errands, Host, Target
+from gpuio.transports.local import _gds
+from gpuio.transports.local._kvikio import KvikioPool
+from gpuio.transports.local._native import NativeEngine
+
+ERRAND_THREADS = 32
+URGENT_WINDOW_BYTES_PER_THREAD = 4 << 20
+BULK_WINDOW_BYTES = 1 << 30  # twenty milliseconds of the bus
+
+
+class Disk:
+    """No thread starts until it is needed."""
+
+    def __init__(self, point: str, host: Host, native: NativeEngine, system: _gds.System) -> None:
+        threads = host.options.threads
+        self.target = Target(point, threads * URGENT_WINDOW_BYTES_PER_THREAD, BULK_WINDOW_BYTES)
+        self.host = host
+        self.errands = Errands(ERRAND_THREADS)
+        self.native = native
+        self.native_pool = native.new_pool()
+        self.kvikio_pool = KvikioPool(host)
+        self.system = system
+        self.gds = _gds.Verdict()
+
+    def close(self) -> None:
+        self.errands.close()
+        self.kvikio_pool.close()

@@ -1,0 +1,88 @@
+"""The native engine's C core. A status is 0, an errno, or a CUresult negated."""
+
+from typing import TypeAlias, final
+
+from gpuio.device._cuda import Staging
+from gpuio.transports import Slice, Source
+
+Token: TypeAlias = tuple[Slice, Source]
+
+# Notes on the way that a job's bytes really took.
+WENT_IN_PLACE: int
+RING_REFUSED: int
+DIRECT_REFUSED: int
+PINNING_REFUSED: int
+
+@final
+class File:
+    """An open regular file. It must not be closed while a job uses it."""
+
+    fd: int
+    device: int
+    local: bool
+    """Its file system answers without asking a daemon or a server."""
+    direct_errno: int
+    """Why the page cache cannot be bypassed, if that was asked for."""
+
+    def read_cached(self, address: int, nbytes: int, offset: int, /) -> bool:
+        """Read it all into host memory, if that cannot block."""
+    def is_cached(self, offset: int, nbytes: int, /) -> bool: ...
+    def reserve(self, nbytes: int, /) -> None:
+        """Allocate the file's blocks where that is supported. Raises if there is no room."""
+    def close(self) -> None: ...
+    def close_if_quick(self) -> bool:
+        """Close a read-only file of a local disk, if that cannot block."""
+
+@final
+class Mailbox:
+    """Where pools report."""
+
+    def drain(self) -> list[tuple[Token, int, int, int, int]]:
+        """Each finished job's token, bytes moved, end of file (or -1), status and notes."""
+    def fileno(self) -> int:
+        """Readable when there is something to drain."""
+    def close(self) -> None: ...
+
+@final
+class Job:
+    def stop(self) -> None:
+        """Begin no further chunk. The job is reported as usual."""
+    def moved(self) -> int: ...
+
+@final
+class Pool:
+    """A target's workers: up to `threads` for both lanes, and one more for the urgent lane."""
+
+    def __new__(cls, mailbox: Mailbox, threads: int, /) -> Pool: ...
+    def submit(
+        self,
+        token: Token,
+        file: File,
+        staging: Staging | None,
+        write: bool,
+        urgent: bool,
+        in_place: bool,
+        start: int,
+        end: int,
+        offset: int,
+        address: int,
+        table: int,
+        count: int,
+        /,
+    ) -> Job:
+        """Queue the bytes from `start` to `end` of `count` pieces.
+
+        `table` is the address of a `Transfer.table`, or 0 for one piece at `offset` and `address`.
+        `token` is held until it is drained, and must keep the buffers and the table alive.
+        """
+    def close(self) -> bool:
+        """End the threads. False if one is stuck, and so may still post to the mailbox."""
+
+def open(path: bytes, flags: int, mode: int, direct: bool, /) -> File:
+    """Raises EISDIR for a directory, and ESPIPE for anything else that is not a regular file."""
+
+def open_cached(path: bytes, direct: bool, devices: bytes, /) -> File | None:
+    """Open for reading if that cannot block. `devices` packs the safe `st_dev`s as uint64."""
+
+def ring_errno() -> int:
+    """Why io_uring is refused, or 0."""

@@ -1,0 +1,102 @@
+"""An open file."""
+
+import os
+import stat
+
+from gpuio.transports import File, Mode, Route, Slice, Soon, Source, Stat, Transfer
+from gpuio.transports.local import _engine
+from gpuio.transports.local._disk import Disk
+from gpuio.transports.local._kvikio import Task
+from gpuio.transports.local._replacement import Replacement, sync_folder_of
+from gpuio.transports.local._router import Router
+
+AT_ONCE_BYTES = 64 << 10  # copying this from the page cache is quicker than waking a thread
+
+
+def as_stat(found: os.stat_result) -> Stat:
+    return Stat(found.st_size, found.st_mtime_ns, stat.S_ISDIR(found.st_mode))
+
+
+class LocalFile(File):
+    def __init__(
+        self,
+        disk: Disk,
+        source: Source,
+        mode: Mode,
+        raw: _engine.File,
+        replacement: Replacement | None = None,
+    ) -> None:
+        self.target = disk.target
+        self._disk = disk
+        self._source = source
+        self._mode = mode
+        self._raw = raw
+        self._replacement = replacement
+        self._router = Router(disk, source, raw, mode is not Mode.READ)
+
+    def prepare(self, transfer: Transfer) -> Soon[Route]:
+        return self._router.choose(transfer)
+
+    def move_at_once(self, transfer: Transfer) -> bool:
+        return (
+            transfer.device < 0
+            and transfer.nbytes <= AT_ONCE_BYTES
+            and transfer.route.path == "page-cache"
+            and not transfer.write
+            and transfer.table is None
+            and self._raw.read_cached(transfer.address, transfer.nbytes, transfer.offset)
+        )
+
+    def start(self, piece: Slice) -> None:
+        disk, kvikio = self._disk, self._router.kvikio
+        if kvikio and piece.transfer.route.engine == "kvikio":
+            piece.state = task = Task(piece, kvikio, self._report)
+            disk.kvikio_pool.submit(task)
+        else:
+            disk.native.start(disk.native_pool, self._raw, self._source, piece)
+
+    def stop(self, piece: Slice) -> None:
+        if isinstance(piece.state, Task):
+            self._disk.kvikio_pool.stop(piece.state)
+        elif isinstance(piece.state, _engine.Job):
+            piece.state.stop()
+
+    def moved(self, piece: Slice) -> int:
+        state = piece.state
+        return state.moved() if isinstance(state, Task | _engine.Job) else 0
+
+    def stat(self) -> Soon[Stat]:
+        return self._disk.errands.run(lambda: as_stat(os.fstat(self._raw.fd)))
+
+    def sync(self) -> Soon[None]:
+        return self._disk.errands.run(self._sync)
+
+    def commit(self, durable: bool) -> Soon[None]:
+        assert self._replacement
+        return self._disk.errands.run(self._replacement.commit, durable)
+
+    def close(self) -> Soon[None]:
+        plain = self._mode is Mode.READ and self._raw.local and not self._router.kvikio
+        if plain and self._raw.close_if_quick():
+            return None
+        return self._disk.errands.run(self._close)
+
+    def _report(self, task: Task) -> None:
+        piece = task.piece
+        piece.state = None
+        error = self._router.fall_back(piece.transfer, task.error) if task.error else None
+        self._disk.host.finished(piece, task.limit - piece.start, task.at_end, error)
+
+    def _sync(self) -> None:
+        os.fsync(self._raw.fd)
+        if self._mode is Mode.PATCH:  # which may have created the file
+            sync_folder_of(os.readlink(f"/proc/self/fd/{self._raw.fd}"))
+
+    def _close(self) -> None:
+        try:
+            if self._router.kvikio:
+                self._router.kvikio.close()
+            self._raw.close()
+        finally:
+            if self._replacement:
+                self._replacement.close()

@@ -1,0 +1,125 @@
+"""The names of local files. Any lookup may hang, so it runs on its mount's errand threads."""
+
+import array
+import contextlib
+import errno
+import os
+import threading
+
+from gpuio.transports import File, Host, Mode, Soon, Source, Stat, Transport
+from gpuio.transports.local import _engine, _gds
+from gpuio.transports.local._disk import Disk
+from gpuio.transports.local._file import LocalFile, as_stat
+from gpuio.transports.local._mounts import Mounts
+from gpuio.transports.local._native import NativeEngine
+from gpuio.transports.local._replacement import Replacement
+
+_FLAGS = {Mode.READ: os.O_RDONLY, Mode.UPDATE: os.O_RDWR, Mode.PATCH: os.O_WRONLY | os.O_CREAT}
+
+
+class LocalTransport(Transport):
+    def __init__(self, host: Host) -> None:
+        super().__init__(host)
+        self._mounts = Mounts()
+        self._native = NativeEngine(host)
+        self._system = _gds.System()
+        self._lock = threading.Lock()
+        self._disks: dict[str, Disk] = {}
+        # Devices that have been seen to answer without a daemon or a server. A name that the
+        # kernel has cached on one of them can be opened on the spot.
+        self._quick: dict[int, Disk] = {}
+        self._quick_numbers = b""
+        self._quick_version = 0
+        self._seen: set[int] = set()
+
+    def check(self, source: Source) -> None:
+        if source.host not in ("", "localhost") or (not source.path and source.text):
+            raise ValueError(
+                f"{source.text}: a {source.scheme}:// URI takes an absolute path and no host, "
+                f"as in {source.scheme}:///data/x"
+            )
+
+    def locate(self, source: Source) -> str:
+        return self._mounts.point_of(self._path(source))
+
+    def open(self, source: Source, mode: Mode, size: int) -> Soon[File]:
+        path = self._path(source)
+        if mode is Mode.READ and self._quick_version == self._mounts.version:
+            quick = self._quick
+            raw = _engine.open_cached(
+                os.fsencode(path), source.scheme == "nvme", self._quick_numbers
+            )
+            if raw and raw.device in quick:
+                return LocalFile(quick[raw.device], source, mode, raw)
+        return self._disk_of(path).errands.run(self._open, source, path, mode, size)
+
+    def stat(self, source: Source) -> Soon[Stat]:
+        path = self._path(source)
+        return self._disk_of(path).errands.run(lambda: as_stat(os.stat(path)))
+
+    def list(self, source: Source) -> Soon[list[str]]:
+        path = self._path(source)
+        return self._disk_of(path).errands.run(lambda: sorted(os.listdir(path)))
+
+    def rename(self, source: Source, target: Source) -> Soon[None]:
+        path = self._path(source)
+        return self._disk_of(path).errands.run(os.rename, path, self._path(target))
+
+    def remove(self, source: Source) -> Soon[None]:
+        path = self._path(source)
+        return self._disk_of(path).errands.run(os.unlink, path)
+
+    def close(self) -> None:
+        for disk in list(self._disks.values()):
+            disk.close()
+        self._native.close()
+
+    def _path(self, source: Source) -> str:
+        return self._mounts.through_device(source.path) if source.scheme == "nvme" else source.path
+
+    def _disk_of(self, path: str) -> Disk:
+        point = self._mounts.point_of(path)
+        with self._lock:
+            if point not in self._disks:
+                self._disks[point] = Disk(point, self.host, self._native, self._system)
+            return self._disks[point]
+
+    def _open(self, source: Source, path: str, mode: Mode, size: int) -> File:
+        direct, replacement = source.scheme == "nvme", None
+        try:
+            if mode is Mode.REPLACE:
+                replacement = Replacement(path, direct)
+                raw = replacement.raw
+            else:
+                raw = _engine.open(os.fsencode(path), _FLAGS[mode], 0o666, direct)
+        except OSError as error:
+            if error.errno in (errno.ESPIPE, errno.ENXIO):
+                raise OSError(errno.ESPIPE, "Not a regular file") from None
+            raise OSError(error.errno, error.strerror) from None
+        try:
+            # Direct writes that extend a file take turns, and those within it run side by side.
+            if replacement and direct and size:
+                raw.reserve(size)
+            return LocalFile(self._real_disk(raw, path), source, mode, raw, replacement)
+        except BaseException:
+            raw.close()
+            if replacement:
+                replacement.close()
+            raise
+
+    def _real_disk(self, raw: _engine.File, path: str) -> Disk:
+        """Where the file is, now that the kernel has followed the symlinks."""
+        if raw.device not in self._seen:
+            self._seen.add(raw.device)
+            self._mounts.refresh(0)
+        with contextlib.suppress(OSError):
+            path = os.readlink(f"/proc/self/fd/{raw.fd}")
+        disk = self._disk_of(path)
+        if raw.local:
+            with self._lock:
+                # The number of a device that was unmounted may be given to another.
+                kept = self._quick if self._quick_version == self._mounts.version else {}
+                self._quick = {**kept, raw.device: disk}
+                self._quick_numbers = array.array("Q", self._quick).tobytes()
+                self._quick_version = self._mounts.version
+        return disk

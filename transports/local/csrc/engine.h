@@ -1,0 +1,160 @@
+/* The native engine: threads that move slices between files and memory, without the GIL.
+ *
+ *   pool.c      a target's two lanes, and who works on them
+ *   worker.c    one batch's way between file, staging and buffer
+ *   in_place.c  the page cache as the source of a DMA
+ *   file.c      opening, and asking what is cached
+ *   file_io.c   a batch's reads and writes: buffered, gathered from a mapping, or direct
+ *   ring.c      io_uring
+ *
+ * A status is 0, an errno, or a CUresult negated. */
+#pragma once
+
+#include <stdatomic.h>
+#include <sys/stat.h>
+
+#include "device.h"
+#include "ring.h"
+#include "threads.h"
+
+enum {
+    BLOCK = 4096, /* direct IO is aligned to this, which suits 512 B and 4 KiB sectors alike */
+    CHUNK_BYTES = 2 << 20,
+    MAX_PIECES = MAX_COPIES,
+};
+
+/* What a job reports about the way that its bytes really took. */
+enum { WENT_IN_PLACE = 1, RING_REFUSED = 2, DIRECT_REFUSED = 4, PINNING_REFUSED = 8 };
+
+extern const DeviceApi *device;
+
+typedef struct {
+    int fd, direct_fd; /* the second is -1 unless the page cache is bypassed */
+    int direct_errno;  /* why not, if that was asked for */
+    bool local;        /* its file system answers without asking a daemon or a server */
+    struct stat stat;  /* as opened */
+    pthread_mutex_t mutex;
+    char *map; /* made for the first large gather; only the kernel ever reads through it */
+    size_t map_bytes;
+} File;
+
+/* A slice: the bytes from `cursor` to `end` of a request's pieces, laid end to end. */
+typedef struct Job {
+    Letter letter;
+    struct Job *next, *previous;
+    File *file;
+    Staging *staging; /* NULL for host memory */
+    bool write, urgent, in_place;
+    const int64_t *offsets, *addresses, *ends;
+    int64_t only_piece[3];
+    size_t piece_count;
+
+    /* Guarded by the pool's mutex. */
+    uint64_t cursor, end;
+    size_t piece;  /* the one that holds the cursor */
+    size_t claims; /* pieces that workers hold */
+    bool queued;
+    uint64_t moved;
+    int64_t eof; /* the first position that lay past the end of the file, or -1 */
+    int status, notes;
+} Job;
+
+typedef struct {
+    Job *job;
+    uint64_t position, offset, address;
+    uint32_t bytes, done;
+    uint32_t at;  /* its place in the batch's slot or bounce buffer */
+    char *memory; /* what the file is read into or written from */
+    int status;
+} Piece;
+
+/* A stretch of the page cache, pinned. */
+typedef struct Window {
+    struct Window *next;
+    Slot *slot;
+    size_t bytes;
+} Window;
+
+/* What a worker takes at one time: a chunk of one job, or several small jobs. */
+typedef struct {
+    Staging *staging;
+    bool write, urgent, direct, in_place;
+    Slot *slot;
+    Window *window; /* the slot's owner, if `in_place` */
+    bool copying;
+    int notes;
+    size_t count, bytes;
+    Piece pieces[MAX_PIECES];
+} Batch;
+
+#define FOR_EACH_PIECE(piece, batch)                                                              \
+    for (Piece *piece = (batch)->pieces; piece < (batch)->pieces + (batch)->count; piece++)
+
+typedef struct Pool Pool;
+
+typedef struct Worker {
+    struct Worker *next;
+    Pool *pool;
+    pthread_t thread;
+    bool begun, in_bulk;
+    Ring *ring;
+    bool ring_refused;
+    char *bounce;
+    /* One batch is read from the file while the one before it, `trailing`, is on the bus. */
+    Batch batches[2], *trailing;
+} Worker;
+
+typedef struct {
+    Job *first, *last;
+} Lane;
+
+struct Pool {
+    Mailbox *finished;
+    size_t bulk_limit; /* one thread more than this is kept for the urgent lane */
+    atomic_uint arrivals;
+
+    pthread_mutex_t mutex; /* guards the rest */
+    pthread_cond_t called;
+    Lane urgent, bulk;
+    Worker *workers;
+    size_t threads, in_bulk, asleep, calls;
+    size_t alert; /* workers that will look at the lanes without being called */
+    size_t jobs;
+    bool closing, pinning;
+    Window *windows;
+    size_t window_bytes;
+};
+
+void pool_init(Pool *, Mailbox *finished, size_t bulk_limit);
+/* Returns an errno if there is no thread to do the job, and none can be started. */
+int pool_submit(Pool *, Job *);
+/* Leaves the unclaimed part of a job undone. It is reported as usual. */
+void pool_stop(Pool *, Job *);
+/* Ends the threads. Returns false, without waiting, if one is stuck in a job. */
+bool pool_close(Pool *);
+/* Fills the batch. Without `wait`, returns false if there is nothing; with it, on closing. */
+bool pool_claim(Worker *, Batch *, bool wait, bool expect_more);
+void pool_report(Pool *, Batch *);
+/* Ends a claim with `in_place` set: it took the job's whole rest, or gave it back to all. */
+void pool_end_pinning(Pool *, Batch *, bool pinned);
+
+void *worker_run(void *worker);
+
+/* Pins the batch's one piece in the page cache and starts its copy, if it can. */
+bool in_place_start(Batch *);
+void in_place_release(Window *);
+
+int file_open(File *, const char *path, int flags, int mode, bool direct);
+/* The same, for reading, if that cannot block: the name is cached and on one of these devices. */
+bool file_open_cached(File *, const char *path, bool direct, const uint64_t *devices, size_t count);
+int file_close(File *);
+/* Whether the file is now at least this long. */
+bool file_holds(File *, uint64_t bytes);
+bool file_is_cached(File *, uint64_t offset, uint64_t bytes);
+/* Reads it all if that cannot block. */
+bool file_read_cached(File *, void *memory, size_t bytes, uint64_t offset);
+
+/* Whether the batch is best read into one stretch of memory, to be scattered from there. */
+bool file_would_gather(const Batch *);
+/* Reads or writes every piece's `memory`, and sets its `done` and `status`. */
+void file_transfer(Worker *, Batch *);

@@ -1,0 +1,126 @@
+/* Opening and closing files, and asking the page cache what it holds. */
+#define _GNU_SOURCE
+#include <errno.h>
+#include <fcntl.h>
+#include <linux/magic.h>
+#include <stdio.h>
+#include <sys/mman.h>
+#include <sys/statfs.h>
+#include <sys/syscall.h>
+#include <sys/sysmacros.h>
+#include <sys/uio.h>
+
+#include "engine.h"
+
+/* These are newer than the headers of some supported systems, and the same on every processor. */
+enum { OPENAT2 = 437, CACHESTAT = 451, ONLY_IF_CACHED = 0x20 };
+
+enum { CACHE_SAMPLES = 8 };
+
+static bool is_local(int fd) {
+    struct statfs system;
+    if (fstatfs(fd, &system)) return false;
+    switch ((unsigned)system.f_type) {
+    case EXT4_SUPER_MAGIC:
+    case XFS_SUPER_MAGIC:
+    case BTRFS_SUPER_MAGIC:
+    case F2FS_SUPER_MAGIC:
+    case TMPFS_MAGIC:
+    case OVERLAYFS_SUPER_MAGIC:
+        return true;
+    default:
+        return false;
+    }
+}
+
+/* Takes over a descriptor that was opened with O_NONBLOCK, lest it be a FIFO. */
+static int adopt(File *file, int fd, int flags, bool direct) {
+    int status = fstat(fd, &file->stat) ? errno : 0;
+    if (!status && !S_ISREG(file->stat.st_mode)) status = S_ISDIR(file->stat.st_mode) ? EISDIR : ESPIPE;
+    if (status) {
+        close(fd);
+        return status;
+    }
+    file->fd = fd;
+    fcntl(fd, F_SETFL, 0);
+    if (direct) {
+        char same_file[32];
+        snprintf(same_file, sizeof same_file, "/proc/self/fd/%d", fd);
+        file->direct_fd = open(same_file, (flags & O_ACCMODE) | O_DIRECT | O_CLOEXEC);
+        if (file->direct_fd < 0) file->direct_errno = errno;
+    }
+    return 0;
+}
+
+int file_open(File *file, const char *path, int flags, int mode, bool direct) {
+    int fd;
+    do fd = open(path, flags | O_CLOEXEC | O_NONBLOCK | O_NOCTTY, mode);
+    while (fd < 0 && errno == EINTR);
+    int status = fd < 0 ? errno : adopt(file, fd, flags, direct);
+    if (!status) file->local = is_local(fd);
+    return status;
+}
+
+static int open_if_cached(const char *path, uint64_t flags) {
+    uint64_t how[] = {flags | O_CLOEXEC, 0, ONLY_IF_CACHED};
+    return syscall(OPENAT2, AT_FDCWD, path, how, sizeof how);
+}
+
+bool file_open_cached(File *file, const char *path, bool direct, const uint64_t *devices,
+                      size_t count) {
+    /* O_PATH finds the file without a word to its file system, which may be a hung one. */
+    int fd = open_if_cached(path, O_PATH);
+    if (fd < 0) return false;
+    struct statx found;
+    bool known = false;
+    if (!statx(fd, "", AT_EMPTY_PATH | AT_STATX_DONT_SYNC, STATX_TYPE, &found))
+        for (size_t i = 0; i < count; i++)
+            known |= devices[i] == makedev(found.stx_dev_major, found.stx_dev_minor);
+    close(fd);
+    if (!known || !S_ISREG(found.stx_mode)) return false;
+
+    fd = open_if_cached(path, O_RDONLY | O_NONBLOCK | O_NOCTTY);
+    return file->local = fd >= 0 && !adopt(file, fd, O_RDONLY, direct);
+}
+
+int file_close(File *file) {
+    int status = 0;
+    if (file->map) munmap(file->map, file->map_bytes);
+    if (file->direct_fd >= 0) close(file->direct_fd);
+    if (file->fd >= 0 && close(file->fd) && errno != EINTR) status = errno;
+    file->map = NULL;
+    file->fd = file->direct_fd = -1;
+    return status;
+}
+
+bool file_holds(File *file, uint64_t bytes) {
+    struct stat now;
+    return !fstat(file->fd, &now) && (uint64_t)now.st_size >= bytes;
+}
+
+/* 1 or 0, or -1 where the kernel is older than 6.5 or the file is not ours to ask about. */
+static int ask_cache(File *file, uint64_t offset, uint64_t bytes) {
+    uint64_t range[] = {offset, bytes}, counts[5], page = getpagesize();
+    if (syscall(CACHESTAT, file->fd, range, counts, 0)) return -1;
+    return counts[0] > (offset + bytes - 1) / page - offset / page;
+}
+
+static ssize_t read_without_waiting(File *file, void *memory, size_t bytes, uint64_t offset) {
+    return preadv2(file->fd, &(struct iovec){memory, bytes}, 1, offset, RWF_NOWAIT);
+}
+
+bool file_is_cached(File *file, uint64_t offset, uint64_t bytes) {
+    int answer = ask_cache(file, offset, bytes);
+    if (answer >= 0) return answer;
+    /* A sample that misses is read ahead, so the next question must sample elsewhere. */
+    uint64_t step = MAX(bytes / CACHE_SAMPLES, BLOCK);
+    for (uint64_t at = now_ns() * 7919 % MIN(step, bytes); at < bytes; at += step)
+        if (read_without_waiting(file, &(char){0}, 1, offset + at) != 1) return false;
+    return true;
+}
+
+bool file_read_cached(File *file, void *memory, size_t bytes, uint64_t offset) {
+    /* Even with RWF_NOWAIT a miss starts reading ahead, which can wait for the disk. */
+    return file->local && ask_cache(file, offset, bytes) &&
+           read_without_waiting(file, memory, bytes, offset) == (ssize_t)bytes;
+}

@@ -1,0 +1,141 @@
+/* A batch's reads and writes. The quick ways go first and may leave work undone; plain pread and
+ * pwrite finish it, so they alone decide what is the end of the file. */
+#define _GNU_SOURCE
+#include <errno.h>
+#include <sys/mman.h>
+#include <sys/uio.h>
+
+#include "engine.h"
+
+enum { GATHER_MIN_PIECES = 1024, GATHER_MAX_PIECE_BYTES = 16 << 10 };
+
+static void finish_buffered(Piece *piece, uint32_t until) {
+    Job *job = piece->job;
+    while (!piece->status && piece->done < until) {
+        char *memory = piece->memory + piece->done;
+        size_t bytes = until - piece->done;
+        off_t offset = piece->offset + piece->done;
+        ssize_t moved = job->write ? pwrite(job->file->fd, memory, bytes, offset)
+                                   : pread(job->file->fd, memory, bytes, offset);
+        if (moved > 0) piece->done += moved;
+        else if (moved < 0 && errno != EINTR) piece->status = errno;
+        else if (moved == 0 && job->write) piece->status = EIO;
+        else if (moved == 0) break;
+    }
+}
+
+/* Direct IO */
+
+/* A read takes every block that the piece touches. A write takes only the blocks that it covers,
+ * and its ragged ends go through the page cache, where the kernel merges them with their
+ * neighbours', whoever writes those. */
+static RingOp plan_direct(Piece *piece) {
+    uint64_t start = piece->offset, end = start + piece->bytes;
+    bool write = piece->job->write;
+    uint64_t first = write ? roundup(start, BLOCK) : start / BLOCK * BLOCK;
+    uint64_t last = write ? end / BLOCK * BLOCK : roundup(end, BLOCK);
+    if (write) finish_buffered(piece, MIN(first, end) - start);
+    return (RingOp){
+        .fd = piece->job->file->direct_fd,
+        .write = write,
+        .memory = piece->memory + (int64_t)(first - start),
+        .bytes = first < last && !piece->status ? last - first : 0,
+        .offset = first,
+        .result = -EAGAIN,
+    };
+}
+
+static void transfer_direct(Worker *worker, Batch *batch) {
+    RingOp ops[MAX_PIECES];
+    for (size_t i = 0; i < batch->count; i++) ops[i] = plan_direct(&batch->pieces[i]);
+
+    if (!worker->ring && !worker->ring_refused) worker->ring_refused = !(worker->ring = ring_open());
+    if (worker->ring) ring_run(worker->ring, ops, batch->count);
+    else batch->notes |= RING_REFUSED;
+
+    for (size_t i = 0; i < batch->count; i++) {
+        RingOp *op = &ops[i];
+        Piece *piece = &batch->pieces[i];
+        if (!op->bytes) continue;
+        if (op->result == -EAGAIN || op->result == -EINTR) {
+            op->result = op->write ? pwrite(op->fd, op->memory, op->bytes, op->offset)
+                                   : pread(op->fd, op->memory, op->bytes, op->offset);
+            if (op->result < 0) op->result = -errno;
+        }
+        if (op->result == -EINVAL || op->result == -EFAULT) batch->notes |= DIRECT_REFUSED;
+        else if (op->result < 0) piece->status = -op->result;
+        else if (op->offset + op->result > piece->offset)
+            piece->done = MIN(op->offset + op->result - piece->offset, piece->bytes);
+    }
+}
+
+/* Many small reads */
+
+bool file_would_gather(const Batch *batch) {
+    const Job *job = batch->pieces[0].job;
+    return !batch->write && !batch->direct && job->file->local &&
+           job->piece_count >= GATHER_MIN_PIECES &&
+           batch->bytes <= batch->count * GATHER_MAX_PIECE_BYTES;
+}
+
+static bool map_file(File *file) {
+    pthread_mutex_lock(&file->mutex);
+    struct stat now;
+    if (!file->map && !fstat(file->fd, &now)) {
+        char *map = mmap(NULL, now.st_size, PROT_READ, MAP_SHARED, file->fd, 0);
+        if (map != MAP_FAILED) {
+            madvise(map, now.st_size, MADV_RANDOM);
+            file->map = map;
+            file->map_bytes = now.st_size;
+        }
+    }
+    bool mapped = file->map != NULL;
+    pthread_mutex_unlock(&file->mutex);
+    return mapped;
+}
+
+/* Copies the pieces out of a mapping in one system call. The kernel does the copying, so a file
+ * that is truncated meanwhile gives EFAULT where memcpy would give SIGBUS. */
+static void gather(Batch *batch) {
+    Piece *first = &batch->pieces[0], *last = &batch->pieces[batch->count - 1];
+    File *file = first->job->file;
+    /* Faults on a mapping wait for the disk one at a time. */
+    if (!file_is_cached(file, first->offset, first->bytes) ||
+        !file_is_cached(file, last->offset, last->bytes) || !map_file(file))
+        return;
+
+    struct iovec rows[MAX_PIECES], packed = {first->memory, 0};
+    uint64_t reach = 0;
+    size_t count = 0;
+    FOR_EACH_PIECE(piece, batch) {
+        if (piece->job != first->job || piece->offset + piece->bytes > file->map_bytes) break;
+        rows[count++] = (struct iovec){file->map + piece->offset, piece->bytes};
+        packed.iov_len += piece->bytes;
+        reach = MAX(reach, piece->offset + piece->bytes);
+    }
+    ssize_t copied = process_vm_writev(getpid(), rows, count, &packed, 1, 0);
+    /* Past the end of the file, its last page reads as zeros. */
+    if (copied != (ssize_t)packed.iov_len || !file_holds(file, reach)) return;
+    for (size_t i = 0; i < count; i++) batch->pieces[i].done = batch->pieces[i].bytes;
+}
+
+/* Takes what is cached, and sets the disk working on all the rest at once. */
+static void read_without_waiting(Batch *batch) {
+    FOR_EACH_PIECE(piece, batch) {
+        if (piece->done) continue;
+        struct iovec memory = {piece->memory, piece->bytes};
+        ssize_t got = preadv2(piece->job->file->fd, &memory, 1, piece->offset, RWF_NOWAIT);
+        if (got > 0) piece->done = got;
+        else if (got < 0 && errno != EAGAIN) break;
+    }
+}
+
+void file_transfer(Worker *worker, Batch *batch) {
+    if (batch->direct) {
+        transfer_direct(worker, batch);
+    } else if (!batch->write && batch->count > 1) {
+        if (file_would_gather(batch)) gather(batch);
+        read_without_waiting(batch);
+    }
+    FOR_EACH_PIECE(piece, batch) finish_buffered(piece, piece->bytes);
+}

@@ -1,0 +1,314 @@
+/* gpuio.transports.local._engine: the native engine as Python sees it. _engine.pyi documents it.
+ *
+ * No call on a request's way releases the GIL, because getting it back from busy Python code
+ * takes five milliseconds. */
+#include "binding.h"
+
+#include <fcntl.h>
+#include <structmember.h>
+
+#include "engine.h"
+
+const DeviceApi *device;
+static PyTypeObject *mailbox_type, *file_type, *job_type;
+
+typedef struct {
+    PyObject_HEAD
+    Mailbox mailbox;
+} MailboxObject;
+
+typedef struct {
+    PyObject_HEAD
+    File file;
+} FileObject;
+
+typedef struct {
+    PyObject_HEAD
+    Pool pool;
+    PyObject *mailbox;
+} PoolObject;
+
+/* From submit to drain the engine owns a reference to this, and so to everything that a worker
+ * touches: `token` keeps the buffer and the table of pieces alive. */
+typedef struct {
+    PyObject_HEAD
+    Job job;
+    PoolObject *pool;
+    PyObject *token, *file, *staging;
+} JobObject;
+
+static PyObject *raise_errno(int status) {
+    errno = status;
+    return PyErr_SetFromErrno(PyExc_OSError);
+}
+
+/* Mailbox */
+
+static PyObject *Mailbox_new(PyTypeObject *type, PyObject *Py_UNUSED(args),
+                             PyObject *Py_UNUSED(keywords)) {
+    MailboxObject *self = (MailboxObject *)PyType_GenericAlloc(type, 0);
+    if (self && !mailbox_open(&self->mailbox)) {
+        raise_errno(errno);
+        Py_CLEAR(self);
+    }
+    return (PyObject *)self;
+}
+
+static void Mailbox_dealloc(MailboxObject *self) {
+    mailbox_close(&self->mailbox);
+    free_object(self);
+}
+
+static PyObject *Mailbox_close(MailboxObject *self, PyObject *Py_UNUSED(args)) {
+    mailbox_close(&self->mailbox);
+    Py_RETURN_NONE;
+}
+
+static PyObject *Mailbox_fileno(MailboxObject *self, PyObject *Py_UNUSED(args)) {
+    return PyLong_FromLong(self->mailbox.fd);
+}
+
+static PyObject *Mailbox_drain(MailboxObject *self, PyObject *Py_UNUSED(args)) {
+    PyObject *reports = PyList_New(0);
+    for (Letter *letter = mailbox_take_all(&self->mailbox); letter;) {
+        Job *job = (Job *)letter;
+        JobObject *owner = (JobObject *)((char *)job - offsetof(JobObject, job));
+        letter = letter->next;
+        append_or_drop(&reports, Py_BuildValue("NKLii", owner->token, (unsigned long long)job->moved,
+                                               (long long)job->eof, job->status, job->notes));
+        owner->token = NULL;
+        Py_DECREF(owner);
+    }
+    return reports;
+}
+
+static PyMethodDef mailbox_methods[] = {
+    METHOD("drain", Mailbox_drain, METH_NOARGS),
+    METHOD("fileno", Mailbox_fileno, METH_NOARGS),
+    METHOD("close", Mailbox_close, METH_NOARGS),
+    {0},
+};
+static PyType_Slot mailbox_slots[] = {
+    {Py_tp_new, Mailbox_new}, {Py_tp_dealloc, Mailbox_dealloc}, {Py_tp_methods, mailbox_methods}, {0},
+};
+
+/* File */
+
+static FileObject *new_file(void) {
+    FileObject *self = (FileObject *)PyType_GenericAlloc(file_type, 0);
+    if (self) self->file = (File){.fd = -1, .direct_fd = -1, .mutex = PTHREAD_MUTEX_INITIALIZER};
+    return self;
+}
+
+static PyObject *open_file(PyObject *Py_UNUSED(module), PyObject *args) {
+    const char *path;
+    int flags, mode, direct, status;
+    if (!PyArg_ParseTuple(args, "yiip", &path, &flags, &mode, &direct)) return NULL;
+    FileObject *self = new_file();
+    if (!self) return NULL;
+    WITHOUT_GIL(status = file_open(&self->file, path, flags, mode, direct));
+    if (!status) return (PyObject *)self;
+    Py_DECREF(self);
+    return raise_errno(status);
+}
+
+static PyObject *open_cached(PyObject *Py_UNUSED(module), PyObject *args) {
+    const char *path, *devices;
+    Py_ssize_t device_bytes;
+    int direct;
+    if (!PyArg_ParseTuple(args, "ypy#", &path, &direct, &devices, &device_bytes)) return NULL;
+    FileObject *self = new_file();
+    if (!self || file_open_cached(&self->file, path, direct, (const uint64_t *)devices,
+                                  device_bytes / sizeof(uint64_t)))
+        return (PyObject *)self;
+    Py_DECREF(self);
+    Py_RETURN_NONE;
+}
+
+static void File_dealloc(FileObject *self) {
+    file_close(&self->file);
+    free_object(self);
+}
+
+static PyObject *File_close(FileObject *self, PyObject *Py_UNUSED(args)) {
+    int status;
+    WITHOUT_GIL(status = file_close(&self->file));
+    return status ? raise_errno(status) : Py_NewRef(Py_None);
+}
+
+static PyObject *File_close_if_quick(FileObject *self, PyObject *Py_UNUSED(args)) {
+    /* The last close of a deleted file frees its blocks, and unmapping walks every page. */
+    struct stat now;
+    bool quick = !self->file.map && !fstat(self->file.fd, &now) && now.st_nlink > 0;
+    if (quick) file_close(&self->file);
+    return PyBool_FromLong(quick);
+}
+
+static PyObject *File_read_cached(FileObject *self, PyObject *args) {
+    unsigned long long address, bytes, offset;
+    if (!PyArg_ParseTuple(args, "KKK", &address, &bytes, &offset)) return NULL;
+    return PyBool_FromLong(file_read_cached(&self->file, (void *)address, bytes, offset));
+}
+
+static PyObject *File_is_cached(FileObject *self, PyObject *args) {
+    unsigned long long offset, bytes;
+    bool cached;
+    if (!PyArg_ParseTuple(args, "KK", &offset, &bytes)) return NULL;
+    WITHOUT_GIL(cached = file_is_cached(&self->file, offset, bytes));
+    return PyBool_FromLong(cached);
+}
+
+static PyObject *File_reserve(FileObject *self, PyObject *args) {
+    long long bytes;
+    int status;
+    if (!PyArg_ParseTuple(args, "L", &bytes)) return NULL;
+    WITHOUT_GIL(status = fallocate(self->file.fd, 0, 0, bytes) ? errno : 0);
+    bool no_room = status == ENOSPC || status == EDQUOT || status == EFBIG;
+    return no_room ? raise_errno(status) : Py_NewRef(Py_None);
+}
+
+static PyMethodDef file_methods[] = {
+    METHOD("read_cached", File_read_cached, METH_VARARGS),
+    METHOD("is_cached", File_is_cached, METH_VARARGS),
+    METHOD("reserve", File_reserve, METH_VARARGS),
+    METHOD("close", File_close, METH_NOARGS),
+    METHOD("close_if_quick", File_close_if_quick, METH_NOARGS),
+    {0},
+};
+static PyMemberDef file_members[] = {
+    {"fd", T_INT, offsetof(FileObject, file.fd), READONLY, NULL},
+    {"direct_errno", T_INT, offsetof(FileObject, file.direct_errno), READONLY, NULL},
+    {"local", T_BOOL, offsetof(FileObject, file.local), READONLY, NULL},
+    {"device", T_ULONG, offsetof(FileObject, file.stat.st_dev), READONLY, NULL},
+    {0},
+};
+static PyType_Slot file_slots[] = {
+    {Py_tp_dealloc, File_dealloc}, {Py_tp_methods, file_methods}, {Py_tp_members, file_members}, {0},
+};
+
+/* Job */
+
+static void Job_dealloc(JobObject *self) {
+    Py_XDECREF(self->token);
+    Py_XDECREF(self->file);
+    Py_XDECREF((PyObject *)self->pool);
+    Py_XDECREF(self->staging);
+    free_object(self);
+}
+
+static PyObject *Job_stop(JobObject *self, PyObject *Py_UNUSED(args)) {
+    pool_stop(&self->pool->pool, &self->job);
+    Py_RETURN_NONE;
+}
+
+static PyObject *Job_moved(JobObject *self, PyObject *Py_UNUSED(args)) {
+    pthread_mutex_lock(&self->pool->pool.mutex);
+    uint64_t moved = self->job.moved;
+    pthread_mutex_unlock(&self->pool->pool.mutex);
+    return PyLong_FromUnsignedLongLong(moved);
+}
+
+static PyMethodDef job_methods[] = {
+    METHOD("stop", Job_stop, METH_NOARGS), METHOD("moved", Job_moved, METH_NOARGS), {0},
+};
+static PyType_Slot job_slots[] = {{Py_tp_dealloc, Job_dealloc}, {Py_tp_methods, job_methods}, {0}};
+
+/* Pool */
+
+static PyObject *Pool_new(PyTypeObject *type, PyObject *args, PyObject *Py_UNUSED(keywords)) {
+    PyObject *mailbox;
+    Py_ssize_t threads;
+    if (!PyArg_ParseTuple(args, "O!n", mailbox_type, &mailbox, &threads)) return NULL;
+    PoolObject *self = (PoolObject *)PyType_GenericAlloc(type, 0);
+    if (!self) return NULL;
+    self->mailbox = Py_NewRef(mailbox);
+    pool_init(&self->pool, &((MailboxObject *)mailbox)->mailbox, threads);
+    return (PyObject *)self;
+}
+
+static void Pool_dealloc(PoolObject *self) {
+    WITHOUT_GIL(pool_close(&self->pool)); /* idle, since every job holds a reference */
+    Py_DECREF(self->mailbox);
+    free_object(self);
+}
+
+static PyObject *Pool_close(PoolObject *self, PyObject *Py_UNUSED(args)) {
+    bool idle;
+    WITHOUT_GIL(idle = pool_close(&self->pool));
+    if (!idle) Py_INCREF((PyObject *)self); /* for the stuck worker, which may outlive us all */
+    return PyBool_FromLong(idle);
+}
+
+static PyObject *Pool_submit(PoolObject *self, PyObject *args) {
+    PyObject *token, *file, *staging;
+    int write, urgent, in_place;
+    unsigned long long start, end, offset, address, table, count;
+    if (!PyArg_ParseTuple(args, "OO!OpppKKKKKK", &token, file_type, &file, &staging, &write, &urgent,
+                          &in_place, &start, &end, &offset, &address, &table, &count))
+        return NULL;
+    Staging *gpu = staging == Py_None ? NULL : device->unwrap(staging);
+    JobObject *owner = PyErr_Occurred() ? NULL : (JobObject *)PyType_GenericAlloc(job_type, 0);
+    if (!owner) return NULL;
+    owner->pool = (PoolObject *)Py_NewRef((PyObject *)self);
+    owner->token = Py_NewRef(token);
+    owner->file = Py_NewRef(file);
+    owner->staging = Py_NewRef(staging);
+
+    Job *job = &owner->job;
+    const int64_t *rows = table ? (const int64_t *)table : job->only_piece;
+    *job = (Job){
+        .file = &((FileObject *)file)->file, .staging = gpu,
+        .write = write, .urgent = urgent, .in_place = in_place,
+        .offsets = rows, .addresses = rows + count, .ends = rows + 2 * count,
+        .only_piece = {offset, address, end}, .piece_count = count,
+        .cursor = start, .end = end,
+    };
+    int status = pool_submit(&self->pool, job);
+    if (!status) return Py_NewRef((PyObject *)owner);
+    Py_DECREF(owner);
+    return raise_errno(status);
+}
+
+static PyMethodDef pool_methods[] = {
+    METHOD("submit", Pool_submit, METH_VARARGS), METHOD("close", Pool_close, METH_NOARGS), {0},
+};
+static PyType_Slot pool_slots[] = {
+    {Py_tp_new, Pool_new}, {Py_tp_dealloc, Pool_dealloc}, {Py_tp_methods, pool_methods}, {0},
+};
+
+/* The module */
+
+static PyObject *ring_errno(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(args)) {
+    Ring *ring = ring_open();
+    int status = ring ? 0 : errno;
+    ring_close(ring);
+    return PyLong_FromLong(status);
+}
+
+static PyMethodDef functions[] = {
+    METHOD("open", open_file, METH_VARARGS),
+    METHOD("open_cached", open_cached, METH_VARARGS),
+    METHOD("ring_errno", ring_errno, METH_NOARGS),
+    {0},
+};
+
+#define MODULE "gpuio.transports.local._engine"
+
+static PyModuleDef definition = {
+    PyModuleDef_HEAD_INIT, .m_name = MODULE, .m_size = -1, .m_methods = functions,
+};
+
+PyMODINIT_FUNC PyInit__engine(void) {
+    if (!(device = PyCapsule_Import(DEVICE_API, 0))) return NULL;
+    PyObject *module = PyModule_Create(&definition);
+    if (module &&
+        (mailbox_type = add_type(module, MODULE ".Mailbox", sizeof(MailboxObject), mailbox_slots)) &&
+        (file_type = add_type(module, MODULE ".File", sizeof(FileObject), file_slots)) &&
+        (job_type = add_type(module, MODULE ".Job", sizeof(JobObject), job_slots)) &&
+        add_type(module, MODULE ".Pool", sizeof(PoolObject), pool_slots) &&
+        !PyModule_AddIntMacro(module, WENT_IN_PLACE) && !PyModule_AddIntMacro(module, RING_REFUSED) &&
+        !PyModule_AddIntMacro(module, DIRECT_REFUSED) && !PyModule_AddIntMacro(module, PINNING_REFUSED))
+        return module;
+    Py_XDECREF(module);
+    return NULL;
+}

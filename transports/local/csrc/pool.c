@@ -1,0 +1,288 @@
+/* A target's workers and its two FIFO lanes. The urgent lane always goes first; the scheduler
+ * keeps it from starving the other. Threads start when needed, and sleep when idle. */
+#define _GNU_SOURCE
+#include <errno.h>
+#include <stdlib.h>
+
+#include "engine.h"
+
+enum {
+    URGENT_CHUNK_BYTES = 512 << 10,
+    BATCHED_JOB_BYTES = 32 << 10,
+    LINGER_NS = 60000, /* waking a thread costs more than a small read */
+};
+#define MAX_WINDOW_BYTES (UINT64_C(4) << 30)
+
+void pool_init(Pool *pool, Mailbox *finished, size_t bulk_limit) {
+    *pool = (Pool){.finished = finished, .bulk_limit = bulk_limit};
+    pthread_mutex_init(&pool->mutex, NULL);
+    pthread_cond_init(&pool->called, NULL);
+}
+
+static Lane *lane_of(Pool *pool, Job *job) { return job->urgent ? &pool->urgent : &pool->bulk; }
+
+static void dequeue(Pool *pool, Job *job) {
+    if (!job->queued) return;
+    Lane *lane = lane_of(pool, job);
+    *(job->previous ? &job->previous->next : &lane->first) = job->next;
+    *(job->next ? &job->next->previous : &lane->last) = job->previous;
+    job->queued = false;
+}
+
+static void post_if_finished(Pool *pool, Job *job) {
+    if (job->queued || job->claims) return;
+    pool->jobs--;
+    mailbox_post(pool->finished, &job->letter); /* from here on the job may be freed */
+}
+
+static int hire(Pool *pool) {
+    Worker *worker = calloc(1, sizeof *worker);
+    if (!worker) return ENOMEM;
+    worker->pool = pool;
+    int status = start_thread(&worker->thread, worker_run, worker);
+    if (status) {
+        free(worker);
+        return status;
+    }
+    worker->next = pool->workers;
+    pool->workers = worker;
+    pool->threads++;
+    return 0;
+}
+
+/* The job that a worker should take next. */
+static Job *next_job(Pool *pool, bool in_bulk) {
+    if (pool->urgent.first) return pool->urgent.first;
+    Job *job = pool->bulk.first;
+    if (!in_bulk && pool->in_bulk >= pool->bulk_limit) return NULL;
+    /* The driver pins one range at a time, so a second thread would only take the first's core. */
+    return job && !(job->in_place && pool->pinning) ? job : NULL;
+}
+
+/* Sees to it that `wanted` workers are about to look at the lanes, if there is work for them. */
+static int summon(Pool *pool, size_t wanted) {
+    if (pool->closing || !next_job(pool, false)) return 0;
+    for (; pool->alert < wanted; pool->alert++) {
+        if (pool->asleep) {
+            pool->asleep--;
+            pool->calls++;
+            pthread_cond_signal(&pool->called);
+        } else {
+            int status = pool->threads > pool->bulk_limit ? EAGAIN : hire(pool);
+            if (status) return pool->threads ? 0 : status;
+        }
+    }
+    return 0;
+}
+
+int pool_submit(Pool *pool, Job *job) {
+    size_t low = 0;
+    for (size_t high = job->piece_count - 1; low < high;) {
+        size_t middle = (low + high) / 2;
+        if ((uint64_t)job->ends[middle] <= job->cursor) low = middle + 1;
+        else high = middle;
+    }
+    job->piece = low;
+    job->eof = -1;
+    job->queued = true;
+
+    pthread_mutex_lock(&pool->mutex);
+    Lane *lane = lane_of(pool, job);
+    job->previous = lane->last;
+    *(lane->last ? &lane->last->next : &lane->first) = job;
+    lane->last = job;
+    int status = pool->closing ? EBADF : summon(pool, 1);
+    if (status) dequeue(pool, job);
+    else pool->jobs++;
+    pthread_mutex_unlock(&pool->mutex);
+    pool->arrivals++;
+    return status;
+}
+
+void pool_stop(Pool *pool, Job *job) {
+    pthread_mutex_lock(&pool->mutex);
+    if (job->queued) {
+        dequeue(pool, job);
+        post_if_finished(pool, job);
+        summon(pool, 1);
+    }
+    pthread_mutex_unlock(&pool->mutex);
+}
+
+/* Adds the piece at the job's cursor, or as much of it as fits in `room`. */
+static Piece *add_piece(Batch *batch, Job *job, size_t room) {
+    size_t i = job->piece;
+    uint64_t into = job->cursor - (i ? job->ends[i - 1] : 0);
+    uint64_t offset = job->offsets[i] + into;
+    size_t lead = batch->direct ? offset % BLOCK : 0; /* so that blocks are aligned in memory too */
+    Piece *piece = &batch->pieces[batch->count++];
+    *piece = (Piece){
+        .job = job,
+        .position = job->cursor,
+        .offset = offset,
+        .address = job->addresses[i] + into,
+        .bytes = MIN(MIN((uint64_t)job->ends[i], job->end) - job->cursor, room - lead),
+        .at = batch->bytes + lead,
+    };
+    batch->bytes = roundup(piece->at + piece->bytes, batch->direct ? BLOCK : 1);
+    job->claims++;
+    return piece;
+}
+
+static void advance(Pool *pool, Job *job, size_t bytes) {
+    job->cursor += bytes;
+    if (job->cursor == (uint64_t)job->ends[job->piece]) job->piece++;
+    if (job->cursor == job->end) dequeue(pool, job);
+}
+
+/* Small reads for the GPU share a launch. Others gain more from running side by side. */
+static bool can_batch(const Job *job) {
+    return job->staging && !job->write && job->file->local && job->file->direct_fd < 0 &&
+           job->end - job->cursor <= BATCHED_JOB_BYTES;
+}
+
+static void fill(Pool *pool, Batch *batch, Job *job) {
+    batch->staging = job->staging;
+    batch->write = job->write;
+    batch->urgent = job->urgent;
+    batch->direct = job->file->direct_fd >= 0;
+    batch->in_place = job->in_place;
+    batch->slot = NULL;
+    batch->copying = false;
+    batch->notes = batch->count = batch->bytes = 0;
+    if (job->in_place) {
+        pool->pinning = true;
+        add_piece(batch, job, UINT32_MAX);
+        return;
+    }
+
+    size_t capacity = job->staging ? device->slot_bytes(job->staging) : CHUNK_BYTES;
+    if (job->urgent) capacity = MIN(capacity, URGENT_CHUNK_BYTES);
+    bool batching = job->urgent && can_batch(job);
+    while (batch->bytes < capacity && batch->count < MAX_PIECES) {
+        advance(pool, job, add_piece(batch, job, capacity - batch->bytes)->bytes);
+        if (job->queued) continue;
+        job = pool->urgent.first;
+        if (!batching || !job || job->staging != batch->staging || !can_batch(job)) break;
+        batch->bytes = roundup(batch->bytes, 16); /* for the copy kernel's widest loads */
+    }
+}
+
+static void release_window(Pool *pool) {
+    Window *window = pool->windows;
+    pool->windows = window->next;
+    pool->window_bytes -= window->bytes;
+    pthread_mutex_unlock(&pool->mutex);
+    in_place_release(window);
+    pthread_mutex_lock(&pool->mutex);
+}
+
+static void linger(Pool *pool) {
+    unsigned seen = pool->arrivals;
+    pool->alert++;
+    pthread_mutex_unlock(&pool->mutex);
+    for (uint64_t until = now_ns() + LINGER_NS; pool->arrivals == seen && now_ns() < until;) {}
+    pthread_mutex_lock(&pool->mutex);
+    pool->alert--;
+}
+
+static void sleep_until_called(Pool *pool) {
+    pool->asleep++;
+    while (!pool->calls && !pool->closing) pthread_cond_wait(&pool->called, &pool->mutex);
+    if (pool->calls) {
+        pool->calls--;
+        pool->alert--;
+    } else {
+        pool->asleep--;
+    }
+}
+
+static void set_in_bulk(Worker *worker, bool in_bulk) {
+    worker->pool->in_bulk += in_bulk - worker->in_bulk;
+    worker->in_bulk = in_bulk;
+}
+
+bool pool_claim(Worker *worker, Batch *batch, bool wait, bool expect_more) {
+    Pool *pool = worker->pool;
+    pthread_mutex_lock(&pool->mutex);
+    pool->alert -= !worker->begun;
+    worker->begun = true;
+
+    Job *job;
+    while (!(job = next_job(pool, worker->in_bulk)) && wait) {
+        set_in_bulk(worker, false);
+        /* Unpinning holds up copies, so it waits for a lull. */
+        if (pool->windows && !pool->jobs) release_window(pool);
+        else if (pool->closing) break;
+        else if (expect_more && !pool->alert) linger(pool);
+        else sleep_until_called(pool);
+        expect_more = false;
+    }
+    if (job) {
+        set_in_bulk(worker, !job->urgent || worker->trailing);
+        fill(pool, batch, job);
+        summon(pool, batch->urgent ? 1 : 2);
+        while (batch->in_place && pool->window_bytes > MAX_WINDOW_BYTES) release_window(pool);
+    }
+    pthread_mutex_unlock(&pool->mutex);
+    return job != NULL;
+}
+
+void pool_end_pinning(Pool *pool, Batch *batch, bool pinned) {
+    Job *job = batch->pieces[0].job;
+    pthread_mutex_lock(&pool->mutex);
+    pool->pinning = false;
+    if (pinned) {
+        advance(pool, job, batch->pieces[0].bytes);
+    } else {
+        job->in_place = false;
+        job->claims--;
+        post_if_finished(pool, job);
+        summon(pool, 2);
+    }
+    pthread_mutex_unlock(&pool->mutex);
+}
+
+void pool_report(Pool *pool, Batch *batch) {
+    pthread_mutex_lock(&pool->mutex);
+    if (batch->in_place) {
+        batch->window->next = pool->windows;
+        pool->windows = batch->window;
+        pool->window_bytes += batch->window->bytes;
+    }
+    FOR_EACH_PIECE(piece, batch) {
+        Job *job = piece->job;
+        job->moved += piece->done;
+        job->notes |= batch->notes;
+        if (piece->status || piece->done < piece->bytes) {
+            int64_t reached = piece->position + piece->done;
+            if (!job->status) job->status = piece->status;
+            if (!piece->status && (job->eof < 0 || reached < job->eof)) job->eof = reached;
+            dequeue(pool, job);
+        }
+        job->claims--;
+        post_if_finished(pool, job);
+    }
+    pthread_mutex_unlock(&pool->mutex);
+}
+
+bool pool_close(Pool *pool) {
+    pthread_mutex_lock(&pool->mutex);
+    pool->closing = true;
+    pthread_cond_broadcast(&pool->called);
+    bool idle = !pool->jobs;
+    Worker *workers = pool->workers;
+    pool->workers = NULL;
+    pthread_mutex_unlock(&pool->mutex);
+
+    for (Worker *worker; (worker = workers);) {
+        workers = worker->next;
+        if (idle) {
+            pthread_join(worker->thread, NULL);
+            free(worker);
+        } else {
+            pthread_detach(worker->thread);
+        }
+    }
+    return idle;
+}

@@ -1,0 +1,104 @@
+#define _GNU_SOURCE
+#include "ring.h"
+
+#include <errno.h>
+#include <linux/io_uring.h>
+#include <stdatomic.h>
+#include <stdlib.h>
+#include <sys/mman.h>
+#include <sys/syscall.h>
+
+#include "threads.h"
+
+enum { DEPTH = 128 };
+
+struct Ring {
+    int fd;
+    struct io_uring_params layout;
+    char *queues;
+    size_t queue_bytes;
+    struct io_uring_sqe *entries;
+};
+
+static atomic_uint *field(Ring *ring, uint32_t offset) {
+    return (atomic_uint *)(ring->queues + offset);
+}
+
+static void *share(Ring *ring, size_t bytes, off_t what) {
+    void *memory = mmap(NULL, bytes, PROT_READ | PROT_WRITE, MAP_SHARED, ring->fd, what);
+    return memory == MAP_FAILED ? NULL : memory;
+}
+
+Ring *ring_open(void) {
+    Ring *ring = calloc(1, sizeof *ring);
+    if (!ring) return NULL;
+    struct io_uring_params *layout = &ring->layout;
+    ring->fd = syscall(SYS_io_uring_setup, DEPTH, layout);
+    /* This feature came with the plain read and write operations, in Linux 5.6. */
+    if (ring->fd >= 0 && !(layout->features & IORING_FEAT_RW_CUR_POS)) {
+        errno = ENOSYS;
+    } else if (ring->fd >= 0) {
+        ring->queue_bytes = MAX(layout->sq_off.array + DEPTH * sizeof(uint32_t),
+                                layout->cq_off.cqes + layout->cq_entries * sizeof(struct io_uring_cqe));
+        ring->queues = share(ring, ring->queue_bytes, IORING_OFF_SQ_RING);
+        ring->entries = share(ring, DEPTH * sizeof *ring->entries, IORING_OFF_SQES);
+    }
+    if (!ring->queues || !ring->entries) {
+        int cause = errno;
+        ring_close(ring);
+        errno = cause;
+        return NULL;
+    }
+    for (unsigned i = 0; i < DEPTH; i++) field(ring, layout->sq_off.array)[i] = i;
+    return ring;
+}
+
+void ring_close(Ring *ring) {
+    if (!ring) return;
+    if (ring->queues) munmap(ring->queues, ring->queue_bytes);
+    if (ring->entries) munmap(ring->entries, DEPTH * sizeof *ring->entries);
+    if (ring->fd >= 0) close(ring->fd);
+    free(ring);
+}
+
+static unsigned reap(Ring *ring, RingOp *ops) {
+    struct io_uring_cqe *results = (void *)(ring->queues + ring->layout.cq_off.cqes);
+    atomic_uint *head = field(ring, ring->layout.cq_off.head);
+    unsigned first = *head, end = *field(ring, ring->layout.cq_off.tail);
+    for (unsigned i = first; i != end; i++) {
+        struct io_uring_cqe *result = &results[i % ring->layout.cq_entries];
+        ops[result->user_data].result = result->res;
+    }
+    *head = end;
+    return end - first;
+}
+
+void ring_run(Ring *ring, RingOp *ops, size_t count) {
+    atomic_uint *head = field(ring, ring->layout.sq_off.head);
+    atomic_uint *tail = field(ring, ring->layout.sq_off.tail);
+    size_t next = 0;
+    for (unsigned in_flight = 0; next < count || in_flight; in_flight -= reap(ring, ops)) {
+        for (; next < count && in_flight < DEPTH; next++) {
+            RingOp *op = &ops[next];
+            if (!op->bytes) continue;
+            ring->entries[*tail % DEPTH] = (struct io_uring_sqe){
+                .opcode = op->write ? IORING_OP_WRITE : IORING_OP_READ,
+                .fd = op->fd,
+                .addr = (uintptr_t)op->memory,
+                .len = op->bytes,
+                .off = op->offset,
+                .user_data = next,
+            };
+            ++*tail;
+            in_flight++;
+        }
+        if (in_flight && syscall(SYS_io_uring_enter, ring->fd, *tail - *head, 1,
+                                 IORING_ENTER_GETEVENTS, NULL, 0) < 0 && errno != EINTR) {
+            /* Take back what the kernel has not accepted, and wait out what it has. */
+            in_flight -= *tail - *head;
+            *tail = *head;
+            next = count;
+            if (in_flight) nap(100000);
+        }
+    }
+}

@@ -1,0 +1,23 @@
+/* As much of io_uring as one thread needs to run a list of reads or writes to their end. */
+#pragma once
+
+#include <stdbool.h>
+#include <stddef.h>
+#include <stdint.h>
+
+typedef struct Ring Ring;
+
+typedef struct {
+    int fd;
+    bool write;
+    char *memory;
+    uint32_t bytes; /* 0 skips it */
+    uint64_t offset;
+    int result; /* a count or a negated errno; left as it was if the kernel would not take it */
+} RingOp;
+
+/* NULL, with errno set, where io_uring is refused. */
+Ring *ring_open(void);
+void ring_close(Ring *);
+/* Returns only when the kernel has let go of every op's memory. */
+void ring_run(Ring *, RingOp *, size_t count);
