@@ -1,0 +1,42 @@
+"""Asyncio-native IO for GPUs, with priorities and deadlines.
+
+async with gpuio.Context() as ctx:
+    await ctx.read("/data/weights.bin", gpu_array, priority="urgent", timeout=0.5)
+"""
+
+from gpuio._context import Context
+from gpuio._errors import (
+    DeadlineError,
+    Error,
+    FormatError,
+    ShortReadError,
+    StalledError,
+    UnavailableError,
+)
+from gpuio._handle import Handle
+from gpuio._priority import Priority
+from gpuio._request import Request
+from gpuio._run import run
+from gpuio.transports import Route, Stat
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "Context",
+    "DeadlineError",
+    "Error",
+    "FormatError",
+    "Handle",
+    "Priority",
+    "Request",
+    "Route",
+    "ShortReadError",
+    "StalledError",
+    "Stat",
+    "UnavailableError",
+    "run",
+]
+
+# So that tracebacks and pickles use the public names.
+for _name in __all__:
+    globals()[_name].__module__ = __name__

@@ -1,0 +1,79 @@
+"""Closes a context. It is apart from `Context`, so that it can close one that was dropped."""
+
+import atexit
+import threading
+
+from gpuio import _steps
+from gpuio._dispatcher import Dispatcher
+from gpuio._errands import Errands
+from gpuio._handle import Handle, Outcome
+from gpuio._operation import Operation
+from gpuio._registry import Registry
+from gpuio.transports import Soon
+
+
+class Closer:
+    def __init__(self, dispatcher: Dispatcher, registry: Registry) -> None:
+        self.handles: set[Handle] = set()
+        """Those that are open."""
+        self._dispatcher = dispatcher
+        self._registry = registry
+        self._first: Operation | None = None
+
+    def begin(self, cancel: bool, wait: bool = True) -> Outcome:
+        """The outcome of closing, or None if there is nothing to wait for."""
+        dispatcher = self._dispatcher
+        with dispatcher.lock:
+            if dispatcher.reactor.loop is None or (self._first and self._first.concluded):
+                dispatcher.closing = True
+                return None
+        op = Operation(dispatcher, "gpuio.Context", wait=wait)
+        return dispatcher.launch(op, self._close(op, cancel), cleanup=True)
+
+    def close_blocking(self, cancel: bool = False) -> None:
+        thread = self._dispatcher.thread
+        self.begin(cancel)
+        if thread and thread is not threading.current_thread() and not self._is_stuck():
+            thread.join()
+
+    def close_in_background(self) -> None:
+        """Safe in a finaliser, which may run on any thread, even under one of our locks."""
+        loop = self._dispatcher.reactor.loop
+        if loop and not self._dispatcher.closing:
+            loop.call_soon_threadsafe(self.begin, False, False)
+
+    def _is_stuck(self) -> bool:
+        return bool(self._first and self._first.steps)
+
+    async def _close(self, op: Operation, cancel: bool) -> None:
+        dispatcher = self._dispatcher
+        dispatcher.closing = True
+        others = [other for other in dispatcher.live if other is not op]
+        if cancel:
+            for other in others:
+                dispatcher.withdraw(other)
+        if self._first:
+            await _steps.outlast(op, others)
+            return
+
+        self._first = op
+        await _steps.outlast(op, others)
+        closings = []
+        for handle in list(self.handles):  # a replacement that was not left cleanly is discarded
+            closings.append(closing := Operation(dispatcher, handle._source.text))
+            dispatcher.begin(closing, handle._close(closing, abandon=True), None)
+        await _steps.outlast(op, closings)
+
+        errands = Errands(1)
+        try:
+            releasing: Soon[None] = errands.run(self._release)
+            await op.outcome(releasing, needed=True)
+        finally:
+            errands.close()
+            dispatcher.reactor.close()
+            atexit.unregister(self.close_blocking)
+
+    def _release(self) -> None:
+        for transport in self._registry.transports.values():
+            transport.close()
+        self._dispatcher.gpus.close()

@@ -1,0 +1,259 @@
+"""The context: where every request is made."""
+
+import atexit
+import weakref
+from types import TracebackType
+from typing import Any, Literal, Self, Unpack
+
+from gpuio import _options, _pieces, _steps
+from gpuio._closer import Closer
+from gpuio._dispatcher import Dispatcher
+from gpuio._errors import ClosedError
+from gpuio._handle import MODES, Handle, Outcome
+from gpuio._operation import Operation, RequestOptions, TransferOptions
+from gpuio._registry import Registry
+from gpuio._source import SourceLike
+from gpuio.transports import Mode
+
+
+class Context:
+    """Schedules IO between sources and buffers.
+
+    Entered with `async with`, its methods return a `Request` that is already queued. Entered with
+    `with`, or made with `blocking=True`, they block, and may be called from any thread.
+
+    An option that is left out is taken from `GPUIO_<NAME>`, or else has its default.
+    """
+
+    def __init__(
+        self,
+        *,
+        blocking: bool = False,
+        engine: Literal["auto", "kvikio", "native"] | None = None,
+        device: str | None = None,
+        staging_bytes: int | str | None = None,
+        cache_bytes: int | str | None = None,
+        threads: int | None = None,
+        stall_timeout: float | None = None,
+        token: str | None = None,
+    ) -> None:
+        options = _options.resolve(
+            engine=engine,
+            device=device,
+            staging_bytes=staging_bytes,
+            cache_bytes=cache_bytes,
+            threads=threads,
+            stall_timeout=stall_timeout,
+            token=token,
+        )
+        self._dispatcher = Dispatcher(options)
+        self._registry = Registry(self._dispatcher)
+        self._closer = Closer(self._dispatcher, self._registry)
+        if blocking:
+            self._become_blocking()
+
+    def read(
+        self,
+        source: SourceLike,
+        buffer: Any,
+        offset: int = 0,
+        *,
+        partial: bool = False,
+        **options: Unpack[TransferOptions],
+    ) -> Outcome:
+        """Fill the buffer from an offset, and give the count of bytes.
+
+        If the source ends first, raise ShortReadError, or with `partial` give the shorter count.
+        """
+        plan = (_pieces.one, False, buffer, offset)
+        return self._transfer(source, Mode.READ, plan, options, partial=partial)
+
+    def write(
+        self,
+        source: SourceLike,
+        buffer: Any,
+        offset: int | None = None,
+        *,
+        durable: bool = False,
+        **options: Unpack[TransferOptions],
+    ) -> Outcome:
+        """Replace the source with the buffer, atomically; or, given an offset, patch it in place.
+
+        With `durable`, the bytes and a new name would survive a power cut once this is done.
+        """
+        mode = Mode.REPLACE if offset is None else Mode.PATCH
+        plan = (_pieces.one, True, buffer, 0 if offset is None else offset)
+        return self._transfer(source, mode, plan, options, durable=durable)
+
+    def read_many(
+        self,
+        source: SourceLike,
+        buffers: Any,
+        offsets: Any,
+        *,
+        rows: Any = None,
+        **options: Unpack[TransferOptions],
+    ) -> Outcome:
+        """Read many pieces in one request.
+
+        - A list of buffers: `offsets[i]` fills `buffers[i]`.
+        - One array: `offsets[i]` fills its row `rows[i]`, which by default is row `i`.
+        - A list of arrays, and offsets in two dimensions: `offsets[k, i]` fills
+          `buffers[k][rows[i]]`.
+        """
+        plan = (_pieces.many, False, buffers, offsets, rows)
+        return self._transfer(source, Mode.READ, plan, options)
+
+    def write_many(
+        self,
+        source: SourceLike,
+        buffers: Any,
+        offsets: Any,
+        *,
+        rows: Any = None,
+        durable: bool = False,
+        **options: Unpack[TransferOptions],
+    ) -> Outcome:
+        """Patch many pieces in one request, laid out as for `read_many`."""
+        plan = (_pieces.many, True, buffers, offsets, rows)
+        return self._transfer(source, Mode.PATCH, plan, options, durable=durable)
+
+    def open(
+        self,
+        source: SourceLike,
+        mode: Literal["r", "r+", "w"] = "r",
+        *,
+        durable: bool = False,
+        **options: Unpack[RequestOptions],
+    ) -> Handle:
+        """Open a source to read ("r"), to read and patch ("r+"), or to build its replacement ("w").
+
+        With `durable`, what was written would survive a power cut once the handle is left.
+        """
+        parsed, transport = self._registry.resolve(source)
+        if mode not in MODES:
+            raise ValueError(f"{parsed.text}: unknown mode {mode!r}: use {', '.join(MODES)}")
+        handle = Handle(self._dispatcher, self._closer.handles, self, parsed, MODES[mode], durable)
+        handle._open(transport, options)
+        return handle
+
+    def stat(self, source: SourceLike, **options: Unpack[RequestOptions]) -> Outcome:
+        """The source's `size`, `mtime_ns` and `is_dir`."""
+        return self._errand("stat", options, source)
+
+    def list(self, folder: SourceLike, **options: Unpack[RequestOptions]) -> Outcome:
+        """The names in a folder, sorted."""
+        return self._errand("list", options, folder)
+
+    def rename(
+        self, source: SourceLike, target: SourceLike, **options: Unpack[RequestOptions]
+    ) -> Outcome:
+        """Give the source another name within its transport, atomically, in place of any holder."""
+        return self._errand("rename", options, source, target)
+
+    def remove(self, source: SourceLike, **options: Unpack[RequestOptions]) -> Outcome:
+        """Remove a file."""
+        return self._errand("remove", options, source)
+
+    def time(self) -> float:
+        """The clock that `deadline` is given in."""
+        return self._dispatcher.clock()
+
+    def stats(self) -> dict[str, Any]:
+        """A snapshot of what the context has done and holds, which converts to JSON."""
+        dispatcher = self._dispatcher
+        with dispatcher.lock:
+            return {
+                **dispatcher.stats.snapshot(dispatcher.live),
+                "stalled": sorted(filter(None, dispatcher.stalled)),
+                "memory": dispatcher.gpus.usage(),
+            }
+
+    def close(self) -> None:
+        """Leave a blocking context: wait for its requests, and raise a failure that nobody saw."""
+        self.__exit__(None, None, None)
+
+    async def aclose(self) -> None:
+        """Leave an async context: wait for its requests, and raise a failure that nobody saw."""
+        await self.__aexit__(None, None, None)
+
+    def __enter__(self) -> Self:
+        self._check_open()
+        if not self._dispatcher.thread:
+            self._refuse_if_async()
+            self._become_blocking()
+        return self
+
+    def __exit__(
+        self,
+        kind: type[BaseException] | None,
+        error: BaseException | None,
+        traceback: TracebackType | None,
+    ) -> None:
+        if not self._dispatcher.thread:
+            self._refuse_if_async()
+        self._closer.close_blocking(cancel=kind is not None)
+        if kind is None:
+            self._raise_unseen()
+
+    async def __aenter__(self) -> Self:
+        self._check_open()
+        self._refuse_if_blocking()
+        return self
+
+    async def __aexit__(
+        self,
+        kind: type[BaseException] | None,
+        error: BaseException | None,
+        traceback: TracebackType | None,
+    ) -> None:
+        self._refuse_if_blocking()
+        if closing := self._closer.begin(cancel=kind is not None):
+            await closing
+        if kind is None:
+            self._raise_unseen()
+
+    def _transfer(
+        self,
+        given: SourceLike,
+        mode: Mode,
+        plan: tuple[Any, ...],
+        options: TransferOptions,
+        partial: bool = False,
+        durable: bool = False,
+    ) -> Outcome:
+        source, transport = self._registry.resolve(given)
+        op = Operation(self._dispatcher, source.text, **options)
+        op.plan(*plan)
+        steps = _steps.transfer_by_name(op, transport, source, mode, partial, durable)
+        return self._dispatcher.launch(op, steps)
+
+    def _errand(self, verb: str, options: RequestOptions, *given: SourceLike) -> Outcome:
+        sources, transports = zip(*map(self._registry.resolve, given), strict=True)
+        source, transport = sources[0], transports[0]
+        if transports[-1] is not transport:
+            raise ValueError(f"{source.text} and {sources[-1].text} are on different transports")
+        op = Operation(self._dispatcher, source.text, **options)
+        steps = _steps.errand(op, transport, source, lambda: getattr(transport, verb)(*sources))
+        return self._dispatcher.launch(op, steps)
+
+    def _become_blocking(self) -> None:
+        self._dispatcher.become_blocking()
+        atexit.register(self._closer.close_blocking)
+        weakref.finalize(self, self._closer.close_in_background).atexit = False
+
+    def _check_open(self) -> None:
+        if self._dispatcher.closing:
+            raise ClosedError("the context is closed")
+
+    def _refuse_if_async(self) -> None:
+        if self._dispatcher.reactor.loop:
+            raise TypeError("this context is async: use `async with` or `await ctx.aclose()`")
+
+    def _refuse_if_blocking(self) -> None:
+        if self._dispatcher.thread:
+            raise TypeError("this context is blocking: use `with` or `ctx.close()`")
+
+    def _raise_unseen(self) -> None:
+        if failure := self._dispatcher.failures.take():
+            raise failure

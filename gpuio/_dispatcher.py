@@ -1,0 +1,328 @@
+"""The heart of a context: it steps operations, and drives each target's queue.
+
+Every event takes the same course. Under the lock, it changes some state, and `_run` then steps
+the operations that were woken and feeds the queues that changed, until all is quiet. After the
+lock, `_deliver` settles the requests that were concluded, which runs the application's callbacks.
+"""
+
+import asyncio
+import collections
+import errno
+import math
+import threading
+import time
+from collections.abc import Callable
+from typing import Any
+
+from gpuio import _gate
+from gpuio._alarms import Alarms
+from gpuio._errors import ClosedError, DeadlineError, Error, StalledError
+from gpuio._failures import Failures
+from gpuio._operation import Interrupted, Operation, Steps
+from gpuio._options import Options
+from gpuio._priority import Priority
+from gpuio._reactor import Reactor
+from gpuio._request import AsyncRequest, BlockingRequest, Request
+from gpuio._scheduler import Grant, Job, Queue
+from gpuio._stats import Stats
+from gpuio.device import Gpus
+from gpuio.transports import File, Slice, Target
+
+
+class Move(Job):
+    """A job, with what the dispatcher needs to carry out its grants."""
+
+    __slots__ = ("end", "file", "operation", "partial", "queue")
+
+    operation: Operation
+    file: File
+    queue: Queue
+    partial: bool
+    end: int
+    """The position at which the object ended, or the transfer's size."""
+
+
+class Dispatcher:
+    def __init__(self, options: Options) -> None:
+        self.options = options
+        self.clock = time.monotonic
+        self.lock = threading.RLock()
+        self.reactor = Reactor(self.call)
+        self.watch, self.post = self.reactor.watch, self.reactor.post
+        self.thread: threading.Thread | None = None
+        """The loop's thread, in a blocking context."""
+        self.gpus = Gpus(options.staging_bytes, self.watch)
+        self.alarms = Alarms()
+        self.stats = Stats()
+        self.failures = Failures()
+        self.closing = False
+
+        self.live: dict[Operation, None] = {}
+        """The operations that are not yet concluded."""
+        self.ready: collections.deque[Operation] = collections.deque()
+        self.changed: set[Queue] = set()
+        self.stalled: dict[str | None, set[Operation]] = {}
+        """The targets that do not answer, and what is stuck on each."""
+        self._queues: dict[Target, Queue] = {}
+        self._gates: dict[tuple[str, Priority, bool], _gate.Gate] = {}
+        self._concluded: list[Operation] = []
+        self._running = self._delivery_is_due = False
+        self._timer_at = math.inf
+
+    def become_blocking(self) -> None:
+        self.reactor.start_thread()
+        self.thread = self.reactor.thread
+
+    def queue(self, target: Target) -> Queue:
+        return self._queues.get(target) or self._queues.setdefault(target, Queue(target))
+
+    def gate(self, target: str, priority: Priority, small: bool) -> _gate.Gate:
+        key = (target, priority, small)
+        return self._gates.get(key) or self._gates.setdefault(key, _gate.Gate(_gate.places()))
+
+    # Events
+
+    def launch(self, operation: Operation, steps: Steps, *, cleanup: bool = False) -> Any:
+        """Begin an operation. Returns its request, or its result if the caller is to block."""
+        with self.lock:
+            try:
+                request = self._admit(operation, cleanup)
+            except BaseException:
+                steps.close()
+                raise
+            self.begin(operation, steps, request)
+            if self.ready or self.changed or self.alarms.due < self._timer_at:
+                self._run()
+
+        if isinstance(request, BlockingRequest):
+            self._deliver()
+            return request._finish() if operation.wait else request
+        # Not now: a task that awaits one cached read after another would never yield to the loop.
+        if self._concluded and not self._delivery_is_due:
+            self._delivery_is_due = True
+            request.get_loop().call_soon(self._deliver)
+        return request
+
+    def call(self, callback: Callable[[], object]) -> None:
+        with self.lock:
+            try:
+                callback()
+            finally:
+                self._run()
+        self._deliver()
+
+    def cancel(self, operation: Operation) -> bool:
+        self.call(lambda: self.withdraw(operation))
+        return operation.cancelled
+
+    def promote(self, operation: Operation, priority: Priority) -> None:
+        def raise_class() -> None:
+            if priority < operation.priority and not operation.concluded:
+                operation.priority = priority
+                operation.wake()
+
+        self.call(raise_class)
+
+    # Under the lock
+
+    def begin(self, operation: Operation, steps: Steps, request: Request[Any] | None) -> None:
+        operation.steps, operation.request = steps, request
+        self.live[operation] = None
+        if operation.group is not None:
+            operation.group.add(operation)
+        if operation.deadline <= operation.began:
+            self._expire(operation)
+        elif operation.deadline < math.inf:
+            operation.alarm = self.alarms.set(operation.deadline, lambda: self._expire(operation))
+        self._step(operation)
+
+    def finished(self, piece: Slice, moved: int, at_end: bool, error: Exception | None) -> None:
+        assert isinstance(piece, Grant) and isinstance(piece.job, Move)
+        move = piece.job
+        move.operation.moved += moved
+        move.queue.finish(piece, moved)
+        if error:
+            self.interrupt(move.operation, error)
+        elif at_end:
+            move.end = min(move.end, piece.start + moved)
+            move.queue.cut(move, move.end if move.partial else 0)
+        if not move.grants and not move.todo:
+            self.ready.append(move.operation)
+        self.changed.add(move.queue)
+
+    def withdraw(self, operation: Operation) -> None:
+        if not operation.concluded:
+            operation.cancelled = True
+            self.interrupt(operation, Interrupted())
+
+    def interrupt(self, operation: Operation, reason: BaseException) -> None:
+        """Ask an operation to stop, and give up on it if it has not after `stall_timeout`."""
+        if operation.reason or operation.concluded:
+            return
+        operation.reason = reason
+        self.alarms.cancel(operation.alarm)
+        patience_ends = self.clock() + self.options.stall_timeout
+        operation.alarm = self.alarms.set(patience_ends, lambda: self._give_up(operation))
+        operation.wake()
+
+    def conclude(self, operation: Operation, result: object, error: BaseException | None) -> None:
+        operation.concluded = True
+        operation.result = result
+        del self.live[operation]
+        if operation.alarm:
+            self.alarms.cancel(operation.alarm)
+        if error and (operation.stalled or not operation.cancelled):
+            operation.error = _for_the_application(error, operation.source)
+            if operation.request:
+                self.failures.add(operation.request)
+        if operation.target:
+            self.stats.record(operation, operation.target, self.clock())
+        for watcher in operation.watchers:
+            watcher.wake()
+        self._concluded.append(operation)
+
+    def _admit(self, operation: Operation, cleanup: bool) -> Any:
+        if self.closing and not cleanup:
+            raise ClosedError(f"{operation.source}: the context is closed")
+        request: Request[Any]
+        if self.thread:
+            if operation.wait and threading.current_thread() is self.thread:
+                raise RuntimeError("a callback cannot block on its own context: pass wait=False")
+            request = BlockingRequest()
+        else:
+            loop = asyncio._get_running_loop()
+            if loop is None or loop is not self.reactor.loop:
+                self._bind(loop)
+            request = AsyncRequest(loop=loop)
+        request._operation = operation
+        return request
+
+    def _bind(self, loop: asyncio.AbstractEventLoop | None) -> None:
+        if loop is None:
+            raise RuntimeError(
+                "this context is async, and no event loop is running in this thread: "
+                "for blocking calls, use gpuio.Context(blocking=True)"
+            )
+        if self.reactor.loop and not self.reactor.loop.is_closed():
+            raise RuntimeError(
+                "this context belongs to another event loop: "
+                "to share one between threads, use gpuio.Context(blocking=True)"
+            )
+        self.reactor.bind(loop)
+        self._timer_at, self._delivery_is_due = math.inf, False
+
+    def _step(self, operation: Operation) -> None:
+        if operation.steps is None:
+            return
+        result = error = None
+        try:
+            operation.steps.send(None)
+            return
+        except StopIteration as end:
+            result = end.value
+        except BaseException as raised:
+            error = raised
+
+        operation.steps = None
+        for transfer in operation.transfers:
+            transfer.keep = None
+        if operation.group is not None:
+            operation.group.discard(operation)
+        if not operation.concluded:
+            self.conclude(operation, result, error)
+            return
+        if stuck := self.stalled.get(operation.target):
+            stuck.discard(operation)
+            if not stuck:
+                del self.stalled[operation.target]
+        for watcher in operation.watchers:
+            watcher.wake()
+
+    def _run(self) -> None:
+        if self._running:  # a finaliser or a signal handler has called in; the outer run goes on
+            return
+        self._running = True
+        try:
+            ready, changed, alarms = self.ready, self.changed, self.alarms
+            while ready or changed:
+                while ready:
+                    self._step(ready.popleft())
+                if changed:
+                    now = self.clock()
+                    if alarms.due <= now:  # first, so that what has expired is never started
+                        alarms.ring(now)
+                    else:
+                        self._feed(changed.pop(), now)
+            if alarms.due < self._timer_at:
+                self._timer_at = alarms.due
+                self.reactor.set_timer(alarms.due - self.clock(), self._on_timer)
+        finally:
+            self._running = False
+
+    def _feed(self, queue: Queue, now: float) -> None:
+        grant: Any
+        while queue.recalled:
+            grant = queue.recalled.pop()  # the oldest first, as it is nearest to being begun
+            if grant in grant.job.grants:
+                grant.job.file.stop(grant)
+        while not self.ready and (grant := queue.take(now)):
+            move: Any = grant.job
+            move.operation.started = True
+            try:
+                move.file.start(grant)
+            except Exception as error:
+                self.finished(grant, 0, False, error)
+
+    def _on_timer(self) -> None:
+        self._timer_at = math.inf
+        self.alarms.ring(self.clock())
+
+    def _expire(self, operation: Operation) -> None:
+        error = DeadlineError(errno.ETIMEDOUT, "The deadline passed", operation.source)
+        self.interrupt(operation, error)
+
+    def _give_up(self, operation: Operation) -> None:
+        operation.stalled = True
+        error = StalledError(
+            f"{operation.source}: no answer {self.options.stall_timeout:g} s after the request "
+            "was stopped. Its buffer may still be read or written, and must not be used again"
+        )
+        self.conclude(operation, None, error)
+        if not operation.on_target:
+            return
+        if operation.target not in self.stalled:
+            for other in list(self.live):
+                if other.target == operation.target and other.transfers:
+                    self.interrupt(other, self.stalled_error(other))
+        self.stalled.setdefault(operation.target, set()).add(operation)
+
+    def stalled_error(self, operation: Operation) -> StalledError:
+        return StalledError(f"{operation.source}: {operation.target} does not answer")
+
+    # After the lock
+
+    def _deliver(self) -> None:
+        self._delivery_is_due = False
+        if not self._concluded:
+            return
+        with self.lock:
+            if self._running:
+                return
+            operations, self._concluded = self._concluded, []
+        for operation in operations:
+            request, operation.request = operation.request, None
+            if request:
+                try:
+                    request._settle()
+                except RuntimeError:
+                    if not request.done():  # else it only belongs to a loop that has been closed
+                        raise
+
+
+def _for_the_application(error: BaseException, source: str) -> BaseException:
+    """Name the source as it was given, and leave out frames that say nothing to the caller."""
+    if isinstance(error, OSError | Error):
+        error.__traceback__ = error.__context__ = None
+    if isinstance(error, OSError) and error.errno is not None:
+        error.filename = source
+    return error

@@ -1,0 +1,68 @@
+"""Threads for calls that may block for ever.
+
+ThreadPoolExecutor would not do: the interpreter joins its threads at exit, stuck or not.
+"""
+
+import collections
+import threading
+from collections.abc import Callable
+from concurrent.futures import Future
+from typing import Any, TypeVar
+
+T = TypeVar("T")
+
+IDLE_S = 10.0
+
+
+class Errands:
+    """Runs calls in order of arrival. A thread starts whenever all are busy, up to a limit."""
+
+    def __init__(self, limit: int) -> None:
+        self._limit = limit
+        self._changed = threading.Condition(threading.Lock())
+        self._waiting: collections.deque[tuple[Future[Any], Callable[..., Any], tuple[Any, ...]]]
+        self._waiting = collections.deque()
+        self._threads = self._idle = 0
+        self._closed = False
+
+    def run(self, function: Callable[..., T], *args: object) -> Future[T]:
+        future: Future[T] = Future()
+        with self._changed:
+            self._waiting.append((future, function, args))
+            hire = len(self._waiting) > self._idle and self._threads < self._limit
+            self._threads += hire
+            self._changed.notify()
+        if hire:
+            try:
+                threading.Thread(target=self._work, name="gpuio-errands", daemon=True).start()
+            except RuntimeError:  # the interpreter is exiting, or out of threads
+                self._work(patience_s=0)
+        return future
+
+    def close(self) -> None:
+        """Let each thread end as soon as it has nothing to do."""
+        with self._changed:
+            self._closed = True
+            self._changed.notify_all()
+
+    def _work(self, patience_s: float = IDLE_S) -> None:
+        while self._run_next(patience_s):
+            pass
+
+    def _run_next(self, patience_s: float) -> bool:
+        with self._changed:
+            self._idle += 1
+            self._changed.wait_for(lambda: self._waiting or self._closed, patience_s)
+            self._idle -= 1
+            if not self._waiting:
+                self._threads -= 1
+                return False
+            future, function, args = self._waiting.popleft()
+        if future.set_running_or_notify_cancel():
+            try:
+                result = function(*args)
+            except BaseException as error:
+                future.set_exception(error)
+            else:
+                future.set_result(result)
+        return True

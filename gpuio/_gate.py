@@ -1,0 +1,44 @@
+"""Bounds the files that requests by name hold open, so that thousands fit a low descriptor limit.
+
+There is a gate for each target, class and size of request, so that none waits for another kind.
+"""
+
+import resource
+from collections.abc import Callable
+
+from gpuio._line import Line, Waiter
+
+MAX_OPEN = 128
+# Six gates a target, up to four descriptors a file, and the application needs some too.
+DESCRIPTORS_PER_PLACE = 32
+
+
+def places() -> int:
+    limit = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
+    return MAX_OPEN if limit < 0 else min(max(limit // DESCRIPTORS_PER_PLACE, 1), MAX_OPEN)
+
+
+class Ticket(Waiter):
+    """A place in a gate's line. It leaves the line when it is admitted."""
+
+    __slots__ = ("on_admitted",)
+
+    def __init__(self, key: tuple[float, int], arrived: float, on_admitted: Callable[[], None]):
+        self.key = key
+        self.arrived = arrived
+        self.on_admitted = on_admitted
+
+
+class Gate(Line[Ticket]):
+    def __init__(self, free: int) -> None:
+        super().__init__()
+        self.free = free
+
+    def leave(self, now: float) -> None:
+        if not self.waiting:
+            self.free += 1
+            return
+        ticket = self.head(now)
+        self.take_turn(ticket)
+        self.remove(ticket)
+        ticket.on_admitted()

@@ -1,0 +1,250 @@
+"""An open file: requests on it skip the lookup, and stay on that version of the file."""
+
+import io
+from collections.abc import Generator
+from types import TracebackType
+from typing import Any, Self, Unpack
+
+from gpuio import _pieces, _steps
+from gpuio._dispatcher import Dispatcher
+from gpuio._errors import ClosedError
+from gpuio._operation import Operation, RequestOptions, Steps, TransferOptions
+from gpuio.transports import File, Mode, Source, Stat, Transport
+
+MODES = {"r": Mode.READ, "r+": Mode.UPDATE, "w": Mode.REPLACE}
+
+Outcome = Any
+"""A Request in an async context. In a blocking one, its result, unless `wait=False`."""
+
+
+class Handle:
+    """What `Context.open` gives. Enter it with `async with` or `with`, as its context was.
+
+    Leaving it waits for its requests. A replacement then takes its name, unless the block raised
+    or a write failed that nobody saw.
+    """
+
+    def __init__(
+        self,
+        dispatcher: Dispatcher,
+        handles: set["Handle"],
+        owner: object,
+        source: Source,
+        mode: Mode,
+        durable: bool,
+    ) -> None:
+        self._dispatcher = dispatcher
+        self._handles = handles
+        self._owner = owner  # a context that is dropped closes itself
+        self._source = source
+        self._mode = mode
+        self._durable = durable
+        self._file: File | None = None
+        self._operations: set[Operation] = set()
+        self._opening: Outcome = None
+        self._closed = False
+
+    @property
+    def closed(self) -> bool:
+        return self._closed
+
+    def read(
+        self,
+        buffer: Any,
+        offset: int = 0,
+        *,
+        partial: bool = False,
+        **options: Unpack[TransferOptions],
+    ) -> Outcome:
+        """As `Context.read`."""
+        op = Operation(self._dispatcher, self._source.text, **options)
+        op.plan(_pieces.one, False, buffer, offset)
+        return self._launch(op, self._transfer(op, partial, False))
+
+    def write(
+        self,
+        buffer: Any,
+        offset: int = 0,
+        *,
+        durable: bool = False,
+        **options: Unpack[TransferOptions],
+    ) -> Outcome:
+        """Write the buffer at an offset."""
+        op = self._writing(options)
+        op.plan(_pieces.one, True, buffer, offset)
+        return self._launch(op, self._transfer(op, False, durable))
+
+    def read_many(
+        self, buffers: Any, offsets: Any, *, rows: Any = None, **options: Unpack[TransferOptions]
+    ) -> Outcome:
+        """As `Context.read_many`."""
+        op = Operation(self._dispatcher, self._source.text, **options)
+        op.plan(_pieces.many, False, buffers, offsets, rows)
+        return self._launch(op, self._transfer(op, False, False))
+
+    def write_many(
+        self,
+        buffers: Any,
+        offsets: Any,
+        *,
+        rows: Any = None,
+        durable: bool = False,
+        **options: Unpack[TransferOptions],
+    ) -> Outcome:
+        """As `Context.write_many`."""
+        op = self._writing(options)
+        op.plan(_pieces.many, True, buffers, offsets, rows)
+        return self._launch(op, self._transfer(op, False, durable))
+
+    def stat(self, **options: Unpack[RequestOptions]) -> Outcome:
+        """The `Stat` of the version of the file that is open."""
+        op = Operation(self._dispatcher, self._source.text, **options)
+        return self._launch(op, self._stat(op, self._open_file()))
+
+    def close(self) -> None:
+        """Leave the handle, in a blocking context."""
+        self._expect(blocking=True)
+        self._leave(abandon=False)
+
+    async def aclose(self) -> None:
+        """Leave the handle, in an async context."""
+        await self.__aexit__(None, None, None)
+
+    def __await__(self) -> Generator[Any, None, Self]:
+        return self.__aenter__().__await__()
+
+    async def __aenter__(self) -> Self:
+        self._expect(blocking=False)
+        try:
+            await self._opening
+        except BaseException:
+            self._leave(abandon=True)
+            raise
+        return self
+
+    async def __aexit__(
+        self,
+        kind: type[BaseException] | None,
+        error: BaseException | None,
+        traceback: TracebackType | None,
+    ) -> None:
+        self._expect(blocking=False)
+        if closing := self._leave(abandon=kind is not None):
+            await closing
+
+    def __enter__(self) -> Self:
+        self._expect(blocking=True)
+        return self
+
+    def __exit__(
+        self,
+        kind: type[BaseException] | None,
+        error: BaseException | None,
+        traceback: TracebackType | None,
+    ) -> None:
+        self._leave(abandon=kind is not None)
+
+    def __repr__(self) -> str:
+        return f"<gpuio.Handle {self._source.text!r}{' closed' * self._closed}>"
+
+    def _expect(self, blocking: bool) -> None:
+        if blocking != bool(self._dispatcher.thread):
+            how = "`async with` or `aclose`" if blocking else "`with` or `close`"
+            raise TypeError(f"{self._source.text}: a handle of this context takes {how}")
+
+    def _writing(self, options: TransferOptions) -> Operation:
+        if self._mode is Mode.READ:
+            raise io.UnsupportedOperation(f'{self._source.text} is open with "r": use "r+" or "w"')
+        return Operation(self._dispatcher, self._source.text, **options)
+
+    def _open_file(self) -> File:
+        if self._file is None or self._closed:
+            why = "closed" if self._closed else "not open yet: await it, or use `async with`"
+            raise ClosedError(f"{self._source.text}: the handle is {why}")
+        return self._file
+
+    def _launch(self, op: Operation, steps: Steps) -> Outcome:
+        op.group = self._operations
+        return self._dispatcher.launch(op, steps)
+
+    # Steps
+
+    def _transfer(self, op: Operation, partial: bool, durable: bool) -> Steps:
+        return _steps.transfer(op, self._open_file(), self._source, partial, durable)
+
+    async def _stat(self, op: Operation, file: File) -> Stat:
+        op.target, op.started = file.target.name, True
+        op.checkpoint()
+        return await op.outcome(file.stat())
+
+    def _open(self, transport: Transport, options: RequestOptions) -> None:
+        async def steps() -> None:
+            source = self._source
+            opening = _steps.errand(
+                op, transport, source, lambda: transport.open(source, self._mode, 0)
+            )
+            self._handles.add(self)
+            try:
+                self._file = await opening
+            except BaseException:
+                self._handles.discard(self)
+                raise
+
+        op = Operation(self._dispatcher, self._source.text, **options)
+        op.wait = True
+        self._opening = self._launch(op, steps())
+
+    def _leave(self, abandon: bool) -> Outcome:
+        if self._closed:
+            return None
+        op = Operation(self._dispatcher, self._source.text)
+        return self._dispatcher.launch(op, self._close(op, abandon), cleanup=True)
+
+    async def _close(self, op: Operation, abandon: bool) -> None:
+        if self._closed:
+            return
+        self._closed = True
+        self._handles.discard(self)
+        dispatcher = self._dispatcher
+        in_flight = sorted(self._operations, key=lambda other: other.id)
+        failure = None if abandon else dispatcher.failures.take(self._operations)
+        for other in in_flight if abandon else ():
+            dispatcher.withdraw(other)
+        await _steps.outlast(op, in_flight)
+        if (file := self._file) is None:
+            return
+
+        op.target = file.target.name
+        try:
+            if not abandon:
+                await self._complete(op, file, failure, in_flight)
+            failure = None
+        except Exception as error:
+            failure = error
+        if self._operations:  # they are stuck: answer now, and close the file when they end
+            dispatcher.conclude(op, None, failure)
+            while self._operations:
+                await _steps.pause_for(op, next(iter(self._operations)))
+        await op.outcome(file.close(), needed=True)
+        if failure:
+            raise failure
+
+    async def _complete(
+        self, op: Operation, file: File, failure: BaseException | None, last: list[Operation]
+    ) -> None:
+        op.checkpoint()
+        if failure:
+            raise failure
+        if self._mode is Mode.REPLACE:
+            # Nobody could make up for a write that ended badly after the close had begun.
+            for other in last:
+                if other.error or other.cancelled:
+                    self._dispatcher.failures.take(self._operations)
+                    raise other.error or ClosedError(
+                        f"{op.source} was not replaced: a write was cancelled as it was closed"
+                    )
+        if self._durable and self._mode is not Mode.READ:
+            await op.outcome(file.sync())
+            op.checkpoint()
+        if self._mode is Mode.REPLACE:
+            await op.outcome(file.commit(self._durable))

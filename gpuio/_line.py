@@ -1,0 +1,65 @@
+"""The order in which requests of one class wait, wherever they do.
+
+The earliest deadline goes first, and then the earliest arrival. Once the oldest request with no
+deadline has aged, it gets every fourth turn.
+"""
+
+import math
+from heapq import heappop, heappush
+from typing import Any, Generic, TypeVar
+
+AGE_S = 1.0
+AGED_TURN = 4
+
+
+class Waiter:
+    __slots__ = ("arrived", "entry", "key")
+
+    key: tuple[float, int]
+    """Its deadline, which may be infinite, and its place in the order of arrival."""
+    arrived: float
+    entry: tuple[float, int, Any] | None
+    """Set while it is in a line."""
+
+
+W = TypeVar("W", bound=Waiter)
+
+
+class Line(Generic[W]):
+    def __init__(self) -> None:
+        self.waiting = 0
+        self._passed = 0  # turns that those with deadlines have taken from those without
+        # Heaps. An entry that is no longer its waiter's is dropped when it comes to the top.
+        self._dated: list[tuple[float, int, W]] = []
+        self._undated: list[tuple[float, int, W]] = []
+
+    def push(self, waiter: W) -> None:
+        deadline, number = waiter.key
+        waiter.entry = entry = (deadline, number, waiter)
+        heappush(self._dated if deadline < math.inf else self._undated, entry)
+        self.waiting += 1
+
+    def remove(self, waiter: W) -> None:
+        heap = self._dated if waiter.key[0] < math.inf else self._undated
+        waiter.entry = None
+        self.waiting -= 1
+        if len(heap) > 2 * self.waiting + 64:
+            heap[:] = sorted(entry for entry in heap if entry[2].entry is entry)
+        while heap and heap[0][2].entry is not heap[0]:
+            heappop(heap)
+
+    def head(self, now: float) -> W:
+        if not self._undated:
+            return self._dated[0][2]
+        oldest = self._undated[0][2]
+        if not self._dated or (self._passed >= AGED_TURN - 1 and now - oldest.arrived >= AGE_S):
+            return oldest
+        return self._dated[0][2]
+
+    def take_turn(self, head: W) -> bool:
+        """Count a turn, and say whether it was won by age."""
+        if not (self._dated and self._undated):
+            return False
+        by_age = head.key[0] == math.inf
+        self._passed = 0 if by_age else self._passed + 1
+        return by_age

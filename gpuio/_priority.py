@@ -1,0 +1,22 @@
+"""The priority classes."""
+
+import enum
+
+
+class Priority(enum.IntEnum):
+    """On a busy target, each class gets about eight times the share of the next."""
+
+    URGENT = 0
+    NORMAL = 1
+    BACKGROUND = 2
+
+
+_BY_NAME = {priority.name.lower(): priority for priority in Priority}
+
+
+def as_priority(value: Priority | str) -> Priority:
+    if isinstance(value, Priority):
+        return value
+    if isinstance(value, str) and value in _BY_NAME:
+        return _BY_NAME[value]
+    raise ValueError(f"unknown priority {value!r}: use one of {', '.join(_BY_NAME)}")

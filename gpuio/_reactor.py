@@ -1,0 +1,105 @@
+"""Ties a context to an event loop: the application's, or one on a thread of its own."""
+
+import asyncio
+import collections
+import math
+import os
+import threading
+from collections.abc import Callable
+
+import uvloop
+
+Callback = Callable[[], None]
+
+
+class Reactor:
+    """Gives every event to `run`, on the loop's thread.
+
+    Nothing is left in the loop's own queue, so that a context can outlive one `asyncio.run` and
+    go on in the next.
+    """
+
+    def __init__(self, run: Callable[[Callback], None]) -> None:
+        self.loop: asyncio.AbstractEventLoop | None = None
+        self.thread: threading.Thread | None = None
+        self._run = run
+        self._readers: dict[int, Callback] = {}
+        self._timer: asyncio.TimerHandle | None = None
+        self._posted: collections.deque[Callback] = collections.deque()
+        self._bell_lock = threading.Lock()
+        self._bell: int | None = None
+
+    def bind(self, loop: asyncio.AbstractEventLoop) -> None:
+        if self.loop is None:
+            self._bell = os.eventfd(0, os.EFD_CLOEXEC | os.EFD_NONBLOCK)
+            self._readers[self._bell] = self._run_posted
+        self.loop, self._timer = loop, None
+        for fd, callback in self._readers.items():
+            loop.add_reader(fd, self._run, callback)
+
+    def start_thread(self) -> None:
+        loop = uvloop.new_event_loop()
+        self.bind(loop)
+        self.thread = threading.Thread(target=_serve, args=(loop,), name="gpuio-loop", daemon=True)
+        self.thread.start()
+
+    def watch(self, fd: int, callback: Callback) -> None:
+        ours = os.dup(fd)  # so that its owner may close it without a word to the loop
+        self._readers[ours] = callback
+        self._on_loop(lambda loop: loop.add_reader(ours, self._run, callback))
+
+    def post(self, callback: Callback) -> None:
+        with self._bell_lock:
+            if self._bell is not None:
+                self._posted.append(callback)
+                os.eventfd_write(self._bell, 1)
+
+    def set_timer(self, delay_s: float, callback: Callback) -> None:
+        """Replace the one timer. It may fire early: uvloop's do."""
+
+        def replace(loop: asyncio.AbstractEventLoop) -> None:
+            if self._timer:
+                self._timer.cancel()
+            milliseconds = max(math.ceil(min(delay_s, 3600) * 1000), 1)
+            self._timer = loop.call_later(milliseconds / 1000, self._run, callback)
+
+        self._on_loop(replace)
+
+    def close(self) -> None:
+        with self._bell_lock:
+            self._bell = None
+        self._on_loop(self._detach)
+
+    def _detach(self, loop: asyncio.AbstractEventLoop) -> None:
+        if self._timer:
+            self._timer.cancel()
+        while self._readers:
+            fd, _ = self._readers.popitem()
+            loop.remove_reader(fd)
+            os.close(fd)
+        if self.thread:
+            loop.stop()
+
+    def _run_posted(self) -> None:
+        with self._bell_lock:
+            if self._bell is None or not self._posted:
+                return
+            os.eventfd_read(self._bell)
+            callbacks, self._posted = self._posted, collections.deque()
+        for callback in callbacks:
+            callback()
+
+    def _on_loop(self, action: Callable[[asyncio.AbstractEventLoop], None]) -> None:
+        if self.loop is None or self.loop.is_closed():
+            return
+        if self.thread:
+            self.loop.call_soon_threadsafe(action, self.loop)
+        else:
+            action(self.loop)
+
+
+def _serve(loop: asyncio.AbstractEventLoop) -> None:
+    try:
+        loop.run_forever()
+    finally:
+        loop.close()

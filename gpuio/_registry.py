@@ -1,0 +1,60 @@
+"""Finds the transport for a source."""
+
+import importlib.metadata
+import pkgutil
+import threading
+
+from gpuio._source import Source, SourceLike, parse
+from gpuio.transports import Host, Transport
+
+BUILT_IN = {
+    "file": "gpuio.transports.local:LocalTransport",
+    "nvme": "gpuio.transports.local:LocalTransport",
+}
+ENTRY_POINTS = "gpuio.transports"
+SOURCES_KEPT = 4096
+
+
+class Registry:
+    """One context's transports, each made when its scheme is first used."""
+
+    def __init__(self, host: Host) -> None:
+        self._host = host
+        self._classes = dict(BUILT_IN)
+        self._lock = threading.Lock()
+        self._parsed: dict[object, tuple[Source, Transport]] = {}
+        self.transports: dict[str, Transport] = {}
+
+    def resolve(self, given: SourceLike) -> tuple[Source, Transport]:
+        if type(given) is str and (known := self._parsed.get(given)):
+            return known
+        source = parse(given)
+        transport = self._transport(source)
+        options = ("fallback", *transport.options)
+        if unknown := source.options.keys() - options:
+            raise ValueError(
+                f"{source.text}: unknown option {min(unknown)!r}: "
+                f"{source.scheme}:// takes {', '.join(options)}"
+            )
+        source.flag("fallback", True)
+        transport.check(source)
+
+        # A relative path means something else after a chdir.
+        if type(given) is str and given.startswith(("/", f"{source.scheme}://")):
+            if len(self._parsed) >= SOURCES_KEPT:
+                self._parsed.clear()
+            self._parsed[given] = source, transport
+        return source, transport
+
+    def _transport(self, source: Source) -> Transport:
+        with self._lock:
+            if source.scheme not in self._classes:
+                for entry in importlib.metadata.entry_points(group=ENTRY_POINTS):
+                    self._classes.setdefault(entry.name, entry.value)
+            name = self._classes.get(source.scheme)
+            if name is None:
+                known = ", ".join(f"{scheme}://" for scheme in sorted(self._classes))
+                raise ValueError(f"{source.text}: unknown scheme {source.scheme!r}: use {known}")
+            if name not in self.transports:
+                self.transports[name] = pkgutil.resolve_name(name)(self._host)
+            return self.transports[name]

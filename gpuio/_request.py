@@ -1,0 +1,207 @@
+"""What the application holds of a request."""
+
+import asyncio
+import concurrent.futures
+import logging
+import threading
+from collections.abc import Callable, Generator
+from typing import TYPE_CHECKING, Any, Generic, Literal, Self, TypeVar
+
+from gpuio._operation import Operation
+from gpuio._priority import Priority, as_priority
+from gpuio.transports import Route
+
+T = TypeVar("T")
+
+log = logging.getLogger("gpuio")
+
+
+class Request(Generic[T]):
+    """A call that is under way. Once it is done, nothing touches its buffer.
+
+    One from an async context is an asyncio future. One from a blocking context is a
+    `concurrent.futures.Future`, and may be used from any thread.
+    """
+
+    __slots__ = ()
+
+    _operation: Operation
+
+    if TYPE_CHECKING:
+
+        def done(self) -> bool: ...
+        def cancel(self) -> bool: ...
+        def cancelled(self) -> bool: ...
+        def result(self, timeout: float | None = None) -> T: ...
+        def exception(self) -> BaseException | None: ...
+        def add_done_callback(self, callback: Callable[[Self], object], /) -> None: ...
+        def __await__(self) -> Generator[Any, None, T]: ...
+        def _settle(self) -> None: ...
+        def _is_unseen(self) -> bool: ...
+
+    @property
+    def id(self) -> int:
+        return self._operation.id
+
+    @property
+    def nbytes(self) -> int:
+        """How many bytes were asked for."""
+        return self._operation.nbytes
+
+    @property
+    def transferred(self) -> int:
+        """How many have moved so far."""
+        with self._operation.dispatcher.lock:
+            return self._operation.transferred
+
+    @property
+    def user_data(self) -> Any:
+        return self._operation.user_data
+
+    @user_data.setter
+    def user_data(self, value: object) -> None:
+        self._operation.user_data = value
+
+    @property
+    def route(self) -> Route | None:
+        """The way that the bytes take, once the source is open."""
+        move = self._operation.move
+        return move.transfer.route if move else self._operation.route
+
+    @property
+    def state(self) -> Literal["queued", "running", "done", "failed", "cancelled"]:
+        if not self.done():
+            return "running" if self._operation.started else "queued"
+        if self.cancelled():
+            return "cancelled"
+        return "failed" if self._operation.error else "done"
+
+    def promote(self, priority: Priority | str) -> None:
+        """Move what is left of the request to a higher class. Any other class changes nothing."""
+        self._operation.dispatcher.promote(self._operation, as_priority(priority))
+
+    def __repr__(self) -> str:
+        return f"<gpuio.Request {self.id} {self._operation.source!r} {self.state}>"
+
+
+class AsyncRequest(Request[T], asyncio.Future[T]):  # type: ignore[misc]
+    """A future whose `cancel` only asks, so that a cancelled task waits until its buffer is free.
+
+    With `send`, `throw` and `close` it is a coroutine too, which `create_task` demands.
+    """
+
+    __slots__ = ("_message", "_operation")
+
+    def cancel(self, msg: object = None) -> bool:
+        if self.done():
+            return False
+        self._message = msg
+        self._operation.cancelled = True
+        self._operation.dispatcher.cancel(self._operation)
+        return True
+
+    def send(self, _: None) -> Self:
+        if self.done():
+            raise StopIteration(self.result())
+        self._asyncio_future_blocking = True
+        return self
+
+    def throw(self, error: BaseException | type[BaseException], *_: object) -> Self:
+        # A task that is cancelled before its first step has not yet seen us as a future.
+        if isinstance(error, asyncio.CancelledError) and self.cancel(*error.args[:1]):
+            return self.send(None)
+        raise error
+
+    def close(self) -> None:
+        self.cancel()
+
+    def _settle(self) -> None:
+        operation = self._operation
+        if operation.stalled:
+            self._cancel_waiters_again()
+        elif operation.cancelled:
+            asyncio.Future.cancel(self, getattr(self, "_message", None))
+        elif operation.error:
+            self.set_exception(operation.error)
+        else:
+            self.set_result(operation.result)  # type: ignore[arg-type]
+
+    def _cancel_waiters_again(self) -> None:
+        """StalledError takes the place of a task's CancelledError, which must not be lost."""
+        loop = self.get_loop()
+        tasks = [t for t in asyncio.all_tasks(loop) if getattr(t, "_fut_waiter", None) is self]
+        self.set_exception(self._operation.error)  # type: ignore[arg-type]
+        for task in tasks:
+            loop.call_soon(_renew_cancellation, task)
+
+    def _is_unseen(self) -> bool:
+        return self._log_traceback or not self.done()
+
+    def __del__(self) -> None:
+        if self._log_traceback:
+            self._operation.dispatcher.failures.adopt(self._operation)
+            super().__del__()
+
+
+def _renew_cancellation(task: asyncio.Task[Any]) -> None:
+    if task.cancelling() and task.cancel():
+        task.uncancel()  # it is the same request to cancel, and not one more
+
+
+class CancelledError(concurrent.futures.CancelledError, asyncio.CancelledError):
+    """What a cancelled blocking request raises, whichever of the two the caller catches."""
+
+
+class BlockingRequest(Request[T], concurrent.futures.Future[T]):
+    _askers = 0  # calls that have had the outcome, or are waiting for it
+
+    def cancel(self) -> bool:
+        return self._operation.dispatcher.cancel(self._operation)
+
+    def running(self) -> bool:
+        return self.state == "running"
+
+    def result(self, timeout: float | None = None) -> T:
+        if error := self.exception(timeout):
+            raise error
+        return concurrent.futures.Future.result(self)
+
+    def exception(self, timeout: float | None = None) -> BaseException | None:
+        if not self.done() and threading.current_thread() is self._operation.dispatcher.thread:
+            raise RuntimeError("a callback cannot wait for a request: it would wait for itself")
+        self._askers += 1
+        try:
+            return concurrent.futures.Future.exception(self, timeout)
+        except concurrent.futures.CancelledError:
+            raise CancelledError(f"{self._operation.source}: cancelled") from None
+        except BaseException:
+            self._askers -= 1
+            raise
+
+    def _finish(self) -> T:
+        """The result. On Ctrl-C, the request is cancelled and has ended before that is raised."""
+        try:
+            return self.result()
+        except BaseException:
+            if self.cancel():
+                concurrent.futures.wait([self])
+            raise
+
+    def _settle(self) -> None:
+        operation = self._operation
+        if operation.cancelled and not operation.stalled:
+            concurrent.futures.Future.cancel(self)
+            self.set_running_or_notify_cancel()
+        elif operation.error:
+            self.set_exception(operation.error)
+        else:
+            self.set_result(operation.result)  # type: ignore[arg-type]
+
+    def _is_unseen(self) -> bool:
+        return not self._askers
+
+    def __del__(self) -> None:
+        operation = self._operation
+        if operation.error and not self._askers and not self.cancelled():
+            operation.dispatcher.failures.adopt(operation)
+            log.error("A request failed, and nobody asked: %r", operation.error)

@@ -1,0 +1,56 @@
+"""The one parser of paths and URIs."""
+
+import os
+import re
+from collections.abc import Mapping
+from typing import NamedTuple
+from urllib.parse import parse_qsl, unquote_to_bytes
+
+SourceLike = str | bytes | os.PathLike[str] | os.PathLike[bytes]
+
+_URI = re.compile(r"([A-Za-z][A-Za-z0-9+.-]*)://([^/?]*)([^?]*)\??(.*)", re.DOTALL)
+_FLAGS = {"true": True, "1": True, "false": False, "0": False}
+
+
+class Source(NamedTuple):
+    """A parsed path or URI."""
+
+    text: str
+    """As the user gave it, for errors."""
+    scheme: str
+    host: str
+    path: str
+    """Decoded, and absolute."""
+    options: Mapping[str, str]
+
+    def flag(self, name: str, default: bool) -> bool:
+        """The value of an option that is true or false."""
+        value = self.options.get(name)
+        if value is None:
+            return default
+        if value.lower() not in _FLAGS:
+            raise ValueError(f"{self.text}: {name} must be true or false, not {value!r}")
+        return _FLAGS[value.lower()]
+
+
+def parse(given: SourceLike) -> Source:
+    try:
+        text = os.fsdecode(given)
+    except TypeError:
+        raise TypeError(f"a source is a path or a URI, not {type(given).__name__}") from None
+
+    uri = _URI.fullmatch(text) if isinstance(given, str) else None
+    if uri:
+        scheme, host, quoted, query = uri.groups()
+        pairs = parse_qsl(query, keep_blank_values=True)
+        path = os.fsdecode(unquote_to_bytes(os.fsencode(quoted)))
+        source = Source(text, scheme.lower(), host, path, dict(pairs))
+        if len(source.options) < len(pairs):
+            raise ValueError(f"{text}: an option is given twice")
+    else:
+        # Not abspath, which would remove "link/.." without following the link.
+        path = text if not text or text[0] == "/" else os.path.join(os.getcwd(), text)
+        source = Source(text, "file", "", path, {})
+    if "\0" in source.path:
+        raise ValueError(f"{text!r}: a path cannot hold a null byte")
+    return source
