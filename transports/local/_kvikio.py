@@ -35,6 +35,7 @@ def load() -> Any:
     except OSError:
         raise ImportError("KvikIO needs the NVIDIA driver, even for host memory") from None
     try:
+        importlib.import_module("kvikio.defaults")
         return importlib.import_module("kvikio")
     except (ImportError, OSError, RuntimeError) as error:
         raise ImportError(

@@ -1,0 +1,139 @@
+import asyncio
+import dataclasses
+import gc
+import os
+import resource
+from collections.abc import Callable
+
+import hypothesis
+import numpy as np
+import pytest
+
+import gpuio
+from gpuio import _registry
+from tests import gpu, manual
+from tests.support import MiB, noise
+
+hypothesis.settings.register_profile(
+    "seeded",
+    derandomize=True,
+    deadline=None,
+    database=None,
+    suppress_health_check=list(hypothesis.HealthCheck),
+)
+hypothesis.settings.load_profile("seeded")
+
+
+def pytest_report_header():
+    return f"CUDA driver: {'real' if gpu.IS_REAL else 'stand-in'}"
+
+
+@pytest.fixture(autouse=True)
+def _default_options(monkeypatch):
+    for name in list(os.environ):
+        if name.startswith("GPUIO_") and not name.startswith("GPUIO_TEST_"):
+            monkeypatch.delenv(name)
+
+
+@pytest.fixture
+async def ctx():
+    async with gpuio.Context() as context:
+        yield context
+
+
+@pytest.fixture(scope="session")
+def content():
+    return noise(9 * MiB + 123)
+
+
+@pytest.fixture
+def path(tmp_path, content):
+    """A cached file that holds `content`."""
+    content.tofile(tmp_path / "data.bin")
+    return tmp_path / "data.bin"
+
+
+@pytest.fixture
+def cuda():
+    """The stand-in driver's dials."""
+    if gpu.IS_REAL:
+        pytest.skip("needs the stand-in driver: set GPUIO_TEST_STANDIN=1")
+    gc.collect()
+    yield gpu.cuda_dials
+    gpu.cuda_dials.reset()
+
+
+@pytest.fixture
+def kvikio():
+    pytest.importorskip("kvikio.defaults", reason="needs KvikIO")
+    return pytest.importorskip("kvikio")
+
+
+@pytest.fixture
+def cufile_json(tmp_path, monkeypatch):
+    """Settings under which cuFile is worth asking."""
+    settings = tmp_path.with_name(f"{tmp_path.name}.cufile.json")
+    settings.write_text('{ // a comment\n "properties": { "use_pci_p2pdma": true } }')
+    monkeypatch.setenv("CUFILE_ENV_PATH_JSON", str(settings))
+    return settings
+
+
+@pytest.fixture
+def gds(cuda, kvikio, cufile_json):
+    """A machine on which GDS works, as far as the real KvikIO can tell. Gives cuFile's dials."""
+    gpu.cufile_dials.reads = gpu.cufile_dials.writes = 0
+    with kvikio.defaults.set("compat_mode", kvikio.CompatMode.OFF):
+        yield gpu.cufile_dials
+    gpu.cufile_dials.reset()
+
+
+@dataclasses.dataclass
+class Way:
+    """An engine, a scheme and a kind of memory."""
+
+    engine: str
+    scheme: str
+    put: Callable[[np.ndarray], object]
+
+    def context(self, **options):
+        return gpuio.Context(engine=self.engine, **options)
+
+    def uri(self, path):
+        return f"{self.scheme}://{path}"
+
+
+WAYS = [
+    *(f"native-{scheme}-{memory}" for scheme in ("file", "nvme") for memory in ("host", "gpu")),
+    "kvikio-file-host",
+    "kvikio-file-gpu",
+    "gds-nvme-gpu",
+]
+
+
+@pytest.fixture(params=WAYS)
+def way(request):
+    engine, scheme, memory = request.param.split("-")
+    if engine != "native":
+        request.getfixturevalue(engine)
+    put = gpu.GpuArray if memory == "gpu" else np.array
+    return Way("auto" if engine == "gds" else engine, scheme, put)
+
+
+@pytest.fixture
+def device(monkeypatch):
+    """The device behind manual://, which moves nothing until the test says so."""
+    monkeypatch.setitem(_registry.BUILT_IN, "manual", "tests.manual:ManualTransport")
+    monkeypatch.setattr(manual.ManualTransport, "device", manual.Device(), raising=False)
+    return manual.ManualTransport.device
+
+
+@pytest.fixture(params=["asyncio", "uvloop"])
+def run(request):
+    return asyncio.run if request.param == "asyncio" else gpuio.run
+
+
+@pytest.fixture
+def limit_file_size():
+    before = resource.getrlimit(resource.RLIMIT_FSIZE)
+    yield lambda nbytes: resource.setrlimit(resource.RLIMIT_FSIZE, (nbytes, before[1]))
+    resource.setrlimit(resource.RLIMIT_FSIZE, before)

@@ -1,0 +1,153 @@
+"""GPU arrays and streams for tests, straight on the driver: the real one, or else the stand-in."""
+
+import contextlib
+import ctypes
+import math
+import os
+import weakref
+from ctypes import byref, c_size_t, c_void_p
+
+import numpy as np
+
+from tests import standin
+
+libc = ctypes.CDLL(None)
+
+
+def _real_driver():
+    with contextlib.suppress(OSError):
+        if not os.environ.get("GPUIO_TEST_STANDIN") and os.path.exists("/dev/nvidiactl"):
+            return ctypes.CDLL("libcuda.so.1")
+
+
+driver = _real_driver()
+IS_REAL = driver is not None
+cuda_dials, cufile_dials = (None, None) if IS_REAL else standin.load()
+driver = driver or cuda_dials.library
+
+
+def call(name, *arguments):
+    status = getattr(driver, name)(*arguments)
+    assert status == 0, f"{name} gave {status}"
+
+
+@contextlib.contextmanager
+def on_device(device):
+    context = c_void_p()
+    call("cuInit", 0)
+    call("cuDevicePrimaryCtxRetain", byref(context), device)
+    call("cuCtxPushCurrent_v2", context)
+    try:
+        yield
+    finally:
+        call("cuCtxPopCurrent_v2", byref(context))
+
+
+def _free(function, address, device):
+    with on_device(device):
+        getattr(driver, function)(address)
+
+
+class GpuArray:
+    """Bytes on a GPU. Indexing gives views, by NumPy's rules."""
+
+    def __init__(self, content, device=0):
+        content = np.ascontiguousarray(content)
+        address = c_void_p()
+        with on_device(device):
+            call("cuMemAlloc_v2", byref(address), c_size_t(max(content.nbytes, 1)))
+        weakref.finalize(self, _free, "cuMemFree_v2", address, device).atexit = False
+        self.device, self.root, self.base, self.keys = device, None, address.value, ()
+        self.model = np.empty_like(content)  # only its layout is used
+        self.stream = None
+        with Stream(device) as stream:
+            stream.upload(self, content)
+
+    def __getitem__(self, key):
+        view = object.__new__(GpuArray)
+        vars(view).update(vars(self), root=self.root or self, keys=(*self.keys, key))
+        return view
+
+    @property
+    def __cuda_array_interface__(self):
+        interface = self._view_of(self.model).__array_interface__
+        address = self.base + interface["data"][0] - self.model.ctypes.data
+        return {**interface, "data": (address, False), "stream": self.stream}
+
+    def get(self):
+        """What a new stream sees now."""
+        host = np.empty_like(self.model)
+        if host.nbytes:
+            with Stream(self.device) as stream:
+                to, source = c_void_p(host.ctypes.data), c_void_p(self.base)
+                call("cuMemcpyDtoHAsync_v2", to, source, c_size_t(host.nbytes), stream.handle)
+        return self._view_of(host)
+
+    def _view_of(self, array):
+        for key in self.keys:
+            array = array[key]
+        return array
+
+
+def pinned(content):
+    address = c_void_p()
+    with on_device(0):
+        call("cuMemHostAlloc", byref(address), c_size_t(max(content.nbytes, 1)), 0)
+    memory = (ctypes.c_char * content.nbytes).from_address(address.value)
+    weakref.finalize(memory, _free, "cuMemFreeHost", address, 0).atexit = False
+    array = np.frombuffer(memory, content.dtype, math.prod(content.shape)).reshape(content.shape)
+    array[...] = content
+    return array
+
+
+class Stream:
+    """Leaving it lets go of a hold, and waits for its work."""
+
+    def __init__(self, device=0):
+        self.device_id, self.handle = device, c_void_p()
+        self._semaphore = ctypes.create_string_buffer(64)
+        self._kept = []
+        self._stack = contextlib.ExitStack()
+
+    def __enter__(self):
+        self._stack.enter_context(on_device(self.device_id))
+        call("cuStreamCreate", byref(self.handle), 1)
+        libc.sem_init(self._semaphore, 0, 0)
+        return self
+
+    def __exit__(self, *_):
+        with self._stack:
+            self.release()
+            call("cuStreamSynchronize", self.handle)
+            call("cuStreamDestroy_v2", self.handle)
+
+    def hold(self):
+        """Later work waits for `release`."""
+        call("cuLaunchHostFunc", self.handle, libc.sem_wait, self._semaphore)
+
+    def release(self):
+        libc.sem_post(self._semaphore)
+
+    def upload(self, array, content):
+        self._kept.append(content)
+        if content.nbytes:
+            to, source = c_void_p(array.base), c_void_p(content.ctypes.data)
+            call("cuMemcpyHtoDAsync_v2", to, source, c_size_t(content.nbytes), self.handle)
+
+    def download(self, host, array):
+        to, source = c_void_p(host.ctypes.data), c_void_p(array.base)
+        call("cuMemcpyDtoHAsync_v2", to, source, c_size_t(host.nbytes), self.handle)
+
+
+class Event:
+    def __init__(self):
+        self.handle = c_void_p()
+        call("cuEventCreate", byref(self.handle), 2)
+
+    def record(self, stream):
+        call("cuEventRecord", self.handle, stream.handle)
+
+
+def fetch(buffer):
+    """A buffer's content on the host."""
+    return buffer.get() if isinstance(buffer, GpuArray) else np.asarray(buffer)

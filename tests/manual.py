@@ -1,0 +1,67 @@
+"""A transport whose slices end only when a test ends them. Its URIs are manual://TARGET/NAME."""
+
+import ctypes
+import threading
+
+from gpuio.transports import File, Route, Stat, Target, Transport
+
+FILL = 0x5A
+
+
+class Device:
+    def __init__(self):
+        self.window_bytes = 1  # one slice at a time in each lane
+        self.stops_at_once = False
+        self.in_flight, self.stopped, self.started = [], [], []
+        self.open_files = 0
+        self.arrived = threading.Semaphore(0)
+
+    def finish(self, index=0, error=None, moved=None):
+        """End a slice, from any thread. It writes the buffer at the last possible moment."""
+        piece = self.in_flight.pop(index)
+        moved = piece.end - piece.start if moved is None else moved
+        if moved and not piece.transfer.write:
+            for _, address, nbytes in piece.transfer.pieces(piece.start, piece.start + moved):
+                ctypes.memset(address, FILL, nbytes)
+        host = piece.state
+        host.post(lambda: host.finished(piece, moved, False, error))
+
+
+class ManualFile(File):
+    def __init__(self, host, device, source):
+        self.host, self.device, self.name = host, device, source.path.lstrip("/")
+        self.target = Target(source.host, device.window_bytes, device.window_bytes)
+        device.open_files += 1
+
+    def prepare(self, transfer):
+        return Route("manual", "manual", "by-hand")
+
+    def start(self, piece):
+        piece.state = self.host
+        self.device.in_flight.append(piece)
+        self.device.started.append(self.name)
+        self.device.arrived.release()
+
+    def stop(self, piece):
+        self.device.stopped.append(self.name)
+        if self.device.stops_at_once and piece in self.device.in_flight:
+            self.device.finish(self.device.in_flight.index(piece), moved=0)
+
+    def stat(self):
+        return Stat(1 << 40, 0, False)
+
+    def close(self):
+        self.device.open_files -= 1
+
+
+class ManualTransport(Transport):
+    device: Device
+
+    def locate(self, source):
+        return source.host
+
+    def open(self, source, mode, size):
+        return ManualFile(self.host, self.device, source)
+
+    def stat(self, source):
+        return Stat(1 << 40, 0, False)

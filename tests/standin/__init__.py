@@ -1,0 +1,45 @@
+"""Builds and loads the stand-in CUDA driver and cuFile."""
+
+import ctypes
+import os
+import shlex
+import subprocess
+import tempfile
+from pathlib import Path
+
+HERE = Path(__file__).parent
+INCLUDE = HERE.parents[1] / "gpuio/device/csrc"
+
+
+class Dials:
+    """A stand-in's settings and counters, as attributes."""
+
+    def __init__(self, library):
+        vars(self).update(library=library, initial={})
+
+    def __getattr__(self, name):
+        return ctypes.c_int.in_dll(self.library, f"standin_{name}").value
+
+    def __setattr__(self, name, value):
+        self.initial.setdefault(name, getattr(self, name))
+        ctypes.c_int.in_dll(self.library, f"standin_{name}").value = value
+
+    def reset(self):
+        for name, value in self.initial.items():
+            setattr(self, name, value)
+
+
+def load():
+    """Once a library is loaded, every later dlopen of its soname finds it."""
+    with tempfile.TemporaryDirectory() as folder:
+        return [
+            Dials(_build(Path(folder) / soname, HERE / f"{soname.partition('.')[0]}.c"))
+            for soname in ("libcuda.so.1", "libcufile.so.0")
+        ]
+
+
+def _build(library, source):
+    compiler = shlex.split(os.environ.get("CC", "cc"))
+    flags = ["-shared", "-fPIC", "-O1", "-g", "-Wall", "-pthread", f"-Wl,-soname,{library.name}"]
+    subprocess.run([*compiler, *flags, f"-I{INCLUDE}", "-o", library, source], check=True)
+    return ctypes.CDLL(str(library), mode=ctypes.RTLD_GLOBAL)

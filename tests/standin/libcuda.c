@@ -1,0 +1,375 @@
+/* A stand-in CUDA driver, with two devices.
+ *
+ * Each stream is a thread that lags behind its caller, and the host cannot touch device memory,
+ * so code that forgets to wait, or confuses the two kinds of memory, fails as it would on a GPU. */
+#define _GNU_SOURCE
+#include <pthread.h>
+#include <stdatomic.h>
+#include <stdbool.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/mman.h>
+#include <unistd.h>
+
+#include "copy_table.h"
+
+enum { DEVICES = 2, HOST = -1, PAGE = 4096 };
+enum {
+    INVALID_VALUE = 1, OUT_OF_MEMORY = 2, NOT_INITIALIZED = 3, INVALID_DEVICE = 101,
+    INVALID_CONTEXT = 201, INVALID_HANDLE = 400, NOT_READY = 600, ILLEGAL_ADDRESS = 700,
+    ALREADY_REGISTERED = 712, NOT_REGISTERED = 713, NOT_SUPPORTED = 801,
+};
+
+/* What tests set. */
+atomic_int standin_lag_us = 20, standin_refuse_pinning, standin_fail_copies, standin_gpu_is_full;
+/* What tests read. */
+atomic_int standin_initialised, standin_contexts, standin_launches, standin_copies, standin_streams,
+    standin_events, standin_registrations, standin_allocations;
+
+static pthread_mutex_t mutex = PTHREAD_MUTEX_INITIALIZER;
+static pthread_cond_t progressed = PTHREAD_COND_INITIALIZER;
+#define LOCKED for (int once = !pthread_mutex_lock(&mutex); once; once = pthread_mutex_unlock(&mutex))
+
+/* Contexts */
+
+typedef struct { int device; } Context;
+static Context contexts[DEVICES] = {{0}, {1}};
+static __thread Context *stack[16];
+static __thread int depth;
+#define CURRENT stack[depth]
+#define NEED_CONTEXT if (!CURRENT) return INVALID_CONTEXT
+
+int cuInit(unsigned flags) { standin_initialised = 1; return 0; }
+int cuDriverGetVersion(int *version) { *version = 12040; return 0; }
+int cuDeviceGetCount(int *count) { *count = DEVICES; return 0; }
+int cuDeviceGetAttribute(int *value, int attribute, int device) { *value = 0; return 0; }
+int cuDeviceGet(int *device, int ordinal) {
+    *device = ordinal;
+    return !standin_initialised ? NOT_INITIALIZED : ordinal < DEVICES ? 0 : INVALID_DEVICE;
+}
+int cuDevicePrimaryCtxRetain(Context **context, int device) {
+    standin_contexts |= 1 << device;
+    *context = &contexts[device];
+    return 0;
+}
+int cuDevicePrimaryCtxRelease_v2(int device) { return 0; }
+int cuCtxCreate_v2(void) { return NOT_SUPPORTED; }
+int cuCtxDestroy_v2(void) { return NOT_SUPPORTED; }
+int cuCtxGetCurrent(Context **context) { *context = CURRENT; return 0; }
+int cuCtxSetCurrent(Context *context) { CURRENT = context; return 0; }
+int cuCtxPushCurrent_v2(Context *context) { stack[++depth] = context; return 0; }
+int cuCtxPopCurrent_v2(Context **context) {
+    if (context) *context = CURRENT;
+    depth--;
+    return 0;
+}
+int cuCtxGetDevice(int *device) { NEED_CONTEXT; *device = CURRENT->device; return 0; }
+int cuCtxGetStreamPriorityRange(int *least, int *greatest) { *least = 0, *greatest = -5; return 0; }
+int cuGetErrorName(int status, const char **name) {
+    *name = status == ILLEGAL_ADDRESS ? "CUDA_ERROR_ILLEGAL_ADDRESS" : "CUDA_ERROR_UNKNOWN";
+    return 0;
+}
+int cuGetErrorString(int status, const char **text) { return cuGetErrorName(status, text); }
+
+/* Memory */
+
+typedef struct Region {
+    struct Region *next;
+    char *start, *bytes; /* the same for host memory */
+    size_t size;
+    int device, context;
+} Region;
+static Region *regions;
+
+static Region find(const void *address, size_t size) {
+    Region found = {0};
+    const char *at = address;
+    LOCKED for (Region *region = regions; region; region = region->next)
+        if (region->start <= at && at + size <= region->start + region->size) found = *region;
+    return found;
+}
+
+static int remember(char *start, char *bytes, size_t size, int device) {
+    Region *region = malloc(sizeof *region);
+    LOCKED {
+        *region = (Region){regions, start, bytes, size, device, CURRENT->device};
+        regions = region;
+    }
+    return 0;
+}
+
+static Region forget(void *start) {
+    Region found = {0};
+    LOCKED for (Region **link = &regions, *region; (region = *link); link = &region->next) {
+        if (region->start != start) continue;
+        found = *region;
+        *link = region->next;
+        free(region);
+        break;
+    }
+    return found;
+}
+
+static char *map(size_t size, int protection) {
+    return mmap(NULL, size, protection, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
+}
+
+/* Where the bytes of a range of device memory really are, or NULL. The stand-in cuFile uses it. */
+char *standin_device_bytes(const void *address, size_t size) {
+    Region region = find(address, size);
+    return region.start && region.device != HOST ? region.bytes + ((char *)address - region.start) : NULL;
+}
+
+int cuMemAlloc_v2(char **address, size_t size) {
+    NEED_CONTEXT;
+    standin_allocations++;
+    *address = map(size + PAGE, PROT_NONE);
+    return remember(*address, map(size, PROT_READ | PROT_WRITE), size, CURRENT->device);
+}
+int cuMemFree_v2(char *address) {
+    Region region = forget(address);
+    if (!region.start) return INVALID_VALUE;
+    munmap(region.start, region.size + PAGE);
+    return munmap(region.bytes, region.size);
+}
+int cuMemHostAlloc(char **address, size_t size, unsigned flags) {
+    NEED_CONTEXT;
+    *address = map(size, PROT_READ | PROT_WRITE);
+    return remember(*address, *address, size, HOST);
+}
+int cuMemFreeHost(char *address) {
+    Region region = forget(address);
+    return region.start ? munmap(region.start, region.size) : INVALID_VALUE;
+}
+int cuMemHostRegister_v2(char *address, size_t size, unsigned flags) {
+    NEED_CONTEXT;
+    if (standin_refuse_pinning) return OUT_OF_MEMORY;
+    if (find(address, 1).start) return ALREADY_REGISTERED;
+    standin_registrations++;
+    return remember(address, address, size, HOST);
+}
+int cuMemHostUnregister(char *address) {
+    if (!forget(address).start) return NOT_REGISTERED;
+    standin_registrations--;
+    return 0;
+}
+int cuMemHostGetDevicePointer_v2(char **on_gpu, char *address, unsigned flags) {
+    *on_gpu = address;
+    return find(address, 1).start ? 0 : INVALID_VALUE;
+}
+int cuMemGetAddressRange_v2(char **start, size_t *size, char *address) {
+    Region region = find(address, 1);
+    if (start) *start = region.start;
+    if (size) *size = region.size;
+    return region.start ? 0 : INVALID_VALUE;
+}
+int cuPointerGetAttributes(unsigned count, int *attributes, void **answers, char *address) {
+    if (!standin_initialised) return NOT_INITIALIZED;
+    Region region = find(address, 1);
+    for (unsigned i = 0; i < count; i++) switch (attributes[i]) {
+        case 1: *(Context **)answers[i] = region.start ? &contexts[region.context] : NULL; break;
+        case 2: *(int *)answers[i] = !region.start ? 0 : region.device == HOST ? 1 : 2; break;
+        case 3: *(char **)answers[i] = region.start ? address : NULL; break;
+        case 8: *(int *)answers[i] = 0; break;
+        case 9: *(int *)answers[i] = region.start ? region.context : -2; break;
+        default: return INVALID_VALUE;
+        }
+    return 0;
+}
+int cuPointerGetAttribute(void *answer, int attribute, char *address) {
+    return find(address, 1).start ? cuPointerGetAttributes(1, &attribute, &answer, address) : INVALID_VALUE;
+}
+
+/* Streams and events. Neither is ever freed, since queued work may still name them. */
+
+typedef struct Stream Stream;
+typedef struct { Stream *stream; unsigned long count; } Mark;
+
+typedef struct Work {
+    struct Work *next;
+    int (*run)(struct Work *);
+    char *to, *from;
+    size_t size;
+    void (*function)(void *);
+    Mark mark;
+    uint64_t ticket;
+    int to_gpu;
+} Work;
+
+struct Stream {
+    int device, error;
+    Work *first, **last;
+    unsigned long queued, done;
+    bool running, destroyed;
+    pthread_cond_t fed;
+};
+
+static void *serve(void *argument) {
+    Stream *stream = argument;
+    pthread_mutex_lock(&mutex);
+    while (stream->first || !stream->destroyed) {
+        Work *work = stream->first;
+        if (!work) {
+            pthread_cond_wait(&stream->fed, &mutex);
+            continue;
+        }
+        pthread_mutex_unlock(&mutex);
+        if (standin_lag_us) usleep(standin_lag_us);
+        int status = work->run(work);
+        pthread_mutex_lock(&mutex);
+        if (status) stream->error = status;
+        stream->first = work->next;
+        stream->done++;
+        free(work);
+        pthread_cond_broadcast(&progressed);
+    }
+    pthread_mutex_unlock(&mutex);
+    return NULL;
+}
+
+/* Handles 0 to 2 are the default streams. */
+static Stream *resolve(Stream *handle) {
+    static Stream defaults[DEVICES] = {{.device = 0}, {.device = 1}};
+    return (uintptr_t)handle > 2 ? handle : &defaults[CURRENT->device];
+}
+
+static int enqueue(Stream *handle, Work work) {
+    NEED_CONTEXT;
+    Stream *stream = resolve(handle);
+    if (stream->device != CURRENT->device || stream->destroyed) return INVALID_HANDLE;
+    Work *queued = memcpy(malloc(sizeof work), &work, sizeof work);
+    LOCKED {
+        *(stream->first ? stream->last : &stream->first) = queued;
+        stream->last = &queued->next;
+        stream->queued++;
+        pthread_cond_signal(&stream->fed);
+        pthread_t thread;
+        if (!stream->running && !pthread_create(&thread, NULL, serve, stream)) pthread_detach(thread);
+        stream->running = true;
+    }
+    return 0;
+}
+
+static Mark mark_now(Stream *stream) {
+    Mark mark = {stream, 0};
+    LOCKED mark.count = stream->queued;
+    return mark;
+}
+
+static int reach(const Mark *shared, bool wait) {
+    int status = 0;
+    LOCKED {
+        Mark mark = *shared;
+        while (wait && mark.stream && mark.stream->done < mark.count) pthread_cond_wait(&progressed, &mutex);
+        if (mark.stream) status = mark.stream->done < mark.count ? NOT_READY : mark.stream->error;
+    }
+    return status;
+}
+
+static int reach_end(Stream *handle, bool wait) {
+    NEED_CONTEXT;
+    Mark mark = mark_now(resolve(handle));
+    return reach(&mark, wait);
+}
+
+int cuStreamCreate(Stream **stream, unsigned flags) {
+    NEED_CONTEXT;
+    standin_streams++;
+    (*stream = calloc(1, sizeof **stream))->device = CURRENT->device;
+    return 0;
+}
+int cuStreamCreateWithPriority(Stream **stream, unsigned flags, int priority) {
+    return cuStreamCreate(stream, flags);
+}
+int cuStreamDestroy_v2(Stream *stream) {
+    standin_streams--;
+    LOCKED stream->destroyed = true, pthread_cond_signal(&stream->fed);
+    return 0;
+}
+int cuStreamQuery(Stream *stream) { return reach_end(stream, false); }
+int cuStreamSynchronize(Stream *stream) { return reach_end(stream, true); }
+
+int cuEventCreate(Mark **event, unsigned flags) {
+    NEED_CONTEXT;
+    standin_events++;
+    *event = calloc(1, sizeof **event);
+    return 0;
+}
+int cuEventDestroy_v2(Mark *event) { standin_events--; free(event); return 0; }
+int cuEventQuery(Mark *event) { return reach(event, false); }
+int cuEventSynchronize(Mark *event) { return reach(event, true); }
+int cuEventRecord(Mark *event, Stream *stream) {
+    NEED_CONTEXT;
+    Mark mark = mark_now(resolve(stream));
+    LOCKED *event = mark;
+    return 0;
+}
+
+static int run_wait(Work *work) { return reach(&work->mark, true); }
+int cuStreamWaitEvent(Stream *stream, Mark *event, unsigned flags) {
+    Work work = {.run = run_wait};
+    LOCKED work.mark = *event;
+    return enqueue(stream, work);
+}
+
+static int run_function(Work *work) { work->function(work->to); return 0; }
+int cuLaunchHostFunc(Stream *stream, void (*function)(void *), void *argument) {
+    return enqueue(stream, (Work){.run = run_function, .function = function, .to = argument});
+}
+
+/* Copies */
+
+static int run_copy(Work *work) {
+    if (standin_fail_copies) return ILLEGAL_ADDRESS;
+    memcpy(work->to, work->from, work->size);
+    return 0;
+}
+
+static int copy(char *to, char *from, size_t size, Stream *stream, const char *host) {
+    if (!to || !from) return INVALID_VALUE;
+    standin_copies++;
+    int status = enqueue(stream, (Work){.run = run_copy, .to = to, .from = from, .size = size});
+    return status || find(host, size).start ? status : cuStreamSynchronize(stream); /* if pageable */
+}
+int cuMemcpyHtoDAsync_v2(char *to, char *from, size_t size, Stream *stream) {
+    return copy(standin_device_bytes(to, size), from, size, stream, from);
+}
+int cuMemcpyDtoHAsync_v2(char *to, char *from, size_t size, Stream *stream) {
+    return copy(to, standin_device_bytes(from, size), size, stream, to);
+}
+int cuMemcpyAsync(char *to, char *from, size_t size, Stream *stream) {
+    return (standin_device_bytes(to, 1) ? cuMemcpyHtoDAsync_v2 : cuMemcpyDtoHAsync_v2)(to, from, size, stream);
+}
+
+/* gpuio's copy kernel is the only one there is. */
+
+static int run_kernel(Work *work) {
+    while (standin_gpu_is_full) usleep(100);
+    CopyTable *table = (CopyTable *)work->to;
+    if (standin_fail_copies || !find(table, sizeof *table).start) return ILLEGAL_ADDRESS;
+    for (size_t block = 0; block < work->size; block++) {
+        if (work->ticket) {
+            __atomic_store_n(&table->started, work->ticket, __ATOMIC_SEQ_CST);
+            if (__atomic_load_n(&table->valid, __ATOMIC_SEQ_CST) != work->ticket) continue;
+        }
+        Copy piece = table->copies[block];
+        char *gpu = standin_device_bytes((char *)piece.address, piece.bytes), *host = work->from + piece.at;
+        if (!gpu || !find(host, piece.bytes).start) return ILLEGAL_ADDRESS;
+        memcpy(work->to_gpu ? gpu : host, work->to_gpu ? host : gpu, piece.bytes);
+    }
+    return 0;
+}
+
+int cuModuleLoadData(void **module, const char *ptx) {
+    return (*module = strstr(ptx, ".entry gpuio_copy")) ? 0 : INVALID_VALUE;
+}
+int cuModuleGetFunction(void **function, void *module, const char *name) { *function = module; return 0; }
+int cuLaunchKernel(void *function, unsigned pieces, unsigned grid_y, unsigned grid_z, unsigned block_x,
+                   unsigned block_y, unsigned block_z, unsigned shared, Stream *stream, void **arguments,
+                   void **extra) {
+    standin_launches++;
+    return enqueue(stream, (Work){
+        .run = run_kernel, .size = pieces, .to = *(char **)arguments[0], .from = *(char **)arguments[1],
+        .ticket = *(uint64_t *)arguments[2], .to_gpu = *(int *)arguments[3],
+    });
+}

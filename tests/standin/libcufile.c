@@ -1,0 +1,79 @@
+/* A stand-in cuFile that accepts files, for the real KvikIO to run on. It does no DMA. */
+#define _GNU_SOURCE
+#include <fcntl.h>
+#include <stdatomic.h>
+#include <stdint.h>
+#include <stdio.h>
+#include <unistd.h>
+
+typedef struct { int code, cuda; } Error;
+typedef struct { int kind, padding, fd; } Descriptor;
+typedef struct {
+    unsigned major, minor;
+    size_t poll_bytes, direct_io_bytes;
+    unsigned status_flags, control_flags;
+} Properties;
+
+enum { IO_NOT_SUPPORTED = 5008, DEVICE_POINTER_INVALID = 5012, PCI_P2P_DMA = 1 << 11 };
+static const Error OK, UNSUPPORTED = {IO_NOT_SUPPORTED, 0};
+
+/* What tests set. The last counts down, and every IO fails once it is 0. */
+atomic_int standin_refuse_registration, standin_no_dma, standin_ios_left = -1;
+/* What tests read. */
+atomic_int standin_reads, standin_writes, standin_handles;
+
+char *standin_device_bytes(const void *address, size_t size);
+
+Error cuFileDriverGetProperties(Properties *properties) {
+    *properties = (Properties){.status_flags = standin_no_dma ? 0 : PCI_P2P_DMA};
+    return OK;
+}
+
+/* The caller's descriptor has O_DIRECT, and cuFile itself sees to alignment. */
+Error cuFileHandleRegister(intptr_t *handle, Descriptor *descriptor) {
+    if (standin_refuse_registration) return UNSUPPORTED;
+    char path[32];
+    snprintf(path, sizeof path, "/proc/self/fd/%d", descriptor->fd);
+    *handle = open(path, (fcntl(descriptor->fd, F_GETFL) & O_ACCMODE) | O_CLOEXEC);
+    standin_handles += *handle >= 0;
+    return *handle < 0 ? UNSUPPORTED : OK;
+}
+
+void cuFileHandleDeregister(intptr_t handle) {
+    standin_handles--;
+    close(handle);
+}
+
+static ssize_t move(int write, intptr_t handle, char *base, size_t size, off_t offset, off_t into) {
+    int left = standin_ios_left;
+    while (left > 0 && !atomic_compare_exchange_weak(&standin_ios_left, &left, left - 1)) {}
+    if (!left) return -IO_NOT_SUPPORTED;
+    char *bytes = standin_device_bytes(base + into, size);
+    if (!bytes) return -DEVICE_POINTER_INVALID;
+    ++*(write ? &standin_writes : &standin_reads);
+    return write ? pwrite(handle, bytes, size, offset) : pread(handle, bytes, size, offset);
+}
+
+ssize_t cuFileRead(intptr_t handle, char *base, size_t size, off_t offset, off_t into) {
+    return move(0, handle, base, size, offset, into);
+}
+
+ssize_t cuFileWrite(intptr_t handle, char *base, size_t size, off_t offset, off_t into) {
+    return move(1, handle, base, size, offset, into);
+}
+
+Error cuFileGetVersion(int *version) {
+    *version = 1140;
+    return OK;
+}
+
+#define SUCCEEDS(name) Error cuFile##name(void) { return OK; }
+SUCCEEDS(DriverOpen) SUCCEEDS(DriverClose) SUCCEEDS(DriverClose_v2)
+SUCCEEDS(BufRegister) SUCCEEDS(BufDeregister)
+
+/* KvikIO looks these up. gpuio must change none of cuFile's settings, and needs none of the rest. */
+#define REFUSES(name) Error cuFile##name(void) { return UNSUPPORTED; }
+REFUSES(DriverSetPollMode) REFUSES(DriverSetMaxCacheSize) REFUSES(DriverSetMaxPinnedMemSize)
+REFUSES(BatchIOSetUp) REFUSES(BatchIOSubmit) REFUSES(BatchIOGetStatus) REFUSES(BatchIOCancel)
+REFUSES(BatchIODestroy) REFUSES(ReadAsync) REFUSES(WriteAsync) REFUSES(StreamRegister)
+REFUSES(StreamDeregister)

@@ -1,0 +1,53 @@
+"""What many tests share."""
+
+import asyncio
+import os
+import subprocess
+import sys
+import textwrap
+from pathlib import Path
+
+import numpy as np
+
+KiB, MiB, GiB = 1 << 10, 1 << 20, 1 << 30
+ROOT = Path(__file__).parents[1]
+
+
+def noise(nbytes, seed=0):
+    return np.frombuffer(np.random.default_rng(seed).bytes(nbytes), np.uint8).copy()
+
+
+def blank(*shape):
+    return np.full(shape, 0xEE, np.uint8)
+
+
+def same(left, right):
+    """Unlike ==, this keeps pytest from printing megabytes."""
+    return bytes(left) == bytes(right)
+
+
+def evict(path):
+    fd = os.open(path, os.O_RDONLY)
+    os.fsync(fd)
+    os.posix_fadvise(fd, 0, 0, os.POSIX_FADV_DONTNEED)
+    os.close(fd)
+
+
+async def until(condition):
+    async with asyncio.timeout(20):
+        while not condition():
+            await asyncio.sleep(0.001)
+
+
+def run_python(program, *arguments, **environment):
+    """Run a program in a fresh interpreter, which has no stand-in loaded. Gives its output."""
+    done = subprocess.run(
+        [sys.executable, "-c", textwrap.dedent(program), *map(str, arguments)],
+        env={**os.environ, **environment},
+        cwd=ROOT,
+        capture_output=True,
+        text=True,
+        timeout=100,
+    )
+    assert (done.returncode, done.stderr) == (0, ""), done.stderr
+    return done.stdout.strip()
