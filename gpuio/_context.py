@@ -101,7 +101,7 @@ class Context:
         - A list of arrays, and offsets in two dimensions: `offsets[k, i]` fills
           `buffers[k][rows[i]]`.
         """
-        plan = (_pieces.many, False, buffers, offsets, rows)
+        plan = (_pieces.many, False, buffers, (offsets, rows))
         return self._transfer(source, Mode.READ, plan, options)
 
     def write_many(
@@ -115,7 +115,7 @@ class Context:
         **options: Unpack[TransferOptions],
     ) -> Outcome:
         """Patch many pieces in one request, laid out as for `read_many`."""
-        plan = (_pieces.many, True, buffers, offsets, rows)
+        plan = (_pieces.many, True, buffers, (offsets, rows))
         return self._transfer(source, Mode.PATCH, plan, options, durable=durable)
 
     def open(

@@ -94,13 +94,32 @@ class Dispatcher:
             if self.ready or self.changed or self.alarms.due < self._timer_at:
                 self._run()
 
-        if isinstance(request, BlockingRequest):
+        if self.thread:
             self._deliver()
             return request._finish() if operation.wait else request
-        # Not now: a task that awaits one cached read after another would never yield to the loop.
         if self._concluded and not self._delivery_is_due:
-            self._delivery_is_due = True
-            request.get_loop().call_soon(self._deliver)
+            self._deliver_soon(request.get_loop())
+        return request
+
+    def do_at_once(self, operation: Operation, file: File) -> Request[int] | None:
+        """A short cut for what an open file can do on the spot, where steps would cost as much
+        again. It is for async contexts, which have one thread and so need no lock."""
+        if operation.markers or self.thread or self.closing or self.stalled:
+            return None
+        loop, transfers = asyncio._get_running_loop(), operation.transfers
+        if loop is not self.reactor.loop or loop is None or operation.deadline <= operation.began:
+            return None
+        if len(transfers) != 1 or not (route := file.move_at_once(transfers[0])):
+            return None
+
+        request: AsyncRequest[int] = AsyncRequest(loop=loop)
+        request._operation, operation.request = operation, request
+        operation.result = operation.moved = operation.nbytes
+        operation.route, operation.transfers, operation.concluded = route, (), True
+        self.stats.record(operation, file.target.name, self.clock())
+        self._concluded.append(operation)
+        if not self._delivery_is_due:
+            self._deliver_soon(loop)
         return request
 
     def call(self, callback: Callable[[], object]) -> None:
@@ -300,6 +319,11 @@ class Dispatcher:
         return StalledError(f"{operation.source}: {operation.target} does not answer")
 
     # After the lock
+
+    def _deliver_soon(self, loop: asyncio.AbstractEventLoop) -> None:
+        """Not now: a task that awaits one cached read after another would never yield."""
+        self._delivery_is_due = True
+        loop.call_soon(self._deliver)
 
     def _deliver(self) -> None:
         self._delivery_is_due = False

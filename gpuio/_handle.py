@@ -59,7 +59,8 @@ class Handle:
         """As `Context.read`."""
         op = Operation(self._dispatcher, self._source.text, **options)
         op.plan(_pieces.one, False, buffer, offset)
-        return self._launch(op, self._transfer(op, partial, False))
+        request = self._dispatcher.do_at_once(op, self._open_file())
+        return self._transfer(op, partial, False) if request is None else request
 
     def write(
         self,
@@ -72,15 +73,15 @@ class Handle:
         """Write the buffer at an offset."""
         op = self._writing(options)
         op.plan(_pieces.one, True, buffer, offset)
-        return self._launch(op, self._transfer(op, False, durable))
+        return self._transfer(op, False, durable)
 
     def read_many(
         self, buffers: Any, offsets: Any, *, rows: Any = None, **options: Unpack[TransferOptions]
     ) -> Outcome:
         """As `Context.read_many`."""
         op = Operation(self._dispatcher, self._source.text, **options)
-        op.plan(_pieces.many, False, buffers, offsets, rows)
-        return self._launch(op, self._transfer(op, False, False))
+        op.plan(_pieces.many, False, buffers, (offsets, rows))
+        return self._transfer(op, False, False)
 
     def write_many(
         self,
@@ -93,8 +94,8 @@ class Handle:
     ) -> Outcome:
         """As `Context.write_many`."""
         op = self._writing(options)
-        op.plan(_pieces.many, True, buffers, offsets, rows)
-        return self._launch(op, self._transfer(op, False, durable))
+        op.plan(_pieces.many, True, buffers, (offsets, rows))
+        return self._transfer(op, False, durable)
 
     def stat(self, **options: Unpack[RequestOptions]) -> Outcome:
         """The `Stat` of the version of the file that is open."""
@@ -167,10 +168,10 @@ class Handle:
         op.group = self._operations
         return self._dispatcher.launch(op, steps)
 
-    # Steps
-
-    def _transfer(self, op: Operation, partial: bool, durable: bool) -> Steps:
-        return _steps.transfer(op, self._open_file(), self._source, partial, durable)
+    def _transfer(self, op: Operation, partial: bool, durable: bool) -> Outcome:
+        op.group = self._operations
+        steps = _steps.transfer(op, self._open_file(), self._source, partial, durable)
+        return self._dispatcher.launch(op, steps)
 
     async def _stat(self, op: Operation, file: File) -> Stat:
         op.target, op.started = file.target.name, True

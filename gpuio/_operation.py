@@ -55,37 +55,13 @@ def pause() -> Generator[None, None, None]:
 
 
 class Operation:
-    # What most operations never change stays here, in the class, which makes them cheap to create.
-    deadline = math.inf
-    nbytes = 0
-    moved = 0
-    transfers: Sequence[Transfer] = ()
-    markers: "Sequence[Marker]" = ()
-    move: "Move | None" = None
-    route: Route | None = None
-    target: str | None = None
-    """The target that it counts under."""
-    on_target = False
-    """Its file is open, so `target` is no longer a guess."""
-    group: "set[Operation] | None" = None
-    """Its handle's operations. It leaves that set when its steps end."""
-    watchers: "tuple[Operation, ...]" = ()
-    """Woken when it is concluded, and when its steps end."""
-    alarm = 0
-    started = False
-
-    reason: BaseException | None = None
-    """Why it must stop."""
-    cancelled = False
-    concluded = False
-    """Its outcome is fixed. Its steps have ended too, unless they are stuck."""
-    stalled = False
-    result: object = None
-    error: BaseException | None = None
-
-    steps: Steps | None = None
-    request: "Request[Any] | None" = None
-    """Until it has been told the outcome."""
+    __slots__ = (
+        *("dispatcher", "source", "id", "began", "priority", "deadline", "after", "user_data"),
+        *("wait", "transfers", "markers", "nbytes"),
+        *("steps", "request", "group", "watchers", "alarm"),
+        *("target", "on_target", "route", "started", "move", "moved"),
+        *("reason", "cancelled", "concluded", "stalled", "result", "error"),
+    )
 
     def __init__(
         self,
@@ -104,17 +80,43 @@ class Operation:
         self.id = next(_ids)
         self.began = dispatcher.clock()
         self.priority = priority if type(priority) is Priority else as_priority(priority)
-        self.after = after
-        self.user_data = user_data
-        self.wait = wait
+        self.deadline = math.inf
         if timeout is not None:
             self.deadline = self.began + self._seconds("timeout", timeout)
         if deadline is not None:
             self.deadline = min(self.deadline, self._seconds("deadline", deadline))
+        self.after = after
+        self.user_data = user_data
+        self.wait = wait
+        self.transfers: Sequence[Transfer] = ()
+        self.markers: Sequence[Marker] = ()
+        self.nbytes = 0
 
-    def plan(self, build: "Callable[..., Plan]", *arguments: object) -> None:
+        self.steps: Steps | None = None
+        self.request: Request[Any] | None = None  # until it has been told the outcome
+        self.group: set[Operation] | None = None  # its handle's; it is in it until its steps end
+        self.watchers: tuple[Operation, ...] = ()  # woken when it is concluded, and when it ends
+        self.alarm = 0
+
+        self.target: str | None = None
+        self.on_target = False  # its file is open, so `target` is no longer a guess
+        self.route: Route | None = None
+        self.started = False
+        self.move: Move | None = None
+        self.moved = 0
+
+        self.reason: BaseException | None = None  # why it must stop
+        self.cancelled = False
+        self.concluded = False  # its outcome is fixed; its steps have ended, unless they are stuck
+        self.stalled = False
+        self.result: object = None
+        self.error: BaseException | None = None
+
+    def plan(
+        self, build: "Callable[[bool, Any, Any, Any], Plan]", write: bool, what: Any, where: Any
+    ) -> None:
         try:
-            self.transfers, self.markers = build(*arguments, self.after)
+            self.transfers, self.markers = build(write, what, where, self.after)
         except (ValueError, BufferError) as error:
             raise ValueError(f"{self.source}: {error}") from None
         except TypeError as error:

@@ -32,8 +32,8 @@ def one(write: bool, buffer: Any, offset: int, after: Any) -> Plan:
     return (Transfer(write, device, keep, nbytes, offset, address),) if nbytes else (), markers
 
 
-def many(write: bool, buffers: Any, offsets: Any, rows: Any, after: Any) -> Plan:
-    offsets = _as_integers(offsets, "offsets")
+def many(write: bool, buffers: Any, where: tuple[Any, Any], after: Any) -> Plan:
+    offsets, rows = _as_integers(where[0], "offsets"), where[1]
     if not isinstance(buffers, list | tuple):
         _expect_shape(offsets, (offsets.size,), "one array")
         memories, addresses = _rows_of([buffers], offsets.size, rows, write)
@@ -43,11 +43,11 @@ def many(write: bool, buffers: Any, offsets: Any, rows: Any, after: Any) -> Plan
     else:
         _expect_shape(offsets, (len(buffers),), f"{len(buffers)} buffers")
         memories = [_buffers.whole(buffer, not write) for buffer in buffers]
-        addresses = np.array([memory.address for memory in memories], np.int64).reshape(-1, 1)
+        addresses = np.array([address for address, *_ in memories], np.int64).reshape(-1, 1)
 
     # From here on, row k of each array is about memories[k].
     offsets = offsets.reshape(addresses.shape)
-    sizes = np.array([memory.nbytes for memory in memories], np.int64).reshape(-1, 1)
+    sizes = np.array([nbytes for _, nbytes, *_ in memories], np.int64).reshape(-1, 1)
     if offsets.size:
         if (least := int(offsets.min())) < 0:
             raise _bad_offset(least)
@@ -58,12 +58,12 @@ def many(write: bool, buffers: Any, offsets: Any, rows: Any, after: Any) -> Plan
         what = "bytes of the file" if write else "memory"
         raise ValueError(f"a destination is named twice: two pieces would write the same {what}")
 
-    devices = np.array([memory.device for memory in memories])
+    devices = np.array([device for _, _, device, *_ in memories])
     transfers = [
         _transfer(write, device, memories, offsets, addresses, sizes, filled & (devices == device))
         for device in (sorted(set(devices[filled].tolist())) if offsets.size else ())
     ]
-    users = {(memory.user, memory.stream) for memory in memories if memory.user >= 0}
+    users = {(user, stream) for *_, user, stream, _ in memories if user >= 0}
     if after is not None:
         return transfers, named_markers(after, min((user for user, _ in users), default=-1))
     return transfers, list({marker for user in users for marker in current_markers(*user)})
@@ -83,7 +83,7 @@ def _rows_of(
             row = least if least < 0 else most
             raise ValueError(f"there is no row {row} in a buffer of {layer.length} rows")
         np.multiply(ids, layer.stride, out=into)
-        into += layer.first.address
+        into += layer.first[0]
     return [layer.first for layer in layers], addresses
 
 

@@ -54,8 +54,8 @@ class Stats:
             tally.failed += 1
         else:
             tally.latencies_s.append(now - operation.began)
-        if operation.route and operation.route.reason:
-            self._fallbacks[operation.route.reason] += 1
+        if operation.route and (reason := operation.route.reason):
+            self._fallbacks[reason] += 1
 
     def activity(self, live: Iterable[Operation]) -> dict[str | None, int]:
         """For each target, a number that grows whenever it does anything."""

@@ -47,15 +47,18 @@ async def transfer(op: Operation, file: File, source: Source, partial: bool, dur
 
     count = 0
     for part in op.transfers:
-        route = file.prepare(part)
-        op.route = part.route = route if type(route) is Route else await op.outcome(route)
-        if source.options and part.route.reason and not source.flag("fallback", True):
-            raise UnavailableError(f"{source.text}: {part.route.reason}")
-        op.checkpoint()
-        if file.move_at_once(part):
+        if quick := file.move_at_once(part):
+            op.route = quick
             op.moved += part.nbytes
             count += part.nbytes
             continue
+        route = file.prepare(part)
+        if type(route) is not Route:
+            route = await op.outcome(route)
+            op.checkpoint()
+        op.route = part.route = route
+        if source.options and route.reason and not source.flag("fallback", True):
+            raise UnavailableError(f"{source.text}: {route.reason}")
         reached = await _move(op, file, part, partial)
         if reached < part.nbytes and not partial:
             raise _short_read(op, part, (await op.outcome(file.stat())).size)

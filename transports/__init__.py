@@ -183,9 +183,9 @@ class File(abc.ABC):
     def prepare(self, transfer: Transfer) -> Soon[Route]:
         """Choose a route for a transfer."""
 
-    def move_at_once(self, transfer: Transfer) -> bool:
-        """Do a whole transfer now, if that takes less time than handing it to a worker would."""
-        return False
+    def move_at_once(self, transfer: Transfer) -> Route | None:
+        """Do a whole transfer now, unprepared, if that is quicker than handing it to a worker."""
+        return None
 
     @abc.abstractmethod
     def start(self, piece: Slice) -> None:

@@ -9,20 +9,18 @@ import numpy as np
 
 from gpuio.device import _cuda, _dlpack
 
+HOST = -1
+"""The device of memory that no GPU owns."""
 
-class Memory(NamedTuple):
-    """Where an array's bytes are."""
+Memory = tuple[int, int, int, int, int | None, object]
+"""Where an array's bytes are. It is a plain tuple because every request makes one:
 
-    address: int
-    nbytes: int
-    device: int
-    """The GPU that owns them, or HOST."""
-    user: int
-    """The GPU whose streams may be using them, or HOST. Pinned memory has only this."""
-    stream: int | None
-    """A stream on which the array says that it has work pending."""
-    keep: object
-    """While this is referenced, the bytes stay where they are."""
+address, nbytes
+device  the GPU that owns them, or HOST
+user    the GPU whose streams may be using them, or HOST; pinned memory has only this
+stream  a stream on which the array says that it has work pending
+keep    while this is referenced, the bytes stay where they are
+"""
 
 
 class Rows(NamedTuple):
@@ -44,9 +42,6 @@ class _Layout(NamedTuple):
     keep: object
 
 
-_new = tuple.__new__  # a third of the cost of a NamedTuple's own constructor
-
-
 def whole(array: Any, writable: bool) -> Memory:
     """A contiguous array's memory."""
     # NumPy's and CuPy's own arrays skip the general way, which costs as much as a cached read.
@@ -54,12 +49,12 @@ def whole(array: Any, writable: bool) -> Memory:
     if kind is np.ndarray:
         address, nbytes, contiguous, readonly, user = _cuda.inspect(array)
         if contiguous and not (readonly and writable) and not array.dtype.hasobject:
-            return _new(Memory, (address, nbytes, -1, user, None, array))
+            return address, nbytes, HOST, user, None, array
     elif _ADAPTERS.get(kind) is _from_cupy and array.flags.c_contiguous:
         address = array.data.ptr
         device, user = _cuda.locate(address)
         if user >= 0:
-            return _new(Memory, (address, array.nbytes, device, user, None, array))
+            return address, array.nbytes, device, user, None, array
 
     layout = _layout(array, writable)
     if not _is_contiguous(layout.shape, layout.strides, layout.itemsize):
@@ -90,10 +85,10 @@ def _is_contiguous(shape: tuple[int, ...], strides: tuple[int, ...] | None, step
 
 
 def _memory(layout: _Layout, nbytes: int) -> Memory:
-    device, user = _cuda.locate(layout.address) if nbytes else (-1, -1)
+    device, user = _cuda.locate(layout.address) if nbytes else (HOST, HOST)
     if nbytes and (not layout.address or (layout.on_gpu and user < 0)):
         raise ValueError("the buffer has no memory that the host or the CUDA driver knows")
-    return Memory(layout.address, nbytes, device, user, layout.stream, layout.keep)
+    return layout.address, nbytes, device, user, layout.stream, layout.keep
 
 
 def _layout(array: Any, writable: bool) -> _Layout:

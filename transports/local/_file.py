@@ -7,6 +7,7 @@ from gpuio.transports import File, Mode, Route, Slice, Soon, Source, Stat, Trans
 from gpuio.transports.local import _engine
 from gpuio.transports.local._disk import Disk
 from gpuio.transports.local._kvikio import Task
+from gpuio.transports.local._native import PAGE_CACHE
 from gpuio.transports.local._replacement import Replacement, sync_folder_of
 from gpuio.transports.local._router import Router
 
@@ -33,19 +34,21 @@ class LocalFile(File):
         self._raw = raw
         self._replacement = replacement
         self._router = Router(disk, source, raw, mode is not Mode.READ)
+        self._uses_page_cache = source.scheme == "file" and disk.host.options.engine != "kvikio"
 
     def prepare(self, transfer: Transfer) -> Soon[Route]:
         return self._router.choose(transfer)
 
-    def move_at_once(self, transfer: Transfer) -> bool:
-        return (
+    def move_at_once(self, transfer: Transfer) -> Route | None:
+        done = (
             transfer.device < 0
             and transfer.nbytes <= AT_ONCE_BYTES
-            and transfer.route.path == "page-cache"
+            and self._uses_page_cache
             and not transfer.write
             and transfer.table is None
             and self._raw.read_cached(transfer.address, transfer.nbytes, transfer.offset)
         )
+        return PAGE_CACHE if done else None
 
     def start(self, piece: Slice) -> None:
         disk, kvikio = self._disk, self._router.kvikio

@@ -12,6 +12,8 @@ from gpuio.transports.local import _engine
 IN_PLACE_MAX_CORES = 6
 IN_PLACE_MIN_BYTES = 64 << 20
 
+PAGE_CACHE = Route("file", "native", "page-cache")
+
 
 class NativeEngine:
     def __init__(self, host: Host) -> None:
@@ -30,7 +32,7 @@ class NativeEngine:
 
     def route(self, source: Source, raw: _engine.File) -> Route:
         if source.scheme == "file":
-            return Route("file", "native", "page-cache")
+            return PAGE_CACHE
         if raw.direct_errno:
             return Route("nvme", "native", "page-cache", _refused("O_DIRECT", raw.direct_errno))
         if self._ring_errno:

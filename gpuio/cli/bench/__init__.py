@@ -1,1 +1,93 @@
-"""Benchmarks."""
+"""`gpuio bench`: each row's work, beside the ceiling and the peers, with every byte verified."""
+
+import argparse
+import json
+import tempfile
+from collections.abc import Callable, Coroutine
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import gpuio
+from gpuio._options import parse_size
+from gpuio.cli.bench import _bulk, _disk, _latency, _report, _small
+from gpuio.cli.bench._report import Results
+from gpuio.cli.bench._rig import MIN_SIZE, Rig, Settings, why_no_gpu
+
+
+class Row(NamedTuple):
+    title: str
+    measure: Callable[[Rig, Results], Coroutine[Any, Any, None]]
+    needs_gpu: bool = True
+
+
+ROWS = {
+    "A": Row("Warm file to GPU", _bulk.warm_file),
+    "B": Row("A, while the loop runs Python in 5 ms steps", _bulk.busy_loop),
+    "C": Row("A, on two cores", _bulk.two_cores),
+    "D": Row("Urgent 64 KiB reads beside A", _latency.beside_bulk),
+    "E": Row("D, while kernels fill the GPU", _latency.beside_kernels),
+    "F": Row('D, with engine="kvikio"', _latency.on_kvikio),
+    "G": Row("Deadlines at 70% load", _latency.deadlines),
+    "H": Row("64 tasks, warm 4 KiB reads to GPU", _small.to_gpu),
+    "I": Row("read_many, 65,536 warm pieces", _small.scattered),
+    "J": Row("Cold read and durable write on nvme://", _disk.direct, needs_gpu=False),
+    "K": Row("64 tasks, warm 4 KiB reads to host", _small.to_host, needs_gpu=False),
+}
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    parser.formatter_class = argparse.RawDescriptionHelpFormatter
+    parser.description = "Measure gpuio beside its peers. Without a GPU, only J and K run."
+    parser.epilog = "\n".join(["rows:", *(f"  {key}  {row.title}" for key, row in ROWS.items())])
+    parser.add_argument("rows", nargs="*", metavar="ROW", help="default: all that can run")
+    parser.add_argument("--dir", default=".", help="a folder on the disk to measure (default: .)")
+    parser.add_argument("--size", help="of the file (default: 4GiB, or 1GiB without a GPU)")
+    parser.add_argument("--runs", type=int, default=5, help="behind each rate (default: 5)")
+    parser.add_argument("--samples", type=int, default=2000, help="behind each percentile (2000)")
+    parser.add_argument("--json", action="store_true", help="print JSON instead of a table")
+    parser.set_defaults(command=run)
+
+
+def run(arguments: argparse.Namespace) -> int:
+    no_gpu = why_no_gpu()
+    keys = _chosen_rows(arguments.rows, no_gpu)
+    size = parse_size(arguments.size or ("1GiB" if no_gpu else "4GiB"))
+    if size < MIN_SIZE or min(arguments.runs, arguments.samples) < 1:
+        raise ValueError(f"--size must be at least {MIN_SIZE >> 20}MiB; --runs and --samples, 1")
+    if not Path(arguments.dir).is_dir():
+        raise ValueError(f"--dir: {arguments.dir} is not a folder")
+
+    rows = {}
+    with (
+        tempfile.TemporaryDirectory(prefix="gpuio-bench-", dir=arguments.dir) as folder,
+        _report.progress(len(keys) + 1) as announce,
+    ):
+        size -= size % MIN_SIZE
+        settings = Settings(
+            Path(folder).resolve(), size, arguments.runs, arguments.samples, not no_gpu
+        )
+        rig = Rig(settings)
+        announce("Writing the file")
+        rig.make_file()
+        for key in keys:
+            announce(f"{key}: {ROWS[key].title}")
+            rows[key] = results = Results(ROWS[key].title)
+            rig.warm()
+            gpuio.run(ROWS[key].measure(rig, results))
+
+    report = _report.as_json(rig, rows, no_gpu)
+    if arguments.json:
+        print(json.dumps(report, indent=2))
+    else:
+        _report.show(report)
+    return 0
+
+
+def _chosen_rows(given: list[str], no_gpu: str | None) -> list[str]:
+    keys = [key for word in given for key in word.upper().replace(",", "")]
+    for key in keys:
+        if key not in ROWS:
+            raise ValueError(f"unknown row {key!r}: the rows are {', '.join(ROWS)}")
+        if no_gpu and ROWS[key].needs_gpu:
+            raise gpuio.UnavailableError(f"row {key} needs a GPU: {no_gpu}")
+    return list(dict.fromkeys(keys)) or [k for k, r in ROWS.items() if not (no_gpu and r.needs_gpu)]

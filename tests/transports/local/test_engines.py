@@ -31,7 +31,9 @@ async def test_a_file_of_many_slices_comes_back_as_it_was_written(way, tmp_path)
 
 def near_edges(most):
     edges = [edge for edge in (0, 512, 4 * KiB, 64 * KiB, 2 * MiB, 4 * MiB) if edge <= most]
-    close = st.builds(lambda edge, by: max(edge + by, 0), st.sampled_from(edges), st.integers(-2, 2))
+    close = st.builds(
+        lambda edge, by: max(edge + by, 0), st.sampled_from(edges), st.integers(-2, 2)
+    )
     return close | st.integers(0, 20 * KiB)
 
 
@@ -131,7 +133,9 @@ async def test_ranges_across_the_edges_of_32_bits_are_exact(way, tmp_path, edge)
         file.seek(start - 10)
         assert same(file.read(), bytes(10) + bytes(data))
     assert same(fetch(out), data)
-    assert same(fetch(rows), bytes(data[edge - 50 - start :][:100]) + bytes(data[edge + 1 - start :][:100]))
+    assert same(
+        fetch(rows), bytes(data[edge - 50 - start :][:100]) + bytes(data[edge + 1 - start :][:100])
+    )
 
 
 async def test_neighbouring_writes_that_share_a_sector_keep_each_other(way, path, content):

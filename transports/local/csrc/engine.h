@@ -20,6 +20,7 @@
 enum {
     BLOCK = 4096, /* direct IO is aligned to this, which suits 512 B and 4 KiB sectors alike */
     CHUNK_BYTES = 2 << 20,
+    MAX_CHUNK_BYTES = 8 << 20,
     MAX_PIECES = MAX_COPIES,
 };
 

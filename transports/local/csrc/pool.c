@@ -8,6 +8,7 @@
 
 enum {
     URGENT_CHUNK_BYTES = 512 << 10,
+    DISK_QUEUE_BYTES = 32 << 20, /* what keeps a fast disk busy, however few the threads */
     BATCHED_JOB_BYTES = 32 << 10,
     LINGER_NS = 60000, /* waking a thread costs more than a small read */
 };
@@ -141,6 +142,14 @@ static bool can_batch(const Job *job) {
            job->end - job->cursor <= BATCHED_JOB_BYTES;
 }
 
+static size_t chunk_bytes(const Pool *pool, const Batch *batch) {
+    size_t bytes = batch->staging ? device->slot_bytes(batch->staging) : CHUNK_BYTES;
+    if (batch->urgent) return MIN(bytes, URGENT_CHUNK_BYTES);
+    if (batch->staging || !batch->direct) return bytes;
+    size_t share = DISK_QUEUE_BYTES / pool->bulk_limit / CHUNK_BYTES * CHUNK_BYTES;
+    return MAX(MIN(share, MAX_CHUNK_BYTES), bytes);
+}
+
 static void fill(Pool *pool, Batch *batch, Job *job) {
     batch->staging = job->staging;
     batch->write = job->write;
@@ -156,8 +165,7 @@ static void fill(Pool *pool, Batch *batch, Job *job) {
         return;
     }
 
-    size_t capacity = job->staging ? device->slot_bytes(job->staging) : CHUNK_BYTES;
-    if (job->urgent) capacity = MIN(capacity, URGENT_CHUNK_BYTES);
+    size_t capacity = chunk_bytes(pool, batch);
     bool batching = job->urgent && can_batch(job);
     while (batch->bytes < capacity && batch->count < MAX_PIECES) {
         advance(pool, job, add_piece(batch, job, capacity - batch->bytes)->bytes);

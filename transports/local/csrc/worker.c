@@ -70,7 +70,8 @@ static int move_on_host(Worker *worker, Batch *batch) {
     FOR_EACH_PIECE(piece, batch) {
         piece->memory = (char *)piece->address;
         if (!needs_bounce(batch, piece)) continue;
-        if (!worker->bounce && !(worker->bounce = aligned_alloc(BLOCK, CHUNK_BYTES))) return ENOMEM;
+        if (!worker->bounce && !(worker->bounce = aligned_alloc(BLOCK, MAX_CHUNK_BYTES)))
+            return ENOMEM;
         piece->memory = worker->bounce + piece->at;
         if (batch->write) memcpy(piece->memory, (char *)piece->address, piece->bytes);
     }

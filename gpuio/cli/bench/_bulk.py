@@ -1,0 +1,124 @@
+"""Rows A to C: a warm file to the GPU."""
+
+import asyncio
+import multiprocessing
+import os
+import time
+from concurrent.futures import ProcessPoolExecutor
+from typing import Any
+
+import gpuio
+from gpuio.cli.bench import _peer
+from gpuio.cli.bench._report import Results
+from gpuio.cli.bench._rig import GiB, Rig, Settings, Trial, timed
+
+BUSY_STEP_S = 0.005
+BACK_TO_BACK = 4
+
+
+def reading(rig: Rig, ctx: gpuio.Context) -> Trial:
+    return rig.filling(rig.big, lambda: ctx.read(rig.path, rig.big))
+
+
+async def warm_file(rig: Rig, results: Results) -> None:
+    tuning = await _peer.tune(rig)
+    free_bytes = rig.xp.cuda.runtime.memGetInfo
+    async with gpuio.Context() as ctx:
+        before = free_bytes()[0]
+        await ctx.read(rig.path, rig.big)
+        taken = before - free_bytes()[0]
+        with _peer.kvikio().CuFile(rig.path) as file:
+            peer = rig.filling(rig.big, lambda: file.read(rig.big))
+            rates = await rig.medians({"ours": reading(rig, ctx), "peer": peer, "bus": _bus(rig)})
+        staging = ctx.stats()["memory"]["staging_bytes"]
+    results.add("gpuio", rates["ours"], "GB/s")
+    results.add(str(tuning), rates["peer"], "GB/s")
+    results.add("the bus, from pinned memory", rates["bus"], "GB/s")
+    results.add("gpuio / KvikIO", rates["ours"] / rates["peer"], "x", at_least=1.05)
+    results.add("staging", staging, "MiB", at_most=256)
+    results.add("GPU memory taken", taken, "MiB", at_most=0)
+
+
+async def busy_loop(rig: Rig, results: Results) -> None:
+    async def read_while_busy() -> None:
+        async def compute() -> None:
+            while True:
+                until = time.perf_counter() + BUSY_STEP_S
+                while time.perf_counter() < until:
+                    pass
+                await asyncio.sleep(0)
+
+        computing = asyncio.create_task(compute())
+        try:
+            await ctx.read(rig.path, rig.big)
+        finally:
+            computing.cancel()
+
+    async with gpuio.Context() as ctx:
+        busy = rig.filling(rig.big, read_while_busy)
+        rates = await rig.medians({"idle": reading(rig, ctx), "busy": busy})
+    results.add("busy loop", rates["busy"], "GB/s")
+    results.add("idle loop", rates["idle"], "GB/s")
+    results.add("busy / idle", rates["busy"] / rates["idle"], "%", at_least=85)
+
+
+async def two_cores(rig: Rig, results: Results) -> None:
+    """In a process that is born on two cores, as under taskset."""
+    cores = os.sched_getaffinity(0)
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        os.sched_setaffinity(0, sorted(cores)[:2])
+        try:
+            child = pool.submit(_in_child, rig.settings, results)
+        finally:
+            os.sched_setaffinity(0, cores)
+        results.figures = await asyncio.wrap_future(child)
+
+
+def _in_child(settings: Settings, results: Results) -> Any:
+    gpuio.run(_on_two_cores(Rig(settings), results))
+    return results.figures
+
+
+async def _on_two_cores(rig: Rig, results: Results) -> None:
+    async def read_back_to_back() -> None:
+        for _ in range(BACK_TO_BACK):
+            await ctx.read(rig.path, rig.big)
+
+    def then_resting(trial: Trial) -> Trial:
+        """gpuio unpins the page cache after a read, which must not fall into another's time."""
+
+        async def rested() -> float:
+            rate = await trial()
+            while ctx.stats()["memory"]["pinned_page_cache_bytes"]:
+                await asyncio.sleep(0.01)
+            return rate
+
+        return rested
+
+    tuning = await _peer.tune(rig)
+    async with gpuio.Context() as ctx:
+        with _peer.kvikio().CuFile(rig.path) as file:
+            trials = {
+                "ours": then_resting(reading(rig, ctx)),
+                "loop": then_resting(rig.filling(rig.big, read_back_to_back)),
+                "peer": rig.filling(rig.big, lambda: file.read(rig.big)),
+            }
+            rates = await rig.medians(trials)
+    results.add("gpuio", rates["ours"], "GB/s")
+    results.add(f"gpuio, {BACK_TO_BACK} reads back to back", BACK_TO_BACK * rates["loop"], "GB/s")
+    results.add(str(tuning), rates["peer"], "GB/s")
+    results.add("gpuio / KvikIO", rates["ours"] / rates["peer"], "x", at_least=2)
+
+
+def _bus(rig: Rig) -> Trial:
+    cuda, nbytes = rig.xp.cuda, min(rig.size, GiB)
+    pinned = cuda.PinnedMemory(nbytes)
+
+    def copy() -> None:
+        rig.big.data.copy_from_host_async(pinned.ptr, nbytes)
+        cuda.get_current_stream().synchronize()
+
+    async def trial() -> float:
+        return nbytes / await timed(copy)
+
+    return trial

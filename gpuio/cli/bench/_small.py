@@ -1,0 +1,103 @@
+"""Rows H, I and K: many small reads."""
+
+import asyncio
+import functools
+import os
+from collections.abc import Awaitable, Callable
+from typing import Any
+
+import numpy as np
+
+import gpuio
+from gpuio.cli.bench import _peer
+from gpuio.cli.bench._report import Results
+from gpuio.cli.bench._rig import KiB, Rig, Trial, timed
+
+TASKS = 64
+BLOCK_BYTES = 4 * KiB
+READS_PER_SAMPLE = 16
+PIECES = 65536
+PIECES_PER_S = {4 * KiB: 5, 512: 11}  # the bars, in millions
+
+Read = Callable[[Any, int], Awaitable[object]]
+
+
+async def to_gpu(rig: Rig, results: Results) -> None:
+    await _peer.tune(rig)
+    with _peer.kvikio().CuFile(rig.path) as file:
+
+        def peer(buffer: Any, offset: int) -> Awaitable[object]:
+            return asyncio.to_thread(file.read, buffer, None, offset)
+
+        await _tasks(rig, results, rig.xp, "to_thread(KvikIO read)", peer, times=8)
+
+
+async def to_host(rig: Rig, results: Results) -> None:
+    with open(rig.path, "rb") as file:
+        fd = file.fileno()
+
+        def peer(buffer: Any, offset: int) -> Awaitable[object]:
+            return asyncio.to_thread(os.preadv, fd, [buffer], offset)
+
+        await _tasks(rig, results, np, "to_thread(os.preadv)", peer, times=4)
+
+
+async def scattered(rig: Rig, results: Results) -> None:
+    async with gpuio.Context() as ctx, ctx.open(rig.path) as handle:
+        for nbytes, bar in PIECES_PER_S.items():
+            table = np.memmap(rig.path, np.uint8, "r").reshape(-1, nbytes)
+            trials = {
+                "name": _gathering(rig, nbytes, functools.partial(ctx.read_many, rig.path)),
+                "handle": _gathering(rig, nbytes, handle.read_many),
+                "peer": _gathering(rig, nbytes, functools.partial(_from_memmap, rig, table)),
+            }
+            rates = await rig.medians(trials)
+            results.add(f"{nbytes} B, by name", rates["name"], "M/s", at_least=bar)
+            results.add(f"{nbytes} B, on a handle", rates["handle"], "M/s")
+            results.add(f"{nbytes} B, cupy.asarray(memmap[ids])", rates["peer"], "M/s")
+
+
+async def _tasks(rig: Rig, results: Results, xp: Any, name: str, peer: Read, times: int) -> None:
+    count = max(rig.settings.samples * READS_PER_SAMPLE, TASKS)
+    rows = xp.empty((count, BLOCK_BYTES), np.uint8)
+    buffers = list(rows)
+
+    async def trial(read: Read) -> float:
+        async def task(reads: list[tuple[Any, int]]) -> None:
+            for buffer, offset in reads:
+                await read(buffer, offset)
+
+        offsets = rig.offsets(count, BLOCK_BYTES)
+        reads = list(zip(buffers, offsets.tolist(), strict=True))
+        shares = [reads[first::TASKS] for first in range(TASKS)]
+        rig.wipe(rows)
+        seconds = await timed(lambda: asyncio.gather(*map(task, shares)))
+        rig.verify(rows, offsets)
+        return count / seconds
+
+    async with gpuio.Context() as ctx, ctx.open(rig.path) as handle:
+        by_name = functools.partial(ctx.read, rig.path)
+        ways: dict[str, Read] = {"handle": handle.read, "name": by_name, "peer": peer}
+        rates = await rig.medians({way: functools.partial(trial, ways[way]) for way in ways})
+    results.add("on a handle", rates["handle"], "k/s")
+    results.add("by name", rates["name"], "k/s")
+    results.add(name, rates["peer"], "k/s")
+    results.add("handle / peer", rates["handle"] / rates["peer"], "x", at_least=times)
+
+
+def _gathering(rig: Rig, nbytes: int, read_many: Callable[..., Any]) -> Trial:
+    blocks = rig.xp.empty((PIECES, nbytes), np.uint8)
+
+    async def trial() -> float:
+        offsets, rows = rig.offsets(PIECES, nbytes), rig.random.permutation(PIECES)
+        rig.wipe(blocks)
+        seconds = await timed(lambda: read_many(blocks, offsets, rows=rows))
+        rig.verify(blocks, offsets[np.argsort(rows)])
+        return PIECES / seconds
+
+    return trial
+
+
+def _from_memmap(rig: Rig, table: Any, blocks: Any, offsets: Any, rows: Any) -> None:
+    blocks[rig.xp.asarray(rows)] = rig.xp.asarray(table[offsets // table.shape[1]])
+    rig.xp.cuda.get_current_stream().synchronize()
