@@ -36,7 +36,7 @@ def _default_options(monkeypatch):
 
 
 @pytest.fixture
-async def ctx():
+async def ctx(device):
     async with gpuio.Context() as context:
         yield context
 

@@ -1,7 +1,6 @@
 """`gpuio bench`: each row's work, beside the ceiling and the peers, with every byte verified."""
 
 import argparse
-import json
 import tempfile
 from collections.abc import Callable, Coroutine
 from pathlib import Path
@@ -9,8 +8,8 @@ from typing import Any, NamedTuple
 
 import gpuio
 from gpuio._options import parse_size
-from gpuio.cli.bench import _bulk, _disk, _latency, _report, _small
-from gpuio.cli.bench._report import Results
+from gpuio.cli.bench import _bulk, _disk, _latency, _small
+from gpuio.cli.bench._report import Report, Results
 from gpuio.cli.bench._rig import MIN_SIZE, Rig, Settings, why_no_gpu
 
 
@@ -57,29 +56,20 @@ def run(arguments: argparse.Namespace) -> int:
     if not Path(arguments.dir).is_dir():
         raise ValueError(f"--dir: {arguments.dir} is not a folder")
 
-    rows = {}
-    with (
-        tempfile.TemporaryDirectory(prefix="gpuio-bench-", dir=arguments.dir) as folder,
-        _report.progress(len(keys) + 1) as announce,
-    ):
-        size -= size % MIN_SIZE
-        settings = Settings(
-            Path(folder).resolve(), size, arguments.runs, arguments.samples, not no_gpu
-        )
-        rig = Rig(settings)
-        announce("Writing the file")
+    size -= size % MIN_SIZE
+    with tempfile.TemporaryDirectory(prefix="gpuio-bench-", dir=arguments.dir) as name:
+        folder = Path(name).resolve()
+        rig = Rig(Settings(folder, size, arguments.runs, arguments.samples, not no_gpu))
+        report = Report(rig, no_gpu, len(keys) + 1, arguments.json)
+        report.announce("Writing the file")
         rig.make_file()
         for key in keys:
-            announce(f"{key}: {ROWS[key].title}")
-            rows[key] = results = Results(ROWS[key].title)
+            report.announce(f"Measuring {key}")
+            results = Results(ROWS[key].title)
             rig.warm()
             gpuio.run(ROWS[key].measure(rig, results))
-
-    report = _report.as_json(rig, rows, no_gpu)
-    if arguments.json:
-        print(json.dumps(report, indent=2))
-    else:
-        _report.show(report)
+            report.add(key, results)
+    report.finish()
     return 0
 
 

@@ -2,14 +2,15 @@
 
 import importlib
 import itertools
+import statistics
 import weakref
 from typing import Any, NamedTuple
 
-from gpuio.cli.bench._rig import MiB, Rig
+from gpuio.cli.bench._rig import GiB, MiB, Rig
 
 THREADS = (2, 4, 8, 16, 32)
 TASK_BYTES = (1 * MiB, 2 * MiB, 4 * MiB, 16 * MiB)
-FINALISTS = 3
+FINALISTS = 4
 
 
 class Tuning(NamedTuple):
@@ -35,18 +36,16 @@ async def tune(rig: Rig) -> Tuning:
     """Apply the settings that read the warm file fastest. They are searched for once."""
     if rig not in _best:
         with kvikio().CuFile(rig.path) as file:
-            read = rig.filling(rig.big, lambda: file.read(rig.big))
 
-            async def rate(tuning: Tuning, runs: int) -> float:
+            async def rate(tuning: Tuning, buffer: Any, runs: int) -> float:
                 tuning.apply()
-                file.read(
-                    rig.big[: 2 * tuning.threads * tuning.task_bytes]
-                )  # new threads start cold
-                return sorted([await read() for _ in range(runs)])[runs // 2]
+                file.read(buffer[: 2 * tuning.threads * tuning.task_bytes])  # new threads are cold
+                read = rig.filling(buffer, lambda: file.read(buffer))
+                return statistics.median([await read() for _ in range(runs)])
 
             tunings = itertools.starmap(Tuning, itertools.product(THREADS, TASK_BYTES))
-            heats = {tuning: await rate(tuning, 1) for tuning in tunings}
+            heats = {tuning: await rate(tuning, rig.big[:GiB], 1) for tuning in tunings}
             finalists = sorted(heats, key=heats.__getitem__)[-FINALISTS:]
-            _best[rig] = max([(await rate(tuning, 3), tuning) for tuning in finalists])[1]
+            _best[rig] = max([(await rate(tuning, rig.big, 3), tuning) for tuning in finalists])[1]
     _best[rig].apply()
     return _best[rig]

@@ -1,19 +1,15 @@
 """What a row found, and how that is shown."""
 
-import contextlib
 import dataclasses
+import json
 import platform
-import sys
-from collections.abc import Callable, Iterator
 from typing import Any
 
-from rich import box
 from rich.console import Console
-from rich.progress import BarColumn, Progress, TextColumn, TimeElapsedColumn
-from rich.table import Table
 
 import gpuio
 from gpuio._cores import usable_cores
+from gpuio.cli.bench import _peer
 from gpuio.cli.bench._rig import Rig
 
 # What a figure in base units is divided by.
@@ -44,48 +40,55 @@ class Results:
         self.figures.append(figure)
 
 
-@contextlib.contextmanager
-def progress(steps: int) -> Iterator[Callable[[str], None]]:
-    """Gives the function that announces a step. Nothing is drawn between steps, to disturb none."""
-    console = Console(stderr=True)
-    if not console.is_terminal:
-        yield lambda text: print(text, file=sys.stderr, flush=True)
-        return
-    columns = (BarColumn(), TimeElapsedColumn(), TextColumn("{task.description}", markup=False))
-    with Progress(*columns, console=console, auto_refresh=False, transient=True) as bar:
-        task = bar.add_task("", total=steps, completed=-1)
-        yield lambda text: bar.update(task, advance=1, description=text, refresh=True)
+class Report:
+    """Prints each row as it is done, or all of them as JSON at the end.
 
+    Progress goes to standard error, and is drawn only between rows, so that it disturbs none.
+    """
 
-def as_json(rig: Rig, rows: dict[str, Results], no_gpu: str | None) -> dict[str, Any]:
-    machine = {"cores": usable_cores(), "python": platform.python_version(), "gpu": None}
-    if not no_gpu:
-        properties = rig.xp.cuda.runtime.getDeviceProperties(rig.xp.cuda.Device().id)
-        machine |= {"gpu": properties["name"].decode(), "kvikio": sys.modules["kvikio"].__version__}
-    return {
-        "gpuio": gpuio.__version__,
-        "machine": machine,
-        "why_no_gpu": no_gpu,
-        "file_bytes": rig.size,
-        "runs": rig.settings.runs,
-        "samples": rig.settings.samples,
-        "rows": {key: dataclasses.asdict(results) for key, results in rows.items()},
-    }
+    def __init__(self, rig: Rig, no_gpu: str | None, steps: int, as_json: bool) -> None:
+        self._as_json = as_json
+        self._errors = Console(stderr=True, markup=False, highlight=False)
+        self._output = Console(markup=False, highlight=False, soft_wrap=True)
+        self._steps, self._step = steps, 0
+        self._rows: dict[str, Any] = {}
+        self._whole = {
+            "gpuio": gpuio.__version__,
+            "machine": _machine(rig),
+            "why_no_gpu": no_gpu,
+            "file_bytes": rig.size,
+            "runs": rig.settings.runs,
+            "samples": rig.settings.samples,
+            "rows": self._rows,
+        }
+        if not as_json:
+            where = f"Host memory only, as {no_gpu}" if no_gpu else _machine(rig)["gpu"]
+            self._output.print(f"{where}; {usable_cores()} cores; a file of {rig.size >> 20} MiB")
 
+    def announce(self, text: str) -> None:
+        self._step += 1
+        self._errors.print(f"[{self._step}/{self._steps}] {text} ...", style="dim", soft_wrap=True)
 
-def show(report: dict[str, Any]) -> None:
-    console = Console(markup=False, highlight=False, width=None if sys.stdout.isatty() else 100)
-    machine = report["machine"]
-    where = machine["gpu"] or f"host memory only: {report['why_no_gpu']}"
-    console.print(f"{machine['cores']} cores, {report['file_bytes'] >> 20} MiB file, {where}")
-    table = Table("", "Work", "Measured", "Bar", "", box=box.SIMPLE_HEAD)
-    for key, row in report["rows"].items():
-        table.add_row(key, row["title"], style="bold")
-        for figure in row["figures"]:
-            unit, bar = figure["unit"], ""
+    def add(self, key: str, results: Results) -> None:
+        self._rows[key] = dataclasses.asdict(results)
+        if self._as_json:
+            return
+        self._output.print(f"{key}  {results.title}", style="bold")
+        for figure in results.figures:
+            line = f"   {figure['name']:44} {figure['value']:8.4g} {figure['unit']:5}"
             for name, sign in (("at_least", ">="), ("at_most", "<=")):
                 if name in figure:
-                    bar = f"{sign} {figure[name]:g} {unit}"
-            verdict = {True: "met", False: "MISSED", None: ""}[figure.get("met")]
-            table.add_row("", f"  {figure['name']}", f"{figure['value']:.4g} {unit}", bar, verdict)
-    console.print(table)
+                    line += f" {sign} {figure[name]:<5g} {'met' if figure['met'] else 'MISSED'}"
+            self._output.print(line.rstrip(), style=None if figure.get("met", True) else "red")
+
+    def finish(self) -> None:
+        if self._as_json:
+            print(json.dumps(self._whole, indent=2))
+
+
+def _machine(rig: Rig) -> dict[str, Any]:
+    machine = {"cores": usable_cores(), "python": platform.python_version(), "gpu": None}
+    if rig.settings.gpu:
+        properties = rig.xp.cuda.runtime.getDeviceProperties(rig.xp.cuda.Device().id)
+        machine |= {"gpu": properties["name"].decode(), "kvikio": _peer.kvikio().__version__}
+    return machine

@@ -15,7 +15,7 @@ from gpuio.cli.bench._rig import KiB, Rig, Trial, timed
 
 TASKS = 64
 BLOCK_BYTES = 4 * KiB
-READS_PER_SAMPLE = 16
+READS_PER_SAMPLE = 8
 PIECES = 65536
 PIECES_PER_S = {4 * KiB: 5, 512: 11}  # the bars, in millions
 

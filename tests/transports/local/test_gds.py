@@ -1,0 +1,155 @@
+"""When `auto` uses GPUDirect Storage, and what it says when it does not."""
+
+import asyncio
+import sys
+
+import pytest
+
+import gpuio
+from gpuio.transports.local import _gds
+from tests import gpu
+from tests.gpu import GpuArray
+from tests.support import MiB, blank, evict, noise, run_python, same
+
+
+async def read_cold(path, content, source=None, **options):
+    evict(path)
+    out = GpuArray(blank(content.size))
+    async with gpuio.Context(**options) as ctx:
+        request = ctx.read(source or path, out)
+        await request
+        reason = request.route.reason
+        assert ctx.stats()["fallbacks"] == ({reason: 1} if reason else {})
+    assert same(out.get(), content)
+    return request.route
+
+
+async def test_by_default_every_kind_of_transfer_reaches_cufile(gds, ctx, path, content):
+    out, rows = GpuArray(content[::-1]), GpuArray(blank(3, 100))
+    for call, counter, least in [
+        (lambda: ctx.read(path, out), "reads", 3),
+        (lambda: ctx.read_many(path, rows, [5, 5 * MiB, 77]), "reads", 3),
+        (lambda: ctx.write(path, out), "writes", 3),
+        (lambda: ctx.write_many(path, rows, [5, 5 * MiB, 777]), "writes", 3),
+    ]:
+        evict(path)
+        before, request = getattr(gds, counter), call()
+        await request
+        assert request.route == ("file", "kvikio", "gds", None)
+        assert getattr(gds, counter) - before >= least
+    content = content.copy()
+    content[777:877] = content[77:177]
+    assert same(path.read_bytes(), content)
+    assert gds.handles == 0
+
+
+async def test_cached_bytes_skip_gds_on_file_but_not_on_nvme(gds, ctx, path, content):
+    out = GpuArray(blank(content.size))
+    routes = []
+    for source in (f"file://{path}?fallback=false", f"nvme://{path}"):
+        await (request := ctx.read(source, out))
+        routes.append(request.route)
+    assert routes == [("file", "native", "page-cache", None), ("nvme", "kvikio", "gds", None)]
+
+
+async def test_host_buffers_and_the_native_engine_never_ask_cufile(gds, ctx, path, content):
+    await ctx.read(f"nvme://{path}", blank(100))
+    assert await read_cold(path, content, engine="native") == ("file", "native", "page-cache", None)
+    assert gds.reads == 0
+
+
+@pytest.mark.parametrize(
+    ("dial", "value", "why"),
+    [
+        ("refuse_registration", 1, "refuses to register"),
+        ("ios_left", 0, "cuFile failed"),  # at the probe
+        ("ios_left", 2, "cuFile failed"),  # in the middle
+        ("no_dma", 1, "neither nvidia-fs nor PCI P2P DMA"),
+    ],
+)
+async def test_a_refusal_falls_back_with_its_reason_or_raises(gds, path, content, dial, value, why):
+    setattr(gds, dial, value)
+    route = await read_cold(path, content)
+    assert (route.engine, route.path) == ("native", "page-cache")
+    assert why in route.reason
+
+    setattr(gds, dial, value)
+    with pytest.raises(gpuio.UnavailableError, match=rf"data\.bin.*{why}"):
+        await read_cold(path, content, f"file://{path}?fallback=false")
+
+
+async def test_a_write_that_cufile_refuses_at_its_first_io_is_still_whole(gds, ctx, path):
+    data = noise(40 * MiB, 3)
+    gds.ios_left = 0
+    await (request := ctx.write(path, GpuArray(data)))
+    assert (request.route.engine, "cuFile failed" in request.route.reason) == ("native", True)
+    assert same(path.read_bytes(), data)
+
+
+async def test_either_compatibility_mode_rules_gds_out(gds, kvikio, cufile_json, path, content):
+    with kvikio.defaults.set("compat_mode", kvikio.CompatMode.ON):
+        assert "KvikIO is in compatibility mode" in (await read_cold(path, content)).reason
+    cufile_json.write_text('{"properties": {"use_pci_p2pdma": true, "force_compat_mode": true}}')
+    assert "cuFile is in compatibility mode" in (await read_cold(path, content)).reason
+    assert gds.reads == 0
+
+
+async def test_without_a_way_to_dma_the_reason_names_both(cufile_json, monkeypatch, path, content):
+    monkeypatch.setattr(_gds, "NVIDIA_FS", path.parent / "absent")
+    cufile_json.unlink()
+    assert "nvidia-fs is not loaded, and PCI P2P" in (await read_cold(path, content)).reason
+
+
+async def test_without_kvikio_auto_falls_back_and_asking_for_it_says_how_to_get_it(
+    cufile_json, monkeypatch, path, content
+):
+    monkeypatch.setitem(sys.modules, "kvikio", None)
+    assert "cu12 or cu13" in (await read_cold(path, content)).reason
+    with pytest.raises(gpuio.UnavailableError, match="cu12 or cu13"):
+        await read_cold(path, content, engine="kvikio")
+
+
+@pytest.mark.skipif(not gpu.IS_REAL, reason="needs the real cuFile")
+@pytest.mark.parametrize("compat_mode", ["AUTO", "OFF"])
+def test_the_real_cufile_is_used_or_the_route_says_why_not(kvikio, cufile_json, path, compat_mode):
+    program = """
+        import os, sys, gpuio, numpy
+        from tests.gpu import GpuArray
+        os.chdir(os.path.dirname(sys.argv[1]))
+        data = numpy.fromfile(sys.argv[1], numpy.uint8)
+        out = GpuArray(data[::-1])
+        with gpuio.Context() as ctx:
+            request = ctx.read("nvme://" + sys.argv[1], out, wait=False)
+        assert (out.get() == data).all()
+        print(request.route.path, request.route.reason)
+    """
+    said = run_python(program, path, KVIKIO_COMPAT_MODE=compat_mode)
+    print(said)
+    assert said == "gds None" or said.startswith("io_uring no GPUDirect Storage: ")
+
+
+async def test_kvikio_lets_a_small_read_pass_a_large_one(kvikio, tmp_path):
+    path = tmp_path / "x"
+    path.write_bytes(bytes(200 * MiB))
+    large, small = GpuArray(blank(200 * MiB)), GpuArray(blank(100))
+    async with gpuio.Context(engine="kvikio", threads=1) as ctx, ctx.open(path) as handle:
+        await handle.read(small)
+        first = handle.read(large)
+        await asyncio.ensure_future(handle.read(small, priority="urgent"))
+        assert not first.done()
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_cufile_json_is_read_as_people_save_it(tmp_path, encoding):
+    text = """{ // "properties": {}
+        /* é */ "logging": {"dir": "http://x/*"},
+        "properties": { "use_pci_p2pdma": true // "on"
+    }}"""
+    (tmp_path / "x").write_text(text, encoding, newline="\r\n")
+    assert _gds.read_settings(tmp_path / "x") == {"use_pci_p2pdma": True}
+
+
+@pytest.mark.parametrize("text", ["", "[]", "{", '{"properties": 3}'])
+def test_a_broken_cufile_json_sets_nothing(tmp_path, text):
+    (tmp_path / "x").write_text(text)
+    assert _gds.read_settings(tmp_path / "x") == {}
