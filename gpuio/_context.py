@@ -133,8 +133,10 @@ class Context:
         parsed, transport = self._registry.resolve(source)
         if mode not in MODES:
             raise ValueError(f"{parsed.text}: unknown mode {mode!r}: use {', '.join(MODES)}")
-        handle = Handle(self._dispatcher, self._closer.handles, self, parsed, MODES[mode], durable)
-        handle._open(transport, options)
+        handle = Handle(
+            self._dispatcher, self._closer.handles, self, transport, parsed, MODES[mode], durable
+        )
+        handle._open(options)
         return handle
 
     def stat(self, source: SourceLike, **options: Unpack[RequestOptions]) -> Outcome:

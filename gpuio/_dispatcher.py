@@ -42,6 +42,11 @@ class Move(Job):
     """The position at which the object ended, or the transfer's size."""
 
 
+class _Queues(dict[Target, Queue]):
+    def __missing__(self, target: Target) -> Queue:
+        return self.setdefault(target, Queue(target))
+
+
 class Dispatcher:
     def __init__(self, options: Options) -> None:
         self.options = options
@@ -63,7 +68,7 @@ class Dispatcher:
         self.changed: set[Queue] = set()
         self.stalled: dict[str | None, set[Operation]] = {}
         """The targets that do not answer, and what is stuck on each."""
-        self._queues: dict[Target, Queue] = {}
+        self.queues = _Queues()
         self._gates: dict[tuple[str, Priority, bool], _gate.Gate] = {}
         self._concluded: list[Operation] = []
         self._running = self._delivery_is_due = False
@@ -72,9 +77,6 @@ class Dispatcher:
     def become_blocking(self) -> None:
         self.reactor.start_thread()
         self.thread = self.reactor.thread
-
-    def queue(self, target: Target) -> Queue:
-        return self._queues.get(target) or self._queues.setdefault(target, Queue(target))
 
     def gate(self, target: str, priority: Priority, small: bool) -> _gate.Gate:
         key = (target, priority, small)
@@ -104,12 +106,14 @@ class Dispatcher:
     def do_at_once(self, operation: Operation, file: File) -> Request[int] | None:
         """A short cut for what an open file can do on the spot, where steps would cost as much
         again. It is for async contexts, which have one thread and so need no lock."""
-        if operation.markers or self.thread or self.closing or self.stalled:
+        if self.thread or self.closing or self.stalled:
             return None
         loop, transfers = asyncio._get_running_loop(), operation.transfers
         if loop is not self.reactor.loop or loop is None or operation.deadline <= operation.began:
             return None
-        if len(transfers) != 1 or not (route := file.move_at_once(transfers[0])):
+        if len(transfers) != 1 or transfers[0].device >= 0:
+            return None
+        if not (route := file.move_at_once(transfers[0])):
             return None
 
         request: AsyncRequest[int] = AsyncRequest(loop=loop)
@@ -155,11 +159,19 @@ class Dispatcher:
             operation.alarm = self.alarms.set(operation.deadline, lambda: self._expire(operation))
         self._step(operation)
 
+    def start(self, grant: Grant) -> None:
+        move: Any = grant.job
+        move.operation.started = True
+        try:
+            move.file.start(grant)
+        except Exception as error:
+            self.finished(grant, 0, False, error)
+
     def finished(self, piece: Slice, moved: int, at_end: bool, error: Exception | None) -> None:
-        assert isinstance(piece, Grant) and isinstance(piece.job, Move)
-        move = piece.job
+        grant: Any = piece
+        move: Move = grant.job
         move.operation.moved += moved
-        move.queue.finish(piece, moved)
+        move.queue.finish(grant, moved)
         if error:
             self.interrupt(move.operation, error)
         elif at_end:
@@ -285,12 +297,7 @@ class Dispatcher:
             if grant in grant.job.grants:
                 grant.job.file.stop(grant)
         while not self.ready and (grant := queue.take(now)):
-            move: Any = grant.job
-            move.operation.started = True
-            try:
-                move.file.start(grant)
-            except Exception as error:
-                self.finished(grant, 0, False, error)
+            self.start(grant)
 
     def _on_timer(self) -> None:
         self._timer_at = math.inf

@@ -29,6 +29,7 @@ class Handle:
         dispatcher: Dispatcher,
         handles: set["Handle"],
         owner: object,
+        transport: Transport,
         source: Source,
         mode: Mode,
         durable: bool,
@@ -36,6 +37,7 @@ class Handle:
         self._dispatcher = dispatcher
         self._handles = handles
         self._owner = owner  # a context that is dropped closes itself
+        self._transport = transport
         self._source = source
         self._mode = mode
         self._durable = durable
@@ -59,8 +61,9 @@ class Handle:
         """As `Context.read`."""
         op = Operation(self._dispatcher, self._source.text, **options)
         op.plan(_pieces.one, False, buffer, offset)
-        request = self._dispatcher.do_at_once(op, self._open_file())
-        return self._transfer(op, partial, False) if request is None else request
+        if not op.markers and (request := self._dispatcher.do_at_once(op, self._open_file())):
+            return request
+        return self._transfer(op, partial, False)
 
     def write(
         self,
@@ -170,7 +173,9 @@ class Handle:
 
     def _transfer(self, op: Operation, partial: bool, durable: bool) -> Outcome:
         op.group = self._operations
-        steps = _steps.transfer(op, self._open_file(), self._source, partial, durable)
+        steps = _steps.transfer(
+            op, self._transport, self._open_file(), self._source, partial, durable
+        )
         return self._dispatcher.launch(op, steps)
 
     async def _stat(self, op: Operation, file: File) -> Stat:
@@ -178,9 +183,9 @@ class Handle:
         op.checkpoint()
         return await op.outcome(file.stat())
 
-    def _open(self, transport: Transport, options: RequestOptions) -> None:
+    def _open(self, options: RequestOptions) -> None:
         async def steps() -> None:
-            source = self._source
+            transport, source = self._transport, self._source
             opening = _steps.errand(
                 op, transport, source, lambda: transport.open(source, self._mode, 0)
             )

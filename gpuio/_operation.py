@@ -8,19 +8,18 @@ cannot be torn away from a buffer that a device is still using.
 
 import itertools
 import math
-import types
 from collections.abc import Callable, Coroutine, Generator, Sequence
 from concurrent.futures import Future
 from typing import TYPE_CHECKING, Any, TypedDict, TypeVar
 
 from gpuio._priority import Priority, as_priority
+from gpuio.device._streams import Marker
 from gpuio.transports import Route, Soon, Transfer
 
 if TYPE_CHECKING:
     from gpuio._dispatcher import Dispatcher, Move
     from gpuio._pieces import Plan
     from gpuio._request import Request
-    from gpuio.device._streams import Marker
 
 T = TypeVar("T")
 Steps = Coroutine[None, None, Any]
@@ -48,10 +47,16 @@ class Interrupted(Exception):
     """Ends the steps of an operation that was cancelled."""
 
 
-@types.coroutine
-def pause() -> Generator[None, None, None]:
-    """Until the operation is next woken, for whatever reason."""
-    yield
+class _Pause:
+    if TYPE_CHECKING:
+
+        def __await__(self) -> Generator[None, None, None]: ...
+    else:
+        __await__ = (None,).__iter__  # yields once, with no frame of its own
+
+
+PAUSE = _Pause()
+"""Await this to sleep until the operation is next woken, for whatever reason."""
 
 
 class Operation:
@@ -145,7 +150,7 @@ class Operation:
         while not soon.done():
             if self.reason and not needed and soon.cancel():
                 raise self.reason
-            await pause()
+            await PAUSE
         return soon.result()
 
     def _seconds(self, name: str, value: float) -> float:

@@ -134,6 +134,25 @@ class Queue:
             self._make_way(job)
         self._requeue(job)
 
+    def add_and_take(self, job: Job, now: float) -> Grant | None:
+        """`add`, with a short cut: a small job that has no rival is granted at once."""
+        lane = self._small
+        flow = lane.flows[job.priority]
+        if (
+            job.cost > SMALL_COST
+            or lane.waiting
+            or flow.held != lane.held
+            or flow.held >= lane.window // flow.stride
+            or flow.credit <= 0
+            or (flow.recallable and next(reversed(flow.recallable)).job.key > job.key)
+        ):
+            self.add(job, now)
+            return None
+        job.flow, job.todo, flow.seen = flow, [], now
+        if not flow.held and flow.tag < lane.clock:
+            flow.tag = lane.clock
+        return self._grant(job, 0, job.limit, job.cost, True)
+
     def promote(self, job: Job, priority: Priority, now: float) -> None:
         if job.entry:
             self._unqueue(job)
@@ -194,24 +213,37 @@ class Queue:
         if best is None:
             return None
 
-        tag, job, start, end, cost = best
+        _, job, start, end, cost = best
         flow = job.flow
-        grant = Grant()
-        grant.transfer, grant.start, grant.end, grant.urgent = job.transfer, start, end, lane.urgent
-        grant.job, grant.flow, grant.cost, grant.tag, grant.recalled = job, flow, cost, tag, False
-        job.grants[grant] = None
-        flow.tag = tag
-        flow.held += cost
-        lane.held += cost
-        flow.credit = flow.credit - cost if on_credit else CREDIT
-
-        by_age = flow.take_turn(job)
-        if not by_age and (not lane.urgent or job.recalls < SMALL_RECALLS):
-            flow.recallable[grant] = None
+        grant = self._grant(job, start, end, cost, recallable=not flow.take_turn(job))
         if end < (whole := heappop(job.todo)[1]):
             heappush(job.todo, (end, whole))
         elif not job.todo:
             self._unqueue(job)
+        return grant
+
+    def _grant(self, job: Job, start: int, end: int, cost: int, recallable: bool) -> Grant:
+        flow = job.flow
+        lane = flow.lane
+        flow.tag += cost * flow.stride
+        flow.held += cost
+        lane.held += cost
+        if lane.urgent:
+            flow.credit = flow.credit - cost if self._large.held or self._large.waiting else CREDIT
+
+        grant = Grant()
+        grant.transfer = job.transfer
+        grant.start = start
+        grant.end = end
+        grant.urgent = lane.urgent
+        grant.job = job
+        grant.flow = flow
+        grant.cost = cost
+        grant.tag = flow.tag
+        grant.recalled = False
+        job.grants[grant] = None
+        if recallable and (not lane.urgent or job.recalls < SMALL_RECALLS):
+            flow.recallable[grant] = None
         return grant
 
     def _make_way(self, job: Job) -> None:

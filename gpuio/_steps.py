@@ -6,8 +6,10 @@ from typing import TypeVar
 from gpuio._dispatcher import Move
 from gpuio._errors import ShortReadError, StalledError, UnavailableError
 from gpuio._gate import Gate, Ticket
-from gpuio._operation import Operation, pause
+from gpuio._operation import PAUSE, Operation
 from gpuio._scheduler import SMALL_COST, cost_of
+from gpuio.device._gpus import Fence
+from gpuio.device._streams import LEGACY_STREAM
 from gpuio.transports import File, Mode, Route, Soon, Source, Transfer, Transport
 
 T = TypeVar("T")
@@ -19,14 +21,14 @@ async def transfer_by_name(
     op: Operation, transport: Transport, source: Source, mode: Mode, partial: bool, durable: bool
 ) -> int:
     op.target = transport.locate(source)
-    if op.markers:
-        await follow_streams(op)
+    if op.markers and (fence := _fence(op, transport)):
+        await _pass(op, fence)
     gate = await _enter(op, op.target, small=sum(map(cost_of, op.transfers)) <= SMALL_COST)
     try:
         op.checkpoint()
         file = await op.outcome(transport.open(source, mode, op.nbytes))
         try:
-            count = await transfer(op, file, source, partial, durable)
+            count = await transfer(op, transport, file, source, partial, durable)
             if mode is Mode.REPLACE:
                 op.checkpoint()
                 await op.outcome(file.commit(durable))
@@ -37,20 +39,21 @@ async def transfer_by_name(
         gate.leave(op.dispatcher.clock())
 
 
-async def transfer(op: Operation, file: File, source: Source, partial: bool, durable: bool) -> int:
+async def transfer(
+    op: Operation, transport: Transport, file: File, source: Source, partial: bool, durable: bool
+) -> int:
     op.target, op.on_target = file.target.name, True
-    if op.markers:
-        await follow_streams(op)
+    if op.markers and (fence := _fence(op, transport)):
+        await _pass(op, fence)
     if op.target in op.dispatcher.stalled:
         raise op.dispatcher.stalled_error(op)
-    op.checkpoint()
+    if op.reason:
+        raise op.reason
 
-    count = 0
     for part in op.transfers:
-        if quick := file.move_at_once(part):
+        if part.device < 0 and (quick := file.move_at_once(part)):
             op.route = quick
             op.moved += part.nbytes
-            count += part.nbytes
             continue
         route = file.prepare(part)
         if type(route) is not Route:
@@ -59,14 +62,23 @@ async def transfer(op: Operation, file: File, source: Source, partial: bool, dur
         op.route = part.route = route
         if source.options and route.reason and not source.flag("fallback", True):
             raise UnavailableError(f"{source.text}: {route.reason}")
-        reached = await _move(op, file, part, partial)
-        if reached < part.nbytes and not partial:
-            raise _short_read(op, part, (await op.outcome(file.stat())).size)
-        count += reached
+
+        move = _enqueue(op, file, part, partial)
+        while move.todo or move.grants:  # nothing leaves this loop while a slice is in flight
+            await PAUSE
+            if op.reason or op.priority is not move.priority:
+                _steer(op, move)
+        op.move, op.route = None, part.route
+        if op.reason:
+            raise op.reason
+        if move.end < part.nbytes:
+            if not partial:
+                raise _short_read(op, part, (await op.outcome(file.stat())).size)
+            return move.end
     if durable:
         op.checkpoint()
         await op.outcome(file.sync())
-    return count
+    return op.nbytes
 
 
 async def errand(
@@ -81,20 +93,6 @@ async def errand(
         return await op.outcome(ask())
     finally:
         gate.leave(op.dispatcher.clock())
-
-
-async def follow_streams(op: Operation) -> None:
-    """Wait for the GPU work that the buffer may be part of. This must be the first wait of all,
-    since it marks the streams as they stand at the call, on the caller's thread."""
-    fence = op.dispatcher.gpus.fence(op.markers)
-    op.markers = ()
-    if fence:
-        fence.on_passed = op.wake
-        while fence.pending:
-            op.checkpoint()
-            await pause()
-        if fence.error:
-            raise fence.error
 
 
 async def outlast(op: Operation, others: Collection[Operation]) -> None:
@@ -141,7 +139,25 @@ async def outlast(op: Operation, others: Collection[Operation]) -> None:
 async def pause_for(op: Operation, other: Operation) -> None:
     if op not in other.watchers:
         other.watchers += (op,)
-    await pause()
+    await PAUSE
+
+
+def _fence(op: Operation, transport: Transport) -> Fence | None:
+    """This must come before any wait, to mark the streams as they stand at the call."""
+    markers, op.markers = op.markers, ()
+    if transport.follows_default_stream and len(op.transfers) == 1:
+        default = (op.transfers[0].device, LEGACY_STREAM, False)
+        markers = [marker for marker in markers if marker != default]
+    return op.dispatcher.gpus.fence(markers)
+
+
+async def _pass(op: Operation, fence: Fence) -> None:
+    fence.on_passed = op.wake
+    while fence.pending:
+        op.checkpoint()
+        await PAUSE
+    if fence.error:
+        raise fence.error
 
 
 async def _enter(op: Operation, target: str, small: bool) -> Gate:
@@ -158,37 +174,36 @@ async def _enter(op: Operation, target: str, small: bool) -> Gate:
         ticket = Ticket((op.deadline, op.id), op.began, op.wake)
         gate.push(ticket)
         while ticket.entry and not op.reason and op.priority is priority:
-            await pause()
+            await PAUSE
         if not ticket.entry:
             return gate
         gate.remove(ticket)
 
 
-async def _move(op: Operation, file: File, part: Transfer, partial: bool) -> int:
-    """Returns, or raises, only when no slice is in flight."""
+def _enqueue(op: Operation, file: File, part: Transfer, partial: bool) -> Move:
     dispatcher = op.dispatcher
-    queue = dispatcher.queue(file.target)
     op.move = move = Move(part, op.priority, op.deadline, op.id, op.began)
-    move.operation, move.file, move.queue = op, file, queue
-    move.partial, move.end = partial, part.nbytes
-    queue.add(move, dispatcher.clock())
-    dispatcher.changed.add(queue)
+    move.operation = op
+    move.file = file
+    move.queue = dispatcher.queues[file.target]
+    move.partial = partial
+    move.end = part.nbytes
+    if grant := move.queue.add_and_take(move, dispatcher.clock()):
+        dispatcher.start(grant)
+    else:
+        dispatcher.changed.add(move.queue)
+    return move
 
-    stopped = False
-    while move.todo or move.grants:
-        await pause()
-        if op.reason and not stopped:
-            stopped = True
-            queue.cut(move, 0)
-            for grant in move.grants:
-                file.stop(grant)
-            dispatcher.changed.add(queue)
-        elif op.priority is not move.priority:
-            queue.promote(move, op.priority, dispatcher.clock())
-            dispatcher.changed.add(queue)
-    op.move, op.route = None, part.route
-    op.checkpoint()
-    return move.end
+
+def _steer(op: Operation, move: Move) -> None:
+    """Pass an interruption or a promotion on to the queue."""
+    if op.reason:
+        move.queue.cut(move, 0)
+        for grant in move.grants:
+            move.file.stop(grant)
+    else:
+        move.queue.promote(move, op.priority, op.dispatcher.clock())
+    op.dispatcher.changed.add(move.queue)
 
 
 def _short_read(op: Operation, part: Transfer, size: int) -> ShortReadError:

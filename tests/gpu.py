@@ -103,15 +103,17 @@ def pinned(content):
 class Stream:
     """Leaving it lets go of a hold, and waits for its work."""
 
-    def __init__(self, device=0):
-        self.device_id, self.handle = device, c_void_p()
+    def __init__(self, device=0, default=False):
+        self.device_id, self.handle, self._default = device, c_void_p(), default
         self._semaphore = ctypes.create_string_buffer(64)
         self._kept = []
         self._stack = contextlib.ExitStack()
 
     def __enter__(self):
         self._stack.enter_context(on_device(self.device_id))
-        call("cuStreamCreate", byref(self.handle), 1)
+        if not self._default:
+            call("cuStreamCreate", byref(self.handle), 1)
+            self._stack.callback(call, "cuStreamDestroy_v2", self.handle)
         libc.sem_init(self._semaphore, 0, 0)
         return self
 
@@ -119,7 +121,6 @@ class Stream:
         with self._stack:
             self.release()
             call("cuStreamSynchronize", self.handle)
-            call("cuStreamDestroy_v2", self.handle)
 
     def hold(self):
         """Later work waits for `release`."""

@@ -184,7 +184,7 @@ class File(abc.ABC):
         """Choose a route for a transfer."""
 
     def move_at_once(self, transfer: Transfer) -> Route | None:
-        """Do a whole transfer now, unprepared, if that is quicker than handing it to a worker."""
+        """Do a whole transfer on host memory now, unprepared, if that beats waking a worker."""
         return None
 
     @abc.abstractmethod
@@ -193,7 +193,7 @@ class File(abc.ABC):
 
     @abc.abstractmethod
     def stop(self, piece: Slice) -> None:
-        """Begin no further chunk of a slice."""
+        """Begin no further chunk of a slice. This may be called more than once."""
 
     def moved(self, piece: Slice) -> int:
         """How much of a slice in flight is done."""
@@ -220,6 +220,9 @@ class Transport(abc.ABC):
 
     options: ClassVar[tuple[str, ...]] = ()
     """What a URI may set after its "?", besides `fallback`."""
+
+    follows_default_stream = False
+    """Its transfers on GPU memory wait for the legacy default stream of their own accord."""
 
     def __init__(self, host: Host) -> None:
         self.host = host

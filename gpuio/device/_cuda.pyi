@@ -41,6 +41,9 @@ def inspect(exporter: object, /) -> tuple[int, int, int, int, int]:
 def enter(device: int, /) -> int:
     """Make the device's primary context current on this thread, and return a status."""
 
+def await_default_stream() -> None:
+    """Block until the current context's legacy default stream has done its work."""
+
 def allocate(nbytes: int, /) -> int:
     """The address of GPU memory in the current context that is never freed, or 0."""
 

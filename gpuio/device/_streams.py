@@ -14,16 +14,17 @@ def current_markers(device: int, declared: int | None) -> list[Marker]:
 
     Memory passes freely between CuPy and PyTorch, so both are asked, whoever made the buffer.
     """
-    streams = set() if declared is None else {declared}
+    markers = [] if declared is None else [(device, declared, False)]
     if cupy := getattr(sys.modules.get("cupy"), "cuda", None):
-        streams.add(cupy.get_current_stream(device).ptr or LEGACY_STREAM)
+        markers.append((device, cupy.get_current_stream(device).ptr or LEGACY_STREAM, False))
     torch: Any = sys.modules.get("torch")
     if hasattr(torch, "cuda") and torch.cuda.is_initialized():
         # The public call is thirty times slower, which would halve the rate of small reads.
         raw = getattr(torch._C, "_cuda_getCurrentRawStream", None)
         stream = raw(device) if raw else torch.cuda.current_stream(device).cuda_stream
-        streams.add(stream or LEGACY_STREAM)
-    return [(device, stream, False) for stream in streams or (LEGACY_STREAM,)]
+        if (marker := (device, stream or LEGACY_STREAM, False)) not in markers:
+            markers.append(marker)
+    return markers or [(device, LEGACY_STREAM, False)]
 
 
 def named_markers(after: Any, device: int) -> list[Marker]:

@@ -57,6 +57,32 @@ async def test_a_read_lands_after_earlier_work(ctx, path, content, monkeypatch, 
     assert same(out.get(), content[:SIZE])
 
 
+async def test_every_engine_follows_the_default_stream(way, path, content):
+    out, earlier = GpuArray(blank(SIZE)), pinned(noise(SIZE, 1))
+    async with way.context() as ctx:
+        await ctx.read(way.uri(path), out)
+        with Stream(default=True) as stream:
+            stream.hold()
+            stream.upload(out, earlier)
+            request = ctx.read(way.uri(path), out)
+            await asyncio.wait([asyncio.create_task(request)], timeout=0.05)
+            assert not request.done()
+    assert same(out.get(), content[:SIZE])
+
+
+async def test_the_default_stream_is_followed_when_kvikio_gives_up(gds, path, content):
+    out, earlier = GpuArray(blank(SIZE)), pinned(noise(SIZE, 1))
+    gds.refuse_registration = 1
+    async with gpuio.Context(engine="kvikio") as ctx:
+        with Stream(default=True) as stream:
+            stream.hold()
+            stream.upload(out, earlier)
+            request = ctx.read(path, out)
+            await asyncio.wait([asyncio.create_task(request)], timeout=0.05)
+    assert request.route.engine == "native"
+    assert same(out.get(), content[:SIZE])
+
+
 async def test_a_write_from_pinned_memory_waits_for_the_copy_that_fills_it(ctx, path, monkeypatch):
     data = noise(SIZE, 2)
     source, staged = GpuArray(data), pinned(blank(SIZE))

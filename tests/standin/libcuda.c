@@ -194,15 +194,18 @@ typedef struct Work {
     Mark mark;
     uint64_t ticket;
     int to_gpu;
+    Mark after; /* the default stream's work, which a blocking stream follows */
 } Work;
 
 struct Stream {
     int device, error;
     Work *first, **last;
     unsigned long queued, done;
-    bool running, destroyed;
+    bool blocking, running, destroyed;
     pthread_cond_t fed;
 };
+
+static int reach(const Mark *, bool wait);
 
 static void *serve(void *argument) {
     Stream *stream = argument;
@@ -215,6 +218,7 @@ static void *serve(void *argument) {
         }
         pthread_mutex_unlock(&mutex);
         if (standin_lag_us) usleep(standin_lag_us);
+        reach(&work->after, true);
         int status = work->run(work);
         pthread_mutex_lock(&mutex);
         if (status) stream->error = status;
@@ -239,6 +243,7 @@ static int enqueue(Stream *handle, Work work) {
     if (stream->device != CURRENT->device || stream->destroyed) return INVALID_HANDLE;
     Work *queued = memcpy(malloc(sizeof work), &work, sizeof work);
     LOCKED {
+        if (stream->blocking) queued->after = (Mark){resolve(NULL), resolve(NULL)->queued};
         *(stream->first ? stream->last : &stream->first) = queued;
         stream->last = &queued->next;
         stream->queued++;
@@ -276,6 +281,7 @@ int cuStreamCreate(Stream **stream, unsigned flags) {
     NEED_CONTEXT;
     standin_streams++;
     (*stream = calloc(1, sizeof **stream))->device = CURRENT->device;
+    (*stream)->blocking = !flags;
     return 0;
 }
 int cuStreamCreateWithPriority(Stream **stream, unsigned flags, int priority) {

@@ -21,6 +21,8 @@ class File:
     device: int
     local: bool
     """Its file system answers without asking a daemon or a server."""
+    mapped_bytes: int
+    """Not 0 once a gather has mapped it. Only `close` unmaps it."""
     direct_errno: int
     """Why the page cache cannot be bypassed, if that was asked for."""
 
@@ -31,7 +33,7 @@ class File:
         """Allocate the file's blocks where that is supported. Raises if there is no room."""
     def close(self) -> None: ...
     def close_if_quick(self) -> bool:
-        """Close a read-only file of a local disk, if that cannot block."""
+        """Close the descriptors of a read-only file of a local disk, if that cannot block."""
 
 @final
 class Mailbox:

@@ -41,8 +41,7 @@ class LocalFile(File):
 
     def move_at_once(self, transfer: Transfer) -> Route | None:
         done = (
-            transfer.device < 0
-            and transfer.nbytes <= AT_ONCE_BYTES
+            transfer.nbytes <= AT_ONCE_BYTES
             and self._uses_page_cache
             and not transfer.write
             and transfer.table is None
@@ -80,9 +79,11 @@ class LocalFile(File):
 
     def close(self) -> Soon[None]:
         plain = self._mode is Mode.READ and self._raw.local and not self._router.kvikio
-        if plain and self._raw.close_if_quick():
-            return None
-        return self._disk.errands.run(self._close)
+        if not (plain and self._raw.close_if_quick()):
+            return self._disk.errands.run(self._close)
+        if self._raw.mapped_bytes:  # unmapping walks every page, and nobody need wait for it
+            self._disk.errands.run(self._raw.close)
+        return None
 
     def _report(self, task: Task) -> None:
         piece = task.piece

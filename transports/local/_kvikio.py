@@ -101,6 +101,12 @@ def enter(device: int) -> None:
         raise status_error(status)
 
 
+def hand_over(device: int) -> None:
+    """Before another engine takes a transfer: wait for the default stream, as KvikIO would have."""
+    if device >= 0:
+        _cuda.await_default_stream()
+
+
 @functools.cache
 def _scratch(device: int) -> int:
     if address := _cuda.allocate(PROBE_BYTES):
@@ -229,5 +235,6 @@ def _move(task: Task, chunk: _Chunk) -> tuple[int, Exception | None]:
             if there < nbytes:
                 break
     except Exception as error:
+        hand_over(transfer.device)
         return moved, error.with_traceback(None)
     return moved, None

@@ -68,6 +68,7 @@ class Router:
             if self._engine == "auto" and reason:
                 return with_reason(self._native, reason)
             if refusal := self._open_kvikio():
+                _kvikio.hand_over(device)
                 return with_reason(with_reason(self._native, reason), refusal)
 
         route = Route(scheme, "kvikio", "compat" if reason or device < 0 else "gds", reason)

@@ -20,6 +20,9 @@ _FLAGS = {Mode.READ: os.O_RDONLY, Mode.UPDATE: os.O_RDWR, Mode.PATCH: os.O_WRONL
 class LocalTransport(Transport):
     def __init__(self, host: Host) -> None:
         super().__init__(host)
+        # KvikIO copies on streams that the default one synchronises with, so a fence on that is
+        # needless; and it would be a barrier across them all, which halves KvikIO's rate.
+        self.follows_default_stream = host.options.engine == "kvikio"
         self._mounts = Mounts()
         self._native = NativeEngine(host)
         self._system = _gds.System()

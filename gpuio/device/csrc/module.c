@@ -157,6 +157,12 @@ static PyObject *enter(PyObject *Py_UNUSED(module), PyObject *args) {
     return PyLong_FromLong(-status);
 }
 
+static PyObject *await_default_stream(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(args)) {
+    if (!need_driver()) return NULL;
+    WITHOUT_GIL(cu.StreamSynchronize(NULL));
+    Py_RETURN_NONE;
+}
+
 static PyObject *allocate(PyObject *Py_UNUSED(module), PyObject *args) {
     Py_ssize_t bytes;
     CUdeviceptr address = 0;
@@ -195,6 +201,7 @@ static PyMethodDef functions[] = {
     METHOD("locate", locate, METH_O),
     METHOD("inspect", inspect, METH_O),
     METHOD("enter", enter, METH_VARARGS),
+    METHOD("await_default_stream", await_default_stream, METH_NOARGS),
     METHOD("allocate", allocate, METH_VARARGS),
     METHOD("error_name", error_name, METH_VARARGS),
     METHOD("set_kernel", set_kernel, METH_O),

@@ -97,7 +97,7 @@ typedef struct Worker {
     struct Worker *next;
     Pool *pool;
     pthread_t thread;
-    bool begun, in_bulk;
+    bool begun, in_bulk, collecting;
     Ring *ring;
     bool ring_refused;
     char *bounce;
@@ -120,6 +120,7 @@ struct Pool {
     Worker *workers;
     size_t threads, in_bulk, asleep, calls;
     size_t alert; /* workers that will look at the lanes without being called */
+    size_t collectors; /* workers on small cached reads, who will soon be back for more */
     size_t jobs;
     bool closing, pinning;
     Window *windows;
@@ -135,6 +136,8 @@ void pool_stop(Pool *, Job *);
 bool pool_close(Pool *);
 /* Fills the batch. Without `wait`, returns false if there is nothing; with it, on closing. */
 bool pool_claim(Worker *, Batch *, bool wait, bool expect_more);
+/* A worker calls this before anything that may wait for a disk. */
+void pool_may_block(Worker *);
 void pool_report(Pool *, Batch *);
 /* Ends a claim with `in_place` set: it took the job's whole rest, or gave it back to all. */
 void pool_end_pinning(Pool *, Batch *, bool pinned);
@@ -148,6 +151,7 @@ void in_place_release(Window *);
 int file_open(File *, const char *path, int flags, int mode, bool direct);
 /* The same, for reading, if that cannot block: the name is cached and on one of these devices. */
 bool file_open_cached(File *, const char *path, bool direct, const uint64_t *devices, size_t count);
+int file_close_descriptors(File *);
 int file_close(File *);
 /* Whether the file is now at least this long. */
 bool file_holds(File *, uint64_t bytes);

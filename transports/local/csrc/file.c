@@ -83,14 +83,18 @@ bool file_open_cached(File *file, const char *path, bool direct, const uint64_t 
     return file->local = fd >= 0 && !adopt(file, fd, O_RDONLY, direct);
 }
 
-int file_close(File *file) {
+int file_close_descriptors(File *file) {
     int status = 0;
-    if (file->map) munmap(file->map, file->map_bytes);
     if (file->direct_fd >= 0) close(file->direct_fd);
     if (file->fd >= 0 && close(file->fd) && errno != EINTR) status = errno;
-    file->map = NULL;
     file->fd = file->direct_fd = -1;
     return status;
+}
+
+int file_close(File *file) {
+    if (file->map) munmap(file->map, file->map_bytes);
+    file->map = NULL;
+    return file_close_descriptors(file);
 }
 
 bool file_holds(File *file, uint64_t bytes) {

@@ -133,9 +133,12 @@ static void read_without_waiting(Batch *batch) {
 void file_transfer(Worker *worker, Batch *batch) {
     if (batch->direct) {
         transfer_direct(worker, batch);
-    } else if (!batch->write && batch->count > 1) {
+    } else if (!batch->write && (batch->count > 1 || worker->collecting)) {
         if (file_would_gather(batch)) gather(batch);
         read_without_waiting(batch);
     }
-    FOR_EACH_PIECE(piece, batch) finish_buffered(piece, piece->bytes);
+    FOR_EACH_PIECE(piece, batch) {
+        if (piece->done < piece->bytes) pool_may_block(worker);
+        finish_buffered(piece, piece->bytes);
+    }
 }

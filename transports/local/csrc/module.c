@@ -137,10 +137,10 @@ static PyObject *File_close(FileObject *self, PyObject *Py_UNUSED(args)) {
 }
 
 static PyObject *File_close_if_quick(FileObject *self, PyObject *Py_UNUSED(args)) {
-    /* The last close of a deleted file frees its blocks, and unmapping walks every page. */
+    /* The last close of a deleted file frees its blocks. */
     struct stat now;
-    bool quick = !self->file.map && !fstat(self->file.fd, &now) && now.st_nlink > 0;
-    if (quick) file_close(&self->file);
+    bool quick = !fstat(self->file.fd, &now) && now.st_nlink > 0;
+    if (quick) file_close_descriptors(&self->file);
     return PyBool_FromLong(quick);
 }
 
@@ -179,6 +179,7 @@ static PyMemberDef file_members[] = {
     {"fd", T_INT, offsetof(FileObject, file.fd), READONLY, NULL},
     {"direct_errno", T_INT, offsetof(FileObject, file.direct_errno), READONLY, NULL},
     {"local", T_BOOL, offsetof(FileObject, file.local), READONLY, NULL},
+    {"mapped_bytes", T_PYSSIZET, offsetof(FileObject, file.map_bytes), READONLY, NULL},
     {"device", T_ULONG, offsetof(FileObject, file.stat.st_dev), READONLY, NULL},
     {0},
 };

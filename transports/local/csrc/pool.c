@@ -60,9 +60,16 @@ static Job *next_job(Pool *pool, bool in_bulk) {
     return job && !(job->in_place && pool->pinning) ? job : NULL;
 }
 
+/* Small reads for the GPU share a launch. Others gain more from running side by side. */
+static bool can_batch(const Job *job) {
+    return job->staging && !job->write && job->file->local && job->file->direct_fd < 0 &&
+           job->end - job->cursor <= BATCHED_JOB_BYTES;
+}
+
 /* Sees to it that `wanted` workers are about to look at the lanes, if there is work for them. */
 static int summon(Pool *pool, size_t wanted) {
-    if (pool->closing || !next_job(pool, false)) return 0;
+    Job *job = next_job(pool, false);
+    if (pool->closing || !job || (pool->collectors && job->urgent && can_batch(job))) return 0;
     for (; pool->alert < wanted; pool->alert++) {
         if (pool->asleep) {
             pool->asleep--;
@@ -136,12 +143,6 @@ static void advance(Pool *pool, Job *job, size_t bytes) {
     if (job->cursor == job->end) dequeue(pool, job);
 }
 
-/* Small reads for the GPU share a launch. Others gain more from running side by side. */
-static bool can_batch(const Job *job) {
-    return job->staging && !job->write && job->file->local && job->file->direct_fd < 0 &&
-           job->end - job->cursor <= BATCHED_JOB_BYTES;
-}
-
 static size_t chunk_bytes(const Pool *pool, const Batch *batch) {
     size_t bytes = batch->staging ? device->slot_bytes(batch->staging) : CHUNK_BYTES;
     if (batch->urgent) return MIN(bytes, URGENT_CHUNK_BYTES);
@@ -210,11 +211,25 @@ static void set_in_bulk(Worker *worker, bool in_bulk) {
     worker->in_bulk = in_bulk;
 }
 
+static void set_collecting(Worker *worker, bool collecting) {
+    worker->pool->collectors += collecting - worker->collecting;
+    worker->collecting = collecting;
+}
+
+void pool_may_block(Worker *worker) {
+    if (!worker->collecting) return;
+    pthread_mutex_lock(&worker->pool->mutex);
+    set_collecting(worker, false);
+    summon(worker->pool, 1);
+    pthread_mutex_unlock(&worker->pool->mutex);
+}
+
 bool pool_claim(Worker *worker, Batch *batch, bool wait, bool expect_more) {
     Pool *pool = worker->pool;
     pthread_mutex_lock(&pool->mutex);
     pool->alert -= !worker->begun;
     worker->begun = true;
+    set_collecting(worker, false);
 
     Job *job;
     while (!(job = next_job(pool, worker->in_bulk)) && wait) {
@@ -228,6 +243,7 @@ bool pool_claim(Worker *worker, Batch *batch, bool wait, bool expect_more) {
     }
     if (job) {
         set_in_bulk(worker, !job->urgent || worker->trailing);
+        set_collecting(worker, job->urgent && can_batch(job) && !worker->trailing);
         fill(pool, batch, job);
         summon(pool, batch->urgent ? 1 : 2);
         while (batch->in_place && pool->window_bytes > MAX_WINDOW_BYTES) release_window(pool);
