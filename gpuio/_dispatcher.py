@@ -17,6 +17,7 @@ from typing import Any
 from gpuio import _gate
 from gpuio._alarms import Alarms
 from gpuio._errors import ClosedError, DeadlineError, Error, StalledError
+from gpuio._express import Express
 from gpuio._failures import Failures
 from gpuio._operation import Interrupted, Operation, Steps
 from gpuio._options import Options
@@ -103,29 +104,6 @@ class Dispatcher:
             self._deliver_soon(request.get_loop())
         return request
 
-    def do_at_once(self, operation: Operation, file: File) -> Request[int] | None:
-        """A short cut for what an open file can do on the spot, where steps would cost as much
-        again. It is for async contexts, which have one thread and so need no lock."""
-        if self.thread or self.closing or self.stalled:
-            return None
-        loop, transfers = asyncio._get_running_loop(), operation.transfers
-        if loop is not self.reactor.loop or loop is None or operation.deadline <= operation.began:
-            return None
-        if len(transfers) != 1 or transfers[0].device >= 0:
-            return None
-        if not (route := file.move_at_once(transfers[0])):
-            return None
-
-        request: AsyncRequest[int] = AsyncRequest(loop=loop)
-        request._operation, operation.request = operation, request
-        operation.result = operation.moved = operation.nbytes
-        operation.route, operation.transfers, operation.concluded = route, (), True
-        self.stats.record(operation, file.target.name, self.clock())
-        self._concluded.append(operation)
-        if not self._delivery_is_due:
-            self._deliver_soon(loop)
-        return request
-
     def call(self, callback: Callable[[], object]) -> None:
         with self.lock:
             try:
@@ -150,6 +128,10 @@ class Dispatcher:
 
     def begin(self, operation: Operation, steps: Steps, request: Request[Any] | None) -> None:
         operation.steps, operation.request = steps, request
+        self.enlist(operation)
+        self._step(operation)
+
+    def enlist(self, operation: Operation) -> None:
         self.live[operation] = None
         if operation.group is not None:
             operation.group.add(operation)
@@ -157,7 +139,6 @@ class Dispatcher:
             self._expire(operation)
         elif operation.deadline < math.inf:
             operation.alarm = self.alarms.set(operation.deadline, lambda: self._expire(operation))
-        self._step(operation)
 
     def start(self, grant: Grant) -> None:
         move: Any = grant.job
@@ -169,6 +150,9 @@ class Dispatcher:
 
     def finished(self, piece: Slice, moved: int, at_end: bool, error: Exception | None) -> None:
         grant: Any = piece
+        if type(grant) is Express:
+            grant.finish(moved, error)
+            return
         move: Move = grant.job
         move.operation.moved += moved
         move.queue.finish(grant, moved)
@@ -196,6 +180,23 @@ class Dispatcher:
         operation.alarm = self.alarms.set(patience_ends, lambda: self._give_up(operation))
         operation.wake()
 
+    def end(self, operation: Operation, result: object, error: BaseException | None) -> None:
+        """Nothing touches the operation's buffers any more."""
+        operation.steps = None
+        for transfer in operation.transfers:
+            transfer.keep = None
+        if operation.group is not None:
+            operation.group.discard(operation)
+        if not operation.concluded:
+            self.conclude(operation, result, error)
+            return
+        if stuck := self.stalled.get(operation.target):
+            stuck.discard(operation)
+            if not stuck:
+                del self.stalled[operation.target]
+        for watcher in operation.watchers:
+            watcher.wake()
+
     def conclude(self, operation: Operation, result: object, error: BaseException | None) -> None:
         operation.concluded = True
         operation.result = result
@@ -211,6 +212,21 @@ class Dispatcher:
         for watcher in operation.watchers:
             watcher.wake()
         self._concluded.append(operation)
+
+    def conclude_at_once(
+        self, operation: Operation, target: str, loop: asyncio.AbstractEventLoop
+    ) -> None:
+        """For a success that was never enlisted."""
+        operation.concluded = True
+        self.stats.record(operation, target, self.clock())
+        self._concluded.append(operation)
+        if not self._delivery_is_due:
+            self._deliver_soon(loop)
+
+    def keep_timer(self) -> None:
+        if self.alarms.due < self._timer_at:
+            self._timer_at = self.alarms.due
+            self.reactor.set_timer(self._timer_at - self.clock(), self._on_timer)
 
     def _admit(self, operation: Operation, cleanup: bool) -> Any:
         if self.closing and not cleanup:
@@ -254,20 +270,7 @@ class Dispatcher:
         except BaseException as raised:
             error = raised
 
-        operation.steps = None
-        for transfer in operation.transfers:
-            transfer.keep = None
-        if operation.group is not None:
-            operation.group.discard(operation)
-        if not operation.concluded:
-            self.conclude(operation, result, error)
-            return
-        if stuck := self.stalled.get(operation.target):
-            stuck.discard(operation)
-            if not stuck:
-                del self.stalled[operation.target]
-        for watcher in operation.watchers:
-            watcher.wake()
+        self.end(operation, result, error)
 
     def _run(self) -> None:
         if self._running:  # a finaliser or a signal handler has called in; the outer run goes on
@@ -284,9 +287,7 @@ class Dispatcher:
                         alarms.ring(now)
                     else:
                         self._feed(changed.pop(), now)
-            if alarms.due < self._timer_at:
-                self._timer_at = alarms.due
-                self.reactor.set_timer(alarms.due - self.clock(), self._on_timer)
+            self.keep_timer()
         finally:
             self._running = False
 

@@ -5,7 +5,7 @@ from collections.abc import Generator
 from types import TracebackType
 from typing import Any, Self, Unpack
 
-from gpuio import _pieces, _steps
+from gpuio import _express, _pieces, _steps
 from gpuio._dispatcher import Dispatcher
 from gpuio._errors import ClosedError
 from gpuio._operation import Operation, RequestOptions, Steps, TransferOptions
@@ -61,7 +61,12 @@ class Handle:
         """As `Context.read`."""
         op = Operation(self._dispatcher, self._source.text, **options)
         op.plan(_pieces.one, False, buffer, offset)
-        if not op.markers and (request := self._dispatcher.do_at_once(op, self._open_file())):
+        file, op.group = self._open_file(), self._operations
+        if (
+            not partial
+            and not self._source.options
+            and (request := _express.read(op, file, self._read_steps))
+        ):
             return request
         return self._transfer(op, partial, False)
 
@@ -177,6 +182,10 @@ class Handle:
             op, self._transport, self._open_file(), self._source, partial, durable
         )
         return self._dispatcher.launch(op, steps)
+
+    def _read_steps(self, op: Operation) -> Steps:
+        assert self._file
+        return _steps.transfer(op, self._transport, self._file, self._source, False, False)
 
     async def _stat(self, op: Operation, file: File) -> Stat:
         op.target, op.started = file.target.name, True

@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from gpuio.device import _buffers
-from gpuio.device._buffers import Memory, Rows
+from gpuio.device._buffers import Rows
 from gpuio.device._streams import Marker, current_markers, named_markers
 from gpuio.transports import Transfer
 
@@ -17,6 +17,7 @@ Plan = tuple[Sequence[Transfer], list[Marker]]
 """A transfer for each device, and the GPU work that they must follow."""
 
 MAX_OFFSET = 2**63 - 2**16  # leaves room to round the end up to a block
+MARKS_PER_ROW = 256  # clearing this many flags costs as much as sorting one row
 
 
 def one(write: bool, buffer: Any, offset: int, after: Any) -> Plan:
@@ -34,87 +35,80 @@ def one(write: bool, buffer: Any, offset: int, after: Any) -> Plan:
 
 def many(write: bool, buffers: Any, where: tuple[Any, Any], after: Any) -> Plan:
     offsets, rows = _as_integers(where[0], "offsets"), where[1]
-    if not isinstance(buffers, list | tuple):
-        _expect_shape(offsets, (offsets.size,), "one array")
-        memories, addresses = _rows_of([buffers], offsets.size, rows, write)
-    elif offsets.ndim == 2 or rows is not None:
-        _expect_shape(offsets, (len(buffers), offsets.shape[-1]), f"{len(buffers)} layers")
-        memories, addresses = _rows_of(buffers, offsets.shape[1], rows, write)
-    else:
+    listed = isinstance(buffers, list | tuple)
+    if listed and offsets.ndim == 1 and rows is None:
         _expect_shape(offsets, (len(buffers),), f"{len(buffers)} buffers")
-        memories = [_buffers.whole(buffer, not write) for buffer in buffers]
-        addresses = np.array([address for address, *_ in memories], np.int64).reshape(-1, 1)
+        layers = [Rows(_buffers.whole(buffer, not write), 1, 0) for buffer in buffers]
+        ids = np.zeros(1, np.int64)
+    else:
+        count = offsets.shape[-1]
+        shape, what = ((len(buffers), count), "the layers") if listed else ((count,), "the rows")
+        _expect_shape(offsets, shape, what)
+        layers = [_buffers.rows(array, not write) for array in (buffers if listed else [buffers])]
+        ids = _row_ids(rows, count, min((layer.length for layer in layers), default=count))
+    if not offsets.size:
+        return (), []
 
-    # From here on, row k of each array is about memories[k].
-    offsets = offsets.reshape(addresses.shape)
-    sizes = np.array([nbytes for _, nbytes, *_ in memories], np.int64).reshape(-1, 1)
-    if offsets.size:
-        if (least := int(offsets.min())) < 0:
-            raise _bad_offset(least)
-        if (most := int(offsets.max())) > MAX_OFFSET - int(sizes.max()):
-            raise _bad_offset(most)
-    filled = sizes[:, 0] > 0
-    if _overlap(offsets if write else addresses, sizes, filled):
+    # Fresh arrays of this size cost more in page faults than in arithmetic, so there is just one:
+    # the table, by layer and row, with sizes in the place of its ends for now.
+    memories = [layer.first for layer in layers]
+    addresses, sizes, devices = np.array([memory[:3] for memory in memories], np.int64).T
+    table = np.empty((3, len(layers), ids.size), np.int64)
+    table[0] = offsets.reshape(table.shape[1:])
+    np.multiply.outer([layer.stride for layer in layers], ids, out=table[1])
+    table[1] += addresses[:, None]
+    table[2] = sizes[:, None]
+
+    if (least := int(offsets.min())) < 0:
+        raise _bad_offset(least)
+    if (most := int(offsets.max())) > MAX_OFFSET - int(sizes.max()):
+        raise _bad_offset(most)
+    if (write or not _plainly_apart(layers, ids)) and _overlap(table[0 if write else 1], table[2]):
         what = "bytes of the file" if write else "memory"
         raise ValueError(f"a destination is named twice: two pieces would write the same {what}")
 
-    devices = np.array([device for _, _, device, *_ in memories])
-    transfers = [
-        _transfer(write, device, memories, offsets, addresses, sizes, filled & (devices == device))
-        for device in (sorted(set(devices[filled].tolist())) if offsets.size else ())
-    ]
+    transfers = []
+    for device in sorted(set(devices[sizes > 0].tolist())):
+        chosen = (sizes > 0) & (devices == device)
+        part = (table if chosen.all() else np.ascontiguousarray(table[:, chosen])).reshape(3, -1)
+        np.cumsum(part[2], out=part[2])
+        transfers.append(Transfer(write, device, memories, int(part[2, -1]), table=part))
+
     users = {(user, stream) for *_, user, stream, _ in memories if user >= 0}
     if after is not None:
         return transfers, named_markers(after, min((user for user, _ in users), default=-1))
     return transfers, list({marker for user in users for marker in current_markers(*user)})
 
 
-def _rows_of(
-    arrays: Sequence[Any], count: int, chosen: Any, write: bool
-) -> tuple[list[Memory], Integers]:
-    ids = np.arange(count) if chosen is None else _as_integers(chosen, "rows")
+def _row_ids(rows: Any, count: int, length: int) -> Integers:
+    ids = np.arange(count) if rows is None else _as_integers(rows, "rows")
     if ids.shape != (count,):
-        raise ValueError(f"rows has the shape {ids.shape}, but there are {count} offsets an array")
-    layers: list[Rows] = [_buffers.rows(array, not write) for array in arrays]
-    least, most = (int(ids.min()), int(ids.max())) if count else (0, -1)
-    addresses = np.empty((len(layers), count), np.int64)
-    for layer, into in zip(layers, addresses, strict=True):
-        if least < 0 or most >= layer.length:
-            row = least if least < 0 else most
-            raise ValueError(f"there is no row {row} in a buffer of {layer.length} rows")
-        np.multiply(ids, layer.stride, out=into)
-        into += layer.first[0]
-    return [layer.first for layer in layers], addresses
+        raise ValueError(f"rows has the shape {ids.shape}, but the offsets need {(count,)}")
+    for row in (ids.min(), ids.max()) if count else ():
+        if not 0 <= row < length:
+            raise ValueError(f"there is no row {row} in a buffer of {length} rows")
+    return ids
 
 
-def _overlap(starts: Integers, sizes: Integers, filled: NDArray[np.bool_]) -> bool:
-    if not filled.all():
-        starts, sizes = starts[filled], sizes[filled]
-    if starts.size < 2:
+def _plainly_apart(layers: list[Rows], ids: Integers) -> bool:
+    """Settles the usual case, different rows of one array, without a sort."""
+    (_, row_bytes, *_), length, stride = layers[0]
+    if len(layers) > 1 or abs(stride) < row_bytes or length > MARKS_PER_ROW * ids.size:
         return False
-    firsts = starts.ravel()
-    if sizes.min() == sizes.max():
-        size = sizes[0, 0]
-        return bool(np.diff(firsts).min() < size and np.diff(np.sort(firsts)).min() < size)
-    return bool((np.sort(firsts)[1:] < np.sort((starts + sizes).ravel())[:-1]).any())
+    named = np.zeros(length, np.bool_)
+    named[ids] = True
+    return bool(np.count_nonzero(named) == ids.size)
 
 
-def _transfer(
-    write: bool,
-    device: int,
-    keep: object,
-    offsets: Integers,
-    addresses: Integers,
-    sizes: Integers,
-    chosen: NDArray[np.bool_],
-) -> Transfer:
-    if not chosen.all():
-        offsets, addresses, sizes = offsets[chosen], addresses[chosen], sizes[chosen]
-    table = np.empty((3, *offsets.shape), np.int64)
-    table[0], table[1], table[2] = offsets, addresses, sizes
-    flat = table.reshape(3, -1)
-    np.cumsum(flat[2], out=flat[2])
-    return Transfer(write, device, keep, int(flat[2, -1]), table=flat)
+def _overlap(starts: Integers, sizes: Integers) -> bool:
+    filled = sizes > 0
+    starts = starts[filled]
+    ends = starts + sizes[filled]
+    if (starts[1:] >= ends[:-1]).all():
+        return False
+    starts.sort()
+    ends.sort()
+    return bool((starts[1:] < ends[:-1]).any())
 
 
 def _as_offset(value: Any) -> int:

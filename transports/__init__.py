@@ -187,6 +187,11 @@ class File(abc.ABC):
         """Do a whole transfer on host memory now, unprepared, if that beats waking a worker."""
         return None
 
+    def start_at_once(self, piece: Slice) -> bool:
+        """As `prepare` and `start`, if this whole transfer is small and asks nothing of the
+        target, so that it need not be scheduled. It will not be stopped."""
+        return False
+
     @abc.abstractmethod
     def start(self, piece: Slice) -> None:
         """Queue a slice in its lane. Unless this raises, `Host.finished` must follow, once."""

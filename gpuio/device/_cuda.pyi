@@ -22,7 +22,10 @@ class Watcher:
     """Reports when the work that was queued on a stream, or before an event, is done."""
 
     def add(self, device: int, handle: int, is_event: bool, number: int, /) -> int:
-        """0 if it is done now, NOT_READY if `drain` will report `number`, or another status."""
+        """0 if it is done now, NOT_READY if `drain` will report `number`, or another status.
+
+        A negative number only asks, and is not reported.
+        """
     def drain(self) -> list[tuple[int, int]]:
         """The number and status of each fence that has passed."""
     def fileno(self) -> int:

@@ -60,6 +60,12 @@ class Gpus:
                 raise status_error(status)
         return fence
 
+    def are_done(self, markers: Iterable[Marker]) -> bool:
+        for device, handle, is_event in markers:
+            if self._watcher.add(device, handle, is_event, -1):
+                return False
+        return True
+
     def usage(self) -> dict[str, int]:
         usages = [staging.usage() for staging in self._stagings.values()]
         return {

@@ -1,14 +1,15 @@
 """Files: plain paths, file:// and nvme://.
 
-_transport.py    names: opening, stat, list, rename, remove
-_mounts.py       which mount a path is on
-_disk.py         a mount's workers
-_file.py         an open file
-_router.py       which engine moves a transfer, and why not a faster one
-_replacement.py  a file that takes its name only when it is whole
-_native.py       the native engine, over the C in csrc/
-_kvikio.py       the KvikIO engine
-_gds.py          whether GPUDirect Storage really works
+- _transport.py    names: opening, stat, list, rename, remove
+- _mounts.py       which mount a path is on
+- _disk.py         a mount's workers
+- _file.py         an open file
+- _router.py       which engine moves a transfer, and why not a faster one
+- _replacement.py  a file that takes its name only when it is whole
+- _native.py       the native engine, over the C in csrc/
+- _kvikio.py       KvikIO's calls
+- _kvikio_pool.py  the KvikIO engine's threads
+- _gds.py          whether GPUDirect Storage really works
 """
 
 from gpuio.transports.local._transport import LocalTransport

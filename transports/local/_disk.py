@@ -2,7 +2,7 @@
 
 from gpuio.transports import Errands, Host, Target
 from gpuio.transports.local import _gds
-from gpuio.transports.local._kvikio import KvikioPool
+from gpuio.transports.local._kvikio_pool import KvikioPool
 from gpuio.transports.local._native import NativeEngine
 
 ERRAND_THREADS = 32

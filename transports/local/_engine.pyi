@@ -28,6 +28,8 @@ class File:
 
     def read_cached(self, address: int, nbytes: int, offset: int, /) -> bool:
         """Read it all into host memory, if that cannot block."""
+    def has_cached(self, offset: int, nbytes: int, /) -> bool:
+        """`is_cached` for a small range, without blocking; False where asking might."""
     def is_cached(self, offset: int, nbytes: int, /) -> bool: ...
     def reserve(self, nbytes: int, /) -> None:
         """Allocate the file's blocks where that is supported. Raises if there is no room."""

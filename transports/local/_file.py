@@ -6,7 +6,7 @@ import stat
 from gpuio.transports import File, Mode, Route, Slice, Soon, Source, Stat, Transfer
 from gpuio.transports.local import _engine
 from gpuio.transports.local._disk import Disk
-from gpuio.transports.local._kvikio import Task
+from gpuio.transports.local._kvikio_pool import Task
 from gpuio.transports.local._native import PAGE_CACHE
 from gpuio.transports.local._replacement import Replacement, sync_folder_of
 from gpuio.transports.local._router import Router
@@ -37,7 +37,9 @@ class LocalFile(File):
         self._uses_page_cache = source.scheme == "file" and disk.host.options.engine != "kvikio"
 
     def prepare(self, transfer: Transfer) -> Soon[Route]:
-        return self._router.choose(transfer)
+        return self._router.known(transfer) or self._disk.errands.run(
+            self._router.examine, transfer
+        )
 
     def move_at_once(self, transfer: Transfer) -> Route | None:
         done = (
@@ -49,18 +51,30 @@ class LocalFile(File):
         )
         return PAGE_CACHE if done else None
 
+    def start_at_once(self, piece: Slice) -> bool:
+        transfer, disk, raw = piece.transfer, self._disk, self._raw
+        if (
+            transfer.nbytes > AT_ONCE_BYTES
+            or transfer.write
+            or transfer.table is not None
+            or not self._uses_page_cache
+            or not (route := self._router.known(transfer))
+            or not raw.has_cached(transfer.offset, transfer.nbytes)
+        ):
+            return False
+        transfer.route = route
+        disk.native.start(disk.native_pool, raw, self._source, piece)
+        return True
+
     def start(self, piece: Slice) -> None:
         disk, kvikio = self._disk, self._router.kvikio
         if kvikio and piece.transfer.route.engine == "kvikio":
-            piece.state = task = Task(piece, kvikio, self._report)
-            disk.kvikio_pool.submit(task)
+            piece.state = disk.kvikio_pool.submit(piece, kvikio, self._report)
         else:
             disk.native.start(disk.native_pool, self._raw, self._source, piece)
 
     def stop(self, piece: Slice) -> None:
-        if isinstance(piece.state, Task):
-            self._disk.kvikio_pool.stop(piece.state)
-        elif isinstance(piece.state, _engine.Job):
+        if isinstance(piece.state, Task | _engine.Job):
             piece.state.stop()
 
     def moved(self, piece: Slice) -> int:
@@ -78,8 +92,11 @@ class LocalFile(File):
         return self._disk.errands.run(self._replacement.commit, durable)
 
     def close(self) -> Soon[None]:
-        plain = self._mode is Mode.READ and self._raw.local and not self._router.kvikio
-        if not (plain and self._raw.close_if_quick()):
+        raw, kvikio = self._raw, self._router.kvikio
+        quick = self._mode is Mode.READ and raw.local and not self._router.uses_cufile
+        if quick and kvikio:
+            kvikio.close()
+        if not (quick and raw.close_if_quick()):
             return self._disk.errands.run(self._close)
         if self._raw.mapped_bytes:  # unmapping walks every page, and nobody need wait for it
             self._disk.errands.run(self._raw.close)
@@ -88,8 +105,9 @@ class LocalFile(File):
     def _report(self, task: Task) -> None:
         piece = task.piece
         piece.state = None
-        error = self._router.fall_back(piece.transfer, task.error) if task.error else None
-        self._disk.host.finished(piece, task.limit - piece.start, task.at_end, error)
+        moved, at_end, failure = task.outcome()
+        error = self._router.fall_back(piece.transfer, failure) if failure else None
+        self._disk.host.finished(piece, moved, at_end, error)
 
     def _sync(self) -> None:
         os.fsync(self._raw.fd)

@@ -29,14 +29,19 @@ class System:
     """What has been learnt of GDS on this machine."""
 
     def __init__(self) -> None:
-        self.checked = False
+        self.kvikio: Any = None
         self.refusal: str | None = None
+        self._checked = False
         self._lock = threading.Lock()
+
+    def load_kvikio(self) -> Any:
+        self.kvikio = self.kvikio or _kvikio.load()
+        return self.kvikio
 
     def check(self) -> str | None:
         with self._lock:
-            if not self.checked:
-                self.refusal, self.checked = _system_refusal(), True
+            if not self._checked:
+                self.refusal, self._checked = _system_refusal(), True
         return self.refusal
 
 

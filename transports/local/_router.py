@@ -3,7 +3,7 @@
 import threading
 
 from gpuio._errors import UnavailableError
-from gpuio.transports import Route, Soon, Source, Transfer
+from gpuio.transports import Route, Source, Transfer
 from gpuio.transports.local import _engine, _gds, _kvikio
 from gpuio.transports.local._disk import Disk
 from gpuio.transports.local._kvikio import KvikioFile
@@ -17,6 +17,7 @@ class Router:
 
     def __init__(self, disk: Disk, source: Source, raw: _engine.File, writable: bool) -> None:
         self.kvikio: KvikioFile | None = None
+        self.uses_cufile = False
         self._disk = disk
         self._engine = disk.host.options.engine
         self._source = source
@@ -24,21 +25,23 @@ class Router:
         self._writable = writable
         self._native = disk.native.route(source, raw)
         self._settled: dict[int, Route] = {}  # by device, where every transfer goes the same way
-        self._registered = False
         self._lock = threading.Lock()
 
-    def choose(self, transfer: Transfer) -> Soon[Route]:
+    def known(self, transfer: Transfer) -> Route | None:
+        """The route, if it can be told without blocking."""
         if self._engine == "native" or (self._engine == "auto" and transfer.device < 0):
             return self._native
         if route := self._settled.get(transfer.device):
             return route
+        system = self._disk.system
         if self._engine == "auto":
-            if reason := self._disk.system.refusal:
-                route = self._settled[transfer.device] = with_reason(self._native, reason)
-                return route
+            if system.refusal:
+                return self._settle(transfer, with_reason(self._native, system.refusal))
             if reason := self._disk.gds.refusal():
                 return with_reason(self._native, reason)
-        return self._disk.errands.run(self._examine, transfer)
+        elif system.kvikio and system.refusal and transfer.device >= 0:
+            return self._settle(transfer, self._compatible(system.refusal))
+        return None
 
     def fall_back(self, transfer: Transfer, failure: Exception) -> Exception | None:
         """Give the rest of a transfer to the native engine, or return the error that it ends in.
@@ -53,53 +56,55 @@ class Router:
         if not self._source.flag("fallback", True):
             return disk_error or UnavailableError(f"{self._source.text}: {reason}")
         if transfer.route.engine == "kvikio":
-            transfer.route = with_reason(self._native, reason)
+            transfer.route = with_reason(with_reason(self._native, transfer.route.reason), reason)
         return None
 
-    # The rest may block.
-
-    def _examine(self, transfer: Transfer) -> Route:
+    def examine(self, transfer: Transfer) -> Route:
+        """The route, whatever it takes to tell."""
         scheme, device, disk = self._source.scheme, transfer.device, self._disk
         with self._lock:
-            _kvikio.enter(device)
             reason = None
             if device >= 0:
                 reason = disk.system.check() or disk.gds.refusal() or self._try_gds(device)
             if self._engine == "auto" and reason:
                 return with_reason(self._native, reason)
-            if refusal := self._open_kvikio():
-                _kvikio.hand_over(device)
-                return with_reason(with_reason(self._native, reason), refusal)
-
-        route = Route(scheme, "kvikio", "compat" if reason or device < 0 else "gds", reason)
+            if reason or device < 0:
+                return self._settle(transfer, self._compatible(reason))
+        route = Route(scheme, "kvikio", "gds")
         if self._engine == "auto" and scheme == "file":
             return self._native if self._is_cached(transfer) else route
-        self._settled[device] = route
+        return self._settle(transfer, route)
+
+    def _settle(self, transfer: Transfer, route: Route) -> Route:
+        self._settled[transfer.device] = route
         return route
+
+    def _compatible(self, reason: str | None) -> Route:
+        self._kvikio_file()
+        return Route(self._source.scheme, "kvikio", "compat", reason)
 
     def _try_gds(self, device: int) -> str | None:
         verdict = self._disk.gds
-        if not self._registered:
+        if not self.uses_cufile:
             if reason := _gds.registration_refusal(self._raw.fd):
                 return verdict.refuse(reason)
-            self._registered = True
-        if refusal := self._open_kvikio():
-            return refusal
-        assert self.kvikio
+            self.uses_cufile = True
+        file = self._kvikio_file()
         try:
-            verdict.proven = verdict.proven or self.kvikio.probe(device)
+            _kvikio.enter(device)
+            verdict.proven = verdict.proven or file.probe(device)
         except RuntimeError as error:
             return verdict.refuse(_gds.failure_reason(error))
         return None
 
-    def _open_kvikio(self) -> str | None:
+    def _kvikio_file(self) -> KvikioFile:
         try:
-            self.kvikio = self.kvikio or KvikioFile(self._raw.fd, self._writable)
+            kvikio = self._disk.system.load_kvikio()
         except ImportError as error:
             raise UnavailableError(f"{self._source.text}: {error}") from None
-        except RuntimeError as error:
-            return f"KvikIO cannot open the file ({_kvikio.summary(error)})"
-        return None
+        file = KvikioFile(kvikio, self._raw.fd, self._writable)
+        self.kvikio = self.kvikio or file
+        return self.kvikio
 
     def _is_cached(self, transfer: Transfer) -> bool:
         if transfer.write:

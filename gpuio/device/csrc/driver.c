@@ -37,17 +37,21 @@ bool driver_attach(void) {
 
 bool driver_load(void) { return attached || fill_table(0); }
 
-int driver_enter(int device) {
+int driver_context(int device, CUcontext *context) {
     static _Atomic(CUcontext) primary[MAX_DEVICES]; /* retained for the life of the process */
     if (device < 0 || device >= MAX_DEVICES) return CUDA_ERROR_INVALID_DEVICE;
-    CUcontext context = primary[device], current = NULL;
-    if (!context) {
-        int handle, status = cu.Init(0);
-        if (!status) status = cu.DeviceGet(&handle, device);
-        if (!status) status = cu.DevicePrimaryCtxRetain(&context, handle);
-        if (status) return status;
-        primary[device] = context;
-    }
+    if ((*context = primary[device])) return 0;
+    int handle, status = cu.Init(0);
+    if (!status) status = cu.DeviceGet(&handle, device);
+    if (!status) status = cu.DevicePrimaryCtxRetain(context, handle);
+    if (!status) primary[device] = *context;
+    return status;
+}
+
+int driver_enter(int device) {
+    CUcontext context, current = NULL;
+    int status = driver_context(device, &context);
+    if (status) return status;
     cu.CtxGetCurrent(&current);
     return current == context ? 0 : cu.CtxSetCurrent(context);
 }

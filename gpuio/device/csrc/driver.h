@@ -75,5 +75,8 @@ bool driver_attach(void);
 /* Loads libcuda if need be, and fills the table. Call with the GIL. */
 bool driver_load(void);
 
+/* Finds the device's primary context. Returns a CUresult. */
+int driver_context(int device, CUcontext *);
+
 /* Makes the device's primary context current on this thread. Returns a CUresult. */
 int driver_enter(int device);

@@ -91,6 +91,7 @@ static int enlist(Watcher *watcher, Fence *fence) {
 static int add_in_context(Watcher *watcher, int device, void *handle, bool is_event, long number) {
     int status = is_event ? cu.EventQuery(handle) : cu.StreamQuery(handle);
     if (status != CUDA_ERROR_NOT_READY) return -status;
+    if (number < 0) return status;
 
     Fence *fence = malloc(sizeof *fence);
     if (!fence) return ENOMEM;
@@ -109,9 +110,9 @@ static int add_in_context(Watcher *watcher, int device, void *handle, bool is_ev
 int watcher_add(Watcher *watcher, int device, void *handle, bool is_event, long number) {
     CUcontext callers = NULL, ours = NULL;
     cu.CtxGetCurrent(&callers);
-    int status = -driver_enter(device);
+    int status = -driver_context(device, &ours);
+    if (!status && ours != callers) status = -cu.CtxSetCurrent(ours);
     if (!status) status = add_in_context(watcher, device, handle, is_event, number);
-    cu.CtxGetCurrent(&ours);
     if (ours != callers) cu.CtxSetCurrent(callers);
     return status;
 }

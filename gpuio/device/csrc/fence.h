@@ -27,5 +27,5 @@ void watcher_close(Watcher *);
 
 /* Marks the work that a stream or an event stands for now. Returns 0 if it is already done,
  * CUDA_ERROR_NOT_READY if `number` will come through the mailbox, and otherwise a status as in
- * device.h. Leaves the caller's current context as it was. */
+ * device.h. A negative number only asks. Leaves the caller's current context as it was. */
 int watcher_add(Watcher *, int device, void *handle, bool is_event, long number);

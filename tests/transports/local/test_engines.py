@@ -192,7 +192,7 @@ async def test_a_cancelled_read_leaves_its_buffer_alone_once_it_is_done(way, tmp
         with pytest.raises(asyncio.CancelledError):
             await request
         written = np.count_nonzero(fetch(out))
-    assert np.count_nonzero(fetch(out)) == written == request.transferred
+    assert np.count_nonzero(fetch(out)) == written >= request.transferred
 
 
 async def test_a_cancelled_replacement_leaves_the_old_file_and_nothing_else(way, path, content):

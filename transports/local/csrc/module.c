@@ -150,6 +150,12 @@ static PyObject *File_read_cached(FileObject *self, PyObject *args) {
     return PyBool_FromLong(file_read_cached(&self->file, (void *)address, bytes, offset));
 }
 
+static PyObject *File_has_cached(FileObject *self, PyObject *args) {
+    unsigned long long offset, bytes;
+    if (!PyArg_ParseTuple(args, "KK", &offset, &bytes)) return NULL;
+    return PyBool_FromLong(self->file.local && file_is_cached(&self->file, offset, bytes));
+}
+
 static PyObject *File_is_cached(FileObject *self, PyObject *args) {
     unsigned long long offset, bytes;
     bool cached;
@@ -169,6 +175,7 @@ static PyObject *File_reserve(FileObject *self, PyObject *args) {
 
 static PyMethodDef file_methods[] = {
     METHOD("read_cached", File_read_cached, METH_VARARGS),
+    METHOD("has_cached", File_has_cached, METH_VARARGS),
     METHOD("is_cached", File_is_cached, METH_VARARGS),
     METHOD("reserve", File_reserve, METH_VARARGS),
     METHOD("close", File_close, METH_NOARGS),

@@ -1,0 +1,70 @@
+"""The short way for a small read of cached bytes on a handle.
+
+Such a read asks nothing of its target, so there is nothing to schedule, and its steps would cost
+as much again as the read. This serves async contexts, which have one thread and need no lock.
+"""
+
+import asyncio
+import math
+from collections.abc import Callable
+
+from gpuio._operation import Operation, Steps
+from gpuio._request import AsyncRequest, Request
+from gpuio.transports import File, Slice
+
+
+class Express(Slice):
+    """A whole transfer that was started without a grant."""
+
+    __slots__ = ("long_way", "operation")
+
+    operation: Operation
+    long_way: Callable[[Operation], Steps]
+
+    def finish(self, moved: int, error: Exception | None) -> None:
+        op = self.operation
+        if error or moved == self.end:
+            op.moved, op.route = moved, self.transfer.route
+            op.dispatcher.end(op, moved, error)
+        else:  # the file has changed meanwhile
+            op.steps = self.long_way(op)
+            op.wake()
+
+
+def read(op: Operation, file: File, long_way: Callable[[Operation], Steps]) -> Request[int] | None:
+    """The request, if the read could go this way."""
+    dispatcher = op.dispatcher
+    if dispatcher.thread or dispatcher.closing or dispatcher.stalled or len(op.transfers) != 1:
+        return None
+    loop = asyncio._get_running_loop()
+    if loop is None or loop is not dispatcher.reactor.loop or op.deadline <= op.began:
+        return None
+    if op.markers and not dispatcher.gpus.are_done(op.markers):
+        return None
+
+    transfer = op.transfers[0]
+    if transfer.device < 0:
+        if not (route := file.move_at_once(transfer)):
+            return None
+        op.result = op.moved = op.nbytes
+        op.route, op.transfers = route, ()
+        dispatcher.conclude_at_once(op, file.target.name, loop)
+    else:
+        piece = Express()
+        piece.transfer = transfer
+        piece.start = 0
+        piece.end = transfer.nbytes
+        piece.urgent = True
+        piece.operation = op
+        piece.long_way = long_way
+        if not file.start_at_once(piece):
+            return None
+        op.markers, op.route, op.target = (), transfer.route, file.target.name
+        op.started = op.on_target = True
+        dispatcher.enlist(op)
+        if op.deadline < math.inf:
+            dispatcher.keep_timer()
+
+    request: AsyncRequest[int] = AsyncRequest(loop=loop)
+    request._operation, op.request = op, request
+    return request
