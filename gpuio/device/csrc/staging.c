@@ -18,7 +18,7 @@ Staging *staging_new(int device, size_t budget_bytes) {
     staging->device = device;
     staging->slot_bytes = MIN(share, HUGE_PAGE);
     staging->slot_limit = MIN(budget_bytes / (staging->slot_bytes + sizeof(CopyTable)), MAX_SLOTS);
-    pthread_mutex_init(&staging->mutex, NULL);
+    mutex_init_brief(&staging->mutex);
     pthread_cond_init(&staging->released, NULL);
     return staging;
 }

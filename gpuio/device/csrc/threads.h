@@ -24,6 +24,16 @@ static inline void spin_briefly(void) {
     for (uint64_t until = now_ns() + 1000; now_ns() < until;) {}
 }
 
+/* For a mutex that is held for far less time than it takes to sleep and be woken. */
+static inline void mutex_init_brief(pthread_mutex_t *mutex) {
+    pthread_mutexattr_t attributes;
+    pthread_mutexattr_init(&attributes);
+#ifdef __GLIBC__
+    pthread_mutexattr_settype(&attributes, PTHREAD_MUTEX_ADAPTIVE_NP);
+#endif
+    pthread_mutex_init(mutex, &attributes);
+}
+
 /* Signals are the application's: none is delivered to a thread of ours. Returns an errno. */
 static inline int start_thread(pthread_t *thread, void *(*run)(void *), void *argument) {
     sigset_t all, callers;
@@ -51,7 +61,7 @@ typedef struct {
 } Mailbox;
 
 static inline bool mailbox_open(Mailbox *mailbox) {
-    pthread_mutex_init(&mailbox->mutex, NULL);
+    mutex_init_brief(&mailbox->mutex);
     mailbox->first = NULL;
     mailbox->last = &mailbox->first;
     return (mailbox->fd = eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK)) >= 0;

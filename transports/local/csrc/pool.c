@@ -16,7 +16,7 @@ enum {
 
 void pool_init(Pool *pool, Mailbox *finished, size_t bulk_limit) {
     *pool = (Pool){.finished = finished, .bulk_limit = bulk_limit};
-    pthread_mutex_init(&pool->mutex, NULL);
+    mutex_init_brief(&pool->mutex);
     pthread_cond_init(&pool->called, NULL);
 }
 
