@@ -1,7 +1,7 @@
 """A mount's workers. They are its own, so that when it hangs no other mount is held up."""
 
 from gpuio.transports import Errands, Host, Target
-from gpuio.transports.local import _gds
+from gpuio.transports.local import _gds, _kvikio
 from gpuio.transports.local._kvikio_pool import KvikioPool
 from gpuio.transports.local._native import NativeEngine
 
@@ -21,6 +21,7 @@ class Disk:
         self.native = native
         self.native_pool = native.new_pool()
         self.kvikio_pool = KvikioPool(host)
+        self.kvikio_handles = _kvikio.Handles()
         self.system = system
         self.gds = _gds.Verdict()
 

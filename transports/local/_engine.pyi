@@ -19,6 +19,7 @@ class File:
 
     fd: int
     device: int
+    inode: int
     local: bool
     """Its file system answers without asking a daemon or a server."""
     mapped_bytes: int

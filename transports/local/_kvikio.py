@@ -1,5 +1,6 @@
 """KvikIO's synchronous calls. They skip its thread pool, and change none of its settings."""
 
+import collections
 import ctypes
 import errno
 import functools
@@ -12,6 +13,7 @@ from typing import Any
 import numpy as np
 
 from gpuio.device import _cuda, status_error
+from gpuio.transports.local import _engine
 
 PROBE_BYTES = 4096
 
@@ -51,19 +53,53 @@ class _Span:
         setattr(self, protocol, interface)
 
 
-class KvikioFile:
-    """KvikIO's handle on a file that we have open, made on first use. Every method may block."""
+class _Handle:
+    """KvikIO's handle on a file, shared by all who have that file open."""
 
-    def __init__(self, kvikio: Any, fd: int, writable: bool) -> None:
+    def __init__(self) -> None:
+        self.cufile: Any = None
+        self.size = 0
+        self.users = 0
+        self.opening = threading.Lock()
+
+
+class Handles:
+    """One mount's. Opening and registering a file costs KvikIO more than a small read does."""
+
+    def __init__(self) -> None:
+        self._handles: dict[object, _Handle] = collections.defaultdict(_Handle)
+        self._lock = threading.Lock()
+
+    def take(self, key: object) -> _Handle:
+        with self._lock:
+            self._handles[key].users += 1
+            return self._handles[key]
+
+    def give_back(self, key: object) -> None:
+        with self._lock:
+            handle = self._handles[key]
+            handle.users -= 1
+            if handle.users:
+                return
+            del self._handles[key]
+        if handle.cufile:
+            handle.cufile.close()
+
+
+class KvikioFile:
+    """A file that we have open, for KvikIO, which opens it on first use. Methods may block."""
+
+    def __init__(self, kvikio: Any, handles: Handles, raw: _engine.File, writable: bool) -> None:
         self._kvikio = kvikio
-        self._fd = fd
+        self._handles = handles
+        self._fd = raw.fd
         self._flags = "r+" if writable else "r"
-        self._size = 0
-        self._file: Any = None
-        self._opening = threading.Lock()
+        # Elsewhere than on a local disk, two files may give the same number.
+        self._key: object = (raw.device, raw.inode, writable) if raw.local else object()
+        self._handle = handles.take(self._key)
 
     def move(self, write: bool, device: int, offset: int, address: int, nbytes: int) -> None:
-        file = self._file or self._open()
+        file = self._handle.cufile or self._open()
         if device < 0:
             array = np.asarray(_Span("__array_interface__", address, nbytes))
             moved = (file.write if write else file.read)(array, nbytes, offset, nbytes)
@@ -75,9 +111,10 @@ class KvikioFile:
 
     def available(self, offset: int, nbytes: int) -> int:
         """How much of a range the file holds."""
-        if offset + nbytes > self._size:
-            self._size = os.fstat(self._fd).st_size
-        return max(min(nbytes, self._size - offset), 0)
+        size = self._handle.size
+        if offset + nbytes > size:
+            size = self._handle.size = os.fstat(self._fd).st_size
+        return max(min(nbytes, size - offset), 0)
 
     def probe(self, device: int) -> bool:
         """Read a block into GPU memory. False if the file is empty, so that it proves nothing."""
@@ -87,13 +124,16 @@ class KvikioFile:
         return bool(nbytes)
 
     def close(self) -> None:
-        if self._file:
-            self._file.close()
+        if self._key:
+            key, self._key = self._key, None
+            self._handles.give_back(key)
 
     def _open(self) -> Any:
-        with self._opening:
-            self._file = self._file or self._kvikio.CuFile(f"/proc/self/fd/{self._fd}", self._flags)
-            return self._file
+        handle = self._handle
+        with handle.opening:
+            if not handle.cufile:
+                handle.cufile = self._kvikio.CuFile(f"/proc/self/fd/{self._fd}", self._flags)
+            return handle.cufile
 
 
 def enter(device: int) -> None:

@@ -11,6 +11,8 @@ from gpuio.transports.local._native import with_reason
 
 CACHE_SAMPLES = 16
 
+_making = threading.Lock()  # unlike a router's own lock, it is never held while blocking
+
 
 class Router:
     """Routes the transfers of one open file."""
@@ -102,9 +104,11 @@ class Router:
             kvikio = self._disk.system.load_kvikio()
         except ImportError as error:
             raise UnavailableError(f"{self._source.text}: {error}") from None
-        file = KvikioFile(kvikio, self._raw.fd, self._writable)
-        self.kvikio = self.kvikio or file
-        return self.kvikio
+        with _making:
+            if not self.kvikio:
+                handles = self._disk.kvikio_handles
+                self.kvikio = KvikioFile(kvikio, handles, self._raw, self._writable)
+            return self.kvikio
 
     def _is_cached(self, transfer: Transfer) -> bool:
         if transfer.write:

@@ -44,9 +44,24 @@ static int mark_end(StagingSlot *slot, CUstream stream, int status) {
     return -status;
 }
 
+/* The engine serves copies in turn, so an urgent one waits for all that are queued. A few keep the
+ * bus full: wait until the one that was queued that many places back is done. */
+static _Atomic(CUevent) *await_place(StagingSlot *slot) {
+    Backlog *backlog = &slot->staging->backlogs[slot->to_gpu];
+    for (;; nap(NAP_NS)) {
+        unsigned next = backlog->next;
+        _Atomic(CUevent) *place = &backlog->ends[next % BACKLOG_COPIES];
+        CUevent earlier = *place;
+        if ((!earlier || cu.EventQuery(earlier) != CUDA_ERROR_NOT_READY) &&
+            atomic_compare_exchange_strong(&backlog->next, &next, next + 1))
+            return place;
+    }
+}
+
 /* Urgent copies share the bulk streams: the engine stays with a stream for as long as that has
  * work, so a stream of their own can wait far longer than a place in the queue does. */
 static int start_engine(StagingSlot *slot) {
+    _Atomic(CUevent) *place = slot->urgent || slot->borrowed_bytes ? NULL : await_place(slot);
     CUstream stream = either_stream(slot->staging, slot->to_gpu ? UPLOAD : DOWNLOAD);
     int status = 0;
     for (size_t i = 0; i < slot->count && !status; i++) {
@@ -55,7 +70,9 @@ static int start_engine(StagingSlot *slot) {
         status = slot->to_gpu ? cu.MemcpyHtoDAsync(copy.address, host, copy.bytes, stream)
                               : cu.MemcpyDtoHAsync(host, copy.address, copy.bytes, stream);
     }
-    return mark_end(slot, stream, status);
+    status = mark_end(slot, stream, status);
+    if (place) *place = slot->done;
+    return status;
 }
 
 static int start_kernel(StagingSlot *slot, CUfunction kernel, size_t piece_bytes) {

@@ -5,6 +5,7 @@
 
 #include <errno.h>
 #include <stdlib.h>
+#include <string.h>
 #include <sys/mman.h>
 
 #include "threads.h"
@@ -174,6 +175,7 @@ void staging_close(Staging *staging) {
         }
         discard(staging, staging->tables, staging->slot_limit * sizeof(CopyTable),
                 staging->tables_on_gpu);
+        memset(staging->backlogs, 0, sizeof staging->backlogs);
         free(staging->slots);
         staging->slots = staging->free = NULL;
         staging->tables = NULL;

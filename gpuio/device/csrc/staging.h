@@ -27,11 +27,20 @@ typedef struct StagingSlot {
     uint64_t ticket;
 } StagingSlot;
 
+enum { BACKLOG_COPIES = 8 };
+
+/* The last few bulk copies in one direction. */
+typedef struct {
+    atomic_uint next;
+    _Atomic(CUevent) ends[BACKLOG_COPIES];
+} Backlog;
+
 struct Staging {
     int device;
     size_t slot_bytes, slot_limit;
     CUstream streams[STREAMS];
     atomic_uint turn;
+    Backlog backlogs[2];
     atomic_ullong last_ticket;
     atomic_bool crowded; /* a revoked kernel may still be waiting for room on the GPU */
     atomic_size_t pinned_bytes, borrowed_bytes;

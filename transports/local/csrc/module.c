@@ -187,6 +187,7 @@ static PyMemberDef file_members[] = {
     {"direct_errno", T_INT, offsetof(FileObject, file.direct_errno), READONLY, NULL},
     {"local", T_BOOL, offsetof(FileObject, file.local), READONLY, NULL},
     {"mapped_bytes", T_PYSSIZET, offsetof(FileObject, file.map_bytes), READONLY, NULL},
+    {"inode", T_ULONG, offsetof(FileObject, file.stat.st_ino), READONLY, NULL},
     {"device", T_ULONG, offsetof(FileObject, file.stat.st_dev), READONLY, NULL},
     {0},
 };
