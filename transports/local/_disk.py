@@ -3,6 +3,7 @@
 from gpuio.transports import Errands, Host, Target
 from gpuio.transports.local import _gds, _kvikio
 from gpuio.transports.local._kvikio_pool import KvikioPool
+from gpuio.transports.local._mappings import Mappings
 from gpuio.transports.local._native import NativeEngine
 
 ERRAND_THREADS = 32
@@ -18,6 +19,7 @@ class Disk:
         self.target = Target(point, threads * URGENT_WINDOW_BYTES_PER_THREAD, BULK_WINDOW_BYTES)
         self.host = host
         self.errands = Errands(ERRAND_THREADS)
+        self.mappings = Mappings(self.errands)
         self.native = native
         self.native_pool = native.new_pool()
         self.kvikio_pool = KvikioPool(host)
@@ -26,5 +28,6 @@ class Disk:
         self.gds = _gds.Verdict()
 
     def close(self) -> None:
+        self.mappings.close()
         self.errands.close()
         self.kvikio_pool.close()

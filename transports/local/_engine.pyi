@@ -32,6 +32,8 @@ class File:
     def has_cached(self, offset: int, nbytes: int, /) -> bool:
         """`is_cached` for a small range, without blocking; False where asking might."""
     def is_cached(self, offset: int, nbytes: int, /) -> bool: ...
+    def take_mapping(self, other: File, /) -> bool:
+        """Take another's mapping, if that is of the same file, unchanged."""
     def reserve(self, nbytes: int, /) -> None:
         """Allocate the file's blocks where that is supported. Raises if there is no room."""
     def close(self) -> None: ...

@@ -33,6 +33,8 @@ class LocalFile(File):
         self._mode = mode
         self._raw = raw
         self._replacement = replacement
+        if mode is Mode.READ:
+            disk.mappings.lend(raw)
         self._router = Router(disk, source, raw, mode is not Mode.READ)
         self._uses_page_cache = source.scheme == "file" and disk.host.options.engine != "kvikio"
 
@@ -98,8 +100,8 @@ class LocalFile(File):
             kvikio.close()
         if not (quick and raw.close_if_quick()):
             return self._disk.errands.run(self._close)
-        if self._raw.mapped_bytes:  # unmapping walks every page, and nobody need wait for it
-            self._disk.errands.run(self._raw.close)
+        if raw.mapped_bytes:
+            self._disk.mappings.keep(raw)
         return None
 
     def _report(self, task: Task) -> None:

@@ -1,7 +1,7 @@
 """The KvikIO engine's threads.
 
 KvikIO's own pool is one FIFO for the whole process, and its futures can be neither cancelled nor
-called back. So threads of ours call it, a chunk at a time. They share the GIL ten thousand times a
+called back. So threads of ours call it, a chunk at a time. They share the GIL thousands of times a
 second, so they take no lock: each step that they share is one call into C.
 """
 
@@ -17,7 +17,7 @@ from gpuio.transports import Host, Slice
 from gpuio.transports.local import _kvikio
 from gpuio.transports.local._kvikio import KvikioFile
 
-CHUNK_BYTES = 4 << 20
+CHUNK_BYTES = 8 << 20  # twice KvikIO's own best, which halves the hand-overs of the GIL
 CHUNK_PIECES = 64
 
 

@@ -2,20 +2,20 @@
 
 import argparse
 import tempfile
-from collections.abc import Callable, Coroutine
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import gpuio
 from gpuio._options import parse_size
 from gpuio.cli.bench import _bulk, _disk, _latency, _small
+from gpuio.cli.bench._process import Measure
 from gpuio.cli.bench._report import Report, Results
 from gpuio.cli.bench._rig import MIN_SIZE, Rig, Settings, why_no_gpu
 
 
 class Row(NamedTuple):
     title: str
-    measure: Callable[[Rig, Results], Coroutine[Any, Any, None]]
+    measure: Measure
     needs_gpu: bool = True
 
 

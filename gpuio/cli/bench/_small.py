@@ -10,6 +10,7 @@ import numpy as np
 
 import gpuio
 from gpuio.cli.bench import _peer
+from gpuio.cli.bench._process import in_new_process
 from gpuio.cli.bench._report import Results
 from gpuio.cli.bench._rig import KiB, Rig, Trial, timed
 
@@ -23,23 +24,35 @@ Read = Callable[[Any, int], Awaitable[object]]
 
 
 async def to_gpu(rig: Rig, results: Results) -> None:
-    await _peer.tune(rig)
+    """KvikIO leaves a stream behind for each thread that has called it, and each of those slows
+    every later query of the default stream. So the process is new, and gpuio goes first."""
+    await in_new_process(_to_gpu, rig, results)
+
+
+async def _to_gpu(rig: Rig, results: Results) -> None:
+    trial = _tasks(rig, rig.xp)
+    async with gpuio.Context() as ctx, ctx.open(rig.path) as handle:
+        by_name = functools.partial(ctx.read, rig.path)
+        rates = await rig.medians({"handle": trial(handle.read), "name": trial(by_name)})
+    # A read this small skips KvikIO's pool, so its settings make no difference.
     with _peer.kvikio().CuFile(rig.path) as file:
-
-        def peer(buffer: Any, offset: int) -> Awaitable[object]:
-            return asyncio.to_thread(file.read, buffer, None, offset)
-
-        await _tasks(rig, results, rig.xp, "to_thread(KvikIO read)", peer, times=8)
+        peer = trial(lambda buffer, offset: asyncio.to_thread(file.read, buffer, None, offset))
+        rates |= await rig.medians({"peer": peer})
+    _add_rates(results, rates, "to_thread(KvikIO read)", times=8)
 
 
 async def to_host(rig: Rig, results: Results) -> None:
-    with open(rig.path, "rb") as file:
-        fd = file.fileno()
-
-        def peer(buffer: Any, offset: int) -> Awaitable[object]:
-            return asyncio.to_thread(os.preadv, fd, [buffer], offset)
-
-        await _tasks(rig, results, np, "to_thread(os.preadv)", peer, times=4)
+    trial = _tasks(rig, np)
+    async with gpuio.Context() as ctx, ctx.open(rig.path) as handle:
+        with open(rig.path, "rb") as file:
+            fd = file.fileno()
+            trials = {
+                "handle": trial(handle.read),
+                "name": trial(functools.partial(ctx.read, rig.path)),
+                "peer": trial(lambda buffer, at: asyncio.to_thread(os.preadv, fd, [buffer], at)),
+            }
+            rates = await rig.medians(trials)
+    _add_rates(results, rates, "to_thread(os.preadv)", times=4)
 
 
 async def scattered(rig: Rig, results: Results) -> None:
@@ -57,7 +70,7 @@ async def scattered(rig: Rig, results: Results) -> None:
             results.add(f"{nbytes} B, cupy.asarray(memmap[ids])", rates["peer"], "M/s")
 
 
-async def _tasks(rig: Rig, results: Results, xp: Any, name: str, peer: Read, times: int) -> None:
+def _tasks(rig: Rig, xp: Any) -> Callable[[Read], Trial]:
     count = max(rig.settings.samples * READS_PER_SAMPLE, TASKS)
     rows = xp.empty((count, BLOCK_BYTES), np.uint8)
     buffers = list(rows)
@@ -75,10 +88,10 @@ async def _tasks(rig: Rig, results: Results, xp: Any, name: str, peer: Read, tim
         rig.verify(rows, offsets)
         return count / seconds
 
-    async with gpuio.Context() as ctx, ctx.open(rig.path) as handle:
-        by_name = functools.partial(ctx.read, rig.path)
-        ways: dict[str, Read] = {"handle": handle.read, "name": by_name, "peer": peer}
-        rates = await rig.medians({way: functools.partial(trial, ways[way]) for way in ways})
+    return lambda read: functools.partial(trial, read)
+
+
+def _add_rates(results: Results, rates: dict[str, float], name: str, times: int) -> None:
     results.add("on a handle", rates["handle"], "k/s")
     results.add("by name", rates["name"], "k/s")
     results.add(name, rates["peer"], "k/s")

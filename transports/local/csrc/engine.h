@@ -153,6 +153,8 @@ int file_open(File *, const char *path, int flags, int mode, bool direct);
 bool file_open_cached(File *, const char *path, bool direct, const uint64_t *devices, size_t count);
 int file_close_descriptors(File *);
 int file_close(File *);
+/* Takes another's mapping, if that is of the same file, unchanged. Neither may be in use. */
+bool file_take_mapping(File *, File *other);
 /* Whether the file is now at least this long. */
 bool file_holds(File *, uint64_t bytes);
 bool file_is_cached(File *, uint64_t offset, uint64_t bytes);

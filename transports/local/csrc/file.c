@@ -97,6 +97,19 @@ int file_close(File *file) {
     return file_close_descriptors(file);
 }
 
+bool file_take_mapping(File *file, File *other) {
+    /* On overlayfs a file keeps its number when a write gives it new pages, but not its ctime. */
+    struct stat *ours = &file->stat, *theirs = &other->stat;
+    if (file->map || !other->map || ours->st_dev != theirs->st_dev || ours->st_ino != theirs->st_ino ||
+        (size_t)ours->st_size != other->map_bytes || ours->st_ctim.tv_sec != theirs->st_ctim.tv_sec ||
+        ours->st_ctim.tv_nsec != theirs->st_ctim.tv_nsec)
+        return false;
+    file->map = other->map;
+    file->map_bytes = other->map_bytes;
+    other->map = NULL;
+    return true;
+}
+
 bool file_holds(File *file, uint64_t bytes) {
     struct stat now;
     return !fstat(file->fd, &now) && (uint64_t)now.st_size >= bytes;

@@ -144,6 +144,12 @@ static PyObject *File_close_if_quick(FileObject *self, PyObject *Py_UNUSED(args)
     return PyBool_FromLong(quick);
 }
 
+static PyObject *File_take_mapping(FileObject *self, PyObject *args) {
+    FileObject *other;
+    if (!PyArg_ParseTuple(args, "O!", file_type, &other)) return NULL;
+    return PyBool_FromLong(file_take_mapping(&self->file, &other->file));
+}
+
 static PyObject *File_read_cached(FileObject *self, PyObject *args) {
     unsigned long long address, bytes, offset;
     if (!PyArg_ParseTuple(args, "KKK", &address, &bytes, &offset)) return NULL;
@@ -177,6 +183,7 @@ static PyMethodDef file_methods[] = {
     METHOD("read_cached", File_read_cached, METH_VARARGS),
     METHOD("has_cached", File_has_cached, METH_VARARGS),
     METHOD("is_cached", File_is_cached, METH_VARARGS),
+    METHOD("take_mapping", File_take_mapping, METH_VARARGS),
     METHOD("reserve", File_reserve, METH_VARARGS),
     METHOD("close", File_close, METH_NOARGS),
     METHOD("close_if_quick", File_close_if_quick, METH_NOARGS),

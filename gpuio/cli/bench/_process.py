@@ -1,0 +1,33 @@
+"""Runs a row in a process of its own."""
+
+import asyncio
+import multiprocessing
+import os
+from collections.abc import Callable, Coroutine
+from concurrent.futures import ProcessPoolExecutor
+from typing import Any
+
+import gpuio
+from gpuio.cli.bench._report import Results
+from gpuio.cli.bench._rig import Rig, Settings
+
+Measure = Callable[[Rig, Results], Coroutine[Any, Any, None]]
+
+
+async def in_new_process(
+    measure: Measure, rig: Rig, results: Results, cores: int | None = None
+) -> None:
+    """The process is born on that many cores, as under taskset."""
+    ours = os.sched_getaffinity(0)
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        os.sched_setaffinity(0, sorted(ours)[:cores])
+        try:
+            child = pool.submit(_run, measure, rig.settings, results)
+        finally:
+            os.sched_setaffinity(0, ours)
+        results.figures += (await asyncio.wrap_future(child)).figures
+
+
+def _run(measure: Measure, settings: Settings, results: Results) -> Results:
+    gpuio.run(measure(Rig(settings), results))
+    return results
