@@ -1,0 +1,152 @@
+import asyncio
+import errno
+import io
+import os
+
+import numpy as np
+import pytest
+
+import gpuio
+from tests.gpu import GpuArray, Stream, fetch, pinned
+from tests.support import KiB, MiB, blank, evict, same, until
+
+
+async def test_a_handle_stays_on_its_version_and_a_name_does_not(ctx, path, content):
+    async with ctx.open(path) as handle:
+        await ctx.write(path, b"new")
+        await handle.read(old := blank(MiB), 5)
+        await ctx.read(path, new := bytearray(3))
+        assert (await handle.stat()).size == content.size
+    assert same(old, content[5:][:MiB]) and new == b"new"
+
+
+@pytest.mark.parametrize("cached", [True, False])
+async def test_many_tasks_read_small_blocks_on_one_handle(way, path, content, cached):
+    offsets = np.random.default_rng(0).integers(0, content.size - 4 * KiB, 600)
+    out = way.put(blank(600, 4 * KiB))
+    if not cached:
+        evict(path)
+
+    async def task(first):
+        for row in range(first, 600, 30):
+            assert await handle.read(out[row], offsets[row], timeout=60) == 4 * KiB
+
+    async with way.context() as ctx, ctx.open(way.uri(path)) as handle:
+        await asyncio.gather(*map(task, range(30)))
+        with pytest.raises(gpuio.ShortReadError):
+            await handle.read(way.put(blank(10)), content.size - 5)
+        with pytest.raises(gpuio.DeadlineError):
+            await handle.read(out[0], timeout=0)
+        assert ctx.stats()["bytes"] == 600 * 4 * KiB + 5
+    assert same(fetch(out), content[offsets[:, None] + np.arange(4 * KiB)])
+
+
+async def test_a_small_cached_read_on_a_handle_keeps_every_guarantee(ctx, path, content, cuda):
+    out, earlier = GpuArray(blank(KiB)), pinned(blank(KiB))
+    async with ctx.open(path) as handle:
+        await handle.read(out)
+        with Stream() as stream:
+            stream.hold()
+            stream.upload(out, earlier)
+            request = handle.read(out, 7, after=stream)
+            await ctx.stat(path)
+        await request
+        assert same(out.get(), content[7:][:KiB])
+
+        cuda.lag_us = 30_000
+        request = handle.read(out, 9)
+        assert request.cancel() and not request.done()
+        with pytest.raises(asyncio.CancelledError):
+            await request
+        cuda.lag_us = 0
+        assert same(out.get(), content[9:][:KiB])
+
+
+async def test_an_update_reads_and_patches_but_creates_nothing(ctx, path, content):
+    async with ctx.open(path, "r+", durable=True) as handle:
+        await handle.write(b"ab", 1)
+        await handle.write_many([b"c", b"d"], [4, 3], durable=True)
+        await handle.read_many([head := bytearray(5)], [0])
+    assert head == bytes(content[:1]) + b"abdc"
+    assert path.stat().st_size == content.size
+    with pytest.raises(FileNotFoundError):
+        await ctx.open(path.with_name("missing"), "r+")
+
+
+async def test_a_replacement_takes_the_name_only_on_a_clean_exit(ctx, path, content):
+    with pytest.raises(KeyError):
+        async with ctx.open(path, "w") as handle:
+            await handle.write(b"lost")
+            raise KeyError
+    async with ctx.open(path, "w", durable=True) as handle:
+        await handle.write(b"tail", 6)
+        handle.write(b"head")
+        assert same(path.read_bytes(), content)
+    assert path.read_bytes() == b"head\0\0tail"
+    assert os.listdir(path.parent) == [path.name]
+
+
+@pytest.mark.parametrize("failed_already", [True, False])
+async def test_a_write_that_failed_unseen_keeps_the_old_file(
+    ctx, path, content, limit_file_size, failed_already
+):
+    limit_file_size(MiB)
+    with pytest.raises(OSError) as caught:
+        async with ctx.open(path, "w") as handle:
+            request = handle.write(content)
+            await until(lambda: request.done() or not failed_already)
+    assert caught.value.errno == errno.EFBIG
+    assert same(path.read_bytes(), content)
+
+
+async def test_a_replacement_that_was_never_left_is_discarded(path, content):
+    async with gpuio.Context() as ctx:
+        handle = await ctx.open(path, "w")
+        await handle.write(b"lost")
+    assert handle.closed
+    await handle.aclose()
+    assert same(path.read_bytes(), content)
+
+
+async def test_misuse_of_a_handle_says_what_to_do(ctx, path):
+    with pytest.raises(ValueError, match=r"use r, r\+, w"):
+        ctx.open(path, "a")
+    handle = ctx.open(path)
+    with pytest.raises(TypeError, match="async with"), handle:
+        pass
+    async with handle:
+        with pytest.raises(io.UnsupportedOperation, match=r'"r\+"'):
+            handle.write(b"x")
+    with pytest.raises(ValueError, match=r"data\.bin: the handle is closed"):
+        handle.read(blank(1))
+
+
+async def test_leaving_a_handle_waits_for_its_requests(ctx, device):
+    handle = await ctx.open("manual://a/x")
+    request = handle.read(blank(1))
+    closing = asyncio.create_task(handle.aclose())
+    await asyncio.sleep(0.01)
+    assert device.open_files == 1
+    device.finish()
+    await closing
+    assert (request.result(), device.open_files) == (1, 0)
+
+
+async def test_a_stalled_handle_is_left_at_once_and_closed_when_it_answers(device):
+    async with gpuio.Context(stall_timeout=0.02) as ctx:
+        with pytest.raises(gpuio.StalledError):
+            async with ctx.open("manual://a/x") as handle:
+                await handle.read(blank(1), timeout=0.01)
+        assert device.open_files == 1
+        device.finish()
+        await until(lambda: device.open_files == 0)
+
+
+def test_a_handle_of_a_blocking_context_blocks(path):
+    with gpuio.Context() as ctx:
+        with ctx.open(path, "w") as handle:
+            assert handle.write(b"abc") == 3
+            handle.write(b"def", 3, wait=False)
+        with ctx.open(path) as handle:
+            assert handle.read(out := bytearray(9), partial=True) == 6
+    assert out == b"abcdef\0\0\0"

@@ -1,0 +1,233 @@
+"""Paths, URIs, replacement, and the calls that move no data."""
+
+import asyncio
+import errno
+import os
+import stat
+from urllib.parse import quote
+
+import numpy as np
+import pytest
+
+from gpuio.transports.local import _engine
+from gpuio.transports.local._mounts import Mounts
+from tests.support import blank, run_python, same, until
+
+ODD_NAMES = ["a b%20c", "what?x=1#y", "naïve ☃", "line\nbreak", os.fsdecode(b"\xff"), "n" * 255]
+
+
+@pytest.mark.parametrize("name", ODD_NAMES, ids=range(len(ODD_NAMES)))
+async def test_a_path_is_literal_and_a_uri_is_decoded(ctx, tmp_path, name):
+    path = tmp_path / name
+    await ctx.write(str(path), b"abc")
+    quoted = quote(os.fsencode(path))
+    for source in (path, os.fsencode(path), f"FILE://localhost{quoted}", f"nvme://{quoted}"):
+        await ctx.read(source, out := bytearray(3))
+        assert out == b"abc"
+    assert await ctx.list(tmp_path) == [name]
+
+
+async def test_a_relative_path_is_fixed_at_the_call(ctx, tmp_path, monkeypatch):
+    for name in "ab":
+        (tmp_path / name).mkdir()
+        monkeypatch.chdir(tmp_path / name)
+        ctx.write("x", name.encode())
+    await ctx.aclose()
+    assert [(tmp_path / name / "x").read_text() for name in "ab"] == ["a", "b"]
+
+
+async def test_stat_list_rename_and_remove(ctx, path):
+    found, folder = await ctx.stat(path), path.parent
+    assert found == (path.stat().st_size, path.stat().st_mtime_ns, False)
+    assert (await ctx.stat(folder)).is_dir
+    for name in ("z", "B", "a"):
+        (folder / name).touch()
+    await ctx.rename(f"nvme://{path}", folder / "z")
+    await ctx.remove(folder / "a")
+    assert await ctx.list(folder) == ["B", "z"]
+    assert (await ctx.stat(folder / "z")).size == found.size
+    for request in (
+        ctx.stat(path),
+        ctx.list(path),
+        ctx.remove(path),
+        ctx.rename(path, folder / "y"),
+    ):
+        with pytest.raises(FileNotFoundError) as caught:
+            await request
+        assert caught.value.filename == str(path)
+
+
+async def test_a_read_by_name_sees_the_file_that_has_the_name_now(ctx, path):
+    offsets = np.arange(2000) * 8
+    for version in range(4):
+        path.with_name("next").write_bytes(bytes([version]) * 20_000)
+        path.with_name("next").rename(path)
+        await ctx.read(path, one := blank(1))
+        await ctx.read_many(path, rows := blank(2000, 4), offsets)
+        assert one[0] == version and np.all(rows == version)
+        with open(path, "r+b") as file:
+            file.write(b"\x55" * 20_000)
+        await ctx.read_many(path, rows, offsets)
+        assert np.all(rows == 0x55)
+
+
+async def test_a_gather_lets_go_of_its_mapping_soon(ctx, path):
+    def is_mapped():
+        with open("/proc/self/maps") as maps:
+            return str(path) in maps.read()
+
+    for _ in range(3):
+        await ctx.read_many(path, blank(2000, 4), np.arange(2000) * 8)
+    await until(lambda: not is_mapped())
+    await ctx.read_many(path, blank(2000, 4), np.arange(2000) * 8)
+    await ctx.aclose()
+    await until(lambda: not is_mapped())
+
+
+@pytest.fixture(params=["nameless", "named"])
+def temporaries(request, monkeypatch):
+    """Both with O_TMPFILE, and as on a file system that has none."""
+    real_open = _engine.open
+
+    def refusing(path, flags, *rest):
+        if flags & os.O_TMPFILE == os.O_TMPFILE:
+            raise OSError(errno.EOPNOTSUPP, "Operation not supported")
+        return real_open(path, flags, *rest)
+
+    if request.param == "named":
+        monkeypatch.setattr(_engine, "open", refusing)
+
+
+async def test_a_replacement_keeps_the_mode_and_a_new_file_obeys_the_umask(ctx, path, temporaries):
+    path.chmod(0o751)
+    before = os.umask(0o027)
+    try:
+        await asyncio.gather(
+            ctx.write(path, b"x"),
+            ctx.write(f"{path}.new", b"x"),
+            ctx.write(f"{path}.patch", b"x", 0),
+        )
+    finally:
+        os.umask(before)
+    modes = [stat.S_IMODE(file.stat().st_mode) for file in sorted(path.parent.iterdir())]
+    assert modes == [0o751, 0o640, 0o640]
+
+
+@pytest.mark.parametrize("dangling", [False, True])
+async def test_a_replacement_follows_a_symlink(ctx, path, temporaries, dangling):
+    link = path.parent / "folder/link"
+    link.parent.mkdir()
+    link.symlink_to(f"../{path.name}")
+    if dangling:
+        path.unlink()
+    await ctx.write(link, b"new")
+    assert link.is_symlink() and path.read_bytes() == b"new"
+
+
+async def test_a_failed_rename_leaves_no_temporary_file(
+    ctx, path, content, temporaries, monkeypatch
+):
+    def refuse(*_):
+        raise OSError(errno.EXDEV, "Invalid cross-device link")
+
+    monkeypatch.setattr(os, "rename", refuse)
+    with pytest.raises(OSError, match="cross-device"):
+        await ctx.write(path, b"new")
+    assert same(path.read_bytes(), content)
+    assert os.listdir(path.parent) == [path.name]
+
+
+@pytest.mark.parametrize("offset", [None, 0])
+async def test_durable_syncs_the_bytes_before_the_name_and_then_the_folder(
+    ctx, tmp_path, monkeypatch, offset
+):
+    path, events, real_fsync = tmp_path / "x", [], os.fsync
+
+    def fsync(fd):
+        found = os.fstat(fd)
+        events.append(("folder" if stat.S_ISDIR(found.st_mode) else found.st_size, path.exists()))
+        real_fsync(fd)
+
+    monkeypatch.setattr(os, "fsync", fsync)
+    await ctx.write(tmp_path / "casual", b"abc", offset)
+    assert events == []
+    await ctx.write(path, b"abc", offset, durable=True)
+    assert (events[0], events[-1]) == ((3, offset is not None), ("folder", True))
+
+
+async def test_a_fifo_is_refused_without_blocking_and_is_not_replaced(ctx, tmp_path):
+    os.mkfifo(fifo := tmp_path / "fifo")
+    for request in (ctx.read(fifo, blank(1)), ctx.write(fifo, b"x"), ctx.write(fifo, b"x", 0)):
+        with pytest.raises(OSError, match="Not a regular file"):
+            await request
+    assert fifo.is_fifo()
+
+
+def test_thousands_of_files_at_once_fit_a_low_descriptor_limit(tmp_path):
+    program = """
+        import asyncio, resource, sys, gpuio
+        resource.setrlimit(resource.RLIMIT_NOFILE, (64, 64))
+
+        async def main():
+            classes = list(gpuio.Priority)
+            names = [f"{('file', 'nvme')[i % 2]}://{sys.argv[1]}/{i}" for i in range(3000)]
+            outs = [bytearray(len(name)) for name in names]
+            async with gpuio.Context() as ctx:
+                await asyncio.gather(*(
+                    ctx.write(name, name.encode(), priority=classes[i % 3])
+                    for i, name in enumerate(names)
+                ))
+                await asyncio.gather(*(
+                    ctx.read(name, outs[i], priority=classes[i % 3]) for i, name in enumerate(names)
+                ))
+            print([out.decode() for out in outs] == names)
+
+        gpuio.run(main())
+    """
+    assert run_python(program, tmp_path) == "True"
+
+
+def mounts(tmp_path, *lines):
+    (tmp_path / "proc/self").mkdir(parents=True)
+    table = [
+        f"1 1 {number} {root} {point} rw shared:1 - ext4 {source} rw"
+        for number, root, point, source in lines
+    ]
+    (tmp_path / "proc/self/mountinfo").write_text("\n".join(table) + "\n")
+    return Mounts(tmp_path)
+
+
+def test_a_path_is_on_the_deepest_mount_that_holds_it(tmp_path):
+    table = mounts(
+        tmp_path, ("8:1", "/", "/", "/dev/sda1"), ("8:2", "/", r"/my\040data", "/dev/sda2")
+    )
+    points = [table.point_of(path) for path in ("/my data/x/y", "/my data", "/my database/x", "")]
+    assert points == ["/my data", "/my data", "/", "/"]
+
+
+def test_a_device_stands_for_the_place_where_it_or_its_one_partition_is_mounted(tmp_path):
+    table = mounts(
+        tmp_path,
+        ("259:1", "/", "/", "/dev/root"),
+        ("259:2", "/sub", "/bound", "/dev/nvme1n1"),
+        ("259:2", "/", "/data", "/dev/nvme1n1"),
+        ("259:3", "/", "/other", "/dev/nvme1n10"),
+        ("259:4", "/", "/a", "/dev/nvme2n1p1"),
+        ("259:5", "/", "/b", "/dev/nvme2n1p2"),
+    )
+    (partition := tmp_path / "sys/class/block/nvme0n1/nvme0n1p1").mkdir(parents=True)
+    (partition / "dev").write_text("259:1\n")
+    for given, meant in [
+        ("/dev/nvme0n1/x", "/x"),
+        ("/dev/nvme1n1/x/y", "/data/x/y"),
+        ("/dev/nvme2n1p2/x", "/b/x"),
+        ("/dev/shm/x", "/dev/shm/x"),
+    ]:
+        assert table.through_device(given) == meant
+    for given, why in [
+        ("/dev/nvme2n1/x", "several mounts"),
+        ("/dev/nvme3n1/x", "Neither /dev/nvme3n1 nor"),
+        ("/dev/nvme1n1", "Raw devices"),
+    ]:
+        with pytest.raises(OSError, match=why):
+            table.through_device(given)

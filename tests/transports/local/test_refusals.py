@@ -1,0 +1,52 @@
+"""The native engine where the kernel refuses its quick ways, as container runtimes do."""
+
+import platform
+
+import pytest
+
+from tests.support import run_python
+
+pytestmark = pytest.mark.skipif(platform.machine() != "x86_64", reason="uses x86-64's call numbers")
+
+IO_URING_SETUP, PROCESS_VM_WRITEV, OPENAT2, CACHESTAT = 425, 311, 437, 451
+
+PROGRAM = """
+    import ctypes, struct, sys, numpy, gpuio
+
+    # A seccomp filter for this process: load the call's number, and answer EPERM to those given.
+    rules = [(0x20, 0, 0, 0)]
+    for number in sys.argv[2:]:
+        rules += [(0x15, 0, 1, int(number)), (0x06, 0, 0, 0x50001)]
+    rules += [(0x06, 0, 0, 0x7FFF0000)]
+    code = ctypes.create_string_buffer(b"".join(struct.pack("HBBI", *rule) for rule in rules))
+    libc = ctypes.CDLL(None)
+    assert libc.prctl(38, 1, 0, 0, 0) == 0
+    assert libc.prctl(22, 2, struct.pack("HP", len(rules), ctypes.addressof(code))) == 0
+
+    path = sys.argv[1]
+    data = numpy.fromfile(path, numpy.uint8)
+    out, rows = numpy.zeros_like(data), numpy.zeros((2000, 9), numpy.uint8)
+    offsets = numpy.arange(2000) * 4001
+    with gpuio.Context() as ctx:
+        ctx.write("nvme://" + path, data[77:], 77)
+        request = ctx.read("nvme://" + path, out[5:], 5, wait=False)
+        ctx.read(path, out[:5])
+        ctx.read_many(path, rows, offsets)
+        try:
+            ctx.read(f"nvme://{path}?fallback=false", bytearray(1))
+        except gpuio.UnavailableError:
+            print("raised")
+    assert (out == data).all() and (rows == data[offsets[:, None] + numpy.arange(9)]).all()
+    print(request.route.path, request.route.reason)
+"""
+
+
+def test_without_io_uring_threads_do_direct_io_and_the_route_says_why(path):
+    assert run_python(PROGRAM, path, IO_URING_SETUP).splitlines() == [
+        "raised",
+        "direct-threads io_uring is refused (Operation not permitted)",
+    ]
+
+
+def test_the_bytes_are_right_without_the_newer_system_calls(path):
+    assert run_python(PROGRAM, path, PROCESS_VM_WRITEV, OPENAT2, CACHESTAT)
