@@ -1,0 +1,80 @@
+import json
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+
+import gpuio
+from gpuio.cli import bench, main
+from gpuio.cli.bench._pacer import latencies, percentile
+from gpuio.cli.bench._rig import MIN_SIZE, Rig, Settings, WrongBytesError
+
+QUICK = ["--size", "16MiB", "--runs", "1", "--samples", "20"]
+
+
+@pytest.fixture
+def no_gpu(monkeypatch):
+    monkeypatch.setattr(bench, "why_no_gpu", lambda: "there is none")
+
+
+def test_every_row_that_can_run_gives_its_figures_as_json_and_cleans_up(tmp_path):
+    command = [sys.executable, "-m", "gpuio", "bench", "--json", "--dir", tmp_path, *QUICK]
+    done = subprocess.run(command, capture_output=True, text=True, check=True)
+    report = json.loads(done.stdout)
+    assert "".join(report["rows"]) == ("ABCDEFGHIJK" if report["machine"]["gpu"] else "JK")
+    for row in report["rows"].values():
+        assert any("met" in figure for figure in row["figures"])
+    assert "Measuring K" in done.stderr
+    assert not list(tmp_path.iterdir())
+
+
+def test_the_table_shows_the_peer_and_the_bar(tmp_path, capsys, no_gpu):
+    assert main(["bench", "k", "--dir", str(tmp_path), *QUICK]) == 0
+    table = capsys.readouterr().out
+    assert all(text in table for text in ("Host memory only", "to_thread(os.preadv)", ">= 4"))
+
+
+@pytest.mark.parametrize(
+    ("arguments", "why"),
+    [
+        (["Z"], "unknown row"),
+        (["A"], "needs a GPU"),
+        (["--size", "big"], "not a size"),
+        (["--size", "1"], "at least 16MiB"),
+        (["--dir", "missing"], "not a folder"),
+    ],
+)
+def test_a_mistake_is_one_line(capsys, no_gpu, arguments, why):
+    assert main(["bench", *arguments]) == 1
+    (line,) = capsys.readouterr().err.splitlines()
+    assert why in line
+
+
+def test_one_wrong_bit_fails_a_run(tmp_path):
+    rig = Rig(Settings(tmp_path, MIN_SIZE, 1, 1, gpu=False))
+    rig.make_file()
+    data = np.fromfile(rig.path, np.uint8)
+    rig.verify_start(data)
+    data[-1] ^= 1
+    with pytest.raises(WrongBytesError):
+        rig.verify_start(data)
+
+
+async def test_the_pacer_times_from_when_a_request_was_due(ctx, path):
+    dues = []
+
+    def send(index, due):
+        dues.append(due)
+        assert ctx.time() >= due
+        return ctx.read(path, bytearray(1), timeout=0 if index == 2 else None)
+
+    taken = await latencies([-1, 0.002, 0.004], send)
+    assert dues[1] - dues[0] == pytest.approx(1.002)
+    assert taken[0] > 0.9 and taken[2] == percentile(taken, 99) == float("inf")
+
+
+def test_version(capsys):
+    with pytest.raises(SystemExit):
+        main(["--version"])
+    assert capsys.readouterr().out == f"gpuio {gpuio.__version__}\n"

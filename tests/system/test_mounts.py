@@ -1,0 +1,108 @@
+"""Real disks and mounts that are full, strict, slow or failing."""
+
+import asyncio
+import errno
+import os
+
+import pytest
+
+import gpuio
+from tests.gpu import fetch
+from tests.support import KiB, MiB, blank, evict, same, until
+
+pytestmark = pytest.mark.system
+
+
+@pytest.mark.parametrize("offset", [None, 0])
+async def test_a_full_disk_is_enospc_and_a_replaced_file_stays_whole(way, mount, offset):
+    path = mount("-t", "tmpfs", "-o", "size=1m", "tmpfs") / "x"
+    path.write_bytes(b"old")
+    async with way.context() as ctx:
+        with pytest.raises(OSError) as caught:
+            await ctx.write(way.uri(path), way.put(blank(6 * MiB)), offset)
+        assert (caught.value.errno, caught.value.filename) == (errno.ENOSPC, way.uri(path))
+        await ctx.read(way.uri(path), out := way.put(blank(3)))
+    assert same(fetch(out), b"old" if offset is None else blank(3))
+    assert os.listdir(path.parent) == ["x"]
+
+
+async def test_direct_io_is_exact_on_a_strict_disk_named_by_its_device(
+    ctx, loop_device, mount, content
+):
+    path, source = mount(loop_device) / "x", f"nvme://{loop_device}/x?fallback=false"
+    await ctx.write(source, content[::-1].copy(), durable=True)
+    await asyncio.gather(ctx.write(source, content[:777], 0), ctx.write(source, content[777:], 777))
+    evict(path)
+    request = ctx.read(source, out := blank(5 * MiB + 1), 513)
+    await request
+    assert request.route == ("nvme", "native", "io_uring", None)
+    assert same(out, content[513:][: out.size])
+    assert same(path.read_bytes(), content)
+    assert list(ctx.stats()["targets"]) == [str(path.parent)]
+
+    with pytest.raises(OSError) as caught:
+        await ctx.write(source, blank(40 * MiB))
+    assert caught.value.errno == errno.ENOSPC
+    assert same(path.read_bytes(), content)
+
+
+async def test_where_direct_io_is_refused_the_page_cache_serves_and_says_why(ctx, mount, content):
+    source = f"nvme://{mount('-t', 'ramfs', 'ramfs')}/x"
+    await ctx.write(source, content)
+    await (request := ctx.read(source, out := blank(content.size)))
+    assert (request.route.path, same(out, content)) == ("page-cache", True)
+    assert "O_DIRECT is refused" in request.route.reason
+    with pytest.raises(gpuio.UnavailableError, match="O_DIRECT"):
+        await ctx.read(f"{source}?fallback=false", out)
+
+
+async def test_short_reads_are_continued_and_a_failing_one_is_eio(way, slow, content):
+    out = way.put(blank(100 * KiB))
+    async with way.context() as ctx:
+        await ctx.read(way.uri(slow.file), out, 3)
+        assert same(fetch(out), content[3:][: 100 * KiB])
+        with pytest.raises(OSError) as caught:
+            await ctx.read(f"file://{slow.file}", out[:1], content.size - 1)
+    assert caught.value.errno == errno.EIO
+
+
+@pytest.mark.parametrize("call", ["getattr", "open", "read", "flush"])
+@pytest.mark.parametrize("through_symlink", [False, True])
+async def test_a_hung_mount_blocks_neither_the_loop_nor_other_mounts(
+    ctx, slow, path, content, call, through_symlink
+):
+    source = slow.file
+    if through_symlink:
+        (source := path.with_name("link")).symlink_to(slow.file)
+    await ctx.read(path, blank(1))
+    await ctx.read(source, blank(1))
+
+    (slow.flags / call).touch()
+    try:
+        stuck = [ctx.read(source, out := blank(100)), ctx.stat(source)]
+        await until((slow.flags / "held").exists)
+        await ctx.write(path.with_name("other"), content)
+        await ctx.read(path.with_name("other"), blank(content.size))
+        assert not stuck[0].done()
+    finally:
+        (slow.flags / call).unlink()
+    await asyncio.gather(*stuck)
+    assert same(out, content[:100])
+
+
+async def test_a_hung_read_ends_in_a_stall_and_the_mount_is_used_again(way, slow, content):
+    out = way.put(blank(100))
+    async with way.context(stall_timeout=0.2) as ctx:
+        await ctx.read(way.uri(slow.file), out)
+        (slow.flags / "read").touch()
+        try:
+            request = ctx.read(way.uri(slow.file), out)
+            await until((slow.flags / "held").exists)
+            request.cancel()
+            with pytest.raises(gpuio.StalledError):
+                await request
+        finally:
+            (slow.flags / "read").unlink()
+        await until(lambda: not ctx.stats()["stalled"])
+        await ctx.read(way.uri(slow.file), out, 1)
+    assert same(fetch(out), content[1:101])
