@@ -12,7 +12,7 @@ from gpuio.cli.bench import _peer
 from gpuio.cli.bench._report import Results
 from gpuio.cli.bench._rig import GiB, MiB, Rig, Trial, aligned, timed
 
-MAX_BYTES = 2 * GiB
+MAX_BYTES = GiB
 SHAPES = ((2, 16 * MiB), (8, 4 * MiB), (32, 1 * MiB))  # threads, and the bytes of each call
 
 

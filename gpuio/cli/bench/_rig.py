@@ -83,14 +83,12 @@ class Rig:
 
     def verify(self, rows: Any, offsets: Any) -> None:
         """Each row must hold the file's bytes from its offset on."""
-        xp = np if isinstance(rows, np.ndarray) else self.xp
-        words = rows.view(np.uint64)
+        xp, words = self.xp, rows.view(np.uint64)
         firsts = xp.asarray(np.asarray(offsets, np.uint64) // np.uint64(WORD))[:, None]
         step = max((64 * MiB if xp is np else 512 * MiB) // rows.shape[1], 1)
         for at in range(0, len(rows), step):
-            if not (
-                words[at : at + step] == _words(xp, firsts[at : at + step], words.shape[1])
-            ).all():
+            expected = _words(xp, firsts[at : at + step], words.shape[1])
+            if not (xp.asarray(words[at : at + step]) == expected).all():
                 raise WrongBytesError("the bytes that arrived are not the file's")
 
     def verify_start(self, buffer: Any) -> None:

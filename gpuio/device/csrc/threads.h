@@ -3,6 +3,7 @@
 
 #include <pthread.h>
 #include <signal.h>
+#include <stdatomic.h>
 #include <stdbool.h>
 #include <stdint.h>
 #include <sys/eventfd.h>
@@ -19,9 +20,9 @@ static inline uint64_t now_ns(void) {
 
 static inline void nap(long ns) { nanosleep(&(struct timespec){.tv_nsec = ns}, NULL); }
 
-/* About a microsecond. Not sched_yield, which can cost a whole time slice on a busy core. */
+/* A few microseconds. Not sched_yield, which can cost a whole time slice on a busy core. */
 static inline void spin_briefly(void) {
-    for (uint64_t until = now_ns() + 1000; now_ns() < until;) {}
+    for (uint64_t until = now_ns() + 2500; now_ns() < until;) {}
 }
 
 /* For a mutex that is held for far less time than it takes to sleep and be woken. */
@@ -58,6 +59,7 @@ typedef struct {
     int fd;
     pthread_mutex_t mutex;
     Letter *first, **last;
+    atomic_bool unread; /* a hint for those without the mutex */
 } Mailbox;
 
 static inline bool mailbox_open(Mailbox *mailbox) {
@@ -73,6 +75,7 @@ static inline void mailbox_post(Mailbox *mailbox, Letter *letter) {
     bool was_empty = !mailbox->first;
     *mailbox->last = letter;
     mailbox->last = &letter->next;
+    mailbox->unread = true;
     pthread_mutex_unlock(&mailbox->mutex);
     if (was_empty) eventfd_write(mailbox->fd, 1);
 }
@@ -82,6 +85,7 @@ static inline Letter *mailbox_take_all(Mailbox *mailbox) {
     eventfd_read(mailbox->fd, &ignored);
     pthread_mutex_lock(&mailbox->mutex);
     Letter *letters = mailbox->first;
+    mailbox->unread = false;
     mailbox->first = NULL;
     mailbox->last = &mailbox->first;
     pthread_mutex_unlock(&mailbox->mutex);

@@ -11,6 +11,7 @@ enum {
     DISK_QUEUE_BYTES = 32 << 20, /* what keeps a fast disk busy, however few the threads */
     BATCHED_JOB_BYTES = 32 << 10,
     LINGER_NS = 60000, /* waking a thread costs more than a small read */
+    COLLECT_NS = 200000,
 };
 #define MAX_WINDOW_BYTES (UINT64_C(4) << 30)
 
@@ -216,6 +217,12 @@ static void set_collecting(Worker *worker, bool collecting) {
     worker->collecting = collecting;
 }
 
+/* While the loop is too busy to read the last results, waiting costs nothing, and one launch for
+ * many reads keeps out of the driver's lock, which the loop needs for each. */
+static void collect(Pool *pool) {
+    for (uint64_t until = now_ns() + COLLECT_NS; pool->finished->unread && now_ns() < until;) {}
+}
+
 void pool_may_block(Worker *worker) {
     if (!worker->collecting) return;
     pthread_mutex_lock(&worker->pool->mutex);
@@ -226,6 +233,7 @@ void pool_may_block(Worker *worker) {
 
 bool pool_claim(Worker *worker, Batch *batch, bool wait, bool expect_more) {
     Pool *pool = worker->pool;
+    if (worker->collecting) collect(pool);
     pthread_mutex_lock(&pool->mutex);
     pool->alert -= !worker->begun;
     worker->begun = true;
