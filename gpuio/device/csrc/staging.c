@@ -11,14 +11,13 @@
 #include "threads.h"
 
 enum { PAGE = 4096, HUGE_PAGE = 2 << 20, MIN_SLOTS = 4, MAX_SLOTS = 512 };
-enum { SLOT_BYTES = 4 << 20 }; /* the bus idles for some 7 us between copies */
 
 Staging *staging_new(int device, size_t budget_bytes) {
     Staging *staging = calloc(1, sizeof *staging);
     if (!staging) return NULL;
     size_t share = (budget_bytes / MIN_SLOTS - sizeof(CopyTable)) / PAGE * PAGE;
     staging->device = device;
-    staging->slot_bytes = MIN(share, SLOT_BYTES);
+    staging->slot_bytes = MIN(share, HUGE_PAGE);
     staging->slot_limit = MIN(budget_bytes / (staging->slot_bytes + sizeof(CopyTable)), MAX_SLOTS);
     mutex_init_brief(&staging->mutex);
     pthread_cond_init(&staging->released, NULL);
