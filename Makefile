@@ -11,7 +11,7 @@ EXTRA := $(shell nvidia-smi 2>/dev/null | sed -n 's/.*CUDA Version: *\(1[23]\)\.
 BARE_KVIKIO := 'kvikio-cu12==26.10.*' 'libkvikio-cu12==26.10.*' 'rapids-logger==0.3.*' \
 	nvidia-cufile-cu12 cuda-pathfinder packaging
 
-.PHONY: demo test lint test-system bench ptx clean
+.PHONY: demo test lint test-system test-frameworks bench ptx clean
 
 demo: $(VENV)/.installed
 	$(BIN)/python examples/read_file.py
@@ -28,6 +28,11 @@ lint: $(VENV)/.tools
 test-system: $(VENV)/.tools
 	$(PIP) mfusepy
 	$(BIN)/python -m pytest -m system
+
+# Installs PyTorch and JAX, which are large, to try their arrays too.
+test-frameworks: $(VENV)/.tools
+	$(PIP) torch==2.13.0 jax
+	$(BIN)/python -m pytest tests/device/test_frameworks.py
 
 bench: $(VENV)/.installed
 	$(BIN)/gpuio bench

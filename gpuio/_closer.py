@@ -58,11 +58,7 @@ class Closer:
 
         self._first = op
         await _steps.outlast(op, others)
-        closings = []
-        for handle in list(self.handles):  # a replacement that was not left cleanly is discarded
-            closings.append(closing := Operation(dispatcher, handle._source.text))
-            dispatcher.begin(closing, handle._close(closing, abandon=True), None)
-        await _steps.outlast(op, closings)
+        await _steps.outlast(op, [handle._abandon() for handle in list(self.handles)])
 
         errands = Errands(1)
         try:

@@ -236,7 +236,9 @@ class Context:
         if transports[-1] is not transport:
             raise ValueError(f"{source.text} and {sources[-1].text} are on different transports")
         op = Operation(self._dispatcher, source.text, **options)
-        steps = _steps.errand(op, transport, source, lambda: getattr(transport, verb)(*sources))
+        steps = _steps.errand(
+            op, transport, source, lambda target: getattr(transport, verb)(target, *sources)
+        )
         return self._dispatcher.launch(op, steps)
 
     def _become_blocking(self) -> None:

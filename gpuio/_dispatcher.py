@@ -26,6 +26,7 @@ from gpuio._reactor import Reactor
 from gpuio._request import AsyncRequest, BlockingRequest, Request
 from gpuio._scheduler import Grant, Job, Queue
 from gpuio._stats import Stats
+from gpuio._watchdog import Watchdog
 from gpuio.device import Gpus
 from gpuio.transports import File, Slice, Target
 
@@ -61,6 +62,7 @@ class Dispatcher:
         self.alarms = Alarms()
         self.stats = Stats()
         self.failures = Failures()
+        self.watchdog = Watchdog(self)
         self.closing = False
 
         self.live: dict[Operation, None] = {}
@@ -182,7 +184,7 @@ class Dispatcher:
 
     def end(self, operation: Operation, result: object, error: BaseException | None) -> None:
         """Nothing touches the operation's buffers any more."""
-        operation.steps = None
+        operation.steps = operation.reason = None
         for transfer in operation.transfers:
             transfer.keep = None
         if operation.group is not None:
@@ -206,9 +208,10 @@ class Dispatcher:
         if error and (operation.stalled or not operation.cancelled):
             operation.error = _for_the_application(error, operation.source)
             if operation.request:
-                self.failures.add(operation.request)
+                operation.failures.add(operation.request)
         if operation.target:
             self.stats.record(operation, operation.target, self.clock())
+        self.watchdog.forget(operation)
         for watcher in operation.watchers:
             watcher.wake()
         self._concluded.append(operation)
@@ -231,6 +234,8 @@ class Dispatcher:
     def _admit(self, operation: Operation, cleanup: bool) -> Any:
         if self.closing and not cleanup:
             raise ClosedError(f"{operation.source}: the context is closed")
+        if operation.group is not None and operation.group.closed:
+            raise ClosedError(f"{operation.source}: the handle is closed")
         request: Request[Any]
         if self.thread:
             if operation.wait and threading.current_thread() is self.thread:
@@ -285,7 +290,7 @@ class Dispatcher:
                     now = self.clock()
                     if alarms.due <= now:  # first, so that what has expired is never started
                         alarms.ring(now)
-                    else:
+                    if not ready:
                         self._feed(changed.pop(), now)
             self.keep_timer()
         finally:
@@ -315,11 +320,11 @@ class Dispatcher:
             "was stopped. Its buffer may still be read or written, and must not be used again"
         )
         self.conclude(operation, None, error)
-        if not operation.on_target:
+        if not operation.target or operation.fenced:
             return
         if operation.target not in self.stalled:
             for other in list(self.live):
-                if other.target == operation.target and other.transfers:
+                if other.target == operation.target and not other.outlasting:
                     self.interrupt(other, self.stalled_error(other))
         self.stalled.setdefault(operation.target, set()).add(operation)
 

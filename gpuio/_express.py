@@ -60,7 +60,7 @@ def read(op: Operation, file: File, long_way: Callable[[Operation], Steps]) -> R
         if not file.start_at_once(piece):
             return None
         op.markers, op.route, op.target = (), transfer.route, file.target.name
-        op.started = op.on_target = True
+        op.started = True
         dispatcher.enlist(op)
         if op.deadline < math.inf:
             dispatcher.keep_timer()

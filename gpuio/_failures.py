@@ -1,42 +1,44 @@
 """Failures that nobody has seen, to be raised when their context or handle is left."""
 
 import weakref
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from gpuio._operation import Operation
-from gpuio._request import Request
+if TYPE_CHECKING:
+    from gpuio._operation import Operation
+    from gpuio._request import Request
 
 
 class Failures:
     """Holds no request, because one that has raised holds its caller's frames, buffers and all."""
 
     def __init__(self) -> None:
-        self._requests: weakref.WeakValueDictionary[int, Request[Any]]
-        self._requests = weakref.WeakValueDictionary()
-        self._dropped: dict[int, Operation] = {}  # the first of each group, by the group's id
+        self._requests: dict[int, weakref.ref[Request[Any]]] = {}
+        self._dropped: Operation | None = None
 
-    def add(self, request: Request[Any]) -> None:
-        self._requests[request.id] = request
+    def add(self, request: "Request[Any]") -> None:
+        number, requests = request.id, self._requests
+        requests[number] = weakref.ref(request, lambda _: requests.pop(number, None))
 
-    def adopt(self, operation: Operation) -> None:
-        """Keep the failure of a request that was dropped unseen."""
-        if operation.error:
-            self._dropped.setdefault(id(operation.group), operation)
+    def adopt(self, operation: "Operation") -> None:
+        """Keep the failure of a request that was dropped unseen, if it is the earliest."""
+        if operation.error and (not self._dropped or operation.id < self._dropped.id):
+            self._dropped = operation
 
-    def take(self, group: set[Operation] | None = None) -> BaseException | None:
-        """The earliest unseen failure of one handle, or of all. It then counts as seen."""
-        unseen = [
-            request
-            for request in list(self._requests.values())
-            if request._is_unseen() and (group is None or request._operation.group is group)
-        ]
-        operations = [request._operation for request in unseen]
-        for key in list(self._dropped):
-            if group is None or key == id(group):
-                operations.append(self._dropped.pop(key))
-        if not operations:
-            return None
-        first = min(operations, key=lambda operation: operation.id)
-        if request := self._requests.pop(first.id, None):
-            request.add_done_callback(lambda done: done.cancelled() or done.exception())
-        return first.error
+    def pass_to(self, other: "Failures") -> None:
+        for request in self._alive():
+            other.add(request)
+        if self._dropped:
+            other.adopt(self._dropped)
+
+    def take(self) -> BaseException | None:
+        """The earliest unseen failure, which then counts as seen. The others are only logged."""
+        unseen = {request._operation: request for request in self._alive() if request._is_unseen()}
+        first = min(filter(None, [self._dropped, *unseen]), key=lambda op: op.id, default=None)
+        self._requests.clear()
+        self._dropped = None
+        if first in unseen:
+            unseen[first].add_done_callback(lambda done: done.cancelled() or done.exception())
+        return first.error if first else None
+
+    def _alive(self) -> "list[Request[Any]]":
+        return [request for reference in self._requests.copy().values() if (request := reference())]

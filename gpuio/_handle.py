@@ -8,7 +8,7 @@ from typing import Any, Self, Unpack
 from gpuio import _express, _pieces, _steps
 from gpuio._dispatcher import Dispatcher
 from gpuio._errors import ClosedError
-from gpuio._operation import Operation, RequestOptions, Steps, TransferOptions
+from gpuio._operation import Group, Operation, RequestOptions, Steps, TransferOptions
 from gpuio.transports import File, Mode, Source, Stat, Transport
 
 MODES = {"r": Mode.READ, "r+": Mode.UPDATE, "w": Mode.REPLACE}
@@ -42,13 +42,14 @@ class Handle:
         self._mode = mode
         self._durable = durable
         self._file: File | None = None
-        self._operations: set[Operation] = set()
+        self._operations = Group()
         self._opening: Outcome = None
-        self._closed = False
+        self._closing: Operation | None = None
+        self._cut_off = False  # by its context, before it was left
 
     @property
     def closed(self) -> bool:
-        return self._closed
+        return self._operations.closed
 
     def read(
         self,
@@ -154,7 +155,7 @@ class Handle:
         self._leave(abandon=kind is not None)
 
     def __repr__(self) -> str:
-        return f"<gpuio.Handle {self._source.text!r}{' closed' * self._closed}>"
+        return f"<gpuio.Handle {self._source.text!r}{' closed' * self.closed}>"
 
     def _expect(self, blocking: bool) -> None:
         if blocking != bool(self._dispatcher.thread):
@@ -167,8 +168,8 @@ class Handle:
         return Operation(self._dispatcher, self._source.text, **options)
 
     def _open_file(self) -> File:
-        if self._file is None or self._closed:
-            why = "closed" if self._closed else "not open yet: await it, or use `async with`"
+        if self._file is None or self._operations.closed:
+            why = "closed" if self.closed else "not open yet: await it, or use `async with`"
             raise ClosedError(f"{self._source.text}: the handle is {why}")
         return self._file
 
@@ -196,13 +197,14 @@ class Handle:
         async def steps() -> None:
             transport, source = self._transport, self._source
             opening = _steps.errand(
-                op, transport, source, lambda: transport.open(source, self._mode, 0)
+                op, transport, source, lambda target: transport.open(target, source, self._mode, 0)
             )
             self._handles.add(self)
             try:
                 self._file = await opening
             except BaseException:
                 self._handles.discard(self)
+                self._operations.failures = None
                 raise
 
         op = Operation(self._dispatcher, self._source.text, **options)
@@ -210,56 +212,72 @@ class Handle:
         self._opening = self._launch(op, steps())
 
     def _leave(self, abandon: bool) -> Outcome:
-        if self._closed:
-            return None
+        if self._closing and self._closing.concluded:
+            return None if abandon else self._check_not_cut_off()
         op = Operation(self._dispatcher, self._source.text)
         return self._dispatcher.launch(op, self._close(op, abandon), cleanup=True)
 
+    def _abandon(self) -> Operation:
+        """For a context that is closing, under its lock."""
+        self._cut_off = True
+        op = Operation(self._dispatcher, self._source.text)
+        self._dispatcher.begin(op, self._close(op, abandon=True), None)
+        return op
+
+    def _check_not_cut_off(self) -> None:
+        if self._cut_off and self._mode is Mode.REPLACE:
+            raise ClosedError(f"{self._source.text} was not replaced: its context was closed first")
+
     async def _close(self, op: Operation, abandon: bool) -> None:
-        if self._closed:
-            return
-        self._closed = True
+        if self._closing:
+            await _steps.outlast(op, [self._closing])
+            return None if abandon else self._check_not_cut_off()
+        dispatcher, group = self._dispatcher, self._operations
+        self._closing, group.closed = op, True
         self._handles.discard(self)
-        dispatcher = self._dispatcher
-        in_flight = sorted(self._operations, key=lambda other: other.id)
-        failure = None if abandon else dispatcher.failures.take(self._operations)
-        for other in in_flight if abandon else ():
+        last = sorted(group, key=lambda other: other.id)
+        for other in last if abandon else ():
             dispatcher.withdraw(other)
-        await _steps.outlast(op, in_flight)
+        await _steps.outlast(op, last)
+
+        failure: BaseException | None = None
+        if group.failures and abandon:
+            group.failures.pass_to(dispatcher.failures)
+        elif group.failures:
+            failure = group.failures.take() or self._late_failure(last)
+        group.failures = None
         if (file := self._file) is None:
-            return
+            return None
 
         op.target = file.target.name
-        try:
-            if not abandon:
-                await self._complete(op, file, failure, in_flight)
-            failure = None
-        except Exception as error:
-            failure = error
-        if self._operations:  # they are stuck: answer now, and close the file when they end
-            dispatcher.conclude(op, None, failure)
-            while self._operations:
-                await _steps.pause_for(op, next(iter(self._operations)))
+        if not abandon and not failure:
+            try:
+                await self._complete(op, file)
+            except Exception as error:
+                failure = error
+        if group:  # they are stuck: answer now, and close the file when they end
+            if not op.concluded:
+                dispatcher.conclude(op, None, failure)
+            while group:
+                await _steps.pause_for(op, next(iter(group)))
         await op.outcome(file.close(), needed=True)
         if failure:
             raise failure
+        return None
 
-    async def _complete(
-        self, op: Operation, file: File, failure: BaseException | None, last: list[Operation]
-    ) -> None:
-        op.checkpoint()
-        if failure:
-            raise failure
-        if self._mode is Mode.REPLACE:
-            # Nobody could make up for a write that ended badly after the close had begun.
-            for other in last:
-                if other.error or other.cancelled:
-                    self._dispatcher.failures.take(self._operations)
-                    raise other.error or ClosedError(
-                        f"{op.source} was not replaced: a write was cancelled as it was closed"
-                    )
+    def _late_failure(self, last: list[Operation]) -> BaseException | None:
+        """Seen or not, nobody can make up for a write that ends badly once the close has begun."""
+        for other in last if self._mode is Mode.REPLACE else ():
+            wrote = any(transfer.write for transfer in other.transfers)
+            if wrote and (other.stalled or other.error or other.moved < other.nbytes):
+                why = "a write was stopped as it was closed"
+                return other.error or ClosedError(f"{self._source.text} was not replaced: {why}")
+        return None
+
+    async def _complete(self, op: Operation, file: File) -> None:
         if self._durable and self._mode is not Mode.READ:
-            await op.outcome(file.sync())
             op.checkpoint()
+            await op.outcome(file.sync())
         if self._mode is Mode.REPLACE:
+            op.checkpoint()
             await op.outcome(file.commit(self._durable))

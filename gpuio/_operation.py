@@ -12,6 +12,7 @@ from collections.abc import Callable, Coroutine, Generator, Sequence
 from concurrent.futures import Future
 from typing import TYPE_CHECKING, Any, TypedDict, TypeVar
 
+from gpuio._failures import Failures
 from gpuio._priority import Priority, as_priority
 from gpuio.device._streams import Marker
 from gpuio.transports import Route, Soon, Transfer
@@ -59,12 +60,21 @@ PAUSE = _Pause()
 """Await this to sleep until the operation is next woken, for whatever reason."""
 
 
+class Group(set["Operation"]):
+    """A handle's operations whose steps have not ended."""
+
+    def __init__(self) -> None:
+        self.closed = False
+        self.failures: Failures | None = Failures()
+        """None once the handle is left, or fails to open: they are then the context's."""
+
+
 class Operation:
     __slots__ = (
         *("dispatcher", "source", "id", "began", "priority", "deadline", "after", "user_data"),
         *("wait", "transfers", "markers", "nbytes"),
         *("steps", "request", "group", "watchers", "alarm"),
-        *("target", "on_target", "route", "started", "move", "moved"),
+        *("target", "fenced", "outlasting", "route", "started", "move", "moved"),
         *("reason", "cancelled", "concluded", "stalled", "result", "error"),
     )
 
@@ -99,12 +109,13 @@ class Operation:
 
         self.steps: Steps | None = None
         self.request: Request[Any] | None = None  # until it has been told the outcome
-        self.group: set[Operation] | None = None  # its handle's; it is in it until its steps end
+        self.group: Group | None = None
         self.watchers: tuple[Operation, ...] = ()  # woken when it is concluded, and when it ends
         self.alarm = 0
 
         self.target: str | None = None
-        self.on_target = False  # its file is open, so `target` is no longer a guess
+        self.fenced = False  # it waits for the application's GPU work
+        self.outlasting = False  # it waits for other operations
         self.route: Route | None = None
         self.started = False
         self.move: Move | None = None
@@ -133,6 +144,11 @@ class Operation:
     def transferred(self) -> int:
         move = self.move
         return self.moved + (sum(map(move.file.moved, move.grants)) if move else 0)
+
+    @property
+    def failures(self) -> Failures:
+        """Where its failure waits to be seen."""
+        return (self.group is not None and self.group.failures) or self.dispatcher.failures
 
     def wake(self) -> None:
         self.dispatcher.ready.append(self)

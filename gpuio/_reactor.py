@@ -5,6 +5,7 @@ import collections
 import math
 import os
 import threading
+import weakref
 from collections.abc import Callable
 
 import uvloop
@@ -24,6 +25,8 @@ class Reactor:
         self.thread: threading.Thread | None = None
         self._run = run
         self._readers: dict[int, Callback] = {}
+        self._fds: list[int] = []  # closed with this object, if a context is dropped unclosed
+        weakref.finalize(self, _close_all, self._fds).atexit = False
         self._timer: asyncio.TimerHandle | None = None
         self._posted: collections.deque[Callback] = collections.deque()
         self._bell_lock = threading.Lock()
@@ -33,6 +36,7 @@ class Reactor:
         if self.loop is None:
             self._bell = os.eventfd(0, os.EFD_CLOEXEC | os.EFD_NONBLOCK)
             self._readers[self._bell] = self._run_posted
+            self._fds.append(self._bell)
         self.loop, self._timer = loop, None
         for fd, callback in self._readers.items():
             loop.add_reader(fd, self._run, callback)
@@ -46,6 +50,7 @@ class Reactor:
     def watch(self, fd: int, callback: Callback) -> None:
         ours = os.dup(fd)  # so that its owner may close it without a word to the loop
         self._readers[ours] = callback
+        self._fds.append(ours)
         self._on_loop(lambda loop: loop.add_reader(ours, self._run, callback))
 
     def post(self, callback: Callback) -> None:
@@ -76,7 +81,7 @@ class Reactor:
         while self._readers:
             fd, _ = self._readers.popitem()
             loop.remove_reader(fd)
-            os.close(fd)
+        _close_all(self._fds)
         if self.thread:
             loop.stop()
 
@@ -96,6 +101,11 @@ class Reactor:
             self.loop.call_soon_threadsafe(action, self.loop)
         else:
             action(self.loop)
+
+
+def _close_all(fds: list[int]) -> None:
+    while fds:
+        os.close(fds.pop())
 
 
 def _serve(loop: asyncio.AbstractEventLoop) -> None:

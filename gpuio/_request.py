@@ -135,11 +135,11 @@ class AsyncRequest(Request[T], asyncio.Future[T]):  # type: ignore[misc]
             loop.call_soon(_renew_cancellation, task)
 
     def _is_unseen(self) -> bool:
-        return self._log_traceback or not self.done()
+        return self._log_traceback if self.done() else not self._callbacks
 
     def __del__(self) -> None:
         if self._log_traceback:
-            self._operation.dispatcher.failures.adopt(self._operation)
+            self._operation.failures.adopt(self._operation)
             super().__del__()
 
 
@@ -162,8 +162,7 @@ class BlockingRequest(Request[T], concurrent.futures.Future[T]):
         return self.state == "running"
 
     def result(self, timeout: float | None = None) -> T:
-        if error := self.exception(timeout):
-            raise error
+        self.exception(timeout)
         return concurrent.futures.Future.result(self)
 
     def exception(self, timeout: float | None = None) -> BaseException | None:
@@ -185,6 +184,9 @@ class BlockingRequest(Request[T], concurrent.futures.Future[T]):
         except BaseException:
             if self.cancel():
                 concurrent.futures.wait([self])
+            # The caller never gets this request, and its frames would keep the buffer in a cycle.
+            if self._askers:
+                self._exception = self._operation.error = None
             raise
 
     def _settle(self) -> None:
@@ -203,5 +205,5 @@ class BlockingRequest(Request[T], concurrent.futures.Future[T]):
     def __del__(self) -> None:
         operation = self._operation
         if operation.error and not self._askers and not self.cancelled():
-            operation.dispatcher.failures.adopt(operation)
+            operation.failures.adopt(operation)
             log.error("A request failed, and nobody asked: %r", operation.error)

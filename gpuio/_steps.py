@@ -4,7 +4,7 @@ from collections.abc import Callable, Collection
 from typing import TypeVar
 
 from gpuio._dispatcher import Move
-from gpuio._errors import ShortReadError, StalledError, UnavailableError
+from gpuio._errors import ShortReadError, UnavailableError
 from gpuio._gate import Gate, Ticket
 from gpuio._operation import PAUSE, Operation
 from gpuio._scheduler import SMALL_COST, cost_of
@@ -14,19 +14,18 @@ from gpuio.transports import File, Mode, Route, Soon, Source, Transfer, Transpor
 
 T = TypeVar("T")
 
-WATCHES_PER_STALL_TIMEOUT = 4
-
 
 async def transfer_by_name(
     op: Operation, transport: Transport, source: Source, mode: Mode, partial: bool, durable: bool
 ) -> int:
-    op.target = transport.locate(source)
-    if op.markers and (fence := _fence(op, transport)):
+    fence = _fence(op, transport) if op.markers else None
+    op.target = target = await op.outcome(transport.locate(source))
+    if fence:
         await _pass(op, fence)
-    gate = await _enter(op, op.target, small=sum(map(cost_of, op.transfers)) <= SMALL_COST)
+    gate = await _enter(op, target, small=sum(map(cost_of, op.transfers)) <= SMALL_COST)
     try:
         op.checkpoint()
-        file = await op.outcome(transport.open(source, mode, op.nbytes))
+        file = await op.outcome(transport.open(target, source, mode, op.nbytes))
         try:
             count = await transfer(op, transport, file, source, partial, durable)
             if mode is Mode.REPLACE:
@@ -42,7 +41,7 @@ async def transfer_by_name(
 async def transfer(
     op: Operation, transport: Transport, file: File, source: Source, partial: bool, durable: bool
 ) -> int:
-    op.target, op.on_target = file.target.name, True
+    op.target = file.target.name
     if op.markers and (fence := _fence(op, transport)):
         await _pass(op, fence)
     if op.target in op.dispatcher.stalled:
@@ -82,15 +81,15 @@ async def transfer(
 
 
 async def errand(
-    op: Operation, transport: Transport, source: Source, ask: Callable[[], Soon[T]]
+    op: Operation, transport: Transport, source: Source, ask: Callable[[str], Soon[T]]
 ) -> T:
     """Anything that moves no data."""
-    op.target = transport.locate(source)
-    gate = await _enter(op, op.target, small=True)
+    op.target = target = await op.outcome(transport.locate(source))
+    gate = await _enter(op, target, small=True)
     try:
         op.checkpoint()
         op.started = True
-        return await op.outcome(ask())
+        return await op.outcome(ask(target))
     finally:
         gate.leave(op.dispatcher.clock())
 
@@ -102,27 +101,9 @@ async def outlast(op: Operation, others: Collection[Operation]) -> None:
     for `stall_timeout`.
     """
     dispatcher = op.dispatcher
-    timeout_s = dispatcher.options.stall_timeout
-    remaining = list(others)
-    last_change: dict[str | None, tuple[int, float]] = {}
-    alarm = 0
-
-    def watch() -> None:
-        nonlocal alarm
-        now, activity = dispatcher.clock(), dispatcher.stats.activity(dispatcher.live)
-        for other in remaining:
-            if (
-                other.target not in last_change
-                or last_change[other.target][0] != activity[other.target]
-            ):
-                last_change[other.target] = activity[other.target], now
-            elif other.target and now - last_change[other.target][1] >= timeout_s:
-                error = StalledError(f"{other.source}: no progress for {timeout_s:g} s")
-                dispatcher.interrupt(other, error)
-        alarm = dispatcher.alarms.set(now + timeout_s / WATCHES_PER_STALL_TIMEOUT, watch)
-
-    if remaining:
-        watch()
+    remaining = [other for other in others if not other.concluded]
+    dispatcher.watchdog.watch(remaining)
+    op.outlasting = True
     passed_on = False
     while remaining:
         if op.reason and not passed_on:
@@ -133,7 +114,7 @@ async def outlast(op: Operation, others: Collection[Operation]) -> None:
             remaining.pop()
         else:
             await pause_for(op, remaining[-1])
-    dispatcher.alarms.cancel(alarm)
+    op.outlasting = False
 
 
 async def pause_for(op: Operation, other: Operation) -> None:
@@ -145,17 +126,18 @@ async def pause_for(op: Operation, other: Operation) -> None:
 def _fence(op: Operation, transport: Transport) -> Fence | None:
     """This must come before any wait, to mark the streams as they stand at the call."""
     markers, op.markers = op.markers, ()
-    if transport.follows_default_stream and len(op.transfers) == 1:
+    if transport.follows_default_stream() and len(op.transfers) == 1:
         default = (op.transfers[0].device, LEGACY_STREAM, False)
         markers = [marker for marker in markers if marker != default]
     return op.dispatcher.gpus.fence(markers)
 
 
 async def _pass(op: Operation, fence: Fence) -> None:
-    fence.on_passed = op.wake
+    fence.on_passed, op.fenced = op.wake, True
     while fence.pending:
         op.checkpoint()
         await PAUSE
+    op.fenced = False
     if fence.error:
         raise fence.error
 

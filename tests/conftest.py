@@ -1,6 +1,7 @@
 import asyncio
 import dataclasses
 import gc
+import importlib
 import os
 import resource
 from collections.abc import Callable
@@ -65,8 +66,8 @@ def cuda():
 
 @pytest.fixture
 def kvikio():
-    pytest.importorskip("kvikio.defaults", reason="needs KvikIO")
-    return pytest.importorskip("kvikio")
+    importlib.import_module("kvikio.defaults")
+    return importlib.import_module("kvikio")
 
 
 @pytest.fixture

@@ -60,8 +60,8 @@ class ManualTransport(Transport):
     def locate(self, source):
         return source.host
 
-    def open(self, source, mode, size):
+    def open(self, target, source, mode, size):
         return ManualFile(self.host, self.device, source)
 
-    def stat(self, source):
+    def stat(self, target, source):
         return Stat(1 << 40, 0, False)

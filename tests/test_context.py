@@ -1,11 +1,13 @@
 import asyncio
 import concurrent.futures
+import contextlib
 import errno
 import gc
 import json
 import os
 import threading
 import time
+import weakref
 
 import numpy as np
 import pytest
@@ -171,6 +173,20 @@ def test_a_blocking_call_keeps_its_deadline(device):
     device.stops_at_once = True
     with gpuio.Context() as ctx, pytest.raises(gpuio.DeadlineError):
         ctx.read(X, blank(5), timeout=0.01)
+
+
+def test_a_failed_blocking_call_lets_go_of_its_buffer_without_the_collector(tmp_path):
+    buffer = blank(1)
+    alive = weakref.ref(buffer)
+    gc.disable()
+    try:
+        with gpuio.Context() as ctx:
+            with contextlib.suppress(FileNotFoundError):
+                ctx.read(tmp_path / "missing", buffer)
+            del buffer
+        assert alive() is None
+    finally:
+        gc.enable()
 
 
 def test_closing_a_blocking_context_raises_what_nobody_saw(tmp_path):

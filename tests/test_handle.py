@@ -86,13 +86,14 @@ async def test_a_replacement_takes_the_name_only_on_a_clean_exit(ctx, path, cont
     assert os.listdir(path.parent) == [path.name]
 
 
+@pytest.mark.parametrize("mode", ["w", "r+"])
 @pytest.mark.parametrize("failed_already", [True, False])
-async def test_a_write_that_failed_unseen_keeps_the_old_file(
-    ctx, path, content, limit_file_size, failed_already
+async def test_a_write_that_failed_unseen_is_raised_by_the_exit_and_keeps_the_old_file(
+    ctx, path, content, limit_file_size, failed_already, mode
 ):
     limit_file_size(MiB)
     with pytest.raises(OSError) as caught:
-        async with ctx.open(path, "w") as handle:
+        async with ctx.open(path, mode) as handle:
             request = handle.write(content)
             await until(lambda: request.done() or not failed_already)
     assert caught.value.errno == errno.EFBIG
@@ -104,8 +105,66 @@ async def test_a_replacement_that_was_never_left_is_discarded(path, content):
         handle = await ctx.open(path, "w")
         await handle.write(b"lost")
     assert handle.closed
-    await handle.aclose()
+    with pytest.raises(RuntimeError, match="was not replaced"):
+        await handle.aclose()
     assert same(path.read_bytes(), content)
+
+
+async def test_an_open_that_failed_unseen_is_raised_by_the_context(tmp_path):
+    with pytest.raises(FileNotFoundError):
+        async with gpuio.Context() as ctx:
+            ctx.open(tmp_path / "missing")
+
+
+async def test_a_second_close_waits_for_the_first(ctx, path):
+    handle = await ctx.open(path, "w", durable=True)
+    await handle.write(b"new")
+    first = asyncio.create_task(handle.aclose())
+    await asyncio.sleep(0)
+    await handle.aclose()
+    assert path.read_bytes() == b"new"
+    await first
+
+
+def test_a_request_that_races_a_close_is_refused_or_waited_for(path):
+    class ClosesWhenRead:
+        def __index__(self):
+            handle.close()
+            return 0
+
+    with gpuio.Context() as ctx:
+        handle = ctx.open(path, "w")
+        file = handle._open_file()
+        handle._open_file = lambda: file  # as if its first check had passed just before the close
+        with pytest.raises(ValueError, match="the handle is closed"):
+            handle.write(b"late", ClosesWhenRead())
+    assert path.read_bytes() == b""
+
+
+async def test_leaving_thousands_of_handles_looks_over_them_seldom(ctx, device, monkeypatch):
+    async def use(number):
+        async with ctx.open(f"manual://{number}/x", "r+") as handle:
+            handle.write(b"x")
+
+    looks = []
+    monkeypatch.setattr(ctx._dispatcher.stats, "activity", looks.append)
+    uses = asyncio.gather(*map(use, range(3000)))
+    await until(lambda: len(device.in_flight) == 3000)
+    while device.in_flight:
+        device.finish(-1)
+    await uses
+    assert (looks, device.open_files) == ([], 0)
+
+
+async def test_leaving_a_handle_waits_for_a_stream_however_long_it_takes(path, cuda):
+    data = GpuArray(blank(3))
+    async with gpuio.Context(stall_timeout=0.05) as ctx:
+        with Stream() as stream:
+            stream.hold()
+            asyncio.get_running_loop().call_later(0.3, stream.release)
+            async with ctx.open(path, "w") as handle:
+                handle.write(data, after=stream)
+    assert same(path.read_bytes(), blank(3))
 
 
 async def test_misuse_of_a_handle_says_what_to_do(ctx, path):
@@ -136,7 +195,7 @@ async def test_a_stalled_handle_is_left_at_once_and_closed_when_it_answers(devic
     async with gpuio.Context(stall_timeout=0.02) as ctx:
         with pytest.raises(gpuio.StalledError):
             async with ctx.open("manual://a/x") as handle:
-                await handle.read(blank(1), timeout=0.01)
+                await handle.read(blank(1), timeout=0.1)
         assert device.open_files == 1
         device.finish()
         await until(lambda: device.open_files == 0)

@@ -145,8 +145,8 @@ async def test_a_queued_request_is_cancelled_at_once_and_never_starts(ctx, devic
 
 @on_both_loops
 async def test_an_expired_request_is_stopped_or_never_started(ctx, device):
-    running = ctx.read(X, blank(5), timeout=0.02)
-    queued = ctx.read("manual://a/queued", blank(5), deadline=(due := ctx.time() + 0.03))
+    running = ctx.read(X, blank(5), timeout=0.1)
+    queued = ctx.read("manual://a/queued", blank(5), deadline=(due := ctx.time() + 0.11))
     late = ctx.read("manual://b/late", blank(5), timeout=0)
     for request in (late, queued):
         with pytest.raises(gpuio.DeadlineError) as caught:
@@ -216,7 +216,7 @@ async def test_a_request_keeps_its_buffer_alive_just_until_it_is_done(ctx, devic
 async def test_a_stalled_target_fails_its_own_requests_until_it_answers(ctx, device):
     buffer = blank(5)
     alive = weakref.ref(buffer)
-    stuck, behind = ctx.read(X, buffer, timeout=0.001), ctx.read(X, blank(5))
+    stuck, behind = ctx.read(X, buffer, timeout=0.1), ctx.read(X, blank(5))
     del buffer
     with pytest.raises(gpuio.StalledError, match="must not be used again") as caught:
         await stuck

@@ -226,33 +226,34 @@ class Transport(abc.ABC):
     options: ClassVar[tuple[str, ...]] = ()
     """What a URI may set after its "?", besides `fallback`."""
 
-    follows_default_stream = False
-    """Its transfers on GPU memory wait for the legacy default stream of their own accord."""
-
     def __init__(self, host: Host) -> None:
         self.host = host
 
     def check(self, source: Source) -> None:  # noqa: B027
         """Raise ValueError if the source is malformed."""
 
-    @abc.abstractmethod
-    def locate(self, source: Source) -> str:
-        """The name of the target that a source is likely to be on."""
+    def follows_default_stream(self) -> bool:
+        """Whether a transfer on GPU memory may be left to wait for that stream by itself."""
+        return False
 
     @abc.abstractmethod
-    def open(self, source: Source, mode: Mode, size: int) -> Soon[File]:
+    def locate(self, source: Source) -> Soon[str]:
+        """The name of the target that a source is on. The calls below are given it."""
+
+    @abc.abstractmethod
+    def open(self, target: str, source: Source, mode: Mode, size: int) -> Soon[File]:
         """`size` is what a replacement will come to, or 0 if that is not known."""
 
     @abc.abstractmethod
-    def stat(self, source: Source) -> Soon[Stat]: ...
+    def stat(self, target: str, source: Source) -> Soon[Stat]: ...
 
-    def list(self, source: Source) -> Soon[list[str]]:
+    def list(self, target: str, source: Source) -> Soon[list[str]]:
         raise _unsupported("listing")
 
-    def rename(self, source: Source, target: Source) -> Soon[None]:
+    def rename(self, target: str, source: Source, new: Source) -> Soon[None]:
         raise _unsupported("renaming")
 
-    def remove(self, source: Source) -> Soon[None]:
+    def remove(self, target: str, source: Source) -> Soon[None]:
         raise _unsupported("removal")
 
     def close(self) -> None:  # noqa: B027

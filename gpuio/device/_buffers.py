@@ -140,7 +140,7 @@ def _from_jax(array: Any) -> _Layout:
 def _from_protocols(array: Any) -> _Layout:
     with contextlib.suppress(TypeError, BufferError):
         view = memoryview(array)  # which also keeps a bytearray or an mmap from being resized
-        if view.format.lstrip("@=<>!") == "O":
+        if "O" in "".join(view.format.split(":")[::2]):  # fields' names are between colons
             raise ValueError("the buffer holds Python objects, not bytes")
         address, shape = _cuda.inspect(view)[0], view.shape or ()
         return _Layout(

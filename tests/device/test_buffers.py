@@ -84,6 +84,7 @@ class Interface:
         (lambda: GpuArray(blank(4, 4))[:, :2], "strided"),
         (lambda: OnlyDLPack(blank(8)[::2]), "strided"),
         (lambda: np.zeros(4, object), "Python objects"),
+        (lambda: memoryview(np.zeros(2, "O,i8")), "Python objects"),
         (lambda: (ctypes.py_object * 4)(), "Python objects"),
         (lambda: Interface(mask=object()), "masked"),
         (lambda: Interface(data=(4096, False)), "no memory"),

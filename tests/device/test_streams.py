@@ -7,6 +7,7 @@ import types
 import pytest
 
 import gpuio
+from gpuio.transports.local import LocalTransport
 from tests.gpu import Event, GpuArray, Stream, pinned
 from tests.support import KiB, blank, noise, same
 
@@ -70,16 +71,30 @@ async def test_every_engine_follows_the_default_stream(way, path, content):
     assert same(out.get(), content[:SIZE])
 
 
-async def test_the_default_stream_is_followed_when_kvikio_gives_up(gds, path, content):
+async def test_kvikio_keeps_a_deadline_behind_a_busy_default_stream(kvikio, path):
+    out = GpuArray(blank(SIZE))
+    async with gpuio.Context(engine="kvikio", stall_timeout=5) as ctx:
+        await ctx.read(path, out)
+        with Stream(default=True) as stream:
+            stream.hold()
+            with pytest.raises(gpuio.DeadlineError):
+                await ctx.read(path, out, timeout=0.05)
+
+
+@pytest.mark.parametrize("refuses", [False, True])
+async def test_a_busy_kvikio_follows_the_default_stream_by_itself_also_when_it_gives_up(
+    gds, path, content, monkeypatch, refuses
+):
     out, earlier = GpuArray(blank(SIZE)), pinned(noise(SIZE, 1))
-    gds.refuse_registration = 1
+    gds.refuse_registration = refuses
+    monkeypatch.setattr(LocalTransport, "follows_default_stream", lambda _: True)
     async with gpuio.Context(engine="kvikio") as ctx:
         with Stream(default=True) as stream:
             stream.hold()
             stream.upload(out, earlier)
             request = ctx.read(path, out)
             await asyncio.wait([asyncio.create_task(request)], timeout=0.05)
-    assert request.route.engine == "native"
+    assert request.route.engine == ("native" if refuses else "kvikio")
     assert same(out.get(), content[:SIZE])
 
 

@@ -1,13 +1,14 @@
 """Real disks and mounts that are full, strict, slow or failing."""
 
 import asyncio
+import contextlib
 import errno
 import os
 
 import pytest
 
 import gpuio
-from tests.gpu import fetch
+from tests.gpu import GpuArray, fetch
 from tests.support import KiB, MiB, blank, evict, same, until
 
 pytestmark = pytest.mark.system
@@ -66,43 +67,71 @@ async def test_short_reads_are_continued_and_a_failing_one_is_eio(way, slow, con
     assert caught.value.errno == errno.EIO
 
 
+@contextlib.contextmanager
+def hung(slow, call):
+    (slow.flags / call).touch()
+    try:
+        yield
+    finally:
+        (slow.flags / call).unlink()
+
+
 @pytest.mark.parametrize("call", ["getattr", "open", "read", "flush"])
 @pytest.mark.parametrize("through_symlink", [False, True])
 async def test_a_hung_mount_blocks_neither_the_loop_nor_other_mounts(
     ctx, slow, path, content, call, through_symlink
 ):
-    source = slow.file
+    source, other, outs = slow.file, path.with_name("other"), blank(300, 100)
     if through_symlink:
         (source := path.with_name("link")).symlink_to(slow.file)
     await ctx.read(path, blank(1))
     await ctx.read(source, blank(1))
-
-    (slow.flags / call).touch()
-    try:
-        stuck = [ctx.read(source, out := blank(100)), ctx.stat(source)]
+    with hung(slow, call):
+        stuck = [ctx.read(source, out) for out in outs]
         await until((slow.flags / "held").exists)
-        await ctx.write(path.with_name("other"), content)
-        await ctx.read(path.with_name("other"), blank(content.size))
-        assert not stuck[0].done()
-    finally:
-        (slow.flags / call).unlink()
+        await ctx.write(other, b"abc")
+        await ctx.read(other, blank(3))
+        await ctx.stat(other)
+        assert not any(request.done() for request in stuck)
     await asyncio.gather(*stuck)
-    assert same(out, content[:100])
+    assert (outs == content[:100]).all()
 
 
-async def test_a_hung_read_ends_in_a_stall_and_the_mount_is_used_again(way, slow, content):
-    out = way.put(blank(100))
+async def test_a_hung_mount_leaves_others_their_staging_and_their_threads(way, slow, path, content):
+    outs, out = way.put(blank(8, 100 * KiB)), way.put(blank(content.size))
+    async with way.context(staging_bytes="256KiB", threads=8) as ctx:
+        async with ctx.open(way.uri(slow.file)) as handle:
+            await handle.read(outs[0])
+            with hung(slow, "read"):
+                for row in range(8):
+                    handle.read(outs[row], row)
+                await until((slow.flags / "held").exists)
+                await ctx.read(way.uri(path), out)
+        assert same(fetch(out), content)
+    assert all(same(row, content[at:][: row.size]) for at, row in enumerate(fetch(outs)))
+
+
+async def test_writes_to_a_mount_that_could_hang_are_exact_with_little_staging(mount, content):
+    path, data = mount("-t", "ramfs", "ramfs") / "x", GpuArray(content)
+    async with gpuio.Context(staging_bytes="256KiB", threads=8) as ctx:
+        await ctx.write(path, data)
+    assert same(path.read_bytes(), content)
+
+
+@pytest.mark.parametrize("call", ["open", "read"])
+async def test_a_hang_ends_in_a_stall_and_the_mount_is_used_again(way, slow, path, content, call):
+    source, out = way.uri(slow.file), way.put(blank(100))
     async with way.context(stall_timeout=0.2) as ctx:
-        await ctx.read(way.uri(slow.file), out)
-        (slow.flags / "read").touch()
-        try:
-            request = ctx.read(way.uri(slow.file), out)
+        await ctx.read(source, out)
+        with hung(slow, call):
+            request = ctx.read(source, out)
             await until((slow.flags / "held").exists)
             request.cancel()
             with pytest.raises(gpuio.StalledError):
                 await request
-        finally:
-            (slow.flags / "read").unlink()
+            with pytest.raises(gpuio.StalledError, match="does not answer"):
+                await ctx.stat(source)
+            await ctx.stat(path)
         await until(lambda: not ctx.stats()["stalled"])
-        await ctx.read(way.uri(slow.file), out, 1)
+        await ctx.read(source, out, 1)
     assert same(fetch(out), content[1:101])

@@ -91,5 +91,8 @@ def open(path: bytes, flags: int, mode: int, direct: bool, /) -> File:
 def open_cached(path: bytes, direct: bool, devices: bytes, /) -> File | None:
     """Open for reading if that cannot block. `devices` packs the safe `st_dev`s as uint64."""
 
+def is_plain(path: bytes, /) -> bool:
+    """Whether it is known, without blocking, that the path holds no symlink and no dots."""
+
 def ring_errno() -> int:
     """Why io_uring is refused, or 0."""

@@ -1,4 +1,4 @@
-"""KvikIO's synchronous calls. They skip its thread pool, and change none of its settings."""
+"""KvikIO's synchronous calls. For GPU memory they skip its pool; none changes its settings."""
 
 import collections
 import ctypes

@@ -124,6 +124,9 @@ class KvikioPool:
             lane.turns.put(task)
         return task
 
+    def is_busy(self) -> bool:
+        return any(lane.chunks for lane in self._lanes.values())
+
     def close(self) -> None:
         for lane in self._lanes.values():
             for _ in lane.threads:

@@ -8,6 +8,18 @@ from pathlib import Path
 from typing import NamedTuple
 
 FRESH_S = 1.0
+LOCAL_KINDS = {
+    "ext2",
+    "ext3",
+    "ext4",
+    "xfs",
+    "btrfs",
+    "f2fs",
+    "tmpfs",
+    "devtmpfs",
+    "overlay",
+    "zfs",
+}
 
 _DEVICE_PATH = re.compile(r"/dev/([^/]+)(.*)", re.DOTALL)
 _NVME_NAME = re.compile(r"(nvme|ng)\d+n\d+(p\d+)?")
@@ -19,6 +31,7 @@ class Mount(NamedTuple):
     """The device, as "major:minor"."""
     root: str
     """The folder of the file system that is mounted there."""
+    kind: str
     source: str
 
 
@@ -37,6 +50,11 @@ class Mounts:
         while path and path not in self._by_point:
             path = path.rpartition("/")[0]
         return path or "/"
+
+    def is_local(self, point: str) -> bool:
+        """Whether a mount answers without asking a daemon or a server."""
+        mount = self._by_point.get(point)
+        return mount is not None and mount.kind in LOCAL_KINDS
 
     def through_device(self, path: str) -> str:
         """Turn /dev/nvme0n1/x into x under that device's mount. Other paths stay as they are."""
@@ -90,4 +108,5 @@ def _parse(line: bytes) -> Mount:
         os.fsdecode(re.sub(rb"\\([0-7]{3})", lambda octal: bytes([int(octal[1], 8)]), field))
         for field in line.split(b" ")
     ]
-    return Mount(fields[4], fields[2], fields[3], fields[fields.index("-", 6) + 2])
+    kind, source = fields[fields.index("-", 6) + 1 :][:2]
+    return Mount(fields[4], fields[2], fields[3], kind, source)

@@ -65,12 +65,12 @@ class Router:
         """The route, whatever it takes to tell."""
         scheme, device, disk = self._source.scheme, transfer.device, self._disk
         with self._lock:
-            reason = None
-            if device >= 0:
-                reason = disk.system.check() or disk.gds.refusal() or self._try_gds(device)
+            if device < 0:
+                return self._settle(transfer, self._for_host())
+            reason = disk.system.check() or disk.gds.refusal() or self._try_gds(device)
             if self._engine == "auto" and reason:
                 return with_reason(self._native, reason)
-            if reason or device < 0:
+            if reason:
                 return self._settle(transfer, self._compatible(reason))
         route = Route(scheme, "kvikio", "gds")
         if self._engine == "auto" and scheme == "file":
@@ -80,6 +80,16 @@ class Router:
     def _settle(self, transfer: Transfer, route: Route) -> Route:
         self._settled[transfer.device] = route
         return route
+
+    def _for_host(self) -> Route:
+        if not self._raw.local:  # one that hung would hold up the whole process's
+            return with_reason(
+                self._native, "KvikIO's one pool for host buffers is kept to local disks"
+            )
+        direct = self._source.scheme == "nvme"
+        return self._compatible(
+            "KvikIO reads host buffers through the page cache" if direct else None
+        )
 
     def _compatible(self, reason: str | None) -> Route:
         self._kvikio_file()

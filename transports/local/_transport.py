@@ -5,12 +5,14 @@ import contextlib
 import errno
 import os
 import threading
+import time
 
 from gpuio.transports import File, Host, Mode, Soon, Source, Stat, Transport
 from gpuio.transports.local import _engine, _gds
 from gpuio.transports.local._disk import Disk
 from gpuio.transports.local._file import LocalFile, as_stat
-from gpuio.transports.local._mounts import Mounts
+from gpuio.transports.local._links import mount_behind
+from gpuio.transports.local._mounts import FRESH_S, Mounts
 from gpuio.transports.local._native import NativeEngine
 from gpuio.transports.local._replacement import Replacement
 
@@ -20,9 +22,6 @@ _FLAGS = {Mode.READ: os.O_RDONLY, Mode.UPDATE: os.O_RDWR, Mode.PATCH: os.O_WRONL
 class LocalTransport(Transport):
     def __init__(self, host: Host) -> None:
         super().__init__(host)
-        # KvikIO copies on streams that the default one synchronises with, so a fence on that is
-        # needless; and it would be a barrier across them all, which halves KvikIO's rate.
-        self.follows_default_stream = host.options.engine == "kvikio"
         self._mounts = Mounts()
         self._native = NativeEngine(host)
         self._system = _gds.System()
@@ -33,6 +32,8 @@ class LocalTransport(Transport):
         self._quick: dict[int, Disk] = {}
         self._quick_numbers = b""
         self._quick_version = 0
+        self._located: dict[str, str] = {}
+        self._located_at = 0.0
         self._seen: set[int] = set()
 
     def check(self, source: Source) -> None:
@@ -42,35 +43,47 @@ class LocalTransport(Transport):
                 f"as in {source.scheme}:///data/x"
             )
 
-    def locate(self, source: Source) -> str:
-        return self._mounts.point_of(self._path(source))
+    def follows_default_stream(self) -> bool:
+        # KvikIO copies on streams that the default one synchronises with. While it does, a fence
+        # there is needless, and is a barrier across them all that halves their rate.
+        return self.host.options.engine == "kvikio" and any(
+            disk.kvikio_pool.is_busy() for disk in list(self._disks.values())
+        )
 
-    def open(self, source: Source, mode: Mode, size: int) -> Soon[File]:
+    def locate(self, source: Source) -> Soon[str]:
+        path, mounts = self._path(source), self._mounts
+        if (now := time.monotonic()) - self._located_at > FRESH_S:
+            self._located, self._located_at = {}, now
+        if point := self._located.get(path):
+            return point
+        point = mounts.point_of(path)
+        if mounts.is_local(point) and not _engine.is_plain(os.fsencode(path)):
+            return self._disk(point).errands.run(self._follow, path)
+        self._located[path] = point
+        return point
+
+    def open(self, target: str, source: Source, mode: Mode, size: int) -> Soon[File]:
         path = self._path(source)
         if mode is Mode.READ and self._quick_version == self._mounts.version:
-            quick = self._quick
-            raw = _engine.open_cached(
-                os.fsencode(path), source.scheme == "nvme", self._quick_numbers
-            )
+            quick, direct = self._quick, source.scheme == "nvme"
+            raw = _engine.open_cached(os.fsencode(path), direct, self._quick_numbers)
             if raw and raw.device in quick:
                 return LocalFile(quick[raw.device], source, mode, raw)
-        return self._disk_of(path).errands.run(self._open, source, path, mode, size)
+        return self._disk(target).errands.run(self._open, source, path, mode, size)
 
-    def stat(self, source: Source) -> Soon[Stat]:
+    def stat(self, target: str, source: Source) -> Soon[Stat]:
         path = self._path(source)
-        return self._disk_of(path).errands.run(lambda: as_stat(os.stat(path)))
+        return self._disk(target).errands.run(lambda: as_stat(os.stat(path)))
 
-    def list(self, source: Source) -> Soon[list[str]]:
+    def list(self, target: str, source: Source) -> Soon[list[str]]:
         path = self._path(source)
-        return self._disk_of(path).errands.run(lambda: sorted(os.listdir(path)))
+        return self._disk(target).errands.run(lambda: sorted(os.listdir(path)))
 
-    def rename(self, source: Source, target: Source) -> Soon[None]:
-        path = self._path(source)
-        return self._disk_of(path).errands.run(os.rename, path, self._path(target))
+    def rename(self, target: str, source: Source, new: Source) -> Soon[None]:
+        return self._disk(target).errands.run(os.rename, self._path(source), self._path(new))
 
-    def remove(self, source: Source) -> Soon[None]:
-        path = self._path(source)
-        return self._disk_of(path).errands.run(os.unlink, path)
+    def remove(self, target: str, source: Source) -> Soon[None]:
+        return self._disk(target).errands.run(os.unlink, self._path(source))
 
     def close(self) -> None:
         for disk in list(self._disks.values()):
@@ -80,8 +93,11 @@ class LocalTransport(Transport):
     def _path(self, source: Source) -> str:
         return self._mounts.through_device(source.path) if source.scheme == "nvme" else source.path
 
-    def _disk_of(self, path: str) -> Disk:
-        point = self._mounts.point_of(path)
+    def _follow(self, path: str) -> str:
+        point = self._located[path] = mount_behind(path, self._mounts)
+        return point
+
+    def _disk(self, point: str) -> Disk:
         with self._lock:
             if point not in self._disks:
                 self._disks[point] = Disk(point, self.host, self._native, self._system)
@@ -117,7 +133,7 @@ class LocalTransport(Transport):
             self._mounts.refresh(0)
         with contextlib.suppress(OSError):
             path = os.readlink(f"/proc/self/fd/{raw.fd}")
-        disk = self._disk_of(path)
+        disk = self._disk(self._mounts.point_of(path))
         if raw.local:
             with self._lock:
                 # The number of a device that was unmounted may be given to another.

@@ -21,14 +21,20 @@ typedef struct Slot {
     bool pinned; /* false where the driver refused: copies are then slower, and still right */
 } Slot;
 
+/* How much of the budget a claim may use. */
+typedef enum {
+    CLAIM_SPARE, /* half: for a slot that may be held for ever, by IO that hangs */
+    CLAIM_BULK,  /* all but the last slot */
+    CLAIM_URGENT,
+} Claim;
+
 typedef struct {
     /* The Staging inside a Python object of that name, or NULL with an exception. Needs the GIL. */
     Staging *(*unwrap)(void *object);
     size_t (*slot_bytes)(const Staging *);
 
-    /* The last slot is kept for urgent work. Without `wait`, gives EAGAIN if none is free; a
-     * thread must not wait while it holds a slot. */
-    int (*acquire)(Staging *, bool urgent, bool wait, Slot **);
+    /* Without `wait`, gives EAGAIN if no slot is free. Never wait while holding a slot. */
+    int (*acquire)(Staging *, Claim, bool wait, Slot **);
     /* Pins the caller's read-only memory as a slot with room for one copy, outside the budget.
      * Releasing such a slot waits for the GPU's running kernels, as cudaFree does. */
     int (*borrow)(Staging *, void *data, size_t bytes, Slot **);

@@ -101,10 +101,12 @@ static StagingSlot *take(Staging *staging) {
     return slot;
 }
 
-int staging_acquire(Staging *staging, bool urgent, bool wait, Slot **out) {
+int staging_acquire(Staging *staging, Claim claim, bool wait, Slot **out) {
+    size_t limit = staging->slot_limit;
+    limit = claim == CLAIM_SPARE ? limit / 2 : claim == CLAIM_BULK ? limit - 1 : limit;
     pthread_mutex_lock(&staging->mutex);
     int status = set_up(staging);
-    while (!status && staging->taken >= staging->slot_limit - !urgent) {
+    while (!status && staging->taken >= limit) {
         if (wait) pthread_cond_wait(&staging->released, &staging->mutex);
         else status = EAGAIN;
     }

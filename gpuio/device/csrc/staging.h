@@ -56,7 +56,7 @@ struct Staging {
 Staging *staging_new(int device, size_t budget_bytes);
 /* Frees everything, unless a stalled transfer still holds a slot. */
 void staging_close(Staging *);
-int staging_acquire(Staging *, bool urgent, bool wait, Slot **);
+int staging_acquire(Staging *, Claim, bool wait, Slot **);
 int staging_borrow(Staging *, void *data, size_t bytes, Slot **);
 void staging_release(Slot *);
 

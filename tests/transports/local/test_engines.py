@@ -3,6 +3,7 @@
 import asyncio
 import errno
 import itertools
+import mmap
 import os
 
 import numpy as np
@@ -162,6 +163,16 @@ async def test_a_short_file_is_an_error_unless_partial(way, path, content, size)
         assert await ctx.read(way.uri(path), out, content.size + 9, partial=True) == 0
         assert await ctx.read(way.uri(path), out, offset, partial=True) == 10
     assert same(fetch(out)[:10], content[offset:])
+
+
+async def test_a_partial_read_leaves_the_rest_of_an_aligned_buffer_alone(way, path, content):
+    content[:5000].tofile(path)
+    evict(path)
+    out = np.frombuffer(mmap.mmap(-1, 16 * KiB), np.uint8)
+    out[:] = 0xEE
+    async with way.context() as ctx:
+        assert await ctx.read(way.uri(path), out, partial=True) == 5000
+    assert same(out, np.concatenate([content[:5000], blank(out.size - 5000)]))
 
 
 @pytest.mark.parametrize(

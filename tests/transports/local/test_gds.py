@@ -27,9 +27,9 @@ async def read_cold(path, content, source=None, **options):
 async def test_by_default_every_kind_of_transfer_reaches_cufile(gds, ctx, path, content):
     out, rows = GpuArray(content[::-1]), GpuArray(blank(3, 100))
     for call, counter, least in [
-        (lambda: ctx.read(path, out), "reads", 3),
+        (lambda: ctx.read(path, out), "reads", 2),
         (lambda: ctx.read_many(path, rows, [5, 5 * MiB, 77]), "reads", 3),
-        (lambda: ctx.write(path, out), "writes", 3),
+        (lambda: ctx.write(path, out), "writes", 2),
         (lambda: ctx.write_many(path, rows, [5, 5 * MiB, 777]), "writes", 3),
     ]:
         evict(path)

@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 
 from gpuio.transports.local import _engine
+from gpuio.transports.local._links import mount_behind
 from gpuio.transports.local._mounts import Mounts
 from tests.support import blank, run_python, same, until
 
@@ -163,6 +164,18 @@ async def test_a_fifo_is_refused_without_blocking_and_is_not_replaced(ctx, tmp_p
     assert fifo.is_fifo()
 
 
+def test_an_open_waits_for_a_lease_to_be_given_up(path):
+    program = """
+        import fcntl, signal, sys, gpuio
+        holder = open(sys.argv[1])
+        signal.signal(signal.SIGIO, lambda *_: holder.close())
+        fcntl.fcntl(holder, fcntl.F_SETLEASE, fcntl.F_RDLCK)
+        with gpuio.Context() as ctx:
+            print(ctx.write(sys.argv[1], b"abc", 0))
+    """
+    assert run_python(program, path) == "3"
+
+
 def test_thousands_of_files_at_once_fit_a_low_descriptor_limit(tmp_path):
     program = """
         import asyncio, resource, sys, gpuio
@@ -231,3 +244,23 @@ def test_a_device_stands_for_the_place_where_it_or_its_one_partition_is_mounted(
     ]:
         with pytest.raises(OSError, match=why):
             table.through_device(given)
+
+
+def test_symlinks_are_followed_as_far_as_a_mount_that_could_hang(tmp_path):
+    here = tmp_path.resolve()
+    table = mounts(here, ("8:1", "/", "/", "/dev/sda1"), ("8:2", "/", f"{here}/disk", "/dev/sda2"))
+    with open(here / "proc/self/mountinfo", "a") as file:
+        file.write(f"1 1 0:9 / {here}/far rw - nfs server:/ rw\n")
+    for folder in ("disk/sub", "far"):
+        (here / folder).mkdir(parents=True)
+    links = {"a": "disk/sub", "disk/b": f"{here}/far/x", "far/back": here, "loop": "loop"}
+    for name, target in links.items():
+        (here / name).symlink_to(target)
+    for path, point in [
+        ("a/new", f"{here}/disk"),
+        ("a/../b", f"{here}/far"),
+        ("a/../../plain", "/"),
+        ("far/back/a", f"{here}/far"),
+        ("loop", "/"),
+    ]:
+        assert mount_behind(f"{here}/{path}", table) == point

@@ -148,6 +148,8 @@ void *worker_run(void *worker);
 bool in_place_start(Batch *);
 void in_place_release(Window *);
 
+/* Whether it is known, without blocking, that the path leads just where it says. */
+bool path_is_plain(const char *path);
 int file_open(File *, const char *path, int flags, int mode, bool direct);
 /* The same, for reading, if that cannot block: the name is cached and on one of these devices. */
 bool file_open_cached(File *, const char *path, bool direct, const uint64_t *devices, size_t count);
@@ -155,8 +157,8 @@ int file_close_descriptors(File *);
 int file_close(File *);
 /* Takes another's mapping, if that is of the same file, unchanged. Neither may be in use. */
 bool file_take_mapping(File *, File *other);
-/* Whether the file is now at least this long. */
-bool file_holds(File *, uint64_t bytes);
+/* As it is now, or 0 if that cannot be told. */
+uint64_t file_size(File *);
 bool file_is_cached(File *, uint64_t offset, uint64_t bytes);
 /* Reads it all if that cannot block. */
 bool file_read_cached(File *, void *memory, size_t bytes, uint64_t offset);

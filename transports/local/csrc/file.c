@@ -4,6 +4,7 @@
 #include <fcntl.h>
 #include <linux/magic.h>
 #include <stdio.h>
+#include <string.h>
 #include <sys/mman.h>
 #include <sys/statfs.h>
 #include <sys/syscall.h>
@@ -13,7 +14,7 @@
 #include "engine.h"
 
 /* These are newer than the headers of some supported systems, and the same on every processor. */
-enum { OPENAT2 = 437, CACHESTAT = 451, ONLY_IF_CACHED = 0x20 };
+enum { OPENAT2 = 437, CACHESTAT = 451, NO_SYMLINKS = 0x04, ONLY_IF_CACHED = 0x20 };
 
 enum { CACHE_SAMPLES = 8 };
 
@@ -54,8 +55,11 @@ static int adopt(File *file, int fd, int flags, bool direct) {
 
 int file_open(File *file, const char *path, int flags, int mode, bool direct) {
     int fd;
-    do fd = open(path, flags | O_CLOEXEC | O_NONBLOCK | O_NOCTTY, mode);
-    while (fd < 0 && errno == EINTR);
+    /* EWOULDBLOCK means that a file server holds a lease, and has now been asked to give it up. */
+    for (int haste = O_NONBLOCK;; haste = errno == EWOULDBLOCK ? 0 : haste) {
+        fd = open(path, flags | O_CLOEXEC | O_NOCTTY | haste, mode);
+        if (fd >= 0 || !(errno == EINTR || (errno == EWOULDBLOCK && haste))) break;
+    }
     int status = fd < 0 ? errno : adopt(file, fd, flags, direct);
     if (!status) file->local = is_local(fd);
     return status;
@@ -64,6 +68,14 @@ int file_open(File *file, const char *path, int flags, int mode, bool direct) {
 static int open_if_cached(const char *path, uint64_t flags) {
     uint64_t how[] = {flags | O_CLOEXEC, 0, ONLY_IF_CACHED};
     return syscall(OPENAT2, AT_FDCWD, path, how, sizeof how);
+}
+
+bool path_is_plain(const char *path) {
+    uint64_t how[] = {O_PATH | O_CLOEXEC, 0, NO_SYMLINKS | ONLY_IF_CACHED};
+    int fd = syscall(OPENAT2, AT_FDCWD, path, how, sizeof how);
+    if (fd < 0) return errno == ENOENT;
+    close(fd);
+    return !strstr(path, "/..") && !strstr(path, "/./") && !strstr(path, "//");
 }
 
 bool file_open_cached(File *file, const char *path, bool direct, const uint64_t *devices,
@@ -110,9 +122,9 @@ bool file_take_mapping(File *file, File *other) {
     return true;
 }
 
-bool file_holds(File *file, uint64_t bytes) {
+uint64_t file_size(File *file) {
     struct stat now;
-    return !fstat(file->fd, &now) && (uint64_t)now.st_size >= bytes;
+    return fstat(file->fd, &now) ? 0 : now.st_size;
 }
 
 /* 1 or 0, or -1 where the kernel is older than 6.5 or the file is not ours to ask about. */

@@ -115,7 +115,7 @@ static void gather(Batch *batch) {
     }
     ssize_t copied = process_vm_writev(getpid(), rows, count, &packed, 1, 0);
     /* Past the end of the file, its last page reads as zeros. */
-    if (copied != (ssize_t)packed.iov_len || !file_holds(file, reach)) return;
+    if (copied != (ssize_t)packed.iov_len || file_size(file) < reach) return;
     for (size_t i = 0; i < count; i++) batch->pieces[i].done = batch->pieces[i].bytes;
 }
 

@@ -15,7 +15,7 @@ static bool pin(Batch *batch, Window *window, char *map) {
     madvise(map, window->bytes, MADV_POPULATE_READ);
     if (device->borrow(batch->staging, map, window->bytes, &window->slot)) return false;
     /* Past the end of the file, its last page reads as zeros. */
-    if (file_holds(piece->job->file, piece->offset + piece->bytes)) return true;
+    if (file_size(piece->job->file) >= piece->offset + piece->bytes) return true;
     device->release(window->slot);
     return false;
 }

@@ -125,6 +125,11 @@ static PyObject *open_cached(PyObject *Py_UNUSED(module), PyObject *args) {
     Py_RETURN_NONE;
 }
 
+static PyObject *is_plain(PyObject *Py_UNUSED(module), PyObject *args) {
+    const char *path;
+    return PyArg_ParseTuple(args, "y", &path) ? PyBool_FromLong(path_is_plain(path)) : NULL;
+}
+
 static void File_dealloc(FileObject *self) {
     file_close(&self->file);
     free_object(self);
@@ -304,6 +309,7 @@ static PyObject *ring_errno(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(arg
 static PyMethodDef functions[] = {
     METHOD("open", open_file, METH_VARARGS),
     METHOD("open_cached", open_cached, METH_VARARGS),
+    METHOD("is_plain", is_plain, METH_VARARGS),
     METHOD("ring_errno", ring_errno, METH_NOARGS),
     {0},
 };

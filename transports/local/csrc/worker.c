@@ -42,36 +42,74 @@ static int start_copies(Batch *batch) {
     return status;
 }
 
-static int move_through_staging(Worker *worker, Batch *batch) {
-    int status = device->acquire(batch->staging, batch->urgent, false, &batch->slot);
-    if (status == EAGAIN) {
-        retire_trailing(worker);
-        status = device->acquire(batch->staging, batch->urgent, true, &batch->slot);
-    }
-    if (status) return status;
-    if (!batch->slot->pinned) batch->notes |= PINNING_REFUSED;
-    FOR_EACH_PIECE(piece, batch) piece->memory = batch->slot->data + piece->at;
-
-    if (batch->write) {
-        if ((status = start_copies(batch))) return status;
-        batch->copying = false;
-        if ((status = device->finish(batch->slot))) return status;
-    }
-    file_transfer(worker, batch);
-    return batch->write ? 0 : start_copies(batch);
+static int acquire(Worker *worker, Batch *batch) {
+    Claim claim = batch->urgent ? CLAIM_URGENT : CLAIM_BULK;
+    int status = device->acquire(batch->staging, claim, false, &batch->slot);
+    if (status != EAGAIN) return status;
+    retire_trailing(worker);
+    return device->acquire(batch->staging, claim, true, &batch->slot);
 }
 
-static bool needs_bounce(const Batch *batch, const Piece *piece) {
-    if (batch->direct) return (piece->offset | piece->address | piece->bytes) % BLOCK != 0;
-    return file_would_gather(batch);
+static void place_pieces(Batch *batch, char *memory) {
+    FOR_EACH_PIECE(piece, batch) piece->memory = memory + piece->at;
+}
+
+static bool make_bounce(Worker *worker) {
+    return worker->bounce || (worker->bounce = aligned_alloc(BLOCK, MAX_CHUNK_BYTES));
+}
+
+/* Starts the slot's copies, and for a write waits for them too. */
+static int copy(Batch *batch) {
+    if (!batch->slot->pinned) batch->notes |= PINNING_REFUSED;
+    int status = start_copies(batch);
+    if (status || !batch->write) return status;
+    batch->copying = false;
+    return device->finish(batch->slot);
+}
+
+/* The file's IO is done in the worker's own memory, with no slot held. */
+static int move_beside_staging(Worker *worker, Batch *batch) {
+    retire_trailing(worker);
+    if (!make_bounce(worker)) return ENOMEM;
+    place_pieces(batch, worker->bounce);
+    if (!batch->write) file_transfer(worker, batch);
+
+    int status = acquire(worker, batch);
+    if (status) return status;
+    if (!batch->write) memcpy(batch->slot->data, worker->bounce, batch->bytes);
+    if ((status = copy(batch)) || !batch->write) return status;
+    memcpy(worker->bounce, batch->slot->data, batch->bytes);
+    device->release(batch->slot);
+    batch->slot = NULL;
+    file_transfer(worker, batch);
+    return 0;
+}
+
+static int move_through_staging(Worker *worker, Batch *batch) {
+    /* Staging is shared by every mount, so those that can hang may not hold it all. */
+    int status = batch->pieces[0].job->file->local
+                     ? acquire(worker, batch)
+                     : device->acquire(batch->staging, CLAIM_SPARE, false, &batch->slot);
+    if (status) return status == EAGAIN ? move_beside_staging(worker, batch) : status;
+    place_pieces(batch, batch->slot->data);
+    if (batch->write && (status = copy(batch))) return status;
+    file_transfer(worker, batch);
+    return batch->write ? 0 : copy(batch);
+}
+
+static bool needs_bounce(const Batch *batch, const Piece *piece, uint64_t file_bytes) {
+    if (!batch->direct) return file_would_gather(batch);
+    /* A direct read that meets the end of the file may still fill all its memory. */
+    return (piece->offset | piece->address | piece->bytes) % BLOCK != 0 ||
+           (!batch->write && piece->offset + piece->bytes > file_bytes);
 }
 
 static int move_on_host(Worker *worker, Batch *batch) {
+    uint64_t file_bytes = batch->direct && !batch->write ? file_size(batch->pieces[0].job->file) : 0;
     FOR_EACH_PIECE(piece, batch) {
         piece->memory = (char *)piece->address;
-        if (!needs_bounce(batch, piece)) continue;
-        if (!worker->bounce && !(worker->bounce = aligned_alloc(BLOCK, MAX_CHUNK_BYTES)))
-            return ENOMEM;
+        if (!needs_bounce(batch, piece, file_bytes)) continue;
+        if (!make_bounce(worker)) return ENOMEM;
         piece->memory = worker->bounce + piece->at;
         if (batch->write) memcpy(piece->memory, (char *)piece->address, piece->bytes);
     }
