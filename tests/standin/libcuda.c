@@ -355,8 +355,8 @@ static int run_kernel(Work *work) {
     if (standin_fail_copies || !find(table, sizeof *table).start) return ILLEGAL_ADDRESS;
     for (size_t block = 0; block < work->size; block++) {
         if (work->ticket) {
-            __atomic_store_n(&table->started, work->ticket, __ATOMIC_SEQ_CST);
-            if (__atomic_load_n(&table->valid, __ATOMIC_SEQ_CST) != work->ticket) continue;
+            table->started = work->ticket;
+            if (table->valid != work->ticket) continue;
         }
         Copy piece = table->copies[block];
         char *gpu = standin_device_bytes((char *)piece.address, piece.bytes), *host = work->from + piece.at;

@@ -133,7 +133,6 @@ int copy_finish(Slot *public) {
     if (status != CUDA_ERROR_NOT_READY) return -status;
 
     slot->table->valid = 0;
-    atomic_thread_fence(memory_order_seq_cst);
     if (slot->table->started != slot->ticket) slot->staging->crowded = true;
     else if ((status = await_end(slot, false))) return -status; /* some blocks may be copying */
     if ((status = start_engine(slot))) return status;

@@ -3,6 +3,12 @@
 
 #include <stdint.h>
 
+#ifdef __CUDACC__
+typedef volatile uint64_t Ticket;
+#else
+typedef _Atomic uint64_t Ticket;
+#endif
+
 enum { MAX_COPIES = 512, COPY_THREADS = 256 };
 
 /* `bytes` at `address` on the GPU correspond to those `at` this offset in the staging slot. */
@@ -15,6 +21,6 @@ typedef struct {
     /* A launch with a ticket can be revoked. Each block writes `started` and then reads `valid`;
      * the host clears `valid` and then reads `started`. So either the host sees that the kernel
      * has begun, or no block of it will ever copy. */
-    volatile uint64_t valid, started;
+    Ticket valid, started;
     Copy copies[MAX_COPIES];
 } CopyTable;
