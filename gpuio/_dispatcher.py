@@ -211,7 +211,6 @@ class Dispatcher:
                 operation.failures.add(operation.request)
         if operation.target:
             self.stats.record(operation, operation.target, self.clock())
-        self.watchdog.forget(operation)
         for watcher in operation.watchers:
             watcher.wake()
         self._concluded.append(operation)

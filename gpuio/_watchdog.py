@@ -26,9 +26,6 @@ class Watchdog:
             self._watched.setdefault(operation)
         self._look_later()
 
-    def forget(self, operation: Operation) -> None:
-        self._watched.pop(operation, None)
-
     def _look_later(self) -> None:
         dispatcher = self._dispatcher
         if self._watched and not self._alarm:
@@ -39,6 +36,7 @@ class Watchdog:
         dispatcher = self._dispatcher
         timeout_s = dispatcher.options.stall_timeout
         now, activity = dispatcher.clock(), dispatcher.stats.activity(dispatcher.live)
+        self._watched = {op: last for op, last in self._watched.items() if not op.concluded}
         for op, last in self._watched.items():
             # Waiting for the application's GPU work is no fault, but a context must get closed.
             excused = op.fenced and not dispatcher.closing

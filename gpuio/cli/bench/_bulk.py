@@ -25,8 +25,9 @@ async def warm_file(rig: Rig, results: Results) -> None:
         await ctx.read(rig.path, rig.big)
         taken = before - free_bytes()[0]
         with _peer.kvikio().CuFile(rig.path) as file:
-            peer = rig.filling(rig.big, lambda: file.read(rig.big))
-            rates = await rig.medians({"ours": reading(rig, ctx), "peer": peer, "bus": _bus(rig)})
+            peer = _in_stride(rig.filling(rig.big, lambda: file.read(rig.big)))
+            ours = _in_stride(reading(rig, ctx))
+            rates = await rig.medians({"ours": ours, "peer": peer, "bus": _bus(rig)})
         staging = ctx.stats()["memory"]["staging_bytes"]
     results.add("gpuio", rates["ours"], "GB/s")
     results.add(str(tuning), rates["peer"], "GB/s")
@@ -85,13 +86,23 @@ async def _on_two_cores(rig: Rig, results: Results) -> None:
             trials = {
                 "ours": then_resting(reading(rig, ctx)),
                 "loop": then_resting(rig.filling(rig.big, read_back_to_back)),
-                "peer": rig.filling(rig.big, lambda: file.read(rig.big)),
+                "peer": _in_stride(rig.filling(rig.big, lambda: file.read(rig.big))),
             }
             rates = await rig.medians(trials)
     results.add("gpuio", rates["ours"], "GB/s")
     results.add(f"gpuio, {BACK_TO_BACK} reads back to back", BACK_TO_BACK * rates["loop"], "GB/s")
     results.add(str(tuning), rates["peer"], "GB/s")
     results.add("gpuio / KvikIO", rates["ours"] / rates["peer"], "x", at_least=2)
+
+
+def _in_stride(trial: Trial) -> Trial:
+    """Counts the second of two runs, so that no contender starts cold after another's turn."""
+
+    async def second() -> float:
+        await trial()
+        return await trial()
+
+    return second
 
 
 def _bus(rig: Rig) -> Trial:

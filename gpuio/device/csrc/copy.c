@@ -55,6 +55,7 @@ static _Atomic(CUevent) *await_place(StagingSlot *slot) {
         if ((!earlier || cu.EventQuery(earlier) != CUDA_ERROR_NOT_READY) &&
             atomic_compare_exchange_strong(&backlog->next, &next, next + 1))
             return place;
+        slot->staging->backlogged_ns = now_ns();
     }
 }
 

@@ -31,7 +31,8 @@ typedef enum {
 typedef struct {
     /* The Staging inside a Python object of that name, or NULL with an exception. Needs the GIL. */
     Staging *(*unwrap)(void *object);
-    size_t (*slot_bytes)(const Staging *);
+    /* How much to put in a slot just now. Any slot holds that much. */
+    size_t (*chunk_bytes)(const Staging *);
 
     /* Without `wait`, gives EAGAIN if no slot is free. Never wait while holding a slot. */
     int (*acquire)(Staging *, Claim, bool wait, Slot **);

@@ -191,10 +191,9 @@ static Staging *unwrap(void *object) {
     return NULL;
 }
 
-static size_t slot_bytes(const Staging *staging) { return staging->slot_bytes; }
-
 static DeviceApi api = {
-    unwrap, slot_bytes, staging_acquire, staging_borrow, staging_release, copy_start, copy_finish,
+    unwrap, staging_chunk_bytes, staging_acquire, staging_borrow,
+    staging_release, copy_start, copy_finish,
 };
 
 static PyMethodDef functions[] = {

@@ -11,13 +11,14 @@
 #include "threads.h"
 
 enum { PAGE = 4096, HUGE_PAGE = 2 << 20, MIN_SLOTS = 4, MAX_SLOTS = 512 };
+enum { BACKLOG_MEMORY_NS = 1000000 };
 
 Staging *staging_new(int device, size_t budget_bytes) {
     Staging *staging = calloc(1, sizeof *staging);
     if (!staging) return NULL;
     size_t share = (budget_bytes / MIN_SLOTS - sizeof(CopyTable)) / PAGE * PAGE;
     staging->device = device;
-    staging->slot_bytes = MIN(share, HUGE_PAGE);
+    staging->slot_bytes = MIN(share, 2 * HUGE_PAGE);
     staging->slot_limit = MIN(budget_bytes / (staging->slot_bytes + sizeof(CopyTable)), MAX_SLOTS);
     mutex_init_brief(&staging->mutex);
     pthread_cond_init(&staging->released, NULL);
@@ -116,6 +117,13 @@ int staging_acquire(Staging *staging, Claim claim, bool wait, Slot **out) {
     if (slot && !slot->public.data && (status = furnish(slot))) staging_release(&slot->public);
     if (!status) *out = &slot->public;
     return status;
+}
+
+/* The bus idles for some microseconds between copies, so when it is the limit they should be long.
+ * When the CPUs are, short ones are faster, as they stay in the cache. */
+size_t staging_chunk_bytes(const Staging *staging) {
+    bool bus_is_full = now_ns() - staging->backlogged_ns < BACKLOG_MEMORY_NS;
+    return bus_is_full ? staging->slot_bytes : MIN(staging->slot_bytes, HUGE_PAGE);
 }
 
 int staging_borrow(Staging *staging, void *data, size_t bytes, Slot **out) {

@@ -41,6 +41,7 @@ struct Staging {
     CUstream streams[STREAMS];
     atomic_uint turn;
     Backlog backlogs[2];
+    atomic_ullong backlogged_ns; /* when a copy last had to wait for a place */
     atomic_ullong last_ticket;
     atomic_bool crowded; /* a revoked kernel may still be waiting for room on the GPU */
     atomic_size_t pinned_bytes, borrowed_bytes;
@@ -57,6 +58,7 @@ Staging *staging_new(int device, size_t budget_bytes);
 /* Frees everything, unless a stalled transfer still holds a slot. */
 void staging_close(Staging *);
 int staging_acquire(Staging *, Claim, bool wait, Slot **);
+size_t staging_chunk_bytes(const Staging *);
 int staging_borrow(Staging *, void *data, size_t bytes, Slot **);
 void staging_release(Slot *);
 

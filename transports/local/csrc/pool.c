@@ -145,7 +145,7 @@ static void advance(Pool *pool, Job *job, size_t bytes) {
 }
 
 static size_t chunk_bytes(const Pool *pool, const Batch *batch) {
-    size_t bytes = batch->staging ? device->slot_bytes(batch->staging) : CHUNK_BYTES;
+    size_t bytes = batch->staging ? device->chunk_bytes(batch->staging) : CHUNK_BYTES;
     if (batch->urgent) return MIN(bytes, URGENT_CHUNK_BYTES);
     if (batch->staging || !batch->direct) return bytes;
     size_t share = DISK_QUEUE_BYTES / pool->bulk_limit / CHUNK_BYTES * CHUNK_BYTES;
