@@ -48,7 +48,7 @@ async def show(ctx: gpuio.Context, path: Path, xp: Any) -> None:
     print(f"Route: the {bulk.route.engine} engine, by {bulk.route.path}.")
     if bulk.route.reason:
         print(f"Why not a faster one: {bulk.route.reason}.")
-    if not xp.array_equal(whole, xp.asarray(np.fromfile(path, np.uint8))):
+    if not np.array_equal(whole if xp is np else whole.get(), np.fromfile(path, np.uint8)):
         sys.exit("The buffer differs from the file.")
     print("Every byte matches the file.")
 
