@@ -22,7 +22,7 @@ REFUSAL_S = 10.0
 
 _PCI_P2P_DMA = 1 << 11
 _OPAQUE_FD = 1
-_STRING_OR_COMMENT = re.compile(r'("(?:\\.|[^"\\])*")|//[^\n]*|/\*.*?\*/', re.DOTALL)
+_STRING_OR_COMMENT = re.compile(r'("(?:\\.|[^"\\])*")|//[^\r\n]*|/\*.*?\*/', re.DOTALL)
 
 
 class System:

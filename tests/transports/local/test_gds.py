@@ -140,12 +140,13 @@ async def test_kvikio_lets_a_small_read_pass_a_large_one(kvikio, tmp_path):
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
-def test_cufile_json_is_read_as_people_save_it(tmp_path, encoding):
+@pytest.mark.parametrize("newline", ["\n", "\r\n", "\r"])
+def test_cufile_json_is_read_as_people_save_it(tmp_path, encoding, newline):
     text = """{ // "properties": {}
         /* é */ "logging": {"dir": "http://x/*"},
         "properties": { "use_pci_p2pdma": true // "on"
     }}"""
-    (tmp_path / "x").write_text(text, encoding, newline="\r\n")
+    (tmp_path / "x").write_text(text, encoding, newline=newline)
     assert _gds.read_settings(tmp_path / "x") == {"use_pci_p2pdma": True}
 
 
