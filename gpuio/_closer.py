@@ -32,6 +32,8 @@ class Closer:
 
     def close_blocking(self, cancel: bool = False) -> None:
         thread = self._dispatcher.thread
+        if self._dispatcher.inherited:
+            return
         self.begin(cancel)
         if thread and thread is not threading.current_thread() and not self._is_stuck():
             thread.join()

@@ -1,16 +1,20 @@
 """The context: where every request is made."""
 
 import atexit
+import dataclasses
+import sys
+import threading
 import weakref
 from types import TracebackType
-from typing import Any, Literal, Self, Unpack
+from typing import TYPE_CHECKING, Any, Literal, Self, Unpack
 
-from gpuio import _options, _pieces, _steps
+from gpuio import _forks, _options, _pieces, _steps
 from gpuio._closer import Closer
 from gpuio._dispatcher import Dispatcher
 from gpuio._errors import ClosedError
 from gpuio._handle import MODES, Handle, Outcome
 from gpuio._operation import Operation, RequestOptions, TransferOptions
+from gpuio._options import Options
 from gpuio._registry import Registry
 from gpuio._source import SourceLike
 from gpuio.transports import Mode
@@ -46,11 +50,8 @@ class Context:
             stall_timeout=stall_timeout,
             token=token,
         )
-        self._dispatcher = Dispatcher(options)
-        self._registry = Registry(self._dispatcher)
-        self._closer = Closer(self._dispatcher, self._registry)
-        if blocking:
-            self._become_blocking()
+        self._start(options, blocking)
+        _forks.contexts.add(self)
 
     def read(
         self,
@@ -183,7 +184,7 @@ class Context:
         self._check_open()
         if not self._dispatcher.thread:
             self._refuse_if_async()
-            self._become_blocking()
+            self._become_blocking(self._dispatcher, self._closer)
         return self
 
     def __exit__(
@@ -241,10 +242,39 @@ class Context:
         )
         return self._dispatcher.launch(op, steps)
 
-    def _become_blocking(self) -> None:
-        self._dispatcher.become_blocking()
-        atexit.register(self._closer.close_blocking)
-        weakref.finalize(self, self._closer.close_in_background).atexit = False
+    def _start(self, options: Options, blocking: bool) -> None:
+        dispatcher = Dispatcher(options)
+        registry = Registry(dispatcher)
+        closer = Closer(dispatcher, registry)
+        _forks.dispatchers.add(dispatcher)
+        if blocking:
+            self._become_blocking(dispatcher, closer)
+        self._dispatcher, self._registry, self._closer = dispatcher, registry, closer
+
+    def _become_blocking(self, dispatcher: Dispatcher, closer: Closer) -> None:
+        dispatcher.become_blocking()
+        atexit.register(closer.close_blocking)
+        weakref.finalize(self, closer.close_in_background).atexit = False
+
+    def _disown(self) -> None:
+        """In a forked child. `__getattr__` makes new parts when they are first needed."""
+        self._restarting = threading.Lock()
+        if "_dispatcher" in vars(self) and not self._dispatcher.closing:
+            options = self._dispatcher.options
+            if "kvikio" in sys.modules:  # whose threads are gone
+                options = dataclasses.replace(options, engine="native")
+            self._restart = options, bool(self._dispatcher.thread)
+            _forks.never_free(self._closer)
+            del self._dispatcher, self._registry, self._closer
+
+    if not TYPE_CHECKING:
+
+        def __getattr__(self, name):
+            if name in ("_dispatcher", "_registry", "_closer") and "_restart" in vars(self):
+                with self._restarting:
+                    if name not in vars(self):
+                        self._start(*self._restart)
+            return object.__getattribute__(self, name)
 
     def _check_open(self) -> None:
         if self._dispatcher.closing:

@@ -7,6 +7,7 @@ lock, `_deliver` settles the requests that were concluded, which runs the applic
 
 import asyncio
 import collections
+import contextlib
 import errno
 import math
 import threading
@@ -14,7 +15,7 @@ import time
 from collections.abc import Callable
 from typing import Any
 
-from gpuio import _gate
+from gpuio import _gate, _interrupts
 from gpuio._alarms import Alarms
 from gpuio._errors import ClosedError, DeadlineError, Error, StalledError
 from gpuio._express import Express
@@ -64,6 +65,8 @@ class Dispatcher:
         self.failures = Failures()
         self.watchdog = Watchdog(self)
         self.closing = False
+        self.inherited = False
+        """This is a forked child's copy, which can do nothing."""
 
         self.live: dict[Operation, None] = {}
         """The operations that are not yet concluded."""
@@ -89,19 +92,9 @@ class Dispatcher:
 
     def launch(self, operation: Operation, steps: Steps, *, cleanup: bool = False) -> Any:
         """Begin an operation. Returns its request, or its result if the caller is to block."""
-        with self.lock:
-            try:
-                request = self._admit(operation, cleanup)
-            except BaseException:
-                steps.close()
-                raise
-            self.begin(operation, steps, request)
-            if self.ready or self.changed or self.alarms.due < self._timer_at:
-                self._run()
-
         if self.thread:
-            self._deliver()
-            return request._finish() if operation.wait else request
+            return self._launch_blocking(operation, steps, cleanup)
+        request = self._launch(operation, steps, cleanup)
         if self._concluded and not self._delivery_is_due:
             self._deliver_soon(request.get_loop())
         return request
@@ -115,7 +108,7 @@ class Dispatcher:
         self._deliver()
 
     def cancel(self, operation: Operation) -> bool:
-        self.call(lambda: self.withdraw(operation))
+        self._call_for_application(lambda: self.withdraw(operation))
         return operation.cancelled
 
     def promote(self, operation: Operation, priority: Priority) -> None:
@@ -124,7 +117,39 @@ class Dispatcher:
                 operation.priority = priority
                 operation.wake()
 
-        self.call(raise_class)
+        self._call_for_application(raise_class)
+
+    def _call_for_application(self, callback: Callable[[], object]) -> None:
+        if self.inherited:
+            return
+        with _interrupts.held_back() if self.thread else contextlib.nullcontext():
+            self.call(callback)
+
+    def _launch(self, operation: Operation, steps: Steps, cleanup: bool) -> Any:
+        with self.lock:
+            try:
+                request = self._admit(operation, cleanup)
+            except BaseException:
+                steps.close()
+                raise
+            self.begin(operation, steps, request)
+            if self.ready or self.changed or self.alarms.due < self._timer_at:
+                self._run()
+        return request
+
+    def _launch_blocking(self, operation: Operation, steps: Steps, cleanup: bool) -> Any:
+        request = None
+        try:
+            with _interrupts.held_back():
+                request = self._launch(operation, steps, cleanup)
+                self._deliver()
+            return request.result() if operation.wait else request
+        except BaseException:
+            if request:
+                request._relinquish()
+            else:
+                steps.close()
+            raise
 
     # Under the lock
 
@@ -232,6 +257,8 @@ class Dispatcher:
 
     def _admit(self, operation: Operation, cleanup: bool) -> Any:
         if self.closing and not cleanup:
+            if self.inherited:
+                raise ClosedError(f"{operation.source} was opened before the fork: open it again")
             raise ClosedError(f"{operation.source}: the context is closed")
         if operation.group is not None and operation.group.closed:
             raise ClosedError(f"{operation.source}: the handle is closed")

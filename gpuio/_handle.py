@@ -212,6 +212,8 @@ class Handle:
         self._opening = self._launch(op, steps())
 
     def _leave(self, abandon: bool) -> Outcome:
+        if self._dispatcher.inherited:  # the file is the parent's to commit or discard
+            return None
         if self._closing and self._closing.concluded:
             return None if abandon else self._check_not_cut_off()
         op = Operation(self._dispatcher, self._source.text)

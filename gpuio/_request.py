@@ -168,6 +168,8 @@ class BlockingRequest(Request[T], concurrent.futures.Future[T]):
     def exception(self, timeout: float | None = None) -> BaseException | None:
         if not self.done() and threading.current_thread() is self._operation.dispatcher.thread:
             raise RuntimeError("a callback cannot wait for a request: it would wait for itself")
+        if not self.done() and self._operation.dispatcher.inherited:
+            raise RuntimeError("this request was made before the fork, and is the parent's")
         self._askers += 1
         try:
             return concurrent.futures.Future.exception(self, timeout)
@@ -177,17 +179,13 @@ class BlockingRequest(Request[T], concurrent.futures.Future[T]):
             self._askers -= 1
             raise
 
-    def _finish(self) -> T:
-        """The result. On Ctrl-C, the request is cancelled and has ended before that is raised."""
-        try:
-            return self.result()
-        except BaseException:
-            if self.cancel():
-                concurrent.futures.wait([self])
-            # The caller never gets this request, and its frames would keep the buffer in a cycle.
-            if self._askers:
-                self._exception = self._operation.error = None
-            raise
+    def _relinquish(self) -> None:
+        """Its call has raised, as on Ctrl-C, and must not end before the request has."""
+        if self.cancel():
+            concurrent.futures.wait([self])
+        # The caller never gets this request, and its frames would keep the buffer in a cycle.
+        if self._askers and self.done():
+            self._exception = self._operation.error = None
 
     def _settle(self) -> None:
         operation = self._operation

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from gpuio._errors import UnavailableError
 from gpuio.device import _cuda, _dlpack
 
 HOST = -1
@@ -85,6 +86,10 @@ def _is_contiguous(shape: tuple[int, ...], strides: tuple[int, ...] | None, step
 
 
 def _memory(layout: _Layout, nbytes: int) -> Memory:
+    if layout.on_gpu and _cuda.is_lost():
+        raise UnavailableError(
+            "a forked child cannot use GPU memory: use host buffers, or start it with spawn"
+        )
     device, user = _cuda.locate(layout.address) if nbytes else (HOST, HOST)
     if nbytes and (not layout.address or (layout.on_gpu and user < 0)):
         raise ValueError("the buffer has no memory that the host or the CUDA driver knows")

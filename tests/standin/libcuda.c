@@ -55,7 +55,10 @@ int cuDevicePrimaryCtxRetain(Context **context, int device) {
 int cuDevicePrimaryCtxRelease_v2(int device) { return 0; }
 int cuCtxCreate_v2(void) { return NOT_SUPPORTED; }
 int cuCtxDestroy_v2(void) { return NOT_SUPPORTED; }
-int cuCtxGetCurrent(Context **context) { *context = CURRENT; return 0; }
+int cuCtxGetCurrent(Context **context) {
+    *context = CURRENT;
+    return standin_initialised ? 0 : NOT_INITIALIZED;
+}
 int cuCtxSetCurrent(Context *context) { CURRENT = context; return 0; }
 int cuCtxPushCurrent_v2(Context *context) { stack[++depth] = context; return 0; }
 int cuCtxPopCurrent_v2(Context **context) {

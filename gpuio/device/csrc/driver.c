@@ -6,7 +6,8 @@
 #include <stdatomic.h>
 
 Driver cu;
-static bool attached;
+static bool attached, initialised_at_fork;
+bool driver_is_lost;
 
 static bool fill_table(int dlopen_flags) {
     void *library = dlopen("libcuda.so.1", RTLD_NOW | dlopen_flags);
@@ -25,7 +26,7 @@ static int count_loads(struct dl_phdr_info *info, size_t size, void *loads) {
 }
 
 bool driver_attach(void) {
-    if (attached) return true;
+    if (attached || driver_is_lost) return attached;
     /* A dlopen that fails searches the disk, so try again only once some library has been loaded. */
     static unsigned long long loads_seen;
     unsigned long long loads = 0;
@@ -35,7 +36,17 @@ bool driver_attach(void) {
     return fill_table(RTLD_NOLOAD);
 }
 
-bool driver_load(void) { return attached || fill_table(0); }
+bool driver_load(void) { return attached || (!driver_is_lost && fill_table(0)); }
+
+void driver_before_fork(void) {
+    CUcontext context;
+    initialised_at_fork = driver_attach() && cu.CtxGetCurrent(&context) != CUDA_ERROR_NOT_INITIALIZED;
+}
+
+void driver_after_fork(void) {
+    driver_is_lost |= initialised_at_fork;
+    attached &= !driver_is_lost;
+}
 
 int driver_context(int device, CUcontext *context) {
     static _Atomic(CUcontext) primary[MAX_DEVICES]; /* retained for the life of the process */

@@ -14,6 +14,7 @@ typedef struct CUfunction *CUfunction;
 typedef uint64_t CUdeviceptr;
 
 enum {
+    CUDA_ERROR_NOT_INITIALIZED = 3,
     CUDA_ERROR_INVALID_DEVICE = 101,
     CUDA_ERROR_NOT_READY = 600,
     CU_STREAM_NON_BLOCKING = 1,
@@ -74,6 +75,11 @@ bool driver_attach(void);
 
 /* Loads libcuda if need be, and fills the table. Call with the GIL. */
 bool driver_load(void);
+
+/* A child cannot use a driver that its parent had initialised, and may hang if it calls it. */
+extern bool driver_is_lost;
+void driver_before_fork(void);
+void driver_after_fork(void);
 
 /* Finds the device's primary context. Returns a CUresult. */
 int driver_context(int device, CUcontext *);

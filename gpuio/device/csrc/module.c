@@ -6,7 +6,8 @@
 
 static bool need_driver(void) {
     if (driver_load()) return true;
-    PyErr_SetString(PyExc_ImportError, "libcuda.so.1 cannot be loaded");
+    PyErr_SetString(PyExc_ImportError, driver_is_lost ? "CUDA was initialised before this process was forked"
+                                                      : "libcuda.so.1 cannot be loaded");
     return false;
 }
 
@@ -179,6 +180,20 @@ static PyObject *error_name(PyObject *Py_UNUSED(module), PyObject *args) {
     return name ? PyUnicode_FromString(name) : PyUnicode_FromFormat("CUDA error %d", result);
 }
 
+static PyObject *before_fork(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(args)) {
+    driver_before_fork();
+    Py_RETURN_NONE;
+}
+
+static PyObject *after_fork(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(args)) {
+    driver_after_fork();
+    Py_RETURN_NONE;
+}
+
+static PyObject *is_lost(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(args)) {
+    return PyBool_FromLong(driver_is_lost);
+}
+
 static PyObject *set_kernel(PyObject *Py_UNUSED(module), PyObject *ptx) {
     if (!(copy_kernel_ptx = PyBytes_AsString(ptx))) return NULL;
     Py_INCREF(ptx); /* for the life of the process */
@@ -203,6 +218,9 @@ static PyMethodDef functions[] = {
     METHOD("await_default_stream", await_default_stream, METH_NOARGS),
     METHOD("allocate", allocate, METH_VARARGS),
     METHOD("error_name", error_name, METH_VARARGS),
+    METHOD("before_fork", before_fork, METH_NOARGS),
+    METHOD("after_fork", after_fork, METH_NOARGS),
+    METHOD("is_lost", is_lost, METH_NOARGS),
     METHOD("set_kernel", set_kernel, METH_O),
     {0},
 };

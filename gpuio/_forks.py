@@ -1,0 +1,41 @@
+"""What becomes of contexts in a forked child, such as a DataLoader's worker.
+
+The child has none of their threads, and shares their descriptors with its parent. So it never uses
+or frees what it inherits: each context starts afresh when the child first calls it.
+"""
+
+import ctypes
+import os
+import threading
+import weakref
+from typing import Protocol
+
+from gpuio._dispatcher import Dispatcher
+from gpuio.device import _cuda
+
+
+class Heir(Protocol):
+    def _disown(self) -> None: ...
+
+
+dispatchers: weakref.WeakSet[Dispatcher] = weakref.WeakSet()
+contexts: weakref.WeakSet[Heir] = weakref.WeakSet()
+
+
+def never_free(inherited: object) -> None:
+    """Not even at exit, since that would join threads that are not there."""
+    ctypes.pythonapi.Py_IncRef(ctypes.py_object(inherited))
+
+
+def _in_child() -> None:
+    _cuda.after_fork()
+    for context in list(contexts):
+        context._disown()
+    for dispatcher in list(dispatchers):
+        never_free(dispatcher)
+        dispatcher.lock = threading.RLock()
+        dispatcher.inherited = dispatcher.closing = True
+    dispatchers.clear()
+
+
+os.register_at_fork(before=_cuda.before_fork, after_in_child=_in_child)

@@ -1,0 +1,107 @@
+"""Ctrl-C, exit and fork, each in a process of its own."""
+
+import pytest
+
+from tests.support import run_python
+
+
+def test_ctrl_c_at_any_moment_of_a_blocking_call_leaves_the_buffer_free_and_the_context_whole(path):
+    program = """
+        import os, random, signal, sys, threading, time, numpy, gpuio
+        path, dice = sys.argv[1], random.Random(0)
+        data = numpy.fromfile(path, numpy.uint8)
+        out = numpy.zeros_like(data)
+        signal.signal(signal.SIGALRM, lambda *_: signal.raise_signal(signal.SIGINT))
+        with gpuio.Context() as ctx:
+            for round in range(600):
+                size = dice.choice([100, 100_000, data.size])
+                try:
+                    signal.setitimer(signal.ITIMER_REAL, dice.uniform(1e-6, 4e-4))
+                    while True:
+                        ctx.read(path, out[:size])
+                except KeyboardInterrupt:
+                    assert ctx.stats()["queue_depth"] == 0
+            ctx.read(path, out)
+        print((out == data).all(), signal.getsignal(signal.SIGINT) is signal.default_int_handler)
+    """
+    assert run_python(program, path) == "True True"
+
+
+def test_ctrl_c_stops_run_and_cancels_its_requests():
+    program = """
+        import asyncio, signal, gpuio
+        from gpuio import _registry
+        from tests import manual
+        _registry.BUILT_IN["manual"] = "tests.manual:ManualTransport"
+        manual.ManualTransport.device = device = manual.Device()
+        device.stops_at_once = True
+
+        async def main():
+            async with gpuio.Context() as ctx:
+                asyncio.get_running_loop().call_soon(signal.raise_signal, signal.SIGINT)
+                await ctx.read("manual://a/x", bytearray(1))
+
+        try:
+            gpuio.run(main())
+        except KeyboardInterrupt:
+            print(device.stopped, device.open_files)
+    """
+    assert run_python(program) == "['x'] 0"
+
+
+@pytest.mark.parametrize("engine", ["native", "kvikio"])
+@pytest.mark.parametrize("blocking", [False, True])
+def test_a_program_may_end_with_requests_in_flight(path, engine, blocking):
+    program = f"""
+        import asyncio, sys, numpy, gpuio
+        from tests.gpu import GpuArray
+        ctx = gpuio.Context(engine={engine!r}, blocking={blocking})
+        out = GpuArray(numpy.zeros(9 << 20, numpy.uint8))
+
+        async def main():
+            requests = [ctx.read(sys.argv[1], out, wait=False) for _ in range(40)]
+            while requests[0].state == "queued":
+                await asyncio.sleep(0.001)
+
+        gpuio.run(main())
+        print("ended")
+    """
+    assert run_python(program, path) == "ended"
+
+
+@pytest.mark.parametrize("engine", ["auto", "kvikio"])
+def test_a_forked_child_does_host_io_and_leaves_its_parent_unharmed(path, engine):
+    program = f"""
+        import os, sys, warnings, numpy, pytest, gpuio
+        from tests.gpu import GpuArray
+        warnings.simplefilter("ignore")
+        path = sys.argv[1]
+        data = numpy.fromfile(path, numpy.uint8)
+        on_gpu = GpuArray(data[::-1])
+
+        def child():
+            out = numpy.zeros_like(data)
+            for context in (ctx, gpuio.Context(blocking=True)):
+                context.read(path, out)
+                assert (out == data).all()
+            with pytest.raises(gpuio.UnavailableError, match="forked child"):
+                ctx.read(path, on_gpu)
+            with pytest.raises(RuntimeError, match="before the fork"):
+                handle.write(b"child")
+            if "kvikio" in sys.modules:  # whose own exit handlers fail in a child
+                handle.close(), ctx.close(), os._exit(0)
+            sys.exit()  # through the exits of the handle and the context
+
+        with gpuio.Context(engine={engine!r}) as ctx:
+            ctx.read(path, on_gpu)
+            with ctx.open(path + ".new", "w") as handle:
+                for _ in range(5):
+                    requests = [ctx.read(path, on_gpu, wait=False) for _ in range(4)]
+                    if not (pid := os.fork()):
+                        child()
+                    assert os.waitpid(pid, 0)[1] == 0
+                    assert [request.result() for request in requests] == [data.size] * 4
+                handle.write(b"parent")
+        print((on_gpu.get() == data).all(), open(path + ".new").read())
+    """
+    assert run_python(program, path) == "True parent"
