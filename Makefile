@@ -11,7 +11,7 @@ EXTRA := $(shell nvidia-smi 2>/dev/null | sed -n 's/.*CUDA Version: *\(1[23]\)\.
 BARE_KVIKIO := 'kvikio-cu12==26.10.*' 'libkvikio-cu12==26.10.*' 'rapids-logger==0.3.*' \
 	nvidia-cufile-cu12 cuda-pathfinder packaging
 
-.PHONY: demo test lint test-system test-frameworks bench ptx clean
+.PHONY: demo test lint test-system test-frameworks test-sanitizers bench ptx clean
 
 demo: $(VENV)/.installed
 	$(BIN)/python examples/read_file.py
@@ -33,6 +33,22 @@ test-system: $(VENV)/.tools
 test-frameworks: $(VENV)/.tools
 	$(PIP) torch==2.13.0 jax
 	$(BIN)/python -m pytest tests/device/test_frameworks.py
+
+# The C code under GCC's sanitizers, built in a copy of the tree. TSan needs fixed addresses.
+test-sanitizers: sanitize-asan sanitize-tsan
+sanitize-asan: SANITIZE = -fsanitize=address,undefined -fno-sanitize-recover=all
+sanitize-tsan: SANITIZE = -fsanitize=thread
+sanitize-%: $(VENV)/.tools
+	$(PIP) 'setuptools>=77'
+	rm -rf build/$* && mkdir -p build/$*
+	cp -a gpuio transports tests setup.py pyproject.toml README.md LICENSE build/$*
+	cd build/$* && CFLAGS='-g $(SANITIZE)' LDFLAGS='$(SANITIZE)' \
+		$(abspath $(BIN))/python setup.py --quiet build_ext --inplace --force
+	cd build/$* && setarch -R env CC='gcc $(SANITIZE)' GPUIO_TEST_STANDIN=1 \
+		ASAN_OPTIONS=detect_leaks=0 TSAN_OPTIONS=halt_on_error=1 \
+		LD_PRELOAD="$$(gcc -print-file-name=lib$*.so)" $(abspath $(BIN))/python -m pytest \
+		--capture=sys -k 'not kvikio and not gds and not cuda and not cupy' \
+		tests/transports/local/test_engines.py tests/device/test_st*.py tests/test_handle.py
 
 bench: $(VENV)/.installed
 	$(BIN)/gpuio bench

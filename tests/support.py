@@ -1,10 +1,12 @@
 """What many tests share."""
 
 import asyncio
+import contextlib
 import os
 import subprocess
 import sys
 import textwrap
+import threading
 from pathlib import Path
 
 import numpy as np
@@ -51,3 +53,12 @@ def run_python(program, *arguments, **environment):
     )
     assert (done.returncode, done.stderr) == (0, ""), done.stderr
     return done.stdout.strip()
+
+
+def threads_and_descriptors():
+    """How many threads gpuio has, and how many descriptors the process."""
+    names = [thread.name for thread in threading.enumerate()]
+    for task in Path("/proc/self/task").iterdir():
+        with contextlib.suppress(OSError):  # it has just ended
+            names.append((task / "comm").read_text())
+    return sum(name.startswith("gpuio") for name in names), len(os.listdir("/proc/self/fd"))

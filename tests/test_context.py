@@ -16,7 +16,7 @@ import gpuio
 from gpuio._cores import usable_cores
 from gpuio._options import resolve
 from tests.gpu import GpuArray
-from tests.support import MiB, blank, run_python, same, until
+from tests.support import MiB, blank, run_python, same, threads_and_descriptors, until
 
 X = "manual://a/x"
 
@@ -220,16 +220,6 @@ def test_a_background_write_is_finished_when_the_program_ends(tmp_path):
     """
     run_python(program, tmp_path / "kept", tmp_path / "dropped")
     assert [file.stat().st_size for file in tmp_path.iterdir()] == [50 * MiB] * 2
-
-
-def threads_and_descriptors():
-    tasks = [f"/proc/self/task/{task}/comm" for task in os.listdir("/proc/self/task")]
-    names = [thread.name for thread in threading.enumerate()]
-    for task in tasks:
-        if os.path.exists(task):
-            with open(task) as file:
-                names.append(file.read())
-    return sum(name.startswith("gpuio") for name in names), len(os.listdir("/proc/self/fd"))
 
 
 @pytest.mark.parametrize("closed", [True, False])

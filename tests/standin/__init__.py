@@ -41,5 +41,6 @@ def load():
 def _build(library, source):
     compiler = shlex.split(os.environ.get("CC", "cc"))
     flags = ["-shared", "-fPIC", "-O1", "-g", "-Wall", "-pthread", f"-Wl,-soname,{library.name}"]
-    subprocess.run([*compiler, *flags, f"-I{INCLUDE}", "-o", library, source], check=True)
+    command = [*compiler, *flags, f"-I{INCLUDE}", "-o", library, source]
+    subprocess.run(command, check=True, env={**os.environ, "LD_PRELOAD": ""})  # a sanitizer's
     return ctypes.CDLL(str(library), mode=ctypes.RTLD_GLOBAL)
