@@ -28,7 +28,7 @@ class Closer:
                 dispatcher.closing = True
                 return None
         op = Operation(dispatcher, "gpuio.Context", wait=wait)
-        return dispatcher.launch(op, self._close(op, cancel), cleanup=True)
+        return dispatcher.launch(op, self._close, cancel, cleanup=True)
 
     def close_blocking(self, cancel: bool = False) -> None:
         thread = self._dispatcher.thread

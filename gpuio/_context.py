@@ -228,8 +228,9 @@ class Context:
         source, transport = self._registry.resolve(given)
         op = Operation(self._dispatcher, source.text, **options)
         op.plan(*plan)
-        steps = _steps.transfer_by_name(op, transport, source, mode, partial, durable)
-        return self._dispatcher.launch(op, steps)
+        return self._dispatcher.launch(
+            op, _steps.transfer_by_name, transport, source, mode, partial, durable
+        )
 
     def _errand(self, verb: str, options: RequestOptions, *given: SourceLike) -> Outcome:
         sources, transports = zip(*map(self._registry.resolve, given), strict=True)
@@ -237,10 +238,10 @@ class Context:
         if transports[-1] is not transport:
             raise ValueError(f"{source.text} and {sources[-1].text} are on different transports")
         op = Operation(self._dispatcher, source.text, **options)
-        steps = _steps.errand(
-            op, transport, source, lambda target: getattr(transport, verb)(target, *sources)
+        ask = getattr(transport, verb)
+        return self._dispatcher.launch(
+            op, _steps.errand, transport, source, lambda target: ask(target, *sources)
         )
-        return self._dispatcher.launch(op, steps)
 
     def _start(self, options: Options, blocking: bool) -> None:
         dispatcher = Dispatcher(options)

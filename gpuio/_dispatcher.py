@@ -15,12 +15,13 @@ import time
 from collections.abc import Callable
 from typing import Any
 
-from gpuio import _gate, _interrupts
+from gpuio import _gate
 from gpuio._alarms import Alarms
 from gpuio._errors import ClosedError, DeadlineError, Error, StalledError
 from gpuio._express import Express
 from gpuio._failures import Failures
-from gpuio._operation import Interrupted, Operation, Steps
+from gpuio._interrupts import HeldBack
+from gpuio._operation import Interrupted, Operation, Steps, StepsOf
 from gpuio._options import Options
 from gpuio._priority import Priority
 from gpuio._reactor import Reactor
@@ -90,11 +91,13 @@ class Dispatcher:
 
     # Events
 
-    def launch(self, operation: Operation, steps: Steps, *, cleanup: bool = False) -> Any:
-        """Begin an operation. Returns its request, or its result if the caller is to block."""
+    def launch(
+        self, operation: Operation, steps: StepsOf, *arguments: object, cleanup: bool = False
+    ) -> Any:
+        """Begin `steps(operation, *arguments)`. Gives its request, or a blocking call's result."""
         if self.thread:
-            return self._launch_blocking(operation, steps, cleanup)
-        request = self._launch(operation, steps, cleanup)
+            return self._launch_blocking(operation, steps, arguments, cleanup)
+        request = self._launch(operation, steps, arguments, cleanup)
         if self._concluded and not self._delivery_is_due:
             self._deliver_soon(request.get_loop())
         return request
@@ -122,34 +125,31 @@ class Dispatcher:
     def _call_for_application(self, callback: Callable[[], object]) -> None:
         if self.inherited:
             return
-        with _interrupts.held_back() if self.thread else contextlib.nullcontext():
+        with HeldBack() if self.thread else contextlib.nullcontext():
             self.call(callback)
 
-    def _launch(self, operation: Operation, steps: Steps, cleanup: bool) -> Any:
+    def _launch(
+        self, operation: Operation, steps: StepsOf, arguments: tuple[object, ...], cleanup: bool
+    ) -> Any:
         with self.lock:
-            try:
-                request = self._admit(operation, cleanup)
-            except BaseException:
-                steps.close()
-                raise
-            self.begin(operation, steps, request)
+            request = self._admit(operation, cleanup)
+            self.begin(operation, steps(operation, *arguments), request)
             if self.ready or self.changed or self.alarms.due < self._timer_at:
                 self._run()
         return request
 
-    def _launch_blocking(self, operation: Operation, steps: Steps, cleanup: bool) -> Any:
-        request = None
-        try:
-            with _interrupts.held_back():
-                request = self._launch(operation, steps, cleanup)
-                self._deliver()
-            return request.result() if operation.wait else request
-        except BaseException:
-            if request:
-                request._relinquish()
-            else:
-                steps.close()
-            raise
+    def _launch_blocking(
+        self, operation: Operation, steps: StepsOf, arguments: tuple[object, ...], cleanup: bool
+    ) -> Any:
+        with HeldBack() as interrupts:
+            request = self._launch(operation, steps, arguments, cleanup)
+            self._deliver()
+            if not operation.wait:
+                return request
+            try:
+                return request._see_through(interrupts)
+            finally:
+                del request  # here, since Python would ignore an interrupt in its finaliser
 
     # Under the lock
 

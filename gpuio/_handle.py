@@ -8,7 +8,7 @@ from typing import Any, Self, Unpack
 from gpuio import _express, _pieces, _steps
 from gpuio._dispatcher import Dispatcher
 from gpuio._errors import ClosedError
-from gpuio._operation import Group, Operation, RequestOptions, Steps, TransferOptions
+from gpuio._operation import Group, Operation, RequestOptions, Steps, StepsOf, TransferOptions
 from gpuio.transports import File, Mode, Source, Stat, Transport
 
 MODES = {"r": Mode.READ, "r+": Mode.UPDATE, "w": Mode.REPLACE}
@@ -109,7 +109,7 @@ class Handle:
     def stat(self, **options: Unpack[RequestOptions]) -> Outcome:
         """The `Stat` of the version of the file that is open."""
         op = Operation(self._dispatcher, self._source.text, **options)
-        return self._launch(op, self._stat(op, self._open_file()))
+        return self._launch(op, self._stat, self._open_file())
 
     def close(self) -> None:
         """Leave the handle, in a blocking context."""
@@ -173,16 +173,15 @@ class Handle:
             raise ClosedError(f"{self._source.text}: the handle is {why}")
         return self._file
 
-    def _launch(self, op: Operation, steps: Steps) -> Outcome:
+    def _launch(self, op: Operation, steps: StepsOf, *arguments: object) -> Outcome:
         op.group = self._operations
-        return self._dispatcher.launch(op, steps)
+        return self._dispatcher.launch(op, steps, *arguments)
 
     def _transfer(self, op: Operation, partial: bool, durable: bool) -> Outcome:
-        op.group = self._operations
-        steps = _steps.transfer(
-            op, self._transport, self._open_file(), self._source, partial, durable
+        file = self._open_file()
+        return self._launch(
+            op, _steps.transfer, self._transport, file, self._source, partial, durable
         )
-        return self._dispatcher.launch(op, steps)
 
     def _read_steps(self, op: Operation) -> Steps:
         assert self._file
@@ -194,7 +193,7 @@ class Handle:
         return await op.outcome(file.stat())
 
     def _open(self, options: RequestOptions) -> None:
-        async def steps() -> None:
+        async def steps(op: Operation) -> None:
             transport, source = self._transport, self._source
             opening = _steps.errand(
                 op, transport, source, lambda target: transport.open(target, source, self._mode, 0)
@@ -209,7 +208,7 @@ class Handle:
 
         op = Operation(self._dispatcher, self._source.text, **options)
         op.wait = True
-        self._opening = self._launch(op, steps())
+        self._opening = self._launch(op, steps)
 
     def _leave(self, abandon: bool) -> Outcome:
         if self._dispatcher.inherited:  # the file is the parent's to commit or discard
@@ -217,7 +216,7 @@ class Handle:
         if self._closing and self._closing.concluded:
             return None if abandon else self._check_not_cut_off()
         op = Operation(self._dispatcher, self._source.text)
-        return self._dispatcher.launch(op, self._close(op, abandon), cleanup=True)
+        return self._dispatcher.launch(op, self._close, abandon, cleanup=True)
 
     def _abandon(self) -> Operation:
         """For a context that is closing, under its lock."""

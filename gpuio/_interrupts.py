@@ -1,30 +1,56 @@
-"""Holds Ctrl-C back while a blocking call is in the dispatcher.
+"""Holds Ctrl-C back during a blocking call, except while that only waits.
 
-KeyboardInterrupt can strike between any two steps of the main thread, and would leave a queue half
-changed, or tear a request from a buffer that is still in use.
+KeyboardInterrupt can strike between any two steps of the main thread. It could leave a queue half
+changed or a future's lock held, or tear a request from a buffer that is still in use.
 """
 
-import contextlib
 import importlib
 import threading
-from collections.abc import Iterator
 from signal import SIGINT
 from types import FrameType
+from typing import Any, Self
 
 _signal = importlib.import_module("_signal")  # `signal` wraps these calls at five times their cost
 
 
-@contextlib.contextmanager
-def held_back() -> Iterator[None]:
-    handler = _signal.getsignal(SIGINT)
-    if not callable(handler) or threading.current_thread() is not threading.main_thread():
-        yield
-        return
-    frames: list[FrameType | None] = []
-    _signal.signal(SIGINT, lambda _, frame: frames.append(frame))
-    try:
-        yield
-    finally:
-        _signal.signal(SIGINT, handler)
-        if frames:
-            handler(SIGINT, frames.pop())
+class HeldBack:
+    def __init__(self) -> None:
+        self._handler: Any = None
+        self._held: list[FrameType | None] = []
+        self._waiting = False
+
+    def __enter__(self) -> Self:
+        if threading.current_thread() is threading.main_thread():
+            handler = _signal.getsignal(SIGINT)
+            if callable(handler):
+                self._handler = handler
+                _signal.signal(SIGINT, self._on_signal)
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        if self._handler:
+            _signal.signal(SIGINT, self._handler)
+            self._let_through()
+
+    def wait_for(self, future: Any) -> None:
+        """Until it is done, or the application's handler raises."""
+        if future.done():
+            return
+        latch = threading.Lock()
+        latch.acquire()
+        future.add_done_callback(lambda _: latch.release())
+        try:
+            self._waiting = True
+            self._let_through()
+            latch.acquire()
+        finally:
+            self._waiting = False
+
+    def _on_signal(self, _: int, frame: FrameType | None) -> None:
+        self._held[:] = [frame]
+        if self._waiting:
+            self._let_through()
+
+    def _let_through(self) -> None:
+        if self._held:
+            self._handler(SIGINT, self._held.pop())

@@ -24,6 +24,7 @@ if TYPE_CHECKING:
 
 T = TypeVar("T")
 Steps = Coroutine[None, None, Any]
+StepsOf = Callable[..., Steps]
 
 _ids = itertools.count(1)
 

@@ -7,6 +7,7 @@ import threading
 from collections.abc import Callable, Generator
 from typing import TYPE_CHECKING, Any, Generic, Literal, Self, TypeVar
 
+from gpuio._interrupts import HeldBack
 from gpuio._operation import Operation
 from gpuio._priority import Priority, as_priority
 from gpuio.transports import Route
@@ -179,12 +180,20 @@ class BlockingRequest(Request[T], concurrent.futures.Future[T]):
             self._askers -= 1
             raise
 
-    def _relinquish(self) -> None:
-        """Its call has raised, as on Ctrl-C, and must not end before the request has."""
-        if self.cancel():
-            concurrent.futures.wait([self])
-        # The caller never gets this request, and its frames would keep the buffer in a cycle.
-        if self._askers and self.done():
+    def _see_through(self, interrupts: HeldBack) -> T:
+        """The result. On Ctrl-C the request is cancelled, and has ended before that is raised."""
+        self._askers = 1
+        try:
+            interrupts.wait_for(self)
+        except BaseException:
+            self._askers = 0  # so that a stall is still raised when the context is left
+            self.cancel()
+            interrupts.wait_for(self)
+            raise
+        try:
+            return self.result()
+        finally:
+            # The caller never gets this request, and its frames would keep the buffer in a cycle.
             self._exception = self._operation.error = None
 
     def _settle(self) -> None:

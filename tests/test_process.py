@@ -7,18 +7,21 @@ from tests.support import run_python
 
 def test_ctrl_c_at_any_moment_of_a_blocking_call_leaves_the_buffer_free_and_the_context_whole(path):
     program = """
-        import os, random, signal, sys, threading, time, numpy, gpuio
+        import gc, random, signal, sys, numpy, gpuio
+        gc.disable()  # Python ignores an interrupt that strikes in a finaliser, whoever's it is
         path, dice = sys.argv[1], random.Random(0)
         data = numpy.fromfile(path, numpy.uint8)
         out = numpy.zeros_like(data)
         signal.signal(signal.SIGALRM, lambda *_: signal.raise_signal(signal.SIGINT))
         with gpuio.Context() as ctx:
+            ctx.read(path, out[:1])  # or every round would only interrupt the first import
             for round in range(600):
                 size = dice.choice([100, 100_000, data.size])
                 try:
                     signal.setitimer(signal.ITIMER_REAL, dice.uniform(1e-6, 4e-4))
-                    while True:
+                    for _ in range(10_000):
                         ctx.read(path, out[:size])
+                    sys.exit("the interrupt was lost")
                 except KeyboardInterrupt:
                     assert ctx.stats()["queue_depth"] == 0
             ctx.read(path, out)
