@@ -51,15 +51,10 @@ class Closer:
         dispatcher = self._dispatcher
         dispatcher.closing = True
         others = [other for other in dispatcher.live if other is not op]
-        if cancel:
-            for other in others:
-                dispatcher.withdraw(other)
-        if self._first:
-            await _steps.outlast(op, others)
+        self._first = self._first or op
+        await _steps.outlast(op, others, cancel)
+        if self._first is not op:
             return
-
-        self._first = op
-        await _steps.outlast(op, others)
         await _steps.outlast(op, [handle._abandon() for handle in list(self.handles)])
 
         errands = Errands(1)

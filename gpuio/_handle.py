@@ -237,9 +237,7 @@ class Handle:
         self._closing, group.closed = op, True
         self._handles.discard(self)
         last = sorted(group, key=lambda other: other.id)
-        for other in last if abandon else ():
-            dispatcher.withdraw(other)
-        await _steps.outlast(op, last)
+        await _steps.outlast(op, last, cancel=abandon)
 
         failure: BaseException | None = None
         if group.failures and abandon:

@@ -10,7 +10,7 @@ from gpuio._operation import PAUSE, Operation
 from gpuio._scheduler import SMALL_COST, cost_of
 from gpuio.device._gpus import Fence
 from gpuio.device._streams import LEGACY_STREAM
-from gpuio.transports import File, Mode, Route, Soon, Source, Transfer, Transport
+from gpuio.transports import File, Mode, Soon, Source, Transfer, Transport
 
 T = TypeVar("T")
 
@@ -46,18 +46,15 @@ async def transfer(
         await _pass(op, fence)
     if op.target in op.dispatcher.stalled:
         raise op.dispatcher.stalled_error(op)
-    if op.reason:
-        raise op.reason
+    op.checkpoint()
 
     for part in op.transfers:
         if part.device < 0 and (quick := file.move_at_once(part)):
             op.route = quick
             op.moved += part.nbytes
             continue
-        route = file.prepare(part)
-        if type(route) is not Route:
-            route = await op.outcome(route)
-            op.checkpoint()
+        route = await op.outcome(file.prepare(part))
+        op.checkpoint()
         op.route = part.route = route
         if source.options and route.reason and not source.flag("fallback", True):
             raise UnavailableError(f"{source.text}: {route.reason}")
@@ -68,8 +65,7 @@ async def transfer(
             if op.reason or op.priority is not move.priority:
                 _steer(op, move)
         op.move, op.route = None, part.route
-        if op.reason:
-            raise op.reason
+        op.checkpoint()
         if move.end < part.nbytes:
             if not partial:
                 raise _short_read(op, part, (await op.outcome(file.stat())).size)
@@ -94,11 +90,11 @@ async def errand(
         gate.leave(op.dispatcher.clock())
 
 
-async def outlast(op: Operation, others: Collection[Operation]) -> None:
+async def outlast(op: Operation, others: Collection[Operation], cancel: bool = False) -> None:
     """Wait until the others are concluded.
 
-    They are cancelled if this operation is interrupted, and stopped if their target does nothing
-    for `stall_timeout`.
+    They are cancelled with `cancel`, or once this operation is interrupted; and stopped if their
+    target does nothing for `stall_timeout`.
     """
     dispatcher = op.dispatcher
     remaining = [other for other in others if not other.concluded]
@@ -106,7 +102,7 @@ async def outlast(op: Operation, others: Collection[Operation]) -> None:
     op.outlasting = True
     passed_on = False
     while remaining:
-        if op.reason and not passed_on:
+        if (cancel or op.reason) and not passed_on:
             passed_on = True
             for other in remaining:
                 dispatcher.withdraw(other)

@@ -42,7 +42,7 @@ def summary(error: Exception) -> str:
 def as_os_error(error: Exception) -> OSError | None:
     """KvikIO raises RuntimeError for everything; its message may tell more."""
     codes = (code for code in _DISK_ERRORS if os.strerror(code) in str(error))
-    return next((OSError(code, os.strerror(code)) for code in codes), None)
+    return next(map(status_error, codes), None)
 
 
 class _Span:

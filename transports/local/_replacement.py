@@ -7,6 +7,7 @@ import secrets
 import stat
 from collections.abc import Iterator
 
+from gpuio.device import status_error
 from gpuio.transports.local import _engine
 
 _NO_NAMELESS_FILES = (errno.EOPNOTSUPP, errno.EISDIR, errno.EINVAL, errno.ENOSYS)
@@ -19,7 +20,7 @@ class Replacement:
         self.path = _follow_links(path)
         old = self._old()
         if old and not os.access(self.path, os.W_OK, effective_ids=True):
-            raise _error(errno.EACCES)
+            raise status_error(errno.EACCES)
         folder = os.path.dirname(self.path)
         self._temporary = os.path.join(folder, f".gpuio-{secrets.token_hex(8)}")
         self._is_named = False
@@ -64,7 +65,7 @@ class Replacement:
         except FileNotFoundError:
             return None
         if not stat.S_ISREG(old.st_mode):
-            raise _error(errno.EISDIR if stat.S_ISDIR(old.st_mode) else errno.ESPIPE)
+            raise status_error(errno.EISDIR if stat.S_ISDIR(old.st_mode) else errno.ESPIPE)
         return old
 
 
@@ -80,12 +81,12 @@ def sync_folder_of(path: str) -> None:
 def _follow_links(path: str) -> str:
     """Unlike realpath, this leaves it to the kernel to refuse "missing/../x" and "file/"."""
     if not path:
-        raise _error(errno.ENOENT)
+        raise status_error(errno.ENOENT)
     for _ in range(40):
         if not os.path.islink(path):
             return path
         path = os.path.join(os.path.dirname(path), os.readlink(path))
-    raise _error(errno.ELOOP)
+    raise status_error(errno.ELOOP)
 
 
 def _inherit(fd: int, old: os.stat_result) -> None:
@@ -104,7 +105,3 @@ def _opened_folder(path: str) -> Iterator[int]:
         yield fd
     finally:
         os.close(fd)
-
-
-def _error(code: int) -> OSError:
-    return OSError(code, os.strerror(code))

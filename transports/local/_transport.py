@@ -114,7 +114,7 @@ class LocalTransport(Transport):
         except OSError as error:
             if error.errno in (errno.ESPIPE, errno.ENXIO):
                 raise OSError(errno.ESPIPE, "Not a regular file") from None
-            raise OSError(error.errno, error.strerror) from None
+            raise
         try:
             # Direct writes that extend a file take turns, and those within it run side by side.
             if replacement and direct and size:

@@ -52,9 +52,10 @@ class Report:
         self._output = Console(markup=False, highlight=False, soft_wrap=True)
         self._steps, self._step = steps, 0
         self._rows: dict[str, Any] = {}
+        machine = _machine(rig)
         self._whole = {
             "gpuio": gpuio.__version__,
-            "machine": _machine(rig),
+            "machine": machine,
             "why_no_gpu": no_gpu,
             "file_bytes": rig.size,
             "runs": rig.settings.runs,
@@ -62,8 +63,8 @@ class Report:
             "rows": self._rows,
         }
         if not as_json:
-            where = f"Host memory only, as {no_gpu}" if no_gpu else _machine(rig)["gpu"]
-            self._output.print(f"{where}; {usable_cores()} cores; a file of {rig.size >> 20} MiB")
+            where = f"Host memory only, as {no_gpu}" if no_gpu else machine["gpu"]
+            self._output.print(f"{where}; {machine['cores']} cores; a file of {rig.size >> 20} MiB")
 
     def announce(self, text: str) -> None:
         self._step += 1
