@@ -104,6 +104,9 @@ class KvikioPool:
 
     def __init__(self, host: Host) -> None:
         self._host = host
+        # These threads spin in the driver, and a small read needs the GIL several times over. With
+        # just two of sixteen cores left for that, its p99 was eight times longer than with four.
+        self._limit = host.options.threads - host.options.threads // 6
         self._lanes = {urgent: _Lane() for urgent in (True, False)}
 
     def submit(self, piece: Slice, file: KvikioFile, on_done: Callable[[Task], None]) -> Task:
@@ -115,7 +118,7 @@ class KvikioPool:
             on_done(task)
 
         task = Task(piece, file, lambda task: self._host.post(functools.partial(finish, task)))
-        while len(lane.threads) < min(lane.chunks + task.chunks, self._host.options.threads):
+        while len(lane.threads) < min(lane.chunks + task.chunks, self._limit):
             thread = threading.Thread(target=lane.work, name="gpuio-kvikio", daemon=True)
             thread.start()
             lane.threads.append(thread)
