@@ -34,7 +34,7 @@ async def warm_file(rig: Rig, results: Results) -> None:
     results.add("the bus, from pinned memory", rates["bus"], "GB/s")
     results.add("gpuio / KvikIO", rates["ours"] / rates["peer"], "x", at_least=1.05)
     results.add("staging", staging, "MiB", at_most=256)
-    results.add("GPU memory, all of it the driver's own", taken, "MiB")
+    results.add("free GPU memory lost", taken, "MiB")
 
 
 async def busy_loop(rig: Rig, results: Results) -> None:

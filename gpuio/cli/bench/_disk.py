@@ -1,11 +1,15 @@
 """Row J: the disk itself. The ceiling is plain direct IO from threads, at its best settings."""
 
+import ctypes
 import functools
+import mmap
 import os
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 from urllib.parse import quote
+
+import numpy as np
 
 import gpuio
 from gpuio.cli.bench import _peer
@@ -20,10 +24,12 @@ async def direct(rig: Rig, results: Results) -> None:
     nbytes = min(rig.size, MAX_BYTES)
     buffer, copy = rig.big[:nbytes], f"{rig.path}-copy"
     host = aligned(nbytes) if rig.settings.gpu else buffer
+    resident: list[float] = []
 
     def cold(into: Any, read: Callable[[], Any]) -> Trial:
         async def trial() -> float:
             _evict(rig.path)
+            resident.append(_resident_share(rig.path))
             return await rig.filling(into, read)()
 
         return trial
@@ -60,6 +66,7 @@ async def direct(rig: Rig, results: Results) -> None:
                 results.add(f"{work}: {name}", rate, "GB/s")
             share = rates["gpuio"] / rates["direct IO"]
             results.add(f"{work}: gpuio / direct IO", share, "%", at_least=90)
+    results.add("still in memory before a cold read", max(resident), "%", at_most=0)
 
 
 async def _fastest(trials: list[Trial]) -> Trial:
@@ -101,6 +108,16 @@ def _nvme(path: str) -> str:
 def _evict(path: str) -> None:
     with open(path, "rb") as file:
         os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+
+
+def _resident_share(path: str) -> float:
+    mapped = np.memmap(path, np.uint8, "r")
+    flags = np.empty(-(-mapped.size // mmap.PAGESIZE), np.uint8)
+    mincore = ctypes.CDLL(None, use_errno=True).mincore
+    mincore.argtypes = ctypes.c_void_p, ctypes.c_size_t, ctypes.c_void_p
+    if mincore(mapped.ctypes.data, mapped.size, flags.ctypes.data):
+        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()), path)
+    return float(np.mean(flags & 1))
 
 
 def _delete(path: str) -> None:
