@@ -104,9 +104,10 @@ class KvikioPool:
 
     def __init__(self, host: Host) -> None:
         self._host = host
-        # These threads spin in the driver, and a small read needs the GIL several times over. With
-        # just two of sixteen cores left for that, its p99 was eight times longer than with four.
-        self._limit = host.options.threads - host.options.threads // 6
+        # These threads spin in the driver, and a small read needs the GIL several times over. So
+        # they leave it more cores than the native engine's do.
+        threads = host.options.threads
+        self._limit = max(threads * 4 // 5, min(threads, 4))
         self._lanes = {urgent: _Lane() for urgent in (True, False)}
 
     def submit(self, piece: Slice, file: KvikioFile, on_done: Callable[[Task], None]) -> Task:

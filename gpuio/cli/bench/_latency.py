@@ -14,6 +14,7 @@ import gpuio
 from gpuio.cli.bench import _peer
 from gpuio.cli.bench._bulk import reading
 from gpuio.cli.bench._pacer import latencies, percentile
+from gpuio.cli.bench._process import in_new_process
 from gpuio.cli.bench._report import Results
 from gpuio.cli.bench._rig import GiB, KiB, MiB, Rig, timed
 
@@ -75,6 +76,10 @@ async def beside_kernels(rig: Rig, results: Results) -> None:
 
 
 async def on_kvikio(rig: Rig, results: Results) -> None:
+    await in_new_process(_on_kvikio, rig, results)
+
+
+async def _on_kvikio(rig: Rig, results: Results) -> None:
     async with gpuio.Context(engine="kvikio") as ctx:
         ours = await _ours(rig, ctx)
     tuning = await _peer.tune(rig)

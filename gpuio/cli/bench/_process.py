@@ -1,4 +1,9 @@
-"""Runs a row in a process of its own."""
+"""Runs a row in a process of its own.
+
+KvikIO leaves a stream behind for each thread that has called it, so the search for its best
+settings leaves hundreds, which slow all later work on the default stream. A row that minds them
+runs here, and measures gpuio before it searches.
+"""
 
 import asyncio
 import multiprocessing

@@ -24,8 +24,6 @@ Read = Callable[[Any, int], Awaitable[object]]
 
 
 async def to_gpu(rig: Rig, results: Results) -> None:
-    """KvikIO leaves a stream behind for each thread that has called it, and each of those slows
-    every later query of the default stream. So the process is new, and gpuio goes first."""
     await in_new_process(_to_gpu, rig, results)
 
 
@@ -42,6 +40,10 @@ async def _to_gpu(rig: Rig, results: Results) -> None:
 
 
 async def to_host(rig: Rig, results: Results) -> None:
+    await in_new_process(_to_host, Rig(rig.settings._replace(gpu=False)), results)
+
+
+async def _to_host(rig: Rig, results: Results) -> None:
     trial = _tasks(rig, np)
     async with gpuio.Context() as ctx, ctx.open(rig.path) as handle:
         with open(rig.path, "rb") as file:
