@@ -1,4 +1,4 @@
-"""Holds Ctrl-C back during a blocking call, except while that only waits.
+"""Holds Ctrl-C back while gpuio is in the midst of something.
 
 KeyboardInterrupt can strike between any two steps of the main thread. It could leave a queue half
 changed or a future's lock held, or tear a request from a buffer that is still in use.
@@ -13,7 +13,24 @@ from typing import Any, Self
 _signal = importlib.import_module("_signal")  # `signal` wraps these calls at five times their cost
 
 
+def is_delicate(frame: FrameType | None) -> bool:
+    """Whether gpuio is at work in this frame or one that called it, since the loop last had a turn.
+
+    A blocking call's wait is not delicate: it expects to be interrupted.
+    """
+    while frame and frame.f_code is not HeldBack.wait_for.__code__:
+        module = frame.f_globals.get("__name__", "")
+        if module == "gpuio._run":
+            break
+        if module.startswith(("gpuio._", "gpuio.device.", "gpuio.transports")):
+            return True
+        frame = frame.f_back
+    return False
+
+
 class HeldBack:
+    """Around a blocking call. Ctrl-C gets through only while that waits, or at the end."""
+
     def __init__(self) -> None:
         self._handler: Any = None
         self._held: list[FrameType | None] = []

@@ -1,19 +1,63 @@
 """`asyncio.run`, on uvloop."""
 
 import asyncio
+import signal
+import threading
 from collections.abc import Coroutine
-from typing import Any, TypeVar
+from types import FrameType
+from typing import Any, NoReturn, TypeVar
 
 import uvloop
+
+from gpuio._interrupts import is_delicate
 
 T = TypeVar("T")
 
 
 def run(main: Coroutine[Any, Any, T], *, debug: bool | None = None) -> T:
-    """Run a coroutine on a new uvloop loop, and give its result."""
+    """Run a coroutine on a new uvloop loop, and give its result.
+
+    Ctrl-C cancels it, and so its requests. A further one raises KeyboardInterrupt where it strikes,
+    unless that is in the midst of gpuio's own work.
+    """
     if asyncio._get_running_loop():
         raise RuntimeError(
             "gpuio.run cannot be called where a loop is running: await the coroutine instead"
         )
-    with asyncio.Runner(debug=debug, loop_factory=uvloop.new_event_loop) as runner:
-        return runner.run(main)
+    if not asyncio.iscoroutine(main):
+        raise ValueError(f"a coroutine was expected, got {main!r}")
+    ours = (
+        threading.current_thread() is threading.main_thread()
+        and signal.getsignal(signal.SIGINT) is signal.default_int_handler
+    )
+    interrupted = False
+
+    def on_ctrl_c(_: int, frame: FrameType | None) -> None:
+        nonlocal interrupted
+        first, interrupted = not interrupted, True
+        if first and not task.done():
+            loop.call_soon_threadsafe(task.cancel)
+        elif loop.is_running() and is_delicate(frame):
+            loop.call_soon_threadsafe(_interrupt)
+        else:
+            _interrupt()
+
+    try:
+        with asyncio.Runner(debug=debug, loop_factory=uvloop.new_event_loop) as runner:
+            loop = runner.get_loop()
+            task = loop.create_task(main)
+            if ours:
+                signal.signal(signal.SIGINT, on_ctrl_c)
+            try:
+                return loop.run_until_complete(task)
+            except asyncio.CancelledError:
+                if interrupted:
+                    raise KeyboardInterrupt from None
+                raise
+    finally:
+        if ours and signal.getsignal(signal.SIGINT) is on_ctrl_c:
+            signal.signal(signal.SIGINT, signal.default_int_handler)
+
+
+def _interrupt() -> NoReturn:
+    raise KeyboardInterrupt

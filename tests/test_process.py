@@ -52,6 +52,44 @@ def test_ctrl_c_stops_run_and_cancels_its_requests():
     assert run_python(program) == "['x'] 0"
 
 
+def test_ctrl_c_again_and_again_never_tears_a_request_from_its_buffer(path):
+    program = """
+        import asyncio, gc, random, signal, sys, numpy, gpuio
+        gc.disable()
+        path, dice = sys.argv[1], random.Random(0)
+        data = numpy.fromfile(path, numpy.uint8)
+        out, ctx = numpy.zeros_like(data), gpuio.Context()
+        signal.signal(signal.SIGALRM, lambda *_: signal.raise_signal(signal.SIGINT))
+
+        async def main():
+            signal.raise_signal(signal.SIGINT)
+            try:
+                await asyncio.sleep(9)
+            except asyncio.CancelledError:  # the first is ignored
+                signal.setitimer(signal.ITIMER_REAL, dice.uniform(1e-5, 1e-3))
+            for _ in range(100_000):
+                await ctx.read(path, out[: dice.choice([100, 100_000])])
+
+        async def check():
+            async with asyncio.timeout(20):
+                while ctx.stats()["queue_depth"]:
+                    await ctx.stat(path)
+                await ctx.read(path, out[:100_000])
+
+        for round in range(300):
+            gpuio.run(check())
+            try:
+                gpuio.run(main())
+                sys.exit("the interrupt was lost")
+            except KeyboardInterrupt:
+                pass
+        gpuio.run(check())
+        failed = sum(c["failed"] for t in ctx.stats()["targets"].values() for c in t.values())
+        print(failed, signal.getsignal(signal.SIGINT) is signal.default_int_handler)
+    """
+    assert run_python(program, path) == "0 True"
+
+
 @pytest.mark.parametrize("engine", ["native", "kvikio"])
 @pytest.mark.parametrize("blocking", [False, True])
 def test_a_program_may_end_with_requests_in_flight(path, engine, blocking):
