@@ -15,8 +15,10 @@ from gpuio._errors import (
 )
 from gpuio._handle import Handle
 from gpuio._priority import Priority
+from gpuio._record import Record
 from gpuio._request import Request
 from gpuio._run import run
+from gpuio._trace import Trace
 from gpuio.transports import Route, Stat
 
 __version__ = "0.1.0"
@@ -28,11 +30,13 @@ __all__ = [
     "FormatError",
     "Handle",
     "Priority",
+    "Record",
     "Request",
     "Route",
     "ShortReadError",
     "StalledError",
     "Stat",
+    "Trace",
     "UnavailableError",
     "run",
 ]

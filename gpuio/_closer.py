@@ -2,19 +2,20 @@
 
 import atexit
 import threading
+from collections.abc import Callable
 
-from gpuio import _steps
+from gpuio import _hooks, _steps
 from gpuio._dispatcher import Dispatcher
 from gpuio._errands import Errands
 from gpuio._handle import Handle, Outcome
-from gpuio._operation import Operation
+from gpuio._operation import LEAVE, Operation
 from gpuio._registry import Registry
 from gpuio.transports import Soon
 
 
 class Closer:
     def __init__(self, dispatcher: Dispatcher, registry: Registry) -> None:
-        self.handles: set[Handle] = set()
+        self.handles: dict[Handle, None] = {}
         """Those that are open."""
         self._dispatcher = dispatcher
         self._registry = registry
@@ -27,7 +28,7 @@ class Closer:
             if dispatcher.reactor.loop is None or (self._first and self._first.concluded):
                 dispatcher.closing = True
                 return None
-        op = Operation(dispatcher, "gpuio.Context", wait=wait)
+        op = Operation(dispatcher, LEAVE, "gpuio.Context", wait=wait)
         return dispatcher.launch(op, self._close, cancel, cleanup=True)
 
     def close_blocking(self, cancel: bool = False) -> None:
@@ -57,16 +58,30 @@ class Closer:
             return
         await _steps.outlast(op, [handle._abandon() for handle in list(self.handles)])
 
-        errands = Errands(1)
+        atexit.unregister(self.close_blocking)
         try:
-            releasing: Soon[None] = errands.run(self._release)
-            await op.outcome(releasing, needed=True)
+            await _on_a_thread(op, self._release)
+            # Answer now. But a hung target may yet answer too, and its files must then be closed.
+            if stuck := [other for other in dispatcher.stuck if other is not op]:
+                if not op.concluded:
+                    dispatcher.conclude(op, None, None)
+                for other in stuck:
+                    while other.steps:
+                        await _steps.pause_for(op, other)
+                await _on_a_thread(op, dispatcher.gpus.close)
         finally:
-            errands.close()
             dispatcher.reactor.close()
-            atexit.unregister(self.close_blocking)
 
     def _release(self) -> None:
         for transport in self._registry.transports.values():
             transport.close()
         self._dispatcher.gpus.close()
+
+
+async def _on_a_thread(op: Operation, blocking: Callable[[], None]) -> None:
+    if _hooks.simulation:  # virtual time would not wait for a thread
+        return blocking()
+    errands = Errands(1)
+    running: Soon[None] = errands.run(blocking)
+    errands.close()
+    await op.outcome(running, needed=True)

@@ -8,7 +8,7 @@ import weakref
 from types import TracebackType
 from typing import TYPE_CHECKING, Any, Literal, Self, Unpack
 
-from gpuio import _forks, _options, _pieces, _steps
+from gpuio import _forks, _hooks, _options, _pieces, _steps
 from gpuio._closer import Closer
 from gpuio._dispatcher import Dispatcher
 from gpuio._errors import ClosedError
@@ -17,6 +17,7 @@ from gpuio._operation import Operation, RequestOptions, TransferOptions
 from gpuio._options import Options
 from gpuio._registry import Registry
 from gpuio._source import SourceLike
+from gpuio._trace import Trace
 from gpuio.transports import Mode
 
 
@@ -172,6 +173,12 @@ class Context:
                 "memory": dispatcher.gpus.usage(),
             }
 
+    def trace(self, *, limit: int = 100_000) -> Trace:
+        """Record requests from now until the trace is left or stopped, up to the last `limit`."""
+        trace = Trace(limit)
+        trace._attach(self._dispatcher)
+        return trace
+
     def close(self) -> None:
         """Leave a blocking context: wait for its requests, and raise a failure that nobody saw."""
         self.__exit__(None, None, None)
@@ -226,7 +233,8 @@ class Context:
         durable: bool = False,
     ) -> Outcome:
         source, transport = self._registry.resolve(given)
-        op = Operation(self._dispatcher, source.text, **options)
+        verb = "read" if mode is Mode.READ else "write"
+        op = Operation(self._dispatcher, verb, source.text, **options)
         op.plan(*plan)
         return self._dispatcher.launch(
             op, _steps.transfer_by_name, transport, source, mode, partial, durable
@@ -237,7 +245,7 @@ class Context:
         source, transport = sources[0], transports[0]
         if transports[-1] is not transport:
             raise ValueError(f"{source.text} and {sources[-1].text} are on different transports")
-        op = Operation(self._dispatcher, source.text, **options)
+        op = Operation(self._dispatcher, verb, source.text, **options)
         ask = getattr(transport, verb)
         return self._dispatcher.launch(
             op, _steps.errand, transport, source, lambda target: ask(target, *sources)
@@ -250,6 +258,8 @@ class Context:
         _forks.dispatchers.add(dispatcher)
         if blocking:
             self._become_blocking(dispatcher, closer)
+        if _hooks.simulation:
+            _hooks.simulation(dispatcher, registry)
         self._dispatcher, self._registry, self._closer = dispatcher, registry, closer
 
     def _become_blocking(self, dispatcher: Dispatcher, closer: Closer) -> None:

@@ -21,12 +21,13 @@ from gpuio._errors import ClosedError, DeadlineError, Error, StalledError
 from gpuio._express import Express
 from gpuio._failures import Failures
 from gpuio._interrupts import HeldBack
+from gpuio._journal import Journal
 from gpuio._operation import Interrupted, Operation, Steps, StepsOf
 from gpuio._options import Options
 from gpuio._priority import Priority
 from gpuio._reactor import Reactor
 from gpuio._request import AsyncRequest, BlockingRequest, Request
-from gpuio._scheduler import Grant, Job, Queue
+from gpuio._scheduler import RETURN_S, Grant, Job, Queue
 from gpuio._stats import Stats
 from gpuio._watchdog import Watchdog
 from gpuio.device import Gpus
@@ -54,7 +55,7 @@ class _Queues(dict[Target, Queue]):
 class Dispatcher:
     def __init__(self, options: Options) -> None:
         self.options = options
-        self.clock = time.monotonic
+        self.clock: Callable[[], float] = time.monotonic
         self.lock = threading.RLock()
         self.reactor = Reactor(self.call)
         self.watch, self.post = self.reactor.watch, self.reactor.post
@@ -62,7 +63,10 @@ class Dispatcher:
         """The loop's thread, in a blocking context."""
         self.gpus = Gpus(options.staging_bytes, self.watch)
         self.alarms = Alarms()
-        self.stats = Stats()
+        self.journal = Journal()
+        self.stats = Stats(self.journal)
+        self.recorders: tuple[Callable[[Operation, float], None], ...] = ()
+        """Each is told of every conclusion and its time, under the lock."""
         self.failures = Failures()
         self.watchdog = Watchdog(self)
         self.closing = False
@@ -71,8 +75,10 @@ class Dispatcher:
 
         self.live: dict[Operation, None] = {}
         """The operations that are not yet concluded."""
+        self.stuck: dict[Operation, None] = {}
+        """Those that are concluded, and whose steps have still not ended."""
         self.ready: collections.deque[Operation] = collections.deque()
-        self.changed: set[Queue] = set()
+        self.changed: dict[Queue, None] = {}  # not a set, whose order no seed replays
         self.stalled: dict[str | None, set[Operation]] = {}
         """The targets that do not answer, and what is stuck on each."""
         self.queues = _Queues()
@@ -84,6 +90,10 @@ class Dispatcher:
     def become_blocking(self) -> None:
         self.reactor.start_thread()
         self.thread = self.reactor.thread
+
+    def use_clock(self, clock: Callable[[], float]) -> None:
+        self.clock, self._timer_at = clock, math.inf
+        self.queues.clear()  # they remember times; a job that is under way keeps its own
 
     def gate(self, target: str, priority: Priority, small: bool) -> _gate.Gate:
         key = (target, priority, small)
@@ -167,9 +177,10 @@ class Dispatcher:
         elif operation.deadline < math.inf:
             operation.alarm = self.alarms.set(operation.deadline, lambda: self._expire(operation))
 
-    def start(self, grant: Grant) -> None:
+    def start(self, grant: Grant, now: float) -> None:
         move: Any = grant.job
-        move.operation.started = True
+        if move.operation.started is None:
+            move.operation.started = now
         try:
             move.file.start(grant)
         except Exception as error:
@@ -190,7 +201,7 @@ class Dispatcher:
             move.queue.cut(move, move.end if move.partial else 0)
         if not move.grants and not move.todo:
             self.ready.append(move.operation)
-        self.changed.add(move.queue)
+        self.changed[move.queue] = None
 
     def withdraw(self, operation: Operation) -> None:
         if not operation.concluded:
@@ -217,10 +228,12 @@ class Dispatcher:
         if not operation.concluded:
             self.conclude(operation, result, error)
             return
+        self.stuck.pop(operation, None)
         if stuck := self.stalled.get(operation.target):
             stuck.discard(operation)
             if not stuck:
                 del self.stalled[operation.target]
+                self.journal.recovered(operation.target)
         for watcher in operation.watchers:
             watcher.wake()
 
@@ -228,25 +241,22 @@ class Dispatcher:
         operation.concluded = True
         operation.result = result
         del self.live[operation]
+        if operation.steps:
+            self.stuck[operation] = None
         if operation.alarm:
             self.alarms.cancel(operation.alarm)
         if error and (operation.stalled or not operation.cancelled):
             operation.error = _for_the_application(error, operation.source)
             if operation.request:
                 operation.failures.add(operation.request)
-        if operation.target:
-            self.stats.record(operation, operation.target, self.clock())
         for watcher in operation.watchers:
             watcher.wake()
-        self._concluded.append(operation)
+        self._account(operation)
 
-    def conclude_at_once(
-        self, operation: Operation, target: str, loop: asyncio.AbstractEventLoop
-    ) -> None:
+    def conclude_at_once(self, operation: Operation, loop: asyncio.AbstractEventLoop) -> None:
         """For a success that was never enlisted."""
-        operation.concluded = True
-        self.stats.record(operation, target, self.clock())
-        self._concluded.append(operation)
+        operation.concluded, operation.started = True, operation.began
+        self._account(operation)
         if not self._delivery_is_due:
             self._deliver_soon(loop)
 
@@ -254,6 +264,14 @@ class Dispatcher:
         if self.alarms.due < self._timer_at:
             self._timer_at = self.alarms.due
             self.reactor.set_timer(self._timer_at - self.clock(), self._on_timer)
+
+    def _account(self, operation: Operation) -> None:
+        now = self.clock()
+        if operation.target:
+            self.stats.record(operation, operation.target, now)
+        for recorder in self.recorders:
+            recorder(operation, now)
+        self._concluded.append(operation)
 
     def _admit(self, operation: Operation, cleanup: bool) -> Any:
         if self.closing and not cleanup:
@@ -317,19 +335,30 @@ class Dispatcher:
                     if alarms.due <= now:  # first, so that what has expired is never started
                         alarms.ring(now)
                     if not ready:
-                        self._feed(changed.pop(), now)
+                        self._feed(changed.popitem()[0], now)
             self.keep_timer()
         finally:
             self._running = False
 
     def _feed(self, queue: Queue, now: float) -> None:
-        grant: Any
-        while queue.recalled:
-            grant = queue.recalled.pop()  # the oldest first, as it is nearest to being begun
+        if queue.recalled:
+            self._recall(queue, now)
+        while not self.ready and (grant := queue.take(now)):
+            self.start(grant, now)
+
+    def _recall(self, queue: Queue, now: float) -> None:
+        grants: list[Any] = queue.recalled[::-1]  # the oldest first: it is nearest to being begun
+        queue.recalled.clear()
+        for grant in grants:
             if grant in grant.job.grants:
                 grant.job.file.stop(grant)
-        while not self.ready and (grant := queue.take(now)):
-            self.start(grant)
+
+        def go_on() -> None:
+            for grant in grants:
+                queue.stop_awaiting(grant)
+            self.changed[queue] = None
+
+        self.alarms.set(now + RETURN_S, go_on)
 
     def _on_timer(self) -> None:
         self._timer_at = math.inf
@@ -349,6 +378,7 @@ class Dispatcher:
         if not operation.target or operation.fenced:
             return
         if operation.target not in self.stalled:
+            self.journal.stalled(operation.target, operation.source)
             for other in list(self.live):
                 if other.target == operation.target and not other.outlasting:
                     self.interrupt(other, self.stalled_error(other))
@@ -366,12 +396,13 @@ class Dispatcher:
 
     def _deliver(self) -> None:
         self._delivery_is_due = False
-        if not self._concluded:
+        if not self._concluded and not self.journal.notices:
             return
         with self.lock:
             if self._running:
                 return
             operations, self._concluded = self._concluded, []
+        self.journal.write(operations)
         for operation in operations:
             request, operation.request = operation.request, None
             if request:

@@ -47,8 +47,8 @@ def read(op: Operation, file: File, long_way: Callable[[Operation], Steps]) -> R
         if not (route := file.move_at_once(transfer)):
             return None
         op.result = op.moved = op.nbytes
-        op.route, op.transfers = route, ()
-        dispatcher.conclude_at_once(op, file.target.name, loop)
+        op.route, op.target, transfer.keep = route, file.target.name, None
+        dispatcher.conclude_at_once(op, loop)
     else:
         piece = Express()
         piece.transfer = transfer
@@ -60,11 +60,13 @@ def read(op: Operation, file: File, long_way: Callable[[Operation], Steps]) -> R
         if not file.start_at_once(piece):
             return None
         op.markers, op.route, op.target = (), transfer.route, file.target.name
-        op.started = True
+        op.started = op.began
         dispatcher.enlist(op)
         if op.deadline < math.inf:
             dispatcher.keep_timer()
 
+    dispatcher.stats.hits += 1
+    dispatcher.stats.hit_bytes += op.nbytes
     request: AsyncRequest[int] = AsyncRequest(loop=loop)
     request._operation, op.request = op, request
     return request

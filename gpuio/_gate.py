@@ -6,6 +6,7 @@ There is a gate for each target, class and size of request, so that none waits f
 import resource
 from collections.abc import Callable
 
+from gpuio import _hooks
 from gpuio._line import Line, Waiter
 
 MAX_OPEN = 128
@@ -15,7 +16,9 @@ DESCRIPTORS_PER_PLACE = 32
 
 def places() -> int:
     limit = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
-    return MAX_OPEN if limit < 0 else min(max(limit // DESCRIPTORS_PER_PLACE, 1), MAX_OPEN)
+    if limit < 0 or _hooks.simulation:  # a seed must replay on any machine
+        return MAX_OPEN
+    return min(max(limit // DESCRIPTORS_PER_PLACE, 1), MAX_OPEN)
 
 
 class Ticket(Waiter):

@@ -27,7 +27,7 @@ class Handle:
     def __init__(
         self,
         dispatcher: Dispatcher,
-        handles: set["Handle"],
+        handles: dict["Handle", None],
         owner: object,
         transport: Transport,
         source: Source,
@@ -60,7 +60,7 @@ class Handle:
         **options: Unpack[TransferOptions],
     ) -> Outcome:
         """As `Context.read`."""
-        op = Operation(self._dispatcher, self._source.text, **options)
+        op = Operation(self._dispatcher, "read", self._source.text, **options)
         op.plan(_pieces.one, False, buffer, offset)
         file, op.group = self._open_file(), self._operations
         if (
@@ -88,7 +88,7 @@ class Handle:
         self, buffers: Any, offsets: Any, *, rows: Any = None, **options: Unpack[TransferOptions]
     ) -> Outcome:
         """As `Context.read_many`."""
-        op = Operation(self._dispatcher, self._source.text, **options)
+        op = Operation(self._dispatcher, "read", self._source.text, **options)
         op.plan(_pieces.many, False, buffers, (offsets, rows))
         return self._transfer(op, False, False)
 
@@ -108,7 +108,7 @@ class Handle:
 
     def stat(self, **options: Unpack[RequestOptions]) -> Outcome:
         """The `Stat` of the version of the file that is open."""
-        op = Operation(self._dispatcher, self._source.text, **options)
+        op = Operation(self._dispatcher, "stat", self._source.text, **options)
         return self._launch(op, self._stat, self._open_file())
 
     def close(self) -> None:
@@ -165,7 +165,7 @@ class Handle:
     def _writing(self, options: TransferOptions) -> Operation:
         if self._mode is Mode.READ:
             raise io.UnsupportedOperation(f'{self._source.text} is open with "r": use "r+" or "w"')
-        return Operation(self._dispatcher, self._source.text, **options)
+        return Operation(self._dispatcher, "write", self._source.text, **options)
 
     def _open_file(self) -> File:
         if self._file is None or self._operations.closed:
@@ -188,25 +188,26 @@ class Handle:
         return _steps.transfer(op, self._transport, self._file, self._source, False, False)
 
     async def _stat(self, op: Operation, file: File) -> Stat:
-        op.target, op.started = file.target.name, True
+        op.target, op.started = file.target.name, self._dispatcher.clock()
         op.checkpoint()
         return await op.outcome(file.stat())
 
     def _open(self, options: RequestOptions) -> None:
         async def steps(op: Operation) -> None:
-            transport, source = self._transport, self._source
-            opening = _steps.errand(
-                op, transport, source, lambda target: transport.open(target, source, self._mode, 0)
-            )
-            self._handles.add(self)
+            transport, source, mode = self._transport, self._source, self._mode
+            self._handles[self] = None
             try:
-                self._file = await opening
+                if mode is not Mode.READ:
+                    _steps.require(transport, mode, self._durable)
+                self._file = await _steps.errand(
+                    op, transport, source, lambda target: transport.open(target, source, mode, 0)
+                )
             except BaseException:
-                self._handles.discard(self)
+                self._handles.pop(self, None)
                 self._operations.failures = None
                 raise
 
-        op = Operation(self._dispatcher, self._source.text, **options)
+        op = Operation(self._dispatcher, "open", self._source.text, **options)
         op.wait = True
         self._opening = self._launch(op, steps)
 
@@ -215,13 +216,13 @@ class Handle:
             return None
         if self._closing and self._closing.concluded:
             return None if abandon else self._check_not_cut_off()
-        op = Operation(self._dispatcher, self._source.text)
+        op = Operation(self._dispatcher, "close", self._source.text)
         return self._dispatcher.launch(op, self._close, abandon, cleanup=True)
 
     def _abandon(self) -> Operation:
         """For a context that is closing, under its lock."""
         self._cut_off = True
-        op = Operation(self._dispatcher, self._source.text)
+        op = Operation(self._dispatcher, "close", self._source.text)
         self._dispatcher.begin(op, self._close(op, abandon=True), None)
         return op
 
@@ -235,7 +236,7 @@ class Handle:
             return None if abandon else self._check_not_cut_off()
         dispatcher, group = self._dispatcher, self._operations
         self._closing, group.closed = op, True
-        self._handles.discard(self)
+        self._handles.pop(self, None)
         last = sorted(group, key=lambda other: other.id)
         await _steps.outlast(op, last, cancel=abandon)
 
@@ -248,7 +249,7 @@ class Handle:
         if (file := self._file) is None:
             return None
 
-        op.target = file.target.name
+        op.target, op.started = file.target.name, dispatcher.clock()
         if not abandon and not failure:
             try:
                 await self._complete(op, file)

@@ -10,8 +10,10 @@ import itertools
 import math
 from collections.abc import Callable, Coroutine, Generator, Sequence
 from concurrent.futures import Future
-from typing import TYPE_CHECKING, Any, TypedDict, TypeVar
+from typing import TYPE_CHECKING, Any, Literal, TypedDict, TypeVar
 
+from gpuio import _hooks
+from gpuio._errors import DeadlineError
 from gpuio._failures import Failures
 from gpuio._priority import Priority, as_priority
 from gpuio.device._streams import Marker
@@ -25,6 +27,10 @@ if TYPE_CHECKING:
 T = TypeVar("T")
 Steps = Coroutine[None, None, Any]
 StepsOf = Callable[..., Steps]
+State = Literal["queued", "running", "done", "failed", "cancelled"]
+
+LEAVE = "leave"
+"""The verb of the operation that closes a context, which is no request of the application's."""
 
 _ids = itertools.count(1)
 
@@ -72,8 +78,8 @@ class Group(set["Operation"]):
 
 class Operation:
     __slots__ = (
-        *("dispatcher", "source", "id", "began", "priority", "deadline", "after", "user_data"),
-        *("wait", "transfers", "markers", "nbytes"),
+        *("dispatcher", "verb", "source", "id", "began", "priority", "deadline", "after"),
+        *("user_data", "wait", "transfers", "markers", "nbytes"),
         *("steps", "request", "group", "watchers", "alarm"),
         *("target", "fenced", "outlasting", "route", "started", "move", "moved"),
         *("reason", "cancelled", "concluded", "stalled", "result", "error"),
@@ -82,7 +88,9 @@ class Operation:
     def __init__(
         self,
         dispatcher: "Dispatcher",
+        verb: str,
         source: str,
+        /,
         *,
         priority: Priority | str = Priority.NORMAL,
         timeout: float | None = None,
@@ -92,6 +100,7 @@ class Operation:
         wait: bool = True,
     ) -> None:
         self.dispatcher = dispatcher
+        self.verb = verb
         self.source = source
         self.id = next(_ids)
         self.began = dispatcher.clock()
@@ -118,7 +127,7 @@ class Operation:
         self.fenced = False  # it waits for the application's GPU work
         self.outlasting = False  # it waits for other operations
         self.route: Route | None = None
-        self.started = False
+        self.started: float | None = None
         self.move: Move | None = None
         self.moved = 0
 
@@ -140,6 +149,8 @@ class Operation:
             raise TypeError(f"{self.source}: {error}") from None
         for transfer in self.transfers:
             self.nbytes += transfer.nbytes
+        if _hooks.on_plan:
+            _hooks.on_plan(self)
 
     @property
     def transferred(self) -> int:
@@ -147,9 +158,19 @@ class Operation:
         return self.moved + (sum(map(move.file.moved, move.grants)) if move else 0)
 
     @property
+    def state(self) -> State:
+        if not self.concluded:
+            return "queued" if self.started is None else "running"
+        return "failed" if self.error else "cancelled" if self.cancelled else "done"
+
+    @property
     def failures(self) -> Failures:
         """Where its failure waits to be seen."""
         return (self.group is not None and self.group.failures) or self.dispatcher.failures
+
+    def has_missed(self, now: float) -> bool:
+        """In virtual time, a request that expires ends at the very moment of its deadline."""
+        return now > self.deadline or isinstance(self.error, DeadlineError)
 
     def wake(self) -> None:
         self.dispatcher.ready.append(self)

@@ -59,14 +59,21 @@ class Reactor:
                 self._posted.append(callback)
                 os.eventfd_write(self._bell, 1)
 
+    def flush(self) -> None:
+        """Run what was posted, without the loop, which must not be running on another thread."""
+        while self._posted and self._bell is not None:
+            self._run(self._run_posted)
+
     def set_timer(self, delay_s: float, callback: Callback) -> None:
         """Replace the one timer. It may fire early: uvloop's do."""
 
         def replace(loop: asyncio.AbstractEventLoop) -> None:
             if self._timer:
                 self._timer.cancel()
-            milliseconds = max(math.ceil(min(delay_s, 3600) * 1000), 1)
-            self._timer = loop.call_later(milliseconds / 1000, self._run, callback)
+            seconds = min(delay_s, 3600)
+            if isinstance(loop, uvloop.Loop):  # which would round a short wait down to none
+                seconds = max(math.ceil(seconds * 1000), 1) / 1000
+            self._timer = loop.call_later(seconds, self._run, callback)
 
         self._on_loop(replace)
 

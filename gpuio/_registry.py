@@ -23,20 +23,20 @@ class Registry:
         self._classes = dict(BUILT_IN)
         self._lock = threading.Lock()
         self._parsed: dict[object, tuple[Source, Transport]] = {}
+        self._stand_in: Transport | None = None
         self.transports: dict[str, Transport] = {}
+
+    def use_stand_in(self, transport: Transport | None) -> None:
+        """Have one transport serve every scheme, or with None, each its own again."""
+        self._stand_in, self._parsed = transport, {}
 
     def resolve(self, given: SourceLike) -> tuple[Source, Transport]:
         if type(given) is str and (known := self._parsed.get(given)):
             return known
         source = parse(given)
-        transport = self._transport(source)
-        options = ("fallback", *transport.options)
-        if unknown := source.options.keys() - options:
-            raise ValueError(
-                f"{source.text}: unknown option {min(unknown)!r}: "
-                f"{source.scheme}:// takes {', '.join(options)}"
-            )
-        source.flag("fallback", True)
+        if not (transport := self._stand_in):
+            transport = self._transport(source)
+            check_options(source, transport.options)
         transport.check(source)
 
         # A relative path means something else after a chdir.
@@ -58,3 +58,13 @@ class Registry:
             if name not in self.transports:
                 self.transports[name] = pkgutil.resolve_name(name)(self._host)
             return self.transports[name]
+
+
+def check_options(source: Source, known: tuple[str, ...]) -> None:
+    options = ("fallback", *known)
+    if unknown := source.options.keys() - options:
+        raise ValueError(
+            f"{source.text}: unknown option {min(unknown)!r}: "
+            f"{source.scheme}:// takes {', '.join(options)}"
+        )
+    source.flag("fallback", True)

@@ -2,19 +2,17 @@
 
 import asyncio
 import concurrent.futures
-import logging
 import threading
 from collections.abc import Callable, Generator
-from typing import TYPE_CHECKING, Any, Generic, Literal, Self, TypeVar
+from typing import TYPE_CHECKING, Any, Generic, Self, TypeVar
 
 from gpuio._interrupts import HeldBack
-from gpuio._operation import Operation
+from gpuio._journal import log
+from gpuio._operation import Operation, State
 from gpuio._priority import Priority, as_priority
 from gpuio.transports import Route
 
 T = TypeVar("T")
-
-log = logging.getLogger("gpuio")
 
 
 class Request(Generic[T]):
@@ -70,9 +68,9 @@ class Request(Generic[T]):
         return move.transfer.route if move else self._operation.route
 
     @property
-    def state(self) -> Literal["queued", "running", "done", "failed", "cancelled"]:
+    def state(self) -> State:
         if not self.done():
-            return "running" if self._operation.started else "queued"
+            return "queued" if self._operation.started is None else "running"
         if self.cancelled():
             return "cancelled"
         return "failed" if self._operation.error else "done"

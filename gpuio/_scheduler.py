@@ -14,7 +14,7 @@ Shares.  In each lane, each class is a *flow*, and flows are served by weighted 
 Order.   A flow is a `Line`: the earliest deadline first, then arrival, with aging.
 Recall.  A deep FIFO would undo all this for a job that comes late. So an arrival *recalls* the
          grants that it should have gone before: the transport stops them at their next chunk, and
-         what is left of them is queued again.
+         what is left of them is queued again. Their flow waits for that, but not for long.
 """
 
 import math
@@ -35,6 +35,8 @@ CREDIT = 64 << 20
 RECENT_S = 1.0
 # Recalling a small job costs about as much as doing it.
 SMALL_RECALLS = 2
+# A recalled grant that takes longer than this to come back is stuck, or on a very slow target.
+RETURN_S = 0.1
 
 
 class Job(Waiter):
@@ -79,13 +81,15 @@ class Job(Waiter):
 
 
 class Grant(Slice):
-    __slots__ = ("cost", "flow", "job", "recalled", "tag")
+    __slots__ = ("awaited", "cost", "flow", "job", "recalled", "tag")
 
     job: Job
     flow: "_Flow"
     cost: int
     tag: int
     recalled: bool
+    awaited: bool
+    """Of one that was recalled: its job keeps its place in the flow for it."""
 
 
 def cost_of(transfer: Transfer) -> int:
@@ -107,9 +111,10 @@ class _Flow(Line[Job]):
 
 
 class _Lane:
-    def __init__(self, urgent: bool, window: int) -> None:
+    def __init__(self, urgent: bool, window: int, depth: int) -> None:
         self.urgent = urgent
         self.window = window
+        self.places = depth
         self.held = 0
         self.waiting = 0
         self.clock = 0  # the greatest tag that has finished; a flow that was idle starts there
@@ -121,8 +126,8 @@ class Queue:
 
     def __init__(self, target: Target) -> None:
         self.recalled: list[Grant] = []
-        self._small = _Lane(True, target.urgent_window_bytes)
-        self._large = _Lane(False, target.bulk_window_bytes)
+        self._small = _Lane(True, target.urgent_window_bytes, target.depth)
+        self._large = _Lane(False, target.bulk_window_bytes, target.depth)
 
     def add(self, job: Job, now: float) -> None:
         lane = self._small if job.cost <= SMALL_COST else self._large
@@ -141,6 +146,7 @@ class Queue:
         if (
             job.cost > SMALL_COST
             or lane.waiting
+            or not lane.places
             or flow.held != lane.held
             or flow.held >= lane.window // flow.stride
             or flow.credit <= 0
@@ -165,12 +171,20 @@ class Queue:
         job.todo = sorted((start, min(end, limit)) for start, end in job.todo if start < limit)
         self._requeue(job)
 
+    def stop_awaiting(self, grant: Grant) -> None:
+        """Call this `RETURN_S` after a recall, so that one file that hangs holds up no others."""
+        job = grant.job
+        if grant.awaited and grant in job.grants:
+            grant.awaited = False
+            job.returning -= 1
+            self._requeue(job)
+
     def take(self, now: float) -> Grant | None:
         small, large = self._small, self._large
         grant = None
-        if small.waiting and small.held < small.window:
+        if small.waiting and small.places and small.held < small.window:
             grant = self._take_from(small, now, bool(large.held or large.waiting))
-        if not grant and large.waiting and large.held < large.window:
+        if not grant and large.waiting and large.places and large.held < large.window:
             grant = self._take_from(large, now, False)
         return grant
 
@@ -178,7 +192,7 @@ class Queue:
         job, flow = grant.job, grant.flow
         del job.grants[grant]
         if grant.recalled:
-            job.returning -= 1
+            job.returning -= grant.awaited
         else:
             self._release(grant)
 
@@ -228,6 +242,7 @@ class Queue:
         flow.tag += cost * flow.stride
         flow.held += cost
         lane.held += cost
+        lane.places -= 1
         if lane.urgent:
             flow.credit = flow.credit - cost if self._large.held or self._large.waiting else CREDIT
 
@@ -261,7 +276,7 @@ class Queue:
     def _recall(self, grant: Grant) -> None:
         self._release(grant)
         grant.flow.tag -= grant.cost * grant.flow.stride
-        grant.recalled = True
+        grant.recalled = grant.awaited = True
         grant.job.recalls += 1
         grant.job.returning += 1
         self._requeue(grant.job)
@@ -272,6 +287,7 @@ class Queue:
         flow.recallable.pop(grant, None)
         flow.held -= grant.cost
         flow.lane.held -= grant.cost
+        flow.lane.places += 1
 
     def _requeue(self, job: Job) -> None:
         """A job waits in its flow just while it has, or may get back, something to do."""

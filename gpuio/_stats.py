@@ -5,6 +5,7 @@ import math
 from collections.abc import Iterable
 from typing import Any
 
+from gpuio._journal import Journal
 from gpuio._operation import Operation
 from gpuio._priority import Priority
 
@@ -36,7 +37,10 @@ class _Tally:
 
 
 class Stats:
-    def __init__(self) -> None:
+    def __init__(self, journal: Journal) -> None:
+        self.hits = self.hit_bytes = 0
+        """Reads that their transport had at hand."""
+        self._journal = journal
         self._targets: dict[str, list[_Tally]] = collections.defaultdict(
             lambda: [_Tally() for _ in Priority]
         )
@@ -46,7 +50,7 @@ class Stats:
         tally = self._targets[target][operation.priority]
         tally.requests += 1
         tally.nbytes += operation.moved
-        if now > operation.deadline:
+        if now >= operation.deadline and operation.has_missed(now):
             tally.missed += 1
         if operation.cancelled:
             tally.cancelled += 1
@@ -55,6 +59,8 @@ class Stats:
         else:
             tally.latencies_s.append(now - operation.began)
         if operation.route and (reason := operation.route.reason):
+            if reason not in self._fallbacks:
+                self._journal.fell_back(operation.source, operation.route)
             self._fallbacks[reason] += 1
 
     def activity(self, live: Iterable[Operation]) -> dict[str | None, int]:
@@ -79,4 +85,5 @@ class Stats:
             name: sum(tally[name] for classes in targets.values() for tally in classes.values())
             for name in ("requests", "bytes", "queue_depth", "missed_deadlines")
         }
-        return {**totals, "targets": targets, "fallbacks": dict(self._fallbacks)}
+        cache = {"hits": self.hits, "hit_bytes": self.hit_bytes}
+        return {**totals, "targets": targets, "fallbacks": dict(self._fallbacks), "cache": cache}

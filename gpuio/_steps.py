@@ -10,7 +10,7 @@ from gpuio._operation import PAUSE, Operation
 from gpuio._scheduler import SMALL_COST, cost_of
 from gpuio.device._gpus import Fence
 from gpuio.device._streams import LEGACY_STREAM
-from gpuio.transports import File, Mode, Soon, Source, Transfer, Transport
+from gpuio.transports import Capability, File, Mode, Soon, Source, Transfer, Transport
 
 T = TypeVar("T")
 
@@ -18,6 +18,8 @@ T = TypeVar("T")
 async def transfer_by_name(
     op: Operation, transport: Transport, source: Source, mode: Mode, partial: bool, durable: bool
 ) -> int:
+    if mode is not Mode.READ:
+        require(transport, mode, durable)
     fence = _fence(op, transport) if op.markers else None
     op.target = target = await op.outcome(transport.locate(source))
     if fence:
@@ -47,11 +49,18 @@ async def transfer(
     if op.target in op.dispatcher.stalled:
         raise op.dispatcher.stalled_error(op)
     op.checkpoint()
+    if durable and Capability.DURABLE not in transport.capabilities:
+        raise Capability.DURABLE.refusal()
 
     for part in op.transfers:
-        if part.device < 0 and (quick := file.move_at_once(part)):
-            op.route = quick
+        if part.device >= 0:
+            if Capability.GPU not in transport.capabilities:
+                raise Capability.GPU.refusal()
+        elif quick := file.move_at_once(part):
+            op.route, op.started = quick, op.began
             op.moved += part.nbytes
+            op.dispatcher.stats.hits += 1
+            op.dispatcher.stats.hit_bytes += part.nbytes
             continue
         route = await op.outcome(file.prepare(part))
         op.checkpoint()
@@ -68,7 +77,7 @@ async def transfer(
         op.checkpoint()
         if move.end < part.nbytes:
             if not partial:
-                raise _short_read(op, part, (await op.outcome(file.stat())).size)
+                raise _short_read(op, part, move.end, (await op.outcome(file.stat())).size)
             return move.end
     if durable:
         op.checkpoint()
@@ -84,10 +93,18 @@ async def errand(
     gate = await _enter(op, target, small=True)
     try:
         op.checkpoint()
-        op.started = True
+        op.started = op.dispatcher.clock()
         return await op.outcome(ask(target))
     finally:
         gate.leave(op.dispatcher.clock())
+
+
+def require(transport: Transport, mode: Mode, durable: bool) -> None:
+    """Refuse a write that the transport could not see through, before it changes anything."""
+    needed = Capability.REPLACE if mode is Mode.REPLACE else Capability.PATCH
+    for capability in (needed, Capability.DURABLE) if durable else (needed,):
+        if capability not in transport.capabilities:
+            raise capability.refusal()
 
 
 async def outlast(op: Operation, others: Collection[Operation], cancel: bool = False) -> None:
@@ -166,10 +183,11 @@ def _enqueue(op: Operation, file: File, part: Transfer, partial: bool) -> Move:
     move.queue = dispatcher.queues[file.target]
     move.partial = partial
     move.end = part.nbytes
-    if grant := move.queue.add_and_take(move, dispatcher.clock()):
-        dispatcher.start(grant)
+    now = dispatcher.clock()
+    if grant := move.queue.add_and_take(move, now):
+        dispatcher.start(grant, now)
     else:
-        dispatcher.changed.add(move.queue)
+        dispatcher.changed[move.queue] = None
     return move
 
 
@@ -181,10 +199,12 @@ def _steer(op: Operation, move: Move) -> None:
             move.file.stop(grant)
     else:
         move.queue.promote(move, op.priority, op.dispatcher.clock())
-    op.dispatcher.changed.add(move.queue)
+    op.dispatcher.changed[move.queue] = None
 
 
-def _short_read(op: Operation, part: Transfer, size: int) -> ShortReadError:
+def _short_read(op: Operation, part: Transfer, count: int, size: int) -> ShortReadError:
+    if size >= part.reach():  # by now it has grown again
+        return ShortReadError(f"{op.source} ended after {count} of the {part.nbytes} bytes to read")
     return ShortReadError(
         f"{op.source} is {size} bytes long, but the read goes on to byte {part.reach()}"
     )

@@ -3,7 +3,7 @@
 import ctypes
 import threading
 
-from gpuio.transports import File, Route, Stat, Target, Transport
+from gpuio.transports import Capability, File, Route, Stat, Target, Transport
 
 FILL = 0x5A
 
@@ -55,6 +55,7 @@ class ManualFile(File):
 
 
 class ManualTransport(Transport):
+    capabilities = frozenset(Capability)
     device: Device
 
     def locate(self, source):

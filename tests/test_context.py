@@ -274,6 +274,15 @@ async def test_stats_count_by_target_and_class_and_convert_to_json(ctx, device):
     assert ctx.stats()["targets"]["a"]["normal"]["failed"] == 1
 
 
+async def test_stats_count_the_reads_that_the_page_cache_answered_at_once(ctx, path):
+    async with ctx.open(path) as handle:
+        await handle.read(blank(10))
+        await handle.read(blank(MiB))
+    await ctx.read(path, blank(20))
+    await ctx.read(f"nvme://{path}", blank(40))
+    assert ctx.stats()["cache"] == {"hits": 2, "hit_bytes": 30}
+
+
 def test_a_keyword_beats_the_environment_which_beats_the_default(monkeypatch):
     monkeypatch.setenv("GPUIO_STAGING_BYTES", "1.5 MiB")
     monkeypatch.setenv("GPUIO_THREADS", "3")

@@ -21,9 +21,10 @@ from numpy.typing import NDArray
 from gpuio._errands import Errands
 from gpuio._options import Options
 from gpuio._source import Source
-from gpuio.device import Gpus
+from gpuio.device import Gpus, copy_in, copy_out
 
 __all__ = [
+    "Capability",
     "Errands",
     "File",
     "Host",
@@ -37,6 +38,8 @@ __all__ = [
     "Target",
     "Transfer",
     "Transport",
+    "copy_in",
+    "copy_out",
 ]
 
 T = TypeVar("T")
@@ -66,6 +69,23 @@ class Target(NamedTuple):
     urgent_window_bytes: int
     """How much work each lane should hold to stay busy while Python is busy elsewhere."""
     bulk_window_bytes: int
+    depth: int = 1 << 30
+    """The most slices that each lane takes at once, however small."""
+
+
+class Capability(enum.StrEnum):
+    """What a transport can do besides `read` and `stat`. Anything else is refused for it."""
+
+    GPU = "GPU buffers"
+    PATCH = "writing in place"
+    REPLACE = "replacement"
+    DURABLE = "durable writes"
+    LIST = "listing"
+    RENAME = "renaming"
+    REMOVE = "removal"
+
+    def refusal(self) -> OSError:
+        return OSError(errno.ENOTSUP, f"This transport does not support {self}")
 
 
 class Mode(enum.Enum):
@@ -93,12 +113,15 @@ class Transfer:
         "nbytes",
         "offset",
         "route",
+        "state",
         "table",
         "write",
     )
 
     route: Route
     """Set by `File.prepare`, and changed by the transport if the bytes take another way."""
+    state: object
+    """The transport's own."""
 
     def __init__(
         self,
@@ -209,11 +232,11 @@ class File(abc.ABC):
 
     def sync(self) -> Soon[None]:
         """Make what was written survive a power cut, and the name of an object that was created."""
-        raise _unsupported("durable writes")
+        raise Capability.DURABLE.refusal()
 
     def commit(self, durable: bool) -> Soon[None]:
         """Give a replacement its name, atomically."""
-        raise _unsupported("replacement")
+        raise Capability.REPLACE.refusal()
 
     @abc.abstractmethod
     def close(self) -> Soon[None]:
@@ -223,6 +246,7 @@ class File(abc.ABC):
 class Transport(abc.ABC):
     """One context's way to the sources of one or more schemes."""
 
+    capabilities: ClassVar[frozenset[Capability]] = frozenset()
     options: ClassVar[tuple[str, ...]] = ()
     """What a URI may set after its "?", besides `fallback`."""
 
@@ -248,17 +272,16 @@ class Transport(abc.ABC):
     def stat(self, target: str, source: Source) -> Soon[Stat]: ...
 
     def list(self, target: str, source: Source) -> Soon[list[str]]:
-        raise _unsupported("listing")
+        raise Capability.LIST.refusal()
 
     def rename(self, target: str, source: Source, new: Source) -> Soon[None]:
-        raise _unsupported("renaming")
+        raise Capability.RENAME.refusal()
 
     def remove(self, target: str, source: Source) -> Soon[None]:
-        raise _unsupported("removal")
+        raise Capability.REMOVE.refusal()
 
     def close(self) -> None:  # noqa: B027
-        """Called on a thread of its own. It may block, but not on a target that is stalled."""
+        """Called on a thread of its own. It may block, but not on a target that is stalled.
 
-
-def _unsupported(what: str) -> OSError:
-    return OSError(errno.ENOTSUP, f"This transport does not support {what}")
+        Slices that are stuck there are still reported when they end, and their files then closed.
+        """

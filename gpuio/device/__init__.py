@@ -4,6 +4,7 @@ Every transport reaches the GPU through here. Importing it neither loads nor ini
 """
 
 from gpuio.device._buffers import HOST
+from gpuio.device._copies import copy_in, copy_out
 from gpuio.device._gpus import Gpus, status_error
 
-__all__ = ["HOST", "Gpus", "status_error"]
+__all__ = ["HOST", "Gpus", "copy_in", "copy_out", "status_error"]

@@ -75,6 +75,16 @@ def rows(array: Any, writable: bool) -> Rows:
     return Rows(first, shape[0], strides[0] if strides else row_bytes)
 
 
+def teach(kind: type, unwrap: Callable[[Any], tuple[np.ndarray[Any, Any], object]]) -> None:
+    """Accept a class that wraps a NumPy array. `unwrap` gives that, and what to keep."""
+
+    def adapter(wrapper: Any) -> _Layout:
+        array, keep = unwrap(wrapper)
+        return _from_numpy(array)._replace(keep=keep)
+
+    _ADAPTERS[kind] = adapter
+
+
 def _is_contiguous(shape: tuple[int, ...], strides: tuple[int, ...] | None, step: int) -> bool:
     if not strides or 0 in shape:
         return True

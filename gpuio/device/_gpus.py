@@ -66,6 +66,9 @@ class Gpus:
                 return False
         return True
 
+    def has_fences(self) -> bool:
+        return bool(self._fences)
+
     def usage(self) -> dict[str, int]:
         usages = [staging.usage() for staging in self._stagings.values()]
         return {

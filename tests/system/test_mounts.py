@@ -5,11 +5,12 @@ import contextlib
 import errno
 import os
 
+import numpy as np
 import pytest
 
 import gpuio
 from tests.gpu import GpuArray, fetch
-from tests.support import KiB, MiB, blank, evict, same, until
+from tests.support import KiB, MiB, blank, evict, same, threads_and_descriptors, until
 
 pytestmark = pytest.mark.system
 
@@ -92,6 +93,8 @@ async def test_a_hung_mount_blocks_neither_the_loop_nor_other_mounts(
         await ctx.write(other, b"abc")
         await ctx.read(other, blank(3))
         await ctx.stat(other)
+        for _ in range(200):
+            await ctx.read(f"nvme://{path}", blank(64 * KiB), timeout=5)
         assert not any(request.done() for request in stuck)
     await asyncio.gather(*stuck)
     assert (outs == content[:100]).all()
@@ -118,15 +121,18 @@ async def test_writes_to_a_mount_that_could_hang_are_exact_with_little_staging(m
     assert same(path.read_bytes(), content)
 
 
-@pytest.mark.parametrize("call", ["open", "read"])
-async def test_a_hang_ends_in_a_stall_and_the_mount_is_used_again(way, slow, path, content, call):
+@pytest.mark.parametrize(("call", "timeout"), [("open", None), ("read", None), ("read", 0.5)])
+async def test_a_hang_ends_in_a_stall_and_the_mount_is_used_again(
+    way, slow, path, content, call, timeout
+):
     source, out = way.uri(slow.file), way.put(blank(100))
     async with way.context(stall_timeout=0.2) as ctx:
         await ctx.read(source, out)
         with hung(slow, call):
-            request = ctx.read(source, out)
+            request = ctx.read(source, out, timeout=timeout)
             await until((slow.flags / "held").exists)
-            request.cancel()
+            if not timeout:
+                request.cancel()
             with pytest.raises(gpuio.StalledError):
                 await request
             with pytest.raises(gpuio.StalledError, match="does not answer"):
@@ -135,3 +141,22 @@ async def test_a_hang_ends_in_a_stall_and_the_mount_is_used_again(way, slow, pat
         await until(lambda: not ctx.stats()["stalled"])
         await ctx.read(source, out, 1)
     assert same(fetch(out), content[1:101])
+
+
+@pytest.mark.parametrize("call", ["getattr", "open", "read", "flush"])
+@pytest.mark.parametrize("blocking", [False, True])
+async def test_leaving_a_context_does_not_hang_and_leaks_nothing_once_the_mount_answers(
+    slow, call, blocking
+):
+    gpuio.Context(blocking=True).close()  # libuv keeps a pipe from its first loop on
+    out = GpuArray(blank(300, 100))
+    before = threads_and_descriptors()
+    ctx = gpuio.Context(blocking=blocking, stall_timeout=0.2, engine="native")
+    with hung(slow, call):
+        requests = [ctx.read(slow.file, out[row], wait=False) for row in range(300)]
+        await until((slow.flags / "held").exists)
+        with pytest.raises(gpuio.StalledError):
+            ctx.close() if blocking else await ctx.aclose()
+        assert all(isinstance(each.exception(), gpuio.StalledError) for each in requests)
+    await until(lambda: np.all(np.less_equal(threads_and_descriptors(), before)))
+    assert ctx.stats()["memory"]["staging_bytes"] == 0

@@ -1,7 +1,9 @@
 """The native engine's Python side: it hands slices to the C workers, and reads their reports."""
 
+import errno
 import functools
 import os
+import resource
 
 from gpuio._errors import UnavailableError
 from gpuio.device import status_error
@@ -11,6 +13,7 @@ from gpuio.transports.local import _engine
 # With few cores, copying out of the page cache is slower than pinning it where it lies.
 IN_PLACE_MAX_CORES = 6
 IN_PLACE_MIN_BYTES = 64 << 20
+USUAL_MEMLOCK_BYTES = 8 << 20
 
 PAGE_CACHE = Route("file", "native", "page-cache")
 
@@ -20,6 +23,7 @@ class NativeEngine:
         self._host = host
         self._mailbox: _engine.Mailbox | None = None
         self._pools: list[_engine.Pool] = []
+        self._lingers = False  # it was closed with jobs stuck
         self._few_cores = host.options.cores <= IN_PLACE_MAX_CORES
 
     def new_pool(self) -> _engine.Pool:
@@ -36,7 +40,10 @@ class NativeEngine:
         if raw.direct_errno:
             return Route("nvme", "native", "page-cache", _refused("O_DIRECT", raw.direct_errno))
         if self._ring_errno:
-            return Route("nvme", "native", "direct-threads", _refused("io_uring", self._ring_errno))
+            reason = _refused("io_uring", self._ring_errno)
+            if self._ring_errno == errno.ENOMEM:
+                reason += _memlock_hint()
+            return Route("nvme", "native", "direct-threads", reason)
         return Route("nvme", "native", "io_uring")
 
     def start(self, pool: _engine.Pool, raw: _engine.File, source: Source, piece: Slice) -> None:
@@ -69,6 +76,7 @@ class NativeEngine:
 
     def close(self) -> None:
         all_idle = all([pool.close() for pool in self._pools])  # noqa: C419 (each must close)
+        self._lingers = not all_idle
         if self._mailbox and all_idle:
             self._mailbox.close()
 
@@ -87,6 +95,8 @@ class NativeEngine:
             ):
                 error = error or UnavailableError(f"{source.text}: {reason}")
             finished(piece, moved if end < 0 else end - piece.start, end >= 0, error)
+        if self._lingers:
+            self.close()
 
 
 def with_reason(route: Route, reason: str | None) -> Route:
@@ -102,14 +112,22 @@ def _amend_route(piece: Slice, notes: int) -> str | None:
     if notes & _engine.WENT_IN_PLACE:
         route = route._replace(path="page-cache-in-place")
     if notes & _engine.RING_REFUSED and route.path == "io_uring":
-        route = with_reason(route._replace(path="direct-threads"), reason := "io_uring is refused")
+        reason = f"io_uring is refused{_memlock_hint()}"
+        route = with_reason(route._replace(path="direct-threads"), reason)
     if notes & _engine.DIRECT_REFUSED:
         route = with_reason(route._replace(path="page-cache"), reason := "direct IO is refused")
     if notes & _engine.PINNING_REFUSED:
-        route = with_reason(route, reason := "the driver refuses to pin staging memory")
+        reason = f"the driver refuses to pin staging memory{_memlock_hint()}"
+        route = with_reason(route, reason)
     piece.transfer.route = route
     return reason
 
 
 def _refused(what: str, code: int) -> str:
     return f"{what} is refused ({os.strerror(code)})"
+
+
+def _memlock_hint() -> str:
+    limit = resource.getrlimit(resource.RLIMIT_MEMLOCK)[0]
+    is_tiny = 0 <= limit < USUAL_MEMLOCK_BYTES
+    return f", and the memlock limit is just {limit >> 10} KiB: see ulimit -l" if is_tiny else ""

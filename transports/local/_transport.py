@@ -7,7 +7,7 @@ import os
 import threading
 import time
 
-from gpuio.transports import File, Host, Mode, Soon, Source, Stat, Transport
+from gpuio.transports import Capability, File, Host, Mode, Soon, Source, Stat, Transport
 from gpuio.transports.local import _engine, _gds
 from gpuio.transports.local._disk import Disk
 from gpuio.transports.local._file import LocalFile, as_stat
@@ -20,6 +20,8 @@ _FLAGS = {Mode.READ: os.O_RDONLY, Mode.UPDATE: os.O_RDWR, Mode.PATCH: os.O_WRONL
 
 
 class LocalTransport(Transport):
+    capabilities = frozenset(Capability)
+
     def __init__(self, host: Host) -> None:
         super().__init__(host)
         self._mounts = Mounts()
@@ -36,7 +38,8 @@ class LocalTransport(Transport):
         self._located_at = 0.0
         self._seen: set[int] = set()
 
-    def check(self, source: Source) -> None:
+    @staticmethod
+    def check(source: Source) -> None:
         if source.host not in ("", "localhost") or (not source.path and source.text):
             raise ValueError(
                 f"{source.text}: a {source.scheme}:// URI takes an absolute path and no host, "

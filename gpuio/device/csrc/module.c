@@ -172,6 +172,32 @@ static PyObject *allocate(PyObject *Py_UNUSED(module), PyObject *args) {
     return PyLong_FromUnsignedLongLong(address);
 }
 
+static int copy_and_wait(int device, CUdeviceptr address, void *host, size_t bytes, bool to_gpu) {
+    CUcontext callers = NULL;
+    CUstream stream;
+    cu.CtxGetCurrent(&callers);
+    int status = driver_enter(device);
+    if (!status) status = cu.StreamCreateWithPriority(&stream, CU_STREAM_NON_BLOCKING, 0);
+    if (!status) {
+        status = to_gpu ? cu.MemcpyHtoDAsync(address, host, bytes, stream)
+                        : cu.MemcpyDtoHAsync(host, address, bytes, stream);
+        if (!status) status = cu.StreamSynchronize(stream);
+        cu.StreamDestroy(stream);
+    }
+    cu.CtxSetCurrent(callers);
+    return -status;
+}
+
+static PyObject *copy(PyObject *Py_UNUSED(module), PyObject *args) {
+    int device, to_gpu, status = 0;
+    unsigned long long address, host;
+    Py_ssize_t bytes;
+    if (!PyArg_ParseTuple(args, "iKKnp", &device, &address, &host, &bytes, &to_gpu)) return NULL;
+    if (!need_driver()) return NULL;
+    WITHOUT_GIL(status = copy_and_wait(device, address, (void *)(uintptr_t)host, bytes, to_gpu));
+    return PyLong_FromLong(status);
+}
+
 static PyObject *error_name(PyObject *Py_UNUSED(module), PyObject *args) {
     int result;
     const char *name = NULL;
@@ -217,6 +243,7 @@ static PyMethodDef functions[] = {
     METHOD("enter", enter, METH_VARARGS),
     METHOD("await_default_stream", await_default_stream, METH_NOARGS),
     METHOD("allocate", allocate, METH_VARARGS),
+    METHOD("copy", copy, METH_VARARGS),
     METHOD("error_name", error_name, METH_VARARGS),
     METHOD("before_fork", before_fork, METH_NOARGS),
     METHOD("after_fork", after_fork, METH_NOARGS),

@@ -11,12 +11,17 @@ pytestmark = pytest.mark.skipif(platform.machine() != "x86_64", reason="uses x86
 IO_URING_SETUP, PROCESS_VM_WRITEV, OPENAT2, CACHESTAT = 425, 311, 437, 451
 
 PROGRAM = """
-    import ctypes, struct, sys, numpy, gpuio
+    import ctypes, os, resource, struct, sys, numpy, gpuio
 
-    # A seccomp filter for this process: load the call's number, and answer EPERM to those given.
+    # Older kernels charge io_uring to the memlock limit, and answer ENOMEM.
+    answer = 12 if os.getenv("MEMLOCK") else 1
+    if os.getenv("MEMLOCK"):
+        resource.setrlimit(resource.RLIMIT_MEMLOCK, (4096, 4096))
+
+    # A seccomp filter for this process: load the call's number, and refuse those given.
     rules = [(0x20, 0, 0, 0)]
     for number in sys.argv[2:]:
-        rules += [(0x15, 0, 1, int(number)), (0x06, 0, 0, 0x50001)]
+        rules += [(0x15, 0, 1, int(number)), (0x06, 0, 0, 0x50000 | answer)]
     rules += [(0x06, 0, 0, 0x7FFF0000)]
     code = ctypes.create_string_buffer(b"".join(struct.pack("HBBI", *rule) for rule in rules))
     libc = ctypes.CDLL(None)
@@ -50,3 +55,31 @@ def test_without_io_uring_threads_do_direct_io_and_the_route_says_why(path):
 
 def test_the_bytes_are_right_without_the_newer_system_calls(path):
     assert run_python(PROGRAM, path, PROCESS_VM_WRITEV, OPENAT2, CACHESTAT)
+
+
+def test_a_tiny_memlock_limit_is_named_when_io_uring_finds_no_memory(path):
+    said = run_python(PROGRAM, path, IO_URING_SETUP, MEMLOCK="tiny")
+    assert said.endswith("memory), and the memlock limit is just 4 KiB: see ulimit -l")
+
+
+def test_with_no_lockable_memory_the_bytes_arrive_and_any_slower_path_is_explained(path):
+    program = """
+        import ctypes, resource, struct, sys, numpy, gpuio
+        from tests import gpu
+        resource.setrlimit(resource.RLIMIT_MEMLOCK, (0, 0))
+        header = ctypes.create_string_buffer(struct.pack("Ii", 0x20080522, 0))
+        assert ctypes.CDLL(None).capset(header, bytes(24)) == 0  # which root could lock by
+        if not gpu.IS_REAL:
+            gpu.cuda_dials.refuse_pinning = 1
+
+        data = numpy.fromfile(sys.argv[1], numpy.uint8)
+        with gpuio.Context(engine="native") as ctx:
+            for out in (numpy.zeros_like(data), gpu.GpuArray(data[::-1])):
+                request = ctx.read("nvme://" + sys.argv[1], out, wait=False)
+                request.result()
+                assert (gpu.fetch(out) == data).all()
+                route = request.route
+                assert route[2:] == ("io_uring", None) or "limit is just 0 KiB" in route.reason
+        print(gpu.IS_REAL or "refuses to pin" in route.reason)
+    """
+    assert run_python(program, path) == "True"
