@@ -12,8 +12,11 @@ import pytest
 
 import gpuio
 from gpuio import _registry
+from gpuio.testing import Simulator
 from tests import gpu, manual
 from tests.support import MiB, noise
+
+pytest_plugins = ["pytester"]
 
 hypothesis.settings.register_profile(
     "seeded",
@@ -40,6 +43,12 @@ def _default_options(monkeypatch):
 async def ctx(device):
     async with gpuio.Context() as context:
         yield context
+
+
+@pytest.fixture
+def sim():
+    with Simulator() as simulator:
+        yield simulator
 
 
 @pytest.fixture(scope="session")

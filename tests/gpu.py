@@ -16,10 +16,11 @@ libc = ctypes.CDLL(None)
 
 def _real_driver():
     with contextlib.suppress(OSError):
-        if not os.environ.get("GPUIO_TEST_STANDIN") and os.path.exists("/dev/nvidiactl"):
+        if not os.environ.get("GPUIO_TEST_STANDIN") and IS_PRESENT:
             return ctypes.CDLL("libcuda.so.1")
 
 
+IS_PRESENT = os.path.exists("/dev/nvidiactl")
 driver = _real_driver()
 IS_REAL = driver is not None
 cuda_dials, cufile_dials = (None, None) if IS_REAL else standin.load()

@@ -1,0 +1,153 @@
+"""A stand-in for a GPU array, which knows when it is used too soon."""
+
+from collections.abc import Iterator
+from typing import Any, NoReturn, Self, final
+
+import numpy as np
+from numpy.typing import DTypeLike, NDArray
+
+from gpuio import _hooks
+from gpuio.device import _buffers
+from gpuio.testing._ledger import Ledger, Run, claim_for
+
+UNWRITTEN = 0xA5
+
+
+@final
+class FakeGpuBuffer:
+    """Host memory behind the part of CuPy's interface that IO code uses. Any context takes it.
+
+    Like GPU memory it starts as rubbish, and comes to the host only by `get`. Using bytes that a
+    transfer has raises `BufferInUseError`; the other bytes of the same array stay free.
+    """
+
+    __slots__ = ("__weakref__", "_array", "_ledger")
+
+    def __init__(self, shape: int | tuple[int, ...], dtype: DTypeLike = np.uint8) -> None:
+        if np.dtype(dtype).hasobject:
+            raise ValueError("a GPU buffer cannot hold Python objects")
+        self._array: NDArray[Any] = np.empty(shape, dtype)
+        self._array.reshape(-1).view(np.uint8).fill(UNWRITTEN)
+        self._ledger = Ledger(self._array)
+        _hooks.on_plan = claim_for
+
+    @classmethod
+    def of(cls, data: Any) -> Self:
+        """A copy of an array, or of bytes."""
+        array = np.frombuffer(data, np.uint8) if isinstance(data, bytes) else np.asarray(data)
+        buffer = cls(array.shape, array.dtype)
+        buffer._array[...] = array
+        return buffer
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self._array.shape
+
+    @property
+    def dtype(self) -> np.dtype[Any]:
+        return self._array.dtype
+
+    @property
+    def ndim(self) -> int:
+        return self._array.ndim
+
+    @property
+    def size(self) -> int:
+        return self._array.size
+
+    @property
+    def nbytes(self) -> int:
+        return self._array.nbytes
+
+    def get(self) -> NDArray[Any]:
+        """A copy on the host."""
+        __tracebackhide__ = True
+        self._check(..., changes=False)
+        return self._array.copy()
+
+    def set(self, values: Any) -> None:
+        __tracebackhide__ = True
+        self[...] = values
+
+    fill = set
+
+    def copy(self) -> Self:
+        __tracebackhide__ = True
+        return self.of(self.get())
+
+    def reshape(self, *shape: Any) -> Self:
+        __tracebackhide__ = True
+        return self._view_or_copy(self._array.reshape(*shape), ...)
+
+    def view(self, dtype: DTypeLike) -> Self:
+        return self._view_or_copy(self._array.view(dtype), ...)
+
+    def __getitem__(self, key: Any) -> Self:
+        """As in CuPy: a view, even of one element, unless the key holds an array."""
+        __tracebackhide__ = True
+        key = _on_host(key)
+        return self._view_or_copy(self._array[key], key)
+
+    def __setitem__(self, key: Any, values: Any) -> None:
+        __tracebackhide__ = True
+        key = _on_host(key)
+        values = values.get() if isinstance(values, FakeGpuBuffer) else values
+        self._check(key, changes=True)
+        self._array[key] = values
+
+    def __len__(self) -> int:
+        return len(self._array)
+
+    def __iter__(self) -> Iterator[Self]:
+        return (self[index] for index in range(len(self)))
+
+    def __array__(self, *_: object, **__: object) -> NoReturn:
+        raise TypeError("a GPU buffer does not convert to a NumPy array by itself: use .get()")
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return FakeGpuBuffer.of, (self.get(),)
+
+    def __repr__(self) -> str:
+        return f"FakeGpuBuffer({self.shape}, {self.dtype})"
+
+    def _view_or_copy(self, array: NDArray[Any], key: Any) -> Self:
+        __tracebackhide__ = True
+        if not self._ledger.start <= array.ctypes.data < self._ledger.end:
+            self._check(key, changes=False)
+            return self.of(array)
+        view = object.__new__(FakeGpuBuffer)
+        view._array, view._ledger = array, self._ledger
+        return view
+
+    def _check(self, key: Any, changes: bool) -> None:
+        __tracebackhide__ = True
+        if not self._ledger.is_blank():
+            self._ledger.check(_runs(self._array, key), changes, "written" if changes else "read")
+
+
+def _on_host(key: Any) -> tuple[Any, ...]:
+    """With an Ellipsis, by which NumPy gives one element as a view too."""
+    parts = key if isinstance(key, tuple) else (key,)
+    parts = tuple(part.get() if isinstance(part, FakeGpuBuffer) else part for part in parts)
+    return parts if any(part is ... for part in parts) else (*parts, ...)
+
+
+def _runs(array: NDArray[Any], key: Any) -> list[Run]:
+    """The memory that `array[key]` stands for."""
+    chosen = array[key]
+    if not chosen.size:
+        return []
+    if chosen.flags.c_contiguous and np.may_share_memory(chosen, array):
+        return [(chosen.ctypes.data, chosen.ctypes.data + chosen.nbytes)]
+    addresses = np.full(chosen.shape, array.ctypes.data, np.int64)
+    indices: tuple[NDArray[np.intp], ...] = np.indices(array.shape, sparse=True)
+    for index, stride in zip(indices, array.strides, strict=True):
+        addresses += np.broadcast_to(index * stride, array.shape)[key]
+    starts = np.sort(addresses, axis=None)
+    ends = starts + array.itemsize
+    apart = starts[1:] > ends[:-1]
+    firsts, lasts = starts[np.append(True, apart)], ends[np.append(apart, True)]
+    return list(zip(firsts.tolist(), lasts.tolist(), strict=True))
+
+
+_buffers.teach(FakeGpuBuffer, lambda buffer: (buffer._array, buffer._ledger))

@@ -1,0 +1,178 @@
+"""Faults, and which requests they pick. What they then do is in `_passage` and `_world`."""
+
+import dataclasses
+import fnmatch
+import operator
+import random
+import re
+from collections.abc import Callable, Collection
+from typing import Self, TypedDict
+
+import numpy as np
+
+from gpuio._source import SourceLike
+from gpuio.testing._place import Place, place_of
+from gpuio.transports import Transfer
+
+REQUESTS = ("read", "write", "stat", "list", "rename", "remove")
+"""Every request by name makes one of these calls."""
+CALLS = (*REQUESTS, "open", "sync", "commit")
+
+
+class Conditions(TypedDict, total=False):
+    """Which of a source's requests a fault picks."""
+
+    on: str | Collection[str]
+    at: int | range
+    skip: int
+    count: int | None
+    probability: float
+
+
+@dataclasses.dataclass
+class Errno:
+    code: int
+
+
+@dataclasses.dataclass
+class ShortRead:
+    pass
+
+
+@dataclasses.dataclass
+class Delay:
+    seconds: float
+
+
+@dataclasses.dataclass
+class Stall:
+    seconds: float
+
+
+@dataclasses.dataclass
+class FullDisk:
+    room: int
+
+
+@dataclasses.dataclass
+class Outage:
+    """Ends every request within its reach, and refuses new ones for a time."""
+
+    seconds: float
+    power: bool
+
+
+Effect = Errno | ShortRead | Delay | Stall | FullDisk | Outage
+
+
+class Fault:
+    """In force until it is cleared, or until the `with` block on it ends."""
+
+    def __init__(
+        self,
+        effect: Effect,
+        source: SourceLike | None,
+        on_cleared: Callable[["Fault"], None],
+        *,
+        on: str | Collection[str] = REQUESTS,
+        at: int | range | None = None,
+        skip: int = 0,
+        count: int | None = None,
+        probability: float = 1.0,
+    ) -> None:
+        self.hits = 0
+        """How many requests it has picked."""
+        self.cleared = False
+        self._effect = effect
+        self._place = None if source is None else place_of(source)
+        self._pattern = _pattern(self._place)
+        self._on_cleared = on_cleared
+        self._calls = {on} if isinstance(on, str) else set(on)
+        self._bytes = None if at is None else _as_range(at)
+        self._skip = operator.index(skip)
+        self._count = None if count is None else operator.index(count)
+        self._probability = probability
+        self._check()
+
+    def clear(self) -> None:
+        """Pick no more requests. Those that it has stalled go on, and an outage ends."""
+        self._on_cleared(self)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.clear()
+
+    def __repr__(self) -> str:
+        return f"<Fault {self._effect} on {str(self._place or '*')!r}, {self.hits} hits>"
+
+    def _covers(self, place: Place) -> bool:
+        if self._pattern:
+            return bool(self._pattern.match(str(place)))
+        return self._place is None or self._place.holds(place)
+
+    def _pick(
+        self, place: Place, call: str, transfer: Transfer | None, reached: int, dice: random.Random
+    ) -> int | None:
+        """The position at which it will strike this request, if it does."""
+        if call not in self._calls or self.hits == self._count or not self._covers(place):
+            return None
+        position: int | None = reached
+        if self._bytes is not None:
+            position = _first_within(transfer, reached, self._bytes) if transfer else None
+        elif transfer and isinstance(self._effect, ShortRead):
+            position = max(reached, transfer.nbytes // 2)
+        if position is None:
+            return None
+        self._skip -= 1
+        if self._skip >= 0 or (self._probability < 1 and dice.random() >= self._probability):
+            return None
+        self.hits += 1
+        return position
+
+    def _check(self) -> None:
+        if not self._calls or not self._calls.issubset(CALLS):
+            raise ValueError(f"on must be one or more of {', '.join(CALLS)}, not {self._calls}")
+        for kind, call in ((ShortRead, "read"), (FullDisk, "write")):
+            if isinstance(self._effect, kind):
+                if call not in self._calls:
+                    raise ValueError(f"this fault can strike only a {call}")
+                self._calls = {call}
+        if self._bytes and not self._calls & {"read", "write"}:
+            raise ValueError("at picks only among reads and writes")
+        if self._skip < 0 or (self._count is not None and self._count < 0):
+            raise ValueError("skip and count cannot be negative")
+        if not 0 <= self._probability <= 1:
+            raise ValueError(f"probability must be from 0 to 1, not {self._probability}")
+
+
+def _as_range(at: int | range) -> range:
+    complaint = f"at must be an offset, or a range of them with no gaps, not {at!r}"
+    if not isinstance(at, range | int | np.integer):
+        raise TypeError(complaint)
+    offsets = at if isinstance(at, range) else range(at, at + 1)
+    if not offsets or offsets.step != 1 or offsets.start < 0:
+        raise ValueError(complaint)
+    return offsets
+
+
+def _pattern(place: Place | None) -> re.Pattern[str] | None:
+    """Only "*" is special: brackets and question marks are part of many real names."""
+    if place is None or "*" not in str(place):
+        return None
+    text = re.sub(r"[?\[]", r"[\g<0>]", str(place))
+    return re.compile(f"{fnmatch.translate(text)}|{fnmatch.translate(f'{text}/*')}")
+
+
+def _first_within(transfer: Transfer, reached: int, offsets: range) -> int | None:
+    """The first position from `reached` on whose byte of the file is in the range."""
+    table = transfer.table
+    if table is None:
+        table = np.array([[transfer.offset], [0], [transfer.nbytes]], np.int64)
+    starts = np.concatenate(([0], table[2, :-1]))
+    sizes = table[2] - starts
+    low, high = (min(edge, 2**63 - 1) - table[0] for edge in (offsets.start, offsets.stop))
+    firsts = np.maximum(starts + np.clip(low, 0, sizes), reached)
+    found = firsts[firsts < starts + np.clip(high, 0, sizes)]
+    return int(found[0]) if found.size else None

@@ -1,0 +1,18 @@
+"""Finds requests that a test left under way."""
+
+from gpuio import _forks
+from gpuio._operation import LEAVE, _ids
+
+
+def mark() -> int:
+    return next(_ids)
+
+
+def since(mark: int) -> list[str]:
+    """Each request made after the mark that is not done, in any context, in words."""
+    leaked = []
+    for dispatcher in list(_forks.dispatchers):
+        with dispatcher.lock:
+            leaked += [op for op in dispatcher.live if op.id > mark and op.verb != LEAVE]
+    leaked.sort(key=lambda op: op.id)
+    return [f"request {op.id}, the {op.verb} of {op.source!r}, is {op.state}" for op in leaked]

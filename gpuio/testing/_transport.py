@@ -1,0 +1,206 @@
+"""The simulator as one context sees it: a transport for every scheme."""
+
+import errno
+from collections.abc import Callable
+from concurrent.futures import Future
+from typing import TypeVar
+
+from gpuio._registry import check_options
+from gpuio.testing._blob import Blob
+from gpuio.testing._device import BULK, ERRANDS, URGENT, Command, Device
+from gpuio.testing._files import Folder, os_error
+from gpuio.testing._passage import Passage
+from gpuio.testing._place import LOCAL_SCHEMES, Place, place_of
+from gpuio.testing._time import Timeline
+from gpuio.testing._world import World
+from gpuio.transports import (
+    Capability,
+    File,
+    Host,
+    Mode,
+    Route,
+    Slice,
+    Soon,
+    Source,
+    Stat,
+    Target,
+    Transfer,
+    Transport,
+)
+from gpuio.transports.local import LocalTransport
+
+T = TypeVar("T")
+
+WINDOW_BYTES = 1 << 50  # the queue depth is the limit
+
+
+class SimulatedTransport(Transport):
+    capabilities = frozenset(Capability)
+
+    def __init__(self, host: Host, world: World, timeline: Callable[[], Timeline]) -> None:
+        super().__init__(host)
+        self.world = world
+        self.timeline = timeline
+
+    def check(self, source: Source) -> None:
+        if source.scheme in LOCAL_SCHEMES:
+            check_options(source, LocalTransport.options)
+            LocalTransport.check(source)
+
+    def locate(self, source: Source) -> str:
+        with self.world.lock:
+            return self.world.model_of(place_of(source)).name
+
+    def open(self, target: str, source: Source, mode: Mode, size: int) -> Soon[File]:
+        place = place_of(source)
+        return self.errand(place, "open", lambda: SimulatedFile(self, source, place, mode))
+
+    def stat(self, target: str, source: Source) -> Soon[Stat]:
+        place = place_of(source)
+        return self.errand(place, "stat", lambda: _stat(self.world.files.find(place)))
+
+    def list(self, target: str, source: Source) -> Soon[list[str]]:
+        def names() -> list[str]:
+            if isinstance(folder := self.world.files.find(place), Blob):
+                raise os_error(errno.ENOTDIR)
+            return sorted(folder.entries)
+
+        return self.errand(place := place_of(source), "list", names)
+
+    def rename(self, target: str, source: Source, new: Source) -> Soon[None]:
+        def rename() -> None:
+            if self.world.model_of(place) is not self.world.model_of(place_of(new)):
+                raise os_error(errno.EXDEV)
+            self.world.files.rename(place, place_of(new))
+
+        return self.errand(place := place_of(source), "rename", rename)
+
+    def remove(self, target: str, source: Source) -> Soon[None]:
+        place = place_of(source)
+        return self.errand(place, "remove", lambda: self.world.files.remove(place))
+
+    def errand(self, place: Place, call: str, act: Callable[[], T]) -> Soon[T]:
+        """Act once the latency and any faults have passed. Opening takes no time of its own."""
+        with self.world.lock:
+            self.world.check_open()
+            passage = Passage(self.world, self.timeline(), place, call)
+            if call == "open" and passage.is_clear():
+                return act()
+            return _after(passage, self.world.device(passage), act)
+
+
+def _after(passage: Passage, device: Device, act: Callable[[], T]) -> Future[T]:
+    future: Future[T] = Future()
+
+    def claim() -> bool:
+        """From here on it cannot be cancelled."""
+        return future.running() or (not future.done() and future.set_running_or_notify_cancel())
+
+    def on_done(_: Command, error: OSError | None) -> None:
+        if claim():
+            try:
+                if error:
+                    raise error
+                future.set_result(act())
+            except OSError as raised:
+                future.set_exception(raised)
+
+    device.submit(Command(passage, ERRANDS, 0, 0, on_done, on_stuck=claim))
+    return future
+
+
+class SimulatedFile(File):
+    def __init__(
+        self, transport: SimulatedTransport, source: Source, place: Place, mode: Mode
+    ) -> None:
+        self._transport = transport
+        self._world = world = transport.world
+        self._route = Route(source.scheme, "simulator", "simulated")
+        self._place = place
+        self._mode = mode
+        self._power_cuts = world.power_cuts[place.machine]
+        self._named = mode is not Mode.REPLACE
+        model = world.model_of(place)
+        self.target = Target(model.name, WINDOW_BYTES, WINDOW_BYTES, model.queue_depth)
+
+        files = world.files
+        if mode in (Mode.PATCH, Mode.REPLACE):
+            self._home = files.home(place)
+            if mode is Mode.PATCH and place.parts[-1] not in self._home.entries:
+                files.link(place, Blob(files.stamp()))
+        self._blob = files.blob(place) if self._named else Blob(files.stamp())
+
+    def prepare(self, transfer: Transfer) -> Route:
+        call, timeline = "write" if transfer.write else "read", self._transport.timeline()
+        transfer.state = Passage(self._world, timeline, self._place, call, transfer, self._blob)
+        return self._route
+
+    def start(self, piece: Slice) -> None:
+        host, passage = self._transport.host, piece.transfer.state
+        assert isinstance(passage, Passage)
+
+        def on_done(command: Command, error: OSError | None) -> None:
+            at_end = not error and command.landed < piece.end and passage.is_at_end(command.landed)
+            host.post(lambda: host.finished(piece, command.landed - piece.start, at_end, error))
+
+        with self._world.lock:
+            self._check_alive()
+            lane = URGENT if piece.urgent else BULK
+            device = self._world.device(passage)
+            command = Command(passage, lane, piece.start, piece.end, on_done)
+            piece.state = device, command
+            device.submit(command)
+
+    def stop(self, piece: Slice) -> None:
+        device, command = self._state_of(piece)
+        with self._world.lock:
+            device.stop(command)
+
+    def moved(self, piece: Slice) -> int:
+        device, command = self._state_of(piece)
+        with self._world.lock:
+            device.catch_up()
+            return int(command.sent) - piece.start
+
+    def stat(self) -> Stat:
+        with self._world.lock:
+            self._check_alive()
+            return _stat(self._blob)
+
+    def sync(self) -> Soon[None]:
+        def sync() -> None:
+            self._check_alive()
+            self._blob.sync()
+            if self._mode is Mode.PATCH:
+                self._home.sync()
+
+        return self._transport.errand(self._place, "sync", sync)
+
+    def commit(self, durable: bool) -> Soon[None]:
+        def commit() -> None:
+            self._check_alive()
+            self._world.files.link(self._place, self._blob)
+            self._named = True
+            if durable:
+                self._blob.sync()
+                self._world.files.home(self._place).sync()
+
+        return self._transport.errand(self._place, "commit", commit)
+
+    def close(self) -> None:
+        if not self._named:
+            with self._world.lock:
+                self._world.free(self._place, self._blob.size)
+
+    def _check_alive(self) -> None:
+        self._world.check_open()
+        if self._power_cuts != self._world.power_cuts[self._place.machine]:
+            raise OSError(errno.EIO, "The power was cut after it was opened")
+
+    @staticmethod
+    def _state_of(piece: Slice) -> tuple[Device, Command]:
+        return piece.state  # type: ignore[return-value]
+
+
+def _stat(node: Blob | Folder) -> Stat:
+    return Stat(node.size, node.mtime_ns, isinstance(node, Folder))

@@ -1,0 +1,144 @@
+"""gpuio's pytest plugin.
+
+pytest loads it in every run, so it installs outside the package, as `pytest_gpuio`, and imports
+gpuio only for a test that asks for it.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import inspect
+import os
+import sys
+from collections.abc import Generator, Iterator
+from typing import TYPE_CHECKING, Any
+
+import pytest
+
+if TYPE_CHECKING:
+    import gpuio
+    from gpuio.testing import Simulator
+
+GPU_MARKER = "gpu(count=1): skip the test unless there are that many NVIDIA GPUs (gpuio)"
+GPUIO_MARKER = (
+    "gpuio(seed=None, real_time=False, allow_leaks=False, **context_options): "
+    "configure the fixtures gpuio_sim and gpuio_ctx"
+)
+LEAKS_SHOWN = 10
+
+
+@dataclasses.dataclass
+class _Use:
+    """What a test that has one of our fixtures was configured with, and got."""
+
+    seed: int | None
+    real_time: bool
+    allow_leaks: bool
+    options: dict[str, Any]
+    mark: int = 0  # requests up to this one are the fixtures'
+
+
+_USE = pytest.StashKey[_Use]()
+
+
+def pytest_addoption(parser: pytest.Parser) -> None:
+    parser.getgroup("gpuio").addoption(
+        "--gpuio-seed", type=int, metavar="N", help="of gpuio's simulator (default: at random)"
+    )
+
+
+def pytest_configure(config: pytest.Config) -> None:
+    config.addinivalue_line("markers", GPU_MARKER)
+    config.addinivalue_line("markers", GPUIO_MARKER)
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_runtest_setup(item: pytest.Item) -> None:
+    marker = item.get_closest_marker("gpu")
+    if marker and not _has_own_gpu_marker(item.config):
+        from gpuio.testing._gpu_count import why_too_few
+
+        if reason := why_too_few(*marker.args, **marker.kwargs):
+            item.add_marker(pytest.mark.skip(reason=reason))
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_call(item: pytest.Item) -> Generator[None]:
+    __tracebackhide__ = True
+    if use := item.stash.get(_USE, None):
+        from gpuio.testing import _leaks
+
+        use.mark = _leaks.mark()
+    try:
+        yield
+    finally:
+        ledger = sys.modules.get("gpuio.testing._ledger")
+        misuses = ledger.take_misuses() if ledger else []
+    if misuses:
+        misuses[0].add_note("Something caught this error, but it fails the test all the same.")
+        raise misuses[0]
+    if use and not use.allow_leaks and (leaked := _leaks.since(use.mark)):
+        lines = "".join(f"\n  {line}" for line in leaked[:LEAKS_SHOWN])
+        advice = "await each, or leave its context"
+        pytest.fail(f"The test leaked {len(leaked)} request(s): {advice}.{lines}", pytrace=False)
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport(item: pytest.Item) -> Generator[None, Any, Any]:
+    report = yield
+    use = item.stash.get(_USE, None)
+    if use and report.failed and "gpuio_sim" in getattr(item, "fixturenames", ()):
+        advice = f"To replay this run: --gpuio-seed={use.seed}"
+        if hasattr(report.longrepr, "addsection"):
+            report.longrepr.addsection("gpuio", advice)
+        else:
+            report.sections.append(("gpuio", advice))
+    return report
+
+
+@pytest.fixture
+def gpuio_sim(request: pytest.FixtureRequest) -> Iterator[Simulator]:
+    """A simulator, which stands in for every source of every context."""
+    from gpuio.testing import Simulator
+
+    use = _use_of(request)
+    if use.seed is None:
+        use.seed = int.from_bytes(os.urandom(4))
+    with Simulator(seed=use.seed, real_time=use.real_time) as simulator:
+        yield simulator
+
+
+@pytest.fixture
+def gpuio_ctx(request: pytest.FixtureRequest) -> Iterator[gpuio.Context]:
+    """A context: async in an async test, else blocking. With gpuio_sim, it is simulated."""
+    from gpuio.testing._fixture import context_for_a_test
+
+    if "gpuio_sim" in request.fixturenames:
+        request.getfixturevalue("gpuio_sim")  # first, so that it ends last
+    blocking = not _is_async(request.function)
+    with context_for_a_test({"blocking": blocking, **_use_of(request).options}) as context:
+        yield context
+
+
+def _use_of(request: pytest.FixtureRequest) -> _Use:
+    if use := request.node.stash.get(_USE, None):
+        return use  # type: ignore[no-any-return]
+    options: dict[str, Any] = {}
+    for marker in request.node.iter_markers("gpuio"):  # the closest first
+        options = {**marker.kwargs, **options}
+    pinned, given = options.pop("seed", None), request.config.getoption("gpuio_seed")
+    real_time, allow_leaks = options.pop("real_time", False), options.pop("allow_leaks", False)
+    use = _Use(pinned if given is None else given, real_time, allow_leaks, options)
+    request.node.stash[_USE] = use
+    return use
+
+
+def _is_async(test: Any) -> bool:
+    inner = getattr(getattr(test, "hypothesis", None), "inner_test", test)
+    return any(map(inspect.iscoroutinefunction, (test, inspect.unwrap(inner))))
+
+
+def _has_own_gpu_marker(config: pytest.Config) -> bool:
+    """A project that declares one means something of its own by it."""
+    others = (line for line in config.getini("markers") if line != GPU_MARKER)
+    return any(line.partition(":")[0].partition("(")[0].strip() == "gpu" for line in others)
