@@ -1,0 +1,121 @@
+"""A transport from outside gpuio: `tar:///data/shard.tar/0001.jpg` is a member of an archive.
+
+pip install ./examples/tar_transport && pytest examples/tar_transport
+"""
+
+import errno
+import functools
+import os
+import posixpath
+import tarfile
+import threading
+
+from gpuio import FormatError
+from gpuio.transports import (
+    Capability,
+    Errands,
+    File,
+    Host,
+    Mode,
+    Route,
+    Slice,
+    Soon,
+    Source,
+    Stat,
+    Target,
+    Transfer,
+    Transport,
+    copy_in,
+)
+
+CHUNK_BYTES = 1 << 20
+TARGET = Target("tar", urgent_window_bytes=8 << 20, bulk_window_bytes=1 << 30)
+
+
+class TarTransport(Transport):
+    capabilities = frozenset({Capability.GPU})
+
+    def __init__(self, host: Host) -> None:
+        super().__init__(host)
+        self.lookups = Errands(4)
+        self.lanes = {urgent: Errands(1) for urgent in (True, False)}
+
+    def check(self, source: Source) -> None:
+        if source.host or ".tar/" not in source.path:
+            raise ValueError(f"{source.text}: write it as tar:///data/shard.tar/member")
+
+    def locate(self, source: Source) -> str:
+        return TARGET.name
+
+    def open(self, target: str, source: Source, mode: Mode, size: int) -> Soon[File]:
+        return self.lookups.run(Member, self, source)
+
+    def stat(self, target: str, source: Source) -> Soon[Stat]:
+        def stat() -> Stat:
+            member = Member(self, source)
+            member.close()
+            return member.stat()
+
+        return self.lookups.run(stat)
+
+    def close(self) -> None:
+        for errands in (self.lookups, *self.lanes.values()):
+            errands.close()
+
+
+class Member(File):
+    target = TARGET
+
+    def __init__(self, transport: TarTransport, source: Source) -> None:
+        self._transport = transport
+        path, _, name = source.path.partition(".tar/")
+        with open(f"{path}.tar", "rb") as archive:
+            found = os.fstat(archive.fileno())
+            members = index_of(archive.name, (found.st_ino, found.st_size, found.st_mtime_ns))
+            if name not in members:
+                raise OSError(errno.ENOENT, "The archive has no such file")
+            self._info, self._fd = members[name], os.dup(archive.fileno())
+
+    def prepare(self, transfer: Transfer) -> Route:
+        return Route("tar", "threads", "page-cache")
+
+    def start(self, piece: Slice) -> None:
+        piece.state = stopped = threading.Event()
+        self._transport.lanes[piece.urgent].run(self._move, piece, stopped)
+
+    def stop(self, piece: Slice) -> None:
+        assert isinstance(piece.state, threading.Event)
+        piece.state.set()
+
+    def stat(self) -> Stat:
+        return Stat(self._info.size, int(self._info.mtime * 10**9), False)
+
+    def close(self) -> None:
+        os.close(self._fd)
+
+    def _move(self, piece: Slice, stopped: threading.Event) -> None:
+        """On a lane's thread. However it ends, the host must hear of it."""
+        transfer, position, at_end, error = piece.transfer, piece.start, False, None
+        try:
+            while position < piece.end and not at_end and not stopped.is_set():
+                end = min(position + CHUNK_BYTES, piece.end)
+                offset, address, nbytes = next(transfer.pieces(position, end))
+                there = max(min(nbytes, self._info.size - offset), 0)
+                data = os.pread(self._fd, there, self._info.offset_data + offset)
+                copy_in(transfer.device, address, data)
+                position, at_end = position + len(data), len(data) < nbytes
+        except Exception as raised:
+            error = raised
+        host = self._transport.host
+        host.post(lambda: host.finished(piece, position - piece.start, at_end, error))
+
+
+@functools.lru_cache(64)
+def index_of(path: str, version: object) -> dict[str, tarfile.TarInfo]:
+    """The plain files in that version of an archive."""
+    try:
+        with tarfile.open(path, "r:") as archive:
+            plain = (info for info in archive if info.isfile() and not info.issparse())
+            return {posixpath.normpath(info.name): info for info in plain}
+    except tarfile.TarError as error:
+        raise FormatError(f"{path} is no tar archive, or a compressed one ({error})") from None
