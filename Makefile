@@ -11,13 +11,13 @@ EXTRA := $(shell nvidia-smi 2>/dev/null | sed -n 's/.*CUDA Version: *\(1[23]\)\.
 BARE_KVIKIO := 'kvikio-cu12==26.10.*' 'libkvikio-cu12==26.10.*' 'rapids-logger==0.3.*' \
 	nvidia-cufile-cu12 cuda-pathfinder packaging
 
-.PHONY: demo test lint test-system test-frameworks test-sanitizers bench ptx clean
+.PHONY: demo test lint test-system test-scale test-example test-frameworks test-sanitizers bench ptx clean
 
 demo: $(VENV)/.installed
 	$(BIN)/python examples/read_file.py
 
 test: lint
-	$(BIN)/python -m pytest -m 'not system'
+	$(BIN)/python -m pytest -m 'not system and not scale'
 
 lint: $(VENV)/.tools
 	$(BIN)/ruff check .
@@ -28,6 +28,15 @@ lint: $(VENV)/.tools
 test-system: $(VENV)/.tools
 	$(PIP) mfusepy
 	$(BIN)/python -m pytest -m system
+
+test-scale: $(VENV)/.tools
+	$(BIN)/python -m pytest -m scale
+
+# The example transport, installed as its users would, against the conformance suite.
+test-example: $(VENV)/.tools
+	rm -rf build/example && mkdir -p build/example && cp -a examples/tar_transport build/example/src
+	$(PIP) --no-deps --target build/example/site build/example/src
+	PYTHONPATH=build/example/site $(BIN)/python -m pytest --import-mode=importlib examples/tar_transport
 
 # Installs PyTorch and JAX, which are large, to try their arrays too.
 test-frameworks: $(VENV)/.tools
@@ -48,7 +57,8 @@ sanitize-%: $(VENV)/.tools
 		ASAN_OPTIONS=detect_leaks=0 TSAN_OPTIONS=halt_on_error=1 \
 		LD_PRELOAD="$$(gcc -print-file-name=lib$*.so)" $(abspath $(BIN))/python -m pytest \
 		--capture=sys -k 'not kvikio and not gds and not cuda and not cupy' \
-		tests/transports/local/test_engines.py tests/device/test_st*.py tests/test_handle.py
+		tests/transports/local/test_engines.py tests/device/test_st*.py tests/test_handle.py \
+		tests/test_races.py
 
 bench: $(VENV)/.installed
 	$(BIN)/gpuio bench

@@ -41,7 +41,7 @@ async def until(condition):
             await asyncio.sleep(0.001)
 
 
-def run_python(program, *arguments, **environment):
+def run_python(program, *arguments, seconds=100, **environment):
     """Run a program in a fresh interpreter, which has no stand-in loaded. Gives its output."""
     done = subprocess.run(
         [sys.executable, "-c", textwrap.dedent(program), *map(str, arguments)],
@@ -49,7 +49,7 @@ def run_python(program, *arguments, **environment):
         cwd=ROOT,
         capture_output=True,
         text=True,
-        timeout=100,
+        timeout=seconds,
     )
     assert (done.returncode, done.stderr) == (0, ""), done.stderr
     return done.stdout.strip()

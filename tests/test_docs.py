@@ -5,6 +5,8 @@ import re
 import pytest
 
 import gpuio
+from gpuio import testing
+from gpuio.transports import Capability
 from tests.support import ROOT, run_python
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -23,12 +25,34 @@ def test_the_demo_reads_a_file_and_says_where_to(path):
 
 
 @pytest.mark.parametrize("program", PROGRAMS.values(), ids=PROGRAMS)
-def test_a_program_in_the_manual_runs(tmp_path, program):
-    assert run_python(f"import os, sys; os.chdir(sys.argv[1])\n{program}", tmp_path)
+def test_a_program_in_the_manual_runs(pytester, tmp_path, program):
+    if "def pytest_" in program:
+        pytester.makeconftest(program)
+        program = "import pytest\n@pytest.mark.asyncio\nasync def test(gpuio_ctx): pass"
+    if "import pytest" in program:
+        pytester.makepyfile(program)
+        assert pytester.runpytest_subprocess().ret == 0
+    else:
+        assert run_python(f"import os, sys; os.chdir(sys.argv[1])\n{program}", tmp_path)
 
 
-def test_the_reference_covers_every_public_name():
-    reference = (ROOT / "docs/api.md").read_text()
-    members = [name for kind in (gpuio.Context, gpuio.Handle, gpuio.Request) for name in vars(kind)]
-    names = [name for name in [*gpuio.__all__, *members] if not name.startswith("_")]
-    assert [name for name in names if not re.search(rf"[`.]{name}\b", reference)] == []
+@pytest.mark.parametrize(
+    ("page", "names"),
+    [
+        ("api", [gpuio.__all__, *map(vars, (gpuio.Context, gpuio.Handle, gpuio.Request))]),
+        ("observing", [vars(gpuio.Trace), gpuio.Record._fields]),
+        ("testing", [testing.__all__, *(vars(getattr(testing, x)) for x in testing.__all__)]),
+        ("transports", [Capability.__members__]),
+    ],
+)
+def test_the_manual_covers_every_public_name(page, names):
+    text = (ROOT / f"docs/{page}.md").read_text()
+    public = [name for each in names for name in each if not name.startswith("_")]
+    assert [name for name in public if not re.search(rf"[`.]{name}\b", text)] == []
+
+
+def test_every_test_that_holds_a_promise_exists():
+    files = [*ROOT.glob("tests/**/*.py"), *ROOT.glob("gpuio/testing/conformance/*.py")]
+    defined = {name for file in files for name in re.findall(r"def (test_\w+)", file.read_text())}
+    named = set(re.findall(r"`(test_\w+)`", (ROOT / "docs/guarantees.md").read_text()))
+    assert len(named) > 30 and named - defined == set()

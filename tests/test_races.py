@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import functools
 import os
 import random
 import threading
@@ -10,19 +11,28 @@ import numpy as np
 import pytest
 
 import gpuio
+from gpuio.testing import FakeGpuBuffer, Simulator
+from gpuio.transports import copy_out
 from tests.gpu import GpuArray, fetch
 from tests.support import KiB, MiB, blank, same, threads_and_descriptors, until
 
 RACES = 100_000
 AT_ONCE = 500
+ROW_BYTES = 256
 
 
-async def race(ctx, path, content, dice, out):
+def snapshot(out):
+    if isinstance(out, GpuArray):
+        return copy_out(0, out.__cuda_array_interface__["data"][0], ROW_BYTES)
+    return bytes(out)
+
+
+async def race(read_many, content, dice, out, abandoned):
     """One read and its misfortune. Gives what the buffer held when the await ended."""
-    offset = dice.randrange(content.size - out.size)
+    offset = dice.randrange(content.size - ROW_BYTES)
     timeout = dice.choice([None, None, 0, 1e-4, 2e-3])
     priority = dice.choice(list(gpuio.Priority))
-    request = ctx.read_many(path, [out], [offset], timeout=timeout, priority=priority)
+    request = read_many([out], [offset], timeout=timeout, priority=priority)
     task, cancelled = asyncio.current_task(), []
     misfortune = dice.choice([request.cancel, task.cancel, lambda: request.promote("urgent"), bool])
     timer = asyncio.get_running_loop().call_later(
@@ -31,37 +41,100 @@ async def race(ctx, path, content, dice, out):
     try:
         await request
     except asyncio.CancelledError:
-        assert any(cancelled)
+        assert any(cancelled) or abandoned
     except gpuio.DeadlineError:
         assert timeout is not None and not any(cancelled)
     else:
-        assert not any(cancelled) and same(out, content[offset:][: out.size])
+        assert not any(cancelled) and same(snapshot(out), content[offset:][:ROW_BYTES])
     timer.cancel()
     assert request.done()
-    return bytes(out)
+    return snapshot(out)
 
 
-@pytest.mark.timeout(300)
+@pytest.mark.timeout(600)
 def test_no_race_writes_late_swallows_a_cancel_or_leaks(path, content):
-    async def batch(dice):
-        outs = blank(AT_ONCE, 256)
+    async def batch(dice, put):
+        outs, abandoned = put(blank(AT_ONCE, ROW_BYTES)), []
+        ctx = gpuio.Context(threads=2, engine="native")
         with contextlib.suppress(KeyError, gpuio.DeadlineError):
-            async with gpuio.Context(threads=2) as ctx:
-                tasks = [asyncio.create_task(race(ctx, path, content, dice, out)) for out in outs]
-                await asyncio.sleep(dice.choice([0, 0.002, 0.02]))
-                if dice.random() < 0.5:
+            async with ctx, ctx.open(path) as handle:
+                ways = [functools.partial(ctx.read_many, path), handle.read_many]
+                tasks = [
+                    asyncio.create_task(race(ways[row % 2], content, dice, outs[row], abandoned))
+                    for row in range(AT_ONCE)
+                ]
+                await asyncio.sleep(dice.choice([0, 0, 0.002, 0.02]))
+                ending = dice.choice(["wait", "leave", "raise"])
+                if ending == "wait":
                     await asyncio.wait(tasks)
-        assert b"".join(await asyncio.gather(*tasks)) == outs.tobytes()
+                if ending == "raise":
+                    abandoned.append(True)
+                    raise KeyError
+        assert b"".join(await asyncio.gather(*tasks)) == fetch(outs).tobytes()
+        assert ctx.stats()["memory"]["staging_bytes"] == 0  # it is kept while any slot is taken
 
     async def main():
         dice = random.Random(0)
-        await batch(dice)
+        await batch(dice, GpuArray)
         before = threads_and_descriptors()
-        for _ in range(RACES // AT_ONCE):
-            await batch(dice)
+        for number in range(RACES // AT_ONCE):
+            await batch(dice, np.array if number % 10 else GpuArray)
         await until(lambda: np.all(np.less_equal(threads_and_descriptors(), before)))
 
     gpuio.run(main())
+
+
+@pytest.mark.parametrize("seed", range(30))
+def test_nor_does_a_race_among_faults_whose_seed_replays(seed):
+    """In the simulator, with requests of many slices, which stall, fail and recall each other."""
+    dice, ends = random.Random(seed), {}
+
+    async def client(read, out):
+        await asyncio.sleep(dice.uniform(0, 0.5))
+        offset, priority = dice.randrange(MiB), dice.choice(list(gpuio.Priority))
+        try:
+            request = read(out, offset, priority=priority, timeout=dice.choice([None, 0.05, 0.5]))
+        except RuntimeError:  # closed
+            return
+        task, cancelled = asyncio.current_task(), []
+        fate = dice.choice([request.cancel, task.cancel, lambda: request.promote("urgent"), bool])
+        loop.call_later(dice.expovariate(3), lambda: cancelled.append(fate()))
+        try:
+            await request
+        except gpuio.StalledError:
+            return
+        except (OSError, asyncio.CancelledError) as error:
+            assert not any(cancelled) or isinstance(error, asyncio.CancelledError)
+        else:
+            assert not any(cancelled) and same(out.get(), sim.get("/x", offset, out.size))
+        ends[out] = out.get()
+
+    async def main():
+        ctx = gpuio.Context(stall_timeout=1)
+        with contextlib.suppress(KeyError, OSError, gpuio.StalledError):
+            async with ctx, ctx.open("/x") as handle:
+                for number in range(40):
+                    read = dice.choice([functools.partial(ctx.read, "/x"), handle.read])
+                    out = FakeGpuBuffer(dice.choice([1, 64 * KiB, 5 * MiB]) if number else 33 * MiB)
+                    tasks.append(asyncio.create_task(client(read, out)))
+                await asyncio.sleep(dice.uniform(0.3, 2))
+                if seed % 2:
+                    raise KeyError
+        for end in await asyncio.gather(*tasks, return_exceptions=True):
+            assert not isinstance(end, Exception), end
+        await asyncio.sleep(100)
+        assert all(np.array_equal(out.get(), then) for out, then in ends.items())
+        assert (ctx.stats()["queue_depth"], ctx.stats()["stalled"]) == (0, [])
+
+    with Simulator(seed=seed) as sim, asyncio.Runner() as runner:
+        sim.target("/", bandwidth="100MB", jitter=0.02, queue_depth=dice.choice([1, 4, 32]))
+        sim.put("/x", size="1GB")
+        sim.fail(at=2 * MiB, probability=0.1)
+        sim.delay(None, 0.3, probability=0.1)
+        sim.stall(None, dice.choice([0.2, 3]), probability=0.05)
+        sim.disconnect(None, 0.1, at=3 * MiB, probability=0.05)
+        loop, tasks = runner.get_loop(), []
+        runner.run(main())
 
 
 async def test_every_reference_may_be_dropped_in_flight(way, path, content):

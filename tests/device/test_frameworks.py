@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from tests import gpu
-from tests.support import MiB, same
+from tests.support import MiB, run_python, same
 
 needs_gpu = pytest.mark.skipif(not gpu.IS_REAL, reason="needs a GPU")
 DEVICES = ["cpu", pytest.param("cuda", marks=needs_gpu)]
@@ -117,3 +117,31 @@ async def test_a_transfer_follows_torch_work(ctx, path, torch, how, memory):
     after = stream if how == "stream" else stream.record_event()
     await asyncio.ensure_future(request or ctx.write(path, source, after=after))
     assert same(path.read_bytes(), b"\7" * MiB)
+
+
+def test_a_dataloader_s_workers_use_the_context_that_they_inherit(path):
+    pytest.importorskip("torch")
+    program = """
+        import sys, warnings, numpy, torch, gpuio
+        warnings.simplefilter("ignore")
+        path, ctx = sys.argv[1], gpuio.Context(blocking=True)
+        rows = torch.from_numpy(numpy.fromfile(path, numpy.uint8, 64 << 17)).reshape(64, -1)
+
+        class Rows(torch.utils.data.Dataset):
+            def __len__(self):
+                return 64
+
+            def __getitem__(self, index):
+                ctx.read(path, row := torch.empty(1 << 17, dtype=torch.uint8), index << 17)
+                return row
+
+        ours = torch.zeros_like(rows, device="cuda" if torch.cuda.is_available() else "cpu")
+        for epoch in range(2):
+            request = ctx.read(path, ours, wait=False)
+            loader = torch.utils.data.DataLoader(
+                Rows(), 8, num_workers=2, multiprocessing_context="fork"
+            )
+            print(torch.equal(torch.cat(list(loader)), rows), request.result() == rows.numel())
+        print(torch.equal(ours.cpu(), rows))
+    """
+    assert run_python(program, path).split() == ["True"] * 5
