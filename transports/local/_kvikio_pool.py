@@ -88,52 +88,86 @@ class Task:
             self._report(self)
 
 
-class _Lane:
-    def __init__(self) -> None:
-        self.turns: queue.SimpleQueue[Task | None] = queue.SimpleQueue()  # one for each chunk
-        self.threads: list[threading.Thread] = []
-        self.chunks = 0
+class _Crew:
+    """Threads that wake once for each call, and take a chunk from the first lane that has one."""
 
-    def work(self) -> None:
-        while task := self.turns.get():
+    def __init__(self, limit: int, lanes: tuple[collections.deque[Task], ...]) -> None:
+        self._limit = limit
+        self._lanes = lanes
+        self._calls: queue.SimpleQueue[bool] = queue.SimpleQueue()
+        self._threads: list[threading.Thread] = []
+
+    def hire(self, wanted: int) -> None:
+        while len(self._threads) < min(wanted, self._limit):
+            thread = threading.Thread(target=self._work, name="gpuio-kvikio", daemon=True)
+            thread.start()
+            self._threads.append(thread)
+
+    def call(self, times: int) -> None:
+        for _ in range(times):
+            self._calls.put(True)
+
+    def dismiss(self, wait: bool) -> None:
+        for _ in self._threads:
+            self._calls.put(False)
+        for thread in self._threads if wait else ():
+            thread.join()
+
+    def _work(self) -> None:
+        while self._calls.get():
+            while self._do_chunk() is self._lanes[0]:  # this call may have been for a later lane
+                pass
+
+    def _do_chunk(self) -> collections.deque[Task] | None:
+        for lane in self._lanes:
+            try:
+                task = lane.popleft()
+            except IndexError:
+                continue
             task.do_next_chunk()
+            return lane
+        return None
 
 
 class KvikioPool:
-    """A mount's threads. Each lane has its own, started as they are needed."""
+    """A mount's threads, started as they are needed: a crew for both lanes, and one for the urgent.
+
+    KvikIO pins 16 MiB whenever more calls run at once than ever before, and every copy waits for
+    that. So a burst of small reads must be served by threads that are already at work.
+    """
 
     def __init__(self, host: Host) -> None:
         self._host = host
+        self._lanes: dict[bool, collections.deque[Task]]  # a task is there once for each chunk
+        self._lanes = {True: collections.deque(), False: collections.deque()}
+        self._chunks = {True: 0, False: 0}
         # These threads spin in the driver, and a small read needs the GIL several times over. So
         # they leave it more cores than the native engine's do.
-        threads = host.options.threads
-        self._limit = max(threads * 4 // 5, min(threads, 4))
-        self._lanes = {urgent: _Lane() for urgent in (True, False)}
+        threads = host.options.threads - host.options.threads // 6
+        self._crew = _Crew(threads, (self._lanes[True], self._lanes[False]))
+        self._runner = _Crew(1, (self._lanes[True],))
 
     def submit(self, piece: Slice, file: KvikioFile, on_done: Callable[[Task], None]) -> Task:
         """`on_done` is called under the context's lock."""
-        lane = self._lanes[piece.urgent]
+        urgent = piece.urgent
 
         def finish(task: Task) -> None:
-            lane.chunks -= task.chunks
+            self._chunks[urgent] -= task.chunks
             on_done(task)
 
         task = Task(piece, file, lambda task: self._host.post(functools.partial(finish, task)))
-        while len(lane.threads) < min(lane.chunks + task.chunks, self._limit):
-            thread = threading.Thread(target=lane.work, name="gpuio-kvikio", daemon=True)
-            thread.start()
-            lane.threads.append(thread)
-        lane.chunks += task.chunks
-        for _ in range(task.chunks):
-            lane.turns.put(task)
+        for_runner = int(urgent and not self._chunks[True])
+        self._runner.hire(urgent)
+        self._crew.hire(sum(self._chunks.values()) + task.chunks - for_runner)
+        self._chunks[urgent] += task.chunks
+        self._lanes[urgent].extend([task] * task.chunks)
+        self._runner.call(urgent)
+        self._crew.call(task.chunks - for_runner)
         return task
 
     def is_busy(self) -> bool:
-        return any(lane.chunks for lane in self._lanes.values())
+        return any(self._chunks.values())
 
     def close(self) -> None:
-        for lane in self._lanes.values():
-            for _ in lane.threads:
-                lane.turns.put(None)
-            for thread in () if lane.chunks else lane.threads:  # else one is stuck
-                thread.join()
+        for crew in (self._crew, self._runner):
+            crew.dismiss(wait=not self.is_busy())  # else one is stuck
