@@ -16,6 +16,7 @@ from gpuio.testing._time import Timeline
 
 ERRANDS, URGENT, BULK = range(3)
 CHUNK_BYTES = 64 << 10
+MAX_LAG_S = 0.001
 
 
 @dataclasses.dataclass
@@ -102,12 +103,13 @@ class Device:
         self._step()
 
     def catch_up(self) -> None:
-        """In real time we are woken late. Each step is still taken as of when it was due."""
+        """In real time we are woken late. Each step is still taken as of when it was due, unless
+        the machine cannot copy as fast as the model says: the target is then just slower."""
         if self._stepping:
             return
         now = self._timeline.now()
         while self._due <= now:
-            self._move_to(self._due)
+            self._move_to(max(self._due, now - MAX_LAG_S))
             self._step()
         self._move_to(now)
 

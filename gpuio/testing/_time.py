@@ -1,12 +1,13 @@
 """The two kinds of time that simulated devices run in. Callbacks run under the simulator's lock."""
 
 import abc
-import math
 import threading
 import time
 from collections.abc import Callable
 
 from gpuio._alarms import Alarms
+
+SHORTEST_WAIT_S = 20e-6
 
 
 class Timeline(abc.ABC):
@@ -80,5 +81,6 @@ class RealTime(Timeline):
         with self._lock:
             while not self._closed:
                 self.alarms.ring(self.now())
-                due = self.alarms.due
-                self._changed.wait(min(due - self.now(), 3600) if due < math.inf else None)
+                # Never no time at all, or others might never get the lock.
+                wait_s = min(max(self.alarms.due - self.now(), SHORTEST_WAIT_S), 3600)
+                self._changed.wait(wait_s)

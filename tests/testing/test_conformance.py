@@ -29,5 +29,6 @@ class TestSimulator(Conformance):
     def folder(self, request):
         time, memory = request.param.split("-")
         self.to_buffer = GpuArray if memory == "gpu" else np.array
-        with Simulator(real_time=time == "real"):
+        with Simulator(real_time=time == "real") as sim:
+            sim.target("rdma://server", bandwidth="10GB")  # more than real time can keep up with
             yield "rdma://server/data?use_gdr=true"

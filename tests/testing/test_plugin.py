@@ -15,7 +15,9 @@ BOTH_LOOPS = """
 
 
 @pytest.fixture
-def project(pytester):
+def project(pytester, monkeypatch):
+    monkeypatch.delenv("PYTEST_XDIST_WORKER", raising=False)  # other plugins warn of it
+
     def run(tests, *arguments):
         pytester.makepyfile(tests)
         strict = ["--strict-markers", "-Werror", "-oasyncio_default_fixture_loop_scope=function"]
