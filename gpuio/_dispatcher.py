@@ -94,6 +94,8 @@ class Dispatcher:
     def use_clock(self, clock: Callable[[], float]) -> None:
         self.clock, self._timer_at = clock, math.inf
         self.queues.clear()  # they remember times; a job that is under way keeps its own
+        if not self.live:
+            self.alarms, self.watchdog, self._gates = Alarms(), Watchdog(self), {}
 
     def gate(self, target: str, priority: Priority, small: bool) -> _gate.Gate:
         key = (target, priority, small)
@@ -131,6 +133,17 @@ class Dispatcher:
                 operation.wake()
 
         self._call_for_application(raise_class)
+
+    def lose_patience(self) -> None:
+        """Give up now on whatever has been asked to stop, for a user who will wait no longer."""
+
+        def give_up() -> None:
+            while late := [op for op in self.live if op.reason and not op.outlasting]:
+                for operation in late:
+                    self._give_up(operation)
+                self._run()
+
+        self._call_for_application(give_up)
 
     def _call_for_application(self, callback: Callable[[], object]) -> None:
         if self.inherited:

@@ -14,11 +14,8 @@ _signal = importlib.import_module("_signal")  # `signal` wraps these calls at fi
 
 
 def is_delicate(frame: FrameType | None) -> bool:
-    """Whether gpuio is at work in this frame or one that called it, since the loop last had a turn.
-
-    A blocking call's wait is not delicate: it expects to be interrupted.
-    """
-    while frame and frame.f_code is not HeldBack.wait_for.__code__:
+    """Whether gpuio is at work in this frame or one that called it, within the loop's turn."""
+    while frame:
         module = frame.f_globals.get("__name__", "")
         if module == "gpuio._run":
             break
@@ -30,6 +27,9 @@ def is_delicate(frame: FrameType | None) -> bool:
 
 class HeldBack:
     """Around a blocking call. Ctrl-C gets through only while that waits, or at the end."""
+
+    delivering = False
+    """The application's handler is being called by us, and may raise."""
 
     def __init__(self) -> None:
         self._handler: Any = None
@@ -70,4 +70,8 @@ class HeldBack:
 
     def _let_through(self) -> None:
         if self._held:
-            self._handler(SIGINT, self._held.pop())
+            try:
+                HeldBack.delivering = True
+                self._handler(SIGINT, self._held.pop())
+            finally:
+                HeldBack.delivering = False

@@ -179,14 +179,19 @@ class BlockingRequest(Request[T], concurrent.futures.Future[T]):
             raise
 
     def _see_through(self, interrupts: HeldBack) -> T:
-        """The result. On Ctrl-C the request is cancelled, and has ended before that is raised."""
+        """The result. On Ctrl-C the request is cancelled, and has ended before that is raised,
+        unless there is a second one."""
         self._askers = 1
         try:
             interrupts.wait_for(self)
         except BaseException:
             self._askers = 0  # so that a stall is still raised when the context is left
             self.cancel()
-            interrupts.wait_for(self)
+            try:
+                interrupts.wait_for(self)
+            except BaseException:
+                self._operation.dispatcher.lose_patience()
+                raise
             raise
         try:
             return self.result()

@@ -9,7 +9,8 @@ from typing import Any, NoReturn, TypeVar
 
 import uvloop
 
-from gpuio._interrupts import is_delicate
+from gpuio import _forks
+from gpuio._interrupts import HeldBack, is_delicate
 
 T = TypeVar("T")
 
@@ -35,7 +36,9 @@ def run(main: Coroutine[Any, Any, T], *, debug: bool | None = None) -> T:
     def on_ctrl_c(_: int, frame: FrameType | None) -> None:
         nonlocal interrupted
         first, interrupted = not interrupted, True
-        if first and not task.done():
+        if HeldBack.delivering:  # to a blocking call, which keeps the loop from running
+            _interrupt()
+        elif first and not task.done():
             loop.call_soon_threadsafe(task.cancel)
         elif loop.is_running() and is_delicate(frame):
             loop.call_soon_threadsafe(_interrupt)
@@ -53,6 +56,11 @@ def run(main: Coroutine[Any, Any, T], *, debug: bool | None = None) -> T:
             except asyncio.CancelledError:
                 if interrupted:
                     raise KeyboardInterrupt from None
+                raise
+            except KeyboardInterrupt:
+                for dispatcher in list(_forks.dispatchers):
+                    if dispatcher.reactor.loop is loop:
+                        dispatcher.lose_patience()
                 raise
     finally:
         if ours and signal.getsignal(signal.SIGINT) is on_ctrl_c:

@@ -7,6 +7,7 @@ import subprocess
 import sys
 import textwrap
 import threading
+import time
 from pathlib import Path
 
 import numpy as np
@@ -39,6 +40,12 @@ async def until(condition):
     async with asyncio.timeout(20):
         while not condition():
             await asyncio.sleep(0.001)
+
+
+def wait_until(condition):
+    while not condition():
+        time.sleep(0.01)
+    time.sleep(0.05)  # for the other thread to settle into its wait
 
 
 def run_python(program, *arguments, seconds=100, **environment):

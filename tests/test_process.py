@@ -52,6 +52,42 @@ def test_ctrl_c_stops_run_and_cancels_its_requests():
     assert run_python(program) == "['x'] 0"
 
 
+@pytest.mark.parametrize("main", ["blocking()", "gpuio.run(awaiting())", "gpuio.run(mixed())"])
+def test_a_second_ctrl_c_ends_a_program_whose_target_hangs(main):
+    program = f"""
+        import logging, os, signal, threading, gpuio
+        from gpuio import _registry
+        from tests import manual
+        from tests.support import wait_until
+        logging.disable()
+        _registry.BUILT_IN["manual"] = "tests.manual:ManualTransport"
+        manual.ManualTransport.device = device = manual.Device()
+
+        def press_twice():
+            for has_happened in (device.started, device.stopped):
+                wait_until(lambda: has_happened)
+                signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
+
+        def blocking():
+            with gpuio.Context(stall_timeout=1000) as ctx, ctx.open("manual://a/x") as handle:
+                handle.read(bytearray(1))
+
+        async def awaiting():
+            async with gpuio.Context(stall_timeout=1000) as ctx, ctx.open("manual://a/x") as handle:
+                await handle.read(bytearray(1))
+
+        async def mixed():
+            blocking()
+
+        threading.Thread(target=press_twice).start()
+        try:
+            {main}
+        except KeyboardInterrupt:
+            print("ended")
+    """
+    assert run_python(program) == "ended"
+
+
 def test_ctrl_c_again_and_again_never_tears_a_request_from_its_buffer(path):
     program = """
         import asyncio, gc, random, signal, sys, numpy, gpuio
