@@ -8,8 +8,12 @@ The flow is computed and not stepped, so an hour costs no more than a second doe
 """
 
 import dataclasses
+import itertools
 import math
-from collections.abc import Callable, Iterator
+from collections import OrderedDict
+from collections.abc import Callable
+from heapq import heappop, heappush
+from typing import NamedTuple
 
 from gpuio.testing._passage import Passage
 from gpuio.testing._time import Timeline
@@ -55,6 +59,29 @@ class Command:
         return self.passage.next_stop(self.landed, self.end)
 
 
+class _Flow(NamedTuple):
+    command: Command
+    start: float
+    goal: int
+    begins_at: float
+    ends_at: float
+
+    def position(self, now: float) -> float:
+        if now >= self.ends_at:
+            return self.goal
+        if now <= self.begins_at:
+            return self.start
+        share = (now - self.begins_at) / (self.ends_at - self.begins_at)
+        return self.start + (self.goal - self.start) * share
+
+
+class _Lane:
+    def __init__(self) -> None:
+        self.waiting: OrderedDict[Command, None] = OrderedDict()
+        self.admitted: dict[Command, int] = {}  # with its turn
+        self.awake: OrderedDict[Command, None] = OrderedDict()  # the others are on the heap
+
+
 class Device:
     """One target, on one timeline. Call it under the simulator's lock."""
 
@@ -62,33 +89,39 @@ class Device:
         self._model = model
         self._timeline = timeline
         self._dice = dice
-        self._waiting: list[dict[Command, None]] = [{}, {}, {}]
-        self._admitted: list[dict[Command, None]] = [{}, {}, {}]
-        self._flowing: Command | None = None
-        self._flow = (0.0, 0.0, 0.0, 0.0)  # from when and where, and to when and where
+        self._lanes = [_Lane() for _ in (ERRANDS, URGENT, BULK)]
+        self._asleep: list[tuple[float, int, Command]] = []
+        self._turns = itertools.count()
+        self._flow: _Flow | None = None
         self._now = -math.inf
         self._due = math.inf
         self._alarm = 0
         self._stepping = False
 
     def submit(self, command: Command) -> None:
-        self.catch_up()
-        self._waiting[command.lane][command] = None
+        self._catch_up()
+        self._lanes[command.lane].waiting[command] = None
         self._step()
 
     def stop(self, command: Command) -> None:
-        self.catch_up()
+        self._catch_up()
+        lane = self._lanes[command.lane]
         if command.stuck and command.passage.is_stalled(self._now):
             # As on a real device, the chunk that hangs will still land when it is answered.
             command.end = min(command.end, command.landed + CHUNK_BYTES)
-        elif command in self._waiting[command.lane] or command in self._admitted[command.lane]:
+        elif command in lane.waiting or command in lane.admitted:
             self._finish(command, self._land(command, min(int(command.sent), command.goal)))
             self._step()
 
+    def position(self, command: Command) -> int:
+        if self._flow and self._flow.command is command:
+            return int(self._flow.position(self._timeline.now()))
+        return int(command.sent)
+
     def abort(self, error_for: Callable[[Passage], OSError | None]) -> None:
         """End the commands that are given an error, stuck or not."""
-        self.catch_up()
-        for command in [*self._commands(self._admitted), *self._commands(self._waiting)]:
+        self._catch_up()
+        for command in [c for lane in self._lanes for c in (*lane.admitted, *lane.waiting)]:
             if error := error_for(command.passage):
                 command.passage.error = error
                 self._finish(command, error)
@@ -96,15 +129,17 @@ class Device:
 
     def reconsider(self) -> None:
         """After a change to the model or the faults."""
-        self.catch_up()
-        self._flowing = None
-        for command in self._commands(self._admitted):
-            command.passage.consult()
+        self._catch_up()
+        self._flow, self._asleep = None, []
+        for lane in self._lanes:
+            for command in lane.admitted:
+                command.passage.consult()
+                if command not in lane.awake:
+                    self._put_to_sleep(command)
         self._step()
 
-    def catch_up(self) -> None:
-        """In real time we are woken late. Each step is still taken as of when it was due, unless
-        the machine cannot copy as fast as the model says: the target is then just slower."""
+    def _catch_up(self) -> None:
+        """In real time we are woken late. Each step is still taken as of when it was due."""
         if self._stepping:
             return
         now = self._timeline.now()
@@ -115,10 +150,9 @@ class Device:
 
     def _move_to(self, now: float) -> None:
         self._now = now
-        if command := self._flowing:
-            began, start, ends, end = self._flow
-            share = 1 if now >= ends else (now - began) / (ends - began)
-            command.sent = end if share == 1 else start + (end - start) * share
+        if self._flow:
+            command = self._flow.command
+            command.sent = self._flow.position(now)
             command.passage.reached = max(command.passage.reached, int(command.sent))
 
     def _step(self) -> None:
@@ -126,77 +160,84 @@ class Device:
             return
         self._stepping = True
         try:
-            while command := self._next_arrival():
-                self._arrive(command)
+            while (first := self._first()) and first.sent >= first.goal:
+                self._arrive(first)
         finally:
             self._stepping = False
-        self._choose_flow()
+        self._let_flow(first)
 
-        wakes = [command.passage.ready_at for command in self._commands(self._admitted)]
-        due = min((when for when in wakes if when > self._now), default=math.inf)
-        due = min(due, self._flow[2]) if self._flowing else due
+        due = self._asleep[0][0] if self._asleep else math.inf
+        due = min(due, self._flow.ends_at) if self._flow else due
         if due != self._due:
             self._timeline.alarms.cancel(self._alarm)
             self._due = due
             if due < math.inf:
-                self._alarm = self._timeline.call_at(due, self.catch_up)
+                self._alarm = self._timeline.call_at(due, self._catch_up)
 
-    def _next_arrival(self) -> Command | None:
-        for lane, waiting in enumerate(self._waiting):
-            admitted = self._admitted[lane]
-            while waiting and (lane == ERRANDS or len(admitted) < self._model.queue_depth):
-                command = next(iter(waiting))
-                admitted[command] = waiting.pop(command)
+    def _first(self) -> Command | None:
+        """Admit and wake those that can be, and give the command whose turn it is."""
+        for number, lane in enumerate(self._lanes):
+            depth = math.inf if number == ERRANDS else self._model.queue_depth
+            while lane.waiting and len(lane.admitted) < depth:
+                command, _ = lane.waiting.popitem(last=False)
+                lane.admitted[command] = next(self._turns)
                 command.passage.admit(self._now, self._latency)
-        flowing = set()  # a request meets what lies along it in order
-        for command in self._ready():
-            if command.passage not in flowing and command.sent >= command.goal:
-                return command
-            flowing.add(command.passage)
+                self._put_to_sleep(command)
+
+        while self._asleep:
+            when, _, command = self._asleep[0]
+            lane = self._lanes[command.lane]
+            if command in lane.admitted:
+                if when > self._now:
+                    break
+                lane.awake[command] = None
+            heappop(self._asleep)
+
+        for lane in self._lanes:
+            while lane.awake:
+                command = next(iter(lane.awake))
+                if command.passage.ready_at <= self._now:
+                    return command
+                del lane.awake[command]  # a fault has held its request up
+                self._put_to_sleep(command)
         return None
+
+    def _put_to_sleep(self, command: Command) -> None:
+        turn = self._lanes[command.lane].admitted[command]
+        heappush(self._asleep, (command.passage.ready_at, turn, command))
 
     def _arrive(self, command: Command) -> None:
         passage = command.passage
         error = self._land(command, command.goal)
-        if not error and passage.strike(command.landed, command.end, self._now):
-            if passage.is_stalled(self._now):
-                command.stuck = True
-                command.on_stuck()
-        elif command in self._admitted[command.lane]:
+        if error or not passage.strike(command.landed, command.end, self._now):
             self._finish(command, error)
+        elif passage.is_stalled(self._now):
+            command.stuck = True
+            command.on_stuck()
 
     def _land(self, command: Command, position: int) -> OSError | None:
-        if command is self._flowing:
-            self._flowing = None
+        if self._flow and self._flow.command is command:
+            self._flow = None
         command.sent = command.landed = command.passage.land(command.landed, position)
         return command.passage.error
 
     def _finish(self, command: Command, error: OSError | None) -> None:
-        self._waiting[command.lane].pop(command, None)
-        self._admitted[command.lane].pop(command, None)
-        if command is self._flowing:
-            self._flowing = None
+        lane = self._lanes[command.lane]
+        for commands in (lane.waiting, lane.admitted, lane.awake):
+            commands.pop(command, None)
         command.on_done(command, error)
 
-    def _choose_flow(self) -> None:
-        first, flowing = next(self._ready(), None), self._flowing
-        if first and flowing and flowing.lane == first.lane and flowing.passage.is_ready(self._now):
-            if flowing.goal == self._flow[3]:
-                return
-            first = flowing
-        self._flowing = first
-        if first:
-            ends = self._now + (first.goal - first.sent) / self._model.bandwidth
-            self._flow = self._now, first.sent, ends, first.goal
-
-    def _ready(self) -> Iterator[Command]:
-        now = self._now
-        return (c for lane in self._admitted for c in lane if c.passage.is_ready(now))
+    def _let_flow(self, command: Command | None) -> None:
+        flow = self._flow
+        if not command:
+            self._flow = None
+        elif not flow or flow.command is not command or flow.goal != command.goal:
+            seconds, begins_at = (command.goal - command.sent) / self._model.bandwidth, self._now
+            # Where real copies cannot keep up, the target is slower: it must not hog the lock.
+            if (now := self._timeline.now()) - begins_at > max(seconds / 2, MAX_LAG_S):
+                begins_at = now
+            self._flow = _Flow(command, command.sent, command.goal, begins_at, begins_at + seconds)
 
     def _latency(self) -> float:
         model = self._model
         return model.latency + (model.jitter * self._dice() if model.jitter else 0)
-
-    @staticmethod
-    def _commands(lanes: list[dict[Command, None]]) -> list[Command]:
-        return [command for lane in lanes for command in lane]

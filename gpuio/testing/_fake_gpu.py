@@ -102,7 +102,10 @@ class FakeGpuBuffer:
         return (self[index] for index in range(len(self)))
 
     def __array__(self, *_: object, **__: object) -> NoReturn:
-        raise TypeError("a GPU buffer does not convert to a NumPy array by itself: use .get()")
+        raise TypeError("a GPU buffer's values are not on the host: use .get()")
+
+    __eq__ = __ne__ = __bool__ = __array__
+    __hash__ = object.__hash__
 
     def __reduce__(self) -> tuple[Any, ...]:
         return FakeGpuBuffer.of, (self.get(),)

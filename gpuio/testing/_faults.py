@@ -1,17 +1,15 @@
 """Faults, and which requests they pick. What they then do is in `_passage` and `_world`."""
 
 import dataclasses
-import fnmatch
 import operator
 import random
-import re
 from collections.abc import Callable, Collection
-from typing import Self, TypedDict
+from typing import Protocol, Self, TypedDict
 
 import numpy as np
 
 from gpuio._source import SourceLike
-from gpuio.testing._place import Place, place_of
+from gpuio.testing._place import Place, Selection
 from gpuio.transports import Transfer
 
 REQUESTS = ("read", "write", "stat", "list", "rename", "remove")
@@ -65,6 +63,15 @@ class Outage:
 Effect = Errno | ShortRead | Delay | Stall | FullDisk | Outage
 
 
+class Request(Protocol):
+    place: Place
+    call: str
+    transfer: Transfer | None
+    reached: int
+
+    def extent(self) -> int: ...
+
+
 class Fault:
     """In force until it is cleared, or until the `with` block on it ends."""
 
@@ -84,8 +91,7 @@ class Fault:
         """How many requests it has picked."""
         self.cleared = False
         self._effect = effect
-        self._place = None if source is None else place_of(source)
-        self._pattern = _pattern(self._place)
+        self._selection = Selection(source)
         self._on_cleared = on_cleared
         self._calls = {on} if isinstance(on, str) else set(on)
         self._bytes = None if at is None else _as_range(at)
@@ -105,24 +111,19 @@ class Fault:
         self.clear()
 
     def __repr__(self) -> str:
-        return f"<Fault {self._effect} on {str(self._place or '*')!r}, {self.hits} hits>"
+        return f"<Fault {self._effect} on {self._selection.text!r}, {self.hits} hits>"
 
-    def _covers(self, place: Place) -> bool:
-        if self._pattern:
-            return bool(self._pattern.match(str(place)))
-        return self._place is None or self._place.holds(place)
-
-    def _pick(
-        self, place: Place, call: str, transfer: Transfer | None, reached: int, dice: random.Random
-    ) -> int | None:
+    def _pick(self, request: Request, dice: random.Random) -> int | None:
         """The position at which it will strike this request, if it does."""
-        if call not in self._calls or self.hits == self._count or not self._covers(place):
+        spent = self.hits == self._count
+        if spent or request.call not in self._calls or not self._selection.covers(request.place):
             return None
+        transfer, reached = request.transfer, request.reached
         position: int | None = reached
         if self._bytes is not None:
             position = _first_within(transfer, reached, self._bytes) if transfer else None
-        elif transfer and isinstance(self._effect, ShortRead):
-            position = max(reached, transfer.nbytes // 2)
+        elif isinstance(self._effect, ShortRead):
+            position = max(reached, request.extent() // 2)
         if position is None:
             return None
         self._skip -= 1
@@ -155,14 +156,6 @@ def _as_range(at: int | range) -> range:
     if not offsets or offsets.step != 1 or offsets.start < 0:
         raise ValueError(complaint)
     return offsets
-
-
-def _pattern(place: Place | None) -> re.Pattern[str] | None:
-    """Only "*" is special: brackets and question marks are part of many real names."""
-    if place is None or "*" not in str(place):
-        return None
-    text = re.sub(r"[?\[]", r"[\g<0>]", str(place))
-    return re.compile(f"{fnmatch.translate(text)}|{fnmatch.translate(f'{text}/*')}")
 
 
 def _first_within(transfer: Transfer, reached: int, offsets: range) -> int | None:

@@ -4,9 +4,10 @@ As on a real disk, a name belongs to its folder: syncing a file does not save it
 a folder saves every name in it, whatever has become of those files' bytes.
 """
 
+import collections
 import errno
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 
 from gpuio.testing._blob import Blob
 from gpuio.testing._place import Place
@@ -31,9 +32,16 @@ class Folder:
         self._assign(name, node)
         self.mtime_ns = mtime_ns
 
-    def set_durably(self, name: str, node: "Blob | Folder") -> None:
+    def set_durably(self, name: str, node: Blob) -> None:
         self._undo.pop(name, None)
         self.entries[name] = node
+
+    def make_folder(self, name: str, mtime_ns: int) -> None:
+        """As if it had long been there, unless its name has only just been given up."""
+        folder = Folder(mtime_ns)
+        if name in self._undo:
+            folder.tied.append(self)
+        self.entries[name] = folder
 
     def sync(self) -> None:
         folders = [self]
@@ -82,7 +90,7 @@ class Files:
         folder = self._root(place.machine)
         for name in place.parts:
             if name not in folder.entries:
-                folder.set_durably(name, Folder(self.stamp()))
+                folder.make_folder(name, self.stamp())
             if isinstance(node := folder.entries[name], Blob):
                 raise os_error(errno.ENOTDIR)
             folder = node
@@ -122,15 +130,24 @@ class Files:
             into.tied.append(out_of)
             out_of.tied.append(into)
 
-    def places(self) -> Iterator[Place]:
+    def roll_back(self, machine: str) -> None:
+        lost = collections.Counter(self.sizes())
+        self.roots[machine].roll_back()
+        lost.subtract(self.sizes())
+        for place, nbytes in lost.items():
+            self._on_freed(place, nbytes)
+
+    def sizes(self) -> dict[Place, int]:
         """Those of all files."""
+        sizes = {}
         folders = [(Place(machine, ()), root) for machine, root in self.roots.items()]
         for (machine, parts), folder in folders:
             for name, node in folder.entries.items():
                 if isinstance(node, Folder):
                     folders.append((Place(machine, (*parts, name)), node))
                 else:
-                    yield Place(machine, (*parts, name))
+                    sizes[Place(machine, (*parts, name))] = node.size
+        return sizes
 
     def _root(self, machine: str) -> Folder:
         if machine not in self.roots:

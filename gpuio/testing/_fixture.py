@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from typing import Any
 
 import gpuio
+from gpuio.testing._takeover import Takeover
 
 
 @contextlib.contextmanager
@@ -16,6 +17,8 @@ def context_for_a_test(options: dict[str, Any]) -> Iterator[gpuio.Context]:
     dispatcher, closer = context._dispatcher, context._closer
     if dispatcher.closing:
         return
+    if dispatcher.live and (takeover := Takeover.active):
+        takeover.world.end_stalls()
     if dispatcher.thread:
         closer.close_blocking(cancel=True)
     elif loop := dispatcher.reactor.loop:

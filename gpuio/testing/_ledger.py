@@ -29,15 +29,15 @@ class BufferInUseError(AssertionError):
     @contextlib.contextmanager
     def expected(cls) -> Iterator[None]:
         """Like `pytest.raises`, for a block that misuses a buffer on purpose."""
-        before = count_misuses()
+        before = mark()
         with contextlib.suppress(cls):
             yield
         if not take_misuses(before):
             raise AssertionError("no buffer was used while a transfer had it")
 
 
-def count_misuses() -> int:
-    """A mark for `take_misuses`."""
+def mark() -> int:
+    """The present, for `take_misuses`."""
     return next(_numbers)
 
 

@@ -29,7 +29,7 @@ class VirtualLoops:
 
     def __init__(self, timeline: VirtualTime, is_busy: Callable[[], bool]) -> None:
         """`is_busy` says whether real work is under way that the clock should wait for."""
-        self.taken: dict[asyncio.AbstractEventLoop, _Takeover] = {}
+        self.taken: dict[asyncio.AbstractEventLoop, _Selector] = {}
         self._timeline = timeline
         self._is_busy = is_busy
         self._run_forever = run_forever = asyncio.BaseEventLoop.run_forever
@@ -43,18 +43,18 @@ class VirtualLoops:
 
     def close(self) -> None:
         asyncio.BaseEventLoop.run_forever = self._run_forever  # type: ignore[method-assign]
-        for takeover in self.taken.values():
-            takeover.undo()
+        for selector in self.taken.values():
+            selector.undo()
 
     def _take(self, loop: asyncio.AbstractEventLoop | None) -> None:
         ours = threading.current_thread() is self._timeline.thread
         if ours and isinstance(loop, asyncio.SelectorEventLoop):
             if loop not in self.taken:
-                self.taken[loop] = _Takeover(loop, self._timeline, self._is_busy)
+                self.taken[loop] = _Selector(loop, self._timeline, self._is_busy)
             self._timeline.wake_loop = self.taken[loop].wake
 
 
-class _Takeover:
+class _Selector:
     """Stands in the place of one loop's selector."""
 
     def __init__(self, loop: Any, timeline: VirtualTime, is_busy: Callable[[], bool]) -> None:

@@ -18,7 +18,7 @@ class Surroundings(Protocol):
         """Those of the faults that are new to it that pick it, and where."""
 
     def refusal(self, place: Place, timeline: Timeline) -> OSError | None: ...
-    def begin_outage(self, fault: Fault, place: Place) -> None: ...
+    def begin_outage(self, fault: Fault, origin: Place) -> None: ...
     def stamp(self) -> int: ...
 
 
@@ -61,8 +61,6 @@ class Passage:
         for position, fault in self._world.pick(self) if not self.error else ():
             if isinstance(fault._effect, ShortRead):
                 self.ends_at = min(self.ends_at, position)
-            elif isinstance(fault._effect, FullDisk):
-                self._limits.append((fault, fault._effect))
             else:
                 self._strikes.append((position, fault))
 
@@ -71,8 +69,14 @@ class Passage:
         self.consult()
         return not self._strikes and not self._world.refusal(self.place, self.timeline)
 
-    def is_ready(self, now: float) -> bool:
-        return self.ready_at <= now
+    def extent(self) -> int:
+        """How many bytes would flow with no fault."""
+        transfer, blob = self.transfer, self._blob
+        if not transfer or not blob:
+            return 0
+        if transfer.write or transfer.table is not None:
+            return transfer.nbytes
+        return max(min(transfer.nbytes, blob.size - transfer.offset), 0)
 
     def is_stalled(self, now: float) -> bool:
         return self._stall is not None and now < self.ready_at
@@ -81,12 +85,9 @@ class Passage:
         """How far bytes can flow from `start`."""
         if self.error:
             return start
-        transfer = self.transfer
-        if transfer and self._blob and not transfer.write and transfer.table is None:
-            end = min(end, self._blob.size - transfer.offset)
         if self._strikes:
             end = min([end, *(position for position, _ in self._strikes if position >= start)])
-        return max(start, int(min(end, self.ends_at)))
+        return max(start, int(min(end, self.ends_at, self.extent())))
 
     def strike(self, position: int, end: int, now: float) -> bool:
         """Let a fault that lies here act, if there is one."""
@@ -100,6 +101,8 @@ class Passage:
                 pass
             case Errno(code):
                 self.error = os_error(code)
+            case FullDisk() as limit:
+                self._limits.append((fault, limit))
             case Delay(seconds):
                 self.ready_at, self._stall = now + seconds, None
             case Stall(seconds):

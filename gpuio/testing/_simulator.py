@@ -3,6 +3,7 @@
 import contextlib
 import errno
 import math
+import numbers
 import operator
 import zlib
 from collections.abc import Iterator
@@ -41,7 +42,7 @@ class Simulator:
 
     def __enter__(self) -> Self:
         self._takeover.begin()
-        self._misuses_before = _ledger.count_misuses()
+        self._misuses_before = _ledger.mark()
         return self
 
     def __exit__(
@@ -77,15 +78,16 @@ class Simulator:
         jitter: float | None = None,
         queue_depth: int | None = None,
     ) -> None:
-        """Make a folder or a host a target of its own, or change one, also in the midst of a run.
+        """Make a file, a folder or a host a target of its own, or change one, at any time.
 
         `bandwidth` is in bytes a second, as a number or as text such as "200MB". Each request takes
         `latency` seconds, and a random share of `jitter`, before its bytes flow.
         """
         settings: dict[str, float] = {}
         if bandwidth is not None:
-            rate = parse_size(bandwidth.removesuffix("/s")) if type(bandwidth) is str else bandwidth
-            settings["bandwidth"] = _above_zero("bandwidth", float(rate))
+            if isinstance(bandwidth, str):
+                bandwidth = _size("bandwidth", bandwidth.removesuffix("/s"))
+            settings["bandwidth"] = _above_zero("bandwidth", bandwidth)
         if latency is not None:
             settings["latency"] = _seconds("latency", latency)
         if jitter is not None:
@@ -93,8 +95,8 @@ class Simulator:
         if queue_depth is not None:
             settings["queue_depth"] = _above_zero("queue_depth", operator.index(queue_depth))
         with self._at(source) as place:
-            self._world.files.folder(place)
-            self._world.reconsider()  # so that the time until now passes at the old settings
+            if "*" in str(place):
+                raise ValueError(f"{place}: a target is one file, folder or host, and no pattern")
             vars(self._world.models.setdefault(place, Model(str(place)))).update(settings)
             self._world.reconsider()
 
@@ -106,7 +108,7 @@ class Simulator:
         content = b"" if data is None else _bytes_of(data)
         with self._at(source) as place:
             key = zlib.crc32(ascii(place).encode())
-            blob = Blob(self._world.stamp(), parse_size(size or 0), key)
+            blob = Blob(self._world.stamp(), _size("size", size or 0), key)
             blob.write(0, content)
             blob.sync()
             self._world.files.home(place).set_durably(place.parts[-1], blob)
@@ -127,7 +129,7 @@ class Simulator:
     def files(self) -> list[str]:
         """The name of every file, sorted."""
         with self._world.lock:
-            return sorted(map(str, self._world.files.places()))
+            return sorted(map(str, self._world.files.sizes()))
 
     # Faults. A source is a file, a folder, a host or a pattern with "*"; None is everything.
 
@@ -160,7 +162,7 @@ class Simulator:
         self, source: SourceLike | None = None, room: int | str = 0, **when: Unpack[Conditions]
     ) -> Fault:
         """Files can grow by `room` bytes in all, and then writes fail. Removing one makes room."""
-        return self._add(_faults.FullDisk(parse_size(room)), source, when)
+        return self._add(_faults.FullDisk(_size("room", room)), source, when)
 
     def disconnect(
         self, source: SourceLike | None = None, seconds: float = 0, **when: Unpack[Conditions]
@@ -189,7 +191,7 @@ class Simulator:
             return self._add(effect, source, {"count": 1, **when})
         fault = Fault(effect, source, self._world.clear)
         with self._world.lock:
-            self._world.begin_outage(fault, fault._place)
+            self._world.begin_outage(fault, None)
         return fault
 
     def _add(self, effect: _faults.Effect, source: SourceLike | None, when: Conditions) -> Fault:
@@ -215,6 +217,13 @@ def _bytes_of(data: Any) -> bytes:
     return copy_out(device, address, nbytes) if nbytes else b""
 
 
+def _size(name: str, value: int | str) -> int:
+    try:
+        return parse_size(value)
+    except (TypeError, ValueError) as error:
+        raise type(error)(f"{name}: {error}") from None
+
+
 def _above_zero(name: str, value: float) -> float:
     if not value > 0:
         raise ValueError(f"{name} must be more than 0, not {value}")
@@ -222,6 +231,8 @@ def _above_zero(name: str, value: float) -> float:
 
 
 def _seconds(name: str, value: float, most: float = 1e12) -> float:
+    if not isinstance(value, numbers.Real):
+        raise TypeError(f"{name} must be a number of seconds, not {value!r}")
     if not 0 <= value <= most:
         raise ValueError(f"{name} must be a time from 0 to {most:g} s, not {value!r}")
     return float(value)

@@ -57,11 +57,11 @@ class SimulatedTransport(Transport):
 
     def stat(self, target: str, source: Source) -> Soon[Stat]:
         place = place_of(source)
-        return self.errand(place, "stat", lambda: _stat(self.world.files.find(place)))
+        return self.errand(place, "stat", lambda: _stat(self.world.find(place)))
 
     def list(self, target: str, source: Source) -> Soon[list[str]]:
         def names() -> list[str]:
-            if isinstance(folder := self.world.files.find(place), Blob):
+            if isinstance(folder := self.world.find(place), Blob):
                 raise os_error(errno.ENOTDIR)
             return sorted(folder.entries)
 
@@ -120,8 +120,7 @@ class SimulatedFile(File):
         self._mode = mode
         self._power_cuts = world.power_cuts[place.machine]
         self._named = mode is not Mode.REPLACE
-        model = world.model_of(place)
-        self.target = Target(model.name, WINDOW_BYTES, WINDOW_BYTES, model.queue_depth)
+        self._update_target()
 
         files = world.files
         if mode in (Mode.PATCH, Mode.REPLACE):
@@ -131,6 +130,7 @@ class SimulatedFile(File):
         self._blob = files.blob(place) if self._named else Blob(files.stamp())
 
     def prepare(self, transfer: Transfer) -> Route:
+        self._update_target()
         call, timeline = "write" if transfer.write else "read", self._transport.timeline()
         transfer.state = Passage(self._world, timeline, self._place, call, transfer, self._blob)
         return self._route
@@ -159,8 +159,7 @@ class SimulatedFile(File):
     def moved(self, piece: Slice) -> int:
         device, command = self._state_of(piece)
         with self._world.lock:
-            device.catch_up()
-            return int(command.sent) - piece.start
+            return device.position(command) - piece.start
 
     def stat(self) -> Stat:
         with self._world.lock:
@@ -191,6 +190,11 @@ class SimulatedFile(File):
         if not self._named:
             with self._world.lock:
                 self._world.free(self._place, self._blob.size)
+
+    def _update_target(self) -> None:
+        with self._world.lock:
+            model = self._world.model_of(self._place)
+        self.target = Target(model.name, WINDOW_BYTES, WINDOW_BYTES, model.queue_depth)
 
     def _check_alive(self) -> None:
         self._world.check_open()

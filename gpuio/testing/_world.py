@@ -7,9 +7,10 @@ import threading
 from collections.abc import Callable
 from typing import NamedTuple
 
+from gpuio.testing._blob import Blob
 from gpuio.testing._device import Device, Model
-from gpuio.testing._faults import Fault, FullDisk, Outage
-from gpuio.testing._files import Files, os_error
+from gpuio.testing._faults import Fault, FullDisk, Outage, Stall
+from gpuio.testing._files import Files, Folder, os_error
 from gpuio.testing._passage import Passage
 from gpuio.testing._place import Place
 from gpuio.testing._time import RealTime, Timeline, VirtualTime
@@ -35,7 +36,8 @@ class World:
         self.power_cuts: collections.Counter[str] = collections.Counter()
         self.closed = False
         self._dice = random.Random(seed)
-        self._faults: dict[Fault, int] = {}  # those in force, numbered from 1 as they came
+        # Those in force, by the place that they name, and numbered from 1 as they came.
+        self._faults: dict[Place | None, dict[Fault, int]] = {}
         self._faults_added = 0
         self._outages: list[_Downtime] = []
         self._last_stamp = EPOCH_NS
@@ -49,11 +51,19 @@ class World:
         self._devices: dict[tuple[str, Timeline], Device] = {}
 
     def model_of(self, place: Place) -> Model:
-        for length in range(len(place.parts), 0, -1):
-            if model := self.models.get(Place(place.machine, place.parts[:length])):
+        for each in place.and_above():
+            if model := self.models.get(each):
                 return model
-        root = Place(place.machine, ())
-        return self.models.get(root) or self.models.setdefault(root, Model(str(root)))
+        return self.models.setdefault(each, Model(str(each)))
+
+    def find(self, place: Place) -> Blob | Folder:
+        """A target that holds no file yet is an empty folder."""
+        try:
+            return self.files.find(place)
+        except FileNotFoundError:
+            if place not in self.models:
+                raise
+            return Folder(EPOCH_NS)
 
     def device(self, passage: Passage) -> Device:
         model, timeline = self.model_of(passage.place), passage.timeline
@@ -77,27 +87,35 @@ class World:
     # Faults
 
     def add(self, fault: Fault) -> None:
-        self._faults[fault] = self._faults_added = self._faults_added + 1
+        self._faults_added += 1
+        self._faults.setdefault(fault._selection.place, {})[fault] = self._faults_added
         self.reconsider()
 
     def clear(self, fault: Fault) -> None:
         with self.lock:
             fault.cleared = True
-            self._faults.pop(fault, None)
+            self._faults.get(fault._selection.place, {}).pop(fault, None)
             self.reconsider()
+
+    def end_stalls(self) -> None:
+        with self.lock:
+            for fault in [fault for faults in self._faults.values() for fault in faults]:
+                if isinstance(fault._effect, Stall):
+                    self.clear(fault)
 
     def pick(self, passage: Passage) -> list[tuple[int, Fault]]:
         seen, passage.faults_seen = passage.faults_seen, self._faults_added
-        request = passage.place, passage.call, passage.transfer, passage.reached, self._dice
+        if seen == self._faults_added:
+            return []
         return [
             (position, fault)
-            for fault, number in self._faults.items()
-            if number > seen and (position := fault._pick(*request)) is not None
+            for number, fault in self._faults_near(passage.place)
+            if number > seen and (position := fault._pick(passage, self._dice)) is not None
         ]
 
     def free(self, place: Place, nbytes: int) -> None:
-        for fault in self._faults:
-            if isinstance(fault._effect, FullDisk) and fault._covers(place):
+        for _, fault in self._faults_near(place):
+            if isinstance(fault._effect, FullDisk) and fault._selection.covers(place):
                 fault._effect.room += nbytes
 
     def check_open(self) -> None:
@@ -121,25 +139,35 @@ class World:
         return None
 
     def begin_outage(self, fault: Fault, origin: Place | None) -> None:
-        """A power cut reaches a machine, and a lost connection a target; with no origin, all."""
-        outage = fault._effect
+        """A power cut reaches a machine, and a lost connection a target: that of the request which
+        set it off, or else those that the fault names."""
+        outage, selection = fault._effect, fault._selection
         assert isinstance(outage, Outage)
 
         def reaches(place: Place) -> bool:
-            if origin is None or outage.power:
-                return origin is None or origin.machine == place.machine
-            return origin.holds(place) or self.model_of(origin) is self.model_of(place)
+            if outage.power and origin:
+                return place.machine == origin.machine
+            if outage.power:
+                return selection.covers_machine(place.machine)
+            anchor = origin or selection.place
+            is_its_target = anchor is not None and self.model_of(anchor) is self.model_of(place)
+            return is_its_target or (not origin and selection.covers(place))
 
         code = errno.EIO if outage.power else errno.ECONNRESET
         self._abort(lambda place: os_error(code) if reaches(place) else None)
-        for machine, root in self.files.roots.items() if outage.power else ():
+        for machine in self.files.roots if outage.power else ():
             if reaches(Place(machine, ())):
-                root.roll_back()
+                self.files.roll_back(machine)
                 self.power_cuts[machine] += 1
         if seconds := outage.seconds:
             refusal = errno.EIO if outage.power else errno.ECONNREFUSED
             untils = self.virtual.now() + seconds, self.real.now() + seconds
             self._outages.append(_Downtime(fault, reaches, refusal, *untils))
+
+    def _faults_near(self, place: Place) -> list[tuple[int, Fault]]:
+        """Those that may cover it, as they came."""
+        groups = [self._faults.get(each, {}) for each in (None, *place.and_above())]
+        return sorted((number, fault) for faults in groups for fault, number in faults.items())
 
     def _abort(self, error_at: Callable[[Place], OSError | None]) -> None:
         for device in list(self._devices.values()):

@@ -62,5 +62,10 @@ def test_the_suite_catches_a_transport_that_is_broken(conform, old, new, tests):
 
 def test_and_passes_those_tests_while_it_is_whole(conform):
     chosen = " or ".join(f"({tests})" for *_, tests in BREAKS.values())
-    result = conform((EXAMPLE / "gpuio_tar.py").read_text(), "-k", chosen)
+    result = conform(
+        (EXAMPLE / "gpuio_tar.py").read_text(),
+        "-k",
+        chosen,
+        "-oasyncio_default_test_loop_scope=session",
+    )
     result.assert_outcomes(passed=7, skipped=1)

@@ -135,6 +135,6 @@ def test_it_behaves_as_a_gpu_array_does():
     assert (pickle.loads(pickle.dumps(buffer)).get() == values).all()
     buffer[1, 2].set(-1)
     assert buffer.get()[1, 2] == -1 and values[1, 2] == 6
-    for to_host in (np.asarray, memoryview, bytes):
+    for to_host in (np.asarray, memoryview, bytes, bool, lambda x: x == 0, lambda x: x != 0):
         with pytest.raises(TypeError):
             to_host(buffer)

@@ -34,6 +34,9 @@ async def end_of(request):
         ("/data/a[1]/*", "0010"),
         ("rdma://server", "0001"),
         ("rdma://*", "0001"),
+        ("rdma://server:7470/data", "0001"),
+        ("*.bin", "0110"),
+        ("*/x", "1001"),
     ],
 )
 async def test_a_fault_picks_by_source(sim, ctx, source, picked):
@@ -282,3 +285,50 @@ async def test_a_power_cut_ends_requests_and_handles(sim, ctx):
     sim.cut_power()
     ends = [await end_of(each) for each in (reading, handle.write(b"2"), handle.aclose())]
     assert (ends, sim.files()) == (["EIO"] * 3, ["/data/x"])
+
+
+@pytest.mark.parametrize("synced", [False, True])
+async def test_a_folder_that_was_rotated_is_under_one_of_its_names(sim, ctx, synced):
+    await ctx.write("/ckpt/latest/w", b"old", durable=True)
+    await ctx.rename("/ckpt/latest", "/ckpt/prev")
+    await ctx.write("/ckpt/latest/w", b"new", durable=synced)
+    sim.cut_power()
+    expected = {"latest": b"new", "prev": b"old"} if synced else {"latest": b"old"}
+    assert {name: sim.get(f"/ckpt/{name}/w") for name in await ctx.list("/ckpt")} == expected
+
+
+@pytest.mark.parametrize(
+    ("call", "source", "reached"),
+    [
+        ("disconnect", None, "1111"),
+        ("disconnect", "/mnt/a/y", "0100"),
+        ("disconnect", "/mnt/*", "0100"),
+        ("disconnect", "rdma://n*", "0010"),
+        ("cut_power", "/mnt/*", "1100"),
+        ("cut_power", "rdma://n*", "0010"),
+        ("cut_power", "rdma://*", "0011"),
+    ],
+)
+async def test_an_outage_reaches_what_it_names(sim, ctx, call, source, reached):
+    names = ["/data/x", "/mnt/a/x", "rdma://n1/x", "rdma://other/x"]
+    sim.target("/mnt/a")
+    for name in names:
+        sim.put(name, b"1")
+    getattr(sim, call)(source, 100)
+    ends = [await end_of(ctx.read(name, blank(1))) for name in names]
+    assert "".join(str(int(end != 1)) for end in ends) == reached
+
+
+async def test_a_disk_fills_up_at_a_byte_and_a_power_cut_gives_its_room_back(sim, ctx):
+    with sim.fill_disk(at=40):
+        assert await end_of(ctx.write("/data/log", bytes(80), 0)) == "ENOSPC"
+        assert len(sim.get("/data/log")) == 40
+    sim.fill_disk(room=100)
+    for _ in range(3):
+        assert await ctx.write("/data/new", bytes(80)) == 80
+        sim.cut_power()
+
+
+async def test_a_short_read_halves_what_the_file_has(sim, ctx):
+    sim.short_read()
+    assert await ctx.read("/data/x", blank(MiB), 200, partial=True) == 400

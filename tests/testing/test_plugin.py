@@ -175,3 +175,37 @@ def test_other_tests_get_no_import_no_fixture_and_no_patch(project):
         """
     )
     result.assert_outcomes(passed=3)
+
+
+def test_mistakes_in_fixtures_and_markers_stay_with_their_tests(project):
+    result = project(
+        """
+        import contextlib, pytest, gpuio
+        from gpuio.testing import FakeGpuBuffer, Simulator
+
+        @pytest.fixture
+        def careless(tmp_path):
+            async def misuse():
+                async with gpuio.Context() as ctx:
+                    ctx.write(tmp_path / "x", buffer := FakeGpuBuffer(1))
+                    with contextlib.suppress(Exception):
+                        buffer.fill(0)
+            yield
+            gpuio.run(misuse())
+
+        def test_teardown(careless): pass
+        def test_innocent(): pass
+
+        @pytest.mark.gpuio(sead=5)
+        def test_misspelt(gpuio_sim): pass
+
+        @pytest.mark.gpuio(stall_timeout=1000)
+        def test_stalled(gpuio_sim, gpuio_ctx):
+            gpuio_sim.target("/", latency=0)
+            gpuio_sim.stall()
+            gpuio_ctx.stat("/", wait=False)
+        """
+    )
+    result.assert_outcomes(passed=2, errors=2, failed=1)
+    result.stdout.fnmatch_lines(["The marker gpuio takes only the keywords seed, *"])
+    result.stdout.fnmatch_lines(["ERROR *test_teardown*", "ERROR *misspelt*", "FAILED *stalled*"])

@@ -104,7 +104,7 @@ async def test_folders_can_be_made_listed_and_renamed(sim, ctx):
     await ctx.write("/runs/tmp/weights", b"1")
     await ctx.rename("/runs/tmp", "/runs/step-1")
     assert await ctx.list("/runs") == ["empty", "step-1"]
-    assert await ctx.list("/runs/empty") == []
+    assert await ctx.list("/runs/empty") == await ctx.list("/other") == []
     for old, new, code in [
         ("/runs/empty", "/runs/step-1", errno.ENOTEMPTY),
         ("/runs", "/runs/inside", errno.EINVAL),
@@ -149,6 +149,9 @@ def test_put_takes_any_buffer_and_noise_differs_by_file_and_place(sim):
         (lambda sim: sim.target("/", bandwidth=0), ValueError, "bandwidth"),
         (lambda sim: sim.target("/", latency=float("nan")), ValueError, "latency"),
         (lambda sim: sim.target("/", queue_depth=0), ValueError, "queue_depth"),
+        (lambda sim: sim.target("/", latency="1ms"), TypeError, "number of seconds"),
+        (lambda sim: sim.target("rdma://*"), ValueError, "no pattern"),
+        (lambda sim: sim.put("/x", size=-1), ValueError, "size: must be"),
         (lambda sim: sim.fail("/x", "EIO"), ValueError, "no errno"),
         (lambda sim: sim.fail(on="raed"), ValueError, "one or more of read"),
         (lambda sim: sim.fail(on="stat", at=5), ValueError, "reads and writes"),

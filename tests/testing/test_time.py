@@ -1,8 +1,10 @@
 """Virtual time, the model of a target, and replay."""
 
 import asyncio
+import cProfile
 import math
 import os
+import pstats
 import random
 import threading
 import time
@@ -247,3 +249,41 @@ def test_a_seed_replays_exactly_also_in_another_process():
     assert story == chaos(7) != chaos(8)
     program = "from tests.testing.test_time import chaos; print(chaos(7))"
     assert run_python(program, PYTHONHASHSEED=str(os.getpid())) == story
+
+
+async def test_a_context_that_has_had_real_alarms_forgets_them(ctx, path):
+    async with ctx.open(path) as handle:
+        handle.read(blank(5 * MiB), timeout=1000)
+    with Simulator() as sim:
+        sim.stall()
+        request = ctx.stat("/")
+        await asyncio.gather(ctx.aclose(), request, return_exceptions=True)
+    assert sim.time() == 67.5  # a look, the timeout to see no progress, and again to give up
+
+
+async def test_a_new_queue_depth_holds_for_open_handles_too(sim, ctx):
+    sim.put("/x", b"1")
+    async with ctx.open("/x") as handle:
+        for depth in (1, 8, 2):
+            sim.target("/", latency=1, bandwidth=math.inf, queue_depth=depth)
+            began = ctx.time()
+            await asyncio.gather(*(handle.read(blank(1)) for _ in range(16)))
+            assert ctx.time() - began == 16 / depth
+
+
+def test_the_work_for_a_request_does_not_grow_with_the_depth_or_the_faults():
+    def calls_for_each(count):
+        async def main():
+            async with gpuio.Context() as ctx:
+                for handle in [await ctx.open(f"/{number}") for number in range(count)]:
+                    handle.read(blank(1))
+
+        with Simulator() as sim, cProfile.Profile() as profile:
+            sim.target("/", jitter=1, queue_depth=count)
+            for number in range(count):
+                sim.put(f"/{number}", b"1")
+                sim.delay(f"/{number}", 1)
+            asyncio.run(main())
+        return pstats.Stats(profile).total_calls / count
+
+    assert calls_for_each(800) < 1.2 * calls_for_each(80)

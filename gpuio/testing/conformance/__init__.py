@@ -19,7 +19,7 @@ from gpuio.testing.conformance._order import Order  # noqa: E402
 __all__ = ["TransportConformance"]
 
 
-@pytest.mark.asyncio
+@pytest.mark.asyncio(loop_scope="function")
 class TransportConformance(Bytes, Gpu, Names, Order):
     """Subclass it in a test module, and give it the fixture `folder`.
 

@@ -21,7 +21,7 @@ if TYPE_CHECKING:
 
 GPU_MARKER = "gpu(count=1): skip the test unless there are that many NVIDIA GPUs (gpuio)"
 GPUIO_MARKER = (
-    "gpuio(seed=None, real_time=False, allow_leaks=False, **context_options): "
+    "gpuio(*, seed=None, real_time=False, allow_leaks=False, **context_options): "
     "configure the fixtures gpuio_sim and gpuio_ctx"
 )
 LEAKS_SHOWN = 10
@@ -35,6 +35,7 @@ class _Use:
     real_time: bool
     allow_leaks: bool
     options: dict[str, Any]
+    simulated: bool = False
     mark: int = 0  # requests up to this one are the fixtures'
 
 
@@ -58,7 +59,8 @@ def pytest_runtest_setup(item: pytest.Item) -> None:
     if marker and not _has_own_gpu_marker(item.config):
         from gpuio.testing._gpu_count import why_too_few
 
-        if reason := why_too_few(*marker.args, **marker.kwargs):
+        count = next(iter(marker.args), marker.kwargs.get("count"))
+        if reason := why_too_few(count if isinstance(count, int) else 1):
             item.add_marker(pytest.mark.skip(reason=reason))
 
 
@@ -69,14 +71,7 @@ def pytest_runtest_call(item: pytest.Item) -> Generator[None]:
         from gpuio.testing import _leaks
 
         use.mark = _leaks.mark()
-    try:
-        yield
-    finally:
-        ledger = sys.modules.get("gpuio.testing._ledger")
-        misuses = ledger.take_misuses() if ledger else []
-    if misuses:
-        misuses[0].add_note("Something caught this error, but it fails the test all the same.")
-        raise misuses[0]
+    yield from _failing_on_misuse()
     if use and not use.allow_leaks and (leaked := _leaks.since(use.mark)):
         lines = "".join(f"\n  {line}" for line in leaked[:LEAKS_SHOWN])
         advice = "await each, or leave its context"
@@ -84,10 +79,16 @@ def pytest_runtest_call(item: pytest.Item) -> Generator[None]:
 
 
 @pytest.hookimpl(wrapper=True)
+def pytest_runtest_teardown() -> Generator[None]:
+    __tracebackhide__ = True
+    yield from _failing_on_misuse()
+
+
+@pytest.hookimpl(wrapper=True)
 def pytest_runtest_makereport(item: pytest.Item) -> Generator[None, Any, Any]:
     report = yield
     use = item.stash.get(_USE, None)
-    if use and report.failed and "gpuio_sim" in getattr(item, "fixturenames", ()):
+    if use and report.failed and use.simulated:
         advice = f"To replay this run: --gpuio-seed={use.seed}"
         if hasattr(report.longrepr, "addsection"):
             report.longrepr.addsection("gpuio", advice)
@@ -102,6 +103,7 @@ def gpuio_sim(request: pytest.FixtureRequest) -> Iterator[Simulator]:
     from gpuio.testing import Simulator
 
     use = _use_of(request)
+    use.simulated = True
     if use.seed is None:
         use.seed = int.from_bytes(os.urandom(4))
     with Simulator(seed=use.seed, real_time=use.real_time) as simulator:
@@ -120,11 +122,28 @@ def gpuio_ctx(request: pytest.FixtureRequest) -> Iterator[gpuio.Context]:
         yield context
 
 
+def _failing_on_misuse() -> Generator[None]:
+    __tracebackhide__ = True
+    try:
+        yield
+    finally:
+        ledger = sys.modules.get("gpuio.testing._ledger")
+        misuses = ledger.take_misuses() if ledger else []
+    if misuses:
+        misuses[0].add_note("Something caught this error, but it fails the test all the same.")
+        raise misuses[0]
+
+
 def _use_of(request: pytest.FixtureRequest) -> _Use:
     if use := request.node.stash.get(_USE, None):
         return use  # type: ignore[no-any-return]
+    from gpuio import Context
+
+    known = ["seed", "real_time", "allow_leaks", *inspect.signature(Context).parameters]
     options: dict[str, Any] = {}
     for marker in request.node.iter_markers("gpuio"):  # the closest first
+        if marker.args or marker.kwargs.keys() - known:
+            pytest.fail(f"The marker gpuio takes only the keywords {', '.join(known)}", False)
         options = {**marker.kwargs, **options}
     pinned, given = options.pop("seed", None), request.config.getoption("gpuio_seed")
     real_time, allow_leaks = options.pop("real_time", False), options.pop("allow_leaks", False)
