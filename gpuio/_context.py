@@ -8,7 +8,7 @@ import weakref
 from types import TracebackType
 from typing import TYPE_CHECKING, Any, Literal, Self, Unpack
 
-from gpuio import _forks, _hooks, _options, _pieces, _steps
+from gpuio import _exit, _forks, _hooks, _options, _pieces, _steps
 from gpuio._closer import Closer
 from gpuio._dispatcher import Dispatcher
 from gpuio._errors import ClosedError
@@ -19,6 +19,8 @@ from gpuio._registry import Registry
 from gpuio._source import SourceLike
 from gpuio._trace import Trace
 from gpuio.transports import Mode
+
+atexit.register(_exit.cancel_what_is_left)
 
 
 class Context:

@@ -91,6 +91,11 @@ class Dispatcher:
         self.reactor.start_thread()
         self.thread = self.reactor.thread
 
+    def move_to(self, loop: asyncio.AbstractEventLoop) -> None:
+        if loop is not self.reactor.loop:
+            self.reactor.bind(loop)
+            self._timer_at, self._delivery_is_due = math.inf, False
+
     def use_clock(self, clock: Callable[[], float]) -> None:
         self.clock, self._timer_at = clock, math.inf
         self.queues.clear()  # they remember times; a job that is under way keeps its own
@@ -317,8 +322,7 @@ class Dispatcher:
                 "this context belongs to another event loop: "
                 "to share one between threads, use gpuio.Context(blocking=True)"
             )
-        self.reactor.bind(loop)
-        self._timer_at, self._delivery_is_due = math.inf, False
+        self.move_to(loop)
 
     def _step(self, operation: Operation) -> None:
         if operation.steps is None:

@@ -14,6 +14,8 @@ import numpy as np
 
 KiB, MiB, GiB = 1 << 10, 1 << 20, 1 << 30
 ROOT = Path(__file__).parents[1]
+# A shell has its background jobs ignore it, and so all their children.
+HEED_CTRL_C = "import signal; signal.signal(signal.SIGINT, signal.default_int_handler)\n"
 
 
 def noise(nbytes, seed=0):
@@ -51,14 +53,14 @@ def wait_until(condition):
 def run_python(program, *arguments, seconds=100, **environment):
     """Run a program in a fresh interpreter, which has no stand-in loaded. Gives its output."""
     done = subprocess.run(
-        [sys.executable, "-c", textwrap.dedent(program), *map(str, arguments)],
+        [sys.executable, "-c", HEED_CTRL_C + textwrap.dedent(program), *map(str, arguments)],
         env={**os.environ, **environment},
         cwd=ROOT,
         capture_output=True,
         text=True,
         timeout=seconds,
     )
-    assert (done.returncode, done.stderr) == (0, ""), done.stderr
+    assert (done.returncode, done.stderr) == (0, ""), f"{done.returncode}: {done.stderr}"
     return done.stdout.strip()
 
 

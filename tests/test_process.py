@@ -146,6 +146,35 @@ def test_a_program_may_end_with_requests_in_flight(path, engine, blocking):
     assert run_python(program, path) == "ended"
 
 
+@pytest.mark.parametrize(
+    "start",
+    [
+        "asyncio.run(main())",
+        "(loop := asyncio.new_event_loop()).run_until_complete(main())",
+        "threading.Thread(target=asyncio.run, args=[main(99)], daemon=True).start(); ready.wait()",
+    ],
+)
+def test_no_slice_is_in_flight_by_the_time_that_libraries_are_torn_down(start):
+    program = f"""
+        import atexit
+        atexit.register(lambda: print(device.in_flight, device.open_files))  # the last to run
+        import asyncio, threading, gpuio
+        from gpuio import _registry
+        from tests import manual
+        _registry.BUILT_IN["manual"] = "tests.manual:ManualTransport"
+        manual.ManualTransport.device = device = manual.Device()
+        device.stops_at_once, ready = True, threading.Event()
+
+        async def main(seconds=0):
+            gpuio.Context().read("manual://a/x", bytearray(1))
+            ready.set()
+            await asyncio.sleep(seconds)
+
+        {start}
+    """
+    assert run_python(program) == "[] 0"
+
+
 @pytest.mark.parametrize("engine", ["auto", "kvikio"])
 def test_a_forked_child_does_host_io_and_leaves_its_parent_unharmed(path, engine):
     program = f"""

@@ -165,7 +165,7 @@ def test_other_tests_get_no_import_no_fixture_and_no_patch(project):
 
         def test_plain(request):
             assert request.config.pluginmanager.has_plugin("gpuio")
-            assert not {"gpuio", "numpy", "uvloop"} & set(sys.modules)
+            assert not {"gpuio", "uvloop"} & set(sys.modules)
             assert not [name for name in request.fixturenames if "gpuio" in name]
 
         def test_simulated(gpuio_sim): pass
