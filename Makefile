@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 PIP := $(BIN)/python -m pip install --quiet --disable-pip-version-check
-C_SOURCES := $(wildcard gpuio/device/csrc/* transports/local/csrc/*)
+C_SOURCES := $(wildcard gpuio/device/csrc/* transports/native/csrc/*)
 
 # The extra that matches the driver: cu12, cu13, or nothing without a GPU.
 EXTRA := $(shell nvidia-smi 2>/dev/null | sed -n 's/.*CUDA Version: *\(1[23]\)\..*/cu\1/p')
@@ -83,4 +83,4 @@ ptx:
 		> gpuio/device/copy_kernel.ptx
 
 clean:
-	rm -rf $(VENV) build dist *.egg-info gpuio/device/*.so transports/local/*.so
+	rm -rf $(VENV) build dist *.egg-info gpuio/device/*.so transports/native/*.so

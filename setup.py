@@ -23,7 +23,7 @@ def extension(name: str, folder: str) -> Extension:
 setup(
     ext_modules=[
         extension("gpuio.device._cuda", DEVICE),
-        extension("gpuio.transports.local._engine", "transports/local/csrc"),
+        extension("gpuio.transports.native._engine", "transports/native/csrc"),
     ],
     options={"bdist_wheel": {"py_limited_api": "cp311"}},
 )

@@ -8,7 +8,7 @@
 - _router.py       which engine moves a transfer, and why not a faster one
 - _replacement.py  a file that takes its name only when it is whole
 - _mappings.py     mappings that are kept between gathers
-- _native.py       the native engine, over the C in csrc/
+- _native.py       files on the native engine
 - _kvikio.py       KvikIO's calls
 - _kvikio_pool.py  the KvikIO engine's threads
 - _gds.py          whether GPUDirect Storage really works

@@ -4,12 +4,12 @@ import os
 import stat
 
 from gpuio.transports import File, Mode, Route, Slice, Soon, Source, Stat, Transfer
-from gpuio.transports.local import _engine
 from gpuio.transports.local._disk import Disk
 from gpuio.transports.local._kvikio_pool import Task
 from gpuio.transports.local._native import PAGE_CACHE
 from gpuio.transports.local._replacement import Replacement, sync_folder_of
 from gpuio.transports.local._router import Router
+from gpuio.transports.native import _engine
 
 AT_ONCE_BYTES = 64 << 10  # copying this from the page cache is quicker than waking a thread
 

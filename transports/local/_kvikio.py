@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 
 from gpuio.device import _cuda, status_error
-from gpuio.transports.local import _engine
+from gpuio.transports.native import _engine
 
 PROBE_BYTES = 4096
 

@@ -7,7 +7,7 @@ none is kept for long: a deleted file's space must come back, and its disk must 
 import threading
 
 from gpuio.transports import Errands
-from gpuio.transports.local import _engine
+from gpuio.transports.native import _engine
 
 KEEP_S = 0.5
 MAX_KEPT = 16

@@ -8,7 +8,7 @@ import stat
 from collections.abc import Iterator
 
 from gpuio.device import status_error
-from gpuio.transports.local import _engine
+from gpuio.transports.native import _engine
 
 _NO_NAMELESS_FILES = (errno.EOPNOTSUPP, errno.EISDIR, errno.EINVAL, errno.ENOSYS)
 

@@ -4,10 +4,10 @@ import threading
 
 from gpuio._errors import UnavailableError
 from gpuio.transports import Route, Source, Transfer
-from gpuio.transports.local import _engine, _gds, _kvikio
+from gpuio.transports.local import _gds, _kvikio
 from gpuio.transports.local._disk import Disk
 from gpuio.transports.local._kvikio import KvikioFile
-from gpuio.transports.local._native import with_reason
+from gpuio.transports.native import _engine, with_reason
 
 CACHE_SAMPLES = 16
 

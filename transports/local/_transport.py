@@ -8,13 +8,14 @@ import threading
 import time
 
 from gpuio.transports import Capability, File, Host, Mode, Soon, Source, Stat, Transport
-from gpuio.transports.local import _engine, _gds
+from gpuio.transports.local import _gds
 from gpuio.transports.local._disk import Disk
 from gpuio.transports.local._file import LocalFile, as_stat
 from gpuio.transports.local._links import mount_behind
 from gpuio.transports.local._mounts import FRESH_S, Mounts
 from gpuio.transports.local._native import NativeEngine
 from gpuio.transports.local._replacement import Replacement
+from gpuio.transports.native import _engine
 
 _FLAGS = {Mode.READ: os.O_RDONLY, Mode.UPDATE: os.O_RDWR, Mode.PATCH: os.O_WRONLY | os.O_CREAT}
 

@@ -9,9 +9,9 @@ from urllib.parse import quote
 import numpy as np
 import pytest
 
-from gpuio.transports.local import _engine
 from gpuio.transports.local._links import mount_behind
 from gpuio.transports.local._mounts import Mounts
+from gpuio.transports.native import _engine
 from tests.support import blank, run_python, same, until
 
 ODD_NAMES = ["a b%20c", "what?x=1#y", "naïve ☃", "line\nbreak", os.fsdecode(b"\xff"), "n" * 255]

@@ -1,4 +1,4 @@
-/* gpuio.transports.local._engine: the native engine as Python sees it. _engine.pyi documents it.
+/* gpuio.transports.native._engine: the native engine as Python sees it. _engine.pyi documents it.
  *
  * No call on a request's way releases the GIL, because getting it back from busy Python code
  * takes five milliseconds. */
@@ -314,7 +314,7 @@ static PyMethodDef functions[] = {
     {0},
 };
 
-#define MODULE "gpuio.transports.local._engine"
+#define MODULE "gpuio.transports.native._engine"
 
 static PyModuleDef definition = {
     PyModuleDef_HEAD_INIT, .m_name = MODULE, .m_size = -1, .m_methods = functions,

@@ -1,0 +1,77 @@
+"""A transport's pools of workers, and the reading of their reports."""
+
+import functools
+import resource
+
+from gpuio._errors import UnavailableError
+from gpuio.device import status_error
+from gpuio.transports import Host, Route, Slice
+from gpuio.transports.native import _engine
+
+USUAL_MEMLOCK_BYTES = 8 << 20
+
+
+class Pools:
+    def __init__(self, host: Host) -> None:
+        self._host = host
+        self._mailbox: _engine.Mailbox | None = None
+        self._pools: list[_engine.Pool] = []
+        self._lingers = False  # it was closed with jobs stuck
+
+    def new_pool(self) -> _engine.Pool:
+        if self._mailbox is None:
+            mailbox = _engine.Mailbox()
+            self._host.watch(mailbox.fileno(), functools.partial(self._collect, mailbox))
+            self._mailbox = mailbox
+        self._pools.append(_engine.Pool(self._mailbox, self._host.options.threads))
+        return self._pools[-1]
+
+    def close(self) -> None:
+        all_idle = all([pool.close() for pool in self._pools])  # noqa: C419 (each must close)
+        self._lingers = not all_idle
+        if self._mailbox and all_idle:
+            self._mailbox.close()
+
+    def _collect(self, mailbox: _engine.Mailbox) -> None:
+        finished = self._host.finished
+        for (piece, source), moved, end, status, notes in mailbox.drain():
+            error: Exception | None = status_error(status) if status else None
+            if (
+                notes
+                and (reason := _amend_route(piece, notes))
+                and not source.flag("fallback", True)
+            ):
+                error = error or UnavailableError(f"{source.text}: {reason}")
+            finished(piece, moved if end < 0 else end - piece.start, end >= 0, error)
+        if self._lingers:
+            self.close()
+
+
+def with_reason(route: Route, reason: str | None) -> Route:
+    """The route, with one more reason for it."""
+    if not reason or reason in (route.reason or ""):
+        return route
+    return route._replace(reason=f"{route.reason}; {reason}" if route.reason else reason)
+
+
+def _amend_route(piece: Slice, notes: int) -> str | None:
+    """Record the way that the bytes really took, and give the reason if it was a slower one."""
+    route, reason = piece.transfer.route, None
+    if notes & _engine.WENT_IN_PLACE:
+        route = route._replace(path="page-cache-in-place")
+    if notes & _engine.RING_REFUSED and route.path == "io_uring":
+        reason = f"io_uring is refused{memlock_hint()}"
+        route = with_reason(route._replace(path="direct-threads"), reason)
+    if notes & _engine.DIRECT_REFUSED:
+        route = with_reason(route._replace(path="page-cache"), reason := "direct IO is refused")
+    if notes & _engine.PINNING_REFUSED:
+        reason = f"the driver refuses to pin staging memory{memlock_hint()}"
+        route = with_reason(route, reason)
+    piece.transfer.route = route
+    return reason
+
+
+def memlock_hint() -> str:
+    limit = resource.getrlimit(resource.RLIMIT_MEMLOCK)[0]
+    is_tiny = 0 <= limit < USUAL_MEMLOCK_BYTES
+    return f", and the memlock limit is just {limit >> 10} KiB: see ulimit -l" if is_tiny else ""
