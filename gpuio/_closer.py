@@ -26,6 +26,8 @@ class Closer:
         dispatcher = self._dispatcher
         with dispatcher.lock:
             if dispatcher.reactor.loop is None or (self._first and self._first.concluded):
+                if not dispatcher.closing:  # it has made no request, so this cannot block
+                    self._release()
                 dispatcher.closing = True
                 return None
         op = Operation(dispatcher, LEAVE, "gpuio.Context", wait=wait)
@@ -73,8 +75,7 @@ class Closer:
             dispatcher.reactor.close()
 
     def _release(self) -> None:
-        for transport in self._registry.transports.values():
-            transport.close()
+        self._registry.close()
         self._dispatcher.gpus.close()
 
 

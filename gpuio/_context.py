@@ -8,7 +8,9 @@ import weakref
 from types import TracebackType
 from typing import TYPE_CHECKING, Any, Literal, Self, Unpack
 
-from gpuio import _exit, _forks, _hooks, _options, _pieces, _steps
+import numpy as np
+
+from gpuio import _exit, _forks, _hooks, _memory, _options, _pieces, _steps
 from gpuio._closer import Closer
 from gpuio._dispatcher import Dispatcher
 from gpuio._errors import ClosedError
@@ -18,7 +20,10 @@ from gpuio._options import Options
 from gpuio._registry import Registry
 from gpuio._source import SourceLike
 from gpuio._trace import Trace
+from gpuio.device import _arrays
 from gpuio.transports import Mode
+
+Framework = Literal["cupy", "numpy", "torch"]
 
 atexit.register(_exit.cancel_what_is_left)
 
@@ -161,6 +166,47 @@ class Context:
         """Remove a file."""
         return self._errand("remove", options, source)
 
+    def empty(
+        self,
+        shape: Any,
+        dtype: Any = np.uint8,
+        *,
+        device: object = None,
+        framework: Framework | None = None,
+    ) -> Any:
+        """An array that is aligned for direct IO, on "cuda:N", "cpu" or "pinned".
+
+        Its memory is used again only when no array refers to it, and its stream has passed.
+        """
+        self._check_open()
+        return _memory.empty(self._dispatcher, _arrays.form_of(shape, dtype, framework), device)
+
+    def map(
+        self,
+        source: SourceLike,
+        shape: Any = None,
+        dtype: Any = np.uint8,
+        *,
+        create: bool = False,
+        framework: Framework | None = None,
+        **options: Unpack[RequestOptions],
+    ) -> Outcome:
+        """A view of a region, by default all of it, which stays valid as long as it is referenced.
+
+        With `create`, a region that is missing is made, of just that size and full of zeros.
+        """
+        parsed, transport = self._registry.resolve(source)
+        if create and shape is None:
+            raise ValueError(f"{parsed.text}: to create a region, give its shape")
+        form = _arrays.form_of(shape, dtype, framework)
+        op = Operation(self._dispatcher, "map", parsed.text, **options)
+        return self._dispatcher.launch(op, _memory.map_steps, transport, parsed, form, create)
+
+    def expose(self, source: SourceLike, array: Any) -> None:
+        """Make an array a region of this process, until that is removed or the context closed."""
+        self._check_open()
+        _memory.expose(*self._registry.resolve(source), array)
+
     def time(self) -> float:
         """The clock that `deadline` is given in."""
         return self._dispatcher.clock()
@@ -238,6 +284,10 @@ class Context:
         verb = "read" if mode is Mode.READ else "write"
         op = Operation(self._dispatcher, verb, source.text, **options)
         op.plan(*plan)
+        if (gpu := transport.gpu_behind(source)) >= 0:
+            op.follow(gpu)
+        if mode is Mode.REPLACE and transport.fixed_size:
+            mode = Mode.PATCH
         return self._dispatcher.launch(
             op, _steps.transfer_by_name, transport, source, mode, partial, durable
         )

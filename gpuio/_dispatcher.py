@@ -61,7 +61,7 @@ class Dispatcher:
         self.watch, self.post = self.reactor.watch, self.reactor.post
         self.thread: threading.Thread | None = None
         """The loop's thread, in a blocking context."""
-        self.gpus = Gpus(options.staging_bytes, self.watch)
+        self.gpus = Gpus(options, self.watch)
         self.alarms = Alarms()
         self.journal = Journal()
         self.stats = Stats(self.journal)

@@ -39,6 +39,7 @@ class Handle:
         self._owner = owner  # a context that is dropped closes itself
         self._transport = transport
         self._source = source
+        self._may_fall_back = source.flag("fallback", True)
         self._mode = mode
         self._durable = durable
         self._file: File | None = None
@@ -65,7 +66,7 @@ class Handle:
         file, op.group = self._open_file(), self._operations
         if (
             not partial
-            and not self._source.options
+            and self._may_fall_back
             and (request := _express.read(op, file, self._read_steps))
         ):
             return request
@@ -179,6 +180,8 @@ class Handle:
 
     def _transfer(self, op: Operation, partial: bool, durable: bool) -> Outcome:
         file = self._open_file()
+        if (gpu := file.gpu_behind()) >= 0:
+            op.follow(gpu)
         return self._launch(
             op, _steps.transfer, self._transport, file, self._source, partial, durable
         )

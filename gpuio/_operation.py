@@ -16,7 +16,7 @@ from gpuio import _hooks
 from gpuio._errors import DeadlineError
 from gpuio._failures import Failures
 from gpuio._priority import Priority, as_priority
-from gpuio.device._streams import Marker
+from gpuio.device._streams import Marker, current_markers
 from gpuio.transports import Route, Soon, Transfer
 
 if TYPE_CHECKING:
@@ -151,6 +151,11 @@ class Operation:
             self.nbytes += transfer.nbytes
         if _hooks.on_plan:
             _hooks.on_plan(self)
+
+    def follow(self, gpu: int) -> None:
+        """Wait for the caller's work on this GPU too, unless `after` says what to wait for."""
+        if self.after is None:
+            self.markers = list({*self.markers, *current_markers(gpu, None)})
 
     @property
     def transferred(self) -> int:

@@ -13,7 +13,7 @@ class Record(NamedTuple):
     """One request, as it ended or as it stands. Times are those of `Context.time`."""
 
     verb: str
-    """read, write, open, close, stat, list, rename or remove."""
+    """read, write, open, close, map, stat, list, rename or remove."""
     source: str
     target: str | None
     priority: Priority

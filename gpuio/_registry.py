@@ -3,12 +3,14 @@
 import importlib.metadata
 import pkgutil
 import threading
+from collections.abc import Callable
 
 from gpuio._source import Source, SourceLike, parse
 from gpuio.transports import Host, Transport
 
 BUILT_IN = {
     "file": "gpuio.transports.local:LocalTransport",
+    "mem": "gpuio.transports.memory:MemoryTransport",
     "nvme": "gpuio.transports.local:LocalTransport",
 }
 ENTRY_POINTS = "gpuio.transports"
@@ -23,18 +25,25 @@ class Registry:
         self._classes = dict(BUILT_IN)
         self._lock = threading.Lock()
         self._parsed: dict[object, tuple[Source, Transport]] = {}
-        self._stand_in: Transport | None = None
-        self.transports: dict[str, Transport] = {}
+        self._stand_in: Callable[[str], Transport] | None = None
+        self._transports: dict[str, Transport] = {}
 
-    def use_stand_in(self, transport: Transport | None) -> None:
-        """Have one transport serve every scheme, or with None, each its own again."""
-        self._stand_in, self._parsed = transport, {}
+    def use_stand_in(self, stand_in: Callable[[str], Transport] | None) -> None:
+        """Have a function give each scheme's transport, or with None, give each its own again."""
+        self._stand_in, self._parsed = stand_in, {}
+
+    def close(self) -> None:
+        stand_ins = [self._stand_in(scheme) for scheme in BUILT_IN] if self._stand_in else []
+        for transport in {*self._transports.values(), *stand_ins}:
+            transport.close()
 
     def resolve(self, given: SourceLike) -> tuple[Source, Transport]:
         if type(given) is str and (known := self._parsed.get(given)):
             return known
         source = parse(given)
-        if not (transport := self._stand_in):
+        if self._stand_in:
+            transport = self._stand_in(source.scheme)
+        else:
             transport = self._transport(source)
             check_options(source, transport.options)
         transport.check(source)
@@ -55,9 +64,9 @@ class Registry:
             if name is None:
                 known = ", ".join(f"{scheme}://" for scheme in sorted(self._classes))
                 raise ValueError(f"{source.text}: unknown scheme {source.scheme!r}: use {known}")
-            if name not in self.transports:
-                self.transports[name] = pkgutil.resolve_name(name)(self._host)
-            return self.transports[name]
+            if name not in self._transports:
+                self._transports[name] = pkgutil.resolve_name(name)(self._host)
+            return self._transports[name]
 
 
 def check_options(source: Source, known: tuple[str, ...]) -> None:

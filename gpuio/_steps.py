@@ -14,6 +14,8 @@ from gpuio.transports import Capability, File, Mode, Soon, Source, Transfer, Tra
 
 T = TypeVar("T")
 
+_NEEDED = {verb: Capability[verb.upper()] for verb in ("list", "rename", "remove", "map")}
+
 
 async def transfer_by_name(
     op: Operation, transport: Transport, source: Source, mode: Mode, partial: bool, durable: bool
@@ -27,7 +29,10 @@ async def transfer_by_name(
     gate = await _enter(op, target, small=sum(map(cost_of, op.transfers)) <= SMALL_COST)
     try:
         op.checkpoint()
-        file = await op.outcome(transport.open(target, source, mode, op.nbytes))
+        size = op.nbytes if mode is Mode.REPLACE else 0
+        if mode is Mode.PATCH and transport.fixed_size:
+            size = max((part.reach() for part in op.transfers), default=0)
+        file = await op.outcome(transport.open(target, source, mode, size))
         try:
             count = await transfer(op, transport, file, source, partial, durable)
             if mode is Mode.REPLACE:
@@ -59,8 +64,9 @@ async def transfer(
         elif quick := file.move_at_once(part):
             op.route, op.started = quick, op.began
             op.moved += part.nbytes
-            op.dispatcher.stats.hits += 1
-            op.dispatcher.stats.hit_bytes += part.nbytes
+            if not part.write:
+                op.dispatcher.stats.hits += 1
+                op.dispatcher.stats.hit_bytes += part.nbytes
             continue
         route = await op.outcome(file.prepare(part))
         op.checkpoint()
@@ -89,6 +95,8 @@ async def errand(
     op: Operation, transport: Transport, source: Source, ask: Callable[[str], Soon[T]]
 ) -> T:
     """Anything that moves no data."""
+    if (needed := _NEEDED.get(op.verb)) and needed not in transport.capabilities:
+        raise needed.refusal()
     op.target = target = await op.outcome(transport.locate(source))
     gate = await _enter(op, target, small=True)
     try:

@@ -4,7 +4,9 @@ import gc
 import importlib
 import os
 import resource
+import tempfile
 from collections.abc import Callable
+from pathlib import Path
 
 import hypothesis
 import numpy as np
@@ -13,6 +15,7 @@ import pytest
 import gpuio
 from gpuio import _registry
 from gpuio.testing import Simulator
+from gpuio.transports.memory import _shared
 from tests import gpu, manual
 from tests.support import MiB, noise
 
@@ -46,6 +49,14 @@ async def ctx(device):
 
 
 @pytest.fixture
+def shm(monkeypatch):
+    """A namespace of regions for this test alone. Gives its folder."""
+    with tempfile.TemporaryDirectory(dir="/dev/shm", prefix="gpuio-test-") as root:
+        monkeypatch.setattr(_shared, "ROOT", root)
+        yield Path(_shared.folder())
+
+
+@pytest.fixture
 def sim():
     with Simulator() as simulator:
         yield simulator
@@ -71,6 +82,13 @@ def cuda():
     gc.collect()
     yield gpu.cuda_dials
     gpu.cuda_dials.reset()
+
+
+@pytest.fixture
+def managed():
+    """Too much managed memory can hang a real GPU, so there these tests run only on request."""
+    if gpu.IS_REAL and not os.environ.get("GPUIO_TEST_MANAGED"):
+        pytest.skip("allocates managed memory: set GPUIO_TEST_MANAGED=1")
 
 
 @pytest.fixture

@@ -2,12 +2,12 @@
 
 import contextlib
 import ctypes
-import math
 import os
 import weakref
 from ctypes import byref, c_size_t, c_void_p
 
 import numpy as np
+import pytest
 
 from tests import standin
 
@@ -90,13 +90,29 @@ class GpuArray:
         return array
 
 
-def pinned(content):
+class ManagedArray:
+    def __init__(self, content):
+        address = c_void_p()
+        with on_device(0):
+            call("cuMemAllocManaged", byref(address), c_size_t(content.nbytes), 1)
+        weakref.finalize(self, _free, "cuMemFree_v2", address, 0).atexit = False
+        memory = (ctypes.c_char * content.nbytes).from_address(address.value)
+        self.host = np.frombuffer(memory, np.uint8)
+        self.host[:] = content
+        self.__cuda_array_interface__ = self.host.__array_interface__
+
+
+def pinned_untouched(nbytes):
     address = c_void_p()
     with on_device(0):
-        call("cuMemHostAlloc", byref(address), c_size_t(max(content.nbytes, 1)), 0)
-    memory = (ctypes.c_char * content.nbytes).from_address(address.value)
+        call("cuMemHostAlloc", byref(address), c_size_t(max(nbytes, 1)), 0)
+    memory = (ctypes.c_char * nbytes).from_address(address.value)
     weakref.finalize(memory, _free, "cuMemFreeHost", address, 0).atexit = False
-    array = np.frombuffer(memory, content.dtype, math.prod(content.shape)).reshape(content.shape)
+    return np.frombuffer(memory, np.uint8)
+
+
+def pinned(content):
+    array = pinned_untouched(content.nbytes).view(content.dtype).reshape(content.shape)
     array[...] = content
     return array
 
@@ -153,3 +169,14 @@ class Event:
 def fetch(buffer):
     """A buffer's content on the host."""
     return buffer.get() if isinstance(buffer, GpuArray) else np.asarray(buffer)
+
+
+def current_device():
+    device = ctypes.c_int()
+    return None if driver.cuCtxGetDevice(byref(device)) else device.value
+
+
+def framework_on_a_real_gpu(name):
+    if not IS_REAL:
+        pytest.skip("needs a GPU")
+    return pytest.importorskip(name)

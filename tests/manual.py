@@ -55,7 +55,7 @@ class ManualFile(File):
 
 
 class ManualTransport(Transport):
-    capabilities = frozenset(Capability)
+    capabilities = frozenset(Capability) - {Capability.MAP}
     device: Device
 
     def locate(self, source):

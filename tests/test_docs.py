@@ -24,6 +24,12 @@ def test_the_demo_reads_a_file_and_says_where_to(path):
     assert said.endswith("Every byte matches the file.")
 
 
+def test_the_kv_cache_example_restores_what_it_spilled():
+    said = run_python("import runpy; runpy.run_path('examples/kv_cache.py', run_name='__main__')")
+    assert re.search(r"from the region: p50 [\d.]+ ms.*\n.*from the file: p50", said)
+    assert said.endswith("Every sequence came back as it was spilled.")
+
+
 @pytest.mark.parametrize("program", PROGRAMS.values(), ids=PROGRAMS)
 def test_a_program_in_the_manual_runs(pytester, tmp_path, program):
     if "def pytest_" in program:

@@ -21,13 +21,15 @@ from numpy.typing import NDArray
 from gpuio._errands import Errands
 from gpuio._options import Options
 from gpuio._source import Source
-from gpuio.device import Gpus, copy_in, copy_out
+from gpuio.device import HOST, Gpus, Memory, copy_in, copy_out
 
 __all__ = [
     "Capability",
     "Errands",
     "File",
     "Host",
+    "Mapping",
+    "Memory",
     "Mode",
     "Options",
     "Route",
@@ -83,9 +85,25 @@ class Capability(enum.StrEnum):
     LIST = "listing"
     RENAME = "renaming"
     REMOVE = "removal"
+    MAP = "mapping"
 
     def refusal(self) -> OSError:
         return OSError(errno.ENOTSUP, f"This transport does not support {self}")
+
+
+class Mapping(NamedTuple):
+    """An object's own bytes."""
+
+    address: int
+    """On the host, or 0 if the host cannot touch them."""
+    gpu_address: int
+    """Or 0, if a view of them is not to be a GPU's array."""
+    nbytes: int
+    gpu: int
+    writable: bool
+    route: Route
+    keep: object
+    """They stay valid while this is referenced, also once the transport is closed."""
 
 
 class Mode(enum.Enum):
@@ -202,6 +220,10 @@ class File(abc.ABC):
 
     target: Target
 
+    def gpu_behind(self) -> int:
+        """As `Transport.gpu_behind`. While it gives a GPU, nothing may be moved at once."""
+        return HOST
+
     @abc.abstractmethod
     def prepare(self, transfer: Transfer) -> Soon[Route]:
         """Choose a route for a transfer."""
@@ -247,6 +269,8 @@ class Transport(abc.ABC):
     """One context's way to the sources of one or more schemes."""
 
     capabilities: ClassVar[frozenset[Capability]] = frozenset()
+    fixed_size: ClassVar[bool] = False
+    """Its objects keep the size that they were made with, and a write with no offset is a patch."""
     options: ClassVar[tuple[str, ...]] = ()
     """What a URI may set after its "?", besides `fallback`."""
 
@@ -260,13 +284,18 @@ class Transport(abc.ABC):
         """Whether a transfer on GPU memory may be left to wait for that stream by itself."""
         return False
 
+    def gpu_behind(self, source: Source) -> int:
+        """A GPU whose work on the object itself a transfer must follow, or -1. Like `check` and
+        `expose`, this is called on the application's thread, without the lock."""
+        return HOST
+
     @abc.abstractmethod
     def locate(self, source: Source) -> Soon[str]:
         """The name of the target that a source is on. The calls below are given it."""
 
     @abc.abstractmethod
     def open(self, target: str, source: Source, mode: Mode, size: int) -> Soon[File]:
-        """`size` is what a replacement will come to, or 0 if that is not known."""
+        """`size` is how far the request's writes reach, or 0 if that is not known or needed."""
 
     @abc.abstractmethod
     def stat(self, target: str, source: Source) -> Soon[Stat]: ...
@@ -279,6 +308,19 @@ class Transport(abc.ABC):
 
     def remove(self, target: str, source: Source) -> Soon[None]:
         raise Capability.REMOVE.refusal()
+
+    def map(
+        self, target: str, source: Source, size: int | None, choose_gpu: Callable[[], int]
+    ) -> Soon[Mapping]:
+        """Given a size, make the object if it is missing.
+
+        `choose_gpu` must be called now or never. It raises UnavailableError if there is none.
+        """
+        raise Capability.MAP.refusal()
+
+    def expose(self, source: Source, memory: Memory, writable: bool) -> None:
+        """Give the application's array this name."""
+        raise ValueError("an array can be exposed only under a mem:// name")
 
     def close(self) -> None:  # noqa: B027
         """Called on a thread of its own. It may block, but not on a target that is stalled.

@@ -1,10 +1,24 @@
-"""The device layer: buffers, the order of streams, staging, and the copy kernel.
+"""The device layer: buffers, the order of streams, staging, the copy kernel, and memory.
 
 Every transport reaches the GPU through here. Importing it neither loads nor initialises CUDA.
 """
 
-from gpuio.device._buffers import HOST
+from gpuio.device._buffers import HOST, Memory
 from gpuio.device._copies import copy_in, copy_out
-from gpuio.device._gpus import Gpus, status_error
+from gpuio.device._driver import driver_errors, gpu_named, status_error
+from gpuio.device._gpus import Gpus
+from gpuio.device._pages import Managed, Pages, Pinned
 
-__all__ = ["HOST", "Gpus", "copy_in", "copy_out", "status_error"]
+__all__ = [
+    "HOST",
+    "Gpus",
+    "Managed",
+    "Memory",
+    "Pages",
+    "Pinned",
+    "copy_in",
+    "copy_out",
+    "driver_errors",
+    "gpu_named",
+    "status_error",
+]

@@ -75,6 +75,14 @@ def rows(array: Any, writable: bool) -> Rows:
     return Rows(first, shape[0], strides[0] if strides else row_bytes)
 
 
+def is_writable(array: Any) -> bool:
+    try:
+        _layout(array, True)
+    except ValueError:
+        return False
+    return True
+
+
 def teach(kind: type, unwrap: Callable[[Any], tuple[np.ndarray[Any, Any], object]]) -> None:
     """Accept a class that wraps a NumPy array. `unwrap` gives that, and what to keep."""
 

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from gpuio.device import _cuda
-from gpuio.device._gpus import status_error
+from gpuio.device._driver import driver_errors
 
 
 def copy_in(device: int, address: int, data: Any) -> None:
@@ -14,8 +14,9 @@ def copy_in(device: int, address: int, data: Any) -> None:
     host = np.frombuffer(data, np.uint8)
     if device < 0:
         ctypes.memmove(address, host.ctypes.data, host.size)
-    elif status := _cuda.copy(device, address, host.ctypes.data, host.size, True):
-        raise status_error(status)
+        return
+    with driver_errors():
+        _cuda.copy(device, address, host.ctypes.data, host.size, True)
 
 
 def copy_out(device: int, address: int, nbytes: int) -> bytes:
@@ -23,6 +24,6 @@ def copy_out(device: int, address: int, nbytes: int) -> bytes:
     if device < 0:
         return bytes((ctypes.c_char * nbytes).from_address(address))
     host = np.empty(nbytes, np.uint8)
-    if status := _cuda.copy(device, address, host.ctypes.data, nbytes, False):
-        raise status_error(status)
+    with driver_errors():
+        _cuda.copy(device, address, host.ctypes.data, nbytes, False)
     return host.tobytes()

@@ -11,7 +11,8 @@ NOT_READY: int
 class Staging:
     """One GPU's streams and pinned slots. Nothing is allocated until a worker needs it."""
 
-    def __new__(cls, device: int, budget_bytes: int, /) -> Staging: ...
+    def __new__(cls, device: int, budget_bytes: int, node: int, cpus: bytes, /) -> Staging:
+        """`node` is the GPU's NUMA node or -1, and `cpus` flags the cores for its workers."""
     def usage(self) -> tuple[int, int]:
         """The bytes of pinned slots, and of page cache pinned in place."""
     def close(self) -> None:
@@ -55,8 +56,48 @@ def is_lost() -> bool:
 
 def before_fork() -> None: ...
 def after_fork() -> None: ...
-def copy(device: int, address: int, host: int, nbytes: int, to_gpu: bool, /) -> int:
-    """Copy on a stream of its own, and wait. Gives a status."""
-
 def error_name(result: int, /) -> str: ...
 def set_kernel(ptx: bytes, /) -> None: ...
+
+# calls.c. These leave the caller's current device alone, and raise DriverError.
+
+class DriverError(Exception):
+    """Its argument is a status."""
+
+def device_count() -> int:
+    """Initialises the driver, but makes no context."""
+
+def current_device() -> int:
+    """Of this thread's context, or -1."""
+
+def bus_id(device: int, /) -> str: ...
+def copy(device: int, address: int, host: int, nbytes: int, to_gpu: bool, /) -> None:
+    """Copy on a stream of its own, and wait."""
+
+def pin(device: int, address: int, nbytes: int, /) -> int:
+    """For every GPU. Gives the address at which they see it."""
+
+def unpin(device: int, address: int, /) -> None:
+    """Waits for the GPU's running kernels."""
+
+def allocate_managed(device: int, nbytes: int, /) -> int:
+    """Its address, or 0 if the host could not use it while that GPU does."""
+
+def free(device: int, address: int, /) -> None: ...
+def advise_access(device: int, address: int, nbytes: int, /) -> None:
+    """Keep managed memory mapped for this GPU, wherever it lies."""
+
+def prefetch(device: int, address: int, nbytes: int, to: int, /) -> None:
+    """Move managed memory to a GPU, or with -1 to the host, and wait."""
+
+def enable_peer(device: int, other: int, /) -> bool:
+    """Let one GPU reach another's memory, if it can."""
+
+def mark(device: int, stream: int, /) -> int:
+    """An event for the stream's work so far, or 0 if that is done."""
+
+def has_passed(event: int, /) -> bool:
+    """Once it has, the event is destroyed."""
+
+def bind_to_node(address: int, nbytes: int, node: int, /) -> int:
+    """Have untouched pages come from a NUMA node alone. Gives an errno."""

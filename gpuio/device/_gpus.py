@@ -1,24 +1,18 @@
 """What one context holds on the GPUs that it uses."""
 
-import errno
 import functools
 import itertools
-import os
 from collections.abc import Callable, Iterable
 from pathlib import Path
 
 from gpuio._errors import UnavailableError
-from gpuio.device import _cuda
+from gpuio._options import Options
+from gpuio.device import _cuda, _numa
+from gpuio.device._driver import status_error
+from gpuio.device._pool import Pool
 from gpuio.device._streams import Marker
 
 _cuda.set_kernel(Path(__file__).with_name("copy_kernel.ptx").read_bytes())
-
-
-def status_error(status: int) -> OSError:
-    """The error for a status from the C core: an errno, or a CUresult negated."""
-    if status > 0:
-        return OSError(status, os.strerror(status))
-    return OSError(errno.EIO, f"The GPU reported {_cuda.error_name(-status)}")
 
 
 class Fence:
@@ -33,10 +27,11 @@ class Fence:
 
 
 class Gpus:
-    """Each GPU's staging, made on first use, and the thread that watches fences."""
+    """Each GPU's staging, made on first use; the pool; and the thread that watches fences."""
 
-    def __init__(self, staging_bytes: int, watch: Callable[[int, Callable[[], None]], None]):
-        self._staging_bytes = staging_bytes
+    def __init__(self, options: Options, watch: Callable[[int, Callable[[], None]], None]):
+        self.pool = Pool()
+        self._options = options
         self._watch = watch
         self._stagings: dict[int, _cuda.Staging] = {}
         self._fences: dict[int, Fence] = {}
@@ -44,7 +39,9 @@ class Gpus:
 
     def staging(self, device: int) -> _cuda.Staging:
         if device not in self._stagings:
-            self._stagings[device] = _cuda.Staging(device, self._staging_bytes)
+            node, cores = _numa.home_of(device, self._options.threads)
+            flags = bytes(core in cores for core in range(max(cores, default=-1) + 1))
+            self._stagings[device] = _cuda.Staging(device, self._options.staging_bytes, node, flags)
         return self._stagings[device]
 
     def fence(self, markers: Iterable[Marker]) -> Fence | None:
@@ -74,10 +71,12 @@ class Gpus:
         return {
             "staging_bytes": sum(slots for slots, _ in usages),
             "pinned_page_cache_bytes": sum(in_place for _, in_place in usages),
+            **self.pool.usage(),
         }
 
     def close(self) -> None:
         """Blocks until the GPUs' running kernels have ended."""
+        self.pool.close()
         if "_watcher" in vars(self):
             self._watcher.close()
         for staging in self._stagings.values():

@@ -39,6 +39,9 @@ class Blob:
             offset += len(part)
             self.size = max(self.size, offset)
 
+    def check_write(self, reach: int) -> None:
+        """Raise if it cannot take a write that goes on to this byte."""
+
     def sync(self) -> None:
         self._undo, self._durable_size = {}, self.size
 

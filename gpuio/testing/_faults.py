@@ -14,7 +14,7 @@ from gpuio.transports import Transfer
 
 REQUESTS = ("read", "write", "stat", "list", "rename", "remove")
 """Every request by name makes one of these calls."""
-CALLS = (*REQUESTS, "open", "sync", "commit")
+CALLS = (*REQUESTS, "open", "map", "sync", "commit")
 
 
 class Conditions(TypedDict, total=False):

@@ -19,7 +19,7 @@ def context_for_a_test(options: dict[str, Any]) -> Iterator[gpuio.Context]:
         return
     if dispatcher.live and (takeover := Takeover.active):
         takeover.world.end_stalls()
-    if dispatcher.thread:
+    if dispatcher.thread or not dispatcher.reactor.loop:
         closer.close_blocking(cancel=True)
     elif loop := dispatcher.reactor.loop:
 

@@ -32,6 +32,8 @@ class Place(NamedTuple):
 def place_of(given: Source | SourceLike) -> Place:
     source = given if isinstance(given, Source) else parse(given)
     machine = "" if source.scheme in LOCAL_SCHEMES else f"{source.scheme}://{source.host}"
+    if source.scheme == "mem":
+        machine = "mem://localhost"
     if source.scheme == "rdma":
         machine = machine.removesuffix(f":{RDMA_PORT}")
     parts = [part for part in posixpath.normpath(f"/{source.path}").split("/") if part]

@@ -12,6 +12,7 @@ from gpuio._dispatcher import Dispatcher
 from gpuio._registry import Registry
 from gpuio._trace import Trace
 from gpuio.testing._loops import VirtualLoops
+from gpuio.testing._regions import SimulatedMemory
 from gpuio.testing._time import Timeline
 from gpuio.testing._transport import SimulatedTransport
 from gpuio.testing._world import World
@@ -75,9 +76,11 @@ class Takeover:
                 loop = asyncio._get_running_loop()
             return self._timeline_of(loop) if loop or not self._loops else self.world.virtual
 
+        files = SimulatedTransport(dispatcher, self.world, timeline)
+        memory = SimulatedMemory(dispatcher, self.world, timeline)
         with dispatcher.lock:
             dispatcher.use_clock(lambda: timeline().now())
-            registry.use_stand_in(SimulatedTransport(dispatcher, self.world, timeline))
+            registry.use_stand_in(lambda scheme: memory if scheme == "mem" else files)
         self._trace._attach(dispatcher)
         self._contexts.add(registry)
 

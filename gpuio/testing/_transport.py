@@ -35,7 +35,7 @@ WINDOW_BYTES = 1 << 50  # the queue depth is the limit
 
 
 class SimulatedTransport(Transport):
-    capabilities = frozenset(Capability)
+    capabilities = frozenset(Capability) - {Capability.MAP}
 
     def __init__(self, host: Host, world: World, timeline: Callable[[], Timeline]) -> None:
         super().__init__(host)
@@ -53,7 +53,7 @@ class SimulatedTransport(Transport):
 
     def open(self, target: str, source: Source, mode: Mode, size: int) -> Soon[File]:
         place = place_of(source)
-        return self.errand(place, "open", lambda: SimulatedFile(self, source, place, mode))
+        return self.errand(place, "open", lambda: self._open(source, place, mode, size))
 
     def stat(self, target: str, source: Source) -> Soon[Stat]:
         place = place_of(source)
@@ -78,6 +78,9 @@ class SimulatedTransport(Transport):
     def remove(self, target: str, source: Source) -> Soon[None]:
         place = place_of(source)
         return self.errand(place, "remove", lambda: self.world.files.remove(place))
+
+    def _open(self, source: Source, place: Place, mode: Mode, size: int) -> File:
+        return SimulatedFile(self, source, place, mode)
 
     def errand(self, place: Place, call: str, act: Callable[[], T]) -> Soon[T]:
         """Act once the latency and any faults have passed. Opening takes no time of its own."""
@@ -130,6 +133,8 @@ class SimulatedFile(File):
         self._blob = files.blob(place) if self._named else Blob(files.stamp())
 
     def prepare(self, transfer: Transfer) -> Route:
+        if transfer.write:
+            self._blob.check_write(transfer.reach())
         self._update_target()
         call, timeline = "write" if transfer.write else "read", self._transport.timeline()
         transfer.state = Passage(self._world, timeline, self._place, call, transfer, self._blob)

@@ -22,7 +22,7 @@ def test_every_row_that_can_run_gives_its_figures_as_json_and_cleans_up(tmp_path
     command = [sys.executable, "-m", "gpuio", "bench", "--json", "--dir", tmp_path, *QUICK]
     done = subprocess.run(command, capture_output=True, text=True, check=True)
     report = json.loads(done.stdout)
-    assert "".join(report["rows"]) == ("ABCDEFGHIJK" if report["machine"]["gpu"] else "JK")
+    assert "".join(report["rows"]) == ("ABCDEFGHIJKLMN" if report["machine"]["gpu"] else "JK")
     for row in report["rows"].values():
         assert any("met" in figure for figure in row["figures"])
     assert "Measuring K" in done.stderr

@@ -6,6 +6,7 @@
 #include <pthread.h>
 #include <stdatomic.h>
 #include <stdbool.h>
+#include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 #include <sys/mman.h>
@@ -17,14 +18,16 @@ enum { DEVICES = 2, HOST = -1, PAGE = 4096 };
 enum {
     INVALID_VALUE = 1, OUT_OF_MEMORY = 2, NOT_INITIALIZED = 3, INVALID_DEVICE = 101,
     INVALID_CONTEXT = 201, INVALID_HANDLE = 400, NOT_READY = 600, ILLEGAL_ADDRESS = 700,
-    ALREADY_REGISTERED = 712, NOT_REGISTERED = 713, NOT_SUPPORTED = 801,
+    PEER_ALREADY_ENABLED = 704, ALREADY_REGISTERED = 712, NOT_REGISTERED = 713, NOT_SUPPORTED = 801,
 };
 
 /* What tests set. */
-atomic_int standin_lag_us = 20, standin_refuse_pinning, standin_fail_copies, standin_gpu_is_full;
+atomic_int standin_lag_us = 20, standin_refuse_pinning, standin_fail_copies, standin_gpu_is_full,
+    standin_no_peer_access, standin_no_concurrent_managed;
 /* What tests read. */
 atomic_int standin_initialised, standin_contexts, standin_launches, standin_copies, standin_streams,
-    standin_events, standin_registrations, standin_allocations;
+    standin_events, standin_registrations, standin_allocations, standin_managed, standin_advised,
+    standin_prefetches, standin_prefetched_to, standin_prefetched_bytes, standin_peers;
 
 static pthread_mutex_t mutex = PTHREAD_MUTEX_INITIALIZER;
 static pthread_cond_t progressed = PTHREAD_COND_INITIALIZER;
@@ -42,7 +45,20 @@ static __thread int depth;
 int cuInit(unsigned flags) { standin_initialised = 1; return 0; }
 int cuDriverGetVersion(int *version) { *version = 12040; return 0; }
 int cuDeviceGetCount(int *count) { *count = DEVICES; return 0; }
-int cuDeviceGetAttribute(int *value, int attribute, int device) { *value = 0; return 0; }
+int cuDeviceGetAttribute(int *value, int attribute, int device) {
+    *value = attribute == 89 && !standin_no_concurrent_managed;
+    return 0;
+}
+int cuDeviceGetPCIBusId(char *id, int size, int device) {
+    snprintf(id, size, "0000:F%d:1F.7", device);
+    return 0;
+}
+int cuDeviceCanAccessPeer(int *can, int device, int other) { *can = !standin_no_peer_access; return 0; }
+int cuCtxEnablePeerAccess(Context *other, unsigned flags) {
+    NEED_CONTEXT;
+    int bit = 1 << CURRENT->device;
+    return atomic_fetch_or(&standin_peers, bit) & bit ? PEER_ALREADY_ENABLED : 0;
+}
 int cuDeviceGet(int *device, int ordinal) {
     *device = ordinal;
     return !standin_initialised ? NOT_INITIALIZED : ordinal < DEVICES ? 0 : INVALID_DEVICE;
@@ -78,7 +94,7 @@ int cuGetErrorString(int status, const char **text) { return cuGetErrorName(stat
 
 typedef struct Region {
     struct Region *next;
-    char *start, *bytes; /* the same for host memory */
+    char *start, *bytes; /* the same for host and managed memory */
     size_t size;
     int device, context;
 } Region;
@@ -90,6 +106,15 @@ static Region find(const void *address, size_t size) {
     LOCKED for (Region *region = regions; region; region = region->next)
         if (region->start <= at && at + size <= region->start + region->size) found = *region;
     return found;
+}
+
+static bool is_managed(Region region) {
+    return region.start && region.start == region.bytes && region.device != HOST;
+}
+
+/* Where the bytes of any memory that the driver knows really are, or NULL. */
+static char *bytes_of(Region region, const char *address) {
+    return region.start ? region.bytes + (address - region.start) : NULL;
 }
 
 static int remember(char *start, char *bytes, size_t size, int device) {
@@ -129,10 +154,27 @@ int cuMemAlloc_v2(char **address, size_t size) {
     *address = map(size + PAGE, PROT_NONE);
     return remember(*address, map(size, PROT_READ | PROT_WRITE), size, CURRENT->device);
 }
+int cuMemAllocManaged(char **address, size_t size, unsigned flags) {
+    NEED_CONTEXT;
+    standin_managed++;
+    *address = map(size, PROT_READ | PROT_WRITE);
+    return remember(*address, *address, size, CURRENT->device);
+}
+int cuMemAdvise(char *address, size_t size, int advice, int device) {
+    if (!is_managed(find(address, size)) || advice != 5) return INVALID_VALUE;
+    standin_advised |= 1 << device;
+    return 0;
+}
+int cuMemPrefetchAsync(char *address, size_t size, int device, void *stream) {
+    if (!is_managed(find(address, size))) return INVALID_VALUE;
+    standin_prefetches++, standin_prefetched_to = device, standin_prefetched_bytes += size;
+    return 0;
+}
 int cuMemFree_v2(char *address) {
     Region region = forget(address);
     if (!region.start) return INVALID_VALUE;
-    munmap(region.start, region.size + PAGE);
+    if (is_managed(region)) standin_managed--;
+    else munmap(region.start, region.size + PAGE);
     return munmap(region.bytes, region.size);
 }
 int cuMemHostAlloc(char **address, size_t size, unsigned flags) {
@@ -173,7 +215,7 @@ int cuPointerGetAttributes(unsigned count, int *attributes, void **answers, char
         case 1: *(Context **)answers[i] = region.start ? &contexts[region.context] : NULL; break;
         case 2: *(int *)answers[i] = !region.start ? 0 : region.device == HOST ? 1 : 2; break;
         case 3: *(char **)answers[i] = region.start ? address : NULL; break;
-        case 8: *(int *)answers[i] = 0; break;
+        case 8: *(int *)answers[i] = is_managed(region); break;
         case 9: *(int *)answers[i] = region.start ? region.context : -2; break;
         default: return INVALID_VALUE;
         }
@@ -196,7 +238,7 @@ typedef struct Work {
     void (*function)(void *);
     Mark mark;
     uint64_t ticket;
-    int to_gpu;
+    int to_gpu, device;
     Mark after; /* the default stream's work, which a blocking stream follows */
 } Work;
 
@@ -347,6 +389,8 @@ int cuMemcpyDtoHAsync_v2(char *to, char *from, size_t size, Stream *stream) {
     return copy(to, standin_device_bytes(from, size), size, stream, to);
 }
 int cuMemcpyAsync(char *to, char *from, size_t size, Stream *stream) {
+    char *known_to = bytes_of(find(to, size), to), *known_from = bytes_of(find(from, size), from);
+    if (known_to && known_from) return copy(known_to, known_from, size, stream, to);
     return (standin_device_bytes(to, 1) ? cuMemcpyHtoDAsync_v2 : cuMemcpyDtoHAsync_v2)(to, from, size, stream);
 }
 
@@ -362,8 +406,11 @@ static int run_kernel(Work *work) {
             if (table->valid != work->ticket) continue;
         }
         Copy piece = table->copies[block];
-        char *gpu = standin_device_bytes((char *)piece.address, piece.bytes), *host = work->from + piece.at;
-        if (!gpu || !find(host, piece.bytes).start) return ILLEGAL_ADDRESS;
+        char *at = (char *)((uintptr_t)work->from + piece.at);
+        Region other = find(at, piece.bytes);
+        char *gpu = standin_device_bytes((char *)piece.address, piece.bytes), *host = bytes_of(other, at);
+        bool is_peers = other.start != other.bytes && other.device != work->device;
+        if (!gpu || !host || (is_peers && !(standin_peers >> work->device & 1))) return ILLEGAL_ADDRESS;
         memcpy(work->to_gpu ? gpu : host, work->to_gpu ? host : gpu, piece.bytes);
     }
     return 0;
@@ -380,5 +427,6 @@ int cuLaunchKernel(void *function, unsigned pieces, unsigned grid_y, unsigned gr
     return enqueue(stream, (Work){
         .run = run_kernel, .size = pieces, .to = *(char **)arguments[0], .from = *(char **)arguments[1],
         .ticket = *(uint64_t *)arguments[2], .to_gpu = *(int *)arguments[3],
+        .device = CURRENT->device,
     });
 }

@@ -21,7 +21,7 @@ _FLAGS = {Mode.READ: os.O_RDONLY, Mode.UPDATE: os.O_RDWR, Mode.PATCH: os.O_WRONL
 
 
 class LocalTransport(Transport):
-    capabilities = frozenset(Capability)
+    capabilities = frozenset(Capability) - {Capability.MAP}
 
     def __init__(self, host: Host) -> None:
         super().__init__(host)

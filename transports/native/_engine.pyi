@@ -13,9 +13,15 @@ RING_REFUSED: int
 DIRECT_REFUSED: int
 PINNING_REFUSED: int
 
+# How memory is reached; engine.h says more.
+BY_CPU: int
+BY_STAGING: int
+BY_ENGINE: int
+BY_GPU: int
+
 @final
 class File:
-    """An open regular file. It must not be closed while a job uses it."""
+    """An open regular file, or memory. It must not be closed while a job uses it."""
 
     fd: int
     device: int
@@ -90,6 +96,15 @@ def open(path: bytes, flags: int, mode: int, direct: bool, /) -> File:
 
 def open_cached(path: bytes, direct: bool, devices: bytes, /) -> File | None:
     """Open for reading if that cannot block. `devices` packs the safe `st_dev`s as uint64."""
+
+def open_memory(address: int, nbytes: int, reach: int, /) -> File:
+    """A file for jobs alone. It does not keep the memory alive."""
+
+def move(to: int, source: int, nbytes: int, /) -> None:
+    """memmove, without letting go of the GIL."""
+
+def inode_of(path: bytes, /) -> int:
+    """Or 0. It keeps the GIL, so the path must be on a file system that never blocks."""
 
 def is_plain(path: bytes, /) -> bool:
     """Whether it is known, without blocking, that the path holds no symlink and no dots."""

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import gpuio
 from gpuio._options import parse_size
-from gpuio.cli.bench import _bulk, _disk, _latency, _small
+from gpuio.cli.bench import _bulk, _disk, _latency, _regions, _small
 from gpuio.cli.bench._process import Measure
 from gpuio.cli.bench._report import Report, Results
 from gpuio.cli.bench._rig import MIN_SIZE, Rig, Settings, why_no_gpu
@@ -31,6 +31,9 @@ ROWS = {
     "I": Row("read_many, 65,536 warm pieces", _small.scattered),
     "J": Row("Cold read and durable write on nvme://", _disk.direct, needs_gpu=False),
     "K": Row("64 tasks, warm 4 KiB reads to host", _small.to_host, needs_gpu=False),
+    "L": Row("1 GiB between a pinned region and the GPU", _regions.whole),
+    "M": Row("4,096 scattered 32 KiB blocks of that region", _regions.scattered),
+    "N": Row("Urgent 64 KiB reads of that region", _regions.urgent),
 }
 
 

@@ -2,6 +2,7 @@
 
 import asyncio
 import time
+from typing import Any
 
 import gpuio
 from gpuio.cli.bench import _peer
@@ -25,9 +26,9 @@ async def warm_file(rig: Rig, results: Results) -> None:
         await ctx.read(rig.path, rig.big)
         taken = before - free_bytes()[0]
         with _peer.kvikio().CuFile(rig.path) as file:
-            peer = _in_stride(rig.filling(rig.big, lambda: file.read(rig.big)))
-            ours = _in_stride(reading(rig, ctx))
-            rates = await rig.medians({"ours": ours, "peer": peer, "bus": _bus(rig)})
+            peer = in_stride(rig.filling(rig.big, lambda: file.read(rig.big)))
+            ours = in_stride(reading(rig, ctx))
+            rates = await rig.medians({"ours": ours, "peer": peer, "bus": bus(rig, rig.big)})
         staging = ctx.stats()["memory"]["staging_bytes"]
     results.add("gpuio", rates["ours"], "GB/s")
     results.add(str(tuning), rates["peer"], "GB/s")
@@ -86,7 +87,7 @@ async def _on_two_cores(rig: Rig, results: Results) -> None:
             trials = {
                 "ours": then_resting(reading(rig, ctx)),
                 "loop": then_resting(rig.filling(rig.big, read_back_to_back)),
-                "peer": _in_stride(rig.filling(rig.big, lambda: file.read(rig.big))),
+                "peer": in_stride(rig.filling(rig.big, lambda: file.read(rig.big))),
             }
             rates = await rig.medians(trials)
     results.add("gpuio", rates["ours"], "GB/s")
@@ -95,7 +96,7 @@ async def _on_two_cores(rig: Rig, results: Results) -> None:
     results.add("gpuio / KvikIO", rates["ours"] / rates["peer"], "x", at_least=2)
 
 
-def _in_stride(trial: Trial) -> Trial:
+def in_stride(trial: Trial) -> Trial:
     """Counts the second of two runs, so that no contender starts cold after another's turn."""
 
     async def second() -> float:
@@ -105,12 +106,13 @@ def _in_stride(trial: Trial) -> Trial:
     return second
 
 
-def _bus(rig: Rig) -> Trial:
+def bus(rig: Rig, buffer: Any, to_gpu: bool = True) -> Trial:
     cuda, nbytes = rig.xp.cuda, min(rig.size, GiB)
     pinned = cuda.PinnedMemory(nbytes)
 
     def copy() -> None:
-        rig.big.data.copy_from_host_async(pinned.ptr, nbytes)
+        start = buffer.data.copy_from_host_async if to_gpu else buffer.data.copy_to_host_async
+        start(pinned.ptr, nbytes)
         cuda.get_current_stream().synchronize()
 
     async def trial() -> float:

@@ -65,7 +65,7 @@ async def beside_bulk(rig: Rig, results: Results) -> None:
             "raw_read on a kept thread": lambda buffer, at: kept(file.raw_read, buffer, None, at),
         }
         for name, read in baselines.items():
-            peer = await _mix(rig, lambda: anyone(file.read, rig.big), read)
+            peer = await mix(rig, rig.big, lambda: anyone(file.read, rig.big), read, rig.size)
             results.add(f"KvikIO {name}: p99", peer.p99_s, "ms")
             results.add(f"KvikIO {name}: bulk", peer.bulk_rate, "GB/s")
 
@@ -146,7 +146,9 @@ async def _ours(
     def urgent(buffer: Any, offset: int) -> Any:
         return ctx.read(rig.path, buffer, offset, priority="urgent", **after)
 
-    return await _mix(rig, lambda: ctx.read(rig.path, rig.big, **after), urgent, during)
+    return await mix(
+        rig, rig.big, lambda: ctx.read(rig.path, rig.big, **after), urgent, rig.size, during
+    )
 
 
 async def _in_a_loop(rig: Rig, bulk: Callable[[], Any]) -> float:
@@ -156,25 +158,32 @@ async def _in_a_loop(rig: Rig, bulk: Callable[[], Any]) -> float:
     return statistics.median(rates[1:])
 
 
-async def _mix(
-    rig: Rig, bulk: Callable[[], Awaitable[Any]], urgent: Read, during: Any = contextlib.nullcontext
+async def mix(
+    rig: Rig,
+    big: Any,
+    bulk: Callable[[], Awaitable[Any]],
+    urgent: Read,
+    span: int,
+    during: Any = contextlib.nullcontext,
 ) -> Mixed:
+    """`bulk` fills `big` over and over, and `urgent` reads within the first `span` bytes."""
     count = rig.settings.samples
-    rows, offsets = rig.xp.empty((count, URGENT_BYTES), np.uint8), rig.offsets(count, URGENT_BYTES)
+    rows = rig.xp.empty((count, URGENT_BYTES), np.uint8)
+    offsets = rig.offsets(count, URGENT_BYTES) % span
     reads = list(zip(rows, offsets.tolist(), strict=True))
     await asyncio.gather(bulk(), urgent(*reads[0]))
     rig.wipe(rows)
-    rig.wipe(rig.big)
+    rig.wipe(big)
 
     rates = []
     with during():
         times_s = [number * PERIOD_S for number in range(count)]
         pacing = asyncio.create_task(latencies(times_s, lambda index, _: urgent(*reads[index])))
         while not pacing.done():
-            rates.append(rig.size / await timed(bulk))
+            rates.append(big.size / await timed(bulk))
     taken_s = pacing.result()
     rig.verify(rows, offsets)
-    rig.verify_start(rig.big)
+    rig.verify_start(big)
     return Mixed(percentile(taken_s, 50), percentile(taken_s, 99), statistics.median(rates))
 
 

@@ -11,6 +11,7 @@
 enum {
     KERNEL_PIECE_BYTES = 256 << 10, /* on average; larger pieces are the engine's */
     BLOCK_BYTES = COPY_THREADS * 16,
+    BULK_BLOCK_BYTES = 32 << 10, /* each block first reads its table entry over the bus */
     KERNEL_PATIENCE_NS = 250000,
     SPIN_NS = 2000000, /* how long an urgent copy is awaited without sleeping */
     NAP_NS = 30000,
@@ -59,18 +60,23 @@ static _Atomic(CUevent) *await_place(StagingSlot *slot) {
     }
 }
 
+static int start_copy(const StagingSlot *slot, Copy copy, CUstream stream) {
+    if (!slot->public.data)
+        return slot->to_gpu ? cu.MemcpyAsync(copy.address, copy.at, copy.bytes, stream)
+                            : cu.MemcpyAsync(copy.at, copy.address, copy.bytes, stream);
+    char *host = slot->public.data + copy.at;
+    return slot->to_gpu ? cu.MemcpyHtoDAsync(copy.address, host, copy.bytes, stream)
+                        : cu.MemcpyDtoHAsync(host, copy.address, copy.bytes, stream);
+}
+
 /* Urgent copies share the bulk streams: the engine stays with a stream for as long as that has
  * work, so a stream of their own can wait far longer than a place in the queue does. */
 static int start_engine(StagingSlot *slot) {
     _Atomic(CUevent) *place = slot->urgent || slot->borrowed_bytes ? NULL : await_place(slot);
     CUstream stream = either_stream(slot->staging, slot->to_gpu ? UPLOAD : DOWNLOAD);
     int status = 0;
-    for (size_t i = 0; i < slot->count && !status; i++) {
-        Copy copy = slot->public.copies[i];
-        char *host = slot->public.data + copy.at;
-        status = slot->to_gpu ? cu.MemcpyHtoDAsync(copy.address, host, copy.bytes, stream)
-                              : cu.MemcpyDtoHAsync(host, copy.address, copy.bytes, stream);
-    }
+    for (size_t i = 0; i < slot->count && !status; i++)
+        status = start_copy(slot, slot->public.copies[i], stream);
     status = mark_end(slot, stream, status);
     if (place) *place = slot->done;
     return status;
@@ -84,7 +90,8 @@ static int start_kernel(StagingSlot *slot, CUfunction kernel, size_t piece_bytes
 
     int to_gpu = slot->to_gpu;
     void *arguments[] = {&slot->table_on_gpu, &slot->data_on_gpu, &slot->ticket, &to_gpu};
-    unsigned blocks_per_piece = MAX(piece_bytes / BLOCK_BYTES, 1);
+    size_t block_bytes = slot->urgent ? BLOCK_BYTES : BULK_BLOCK_BYTES;
+    unsigned blocks_per_piece = MAX(piece_bytes / block_bytes, 1);
     int status = cu.LaunchKernel(kernel, slot->count, blocks_per_piece, 1, COPY_THREADS, 1, 1, 0,
                                  stream, arguments, NULL);
     return mark_end(slot, stream, status);
@@ -107,8 +114,8 @@ int copy_start(Slot *public, size_t count, bool to_gpu, bool urgent) {
 
     size_t bytes = 0;
     for (size_t i = 0; i < count; i++) bytes += public->copies[i].bytes;
-    bool by_kernel = slot->data_on_gpu && slot->table_on_gpu &&
-                     bytes / count <= KERNEL_PIECE_BYTES &&
+    bool in_reach = public->data ? slot->data_on_gpu != 0 : !public->engine_only;
+    bool by_kernel = in_reach && slot->table_on_gpu && bytes / count <= KERNEL_PIECE_BYTES &&
                      (urgent ? !is_crowded(slot->staging) : count > 1);
     CUfunction kernel = by_kernel ? load_kernel(slot->staging->device) : NULL;
     return kernel ? start_kernel(slot, kernel, bytes / count) : start_engine(slot);

@@ -11,10 +11,11 @@ typedef _Atomic uint64_t Ticket;
 
 enum { MAX_COPIES = 512, COPY_THREADS = 256 };
 
-/* `bytes` at `address` on the GPU correspond to those `at` this offset in the staging slot. */
+/* `bytes` at `address` on the GPU correspond to those `at` this offset in the slot. A bare slot starts
+ * at 0, so that `at` is an address too. */
 typedef struct {
-    uint64_t address;
-    uint32_t at, bytes;
+    uint64_t address, at;
+    uint32_t bytes;
 } Copy;
 
 typedef struct {

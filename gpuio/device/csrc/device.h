@@ -14,11 +14,13 @@
 /* One GPU's streams and its budget of pinned slots. */
 typedef struct Staging Staging;
 
-/* Host memory that the GPU can reach, owned by one thread from acquire to release. */
+/* Host memory that the GPU can reach, owned by one thread from acquire to release. A bare slot has
+ * no memory: it carries copies between the GPU and memory that the driver already knows. */
 typedef struct Slot {
     char *data;
     Copy *copies;
     bool pinned; /* false where the driver refused: copies are then slower, and still right */
+    bool engine_only; /* set it in a bare slot if this GPU's kernels cannot reach the other side */
 } Slot;
 
 /* How much of the budget a claim may use. */
@@ -34,8 +36,12 @@ typedef struct {
     /* How much to put in a slot just now. Any slot holds that much. */
     size_t (*chunk_bytes)(const Staging *);
 
+    /* Moves the calling thread to the GPU's NUMA node, or with NULL back to where it began. */
+    void (*settle)(const Staging *);
+
     /* Without `wait`, gives EAGAIN if no slot is free. Never wait while holding a slot. */
     int (*acquire)(Staging *, Claim, bool wait, Slot **);
+    int (*acquire_bare)(Staging *, Claim, bool wait, Slot **);
     /* Pins the caller's read-only memory as a slot with room for one copy, outside the budget.
      * Releasing such a slot waits for the GPU's running kernels, as cudaFree does. */
     int (*borrow)(Staging *, void *data, size_t bytes, Slot **);

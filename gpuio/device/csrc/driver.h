@@ -17,15 +17,20 @@ enum {
     CUDA_ERROR_NOT_INITIALIZED = 3,
     CUDA_ERROR_INVALID_DEVICE = 101,
     CUDA_ERROR_NOT_READY = 600,
+    CUDA_ERROR_PEER_ACCESS_ALREADY_ENABLED = 704,
     CU_STREAM_NON_BLOCKING = 1,
     CU_STREAM_PER_THREAD = 2,
     CU_EVENT_DISABLE_TIMING = 2,
+    CU_HOST_REGISTER_PORTABLE = 1,
     CU_HOST_REGISTER_MAPPED = 2,
     CU_HOST_REGISTER_READ_ONLY = 8,
     CU_POINTER_MEMORY_TYPE = 2,
     CU_POINTER_IS_MANAGED = 8,
     CU_POINTER_DEVICE_ORDINAL = 9,
     CU_MEMORY_HOST = 1,
+    CU_MEM_ATTACH_GLOBAL = 1,
+    CU_MEM_ADVISE_SET_ACCESSED_BY = 5,
+    CU_DEVICE_CONCURRENT_MANAGED_ACCESS = 89,
     MAX_DEVICES = 64,
 };
 
@@ -34,16 +39,26 @@ enum {
     X(Init, "", (unsigned))                                                                       \
     X(GetErrorName, "", (int, const char **))                                                     \
     X(DeviceGet, "", (int *, int))                                                                \
+    X(DeviceGetCount, "", (int *))                                                                \
+    X(DeviceGetAttribute, "", (int *, int, int))                                                  \
+    X(DeviceGetPCIBusId, "", (char *, int, int))                                                  \
+    X(DeviceCanAccessPeer, "", (int *, int, int))                                                 \
     X(DevicePrimaryCtxRetain, "", (CUcontext *, int))                                             \
     X(CtxGetCurrent, "", (CUcontext *))                                                           \
     X(CtxSetCurrent, "", (CUcontext))                                                             \
     X(CtxGetDevice, "", (int *))                                                                  \
     X(CtxGetStreamPriorityRange, "", (int *, int *))                                              \
+    X(CtxEnablePeerAccess, "", (CUcontext, unsigned))                                             \
     X(PointerGetAttributes, "", (unsigned, int *, void **, CUdeviceptr))                          \
     X(MemAlloc, "_v2", (CUdeviceptr *, size_t))                                                   \
+    X(MemAllocManaged, "", (CUdeviceptr *, size_t, unsigned))                                     \
+    X(MemFree, "_v2", (CUdeviceptr))                                                              \
+    X(MemAdvise, "", (CUdeviceptr, size_t, int, int))                                             \
+    X(MemPrefetchAsync, "", (CUdeviceptr, size_t, int, CUstream))                                 \
     X(MemHostRegister, "_v2", (void *, size_t, unsigned))                                         \
     X(MemHostUnregister, "", (void *))                                                            \
     X(MemHostGetDevicePointer, "_v2", (CUdeviceptr *, void *, unsigned))                          \
+    X(MemcpyAsync, "", (CUdeviceptr, CUdeviceptr, size_t, CUstream))                              \
     X(MemcpyHtoDAsync, "_v2", (CUdeviceptr, const void *, size_t, CUstream))                      \
     X(MemcpyDtoHAsync, "_v2", (void *, CUdeviceptr, size_t, CUstream))                            \
     X(StreamCreateWithPriority, "", (CUstream *, unsigned, int))                                  \

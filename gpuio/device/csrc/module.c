@@ -2,14 +2,8 @@
 #include "binding.h"
 
 #include "fence.h"
+#include "calls.h"
 #include "staging.h"
-
-static bool need_driver(void) {
-    if (driver_load()) return true;
-    PyErr_SetString(PyExc_ImportError, driver_is_lost ? "CUDA was initialised before this process was forked"
-                                                      : "libcuda.so.1 cannot be loaded");
-    return false;
-}
 
 /* Staging */
 
@@ -21,14 +15,21 @@ typedef struct {
 static PyTypeObject *staging_type;
 
 static PyObject *Staging_new(PyTypeObject *type, PyObject *args, PyObject *Py_UNUSED(keywords)) {
-    int device;
-    Py_ssize_t budget_bytes;
-    if (!PyArg_ParseTuple(args, "in", &device, &budget_bytes) || !need_driver()) return NULL;
+    int device, node;
+    const unsigned char *cpus;
+    Py_ssize_t budget_bytes, cpu_count;
+    if (!PyArg_ParseTuple(args, "iniy#", &device, &budget_bytes, &node, &cpus, &cpu_count) ||
+        !need_driver())
+        return NULL;
     StagingObject *self = (StagingObject *)PyType_GenericAlloc(type, 0);
-    if (self && !(self->staging = staging_new(device, budget_bytes))) {
+    if (!self) return NULL;
+    if (!(self->staging = staging_new(device, budget_bytes))) {
         free_object(self);
         return PyErr_NoMemory();
     }
+    self->staging->node = node;
+    for (Py_ssize_t cpu = 0; cpu < cpu_count; cpu++)
+        if (cpus[cpu]) CPU_SET(cpu, &self->staging->cpus);
     return (PyObject *)self;
 }
 
@@ -172,32 +173,6 @@ static PyObject *allocate(PyObject *Py_UNUSED(module), PyObject *args) {
     return PyLong_FromUnsignedLongLong(address);
 }
 
-static int copy_and_wait(int device, CUdeviceptr address, void *host, size_t bytes, bool to_gpu) {
-    CUcontext callers = NULL;
-    CUstream stream;
-    cu.CtxGetCurrent(&callers);
-    int status = driver_enter(device);
-    if (!status) status = cu.StreamCreateWithPriority(&stream, CU_STREAM_NON_BLOCKING, 0);
-    if (!status) {
-        status = to_gpu ? cu.MemcpyHtoDAsync(address, host, bytes, stream)
-                        : cu.MemcpyDtoHAsync(host, address, bytes, stream);
-        if (!status) status = cu.StreamSynchronize(stream);
-        cu.StreamDestroy(stream);
-    }
-    cu.CtxSetCurrent(callers);
-    return -status;
-}
-
-static PyObject *copy(PyObject *Py_UNUSED(module), PyObject *args) {
-    int device, to_gpu, status = 0;
-    unsigned long long address, host;
-    Py_ssize_t bytes;
-    if (!PyArg_ParseTuple(args, "iKKnp", &device, &address, &host, &bytes, &to_gpu)) return NULL;
-    if (!need_driver()) return NULL;
-    WITHOUT_GIL(status = copy_and_wait(device, address, (void *)(uintptr_t)host, bytes, to_gpu));
-    return PyLong_FromLong(status);
-}
-
 static PyObject *error_name(PyObject *Py_UNUSED(module), PyObject *args) {
     int result;
     const char *name = NULL;
@@ -233,8 +208,8 @@ static Staging *unwrap(void *object) {
 }
 
 static DeviceApi api = {
-    unwrap, staging_chunk_bytes, staging_acquire, staging_borrow,
-    staging_release, copy_start, copy_finish,
+    unwrap, staging_chunk_bytes, staging_settle, staging_acquire, staging_acquire_bare,
+    staging_borrow, staging_release, copy_start, copy_finish,
 };
 
 static PyMethodDef functions[] = {
@@ -243,7 +218,6 @@ static PyMethodDef functions[] = {
     METHOD("enter", enter, METH_VARARGS),
     METHOD("await_default_stream", await_default_stream, METH_NOARGS),
     METHOD("allocate", allocate, METH_VARARGS),
-    METHOD("copy", copy, METH_VARARGS),
     METHOD("error_name", error_name, METH_VARARGS),
     METHOD("before_fork", before_fork, METH_NOARGS),
     METHOD("after_fork", after_fork, METH_NOARGS),
@@ -257,7 +231,7 @@ static PyModuleDef definition = {
 
 PyMODINIT_FUNC PyInit__cuda(void) {
     PyObject *module = PyModule_Create(&definition);
-    if (module &&
+    if (module && add_calls(module) &&
         (staging_type = add_type(module, "gpuio.device._cuda.Staging", sizeof(StagingObject),
                                  staging_slots)) &&
         add_type(module, "gpuio.device._cuda.Watcher", sizeof(WatcherObject), watcher_slots) &&

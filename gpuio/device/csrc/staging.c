@@ -8,9 +8,10 @@
 #include <string.h>
 #include <sys/mman.h>
 
+#include "numa.h"
 #include "threads.h"
 
-enum { PAGE = 4096, HUGE_PAGE = 2 << 20, MIN_SLOTS = 4, MAX_SLOTS = 512 };
+enum { PAGE = 4096, HUGE_PAGE = 2 << 20, MIN_SLOTS = 4, MAX_SLOTS = 512, BARE_SLOTS = 16 };
 enum { BACKLOG_MEMORY_NS = 1000000 };
 
 Staging *staging_new(int device, size_t budget_bytes) {
@@ -18,15 +19,18 @@ Staging *staging_new(int device, size_t budget_bytes) {
     if (!staging) return NULL;
     size_t share = (budget_bytes / MIN_SLOTS - sizeof(CopyTable)) / PAGE * PAGE;
     staging->device = device;
-    staging->slot_bytes = MIN(share, 2 * HUGE_PAGE);
-    staging->slot_limit = MIN(budget_bytes / (staging->slot_bytes + sizeof(CopyTable)), MAX_SLOTS);
+    staging->node = -1;
+    Shelf *full = &staging->full;
+    full->slot_bytes = MIN(share, 2 * HUGE_PAGE);
+    full->limit = MIN(budget_bytes / (full->slot_bytes + sizeof(CopyTable)), MAX_SLOTS);
+    staging->bare.limit = BARE_SLOTS;
     mutex_init_brief(&staging->mutex);
     pthread_cond_init(&staging->released, NULL);
     return staging;
 }
 
 /* Memory on a huge page pins twenty times faster than cuMemHostAlloc's. */
-static void *allocate(size_t bytes) {
+static void *allocate(const Staging *staging, size_t bytes) {
     char *area = mmap(NULL, bytes + HUGE_PAGE, PROT_READ | PROT_WRITE,
                       MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
     if (area == MAP_FAILED) return NULL;
@@ -36,31 +40,35 @@ static void *allocate(size_t bytes) {
     munmap(memory + pages, HUGE_PAGE - before);
     madvise(memory, bytes, MADV_HUGEPAGE);
     madvise(memory, bytes, MADV_DONTFORK);
+    if (staging->node >= 0) place_on_node(memory, pages, staging->node, NODE_PREFERRED);
     for (size_t at = 0; at < bytes; at += PAGE) memory[at] = 0; /* fault outside the driver's lock */
     return memory;
 }
 
+/* What counts against the budget. A bare shelf's tables do not: they carry no data. */
+static size_t charge(const Shelf *shelf, size_t bytes) { return shelf->slot_bytes ? bytes : 0; }
+
 /* Returns the address at which kernels see the memory, or 0 if it could not be pinned. */
-static CUdeviceptr pin(Staging *staging, void *memory, size_t bytes) {
+static CUdeviceptr pin(Staging *staging, Shelf *shelf, void *memory, size_t bytes) {
     CUdeviceptr on_gpu = 0;
     if (cu.MemHostRegister(memory, bytes, CU_HOST_REGISTER_MAPPED)) return 0;
     if (cu.MemHostGetDevicePointer(&on_gpu, memory, 0)) cu.MemHostUnregister(memory);
-    else staging->pinned_bytes += bytes;
+    else staging->pinned_bytes += charge(shelf, bytes);
     return on_gpu;
 }
 
-static void discard(Staging *staging, void *memory, size_t bytes, bool pinned) {
+static void discard(Staging *staging, Shelf *shelf, void *memory, size_t bytes, bool pinned) {
     if (pinned) {
         cu.MemHostUnregister(memory);
-        staging->pinned_bytes -= bytes;
+        staging->pinned_bytes -= charge(shelf, bytes);
     }
     if (memory) munmap(memory, bytes);
 }
 
 /* Enters the GPU's context, and makes the streams and tables on first use. Call with the mutex. */
-static int set_up(Staging *staging) {
+static int set_up(Staging *staging, Shelf *shelf) {
     int least, greatest, status = driver_enter(staging->device);
-    if (status || staging->tables) return -status;
+    if (status || shelf->tables) return -status;
     status = cu.CtxGetStreamPriorityRange(&least, &greatest);
     for (int i = 0; i < STREAMS && !status; i++)
         if (!staging->streams[i])
@@ -68,67 +76,85 @@ static int set_up(Staging *staging) {
                                                  i < BULK_KERNEL ? least : greatest);
     if (status) return -status;
 
-    size_t table_bytes = staging->slot_limit * sizeof(CopyTable);
-    if (!staging->slots) staging->slots = calloc(staging->slot_limit, sizeof(StagingSlot));
-    if (!staging->slots || !(staging->tables = allocate(table_bytes))) return ENOMEM;
-    staging->tables_on_gpu = pin(staging, staging->tables, table_bytes);
+    size_t table_bytes = shelf->limit * sizeof(CopyTable);
+    if (!shelf->slots) shelf->slots = calloc(shelf->limit, sizeof(StagingSlot));
+    if (!shelf->slots || !(shelf->tables = allocate(staging, table_bytes))) return ENOMEM;
+    shelf->tables_on_gpu = pin(staging, shelf, shelf->tables, table_bytes);
     return 0;
 }
 
 static int furnish(StagingSlot *slot) {
-    Staging *staging = slot->staging;
+    size_t bytes = slot->shelf->slot_bytes;
     int status = slot->done ? 0 : cu.EventCreate(&slot->done, CU_EVENT_DISABLE_TIMING);
-    if (status) return -status;
-    if (!(slot->public.data = allocate(staging->slot_bytes))) return ENOMEM;
-    slot->data_on_gpu = pin(staging, slot->public.data, staging->slot_bytes);
+    if (status || !bytes || slot->public.data) return -status;
+    if (!(slot->public.data = allocate(slot->staging, bytes))) return ENOMEM;
+    slot->data_on_gpu = pin(slot->staging, slot->shelf, slot->public.data, bytes);
     slot->public.pinned = slot->data_on_gpu != 0;
     return 0;
 }
 
-static StagingSlot *take(Staging *staging) {
-    StagingSlot *slot = staging->free;
-    staging->taken++;
+static StagingSlot *take(Staging *staging, Shelf *shelf) {
+    StagingSlot *slot = shelf->free;
+    shelf->taken++;
     if (slot) {
-        staging->free = slot->next_free;
+        shelf->free = slot->next_free;
         return slot;
     }
-    size_t index = staging->made++;
-    slot = &staging->slots[index];
+    size_t index = shelf->made++;
+    slot = &shelf->slots[index];
     slot->staging = staging;
-    slot->table = &staging->tables[index];
+    slot->shelf = shelf;
+    slot->table = &shelf->tables[index];
     slot->public.copies = slot->table->copies;
-    if (staging->tables_on_gpu)
-        slot->table_on_gpu = staging->tables_on_gpu + index * sizeof(CopyTable);
+    if (shelf->tables_on_gpu) slot->table_on_gpu = shelf->tables_on_gpu + index * sizeof(CopyTable);
     return slot;
 }
 
-int staging_acquire(Staging *staging, Claim claim, bool wait, Slot **out) {
-    size_t limit = staging->slot_limit;
+static int acquire(Staging *staging, Shelf *shelf, Claim claim, bool wait, Slot **out) {
+    size_t limit = shelf->limit;
     limit = claim == CLAIM_SPARE ? limit / 2 : claim == CLAIM_BULK ? limit - 1 : limit;
     pthread_mutex_lock(&staging->mutex);
-    int status = set_up(staging);
-    while (!status && staging->taken >= limit) {
+    int status = set_up(staging, shelf);
+    while (!status && shelf->taken >= limit) {
         if (wait) pthread_cond_wait(&staging->released, &staging->mutex);
         else status = EAGAIN;
     }
-    StagingSlot *slot = status ? NULL : take(staging);
+    StagingSlot *slot = status ? NULL : take(staging, shelf);
     pthread_mutex_unlock(&staging->mutex);
 
-    if (slot && !slot->public.data && (status = furnish(slot))) staging_release(&slot->public);
+    if (slot && (status = furnish(slot))) staging_release(&slot->public);
     if (!status) *out = &slot->public;
     return status;
+}
+
+int staging_acquire(Staging *staging, Claim claim, bool wait, Slot **out) {
+    return acquire(staging, &staging->full, claim, wait, out);
+}
+
+int staging_acquire_bare(Staging *staging, Claim claim, bool wait, Slot **out) {
+    return acquire(staging, &staging->bare, claim, wait, out);
+}
+
+void staging_settle(const Staging *staging) {
+    static __thread cpu_set_t home;
+    static __thread int node = -1;
+    int wanted = staging && CPU_COUNT(&staging->cpus) ? staging->node : -1;
+    if (wanted == node || (node < 0 && sched_getaffinity(0, sizeof home, &home))) return;
+    sched_setaffinity(0, sizeof home, wanted < 0 ? &home : &staging->cpus);
+    node = wanted;
 }
 
 /* The bus idles for some microseconds between copies, so when it is the limit they should be long.
  * When the CPUs are, short ones are faster, as they stay in the cache. */
 size_t staging_chunk_bytes(const Staging *staging) {
     bool bus_is_full = now_ns() - staging->backlogged_ns < BACKLOG_MEMORY_NS;
-    return bus_is_full ? staging->slot_bytes : MIN(staging->slot_bytes, HUGE_PAGE);
+    size_t most = staging->full.slot_bytes;
+    return bus_is_full ? most : MIN(most, HUGE_PAGE);
 }
 
 int staging_borrow(Staging *staging, void *data, size_t bytes, Slot **out) {
     pthread_mutex_lock(&staging->mutex);
-    int status = set_up(staging);
+    int status = set_up(staging, &staging->bare); /* for the streams */
     pthread_mutex_unlock(&staging->mutex);
     if (status) return status;
 
@@ -161,16 +187,30 @@ void staging_release(Slot *public) {
         return;
     }
     pthread_mutex_lock(&staging->mutex);
-    slot->next_free = staging->free; /* last in, first out: that slot is still in the CPU's cache */
-    staging->free = slot;
-    staging->taken--;
+    Shelf *shelf = slot->shelf;
+    slot->next_free = shelf->free; /* last in, first out: that slot is still in the CPU's cache */
+    shelf->free = slot;
+    shelf->taken--;
     pthread_cond_broadcast(&staging->released);
     pthread_mutex_unlock(&staging->mutex);
 }
 
+static void empty(Staging *staging, Shelf *shelf) {
+    for (StagingSlot *slot = shelf->free; slot; slot = slot->next_free) {
+        if (slot->done) cu.EventDestroy(slot->done);
+        discard(staging, shelf, slot->public.data, shelf->slot_bytes, slot->public.pinned);
+    }
+    discard(staging, shelf, shelf->tables, shelf->limit * sizeof(CopyTable), shelf->tables_on_gpu);
+    free(shelf->slots);
+    shelf->slots = shelf->free = NULL;
+    shelf->tables = NULL;
+    shelf->made = shelf->tables_on_gpu = 0;
+}
+
 void staging_close(Staging *staging) {
     pthread_mutex_lock(&staging->mutex);
-    if (staging->streams[0] && !staging->taken && !staging->borrowed_bytes) {
+    bool in_use = staging->full.taken || staging->bare.taken || staging->borrowed_bytes;
+    if (staging->streams[0] && !in_use) {
         CUcontext callers = NULL;
         cu.CtxGetCurrent(&callers);
         driver_enter(staging->device);
@@ -179,17 +219,9 @@ void staging_close(Staging *staging) {
             cu.StreamDestroy(staging->streams[i]);
             staging->streams[i] = NULL;
         }
-        for (StagingSlot *slot = staging->free; slot; slot = slot->next_free) {
-            if (slot->done) cu.EventDestroy(slot->done);
-            discard(staging, slot->public.data, staging->slot_bytes, slot->public.pinned);
-        }
-        discard(staging, staging->tables, staging->slot_limit * sizeof(CopyTable),
-                staging->tables_on_gpu);
+        empty(staging, &staging->full);
+        empty(staging, &staging->bare);
         memset(staging->backlogs, 0, sizeof staging->backlogs);
-        free(staging->slots);
-        staging->slots = staging->free = NULL;
-        staging->tables = NULL;
-        staging->made = staging->tables_on_gpu = 0;
         cu.CtxSetCurrent(callers);
     }
     pthread_mutex_unlock(&staging->mutex);

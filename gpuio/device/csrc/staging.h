@@ -2,6 +2,7 @@
 #pragma once
 
 #include <pthread.h>
+#include <sched.h>
 #include <stdatomic.h>
 
 #include "device.h"
@@ -14,6 +15,7 @@ enum { UPLOAD = 0, DOWNLOAD = 2, BULK_KERNEL = 4, URGENT_KERNEL = 6, STREAMS = 7
 typedef struct StagingSlot {
     Slot public;
     Staging *staging;
+    struct Shelf *shelf; /* NULL in a borrowed slot */
     struct StagingSlot *next_free;
     CopyTable *table;
     size_t borrowed_bytes; /* not 0 in a borrowed slot, which has `only_copy` and no table */
@@ -27,6 +29,14 @@ typedef struct StagingSlot {
     uint64_t ticket;
 } StagingSlot;
 
+/* Slots of one size. Those of no size are bare. */
+typedef struct Shelf {
+    size_t slot_bytes, limit, made, taken;
+    StagingSlot *slots, *free;
+    CopyTable *tables;
+    CUdeviceptr tables_on_gpu;
+} Shelf;
+
 enum { BACKLOG_COPIES = 8 };
 
 /* The last few bulk copies in one direction. */
@@ -37,7 +47,8 @@ typedef struct {
 
 struct Staging {
     int device;
-    size_t slot_bytes, slot_limit;
+    int node; /* the GPU's NUMA node, or -1 */
+    cpu_set_t cpus; /* where its workers should run; empty for anywhere */
     CUstream streams[STREAMS];
     atomic_uint turn;
     Backlog backlogs[2];
@@ -48,16 +59,15 @@ struct Staging {
 
     pthread_mutex_t mutex; /* guards the rest */
     pthread_cond_t released;
-    StagingSlot *slots, *free;
-    size_t made, taken;
-    CopyTable *tables;
-    CUdeviceptr tables_on_gpu;
+    Shelf full, bare;
 };
 
 Staging *staging_new(int device, size_t budget_bytes);
 /* Frees everything, unless a stalled transfer still holds a slot. */
 void staging_close(Staging *);
 int staging_acquire(Staging *, Claim, bool wait, Slot **);
+int staging_acquire_bare(Staging *, Claim, bool wait, Slot **);
+void staging_settle(const Staging *);
 size_t staging_chunk_bytes(const Staging *);
 int staging_borrow(Staging *, void *data, size_t bytes, Slot **);
 void staging_release(Slot *);

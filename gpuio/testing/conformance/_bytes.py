@@ -79,6 +79,8 @@ class Bytes(Subject):
 
     async def test_patches_create_and_extend_but_never_truncate(self, rig: Rig) -> None:
         rig.need(Capability.PATCH)
+        if rig.fixed_size:
+            pytest.skip("the transport's objects have a fixed size")
         source, model, dice = rig.uri("x"), bytearray(), random.Random(0)
         for nbytes in [3, 5000, 1, SIZE, 4096, 70 * KiB, 511, 2]:
             offset, content = dice.randrange(len(model) + 9000), noise(SIZE)[-nbytes:]
@@ -86,6 +88,37 @@ class Bytes(Subject):
             model += bytes(max(offset - len(model), 0))
             model[offset : offset + nbytes] = bytes(content)
         assert_same(await rig.get(source), bytes(model))
+
+    async def test_an_object_of_fixed_size_is_made_by_a_write_and_never_resized(
+        self, rig: Rig
+    ) -> None:
+        rig.need(Capability.PATCH)
+        if not rig.fixed_size:
+            pytest.skip("the transport's objects can grow")
+        ctx, source, content = rig.ctx, rig.uri("x"), noise(SIZE)
+        await ctx.write(source, rig.buffer(content), 5)
+        await ctx.write(source, rig.buffer(content[:3]))
+        await rig.expect(errno.EFBIG, source, lambda: ctx.write(source, rig.blank(SIZE), 6))
+        async with ctx.open(source, "r+") as handle:
+            await rig.expect(errno.EFBIG, source, lambda: handle.write(rig.blank(2), SIZE + 4))
+        assert_same(await rig.get(source), bytes(content[:3]) + bytes(2) + bytes(content))
+
+    async def test_a_view_is_the_object_itself_and_outlives_it(self, rig: Rig) -> None:
+        rig.need(Capability.MAP)
+        ctx, source = rig.ctx, await rig.put("x", b"12345678")
+        view = await ctx.map(source, (2, 3), framework="numpy")
+        assert bytes(view) == b"123456"
+        with pytest.raises(ValueError, match="takes 9 bytes"):
+            await ctx.map(source, 9, framework="numpy")
+        if rig.can(Capability.PATCH):
+            view[1] = ord("-")
+            await ctx.write(source, rig.blank(1), 1)
+            assert bytes(view) + b"78" == await rig.get(source) == b"1\xee3---78"
+        seen = bytes(view)
+        if rig.can(Capability.REMOVE):
+            await ctx.remove(source)
+        await ctx.aclose()
+        assert bytes(view) == seen
 
     async def test_neighbouring_patches_keep_each_other(self, rig: Rig) -> None:
         rig.need(Capability.PATCH)
@@ -110,7 +143,8 @@ class Bytes(Subject):
     async def test_what_is_not_declared_is_refused_and_changes_nothing(self, rig: Rig) -> None:
         ctx, source = rig.ctx, await rig.put("x", b"old")
         for capability, about, call in (
-            (Capability.REPLACE, source, lambda: ctx.write(source, b"new")),
+            (Capability.REPLACE, source, lambda: ctx.open(source, "w")),
+            (Capability.MAP, source, lambda: ctx.map(source)),
             (Capability.PATCH, source, lambda: ctx.write(source, b"new", 0)),
             (Capability.DURABLE, source, lambda: ctx.write(source, b"new", durable=True)),
             (Capability.LIST, rig.folder, lambda: ctx.list(rig.folder)),

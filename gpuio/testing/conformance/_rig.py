@@ -59,7 +59,9 @@ class Rig:
         self.breaches: list[str] = []
         """Of the protocol."""
         self._subject = subject
-        self._capabilities = ctx._registry.resolve(folder)[1].capabilities
+        transport = ctx._registry.resolve(folder)[1]
+        self.fixed_size = transport.fixed_size
+        self._capabilities = transport.capabilities
         self._finished = ctx._dispatcher.finished
         ctx._dispatcher.finished = self._check_report  # type: ignore[method-assign]
 

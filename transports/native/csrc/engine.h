@@ -1,10 +1,10 @@
-/* The native engine: threads that move slices between files and memory, without the GIL.
+/* The native engine: threads that move slices between files or memory and buffers, without the GIL.
  *
  *   pool.c      a target's two lanes, and who works on them
  *   worker.c    one batch's way between file, staging and buffer
  *   in_place.c  the page cache as the source of a DMA
  *   file.c      opening, and asking what is cached
- *   file_io.c   a batch's reads and writes: buffered, gathered from a mapping, or direct
+ *   file_io.c   a batch's reads and writes: buffered, gathered from a mapping, direct, or in memory
  *   ring.c      io_uring
  *
  * A status is 0, an errno, or a CUresult negated. */
@@ -29,7 +29,18 @@ enum { WENT_IN_PLACE = 1, RING_REFUSED = 2, DIRECT_REFUSED = 4, PINNING_REFUSED 
 
 extern const DeviceApi *device;
 
+/* How a "file" that is really memory is reached. */
+typedef enum {
+    NOT_MEMORY,
+    BY_CPU,     /* through staging, if the buffer is on a GPU */
+    BY_STAGING, /* it is on the job's GPU, and the buffer on the host */
+    BY_ENGINE,  /* DMA, by the copy engine of the buffer's GPU */
+    BY_GPU,     /* the same, or by its kernels */
+} Reach;
+
 typedef struct {
+    Reach reach;
+    uint64_t base, size; /* of memory */
     int fd, direct_fd; /* the second is -1 unless the page cache is bypassed */
     int direct_errno;  /* why not, if that was asked for */
     bool local;        /* its file system answers without asking a daemon or a server */
@@ -79,6 +90,7 @@ typedef struct Window {
 /* What a worker takes at one time: a chunk of one job, or several small jobs. */
 typedef struct {
     Staging *staging;
+    Reach reach;
     bool write, urgent, direct, in_place;
     Slot *slot;
     Window *window; /* the slot's owner, if `in_place` */
@@ -87,6 +99,8 @@ typedef struct {
     size_t count, bytes;
     Piece pieces[MAX_PIECES];
 } Batch;
+
+static inline bool is_dma(Reach reach) { return reach >= BY_ENGINE; }
 
 #define FOR_EACH_PIECE(piece, batch)                                                              \
     for (Piece *piece = (batch)->pieces; piece < (batch)->pieces + (batch)->count; piece++)
@@ -165,5 +179,7 @@ bool file_read_cached(File *, void *memory, size_t bytes, uint64_t offset);
 
 /* Whether the batch is best read into one stretch of memory, to be scattered from there. */
 bool file_would_gather(const Batch *);
+/* How many of a piece's bytes lie within a file that is memory. */
+uint32_t file_holds(const Piece *);
 /* Reads or writes every piece's `memory`, and sets its `done` and `status`. */
 void file_transfer(Worker *, Batch *);

@@ -2,6 +2,7 @@
  * pwrite finish it, so they alone decide what is the end of the file. */
 #define _GNU_SOURCE
 #include <errno.h>
+#include <string.h>
 #include <sys/mman.h>
 #include <sys/uio.h>
 
@@ -73,7 +74,7 @@ static void transfer_direct(Worker *worker, Batch *batch) {
 
 bool file_would_gather(const Batch *batch) {
     const Job *job = batch->pieces[0].job;
-    return !batch->write && !batch->direct && job->file->local &&
+    return !batch->write && !batch->direct && !batch->reach && job->file->local &&
            job->piece_count >= GATHER_MIN_PIECES &&
            batch->bytes <= batch->count * GATHER_MAX_PIECE_BYTES;
 }
@@ -130,7 +131,27 @@ static void read_without_waiting(Batch *batch) {
     }
 }
 
+/* Memory */
+
+uint32_t file_holds(const Piece *piece) {
+    uint64_t size = piece->job->file->size;
+    return piece->offset < size ? MIN(size - piece->offset, piece->bytes) : 0;
+}
+
+static void transfer_in_memory(Batch *batch) {
+    FOR_EACH_PIECE(piece, batch) {
+        char *there = (char *)(piece->job->file->base + piece->offset);
+        if (!(piece->done = file_holds(piece))) continue;
+        if (batch->write) memmove(there, piece->memory, piece->done);
+        else memmove(piece->memory, there, piece->done);
+    }
+}
+
 void file_transfer(Worker *worker, Batch *batch) {
+    if (batch->reach) {
+        transfer_in_memory(batch);
+        return;
+    }
     if (batch->direct) {
         transfer_direct(worker, batch);
     } else if (!batch->write && (batch->count > 1 || worker->collecting)) {

@@ -5,6 +5,7 @@
 #include "binding.h"
 
 #include <fcntl.h>
+#include <string.h>
 #include <structmember.h>
 
 #include "engine.h"
@@ -123,6 +124,33 @@ static PyObject *open_cached(PyObject *Py_UNUSED(module), PyObject *args) {
         return (PyObject *)self;
     Py_DECREF(self);
     Py_RETURN_NONE;
+}
+
+static PyObject *open_memory(PyObject *Py_UNUSED(module), PyObject *args) {
+    unsigned long long base, size;
+    int reach;
+    if (!PyArg_ParseTuple(args, "KKi", &base, &size, &reach)) return NULL;
+    FileObject *self = new_file();
+    if (!self) return NULL;
+    self->file.reach = reach;
+    self->file.base = base;
+    self->file.size = size;
+    self->file.local = true;
+    return (PyObject *)self;
+}
+
+static PyObject *move(PyObject *Py_UNUSED(module), PyObject *args) {
+    unsigned long long to, from, bytes;
+    if (!PyArg_ParseTuple(args, "KKK", &to, &from, &bytes)) return NULL;
+    memmove((void *)to, (void *)from, bytes);
+    Py_RETURN_NONE;
+}
+
+static PyObject *inode_of(PyObject *Py_UNUSED(module), PyObject *args) {
+    const char *path;
+    struct stat found;
+    if (!PyArg_ParseTuple(args, "y", &path)) return NULL;
+    return PyLong_FromUnsignedLongLong(lstat(path, &found) ? 0 : found.st_ino);
 }
 
 static PyObject *is_plain(PyObject *Py_UNUSED(module), PyObject *args) {
@@ -309,6 +337,9 @@ static PyObject *ring_errno(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(arg
 static PyMethodDef functions[] = {
     METHOD("open", open_file, METH_VARARGS),
     METHOD("open_cached", open_cached, METH_VARARGS),
+    METHOD("open_memory", open_memory, METH_VARARGS),
+    METHOD("move", move, METH_VARARGS),
+    METHOD("inode_of", inode_of, METH_VARARGS),
     METHOD("is_plain", is_plain, METH_VARARGS),
     METHOD("ring_errno", ring_errno, METH_NOARGS),
     {0},
@@ -328,6 +359,8 @@ PyMODINIT_FUNC PyInit__engine(void) {
         (file_type = add_type(module, MODULE ".File", sizeof(FileObject), file_slots)) &&
         (job_type = add_type(module, MODULE ".Job", sizeof(JobObject), job_slots)) &&
         add_type(module, MODULE ".Pool", sizeof(PoolObject), pool_slots) &&
+        !PyModule_AddIntMacro(module, BY_CPU) && !PyModule_AddIntMacro(module, BY_ENGINE) &&
+        !PyModule_AddIntMacro(module, BY_STAGING) && !PyModule_AddIntMacro(module, BY_GPU) &&
         !PyModule_AddIntMacro(module, WENT_IN_PLACE) && !PyModule_AddIntMacro(module, RING_REFUSED) &&
         !PyModule_AddIntMacro(module, DIRECT_REFUSED) && !PyModule_AddIntMacro(module, PINNING_REFUSED))
         return module;

@@ -10,6 +10,7 @@ enum {
     URGENT_CHUNK_BYTES = 512 << 10,
     DISK_QUEUE_BYTES = 32 << 20, /* what keeps a fast disk busy, however few the threads */
     BATCHED_JOB_BYTES = 32 << 10,
+    DMA_WORKERS = 2, /* each keeps two chunks on the bus, and more would only wait */
     LINGER_NS = 60000, /* waking a thread costs more than a small read */
     COLLECT_NS = 200000,
 };
@@ -57,6 +58,7 @@ static Job *next_job(Pool *pool, bool in_bulk) {
     if (pool->urgent.first) return pool->urgent.first;
     Job *job = pool->bulk.first;
     if (!in_bulk && pool->in_bulk >= pool->bulk_limit) return NULL;
+    if (job && is_dma(job->file->reach) && pool->in_bulk - in_bulk >= DMA_WORKERS) return NULL;
     /* The driver pins one range at a time, so a second thread would only take the first's core. */
     return job && !(job->in_place && pool->pinning) ? job : NULL;
 }
@@ -147,6 +149,7 @@ static void advance(Pool *pool, Job *job, size_t bytes) {
 static size_t chunk_bytes(const Pool *pool, const Batch *batch) {
     size_t bytes = batch->staging ? device->chunk_bytes(batch->staging) : CHUNK_BYTES;
     if (batch->urgent) return MIN(bytes, URGENT_CHUNK_BYTES);
+    if (is_dma(batch->reach)) return MAX_CHUNK_BYTES;
     if (batch->staging || !batch->direct) return bytes;
     size_t share = DISK_QUEUE_BYTES / pool->bulk_limit / CHUNK_BYTES * CHUNK_BYTES;
     return MAX(MIN(share, MAX_CHUNK_BYTES), bytes);
@@ -154,6 +157,7 @@ static size_t chunk_bytes(const Pool *pool, const Batch *batch) {
 
 static void fill(Pool *pool, Batch *batch, Job *job) {
     batch->staging = job->staging;
+    batch->reach = job->file->reach;
     batch->write = job->write;
     batch->urgent = job->urgent;
     batch->direct = job->file->direct_fd >= 0;
@@ -173,7 +177,9 @@ static void fill(Pool *pool, Batch *batch, Job *job) {
         advance(pool, job, add_piece(batch, job, capacity - batch->bytes)->bytes);
         if (job->queued) continue;
         job = pool->urgent.first;
-        if (!batching || !job || job->staging != batch->staging || !can_batch(job)) break;
+        if (!batching || !job || job->staging != batch->staging || !can_batch(job) ||
+            job->file->reach != batch->reach)
+            break;
         batch->bytes = roundup(batch->bytes, 16); /* for the copy kernel's widest loads */
     }
 }

@@ -26,10 +26,17 @@ static void retire_trailing(Worker *worker) {
     worker->trailing = NULL;
 }
 
+static Copy copy_of(const Batch *batch, const Piece *piece) {
+    uint64_t in_memory = piece->job->file->base + piece->offset;
+    if (is_dma(batch->reach)) return (Copy){piece->address, in_memory, piece->done};
+    if (batch->reach == BY_STAGING) return (Copy){in_memory, piece->at, piece->done};
+    return (Copy){piece->address, piece->at, batch->write ? piece->bytes : piece->done};
+}
+
 static int start_copies(Batch *batch) {
     size_t count = 0;
     FOR_EACH_PIECE(piece, batch) {
-        Copy copy = {piece->address, piece->at, batch->write ? piece->bytes : piece->done};
+        Copy copy = copy_of(batch, piece);
         Copy *last = count ? &batch->slot->copies[count - 1] : NULL;
         if (last && last->address + last->bytes == copy.address && last->at + last->bytes == copy.at)
             last->bytes += copy.bytes;
@@ -37,17 +44,19 @@ static int start_copies(Batch *batch) {
             batch->slot->copies[count++] = copy;
     }
     if (!count) return 0;
-    int status = device->start(batch->slot, count, !batch->write, batch->urgent);
+    bool to_gpu = batch->write == (batch->reach == BY_STAGING);
+    int status = device->start(batch->slot, count, to_gpu, batch->urgent);
     batch->copying = !status;
     return status;
 }
 
 static int acquire(Worker *worker, Batch *batch) {
     Claim claim = batch->urgent ? CLAIM_URGENT : CLAIM_BULK;
-    int status = device->acquire(batch->staging, claim, false, &batch->slot);
+    __auto_type take = is_dma(batch->reach) ? device->acquire_bare : device->acquire;
+    int status = take(batch->staging, claim, false, &batch->slot);
     if (status != EAGAIN) return status;
     retire_trailing(worker);
-    return device->acquire(batch->staging, claim, true, &batch->slot);
+    return take(batch->staging, claim, true, &batch->slot);
 }
 
 static void place_pieces(Batch *batch, char *memory) {
@@ -97,6 +106,29 @@ static int move_through_staging(Worker *worker, Batch *batch) {
     return batch->write ? 0 : copy(batch);
 }
 
+static int move_by_dma(Worker *worker, Batch *batch) {
+    int status = acquire(worker, batch);
+    if (status) return status;
+    batch->slot->engine_only = batch->reach == BY_ENGINE;
+    FOR_EACH_PIECE(piece, batch) piece->done = file_holds(piece);
+    return start_copies(batch);
+}
+
+static int move_with_gpu_memory(Worker *worker, Batch *batch) {
+    int status = acquire(worker, batch);
+    if (status) return status;
+    place_pieces(batch, batch->slot->data);
+    FOR_EACH_PIECE(piece, batch) {
+        piece->done = file_holds(piece);
+        if (batch->write) memcpy(piece->memory, (char *)piece->address, piece->done);
+    }
+    if ((status = start_copies(batch)) || batch->write || !batch->copying) return status;
+    batch->copying = false;
+    if ((status = device->finish(batch->slot))) return status;
+    FOR_EACH_PIECE(piece, batch) memcpy((char *)piece->address, piece->memory, piece->done);
+    return 0;
+}
+
 static bool needs_bounce(const Batch *batch, const Piece *piece, uint64_t file_bytes) {
     if (!batch->direct) return file_would_gather(batch);
     /* A direct read that meets the end of the file may still fill all its memory. */
@@ -120,18 +152,25 @@ static int move_on_host(Worker *worker, Batch *batch) {
     return 0;
 }
 
+static int move(Worker *worker, Batch *batch) {
+    if (is_dma(batch->reach)) return move_by_dma(worker, batch);
+    if (batch->reach == BY_STAGING) return move_with_gpu_memory(worker, batch);
+    return batch->staging ? move_through_staging(worker, batch) : move_on_host(worker, batch);
+}
+
 static void serve(Worker *worker, Batch *batch) {
     /* Another file may be slow to answer, and must not hold up a request that is all but done. */
     if (worker->trailing && worker->trailing->pieces[0].job->file != batch->pieces[0].job->file &&
         !batch->urgent)
         retire_trailing(worker);
 
+    device->settle(batch->staging);
     if (batch->in_place) {
         bool pinned = in_place_start(batch);
         pool_end_pinning(worker->pool, batch, pinned);
         if (!pinned) return;
     } else {
-        int status = (batch->staging ? move_through_staging : move_on_host)(worker, batch);
+        int status = move(worker, batch);
         if (status) fail(batch, status);
     }
 

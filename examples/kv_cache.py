@@ -1,0 +1,88 @@
+"""An inference server's KV cache in three tiers: the GPU, a pinned region, and a file.
+
+Idle sequences are spilled in the background, while those that get a request are restored urgently.
+Another process could open the same region by its name. Without a GPU, it runs on host arrays.
+
+    python examples/kv_cache.py
+"""
+
+import asyncio
+import os
+import random
+import statistics
+import tempfile
+
+import numpy as np
+
+import gpuio
+
+LAYERS, BLOCK_BYTES = 4, 32 << 10
+SEQUENCES, BLOCKS_EACH = 24, 8  # 24 MiB in all, which fits a container's /dev/shm
+BLOCKS = SEQUENCES * BLOCKS_EACH
+SEQUENCE_BYTES = LAYERS * BLOCKS_EACH * BLOCK_BYTES
+ROUNDS = 30
+
+
+class Cache:
+    """A sequence's blocks are scattered over every layer on the GPU, and lie together elsewhere."""
+
+    def __init__(self, ctx: gpuio.Context, region: str, host: np.ndarray, path: str) -> None:
+        self.ctx, self.region, self.host, self.path = ctx, region, host, path
+        self.layers = [ctx.empty((BLOCKS, BLOCK_BYTES)) for _ in range(LAYERS)]
+        self.rows = np.random.default_rng(0).permutation(BLOCKS).reshape(SEQUENCES, -1)
+        self.offsets = np.arange(LAYERS * BLOCKS).reshape(SEQUENCES, LAYERS, -1) * BLOCK_BYTES
+
+    def compute(self, sequence: int, value: int) -> None:
+        for layer in self.layers:
+            layer[self.rows[sequence]] = value
+
+    def holds(self, sequence: int, value: int) -> bool:
+        return all((layer[self.rows[sequence]] == value).all() for layer in self.layers)
+
+    async def spill(self, sequence: int) -> None:
+        offsets, rows = self.offsets[sequence], self.rows[sequence]
+        await self.ctx.write_many(
+            self.region, self.layers, offsets, rows=rows, priority="background"
+        )
+        self.compute(sequence, 0)  # as if another sequence had taken its blocks
+        at = sequence * SEQUENCE_BYTES
+        await self.ctx.write(self.path, self.host[sequence], at, priority="background")
+
+    async def restore(self, sequence: int, source: str) -> None:
+        offsets, rows = self.offsets[sequence], self.rows[sequence]
+        await self.ctx.read_many(source, self.layers, offsets, rows=rows, priority="urgent")
+
+
+async def main(folder: str) -> None:
+    region, path = f"mem://localhost/kv-example-{os.getpid()}?pin=true", f"{folder}/kv.bin"
+    async with gpuio.Context() as ctx:
+        mapping = ctx.map(region, (SEQUENCES, SEQUENCE_BYTES), create=True, framework="numpy")
+        cache = Cache(ctx, region, await mapping, path)
+        print(f"The cache is a {type(cache.layers[0]).__module__.partition('.')[0]} array.")
+        print(f"The region: {mapping.route.reason or 'it is pinned'}.")
+
+        latencies: dict[str, list[float]] = {region: [], path: []}
+        halves, spilled = [range(0, SEQUENCES, 2), range(1, SEQUENCES, 2)], range(0)
+        for turn in range(1, ROUNDS + 1):
+            async with asyncio.TaskGroup() as spills:
+                for sequence in halves[turn % 2]:
+                    cache.compute(sequence, sequence + turn)
+                    spills.create_task(cache.spill(sequence))
+                await asyncio.sleep(0)  # so that they are under way
+                for sequence in spilled:
+                    source, began = random.choice([region, path]), ctx.time()
+                    await cache.restore(sequence, source)
+                    latencies[source].append(ctx.time() - began)
+            if not all(cache.holds(sequence, sequence + turn - 1) for sequence in spilled):
+                raise SystemExit("A sequence came back wrong.")
+            spilled = halves[turn % 2]
+
+    for tier, seconds in zip(("region", "file"), latencies.values(), strict=True):
+        median, tail = (statistics.quantiles(seconds, n=20)[rank] * 1e3 for rank in (9, 18))
+        print(f"{len(seconds)} restores from the {tier}: p50 {median:.2f} ms, p95 {tail:.2f} ms")
+    print("Every sequence came back as it was spilled.")
+
+
+if __name__ == "__main__":
+    with tempfile.TemporaryDirectory() as scratch:
+        gpuio.run(main(scratch))

@@ -1,0 +1,85 @@
+"""What `Context.empty`, `Context.map` and `Context.expose` do."""
+
+import functools
+import re
+from typing import Any
+
+from gpuio import _steps
+from gpuio._dispatcher import Dispatcher
+from gpuio._errors import UnavailableError
+from gpuio._journal import log
+from gpuio._operation import Operation
+from gpuio.device import _buffers
+from gpuio.device._arrays import Form, array_at
+from gpuio.device._driver import gpu_named
+from gpuio.transports import Mapping, Source, Transport
+
+
+def empty(dispatcher: Dispatcher, form: Form, device: object) -> Any:
+    pool, default = dispatcher.gpus.pool, dispatcher.options.device
+    if device is None and form.framework == "numpy":
+        device = "cpu"
+    name = default if device is None else str(device)
+    if name is not None and not re.fullmatch(r"cpu|pinned|cuda(:\d+)?", name):
+        raise ValueError(f'unknown device {device!r}: use "cpu", "pinned" or "cuda:N"')
+
+    if name == "pinned":
+        form = form.settled(on_gpu=False)
+        try:
+            return pool.on_host(form, pin_for=gpu_named(None if default == "cpu" else default))
+        except UnavailableError:
+            pass
+        except OSError as error:
+            log.info("An array could not be pinned, so its copies will be slower: %s", error)
+    elif name != "cpu":
+        try:
+            gpu = gpu_named(name)
+        except UnavailableError:
+            if name or form.framework == "cupy":
+                raise
+        else:
+            return pool.on_gpu(form.settled(on_gpu=True), gpu)
+    return pool.on_host(form.settled(on_gpu=False))
+
+
+async def map_steps(
+    op: Operation, transport: Transport, source: Source, form: Form, create: bool
+) -> Any:
+    choose_gpu = functools.partial(gpu_named, op.dispatcher.options.device)
+    size = form.nbytes if create else None
+    mapping: Mapping = await _steps.errand(
+        op, transport, source, lambda target: transport.map(target, source, size, choose_gpu)
+    )
+    op.route = mapping.route
+    if mapping.route.reason and not source.flag("fallback", True):
+        raise UnavailableError(f"{source.text}: {mapping.route.reason}")
+    try:
+        return _view(mapping, form)
+    except (ValueError, UnavailableError) as error:
+        raise type(error)(f"{source.text}: {error}") from None
+
+
+def expose(source: Source, transport: Transport, array: Any) -> None:
+    try:
+        transport.expose(source, _buffers.whole(array, False), _buffers.is_writable(array))
+    except OSError as error:
+        error.filename = source.text
+        raise
+    except (TypeError, ValueError) as error:
+        raise type(error)(f"{source.text}: {error}") from None
+
+
+def _view(mapping: Mapping, form: Form) -> Any:
+    if form.nbytes is None:
+        form = form._replace(shape=(mapping.nbytes // form.dtype.itemsize,))
+    elif form.nbytes > mapping.nbytes:
+        raise ValueError(
+            f"the shape {form.shape} of {form.dtype} takes {form.nbytes} bytes, "
+            f"but the region has {mapping.nbytes}"
+        )
+    on_gpu = bool(mapping.gpu_address) and not (form.framework == "numpy" and mapping.address)
+    if form.framework == "cupy" and not on_gpu:
+        raise UnavailableError(mapping.route.reason or "for a CuPy array, add ?pin=true")
+    address = mapping.gpu_address if on_gpu else mapping.address
+    release = [mapping.keep].clear
+    return array_at(address, form.settled(on_gpu), on_gpu, mapping.gpu, release, mapping.writable)

@@ -1,0 +1,155 @@
+"""Makes a framework's array of bare memory: the way back from `_buffers`."""
+
+import contextlib
+import importlib
+import importlib.util
+import math
+import operator
+import os
+import sys
+import weakref
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from gpuio._errors import UnavailableError
+from gpuio.device import _cuda, _janitor
+from gpuio.device._streams import current_markers
+
+FRAMEWORKS = ("cupy", "numpy", "torch")
+
+
+class Form(NamedTuple):
+    """What an array is to be like."""
+
+    shape: tuple[int, ...] | None
+    dtype: Any
+    """NumPy's, or PyTorch's if that is the framework."""
+    framework: str | None
+
+    @property
+    def nbytes(self) -> int | None:
+        return None if self.shape is None else math.prod(self.shape) * int(self.dtype.itemsize)
+
+    def settled(self, on_gpu: bool) -> "Form":
+        """With a framework that suits the memory."""
+        if self.framework == ("numpy" if on_gpu else "cupy"):
+            where = "GPU" if on_gpu else "host"
+            raise ValueError(f"a {self.framework} array cannot be on the {where}")
+        if self.framework or not on_gpu:
+            return self._replace(framework=self.framework or "numpy")
+        has_cupy = "cupy" in sys.modules or importlib.util.find_spec("cupy")
+        is_torch = "torch" in sys.modules and not has_cupy
+        return form_of(self.shape, self.dtype, "torch" if is_torch else "cupy")
+
+
+def form_of(shape: Any, dtype: Any, framework: str | None) -> Form:
+    if framework == "jax":
+        raise ValueError("JAX arrays cannot be changed, so none can be read into")
+    if framework not in (None, *FRAMEWORKS):
+        raise ValueError(f"unknown framework {framework!r}: use one of {', '.join(FRAMEWORKS)}")
+    if type(dtype).__module__ == "torch":
+        if framework not in (None, "torch"):
+            raise TypeError(f"{dtype} is no dtype for {framework}")
+        return Form(_shape_of(shape), dtype, "torch")
+    if framework == "torch":
+        torch, name = load("torch"), dtype if isinstance(dtype, str) else np.dtype(dtype).name
+        found = getattr(torch, name, None)
+        if not isinstance(found, torch.dtype):
+            raise TypeError(f"PyTorch has no dtype {name}")
+        return Form(_shape_of(shape), found, framework)
+    if framework:
+        load(framework)
+    return Form(_shape_of(shape), _numpy_dtype(dtype), framework)
+
+
+def load(framework: str) -> Any:
+    try:
+        return importlib.import_module(framework)
+    except ImportError as error:
+        how = 'the extra cu12 or cu13, or ask for device="cpu"' if framework == "cupy" else "it"
+        raise UnavailableError(f"{framework} cannot be imported ({error}): install {how}") from None
+
+
+def array_at(
+    address: int, form: Form, on_gpu: bool, gpu: int, release: Callable[[], object], writable: bool
+) -> Any:
+    """`release` is called, on any thread, when no array refers to the memory any more, and the
+    streams of `gpu` have done what they had been given by then."""
+    assert form.shape is not None and form.nbytes is not None
+    lease = _Lease(address, form.nbytes, on_gpu, writable)
+    weakref.finalize(lease, _Streams(gpu).then if gpu >= 0 else _call, release).atexit = False
+    if form.framework == "cupy":
+        cupy = load("cupy")
+        memory = cupy.cuda.UnownedMemory(address, form.nbytes, lease, gpu)
+        with cupy.cuda.Device(gpu):
+            return cupy.ndarray(form.shape, form.dtype, cupy.cuda.MemoryPointer(memory, 0))
+    if form.framework == "numpy":
+        return np.asarray(lease).view(form.dtype).reshape(form.shape)
+    torch = load("torch")
+    if not form.nbytes:
+        return torch.empty(form.shape, dtype=form.dtype, device=f"cuda:{gpu}" if on_gpu else "cpu")
+    data = torch.as_tensor(lease) if on_gpu else torch.from_numpy(np.asarray(lease))
+    if data.data_ptr() != address:
+        raise UnavailableError("this PyTorch copies memory that it did not allocate: upgrade it")
+    return data.view(form.dtype).view(form.shape)
+
+
+class _Lease:
+    """What all of an array's views refer to."""
+
+    def __init__(self, address: int, nbytes: int, on_gpu: bool, writable: bool) -> None:
+        read_only = not (writable or on_gpu)
+        interface = {"data": (address, read_only), "shape": (nbytes,), "typestr": "|u1"}
+        name = "__cuda_array_interface__" if on_gpu else "__array_interface__"
+        setattr(self, name, {**interface, "version": 3})
+
+
+class _Streams:
+    """Those that were current when an array was made. The ones that are when it dies count too."""
+
+    def __init__(self, gpu: int) -> None:
+        self._gpu = gpu
+        self._pid = os.getpid()
+        self._later = _janitor.hire()
+        self._markers = current_markers(gpu, None)
+        cuda = getattr(sys.modules.get("cupy"), "cuda", None)
+        self._kept = cuda and cuda.get_current_stream(gpu)  # or CuPy would destroy it
+
+    def then(self, release: Callable[[], object]) -> None:
+        if os.getpid() != self._pid:
+            return
+        events = []
+        for gpu, stream, _ in {*self._markers, *current_markers(self._gpu, None)}:
+            with contextlib.suppress(_cuda.DriverError):  # its context has failed: nothing runs
+                events.append(_cuda.mark(gpu, stream))
+        if any(events):
+            self._later(release, list(filter(None, events)))
+        else:
+            release()
+
+
+def _call(release: Callable[[], object]) -> None:
+    release()
+
+
+def _shape_of(shape: Any) -> tuple[int, ...] | None:
+    if shape is None:
+        return None
+    try:
+        lengths = tuple(map(operator.index, shape if np.iterable(shape) else [shape]))
+    except TypeError:
+        raise TypeError(f"a shape is an integer or a sequence of them, not {shape!r}") from None
+    if min(lengths, default=0) < 0:
+        raise ValueError(f"the shape {lengths} has a negative length")
+    return lengths
+
+
+def _numpy_dtype(dtype: Any) -> np.dtype[Any]:
+    if isinstance(dtype, str) and dtype.startswith(("bfloat", "float8")):
+        load("ml_dtypes")  # which teaches NumPy those names
+    found: np.dtype[Any] = np.dtype(dtype)
+    if found.hasobject or not found.itemsize or found.subdtype:
+        raise ValueError(f"the elements of the dtype {found} are not plain bytes of a fixed size")
+    return found

@@ -1,0 +1,54 @@
+"""Memory that gpuio maps, pins or allocates itself. Each is given back when its object dies."""
+
+import ctypes
+import functools
+import mmap
+import os
+import weakref
+from collections.abc import Callable
+
+from gpuio.device import _cuda, _janitor
+from gpuio.device._driver import driver_errors
+
+_libc = ctypes.CDLL(None, use_errno=True)
+_libc.mmap.restype = ctypes.c_ssize_t
+_libc.mmap.argtypes = (ctypes.c_void_p, ctypes.c_size_t, *[ctypes.c_int] * 3, ctypes.c_int64)
+_libc.munmap.argtypes = (ctypes.c_void_p, ctypes.c_size_t)
+_libc.madvise.argtypes = (ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int)
+
+
+class Pages:
+    """A shared mapping of a file, or private memory. Unlike `mmap.mmap` it holds no descriptor."""
+
+    def __init__(self, nbytes: int, fd: int = -1) -> None:
+        self.nbytes, length = nbytes, max(nbytes, 1)
+        flags = mmap.MAP_SHARED if fd >= 0 else mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS
+        self.address: int = _libc.mmap(None, length, mmap.PROT_READ | mmap.PROT_WRITE, flags, fd, 0)
+        if self.address == -1:
+            raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+        _at_death(self, functools.partial(_libc.munmap, self.address, length))
+        _libc.madvise(self.address, length, mmap.MADV_HUGEPAGE)
+
+
+class Pinned:
+    """Pages that every GPU can reach, at `address`. Raises OSError if the driver refuses."""
+
+    def __init__(self, pages: Pages, gpu: int) -> None:
+        with driver_errors():
+            self.address = _cuda.pin(gpu, pages.address, max(pages.nbytes, 1))
+        _at_death(self, lambda: _cuda.unpin(gpu, pages.address))  # which keeps the pages till then
+
+
+class Managed:
+    """CUDA's unified memory. `address` is 0 where the host could not share it with the GPU."""
+
+    def __init__(self, nbytes: int, gpu: int) -> None:
+        with driver_errors():
+            self.address = _cuda.allocate_managed(gpu, max(nbytes, 1))
+        if self.address:
+            _at_death(self, functools.partial(_cuda.free, gpu, self.address))
+            ctypes.memset(self.address, 0, nbytes)
+
+
+def _at_death(owner: object, action: Callable[[], object]) -> None:
+    weakref.finalize(owner, _janitor.hire(), action, ()).atexit = False

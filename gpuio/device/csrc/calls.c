@@ -1,0 +1,224 @@
+/* The driver's slow, one-off calls, for Python. _cuda.pyi documents them. */
+#include "calls.h"
+
+#include "driver.h"
+#include "numa.h"
+
+static PyObject *driver_error;
+
+bool need_driver(void) {
+    if (driver_load()) return true;
+    PyErr_SetString(PyExc_ImportError, driver_is_lost
+                                           ? "CUDA was initialised before this process was forked"
+                                           : "libcuda.so.1 cannot be loaded");
+    return false;
+}
+
+#define PARSE(...)                                                                                \
+    if (!PyArg_ParseTuple(args, __VA_ARGS__) || !need_driver()) return NULL
+
+/* Sets `status` to the value of `call`, made in the device's context and without the GIL. */
+#define ON_DEVICE(device, call)                                                                   \
+    WITHOUT_GIL({                                                                                 \
+        CUcontext callers = NULL;                                                                 \
+        cu.CtxGetCurrent(&callers);                                                               \
+        if (!(status = driver_enter(device))) status = (call);                                    \
+        cu.CtxSetCurrent(callers);                                                                \
+    })
+
+/* Takes the reference to `result`. */
+static PyObject *unless(int status, PyObject *result) {
+    if (!status) return result;
+    Py_XDECREF(result);
+    PyObject *argument = PyLong_FromLong(-status);
+    if (argument) PyErr_SetObject(driver_error, argument);
+    Py_XDECREF(argument);
+    return NULL;
+}
+
+#define NONE Py_NewRef(Py_None)
+typedef unsigned long long Address;
+
+static PyObject *device_count(PyObject *Py_UNUSED(module), PyObject *args) {
+    int count = 0, status;
+    PARSE("");
+    WITHOUT_GIL(status = cu.Init(0));
+    if (!status) status = cu.DeviceGetCount(&count);
+    return unless(status, PyLong_FromLong(count));
+}
+
+static PyObject *current_device(PyObject *Py_UNUSED(module), PyObject *args) {
+    int device;
+    PARSE("");
+    return PyLong_FromLong(cu.CtxGetDevice(&device) ? -1 : device);
+}
+
+static PyObject *bus_id(PyObject *Py_UNUSED(module), PyObject *args) {
+    int device;
+    char id[32] = "";
+    PARSE("i", &device);
+    int status = cu.DeviceGetPCIBusId(id, sizeof id, device);
+    return unless(status, PyUnicode_FromString(id));
+}
+
+static int new_stream(CUstream *stream) {
+    return cu.StreamCreateWithPriority(stream, CU_STREAM_NON_BLOCKING, 0);
+}
+
+static int finish_stream(CUstream stream, int status) {
+    if (!status) status = cu.StreamSynchronize(stream);
+    cu.StreamDestroy(stream);
+    return status;
+}
+
+static int copy_and_wait(CUdeviceptr address, void *host, size_t bytes, bool to_gpu) {
+    CUstream stream;
+    int status = new_stream(&stream);
+    if (status) return status;
+    return finish_stream(stream, to_gpu ? cu.MemcpyHtoDAsync(address, host, bytes, stream)
+                                        : cu.MemcpyDtoHAsync(host, address, bytes, stream));
+}
+
+static PyObject *copy(PyObject *Py_UNUSED(module), PyObject *args) {
+    int device, to_gpu, status;
+    Address address, host;
+    Py_ssize_t bytes;
+    PARSE("iKKnp", &device, &address, &host, &bytes, &to_gpu);
+    ON_DEVICE(device, copy_and_wait(address, (void *)host, bytes, to_gpu));
+    return unless(status, NONE);
+}
+
+static int pin_for_all(void *memory, size_t bytes, CUdeviceptr *on_gpu) {
+    int status =
+        cu.MemHostRegister(memory, bytes, CU_HOST_REGISTER_PORTABLE | CU_HOST_REGISTER_MAPPED);
+    if (!status && (status = cu.MemHostGetDevicePointer(on_gpu, memory, 0)))
+        cu.MemHostUnregister(memory);
+    return status;
+}
+
+static PyObject *pin(PyObject *Py_UNUSED(module), PyObject *args) {
+    int device, status;
+    Address address;
+    Py_ssize_t bytes;
+    CUdeviceptr on_gpu = 0;
+    PARSE("iKn", &device, &address, &bytes);
+    ON_DEVICE(device, pin_for_all((void *)address, bytes, &on_gpu));
+    return unless(status, PyLong_FromUnsignedLongLong(on_gpu));
+}
+
+static PyObject *unpin(PyObject *Py_UNUSED(module), PyObject *args) {
+    int device, status;
+    Address address;
+    PARSE("iK", &device, &address);
+    ON_DEVICE(device, cu.MemHostUnregister((void *)address));
+    return unless(status, NONE);
+}
+
+static PyObject *allocate_managed(PyObject *Py_UNUSED(module), PyObject *args) {
+    int device, concurrent = 0;
+    Py_ssize_t bytes;
+    CUdeviceptr address = 0;
+    PARSE("in", &device, &bytes);
+    int status = cu.DeviceGetAttribute(&concurrent, CU_DEVICE_CONCURRENT_MANAGED_ACCESS, device);
+    if (concurrent) ON_DEVICE(device, cu.MemAllocManaged(&address, bytes, CU_MEM_ATTACH_GLOBAL));
+    return unless(status, PyLong_FromUnsignedLongLong(address));
+}
+
+static PyObject *free_on_gpu(PyObject *Py_UNUSED(module), PyObject *args) {
+    int device, status;
+    Address address;
+    PARSE("iK", &device, &address);
+    ON_DEVICE(device, cu.MemFree(address));
+    return unless(status, NONE);
+}
+
+static PyObject *advise_access(PyObject *Py_UNUSED(module), PyObject *args) {
+    int device, status;
+    Address address;
+    Py_ssize_t bytes;
+    PARSE("iKn", &device, &address, &bytes);
+    ON_DEVICE(device, cu.MemAdvise(address, bytes, CU_MEM_ADVISE_SET_ACCESSED_BY, device));
+    return unless(status, NONE);
+}
+
+static int prefetch_and_wait(CUdeviceptr address, size_t bytes, int to) {
+    CUstream stream;
+    int status = new_stream(&stream);
+    return status ? status : finish_stream(stream, cu.MemPrefetchAsync(address, bytes, to, stream));
+}
+
+static PyObject *prefetch(PyObject *Py_UNUSED(module), PyObject *args) {
+    int device, to, status;
+    Address address;
+    Py_ssize_t bytes;
+    PARSE("iKni", &device, &address, &bytes, &to);
+    ON_DEVICE(device, prefetch_and_wait(address, bytes, to));
+    return unless(status, NONE);
+}
+
+static PyObject *enable_peer(PyObject *Py_UNUSED(module), PyObject *args) {
+    int device, other, can = 0;
+    CUcontext theirs;
+    PARSE("ii", &device, &other);
+    int status = cu.DeviceCanAccessPeer(&can, device, other);
+    if (can && !(status = driver_context(other, &theirs)))
+        ON_DEVICE(device, cu.CtxEnablePeerAccess(theirs, 0));
+    return PyBool_FromLong(can && (!status || status == CUDA_ERROR_PEER_ACCESS_ALREADY_ENABLED));
+}
+
+static int mark_if_busy(CUstream stream, CUevent *event) {
+    int status = cu.StreamQuery(stream);
+    if (status != CUDA_ERROR_NOT_READY) return status;
+    status = cu.EventCreate(event, CU_EVENT_DISABLE_TIMING);
+    if (!status && (status = cu.EventRecord(*event, stream))) cu.EventDestroy(*event);
+    return status;
+}
+
+static PyObject *mark(PyObject *Py_UNUSED(module), PyObject *args) {
+    int device, status;
+    Address stream;
+    CUevent event = NULL;
+    PARSE("iK", &device, &stream);
+    ON_DEVICE(device, mark_if_busy((CUstream)stream, &event));
+    return unless(status, PyLong_FromVoidPtr(event));
+}
+
+static PyObject *has_passed(PyObject *Py_UNUSED(module), PyObject *args) {
+    Address event;
+    PARSE("K", &event);
+    bool passed = cu.EventQuery((CUevent)event) != CUDA_ERROR_NOT_READY;
+    if (passed) cu.EventDestroy((CUevent)event);
+    return PyBool_FromLong(passed);
+}
+
+static PyObject *bind_to_node(PyObject *Py_UNUSED(module), PyObject *args) {
+    Address address;
+    Py_ssize_t bytes;
+    int node;
+    if (!PyArg_ParseTuple(args, "Kni", &address, &bytes, &node)) return NULL;
+    return PyLong_FromLong(place_on_node((void *)address, bytes, node, NODE_ONLY));
+}
+
+static PyMethodDef functions[] = {
+    METHOD("device_count", device_count, METH_VARARGS),
+    METHOD("current_device", current_device, METH_VARARGS),
+    METHOD("bus_id", bus_id, METH_VARARGS),
+    METHOD("copy", copy, METH_VARARGS),
+    METHOD("pin", pin, METH_VARARGS),
+    METHOD("unpin", unpin, METH_VARARGS),
+    METHOD("allocate_managed", allocate_managed, METH_VARARGS),
+    METHOD("free", free_on_gpu, METH_VARARGS),
+    METHOD("advise_access", advise_access, METH_VARARGS),
+    METHOD("prefetch", prefetch, METH_VARARGS),
+    METHOD("enable_peer", enable_peer, METH_VARARGS),
+    METHOD("mark", mark, METH_VARARGS),
+    METHOD("has_passed", has_passed, METH_VARARGS),
+    METHOD("bind_to_node", bind_to_node, METH_VARARGS),
+    {0},
+};
+
+bool add_calls(PyObject *module) {
+    driver_error = PyErr_NewException("gpuio.device._cuda.DriverError", NULL, NULL);
+    return driver_error && !PyModule_AddObjectRef(module, "DriverError", driver_error) &&
+           !PyModule_AddFunctions(module, functions);
+}

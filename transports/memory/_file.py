@@ -1,0 +1,139 @@
+"""An open region."""
+
+import errno
+
+from gpuio.device import HOST
+from gpuio.transports import Errands, File, Host, Route, Slice, Soon, Source, Stat, Target, Transfer
+from gpuio.transports.memory._region import Region, Way
+from gpuio.transports.native import Pools, _engine
+
+AT_ONCE_BYTES = 64 << 10
+ERRAND_THREADS = 16
+URGENT_WINDOW_BYTES = 64 << 20
+BULK_WINDOW_BYTES = 1 << 30
+
+
+class Workers(Pools):
+    """One context's, for all its regions. No thread starts until it is needed."""
+
+    def __init__(self, host: Host) -> None:
+        super().__init__(host)
+        self.target = Target("mem://localhost", URGENT_WINDOW_BYTES, BULK_WINDOW_BYTES)
+        self.errands = Errands(ERRAND_THREADS)
+        self._pool: _engine.Pool | None = None
+
+    def start(self, piece: Slice, source: Source, way: Way) -> None:
+        self._pool = self._pool or self.new_pool()
+        transfer, table = piece.transfer, piece.transfer.table
+        piece.state = self._pool.submit(
+            (piece, source),
+            way.file,
+            None if way.gpu == HOST else self._host.gpus.staging(way.gpu),
+            transfer.write,
+            piece.urgent,
+            False,
+            piece.start,
+            piece.end,
+            transfer.offset,
+            transfer.address,
+            0 if table is None else table.ctypes.data,
+            transfer.count,
+        )
+
+    def close(self) -> None:
+        self.errands.close()
+        super().close()
+
+
+class RegionFile(File):
+    def __init__(self, workers: Workers, source: Source, region: Region) -> None:
+        self.target = workers.target
+        self._workers = workers
+        self._source = source
+        self._region: Region | None = region
+        self._pin = source.flag("pin", False)
+
+    @property
+    def region(self) -> Region:
+        assert self._region
+        return self._region
+
+    def gpu_behind(self) -> int:
+        return self.region.user
+
+    def prepare(self, transfer: Transfer) -> Soon[Route]:
+        if transfer.write:
+            check_write(self.region.nbytes, self.region.writable, transfer.reach())
+        if way := self._known_way(transfer):
+            return self._take(transfer, way)
+        return self._workers.errands.run(self._arrange, transfer)
+
+    def move_at_once(self, transfer: Transfer) -> Route | None:
+        region = self.region
+        way = region.user == HOST and self._is_small(transfer) and region.known_way(transfer)
+        if not way or way.route.reason:
+            return None
+        ends = region.address + transfer.offset, transfer.address
+        _engine.move(*(ends if transfer.write else ends[::-1]), transfer.nbytes)
+        return way.route
+
+    def start_at_once(self, piece: Slice) -> bool:
+        transfer = piece.transfer
+        follows = self.region.user in (HOST, transfer.device)
+        if not (follows and self._is_small(transfer) and (way := self._known_way(transfer))):
+            return False
+        transfer.route = self._take(transfer, way)
+        self._workers.start(piece, self._source, way)
+        return True
+
+    def start(self, piece: Slice) -> None:
+        assert isinstance(piece.transfer.state, Way)
+        self._workers.start(piece, self._source, piece.transfer.state)
+
+    def stop(self, piece: Slice) -> None:
+        assert isinstance(piece.state, _engine.Job)
+        piece.state.stop()
+
+    def moved(self, piece: Slice) -> int:
+        return piece.state.moved() if isinstance(piece.state, _engine.Job) else 0
+
+    def stat(self) -> Stat:
+        return self.region.stat()
+
+    def close(self) -> None:
+        self._region = None  # a handle that was left must not keep a removed region's memory
+
+    def _is_small(self, transfer: Transfer) -> bool:
+        region = self.region
+        return (
+            transfer.nbytes <= AT_ONCE_BYTES
+            and transfer.table is None
+            and transfer.offset + transfer.nbytes <= region.nbytes
+            and (region.writable or not transfer.write)
+        )
+
+    def _known_way(self, transfer: Transfer) -> Way | None:
+        return None if self._must_pin(transfer) else self.region.known_way(transfer)
+
+    def _must_pin(self, transfer: Transfer) -> bool:
+        return self._pin and transfer.device != HOST and self.region.can_be_pinned
+
+    def _arrange(self, transfer: Transfer) -> Route:
+        if self._must_pin(transfer):
+            self.region.pin(transfer.device)
+        return self._take(transfer, self.region.arrange(transfer))
+
+    def _take(self, transfer: Transfer, way: Way) -> Route:
+        transfer.state = way
+        return way.route
+
+
+def check_write(nbytes: int, writable: bool, reach: int) -> None:
+    if not writable:
+        raise OSError(errno.EACCES, "The region is a read-only array")
+    if reach > nbytes:
+        raise OSError(
+            errno.EFBIG,
+            f"The region is {nbytes} bytes long and never grows, "
+            f"but the write goes on to byte {reach}",
+        )

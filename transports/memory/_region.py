@@ -1,0 +1,133 @@
+"""One region, and the way to it from each device."""
+
+import threading
+import time
+from typing import NamedTuple
+
+from gpuio.device import HOST, Pages, Pinned, _cuda, driver_errors
+from gpuio.transports import Route, Stat, Transfer
+from gpuio.transports.native import _engine, memlock_hint, with_reason
+
+NOT_PINNED = "the region is not pinned: add ?pin=true"
+MAX_PREFETCHES = 64
+
+
+class Way(NamedTuple):
+    route: Route
+    file: _engine.File
+    gpu: int
+    """Whose streams and staging it uses, or HOST."""
+
+
+class Region:
+    """Host memory. It stays valid while this is referenced."""
+
+    def __init__(self, address: int, nbytes: int, keep: object, writable: bool = True) -> None:
+        self.address = address
+        """On the host, or 0 if the host cannot touch it."""
+        self.gpu_address = 0
+        self.nbytes = nbytes
+        self.writable = writable
+        self.user = HOST
+        """The GPU whose streams the application may have at work on it."""
+        self.inode = 0
+        """Of the file that gives it its name, if one does."""
+        self.reason: str | None = None
+        """Why it is not the memory that was asked for."""
+        self.refusal: str | None = None
+        """Why it could not be pinned."""
+        self.ways: dict[int, Way] = {}
+        self._keep = keep
+        self._made_ns = time.time_ns()
+        self._lock = threading.Lock()
+
+    @classmethod
+    def of(cls, pages: Pages) -> "Region":
+        return cls(pages.address, pages.nbytes, pages)
+
+    @property
+    def can_be_pinned(self) -> bool:
+        return isinstance(self._keep, Pages) and not self.refusal
+
+    def stat(self) -> Stat:
+        return Stat(self.nbytes, self._made_ns, False)
+
+    def pin(self, gpu: int) -> None:
+        """Blocks."""
+        with self._lock:
+            if isinstance(self._keep, Pages) and not self.refusal:
+                try:
+                    pinned = Pinned(self._keep, gpu)
+                except OSError as error:
+                    self.refusal = f"the region cannot be pinned ({error.strerror}{memlock_hint()})"
+                    self.ways = {}
+                else:
+                    self.gpu_address, self.ways, self._keep = pinned.address, {}, pinned
+
+    def known_way(self, transfer: Transfer) -> Way | None:
+        """If it can be told, and taken, without blocking."""
+        return self.ways.get(transfer.device)
+
+    def arrange(self, transfer: Transfer) -> Way:
+        """Blocks."""
+        with self._lock:
+            if transfer.device not in self.ways:
+                way = self._find_way(transfer.device)
+                self.ways[transfer.device] = way._replace(route=with_reason(way.route, self.reason))
+            return self.ways[transfer.device]
+
+    def _find_way(self, device: int) -> Way:
+        if device == HOST:
+            return self._way("copy", _engine.BY_CPU, HOST)
+        if self.gpu_address:
+            return self._way("dma", _engine.BY_GPU, device)
+        return self._way("staged", _engine.BY_CPU, device, self.refusal or NOT_PINNED)
+
+    def _way(self, path: str, reach: int, gpu: int, reason: str | None = None) -> Way:
+        address = self.address if reach == _engine.BY_CPU else self.gpu_address
+        file = _engine.open_memory(address, self.nbytes, reach)
+        return Way(Route("mem", "native", path, reason), file, gpu)
+
+
+class GpuRegion(Region):
+    def __init__(self, address: int, nbytes: int, keep: object, writable: bool, gpu: int) -> None:
+        super().__init__(0, nbytes, keep, writable)
+        self.gpu_address, self.user = address, gpu
+
+    def _find_way(self, device: int) -> Way:
+        if device == HOST:
+            return self._way("staged", _engine.BY_STAGING, self.user)
+        if device == self.user:
+            return self._way("dma", _engine.BY_GPU, device)
+        if _cuda.enable_peer(device, self.user):
+            return self._way("peer", _engine.BY_GPU, device)
+        reason = f"GPU {device} has no peer access to GPU {self.user}"
+        return self._way("through-host", _engine.BY_ENGINE, device, reason)
+
+
+class ManagedRegion(Region):
+    """Its pages move to whoever touches them, but fault by fault. So a read moves them first."""
+
+    def __init__(self, address: int, nbytes: int, keep: object, gpu: int) -> None:
+        super().__init__(address, nbytes, keep)
+        self.gpu_address, self.user = address, gpu
+
+    def known_way(self, transfer: Transfer) -> Way | None:
+        return super().known_way(transfer) if transfer.write else None
+
+    def arrange(self, transfer: Transfer) -> Way:
+        way = super().arrange(transfer)
+        if not transfer.write and transfer.count <= MAX_PREFETCHES:  # else the faults are cheaper
+            gpu = self.user if transfer.device == HOST else transfer.device
+            for offset, _, nbytes in transfer.pieces(0, transfer.nbytes):
+                if (there := min(nbytes, self.nbytes - offset)) > 0:
+                    with driver_errors():
+                        _cuda.prefetch(gpu, self.address + offset, there, transfer.device)
+        return way
+
+    def _find_way(self, device: int) -> Way:
+        if device == HOST:
+            return self._way("managed", _engine.BY_CPU, HOST)
+        with driver_errors():
+            _cuda.advise_access(device, self.address, max(self.nbytes, 1))
+        return self._way("managed", _engine.BY_GPU, device)

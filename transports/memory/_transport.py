@@ -1,0 +1,220 @@
+"""The names of regions."""
+
+import errno
+import itertools
+import os
+import re
+import threading
+import weakref
+from collections import OrderedDict
+from collections.abc import Callable
+
+from gpuio._errors import UnavailableError
+from gpuio.device import HOST, _cuda, _numa, gpu_named
+from gpuio.transports import (
+    Capability,
+    File,
+    Host,
+    Mapping,
+    Memory,
+    Mode,
+    Route,
+    Soon,
+    Source,
+    Stat,
+    Transport,
+)
+from gpuio.transports.memory._file import RegionFile, Workers, check_write
+from gpuio.transports.memory._region import GpuRegion, ManagedRegion, Region
+from gpuio.transports.memory._regions import DAX_PREFIX, Recipe, regions
+
+Owned = dict[str, tuple["weakref.ref[Region]", int]]
+
+MAX_NAME_BYTES = 255
+SWEPT_AT_ONCE = 16
+
+
+class MemoryTransport(Transport):
+    capabilities = frozenset(
+        {Capability.GPU, Capability.PATCH, Capability.LIST, Capability.REMOVE, Capability.MAP}
+    )
+    fixed_size = True
+    options = ("pin", "managed", "numa")
+
+    def __init__(self, host: Host) -> None:
+        super().__init__(host)
+        self._workers = Workers(host)
+        self._lock = threading.Lock()
+        # So that each stays mapped and pinned between requests.
+        self._used: OrderedDict[str, Region] = OrderedDict()
+        self._owned: Owned = {}
+        self._disown = weakref.finalize(self, _disown, self._owned, os.getpid())
+
+    @staticmethod
+    def check(source: Source) -> None:
+        name, given = _name_of(source), source.options
+        is_dax = re.fullmatch(rf"{DAX_PREFIX}dax\d+\.\d+", name)
+        pin, managed = source.flag("pin", False), source.flag("managed", False)
+        problem = None
+        if source.host not in ("", "localhost"):
+            problem = "a region is on this machine, as in mem://localhost/name"
+        elif not is_dax and ("/" in name or name in (".", "..")):
+            problem = 'a region\'s name cannot hold "/", or be "." or ".."'
+        elif len(os.fsencode(name)) > MAX_NAME_BYTES:
+            problem = f"a region's name is at most {MAX_NAME_BYTES} bytes long"
+        elif managed and (pin or is_dax or "numa" in given):
+            problem = "unified memory moves about, so it cannot be pinned, on a node or a device"
+        elif is_dax and "numa" in given:
+            problem = "a DAX device is on the node that it is on"
+        elif "numa" in given and not (given["numa"].isascii() and given["numa"].isdigit()):
+            problem = f"numa must be a node's number, not {given['numa']!r}"
+        if problem:
+            raise ValueError(f"{source.text}: {problem}")
+
+    def locate(self, source: Source) -> str:
+        return self._workers.target.name
+
+    def gpu_behind(self, source: Source) -> int:
+        region = regions.at_hand(_name_of(source))
+        return region.user if region else HOST
+
+    def open(self, target: str, source: Source, mode: Mode, size: int) -> Soon[File]:
+        def opened(region: Region) -> File:
+            if mode is not Mode.READ:
+                check_write(region.nbytes, region.writable, size)
+            return RegionFile(self._workers, source, region)
+
+        if region := self._at_hand(source):
+            return opened(region)
+        recipe = self._recipe(source, size, self._default_gpu) if mode is Mode.PATCH else None
+        return self._workers.errands.run(lambda: opened(self._find(source, recipe)))
+
+    def map(
+        self, target: str, source: Source, size: int | None, choose_gpu: Callable[[], int]
+    ) -> Soon[Mapping]:
+        recipe = None if size is None else self._recipe(source, size, choose_gpu)
+        gpu = _or_why_not(choose_gpu) if source.flag("pin", False) else None
+        return self._workers.errands.run(lambda: _mapping(self._find(source, recipe), gpu))
+
+    def expose(self, source: Source, memory: Memory, writable: bool) -> None:
+        address, nbytes, device, user, _, keep = memory
+        name = _name_of(source)
+        if not name or name.startswith(DAX_PREFIX) or source.options.keys() - {"fallback"}:
+            raise ValueError(
+                "an array is exposed as it is, under a plain name. "
+                'For pinned memory, make it with ctx.empty(..., device="pinned")'
+            )
+        if device != HOST:
+            region: Region = GpuRegion(address, nbytes, keep, writable, device)
+        else:
+            region = Region(address, nbytes, keep, writable)
+            region.refusal = 'the array is not pinned: make it with ctx.empty(..., device="pinned")'
+            if user != HOST and _cuda.locate(address + nbytes - 1)[1] != HOST:
+                region.gpu_address, region.user = address, user
+        regions.add_private(name, region)
+        self._own(name, region)
+
+    def stat(self, target: str, source: Source) -> Soon[Stat]:
+        name = _name_of(source)
+        return self._workers.errands.run(regions.stat, name) if name else Stat(0, 0, True)
+
+    def list(self, target: str, source: Source) -> Soon[list[str]]:
+        def names() -> list[str]:
+            if name := _name_of(source):
+                regions.stat(name)
+                raise OSError(errno.ENOTDIR, os.strerror(errno.ENOTDIR))
+            return regions.names()
+
+        return self._workers.errands.run(names)
+
+    def remove(self, target: str, source: Source) -> Soon[None]:
+        def remove() -> None:
+            regions.remove(name := _region_name(source))
+            with self._lock:
+                self._used.pop(name, None)
+                self._owned.pop(name, None)
+
+        return self._workers.errands.run(remove)
+
+    def close(self) -> None:
+        self._workers.close()
+        self._disown()
+        self._used.clear()
+
+    def _at_hand(self, source: Source) -> Region | None:
+        name = _name_of(source)
+        region = regions.at_hand(name)
+        return region if region and (self._used.get(name) is region or not region.inode) else None
+
+    def _find(self, source: Source, recipe: Recipe | None) -> Region:
+        name = _region_name(source)
+        self._sweep(name)
+        region = regions.find(name, recipe, lambda made: self._own(name, made))
+        if region.inode:
+            with self._lock:
+                self._used[name] = region
+        return region
+
+    def _sweep(self, name: str) -> None:
+        """Let go of regions that others have removed, whose memory we would else hold for ever:
+        of this one, and of those that were longest ago looked at."""
+        with self._lock:
+            for each in [name, *itertools.islice(self._used, SWEPT_AT_ONCE)]:
+                if (region := self._used.pop(each, None)) and regions.at_hand(each) is region:
+                    self._used[each] = region
+
+    def _own(self, name: str, region: Region) -> None:
+        with self._lock:
+            self._owned[name] = weakref.ref(region), region.inode
+
+    def _recipe(self, source: Source, nbytes: int, choose_gpu: Callable[[], int]) -> Recipe:
+        node = int(source.options["numa"]) if "numa" in source.options else None
+        if node is not None and node not in (nodes := _numa.nodes_with_memory()):
+            known = ", ".join(map(str, nodes))
+            raise OSError(errno.ENODEV, f"There is no NUMA node {node} with memory, only {known}")
+        is_managed = source.flag("managed", False)
+        return Recipe(nbytes, node, _or_why_not(choose_gpu) if is_managed else None)
+
+    def _default_gpu(self) -> int:
+        return gpu_named(self.host.options.device)
+
+
+def _mapping(region: Region, pin_for: int | UnavailableError | None) -> Mapping:
+    """A view is for a GPU only if it was asked to be, or its memory is a GPU's."""
+    reason, gpu = region.reason, HOST
+    if isinstance(region, GpuRegion | ManagedRegion):
+        gpu = region.user
+    elif isinstance(pin_for, UnavailableError):
+        reason = f"it is not pinned, as {pin_for}"
+    elif pin_for is not None:
+        region.pin(pin_for)
+        if not region.gpu_address:
+            raise UnavailableError(f"{region.refusal}: for a host array, leave out ?pin=true")
+        gpu = region.user = pin_for
+    route = Route("mem", "native", "mapped", reason)
+    on_gpu = 0 if gpu == HOST else region.gpu_address
+    return Mapping(region.address, on_gpu, region.nbytes, gpu, region.writable, route, region)
+
+
+def _or_why_not(choose_gpu: Callable[[], int]) -> int | UnavailableError:
+    try:
+        return choose_gpu()
+    except UnavailableError as error:
+        return error.with_traceback(None)
+
+
+def _name_of(source: Source) -> str:
+    return source.path.removeprefix("/")
+
+
+def _region_name(source: Source) -> str:
+    if name := _name_of(source):
+        return name
+    raise OSError(errno.EISDIR, os.strerror(errno.EISDIR))
+
+
+def _disown(owned: Owned, pid: int) -> None:
+    """Also when the program ends with the context open, but not when a forked child does."""
+    while owned and os.getpid() == pid:
+        name, (region, inode) = owned.popitem()
+        regions.disown(name, region, inode)
