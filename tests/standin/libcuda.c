@@ -167,7 +167,9 @@ int cuMemAdvise(char *address, size_t size, int advice, int device) {
 }
 int cuMemPrefetchAsync(char *address, size_t size, int device, void *stream) {
     if (!is_managed(find(address, size))) return INVALID_VALUE;
-    standin_prefetches++, standin_prefetched_to = device, standin_prefetched_bytes += size;
+    standin_prefetches++;
+    standin_prefetched_to = device;
+    standin_prefetched_bytes += size;
     return 0;
 }
 int cuMemFree_v2(char *address) {

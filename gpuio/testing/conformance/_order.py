@@ -22,6 +22,7 @@ BACKLOG = 48
 TRIES = 5
 FAR_S = 3600.0
 POLL_S = 0.001
+SHORTEST_BACKLOG_S = 0.012
 
 
 class Backlog:
@@ -52,10 +53,16 @@ async def begun(request: gpuio.Request[int]) -> None:
         await asyncio.sleep(0)
 
 
-async def wins_once(race: Callable[[], Awaitable[bool]]) -> bool:
+async def wins_once(rig: Rig, race: Callable[[], Awaitable[bool]]) -> bool:
     for _ in range(TRIES):
         if await race():
             return True
+    sink = rig.blank(LARGE)
+    async with rig.ctx.open(rig.uri("x")) as handle:
+        began = rig.ctx.time()
+        await asyncio.gather(*(handle.read(sink) for _ in range(BACKLOG)))
+    if rig.ctx.time() - began < SHORTEST_BACKLOG_S:
+        pytest.skip("the transport moves bytes as fast as requests can be made: no backlog forms")
     return False
 
 
@@ -81,7 +88,7 @@ class Order(Subject):
             assert_same(rig.host(out), noise(LARGE)[:nbytes])
             return won
 
-        assert await wins_once(race), "it waited for most of the backlog"
+        assert await wins_once(rig, race), "it waited for most of the backlog"
 
     async def test_a_promoted_read_passes_the_backlog_that_it_was_in(self, rig: Rig) -> None:
         source, sink = await rig.put("x", noise(LARGE)), rig.blank(LARGE)
@@ -92,7 +99,7 @@ class Order(Subject):
                 await others.requests[-1]
                 return others.moved() < 0.5
 
-        assert await wins_once(race), "it waited for most of the backlog"
+        assert await wins_once(rig, race), "it waited for most of the backlog"
 
     async def test_large_reads_of_a_class_go_in_the_order_that_they_came(self, rig: Rig) -> None:
         source, sink = await rig.put("x", noise(LARGE)), rig.blank(LARGE)
@@ -102,7 +109,7 @@ class Order(Subject):
                 await asyncio.gather(*others.requests[:4])
                 return not any(request.transferred for request in others.requests[-4:])
 
-        assert await wins_once(race), "the last had begun before the first were done"
+        assert await wins_once(rig, race), "the last had begun before the first were done"
 
     async def test_reads_that_keep_passing_each_other_all_get_their_bytes(self, rig: Rig) -> None:
         source, outs = await rig.put("x", noise(LARGE)), rig.blank(4, LARGE - 3)
@@ -123,7 +130,7 @@ class Order(Subject):
             assert {request.state for request in others.requests} <= {"done", "cancelled"}
             return others.moved() < 0.5
 
-        assert await wins_once(race), "most of it was moved all the same"
+        assert await wins_once(rig, race), "most of it was moved all the same"
 
     async def test_a_deadline_stops_a_backlog(self, rig: Rig) -> None:
         ctx, source, sink = rig.ctx, await rig.put("x", noise(LARGE)), rig.blank(LARGE)
@@ -138,7 +145,7 @@ class Order(Subject):
             assert all(end == LARGE or isinstance(end, gpuio.DeadlineError) for end in ends)
             return ends[-1] != LARGE and Backlog(requests).moved() < 0.5
 
-        assert await wins_once(race), "most of it was moved all the same"
+        assert await wins_once(rig, race), "most of it was moved all the same"
 
     async def test_a_request_that_has_expired_is_never_begun(self, rig: Rig) -> None:
         source, out = await rig.put("x", bytes(100)), rig.blank(100)
