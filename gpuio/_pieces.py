@@ -49,29 +49,34 @@ def many(write: bool, buffers: Any, where: tuple[Any, Any], after: Any) -> Plan:
     if not offsets.size:
         return (), []
 
-    # Fresh arrays of this size cost more in page faults than in arithmetic, so there is just one:
+    # Fresh arrays of this size cost more in page faults than in arithmetic, and on cold caches each
+    # call of NumPy costs as much as thousands of pieces. So there is one array, and few calls:
     # the table, by layer and row, with sizes in the place of its ends for now.
     memories = [layer.first for layer in layers]
-    addresses, sizes, devices = np.array([memory[:3] for memory in memories], np.int64).T
+    kinds = {(nbytes, device) for _, nbytes, device, *_ in memories}
     table = np.empty((3, len(layers), ids.size), np.int64)
     table[0] = offsets.reshape(table.shape[1:])
-    np.multiply.outer([layer.stride for layer in layers], ids, out=table[1])
-    table[1] += addresses[:, None]
-    table[2] = sizes[:, None]
+    table[2] = _column([memory[1] for memory in memories])
+    np.multiply(_column([layer.stride for layer in layers]), ids, out=table[1])
+    table[1] += _column([memory[0] for memory in memories])
 
-    if (least := int(offsets.min())) < 0:
-        raise _bad_offset(least)
-    if (most := int(offsets.max())) > MAX_OFFSET - int(sizes.max()):
-        raise _bad_offset(most)
-    if (write or not _plainly_apart(layers, ids)) and _overlap(table[0 if write else 1], table[2]):
-        what = "bytes of the file" if write else "memory"
-        raise ValueError(f"a destination is named twice: two pieces would write the same {what}")
+    if _greatest(offsets) > MAX_OFFSET - max(kinds)[0]:
+        raise _bad_offset(least if (least := int(offsets.min())) < 0 else int(offsets.max()))
+    if write or not _plainly_apart(layers, ids):
+        starts, size = table[0 if write else 1], max(kinds)[0]
+        if _too_close(starts, size) if min(kinds)[0] == size else _overlap(starts, table[2]):
+            what = "bytes of the file" if write else "memory"
+            raise ValueError(
+                f"a destination is named twice: two pieces would write the same {what}"
+            )
 
     transfers = []
-    for device in sorted(set(devices[sizes > 0].tolist())):
-        chosen = (sizes > 0) & (devices == device)
-        part = (table if chosen.all() else np.ascontiguousarray(table[:, chosen])).reshape(3, -1)
-        np.cumsum(part[2], out=part[2])
+    for device in sorted({device for nbytes, device in kinds if nbytes}):
+        part = table
+        if len(kinds) > 1:
+            part = np.ascontiguousarray(table[:, [m[1] > 0 and m[2] == device for m in memories]])
+        part = part.reshape(3, -1)
+        np.add.accumulate(part[2], out=part[2])
         transfers.append(Transfer(write, device, memories, int(part[2, -1]), table=part))
 
     users = {(user, stream) for *_, user, stream, _ in memories if user >= 0}
@@ -84,10 +89,19 @@ def _row_ids(rows: Any, count: int, length: int) -> Integers:
     ids = np.arange(count) if rows is None else _as_integers(rows, "rows")
     if ids.shape != (count,):
         raise ValueError(f"rows has the shape {ids.shape}, but the offsets need {(count,)}")
-    for row in (ids.min(), ids.max()) if count else ():
-        if not 0 <= row < length:
-            raise ValueError(f"there is no row {row} in a buffer of {length} rows")
+    if count and _greatest(ids) >= length:
+        row = ids.min() if ids.min() < 0 else ids.max()
+        raise ValueError(f"there is no row {row} in a buffer of {length} rows")
     return ids
+
+
+def _greatest(values: Integers) -> int:
+    """As unsigned, so that one pass finds those that are negative too."""
+    return int(np.maximum.reduce(values.view(np.uint64), axis=None))
+
+
+def _column(values: list[int]) -> int | Integers:
+    return values[0] if len(values) == 1 else np.array(values, np.int64)[:, None]
 
 
 def _plainly_apart(layers: list[Rows], ids: Integers) -> bool:
@@ -98,6 +112,13 @@ def _plainly_apart(layers: list[Rows], ids: Integers) -> bool:
     named = np.zeros(length, np.bool_)
     named[ids] = True
     return bool(np.count_nonzero(named) == ids.size)
+
+
+def _too_close(starts: Integers, size: int) -> bool:
+    """`_overlap`, for pieces of one size."""
+    ordered = starts.flatten()
+    ordered.sort()
+    return ordered.size > 1 and int(np.minimum.reduce(ordered[1:] - ordered[:-1])) < size
 
 
 def _overlap(starts: Integers, sizes: Integers) -> bool:
