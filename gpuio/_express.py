@@ -23,7 +23,9 @@ class Express(Slice):
 
     def finish(self, moved: int, error: Exception | None) -> None:
         op = self.operation
-        if error or moved == self.end:
+        if op.started is None:  # within the call, which it can be only if all went well
+            op.started, op.moved = op.began, moved
+        elif error or moved == self.end:
             op.moved, op.route = moved, self.transfer.route
             op.dispatcher.end(op, moved, error)
         else:  # the file has changed meanwhile
@@ -60,10 +62,14 @@ def read(op: Operation, file: File, long_way: Callable[[Operation], Steps]) -> R
         if not file.start_at_once(piece):
             return None
         op.markers, op.route, op.target = (), transfer.route, file.target.name
-        op.started = op.began
-        dispatcher.enlist(op)
-        if op.deadline < math.inf:
-            dispatcher.keep_timer()
+        if op.started is None:
+            op.started = op.began
+            dispatcher.enlist(op)
+            if op.deadline < math.inf:
+                dispatcher.keep_timer()
+        else:  # it is done already
+            op.result, transfer.keep = op.moved, None
+            dispatcher.conclude_at_once(op, loop)
 
     dispatcher.stats.hits += 1
     dispatcher.stats.hit_bytes += op.nbytes

@@ -208,7 +208,7 @@ class Host(Protocol):
         """Call back soon, under the lock. This alone may be called from any thread."""
 
     def finished(self, piece: Slice, moved: int, at_end: bool, error: Exception | None) -> None:
-        """Report, from such a callback, that nothing touches a slice's memory any more.
+        """Report, from such a callback or from `start`, that nothing touches a slice's memory now.
 
         Its first `moved` bytes are done. Unless the object ended there or there was an error, the
         rest will be offered again.
@@ -234,7 +234,8 @@ class File(abc.ABC):
 
     def start_at_once(self, piece: Slice) -> bool:
         """As `prepare` and `start`, if this whole transfer is small and asks nothing of the
-        target, so that it need not be scheduled. It will not be stopped."""
+        target, so that it need not be scheduled. It will not be stopped, and it may be reported
+        from within this call only if it is all done."""
         return False
 
     @abc.abstractmethod

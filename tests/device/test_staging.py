@@ -129,3 +129,32 @@ def test_a_gpu_that_is_not_used_gets_no_context_and_cupy_is_not_needed(path):
         print(bin(gpu.cuda_dials.contexts), "cupy" in sys.modules)
     """
     assert run_python(program, path, GPUIO_TEST_STANDIN="1") == "0b10 False"
+
+
+@pytest.mark.parametrize("lag_us", [0, 100, 3000])
+@pytest.mark.parametrize("kind", ["file", "region"])
+async def test_a_lone_small_read_that_the_caller_launches_keeps_every_guarantee(
+    ctx, cuda, shm, path, content, kind, lag_us
+):
+    """It is done within the call, or a worker has to finish it, or to revoke it."""
+    source = path if kind == "file" else "mem://localhost/x?pin=true"
+    await ctx.write(source, content)
+    outs, seen = GpuArray(blank(40, 4 * KiB)), []
+    async with ctx.open(source) as handle:
+        await handle.read(outs[0])
+        cuda.lag_us = lag_us
+        for row in range(40):
+            await asyncio.sleep(0.001)
+            request = handle.read(outs[row], row) if row % 2 else ctx.read(source, outs[row], row)
+            if row % 3:
+                assert await request == request.transferred == 4 * KiB
+            else:
+                request.cancel()
+                await asyncio.gather(request, return_exceptions=True)
+            seen.append(outs[row].get())
+            assert not row % 3 or same(seen[-1], content[row:][: 4 * KiB])
+        await asyncio.sleep(0.001)
+        with pytest.raises(gpuio.ShortReadError):
+            await ctx.read(source, outs[0], content.size - 1)
+    await ctx.aclose()
+    assert same(outs[1:].get(), np.array(seen[1:])) and not ctx.stats()["memory"]["staging_bytes"]

@@ -33,31 +33,16 @@ class NativeEngine(Pools):
 
     def start(self, pool: _engine.Pool, raw: _engine.File, source: Source, piece: Slice) -> None:
         transfer = piece.transfer
-        table = transfer.table
-        on_gpu = transfer.device >= 0
         in_place = (
             self._few_cores
-            and on_gpu
+            and transfer.device >= 0
             and transfer.nbytes >= IN_PLACE_MIN_BYTES
             and not transfer.write
-            and table is None
+            and transfer.table is None
             and raw.local
             and source.scheme == "file"
         )
-        piece.state = pool.submit(
-            (piece, source),
-            raw,
-            self._host.gpus.staging(transfer.device) if on_gpu else None,
-            transfer.write,
-            piece.urgent,
-            in_place,
-            piece.start,
-            piece.end,
-            transfer.offset,
-            transfer.address,
-            0 if table is None else table.ctypes.data,
-            transfer.count,
-        )
+        self.submit(pool, raw, source, piece, transfer.device, in_place)
 
     @functools.cached_property
     def _ring_errno(self) -> int:

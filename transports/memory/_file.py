@@ -24,21 +24,7 @@ class Workers(Pools):
 
     def start(self, piece: Slice, source: Source, way: Way) -> None:
         self._pool = self._pool or self.new_pool()
-        transfer, table = piece.transfer, piece.transfer.table
-        piece.state = self._pool.submit(
-            (piece, source),
-            way.file,
-            None if way.gpu == HOST else self._host.gpus.staging(way.gpu),
-            transfer.write,
-            piece.urgent,
-            False,
-            piece.start,
-            piece.end,
-            transfer.offset,
-            transfer.address,
-            0 if table is None else table.ctypes.data,
-            transfer.count,
-        )
+        self.submit(self._pool, way.file, source, piece, way.gpu)
 
     def close(self) -> None:
         self.errands.close()
@@ -91,8 +77,8 @@ class RegionFile(File):
         self._workers.start(piece, self._source, piece.transfer.state)
 
     def stop(self, piece: Slice) -> None:
-        assert isinstance(piece.state, _engine.Job)
-        piece.state.stop()
+        if isinstance(piece.state, _engine.Job):
+            piece.state.stop()
 
     def moved(self, piece: Slice) -> int:
         return piece.state.moved() if isinstance(piece.state, _engine.Job) else 0

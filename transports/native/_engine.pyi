@@ -82,8 +82,8 @@ class Pool:
         table: int,
         count: int,
         /,
-    ) -> Job:
-        """Queue the bytes from `start` to `end` of `count` pieces.
+    ) -> Job | None:
+        """Queue the bytes from `start` to `end` of `count` pieces. None if they are done already.
 
         `table` is the address of a `Transfer.table`, or 0 for one piece at `offset` and `address`.
         `token` is held until it is drained, and must keep the buffers and the table alive.

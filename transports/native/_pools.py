@@ -4,8 +4,8 @@ import functools
 import resource
 
 from gpuio._errors import UnavailableError
-from gpuio.device import status_error
-from gpuio.transports import Host, Route, Slice
+from gpuio.device import HOST, status_error
+from gpuio.transports import Host, Route, Slice, Source
 from gpuio.transports.native import _engine
 
 USUAL_MEMLOCK_BYTES = 8 << 20
@@ -25,6 +25,34 @@ class Pools:
             self._mailbox = mailbox
         self._pools.append(_engine.Pool(self._mailbox, self._host.options.threads))
         return self._pools[-1]
+
+    def submit(
+        self,
+        pool: _engine.Pool,
+        file: _engine.File,
+        source: Source,
+        piece: Slice,
+        gpu: int,
+        in_place: bool = False,
+    ) -> None:
+        """Through that GPU's streams and staging, unless it is HOST."""
+        transfer, table = piece.transfer, piece.transfer.table
+        piece.state = pool.submit(
+            (piece, source),
+            file,
+            None if gpu == HOST else self._host.gpus.staging(gpu),
+            transfer.write,
+            piece.urgent,
+            in_place,
+            piece.start,
+            piece.end,
+            transfer.offset,
+            transfer.address,
+            0 if table is None else table.ctypes.data,
+            transfer.count,
+        )
+        if piece.state is None:
+            self._host.finished(piece, piece.end - piece.start, False, None)
 
     def close(self) -> None:
         all_idle = all([pool.close() for pool in self._pools])  # noqa: C419 (each must close)

@@ -5,6 +5,8 @@
  * application's kernels fill the GPU. So urgent pieces go to the kernel first, and are revoked
  * and given to the engine if it does not start promptly. */
 #define _GNU_SOURCE
+#include <errno.h>
+
 #include "staging.h"
 #include "threads.h"
 
@@ -13,17 +15,19 @@ enum {
     BLOCK_BYTES = COPY_THREADS * 16,
     BULK_BLOCK_BYTES = 32 << 10, /* each block first reads its table entry over the bus */
     KERNEL_PATIENCE_NS = 250000,
+    CALLERS_PATIENCE_NS = 120000,
     SPIN_NS = 2000000, /* how long an urgent copy is awaited without sleeping */
     NAP_NS = 30000,
 };
 
 const char *copy_kernel_ptx;
 
+static CUfunction kernels[MAX_DEVICES];
+static atomic_bool tried[MAX_DEVICES];
+
 /* The kernel for this device, or NULL if the driver cannot compile it. */
 static CUfunction load_kernel(int device) {
     static pthread_mutex_t mutex = PTHREAD_MUTEX_INITIALIZER;
-    static CUfunction kernels[MAX_DEVICES];
-    static atomic_bool tried[MAX_DEVICES];
     if (!tried[device]) {
         pthread_mutex_lock(&mutex);
         CUmodule module;
@@ -103,14 +107,19 @@ static bool is_crowded(Staging *staging) {
     return staging->crowded;
 }
 
-int copy_start(Slot *public, size_t count, bool to_gpu, bool urgent) {
-    StagingSlot *slot = (StagingSlot *)public;
-    int status = driver_enter(slot->staging->device);
-    if (status) return -status;
+static void describe(StagingSlot *slot, size_t count, bool to_gpu, bool urgent) {
     slot->count = count;
     slot->to_gpu = to_gpu;
     slot->urgent = urgent;
     slot->ticket = 0;
+    if (urgent) slot->staging->urgent_ns = now_ns();
+}
+
+int copy_start(Slot *public, size_t count, bool to_gpu, bool urgent) {
+    StagingSlot *slot = (StagingSlot *)public;
+    int status = driver_enter(slot->staging->device);
+    if (status) return -status;
+    describe(slot, count, to_gpu, urgent);
 
     size_t bytes = 0;
     for (size_t i = 0; i < count; i++) bytes += public->copies[i].bytes;
@@ -145,4 +154,24 @@ int copy_finish(Slot *public) {
     else if ((status = await_end(slot, false))) return -status; /* some blocks may be copying */
     if ((status = start_engine(slot))) return status;
     return -await_end(slot, false);
+}
+
+static int launch_and_watch(StagingSlot *slot, CUfunction kernel) {
+    int status = start_kernel(slot, kernel, slot->public.copies[0].bytes);
+    if (status) return EAGAIN; /* a worker will meet the error too, and report it */
+    for (uint64_t until = now_ns() + CALLERS_PATIENCE_NS; now_ns() < until; spin_briefly())
+        if ((status = cu.EventQuery(slot->done)) != CUDA_ERROR_NOT_READY) break;
+    return status ? EINPROGRESS : 0;
+}
+
+int copy_try(Slot *public, bool to_gpu) {
+    StagingSlot *slot = (StagingSlot *)public;
+    int device = slot->staging->device, status = EAGAIN;
+    if (!tried[device] || !kernels[device] || slot->staging->crowded) return EAGAIN;
+    CUcontext callers = NULL;
+    cu.CtxGetCurrent(&callers);
+    describe(slot, 1, to_gpu, true);
+    if (!driver_enter(device)) status = launch_and_watch(slot, kernels[device]);
+    cu.CtxSetCurrent(callers);
+    return status;
 }

@@ -35,6 +35,8 @@ typedef struct {
     Staging *(*unwrap)(void *object);
     /* How much to put in a slot just now. Any slot holds that much. */
     size_t (*chunk_bytes)(const Staging *);
+    /* Whether an urgent copy has begun lately, so that the next should not find long ones queued. */
+    bool (*is_hurried)(const Staging *);
 
     /* Moves the calling thread to the GPU's NUMA node, or with NULL back to where it began. */
     void (*settle)(const Staging *);
@@ -51,4 +53,12 @@ typedef struct {
     int (*start)(Slot *, size_t count, bool to_gpu, bool urgent);
     /* Returns once nothing will touch either side of those copies again. */
     int (*finish)(Slot *);
+
+    /* For the application's own thread, which keeps its context and is never held up for long.
+     *
+     * The first gives an urgent slot if one is free and ready. The second launches its one copy
+     * and waits a moment. It gives 0 if that is done, EAGAIN if it is not and never will be, and
+     * EINPROGRESS if a worker must `finish` it. */
+    Slot *(*try_acquire)(Staging *, bool bare);
+    int (*try_copy)(Slot *, bool to_gpu);
 } DeviceApi;

@@ -208,8 +208,18 @@ static Staging *unwrap(void *object) {
 }
 
 static DeviceApi api = {
-    unwrap, staging_chunk_bytes, staging_settle, staging_acquire, staging_acquire_bare,
-    staging_borrow, staging_release, copy_start, copy_finish,
+    .unwrap = unwrap,
+    .chunk_bytes = staging_chunk_bytes,
+    .is_hurried = staging_is_hurried,
+    .settle = staging_settle,
+    .acquire = staging_acquire,
+    .acquire_bare = staging_acquire_bare,
+    .borrow = staging_borrow,
+    .release = staging_release,
+    .start = copy_start,
+    .finish = copy_finish,
+    .try_acquire = staging_try_acquire,
+    .try_copy = copy_try,
 };
 
 static PyMethodDef functions[] = {

@@ -12,7 +12,7 @@
 #include "threads.h"
 
 enum { PAGE = 4096, HUGE_PAGE = 2 << 20, MIN_SLOTS = 4, MAX_SLOTS = 512, BARE_SLOTS = 16 };
-enum { BACKLOG_MEMORY_NS = 1000000 };
+enum { BACKLOG_MEMORY_NS = 1000000, HURRY_MEMORY_NS = 1000000000 };
 
 Staging *staging_new(int device, size_t budget_bytes) {
     Staging *staging = calloc(1, sizeof *staging);
@@ -133,6 +133,20 @@ int staging_acquire(Staging *staging, Claim claim, bool wait, Slot **out) {
 
 int staging_acquire_bare(Staging *staging, Claim claim, bool wait, Slot **out) {
     return acquire(staging, &staging->bare, claim, wait, out);
+}
+
+Slot *staging_try_acquire(Staging *staging, bool bare) {
+    Shelf *shelf = bare ? &staging->bare : &staging->full;
+    if (pthread_mutex_trylock(&staging->mutex)) return NULL; /* its holder may be pinning */
+    StagingSlot *slot = shelf->free;
+    bool ready = slot && slot->done && slot->table_on_gpu && (bare || slot->data_on_gpu);
+    if (ready) take(staging, shelf);
+    pthread_mutex_unlock(&staging->mutex);
+    return ready ? &slot->public : NULL;
+}
+
+bool staging_is_hurried(const Staging *staging) {
+    return now_ns() - staging->urgent_ns < HURRY_MEMORY_NS;
 }
 
 void staging_settle(const Staging *staging) {

@@ -53,6 +53,7 @@ struct Staging {
     atomic_uint turn;
     Backlog backlogs[2];
     atomic_ullong backlogged_ns; /* when a copy last had to wait for a place */
+    atomic_ullong urgent_ns;     /* when an urgent one last began */
     atomic_ullong last_ticket;
     atomic_bool crowded; /* a revoked kernel may still be waiting for room on the GPU */
     atomic_size_t pinned_bytes, borrowed_bytes;
@@ -67,6 +68,8 @@ Staging *staging_new(int device, size_t budget_bytes);
 void staging_close(Staging *);
 int staging_acquire(Staging *, Claim, bool wait, Slot **);
 int staging_acquire_bare(Staging *, Claim, bool wait, Slot **);
+Slot *staging_try_acquire(Staging *, bool bare);
+bool staging_is_hurried(const Staging *);
 void staging_settle(const Staging *);
 size_t staging_chunk_bytes(const Staging *);
 int staging_borrow(Staging *, void *data, size_t bytes, Slot **);
@@ -75,3 +78,4 @@ void staging_release(Slot *);
 extern const char *copy_kernel_ptx;
 int copy_start(Slot *, size_t count, bool to_gpu, bool urgent);
 int copy_finish(Slot *);
+int copy_try(Slot *, bool to_gpu);

@@ -2,6 +2,7 @@
  *
  *   pool.c      a target's two lanes, and who works on them
  *   worker.c    one batch's way between file, staging and buffer
+ *   at_once.c   a lone small job, on the caller's own thread
  *   in_place.c  the page cache as the source of a DMA
  *   file.c      opening, and asking what is cached
  *   file_io.c   a batch's reads and writes: buffered, gathered from a mapping, direct, or in memory
@@ -57,6 +58,7 @@ typedef struct Job {
     File *file;
     Staging *staging; /* NULL for host memory */
     bool write, urgent, in_place;
+    Slot *begun; /* its whole copy, which the caller has launched and a worker must finish */
     const int64_t *offsets, *addresses, *ends;
     int64_t only_piece[3];
     size_t piece_count;
@@ -127,6 +129,7 @@ struct Pool {
     Mailbox *finished;
     size_t bulk_limit; /* one thread more than this is kept for the urgent lane */
     atomic_uint arrivals;
+    uint64_t small_job_ns; /* when one was last submitted; guarded by the GIL */
 
     pthread_mutex_t mutex; /* guards the rest */
     pthread_cond_t called;
@@ -155,6 +158,9 @@ void pool_may_block(Worker *);
 void pool_report(Pool *, Batch *);
 /* Ends a claim with `in_place` set: it took the job's whole rest, or gave it back to all. */
 void pool_end_pinning(Pool *, Batch *, bool pinned);
+
+/* Says whether it did the whole job. If not, the job must be submitted. */
+bool at_once_try(Pool *, Job *);
 
 void *worker_run(void *worker);
 

@@ -312,6 +312,10 @@ static PyObject *Pool_submit(PoolObject *self, PyObject *args) {
         .only_piece = {offset, address, end}, .piece_count = count,
         .cursor = start, .end = end,
     };
+    if (at_once_try(&self->pool, job)) {
+        Py_DECREF(owner);
+        Py_RETURN_NONE;
+    }
     int status = pool_submit(&self->pool, job);
     if (!status) return Py_NewRef((PyObject *)owner);
     Py_DECREF(owner);

@@ -10,6 +10,7 @@ enum {
     URGENT_CHUNK_BYTES = 512 << 10,
     DISK_QUEUE_BYTES = 32 << 20, /* what keeps a fast disk busy, however few the threads */
     BATCHED_JOB_BYTES = 32 << 10,
+    LONG_DMA_BYTES = 32 << 20,
     DMA_WORKERS = 2, /* each keeps two chunks on the bus, and more would only wait */
     LINGER_NS = 60000, /* waking a thread costs more than a small read */
     COLLECT_NS = 200000,
@@ -65,7 +66,7 @@ static Job *next_job(Pool *pool, bool in_bulk) {
 
 /* Small reads for the GPU share a launch. Others gain more from running side by side. */
 static bool can_batch(const Job *job) {
-    return job->staging && !job->write && job->file->local && job->file->direct_fd < 0 &&
+    return job->staging && !job->begun && !job->write && job->file->local && job->file->direct_fd < 0 &&
            job->end - job->cursor <= BATCHED_JOB_BYTES;
 }
 
@@ -112,7 +113,7 @@ int pool_submit(Pool *pool, Job *job) {
 
 void pool_stop(Pool *pool, Job *job) {
     pthread_mutex_lock(&pool->mutex);
-    if (job->queued) {
+    if (job->queued && !job->begun) {
         dequeue(pool, job);
         post_if_finished(pool, job);
         summon(pool, 1);
@@ -149,7 +150,7 @@ static void advance(Pool *pool, Job *job, size_t bytes) {
 static size_t chunk_bytes(const Pool *pool, const Batch *batch) {
     size_t bytes = batch->staging ? device->chunk_bytes(batch->staging) : CHUNK_BYTES;
     if (batch->urgent) return MIN(bytes, URGENT_CHUNK_BYTES);
-    if (is_dma(batch->reach)) return MAX_CHUNK_BYTES;
+    if (is_dma(batch->reach)) return device->is_hurried(batch->staging) ? MAX_CHUNK_BYTES : LONG_DMA_BYTES;
     if (batch->staging || !batch->direct) return bytes;
     size_t share = DISK_QUEUE_BYTES / pool->bulk_limit / CHUNK_BYTES * CHUNK_BYTES;
     return MAX(MIN(share, MAX_CHUNK_BYTES), bytes);
@@ -162,8 +163,8 @@ static void fill(Pool *pool, Batch *batch, Job *job) {
     batch->urgent = job->urgent;
     batch->direct = job->file->direct_fd >= 0;
     batch->in_place = job->in_place;
-    batch->slot = NULL;
-    batch->copying = false;
+    batch->slot = job->begun;
+    batch->copying = job->begun;
     batch->notes = batch->count = batch->bytes = 0;
     if (job->in_place) {
         pool->pinning = true;

@@ -153,6 +153,10 @@ static int move_on_host(Worker *worker, Batch *batch) {
 }
 
 static int move(Worker *worker, Batch *batch) {
+    if (batch->copying) { /* the caller began it */
+        batch->pieces[0].done = batch->pieces[0].bytes;
+        return 0;
+    }
     if (is_dma(batch->reach)) return move_by_dma(worker, batch);
     if (batch->reach == BY_STAGING) return move_with_gpu_memory(worker, batch);
     return batch->staging ? move_through_staging(worker, batch) : move_on_host(worker, batch);
