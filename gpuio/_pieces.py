@@ -72,7 +72,7 @@ def many(write: bool, buffers: Any, where: tuple[Any, Any], after: Any) -> Plan:
 
     transfers = []
     for device in sorted({device for nbytes, device in kinds if nbytes}):
-        part = table
+        part: Integers = table
         if len(kinds) > 1:
             part = np.ascontiguousarray(table[:, [m[1] > 0 and m[2] == device for m in memories]])
         part = part.reshape(3, -1)
