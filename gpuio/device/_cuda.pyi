@@ -49,7 +49,7 @@ def await_default_stream() -> None:
     """Block until the current context's legacy default stream has done its work."""
 
 def allocate(nbytes: int, /) -> int:
-    """The address of GPU memory in the current context that is never freed, or 0."""
+    """The address of GPU memory in the current context, or 0."""
 
 def is_lost() -> bool:
     """Whether this is a forked child of a process that had initialised CUDA, and cannot use it."""

@@ -207,3 +207,19 @@ def test_a_blob_agrees_with_two_bytearrays(noise_bytes, steps):
             model[step[0] : step[0] + len(data)] = data
         assert same(b"".join(blob.read(0, 1 << 30)), model)
         assert same(b"".join(blob.read(PAGE - 3, PAGE)), model[PAGE - 3 :][:PAGE])
+
+
+async def test_regions_can_be_put_mapped_and_exposed_and_go_with_their_context(sim):
+    sim.put("mem://localhost/given", b"abcd")
+    async with gpuio.Context() as ctx:
+        view = await ctx.map("mem:///given?pin=true")
+        ctx.expose("mem://localhost/exposed", exposed := FakeGpuBuffer.of(b"1234"))
+        await ctx.write("mem://localhost/given", b"A")
+        await ctx.write("mem://localhost/exposed", view[:2])
+        await ctx.write("mem://localhost/made", exposed)
+        assert (bytes(view), sim.get("mem://localhost/made")) == (b"Abcd", b"Ab34")
+        with pytest.raises(FileExistsError):
+            ctx.expose("mem://localhost/made", view)
+        with pytest.raises(ValueError, match="cannot hold"):
+            ctx.read("mem://localhost/../x", view)
+    assert sim.files() == ["mem://localhost/given"]

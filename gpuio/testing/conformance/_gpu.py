@@ -1,10 +1,10 @@
 """GPU memory, straight from the driver, so that the suite needs no framework."""
 
 import contextlib
-import ctypes
 import errno
 import types
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import pytest
@@ -39,11 +39,11 @@ class Gpu(Subject):
 
 @contextlib.contextmanager
 def _allocated(nbytes: int) -> Iterator[int]:
-    assert _cuda.enter(0) == 0
-    address = _cuda.allocate(nbytes)
+    with ThreadPoolExecutor(1) as thread:  # so that the test's own keeps its current device
+        address = thread.submit(lambda: 0 if _cuda.enter(0) else _cuda.allocate(nbytes)).result()
     assert address, "the GPU has no memory to spare"
     yield address  # after a failure it is kept, as a request may still have it
-    ctypes.CDLL("libcuda.so.1").cuMemFree_v2(ctypes.c_uint64(address))
+    _cuda.free(0, address)
 
 
 def _array(address: int, nbytes: int) -> Any:

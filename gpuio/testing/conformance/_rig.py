@@ -103,8 +103,8 @@ class Rig:
     def _check_report(
         self, piece: Slice, moved: int, at_end: bool, error: Exception | None
     ) -> None:
-        job = getattr(piece, "job", None)
-        if not self.ctx._dispatcher.lock._is_owned():  # type: ignore[attr-defined]
+        job = getattr(piece, "job", None)  # one that is started at once has neither job nor lock
+        if job and not self.ctx._dispatcher.lock._is_owned():  # type: ignore[attr-defined]
             self.breaches.append("Host.finished was called outside a callback of post or watch")
             self.ctx._dispatcher.post(lambda: self._finished(piece, moved, at_end, error))
         elif job and piece not in job.grants:

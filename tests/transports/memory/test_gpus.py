@@ -159,7 +159,7 @@ async def test_between_gpus_peer_access_is_used_where_there_is_any(ctx, cuda, ha
 
 async def test_a_gpu_that_no_buffer_is_on_gets_no_context(cuda, monkeypatch):
     out = GpuArray(blank(MiB), device=1)
-    entered = []
+    entered, current = [], gpu.current_device()
     for name in ("pin", "allocate_managed", "Staging"):
         real = getattr(gpuio.device._cuda, name)
         spy = lambda *given, real=real, name=name: (  # noqa: E731
@@ -170,7 +170,7 @@ async def test_a_gpu_that_no_buffer_is_on_gets_no_context(cuda, monkeypatch):
         await ctx.write(PINNED, out)
         await ctx.write(f"{KV}2?managed=true", out)
         ctx.empty(1, device="pinned")
-    assert entered == [1] * 4 and gpu.current_device() is None
+    assert entered == [1] * 4 and gpu.current_device() == current
 
 
 @pytest.mark.parametrize("framework", [None, "torch"])
