@@ -284,7 +284,7 @@ class Context:
         verb = "read" if mode is Mode.READ else "write"
         op = Operation(self._dispatcher, verb, source.text, **options)
         op.plan(*plan)
-        if (gpu := transport.gpu_behind(source)) >= 0:
+        for gpu in transport.gpus_behind(source):
             op.follow(gpu)
         if mode is Mode.REPLACE and transport.fixed_size:
             mode = Mode.PATCH

@@ -180,7 +180,7 @@ class Handle:
 
     def _transfer(self, op: Operation, partial: bool, durable: bool) -> Outcome:
         file = self._open_file()
-        if (gpu := file.gpu_behind()) >= 0:
+        for gpu in file.gpus_behind():
             op.follow(gpu)
         return self._launch(
             op, _steps.transfer, self._transport, file, self._source, partial, durable

@@ -51,8 +51,6 @@ async def map_steps(
         op, transport, source, lambda target: transport.map(target, source, size, choose_gpu)
     )
     op.route = mapping.route
-    if mapping.route.reason and not source.flag("fallback", True):
-        raise UnavailableError(f"{source.text}: {mapping.route.reason}")
     try:
         return _view(mapping, form)
     except (ValueError, UnavailableError) as error:
@@ -81,5 +79,8 @@ def _view(mapping: Mapping, form: Form) -> Any:
     if form.framework == "cupy" and not on_gpu:
         raise UnavailableError(mapping.route.reason or "for a CuPy array, add ?pin=true")
     address = mapping.gpu_address if on_gpu else mapping.address
+    form = form.settled(on_gpu)
+    if not mapping.writable and form.framework != "numpy":
+        raise ValueError(f"the region is read-only, which no {form.framework} array can be")
     release = [mapping.keep].clear
-    return array_at(address, form.settled(on_gpu), on_gpu, mapping.gpu, release, mapping.writable)
+    return array_at(address, form, on_gpu, mapping.gpu, release, writable=mapping.writable)

@@ -8,7 +8,7 @@ import re
 from collections.abc import Callable
 from typing import Any
 
-from gpuio._cores import usable_cores
+from gpuio._cgroup import usable_cores
 
 ENGINES = ("auto", "kvikio", "native")
 MIN_STAGING_BYTES = 256 << 10

@@ -57,7 +57,10 @@ async def transfer(
     if durable and Capability.DURABLE not in transport.capabilities:
         raise Capability.DURABLE.refusal()
 
-    for part in op.transfers:
+    parts = op.transfers
+    if len(parts) > 1:  # the furthest first, so that a write that is too long changes nothing
+        parts = sorted(parts, key=Transfer.reach, reverse=True)
+    for part in parts:
         if part.device >= 0:
             if Capability.GPU not in transport.capabilities:
                 raise Capability.GPU.refusal()

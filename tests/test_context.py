@@ -13,7 +13,7 @@ import numpy as np
 import pytest
 
 import gpuio
-from gpuio._cores import usable_cores
+from gpuio._cgroup import usable_cores
 from gpuio._options import resolve
 from tests.gpu import GpuArray
 from tests.support import MiB, blank, run_python, same, threads_and_descriptors, until
@@ -330,4 +330,5 @@ def test_a_cgroup_quota_bounds_the_cores(tmp_path, monkeypatch, membership, file
     for name, text in {"proc/self/cgroup": membership, **files}.items():
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(text + "\n")
-    assert usable_cores(tmp_path) == cores
+    monkeypatch.setattr("gpuio._cgroup.ROOT", tmp_path)
+    assert usable_cores() == cores

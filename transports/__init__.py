@@ -21,7 +21,7 @@ from numpy.typing import NDArray
 from gpuio._errands import Errands
 from gpuio._options import Options
 from gpuio._source import Source
-from gpuio.device import HOST, Gpus, Memory, copy_in, copy_out
+from gpuio.device import Gpus, Memory, copy_in, copy_out
 
 __all__ = [
     "Capability",
@@ -220,9 +220,9 @@ class File(abc.ABC):
 
     target: Target
 
-    def gpu_behind(self) -> int:
-        """As `Transport.gpu_behind`. While it gives a GPU, nothing may be moved at once."""
-        return HOST
+    def gpus_behind(self) -> tuple[int, ...]:
+        """As `Transport.gpus_behind`. A transfer that is done at once follows only its own GPU."""
+        return ()
 
     @abc.abstractmethod
     def prepare(self, transfer: Transfer) -> Soon[Route]:
@@ -285,10 +285,10 @@ class Transport(abc.ABC):
         """Whether a transfer on GPU memory may be left to wait for that stream by itself."""
         return False
 
-    def gpu_behind(self, source: Source) -> int:
-        """A GPU whose work on the object itself a transfer must follow, or -1. Like `check` and
-        `expose`, this is called on the application's thread, without the lock."""
-        return HOST
+    def gpus_behind(self, source: Source) -> tuple[int, ...]:
+        """Those whose work on the object itself a transfer must follow. Like `check` and `expose`,
+        this is called on the application's thread, without the lock."""
+        return ()
 
     @abc.abstractmethod
     def locate(self, source: Source) -> Soon[str]:
@@ -316,6 +316,7 @@ class Transport(abc.ABC):
         """Given a size, make the object if it is missing.
 
         `choose_gpu` must be called now or never. It raises UnavailableError if there is none.
+        With `fallback=false`, raise that in place of giving a route with a reason.
         """
         raise Capability.MAP.refusal()
 

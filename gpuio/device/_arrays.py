@@ -73,13 +73,24 @@ def load(framework: str) -> Any:
 
 
 def array_at(
-    address: int, form: Form, on_gpu: bool, gpu: int, release: Callable[[], object], writable: bool
+    address: int,
+    form: Form,
+    on_gpu: bool,
+    gpu: int,
+    release: Callable[[], object],
+    *,
+    writable: bool = True,
+    ordered_on: int | None = None,
 ) -> Any:
     """`release` is called, on any thread, when no array refers to the memory any more, and the
-    streams of `gpu` have done what they had been given by then."""
+    streams of `gpu` have done what they had been given by then.
+
+    The stream `ordered_on` is not waited for: the memory's allocator keeps to its order by itself.
+    """
     assert form.shape is not None and form.nbytes is not None
     lease = _Lease(address, form.nbytes, on_gpu, writable)
-    weakref.finalize(lease, _Streams(gpu).then if gpu >= 0 else _call, release).atexit = False
+    when_free = _Streams(gpu, ordered_on).then if gpu >= 0 else operator.call
+    weakref.finalize(lease, when_free, release).atexit = False
     if form.framework == "cupy":
         cupy = load("cupy")
         memory = cupy.cuda.UnownedMemory(address, form.nbytes, lease, gpu)
@@ -109,8 +120,9 @@ class _Lease:
 class _Streams:
     """Those that were current when an array was made. The ones that are when it dies count too."""
 
-    def __init__(self, gpu: int) -> None:
+    def __init__(self, gpu: int, ordered_on: int | None) -> None:
         self._gpu = gpu
+        self._ordered_on = ordered_on
         self._pid = os.getpid()
         self._later = _janitor.hire()
         self._markers = current_markers(gpu, None)
@@ -120,18 +132,15 @@ class _Streams:
     def then(self, release: Callable[[], object]) -> None:
         if os.getpid() != self._pid:
             return
-        events = []
+        marks: _janitor.Marks = []
         for gpu, stream, _ in {*self._markers, *current_markers(self._gpu, None)}:
             with contextlib.suppress(_cuda.DriverError):  # its context has failed: nothing runs
-                events.append(_cuda.mark(gpu, stream))
-        if any(events):
-            self._later(release, list(filter(None, events)))
+                if stream != self._ordered_on and (event := _cuda.mark(gpu, stream)):
+                    marks.append(((gpu, stream), event))
+        if marks:
+            self._later(release, marks)
         else:
             release()
-
-
-def _call(release: Callable[[], object]) -> None:
-    release()
 
 
 def _shape_of(shape: Any) -> tuple[int, ...] | None:

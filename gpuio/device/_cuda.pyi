@@ -68,7 +68,7 @@ def device_count() -> int:
     """Initialises the driver, but makes no context."""
 
 def current_device() -> int:
-    """Of this thread's context, or -1."""
+    """Of this thread's context; else the first that the process uses; else 0."""
 
 def bus_id(device: int, /) -> str: ...
 def copy(device: int, address: int, host: int, nbytes: int, to_gpu: bool, /) -> None:

@@ -48,7 +48,7 @@ def gpu_named(device: str | None) -> int:
         torch: Any = sys.modules.get("torch")
         if hasattr(torch, "cuda") and torch.cuda.is_initialized():
             return int(torch.cuda.current_device())
-        return max(_cuda.current_device(), 0)
+        return _cuda.current_device()
     if int(number) >= count:
         raise ValueError(f"there is no device {device}: this process has {count} GPU(s)")
     return int(number)

@@ -5,18 +5,21 @@ second. So their finalisers only queue the work, on a queue that is safe to use 
 """
 
 import atexit
+import collections
 import contextlib
 import os
 import queue
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 
 from gpuio.device import _cuda
 
 POLL_S = 0.001
 EXIT_PATIENCE_S = 5.0
 
-_Chore = tuple[list[int], Callable[[], object]]
+Marks = list[tuple[object, int]]
+"""Streams, and an event on each."""
+_Chore = tuple[Marks, Callable[[], object]]
 
 
 class _Janitor:
@@ -24,36 +27,46 @@ class _Janitor:
         self.chores: queue.SimpleQueue[_Chore | None] = queue.SimpleQueue()
         self.hiring = threading.Lock()
         self.thread: threading.Thread | None = None
+        # A stream's events pass in order, so only the first in each line is ever asked about.
+        self._lines: dict[object, collections.deque[_Chore]] = {}
 
     def work(self) -> None:
-        waiting: list[_Chore] = []
-        while self._take_new(waiting):
-            waiting = [chore for chore in waiting if not _try(*chore)]
+        while self._take_new():
+            for stream in list(self._lines):
+                self._serve(stream)
 
-    def _take_new(self, waiting: list[_Chore]) -> bool:
+    def _take_new(self) -> bool:
         """False when it is time to end."""
-        with contextlib.suppress(queue.Empty):
-            chore = self.chores.get(timeout=POLL_S if waiting else None)
-            while chore:
-                waiting.append(chore)
-                chore = self.chores.get_nowait()
-            return False
-        return True
+        try:
+            chore = self.chores.get(timeout=POLL_S if self._lines else None)
+        except queue.Empty:
+            return True
+        if chore:
+            self._advance(*chore)
+        return chore is not None
 
+    def _serve(self, stream: object) -> None:
+        line = self._lines[stream]
+        while line:
+            ((_, event), *others), action = line[0]
+            if not _cuda.has_passed(event):
+                return
+            line.popleft()
+            self._advance(others, action)
+        del self._lines[stream]
 
-def _try(events: list[int], action: Callable[[], object]) -> bool:
-    while events and _cuda.has_passed(events[-1]):
-        events.pop()
-    if not events:
+    def _advance(self, marks: Marks, action: Callable[[], object]) -> None:
+        if marks:
+            self._lines.setdefault(marks[0][0], collections.deque()).append((marks, action))
+            return
         with contextlib.suppress(_cuda.DriverError):  # its context has failed, or is gone
             action()
-    return not events
 
 
 _janitor = _Janitor()
 
 
-def hire() -> Callable[[Callable[[], object], Sequence[int]], None]:
+def hire() -> Callable[[Callable[[], object], Marks], None]:
     """Gives a function for finalisers, which has an action done once some events have passed.
 
     In a forked child that function does nothing: what the child inherits is not its own to free.
@@ -64,7 +77,7 @@ def hire() -> Callable[[Callable[[], object], Sequence[int]], None]:
             thread = threading.Thread(target=janitor.work, name="gpuio-janitor", daemon=True)
             thread.start()
             janitor.thread = thread
-    return lambda action, events: janitor.chores.put((list(events), action))
+    return lambda action, marks: janitor.chores.put((marks, action))
 
 
 @atexit.register

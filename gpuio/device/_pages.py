@@ -51,4 +51,4 @@ class Managed:
 
 
 def _at_death(owner: object, action: Callable[[], object]) -> None:
-    weakref.finalize(owner, _janitor.hire(), action, ()).atexit = False
+    weakref.finalize(owner, _janitor.hire(), action, []).atexit = False

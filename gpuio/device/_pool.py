@@ -2,7 +2,8 @@
 
 Host memory is dear to fault in and dearer to pin, so its blocks are kept for reuse. GPU memory is
 only borrowed from the framework's allocator, which is its cache: a second one would hold memory
-that the framework could not get back when it ran short.
+that the framework could not get back when it ran short. Those allocators hand a block out again
+only behind the work on its own stream, so we hold it back for other streams alone.
 """
 
 import collections
@@ -14,6 +15,7 @@ from typing import Any, NamedTuple
 from gpuio.device._arrays import Form, array_at, load
 from gpuio.device._buffers import HOST
 from gpuio.device._pages import Pages, Pinned
+from gpuio.device._streams import LEGACY_STREAM
 
 ALIGNMENT = 4096
 """What direct IO and GDS want."""
@@ -51,26 +53,28 @@ class Pool:
             block = _Block(pages, Pinned(pages, pin_for) if pin_for >= 0 else None)
         self._count(nbytes)
         release = functools.partial(self._put_back, block)
-        return array_at(block.pages.address, form, False, pin_for, release, True)
+        return array_at(block.pages.address, form, False, pin_for, release)
 
     def on_gpu(self, form: Form, gpu: int) -> Any:
         nbytes = _size_of(form) + ALIGNMENT
         if form.framework == "torch":
             torch = load("torch")
             held = [torch.empty(nbytes, dtype=torch.uint8, device=f"cuda:{gpu}")]
-            start = held[0].data_ptr()
+            start, stream = held[0].data_ptr(), torch.cuda.current_stream(gpu).cuda_stream
         else:
             cuda = load("cupy").cuda
             with cuda.Device(gpu):
                 held = [cuda.alloc(nbytes)]
-            start = held[0].ptr
+            start, stream = held[0].ptr, cuda.get_current_stream(gpu).ptr
 
         def release() -> None:
             held.clear()
             self._count(-nbytes)
 
         self._count(nbytes)
-        return array_at(start + -start % ALIGNMENT, form, True, gpu, release, True)
+        return array_at(
+            start + -start % ALIGNMENT, form, True, gpu, release, ordered_on=stream or LEGACY_STREAM
+        )
 
     def usage(self) -> dict[str, int]:
         return {"pool_bytes": self._used_bytes, "pool_idle_bytes": self._idle_bytes}

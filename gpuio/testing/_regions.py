@@ -62,7 +62,7 @@ class SimulatedMemory(SimulatedTransport):
 
     def check(self, source: Source) -> None:
         check_options(source, MemoryTransport.options)
-        MemoryTransport.check(source)
+        MemoryTransport.check_spelling(source)
 
     def map(
         self, target: str, source: Source, size: int | None, choose_gpu: Callable[[], int]

@@ -1,3 +1,4 @@
+import asyncio
 import gc
 import os
 from pathlib import Path
@@ -136,9 +137,17 @@ async def test_gpu_memory_is_the_framework_s_and_goes_back_when_its_stream_has_p
     assert same((array.get() if framework == "cupy" else array.cpu().numpy()), content[:1_000_000])
     assert tuple(ctx.empty((0, 2), framework=framework).shape) == (0, 2)
     del odd
+    other = library.cuda.Stream(non_blocking=True) if framework == "cupy" else library.cuda.Stream()
     with gpu.Stream(default=True) as stream:
         stream.hold()
-        del array
+        held = used()
+        ctx.empty(100, framework=framework)
+        assert used() == held  # the framework keeps to its own stream's order
+    with gpu.Stream(default=True) as stream:
+        stream.handle.value = other.ptr if framework == "cupy" else other.cuda_stream
+        stream.hold()
+        with other if framework == "cupy" else library.cuda.stream(other):
+            del array
         assert used() >= before + 1_000_000
     await until(lambda: used() == before and not ctx.stats()["memory"]["pool_bytes"])
 
@@ -170,3 +179,16 @@ async def test_workers_and_staging_sit_on_their_gpu_s_node(cuda, monkeypatch, tm
         assert [near] in workers_cores() and os.sched_getaffinity(0) == set(cores)
         assert " prefer:0 " in Path("/proc/self/numa_maps").read_text()
     assert _numa.home_of(1, threads=3) == (0, set())
+
+
+async def test_arrays_behind_a_busy_stream_cost_one_question_at_a_time(ctx, monkeypatch):
+    arrays, asked = [ctx.empty(1, device="pinned") for _ in range(200)], set()
+    has_passed = _cuda.has_passed
+    monkeypatch.setattr(_cuda, "has_passed", lambda event: asked.add(event) or has_passed(event))
+    with gpu.Stream(default=True) as stream:
+        stream.hold()
+        arrays.clear()
+        await until(lambda: asked)
+        await asyncio.sleep(0.02)
+        assert len(asked) == 1
+    await until(lambda: not ctx.stats()["memory"]["pool_bytes"])

@@ -68,6 +68,10 @@ int cuDevicePrimaryCtxRetain(Context **context, int device) {
     *context = &contexts[device];
     return 0;
 }
+int cuDevicePrimaryCtxGetState(int device, unsigned *flags, int *active) {
+    *active = standin_contexts >> device & 1;
+    return device < DEVICES ? 0 : INVALID_DEVICE;
+}
 int cuDevicePrimaryCtxRelease_v2(int device) { return 0; }
 int cuCtxCreate_v2(void) { return NOT_SUPPORTED; }
 int cuCtxDestroy_v2(void) { return NOT_SUPPORTED; }

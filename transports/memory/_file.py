@@ -44,10 +44,15 @@ class RegionFile(File):
         assert self._region
         return self._region
 
-    def gpu_behind(self) -> int:
-        return self.region.user
+    def gpus_behind(self) -> tuple[int, ...]:
+        return self.region.users
 
     def prepare(self, transfer: Transfer) -> Soon[Route]:
+        self.region.check_in_place()
+        if self.region.overlaps(transfer):
+            raise ValueError(
+                f"{self._source.text}: the buffer overlaps its own place in the region"
+            )
         if transfer.write:
             check_write(self.region.nbytes, self.region.writable, transfer.reach())
         if way := self._known_way(transfer):
@@ -56,7 +61,7 @@ class RegionFile(File):
 
     def move_at_once(self, transfer: Transfer) -> Route | None:
         region = self.region
-        way = region.user == HOST and self._is_small(transfer) and region.known_way(transfer)
+        way = not region.users and self._is_small(transfer) and region.known_way(transfer)
         if not way or way.route.reason:
             return None
         ends = region.address + transfer.offset, transfer.address
@@ -65,7 +70,7 @@ class RegionFile(File):
 
     def start_at_once(self, piece: Slice) -> bool:
         transfer = piece.transfer
-        follows = self.region.user in (HOST, transfer.device)
+        follows = self.region.users in ((), (transfer.device,))
         if not (follows and self._is_small(transfer) and (way := self._known_way(transfer))):
             return False
         transfer.route = self._take(transfer, way)
@@ -96,6 +101,8 @@ class RegionFile(File):
             and transfer.table is None
             and transfer.offset + transfer.nbytes <= region.nbytes
             and (region.writable or not transfer.write)
+            and region.is_in_place()
+            and not region.overlaps(transfer)
         )
 
     def _known_way(self, transfer: Transfer) -> Way | None:

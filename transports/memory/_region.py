@@ -1,8 +1,11 @@
 """One region, and the way to it from each device."""
 
+import errno
 import threading
 import time
-from typing import NamedTuple
+from typing import Any, NamedTuple
+
+import numpy as np
 
 from gpuio.device import HOST, Pages, Pinned, _cuda, driver_errors
 from gpuio.transports import Route, Stat, Transfer
@@ -28,8 +31,10 @@ class Region:
         self.gpu_address = 0
         self.nbytes = nbytes
         self.writable = writable
-        self.user = HOST
-        """The GPU whose streams the application may have at work on it."""
+        self.home = HOST
+        """The GPU that it was allocated on."""
+        self.users: tuple[int, ...] = ()
+        """The GPUs whose streams the application may have at work on it."""
         self.inode = 0
         """Of the file that gives it its name, if one does."""
         self.reason: str | None = None
@@ -38,6 +43,7 @@ class Region:
         """Why it could not be pinned."""
         self.ways: dict[int, Way] = {}
         self._keep = keep
+        self._storage_at = keep.data_ptr() if hasattr(keep, "data_ptr") else None  # a tensor's
         self._made_ns = time.time_ns()
         self._lock = threading.Lock()
 
@@ -52,10 +58,38 @@ class Region:
     def stat(self) -> Stat:
         return Stat(self.nbytes, self._made_ns, False)
 
-    def pin(self, gpu: int) -> None:
-        """Blocks."""
+    def add_user(self, gpu: int) -> None:
         with self._lock:
-            if isinstance(self._keep, Pages) and not self.refusal:
+            self.users = tuple({*self.users, gpu})
+
+    def is_in_place(self) -> bool:
+        """Holding a tensor's storage does not keep PyTorch from moving its bytes."""
+        storage: Any = self._keep
+        return self._storage_at is None or bool(storage.data_ptr() == self._storage_at)
+
+    def check_in_place(self) -> None:
+        if not self.is_in_place():
+            raise OSError(errno.ESTALE, "The exposed tensor was resized: expose it again")
+
+    def overlaps(self, transfer: Transfer) -> bool:
+        """Whether the transfer would change bytes that it has yet to copy."""
+        base, table = self.address or self.gpu_address, transfer.table
+        if table is None:
+            return 0 < abs(base + transfer.offset - transfer.address) < transfer.nbytes
+        if transfer.device not in (HOST, self.home):
+            return False
+        if not ((table[1] - base).view(np.uint64) < self.nbytes).any():
+            return False
+        sizes, ours, theirs = np.diff(table[2], prepend=0), table[0] + base, table[1]
+        to, origin = (ours, theirs) if transfer.write else (theirs, ours)
+        starts, ends = np.sort(to), np.sort(to + sizes)  # which lie apart
+        met = np.searchsorted(starts, origin + sizes) > np.searchsorted(ends, origin, "right")
+        return bool(met.any())
+
+    def pin(self, gpu: int, again: bool = False) -> None:
+        """Blocks. Without `again`, a refusal is final, so that transfers do not keep asking."""
+        with self._lock:
+            if isinstance(self._keep, Pages) and (again or not self.refusal):
                 try:
                     pinned = Pinned(self._keep, gpu)
                 except OSError as error:
@@ -92,16 +126,16 @@ class Region:
 class GpuRegion(Region):
     def __init__(self, address: int, nbytes: int, keep: object, writable: bool, gpu: int) -> None:
         super().__init__(0, nbytes, keep, writable)
-        self.gpu_address, self.user = address, gpu
+        self.gpu_address, self.home, self.users = address, gpu, (gpu,)
 
     def _find_way(self, device: int) -> Way:
         if device == HOST:
-            return self._way("staged", _engine.BY_STAGING, self.user)
-        if device == self.user:
+            return self._way("staged", _engine.BY_STAGING, self.home)
+        if device == self.home:
             return self._way("dma", _engine.BY_GPU, device)
-        if _cuda.enable_peer(device, self.user):
+        if _cuda.enable_peer(device, self.home):
             return self._way("peer", _engine.BY_GPU, device)
-        reason = f"GPU {device} has no peer access to GPU {self.user}"
+        reason = f"GPU {device} has no peer access to GPU {self.home}"
         return self._way("through-host", _engine.BY_ENGINE, device, reason)
 
 
@@ -110,7 +144,7 @@ class ManagedRegion(Region):
 
     def __init__(self, address: int, nbytes: int, keep: object, gpu: int) -> None:
         super().__init__(address, nbytes, keep)
-        self.gpu_address, self.user = address, gpu
+        self.gpu_address, self.home, self.users = address, gpu, (gpu,)
 
     def known_way(self, transfer: Transfer) -> Way | None:
         return super().known_way(transfer) if transfer.write else None
@@ -118,7 +152,7 @@ class ManagedRegion(Region):
     def arrange(self, transfer: Transfer) -> Way:
         way = super().arrange(transfer)
         if not transfer.write and transfer.count <= MAX_PREFETCHES:  # else the faults are cheaper
-            gpu = self.user if transfer.device == HOST else transfer.device
+            gpu = self.home if transfer.device == HOST else transfer.device
             for offset, _, nbytes in transfer.pieces(0, transfer.nbytes):
                 if (there := min(nbytes, self.nbytes - offset)) > 0:
                     with driver_errors():

@@ -102,6 +102,7 @@ class Regions:
 
 
 def _managed(nbytes: int, gpu: int | UnavailableError) -> Region:
+    _shared.check_memory(nbytes, None)
     if isinstance(gpu, int) and (managed := Managed(nbytes, gpu)).address:
         return ManagedRegion(managed.address, nbytes, managed, gpu)
     why = f"the host cannot use it beside GPU {gpu}" if isinstance(gpu, int) else str(gpu)

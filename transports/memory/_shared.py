@@ -10,11 +10,13 @@ import os
 import stat
 from collections.abc import Iterator
 
+from gpuio import _cgroup
 from gpuio.device import Pages, _cuda, _numa
 from gpuio.transports import Stat
 from gpuio.transports.memory._region import Region
 
 ROOT = "/dev/shm"
+MAX_BYTES = 1 << 56
 
 
 def folder() -> str:
@@ -103,12 +105,22 @@ def _check_room(fd: int, nbytes: int, node: int | None) -> None:
     disk = os.fstatvfs(fd)
     if disk.f_blocks and nbytes > disk.f_bavail * disk.f_frsize:
         raise _no_room(fd, nbytes)
-    free = [
-        _numa.available_bytes(n) for n in (_numa.nodes_with_memory() if node is None else [node])
-    ]
-    if None not in free and nbytes > (total := sum(filter(None, free))):
-        where = "this machine" if node is None else f"NUMA node {node}"
-        raise OSError(errno.ENOMEM, f"It needs {_mib(nbytes)}, but {where} has {_mib(total)} free")
+    check_memory(nbytes, node)
+
+
+def check_memory(nbytes: int, node: int | None) -> None:
+    free = list(map(_numa.available_bytes, _numa.nodes_with_memory() if node is None else [node]))
+    rooms = {
+        "this machine" if node is None else f"NUMA node {node}": (
+            MAX_BYTES if None in free else sum(filter(None, free))
+        ),
+        "this container's memory limit": _cgroup.available_bytes(),
+    }
+    for where, room in rooms.items():
+        if nbytes > room:
+            raise OSError(
+                errno.ENOMEM, f"It needs {_mib(nbytes)}, but {where} has {_mib(room)} free"
+            )
 
 
 def _fill(fd: int, nbytes: int) -> None:

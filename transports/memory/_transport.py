@@ -50,8 +50,17 @@ class MemoryTransport(Transport):
         self._owned: Owned = {}
         self._disown = weakref.finalize(self, _disown, self._owned, os.getpid())
 
+    def check(self, source: Source) -> None:
+        self.check_spelling(source)
+        node = source.options.get("numa")
+        if node and int(node) not in (nodes := _numa.nodes_with_memory()):
+            known = ", ".join(map(str, nodes))
+            raise ValueError(
+                f"{source.text}: there is no NUMA node {node} with memory, only {known}"
+            )
+
     @staticmethod
-    def check(source: Source) -> None:
+    def check_spelling(source: Source) -> None:
         name, given = _name_of(source), source.options
         is_dax = re.fullmatch(rf"{DAX_PREFIX}dax\d+\.\d+", name)
         pin, managed = source.flag("pin", False), source.flag("managed", False)
@@ -74,9 +83,9 @@ class MemoryTransport(Transport):
     def locate(self, source: Source) -> str:
         return self._workers.target.name
 
-    def gpu_behind(self, source: Source) -> int:
+    def gpus_behind(self, source: Source) -> tuple[int, ...]:
         region = regions.at_hand(_name_of(source))
-        return region.user if region else HOST
+        return region.users if region else ()
 
     def open(self, target: str, source: Source, mode: Mode, size: int) -> Soon[File]:
         def opened(region: Region) -> File:
@@ -93,8 +102,21 @@ class MemoryTransport(Transport):
         self, target: str, source: Source, size: int | None, choose_gpu: Callable[[], int]
     ) -> Soon[Mapping]:
         recipe = None if size is None else self._recipe(source, size, choose_gpu)
-        gpu = _or_why_not(choose_gpu) if source.flag("pin", False) else None
-        return self._workers.errands.run(lambda: _mapping(self._find(source, recipe), gpu))
+        for_gpu = source.flag("pin", False) or source.flag("managed", False)
+        gpu = _or_why_not(choose_gpu) if for_gpu else None
+
+        def mapping() -> Mapping:
+            name = _name_of(source)
+            earlier = self._owned.get(name)
+            try:
+                return _mapping(self._find(source, recipe), source, gpu)
+            except UnavailableError:
+                if (made := self._owned.get(name)) and made is not earlier:
+                    regions.disown(name, *made)
+                    self._sweep(name)
+                raise
+
+        return self._workers.errands.run(mapping)
 
     def expose(self, source: Source, memory: Memory, writable: bool) -> None:
         address, nbytes, device, user, _, keep = memory
@@ -110,17 +132,21 @@ class MemoryTransport(Transport):
             region = Region(address, nbytes, keep, writable)
             region.refusal = 'the array is not pinned: make it with ctx.empty(..., device="pinned")'
             if user != HOST and _cuda.locate(address + nbytes - 1)[1] != HOST:
-                region.gpu_address, region.user = address, user
+                region.gpu_address, region.users = address, (user,)
         regions.add_private(name, region)
         self._own(name, region)
 
     def stat(self, target: str, source: Source) -> Soon[Stat]:
-        name = _name_of(source)
-        return self._workers.errands.run(regions.stat, name) if name else Stat(0, 0, True)
+        def stat() -> Stat:
+            self._sweep(name := _name_of(source))
+            return regions.stat(name) if name else Stat(0, 0, True)
+
+        return self._workers.errands.run(stat)
 
     def list(self, target: str, source: Source) -> Soon[list[str]]:
         def names() -> list[str]:
-            if name := _name_of(source):
+            self._sweep(name := _name_of(source))
+            if name:
                 regions.stat(name)
                 raise OSError(errno.ENOTDIR, os.strerror(errno.ENOTDIR))
             return regions.names()
@@ -129,10 +155,11 @@ class MemoryTransport(Transport):
 
     def remove(self, target: str, source: Source) -> Soon[None]:
         def remove() -> None:
-            regions.remove(name := _region_name(source))
+            name = _region_name(source)
             with self._lock:
                 self._used.pop(name, None)
                 self._owned.pop(name, None)
+            regions.remove(name)
 
         return self._workers.errands.run(remove)
 
@@ -169,9 +196,6 @@ class MemoryTransport(Transport):
 
     def _recipe(self, source: Source, nbytes: int, choose_gpu: Callable[[], int]) -> Recipe:
         node = int(source.options["numa"]) if "numa" in source.options else None
-        if node is not None and node not in (nodes := _numa.nodes_with_memory()):
-            known = ", ".join(map(str, nodes))
-            raise OSError(errno.ENODEV, f"There is no NUMA node {node} with memory, only {known}")
         is_managed = source.flag("managed", False)
         return Recipe(nbytes, node, _or_why_not(choose_gpu) if is_managed else None)
 
@@ -179,18 +203,28 @@ class MemoryTransport(Transport):
         return gpu_named(self.host.options.device)
 
 
-def _mapping(region: Region, pin_for: int | UnavailableError | None) -> Mapping:
+def _mapping(region: Region, source: Source, wanted: int | UnavailableError | None) -> Mapping:
     """A view is for a GPU only if it was asked to be, or its memory is a GPU's."""
+    region.check_in_place()
     reason, gpu = region.reason, HOST
-    if isinstance(region, GpuRegion | ManagedRegion):
-        gpu = region.user
-    elif isinstance(pin_for, UnavailableError):
-        reason = f"it is not pinned, as {pin_for}"
-    elif pin_for is not None:
-        region.pin(pin_for)
+    if isinstance(region, GpuRegion):
+        gpu = region.home
+    elif isinstance(region, ManagedRegion):
+        gpu = wanted if isinstance(wanted, int) else region.home
+    elif source.flag("managed", False):
+        reason = reason or "it is not unified memory, as it was made without ?managed=true"
+    elif isinstance(wanted, UnavailableError):
+        reason = f"it is not pinned, as {wanted}"
+    elif wanted is not None:
+        region.pin(gpu := wanted, again=True)
         if not region.gpu_address:
-            raise UnavailableError(f"{region.refusal}: for a host array, leave out ?pin=true")
-        gpu = region.user = pin_for
+            raise UnavailableError(
+                f"{source.text}: {region.refusal}: for a host array, leave out ?pin=true"
+            )
+    if reason and not source.flag("fallback", True):
+        raise UnavailableError(f"{source.text}: {reason}")
+    if gpu != HOST:
+        region.add_user(gpu)
     route = Route("mem", "native", "mapped", reason)
     on_gpu = 0 if gpu == HOST else region.gpu_address
     return Mapping(region.address, on_gpu, region.nbytes, gpu, region.writable, route, region)

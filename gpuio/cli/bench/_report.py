@@ -8,7 +8,7 @@ from typing import Any
 from rich.console import Console
 
 import gpuio
-from gpuio._cores import usable_cores
+from gpuio._cgroup import usable_cores
 from gpuio.cli.bench import _peer
 from gpuio.cli.bench._rig import Rig
 

@@ -48,9 +48,13 @@ static PyObject *device_count(PyObject *Py_UNUSED(module), PyObject *args) {
 }
 
 static PyObject *current_device(PyObject *Py_UNUSED(module), PyObject *args) {
-    int device;
+    int device, active;
+    unsigned flags;
     PARSE("");
-    return PyLong_FromLong(cu.CtxGetDevice(&device) ? -1 : device);
+    if (!cu.CtxGetDevice(&device)) return PyLong_FromLong(device);
+    for (device = 0; !cu.DevicePrimaryCtxGetState(device, &flags, &active); device++)
+        if (active) return PyLong_FromLong(device);
+    return PyLong_FromLong(0);
 }
 
 static PyObject *bus_id(PyObject *Py_UNUSED(module), PyObject *args) {

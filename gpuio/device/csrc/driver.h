@@ -44,6 +44,7 @@ enum {
     X(DeviceGetPCIBusId, "", (char *, int, int))                                                  \
     X(DeviceCanAccessPeer, "", (int *, int, int))                                                 \
     X(DevicePrimaryCtxRetain, "", (CUcontext *, int))                                             \
+    X(DevicePrimaryCtxGetState, "", (int, unsigned *, int *))                                     \
     X(CtxGetCurrent, "", (CUcontext *))                                                           \
     X(CtxSetCurrent, "", (CUcontext))                                                             \
     X(CtxGetDevice, "", (int *))                                                                  \

@@ -9,7 +9,7 @@ import pytest
 import gpuio
 from tests import gpu
 from tests.gpu import GpuArray, fetch
-from tests.support import KiB, MiB, blank, noise, same, until
+from tests.support import KiB, MiB, blank, noise, run_python, same, until
 
 pytestmark = pytest.mark.usefixtures("shm")
 
@@ -87,6 +87,15 @@ async def test_where_pinning_is_refused_transfers_are_staged_and_a_map_raises(ct
     with pytest.raises(gpuio.UnavailableError, match="leave out"):
         await ctx.map(PINNED)
     assert same(await ctx.map(KV), content)
+    with pytest.raises(gpuio.UnavailableError, match="kv2"):
+        await ctx.map(f"{KV}2?pin=true", 1, create=True)
+    with pytest.raises(gpuio.UnavailableError, match="made without"):
+        await ctx.map(f"{MANAGED}&fallback=false")
+    assert await ctx.list("mem://localhost/") == ["kv"]
+    cuda.refuse_pinning = 0
+    await ctx.map(PINNED, framework="numpy")
+    await (request := ctx.write(PINNED, GpuArray(content)))
+    assert request.route[2:] == ("dma", None)
 
 
 async def test_a_managed_region_is_advised_and_prefetched_to_its_reader(ctx, cuda, shm, content):
@@ -157,20 +166,41 @@ async def test_between_gpus_peer_access_is_used_where_there_is_any(ctx, cuda, ha
     assert request.route[2:] == (("peer", None) if has_peers else slower)
 
 
-async def test_a_gpu_that_no_buffer_is_on_gets_no_context(cuda, monkeypatch):
-    out = GpuArray(blank(MiB), device=1)
-    entered, current = [], gpu.current_device()
-    for name in ("pin", "allocate_managed", "Staging"):
-        real = getattr(gpuio.device._cuda, name)
-        spy = lambda *given, real=real, name=name: (  # noqa: E731
-            entered.append(given[0]) or real(*given)
-        )
-        monkeypatch.setattr(gpuio.device._cuda, name, spy)
-    async with gpuio.Context(device="cuda:1") as ctx:
-        await ctx.write(PINNED, out)
-        await ctx.write(f"{KV}2?managed=true", out)
-        ctx.empty(1, device="pinned")
-    assert entered == [1] * 4 and gpu.current_device() == current
+def test_a_gpu_that_no_buffer_is_on_gets_no_context(shm):
+    program = f"""
+        import numpy, gpuio
+        from gpuio.transports.memory import _shared
+        from tests import gpu
+        _shared.ROOT, out = {str(shm.parent)!r}, gpu.GpuArray(numpy.zeros(1 << 20), device=1)
+        with gpuio.Context() as ctx:
+            ctx.write("mem://localhost/a?pin=true", out)
+            ctx.write("mem://localhost/b?managed=true", out)
+            ctx.empty(1, device="pinned")
+        print(bin(gpu.cuda_dials.contexts), gpu.current_device())
+    """
+    assert run_python(program, GPUIO_TEST_STANDIN="1") == "0b10 None"
+
+
+async def test_a_read_follows_every_gpu_that_has_a_view(cuda):
+    async with gpuio.Context(device="cuda:0") as ctx, gpuio.Context(device="cuda:1") as other:
+        view = await ctx.map(PINNED, 3, create=True, framework="numpy")
+        await other.map(PINNED, framework="numpy")
+        for device in (0, 1):
+            origin = GpuArray(np.full(3, device + 1, np.uint8), device)
+            with gpu.Stream(device, default=True) as stream:
+                stream.hold()
+                stream.download(view, origin)
+                request = ctx.read(KV, out := blank(3))
+            await request
+            assert (out == device + 1).all()
+
+
+async def test_a_write_from_two_devices_that_is_too_long_changes_nothing(ctx):
+    view = await ctx.map(KV, 100, create=True)
+    async with ctx.open(KV, "r+") as handle:
+        with pytest.raises(OSError, match="never grows"):
+            await handle.write_many([blank(10), GpuArray(blank(10))], [0, 95])
+    assert not view.any()
 
 
 @pytest.mark.parametrize("framework", [None, "torch"])

@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 
 import gpuio
+from gpuio import _cgroup
 from gpuio.device import _numa
 from gpuio.transports.memory import _shared
 from tests.support import MiB, blank, noise, run_python, same, threads_and_descriptors, until
@@ -205,9 +206,8 @@ async def test_a_region_beyond_the_machine_fails_at_once_and_leaves_nothing(ctx,
 
 
 async def test_a_region_is_on_the_node_that_it_names_if_there_is_one(ctx, shm):
-    with pytest.raises(OSError, match="no NUMA node 999 with memory, only 0") as caught:
-        await ctx.write(f"{KV}?numa=999", b"1")
-    assert caught.value.errno == errno.ENODEV
+    with pytest.raises(ValueError, match="no NUMA node 999 with memory, only 0"):
+        ctx.write(f"{KV}?numa=999", b"1")
     await (request := ctx.write(f"{KV}?numa=0", blank(MiB)))
     if request.route.reason:
         pytest.skip(request.route.reason)
@@ -273,3 +273,58 @@ def test_without_a_gpu_the_same_program_runs_on_host_arrays(shm):
     assert lines[0].startswith("ndarray b'abcd' it is not pinned, as no GPU can be used: ")
     assert lines[1].startswith("ndarray b'abcd' it is not unified memory, as no GPU can be used: ")
     assert lines[2:] == ["ndarray ndarray", "True", "True"]
+
+
+@pytest.mark.parametrize("nbytes", [100, 5 * MiB])
+async def test_a_view_may_be_copied_within_its_region_but_not_onto_itself(ctx, nbytes):
+    view = await ctx.map(KV, (3, nbytes), create=True)
+    view[:] = content = noise(view.size).reshape(3, -1)
+    for call in (
+        lambda: ctx.write(KV, view[0], 1),
+        lambda: ctx.read(KV, view[1], 1),
+        lambda: ctx.write_many(KV, view, [nbytes, 2 * nbytes], rows=[0, 1]),
+        lambda: ctx.read_many(KV, view, [nbytes - 1], rows=[1]),
+    ):
+        with pytest.raises(ValueError, match="overlaps"):
+            await call()
+    await ctx.write(KV, view[0], nbytes)
+    await ctx.read_many(KV, view, [2 * nbytes], rows=[0])
+    assert same(view, content[[2, 0, 2]])
+
+
+async def test_a_tensor_that_was_resized_is_no_region_any_more(ctx):
+    torch = pytest.importorskip("torch")
+    ctx.expose(KV, tensor := torch.ones(MiB, dtype=torch.uint8))
+    ctx.expose(f"{KV}-constant", b"abc")
+    async with ctx.open(KV) as handle:
+        await handle.read(blank(1))
+        tensor.resize_(64 * MiB)
+        for call in (lambda: handle.read(blank(1)), lambda: ctx.map(KV)):
+            with pytest.raises(OSError, match="resized"):
+                await call()
+    with pytest.raises(ValueError, match="read-only"):
+        await ctx.map(f"{KV}-constant", framework="torch")
+
+
+@pytest.mark.parametrize("call", ["stat", "list", "remove"])
+async def test_a_region_that_another_removed_is_let_go_at_the_next_look(ctx, shm, call):
+    await ctx.write(KV, blank(MiB))
+    (shm / "kv").unlink()
+    await asyncio.gather(getattr(ctx, call)(KV), return_exceptions=True)
+    await until(lambda: not is_mapped(shm))
+
+
+@pytest.mark.parametrize("option", ["", "?managed=true"])
+async def test_a_container_s_memory_limit_is_named(ctx, monkeypatch, tmp_path, option):
+    for name, text in {
+        "proc/self/cgroup": "0::/job",
+        "sys/fs/cgroup/job/memory.max": "max",
+        "sys/fs/cgroup/memory.max": 100 * MiB,
+        "sys/fs/cgroup/memory.current": 99 * MiB,
+        "sys/fs/cgroup/memory.stat": f"anon 5\nactive_file {MiB}\ninactive_file {2 * MiB}",
+    }.items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(f"{text}\n")
+    monkeypatch.setattr(_cgroup, "ROOT", tmp_path)
+    with pytest.raises(OSError, match="container's memory limit has 4 MiB free"):
+        await ctx.map(KV + option, 5 * MiB, create=True)
