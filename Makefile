@@ -11,7 +11,7 @@ EXTRA := $(shell nvidia-smi 2>/dev/null | sed -n 's/.*CUDA Version: *\(1[23]\)\.
 BARE_KVIKIO := 'kvikio-cu12==26.10.*' 'libkvikio-cu12==26.10.*' 'rapids-logger==0.3.*' \
 	nvidia-cufile-cu12 cuda-pathfinder packaging
 
-.PHONY: demo test lint test-system test-scale test-example test-frameworks test-sanitizers bench ptx clean
+.PHONY: demo test lint test-system test-guest test-scale test-example test-frameworks test-sanitizers bench ptx clean
 
 demo: $(VENV)/.installed
 	$(BIN)/python examples/read_file.py
@@ -28,6 +28,10 @@ lint: $(VENV)/.tools
 test-system: $(VENV)/.tools
 	$(PIP) mfusepy
 	$(BIN)/python -m pytest -m system
+
+# DAX devices and NUMA nodes, on a real kernel in QEMU. .ci/run installs the system packages.
+test-guest: $(VENV)/.tools
+	$(BIN)/python -m tests.guest
 
 test-scale: $(VENV)/.tools
 	$(BIN)/python -m pytest -m scale

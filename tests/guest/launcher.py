@@ -1,0 +1,186 @@
+"""Runs tests in a QEMU guest, on a real kernel with emulated devices.
+
+The guest sees this machine's files read-only, so it runs the very interpreter and checkout that
+launched it. It needs neither KVM nor a network.
+"""
+
+import dataclasses
+import lzma
+import os
+import re
+import shlex
+import shutil
+import subprocess
+import sys
+import tempfile
+from collections.abc import Sequence
+from pathlib import Path
+from xml.etree import ElementTree
+
+ROOT = Path(__file__).resolve().parents[2]
+CACHE = ROOT / "build/guest"
+KERNEL_PACKAGE = "linux-image-6.12-amd64"
+IN_GUEST = "GPUIO_TEST_IN_GUEST"
+JOB = "/run/job"
+"""Where the guest has the one folder that it can write to and we can read."""
+PATH = f"{os.environ.get('PATH', os.defpath)}:/usr/sbin:/sbin"
+
+# /tmp stays the host's, since the checkout or the interpreter may be in it.
+INIT = """\
+#!/busybox sh
+trap '/busybox poweroff -f' EXIT
+set -e
+/busybox mkdir /bin /host
+/busybox --install -s /bin
+stty -onlcr
+for module in /modules/*; do insmod $module; done
+options=trans=virtio,version=9p2000.L,msize=512000
+mount -t 9p -o $options,ro,cache=loose root /host
+mount -t proc proc /host/proc
+mount -t sysfs sysfs /host/sys
+mount -t devtmpfs dev /host/dev
+mount -t tmpfs run /host/run
+mkdir /host/dev/shm /host/run/tmp /host{job}
+mount -t tmpfs shm /host/dev/shm
+mount -t 9p -o $options job /host{job}
+chroot /host /bin/sh -e {job}/script
+stty onlcr  # waits for the console to drain
+"""
+
+
+class GuestError(Exception):
+    """The tests gave no verdict."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Guest:
+    tests: Sequence[str]
+    """Paths from the root of the checkout."""
+    memory: str = "2G"
+    qemu_arguments: Sequence[str] = ()
+    """QEMU runs in a fresh folder, so a relative path names a scratch file."""
+    kernel_arguments: Sequence[str] = ()
+    modules: Sequence[str] = ()
+    setup: Sequence[str] = ()
+    """Lines for the shell that then starts pytest. One that fails ends the run."""
+    seconds: int = 600
+
+
+def run(guest: Guest, pytest_arguments: Sequence[str] = ()) -> int:
+    """Shows the guest's console, and gives pytest's exit status."""
+    kernel = _fetch_kernel()
+    with tempfile.TemporaryDirectory(dir=CACHE, prefix="job-") as folder:
+        job = Path(folder)
+        _build_initrd(kernel, job / "initrd")
+        (job / "script").write_text(_script(guest, kernel, pytest_arguments))
+        _boot(guest, kernel, job)
+        return _verdict(job)
+
+
+def _fetch_kernel() -> Path:
+    """Gives the folder that it is unpacked in, which has that name only once it is whole."""
+    kernel = CACHE / KERNEL_PACKAGE
+    if kernel.exists():
+        return kernel
+    found = re.search(r"Depends: (linux-image-(\S+))", _call("apt-cache", "depends", kernel.name))
+    if not found:
+        raise GuestError(f"apt knows of no kernel behind {KERNEL_PACKAGE}: run apt-get update")
+    package, release = found.groups()
+    CACHE.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(dir=CACHE, prefix="download-") as folder:
+        unpacked = Path(folder, "unpacked")
+        _call("apt-get", "download", package, cwd=folder)
+        _call("dpkg", "-x", *Path(folder).glob("*.deb"), unpacked)
+        _call("depmod", "-b", unpacked, release)
+        unpacked.rename(kernel)
+    return kernel
+
+
+def _image_of(kernel: Path) -> Path:
+    return next(kernel.glob("boot/vmlinuz-*"))
+
+
+def _modprobe(kernel: Path) -> list[str]:
+    """Heeds neither this machine's settings nor its kernel."""
+    release = _image_of(kernel).name.removeprefix("vmlinuz-")
+    return ["modprobe", "-C", "/dev/null", "-d", str(kernel), "-S", release, "-a"]
+
+
+def _build_initrd(kernel: Path, initrd: Path) -> None:
+    """Just enough to mount this machine's root, where everything else is."""
+    (tree := initrd.with_suffix(".tree")).mkdir()
+    shutil.copy(_program("busybox"), tree)
+    (tree / "init").write_text(INIT.format(job=JOB))
+    (tree / "init").chmod(0o755)
+    (tree / "modules").mkdir()
+    needed = _call(*_modprobe(kernel), "--show-depends", "9pnet_virtio", "9p")
+    for number, name in enumerate(dict.fromkeys(re.findall(r"^insmod (.+\.xz)", needed, re.M))):
+        module = Path(name)
+        content = lzma.decompress(module.read_bytes())
+        (tree / f"modules/{number:02}-{module.stem}").write_bytes(content)
+    names = "\n".join(str(path.relative_to(tree)) for path in sorted(tree.rglob("*")))
+    _call("cpio", "--create", "--format=newc", "--owner=0:0", "-O", initrd, cwd=tree, input=names)
+
+
+def _script(guest: Guest, kernel: Path, pytest_arguments: Sequence[str]) -> str:
+    environment = {"PATH": PATH, "TMPDIR": "/run/tmp", "LANG": "C.UTF-8", IN_GUEST: "1"}
+    pytest = [sys.executable, "-m", "pytest", "-p", "no:cacheprovider", "--color=no"]
+    pytest += [f"--junitxml={JOB}/report.xml", *guest.tests, *pytest_arguments]
+    lines = [
+        shlex.join(["export", *map("=".join, environment.items())]),
+        shlex.join(["cd", str(ROOT)]),
+        "uname -sr",
+        shlex.join([*_modprobe(kernel), *guest.modules]) if guest.modules else "",
+        *guest.setup,
+        "set +e",
+        shlex.join(pytest),
+        f"echo $? > {JOB}/status",
+    ]
+    return "\n".join(lines) + "\n"
+
+
+def _boot(guest: Guest, kernel: Path, job: Path) -> None:
+    # With -no-reboot, panic=-1 makes a panic end QEMU.
+    kernel_arguments = ["console=ttyS0", "quiet", "panic=-1", *guest.kernel_arguments]
+    command = [
+        _program("qemu-system-x86_64"),
+        *("-accel", "tcg", "-cpu", "max", "-machine", "q35", "-m", guest.memory),
+        *("-nic", "none", "-display", "none", "-serial", "stdio", "-no-reboot"),
+        *("-kernel", _image_of(kernel), "-initrd", "initrd", "-append", " ".join(kernel_arguments)),
+        *("-virtfs", "local,path=/,mount_tag=root,security_model=none,readonly=on,multidevs=remap"),
+        *("-virtfs", "local,path=.,mount_tag=job,security_model=none"),
+        *guest.qemu_arguments,
+    ]
+    try:
+        done = subprocess.run(command, cwd=job, stdin=subprocess.DEVNULL, timeout=guest.seconds)
+    except subprocess.TimeoutExpired:
+        raise GuestError(f"the guest was still running after {guest.seconds} s") from None
+    if done.returncode:
+        raise GuestError(f"QEMU ended with status {done.returncode}")
+
+
+def _verdict(job: Path) -> int:
+    if not (job / "status").exists():
+        raise GuestError("the guest did not boot, failed in its set-up or crashed: see above")
+    if status := int((job / "status").read_text()):
+        return status
+    report = job / "report.xml"
+    cases = ElementTree.parse(report).iter("testcase") if report.exists() else ()
+    if not any(case.find("skipped") is None for case in cases):
+        raise GuestError("no test ran in the guest")
+    return 0
+
+
+def _program(name: str) -> str:
+    if path := shutil.which(name, path=PATH):
+        return path
+    raise GuestError(f"{name} is not installed: .ci/run lists the packages that a guest needs")
+
+
+def _call(name: str, *arguments: object, **options) -> str:
+    command = [_program(name), *map(str, arguments)]
+    environment = {**os.environ, "LC_ALL": "C"}
+    done = subprocess.run(command, capture_output=True, text=True, env=environment, **options)
+    if done.returncode:
+        raise GuestError(f"{shlex.join(command)} failed: {done.stderr.strip()}")
+    return done.stdout
