@@ -18,7 +18,10 @@ def nodes_with_memory() -> list[int]:
 def available_bytes(node: int) -> int | None:
     text = _read(f"devices/system/node/node{node}/meminfo")
     sizes = dict(re.findall(r"(\S+): +(\d+) kB", text))
-    return sum(int(sizes.get(name, 0)) for name in _RECLAIMABLE) << 10 if sizes else None
+    if not sizes:
+        return None
+    reserve = int(sizes.get("MemTotal", 0)) // 100  # the kernel keeps up to about this for itself
+    return max(sum(int(sizes.get(name, 0)) for name in _RECLAIMABLE) - reserve, 0) << 10
 
 
 def home_of(gpu: int, threads: int) -> tuple[int, set[int]]:

@@ -6,6 +6,7 @@ and its name only after that.
 
 import contextlib
 import errno
+import fcntl
 import os
 import stat
 from collections.abc import Iterator
@@ -17,6 +18,7 @@ from gpuio.transports.memory._region import Region
 
 ROOT = "/dev/shm"
 MAX_BYTES = 1 << 56
+LARGE_BYTES = 16 << 20
 
 
 def folder() -> str:
@@ -55,7 +57,11 @@ def attach(name: str) -> Region:
 
 def create(name: str, nbytes: int, node: int | None) -> Region:
     """Raises FileExistsError if another process was quicker."""
-    with _in_folder() as where:
+    with _in_folder() as where, contextlib.ExitStack() as stack:
+        if node is not None or nbytes >= LARGE_BYTES:
+            # One at a time, or two could each find room that only one can have.
+            fcntl.flock(where, fcntl.LOCK_EX)
+            stack.callback(fcntl.flock, where, fcntl.LOCK_UN)  # a forked child may share `where`
         fd = os.open(".", os.O_RDWR | os.O_TMPFILE, 0o600, dir_fd=where)
         try:
             os.fchmod(fd, 0o600)  # whatever the umask
