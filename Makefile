@@ -11,13 +11,13 @@ EXTRA := $(shell nvidia-smi 2>/dev/null | sed -n 's/.*CUDA Version: *\(1[23]\)\.
 BARE_KVIKIO := 'kvikio-cu12==26.10.*' 'libkvikio-cu12==26.10.*' 'rapids-logger==0.3.*' \
 	nvidia-cufile-cu12 cuda-pathfinder packaging
 
-.PHONY: demo test lint test-system test-guest test-scale test-example test-frameworks test-sanitizers bench ptx clean
+.PHONY: demo test lint test-system test-ucx test-guest test-scale test-example test-frameworks test-sanitizers bench ptx clean
 
 demo: $(VENV)/.installed
 	$(BIN)/python examples/read_file.py
 
 test: lint
-	$(BIN)/python -m pytest -m 'not system and not scale'
+	$(BIN)/python -m pytest -m 'not system and not scale and not ucx'
 
 lint: $(VENV)/.tools
 	$(BIN)/ruff check .
@@ -29,8 +29,12 @@ test-system: $(VENV)/.tools
 	$(PIP) mfusepy
 	$(BIN)/python -m pytest -m system
 
+# The UCX data path on the real UCXX, over tcp and shared memory.
+test-ucx: $(VENV)/.ucx
+	$(BIN)/python -m pytest -m ucx
+
 # DAX devices and NUMA nodes, on a real kernel in QEMU. .ci/run installs the system packages.
-test-guest: $(VENV)/.tools
+test-guest: $(VENV)/.ucx
 	$(BIN)/python -m tests.guest
 
 test-scale: $(VENV)/.tools
@@ -78,6 +82,10 @@ $(VENV)/.installed: pyproject.toml setup.py $(C_SOURCES) | $(BIN)/python
 $(VENV)/.tools: $(VENV)/.installed
 	$(PIP) --editable '.[dev]'
 	$(if $(EXTRA),,$(PIP) --no-deps $(BARE_KVIKIO))
+	@touch $@
+
+$(VENV)/.ucx: $(VENV)/.tools
+	$(if $(EXTRA),,$(PIP) --editable '.[ucx]')
 	@touch $@
 
 # Needs nvcc. The kernel uses nothing recent, so its header is lowered to suit older drivers.

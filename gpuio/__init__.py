@@ -19,6 +19,7 @@ from gpuio._record import Record
 from gpuio._request import Request
 from gpuio._run import run
 from gpuio._trace import Trace
+from gpuio.server import Server, serve
 from gpuio.transports import Route, Stat
 
 __version__ = "0.1.0"
@@ -33,12 +34,14 @@ __all__ = [
     "Record",
     "Request",
     "Route",
+    "Server",
     "ShortReadError",
     "StalledError",
     "Stat",
     "Trace",
     "UnavailableError",
     "run",
+    "serve",
 ]
 
 # So that tracebacks and pickles use the public names.

@@ -69,6 +69,8 @@ class Dispatcher:
         """Each is told of every conclusion and its time, under the lock."""
         self.failures = Failures()
         self.watchdog = Watchdog(self)
+        self.caller: Any = None
+        """The operation that is being stepped, or whose slice is being started."""
         self.closing = False
         self.inherited = False
         """This is a forked child's copy, which can do nothing."""
@@ -199,10 +201,13 @@ class Dispatcher:
         move: Any = grant.job
         if move.operation.started is None:
             move.operation.started = now
+        outer, self.caller = self.caller, move.operation
         try:
             move.file.start(grant)
         except Exception as error:
             self.finished(grant, 0, False, error)
+        finally:
+            self.caller = outer
 
     def finished(self, piece: Slice, moved: int, at_end: bool, error: Exception | None) -> None:
         grant: Any = piece
@@ -328,6 +333,7 @@ class Dispatcher:
         if operation.steps is None:
             return
         result = error = None
+        outer, self.caller = self.caller, operation
         try:
             operation.steps.send(None)
             return
@@ -335,6 +341,8 @@ class Dispatcher:
             result = end.value
         except BaseException as raised:
             error = raised
+        finally:
+            self.caller = outer
 
         self.end(operation, result, error)
 

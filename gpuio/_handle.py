@@ -24,6 +24,8 @@ class Handle:
     or a write failed that nobody saw.
     """
 
+    _waits = True  # to be opened and left, in a blocking context
+
     def __init__(
         self,
         dispatcher: Dispatcher,
@@ -211,7 +213,7 @@ class Handle:
                 raise
 
         op = Operation(self._dispatcher, "open", self._source.text, **options)
-        op.wait = True
+        op.wait = self._waits
         self._opening = self._launch(op, steps)
 
     def _leave(self, abandon: bool) -> Outcome:
@@ -219,7 +221,7 @@ class Handle:
             return None
         if self._closing and self._closing.concluded:
             return None if abandon else self._check_not_cut_off()
-        op = Operation(self._dispatcher, "close", self._source.text)
+        op = Operation(self._dispatcher, "close", self._source.text, wait=self._waits)
         return self._dispatcher.launch(op, self._close, abandon, cleanup=True)
 
     def _abandon(self) -> Operation:

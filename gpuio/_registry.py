@@ -12,6 +12,7 @@ BUILT_IN = {
     "file": "gpuio.transports.local:LocalTransport",
     "mem": "gpuio.transports.memory:MemoryTransport",
     "nvme": "gpuio.transports.local:LocalTransport",
+    "rdma": "gpuio.transports.remote:RemoteTransport",
 }
 ENTRY_POINTS = "gpuio.transports"
 SOURCES_KEPT = 4096
@@ -37,14 +38,14 @@ class Registry:
         for transport in {*self._transports.values(), *stand_ins}:
             transport.close()
 
-    def resolve(self, given: SourceLike) -> tuple[Source, Transport]:
+    def resolve(self, given: SourceLike | Source) -> tuple[Source, Transport]:
         if type(given) is str and (known := self._parsed.get(given)):
             return known
-        source = parse(given)
+        source = given if isinstance(given, Source) else parse(given)
         if self._stand_in:
             transport = self._stand_in(source.scheme)
         else:
-            transport = self._transport(source)
+            transport = self._transport(source).for_source(source)
             check_options(source, transport.options)
         transport.check(source)
 

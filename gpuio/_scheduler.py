@@ -22,12 +22,11 @@ from heapq import heappop, heappush
 
 from gpuio._line import Line, Waiter
 from gpuio._priority import Priority
-from gpuio.transports import Slice, Target, Transfer
+from gpuio.transports import SOCKET, Slice, Target, Transfer
 
 JOB_COST = 64 << 10
 PIECE_COST = 4 << 10
 SMALL_COST = (4 << 20) + JOB_COST
-SLICE_COST = 32 << 20
 SHARE = 8
 CREDIT = 64 << 20
 # For this long after a class was seen, lower ones may fill only an eighth of the window, so that
@@ -50,6 +49,7 @@ class Job(Waiter):
         "priority",
         "recalls",
         "returning",
+        "small",
         "todo",
         "transfer",
     )
@@ -64,6 +64,7 @@ class Job(Waiter):
         self.key = (deadline, number)
         self.arrived = arrived
         self.cost = cost_of(transfer)
+        self.small = self.cost <= SMALL_COST and transfer.device != SOCKET  # part of a large one
         self.limit = transfer.nbytes
         self.todo = [(0, transfer.nbytes)]  # a heap of ranges
         self.grants: dict[Grant, None] = {}
@@ -73,10 +74,10 @@ class Job(Waiter):
     def next_slice(self) -> tuple[int, int, int]:
         """The start, end and cost of what would be granted next."""
         start, end = self.todo[0]
-        nbytes, count = self.transfer.nbytes, self.transfer.count
-        if self.cost > SLICE_COST:
-            pieces = SLICE_COST * count // self.cost
-            end = min(end, start + (pieces * (nbytes // count) if pieces else SLICE_COST))
+        nbytes, count, most = self.transfer.nbytes, self.transfer.count, self.transfer.slice_bytes
+        if self.cost > most:
+            pieces = most * count // self.cost
+            end = min(end, start + (pieces * (nbytes // count) if pieces else most))
         return start, end, self.cost * (end - start) // nbytes
 
 
@@ -130,7 +131,7 @@ class Queue:
         self._large = _Lane(False, target.bulk_window_bytes, target.depth)
 
     def add(self, job: Job, now: float) -> None:
-        lane = self._small if job.cost <= SMALL_COST else self._large
+        lane = self._small if job.small else self._large
         flow = job.flow = lane.flows[job.priority]
         flow.seen = now
         if not flow.held and not flow.waiting and flow.tag < lane.clock:
@@ -144,7 +145,7 @@ class Queue:
         lane = self._small
         flow = lane.flows[job.priority]
         if (
-            job.cost > SMALL_COST
+            not job.small
             or lane.waiting
             or not lane.places
             or flow.held != lane.held
@@ -267,7 +268,7 @@ class Queue:
         while grants and (last := next(reversed(grants))).job.key > job.key:
             self._recall(last)
         if flow.held < flow.lane.held:
-            tag = flow.tag + min(job.cost, SLICE_COST) * flow.stride
+            tag = flow.tag + min(job.cost, job.transfer.slice_bytes) * flow.stride
             for lower in flow.lane.flows[job.priority + 1 :]:
                 grants = lower.recallable
                 while grants and (last := next(reversed(grants))).tag > tag:

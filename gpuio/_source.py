@@ -12,6 +12,14 @@ _URI = re.compile(r"([A-Za-z][A-Za-z0-9+.-]*)://([^/?]*)([^?]*)\??(.*)", re.DOTA
 _FLAGS = {"true": True, "1": True, "false": False, "0": False}
 
 
+class Root(NamedTuple):
+    """A folder that a server exports."""
+
+    path: str
+    """With no symlink in it, and no slash at its end."""
+    lets_links_out: bool
+
+
 class Source(NamedTuple):
     """A parsed path or URI."""
 
@@ -22,6 +30,8 @@ class Source(NamedTuple):
     path: str
     """Decoded, and absolute."""
     options: Mapping[str, str]
+    root: Root | None = None
+    """If given, `path` starts with it and holds no "..", and must not lead out of it."""
 
     def flag(self, name: str, default: bool) -> bool:
         """The value of an option that is true or false."""

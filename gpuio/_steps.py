@@ -10,7 +10,7 @@ from gpuio._operation import PAUSE, Operation
 from gpuio._scheduler import SMALL_COST, cost_of
 from gpuio.device._gpus import Fence
 from gpuio.device._streams import LEGACY_STREAM
-from gpuio.transports import Capability, File, Mode, Soon, Source, Transfer, Transport
+from gpuio.transports import SOCKET, Capability, File, Mode, Soon, Source, Transfer, Transport
 
 T = TypeVar("T")
 
@@ -64,7 +64,7 @@ async def transfer(
         if part.device >= 0:
             if Capability.GPU not in transport.capabilities:
                 raise Capability.GPU.refusal()
-        elif quick := file.move_at_once(part):
+        elif part.device != SOCKET and (quick := file.move_at_once(part)):
             op.route, op.started = quick, op.began
             op.moved += part.nbytes
             if not part.write:
@@ -92,6 +92,18 @@ async def transfer(
         op.checkpoint()
         await op.outcome(file.sync())
     return op.nbytes
+
+
+async def lend(op: Operation, transport: Transport, file: File, use: Callable[[], Soon[T]]) -> T:
+    """A transfer that someone else carries out, on the object's own memory."""
+    op.target = file.target.name
+    if op.markers and (fence := _fence(op, transport)):
+        await _pass(op, fence)
+    op.checkpoint()
+    op.started = op.dispatcher.clock()
+    outcome = await op.outcome(use(), needed=True)
+    op.moved = op.nbytes
+    return outcome
 
 
 async def errand(
@@ -207,7 +219,7 @@ def _steer(op: Operation, move: Move) -> None:
     if op.reason:
         move.queue.cut(move, 0)
         for grant in move.grants:
-            move.file.stop(grant)
+            move.file.abandon(grant)
     else:
         move.queue.promote(move, op.priority, op.dispatcher.clock())
     op.dispatcher.changed[move.queue] = None

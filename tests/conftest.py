@@ -16,7 +16,9 @@ import gpuio
 from gpuio import _registry
 from gpuio.testing import Simulator
 from gpuio.transports.memory import _shared
+from gpuio.transports.remote import _session
 from tests import gpu, manual
+from tests.remote import ServerProcess
 from tests.support import MiB, noise
 
 pytest_plugins = ["pytester"]
@@ -165,3 +167,21 @@ def limit_file_size():
     before = resource.getrlimit(resource.RLIMIT_FSIZE)
     yield lambda nbytes: resource.setrlimit(resource.RLIMIT_FSIZE, (nbytes, before[1]))
     resource.setrlimit(resource.RLIMIT_FSIZE, before)
+
+
+@pytest.fixture(scope="session")
+def _shared_server(tmp_path_factory):
+    with ServerProcess(tmp_path_factory.getbasetemp(), "--writable") as server:
+        yield server
+
+
+@pytest.fixture
+def remote(_shared_server, tmp_path):
+    """The URL of `tmp_path`, on a writable server in another process."""
+    return f"{_shared_server.url}/{tmp_path.name}"
+
+
+@pytest.fixture
+def impatient(monkeypatch):
+    """Clients give up on a silent server in a second."""
+    monkeypatch.setattr(_session, "BEAT_S", 0.125)

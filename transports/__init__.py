@@ -20,10 +20,12 @@ from numpy.typing import NDArray
 
 from gpuio._errands import Errands
 from gpuio._options import Options
+from gpuio._priority import Priority
 from gpuio._source import Source
 from gpuio.device import Gpus, Memory, copy_in, copy_out
 
 __all__ = [
+    "SOCKET",
     "Capability",
     "Errands",
     "File",
@@ -40,12 +42,18 @@ __all__ = [
     "Target",
     "Transfer",
     "Transport",
+    "Urgency",
+    "check_fit",
     "copy_in",
     "copy_out",
 ]
 
 T = TypeVar("T")
 Soon: TypeAlias = T | Future[T]
+
+SOCKET = -2
+"""The device of a transfer whose `address` is a socket's descriptor: see `File.can_send`."""
+SLICE_BYTES = 32 << 20
 
 
 class Route(NamedTuple):
@@ -73,6 +81,15 @@ class Target(NamedTuple):
     bulk_window_bytes: int
     depth: int = 1 << 30
     """The most slices that each lane takes at once, however small."""
+
+
+class Urgency(Protocol):
+    """Of a request. Its times are `Context.time`'s."""
+
+    priority: Priority
+    deadline: float
+    """Infinite if it has none."""
+    began: float
 
 
 class Capability(enum.StrEnum):
@@ -131,6 +148,7 @@ class Transfer:
         "nbytes",
         "offset",
         "route",
+        "slice_bytes",
         "state",
         "table",
         "write",
@@ -138,6 +156,8 @@ class Transfer:
 
     route: Route
     """Set by `File.prepare`, and changed by the transport if the bytes take another way."""
+    slice_bytes: int
+    """`File.prepare` may raise this, for a route so fast that slices of the usual size slow it."""
     state: object
     """The transport's own."""
 
@@ -158,6 +178,7 @@ class Transfer:
         self.offset = offset
         self.address = address
         self.table = table
+        self.slice_bytes = SLICE_BYTES
         self.count: int = 1 if table is None else table.shape[1]
 
     def reach(self) -> int:
@@ -195,11 +216,26 @@ class Slice:
     """The transport's own."""
 
 
+def check_fit(nbytes: int, reach: int) -> None:
+    """Of a write to an object of fixed size, before any of it is done."""
+    if reach > nbytes:
+        raise OSError(
+            errno.EFBIG,
+            f"The region is {nbytes} bytes long and never grows, "
+            f"but the write goes on to byte {reach}",
+        )
+
+
 class Host(Protocol):
     """What a context offers to its transports."""
 
     options: Options
     gpus: Gpus
+
+    @property
+    def caller(self) -> Urgency:
+        """The request that a method is being called for, to pass on to a server. It holds for any
+        method that gives a `Soon`, and for `File.start`."""
 
     def watch(self, fd: int, callback: Callable[[], None]) -> None:
         """Call back, under the lock, whenever the descriptor is readable."""
@@ -246,8 +282,27 @@ class File(abc.ABC):
     def stop(self, piece: Slice) -> None:
         """Begin no further chunk of a slice. This may be called more than once."""
 
+    def abandon(self, piece: Slice) -> None:
+        """As `stop`, but the request is over, so a chunk that has begun need not be finished."""
+        self.stop(piece)
+
     def moved(self, piece: Slice) -> int:
         """How much of a slice in flight is done."""
+        return 0
+
+    def can_send(self) -> bool:
+        """For a server: whether a read may go to `SOCKET`, and `stat` answers at once.
+
+        Such a read ends, as at the end of the object, when the socket keeps it waiting.
+        """
+        return False
+
+    def memory(self) -> Mapping | None:
+        """For a server: the object's own bytes, if they are in memory."""
+        return None
+
+    def identity(self) -> int:
+        """For a server: a number that tells the object from others that have had its name."""
         return 0
 
     @abc.abstractmethod
@@ -277,6 +332,10 @@ class Transport(abc.ABC):
 
     def __init__(self, host: Host) -> None:
         self.host = host
+
+    def for_source(self, source: Source) -> "Transport":
+        """Another, for sources that differ in their capabilities. This one must close it."""
+        return self
 
     def check(self, source: Source) -> None:  # noqa: B027
         """Raise ValueError if the source is malformed."""

@@ -3,6 +3,7 @@
 - _transport.py    names: opening, stat, list, rename, remove
 - _mounts.py       which mount a path is on
 - _links.py        which mount a path's symlinks lead to
+- _confined.py     the way to a file that must not lead out of a server's root
 - _disk.py         a mount's workers
 - _file.py         an open file
 - _router.py       which engine moves a transfer, and why not a faster one

@@ -3,7 +3,7 @@
 import os
 import stat
 
-from gpuio.transports import File, Mode, Route, Slice, Soon, Source, Stat, Transfer
+from gpuio.transports import SOCKET, File, Mode, Route, Slice, Soon, Source, Stat, Transfer
 from gpuio.transports.local._disk import Disk
 from gpuio.transports.local._kvikio_pool import Task
 from gpuio.transports.local._native import PAGE_CACHE
@@ -12,6 +12,7 @@ from gpuio.transports.local._router import Router
 from gpuio.transports.native import _engine
 
 AT_ONCE_BYTES = 64 << 10  # copying this from the page cache is quicker than waking a thread
+SENDFILE = Route("file", "native", "sendfile")
 
 
 def as_stat(found: os.stat_result) -> Stat:
@@ -39,6 +40,8 @@ class LocalFile(File):
         self._uses_page_cache = source.scheme == "file" and disk.host.options.engine != "kvikio"
 
     def prepare(self, transfer: Transfer) -> Soon[Route]:
+        if transfer.device == SOCKET:
+            return SENDFILE
         return self._router.known(transfer) or self._disk.errands.run(
             self._router.examine, transfer
         )
@@ -83,7 +86,16 @@ class LocalFile(File):
         state = piece.state
         return state.moved() if isinstance(state, Task | _engine.Job) else 0
 
+    def can_send(self) -> bool:
+        return self._uses_page_cache and self._raw.local
+
+    def identity(self) -> int:
+        return self._raw.inode
+
     def stat(self) -> Soon[Stat]:
+        if self._raw.local:
+            size, seconds, nanoseconds = self._raw.stat()
+            return Stat(size, seconds * 10**9 + nanoseconds, False)
         return self._disk.errands.run(lambda: as_stat(os.fstat(self._raw.fd)))
 
     def sync(self) -> Soon[None]:

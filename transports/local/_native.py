@@ -5,7 +5,7 @@ import functools
 import os
 
 from gpuio.transports import Host, Route, Slice, Source
-from gpuio.transports.native import Pools, _engine, memlock_hint
+from gpuio.transports.native import Pool, Pools, _engine, memlock_hint
 
 # With few cores, copying out of the page cache is slower than pinning it where it lies.
 IN_PLACE_MAX_CORES = 6
@@ -31,7 +31,7 @@ class NativeEngine(Pools):
             return Route("nvme", "native", "direct-threads", reason)
         return Route("nvme", "native", "io_uring")
 
-    def start(self, pool: _engine.Pool, raw: _engine.File, source: Source, piece: Slice) -> None:
+    def start(self, pool: Pool, raw: _engine.File, source: Source, piece: Slice) -> None:
         transfer = piece.transfer
         in_place = (
             self._few_cores

@@ -8,6 +8,7 @@ import stat
 from collections.abc import Iterator
 
 from gpuio.device import status_error
+from gpuio.transports.local._confined import Way
 from gpuio.transports.native import _engine
 
 _NO_NAMELESS_FILES = (errno.EOPNOTSUPP, errno.EISDIR, errno.EINVAL, errno.ENOSYS)
@@ -16,8 +17,10 @@ _NO_NAMELESS_FILES = (errno.EOPNOTSUPP, errno.EISDIR, errno.EINVAL, errno.ENOSYS
 class Replacement:
     """It has no name at all where the file system allows, so that not even a crash leaves it."""
 
-    def __init__(self, path: str, direct: bool) -> None:
-        self.path = _follow_links(path)
+    def __init__(self, path: str, direct: bool, way: Way | None = None) -> None:
+        """With a way, which it closes in the end, it goes there and follows no link."""
+        self._way = way
+        self.path = way.name if way else _follow_links(path)
         old = self._old()
         if old and not os.access(self.path, os.W_OK, effective_ids=True):
             raise status_error(errno.EACCES)
@@ -55,13 +58,13 @@ class Replacement:
             sync_folder_of(self.path)
 
     def close(self) -> None:
-        if self._is_named:
-            with contextlib.suppress(FileNotFoundError):
+        with self._way or contextlib.nullcontext(), contextlib.suppress(FileNotFoundError):
+            if self._is_named:
                 os.unlink(self._temporary)
 
     def _old(self) -> os.stat_result | None:
         try:
-            old = os.stat(self.path)
+            old = os.stat(self.path, follow_symlinks=not self._way)
         except FileNotFoundError:
             return None
         if not stat.S_ISREG(old.st_mode):

@@ -6,9 +6,11 @@ import errno
 import os
 import threading
 import time
+from collections.abc import Callable
+from typing import TypeVar
 
 from gpuio.transports import Capability, File, Host, Mode, Soon, Source, Stat, Transport
-from gpuio.transports.local import _gds
+from gpuio.transports.local import _confined, _gds
 from gpuio.transports.local._disk import Disk
 from gpuio.transports.local._file import LocalFile, as_stat
 from gpuio.transports.local._links import mount_behind
@@ -16,6 +18,8 @@ from gpuio.transports.local._mounts import FRESH_S, Mounts
 from gpuio.transports.local._native import NativeEngine
 from gpuio.transports.local._replacement import Replacement
 from gpuio.transports.native import _engine
+
+T = TypeVar("T")
 
 _FLAGS = {Mode.READ: os.O_RDONLY, Mode.UPDATE: os.O_RDWR, Mode.PATCH: os.O_WRONLY | os.O_CREAT}
 
@@ -70,24 +74,31 @@ class LocalTransport(Transport):
         path = self._path(source)
         if mode is Mode.READ and self._quick_version == self._mounts.version:
             quick, direct = self._quick, source.scheme == "nvme"
-            raw = _engine.open_cached(os.fsencode(path), direct, self._quick_numbers)
+            plain = source.root is not None
+            raw = _engine.open_cached(os.fsencode(path), direct, plain, self._quick_numbers)
             if raw and raw.device in quick:
                 return LocalFile(quick[raw.device], source, mode, raw)
         return self._disk(target).errands.run(self._open, source, path, mode, size)
 
     def stat(self, target: str, source: Source) -> Soon[Stat]:
         path = self._path(source)
-        return self._disk(target).errands.run(lambda: as_stat(os.stat(path)))
+        return self._disk(target).errands.run(_reach, source, path, lambda x: as_stat(os.stat(x)))
 
     def list(self, target: str, source: Source) -> Soon[list[str]]:
         path = self._path(source)
-        return self._disk(target).errands.run(lambda: sorted(os.listdir(path)))
+        return self._disk(target).errands.run(_reach, source, path, lambda x: sorted(os.listdir(x)))
 
     def rename(self, target: str, source: Source, new: Source) -> Soon[None]:
-        return self._disk(target).errands.run(os.rename, self._path(source), self._path(new))
+        errands = self._disk(target).errands
+        if source.root:
+            return errands.run(_confined.on_names, os.rename, source, new)
+        return errands.run(os.rename, self._path(source), self._path(new))
 
     def remove(self, target: str, source: Source) -> Soon[None]:
-        return self._disk(target).errands.run(os.unlink, self._path(source))
+        errands = self._disk(target).errands
+        if source.root:
+            return errands.run(_confined.on_names, os.unlink, source)
+        return errands.run(os.unlink, self._path(source))
 
     def close(self) -> None:
         for disk in list(self._disks.values()):
@@ -111,8 +122,10 @@ class LocalTransport(Transport):
         direct, replacement = source.scheme == "nvme", None
         try:
             if mode is Mode.REPLACE:
-                replacement = Replacement(path, direct)
+                replacement = _replace(source, path, direct)
                 raw = replacement.raw
+            elif source.root:
+                raw = _confined.open_file(source, _FLAGS[mode], direct)
             else:
                 raw = _engine.open(os.fsencode(path), _FLAGS[mode], 0o666, direct)
         except OSError as error:
@@ -146,3 +159,18 @@ class LocalTransport(Transport):
                 self._quick_numbers = array.array("Q", self._quick).tobytes()
                 self._quick_version = self._mounts.version
         return disk
+
+
+def _reach(source: Source, path: str, ask: Callable[[str], T]) -> T:
+    if not source.root:
+        return ask(path)
+    with _confined.Way(source) as way:
+        return ask(way.target())
+
+
+def _replace(source: Source, path: str, direct: bool) -> Replacement:
+    with contextlib.ExitStack() as on_failure:
+        way = on_failure.enter_context(_confined.Way(source)) if source.root else None
+        replacement = Replacement(path, direct, way)
+        on_failure.pop_all()
+    return replacement

@@ -3,9 +3,22 @@
 import errno
 
 from gpuio.device import HOST
-from gpuio.transports import Errands, File, Host, Route, Slice, Soon, Source, Stat, Target, Transfer
+from gpuio.transports import (
+    Errands,
+    File,
+    Host,
+    Mapping,
+    Route,
+    Slice,
+    Soon,
+    Source,
+    Stat,
+    Target,
+    Transfer,
+    check_fit,
+)
 from gpuio.transports.memory._region import Region, Way
-from gpuio.transports.native import Pools, _engine
+from gpuio.transports.native import Pool, Pools, _engine
 
 AT_ONCE_BYTES = 64 << 10
 ERRAND_THREADS = 16
@@ -20,7 +33,7 @@ class Workers(Pools):
         super().__init__(host)
         self.target = Target("mem://localhost", URGENT_WINDOW_BYTES, BULK_WINDOW_BYTES)
         self.errands = Errands(ERRAND_THREADS)
-        self._pool: _engine.Pool | None = None
+        self._pool: Pool | None = None
 
     def start(self, piece: Slice, source: Source, way: Way) -> None:
         self._pool = self._pool or self.new_pool()
@@ -88,6 +101,18 @@ class RegionFile(File):
     def moved(self, piece: Slice) -> int:
         return piece.state.moved() if isinstance(piece.state, _engine.Job) else 0
 
+    def memory(self) -> Mapping:
+        region = self.region
+        region.check_in_place()
+        route = Route("mem", "native", "mapped")
+        on_gpu = 0 if region.address else region.gpu_address
+        return Mapping(
+            region.address, on_gpu, region.nbytes, region.home, region.writable, route, region
+        )
+
+    def identity(self) -> int:
+        return self.region.inode
+
     def stat(self) -> Stat:
         return self.region.stat()
 
@@ -124,9 +149,4 @@ class RegionFile(File):
 def check_write(nbytes: int, writable: bool, reach: int) -> None:
     if not writable:
         raise OSError(errno.EACCES, "The region is a read-only array")
-    if reach > nbytes:
-        raise OSError(
-            errno.EFBIG,
-            f"The region is {nbytes} bytes long and never grows, "
-            f"but the write goes on to byte {reach}",
-        )
+    check_fit(nbytes, reach)

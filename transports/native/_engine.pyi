@@ -1,11 +1,10 @@
 """The native engine's C core. A status is 0, an errno, or a CUresult negated."""
 
-from typing import TypeAlias, final
+from typing import Generic, TypeVar, final
 
 from gpuio.device._cuda import Staging
-from gpuio.transports import Slice, Source
 
-Token: TypeAlias = tuple[Slice, Source]
+T = TypeVar("T")
 
 # Notes on the way that a job's bytes really took.
 WENT_IN_PLACE: int
@@ -20,8 +19,21 @@ BY_ENGINE: int
 BY_GPU: int
 
 @final
+class Lanes:
+    """A client's data connections to one server."""
+
+    def add(self, fd: int, /) -> None:
+        """Take over a socket that has been authenticated."""
+    def fail(self, status: int, /) -> None:
+        """End every exchange with this errno, now and from now on."""
+    def count(self) -> int:
+        """One that breaks, or whose exchange is abandoned, is dropped."""
+    def traffic(self) -> tuple[int, int]:
+        """The bytes that have crossed so far, and how many exchanges are under way."""
+
+@final
 class File:
-    """An open regular file, or memory. It must not be closed while a job uses it."""
+    """An open regular file, a remote one, or memory. It must not be closed while a job uses it."""
 
     fd: int
     device: int
@@ -38,6 +50,8 @@ class File:
     def has_cached(self, offset: int, nbytes: int, /) -> bool:
         """`is_cached` for a small range, without blocking; False where asking might."""
     def is_cached(self, offset: int, nbytes: int, /) -> bool: ...
+    def stat(self) -> tuple[int, int, int]:
+        """Its size, and its mtime's seconds and nanoseconds. It keeps the GIL: for `local` ones."""
     def take_mapping(self, other: File, /) -> bool:
         """Take another's mapping, if that is of the same file, unchanged."""
     def reserve(self, nbytes: int, /) -> None:
@@ -47,10 +61,10 @@ class File:
         """Close the descriptors of a read-only file of a local disk, if that cannot block."""
 
 @final
-class Mailbox:
+class Mailbox(Generic[T]):
     """Where pools report."""
 
-    def drain(self) -> list[tuple[Token, int, int, int, int]]:
+    def drain(self) -> list[tuple[T, int, int, int, int]]:
         """Each finished job's token, bytes moved, end of file (or -1), status and notes."""
     def fileno(self) -> int:
         """Readable when there is something to drain."""
@@ -60,16 +74,18 @@ class Mailbox:
 class Job:
     def stop(self) -> None:
         """Begin no further chunk. The job is reported as usual."""
+    def abandon(self) -> None:
+        """`stop`, and hang up on a server that takes its time over a chunk."""
     def moved(self) -> int: ...
 
 @final
-class Pool:
+class Pool(Generic[T]):
     """A target's workers: up to `threads` for both lanes, and one more for the urgent lane."""
 
-    def __new__(cls, mailbox: Mailbox, threads: int, /) -> Pool: ...
+    def __new__(cls, mailbox: Mailbox[T], threads: int, /) -> Pool[T]: ...
     def submit(
         self,
-        token: Token,
+        token: T,
         file: File,
         staging: Staging | None,
         write: bool,
@@ -81,12 +97,18 @@ class Pool:
         address: int,
         table: int,
         count: int,
+        socket: int = -1,
+        priority: int = 0,
+        deadline_ns: int = 0,
         /,
     ) -> Job | None:
         """Queue the bytes from `start` to `end` of `count` pieces. None if they are done already.
 
         `table` is the address of a `Transfer.table`, or 0 for one piece at `offset` and `address`.
         `token` is held until it is drained, and must keep the buffers and the table alive.
+
+        A non-blocking `socket` takes the buffer's place, for one piece. The job ends, as at the end
+        of a file, once that keeps it waiting. `priority` and `deadline_ns` are for a server.
         """
     def close(self) -> bool:
         """End the threads. False if one is stuck, and so may still post to the mailbox."""
@@ -94,8 +116,14 @@ class Pool:
 def open(path: bytes, flags: int, mode: int, direct: bool, /) -> File:
     """Raises EISDIR for a directory, and ESPIPE for anything else that is not a regular file."""
 
-def open_cached(path: bytes, direct: bool, devices: bytes, /) -> File | None:
-    """Open for reading if that cannot block. `devices` packs the safe `st_dev`s as uint64."""
+def open_cached(path: bytes, direct: bool, plain: bool, devices: bytes, /) -> File | None:
+    """Open for reading if that cannot block, and with `plain`, only if no symlink is on the way.
+
+    `devices` packs the safe `st_dev`s as uint64.
+    """
+
+def open_remote(lanes: Lanes, handle: int, /) -> File:
+    """For jobs alone."""
 
 def open_memory(address: int, nbytes: int, reach: int, /) -> File:
     """A file for jobs alone. It does not keep the memory alive."""

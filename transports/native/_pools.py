@@ -2,45 +2,52 @@
 
 import functools
 import resource
+from collections.abc import Callable
+from typing import TypeAlias
 
 from gpuio._errors import UnavailableError
 from gpuio.device import HOST, status_error
-from gpuio.transports import Host, Route, Slice, Source
+from gpuio.transports import SOCKET, Host, Route, Slice, Source
 from gpuio.transports.native import _engine
 
 USUAL_MEMLOCK_BYTES = 8 << 20
+
+Pool: TypeAlias = "_engine.Pool[tuple[Slice, Source]]"
+Mailbox: TypeAlias = "_engine.Mailbox[tuple[Slice, Source]]"
 
 
 class Pools:
     def __init__(self, host: Host) -> None:
         self._host = host
-        self._mailbox: _engine.Mailbox | None = None
-        self._pools: list[_engine.Pool] = []
+        self._mailbox: Mailbox | None = None
+        self._pools: list[Pool] = []
         self._lingers = False  # it was closed with jobs stuck
 
-    def new_pool(self) -> _engine.Pool:
+    def new_pool(self, threads: int | None = None) -> Pool:
         if self._mailbox is None:
-            mailbox = _engine.Mailbox()
+            mailbox: Mailbox = _engine.Mailbox()
             self._host.watch(mailbox.fileno(), functools.partial(self._collect, mailbox))
             self._mailbox = mailbox
-        self._pools.append(_engine.Pool(self._mailbox, self._host.options.threads))
+        self._pools.append(_engine.Pool(self._mailbox, threads or self._host.options.threads))
         return self._pools[-1]
 
     def submit(
         self,
-        pool: _engine.Pool,
+        pool: Pool,
         file: _engine.File,
         source: Source,
         piece: Slice,
         gpu: int,
         in_place: bool = False,
+        priority: int = 0,
+        deadline_ns: int = 0,
     ) -> None:
-        """Through that GPU's streams and staging, unless it is HOST."""
+        """Through that GPU's streams and staging, unless it is HOST or SOCKET."""
         transfer, table = piece.transfer, piece.transfer.table
         piece.state = pool.submit(
             (piece, source),
             file,
-            None if gpu == HOST else self._host.gpus.staging(gpu),
+            None if gpu <= HOST else self._host.gpus.staging(gpu),
             transfer.write,
             piece.urgent,
             in_place,
@@ -50,6 +57,9 @@ class Pools:
             transfer.address,
             0 if table is None else table.ctypes.data,
             transfer.count,
+            transfer.address if gpu == SOCKET else -1,
+            priority,
+            deadline_ns,
         )
         if piece.state is None:
             self._host.finished(piece, piece.end - piece.start, False, None)
@@ -60,8 +70,11 @@ class Pools:
         if self._mailbox and all_idle:
             self._mailbox.close()
 
-    def _collect(self, mailbox: _engine.Mailbox) -> None:
-        finished = self._host.finished
+    def _reporter(self) -> Callable[[Slice, int, bool, Exception | None], None]:
+        return self._host.finished
+
+    def _collect(self, mailbox: Mailbox) -> None:
+        finished = self._reporter()
         for (piece, source), moved, end, status, notes in mailbox.drain():
             error: Exception | None = status_error(status) if status else None
             if (

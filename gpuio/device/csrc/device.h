@@ -35,6 +35,7 @@ typedef struct {
     Staging *(*unwrap)(void *object);
     /* How much to put in a slot just now. Any slot holds that much. */
     size_t (*chunk_bytes)(const Staging *);
+    size_t (*slot_bytes)(const Staging *);
     /* Whether an urgent copy has begun lately, so that the next should not find long ones queued. */
     bool (*is_hurried)(const Staging *);
 

@@ -210,6 +210,7 @@ static Staging *unwrap(void *object) {
 static DeviceApi api = {
     .unwrap = unwrap,
     .chunk_bytes = staging_chunk_bytes,
+    .slot_bytes = staging_slot_bytes,
     .is_hurried = staging_is_hurried,
     .settle = staging_settle,
     .acquire = staging_acquire,

@@ -166,6 +166,8 @@ size_t staging_chunk_bytes(const Staging *staging) {
     return bus_is_full ? most : MIN(most, HUGE_PAGE);
 }
 
+size_t staging_slot_bytes(const Staging *staging) { return staging->full.slot_bytes; }
+
 int staging_borrow(Staging *staging, void *data, size_t bytes, Slot **out) {
     pthread_mutex_lock(&staging->mutex);
     int status = set_up(staging, &staging->bare); /* for the streams */

@@ -72,6 +72,7 @@ Slot *staging_try_acquire(Staging *, bool bare);
 bool staging_is_hurried(const Staging *);
 void staging_settle(const Staging *);
 size_t staging_chunk_bytes(const Staging *);
+size_t staging_slot_bytes(const Staging *);
 int staging_borrow(Staging *, void *data, size_t bytes, Slot **);
 void staging_release(Slot *);
 

@@ -7,6 +7,8 @@
  *   file.c      opening, and asking what is cached
  *   file_io.c   a batch's reads and writes: buffered, gathered from a mapping, direct, or in memory
  *   ring.c      io_uring
+ *   lanes.c     a batch's exchange with a server
+ *   socket.c    a server's side of that
  *
  * A status is 0, an errno, or a CUresult negated. */
 #pragma once
@@ -15,6 +17,7 @@
 #include <sys/stat.h>
 
 #include "device.h"
+#include "lanes.h"
 #include "ring.h"
 #include "threads.h"
 
@@ -42,6 +45,8 @@ typedef enum {
 typedef struct {
     Reach reach;
     uint64_t base, size; /* of memory */
+    Lanes *lanes;        /* to the server that has it, if it is remote */
+    uint64_t handle;     /* its number there */
     int fd, direct_fd; /* the second is -1 unless the page cache is bypassed */
     int direct_errno;  /* why not, if that was asked for */
     bool local;        /* its file system answers without asking a daemon or a server */
@@ -58,6 +63,10 @@ typedef struct Job {
     File *file;
     Staging *staging; /* NULL for host memory */
     bool write, urgent, in_place;
+    int socket; /* its own descriptor of one that stands for the buffer, or -1 */
+    uint8_t priority; /* this and the next are for the server of a remote file */
+    uint64_t deadline_ns; /* or 0 */
+    atomic_ullong abandoned_ns; /* when its request was given up, or 0 */
     Slot *begun; /* its whole copy, which the caller has launched and a worker must finish */
     const int64_t *offsets, *addresses, *ends;
     int64_t only_piece[3];
@@ -171,8 +180,10 @@ void in_place_release(Window *);
 /* Whether it is known, without blocking, that the path leads just where it says. */
 bool path_is_plain(const char *path);
 int file_open(File *, const char *path, int flags, int mode, bool direct);
-/* The same, for reading, if that cannot block: the name is cached and on one of these devices. */
-bool file_open_cached(File *, const char *path, bool direct, const uint64_t *devices, size_t count);
+/* The same, for reading, if that cannot block: the name is cached and on one of these devices.
+ * With `plain`, it must hold no symlink. */
+bool file_open_cached(File *, const char *path, bool direct, bool plain, const uint64_t *devices,
+                      size_t count);
 int file_close_descriptors(File *);
 int file_close(File *);
 /* Takes another's mapping, if that is of the same file, unchanged. Neither may be in use. */
@@ -189,3 +200,5 @@ bool file_would_gather(const Batch *);
 uint32_t file_holds(const Piece *);
 /* Reads or writes every piece's `memory`, and sets its `done` and `status`. */
 void file_transfer(Worker *, Batch *);
+void lanes_transfer(Batch *);
+void socket_transfer(Batch *);

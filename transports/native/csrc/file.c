@@ -34,6 +34,12 @@ static bool is_local(int fd) {
     }
 }
 
+static int reopen(int fd, int flags) {
+    char same_file[32];
+    snprintf(same_file, sizeof same_file, "/proc/self/fd/%d", fd);
+    return open(same_file, flags | O_CLOEXEC);
+}
+
 /* Takes over a descriptor that was opened with O_NONBLOCK, lest it be a FIFO. */
 static int adopt(File *file, int fd, int flags, bool direct) {
     int status = fstat(fd, &file->stat) ? errno : 0;
@@ -45,9 +51,7 @@ static int adopt(File *file, int fd, int flags, bool direct) {
     file->fd = fd;
     fcntl(fd, F_SETFL, 0);
     if (direct) {
-        char same_file[32];
-        snprintf(same_file, sizeof same_file, "/proc/self/fd/%d", fd);
-        file->direct_fd = open(same_file, (flags & O_ACCMODE) | O_DIRECT | O_CLOEXEC);
+        file->direct_fd = reopen(fd, (flags & O_ACCMODE) | O_DIRECT);
         if (file->direct_fd < 0) file->direct_errno = errno;
     }
     return 0;
@@ -65,34 +69,34 @@ int file_open(File *file, const char *path, int flags, int mode, bool direct) {
     return status;
 }
 
-static int open_if_cached(const char *path, uint64_t flags) {
-    uint64_t how[] = {flags | O_CLOEXEC, 0, ONLY_IF_CACHED};
+static int open_if_cached(const char *path, uint64_t flags, bool plain) {
+    uint64_t how[] = {flags | O_CLOEXEC, 0, ONLY_IF_CACHED | (plain ? NO_SYMLINKS : 0)};
     return syscall(OPENAT2, AT_FDCWD, path, how, sizeof how);
 }
 
 bool path_is_plain(const char *path) {
-    uint64_t how[] = {O_PATH | O_CLOEXEC, 0, NO_SYMLINKS | ONLY_IF_CACHED};
-    int fd = syscall(OPENAT2, AT_FDCWD, path, how, sizeof how);
+    int fd = open_if_cached(path, O_PATH, true);
     if (fd < 0) return errno == ENOENT;
     close(fd);
     return !strstr(path, "/..") && !strstr(path, "/./") && !strstr(path, "//");
 }
 
-bool file_open_cached(File *file, const char *path, bool direct, const uint64_t *devices,
-                      size_t count) {
+bool file_open_cached(File *file, const char *path, bool direct, bool plain,
+                      const uint64_t *devices, size_t count) {
     /* O_PATH finds the file without a word to its file system, which may be a hung one. */
-    int fd = open_if_cached(path, O_PATH);
+    int fd = open_if_cached(path, O_PATH, plain);
     if (fd < 0) return false;
     struct statx found;
     bool known = false;
     if (!statx(fd, "", AT_EMPTY_PATH | AT_STATX_DONT_SYNC, STATX_TYPE, &found))
         for (size_t i = 0; i < count; i++)
             known |= devices[i] == makedev(found.stx_dev_major, found.stx_dev_minor);
-    close(fd);
-    if (!known || !S_ISREG(found.stx_mode)) return false;
 
-    fd = open_if_cached(path, O_RDONLY | O_NONBLOCK | O_NOCTTY);
-    return file->local = fd >= 0 && !adopt(file, fd, O_RDONLY, direct);
+    int flags = O_RDONLY | O_NONBLOCK | O_NOCTTY, opened = -1;
+    if (known && S_ISREG(found.stx_mode)) /* by now the name may be a device's */
+        opened = plain ? reopen(fd, flags) : open_if_cached(path, flags, false);
+    close(fd);
+    return file->local = opened >= 0 && !adopt(file, opened, O_RDONLY, direct);
 }
 
 int file_close_descriptors(File *file) {

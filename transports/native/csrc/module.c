@@ -11,7 +11,7 @@
 #include "engine.h"
 
 const DeviceApi *device;
-static PyTypeObject *mailbox_type, *file_type, *job_type;
+static PyTypeObject *mailbox_type, *lanes_type, *file_type, *job_type;
 
 typedef struct {
     PyObject_HEAD
@@ -20,7 +20,13 @@ typedef struct {
 
 typedef struct {
     PyObject_HEAD
+    Lanes lanes;
+} LanesObject;
+
+typedef struct {
+    PyObject_HEAD
     File file;
+    PyObject *lanes;
 } FileObject;
 
 typedef struct {
@@ -93,6 +99,59 @@ static PyType_Slot mailbox_slots[] = {
     {Py_tp_new, Mailbox_new}, {Py_tp_dealloc, Mailbox_dealloc}, {Py_tp_methods, mailbox_methods}, {0},
 };
 
+/* Lanes */
+
+static PyObject *Lanes_new(PyTypeObject *type, PyObject *Py_UNUSED(args), PyObject *Py_UNUSED(keywords)) {
+    LanesObject *self = (LanesObject *)PyType_GenericAlloc(type, 0);
+    if (self) lanes_init(&self->lanes);
+    return (PyObject *)self;
+}
+
+static void Lanes_dealloc(LanesObject *self) {
+    lanes_fail(&self->lanes, ESHUTDOWN); /* none is busy, since every job holds a reference */
+    free_object(self);
+}
+
+static PyObject *Lanes_add(LanesObject *self, PyObject *args) {
+    int fd;
+    if (!PyArg_ParseTuple(args, "i", &fd)) return NULL;
+    lanes_add(&self->lanes, fd);
+    Py_RETURN_NONE;
+}
+
+static PyObject *Lanes_fail(LanesObject *self, PyObject *args) {
+    int status;
+    if (!PyArg_ParseTuple(args, "i", &status)) return NULL;
+    lanes_fail(&self->lanes, status);
+    Py_RETURN_NONE;
+}
+
+static PyObject *Lanes_count(LanesObject *self, PyObject *Py_UNUSED(args)) {
+    pthread_mutex_lock(&self->lanes.mutex);
+    size_t count = self->lanes.count;
+    pthread_mutex_unlock(&self->lanes.mutex);
+    return PyLong_FromSize_t(count);
+}
+
+static PyObject *Lanes_traffic(LanesObject *self, PyObject *Py_UNUSED(args)) {
+    Py_ssize_t busy = 0;
+    pthread_mutex_lock(&self->lanes.mutex);
+    for (size_t i = 0; i < self->lanes.count; i++) busy += self->lanes.all[i].busy;
+    pthread_mutex_unlock(&self->lanes.mutex);
+    return Py_BuildValue("Kn", (unsigned long long)self->lanes.traffic, busy);
+}
+
+static PyMethodDef lanes_methods[] = {
+    METHOD("add", Lanes_add, METH_VARARGS),
+    METHOD("fail", Lanes_fail, METH_VARARGS),
+    METHOD("count", Lanes_count, METH_NOARGS),
+    METHOD("traffic", Lanes_traffic, METH_NOARGS),
+    {0},
+};
+static PyType_Slot lanes_slots[] = {
+    {Py_tp_new, Lanes_new}, {Py_tp_dealloc, Lanes_dealloc}, {Py_tp_methods, lanes_methods}, {0},
+};
+
 /* File */
 
 static FileObject *new_file(void) {
@@ -116,10 +175,10 @@ static PyObject *open_file(PyObject *Py_UNUSED(module), PyObject *args) {
 static PyObject *open_cached(PyObject *Py_UNUSED(module), PyObject *args) {
     const char *path, *devices;
     Py_ssize_t device_bytes;
-    int direct;
-    if (!PyArg_ParseTuple(args, "ypy#", &path, &direct, &devices, &device_bytes)) return NULL;
+    int direct, plain;
+    if (!PyArg_ParseTuple(args, "yppy#", &path, &direct, &plain, &devices, &device_bytes)) return NULL;
     FileObject *self = new_file();
-    if (!self || file_open_cached(&self->file, path, direct, (const uint64_t *)devices,
+    if (!self || file_open_cached(&self->file, path, direct, plain, (const uint64_t *)devices,
                                   device_bytes / sizeof(uint64_t)))
         return (PyObject *)self;
     Py_DECREF(self);
@@ -136,6 +195,18 @@ static PyObject *open_memory(PyObject *Py_UNUSED(module), PyObject *args) {
     self->file.base = base;
     self->file.size = size;
     self->file.local = true;
+    return (PyObject *)self;
+}
+
+static PyObject *open_remote(PyObject *Py_UNUSED(module), PyObject *args) {
+    LanesObject *lanes;
+    unsigned long long handle;
+    if (!PyArg_ParseTuple(args, "O!K", lanes_type, &lanes, &handle)) return NULL;
+    FileObject *self = new_file();
+    if (!self) return NULL;
+    self->lanes = Py_NewRef((PyObject *)lanes);
+    self->file.lanes = &lanes->lanes;
+    self->file.handle = handle;
     return (PyObject *)self;
 }
 
@@ -160,6 +231,7 @@ static PyObject *is_plain(PyObject *Py_UNUSED(module), PyObject *args) {
 
 static void File_dealloc(FileObject *self) {
     file_close(&self->file);
+    Py_XDECREF(self->lanes);
     free_object(self);
 }
 
@@ -175,6 +247,12 @@ static PyObject *File_close_if_quick(FileObject *self, PyObject *Py_UNUSED(args)
     bool quick = !fstat(self->file.fd, &now) && now.st_nlink > 0;
     if (quick) file_close_descriptors(&self->file);
     return PyBool_FromLong(quick);
+}
+
+static PyObject *File_stat(FileObject *self, PyObject *Py_UNUSED(args)) {
+    struct stat now;
+    if (fstat(self->file.fd, &now)) return raise_errno(errno);
+    return Py_BuildValue("LLl", (long long)now.st_size, (long long)now.st_mtim.tv_sec, now.st_mtim.tv_nsec);
 }
 
 static PyObject *File_take_mapping(FileObject *self, PyObject *args) {
@@ -216,6 +294,7 @@ static PyMethodDef file_methods[] = {
     METHOD("read_cached", File_read_cached, METH_VARARGS),
     METHOD("has_cached", File_has_cached, METH_VARARGS),
     METHOD("is_cached", File_is_cached, METH_VARARGS),
+    METHOD("stat", File_stat, METH_NOARGS),
     METHOD("take_mapping", File_take_mapping, METH_VARARGS),
     METHOD("reserve", File_reserve, METH_VARARGS),
     METHOD("close", File_close, METH_NOARGS),
@@ -238,6 +317,7 @@ static PyType_Slot file_slots[] = {
 /* Job */
 
 static void Job_dealloc(JobObject *self) {
+    if (self->job.socket >= 0) close(self->job.socket);
     Py_XDECREF(self->token);
     Py_XDECREF(self->file);
     Py_XDECREF((PyObject *)self->pool);
@@ -250,6 +330,11 @@ static PyObject *Job_stop(JobObject *self, PyObject *Py_UNUSED(args)) {
     Py_RETURN_NONE;
 }
 
+static PyObject *Job_abandon(JobObject *self, PyObject *args) {
+    if (!self->job.abandoned_ns) self->job.abandoned_ns = now_ns();
+    return Job_stop(self, args);
+}
+
 static PyObject *Job_moved(JobObject *self, PyObject *Py_UNUSED(args)) {
     pthread_mutex_lock(&self->pool->pool.mutex);
     uint64_t moved = self->job.moved;
@@ -258,7 +343,10 @@ static PyObject *Job_moved(JobObject *self, PyObject *Py_UNUSED(args)) {
 }
 
 static PyMethodDef job_methods[] = {
-    METHOD("stop", Job_stop, METH_NOARGS), METHOD("moved", Job_moved, METH_NOARGS), {0},
+    METHOD("stop", Job_stop, METH_NOARGS),
+    METHOD("abandon", Job_abandon, METH_NOARGS),
+    METHOD("moved", Job_moved, METH_NOARGS),
+    {0},
 };
 static PyType_Slot job_slots[] = {{Py_tp_dealloc, Job_dealloc}, {Py_tp_methods, job_methods}, {0}};
 
@@ -290,10 +378,11 @@ static PyObject *Pool_close(PoolObject *self, PyObject *Py_UNUSED(args)) {
 
 static PyObject *Pool_submit(PoolObject *self, PyObject *args) {
     PyObject *token, *file, *staging;
-    int write, urgent, in_place;
-    unsigned long long start, end, offset, address, table, count;
-    if (!PyArg_ParseTuple(args, "OO!OpppKKKKKK", &token, file_type, &file, &staging, &write, &urgent,
-                          &in_place, &start, &end, &offset, &address, &table, &count))
+    int write, urgent, in_place, socket = -1, priority = 0;
+    unsigned long long start, end, offset, address, table, count, deadline_ns = 0;
+    if (!PyArg_ParseTuple(args, "OO!OpppKKKKKK|iiK", &token, file_type, &file, &staging, &write,
+                          &urgent, &in_place, &start, &end, &offset, &address, &table, &count, &socket,
+                          &priority, &deadline_ns))
         return NULL;
     Staging *gpu = staging == Py_None ? NULL : device->unwrap(staging);
     JobObject *owner = PyErr_Occurred() ? NULL : (JobObject *)PyType_GenericAlloc(job_type, 0);
@@ -310,14 +399,16 @@ static PyObject *Pool_submit(PoolObject *self, PyObject *args) {
         .write = write, .urgent = urgent, .in_place = in_place,
         .offsets = rows, .addresses = rows + count, .ends = rows + 2 * count,
         .only_piece = {offset, address, end}, .piece_count = count,
-        .cursor = start, .end = end,
+        .cursor = start, .end = end, .priority = priority, .deadline_ns = deadline_ns,
+        /* Were the job to get stuck, the caller's number might come to mean another client. */
+        .socket = socket < 0 ? -1 : fcntl(socket, F_DUPFD_CLOEXEC, 0),
     };
+    int status = socket >= 0 && job->socket < 0 ? errno : 0;
     if (at_once_try(&self->pool, job)) {
         Py_DECREF(owner);
         Py_RETURN_NONE;
     }
-    int status = pool_submit(&self->pool, job);
-    if (!status) return Py_NewRef((PyObject *)owner);
+    if (!status && !(status = pool_submit(&self->pool, job))) return Py_NewRef((PyObject *)owner);
     Py_DECREF(owner);
     return raise_errno(status);
 }
@@ -342,6 +433,7 @@ static PyMethodDef functions[] = {
     METHOD("open", open_file, METH_VARARGS),
     METHOD("open_cached", open_cached, METH_VARARGS),
     METHOD("open_memory", open_memory, METH_VARARGS),
+    METHOD("open_remote", open_remote, METH_VARARGS),
     METHOD("move", move, METH_VARARGS),
     METHOD("inode_of", inode_of, METH_VARARGS),
     METHOD("is_plain", is_plain, METH_VARARGS),
@@ -360,6 +452,7 @@ PyMODINIT_FUNC PyInit__engine(void) {
     PyObject *module = PyModule_Create(&definition);
     if (module &&
         (mailbox_type = add_type(module, MODULE ".Mailbox", sizeof(MailboxObject), mailbox_slots)) &&
+        (lanes_type = add_type(module, MODULE ".Lanes", sizeof(LanesObject), lanes_slots)) &&
         (file_type = add_type(module, MODULE ".File", sizeof(FileObject), file_slots)) &&
         (job_type = add_type(module, MODULE ".Job", sizeof(JobObject), job_slots)) &&
         add_type(module, MODULE ".Pool", sizeof(PoolObject), pool_slots) &&

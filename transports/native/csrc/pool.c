@@ -147,7 +147,15 @@ static void advance(Pool *pool, Job *job, size_t bytes) {
     if (job->cursor == job->end) dequeue(pool, job);
 }
 
-static size_t chunk_bytes(const Pool *pool, const Batch *batch) {
+/* Each chunk of a remote file is a request that its server must handle, so they are long. */
+static size_t remote_chunk_bytes(const Batch *batch) {
+    size_t bytes = batch->urgent ? 2 * URGENT_CHUNK_BYTES : REMOTE_CHUNK_BYTES;
+    return batch->staging ? MIN(bytes, device->slot_bytes(batch->staging)) : bytes;
+}
+
+static size_t chunk_bytes(const Pool *pool, const Batch *batch, const Job *job) {
+    if (job->socket >= 0) return UINT32_MAX; /* its bytes must stay in order */
+    if (job->file->lanes) return remote_chunk_bytes(batch);
     size_t bytes = batch->staging ? device->chunk_bytes(batch->staging) : CHUNK_BYTES;
     if (batch->urgent) return MIN(bytes, URGENT_CHUNK_BYTES);
     if (is_dma(batch->reach)) return device->is_hurried(batch->staging) ? MAX_CHUNK_BYTES : LONG_DMA_BYTES;
@@ -172,7 +180,7 @@ static void fill(Pool *pool, Batch *batch, Job *job) {
         return;
     }
 
-    size_t capacity = chunk_bytes(pool, batch);
+    size_t capacity = chunk_bytes(pool, batch, job);
     bool batching = job->urgent && can_batch(job);
     while (batch->bytes < capacity && batch->count < MAX_PIECES) {
         advance(pool, job, add_piece(batch, job, capacity - batch->bytes)->bytes);

@@ -157,15 +157,20 @@ static int move(Worker *worker, Batch *batch) {
         batch->pieces[0].done = batch->pieces[0].bytes;
         return 0;
     }
+    if (batch->pieces[0].job->socket >= 0) {
+        socket_transfer(batch);
+        return 0;
+    }
     if (is_dma(batch->reach)) return move_by_dma(worker, batch);
     if (batch->reach == BY_STAGING) return move_with_gpu_memory(worker, batch);
     return batch->staging ? move_through_staging(worker, batch) : move_on_host(worker, batch);
 }
 
 static void serve(Worker *worker, Batch *batch) {
-    /* Another file may be slow to answer, and must not hold up a request that is all but done. */
-    if (worker->trailing && worker->trailing->pieces[0].job->file != batch->pieces[0].job->file &&
-        !batch->urgent)
+    /* Another file, or a server, may be slow to answer, and must not hold up a request that is all
+     * but done. */
+    File *file = batch->pieces[0].job->file;
+    if (worker->trailing && (file->lanes || (worker->trailing->pieces[0].job->file != file && !batch->urgent)))
         retire_trailing(worker);
 
     device->settle(batch->staging);

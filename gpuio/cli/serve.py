@@ -1,0 +1,89 @@
+"""`gpuio serve`: exports a folder and regions until it is told to stop."""
+
+import argparse
+import asyncio
+import codecs
+import contextlib
+import logging
+import resource
+import signal
+from pathlib import Path
+
+import gpuio
+from gpuio.transports.remote.wire import DEFAULT_PORT
+
+MAX_TOKEN_BYTES = 4096
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    parser.description = (
+        "Export a folder to rdma:// clients, and print its URL. The data is not encrypted. "
+        "SIGTERM or Ctrl-C lets the transfers that have begun end; a second one stops them."
+    )
+    add = parser.add_argument
+    add("dir", nargs="?", metavar="DIR", help="the folder to export")
+    add("--host", default="127.0.0.1", help="any but loopback needs a token (default: 127.0.0.1)")
+    add("--port", type=int, default=DEFAULT_PORT, help="0 picks one (default: %(default)s)")
+    add("--writable", action="store_true", help="let clients write, rename and remove")
+    add("--token-file", metavar="FILE", help="holds the token (default: GPUIO_TOKEN)")
+    add("--region", action="append", default=[], metavar="NAME", help="export a mem:// region too")
+    add("--follow-symlinks", action="store_true", help="let symlinks lead out of the folder")
+    add("--no-ucx", action="store_true", help="never open a UCX port")
+    add("--max-connections", type=int, metavar="N", help="default: 4096")
+    add("--drain-timeout", type=float, default=30.0, metavar="SECONDS", help="default: 30")
+    add("--verbose", "-v", action="store_true", help="log refused connections and fallbacks")
+    parser.set_defaults(command=run)
+
+
+def run(arguments: argparse.Namespace) -> int:
+    token = None if arguments.token_file is None else _read_token(Path(arguments.token_file))
+    level = logging.INFO if arguments.verbose else logging.WARNING
+    logging.basicConfig(level=level, format="%(asctime)s %(message)s")
+    with contextlib.suppress(ValueError, OSError):
+        most = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
+        resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
+    gpuio.run(_serve(arguments, token))
+    return 0
+
+
+async def _serve(arguments: argparse.Namespace, token: str | None) -> None:
+    signals: asyncio.Queue[None] = asyncio.Queue()
+    for number in (signal.SIGTERM, signal.SIGINT):
+        asyncio.get_running_loop().add_signal_handler(number, signals.put_nowait, None)
+    async with gpuio.Context() as ctx:
+        server = await gpuio.serve(
+            ctx,
+            arguments.dir,
+            regions=arguments.region,
+            host=arguments.host,
+            port=arguments.port,
+            writable=arguments.writable,
+            token=token,
+            follow_symlinks=arguments.follow_symlinks,
+            ucx=not arguments.no_ucx,
+            max_connections=arguments.max_connections,
+            drain_timeout=arguments.drain_timeout,
+        )
+        print(server.url, flush=True)
+        await signals.get()
+        draining = asyncio.create_task(server.aclose())
+        again = asyncio.create_task(signals.get())
+        again.add_done_callback(lambda _: draining.cancel())
+        await asyncio.wait([draining])
+        again.cancel()
+        if not draining.cancelled():
+            draining.result()
+
+
+def _read_token(path: Path) -> str:
+    """As an editor may have saved it: with a byte order mark, and a newline."""
+    with path.open("rb") as file:
+        content = file.read(MAX_TOKEN_BYTES + 1)
+    is_wide = content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+    try:
+        token = content.decode("utf-16" if is_wide else "utf-8-sig").strip()
+    except UnicodeError:
+        token = ""
+    if not token or len(content) > MAX_TOKEN_BYTES or not token.isprintable():
+        raise ValueError(f"{path} must hold a token: one line of text, of at most 4096 bytes")
+    return token

@@ -1,0 +1,81 @@
+"""The memory that bytes pass through between a source and a client, and its bound."""
+
+import asyncio
+import collections
+import contextlib
+import mmap
+from collections.abc import AsyncIterator
+
+import numpy as np
+from numpy.typing import NDArray
+
+from gpuio._priority import Priority
+from gpuio.transports.remote.wire import MAX_CHUNK_BYTES
+
+Buffer = NDArray[np.uint8]
+
+COUNT = 64
+KEPT_BACK = {Priority.URGENT: 0, Priority.NORMAL: 4, Priority.BACKGROUND: 16}
+"""How many a class must leave free, so that a higher one seldom waits."""
+SMALL_BYTES = 64 << 10
+"""So little needs no place: a connection has one such request at a time, in a buffer of its own."""
+
+
+class Buffers:
+    def __init__(self) -> None:
+        self._idle: list[Buffer] = []
+        self._free = COUNT
+        self._lines: list[collections.deque[asyncio.Future[None]]]
+        self._lines = [collections.deque() for _ in Priority]
+
+    @property
+    def are_wanted(self) -> bool:
+        return any(self._lines)
+
+    @contextlib.asynccontextmanager
+    async def lease(self, nbytes: int, priority: Priority) -> AsyncIterator[Buffer]:
+        await self._take_place(priority)
+        try:
+            buffer = self._idle.pop() if self._idle else _allocate()
+            yield (part := buffer[:nbytes])
+            if part.flags.writeable:
+                self._idle.append(buffer)
+        finally:
+            self._leave_place()
+
+    @staticmethod
+    def retire(leased: Buffer) -> None:
+        """It is not used again: a request that failed may have stalled, and still have it. The
+        same goes for a lease that is left by an exception."""
+        leased.flags.writeable = False
+
+    async def _take_place(self, priority: Priority) -> None:
+        line = self._lines[priority]
+        if not line and self._free > KEPT_BACK[priority]:
+            self._free -= 1
+            return
+        turn: asyncio.Future[None] = asyncio.Future()
+        line.append(turn)
+        try:
+            await turn
+        except asyncio.CancelledError:
+            if not turn.cancelled():
+                self._leave_place()
+            elif turn in line:
+                line.remove(turn)
+            raise
+
+    def _leave_place(self) -> None:
+        self._free += 1
+        for priority, line in zip(Priority, self._lines, strict=True):
+            while line and self._free > KEPT_BACK[priority]:
+                if not (turn := line.popleft()).done():
+                    self._free -= 1
+                    turn.set_result(None)
+
+
+def _allocate() -> Buffer:
+    memory = mmap.mmap(-1, MAX_CHUNK_BYTES, mmap.MAP_PRIVATE)
+    with contextlib.suppress(OSError):
+        memory.madvise(mmap.MADV_HUGEPAGE)
+    return np.frombuffer(memory, np.uint8)

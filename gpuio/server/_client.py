@@ -1,0 +1,205 @@
+"""One client's session: its requests and its handles."""
+
+import asyncio
+import errno
+import functools
+from collections.abc import Awaitable, Callable
+from typing import Any
+
+from gpuio._source import Source
+from gpuio.server._dock import Dock
+from gpuio.server._opened import Opened, as_os_error, options_of, outcome
+from gpuio.server._site import Site
+from gpuio.transports import Mode, Stat, check_fit
+from gpuio.transports.remote import wire
+from gpuio.transports.remote.connection import Connection
+from gpuio.transports.remote.loops import Steadfast
+from gpuio.transports.remote.wire import Flag, Frame, Kind
+
+MAX_HANDLES = 4096
+MAX_REQUESTS_IN_ALL = 8192
+
+_DONE = Frame(Kind.DONE)
+
+
+class Client:
+    def __init__(self, site: Site, connection: Connection) -> None:
+        self.site = site
+        self.lanes: dict[asyncio.Task[Any], Connection] = {}
+        self.handles: dict[int, Opened] = {}
+        self._connection = connection
+        self._dock = Dock(site, connection)
+        self._requests: dict[int, asyncio.Task[Frame]] = {}
+        self._closings: set[Any] = set()
+        self._last_id = 0
+        self._listing = asyncio.Lock()  # so that a client that does not read holds one list
+
+    async def serve(self) -> None:
+        while True:
+            frame = await self._connection.receive()
+            if frame.kind is Kind.PING:
+                working = sum(not lane.is_waiting for lane in self.lanes.values())
+                self._connection.post(Frame(Kind.DONE, count=working))
+            elif frame.kind is Kind.CANCEL:
+                self._cancel(frame.id)
+            else:
+                self._begin(frame)
+            await self._connection.drain()
+
+    async def close(self) -> None:
+        """Once `serve` has ended. A replacement that was not committed leaves the old file."""
+        self._dock.close()
+        tasks = [*self.lanes, *self._requests.values()]
+        for task in tasks:
+            task.cancel()
+        await _all_done(tasks)
+        for number in list(self.handles):
+            self._cancel(number)
+        await _all_done(list(self._closings))
+
+    def opened(self, number: int) -> Opened:
+        if number not in self.handles:
+            raise OSError(errno.EBADF, "There is no such handle")
+        return self.handles[number]
+
+    def _begin(self, frame: Frame) -> None:
+        handler = _HANDLERS.get(frame.kind)
+        if not handler or frame.id <= self._last_id:
+            raise wire.breach(f"The {frame.kind.name} is out of turn")
+        self._last_id = frame.id
+        activity = self.site.activity
+        if len(self._requests) >= wire.MAX_REQUESTS or activity.count >= MAX_REQUESTS_IN_ALL:
+            limits = f"{wire.MAX_REQUESTS} requests of a client, and {MAX_REQUESTS_IN_ALL} in all"
+            refusal = OSError(errno.EAGAIN, f"The server takes at most {limits}")
+            return self._connection.post(wire.encode_error(frame.id, refusal))
+        activity.__enter__()
+        task = self._requests[frame.id] = asyncio.ensure_future(handler(self, frame))
+        task.add_done_callback(functools.partial(self._answer, frame.id))
+
+    def _answer(self, number: int, task: asyncio.Task[Frame]) -> None:
+        del self._requests[number]
+        self.site.activity.__exit__()
+        try:
+            answer = task.result()._replace(id=number)
+        except (Exception, asyncio.CancelledError) as error:
+            answer = wire.encode_error(number, as_os_error(error))
+        self._connection.post(answer)
+
+    def _cancel(self, number: int) -> None:
+        if task := self._requests.get(number):
+            task.cancel()
+        if (opened := self.handles.pop(number, None)) and (closing := opened.drop()):
+            self._closings.add(waiting := outcome(closing))
+            waiting.add_done_callback(self._closings.discard)  # type: ignore[attr-defined]
+
+    def _sources(self, frame: Frame, count: int, to_change: bool) -> list[Any]:
+        if self.site.is_draining:
+            raise OSError(errno.ESHUTDOWN, "The server is shutting down")
+        is_region = bool(frame.flags & Flag.REGION)
+        if is_region and frame.kind in (Kind.RENAME, Kind.REMOVE):
+            raise OSError(errno.ENOTSUP, "A region is the server's own to remove")
+        names = wire.decode_names(frame.body, count)
+        sources: list[Source] = [self.site.exports.source(x, is_region, to_change) for x in names]
+        return sources
+
+    def _options(self, frame: Frame) -> dict[str, Any]:
+        return options_of(self.site.ctx, frame)
+
+    async def _open(self, frame: Frame) -> Frame:
+        mode, options = wire.MODES[frame.flags & wire.MODE_MASK], self._options(frame)
+        (source,) = self._sources(frame, 1, mode is not Mode.READ)
+        if len(self.handles) + len(self._closings) >= MAX_HANDLES:
+            raise OSError(errno.EMFILE, f"A client has at most {MAX_HANDLES} handles open")
+        is_region = bool(frame.flags & Flag.REGION)
+        if is_region and mode is Mode.PATCH:  # a client makes no region
+            mode = Mode.UPDATE
+        opened = await Opened.open(self.site.ctx, source, mode, options)
+        try:
+            stat = opened.handle.stat_now() or await outcome(opened.handle.stat(**options))
+            if is_region:
+                check_fit(stat.size, frame.count)
+            memory, identity = opened.handle.memory(), opened.handle.identity()
+        except BaseException:
+            opened.drop()
+            raise
+        self.handles[frame.id] = opened
+        flags = Flag.ON_GPU if memory and not memory.address else 0
+        return Frame(Kind.DONE, flags, body=wire.encode_stat(stat, identity))
+
+    async def _stat(self, frame: Frame) -> Frame:
+        if _is_about_all_regions(frame):
+            return Frame(Kind.DONE, body=wire.encode_stat(Stat(0, 0, True)))
+        request = self.site.ctx.stat(*self._sources(frame, 1, False), **self._options(frame))
+        return Frame(Kind.DONE, body=wire.encode_stat(await outcome(request)))
+
+    async def _list(self, frame: Frame) -> Frame:
+        ctx, options = self.site.ctx, self._options(frame)
+        async with self._listing:
+            if _is_about_all_regions(frame):
+                there = await outcome(ctx.list("mem://localhost/", **options))
+                names = sorted(self.site.exports.regions.keys() & there)
+            else:
+                names = await outcome(ctx.list(*self._sources(frame, 1, False), **options))
+            for body in wire.encode_list(names):
+                self._connection.post(Frame(Kind.MORE, id=frame.id, body=body))
+                await self._connection.drain()
+        return _DONE
+
+    async def _rename(self, frame: Frame) -> Frame:
+        await outcome(self.site.ctx.rename(*self._sources(frame, 2, True), **self._options(frame)))
+        return _DONE
+
+    async def _remove(self, frame: Frame) -> Frame:
+        await outcome(self.site.ctx.remove(*self._sources(frame, 1, True), **self._options(frame)))
+        return _DONE
+
+    async def _fstat(self, frame: Frame) -> Frame:
+        stat = await outcome(self.opened(frame.handle).handle.stat(**self._options(frame)))
+        return Frame(Kind.DONE, body=wire.encode_stat(stat))
+
+    async def _sync(self, frame: Frame) -> Frame:
+        (opened := self.opened(frame.handle)).check(write=True)
+        await outcome(opened.handle.write(b"", durable=True, **self._options(frame)))
+        return _DONE
+
+    async def _close(self, frame: Frame) -> Frame:
+        opened, commit = self.opened(frame.handle), frame.kind is Kind.COMMIT
+        if commit and opened.mode is not Mode.REPLACE:
+            raise OSError(errno.EBADF, "The handle is not a replacement")
+        del self.handles[frame.handle]
+        abandon = opened.mode is Mode.REPLACE and not commit
+        await opened.close(abandon, durable=commit and bool(frame.flags & Flag.DURABLE))
+        return _DONE
+
+    async def _link(self, frame: Frame) -> Frame:
+        return await self._dock.link(frame)
+
+    async def _carry(self, frame: Frame) -> Frame:
+        return await self._dock.carry(frame, self.opened(frame.handle), self._options(frame))
+
+
+_HANDLERS: dict[Kind, Callable[[Client, Frame], Awaitable[Frame]]] = {
+    Kind.OPEN: Client._open,
+    Kind.STAT: Client._stat,
+    Kind.LIST: Client._list,
+    Kind.RENAME: Client._rename,
+    Kind.REMOVE: Client._remove,
+    Kind.FSTAT: Client._fstat,
+    Kind.SYNC: Client._sync,
+    Kind.COMMIT: Client._close,
+    Kind.CLOSE: Client._close,
+    Kind.LINK: Client._link,
+    Kind.READ: Client._carry,
+    Kind.WRITE: Client._carry,
+}
+
+
+def _is_about_all_regions(frame: Frame) -> bool:
+    return bool(frame.flags & Flag.REGION) and frame.body == b"\0"
+
+
+def _all_done(futures: list[Any]) -> Steadfast[None]:
+    done: Steadfast[None] = Steadfast()
+    gathered = asyncio.gather(*futures, return_exceptions=True)
+    gathered.add_done_callback(lambda _: done.set_result(None))
+    return done

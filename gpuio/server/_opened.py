@@ -1,0 +1,112 @@
+"""A client's handle, and the context's requests on it."""
+
+import asyncio
+import concurrent.futures
+import errno
+import itertools
+from collections.abc import Awaitable
+from typing import Any, Self, TypeVar
+
+import numpy as np
+
+from gpuio._context import Context
+from gpuio._errors import ShortReadError
+from gpuio._request import Request
+from gpuio._served import ServedHandle
+from gpuio._source import Source
+from gpuio.server._buffers import Buffer
+from gpuio.transports import Mode
+from gpuio.transports.remote.loops import follow
+from gpuio.transports.remote.wire import Frame, Pieces
+
+T = TypeVar("T")
+Options = dict[str, Any]
+
+MOST_RUNS = 3  # pieces of one size, and a part of one at either end
+
+
+def options_of(ctx: Context, frame: Frame) -> Options:
+    deadline = ctx.time() + frame.timeout_us / 1e6 if frame.timeout_us else None
+    return {"priority": frame.priority, "deadline": deadline, "wait": False}
+
+
+def outcome(request: Request[T]) -> Awaitable[T]:
+    """Of either kind of context's. A cancel is passed on, and waited for."""
+    if isinstance(request, concurrent.futures.Future):
+        return follow(request, request.cancel)
+    return request
+
+
+def as_os_error(error: BaseException) -> OSError:
+    """What a client is told. Messages of other kinds name the server's own paths."""
+    if isinstance(error, OSError):
+        return error
+    if isinstance(error, asyncio.CancelledError):
+        return OSError(errno.ECANCELED, "The request was cancelled")
+    if isinstance(error, ValueError):
+        return OSError(errno.EBADF if isinstance(error, RuntimeError) else errno.EINVAL, None)
+    return OSError(errno.EIO, f"The server met a {type(error).__name__}")
+
+
+class Opened:
+    def __init__(self, handle: ServedHandle, mode: Mode) -> None:
+        self.handle, self.mode = handle, mode
+
+    @classmethod
+    async def open(cls, ctx: Context, source: Source, mode: Mode, options: Any) -> Self:
+        handle, opening = ServedHandle.begin(ctx, source, mode, options)
+        self = cls(handle, mode)
+        try:
+            await outcome(opening)
+        except BaseException:
+            self.drop()
+            raise
+        return self
+
+    def check(self, write: bool) -> None:
+        if self.mode is (Mode.READ if write else Mode.PATCH):
+            raise OSError(
+                errno.EBADF, f"The handle is not open for {'writing' if write else 'reading'}"
+            )
+
+    async def read(self, buffer: Buffer, pieces: Pieces, options: Options) -> int:
+        """How many bytes there were. Of several pieces, that is all or none."""
+        if len(pieces.table) == 1:
+            offset = int(pieces.table[0, 0])
+            return int(await outcome(self.handle.read(buffer, offset, partial=True, **options)))
+        try:
+            for buffers, offsets in _runs(buffer, pieces):
+                await outcome(self.handle.read_many(buffers, offsets, **options))
+        except ShortReadError:
+            return 0
+        return pieces.nbytes
+
+    async def write(self, buffer: Buffer, pieces: Pieces, options: Options) -> None:
+        if len(pieces.table) == 1:
+            await outcome(self.handle.write(buffer, int(pieces.table[0, 0]), **options))
+            return
+        for buffers, offsets in _runs(buffer, pieces):
+            await outcome(self.handle.write_many(buffers, offsets, **options))
+
+    async def close(self, abandon: bool, durable: bool = False) -> None:
+        if closing := self.handle.finish(abandon, durable):
+            await outcome(closing)
+
+    def drop(self) -> Request[None] | None:
+        """Close it, and tell nobody how that went."""
+        if closing := self.handle.finish(abandon=True):
+            closing.add_done_callback(lambda done: done.cancelled() or done.exception())
+        return closing
+
+
+def _runs(buffer: Buffer, pieces: Pieces) -> list[tuple[Any, Any]]:
+    """As rows where that can be, since a list of buffers costs microseconds for each."""
+    offsets, sizes = pieces.table.T
+    cuts = [0, *(np.flatnonzero(sizes[1:] != sizes[:-1]) + 1).tolist(), len(sizes)]
+    if len(cuts) - 1 > MOST_RUNS:
+        return [(np.split(buffer, np.cumsum(sizes[:-1])), offsets)]
+    runs, at = [], 0
+    for first, end in itertools.pairwise(cuts):
+        rows = buffer[at : (at := at + (end - first) * int(sizes[first]))].reshape(end - first, -1)
+        runs.append((rows, offsets[first:end]))
+    return runs

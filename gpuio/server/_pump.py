@@ -1,0 +1,40 @@
+"""Threads that move the server's buffers to and from sockets, without the GIL."""
+
+import asyncio
+import os
+
+from gpuio.device import status_error
+from gpuio.server._buffers import Buffer
+from gpuio.transports.native import _engine
+from gpuio.transports.remote.loops import Steadfast
+
+
+class Pump:
+    def __init__(self, threads: int) -> None:
+        self._mailbox: _engine.Mailbox[tuple[Steadfast[int], Buffer]] = _engine.Mailbox()
+        self._pool = _engine.Pool(self._mailbox, threads)
+        self._loop = asyncio.get_running_loop()
+        self._fd = os.dup(self._mailbox.fileno())
+        self._loop.add_reader(self._fd, self._collect)
+
+    def move(self, socket: int, buffer: Buffer, inward: bool, urgent: bool) -> Steadfast[int]:
+        """Gives how many bytes crossed before the socket kept them waiting."""
+        done: Steadfast[int] = Steadfast()
+        memory = _engine.open_memory(buffer.ctypes.data, buffer.size, _engine.BY_CPU)
+        token, size = (done, buffer), buffer.size
+        self._pool.submit(token, memory, None, inward, urgent, False, 0, size, 0, 0, 0, 1, socket)
+        return done
+
+    def close(self) -> None:
+        """Once nothing is under way."""
+        self._loop.remove_reader(self._fd)
+        os.close(self._fd)
+        if self._pool.close():
+            self._mailbox.close()
+
+    def _collect(self) -> None:
+        for (done, _), moved, _, status, _ in self._mailbox.drain():
+            if status:
+                done.fail(status_error(status))
+            else:
+                done.set_result(moved)

@@ -1,0 +1,52 @@
+"""What all of a running server's clients share."""
+
+import asyncio
+import functools
+import time
+from collections.abc import Callable
+
+from gpuio._context import Context
+from gpuio.server._buffers import Buffers
+from gpuio.server._exports import Exports
+from gpuio.server._pump import Pump
+from gpuio.transports.remote.loops import LoopThread
+
+
+class Activity:
+    """Entered for each request."""
+
+    def __init__(self) -> None:
+        self.count = 0
+        self.last_ended = 0.0
+
+    def __enter__(self) -> None:
+        self.count += 1
+
+    def __exit__(self, *_: object) -> None:
+        self.count -= 1
+        self.last_ended = time.monotonic()
+
+
+class Site:
+    def __init__(self, ctx: Context, exports: Exports, features: int) -> None:
+        self.ctx, self.exports, self.features = ctx, exports, features
+        self.buffers = Buffers()
+        self.pump = Pump(ctx._dispatcher.options.threads)
+        self.activity = Activity()
+        self.links = 0
+        self.is_draining = False
+        self._loop = asyncio.get_running_loop()
+
+    @functools.cached_property
+    def ucx_thread(self) -> LoopThread:
+        return LoopThread("gpuio-ucx")
+
+    def call(self, callback: Callable[[], object]) -> None:
+        """From any thread."""
+        self._loop.call_soon_threadsafe(callback)
+
+    async def close(self) -> None:
+        self.pump.close()
+        if "ucx_thread" in vars(self):
+            self.ucx_thread.stop()
+            await asyncio.wrap_future(self.ucx_thread.ended)

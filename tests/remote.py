@@ -1,0 +1,205 @@
+"""Servers in processes of their own, a relay that can be cut, and a client of bare frames."""
+
+import asyncio
+import contextlib
+import os
+import signal
+import socket
+import subprocess
+import sys
+import textwrap
+import threading
+from urllib.parse import urlsplit
+
+from gpuio.transports import Mode
+from gpuio.transports.remote import handshake, wire
+from gpuio.transports.remote.connection import Connection
+from gpuio.transports.remote.wire import Frame, Kind
+from tests.support import ROOT
+
+
+class ServerProcess:
+    """`gpuio serve`, or a program that prints a server's URL."""
+
+    def __init__(self, *arguments, program=None, **environment):
+        start = (
+            ["-c", textwrap.dedent(program)] if program else ["-m", "gpuio", "serve", "--port=0"]
+        )
+        self.process = subprocess.Popen(
+            [sys.executable, *start, *map(str, arguments)],
+            env={**os.environ, **environment},
+            cwd=ROOT,
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.PIPE,
+            text=True,
+        )
+        self.url = self.process.stdout.readline().strip()
+        assert self.url.startswith("rdma://"), self.process.communicate()
+        self.port = urlsplit(self.url).port
+        self.complaints = None
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        self.process.send_signal(signal.SIGCONT)
+        self.process.terminate()
+        self.wait()
+
+    def wait(self):
+        if self.complaints is None:
+            try:
+                self.complaints = self.process.communicate(timeout=40)[1]
+            finally:
+                self.process.kill()
+            assert "Traceback" not in self.complaints, self.complaints
+        return self.process.returncode
+
+    def kill(self):
+        self.process.kill()
+        self.wait()
+
+    def freeze(self):
+        self.process.send_signal(signal.SIGSTOP)
+        os.waitid(os.P_PID, self.process.pid, os.WSTOPPED)
+
+    def thaw(self):
+        self.process.send_signal(signal.SIGCONT)
+
+    def descriptors(self):
+        folder = f"/proc/{self.process.pid}/fd"
+        found = []
+        for fd in os.listdir(folder):
+            with contextlib.suppress(FileNotFoundError):
+                found.append(os.readlink(f"{folder}/{fd}"))
+        return found
+
+    def listening_ports(self):
+        with open(f"/proc/{self.process.pid}/net/tcp") as table:
+            rows = [line.split() for line in table]
+        ours = set(self.descriptors())
+        return {row[1] for row in rows if row[3] == "0A" and f"socket:[{row[9]}]" in ours}
+
+    def own_memory(self):
+        with open(f"/proc/{self.process.pid}/status") as status:
+            return next(int(x.split()[1]) << 10 for x in status if x.startswith("RssAnon"))
+
+
+class Relay:
+    """Passes connections on to a server, and keeps what crosses. `passes(n, inward, so_far)` says
+    whether more may go on the nth connection; else that falls silent until the relay is left."""
+
+    def __init__(self, port, passes=lambda number, inward, so_far: True):
+        self.passes, self.seen, self.connections = passes, bytearray(), 0
+        self._port, self._sockets, self._threads = port, [], []
+        self._listener = socket.create_server(("127.0.0.1", 0))
+        self.url = f"rdma://127.0.0.1:{self._listener.getsockname()[1]}"
+        self._left, self.is_holding = threading.Event(), False
+        self._start(self._accept)
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        self._left.set()
+        self._listener.shutdown(socket.SHUT_RDWR)
+        self._threads[0].join()
+        self.cut()
+        for thread in self._threads:
+            thread.join()
+        for each in (self._listener, *self._sockets):
+            each.close()
+
+    def cut(self):
+        for each in list(self._sockets):
+            with contextlib.suppress(OSError):
+                each.shutdown(socket.SHUT_RDWR)
+
+    def _start(self, *call):
+        self._threads.append(threading.Thread(target=call[0], args=call[1:]))
+        self._threads[-1].start()
+
+    def _accept(self):
+        with contextlib.suppress(OSError):
+            while True:
+                near = self._listener.accept()[0]
+                far = socket.create_connection(("127.0.0.1", self._port))
+                self._sockets += [near, far]
+                self._start(self._copy, self.connections, True, near, far)
+                self._start(self._copy, self.connections, False, far, near)
+                self.connections += 1
+
+    def _copy(self, number, inward, origin, to):
+        so_far = 0
+        to.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        with contextlib.suppress(OSError):
+            while data := origin.recv(1 << 16):
+                while not self.passes(number, inward, so_far):
+                    self.is_holding = True
+                    if self._left.wait(0.005):
+                        return
+                self.seen += data[: max(4096 - so_far, 0)]
+                so_far += len(data)
+                to.sendall(data)
+            to.shutdown(socket.SHUT_WR)
+
+
+class Raw:
+    """Connections to a server, on which a test sends what frames it likes."""
+
+    def __init__(self, url, token=None):
+        self._port, self._token, self._all, self._number = urlsplit(url).port, token, [], 0
+
+    async def __aenter__(self):
+        self.control, self.session = await self.dial(handshake.NEW_SESSION)
+        return self
+
+    async def __aexit__(self, *_):
+        self.close()
+
+    def close(self):
+        for connection in self._all:
+            connection.close()
+
+    def connect(self):
+        self._all.append(Connection(socket.create_connection(("127.0.0.1", self._port))))
+        return self._all[-1]
+
+    async def dial(self, session):
+        connection = self.connect()
+        return connection, (await handshake.introduce(connection, self._token, session)).session
+
+    async def lane(self):
+        return (await self.dial(self.session))[0]
+
+    def send(self, kind, **fields):
+        self._number += 1
+        self.control.post(Frame(kind, id=self._number, **fields))
+        return self._number
+
+    async def ask(self, kind, **fields):
+        self.send(kind, **fields)
+        return await self.control.receive()
+
+    async def open(self, name, mode=Mode.READ):
+        answer = await self.ask(Kind.OPEN, flags=wire.MODES.index(mode), body=name + b"\0")
+        assert answer.kind is Kind.DONE, answer
+        return answer.id
+
+
+def chunk(kind, handle, *pieces, **fields):
+    body = b"".join(value.to_bytes(8, "little") for piece in pieces for value in piece)
+    return Frame(kind, handle=handle, count=sum(size for _, size in pieces), body=body, **fields)
+
+
+async def is_closed(connection):
+    """Whether the server ends it soon, whatever it says first."""
+    try:
+        async with asyncio.timeout(3):
+            while True:
+                await connection.receive_bytes(1)
+    except ConnectionError:
+        return True
+    except TimeoutError:
+        return False

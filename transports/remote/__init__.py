@@ -1,0 +1,27 @@
+"""rdma://: the files and regions that `gpuio serve` exports.
+
+Both ends use these:
+
+- wire.py         the frames and their limits; docs/protocol.md describes them
+- connection.py   frames on one socket
+- handshake.py    versions, and the proof of a token
+- ucx.py          messages between two buffers, by UCXX
+- _ucxx.py        the loading of that
+- hardware.py     what this machine has for RDMA
+- loops.py        an event loop on a thread of its own
+
+And these are the client:
+
+- _transport.py   names
+- _peer.py        a server, across its restarts
+- _session.py     one authenticated connection to it, its heartbeat and its lanes
+- _errand.py      a call of the context's, on its way to that connection
+- _file.py        an open object
+- _router.py      which data path a transfer takes, and why not a faster one
+- _tcp.py         slices on the lanes, which the native engine works
+- _ferry.py       slices over UCX
+"""
+
+from gpuio.transports.remote._transport import RemoteTransport
+
+__all__ = ["RemoteTransport"]

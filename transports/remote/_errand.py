@@ -1,0 +1,65 @@
+"""A call of the context's, on its way to a server."""
+
+import asyncio
+import errno
+import math
+import time
+from collections.abc import Awaitable, Callable
+from concurrent.futures import Future
+from typing import Any, TypeVar
+
+from gpuio.transports import Urgency
+from gpuio.transports.remote import wire
+from gpuio.transports.remote.loops import LoopThread
+from gpuio.transports.remote.wire import Frame, Kind
+
+T = TypeVar("T")
+
+LONGEST_S = 1e9
+
+
+class Errand:
+    """The context may withdraw it, until it insists."""
+
+    def __init__(self, caller: Urgency) -> None:
+        self.priority, self.deadline, self.began = caller.priority, caller.deadline, caller.began
+        self._future: Future[Any] = Future()
+
+    def frame(self, kind: Kind, **fields: Any) -> Frame:
+        left_s = self.deadline - time.monotonic()
+        timeout_us = math.ceil(max(left_s * 1e6, 1)) if left_s < LONGEST_S else 0
+        return Frame(kind, priority=self.priority, timeout_us=timeout_us, **fields)
+
+    def insist(self) -> None:
+        """Call this before anything that the context must know the outcome of."""
+        if not self._claim():
+            raise asyncio.CancelledError
+
+    def run(self, thread: LoopThread, work: Callable[["Errand"], Awaitable[T]]) -> Future[T]:
+        future = self._future
+
+        async def carry_out() -> None:
+            try:
+                result = await work(self)
+            except Exception as error:
+                if self._claim():
+                    future.set_exception(error)
+            except asyncio.CancelledError:
+                if self._claim():  # it was not withdrawn, so the context is closing
+                    future.set_exception(wire.decode_error(errno.ESHUTDOWN))
+            else:
+                if self._claim():
+                    future.set_result(result)
+
+        def begin() -> None:
+            task = thread.spawn(carry_out())
+            future.add_done_callback(
+                lambda _: thread.call(task.cancel) if future.cancelled() else None
+            )
+
+        thread.call(begin)
+        return future
+
+    def _claim(self) -> bool:
+        future = self._future
+        return future.running() or (not future.done() and future.set_running_or_notify_cancel())

@@ -1,0 +1,168 @@
+"""An open object on a server."""
+
+import contextlib
+import errno
+import functools
+from collections.abc import Awaitable, Callable
+from concurrent.futures import Future
+from typing import NamedTuple, TypeVar
+
+from gpuio.transports import File, Host, Mode, Route, Slice, Soon, Source, Stat, Transfer, check_fit
+from gpuio.transports.native import _engine
+from gpuio.transports.remote import _router, ucx, wire
+from gpuio.transports.remote._errand import Errand
+from gpuio.transports.remote._ferry import Trip
+from gpuio.transports.remote._peer import Name, Opening, Peer
+from gpuio.transports.remote._tcp import TcpEngine
+from gpuio.transports.remote.wire import Flag, Kind
+
+T = TypeVar("T")
+
+IPC_SLICE_BYTES = 1 << 30  # two milliseconds, within one card
+
+
+class Parts(NamedTuple):
+    """What a transport shares with its files."""
+
+    host: Host
+    tcp: TcpEngine
+    features: Callable[[], int]
+
+
+class RemoteFile(File):
+    def __init__(
+        self, parts: Parts, peer: Peer, source: Source, name: Name, mode: Mode, opening: Opening
+    ) -> None:
+        self.target = peer.target
+        self._parts, self._peer = parts, peer
+        self._source, self._name, self._mode = source, name, mode
+        self._wishes = _router.Wishes.of(source)
+        self._opening = opening
+
+    def prepare(self, transfer: Transfer) -> Soon[Route]:
+        if transfer.write and self._name.flags & Flag.REGION:
+            check_fit(self._opening.version[0].size, transfer.reach())
+        if not self._opening.session.failure and (route := self._route(transfer, self._opening)):
+            return route
+
+        async def arrange(errand: Errand) -> Route:
+            opening = await self._current(errand)
+            while not (route := self._route(transfer, opening)):
+                await opening.ferry.connect()
+            return route
+
+        return self._run(arrange)
+
+    def start(self, piece: Slice) -> None:
+        host, transfer = self._parts.host, piece.transfer
+        opening = transfer.state
+        assert isinstance(opening, Opening)
+        if transfer.route.engine == "tcp":
+            raw = _engine.open_remote(opening.session.lanes, opening.handle)
+            self._parts.tcp.start(self.target.name, opening.session, raw, self._source, piece)
+            return
+
+        def report(moved: int, at_end: bool, error: Exception | None) -> None:
+            piece.state = None
+            host.post(lambda: host.finished(piece, moved, at_end, error))
+
+        is_ipc = transfer.route.path == "cuda_ipc"
+        part_bytes = IPC_SLICE_BYTES if is_ipc else wire.MAX_CHUNK_BYTES
+        piece.state = trip = Trip(piece, Errand(host.caller), opening.handle, part_bytes)
+        self._peer.thread.call(functools.partial(opening.ferry.start, trip, report))
+
+    def stop(self, piece: Slice) -> None:
+        if isinstance(state := piece.state, _engine.Job):
+            state.stop()
+        elif isinstance(state, Trip):
+            self._peer.thread.call(state.stop)
+
+    def abandon(self, piece: Slice) -> None:
+        if isinstance(state := piece.state, _engine.Job):
+            state.abandon()
+        elif isinstance(state, Trip):
+            self._peer.thread.call(state.abandon)
+
+    def moved(self, piece: Slice) -> int:
+        if isinstance(state := piece.state, _engine.Job):
+            return state.moved()
+        return state.moved if isinstance(state, Trip) else 0
+
+    def stat(self) -> Soon[Stat]:
+        async def ask(errand: Errand) -> Stat:
+            return wire.decode_stat((await self._ask(errand, Kind.FSTAT)).body)[0]
+
+        return self._run(ask)
+
+    def sync(self) -> Soon[None]:
+        async def ask(errand: Errand) -> None:
+            await self._ask(errand, Kind.SYNC)
+
+        return self._run(ask)
+
+    def commit(self, durable: bool) -> Soon[None]:
+        async def ask(errand: Errand) -> None:
+            errand.insist()
+            await self._ask(errand, Kind.COMMIT, Flag.DURABLE if durable else 0)
+
+        return self._run(ask)
+
+    def close(self) -> Soon[None]:
+        async def ask(errand: Errand) -> None:
+            with contextlib.suppress(ConnectionError):  # every write has had its answer
+                if not self._opening.session.failure:
+                    await self._ask(errand, Kind.CLOSE)
+
+        if self._mode in (Mode.UPDATE, Mode.PATCH):  # a network file system may fail only now
+            return self._run(ask)
+        self._peer.thread.call(lambda: self._opening.session.drop(self._opening.handle))
+        return None
+
+    def _run(self, work: Callable[[Errand], Awaitable[T]]) -> Future[T]:
+        return Errand(self._parts.host.caller).run(self._peer.thread, work)
+
+    async def _ask(self, errand: Errand, kind: Kind, flags: int = 0) -> wire.Frame:
+        opening = await self._current(errand)
+        return await opening.session.ask(errand.frame(kind, flags=flags, handle=opening.handle))
+
+    async def _current(self, errand: Errand) -> Opening:
+        """After a lost connection, a reader goes on if the name still has the very same object."""
+        old = self._opening
+        if not old.session.failure:
+            return old
+        if self._mode is not Mode.READ:
+            old.session.check()
+        try:
+            new = await self._peer.open(errand, self._name, self._mode, 0)
+        except FileNotFoundError:
+            raise _stale() from None
+        if new.version == old.version and self._opening is old:
+            self._opening = new
+            return new
+        new.session.drop(new.handle)
+        if new.version != old.version:
+            raise _stale()
+        return self._opening
+
+    def _route(self, transfer: Transfer, opening: Opening) -> Route | None:
+        session, ferry = opening.session, opening.ferry
+        ours = self._parts.features()
+        why_no_ucx = None if ours & Flag.UCX else ucx.why_missing()
+        ends = _router.Ends(ours, session.features, why_no_ucx, session.is_loopback)
+        cargo = _router.Cargo(
+            transfer.device >= 0,
+            bool(opening.flags & Flag.ON_GPU),
+            transfer.nbytes // transfer.count,
+            transfer.count > 1,
+        )
+        link = ferry.link
+        linked = link and _router.Linked(link.transports, link.has_cuda, ferry.server_has_cuda)
+        route = _router.choose(self._wishes, ends, cargo, linked or ferry.refusal)
+        transfer.state = opening
+        if route and route.path == "cuda_ipc":
+            transfer.slice_bytes = IPC_SLICE_BYTES
+        return route
+
+
+def _stale() -> OSError:
+    return OSError(errno.ESTALE, "The connection was lost, and the file has changed since")

@@ -1,0 +1,140 @@
+"""A server, across its restarts. Its coroutines run on the transport's own thread."""
+
+import asyncio
+import copy
+import errno
+import math
+import time
+from collections.abc import Awaitable, Callable
+from typing import NamedTuple, TypeVar
+
+from gpuio.transports import Mode, Stat, Target
+from gpuio.transports.remote import wire
+from gpuio.transports.remote._errand import Errand
+from gpuio.transports.remote._ferry import Ferry
+from gpuio.transports.remote._session import Session
+from gpuio.transports.remote.loops import LoopThread
+from gpuio.transports.remote.wire import Kind
+
+T = TypeVar("T")
+
+URGENT_WINDOW_BYTES = 64 << 20
+BULK_WINDOW_BYTES = 2 << 30
+
+
+class Name(NamedTuple):
+    """Of an object on a server."""
+
+    text: str
+    flags: int
+
+
+class Opening(NamedTuple):
+    """A handle, which is good for as long as its session."""
+
+    session: Session
+    ferry: Ferry
+    handle: int
+    flags: int
+    version: tuple[Stat, int]
+
+
+class Peer:
+    def __init__(self, name: str, host: str, port: int, token: str | None, thread: LoopThread):
+        self.target = Target(name, URGENT_WINDOW_BYTES, BULK_WINDOW_BYTES)
+        self.thread = thread
+        self._host, self._port, self._token = host, port, token
+        self._session: Session | None = None
+        self._ferry: Ferry
+        self._dialling: asyncio.Task[Session | OSError] | None = None
+        self._silence: tuple[float, OSError | None] = -math.inf, None
+
+    async def open(self, errand: Errand, name: Name, mode: Mode, size: int) -> Opening:
+        flags, body = name.flags | wire.MODES.index(mode), wire.encode_names(name.text)
+
+        async def ask(session: Session) -> Opening:
+            ferry = self._ferry
+            if mode is Mode.PATCH:  # which may create the file
+                errand.insist()
+            frame = errand.frame(Kind.OPEN, flags=flags, count=size, body=body)
+            async with session.exchange(frame) as exchange:
+                answer = await exchange.next()
+                exchange.is_over = False  # so that the handle is dropped, unless we get through
+                version = wire.decode_stat(answer.body)
+                errand.insist()
+                exchange.is_over = True
+            return Opening(session, ferry, exchange.id, answer.flags, version)
+
+        return await self._harmlessly(errand, ask)
+
+    async def stat(self, errand: Errand, name: Name) -> Stat:
+        async def ask(session: Session) -> Stat:
+            answer = await session.ask(_about(errand, Kind.STAT, name))
+            return wire.decode_stat(answer.body)[0]
+
+        return await self._harmlessly(errand, ask)
+
+    async def list(self, errand: Errand, name: Name) -> list[str]:
+        async def ask(session: Session) -> list[str]:
+            names = []
+            async with session.exchange(_about(errand, Kind.LIST, name)) as exchange:
+                while not exchange.is_over:
+                    names += wire.decode_names((await exchange.next(Kind.MORE)).body)
+            return sorted(names)
+
+        return await self._harmlessly(errand, ask)
+
+    async def change(self, errand: Errand, kind: Kind, *names: Name) -> None:
+        session = await self._connected(errand)
+        errand.insist()
+        await session.ask(_about(errand, kind, *names))
+
+    def close(self) -> None:
+        if self._dialling:
+            self._dialling.cancel()
+        if self._session:
+            self._session.fail(OSError(errno.ESHUTDOWN, "The context was closed"))
+
+    async def _harmlessly(self, errand: Errand, ask: Callable[[Session], Awaitable[T]]) -> T:
+        """A connection may have died unnoticed, so what can be asked twice gets a second one."""
+        old = self._session
+        session = await self._connected(errand)
+        try:
+            return await ask(session)
+        except ConnectionResetError:
+            if session is not old or not session.failure:
+                raise
+        return await ask(await self._connected(errand))
+
+    async def _connected(self, errand: Errand) -> Session:
+        if self._session and not self._session.failure:
+            return self._session
+        # Else a long queue would wait for a silent server once for each of its requests.
+        noticed_at, failure = self._silence
+        if failure and errand.began <= noticed_at:
+            raise copy.copy(failure)
+        self._dialling = self._dialling or self.thread.spawn(self._dial())
+        if isinstance(outcome := await asyncio.shield(self._dialling), OSError):
+            raise copy.copy(outcome)
+        return outcome
+
+    async def _dial(self) -> Session | OSError:
+        try:
+            session = await Session.begin(self.thread, self._host, self._port, self._token)
+        except OSError as error:
+            self._note(error)
+            return error
+        finally:
+            self._dialling = None
+        self._session, self._ferry = session, Ferry(session)
+        session.ended.add_done_callback(lambda _: self._note(session.failure))
+        return session
+
+    def _note(self, failure: OSError | None) -> None:
+        if failure and failure.errno == errno.ECONNABORTED:
+            self._silence = time.monotonic(), copy.copy(failure)
+
+
+def _about(errand: Errand, kind: Kind, *names: Name) -> wire.Frame:
+    body = wire.encode_names(*(name.text for name in names))
+    return errand.frame(kind, flags=names[0].flags, body=body)

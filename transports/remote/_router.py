@@ -1,0 +1,139 @@
+"""Which data path a transfer takes, and why not a faster one. There is no IO here."""
+
+from typing import NamedTuple
+
+from gpuio.transports import Route, Source
+from gpuio.transports.remote._ucxx import EAGER_BYTES
+from gpuio.transports.remote.wire import Flag
+
+TCP = Route("rdma", "tcp", "tcp")
+PATHS = ("ucx", "tcp", "libfabric")
+
+SMALL_PIECE_BYTES = 64 << 10
+"""Over UCX each piece is a message, while a lane takes hundreds at once."""
+RDMA_TRANSPORTS = ("rc_", "dc_", "ud_", "srd")
+MAPPING_TRANSPORTS = ("xpmem", "knem", "cma")
+
+
+class Wishes(NamedTuple):
+    via: str | None
+    gdr: bool | None
+
+    @classmethod
+    def of(cls, source: Source) -> "Wishes":
+        via = source.options.get("via")
+        if via is not None and via not in PATHS:
+            raise ValueError(f"{source.text}: unknown via {via!r}: use one of {', '.join(PATHS)}")
+        return cls(via, source.flag("use_gdr", False) if "use_gdr" in source.options else None)
+
+
+class Ends(NamedTuple):
+    """What is known of the two machines before UCX is loaded."""
+
+    ours: int
+    theirs: int
+    why_no_ucx: str | None
+    is_loopback: bool
+
+
+class Cargo(NamedTuple):
+    here_on_gpu: bool
+    there_on_gpu: bool
+    piece_bytes: int
+    is_scattered: bool
+
+
+class Linked(NamedTuple):
+    transports: list[str]
+    here_has_cuda: bool
+    there_has_cuda: bool
+
+
+def choose(wishes: Wishes, ends: Ends, cargo: Cargo, link: Linked | str | None) -> Route | None:
+    """`link` is None until one was tried, or why that failed. The route is None if one must be."""
+    lacks = _why_no_gdr(ends, cargo)
+    if wishes.via in ("tcp", "libfabric"):
+        missing = "gpuio has no libfabric data path" if wishes.via == "libfabric" else None
+        return _route(TCP, wishes, missing, "via=tcp was asked for")
+
+    may_share_memory = ends.is_loopback and cargo.here_on_gpu and cargo.there_on_gpu
+    if not wishes.via:
+        if not may_share_memory and (obstacle := _why_no_rdma(ends) or _unless_host(cargo, lacks)):
+            return _route(TCP, wishes, None if ends.is_loopback else obstacle, lacks)
+        if cargo.is_scattered and cargo.piece_bytes < SMALL_PIECE_BYTES and not wishes.gdr:
+            return TCP
+    if obstacle := _why_no_ucx(ends):
+        return _route(TCP, wishes, obstacle, lacks or obstacle)
+    if link is None:
+        return None
+    if isinstance(link, str):
+        return _route(TCP, wishes, link, lacks or link)
+    return _on_link(wishes, cargo, link, lacks)
+
+
+def _on_link(wishes: Wishes, cargo: Cargo, link: Linked, lacks: str | None) -> Route:
+    path = _path(cargo, link.transports)
+    is_rdma = path.startswith(RDMA_TRANSPORTS)
+    obstacle = None
+    if cargo.here_on_gpu and not link.here_has_cuda:
+        obstacle = "UCX has no CUDA support here"
+    elif cargo.there_on_gpu and not link.there_has_cuda:
+        obstacle = "UCX has no CUDA support on the server"
+    elif is_rdma and wishes.gdr is False and (cargo.here_on_gpu or cargo.there_on_gpu):
+        return TCP._replace(reason=wishes.via and "use_gdr=false keeps GPU memory from UCX's RDMA")
+    elif not wishes.via and "cuda_ipc" in link.transports and cargo.piece_bytes < EAGER_BYTES:
+        return _route(TCP, wishes, None, lacks)
+    elif not wishes.via and not is_rdma and path != "cuda_ipc":
+        obstacle = f"UCX has only {path} for this peer (its wheel has no verbs: see docs/remote.md)"
+    if obstacle:
+        return _route(TCP, wishes, obstacle, lacks or obstacle)
+    return _route(
+        Route("rdma", "ucx", path), wishes, None, lacks or (None if is_rdma else f"UCX uses {path}")
+    )
+
+
+def _route(route: Route, wishes: Wishes, reason: str | None, why_no_gdr: str | None) -> Route:
+    if wishes.gdr and why_no_gdr:
+        others = f"; {reason}" if reason and reason not in why_no_gdr else ""
+        reason = f"GPUDirect RDMA is not used: {why_no_gdr}{others}"
+    return route._replace(reason=reason)
+
+
+def _path(cargo: Cargo, transports: list[str]) -> str:
+    on_gpus = cargo.here_on_gpu + cargo.there_on_gpu
+    fetching = (*(MAPPING_TRANSPORTS, (), ("cuda_ipc",))[on_gpus], *RDMA_TRANSPORTS)
+    for prefix in fetching if cargo.piece_bytes >= EAGER_BYTES else ():
+        for transport in transports:
+            if transport.startswith(prefix):
+                return transport
+    return transports[0] if transports else "unknown"
+
+
+def _why_no_ucx(ends: Ends) -> str | None:
+    return ends.why_no_ucx or (None if ends.theirs & Flag.UCX else "the server offers no UCX")
+
+
+def _why_no_rdma(ends: Ends) -> str | None:
+    if not ends.ours & Flag.RDMA:
+        return "this machine has no RDMA device"
+    if ends.is_loopback:
+        return "the server was reached over loopback, where no RDMA device is used"
+    return None if ends.theirs & Flag.RDMA else "the server has no RDMA device"
+
+
+def _why_no_gdr(ends: Ends, cargo: Cargo) -> str | None:
+    missing = [_why_no_rdma(ends), _why_no_ucx(ends)]
+    if not cargo.here_on_gpu and not cargo.there_on_gpu:
+        missing.append("neither the buffer nor the source is on a GPU")
+    for whose, on_gpu, features in (
+        ("this machine", cargo.here_on_gpu, ends.ours),
+        ("the server", cargo.there_on_gpu, ends.theirs),
+    ):
+        if on_gpu and not features & Flag.GDR and not missing[0]:
+            missing.append(f"no RDMA card of {whose} can reach GPU memory: load nvidia-peermem")
+    return ", and ".join(filter(None, missing)) or None
+
+
+def _unless_host(cargo: Cargo, lacks: str | None) -> str | None:
+    """UCX stages GPU memory more slowly than the lanes do."""
+    return lacks if cargo.here_on_gpu or cargo.there_on_gpu else None

@@ -1,0 +1,214 @@
+"""One authenticated connection to a server, its heartbeat and its lanes.
+
+It lives on the transport's own thread. Once it has failed it stays so, and `Peer` makes another.
+"""
+
+import asyncio
+import contextlib
+import copy
+import errno
+import itertools
+import socket
+import time
+from collections.abc import AsyncIterator
+from typing import Any, Self
+
+from gpuio._errands import Errands
+from gpuio.transports.native import _engine
+from gpuio.transports.remote import handshake, wire
+from gpuio.transports.remote.connection import Connection, is_loopback, silence
+from gpuio.transports.remote.loops import LoopThread
+from gpuio.transports.remote.wire import Frame, Kind
+
+BEAT_S = 0.5
+MISSED_BEATS = 8
+"""They are counted, not timed, so that a stall of our own is not blamed on the server."""
+REDIAL_S = 1.0
+
+Address = tuple[socket.AddressFamily, Any]
+
+
+class Exchange:
+    """A request, and its answers as they come."""
+
+    def __init__(self, connection: Connection, number: int) -> None:
+        self.id = number
+        self.is_over = False
+        self.answers: asyncio.Queue[Frame | OSError] = asyncio.Queue()
+        self._connection = connection
+
+    async def next(self, *expected: Kind) -> Frame:
+        """An answer that is DONE, or of another expected kind."""
+        answer = await self.answers.get()
+        if isinstance(answer, OSError):
+            raise copy.copy(answer)
+        self.is_over = answer.kind in (Kind.DONE, Kind.ERROR)
+        if answer.kind is Kind.ERROR:
+            raise wire.decode_error(answer.count, answer.body)
+        if answer.kind is not Kind.DONE and answer.kind not in expected:
+            raise wire.breach(f"The server's {answer.kind.name} is out of turn")
+        return answer
+
+    def cancel(self) -> None:
+        self._connection.post(Frame(Kind.CANCEL, id=self.id))
+
+
+class Session:
+    def __init__(
+        self,
+        thread: LoopThread,
+        address: Address,
+        token: str | None,
+        connection: Connection,
+        welcome: handshake.Welcome,
+    ) -> None:
+        self.thread = thread
+        self.features = welcome.features
+        self.local_address = connection.local_address
+        self.is_loopback = is_loopback(self.local_address)
+        self.failure: OSError | None = None
+        self.ended = asyncio.get_running_loop().create_future()
+        self.lanes = _engine.Lanes()
+        self.lanes_wanted = 0
+        self._address, self._token, self._secret = address, token, welcome.session
+        self._connection = connection
+        self._numbers = itertools.count(1)
+        self._exchanges: dict[int, Exchange] = {}
+        self._room = asyncio.Semaphore(wire.MAX_REQUESTS // 2)  # cancelled ones linger there
+        self._was_heard = self._is_working = False
+        self._dials: set[asyncio.Task[None]] = set()
+        self._redial_at = 0.0
+        thread.spawn(self._listen())
+
+    @classmethod
+    async def begin(cls, thread: LoopThread, host: str, port: int, token: str | None) -> Self:
+        failures = []
+        for address in await _addresses_of(host, port):
+            try:
+                return cls(thread, address, token, *await _dial(address, token))
+            except OSError as error:
+                failures.append(error)
+        raise min(failures, key=lambda error: error.errno == errno.ECONNREFUSED)
+
+    @contextlib.asynccontextmanager
+    async def exchange(self, frame: Frame) -> AsyncIterator[Exchange]:
+        """Leaving it early cancels the request."""
+        async with self._room:
+            self.check()
+            exchange = Exchange(self._connection, next(self._numbers))
+            self._exchanges[exchange.id] = exchange
+            self._connection.post(frame._replace(id=exchange.id))
+            try:
+                yield exchange
+            finally:
+                del self._exchanges[exchange.id]
+                if not exchange.is_over:
+                    exchange.cancel()
+
+    async def ask(self, frame: Frame) -> Frame:
+        async with self.exchange(frame) as exchange:
+            return await exchange.next()
+
+    def drop(self, handle: int) -> None:
+        """Close it without waiting."""
+        self._connection.post(Frame(Kind.CANCEL, id=handle))
+
+    def check(self) -> None:
+        if self.failure:
+            raise copy.copy(self.failure)
+
+    def fail(self, failure: OSError) -> None:
+        if self.failure:
+            return
+        self.failure = copy.copy(failure)  # without its frames
+        self.lanes.fail(failure.errno or errno.EIO)
+        self._connection.hang_up()
+        for exchange in self._exchanges.values():
+            exchange.answers.put_nowait(self.failure)
+        for dial in self._dials:
+            dial.cancel()
+        self.ended.set_result(None)
+
+    def add_lanes(self) -> None:
+        """Up to `lanes_wanted`, if the server will have them."""
+        count = self.lanes.count()
+        if not self.failure and (not count or time.monotonic() >= self._redial_at):
+            for _ in range(self.lanes_wanted - count - len(self._dials)):
+                self._dials.add(self.thread.spawn(self._add_lane()))
+
+    async def _add_lane(self) -> None:
+        try:
+            connection, _ = await _dial(self._address, self._token, self._secret)
+            self.lanes.add(connection.socket.detach())
+        except OSError as error:
+            self._redial_at = time.monotonic() + REDIAL_S
+            if len(self._dials) == 1 and not self.lanes.count():
+                self.fail(error)
+        finally:
+            self._dials.discard(asyncio.current_task())
+
+    async def _listen(self) -> None:
+        beating = self.thread.spawn(self._beat())
+        try:
+            while True:
+                frame = await self._connection.receive()
+                self._was_heard = True
+                if exchange := self._exchanges.get(frame.id):
+                    exchange.answers.put_nowait(frame)
+                elif not frame.id and frame.kind is Kind.ERROR:
+                    raise wire.decode_error(frame.count, frame.body)
+                elif not frame.id:
+                    self._is_working |= bool(frame.count)
+        except OSError as error:
+            self.fail(error)
+        finally:
+            self.fail(OSError(errno.ESHUTDOWN, "The context was closed"))
+            beating.cancel()
+            self._connection.close()
+
+    async def _beat(self) -> None:
+        """A server may be slow, if it says that it is at work. It may not be silent."""
+        missed, moved = 0, 0
+        while missed < MISSED_BEATS:
+            self._was_heard = self._is_working = False
+            before, (moved, busy) = moved, self.lanes.traffic()
+            is_awaited = bool(self._exchanges or busy)
+            if is_awaited:
+                self._connection.post(Frame(Kind.PING))
+            self.add_lanes()
+            await asyncio.sleep(BEAT_S)
+            lanes_flow = not busy or moved != before or self._is_working
+            missed = missed + 1 if is_awaited and not (self._was_heard and lanes_flow) else 0
+        self.fail(silence(MISSED_BEATS * BEAT_S))
+
+
+async def _addresses_of(host: str, port: int) -> list[Address]:
+    try:
+        try:
+            found = socket.getaddrinfo(host, port, 0, socket.SOCK_STREAM, 0, socket.AI_NUMERICHOST)
+        except socket.gaierror:
+            errands = Errands(1)
+            lookup = errands.run(socket.getaddrinfo, host, port, 0, socket.SOCK_STREAM)
+            errands.close()
+            found = await asyncio.wrap_future(lookup)
+    except (socket.gaierror, UnicodeError) as error:
+        why = getattr(error, "strerror", error)
+        raise OSError(errno.EHOSTUNREACH, f"The host's name cannot be resolved ({why})") from None
+    return [(family, address) for family, *_, address in found]
+
+
+async def _dial(
+    address: Address, token: str | None, session: bytes = handshake.NEW_SESSION
+) -> tuple[Connection, handshake.Welcome]:
+    with contextlib.ExitStack() as on_failure:
+        sock = on_failure.enter_context(socket.socket(address[0], socket.SOCK_STREAM))
+        connection = Connection(sock, MISSED_BEATS * BEAT_S)
+        on_failure.callback(connection.close)
+        if (code := sock.connect_ex(address[1])) == errno.EINPROGRESS:
+            await connection.wait(writing=True)
+            code = sock.getsockopt(socket.SOL_SOCKET, socket.SO_ERROR)
+        if code:
+            raise wire.decode_error(code)
+        welcome = await handshake.introduce(connection, token, session)
+        on_failure.pop_all()
+    return connection, welcome
