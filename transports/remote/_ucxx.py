@@ -10,6 +10,7 @@ import threading
 from typing import Any
 
 from gpuio._errors import UnavailableError
+from gpuio.transports.remote import hardware
 
 NOT_INSTALLED = "UCXX is not installed (it comes with the extras cu12, cu13 and ucx)"
 EAGER_BYTES = 4 << 10
@@ -22,6 +23,9 @@ ENVIRONMENT = {
     "UCX_MM_ERROR_HANDLING": "y",  # or it uses no shared memory
     "UCX_WARN_UNUSED_ENV_VARS": "n",  # UCXX sets one that UCX has dropped
 }
+# Soft-RoCE may tell twice that a queue pair has drained, and UCX 1.22 then frees it twice. Untold,
+# UCX frees it with the worker, which for us is just as soon.
+SOFT_ROCE_ENVIRONMENT = {"UCX_IB_ASYNC_EVENTS": "n"}
 SETTINGS = {
     # Only a receiver writes to its buffer. Else a peer that was stopped might, when it wakes.
     "PROTOS": "^rndv/put/*",
@@ -53,8 +57,13 @@ def new_context(devices: str) -> Any:
     if reason := why_missing():
         raise UnavailableError(reason)
     settings = SETTINGS | ({} if "UCX_NET_DEVICES" in os.environ else {"NET_DEVICES": devices})
+    # Given an RDMA port (only those have a colon) and shared memory too, UCX lists both for a peer
+    # on this machine, and does not tell which of them it gives the bytes to.
+    if ":" in devices and not {"UCX_TLS", "UCX_SHM_DEVICES"} & os.environ.keys():
+        settings["SHM_DEVICES"] = ""
+    environment = ENVIRONMENT | (SOFT_ROCE_ENVIRONMENT if hardware.has_soft_roce() else {})
     with _lock:
-        for name, value in ENVIRONMENT.items():
+        for name, value in environment.items():
             os.environ.setdefault(name, value)
         try:
             importlib.import_module("ucxx._lib.arr")

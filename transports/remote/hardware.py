@@ -28,6 +28,10 @@ def rdma_ports() -> list[str]:
     return ports
 
 
+def has_soft_roce() -> bool:
+    return any(ROOT.glob("sys/class/infiniband/*/parent"))
+
+
 def can_reach_gpu_memory() -> bool:
     """Whether an RDMA card could: by the peer memory module, or the open driver's DMA-BUF."""
     if not any(ROOT.glob("sys/class/infiniband/*/device/driver")):  # Soft-RoCE has none
