@@ -33,7 +33,8 @@ test-system: $(VENV)/.tools
 test-ucx: $(VENV)/.ucx
 	$(BIN)/python -m pytest -m ucx
 
-# DAX devices and NUMA nodes, on a real kernel in QEMU. .ci/run installs the system packages.
+# DAX devices, NUMA nodes and Soft-RoCE, on a real kernel in QEMU. .ci/run installs the system
+# packages. It needs micromamba too, to fetch a UCX that has verbs.
 test-guest: $(VENV)/.ucx
 	$(BIN)/python -m tests.guest
 

@@ -2,7 +2,7 @@
 
 import sys
 
-from tests.guest.launcher import Guest, GuestError, run
+from tests.guest.launcher import ADDRESS, Guest, GuestError, run
 
 GUESTS = {
     "memory": Guest(
@@ -21,6 +21,20 @@ GUESTS = {
             "ndctl create-namespace -f -e namespace0.0 -m devdax --align 2M > /dev/null",
             "ndctl create-namespace -f -e namespace1.0 -m devdax --align 4K > /dev/null",
         ],
+    ),
+    "verbs": Guest(
+        tests=["tests/guest/test_verbs.py"],
+        modules=["crc32_generic", "rdma_rxe", "rdma_ucm", "ib_uverbs", "dummy"],
+        conda_package="ucx=1.22",  # the wheel's has no verbs, and Debian's 1.13 hangs
+        setup=[
+            "export RAPIDS_LIBUCX_PREFER_SYSTEM_LIBRARY=true",
+            "ulimit -l unlimited",
+            "ip link set lo up",
+            "ip link add d0 mtu 9000 up type dummy",  # for the largest packets that RoCE has
+            f"ip address add {ADDRESS} dev d0",
+            "rdma link add rxe0 type rxe netdev d0",
+        ],
+        seconds=1200,
     ),
 }
 

@@ -1,7 +1,7 @@
 """Runs tests in a QEMU guest, on a real kernel with emulated devices.
 
-The guest sees this machine's files read-only, so it runs the very interpreter and checkout that
-launched it. It needs neither KVM nor a network.
+The guest sees this machine's files, though it cannot change them, so it runs the very interpreter
+and checkout that launched it. It needs neither KVM nor a network.
 """
 
 import dataclasses
@@ -23,19 +23,25 @@ KERNEL_PACKAGE = "linux-image-6.12-amd64"
 IN_GUEST = "GPUIO_TEST_IN_GUEST"
 JOB = "/run/job"
 """Where the guest has the one folder that it can write to and we can read."""
+ADDRESS = "192.0.2.1"
+"""For a dummy link in the guest, which leads nowhere."""
 PATH = f"{os.environ.get('PATH', os.defpath)}:/usr/sbin:/sbin"
 
-# /tmp stays the host's, since the checkout or the interpreter may be in it.
+# /tmp stays the host's, since the checkout or the interpreter may be in it. Yet UCXX writes there,
+# whatever TMPDIR says, so the host's files get an overlay in memory.
 INIT = """\
 #!/busybox sh
 trap '/busybox poweroff -f' EXIT
 set -e
-/busybox mkdir /bin /host
+/busybox mkdir /bin /host /lower /changes
 /busybox --install -s /bin
 stty -onlcr
 for module in /modules/*; do insmod $module; done
 options=trans=virtio,version=9p2000.L,msize=512000
-mount -t 9p -o $options,ro,cache=loose root /host
+mount -t 9p -o $options,ro,cache=loose root /lower
+mount -t tmpfs changes /changes
+mkdir /changes/upper /changes/work
+mount -t overlay -o lowerdir=/lower,upperdir=/changes/upper,workdir=/changes/work root /host
 mount -t proc proc /host/proc
 mount -t sysfs sysfs /host/sys
 mount -t devtmpfs dev /host/dev
@@ -61,6 +67,8 @@ class Guest:
     """QEMU runs in a fresh folder, so a relative path names a scratch file."""
     kernel_arguments: Sequence[str] = ()
     modules: Sequence[str] = ()
+    conda_package: str | None = None
+    """One of conda-forge's, whose libraries the guest loads in preference to any others."""
     setup: Sequence[str] = ()
     """Lines for the shell that then starts pytest. One that fails ends the run."""
     seconds: int = 600
@@ -69,6 +77,8 @@ class Guest:
 def run(guest: Guest, pytest_arguments: Sequence[str] = ()) -> int:
     """Shows the guest's console, and gives pytest's exit status."""
     kernel = _fetch_kernel()
+    if guest.conda_package:
+        _fetch_from_conda(guest.conda_package)
     with tempfile.TemporaryDirectory(dir=CACHE, prefix="job-") as folder:
         job = Path(folder)
         _build_initrd(kernel, job / "initrd")
@@ -96,6 +106,24 @@ def _fetch_kernel() -> Path:
     return kernel
 
 
+def _fetch_from_conda(package: str) -> None:
+    """Its files hold the folder's name, so it cannot be renamed once whole: it is marked."""
+    prefix = _prefix_of(package)
+    mark = prefix / "installed-at"
+    if mark.exists() and mark.read_text() == str(prefix):
+        return
+    if not shutil.which("micromamba", path=PATH):
+        raise GuestError(f"it needs conda-forge's {package}: put micromamba on PATH to fetch that")
+    shutil.rmtree(prefix, ignore_errors=True)
+    channel = ["--override-channels", "--channel=conda-forge"]
+    _call("micromamba", "create", "--yes", "--prefix", prefix, *channel, package)
+    mark.write_text(str(prefix))
+
+
+def _prefix_of(package: str) -> Path:
+    return CACHE / package.replace("=", "-")
+
+
 def _image_of(kernel: Path) -> Path:
     return next(kernel.glob("boot/vmlinuz-*"))
 
@@ -113,7 +141,7 @@ def _build_initrd(kernel: Path, initrd: Path) -> None:
     (tree / "init").write_text(INIT.format(job=JOB))
     (tree / "init").chmod(0o755)
     (tree / "modules").mkdir()
-    needed = _call(*_modprobe(kernel), "--show-depends", "9pnet_virtio", "9p")
+    needed = _call(*_modprobe(kernel), "--show-depends", "9pnet_virtio", "9p", "overlay")
     for number, name in enumerate(dict.fromkeys(re.findall(r"^insmod (.+\.xz)", needed, re.M))):
         module = Path(name)
         content = lzma.decompress(module.read_bytes())
@@ -124,6 +152,8 @@ def _build_initrd(kernel: Path, initrd: Path) -> None:
 
 def _script(guest: Guest, kernel: Path, pytest_arguments: Sequence[str]) -> str:
     environment = {"PATH": PATH, "TMPDIR": "/run/tmp", "LANG": "C.UTF-8", IN_GUEST: "1"}
+    if guest.conda_package:
+        environment["LD_LIBRARY_PATH"] = str(_prefix_of(guest.conda_package) / "lib")
     pytest = [sys.executable, "-m", "pytest", "-p", "no:cacheprovider", "--color=no"]
     pytest += [f"--junitxml={JOB}/report.xml", *guest.tests, *pytest_arguments]
     lines = [

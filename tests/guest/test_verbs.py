@@ -1,0 +1,234 @@
+"""rdma:// over InfiniBand verbs, on the kernel's Soft-RoCE, between real processes.
+
+Nothing here tells UCX which transports or devices to take: that is left to gpuio.
+"""
+
+import asyncio
+import contextlib
+import hashlib
+import mmap
+import time
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import gpuio
+from gpuio.transports.remote import _session
+from tests.gpu import GpuArray, fetch
+from tests.guest.launcher import ADDRESS
+from tests.remote import ServerProcess
+from tests.support import KiB, MiB, blank, noise, run_python, same
+from tests.testing.test_conformance import Conformance
+
+TOKEN = "known to both ends"
+VERBS = gpuio.Route("rdma", "ucx", "rc_verbs")
+ONLY_UCX = "via=ucx&fallback=false"
+WHEEL = {"RAPIDS_LIBUCX_PREFER_SYSTEM_LIBRARY": "false", "LD_LIBRARY_PATH": ""}
+COUNTERS = Path("/sys/class/infiniband/rxe0/ports/1/hw_counters")
+PACKET_BYTES = 4 * KiB
+
+
+@pytest.fixture(autouse=True)
+def _client(_default_options, monkeypatch):
+    monkeypatch.setenv("GPUIO_TOKEN", TOKEN)
+    monkeypatch.setattr(_session, "BEAT_S", 4.0)  # an emulated server is long in loading UCX
+
+
+def serve(root, *arguments, host=ADDRESS, **environment):
+    arguments = [root, "--writable", f"--host={host}", *arguments]
+    return ServerProcess(*arguments, GPUIO_TOKEN=TOKEN, **environment)
+
+
+@pytest.fixture(scope="module")
+def server(tmp_path_factory):
+    with serve(tmp_path_factory.getbasetemp()) as process:
+        yield process
+
+
+@pytest.fixture
+def source(server, path):
+    return f"{server.url}/{path.parent.name}/{path.name}"
+
+
+def packets():
+    time.sleep(2 * int((COUNTERS / "lifespan").read_text()) / 1000)  # they are cached that long
+    return int((COUNTERS / "rcvd_pkts").read_text())
+
+
+@contextlib.contextmanager
+def on_the_port(nbytes):
+    """The kernel must count enough packets for them."""
+    before = packets()
+    yield
+    assert (packets() - before) * PACKET_BYTES >= nbytes
+
+
+async def route_of(request):
+    await request
+    return request.route
+
+
+class TestConformance(Conformance):
+    @pytest.fixture
+    def folder(self, server, tmp_path):
+        self.to_buffer = np.array
+        return f"{server.url}/{tmp_path.name}?{ONLY_UCX}"
+
+    test_gpu_memory_is_served_if_declared_and_else_refused = None  # UCX cannot use the stand-in
+
+
+@pytest.mark.parametrize("query", [ONLY_UCX, ""], ids=["asked", "automatic"])
+@pytest.mark.parametrize("nbytes", [100, 9 * MiB])
+async def test_the_route_is_verbs_and_the_port_counts_the_bytes(
+    ctx, source, path, content, query, nbytes
+):
+    source, out, data = f"{source}?{query}".rstrip("?"), blank(nbytes), noise(nbytes, seed=1)
+    await ctx.read(source, blank(1))  # connecting sends packets too
+    with on_the_port(nbytes):
+        assert await route_of(ctx.read(source, out, 3)) == VERBS
+    assert same(out, content[3:][:nbytes])
+    with on_the_port(nbytes):
+        assert await route_of(ctx.write(source, data)) == VERBS
+    assert same(path.read_bytes(), data)
+
+
+async def test_new_memory_at_an_old_address_gets_its_bytes(ctx, source, content):
+    """UCX keeps registrations, and the card would go on writing to the pages that are gone."""
+    addresses = set()
+    for turn in range(6):
+        with mmap.mmap(-1, MiB) as out:
+            addresses.add(np.frombuffer(out, np.uint8).ctypes.data)
+            assert await route_of(ctx.read(source, out, turn)) == VERBS
+            assert same(out, content[turn:][:MiB])
+    assert len(addresses) < 6
+
+
+async def test_memory_that_is_mapped_read_only_can_be_sent(ctx, source, path, content):
+    """The kernel refuses to register it for writing."""
+    data = np.memmap(path, mode="r")
+    assert await route_of(ctx.write(f"{source}.copy?{ONLY_UCX}", data)) == VERBS
+    assert same(Path(f"{path}.copy").read_bytes(), content)
+
+
+async def test_an_exposed_host_array_is_read_and_written_in_place(ctx):
+    program = f"""
+        import hashlib, gpuio
+        from tests.support import MiB, noise
+
+        with gpuio.Context() as ctx:
+            ctx.expose("mem://localhost/kv", array := noise(6 * MiB))
+            with gpuio.serve(ctx, regions=["kv"], host="{ADDRESS}", writable=True) as server:
+                print(server.url, flush=True)
+                input()
+                print(hashlib.sha256(array).hexdigest(), flush=True)
+    """
+    with ServerProcess(program=program) as server:
+        source, expected = f"{server.url}/?region=kv", noise(6 * MiB)
+        with on_the_port(5 * MiB):
+            assert await route_of(ctx.read(source, out := blank(5 * MiB), 7)) == VERBS
+        assert same(out, expected[7:][: 5 * MiB])
+
+        expected[11:][: 5 * MiB] = data = noise(5 * MiB, seed=1)
+        with on_the_port(5 * MiB):
+            assert await route_of(ctx.write(source, data, 11)) == VERBS
+        print(file=server.process.stdin, flush=True)
+        assert server.process.stdout.readline().strip() == hashlib.sha256(expected).hexdigest()
+
+
+async def test_use_gdr_says_what_is_missing_and_raises_without_fallback(ctx, source, content):
+    route = await route_of(ctx.read(f"{source}?use_gdr=true", out := blank(MiB)))
+    missing = "GPUDirect RDMA is not used: neither the buffer nor the source is on a GPU"
+    assert route == VERBS._replace(reason=missing)
+    assert same(out, content[:MiB])
+    with pytest.raises(gpuio.UnavailableError, match=missing):
+        await ctx.read(f"{source}?use_gdr=true&fallback=false", out)
+
+
+async def test_gpu_memory_goes_by_tcp_since_soft_roce_cannot_reach_it(ctx, source, content):
+    route = await route_of(ctx.read(f"{source}?use_gdr=true", out := GpuArray(blank(MiB))))
+    missing = "no RDMA card of this machine can reach GPU memory: load nvidia-peermem"
+    assert route == gpuio.Route("rdma", "tcp", "tcp", f"GPUDirect RDMA is not used: {missing}")
+    assert same(fetch(out), content[:MiB])
+    with pytest.raises(gpuio.UnavailableError, match=missing):
+        await ctx.read(f"{source}?use_gdr=true&fallback=false", out)
+
+
+def test_a_client_with_the_wheels_ucx_falls_back_and_says_why(source, path):
+    program = """
+        import sys, gpuio
+        from gpuio.transports.remote import _session
+
+        _session.BEAT_S = 4.0
+
+        async def main():
+            async with gpuio.Context() as ctx:
+                await (request := ctx.read(sys.argv[1], out := bytearray(1 << 20)))
+            assert out == open(sys.argv[2], "rb").read(1 << 20)
+            assert request.route.engine == "tcp"
+            print(request.route.reason)
+
+        gpuio.run(main())
+    """
+    assert "no verbs" in run_python(program, source, path, **WHEEL)
+
+
+async def test_a_server_with_the_wheels_ucx_makes_its_clients_fall_back(ctx, path, content):
+    with serve(path.parent, **WHEEL) as server:
+        route = await route_of(ctx.read(f"{server.url}/{path.name}", out := blank(MiB)))
+    assert route.engine == "tcp" and "no verbs" in route.reason
+    assert same(out, content[:MiB])
+
+
+async def test_loopback_uses_no_rdma_device(ctx, path, content):
+    before = packets()
+    with serve(path.parent, host="127.0.0.1") as server:
+        source, outs = f"{server.url}/{path.name}", blank(2, MiB)
+        assert await route_of(ctx.read(source, outs[0])) == gpuio.Route("rdma", "tcp", "tcp")
+        route = await route_of(ctx.read(f"{source}?{ONLY_UCX}", outs[1]))
+        assert route.engine == "ucx" and route.path in ("sysv", "posix", "cma", "tcp")
+        assert not [name for name in server.descriptors() if "uverbs" in name]
+    assert same(outs[0], content[:MiB]) and same(outs[1], content[:MiB])
+    assert packets() == before
+
+
+async def interrupted(ctx, source, out, interrupt):
+    """The kinds of error that end reads and patches, of which far more wait than can finish."""
+    data = noise(out.size, seed=1)
+    assert await route_of(ctx.read(source, out)) == VERBS
+    requests = []
+    for _ in range(100):
+        requests += [ctx.read(source, out), ctx.write(source.replace("?", ".new?"), data, 0)]
+    await asyncio.gather(*requests[:2])
+    interrupt()
+    ends = await asyncio.gather(*requests, return_exceptions=True)
+    return {type(end) for end in ends if end != out.size}
+
+
+async def test_a_killed_server_gives_an_error_and_its_successor_serves(ctx, path, content):
+    with serve(path.parent) as server:
+        source, out = f"{server.url}/{path.name}?{ONLY_UCX}", blank(8 * MiB)
+        errors = await interrupted(ctx, source, out, server.kill)
+    assert ConnectionResetError in errors
+    assert errors <= {ConnectionResetError, ConnectionRefusedError}
+    with serve(path.parent, f"--port={server.port}"):
+        assert await route_of(ctx.read(source, again := blank(8 * MiB))) == VERBS
+    assert same(again, content[: 8 * MiB])
+
+
+async def test_a_stopped_server_gives_an_error_and_touches_no_buffer_when_it_wakes(
+    ctx, path, content, monkeypatch
+):
+    def stop():
+        server.freeze()
+        monkeypatch.setattr(_session, "BEAT_S", 0.125)
+
+    with serve(path.parent) as server:
+        source, out = f"{server.url}/{path.name}?{ONLY_UCX}", blank(8 * MiB)
+        assert await interrupted(ctx, source, out, stop) == {ConnectionAbortedError}
+        out[:] = 0
+        monkeypatch.setattr(_session, "BEAT_S", 4.0)
+        server.thaw()
+        assert await route_of(ctx.read(source, again := blank(8 * MiB))) == VERBS
+    assert same(again, content[: 8 * MiB])
+    assert not out.any()
