@@ -8,6 +8,7 @@ import pytest
 import gpuio
 from gpuio.cli import bench, main
 from gpuio.cli.bench._pacer import latencies, percentile
+from gpuio.cli.bench._report import Results
 from gpuio.cli.bench._rig import MIN_SIZE, Rig, Settings, WrongBytesError
 
 QUICK = ["--size", "16MiB", "--runs", "1", "--samples", "20"]
@@ -22,11 +23,21 @@ def test_every_row_that_can_run_gives_its_figures_as_json_and_cleans_up(tmp_path
     command = [sys.executable, "-m", "gpuio", "bench", "--json", "--dir", tmp_path, *QUICK]
     done = subprocess.run(command, capture_output=True, text=True, check=True)
     report = json.loads(done.stdout)
-    assert "".join(report["rows"]) == ("ABCDEFGHIJKLMN" if report["machine"]["gpu"] else "JK")
+    rows = "".join(report["rows"]).replace("P", "")  # which needs UCXX too
+    assert rows == ("ABCDEFGHIJKLMNOQR" if report["machine"]["gpu"] else "JKOQR")
     for row in report["rows"].values():
         assert any("met" in figure for figure in row["figures"])
     assert "Measuring K" in done.stderr
     assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.ucx
+def test_the_row_for_ucx_works_on_host_memory_too(tmp_path):
+    pytest.importorskip("libucx")
+    rig, results = Rig(Settings(tmp_path, MIN_SIZE, 1, 1, gpu=False)), Results("")
+    rig.make_file()
+    gpuio.run(bench.ROWS["P"].measure(rig, results))
+    assert [figure["name"] for figure in results.figures] == ["gpuio", "bare UCXX", "gpuio / UCXX"]
 
 
 def test_the_table_shows_the_peer_and_the_bar(tmp_path, capsys, no_gpu):

@@ -7,16 +7,24 @@ from typing import NamedTuple
 
 import gpuio
 from gpuio._options import parse_size
-from gpuio.cli.bench import _bulk, _disk, _latency, _regions, _small
+from gpuio.cli.bench import _bulk, _disk, _latency, _regions, _remote, _small
 from gpuio.cli.bench._process import Measure
 from gpuio.cli.bench._report import Report, Results
 from gpuio.cli.bench._rig import MIN_SIZE, Rig, Settings, why_no_gpu
+from gpuio.transports.remote import ucx
 
 
 class Row(NamedTuple):
     title: str
     measure: Measure
     needs_gpu: bool = True
+    needs_ucx: bool = False
+
+    def obstacle(self, no_gpu: str | None) -> str | None:
+        if self.needs_gpu and no_gpu:
+            return f"needs a GPU: {no_gpu}"
+        no_ucx = self.needs_ucx and ucx.why_missing()
+        return f"needs UCX: {no_ucx}" if no_ucx else None
 
 
 ROWS = {
@@ -34,12 +42,16 @@ ROWS = {
     "L": Row("1 GiB between a pinned region and the GPU", _regions.whole),
     "M": Row("4,096 scattered 32 KiB blocks of that region", _regions.scattered),
     "N": Row("Urgent 64 KiB reads of that region", _regions.urgent),
+    "O": Row("Warm remote file, by TCP", _remote.warm_file, needs_gpu=False),
+    "P": Row("Another process's GPU array, by UCX", _remote.exposed_array, needs_ucx=True),
+    "Q": Row("Urgent remote 64 KiB reads beside O", _remote.urgent, needs_gpu=False),
+    "R": Row("Remote read_many, 16,384 warm pieces", _remote.scattered, needs_gpu=False),
 }
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
     parser.formatter_class = argparse.RawDescriptionHelpFormatter
-    parser.description = "Measure gpuio beside its peers. Without a GPU, only J and K run."
+    parser.description = "Measure gpuio beside its peers. Without a GPU, J, K, O, Q and R run."
     parser.epilog = "\n".join(["rows:", *(f"  {key}  {row.title}" for key, row in ROWS.items())])
     parser.add_argument("rows", nargs="*", metavar="ROW", help="default: all that can run")
     parser.add_argument("--dir", default=".", help="a folder on the disk to measure (default: .)")
@@ -81,6 +93,6 @@ def _chosen_rows(given: list[str], no_gpu: str | None) -> list[str]:
     for key in keys:
         if key not in ROWS:
             raise ValueError(f"unknown row {key!r}: the rows are {', '.join(ROWS)}")
-        if no_gpu and ROWS[key].needs_gpu:
-            raise gpuio.UnavailableError(f"row {key} needs a GPU: {no_gpu}")
-    return list(dict.fromkeys(keys)) or [k for k, r in ROWS.items() if not (no_gpu and r.needs_gpu)]
+        if obstacle := ROWS[key].obstacle(no_gpu):
+            raise gpuio.UnavailableError(f"row {key} {obstacle}")
+    return list(dict.fromkeys(keys)) or [k for k, r in ROWS.items() if not r.obstacle(no_gpu)]

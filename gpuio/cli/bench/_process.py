@@ -1,4 +1,4 @@
-"""Runs a row in a process of its own.
+"""Runs a row, or the other end of one, in a process of its own.
 
 KvikIO leaves a stream behind for each thread that has called it, so the search for its best
 settings leaves hundreds, which slow all later work on the default stream. A row that minds them
@@ -6,10 +6,12 @@ runs here, and measures gpuio before it searches.
 """
 
 import asyncio
+import contextlib
 import multiprocessing
 import os
-from collections.abc import Callable, Coroutine
+from collections.abc import Callable, Coroutine, Iterator
 from concurrent.futures import ProcessPoolExecutor
+from multiprocessing.connection import Connection
 from typing import Any
 
 import gpuio
@@ -17,6 +19,8 @@ from gpuio.cli.bench._report import Results
 from gpuio.cli.bench._rig import Rig, Settings
 
 Measure = Callable[[Rig, Results], Coroutine[Any, Any, None]]
+
+ENDING_S = 10.0
 
 
 async def in_new_process(
@@ -36,3 +40,21 @@ async def in_new_process(
 def _run(measure: Measure, settings: Settings, results: Results) -> Results:
     gpuio.run(measure(Rig(settings), results))
     return results
+
+
+@contextlib.contextmanager
+def companion(run: Callable[..., None], *arguments: object) -> Iterator[Connection]:
+    """A second process, which is given one end of a pipe, and is to end when that is closed."""
+    spawning = multiprocessing.get_context("spawn")
+    ours, theirs = spawning.Pipe()
+    process = spawning.Process(target=run, args=(theirs, *arguments), daemon=True)
+    with theirs:
+        process.start()
+    try:
+        with ours:
+            yield ours
+    except EOFError:
+        raise ChildProcessError("the other process failed: see above") from None
+    finally:
+        process.join(ENDING_S)
+        process.kill()

@@ -61,10 +61,11 @@ async def scattered(rig: Rig, results: Results) -> None:
     async with gpuio.Context() as ctx, ctx.open(rig.path) as handle:
         for nbytes, bar in PIECES_PER_S.items():
             table = np.memmap(rig.path, np.uint8, "r").reshape(-1, nbytes)
+            blocks = rig.xp.empty((PIECES, nbytes), np.uint8)
             trials = {
-                "name": _gathering(rig, nbytes, functools.partial(ctx.read_many, rig.path)),
-                "handle": _gathering(rig, nbytes, handle.read_many),
-                "peer": _gathering(rig, nbytes, functools.partial(_from_memmap, rig, table)),
+                "name": gathering(rig, blocks, functools.partial(ctx.read_many, rig.path)),
+                "handle": gathering(rig, blocks, handle.read_many),
+                "peer": gathering(rig, blocks, functools.partial(_from_memmap, rig, table)),
             }
             rates = await rig.medians(trials)
             results.add(f"{nbytes} B, by name", rates["name"], "M/s", at_least=bar)
@@ -100,15 +101,15 @@ def _add_rates(results: Results, rates: dict[str, float], name: str, times: int)
     results.add("handle / peer", rates["handle"] / rates["peer"], "x", at_least=times)
 
 
-def _gathering(rig: Rig, nbytes: int, read_many: Callable[..., Any]) -> Trial:
-    blocks = rig.xp.empty((PIECES, nbytes), np.uint8)
+def gathering(rig: Rig, blocks: Any, read_many: Callable[..., Any]) -> Trial:
+    count, nbytes = blocks.shape
 
     async def trial() -> float:
-        offsets, rows = rig.offsets(PIECES, nbytes), rig.random.permutation(PIECES)
+        offsets, rows = rig.offsets(count, nbytes), rig.random.permutation(count)
         rig.wipe(blocks)
         seconds = await timed(lambda: read_many(blocks, offsets, rows=rows))
         rig.verify(blocks, offsets[np.argsort(rows)])
-        return PIECES / seconds
+        return float(count / seconds)
 
     return trial
 
