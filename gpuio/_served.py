@@ -65,6 +65,7 @@ class ServedHandle(Handle):
         op.nbytes = nbytes
         for gpu in file.gpus_behind():
             op.follow(gpu)
+        op.route = memory.route if (memory := file.memory()) else None
         request: Request[None] = self._launch(op, _steps.lend, self._transport, file, use)
         return request
 

@@ -23,6 +23,9 @@ from tests.support import MiB, noise
 
 pytest_plugins = ["pytester"]
 
+if not gpu.IS_REAL:  # UCX would try to patch the stand-in driver's code
+    os.environ["UCX_MODULES"] = "^cuda"
+
 hypothesis.settings.register_profile(
     "seeded",
     derandomize=True,
@@ -185,3 +188,30 @@ def remote(_shared_server, tmp_path):
 def impatient(monkeypatch):
     """Clients give up on a silent server in a second."""
     monkeypatch.setattr(_session, "BEAT_S", 0.125)
+
+
+@pytest.fixture(params=["tcp", pytest.param("ucx", marks=pytest.mark.ucx)])
+def via(request):
+    """The options that hold a request to one data path."""
+    if request.param == "ucx":
+        pytest.importorskip("libucx")
+    return f"via={request.param}&fallback=false"
+
+
+@pytest.fixture
+async def server(tmp_path):
+    """A writable one for `tmp_path`, on the test's loop. Its context is `server.ctx`."""
+    async with gpuio.Context() as theirs, gpuio.serve(theirs, tmp_path, writable=True) as running:
+        running.ctx = theirs
+        yield running
+
+
+@pytest.fixture
+def slow_server(server, device):
+    """That one, with the manual device for a disk."""
+    disk = manual.ManualTransport(server.ctx._dispatcher)
+    server.ctx._registry.use_stand_in(lambda _: disk)
+    yield server
+    device.stops_at_once = True
+    while device.in_flight:
+        device.finish()

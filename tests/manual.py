@@ -30,7 +30,7 @@ class Device:
 class ManualFile(File):
     def __init__(self, host, device, source):
         self.host, self.device, self.name = host, device, source.path.lstrip("/")
-        self.target = Target(source.host, device.window_bytes, device.window_bytes)
+        self.target = Target(source.host or "disk", device.window_bytes, device.window_bytes)
         device.open_files += 1
 
     def prepare(self, transfer):
@@ -59,7 +59,7 @@ class ManualTransport(Transport):
     device: Device
 
     def locate(self, source):
-        return source.host
+        return source.host or "disk"
 
     def open(self, target, source, mode, size):
         return ManualFile(self.host, self.device, source)

@@ -106,6 +106,7 @@ class _Chunk:
         had_room = False
         while left := self._pieces.nbytes - self._crossed:
             at = offset + self._crossed
+            self._opened.check(write=False)
             request = self._opened.handle.send(self._connection.fd, at, left, **self._options)
             try:
                 await outcome(request)

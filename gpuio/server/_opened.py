@@ -10,10 +10,11 @@ from typing import Any, Self, TypeVar
 import numpy as np
 
 from gpuio._context import Context
-from gpuio._errors import ShortReadError
+from gpuio._errors import ClosedError, ShortReadError
 from gpuio._request import Request
 from gpuio._served import ServedHandle
 from gpuio._source import Source
+from gpuio.device import status_error
 from gpuio.server._buffers import Buffer
 from gpuio.transports import Mode
 from gpuio.transports.remote.loops import follow
@@ -44,7 +45,7 @@ def as_os_error(error: BaseException) -> OSError:
     if isinstance(error, asyncio.CancelledError):
         return OSError(errno.ECANCELED, "The request was cancelled")
     if isinstance(error, ValueError):
-        return OSError(errno.EBADF if isinstance(error, RuntimeError) else errno.EINVAL, None)
+        return status_error(errno.ESHUTDOWN if isinstance(error, ClosedError) else errno.EINVAL)
     return OSError(errno.EIO, f"The server met a {type(error).__name__}")
 
 
@@ -64,6 +65,8 @@ class Opened:
         return self
 
     def check(self, write: bool) -> None:
+        if self.handle.closed:
+            raise OSError(errno.ESHUTDOWN, "The server's context is closed")
         if self.mode is (Mode.READ if write else Mode.PATCH):
             raise OSError(
                 errno.EBADF, f"The handle is not open for {'writing' if write else 'reading'}"

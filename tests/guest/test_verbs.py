@@ -111,6 +111,12 @@ async def test_memory_that_is_mapped_read_only_can_be_sent(ctx, source, path, co
     assert same(Path(f"{path}.copy").read_bytes(), content)
 
 
+async def test_a_mapped_file_is_filled_by_tcp(ctx, source, path, content):
+    out = np.memmap(path.with_name("out"), np.uint8, "w+", shape=MiB)
+    await (request := ctx.read(source, np.asarray(out)[1:]))
+    assert same(out[1:], content[: MiB - 1]) and "mapped file" in request.route.reason
+
+
 async def test_an_exposed_host_array_is_read_and_written_in_place(ctx):
     program = f"""
         import hashlib, gpuio

@@ -112,6 +112,7 @@ class Ferry:
             with contextlib.ExitStack() as on_failure:
                 link = await Link.open(self._session.local_address)
                 on_failure.callback(link.close)
+                self._session.is_linking = True
                 async with self._session.exchange(Frame(Kind.LINK, body=link.address)) as exchange:
                     answer = await exchange.next(Kind.DATA)
                     await link.connect(answer.body)
@@ -124,6 +125,8 @@ class Ferry:
         else:
             self.link, self.server_has_cuda = link, bool(answer.flags & Flag.CUDA)
             self._session.ended.add_done_callback(lambda _: link.close(self._session.failure))
+        finally:
+            self._session.is_linking = False
 
     async def _send_parts(self, trip: Trip) -> None:
         lane = self._lanes[trip.piece.urgent]

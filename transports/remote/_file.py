@@ -7,6 +7,8 @@ from collections.abc import Awaitable, Callable
 from concurrent.futures import Future
 from typing import NamedTuple, TypeVar
 
+import numpy as np
+
 from gpuio.transports import File, Host, Mode, Route, Slice, Soon, Source, Stat, Transfer, check_fit
 from gpuio.transports.native import _engine
 from gpuio.transports.remote import _router, ucx, wire
@@ -154,6 +156,7 @@ class RemoteFile(File):
             bool(opening.flags & Flag.ON_GPU),
             transfer.nbytes // transfer.count,
             transfer.count > 1,
+            ferry.link is not None and not transfer.write and _maps_a_file(transfer.keep),
         )
         link = ferry.link
         linked = link and _router.Linked(link.transports, link.has_cuda, ferry.server_has_cuda)
@@ -162,6 +165,15 @@ class RemoteFile(File):
         if route and route.path == "cuda_ipc":
             transfer.slice_bytes = IPC_SLICE_BYTES
         return route
+
+
+def _maps_a_file(keep: object) -> bool:
+    """As far as NumPy knows. Asking the kernel would cost more than most reads do."""
+    if isinstance(keep, list):
+        return any(_maps_a_file(memory[-1]) for memory in keep)
+    while isinstance(keep, np.ndarray) and not isinstance(keep, np.memmap):
+        keep = keep.base
+    return isinstance(keep, np.memmap)
 
 
 def _stale() -> OSError:

@@ -41,6 +41,7 @@ class Cargo(NamedTuple):
     there_on_gpu: bool
     piece_bytes: int
     is_scattered: bool
+    fills_a_mapped_file: bool
 
 
 class Linked(NamedTuple):
@@ -73,23 +74,28 @@ def choose(wishes: Wishes, ends: Ends, cargo: Cargo, link: Linked | str | None) 
 
 def _on_link(wishes: Wishes, cargo: Cargo, link: Linked, lacks: str | None) -> Route:
     path = _path(cargo, link.transports)
-    is_rdma = path.startswith(RDMA_TRANSPORTS)
+    is_rdma, is_short = path.startswith(RDMA_TRANSPORTS), cargo.piece_bytes < EAGER_BYTES
     obstacle = None
     if cargo.here_on_gpu and not link.here_has_cuda:
         obstacle = "UCX has no CUDA support here"
     elif cargo.there_on_gpu and not link.there_has_cuda:
         obstacle = "UCX has no CUDA support on the server"
+    elif is_rdma and cargo.fills_a_mapped_file:
+        obstacle = "the kernel lets no RDMA device write to a mapped file"
     elif is_rdma and wishes.gdr is False and (cargo.here_on_gpu or cargo.there_on_gpu):
         return TCP._replace(reason=wishes.via and "use_gdr=false keeps GPU memory from UCX's RDMA")
-    elif not wishes.via and "cuda_ipc" in link.transports and cargo.piece_bytes < EAGER_BYTES:
-        return _route(TCP, wishes, None, lacks)
     elif not wishes.via and not is_rdma and path != "cuda_ipc":
-        obstacle = f"UCX has only {path} for this peer (its wheel has no verbs: see docs/remote.md)"
+        if is_short and "cuda_ipc" in link.transports:
+            return _route(TCP, wishes, None, lacks)
+        missing = "verbs (see docs/remote.md)" if path == "tcp" else "CUDA IPC, and no verbs"
+        obstacle = f"UCX has only {path} for this peer: it has no {missing}"
     if obstacle:
         return _route(TCP, wishes, obstacle, lacks or obstacle)
-    return _route(
-        Route("rdma", "ucx", path), wishes, None, lacks or (None if is_rdma else f"UCX uses {path}")
-    )
+    if not is_rdma:
+        lacks = lacks or f"UCX uses {path}"
+    elif is_short:
+        lacks = lacks or f"UCX copies a piece of under {EAGER_BYTES >> 10} KiB through the host"
+    return _route(Route("rdma", "ucx", path), wishes, None, lacks)
 
 
 def _route(route: Route, wishes: Wishes, reason: str | None, why_no_gdr: str | None) -> Route:

@@ -23,6 +23,8 @@ from gpuio.transports.remote.wire import Frame, Kind
 BEAT_S = 0.5
 MISSED_BEATS = 8
 """They are counted, not timed, so that a stall of our own is not blamed on the server."""
+MISSED_BEATS_LINKING = 40
+"""A server that loads UCX holds its GIL meanwhile, and its disk may be a slow one."""
 REDIAL_S = 1.0
 
 Address = tuple[socket.AddressFamily, Any]
@@ -70,6 +72,7 @@ class Session:
         self.ended = asyncio.get_running_loop().create_future()
         self.lanes = _engine.Lanes()
         self.lanes_wanted = 0
+        self.is_linking = False
         self._address, self._token, self._secret = address, token, welcome.session
         self._connection = connection
         self._numbers = itertools.count(1)
@@ -169,7 +172,7 @@ class Session:
     async def _beat(self) -> None:
         """A server may be slow, if it says that it is at work. It may not be silent."""
         missed, moved = 0, 0
-        while missed < MISSED_BEATS:
+        while missed < (MISSED_BEATS_LINKING if self.is_linking else MISSED_BEATS):
             self._was_heard = self._is_working = False
             before, (moved, busy) = moved, self.lanes.traffic()
             is_awaited = bool(self._exchanges or busy)

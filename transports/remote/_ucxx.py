@@ -31,6 +31,8 @@ SETTINGS = {
     "PROTOS": "^rndv/put/*",
     # Longer messages wait to be received. Only those can be ended when half of one has come.
     "RNDV_THRESH": str(EAGER_BYTES),
+    # Where UCX cannot make this cache it would go on without, and crash when a peer dies.
+    "RCACHE_ENABLE": "yes",
 }
 
 _lock = threading.Lock()

@@ -67,7 +67,8 @@ def features() -> int:
 
 class Link:
     def __init__(self, context: Any) -> None:
-        self.has_cuda: bool = context.cuda_support
+        # The flag alone is true with no GPU, and UCX would take a GPU's address for the host's.
+        self.has_cuda: bool = context.cuda_support and "cuda_copy/" in context.info
         self.transports: list[str] = []
         self.failure: OSError | None = None
         self._loop = asyncio.get_running_loop()

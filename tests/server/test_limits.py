@@ -1,0 +1,287 @@
+"""Past a limit there is a quick refusal; below it, no client can cost the others much."""
+
+import asyncio
+import errno
+import random
+import resource
+
+import hypothesis
+import numpy as np
+import pytest
+from hypothesis import strategies as st
+
+import gpuio
+from gpuio.server import _buffers, _client, _door
+from gpuio.transports import Mode
+from gpuio.transports.remote import handshake, wire
+from gpuio.transports.remote.wire import Frame, Kind, Pieces
+from tests.remote import Raw, ServerProcess, chunk, is_closed
+from tests.support import KiB, MiB, blank, noise, same, until
+
+
+def code_of(answer):
+    return errno.errorcode[answer.count] if answer.kind is Kind.ERROR else answer.kind.name
+
+
+@pytest.mark.parametrize(
+    ("frame", "code"),
+    [
+        (wire.HEADER.pack(Kind.READ, 0, 0, 0, 2**32 - 1, 0, 1, 0, 0), "EMSGSIZE"),
+        (chunk(Kind.READ, 1, (0, 4 * MiB + 1)), "EMSGSIZE"),
+        (chunk(Kind.WRITE, 1, (0, 2**63)), "EMSGSIZE"),
+        (chunk(Kind.READ, 1, *[(0, 1)] * 4097), "EMSGSIZE"),
+        (chunk(Kind.READ, 1, (0, 5), (0, 0)), "EPROTO"),
+        (chunk(Kind.READ, 1, (2**63, 5)), "EPROTO"),
+        (chunk(Kind.READ, 1, (0, 2**64 - 1), (0, 6))._replace(count=5), "EPROTO"),
+        (Frame(Kind.OPEN, body=b"x\0"), "EPROTO"),
+    ],
+    ids=range(8),
+)
+async def test_a_frame_past_a_limit_is_refused_before_its_bytes_come(server, path, frame, code):
+    async with Raw(server.url) as raw:
+        await raw.open(path.name.encode(), Mode.UPDATE)
+        (lane := await raw.lane()).post(frame)
+        assert code_of(await lane.receive()) == code and await is_closed(lane)
+        assert code_of(await raw.ask(Kind.STAT, body=b"\0")) == "DONE"
+
+
+async def test_a_handle_is_its_own_client_s_and_keeps_to_its_mode(server, path, content):
+    async with Raw(server.url) as owner, Raw(server.url) as other:
+        reader = await owner.open(path.name.encode())
+        (lane := await other.lane()).post(chunk(Kind.READ, reader, (0, 5)))
+        assert code_of(await lane.receive()) == "EBADF"
+        (lane := await owner.lane()).post(chunk(Kind.WRITE, reader, (0, MiB)), bytes(MiB))
+        assert code_of(await lane.receive()) == "EBADF"
+        for kind in (Kind.SYNC, Kind.COMMIT):
+            assert code_of(await owner.ask(kind, handle=reader)) == "EBADF"
+        lane.post(chunk(Kind.READ, reader, (0, 5)))  # and the lane is still in step
+        assert code_of(await lane.receive()) == "DATA"
+    assert same(path.read_bytes(), content)
+
+
+async def test_requests_and_handles_past_their_limits_are_refused(server, path, monkeypatch):
+    monkeypatch.setattr(_client, "MAX_HANDLES", 3)
+    monkeypatch.setattr(wire, "MAX_REQUESTS", 4)
+    async with Raw(server.url) as raw:
+        for _ in range(3):
+            handle = await raw.open(path.name.encode())
+        assert code_of(await raw.ask(Kind.OPEN, body=path.name.encode() + b"\0")) == "EMFILE"
+        await raw.ask(Kind.CLOSE, handle=handle)
+        await raw.open(path.name.encode())
+
+        (client,) = server._running[1].clients.values()
+        async with client._listing:
+            *_, last = [raw.send(Kind.LIST, body=b"\0") for _ in range(5)]
+            answer = await raw.control.receive()
+        assert (answer.id, code_of(answer)) == (last, "EAGAIN")
+
+
+async def test_gpuio_s_own_client_never_meets_those_limits(ctx, remote, path):
+    async with ctx.open(f"{remote}/{path.name}") as handle:
+        stats = await asyncio.gather(*(handle.stat() for _ in range(3 * wire.MAX_REQUESTS)))
+    assert set(stats) == {await ctx.stat(path)}
+
+
+async def test_past_the_limit_of_connections_clients_make_do_or_are_told(ctx, path, content):
+    async with gpuio.serve(ctx, path.parent, max_connections=4) as server:
+        source = f"{server.url}/{path.name}"
+        async with gpuio.Context() as first, gpuio.Context() as second, gpuio.Context() as third:
+            for client in (first, second):
+                await client.read(source, out := blank(content.size))
+                assert same(out, content)
+                await until(lambda: len(server._running[1]._tasks) in (2, 4))
+            with pytest.raises(ConnectionRefusedError, match="at most 4 connections"):
+                await third.stat(source)
+            await first.aclose()
+            await until(lambda: len(server._running[1]._tasks) == 2)
+            assert await third.read(source, blank(9)) == 9
+
+
+async def test_a_connection_that_never_proves_itself_is_ended(server, monkeypatch):
+    async with Raw(server.url) as raw:
+        monkeypatch.setattr(_door, "HANDSHAKE_S", 0.05)
+        assert await is_closed(raw.connect())
+
+
+async def test_a_later_version_speaks_ours_and_an_earlier_one_is_told(server, monkeypatch):
+    async with Raw(server.url) as raw:
+        for version, code in ((2, "DONE"), (0, "EPROTONOSUPPORT")):
+            greeting = handshake.GREETING.pack(handshake.MAGIC, version, bytes(32))
+            (connection := raw.connect()).post(greeting, Frame(Kind.PROOF, body=bytes(48)))
+            assert await connection.receive_bytes(8) == b"gpuio\0\x01\x00"
+            await connection.receive_bytes(32)
+            assert code_of(await connection.receive()) == code
+
+
+def test_the_frames_of_version_1_stay_as_they_are():
+    frame = Frame(Kind.OPEN, 0x83, gpuio.Priority.BACKGROUND, 1, 2, 3, 4, b"x\0")
+    assert frame.encode().hex(" ", -8) == (
+        "1083020002000000 0100000000000000 0200000000000000 0300000000000000 0400000000000000 7800"
+    )
+    numbers = [1, 2, 3, 4, 8, 9, 10, 11, 16, 17, 18, 19, 20, 24, 25, 26, 27, 28, 29]
+    assert list(Kind) == numbers
+
+
+async def test_clients_that_do_not_read_or_write_hold_little_and_hold_up_nobody(
+    ctx, tmp_path, content, path
+):
+    with ServerProcess(tmp_path, "--writable") as server:
+        source, before = f"{server.url}/{path.name}", server.own_memory()
+        raws = [await Raw(server.url).__aenter__() for _ in range(8)]
+        for raw in raws:
+            reader, writer = await raw.open(path.name.encode()), await raw.open(b"y", Mode.REPLACE)
+            for turn in range(24):
+                lane = await raw.lane()
+                if turn % 3 == 2:
+                    lane.post(chunk(Kind.WRITE, writer, (0, 4 * MiB), priority=1), bytes(100))
+                else:
+                    pieces = [(0, 4 * MiB)] if turn % 3 else [(0, 2 * MiB)] * 2
+                    lane.post(*[chunk(Kind.READ, reader, *pieces, priority=1)] * 20)
+        out = blank(3, 3 * MiB)
+        async with asyncio.timeout(6):  # before the server gives up on the others
+            await ctx.read_many(source, out, [0, 3 * MiB, 6 * MiB])
+            await ctx.write(f"{server.url}/copy", out)
+        assert server.own_memory() - before < (_buffers.COUNT * 4 + 32) * MiB
+        for raw in raws:
+            raw.close()
+    assert same((tmp_path / "copy").read_bytes(), content[: out.size])
+
+
+@pytest.mark.parametrize("write", [False, True])
+async def test_a_slow_client_gives_up_its_buffer_and_still_gets_every_byte(
+    ctx, path, content, monkeypatch, write
+):
+    monkeypatch.setattr(_buffers, "COUNT", 1)
+    monkeypatch.setattr(_buffers, "KEPT_BACK", dict.fromkeys(gpuio.Priority, 0))
+    pieces, data = [(5 * MiB, MiB + 1), (7, 3 * MiB - 1)], noise(4 * MiB, seed=1)
+    async with gpuio.serve(ctx, path.parent, writable=True) as server, Raw(server.url) as raw:
+        handle, lane = await raw.open(path.name.encode(), Mode.UPDATE), await raw.lane()
+        lane.post(
+            *[chunk(Kind.WRITE if write else Kind.READ, handle, *pieces)] * (1 if write else 3)
+        )
+        for start in range(0, 4 * MiB, 1500 * KiB):
+            if write:
+                lane.post(data.data[start : start + 1500 * KiB])
+                await lane.drain()
+            await ctx.write(f"{server.url}/other", blank(MiB))
+        for _ in range(0 if write else 3):
+            assert (await lane.receive()).count == 4 * MiB
+            data = await lane.receive_bytes(4 * MiB)
+            assert (await lane.receive()).count == 4 * MiB
+        assert not write or code_of(await lane.receive()) == "DONE"
+    stored = path.read_bytes()
+    assert same(b"".join(stored[offset:][:size] for offset, size in pieces), data)
+
+
+def test_200_clients_at_once_get_the_right_bytes(path, content):
+    async def client(url, number):
+        async with gpuio.Context(threads=2) as ctx:
+            await ctx.stat(url)
+            await everyone.wait()
+            offset, nbytes = number * 30_011, [100, 70 * KiB, 3 * MiB][number % 3]
+            await ctx.read(f"{url}/{path.name}", out := blank(nbytes), offset)
+            await ctx.write(f"{url}/{number}", out)
+            await everyone.wait()
+        return same(out, content[offset:][:nbytes]) and same(
+            out, (path.parent / f"{number}").read_bytes()
+        )
+
+    async def main(url):
+        async with asyncio.TaskGroup() as group:
+            tasks = [group.create_task(client(url, number)) for number in range(200)]
+        return [task.result() for task in tasks]
+
+    everyone, limits = asyncio.Barrier(200), resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (limits[1], limits[1]))
+    try:
+        with ServerProcess(path.parent, "--writable") as server:
+            assert gpuio.run(main(server.url)) == [True] * 200
+    finally:
+        resource.setrlimit(resource.RLIMIT_NOFILE, limits)
+
+
+# Fuzzing
+
+WORDS = st.sampled_from([0, 1, 5, 4096, 4 * MiB, 2**63 - 1, 2**63, 2**64 - 1]) | st.integers(0, 99)
+
+
+@hypothesis.settings(max_examples=500)
+@hypothesis.given(
+    st.binary(min_size=40, max_size=40), st.sampled_from(Kind), st.binary(max_size=99)
+)
+def test_any_bytes_are_a_frame_or_a_clean_refusal(header, kind, body):
+    for each in (
+        header,
+        bytes([kind, header[1], header[2] % 3, 0, header[4], 0, 0, 0]) + header[8:],
+    ):
+        try:
+            frame, length = wire.decode_header(each)
+        except wire.ProtocolError:
+            assert each is header
+        else:
+            assert frame._replace(body=bytes(length)).encode()[:40] == each
+    assert wire.decode_error(int.from_bytes(header[:3]), body).strerror.isprintable()
+    for decode in (wire.decode_names, wire.decode_stat):
+        try:
+            decoded = decode(body)
+        except wire.ProtocolError:
+            continue
+        assert decode is wire.decode_stat or wire.encode_names(*decoded) == body
+
+
+@hypothesis.settings(max_examples=500)
+@hypothesis.given(st.lists(st.tuples(WORDS, WORDS), max_size=5), st.data())
+def test_pieces_are_taken_only_if_they_add_up_and_can_be_cut_anywhere(pairs, data):
+    frame = chunk(Kind.READ, 1, *pairs)
+    is_sound = pairs and all(size and offset < 2**62 for offset, size in pairs)
+    try:
+        pieces = Pieces.decode(frame._replace(count=frame.count % 2**64), 4 * MiB)
+    except wire.ProtocolError:
+        assert not is_sound or frame.count > 4 * MiB
+        return
+    assert is_sound and pieces.encode() == frame.body
+    start = data.draw(st.integers(0, frame.count - 1))
+    end = data.draw(st.integers(start + 1, frame.count))
+
+    def offsets(table):
+        return np.concatenate([np.arange(offset, offset + size) for offset, size in table])
+
+    cut = pieces.between(start, end)
+    assert cut.table[:, 1].all() and np.array_equal(offsets(cut.table), offsets(pairs)[start:end])
+
+
+async def test_the_server_outlives_any_mangled_conversation(ctx, tmp_path):
+    (root := tmp_path / "root").mkdir()
+    dice, x = random.Random(0), b"x\0"
+    session = [
+        *(Frame(Kind.OPEN, mode, id=mode + 1, body=x) for mode in range(4)),
+        *(Frame(kind, id=kind, body=x) for kind in (Kind.LINK, Kind.STAT, Kind.LIST)),
+        Frame(Kind.RENAME, id=19, body=x + x),
+        chunk(Kind.READ, 1, (0, 5), id=24),
+        *(Frame(kind, id=kind, handle=2) for kind in (Kind.FSTAT, Kind.SYNC)),
+        *(Frame(Kind.PING), Frame(Kind.CANCEL, id=1), Frame(Kind.COMMIT, id=30, handle=4)),
+    ]
+    reads = [chunk(Kind.READ, 2, (0, 70_000)), chunk(Kind.READ, 2, (0, 5), (9, 2), timeout_us=1)]
+    lane_talk = b"".join(map(Frame.encode, [*reads, chunk(Kind.WRITE, 2, (3, 4))])) + b"data"
+
+    def mangled(talk):
+        talk = bytearray(talk)
+        for _ in range(dice.randint(1, 6)):
+            talk[dice.randrange(len(talk))] = dice.choice([0, 1, 0x80, 0xFF, dice.randrange(256)])
+        return bytes(talk[: dice.choice([None, dice.randrange(len(talk))])])
+
+    with ServerProcess(root, "--writable", "--no-ucx") as server:
+        for turn in range(400):
+            (root / "x").write_bytes(bytes(100_000))
+            async with Raw(server.url) as raw:
+                if turn % 2:
+                    await raw.open(b"x"), await raw.open(b"x", Mode.UPDATE)
+                connection = await raw.lane() if turn % 2 else raw.control
+                connection.post(
+                    mangled(lane_talk if turn % 2 else b"".join(map(Frame.encode, session)))
+                )
+                await connection.ready(writing=False, timeout_s=0.01)
+                await asyncio.sleep(0.002)
+        await until(lambda: not any(str(root) in each for each in server.descriptors()))
+        assert await ctx.write(f"{server.url}/last", b"still here") == 10
+    assert server.complaints == "" and [file.name for file in tmp_path.iterdir()] == ["root"]

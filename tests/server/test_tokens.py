@@ -1,0 +1,128 @@
+"""Who is let in."""
+
+import asyncio
+import codecs
+import logging
+
+import pytest
+
+import gpuio
+from gpuio.cli import main
+from gpuio.transports.remote import handshake
+from gpuio.transports.remote.wire import Flag, Frame, Kind
+from tests.remote import Raw, Relay, ServerProcess, is_closed
+from tests.support import MiB, blank
+
+TOKEN = "correct horse é"
+
+
+@pytest.fixture
+async def guarded(ctx, path):
+    async with gpuio.serve(ctx, path.parent, token=TOKEN) as server:
+        yield server
+
+
+@pytest.mark.parametrize("host", ["0.0.0.0", "", "::", "192.0.2.1"])
+async def test_any_address_but_loopback_needs_a_token(ctx, tmp_path, host):
+    with pytest.raises(ValueError, match="needs a token"):
+        gpuio.serve(ctx, tmp_path, host=host)
+
+
+async def test_the_default_is_loopback_with_the_context_s_token(ctx, tmp_path, monkeypatch):
+    monkeypatch.setenv("GPUIO_TOKEN", TOKEN)
+    async with gpuio.Context() as theirs, gpuio.serve(theirs, tmp_path) as server:
+        assert server.url == f"rdma://127.0.0.1:{server.port}"
+        assert await theirs.list(server.url) == []
+        with pytest.raises(PermissionError, match="needs a token: set GPUIO_TOKEN"):
+            await ctx.list(server.url)
+
+
+async def test_a_token_is_proved_and_never_sent_or_logged(guarded, path, caplog):
+    caplog.set_level(logging.DEBUG)
+    with Relay(guarded.port) as relay:
+        async with gpuio.Context(token=TOKEN) as right, gpuio.Context(token="wrong horse") as wrong:
+            await right.read(f"{relay.url}/{path.name}", blank(9 * MiB))
+            with pytest.raises(PermissionError, match="not the server's") as caught:
+                await wrong.stat(relay.url)
+            said = f"{caught.value!r} {right.stats()} {right._dispatcher.options} {guarded!r}"
+    assert "was ended: The token is not" in caplog.text and path.name.encode() in relay.seen
+    assert b"horse" not in relay.seen and "horse" not in caplog.text + said
+
+
+async def test_a_recorded_handshake_is_of_no_use(guarded):
+    async with Raw(guarded.url, TOKEN) as raw:
+        first, sent = raw.connect(), []
+        post = first.post
+        first.post = lambda *parts: (sent.extend(parts), post(*parts))
+        await handshake.introduce(first, TOKEN, handshake.NEW_SESSION)
+        (second := raw.connect()).post(*sent)
+        await second.receive_bytes(handshake.GREETING.size)
+        assert (await second.receive()).kind is Kind.ERROR and await is_closed(second)
+
+
+async def test_a_lane_needs_both_the_token_and_a_live_session(guarded):
+    async with Raw(guarded.url, TOKEN) as raw:
+        with pytest.raises(PermissionError):
+            await handshake.introduce(raw.connect(), None, raw.session)
+        with pytest.raises(ConnectionResetError, match="session has ended"):
+            await raw.dial(b"x" * 16)
+
+
+@pytest.mark.parametrize("kind", [Kind.OPEN, Kind.LIST, Kind.LINK, Kind.PING])
+async def test_nothing_is_served_before_the_proof(guarded, kind):
+    async with Raw(guarded.url, TOKEN) as raw:
+        (stranger := raw.connect()).post(handshake.greeting(), Frame(kind, id=1, body=b"/\0"))
+        await stranger.receive_bytes(handshake.GREETING.size)
+        assert (await stranger.receive()).kind is Kind.ERROR and await is_closed(stranger)
+
+
+async def test_a_server_must_prove_itself_too(guarded, server, monkeypatch):
+    async with gpuio.Context(token=TOKEN) as ctx:
+        assert (await ctx.stat(server.url)).is_dir  # on loopback, one without a token will do
+    monkeypatch.setattr(handshake, "is_loopback", lambda _: False)
+    forged = Frame(Kind.DONE, Flag.PROVED, body=bytes(48))
+    async with gpuio.Context(token=TOKEN) as ctx:
+        with pytest.raises(PermissionError, match="has no token"):
+            await ctx.stat(server.url)
+        monkeypatch.setattr(handshake.Visitor, "welcome", lambda *_: forged)
+        with pytest.raises(PermissionError, match="does not have this token"):
+            await ctx.stat(guarded.url)
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        f"{TOKEN}\n".encode(),
+        codecs.BOM_UTF8 + f"{TOKEN}\r\n\r\n".encode(),
+        f"{TOKEN}\r\n".encode("utf-16"),
+    ],
+    ids=["plain", "notepad", "powershell"],
+)
+async def test_a_token_file_works_as_people_save_it(tmp_path, content):
+    (tmp_path / "token").write_bytes(content)
+    with ServerProcess(tmp_path, "--token-file", tmp_path / "token") as server:
+        async with gpuio.Context(token=TOKEN) as ctx:
+            assert await ctx.list(server.url) == ["token"]
+
+
+@pytest.mark.parametrize("content", [b"", b" \n", b"two\nhorses\n", b"\xff\x00", b"horse" * 1000])
+def test_one_that_holds_no_token_is_refused_unseen(tmp_path, capsys, content):
+    (tmp_path / "token").write_bytes(content)
+    assert main(["serve", str(tmp_path), "--token-file", str(tmp_path / "token")]) == 1
+    said = capsys.readouterr().err
+    assert "must hold a token" in said and "horse" not in said
+
+
+@pytest.mark.ucx
+async def test_ucx_s_ports_are_open_only_for_a_client_that_was_let_in(path, monkeypatch):
+    pytest.importorskip("libucx")
+    monkeypatch.setenv("UCX_TLS", "tcp")
+    with ServerProcess(path.parent, GPUIO_TOKEN=TOKEN) as server:
+        source, own = f"{server.url}/{path.name}?via=ucx", server.listening_ports()
+        async with gpuio.Context(token="wrong") as ctx:
+            await asyncio.gather(ctx.read(source, blank(9)), return_exceptions=True)
+        assert len(own) == 1 and server.listening_ports() == own
+        async with gpuio.Context(token=TOKEN) as ctx:
+            await ctx.read(source, blank(9))
+            (opened,) = server.listening_ports() - own
+            assert opened.startswith("0100007F:")  # 127.0.0.1

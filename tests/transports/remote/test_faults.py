@@ -1,0 +1,241 @@
+"""Servers that are killed, stopped, cut off, restarted or out of step."""
+
+import asyncio
+import contextlib
+import errno
+import os
+import socket
+
+import pytest
+
+import gpuio
+from gpuio.transports import Stat
+from gpuio.transports.remote import handshake, wire
+from gpuio.transports.remote.connection import Connection
+from gpuio.transports.remote.wire import Frame, Kind
+from tests.remote import Relay, ServerProcess
+from tests.support import MiB, blank, noise, same, until
+
+SIZE = 48 * MiB
+
+
+@pytest.fixture
+def big(tmp_path):
+    (content := noise(SIZE)).tofile(tmp_path / "x")
+    return content
+
+
+@pytest.fixture
+def process(tmp_path):
+    with ServerProcess(tmp_path, "--writable") as server:
+        yield server
+
+
+@pytest.mark.parametrize("how", ["kill", "freeze"])
+async def test_a_lost_server_fails_every_read_and_never_touches_a_buffer_again(
+    ctx, process, big, via, impatient, how
+):
+    source, outs = f"{process.url}/x?{via}", blank(4, SIZE)
+    await ctx.read(source, blank(1))
+    requests = [ctx.read(source, outs[turn % 4]) for turn in range(300)]
+    await until(lambda: requests[0].transferred)
+    getattr(process, how)()
+    async with asyncio.timeout(8):
+        ends = await asyncio.gather(*requests, return_exceptions=True)
+    seen = outs.copy()
+    assert all(end == SIZE or isinstance(end, ConnectionError) for end in ends)
+    assert all(same(outs[turn], big) for turn in range(4) if ends[turn] == SIZE)
+    assert isinstance(ends[-1], ConnectionError) and ends[-1].filename == source
+    if how == "freeze":
+        process.thaw()
+        assert await ctx.read(source, blank(SIZE)) == SIZE
+    assert same(outs, seen)
+
+
+@pytest.mark.parametrize("how", ["kill", "freeze"])
+async def test_an_interrupted_replacement_leaves_the_old_file(
+    ctx, process, tmp_path, via, impatient, how
+):
+    (tmp_path / "x").write_bytes(b"old")
+    with pytest.raises(ConnectionError):
+        async with ctx.open(f"{process.url}/x?{via}", "w") as handle:
+            requests = [handle.write(blank(SIZE), turn * SIZE) for turn in range(8)]
+            await until(lambda: requests[0].transferred)
+            getattr(process, how)()
+            await asyncio.gather(*requests, return_exceptions=True)  # seen, and ignored
+    if how == "freeze":
+        process.thaw()
+        await until(lambda: not any(str(tmp_path) in each for each in process.descriptors()))
+    assert os.listdir(tmp_path) == ["x"] and (tmp_path / "x").read_bytes() == b"old"
+
+
+async def test_so_does_a_client_that_is_killed(process, tmp_path, ctx, via):
+    (tmp_path / "x").write_bytes(b"old")
+    program = """
+        import sys, gpuio
+        with gpuio.Context() as ctx, ctx.open(sys.argv[1], "w") as handle:
+            handle.write(data := bytes(32 << 20))
+            print(sys.argv[1], flush=True)
+            while True:
+                handle.write(data)
+    """
+    ServerProcess(f"{process.url}/x?{via}", program=program).kill()
+    await until(lambda: not any(str(tmp_path) in each for each in process.descriptors()))
+    await until(lambda: len(process.listening_ports()) == 1)
+    assert await ctx.list(process.url) == ["x"] and (tmp_path / "x").read_bytes() == b"old"
+
+
+async def test_a_timeout_is_kept_though_the_server_is_stopped(ctx, process, big):
+    async with ctx.open(f"{process.url}/x") as handle:
+        await handle.read(blank(SIZE))
+        process.freeze()
+        source, soon = f"{process.url}/x", {"timeout": 0.05}
+        requests = [handle.read(blank(SIZE), **soon), handle.stat(**soon), ctx.list(source, **soon)]
+        requests += [ctx.read(source, blank(1), **soon), ctx.write(source, b"new", **soon)]
+        async with asyncio.timeout(2):  # well before it counts as lost
+            ends = await asyncio.gather(*requests, return_exceptions=True)
+        assert all(isinstance(end, gpuio.DeadlineError) for end in ends)
+        process.thaw()
+        await handle.read(out := blank(SIZE))
+    assert same(out, big)
+
+
+async def test_a_stopped_server_costs_another_nothing(ctx, process, remote, big):
+    await ctx.read(f"{process.url}/x", blank(SIZE))
+    process.freeze()
+    stuck = [ctx.read(f"{process.url}/x", blank(5 * MiB)) for _ in range(20)]
+    await ctx.read(f"{remote}/x", out := blank(SIZE))
+    assert same(out, big) and not any(request.done() for request in stuck)
+    process.thaw()
+    assert await asyncio.gather(*stuck) == [5 * MiB] * 20
+
+
+@pytest.mark.parametrize("which", ["all", "one lane", "requests"])
+@pytest.mark.parametrize("write", [False, True])
+async def test_a_network_that_falls_silent_is_an_error(ctx, process, big, impatient, which, write):
+    def passes(number, inward, so_far):
+        if which == "all":
+            return not relay.is_holding and so_far < MiB
+        return so_far < MiB or number != 1 if which == "one lane" else not number or so_far < 128
+
+    with Relay(process.port, passes) as relay:
+        with pytest.raises(ConnectionAbortedError, match="has not answered"):
+            async with asyncio.timeout(6):
+                await (ctx.write if write else ctx.read)(f"{relay.url}/x", blank(SIZE))
+        relay.passes = lambda *_: True
+        await ctx.read(f"{relay.url}/x", out := blank(SIZE))
+    assert same(out, big)
+
+
+@pytest.mark.parametrize("after_bytes", [0, 20, 129, 200, 100_000, 4 * MiB + 100])
+async def test_a_connection_that_is_cut_anywhere_is_never_a_success(ctx, process, big, after_bytes):
+    def passes(number, inward, so_far):
+        if number and not inward and so_far >= after_bytes:
+            relay.cut()
+        return True
+
+    with Relay(process.port, passes) as relay, pytest.raises(ConnectionError):
+        await ctx.read(f"{relay.url}/x", blank(SIZE))
+
+
+async def test_connections_come_back_after_a_restart_and_so_do_readers(ctx, tmp_path, big, via):
+    for name in ("same", "replaced", "removed", "written"):
+        (tmp_path / name).write_bytes(b"old")
+    async with contextlib.AsyncExitStack() as stack:
+        first = stack.enter_context(ServerProcess(tmp_path, "--writable"))
+        handles = {
+            name: await stack.enter_async_context(ctx.open(f"{first.url}/{name}?{via}", mode))
+            for name, mode in {
+                "same": "r",
+                "replaced": "r",
+                "removed": "r",
+                "written": "r+",
+            }.items()
+        }
+        await handles["same"].read(blank(3))
+        first.kill()
+        with pytest.raises(ConnectionError):
+            await ctx.stat(f"{first.url}/x")
+        await ctx.write(tmp_path / "replaced", b"new")
+        await ctx.remove(tmp_path / "removed")
+
+        stack.enter_context(ServerProcess(tmp_path, "--writable", "--port", first.port))
+        await ctx.read(f"{first.url}/x?{via}", out := blank(SIZE))
+        await asyncio.gather(*(handles["same"].read(old := bytearray(3)) for _ in range(5)))
+        assert same(out, big) and old == b"old"
+        for name in ("replaced", "removed"):
+            with pytest.raises(OSError) as caught:
+                await handles[name].read(blank(3))
+            assert caught.value.errno == errno.ESTALE
+        with pytest.raises(ConnectionError):
+            await handles["written"].write(b"new")
+
+
+async def test_a_connection_that_died_unnoticed_costs_no_error(ctx, process, big):
+    def passes(number, inward, so_far):
+        if not number:
+            relay.cut()
+        return True
+
+    with Relay(process.port) as relay:
+        await ctx.stat(f"{relay.url}/x")
+        relay.passes = passes
+        assert (await ctx.stat(f"{relay.url}/x")).size == SIZE
+        assert relay.connections == 2
+
+
+async def test_a_context_closes_though_a_write_has_stalled(process, via):
+    async with gpuio.Context(stall_timeout=0.1) as ctx:
+        handle = await ctx.open(f"{process.url}/x?{via}", "w")
+        await handle.write(blank(SIZE))
+        process.freeze()
+        with pytest.raises(gpuio.StalledError):
+            await handle.write(blank(SIZE), timeout=0.05)
+    await until(lambda: not ctx._dispatcher.stuck)
+
+
+def data(count):
+    return Frame(Kind.DATA, count=count).encode()
+
+
+def done(count):
+    return Frame(Kind.DONE, count=count).encode()
+
+
+@pytest.mark.parametrize(
+    "answer",
+    [
+        data(101) + bytes(101) + done(101),
+        data(2**64 - 1) + bytes(5000),
+        data(50) + bytes(50) + done(100),
+        done(100),
+        data(100) + bytes(100) + data(100),
+        Frame(Kind.ERROR).encode(),
+        Frame(Kind.ERROR, count=5, body=bytes(5000)).encode(),
+        b"\xff" * 100,
+    ],
+    ids=range(8),
+)
+async def test_a_server_that_is_out_of_step_gets_no_success_and_no_byte_too_many(ctx, answer):
+    async def pretend(sock):
+        with contextlib.closing(Connection(sock)) as connection, contextlib.suppress(OSError):
+            visitor = await handshake.examine(connection, None)
+            connection.post(visitor.welcome(None, b"s" * 16, 0))
+            while frame := await connection.receive():
+                stat = Frame(Kind.DONE, id=frame.id, body=wire.encode_stat(Stat(100, 0, False)))
+                connection.post(answer if frame.kind is Kind.READ else stat)
+
+    async def accept():
+        async with asyncio.TaskGroup() as tasks:
+            while True:
+                tasks.create_task(pretend((await loop.sock_accept(listener))[0]))
+
+    loop, out = asyncio.get_running_loop(), blank(200)
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        listener.setblocking(False)
+        accepting = asyncio.create_task(accept())
+        with pytest.raises(OSError) as caught:
+            await ctx.read(f"rdma://127.0.0.1:{listener.getsockname()[1]}/x", out[:100])
+        accepting.cancel()
+        await asyncio.wait([accepting])
+    assert caught.value.errno == errno.EPROTO and (out[100:] == 0xEE).all()
