@@ -42,9 +42,9 @@ async def serve_lane(client: "Client", connection: Connection) -> None:
 class _Chunk:
     def __init__(self, client: "Client", connection: Connection, frame: Frame) -> None:
         self._site, self._connection, self._frame = client.site, connection, frame
-        self._pieces = Pieces.decode(frame, wire.MAX_CHUNK_BYTES)
+        self._pieces = Pieces.decode(frame, wire.MAX_LANE_BYTES)
         self._options = options_of(client.site.ctx, frame)
-        self._crossed = 0
+        self._announced = self._crossed = 0
         self._failure: OSError | None = None
         self._opened: Opened
         try:
@@ -79,25 +79,31 @@ class _Chunk:
             return otherwise
 
     async def _read(self) -> None:
-        pieces, promised = self._pieces, None
+        pieces = self._pieces
         offset = int(pieces.table[0, 0])
         if len(pieces.table) == 1 and self._opened.handle.can_send(offset + pieces.nbytes):
-            await self._announce(promised := pieces.nbytes)
+            await self._announce(pieces.nbytes)
             await self._send_file(offset)
-        while self._crossed != promised and not self._failure:
-            rest = pieces.between(self._crossed, promised or pieces.nbytes)
-            async with self._lease(rest.nbytes, inward=False) as buffer:
-                count = await self._try(self._opened.read(buffer, rest, self._options), 0)
-                if promised is None:
-                    await self._announce(promised := count)
-                if not count:
-                    break
-                self._crossed += await self._pump(buffer[:count], inward=False)
-        for at in range(self._crossed, promised or 0, len(_ZEROS)):
-            self._connection.post(_ZEROS[: (promised or 0) - at])
+        while self._crossed < pieces.nbytes and not self._failure and await self._read_some():
+            pass
+        for at in range(self._crossed, self._announced, len(_ZEROS)):
+            self._connection.post(_ZEROS[: self._announced - at])
             await self._connection.drain()
 
+    async def _read_some(self) -> bool:
+        """Whether there was anything."""
+        start, is_owed = self._crossed, self._crossed < self._announced
+        end = min(self._announced if is_owed else self._pieces.nbytes, start + wire.MAX_CHUNK_BYTES)
+        async with self._lease(end - start, inward=False) as buffer:
+            rest = self._pieces.between(start, end)
+            if count := await self._try(self._opened.read(buffer, rest, self._options), 0):
+                if not is_owed:
+                    await self._announce(count)
+                self._crossed += await self._pump(buffer[:count], inward=False)
+        return bool(count)
+
     async def _announce(self, count: int) -> None:
+        self._announced += count
         self._connection.post(Frame(Kind.DATA, count=count))
         await self._connection.drain()
 
@@ -122,7 +128,7 @@ class _Chunk:
 
     async def _write(self) -> None:
         pieces = self._pieces
-        while left := pieces.nbytes - self._crossed:
+        while left := min(pieces.nbytes - self._crossed, wire.MAX_CHUNK_BYTES):
             async with self._lease(left, inward=True) as buffer:
                 if pieces.nbytes <= SMALL_BYTES:
                     buffer.data[:] = await self._connection.receive_bytes(count := left)

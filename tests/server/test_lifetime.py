@@ -139,7 +139,8 @@ async def test_an_idle_handle_does_not_keep_a_server_up(ctx, path, monkeypatch):
 
 async def test_a_server_whose_context_was_closed_answers_with_errors(ctx, path):
     async with gpuio.Context() as theirs, gpuio.serve(theirs, path.parent) as server:
-        async with ctx.open(f"{server.url}/{path.name}") as handle:
+        source = f"{server.url}/{path.name}"
+        async with ctx.open(source) as handle:
             await theirs.aclose()
             for request in (handle.read(blank(MiB)), handle.read(blank(1)), ctx.stat(server.url)):
                 with pytest.raises(OSError) as caught:

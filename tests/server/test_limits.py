@@ -27,7 +27,7 @@ def code_of(answer):
     ("frame", "code"),
     [
         (wire.HEADER.pack(Kind.READ, 0, 0, 0, 2**32 - 1, 0, 1, 0, 0), "EMSGSIZE"),
-        (chunk(Kind.READ, 1, (0, 4 * MiB + 1)), "EMSGSIZE"),
+        (chunk(Kind.READ, 1, (0, 16 * MiB + 1)), "EMSGSIZE"),
         (chunk(Kind.WRITE, 1, (0, 2**63)), "EMSGSIZE"),
         (chunk(Kind.READ, 1, *[(0, 1)] * 4097), "EMSGSIZE"),
         (chunk(Kind.READ, 1, (0, 5), (0, 0)), "EPROTO"),

@@ -12,7 +12,6 @@ from gpuio.transports.remote._session import Session
 
 MAX_BULK_LANES = 12
 BYTES_PER_LANE = 1 << 20
-PIECES_PER_LANE = 512
 
 
 class TcpEngine(Pools):
@@ -35,7 +34,7 @@ class TcpEngine(Pools):
         deadline_ns = int(deadline_s * 1e9)
         self.submit(pool, raw, source, piece, transfer.device, False, caller.priority, deadline_ns)
         by_size = (piece.end - piece.start - 1) // BYTES_PER_LANE
-        lanes = 1 + max(by_size, (transfer.count - 1) // PIECES_PER_LANE)
+        lanes = 1 + max(by_size, (transfer.count - 1) // wire.MAX_PIECES)
         self._in_flight[piece] = session, lanes
         self._want(session, lanes)
 

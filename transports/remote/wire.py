@@ -23,7 +23,9 @@ MAX_NAME_BYTES = 4095
 MAX_MESSAGE_BYTES = 1024
 MAX_PIECES = 4096
 MAX_CHUNK_BYTES = 4 << 20
-"""Of a read or write that passes through the server's own buffers."""
+"""Of a read or write over UCX that passes through the server's own buffers."""
+MAX_LANE_BYTES = 16 << 20
+"""Of one on a lane."""
 MAX_REQUESTS = 1024
 """In flight for one client."""
 
@@ -38,7 +40,7 @@ EXPIRED = errno.ETIME
 
 
 class Kind(enum.IntEnum):
-    # Answers. csrc/lanes.c has its own copy of the numbers that it needs.
+    # Answers. The engine's remote.c has its own copy of the numbers that it needs.
     DONE = 1
     ERROR = 2
     MORE = 3

@@ -120,7 +120,7 @@ async def test_many_pieces_take_few_requests(ctx, server, path, content):
     with server.ctx.trace() as trace:
         await ctx.read_many(f"{server.url}/{path.name}", out, offsets)
     assert same(out, content[offsets[:, None] + np.arange(64)])
-    assert len([r for r in trace.requests if r.verb == "read"]) == 10
+    assert len([r for r in trace.requests if r.verb == "read"]) == 2
 
 
 async def test_pieces_of_every_size_go_both_ways(ctx, remote, tmp_path, via):
@@ -271,6 +271,28 @@ async def test_opens_that_are_cancelled_leave_nothing_open_on_the_server(ctx, se
         await asyncio.gather(request, return_exceptions=True)
     await until(lambda: not server.ctx._closer.handles)
     assert os.listdir(path.parent) == [path.name]
+
+
+@pytest.mark.parametrize("staging_bytes", ["256KiB", "128MiB"])
+async def test_gpu_rows_go_both_ways_whatever_the_staging(remote, path, content, staging_bytes):
+    dice, source = np.random.default_rng(0), f"{remote}/{path.name}"
+    async with gpuio.Context(staging_bytes=staging_bytes, threads=8) as ctx:
+        for count, nbytes in ((20_000, 7), (3000, 3001), (13, 700_001)):
+            out, rows = gpu.GpuArray(blank(count, nbytes)), dice.permutation(count)
+            offsets = np.arange(count) * nbytes
+            await ctx.read_many(source, out, offsets, rows=rows)
+            assert same(out.get()[rows], content[: count * nbytes])
+            await ctx.write_many(f"{remote}/{count}", out, offsets, rows=rows)
+            assert same(path.with_name(f"{count}").read_bytes(), content[: count * nbytes])
+
+
+async def test_long_requests_pass_through_the_server_s_buffers(ctx, server, shm):
+    content, out = noise(300 * MiB), gpu.GpuArray(blank(300 * MiB))
+    server.ctx.expose("mem://localhost/kv", region := np.zeros(content.size - 5, np.uint8))
+    async with gpuio.serve(server.ctx, regions=["kv"], writable=True) as other:
+        await ctx.write(f"{other.url}/?region=kv", content[:-5])
+        assert await ctx.read(f"{other.url}/?region=kv", out, partial=True) == region.size
+    assert np.array_equal(out.get(), np.concatenate([content[:-5], blank(5)]))
 
 
 async def test_small_staging_serves_a_gpu_buffer(remote, path, content):

@@ -7,7 +7,8 @@
  *   file.c      opening, and asking what is cached
  *   file_io.c   a batch's reads and writes: buffered, gathered from a mapping, direct, or in memory
  *   ring.c      io_uring
- *   lanes.c     a batch's exchange with a server
+ *   lanes.c     a client's data connections
+ *   remote.c    one request on one of them
  *   socket.c    a server's side of that
  *
  * A status is 0, an errno, or a CUresult negated. */
@@ -26,6 +27,7 @@ enum {
     CHUNK_BYTES = 2 << 20,
     MAX_CHUNK_BYTES = 8 << 20,
     MAX_PIECES = MAX_COPIES,
+    MAX_REMOTE_PIECES = 4096,
 };
 
 /* What a job reports about the way that its bytes really took. */
@@ -108,6 +110,7 @@ typedef struct {
     bool copying;
     int notes;
     size_t count, bytes;
+    size_t first_piece; /* of a remote job: the batch's one piece stands for many, from this on */
     Piece pieces[MAX_PIECES];
 } Batch;
 
@@ -172,6 +175,7 @@ void pool_end_pinning(Pool *, Batch *, bool pinned);
 bool at_once_try(Pool *, Job *);
 
 void *worker_run(void *worker);
+bool worker_make_bounce(Worker *);
 
 /* Pins the batch's one piece in the page cache and starts its copy, if it can. */
 bool in_place_start(Batch *);
@@ -200,5 +204,6 @@ bool file_would_gather(const Batch *);
 uint32_t file_holds(const Piece *);
 /* Reads or writes every piece's `memory`, and sets its `done` and `status`. */
 void file_transfer(Worker *, Batch *);
-void lanes_transfer(Batch *);
 void socket_transfer(Batch *);
+/* The whole way between a server and the buffer. */
+int remote_move(Worker *, Batch *);

@@ -148,8 +148,10 @@ static void transfer_in_memory(Batch *batch) {
 }
 
 void file_transfer(Worker *worker, Batch *batch) {
-    if (batch->reach) return transfer_in_memory(batch);
-    if (batch->pieces[0].job->file->lanes) return lanes_transfer(batch);
+    if (batch->reach) {
+        transfer_in_memory(batch);
+        return;
+    }
     if (batch->direct) {
         transfer_direct(worker, batch);
     } else if (!batch->write && (batch->count > 1 || worker->collecting)) {

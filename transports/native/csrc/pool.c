@@ -12,6 +12,9 @@ enum {
     BATCHED_JOB_BYTES = 32 << 10,
     LONG_DMA_BYTES = 32 << 20,
     DMA_WORKERS = 2, /* each keeps two chunks on the bus, and more would only wait */
+    MIN_REMOTE_BYTES = 4 << 20,
+    MAX_REMOTE_BYTES = 16 << 20,
+    REMOTE_REQUESTS = 64,
     LINGER_NS = 60000, /* waking a thread costs more than a small read */
     COLLECT_NS = 200000,
 };
@@ -147,15 +150,21 @@ static void advance(Pool *pool, Job *job, size_t bytes) {
     if (job->cursor == job->end) dequeue(pool, job);
 }
 
-/* Each chunk of a remote file is a request that its server must handle, so they are long. */
-static size_t remote_chunk_bytes(const Batch *batch) {
-    size_t bytes = batch->urgent ? 2 * URGENT_CHUNK_BYTES : REMOTE_CHUNK_BYTES;
-    return batch->staging ? MIN(bytes, device->slot_bytes(batch->staging)) : bytes;
+/* As long as may be, while a transfer still makes enough requests to keep every lane busy. */
+static void add_remote_stretch(Pool *pool, Batch *batch, Job *job) {
+    uint64_t share = roundup(job->ends[job->piece_count - 1] / REMOTE_REQUESTS, MIN_REMOTE_BYTES);
+    uint64_t bytes = job->urgent ? 2 * URGENT_CHUNK_BYTES : MIN(MAX(share, MIN_REMOTE_BYTES), MAX_REMOTE_BYTES);
+    uint64_t reach = job->ends[MIN(job->piece + MAX_REMOTE_PIECES, job->piece_count) - 1];
+    uint64_t end = MIN(MIN(job->cursor + bytes, reach), job->end);
+    batch->first_piece = job->piece;
+    batch->pieces[batch->count++] = (Piece){.job = job, .position = job->cursor, .bytes = end - job->cursor};
+    job->claims++;
+    while ((uint64_t)job->ends[job->piece] < end) job->piece++;
+    advance(pool, job, end - job->cursor);
 }
 
 static size_t chunk_bytes(const Pool *pool, const Batch *batch, const Job *job) {
     if (job->socket >= 0) return UINT32_MAX; /* its bytes must stay in order */
-    if (job->file->lanes) return remote_chunk_bytes(batch);
     size_t bytes = batch->staging ? device->chunk_bytes(batch->staging) : CHUNK_BYTES;
     if (batch->urgent) return MIN(bytes, URGENT_CHUNK_BYTES);
     if (is_dma(batch->reach)) return device->is_hurried(batch->staging) ? MAX_CHUNK_BYTES : LONG_DMA_BYTES;
@@ -177,6 +186,10 @@ static void fill(Pool *pool, Batch *batch, Job *job) {
     if (job->in_place) {
         pool->pinning = true;
         add_piece(batch, job, UINT32_MAX);
+        return;
+    }
+    if (job->file->lanes) {
+        add_remote_stretch(pool, batch, job);
         return;
     }
 

@@ -63,7 +63,7 @@ static void place_pieces(Batch *batch, char *memory) {
     FOR_EACH_PIECE(piece, batch) piece->memory = memory + piece->at;
 }
 
-static bool make_bounce(Worker *worker) {
+bool worker_make_bounce(Worker *worker) {
     return worker->bounce || (worker->bounce = aligned_alloc(BLOCK, MAX_CHUNK_BYTES));
 }
 
@@ -79,7 +79,7 @@ static int copy(Batch *batch) {
 /* The file's IO is done in the worker's own memory, with no slot held. */
 static int move_beside_staging(Worker *worker, Batch *batch) {
     retire_trailing(worker);
-    if (!make_bounce(worker)) return ENOMEM;
+    if (!worker_make_bounce(worker)) return ENOMEM;
     place_pieces(batch, worker->bounce);
     if (!batch->write) file_transfer(worker, batch);
 
@@ -141,7 +141,7 @@ static int move_on_host(Worker *worker, Batch *batch) {
     FOR_EACH_PIECE(piece, batch) {
         piece->memory = (char *)piece->address;
         if (!needs_bounce(batch, piece, file_bytes)) continue;
-        if (!make_bounce(worker)) return ENOMEM;
+        if (!worker_make_bounce(worker)) return ENOMEM;
         piece->memory = worker->bounce + piece->at;
         if (batch->write) memcpy(piece->memory, (char *)piece->address, piece->bytes);
     }
@@ -161,16 +161,16 @@ static int move(Worker *worker, Batch *batch) {
         socket_transfer(batch);
         return 0;
     }
+    if (batch->pieces[0].job->file->lanes) return remote_move(worker, batch);
     if (is_dma(batch->reach)) return move_by_dma(worker, batch);
     if (batch->reach == BY_STAGING) return move_with_gpu_memory(worker, batch);
     return batch->staging ? move_through_staging(worker, batch) : move_on_host(worker, batch);
 }
 
 static void serve(Worker *worker, Batch *batch) {
-    /* Another file, or a server, may be slow to answer, and must not hold up a request that is all
-     * but done. */
-    File *file = batch->pieces[0].job->file;
-    if (worker->trailing && (file->lanes || (worker->trailing->pieces[0].job->file != file && !batch->urgent)))
+    /* Another file may be slow to answer, and must not hold up a request that is all but done. */
+    if (worker->trailing && worker->trailing->pieces[0].job->file != batch->pieces[0].job->file &&
+        !batch->urgent)
         retire_trailing(worker);
 
     device->settle(batch->staging);
