@@ -15,7 +15,7 @@ from gpuio.server._door import Door, connection_limit
 from gpuio.server._exports import Exports, StrPath
 from gpuio.server._site import Site
 from gpuio.transports.remote import ucx as _ucx
-from gpuio.transports.remote.connection import is_loopback
+from gpuio.transports.remote.connection import is_loopback, spare_pacing
 from gpuio.transports.remote.loops import LoopThread
 
 QUIET_S = 1.0
@@ -210,5 +210,6 @@ def _listen(family: socket.AddressFamily, address: Any) -> socket.socket:
     except OSError as error:
         code = error.errno or errno.EIO
         raise OSError(code, os.strerror(code), f"{address[0]}:{address[1]}") from None
+    spare_pacing(listener, address[0])
     listener.setblocking(False)
     return listener

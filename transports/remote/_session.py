@@ -16,7 +16,7 @@ from typing import Any, Self
 from gpuio._errands import Errands
 from gpuio.transports.native import _engine
 from gpuio.transports.remote import handshake, wire
-from gpuio.transports.remote.connection import Connection, is_loopback, silence
+from gpuio.transports.remote.connection import Connection, is_loopback, silence, spare_pacing
 from gpuio.transports.remote.loops import LoopThread
 from gpuio.transports.remote.wire import Frame, Kind
 
@@ -207,6 +207,7 @@ async def _dial(
         sock = on_failure.enter_context(socket.socket(address[0], socket.SOCK_STREAM))
         connection = Connection(sock, MISSED_BEATS * BEAT_S)
         on_failure.callback(connection.close)
+        spare_pacing(sock, address[1][0])
         if (code := sock.connect_ex(address[1])) == errno.EINPROGRESS:
             await connection.wait(writing=True)
             code = sock.getsockopt(socket.SOL_SOCKET, socket.SO_ERROR)

@@ -143,6 +143,14 @@ def silence(seconds: float = PATIENCE_S) -> OSError:
     return OSError(errno.ECONNABORTED, f"The peer has not answered for {seconds:g} s")
 
 
+def spare_pacing(sock: socket.socket, address: str) -> None:
+    """Before connecting or accepting. Loopback has no congestion, and where the default is BBR its
+    timers cost as much as the copying."""
+    if is_loopback(address):
+        with contextlib.suppress(OSError):
+            sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_CONGESTION, b"reno")
+
+
 def is_loopback(address: str) -> bool:
     parsed = ipaddress.ip_address(address.partition("%")[0])
     return (getattr(parsed, "ipv4_mapped", None) or parsed).is_loopback

@@ -13,6 +13,7 @@ import numpy as np
 
 from gpuio.cli.bench._process import companion
 from gpuio.cli.bench._rig import MiB, Rig, Settings, Trial
+from gpuio.transports.remote.connection import spare_pacing
 
 CONNECTIONS = 8
 CHUNK_BYTES = 2 * MiB
@@ -48,6 +49,7 @@ def _send_shares(pipe: Connection, path: str, share_bytes: int) -> None:
         socket.create_server(("127.0.0.1", 0)) as listener,
         ThreadPoolExecutor(CONNECTIONS) as pool,
     ):
+        spare_pacing(listener, "127.0.0.1")  # as gpuio does
         pipe.send(listener.getsockname()[1])
         list(pool.map(serve, [listener.accept()[0] for _ in range(CONNECTIONS)]))
 
