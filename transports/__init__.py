@@ -11,7 +11,7 @@ wait returns a `concurrent.futures.Future`. An OSError needs no `filename`; the 
 import abc
 import enum
 import errno
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future
 from typing import ClassVar, NamedTuple, Protocol, TypeAlias, TypeVar
 
@@ -26,6 +26,7 @@ from gpuio.device import Gpus, Memory, copy_in, copy_out
 
 __all__ = [
     "SOCKET",
+    "Caller",
     "Capability",
     "Errands",
     "File",
@@ -42,7 +43,6 @@ __all__ = [
     "Target",
     "Transfer",
     "Transport",
-    "Urgency",
     "check_fit",
     "copy_in",
     "copy_out",
@@ -83,13 +83,15 @@ class Target(NamedTuple):
     """The most slices that each lane takes at once, however small."""
 
 
-class Urgency(Protocol):
-    """Of a request. Its times are `Context.time`'s."""
+class Caller(Protocol):
+    """A request. Its times are `Context.time`'s."""
 
     priority: Priority
     deadline: float
     """Infinite if it has none."""
     began: float
+    transfers: "Sequence[Transfer]"
+    """All that it will move. The opening of a handle has none."""
 
 
 class Capability(enum.StrEnum):
@@ -233,7 +235,7 @@ class Host(Protocol):
     gpus: Gpus
 
     @property
-    def caller(self) -> Urgency:
+    def caller(self) -> Caller:
         """The request that a method is being called for, to pass on to a server. It holds for any
         method that gives a `Soon`, and for `File.start`."""
 

@@ -6,7 +6,6 @@ import functools
 from collections.abc import Awaitable, Callable
 from typing import Any
 
-from gpuio._source import Source
 from gpuio.server._dock import Dock
 from gpuio.server._opened import Opened, as_os_error, options_of, outcome
 from gpuio.server._site import Site
@@ -92,22 +91,12 @@ class Client:
             self._closings.add(waiting := outcome(closing))
             waiting.add_done_callback(self._closings.discard)  # type: ignore[attr-defined]
 
-    def _sources(self, frame: Frame, count: int, to_change: bool) -> list[Any]:
-        if self.site.is_draining:
-            raise OSError(errno.ESHUTDOWN, "The server is shutting down")
-        is_region = bool(frame.flags & Flag.REGION)
-        if is_region and frame.kind in (Kind.RENAME, Kind.REMOVE):
-            raise OSError(errno.ENOTSUP, "A region is the server's own to remove")
-        names = wire.decode_names(frame.body, count)
-        sources: list[Source] = [self.site.exports.source(x, is_region, to_change) for x in names]
-        return sources
-
     def _options(self, frame: Frame) -> dict[str, Any]:
         return options_of(self.site.ctx, frame)
 
     async def _open(self, frame: Frame) -> Frame:
         mode, options = wire.MODES[frame.flags & wire.MODE_MASK], self._options(frame)
-        (source,) = self._sources(frame, 1, mode is not Mode.READ)
+        (source,) = self.site.sources(frame, 1, mode is not Mode.READ)
         if len(self.handles) + len(self._closings) >= MAX_HANDLES:
             raise OSError(errno.EMFILE, f"A client has at most {MAX_HANDLES} handles open")
         is_region = bool(frame.flags & Flag.REGION)
@@ -129,7 +118,7 @@ class Client:
     async def _stat(self, frame: Frame) -> Frame:
         if _is_about_all_regions(frame):
             return Frame(Kind.DONE, body=wire.encode_stat(Stat(0, 0, True)))
-        request = self.site.ctx.stat(*self._sources(frame, 1, False), **self._options(frame))
+        request = self.site.ctx.stat(*self.site.sources(frame, 1, False), **self._options(frame))
         return Frame(Kind.DONE, body=wire.encode_stat(await outcome(request)))
 
     async def _list(self, frame: Frame) -> Frame:
@@ -139,18 +128,22 @@ class Client:
                 there = await outcome(ctx.list("mem://localhost/", **options))
                 names = sorted(self.site.exports.regions.keys() & there)
             else:
-                names = await outcome(ctx.list(*self._sources(frame, 1, False), **options))
+                names = await outcome(ctx.list(*self.site.sources(frame, 1, False), **options))
             for body in wire.encode_list(names):
                 self._connection.post(Frame(Kind.MORE, id=frame.id, body=body))
                 await self._connection.drain()
         return _DONE
 
     async def _rename(self, frame: Frame) -> Frame:
-        await outcome(self.site.ctx.rename(*self._sources(frame, 2, True), **self._options(frame)))
+        await outcome(
+            self.site.ctx.rename(*self.site.sources(frame, 2, True), **self._options(frame))
+        )
         return _DONE
 
     async def _remove(self, frame: Frame) -> Frame:
-        await outcome(self.site.ctx.remove(*self._sources(frame, 1, True), **self._options(frame)))
+        await outcome(
+            self.site.ctx.remove(*self.site.sources(frame, 1, True), **self._options(frame))
+        )
         return _DONE
 
     async def _fstat(self, frame: Frame) -> Frame:

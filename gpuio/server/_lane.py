@@ -15,6 +15,7 @@ from gpuio._errors import StalledError
 from gpuio._priority import Priority
 from gpuio.server._buffers import SMALL_BYTES, Buffer
 from gpuio.server._opened import Opened, as_os_error, options_of, outcome
+from gpuio.server._site import Site
 from gpuio.transports.remote import wire
 from gpuio.transports.remote.connection import Connection, silence
 from gpuio.transports.remote.wire import Frame, Kind, Pieces
@@ -35,8 +36,26 @@ async def serve_lane(client: "Client", connection: Connection) -> None:
         if frame.kind not in (Kind.READ, Kind.WRITE):
             raise wire.breach(f"A lane takes READ and WRITE, not {frame.kind.name}")
         with client.site.activity:
-            await _Chunk(client, connection, frame).serve()
+            if frame.kind is Kind.READ and not frame.handle:
+                await _glance(client.site, connection, frame)
+            else:
+                await _Chunk(client, connection, frame).serve()
             await connection.drain()
+
+
+async def _glance(site: Site, connection: Connection, frame: Frame) -> None:
+    """A small read by name."""
+    piece = Pieces.decode(frame._replace(body=frame.body[:16]), wire.MAX_GLANCE_BYTES)
+    buffer, offset = np.empty(piece.nbytes, np.uint8), int(piece.table[0, 0])
+    try:
+        (source,) = site.sources(frame._replace(body=frame.body[16:]), 1, to_change=False)
+        options = options_of(site.ctx, frame)
+        count = await outcome(site.ctx.read(source, buffer, offset, partial=True, **options))
+    except Exception as error:
+        connection.post(wire.encode_error(0, as_os_error(error)))
+    else:
+        data, done = Frame(Kind.DATA, count=count), Frame(Kind.DONE, count=count)
+        connection.post(data, buffer.data[:count], done)
 
 
 class _Chunk:

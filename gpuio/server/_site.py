@@ -1,15 +1,19 @@
 """What all of a running server's clients share."""
 
 import asyncio
+import errno
 import functools
 import time
 from collections.abc import Callable
+from typing import Any
 
 from gpuio._context import Context
 from gpuio.server._buffers import Buffers
 from gpuio.server._exports import Exports
 from gpuio.server._pump import Pump
+from gpuio.transports.remote import wire
 from gpuio.transports.remote.loops import LoopThread
+from gpuio.transports.remote.wire import Flag, Frame, Kind
 
 
 class Activity:
@@ -40,6 +44,16 @@ class Site:
     @functools.cached_property
     def ucx_thread(self) -> LoopThread:
         return LoopThread("gpuio-ucx")
+
+    def sources(self, frame: Frame, count: int, to_change: bool) -> list[Any]:
+        """What the names in a frame stand for, as the context takes them."""
+        if self.is_draining:
+            raise OSError(errno.ESHUTDOWN, "The server is shutting down")
+        is_region = bool(frame.flags & Flag.REGION)
+        if is_region and frame.kind in (Kind.RENAME, Kind.REMOVE):
+            raise OSError(errno.ENOTSUP, "A region is the server's own to remove")
+        names = wire.decode_names(frame.body, count)
+        return [self.exports.source(name, is_region, to_change) for name in names]
 
     def call(self, callback: Callable[[], object]) -> None:
         """From any thread."""

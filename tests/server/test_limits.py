@@ -262,6 +262,8 @@ async def test_the_server_outlives_any_mangled_conversation(ctx, tmp_path):
         *(Frame(Kind.PING), Frame(Kind.CANCEL, id=1), Frame(Kind.COMMIT, id=30, handle=4)),
     ]
     reads = [chunk(Kind.READ, 2, (0, 70_000)), chunk(Kind.READ, 2, (0, 5), (9, 2), timeout_us=1)]
+    glance = chunk(Kind.READ, 0, (0, 5))
+    reads.append(glance._replace(body=glance.body + x))
     lane_talk = b"".join(map(Frame.encode, [*reads, chunk(Kind.WRITE, 2, (3, 4))])) + b"data"
 
     def mangled(talk):

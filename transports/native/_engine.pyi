@@ -122,8 +122,8 @@ def open_cached(path: bytes, direct: bool, plain: bool, devices: bytes, /) -> Fi
     `devices` packs the safe `st_dev`s as uint64.
     """
 
-def open_remote(lanes: Lanes, handle: int, /) -> File:
-    """For jobs alone."""
+def open_remote(lanes: Lanes, handle: int, name: bytes, /) -> File:
+    """For jobs alone. The name, which may be empty, follows the pieces in each request."""
 
 def open_memory(address: int, nbytes: int, reach: int, /) -> File:
     """A file for jobs alone. It does not keep the memory alive."""

@@ -12,6 +12,7 @@ from gpuio.transports.native import _engine
 
 USUAL_MEMLOCK_BYTES = 8 << 20
 
+Report = Callable[[Slice, int, bool, Exception | None], None]
 Pool: TypeAlias = "_engine.Pool[tuple[Slice, Source]]"
 Mailbox: TypeAlias = "_engine.Mailbox[tuple[Slice, Source]]"
 
@@ -70,7 +71,7 @@ class Pools:
         if self._mailbox and all_idle:
             self._mailbox.close()
 
-    def _reporter(self) -> Callable[[Slice, int, bool, Exception | None], None]:
+    def _reporter(self) -> Report:
         return self._host.finished
 
     def _collect(self, mailbox: Mailbox) -> None:

@@ -17,6 +17,7 @@ And these are the client:
 - _session.py     one authenticated connection to it, its heartbeat and its lanes
 - _errand.py      a call of the context's, on its way to that connection
 - _file.py        an open object
+- _glance.py      a small read by name, in one round trip
 - _router.py      which data path a transfer takes, and why not a faster one
 - _tcp.py         slices on the lanes, which the native engine works
 - _ferry.py       slices over UCX

@@ -8,7 +8,7 @@ from collections.abc import Awaitable, Callable
 from concurrent.futures import Future
 from typing import Any, TypeVar
 
-from gpuio.transports import Urgency
+from gpuio.transports import Caller
 from gpuio.transports.remote import wire
 from gpuio.transports.remote.loops import LoopThread
 from gpuio.transports.remote.wire import Frame, Kind
@@ -21,7 +21,7 @@ LONGEST_S = 1e9
 class Errand:
     """The context may withdraw it, until it insists."""
 
-    def __init__(self, caller: Urgency) -> None:
+    def __init__(self, caller: Caller) -> None:
         self.priority, self.deadline, self.began = caller.priority, caller.deadline, caller.began
         self._future: Future[Any] = Future()
 

@@ -5,7 +5,7 @@ import errno
 import functools
 from collections.abc import Awaitable, Callable
 from concurrent.futures import Future
-from typing import NamedTuple, TypeVar
+from typing import TypeVar
 
 import numpy as np
 
@@ -15,6 +15,7 @@ from gpuio.transports.remote import _router, ucx, wire
 from gpuio.transports.remote._errand import Errand
 from gpuio.transports.remote._ferry import Trip
 from gpuio.transports.remote._peer import Name, Opening, Peer
+from gpuio.transports.remote._session import Session
 from gpuio.transports.remote._tcp import TcpEngine
 from gpuio.transports.remote.wire import Flag, Kind
 
@@ -23,12 +24,20 @@ T = TypeVar("T")
 IPC_SLICE_BYTES = 1 << 30  # two milliseconds, within one card
 
 
-class Parts(NamedTuple):
+class Parts:
     """What a transport shares with its files."""
 
-    host: Host
-    tcp: TcpEngine
-    features: Callable[[], int]
+    def __init__(self, host: Host) -> None:
+        self.host = host
+        self.tcp = TcpEngine(host)
+
+    def ends_of(self, session: Session) -> _router.Ends:
+        features, why_no_ucx = self._ours
+        return _router.Ends(features, session.features, why_no_ucx, session.is_loopback)
+
+    @functools.cached_property
+    def _ours(self) -> tuple[int, str | None]:
+        return ucx.features(), ucx.why_missing()
 
 
 class RemoteFile(File):
@@ -60,9 +69,7 @@ class RemoteFile(File):
         opening = transfer.state
         assert isinstance(opening, Opening)
         if transfer.route.engine == "tcp":
-            raw = _engine.open_remote(opening.session.lanes, opening.handle)
-            self._parts.tcp.start(self.target.name, opening.session, raw, self._source, piece)
-            return
+            return self.start_on_a_lane(piece, opening)
 
         def report(moved: int, at_end: bool, error: Exception | None) -> None:
             piece.state = None
@@ -72,6 +79,11 @@ class RemoteFile(File):
         part_bytes = IPC_SLICE_BYTES if is_ipc else wire.MAX_CHUNK_BYTES
         piece.state = trip = Trip(piece, Errand(host.caller), opening.handle, part_bytes)
         self._peer.thread.call(functools.partial(opening.ferry.start, trip, report))
+
+    def start_on_a_lane(self, piece: Slice, opening: Opening | None = None) -> None:
+        session, _, handle, *_ = opening or self._opening
+        raw, report = _engine.open_remote(session.lanes, handle, b""), self._parts.host.finished
+        self._parts.tcp.start(self.target.name, session, raw, self._source, piece, report)
 
     def stop(self, piece: Slice) -> None:
         if isinstance(state := piece.state, _engine.Job):
@@ -147,10 +159,7 @@ class RemoteFile(File):
         return self._opening
 
     def _route(self, transfer: Transfer, opening: Opening) -> Route | None:
-        session, ferry = opening.session, opening.ferry
-        ours = self._parts.features()
-        why_no_ucx = None if ours & Flag.UCX else ucx.why_missing()
-        ends = _router.Ends(ours, session.features, why_no_ucx, session.is_loopback)
+        ends, ferry = self._parts.ends_of(opening.session), opening.ferry
         cargo = _router.Cargo(
             transfer.device >= 0,
             bool(opening.flags & Flag.ON_GPU),

@@ -44,7 +44,7 @@ class Peer:
         self.target = Target(name, URGENT_WINDOW_BYTES, BULK_WINDOW_BYTES)
         self.thread = thread
         self._host, self._port, self._token = host, port, token
-        self._session: Session | None = None
+        self.session: Session | None = None
         self._ferry: Ferry
         self._dialling: asyncio.Task[Session | OSError] | None = None
         self._silence: tuple[float, OSError | None] = -math.inf, None
@@ -92,12 +92,12 @@ class Peer:
     def close(self) -> None:
         if self._dialling:
             self._dialling.cancel()
-        if self._session:
-            self._session.fail(OSError(errno.ESHUTDOWN, "The context was closed"))
+        if self.session:
+            self.session.fail(OSError(errno.ESHUTDOWN, "The context was closed"))
 
     async def _harmlessly(self, errand: Errand, ask: Callable[[Session], Awaitable[T]]) -> T:
         """A connection may have died unnoticed, so what can be asked twice gets a second one."""
-        old = self._session
+        old = self.session
         session = await self._connected(errand)
         try:
             return await ask(session)
@@ -107,8 +107,8 @@ class Peer:
         return await ask(await self._connected(errand))
 
     async def _connected(self, errand: Errand) -> Session:
-        if self._session and not self._session.failure:
-            return self._session
+        if self.session and not self.session.failure:
+            return self.session
         # Else a long queue would wait for a silent server once for each of its requests.
         noticed_at, failure = self._silence
         if failure and errand.began <= noticed_at:
@@ -126,7 +126,7 @@ class Peer:
             return error
         finally:
             self._dialling = None
-        self._session, self._ferry = session, Ferry(session)
+        self.session, self._ferry = session, Ferry(session)
         session.ended.add_done_callback(lambda _: self._note(session.failure))
         return session
 

@@ -2,10 +2,9 @@
 
 import copy
 import errno
-from collections.abc import Callable
 
 from gpuio.transports import Host, Slice, Source
-from gpuio.transports.native import Pool, Pools, _engine
+from gpuio.transports.native import Pool, Pools, Report, _engine
 from gpuio.transports.remote import wire
 from gpuio.transports.remote._errand import LONGEST_S
 from gpuio.transports.remote._session import Session
@@ -21,11 +20,17 @@ class TcpEngine(Pools):
         super().__init__(host)
         self._threads = min(host.options.threads, MAX_BULK_LANES)
         self._by_target: dict[str, Pool] = {}
-        self._in_flight: dict[Slice, tuple[Session, int]] = {}
+        self._in_flight: dict[Slice, tuple[Session, int, Report]] = {}
         self._demand: dict[Session, int] = {}
 
     def start(
-        self, target: str, session: Session, raw: _engine.File, source: Source, piece: Slice
+        self,
+        target: str,
+        session: Session,
+        raw: _engine.File,
+        source: Source,
+        piece: Slice,
+        report: Report,
     ) -> None:
         if target not in self._by_target:
             self._by_target[target] = self.new_pool(self._threads)
@@ -35,21 +40,21 @@ class TcpEngine(Pools):
         self.submit(pool, raw, source, piece, transfer.device, False, caller.priority, deadline_ns)
         by_size = (piece.end - piece.start - 1) // BYTES_PER_LANE
         lanes = 1 + max(by_size, (transfer.count - 1) // wire.MAX_PIECES)
-        self._in_flight[piece] = session, lanes
+        self._in_flight[piece] = session, lanes, report
         self._want(session, lanes)
 
-    def _reporter(self) -> Callable[[Slice, int, bool, Exception | None], None]:
+    def _reporter(self) -> Report:
         return self._finished
 
     def _finished(self, piece: Slice, moved: int, at_end: bool, error: Exception | None) -> None:
-        session, lanes = self._in_flight.pop(piece)
+        session, lanes, report = self._in_flight.pop(piece)
         self._want(session, -lanes)
         if isinstance(error, OSError):
             if session.failure and error.errno in (errno.ECONNRESET, session.failure.errno):
                 error = copy.copy(session.failure)
             elif error.errno == wire.EXPIRED:
                 error = wire.decode_error(wire.EXPIRED)
-        self._host.finished(piece, moved, at_end, error)
+        report(piece, moved, at_end, error)
 
     def _want(self, session: Session, more: int) -> None:
         if demand := self._demand.pop(session, 0) + more:

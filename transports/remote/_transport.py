@@ -7,15 +7,15 @@ import re
 import weakref
 from collections.abc import Awaitable, Callable
 from concurrent.futures import Future
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from gpuio.transports import Capability, File, Host, Mode, Soon, Source, Stat, Transport
-from gpuio.transports.remote import ucx, wire
+from gpuio.transports.remote import wire
 from gpuio.transports.remote._errand import Errand
 from gpuio.transports.remote._file import Parts, RemoteFile
+from gpuio.transports.remote._glance import glance
 from gpuio.transports.remote._peer import Name, Peer
 from gpuio.transports.remote._router import Wishes
-from gpuio.transports.remote._tcp import TcpEngine
 from gpuio.transports.remote.loops import LoopThread
 from gpuio.transports.remote.wire import Flag, Kind
 
@@ -28,7 +28,7 @@ class _Peers:
     """One context's. No thread starts until it is needed."""
 
     def __init__(self, host: Host) -> None:
-        self.parts = Parts(host, TcpEngine(host), functools.cache(ucx.features))
+        self.parts = Parts(host)
         self._peers: dict[str, Peer] = {}
         self._thread: LoopThread | None = None
 
@@ -81,11 +81,14 @@ class _Remote(Transport):
     def open(self, target: str, source: Source, mode: Mode, size: int) -> Soon[File]:
         peer, name, parts = self._peers.of(target, source), _name_of(source), self._peers.parts
 
-        async def ask(errand: Errand) -> File:
+        async def ask(errand: Errand) -> RemoteFile:
             opening = await peer.open(errand, name, mode, size)
             return RemoteFile(parts, peer, source, name, mode, opening)
 
-        return self._run(peer, ask)
+        def long_way(errand: Errand) -> Future[Any]:
+            return errand.run(peer.thread, ask)
+
+        return glance(parts, peer, source, name, long_way) or long_way(Errand(self.host.caller))
 
     def stat(self, target: str, source: Source) -> Soon[Stat]:
         peer, name = self._peers.of(target, source), _name_of(source)

@@ -26,6 +26,8 @@ MAX_CHUNK_BYTES = 4 << 20
 """Of a read or write over UCX that passes through the server's own buffers."""
 MAX_LANE_BYTES = 16 << 20
 """Of one on a lane."""
+MAX_GLANCE_BYTES = 64 << 10
+"""Of a read that gives a name in place of a handle."""
 MAX_REQUESTS = 1024
 """In flight for one client."""
 

@@ -115,6 +115,18 @@ async def test_a_large_read_goes_out_by_sendfile_on_several_lanes_that_are_kept(
     assert {r.route.path for r in trace.requests if r.verb == "read"} == {"sendfile"}
 
 
+async def test_a_small_read_by_name_opens_no_handle_and_sees_the_newest_file(ctx, server, tmp_path):
+    await ctx.stat(server.url)
+    with server.ctx.trace() as trace:
+        for content in (b"old", b"new"):
+            await ctx.write(tmp_path / "x", content)
+            await ctx.read(f"{server.url}/x", out := bytearray(3), priority="urgent", timeout=99)
+            assert out == content
+    assert [(r.verb, r.priority, bool(r.deadline)) for r in trace.requests] == [
+        ("read", 0, True)
+    ] * 2
+
+
 async def test_many_pieces_take_few_requests(ctx, server, path, content):
     offsets, out = np.random.default_rng(0).integers(0, 9 * MiB - 64, 5000), blank(5000, 64)
     with server.ctx.trace() as trace:

@@ -171,17 +171,18 @@ async def test_connections_come_back_after_a_restart_and_so_do_readers(ctx, tmp_
             await handles["written"].write(b"new")
 
 
-async def test_a_connection_that_died_unnoticed_costs_no_error(ctx, process, big):
+@pytest.mark.parametrize("nbytes", [10, MiB])
+async def test_a_connection_that_died_unnoticed_costs_no_error(ctx, process, big, nbytes):
     def passes(number, inward, so_far):
-        if not number:
+        if number < old:
             relay.cut()
         return True
 
     with Relay(process.port) as relay:
-        await ctx.stat(f"{relay.url}/x")
-        relay.passes = passes
-        assert (await ctx.stat(f"{relay.url}/x")).size == SIZE
-        assert relay.connections == 2
+        await ctx.read(f"{relay.url}/x", blank(1))
+        old, relay.passes = relay.connections, passes
+        await ctx.read(f"{relay.url}/x", out := blank(nbytes))
+        assert same(out, big[:nbytes]) and relay.connections > old
 
 
 async def test_a_context_closes_though_a_write_has_stalled(process, via):

@@ -49,6 +49,7 @@ typedef struct {
     uint64_t base, size; /* of memory */
     Lanes *lanes;        /* to the server that has it, if it is remote */
     uint64_t handle;     /* its number there */
+    struct iovec name;   /* or, with the number 0, its name */
     int fd, direct_fd; /* the second is -1 unless the page cache is bypassed */
     int direct_errno;  /* why not, if that was asked for */
     bool local;        /* its file system answers without asking a daemon or a server */

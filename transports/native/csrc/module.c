@@ -26,7 +26,7 @@ typedef struct {
 typedef struct {
     PyObject_HEAD
     File file;
-    PyObject *lanes;
+    PyObject *borrowed_from; /* holds a remote file's lanes and name */
 } FileObject;
 
 typedef struct {
@@ -201,10 +201,13 @@ static PyObject *open_memory(PyObject *Py_UNUSED(module), PyObject *args) {
 static PyObject *open_remote(PyObject *Py_UNUSED(module), PyObject *args) {
     LanesObject *lanes;
     unsigned long long handle;
-    if (!PyArg_ParseTuple(args, "O!K", lanes_type, &lanes, &handle)) return NULL;
+    char *name;
+    Py_ssize_t name_bytes;
+    if (!PyArg_ParseTuple(args, "O!Ky#", lanes_type, &lanes, &handle, &name, &name_bytes)) return NULL;
     FileObject *self = new_file();
     if (!self) return NULL;
-    self->lanes = Py_NewRef((PyObject *)lanes);
+    self->borrowed_from = Py_NewRef(args);
+    self->file.name = (struct iovec){name, name_bytes};
     self->file.lanes = &lanes->lanes;
     self->file.handle = handle;
     return (PyObject *)self;
@@ -231,7 +234,7 @@ static PyObject *is_plain(PyObject *Py_UNUSED(module), PyObject *args) {
 
 static void File_dealloc(FileObject *self) {
     file_close(&self->file);
-    Py_XDECREF(self->lanes);
+    Py_XDECREF(self->borrowed_from);
     free_object(self);
 }
 

@@ -149,13 +149,13 @@ static int ask(Exchange *exchange, uint64_t bytes) {
     Header header = {
         .kind = job->write ? WRITE : READ,
         .priority = job->priority,
-        .length = htole32(count * sizeof *table),
+        .length = htole32(count * sizeof *table + job->file->name.iov_len),
         .handle = htole64(job->file->handle),
         .count = htole64(bytes),
         .timeout_us = htole64(job->deadline_ns ? left_us + 1 : 0),
     };
-    struct iovec parts[] = {{&header, sizeof header}, {table, count * sizeof *table}};
-    int status = lane_cross(&exchange->lease, parts, 2, true);
+    struct iovec parts[] = {{&header, sizeof header}, {table, count * sizeof *table}, job->file->name};
+    int status = lane_cross(&exchange->lease, parts, 3, true);
     return status || !job->write ? status : carry(exchange, bytes);
 }
 
