@@ -65,9 +65,9 @@ sanitize-%: $(VENV)/.tools
 	cd build/$* && setarch -R env CC='gcc $(SANITIZE)' GPUIO_TEST_STANDIN=1 \
 		ASAN_OPTIONS=detect_leaks=0 TSAN_OPTIONS=halt_on_error=1 \
 		LD_PRELOAD="$$(gcc -print-file-name=lib$*.so)" $(abspath $(BIN))/python -m pytest \
-		--capture=sys -k 'not kvikio and not gds and not cuda and not cupy' \
+		--capture=sys -m 'not system and not ucx' -k 'not kvikio and not gds and not cuda and not cupy' \
 		tests/transports/local/test_engines.py tests/device/test_st*.py tests/test_handle.py \
-		tests/test_races.py
+		tests/test_races.py tests/transports/memory tests/transports/remote tests/server
 
 bench: $(VENV)/.installed
 	$(BIN)/gpuio bench

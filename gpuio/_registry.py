@@ -46,8 +46,9 @@ class Registry:
             transport = self._stand_in(source.scheme)
         else:
             transport = self._transport(source).for_source(source)
+        transport.check(source)  # first, since it may know of a secret that no error may repeat
+        if not self._stand_in:
             check_options(source, transport.options)
-        transport.check(source)
 
         # A relative path means something else after a chdir.
         if type(given) is str and given.startswith(("/", f"{source.scheme}://")):

@@ -218,8 +218,10 @@ class Slice:
     """The transport's own."""
 
 
-def check_fit(nbytes: int, reach: int) -> None:
-    """Of a write to an object of fixed size, before any of it is done."""
+def check_fit(nbytes: int, reach: int, writable: bool = True) -> None:
+    """Of a write to a region, before any of it is done."""
+    if not writable:
+        raise OSError(errno.EACCES, "The region is a read-only array")
     if reach > nbytes:
         raise OSError(
             errno.EFBIG,

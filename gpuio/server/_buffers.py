@@ -14,9 +14,8 @@ from gpuio.transports.remote.wire import MAX_CHUNK_BYTES
 
 Buffer = NDArray[np.uint8]
 
-COUNT = 64
-KEPT_BACK = {Priority.URGENT: 0, Priority.NORMAL: 4, Priority.BACKGROUND: 16}
-"""How many a class must leave free, so that a higher one seldom waits."""
+OWN, SHARED = 4, 52
+"""Each class has a few, so that none starves. The highest that wants a shared one gets it."""
 SMALL_BYTES = 64 << 10
 """So little needs no place: a connection has one such request at a time, in a buffer of its own."""
 
@@ -24,7 +23,7 @@ SMALL_BYTES = 64 << 10
 class Buffers:
     def __init__(self) -> None:
         self._idle: list[Buffer] = []
-        self._free = COUNT
+        self._taken = [0 for _ in Priority]
         self._lines: list[collections.deque[asyncio.Future[None]]]
         self._lines = [collections.deque() for _ in Priority]
 
@@ -41,7 +40,7 @@ class Buffers:
             if part.flags.writeable:
                 self._idle.append(buffer)
         finally:
-            self._leave_place()
+            self._leave_place(priority)
 
     @staticmethod
     def retire(leased: Buffer) -> None:
@@ -49,10 +48,14 @@ class Buffers:
         same goes for a lease that is left by an exception."""
         leased.flags.writeable = False
 
+    def _has_room(self, priority: Priority) -> bool:
+        shared = sum(max(taken - OWN, 0) for taken in self._taken)
+        return self._taken[priority] < OWN or shared < SHARED
+
     async def _take_place(self, priority: Priority) -> None:
         line = self._lines[priority]
-        if not line and self._free > KEPT_BACK[priority]:
-            self._free -= 1
+        if not line and self._has_room(priority):
+            self._taken[priority] += 1
             return
         turn: asyncio.Future[None] = asyncio.Future()
         line.append(turn)
@@ -60,17 +63,17 @@ class Buffers:
             await turn
         except asyncio.CancelledError:
             if not turn.cancelled():
-                self._leave_place()
+                self._leave_place(priority)
             elif turn in line:
                 line.remove(turn)
             raise
 
-    def _leave_place(self) -> None:
-        self._free += 1
+    def _leave_place(self, left: Priority) -> None:
+        self._taken[left] -= 1
         for priority, line in zip(Priority, self._lines, strict=True):
-            while line and self._free > KEPT_BACK[priority]:
+            while line and self._has_room(priority):
                 if not (turn := line.popleft()).done():
-                    self._free -= 1
+                    self._taken[priority] += 1
                     turn.set_result(None)
 
 

@@ -24,11 +24,13 @@ _DONE = Frame(Kind.DONE)
 class Client:
     def __init__(self, site: Site, connection: Connection) -> None:
         self.site = site
-        self.lanes: dict[asyncio.Task[Any], Connection] = {}
+        self.lanes: dict[asyncio.Task[Any], tuple[int, Connection]] = {}
+        """With their numbers."""
         self.handles: dict[int, Opened] = {}
         self._connection = connection
         self._dock = Dock(site, connection)
         self._requests: dict[int, asyncio.Task[Frame]] = {}
+        self._openings: set[int] = set()
         self._closings: set[Any] = set()
         self._last_id = 0
         self._listing = asyncio.Lock()  # so that a client that does not read holds one list
@@ -37,8 +39,8 @@ class Client:
         while True:
             frame = await self._connection.receive()
             if frame.kind is Kind.PING:
-                working = sum(not lane.is_waiting for lane in self.lanes.values())
-                self._connection.post(Frame(Kind.DONE, count=working))
+                at_work = [number for number, lane in self.live_lanes() if not lane.is_waiting]
+                self._connection.post(Frame(Kind.DONE, body=wire.encode_numbers(at_work)))
             elif frame.kind is Kind.CANCEL:
                 self._cancel(frame.id)
             else:
@@ -56,6 +58,10 @@ class Client:
             self._cancel(number)
         await _all_done(list(self._closings))
 
+    def live_lanes(self) -> list[tuple[int, Connection]]:
+        """Not those that the client has closed, which only wait for their request to stop."""
+        return [lane for task, lane in self.lanes.items() if not task.cancelling()]
+
     def opened(self, number: int) -> Opened:
         if number not in self.handles:
             raise OSError(errno.EBADF, "There is no such handle")
@@ -66,18 +72,36 @@ class Client:
         if not handler or frame.id <= self._last_id:
             raise wire.breach(f"The {frame.kind.name} is out of turn")
         self._last_id = frame.id
-        activity = self.site.activity
-        if len(self._requests) >= wire.MAX_REQUESTS or activity.count >= MAX_REQUESTS_IN_ALL:
-            limits = f"{wire.MAX_REQUESTS} requests of a client, and {MAX_REQUESTS_IN_ALL} in all"
-            refusal = OSError(errno.EAGAIN, f"The server takes at most {limits}")
-            return self._connection.post(wire.encode_error(frame.id, refusal))
-        activity.__enter__()
+        if refusal := self._why_too_busy(frame.kind):
+            return self._connection.post(
+                wire.encode_error(frame.id, refusal)._replace(flags=Flag.BUSY)
+            )
+        self.site.activity.__enter__()
+        if frame.kind is Kind.OPEN:
+            self._openings.add(frame.id)
+            self.site.handles += 1
         task = self._requests[frame.id] = asyncio.ensure_future(handler(self, frame))
         task.add_done_callback(functools.partial(self._answer, frame.id))
+
+    def _why_too_busy(self, kind: Kind) -> OSError | None:
+        site, handles = self.site, len(self.handles) + len(self._openings) + len(self._closings)
+        if kind is Kind.OPEN and (handles >= MAX_HANDLES or site.handles >= site.most_handles):
+            limits = f"{MAX_HANDLES} handles of a client, and {site.most_handles} in all"
+            return OSError(errno.EMFILE, f"The server keeps at most {limits}")
+        is_full = (
+            len(self._requests) >= wire.MAX_REQUESTS or site.activity.count >= MAX_REQUESTS_IN_ALL
+        )
+        if is_full and kind not in (Kind.COMMIT, Kind.CLOSE):  # which the handles bound
+            limits = f"{wire.MAX_REQUESTS} requests of a client, and {MAX_REQUESTS_IN_ALL} in all"
+            return OSError(errno.EAGAIN, f"The server takes at most {limits}")
+        return None
 
     def _answer(self, number: int, task: asyncio.Task[Frame]) -> None:
         del self._requests[number]
         self.site.activity.__exit__()
+        if number in self._openings:
+            self._openings.remove(number)
+            self.site.handles -= 1
         try:
             answer = task.result()._replace(id=number)
         except (Exception, asyncio.CancelledError) as error:
@@ -87,9 +111,13 @@ class Client:
     def _cancel(self, number: int) -> None:
         if task := self._requests.get(number):
             task.cancel()
-        if (opened := self.handles.pop(number, None)) and (closing := opened.drop()):
+        if number in self.handles and (closing := self._take(number).drop()):
             self._closings.add(waiting := outcome(closing))
             waiting.add_done_callback(self._closings.discard)  # type: ignore[attr-defined]
+
+    def _take(self, number: int) -> Opened:
+        self.site.handles -= 1
+        return self.handles.pop(number)
 
     def _options(self, frame: Frame) -> dict[str, Any]:
         return options_of(self.site.ctx, frame)
@@ -97,8 +125,6 @@ class Client:
     async def _open(self, frame: Frame) -> Frame:
         mode, options = wire.MODES[frame.flags & wire.MODE_MASK], self._options(frame)
         (source,) = self.site.sources(frame, 1, mode is not Mode.READ)
-        if len(self.handles) + len(self._closings) >= MAX_HANDLES:
-            raise OSError(errno.EMFILE, f"A client has at most {MAX_HANDLES} handles open")
         is_region = bool(frame.flags & Flag.REGION)
         if is_region and mode is Mode.PATCH:  # a client makes no region
             mode = Mode.UPDATE
@@ -112,6 +138,7 @@ class Client:
             opened.drop()
             raise
         self.handles[frame.id] = opened
+        self.site.handles += 1
         flags = Flag.ON_GPU if memory and not memory.address else 0
         return Frame(Kind.DONE, flags, body=wire.encode_stat(stat, identity))
 
@@ -159,7 +186,7 @@ class Client:
         opened, commit = self.opened(frame.handle), frame.kind is Kind.COMMIT
         if commit and opened.mode is not Mode.REPLACE:
             raise OSError(errno.EBADF, "The handle is not a replacement")
-        del self.handles[frame.handle]
+        self._take(frame.handle)
         abandon = opened.mode is Mode.REPLACE and not commit
         await opened.close(abandon, durable=commit and bool(frame.flags & Flag.DURABLE))
         return _DONE

@@ -24,7 +24,6 @@ if TYPE_CHECKING:
 T = TypeVar("T")
 
 MAX_LINKS = 64
-MAX_DIRECT_BYTES = 1 << 30
 
 
 class Dock:
@@ -75,6 +74,9 @@ class Dock:
             self._site.ucx_thread.call(lambda: self._link.close() if self._link else None)
 
     async def _open(self, local_address: str) -> tuple[Link, bytes]:
+        # UCX trusts its peer with our memory, and any user of the machine can reach loopback.
+        if not self._site.has_token and not self._connection.is_from_this_user():
+            raise OSError(errno.EACCES, "Without a token, UCX is for the server's own user alone")
         self._link = link = await Link.open(local_address)
         if self._is_closed:
             link.close()
@@ -84,11 +86,9 @@ class Dock:
     async def _directly(
         self, frame: Frame, opened: Opened, memory: Mapping, options: Options
     ) -> int:
-        pieces, write = Pieces.decode(frame, MAX_DIRECT_BYTES), frame.kind is Kind.WRITE
-        if write and not memory.writable:
-            raise OSError(errno.EACCES, "The region is a read-only array")
+        pieces, write = Pieces.decode(frame, wire.MAX_DIRECT_BYTES), frame.kind is Kind.WRITE
         if write:
-            check_fit(memory.nbytes, pieces.reach())
+            check_fit(memory.nbytes, pieces.reach(), memory.writable)
         elif pieces.reach() > memory.nbytes:
             there = memory.nbytes - int(pieces.table[0, 0])
             if len(pieces.table) > 1 or there <= 0:

@@ -3,8 +3,8 @@
 import asyncio
 import contextlib
 import errno
+import itertools
 import logging
-import resource
 import secrets
 import select
 import socket
@@ -25,12 +25,6 @@ ACCEPTS_PER_TURN = 64
 PAUSE_S = 0.1
 
 
-def connection_limit() -> int:
-    """Half of the descriptors are left for files."""
-    descriptors = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
-    return MAX_CONNECTIONS if descriptors < 0 else min(descriptors // 2, MAX_CONNECTIONS)
-
-
 class Door:
     def __init__(self, site: Site, listener: socket.socket, token: str | None, limit: int) -> None:
         self.clients: dict[bytes, Client] = {}
@@ -41,6 +35,7 @@ class Door:
         self._hang_ups = select.epoll()
         self._lanes: dict[int, asyncio.Task[Any]] = {}
         self._loop.add_reader(self._hang_ups.fileno(), self._on_hang_up)
+        self._numbers = itertools.count(1)
         self._pause: asyncio.TimerHandle | None = None
         self._listen()
 
@@ -116,12 +111,16 @@ class Door:
         if not client:
             raise Refusal(errno.ECONNRESET, "The session has ended")
         # A client can do with one lane, so half the places are kept for those who have none.
-        if len(client.lanes) >= MAX_LANES or (client.lanes and len(self._tasks) > self._limit // 2):
+        has = len(client.live_lanes())
+        if has >= MAX_LANES or (has and len(self._tasks) > self._limit // 2):
             raise self._full()
-        client.lanes[task], self._lanes[connection.fd] = connection, task
+        number = next(self._numbers)
+        client.lanes[task], self._lanes[connection.fd] = (number, connection), task
         self._hang_ups.register(connection.fd, select.EPOLLRDHUP | select.EPOLLONESHOT)
         try:
-            connection.post(visitor.welcome(self._token, visitor.session, self._site.features))
+            connection.post(
+                visitor.welcome(self._token, visitor.session, self._site.features, number)
+            )
             await serve_lane(client, connection)
         finally:
             self._hang_ups.unregister(connection.fd)

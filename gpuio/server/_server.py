@@ -11,9 +11,9 @@ from typing import Any, Self
 
 from gpuio._context import Context
 from gpuio._errors import ClosedError
-from gpuio.server._door import Door, connection_limit
+from gpuio.server._door import MAX_CONNECTIONS, Door
 from gpuio.server._exports import Exports, StrPath
-from gpuio.server._site import Site
+from gpuio.server._site import Site, share_of_descriptors
 from gpuio.transports.remote import ucx as _ucx
 from gpuio.transports.remote.connection import is_loopback, spare_pacing
 from gpuio.transports.remote.loops import LoopThread
@@ -54,7 +54,7 @@ def serve(
             f"serving on {host or 'every address'} needs a token: "
             "give --token-file, or token=, or set GPUIO_TOKEN"
         )
-    limit = max_connections or connection_limit()
+    limit = max_connections or share_of_descriptors(2, MAX_CONNECTIONS)
     return Server(ctx, exports, address, token, ucx, limit, drain_timeout)
 
 
@@ -80,6 +80,7 @@ class Server:
         self._closing: asyncio.Task[None] | None = None
         self._drained_by = 0.0
         self._thread: LoopThread | None = None
+        self._pid = os.getpid()  # a forked child leaves it to its parent
 
     @property
     def port(self) -> int:
@@ -115,7 +116,8 @@ class Server:
         traceback: TracebackType | None,
     ) -> None:
         self._expect(blocking=False)
-        await self._stop(drain=kind is None)
+        if os.getpid() == self._pid:
+            await self._stop(drain=kind is None)
 
     def __enter__(self) -> Self:
         self._expect(blocking=True)
@@ -134,7 +136,7 @@ class Server:
         traceback: TracebackType | None,
     ) -> None:
         self._expect(blocking=True)
-        if thread := self._thread:
+        if (thread := self._thread) and os.getpid() == self._pid:
             self._thread = None
             try:
                 thread.run(self._stop(drain=kind is None)).result()
@@ -159,7 +161,8 @@ class Server:
         self._ctx._check_open()
         listener = _listen(*self._address)
         self._bound = listener.getsockname()[:2]
-        site = Site(self._ctx, self._exports, _ucx.features() if self._offers_ucx else 0)
+        features = _ucx.features() if self._offers_ucx else 0
+        site = Site(self._ctx, self._exports, features, bool(self._token))
         self._running = site, Door(site, listener, self._token, self._connection_limit)
 
     async def _stop(self, drain: bool) -> None:
@@ -179,11 +182,7 @@ class Server:
         site.is_draining, activity = True, site.activity
         try:
             while (now := time.monotonic()) < self._drained_by and (
-                activity.count
-                or (
-                    now < activity.last_ended + QUIET_S
-                    and any(client.handles for client in door.clients.values())
-                )
+                activity.count or (site.handles and now < activity.last_ended + QUIET_S)
             ):
                 await asyncio.sleep(LOOK_S)
         finally:

@@ -3,6 +3,7 @@
 import asyncio
 import errno
 import functools
+import resource
 import time
 from collections.abc import Callable
 from typing import Any
@@ -14,6 +15,14 @@ from gpuio.server._pump import Pump
 from gpuio.transports.remote import wire
 from gpuio.transports.remote.loops import LoopThread
 from gpuio.transports.remote.wire import Flag, Frame, Kind
+
+MAX_HANDLES = 65_536
+
+
+def share_of_descriptors(parts: int, most: int) -> int:
+    """The application that a server runs in needs some too."""
+    descriptors = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
+    return most if descriptors < 0 else min(descriptors // parts, most)
 
 
 class Activity:
@@ -32,12 +41,14 @@ class Activity:
 
 
 class Site:
-    def __init__(self, ctx: Context, exports: Exports, features: int) -> None:
+    def __init__(self, ctx: Context, exports: Exports, features: int, has_token: bool) -> None:
         self.ctx, self.exports, self.features = ctx, exports, features
+        self.has_token = has_token
         self.buffers = Buffers()
         self.pump = Pump(ctx._dispatcher.options.threads)
         self.activity = Activity()
-        self.links = 0
+        self.links = self.handles = 0
+        self.most_handles = share_of_descriptors(4, MAX_HANDLES)
         self.is_draining = False
         self._loop = asyncio.get_running_loop()
 

@@ -8,9 +8,9 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from gpuio._source import Source, SourceLike, parse
+from gpuio.transports.remote.wire import DEFAULT_PORT
 
 LOCAL_SCHEMES = ("file", "nvme")
-RDMA_PORT = 7470
 
 
 class Place(NamedTuple):
@@ -35,7 +35,7 @@ def place_of(given: Source | SourceLike) -> Place:
     if source.scheme == "mem":
         machine = "mem://localhost"
     if source.scheme == "rdma":
-        machine = machine.removesuffix(f":{RDMA_PORT}")
+        machine = machine.removesuffix(f":{DEFAULT_PORT}")
     parts = [part for part in posixpath.normpath(f"/{source.path}").split("/") if part]
     if "region" in source.options:  # the one option that is part of a name
         parts.append(f"?region={source.options['region']}")

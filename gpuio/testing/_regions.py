@@ -23,11 +23,11 @@ from gpuio.transports import (
     Route,
     Soon,
     Source,
+    check_fit,
     copy_in,
     copy_out,
 )
 from gpuio.transports.memory import MemoryTransport
-from gpuio.transports.memory._file import check_write
 
 
 class RegionBlob(Blob):
@@ -46,7 +46,7 @@ class RegionBlob(Blob):
         copy_in(self.device, self.address + offset, data)
 
     def check_write(self, reach: int) -> None:
-        check_write(self.size, self.writable, reach)
+        check_fit(self.size, reach, self.writable)
 
     def roll_back(self) -> None:
         """Its name goes; and a view keeps the bytes."""

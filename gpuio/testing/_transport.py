@@ -28,6 +28,7 @@ from gpuio.transports import (
     Transport,
 )
 from gpuio.transports.local import LocalTransport
+from gpuio.transports.remote import RemoteTransport
 
 T = TypeVar("T")
 
@@ -46,6 +47,9 @@ class SimulatedTransport(Transport):
         if source.scheme in LOCAL_SCHEMES:
             check_options(source, LocalTransport.options)
             LocalTransport.check(source)
+        elif source.scheme == "rdma":
+            RemoteTransport.check(source)
+            check_options(source, RemoteTransport.options)
 
     def locate(self, source: Source) -> str:
         with self.world.lock:

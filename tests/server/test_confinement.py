@@ -110,11 +110,22 @@ async def test_links_that_stay_inside_are_followed(ctx, url, root, name):
     assert (root / "sub/x").stat().st_mode & 0o777 == 0o640
 
 
-@pytest.mark.parametrize("name", ["loop", "sub/x/", "sub/x/y", "sub", "no/x", "no/", "x" * 300])
+@pytest.mark.parametrize(
+    "name", ["loop", "sub/x/", "sub/x/y", "sub", "no/x", "no/", "no/x/", "x" * 300]
+)
 async def test_errors_are_those_of_a_local_path(ctx, url, root, name):
     for call in (ctx.read, ctx.write, lambda source, data: ctx.write(source, data, 0)):
         there, here = [await codes(call(f"{at}/{name}", blank(1))) for at in (url, root)]
-        assert there == here or (name.endswith("/") and 1 not in there | here)
+        assert there == here
+
+
+async def test_a_folder_is_renamed_with_a_slash_and_a_link_is_not_followed(
+    ctx, url, root, tmp_path
+):
+    await ctx.rename(f"{url}/sub/", f"{url}/moved/")
+    assert (root / "moved/x").exists()
+    requests = ctx.rename(f"{url}/relative/", f"{url}/mine"), ctx.remove(f"{url}/file/")
+    assert await codes(*requests) == {"ENOTDIR"} and is_untouched(tmp_path)
 
 
 async def test_a_hugging_face_snapshot_needs_the_option(ctx, tmp_path):

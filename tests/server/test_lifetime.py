@@ -12,7 +12,16 @@ import gpuio
 from gpuio.cli import main
 from gpuio.server import _server
 from tests.remote import Relay, ServerProcess
-from tests.support import MiB, blank, noise, same, threads_and_descriptors, until, wait_until
+from tests.support import (
+    MiB,
+    blank,
+    noise,
+    run_python,
+    same,
+    threads_and_descriptors,
+    until,
+    wait_until,
+)
 
 SIZE = 96 * MiB
 
@@ -73,6 +82,17 @@ def test_a_blocking_context_serves_from_a_thread_and_leaves_nothing(path, conten
     before = threads_and_descriptors()
     use()
     wait_until(lambda: all(map(int.__le__, threads_and_descriptors(), before)))
+
+
+def test_a_forked_child_leaves_the_server_to_its_parent(path):
+    program = """
+        import os, sys, gpuio
+        with gpuio.Context() as ctx, gpuio.serve(ctx, sys.argv[1]) as server:
+            if not (child := os.fork()):
+                sys.exit(0)
+            print(os.waitpid(child, 0)[1], ctx.list(server.url))
+    """
+    assert run_python(program, path.parent, seconds=15, PYTHONWARNINGS="ignore") == "0 ['data.bin']"
 
 
 async def test_the_command_exports_shared_regions(ctx, tmp_path):

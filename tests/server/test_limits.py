@@ -1,6 +1,7 @@
 """Past a limit there is a quick refusal; below it, no client can cost the others much."""
 
 import asyncio
+import contextlib
 import errno
 import random
 import resource
@@ -82,6 +83,51 @@ async def test_gpuio_s_own_client_never_meets_those_limits(ctx, remote, path):
     assert set(stats) == {await ctx.stat(path)}
 
 
+async def test_and_it_waits_for_a_server_that_is_too_busy(ctx, server, path, content, monkeypatch):
+    monkeypatch.setattr(_client, "MAX_REQUESTS_IN_ALL", 2)
+    server._running[0].most_handles, outs = 3, blank(20, 100 * KiB)
+    await asyncio.gather(*(ctx.read(f"{server.url}/{path.name}", out) for out in outs))
+    await asyncio.gather(*(ctx.write(f"{server.url}/{number}", b"1") for number in range(20)))
+    assert (outs == content[: 100 * KiB]).all() and len(await ctx.list(server.url)) == 21
+    await until(lambda: not server._running[0].handles)
+
+
+async def test_a_background_request_gets_a_buffer_whatever_the_others_hold():
+    buffers = _buffers.Buffers()
+    async with contextlib.AsyncExitStack() as leases, asyncio.timeout(1):
+        for _ in range(_buffers.OWN + _buffers.SHARED):
+            await leases.enter_async_context(buffers.lease(1, gpuio.Priority.NORMAL))
+        waiting = asyncio.create_task(buffers.lease(1, gpuio.Priority.NORMAL).__aenter__())
+        await until(lambda: buffers.are_wanted)
+        for priority in (gpuio.Priority.BACKGROUND, gpuio.Priority.URGENT):
+            await leases.enter_async_context(buffers.lease(1, priority))
+        assert waiting.cancel()
+
+
+async def test_reads_that_time_out_on_a_hung_disk_cost_the_session_nothing(
+    ctx, slow_server, device, via
+):
+    device.window_bytes = 1 << 30
+    async with asyncio.timeout(10), ctx.open(f"{slow_server.url}/x?{via}", "r+") as handle:
+        for _ in range(20):  # two lanes each, and a client may have 32
+            with pytest.raises(gpuio.DeadlineError):
+                await ctx.read(f"{slow_server.url}/hung?{via}", blank(5 * MiB), timeout=0.02)
+        request = ctx.read(f"{slow_server.url}/healthy?{via}", blank(100 * KiB))
+        await until(lambda: device.started[-1].endswith("healthy"))
+        device.finish(-1)
+        assert await request == 100 * KiB and (await handle.stat()).size
+
+
+async def test_a_refused_lane_fails_its_request_and_not_the_session(ctx, path):
+    async with gpuio.serve(ctx, path.parent, writable=True, max_connections=2) as server:
+        handle = await ctx.open(f"{server.url}/{path.name}", "r+")
+        async with Raw(server.url):
+            with pytest.raises(ConnectionRefusedError, match="at most 2 connections"):
+                await handle.write(b"1")
+        assert await handle.write(b"1") == 1
+        await handle.aclose()
+
+
 async def test_past_the_limit_of_connections_clients_make_do_or_are_told(ctx, path, content):
     async with gpuio.serve(ctx, path.parent, max_connections=4) as server:
         source = f"{server.url}/{path.name}"
@@ -141,7 +187,7 @@ async def test_clients_that_do_not_read_or_write_hold_little_and_hold_up_nobody(
         async with asyncio.timeout(6):  # before the server gives up on the others
             await ctx.read_many(source, out, [0, 3 * MiB, 6 * MiB])
             await ctx.write(f"{server.url}/copy", out)
-        assert server.own_memory() - before < (_buffers.COUNT * 4 + 32) * MiB
+        assert server.own_memory() - before < (64 * 4 + 32) * MiB
         for raw in raws:
             raw.close()
     assert same((tmp_path / "copy").read_bytes(), content[: out.size])
@@ -151,8 +197,8 @@ async def test_clients_that_do_not_read_or_write_hold_little_and_hold_up_nobody(
 async def test_a_slow_client_gives_up_its_buffer_and_still_gets_every_byte(
     ctx, path, content, monkeypatch, write
 ):
-    monkeypatch.setattr(_buffers, "COUNT", 1)
-    monkeypatch.setattr(_buffers, "KEPT_BACK", dict.fromkeys(gpuio.Priority, 0))
+    monkeypatch.setattr(_buffers, "OWN", 0)
+    monkeypatch.setattr(_buffers, "SHARED", 1)
     pieces, data = [(5 * MiB, MiB + 1), (7, 3 * MiB - 1)], noise(4 * MiB, seed=1)
     async with gpuio.serve(ctx, path.parent, writable=True) as server, Raw(server.url) as raw:
         handle, lane = await raw.open(path.name.encode(), Mode.UPDATE), await raw.lane()

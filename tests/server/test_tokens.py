@@ -3,6 +3,7 @@
 import asyncio
 import codecs
 import logging
+import os
 
 import pytest
 
@@ -126,3 +127,12 @@ async def test_ucx_s_ports_are_open_only_for_a_client_that_was_let_in(path, monk
             await ctx.read(source, blank(9))
             (opened,) = server.listening_ports() - own
             assert opened.startswith("0100007F:")  # 127.0.0.1
+
+
+@pytest.mark.ucx
+async def test_without_a_token_ucx_is_for_the_server_s_own_user(ctx, server, path, monkeypatch):
+    pytest.importorskip("libucx")
+    other = os.geteuid() + 1
+    monkeypatch.setattr(os, "geteuid", lambda: other)
+    await (request := ctx.read(f"{server.url}/{path.name}?via=ucx", blank(9)))
+    assert request.route.engine == "tcp" and "own user alone" in request.route.reason

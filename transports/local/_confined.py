@@ -31,7 +31,9 @@ class Way:
         self._found: int | None = None
         self._last = "."
         try:
-            self._walk(source.path[len(self._root.path) :], follow_last)
+            path = source.path[len(self._root.path) :]
+            self._walk(path if follow_last else path.rstrip("/"), follow_last)
+            self._last += "/" * (not follow_last and path.endswith("/"))
         except BaseException:
             self.__exit__()
             raise
@@ -110,6 +112,9 @@ def outside() -> OSError:
 
 
 def open_file(source: Source, flags: int, direct: bool) -> _engine.File:
+    if flags & os.O_CREAT and source.path.endswith("/"):
+        Way(source, follow_last=False).__exit__()
+        raise status_error(errno.EISDIR)
     while True:
         with Way(source) as way:
             if flags & os.O_CREAT and not os.path.lexists(way.name):

@@ -1,7 +1,5 @@
 """An open region."""
 
-import errno
-
 from gpuio.device import HOST
 from gpuio.transports import (
     Errands,
@@ -67,7 +65,7 @@ class RegionFile(File):
                 f"{self._source.text}: the buffer overlaps its own place in the region"
             )
         if transfer.write:
-            check_write(self.region.nbytes, self.region.writable, transfer.reach())
+            check_fit(self.region.nbytes, transfer.reach(), self.region.writable)
         if way := self._known_way(transfer):
             return self._take(transfer, way)
         return self._workers.errands.run(self._arrange, transfer)
@@ -144,9 +142,3 @@ class RegionFile(File):
     def _take(self, transfer: Transfer, way: Way) -> Route:
         transfer.state = way
         return way.route
-
-
-def check_write(nbytes: int, writable: bool, reach: int) -> None:
-    if not writable:
-        raise OSError(errno.EACCES, "The region is a read-only array")
-    check_fit(nbytes, reach)

@@ -23,8 +23,9 @@ from gpuio.transports import (
     Source,
     Stat,
     Transport,
+    check_fit,
 )
-from gpuio.transports.memory._file import RegionFile, Workers, check_write
+from gpuio.transports.memory._file import RegionFile, Workers
 from gpuio.transports.memory._region import GpuRegion, ManagedRegion, Region
 from gpuio.transports.memory._regions import DAX_PREFIX, Recipe, regions
 
@@ -90,7 +91,7 @@ class MemoryTransport(Transport):
     def open(self, target: str, source: Source, mode: Mode, size: int) -> Soon[File]:
         def opened(region: Region) -> File:
             if mode is not Mode.READ:
-                check_write(region.nbytes, region.writable, size)
+                check_fit(region.nbytes, size, region.writable)
             return RegionFile(self._workers, source, region)
 
         if region := self._at_hand(source):

@@ -22,14 +22,16 @@ BY_GPU: int
 class Lanes:
     """A client's data connections to one server."""
 
-    def add(self, fd: int, /) -> None:
+    def add(self, fd: int, number: int, /) -> None:
         """Take over a socket that has been authenticated."""
     def fail(self, status: int, /) -> None:
         """End every exchange with this errno, now and from now on."""
     def count(self) -> int:
         """One that breaks, or whose exchange is abandoned, is dropped."""
-    def traffic(self) -> tuple[int, int]:
-        """The bytes that have crossed so far, and how many exchanges are under way."""
+    def refuse(self) -> None:
+        """If there is no lane, end the jobs that wait for one with ECONNREFUSED."""
+    def waiting(self) -> list[tuple[int, int]]:
+        """Of each lane that waits for the server: its number, and the bytes that it has moved."""
 
 @final
 class File:

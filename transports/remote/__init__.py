@@ -15,6 +15,7 @@ And these are the client:
 - _transport.py   names
 - _peer.py        a server, across its restarts
 - _session.py     one authenticated connection to it, its heartbeat and its lanes
+- _exchange.py    a request on that connection
 - _errand.py      a call of the context's, on its way to that connection
 - _file.py        an open object
 - _glance.py      a small read by name, in one round trip

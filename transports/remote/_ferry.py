@@ -13,7 +13,8 @@ from gpuio._errors import UnavailableError
 from gpuio.transports import Slice
 from gpuio.transports.remote import wire
 from gpuio.transports.remote._errand import Errand
-from gpuio.transports.remote._session import Exchange, Session
+from gpuio.transports.remote._exchange import Exchange
+from gpuio.transports.remote._session import Session
 from gpuio.transports.remote.ucx import Link, Messages
 from gpuio.transports.remote.wire import Flag, Frame, Kind
 
@@ -68,12 +69,10 @@ class Trip:
         for offset, address, size in self.piece.transfer.pieces(self.piece.start, self.piece.end):
             while size:
                 spans.append((offset, address, some := min(size, room)))
-                offset, address, size, room = (
-                    offset + some,
-                    address + some,
-                    size - some,
-                    room - some,
-                )
+                offset += some
+                address += some
+                size -= some
+                room -= some
                 if not room or len(spans) == PIECES_PER_PART:
                     yield _Part(spans)
                     spans, room = [], self.part_bytes
@@ -136,8 +135,8 @@ class Ferry:
                 if trip.is_spoilt:
                     return lane.room.release()
                 trip.parts.append(part)
-                task = self._session.thread.spawn(self._carry(trip, part))
-                task.add_done_callback(lambda _: lane.room.release())
+                part.outcome.add_done_callback(lambda _: lane.room.release())
+                self._session.thread.spawn(self._carry(trip, part))
 
     async def _see_through(self, trip: Trip, report: Report) -> None:
         assert trip.sending

@@ -21,8 +21,6 @@ from gpuio.transports.remote.wire import Flag, Kind
 
 T = TypeVar("T")
 
-IPC_SLICE_BYTES = 1 << 30  # two milliseconds, within one card
-
 
 class Parts:
     """What a transport shares with its files."""
@@ -76,7 +74,7 @@ class RemoteFile(File):
             host.post(lambda: host.finished(piece, moved, at_end, error))
 
         is_ipc = transfer.route.path == "cuda_ipc"
-        part_bytes = IPC_SLICE_BYTES if is_ipc else wire.MAX_CHUNK_BYTES
+        part_bytes = wire.MAX_DIRECT_BYTES if is_ipc else wire.MAX_CHUNK_BYTES
         piece.state = trip = Trip(piece, Errand(host.caller), opening.handle, part_bytes)
         self._peer.thread.call(functools.partial(opening.ferry.start, trip, report))
 
@@ -172,7 +170,7 @@ class RemoteFile(File):
         route = _router.choose(self._wishes, ends, cargo, linked or ferry.refusal)
         transfer.state = opening
         if route and route.path == "cuda_ipc":
-            transfer.slice_bytes = IPC_SLICE_BYTES
+            transfer.slice_bytes = wire.MAX_DIRECT_BYTES  # two milliseconds, within one card
         return route
 
 

@@ -59,11 +59,7 @@ class Peer:
             frame = errand.frame(Kind.OPEN, flags=flags, count=size, body=body)
             async with session.exchange(frame) as exchange:
                 answer = await exchange.next()
-                exchange.is_over = False  # so that the handle is dropped, unless we get through
-                version = wire.decode_stat(answer.body)
-                errand.insist()
-                exchange.is_over = True
-            return Opening(session, ferry, exchange.id, answer.flags, version)
+            return Opening(session, ferry, exchange.id, answer.flags, wire.decode_stat(answer.body))
 
         return await self._harmlessly(errand, ask)
 

@@ -83,7 +83,8 @@ def _on_link(wishes: Wishes, cargo: Cargo, link: Linked, lacks: str | None) -> R
     elif is_rdma and cargo.fills_a_mapped_file:
         obstacle = "the kernel lets no RDMA device write to a mapped file"
     elif is_rdma and wishes.gdr is False and (cargo.here_on_gpu or cargo.there_on_gpu):
-        return TCP._replace(reason=wishes.via and "use_gdr=false keeps GPU memory from UCX's RDMA")
+        conflict = "use_gdr=false keeps GPU memory from UCX's RDMA"
+        return TCP._replace(reason=conflict if wishes.via else None)
     elif not wishes.via and not is_rdma and path != "cuda_ipc":
         if is_short and "cuda_ipc" in link.transports:
             return _route(TCP, wishes, None, lacks)
@@ -106,8 +107,9 @@ def _route(route: Route, wishes: Wishes, reason: str | None, why_no_gdr: str | N
 
 
 def _path(cargo: Cargo, transports: list[str]) -> str:
-    on_gpus = cargo.here_on_gpu + cargo.there_on_gpu
-    fetching = (*(MAPPING_TRANSPORTS, (), ("cuda_ipc",))[on_gpus], *RDMA_TRANSPORTS)
+    fetching: tuple[str, ...] = RDMA_TRANSPORTS
+    if cargo.here_on_gpu == cargo.there_on_gpu:
+        fetching = (*(["cuda_ipc"] if cargo.here_on_gpu else MAPPING_TRANSPORTS), *fetching)
     for prefix in fetching if cargo.piece_bytes >= EAGER_BYTES else ():
         for transport in transports:
             if transport.startswith(prefix):

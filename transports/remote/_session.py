@@ -7,7 +7,6 @@ import asyncio
 import contextlib
 import copy
 import errno
-import itertools
 import socket
 import time
 from collections.abc import AsyncIterator
@@ -16,6 +15,7 @@ from typing import Any, Self
 from gpuio._errands import Errands
 from gpuio.transports.native import _engine
 from gpuio.transports.remote import handshake, wire
+from gpuio.transports.remote._exchange import Exchange, Exchanges
 from gpuio.transports.remote.connection import Connection, is_loopback, silence, spare_pacing
 from gpuio.transports.remote.loops import LoopThread
 from gpuio.transports.remote.wire import Frame, Kind
@@ -26,33 +26,9 @@ MISSED_BEATS = 8
 MISSED_BEATS_LINKING = 40
 """A server that loads UCX holds its GIL meanwhile, and its disk may be a slow one."""
 REDIAL_S = 1.0
+DIALS = 3
 
 Address = tuple[socket.AddressFamily, Any]
-
-
-class Exchange:
-    """A request, and its answers as they come."""
-
-    def __init__(self, connection: Connection, number: int) -> None:
-        self.id = number
-        self.is_over = False
-        self.answers: asyncio.Queue[Frame | OSError] = asyncio.Queue()
-        self._connection = connection
-
-    async def next(self, *expected: Kind) -> Frame:
-        """An answer that is DONE, or of another expected kind."""
-        answer = await self.answers.get()
-        if isinstance(answer, OSError):
-            raise copy.copy(answer)
-        self.is_over = answer.kind in (Kind.DONE, Kind.ERROR)
-        if answer.kind is Kind.ERROR:
-            raise wire.decode_error(answer.count, answer.body)
-        if answer.kind is not Kind.DONE and answer.kind not in expected:
-            raise wire.breach(f"The server's {answer.kind.name} is out of turn")
-        return answer
-
-    def cancel(self) -> None:
-        self._connection.post(Frame(Kind.CANCEL, id=self.id))
 
 
 class Session:
@@ -72,13 +48,14 @@ class Session:
         self.ended = asyncio.get_running_loop().create_future()
         self.lanes = _engine.Lanes()
         self.lanes_wanted = 0
+        self.lane_refusal: OSError | None = None
         self.is_linking = False
         self._address, self._token, self._secret = address, token, welcome.session
         self._connection = connection
-        self._numbers = itertools.count(1)
-        self._exchanges: dict[int, Exchange] = {}
+        self._exchanges = Exchanges(connection)
         self._room = asyncio.Semaphore(wire.MAX_REQUESTS // 2)  # cancelled ones linger there
-        self._was_heard = self._is_working = False
+        self._was_heard = False
+        self._lanes_at_work: set[int] = set()
         self._dials: set[asyncio.Task[None]] = set()
         self._redial_at = 0.0
         thread.spawn(self._listen())
@@ -98,15 +75,11 @@ class Session:
         """Leaving it early cancels the request."""
         async with self._room:
             self.check()
-            exchange = Exchange(self._connection, next(self._numbers))
-            self._exchanges[exchange.id] = exchange
-            self._connection.post(frame._replace(id=exchange.id))
+            exchange = Exchange(self._exchanges, frame)
             try:
                 yield exchange
             finally:
-                del self._exchanges[exchange.id]
-                if not exchange.is_over:
-                    exchange.cancel()
+                exchange.end()
 
     async def ask(self, frame: Frame) -> Frame:
         async with self.exchange(frame) as exchange:
@@ -141,12 +114,21 @@ class Session:
 
     async def _add_lane(self) -> None:
         try:
-            connection, _ = await _dial(self._address, self._token, self._secret)
-            self.lanes.add(connection.socket.detach())
+            for tries_left in reversed(range(DIALS)):
+                try:
+                    connection, welcome = await _dial(self._address, self._token, self._secret)
+                    return self.lanes.add(connection.socket.detach(), welcome.lane)
+                except ConnectionRefusedError:  # perhaps for a lane that we have only just closed
+                    if not tries_left or self.lanes.count():
+                        raise
+                    await asyncio.sleep(BEAT_S / 10)
         except OSError as error:
-            self._redial_at = time.monotonic() + REDIAL_S
-            if len(self._dials) == 1 and not self.lanes.count():
+            self._redial_at, self.lane_refusal = time.monotonic() + REDIAL_S, copy.copy(error)
+            if len(self._dials) > 1 or self.lanes.count():
+                return
+            if error.errno in (errno.ECONNABORTED, errno.ECONNRESET):
                 self.fail(error)
+            self.lanes.refuse()
         finally:
             self._dials.discard(asyncio.current_task())
 
@@ -161,7 +143,7 @@ class Session:
                 elif not frame.id and frame.kind is Kind.ERROR:
                     raise wire.decode_error(frame.count, frame.body)
                 elif not frame.id:
-                    self._is_working |= bool(frame.count)
+                    self._lanes_at_work.update(wire.decode_numbers(frame.body))
         except OSError as error:
             self.fail(error)
         finally:
@@ -170,18 +152,21 @@ class Session:
             self._connection.close()
 
     async def _beat(self) -> None:
-        """A server may be slow, if it says that it is at work. It may not be silent."""
-        missed, moved = 0, 0
-        while missed < (MISSED_BEATS_LINKING if self.is_linking else MISSED_BEATS):
-            self._was_heard = self._is_working = False
-            before, (moved, busy) = moved, self.lanes.traffic()
-            is_awaited = bool(self._exchanges or busy)
-            if is_awaited:
+        """A server may be slow on a lane where it says that it is at work, but never silent."""
+        missed: dict[object, int] = {}
+        while max(missed.values(), default=0) < (
+            MISSED_BEATS_LINKING if self.is_linking else MISSED_BEATS
+        ):
+            self._was_heard, self._lanes_at_work = False, set()
+            waiting = self.lanes.waiting()
+            if is_awaited := bool(self._exchanges or waiting):
                 self._connection.post(Frame(Kind.PING))
             self.add_lanes()
             await asyncio.sleep(BEAT_S)
-            lanes_flow = not busy or moved != before or self._is_working
-            missed = missed + 1 if is_awaited and not (self._was_heard and lanes_flow) else 0
+            # A lane that has moved a byte since then is another key.
+            silent: list[object] = [lane for lane in waiting if lane[0] not in self._lanes_at_work]
+            silent += [self] * (is_awaited and not self._was_heard)
+            missed = {each: missed.get(each, 0) + 1 for each in silent}
         self.fail(silence(MISSED_BEATS * BEAT_S))
 
 

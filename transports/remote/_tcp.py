@@ -37,7 +37,15 @@ class TcpEngine(Pools):
         pool, caller, transfer = self._by_target[target], self._host.caller, piece.transfer
         deadline_s = caller.deadline if caller.deadline - caller.began < LONGEST_S else 0
         deadline_ns = int(deadline_s * 1e9)
-        self.submit(pool, raw, source, piece, transfer.device, False, caller.priority, deadline_ns)
+        self.submit(
+            pool,
+            raw,
+            source,
+            piece,
+            transfer.device,
+            priority=caller.priority,
+            deadline_ns=deadline_ns,
+        )
         by_size = (piece.end - piece.start - 1) // BYTES_PER_LANE
         lanes = 1 + max(by_size, (transfer.count - 1) // wire.MAX_PIECES)
         self._in_flight[piece] = session, lanes, report
@@ -52,6 +60,8 @@ class TcpEngine(Pools):
         if isinstance(error, OSError):
             if session.failure and error.errno in (errno.ECONNRESET, session.failure.errno):
                 error = copy.copy(session.failure)
+            elif session.lane_refusal and error.errno == errno.ECONNREFUSED:
+                error = copy.copy(session.lane_refusal)
             elif error.errno == wire.EXPIRED:
                 error = wire.decode_error(wire.EXPIRED)
         report(piece, moved, at_end, error)

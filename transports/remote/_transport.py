@@ -1,5 +1,6 @@
 """The names of what servers export."""
 
+import asyncio
 import errno
 import functools
 import os
@@ -59,7 +60,7 @@ class _Remote(Transport):
 
     @staticmethod
     def check(source: Source) -> None:
-        if "@" in source.host:  # and the message must not repeat it
+        if "@" in source.host or "token" in source.options:  # and the message must not repeat it
             raise ValueError("an rdma:// URI takes no token: set GPUIO_TOKEN, or Context(token=)")
         try:
             _address_of(source.host)
@@ -83,6 +84,11 @@ class _Remote(Transport):
 
         async def ask(errand: Errand) -> RemoteFile:
             opening = await peer.open(errand, name, mode, size)
+            try:
+                errand.insist()
+            except asyncio.CancelledError:
+                opening.session.drop(opening.handle)
+                raise
             return RemoteFile(parts, peer, source, name, mode, opening)
 
         def long_way(errand: Errand) -> Future[Any]:

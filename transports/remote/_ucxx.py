@@ -21,11 +21,13 @@ ENVIRONMENT = {
     "UCX_DEBUG_SIGNO": "0",  # or it swallows SIGHUP
     "UCX_ERROR_SIGNALS": "",
     "UCX_MM_ERROR_HANDLING": "y",  # or it uses no shared memory
+    "UCX_CUDA_IPC_ENABLE_GET_ZCOPY": "on",  # or without NVLink, CUDA IPC has only `put`
     "UCX_WARN_UNUSED_ENV_VARS": "n",  # UCXX sets one that UCX has dropped
 }
-# Soft-RoCE may tell twice that a queue pair has drained, and UCX 1.22 then frees it twice. Untold,
-# UCX frees it with the worker, which for us is just as soon.
+# Soft-RoCE may tell twice that a queue pair has drained, and UCX 1.22 then frees it twice. Without
+# those events it frees it with the worker, which for us is just as soon.
 SOFT_ROCE_ENVIRONMENT = {"UCX_IB_ASYNC_EVENTS": "n"}
+# Our guarantees rest on these, so no variable overrides them.
 SETTINGS = {
     # Only a receiver writes to its buffer. Else a peer that was stopped might, when it wakes.
     "PROTOS": "^rndv/put/*",

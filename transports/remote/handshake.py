@@ -23,6 +23,7 @@ NEW_SESSION = bytes(SESSION_BYTES)
 class Welcome(NamedTuple):
     session: bytes
     features: int
+    lane: int
 
 
 class Visitor(NamedTuple):
@@ -31,9 +32,11 @@ class Visitor(NamedTuple):
     session: bytes
     greetings: bytes
 
-    def welcome(self, token: str | None, session: bytes, features: int) -> Frame:
+    def welcome(self, token: str | None, session: bytes, features: int, lane: int = 0) -> Frame:
         proof = _proof(token, b"server", self.greetings, session)
-        return Frame(Kind.DONE, features | (Flag.PROVED if token else 0), body=proof + session)
+        return Frame(
+            Kind.DONE, features | (Flag.PROVED if token else 0), count=lane, body=proof + session
+        )
 
 
 def greeting() -> bytes:
@@ -58,7 +61,7 @@ async def introduce(connection: Connection, token: str | None, session: bytes) -
     # Anyone may listen at an address, so beyond this machine a server must prove itself too.
     if token and not answer.flags & Flag.PROVED and not is_loopback(connection.local_address):
         raise OSError(errno.EACCES, "The server has no token, so it may not be the one meant")
-    return Welcome(session, answer.flags)
+    return Welcome(session, answer.flags, answer.count)
 
 
 async def examine(connection: Connection, token: str | None) -> Visitor:

@@ -34,7 +34,7 @@ __all__ = ["Link", "Messages", "features", "why_missing"]
 PROBE_TAG = 0
 PROBE_S = 3.0
 TICK_S = 0.001  # not all that a request waits for makes the worker's descriptor readable
-SETTLE_S = 0.2
+SETTLE_S, SETTLE_ON_GPU_S = 0.2, 20.0
 CHECK_BYTES = 8
 TRUNCATED = -9  # UCS_ERR_MESSAGE_TRUNCATED
 
@@ -79,6 +79,7 @@ class Link:
         self._pending: dict[int, _Pending] = {}
         self._timer: asyncio.TimerHandle | None = None
         self._quiet_ticks = 0
+        self._has_used_a_gpu = False
         self._scratch = np.zeros(1, np.uint8)
         self._loop.add_reader(self._fd, self._progress)
 
@@ -131,6 +132,7 @@ class Link:
             return pending.done
         self._pending[id(pending)] = pending
         try:
+            self._has_used_a_gpu |= device != HOST
             if device != HOST and (status := _cuda.enter(device)):
                 raise status_error(status)
             endpoint, label = self._endpoints[express], _ucxx.library().UCXXTag(tag)
@@ -173,7 +175,7 @@ class Link:
     def _settle(self, requests: list[Any]) -> list[Any]:
         """Let copies that a GPU has begun end, and take what has come unasked. Gives the rest."""
         anything = _ucxx.library().UCXXTag(0), _ucxx.library().UCXXTagMask(0)
-        until = time.monotonic() + SETTLE_S
+        until = time.monotonic() + (SETTLE_ON_GPU_S if self._has_used_a_gpu else SETTLE_S)
         while True:
             self._worker.progress()
             while self._worker.tag_probe(*anything):

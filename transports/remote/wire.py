@@ -24,6 +24,8 @@ MAX_MESSAGE_BYTES = 1024
 MAX_PIECES = 4096
 MAX_CHUNK_BYTES = 4 << 20
 """Of a read or write over UCX that passes through the server's own buffers."""
+MAX_DIRECT_BYTES = 1 << 30
+"""Of one over UCX that goes straight to or from a region."""
 MAX_LANE_BYTES = 16 << 20
 """Of one on a lane."""
 MAX_GLANCE_BYTES = 64 << 10
@@ -74,6 +76,7 @@ class Flag:
     DURABLE = 0x01  # COMMIT
     EXPRESS = 0x01  # READ and WRITE over UCX: on the endpoint for small transfers
     ON_GPU = 0x01  # the answer to OPEN
+    BUSY = 0x01  # ERROR: nothing was done, and it is worth asking again
     HAS_TOKEN = 0x01  # PROOF
     UCX, RDMA, GDR, CUDA = 0x01, 0x02, 0x04, 0x08  # the answers to PROOF and LINK
     PROVED = 0x80  # the answer to PROOF
@@ -166,6 +169,14 @@ def decode_names(body: bytes, expected: int | None = None) -> list[str]:
 def check_lengths(*names: bytes) -> None:
     if any(len(name) > MAX_NAME_BYTES for name in names):
         raise OSError(errno.ENAMETOOLONG, os.strerror(errno.ENAMETOOLONG))
+
+
+def encode_numbers(numbers: list[int]) -> bytes:
+    return struct.pack(f"<{len(numbers)}Q", *numbers)
+
+
+def decode_numbers(body: bytes) -> tuple[int, ...]:
+    return struct.unpack_from(f"<{len(body) // 8}Q", body)
 
 
 def encode_stat(stat: Stat, identity: int = 0) -> bytes:

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import functools
+import secrets
 from collections.abc import AsyncIterator
 from multiprocessing.connection import Connection
 from typing import Any
@@ -25,19 +26,20 @@ REGION = "bench"
 @contextlib.asynccontextmanager
 async def _served(rig: Rig, exposed: bool = False) -> AsyncIterator[tuple[gpuio.Context, str]]:
     """A context, and the URI of the file or of an array that holds it."""
-    with companion(_run_server, rig.settings, exposed) as pipe:
+    token = secrets.token_hex()
+    with companion(_run_server, rig.settings, token, exposed) as pipe:
         url = pipe.recv()
-        async with gpuio.Context() as ctx:
+        async with gpuio.Context(token=token) as ctx:
             yield (
                 ctx,
                 f"{url}/?region={REGION}&via=ucx&fallback=false" if exposed else f"{url}/data",
             )
 
 
-def _run_server(pipe: Connection, settings: Settings, exposed: bool) -> None:
+def _run_server(pipe: Connection, settings: Settings, token: str, exposed: bool) -> None:
     async def serve() -> None:
         async with (
-            gpuio.Context() as ctx,
+            gpuio.Context(token=token) as ctx,
             gpuio.serve(ctx, settings.folder, regions=[REGION], ucx=exposed) as server,
         ):
             if exposed:

@@ -28,13 +28,20 @@ from tests.support import KiB, MiB, blank, noise, run_python, same, threads_and_
         ("rdma://localhost/x?pin=true", "takes fallback, region, use_gdr, via"),
         ("rdma://localhost/x?region=kv", "a region has no path"),
         ("rdma://localhost/?region=%00", "null byte"),
-        ("rdma://me:hunter2@localhost/x", "takes no token"),
+        ("rdma://me:hunter2@localhost/x?y=1", "takes no token"),
+        ("rdma://localhost/x?token=hunter2", "takes no token"),
     ],
 )
 async def test_a_bad_uri_is_refused_by_the_call(ctx, uri, why):
     with pytest.raises(ValueError, match=why) as caught:
         ctx.read(uri, blank(1))
     assert "hunter2" not in str(caught.value)
+
+
+async def test_the_simulator_refuses_a_bad_uri_too(sim):
+    async with gpuio.Context() as ctx:
+        with pytest.raises(ValueError, match="unknown via"):
+            ctx.read("rdma://store/x?via=pigeon", blank(1))
 
 
 async def test_no_server_is_a_refused_connection_that_names_the_source(ctx):

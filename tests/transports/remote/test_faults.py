@@ -127,6 +127,15 @@ async def test_a_network_that_falls_silent_is_an_error(ctx, process, big, impati
     assert same(out, big)
 
 
+async def test_so_is_one_silent_lane_while_others_are_busy(ctx, process, big, impatient):
+    with Relay(process.port, lambda number, inward, so_far: number != 1 or so_far < MiB) as relay:
+        bulk = ctx.read(f"{relay.url}/x", blank(SIZE))
+        async with asyncio.timeout(6):
+            while not bulk.done():
+                await asyncio.gather(ctx.read(f"{relay.url}/x", blank(9)), return_exceptions=True)
+        assert isinstance(bulk.exception(), ConnectionAbortedError)
+
+
 @pytest.mark.parametrize("after_bytes", [0, 20, 129, 200, 100_000, 4 * MiB + 100])
 async def test_a_connection_that_is_cut_anywhere_is_never_a_success(ctx, process, big, after_bytes):
     def passes(number, inward, so_far):

@@ -136,7 +136,7 @@ typedef struct Worker {
 
 typedef struct {
     Job *first, *last;
-} Lane;
+} Queue;
 
 struct Pool {
     Mailbox *finished;
@@ -146,7 +146,7 @@ struct Pool {
 
     pthread_mutex_t mutex; /* guards the rest */
     pthread_cond_t called;
-    Lane urgent, bulk;
+    Queue urgent, bulk;
     Worker *workers;
     size_t threads, in_bulk, asleep, calls;
     size_t alert; /* workers that will look at the lanes without being called */

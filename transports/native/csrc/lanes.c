@@ -23,58 +23,72 @@ static void hang_up(int fd) {
     close(fd);
 }
 
-void lanes_add(Lanes *lanes, int fd) {
+#define FOR_EACH_LANE(lane, lanes) for (Lane *lane = (lanes)->all; lane < (lanes)->all + MAX_LANES; lane++)
+
+static Lane *find(Lanes *lanes, bool is_open) {
+    FOR_EACH_LANE(lane, lanes) if (lane->is_open == is_open && !lane->is_taken) return lane;
+    return NULL;
+}
+
+void lanes_add(Lanes *lanes, int fd, uint64_t number) {
     struct timeval patience = {.tv_usec = LOOK_UP_NS / 1000};
     fcntl(fd, F_SETFL, 0);
     setsockopt(fd, SOL_SOCKET, SO_RCVTIMEO, &patience, sizeof patience);
     setsockopt(fd, SOL_SOCKET, SO_SNDTIMEO, &patience, sizeof patience);
     pthread_mutex_lock(&lanes->mutex);
-    if (lanes->status || lanes->count == MAX_LANES) {
-        hang_up(fd);
-    } else {
-        lanes->all[lanes->count].fd = fd;
-        lanes->all[lanes->count++].busy = false;
+    Lane *lane = lanes->status ? NULL : find(lanes, false);
+    if (lane) {
+        *lane = (Lane){.is_open = true, .fd = fd, .number = number};
+        lanes->count++;
         pthread_cond_broadcast(&lanes->changed);
+    } else {
+        hang_up(fd);
     }
     pthread_mutex_unlock(&lanes->mutex);
 }
 
-static void drop(Lanes *lanes, size_t i) {
-    hang_up(lanes->all[i].fd);
-    lanes->all[i] = lanes->all[--lanes->count];
+void lanes_refuse(Lanes *lanes) {
+    pthread_mutex_lock(&lanes->mutex);
+    lanes->refusals += !lanes->count;
+    pthread_cond_broadcast(&lanes->changed);
+    pthread_mutex_unlock(&lanes->mutex);
+}
+
+static void drop(Lanes *lanes, Lane *lane) {
+    hang_up(lane->fd);
+    lane->is_open = false;
+    lanes->count--;
 }
 
 void lanes_fail(Lanes *lanes, int status) {
     pthread_mutex_lock(&lanes->mutex);
     if (!lanes->status) lanes->status = status;
-    for (size_t i = lanes->count; i--;) {
-        if (lanes->all[i].busy) shutdown(lanes->all[i].fd, SHUT_RDWR);
-        else drop(lanes, i);
+    FOR_EACH_LANE(lane, lanes) {
+        if (lane->is_taken) shutdown(lane->fd, SHUT_RDWR);
+        else if (lane->is_open) drop(lanes, lane);
     }
     pthread_cond_broadcast(&lanes->changed);
     pthread_mutex_unlock(&lanes->mutex);
 }
 
-static bool take_idle(Lanes *lanes, int *fd) {
-    for (size_t i = 0; i < lanes->count; i++) {
-        if (lanes->all[i].busy) continue;
-        lanes->all[i].busy = true;
-        *fd = lanes->all[i].fd;
-        return true;
-    }
-    return false;
+static void wait_briefly(Lanes *lanes) {
+    struct timespec until;
+    clock_gettime(CLOCK_REALTIME, &until);
+    until.tv_sec += (until.tv_nsec + LOOK_UP_NS) / 1000000000;
+    until.tv_nsec = (until.tv_nsec + LOOK_UP_NS) % 1000000000;
+    pthread_cond_timedwait(&lanes->changed, &lanes->mutex, &until);
 }
 
 int lane_take(Lease *lease) {
     Lanes *lanes = lease->lanes;
-    int status;
+    int status = 0;
     pthread_mutex_lock(&lanes->mutex);
-    while (!(status = *lease->abandoned_ns ? ECANCELED : lanes->status) && !take_idle(lanes, &lease->fd)) {
-        struct timespec until;
-        clock_gettime(CLOCK_REALTIME, &until);
-        until.tv_sec += (until.tv_nsec + LOOK_UP_NS) / 1000000000;
-        until.tv_nsec = (until.tv_nsec + LOOK_UP_NS) % 1000000000;
-        pthread_cond_timedwait(&lanes->changed, &lanes->mutex, &until);
+    for (unsigned refusals = lanes->refusals; !status && !lease->lane;) {
+        if (*lease->abandoned_ns) status = ECANCELED;
+        else if (lanes->status) status = lanes->status;
+        else if ((lease->lane = find(lanes, true))) lease->lane->is_taken = true;
+        else if (lanes->refusals != refusals) status = ECONNREFUSED;
+        else wait_briefly(lanes);
     }
     pthread_mutex_unlock(&lanes->mutex);
     return status;
@@ -82,7 +96,7 @@ int lane_take(Lease *lease) {
 
 /* Tells the server to stop. */
 static void finish_sending(Lease *lease) {
-    if (!lease->finished_sending) shutdown(lease->fd, SHUT_WR);
+    if (!lease->finished_sending) shutdown(lease->lane->fd, SHUT_WR);
     lease->finished_sending = true;
 }
 
@@ -93,15 +107,13 @@ void lane_give_back(Lease *lease, bool in_step) {
     }
     Lanes *lanes = lease->lanes;
     pthread_mutex_lock(&lanes->mutex);
-    size_t i = 0;
-    while (lanes->all[i].fd != lease->fd) i++;
-    lanes->all[i].busy = false;
-    if (!in_step || lease->finished_sending || lanes->status) drop(lanes, i);
+    lease->lane->is_taken = false;
+    if (!in_step || lease->finished_sending || lanes->status) drop(lanes, lease->lane);
     pthread_cond_signal(&lanes->changed);
     pthread_mutex_unlock(&lanes->mutex);
 }
 
-int lane_cross(Lease *lease, struct iovec *parts, size_t count, bool sending) {
+static int cross(Lease *lease, struct iovec *parts, size_t count, bool sending) {
     struct msghdr message = {.msg_iov = parts, .msg_iovlen = count};
     while (message.msg_iovlen) {
         uint64_t abandoned_ns = *lease->abandoned_ns;
@@ -109,11 +121,11 @@ int lane_cross(Lease *lease, struct iovec *parts, size_t count, bool sending) {
             finish_sending(lease);
             if (sending || !lease->writes) return ECANCELED;
         }
-        ssize_t moved = sending ? sendmsg(lease->fd, &message, MSG_NOSIGNAL)
-                                : recvmsg(lease->fd, &message, MSG_WAITALL);
+        ssize_t moved = sending ? sendmsg(lease->lane->fd, &message, MSG_NOSIGNAL)
+                                : recvmsg(lease->lane->fd, &message, MSG_WAITALL);
         if (moved < 0 && (errno == EAGAIN || errno == EINTR)) continue;
         if (moved <= 0) return moved && errno == EFAULT ? EFAULT : ECONNRESET;
-        lease->lanes->traffic += moved;
+        lease->lane->traffic += moved;
         for (; message.msg_iovlen && (size_t)moved >= message.msg_iov->iov_len; message.msg_iovlen--)
             moved -= message.msg_iov++->iov_len;
         if (moved) {
@@ -122,4 +134,11 @@ int lane_cross(Lease *lease, struct iovec *parts, size_t count, bool sending) {
         }
     }
     return 0;
+}
+
+int lane_cross(Lease *lease, struct iovec *parts, size_t count, bool sending) {
+    lease->lane->crossing = true;
+    int status = cross(lease, parts, count, sending);
+    lease->lane->crossing = false;
+    return status;
 }

@@ -11,16 +11,20 @@
 enum { MAX_LANES = 32 };
 
 typedef struct {
+    bool is_open, is_taken;
+    int fd;
+    uint64_t number;       /* the server's for it */
     atomic_ullong traffic; /* bytes, both ways */
+    atomic_bool crossing;  /* its worker is waiting for nothing but the server */
+} Lane;
 
-    pthread_mutex_t mutex; /* guards the rest */
+typedef struct {
+    pthread_mutex_t mutex;
     pthread_cond_t changed;
     int status; /* not 0 once the server is lost */
+    unsigned refusals;
     size_t count;
-    struct {
-        int fd;
-        bool busy;
-    } all[MAX_LANES];
+    Lane all[MAX_LANES];
 } Lanes;
 
 /* A worker's hold on one. */
@@ -28,13 +32,15 @@ typedef struct {
     Lanes *lanes;
     const atomic_ullong *abandoned_ns; /* soon after this is set, waits end in ECANCELED */
     bool writes; /* then they go on until the server hangs up, as till then the file may change */
-    int fd;
+    Lane *lane;
     bool finished_sending;
 } Lease;
 
 void lanes_init(Lanes *);
 /* Takes over a socket, or closes it if there is no use for it. */
-void lanes_add(Lanes *, int fd);
+void lanes_add(Lanes *, int fd, uint64_t number);
+/* If there is no lane, those who wait for one get ECONNREFUSED. */
+void lanes_refuse(Lanes *);
 /* Ends every exchange with this errno, now and from now on. */
 void lanes_fail(Lanes *, int status);
 

@@ -114,8 +114,14 @@ static void Lanes_dealloc(LanesObject *self) {
 
 static PyObject *Lanes_add(LanesObject *self, PyObject *args) {
     int fd;
-    if (!PyArg_ParseTuple(args, "i", &fd)) return NULL;
-    lanes_add(&self->lanes, fd);
+    unsigned long long number;
+    if (!PyArg_ParseTuple(args, "iK", &fd, &number)) return NULL;
+    lanes_add(&self->lanes, fd, number);
+    Py_RETURN_NONE;
+}
+
+static PyObject *Lanes_refuse(LanesObject *self, PyObject *Py_UNUSED(args)) {
+    lanes_refuse(&self->lanes);
     Py_RETURN_NONE;
 }
 
@@ -133,19 +139,27 @@ static PyObject *Lanes_count(LanesObject *self, PyObject *Py_UNUSED(args)) {
     return PyLong_FromSize_t(count);
 }
 
-static PyObject *Lanes_traffic(LanesObject *self, PyObject *Py_UNUSED(args)) {
-    Py_ssize_t busy = 0;
+static PyObject *Lanes_waiting(LanesObject *self, PyObject *Py_UNUSED(args)) {
+    unsigned long long found[MAX_LANES][2];
+    size_t count = 0;
     pthread_mutex_lock(&self->lanes.mutex);
-    for (size_t i = 0; i < self->lanes.count; i++) busy += self->lanes.all[i].busy;
+    for (Lane *lane = self->lanes.all; lane < self->lanes.all + MAX_LANES; lane++) {
+        if (!lane->crossing) continue;
+        found[count][0] = lane->number;
+        found[count++][1] = lane->traffic;
+    }
     pthread_mutex_unlock(&self->lanes.mutex);
-    return Py_BuildValue("Kn", (unsigned long long)self->lanes.traffic, busy);
+    PyObject *list = PyList_New(0);
+    while (count--) append_or_drop(&list, Py_BuildValue("KK", found[count][0], found[count][1]));
+    return list;
 }
 
 static PyMethodDef lanes_methods[] = {
     METHOD("add", Lanes_add, METH_VARARGS),
     METHOD("fail", Lanes_fail, METH_VARARGS),
     METHOD("count", Lanes_count, METH_NOARGS),
-    METHOD("traffic", Lanes_traffic, METH_NOARGS),
+    METHOD("refuse", Lanes_refuse, METH_NOARGS),
+    METHOD("waiting", Lanes_waiting, METH_NOARGS),
     {0},
 };
 static PyType_Slot lanes_slots[] = {

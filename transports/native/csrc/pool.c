@@ -26,11 +26,11 @@ void pool_init(Pool *pool, Mailbox *finished, size_t bulk_limit) {
     pthread_cond_init(&pool->called, NULL);
 }
 
-static Lane *lane_of(Pool *pool, Job *job) { return job->urgent ? &pool->urgent : &pool->bulk; }
+static Queue *lane_of(Pool *pool, Job *job) { return job->urgent ? &pool->urgent : &pool->bulk; }
 
 static void dequeue(Pool *pool, Job *job) {
     if (!job->queued) return;
-    Lane *lane = lane_of(pool, job);
+    Queue *lane = lane_of(pool, job);
     *(job->previous ? &job->previous->next : &lane->first) = job->next;
     *(job->next ? &job->next->previous : &lane->last) = job->previous;
     job->queued = false;
@@ -102,7 +102,7 @@ int pool_submit(Pool *pool, Job *job) {
     job->queued = true;
 
     pthread_mutex_lock(&pool->mutex);
-    Lane *lane = lane_of(pool, job);
+    Queue *lane = lane_of(pool, job);
     job->previous = lane->last;
     *(lane->last ? &lane->last->next : &lane->first) = job;
     lane->last = job;
