@@ -1,0 +1,112 @@
+"""safetensors: the length of a JSON object, that object, and the tensors' bytes."""
+
+import functools
+import importlib
+import itertools
+import json
+import math
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from gpuio._errors import FormatError
+from gpuio.formats._tensor import (
+    MAX_LENGTH,
+    Tensor,
+    damaged,
+    mistaken,
+    quoted,
+    shape_from,
+    truncated,
+)
+
+MAX_HEADER_BYTES = 100_000_000
+"""As the format's own library has it."""
+
+DTYPES = {
+    "BOOL": "bool",
+    **{f"U{bits}": f"uint{bits}" for bits in (8, 16, 32, 64)},
+    **{f"I{bits}": f"int{bits}" for bits in (8, 16, 32, 64)},
+    **{f"F{bits}": f"float{bits}" for bits in (16, 32, 64)},
+    "C64": "complex64",
+    "BF16": "bfloat16",
+    "F8_E4M3": "float8_e4m3fn",
+    "F8_E4M3FNUZ": "float8_e4m3fnuz",
+    "F8_E5M2": "float8_e5m2",
+    "F8_E5M2FNUZ": "float8_e5m2fnuz",
+    "F8_E8M0": "float8_e8m0fnu",
+}
+PACKED_BITS = {"F4": 4, "F6_E2M3": 6, "F6_E3M2": 6}
+"""These are given as their bytes, so their last axis is shorter than the header says."""
+
+
+class Header(NamedTuple):
+    tensors: dict[str, Tensor]
+    metadata: dict[str, str]
+
+
+def header_bytes(prefix: bytes, size: int) -> int:
+    length = int.from_bytes(prefix[:8], "little")
+    if len(prefix) < 10 or prefix[8:].lstrip()[:1] != b"{":
+        raise mistaken(prefix, "a safetensors file", "it has no JSON header")
+    if length > MAX_HEADER_BYTES:
+        why = f"its header would have {length} bytes, and the limit is {MAX_HEADER_BYTES}"
+        raise mistaken(prefix, "a safetensors file", why)
+    if 8 + length > size:
+        raise truncated(8 + length, size)
+    return 8 + length
+
+
+def parse(header: bytes, size: int) -> Header:
+    try:
+        entries = json.loads(header[8:].decode(), object_pairs_hook=_once_each)
+    except FormatError:
+        raise
+    except (ValueError, RecursionError):
+        raise damaged("it is not JSON in UTF-8") from None
+    metadata = entries.pop("__metadata__", None) or {}
+    if not isinstance(metadata, dict) or any(type(text) is not str for text in metadata.values()):
+        raise damaged("its metadata is not all text")
+
+    tensors = {name: _tensor(name, entry, len(header)) for name, entry in entries.items()}
+    spans = sorted((t.offset, t.offset + t.nbytes, name) for name, t in tensors.items() if t.nbytes)
+    for (_, end, first), (start, _, second) in itertools.pairwise(spans):
+        if start < end:
+            raise damaged(f"the tensors {quoted(first)} and {quoted(second)} overlap")
+    if spans and spans[-1][1] > size:
+        raise truncated(spans[-1][1], size)
+    return Header(tensors, metadata)
+
+
+def _once_each(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    found: dict[str, Any] = {}
+    for name, value in pairs:
+        if name in found:
+            raise damaged(f"it names {quoted(name)} twice")
+        found[name] = value
+    return found
+
+
+def _tensor(name: str, entry: Any, data_offset: int) -> Tensor:
+    match entry:
+        case {"dtype": str(code), "shape": lengths, "data_offsets": [int(start), int(end)]}:
+            shape = shape_from(lengths)
+        case _:
+            raise damaged(f"{quoted(name)} lacks a dtype, a shape or its two data_offsets")
+    if code not in DTYPES and code not in PACKED_BITS:
+        raise FormatError(f"{quoted(name)} has the dtype {quoted(code)}, which gpuio does not know")
+    dtype = _dtype(DTYPES.get(code, "uint8"))
+    bits = PACKED_BITS.get(code, 8 * dtype.itemsize)
+    if not 0 <= start <= MAX_LENGTH or math.prod(shape) * bits != 8 * (end - start):
+        raise damaged(f"the data_offsets of {quoted(name)} do not fit its shape {shape} of {code}")
+    if code in PACKED_BITS:
+        whole_rows = shape[-1] * bits % 8 == 0
+        shape = (*shape[:-1], shape[-1] * bits // 8) if whole_rows else (end - start,)
+    return Tensor(shape, dtype, data_offset + start)
+
+
+@functools.cache
+def _dtype(name: str) -> np.dtype[Any]:
+    if name.startswith(("bfloat", "float8")):
+        importlib.import_module("ml_dtypes")  # which teaches NumPy those names
+    return np.dtype(name)
