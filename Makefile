@@ -89,11 +89,12 @@ $(VENV)/.ucx: $(VENV)/.tools
 	$(if $(EXTRA),,$(PIP) --editable '.[ucx]')
 	@touch $@
 
-# Needs nvcc. The kernel uses nothing recent, so its header is lowered to suit older drivers.
+# Needs nvcc. The kernels use nothing recent, so their headers are lowered to suit older drivers.
 ptx:
-	nvcc -ptx -O3 -o - gpuio/device/copy_kernel.cu | sed -e '/^\/\//d' \
-		-e 's/^\.version .*/.version 7.0/' -e 's/^\.target .*/.target sm_70/' \
-		> gpuio/device/copy_kernel.ptx
+	for kernel in gpuio/device/*.cu; do \
+		nvcc -ptx -O3 -o - $$kernel | sed -e '/^\/\//d' -e 's/^\.version .*/.version 7.0/' \
+			-e 's/^\.target .*/.target sm_70/' > $${kernel%.cu}.ptx; \
+	done
 
 clean:
 	rm -rf $(VENV) build dist *.egg-info gpuio/device/*.so transports/native/*.so

@@ -5,6 +5,7 @@ async with gpuio.Context() as ctx:
 """
 
 from gpuio._context import Context
+from gpuio._default import open
 from gpuio._errors import (
     DeadlineError,
     Error,
@@ -19,12 +20,14 @@ from gpuio._record import Record
 from gpuio._request import Request
 from gpuio._run import run
 from gpuio._trace import Trace
+from gpuio.ondemand import Array
 from gpuio.server import Server, serve
 from gpuio.transports import Route, Stat
 
 __version__ = "0.1.0"
 
 __all__ = [
+    "Array",
     "Context",
     "DeadlineError",
     "Error",
@@ -40,6 +43,7 @@ __all__ = [
     "Stat",
     "Trace",
     "UnavailableError",
+    "open",
     "run",
     "serve",
 ]

@@ -2,20 +2,17 @@
 
 import atexit
 import threading
-from collections.abc import Callable
 
-from gpuio import _hooks, _steps
+from gpuio import _steps
 from gpuio._dispatcher import Dispatcher
-from gpuio._errands import Errands
-from gpuio._handle import Handle, Outcome
+from gpuio._handle import Open, Outcome
 from gpuio._operation import LEAVE, Operation
 from gpuio._registry import Registry
-from gpuio.transports import Soon
 
 
 class Closer:
     def __init__(self, dispatcher: Dispatcher, registry: Registry) -> None:
-        self.handles: dict[Handle, None] = {}
+        self.handles: dict[Open, None] = {}
         """Those that are open."""
         self._dispatcher = dispatcher
         self._registry = registry
@@ -53,6 +50,8 @@ class Closer:
     async def _close(self, op: Operation, cancel: bool) -> None:
         dispatcher = self._dispatcher
         dispatcher.closing = True
+        if dispatcher.listener:
+            dispatcher.listener.on_closing()
         others = [other for other in dispatcher.live if other is not op]
         self._first = self._first or op
         await _steps.outlast(op, others, cancel)
@@ -62,7 +61,7 @@ class Closer:
 
         atexit.unregister(self.close_blocking)
         try:
-            await _on_a_thread(op, self._release)
+            await _steps.on_a_thread(op, self._release)
             # Answer now. But a hung target may yet answer too, and its files must then be closed.
             if stuck := [other for other in dispatcher.stuck if other is not op]:
                 if not op.concluded:
@@ -70,19 +69,12 @@ class Closer:
                 for other in stuck:
                     while other.steps:
                         await _steps.pause_for(op, other)
-                await _on_a_thread(op, dispatcher.gpus.close)
+                await _steps.on_a_thread(op, dispatcher.gpus.close)
         finally:
             dispatcher.reactor.close()
 
     def _release(self) -> None:
         self._registry.close()
+        if self._dispatcher.listener:
+            self._dispatcher.listener.on_closed()
         self._dispatcher.gpus.close()
-
-
-async def _on_a_thread(op: Operation, blocking: Callable[[], None]) -> None:
-    if _hooks.simulation:  # virtual time would not wait for a thread
-        return blocking()
-    errands = Errands(1)
-    running: Soon[None] = errands.run(blocking)
-    errands.close()
-    await op.outcome(running, needed=True)

@@ -21,6 +21,7 @@ from gpuio._registry import Registry
 from gpuio._source import SourceLike
 from gpuio._trace import Trace
 from gpuio.device import _arrays
+from gpuio.ondemand import Array, Wish
 from gpuio.transports import Mode
 
 Framework = Literal["cupy", "numpy", "torch"]
@@ -207,6 +208,27 @@ class Context:
         self._check_open()
         _memory.expose(*self._registry.resolve(source), array)
 
+    def array(
+        self,
+        source: SourceLike,
+        shape: Any = None,
+        dtype: Any = None,
+        offset: int | None = None,
+        *,
+        name: str | None = None,
+        mode: Literal["r", "r+", "w+"] = "r",
+        framework: Framework | Literal["jax"] | None = None,
+        device: object = None,
+        **options: Unpack[RequestOptions],
+    ) -> Array:
+        """An array whose bytes are fetched as they are indexed. In an async context, await it.
+
+        The source is raw bytes of a `shape` and `dtype` from `offset` on, a .npy file, or the
+        tensor `name` of a safetensors file. "r+" allows writes, and "w+" makes it anew, of zeros.
+        """
+        wish = Wish.of(shape, dtype, offset, name, mode)
+        return Array(self, source, wish, framework, device, options)
+
     def time(self) -> float:
         """The clock that `deadline` is given in."""
         return self._dispatcher.clock()
@@ -218,7 +240,10 @@ class Context:
             return {
                 **dispatcher.stats.snapshot(dispatcher.live),
                 "stalled": sorted(filter(None, dispatcher.stalled)),
-                "memory": dispatcher.gpus.usage(),
+                "memory": {
+                    **dispatcher.gpus.usage(),
+                    "cache_bytes": dispatcher.listener.memory_bytes() if dispatcher.listener else 0,
+                },
             }
 
     def trace(self, *, limit: int = 100_000) -> Trace:

@@ -13,7 +13,7 @@ import math
 import threading
 import time
 from collections.abc import Callable
-from typing import Any
+from typing import Any, Protocol
 
 from gpuio import _gate
 from gpuio._alarms import Alarms
@@ -47,6 +47,19 @@ class Move(Job):
     """The position at which the object ended, or the transfer's size."""
 
 
+class Listener(Protocol):
+    """The hook of on-demand arrays. It is called under the lock."""
+
+    def on_change(self, operation: Operation) -> None:
+        """An operation that has `changes` has ended, well or not. Nobody has been told yet."""
+
+    def on_closing(self) -> None: ...
+    def on_closed(self) -> None:
+        """This alone is called without the lock."""
+
+    def memory_bytes(self) -> int: ...
+
+
 class _Queues(dict[Target, Queue]):
     def __missing__(self, target: Target) -> Queue:
         return self.setdefault(target, Queue(target))
@@ -67,6 +80,7 @@ class Dispatcher:
         self.stats = Stats(self.journal)
         self.recorders: tuple[Callable[[Operation, float], None], ...] = ()
         """Each is told of every conclusion and its time, under the lock."""
+        self.listener: Listener | None = None
         self.failures = Failures()
         self.watchdog = Watchdog(self)
         self.caller: Any = None
@@ -244,6 +258,8 @@ class Dispatcher:
     def end(self, operation: Operation, result: object, error: BaseException | None) -> None:
         """Nothing touches the operation's buffers any more."""
         operation.steps = operation.reason = None
+        if operation.changes and self.listener:
+            self.listener.on_change(operation)
         for transfer in operation.transfers:
             transfer.keep = None
         if operation.group is not None:

@@ -3,7 +3,7 @@
 import io
 from collections.abc import Generator
 from types import TracebackType
-from typing import Any, Self, Unpack
+from typing import Any, Protocol, Self, Unpack
 
 from gpuio import _express, _pieces, _steps
 from gpuio._dispatcher import Dispatcher
@@ -15,6 +15,12 @@ MODES = {"r": Mode.READ, "r+": Mode.UPDATE, "w": Mode.REPLACE}
 
 Outcome = Any
 """A Request in an async context. In a blocking one, its result, unless `wait=False`."""
+
+
+class Open(Protocol):
+    """What a context closes when it is left."""
+
+    def _abandon(self) -> Operation: ...
 
 
 class Handle:
@@ -29,7 +35,7 @@ class Handle:
     def __init__(
         self,
         dispatcher: Dispatcher,
-        handles: dict["Handle", None],
+        handles: dict[Open, None],
         owner: object,
         transport: Transport,
         source: Source,
@@ -260,12 +266,7 @@ class Handle:
                 await self._complete(op, file)
             except Exception as error:
                 failure = error
-        if group:  # they are stuck: answer now, and close the file when they end
-            if not op.concluded:
-                dispatcher.conclude(op, None, failure)
-            while group:
-                await _steps.pause_for(op, next(iter(group)))
-        await op.outcome(file.close(), needed=True)
+        await _steps.close_after(op, file, list(group), failure)
         if failure:
             raise failure
         return None
@@ -284,5 +285,4 @@ class Handle:
             op.checkpoint()
             await op.outcome(file.sync())
         if self._mode is Mode.REPLACE:
-            op.checkpoint()
-            await op.outcome(file.commit(self._durable))
+            await _steps.commit(op, file, self._durable)

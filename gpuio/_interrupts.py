@@ -19,7 +19,7 @@ def is_delicate(frame: FrameType | None) -> bool:
         module = frame.f_globals.get("__name__", "")
         if module == "gpuio._run":
             break
-        if module.startswith(("gpuio._", "gpuio.device.", "gpuio.transports")):
+        if module.startswith(("gpuio._", "gpuio.device.", "gpuio.ondemand.", "gpuio.transports")):
             return True
         frame = frame.f_back
     return False

@@ -29,6 +29,12 @@ class Journal:
     def recovered(self, target: str | None) -> None:
         self._note(logging.WARNING, "%r answers again", target)
 
+    def failed_unseen(self, error: Exception) -> None:
+        self._note(logging.ERROR, "A request failed, and nobody asked: %r", error)
+
+    def cache_shrinks(self, nbytes: int) -> None:
+        self._note(logging.WARNING, "No memory for a cache of %d bytes: trying half", nbytes)
+
     def write(self, concluded: Iterable[Operation]) -> None:
         while self.notices:
             with contextlib.suppress(IndexError):  # another thread took the last

@@ -8,7 +8,7 @@ cannot be torn away from a buffer that a device is still using.
 
 import itertools
 import math
-from collections.abc import Callable, Coroutine, Generator, Sequence
+from collections.abc import Callable, Collection, Coroutine, Generator, Hashable, Sequence
 from concurrent.futures import Future
 from typing import TYPE_CHECKING, Any, Literal, TypedDict, TypeVar
 
@@ -17,7 +17,7 @@ from gpuio._errors import DeadlineError
 from gpuio._failures import Failures
 from gpuio._priority import Priority, as_priority
 from gpuio.device._streams import Marker, current_markers
-from gpuio.transports import Route, Soon, Transfer
+from gpuio.transports import File, Route, Soon, Transfer
 
 if TYPE_CHECKING:
     from gpuio._dispatcher import Dispatcher, Move
@@ -32,7 +32,15 @@ State = Literal["queued", "running", "done", "failed", "cancelled"]
 LEAVE = "leave"
 """The verb of the operation that closes a context, which is no request of the application's."""
 
+NAMES = object()
+"""What an operation changes if a name may stand for another file after it."""
+
 _ids = itertools.count(1)
+
+
+def key_of(file: File) -> Hashable:
+    """The same for a file by any name. Different files may share one."""
+    return file.identity() or file.target.name
 
 
 class RequestOptions(TypedDict, total=False):
@@ -80,7 +88,7 @@ class Operation:
     __slots__ = (
         *("dispatcher", "verb", "source", "id", "began", "priority", "deadline", "after"),
         *("user_data", "wait", "transfers", "markers", "nbytes"),
-        *("steps", "request", "group", "watchers", "alarm"),
+        *("steps", "request", "group", "watchers", "awaited", "alarm", "changes"),
         *("target", "fenced", "outlasting", "route", "started", "move", "moved"),
         *("reason", "cancelled", "concluded", "stalled", "result", "error"),
     )
@@ -121,7 +129,9 @@ class Operation:
         self.request: Request[Any] | None = None  # until it has been told the outcome
         self.group: Group | None = None
         self.watchers: tuple[Operation, ...] = ()  # woken when it is concluded, and when it ends
+        self.awaited: Collection[Operation] = ()  # those that it cannot end without
         self.alarm = 0
+        self.changes: Hashable = None  # the `key_of` a file that it writes, or NAMES
 
         self.target: str | None = None
         self.fenced = False  # it waits for the application's GPU work

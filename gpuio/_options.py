@@ -26,7 +26,7 @@ class Options:
     engine: str = "auto"
     device: str | None = None
     staging_bytes: int = 128 << 20
-    cache_bytes: int | None = None
+    cache_bytes: int = 1 << 30
     stall_timeout: float = 30.0
     token: str | None = dataclasses.field(default=None, repr=False)
 

@@ -13,7 +13,8 @@ class Record(NamedTuple):
     """One request, as it ended or as it stands. Times are those of `Context.time`."""
 
     verb: str
-    """read, write, open, close, map, stat, list, rename or remove."""
+    """read, write, open, close, map, stat, list, rename or remove; of arrays also fetch, prefetch,
+    store and sync."""
     source: str
     target: str | None
     priority: Priority

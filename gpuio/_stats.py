@@ -39,7 +39,8 @@ class _Tally:
 class Stats:
     def __init__(self, journal: Journal) -> None:
         self.hits = self.hit_bytes = 0
-        """Reads that their transport had at hand."""
+        """Reads that their transport had at hand, and pieces of arrays that their cache had."""
+        self.misses = self.miss_bytes = self.prefetched_bytes = 0
         self._journal = journal
         self._targets: dict[str, list[_Tally]] = collections.defaultdict(
             lambda: [_Tally() for _ in Priority]
@@ -85,5 +86,6 @@ class Stats:
             name: sum(tally[name] for classes in targets.values() for tally in classes.values())
             for name in ("requests", "bytes", "queue_depth", "missed_deadlines")
         }
-        cache = {"hits": self.hits, "hit_bytes": self.hit_bytes}
+        counts = "hits", "hit_bytes", "misses", "miss_bytes", "prefetched_bytes"
+        cache = {name: getattr(self, name) for name in counts}
         return {**totals, "targets": targets, "fallbacks": dict(self._fallbacks), "cache": cache}

@@ -3,10 +3,12 @@
 from collections.abc import Callable, Collection
 from typing import TypeVar
 
+from gpuio import _hooks
 from gpuio._dispatcher import Move
+from gpuio._errands import Errands
 from gpuio._errors import ShortReadError, UnavailableError
 from gpuio._gate import Gate, Ticket
-from gpuio._operation import PAUSE, Operation
+from gpuio._operation import NAMES, PAUSE, Operation, key_of
 from gpuio._scheduler import SMALL_COST, cost_of
 from gpuio.device._gpus import Fence
 from gpuio.device._streams import LEGACY_STREAM
@@ -36,8 +38,7 @@ async def transfer_by_name(
         try:
             count = await transfer(op, transport, file, source, partial, durable)
             if mode is Mode.REPLACE:
-                op.checkpoint()
-                await op.outcome(file.commit(durable))
+                await commit(op, file, durable)
             return count
         finally:
             await op.outcome(file.close(), needed=True)
@@ -57,6 +58,8 @@ async def transfer(
     if durable and Capability.DURABLE not in transport.capabilities:
         raise Capability.DURABLE.refusal()
 
+    if op.verb == "write":
+        op.changes = key_of(file)
     parts = op.transfers
     if len(parts) > 1:  # the furthest first, so that a write that is too long changes nothing
         parts = sorted(parts, key=Transfer.reach, reverse=True)
@@ -101,6 +104,8 @@ async def lend(op: Operation, transport: Transport, file: File, use: Callable[[]
         await _pass(op, fence)
     op.checkpoint()
     op.started = op.dispatcher.clock()
+    if op.verb == "write":
+        op.changes = key_of(file)
     outcome = await op.outcome(use(), needed=True)
     op.moved = op.nbytes
     return outcome
@@ -117,9 +122,33 @@ async def errand(
     try:
         op.checkpoint()
         op.started = op.dispatcher.clock()
+        if op.verb in ("rename", "remove"):
+            op.changes = NAMES
         return await op.outcome(ask(target))
     finally:
         gate.leave(op.dispatcher.clock())
+
+
+async def commit(op: Operation, file: File, durable: bool) -> None:
+    op.checkpoint()
+    op.changes = NAMES
+    await op.outcome(file.commit(durable))
+
+
+async def follow_streams(op: Operation) -> None:
+    """For an operation that has others move its bytes. It must come before any other wait."""
+    markers, op.markers = op.markers, ()
+    if markers and (fence := op.dispatcher.gpus.fence(markers)):
+        await _pass(op, fence)
+
+
+async def on_a_thread(op: Operation, blocking: Callable[[], T]) -> T:
+    if _hooks.simulation:  # virtual time would not wait for a thread
+        return blocking()
+    errands = Errands(1)
+    running: Soon[T] = errands.run(blocking)
+    errands.close()
+    return await op.outcome(running, needed=True)
 
 
 def require(transport: Transport, mode: Mode, durable: bool) -> None:
@@ -151,6 +180,18 @@ async def outlast(op: Operation, others: Collection[Operation], cancel: bool = F
         else:
             await pause_for(op, remaining[-1])
     op.outlasting = False
+
+
+async def close_after(
+    op: Operation, file: File, users: Collection[Operation], failure: BaseException | None = None
+) -> None:
+    """Its users are concluded. If some are stuck, answer now, and close it when they end."""
+    for user in users:
+        while user.steps:
+            if not op.concluded:
+                op.dispatcher.conclude(op, None, failure)
+            await pause_for(op, user)
+    await op.outcome(file.close(), needed=True)
 
 
 async def pause_for(op: Operation, other: Operation) -> None:

@@ -36,6 +36,9 @@ class Watchdog:
         dispatcher = self._dispatcher
         timeout_s = dispatcher.options.stall_timeout
         now, activity = dispatcher.clock(), dispatcher.stats.activity(dispatcher.live)
+        for op in list(self._watched):
+            for other in op.awaited:
+                self._watched.setdefault(other)
         self._watched = {op: last for op, last in self._watched.items() if not op.concluded}
         for op, last in self._watched.items():
             # Waiting for the application's GPU work is no fault, but a context must get closed.

@@ -306,7 +306,8 @@ class File(abc.ABC):
         return None
 
     def identity(self) -> int:
-        """For a server: a number that tells the object from others that have had its name."""
+        """A number, such as an inode, that tells the object from others by any of its names, or 0.
+        Without one, any write on a target makes its arrays read that range again."""
         return 0
 
     @abc.abstractmethod

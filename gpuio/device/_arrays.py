@@ -52,16 +52,16 @@ def form_of(shape: Any, dtype: Any, framework: str | None) -> Form:
     if type(dtype).__module__ == "torch":
         if framework not in (None, "torch"):
             raise TypeError(f"{dtype} is no dtype for {framework}")
-        return Form(_shape_of(shape), dtype, "torch")
+        return Form(shape_from(shape), dtype, "torch")
     if framework == "torch":
         torch, name = load("torch"), dtype if isinstance(dtype, str) else np.dtype(dtype).name
         found = getattr(torch, name, None)
         if not isinstance(found, torch.dtype):
             raise TypeError(f"PyTorch has no dtype {name}")
-        return Form(_shape_of(shape), found, framework)
+        return Form(shape_from(shape), found, framework)
     if framework:
         load(framework)
-    return Form(_shape_of(shape), _numpy_dtype(dtype), framework)
+    return Form(shape_from(shape), numpy_dtype(dtype), framework)
 
 
 def load(framework: str) -> Any:
@@ -143,7 +143,7 @@ class _Streams:
             release()
 
 
-def _shape_of(shape: Any) -> tuple[int, ...] | None:
+def shape_from(shape: Any) -> tuple[int, ...] | None:
     if shape is None:
         return None
     try:
@@ -155,7 +155,9 @@ def _shape_of(shape: Any) -> tuple[int, ...] | None:
     return lengths
 
 
-def _numpy_dtype(dtype: Any) -> np.dtype[Any]:
+def numpy_dtype(dtype: Any) -> np.dtype[Any]:
+    if type(dtype).__module__ == "torch":
+        dtype = str(dtype).removeprefix("torch.")
     if isinstance(dtype, str) and dtype.startswith(("bfloat", "float8")):
         load("ml_dtypes")  # which teaches NumPy those names
     found: np.dtype[Any] = np.dtype(dtype)

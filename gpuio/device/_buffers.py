@@ -9,6 +9,8 @@ import numpy as np
 
 from gpuio._errors import UnavailableError
 from gpuio.device import _cuda, _dlpack
+from gpuio.device._arrays import numpy_dtype
+from gpuio.device._copies import copy_out
 
 HOST = -1
 """The device of memory that no GPU owns."""
@@ -81,6 +83,48 @@ def is_writable(array: Any) -> bool:
     except ValueError:
         return False
     return True
+
+
+def dtype_of(array: Any) -> np.dtype[Any] | None:
+    """As NumPy has it. None for an object that is no array, or is one of plain bytes."""
+    dtype = getattr(array, "dtype", None)
+    if dtype is None and (interface := getattr(array, "__cuda_array_interface__", None)):
+        dtype = interface["typestr"]
+    return None if dtype is None else numpy_dtype(dtype)
+
+
+def shape_of(array: Any) -> tuple[int, ...]:
+    return _layout(array, False).shape
+
+
+def is_contiguous(array: Any) -> bool:
+    _, shape, strides, itemsize, *_ = _layout(array, False)
+    return _is_contiguous(shape, strides, itemsize)
+
+
+def has_adapter(array: Any) -> bool:
+    """Whether it is of a framework that gpuio knows."""
+    return (_ADAPTERS.get(type(array)) or _adapter_for(type(array))) is not _from_protocols
+
+
+def is_on_a_gpu(array: Any) -> bool:
+    return bool(getattr(array, "is_cuda", False)) or hasattr(array, "__cuda_array_interface__")
+
+
+def download(array: Any, wait: Callable[[Memory], None]) -> np.ndarray[Any, Any]:
+    """A copy on the host of an array with a dtype, of any strides, once `wait` has returned."""
+    layout, dtype = _layout(array, False), dtype_of(array)
+    if 0 in layout.shape:
+        return np.empty(layout.shape, dtype)
+    before, nbytes = 0, math.prod(layout.shape) * layout.itemsize
+    if layout.strides:
+        reaches = [(n - 1) * step for n, step in zip(layout.shape, layout.strides, strict=True)]
+        before = -sum(reach for reach in reaches if reach < 0)
+        nbytes = sum(map(abs, reaches)) + layout.itemsize
+    memory = _memory(layout, nbytes)
+    wait(memory)
+    data = copy_out(memory[2], layout.address - before, nbytes)
+    return np.ndarray(layout.shape, dtype, data, before, layout.strides)
 
 
 def teach(kind: type, unwrap: Callable[[Any], tuple[np.ndarray[Any, Any], object]]) -> None:

@@ -3,7 +3,10 @@
 Whatever needs the driver raises ImportError if libcuda cannot be loaded.
 """
 
-from typing import final
+from typing import TypeAlias, final
+
+import numpy as np
+from numpy.typing import NDArray
 
 NOT_READY: int
 
@@ -80,6 +83,7 @@ def pin(device: int, address: int, nbytes: int, /) -> int:
 def unpin(device: int, address: int, /) -> None:
     """Waits for the GPU's running kernels."""
 
+def allocate_on(device: int, nbytes: int, /) -> int: ...
 def allocate_managed(device: int, nbytes: int, /) -> int:
     """Its address, or 0 if the host could not use it while that GPU does."""
 
@@ -101,3 +105,49 @@ def has_passed(event: int, /) -> bool:
 
 def bind_to_node(address: int, nbytes: int, node: int, /) -> int:
     """Have untouched pages come from a NUMA node alone. Gives an errno."""
+
+# cache.c. csrc/lines.h explains the cache, and its tables of pieces and runs.
+
+LINE_BYTES: int
+PIECE_BYTES: int
+"""The most that one piece has."""
+MAX_PIECES: int
+"""In one table."""
+WAYS: int
+KEY_BITS: int
+FRAME_COST: int
+"""A line's bytes, with its share of the index."""
+SCRATCH_BYTES: int
+
+_Table: TypeAlias = NDArray[np.int64]
+
+@final
+class Lines:
+    """A cache, in memory that the caller keeps. Its methods block, and take turns by a lock of the
+    caller's. `base` is the key of an array's first line, and `tick` the time."""
+
+    def __new__(cls, device: int, address: int, sets: int, scratch: int, ptx: bytes, /) -> Lines:
+        """On the host the memory must be zeros, and no scratch is needed."""
+    def fetch(self, base: int, pieces: _Table, tick: int, recent: int, /) -> bytes:
+        """Copy out the pieces that are there, and flag the others."""
+    def fetch_rows(
+        self,
+        base: int,
+        ids: int,
+        id_bytes: int,
+        count: int,
+        rows: int,
+        row_bytes: int,
+        out: int,
+        tick: int,
+        /,
+    ) -> bool:
+        """Whether every id was in range and its row was there. The ids are on the same device."""
+    def deliver(self, runs: _Table, pieces: _Table, /) -> None:
+        """Copy each piece out of the run that holds it. The runs are in order."""
+    def admit(self, base: int, runs: _Table, tick: int, were_read: bool, /) -> None: ...
+    def forget(self, base: int, runs: _Table, /) -> None: ...
+    def sweep(self, first_key: int, count: int, /) -> None:
+        """As `forget`, but at the cost of a look at every frame."""
+    def swap(self, address: int, count: int, width: int, /) -> None:
+        """Change the byte order of some numbers."""

@@ -39,6 +39,15 @@ class Pinned:
         _at_death(self, lambda: _cuda.unpin(gpu, pages.address))  # which keeps the pages till then
 
 
+class OnGpu:
+    """A GPU's own memory. Raises OSError if it has none to spare."""
+
+    def __init__(self, nbytes: int, gpu: int) -> None:
+        with driver_errors():
+            self.address = _cuda.allocate_on(gpu, nbytes)
+        _at_death(self, functools.partial(_cuda.free, gpu, self.address))
+
+
 class Managed:
     """CUDA's unified memory. `address` is 0 where the host could not share it with the GPU."""
 

@@ -1,7 +1,7 @@
 """The headers of the files that hold arrays. Nothing here does IO, and nothing is unpickled.
 
-Each format has `header_bytes`, which takes the file's first `PREFIX_BYTES`, and `parse`, which takes
-the whole header. Both raise FormatError, and leave it to the caller to name the file.
+Each format has `header_bytes`, which takes the file's first `PREFIX_BYTES`, and `parse`, which
+takes the whole header. Both raise FormatError, and leave it to the caller to name the file.
 """
 
 from gpuio.formats import npy, safetensors

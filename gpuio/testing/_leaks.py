@@ -1,7 +1,7 @@
 """Finds requests that a test left under way."""
 
 from gpuio import _forks
-from gpuio._operation import LEAVE, _ids
+from gpuio._operation import LEAVE, Operation, _ids
 
 
 def mark() -> int:
@@ -13,6 +13,11 @@ def since(mark: int) -> list[str]:
     leaked = []
     for dispatcher in list(_forks.dispatchers):
         with dispatcher.lock:
-            leaked += [op for op in dispatcher.live if op.id > mark and op.verb != LEAVE]
+            leaked += [op for op in dispatcher.live if op.id > mark and _is_the_test_s(op)]
     leaked.sort(key=lambda op: op.id)
     return [f"request {op.id}, the {op.verb} of {op.source!r}, is {op.state}" for op in leaked]
+
+
+def _is_the_test_s(op: Operation) -> bool:
+    """Not what gpuio does unasked, such as reading ahead."""
+    return op.request is not None and op.verb != LEAVE

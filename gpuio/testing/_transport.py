@@ -170,6 +170,9 @@ class SimulatedFile(File):
         with self._world.lock:
             return device.position(command) - piece.start
 
+    def identity(self) -> int:
+        return id(self._blob)
+
     def stat(self) -> Stat:
         with self._world.lock:
             self._check_alive()

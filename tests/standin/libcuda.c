@@ -14,6 +14,10 @@
 
 #include "copy_table.h"
 
+static char *reach_on_gpu(uintptr_t address);
+#define REACH reach_on_gpu
+#include "lines.h"
+
 enum { DEVICES = 2, HOST = -1, PAGE = 4096 };
 enum {
     INVALID_VALUE = 1, OUT_OF_MEMORY = 2, NOT_INITIALIZED = 3, INVALID_DEVICE = 101,
@@ -23,7 +27,7 @@ enum {
 
 /* What tests set. */
 atomic_int standin_lag_us = 20, standin_refuse_pinning, standin_fail_copies, standin_gpu_is_full,
-    standin_no_peer_access, standin_no_concurrent_managed;
+    standin_no_peer_access, standin_no_concurrent_managed, standin_most_allocated;
 /* What tests read. */
 atomic_int standin_initialised, standin_contexts, standin_launches, standin_copies, standin_streams,
     standin_events, standin_registrations, standin_allocations, standin_managed, standin_advised,
@@ -154,6 +158,7 @@ char *standin_device_bytes(const void *address, size_t size) {
 
 int cuMemAlloc_v2(char **address, size_t size) {
     NEED_CONTEXT;
+    if (standin_most_allocated && size > (size_t)standin_most_allocated) return OUT_OF_MEMORY;
     standin_allocations++;
     *address = map(size + PAGE, PROT_NONE);
     return remember(*address, map(size, PROT_READ | PROT_WRITE), size, CURRENT->device);
@@ -400,7 +405,7 @@ int cuMemcpyAsync(char *to, char *from, size_t size, Stream *stream) {
     return (standin_device_bytes(to, 1) ? cuMemcpyHtoDAsync_v2 : cuMemcpyDtoHAsync_v2)(to, from, size, stream);
 }
 
-/* gpuio's copy kernel is the only one there is. */
+/* gpuio's two kernels are the only ones there are. */
 
 static int run_kernel(Work *work) {
     while (standin_gpu_is_full) usleep(100);
@@ -422,14 +427,47 @@ static int run_kernel(Work *work) {
     return 0;
 }
 
-int cuModuleLoadData(void **module, const char *ptx) {
-    return (*module = strstr(ptx, ".entry gpuio_copy")) ? 0 : INVALID_VALUE;
+static __thread Region reached[8];
+static __thread int running_on;
+
+static char *reach_on_gpu(uintptr_t address) {
+    char *at = (char *)address;
+    for (Region *region = reached; region < reached + 8; region++) {
+        if (!region->start) *region = find(at, 1);
+        if (!region->start || region->device != running_on) break;
+        if (region->start <= at && at < region->start + region->size) return bytes_of(*region, at);
+    }
+    fprintf(stderr, "the cache's kernel touched %p, which is not its GPU's memory\n", at);
+    abort();
 }
-int cuModuleGetFunction(void **function, void *module, const char *name) { *function = module; return 0; }
+
+/* Backwards, since a GPU keeps to no order either. */
+static int run_cache_kernel(Work *work) {
+    while (standin_gpu_is_full) usleep(100);
+    Task task = *(Task *)work->to;
+    free(work->to);
+    if (standin_fail_copies) return ILLEGAL_ADDRESS;
+    memset(reached, 0, sizeof reached);
+    running_on = work->device;
+    for (int64_t item = task.items; item--;)
+        for (unsigned count = lanes_of(task.verb), lane = count; lane--;)
+            perform(&task, item, (Lanes){lane, count});
+    return 0;
+}
+
+int cuModuleLoadData(void **module, const char *ptx) { *module = (void *)ptx; return 0; }
+int cuModuleGetFunction(void **function, void *module, const char *name) {
+    *function = strcmp(name, "gpuio_cache") ? run_kernel : run_cache_kernel;
+    return strstr(module, name) ? 0 : INVALID_VALUE;
+}
 int cuLaunchKernel(void *function, unsigned pieces, unsigned grid_y, unsigned grid_z, unsigned block_x,
                    unsigned block_y, unsigned block_z, unsigned shared, Stream *stream, void **arguments,
                    void **extra) {
     standin_launches++;
+    if (function == run_cache_kernel) {
+        char *task = memcpy(malloc(sizeof(Task)), arguments[0], sizeof(Task));
+        return enqueue(stream, (Work){.run = run_cache_kernel, .to = task, .device = CURRENT->device});
+    }
     return enqueue(stream, (Work){
         .run = run_kernel, .size = pieces, .to = *(char **)arguments[0], .from = *(char **)arguments[1],
         .ticket = *(uint64_t *)arguments[2], .to_gpu = *(int *)arguments[3],

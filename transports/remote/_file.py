@@ -48,6 +48,9 @@ class RemoteFile(File):
         self._wishes = _router.Wishes.of(source)
         self._opening = opening
 
+    def identity(self) -> int:
+        return self._opening.version[1]
+
     def prepare(self, transfer: Transfer) -> Soon[Route]:
         if transfer.write and self._name.flags & Flag.REGION:
             check_fit(self._opening.version[0].size, transfer.reach())

@@ -17,17 +17,7 @@ bool need_driver(void) {
 #define PARSE(...)                                                                                \
     if (!PyArg_ParseTuple(args, __VA_ARGS__) || !need_driver()) return NULL
 
-/* Sets `status` to the value of `call`, made in the device's context and without the GIL. */
-#define ON_DEVICE(device, call)                                                                   \
-    WITHOUT_GIL({                                                                                 \
-        CUcontext callers = NULL;                                                                 \
-        cu.CtxGetCurrent(&callers);                                                               \
-        if (!(status = driver_enter(device))) status = (call);                                    \
-        cu.CtxSetCurrent(callers);                                                                \
-    })
-
-/* Takes the reference to `result`. */
-static PyObject *unless(int status, PyObject *result) {
+PyObject *unless(int status, PyObject *result) {
     if (!status) return result;
     Py_XDECREF(result);
     PyObject *argument = PyLong_FromLong(-status);
@@ -36,7 +26,6 @@ static PyObject *unless(int status, PyObject *result) {
     return NULL;
 }
 
-#define NONE Py_NewRef(Py_None)
 typedef unsigned long long Address;
 
 static PyObject *device_count(PyObject *Py_UNUSED(module), PyObject *args) {
@@ -116,6 +105,15 @@ static PyObject *unpin(PyObject *Py_UNUSED(module), PyObject *args) {
     PARSE("iK", &device, &address);
     ON_DEVICE(device, cu.MemHostUnregister((void *)address));
     return unless(status, NONE);
+}
+
+static PyObject *allocate_on(PyObject *Py_UNUSED(module), PyObject *args) {
+    int device, status;
+    Py_ssize_t bytes;
+    CUdeviceptr address = 0;
+    PARSE("in", &device, &bytes);
+    ON_DEVICE(device, cu.MemAlloc(&address, bytes));
+    return unless(status, PyLong_FromUnsignedLongLong(address));
 }
 
 static PyObject *allocate_managed(PyObject *Py_UNUSED(module), PyObject *args) {
@@ -210,6 +208,7 @@ static PyMethodDef functions[] = {
     METHOD("copy", copy, METH_VARARGS),
     METHOD("pin", pin, METH_VARARGS),
     METHOD("unpin", unpin, METH_VARARGS),
+    METHOD("allocate_on", allocate_on, METH_VARARGS),
     METHOD("allocate_managed", allocate_managed, METH_VARARGS),
     METHOD("free", free_on_gpu, METH_VARARGS),
     METHOD("advise_access", advise_access, METH_VARARGS),

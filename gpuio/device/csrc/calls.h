@@ -9,3 +9,17 @@ bool need_driver(void);
 
 /* Adds calls.c's functions, and the error that they raise. */
 bool add_calls(PyObject *module);
+
+/* Sets `status` to the value of `call`, made in the device's context and without the GIL. */
+#define ON_DEVICE(device, call)                                                                   \
+    WITHOUT_GIL({                                                                                 \
+        CUcontext callers = NULL;                                                                 \
+        cu.CtxGetCurrent(&callers);                                                               \
+        if (!(status = driver_enter(device))) status = (call);                                    \
+        cu.CtxSetCurrent(callers);                                                                \
+    })
+
+/* `result`, whose reference it takes, or NULL with a DriverError if there is a status. */
+PyObject *unless(int status, PyObject *result);
+
+#define NONE Py_NewRef(Py_None)

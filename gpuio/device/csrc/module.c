@@ -2,6 +2,7 @@
 #include "binding.h"
 
 #include "fence.h"
+#include "cache.h"
 #include "calls.h"
 #include "staging.h"
 
@@ -242,7 +243,7 @@ static PyModuleDef definition = {
 
 PyMODINIT_FUNC PyInit__cuda(void) {
     PyObject *module = PyModule_Create(&definition);
-    if (module && add_calls(module) &&
+    if (module && add_calls(module) && add_cache(module) &&
         (staging_type = add_type(module, "gpuio.device._cuda.Staging", sizeof(StagingObject),
                                  staging_slots)) &&
         add_type(module, "gpuio.device._cuda.Watcher", sizeof(WatcherObject), watcher_slots) &&

@@ -1,0 +1,15 @@
+"""Arrays whose bytes are fetched as they are indexed, through a cache beside their results.
+
+    _array      what the application holds           _values     its results, and what it stores
+    _indexing   a NumPy key becomes runs of bytes    _readahead  which runs come next
+    _fetch      they come from the cache, or a read  _store      and go back by a write
+    _cache      a device's lines, and room for reads _flights    the reads under way
+    _backing    an array's file, while it is open    _shelf      what a context's arrays share
+
+A fetch or a store is one request, whose reads and writes are requests of their own (`_crew`).
+"""
+
+from gpuio.ondemand._array import Array
+from gpuio.ondemand._opening import Wish
+
+__all__ = ["Array", "Wish"]

@@ -1,0 +1,377 @@
+"""What the application holds of an on-demand array."""
+
+import asyncio
+import functools
+import io
+import math
+import operator
+import os
+import pkgutil
+import threading
+import weakref
+from collections.abc import Callable, Generator
+from types import TracebackType
+from typing import TYPE_CHECKING, Any, Self, Unpack
+
+import numpy as np
+
+from gpuio import _pieces
+from gpuio._errors import ClosedError
+from gpuio._handle import Outcome
+from gpuio._operation import Operation, RequestOptions, TransferOptions
+from gpuio._priority import Priority
+from gpuio._source import SourceLike
+from gpuio.device import HOST, _buffers
+from gpuio.device._streams import current_markers
+from gpuio.formats import Tensor
+from gpuio.ondemand import _fetch, _store, _values
+from gpuio.ondemand._backing import Backing
+from gpuio.ondemand._fetch import Rows
+from gpuio.ondemand._indexing import Selection, select
+from gpuio.ondemand._opening import Wish
+from gpuio.ondemand._values import Home
+
+if TYPE_CHECKING:
+    from gpuio._context import Context
+
+Call = Callable[[], Outcome]
+"""A request that has been prepared on the caller's thread, whose streams it follows."""
+
+_reopening = threading.Lock()
+
+
+class Array:
+    """What `gpuio.open` and `Context.array` give. It is indexed as a NumPy array is.
+
+    A result is the caller's own: nothing changes it later. Its methods block or give a `Request`,
+    as those of its context do.
+    """
+
+    def __init__(
+        self,
+        ctx: "Context",
+        source: SourceLike,
+        wish: Wish,
+        framework: str | None,
+        device: object,
+        options: RequestOptions,
+    ) -> None:
+        parsed, transport = ctx._registry.resolve(source)
+        dispatcher = ctx._dispatcher
+        self._ctx = ctx  # a context that is dropped closes itself
+        self._home = Home.choose(framework, device, dispatcher.options.device)
+        new_file = wish.new_file(parsed) if wish.mode == "w+" else None
+        self._own = backing = Backing(dispatcher, ctx._closer.handles, transport, parsed, wish)
+        weakref.finalize(self, _close_dropped, backing).atexit = False
+        op = Operation(dispatcher, "open", parsed.text, **options)
+        op.wait, op.group = True, backing.operations
+        self._opening = dispatcher.launch(op, backing.open, new_file)
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self._tensor.shape
+
+    @functools.cached_property
+    def dtype(self) -> np.dtype[Any]:
+        """NumPy's, whatever the framework, and in the host's byte order."""
+        stored = self._tensor.dtype
+        return stored.newbyteorder("=") if _fetch.swap_width(stored) else stored
+
+    @property
+    def ndim(self) -> int:
+        return len(self.shape)
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def nbytes(self) -> int:
+        return self._tensor.nbytes
+
+    @property
+    def closed(self) -> bool:
+        return self._own.operations.closed
+
+    def fetch(self, key: Any, out: Any = None, **options: Unpack[TransferOptions]) -> Outcome:
+        """`data[key]`, in a new array or in `out`."""
+        return self._fetching(key, out, options)()
+
+    def store(self, key: Any, value: Any, **options: Unpack[TransferOptions]) -> Outcome:
+        """`data[key] = value`. Once it is done, the value may change, and every fetch sees it."""
+        return self._storing(key, value, options)()
+
+    def prefetch(self, start: int, count: int, **options: Unpack[RequestOptions]) -> Outcome:
+        """Begin to bring some rows into the cache. It gives its `Request`, and never blocks."""
+        start, count = operator.index(start), operator.index(count)
+        op = self._operation("prefetch", {"priority": Priority.BACKGROUND, **options})
+        if count < 0 or not -len(self) <= start <= len(self):
+            raise IndexError(f"{op.source} has {len(self)} rows, and not {count} from {start} on")
+        start += len(self) if start < 0 else 0
+        op.wait, rows = False, self._select(slice(start, start + count))
+        if self._tensor.fortran_order:  # whose columns are runs
+            rows = Selection.of(rows.start, list(rows.axes[::-1]), rows.run_bytes)
+        self._backing.version.follow_its_gpus(op)
+        return op.dispatcher.launch(op, _fetch.prefetch, self._own, self._home.device, rows)
+
+    def sync(self, **options: Unpack[RequestOptions]) -> Outcome:
+        """Wait for the prefetches and stores so far, make those durable, and raise any failure
+        that nobody saw."""
+        op = self._operation("sync", options)
+        return op.dispatcher.launch(op, self._own.sync)
+
+    def invalidate(self) -> None:
+        """Forget what is cached, so that later fetches see what other writers have done."""
+        backing = self._open_backing()
+        backing.dispatcher.call(backing.invalidate)
+
+    def close(self) -> None:
+        """Wait for its requests, sync, and let go of the file; in a blocking context."""
+        self.__exit__(None, None, None)
+
+    async def aclose(self) -> None:
+        """As `close`, in an async context."""
+        await self.__aexit__(None, None, None)
+
+    def __len__(self) -> int:
+        if not self.shape:
+            raise TypeError("len() of unsized object")
+        return self.shape[0]
+
+    def __getitem__(self, key: Any) -> Any:
+        self._refuse_on_the_loop()
+        return self._block_on(self._fetching(key, None, {}))
+
+    def __setitem__(self, key: Any, value: Any) -> None:
+        self._refuse_on_the_loop()
+        self._block_on(self._storing(key, value, {}))
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> Any:
+        """Or NumPy would fetch it element by element."""
+        if copy is False:
+            raise ValueError("an on-demand array cannot be had without a copy")
+        self._refuse_on_the_loop()
+        whole = self._block_on(self._fetching(..., np.empty(self.shape, self.dtype), {}))
+        return np.asarray(whole, dtype)
+
+    def __await__(self) -> Generator[Any, None, Self]:
+        return self.__aenter__().__await__()
+
+    async def __aenter__(self) -> Self:
+        self._expect(blocking=False)
+        try:
+            await self._opening
+        except BaseException:
+            self._leave(abandon=True)
+            raise
+        return self
+
+    async def __aexit__(
+        self,
+        kind: type[BaseException] | None,
+        error: BaseException | None,
+        traceback: TracebackType | None,
+    ) -> None:
+        self._expect(blocking=False)
+        if closing := self._leave(abandon=kind is not None):
+            await closing
+
+    def __enter__(self) -> Self:
+        self._expect(blocking=True)
+        return self
+
+    def __exit__(
+        self,
+        kind: type[BaseException] | None,
+        error: BaseException | None,
+        traceback: TracebackType | None,
+    ) -> None:
+        self._expect(blocking=True)
+        self._leave(abandon=kind is not None)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        if self.closed:
+            raise ClosedError(f"{self._own.source.text}: the array is closed")
+        return _unpickle, (self._arguments(),)
+
+    def __repr__(self) -> str:
+        form = f" {self.shape} {self.dtype}" if self._own.tensor else ""
+        return f"<gpuio.Array {self._own.source.text!r}{form}{' closed' * self.closed}>"
+
+    @property
+    def _tensor(self) -> Tensor:
+        if not self._own.tensor:
+            why = "not open yet: await it, or use `async with`"
+            raise ClosedError(f"{self._own.source.text}: the array is {why}")
+        return self._own.tensor
+
+    @property
+    def _backing(self) -> Backing:
+        """A forked child opens the file again."""
+        if self._own.dispatcher.inherited and not self.closed:
+            with _reopening:
+                if self._own.dispatcher.inherited:
+                    opener = self._ctx.array if self._own.dispatcher.thread else _default_opener()
+                    self._twin = opener(**self._arguments())
+                    self._own = self._twin._own
+        return self._own
+
+    def _open_backing(self) -> Backing:
+        backing = self._backing
+        if self.closed or not self._tensor:
+            raise ClosedError(f"{backing.source.text}: the array is closed")
+        return backing
+
+    def _arguments(self) -> dict[str, Any]:
+        """With which another process finds the same array."""
+        source, wish = self._own.source, self._own.wish
+        is_uri = source.text.lower().startswith(f"{source.scheme}://")
+        if self._tensor.offset == (wish.offset or 0):  # raw bytes, whatever they start with now
+            wish = wish._replace(
+                shape=self.shape, dtype=self._tensor.dtype, offset=wish.offset or 0
+            )
+        return {
+            "source": source.text if is_uri else source.path,
+            **wish._asdict(),
+            "mode": "r" if wish.mode == "r" else "r+",
+            "framework": self._home.framework,
+            "device": self._home.device_name,
+        }
+
+    def _operation(self, verb: str, options: Any) -> Operation:
+        backing = self._open_backing()
+        op = Operation(backing.dispatcher, verb, backing.source.text, **options)
+        op.group = backing.operations
+        return op
+
+    def _select(self, key: Any, after: object = None) -> Selection:
+        to_numpy = functools.partial(_values.to_numpy, self._own.dispatcher, after)
+        return select(self._tensor, key, to_numpy)
+
+    def _fetching(self, key: Any, out: Any, options: TransferOptions) -> Call:
+        op, backing = self._operation("fetch", options), self._own
+        device = self._home.device if out is None else _buffers.whole(out, True)[2]
+        wanted: Selection | Rows | None = self._as_rows(op, key, device)
+        if wanted:
+            shape, is_scalar = (*_buffers.shape_of(key), *self.shape[1:]), False
+        else:
+            wanted = self._select(key, op.after)
+            shape, is_scalar = wanted.shape, wanted.is_scalar
+
+        if out is None:
+            result = self._home.empty(op.dispatcher, shape, self.dtype)
+        else:
+            _values.check_out(result := out, shape, self.dtype)
+
+        def finish() -> Any:
+            return self._home.finish(result, is_scalar) if out is None else out
+
+        of_the_key = op.markers
+        op.plan(_pieces.one, False, result, 0)
+        if op.nbytes != (nbytes := math.prod(shape) * self.dtype.itemsize):
+            raise ValueError(f"out has {op.nbytes} bytes, but the result has {nbytes}")
+        if out is None and op.after is not None and device != HOST:
+            of_the_key = [*of_the_key, *current_markers(device, None)]  # it was allocated there
+        op.markers = list({*op.markers, *of_the_key})
+        backing.version.follow_its_gpus(op)
+        launch = functools.partial(op.dispatcher.launch, op, _fetch.fetch, backing, wanted, finish)
+        if isinstance(rows := wanted, Rows) and op.dispatcher.thread and not options:
+            return lambda: finish() if _fetch.rows_at_once(op, backing, rows) else launch()
+        return launch
+
+    def _as_rows(self, op: Operation, key: Any, device: int) -> Rows | None:
+        """If the GPU can look the key up by itself."""
+        tensor = self._tensor
+        if device == HOST or isinstance(key, slice | tuple | np.ndarray):
+            return None
+        if not tensor.shape or tensor.fortran_order or not tensor.nbytes:
+            return None
+        dtype = _buffers.dtype_of(key) if _buffers.is_on_a_gpu(key) else None
+        if dtype is None or dtype not in (np.int32, np.int64) or not _buffers.is_contiguous(key):
+            return None
+        address, nbytes, its_device, _, stream, _ = _buffers.whole(key, False)
+        if its_device != device or not nbytes:
+            return None
+        if op.after is None:
+            op.markers = current_markers(device, stream)
+        on_the_host = functools.partial(self._select, key, "idle")
+        return Rows(address, dtype.itemsize, nbytes // dtype.itemsize, on_the_host)
+
+    def _storing(self, key: Any, value: Any, options: TransferOptions) -> Call:
+        op, backing = self._operation("store", options), self._own
+        if backing.wish.mode == "r":
+            raise io.UnsupportedOperation(f'{op.source} is read-only: open it with mode="r+"')
+        wanted = self._select(key, op.after)
+        buffer, period = _values.laid_out(
+            op.dispatcher, op.after, value, wanted.shape, self._tensor.dtype
+        )
+        op.plan(_pieces.one, True, buffer, 0)
+        op.nbytes = wanted.nbytes
+        backing.version.follow_its_gpus(op)
+        return functools.partial(op.dispatcher.launch, op, _store.store, backing, wanted, period)
+
+    def _refuse_on_the_loop(self) -> None:
+        dispatcher = self._backing.dispatcher
+        loop = dispatcher.reactor.loop
+        is_elsewhere = loop and loop.is_running() and loop is not asyncio._get_running_loop()
+        if not is_elsewhere and not dispatcher.thread and not self.closed:
+            raise RuntimeError(
+                f"{self._own.source.text}: indexing would block the context's event loop: "
+                "use `await data.fetch(key)` and `await data.store(key, value)`"
+            )
+
+    def _block_on(self, call: Call) -> Any:
+        dispatcher = self._own.dispatcher
+        if dispatcher.thread:
+            return call()
+
+        async def on_the_loop() -> Any:
+            return await call()
+
+        assert dispatcher.reactor.loop
+        return asyncio.run_coroutine_threadsafe(on_the_loop(), dispatcher.reactor.loop).result()
+
+    def _expect(self, blocking: bool) -> None:
+        dispatcher = self._own.dispatcher
+        if blocking != bool(dispatcher.thread) and not dispatcher.inherited:
+            how = "`async with` or `aclose`" if blocking else "`with` or `close`"
+            raise TypeError(f"{self._own.source.text}: an array of this context takes {how}")
+
+    def _leave(self, abandon: bool) -> Outcome:
+        backing = self._own
+        if backing.dispatcher.inherited:
+            backing.operations.closed = True
+        if backing.dispatcher.inherited or (backing.closing and backing.closing.concluded):
+            return None
+        op = Operation(backing.dispatcher, "close", backing.source.text)
+        return backing.dispatcher.launch(op, backing.close, abandon, cleanup=True)
+
+
+def _close_dropped(backing: Backing) -> None:
+    """A finaliser may run on any thread, even under one of our locks."""
+
+    def close() -> None:
+        if not backing.closing and not dispatcher.closing:
+            backing._abandon()
+
+    dispatcher = backing.dispatcher
+    loop = dispatcher.reactor.loop
+    if loop and not loop.is_closed() and not dispatcher.closing and not backing.closing:
+        loop.call_soon_threadsafe(dispatcher.call, close)
+
+
+def _default_opener() -> Any:
+    return pkgutil.resolve_name("gpuio:open")  # which lies above this
+
+
+def _unpickle(arguments: dict[str, Any]) -> Array:
+    array: Array = _default_opener()(**arguments)
+    return array
+
+
+def _in_child() -> None:
+    global _reopening
+    _reopening = threading.Lock()
+
+
+os.register_at_fork(after_in_child=_in_child)

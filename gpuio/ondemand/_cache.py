@@ -1,0 +1,128 @@
+"""One device's cache: its memory, and the one thread that works on it.
+
+`gpuio/device/csrc/lines.h` has the lines and their policy. No read goes straight into a line. It
+lands in a part of the memory that is kept for that, and is copied from there. So only the cache's
+own tasks touch a line, and since they run in order, no line needs a lock or a count of its users.
+"""
+
+import errno
+import functools
+import math
+import threading
+from collections.abc import Callable
+from concurrent.futures import Future
+from pathlib import Path
+from typing import Any, TypeVar
+
+from gpuio import _hooks
+from gpuio._errands import Errands
+from gpuio._journal import Journal
+from gpuio._operation import Operation
+from gpuio.device import HOST, Pages, _cuda, driver_errors
+from gpuio.device._cuda import FRAME_COST, LINE_BYTES, SCRATCH_BYTES, WAYS, Lines
+from gpuio.device._pages import OnGpu
+from gpuio.ondemand._extents import Extents
+
+T = TypeVar("T")
+
+MIN_BYTES, MAX_BYTES = 64 << 10, 1 << 44
+MAX_LANDING_BYTES = 256 << 20
+AT_ONCE_BYTES = 256 << 10
+"""Copying this much on the host is quicker than waking the thread."""
+
+
+class Cache:
+    def __init__(self, device: int, nbytes: int, journal: Journal) -> None:
+        self.device = device
+        self.loads: dict[Operation, None] = {}
+        """Those that have a part of `landing`."""
+        self._lines: Lines | None = None
+        self._journal = journal
+        self._thread = Errands(1)
+        self._turn = threading.Lock()
+        self._waiting = 0  # operations whose task is queued, or whose outcome they have not seen
+        self._last_posted: Future[Any] | None = None
+        self._divide(nbytes)
+
+    @property
+    def is_open(self) -> bool:
+        return self._lines is not None
+
+    @property
+    def is_idle(self) -> bool:
+        return not self._waiting and (not self._last_posted or self._last_posted.done())
+
+    async def open(self, op: Operation) -> None:
+        if not self.is_open:
+            await self._await(op, self._allocate, 0)
+
+    async def do(self, op: Operation, task: Callable[[Lines], T], nbytes: int) -> T:
+        """Run a task that copies about so many bytes. Nothing interrupts it."""
+        return await self._await(op, functools.partial(self.do_now, task), nbytes)
+
+    def post(self, task: Callable[[Lines], object], nbytes: int) -> None:
+        """Have a task run before any later one."""
+        if self._is_quick(nbytes):
+            self.do_now(task)
+        else:
+            self._last_posted = self._thread.run(self.do_now, task)
+
+    def do_now(self, task: Callable[[Lines], T]) -> T:
+        assert self._lines
+        with self._turn, driver_errors():
+            return task(self._lines)
+
+    def close(self) -> None:
+        """The memory is freed once no read that is stuck refers to this."""
+        self._thread.close()
+
+    def _is_quick(self, nbytes: int) -> bool:
+        is_small = self.device == HOST and nbytes <= AT_ONCE_BYTES
+        return bool(_hooks.simulation) or (is_small and self.is_idle)
+
+    async def _await(self, op: Operation, work: Callable[[], T], nbytes: int) -> T:
+        if self._is_quick(nbytes):
+            return work()
+        self._waiting += 1
+        op.fenced = True  # if this takes long, it is the GPU's doing and not the target's
+        try:
+            return await op.outcome(self._thread.run(work), needed=True)
+        finally:
+            self._waiting -= 1
+            op.fenced = False
+
+    def _divide(self, nbytes: int) -> None:
+        nbytes = min(nbytes, MAX_BYTES) if nbytes >= MIN_BYTES else 0
+        self.landing_bytes = min(nbytes // 4, MAX_LANDING_BYTES) // 4096 * 4096
+        # A prime, so that no stride keeps to a few of them.
+        self._sets = _prime_up_to((nbytes - self.landing_bytes) // (WAYS * FRAME_COST))
+        self.capacity = self._sets * WAYS * LINE_BYTES if nbytes else 0
+        self.nbytes = self.landing_bytes + self._sets * WAYS * FRAME_COST
+
+    def _allocate(self) -> None:
+        if self._lines:
+            return
+        on_gpu = self.device != HOST
+        scratch_bytes = SCRATCH_BYTES if on_gpu else 0
+        while True:
+            try:
+                total = scratch_bytes + self.nbytes
+                self._memory = OnGpu(total, self.device) if on_gpu else Pages(total)
+                break
+            except OSError as error:
+                if not self.capacity:
+                    raise OSError(errno.ENOMEM, f"No cache can be made: {error.strerror}") from None
+                self._journal.cache_shrinks(self.nbytes)
+                self._divide(self.nbytes // 2)
+        landing = self._memory.address
+        scratch = landing + self.landing_bytes
+        self.landing = Extents(landing, self.landing_bytes)
+        ptx = Path(_cuda.__file__).with_name("cache_kernel.ptx").read_bytes() if on_gpu else b""
+        with driver_errors():
+            self._lines = Lines(self.device, scratch + scratch_bytes, self._sets, scratch, ptx)
+
+
+def _prime_up_to(number: int) -> int:
+    while any(number % factor == 0 for factor in range(2, math.isqrt(number) + 1)):
+        number -= 1
+    return max(number, 1)

@@ -1,0 +1,317 @@
+"""How the bytes of a selection reach a result, or just the cache.
+
+Batch by batch: the cache gives what it has. Pieces that another read is bringing wait for that, and
+then ask again. The rest are a *load*, which reads their lines into the cache's landing, copies the
+pieces out, and has the lines kept. What could not stay in the cache anyway is read straight into
+the result, and so is a load for which there is no room.
+"""
+
+import collections
+import contextlib
+import dataclasses
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from gpuio import _steps
+from gpuio._errors import Error
+from gpuio._interrupts import HeldBack
+from gpuio._operation import Operation
+from gpuio._priority import Priority
+from gpuio.device._cuda import LINE_BYTES, MAX_PIECES, PIECE_BYTES, Lines
+from gpuio.ondemand import _runs
+from gpuio.ondemand._backing import Backing
+from gpuio.ondemand._cache import Cache
+from gpuio.ondemand._crew import Crew
+from gpuio.ondemand._indexing import Pieces, Selection
+from gpuio.ondemand._runs import Runs
+from gpuio.ondemand._shelf import TICKS, Shelf
+from gpuio.ondemand._version import Version
+
+READS_AHEAD = 2
+"""Of one fetch, while it prepares the next."""
+MOST_SHARINGS = 3
+"""How often a piece waits for the read of another, which may be cancelled or be evicted at once."""
+PREFETCH_BYTES = 16 << 20
+"""In one load, which a fetch that wants any of it has to wait for."""
+DIRECT_PIECE_BYTES = 1 << 30
+PROBE_COST = 64  # looking for a piece takes as long as copying so many bytes
+
+
+@dataclasses.dataclass
+class Rows:
+    """A key that is one array of row numbers, on the result's GPU."""
+
+    address: int
+    id_bytes: int
+    length: int
+    select: Callable[[], Selection]
+    """By way of the host. It blocks."""
+    tick: int | None = None
+    has_missed: bool = False
+
+    def fetch(self, lines: Lines, version: Version, address: int) -> bool:
+        """Whether the cache had them all. It is asked only once."""
+        tensor, base, ids = version.tensor, version.base, (self.address, self.id_bytes, self.length)
+        assert self.tick is not None
+        self.has_missed = (
+            self.has_missed
+            or base is None
+            or not lines.fetch_rows(
+                base, *ids, tensor.shape[0], tensor.strides[0], address, self.tick
+            )
+        )
+        return not self.has_missed
+
+
+async def fetch(
+    op: Operation, backing: Backing, wanted: Selection | Rows, finish: Callable[[], Any]
+) -> Any:
+    """Fill the operation's one transfer."""
+    if not op.transfers:
+        return finish()
+    shelf, (result,) = backing.shelf, op.transfers
+    cache = shelf.cache(result.device)
+    if isinstance(wanted, Rows):
+        since = tick = wanted.tick = shelf.tick() if wanted.tick is None else wanted.tick
+    else:
+        since = _read_ahead(backing, cache, wanted, tick := shelf.tick())
+    await _steps.follow_streams(op)
+    version = await backing.current(op)
+    op.started = op.dispatcher.clock()
+    await cache.open(op)
+    op.checkpoint()
+
+    if isinstance(rows := wanted, Rows):
+
+        def on_the_gpu(lines: Lines) -> Selection | Rows:
+            return rows if rows.fetch(lines, version, result.address) else rows.select()
+
+        wanted = await cache.do(op, on_the_gpu, op.nbytes)
+    if isinstance(wanted, Rows):
+        _count_rows(op, wanted)
+    else:
+        await _Gathering(op, shelf, version, cache, tick, since).run(wanted)
+    if width := swap_width(version.tensor.dtype):
+        op.checkpoint()
+        await cache.do(
+            op, lambda lines: lines.swap(result.address, op.nbytes // width, width), op.nbytes
+        )
+    return finish()
+
+
+async def prefetch(op: Operation, backing: Backing, device: int, wanted: Selection) -> None:
+    """A read that fails is forgotten: a fetch that needs its bytes will try again, and tell."""
+    shelf = backing.shelf
+    shelf.prefetches.add(op)
+    try:
+        with contextlib.suppress(OSError, Error):
+            await _steps.follow_streams(op)
+            version, cache = await backing.current(op), shelf.cache(device)
+            op.started = op.dispatcher.clock()
+            await cache.open(op)
+            if cache.capacity and version.base is not None:
+                wanted = wanted._replace(run_bytes=min(wanted.run_bytes, cache.capacity))
+                await _Gathering(op, shelf, version, cache, shelf.now, shelf.now).run(wanted)
+    finally:
+        shelf.prefetches.discard(op)
+        op.stalled = op.stalled and op.concluded  # it has no buffer to warn of
+
+
+def rows_at_once(op: Operation, backing: Backing, rows: Rows) -> bool:
+    """On the caller's own thread, if nothing has to be waited for and the cache has them all.
+
+    The kernel is quicker than a request's trips to the cache's thread and to the loop's.
+    """
+    dispatcher, (result,) = op.dispatcher, op.transfers
+    with HeldBack():
+        with dispatcher.lock:
+            version, cache = backing.version, backing.shelf.cache(result.device)
+            is_ready = cache.is_open and cache.is_idle and backing.is_current
+            if not is_ready or swap_width(version.tensor.dtype) or dispatcher.closing:
+                return False
+            if not dispatcher.gpus.are_done(op.markers):
+                return False
+            rows.tick = backing.shelf.tick()
+        if not cache.do_now(lambda lines: rows.fetch(lines, version, result.address)):
+            return False
+        with dispatcher.lock:
+            _count_rows(op, rows)
+    return True
+
+
+def _count_rows(op: Operation, rows: Rows) -> None:
+    op.moved = op.nbytes
+    op.dispatcher.stats.hits += rows.length * -(-op.nbytes // rows.length // PIECE_BYTES)
+    op.dispatcher.stats.hit_bytes += op.nbytes
+
+
+def swap_width(dtype: np.dtype[Any]) -> int:
+    """Of the numbers to turn round so that they are the host's; or 0. Records stay as they are."""
+    if dtype.isnative or dtype.names:
+        return 0
+    return {"c": dtype.itemsize // 2, "U": 4}.get(dtype.kind, dtype.itemsize)
+
+
+def _read_ahead(backing: Backing, cache: Cache, wanted: Selection, tick: int) -> int:
+    # Lines on probation are sure of a quarter of the cache, and those just read take half of that.
+    budget_bytes = min(cache.capacity // 8, cache.landing_bytes // 2)
+    since, ahead = backing.readahead.note(wanted, tick, budget_bytes, cache.capacity // 3)
+    if ahead:
+        dispatcher = backing.dispatcher
+        op = Operation(dispatcher, "prefetch", backing.source.text, priority=Priority.BACKGROUND)
+        op.group = backing.operations
+        backing.version.follow_its_gpus(op)
+        dispatcher.begin(op, prefetch(op, backing, cache.device, ahead), None)
+    return since
+
+
+class _Gathering:
+    """For a prefetch there is no result, and pieces have no address."""
+
+    def __init__(
+        self, op: Operation, shelf: Shelf, version: Version, cache: Cache, tick: int, since: int
+    ) -> None:
+        self._op, self._shelf, self._version, self._cache = op, shelf, version, cache
+        self._tick, self._recent = tick, (tick - since) % TICKS
+        self._result = op.transfers[0] if op.transfers else None
+        self._keep = self._result and self._result.keep  # for reads that outlast the operation
+        self._crew = Crew(op, version.transfers)
+        self._load_bytes = max(cache.landing_bytes // 4, 2 * PIECE_BYTES)
+        if not self._result:
+            self._load_bytes = min(self._load_bytes, PREFETCH_BYTES)
+        self._is_bulk = False
+        self._shared: collections.deque[tuple[Pieces, list[Operation], int]] = collections.deque()
+
+    async def run(self, wanted: Selection) -> None:
+        result, cache = self._result, self._cache
+        async with self._crew as crew:
+            if result and (not cache.capacity or self._version.base is None):
+                for pieces in wanted.batches(result.address, DIRECT_PIECE_BYTES, MAX_PIECES):
+                    self._read_directly(pieces)
+                    await crew.wait(READS_AHEAD)
+                return
+
+            count = MAX_PIECES
+            is_large = wanted.run_bytes >= LINE_BYTES and wanted.nbytes > cache.capacity // 2
+            self._is_bulk = bool(result) and is_large
+            if not self._is_bulk:  # with room for the lines' edges, and for gaps
+                count = min(count, self._load_bytes * 7 // 8 // min(wanted.run_bytes, PIECE_BYTES))
+            for pieces in wanted.batches(result.address if result else 0, PIECE_BYTES, count):
+                if not result:
+                    pieces[1] = 0
+                await self._serve(pieces, MOST_SHARINGS)
+                await self._take_shared(leave=READS_AHEAD)
+                if result:
+                    await crew.wait(READS_AHEAD)
+            await self._take_shared(leave=0)
+
+    async def _serve(self, pieces: Pieces, sharings: int) -> None:
+        pieces = await self._from_cache(pieces)
+        flights = self._version.flights[self._cache]
+        if pieces.size and sharings and flights.loads:
+            shared, loads = flights.bringing(pieces)
+            if loads:
+                self._crew.promote(loads)
+                self._shared.append((pieces.compress(shared, axis=1), loads, sharings - 1))
+                pieces = pieces.compress(~shared, axis=1)
+        if pieces.size and self._is_bulk:
+            self._read_directly(pieces)
+        elif pieces.size:
+            for group, runs in _runs.in_loads(pieces, self._load_bytes):
+                await self._load(group, runs)
+
+    async def _take_shared(self, leave: int) -> None:
+        while len(self._shared) > leave:
+            pieces, loads, sharings = self._shared.popleft()
+            await self._crew.watch(loads)
+            await self._serve(pieces, sharings)
+
+    async def _from_cache(self, pieces: Pieces) -> Pieces:
+        """Gives those that are missing."""
+        op, base = self._op, self._version.base
+        assert base is not None
+        op.checkpoint()
+        nbytes = int(pieces[2].sum()) if self._result else 0
+        flags = await self._cache.do(
+            op,
+            lambda lines: lines.fetch(base, pieces, self._tick, self._recent),
+            nbytes + PROBE_COST * pieces.shape[1],
+        )
+        if b"\0" not in flags:
+            return pieces
+        missing = pieces.compress(np.frombuffer(flags, np.bool_), axis=1)
+        if self._result:
+            nbytes -= int(missing[2].sum())
+            op.moved += nbytes
+            op.dispatcher.stats.hits += pieces.shape[1] - missing.shape[1]
+            op.dispatcher.stats.hit_bytes += nbytes
+        return missing
+
+    async def _load(self, pieces: Pieces, runs: Runs) -> None:
+        cache, crew, nbytes = self._cache, self._crew, int(runs[2, -1])
+        most_used = cache.landing_bytes if self._result else cache.landing_bytes // 2
+        while cache.landing.used + nbytes > most_used or not (at := cache.landing.take(nbytes)):
+            if crew.members:
+                await crew.wait(len(crew.members) - 1)
+            elif self._result:
+                return self._read_directly(pieces)
+            elif others := [load for load in cache.loads if not load.concluded]:
+                await crew.watch(others[-1:])
+            else:
+                return None
+        runs[1] += at
+        try:
+            transfer = self._version.transfer(False, cache.device, cache, runs)
+            crew.start("read", [transfer], self._steps_of_a_load, pieces, runs)
+        except BaseException:
+            cache.landing.give(at, nbytes)
+            raise
+        return None
+
+    async def _steps_of_a_load(self, load: Operation, pieces: Pieces, runs: Runs) -> None:
+        cache, version, shelf, has_result = (
+            self._cache,
+            self._version,
+            self._shelf,
+            bool(self._result),
+        )
+        flights, nbytes = version.flights[cache], int(runs[2, -1])
+        cache.loads[load] = None
+        flights.add(load, runs)
+        try:
+            await version.move(load)
+            load.checkpoint()
+            base = None if flights.is_spoiled(load) else version.base
+
+            def unload(lines: Lines) -> None:
+                if has_result:
+                    lines.deliver(runs, pieces)
+                if base is not None:
+                    lines.admit(base, runs, shelf.now, has_result)
+
+            await cache.do(load, unload, nbytes + PROBE_COST * pieces.shape[1])
+            if has_result:
+                self._count_misses(pieces)
+            else:
+                load.dispatcher.stats.prefetched_bytes += load.nbytes
+        finally:
+            flights.remove(load)
+            del cache.loads[load]
+            cache.landing.give(int(runs[1, 0]), nbytes)
+
+    def _read_directly(self, pieces: Pieces) -> None:
+        async def steps(read: Operation) -> None:
+            await self._version.move(read)
+            self._count_misses(pieces)
+
+        runs = _runs.joined(pieces)
+        transfer = self._version.transfer(False, self._cache.device, self._keep, runs)
+        self._crew.start("read", [transfer], steps)
+
+    def _count_misses(self, pieces: Pieces) -> None:
+        stats, nbytes = self._op.dispatcher.stats, int(pieces[2].sum())
+        self._op.moved += nbytes
+        stats.misses += pieces.shape[1]
+        stats.miss_bytes += nbytes

@@ -1,0 +1,65 @@
+"""Turns pieces into what is read or written for them.
+
+*Runs* are a table as a `Transfer` has it: offsets, addresses, and ends when laid end to end.
+"""
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from gpuio.device._cuda import LINE_BYTES, PIECE_BYTES
+from gpuio.ondemand._indexing import Integers, Pieces
+
+Runs = Integers
+
+GAP_LINES = 4
+"""Reading this many that nobody wants is cheaper than another read."""
+LINE_BITS = LINE_BYTES.bit_length() - 1
+_SPAN_BITS = (PIECE_BYTES // LINE_BYTES + 1).bit_length()
+
+
+def joined(pieces: Pieces) -> Runs:
+    """Just their bytes, in their places. Those that follow each other at both ends are one."""
+    begins = np.ones(pieces.shape[1], np.bool_)
+    begins[1:] = (pieces[:2, 1:] != pieces[:2, :-1] + pieces[2, :-1]).any(axis=0)
+    runs = pieces.compress(begins, axis=1)
+    runs[2] = pieces[2].cumsum()[np.roll(begins, -1)]
+    return runs
+
+
+def lines_around(pieces: Pieces) -> Runs:
+    """The lines that hold them, in order, for a place at address 0. Near pieces share a run."""
+    # A piece's first line and count of lines make one number, since a plain sort is quickest.
+    firsts = pieces[0] >> LINE_BITS
+    spans = ((pieces[0] + pieces[2] - 1) >> LINE_BITS) - firsts + 1
+    spans |= firsts << _SPAN_BITS
+    spans.sort()
+    firsts = spans >> _SPAN_BITS
+    ends = np.maximum.accumulate(firsts + (spans & ((1 << _SPAN_BITS) - 1)))
+
+    begins = np.ones(firsts.size, np.bool_)
+    begins[1:] = firsts[1:] - ends[:-1] > GAP_LINES
+    firsts = firsts[begins]
+    lengths = ends[np.roll(begins, -1)] - firsts
+    runs = np.empty((3, firsts.size), np.int64)
+    runs[0], runs[2] = firsts, lengths.cumsum()
+    np.subtract(runs[2], lengths, out=runs[1])
+    runs <<= LINE_BITS
+    return runs
+
+
+def in_loads(pieces: Pieces, most_bytes: int) -> Iterator[tuple[Pieces, Runs]]:
+    """The pieces in groups, each with lines of at most so many bytes."""
+    runs = lines_around(pieces)
+    if runs[2, -1] <= most_bytes:
+        yield pieces, runs
+        return
+    groups = min(int(runs[2, -1]) // most_bytes + 1, pieces.shape[1])
+    for group in np.array_split(pieces[0].argsort(), groups):
+        yield from in_loads(pieces.take(group, axis=1), most_bytes)
+
+
+def sizes_of(runs: Runs) -> Integers:
+    sizes: Integers = runs[2].copy()
+    sizes[1:] -= runs[2, :-1]
+    return sizes

@@ -1,0 +1,77 @@
+"""What a context's arrays share: a cache on each device, and word of the context's writes."""
+
+from collections.abc import Hashable
+
+from gpuio._dispatcher import Dispatcher
+from gpuio._operation import NAMES, Operation
+from gpuio.device._cuda import KEY_BITS
+from gpuio.ondemand._cache import Cache
+from gpuio.ondemand._extents import Extents
+from gpuio.ondemand._version import Version
+
+TICKS = 1 << 32
+
+
+class Shelf:
+    """It is the dispatcher's `Listener`, and is used under its lock."""
+
+    def __init__(self, dispatcher: Dispatcher) -> None:
+        self.now = 0
+        """A tick passes with each fetch."""
+        self.renamings = self.changes = 0
+        """How many operations have ended that may have changed a name; or anything."""
+        self.prefetches: set[Operation] = set()
+        self._dispatcher = dispatcher
+        self._caches: dict[int, Cache] = {}
+        self._keys = Extents(0, 1 << KEY_BITS)
+        self._versions: dict[Hashable, list[Version]] = {}
+
+    @classmethod
+    def of(cls, dispatcher: Dispatcher) -> "Shelf":
+        with dispatcher.lock:
+            if not isinstance(dispatcher.listener, cls):
+                dispatcher.listener = cls(dispatcher)
+            return dispatcher.listener
+
+    def tick(self) -> int:
+        self.now = (self.now + 1) % TICKS
+        return self.now
+
+    def cache(self, device: int) -> Cache:
+        if device not in self._caches:
+            dispatcher = self._dispatcher
+            self._caches[device] = Cache(device, dispatcher.options.cache_bytes, dispatcher.journal)
+        return self._caches[device]
+
+    def add(self, version: Version) -> None:
+        version.base = self._keys.take(version.lines)
+        self._versions.setdefault(version.key, []).append(version)
+
+    def remove(self, version: Version) -> None:
+        self._versions[version.key].remove(version)
+        if not self._versions[version.key]:
+            del self._versions[version.key]
+        if version.base is not None:
+            version.forget()
+            self._keys.give(version.base, version.lines)
+        version.base = None
+        version.flights.clear()
+
+    def on_change(self, operation: Operation) -> None:
+        self.changes += 1
+        self.renamings += operation.changes is NAMES
+        for version in self._versions.get(operation.changes, ()):
+            if operation.nbytes:
+                version.forget(operation.transfers)
+
+    def on_closing(self) -> None:
+        for prefetch in self.prefetches:
+            self._dispatcher.withdraw(prefetch)
+
+    def on_closed(self) -> None:
+        caches, self._caches = self._caches, {}
+        for cache in caches.values():
+            cache.close()
+
+    def memory_bytes(self) -> int:
+        return sum(cache.nbytes for cache in self._caches.values() if cache.is_open)

@@ -1,0 +1,154 @@
+"""The application's side of an array: the results that it gets, and the values that it gives."""
+
+import importlib.util
+import math
+import re
+import sys
+import time
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from gpuio._dispatcher import Dispatcher
+from gpuio._errors import UnavailableError
+from gpuio.device import HOST, Memory, _buffers, gpu_named
+from gpuio.device._arrays import Form, form_of, load
+from gpuio.device._streams import current_markers, named_markers
+from gpuio.ondemand._store import REPEATED_PIECE_BYTES
+
+FRAMEWORKS = ("cupy", "numpy", "torch", "jax")
+POOLED_BYTES = 1 << 20
+"""A result on the host that is this large comes from the pool, whose pages are faulted in."""
+POLL_S = 50e-6
+
+
+class Home(NamedTuple):
+    """Where an array's results are, and of what kind."""
+
+    framework: str
+    device: int
+
+    @classmethod
+    def choose(cls, framework: str | None, device: object, default: str | None) -> "Home":
+        if framework not in (None, *FRAMEWORKS):
+            raise ValueError(f"unknown framework {framework!r}: use one of {', '.join(FRAMEWORKS)}")
+        if framework:
+            load(framework)
+        name = str(device) if device is not None else "cpu" if framework == "numpy" else default
+        if name is not None and not re.fullmatch(r"cpu|cuda(:\d+)?", name):
+            raise ValueError(f'unknown device {device!r}: use "cpu" or "cuda:N"')
+        if framework == ("cupy" if name == "cpu" else "numpy"):
+            raise ValueError(f"a {framework} array cannot be on the device {name}")
+
+        has_cupy = "cupy" in sys.modules or importlib.util.find_spec("cupy")
+        on_gpu = framework or ("torch" if "torch" in sys.modules and not has_cupy else "cupy")
+        can_be = load("torch").cuda.is_available() if on_gpu == "torch" else has_cupy
+        if name != "cpu" and (name or can_be):
+            try:
+                return cls(on_gpu, gpu_named(name))
+            except UnavailableError:
+                if name or framework == "cupy":
+                    raise
+        return cls(framework or "numpy", HOST)
+
+    @property
+    def device_name(self) -> str:
+        return "cpu" if self.device == HOST else f"cuda:{self.device}"
+
+    def empty(self, dispatcher: Dispatcher, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Any:
+        """One that can be filled, and that `finish` takes."""
+        if self.framework == "torch":
+            kind = form_of((), dtype, "torch").dtype
+            return load("torch").empty(shape, dtype=kind, device=self.device_name)
+        if self.device != HOST:
+            with (cupy := load("cupy")).cuda.Device(self.device):
+                return cupy.empty(shape, dtype)
+        if math.prod(shape) * dtype.itemsize >= POOLED_BYTES:
+            return dispatcher.gpus.pool.on_host(Form(shape, dtype, "numpy"))
+        return np.empty(shape, dtype)
+
+    def finish(self, result: Any, is_scalar: bool) -> Any:
+        if self.framework == "jax":
+            jax = load("jax")
+            if self.device == HOST:
+                return jax.device_put(result, jax.devices("cpu")[0])
+            return jax.numpy.from_dlpack(result)
+        return result[()] if is_scalar and self.framework == "numpy" else result
+
+
+def check_out(out: Any, shape: tuple[int, ...], dtype: np.dtype[Any]) -> None:
+    """Its size is checked with its memory. A buffer of plain bytes needs no more."""
+    its_dtype = _buffers.dtype_of(out)
+    if its_dtype is not None and (_buffers.shape_of(out), its_dtype) != (shape, dtype):
+        raise ValueError(
+            f"out has the shape {_buffers.shape_of(out)} of {its_dtype}, "
+            f"but the result has {shape} of {dtype}"
+        )
+
+
+def to_numpy(dispatcher: Dispatcher, after: object, value: Any) -> NDArray[Any]:
+    """Of what is on a GPU, this waits for the caller's work there."""
+
+    def wait(memory: Memory) -> None:
+        *_, user, stream, _ = memory
+        markers = [] if user < 0 else current_markers(user, stream)
+        if after is not None:
+            markers = named_markers(after, user)
+        while markers:
+            with dispatcher.lock:
+                if dispatcher.gpus.have_passed(markers):
+                    return
+            time.sleep(POLL_S)
+
+    return _buffers.download(value, wait) if _is_foreign(value) else np.asarray(value)
+
+
+def laid_out(
+    dispatcher: Dispatcher, after: object, value: Any, shape: tuple[int, ...], dtype: np.dtype[Any]
+) -> tuple[Any, int]:
+    """A buffer with a value as it is to be stored, and after how many bytes it repeats."""
+    nbytes = math.prod(shape) * dtype.itemsize
+    if _is_foreign(value) and _without_ones(_buffers.shape_of(value)) == _without_ones(shape):
+        if after is None and dtype.isnative:  # a conversion runs on the current stream
+            value = _converted(value, dtype)
+        if _buffers.dtype_of(value) == dtype and _buffers.is_contiguous(value):
+            return value, nbytes
+
+    array = np.asarray(to_numpy(dispatcher, after, value) if _is_foreign(value) else value, dtype)
+    lengths = _without_ones(array.shape)
+    try:
+        np.broadcast_to(array.reshape(lengths), shape)
+    except ValueError:
+        raise ValueError(
+            f"could not broadcast input array from shape {array.shape} into shape {shape}"
+        ) from None
+    period = np.broadcast_to(array.reshape(lengths), shape[len(shape) - len(lengths) :])
+    data = np.ascontiguousarray(period).reshape(-1).view(np.uint8)
+    if 0 < data.size < nbytes:
+        return np.resize(data, data.size + min(nbytes, REPEATED_PIECE_BYTES)), data.size
+    return data, nbytes
+
+
+def _is_foreign(value: Any) -> bool:
+    if isinstance(value, np.ndarray | np.generic):
+        return False
+    return _buffers.is_on_a_gpu(value) or _buffers.has_adapter(value)
+
+
+def _without_ones(shape: tuple[int, ...]) -> tuple[int, ...]:
+    while shape[:1] == (1,):
+        shape = shape[1:]
+    return shape
+
+
+def _converted(value: Any, dtype: np.dtype[Any]) -> Any:
+    """Where it is, if its framework can."""
+    torch, cupy = sys.modules.get("torch"), sys.modules.get("cupy")
+    if torch and isinstance(value, torch.Tensor) and hasattr(torch, dtype.name):
+        converted = value.detach().to(getattr(torch, dtype.name))
+        return converted.resolve_conj().resolve_neg().contiguous()
+    if cupy and isinstance(value, cupy.ndarray):
+        with value.device:
+            return cupy.ascontiguousarray(value, dtype)
+    return value

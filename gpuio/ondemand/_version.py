@@ -1,0 +1,80 @@
+"""One version of an array's file, open, and what the caches have of it."""
+
+import collections
+from collections.abc import Sequence
+
+import numpy as np
+
+from gpuio import _steps
+from gpuio._operation import Group, Operation, key_of
+from gpuio.device._cuda import LINE_BYTES, MAX_PIECES, Lines
+from gpuio.formats import Tensor
+from gpuio.ondemand._cache import Cache
+from gpuio.ondemand._flights import Flights
+from gpuio.ondemand._runs import Runs, sizes_of
+from gpuio.transports import File, Source, Transfer, Transport
+
+FRAMES_PER_LOOKUP = 16  # a sweep looks at this many in the time that it takes to find one line
+
+
+class Version:
+    def __init__(self, transport: Transport, source: Source, file: File, tensor: Tensor) -> None:
+        self.transport, self.source, self.file, self.tensor = transport, source, file, tensor
+        self.key = key_of(file)
+        self.lines = tensor.nbytes // LINE_BYTES + 1
+        self.base: int | None = None
+        """The key of its first line. None if there are too few keys, so that it is never cached."""
+        self.flights: dict[Cache, Flights] = collections.defaultdict(Flights)
+        """For each cache that it has used."""
+        self.transfers = Group()
+        self.writes = self.synced = 0
+        """How many writes have ended, and how many of those are durable."""
+
+    def transfer(self, write: bool, device: int, keep: object, runs: Runs) -> Transfer:
+        """As `read_many` or `write_many` would make it. A last line is cut at the array's end."""
+        table = runs.copy()
+        last_bytes = table[2, -1] - (table[2, -2] if table.shape[1] > 1 else 0)
+        table[2, -1] -= max(table[0, -1] + last_bytes - self.tensor.nbytes, 0)
+        table[0] += self.tensor.offset
+        return Transfer(write, device, keep, int(table[2, -1]), table=table)
+
+    async def move(self, op: Operation) -> None:
+        await _steps.transfer(op, self.transport, self.file, self.source, False, False)
+
+    def follow_its_gpus(self, op: Operation) -> None:
+        for gpu in self.file.gpus_behind():
+            op.follow(gpu)
+
+    def forget(self, written: Sequence[Transfer] = ()) -> None:
+        """What these transfers wrote, or with none, everything."""
+        if not written:
+            self._forget(np.array([0]), np.array([self.lines]))
+        for transfer in written:
+            table = transfer.table
+            offsets = np.array([transfer.offset]) if table is None else table[0]
+            starts = offsets - self.tensor.offset
+            ends = starts + (transfer.nbytes if table is None else sizes_of(table))
+            firsts = np.maximum(starts // LINE_BYTES, 0)
+            counts = np.minimum(-(-ends // LINE_BYTES), self.lines) - firsts
+            if (inside := counts > 0).any():
+                self._forget(firsts[inside], counts[inside])
+
+    def _forget(self, firsts: Runs, counts: Runs) -> None:
+        if (base := self.base) is None or not self.flights:
+            return
+        low, high = int(firsts.min()), int((firsts + counts).max())
+        runs = np.stack((firsts, firsts, counts.cumsum())) * LINE_BYTES
+
+        def sweep(lines: Lines) -> None:
+            lines.sweep(base + low, high - low)
+
+        def look_up(lines: Lines) -> None:
+            lines.forget(base, runs)
+
+        for cache, flights in self.flights.items():
+            flights.spoil(low * LINE_BYTES, high * LINE_BYTES)
+            sweep_cost = cache.capacity // FRAMES_PER_LOOKUP
+            if firsts.size > MAX_PIECES or runs[2, -1] > sweep_cost:
+                cache.post(sweep, sweep_cost)
+            else:
+                cache.post(look_up, int(runs[2, -1]))

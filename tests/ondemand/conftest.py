@@ -1,0 +1,69 @@
+import dataclasses
+import importlib.util
+import sys
+import types
+
+import numpy as np
+import pytest
+
+import gpuio
+from tests import gpu
+
+
+class _Cupy(types.ModuleType):
+    """As much of CuPy as it takes to allocate a result on the stand-in."""
+
+    class ndarray:
+        pass
+
+    def __init__(self):
+        super().__init__("cupy")
+        default = types.SimpleNamespace(ptr=0)
+        self.cuda = types.SimpleNamespace(
+            Device=gpu.on_device, get_current_stream=lambda _: default
+        )
+
+    def empty(self, shape, dtype):
+        content = np.full(int(np.prod(shape)) * dtype.itemsize, 0xEE, np.uint8).view(dtype)
+        array = gpu.GpuArray(content, gpu.current_device())
+        array.model = array.model.reshape(shape)
+        return array
+
+
+@dataclasses.dataclass
+class Side:
+    """Where results are."""
+
+    device: str
+
+    def context(self, **options):
+        return gpuio.Context(device=self.device, **options)
+
+    def put(self, array):
+        return np.array(array) if self.device == "cpu" else gpu.GpuArray(array)
+
+    def get(self, result):
+        assert isinstance(result, np.ndarray | np.generic) == (self.device == "cpu")
+        return result if self.device == "cpu" else result.get()
+
+
+@pytest.fixture
+def on_gpu(monkeypatch):
+    if not gpu.IS_REAL:
+        monkeypatch.setitem(sys.modules, "cupy", _Cupy())
+    elif not importlib.util.find_spec("cupy"):
+        pytest.skip("needs CuPy")
+    return Side("cuda:0")
+
+
+@pytest.fixture(params=["host", "gpu"])
+def side(request):
+    return Side("cpu") if request.param == "host" else request.getfixturevalue("on_gpu")
+
+
+@pytest.fixture
+def table(tmp_path):
+    """4,096 rows of 512 bytes, and their .npy file."""
+    rows = np.arange(4096 * 128, dtype=np.float32).reshape(4096, 128)
+    np.save(tmp_path / "table.npy", rows)
+    return rows, tmp_path / "table.npy"
