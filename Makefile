@@ -50,7 +50,7 @@ test-example: $(VENV)/.tools
 # Installs PyTorch and JAX, which are large, to try their arrays too.
 test-frameworks: $(VENV)/.tools
 	$(PIP) torch==2.13.0 jax
-	$(BIN)/python -m pytest tests/device/test_frameworks.py
+	$(BIN)/python -m pytest tests/device/test_frameworks.py tests/ondemand/test_frameworks.py
 
 # The C code under GCC's sanitizers, built in a copy of the tree. TSan needs fixed addresses.
 test-sanitizers: sanitize-asan sanitize-tsan
@@ -67,7 +67,8 @@ sanitize-%: $(VENV)/.tools
 		LD_PRELOAD="$$(gcc -print-file-name=lib$*.so)" $(abspath $(BIN))/python -m pytest \
 		--capture=sys -m 'not system and not ucx' -k 'not kvikio and not gds and not cuda and not cupy' \
 		tests/transports/local/test_engines.py tests/device/test_st*.py tests/test_handle.py \
-		tests/test_races.py tests/transports/memory tests/transports/remote tests/server
+		tests/test_races.py tests/transports/memory tests/transports/remote tests/server \
+		tests/ondemand/test_indexing.py tests/ondemand/test_cache.py
 
 bench: $(VENV)/.installed
 	$(BIN)/gpuio bench

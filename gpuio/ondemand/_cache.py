@@ -42,6 +42,7 @@ class Cache:
         self._turn = threading.Lock()
         self._waiting = 0  # operations whose task is queued, or whose outcome they have not seen
         self._last_posted: Future[Any] | None = None
+        self._budget_bytes = nbytes
         self._divide(nbytes)
 
     @property
@@ -111,6 +112,7 @@ class Cache:
                 break
             except OSError as error:
                 if not self.capacity:
+                    self._divide(self._budget_bytes)  # for the next try
                     raise OSError(errno.ENOMEM, f"No cache can be made: {error.strerror}") from None
                 self._journal.cache_shrinks(self.nbytes)
                 self._divide(self.nbytes // 2)

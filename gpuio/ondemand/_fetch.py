@@ -111,7 +111,7 @@ async def prefetch(op: Operation, backing: Backing, device: int, wanted: Selecti
             version, cache = await backing.current(op), shelf.cache(device)
             op.started = op.dispatcher.clock()
             await cache.open(op)
-            if cache.capacity and version.base is not None:
+            if wanted.nbytes and cache.capacity and version.base is not None:
                 wanted = wanted._replace(run_bytes=min(wanted.run_bytes, cache.capacity))
                 await _Gathering(op, shelf, version, cache, shelf.now, shelf.now).run(wanted)
     finally:
