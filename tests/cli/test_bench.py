@@ -24,7 +24,7 @@ def test_every_row_that_can_run_gives_its_figures_as_json_and_cleans_up(tmp_path
     done = subprocess.run(command, capture_output=True, text=True, check=True)
     report = json.loads(done.stdout)
     rows = "".join(report["rows"]).replace("P", "")  # which needs UCXX too
-    assert rows == ("ABCDEFGHIJKLMNOQR" if report["machine"]["gpu"] else "JKOQR")
+    assert rows == ("ABCDEFGHIJKLMNOQRSTUV" if report["machine"]["gpu"] else "JKOQRUV")
     for row in report["rows"].values():
         assert any("met" in figure for figure in row["figures"])
     assert "Measuring K" in done.stderr
@@ -38,6 +38,16 @@ def test_the_row_for_ucx_works_on_host_memory_too(tmp_path):
     rig.make_file()
     gpuio.run(bench.ROWS["P"].measure(rig, results))
     assert [figure["name"] for figure in results.figures] == ["gpuio", "bare UCXX", "gpuio / UCXX"]
+
+
+@pytest.mark.parametrize("key", "ST")
+def test_the_rows_for_lookups_work_on_host_memory_too(tmp_path, key):
+    rig, results = Rig(Settings(tmp_path, MIN_SIZE, 1, 1, gpu=False)), Results("")
+    rig.make_file()
+    gpuio.run(bench.ROWS[key].measure(rig, results))
+    figures = {figure["name"]: figure["value"] for figure in results.figures}
+    assert figures["512 B: gpuio / that"] > 0 < figures["4096 B: gpuio / that"]
+    assert not figures.get("not cached")
 
 
 def test_the_table_shows_the_peer_and_the_bar(tmp_path, capsys, no_gpu):

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import gpuio
 from gpuio._options import parse_size
-from gpuio.cli.bench import _bulk, _disk, _latency, _regions, _remote, _small
+from gpuio.cli.bench import _arrays, _bulk, _disk, _latency, _regions, _remote, _small
 from gpuio.cli.bench._process import Measure
 from gpuio.cli.bench._report import Report, Results
 from gpuio.cli.bench._rig import MIN_SIZE, Rig, Settings, why_no_gpu
@@ -46,12 +46,17 @@ ROWS = {
     "P": Row("Another process's GPU array, by UCX", _remote.exposed_array, needs_ucx=True),
     "Q": Row("Urgent remote 64 KiB reads beside O", _remote.urgent, needs_gpu=False),
     "R": Row("Remote read_many, 16,384 warm pieces", _remote.scattered, needs_gpu=False),
+    "S": Row("65,536 random rows of a warm array, not cached", _arrays.warm_rows),
+    "T": Row("S, all cached, with the indices on the GPU", _arrays.cached_rows),
+    "U": Row("S, cold, on nvme://", _arrays.cold_rows, needs_gpu=False),
+    "V": Row("A cold scan of an array, beside compute", _arrays.cold_scan, needs_gpu=False),
 }
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
     parser.formatter_class = argparse.RawDescriptionHelpFormatter
-    parser.description = "Measure gpuio beside its peers. Without a GPU, J, K, O, Q and R run."
+    on_the_host = ", ".join(key for key, row in ROWS.items() if not row.needs_gpu)
+    parser.description = f"Measure gpuio beside its peers. Without a GPU, {on_the_host} run."
     parser.epilog = "\n".join(["rows:", *(f"  {key}  {row.title}" for key, row in ROWS.items())])
     parser.add_argument("rows", nargs="*", metavar="ROW", help="default: all that can run")
     parser.add_argument("--dir", default=".", help="a folder on the disk to measure (default: .)")

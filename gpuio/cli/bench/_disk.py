@@ -28,8 +28,8 @@ async def direct(rig: Rig, results: Results) -> None:
 
     def cold(into: Any, read: Callable[[], Any]) -> Trial:
         async def trial() -> float:
-            _evict(rig.path)
-            resident.append(_resident_share(rig.path))
+            evict(rig.path)
+            resident.append(resident_share(rig.path))
             return await rig.filling(into, read)()
 
         return trial
@@ -50,12 +50,12 @@ async def direct(rig: Rig, results: Results) -> None:
 
     async with gpuio.Context() as ctx:
         reads = {
-            "gpuio": cold(buffer, lambda: ctx.read(_nvme(rig.path), buffer)),
-            "direct IO": await _fastest([cold(host, read) for read in plain(rig.path, False)]),
+            "gpuio": cold(buffer, lambda: ctx.read(nvme(rig.path), buffer)),
+            "direct IO": await rig.fastest([cold(host, read) for read in plain(rig.path, False)]),
         }
         writes = {
-            "gpuio": durable(lambda: ctx.write(_nvme(copy), buffer, durable=True)),
-            "direct IO": await _fastest([durable(write) for write in plain(copy, True)]),
+            "gpuio": durable(lambda: ctx.write(nvme(copy), buffer, durable=True)),
+            "direct IO": await rig.fastest([durable(write) for write in plain(copy, True)]),
         }
         if rig.settings.gpu:
             reads["KvikIO"] = cold(buffer, lambda: _by_kvikio(rig.path, buffer, False))
@@ -67,11 +67,6 @@ async def direct(rig: Rig, results: Results) -> None:
             share = rates["gpuio"] / rates["direct IO"]
             results.add(f"{work}: gpuio / direct IO", share, "%", at_least=90)
     results.add("still in memory before a cold read", max(resident), "%", at_most=0)
-
-
-async def _fastest(trials: list[Trial]) -> Trial:
-    rates = [await trial() for trial in trials]
-    return trials[rates.index(max(rates))]
 
 
 def _plain(path: str, memory: Any, write: bool, threads: int, call_bytes: int) -> None:
@@ -101,16 +96,16 @@ def _by_kvikio(path: str, buffer: Any, write: bool) -> None:
             file.read(buffer)
 
 
-def _nvme(path: str) -> str:
+def nvme(path: str) -> str:
     return f"nvme://{quote(os.fsencode(path))}"
 
 
-def _evict(path: str) -> None:
+def evict(path: str) -> None:
     with open(path, "rb") as file:
         os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
 
 
-def _resident_share(path: str) -> float:
+def resident_share(path: str) -> float:
     mapped = np.memmap(path, np.uint8, "r")
     flags = np.empty(-(-mapped.size // mmap.PAGESIZE), np.uint8)
     mincore = ctypes.CDLL(None, use_errno=True).mincore

@@ -79,6 +79,10 @@ class Rig:
     def wipe(self, buffer: Any) -> None:
         buffer.fill(0)
         if not isinstance(buffer, np.ndarray):
+            self.settle()
+
+    def settle(self) -> None:
+        if self.settings.gpu:
             self.xp.cuda.get_current_stream().synchronize()
 
     def verify(self, rows: Any, offsets: Any) -> None:
@@ -105,6 +109,10 @@ class Rig:
             return float(buffer.size / seconds)
 
         return trial
+
+    async def fastest(self, trials: list[Trial]) -> Trial:
+        rates = [await trial() for trial in trials]
+        return trials[rates.index(max(rates))]
 
     async def medians(self, trials: Mapping[str, Trial]) -> dict[str, float]:
         """After a run to warm up, the trials take turns, so that drift falls on all alike."""

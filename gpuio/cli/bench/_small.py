@@ -116,4 +116,4 @@ def gathering(rig: Rig, blocks: Any, read_many: Callable[..., Any]) -> Trial:
 
 def _from_memmap(rig: Rig, table: Any, blocks: Any, offsets: Any, rows: Any) -> None:
     blocks[rig.xp.asarray(rows)] = rig.xp.asarray(table[offsets // table.shape[1]])
-    rig.xp.cuda.get_current_stream().synchronize()
+    rig.settle()
