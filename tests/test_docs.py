@@ -30,6 +30,12 @@ def test_the_kv_cache_example_restores_what_it_spilled():
     assert said.endswith("Every sequence came back as it was spilled.")
 
 
+def test_the_embedding_example_is_mostly_served_by_its_cache():
+    said = run_python("import runpy; runpy.run_path('examples/embeddings.py', run_name='__main__')")
+    assert int(re.search(r"(\d+)% cached", said)[1]) > 60
+    assert said.endswith("updated rows in the file.")
+
+
 @pytest.mark.parametrize("program", PROGRAMS.values(), ids=PROGRAMS)
 def test_a_program_in_the_manual_runs(pytester, tmp_path, program):
     if "def pytest_" in program:
@@ -46,6 +52,7 @@ def test_a_program_in_the_manual_runs(pytester, tmp_path, program):
     ("page", "names"),
     [
         ("api", [gpuio.__all__, *map(vars, (gpuio.Context, gpuio.Handle, gpuio.Request))]),
+        ("arrays", [vars(gpuio.Array)]),
         ("observing", [vars(gpuio.Trace), gpuio.Record._fields]),
         ("testing", [testing.__all__, *(vars(getattr(testing, x)) for x in testing.__all__)]),
         ("transports", [Capability.__members__]),
