@@ -17,7 +17,7 @@ demo: $(VENV)/.installed
 	$(BIN)/python examples/read_file.py
 
 test: lint
-	$(BIN)/python -m pytest -m 'not system and not scale and not ucx'
+	$(BIN)/python -m pytest -n auto --maxprocesses 8 -m 'not system and not scale and not ucx'
 
 lint: $(VENV)/.tools
 	$(BIN)/ruff check .

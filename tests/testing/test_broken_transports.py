@@ -56,6 +56,8 @@ def conform(pytester):
 def test_the_suite_catches_a_transport_that_is_broken(conform, old, new, tests):
     source = (EXAMPLE / "gpuio_tar.py").read_text()
     assert source.count(old) == 1
+    if "nothing_touches" in tests:  # a read that ends before its cancel arrives shows nothing
+        source = source.replace("data = os.pread", "threading.Event().wait(0.005); data = os.pread")
     outcomes = conform(source.replace(old, new), "-k", tests).parseoutcomes()
     assert outcomes.get("failed", 0) + outcomes.get("errors", 0) == 1
 
