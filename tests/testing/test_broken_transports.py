@@ -56,8 +56,8 @@ def conform(pytester):
 def test_the_suite_catches_a_transport_that_is_broken(conform, old, new, tests):
     source = (EXAMPLE / "gpuio_tar.py").read_text()
     assert source.count(old) == 1
-    if "nothing_touches" in tests:  # a read that ends before its cancel arrives shows nothing
-        source = source.replace("data = os.pread", "threading.Event().wait(0.005); data = os.pread")
+    if "nothing_touches" in tests:  # so that the cancel comes between a read and its copy
+        source = source.replace("copy_in(transfer", "threading.Event().wait(0.1); copy_in(transfer")
     outcomes = conform(source.replace(old, new), "-k", tests).parseoutcomes()
     assert outcomes.get("failed", 0) + outcomes.get("errors", 0) == 1
 
