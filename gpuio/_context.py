@@ -206,7 +206,7 @@ class Context:
     def expose(self, source: SourceLike, array: Any) -> None:
         """Make an array a region of this process, until that is removed or the context closed."""
         self._check_open()
-        _memory.expose(*self._registry.resolve(source), array)
+        _memory.expose(self._dispatcher, *self._registry.resolve(source), array)
 
     def array(
         self,

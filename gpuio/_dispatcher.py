@@ -53,6 +53,9 @@ class Listener(Protocol):
     def on_change(self, operation: Operation) -> None:
         """An operation that has `changes` has ended, well or not. Nobody has been told yet."""
 
+    def on_new_name(self) -> None:
+        """A region has been exposed or mapped, which may have given a name its object."""
+
     def on_closing(self) -> None: ...
     def on_closed(self) -> None:
         """This alone is called without the lock."""

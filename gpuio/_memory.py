@@ -51,13 +51,15 @@ async def map_steps(
         op, transport, source, lambda target: transport.map(target, source, size, choose_gpu)
     )
     op.route = mapping.route
+    if create:
+        _tell_of_a_name(op.dispatcher)
     try:
         return _view(mapping, form)
     except (ValueError, UnavailableError) as error:
         raise type(error)(f"{source.text}: {error}") from None
 
 
-def expose(source: Source, transport: Transport, array: Any) -> None:
+def expose(dispatcher: Dispatcher, source: Source, transport: Transport, array: Any) -> None:
     try:
         transport.expose(source, _buffers.whole(array, False), _buffers.is_writable(array))
     except OSError as error:
@@ -65,6 +67,13 @@ def expose(source: Source, transport: Transport, array: Any) -> None:
         raise
     except (TypeError, ValueError) as error:
         raise type(error)(f"{source.text}: {error}") from None
+    _tell_of_a_name(dispatcher)
+
+
+def _tell_of_a_name(dispatcher: Dispatcher) -> None:
+    with dispatcher.lock:
+        if dispatcher.listener:
+            dispatcher.listener.on_new_name()
 
 
 def _view(mapping: Mapping, form: Form) -> Any:

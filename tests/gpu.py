@@ -75,6 +75,17 @@ class GpuArray:
         address = self.base + interface["data"][0] - self.model.ctypes.data
         return {**interface, "data": (address, False), "stream": self.stream}
 
+    def copy(self):
+        """In its stream's order. A view cannot be copied."""
+        if self.keys:
+            return None
+        twin = GpuArray(self.model, self.device)
+        twin.stream = self.stream
+        with on_device(self.device):
+            addresses = c_void_p(twin.base), c_void_p(self.base)
+            call("cuMemcpyAsync", *addresses, c_size_t(self.model.nbytes), c_void_p(self.stream))
+        return twin
+
     def get(self):
         """What a new stream sees now."""
         host = np.empty_like(self.model)

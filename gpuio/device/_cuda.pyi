@@ -100,6 +100,9 @@ def enable_peer(device: int, other: int, /) -> bool:
 def mark(device: int, stream: int, /) -> int:
     """An event for the stream's work so far, or 0 if that is done."""
 
+def wait_for(device: int, handle: int, is_event: bool, /) -> None:
+    """For an event, or a stream's work so far. A signal handler may raise from it."""
+
 def has_passed(event: int, /) -> bool:
     """Once it has, the event is destroyed."""
 
@@ -145,7 +148,9 @@ class Lines:
         """Whether every id was in range and its row was there. The ids are on the same device."""
     def deliver(self, runs: _Table, pieces: _Table, /) -> None:
         """Copy each piece out of the run that holds it. The runs are in order."""
-    def admit(self, base: int, runs: _Table, tick: int, were_read: bool, /) -> None: ...
+    def admit(
+        self, base: int, runs: _Table, tick: int, recent: int, were_read: bool, /
+    ) -> None: ...
     def forget(self, base: int, runs: _Table, /) -> None: ...
     def sweep(self, first_key: int, count: int, /) -> None:
         """As `forget`, but at the cost of a look at every frame."""

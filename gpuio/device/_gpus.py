@@ -63,15 +63,6 @@ class Gpus:
                 return False
         return True
 
-    def have_passed(self, markers: Iterable[Marker]) -> bool:
-        """As `are_done`, but it raises if the GPU has failed."""
-        for device, handle, is_event in markers:
-            if status := self._watcher.add(device, handle, is_event, -1):
-                if status == _cuda.NOT_READY:
-                    return False
-                raise status_error(status)
-        return True
-
     def has_fences(self) -> bool:
         return bool(self._fences)
 

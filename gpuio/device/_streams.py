@@ -1,7 +1,11 @@
 """Which of the application's GPU work a transfer must follow."""
 
 import sys
+from collections.abc import Iterable
 from typing import Any
+
+from gpuio.device import _cuda
+from gpuio.device._driver import driver_errors
 
 Marker = tuple[int, int, bool]
 """A GPU, the handle of a stream or an event, and whether it is an event."""
@@ -46,6 +50,13 @@ def named_markers(after: Any, device: int) -> list[Marker]:
                 return [(device, handle, True)] if handle else []  # PyTorch's, never recorded
             return [(device, handle or LEGACY_STREAM, False)]
     raise TypeError(f'after must be a stream, an event or "idle", not {type(after).__name__}')
+
+
+def wait_for(markers: Iterable[Marker]) -> None:
+    """Block until the work that they stand for now is done. Later work is not waited for."""
+    with driver_errors():
+        for marker in markers:
+            _cuda.wait_for(*marker)
 
 
 def _device_of(marker: Any, default: int) -> int:

@@ -9,9 +9,9 @@ import os
 import pkgutil
 import threading
 import weakref
-from collections.abc import Callable, Generator
+from collections.abc import Callable, Generator, Iterator
 from types import TracebackType
-from typing import TYPE_CHECKING, Any, Self, Unpack
+from typing import TYPE_CHECKING, Any, NoReturn, Self, Unpack
 
 import numpy as np
 
@@ -138,6 +138,16 @@ class Array:
             raise TypeError("len() of unsized object")
         return self.shape[0]
 
+    def __iter__(self) -> Iterator[Any]:
+        return map(self.__getitem__, range(len(self)))
+
+    def __eq__(self, other: object) -> NoReturn:
+        """Or `data != 0` would be plain True, which as a key selects everything."""
+        raise TypeError("an on-demand array cannot be compared: index it first, as in data[:] == 0")
+
+    __contains__ = __eq__
+    __hash__ = object.__hash__
+
     def __getitem__(self, key: Any) -> Any:
         self._refuse_on_the_loop()
         return self._block_on(self._fetching(key, None, {}))
@@ -245,13 +255,13 @@ class Array:
         return op
 
     def _select(self, key: Any, after: object = None) -> Selection:
-        to_numpy = functools.partial(_values.to_numpy, self._own.dispatcher, after)
+        to_numpy = functools.partial(_values.to_numpy, after)
         return select(self._tensor, key, to_numpy)
 
     def _fetching(self, key: Any, out: Any, options: TransferOptions) -> Call:
         op, backing = self._operation("fetch", options), self._own
         device = self._home.device if out is None else _buffers.whole(out, True)[2]
-        wanted: Selection | Rows | None = self._as_rows(op, key, device)
+        wanted: Selection | Rows | None = self._as_rows(op, key, device, out)
         if wanted:
             shape, is_scalar = (*_buffers.shape_of(key), *self.shape[1:]), False
         else:
@@ -279,7 +289,7 @@ class Array:
             return lambda: finish() if _fetch.rows_at_once(op, backing, rows) else launch()
         return launch
 
-    def _as_rows(self, op: Operation, key: Any, device: int) -> Rows | None:
+    def _as_rows(self, op: Operation, key: Any, device: int, out: Any) -> Rows | None:
         """If the GPU can look the key up by itself."""
         tensor = self._tensor
         if device == HOST or isinstance(key, slice | tuple | np.ndarray):
@@ -289,8 +299,14 @@ class Array:
         dtype = _buffers.dtype_of(key) if _buffers.is_on_a_gpu(key) else None
         if dtype is None or dtype not in (np.int32, np.int64) or not _buffers.is_contiguous(key):
             return None
+        is_left_alone = op.after is not None or (op.dispatcher.thread and op.wait)
+        if not is_left_alone and (key := _values.copy_of(key)) is None:
+            return None
         address, nbytes, its_device, _, stream, _ = _buffers.whole(key, False)
         if its_device != device or not nbytes:
+            return None
+        out_address, out_bytes, *_ = (0, 0) if out is None else _buffers.whole(out, True)
+        if address < out_address + out_bytes and out_address < address + nbytes:
             return None
         if op.after is None:
             op.markers = current_markers(device, stream)
@@ -302,9 +318,7 @@ class Array:
         if backing.wish.mode == "r":
             raise io.UnsupportedOperation(f'{op.source} is read-only: open it with mode="r+"')
         wanted = self._select(key, op.after)
-        buffer, period = _values.laid_out(
-            op.dispatcher, op.after, value, wanted.shape, self._tensor.dtype
-        )
+        buffer, period = _values.laid_out(op.after, value, wanted.shape, self._tensor.dtype)
         op.plan(_pieces.one, True, buffer, 0)
         op.nbytes = wanted.nbytes
         backing.version.follow_its_gpus(op)

@@ -1,7 +1,7 @@
 """An array's file, from its opening to its close.
 
 An array stays on the version that it opened, as a handle does, until its own context replaces,
-renames or removes anything. Its next request then looks whether the name has a new file.
+renames or removes anything, or writes to its header. Its next request then looks at the name again.
 """
 
 from gpuio import _steps
@@ -17,6 +17,8 @@ from gpuio.ondemand._readahead import ReadAhead
 from gpuio.ondemand._shelf import Shelf
 from gpuio.ondemand._version import Version
 from gpuio.transports import Capability, Source, Transport
+
+_USING = ("fetch", "prefetch", "store")
 
 
 class Backing:
@@ -47,6 +49,8 @@ class Backing:
     @property
     def is_current(self) -> bool:
         renamings, changes = self._looked_at
+        if self.version.doubts != self.version.doubts_settled:
+            return False
         if self._is_nameless:  # so that any write may make its name anew
             return changes == self.shelf.changes
         return renamings == self.shelf.renamings
@@ -83,14 +87,15 @@ class Backing:
         return self.version
 
     def invalidate(self) -> None:
-        self._looked_at = (-1, -1)
+        self.version.doubts += 1
         self.version.forget()
 
     async def sync(self, op: Operation) -> None:
         earlier = [o for o in self.operations if o.verb in ("store", "prefetch") and o.id < op.id]
         self.dispatcher.watchdog.watch(earlier)
         await Crew(op).watch(earlier)
-        await self._make_durable(op)
+        await self._make_durable(op, self.version)
+        await Crew(op).watch([other for other in self.operations if other.verb == "close"])
         if self.operations.failures and (failure := self.operations.failures.take()):
             raise failure
 
@@ -114,7 +119,7 @@ class Backing:
         group.failures = None
         if self.tensor:
             try:
-                await self._make_durable(op)
+                await self._make_durable(op, self.version)
             except Exception as error:
                 failure = failure or error
             await self._release(op, self.version, list(group), failure)
@@ -139,34 +144,40 @@ class Backing:
 
     async def _look_again(self, op: Operation) -> None:
         counts, old = (self.shelf.renamings, self.shelf.changes), self.version
+        doubts = old.doubts
         try:
             new = await _opening.open_version(op, self._transport, self.source, self.wish, old)
         except (FileNotFoundError, NotADirectoryError):
-            self._looked_at, self._is_nameless = counts, True
+            self._looked_at, self._is_nameless, old.doubts_settled = counts, True, doubts
             return
         if new.tensor._replace(offset=0) != old.tensor._replace(offset=0):
             await op.outcome(new.file.close(), needed=True)
             raise FormatError(
                 f"{op.source} has been replaced, and now holds the shape {new.tensor.shape} "
-                f"of {new.tensor.dtype}: open it again"
+                f"of {new.tensor.dtype}{' in Fortran order' * new.tensor.fortran_order}: "
+                "open it again"
             )
-        self._looked_at, self._is_nameless = counts, False
+        self._looked_at, self._is_nameless, old.doubts_settled = counts, False, doubts
         if new is not old:
             self.shelf.add(new)
             self.version = new
-            self._retire(old, [other for other in self.operations if other is not op])
+            self._retire(old, [other for other in self.operations if other.verb in _USING])
 
     def _retire(self, version: Version, users: list[Operation]) -> None:
         async def steps() -> None:
             await _steps.outlast(op, users)
+            try:
+                await self._make_durable(op, version)  # the file may live on under another name
+            except Exception as error:
+                op.error = error
+                op.failures.adopt(op)
             await self._release(op, version, users, None)
 
         op = Operation(self.dispatcher, "close", self.source.text)
         op.group = self.operations
         self.dispatcher.begin(op, steps(), None)
 
-    async def _make_durable(self, op: Operation) -> None:
-        version = self.version
+    async def _make_durable(self, op: Operation, version: Version) -> None:
         if Capability.DURABLE in self._transport.capabilities and version.synced < version.writes:
             async with Crew(op, version.transfers) as crew:
                 crew.start("sync", (), _sync, version)

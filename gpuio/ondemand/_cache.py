@@ -14,14 +14,17 @@ from concurrent.futures import Future
 from pathlib import Path
 from typing import Any, TypeVar
 
+import numpy as np
+
 from gpuio import _hooks
 from gpuio._errands import Errands
 from gpuio._journal import Journal
 from gpuio._operation import Operation
 from gpuio.device import HOST, Pages, _cuda, driver_errors
-from gpuio.device._cuda import FRAME_COST, LINE_BYTES, SCRATCH_BYTES, WAYS, Lines
+from gpuio.device._cuda import FRAME_COST, LINE_BYTES, MAX_PIECES, SCRATCH_BYTES, WAYS, Lines
 from gpuio.device._pages import OnGpu
 from gpuio.ondemand._extents import Extents
+from gpuio.ondemand._indexing import Integers
 
 T = TypeVar("T")
 
@@ -29,6 +32,7 @@ MIN_BYTES, MAX_BYTES = 64 << 10, 1 << 44
 MAX_LANDING_BYTES = 256 << 20
 AT_ONCE_BYTES = 256 << 10
 """Copying this much on the host is quicker than waking the thread."""
+FRAMES_PER_LOOKUP = 16  # a sweep looks at this many in the time that it takes to find one line
 
 
 class Cache:
@@ -67,6 +71,22 @@ class Cache:
             self.do_now(task)
         else:
             self._last_posted = self._thread.run(self.do_now, task)
+
+    def forget(self, base: int, firsts: Integers, counts: Integers) -> None:
+        """Just these ranges of an array's lines, before any later task."""
+        sweep_lines = self._sets * WAYS // FRAMES_PER_LOOKUP
+        is_long = counts > sweep_lines
+
+        def forget(lines: Lines) -> None:
+            for first, count in zip(firsts[is_long], counts[is_long], strict=True):
+                lines.sweep(base + first, count)
+            short = np.stack((firsts, firsts, counts)).compress(~is_long, axis=1) * LINE_BYTES
+            for at in range(0, short.shape[1], MAX_PIECES):
+                runs = short[:, at : at + MAX_PIECES].copy()
+                runs[2] = runs[2].cumsum()
+                lines.forget(base, runs)
+
+        self.post(forget, int(np.minimum(counts, sweep_lines).sum()) * LINE_BYTES)
 
     def do_now(self, task: Callable[[Lines], T]) -> T:
         assert self._lines

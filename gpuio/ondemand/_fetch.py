@@ -7,7 +7,6 @@ the result, and so is a load for which there is no room.
 """
 
 import collections
-import contextlib
 import dataclasses
 from collections.abc import Callable
 from typing import Any
@@ -15,11 +14,11 @@ from typing import Any
 import numpy as np
 
 from gpuio import _steps
-from gpuio._errors import Error
 from gpuio._interrupts import HeldBack
 from gpuio._operation import Operation
 from gpuio._priority import Priority
 from gpuio.device._cuda import LINE_BYTES, MAX_PIECES, PIECE_BYTES, Lines
+from gpuio.device._streams import wait_for
 from gpuio.ondemand import _runs
 from gpuio.ondemand._backing import Backing
 from gpuio.ondemand._cache import Cache
@@ -102,36 +101,34 @@ async def fetch(
 
 
 async def prefetch(op: Operation, backing: Backing, device: int, wanted: Selection) -> None:
-    """A read that fails is forgotten: a fetch that needs its bytes will try again, and tell."""
     shelf = backing.shelf
     shelf.prefetches.add(op)
     try:
-        with contextlib.suppress(OSError, Error):
-            await _steps.follow_streams(op)
-            version, cache = await backing.current(op), shelf.cache(device)
-            op.started = op.dispatcher.clock()
-            await cache.open(op)
-            if wanted.nbytes and cache.capacity and version.base is not None:
-                wanted = wanted._replace(run_bytes=min(wanted.run_bytes, cache.capacity))
-                await _Gathering(op, shelf, version, cache, shelf.now, shelf.now).run(wanted)
+        await _steps.follow_streams(op)
+        version, cache = await backing.current(op), shelf.cache(device)
+        op.started = op.dispatcher.clock()
+        await cache.open(op)
+        if wanted.nbytes and cache.capacity and version.base is not None:
+            wanted = wanted._replace(run_bytes=min(wanted.run_bytes, cache.capacity))
+            await _Gathering(op, shelf, version, cache, shelf.now, shelf.now).run(wanted)
     finally:
         shelf.prefetches.discard(op)
         op.stalled = op.stalled and op.concluded  # it has no buffer to warn of
 
 
 def rows_at_once(op: Operation, backing: Backing, rows: Rows) -> bool:
-    """On the caller's own thread, if nothing has to be waited for and the cache has them all.
+    """On the caller's own thread, if the cache is idle and has them all.
 
     The kernel is quicker than a request's trips to the cache's thread and to the loop's.
     """
     dispatcher, (result,) = op.dispatcher, op.transfers
+    wait_for(op.markers)
+    op.markers = ()
     with HeldBack():
         with dispatcher.lock:
             version, cache = backing.version, backing.shelf.cache(result.device)
             is_ready = cache.is_open and cache.is_idle and backing.is_current
             if not is_ready or swap_width(version.tensor.dtype) or dispatcher.closing:
-                return False
-            if not dispatcher.gpus.are_done(op.markers):
                 return False
             rows.tick = backing.shelf.tick()
         if not cache.do_now(lambda lines: rows.fetch(lines, version, result.address)):
@@ -155,6 +152,7 @@ def swap_width(dtype: np.dtype[Any]) -> int:
 
 
 def _read_ahead(backing: Backing, cache: Cache, wanted: Selection, tick: int) -> int:
+    """Nobody hears of a failure: a fetch that needs those bytes will try again, and tell."""
     # Lines on probation are sure of a quarter of the cache, and those just read take half of that.
     budget_bytes = min(cache.capacity // 8, cache.landing_bytes // 2)
     since, ahead = backing.readahead.note(wanted, tick, budget_bytes, cache.capacity // 3)
@@ -208,19 +206,27 @@ class _Gathering:
             await self._take_shared(leave=0)
 
     async def _serve(self, pieces: Pieces, sharings: int) -> None:
-        pieces = await self._from_cache(pieces)
+        """After any wait it looks afresh, since others may have asked for the same meanwhile."""
+        while pieces.size:
+            pieces = self._share(await self._from_cache(pieces), sharings)
+            if pieces.size and not self._is_bulk:
+                pieces = self._load_what_fits(pieces)
+            if pieces.size and (self._is_bulk or not await self._wait_for_room()):
+                if self._result:
+                    self._read_directly(pieces)
+                return
+
+    def _share(self, pieces: Pieces, sharings: int) -> Pieces:
+        """Gives those that no load is bringing."""
         flights = self._version.flights[self._cache]
-        if pieces.size and sharings and flights.loads:
-            shared, loads = flights.bringing(pieces)
-            if loads:
-                self._crew.promote(loads)
-                self._shared.append((pieces.compress(shared, axis=1), loads, sharings - 1))
-                pieces = pieces.compress(~shared, axis=1)
-        if pieces.size and self._is_bulk:
-            self._read_directly(pieces)
-        elif pieces.size:
-            for group, runs in _runs.in_loads(pieces, self._load_bytes):
-                await self._load(group, runs)
+        if not pieces.size or not sharings or not flights.loads:
+            return pieces
+        shared, loads = flights.bringing(pieces)
+        if not loads:
+            return pieces
+        self._crew.promote(loads)
+        self._shared.append((pieces.compress(shared, axis=1), loads, sharings - 1))
+        return pieces.compress(~shared, axis=1)
 
     async def _take_shared(self, leave: int) -> None:
         while len(self._shared) > leave:
@@ -249,26 +255,35 @@ class _Gathering:
             op.dispatcher.stats.hit_bytes += nbytes
         return missing
 
-    async def _load(self, pieces: Pieces, runs: Runs) -> None:
-        cache, crew, nbytes = self._cache, self._crew, int(runs[2, -1])
+    def _load_what_fits(self, pieces: Pieces) -> Pieces:
+        """Gives the rest."""
+        cache, rest = self._cache, [pieces[:, :0]]
         most_used = cache.landing_bytes if self._result else cache.landing_bytes // 2
-        while cache.landing.used + nbytes > most_used or not (at := cache.landing.take(nbytes)):
-            if crew.members:
-                await crew.wait(len(crew.members) - 1)
-            elif self._result:
-                return self._read_directly(pieces)
-            elif others := [load for load in cache.loads if not load.concluded]:
-                await crew.watch(others[-1:])
-            else:
-                return None
-        runs[1] += at
-        try:
-            transfer = self._version.transfer(False, cache.device, cache, runs)
-            crew.start("read", [transfer], self._steps_of_a_load, pieces, runs)
-        except BaseException:
-            cache.landing.give(at, nbytes)
-            raise
-        return None
+        for group, runs in _runs.in_loads(pieces, self._load_bytes):
+            nbytes = int(runs[2, -1])
+            if cache.landing.used + nbytes > most_used or not (at := cache.landing.take(nbytes)):
+                rest.append(group)
+                continue
+            runs[1] += at
+            try:
+                transfer = self._version.transfer(False, cache.device, cache, runs)
+                self._crew.start("read", [transfer], self._steps_of_a_load, group, runs)
+            except BaseException:
+                cache.landing.give(at, nbytes)
+                raise
+        return np.concatenate(rest, axis=1)
+
+    async def _wait_for_room(self) -> bool:
+        """Whether it did. A fetch waits only for loads that it needs in any case."""
+        crew = self._crew
+        if crew.members:
+            await crew.wait(len(crew.members) - 1)
+            return True
+        needed = [load for _, loads, _ in self._shared for load in loads]
+        candidates = needed if self._result else reversed(self._cache.loads)
+        if load := next((load for load in candidates if not load.concluded), None):
+            await crew.watch([load])
+        return load is not None
 
     async def _steps_of_a_load(self, load: Operation, pieces: Pieces, runs: Runs) -> None:
         cache, version, shelf, has_result = (
@@ -289,7 +304,7 @@ class _Gathering:
                 if has_result:
                     lines.deliver(runs, pieces)
                 if base is not None:
-                    lines.admit(base, runs, shelf.now, has_result)
+                    lines.admit(base, runs, shelf.now, self._recent, has_result)
 
             await cache.do(load, unload, nbytes + PROBE_COST * pieces.shape[1])
             if has_result:

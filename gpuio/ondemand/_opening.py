@@ -94,7 +94,7 @@ async def create(
 async def open_version(
     op: Operation, transport: Transport, source: Source, wish: Wish, known: Version | None = None
 ) -> Version:
-    """The file that has the name now, which may be the `known` one."""
+    """The array that the name has now, which may be the `known` one."""
     mode = Mode.READ if wish.mode == "r" else Mode.UPDATE
     if mode is Mode.UPDATE:
         _steps.require(transport, mode, durable=False)
@@ -102,15 +102,19 @@ async def open_version(
         op, transport, source, lambda target: transport.open(target, source, mode, 0)
     )
     reads = _Reads(op, transport, source, file)
-    if known and file.identity() and file.identity() == known.file.identity():
-        await reads.close(None)
-        return known
+    if known and (not file.identity() or file.identity() != known.file.identity()):
+        known = None
     try:
         with _naming(source):
-            return Version(transport, source, file, await _find(reads, wish))
+            is_sure = known and known.doubts == known.doubts_settled
+            tensor = known.tensor if known and is_sure else await _find(reads, wish)
     except Exception as error:
         await reads.close(error)
         raise
+    if not known or known.tensor != tensor:
+        return Version(transport, source, file, tensor)
+    await reads.close(None)
+    return known
 
 
 class _Reads:

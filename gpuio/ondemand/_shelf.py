@@ -64,6 +64,10 @@ class Shelf:
             if operation.nbytes:
                 version.forget(operation.transfers)
 
+    def on_new_name(self) -> None:
+        self.changes += 1
+        self.renamings += 1
+
     def on_closing(self) -> None:
         for prefetch in self.prefetches:
             self._dispatcher.withdraw(prefetch)

@@ -4,7 +4,6 @@ import importlib.util
 import math
 import re
 import sys
-import time
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -14,13 +13,12 @@ from gpuio._dispatcher import Dispatcher
 from gpuio._errors import UnavailableError
 from gpuio.device import HOST, Memory, _buffers, gpu_named
 from gpuio.device._arrays import Form, form_of, load
-from gpuio.device._streams import current_markers, named_markers
+from gpuio.device._streams import current_markers, named_markers, wait_for
 from gpuio.ondemand._store import REPEATED_PIECE_BYTES
 
 FRAMEWORKS = ("cupy", "numpy", "torch", "jax")
 POOLED_BYTES = 1 << 20
 """A result on the host that is this large comes from the pool, whose pages are faulted in."""
-POLL_S = 50e-6
 
 
 class Home(NamedTuple):
@@ -44,6 +42,8 @@ class Home(NamedTuple):
         has_cupy = "cupy" in sys.modules or importlib.util.find_spec("cupy")
         on_gpu = framework or ("torch" if "torch" in sys.modules and not has_cupy else "cupy")
         can_be = load("torch").cuda.is_available() if on_gpu == "torch" else has_cupy
+        if on_gpu == "jax" and name and name != "cpu":
+            load("cupy")  # a JAX array cannot be filled, so it is made of one of those
         if name != "cpu" and (name or can_be):
             try:
                 return cls(on_gpu, gpu_named(name))
@@ -87,25 +87,25 @@ def check_out(out: Any, shape: tuple[int, ...], dtype: np.dtype[Any]) -> None:
         )
 
 
-def to_numpy(dispatcher: Dispatcher, after: object, value: Any) -> NDArray[Any]:
+def to_numpy(after: object, value: Any) -> NDArray[Any]:
     """Of what is on a GPU, this waits for the caller's work there."""
 
     def wait(memory: Memory) -> None:
         *_, user, stream, _ = memory
         markers = [] if user < 0 else current_markers(user, stream)
-        if after is not None:
-            markers = named_markers(after, user)
-        while markers:
-            with dispatcher.lock:
-                if dispatcher.gpus.have_passed(markers):
-                    return
-            time.sleep(POLL_S)
+        wait_for(markers if after is None else named_markers(after, user))
 
     return _buffers.download(value, wait) if _is_foreign(value) else np.asarray(value)
 
 
+def copy_of(ids: Any) -> Any:
+    """Of an array on a GPU, made on the current stream; or None if its framework is unknown."""
+    copy = getattr(ids, "clone", None) or getattr(ids, "copy", None)
+    return copy and copy()
+
+
 def laid_out(
-    dispatcher: Dispatcher, after: object, value: Any, shape: tuple[int, ...], dtype: np.dtype[Any]
+    after: object, value: Any, shape: tuple[int, ...], dtype: np.dtype[Any]
 ) -> tuple[Any, int]:
     """A buffer with a value as it is to be stored, and after how many bytes it repeats."""
     nbytes = math.prod(shape) * dtype.itemsize
@@ -115,7 +115,9 @@ def laid_out(
         if _buffers.dtype_of(value) == dtype and _buffers.is_contiguous(value):
             return value, nbytes
 
-    array = np.asarray(to_numpy(dispatcher, after, value) if _is_foreign(value) else value, dtype)
+    if isinstance(value, np.number):
+        value = [value]  # so that one that does not fit is refused, and not wrapped round
+    array = np.asarray(to_numpy(after, value) if _is_foreign(value) else value, dtype)
     lengths = _without_ones(array.shape)
     try:
         np.broadcast_to(array.reshape(lengths), shape)

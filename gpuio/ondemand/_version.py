@@ -7,14 +7,12 @@ import numpy as np
 
 from gpuio import _steps
 from gpuio._operation import Group, Operation, key_of
-from gpuio.device._cuda import LINE_BYTES, MAX_PIECES, Lines
+from gpuio.device._cuda import LINE_BYTES
 from gpuio.formats import Tensor
 from gpuio.ondemand._cache import Cache
 from gpuio.ondemand._flights import Flights
 from gpuio.ondemand._runs import Runs, sizes_of
 from gpuio.transports import File, Source, Transfer, Transport
-
-FRAMES_PER_LOOKUP = 16  # a sweep looks at this many in the time that it takes to find one line
 
 
 class Version:
@@ -29,6 +27,8 @@ class Version:
         self.transfers = Group()
         self.writes = self.synced = 0
         """How many writes have ended, and how many of those are durable."""
+        self.doubts = self.doubts_settled = 0
+        """How often its header may have changed, and how many of those times a look has covered."""
 
     def transfer(self, write: bool, device: int, keep: object, runs: Runs) -> Transfer:
         """As `read_many` or `write_many` would make it. A last line is cut at the array's end."""
@@ -53,6 +53,7 @@ class Version:
             table = transfer.table
             offsets = np.array([transfer.offset]) if table is None else table[0]
             starts = offsets - self.tensor.offset
+            self.doubts += bool(starts.min() < 0)
             ends = starts + (transfer.nbytes if table is None else sizes_of(table))
             firsts = np.maximum(starts // LINE_BYTES, 0)
             counts = np.minimum(-(-ends // LINE_BYTES), self.lines) - firsts
@@ -60,21 +61,8 @@ class Version:
                 self._forget(firsts[inside], counts[inside])
 
     def _forget(self, firsts: Runs, counts: Runs) -> None:
-        if (base := self.base) is None or not self.flights:
+        if (base := self.base) is None:
             return
-        low, high = int(firsts.min()), int((firsts + counts).max())
-        runs = np.stack((firsts, firsts, counts.cumsum())) * LINE_BYTES
-
-        def sweep(lines: Lines) -> None:
-            lines.sweep(base + low, high - low)
-
-        def look_up(lines: Lines) -> None:
-            lines.forget(base, runs)
-
         for cache, flights in self.flights.items():
-            flights.spoil(low * LINE_BYTES, high * LINE_BYTES)
-            sweep_cost = cache.capacity // FRAMES_PER_LOOKUP
-            if firsts.size > MAX_PIECES or runs[2, -1] > sweep_cost:
-                cache.post(sweep, sweep_cost)
-            else:
-                cache.post(look_up, int(runs[2, -1]))
+            flights.spoil(int(firsts.min()) * LINE_BYTES, int((firsts + counts).max()) * LINE_BYTES)
+            cache.forget(base, firsts, counts)

@@ -4,6 +4,7 @@ import asyncio
 import gc
 import json
 import pickle
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -129,6 +130,46 @@ def test_ids_and_out_are_ordered_against_their_stream(on_gpu, table, is_cached):
             request.result()
             late.stream = None
             assert_array_equal(out.get(), table[0][[7, 3]])
+
+
+@pytest.mark.parametrize("dtype", [np.int64, np.uint32])
+async def test_ids_on_the_gpu_may_change_once_the_call_returns(on_gpu, table, dtype):
+    rows, path = table
+    ids = on_gpu.put(np.array([3, 9], dtype))
+    async with on_gpu.context(cache_bytes="1MiB") as ctx, ctx.array(path) as data:
+        request = data.fetch(ids)
+        with gpu.Stream(default=True) as stream:
+            stream.upload(ids, np.array([5, 6], dtype))
+        assert_array_equal(on_gpu.get(await request), rows[[3, 9]])
+
+
+def test_ids_may_be_their_own_out(on_gpu, tmp_path):
+    np.save(path := tmp_path / "map.npy", np.arange(4096)[::-1])
+    with gpuio.Context(blocking=True, cache_bytes="1MiB") as ctx, ctx.array(path) as data:
+        data[:3]
+        ids = on_gpu.put(np.array([1, 2, 2000]))
+        assert data.fetch(ids, out=ids).get().tolist() == [4094, 4093, 2095]
+
+
+def test_a_key_waits_for_no_work_that_was_queued_after_the_call(on_gpu, table):
+    rows, path = table
+    ids = on_gpu.put(np.array([3, 9]))
+    with (
+        gpuio.Context(blocking=True, cache_bytes="1MiB") as ctx,
+        ctx.array(path) as data,
+        gpu.Stream() as stream,
+        ThreadPoolExecutor() as threads,
+    ):
+        ids.stream = stream.handle.value
+        stream.hold()
+        result = threads.submit(lambda: data[ids, :2])
+        time.sleep(0.3)
+        stream.hold()
+        stream.release()
+        try:
+            assert_array_equal(on_gpu.get(result.result(10)), rows[[3, 9], :2])
+        finally:
+            stream.release()
 
 
 async def test_ids_on_the_host_may_change_once_the_call_returns(disk):

@@ -53,6 +53,14 @@ async def test_concurrent_misses_make_one_read(side, disk):
     assert [read.nbytes for read in disk.reads()] == [1024]
 
 
+async def test_concurrent_misses_make_one_read_when_they_take_many_loads(side, disk):
+    ids = some_rows(500, len(disk.rows) // 8) * 8
+    async with side.context(cache_bytes="1MiB") as ctx, disk.open(ctx) as data:
+        results = await asyncio.gather(*(data.fetch(ids) for _ in range(8)))
+    assert all(same(side.get(result), disk.rows[ids]) for result in results)
+    assert disk.bytes_read() == 500 * 512
+
+
 @pytest.mark.parametrize("fate", ["cancelled", "failed"])
 async def test_a_fetch_outlives_the_read_that_it_was_sharing(disk, fate):
     disk.sim.target(disk.path, latency=1)
@@ -78,6 +86,30 @@ async def test_a_scan_leaves_the_rows_that_are_in_use(side, disk, window):
         before = ctx.stats()["cache"]["misses"]
         assert same(side.get(await data.fetch(hot)), disk.rows[hot])
         assert ctx.stats()["cache"]["misses"] == before
+
+
+@pytest.mark.parametrize("rows", [1800, 2300])
+async def test_so_does_a_loop_over_a_little_more_than_fits(disk, rows):
+    hot = some_rows(400, 20_000) + 10_000
+    async with gpuio.Context(device="cpu", cache_bytes="1MiB") as ctx, disk.open(ctx) as data:
+        for _ in range(2):
+            await data.fetch(hot)
+        for start in [*range(0, rows, 20)] * 3:
+            await data.fetch(slice(start, start + 20))
+        before = ctx.stats()["cache"]["misses"]
+        await data.fetch(hot)
+        assert ctx.stats()["cache"]["misses"] == before
+
+
+async def test_a_large_scattered_store_leaves_the_rows_between(side, disk):
+    kept, stored = np.arange(0, 30_000, 100), np.arange(55, 30_000, 10)
+    async with side.context(cache_bytes="1MiB") as ctx, disk.open(ctx, mode="r+") as data:
+        await data.fetch(np.append(kept, stored[::50]))
+        await data.store(stored, 7)
+        before = disk.bytes_read()
+        assert same(side.get(await data.fetch(kept)), disk.rows[kept])
+        assert disk.bytes_read() == before
+        assert (side.get(await data.fetch(stored[::50])) == 7).all()
 
 
 async def test_the_cache_follows_a_working_set_that_moves(disk):

@@ -142,12 +142,13 @@ async def test_a_prefetch_of_more_than_fits_keeps_its_first_rows(ctx, disk, data
     assert ctx.stats()["cache"]["misses"] == 0
 
 
-async def test_a_failed_prefetch_is_told_only_to_a_fetch_that_needs_it(disk, data):
+async def test_a_prefetch_that_was_asked_for_fails_as_any_request(disk, data):
+    with pytest.raises(gpuio.DeadlineError):
+        await data.prefetch(0, 10, timeout=0)
     with disk.sim.fail(disk.path, on="read"):
         data.prefetch(0, 10)
-        await data.sync()
         with pytest.raises(OSError, match="Input/output"):
-            await data.fetch(3)
+            await data.sync()
     assert same(await data.fetch(3), disk.rows[3])
 
 

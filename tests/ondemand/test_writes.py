@@ -8,6 +8,7 @@ import os
 
 import numpy as np
 import pytest
+import safetensors.numpy
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from numpy.testing import assert_array_equal
@@ -103,6 +104,68 @@ def test_another_writer_is_seen_after_invalidate(side, table):
         assert_array_equal(side.get(data[900]), rows[900])  # it stays on its version
         data.invalidate()
         assert_array_equal(side.get(data[[5, 900]]), -rows[[5, 900]])
+
+
+@pytest.mark.parametrize("change", [np.asfortranarray, lambda rows: rows.view(np.int32)])
+@pytest.mark.parametrize("by", ["another", "the context"])
+def test_a_header_that_is_rewritten_in_place_is_read_again(table, change, by):
+    rows, path = table
+    np.save(saved := io.BytesIO(), change(rows))
+    with gpuio.Context(blocking=True, device="cpu") as ctx, ctx.array(path) as data:
+        assert_array_equal(data[5], rows[5])
+        if by == "another":
+            path.write_bytes(saved.getvalue())
+            data.invalidate()
+        else:
+            ctx.write(path, saved.getvalue(), 0)
+        with pytest.raises(gpuio.FormatError, match="has been replaced"):
+            data[5]
+
+
+def test_a_tensor_that_has_moved_in_its_file_is_followed(tmp_path):
+    path, tensors = tmp_path / "m.safetensors", {"w": np.arange(6.0)}
+    path.write_bytes(safetensors.numpy.save(tensors))
+    with gpuio.open(path, name="w", mode="r+", device="cpu") as data:
+        path.write_bytes(safetensors.numpy.save(tensors, {"note": "long " * 20}))
+        data.invalidate()
+        data[0] = 9
+    assert safetensors.numpy.load_file(path)["w"].tolist() == [9, 1, 2, 3, 4, 5]
+
+
+async def test_a_region_that_is_exposed_anew_is_followed(ctx, shm):
+    ctx.expose(name := "mem://localhost/x", np.zeros(8, np.uint8))
+    async with ctx.array(name, mode="r+", device="cpu") as data:
+        await ctx.remove(name)
+        assert not (await data.fetch(...)).any()
+        ctx.expose(name, new := np.ones(8, np.uint8))
+        await data.store(0, 9)
+        assert (await data.fetch(...)).tolist() == new.tolist() == [9, *[1] * 7]
+
+
+async def test_sync_covers_a_file_that_has_since_been_renamed(sim):
+    sim.put("/data/a", bytes(8))
+    async with gpuio.Context(device="cpu") as ctx, ctx.array("/data/a", mode="r+") as data:
+        await data.store(0, 7)
+        await ctx.rename("/data/a", "/data/old")
+        await ctx.write("/data/a", bytes(8))
+        assert await data.fetch(0) == 0
+        await data.sync()
+        assert [record.verb for record in sim.requests if record.target].count("sync") == 1
+
+
+@pytest.mark.parametrize("value", [np.int64(300), np.float32("inf"), np.float64("nan"), 300])
+def test_a_number_that_does_not_fit_is_refused(tmp_path, value):
+    with gpuio.open(tmp_path / "x", 4, np.int8, mode="w+", device="cpu") as data:
+        with pytest.raises((OverflowError, ValueError)):
+            data[0] = value
+        assert not data[:].any()
+
+
+def test_a_comparison_is_not_taken_for_a_mask(table):
+    with gpuio.open(table[1], mode="r+", device="cpu") as data:
+        for compare in (lambda: data != 0, lambda: data == 0, lambda: 0 in data):
+            with pytest.raises(TypeError, match="index it first"):
+                data[compare()] = 1
 
 
 def test_a_removed_file_can_still_be_read(table):

@@ -47,9 +47,13 @@ async def cached_rows(rig: Rig, results: Results) -> None:
                 trials = {
                     "gpuio": _resident_lookups(rig, nbytes, data),
                     "peer": _resident_lookups(rig, nbytes, table),
+                    "gpuio, busy": _resident_lookups(rig, nbytes, data, computed=True),
+                    "peer, busy": _resident_lookups(rig, nbytes, table, computed=True),
                 }
                 rates = await rig.medians(trials)
             _compare(results, nbytes, rates, "table[ids], resident", "%", 50)
+            share = rates["gpuio, busy"] / rates["peer, busy"]
+            results.add(f"{nbytes} B: the same, with ids that a kernel is still making", share, "%")
         counts = ctx.stats()["cache"]
     results.add("not cached", counts["misses"] / max(counts["hits"], 1), "%", at_most=0)
 
@@ -145,7 +149,7 @@ def _from_memmap(rig: Rig, mapped: Any, ids: Any) -> Any:
     return rows
 
 
-def _resident_lookups(rig: Rig, nbytes: int, table: Any) -> Trial:
+def _resident_lookups(rig: Rig, nbytes: int, table: Any, computed: bool = False) -> Trial:
     """With one wait at the end, so a resident array's kernels queue up."""
 
     async def trial() -> float:
@@ -153,7 +157,7 @@ def _resident_lookups(rig: Rig, nbytes: int, table: Any) -> Trial:
         keys = [rig.xp.asarray(each // nbytes) for each in offsets]
         rig.settle()
         began = time.perf_counter()
-        gathered = [table[ids] for ids in keys]
+        gathered = [table[ids + 0 if computed else ids] for ids in keys]
         rig.settle()
         seconds = time.perf_counter() - began
         for rows, each in zip(gathered, offsets, strict=True):

@@ -124,7 +124,7 @@ static PyObject *deliver(Lines *self, PyObject *args) {
 
 static PyObject *admit(Lines *self, PyObject *args) {
     int were_read;
-    TASK(CLAIM, "LO&Ip", &task.base, as_table, &task.runs, &task.tick, &were_read);
+    TASK(CLAIM, "LO&IIp", &task.base, as_table, &task.runs, &task.tick, &task.recent, &were_read);
     task.items = lines_in(task.runs), task.state = were_read ? READ_ONCE : UNREAD;
     return unless(run(self, task), NONE);
 }

@@ -3,6 +3,9 @@
 
 #include "driver.h"
 #include "numa.h"
+#include "threads.h"
+
+enum { SPIN_NS = 200000, NAP_NS = 20000, SIGNALS_EVERY_NS = 50000000 };
 
 static PyObject *driver_error;
 
@@ -193,6 +196,30 @@ static PyObject *has_passed(PyObject *Py_UNUSED(module), PyObject *args) {
     return PyBool_FromLong(passed);
 }
 
+/* It spins at first, since a sleep outlasts most kernels that one waits for. */
+static int poll_a_while(CUevent event) {
+    for (uint64_t began = now_ns();;) {
+        int status = cu.EventQuery(event);
+        uint64_t waited_ns = now_ns() - began;
+        if (status != CUDA_ERROR_NOT_READY || waited_ns > SIGNALS_EVERY_NS) return status;
+        if (waited_ns < SPIN_NS) spin_briefly();
+        else nap(NAP_NS);
+    }
+}
+
+static PyObject *wait_for(PyObject *Py_UNUSED(module), PyObject *args) {
+    int device, is_event, status = 0;
+    Address handle;
+    PARSE("iKp", &device, &handle, &is_event);
+    CUevent event = is_event ? (CUevent)handle : NULL;
+    if (!is_event) ON_DEVICE(device, mark_if_busy((CUstream)handle, &event));
+    if (status || !event) return unless(status, NONE);
+    do WITHOUT_GIL(status = poll_a_while(event));
+    while (status == CUDA_ERROR_NOT_READY && !PyErr_CheckSignals());
+    if (!is_event) cu.EventDestroy(event);
+    return status == CUDA_ERROR_NOT_READY ? NULL : unless(status, NONE);
+}
+
 static PyObject *bind_to_node(PyObject *Py_UNUSED(module), PyObject *args) {
     Address address;
     Py_ssize_t bytes;
@@ -216,6 +243,7 @@ static PyMethodDef functions[] = {
     METHOD("enable_peer", enable_peer, METH_VARARGS),
     METHOD("mark", mark, METH_VARARGS),
     METHOD("has_passed", has_passed, METH_VARARGS),
+    METHOD("wait_for", wait_for, METH_VARARGS),
     METHOD("bind_to_node", bind_to_node, METH_VARARGS),
     {0},
 };

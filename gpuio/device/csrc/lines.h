@@ -3,7 +3,8 @@
  *
  * A key names LINE_BYTES of an array, and picks a set of WAYS frames. Each set is a segmented LRU.
  * A line comes in on probation, and turns hot when it is used again, or returns soon after its
- * eviction. A hot line is evicted only while more than HOT_WAYS are hot, so a scan flushes none.
+ * eviction and not by a scan. A hot line is evicted only while more than HOT_WAYS are hot, so a scan
+ * flushes none.
  *
  * A cache does one task at a time. A task's items run in any order or all at once, and the `lanes`
  * threads of an item share its copying. No thread ever waits for another. */
@@ -172,7 +173,8 @@ EITHER void claim(const Task *task, int64_t key) {
     if (look_up(task, key).tag) return;
     Tag *set = set_at(task, (uint64_t)key % task->sets), seen[WAYS];
     uint32_t mark, *ghost = ghost_for(task, key, &mark);
-    Tag ours = tag_of(key, task->tick, *ghost == mark ? (uint32_t)HOT : task->state);
+    bool is_scanned = task->recent || task->state == UNREAD;
+    Tag ours = tag_of(key, task->tick, !is_scanned && *ghost == mark ? (uint32_t)HOT : task->state);
     for (int tries = 0; tries < 2 * WAYS; tries++) {
         for (int way = 0; way < WAYS; way++) seen[way] = ((volatile Tag *)set)[way];
         int victim = victim_in(seen, task->tick);
