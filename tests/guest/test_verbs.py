@@ -104,11 +104,12 @@ async def test_new_memory_at_an_old_address_gets_its_bytes(ctx, source, content)
     assert len(addresses) < 6
 
 
-async def test_memory_that_is_mapped_read_only_can_be_sent(ctx, source, path, content):
-    """The kernel refuses to register it for writing."""
-    data = np.memmap(path, mode="r")
-    assert await route_of(ctx.write(f"{source}.copy?{ONLY_UCX}", data)) == VERBS
-    assert same(Path(f"{path}.copy").read_bytes(), content)
+async def test_a_mapped_file_is_sent_by_tcp(ctx, source, path, content):
+    with path.open("rb") as file:
+        mapping = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+    for data in (np.memmap(path, mode="r"), mapping, np.frombuffer(mapping, np.uint8)):
+        assert "mapped file" in (await route_of(ctx.write(f"{source}.copy", data))).reason
+        assert same(Path(f"{path}.copy").read_bytes(), content)
 
 
 async def test_a_mapped_file_is_filled_by_tcp(ctx, source, path, content):

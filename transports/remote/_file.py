@@ -2,6 +2,7 @@
 
 import contextlib
 import errno
+import mmap
 import functools
 from collections.abc import Awaitable, Callable
 from concurrent.futures import Future
@@ -166,7 +167,7 @@ class RemoteFile(File):
             bool(opening.flags & Flag.ON_GPU),
             transfer.nbytes // transfer.count,
             transfer.count > 1,
-            ferry.link is not None and not transfer.write and _maps_a_file(transfer.keep),
+            ferry.link is not None and _maps_a_file(transfer.keep),
         )
         link = ferry.link
         linked = link and _router.Linked(link.transports, link.has_cuda, ferry.server_has_cuda)
@@ -181,9 +182,9 @@ def _maps_a_file(keep: object) -> bool:
     """As far as NumPy knows. Asking the kernel would cost more than most reads do."""
     if isinstance(keep, list):
         return any(_maps_a_file(memory[-1]) for memory in keep)
-    while isinstance(keep, np.ndarray) and not isinstance(keep, np.memmap):
-        keep = keep.base
-    return isinstance(keep, np.memmap)
+    while isinstance(keep, np.ndarray | memoryview) and not isinstance(keep, np.memmap):
+        keep = keep.obj if isinstance(keep, memoryview) else keep.base
+    return memoryview(keep).readonly if isinstance(keep, mmap.mmap) else isinstance(keep, np.memmap)
 
 
 def _stale() -> OSError:

@@ -41,7 +41,7 @@ class Cargo(NamedTuple):
     there_on_gpu: bool
     piece_bytes: int
     is_scattered: bool
-    fills_a_mapped_file: bool
+    is_a_mapped_file: bool
 
 
 class Linked(NamedTuple):
@@ -80,8 +80,8 @@ def _on_link(wishes: Wishes, cargo: Cargo, link: Linked, lacks: str | None) -> R
         obstacle = "UCX has no CUDA support here"
     elif cargo.there_on_gpu and not link.there_has_cuda:
         obstacle = "UCX has no CUDA support on the server"
-    elif is_rdma and cargo.fills_a_mapped_file:
-        obstacle = "the kernel lets no RDMA device write to a mapped file"
+    elif is_rdma and cargo.is_a_mapped_file:
+        obstacle = "UCX cannot register a mapped file with an RDMA device"
     elif is_rdma and wishes.gdr is False and (cargo.here_on_gpu or cargo.there_on_gpu):
         conflict = "use_gdr=false keeps GPU memory from UCX's RDMA"
         return TCP._replace(reason=conflict if wishes.via else None)
