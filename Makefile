@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 PIP := $(BIN)/python -m pip install --quiet --disable-pip-version-check
-C_SOURCES := $(wildcard gpuio/device/csrc/* transports/native/csrc/*)
+C_SOURCES := $(wildcard gpuio/device/csrc/* gpuio/include/gpuio/detail/*.h transports/native/csrc/*)
 
 # The extra that matches the driver: cu12, cu13, or nothing without a GPU.
 EXTRA := $(shell nvidia-smi 2>/dev/null | sed -n 's/.*CUDA Version: *\(1[23]\)\..*/cu\1/p')
@@ -11,7 +11,8 @@ EXTRA := $(shell nvidia-smi 2>/dev/null | sed -n 's/.*CUDA Version: *\(1[23]\)\.
 BARE_KVIKIO := 'kvikio-cu12==26.10.*' 'libkvikio-cu12==26.10.*' 'rapids-logger==0.3.*' \
 	nvidia-cufile-cu12 cuda-pathfinder packaging
 
-.PHONY: demo test lint test-system test-ucx test-guest test-scale test-example test-frameworks test-sanitizers bench ptx clean
+.PHONY: demo test lint test-system test-ucx test-guest test-scale test-example test-frameworks test-sanitizers \
+	test-compute-sanitizer bench ptx clean
 
 demo: $(VENV)/.installed
 	$(BIN)/python examples/read_file.py
@@ -47,10 +48,11 @@ test-example: $(VENV)/.tools
 	$(PIP) --no-deps --target build/example/site build/example/src
 	PYTHONPATH=build/example/site $(BIN)/python -m pytest --import-mode=importlib examples/tar_transport
 
-# Installs PyTorch and JAX, which are large, to try their arrays too.
+# Installs PyTorch and JAX, which are large, to try their arrays too. NVRTC comes with them.
 test-frameworks: $(VENV)/.tools
 	$(PIP) torch==2.13.0 jax
-	$(BIN)/python -m pytest tests/device/test_frameworks.py tests/ondemand/test_frameworks.py
+	$(BIN)/python -m pytest tests/device/test_frameworks.py tests/ondemand/test_frameworks.py \
+		tests/ondemand/kernels/test_compilers.py
 
 # The C code under GCC's sanitizers, built in a copy of the tree. TSan needs fixed addresses.
 test-sanitizers: sanitize-asan sanitize-tsan
@@ -68,7 +70,15 @@ sanitize-%: $(VENV)/.tools
 		--capture=sys -m 'not system and not ucx' -k 'not kvikio and not gds and not cuda and not cupy' \
 		tests/transports/local/test_engines.py tests/device/test_st*.py tests/test_handle.py \
 		tests/test_races.py tests/transports/memory tests/transports/remote tests/server \
-		tests/ondemand/test_indexing.py tests/ondemand/test_cache.py
+		tests/ondemand/test_indexing.py tests/ondemand/test_cache.py \
+		tests/ondemand/kernels/test_reads.py tests/ondemand/kernels/test_stores.py
+
+# Needs a GPU and the CUDA toolkit.
+test-compute-sanitizer: $(VENV)/.tools
+	for tool in memcheck synccheck; do \
+		compute-sanitizer --tool $$tool --error-exitcode 1 --report-api-errors no $(BIN)/python -m pytest \
+			tests/ondemand/kernels/test_reads.py tests/ondemand/kernels/test_stores.py || exit; \
+	done
 
 bench: $(VENV)/.installed
 	$(BIN)/gpuio bench

@@ -5,14 +5,15 @@ from glob import glob
 from setuptools import Extension, setup
 
 DEVICE = "gpuio/device/csrc"
+VIEW = "gpuio/include/gpuio/detail/view.h"
 
 
 def extension(name: str, folder: str) -> Extension:
     return Extension(
         name,
         sources=sorted(glob(f"{folder}/*.c")),
-        depends=sorted({*glob(f"{folder}/*.h"), *glob(f"{DEVICE}/*.h")}),
-        include_dirs=[DEVICE],
+        depends=sorted({*glob(f"{folder}/*.h"), *glob(f"{DEVICE}/*.h"), VIEW}),
+        include_dirs=[DEVICE, "gpuio/include"],
         define_macros=[("Py_LIMITED_API", "0x030B0000")],
         py_limited_api=True,
         extra_compile_args=["-std=gnu11", "-O2", "-Wall", "-Wextra", "-fvisibility=hidden"],

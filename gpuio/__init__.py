@@ -21,6 +21,7 @@ from gpuio._request import Request
 from gpuio._run import run
 from gpuio._trace import Trace
 from gpuio.ondemand import Array
+from gpuio.ondemand.kernels import get_include
 from gpuio.server import Server, serve
 from gpuio.transports import Route, Stat
 
@@ -43,6 +44,7 @@ __all__ = [
     "Stat",
     "Trace",
     "UnavailableError",
+    "get_include",
     "open",
     "run",
     "serve",

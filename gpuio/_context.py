@@ -237,6 +237,8 @@ class Context:
         """A snapshot of what the context has done and holds, which converts to JSON."""
         dispatcher = self._dispatcher
         with dispatcher.lock:
+            if dispatcher.listener:
+                dispatcher.listener.update_stats()
             return {
                 **dispatcher.stats.snapshot(dispatcher.live),
                 "stalled": sorted(filter(None, dispatcher.stalled)),

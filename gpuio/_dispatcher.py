@@ -60,6 +60,7 @@ class Listener(Protocol):
     def on_closed(self) -> None:
         """This alone is called without the lock."""
 
+    def update_stats(self) -> None: ...
     def memory_bytes(self) -> int: ...
 
 

@@ -14,7 +14,7 @@ class Record(NamedTuple):
 
     verb: str
     """read, write, open, close, map, stat, list, rename or remove; of arrays also fetch, prefetch,
-    store and sync."""
+    store, sync and view."""
     source: str
     target: str | None
     priority: Priority

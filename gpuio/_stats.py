@@ -8,6 +8,7 @@ from typing import Any
 from gpuio._journal import Journal
 from gpuio._operation import Operation
 from gpuio._priority import Priority
+from gpuio.transports import Route
 
 LATENCIES_KEPT = 4096
 PERCENTILES = (50, 90, 99)
@@ -41,6 +42,7 @@ class Stats:
         self.hits = self.hit_bytes = 0
         """Reads that their transport had at hand, and pieces of arrays that their cache had."""
         self.misses = self.miss_bytes = self.prefetched_bytes = 0
+        self.faults = self.fault_bytes = self.written_back_bytes = 0
         self._journal = journal
         self._targets: dict[str, list[_Tally]] = collections.defaultdict(
             lambda: [_Tally() for _ in Priority]
@@ -59,10 +61,20 @@ class Stats:
             tally.failed += 1
         else:
             tally.latencies_s.append(now - operation.began)
-        if operation.route and (reason := operation.route.reason):
-            if reason not in self._fallbacks:
-                self._journal.fell_back(operation.source, operation.route)
-            self._fallbacks[reason] += 1
+        if operation.route and operation.route.reason:
+            self.record_fallback(operation.source, operation.route)
+
+    def record_fallback(self, source: str, route: Route) -> None:
+        assert route.reason
+        if route.reason not in self._fallbacks:
+            self._journal.fell_back(source, route)
+        self._fallbacks[route.reason] += 1
+
+    def record_unscheduled(self, target: str, requests: int, nbytes: int) -> None:
+        """Kernels' faults that did not come by this context's scheduler, and so were not timed."""
+        tally = self._targets[target][Priority.URGENT]
+        tally.requests += requests
+        tally.nbytes += nbytes
 
     def activity(self, live: Iterable[Operation]) -> dict[str | None, int]:
         """For each target, a number that grows whenever it does anything."""
@@ -86,6 +98,7 @@ class Stats:
             name: sum(tally[name] for classes in targets.values() for tally in classes.values())
             for name in ("requests", "bytes", "queue_depth", "missed_deadlines")
         }
-        counts = "hits", "hit_bytes", "misses", "miss_bytes", "prefetched_bytes"
+        counts: tuple[str, ...] = "hits", "hit_bytes", "misses", "miss_bytes", "prefetched_bytes"
+        counts += "faults", "fault_bytes", "written_back_bytes"
         cache = {name: getattr(self, name) for name in counts}
         return {**totals, "targets": targets, "fallbacks": dict(self._fallbacks), "cache": cache}

@@ -1,6 +1,7 @@
 """What each kind of request does, step by step. `_operation` says how these coroutines run."""
 
 from collections.abc import Callable, Collection
+from concurrent.futures import Future
 from typing import TypeVar
 
 from gpuio import _hooks
@@ -145,10 +146,15 @@ async def follow_streams(op: Operation) -> None:
 async def on_a_thread(op: Operation, blocking: Callable[[], T]) -> T:
     if _hooks.simulation:  # virtual time would not wait for a thread
         return blocking()
-    errands = Errands(1)
-    running: Soon[T] = errands.run(blocking)
-    errands.close()
+    running: Soon[T] = start_on_a_thread(blocking)
     return await op.outcome(running, needed=True)
+
+
+def start_on_a_thread(blocking: Callable[[], T]) -> Future[T]:
+    errands = Errands(1)
+    running = errands.run(blocking)
+    errands.close()
+    return running
 
 
 def require(transport: Transport, mode: Mode, durable: bool) -> None:

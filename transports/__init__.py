@@ -13,7 +13,7 @@ import enum
 import errno
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future
-from typing import ClassVar, NamedTuple, Protocol, TypeAlias, TypeVar
+from typing import TYPE_CHECKING, ClassVar, NamedTuple, Protocol, TypeAlias, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -23,6 +23,9 @@ from gpuio._options import Options
 from gpuio._priority import Priority
 from gpuio._source import Source
 from gpuio.device import Gpus, Memory, copy_in, copy_out
+
+if TYPE_CHECKING:
+    from gpuio.transports.native._engine import Desk
 
 __all__ = [
     "SOCKET",
@@ -303,6 +306,11 @@ class File(abc.ABC):
 
     def memory(self) -> Mapping | None:
         """For a server: the object's own bytes, if they are in memory."""
+        return None
+
+    def fault_server(self) -> "Callable[[Desk], None] | None":
+        """What serves a running kernel's faults without the GIL, as only the native engine can.
+        Without one, they come as urgent transfers on pinned host memory."""
         return None
 
     def identity(self) -> int:

@@ -103,6 +103,9 @@ def mark(device: int, stream: int, /) -> int:
 def wait_for(device: int, handle: int, is_event: bool, /) -> None:
     """For an event, or a stream's work so far. A signal handler may raise from it."""
 
+def synchronize(device: int, /) -> None:
+    """Wait for the work so far on all its streams."""
+
 def has_passed(event: int, /) -> bool:
     """Once it has, the event is destroyed."""
 
@@ -154,5 +157,7 @@ class Lines:
     def forget(self, base: int, runs: _Table, /) -> None: ...
     def sweep(self, first_key: int, count: int, /) -> None:
         """As `forget`, but at the cost of a look at every frame."""
+    def lend(self, ways: int, /) -> None:
+        """Keep no line in the ways that have a bit here. Each is a stretch of the memory."""
     def swap(self, address: int, count: int, width: int, /) -> None:
         """Change the byte order of some numbers."""

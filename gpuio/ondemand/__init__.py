@@ -7,6 +7,7 @@
     _backing    an array's file, while it is open    _shelf      what a context's arrays share
 
 A fetch or a store is one request, whose reads and writes are requests of their own (`_crew`).
+The package `kernels` lets running kernels use an array.
 """
 
 from gpuio.ondemand._array import Array

@@ -30,6 +30,7 @@ from gpuio.ondemand._fetch import Rows
 from gpuio.ondemand._indexing import Selection, select
 from gpuio.ondemand._opening import Wish
 from gpuio.ondemand._values import Home
+from gpuio.ondemand.kernels import KernelView, Terms
 
 if TYPE_CHECKING:
     from gpuio._context import Context
@@ -119,6 +120,17 @@ class Array:
         that nobody saw."""
         op = self._operation("sync", options)
         return op.dispatcher.launch(op, self._own.sync)
+
+    def kernel_view(
+        self, *, cache_bytes: int | str | None = None, timeout: float | None = None
+    ) -> KernelView:
+        """Enter it, to have an argument for kernels that take a `gpuio::array`.
+
+        It borrows `cache_bytes` of the context's cache, by default up to half of what is not lent.
+        A kernel waits for a page for `timeout` seconds at most, by default `stall_timeout`.
+        """
+        terms = Terms.of(self._open_backing(), self._home.device, cache_bytes, timeout)
+        return KernelView(self, terms)
 
     def invalidate(self) -> None:
         """Forget what is cached, so that later fetches see what other writers have done."""

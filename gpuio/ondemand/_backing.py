@@ -18,7 +18,7 @@ from gpuio.ondemand._shelf import Shelf
 from gpuio.ondemand._version import Version
 from gpuio.transports import Capability, Source, Transport
 
-_USING = ("fetch", "prefetch", "store")
+_USING = ("fetch", "prefetch", "store", "view")
 
 
 class Backing:
@@ -107,6 +107,9 @@ class Backing:
         self.closing, group.closed = op, True
         for prefetch in group & self.shelf.prefetches:
             dispatcher.withdraw(prefetch)
+        for view in self.shelf.views:
+            if view.op in group:
+                view.end()
         while others := [other for other in group if not other.concluded]:
             await _steps.outlast(op, sorted(others, key=lambda other: other.id), cancel=abandon)
         self._handles.pop(self, None)

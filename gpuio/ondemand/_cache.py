@@ -40,6 +40,9 @@ class Cache:
         self.device = device
         self.loads: dict[Operation, None] = {}
         """Those that have a part of `landing`."""
+        self.spare_mail: list[Any] = []
+        """Pinned memory that kernel views have done with."""
+        self._loans: dict[int, int] = {}
         self._lines: Lines | None = None
         self._journal = journal
         self._thread = Errands(1)
@@ -48,6 +51,11 @@ class Cache:
         self._last_posted: Future[Any] | None = None
         self._budget_bytes = nbytes
         self._divide(nbytes)
+
+    @property
+    def capacity(self) -> int:
+        """The bytes of the lines that it can hold now."""
+        return self._lines_bytes // WAYS * (WAYS - self._lent_ways().bit_count())
 
     @property
     def is_open(self) -> bool:
@@ -88,6 +96,22 @@ class Cache:
 
         self.post(forget, int(np.minimum(counts, sweep_lines).sum()) * LINE_BYTES)
 
+    def borrow(self, nbytes: int) -> int | None:
+        """The address of a part of the lines' memory, which is free of them after `vacate`."""
+        address = self.lendable.take(nbytes)
+        if address is not None:
+            self._loans[address] = nbytes
+        return address
+
+    def give_back(self, address: int) -> None:
+        self.lendable.give(address, self._loans.pop(address))
+        self.post(self.vacate(), 0)
+
+    def vacate(self) -> Callable[[Lines], None]:
+        """A task that keeps lines out of just the ways that loans touch."""
+        ways = self._lent_ways()
+        return lambda lines: lines.lend(ways)
+
     def do_now(self, task: Callable[[Lines], T]) -> T:
         assert self._lines
         with self._turn, driver_errors():
@@ -96,6 +120,13 @@ class Cache:
     def close(self) -> None:
         """The memory is freed once no read that is stuck refers to this."""
         self._thread.close()
+
+    def _lent_ways(self) -> int:
+        ways, way_bytes = 0, self._sets * LINE_BYTES
+        for address, nbytes in self._loans.items():
+            start = address - self._lines_address
+            ways |= (2 << (start + nbytes - 1) // way_bytes) - (1 << start // way_bytes)
+        return ways
 
     def _is_quick(self, nbytes: int) -> bool:
         is_small = self.device == HOST and nbytes <= AT_ONCE_BYTES
@@ -116,8 +147,8 @@ class Cache:
         nbytes = min(nbytes, MAX_BYTES) if nbytes >= MIN_BYTES else 0
         self.landing_bytes = min(nbytes // 4, MAX_LANDING_BYTES) // 4096 * 4096
         # A prime, so that no stride keeps to a few of them.
-        self._sets = _prime_up_to((nbytes - self.landing_bytes) // (WAYS * FRAME_COST))
-        self.capacity = self._sets * WAYS * LINE_BYTES if nbytes else 0
+        self._sets = prime_up_to((nbytes - self.landing_bytes) // (WAYS * FRAME_COST))
+        self._lines_bytes = self._sets * WAYS * LINE_BYTES if nbytes else 0
         self.nbytes = self.landing_bytes + self._sets * WAYS * FRAME_COST
 
     def _allocate(self) -> None:
@@ -139,12 +170,14 @@ class Cache:
         landing = self._memory.address
         scratch = landing + self.landing_bytes
         self.landing = Extents(landing, self.landing_bytes)
+        self._lines_address = scratch + scratch_bytes
+        self.lendable = Extents(self._lines_address, self._lines_bytes)
         ptx = Path(_cuda.__file__).with_name("cache_kernel.ptx").read_bytes() if on_gpu else b""
         with driver_errors():
-            self._lines = Lines(self.device, scratch + scratch_bytes, self._sets, scratch, ptx)
+            self._lines = Lines(self.device, self._lines_address, self._sets, scratch, ptx)
 
 
-def _prime_up_to(number: int) -> int:
+def prime_up_to(number: int) -> int:
     while any(number % factor == 0 for factor in range(2, math.isqrt(number) + 1)):
         number -= 1
     return max(number, 1)

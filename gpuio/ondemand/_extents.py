@@ -10,6 +10,9 @@ class Extents:
         self.used = 0
         self._free = [(start, start + size)]
 
+    def largest(self) -> int:
+        return max((end - start for start, end in self._free), default=0)
+
     def take(self, size: int) -> int | None:
         for index, (start, end) in enumerate(self._free):
             if end - start >= size:

@@ -1,6 +1,7 @@
 """What a context's arrays share: a cache on each device, and word of the context's writes."""
 
-from collections.abc import Hashable
+from collections.abc import Hashable, Sequence
+from typing import Protocol
 
 from gpuio._dispatcher import Dispatcher
 from gpuio._operation import NAMES, Operation
@@ -8,8 +9,16 @@ from gpuio.device._cuda import KEY_BITS
 from gpuio.ondemand._cache import Cache
 from gpuio.ondemand._extents import Extents
 from gpuio.ondemand._version import Version
+from gpuio.transports import Transfer
 
 TICKS = 1 << 32
+
+
+class OpenView(Protocol):
+    op: Operation
+
+    def end(self) -> None: ...
+    def update_stats(self) -> None: ...
 
 
 class Shelf:
@@ -21,6 +30,7 @@ class Shelf:
         self.renamings = self.changes = 0
         """How many operations have ended that may have changed a name; or anything."""
         self.prefetches: set[Operation] = set()
+        self.views: dict[OpenView, None] = {}
         self._dispatcher = dispatcher
         self._caches: dict[int, Cache] = {}
         self._keys = Extents(0, 1 << KEY_BITS)
@@ -60,9 +70,12 @@ class Shelf:
     def on_change(self, operation: Operation) -> None:
         self.changes += 1
         self.renamings += operation.changes is NAMES
-        for version in self._versions.get(operation.changes, ()):
-            if operation.nbytes:
-                version.forget(operation.transfers)
+        if operation.nbytes:
+            self.forget(operation.changes, operation.transfers)
+
+    def forget(self, key: Hashable, written: Sequence[Transfer] = ()) -> None:
+        for version in self._versions.get(key, ()):
+            version.forget(written)
 
     def on_new_name(self) -> None:
         self.changes += 1
@@ -71,11 +84,17 @@ class Shelf:
     def on_closing(self) -> None:
         for prefetch in self.prefetches:
             self._dispatcher.withdraw(prefetch)
+        for view in self.views:
+            view.end()
 
     def on_closed(self) -> None:
         caches, self._caches = self._caches, {}
         for cache in caches.values():
             cache.close()
+
+    def update_stats(self) -> None:
+        for view in self.views:
+            view.update_stats()
 
     def memory_bytes(self) -> int:
         return sum(cache.nbytes for cache in self._caches.values() if cache.is_open)

@@ -29,11 +29,11 @@ async def store(op: Operation, backing: Backing, wanted: Selection, period: int)
         runs = _runs.joined(pieces if wanted.is_regular else _last_of_each(pieces))
         transfer = version.transfer(True, value.device, value.keep, runs)
         async with Crew(op, version.transfers) as crew:  # one at a time, so that the last one wins
-            crew.start("write", [transfer], _write, version)
+            crew.start("write", [transfer], write, version)
         op.moved += int(pieces[2].sum())
 
 
-async def _write(op: Operation, version: Version) -> None:
+async def write(op: Operation, version: Version) -> None:
     try:
         await version.move(op)
     finally:

@@ -24,7 +24,7 @@ def test_every_row_that_can_run_gives_its_figures_as_json_and_cleans_up(tmp_path
     done = subprocess.run(command, capture_output=True, text=True, check=True)
     report = json.loads(done.stdout)
     rows = "".join(report["rows"]).replace("P", "")  # which needs UCXX too
-    assert rows == ("ABCDEFGHIJKLMNOQRSTUV" if report["machine"]["gpu"] else "JKOQRUV")
+    assert rows == ("ABCDEFGHIJKLMNOQRSTUVWXY" if report["machine"]["gpu"] else "JKOQRUV")
     for row in report["rows"].values():
         assert any("met" in figure for figure in row["figures"])
     assert "Measuring K" in done.stderr

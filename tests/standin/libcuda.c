@@ -254,12 +254,15 @@ typedef struct Work {
 } Work;
 
 struct Stream {
+    Stream *older; /* of those that have had work */
     int device, error;
     Work *first, **last;
     unsigned long queued, done;
     bool blocking, running, destroyed;
     pthread_cond_t fed;
 };
+
+static Stream *newest;
 
 static int reach(const Mark *, bool wait);
 
@@ -306,6 +309,7 @@ static int enqueue(Stream *handle, Work work) {
         pthread_cond_signal(&stream->fed);
         pthread_t thread;
         if (!stream->running && !pthread_create(&thread, NULL, serve, stream)) pthread_detach(thread);
+        if (!stream->running) stream->older = newest, newest = stream;
         stream->running = true;
     }
     return 0;
@@ -350,6 +354,17 @@ int cuStreamDestroy_v2(Stream *stream) {
 }
 int cuStreamQuery(Stream *stream) { return reach_end(stream, false); }
 int cuStreamSynchronize(Stream *stream) { return reach_end(stream, true); }
+
+int cuCtxSynchronize(void) {
+    NEED_CONTEXT;
+    Stream *stream = NULL;
+    LOCKED stream = newest;
+    for (; stream; stream = stream->older) {
+        Mark mark = mark_now(stream);
+        if (stream->device == CURRENT->device) reach(&mark, true);
+    }
+    return standin_fail_copies ? ILLEGAL_ADDRESS : 0;
+}
 
 int cuEventCreate(Mark **event, unsigned flags) {
     NEED_CONTEXT;

@@ -2,6 +2,7 @@
 
 import os
 import stat
+from collections.abc import Callable
 
 from gpuio.transports import SOCKET, File, Mode, Route, Slice, Soon, Source, Stat, Transfer
 from gpuio.transports.local._disk import Disk
@@ -88,6 +89,9 @@ class LocalFile(File):
 
     def can_send(self) -> bool:
         return self._uses_page_cache and self._raw.local
+
+    def fault_server(self) -> Callable[[_engine.Desk], None]:
+        return lambda desk: desk.serve(self._disk.native_pool, self._raw)
 
     def identity(self) -> int:
         return self._raw.inode

@@ -1,6 +1,6 @@
 """The native engine's C core. A status is 0, an errno, or a CUresult negated."""
 
-from typing import Generic, TypeVar, final
+from typing import Any, Generic, TypeVar, final
 
 from gpuio.device._cuda import Staging
 
@@ -114,6 +114,26 @@ class Pool(Generic[T]):
         """
     def close(self) -> bool:
         """End the threads. False if one is stuck, and so may still post to the mailbox."""
+
+@final
+class Desk:
+    """Answers the asks of running kernels for an array's pages. One thread works at it, by `serve`
+    or by `next`, and neither holds the GIL while it waits."""
+
+    def __new__(cls, mail: int, offset: int, nbytes: int, /) -> Desk:
+        """The address of a `gpuio_mail` without asks, and where the array lies in its file."""
+    def serve(self, pool: Pool[Any], file: File, /) -> None:
+        """By the pool's urgent lane, until the desk is closed and every job is back."""
+    def next(self) -> tuple[int, bool, tuple[bytes, bytes, bytes]] | None:
+        """An errand's number, whether it writes, and the rows of its `Transfer.table`. None once
+        the desk is closed and every errand is settled."""
+    def settle(self, number: int, succeeded: bool, /) -> None: ...
+    def refuse(self) -> None:
+        """Every ask from now on, as after a failure."""
+    def close(self) -> None: ...
+    def report(self) -> tuple[int, int, int, int, int]:
+        """The first failure's errno, which is ENODATA if the file ended too soon; the pages and
+        bytes that were read; and those that were written, or may have been."""
 
 def open(path: bytes, flags: int, mode: int, direct: bool, /) -> File:
     """Raises EISDIR for a directory, and ESPIPE for anything else that is not a regular file."""

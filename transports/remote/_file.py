@@ -2,8 +2,8 @@
 
 import contextlib
 import errno
-import mmap
 import functools
+import mmap
 from collections.abc import Awaitable, Callable
 from concurrent.futures import Future
 from typing import TypeVar

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import gpuio
 from gpuio._options import parse_size
-from gpuio.cli.bench import _arrays, _bulk, _disk, _latency, _regions, _remote, _small
+from gpuio.cli.bench import _arrays, _bulk, _disk, _kernels, _latency, _regions, _remote, _small
 from gpuio.cli.bench._process import Measure
 from gpuio.cli.bench._report import Report, Results
 from gpuio.cli.bench._rig import MIN_SIZE, Rig, Settings, why_no_gpu
@@ -50,6 +50,9 @@ ROWS = {
     "T": Row("S, all cached, with the indices on the GPU", _arrays.cached_rows),
     "U": Row("S, cold, on nvme://", _arrays.cold_rows, needs_gpu=False),
     "V": Row("A cold scan of an array, beside compute", _arrays.cold_scan, needs_gpu=False),
+    "W": Row("A running kernel's fault on a warm 4 KiB page", _kernels.one_fault),
+    "X": Row("W, from a full grid", _kernels.full_grid),
+    "Y": Row("A kernel's second pass over pages that it has", _kernels.second_pass),
 }
 
 

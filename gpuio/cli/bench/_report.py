@@ -13,7 +13,16 @@ from gpuio.cli.bench import _peer
 from gpuio.cli.bench._rig import Rig
 
 # What a figure in base units is divided by.
-UNITS = {"GB/s": 1e9, "M/s": 1e6, "k/s": 1e3, "MiB": 1 << 20, "ms": 1e-3, "%": 0.01, "x": 1}
+UNITS = {
+    "GB/s": 1e9,
+    "M/s": 1e6,
+    "k/s": 1e3,
+    "MiB": 1 << 20,
+    "ms": 1e-3,
+    "us": 1e-6,
+    "%": 0.01,
+    "x": 1,
+}
 
 
 @dataclasses.dataclass

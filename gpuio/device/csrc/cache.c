@@ -141,6 +141,13 @@ static PyObject *sweep(Lines *self, PyObject *args) {
     return unless(run(self, task), NONE);
 }
 
+static PyObject *lend(Lines *self, PyObject *args) {
+    TASK(VACATE, "I", &task.lent);
+    task.items = task.lent & ~self->blank.lent ? task.sets * WAYS : 0;
+    self->blank.lent = task.lent;
+    return unless(run(self, task), NONE);
+}
+
 static PyObject *swap(Lines *self, PyObject *args) {
     TASK(SWAP, "KLI", &task.out, &task.items, &task.width);
     return unless(run(self, task), NONE);
@@ -192,6 +199,7 @@ static PyMethodDef methods[] = {
     METHOD("admit", admit, METH_VARARGS),
     METHOD("forget", forget, METH_VARARGS),
     METHOD("sweep", sweep, METH_VARARGS),
+    METHOD("lend", lend, METH_VARARGS),
     METHOD("swap", swap, METH_VARARGS),
     {0},
 };

@@ -220,6 +220,13 @@ static PyObject *wait_for(PyObject *Py_UNUSED(module), PyObject *args) {
     return status == CUDA_ERROR_NOT_READY ? NULL : unless(status, NONE);
 }
 
+static PyObject *synchronize(PyObject *Py_UNUSED(module), PyObject *args) {
+    int device, status;
+    PARSE("i", &device);
+    ON_DEVICE(device, cu.CtxSynchronize());
+    return unless(status, NONE);
+}
+
 static PyObject *bind_to_node(PyObject *Py_UNUSED(module), PyObject *args) {
     Address address;
     Py_ssize_t bytes;
@@ -244,6 +251,7 @@ static PyMethodDef functions[] = {
     METHOD("mark", mark, METH_VARARGS),
     METHOD("has_passed", has_passed, METH_VARARGS),
     METHOD("wait_for", wait_for, METH_VARARGS),
+    METHOD("synchronize", synchronize, METH_VARARGS),
     METHOD("bind_to_node", bind_to_node, METH_VARARGS),
     {0},
 };

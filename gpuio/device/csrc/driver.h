@@ -48,6 +48,7 @@ enum {
     X(CtxGetCurrent, "", (CUcontext *))                                                           \
     X(CtxSetCurrent, "", (CUcontext))                                                             \
     X(CtxGetDevice, "", (int *))                                                                  \
+    X(CtxSynchronize, "", (void))                                                                 \
     X(CtxGetStreamPriorityRange, "", (int *, int *))                                              \
     X(CtxEnablePeerAccess, "", (CUcontext, unsigned))                                             \
     X(PointerGetAttributes, "", (unsigned, int *, void **, CUdeviceptr))                          \

@@ -39,6 +39,7 @@ enum {
     CLAIM,      /* a line of the runs */
     FORGET,     /* a line of the runs */
     SWEEP,      /* a frame, to be emptied if its key is from `base` to `base + limit` */
+    VACATE,     /* a frame, to be emptied if its way is lent */
     CLEAR,      /* a frame */
     SWAP,       /* a number of `width` bytes at `out`, to be turned end for end */
 };
@@ -58,6 +59,7 @@ typedef struct {
     uint64_t missing, ids, out;
     int64_t limit, row_bytes;
     uint32_t verb, width, state;
+    uint32_t lent;         /* a bit for each way whose frames a kernel view has borrowed */
     uint32_t tick, recent; /* a use within `recent` ticks of the last one does not make a line hot */
 } Task;
 
@@ -155,14 +157,16 @@ EITHER uint32_t *ghost_for(const Task *task, int64_t key, uint32_t *mark) {
     return (uint32_t *)REACH(task->ghosts) + key % frames;
 }
 
-EITHER int victim_in(const Tag *tags, uint32_t now) {
-    int hot = 0, victim = -1;
+/* Or -1, if every way is lent. */
+EITHER int victim_in(const Tag *tags, uint32_t lent, uint32_t now) {
+    int ways = 0, hot = 0, victim = -1;
     for (int way = 0; way < WAYS; way++) {
+        if (lent >> way & 1) continue;
         if (state_of(tags[way]) == EMPTY) return way;
-        hot += state_of(tags[way]) == HOT;
+        ways++, hot += state_of(tags[way]) == HOT;
     }
     for (int way = 0; way < WAYS; way++)
-        if ((state_of(tags[way]) == HOT) == (hot > HOT_WAYS) &&
+        if (!(lent >> way & 1) && (state_of(tags[way]) == HOT) == (hot * WAYS > HOT_WAYS * ways) &&
             (victim < 0 || age_of(tags[way], now) > age_of(tags[victim], now)))
             victim = way;
     return victim;
@@ -177,7 +181,8 @@ EITHER void claim(const Task *task, int64_t key) {
     Tag ours = tag_of(key, task->tick, !is_scanned && *ghost == mark ? (uint32_t)HOT : task->state);
     for (int tries = 0; tries < 2 * WAYS; tries++) {
         for (int way = 0; way < WAYS; way++) seen[way] = ((volatile Tag *)set)[way];
-        int victim = victim_in(seen, task->tick);
+        int victim = victim_in(seen, task->lent, task->tick);
+        if (victim < 0) return;
         if (!replace_tag(&set[victim], seen[victim], ours)) continue;
         if (state_of(seen[victim]) == READ_ONCE) {
             ghost = ghost_for(task, key_of(seen[victim]), &mark);
@@ -255,6 +260,9 @@ EITHER void perform(const Task *task, int64_t item, Lanes lanes) {
         if (*tag && (uint64_t)(key_of(*tag) - task->base) < (uint64_t)task->limit) *tag = EMPTY;
         break;
     }
+    case VACATE:
+        if (task->lent >> item % WAYS & 1) set_at(task, 0)[item] = EMPTY;
+        break;
     case CLEAR:
         set_at(task, 0)[item] = EMPTY;
         ((uint32_t *)REACH(task->ghosts))[item] = 0;

@@ -31,12 +31,12 @@ async def test_a_pinned_region_needs_no_staging_and_another_says_so(ctx, content
 
 
 async def test_it_is_registered_once_for_all_and_until_the_last_view_goes(cuda):
-    out = GpuArray(blank(MiB))
+    out = GpuArray(blank(20, MiB))
     before = cuda.registrations
     async with gpuio.Context() as one, gpuio.Context() as two:
         view = await one.map(PINNED, MiB, create=True, framework="numpy")
         assert cuda.registrations == before + 1
-        await asyncio.gather(*(each.read(PINNED, out) for each in (one, two) * 10))
+        await asyncio.gather(*(each.read(PINNED, out[i]) for i, each in enumerate((one, two) * 10)))
         assert cuda.registrations == before + 3  # each context's tables for the copy kernel
     view[:] = 1
     assert cuda.registrations == before + 1

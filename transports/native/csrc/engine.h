@@ -10,6 +10,7 @@
  *   lanes.c     a client's data connections
  *   remote.c    one request on one of them
  *   socket.c    a server's side of that
+ *   desk.c      the faults of running kernels
  *
  * A status is 0, an errno, or a CUresult negated. */
 #pragma once
@@ -70,6 +71,7 @@ typedef struct Job {
     uint8_t priority; /* this and the next are for the server of a remote file */
     uint64_t deadline_ns; /* or 0 */
     atomic_ullong abandoned_ns; /* when its request was given up, or 0 */
+    atomic_bool *is_back; /* if there is one, it is set in the place of a letter */
     Slot *begun; /* its whole copy, which the caller has launched and a worker must finish */
     const int64_t *offsets, *addresses, *ends;
     int64_t only_piece[3];
@@ -189,6 +191,8 @@ int file_open(File *, const char *path, int flags, int mode, bool direct);
  * With `plain`, it must hold no symlink. */
 bool file_open_cached(File *, const char *path, bool direct, bool plain, const uint64_t *devices,
                       size_t count);
+/* The same file by a descriptor of its own, for buffered reads. */
+bool file_open_again(File *, const File *other);
 int file_close_descriptors(File *);
 int file_close(File *);
 /* Takes another's mapping, if that is of the same file, unchanged. Neither may be in use. */

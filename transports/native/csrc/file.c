@@ -99,6 +99,11 @@ bool file_open_cached(File *file, const char *path, bool direct, bool plain,
     return file->local = opened >= 0 && !adopt(file, opened, O_RDONLY, direct);
 }
 
+bool file_open_again(File *file, const File *other) {
+    *file = (File){.direct_fd = -1, .local = other->local, .mutex = PTHREAD_MUTEX_INITIALIZER};
+    return (file->fd = reopen(other->fd, O_RDONLY)) >= 0;
+}
+
 int file_close_descriptors(File *file) {
     int status = 0;
     if (file->direct_fd >= 0) close(file->direct_fd);

@@ -8,10 +8,10 @@
 #include <string.h>
 #include <structmember.h>
 
-#include "engine.h"
+#include "desk.h"
 
 const DeviceApi *device;
-static PyTypeObject *mailbox_type, *lanes_type, *file_type, *job_type;
+static PyTypeObject *mailbox_type, *lanes_type, *file_type, *job_type, *pool_type;
 
 typedef struct {
     PyObject_HEAD
@@ -43,6 +43,11 @@ typedef struct {
     PoolObject *pool;
     PyObject *token, *file, *staging;
 } JobObject;
+
+typedef struct {
+    PyObject_HEAD
+    Desk *desk;
+} DeskObject;
 
 static PyObject *raise_errno(int status) {
     errno = status;
@@ -437,6 +442,76 @@ static PyType_Slot pool_slots[] = {
     {Py_tp_new, Pool_new}, {Py_tp_dealloc, Pool_dealloc}, {Py_tp_methods, pool_methods}, {0},
 };
 
+/* Desk */
+
+static PyObject *Desk_new(PyTypeObject *type, PyObject *args, PyObject *Py_UNUSED(keywords)) {
+    unsigned long long mail, offset, bytes;
+    if (!PyArg_ParseTuple(args, "KKK", &mail, &offset, &bytes)) return NULL;
+    DeskObject *self = (DeskObject *)PyType_GenericAlloc(type, 0);
+    if (!self || (self->desk = desk_open((struct gpuio_mail *)mail, offset, bytes))) return (PyObject *)self;
+    Py_DECREF(self);
+    return PyErr_NoMemory();
+}
+
+static void Desk_dealloc(DeskObject *self) {
+    free(self->desk);
+    free_object(self);
+}
+
+static PyObject *Desk_serve(DeskObject *self, PyObject *args) {
+    PoolObject *pool;
+    FileObject *file;
+    if (!PyArg_ParseTuple(args, "O!O!", pool_type, &pool, file_type, &file)) return NULL;
+    WITHOUT_GIL(desk_serve(self->desk, &pool->pool, &file->file));
+    Py_RETURN_NONE;
+}
+
+static PyObject *Desk_next(DeskObject *self, PyObject *Py_UNUSED(args)) {
+    Errand *errand;
+    WITHOUT_GIL(errand = desk_next(self->desk, RELAYED_ERRANDS, MAX_ASKS));
+    if (!errand) Py_RETURN_NONE;
+    Py_ssize_t row = errand->piece_count * sizeof(int64_t);
+    return Py_BuildValue("nN(y#y#y#)", errand - self->desk->errands, PyBool_FromLong(errand->write),
+                         errand->offsets, row, errand->addresses, row, errand->ends, row);
+}
+
+static PyObject *Desk_settle(DeskObject *self, PyObject *args) {
+    unsigned number;
+    int succeeded;
+    if (!PyArg_ParseTuple(args, "Ip", &number, &succeeded)) return NULL;
+    errand_settle(&self->desk->errands[number % MAX_ERRANDS], succeeded ? 0 : ECANCELED);
+    Py_RETURN_NONE;
+}
+
+static PyObject *Desk_refuse(DeskObject *self, PyObject *Py_UNUSED(args)) {
+    desk_refuse(self->desk, ECANCELED);
+    Py_RETURN_NONE;
+}
+
+static PyObject *Desk_close(DeskObject *self, PyObject *Py_UNUSED(args)) {
+    self->desk->closing = true;
+    Py_RETURN_NONE;
+}
+
+static PyObject *Desk_report(DeskObject *self, PyObject *Py_UNUSED(args)) {
+    Desk *desk = self->desk;
+    return Py_BuildValue("iKKKK", desk->status, desk->reads, desk->read_bytes, desk->writes,
+                         desk->written_bytes);
+}
+
+static PyMethodDef desk_methods[] = {
+    METHOD("serve", Desk_serve, METH_VARARGS),
+    METHOD("next", Desk_next, METH_NOARGS),
+    METHOD("settle", Desk_settle, METH_VARARGS),
+    METHOD("refuse", Desk_refuse, METH_NOARGS),
+    METHOD("close", Desk_close, METH_NOARGS),
+    METHOD("report", Desk_report, METH_NOARGS),
+    {0},
+};
+static PyType_Slot desk_slots[] = {
+    {Py_tp_new, Desk_new}, {Py_tp_dealloc, Desk_dealloc}, {Py_tp_methods, desk_methods}, {0},
+};
+
 /* The module */
 
 static PyObject *ring_errno(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(args)) {
@@ -472,7 +547,8 @@ PyMODINIT_FUNC PyInit__engine(void) {
         (lanes_type = add_type(module, MODULE ".Lanes", sizeof(LanesObject), lanes_slots)) &&
         (file_type = add_type(module, MODULE ".File", sizeof(FileObject), file_slots)) &&
         (job_type = add_type(module, MODULE ".Job", sizeof(JobObject), job_slots)) &&
-        add_type(module, MODULE ".Pool", sizeof(PoolObject), pool_slots) &&
+        (pool_type = add_type(module, MODULE ".Pool", sizeof(PoolObject), pool_slots)) &&
+        add_type(module, MODULE ".Desk", sizeof(DeskObject), desk_slots) &&
         !PyModule_AddIntMacro(module, BY_CPU) && !PyModule_AddIntMacro(module, BY_ENGINE) &&
         !PyModule_AddIntMacro(module, BY_STAGING) && !PyModule_AddIntMacro(module, BY_GPU) &&
         !PyModule_AddIntMacro(module, WENT_IN_PLACE) && !PyModule_AddIntMacro(module, RING_REFUSED) &&

@@ -39,7 +39,8 @@ static void dequeue(Pool *pool, Job *job) {
 static void post_if_finished(Pool *pool, Job *job) {
     if (job->queued || job->claims) return;
     pool->jobs--;
-    mailbox_post(pool->finished, &job->letter); /* from here on the job may be freed */
+    if (job->is_back) *job->is_back = true; /* from here on the job may be freed */
+    else mailbox_post(pool->finished, &job->letter);
 }
 
 static int hire(Pool *pool) {

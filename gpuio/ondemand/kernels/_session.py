@@ -1,0 +1,256 @@
+"""A view's life, which is one operation from its entry to its end."""
+
+import errno
+import functools
+import io
+from typing import Any, NamedTuple
+
+from numpy.typing import NDArray
+
+from gpuio import _steps
+from gpuio._errors import ClosedError, DeadlineError, UnavailableError
+from gpuio._operation import PAUSE, Operation
+from gpuio._options import parse_size
+from gpuio.device import HOST, _cuda, driver_errors
+from gpuio.device._cuda import Lines
+from gpuio.ondemand import _store
+from gpuio.ondemand._backing import Backing
+from gpuio.ondemand._cache import Cache
+from gpuio.ondemand._crew import Crew
+from gpuio.ondemand._version import Version
+from gpuio.ondemand.kernels._frames import MAX_ARRAY_BYTES, Failure, Frames, Mail, Plan
+from gpuio.ondemand.kernels._porter import Porter, Reopen
+from gpuio.transports import Transfer
+
+MAX_TIMEOUT_S = 86_400.0
+
+
+class Terms(NamedTuple):
+    """What the caller said of a view."""
+
+    gpu: int
+    cache_bytes: int | None
+    timeout_s: float
+
+    @classmethod
+    def of(cls, backing: Backing, device: int, cache_bytes: Any, timeout: float | None) -> "Terms":
+        tensor, name = backing.version.tensor, backing.source.text
+        if device == HOST:
+            raise UnavailableError(f"{name}: a kernel view needs an array whose device is a GPU")
+        is_transposed = tensor.fortran_order and sum(length > 1 for length in tensor.shape) > 1
+        if is_transposed or not tensor.dtype.isnative:
+            raise ValueError(
+                f"{name} is {'in Fortran order' if is_transposed else 'big-endian'}, and a kernel "
+                f"sees bytes as they are stored. For those, open it with offset={tensor.offset}"
+            )
+        if tensor.nbytes > MAX_ARRAY_BYTES:
+            raise ValueError(f"{name}: a kernel view covers less than 4 PiB")
+        if timeout is None:
+            timeout = min(backing.dispatcher.options.stall_timeout, MAX_TIMEOUT_S)
+        if not 0 < timeout <= MAX_TIMEOUT_S:
+            raise ValueError(f"timeout must be above 0 and at most a day, not {timeout} s")
+        return cls(device, None if cache_bytes is None else parse_size(cache_bytes), timeout)
+
+
+class Session:
+    """All but the constructor runs under the dispatcher's lock."""
+
+    def __init__(self, backing: Backing, terms: Terms, argument: NDArray[Any], reopen: Reopen):
+        self.op = Operation(backing.dispatcher, "view", backing.source.text)
+        self.op.group = backing.operations
+        self._backing, self._terms, self._argument, self._reopen = backing, terms, argument, reopen
+        self._porter: Porter | None = None
+        self._is_open = self._is_ending = False
+        self._is_awaited = True
+        self._failure: BaseException | None = None
+
+    @property
+    def failure(self) -> BaseException | None:
+        return self._failure or self.op.error
+
+    async def enter(self, op: Operation) -> None:
+        op.dispatcher.begin(self.op, self._live(self.op), None)
+        op.outlasting = True
+        while not self._is_open and not self.op.concluded:
+            if op.reason:
+                self.end()
+            await _steps.pause_for(op, self.op)
+        if not self._is_open:
+            raise self.op.error or ClosedError(f"{op.source}: the array was closed")
+        self._is_awaited = False
+
+    async def leave(self, op: Operation, abandon: bool) -> None:
+        """With `abandon`, no more faults are served, so that the kernels end soon."""
+        self._is_awaited = True
+        if abandon and self._porter:
+            self._porter.desk.refuse()
+        self.end()
+        await _steps.outlast(op, [self.op])
+
+    def end(self) -> None:
+        self._is_ending = True
+        if self._is_open:
+            self.op.wake()
+        else:
+            self.op.dispatcher.withdraw(self.op)
+
+    def update_stats(self) -> None:
+        if self._porter:
+            self._porter.update_stats()
+
+    async def _live(self, op: Operation) -> None:
+        backing, shelf = self._backing, self._backing.shelf
+        shelf.views[self] = None
+        try:
+            stores = [o for o in backing.operations if o.verb == "store" and o.id < op.id]
+            await Crew(op).watch(stores)
+            version, cache = await backing.current(op), shelf.cache(self._terms.gpu)
+            await self._note_route(op, version)
+            await cache.open(op)
+            address, plan = self._borrow(cache, version)
+            try:
+                await self._use(op, version, cache, Frames(cache.device, address, plan))
+            finally:
+                cache.give_back(address)
+                if self._porter:
+                    await self._dismiss(op, version, cache, self._porter)
+        finally:
+            self.update_stats()
+            del shelf.views[self]
+
+    async def _note_route(self, op: Operation, version: Version) -> None:
+        """The native engine's faults are no requests, and so would not tell of a fallback."""
+        source, file = version.source, version.file
+        if not file.fault_server():
+            return
+        op.target = file.target.name
+        try:
+            route = await op.outcome(file.prepare(Transfer(False, HOST, None, 1)))
+        finally:
+            op.target = None
+        if route.reason and not source.flag("fallback", True):
+            raise UnavailableError(f"{source.text}: {route.reason}")
+        if route.reason:
+            op.dispatcher.stats.record_fallback(source.text, route)
+
+    def _borrow(self, cache: Cache, version: Version) -> tuple[int, Plan]:
+        asked, free = self._terms.cache_bytes, cache.lendable.largest()
+        budget_bytes = free // 2 if asked is None else asked
+        plan = Plan.within(budget_bytes, version.tensor.nbytes, self._backing.wish.mode != "r")
+        if asked is not None and asked < plan.nbytes:
+            raise ValueError(f"{self.op.source}: the view's cache_bytes is under {plan.nbytes}")
+        if (address := cache.borrow(plan.nbytes)) is None:
+            raise OSError(
+                errno.ENOMEM,
+                f"The view needs {plan.nbytes} bytes of the cache, which has {free} to lend. "
+                "Raise the context's cache_bytes, or give its views less",
+            )
+        return address, plan
+
+    async def _use(self, op: Operation, version: Version, cache: Cache, frames: Frames) -> None:
+        vacate, spare = cache.vacate(), cache.spare_mail.pop() if cache.spare_mail else None
+
+        def prepare(lines: Lines) -> Mail:
+            vacate(lines)
+            (mail := spare or Mail(cache.device)).empty()
+            frames.empty(mail, self._terms.timeout_s)
+            return mail
+
+        mail = await cache.do(op, prepare, 0)
+        self._porter = porter = Porter(op.dispatcher, version, mail, self._reopen)
+        try:
+            await op.outcome(porter.ready, needed=True)
+            op.checkpoint()
+            self._argument[()] = frames.argument(version.tensor.nbytes)
+            await self._stay_open(op, porter)
+            await self._finish(op, version, cache, frames, porter)
+        except Exception as error:
+            if not self._is_open:
+                raise
+            self._fail(error)
+
+    async def _stay_open(self, op: Operation, porter: Porter) -> None:
+        """Until it is ended, and the GPU has done all that was launched by then."""
+        self._is_open = op.outlasting = True
+        for watcher in op.watchers:
+            watcher.wake()
+        while not self._is_ending and not op.reason:
+            await PAUSE
+        self._argument[()] = 0
+        idle = _steps.start_on_a_thread(functools.partial(_synchronize, self._terms.gpu))
+        idle.add_done_callback(lambda _: op.dispatcher.post(op.wake))
+        while not idle.done():
+            if op.reason:
+                porter.desk.refuse()
+            await PAUSE
+        idle.result()
+
+    async def _finish(
+        self, op: Operation, version: Version, cache: Cache, frames: Frames, porter: Porter
+    ) -> None:
+        failure, details = await _steps.on_a_thread(op, frames.failure)
+        if failure:
+            raise self._error_for(failure, details, porter)
+        if self._backing.wish.mode == "r":
+            return
+        stored = frames.stored()
+        while (runs := await _steps.on_a_thread(op, lambda: next(stored, None))) is not None:
+            # Not by a crew, since what was stored is written even if the view was cancelled.
+            write = Operation(op.dispatcher, "write", op.source)
+            write.transfers = [version.transfer(True, cache.device, cache, runs)]
+            write.nbytes, write.group = write.transfers[0].nbytes, version.transfers
+            op.dispatcher.begin(write, _store.write(write, version), None)
+            op.dispatcher.watchdog.watch([write])
+            while write.steps:  # even if it is stuck, the frames are its own
+                if write.error:
+                    self._fail(write.error)
+                await _steps.pause_for(op, write)
+            if write.error or write.cancelled:
+                raise write.error or ClosedError(f"{op.source}: the context is closed")
+            op.dispatcher.stats.written_back_bytes += write.nbytes
+
+    async def _dismiss(self, op: Operation, version: Version, cache: Cache, porter: Porter) -> None:
+        porter.dismiss()
+        self._tell_of_writes(version, porter)
+        await op.outcome(porter.gone, needed=True)
+        if self._failure:  # a write that hung may have landed only now
+            self._tell_of_writes(version, porter)
+        cache.spare_mail.append(porter.mail)
+
+    def _tell_of_writes(self, version: Version, porter: Porter) -> None:
+        if porter.has_written:
+            version.writes += 1
+            self._backing.shelf.forget(version.key)
+
+    def _fail(self, error: BaseException) -> None:
+        """It is told at once, since a read that has timed out may never end."""
+        op, self._failure = self.op, self._failure or error
+        if isinstance(error, OSError) and error.errno is not None:
+            error.filename = op.source
+        if not op.concluded:
+            op.dispatcher.conclude(op, None, error)
+            if not self._is_awaited:
+                op.failures.adopt(op)
+
+    def _error_for(self, failure: Failure, details: list[int], porter: Porter) -> BaseException:
+        name, (first, count, size) = self.op.source, details
+        match failure:
+            case Failure.TIMED_OUT:
+                why = f"A kernel waited {self._terms.timeout_s:g} s for a page"
+                return DeadlineError(errno.ETIMEDOUT, why)
+            case Failure.OUT_OF_RANGE:
+                what = f"index {first} is" if count == 1 else f"{count} elements from {first} are"
+                return IndexError(f"{name}: in a kernel, {what} out of bounds for size {size}")
+            case Failure.READ_ONLY:
+                return io.UnsupportedOperation(f'{name} is read-only: open it with mode="r+"')
+            case Failure.WRONG_VERSION:
+                return UnavailableError(
+                    f"{name}: a kernel was compiled with another version of gpuio/device.cuh. "
+                    "Compile it again; CuPy keeps old ones in ~/.cupy/kernel_cache"
+                )
+        return porter.failure()
+
+
+def _synchronize(gpu: int) -> None:
+    with driver_errors():
+        _cuda.synchronize(gpu)
