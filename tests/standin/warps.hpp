@@ -41,6 +41,7 @@ constexpr bool HAS_WARPS = false;
 constexpr bool HAS_WARPS = true;
 #endif
 constexpr unsigned MULTIPROCESSORS = 3, STACK_BYTES = 64 << 10;
+using Clock = std::chrono::steady_clock;
 
 struct Fiber {
     ucontext_t context;
@@ -57,7 +58,7 @@ struct Multiprocessor {
     ucontext_t scheduler;
     std::minstd_rand random;
     const std::function<void()> *kernel;
-    bool is_busy; // in this round, some thread did more than wait
+    bool is_busy; // in this round, no thread has waited
 };
 static thread_local Multiprocessor *here;
 
@@ -69,8 +70,16 @@ inline void yield() {
     else sched_yield();
 }
 
+inline void doze() { here->is_busy = false, yield(); }
+
 inline void perhaps_yield() {
     if (here->random() % (HAS_WARPS ? 4 : 64) == 0) yield();
+}
+
+// Nothing but a warp function holds the other lanes back, even for as long as a fault takes.
+inline void perhaps_lag() {
+    if (here->random() % 3000) return;
+    for (auto until = Clock::now() + std::chrono::milliseconds(20); Clock::now() < until;) doze();
 }
 
 template <class Visit> void each_lane(unsigned mask, Visit visit) {
@@ -98,6 +107,7 @@ inline Fiber &meet(unsigned mask, gpuio_word value) {
     fiber.meeting = mask, fiber.brought = value;
     adjourn_if_complete(mask);
     while (fiber.meeting) yield();
+    perhaps_lag();
     return fiber;
 }
 
@@ -198,7 +208,7 @@ template <class T> T __shfl_sync(unsigned mask, T value, int lane) {
     return fiber.got[lane];
 }
 
-inline void __nanosleep(unsigned) { standin::here->is_busy = false, standin::yield(); }
+inline void __nanosleep(unsigned) { standin::doze(); }
 inline void __threadfence_system() {}
 inline void __trap() { abort(); }
 inline int __popc(unsigned bits) { return __builtin_popcount(bits); }
@@ -228,7 +238,7 @@ inline bool replace_acquire(gpuio_word *at, gpuio_word expected, gpuio_word valu
     return __atomic_compare_exchange_n(racing(at), &expected, value, false, __ATOMIC_ACQUIRE, __ATOMIC_ACQUIRE);
 }
 inline uint4 copy_from_host(const uint4 *at) { return *at; }
-inline long long now_ns() { return std::chrono::steady_clock::now().time_since_epoch() / std::chrono::nanoseconds(1); }
+inline long long now_ns() { return standin::Clock::now().time_since_epoch() / std::chrono::nanoseconds(1); }
 inline unsigned lane() { return threadIdx.x % 32; }
 
 } // namespace gpuio::detail

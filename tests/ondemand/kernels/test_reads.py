@@ -22,6 +22,14 @@ def test_any_element_is_read_whatever_the_cache(blocking, run, tmp_path, size, c
     assert out.get().tobytes() == elements[ids].tobytes()
 
 
+def test_lanes_that_share_a_pin_have_their_page_until_the_last_is_done(blocking, run, words):
+    words, path = words
+    ids = np.repeat(np.random.default_rng(0).integers(0, 12, 1200) * 1024, 32) + [*range(32)] * 1200
+    with blocking.array(path).kernel_view(cache_bytes=48 * KiB) as view:
+        out = run.gather(view, ids)
+    assert_array_equal(out.get(), words[ids])
+
+
 def test_warps_that_diverge_each_get_their_own(blocking, run, tmp_path):
     np.save(tmp_path / "next.npy", links := some(MiB // 4, MiB // 4).astype(np.uint32))
     steps = some(300, 300) % 5
