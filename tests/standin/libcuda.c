@@ -27,7 +27,7 @@ enum {
 
 /* What tests set. */
 atomic_int standin_lag_us = 20, standin_refuse_pinning, standin_fail_copies, standin_gpu_is_full,
-    standin_no_peer_access, standin_no_concurrent_managed, standin_most_allocated;
+    standin_no_peer_access, standin_no_concurrent_managed, standin_most_allocated, standin_frees_wait;
 /* What tests read. */
 atomic_int standin_initialised, standin_contexts, standin_launches, standin_copies, standin_streams,
     standin_events, standin_registrations, standin_allocations, standin_managed, standin_advised,
@@ -181,7 +181,9 @@ int cuMemPrefetchAsync(char *address, size_t size, int device, void *stream) {
     standin_prefetched_bytes += size;
     return 0;
 }
+int cuCtxSynchronize(void);
 int cuMemFree_v2(char *address) {
+    if (standin_frees_wait) cuCtxSynchronize();
     Region region = forget(address);
     if (!region.start) return INVALID_VALUE;
     if (is_managed(region)) standin_managed--;
@@ -205,6 +207,7 @@ int cuMemHostRegister_v2(char *address, size_t size, unsigned flags) {
     return remember(address, address, size, HOST);
 }
 int cuMemHostUnregister(char *address) {
+    if (standin_frees_wait) cuCtxSynchronize();
     if (!forget(address).start) return NOT_REGISTERED;
     standin_registrations--;
     return 0;

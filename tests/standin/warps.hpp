@@ -202,6 +202,13 @@ inline unsigned __ballot_sync(unsigned mask, bool holds) {
     return votes;
 }
 
+inline unsigned __match_any_sync(unsigned mask, gpuio_word value) {
+    standin::Fiber &fiber = standin::meet(mask, value);
+    unsigned peers = 0;
+    for (unsigned lane = 0; lane < 32; lane++) peers |= unsigned(fiber.met >> lane & 1 && fiber.got[lane] == value) << lane;
+    return peers;
+}
+
 template <class T> T __shfl_sync(unsigned mask, T value, int lane) {
     standin::Fiber &fiber = standin::meet(mask, value);
     assert(fiber.met >> lane & 1);

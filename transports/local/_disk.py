@@ -22,6 +22,8 @@ class Disk:
         self.mappings = Mappings(self.errands)
         self.native = native
         self.native_pool = native.new_pool()
+        self.fault_pool = native.new_pool()
+        """For kernels' faults. The other's workers call CUDA, which can wait for those kernels."""
         self.kvikio_pool = KvikioPool(host)
         self.kvikio_handles = _kvikio.Handles()
         self.system = system

@@ -91,7 +91,7 @@ class LocalFile(File):
         return self._uses_page_cache and self._raw.local
 
     def fault_server(self) -> Callable[[_engine.Desk], None]:
-        return lambda desk: desk.serve(self._disk.native_pool, self._raw)
+        return lambda desk: desk.serve(self._disk.fault_pool, self._raw)
 
     def identity(self) -> int:
         return self._raw.inode

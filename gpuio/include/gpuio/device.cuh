@@ -18,7 +18,7 @@ namespace gpuio {
 // on the GPU waits until the host has read its page.
 //
 // A failed read, an index out of range or a timeout fails the view. Elements that cannot be had are
-// then zeros, nothing more is written to the file, and leaving the view raises the first failure.
+// then zeros, nothing more is written to its file, and leaving the view raises the first failure.
 template <class T> class array {
   public:
     __device__ long long size() const { return view_.nbytes / sizeof(T); }
@@ -96,7 +96,7 @@ template <class T> class array {
     }
 
     // An element is one part, unless its size lets it lie across pages. Whichever lanes happen to be
-    // together go on together.
+    // together, and on the same view, go on together.
     template <class Use> __device__ bool each_part(long long index, Use use) const {
         static_assert(sizeof(T) <= 128, "an element this large belongs in memory: use read or write");
         unsigned done = 0;
@@ -104,7 +104,8 @@ template <class T> class array {
             const gpuio_word offset = index * sizeof(T) + done;
             const unsigned bytes = STRADDLES ? within_page(offset, sizeof(T) - done) : sizeof(T);
             auto in_frame = [&](unsigned frame) { use(frame, offset % PAGE, done, bytes); };
-            if (!detail::with_page(view_, offset / PAGE, {__activemask()}, in_frame)) return false;
+            const detail::lanes all = {__match_any_sync(__activemask(), (gpuio_word)view_.state)};
+            if (!detail::with_page(view_, offset / PAGE, all, in_frame)) return false;
             done += bytes;
         } while (done < sizeof(T));
         return true;

@@ -111,7 +111,7 @@ class Frames:
 
     def argument(self, array_bytes: int) -> tuple[int, ...]:
         count, writable = self._plan
-        return self._state, VERSION, writable, count, array_bytes, (2**64 - 1) // count
+        return self._state, VERSION, writable, count, array_bytes, (2**64 - 1) // (count // WAYS)
 
     def failure(self) -> tuple[Failure, list[int]]:
         """With the first index, count and size of what was out of range."""

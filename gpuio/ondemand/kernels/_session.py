@@ -60,7 +60,7 @@ class Session:
         self.op.group = backing.operations
         self._backing, self._terms, self._argument, self._reopen = backing, terms, argument, reopen
         self._porter: Porter | None = None
-        self._is_open = self._is_ending = False
+        self._is_open = self._is_ending = self._may_be_in_use = False
         self._is_awaited = True
         self._failure: BaseException | None = None
 
@@ -111,7 +111,8 @@ class Session:
             try:
                 await self._use(op, version, cache, Frames(cache.device, address, plan))
             finally:
-                cache.give_back(address)
+                if not self._may_be_in_use:
+                    cache.give_back(address)
                 if self._porter:
                     await self._dismiss(op, version, cache, self._porter)
         finally:
@@ -171,7 +172,7 @@ class Session:
 
     async def _stay_open(self, op: Operation, porter: Porter) -> None:
         """Until it is ended, and the GPU has done all that was launched by then."""
-        self._is_open = op.outlasting = True
+        self._is_open = self._may_be_in_use = op.outlasting = True
         for watcher in op.watchers:
             watcher.wake()
         while not self._is_ending and not op.reason:
@@ -183,7 +184,8 @@ class Session:
             if op.reason:
                 porter.desk.refuse()
             await PAUSE
-        idle.result()
+        idle.result()  # if it fails, kernels may still be running, and the memory stays theirs
+        self._may_be_in_use = False
 
     async def _finish(
         self, op: Operation, version: Version, cache: Cache, frames: Frames, porter: Porter
@@ -215,7 +217,8 @@ class Session:
         await op.outcome(porter.gone, needed=True)
         if self._failure:  # a write that hung may have landed only now
             self._tell_of_writes(version, porter)
-        cache.spare_mail.append(porter.mail)
+        if not self._may_be_in_use:
+            cache.spare_mail.append(porter.mail)
 
     def _tell_of_writes(self, version: Version, porter: Porter) -> None:
         if porter.has_written:

@@ -1,5 +1,6 @@
 """What the application holds of a kernel view."""
 
+import asyncio
 import contextlib
 from collections.abc import Iterator
 from types import TracebackType
@@ -130,5 +131,5 @@ class KernelView(np.ndarray[Any, Any]):
 
 
 def _is_an_interruption(error: BaseException | None) -> bool:
-    """A cancel, Ctrl-C or an exit, which must neither wait for long nor be replaced."""
-    return error is not None and not isinstance(error, Exception)
+    """One that must neither wait for long nor be replaced."""
+    return isinstance(error, asyncio.CancelledError | KeyboardInterrupt)

@@ -64,6 +64,23 @@ __global__ void copy_across(gpuio::array<unsigned> from, gpuio::array<unsigned> 
     EACH(i, from.size() / step) to.store(i * step, from[i * step]);
 }
 
+__global__ void gather_from_either(gpuio::array<unsigned> even, gpuio::array<unsigned> odd, Id count, unsigned *out) {
+    EACH(i, count) out[i] = (i % 2 ? odd : even)[i * 50];
+}
+
+// All but the first warp keep eight pages busy, until that one has had some others.
+__global__ void pass_a_crowd(gpuio::array<unsigned> data, Id most, unsigned *done) {
+    if (blockIdx.x == 0 && threadIdx.x < 32) {
+        for (Id page = 8; page < 12; page++) data[page * 1024];
+        atomicAdd(done, 1u);
+        return;
+    }
+    const Id own = threadIdx.x % 8 * 1024 + (blockIdx.x * blockDim.x + threadIdx.x) / 8;
+    Id round = 0;
+    for (; round < most && !atomicAdd(done, 0u); round++) data.store(own, data[own]);
+    if (round == most) atomicAdd(done + 1, 1u);
+}
+
 // It counts the elements that it reads before the view fails, up to a limit.
 __global__ void read_until_failure(gpuio::array<unsigned> data, Id most, Id *count) {
     Id done = 0;

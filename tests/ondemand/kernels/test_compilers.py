@@ -45,7 +45,7 @@ def test_an_assignment_that_would_store_nothing_does_not_compile(tmp_path):
         #include <gpuio/device.cuh>
         __global__ void set(gpuio::array<float4> data) { data[0] = data[1]; }
     """
-    assert 'no operator "="' in nvcc(tmp_path, source, "-cubin").stderr
+    assert 'no operator "="' in nvcc(tmp_path, source, "-arch=sm_80", "-cubin").stderr
 
 
 @needs_nvcc
@@ -62,7 +62,7 @@ def test_a_launcher_that_nvcc_builds_takes_the_view_by_its_address(tmp_path, blo
             out[threadIdx.x] = data[ids[threadIdx.x]];
         }
     """
-    how = ["-arch=native", "-shared", "-Xcompiler=-fPIC"] if gpu.IS_REAL else ["-c"]
+    how = ["-arch=native", "-shared", "-Xcompiler=-fPIC"] if gpu.IS_REAL else ["-arch=sm_80", "-c"]
     done = nvcc(tmp_path, kernel + launcher, *how, "-o", "a.so")
     assert done.returncode == 0, done.stderr
     if gpu.IS_REAL:

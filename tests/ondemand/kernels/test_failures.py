@@ -12,6 +12,7 @@ import pytest
 from numpy.testing import assert_array_equal
 
 import gpuio
+from gpuio.transports.local import _native
 from tests import gpu
 from tests.ondemand.kernels.conftest import PAGE, SMALL, faults_of, some
 from tests.support import KiB, MiB, run_python, threads_and_descriptors, wait_until
@@ -107,7 +108,14 @@ def test_a_long_queue_for_frames_is_no_timeout(sim, simulated, run):
     assert_array_equal(out.get(), ids)
 
 
-def test_local_faults_need_neither_the_gil_nor_the_driver(blocking, run, words):
+@pytest.fixture
+def frees_wait(request):
+    """For running kernels, as a real driver's do."""
+    if not gpu.IS_REAL:
+        request.getfixturevalue("cuda").frees_wait = 1
+
+
+def test_local_faults_need_neither_the_gil_nor_the_driver(blocking, run, words, frees_wait):
     """The GIL is held, as some libraries do, through a free that waits for the kernel."""
     words, path = words
     holding = ctypes.PyDLL("libcuda.so.1")
@@ -115,7 +123,25 @@ def test_local_faults_need_neither_the_gil_nor_the_driver(blocking, run, words):
         out = run.gather(view, ids := some(2000, words.size))
         address = ctypes.c_void_p()
         assert holding.cuMemAlloc_v2(ctypes.byref(address), ctypes.c_size_t(MiB)) == 0
-        assert holding.cuMemFree_v2(address) == holding.cuCtxSynchronize() == 0
+        assert holding.cuMemFree_v2(address) == 0
+        assert_array_equal(out.get(), words[ids])
+
+
+def test_nor_the_workers_of_other_reads(run, words, frees_wait, monkeypatch):
+    """Those unpin the page cache after such a read, which waits for the kernel."""
+    monkeypatch.setattr(_native, "IN_PLACE_MAX_CORES", 1 << 20)
+    words, path = words
+    path.with_name("large").write_bytes(bytes(128 * MiB))
+    large = gpu.GpuArray(np.ones(128 * MiB, np.uint8))
+    with gpuio.Context(blocking=True, cache_bytes="8MiB", threads=1, engine="native") as ctx:
+        with (
+            ctx.array(path).kernel_view(cache_bytes=SMALL, timeout=5) as view,
+            gpu.Stream() as ours,
+        ):
+            run.gather(view, [0], stream=ours)  # which loads the kernel
+            ours.hold()
+            out = run.gather(view, ids := some(500, words.size), stream=ours)
+            ctx.read(path.with_name("large"), large, after="idle")
     assert_array_equal(out.get(), words[ids])
 
 
@@ -158,12 +184,24 @@ async def test_a_view_that_is_cancelled_as_it_opens_holds_nothing(on_gpu, words,
             assert view.size == 1
 
 
-def test_an_exception_in_the_body_keeps_what_was_stored(blocking, run, words):
-    with pytest.raises(KeyError), blocking.array(words[1], mode="r+") as data:
+@pytest.mark.parametrize("error", [KeyError, SystemExit, GeneratorExit])
+def test_an_exception_in_the_body_lets_the_kernel_finish(blocking, run, words, error):
+    ids = some(200, words[0].size)
+    with pytest.raises(error), blocking.array(words[1], mode="r+") as data:
         with data.kernel_view() as view:
-            run.scatter(view, [3], np.array([7], np.uint32))
-            raise KeyError
-    assert np.load(words[1])[3] == 7
+            run.scatter(view, ids, np.full(200, 7, np.uint32))
+            raise error
+    assert (np.load(words[1])[ids] == 7).all()
+
+
+def test_frames_stay_a_kernel_s_if_the_gpu_cannot_be_waited_for(blocking, words, cuda):
+    with blocking.array(words[1].with_name("big"), 64 * MiB, mode="w+") as big:
+        with pytest.raises(OSError, match="The GPU reported"):
+            with big.kernel_view(cache_bytes="5MiB"):
+                cuda.fail_copies = 1
+        cuda.fail_copies = 0
+        with pytest.raises(OSError, match="to lend"), big.kernel_view(cache_bytes="5MiB"):
+            pass
 
 
 @pytest.mark.parametrize("closed", ["array", "context"])

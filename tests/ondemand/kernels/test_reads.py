@@ -30,6 +30,27 @@ def test_lanes_that_share_a_pin_have_their_page_until_the_last_is_done(blocking,
     assert_array_equal(out.get(), words[ids])
 
 
+@pytest.mark.parametrize("cache_bytes", [SMALL, 2 * MiB])
+def test_lanes_of_a_warp_may_use_different_views(blocking, run, words, cache_bytes):
+    words, path = words
+    np.save(path.with_name("other.npy"), ~words)
+    with blocking.array(path).kernel_view(cache_bytes=SMALL) as even:
+        with blocking.array(path.with_name("other.npy")).kernel_view(
+            cache_bytes=cache_bytes
+        ) as odd:
+            run.gather(odd, some(30, words.size))
+            out = run("gather_from_either", even, odd, 3000, np.zeros(3000, np.uint32))
+    expected = words[: 3000 * 50 : 50]
+    assert_array_equal(out.get(), np.where(np.arange(3000) % 2, ~expected, expected))
+
+
+def test_a_miss_is_served_though_every_frame_is_always_in_use(blocking, run, words):
+    with blocking.array(words[1], mode="r+").kernel_view(cache_bytes=48 * KiB) as view:
+        done = run("pass_a_crowd", view, 20_000, np.zeros(2, np.uint32), grid=(3, 256))
+    assert done.get().tolist() == [32, 0]
+    assert_array_equal(np.load(words[1]), words[0])
+
+
 def test_warps_that_diverge_each_get_their_own(blocking, run, tmp_path):
     np.save(tmp_path / "next.npy", links := some(MiB // 4, MiB // 4).astype(np.uint32))
     steps = some(300, 300) % 5

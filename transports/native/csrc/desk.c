@@ -5,9 +5,9 @@
 #include <stdlib.h>
 
 enum {
-    ASKS_PER_JOB = 64,
+    ASKS_PER_JOB = GPUIO_BOXES / MAX_ERRANDS,
     SPIN_NS = 2000000, /* a GPU cannot wake a thread, and a kernel's faults come in bursts */
-    LONGEST_NAP_NS = 1000000,
+    LONGEST_NAP_NS = 250000,
     IDLE_NS_PER_NAP_NS = 256,
 };
 
@@ -134,8 +134,7 @@ static bool read_at_once(Desk *desk, Errand *errand, File *file) {
 
 void desk_serve(Desk *desk, Pool *pool, File *file) {
     settle_in_thread("gpuio-faults");
-    /* A pool has one thread more than this, so faults cannot starve its other jobs. */
-    size_t most_out = MIN(pool->bulk_limit, MAX_ERRANDS);
+    size_t most_out = MIN(2 * pool->bulk_limit, MAX_ERRANDS); /* so that each worker finds its next */
     for (Errand *errand; (errand = desk_next(desk, most_out, ASKS_PER_JOB));) {
         if (read_at_once(desk, errand, file)) {
             errand_settle(errand, 0);

@@ -43,7 +43,7 @@ typedef struct {
 Desk *desk_open(struct gpuio_mail *, uint64_t offset, uint64_t bytes);
 /* Waits for an errand, with at most so many out. NULL once the desk is closed and all are back. */
 Errand *desk_next(Desk *, size_t most_out, size_t most_asks);
-/* Gives each errand to the pool's urgent lane, until the same end. */
+/* Gives each errand to the pool's urgent lane, until the same end. The pool must do nothing on a GPU. */
 void desk_serve(Desk *, Pool *, File *);
 
 /* These two are for any thread. */

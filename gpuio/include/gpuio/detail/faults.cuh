@@ -20,12 +20,12 @@ __device__ inline gpuio_word *tag_of(const gpuio_view &view, unsigned frame) {
     return (gpuio_word *)(view.state + 1) + frame;
 }
 
-__device__ inline gpuio_word *lock_of(const gpuio_view &view, unsigned frame) {
-    return tag_of(view, view.frame_count) + frame / GPUIO_WAYS;
+__device__ inline gpuio_word *lock_of(const gpuio_view &view, unsigned set) {
+    return tag_of(view, view.frame_count) + set;
 }
 
 __device__ inline gpuio_word *mask_of(const gpuio_view &view, unsigned frame) {
-    return lock_of(view, view.frame_count) + (gpuio_word)frame * GPUIO_MASK_WORDS;
+    return lock_of(view, view.frame_count / GPUIO_WAYS) + (gpuio_word)frame * GPUIO_MASK_WORDS;
 }
 
 __device__ inline bool has_failed(const gpuio_state *state) { return load_relaxed(&state->failure); }

@@ -17,7 +17,8 @@ enum {
 
 /* A frame's tag. Above these bits is the number of its page plus one, or 0 if it has none. */
 enum {
-    GPUIO_PINS = (1 << 21) - 1, /* how many use the frame or wait for it */
+    GPUIO_PINS = (1 << 20) - 1, /* how many use the frame or wait for it */
+    GPUIO_CLOSED = 1 << 20,     /* its page is on its way out, and takes no more pins */
     GPUIO_READY = 1 << 21,      /* it is being neither filled nor written back */
     GPUIO_USED = 1 << 22,       /* since the clock's hand last came by */
     GPUIO_DIRTY = 1 << 23,
@@ -55,7 +56,7 @@ struct gpuio_view {
     unsigned short version, writable;
     unsigned frame_count;
     gpuio_word nbytes;
-    gpuio_word reciprocal; /* (2^64 - 1) / frame_count */
+    gpuio_word reciprocal; /* (2^64 - 1) / the count of sets */
 };
 
 #endif
