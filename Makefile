@@ -58,8 +58,8 @@ test-frameworks: $(VENV)/.tools
 test-sanitizers: sanitize-asan sanitize-tsan
 sanitize-asan: SANITIZE = -fsanitize=address,undefined -fno-sanitize-recover=all
 sanitize-tsan: SANITIZE = -fsanitize=thread
-# TSan cannot follow a fork, and a backlog's reads share one buffer on purpose.
-sanitize-tsan: EXCEPT = or fork or a_program_that_ends or backlog or go_in_the_order
+# TSan cannot follow a fork, a backlog's reads share one buffer on purpose, and it swells a server.
+sanitize-tsan: EXCEPT = or fork or a_program_that_ends or backlog or go_in_the_order or hold_little
 sanitize-%: $(VENV)/.tools
 	$(PIP) 'setuptools>=77'
 	rm -rf build/$* && mkdir -p build/$*
@@ -69,7 +69,7 @@ sanitize-%: $(VENV)/.tools
 	cd build/$* && setarch -R env CC='gcc $(SANITIZE)' GPUIO_TEST_STANDIN=1 \
 		ASAN_OPTIONS=detect_leaks=0 TSAN_OPTIONS=halt_on_error=1 \
 		LD_PRELOAD="$$(gcc -print-file-name=lib$*.so)" $(abspath $(BIN))/python -m pytest \
-		--capture=sys -m 'not system and not ucx' -k 'not (kvikio or gds or cuda or cupy $(EXCEPT))' \
+		-n 2 --capture=sys -m 'not system and not ucx' -k 'not (kvikio or gds or cuda or cupy $(EXCEPT))' \
 		tests/transports/local/test_engines.py tests/device/test_st*.py tests/test_handle.py \
 		tests/test_races.py tests/transports/memory tests/transports/remote tests/server \
 		tests/ondemand/test_indexing.py tests/ondemand/test_cache.py \

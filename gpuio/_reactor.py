@@ -10,6 +10,8 @@ from collections.abc import Callable
 
 import uvloop
 
+from gpuio import _daemons
+
 Callback = Callable[[], None]
 
 
@@ -44,8 +46,7 @@ class Reactor:
     def start_thread(self) -> None:
         loop = uvloop.new_event_loop()
         self.bind(loop)
-        self.thread = threading.Thread(target=_serve, args=(loop,), name="gpuio-loop", daemon=True)
-        self.thread.start()
+        self.thread = _daemons.start(loop, "gpuio-loop", lambda: _serve(loop))
 
     def watch(self, fd: int, callback: Callback) -> None:
         ours = os.dup(fd)  # so that its owner may close it without a word to the loop

@@ -3,11 +3,12 @@
 import asyncio
 import concurrent.futures
 import contextlib
-import threading
 from collections.abc import Callable, Coroutine
 from typing import Any, TypeVar
 
 import uvloop
+
+from gpuio import _daemons
 
 T = TypeVar("T")
 
@@ -56,8 +57,7 @@ class LoopThread:
         self._stopping = asyncio.Event()
         self._tasks: set[asyncio.Task[Any]] = set()
         self.ended: concurrent.futures.Future[None] = concurrent.futures.Future()
-        self._thread = threading.Thread(target=self._run, name=name, daemon=True)
-        self._thread.start()
+        self._thread = _daemons.start(self._loop, name, self._run)
 
     def call(self, callback: Callable[[], object]) -> None:
         _call_soon(self._loop, callback)

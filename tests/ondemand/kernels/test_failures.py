@@ -142,6 +142,7 @@ def test_nor_the_workers_of_other_reads(run, words, frees_wait, monkeypatch):
             ours.hold()
             out = run.gather(view, ids := some(500, words.size), stream=ours)
             ctx.read(path.with_name("large"), large, after="idle")
+            time.sleep(0.1)
     assert_array_equal(out.get(), words[ids])
 
 

@@ -1,0 +1,39 @@
+"""Event loops on daemon threads, which must not be woken once Python has gone.
+
+uvloop would then ask for the GIL of no interpreter, and crash: a timer is enough, if the process is
+slow to exit, as it is with CUDA. So whichever are left are put to sleep for good.
+"""
+
+import asyncio
+import atexit
+import contextlib
+import threading
+import weakref
+from collections.abc import Callable
+
+PATIENCE_S = 1.0
+
+_loops: weakref.WeakKeyDictionary[threading.Thread, asyncio.AbstractEventLoop]
+_loops = weakref.WeakKeyDictionary()
+
+
+def start(loop: asyncio.AbstractEventLoop, name: str, run: Callable[[], None]) -> threading.Thread:
+    thread = threading.Thread(target=run, name=name, daemon=True)
+    _loops[thread] = loop
+    thread.start()
+    return thread
+
+
+@atexit.register  # before those that close contexts, so it runs after them
+def _put_to_sleep() -> None:
+    asleep = threading.Semaphore(0)
+
+    def sleep() -> None:
+        asleep.release()
+        threading.Event().wait()
+
+    for thread, loop in list(_loops.items()):
+        if thread.is_alive():
+            with contextlib.suppress(RuntimeError):  # it has just been closed
+                loop.call_soon_threadsafe(sleep)
+                asleep.acquire(timeout=PATIENCE_S)
