@@ -369,11 +369,9 @@ def test_a_forked_child_has_connections_of_its_own(remote, path, via):
 def test_no_heartbeat_wakes_a_process_that_is_slow_to_exit(remote, path):
     program = """
         import asyncio, ctypes, sys, gpuio
-        from gpuio.transports.remote import _session
 
-        _session.BEAT_S = 0.1
         libc = ctypes.CDLL(None)
-        libc.__cxa_atexit(libc.usleep, ctypes.c_void_p(400_000), None)
+        libc.__cxa_atexit(libc.usleep, ctypes.c_void_p(1_500_000), None)
         ctx = gpuio.Context()
         async def main():
             print(await ctx.read(sys.argv[1], bytearray(1)))
