@@ -1,5 +1,6 @@
 """GPU arrays and streams for tests, straight on the driver: the real one, or else the stand-in."""
 
+import collections
 import contextlib
 import ctypes
 import os
@@ -49,6 +50,10 @@ def _free(function, address, device):
         getattr(driver, function)(address)
 
 
+_being_copied = collections.deque(maxlen=100)
+"""The stand-in's free does not wait for a stream, as a real one does."""
+
+
 class GpuArray:
     """Bytes on a GPU. Indexing gives views, by NumPy's rules."""
 
@@ -81,6 +86,7 @@ class GpuArray:
             return None
         twin = GpuArray(self.model, self.device)
         twin.stream = self.stream
+        _being_copied.append((self, twin))
         with on_device(self.device):
             addresses = c_void_p(twin.base), c_void_p(self.base)
             call("cuMemcpyAsync", *addresses, c_size_t(self.model.nbytes), c_void_p(self.stream))
