@@ -14,7 +14,7 @@ import numpy as np
 import pytest
 
 import gpuio
-from gpuio.transports.remote import _session
+from gpuio.transports.remote import _session, ucx
 from tests.gpu import GpuArray, fetch
 from tests.guest.launcher import ADDRESS
 from tests.remote import ServerProcess
@@ -27,17 +27,26 @@ ONLY_UCX = "via=ucx&fallback=false"
 WHEEL = {"RAPIDS_LIBUCX_PREFER_SYSTEM_LIBRARY": "false", "LD_LIBRARY_PATH": ""}
 COUNTERS = Path("/sys/class/infiniband/rxe0/ports/1/hw_counters")
 PACKET_BYTES = 4 * KiB
+PROBE_S = 30.0
+PATIENT_SERVER = f"""
+    import sys, gpuio.cli
+    from gpuio.transports.remote import ucx
+
+    ucx.PROBE_S = {PROBE_S}
+    sys.exit(gpuio.cli.main())
+"""
 
 
 @pytest.fixture(autouse=True)
 def _client(_default_options, monkeypatch):
     monkeypatch.setenv("GPUIO_TOKEN", TOKEN)
     monkeypatch.setattr(_session, "BEAT_S", 4.0)  # an emulated server is long in loading UCX
+    monkeypatch.setattr(ucx, "PROBE_S", PROBE_S)
 
 
 def serve(root, *arguments, host=ADDRESS, **environment):
-    arguments = [root, "--writable", f"--host={host}", *arguments]
-    return ServerProcess(*arguments, GPUIO_TOKEN=TOKEN, **environment)
+    arguments = ["serve", "--port=0", root, "--writable", f"--host={host}", *arguments]
+    return ServerProcess(*arguments, program=PATIENT_SERVER, GPUIO_TOKEN=TOKEN, **environment)
 
 
 @pytest.fixture(scope="module")
