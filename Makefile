@@ -67,7 +67,7 @@ sanitize-%: $(VENV)/.tools
 	cd build/$* && CFLAGS='-g $(SANITIZE)' LDFLAGS='$(SANITIZE)' \
 		$(abspath $(BIN))/python setup.py --quiet build_ext --inplace --force
 	cd build/$* && setarch -R env CC='gcc $(SANITIZE)' GPUIO_TEST_STANDIN=1 \
-		ASAN_OPTIONS=detect_leaks=0 TSAN_OPTIONS=halt_on_error=1 \
+		ASAN_OPTIONS=detect_leaks=0 TSAN_OPTIONS=halt_on_error=1:suppressions=$$PWD/tests/standin/tsan.supp \
 		LD_PRELOAD="$$(gcc -print-file-name=lib$*.so)" $(abspath $(BIN))/python -m pytest \
 		-n 2 --capture=sys -m 'not system and not ucx' -k 'not (kvikio or gds or cuda or cupy $(EXCEPT))' \
 		tests/transports/local/test_engines.py tests/device/test_st*.py tests/test_handle.py \

@@ -46,7 +46,6 @@ def _for_the_standin(source):
         command = [
             *shlex.split(os.environ.get("CC", "cc")),
             *("-std=c++17", "-shared", "-fPIC", "-O1", "-g", "-pthread", "-fno-strict-aliasing"),
-            "-ftls-model=initial-exec",  # TSan takes glibc's freeing of the other kind for a race
             *("-Wall", "-Wno-unknown-pragmas", "-Werror", f"-I{gpuio.get_include()}"),
             *("-include", standin.HERE / "warps.hpp", path, "-lstdc++", "-o", f"{path}.so"),
         ]
