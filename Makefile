@@ -7,6 +7,9 @@ C_SOURCES := $(wildcard gpuio/device/csrc/* gpuio/include/gpuio/detail/*.h trans
 # The extra that matches the driver: cu12, cu13, or nothing without a GPU.
 EXTRA := $(shell nvidia-smi 2>/dev/null | sed -n 's/.*CUDA Version: *\(1[23]\)\..*/cu\1/p')
 
+# Tests start threads and servers, and some have timeouts, so each worker gets two cores.
+WORKERS := $(shell cores=$$(nproc); echo $$((cores < 4 ? 0 : cores > 16 ? 8 : cores / 2)))
+
 # The real KvikIO without CuPy and the CUDA toolkit, which the stand-in driver has no use for.
 BARE_KVIKIO := 'kvikio-cu12==26.10.*' 'libkvikio-cu12==26.10.*' 'rapids-logger==0.3.*' \
 	nvidia-cufile-cu12 cuda-pathfinder packaging
@@ -18,7 +21,7 @@ demo: $(VENV)/.installed
 	$(BIN)/python examples/read_file.py
 
 test: lint
-	$(BIN)/python -m pytest -n auto --maxprocesses 8 -m 'not system and not scale and not ucx'
+	$(BIN)/python -m pytest -n $(WORKERS) -m 'not system and not scale and not ucx'
 
 lint: $(VENV)/.tools
 	$(BIN)/ruff check .
@@ -69,7 +72,7 @@ sanitize-%: $(VENV)/.tools
 	cd build/$* && setarch -R env CC='gcc $(SANITIZE)' GPUIO_TEST_STANDIN=1 \
 		ASAN_OPTIONS=detect_leaks=0 TSAN_OPTIONS=halt_on_error=1:suppressions=$$PWD/tests/standin/tsan.supp \
 		LD_PRELOAD="$$(gcc -print-file-name=lib$*.so)" $(abspath $(BIN))/python -m pytest \
-		-n 2 --capture=sys -m 'not system and not ucx' -k 'not (kvikio or gds or cuda or cupy $(EXCEPT))' \
+		--capture=sys -m 'not system and not ucx' -k 'not (kvikio or gds or cuda or cupy $(EXCEPT))' \
 		tests/transports/local/test_engines.py tests/device/test_st*.py tests/test_handle.py \
 		tests/test_races.py tests/transports/memory tests/transports/remote tests/server \
 		tests/ondemand/test_indexing.py tests/ondemand/test_cache.py \

@@ -133,9 +133,11 @@ async def test_past_the_limit_of_connections_clients_make_do_or_are_told(ctx, pa
         source = f"{server.url}/{path.name}"
         async with gpuio.Context() as first, gpuio.Context() as second, gpuio.Context() as third:
             for client in (first, second):
+                await client.read(source, blank(9))  # so that each has its one lane
+            for client in (first, second):
                 await client.read(source, out := blank(content.size))
                 assert same(out, content)
-                await until(lambda: len(server._running[1]._tasks) in (2, 4))
+                await until(lambda: len(server._running[1]._tasks) == 4)
             with pytest.raises(ConnectionRefusedError, match="at most 4 connections"):
                 await third.stat(source)
             await first.aclose()

@@ -75,7 +75,8 @@ class Region:
         """Whether the transfer would change bytes that it has yet to copy."""
         base, table = self.address or self.gpu_address, transfer.table
         if table is None:
-            return 0 < abs(base + transfer.offset - transfer.address) < transfer.nbytes
+            there = min(transfer.nbytes, self.nbytes - transfer.offset)
+            return 0 < abs(base + transfer.offset - transfer.address) < there
         if transfer.device not in (HOST, self.home):
             return False
         if not ((table[1] - base).view(np.uint64) < self.nbytes).any():

@@ -150,7 +150,7 @@ async def test_a_cancel_ends_a_long_kernel_and_is_not_replaced(run, words):
     async def use():
         async with data.kernel_view(cache_bytes=SMALL) as view:
             counts.append(
-                run("read_until_failure", view, 10**7, np.zeros(1, np.int64), grid=(1, 32))
+                run("read_until_failure", view, 10**7, np.zeros(1, np.int64), grid=(1, 1))
             )
             await asyncio.sleep(pause_s)
 

@@ -113,6 +113,13 @@ async def test_a_program_that_ends_takes_its_regions_but_a_killed_one_leaves_the
     assert not list(shm.iterdir())
 
 
+async def test_a_long_buffer_just_past_a_region_does_not_overlap_it(ctx, shm):
+    memory = noise(MiB).copy()
+    ctx.expose(KV, memory[:100])
+    assert await ctx.read(KV, memory[100:], partial=True) == 100
+    assert same(memory[100:200], memory[:100])
+
+
 async def test_a_name_is_the_region_that_has_it_now(ctx, shm):
     await ctx.write(KV, b"old")
     view = await ctx.map(KV)

@@ -10,7 +10,7 @@ import pytest
 
 import gpuio
 from gpuio.transports import Stat
-from gpuio.transports.remote import handshake, wire
+from gpuio.transports.remote import _session, handshake, wire
 from gpuio.transports.remote.connection import Connection
 from gpuio.transports.remote.wire import Frame, Kind
 from tests.remote import Relay, ServerProcess
@@ -112,7 +112,9 @@ async def test_a_stopped_server_costs_another_nothing(ctx, process, remote, big)
 
 @pytest.mark.parametrize("which", ["all", "one lane", "requests"])
 @pytest.mark.parametrize("write", [False, True])
-async def test_a_network_that_falls_silent_is_an_error(ctx, process, big, impatient, which, write):
+async def test_a_network_that_falls_silent_is_an_error(
+    ctx, process, big, impatient, monkeypatch, which, write
+):
     def passes(number, inward, so_far):
         if which == "all":
             return not relay.is_holding and so_far < MiB
@@ -123,6 +125,7 @@ async def test_a_network_that_falls_silent_is_an_error(ctx, process, big, impati
             async with asyncio.timeout(6):
                 await (ctx.write if write else ctx.read)(f"{relay.url}/x", blank(SIZE))
         relay.passes = lambda *_: True
+        monkeypatch.setattr(_session, "BEAT_S", 1.0)  # a busy machine is not a silent one
         await ctx.read(f"{relay.url}/x", out := blank(SIZE))
     assert same(out, big)
 
