@@ -272,8 +272,10 @@ class Array:
 
     def _fetching(self, key: Any, out: Any, options: TransferOptions) -> Call:
         op, backing = self._operation("fetch", options), self._own
-        device = self._home.device if out is None else _buffers.whole(out, True)[2]
-        wanted: Selection | Rows | None = self._as_rows(op, key, device, out)
+        at, size, device = (
+            (0, 0, self._home.device) if out is None else _buffers.whole(out, True)[:3]
+        )
+        wanted: Selection | Rows | None = self._as_rows(op, key, device, range(at, at + size))
         if wanted:
             shape, is_scalar = (*_buffers.shape_of(key), *self.shape[1:]), False
         else:
@@ -301,8 +303,8 @@ class Array:
             return lambda: finish() if _fetch.rows_at_once(op, backing, rows) else launch()
         return launch
 
-    def _as_rows(self, op: Operation, key: Any, device: int, out: Any) -> Rows | None:
-        """If the GPU can look the key up by itself."""
+    def _as_rows(self, op: Operation, key: Any, device: int, out: range) -> Rows | None:
+        """If the GPU can look the key up by itself. `out` is the result's addresses, if given."""
         tensor = self._tensor
         if device == HOST or isinstance(key, slice | tuple | np.ndarray):
             return None
@@ -315,10 +317,8 @@ class Array:
         if not is_left_alone and (key := _values.copy_of(key)) is None:
             return None
         address, nbytes, its_device, _, stream, _ = _buffers.whole(key, False)
-        if its_device != device or not nbytes:
-            return None
-        out_address, out_bytes, *_ = (0, 0) if out is None else _buffers.whole(out, True)
-        if address < out_address + out_bytes and out_address < address + nbytes:
+        overlaps = address < out.stop and out.start < address + nbytes
+        if its_device != device or not nbytes or overlaps:
             return None
         if op.after is None:
             op.markers = current_markers(device, stream)

@@ -24,7 +24,7 @@ SCAN_BYTES, WINDOW_BYTES = 2 * GiB, 16 * MiB
 
 
 async def warm_rows(rig: Rig, results: Results) -> None:
-    with _context(rig) as ctx:
+    with rig.blocking_context() as ctx:
         for nbytes, bar in TIMES_MEMMAP.items():
             mapped = np.memmap(rig.path, np.uint64, "r").reshape(-1, nbytes // WORD)
             with ctx.array(rig.path, mapped.shape, np.uint64) as data:
@@ -38,7 +38,7 @@ async def warm_rows(rig: Rig, results: Results) -> None:
 
 
 async def cached_rows(rig: Rig, results: Results) -> None:
-    with _context(rig, cache_bytes=rig.size * 3 // 2) as ctx:
+    with rig.blocking_context(cache_bytes=rig.size * 3 // 2) as ctx:
         ctx.read(rig.path, rig.big)
         for nbytes in TIMES_MEMMAP:
             table = rig.big.view(np.uint64).reshape(-1, nbytes // WORD)
@@ -67,7 +67,7 @@ async def cold_rows(rig: Rig, results: Results) -> None:
         resident.append(resident_share(rig.path))
 
     with contextlib.ExitStack() as stack:
-        ctx = stack.enter_context(_context(rig))
+        ctx = stack.enter_context(rig.blocking_context())
         readers = [stack.enter_context(contextlib.closing(_aio.Reader(*q))) for q in QUEUES]
         for nbytes in TIMES_MEMMAP:
             with ctx.array(nvme(rig.path), (rig.size // nbytes, nbytes // WORD), np.uint64) as data:
@@ -108,14 +108,10 @@ async def cold_scan(rig: Rig, results: Results) -> None:
 
     for name, source in (("nvme://", nvme(rig.path)), ("a path", rig.path)):
         rates: list[float] = []
-        with _context(rig) as ctx, ctx.array(source, nbytes) as data:
+        with rig.blocking_context() as ctx, ctx.array(source, nbytes) as data:
             ratio = (await rig.medians({name: overlapped}))[name]
         results.add(f"{name}: the IO alone", float(np.median(rates[1:])), "GB/s")
         results.add(f"{name}: time with compute / IO alone", ratio, "x", at_most=1.2)
-
-
-def _context(rig: Rig, **options: Any) -> gpuio.Context:
-    return gpuio.Context(blocking=True, device="cuda" if rig.settings.gpu else "cpu", **options)
 
 
 def _empty_cache(data: gpuio.Array) -> None:

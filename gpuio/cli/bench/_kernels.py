@@ -50,7 +50,7 @@ STEPS = {"in order": 1, "scattered": 0x9E3779B97F4A7C15}
 
 
 async def one_fault(rig: Rig, results: Results) -> None:
-    with _context() as ctx, ctx.array(rig.path, dtype=np.uint64, offset=0) as data:
+    with rig.blocking_context() as ctx, ctx.array(rig.path, dtype=np.uint64, offset=0) as data:
         for _ in range(2):
             _, each_s = await _fault(rig, ctx, data, rig.settings.samples, 1, WARP)
     results.add("p50", float(np.percentile(each_s, 50)), "us", at_most=30)
@@ -59,9 +59,10 @@ async def one_fault(rig: Rig, results: Results) -> None:
 
 async def full_grid(rig: Rig, results: Results) -> None:
     async def trial() -> float:
-        return (await _fault(rig, ctx, data, rig.size // PAGE_BYTES, _blocks(rig), THREADS))[0]
+        count, blocks = rig.size // PAGE_BYTES, rig.full_grid(THREADS)
+        return (await _fault(rig, ctx, data, count, blocks, THREADS))[0]
 
-    with _context() as ctx, ctx.array(rig.path, dtype=np.uint64, offset=0) as data:
+    with rig.blocking_context() as ctx, ctx.array(rig.path, dtype=np.uint64, offset=0) as data:
         rate = (await rig.medians({"gpuio": trial}))["gpuio"]
     results.add("faults", rate, "M/s", at_least=3)
 
@@ -69,7 +70,7 @@ async def full_grid(rig: Rig, results: Results) -> None:
 async def second_pass(rig: Rig, results: Results) -> None:
     count = 1 << (min(RESIDENT_BYTES, rig.size // 2) // WORD).bit_length() - 1
     plain = rig.big[: count * WORD]
-    with _context() as ctx:
+    with rig.blocking_context() as ctx:
         ctx.read(rig.path, plain)
         for whose, length in (("a file that fits", count), ("a part of a larger", None)):
             with (
@@ -85,16 +86,6 @@ async def second_pass(rig: Rig, results: Results) -> None:
                     results.add(f"{whose}, {order}: / an ordinary array", share, "%", at_least=25)
         surplus = ctx.stats()["cache"]["fault_bytes"] / (2 * count * WORD) - 1
     results.add("faults after the first pass", surplus, "%", at_most=0)
-
-
-def _context() -> gpuio.Context:
-    return gpuio.Context(blocking=True, device="cuda")
-
-
-def _blocks(rig: Rig) -> int:
-    """As many threads as the GPU can hold."""
-    limits = rig.xp.cuda.Device().attributes
-    return int(limits["MultiProcessorCount"] * limits["MaxThreadsPerMultiProcessor"] // THREADS)
 
 
 @functools.cache
@@ -126,7 +117,7 @@ async def _fault(
 
 
 def _sums(rig: Rig, words: Any, step: int, name: str, data: Any) -> Trial:
-    kernel, blocks = _kernel(rig.xp, name), _blocks(rig)
+    kernel, blocks = _kernel(rig.xp, name), rig.full_grid(THREADS)
     out = rig.xp.empty(blocks * THREADS, np.uint64)
 
     def work() -> None:

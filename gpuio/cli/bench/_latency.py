@@ -199,8 +199,7 @@ def _callers(rig: Rig, threads: int) -> Iterator[Callable[..., Any]]:
 def _gpu_filled(rig: Rig) -> Iterator[None]:
     """Keeps kernels queued whose blocks take every thread that the GPU has."""
     cuda = rig.xp.cuda
-    kernel, limits = rig.xp.RawKernel(SPIN, "spin"), cuda.Device().attributes
-    blocks = limits["MultiProcessorCount"] * limits["MaxThreadsPerMultiProcessor"] // 256
+    kernel, blocks = rig.xp.RawKernel(SPIN, "spin"), rig.full_grid(256)
     running, stop = threading.Event(), threading.Event()
 
     def launch() -> None:

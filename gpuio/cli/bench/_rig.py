@@ -85,6 +85,15 @@ class Rig:
         if self.settings.gpu:
             self.xp.cuda.get_current_stream().synchronize()
 
+    def full_grid(self, threads: int) -> int:
+        """How many blocks of that size the GPU can hold."""
+        limits = self.xp.cuda.Device().attributes
+        return int(limits["MultiProcessorCount"] * limits["MaxThreadsPerMultiProcessor"] // threads)
+
+    def blocking_context(self, **options: Any) -> gpuio.Context:
+        device = "cuda" if self.settings.gpu else "cpu"
+        return gpuio.Context(blocking=True, device=device, **options)
+
     def verify(self, rows: Any, offsets: Any) -> None:
         """Each row must hold the file's bytes from its offset on."""
         xp, words = self.xp, rows.view(np.uint64)

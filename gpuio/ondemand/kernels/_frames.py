@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from gpuio.device import Pages, Pinned, copy_in, copy_out
+from gpuio.device import HOST, Pages, Pinned, copy_in, copy_out
 from gpuio.ondemand import _runs
 from gpuio.ondemand._cache import prime_up_to
 from gpuio.ondemand._runs import Runs
@@ -69,7 +69,7 @@ class Mail:
             raise OSError(error.errno, why) from None
 
     def empty(self) -> None:
-        copy_in(-1, self.pages.address, bytes(self._WORDS_BYTES))
+        copy_in(HOST, self.pages.address, bytes(self._WORDS_BYTES))
 
 
 class Plan(NamedTuple):
