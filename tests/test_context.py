@@ -280,8 +280,8 @@ async def test_stats_count_the_reads_that_the_page_cache_answered_at_once(ctx, p
         await handle.read(blank(MiB))
     await ctx.read(path, blank(20))
     await ctx.read(f"nvme://{path}", blank(40))
-    cache = ctx.stats()["cache"]
-    assert (cache["hits"], cache["hit_bytes"]) == (2, 30)
+    counts = {name: count for name, count in ctx.stats()["cache"].items() if count}
+    assert counts == {"hits": 2, "hit_bytes": 30}
 
 
 def test_a_keyword_beats_the_environment_which_beats_the_default(monkeypatch):
