@@ -118,17 +118,17 @@ class Peer:
         try:
             session = await Session.begin(self.thread, self._host, self._port, self._token)
         except OSError as error:
-            self._note(error)
+            self._note(error, time.monotonic())
             return error
         finally:
             self._dialling = None
         self.session, self._ferry = session, Ferry(session)
-        session.ended.add_done_callback(lambda _: self._note(session.failure))
+        session.ended.add_done_callback(lambda _: self._note(session.failure, session.failed_at))
         return session
 
-    def _note(self, failure: OSError | None) -> None:
+    def _note(self, failure: OSError | None, at: float) -> None:
         if failure and failure.errno == errno.ECONNABORTED:
-            self._silence = time.monotonic(), copy.copy(failure)
+            self._silence = at, copy.copy(failure)
 
 
 def _about(errand: Errand, kind: Kind, *names: Name) -> wire.Frame:

@@ -45,6 +45,7 @@ class Session:
         self.local_address = connection.local_address
         self.is_loopback = is_loopback(self.local_address)
         self.failure: OSError | None = None
+        self.failed_at = 0.0
         self.ended = asyncio.get_running_loop().create_future()
         self.lanes = _engine.Lanes()
         self.lanes_wanted = 0
@@ -96,6 +97,7 @@ class Session:
     def fail(self, failure: OSError) -> None:
         if self.failure:
             return
+        self.failed_at = time.monotonic()
         self.failure = copy.copy(failure)  # without its frames
         self.lanes.fail(failure.errno or errno.EIO)
         self._connection.hang_up()

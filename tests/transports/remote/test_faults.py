@@ -5,6 +5,7 @@ import contextlib
 import errno
 import os
 import socket
+import time
 
 import pytest
 
@@ -112,9 +113,7 @@ async def test_a_stopped_server_costs_another_nothing(ctx, process, remote, big)
 
 @pytest.mark.parametrize("which", ["all", "one lane", "requests"])
 @pytest.mark.parametrize("write", [False, True])
-async def test_a_network_that_falls_silent_is_an_error(
-    ctx, process, big, impatient, monkeypatch, which, write
-):
+async def test_a_network_that_falls_silent_is_an_error(ctx, process, big, impatient, which, write):
     def passes(number, inward, so_far):
         if which == "all":
             return not relay.is_holding and so_far < MiB
@@ -125,9 +124,20 @@ async def test_a_network_that_falls_silent_is_an_error(
             async with asyncio.timeout(6):
                 await (ctx.write if write else ctx.read)(f"{relay.url}/x", blank(SIZE))
         relay.passes = lambda *_: True
-        monkeypatch.setattr(_session, "BEAT_S", 1.0)  # a busy machine is not a silent one
         await ctx.read(f"{relay.url}/x", out := blank(SIZE))
     assert same(out, big)
+
+
+async def test_a_retry_at_once_does_not_get_that_error(ctx, process, big, impatient, monkeypatch):
+    def fail(session, failure, fail=_session.Session.fail):
+        fail(session, failure)
+        time.sleep(0.3)  # the request hears of it before the rest of the session does
+
+    monkeypatch.setattr(_session.Session, "fail", fail)
+    with Relay(process.port, lambda number, inward, so_far: so_far < MiB) as relay:
+        with pytest.raises(ConnectionAbortedError):
+            await ctx.read(f"{relay.url}/x", blank(SIZE))
+        assert await ctx.read(f"{relay.url}/x", blank(9)) == 9
 
 
 async def test_so_is_one_silent_lane_while_others_are_busy(ctx, process, big, impatient):
