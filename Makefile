@@ -111,7 +111,8 @@ sanitize-%: $(VENV)/.tools
 		tests/device/rocm/test_transfers.py tests/device/rocm/test_streams.py \
 		tests/transports/memory tests/transports/remote tests/server \
 		tests/ondemand/test_indexing.py tests/ondemand/test_cache.py \
-		tests/ondemand/kernels/test_reads.py tests/ondemand/kernels/test_stores.py
+		tests/ondemand/kernels/test_reads.py tests/ondemand/kernels/test_stores.py \
+		tests/ondemand/kernels/test_crowds.py
 
 # Needs a GPU and the CUDA toolkit.
 test-compute-sanitizer: $(VENV)/.tools

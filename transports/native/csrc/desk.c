@@ -26,11 +26,6 @@ void errand_settle(Errand *errand, int status) {
     errand->is_back = true;
 }
 
-static void answer(Desk *desk, size_t box, bool granted) {
-    gpuio_word ask = desk->taken[box];
-    __atomic_store_n(&desk->mail->answers[box], granted ? ask : ~ask, __ATOMIC_RELEASE);
-}
-
 static int64_t bytes_in(const Errand *errand) {
     return errand->piece_count ? errand->ends[errand->piece_count - 1] : 0;
 }
@@ -43,9 +38,10 @@ static bool answer_what_is_back(Desk *desk) {
         if (!errand->is_out || !errand->is_back) continue;
         int status = errand->job.status ? errand->job.status : errand->job.eof >= 0 ? ERANGE : 0;
         if (status) desk_refuse(desk, status);
-        else *(errand->write ? &desk->written_bytes : &desk->read_bytes) += bytes_in(errand);
-        if (!status && !errand->write) desk->reads += errand->ask_count;
-        for (size_t ask = 0; ask < errand->ask_count; ask++) answer(desk, errand->boxes[ask], !status);
+        else (errand->write ? &desk->written : &desk->read)->bytes += bytes_in(errand);
+        if (!status && !errand->write) desk->read.pages += errand->ask_count;
+        for (size_t ask = 0; ask < errand->ask_count; ask++)
+            desk_answer(desk, errand->boxes[ask], errand->asks[ask], !status);
         errand->is_out = errand->is_back = false;
         desk->out--;
     }
@@ -66,20 +62,20 @@ static size_t skip(const gpuio_word *mask, size_t at, size_t limit, gpuio_word s
     return limit;
 }
 
-/* Of a page, only what was stored is written, so that other writers lose nothing. A kernel can put
- * anything in a box, and still reaches only the array, as its mode allows. */
-static bool add_ask(Desk *desk, Errand *errand, size_t box) {
-    uint64_t start = (desk->taken[box] >> GPUIO_PAGE_SHIFT) * GPUIO_PAGE_BYTES;
-    if (start >= desk->bytes || (errand->write && !desk->writable)) return false;
-    size_t bytes = MIN(desk->bytes - start, GPUIO_PAGE_BYTES), pieces_before = errand->piece_count;
+/* Of a page, only what was stored is written, so that other writers lose nothing. */
+static bool add_ask(Desk *desk, Errand *errand, size_t box, gpuio_word ask) {
+    uint64_t offset = desk_offset_of(desk, ask);
+    size_t bytes = desk_bytes_of(desk, ask), pieces_before = errand->piece_count;
+    if (!bytes || (errand->write && !desk->writable)) return false;
     char *page = desk->mail->pages[box];
     const gpuio_word *mask = desk->mail->masks[box];
-    if (!errand->write) add_piece(errand, desk->offset + start, page, bytes);
+    if (!errand->write) add_piece(errand, offset, page, bytes);
     for (size_t first, end = 0; errand->write && (first = skip(mask, end, bytes, 0)) < bytes; end++) {
         end = skip(mask, first + 1, bytes, ~0ull);
-        add_piece(errand, desk->offset + start + first, page + first, end - first);
+        add_piece(errand, offset + first, page + first, end - first);
     }
     if (errand->piece_count == pieces_before) return false;
+    errand->asks[errand->ask_count] = ask;
     errand->boxes[errand->ask_count++] = box;
     return true;
 }
@@ -87,15 +83,17 @@ static bool add_ask(Desk *desk, Errand *errand, size_t box) {
 /* Goes on from where it left off, so that no box is passed over for ever. */
 static bool gather(Desk *desk, Errand *errand, size_t most_asks) {
     errand->ask_count = errand->piece_count = 0;
+    uint64_t lent_rows = desk->lent_rows;
     for (size_t step = 0, first = desk->next_box; step < GPUIO_BOXES; step++) {
         size_t box = (first + step) % GPUIO_BOXES;
-        gpuio_word ask = __atomic_load_n(&desk->mail->asks[box], __ATOMIC_ACQUIRE);
+        if (lent_rows >> box / ROW_BOXES & 1) continue;
+        gpuio_word ask = desk_ask_in(desk, box);
         bool write = ask & GPUIO_WRITE;
         if (ask == desk->taken[box] || (errand->ask_count && write != errand->write)) continue;
         desk->taken[box] = ask, desk->next_box = box + 1, errand->write = write;
-        if (desk->status || !add_ask(desk, errand, box)) {
+        if (desk->status || !add_ask(desk, errand, box, ask)) {
             desk_refuse(desk, EFAULT);
-            answer(desk, box, false);
+            desk_answer(desk, box, ask, false);
         }
         if (errand->ask_count == most_asks || errand->piece_count > MAX_RUNS_IN_A_PAGE) break;
     }
@@ -104,12 +102,12 @@ static bool gather(Desk *desk, Errand *errand, size_t most_asks) {
 
 Errand *desk_next(Desk *desk, size_t most_out, size_t most_asks) {
     for (uint64_t busy_ns = now_ns();;) {
-        if (answer_what_is_back(desk)) busy_ns = now_ns();
+        if (answer_what_is_back(desk) || desk->lent_rows) busy_ns = now_ns();
         if (desk->closing && !desk->out) return NULL;
         Errand *errand = desk->errands;
         while (desk->out < most_out && errand->is_out) errand++;
         if (!desk->closing && desk->out < most_out && gather(desk, errand, most_asks)) {
-            if (errand->write) desk->writes += errand->ask_count;
+            if (errand->write) desk->written.pages += errand->ask_count;
             errand->is_out = true;
             desk->out++;
             return errand;
@@ -119,16 +117,20 @@ Errand *desk_next(Desk *desk, size_t most_out, size_t most_asks) {
     }
 }
 
+static bool may_be_cached(const Errand *errand, const File *file) {
+    return !errand->write && file->local && !is_direct(file);
+}
+
 /* Threads that read by one descriptor slow each other down. */
 static File *file_for(Errand *errand, File *file) {
-    if (errand->write || !file->local || is_direct(file)) return file;
+    if (!may_be_cached(errand, file)) return file;
     if (!errand->own_file.local) file_open_again(&errand->own_file, file);
     return errand->own_file.fd >= 0 ? &errand->own_file : file;
 }
 
 /* Waking a worker takes longer than reading one page from the page cache. */
 static bool read_at_once(Desk *desk, Errand *errand, File *file) {
-    return desk->out == 1 && errand->ask_count == 1 && !errand->write && !is_direct(file) &&
+    return desk->out == 1 && errand->ask_count == 1 && may_be_cached(errand, file) &&
            file_read_cached(file, (void *)errand->addresses[0], errand->ends[0], errand->offsets[0]);
 }
 
@@ -147,7 +149,10 @@ void desk_serve(Desk *desk, Pool *pool, File *file) {
         };
         int status = pool_submit(pool, &errand->job);
         if (status) errand_settle(errand, status);
+        if (errand->ask_count == ASKS_PER_JOB && may_be_cached(errand, file))
+            clerks_call(desk, file, MIN(pool->bulk_limit, MAX_CLERKS));
     }
+    clerks_dismiss(desk);
     for (Errand *errand = desk->errands; errand < desk->errands + MAX_ERRANDS; errand++)
         if (errand->own_file.local) file_close(&errand->own_file);
 }

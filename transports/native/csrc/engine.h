@@ -11,7 +11,7 @@
  *   lanes.c     a client's data connections
  *   remote.c    one request on one of them
  *   socket.c    a server's side of that
- *   desk.c      the faults of running kernels
+ *   desk.c      the faults of running kernels, and clerks.c when there is a crowd of them
  *   py_*.c      these as the objects of module.c, which is gpuio.transports.native._engine
  *
  * A status is 0, an errno, or a CUresult negated. */
@@ -208,6 +208,8 @@ bool file_take_mapping(File *, File *other);
 /* As it is now, or 0 if that cannot be told. */
 uint64_t file_size(File *);
 bool file_is_cached(File *, uint64_t offset, uint64_t bytes);
+/* Gives what is cached, as pread would, and sets the disk working on the rest. */
+ssize_t file_read_without_waiting(File *, void *memory, size_t bytes, uint64_t offset);
 /* Reads it all if that cannot block. */
 bool file_read_cached(File *, void *memory, size_t bytes, uint64_t offset);
 

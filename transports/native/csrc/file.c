@@ -144,7 +144,7 @@ static int ask_cache(File *file, uint64_t offset, uint64_t bytes) {
     return counts[0] > (offset + bytes - 1) / page - offset / page;
 }
 
-static ssize_t read_without_waiting(File *file, void *memory, size_t bytes, uint64_t offset) {
+ssize_t file_read_without_waiting(File *file, void *memory, size_t bytes, uint64_t offset) {
     return preadv2(file->fd, &(struct iovec){memory, bytes}, 1, offset, RWF_NOWAIT);
 }
 
@@ -154,12 +154,12 @@ bool file_is_cached(File *file, uint64_t offset, uint64_t bytes) {
     /* A sample that misses is read ahead, so the next question must sample elsewhere. */
     uint64_t step = MAX(bytes / CACHE_SAMPLES, BLOCK);
     for (uint64_t at = now_ns() * 7919 % MIN(step, bytes); at < bytes; at += step)
-        if (read_without_waiting(file, &(char){0}, 1, offset + at) != 1) return false;
+        if (file_read_without_waiting(file, &(char){0}, 1, offset + at) != 1) return false;
     return true;
 }
 
 bool file_read_cached(File *file, void *memory, size_t bytes, uint64_t offset) {
     /* Even with RWF_NOWAIT a miss starts reading ahead, which can wait for the disk. */
     return file->local && ask_cache(file, offset, bytes) &&
-           read_without_waiting(file, memory, bytes, offset) == (ssize_t)bytes;
+           file_read_without_waiting(file, memory, bytes, offset) == (ssize_t)bytes;
 }

@@ -122,8 +122,7 @@ static void gather(Batch *batch) {
 static void read_without_waiting(Batch *batch) {
     FOR_EACH_PIECE(piece, batch) {
         if (piece->done) continue;
-        struct iovec memory = {piece->memory, piece->bytes};
-        ssize_t got = preadv2(piece->job->file->fd, &memory, 1, piece->offset, RWF_NOWAIT);
+        ssize_t got = file_read_without_waiting(piece->job->file, piece->memory, piece->bytes, piece->offset);
         if (got > 0) piece->done = got;
         else if (got < 0 && errno != EAGAIN) break;
     }

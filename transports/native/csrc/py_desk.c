@@ -60,8 +60,10 @@ static PyObject *Desk_close(DeskObject *self, PyObject *Py_UNUSED(args)) {
 
 static PyObject *Desk_report(DeskObject *self, PyObject *Py_UNUSED(args)) {
     Desk *desk = self->desk;
-    return Py_BuildValue("iKKKK", desk->status, desk->reads, desk->read_bytes, desk->writes,
-                         desk->written_bytes);
+    unsigned long long pages = desk->read.pages, bytes = desk->read.bytes;
+    for (Clerk *clerk = desk->clerks; clerk < desk->clerks + MAX_CLERKS; clerk++)
+        pages += clerk->read.pages, bytes += clerk->read.bytes;
+    return Py_BuildValue("iKKKK", desk->status, pages, bytes, desk->written.pages, desk->written.bytes);
 }
 
 static PyMethodDef desk_methods[] = {
