@@ -20,7 +20,6 @@ from gpuio._interrupts import HeldBack
 from gpuio._opened import Outcome
 from gpuio._operation import Operation, RequestOptions, TransferOptions
 from gpuio._options import Options
-from gpuio._priority import Priority
 from gpuio._progress import Progress
 from gpuio._registry import Registry
 from gpuio._source import Source, SourceLike
@@ -28,7 +27,7 @@ from gpuio._trace import Trace
 from gpuio.device import _arrays
 from gpuio.ondemand import Array, Home, Wish
 from gpuio.pipelines import PipelineOptions, Stream
-from gpuio.transports import Mode, local  # noqa: F401 (or a first read would stall its loop)
+from gpuio.transports import Mode, Transport, local  # noqa: F401 (or a first read would stall its loop)
 
 Framework = Literal["cupy", "numpy", "torch"]
 
@@ -81,8 +80,17 @@ class Context:
 
         If the source ends first, raise ShortReadError, or with `partial` give the shorter count.
         """
-        plan = (_pieces.one, False, buffer, offset)
-        return self._transfer(source, Mode.READ, plan, options, partial=partial)
+        parsed, transport = self._registry.resolve(source)
+        op = Operation(self._dispatcher, "read", parsed.text, **options)
+        op.plan(_pieces.one, False, buffer, offset)
+        how = transport, parsed, Mode.READ, partial, False
+        if _express.suits(op) and (
+            request := _express.read_by_name(
+                op, transport, parsed, lambda op: _steps.transfer_by_name(op, *how)
+            )
+        ):
+            return request
+        return self._launch(op, *how)
 
     def write(
         self,
@@ -385,25 +393,20 @@ class Context:
         mode: Mode,
         plan: tuple[Any, ...],
         options: TransferOptions,
-        partial: bool = False,
         durable: bool = False,
     ) -> Outcome:
         source, transport = self._registry.resolve(given)
         verb = "read" if mode is Mode.READ else "write"
         op = Operation(self._dispatcher, verb, source.text, **options)
         op.plan(*plan)
-        is_hurried = op.priority is Priority.URGENT and mode is Mode.READ
-        file = transport.at_hand(source) if is_hurried else None
-        for gpu in file.gpus_behind() if file else transport.gpus_behind(source):
-            op.follow(gpu)
         if mode is Mode.REPLACE and transport.fixed_size:
             mode = Mode.PATCH
-        how = transport, source, mode, partial, durable
-        if file and (
-            request := _express.read(op, file, lambda op: _steps.transfer_by_name(op, *how))
-        ):
-            return request
-        return self._dispatcher.launch(op, _steps.transfer_by_name, *how)
+        return self._launch(op, transport, source, mode, False, durable)
+
+    def _launch(self, op: Operation, transport: Transport, source: Source, *how: object) -> Outcome:
+        for gpu in transport.gpus_behind(source):
+            op.follow(gpu)
+        return self._dispatcher.launch(op, _steps.transfer_by_name, transport, source, *how)
 
     def _home(self, framework: str | None, device: object) -> Home:
         return Home.choose(framework, device, self._dispatcher.options.device)

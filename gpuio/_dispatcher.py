@@ -137,7 +137,7 @@ class Dispatcher:
             return self._launch_blocking(operation, steps, arguments, cleanup)
         request = self._launch(operation, steps, arguments, cleanup)
         if (self._concluded or self._news) and not self._delivery_is_due:
-            self._deliver_soon(request.get_loop())
+            self._deliver_soon()
         return request
 
     def call(self, callback: Callable[[], object]) -> None:
@@ -306,12 +306,12 @@ class Dispatcher:
             watcher.wake()
         self._account(operation)
 
-    def conclude_at_once(self, operation: Operation, loop: asyncio.AbstractEventLoop) -> None:
+    def conclude_at_once(self, operation: Operation) -> None:
         """For a success that was never enlisted."""
-        operation.concluded, operation.started = True, operation.began
+        operation.concluded = True
         self._account(operation)
         if not self._delivery_is_due:
-            self._deliver_soon(loop)
+            self._deliver_soon()
 
     def tell(self, news: Callable[[], object]) -> None:
         """Have this called after the lock, before any request that is concluded later is done."""
@@ -455,10 +455,11 @@ class Dispatcher:
 
     # After the lock
 
-    def _deliver_soon(self, loop: asyncio.AbstractEventLoop) -> None:
+    def _deliver_soon(self) -> None:
         """Not now: a task that awaits one cached read after another would never yield."""
+        assert self.reactor.loop
         self._delivery_is_due = True
-        loop.call_soon(self._deliver)
+        self.reactor.loop.call_soon(self._deliver)
 
     def _deliver(self) -> None:
         self._delivery_is_due = False

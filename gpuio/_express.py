@@ -1,4 +1,4 @@
-"""The short way for a small read of cached bytes on a handle, or an urgent one of a region.
+"""The short way for a small read of bytes that are in memory already.
 
 Such a read asks nothing of its target, so there is nothing to schedule, and its steps would cost
 as much again as the read. This serves async contexts, which have one thread and need no lock.
@@ -8,49 +8,80 @@ import asyncio
 import math
 from collections.abc import Callable
 
+from gpuio._gate import Gate
 from gpuio._operation import Operation, Steps
 from gpuio._request import AsyncRequest, Request
-from gpuio.transports import File, Slice
+from gpuio.transports import AT_ONCE_BYTES, File, Slice, Source, Transport
+
+LongWay = Callable[[Operation], Steps]
 
 
 class Express(Slice):
     """A whole transfer that was started without a grant."""
 
-    __slots__ = ("long_way", "operation")
+    __slots__ = ("file", "gate", "long_way", "operation")
 
     operation: Operation
-    long_way: Callable[[Operation], Steps]
+    long_way: LongWay
+    file: File
+    gate: Gate | None
+    """If the file was opened for this read alone, it holds a place there."""
 
     def finish(self, moved: int, error: Exception | None) -> None:
         op = self.operation
         if op.started is None:  # within the call, which it can be only if all went well
             op.started, op.moved = op.began, moved
-        elif error or moved == self.end:
+            return
+        if self.gate is not None:
+            self.file.close()
+            self.gate.leave(op.dispatcher.clock())
+        if error or op.reason or moved == self.end:
             op.moved, op.route = moved, self.transfer.route
-            op.dispatcher.end(op, moved, error)
+            op.dispatcher.end(op, moved, op.reason or error)
         else:  # the file has changed meanwhile
             op.steps = self.long_way(op)
             op.wake()
 
 
-def read(op: Operation, file: File, long_way: Callable[[Operation], Steps]) -> Request[int] | None:
-    """The request, if the read could go this way."""
+def suits(op: Operation) -> bool:
     dispatcher = op.dispatcher
-    if dispatcher.thread or dispatcher.closing or dispatcher.stalled or len(op.transfers) != 1:
+    if dispatcher.thread or dispatcher.closing or dispatcher.stalled:
+        return False
+    loop = dispatcher.reactor.loop
+    is_its_loop = loop is not None and loop is asyncio._get_running_loop()
+    return is_its_loop and 0 < op.nbytes <= AT_ONCE_BYTES and op.deadline > op.began
+
+
+def read_by_name(
+    op: Operation, transport: Transport, source: Source, long_way: LongWay
+) -> Request[int] | None:
+    if not (file := transport.at_hand(source)):
         return None
-    loop = asyncio._get_running_loop()
-    if loop is None or loop is not dispatcher.reactor.loop or op.deadline <= op.began:
-        return None
+    gate, request = op.dispatcher.gate(file.target.name, op.priority, "small"), None
+    try:
+        for gpu in file.gpus_behind():
+            op.follow(gpu)
+        if gate.free:
+            request = read(op, file, long_way, gate)
+    finally:
+        if request and not op.concluded:
+            gate.free -= 1
+        else:
+            file.close()
+    return request
+
+
+def read(
+    op: Operation, file: File, long_way: LongWay, gate: Gate | None = None
+) -> Request[int] | None:
+    """The request, if a read of one piece that `suits` could go this way."""
+    dispatcher, transfer = op.dispatcher, op.transfers[0]
     if op.markers and not dispatcher.gpus.are_done(op.markers):
         return None
-
-    transfer = op.transfers[0]
     if transfer.device < 0:
         if not (route := file.move_at_once(transfer)):
             return None
-        op.result = op.moved = op.nbytes
-        op.route, op.target, transfer.keep = route, file.target.name, None
-        dispatcher.conclude_at_once(op, loop)
+        op.started, op.moved = op.began, op.nbytes
     else:
         piece = Express()
         piece.transfer = transfer
@@ -59,20 +90,23 @@ def read(op: Operation, file: File, long_way: Callable[[Operation], Steps]) -> R
         piece.urgent = True
         piece.operation = op
         piece.long_way = long_way
+        piece.file = file
+        piece.gate = gate
         if not file.start_at_once(piece):
             return None
-        op.markers, op.route, op.target = (), transfer.route, file.target.name
-        if op.started is None:
-            op.started = op.began
-            dispatcher.enlist(op)
-            if op.deadline < math.inf:
-                dispatcher.keep_timer()
-        else:  # it is done already
-            op.result, transfer.keep = op.moved, None
-            dispatcher.conclude_at_once(op, loop)
+        route = transfer.route
 
+    op.markers, op.route, op.target = (), route, file.target.name
+    if op.started is None:
+        op.started = op.began
+        dispatcher.enlist(op)
+        if op.deadline < math.inf:
+            dispatcher.keep_timer()
+    else:
+        op.result, transfer.keep = op.moved, None
+        dispatcher.conclude_at_once(op)
     dispatcher.stats.hits += 1
     dispatcher.stats.hit_bytes += op.nbytes
-    request: AsyncRequest[int] = AsyncRequest(loop=loop)
+    request: AsyncRequest[int] = AsyncRequest(loop=dispatcher.reactor.loop)
     request._operation, op.request = op, request
     return request

@@ -71,6 +71,7 @@ class Handle(Opened):
         if (
             not partial
             and self._may_fall_back
+            and _express.suits(op)
             and (request := _express.read(op, file, self._read_steps))
         ):
             return request

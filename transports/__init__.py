@@ -28,6 +28,7 @@ if TYPE_CHECKING:
     from gpuio.transports.native._engine import Desk
 
 __all__ = [
+    "AT_ONCE_BYTES",
     "SOCKET",
     "Caller",
     "Capability",
@@ -57,6 +58,8 @@ Soon: TypeAlias = T | Future[T]
 SOCKET = -2
 """The device of a transfer whose `address` is a socket's descriptor: see `File.can_send`."""
 SLICE_BYTES = 32 << 20
+AT_ONCE_BYTES = 64 << 10
+"""Copying this much within memory is quicker than waking a thread."""
 
 
 class Route(NamedTuple):
@@ -281,9 +284,9 @@ class File(abc.ABC):
         return None
 
     def start_at_once(self, piece: Slice) -> bool:
-        """As `prepare` and `start`, if this whole transfer is small and asks nothing of the
-        target, so that it need not be scheduled. It will not be stopped, and it may be reported
-        from within this call only if it is all done."""
+        """As `prepare` and `start`, for a whole read of one small piece to a GPU, if it asks
+        nothing of the target and so need not be scheduled. It will not be stopped, and it may be
+        reported from within this call only if it is all done."""
         return False
 
     @abc.abstractmethod
@@ -368,8 +371,8 @@ class Transport(abc.ABC):
         return ()
 
     def at_hand(self, source: Source) -> File | None:
-        """The object, for an urgent read that is done or started at once, if it can be opened
-        without blocking and need not be closed. No route of such a read may have a reason."""
+        """The object, for a small read that is done or started at once, if it can be opened
+        without blocking. Nobody waits for its `close`, or holds its route to `fallback=false`."""
         return None
 
     @abc.abstractmethod

@@ -4,7 +4,18 @@ import os
 import stat
 from collections.abc import Callable
 
-from gpuio.transports import SOCKET, File, Mode, Route, Slice, Soon, Source, Stat, Transfer
+from gpuio.transports import (
+    AT_ONCE_BYTES,
+    SOCKET,
+    File,
+    Mode,
+    Route,
+    Slice,
+    Soon,
+    Source,
+    Stat,
+    Transfer,
+)
 from gpuio.transports.local._disk import Disk
 from gpuio.transports.local._kvikio_pool import Task
 from gpuio.transports.local._native import PAGE_CACHE
@@ -12,7 +23,6 @@ from gpuio.transports.local._replacement import Replacement, sync_folder_of
 from gpuio.transports.local._router import Router
 from gpuio.transports.native import _engine
 
-AT_ONCE_BYTES = 64 << 10  # copying this from the page cache is quicker than waking a thread
 SENDFILE = Route("file", "native", "sendfile")
 
 
@@ -60,16 +70,13 @@ class LocalFile(File):
     def start_at_once(self, piece: Slice) -> bool:
         transfer, disk, raw = piece.transfer, self._disk, self._raw
         if (
-            transfer.nbytes > AT_ONCE_BYTES
-            or transfer.write
-            or transfer.table is not None
-            or not self._uses_page_cache
+            not self._uses_page_cache
             or not (route := self._router.known(transfer))
             or not raw.has_cached(transfer.offset, transfer.nbytes)
         ):
             return False
         transfer.route = route
-        disk.native.start(disk.native_pool, raw, self._source, piece)
+        disk.native.submit(disk.native_pool, raw, self._source, piece, transfer.device)
         return True
 
     def start(self, piece: Slice) -> None:

@@ -63,6 +63,12 @@ class LocalTransport(Transport):
             disk.kvikio_pool.is_busy() for disk in list(self._disks.values())
         )
 
+    def at_hand(self, source: Source) -> File | None:
+        if source.scheme != "file" or source.options or self.host.options.engine == "kvikio":
+            return None
+        self._mounts.refresh(FRESH_S)
+        return self._open_cached(source, source.path)
+
     def locate(self, source: Source) -> Soon[str]:
         path, mounts = self._path(source), self._mounts
         if (now := time.monotonic()) - self._located_at > FRESH_S:
@@ -77,12 +83,8 @@ class LocalTransport(Transport):
 
     def open(self, target: str, source: Source, mode: Mode, size: int) -> Soon[File]:
         path = self._path(source)
-        if mode is Mode.READ and self._quick_version == self._mounts.version:
-            quick, direct = self._quick, source.scheme == "nvme"
-            plain = source.root is not None
-            raw = _engine.open_cached(os.fsencode(path), direct, plain, self._quick_numbers)
-            if raw and raw.device in quick:
-                return LocalFile(quick[raw.device], source, mode, raw)
+        if mode is Mode.READ and (file := self._open_cached(source, path)):
+            return file
         return self._disk(target).errands.run(self._open, source, path, mode, size)
 
     def stat(self, target: str, source: Source) -> Soon[Stat]:
@@ -123,6 +125,15 @@ class LocalTransport(Transport):
             if point not in self._disks:
                 self._disks[point] = Disk(point, self.host, self._native, self._system)
             return self._disks[point]
+
+    def _open_cached(self, source: Source, path: str) -> File | None:
+        if self._quick_version != self._mounts.version:
+            return None
+        quick, direct, plain = self._quick, source.scheme == "nvme", source.root is not None
+        raw = _engine.open_cached(os.fsencode(path), direct, plain, self._quick_numbers)
+        if raw and raw.device in quick:
+            return LocalFile(quick[raw.device], source, Mode.READ, raw)
+        return None
 
     def _open(self, source: Source, path: str, mode: Mode, size: int) -> File:
         direct, replacement = source.scheme == "nvme", None

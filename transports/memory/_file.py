@@ -2,6 +2,7 @@
 
 from gpuio.device._vendors import AMD
 from gpuio.transports import (
+    AT_ONCE_BYTES,
     Errands,
     File,
     Host,
@@ -19,7 +20,6 @@ from gpuio.transports.memory._region import Region, Way
 from gpuio.transports.memory._relay import Relay
 from gpuio.transports.native import Pool, Pools, _engine
 
-AT_ONCE_BYTES = 64 << 10
 DMA_SLICE_BYTES = 256 << 20
 ERRAND_THREADS = 16
 URGENT_WINDOW_BYTES = 64 << 20

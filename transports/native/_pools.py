@@ -92,6 +92,7 @@ class Pools:
             self.close()
 
 
+@functools.lru_cache(256)  # each file that is opened asks for the same
 def with_reason(route: Route, reason: str | None) -> Route:
     """The route, with one more reason for it."""
     if not reason or reason in (route.reason or ""):
