@@ -206,6 +206,6 @@ class Load(Job):
 
 class Save(Job):
     request_kinds = _kinds(Saving)
-    place: object = None
-    """The same for saves to the same name."""
+    earlier: "Save | None" = None
+    """The one before it to the same name, which may not take that after this one has."""
     has_opened = False

@@ -6,8 +6,9 @@ from there. That is the file's end. The rest is written straight from the tensor
 
 import contextlib
 import functools
-import itertools
 import os
+import weakref
+from collections.abc import Callable, Hashable, Iterator
 from typing import NamedTuple
 
 import numpy as np
@@ -30,6 +31,8 @@ LEAD = 8
 """How many writes are in flight."""
 DIRECT_IO_BYTES = 64 << 20
 _MEMORY = parse("mem://localhost/")
+_last_saves = weakref.WeakValueDictionary[Hashable, Save]()
+"""Of each context to each name."""
 
 
 class _Segment(NamedTuple):
@@ -39,8 +42,7 @@ class _Segment(NamedTuple):
 
 
 async def save(job: Save, registry: Registry, target: Source, image: Image) -> int:
-    job.place = target.host, os.path.normpath(target.path), target.options.get("region")
-    with job.running(), contextlib.closing(image):
+    with job.running(), _in_line(job, target), contextlib.closing(image):
         target, transport = registry.resolve(_around_the_page_cache(target, image.nbytes))
         mode = Mode.PATCH if transport.fixed_size else Mode.REPLACE
         _steps.require(transport, mode, durable=False)
@@ -77,13 +79,13 @@ class _Writing:
                     for segment in self._segments:
                         self._start(captors, "capture", self._capture, segment)
                     # Or it could hold the place at the gate that one which it waits for needs.
-                    await Crew(job).watch(_earlier_saves(job), or_until=_has_opened)
+                    await _wait_for_earlier(job, or_until=_has_opened)
                     opened = await job.delegate("open", target, files.open, target, mode, size)
                     job.has_opened = True
                     for later in job.watchers:
                         later.wake()
                     if seal is not None:
-                        await Crew(job).watch(_earlier_saves(job))
+                        await _wait_for_earlier(job)
                         await job.delegate("write", target, _stamp, opened, np.zeros_like(seal))
                     for start in range(0, uncaptured_bytes, PART_BYTES):
                         end = min(start + PART_BYTES, uncaptured_bytes)
@@ -99,7 +101,7 @@ class _Writing:
                 held, self._held = self._held, {}
                 for pages, users in held.items():
                     self._pool.give_back(pages, is_in_use=any(user.steps for user in users))
-            await Crew(job).watch(_earlier_saves(job))
+            await _wait_for_earlier(job)
             await job.delegate("sync", target, _complete, opened, mode)
             if seal is not None:
                 await job.delegate("write", target, _stamp, opened, seal)
@@ -157,10 +159,30 @@ class _Writing:
             self._job.reach(CAPTURED, None)
 
 
-def _earlier_saves(job: Save) -> list[Save]:
-    """To the same name. None of them may take it after this one has."""
-    earlier = itertools.takewhile(lambda other: other is not job, job.dispatcher.live)
-    return [other for other in earlier if isinstance(other, Save) and other.place == job.place]
+@contextlib.contextmanager
+def _in_line(job: Save, target: Source) -> Iterator[None]:
+    name = target.host, os.path.normpath(target.path), target.options.get("region")
+    key = id(job.dispatcher), name  # or a context that is dropped would be kept alive
+    job.earlier, _last_saves[key] = _last_saves.get(key), job
+    try:
+        yield
+    finally:
+        if (earlier := _still_before(job)) and _last_saves.get(key) is job:
+            _last_saves[key] = earlier
+
+
+def _still_before(job: Save) -> Save | None:
+    while job.earlier and job.earlier.concluded:
+        job.earlier = job.earlier.earlier
+    return job.earlier
+
+
+async def _wait_for_earlier(
+    job: Save, or_until: Callable[[Operation], bool] = lambda _: False
+) -> None:
+    """The nearest stands for them all, since it waits for them likewise."""
+    while (earlier := _still_before(job)) and not or_until(earlier):
+        await Crew(job).watch([earlier], or_until)
 
 
 def _has_opened(other: Operation) -> bool:

@@ -2,7 +2,9 @@
 
 import asyncio
 import collections
+import cProfile
 import errno
+import gc
 import json
 import os
 import signal
@@ -354,3 +356,28 @@ async def test_a_save_is_captured_while_an_earlier_one_to_its_name_is_written(si
         await (second := ctx.save("/data/x.npy", np.ones(3), priority="background")).captured
         assert not first.done()
         await asyncio.gather(first, second)
+
+
+@pytest.mark.parametrize("name", ["/data/{}.npy", "/data/x.npy"])
+async def test_a_save_costs_no_more_among_many(sim, ctx, name):
+    async def calls_for_each(count):
+        with cProfile.Profile() as profile:
+            await asyncio.gather(*(ctx.save(name.format(n), np.ones(1)) for n in range(count)))
+        return sum(entry.callcount for entry in profile.getstats()) / count
+
+    assert await calls_for_each(400) < 1.2 * await calls_for_each(20)
+
+
+@pytest.mark.parametrize("is_last", [False, True])
+async def test_a_cancelled_save_leaves_those_around_it_in_order(sim, ctx, is_last):
+    sim.target("/data", bandwidth=MiB)
+    savings = [ctx.save(PATH, {"step": 1, **weights(shape=(MiB,))}), ctx.save(PATH, {"step": 2})]
+    if not is_last:
+        savings.append(ctx.save(PATH, {"step": 3}))
+    savings.pop(1).cancel()
+    await asyncio.sleep(1)
+    gc.collect()
+    if is_last:
+        savings.append(ctx.save(PATH, {"step": 3}))
+    await asyncio.gather(*savings)
+    assert await ctx.load(PATH) == {"step": 3}
