@@ -74,12 +74,16 @@ class Files:
         self, op: Operation, source: Source, mode: Mode = Mode.READ, size: int = 0
     ) -> OpenFile:
         transport = self.transport
+        op.target = target = await op.outcome(transport.locate(source))
         if not self._gate:
-            op.target = await op.outcome(transport.locate(source))
-            self._gate = await _steps.enter(op, op.target, cast(Kind, self._job.verb))
-        file = await _steps.errand(
-            op, transport, source, lambda target: transport.open(target, source, mode, size)
-        )
+            self._gate = await _steps.enter(op, target, cast(Kind, self._job.verb))
+        gate = await _steps.enter(op, target, "small")
+        try:
+            op.checkpoint()
+            op.started = op.dispatcher.clock()
+            file = await op.outcome(transport.open(target, source, mode, size))
+        finally:
+            gate.leave(op.dispatcher.clock())
         if self._is_left:  # it hung, and the job has given it up
             await op.outcome(file.close(), needed=True)
             op.checkpoint()

@@ -24,6 +24,7 @@ from safetensors.numpy import load, load_file, save_file
 import gpuio
 from gpuio import _gate
 from gpuio.tensors import _save
+from gpuio.transports.local import LocalTransport
 from tests import gpu
 from tests.support import ROOT, KiB, MiB, run_python, until
 from tests.tensors.files import assert_same, filled, weights
@@ -381,3 +382,11 @@ async def test_a_cancelled_save_leaves_those_around_it_in_order(sim, ctx, is_las
         savings.append(ctx.save(PATH, {"step": 3}))
     await asyncio.gather(*savings)
     assert await ctx.load(PATH) == {"step": 3}
+
+
+async def test_a_save_and_a_load_each_look_for_their_mount_once(ctx, tmp_path, monkeypatch):
+    locate, asked = LocalTransport.locate, []
+    monkeypatch.setattr(LocalTransport, "locate", lambda *how: asked.append(how) or locate(*how))
+    await ctx.save(tmp_path / "x.npy", np.ones(3))
+    await ctx.load(tmp_path / "x.npy", device="cpu")
+    assert len(asked) == 2
