@@ -4,13 +4,14 @@ import asyncio
 import concurrent.futures
 import contextlib
 import functools
-from collections.abc import Callable, Container, Iterable, Iterator, Mapping
+from collections.abc import Callable, Container, Generator, Iterable, Iterator, Mapping
 from typing import Any, TypeVar
 
 from gpuio import _hooks
 from gpuio._crew import Crew
 from gpuio._dispatcher import Dispatcher
 from gpuio._errands import Errands
+from gpuio._failures import mark_as_seen
 from gpuio._interrupts import HeldBack
 from gpuio._operation import Operation, StepsOf
 from gpuio._progress import Meter, Progress
@@ -20,7 +21,6 @@ from gpuio.tensors._arrays import Placed
 from gpuio.transports import Source
 
 T = TypeVar("T")
-Milestone = asyncio.Future[Any] | concurrent.futures.Future[Any]
 
 CAPTURED = "captured"
 REPORT_EVERY_S = 0.1
@@ -28,6 +28,44 @@ REPORT_EVERY_S = 0.1
 
 class MissingTensorError(KeyError, ValueError):
     __str__ = ValueError.__str__  # a KeyError would quote it
+
+
+class _Milestone:
+    """A future for a part of a job. Whoever gets the job's failure from it has seen that."""
+
+    failed: Request[Any] | None = None
+    """Kept until then, since to drop it would count its failure as unseen."""
+
+    def exception(self, *timeout: Any, **keyword: Any) -> Any:
+        error = super().exception(*timeout, **keyword)  # type: ignore[misc]
+        request, self.failed = self.failed, None
+        if request:
+            mark_as_seen(request)
+        return error
+
+    def result(self, *timeout: Any, **keyword: Any) -> Any:
+        try:
+            self.exception(*timeout, **keyword)
+            return super().result()  # type: ignore[misc]
+        finally:
+            del self  # or the error's frames would be in a cycle, with the caller's tensors
+
+
+class _AsyncMilestone(_Milestone, asyncio.Future[Any]):
+    def __await__(self) -> Generator[Any, None, Any]:
+        if self.done() and not self.cancelled():  # asyncio would then not call `result`
+            self.exception()
+        return super().__await__()
+
+    def __del__(self) -> None:
+        """A failure that nobody saw is for the request to report."""
+
+
+class _BlockingMilestone(_Milestone, concurrent.futures.Future[Any]):
+    pass
+
+
+Milestone = _AsyncMilestone | _BlockingMilestone
 
 
 class Job(Operation):
@@ -114,21 +152,23 @@ class Job(Operation):
 
     def milestone(self, name: str, request: Request[Any]) -> Milestone:
         """Each asker has its own, so that one who gives up spoils nothing."""
-        future: Milestone = concurrent.futures.Future()
+        future: Milestone = _BlockingMilestone()
         if isinstance(request, asyncio.Future):
-            future = request.get_loop().create_future()
+            future = _AsyncMilestone(loop=request.get_loop())
         if name in self._reached:
             future.set_result(self._reached[name])
         elif self.possible is not None and name not in self.possible:
             _resolve([future], None, self._impossible(name))
-        elif self.concluded:
-            self.fail([future])
+        elif request.done():
+            self.fail([future], request)
         else:
             self.milestones.setdefault(name, []).append(future)
         return future
 
-    def fail(self, futures: list[Milestone]) -> None:
+    def fail(self, futures: list[Milestone], request: Request[Any]) -> None:
         if self.error:
+            for future in futures:
+                future.failed = request
             _resolve(futures, None, self.error)
         for future in futures:
             future.cancel()
@@ -153,7 +193,6 @@ def _resolve(futures: list[Milestone], result: object, error: BaseException | No
         with contextlib.suppress(asyncio.InvalidStateError, concurrent.futures.InvalidStateError):
             if error:
                 future.set_exception(error)
-                future.exception()  # it is the request's failure that must be seen
             else:
                 future.set_result(result)
 
@@ -169,13 +208,13 @@ class _Staged(Request[T]):
 
     def _settle(self) -> None:
         job = self._operation
-        with job.dispatcher.lock:
-            waiting, job.milestones = job.milestones, {}
         if job.state == "done":
             job.meter.report(job.nbytes, job.nbytes)
         job.meter.close()
         super()._settle()
-        job.fail([future for futures in waiting.values() for future in futures])
+        with job.dispatcher.lock:
+            waiting, job.milestones = job.milestones, {}
+        job.fail([future for futures in waiting.values() for future in futures], self)
 
 
 class Loading(_Staged[Any]):

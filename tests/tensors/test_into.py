@@ -1,7 +1,10 @@
 """Loads in place, and tensors that are ready before the rest."""
 
 import asyncio
+import contextlib
 import errno
+import gc
+import weakref
 
 import numpy as np
 import pytest
@@ -11,7 +14,7 @@ from safetensors.numpy import save, save_file
 import gpuio
 from gpuio.tensors import _load
 from tests import gpu
-from tests.support import KiB, MiB
+from tests.support import KiB, MiB, until
 from tests.tensors.files import assert_same, weights
 
 PATH = "/data/model.safetensors"
@@ -165,6 +168,57 @@ async def test_ready_hears_of_a_failure_or_a_cancel_once_the_load_is_over(sim, s
         for future in (loading.ready("t0"), loading, loading.ready("t1")):
             with pytest.raises(OSError, match="Input/output"):
                 await future
+
+
+def milestone_that_fails(ctx, verb, folder, **options):
+    if verb == "load":
+        return (request := ctx.load(folder / "missing", **options)), lambda: request.ready("t0")
+    request = ctx.save(folder / "missing/x.npy", np.ones(3), **options)
+    return request, lambda: request.captured
+
+
+@pytest.mark.parametrize("verb", ["load", "save"])
+@pytest.mark.parametrize("when", ["pending", "failed", "asked late", "gathered"])
+async def test_a_failure_that_a_milestone_has_raised_is_seen(tmp_path, caplog, verb, when):
+    async with gpuio.Context(device="cpu", capture_bytes=0) as ctx:
+        request, ask = milestone_that_fails(ctx, verb, tmp_path)
+        future = None if when == "asked late" else ask()
+        if when in ("failed", "asked late"):
+            await until(request.done)
+        future = future or ask()
+        del request, ask
+        with pytest.raises(FileNotFoundError):
+            await (asyncio.gather(future) if when == "gathered" else future)
+    del future
+    gc.collect()
+    assert not caplog.records
+
+
+@pytest.mark.parametrize("verb", ["load", "save"])
+def test_a_failure_that_a_blocking_milestone_has_raised_is_seen(tmp_path, verb):
+    with gpuio.Context(device="cpu", capture_bytes=0) as ctx:
+        _, ask = milestone_that_fails(ctx, verb, tmp_path, wait=False)
+        with pytest.raises(FileNotFoundError):
+            ask().result()
+
+
+async def test_a_failure_is_not_seen_by_a_milestone_that_nobody_awaits(tmp_path):
+    with pytest.raises(FileNotFoundError):
+        async with gpuio.Context(device="cpu") as ctx:
+            future = ctx.load(tmp_path / "missing").ready("t0")
+            await asyncio.wait([future])
+
+
+@pytest.mark.usefixtures("no_collector")
+async def test_a_milestone_that_has_raised_keeps_no_frame_alive(ctx, tmp_path):
+    async def load(array):
+        with contextlib.suppress(FileNotFoundError):
+            await ctx.load(tmp_path / "missing", into={"t0": array}).ready("t0")
+
+    given = weakref.ref(array := np.ones(3))
+    await load(array)
+    del array
+    await until(lambda: given() is None)
 
 
 async def test_a_deadline_stops_a_load_and_nothing_changes_afterwards(sim, slow):
