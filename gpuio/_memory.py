@@ -1,7 +1,5 @@
 """What `Context.empty`, `Context.map` and `Context.expose` do."""
 
-import contextlib
-import functools
 import re
 from typing import Any
 
@@ -11,6 +9,7 @@ from gpuio._errors import UnavailableError
 from gpuio._journal import log
 from gpuio._operation import Operation
 from gpuio._options import GPU_NAME
+from gpuio._registry import with_the_caller_s_gpu
 from gpuio.device import HOST, _buffers
 from gpuio.device._arrays import Form, array_at
 from gpuio.device._driver import gpu_named
@@ -48,13 +47,11 @@ def empty(dispatcher: Dispatcher, form: Form, device: object) -> Any:
 async def map_steps(
     op: Operation, transport: Transport, source: Source, form: Form, create: bool
 ) -> Any:
-    choose_gpu = functools.cache(lambda: gpu_named(op.dispatcher.options.device, form.framework))
     if source.flag("pin", False) or source.flag("managed", False):
-        with contextlib.suppress(UnavailableError):
-            choose_gpu()  # now: after a wait, the caller's current GPU cannot be told
+        source = with_the_caller_s_gpu(source, op.dispatcher, form.framework)
     size = form.nbytes if create else None
     mapping: Mapping = await _steps.errand(
-        op, transport, source, lambda target: transport.map(target, source, size, choose_gpu)
+        op, transport, source, lambda target: transport.map(target, source, size)
     )
     op.route = mapping.route
     if create:

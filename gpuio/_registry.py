@@ -4,7 +4,9 @@ import pkgutil
 import threading
 from collections.abc import Callable
 
+from gpuio._errors import UnavailableError
 from gpuio._source import Source, SourceLike, parse
+from gpuio.device import gpu_named
 from gpuio.transports import Host, Transport
 
 BUILT_IN = {
@@ -48,6 +50,8 @@ class Registry:
         transport.check(source)  # first, since it may know of a secret that no error may repeat
         if not self._stand_in:
             check_options(source, transport.options)
+        if source.scheme == "mem" and source.flag("managed", False):
+            return with_the_caller_s_gpu(source, self._host), transport
 
         # A relative path means something else after a chdir.
         if type(given) is str and given.startswith(("/", f"{source.scheme}://")):
@@ -70,6 +74,14 @@ class Registry:
             if name not in self._transports:
                 self._transports[name] = pkgutil.resolve_name(name)(self._host)
             return self._transports[name]
+
+
+def with_the_caller_s_gpu(source: Source, host: Host, framework: str | None = None) -> Source:
+    """Within the call: after a wait, its thread's current GPU cannot be told."""
+    try:
+        return source._replace(gpu=gpu_named(host.options.device, framework))
+    except UnavailableError as error:
+        return source._replace(gpu=UnavailableError(str(error)))  # without the caller's frames
 
 
 def check_options(source: Source, known: tuple[str, ...]) -> None:

@@ -6,6 +6,8 @@ from collections.abc import Mapping
 from typing import NamedTuple
 from urllib.parse import parse_qsl, quote, unquote_to_bytes, urlencode
 
+from gpuio._errors import UnavailableError
+
 SourceLike = str | bytes | os.PathLike[str] | os.PathLike[bytes]
 
 _URI = re.compile(r"([A-Za-z][A-Za-z0-9+.-]*)://([^/?]*)([^?]*)\??(.*)", re.DOTALL)
@@ -32,6 +34,9 @@ class Source(NamedTuple):
     options: Mapping[str, str]
     root: Root | None = None
     """If given, `path` starts with it and holds no "..", and must not lead out of it."""
+    gpu: int | UnavailableError | None = None
+    """For memory that is to be managed, or a view that is to be pinned: the GPU that was the
+    caller's at the call, or why there was none."""
 
     def flag(self, name: str, default: bool) -> bool:
         """The value of an option that is true or false."""

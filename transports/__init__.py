@@ -392,13 +392,10 @@ class Transport(abc.ABC):
     def remove(self, target: str, source: Source) -> Soon[None]:
         raise Capability.REMOVE.refusal()
 
-    def map(
-        self, target: str, source: Source, size: int | None, choose_gpu: Callable[[], int]
-    ) -> Soon[Mapping]:
-        """Given a size, make the object if it is missing.
+    def map(self, target: str, source: Source, size: int | None) -> Soon[Mapping]:
+        """Given a size, make the object if it is missing. A GPU's view is for `source.gpu`.
 
-        `choose_gpu` must be called now or never. It raises UnavailableError if there is none.
-        With `fallback=false`, raise that in place of giving a route with a reason.
+        With `fallback=false`, raise UnavailableError in place of giving a route with a reason.
         """
         raise Capability.MAP.refusal()
 

@@ -64,9 +64,7 @@ class SimulatedMemory(SimulatedTransport):
         check_options(source, MemoryTransport.options)
         MemoryTransport.check_spelling(source)
 
-    def map(
-        self, target: str, source: Source, size: int | None, choose_gpu: Callable[[], int]
-    ) -> Soon[Mapping]:
+    def map(self, target: str, source: Source, size: int | None) -> Soon[Mapping]:
         place = place_of(source)
 
         def mapping() -> Mapping:

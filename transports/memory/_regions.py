@@ -26,8 +26,8 @@ class Recipe(NamedTuple):
     node: int | None
     managed_on: int | UnavailableError | None
     """For unified memory: a GPU, or why there is none."""
-    strict_source: str | None
-    """The source, if it would rather have no region than another kind of memory."""
+    vet: Callable[[Region], object]
+    """Raises if the new region will not do, which then never gets its name."""
 
 
 class _Turn:
@@ -98,11 +98,11 @@ class Regions:
 
     def _make(self, name: str, recipe: Recipe) -> Region:
         if recipe.managed_on is None:
-            self._mapped[name] = region = _shared.create(name, recipe.nbytes, recipe.node)
+            region = _shared.create(name, recipe.nbytes, recipe.node, recipe.vet)
+            self._mapped[name] = region
             return region
         region = _managed(recipe.nbytes, recipe.managed_on)
-        if region.reason and recipe.strict_source:
-            raise UnavailableError(f"{recipe.strict_source}: {region.reason}")
+        recipe.vet(region)
         self.add_private(name, region)
         return region
 

@@ -9,7 +9,7 @@ import errno
 import fcntl
 import os
 import stat
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 from gpuio import _cgroup
 from gpuio._linux import O_TMPFILE
@@ -56,7 +56,7 @@ def attach(name: str) -> Region:
         os.close(fd)
 
 
-def create(name: str, nbytes: int, node: int | None) -> Region:
+def create(name: str, nbytes: int, node: int | None, vet: Callable[[Region], object]) -> Region:
     """Raises FileExistsError if another process was quicker."""
     with _in_folder() as where, contextlib.ExitStack() as stack:
         if node is not None or nbytes >= LARGE_BYTES:
@@ -72,6 +72,7 @@ def create(name: str, nbytes: int, node: int | None) -> Region:
             if node is not None and (code := _cuda.bind_to_node(region.address, nbytes, node)):
                 region.reason = f"it cannot be bound to node {node} (mbind: {os.strerror(code)})"
             _fill(fd, nbytes)
+            vet(region)
             os.link(f"/proc/self/fd/{fd}", name, dst_dir_fd=where, follow_symlinks=True)
             return region
         finally:

@@ -1,6 +1,7 @@
 """The names of regions."""
 
 import errno
+import functools
 import itertools
 import os
 import re
@@ -11,7 +12,7 @@ from collections.abc import Callable
 
 from gpuio import _forks
 from gpuio._errors import UnavailableError
-from gpuio.device import HOST, Pages, _cuda, _numa, driver_errors, gpu_named
+from gpuio.device import HOST, Pages, _cuda, _numa, driver_errors
 from gpuio.device._vendors import AMD, vendor_of
 from gpuio.transports import (
     Capability,
@@ -103,32 +104,20 @@ class MemoryTransport(Transport):
 
         if region := self._region_at_hand(source):
             return opened(region)
-        recipe = self._recipe(source, size, self._writer_s_gpu) if mode is Mode.PATCH else None
+        recipe = None
+        if mode is Mode.PATCH:
+            gpu = max((transfer.device for transfer in self.host.caller.transfers), default=HOST)
+            recipe = _recipe(source, size, lambda new: _check_fallback(source, new.reason), gpu)
         return self._workers.errands.run(lambda: opened(self._find(source, recipe)))
 
     def scratch(self, source: Source, pages: Pages) -> File:
         """Memory with no name, which need not be closed."""
         return RegionFile(self._workers, source, Scratch.of(pages))
 
-    def map(
-        self, target: str, source: Source, size: int | None, choose_gpu: Callable[[], int]
-    ) -> Soon[Mapping]:
-        recipe = None if size is None else self._recipe(source, size, choose_gpu)
-        for_gpu = source.flag("pin", False) or source.flag("managed", False)
-        gpu = _or_why_not(choose_gpu) if for_gpu else None
-
-        def mapping() -> Mapping:
-            name = _name_of(source)
-            earlier = self._owned.get(name)
-            try:
-                return _mapping(self._find(source, recipe), source, gpu)
-            except UnavailableError:
-                if (made := self._owned.get(name)) and made is not earlier:
-                    regions.disown(name, *made)
-                    self._sweep(name)
-                raise
-
-        return self._workers.errands.run(mapping)
+    def map(self, target: str, source: Source, size: int | None) -> Soon[Mapping]:
+        mapping_of = functools.partial(_mapping, source)
+        recipe = None if size is None else _recipe(source, size, mapping_of)
+        return self._workers.errands.run(lambda: mapping_of(self._find(source, recipe)))
 
     def expose(self, source: Source, memory: Memory, writable: bool) -> None:
         address, nbytes, device, user, _, keep = memory
@@ -210,20 +199,20 @@ class MemoryTransport(Transport):
         with self._lock:
             self._owned[name] = weakref.ref(region), region.inode
 
-    def _recipe(self, source: Source, nbytes: int, choose_gpu: Callable[[], int]) -> Recipe:
-        node = int(source.options["numa"]) if "numa" in source.options else None
-        gpu = _or_why_not(choose_gpu) if source.flag("managed", False) else None
-        return Recipe(nbytes, node, gpu, None if source.flag("fallback", True) else source.text)
 
-    def _writer_s_gpu(self) -> int:
-        gpu = max((transfer.device for transfer in self.host.caller.transfers), default=HOST)
-        return gpu if gpu > HOST else gpu_named(self.host.options.device)
+def _recipe(
+    source: Source, nbytes: int, vet: Callable[[Region], object], gpu: int = HOST
+) -> Recipe:
+    """A GPU that is given goes before the caller's."""
+    node = int(source.options["numa"]) if "numa" in source.options else None
+    wanted = source.gpu if gpu <= HOST else gpu
+    return Recipe(nbytes, node, wanted if source.flag("managed", False) else None, vet)
 
 
-def _mapping(region: Region, source: Source, wanted: int | UnavailableError | None) -> Mapping:
+def _mapping(source: Source, region: Region) -> Mapping:
     """A view is for a GPU only if it was asked to be, or its memory is a GPU's."""
     region.check_in_place()
-    reason, gpu = region.reason, HOST
+    reason, gpu, wanted = region.reason, HOST, source.gpu
     if isinstance(region, GpuRegion):
         gpu = region.home
     elif isinstance(region, ManagedRegion):
@@ -237,8 +226,7 @@ def _mapping(region: Region, source: Source, wanted: int | UnavailableError | No
         if not region.address_on(gpu):
             why = region.why_not_pinned[vendor_of(gpu)]
             raise UnavailableError(f"{source.text}: {why}: for a host array, leave out ?pin=true")
-    if reason and not source.flag("fallback", True):
-        raise UnavailableError(f"{source.text}: {reason}")
+    _check_fallback(source, reason)
     if gpu != HOST:
         region.add_user(gpu)
     route = Route("mem", "native", "mapped", reason)
@@ -246,11 +234,9 @@ def _mapping(region: Region, source: Source, wanted: int | UnavailableError | No
     return Mapping(region.address, on_gpu, region.nbytes, gpu, region.writable, route, region)
 
 
-def _or_why_not(choose_gpu: Callable[[], int]) -> int | UnavailableError:
-    try:
-        return choose_gpu()
-    except UnavailableError as error:
-        return error.with_traceback(None)
+def _check_fallback(source: Source, reason: str | None) -> None:
+    if reason and not source.flag("fallback", True):
+        raise UnavailableError(f"{source.text}: {reason}")
 
 
 def _name_of(source: Source) -> str:

@@ -2,11 +2,13 @@
 
 import asyncio
 import gc
+from concurrent import futures
 
 import numpy as np
 import pytest
 
 import gpuio
+from gpuio import _gate
 from gpuio.transports.memory._regions import regions
 from tests import gpu
 from tests.gpu import GpuArray, fetch
@@ -256,4 +258,20 @@ def test_requests_that_have_to_wait_keep_to_the_caller_s_gpu(cuda):
             request.result()
         names = ctx.list("mem://localhost/")
         assert len(names) == 301 and {regions.at_hand(name).users for name in names} == {(1,)}
+    del elsewhere
+
+
+@pytest.mark.parametrize("maker", ["save", "array", "write"])
+def test_a_managed_region_that_is_made_after_a_wait_is_on_the_caller_s_gpu(
+    cuda, monkeypatch, maker
+):
+    monkeypatch.setattr(_gate, "places", lambda: 1)
+    elsewhere, sources = GpuArray(blank(1), 0), [f"{KV}{n}?managed=true" for n in range(20)]
+    with gpuio.Context() as ctx, gpu.on_device(1):
+        if maker == "array":
+            for source in sources:
+                ctx.array(source, 8, mode="w+", device="cpu").close()
+        else:
+            futures.wait([getattr(ctx, maker)(x, np.ones(3), wait=False) for x in sources])
+        assert {regions.at_hand(f"kv{n}").home for n in range(20)} == {1}
     del elsewhere

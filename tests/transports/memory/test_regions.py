@@ -354,6 +354,13 @@ async def test_a_write_that_may_not_fall_back_leaves_no_region():
         assert not await ctx.list("mem://localhost/")
 
 
+async def test_nor_does_one_whose_region_cannot_be_bound_to_its_node(ctx, monkeypatch):
+    monkeypatch.setattr(_shared._cuda, "bind_to_node", lambda *_: errno.EPERM)
+    with pytest.raises(gpuio.UnavailableError, match="cannot be bound"):
+        await ctx.write(f"{KV}?numa=0&fallback=false", b"abc")
+    assert not await ctx.list("mem://localhost/")
+
+
 def test_a_forked_worker_s_regions_end_with_it(shm):
     program = """
         import multiprocessing, threading
