@@ -21,8 +21,17 @@ class Pump:
         """Gives how many bytes crossed before the socket kept them waiting."""
         done: Steadfast[int] = Steadfast()
         memory = _engine.open_memory(buffer.ctypes.data, buffer.size, _engine.BY_CPU)
-        token, size = (done, buffer), buffer.size
-        self._pool.submit(token, memory, None, inward, urgent, False, 0, size, 0, 0, 0, 1, socket)
+        self._pool.submit(
+            (done, buffer),  # the token, which keeps the buffer alive
+            memory,  # in a file's place, so what comes in is written
+            None,  # staging
+            inward,
+            urgent,
+            False,  # in place
+            *(0, buffer.size),  # start and end
+            *(0, 0, 0, 1),  # offset, address, table and count: one piece
+            socket,
+        )
         return done
 
     def close(self) -> None:
