@@ -5,7 +5,6 @@ import importlib
 import os
 import resource
 import tempfile
-import threading
 from collections.abc import Callable
 from pathlib import Path
 
@@ -102,13 +101,6 @@ def path(tmp_path, content):
     return tmp_path / "data.bin"
 
 
-def _free_what_is_dead():
-    """Or the driver's counts would go on falling during the next test."""
-    gc.collect()
-    _janitor.hire()((done := threading.Event()).set, [])
-    assert done.wait(60)
-
-
 @pytest.fixture
 def no_collector():
     """What a cycle holds then stays held, and does not come and go by chance."""
@@ -123,7 +115,7 @@ def cuda():
     """The stand-in driver's dials."""
     if gpu.IS_REAL:
         pytest.skip("needs the stand-in driver: set GPUIO_TEST_STANDIN=1")
-    _free_what_is_dead()
+    _janitor.catch_up()  # or the driver's counts would go on falling during the test
     yield gpu.cuda_dials
     gpu.cuda_dials.reset()
 
@@ -133,7 +125,7 @@ def hip(_nvidia_alone):
     """A process that has initialised the stand-in for HIP. Gives its dials."""
     _vendors.expect_amd()
     amd.current_device()
-    _free_what_is_dead()
+    _janitor.catch_up()
     yield amd.dials()
     gc.collect()
     amd.dials().reset()

@@ -115,20 +115,18 @@ def array_at(
     Given `when_free`, that does the waiting.
     """
     assert form.shape is not None and form.nbytes is not None
-    index = index_in(form.framework, gpu) if on_gpu and form.framework else gpu
     lease = _Lease(address, form.nbytes, on_gpu, writable)
     if not when_free:
         when_free = _Streams(gpu, ordered_on).then if gpu >= 0 else operator.call
     weakref.finalize(lease, when_free, release).atexit = False
     if form.framework == "cupy":
         with cupy_on(gpu) as cupy:
-            memory = cupy.cuda.UnownedMemory(address, form.nbytes, lease, index)
+            memory = cupy.cuda.UnownedMemory(address, form.nbytes, lease, index_of(gpu))
             return cupy.ndarray(form.shape, form.dtype, cupy.cuda.MemoryPointer(memory, 0))
     if form.framework == "numpy":
         return np.asarray(lease).view(form.dtype).reshape(form.shape)
-    torch = load("torch")
+    torch, device = load("torch"), f"cuda:{index_in('torch', gpu)}" if on_gpu else "cpu"
     if not form.nbytes:
-        device = f"cuda:{index}" if on_gpu else "cpu"
         return torch.empty(form.shape, dtype=form.dtype, device=device)
     data = torch.as_tensor(lease) if on_gpu else torch.from_numpy(np.asarray(lease))
     if data.data_ptr() != address:

@@ -1,11 +1,15 @@
 """Memory that gpuio maps, pins or allocates itself. Each is given back when its object dies."""
 
+import contextlib
 import ctypes
 import functools
 import mmap
 import os
 import weakref
 from collections.abc import Callable
+
+import numpy as np
+from numpy.typing import NDArray
 
 from gpuio._linux import MADV_FREE, MADV_HUGEPAGE
 from gpuio.device import _cuda, _janitor
@@ -18,6 +22,14 @@ _libc.mmap.restype = ctypes.c_ssize_t
 _libc.mmap.argtypes = (ctypes.c_void_p, ctypes.c_size_t, *[ctypes.c_int] * 3, ctypes.c_int64)
 _libc.munmap.argtypes = (ctypes.c_void_p, ctypes.c_size_t)
 _libc.madvise.argtypes = (ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int)
+
+
+def aligned(nbytes: int) -> NDArray[np.uint8]:
+    """Host memory that suits direct IO."""
+    memory = mmap.mmap(-1, nbytes, mmap.MAP_PRIVATE)
+    with contextlib.suppress(OSError):
+        memory.madvise(MADV_HUGEPAGE)
+    return np.frombuffer(memory, np.uint8)
 
 
 class Pages:

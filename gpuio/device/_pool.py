@@ -17,7 +17,7 @@ from gpuio.device._buffers import HOST
 from gpuio.device._builds import index_in
 from gpuio.device._pages import Pages, Pinned
 from gpuio.device._streams import LEGACY_STREAM
-from gpuio.device._vendors import vendor_of
+from gpuio.device._vendors import index_of, vendor_of
 
 ALIGNMENT = 4096
 """What direct IO and GDS want."""
@@ -62,15 +62,14 @@ class Pool:
 
     def on_gpu(self, form: Form, gpu: int, when_free: WhenFree | None = None) -> Any:
         nbytes = _size_of(form) + ALIGNMENT
-        index = index_in(form.framework or "cupy", gpu)
         if form.framework == "torch":
-            torch = load("torch")
+            torch, index = load("torch"), index_in("torch", gpu)
             held = [torch.empty(nbytes, dtype=torch.uint8, device=f"cuda:{index}")]
             start, stream = held[0].data_ptr(), torch.cuda.current_stream(index).cuda_stream
         else:
             with cupy_on(gpu) as cupy:
                 held = [cupy.cuda.alloc(nbytes)]
-                start, stream = held[0].ptr, cupy.cuda.get_current_stream(index).ptr
+                start, stream = held[0].ptr, cupy.cuda.get_current_stream(index_of(gpu)).ptr
 
         def release() -> None:
             held.clear()

@@ -3,14 +3,13 @@
 import asyncio
 import collections
 import contextlib
-import mmap
 from collections.abc import AsyncIterator
 
 import numpy as np
 from numpy.typing import NDArray
 
-from gpuio._linux import MADV_HUGEPAGE
 from gpuio._priority import Priority
+from gpuio.device._pages import aligned
 from gpuio.transports.remote.wire import MAX_CHUNK_BYTES
 
 Buffer = NDArray[np.uint8]
@@ -60,7 +59,7 @@ class Buffers:
         for size, idle in self._idle.items():
             del idle[room // size :]
             room -= size * len(idle)
-        return _allocate(places * MAX_CHUNK_BYTES)
+        return aligned(places * MAX_CHUNK_BYTES)
 
     def _has_room(self, priority: Priority) -> bool:
         shared = sum(max(taken - OWN, 0) for taken in self._taken)
@@ -89,10 +88,3 @@ class Buffers:
                 if not (turn := line.popleft()).done():
                     self._taken[priority] += 1
                     turn.set_result(None)
-
-
-def _allocate(nbytes: int) -> Buffer:
-    memory = mmap.mmap(-1, nbytes, mmap.MAP_PRIVATE)
-    with contextlib.suppress(OSError):
-        memory.madvise(MADV_HUGEPAGE)
-    return np.frombuffer(memory, np.uint8)

@@ -1,9 +1,7 @@
 """The file that every row reads, and the check of what arrived."""
 
-import contextlib
 import functools
 import importlib
-import mmap
 import os
 import statistics
 import time
@@ -14,7 +12,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 import gpuio
-from gpuio._linux import MADV_HUGEPAGE
+from gpuio.device._pages import aligned as aligned
 
 KiB, MiB, GiB = 1 << 10, 1 << 20, 1 << 30
 MIN_SIZE = 16 * MiB
@@ -138,14 +136,6 @@ async def timed(work: Callable[[], Any]) -> float:
     if isinstance(outcome := work(), Awaitable):
         await outcome
     return time.perf_counter() - began
-
-
-def aligned(nbytes: int) -> Any:
-    """Host memory that suits direct IO."""
-    memory = mmap.mmap(-1, nbytes, mmap.MAP_PRIVATE)
-    with contextlib.suppress(OSError):
-        memory.madvise(MADV_HUGEPAGE)
-    return np.frombuffer(memory, np.uint8)
 
 
 def _words(xp: Any, first: Any, count: int) -> Any:
