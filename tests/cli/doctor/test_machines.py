@@ -307,3 +307,17 @@ def test_a_name_stays_text(machine, capsys):
 def test_raw_namespaces_are_counted_without_their_partitions(machine, capsys):
     machine.put("dev", **dict.fromkeys(["nvme0", "nvme0n1", "nvme0n1p1", "nvme1n1", "ng0n1"], ""))
     assert "Raw NVMe 2 namespaces; passthrough by io_uring; no SPDK" in screen(machine, capsys)
+
+
+@pytest.mark.parametrize(
+    ("source", "failure", "fix"),
+    [
+        ("/data/set", "The GPU reported CUDA_ERROR_ILLEGAL_ADDRESS", "pass --device cpu"),
+        ("/data/set", "KvikIO is not installed", "unset GPUIO_ENGINE"),
+        ("/data/GPU", "Permission denied: '/data/GPU'", "see that it can be read"),
+    ],
+)
+def test_a_failed_transfer_s_fix_suits_its_cause(machine, source, failure, fix):
+    machine.outcomes["storage"] |= {"routes": [], "failure": failure}
+    (problem,) = [each for each in machine.chart(source).problems if each.topic == "transfer"]
+    assert failure in problem.what and fix in problem.fix
