@@ -15,6 +15,8 @@ BUILT_IN = {
     "nvme": "gpuio.transports.local:LocalTransport",
     "rdma": "gpuio.transports.remote:RemoteTransport",
 }
+DRIVER_OPTIONS = {"nvme": ("driver", "write")}
+"""Any source of the scheme may have these, since they choose the transport that takes it."""
 ENTRY_POINTS = "gpuio.transports"
 SOURCES_KEPT = 4096
 
@@ -49,7 +51,7 @@ class Registry:
             transport = self._transport(source).for_source(source)
         transport.check(source)  # first, since it may know of a secret that no error may repeat
         if not self._stand_in:
-            check_options(source, transport.options)
+            check_options(source, (*DRIVER_OPTIONS.get(source.scheme, ()), *transport.options))
         if source.scheme == "mem" and source.flag("managed", False):
             return with_the_caller_s_gpu(source, self._host), transport
 
@@ -85,7 +87,7 @@ def with_the_caller_s_gpu(source: Source, host: Host, framework: str | None = No
 
 
 def check_options(source: Source, known: tuple[str, ...]) -> None:
-    options = ("fallback", *known)
+    options = dict.fromkeys(("fallback", *known))
     if unknown := source.options.keys() - options:
         raise ValueError(
             f"{source.text}: unknown option {min(unknown)!r}: "

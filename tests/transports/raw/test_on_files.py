@@ -68,7 +68,8 @@ async def test_an_array_is_not_made_anew_on_a_drive(ctx, disks):
         ("nvme:///data/x?write=true", "a file needs no write=true"),
         ("nvme://dev/nvme900n1?write=true", "as in nvme:///dev/nvme0n1"),
         ("nvme:///dev/nvme900n1?write=please", "true or false"),
-        ("nvme:///dev/nvme900n1?wirte=true", "takes fallback, write"),
+        ("nvme:///dev/nvme900n1?wirte=true", "takes fallback, driver, write$"),
+        ("nvme:///1?traddr=5e:00.0", "takes fallback, driver, write$"),
         ("file:///dev/nvme900n1?write=true", "unknown option 'write'"),
     ],
 )
