@@ -26,7 +26,7 @@ from gpuio.device._streams import current_markers, wait_for
 from gpuio.ondemand import _runs
 from gpuio.ondemand._backing import Backing
 from gpuio.ondemand._cache import Cache
-from gpuio.ondemand._indexing import Pieces, Selection, first_rows
+from gpuio.ondemand._indexing import Pieces, Selection
 from gpuio.ondemand._runs import Runs
 from gpuio.ondemand._shelf import TICKS, Shelf
 from gpuio.ondemand._version import Version
@@ -140,9 +140,8 @@ async def prefetch(op: Operation, backing: Backing, device: int, wanted: Selecti
         op.started = op.dispatcher.clock()
         await cache.open(op)
         if isinstance(wanted, range):
-            wanted = first_rows(version.tensor, wanted, cache.capacity)
+            wanted = _runs.first_rows(version.tensor, wanted, cache.capacity)
         if wanted.nbytes and cache.capacity and version.base is not None:
-            wanted = wanted._replace(run_bytes=min(wanted.run_bytes, cache.capacity))
             await _Gathering(op, shelf, version, cache, shelf.now, shelf.now).run(wanted)
     finally:
         shelf.prefetches.discard(op)

@@ -139,14 +139,6 @@ def select(tensor: Tensor, key: Any, to_numpy: Callable[[Any], NDArray[Any]]) ->
     return selection._replace(shape=tuple(lengths), is_scalar=is_scalar)
 
 
-def first_rows(tensor: Tensor, rows: range, most_bytes: int) -> Selection:
-    """As many of these as fit, and at least one, in the order of the file."""
-    count = min(max(most_bytes * tensor.shape[0] // (tensor.nbytes or 1), 1), len(rows))
-    axes = list(map(Axis, (count, *tensor.shape[1:]), tensor.strides))
-    axes = axes[::-1] if tensor.fortran_order else axes
-    return Selection.of(rows.start * tensor.strides[0], axes, tensor.dtype.itemsize)
-
-
 def _item(item: Any, to_numpy: Callable[[Any], NDArray[Any]]) -> Any:
     """None, an ellipsis, a slice, an int, an array of integers, or a mask."""
     if item is None or item is ... or type(item) in (int, slice):

@@ -9,7 +9,8 @@ import numpy as np
 
 from gpuio.device import _cuda
 from gpuio.device._cuda import LINE_BYTES, PIECE_BYTES
-from gpuio.ondemand._indexing import Integers, Pieces
+from gpuio.formats import Tensor
+from gpuio.ondemand._indexing import Axis, Integers, Pieces, Selection
 
 Runs = Integers
 
@@ -68,6 +69,22 @@ def in_loads(pieces: Pieces, most_bytes: int) -> Iterator[tuple[Pieces, Runs]]:
     groups = min(int(runs[2, -1]) // most_bytes + 1, pieces.shape[1])
     for group in np.array_split(pieces[0].argsort(), groups):
         yield from in_loads(pieces.take(group, axis=1), most_bytes)
+
+
+def first_rows(tensor: Tensor, rows: range, most_bytes: int) -> Selection:
+    """As many of these as fit with the lines around them, or else the start of the first."""
+    if not rows or not tensor.nbytes:
+        return Selection.of(0, [], 0)
+    height, step = tensor.shape[0], tensor.strides[0]
+    columns = tensor.nbytes // (height * step)  # in C's order, one
+    if columns == 1:
+        return Selection.of(rows.start * step, [], min(len(rows) * step, most_bytes))
+    run_bytes = min(max((most_bytes // columns - LINE_BYTES) // step, 1), len(rows)) * step
+    cost = run_bytes + LINE_BYTES
+    if height * step - cost <= GAP_LINES * LINE_BYTES:  # what lies between is read too
+        cost = height * step
+    axis = Axis(min(columns, most_bytes // cost), height * step)
+    return Selection.of(rows.start * step, [axis], run_bytes)
 
 
 def sizes_of(runs: Runs) -> Integers:

@@ -188,3 +188,17 @@ async def test_in_fortran_order_too_a_prefetch_keeps_its_first_rows(ctx, disk, c
         assert disk.bytes_read() <= 8 * MiB
         assert same(await data.fetch(0), rows[0])
         assert ctx.stats()["cache"]["hits"] > 0.98 * rows.shape[1]  # some sets overflow
+
+
+@pytest.mark.parametrize(("height", "count"), [(512, 1), (512, 512), (4096, 1), (4096, 4096)])
+async def test_a_prefetch_of_wide_rows_in_fortran_order_reads_no_more_than_fits(
+    sim, disk, height, count
+):
+    np.save(stored := io.BytesIO(), np.asfortranarray(disk.rows.reshape(height, -1)))
+    sim.put("/data/columns.npy", stored.getvalue())
+    async with (
+        gpuio.Context(device="cpu", cache_bytes="1MiB") as ctx,
+        ctx.array("/data/columns.npy") as data,
+    ):
+        await data.prefetch(0, count)
+        assert MiB // 4 < ctx.stats()["cache"]["prefetched_bytes"] <= MiB
