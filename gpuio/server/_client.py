@@ -196,7 +196,9 @@ class Client:
         return _DONE
 
     async def _link(self, frame: Frame) -> Frame:
-        if self._docks[carrier := carriers.of(frame)].is_closed:  # the client tries another way
+        dock = self._docks[carrier := carriers.of(frame)]
+        if dock.is_closed or dock.is_linked:  # the client's probe has failed, and it tries again
+            dock.close()
             self._docks[carrier] = Dock(self.site, self._connection, carrier)
         return await self._docks[carrier].link(frame)
 

@@ -33,7 +33,7 @@ class Dock:
     def __init__(self, site: "Site", connection: Connection, carrier: Carrier) -> None:
         self._site, self._connection, self._carrier = site, connection, carrier
         self._link: Link | None = None
-        self._has_place = self._is_linked = self.is_closed = False
+        self._has_place = self.is_linked = self.is_closed = False
 
     async def link(self, frame: Frame) -> Frame:
         site = self._site
@@ -57,11 +57,11 @@ class Dock:
                 code = wire.ABSENT if isinstance(error, AbsentError) else errno.ENOTSUP
                 raise OSError(code, str(error)) from None
             raise
-        self._is_linked = True
+        self.is_linked = True
         return Frame(Kind.DONE)
 
     async def carry(self, frame: Frame, opened: Opened, options: Options) -> Frame:
-        if not self._is_linked:
+        if not self.is_linked:
             raise OSError(errno.ENOTCONN, f"The session has no {self._carrier.name} link")
         opened.check(frame.kind is Kind.WRITE)
         flags = 0

@@ -3,8 +3,10 @@
 import asyncio
 import contextlib
 import errno
+import pkgutil
 import random
 import resource
+import threading
 import weakref
 
 import hypothesis
@@ -373,6 +375,40 @@ async def test_a_client_that_found_no_link_free_asks_again(ctx, server, path, mo
     await asyncio.sleep(0.2)
     await (request := ctx.read(source, blank(100 * KiB)))
     assert request.route.engine == carrier
+
+
+@pytest.mark.parametrize("carrier", [pytest.param("ucx", marks=pytest.mark.ucx), fabric.VIA])
+@pytest.mark.parametrize("server_has_linked", [False, True])
+async def test_a_link_whose_probe_failed_is_tried_again_while_requests_go_on(
+    ctx, remote, path, monkeypatch, carrier, server_has_linked
+):
+    module = "remote.ucx" if carrier == "ucx" else carrier
+    kind = pkgutil.resolve_name(f"gpuio.transports.{module}:Link")
+    connect, probes, may_go_on = kind.connect, [], threading.Event()
+
+    async def fail_at_first(link, address):
+        probes.append(link)
+        if len(probes) > 1:
+            await until(may_go_on.is_set)
+            return await connect(link, address)
+        if server_has_linked:
+            await connect(link, address)
+            await asyncio.sleep(0.2)
+        raise gpuio.UnavailableError("it cannot reach the peer")
+
+    async def engine():
+        await (request := ctx.read(f"{remote}/{path.name}?via={carrier}", blank(100 * KiB)))
+        return request.route.engine
+
+    monkeypatch.setattr(_ferry, "RELINKS_S", (0.1, 0.1))
+    monkeypatch.setattr(kind, "connect", fail_at_first)
+    assert await engine() == "tcp"
+    await until(lambda: len(probes) > 1)
+    assert await engine() == "tcp"
+    may_go_on.set()
+    async with asyncio.timeout(20):
+        while await engine() != carrier:
+            pass
 
 
 async def test_a_token_may_end_as_a_line_of_a_file_does(ctx, path):

@@ -27,6 +27,8 @@ from gpuio.transports.remote.wire import Flag, Frame, Kind
 URGENT_PARTS = 8
 PIECES_PER_PART = 256
 ASK_AGAIN_S = 10.0
+RELINKS_S = (10.0, 60.0, 600.0)
+"""The pauses before each further try, once a probe has failed."""
 
 Span = tuple[int, int, int]
 """An offset, an address and a size."""
@@ -35,6 +37,10 @@ Report = Callable[[int, bool, Exception | None], None]
 
 class _FullError(UnavailableError):
     """The server has all the links that it will have, for now."""
+
+
+class _ProbeError(UnavailableError):
+    """Both ends have opened a link, and no message has crossed. One may only have been slow."""
 
 
 class Terms(NamedTuple):
@@ -123,6 +129,7 @@ class Ferry:
         self._session, self._carrier = session, carrier
         self._link: Link
         self._connecting: asyncio.Task[str | None] | None = None
+        self._relinks_s = iter(RELINKS_S)
         in_flight = carrier.bulk_parts, URGENT_PARTS
         self._lanes = [_Lane(asyncio.Lock(), asyncio.Semaphore(parts)) for parts in in_flight]
 
@@ -161,15 +168,24 @@ class Ferry:
 
     def _give_up(self, failures: list[UnavailableError]) -> str | None:
         self.refusal = next((str(x) for x in failures if not isinstance(x, AbsentError)), None)
-        if any(isinstance(failure, _FullError) for failure in failures):
-            asyncio.get_running_loop().call_later(ASK_AGAIN_S, self._forget_refusal)
+        kinds, loop = set(map(type, failures)), asyncio.get_running_loop()
+        if _FullError in kinds:
+            loop.call_later(ASK_AGAIN_S, self._forget_refusal)
+        elif _ProbeError in kinds and (pause_s := next(self._relinks_s, 0)):
+            loop.call_later(pause_s, self._relink)
         return None if self.refusal else str(failures[-1])
 
     def _forget_refusal(self) -> None:
         self._connecting = self.refusal = None
 
+    def _relink(self) -> None:
+        """The refusal stands meanwhile, so that no request waits for a probe that may fail too."""
+        if not self._session.failure:
+            self._connecting = self._session.thread.spawn(self._connect())
+
     async def _link_by(self, opener: Opener) -> tuple[Link, bool]:
         """Also whether the server's end can have GPU memory."""
+        kind = UnavailableError
         try:
             with contextlib.ExitStack() as on_failure:
                 link = await opener.open()
@@ -179,6 +195,7 @@ class Ferry:
                     frame = Frame(Kind.LINK, self._carrier.flag, body=link.address)
                     async with self._session.exchange(frame) as exchange:
                         answer = await exchange.next(Kind.DATA)
+                        kind = _ProbeError
                         await link.connect(answer.body)
                         await exchange.next()
                 finally:
@@ -188,7 +205,11 @@ class Ferry:
             if error.errno == wire.ABSENT:
                 raise AbsentError(f"on the server, {error.strerror}") from None
             why = f"the server refuses {self._carrier.name}: {error.strerror}"
-            raise (_FullError if error.errno == errno.EBUSY else UnavailableError)(why) from None
+            raise (_FullError if error.errno == errno.EBUSY else kind)(why) from None
+        except AbsentError:
+            raise
+        except UnavailableError as error:
+            raise kind(str(error)) from None
         return link, bool(answer.flags & Flag.CUDA)
 
     async def _send_parts(self, trip: Trip) -> None:
