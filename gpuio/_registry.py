@@ -4,7 +4,9 @@ import pkgutil
 import threading
 from collections.abc import Callable
 
+from gpuio._errors import UnavailableError
 from gpuio._source import Source, SourceLike, parse
+from gpuio.device import gpu_named
 from gpuio.transports import Host, Transport
 
 BUILT_IN = {
@@ -13,6 +15,8 @@ BUILT_IN = {
     "nvme": "gpuio.transports.local:LocalTransport",
     "rdma": "gpuio.transports.remote:RemoteTransport",
 }
+DRIVER_OPTIONS = {"nvme": ("driver", "write")}
+"""Any source of the scheme may have these, since they choose the transport that takes it."""
 ENTRY_POINTS = "gpuio.transports"
 SOURCES_KEPT = 4096
 
@@ -47,7 +51,9 @@ class Registry:
             transport = self._transport(source).for_source(source)
         transport.check(source)  # first, since it may know of a secret that no error may repeat
         if not self._stand_in:
-            check_options(source, transport.options)
+            check_options(source, (*DRIVER_OPTIONS.get(source.scheme, ()), *transport.options))
+        if source.scheme == "mem" and source.flag("managed", False):
+            return with_the_caller_s_gpu(source, self._host), transport
 
         # A relative path means something else after a chdir.
         if type(given) is str and given.startswith(("/", f"{source.scheme}://")):
@@ -72,8 +78,16 @@ class Registry:
             return self._transports[name]
 
 
+def with_the_caller_s_gpu(source: Source, host: Host, framework: str | None = None) -> Source:
+    """Within the call: after a wait, its thread's current GPU cannot be told."""
+    try:
+        return source._replace(gpu=gpu_named(host.options.device, framework))
+    except UnavailableError as error:
+        return source._replace(gpu=UnavailableError(str(error)))  # without the caller's frames
+
+
 def check_options(source: Source, known: tuple[str, ...]) -> None:
-    options = ("fallback", *known)
+    options = dict.fromkeys(("fallback", *known))
     if unknown := source.options.keys() - options:
         raise ValueError(
             f"{source.text}: unknown option {min(unknown)!r}: "
