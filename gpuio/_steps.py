@@ -120,7 +120,11 @@ async def errand(
     """Anything that moves no data."""
     if (needed := _NEEDED.get(op.verb)) and needed not in transport.capabilities:
         raise needed.refusal()
-    op.target = target = await op.outcome(transport.locate(source))
+    return await errand_on(op, await op.outcome(transport.locate(source)), ask)
+
+
+async def errand_on(op: Operation, target: str, ask: Callable[[str], Soon[T]]) -> T:
+    op.target = target
     gate = await enter(op, target, "small")
     try:
         op.checkpoint()

@@ -77,13 +77,7 @@ class Files:
         op.target = target = await op.outcome(transport.locate(source))
         if not self._gate:
             self._gate = await _steps.enter(op, target, cast(Kind, self._job.verb))
-        gate = await _steps.enter(op, target, "small")
-        try:
-            op.checkpoint()
-            op.started = op.dispatcher.clock()
-            file = await op.outcome(transport.open(target, source, mode, size))
-        finally:
-            gate.leave(op.dispatcher.clock())
+        file = await _steps.errand_on(op, target, lambda on: transport.open(on, source, mode, size))
         if self._is_left:  # it hung, and the job has given it up
             await op.outcome(file.close(), needed=True)
             op.checkpoint()

@@ -15,7 +15,8 @@ import numpy as np
 import gpuio
 from gpuio.cli.bench import _peer
 from gpuio.cli.bench._report import Results
-from gpuio.cli.bench._rig import GiB, MiB, Rig, Trial, aligned, timed
+from gpuio.cli.bench._rig import GiB, MiB, Rig, Trial, timed
+from gpuio.device._pages import aligned
 
 MAX_BYTES = GiB
 EVICTIONS = 5

@@ -10,7 +10,8 @@ from collections.abc import Iterator
 import gpuio
 from gpuio.cli.bench._disk import SHAPES, evict, plain_io
 from gpuio.cli.bench._report import Results
-from gpuio.cli.bench._rig import GiB, Rig, Trial, aligned, timed
+from gpuio.cli.bench._rig import GiB, Rig, Trial, timed
+from gpuio.device._pages import aligned
 
 MAX_BYTES = GiB
 FIO_SETTINGS = list(itertools.product(("io_uring", "libaio"), ("1m", "4m", "16m"), (8, 32)))

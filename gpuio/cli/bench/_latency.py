@@ -50,9 +50,13 @@ async def beside_bulk(rig: Rig, results: Results) -> None:
     async with gpuio.Context() as ctx:
         alone = await _in_a_loop(rig, lambda: ctx.read(rig.path, rig.big))
         ours = await _ours(rig, ctx)
+        awake = await _ours(rig, ctx, _loop_awake)
     _add_ours(results, ours, p99_ms=1)
     results.add("bulk alone", alone, "GB/s")
     results.add("bulk kept", ours.bulk_rate / alone, "%", at_least=90)
+    results.add("on a loop that never sleeps: p50", awake.p50_s, "ms")
+    results.add("on a loop that never sleeps: p99", awake.p99_s, "ms")
+    results.add("on a loop that never sleeps: bulk kept", awake.bulk_rate / alone, "%")
 
     await _peer.tune(rig)
     with (
@@ -193,6 +197,19 @@ def _callers(rig: Rig, threads: int) -> Iterator[Callable[..., Any]]:
     loop, runtime = asyncio.get_running_loop(), rig.xp.cuda.runtime
     with ThreadPoolExecutor(threads, initializer=runtime.free, initargs=(0,)) as pool:
         yield lambda *call: loop.run_in_executor(pool, *call)
+
+
+@contextlib.contextmanager
+def _loop_awake() -> Iterator[None]:
+    async def turn() -> None:
+        while True:
+            await asyncio.sleep(0)
+
+    turning = asyncio.create_task(turn())
+    try:
+        yield
+    finally:
+        turning.cancel()
 
 
 @contextlib.contextmanager

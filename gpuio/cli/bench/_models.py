@@ -26,10 +26,10 @@ from gpuio.cli.bench._rig import (
     Settings,
     Trial,
     WrongBytesError,
-    aligned,
     timed,
 )
 from gpuio.device._arrays import numpy_dtype
+from gpuio.device._pages import aligned
 from gpuio.formats import Tensor, safetensors
 
 LAYERS, HIDDEN, VOCABULARY = 25, 2048, 128_256  # 3.6 GB of bfloat16, for a file of 4 GiB
