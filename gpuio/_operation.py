@@ -105,7 +105,6 @@ class Operation:
         verb: str,
         source: str,
         /,
-        *,
         priority: Priority | str = Priority.NORMAL,
         timeout: float | None = None,
         deadline: float | None = None,

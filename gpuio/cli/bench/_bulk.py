@@ -33,6 +33,7 @@ async def warm_file(rig: Rig, results: Results) -> None:
     results.add("gpuio", rates["ours"], "GB/s")
     results.add(str(tuning), rates["peer"], "GB/s")
     results.add("the bus, from pinned memory", rates["bus"], "GB/s")
+    results.add("gpuio / the bus", rates["ours"] / rates["bus"], "%")
     results.add("gpuio / KvikIO", rates["ours"] / rates["peer"], "x", at_least=1.05)
     results.add("staging", staging, "MiB", at_most=256)
     results.add("free GPU memory lost", taken, "MiB")

@@ -15,6 +15,7 @@ import numpy as np
 
 import gpuio
 from gpuio.cli.bench import _loaders
+from gpuio.cli.bench._bulk import bus
 from gpuio.cli.bench._disk import SHAPES, delete, evict, nvme, plain_io, resident_share
 from gpuio.cli.bench._loaders import Loader
 from gpuio.cli.bench._report import Results
@@ -113,7 +114,10 @@ async def warm(rig: Rig, results: Results) -> None:
     with _Model(rig).written() as model, rig.blocking_context() as ctx:
         peers = await _best_settings(model)
         loaders = {"gpuio": model.ours(ctx), **peers}
-        rates = await rig.medians({name: model.loading(load) for name, load in loaders.items()})
+        trials = {name: model.loading(load) for name, load in loaders.items()}
+        if rig.settings.gpu:
+            trials["the bus"] = bus(rig, rig.big)
+        rates = await rig.medians(trials)
         firsts = _first_calls(rig, peers)
     for name, rate in rates.items():
         results.add(name, rate, "GB/s")
@@ -128,6 +132,7 @@ async def warm(rig: Rig, results: Results) -> None:
     (seconds, taken_bytes), quickest = firsts["gpuio"], min(firsts[name][0] for name in peers)
     results.add("a process's first: gpuio / the quickest", seconds / quickest, "x", at_most=1)
     if rig.settings.gpu:
+        results.add("gpuio / the bus", rates["gpuio"] / rates["the bus"], "%")
         results.add("GPU memory beyond the tensors", taken_bytes / model.nbytes - 1, "%", at_most=1)
 
 
