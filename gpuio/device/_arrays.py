@@ -1,6 +1,7 @@
 """Makes a framework's array of bare memory: the way back from `_buffers`."""
 
 import contextlib
+import functools
 import importlib
 import importlib.util
 import math
@@ -59,7 +60,7 @@ def form_of(shape: Any, dtype: Any, framework: str | None) -> Form:
             raise TypeError(f"{dtype} is no dtype for {framework}")
         return Form(shape_from(shape), dtype, "torch")
     if framework == "torch":
-        torch, name = load("torch"), dtype if isinstance(dtype, str) else np.dtype(dtype).name
+        torch, name = load("torch"), dtype if isinstance(dtype, str) else _name_of(np.dtype(dtype))
         found = getattr(torch, name, None)
         if not isinstance(found, torch.dtype):
             raise TypeError(f"PyTorch has no dtype {name}")
@@ -67,6 +68,11 @@ def form_of(shape: Any, dtype: Any, framework: str | None) -> Form:
     if framework:
         load(framework)
     return Form(shape_from(shape), numpy_dtype(dtype), framework)
+
+
+@functools.lru_cache(64)  # NumPy works it out in Python, and a load asks twice for each tensor
+def _name_of(dtype: np.dtype[Any]) -> str:
+    return dtype.name
 
 
 def load(framework: str) -> Any:

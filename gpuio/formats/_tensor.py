@@ -1,5 +1,6 @@
 """What the formats share: where an array lies in a file."""
 
+import functools
 import itertools
 import math
 from collections.abc import Generator, Iterable
@@ -46,11 +47,17 @@ def shape_from(lengths: object) -> tuple[int, ...]:
     if (
         not isinstance(lengths, list | tuple)
         or len(lengths) > MAX_DIMENSIONS
-        or any(type(length) is not int or not 0 <= length <= MAX_LENGTH for length in lengths)
-        or math.prod(filter(None, lengths)) > MAX_LENGTH // 32
+        or not {int}.issuperset(map(type, lengths))
+        or not _is_possible(shape := tuple(lengths))
     ):
         raise damaged(f"{quoted(lengths)} is no array's shape")
-    return tuple(lengths)
+    return shape
+
+
+@functools.lru_cache(64)  # a model has few shapes
+def _is_possible(shape: tuple[int, ...]) -> bool:
+    is_in_range = all(0 <= length <= MAX_LENGTH for length in shape)
+    return is_in_range and math.prod(filter(None, shape)) <= MAX_LENGTH // 32
 
 
 def check_apart(noun: str, spans: Iterable[tuple[int, int, str]]) -> None:

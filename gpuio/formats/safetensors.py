@@ -62,7 +62,7 @@ def parse(header: bytes, size: int) -> Header:
         raise damaged("its metadata is not all text")
 
     tensors = {name: _tensor(name, entry, len(header)) for name, entry in entries.items()}
-    spans = [(t.offset, t.nbytes, name) for name, t in tensors.items() if t.nbytes]
+    spans = [(t.offset, nbytes, name) for name, t in tensors.items() if (nbytes := t.nbytes)]
     check_apart("tensors", spans)
     if (end := max((offset + nbytes for offset, nbytes, _ in spans), default=0)) > size:
         raise truncated(end, size)
