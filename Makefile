@@ -94,8 +94,9 @@ test-frameworks: $(VENV)/.tools
 test-sanitizers: sanitize-asan sanitize-tsan
 sanitize-asan: SANITIZE = -fsanitize=address,undefined -fno-sanitize-recover=all
 sanitize-tsan: SANITIZE = -fsanitize=thread
-# TSan cannot follow a fork, a backlog's reads share one buffer on purpose, and it swells a server.
-sanitize-tsan: EXCEPT = or fork or a_program_that_ends or backlog or go_in_the_order or hold_little
+# TSan cannot follow a fork or the asks that NumPy posts for a crowd, a backlog's reads share one
+# buffer on purpose, and it swells a server.
+sanitize-tsan: EXCEPT = or fork or a_program_that_ends or crowd or backlog or go_in_the_order or hold_little
 sanitize-%: $(VENV)/.tools
 	$(PIP) 'setuptools>=77'
 	rm -rf build/$* && mkdir -p build/$*
