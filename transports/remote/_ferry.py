@@ -160,7 +160,7 @@ class Ferry:
                 failures.append(error)
                 continue
             missed = None if opener.hardware == openers[0].hardware else str(failures[0])
-            self._link = link
+            self._link, self.refusal = link, None
             self.linked = _router.Linked(link.transports, link.has_cuda, server_has_cuda, missed)
             session.ended.add_done_callback(lambda _: self._link.close(session.failure))
             return None
@@ -168,12 +168,16 @@ class Ferry:
 
     def _give_up(self, failures: list[UnavailableError]) -> str | None:
         self.refusal = next((str(x) for x in failures if not isinstance(x, AbsentError)), None)
-        kinds, loop = set(map(type, failures)), asyncio.get_running_loop()
+        kinds = set(map(type, failures))
         if _FullError in kinds:
-            loop.call_later(ASK_AGAIN_S, self._forget_refusal)
+            self._later(ASK_AGAIN_S, self._forget_refusal)
         elif _ProbeError in kinds and (pause_s := next(self._relinks_s, 0)):
-            loop.call_later(pause_s, self._relink)
+            self._later(pause_s, self._relink)
         return None if self.refusal else str(failures[-1])
+
+    def _later(self, seconds: float, callback: Callable[[], None]) -> None:
+        timer = asyncio.get_running_loop().call_later(seconds, callback)
+        self._session.ended.add_done_callback(lambda _: timer.cancel())
 
     def _forget_refusal(self) -> None:
         self._connecting = self.refusal = None
