@@ -1,7 +1,7 @@
 """The short way for a small read of bytes that are in memory already.
 
-Such a read asks nothing of its target, so there is nothing to schedule, and its steps would cost
-as much again as the read. This serves async contexts, which have one thread and need no lock.
+Such a read asks nothing of its target, and its steps would cost as much again as the read. So if
+the queue lets it pass, it has neither a job nor a coroutine. This serves async contexts only.
 """
 
 import asyncio
@@ -11,27 +11,34 @@ from collections.abc import Callable
 from gpuio._gate import Gate
 from gpuio._operation import Operation, Steps
 from gpuio._request import AsyncRequest, Request
+from gpuio._scheduler import PIECE_COST, Queue
 from gpuio.transports import AT_ONCE_BYTES, File, Slice, Source, Transport
 
 LongWay = Callable[[Operation], Steps]
 
 
 class Express(Slice):
-    """A whole transfer that was started without a grant."""
+    """A whole transfer that was started without a grant. It stands in for its operation's steps."""
 
-    __slots__ = ("file", "gate", "long_way", "operation")
+    __slots__ = ("file", "gate", "long_way", "operation", "queue")
 
     operation: Operation
     long_way: LongWay
     file: File
+    queue: Queue
     gate: Gate | None
     """If the file was opened for this read alone, it holds a place there."""
+
+    def send(self, _: None, /) -> None:
+        if self.operation.reason:
+            self.file.abandon(self)
 
     def finish(self, moved: int, error: Exception | None) -> None:
         op = self.operation
         if op.started is None:  # within the call, which it can be only if all went well
             op.started, op.moved = op.began, moved
             return
+        self.queue.passing -= self.end + PIECE_COST
         if self.gate is not None:
             self.file.close()
             self.gate.leave(op.dispatcher.clock())
@@ -76,37 +83,43 @@ def read(
 ) -> Request[int] | None:
     """The request, if a read of one piece that `suits` could go this way."""
     dispatcher, transfer = op.dispatcher, op.transfers[0]
-    if op.markers and not dispatcher.gpus.are_done(op.markers):
+    try:
+        if op.markers and not dispatcher.gpus.are_done(op.markers):
+            return None
+        if transfer.device < 0:
+            if not (route := file.move_at_once(transfer)):
+                return None
+            op.started, op.moved = op.began, op.nbytes
+        else:
+            piece = Express()
+            piece.transfer = transfer
+            piece.start = 0
+            piece.end = transfer.nbytes
+            piece.urgent = True
+            piece.operation = op
+            piece.long_way = long_way
+            piece.file = file
+            piece.queue = queue = dispatcher.queues[file.target]
+            piece.gate = gate
+            if not (queue.lets_pass(op.priority, op.deadline) and file.start_at_once(piece)):
+                return None
+            route = transfer.route
+    except Exception:  # the long way will meet it too, and make it the request's failure
         return None
-    if transfer.device < 0:
-        if not (route := file.move_at_once(transfer)):
-            return None
-        op.started, op.moved = op.began, op.nbytes
-    else:
-        piece = Express()
-        piece.transfer = transfer
-        piece.start = 0
-        piece.end = transfer.nbytes
-        piece.urgent = True
-        piece.operation = op
-        piece.long_way = long_way
-        piece.file = file
-        piece.gate = gate
-        if not file.start_at_once(piece):
-            return None
-        route = transfer.route
 
-    op.markers, op.route, op.target = (), route, file.target.name
-    if op.started is None:
-        op.started = op.began
-        dispatcher.enlist(op)
-        if op.deadline < math.inf:
-            dispatcher.keep_timer()
-    else:
-        op.result, transfer.keep = op.moved, None
-        dispatcher.conclude_at_once(op)
-    dispatcher.stats.hits += 1
-    dispatcher.stats.hit_bytes += op.nbytes
     request: AsyncRequest[int] = AsyncRequest(loop=dispatcher.reactor.loop)
     request._operation, op.request = op, request
+    op.markers, op.route, op.target = (), route, file.target.name
+    with dispatcher.lock:  # any thread may ask for the statistics
+        if op.started is None:
+            op.started, op.steps = op.began, piece
+            queue.passing += piece.end + PIECE_COST
+            dispatcher.enlist(op)
+            if op.deadline < math.inf:
+                dispatcher.keep_timer()
+        else:
+            op.result, transfer.keep = op.moved, None
+            dispatcher.conclude_at_once(op)
+        dispatcher.stats.hits += 1
+        dispatcher.stats.hit_bytes += op.nbytes
     return request

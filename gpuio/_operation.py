@@ -8,9 +8,9 @@ cannot be torn away from a buffer that a device is still using.
 
 import itertools
 import math
-from collections.abc import Callable, Collection, Coroutine, Generator, Hashable, Sequence
+from collections.abc import Callable, Collection, Generator, Hashable, Sequence
 from concurrent.futures import Future
-from typing import TYPE_CHECKING, Any, ClassVar, Literal, TypedDict, TypeVar
+from typing import TYPE_CHECKING, Any, ClassVar, Literal, Protocol, TypedDict, TypeVar
 
 from gpuio import _hooks
 from gpuio._errors import DeadlineError
@@ -25,7 +25,14 @@ if TYPE_CHECKING:
     from gpuio._request import Request
 
 T = TypeVar("T")
-Steps = Coroutine[None, None, Any]
+
+
+class Steps(Protocol):
+    """As much of a coroutine as the dispatcher uses."""
+
+    def send(self, value: None, /) -> None: ...
+
+
 StepsOf = Callable[..., Steps]
 State = Literal["queued", "running", "done", "failed", "cancelled"]
 

@@ -15,6 +15,8 @@ Order.   A flow is a `Line`: the earliest deadline first, then arrival, with agi
 Recall.  A deep FIFO would undo all this for a job that comes late. So an arrival *recalls* the
          grants that it should have gone before: the transport stops them at their next chunk, and
          what is left of them is queued again. Their flow waits for that, but not for long.
+Express. A small read of cached bytes may *pass* the queue if it has no rival in the urgent lane.
+         Those earn and spend no credit, so only one passes at a time beside large jobs.
 """
 
 import math
@@ -38,6 +40,7 @@ RECENT_S = 1.0
 SMALL_RECALLS = 2
 # A recalled grant that takes longer than this to come back is stuck, or on a very slow target.
 RETURN_S = 0.1
+EXPRESS_WINDOW = 1 << 20
 
 
 class Job(Waiter):
@@ -129,6 +132,8 @@ class Queue:
 
     def __init__(self, target: Target) -> None:
         self.recalled: list[Grant] = []
+        self.passing = 0
+        """The cost of the express reads that are in flight."""
         self._small = _Lane(True, target.urgent_window_bytes, target.depth)
         self._large = _Lane(False, target.bulk_window_bytes, target.depth)
 
@@ -161,6 +166,14 @@ class Queue:
         if not flow.held and flow.tag < lane.clock:
             flow.tag = lane.clock
         return self._grant(job, 0, job.limit, job.cost, True)
+
+    def lets_pass(self, priority: Priority, deadline: float) -> bool:
+        small, large = self._small, self._large
+        if small.waiting or (
+            small.held and (deadline < math.inf or small.flows[priority].held < small.held)
+        ):
+            return False
+        return self.passing < (1 if large.held or large.waiting else EXPRESS_WINDOW)
 
     def promote(self, job: Job, priority: Priority, now: float) -> None:
         if job.entry:

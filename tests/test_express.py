@@ -1,13 +1,16 @@
 """Small cached reads by name, which skip the steps and the queue."""
 
 import asyncio
+import errno
+import functools
 import os
 
 import pytest
 
 import gpuio
+from gpuio.device import Gpus
 from tests.gpu import GpuArray, Stream, fetch, pinned
-from tests.support import KiB, blank, evict, run_python, same, until
+from tests.support import KiB, blank, evict, run_python, same, threads_and_descriptors, until
 
 
 @pytest.fixture
@@ -74,6 +77,69 @@ async def test_one_in_flight_ends_as_any_request_does(ctx, path, content, cuda, 
     assert how != "deadline" or isinstance(request.exception(), gpuio.DeadlineError)
     assert same(out.get(), content[9:][:KiB])
     await until(lambda: not is_open(path))
+
+
+async def test_a_flood_is_left_to_the_scheduler(ctx, path, content, cuda):
+    outs, cuda.lag_us = [GpuArray(blank(64 * KiB)) for _ in range(40)], 50_000
+    requests = [ctx.read(path, out, 3, priority="background") for out in outs[1:]]
+    passed = hits(ctx)
+    requests.append(ctx.read(path, outs[0], 3, priority="urgent"))  # which must recall the rest
+    assert 1 < passed == hits(ctx) <= 16
+    cuda.lag_us = 0
+    await asyncio.gather(*requests)
+    assert all(same(out.get(), content[3:][: 64 * KiB]) for out in outs)
+    await ctx.read(path, outs[0], priority="urgent")
+    assert hits(ctx) == passed + 1
+
+
+async def test_beside_a_large_read_one_goes_at_a_time(ctx, path, content, cuda):
+    large, outs = GpuArray(blank(content.size)), [GpuArray(blank(KiB)) for _ in range(5)]
+    cuda.lag_us = 50_000
+    requests = [ctx.read(path, out) for out in (large, *outs)]
+    assert hits(ctx) == 1
+    cuda.lag_us = 0
+    await asyncio.gather(*requests)
+
+
+async def test_those_that_are_cancelled_before_their_turn_are_never_read(path, cuda):
+    outs = [GpuArray(blank(KiB)) for _ in range(30)]
+    async with gpuio.Context(threads=2) as ctx, ctx.open(path) as handle:
+        await handle.read(GpuArray(blank(KiB)))
+        cuda.lag_us, requests = 300_000, []
+        for out in outs:  # one by one, until every worker is busy
+            requests.append(handle.read(out))
+            await asyncio.sleep(0.002)
+        assert hits(ctx) == len(outs)
+        requests[-1].cancel()
+        cuda.lag_us = 0
+        await asyncio.gather(*requests, return_exceptions=True)
+    assert same(outs[-1].get(), blank(KiB))
+
+
+@pytest.mark.parametrize("by_name", [True, False])
+async def test_one_that_stalls_keeps_its_file_until_it_answers(path, cuda, by_name):
+    out, before = GpuArray(blank(KiB)), threads_and_descriptors()
+    async with gpuio.Context(stall_timeout=0.02) as ctx, ctx.open(path) as handle:
+        read = functools.partial(ctx.read, path) if by_name else handle.read
+        await read(out)
+        passed, cuda.lag_us = hits(ctx), 500_000
+        with pytest.raises(gpuio.StalledError):
+            await read(out, timeout=0.05)
+        assert hits(ctx) == passed + 1
+    assert is_open(path)
+    cuda.lag_us = 0
+    await until(lambda: not is_open(path) and threads_and_descriptors()[1] <= before[1])
+
+
+async def test_a_failure_to_start_is_the_request_s(ctx, path, monkeypatch):
+    def refuse(self, gpu):
+        raise OSError(errno.ENOMEM, "No staging")
+
+    monkeypatch.setattr(Gpus, "staging", refuse)
+    request = ctx.read(path, GpuArray(blank(KiB)))
+    with pytest.raises(OSError, match="No staging"):
+        await request
+    assert not is_open(path)
 
 
 async def test_a_fallback_is_still_refused(ctx, path, cuda):

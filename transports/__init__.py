@@ -285,8 +285,8 @@ class File(abc.ABC):
 
     def start_at_once(self, piece: Slice) -> bool:
         """As `prepare` and `start`, for a whole read of one small piece to a GPU, if it asks
-        nothing of the target and so need not be scheduled. It will not be stopped, and it may be
-        reported from within this call only if it is all done."""
+        nothing of the target and so need not be scheduled. It may be reported from within this
+        call only if it is all done."""
         return False
 
     @abc.abstractmethod
