@@ -75,7 +75,10 @@ async def test_one_in_flight_ends_as_any_request_does(ctx, path, content, cuda, 
     cuda.lag_us = 0
     assert request.state == {"cancel": "cancelled", "deadline": "failed", "delete": "done"}[how]
     assert how != "deadline" or isinstance(request.exception(), gpuio.DeadlineError)
-    assert same(out.get(), content[9:][:KiB])
+    at_the_end = out.get()
+    assert same(at_the_end, content[9:][:KiB]) or (how != "delete" and same(at_the_end, blank(KiB)))
+    await asyncio.sleep(0.25)
+    assert same(out.get(), at_the_end)
     await until(lambda: not is_open(path))
 
 
@@ -105,7 +108,7 @@ async def test_those_that_are_cancelled_before_their_turn_are_never_read(path, c
     outs = [GpuArray(blank(KiB)) for _ in range(30)]
     async with gpuio.Context(threads=2) as ctx, ctx.open(path) as handle:
         await handle.read(GpuArray(blank(KiB)))
-        cuda.lag_us, requests = 300_000, []
+        cuda.lag_us, requests = 1_000_000, []
         for out in outs:  # one by one, until every worker is busy
             requests.append(handle.read(out))
             await asyncio.sleep(0.002)

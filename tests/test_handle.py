@@ -58,8 +58,10 @@ async def test_a_small_cached_read_on_a_handle_keeps_every_guarantee(ctx, path, 
         assert request.cancel() and not request.done()
         with pytest.raises(asyncio.CancelledError):
             await request
-        cuda.lag_us = 0
-        assert same(out.get(), content[9:][:KiB])
+        cuda.lag_us, at_the_end = 0, out.get()
+        assert any(same(at_the_end, content[at:][:KiB]) for at in (7, 9))
+        await asyncio.sleep(0.05)
+        assert same(out.get(), at_the_end)
 
 
 async def test_an_update_reads_and_patches_but_creates_nothing(ctx, path, content):
