@@ -328,8 +328,9 @@ class Context:
         with HeldBack(), dispatcher.lock:
             if dispatcher.listener:
                 dispatcher.listener.update_stats()
+            live = list(dispatcher.live)  # in one step, since an express read takes no lock
             return {
-                **dispatcher.stats.snapshot(dispatcher.live),
+                **dispatcher.stats.snapshot(live),
                 "stalled": sorted(filter(None, dispatcher.stalled)),
                 "memory": {
                     **dispatcher.gpus.usage(),

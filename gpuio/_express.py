@@ -1,7 +1,8 @@
 """The short way for a small read of bytes that are in memory already.
 
 Such a read asks nothing of its target, and its steps would cost as much again as the read. So if
-the queue lets it pass, it has neither a job nor a coroutine. This serves async contexts only.
+the queue lets it pass, it has neither a job nor a coroutine. This serves async contexts, which have
+one thread and need no lock.
 """
 
 import asyncio
@@ -55,8 +56,9 @@ def suits(op: Operation) -> bool:
     if dispatcher.thread or dispatcher.closing or dispatcher.stalled:
         return False
     loop = dispatcher.reactor.loop
-    is_its_loop = loop is not None and loop is asyncio._get_running_loop()
-    return is_its_loop and 0 < op.nbytes <= AT_ONCE_BYTES and op.deadline > op.began
+    if loop is None or loop is not asyncio._get_running_loop():
+        return False
+    return 0 < op.nbytes <= AT_ONCE_BYTES and op.deadline > op.began
 
 
 def read_by_name(
@@ -110,16 +112,15 @@ def read(
     request: AsyncRequest[int] = AsyncRequest(loop=dispatcher.reactor.loop)
     request._operation, op.request = op, request
     op.markers, op.route, op.target = (), route, file.target.name
-    with dispatcher.lock:  # any thread may ask for the statistics
-        if op.started is None:
-            op.started, op.steps = op.began, piece
-            queue.passing += piece.end + PIECE_COST
-            dispatcher.enlist(op)
-            if op.deadline < math.inf:
-                dispatcher.keep_timer()
-        else:
-            op.result, transfer.keep = op.moved, None
-            dispatcher.conclude_at_once(op)
-        dispatcher.stats.hits += 1
-        dispatcher.stats.hit_bytes += op.nbytes
+    if op.started is None:
+        op.started, op.steps = op.began, piece
+        queue.passing += piece.end + PIECE_COST
+        dispatcher.enlist(op)
+        if op.deadline < math.inf:
+            dispatcher.keep_timer()
+    else:
+        op.result, transfer.keep = op.moved, None
+        dispatcher.conclude_at_once(op)
+    dispatcher.stats.hits += 1
+    dispatcher.stats.hit_bytes += op.nbytes
     return request

@@ -4,6 +4,7 @@ import asyncio
 import errno
 import functools
 import os
+import sys
 
 import pytest
 
@@ -143,6 +144,18 @@ async def test_a_failure_to_start_is_the_request_s(ctx, path, monkeypatch):
     with pytest.raises(OSError, match="No staging"):
         await request
     assert not is_open(path)
+
+
+async def test_another_thread_may_ask_for_the_statistics_meanwhile(ctx, path):
+    outs, interval = [GpuArray(blank(KiB)) for _ in range(100)], sys.getswitchinterval()
+    sys.setswitchinterval(1e-6)
+    try:
+        asking = asyncio.create_task(asyncio.to_thread(lambda: [hits(ctx) for _ in range(500)]))
+        while not asking.done():
+            await asyncio.gather(*(ctx.read(path, out) for out in outs))
+    finally:
+        sys.setswitchinterval(interval)
+    assert asking.result() == sorted(asking.result()) and hits(ctx)
 
 
 async def test_a_fallback_is_still_refused(ctx, path, cuda):
