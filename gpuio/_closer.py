@@ -3,7 +3,7 @@
 import threading
 from collections.abc import Callable
 
-from gpuio import _exit, _steps
+from gpuio import _exit, _waits
 from gpuio._dispatcher import Dispatcher
 from gpuio._handle import Open
 from gpuio._opened import Outcome
@@ -60,22 +60,22 @@ class Closer:
             dispatcher.listener.on_closing()
         others = [other for other in dispatcher.live if other is not op]
         self._first = self._first or op
-        await _steps.outlast(op, others, cancel)
+        await _waits.outlast(op, others, cancel)
         if self._first is not op:
             return
-        await _steps.outlast(op, [handle._abandon() for handle in list(self.handles)])
+        await _waits.outlast(op, [handle._abandon() for handle in list(self.handles)])
 
         self._cancel_at_end()
         try:
-            await _steps.on_a_thread(op, self._release)
+            await _waits.on_a_thread(op, self._release)
             # Answer now. But a hung target may yet answer too, and its files must then be closed.
             if stuck := [other for other in dispatcher.stuck if other is not op]:
                 if not op.concluded:
                     dispatcher.conclude(op, None, None)
                 for other in stuck:
                     while other.steps:
-                        await _steps.pause_for(op, other)
-                await _steps.on_a_thread(op, dispatcher.gpus.close)
+                        await _waits.pause_for(op, other)
+                await _waits.on_a_thread(op, dispatcher.gpus.close)
         finally:
             dispatcher.reactor.close()
 

@@ -4,7 +4,7 @@ import collections
 from collections.abc import Callable, Sequence
 
 from gpuio._operation import Group, Interrupted, Operation, StepsOf
-from gpuio._steps import pause_for
+from gpuio._waits import pause_for
 from gpuio.transports import Transfer
 
 

@@ -14,7 +14,7 @@ import contextlib
 import weakref
 from collections.abc import Callable
 
-from gpuio import _forks, _steps
+from gpuio import _forks, _waits
 from gpuio._dispatcher import Dispatcher
 from gpuio._operation import LEAVE, Operation
 from gpuio.device import _janitor  # noqa: F401 (for the order of the hooks)
@@ -39,7 +39,7 @@ def close_at_the_end(close: Callable[[], object]) -> Callable[[], object]:
 async def _cancel_all(dispatcher: Dispatcher) -> None:
     dispatcher.move_to(asyncio.get_running_loop())
     op = Operation(dispatcher, LEAVE, "gpuio.Context")
-    await dispatcher.launch(op, _steps.outlast, list(dispatcher.live), True, cleanup=True)
+    await dispatcher.launch(op, _waits.outlast, list(dispatcher.live), True, cleanup=True)
 
 
 def _cancel_what_is_left() -> None:

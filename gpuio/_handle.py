@@ -3,7 +3,7 @@
 import io
 from typing import Any, Protocol, Unpack
 
-from gpuio import _express, _pieces, _steps
+from gpuio import _express, _pieces, _steps, _waits
 from gpuio._dispatcher import Dispatcher
 from gpuio._errors import ClosedError
 from gpuio._opened import Opened, Outcome
@@ -202,13 +202,13 @@ class Handle(Opened):
 
     async def _close(self, op: Operation, abandon: bool) -> None:
         if self._closing:
-            await _steps.outlast(op, [self._closing])
+            await _waits.outlast(op, [self._closing])
             return None if abandon else self._check_not_cut_off()
         dispatcher, group = self._dispatcher, self._operations
         self._closing, group.closed = op, True
         self._handles.pop(self, None)
         last = sorted(group, key=lambda other: other.id)
-        await _steps.outlast(op, last, cancel=abandon)
+        await _waits.outlast(op, last, cancel=abandon)
 
         failure: BaseException | None = None
         if group.failures and abandon:
@@ -225,7 +225,7 @@ class Handle(Opened):
                 await self._complete(op, file)
             except Exception as error:
                 failure = error
-        await _steps.close_after(op, file, list(group), failure)
+        await _waits.close_after(op, file, list(group), failure)
         if failure:
             raise failure
         return None

@@ -1,12 +1,9 @@
 """What each kind of request does, step by step. `_operation` says how these coroutines run."""
 
-from collections.abc import Callable, Collection
-from concurrent.futures import Future
+from collections.abc import Callable
 from typing import TypeVar
 
-from gpuio import _hooks
 from gpuio._dispatcher import Move
-from gpuio._errands import Errands
 from gpuio._errors import ShortReadError, UnavailableError
 from gpuio._gate import Gate, Kind, Ticket
 from gpuio._operation import NAMES, PAUSE, Operation, key_of
@@ -149,67 +146,12 @@ async def follow_streams(op: Operation) -> None:
         await _pass(op, fence)
 
 
-async def on_a_thread(op: Operation, blocking: Callable[[], T]) -> T:
-    if _hooks.simulation:  # virtual time would not wait for a thread
-        return blocking()
-    running: Soon[T] = start_on_a_thread(blocking)
-    return await op.outcome(running, needed=True)
-
-
-def start_on_a_thread(blocking: Callable[[], T]) -> Future[T]:
-    errands = Errands(1)
-    running = errands.run(blocking)
-    errands.close()
-    return running
-
-
 def require(transport: Transport, mode: Mode, durable: bool) -> None:
     """Refuse a write that the transport could not see through, before it changes anything."""
     needed = Capability.REPLACE if mode is Mode.REPLACE else Capability.PATCH
     for capability in (needed, Capability.DURABLE) if durable else (needed,):
         if capability not in transport.capabilities:
             raise capability.refusal()
-
-
-async def outlast(op: Operation, others: Collection[Operation], cancel: bool = False) -> None:
-    """Wait until the others are concluded.
-
-    They are cancelled with `cancel`, or once this operation is interrupted; and stopped if their
-    target does nothing for `stall_timeout`.
-    """
-    dispatcher = op.dispatcher
-    remaining = [other for other in others if not other.concluded]
-    dispatcher.watchdog.watch(remaining)
-    op.outlasting = True
-    passed_on = False
-    while remaining:
-        if (cancel or op.reason) and not passed_on:
-            passed_on = True
-            for other in remaining:
-                dispatcher.withdraw(other)
-        if remaining[-1].concluded:
-            remaining.pop()
-        else:
-            await pause_for(op, remaining[-1])
-    op.outlasting = False
-
-
-async def close_after(
-    op: Operation, file: File, users: Collection[Operation], failure: BaseException | None = None
-) -> None:
-    """Its users are concluded. If some are stuck, answer now, and close it when they end."""
-    for user in users:
-        while user.steps:
-            if not op.concluded:
-                op.dispatcher.conclude(op, None, failure)
-            await pause_for(op, user)
-    await op.outcome(file.close(), needed=True)
-
-
-async def pause_for(op: Operation, other: Operation) -> None:
-    if op not in other.watchers:
-        other.watchers += (op,)
-    await PAUSE
 
 
 def _fence(op: Operation, transport: Transport) -> Fence | None:

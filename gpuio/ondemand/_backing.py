@@ -4,7 +4,7 @@ An array stays on the version that it opened, as a handle does, until its own co
 renames or removes anything, or writes to its header. Its next request then looks at the name again.
 """
 
-from gpuio import _steps
+from gpuio import _waits
 from gpuio._crew import Crew
 from gpuio._dispatcher import Dispatcher
 from gpuio._errors import FormatError
@@ -102,7 +102,7 @@ class Backing:
     async def close(self, op: Operation, abandon: bool) -> None:
         """With `abandon`, requests are cancelled, but what has been written is still synced."""
         if self.closing:
-            return await _steps.outlast(op, [self.closing])
+            return await _waits.outlast(op, [self.closing])
         dispatcher, group = self.dispatcher, self.operations
         self.closing, group.closed = op, True
         for prefetch in group & self.shelf.prefetches:
@@ -111,7 +111,7 @@ class Backing:
             if view.op in group:
                 view.end()
         while others := [other for other in group if not other.concluded]:
-            await _steps.outlast(op, sorted(others, key=lambda other: other.id), cancel=abandon)
+            await _waits.outlast(op, sorted(others, key=lambda other: other.id), cancel=abandon)
         self._handles.pop(self, None)
 
         failure = None
@@ -155,7 +155,7 @@ class Backing:
 
     def _retire(self, version: Version, users: list[Operation]) -> None:
         async def steps() -> None:
-            await _steps.outlast(op, users)
+            await _waits.outlast(op, users)
             await self._release(op, version, users, None)  # it may live on under another name
 
         op = Operation(self.dispatcher, "close", self.source.text)
@@ -176,7 +176,7 @@ class Backing:
         except Exception as error:
             failure = failure or error
         try:
-            await _steps.close_after(op, version.file, [*users, *version.transfers], failure)
+            await _waits.close_after(op, version.file, [*users, *version.transfers], failure)
         except Exception as error:
             failure = failure or error
         finally:

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from gpuio import _pieces, _steps
+from gpuio import _pieces, _steps, _waits
 from gpuio._crew import Crew
 from gpuio._errors import FormatError
 from gpuio._operation import Operation
@@ -137,7 +137,7 @@ class _Reads:
         return data.tobytes()
 
     async def close(self, failure: Exception | None) -> None:
-        await _steps.close_after(self.op, self.file, [self._last] if self._last else [], failure)
+        await _waits.close_after(self.op, self.file, [self._last] if self._last else [], failure)
 
 
 async def _find(reads: _Reads, wish: Wish) -> Tensor:
@@ -162,7 +162,7 @@ async def _find(reads: _Reads, wish: Wish) -> Tensor:
     if length <= AT_ONCE_BYTES:
         found = kind.parse(header, size)
     else:
-        found = await _steps.on_a_thread(reads.op, lambda: kind.parse(header, size))
+        found = await _waits.on_a_thread(reads.op, lambda: kind.parse(header, size))
     tensor = found if kind is npy else _named(found.tensors, wish.name, reads.source)
     fits = wish.dtype is None or wish.dtype in (tensor.dtype, tensor.dtype.newbyteorder("="))
     if not fits or wish.shape not in (None, tensor.shape):

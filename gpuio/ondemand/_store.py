@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from gpuio import _steps
+from gpuio import _steps, _waits
 from gpuio._crew import Crew
 from gpuio._operation import Operation
 from gpuio.device import HOST
@@ -41,7 +41,7 @@ async def store(op: Operation, backing: Backing, wanted: Selection, layout: Layo
     count = min(SPREAD_BYTES // min(wanted.run_bytes, REPEATED_PIECE_BYTES), MAX_PIECES)
     for pieces in wanted.batches(0, REPEATED_PIECE_BYTES, count):
         start, end = int(pieces[1, 0]), int(pieces[1:, -1].sum())
-        data = await _steps.on_a_thread(op, functools.partial(_bytes_of, layout, start, end))
+        data = await _waits.on_a_thread(op, functools.partial(_bytes_of, layout, start, end))
         pieces[1] -= start
         part = Transfer(True, HOST, data, data.nbytes, 0, data.ctypes.data)
         await _write_pieces(op, version, wanted, pieces, part)

@@ -7,7 +7,7 @@ from typing import Any, Self, cast
 import numpy as np
 from numpy.typing import NDArray
 
-from gpuio import _steps
+from gpuio import _steps, _waits
 from gpuio._gate import Gate, Kind
 from gpuio._operation import Operation
 from gpuio.device import HOST
@@ -107,7 +107,7 @@ class Files:
             for opened in sorted(left, key=lambda each: any(user.steps for user in each.users)):
                 users, opened.users = list(opened.users), {}
                 try:
-                    await _steps.close_after(self._job, opened.file, users, failure)
+                    await _waits.close_after(self._job, opened.file, users, failure)
                 except OSError as error:
                     failure = failure or error
         finally:

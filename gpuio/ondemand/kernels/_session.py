@@ -7,7 +7,7 @@ from typing import Any
 
 from numpy.typing import NDArray
 
-from gpuio import _steps
+from gpuio import _waits
 from gpuio._crew import Crew
 from gpuio._errors import ClosedError, DeadlineError, UnavailableError
 from gpuio._operation import PAUSE, Operation
@@ -45,7 +45,7 @@ class Session:
         while not self._is_open and not self.op.concluded:
             if op.reason:
                 self.end()
-            await _steps.pause_for(op, self.op)
+            await _waits.pause_for(op, self.op)
         if not self._is_open:
             raise self.op.error or ClosedError(f"{op.source}: the array was closed")
         self.op.unattended = True
@@ -56,7 +56,7 @@ class Session:
         if abandon and self._porter:
             self._porter.desk.refuse()
         self.end()
-        await _steps.outlast(op, [self.op])
+        await _waits.outlast(op, [self.op])
 
     def end(self) -> None:
         self._is_ending = True
@@ -149,7 +149,7 @@ class Session:
         while not self._is_ending and not op.reason:
             await PAUSE
         self._argument[()] = 0
-        idle = _steps.start_on_a_thread(functools.partial(_synchronize, self._terms.gpu))
+        idle = _waits.start_on_a_thread(functools.partial(_synchronize, self._terms.gpu))
         idle.add_done_callback(lambda _: op.dispatcher.post(op.wake))
         while not idle.done():
             if op.reason:
@@ -161,13 +161,13 @@ class Session:
     async def _finish(
         self, op: Operation, version: Version, cache: Cache, frames: Frames, porter: Porter
     ) -> None:
-        failure, details = await _steps.on_a_thread(op, frames.failure)
+        failure, details = await _waits.on_a_thread(op, frames.failure)
         if failure:
             raise self._error_for(failure, details, porter)
         if not self._writable:
             return
         stored = frames.stored()
-        while (runs := await _steps.on_a_thread(op, lambda: next(stored, None))) is not None:
+        while (runs := await _waits.on_a_thread(op, lambda: next(stored, None))) is not None:
             # Not by a crew, since what was stored is written even if the view was cancelled.
             write = Operation(op.dispatcher, "write", op.source)
             write.transfers = [version.transfer(True, cache.device, cache, runs)]
@@ -177,7 +177,7 @@ class Session:
             while write.steps:  # even if it is stuck, the frames are its own
                 if write.error:
                     self._fail(write.error)
-                await _steps.pause_for(op, write)
+                await _waits.pause_for(op, write)
             if write.error or write.cancelled:
                 raise write.error or ClosedError(f"{op.source}: the context is closed")
             op.dispatcher.stats.written_back_bytes += write.nbytes
