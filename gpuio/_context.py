@@ -1,11 +1,10 @@
 """The context: where every request is made."""
 
-import contextlib
 import dataclasses
 import sys
 import threading
 import weakref
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Mapping
 from types import TracebackType
 from typing import TYPE_CHECKING, Any, Literal, Self, Unpack
 
@@ -14,7 +13,7 @@ import numpy as np
 from gpuio import _express, _forks, _hooks, _memory, _options, _pieces, _steps, tensors
 from gpuio._closer import Closer
 from gpuio._dispatcher import Dispatcher
-from gpuio._errors import ClosedError
+from gpuio._errors import BAD_ARGUMENT, ClosedError, naming
 from gpuio._handle import MODES, Handle
 from gpuio._interrupts import HeldBack
 from gpuio._opened import Outcome
@@ -282,7 +281,7 @@ class Context:
         """
         parsed, transport = self._registry.resolve(source)
         op = tensors.Load(self._dispatcher, "load", parsed.text, progress, options)
-        with _naming(parsed):
+        try:
             order = tensors.Order.of(
                 op,
                 names=names,
@@ -293,6 +292,8 @@ class Context:
                 home=self._home(framework, device) if into is None else None,
                 may_stay_on_host=device is None,
             )
+        except BAD_ARGUMENT as error:
+            raise naming(parsed.text, error) from None
         return self._dispatcher.launch(op, tensors.load, transport, parsed, order)
 
     def inspect(self, source: SourceLike, **options: Unpack[RequestOptions]) -> Outcome:
@@ -314,8 +315,10 @@ class Context:
         not at all. Its request is a `Saving`, and gives the file's size."""
         parsed = self._registry.resolve(target)[0]
         op = tensors.Save(self._dispatcher, "save", parsed.text, progress, options)
-        with _naming(parsed):
+        try:
             image = tensors.Image.of(op, parsed, state, metadata)
+        except BAD_ARGUMENT as error:
+            raise naming(parsed.text, error) from None
         return self._dispatcher.launch(op, tensors.save, self._registry, parsed, image)
 
     def time(self) -> float:
@@ -404,10 +407,20 @@ class Context:
             mode = Mode.PATCH
         return self._launch(op, transport, source, mode, False, durable)
 
-    def _launch(self, op: Operation, transport: Transport, source: Source, *how: object) -> Outcome:
+    def _launch(
+        self,
+        op: Operation,
+        transport: Transport,
+        source: Source,
+        mode: Mode,
+        partial: bool,
+        durable: bool,
+    ) -> Outcome:
         for gpu in transport.gpus_behind(source):
             op.follow(gpu)
-        return self._dispatcher.launch(op, _steps.transfer_by_name, transport, source, *how)
+        return self._dispatcher.launch(
+            op, _steps.transfer_by_name, transport, source, mode, partial, durable
+        )
 
     def _home(self, framework: str | None, device: object) -> Home:
         return Home.choose(framework, device, self._dispatcher.options.device)
@@ -474,13 +487,3 @@ class Context:
     def _raise_unseen(self) -> None:
         if failure := self._dispatcher.failures.take():
             raise failure
-
-
-@contextlib.contextmanager
-def _naming(source: Source) -> Iterator[None]:
-    try:
-        yield
-    except (ValueError, BufferError) as error:
-        raise ValueError(f"{source.text}: {error}") from None
-    except TypeError as error:
-        raise TypeError(f"{source.text}: {error}") from None

@@ -30,3 +30,11 @@ class FormatError(Error, ValueError):
 
 class ClosedError(RuntimeError, ValueError):
     """Use of a closed context or handle: a RuntimeError as in asyncio, a ValueError as in io."""
+
+
+BAD_ARGUMENT = ValueError, BufferError, TypeError
+
+
+def naming(source: str, error: Exception) -> Exception:
+    """A complaint about an argument, which says what source it was given with."""
+    return (TypeError if isinstance(error, TypeError) else ValueError)(f"{source}: {error}")

@@ -13,7 +13,7 @@ from concurrent.futures import Future
 from typing import TYPE_CHECKING, Any, ClassVar, Literal, Protocol, TypedDict, TypeVar
 
 from gpuio import _hooks
-from gpuio._errors import DeadlineError
+from gpuio._errors import BAD_ARGUMENT, DeadlineError, naming
 from gpuio._failures import Failures
 from gpuio._priority import Priority, as_priority
 from gpuio.device._streams import Marker, current_markers
@@ -118,7 +118,10 @@ class Operation:
         after: object = None,
         user_data: object = None,
         wait: bool = True,
+        **unknown: object,
     ) -> None:
+        if unknown:
+            raise TypeError(f"{source}: a request takes no keyword {min(unknown)!r}")
         self.dispatcher = dispatcher
         self.verb = verb
         self.source = source
@@ -166,10 +169,8 @@ class Operation:
     ) -> None:
         try:
             self.transfers, self.markers = build(write, what, where, self.after)
-        except (ValueError, BufferError) as error:
-            raise ValueError(f"{self.source}: {error}") from None
-        except TypeError as error:
-            raise TypeError(f"{self.source}: {error}") from None
+        except BAD_ARGUMENT as error:
+            raise naming(self.source, error) from None
         for transfer in self.transfers:
             self.nbytes += transfer.nbytes
         if _hooks.on_plan:

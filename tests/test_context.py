@@ -281,6 +281,17 @@ async def test_stats_count_the_reads_that_the_page_cache_answered_at_once(ctx, p
     assert counts == {"hits": 2, "hit_bytes": 30}
 
 
+async def test_an_unknown_keyword_is_named_with_the_source(ctx, path):
+    async with ctx.open(path) as handle:
+        for call, *arguments in (
+            (ctx.read, path, blank(1)),
+            (handle.read, blank(1)),
+            (ctx.load, path),
+        ):
+            with pytest.raises(TypeError, match=r"data\.bin: a request takes no keyword 'size'"):
+                call(*arguments, size=1)
+
+
 def test_a_keyword_beats_the_environment_which_beats_the_default(monkeypatch):
     monkeypatch.setenv("GPUIO_STAGING_BYTES", "1.5 MiB")
     monkeypatch.setenv("GPUIO_THREADS", "3")
