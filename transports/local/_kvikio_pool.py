@@ -13,6 +13,7 @@ import queue
 import threading
 from collections.abc import Callable
 
+from gpuio import _daemons
 from gpuio.device import _cuda
 from gpuio.transports import Host, Slice
 from gpuio.transports.local import _kvikio
@@ -107,9 +108,7 @@ class _Crew:
 
     def hire(self, wanted: int) -> None:
         while len(self._threads) < min(wanted, self._limit):
-            thread = threading.Thread(target=self._work, name="gpuio-kvikio", daemon=True)
-            thread.start()
-            self._threads.append(thread)
+            self._threads.append(_daemons.spawn("gpuio-kvikio", self._work))
 
     def call(self, times: int) -> None:
         for _ in range(times):
