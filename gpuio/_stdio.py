@@ -3,9 +3,8 @@
 libuv aborts when it closes one of those, and a stray message would land in a file of data.
 """
 
+import asyncio
 import os
-
-import uvloop
 
 
 def plug() -> None:
@@ -15,6 +14,8 @@ def plug() -> None:
     os.close(fd)
 
 
-def new_loop() -> uvloop.Loop:
+def new_loop() -> asyncio.AbstractEventLoop:
+    import uvloop  # which a program that brings its own loop may never need
+
     plug()
     return uvloop.new_event_loop()
