@@ -111,7 +111,9 @@ def read(
 
     request: AsyncRequest[int] = AsyncRequest(loop=dispatcher.reactor.loop)
     request._operation, op.request = op, request
-    op.markers, op.route, op.target = (), route, file.target.name
+    op.markers = ()
+    op.route = route
+    op.target = file.target.name
     if op.started is None:
         op.started, op.steps = op.began, piece
         queue.passing += piece.end + PIECE_COST

@@ -67,9 +67,10 @@ class Handle(Opened):
         """As `Context.read`."""
         op = Operation(self._dispatcher, "read", self._source.text, **options)
         op.plan(_pieces.one, False, buffer, offset)
-        file, op.group = self._open_file(), self._operations
+        file, op.group = self._file, self._operations
         if (
-            not partial
+            file
+            and not (partial or op.group.closed)
             and self._may_fall_back
             and _express.suits(op)
             and (request := _express.read(op, file, self._read_steps))

@@ -13,7 +13,7 @@ from gpuio.device._streams import Marker, current_markers, named_markers
 from gpuio.transports import Transfer
 
 Integers = NDArray[np.int64]
-Plan = tuple[Sequence[Transfer], list[Marker]]
+Plan = tuple[Sequence[Transfer], Sequence[Marker]]
 """A transfer for each device, and the GPU work that they must follow."""
 
 MAX_OFFSET = 2**63 - 2**16  # leaves room to round the end up to a block
@@ -26,10 +26,11 @@ def one(write: bool, buffer: Any, offset: int, after: Any) -> Plan:
         offset = _as_offset(offset)
     if not 0 <= offset <= MAX_OFFSET - nbytes:
         raise _bad_offset(offset)
+    markers: Sequence[Marker] = ()
     if after is not None:
         markers = named_markers(after, user)
-    else:
-        markers = current_markers(user, stream) if user >= 0 else []
+    elif user >= 0:
+        markers = current_markers(user, stream)
     return (Transfer(write, device, keep, nbytes, offset, address),) if nbytes else (), markers
 
 

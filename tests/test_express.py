@@ -150,7 +150,8 @@ async def test_another_thread_may_ask_for_the_statistics_meanwhile(ctx, path):
     outs, interval = [GpuArray(blank(KiB)) for _ in range(100)], sys.getswitchinterval()
     sys.setswitchinterval(1e-6)
     try:
-        asking = asyncio.create_task(asyncio.to_thread(lambda: [hits(ctx) for _ in range(500)]))
+        loop = asyncio.get_running_loop()
+        asking = loop.run_in_executor(None, lambda: [hits(ctx) for _ in range(500)])
         while not asking.done():
             await asyncio.gather(*(ctx.read(path, out) for out in outs))
     finally:
