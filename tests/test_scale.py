@@ -49,7 +49,8 @@ def test_a_million_queued_requests_cost_ten_times_what_a_tenth_of_them_do(path, 
 
 TENFOLD = """
     import re, sys, time, numpy as np, gpuio
-    path, count = sys.argv[1], int(sys.argv[2])
+    from tests.gpu import GpuArray
+    path, count, remote = sys.argv[1], int(sys.argv[2]), sys.argv[3]
     dice, new = np.random.default_rng(0), path + ".new"
 
     def used():
@@ -66,6 +67,14 @@ JOBS = {
         "ctx.read_many(path, np.empty((count, 8), 'u1'), dice.integers(9e6, size=count))",
         300_000,
     ),
+    "rows to a GPU": (
+        "ctx.read_many(path, GpuArray(np.empty((count, 8), 'u1')), dice.integers(9e6, size=count))",
+        100_000,
+    ),
+    "remote rows": (
+        "ctx.read_many(remote, np.empty((count, 8), 'u1'), dice.integers(9e6, size=count))",
+        100_000,
+    ),
     "fetch": ("ctx.array(path, (10**6, 8), 'u1')[dice.integers(10**6, size=count)]", 100_000),
     "tensors": (
         "ctx.save(new, {str(n): np.ones(9) for n in range(count)}); ctx.load(new)",
@@ -81,10 +90,11 @@ JOBS = {
 
 
 @pytest.mark.parametrize(("job", "count"), JOBS.values(), ids=JOBS)
-def test_time_and_memory_grow_no_faster_than_the_job(path, job, count):
+def test_time_and_memory_grow_no_faster_than_the_job(path, remote, job, count):
+    program, url = TENFOLD.format(job=job), f"{remote}/{path.name}"
     few, many = (
-        list(map(float, run_python(TENFOLD.format(job=job), path, size, seconds=1000).split()))
+        list(map(float, run_python(program, path, size, url, seconds=1000).split()))
         for size in (count, 10 * count)
     )
     print(f"seconds and bytes for each: {few} of {count}, and {many} of ten times that")
-    assert many[0] < 3 * few[0] and many[1] < 1.5 * few[1] + (64 << 20) / (10 * count)
+    assert many[0] < 2 * few[0] and many[1] < 1.5 * few[1] + (64 << 20) / (10 * count)

@@ -1,14 +1,12 @@
-"""One context does everything, with every misfortune, for GPUIO_TEST_ROUNDS rounds."""
+"""One context makes every kind of request, for GPUIO_TEST_ROUNDS rounds. Some fail, expire or are
+cancelled, kernels fault, and one of two servers is killed again and again."""
 
 import asyncio
 import contextlib
-import ctypes
-import gc
+import json
 import logging
 import os
 import random
-import sys
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -16,38 +14,29 @@ import pytest
 import gpuio
 from gpuio import _registry, _stats
 from tests import gpu, kernels
+from tests.footprint import footprint
 from tests.ondemand.kernels.conftest import SOURCE, Kernels
-from tests.support import KiB, MiB, blank, same, threads_and_descriptors
+from tests.remote import ServerProcess
+from tests.support import KiB, MiB, blank, same
 
 pytestmark = [pytest.mark.scale, pytest.mark.timeout(3600)]
 
 ROUNDS = int(os.environ.get("GPUIO_TEST_ROUNDS", 600))
 MARKS, AT_ONCE = 60, 64
 SIZES = [1, 4 * KiB, 70 * KiB, 70 * KiB, MiB, 5 * MiB]
+SERVER = """
+    import asyncio, json, sys, gpuio
+    from tests.footprint import footprint
+    gpuio._stats.LATENCIES_KEPT = 8
 
+    async def main():
+        async with gpuio.Context() as ctx, gpuio.serve(ctx, sys.argv[1], writable=True) as server:
+            print(server.url, flush=True)
+            while await asyncio.to_thread(sys.stdin.readline):
+                print(json.dumps(footprint()), flush=True)
 
-class MallocInfo(ctypes.Structure):
-    _fields_ = [
-        (name, ctypes.c_size_t)
-        for name in ["a", "b", "c", "d", "mapped", "f", "g", "used", "i", "j"]
-    ]
-
-
-def footprint():
-    gc.collect()
-    (getattr(sys, "_clear_internal_caches", None) or sys._clear_type_cache)()  # 4,096 names
-    mallinfo = ctypes.CDLL(None).mallinfo2
-    mallinfo.restype = MallocInfo
-    heap = mallinfo()
-    not_ours = 0 if gpu.IS_REAL else gpu.cuda_dials.dead_stream_bytes
-    threads, descriptors = threads_and_descriptors()
-    return {
-        "objects": sys.getallocatedblocks(),
-        "heap_bytes": heap.used + heap.mapped - not_ours,
-        "mappings": len(Path("/proc/self/maps").read_text().splitlines()),
-        "threads": threads,
-        "descriptors": descriptors,
-    }
+    gpuio.run(main())
+"""
 
 
 class Soak:
@@ -110,6 +99,18 @@ class Soak:
             async with asyncio.timeout(patience_s):
                 await job(folder, self.dice.choice([np.array, gpu.GpuArray]))
 
+    async def lose_a_server(self, path, port):
+        """Gives its port, on which the next takes its place."""
+        with ServerProcess(path.parent, "--writable", f"--port={port}") as doomed:
+            await self.ctx.stat(f"{doomed.url}/data.bin")
+            jobs = [self.dice.choice([self.read, self.write, self.gather]) for _ in range(AT_ONCE)]
+            running = [asyncio.ensure_future(job(doomed.url, gpu.GpuArray)) for job in jobs]
+            await asyncio.sleep(self.dice.uniform(0, 0.03))
+            doomed.kill()
+        outcomes = await asyncio.gather(*running, return_exceptions=True)
+        assert all(isinstance(each, ConnectionError | TimeoutError | None) for each in outcomes)
+        return doomed.port
+
     async def fault_in_a_kernel(self, run):
         ids = np.array(self.dice.sample(range(MiB), 8))
         source = f"{self.folders[0]}/data.bin"
@@ -119,14 +120,20 @@ class Soak:
         run.kept.clear()
 
 
+@pytest.fixture
+def server(tmp_path):
+    with ServerProcess(tmp_path, program=SERVER) as running:
+        yield running
+
+
 async def test_memory_threads_and_descriptors_stay_flat(
-    path, content, remote, shm, caplog, monkeypatch
+    path, content, server, shm, caplog, monkeypatch
 ):
     monkeypatch.setattr(_stats, "LATENCIES_KEPT", 8)  # or these would fill all through the test
     monkeypatch.setattr(_registry, "SOURCES_KEPT", 8)
     caplog.set_level(logging.CRITICAL, "gpuio")
-    folders = [f"file://{path.parent}", f"nvme://{path.parent}", "mem://localhost", remote]
-    run, marks = Kernels(kernels.compiled(SOURCE)), []
+    folders = [f"file://{path.parent}", f"nvme://{path.parent}", "mem://localhost", server.url]
+    run, ours, theirs, port = Kernels(kernels.compiled(SOURCE)), [], [], 0
     async with gpuio.Context(cache_bytes="16MiB", staging_bytes="16MiB") as ctx:
         await ctx.write("mem://localhost/data.bin", content)
         soak = Soak(ctx, content, folders)
@@ -134,15 +141,25 @@ async def test_memory_threads_and_descriptors_stay_flat(
             await asyncio.gather(*(soak.one() for _ in range(AT_ONCE)))
             if number % 10 == 0:
                 await soak.fault_in_a_kernel(run)
+            if number % 10 == 5:
+                port = await soak.lose_a_server(path, port)
             if number % (ROUNDS // MARKS) == 0:
-                marks.append(footprint())
-                print(number, marks[-1])
+                # The stand-in's device memory is in this process, so that counts too.
+                ours.append(footprint(0 if gpu.IS_REAL else gpu.cuda_dials.dead_stream_bytes))
+                print(file=server.process.stdin, flush=True)
+                theirs.append(json.loads(server.process.stdout.readline()))
+                print(number, ours[-1], theirs[-1], ctx.stats()["memory"])
         requests = ctx.stats()["requests"]
     assert same(path.read_bytes(), content)
+    expect_flat(ours, requests)
+    expect_flat(theirs, requests / len(folders))
 
+
+def expect_flat(marks, requests):
     # Pools fill in the first third. Threads come and go, so the least of each later third counts.
     thirds = marks[MARKS // 3 : -MARKS // 3], marks[-MARKS // 3 :]
     allowed = {"objects": requests / 30, "mappings": 40, "threads": 4, "descriptors": 4}
+    allowed["resident_bytes"] = 64 * MiB  # a pool keeps as much as its busiest moment took
     for name, most in allowed.items():
         middle, last = (min(mark[name] for mark in third) for third in thirds)
         assert last - middle <= most, name
