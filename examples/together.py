@@ -2,7 +2,7 @@
 
 - It loads a model from `gpuio serve`, in the background.
 - It trains on shuffled batches, and checkpoints as it goes.
-- It answers a lookup every 2 ms, each with a deadline.
+- It answers a lookup every 2 ms, each with a deadline, from the server that sends the model.
 
 The arrays are CuPy's where there is a GPU, and else NumPy's.
 
@@ -43,7 +43,7 @@ async def train(ctx: gpuio.Context, folder: Path) -> float:
     return float((errors**2).mean())
 
 
-async def look_up(ctx: gpuio.Context, folder: Path, until: asyncio.Future) -> list[float]:
+async def look_up(ctx: gpuio.Context, users: gpuio.Handle, until: asyncio.Future) -> list[float]:
     """Gives how long after it was due each answer came: infinity, if it missed its deadline."""
     rows = ctx.empty((ROWS, FEATURES), np.float32)  # once: an allocation can wait for the load
 
@@ -58,7 +58,7 @@ async def look_up(ctx: gpuio.Context, folder: Path, until: asyncio.Future) -> li
         return ctx.time() - due
 
     answers, due = [], ctx.time()
-    async with ctx.open(folder / "users") as users, asyncio.TaskGroup() as group:
+    async with asyncio.TaskGroup() as group:
         while not until.done():
             if (due := due + PERIOD_S) > ctx.time():
                 await asyncio.sleep(due - ctx.time())
@@ -67,10 +67,12 @@ async def look_up(ctx: gpuio.Context, folder: Path, until: asyncio.Future) -> li
 
 
 async def main(folder: Path, server: str) -> None:
-    async with gpuio.Context() as ctx:  # leaving it waits for the last checkpoint
+    # Leaving the context waits for the last checkpoint.
+    async with gpuio.Context() as ctx, ctx.open(f"{server}/users") as users:
+        await users.read(ctx.empty(FEATURES))  # the first read sets up its route
         loading = ctx.load(f"{server}/model.safetensors", priority="background")
         work = asyncio.gather(loading, train(ctx, folder))
-        waits_s = await look_up(ctx, folder, until=work)
+        waits_s = await look_up(ctx, users, until=work)
         model, loss = await work
     async with gpuio.Context() as ctx:
         step = (await ctx.load(folder / "last.safetensors"))["step"]
@@ -79,6 +81,7 @@ async def main(folder: Path, server: str) -> None:
         raise SystemExit("The model came wrong.")
     kept = [seconds for seconds in waits_s if seconds <= DEADLINE_S]
     print(f"{len(kept)} of {len(waits_s)} lookups kept their deadline of {DEADLINE_S * 1e3:g} ms.")
+    print(f"Half took under {np.median(waits_s) * 1e3:.1f} ms.")
     print(f"The loss is {loss:.6f}, and the last checkpoint is of step {step}.")
     print(f"All {len(model['layers'])} layers came from the server.")
 

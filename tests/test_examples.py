@@ -29,7 +29,10 @@ def test_a_service_answers_while_it_swaps_its_model():
 
 
 def test_a_load_and_a_training_loop_run_beside_urgent_reads():
-    assert run("together").splitlines()[1:] == [
+    deadlines, _, *rest = run("together").splitlines()
+    kept, asked = map(int, re.match(r"(\d+) of (\d+) lookups kept", deadlines).groups())
+    assert 0 < kept <= asked  # how many depends on what else the machine is doing
+    assert rest == [
         "The loss is 0.000000, and the last checkpoint is of step 512.",
         "All 16 layers came from the server.",
     ]
