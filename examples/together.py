@@ -11,12 +11,14 @@ The arrays are CuPy's where there is a GPU, and else NumPy's.
 
 import asyncio
 import contextlib
+import functools
 import itertools
 import subprocess
 import sys
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -28,61 +30,79 @@ LAYERS, LAYER_SHAPE = 16, (2048, 2048)  # a model of 256 MiB
 PERIOD_S, DEADLINE_S = 0.002, 0.05
 
 
-async def train(ctx: gpuio.Context, folder: Path) -> float:
-    """A linear model, by gradient descent. Gives the last loss."""
-    arrays = await ctx.array(folder / "x.npy"), await ctx.array(folder / "y.npy")
-    weights, steps = ctx.empty(FEATURES, np.float32), itertools.count(1)
-    weights[:] = 0
+def descend(weights: Any, x: Any, y: Any) -> Any:
+    """One step of a linear model. Gives its loss, as an array, so that nothing waits for a GPU."""
+    errors = x @ weights - y
+    weights -= LEARNING_RATE * (errors @ x) / BATCH
+    return (errors**2).mean()
+
+
+async def train(ctx: gpuio.Context, batches: Callable, weights: Any, checkpoint: Path) -> Any:
+    """Gives the last loss."""
+    steps = itertools.count(1)
     for epoch in range(EPOCHS):
-        async for x, y in gpuio.batches(arrays, BATCH, shuffle=True, epoch=epoch):
-            errors = x @ weights - y
-            weights -= LEARNING_RATE * (errors @ x) / BATCH
+        async for x, y in batches(epoch=epoch):
+            loss = descend(weights, x, y)
             if (step := next(steps)) % CHECKPOINT_EVERY == 0:
                 state = {"weights": weights, "step": step}
-                await ctx.save(folder / "last.safetensors", state, priority="background").captured
-    return float((errors**2).mean())
+                await ctx.save(checkpoint, state, priority="background").captured
+    return loss
 
 
-async def look_up(ctx: gpuio.Context, users: gpuio.Handle, until: asyncio.Future) -> list[float]:
+async def look_up(
+    ctx: gpuio.Context, users: gpuio.Handle, rows: Any, until: asyncio.Future
+) -> list[float]:
     """Gives how long after it was due each answer came: infinity, if it missed its deadline."""
-    rows = ctx.empty((ROWS, FEATURES), np.float32)  # once: an allocation can wait for the load
 
     async def answer(user: int, due: float) -> float:
-        row = rows[user]
-        try:
-            await users.read(row, user * row.nbytes, priority="urgent", deadline=due + DEADLINE_S)
+        row, deadline = rows[user], due + DEADLINE_S
+        try:  # No kernel uses the row, so the read need not wait for those that train.
+            await users.read(
+                row, user * row.nbytes, priority="urgent", deadline=deadline, after="idle"
+            )
         except gpuio.DeadlineError:
             return np.inf
-        if row[0] != user:
-            raise SystemExit(f"User {user} got the row of {row[0]}.")
         return ctx.time() - due
 
     answers, due = [], ctx.time()
     async with asyncio.TaskGroup() as group:
-        while not until.done():
+        while not until.done() and len(answers) < ROWS:
             if (due := due + PERIOD_S) > ctx.time():
                 await asyncio.sleep(due - ctx.time())
-            answers.append(group.create_task(answer(len(answers) % ROWS, due)))
+            answers.append(group.create_task(answer(len(answers), due)))
     return [task.result() for task in answers]
 
 
 async def main(folder: Path, server: str) -> None:
     # Leaving the context waits for the last checkpoint.
     async with gpuio.Context() as ctx, ctx.open(f"{server}/users") as users:
-        await users.read(ctx.empty(FEATURES))  # the first read sets up its route
+        arrays = await ctx.array(folder / "x.npy"), await ctx.array(folder / "y.npy")
+        batches = functools.partial(gpuio.batches, arrays, BATCH, shuffle=True)
+        weights, rows = ctx.empty(FEATURES, np.float32), ctx.empty((ROWS, FEATURES), np.float32)
+        weights[:] = 0
+
+        # Whatever holds up the loop holds up its deadlines. So do first what is slow only once:
+        # compiling kernels, setting up a route, and allocating.
+        async for x, y in batches(epoch=0):
+            descend(weights, x, y)
+            break
+        await users.read(rows[0])
+
         loading = ctx.load(f"{server}/model.safetensors", priority="background")
-        work = asyncio.gather(loading, train(ctx, folder))
-        waits_s = await look_up(ctx, users, until=work)
+        work = asyncio.gather(loading, train(ctx, batches, weights, folder / "last.safetensors"))
+        waits_s = await look_up(ctx, users, rows, until=work)
         model, loss = await work
     async with gpuio.Context() as ctx:
         step = (await ctx.load(folder / "last.safetensors"))["step"]
 
     if any((layer != number).any() for number, layer in enumerate(model["layers"])):
         raise SystemExit("The model came wrong.")
+    if any(rows[user, 0] != user for user, seconds in enumerate(waits_s) if seconds < np.inf):
+        raise SystemExit("A user got the row of another.")
     kept = [seconds for seconds in waits_s if seconds <= DEADLINE_S]
     print(f"{len(kept)} of {len(waits_s)} lookups kept their deadline of {DEADLINE_S * 1e3:g} ms.")
     print(f"Half took under {np.median(waits_s) * 1e3:.1f} ms.")
-    print(f"The loss is {loss:.6f}, and the last checkpoint is of step {step}.")
+    print(f"The loss is {float(loss):.6f}, and the last checkpoint is of step {step}.")
     print(f"All {len(model['layers'])} layers came from the server.")
 
 
