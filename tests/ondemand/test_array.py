@@ -12,6 +12,7 @@ import pytest
 from numpy.testing import assert_array_equal
 
 import gpuio
+from gpuio.ondemand import _values
 from gpuio.testing import BufferInUseError, FakeGpuBuffer
 from tests import gpu
 from tests.support import blank, run_python, same, threads_and_descriptors, wait_until
@@ -151,9 +152,10 @@ def test_ids_may_be_their_own_out(on_gpu, tmp_path):
         assert data.fetch(ids, out=ids).get().tolist() == [4094, 4093, 2095]
 
 
-def test_a_key_waits_for_no_work_that_was_queued_after_the_call(on_gpu, table):
+def test_a_key_waits_for_no_work_that_was_queued_after_the_call(on_gpu, table, monkeypatch):
     rows, path = table
-    ids = on_gpu.put(np.array([3, 9]))
+    ids, waits, wait_for = on_gpu.put(np.array([3, 9])), [], _values.wait_for
+    monkeypatch.setattr(_values, "wait_for", lambda markers: waits.append(1) or wait_for(markers))
     with (
         gpuio.Context(blocking=True, cache_bytes="1MiB") as ctx,
         ctx.array(path) as data,
@@ -163,6 +165,7 @@ def test_a_key_waits_for_no_work_that_was_queued_after_the_call(on_gpu, table):
         ids.stream = stream.handle.value
         stream.hold()
         result = threads.submit(lambda: data[ids, :2])
+        wait_until(lambda: waits)
         time.sleep(0.3)
         stream.hold()
         stream.release()
