@@ -29,7 +29,7 @@ class Closer:
                     self._release()
                 dispatcher.closing = True
                 return None
-        op = Operation(dispatcher, LEAVE, "gpuio.Context", wait=wait)
+        op = Operation(dispatcher, LEAVE, "gpuio.Context", {"wait": wait})
         return dispatcher.launch(op, self._close, cancel, cleanup=True)
 
     def close_blocking(self, cancel: bool = False) -> None:

@@ -80,7 +80,7 @@ class Context:
         If the source ends first, raise ShortReadError, or with `partial` give the shorter count.
         """
         parsed, transport = self._registry.resolve(source)
-        op = Operation(self._dispatcher, "read", parsed.text, **options)
+        op = Operation(self._dispatcher, "read", parsed.text, options)
         op.plan(_pieces.one, False, buffer, offset)
         how = transport, parsed, Mode.READ, partial, False
         if _express.suits(op) and (
@@ -213,7 +213,7 @@ class Context:
         if create and shape is None:
             raise ValueError(f"{parsed.text}: to create a region, give its shape")
         form = _arrays.form_of(shape, dtype, framework)
-        op = Operation(self._dispatcher, "map", parsed.text, **options)
+        op = Operation(self._dispatcher, "map", parsed.text, options)
         return self._dispatcher.launch(op, _memory.map_steps, transport, parsed, form, create)
 
     def expose(self, source: SourceLike, array: Any) -> None:
@@ -401,7 +401,7 @@ class Context:
     ) -> Outcome:
         source, transport = self._registry.resolve(given)
         verb = "read" if mode is Mode.READ else "write"
-        op = Operation(self._dispatcher, verb, source.text, **options)
+        op = Operation(self._dispatcher, verb, source.text, options)
         op.plan(*plan)
         if mode is Mode.REPLACE and transport.fixed_size:
             mode = Mode.PATCH
@@ -430,7 +430,7 @@ class Context:
         source, transport = sources[0], transports[0]
         if transports[-1] is not transport:
             raise ValueError(f"{source.text} and {sources[-1].text} are on different transports")
-        op = Operation(self._dispatcher, verb, source.text, **options)
+        op = Operation(self._dispatcher, verb, source.text, options)
         ask = getattr(transport, verb)
         return self._dispatcher.launch(
             op, _steps.errand, transport, source, lambda target: ask(target, *sources)

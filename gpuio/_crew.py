@@ -26,7 +26,7 @@ class Crew:
         leader = self._leader
         leader.checkpoint()
         member = Operation(
-            leader.dispatcher, verb, source or leader.source, priority=leader.priority
+            leader.dispatcher, verb, source or leader.source, {"priority": leader.priority}
         )
         member.deadline, member.group, member.user_data = (
             leader.deadline,

@@ -291,17 +291,8 @@ class Dispatcher:
             self.stuck[operation] = None
         if operation.alarm:
             self.alarms.cancel(operation.alarm)
-        if error and (operation.stalled or not operation.cancelled):
-            operation.error = _for_the_application(error, operation.source)
-            if operation.request:
-                operation.failures.add(operation.request)
-            elif operation.unattended:  # now, since its steps may outlast a close
-                operation.failures.adopt(operation)
-                if operation.failures is self.failures:
-                    self.journal.failed_unseen(operation.source, operation.error)
-        group = operation.group
-        if error and group is not None and group.is_strict and operation.verb == "write":
-            group.spoiler = group.spoiler or operation
+        if error:
+            self._note_failure(operation, error)
         for watcher in operation.watchers:
             watcher.wake()
         self._account(operation)
@@ -327,6 +318,19 @@ class Dispatcher:
         if self.alarms.due < self._timer_at:
             self._timer_at = self.alarms.due
             self.reactor.set_timer(self._timer_at - self.clock(), self._on_timer)
+
+    def _note_failure(self, operation: Operation, error: BaseException) -> None:
+        if operation.stalled or not operation.cancelled:
+            operation.error = _for_the_application(error, operation.source)
+            if operation.request:
+                operation.failures.add(operation.request)
+            elif operation.unattended:  # now, since its steps may outlast a close
+                operation.failures.adopt(operation)
+                if operation.failures is self.failures:
+                    self.journal.failed_unseen(operation.source, operation.error)
+        group = operation.group
+        if group is not None and group.is_strict and operation.verb == "write":
+            group.spoiler = group.spoiler or operation
 
     def _account(self, operation: Operation) -> None:
         now = self.clock()

@@ -6,7 +6,6 @@ one thread and need no lock.
 """
 
 import asyncio
-import math
 from collections.abc import Callable
 
 from gpuio._gate import Gate
@@ -110,7 +109,8 @@ def read(
         return None
 
     request: AsyncRequest[int] = AsyncRequest(loop=dispatcher.reactor.loop)
-    request._operation, op.request = op, request
+    request._operation = op
+    op.request = request
     op.markers = ()
     op.route = route
     op.target = file.target.name
@@ -118,7 +118,7 @@ def read(
         op.started, op.steps = op.began, piece
         queue.passing += piece.end + PIECE_COST
         dispatcher.enlist(op)
-        if op.deadline < math.inf:
+        if op.alarm:
             dispatcher.keep_timer()
     else:
         op.result, transfer.keep = op.moved, None

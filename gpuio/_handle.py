@@ -65,7 +65,7 @@ class Handle(Opened):
         **options: Unpack[TransferOptions],
     ) -> Outcome:
         """As `Context.read`."""
-        op = Operation(self._dispatcher, "read", self._source.text, **options)
+        op = Operation(self._dispatcher, "read", self._source.text, options)
         op.plan(_pieces.one, False, buffer, offset)
         file, op.group = self._file, self._operations
         if (
@@ -95,7 +95,7 @@ class Handle(Opened):
         self, buffers: Any, offsets: Any, *, rows: Any = None, **options: Unpack[TransferOptions]
     ) -> Outcome:
         """As `Context.read_many`."""
-        op = Operation(self._dispatcher, "read", self._source.text, **options)
+        op = Operation(self._dispatcher, "read", self._source.text, options)
         op.plan(_pieces.many, False, buffers, (offsets, rows))
         return self._transfer(op, False, False)
 
@@ -115,7 +115,7 @@ class Handle(Opened):
 
     def stat(self, **options: Unpack[RequestOptions]) -> Outcome:
         """The `Stat` of the version of the file that is open."""
-        op = Operation(self._dispatcher, "stat", self._source.text, **options)
+        op = Operation(self._dispatcher, "stat", self._source.text, options)
         return self._launch(op, self._stat, self._open_file())
 
     def __repr__(self) -> str:
@@ -129,7 +129,7 @@ class Handle(Opened):
     def _writing(self, options: TransferOptions) -> Operation:
         if self._mode is Mode.READ:
             raise io.UnsupportedOperation(f'{self._source.text} is open with "r": use "r+" or "w"')
-        return Operation(self._dispatcher, "write", self._source.text, **options)
+        return Operation(self._dispatcher, "write", self._source.text, options)
 
     def _open_file(self) -> File:
         if self._file is None or self._operations.closed:
@@ -174,7 +174,7 @@ class Handle(Opened):
                 raise
             return await self._opened(op, self._file)
 
-        op = Operation(self._dispatcher, "open", self._source.text, **options)
+        op = Operation(self._dispatcher, "open", self._source.text, options)
         op.wait = self._waits
         self._opening = self._launch(op, steps)
 
@@ -187,7 +187,7 @@ class Handle(Opened):
             return None
         if self._closing and self._closing.concluded:
             return None if abandon else self._check_not_cut_off()
-        op = Operation(self._dispatcher, "close", self._source.text, wait=self._waits)
+        op = Operation(self._dispatcher, "close", self._source.text, {"wait": self._waits})
         return self._dispatcher.launch(op, self._close, abandon, cleanup=True)
 
     def _abandon(self) -> Operation:

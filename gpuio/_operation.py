@@ -8,7 +8,7 @@ cannot be torn away from a buffer that a device is still using.
 
 import itertools
 import math
-from collections.abc import Callable, Collection, Generator, Hashable, Sequence
+from collections.abc import Callable, Collection, Generator, Hashable, Mapping, Sequence
 from concurrent.futures import Future
 from typing import TYPE_CHECKING, Any, ClassVar, Literal, Protocol, TypedDict, TypeVar
 
@@ -33,6 +33,7 @@ class Steps(Protocol):
     def send(self, value: None, /) -> None: ...
 
 
+Keywords = Mapping[str, Any]
 StepsOf = Callable[..., Steps]
 State = Literal["queued", "running", "done", "failed", "cancelled"]
 
@@ -43,6 +44,7 @@ NAMES = object()
 """What an operation changes if a name may stand for another file after it."""
 
 _ids = itertools.count(1)
+_USUAL_PRIORITY = Priority.NORMAL  # an enum's members are slow to look up
 
 
 def key_of(file: File) -> Hashable:
@@ -107,35 +109,20 @@ class Operation:
     """Its own classes of request, async and blocking."""
 
     def __init__(
-        self,
-        dispatcher: "Dispatcher",
-        verb: str,
-        source: str,
-        /,
-        priority: Priority | str = Priority.NORMAL,
-        timeout: float | None = None,
-        deadline: float | None = None,
-        after: object = None,
-        user_data: object = None,
-        wait: bool = True,
-        **unknown: object,
+        self, dispatcher: "Dispatcher", verb: str, source: str, options: Keywords | None = None
     ) -> None:
-        if unknown:
-            raise TypeError(f"{source}: a request takes no keyword {min(unknown)!r}")
         self.dispatcher = dispatcher
         self.verb = verb
         self.source = source
         self.id = next(_ids)
         self.began = dispatcher.clock()
-        self.priority = priority if type(priority) is Priority else as_priority(priority)
+        self.priority = _USUAL_PRIORITY
         self.deadline = math.inf
-        if timeout is not None:
-            self.deadline = self.began + self._seconds("timeout", timeout)
-        if deadline is not None:
-            self.deadline = min(self.deadline, self._seconds("deadline", deadline))
-        self.after = after
-        self.user_data = user_data
-        self.wait = wait
+        self.after: object = None
+        self.user_data: object = None
+        self.wait = True
+        if options:
+            self._take(**options)
         self.transfers: Sequence[Transfer] = ()
         self.markers: Sequence[Marker] = ()
         self.nbytes = 0
@@ -219,6 +206,26 @@ class Operation:
                 raise self.reason
             await PAUSE
         return soon.result()
+
+    def _take(
+        self,
+        /,
+        priority: Priority | str = _USUAL_PRIORITY,
+        timeout: float | None = None,
+        deadline: float | None = None,
+        after: object = None,
+        user_data: object = None,
+        wait: bool = True,
+        **unknown: object,
+    ) -> None:
+        if unknown:
+            raise TypeError(f"{self.source}: a request takes no keyword {min(unknown)!r}")
+        self.priority = priority if type(priority) is Priority else as_priority(priority)
+        if timeout is not None:
+            self.deadline = self.began + self._seconds("timeout", timeout)
+        if deadline is not None:
+            self.deadline = min(self.deadline, self._seconds("deadline", deadline))
+        self.after, self.user_data, self.wait = after, user_data, wait
 
     def _seconds(self, name: str, value: float) -> float:
         try:

@@ -48,7 +48,7 @@ class ServedHandle(Handle):
         self, socket: int, offset: int, nbytes: int, **options: Unpack[RequestOptions]
     ) -> Request[int]:
         """A read whose buffer is a non-blocking socket. It ends short if that keeps it waiting."""
-        op = Operation(self._dispatcher, "read", self._source.text, **options)
+        op = Operation(self._dispatcher, "read", self._source.text, options)
         op.transfers, op.nbytes = (Transfer(False, SOCKET, None, nbytes, offset, socket),), nbytes
         request: Request[int] = self._transfer(op, True, False)
         return request
@@ -61,7 +61,7 @@ class ServedHandle(Handle):
     ) -> Request[None]:
         """A read or write that `use` does on `memory`, once the GPU's work on that has passed."""
         file = self._open_file()
-        op = Operation(self._dispatcher, "write" if write else "read", self._source.text, **options)
+        op = Operation(self._dispatcher, "write" if write else "read", self._source.text, options)
         op.nbytes = nbytes
         for gpu in file.gpus_behind():
             op.follow(gpu)

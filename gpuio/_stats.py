@@ -61,8 +61,11 @@ class Stats:
             tally.failed += 1
         else:
             tally.latencies_s.append(now - operation.began)
-        if operation.route and operation.route.reason:
-            self.record_fallback(operation.source, operation.route)
+        if (route := operation.route) and (reason := route.reason):
+            if reason in self._fallbacks:
+                self._fallbacks[reason] += 1
+            else:
+                self.record_fallback(operation.source, route)
 
     def record_fallback(self, source: str, route: Route) -> None:
         assert route.reason

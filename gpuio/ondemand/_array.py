@@ -64,7 +64,7 @@ class Array(Opened):
         new_file = wish.new_file(parsed) if wish.mode == "w+" else None
         self._own = backing = Backing(dispatcher, ctx._closer.handles, transport, parsed, wish)
         weakref.finalize(self, _close_dropped, backing).atexit = False
-        op = Operation(dispatcher, "open", parsed.text, **options)
+        op = Operation(dispatcher, "open", parsed.text, options)
         op.wait, op.group = True, backing.operations
         self._opening = dispatcher.launch(op, backing.open, new_file)
 
@@ -219,7 +219,7 @@ class Array(Opened):
 
     def _operation(self, verb: str, options: Any) -> Operation:
         backing = self._open_backing()
-        op = Operation(backing.dispatcher, verb, backing.source.text, **options)
+        op = Operation(backing.dispatcher, verb, backing.source.text, options)
         op.group = backing.operations
         return op
 

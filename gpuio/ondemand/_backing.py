@@ -75,7 +75,9 @@ class Backing:
                 break
             is_new = not self._look or self._look.concluded
             if is_new:
-                self._look = Operation(self.dispatcher, "open", op.source, priority=op.priority)
+                self._look = Operation(
+                    self.dispatcher, "open", op.source, {"priority": op.priority}
+                )
                 self._look.group = self.operations
                 self.dispatcher.begin(self._look, self._look_again(self._look), None)
             assert self._look

@@ -193,7 +193,9 @@ def _read_ahead(backing: Backing, cache: Cache, wanted: Selection, tick: int) ->
     since, ahead = backing.readahead.note(wanted, tick, budget_bytes, cache.capacity // 3)
     if ahead:
         dispatcher = backing.dispatcher
-        op = Operation(dispatcher, "prefetch", backing.source.text, priority=Priority.BACKGROUND)
+        op = Operation(
+            dispatcher, "prefetch", backing.source.text, {"priority": Priority.BACKGROUND}
+        )
         op.group = backing.operations
         backing.version.follow_its_gpus(op)
         dispatcher.begin(op, prefetch(op, backing, cache.device, ahead), None)

@@ -68,7 +68,7 @@ class Pipeline(abc.ABC, Generic[T]):
     def __init__(self, dispatcher: Dispatcher, name: str, options: PipelineOptions) -> None:
         if unknown := options.keys() - PipelineOptions.__annotations__.keys():
             raise TypeError(f"{name} takes no keyword {min(unknown)!r}")
-        checked = Operation(dispatcher, "stream", name, **options)
+        checked = Operation(dispatcher, "stream", name, options)
         self._dispatcher, self._name = dispatcher, name
         self._options: dict[str, Any] = {
             "priority": checked.priority,

@@ -79,7 +79,7 @@ class Job(Operation):
         progress: Progress,
         options: Mapping[str, Any],
     ) -> None:
-        super().__init__(dispatcher, verb, source, **options)
+        super().__init__(dispatcher, verb, source, options)
         self.meter = Meter(progress, source)
         self.milestones: dict[str, list[Milestone]] = {}
         """Those that are awaited, and not yet reached."""

@@ -33,10 +33,10 @@ class Router:
 
     def known(self, transfer: Transfer) -> Route | None:
         """The route, if it can be told without blocking."""
-        if self._engine == "native" or (self._engine == "auto" and transfer.device < 0):
-            return self._native
         if route := self._settled.get(transfer.device):
             return route
+        if self._engine == "native" or (self._engine == "auto" and transfer.device < 0):
+            return self._native
         if transfer.device >= AMD:  # KvikIO would take it for host memory
             return self._settle(transfer, with_reason(self._native, NOT_FOR_AMD))
         system = self._disk.system

@@ -113,7 +113,7 @@ class Porter:
                 self._under_way.discard(op)
 
         verb = "write" if part.write else "read"
-        op = Operation(scheduler, verb, version.source.text, priority=Priority.URGENT)
+        op = Operation(scheduler, verb, version.source.text, {"priority": Priority.URGENT})
         op.transfers, op.nbytes, op.group = [part], part.nbytes, version.transfers
         scheduler.begin(op, steps(), None)
 
