@@ -8,6 +8,8 @@ import threading
 import weakref
 from collections.abc import Callable
 
+import uvloop
+
 from gpuio import _daemons, _stdio
 
 Callback = Callable[[], None]
@@ -70,7 +72,7 @@ class Reactor:
             if self._timer:
                 self._timer.cancel()
             seconds = min(delay_s, 3600)
-            if not isinstance(loop, asyncio.BaseEventLoop):  # uvloop rounds a short wait down to 0
+            if isinstance(loop, uvloop.Loop):  # which would round a short wait down to none
                 seconds = max(math.ceil(seconds * 1000), 1) / 1000
             self._timer = loop.call_later(seconds, self._run, callback)
 

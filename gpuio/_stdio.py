@@ -3,8 +3,9 @@
 libuv aborts when it closes one of those, and a stray message would land in a file of data.
 """
 
-import asyncio
 import os
+
+import uvloop  # now, since it cannot be imported once the main thread has ended
 
 
 def plug() -> None:
@@ -14,8 +15,6 @@ def plug() -> None:
     os.close(fd)
 
 
-def new_loop() -> asyncio.AbstractEventLoop:
-    import uvloop  # which a program that brings its own loop may never need
-
+def new_loop() -> uvloop.Loop:
     plug()
     return uvloop.new_event_loop()

@@ -1,5 +1,6 @@
 """Ctrl-C, exit and fork, each in a process of its own."""
 
+import sys
 import textwrap
 
 import pytest
@@ -333,6 +334,20 @@ def test_a_forked_child_does_host_io_and_leaves_its_parent_unharmed(path, engine
         print((on_gpu.get() == data).all(), open(path + ".new").read())
     """
     assert run_python(program, path) == "True parent"
+
+
+def test_the_first_context_may_be_made_as_the_program_ends(tmp_path):
+    program = """
+        import atexit, sys, gpuio
+
+        @atexit.register
+        def save():
+            with gpuio.Context() as ctx:
+                print(ctx.write(sys.argv[1], b"abc"))
+    """
+    if sys.version_info >= (3, 12):
+        pytest.skip("this Python may start no thread by then")
+    assert run_python(program, tmp_path / "x") == "3"
 
 
 def test_importing_loads_no_cuda_library_and_nothing_that_is_slow_to_import(with_a_gpu):
