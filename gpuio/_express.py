@@ -11,7 +11,7 @@ from collections.abc import Callable
 from gpuio._gate import Gate
 from gpuio._operation import Operation, Steps
 from gpuio._request import AsyncRequest, Request
-from gpuio._scheduler import PIECE_COST, Queue
+from gpuio._scheduler import Job, Queue
 from gpuio.transports import AT_ONCE_BYTES, File, Slice, Source, Transport
 
 LongWay = Callable[[Operation], Steps]
@@ -32,22 +32,30 @@ class Express(Slice):
     def send(self, _: None, /) -> None:
         if self.operation.reason:
             self.file.abandon(self)
+        else:  # it has been promoted
+            self.file.stop(self)
 
     def finish(self, moved: int, error: Exception | None) -> None:
         op = self.operation
         if op.started is None:  # within the call, which it can be only if all went well
             op.started, op.moved = op.began, moved
             return
-        self.queue.passing -= self.end + PIECE_COST
+        self.queue.passing.pop(self, None)
         if self.gate is not None:
             self.file.close()
             self.gate.leave(op.dispatcher.clock())
         if error or op.reason or moved == self.end:
             op.moved, op.route = moved, self.transfer.route
             op.dispatcher.end(op, moved, op.reason or error)
-        else:  # the file has changed meanwhile
+        else:  # it was stopped for another, or the file has changed meanwhile
             op.steps = self.long_way(op)
             op.wake()
+
+
+def make_way(queue: Queue, job: Job) -> None:
+    for piece in queue.overtaken_by(job):
+        assert isinstance(piece, Express)
+        piece.file.stop(piece)
 
 
 def suits(op: Operation) -> bool:
@@ -102,7 +110,9 @@ def read(
             piece.file = file
             piece.queue = queue = dispatcher.queues[file.target]
             piece.gate = gate
-            if not (queue.lets_pass(op.priority, op.deadline) and file.start_at_once(piece)):
+            if not (
+                queue.lets_pass(rank := (op.priority, op.deadline)) and file.start_at_once(piece)
+            ):
                 return None
             route = transfer.route
     except Exception:  # the long way will meet it too, and make it the request's failure
@@ -116,7 +126,7 @@ def read(
     op.target = file.target.name
     if op.started is None:
         op.started, op.steps = op.began, piece
-        queue.passing += piece.end + PIECE_COST
+        queue.passing[piece] = rank
         dispatcher.enlist(op)
         if op.alarm:
             dispatcher.keep_timer()

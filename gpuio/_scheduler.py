@@ -15,8 +15,9 @@ Order.   A flow is a `Line`: the earliest deadline first, then arrival, with agi
 Recall.  A deep FIFO would undo all this for a job that comes late. So an arrival *recalls* the
          grants that it should have gone before: the transport stops them at their next chunk, and
          what is left of them is queued again. Their flow waits for that, but not for long.
-Express. A small read of cached bytes may *pass* the queue if it has no rival in the urgent lane.
-         Those earn and spend no credit, so only one passes at a time beside large jobs.
+Express. A small read of cached bytes may *pass* the queue if it outranks nothing in its lane.
+         It spends no credit, so only one passes at a time beside large jobs. A small job that
+         outranks it has it stopped, and it then comes to the queue as any other.
 """
 
 import math
@@ -40,7 +41,10 @@ RECENT_S = 1.0
 SMALL_RECALLS = 2
 # A recalled grant that takes longer than this to come back is stuck, or on a very slow target.
 RETURN_S = 0.1
-EXPRESS_WINDOW = 1 << 20
+MOST_PASSING = 128
+
+Rank = tuple[Priority, float]
+"""A class and a deadline. The least goes first."""
 
 
 class Job(Waiter):
@@ -132,8 +136,9 @@ class Queue:
 
     def __init__(self, target: Target) -> None:
         self.recalled: list[Grant] = []
-        self.passing = 0
-        """The cost of the express reads that are in flight."""
+        self.passing: dict[Slice, Rank] = {}
+        """The express reads that are in flight, by rank, which is also their order."""
+        self._last_passed: Rank = Priority.URGENT, 0
         self._small = _Lane(True, target.urgent_window_bytes, target.depth)
         self._large = _Lane(False, target.bulk_window_bytes, target.depth)
 
@@ -167,13 +172,29 @@ class Queue:
             flow.tag = lane.clock
         return self._grant(job, 0, job.limit, job.cost, True)
 
-    def lets_pass(self, priority: Priority, deadline: float) -> bool:
+    def lets_pass(self, rank: Rank) -> bool:
+        """If so, and the read is then left in flight, the caller must add it to `passing`."""
         small, large = self._small, self._large
         if small.waiting or (
-            small.held and (deadline < math.inf or small.flows[priority].held < small.held)
+            small.held and (rank[1] < math.inf or small.flows[rank[0]].held < small.held)
         ):
             return False
-        return self.passing < (1 if large.held or large.waiting else EXPRESS_WINDOW)
+        if self.passing and (
+            large.held
+            or large.waiting
+            or rank < self._last_passed
+            or len(self.passing) >= MOST_PASSING
+        ):
+            return False
+        self._last_passed = rank
+        return True
+
+    def overtaken_by(self, job: Job) -> list[Slice]:
+        """The express reads to stop for a job that has come, or has been promoted."""
+        rank, passing, pieces = (job.priority, job.key[0]), self.passing, []
+        while job.small and passing and next(reversed(passing.values())) > rank:
+            pieces.append(passing.popitem()[0])
+        return pieces[::-1]
 
     def promote(self, job: Job, priority: Priority, now: float) -> None:
         if job.entry:

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from typing import TypeVar
 
+from gpuio import _express
 from gpuio._dispatcher import Move
 from gpuio._errors import ShortReadError, UnavailableError
 from gpuio._gate import Gate, Kind, Ticket
@@ -202,6 +203,8 @@ def _enqueue(op: Operation, file: File, part: Transfer, partial: bool) -> Move:
     move.queue = dispatcher.queues[file.target]
     move.partial = partial
     move.end = part.nbytes
+    if move.queue.passing:
+        _express.make_way(move.queue, move)
     now = dispatcher.clock()
     if grant := move.queue.add_and_take(move, now):
         dispatcher.start(grant, now)
@@ -218,6 +221,7 @@ def _steer(op: Operation, move: Move) -> None:
             move.file.abandon(grant)
     else:
         move.queue.promote(move, op.priority, op.dispatcher.clock())
+        _express.make_way(move.queue, move)
     op.dispatcher.changed[move.queue] = None
 
 

@@ -9,6 +9,7 @@ import sys
 import pytest
 
 import gpuio
+from gpuio._scheduler import MOST_PASSING
 from gpuio.device import Gpus
 from tests.gpu import GpuArray, Stream, fetch, pinned
 from tests.support import KiB, blank, evict, run_python, same, threads_and_descriptors, until
@@ -83,17 +84,29 @@ async def test_one_in_flight_ends_as_any_request_does(ctx, path, content, cuda, 
     await until(lambda: not is_open(path))
 
 
-async def test_a_flood_is_left_to_the_scheduler(ctx, path, content, cuda):
-    outs, cuda.lag_us = [GpuArray(blank(64 * KiB)) for _ in range(40)], 50_000
-    requests = [ctx.read(path, out, 3, priority="background") for out in outs[1:]]
-    passed = hits(ctx)
-    requests.append(ctx.read(path, outs[0], 3, priority="urgent"))  # which must recall the rest
-    assert 1 < passed == hits(ctx) <= 16
-    cuda.lag_us = 0
-    await asyncio.gather(*requests)
-    assert all(same(out.get(), content[3:][: 64 * KiB]) for out in outs)
-    await ctx.read(path, outs[0], priority="urgent")
-    assert hits(ctx) == passed + 1
+@pytest.mark.parametrize("how", ["priority", "deadline", "promote"])
+@pytest.mark.parametrize("count", [100, 200])
+async def test_one_that_outranks_a_flood_goes_before_it(path, content, cuda, how, count):
+    outs, ended = [GpuArray(blank(KiB)) for _ in range(count + 1)], []
+    async with gpuio.Context(threads=2) as ctx, ctx.open(path) as handle:
+        await handle.read(outs[0])
+        cuda.lag_us = 100_000
+        requests = [handle.read(out, 3, priority="background") for out in outs[1:]]
+        assert hits(ctx) == min(count, MOST_PASSING)
+        last = handle.read(
+            outs[0],
+            3,
+            priority="urgent" if how == "priority" else "background",
+            timeout=100 if how == "deadline" else None,
+        )
+        if how == "promote":
+            last.promote("urgent")
+        for request in requests:
+            request.add_done_callback(ended.append)
+        await last
+        cuda.lag_us = 0
+        assert len(ended) < count / 2
+    assert all(same(out.get(), content[3:][:KiB]) for out in outs)
 
 
 async def test_beside_a_large_read_one_goes_at_a_time(ctx, path, content, cuda):
@@ -109,10 +122,10 @@ async def test_those_that_are_cancelled_before_their_turn_are_never_read(path, c
     outs = [GpuArray(blank(KiB)) for _ in range(30)]
     async with gpuio.Context(threads=2) as ctx, ctx.open(path) as handle:
         await handle.read(GpuArray(blank(KiB)))
-        cuda.lag_us, requests = 1_000_000, []
+        cuda.lag_us, requests = 2_000_000, []
         for out in outs:  # one by one, until every worker is busy
             requests.append(handle.read(out))
-            await asyncio.sleep(0.002)
+            await asyncio.sleep(0.01)
         assert hits(ctx) == len(outs)
         requests[-1].cancel()
         cuda.lag_us = 0
@@ -126,9 +139,9 @@ async def test_one_that_stalls_keeps_its_file_until_it_answers(path, cuda, by_na
     async with gpuio.Context(stall_timeout=0.02) as ctx, ctx.open(path) as handle:
         read = functools.partial(ctx.read, path) if by_name else handle.read
         await read(out)
-        passed, cuda.lag_us = hits(ctx), 500_000
+        passed, cuda.lag_us = hits(ctx), 3_000_000
         with pytest.raises(gpuio.StalledError):
-            await read(out, timeout=0.05)
+            await read(out, timeout=0.5)
         assert hits(ctx) == passed + 1
     assert is_open(path)
     cuda.lag_us = 0
