@@ -129,6 +129,7 @@ class Ferry:
         self._session, self._carrier = session, carrier
         self._link: Link
         self._connecting: asyncio.Task[str | None] | None = None
+        self._timer: asyncio.TimerHandle | None = None
         self._relinks_s = iter(RELINKS_S)
         in_flight = carrier.bulk_parts, URGENT_PARTS
         self._lanes = [_Lane(asyncio.Lock(), asyncio.Semaphore(parts)) for parts in in_flight]
@@ -176,8 +177,13 @@ class Ferry:
         return None if self.refusal else str(failures[-1])
 
     def _later(self, seconds: float, callback: Callable[[], None]) -> None:
-        timer = asyncio.get_running_loop().call_later(seconds, callback)
-        self._session.ended.add_done_callback(lambda _: timer.cancel())
+        if not self._timer:
+            self._session.ended.add_done_callback(self._drop_timer)
+        self._timer = asyncio.get_running_loop().call_later(seconds, callback)
+
+    def _drop_timer(self, _: object) -> None:
+        if self._timer:
+            self._timer.cancel()
 
     def _forget_refusal(self) -> None:
         self._connecting = self.refusal = None
