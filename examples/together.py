@@ -82,18 +82,20 @@ async def main(folder: Path, server: str) -> None:
         weights[:] = 0
 
         # Whatever holds up the loop holds up its deadlines. So do first what is slow only once:
-        # compiling kernels, setting up a route, and allocating.
+        # compiling kernels, and setting up routes.
         async for x, y in batches(epoch=0):
             descend(weights, x, y)
             break
-        await users.read(rows[0])
+        checkpoint = folder / "last.safetensors"
+        await ctx.save(checkpoint, {"weights": weights, "step": 0})
+        await users.read(rows[0], rows[0].nbytes)
 
         loading = ctx.load(f"{server}/model.safetensors", priority="background")
-        work = asyncio.gather(loading, train(ctx, batches, weights, folder / "last.safetensors"))
+        work = asyncio.gather(loading, train(ctx, batches, weights, checkpoint))
         waits_s = await look_up(ctx, users, rows, until=work)
         model, loss = await work
     async with gpuio.Context() as ctx:
-        step = (await ctx.load(folder / "last.safetensors"))["step"]
+        step = (await ctx.load(checkpoint))["step"]
 
     if any((layer != number).any() for number, layer in enumerate(model["layers"])):
         raise SystemExit("The model came wrong.")
