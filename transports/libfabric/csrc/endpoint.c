@@ -116,10 +116,18 @@ static bool let_go_of_memory(Endpoint *self) {
     return !status && (is_unregistered || unregister_all(self));
 }
 
+/* RxM handles the completions that are left after it has closed their connection, and may crash. */
+static void drop_completions(Endpoint *self) {
+    struct fi_cq_msg_entry completion;
+    while (fi_cq_read(self->cq, &completion, 1) > 0) continue;
+}
+
 bool endpoint_close(Endpoint *self) {
+    bool is_connected = self->has_courier;
     courier_stop(self);
     mailbox_close(&self->inbox);
     mailbox_close(&self->outbox);
+    if (is_connected && !self->failure) drop_completions(self);
     if (!let_go_of_memory(self)) return false;
     while (self->live) batch_free(self->live);
     if (self->cq) fi_close(&self->cq->fid);
