@@ -13,7 +13,7 @@ import pytest
 from gpuio.ondemand.kernels._frames import BOXES, MASK_BYTES
 from gpuio.transports.native import _engine
 from tests.ondemand.kernels.conftest import PAGE
-from tests.support import evict, noise, threads_and_descriptors
+from tests.support import evict, noise, threads_and_descriptors, wait_until
 
 PAGES, LEAD, TAIL, WRITE = 700, 128, 100, 1 << 23
 MAIL = np.dtype(
@@ -58,7 +58,8 @@ class Crowd:
     def ask(self, pages, flags=0):
         """Gives which were granted."""
         self.turn += 1
-        self.mail["asks"] = asks = pages << 24 | flags | self.turn
+        # A ufunc stores whole words, as a kernel does. Under a sanitizer, a copy tears them.
+        asks = np.bitwise_or(pages << 24, flags | self.turn, out=self.mail["asks"])
         answers, until = self.mail["answers"], time.monotonic() + 20
         while not ((answers == asks) | (answers == ~asks)).all():
             assert time.monotonic() < until
@@ -103,7 +104,8 @@ def test_each_box_gets_its_page_and_each_is_counted_once(tmp_path, threads):
         nbytes = sum(crowd.read(crowd.some_pages()) for _ in range(20))
         assert crowd.desk.report() == (0, 20 * BOXES, nbytes, 0, 0)
         assert 0 < clerks() <= threads
-    assert all(now <= then for now, then in zip(threads_and_descriptors(), before, strict=True))
+    # A thread is listed for a moment after it has been joined.
+    wait_until(lambda: all(np.less_equal(threads_and_descriptors(), before)))
 
 
 def test_pages_that_are_not_cached_are_read_too(crowd):
