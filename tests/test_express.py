@@ -11,6 +11,7 @@ import pytest
 import gpuio
 from gpuio._scheduler import MOST_PASSING
 from gpuio.device import Gpus
+from gpuio.transports.local._file import LocalFile
 from tests.gpu import GpuArray, Stream, fetch, pinned
 from tests.support import KiB, blank, evict, run_python, same, threads_and_descriptors, until
 
@@ -86,27 +87,33 @@ async def test_one_in_flight_ends_as_any_request_does(ctx, path, content, cuda, 
 
 @pytest.mark.parametrize("how", ["priority", "deadline", "promote"])
 @pytest.mark.parametrize("count", [100, 200])
-async def test_one_that_outranks_a_flood_goes_before_it(path, content, cuda, how, count):
-    outs, ended = [GpuArray(blank(KiB)) for _ in range(count + 1)], []
-    async with gpuio.Context(threads=2) as ctx, ctx.open(path) as handle:
+async def test_a_flood_is_stopped_for_one_that_outranks_it(
+    ctx, path, content, cuda, monkeypatch, how, count
+):
+    """Those that a worker has taken go on, so the order of their ends would show nothing."""
+    outs, stopped, stop = [GpuArray(blank(KiB)) for _ in range(count + 1)], set(), LocalFile.stop
+
+    def note(file, piece):
+        stopped.add(piece.transfer.offset)
+        stop(file, piece)
+
+    monkeypatch.setattr(LocalFile, "stop", note)
+    async with ctx.open(path) as handle:
         await handle.read(outs[0])
         cuda.lag_us = 100_000
-        requests = [handle.read(out, 3, priority="background") for out in outs[1:]]
-        assert hits(ctx) == min(count, MOST_PASSING)
+        flood = [handle.read(outs[at], at, priority="background") for at in range(count)]
+        passed = {at for at in range(MOST_PASSING)[:count] if not flood[at]._operation.concluded}
+        assert passed and not stopped
+        priority = "urgent" if how == "priority" else "background"
         last = handle.read(
-            outs[0],
-            3,
-            priority="urgent" if how == "priority" else "background",
-            timeout=100 if how == "deadline" else None,
+            outs[count], count, priority=priority, timeout=100 if how == "deadline" else None
         )
         if how == "promote":
             last.promote("urgent")
-        for request in requests:
-            request.add_done_callback(ended.append)
-        await last
+        # One that has passed too must first come back, to be queued in its new class.
+        assert stopped >= ({count} if how == "promote" and count < MOST_PASSING else passed)
         cuda.lag_us = 0
-        assert len(ended) < count / 2
-    assert all(same(out.get(), content[3:][:KiB]) for out in outs)
+    assert all(same(out.get(), content[at:][:KiB]) for at, out in enumerate(outs))
 
 
 async def test_beside_a_large_read_one_goes_at_a_time(ctx, path, content, cuda):
