@@ -220,7 +220,9 @@ class Operation:
     ) -> None:
         if unknown:
             raise TypeError(f"{self.source}: a request takes no keyword {min(unknown)!r}")
-        self.priority = priority if type(priority) is Priority else as_priority(priority)
+        self.priority = (
+            priority if type(priority) is Priority else as_priority(priority, self.source)
+        )
         if timeout is not None:
             self.deadline = self.began + self._seconds("timeout", timeout)
         if deadline is not None:

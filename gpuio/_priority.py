@@ -14,9 +14,9 @@ class Priority(enum.IntEnum):
 _BY_NAME = {priority.name.lower(): priority for priority in Priority}
 
 
-def as_priority(value: Priority | str) -> Priority:
+def as_priority(value: Priority | str, source: str) -> Priority:
     if isinstance(value, Priority):
         return value
     if isinstance(value, str) and value in _BY_NAME:
         return _BY_NAME[value]
-    raise ValueError(f"unknown priority {value!r}: use one of {', '.join(_BY_NAME)}")
+    raise ValueError(f"{source}: unknown priority {value!r}: use one of {', '.join(_BY_NAME)}")

@@ -77,7 +77,8 @@ class Request(Generic[T]):
 
     def promote(self, priority: Priority | str) -> None:
         """Move what is left of the request to a higher class. Any other class changes nothing."""
-        self._operation.dispatcher.promote(self._operation, as_priority(priority))
+        operation = self._operation
+        operation.dispatcher.promote(operation, as_priority(priority, operation.source))
 
     def __repr__(self) -> str:
         return f"<gpuio.Request {self.id} {self._operation.source!r} {self.state}>"

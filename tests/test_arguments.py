@@ -24,8 +24,8 @@ async def test_a_bad_option_of_a_transfer(ctx, path, options, error, why):
 
 
 @pytest.mark.parametrize("priority", ["URGENT", "high", 0, None])
-async def test_an_unknown_priority_lists_the_known_ones(ctx, path, priority):
-    with pytest.raises(ValueError, match="urgent, normal, background"):
+async def test_an_unknown_priority_names_the_source_and_the_known_ones(ctx, path, priority):
+    with pytest.raises(ValueError, match=f"{path.name}: .* urgent, normal, background"):
         ctx.read(path, blank(1), priority=priority)
 
 
