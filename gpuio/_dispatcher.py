@@ -70,6 +70,15 @@ class _Queues(dict[Target, Queue]):
 
 
 class Dispatcher:
+    # Without slots, CPython looks up the methods of an object with this many attributes slowly.
+    __slots__ = (
+        *("options", "clock", "lock", "reactor", "watch", "post", "thread", "gpus", "alarms"),
+        *("journal", "stats", "recorders", "listener", "failures", "watchdog", "caller", "closing"),
+        *("inherited", "live", "stuck", "ready", "changed", "stalled", "queues", "_gates"),
+        *("_concluded", "_news", "_running", "_delivery_is_due", "_timer_at"),
+        *("__dict__", "__weakref__"),
+    )
+
     def __init__(self, options: Options) -> None:
         self.options = options
         self.clock: Callable[[], float] = time.monotonic

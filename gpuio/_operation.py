@@ -87,6 +87,8 @@ PAUSE = _Pause()
 class Group(set["Operation"]):
     """A handle's operations whose steps have not ended."""
 
+    __slots__ = ("closed", "failures", "is_strict", "spoiler")
+
     def __init__(self) -> None:
         self.closed = False
         self.failures: Failures | None = Failures()

@@ -1,6 +1,5 @@
 """What one context holds on the GPUs that it uses."""
 
-import functools
 import itertools
 from collections.abc import Callable, Iterable
 from pathlib import Path
@@ -37,6 +36,7 @@ class Gpus:
         self._options = options
         self._watch = watch
         self._stagings: dict[int, _cuda.Staging] = {}
+        self._watcher: _cuda.Watcher | None = None
         self._fences: dict[int, Fence] = {}
         self._numbers = itertools.count()
 
@@ -49,11 +49,11 @@ class Gpus:
 
     def fence(self, markers: Iterable[Marker]) -> Fence | None:
         """Mark what these streams and events stand for now. None if it is all done already."""
-        fence = None
+        fence, watcher = None, self._watcher or self._start_watching()
         for device, handle, is_event in markers:
             number = next(self._numbers)
             try:
-                status = self._watcher.add(device, handle, is_event, number)
+                status = watcher.add(device, handle, is_event, number)
             except ImportError as error:
                 raise _no_driver(device, error) from None
             if status == _cuda.NOT_READY:
@@ -64,9 +64,10 @@ class Gpus:
         return fence
 
     def are_done(self, markers: Iterable[Marker]) -> bool:
+        watcher = self._watcher or self._start_watching()
         for device, handle, is_event in markers:
             try:
-                if self._watcher.add(device, handle, is_event, -1):
+                if watcher.add(device, handle, is_event, -1):
                     return False
             except ImportError as error:
                 raise _no_driver(device, error) from None
@@ -88,19 +89,19 @@ class Gpus:
         """Blocks until the GPUs' running kernels have ended."""
         self.pool.close()
         self.segments.close()
-        if "_watcher" in vars(self):
+        if self._watcher:
             self._watcher.close()
         for staging in self._stagings.values():
             staging.close()
 
-    @functools.cached_property
-    def _watcher(self) -> _cuda.Watcher:
+    def _start_watching(self) -> _cuda.Watcher:
         watcher = _cuda.Watcher()
-        self._watch(watcher.fileno(), self._collect)
+        self._watch(watcher.fileno(), lambda: self._collect(watcher))
+        self._watcher = watcher
         return watcher
 
-    def _collect(self) -> None:
-        for number, status in self._watcher.drain():
+    def _collect(self, watcher: _cuda.Watcher) -> None:
+        for number, status in watcher.drain():
             fence = self._fences.pop(number)
             fence.pending -= 1
             if status:

@@ -31,6 +31,7 @@ class Pump:
             *(0, buffer.size),  # start and end
             *(0, 0, 0, 1),  # offset, address, table and count: one piece
             socket,
+            *(0, 0),  # priority and deadline, which only a client sends
         )
         return done
 

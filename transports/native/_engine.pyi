@@ -99,9 +99,9 @@ class Pool(Generic[T]):
         address: int,
         table: int,
         count: int,
-        socket: int = -1,
-        priority: int = 0,
-        deadline_ns: int = 0,
+        socket: int,
+        priority: int,
+        deadline_ns: int,
         /,
     ) -> Job | None:
         """Queue the bytes from `start` to `end` of `count` pieces. None if they are done already.

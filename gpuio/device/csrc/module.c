@@ -91,13 +91,12 @@ static PyObject *Watcher_fileno(WatcherObject *self, PyObject *Py_UNUSED(args)) 
     return PyLong_FromLong(self->watcher.passed.fd);
 }
 
-static PyObject *Watcher_add(WatcherObject *self, PyObject *args) {
-    int device, is_event;
-    unsigned long long handle;
-    long number;
-    if (!PyArg_ParseTuple(args, "iKpl", &device, &handle, &is_event, &number) || !need_driver(device))
-        return NULL;
-    return PyLong_FromLong(watcher_add(&self->watcher, device, (void *)handle, is_event, number));
+static PyObject *Watcher_add(WatcherObject *self, PyObject *const *args, Py_ssize_t count) {
+    enum { DEVICE, HANDLE, IS_EVENT, NUMBER, ALL };
+    uint64_t of[ALL];
+    if (!take_integers(args, count, ALL, ALL, of) || !need_driver(of[DEVICE])) return NULL;
+    int status = watcher_add(&self->watcher, of[DEVICE], (void *)of[HANDLE], of[IS_EVENT], of[NUMBER]);
+    return PyLong_FromLong(status);
 }
 
 static PyObject *Watcher_drain(WatcherObject *self, PyObject *Py_UNUSED(args)) {
@@ -112,7 +111,7 @@ static PyObject *Watcher_drain(WatcherObject *self, PyObject *Py_UNUSED(args)) {
 }
 
 static PyMethodDef watcher_methods[] = {
-    METHOD("add", Watcher_add, METH_VARARGS),
+    METHOD("add", Watcher_add, METH_FASTCALL),
     METHOD("drain", Watcher_drain, METH_NOARGS),
     METHOD("fileno", Watcher_fileno, METH_NOARGS),
     METHOD("close", Watcher_close, METH_NOARGS),

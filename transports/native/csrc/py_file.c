@@ -136,16 +136,18 @@ static PyObject *File_take_mapping(FileObject *self, PyObject *args) {
     return PyBool_FromLong(file_take_mapping(&self->file, &other->file));
 }
 
-static PyObject *File_read_cached(FileObject *self, PyObject *args) {
-    unsigned long long address, bytes, offset;
-    if (!PyArg_ParseTuple(args, "KKK", &address, &bytes, &offset)) return NULL;
-    return PyBool_FromLong(file_read_cached(&self->file, (void *)address, bytes, offset));
+static PyObject *File_read_cached(FileObject *self, PyObject *const *args, Py_ssize_t count) {
+    enum { ADDRESS, BYTES, OFFSET, ALL };
+    uint64_t of[ALL];
+    if (!take_integers(args, count, ALL, ALL, of)) return NULL;
+    return PyBool_FromLong(file_read_cached(&self->file, (void *)of[ADDRESS], of[BYTES], of[OFFSET]));
 }
 
-static PyObject *File_has_cached(FileObject *self, PyObject *args) {
-    unsigned long long offset, bytes;
-    if (!PyArg_ParseTuple(args, "KK", &offset, &bytes)) return NULL;
-    return PyBool_FromLong(self->file.local && file_is_cached(&self->file, offset, bytes));
+static PyObject *File_has_cached(FileObject *self, PyObject *const *args, Py_ssize_t count) {
+    enum { OFFSET, BYTES, ALL };
+    uint64_t of[ALL];
+    if (!take_integers(args, count, ALL, ALL, of)) return NULL;
+    return PyBool_FromLong(self->file.local && file_is_cached(&self->file, of[OFFSET], of[BYTES]));
 }
 
 static PyObject *File_is_cached(FileObject *self, PyObject *args) {
@@ -166,8 +168,8 @@ static PyObject *File_reserve(FileObject *self, PyObject *args) {
 }
 
 static PyMethodDef file_methods[] = {
-    METHOD("read_cached", File_read_cached, METH_VARARGS),
-    METHOD("has_cached", File_has_cached, METH_VARARGS),
+    METHOD("read_cached", File_read_cached, METH_FASTCALL),
+    METHOD("has_cached", File_has_cached, METH_FASTCALL),
     METHOD("is_cached", File_is_cached, METH_VARARGS),
     METHOD("stat", File_stat, METH_NOARGS),
     METHOD("take_mapping", File_take_mapping, METH_VARARGS),

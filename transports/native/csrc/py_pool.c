@@ -132,14 +132,14 @@ static PyObject *Pool_close(PoolObject *self, PyObject *Py_UNUSED(args)) {
     return PyBool_FromLong(idle);
 }
 
-static PyObject *Pool_submit(PoolObject *self, PyObject *args) {
-    PyObject *token, *file, *staging;
-    int write, urgent, in_place, socket = -1, priority = 0;
-    unsigned long long start, end, offset, address, table, count, deadline_ns = 0;
-    if (!PyArg_ParseTuple(args, "OO!OpppKKKKKK|iiK", &token, file_type, &file, &staging, &write,
-                          &urgent, &in_place, &start, &end, &offset, &address, &table, &count, &socket,
-                          &priority, &deadline_ns))
-        return NULL;
+static PyObject *Pool_submit(PoolObject *self, PyObject *const *args, Py_ssize_t count) {
+    enum { WRITE, URGENT, IN_PLACE, START, END, OFFSET, ADDRESS, TABLE, PIECES, SOCKET, PRIORITY,
+           DEADLINE_NS, INTEGERS };
+    uint64_t of[INTEGERS];
+    if (!take_integers(args, count, 3 + INTEGERS, INTEGERS, of)) return NULL;
+    PyObject *token = args[0], *file = args[1], *staging = args[2];
+    if (!Py_IS_TYPE(file, file_type)) return PyErr_Format(PyExc_TypeError, "%R is no File", file);
+    int socket = of[SOCKET];
     Staging *gpu = staging == Py_None ? NULL : device->unwrap(staging);
     JobObject *owner = PyErr_Occurred() ? NULL : (JobObject *)PyType_GenericAlloc(job_type, 0);
     if (!owner) return NULL;
@@ -149,13 +149,13 @@ static PyObject *Pool_submit(PoolObject *self, PyObject *args) {
     owner->staging = Py_NewRef(staging);
 
     Job *job = &owner->job;
-    const int64_t *rows = table ? (const int64_t *)table : job->only_piece;
+    const int64_t *rows = of[TABLE] ? (const int64_t *)of[TABLE] : job->only_piece;
     *job = (Job){
         .file = &((FileObject *)file)->file, .staging = gpu,
-        .write = write, .urgent = urgent, .in_place = in_place,
-        .offsets = rows, .addresses = rows + count, .ends = rows + 2 * count,
-        .only_piece = {offset, address, end}, .piece_count = count,
-        .cursor = start, .end = end, .priority = priority, .deadline_ns = deadline_ns,
+        .write = of[WRITE], .urgent = of[URGENT], .in_place = of[IN_PLACE],
+        .offsets = rows, .addresses = rows + of[PIECES], .ends = rows + 2 * of[PIECES],
+        .only_piece = {of[OFFSET], of[ADDRESS], of[END]}, .piece_count = of[PIECES],
+        .cursor = of[START], .end = of[END], .priority = of[PRIORITY], .deadline_ns = of[DEADLINE_NS],
         /* Were the job to get stuck, the caller's number might come to mean another client. */
         .socket = socket < 0 ? -1 : fcntl(socket, F_DUPFD_CLOEXEC, 0),
     };
@@ -170,7 +170,7 @@ static PyObject *Pool_submit(PoolObject *self, PyObject *args) {
 }
 
 static PyMethodDef pool_methods[] = {
-    METHOD("submit", Pool_submit, METH_VARARGS), METHOD("close", Pool_close, METH_NOARGS), {0},
+    METHOD("submit", Pool_submit, METH_FASTCALL), METHOD("close", Pool_close, METH_NOARGS), {0},
 };
 static PyType_Slot pool_slots[] = {
     {Py_tp_new, Pool_new}, {Py_tp_dealloc, Pool_dealloc}, {Py_tp_methods, pool_methods}, {0},
