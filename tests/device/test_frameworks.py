@@ -12,8 +12,8 @@ needs_gpu = pytest.mark.skipif(not gpu.IS_REAL, reason="needs a GPU")
 DEVICES = ["cpu", pytest.param("cuda", marks=needs_gpu)]
 
 LATE_FILL = """
-extern "C" __global__ void late_fill(unsigned char *bytes, int count) {
-    for (long long began = clock64(); clock64() - began < 200000000;) {}
+extern "C" __global__ void late_fill(unsigned char *bytes, int count, volatile int *go) {
+    for (long long began = clock64(); !*go && clock64() - began < 40000000000;) {}
     for (int i = threadIdx.x; i < count; i += blockDim.x) bytes[i] = 7;
 }
 """
@@ -89,15 +89,18 @@ async def test_a_cupy_array_is_a_buffer_unless_it_is_strided(ctx, path, content,
 async def test_a_transfer_follows_cupy_work(ctx, path, content, cupy, how):
     kernel, stream = cupy.RawKernel(LATE_FILL, "late_fill"), cupy.cuda.Stream(non_blocking=True)
     array, other = cupy.zeros(MiB, cupy.uint8), cupy.zeros(MiB, cupy.uint8)
+    go = ctx.empty(1, np.int32, device="pinned")
+    go[0] = 0
     await ctx.read(path, other)
     with stream:
-        kernel((1,), (256,), (array, np.int32(MiB)))
+        kernel((1,), (256,), (array, np.int32(MiB), np.uint64(go.ctypes.data)))
         request = ctx.read(path, array) if how == "current" else None
     request = request or ctx.read(path, array, after=stream if how == "stream" else stream.record())
     await ctx.read(path, other, after="idle")
-    assert request.state == "queued"
+    state, go[0] = request.state, 1
     await request
     stream.synchronize()
+    assert state == "queued"
     assert same(array.get(), content[:MiB])
 
 
