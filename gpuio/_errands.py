@@ -68,3 +68,11 @@ class Errands:
             else:
                 future.set_result(result)
         return True
+
+
+def start_on_a_thread(function: Callable[..., T], *args: object) -> Future[T]:
+    """On one of its own, which ends with the call."""
+    errands = Errands(1)
+    running = errands.run(function, *args)
+    errands.close()
+    return running

@@ -1,11 +1,10 @@
 """How an operation's steps wait for a blocking call, or for other operations."""
 
 from collections.abc import Callable, Collection
-from concurrent.futures import Future
 from typing import TypeVar
 
 from gpuio import _hooks
-from gpuio._errands import Errands
+from gpuio._errands import start_on_a_thread
 from gpuio._operation import PAUSE, Operation
 from gpuio.transports import File, Soon
 
@@ -17,13 +16,6 @@ async def on_a_thread(op: Operation, blocking: Callable[[], T]) -> T:
         return blocking()
     running: Soon[T] = start_on_a_thread(blocking)
     return await op.outcome(running, needed=True)
-
-
-def start_on_a_thread(blocking: Callable[[], T]) -> Future[T]:
-    errands = Errands(1)
-    running = errands.run(blocking)
-    errands.close()
-    return running
 
 
 async def outlast(op: Operation, others: Collection[Operation], cancel: bool = False) -> None:

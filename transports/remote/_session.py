@@ -12,7 +12,7 @@ import time
 from collections.abc import AsyncIterator
 from typing import Any, Self
 
-from gpuio._errands import Errands
+from gpuio._errands import start_on_a_thread
 from gpuio.transports.native import _engine
 from gpuio.transports.remote import handshake, wire
 from gpuio.transports.remote._exchange import Exchange, Exchanges
@@ -180,9 +180,7 @@ async def _addresses_of(host: str, port: int) -> list[Address]:
         try:
             found = socket.getaddrinfo(host, port, 0, socket.SOCK_STREAM, 0, socket.AI_NUMERICHOST)
         except socket.gaierror:
-            errands = Errands(1)
-            lookup = errands.run(socket.getaddrinfo, host, port, 0, socket.SOCK_STREAM)
-            errands.close()
+            lookup = start_on_a_thread(socket.getaddrinfo, host, port, 0, socket.SOCK_STREAM)
             found = await asyncio.wrap_future(lookup)
     except (socket.gaierror, UnicodeError) as error:
         why = getattr(error, "strerror", error)

@@ -7,7 +7,7 @@ from collections.abc import Callable, Coroutine
 from typing import Any, TypeVar
 
 from gpuio import _daemons, _stdio
-from gpuio._errands import Errands
+from gpuio._errands import start_on_a_thread
 
 T = TypeVar("T")
 
@@ -52,10 +52,7 @@ def follow(
 
 def apart(function: Callable[..., T], *arguments: object) -> Steadfast[T]:
     """A call that blocks, on a thread of its own."""
-    errands = Errands(1)
-    running = errands.run(function, *arguments)
-    errands.close()
-    return follow(running)
+    return follow(start_on_a_thread(function, *arguments))
 
 
 class LoopThread:

@@ -12,10 +12,10 @@ from typing import Any
 import numpy as np
 
 from gpuio._dispatcher import Dispatcher
+from gpuio._errands import start_on_a_thread
 from gpuio._errors import ClosedError, ShortReadError
 from gpuio._operation import Operation
 from gpuio._priority import Priority
-from gpuio._waits import start_on_a_thread
 from gpuio.device import HOST, status_error
 from gpuio.ondemand._backing import Backing
 from gpuio.ondemand._version import Version

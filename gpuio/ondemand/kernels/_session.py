@@ -1,7 +1,6 @@
 """A view's life, which is one operation from its entry to its end."""
 
 import errno
-import functools
 import io
 from typing import Any
 
@@ -9,6 +8,7 @@ from numpy.typing import NDArray
 
 from gpuio import _waits
 from gpuio._crew import Crew
+from gpuio._errands import start_on_a_thread
 from gpuio._errors import ClosedError, DeadlineError, UnavailableError
 from gpuio._operation import PAUSE, Operation
 from gpuio.device import HOST, _cuda, driver_errors
@@ -149,7 +149,7 @@ class Session:
         while not self._is_ending and not op.reason:
             await PAUSE
         self._argument[()] = 0
-        idle = _waits.start_on_a_thread(functools.partial(_synchronize, self._terms.gpu))
+        idle = start_on_a_thread(_synchronize, self._terms.gpu)
         idle.add_done_callback(lambda _: op.dispatcher.post(op.wake))
         while not idle.done():
             if op.reason:
