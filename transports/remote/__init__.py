@@ -18,7 +18,7 @@ And these are the client:
 - _peer.py        a server, across its restarts
 - _session.py     one authenticated connection to it, its heartbeat and its lanes
 - _exchange.py    a request on that connection
-- _errand.py      a call of the context's, on its way to that connection
+- _petition.py    a call of the context's, on its way to that connection
 - _file.py        an open object
 - _glance.py      a small read by name, in one round trip
 - _router.py      which data path a transfer takes, and why not a faster one

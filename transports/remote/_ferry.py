@@ -17,8 +17,8 @@ from gpuio.transports import Slice, Source
 from gpuio.transports.native import with_reason
 from gpuio.transports.remote import _router, wire
 from gpuio.transports.remote._bounce import Bouncer
-from gpuio.transports.remote._errand import Errand
 from gpuio.transports.remote._exchange import Exchange
+from gpuio.transports.remote._petition import Petition
 from gpuio.transports.remote._session import Session
 from gpuio.transports.remote.carriers import Carrier, Opener
 from gpuio.transports.remote.link import AbsentError, Link, Messages, UnregisteredError, end_to_end
@@ -71,8 +71,8 @@ class _Part:
 class Trip:
     """A slice that is under way. `stop` and `abandon` are for the session's thread."""
 
-    def __init__(self, piece: Slice, errand: Errand, terms: Terms) -> None:
-        self.piece, self.errand, self.terms = piece, errand, terms
+    def __init__(self, piece: Slice, petition: Petition, terms: Terms) -> None:
+        self.piece, self.petition, self.terms = piece, petition, terms
         self.moved = 0
         self.parts: list[_Part] = []
         self.is_spoilt = self.is_staged = False
@@ -252,7 +252,7 @@ class Ferry:
         write = trip.piece.transfer.write
         pieces = wire.Pieces(np.array(part.spans, np.int64)[:, ::2], part.nbytes)
         flags = Flag.EXPRESS * trip.piece.urgent | Flag.STAGED * trip.terms.shuns_gdr
-        frame = trip.errand.frame(
+        frame = trip.petition.frame(
             Kind.WRITE if write else Kind.READ,
             flags=self._carrier.flag | flags,
             handle=trip.terms.handle,

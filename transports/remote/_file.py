@@ -16,9 +16,9 @@ from gpuio.transports import File, Host, Mode, Route, Slice, Soon, Source, Stat,
 from gpuio.transports.native import _engine
 from gpuio.transports.remote import _router, carriers, ucx, wire
 from gpuio.transports.remote._bounce import Bouncer
-from gpuio.transports.remote._errand import Errand
 from gpuio.transports.remote._ferry import Terms, Trip
 from gpuio.transports.remote._peer import Name, Opening, Peer
+from gpuio.transports.remote._petition import Petition
 from gpuio.transports.remote._session import Session
 from gpuio.transports.remote._tcp import TcpEngine
 from gpuio.transports.remote.wire import Flag, Kind
@@ -63,8 +63,8 @@ class RemoteFile(File):
         if not self._opening.session.failure and (route := self._route(transfer, self._opening)):
             return route
 
-        async def arrange(errand: Errand) -> Route:
-            opening = await self._current(errand)
+        async def arrange(petition: Petition) -> Route:
+            opening = await self._current(petition)
             while not (route := self._route(transfer, opening)):
                 if absence := await opening.ferries[self._carrier].connect():
                     raise UnavailableError(f"{self._source.text}: {absence}")
@@ -87,7 +87,7 @@ class RemoteFile(File):
         part_bytes = wire.MAX_DIRECT_BYTES if is_ipc else self._carrier.part_bytes
         shuns_gdr = self._carrier.can_stage and _router.shuns_gdr(self._wishes, _piece_of(transfer))
         terms = Terms(self._source, opening.handle, part_bytes, shuns_gdr, self._parts.bouncer)
-        piece.state = trip = Trip(piece, Errand(host.caller), terms)
+        piece.state = trip = Trip(piece, Petition(host.caller), terms)
         ferry = opening.ferries[self._carrier]
         self._peer.thread.call(functools.partial(ferry.start, trip, report))
 
@@ -114,43 +114,43 @@ class RemoteFile(File):
         return state.moved if isinstance(state, Trip) else 0
 
     def stat(self) -> Soon[Stat]:
-        async def ask(errand: Errand) -> Stat:
-            return wire.decode_stat((await self._ask(errand, Kind.FSTAT)).body)[0]
+        async def ask(petition: Petition) -> Stat:
+            return wire.decode_stat((await self._ask(petition, Kind.FSTAT)).body)[0]
 
         return self._run(ask)
 
     def sync(self) -> Soon[None]:
-        async def ask(errand: Errand) -> None:
-            await self._ask(errand, Kind.SYNC)
+        async def ask(petition: Petition) -> None:
+            await self._ask(petition, Kind.SYNC)
 
         return self._run(ask)
 
     def commit(self, durable: bool) -> Soon[None]:
-        async def ask(errand: Errand) -> None:
-            errand.insist()
-            await self._ask(errand, Kind.COMMIT, Flag.DURABLE if durable else 0)
+        async def ask(petition: Petition) -> None:
+            petition.insist()
+            await self._ask(petition, Kind.COMMIT, Flag.DURABLE if durable else 0)
 
         return self._run(ask)
 
     def close(self) -> Soon[None]:
-        async def ask(errand: Errand) -> None:
+        async def ask(petition: Petition) -> None:
             with contextlib.suppress(ConnectionError):  # every write has had its answer
                 if not self._opening.session.failure:
-                    await self._ask(errand, Kind.CLOSE)
+                    await self._ask(petition, Kind.CLOSE)
 
         if self._mode in (Mode.UPDATE, Mode.PATCH):  # a network file system may fail only now
             return self._run(ask)
         self._peer.thread.call(lambda: self._opening.session.drop(self._opening.handle))
         return None
 
-    def _run(self, work: Callable[[Errand], Awaitable[T]]) -> Future[T]:
-        return Errand(self._parts.host.caller).run(self._peer.thread, work)
+    def _run(self, work: Callable[[Petition], Awaitable[T]]) -> Future[T]:
+        return Petition(self._parts.host.caller).run(self._peer.thread, work)
 
-    async def _ask(self, errand: Errand, kind: Kind, flags: int = 0) -> wire.Frame:
-        opening = await self._current(errand)
-        return await opening.session.ask(errand.frame(kind, flags=flags, handle=opening.handle))
+    async def _ask(self, petition: Petition, kind: Kind, flags: int = 0) -> wire.Frame:
+        opening = await self._current(petition)
+        return await opening.session.ask(petition.frame(kind, flags=flags, handle=opening.handle))
 
-    async def _current(self, errand: Errand) -> Opening:
+    async def _current(self, petition: Petition) -> Opening:
         """After a lost connection, a reader goes on if the name still has the very same object."""
         old = self._opening
         if not old.session.failure:
@@ -158,7 +158,7 @@ class RemoteFile(File):
         if self._mode is not Mode.READ:
             old.session.check()
         try:
-            new = await self._peer.open(errand, self._name, self._mode, 0)
+            new = await self._peer.open(petition, self._name, self._mode, 0)
         except FileNotFoundError:
             raise _stale() from None
         if new.version == old.version and self._opening is old:

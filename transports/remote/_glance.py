@@ -11,11 +11,11 @@ from gpuio._errors import DeadlineError
 from gpuio.transports import File, Route, Slice, Soon, Source, Stat, Transfer
 from gpuio.transports.native import _engine
 from gpuio.transports.remote import _router, wire
-from gpuio.transports.remote._errand import Errand
 from gpuio.transports.remote._file import Parts, RemoteFile
 from gpuio.transports.remote._peer import Name, Peer
+from gpuio.transports.remote._petition import Petition
 
-Open = Callable[[Errand], Future[RemoteFile]]
+Open = Callable[[Petition], Future[RemoteFile]]
 
 
 def glance(parts: Parts, peer: Peer, source: Source, name: Name, long_way: Open) -> File | None:
@@ -39,7 +39,7 @@ class _Glance(File):
         self.target = peer.target
         self._parts, self._peer, self._source, self._name = parts, peer, source, name
         self._session, self._route, self._long_way = peer.session, route, long_way
-        self._errand = Errand(parts.host.caller)
+        self._petition = Petition(parts.host.caller)
         self._opening: Future[RemoteFile] | None = None
         self._file: RemoteFile | None = None
         self._is_abandoned = False
@@ -67,8 +67,8 @@ class _Glance(File):
             self._opening.cancel()
 
     def stat(self) -> Soon[Stat]:
-        peer, errand = self._peer, Errand(self._parts.host.caller)
-        return errand.run(peer.thread, lambda errand: peer.stat(errand, self._name))
+        peer, petition = self._peer, Petition(self._parts.host.caller)
+        return petition.run(peer.thread, lambda petition: peer.stat(petition, self._name))
 
     def close(self) -> Soon[None]:
         return self._file.close() if self._file else None
@@ -77,7 +77,7 @@ class _Glance(File):
         host = self._parts.host
         if not isinstance(error, OSError) or isinstance(error, DeadlineError) or self._is_abandoned:
             return host.finished(piece, moved, at_end, error)
-        piece.state, self._opening = None, self._long_way(self._errand)
+        piece.state, self._opening = None, self._long_way(self._petition)
         self._opening.add_done_callback(lambda _: host.post(lambda: self._opened(piece)))
 
     def _opened(self, piece: Slice) -> None:

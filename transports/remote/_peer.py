@@ -10,8 +10,8 @@ from typing import NamedTuple, TypeVar
 
 from gpuio.transports import Mode, Stat, Target
 from gpuio.transports.remote import carriers, wire
-from gpuio.transports.remote._errand import Errand
 from gpuio.transports.remote._ferry import Ferry
+from gpuio.transports.remote._petition import Petition
 from gpuio.transports.remote._session import Session
 from gpuio.transports.remote.loops import LoopThread
 from gpuio.transports.remote.wire import Kind
@@ -49,42 +49,42 @@ class Peer:
         self._dialling: asyncio.Task[Session | OSError] | None = None
         self._silence: tuple[float, OSError | None] = -math.inf, None
 
-    async def open(self, errand: Errand, name: Name, mode: Mode, size: int) -> Opening:
+    async def open(self, petition: Petition, name: Name, mode: Mode, size: int) -> Opening:
         flags, body = name.flags | wire.MODES.index(mode), wire.encode_names(name.text)
 
         async def ask(session: Session) -> Opening:
             ferries = self._ferries
             if mode is Mode.PATCH:  # which may create the file
-                errand.insist()
-            frame = errand.frame(Kind.OPEN, flags=flags, count=size, body=body)
+                petition.insist()
+            frame = petition.frame(Kind.OPEN, flags=flags, count=size, body=body)
             async with session.exchange(frame) as exchange:
                 answer = await exchange.next()
             version = wire.decode_stat(answer.body)
             return Opening(session, ferries, exchange.id, answer.flags, version)
 
-        return await self._harmlessly(errand, ask)
+        return await self._harmlessly(petition, ask)
 
-    async def stat(self, errand: Errand, name: Name) -> Stat:
+    async def stat(self, petition: Petition, name: Name) -> Stat:
         async def ask(session: Session) -> Stat:
-            answer = await session.ask(_about(errand, Kind.STAT, name))
+            answer = await session.ask(_about(petition, Kind.STAT, name))
             return wire.decode_stat(answer.body)[0]
 
-        return await self._harmlessly(errand, ask)
+        return await self._harmlessly(petition, ask)
 
-    async def list(self, errand: Errand, name: Name) -> list[str]:
+    async def list(self, petition: Petition, name: Name) -> list[str]:
         async def ask(session: Session) -> list[str]:
             names = []
-            async with session.exchange(_about(errand, Kind.LIST, name)) as exchange:
+            async with session.exchange(_about(petition, Kind.LIST, name)) as exchange:
                 while not exchange.is_over:
                     names += wire.decode_names((await exchange.next(Kind.MORE)).body)
             return sorted(names)
 
-        return await self._harmlessly(errand, ask)
+        return await self._harmlessly(petition, ask)
 
-    async def change(self, errand: Errand, kind: Kind, *names: Name) -> None:
-        session = await self._connected(errand)
-        errand.insist()
-        await session.ask(_about(errand, kind, *names))
+    async def change(self, petition: Petition, kind: Kind, *names: Name) -> None:
+        session = await self._connected(petition)
+        petition.insist()
+        await session.ask(_about(petition, kind, *names))
 
     def close(self) -> None:
         if self._dialling:
@@ -92,23 +92,23 @@ class Peer:
         if self.session:
             self.session.fail(OSError(errno.ESHUTDOWN, "The context was closed"))
 
-    async def _harmlessly(self, errand: Errand, ask: Callable[[Session], Awaitable[T]]) -> T:
+    async def _harmlessly(self, petition: Petition, ask: Callable[[Session], Awaitable[T]]) -> T:
         """A connection may have died unnoticed, so what can be asked twice gets a second one."""
         old = self.session
-        session = await self._connected(errand)
+        session = await self._connected(petition)
         try:
             return await ask(session)
         except ConnectionResetError:
             if session is not old or not session.failure:
                 raise
-        return await ask(await self._connected(errand))
+        return await ask(await self._connected(petition))
 
-    async def _connected(self, errand: Errand) -> Session:
+    async def _connected(self, petition: Petition) -> Session:
         if self.session and not self.session.failure:
             return self.session
         # Else a long queue would wait for a silent server once for each of its requests.
         noticed_at, failure = self._silence
-        if failure and errand.began <= noticed_at:
+        if failure and petition.began <= noticed_at:
             raise copy.copy(failure)
         self._dialling = self._dialling or self.thread.spawn(self._dial())
         if isinstance(outcome := await asyncio.shield(self._dialling), OSError):
@@ -133,6 +133,6 @@ class Peer:
             self._silence = at, copy.copy(failure)
 
 
-def _about(errand: Errand, kind: Kind, *names: Name) -> wire.Frame:
+def _about(petition: Petition, kind: Kind, *names: Name) -> wire.Frame:
     body = wire.encode_names(*(name.text for name in names))
-    return errand.frame(kind, flags=names[0].flags, body=body)
+    return petition.frame(kind, flags=names[0].flags, body=body)

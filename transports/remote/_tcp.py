@@ -6,7 +6,7 @@ import errno
 from gpuio.transports import Host, Slice, Source
 from gpuio.transports.native import Pool, Pools, Report, _engine
 from gpuio.transports.remote import wire
-from gpuio.transports.remote._errand import LONGEST_S
+from gpuio.transports.remote._petition import LONGEST_S
 from gpuio.transports.remote._session import Session
 
 MAX_BULK_LANES = 12

@@ -12,10 +12,10 @@ from typing import Any, TypeVar
 
 from gpuio.transports import Capability, File, Host, Mode, Soon, Source, Stat, Transport
 from gpuio.transports.remote import wire
-from gpuio.transports.remote._errand import Errand
 from gpuio.transports.remote._file import Parts, RemoteFile
 from gpuio.transports.remote._glance import glance
 from gpuio.transports.remote._peer import Name, Peer
+from gpuio.transports.remote._petition import Petition
 from gpuio.transports.remote._router import Wishes
 from gpuio.transports.remote.loops import LoopThread
 from gpuio.transports.remote.wire import Flag, Kind
@@ -83,30 +83,30 @@ class _Remote(Transport):
     def open(self, target: str, source: Source, mode: Mode, size: int) -> Soon[File]:
         peer, name, parts = self._peers.of(target, source), _name_of(source), self._peers.parts
 
-        async def ask(errand: Errand) -> RemoteFile:
-            opening = await peer.open(errand, name, mode, size)
+        async def ask(petition: Petition) -> RemoteFile:
+            opening = await peer.open(petition, name, mode, size)
             try:
-                errand.insist()
+                petition.insist()
             except asyncio.CancelledError:
                 opening.session.drop(opening.handle)
                 raise
             return RemoteFile(parts, peer, source, name, mode, opening)
 
-        def long_way(errand: Errand) -> Future[Any]:
-            return errand.run(peer.thread, ask)
+        def long_way(petition: Petition) -> Future[Any]:
+            return petition.run(peer.thread, ask)
 
-        return glance(parts, peer, source, name, long_way) or long_way(Errand(self.host.caller))
+        return glance(parts, peer, source, name, long_way) or long_way(Petition(self.host.caller))
 
     def stat(self, target: str, source: Source) -> Soon[Stat]:
         peer, name = self._peers.of(target, source), _name_of(source)
-        return self._run(peer, lambda errand: peer.stat(errand, name))
+        return self._run(peer, lambda petition: peer.stat(petition, name))
 
     def list(self, target: str, source: Source) -> Soon[list[str]]:
         peer, name = self._peers.of(target, source), _name_of(source)
-        return self._run(peer, lambda errand: peer.list(errand, name))
+        return self._run(peer, lambda petition: peer.list(petition, name))
 
-    def _run(self, peer: Peer, work: Callable[[Errand], Awaitable[T]]) -> Future[T]:
-        return Errand(self.host.caller).run(peer.thread, work)
+    def _run(self, peer: Peer, work: Callable[[Petition], Awaitable[T]]) -> Future[T]:
+        return Petition(self.host.caller).run(peer.thread, work)
 
 
 class RemoteRegions(_Remote):
@@ -128,11 +128,11 @@ class RemoteTransport(_Remote):
         if self.locate(new) != target:
             raise OSError(errno.EXDEV, f"{new.text} is on another server")
         peer, names = self._peers.of(target, source), (_name_of(source), _name_of(new))
-        return self._run(peer, lambda errand: peer.change(errand, Kind.RENAME, *names))
+        return self._run(peer, lambda petition: peer.change(petition, Kind.RENAME, *names))
 
     def remove(self, target: str, source: Source) -> Soon[None]:
         peer, name = self._peers.of(target, source), _name_of(source)
-        return self._run(peer, lambda errand: peer.change(errand, Kind.REMOVE, name))
+        return self._run(peer, lambda petition: peer.change(petition, Kind.REMOVE, name))
 
     def close(self) -> None:
         self._peers.close()

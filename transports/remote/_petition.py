@@ -18,7 +18,7 @@ T = TypeVar("T")
 LONGEST_S = 1e9
 
 
-class Errand:
+class Petition:
     """The context may withdraw it, until it insists."""
 
     def __init__(self, caller: Caller) -> None:
@@ -35,7 +35,7 @@ class Errand:
         if not self._claim():
             raise asyncio.CancelledError
 
-    def run(self, thread: LoopThread, work: Callable[["Errand"], Awaitable[T]]) -> Future[T]:
+    def run(self, thread: LoopThread, work: Callable[["Petition"], Awaitable[T]]) -> Future[T]:
         future = self._future
 
         async def carry_out() -> None:
