@@ -82,14 +82,16 @@ class Context:
         parsed, transport = self._registry.resolve(source)
         op = Operation(self._dispatcher, "read", parsed.text, options)
         op.plan(_pieces.one, False, buffer, offset)
-        how = transport, parsed, Mode.READ, partial, False
         if _express.suits(op) and (
             request := _express.read_by_name(
-                op, transport, parsed, lambda op: _steps.transfer_by_name(op, *how)
+                op,
+                transport,
+                parsed,
+                lambda op, file: _steps.transfer(op, transport, file, parsed, partial, False),
             )
         ):
             return request
-        return self._launch(op, *how)
+        return self._launch(op, transport, parsed, Mode.READ, partial, False)
 
     def write(
         self,

@@ -6,15 +6,16 @@ one thread and need no lock.
 """
 
 import asyncio
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 
 from gpuio._gate import Gate
-from gpuio._operation import Operation, Steps
+from gpuio._operation import Operation
 from gpuio._request import AsyncRequest, Request
 from gpuio._scheduler import Job, Queue
 from gpuio.transports import AT_ONCE_BYTES, File, Slice, Source, Transport
 
-LongWay = Callable[[Operation], Steps]
+LongWay = Callable[[Operation, File], Awaitable[int]]
+"""The steps of the same read from that open file, by the queue."""
 
 
 class Express(Slice):
@@ -41,15 +42,30 @@ class Express(Slice):
             op.started, op.moved = op.began, moved
             return
         self.queue.passing.pop(self, None)
+        if not (failure := op.reason or error):
+            if moved < self.end:  # it was stopped for another, or the file has changed meanwhile
+                op.steps = self._go_the_long_way()
+                op.wake()
+                return
+            stats = op.dispatcher.stats
+            stats.hits += 1
+            stats.hit_bytes += moved
         if self.gate is not None:
-            self.file.close()
-            self.gate.leave(op.dispatcher.clock())
-        if error or op.reason or moved == self.end:
-            op.moved, op.route = moved, self.transfer.route
-            op.dispatcher.end(op, moved, op.reason or error)
-        else:  # it was stopped for another, or the file has changed meanwhile
-            op.steps = self.long_way(op)
-            op.wake()
+            self._close(self.gate)
+        op.moved, op.route = moved, self.transfer.route
+        op.dispatcher.end(op, moved, failure)
+
+    async def _go_the_long_way(self) -> int:
+        """With the file that it has, whose name may be another's by now."""
+        try:
+            return await self.long_way(self.operation, self.file)
+        finally:
+            if self.gate is not None:
+                self._close(self.gate)
+
+    def _close(self, gate: Gate) -> None:
+        self.file.close()
+        gate.leave(self.operation.dispatcher.clock())
 
 
 def make_way(queue: Queue, job: Job) -> None:
@@ -75,8 +91,6 @@ def read_by_name(
         return None
     gate, request = op.dispatcher.gate(file.target.name, op.priority, "small"), None
     try:
-        for gpu in file.gpus_behind():
-            op.follow(gpu)
         if gate.free:
             request = read(op, file, long_way, gate)
     finally:
@@ -93,6 +107,8 @@ def read(
     """The request, if a read of one piece that `suits` could go this way."""
     dispatcher, transfer = op.dispatcher, op.transfers[0]
     try:
+        for gpu in file.gpus_behind():
+            op.follow(gpu)
         if op.markers and not dispatcher.gpus.are_done(op.markers):
             return None
         if transfer.device < 0:
@@ -132,7 +148,7 @@ def read(
             dispatcher.keep_timer()
     else:
         op.result, transfer.keep = op.moved, None
+        dispatcher.stats.hits += 1
+        dispatcher.stats.hit_bytes += op.nbytes
         dispatcher.conclude_at_once(op)
-    dispatcher.stats.hits += 1
-    dispatcher.stats.hit_bytes += op.nbytes
     return request

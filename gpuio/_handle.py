@@ -1,13 +1,14 @@
 """An open file: requests on it skip the lookup, and stay on that version of the file."""
 
 import io
+from collections.abc import Awaitable
 from typing import Any, Protocol, Unpack
 
 from gpuio import _express, _pieces, _steps, _waits
 from gpuio._dispatcher import Dispatcher
 from gpuio._errors import ClosedError
 from gpuio._opened import Opened, Outcome
-from gpuio._operation import Group, Operation, RequestOptions, Steps, StepsOf, TransferOptions
+from gpuio._operation import Group, Operation, RequestOptions, StepsOf, TransferOptions
 from gpuio.transports import File, Mode, Source, Stat, Transport
 
 MODES = {"r": Mode.READ, "r+": Mode.UPDATE, "w": Mode.REPLACE}
@@ -149,9 +150,8 @@ class Handle(Opened):
             op, _steps.transfer, self._transport, file, self._source, partial, durable
         )
 
-    def _read_steps(self, op: Operation) -> Steps:
-        assert self._file
-        return _steps.transfer(op, self._transport, self._file, self._source, False, False)
+    def _read_steps(self, op: Operation, file: File) -> Awaitable[int]:
+        return _steps.transfer(op, self._transport, file, self._source, False, False)
 
     async def _stat(self, op: Operation, file: File) -> Stat:
         op.target, op.started = file.target.name, self._dispatcher.clock()

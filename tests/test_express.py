@@ -1,14 +1,17 @@
-"""Small cached reads by name, which skip the steps and the queue."""
+"""Small cached reads, which skip the steps and the queue."""
 
 import asyncio
+import contextlib
 import errno
 import functools
 import os
+import random
 import sys
 
 import pytest
 
 import gpuio
+from gpuio import _gate
 from gpuio._scheduler import MOST_PASSING
 from gpuio.device import Gpus
 from gpuio.transports.local._file import LocalFile
@@ -26,6 +29,10 @@ async def ctx(path):
 
 def hits(ctx):
     return ctx.stats()["cache"]["hits"]
+
+
+def passing(ctx):
+    return sum(len(queue.passing) for queue in ctx._dispatcher.queues.values())
 
 
 def is_open(path):
@@ -69,7 +76,7 @@ async def test_one_follows_its_stream(ctx, path, content):
 async def test_one_in_flight_ends_as_any_request_does(ctx, path, content, cuda, how):
     out, cuda.lag_us = GpuArray(blank(KiB)), 200_000
     request = ctx.read(path, out, 9, timeout=0.05 if how == "deadline" else None)
-    assert hits(ctx) == 1 and not request.done()
+    assert passing(ctx) == 1 and not request.done()
     if how == "delete":
         path.unlink()
     elif how == "cancel":
@@ -77,6 +84,7 @@ async def test_one_in_flight_ends_as_any_request_does(ctx, path, content, cuda, 
     await asyncio.gather(request, return_exceptions=True)
     cuda.lag_us = 0
     assert request.state == {"cancel": "cancelled", "deadline": "failed", "delete": "done"}[how]
+    assert hits(ctx) == (how == "delete")
     assert how != "deadline" or isinstance(request.exception(), gpuio.DeadlineError)
     at_the_end = out.get()
     assert same(at_the_end, content[9:][:KiB]) or (how != "delete" and same(at_the_end, blank(KiB)))
@@ -120,7 +128,7 @@ async def test_beside_a_large_read_one_goes_at_a_time(ctx, path, content, cuda):
     large, outs = GpuArray(blank(content.size)), [GpuArray(blank(KiB)) for _ in range(5)]
     cuda.lag_us = 50_000
     requests = [ctx.read(path, out) for out in (large, *outs)]
-    assert hits(ctx) == 1
+    assert passing(ctx) == 1
     cuda.lag_us = 0
     await asyncio.gather(*requests)
 
@@ -133,11 +141,93 @@ async def test_those_that_are_cancelled_before_their_turn_are_never_read(path, c
         for out in outs:  # one by one, until every worker is busy
             requests.append(handle.read(out))
             await asyncio.sleep(0.01)
-        assert hits(ctx) == len(outs)
+        assert passing(ctx) == len(outs)
         requests[-1].cancel()
         cuda.lag_us = 0
         await asyncio.gather(*requests, return_exceptions=True)
     assert same(outs[-1].get(), blank(KiB))
+
+
+@pytest.mark.parametrize("change", ["delete", "replace"])
+@pytest.mark.parametrize("why", ["outranked", "promoted"])
+async def test_one_that_is_stopped_stays_on_its_file(path, content, cuda, why, change):
+    outs, new = [GpuArray(blank(KiB)) for _ in range(31)], path.with_name("new")
+    new.write_bytes(bytes(KiB))
+    async with gpuio.Context(threads=2) as ctx, ctx.open(path) as handle:
+        await ctx.read(path, outs[0], 1)
+        cuda.lag_us, requests = 1_000_000, []
+        for out in outs[1:]:  # one by one, until every worker is busy
+            requests.append(ctx.read(path, out, priority="background"))
+            await asyncio.sleep(0.005)
+        path.unlink() if change == "delete" else new.replace(path)
+        if why == "promoted":
+            requests[-1].promote("urgent")
+        else:
+            requests.append(handle.read(outs[0], priority="urgent"))
+        cuda.lag_us = 0
+        await asyncio.gather(*requests)
+        assert hits(ctx) < 30
+    assert all(same(out.get(), content[:KiB]) for out in outs[1:])
+    await until(lambda: not is_open(path))
+
+
+@pytest.mark.parametrize("by_name", [True, False])
+async def test_one_follows_the_work_on_its_region(ctx, shm, content, by_name):
+    """Its buffer declares another stream, so that alone would not make it wait."""
+    region, out, name = GpuArray(blank(KiB)), GpuArray(blank(KiB)), "mem://localhost/region"
+    new = pinned(content[:KiB])
+    ctx.expose(name, region)
+    async with ctx.open(name) as handle:
+        read = functools.partial(ctx.read, name) if by_name else handle.read
+        await read(out)
+        with Stream() as own, Stream(default=True) as default:
+            out.stream = own.handle.value
+            default.hold()
+            default.upload(region, new)
+            request = read(out)
+            assert request.state == "queued" and not passing(ctx)
+    assert await request and same(out.get(), content[:KiB])
+
+
+@pytest.mark.parametrize("seed", range(2))
+async def test_none_writes_late_or_leaks_whatever_befalls_it(path, content, cuda, shm, seed):
+    dice, region = random.Random(seed), "mem://localhost/region"
+
+    def start(read, at):
+        priority = dice.choice(["background"] * 8 + ["normal", "urgent"])
+        timeout = dice.choice([None] * 20 + [0.001, 60])
+        request = read(outs[at], at, priority=priority, timeout=timeout)
+        request.add_done_callback(lambda _: ends.append((at, request, outs[at].get())))
+        return request
+
+    for _ in range(6):
+        outs, ends, requests = [GpuArray(blank(KiB)) for _ in range(150)], [], []
+        with contextlib.suppress(KeyError, gpuio.DeadlineError):
+            async with gpuio.Context(threads=2) as ctx:
+                await ctx.write(region, content[: 64 * KiB])
+                async with ctx.open(path) as on_disk, ctx.open(region) as in_memory:
+                    reads = [functools.partial(ctx.read, name) for name in (path, region)]
+                    reads += on_disk.read, in_memory.read
+                    await asyncio.gather(*(read(GpuArray(blank(KiB))) for read in reads))
+                    cuda.lag_us = dice.choice([0, 300, 3000])
+                    for at in range(len(outs)):
+                        requests.append(start(dice.choice(reads), at))
+                        if (luck := dice.random()) < 0.05:
+                            dice.choice(requests).cancel()
+                        elif luck < 0.1:
+                            dice.choice(requests).promote("urgent")
+                        elif luck < 0.13:
+                            await asyncio.sleep(0.002)
+                    if dice.random() < 0.5:
+                        raise KeyError
+        cuda.lag_us = 0
+        await asyncio.sleep(0.02)
+        assert len(ends) == len(outs) and not passing(ctx) and not is_open(path)
+        assert {gate.free for gate in ctx._dispatcher._gates.values()} == {_gate.places()}
+        for at, request, at_the_end in ends:
+            assert same(outs[at].get(), at_the_end)
+            assert request.cancelled() or isinstance(request.exception(), TimeoutError | None)
+            assert request.state != "done" or same(at_the_end, content[at:][:KiB])
 
 
 @pytest.mark.parametrize("by_name", [True, False])
@@ -146,10 +236,10 @@ async def test_one_that_stalls_keeps_its_file_until_it_answers(path, cuda, by_na
     async with gpuio.Context(stall_timeout=0.02) as ctx, ctx.open(path) as handle:
         read = functools.partial(ctx.read, path) if by_name else handle.read
         await read(out)
-        passed, cuda.lag_us = hits(ctx), 3_000_000
+        cuda.lag_us = 3_000_000
         with pytest.raises(gpuio.StalledError):
             await read(out, timeout=0.5)
-        assert hits(ctx) == passed + 1
+        assert passing(ctx) == 1
     assert is_open(path)
     cuda.lag_us = 0
     await until(lambda: not is_open(path) and threads_and_descriptors()[1] <= before[1])

@@ -4,8 +4,9 @@ A transport is mechanism. It opens a source, moves a slice, and stops one at its
 shares and deadlines are the scheduler's. To add one, name a subclass of `Transport` in the entry
 point group "gpuio.transports", under its URI scheme.
 
-Methods are called one at a time, under the context's lock, and must not block: one that has to
-wait returns a `concurrent.futures.Future`. An OSError needs no `filename`; the context adds it.
+Methods are called one at a time, and must not block: one that has to wait returns a
+`concurrent.futures.Future`. They are under the context's lock, except for a small read in an async
+context, which has only one thread. An OSError needs no `filename`; the context adds it.
 """
 
 import abc
@@ -272,7 +273,7 @@ class File(abc.ABC):
     target: Target
 
     def gpus_behind(self) -> tuple[int, ...]:
-        """As `Transport.gpus_behind`. A transfer that is done at once follows only its own GPU."""
+        """As `Transport.gpus_behind`."""
         return ()
 
     @abc.abstractmethod
