@@ -333,9 +333,8 @@ class Context:
         with HeldBack(), dispatcher.lock:
             if dispatcher.listener:
                 dispatcher.listener.update_stats()
-            live = list(dispatcher.live)  # in one step, since an express read takes no lock
             return {
-                **dispatcher.stats.snapshot(live),
+                **dispatcher.stats.snapshot(dispatcher.look_at_live()),
                 "stalled": sorted(filter(None, dispatcher.stalled)),
                 "memory": {
                     **dispatcher.gpus.usage(),

@@ -136,6 +136,10 @@ class Dispatcher:
         key = (target, priority, kind)
         return self._gates.get(key) or self._gates.setdefault(key, _gate.Gate(_gate.places()))
 
+    def look_at_live(self) -> list[Operation]:
+        """From any thread. In one step, since an express read takes no lock."""
+        return list(self.live)
+
     # Events
 
     def launch(

@@ -68,7 +68,7 @@ class Trace:
     def _look_at(self, dispatcher: Dispatcher) -> list[Record]:
         with dispatcher.lock:
             now = dispatcher.clock()
-            live = [record_of(op, now) for op in dispatcher.live if op.verb != LEAVE]
+            live = [record_of(op, now) for op in dispatcher.look_at_live() if op.verb != LEAVE]
         if live:
             self._until = max(self._until, now)
         return live

@@ -256,17 +256,20 @@ async def test_a_failure_to_start_is_the_request_s(ctx, path, monkeypatch):
     assert not is_open(path)
 
 
-async def test_another_thread_may_ask_for_the_statistics_meanwhile(ctx, path):
+async def test_another_thread_may_ask_for_the_statistics_and_a_trace_meanwhile(ctx, path):
     outs, interval = [GpuArray(blank(KiB)) for _ in range(100)], sys.getswitchinterval()
     sys.setswitchinterval(1e-6)
     try:
-        loop = asyncio.get_running_loop()
-        asking = loop.run_in_executor(None, lambda: [hits(ctx) for _ in range(500)])
-        while not asking.done():
-            await asyncio.gather(*(ctx.read(path, out) for out in outs))
+        with ctx.trace(limit=10) as trace:
+            asking = asyncio.get_running_loop().run_in_executor(
+                None, lambda: [(hits(ctx), len(trace.requests)) for _ in range(500)]
+            )
+            while not asking.done():
+                await asyncio.gather(*(ctx.read(path, out) for out in outs))
     finally:
         sys.setswitchinterval(interval)
-    assert asking.result() == sorted(asking.result()) and hits(ctx)
+    counts, lengths = zip(*asking.result(), strict=True)
+    assert list(counts) == sorted(counts) and hits(ctx) and max(lengths) <= 10 + len(outs)
 
 
 async def test_a_fallback_is_still_refused(ctx, path, cuda):

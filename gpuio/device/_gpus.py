@@ -77,7 +77,7 @@ class Gpus:
         return bool(self._fences)
 
     def usage(self) -> dict[str, int]:
-        usages = [staging.usage() for staging in self._stagings.values()]
+        usages = [staging.usage() for staging in list(self._stagings.values())]
         return {
             "staging_bytes": sum(slots for slots, _ in usages),
             "pinned_page_cache_bytes": sum(in_place for _, in_place in usages),

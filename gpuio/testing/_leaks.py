@@ -13,7 +13,9 @@ def since(mark: int) -> list[str]:
     leaked = []
     for dispatcher in list(_forks.dispatchers):
         with dispatcher.lock:
-            leaked += [op for op in dispatcher.live if op.id > mark and _is_the_test_s(op)]
+            leaked += [
+                op for op in dispatcher.look_at_live() if op.id > mark and _is_the_test_s(op)
+            ]
     leaked.sort(key=lambda op: op.id)
     return [f"request {op.id}, the {op.verb} of {op.source!r}, is {op.state}" for op in leaked]
 
