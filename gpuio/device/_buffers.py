@@ -275,10 +275,15 @@ def _from_protocols(array: Any) -> _Layout:
     if interface := getattr(array, "__cuda_array_interface__", None):
         if interface.get("mask") is not None:
             raise ValueError("the buffer is masked: its bytes are not its values")
+        # Its numbers may be NumPy's.
         address, readonly = interface["data"]
-        shape, itemsize = tuple(interface["shape"]), np.dtype(interface["typestr"]).itemsize
-        strides, stream = interface.get("strides"), interface.get("stream")
-        return _Layout(address or 0, shape, strides, itemsize, readonly, True, stream, array)
+        shape = tuple(map(int, interface["shape"]))
+        strides = tuple(map(int, interface.get("strides") or ()))
+        itemsize, stream = np.dtype(interface["typestr"]).itemsize, interface.get("stream")
+        stream = None if stream is None else int(stream)
+        return _Layout(
+            int(address or 0), shape, strides or None, itemsize, bool(readonly), True, stream, array
+        )
 
     if hasattr(array, "__dlpack__"):
         return _from_dlpack(array)

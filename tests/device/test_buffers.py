@@ -1,6 +1,7 @@
 import array
 import ctypes
 import mmap
+import types
 
 import ml_dtypes
 import numpy as np
@@ -46,6 +47,19 @@ async def test_any_contiguous_buffer_can_be_filled_and_written(ctx, path, conten
     assert await ctx.read(path, buffer, 5) == 64
     await ctx.write(path, buffer)
     assert path.read_bytes() == bytes(content[5:69])
+
+
+@pytest.mark.parametrize("nbytes", [1 << 10, 1 << 20])
+async def test_an_array_interface_may_hold_numpy_s_integers(ctx, path, content, nbytes):
+    held = GpuArray(blank(nbytes))
+    interface = held.__cuda_array_interface__ | {
+        "data": (np.uint64(held.__cuda_array_interface__["data"][0]), np.False_),
+        "shape": (np.int64(nbytes),),
+        "strides": (np.int32(1),),
+        "stream": np.int64(1),
+    }
+    count = await ctx.read(path, types.SimpleNamespace(__cuda_array_interface__=interface))
+    assert type(count) is int and same(held.get(), content[:nbytes])
 
 
 @pytest.mark.parametrize("versioned", [True, False])
