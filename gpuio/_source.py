@@ -53,6 +53,11 @@ def parse(given: SourceLike) -> Source:
         text = os.fsdecode(given)
     except TypeError:
         raise TypeError(f"a source is a path or a URI, not {type(given).__name__}") from None
+    try:
+        os.fsencode(text)
+    except UnicodeEncodeError as error:
+        letter = text[error.start]
+        raise ValueError(f"{text!r}: a name in {error.encoding} cannot hold {letter!r}") from None
 
     uri = _URI.fullmatch(text) if isinstance(given, str) else None
     if uri:

@@ -89,6 +89,7 @@ async def test_nothing_to_move_still_needs_the_file(ctx, path):
         ("file://data/x", "absolute path and no host"),
         ("nvme://", "absolute path and no host"),
         ("file:///x%00y", "null byte"),
+        pytest.param("/x\ud800", r"'/x.ud800': a name in .* cannot hold", id="surrogate"),
     ],
 )
 async def test_a_bad_source(ctx, source, why):
