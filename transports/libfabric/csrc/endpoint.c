@@ -119,7 +119,9 @@ static bool let_go_of_memory(Endpoint *self) {
 /* RxM handles the completions that are left after it has closed their connection, and may crash. */
 static void drop_completions(Endpoint *self) {
     struct fi_cq_msg_entry completion;
-    while (fi_cq_read(self->cq, &completion, 1) > 0) continue;
+    for (ssize_t count = 1; count > 0;)
+        if ((count = fi_cq_read(self->cq, &completion, 1)) == -FI_EAVAIL)
+            count = fi_cq_readerr(self->cq, &(struct fi_cq_err_entry){0}, 0);
 }
 
 bool endpoint_close(Endpoint *self) {
