@@ -46,7 +46,7 @@ class Soak:
         self.ctx, self.content, self.folders = ctx, content, folders
         self.dice = random.Random(0)
         self.jobs = [self.read] * 3 + [self.write, self.gather, self.fail, self.fetch]
-        self.jobs += [self.stream, self.save_and_load]
+        self.jobs += [self.stream, self.save_and_load, self.read_small]
 
     def span(self):
         nbytes = self.dice.choice(SIZES)
@@ -60,6 +60,14 @@ class Soak:
         offset, nbytes = self.span()
         await self.ctx.read(f"{folder}/data.bin", out := put(blank(nbytes)), offset, **self.how())
         assert same(gpu.fetch(out), self.content[offset:][:nbytes])
+
+    async def read_small(self, folder, put):
+        offset, out = self.span()[0], put(blank(1))
+        async with self.ctx.open(f"{folder}/data.bin") as handle:
+            request = handle.read(out, offset, **self.how())
+            request.promote(self.dice.choice(list(gpuio.Priority)))
+            await request
+        assert same(gpu.fetch(out), self.content[offset:][:1])
 
     async def write(self, folder, put):
         offset, nbytes = self.span()
