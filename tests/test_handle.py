@@ -20,6 +20,15 @@ async def test_a_handle_stays_on_its_version_and_a_name_does_not(ctx, path, cont
     assert same(old, content[5:][:MiB]) and new == b"new"
 
 
+async def test_a_replacement_can_be_read_before_it_has_its_name(way, path, content):
+    out = way.put(blank(5000))
+    async with way.context() as ctx, ctx.open(way.uri(path), "w") as handle:
+        await handle.write(way.put(content[7:5007]))
+        await handle.read(out)
+        assert path.stat().st_size == content.size
+    assert same(fetch(out), content[7:5007])
+
+
 @pytest.mark.parametrize("cached", [True, False])
 async def test_many_tasks_read_small_blocks_on_one_handle(way, path, content, cached):
     offsets = np.random.default_rng(0).integers(0, content.size - 4 * KiB, 600)
