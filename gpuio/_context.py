@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, Literal, Self, Unpack
 
 import numpy as np
 
-from gpuio import _express, _forks, _hooks, _memory, _options, _pieces, _steps, tensors
+from gpuio import _express, _fd_table, _forks, _hooks, _memory, _options, _pieces, _steps, tensors
 from gpuio._closer import Closer
 from gpuio._dispatcher import Dispatcher
 from gpuio._errors import BAD_ARGUMENT, ClosedError, naming
@@ -438,6 +438,7 @@ class Context:
         )
 
     def _start(self, options: Options, blocking: bool) -> None:
+        _fd_table.grow()
         dispatcher = Dispatcher(options)
         registry = Registry(dispatcher)
         closer = Closer(dispatcher, registry)
