@@ -82,13 +82,14 @@ async def main(folder: Path, server: str) -> None:
         weights[:] = 0
 
         # Whatever holds up the loop holds up its deadlines. So do first what is slow only once:
-        # compiling kernels, and setting up routes.
+        # compiling kernels, setting up routes, and for a large read, connecting and pinning.
         async for x, y in batches(epoch=0):
             descend(weights, x, y)
             break
         checkpoint = folder / "last.safetensors"
         await ctx.save(checkpoint, {"weights": weights, "step": 0})
         await users.read(rows[0], rows[0].nbytes)
+        await users.read(ctx.empty(rows.nbytes))
 
         loading = ctx.load(f"{server}/model.safetensors", priority="background")
         work = asyncio.gather(loading, train(ctx, batches, weights, checkpoint))
