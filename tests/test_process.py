@@ -391,7 +391,7 @@ def test_a_child_that_another_thread_forks_during_a_call_gets_its_signals():
             (thread := threading.Thread(target=fork)).start()
             thread.join()
     """
-    assert run_python(program) == "7"
+    assert run_python(program, PYTHONWARNINGS="ignore") == "7"  # of the fork, from 3.12 on
 
 
 @pytest.mark.parametrize("limit", [300, 1024])
@@ -418,4 +418,4 @@ def test_the_table_of_descriptors_is_grown_ahead_and_none_is_touched(limit):
         gpuio._fd_table._reach(limit - 1)
         os.write(limit - 1, b"still open")
     """
-    assert run_python(program, limit) == "still open"
+    assert run_python(program, limit, PYTHONWARNINGS="ignore") == "still open"
