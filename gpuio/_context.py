@@ -15,6 +15,7 @@ from gpuio._closer import Closer
 from gpuio._dispatcher import Dispatcher
 from gpuio._errors import BAD_ARGUMENT, ClosedError, naming
 from gpuio._handle import MODES, Handle
+from gpuio._home import Home
 from gpuio._interrupts import HeldBack
 from gpuio._opened import Outcome
 from gpuio._operation import Operation, RequestOptions, TransferOptions
@@ -24,7 +25,7 @@ from gpuio._registry import Registry
 from gpuio._source import Source, SourceLike
 from gpuio._trace import Trace
 from gpuio.device import _arrays
-from gpuio.ondemand import Array, Home, Wish
+from gpuio.ondemand import Array, Wish
 from gpuio.pipelines import PipelineOptions, Stream
 from gpuio.transports import Mode, Transport, local  # noqa: F401 (or a first read would stall its loop)
 

@@ -1,6 +1,6 @@
 """Arrays whose bytes are fetched as they are indexed, through a cache beside their results.
 
-    _array      what the application holds           _values     its results, and what it stores
+    _array      what the application holds           _values     the keys and values that it gives
     _indexing   a NumPy key becomes runs of bytes    _readahead  which runs come next
     _fetch      they come from the cache, or a read  _store      and go back by a write
     _cache      a device's lines, and room for reads _flights    the reads under way
@@ -12,6 +12,5 @@ The package `kernels` lets running kernels use an array.
 
 from gpuio.ondemand._array import Array
 from gpuio.ondemand._opening import Wish
-from gpuio.ondemand._values import Home
 
-__all__ = ["Array", "Home", "Wish"]
+__all__ = ["Array", "Wish"]

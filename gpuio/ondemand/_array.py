@@ -16,6 +16,7 @@ import numpy as np
 
 from gpuio import _pieces
 from gpuio._errors import ClosedError
+from gpuio._home import Home
 from gpuio._opened import Opened, Outcome
 from gpuio._operation import Operation, RequestOptions, TransferOptions
 from gpuio._priority import Priority
@@ -29,7 +30,6 @@ from gpuio.ondemand._backing import Backing
 from gpuio.ondemand._fetch import Rows
 from gpuio.ondemand._indexing import Selection, select
 from gpuio.ondemand._opening import Wish
-from gpuio.ondemand._values import Home
 from gpuio.ondemand.kernels import KernelView, Terms
 
 if TYPE_CHECKING:

@@ -12,9 +12,9 @@ from typing import Any
 import numpy as np
 
 from gpuio._dispatcher import Dispatcher
+from gpuio._home import Home
 from gpuio.device import HOST
 from gpuio.device._arrays import behind_all_streams, form_of
-from gpuio.ondemand import Home
 
 MAX_HELD_BYTES = 1 << 30
 

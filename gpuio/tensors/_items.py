@@ -7,13 +7,13 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from gpuio._dispatcher import Dispatcher
+from gpuio._home import Home
 from gpuio.device import HOST
 from gpuio.device._arrays import cupy_on
 from gpuio.device._builds import imported_for
 from gpuio.device._streams import LEGACY_STREAM, Marker
 from gpuio.device._vendors import index_of
 from gpuio.formats import Tensor
-from gpuio.ondemand import Home
 from gpuio.tensors._arrays import TORCH_FP4, Placed, native
 from gpuio.tensors._grids import Grid
 from gpuio.tensors._shard import Shard

@@ -7,10 +7,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from gpuio._home import Home
 from gpuio.device import HOST
 from gpuio.device._arrays import form_of
 from gpuio.formats import Tensor, naming, quoted, state
-from gpuio.ondemand import Home
 from gpuio.tensors._arrays import Placed, native
 from gpuio.tensors._catalog import Catalog
 from gpuio.tensors._grids import Grid, basic_key
