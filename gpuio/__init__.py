@@ -4,6 +4,7 @@ async with gpuio.Context() as ctx:
     await ctx.read("/data/weights.bin", gpu_array, priority="urgent", timeout=0.5)
 """
 
+import importlib
 from typing import TYPE_CHECKING
 
 from gpuio._context import Context
@@ -22,9 +23,6 @@ from gpuio._record import Record
 from gpuio._request import Request
 from gpuio._run import run
 from gpuio._trace import Trace
-from gpuio.ondemand import Array
-from gpuio.ondemand.kernels import get_include
-from gpuio.pipelines import Batches, Chunk, Stream, batches
 from gpuio.tensors import Contents, Loading, Saving, TensorInfo
 from gpuio.transports import Route, Stat
 
@@ -62,23 +60,27 @@ __all__ = [
 ]
 
 if TYPE_CHECKING:
+    from gpuio.ondemand import Array, get_include
+    from gpuio.pipelines import Batches, Chunk, Stream, batches
     from gpuio.server import Server, serve
 else:
+    # Only the programs that use these pay for their import.
+    _PACKAGE_OF = {
+        **dict.fromkeys(("Array", "get_include"), "ondemand"),
+        **dict.fromkeys(("Batches", "Chunk", "Stream", "batches"), "pipelines"),
+        **dict.fromkeys(("Server", "serve"), "server"),
+    }
 
     def __getattr__(name: str) -> object:
-        """Few programs serve, so only those import the server."""
-        if name not in ("Server", "serve"):
+        if name not in _PACKAGE_OF:
             raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-        from gpuio import server
-
-        found = globals()[name] = getattr(server, name)
-        found.__module__ = __name__
-        return found
+        package = importlib.import_module(f"{__name__}.{_PACKAGE_OF[name]}")
+        return globals().setdefault(name, getattr(package, name))
 
     def __dir__() -> list[str]:
         return sorted({*globals(), *__all__})
 
 
-# So that tracebacks and pickles use the public names.
+# So that tracebacks and pickles use the public names. Those packages do this for their own.
 for _name in globals().keys() & __all__:
     globals()[_name].__module__ = __name__

@@ -25,9 +25,11 @@ from gpuio._registry import Registry
 from gpuio._source import Source, SourceLike
 from gpuio._trace import Trace
 from gpuio.device import _arrays
-from gpuio.ondemand import Array, Wish
-from gpuio.pipelines import PipelineOptions, Stream
 from gpuio.transports import Mode, Transport, local  # noqa: F401 (or a first read would stall its loop)
+
+if TYPE_CHECKING:
+    from gpuio.ondemand import Array
+    from gpuio.pipelines import PipelineOptions, Stream
 
 Framework = Literal["cupy", "numpy", "torch"]
 
@@ -236,12 +238,14 @@ class Context:
         framework: Framework | Literal["jax"] | None = None,
         device: object = None,
         **options: Unpack[RequestOptions],
-    ) -> Array:
+    ) -> "Array":
         """An array whose bytes are fetched as they are indexed. In an async context, await it.
 
         The source is raw bytes of a `shape` and `dtype` from `offset` on, a .npy file, or the
         tensor `name` of a safetensors file. "r+" allows writes, and "w+" makes it anew, of zeros.
         """
+        from gpuio.ondemand import Array, Wish
+
         wish = Wish.of(shape, dtype, offset, name, mode)
         return Array(self, source, wish, framework, device, options)
 
@@ -254,10 +258,12 @@ class Context:
         framework: Framework | Literal["jax"] | None = None,
         device: object = None,
         progress: Progress = None,
-        **options: Unpack[PipelineOptions],
-    ) -> Stream:
+        **options: "Unpack[PipelineOptions]",
+    ) -> "Stream":
         """The sources' bytes, in order, as `Chunk`s. Iterate with `async for`, or `for` if the
         context is blocking. `depth` chunks are read ahead."""
+        from gpuio.pipelines import Stream
+
         self._check_open()
         home = self._home(framework, device)
         return Stream(self, sources, chunk_bytes, depth, home, progress, options)

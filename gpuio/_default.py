@@ -2,12 +2,14 @@
 
 import os
 import threading
-from typing import Any, Literal, Unpack
+from typing import TYPE_CHECKING, Any, Literal, Unpack
 
 from gpuio._context import Context, Framework
 from gpuio._operation import RequestOptions
 from gpuio._source import SourceLike
-from gpuio.ondemand import Array
+
+if TYPE_CHECKING:
+    from gpuio.ondemand import Array
 
 _making = threading.Lock()
 _context: Context | None = None
@@ -24,7 +26,7 @@ def open(
     framework: Framework | Literal["jax"] | None = None,
     device: object = None,
     **options: Unpack[RequestOptions],
-) -> Array:
+) -> "Array":
     """As `Context.array`, on one blocking context for the process, which `GPUIO_<NAME>` sets up."""
     global _context
     with _making:

@@ -356,10 +356,12 @@ def test_importing_loads_no_cuda_library_and_nothing_that_is_slow_to_import(with
         print(re.findall("libcu|libnv|libuc|hip|fabric|spdk", open("/proc/self/maps").read()))
         print(sys.modules.keys() & {"cupy", "kvikio", "ml_dtypes", "rich", "torch", "tqdm", "ucxx"})
         print(sys.modules.keys() & {"difflib", "gpuio.server", "importlib.metadata"})
-        print("serve" in dir(gpuio), gpuio.Server.__module__, hasattr(gpuio, "Serve"))
+        print(sys.modules.keys() & {"gpuio.ondemand", "gpuio.pipelines"})
+        print("serve" in dir(gpuio), hasattr(gpuio, "Serve"))
+        print(*{getattr(gpuio, name).__module__ for name in gpuio.__all__})
     """
     said = run_python(program, **with_a_gpu).split()
-    assert said == ["[]", "set()", "set()", "True", "gpuio", "False"]
+    assert said == ["[]", "set()", "set()", "set()", "True", "False", "gpuio"]
 
 
 def test_it_needs_no_constant_that_a_python_built_on_old_headers_lacks(tmp_path):

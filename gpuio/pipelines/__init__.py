@@ -14,3 +14,5 @@ from gpuio.pipelines._pipeline import PipelineOptions
 from gpuio.pipelines._stream import Chunk, Stream
 
 __all__ = ["Batches", "Chunk", "PipelineOptions", "Stream", "batches"]
+
+Batches.__module__ = Chunk.__module__ = Stream.__module__ = batches.__module__ = "gpuio"

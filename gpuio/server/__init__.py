@@ -17,3 +17,5 @@ The frames, the handshake and the links themselves are in `gpuio.transports.remo
 from gpuio.server._server import Server, serve
 
 __all__ = ["Server", "serve"]
+
+Server.__module__ = serve.__module__ = "gpuio"

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from numpy.testing import assert_array_equal
 
 import gpuio
-from gpuio.ondemand import _fetch
+from gpuio.ondemand import _fetch, _version
 from gpuio.ondemand._extents import Extents
 from tests import gpu
 from tests.support import GiB, KiB, MiB, run_python, same
@@ -34,9 +34,9 @@ async def test_a_row_is_read_once(side, disk):
 
 async def test_near_rows_share_a_read_and_far_ones_bring_only_their_lines(disk, monkeypatch):
     tables = []
-    transfer = gpuio.ondemand._version.Version.transfer
+    transfer = _version.Version.transfer
     monkeypatch.setattr(
-        gpuio.ondemand._version.Version,
+        _version.Version,
         "transfer",
         lambda *arguments: tables.append(arguments[-1].copy()) or transfer(*arguments),
     )
