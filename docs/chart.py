@@ -1,4 +1,4 @@
-"""Draws the README's chart from what `gpuio bench D F --json` prints. It needs matplotlib.
+"""Draws the README's chart from what `gpuio bench D --json` prints. It needs matplotlib.
 
 python docs/chart.py docs/chart.json docs/chart.svg
 """
@@ -14,22 +14,20 @@ OURS, PEER, QUIET = "#0969da", "#bc4c00", "#57606a"
 class Contender(NamedTuple):
     label: str
     colour: str
-    row: str
     prefix: str
     """Of the names of its figures."""
 
 
 CONTENDERS = (
-    Contender("gpuio", OURS, "D", ""),
-    Contender('gpuio, engine="kvikio"', OURS, "F", ""),
-    Contender("KvikIO, raw_read on a kept thread", PEER, "D", "KvikIO raw_read on a kept thread: "),
-    Contender("KvikIO, read", PEER, "D", "KvikIO read: "),
+    Contender("gpuio", OURS, ""),
+    Contender("KvikIO, raw_read on a kept thread", PEER, "KvikIO raw_read on a kept thread: "),
+    Contender("KvikIO, read", PEER, "KvikIO read: "),
 )
 
 
 def point_of(report: dict[str, Any], contender: Contender) -> tuple[tuple[float, float], str]:
     """And its label."""
-    values = {each["name"]: each["value"] for each in report["rows"][contender.row]["figures"]}
+    values = {each["name"]: each["value"] for each in report["rows"]["D"]["figures"]}
     rate, p99_ms = values[f"{contender.prefix}bulk"], values[f"{contender.prefix}p99"]
     return (rate, p99_ms), f"{contender.label}: {p99_ms:.3g} ms, {rate:.0f} GB/s"
 
