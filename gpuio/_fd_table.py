@@ -9,15 +9,18 @@ import contextlib
 import functools
 import os
 import resource
+import sys
 
 from gpuio._errands import start_on_a_thread
 
 DESCRIPTORS = 4096
+NEVER_OPEN = 2**31 - 1
 
 
 def grow() -> None:
     """In the background, since only a call that needs the new room waits for it."""
-    _grow_once(os.getpid())  # a forked child gets a small table again
+    if not sys.is_finalizing():  # when a new thread would never run
+        _grow_once(os.getpid())  # a forked child gets a small table again
 
 
 @functools.cache
@@ -28,4 +31,4 @@ def _grow_once(pid: int) -> None:
 
 def _reach(fd: int) -> None:
     with contextlib.suppress(OSError):
-        os.dup2(-1, fd)  # which fails, and so touches no descriptor, but has grown the table first
+        os.dup2(NEVER_OPEN, fd)  # it grows the table, and then fails, so `fd` is left alone

@@ -421,3 +421,16 @@ def test_the_table_of_descriptors_is_grown_ahead_and_none_is_touched(limit):
         os.write(limit - 1, b"still open")
     """
     assert run_python(program, limit, PYTHONWARNINGS="ignore") == "still open"
+
+
+def test_the_first_context_may_be_made_by_a_finaliser_at_the_very_end():
+    program = """
+        import gpuio
+
+        class Late:
+            def __del__(self, make=gpuio.Context):
+                print(type(make()).__name__)
+
+        late = Late()
+    """
+    assert run_python(program, seconds=20) == "Context"
