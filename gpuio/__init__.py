@@ -7,6 +7,7 @@ async with gpuio.Context() as ctx:
 import importlib
 from typing import TYPE_CHECKING
 
+from gpuio import _forks
 from gpuio._context import Context
 from gpuio._default import open
 from gpuio._errors import (
@@ -74,7 +75,8 @@ else:
     def __getattr__(name: str) -> object:
         if name not in _PACKAGE_OF:
             raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-        package = importlib.import_module(f"{__name__}.{_PACKAGE_OF[name]}")
+        with _forks.importing:
+            package = importlib.import_module(f"{__name__}.{_PACKAGE_OF[name]}")
         return globals().setdefault(name, getattr(package, name))
 
     def __dir__() -> list[str]:

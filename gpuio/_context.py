@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any, Literal, Self, Unpack
 
 import numpy as np
 
+import gpuio
 from gpuio import _express, _fd_table, _forks, _hooks, _memory, _options, _pieces, _steps, tensors
 from gpuio._closer import Closer
 from gpuio._dispatcher import Dispatcher
@@ -18,7 +19,7 @@ from gpuio._handle import MODES, Handle
 from gpuio._home import Home
 from gpuio._interrupts import HeldBack
 from gpuio._opened import Outcome
-from gpuio._operation import Operation, RequestOptions, TransferOptions
+from gpuio._operation import Operation, PipelineOptions, RequestOptions, TransferOptions
 from gpuio._options import Options
 from gpuio._progress import Progress
 from gpuio._registry import Registry
@@ -26,10 +27,6 @@ from gpuio._source import Source, SourceLike
 from gpuio._trace import Trace
 from gpuio.device import _arrays
 from gpuio.transports import Mode, Transport, local  # noqa: F401 (or a first read would stall its loop)
-
-if TYPE_CHECKING:
-    from gpuio.ondemand import Array
-    from gpuio.pipelines import PipelineOptions, Stream
 
 Framework = Literal["cupy", "numpy", "torch"]
 
@@ -238,13 +235,14 @@ class Context:
         framework: Framework | Literal["jax"] | None = None,
         device: object = None,
         **options: Unpack[RequestOptions],
-    ) -> "Array":
+    ) -> "gpuio.Array":
         """An array whose bytes are fetched as they are indexed. In an async context, await it.
 
         The source is raw bytes of a `shape` and `dtype` from `offset` on, a .npy file, or the
         tensor `name` of a safetensors file. "r+" allows writes, and "w+" makes it anew, of zeros.
         """
-        from gpuio.ondemand import Array, Wish
+        with _forks.importing:
+            from gpuio.ondemand import Array, Wish
 
         wish = Wish.of(shape, dtype, offset, name, mode)
         return Array(self, source, wish, framework, device, options)
@@ -258,15 +256,13 @@ class Context:
         framework: Framework | Literal["jax"] | None = None,
         device: object = None,
         progress: Progress = None,
-        **options: "Unpack[PipelineOptions]",
-    ) -> "Stream":
+        **options: Unpack[PipelineOptions],
+    ) -> "gpuio.Stream":
         """The sources' bytes, in order, as `Chunk`s. Iterate with `async for`, or `for` if the
         context is blocking. `depth` chunks are read ahead."""
-        from gpuio.pipelines import Stream
-
         self._check_open()
         home = self._home(framework, device)
-        return Stream(self, sources, chunk_bytes, depth, home, progress, options)
+        return gpuio.Stream(self, sources, chunk_bytes, depth, home, progress, options)
 
     def load(
         self,

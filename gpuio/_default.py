@@ -2,14 +2,12 @@
 
 import os
 import threading
-from typing import TYPE_CHECKING, Any, Literal, Unpack
+from typing import Any, Literal, Unpack
 
+import gpuio
 from gpuio._context import Context, Framework
 from gpuio._operation import RequestOptions
 from gpuio._source import SourceLike
-
-if TYPE_CHECKING:
-    from gpuio.ondemand import Array
 
 _making = threading.Lock()
 _context: Context | None = None
@@ -26,7 +24,7 @@ def open(
     framework: Framework | Literal["jax"] | None = None,
     device: object = None,
     **options: Unpack[RequestOptions],
-) -> "Array":
+) -> "gpuio.Array":
     """As `Context.array`, on one blocking context for the process, which `GPUIO_<NAME>` sets up."""
     global _context
     with _making:

@@ -24,6 +24,10 @@ class Heir(Protocol):
 dispatchers: weakref.WeakSet[Dispatcher] = weakref.WeakSet()
 contexts: weakref.WeakSet[Heir] = weakref.WeakSet()
 
+importing = threading.RLock()
+"""Held to import a part of gpuio late. A fork waits for it, since a child that inherited half an
+import would wait for the other half for ever."""
+
 
 def never_free(inherited: object) -> None:
     """Not even at exit, since that would join threads that are not there."""
@@ -42,6 +46,9 @@ def _in_child() -> None:
 
 
 os.register_at_fork(before=_cuda.before_fork, after_in_child=_in_child)
+os.register_at_fork(
+    before=importing.acquire, after_in_parent=importing.release, after_in_child=importing.release
+)
 
 
 def at_a_worker_s_end(action: Callable[[], object], early: bool = False) -> Callable[[], object]:

@@ -68,6 +68,15 @@ class TransferOptions(RequestOptions, total=False):
     after: object
 
 
+class PipelineOptions(TypedDict, total=False):
+    """For all of a pipeline's requests."""
+
+    priority: Priority | str
+    timeout: float | None
+    deadline: float | None
+    user_data: object
+
+
 class Interrupted(Exception):
     """Ends the steps of an operation that was cancelled."""
 

@@ -4,6 +4,7 @@ import pkgutil
 import threading
 from collections.abc import Callable
 
+from gpuio import _forks
 from gpuio._errors import UnavailableError
 from gpuio._source import Source, SourceLike, parse
 from gpuio.device import gpu_named
@@ -74,7 +75,9 @@ class Registry:
                 known = ", ".join(f"{scheme}://" for scheme in sorted(self._classes))
                 raise ValueError(f"{source.text}: unknown scheme {source.scheme!r}: use {known}")
             if name not in self._transports:
-                self._transports[name] = pkgutil.resolve_name(name)(self._host)
+                with _forks.importing:
+                    kind = pkgutil.resolve_name(name)
+                self._transports[name] = kind(self._host)
             return self._transports[name]
 
 

@@ -14,7 +14,7 @@ from gpuio._operation import Operation
 from gpuio._request import BlockingRequest
 from gpuio.capi._results import Refusal, answer_of
 from gpuio.device import _janitor
-from gpuio.ondemand.kernels import KernelView
+from gpuio.ondemand import KernelView
 
 _objects: dict[int, "Object"] = {}
 _thread = threading.local()

@@ -6,7 +6,6 @@ import io
 import math
 import operator
 import os
-import pkgutil
 import threading
 import weakref
 from collections.abc import Callable, Iterator
@@ -14,6 +13,7 @@ from typing import TYPE_CHECKING, Any, NoReturn, Unpack
 
 import numpy as np
 
+import gpuio
 from gpuio import _pieces
 from gpuio._errors import ClosedError
 from gpuio._home import Home
@@ -171,7 +171,7 @@ class Array(Opened):
     def __reduce__(self) -> tuple[Any, ...]:
         if self.closed:
             raise ClosedError(f"{self._own.source.text}: the array is closed")
-        return _unpickle, (self._arguments(),)
+        return functools.partial(gpuio.open, **self._arguments()), ()
 
     def __repr__(self) -> str:
         form = f" {self.shape} {self.dtype}" if self._own.tensor else ""
@@ -190,7 +190,7 @@ class Array(Opened):
         if self._own.dispatcher.inherited and not self.closed:
             with _reopening:
                 if self._own.dispatcher.inherited:
-                    opener = self._ctx.array if self._own.dispatcher.thread else _default_opener()
+                    opener = self._ctx.array if self._own.dispatcher.thread else gpuio.open
                     self._twin = opener(**self._arguments())
                     self._own = self._twin._own
         return self._own
@@ -340,15 +340,6 @@ def _close_dropped(backing: Backing) -> None:
     loop = dispatcher.reactor.loop
     if loop and not loop.is_closed() and not dispatcher.closing and not backing.closing:
         loop.call_soon_threadsafe(dispatcher.call, close)
-
-
-def _default_opener() -> Any:
-    return pkgutil.resolve_name("gpuio:open")  # which lies above this
-
-
-def _unpickle(arguments: dict[str, Any]) -> Array:
-    array: Array = _default_opener()(**arguments)
-    return array
 
 
 def _in_child() -> None:

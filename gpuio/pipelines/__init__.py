@@ -10,9 +10,8 @@ They make ordinary requests, on the consumer's thread, each time that it asks fo
 """
 
 from gpuio.pipelines._batches import Batches, batches
-from gpuio.pipelines._pipeline import PipelineOptions
 from gpuio.pipelines._stream import Chunk, Stream
 
-__all__ = ["Batches", "Chunk", "PipelineOptions", "Stream", "batches"]
+__all__ = ["Batches", "Chunk", "Stream", "batches"]
 
 Batches.__module__ = Chunk.__module__ = Stream.__module__ = batches.__module__ = "gpuio"

@@ -7,11 +7,12 @@ from typing import Any, NamedTuple, Unpack
 import numpy as np
 from numpy.typing import NDArray
 
+from gpuio._operation import PipelineOptions
 from gpuio._request import Request
 from gpuio.ondemand import Array
 from gpuio.pipelines._lender import Lender
 from gpuio.pipelines._permutation import Permutation
-from gpuio.pipelines._pipeline import Pass, Pipeline, PipelineOptions, Wait, abandon, at_least
+from gpuio.pipelines._pipeline import Pass, Pipeline, Wait, abandon, at_least
 
 MAX_GROUP_BYTES, MAX_GROUP_ROWS = 16 << 20, 1 << 16
 MOST_OVERHEAD = 1 / 16

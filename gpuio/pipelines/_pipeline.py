@@ -10,27 +10,17 @@ import threading
 import time
 import weakref
 from collections.abc import Generator, Iterable, Iterator
-from typing import Any, Generic, NamedTuple, Self, TypeAlias, TypedDict, TypeVar
+from typing import Any, Generic, NamedTuple, Self, TypeAlias, TypeVar
 
 from gpuio._dispatcher import Dispatcher
 from gpuio._failures import mark_as_seen
 from gpuio._interrupts import HeldBack, is_delicate
-from gpuio._operation import Operation
-from gpuio._priority import Priority
+from gpuio._operation import Operation, PipelineOptions
 from gpuio._request import Request
 
 T = TypeVar("T")
 
 NAP_S = 0.001
-
-
-class PipelineOptions(TypedDict, total=False):
-    """For all of a pipeline's requests."""
-
-    priority: Priority | str
-    timeout: float | None
-    deadline: float | None
-    user_data: object
 
 
 class Wait(NamedTuple):

@@ -14,20 +14,13 @@ import numpy as np
 from gpuio._failures import mark_as_seen
 from gpuio._handle import Handle
 from gpuio._home import Home
-from gpuio._operation import Operation
+from gpuio._operation import Operation, PipelineOptions
 from gpuio._options import parse_size
 from gpuio._progress import Meter, Progress, check_progress
 from gpuio._request import Request
 from gpuio._source import Source, SourceLike
 from gpuio.pipelines._lender import Lender
-from gpuio.pipelines._pipeline import (
-    Pass,
-    Pipeline,
-    PipelineOptions,
-    Wait,
-    abandon,
-    at_least,
-)
+from gpuio.pipelines._pipeline import Pass, Pipeline, Wait, abandon, at_least
 from gpuio.transports import File, Mode
 
 if TYPE_CHECKING:
