@@ -5,7 +5,7 @@ import signal
 import threading
 from collections.abc import Coroutine
 from types import FrameType
-from typing import Any, NoReturn, TypeVar
+from typing import Any, TypeVar
 
 from gpuio import _forks, _stdio
 from gpuio._interrupts import OTHER_SIGNALS, Diversion, HeldBack, is_delicate
@@ -35,18 +35,14 @@ def run(main: Coroutine[Any, Any, T], *, debug: bool | None = None) -> T:
     def on_ctrl_c(_: int, frame: FrameType | None) -> None:
         nonlocal interrupted
         first, interrupted = not interrupted, True
-        if HeldBack.delivering:  # to a blocking call, which keeps the loop from running
-            _interrupt()
-        elif first and not task.done():
+        if first and not task.done() and not HeldBack.delivering:
             loop.call_soon_threadsafe(task.cancel)
-        elif loop.is_running() and is_delicate(frame):
-            loop.call_soon_threadsafe(_interrupt)
         else:
-            _interrupt()
+            exits.raise_when_safe(KeyboardInterrupt(), frame)
 
     try:
-        with _ExitsPutOff(), asyncio.Runner(debug=debug, loop_factory=_stdio.new_loop) as runner:
-            loop = runner.get_loop()
+        with _Exits() as exits, asyncio.Runner(debug=debug, loop_factory=_stdio.new_loop) as runner:
+            loop = exits.loop = runner.get_loop()
             task = loop.create_task(main)
             if ours:
                 signal.signal(signal.SIGINT, on_ctrl_c)
@@ -66,24 +62,34 @@ def run(main: Coroutine[Any, Any, T], *, debug: bool | None = None) -> T:
             signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
-class _ExitsPutOff(Diversion):
-    """Only for the two exceptions that a loop lets out of a callback. It would swallow others."""
+class _Exits(Diversion):
+    """Puts off the two exceptions that a loop lets out of a callback. It would swallow others."""
 
     _signals = OTHER_SIGNALS
+    loop: asyncio.AbstractEventLoop | None = None
+    _put_off: BaseException | None = None
+
+    def __exit__(self, *_: object) -> None:
+        super().__exit__()
+        self._raise_what_was_put_off()  # if the loop had no further turn
+
+    def raise_when_safe(self, error: BaseException, frame: FrameType | None) -> None:
+        loop = self.loop
+        if HeldBack.delivering or not loop or not loop.is_running():  # no turn would come
+            raise error
+        # Struck as it starts or stops, uvloop counts as running for ever, and cannot be closed.
+        if asyncio._get_running_loop() and not is_delicate(frame):
+            raise error
+        self._put_off = error
+        loop.call_soon_threadsafe(self._raise_what_was_put_off)
 
     def _on_signal(self, number: int, frame: FrameType | None) -> None:
         try:
             self._handlers[number](number, frame)
         except (SystemExit, KeyboardInterrupt) as error:
-            loop = asyncio._get_running_loop()
-            if HeldBack.delivering or not loop or not is_delicate(frame):
-                raise
-            loop.call_soon_threadsafe(_raise, error)
+            self.raise_when_safe(error, frame)
 
-
-def _raise(error: BaseException) -> NoReturn:
-    raise error
-
-
-def _interrupt() -> NoReturn:
-    raise KeyboardInterrupt
+    def _raise_what_was_put_off(self) -> None:
+        error, self._put_off = self._put_off, None
+        if error:
+            raise error
