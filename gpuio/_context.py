@@ -241,11 +241,9 @@ class Context:
         The source is raw bytes of a `shape` and `dtype` from `offset` on, a .npy file, or the
         tensor `name` of a safetensors file. "r+" allows writes, and "w+" makes it anew, of zeros.
         """
-        with _forks.importing:
-            from gpuio.ondemand import Array, Wish
-
-        wish = Wish.of(shape, dtype, offset, name, mode)
-        return Array(self, source, wish, framework, device, options)
+        return gpuio.Array(
+            self, source, shape, dtype, offset, name, mode, framework, device, options
+        )
 
     def stream(
         self,

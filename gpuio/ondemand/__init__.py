@@ -11,9 +11,8 @@ The package `kernels` lets running kernels use an array.
 """
 
 from gpuio.ondemand._array import Array
-from gpuio.ondemand._opening import Wish
 from gpuio.ondemand.kernels import KernelView, get_include
 
-__all__ = ["Array", "KernelView", "Wish", "get_include"]
+__all__ = ["Array", "KernelView", "get_include"]
 
 Array.__module__ = get_include.__module__ = "gpuio"

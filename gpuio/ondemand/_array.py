@@ -52,11 +52,16 @@ class Array(Opened):
         self,
         ctx: "Context",
         source: SourceLike,
-        wish: Wish,
+        shape: Any,
+        dtype: Any,
+        offset: int | None,
+        name: str | None,
+        mode: str,
         framework: str | None,
         device: object,
         options: RequestOptions,
     ) -> None:
+        wish = Wish.of(shape, dtype, offset, name, mode)
         parsed, transport = ctx._registry.resolve(source)
         dispatcher = ctx._dispatcher
         self._ctx = ctx  # a context that is dropped closes itself
