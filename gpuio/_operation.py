@@ -52,22 +52,6 @@ def key_of(file: File) -> Hashable:
     return file.identity() or file.target.name
 
 
-class RequestOptions(TypedDict, total=False):
-    """The keywords that every request takes."""
-
-    priority: Priority | str
-    timeout: float | None
-    deadline: float | None
-    user_data: object
-    wait: bool
-
-
-class TransferOptions(RequestOptions, total=False):
-    """The keywords that every call that moves data takes."""
-
-    after: object
-
-
 class PipelineOptions(TypedDict, total=False):
     """For all of a pipeline's requests."""
 
@@ -75,6 +59,18 @@ class PipelineOptions(TypedDict, total=False):
     timeout: float | None
     deadline: float | None
     user_data: object
+
+
+class RequestOptions(PipelineOptions, total=False):
+    """The keywords that every request takes."""
+
+    wait: bool
+
+
+class TransferOptions(RequestOptions, total=False):
+    """The keywords that every call that moves data takes."""
+
+    after: object
 
 
 class Interrupted(Exception):
