@@ -49,9 +49,9 @@ class Gpus:
 
     def fence(self, markers: Iterable[Marker]) -> Fence | None:
         """Mark what these streams and events stand for now. None if it is all done already."""
-        fence, watcher = None, self._watcher or self._start_watching()
+        fence = None
         for device, handle, is_event in markers:
-            number = next(self._numbers)
+            watcher, number = self._watcher or self._start_watching(), next(self._numbers)
             try:
                 status = watcher.add(device, handle, is_event, number)
             except ImportError as error:
