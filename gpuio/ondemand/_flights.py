@@ -29,12 +29,13 @@ class Flights:
         starts, ends, owners = self._listed()
         nearest = starts.searchsorted(pieces[0] + pieces[2]) - 1
         shared = (nearest >= 0) & (ends[nearest] > pieces[0])
-        return shared, [self.loads[owner] for owner in np.unique(owners[nearest[shared]]).tolist()]
+        numbers = set(owners[nearest[shared]].tolist())  # np.unique would first import for 9 ms
+        return shared, [self.loads[number] for number in sorted(numbers)]
 
     def spoil(self, start: int, end: int) -> None:
         """These bytes have been written, so what is being read of them must not be kept."""
         starts, ends, owners = self._listed()
-        self._spoiled.update(np.unique(owners[(starts < end) & (ends > start)]).tolist())
+        self._spoiled.update(owners[(starts < end) & (ends > start)].tolist())
 
     def is_spoiled(self, load: Operation) -> bool:
         return load.id in self._spoiled
