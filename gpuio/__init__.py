@@ -4,10 +4,9 @@ async with gpuio.Context() as ctx:
     await ctx.read("/data/weights.bin", gpu_array, priority="urgent", timeout=0.5)
 """
 
-import importlib
 from typing import TYPE_CHECKING
 
-from gpuio import _forks
+from gpuio import _late
 from gpuio._context import Context
 from gpuio._default import open
 from gpuio._errors import (
@@ -75,8 +74,7 @@ else:
     def __getattr__(name: str) -> object:
         if name not in _PACKAGE_OF:
             raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-        with _forks.importing:
-            package = importlib.import_module(f"{__name__}.{_PACKAGE_OF[name]}")
+        package = _late.module(f"{__name__}.{_PACKAGE_OF[name]}")
         return globals().setdefault(name, getattr(package, name))
 
     def __dir__() -> list[str]:

@@ -13,6 +13,7 @@ import weakref
 from collections.abc import Callable
 from typing import Any, Protocol
 
+from gpuio import _late
 from gpuio._dispatcher import Dispatcher
 from gpuio.device import _cuda
 
@@ -23,10 +24,6 @@ class Heir(Protocol):
 
 dispatchers: weakref.WeakSet[Dispatcher] = weakref.WeakSet()
 contexts: weakref.WeakSet[Heir] = weakref.WeakSet()
-
-importing = threading.RLock()
-"""Held to import a part of gpuio late. A fork waits for it, since a child that inherited half an
-import would wait for the other half for ever."""
 
 
 def never_free(inherited: object) -> None:
@@ -46,8 +43,8 @@ def _in_child() -> None:
 
 
 os.register_at_fork(before=_cuda.before_fork, after_in_child=_in_child)
-os.register_at_fork(
-    before=importing.acquire, after_in_parent=importing.release, after_in_child=importing.release
+os.register_at_fork(  # the later is called first: an import may need what the other holds
+    before=_late.before_fork, after_in_parent=_late.after_fork, after_in_child=_late.after_fork
 )
 
 

@@ -5,6 +5,7 @@ import threading
 from collections.abc import Callable
 from typing import Any, TypeAlias
 
+from gpuio import _late
 from gpuio._journal import log
 
 Progress: TypeAlias = Callable[[int, int | None], object] | bool | None
@@ -52,9 +53,10 @@ class Meter:
 
     def _draw(self, done: int, total: int | None) -> None:
         if self._bar is None:
-            from tqdm.auto import tqdm
-
             label = "".join(c if c.isprintable() else "?" for c in self._source[-LABEL_LENGTH:])
-            self._bar = tqdm(desc=label, total=total, unit="B", unit_scale=True)
+            with _late.importing("tqdm"):  # whose first bar imports more
+                from tqdm.auto import tqdm
+
+                self._bar = tqdm(desc=label, total=total, unit="B", unit_scale=True)
         self._bar.total = total
         self._bar.update(done - self._bar.n)

@@ -1,10 +1,9 @@
 """Finds the transport for a source."""
 
-import pkgutil
 import threading
 from collections.abc import Callable
 
-from gpuio import _forks
+from gpuio import _late
 from gpuio._errors import UnavailableError
 from gpuio._source import Source, SourceLike, parse
 from gpuio.device import gpu_named
@@ -66,18 +65,18 @@ class Registry:
     def _transport(self, source: Source) -> Transport:
         with self._lock:
             if source.scheme not in self._classes:
-                import importlib.metadata  # a tenth of the time that gpuio takes to import
+                with _late.importing("importlib"):  # reading entries imports more
+                    import importlib.metadata  # a tenth of the time that gpuio takes to import
 
-                for entry in importlib.metadata.entry_points(group=ENTRY_POINTS):
+                    entries = importlib.metadata.entry_points(group=ENTRY_POINTS)
+                for entry in entries:
                     self._classes.setdefault(entry.name, entry.value)
             name = self._classes.get(source.scheme)
             if name is None:
                 known = ", ".join(f"{scheme}://" for scheme in sorted(self._classes))
                 raise ValueError(f"{source.text}: unknown scheme {source.scheme!r}: use {known}")
             if name not in self._transports:
-                with _forks.importing:
-                    kind = pkgutil.resolve_name(name)
-                self._transports[name] = kind(self._host)
+                self._transports[name] = _late.attribute(name)(self._host)
             return self._transports[name]
 
 

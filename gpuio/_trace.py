@@ -46,7 +46,7 @@ class Trace:
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write a file that ui.perfetto.dev opens. This blocks."""
         text = json.dumps({"traceEvents": list(_perfetto.events(self.requests, self._until))})
-        with open(path, "w", encoding="ascii") as file:
+        with open(path, "w", encoding="utf-8") as file:
             file.write(text)
 
     def __enter__(self) -> Self:

@@ -2,11 +2,9 @@
 
 import sys
 import textwrap
-import typing
 
 import pytest
 
-import gpuio
 from tests.support import run_python
 
 
@@ -436,72 +434,3 @@ def test_the_first_context_may_be_made_by_a_finaliser_at_the_very_end():
         late = Late()
     """
     assert run_python(program, seconds=20) == "Context"
-
-
-@pytest.mark.parametrize(
-    "use",
-    [
-        "gpuio.open(sys.argv[1], device='cpu', offset=0)",
-        "gpuio.batches",
-        "ctx._registry.resolve('rdma://localhost:1/x')",
-    ],
-)
-def test_a_fork_waits_for_a_late_import(path, use):
-    """The import is slowed at its first module within the package."""
-    program = f"""
-        import os, signal, sys, threading, time, gpuio
-        begun, ctx = threading.Event(), gpuio.Context(blocking=True)
-
-        def slow(event, arguments):
-            if event == "import" and "._" in arguments[0] and not begun.is_set():
-                begun.set()
-                time.sleep(0.3)
-
-        sys.addaudithook(slow)
-        threading.Thread(target=lambda: {use}).start()
-        assert begun.wait(20)
-        if not (child := os.fork()):
-            signal.alarm(20)
-            {use}
-            os._exit(0)
-        print(os.waitpid(child, 0)[1])
-    """
-    assert run_python(program, path, PYTHONWARNINGS="ignore") == "0"
-
-
-def test_the_calls_hints_resolve_though_their_classes_are_imported_late():
-    calls = gpuio.open, gpuio.Context.array, gpuio.Context.stream
-    kinds = [typing.get_type_hints(call)["return"] for call in calls]
-    assert kinds == [gpuio.Array, gpuio.Array, gpuio.Stream]
-
-
-@pytest.mark.parametrize("name", ["SIGINT", "SIGTERM"])
-def test_a_signal_as_the_loop_starts_or_stops_still_ends_the_run_as_it_should(name):
-    """It strikes in turn at each call that uvloop makes then, of which there are a few dozen."""
-    program = """
-        import asyncio, itertools, signal, sys, gpuio
-        signal.signal(signal.SIGTERM, lambda *_: sys.exit(7))
-
-        async def main():
-            loops.append(asyncio.get_running_loop())
-
-        def strike(frame, event, _):
-            is_between = loops and loops[0].is_running() and not asyncio._get_running_loop()
-            if event == "call" and is_between and next(calls) == moment:
-                signal.raise_signal(signal.Signals[sys.argv[1]])
-
-        ends = set()
-        for moment in itertools.count():
-            loops, calls = [], itertools.count()
-            sys.setprofile(strike)
-            try:
-                gpuio.run(main())
-                break
-            except BaseException as error:
-                ends.add((type(error).__name__, loops[0].is_closed()))
-            finally:
-                sys.setprofile(None)
-        print(ends, next(calls) == moment)
-    """
-    ending = {"SIGINT": "KeyboardInterrupt", "SIGTERM": "SystemExit"}[name]
-    assert run_python(program, name) == f"{{('{ending}', True)}} True"

@@ -2,8 +2,6 @@
 
 import contextlib
 import functools
-import importlib
-import importlib.util
 import math
 import operator
 import os
@@ -13,6 +11,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from gpuio import _late
 from gpuio._errors import UnavailableError
 from gpuio.device import _cuda, _janitor
 from gpuio.device._builds import framework_for, imported_for, index_in
@@ -77,7 +76,7 @@ def _name_of(dtype: np.dtype[Any]) -> str:
 
 def load(framework: str) -> Any:
     try:
-        return importlib.import_module(framework)
+        return _late.module(framework)
     except ImportError as error:
         cupys = 'the extra cu12 or cu13, or a ROCm build for an AMD GPU, or ask for device="cpu"'
         how = cupys if framework == "cupy" else "it"

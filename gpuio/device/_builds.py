@@ -9,6 +9,7 @@ import importlib.util
 import sys
 from typing import Any
 
+from gpuio import _late
 from gpuio._errors import UnavailableError
 from gpuio.device._vendors import AMD, NVIDIA, hip_is_loaded, index_of, name_of, vendor_of
 
@@ -46,7 +47,7 @@ def index_in(framework: str, gpu: int) -> int:
     """What a framework calls the GPU. One built for the other vendor would allocate elsewhere."""
     if hip_is_loaded():
         with contextlib.suppress(ImportError):
-            importlib.import_module(framework)
+            _late.module(framework)
         if (built_for(framework) == AMD) != (gpu >= AMD):
             raise UnavailableError(
                 f"a {framework} array on {name_of(gpu)} needs a {'ROCm' if gpu >= AMD else 'CUDA'} "

@@ -6,6 +6,7 @@ import zlib
 from collections.abc import Container
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+from gpuio import _late
 from gpuio._errors import FormatError
 from gpuio.formats import npy
 from gpuio.formats._refusals import damaged, mistaken, naming, quoted, truncated
@@ -125,7 +126,9 @@ class _Known(io.RawIOBase):
 
 
 def _directory(size: int) -> Scan[list["ZipInfo"]]:
-    import zipfile
+    with _late.importing("zipfile"):
+        import encodings.cp437  # noqa: F401 (or zipfile would, at the first name)
+        import zipfile
 
     known, at = _Known(size), max(size - (1 << 12), 0)
     nbytes = size - at

@@ -1,13 +1,13 @@
 """safetensors: the length of a JSON object, that object, and the tensors' bytes."""
 
 import functools
-import importlib
 import json
 import math
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from gpuio import _late
 from gpuio._errors import FormatError
 from gpuio.formats._refusals import damaged, mistaken, quoted, truncated
 from gpuio.formats._tensor import ALIGNMENT, MAX_LENGTH, Tensor, check_apart, shape_from
@@ -125,7 +125,7 @@ def _tensor(name: str, entry: Any, data_offset: int) -> Tensor:
 @functools.cache
 def _dtype(name: str) -> np.dtype[Any]:
     if name.startswith(("bfloat", "float8")):
-        importlib.import_module("ml_dtypes")  # which teaches NumPy those names
+        _late.module("ml_dtypes")  # which teaches NumPy those names
     return np.dtype(name)
 
 

@@ -5,6 +5,8 @@ import math
 import numpy as np
 from numpy.typing import NDArray
 
+from gpuio import _late
+
 ROUNDS = 8
 _MULTIPLIERS = np.uint64(0xBF58476D1CE4E5B9), np.uint64(0x94D049BB133111EB)
 _HALF = np.uint64(32)
@@ -19,7 +21,8 @@ class Permutation:
     """
 
     def __init__(self, length: int, seed: int, epoch: int) -> None:
-        import hashlib
+        with _late.importing("hashlib"):
+            import hashlib
 
         self._length = np.uint64(length)
         width = math.isqrt(max(length - 1, 0)) + 1

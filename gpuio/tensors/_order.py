@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from gpuio import _late
 from gpuio._home import Home
 from gpuio.device import HOST
 from gpuio.device._arrays import form_of
@@ -188,7 +189,8 @@ def _can_cast(stored: np.dtype[Any], wanted: np.dtype[Any]) -> bool:
 
 
 def _lacking(source: str, missing: list[str], present: Mapping[str, object]) -> str:
-    import difflib
+    with _late.importing("difflib"):
+        import difflib
 
     text = f"{source} has no tensor {quoted(missing[0])}"
     if len(missing) > 1:

@@ -1,11 +1,11 @@
 """Which nvme:// sources are no files, and the transports that take them."""
 
 import os
-import pkgutil
 import re
 import threading
 from pathlib import Path
 
+from gpuio import _late
 from gpuio.transports import Host, Source, Transport
 
 _USUAL_NAME = re.compile(r"(nvme|ng)\d+n\d+(p\d+)?|loop\d+(p\d+)?")
@@ -30,7 +30,7 @@ class Drivers:
             return None
         with self._lock:
             if name not in self._made:
-                self._made[name] = pkgutil.resolve_name(f"gpuio.transports.{name}")(self._host)
+                self._made[name] = _late.attribute(f"gpuio.transports.{name}")(self._host)
             return self._made[name]
 
     def close(self) -> None:

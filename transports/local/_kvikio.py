@@ -4,12 +4,12 @@ import collections
 import ctypes
 import errno
 import functools
-import importlib
 import os
 import re
 import threading
 from typing import Any
 
+from gpuio import _late
 from gpuio.device import _cuda, status_error
 from gpuio.device._buffers import span
 from gpuio.transports.native import _engine
@@ -25,8 +25,8 @@ def load() -> Any:
     except OSError:
         raise ImportError("KvikIO needs the NVIDIA driver, even for host memory") from None
     try:
-        importlib.import_module("kvikio.defaults")
-        return importlib.import_module("kvikio")
+        _late.module("kvikio.defaults")
+        return _late.module("kvikio")
     except (ImportError, OSError, RuntimeError) as error:
         raise ImportError(
             f"KvikIO cannot be imported ({error}): install gpuio's extra cu12 or cu13"

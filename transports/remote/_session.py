@@ -6,6 +6,7 @@ It lives on the transport's own thread. Once it has failed it stays so, and `Pee
 import asyncio
 import contextlib
 import copy
+import encodings.idna  # noqa: F401 (or the first lookup would, and a fork might not wait for it)
 import errno
 import socket
 import time

@@ -7,6 +7,7 @@ from importlib.machinery import PathFinder
 from pathlib import Path
 from typing import NamedTuple
 
+from gpuio import _late
 from gpuio.transports.remote import ucx, wire
 from gpuio.transports.remote.link import AbsentError, Link
 from gpuio.transports.remote.loops import apart
@@ -74,13 +75,15 @@ class _Libfabric(Carrier):
                 f"the server offers no libfabric: on its machine, {HOW_TO_INSTALL}; "
                 "and do not pass it --no-libfabric"
             )
-        from gpuio.transports import libfabric
+        with _late.importing("gpuio"):
+            from gpuio.transports import libfabric
 
         choices = await apart(libfabric.choices_for, local_address)
         return [Opener(x.core, functools.partial(libfabric.Link.open, x, True)) for x in choices]
 
     async def accept(self, local_address: str, proposal: bytes) -> Link:
-        from gpuio.transports import libfabric
+        with _late.importing("gpuio"):
+            from gpuio.transports import libfabric
 
         provider = libfabric.Link.provider_of(proposal)
         for choice in await apart(libfabric.choices_for, local_address):

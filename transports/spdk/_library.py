@@ -9,6 +9,7 @@ import signal
 import threading
 from pathlib import Path
 
+from gpuio import _late
 from gpuio._errors import UnavailableError
 
 MIN_HUGE_BYTES = 128 << 20
@@ -23,7 +24,7 @@ def load() -> str:
     """Gives SPDK's version."""
     # As it is loaded it takes SIGBUS, and with its handler a real one would repeat for ever.
     sigaction, before = ctypes.CDLL(None).sigaction, ctypes.create_string_buffer(SIGACTION_BYTES)
-    with _lock:
+    with _late.importing("spdk"), _lock:
         sigaction(signal.SIGBUS, None, before)
         try:
             return str(importlib.import_module("gpuio.transports.spdk._shim").VERSION)
