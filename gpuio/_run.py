@@ -1,6 +1,7 @@
 """`asyncio.run`, on uvloop."""
 
 import asyncio
+import os
 import signal
 import threading
 from collections.abc import Coroutine
@@ -35,7 +36,7 @@ def run(main: Coroutine[Any, Any, T], *, debug: bool | None = None) -> T:
     def on_ctrl_c(_: int, frame: FrameType | None) -> None:
         nonlocal interrupted
         first, interrupted = not interrupted, True
-        if first and not task.done() and not HeldBack.delivering:
+        if first and not task.done() and exits.may_put_off():
             loop.call_soon_threadsafe(task.cancel)
         else:
             exits.raise_when_safe(KeyboardInterrupt(), frame)
@@ -47,7 +48,7 @@ def run(main: Coroutine[Any, Any, T], *, debug: bool | None = None) -> T:
             if ours:
                 signal.signal(signal.SIGINT, on_ctrl_c)
             try:
-                return loop.run_until_complete(task)
+                return exits.run_until_complete(task)
             except asyncio.CancelledError:
                 if interrupted:
                     raise KeyboardInterrupt from None
@@ -69,13 +70,27 @@ class _Exits(Diversion):
     loop: asyncio.AbstractEventLoop | None = None
     _put_off: BaseException | None = None
 
+    def __init__(self) -> None:
+        super().__init__()
+        self._pid = os.getpid()
+
     def __exit__(self, *_: object) -> None:
         super().__exit__()
         self._raise_what_was_put_off()  # if the loop had no further turn
 
+    def run_until_complete(self, task: asyncio.Task[T]) -> T:
+        try:
+            return task.get_loop().run_until_complete(task)
+        finally:  # or it would strike as the tasks that are left clean up
+            self._raise_what_was_put_off()
+
+    def may_put_off(self) -> bool:
+        """The loop gets no turn during a blocking call, nor ever in a forked child."""
+        return not HeldBack.delivering and os.getpid() == self._pid
+
     def raise_when_safe(self, error: BaseException, frame: FrameType | None) -> None:
         loop = self.loop
-        if HeldBack.delivering or not loop or not loop.is_running():  # no turn would come
+        if not (self.may_put_off() and loop and loop.is_running()):
             raise error
         # Struck as it starts or stops, uvloop counts as running for ever, and cannot be closed.
         if asyncio._get_running_loop() and not is_delicate(frame):

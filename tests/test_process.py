@@ -434,3 +434,83 @@ def test_the_first_context_may_be_made_by_a_finaliser_at_the_very_end():
         late = Late()
     """
     assert run_python(program, seconds=20) == "Context"
+
+
+@pytest.mark.parametrize("name", ["SIGINT", "SIGTERM"])
+def test_a_signal_as_the_loop_starts_or_stops_still_ends_the_run_as_it_should(name):
+    """It strikes in turn at each call that uvloop makes then, of which there are a few dozen."""
+    program = """
+        import asyncio, itertools, signal, sys, gpuio
+        signal.signal(signal.SIGTERM, lambda *_: sys.exit(7))
+
+        async def main():
+            loops.append(asyncio.get_running_loop())
+
+        def strike(frame, event, _):
+            is_between = loops and loops[0].is_running() and not asyncio._get_running_loop()
+            if event == "call" and is_between and next(calls) == moment:
+                signal.raise_signal(signal.Signals[sys.argv[1]])
+
+        ends = set()
+        for moment in itertools.count():
+            loops, calls = [], itertools.count()
+            sys.setprofile(strike)
+            try:
+                gpuio.run(main())
+                break
+            except BaseException as error:
+                ends.add((type(error).__name__, loops[0].is_closed()))
+            finally:
+                sys.setprofile(None)
+        print(ends, next(calls) == moment)
+    """
+    ending = {"SIGINT": "KeyboardInterrupt", "SIGTERM": "SystemExit"}[name]
+    assert run_python(program, name) == f"{{('{ending}', True)}} True"
+
+
+def test_an_exit_as_the_loop_stops_lets_the_tasks_that_are_left_clean_up():
+    program = """
+        import asyncio, signal, sys, gpuio
+        signal.signal(signal.SIGTERM, lambda *_: sys.exit())
+
+        async def left_over():
+            try:
+                await asyncio.sleep(99)
+            finally:
+                await asyncio.sleep(0.01)
+                print("clean")
+
+        def strike(frame, event, _):
+            if event == "call" and not asyncio._get_running_loop():
+                sys.setprofile(None)
+                signal.raise_signal(signal.SIGTERM)
+
+        async def main():
+            asyncio.create_task(left_over())
+            await asyncio.sleep(0)
+            sys.setprofile(strike)
+
+        gpuio.run(main())
+        print("no exit")
+    """
+    assert run_python(program) == "clean"
+
+
+@pytest.mark.parametrize(("name", "code"), [("SIGINT", "1"), ("SIGTERM", "7")])
+def test_a_worker_that_is_forked_within_a_run_ends_at_its_first_signal(name, code):
+    program = """
+        import multiprocessing, os, signal, sys, gpuio
+        signal.signal(signal.SIGTERM, lambda *_: sys.exit(7))
+
+        def work():
+            sys.stderr = open(os.devnull, "w")
+            signal.raise_signal(signal.Signals[sys.argv[1]])
+
+        async def main():
+            (worker := multiprocessing.get_context("fork").Process(target=work)).start()
+            worker.join()
+            print(worker.exitcode)
+
+        gpuio.run(main())
+    """
+    assert run_python(program, name, PYTHONWARNINGS="ignore") == code
