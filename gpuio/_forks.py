@@ -44,7 +44,7 @@ def _in_child() -> None:
 
 os.register_at_fork(before=_cuda.before_fork, after_in_child=_in_child)
 os.register_at_fork(  # the later is called first: an import may need what the other holds
-    before=_late.before_fork, after_in_parent=_late.after_fork, after_in_child=_late.after_fork
+    before=_late.before_fork, after_in_parent=_late.in_parent, after_in_child=_late.in_child
 )
 
 

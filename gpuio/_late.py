@@ -2,7 +2,7 @@
 
 Two threads that enter a package by different modules can each meet the other's half, so they take
 turns. And a forked child that inherited half an import would wait for the other half for ever, so a
-fork waits for them all.
+fork takes every turn.
 """
 
 import contextlib
@@ -10,12 +10,17 @@ import importlib
 import pkgutil
 import sys
 import threading
-from collections.abc import Iterator
+import time
 from typing import Any
 
-_turns = threading.Condition()
-_importers: dict[str, int] = {}
-"""The thread whose turn it is, by top-level package: a slow library holds up no other."""
+FORK_WAITS_S = 10.0
+"""Not for ever, since an import may need what the forking thread holds. PyTorch's takes seconds."""
+LOOK_AGAIN_S = 0.005
+
+_listing = threading.RLock()
+_turns: dict[str, "threading.RLock"] = {}
+"""By top-level package, so that a slow library holds up no other."""
+_forking = threading.local()
 
 
 def module(name: str) -> Any:
@@ -31,28 +36,31 @@ def attribute(path: str) -> Any:
         return pkgutil.resolve_name(path)
 
 
-@contextlib.contextmanager
-def importing(name: str) -> Iterator[None]:
-    """Around an import of that module or package, which is not at the top of a file."""
-    package, me = name.partition(".")[0], threading.get_ident()
-    if _importers.get(package) == me:
-        yield
-        return
-    try:
-        with _turns:
-            _turns.wait_for(lambda: _importers.setdefault(package, me) == me)
-        yield
-    finally:
-        with _turns:
-            if _importers.get(package) == me:
-                del _importers[package]
-                _turns.notify_all()
+def importing(name: str) -> "threading.RLock":
+    """To hold around an import of that module or package, if it is not at the top of a file."""
+    with _listing:
+        return _turns.setdefault(name.partition(".")[0], threading.RLock())
 
 
 def before_fork() -> None:
-    me = threading.get_ident()
-    _turns.acquire()
-    _turns.wait_for(lambda: set(_importers.values()) <= {me})
+    """All turns or none, since the import that it waits for may begin another."""
+    _forking.held = held = contextlib.ExitStack()
+
+    def take(lock: "threading.RLock") -> bool:
+        return lock.acquire(blocking=False) and bool(held.callback(lock.release))
+
+    deadline = time.monotonic() + FORK_WAITS_S
+    while not (take(_listing) and all(map(take, _turns.values()))) and time.monotonic() < deadline:
+        held.close()
+        time.sleep(LOOK_AGAIN_S)
 
 
-after_fork = _turns.release
+def in_parent() -> None:
+    _forking.held.close()
+
+
+def in_child() -> None:
+    """If the wait was given up, some turns are of threads that are not here."""
+    global _listing
+    _listing = threading.RLock()
+    _turns.clear()

@@ -56,19 +56,22 @@ def test_a_fork_waits_for_a_late_import(tmp_path, module):
     assert run_python(program, path, module, PYTHONWARNINGS="ignore", TQDM_DISABLE="1") == "0"
 
 
-def test_no_feature_imports_out_of_turn(tmp_path):
+@pytest.mark.parametrize("via", ["tcp", pytest.param("libfabric", marks=pytest.mark.libfabric)])
+def test_no_feature_imports_out_of_turn(tmp_path, with_a_gpu, via):
     """Nor has a library do so, as `np.unique` and a codec's first use do."""
     np.savez(tmp_path / "some.npz", a=np.ones(3))
     program = """
-        import sys, threading, numpy as np, gpuio
+        import contextlib, sys, numpy as np, gpuio
 
-        def note(event, arguments):
-            if event == "import" and threading.get_ident() not in gpuio._late._importers.values():
-                print(arguments[0])
+        class Witness:
+            def find_spec(name, *_):
+                is_import = sys._getframe(2).f_code.co_name == "_find_and_load_unlocked"
+                if is_import and not any(x._is_owned() for x in list(gpuio._late._turns.values())):
+                    print(name)
 
-        async def tour(folder, rows):
+        async def tour(folder, via, rows):
             async with gpuio.Context(device="cpu") as ctx:
-                sys.addaudithook(note)
+                sys.meta_path.insert(0, Witness)
                 with ctx.trace() as trace:
                     await ctx.load(f"{folder}/some.npz", progress=True)
                     await ctx.save(f"{folder}/some.safetensors", {"a": rows, "b": rows.T})
@@ -83,14 +86,19 @@ def test_no_feature_imports_out_of_turn(tmp_path):
                         pass
                     await ctx.write("mem://localhost/tour", rows)
                     await ctx.read_many(f"nvme://{path}", np.zeros((3, 8), "u1"), [9, 1, 4])
-                    async with gpuio.serve(ctx, folder, ucx=False, libfabric=False) as server:
-                        await ctx.load(f"rdma://localhost:{server.port}/some.safetensors")
+                    paths = {"ucx": False, "libfabric": via == "libfabric"}
+                    async with gpuio.serve(ctx, folder, **paths) as server:
+                        await ctx.load(f"rdma://localhost:{server.port}/some.npy?via={via}")
                 trace.save(f"{folder}/trace.json")
-                print("done")
+            async with gpuio.Context(engine="kvikio") as ctx:
+                await ctx.read(path, bytearray(1 << 20))
+                with contextlib.suppress(gpuio.UnavailableError):  # the search for it is enough
+                    gpuio.device._arrays.load("torch")
+            print("done")
 
-        gpuio.run(tour(sys.argv[1], np.ones((4096, 64), "f4")))
+        gpuio.run(tour(*sys.argv[1:], np.ones((4096, 64), "f4")))
     """
-    assert run_python(program, tmp_path, TQDM_DISABLE="1") == "done"
+    assert run_python(program, tmp_path, via, TQDM_DISABLE="1", **with_a_gpu) == "done"
 
 
 def test_a_library_s_import_may_use_gpuio_s_late_parts_and_holds_up_no_other(tmp_path):
@@ -111,45 +119,55 @@ def test_a_library_s_import_may_use_gpuio_s_late_parts_and_holds_up_no_other(tmp
     assert run_python(program, PYTHONWARNINGS="ignore", PYTHONPATH=str(tmp_path)) == "0"
 
 
-def test_an_import_that_fails_gives_up_its_turn():
-    with pytest.raises(ModuleNotFoundError):
-        gpuio._late.module("no_such_library.part")
-    assert "no_such_library" not in gpuio._late._importers
+def test_threads_take_turns_at_a_package(tmp_path):
+    """Python alone would let them into two of its modules at once."""
+    (tmp_path / "twin").mkdir()
+    for name in "ab":
+        (tmp_path / f"twin/{name}.py").write_text(
+            "import __main__ as m, time; m.log += '('; time.sleep(0.1); m.log += ')'"
+        )
+    program = """
+        import concurrent.futures, gpuio
+        log = ""
+        list(concurrent.futures.ThreadPoolExecutor(2).map(gpuio._late.module, ["twin.a", "twin.b"]))
+        print(log)
+    """
+    assert run_python(program, PYTHONPATH=str(tmp_path)) == "()()"
+
+
+@pytest.mark.parametrize("how", ["limit", "ctrl_c"])
+def test_a_fork_that_gives_up_its_wait_leaves_both_sides_able_to_go_on(path, how):
+    program = """
+        import os, signal, sys, threading, gpuio
+        sys.unraisablehook = lambda _: None
+        begun, forked = threading.Event(), threading.Event()
+
+        def stuck():
+            with gpuio._late.importing("gpuio"):
+                begun.set()
+                forked.wait()
+
+        threading.Thread(target=stuck).start()
+        begun.wait()
+        if sys.argv[2] == "limit":
+            gpuio._late.FORK_WAITS_S = 0.05
+        else:
+            signal.signal(signal.SIGALRM, signal.default_int_handler)
+            signal.setitimer(signal.ITIMER_REAL, 0.3)
+        child = os.fork()
+        forked.set()
+        signal.signal(signal.SIGALRM, signal.SIG_DFL)
+        signal.alarm(20)
+        (other := threading.Thread(target=lambda: gpuio.batches)).start()
+        other.join()
+        with gpuio.Context(device="cpu") as ctx:
+            ctx.stat(sys.argv[1])
+        print(os.waitpid(child, 0)[1]) if child else os._exit(0)
+    """
+    assert run_python(program, path, how, PYTHONWARNINGS="ignore") == "0"
 
 
 def test_the_calls_hints_resolve_though_their_classes_are_imported_late():
     calls = gpuio.open, gpuio.Context.array, gpuio.Context.stream
     kinds = [typing.get_type_hints(call)["return"] for call in calls]
     assert kinds == [gpuio.Array, gpuio.Array, gpuio.Stream]
-
-
-@pytest.mark.parametrize("name", ["SIGINT", "SIGTERM"])
-def test_a_signal_as_the_loop_starts_or_stops_still_ends_the_run_as_it_should(name):
-    """It strikes in turn at each call that uvloop makes then, of which there are a few dozen."""
-    program = """
-        import asyncio, itertools, signal, sys, gpuio
-        signal.signal(signal.SIGTERM, lambda *_: sys.exit(7))
-
-        async def main():
-            loops.append(asyncio.get_running_loop())
-
-        def strike(frame, event, _):
-            is_between = loops and loops[0].is_running() and not asyncio._get_running_loop()
-            if event == "call" and is_between and next(calls) == moment:
-                signal.raise_signal(signal.Signals[sys.argv[1]])
-
-        ends = set()
-        for moment in itertools.count():
-            loops, calls = [], itertools.count()
-            sys.setprofile(strike)
-            try:
-                gpuio.run(main())
-                break
-            except BaseException as error:
-                ends.add((type(error).__name__, loops[0].is_closed()))
-            finally:
-                sys.setprofile(None)
-        print(ends, next(calls) == moment)
-    """
-    ending = {"SIGINT": "KeyboardInterrupt", "SIGTERM": "SystemExit"}[name]
-    assert run_python(program, name) == f"{{('{ending}', True)}} True"

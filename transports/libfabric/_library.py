@@ -10,6 +10,7 @@ import threading
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
+from gpuio import _late
 from gpuio._errors import UnavailableError
 from gpuio.transports.remote import carriers, hardware, wire
 from gpuio.transports.remote.link import AbsentError
@@ -77,7 +78,7 @@ def _load() -> None:
         )
     if not (path := carriers.shim_path()):
         raise AbsentError(carriers.NO_SHIM)
-    with _lock:
+    with _lock, _late.importing("libfabric"):
         if _is_loaded:
             return
         defaults = DEFAULTS | (SOFT_ROCE_DEFAULTS if hardware.has_soft_roce() else {})

@@ -2,13 +2,13 @@
 
 import ctypes
 import functools
-import importlib
 import importlib.util
 import os
 import sys
 import threading
 from typing import Any
 
+from gpuio import _late
 from gpuio._errors import UnavailableError
 from gpuio.transports.remote import hardware
 
@@ -70,7 +70,7 @@ def new_context(devices: str) -> Any:
         for name, value in environment.items():
             os.environ.setdefault(name, value)
         try:
-            importlib.import_module("ucxx._lib.arr")
+            _late.module("ucxx._lib.arr")
             feature = library().Feature
             return library().UCXContext(settings, (feature.TAG, feature.WAKEUP))
         except Exception as error:
