@@ -47,6 +47,11 @@ class Errands:
             self._closed = True
             self._changed.notify_all()
 
+    def join(self) -> None:
+        """After `close`: wait until every call has ended, and its arguments have been let go."""
+        with self._changed:
+            self._changed.wait_for(lambda: not self._threads)
+
     def _work(self, patience_s: float = IDLE_S) -> None:
         while self._run_next(patience_s):
             pass
@@ -58,6 +63,8 @@ class Errands:
             self._idle -= 1
             if not self._waiting:
                 self._threads -= 1
+                if self._closed:
+                    self._changed.notify_all()
                 return False
             future, function, args = self._waiting.popleft()
         if future.set_running_or_notify_cancel():

@@ -124,8 +124,9 @@ class Cache:
             return task(self._lines)
 
     def close(self) -> None:
-        """The memory is freed once no read that is stuck refers to this."""
+        """Blocks until its tasks end. The memory is freed once no stuck read refers to this."""
         self._thread.close()
+        self._thread.join()
 
     def _lent_ways(self) -> int:
         ways, way_bytes = 0, self._sets * LINE_BYTES
