@@ -48,6 +48,7 @@ class Diversion:
 
     def __init__(self) -> None:
         self._handlers: dict[int, Any] = {}
+        self._pid = os.getpid()
 
     def __enter__(self) -> Self:
         if threading.current_thread() is threading.main_thread():
@@ -63,6 +64,9 @@ class Diversion:
 
     def __exit__(self, *_: object) -> None:
         self._restore()
+
+    def _is_inherited(self) -> bool:
+        return os.getpid() != self._pid
 
     def _restore(self) -> None:
         try:
@@ -88,8 +92,7 @@ class HeldBack(Diversion):
     """The application's handler is being called by us, and may raise."""
 
     def __init__(self) -> None:
-        self._handlers = {}
-        self._pid = os.getpid()
+        super().__init__()
         self._held: dict[int, FrameType | None] = {}
         self._is_open = False
 
@@ -115,7 +118,7 @@ class HeldBack(Diversion):
             self._is_open = False
 
     def _on_signal(self, number: int, frame: FrameType | None) -> None:
-        if os.getpid() != self._pid:  # forked by another thread, so the call will never end
+        if self._is_inherited():  # forked by another thread, so the call will never end
             return self._handlers[number](number, frame)  # type: ignore[no-any-return]
         self._held[number] = frame
         if self._is_open:

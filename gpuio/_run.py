@@ -1,7 +1,6 @@
 """`asyncio.run`, on uvloop."""
 
 import asyncio
-import os
 import signal
 import threading
 from collections.abc import Coroutine
@@ -70,10 +69,6 @@ class _Exits(Diversion):
     loop: asyncio.AbstractEventLoop | None = None
     _put_off: BaseException | None = None
 
-    def __init__(self) -> None:
-        super().__init__()
-        self._pid = os.getpid()
-
     def __exit__(self, *_: object) -> None:
         super().__exit__()
         self._raise_what_was_put_off()  # if the loop had no further turn
@@ -86,7 +81,7 @@ class _Exits(Diversion):
 
     def may_put_off(self) -> bool:
         """The loop gets no turn during a blocking call, nor ever in a forked child."""
-        return not HeldBack.delivering and os.getpid() == self._pid
+        return not HeldBack.delivering and not self._is_inherited()
 
     def raise_when_safe(self, error: BaseException, frame: FrameType | None) -> None:
         loop = self.loop
