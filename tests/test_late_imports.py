@@ -8,20 +8,6 @@ import pytest
 import gpuio
 from tests.support import run_python
 
-# `begun` is set, and the import dawdles, when a module whose name starts so is half imported.
-SLOWED = """
-        import os, signal, sys, threading, time, gpuio
-        begun, ctx = threading.Event(), gpuio.Context(blocking=True, device="cpu")
-
-        def slow(event, arguments):
-            if event == "exec" and not begun.is_set():
-                if any(name.startswith(sys.argv[2]) for name in sys.modules.keys() - before):
-                    begun.set()
-                    time.sleep(0.3)
-
-        before = set(sys.modules)
-        sys.addaudithook(slow)
-"""
 USES = {
     "gpuio.ondemand": "gpuio.open(sys.argv[1], device='cpu', offset=0)",
     "gpuio.pipelines": "gpuio.batches",
@@ -37,8 +23,21 @@ USES = {
 
 @pytest.mark.parametrize("module", USES)
 def test_a_fork_waits_for_a_late_import(tmp_path, module):
+    """The import dawdles, and the fork comes, when that module is half imported."""
     np.savez(path := tmp_path / "some.npz", a=np.ones(3))
-    program = f"""{SLOWED}
+    program = f"""
+        import os, signal, sys, threading, time, gpuio
+        begun, ctx = threading.Event(), gpuio.Context(blocking=True, device="cpu")
+
+        def slow(event, arguments):
+            if event == "exec" and not begun.is_set():
+                if any(name.startswith(sys.argv[2]) for name in sys.modules.keys() - before):
+                    begun.set()
+                    time.sleep(0.3)
+
+        before = set(sys.modules)
+        sys.addaudithook(slow)
+
         def use():
             try:
                 {USES[module]}
