@@ -26,30 +26,19 @@ def run(main: Coroutine[Any, Any, T], *, debug: bool | None = None) -> T:
         )
     if not asyncio.iscoroutine(main):
         raise ValueError(f"a coroutine was expected, got {main!r}")
-    ours = (
-        threading.current_thread() is threading.main_thread()
-        and signal.getsignal(signal.SIGINT) is signal.default_int_handler
-    )
-    interrupted = False
-
-    def on_ctrl_c(_: int, frame: FrameType | None) -> None:
-        nonlocal interrupted
-        first, interrupted = not interrupted, True
-        if first and not task.done() and exits.may_put_off():
-            loop.call_soon_threadsafe(task.cancel)
-        else:
-            exits.raise_when_safe(KeyboardInterrupt(), frame)
-
+    exits, before = _Exits(), signal.getsignal(signal.SIGINT)
+    ours = threading.current_thread() is threading.main_thread() and _is_default(before)
     try:
-        with _Exits() as exits, asyncio.Runner(debug=debug, loop_factory=_stdio.new_loop) as runner:
-            loop = exits.loop = runner.get_loop()
+        with exits, asyncio.Runner(debug=debug, loop_factory=_stdio.new_loop) as runner:
+            loop = runner.get_loop()
             task = loop.create_task(main)
+            exits.task = task
             if ours:
-                signal.signal(signal.SIGINT, on_ctrl_c)
+                signal.signal(signal.SIGINT, exits.on_ctrl_c)
             try:
                 return exits.run_until_complete(task)
             except asyncio.CancelledError:
-                if interrupted:
+                if exits.interrupted:
                     raise KeyboardInterrupt from None
                 raise
             except KeyboardInterrupt:
@@ -58,15 +47,22 @@ def run(main: Coroutine[Any, Any, T], *, debug: bool | None = None) -> T:
                         dispatcher.lose_patience()
                 raise
     finally:
-        if ours and signal.getsignal(signal.SIGINT) is on_ctrl_c:
-            signal.signal(signal.SIGINT, signal.default_int_handler)
+        if signal.getsignal(signal.SIGINT) == exits.on_ctrl_c:
+            signal.signal(signal.SIGINT, before)
+
+
+def _is_default(handler: object) -> bool:
+    """Or acts as that does: in a forked child, the handler of the run that its parent was in."""
+    owner = getattr(handler, "__self__", None)
+    return handler is signal.default_int_handler or isinstance(owner, _Exits)
 
 
 class _Exits(Diversion):
     """Puts off the two exceptions that a loop lets out of a callback. It would swallow others."""
 
     _signals = OTHER_SIGNALS
-    loop: asyncio.AbstractEventLoop | None = None
+    task: asyncio.Task[Any] | None = None
+    interrupted = False
     _put_off: BaseException | None = None
 
     def __exit__(self, *_: object) -> None:
@@ -79,13 +75,20 @@ class _Exits(Diversion):
         finally:  # or it would strike as the tasks that are left clean up
             self._raise_what_was_put_off()
 
-    def may_put_off(self) -> bool:
+    def on_ctrl_c(self, _: int, frame: FrameType | None) -> None:
+        first, self.interrupted = not self.interrupted, True
+        if first and self.task and not self.task.done() and self._may_put_off():
+            self.task.get_loop().call_soon_threadsafe(self.task.cancel)
+        else:
+            self._raise_when_safe(KeyboardInterrupt(), frame)
+
+    def _may_put_off(self) -> bool:
         """The loop gets no turn during a blocking call, nor ever in a forked child."""
         return not HeldBack.delivering and not self._is_inherited()
 
-    def raise_when_safe(self, error: BaseException, frame: FrameType | None) -> None:
-        loop = self.loop
-        if not (self.may_put_off() and loop and loop.is_running()):
+    def _raise_when_safe(self, error: BaseException, frame: FrameType | None) -> None:
+        loop = self.task.get_loop() if self.task else None
+        if not (self._may_put_off() and loop and loop.is_running()):
             raise error
         # Struck as it starts or stops, uvloop counts as running for ever, and cannot be closed.
         if asyncio._get_running_loop() and not is_delicate(frame):
@@ -97,7 +100,7 @@ class _Exits(Diversion):
         try:
             self._handlers[number](number, frame)
         except (SystemExit, KeyboardInterrupt) as error:
-            self.raise_when_safe(error, frame)
+            self._raise_when_safe(error, frame)
 
     def _raise_what_was_put_off(self) -> None:
         error, self._put_off = self._put_off, None

@@ -514,3 +514,27 @@ def test_a_worker_that_is_forked_within_a_run_ends_at_its_first_signal(name, cod
         gpuio.run(main())
     """
     assert run_python(program, name, PYTHONWARNINGS="ignore") == code
+
+
+def test_ctrl_c_cancels_the_run_of_a_worker_that_was_forked_within_a_run():
+    program = """
+        import asyncio, multiprocessing, signal, gpuio
+
+        async def job():
+            signal.raise_signal(signal.SIGINT)
+            try:
+                await asyncio.sleep(20)
+            except asyncio.CancelledError:
+                print("cancelled")
+
+        def work():
+            for _ in range(2):
+                gpuio.run(job())
+
+        async def main():
+            (worker := multiprocessing.get_context("fork").Process(target=work)).start()
+            worker.join()
+
+        gpuio.run(main())
+    """
+    assert run_python(program, PYTHONWARNINGS="ignore").split() == ["cancelled"] * 2
