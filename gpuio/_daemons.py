@@ -8,6 +8,7 @@ import asyncio
 import atexit
 import contextlib
 import signal
+import sys
 import threading
 import weakref
 from collections.abc import Callable
@@ -26,6 +27,8 @@ def leave_signals_to_the_program() -> None:
 
 
 def spawn(name: str, run: Callable[[], object]) -> threading.Thread:
+    if sys.is_finalizing():  # where Python 3.11 would wait for ever for it to start
+        raise RuntimeError("no thread can start while the interpreter exits")
     thread = threading.Thread(target=run, name=name, daemon=True)
     before = signal.pthread_sigmask(signal.SIG_BLOCK, _blocked)
     try:

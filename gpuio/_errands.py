@@ -4,6 +4,7 @@ ThreadPoolExecutor would not do: the interpreter joins its threads at exit, stuc
 """
 
 import collections
+import sys
 import threading
 from collections.abc import Callable
 from concurrent.futures import Future
@@ -32,6 +33,7 @@ class Errands:
         with self._changed:
             self._waiting.append((future, function, args))
             hire = len(self._waiting) > self._idle and self._threads < self._limit
+            hire |= sys.is_finalizing()  # those that are idle will never wake
             self._threads += hire
             self._changed.notify()
         if hire:
@@ -47,10 +49,10 @@ class Errands:
             self._closed = True
             self._changed.notify_all()
 
-    def join(self) -> None:
+    def join(self, patience_s: float) -> None:
         """After `close`: wait until every call has ended, and its arguments have been let go."""
         with self._changed:
-            self._changed.wait_for(lambda: not self._threads)
+            self._changed.wait_for(lambda: not self._threads, patience_s)
 
     def _work(self, patience_s: float = IDLE_S) -> None:
         while self._run_next(patience_s):

@@ -33,6 +33,8 @@ MIN_BYTES, MAX_BYTES = 64 << 10, 1 << 44
 MAX_LANDING_BYTES = 256 << 20
 AT_ONCE_BYTES = 256 << 10
 """Copying this much on the host is quicker than waking the thread."""
+CLOSE_PATIENCE_S = 2.0
+"""Not for ever: a finaliser may close the context from the cache's thread, or once that is gone."""
 SWAP_BYTES = 4 << 20
 FRAMES_PER_LOOKUP = 16  # a sweep looks at this many in the time that it takes to find one line
 
@@ -124,9 +126,10 @@ class Cache:
             return task(self._lines)
 
     def close(self) -> None:
-        """Blocks until its tasks end. The memory is freed once no stuck read refers to this."""
+        """Blocks until its tasks end. The memory is freed once nothing stuck refers to this."""
         self._thread.close()
-        self._thread.join()
+        if not self._waiting:  # by now, an operation that still waits has been given up
+            self._thread.join(CLOSE_PATIENCE_S)
 
     def _lent_ways(self) -> int:
         ways, way_bytes = 0, self._sets * LINE_BYTES

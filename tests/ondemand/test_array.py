@@ -4,6 +4,7 @@ import asyncio
 import gc
 import json
 import pickle
+import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 
@@ -12,7 +13,7 @@ import pytest
 from numpy.testing import assert_array_equal
 
 import gpuio
-from gpuio.ondemand import _values
+from gpuio.ondemand import _cache, _values
 from gpuio.testing import BufferInUseError, FakeGpuBuffer
 from tests import gpu
 from tests.support import blank, run_python, same, threads_and_descriptors, wait_until
@@ -90,6 +91,50 @@ def test_a_dropped_array_closes_its_file(table):
             ctx.array(table[1])[0]
         wait_until(lambda: threads_and_descriptors()[1] == before)
         assert not ctx._closer.handles
+
+
+async def test_leaving_a_context_does_not_wait_for_a_cache_s_task_that_is_stuck(table, monkeypatch):
+    monkeypatch.setattr(_cache, "CLOSE_PATIENCE_S", 60)
+    begun, answer, ended = threading.Event(), threading.Event(), threading.Event()
+
+    def stuck(*_):
+        begun.set()
+        answer.wait(20)
+        ended.set()
+
+    async with gpuio.Context(device="cpu", stall_timeout=0.05) as ctx:
+        data = await ctx.array(table[1])
+        await data.fetch(slice(None))
+        monkeypatch.setattr(_cache.Cache, "do_now", stuck)
+        monkeypatch.setattr(_cache, "AT_ONCE_BYTES", -1)
+        fetching = data.fetch(slice(None))
+        assert await asyncio.to_thread(begun.wait, 20)
+        fetching.cancel()
+        with pytest.raises(gpuio.StalledError):
+            await fetching
+    assert not ended.is_set()
+    answer.set()
+
+
+def test_a_finaliser_at_the_very_end_may_close_a_context_that_has_an_array(table):
+    program = """
+        import asyncio, os, sys, gpuio
+
+        class Store:
+            def __init__(self):
+                self.loop, self.ctx = asyncio.new_event_loop(), gpuio.Context(device="cpu")
+
+            async def read(self):
+                await (await self.ctx.array(sys.argv[1])).fetch(slice(None))
+
+            def __del__(self, write=os.write):
+                self.loop.run_until_complete(self.ctx.aclose())
+                write(1, b"closed")
+
+        store = Store()
+        store.loop.run_until_complete(store.read())
+    """
+    assert run_python(program, table[1], seconds=30) == "closed"
 
 
 def test_out_is_filled_and_must_fit(side, table):
