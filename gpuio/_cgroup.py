@@ -1,12 +1,15 @@
-"""How many cores and how much memory this process may really use."""
+"""How many cores and how much memory this process may really use.
+
+Paths are strings, since some builds of pathlib import as they work, and so fail while Python exits.
+"""
 
 import contextlib
+import io
 import math
 import os
 from collections.abc import Iterator
-from pathlib import Path
 
-ROOT = Path("/")
+ROOT = ""
 NO_LIMIT = 1 << 62
 
 
@@ -36,22 +39,25 @@ def available_bytes() -> int:
     return min(rooms)
 
 
-def _groups(controller: str) -> Iterator[tuple[Path, bool]]:
+def _groups(controller: str) -> Iterator[tuple[str, bool]]:
     """The process's own and those above it, and whether each is of version 2."""
     try:
-        memberships = (ROOT / "proc/self/cgroup").read_text(errors="surrogateescape")
+        memberships = _text(f"{ROOT}/proc/self/cgroup")
     except OSError:
         return
     for line in memberships.splitlines():
         _, controllers, group = line.split(":", 2)
         if not controllers or controller in controllers.split(","):
-            top, below = (
-                ROOT / "sys/fs/cgroup" / (controllers and controller),
-                Path(group.lstrip("/")),
-            )
-            for folder in (below, *below.parents):
-                yield top / folder, not controllers
+            top = f"{ROOT}/sys/fs/cgroup/{controllers and controller}"
+            names = [name for name in group.split("/") if name]
+            for depth in range(len(names) + 1):
+                yield os.path.join(top, *names[:depth]), not controllers
 
 
-def _words(folder: Path, *names: str) -> list[str]:
-    return " ".join((folder / name).read_text() for name in names).split()
+def _words(folder: str, *names: str) -> list[str]:
+    return " ".join(_text(f"{folder}/{name}") for name in names).split()
+
+
+def _text(path: str) -> str:
+    with io.FileIO(path) as file:
+        return os.fsdecode(file.readall())
