@@ -35,6 +35,8 @@ def test_a_fork_waits_for_a_late_import(tmp_path, module):
                     begun.set()
                     time.sleep(0.3)
 
+        for name in [name for name in sys.modules if name.startswith(sys.argv[2])]:
+            del sys.modules[name]  # some installations import it as Python starts
         before = set(sys.modules)
         sys.addaudithook(slow)
 
