@@ -9,7 +9,6 @@ import contextlib
 import functools
 import os
 import resource
-import sys
 
 from gpuio._errands import start_on_a_thread
 
@@ -19,8 +18,7 @@ NEVER_OPEN = 2**31 - 1
 
 def grow() -> None:
     """In the background, since only a call that needs the new room waits for it."""
-    if not sys.is_finalizing():  # when a new thread would never run
-        _grow_once(os.getpid())  # a forked child gets a small table again
+    _grow_once(os.getpid())  # a forked child gets a small table again
 
 
 @functools.cache
