@@ -4,7 +4,7 @@ import asyncio
 import concurrent.futures
 import contextlib
 import functools
-from collections.abc import Callable, Container, Generator, Iterable, Iterator, Mapping
+from collections.abc import Callable, Container, Generator, Iterable, Iterator, Mapping, Sequence
 from typing import Any, TypeVar
 
 from gpuio import _hooks
@@ -220,6 +220,18 @@ class _Staged(Request[T]):
 class Loading(_Staged[Any]):
     """The `Request` of `Context.load`."""
 
+    _operation: "Load"
+
+    @property
+    def missing(self) -> list[str]:
+        """The names that were asked for and that the file lacks, once its headers are read."""
+        return list(self._operation.missing)
+
+    @property
+    def unexpected(self) -> list[str]:
+        """The names in the file that `into` lacks, once its headers are read."""
+        return list(self._operation.unexpected)
+
     def ready(self, name: str) -> Any:
         """A future for one tensor, which can then be used while the rest loads. It goes next."""
         return self._milestone(name)
@@ -241,6 +253,8 @@ def _kinds(staged: type) -> tuple[type, type]:
 
 class Load(Job):
     request_kinds = _kinds(Loading)
+    missing: Sequence[str] = ()
+    unexpected: Sequence[str] = ()
 
 
 class Save(Job):
