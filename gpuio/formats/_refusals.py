@@ -1,24 +1,10 @@
 """The words in which a bad file is refused, and what else it might be."""
 
 import contextlib
-import re
 from collections.abc import Iterator
 
 from gpuio._errors import FormatError
-
-_IMPOSTORS = {
-    rb"version https://(git-lfs|hawser)": 'a Git LFS pointer, not the data: run "git lfs pull"',
-    rb"(\xef\xbb\xbf)?\s*<(?i:!doctype|html|head|body|\?xml|!--)": (
-        "an HTML or XML page, probably a server's error: download it again"
-    ),
-    rb"PK\x03\x04": "a zip archive, such as .npz or what torch.save writes",
-    rb"\x80[\x02-\x05]": "a pickle, which gpuio never loads",
-    rb"\x1f\x8b\x08": "compressed with gzip: unpack it first",
-    rb"\x93NUMPY": "a .npy file",
-    rb"GGUF": "a GGUF file",
-    rb"\x89HDF": "an HDF5 file",
-    rb"(\xef\xbb\xbf)?\s*\{\s*\"": "JSON: an index, or a server's error",
-}
+from gpuio.formats._signatures import likely_format
 
 
 def quoted(value: object) -> str:
@@ -51,7 +37,6 @@ def truncated(needed: int, size: int) -> FormatError:
 def mistaken(prefix: bytes, kind: str, otherwise: str) -> FormatError:
     if not prefix:
         return FormatError(f"it is empty, not {kind}: did its download fail?")
-    for pattern, what in _IMPOSTORS.items():
-        if re.match(pattern, prefix):
-            return FormatError(f"it is {what}")
+    if (likely := likely_format(prefix)) and likely.description != kind:
+        return FormatError(f"it is not {kind}. It is {likely}")
     return FormatError(f"it is not {kind}: {otherwise}")

@@ -10,6 +10,7 @@ from gpuio import _late
 from gpuio._errors import FormatError
 from gpuio.formats import npy
 from gpuio.formats._refusals import damaged, mistaken, naming, quoted, truncated
+from gpuio.formats._signatures import TORCH_SAVE
 from gpuio.formats._tensor import Scan, Tensor, check_apart
 
 if TYPE_CHECKING:
@@ -50,7 +51,7 @@ def scan(
     listed = yield from _directory(size)
     arrays = {each.filename[:-4]: each for each in listed if each.filename.lower().endswith(".npy")}
     if any(each.filename.endswith("data.pkl") for each in listed):
-        raise FormatError("it is what torch.save writes: a pickle, which gpuio never loads")
+        raise FormatError(f"it is {TORCH_SAVE}")
     if listed and not arrays:
         raise FormatError("it is a zip archive with no .npy file in it")
 

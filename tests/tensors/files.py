@@ -1,6 +1,8 @@
 """Files as NumPy and the safetensors library write them, and as they go wrong."""
 
+import io
 import json
+import zipfile
 
 import numpy as np
 from numpy.testing import assert_array_equal
@@ -19,6 +21,18 @@ def filled(shape, dtype, seed=0):
     dtype = np.dtype(dtype)
     data = noise(int(np.prod(shape, dtype=int)) * dtype.itemsize, seed)
     return (data & 1 if dtype.kind == "b" else data).view(dtype).reshape(shape)
+
+
+def saved(how, *arrays, **named):
+    how(file := io.BytesIO(), *arrays, **named)
+    return file.getvalue()
+
+
+def archive(**members):
+    with zipfile.ZipFile(file := io.BytesIO(), "w") as writer:
+        for name, data in members.items():
+            writer.writestr(name, data)
+    return file.getvalue()
 
 
 def by_hand(path, entries, data=b"", padding=0):

@@ -1,11 +1,9 @@
 """Each is refused at once, by its name and with the likely cause."""
 
 import contextlib
-import io
 import json
 import pickle
 import tracemalloc
-import zipfile
 
 import numpy as np
 import pytest
@@ -17,22 +15,10 @@ import gpuio
 from gpuio import FormatError
 from gpuio.formats import sharded, state
 from tests.support import MiB
-from tests.tensors.files import by_hand, filled, in_shards, weights
+from tests.tensors.files import archive, by_hand, filled, in_shards, saved, weights
 
 POINTER = b"version https://git-lfs.github.com/spec/v1\noid sha256:00\nsize 9\n"
 PAGE = b"\n<!DOCTYPE html><html>403</html>"
-
-
-def saved(how, *arrays, **named):
-    how(file := io.BytesIO(), *arrays, **named)
-    return file.getvalue()
-
-
-def archive(**members):
-    with zipfile.ZipFile(file := io.BytesIO(), "w") as writer:
-        for name, data in members.items():
-            writer.writestr(name, data)
-    return file.getvalue()
 
 
 GOOD = {
