@@ -51,6 +51,7 @@ __all__ = [
     "check_fit",
     "copy_in",
     "copy_out",
+    "identity_of",
 ]
 
 T = TypeVar("T")
@@ -242,6 +243,17 @@ def check_fit(nbytes: int, reach: int, writable: bool = True) -> None:
         )
 
 
+def identity_of(device: int, inode: int) -> int:
+    """The `File.identity` of a file with this `st_dev` and `st_ino`.
+
+    An inode number is unique only on its own device. The two do not fit side by side in the 64
+    bits that a server sends, so the device is hashed, by a large odd multiplier, into an offset
+    for its inode numbers. Files on one device never share an identity, and those on two devices
+    do so only by a chance of one in 2**64.
+    """
+    return (device * 0x9E3779B97F4A7C15 + inode) & 0xFFFF_FFFF_FFFF_FFFF
+
+
 class Host(Protocol):
     """What a context offers to its transports."""
 
@@ -323,7 +335,8 @@ class File(abc.ABC):
         return None
 
     def identity(self) -> int:
-        """A number, such as an inode, that tells the object from others by any of its names, or 0.
+        """A number below 2**64 that is the same by any of the object's names, and that no other
+        open object has, or 0. For a file, use `identity_of`: an inode number alone is not enough.
         Without one, any write on a target makes its arrays read that range again."""
         return 0
 

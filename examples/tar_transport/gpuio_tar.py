@@ -71,7 +71,8 @@ class Member(File):
         path, _, name = source.path.partition(".tar/")
         with open(f"{path}.tar", "rb") as archive:
             found = os.fstat(archive.fileno())
-            members = index_of(archive.name, (found.st_ino, found.st_size, found.st_mtime_ns))
+            version = (found.st_dev, found.st_ino, found.st_size, found.st_mtime_ns)
+            members = index_of(archive.name, version)
             if name not in members:
                 raise OSError(errno.ENOENT, "The archive has no such file")
             self._info, self._fd = members[name], os.dup(archive.fileno())

@@ -12,6 +12,7 @@ import gpuio
 from gpuio.transports.memory import _shared
 from tests.gpu import GpuArray, fetch
 from tests.support import KiB, MiB, blank, evict, same, threads_and_descriptors, until
+from tests.system.conftest import system
 
 pytestmark = pytest.mark.system
 
@@ -27,6 +28,26 @@ async def test_a_full_disk_is_enospc_and_a_replaced_file_stays_whole(way, mount,
         await ctx.read(way.uri(path), out := way.put(blank(3)))
     assert same(fetch(out), b"old" if offset is None else blank(3))
     assert os.listdir(path.parent) == ["x"]
+
+
+async def test_files_on_two_devices_are_told_apart_though_they_have_one_inode_number(
+    ctx, mount, tmp_path
+):
+    root = mount("-t", "tmpfs", "tmpfs")
+    paths = [root / "first/x.npy", root / "second/x.npy"]
+    for value, path in enumerate(paths):
+        path.parent.mkdir()
+        system("mount", "-t", "tmpfs", "tmpfs", path.parent)  # unmounted together with the root
+        np.save(path, np.full(4, value))
+    if paths[0].stat().st_ino != paths[1].stat().st_ino:
+        pytest.skip("before Linux 5.9, all tmpfs mounts share one series of inode numbers")
+
+    (link := tmp_path / "link.npy").symlink_to(paths[0])
+    async with ctx.array(link) as data:
+        assert await data.fetch(0) == 0
+        (new_link := tmp_path / "new").symlink_to(paths[1])
+        await ctx.rename(new_link, link)
+        assert await data.fetch(0) == 1
 
 
 async def test_direct_io_is_exact_on_a_strict_disk_named_by_its_device(

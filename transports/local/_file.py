@@ -15,6 +15,7 @@ from gpuio.transports import (
     Source,
     Stat,
     Transfer,
+    identity_of,
 )
 from gpuio.transports.local._disk import Disk
 from gpuio.transports.local._kvikio_pool import Task
@@ -101,7 +102,7 @@ class LocalFile(File):
         return lambda desk: desk.serve(self._disk.fault_pool, self._raw)
 
     def identity(self) -> int:
-        return self._raw.inode
+        return identity_of(self._raw.device, self._raw.inode)
 
     def stat(self) -> Soon[Stat]:
         if self._raw.local:

@@ -6,7 +6,7 @@ none is kept for long: a deleted file's space must come back, and its disk must 
 
 import threading
 
-from gpuio.transports import Errands
+from gpuio.transports import Errands, identity_of
 from gpuio.transports.native import _engine
 
 KEEP_S = 0.5
@@ -18,15 +18,16 @@ class Mappings:
         self._errands = errands
         self._lock = threading.Lock()
         self._closing = threading.Event()
-        # Closed files, by inode. At each sweep the old are unmapped, and the young become old.
+        # Closed files, by identity. At each sweep the old are unmapped, and the young become old.
         self._young: dict[int, _engine.File] = {}
         self._old: dict[int, _engine.File] = {}
         self._sweeping = False
 
     def keep(self, raw: _engine.File) -> None:
         """Take over a file whose descriptors are closed."""
+        identity = identity_of(raw.device, raw.inode)
         with self._lock:
-            kept = len(self._young) < MAX_KEPT and self._young.setdefault(raw.inode, raw) is raw
+            kept = len(self._young) < MAX_KEPT and self._young.setdefault(identity, raw) is raw
             idle, self._sweeping = not self._sweeping, True
         if not kept:
             self._errands.run(raw.close)
@@ -37,10 +38,11 @@ class Mappings:
         """Give a file that was just opened its earlier mapping, if it has not changed since."""
         if not self._sweeping:
             return
+        identity = identity_of(raw.device, raw.inode)
         with self._lock:
             for kept in (self._young, self._old):
-                if raw.inode in kept and raw.take_mapping(kept[raw.inode]):
-                    del kept[raw.inode]
+                if identity in kept and raw.take_mapping(kept[identity]):
+                    del kept[identity]
 
     def close(self) -> None:
         self._closing.set()
