@@ -3,7 +3,7 @@
 import io
 import struct
 import zlib
-from collections.abc import Container
+from collections.abc import Container, Iterator
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from gpuio import _late
@@ -23,6 +23,7 @@ GLIMPSE_BYTES = 512
 """Of a member, besides its name: enough for both of its headers as NumPy writes them."""
 MEMBERS_AT_ONCE = 4096
 BYTES_AT_ONCE = 16 << 20
+INFLATED_AT_ONCE = 256 << 10
 
 _LOCAL_HEADER = struct.Struct("<4s22xHH")
 _ENCRYPTED = 1
@@ -37,9 +38,21 @@ class Deflated(NamedTuple):
 
 
 class Member(NamedTuple):
+    """A .npy file within the archive."""
+
     tensor: Tensor
-    deflated: Deflated | None
-    """If so, the tensor's offset is in the inflated bytes."""
+    """Its offset is in the archive if the member is stored, and else in the inflated bytes."""
+    is_deflated: bool
+    offset: int
+    stored_bytes: int
+    """How many bytes the member takes in the archive, from `offset` on."""
+    nbytes: int
+    """The size of the .npy file."""
+    crc: int
+
+    @property
+    def deflated(self) -> Deflated | None:
+        return Deflated(*self[2:]) if self.is_deflated else None
 
 
 def scan(
@@ -75,9 +88,42 @@ def scan(
                     del lengths[name]
                 else:
                     lengths[name] *= 4
-    places = {name: deflated or tensor for name, (tensor, deflated) in members.items()}
-    check_apart("members", ((at.offset, at.nbytes, name) for name, at in places.items()))
+    check_apart("members", ((at.offset, at.stored_bytes, name) for name, at in members.items()))
     return {name: members[name] for name in names}, arrays.keys() - members.keys()
+
+
+class Decoder:
+    """Turns a member's bytes in the archive into those of its .npy file, and verifies them."""
+
+    def __init__(self, member: Member) -> None:
+        self._member = member
+        self._stored_left, self._left, self._crc = member.stored_bytes, member.nbytes, 0
+        self._stream: Any = None
+
+    def decode(self, stored: memoryview) -> Iterator[bytes | memoryview]:
+        """Takes the next bytes of the member. The last part is given only if the checksum fits."""
+        self._stored_left -= len(stored)
+        for data in self._inflated(stored) if self._member.is_deflated else [stored]:
+            self._left -= len(data)
+            self._crc = zlib.crc32(data, self._crc)
+            if not self._left and self._crc != self._member.crc:
+                raise FormatError("its bytes are damaged: they fail their CRC-32 checksum")
+            yield data
+        if not self._stored_left:
+            self._stream = None  # It holds tens of kilobytes, and members can be many.
+            if self._left:
+                raise FormatError("its compressed bytes are damaged: they end too early")
+
+    def _inflated(self, stored: memoryview) -> Iterator[bytes]:
+        stream = self._stream = self._stream or zlib.decompressobj(-zlib.MAX_WBITS)
+        # The input is cut up too, because zlib copies what it has not consumed at every call.
+        for start in range(0, len(stored), INFLATED_AT_ONCE):
+            rest = stored[start : start + INFLATED_AT_ONCE]
+            while self._left and not stream.eof:
+                if not (data := _inflate(stream, rest, min(self._left, INFLATED_AT_ONCE))):
+                    break
+                yield data
+                rest = stream.unconsumed_tail
 
 
 class Inflater:
@@ -180,8 +226,9 @@ def _member(listed: "ZipInfo", data: bytes, size: int) -> Member | None:
         raise truncated(length, len(header))
     tensor = npy.parse(header, nbytes)
     if is_deflated:
-        return Member(tensor, Deflated(start, stored_bytes, nbytes, listed.CRC))
-    return Member(tensor._replace(offset=start + tensor.offset), None)
+        return Member(tensor, True, start, stored_bytes, nbytes, listed.CRC)
+    tensor = tensor._replace(offset=start + tensor.offset)
+    return Member(tensor, False, start, nbytes, nbytes, listed.CRC)
 
 
 def _inflate(stream: Any, data: Any, most_bytes: int) -> bytes:

@@ -10,7 +10,7 @@ from gpuio.formats._refusals import mistaken, quoted
 MAX_INDEX_BYTES = 100_000_000
 
 _INDEX = ".safetensors.index.json"
-_NUMBERED = re.compile(r"(.*)-(\d{1,6})-of-(\d{1,6})(\.safetensors)", re.IGNORECASE | re.DOTALL)
+_NUMBERED = re.compile(r"(.*\D|)(\d{1,9})([-_]of[-_])(\d{1,9})(\D.*)", re.IGNORECASE | re.DOTALL)
 _PICKLES = (".bin", ".pt", ".pth", ".ckpt", ".pkl", ".bin.index.json")
 
 
@@ -54,7 +54,9 @@ def choose(names: list[str]) -> list[str]:
     if len(found := indexes or files) == 1:
         return found
     if found:
-        raise FormatError(f"it holds several models: name one of {quoted(found)}")
+        raise FormatError(
+            f"it holds several models: name one of {quoted(found)}, or pass a list of files"
+        )
     if pickles := [name for name in names if name.lower().endswith(_PICKLES)]:
         raise FormatError(
             f"it holds no safetensors file, and {quoted(pickles[0])} is likely a pickle, "
@@ -64,17 +66,35 @@ def choose(names: list[str]) -> list[str]:
 
 
 def _whole_series(files: list[str]) -> list[str] | None:
+    """The files, if they are one series of numbered shards. Raises unless it is surely whole.
+
+    Most writers number the shards "of 2" as 1 and 2. Some number them 0 and 1, and others, for
+    which "of 2" is the last number, write 0, 1 and 2.
+    """
     matches = [match for name in files if (match := _NUMBERED.fullmatch(name))]
-    if len(matches) < len(files) or len({match.group(1, 3, 4) for match in matches}) != 1:
+    if len(matches) < len(files) or len({match.group(1, 3, 4, 5) for match in matches}) != 1:
         return None
-    stem, digits, total, suffix = matches[0].groups()
-    numbers = {int(match[2]) for match in matches}
-    first = 0 if 0 in numbers else 1
-    for number in range(first, first + int(total)):
-        if number not in numbers:
-            name = f"{stem}-{number:0{len(digits)}}-of-{total}{suffix}"
-            raise FormatError(f"its shard {quoted(name)} is missing: was its download cut short?")
-    return files
+    stem, digits, of, total, suffix = matches[0].groups()
+    numbers, last = {int(match[2]) for match in matches}, int(total)
+
+    def name_of(number: int) -> str:
+        return quoted(f"{stem}{number:0{len(digits)}}{of}{total}{suffix}")
+
+    missing = next((number for number in range(1, last + 1) if number not in numbers), None)
+    remedy = "If these shards are the whole model, pass them as a list of files"
+    if missing == last and 0 in numbers:
+        raise FormatError(
+            f"its shards are ambiguous: they are numbered from 0, so {name_of(last)} may be "
+            f"missing, and there is no index to tell. {remedy}"
+        )
+    if missing is not None:
+        raise FormatError(f"its shard {name_of(missing)} is missing: was its download cut short?")
+    if max(numbers) > last:
+        raise FormatError(
+            f"its shards are ambiguous: {name_of(max(numbers))} is beyond their count, so more "
+            f"may be missing, and there is no index to tell. {remedy}"
+        )
+    return sorted(files)
 
 
 def _is_below(file: str) -> bool:

@@ -1,5 +1,6 @@
-"""Which tensor is where: from a file, an index of shards, or a model's folder."""
+"""Which tensor is where: from a file, a list of files, an index of shards, or a model's folder."""
 
+import errno
 import posixpath
 from collections.abc import Collection, Container
 from typing import Any, NamedTuple
@@ -15,6 +16,7 @@ from gpuio.formats import naming, quoted, sharded, state
 from gpuio.tensors._arrays import native
 from gpuio.tensors._files import Files
 from gpuio.tensors._job import Job
+from gpuio.tensors._lists import FileList
 from gpuio.tensors._shard import Kind, Shard, read_header
 from gpuio.transports import Source, Transport
 
@@ -40,10 +42,10 @@ class Catalog(NamedTuple):
     shards: dict[str, Shard]
     """Of each tensor. Those that were not wanted may be left out."""
     metadata: dict[str, str]
-    unwanted: Container[str] = ()
+    unwanted: Collection[str] = ()
 
 
-async def inspect(job: Job, transport: Transport, source: Source) -> Contents:
+async def inspect(job: Job, transport: Transport, source: Source | FileList) -> Contents:
     with job.running():
         async with Files(job, transport) as files:
             _, shards, metadata, _ = await find(job, files, source, None)
@@ -54,7 +56,12 @@ async def inspect(job: Job, transport: Transport, source: Source) -> Contents:
     )
 
 
-async def find(job: Job, files: Files, source: Source, wanted: Container[str] | None) -> Catalog:
+async def find(
+    job: Job, files: Files, source: Source | FileList, wanted: Container[str] | None
+) -> Catalog:
+    if isinstance(source, FileList):
+        return _joined(await _listed(job, files, source, wanted))
+
     async def header_of(source: Source) -> Shard:
         shard: Shard = await job.delegate("read", source, read_header, job, files, source, wanted)
         return shard
@@ -69,7 +76,7 @@ async def find(job: Job, files: Files, source: Source, wanted: Container[str] | 
         with naming(folder.text):
             chosen = sharded.choose(names)
         if len(chosen) > 1:
-            return _joined(folder, await _shards(job, files, folder, chosen))
+            return _joined((await _shards(job, files, folder, chosen)).values())
         try:
             first = await header_of(source := _within(folder, chosen[0]))
         except FileNotFoundError:
@@ -88,7 +95,9 @@ async def find(job: Job, files: Files, source: Source, wanted: Container[str] | 
                 "are they of different versions of the model?"
             )
     places = {name: shards[file] for name, file in index.items()}
-    return Catalog("index", places, _metadata_of(shards), first.index.keys() - index.keys())
+    return Catalog(
+        "index", places, _metadata_of(shards.values()), first.index.keys() - index.keys()
+    )
 
 
 async def _shards(
@@ -99,6 +108,10 @@ async def _shards(
             shards[name] = await read_header(op, job, files, source, None, "safetensors")
         except (FileNotFoundError, NotADirectoryError, IsADirectoryError):
             raise _missing(folder, name) from None
+        except OSError as error:
+            if error.errno == errno.ENAMETOOLONG:
+                raise _missing(folder, name) from None
+            raise
 
     shards: dict[str, Shard] = {}
     async with Crew(job) as crew:
@@ -109,19 +122,39 @@ async def _shards(
     return {name: shards[name] for name in names}
 
 
-def _joined(folder: Source, shards: dict[str, Shard]) -> Catalog:
+async def _listed(
+    job: Job, files: Files, listed: FileList, wanted: Container[str] | None
+) -> list[Shard]:
+    async def steps(op: Operation, number: int, source: Source, transport: Transport) -> None:
+        shards[number] = await read_header(op, job, files, source, wanted, transport=transport)
+        if shards[number].kind == "index":
+            raise FormatError(f"{source.text}: it is an index: pass it alone, and not in a list")
+
+    shards: dict[int, Shard] = {}
+    async with Crew(job) as crew:
+        for number, (source, transport) in enumerate(listed.files):
+            crew.start("read", (), steps, number, source, transport, source=source.text)
+            # `Files` requires that its first open has no other beside it.
+            await crew.wait(HEADERS_AT_ONCE - 1 if number else 0)
+    return [shards[number] for number in sorted(shards)]
+
+
+def _joined(shards: Collection[Shard]) -> Catalog:
+    """The catalog of files that have no index to say which of them holds a tensor."""
     places: dict[str, Shard] = {}
-    for shard in shards.values():
+    for shard in shards:
         for name in shard.tensors:
-            if places.setdefault(name, shard) is not shard:
+            if (other := places.setdefault(name, shard)) is not shard:
                 raise FormatError(
-                    f"{folder.text}: {quoted(name)} is in two shards, and it has no index"
+                    f"{shard.source.text}: {quoted(name)} is in two shards, this one and "
+                    f"{other.source.text}, and no index says which to use"
                 )
-    return Catalog("index", places, _metadata_of(shards))
+    unwanted = dict.fromkeys(name for shard in shards for name in shard.unwanted)
+    return Catalog("index", places, _metadata_of(shards), unwanted)
 
 
-def _metadata_of(shards: dict[str, Shard]) -> dict[str, str]:
-    return {key: text for shard in shards.values() for key, text in shard.metadata.items()}
+def _metadata_of(shards: Collection[Shard]) -> dict[str, str]:
+    return {key: text for shard in shards for key, text in shard.metadata.items()}
 
 
 def _missing(folder: Source, name: str) -> FormatError:

@@ -71,9 +71,15 @@ class Files:
         return len(self._open)
 
     async def open(
-        self, op: Operation, source: Source, mode: Mode = Mode.READ, size: int = 0
+        self,
+        op: Operation,
+        source: Source,
+        mode: Mode = Mode.READ,
+        size: int = 0,
+        transport: Transport | None = None,
     ) -> OpenFile:
-        transport = self.transport
+        """`transport` is for a file of a list, whose transport need not be the job's."""
+        transport = transport or self.transport
         op.target = target = await op.outcome(transport.locate(source))
         if not self._gate:
             self._gate = await _steps.enter(op, target, cast(Kind, self._job.verb))

@@ -3,14 +3,14 @@
 import dataclasses
 import errno
 import posixpath
-from collections.abc import Container
+from collections.abc import Collection, Container
 from typing import Any, Literal
 
 from gpuio._operation import Operation
 from gpuio.formats import PREFIX_BYTES, Scan, Tensor, naming, npy, npz, safetensors, sharded
 from gpuio.tensors._files import Files, OpenFile
 from gpuio.tensors._job import Job
-from gpuio.transports import Source, Stat
+from gpuio.transports import Source, Stat, Transport
 
 Kind = Literal["npy", "npz", "safetensors", "index"]
 
@@ -31,17 +31,19 @@ class Shard:
     """One file, as it was when its header was read."""
 
     source: Source
+    transport: Transport
     kind: Kind
     version: tuple[int, Stat]
     opened: OpenFile | None
     tensors: dict[str, Tensor] = dataclasses.field(default_factory=dict)
     metadata: dict[str, str] = dataclasses.field(default_factory=dict)
+    members: dict[str, npz.Member] = dataclasses.field(default_factory=dict)
     deflated: dict[str, npz.Deflated] = dataclasses.field(default_factory=dict)
     index: dict[str, str] = dataclasses.field(default_factory=dict)
-    unwanted: Container[str] = ()
+    unwanted: Collection[str] = ()
 
     async def reopen(self, op: Operation, files: Files) -> None:
-        self.opened = await files.open(op, self.source)
+        self.opened = await files.open(op, self.source, transport=self.transport)
         if (self.opened.file.identity(), self.opened.stat) != self.version:
             raise OSError(errno.ESTALE, "The file has changed since its header was read")
 
@@ -53,11 +55,12 @@ async def read_header(
     source: Source,
     wanted: Container[str] | None,
     kind: Kind | None = None,
+    transport: Transport | None = None,
 ) -> Shard:
-    opened = await files.open(op, source)
+    opened = await files.open(op, source, transport=transport)
     (prefix,) = map(bytes, await opened.read(op, [(0, min(opened.stat.size, PREFIX_BYTES))]))
     kind = kind or _kind_of(source, prefix)
-    shard = Shard(source, kind, (opened.file.identity(), opened.stat), opened)
+    shard = Shard(source, opened.transport, kind, (opened.file.identity(), opened.stat), opened)
     scan = _scan(shard, prefix, opened.stat.size, wanted)
     with naming(source.text):
         ranges = next(scan, None)
@@ -70,7 +73,8 @@ async def read_header(
                 except StopIteration:
                     return None
 
-            is_short = sum(part.size for part in parts) <= AT_ONCE_BYTES
+            # A few compressed bytes can hold a long header, so no part of a .npz is short.
+            is_short = kind != "npz" and sum(part.size for part in parts) <= AT_ONCE_BYTES
             ranges = go_on() if is_short else await job.offload(op, go_on)
     if kind == "index" or len(files) > FILES_KEPT_OPEN:
         shard.opened = None
@@ -107,6 +111,7 @@ def _scan(shard: Shard, prefix: bytes, size: int, wanted: Container[str] | None)
     elif shard.kind == "npz":
         members, shard.unwanted = yield from npz.scan(prefix, size, wanted)
         shard.tensors = {name: member.tensor for name, member in members.items()}
+        shard.members = members
         shard.deflated = {name: each.deflated for name, each in members.items() if each.deflated}
     else:
         sharded.check_index(prefix, size)
