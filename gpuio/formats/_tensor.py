@@ -29,6 +29,8 @@ class Tensor(NamedTuple):
     fortran_order: bool = False
     packed: str | None = None
     """The format's name for elements of less than a byte. `shape` and `dtype` are of bytes."""
+    packed_shape: tuple[int, ...] | None = None
+    """The shape in elements of a packed tensor whose rows are not whole bytes. `shape` is flat."""
 
     @property
     def nbytes(self) -> int:

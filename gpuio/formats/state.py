@@ -13,6 +13,8 @@ from gpuio._errors import FormatError
 from gpuio.formats._refusals import quoted
 
 KEY = "gpuio.state"
+MODULES_KEY = "gpuio.modules"
+RESERVED_KEYS = (KEY, MODULES_KEY)
 VERSION = 1
 MAX_DEPTH = 100
 
