@@ -60,8 +60,9 @@ class Array(Opened):
         framework: str | None,
         device: object,
         options: RequestOptions,
+        check_changes: bool = True,
     ) -> None:
-        wish = Wish.of(shape, dtype, offset, name, mode)
+        wish = Wish.of(shape, dtype, offset, name, mode, check_changes)
         parsed, transport = ctx._registry.resolve(source)
         dispatcher = ctx._dispatcher
         self._ctx = ctx  # a context that is dropped closes itself

@@ -32,7 +32,11 @@ class Wish(NamedTuple):
     mode: str
 
     @classmethod
-    def of(cls, shape: Any, dtype: Any, offset: Any, name: str | None, mode: str) -> "Wish":
+    def of(
+        cls, shape: Any, dtype: Any, offset: Any, name: str | None, mode: str, check_changes: bool
+    ) -> "Wish":
+        if not isinstance(check_changes, bool):
+            raise TypeError(f"check_changes must be True or False, not {check_changes!r}")
         if mode not in MODES:
             raise ValueError(f"unknown mode {mode!r}: use {', '.join(MODES)}")
         if offset is not None and not 0 <= (offset := operator.index(offset)) <= _pieces.MAX_OFFSET:

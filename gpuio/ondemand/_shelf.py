@@ -70,6 +70,9 @@ class Shelf:
         version.base = None
         version.flights.clear()
 
+    def before_write(self, operation: Operation) -> None:
+        """The operation is about to write to a file that arrays may have open."""
+
     def on_change(self, operation: Operation) -> None:
         self.changes += 1
         self.renamings += operation.changes is NAMES
