@@ -21,7 +21,7 @@ def configure(parser: Parser) -> None:
         "Export a folder to rdma:// clients, and print its URL. The data is not encrypted. "
         "SIGTERM or Ctrl-C lets the transfers that have begun end; a second one stops them.",
         {
-            "gpuio serve /data": "read-only, to this machine",
+            "gpuio serve /data": "read-only, to yourself",
             "gpuio serve /data --host 0.0.0.0 --token-file token": "to others too",
             "gpuio serve --region kv --writable": "a mem:// region",
         },

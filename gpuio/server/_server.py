@@ -43,7 +43,8 @@ def serve(
     """Export a folder and named regions, with the context doing the IO.
 
     Enter what this gives with `async with` or `with`, as the context was. Beyond loopback it needs
-    a token, which by default is the context's. The data is not encrypted.
+    a token, which by default is the context's. Without one it serves only its own user. The data
+    is not encrypted.
     """
     exports = Exports(root, regions, writable, follow_symlinks)
     token = as_token(token) if token else ctx._dispatcher.options.token
@@ -168,7 +169,7 @@ class Server:
         features = _ucx.features() if self._offers_ucx else 0
         if self._offers_libfabric and carriers.shim_path():
             features |= carriers.LIBFABRIC.feature
-        site = Site(self._ctx, self._exports, features, bool(self._token))
+        site = Site(self._ctx, self._exports, features)
         self._running = site, Door(site, listener, self._token, self._connection_limit)
 
     async def _stop(self, drain: bool) -> None:

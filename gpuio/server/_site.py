@@ -43,9 +43,8 @@ class Activity:
 
 
 class Site:
-    def __init__(self, ctx: Context, exports: Exports, features: int, has_token: bool) -> None:
+    def __init__(self, ctx: Context, exports: Exports, features: int) -> None:
         self.ctx, self.exports, self.features = ctx, exports, features
-        self.has_token = has_token
         self.buffers = Buffers()
         self.pump = Pump(ctx._dispatcher.options.threads)
         self.activity = Activity()

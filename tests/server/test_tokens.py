@@ -77,17 +77,38 @@ async def test_nothing_is_served_before_the_proof(guarded, kind):
         assert (await stranger.receive()).kind is Kind.ERROR and await is_closed(stranger)
 
 
-async def test_a_server_must_prove_itself_too(guarded, server, monkeypatch):
-    async with gpuio.Context(token=TOKEN) as ctx:
-        assert (await ctx.stat(server.url)).is_dir  # on loopback, one without a token will do
-    monkeypatch.setattr(handshake, "is_loopback", lambda _: False)
+async def test_a_server_must_prove_itself_too(guarded, monkeypatch):
     forged = Frame(Kind.DONE, Flag.PROVED, body=bytes(48))
+    monkeypatch.setattr(handshake.Visitor, "welcome", lambda *_: forged)
     async with gpuio.Context(token=TOKEN) as ctx:
-        with pytest.raises(PermissionError, match="has no token"):
-            await ctx.stat(server.url)
-        monkeypatch.setattr(handshake.Visitor, "welcome", lambda *_: forged)
         with pytest.raises(PermissionError, match="does not have this token"):
             await ctx.stat(guarded.url)
+
+
+@pytest.mark.parametrize("given_by", ["keyword", "variable"])
+def test_a_client_with_a_token_refuses_a_server_with_none(remote, tmp_path, monkeypatch, given_by):
+    if given_by == "variable":
+        monkeypatch.setenv("GPUIO_TOKEN", TOKEN)
+    with gpuio.Context(blocking=True, token=TOKEN if given_by == "keyword" else None) as ctx:
+        with pytest.raises(PermissionError, match="the server has no token"):
+            ctx.write(f"{remote}/x", b"private")
+    assert not os.listdir(tmp_path)
+
+
+async def test_an_empty_token_sets_the_variable_aside(remote, monkeypatch):
+    monkeypatch.setenv("GPUIO_TOKEN", TOKEN)
+    async with gpuio.Context(token="") as ctx:
+        assert await ctx.list(remote) == []
+
+
+@pytest.mark.parametrize("command", [["doctor"], ["check", "-f"]], ids=["doctor", "check"])
+def test_a_command_with_a_token_refuses_a_server_with_none(
+    remote, tmp_path, monkeypatch, capsys, command
+):
+    monkeypatch.setenv("GPUIO_TOKEN", TOKEN)
+    main([*command, remote])
+    said = " ".join("".join(capsys.readouterr()).split())
+    assert "the server has no token" in said and "horse" not in said and not os.listdir(tmp_path)
 
 
 @pytest.mark.parametrize(
@@ -127,12 +148,3 @@ async def test_ucx_s_ports_are_open_only_for_a_client_that_was_let_in(path, monk
             await ctx.read(source, blank(9))
             (opened,) = server.listening_ports() - own
             assert opened.startswith("0100007F:")  # 127.0.0.1
-
-
-@pytest.mark.ucx
-async def test_without_a_token_ucx_is_for_the_server_s_own_user(ctx, server, path, monkeypatch):
-    pytest.importorskip("libucx")
-    other = os.geteuid() + 1
-    monkeypatch.setattr(os, "geteuid", lambda: other)
-    await (request := ctx.read(f"{server.url}/{path.name}?via=ucx", blank(9)))
-    assert request.route.engine == "tcp" and "own user alone" in request.route.reason

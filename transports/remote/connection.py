@@ -4,7 +4,6 @@ import asyncio
 import contextlib
 import errno
 import ipaddress
-import os
 import socket
 
 from gpuio.transports.remote import wire
@@ -43,15 +42,6 @@ class Connection:
     @property
     def local_address(self) -> str:
         return str(self.socket.getsockname()[0])
-
-    def is_from_this_user(self) -> bool:
-        """Whether the other end is on this machine, and ours. It takes a while."""
-        ends = [
-            _as_in_proc(*end[:2]) for end in (self.socket.getpeername(), self.socket.getsockname())
-        ]
-        with open(f"/proc/net/tcp{'6' * (len(ends[0]) > 13)}") as table:
-            owners = {row[7] for row in map(str.split, table) if row[1:3] == ends}
-        return owners == {str(os.geteuid())}
 
     def post(self, *parts: Frame | bytes | memoryview) -> None:
         """Never waits, so no cancel can tear a frame. A failure shows in the next `receive`."""
@@ -164,11 +154,6 @@ def spare_pacing(sock: socket.socket, address: str) -> None:
 def is_loopback(address: str) -> bool:
     parsed = ipaddress.ip_address(address.partition("%")[0])
     return (getattr(parsed, "ipv4_mapped", None) or parsed).is_loopback
-
-
-def _as_in_proc(address: str, port: int) -> str:
-    words = memoryview(ipaddress.ip_address(address.partition("%")[0]).packed).cast("I")
-    return "".join(f"{word:08X}" for word in words) + f":{port:04X}"
 
 
 def _give_up_soon(outcome: asyncio.Future[bool]) -> None:

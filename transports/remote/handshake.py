@@ -1,6 +1,7 @@
 """How every connection begins: the version is agreed, and each side proves that it has the token.
 
 A proof is an HMAC of both greetings, which hold fresh random bytes, so it is of no use elsewhere.
+Without a token, each side makes sure that the other is its own user, on its own machine.
 """
 
 import errno
@@ -10,7 +11,8 @@ import struct
 from typing import NamedTuple
 
 from gpuio.transports.remote import wire
-from gpuio.transports.remote.connection import Connection, is_loopback
+from gpuio.transports.remote.connection import Connection
+from gpuio.transports.remote.users import is_own_user
 from gpuio.transports.remote.wire import Flag, Frame, Kind, breach
 
 MAGIC = b"gpuio\0"
@@ -58,9 +60,19 @@ async def introduce(connection: Connection, token: str | None, session: bytes) -
     expected = _proof(token, b"server", ours + theirs, session)
     if answer.flags & Flag.PROVED and not hmac.compare_digest(proof, expected):
         raise OSError(errno.EACCES, "The server does not have this token")
-    # Anyone may listen at an address, so beyond this machine a server must prove itself too.
-    if token and not answer.flags & Flag.PROVED and not is_loopback(connection.local_address):
-        raise OSError(errno.EACCES, "The server has no token, so it may not be the one meant")
+    # Anyone may listen at an address, also on this machine, so the server is checked too.
+    if token and not answer.flags & Flag.PROVED:
+        raise OSError(
+            errno.EACCES,
+            "This client has a token and the server has no token, so it may not be the one meant: "
+            "give the server the token, or use neither GPUIO_TOKEN nor token= here",
+        )
+    if not token and not is_own_user(connection.socket):
+        raise OSError(
+            errno.EACCES,
+            "The server has no token, and is not known to be this user's, so it may not be the "
+            "one meant: give both the same token",
+        )
     return Welcome(session, answer.flags, answer.count)
 
 
@@ -74,6 +86,12 @@ async def examine(connection: Connection, token: str | None) -> Visitor:
         raise OSError(errno.EACCES, "The server needs a token: set GPUIO_TOKEN, or Context(token=)")
     if token and not hmac.compare_digest(proof, _proof(token, b"client", theirs + ours, session)):
         raise OSError(errno.EACCES, "The token is not the server's")
+    if not token and not is_own_user(connection.socket):
+        raise OSError(
+            errno.EACCES,
+            "The server has no token, so it serves only its own user, and this client is not "
+            "known to be that user's: give both the same token",
+        )
     return Visitor(session, theirs + ours)
 
 
