@@ -1,7 +1,7 @@
 """Reads tensors, batch by batch. While one batch is on its way, the next is being allocated.
 
 A tensor whose bytes can lie in its destination as they do in the file is read straight there. Any
-other goes through the host, in chunks.
+other goes through the host, in chunks. So does every member of a .npz file, for its checksum.
 """
 
 import collections
@@ -16,13 +16,14 @@ from gpuio import _steps
 from gpuio._crew import Crew
 from gpuio._operation import Operation
 from gpuio.device import HOST
-from gpuio.formats import naming, npz, quoted
 from gpuio.tensors import _grids
 from gpuio.tensors._catalog import find
 from gpuio.tensors._files import Files, OpenFile, transfer_of
 from gpuio.tensors._grids import Grid, Key, Pairing
 from gpuio.tensors._items import Item, finish
 from gpuio.tensors._job import Job
+from gpuio.tensors._lists import FileList, gpus_behind
+from gpuio.tensors._members import read_members
 from gpuio.tensors._order import Order, Plan
 from gpuio.tensors._shard import Shard
 from gpuio.transports import Source, Transfer, Transport
@@ -34,9 +35,9 @@ CHUNK_BYTES = 16 << 20
 PLANNED_AT_ONCE = 1000  # more tensors are planned on the job's thread
 
 
-async def load(job: Job, transport: Transport, source: Source, order: Order) -> Any:
+async def load(job: Job, transport: Transport, source: Source | FileList, order: Order) -> Any:
     with job.running():
-        for gpu in transport.gpus_behind(source):
+        for gpu in gpus_behind(source, transport):
             job.follow(gpu)
         await _steps.follow_streams(job)
         async with Files(job, transport) as files:
@@ -101,16 +102,14 @@ class _Reading:
                 await job.offload(op, lambda: allocator.provide(op.dispatcher, items))
                 op.markers = allocator.markers
                 await _steps.follow_streams(op)
-            indirect: list[Item] = []
-            for transfer in _direct_transfers(items, indirect):
-                await opened.move(op, [transfer])
-            for chunks in _in_chunks(
-                [each for each in indirect if each.name not in shard.deflated]
-            ):
-                await self._through_the_host(op, opened, chunks)
-            for item in indirect:
-                if deflated := shard.deflated.get(item.name):
-                    await self._inflate(op, opened, item, deflated)
+            if shard.kind == "npz":
+                await read_members(job, op, opened, items, CHUNK_BYTES)
+            else:
+                indirect: list[Item] = []
+                for transfer in _direct_transfers(items, indirect):
+                    await opened.move(op, [transfer])
+                for chunks in _in_chunks(indirect):
+                    await self._through_the_host(op, opened, chunks)
             if allocator and (
                 allocator.home.framework == "jax" or any(i.tensor.packed for i in items)
             ):
@@ -145,22 +144,6 @@ class _Reading:
 
         await self._job.offload(op, assign)
 
-    async def _inflate(
-        self, op: Operation, opened: OpenFile, item: Item, deflated: npz.Deflated
-    ) -> None:
-        out = item.out
-        assert out
-        data = np.empty(deflated.inflated_bytes, np.uint8)
-        inflater, end = npz.Inflater(deflated, data), deflated.offset + deflated.nbytes
-        with naming(f"{op.source}: its member {quoted(item.name)}"):
-            for at in range(deflated.offset, end, CHUNK_BYTES):
-                (part,) = await opened.read(op, [(at, min(CHUNK_BYTES, end - at))])
-                await self._job.offload(op, functools.partial(inflater.feed, part))
-            inflater.finish()
-        for key in _grids.chunks(item.source, CHUNK_BYTES):
-            values = item.source.at(key).view(data, item.tensor.dtype)
-            await self._job.offload(op, functools.partial(out.assign, key, values))
-
 
 def _in_batches(items: list[Item]) -> Iterator[_Batch]:
     """In the order that they were named, but file by file."""
@@ -190,7 +173,7 @@ def _direct_transfers(items: list[Item], indirect: list[Item]) -> Iterator[Trans
         assert out
         if not item.source.nbytes:
             continue
-        is_as_stored = out.dtype == item.tensor.dtype and item.name not in item.shard.deflated
+        is_as_stored = out.dtype == item.tensor.dtype
         pairing = Pairing.of(item.source, out.grid)
         if not is_as_stored or not pairing.is_worthwhile():
             indirect.append(item)
