@@ -12,6 +12,9 @@ context, which has only one thread. An OSError needs no `filename`; the context 
 import abc
 import enum
 import errno
+import functools
+import hashlib
+import os
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future
 from typing import TYPE_CHECKING, ClassVar, NamedTuple, Protocol, TypeAlias, TypeVar
@@ -24,8 +27,10 @@ from gpuio._options import Options
 from gpuio._priority import Priority
 from gpuio._source import Source
 from gpuio.device import Gpus, Memory, copy_in, copy_out
+from gpuio.transports._observer import Observer, Revision
 
 if TYPE_CHECKING:
+    from gpuio._syncs import Syncs
     from gpuio.transports.native._engine import Desk
 
 __all__ = [
@@ -39,7 +44,9 @@ __all__ = [
     "Mapping",
     "Memory",
     "Mode",
+    "Observer",
     "Options",
+    "Revision",
     "Route",
     "Slice",
     "Soon",
@@ -52,6 +59,7 @@ __all__ = [
     "copy_in",
     "copy_out",
     "identity_of",
+    "name_identity_of",
 ]
 
 T = TypeVar("T")
@@ -141,6 +149,9 @@ class Mode(enum.Enum):
     """Write in place. Creates, and never truncates."""
     REPLACE = enum.auto()
     """Build a new object, which takes the name on `commit` and vanishes otherwise."""
+    REWRITE = enum.auto()
+    """Write the first `size` bytes of an object of fixed size beside the old ones. They take effect
+    on `commit`, and vanish otherwise. Only for a transport that declares `builds_beside`."""
 
 
 class Transfer:
@@ -254,6 +265,21 @@ def identity_of(device: int, inode: int) -> int:
     return (device * 0x9E3779B97F4A7C15 + inode) & 0xFFFF_FFFF_FFFF_FFFF
 
 
+def name_identity_of(*parts: object) -> bytes:
+    """A `File.name_identity` for a name that these numbers and strings describe on this machine.
+    It is the same in every process here, so it also matches what a server on this machine sends."""
+    return hashlib.blake2b(ascii((_boot_id(), *parts)).encode(), digest_size=16).digest()
+
+
+@functools.cache
+def _boot_id() -> str:
+    try:
+        with open("/proc/sys/kernel/random/boot_id") as file:
+            return file.read()
+    except OSError:  # some sandboxes hide it
+        return os.uname().nodename
+
+
 class Host(Protocol):
     """What a context offers to its transports."""
 
@@ -262,8 +288,8 @@ class Host(Protocol):
 
     @property
     def caller(self) -> Caller:
-        """The request that a method is being called for, to pass on to a server. It holds for any
-        method that gives a `Soon`, and for `File.start`."""
+        """The request that a method is being called for, to pass on to a server or to
+        `Errands.run_for`. It holds for any method that gives a `Soon`, and for `File.start`."""
 
     def watch(self, fd: int, callback: Callable[[], None]) -> None:
         """Call back, under the lock, whenever the descriptor is readable."""
@@ -283,6 +309,8 @@ class File(abc.ABC):
     """An open object."""
 
     target: Target
+    _context_syncs: "Syncs | None" = None
+    """The context's record of this file's syncs. A transport leaves it alone."""
 
     def gpus_behind(self) -> tuple[int, ...]:
         """As `Transport.gpus_behind`."""
@@ -340,15 +368,29 @@ class File(abc.ABC):
         Without one, any write on a target makes its arrays read that range again."""
         return 0
 
+    def name_identity(self) -> bytes:
+        """For a file that will be committed: up to 64 bytes that stand for the name that it will
+        take, and are the same however the source is spelled. Saves that share them are ordered.
+        Without them, saves are ordered only if their paths are spelled alike."""
+        return b""
+
     @abc.abstractmethod
     def stat(self) -> Soon[Stat]: ...
 
     def sync(self) -> Soon[None]:
-        """Make what was written survive a power cut, and the name of an object that was created."""
+        """Make what was written survive a power cut, and the name of an object that was created.
+
+        The context runs one sync of a file at a time. Once one has failed, it fails every later
+        sync and commit of that file by itself.
+        """
         raise Capability.DURABLE.refusal()
 
     def commit(self, durable: bool) -> Soon[None]:
-        """Give a replacement its name, atomically."""
+        """Give a replacement its name, atomically.
+
+        If another object has that name, a crash must leave the old one or the whole new one. So
+        the new bytes are synced first, even if `durable` is false.
+        """
         raise Capability.REPLACE.refusal()
 
     @abc.abstractmethod
@@ -362,6 +404,10 @@ class Transport(abc.ABC):
     capabilities: ClassVar[frozenset[Capability]] = frozenset()
     fixed_size: ClassVar[bool] = False
     """Its objects keep the size that they were made with, and a write with no offset is a patch."""
+    builds_beside: ClassVar[bool] = False
+    """With `fixed_size`: `open` takes `Mode.REWRITE`, and raises ENOTSUP for an object that can
+    only be written in place. With `Capability.REMOVE` it also takes `Mode.REPLACE`, which builds a
+    new object of exactly `size` bytes."""
     options: ClassVar[tuple[str, ...]] = ()
     """What a URI may set after its "?", besides `fallback`."""
 
@@ -387,6 +433,13 @@ class Transport(abc.ABC):
     def at_hand(self, source: Source) -> File | None:
         """The object, for a small read that is done or started at once, if it can be opened
         without blocking. Nobody waits for its `close`, or holds its route to `fallback=false`."""
+        return None
+
+    def observe(self, source: Source, file: File) -> Observer | None:
+        """What tells an array, at every fetch, whether this file or its name has changed.
+
+        Without one, the array opens the source again ten times a second at most, and compares
+        `identity` and `stat`."""
         return None
 
     @abc.abstractmethod

@@ -9,6 +9,7 @@ from gpuio._registry import check_options
 from gpuio.testing._blob import Blob
 from gpuio.testing._device import BULK, ERRANDS, URGENT, Command, Device
 from gpuio.testing._files import Folder, os_error
+from gpuio.testing._observer import SimulatedObserver
 from gpuio.testing._passage import Passage
 from gpuio.testing._place import LOCAL_SCHEMES, Place, place_of
 from gpuio.testing._time import Timeline
@@ -26,6 +27,7 @@ from gpuio.transports import (
     Target,
     Transfer,
     Transport,
+    name_identity_of,
 )
 from gpuio.transports.local import LocalTransport
 from gpuio.transports.remote import RemoteTransport
@@ -50,6 +52,10 @@ class SimulatedTransport(Transport):
         elif source.scheme == "rdma":
             RemoteTransport.check(source)
             check_options(source, RemoteTransport.options)
+
+    def observe(self, source: Source, file: File) -> SimulatedObserver:
+        assert isinstance(file, SimulatedFile)
+        return SimulatedObserver(self.world, place_of(source), file._blob)
 
     def locate(self, source: Source) -> str:
         with self.world.lock:
@@ -176,6 +182,9 @@ class SimulatedFile(File):
 
     def identity(self) -> int:
         return id(self._blob)
+
+    def name_identity(self) -> bytes:
+        return name_identity_of(str(self._place))
 
     def stat(self) -> Stat:
         with self._world.lock:

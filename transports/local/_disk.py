@@ -1,10 +1,16 @@
 """A mount's workers. They are its own, so that when it hangs no other mount is held up."""
 
+from collections.abc import Callable
+from concurrent.futures import Future
+from typing import TypeVar
+
 from gpuio.transports import Errands, Host, Target
 from gpuio.transports.local import _gds, _kvikio
 from gpuio.transports.local._kvikio_pool import KvikioPool
 from gpuio.transports.local._mappings import Mappings
 from gpuio.transports.local._native import NativeEngine
+
+T = TypeVar("T")
 
 ERRAND_THREADS = 32
 URGENT_WINDOW_BYTES_PER_THREAD = 4 << 20
@@ -23,6 +29,9 @@ class Disk:
         self.target = disk_target(point, host)
         self.host = host
         self.errands = Errands(ERRAND_THREADS)
+        # Calls that wait for write-back are slow, and have their own threads so that an open or a
+        # stat does not queue behind them.
+        self._sync_errands = Errands(ERRAND_THREADS)
         self.mappings = Mappings(self.errands)
         self.native = native
         self.native_pool = native.new_pool()
@@ -33,7 +42,16 @@ class Disk:
         self.system = system
         self.gds = _gds.Verdict()
 
+    def run(self, function: Callable[..., T], *args: object) -> Future[T]:
+        """Make a blocking call for the current request, by its class and deadline."""
+        return self.errands.run_for(self.host.caller, function, *args)
+
+    def run_sync(self, function: Callable[..., T], *args: object) -> Future[T]:
+        """As `run`, for a call that may fsync."""
+        return self._sync_errands.run_for(self.host.caller, function, *args)
+
     def close(self) -> None:
         self.mappings.close()
         self.errands.close()
+        self._sync_errands.close()
         self.kvikio_pool.close()

@@ -16,10 +16,12 @@ from gpuio.transports import (
     Stat,
     Transfer,
     identity_of,
+    name_identity_of,
 )
 from gpuio.transports.local._disk import Disk
 from gpuio.transports.local._kvikio_pool import Task
 from gpuio.transports.local._native import PAGE_CACHE
+from gpuio.transports.local._observer import LocalObserver
 from gpuio.transports.local._replacement import Replacement, sync_folder_of
 from gpuio.transports.local._router import Router
 from gpuio.transports.native import _engine
@@ -54,9 +56,7 @@ class LocalFile(File):
     def prepare(self, transfer: Transfer) -> Soon[Route]:
         if transfer.device == SOCKET:
             return SENDFILE
-        return self._router.known(transfer) or self._disk.errands.run(
-            self._router.examine, transfer
-        )
+        return self._router.known(transfer) or self._disk.run(self._router.examine, transfer)
 
     def move_at_once(self, transfer: Transfer) -> Route | None:
         done = (
@@ -104,18 +104,26 @@ class LocalFile(File):
     def identity(self) -> int:
         return identity_of(self._raw.device, self._raw.inode)
 
+    def observer(self, path: str, starts_locally: bool) -> LocalObserver:
+        """A path that starts on a network file system may still lead to a local file."""
+        is_local = starts_locally and self._raw.local
+        return LocalObserver(path, self._raw.fd, self._disk, is_local)
+
+    def name_identity(self) -> bytes:
+        return name_identity_of(*self._replacement.name_parts) if self._replacement else b""
+
     def stat(self) -> Soon[Stat]:
         if self._raw.local:
             size, seconds, nanoseconds = self._raw.stat()
             return Stat(size, seconds * 10**9 + nanoseconds, False)
-        return self._disk.errands.run(lambda: as_stat(os.fstat(self._raw.fd)))
+        return self._disk.run(lambda: as_stat(os.fstat(self._raw.fd)))
 
     def sync(self) -> Soon[None]:
-        return self._disk.errands.run(self._sync)
+        return self._disk.run_sync(self._sync)
 
     def commit(self, durable: bool) -> Soon[None]:
         assert self._replacement
-        return self._disk.errands.run(self._replacement.commit, durable)
+        return self._disk.run_sync(self._replacement.commit, durable)
 
     def close(self) -> Soon[None]:
         raw, kvikio = self._raw, self._router.kvikio
@@ -123,7 +131,7 @@ class LocalFile(File):
         if quick and kvikio:
             kvikio.close()
         if not (quick and raw.close_if_quick()):
-            return self._disk.errands.run(self._close)
+            return self._disk.run(self._close)
         if raw.mapped_bytes:
             self._disk.mappings.keep(raw)
         return None

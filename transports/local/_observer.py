@@ -4,8 +4,8 @@ import contextlib
 import os
 from concurrent.futures import Future
 
-from gpuio._errands import Errands
 from gpuio.transports._observer import Revision
+from gpuio.transports.local._disk import Disk
 
 TICK_S = 0.02
 """Linux takes timestamps from a clock that advances every 10 ms or less. This leaves a margin."""
@@ -19,22 +19,22 @@ class LocalObserver:
 
     tick_s = TICK_S
 
-    def __init__(self, path: str, fd: int, errands: Errands, is_local: bool) -> None:
+    def __init__(self, path: str, fd: int, disk: Disk, is_local: bool) -> None:
         self.shares_our_clock = self._is_local = is_local
-        self._path, self._fd, self._errands = os.fsencode(path), fd, errands
+        self._path, self._fd, self._disk = os.fsencode(path), fd, disk
 
     def of_file(self) -> Revision | Future[Revision]:
         if self._is_local:
             return _revision(self._fd)
-        return self._errands.run(_revision, self._fd)
+        return self._disk.run(_revision, self._fd)
 
     def of_name(self) -> Revision | Future[Revision]:
         if self._is_local:
             return _revision(self._path)
-        return self._errands.run(self._revision_on_opening)
+        return self._disk.run(self._revision_on_opening)
 
     def wait_for_writes(self) -> Future[None]:
-        return self._errands.run(self._take_inode_lock)
+        return self._disk.run(self._take_inode_lock)
 
     def _revision_on_opening(self) -> Revision:
         """NFS answers `stat` from its attribute cache, and asks the server only at an `open`."""

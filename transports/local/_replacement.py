@@ -28,6 +28,10 @@ class Replacement:
         folder = os.path.dirname(self.path)
         self._temporary = os.path.join(folder, f".gpuio-{os.urandom(8).hex()}")
         self._is_named = False
+        found = os.stat(folder)
+        # The case is ignored because some file systems ignore it. Two names that share an identity
+        # by accident are only saved one after the other.
+        self.name_parts = found.st_dev, found.st_ino, os.path.basename(self.path).casefold()
 
         mode = 0o600 if old else 0o666
         try:

@@ -17,6 +17,7 @@ from gpuio.transports.local._file import LocalFile, as_stat
 from gpuio.transports.local._links import mount_behind
 from gpuio.transports.local._mounts import FRESH_S, Mounts
 from gpuio.transports.local._native import NativeEngine
+from gpuio.transports.local._observer import LocalObserver
 from gpuio.transports.local._replacement import Replacement
 from gpuio.transports.native import _engine
 
@@ -69,6 +70,11 @@ class LocalTransport(Transport):
         self._mounts.refresh(FRESH_S)
         return self._open_cached(source, source.path)
 
+    def observe(self, source: Source, file: File) -> LocalObserver:
+        assert isinstance(file, LocalFile)
+        path = self._path(source)
+        return file.observer(path, self._mounts.is_local(self._mounts.point_of(path)))
+
     def locate(self, source: Source) -> Soon[str]:
         path, mounts = self._path(source), self._mounts
         if (now := time.monotonic()) - self._located_at > FRESH_S:
@@ -77,7 +83,7 @@ class LocalTransport(Transport):
             return point
         point = mounts.point_of(path)
         if mounts.is_local(point) and not _engine.is_plain(os.fsencode(path)):
-            return self._disk(point).errands.run(self._follow, path)
+            return self._disk(point).run(self._follow, path)
         self._located[path] = point
         return point
 
@@ -85,27 +91,27 @@ class LocalTransport(Transport):
         path = self._path(source)
         if mode is Mode.READ and (file := self._open_cached(source, path)):
             return file
-        return self._disk(target).errands.run(self._open, source, path, mode, size)
+        return self._disk(target).run(self._open, source, path, mode, size)
 
     def stat(self, target: str, source: Source) -> Soon[Stat]:
         path = self._path(source)
-        return self._disk(target).errands.run(_reach, source, path, lambda x: as_stat(os.stat(x)))
+        return self._disk(target).run(_reach, source, path, lambda x: as_stat(os.stat(x)))
 
     def list(self, target: str, source: Source) -> Soon[list[str]]:
         path = self._path(source)
-        return self._disk(target).errands.run(_reach, source, path, lambda x: sorted(os.listdir(x)))
+        return self._disk(target).run(_reach, source, path, lambda x: sorted(os.listdir(x)))
 
     def rename(self, target: str, source: Source, new: Source) -> Soon[None]:
-        errands = self._disk(target).errands
+        disk = self._disk(target)
         if source.root:
-            return errands.run(_confined.on_names, os.rename, source, new)
-        return errands.run(os.rename, self._path(source), self._path(new))
+            return disk.run(_confined.on_names, os.rename, source, new)
+        return disk.run(os.rename, self._path(source), self._path(new))
 
     def remove(self, target: str, source: Source) -> Soon[None]:
-        errands = self._disk(target).errands
+        disk = self._disk(target)
         if source.root:
-            return errands.run(_confined.on_names, os.unlink, source)
-        return errands.run(os.unlink, self._path(source))
+            return disk.run(_confined.on_names, os.unlink, source)
+        return disk.run(os.unlink, self._path(source))
 
     def close(self) -> None:
         for disk in list(self._disks.values()):
