@@ -8,20 +8,10 @@ from pathlib import Path
 from typing import NamedTuple
 
 from gpuio.transports.local._devices import is_device_name
+from gpuio.transports.native import _engine
 
 FRESH_S = 1.0
-LOCAL_KINDS = {
-    "ext2",
-    "ext3",
-    "ext4",
-    "xfs",
-    "btrfs",
-    "f2fs",
-    "tmpfs",
-    "devtmpfs",
-    "overlay",
-    "zfs",
-}
+LOCAL_KINDS = _engine.local_file_systems()
 
 _DEVICE_PATH = re.compile(r"/dev/([^/]+)(/.*)", re.DOTALL)
 

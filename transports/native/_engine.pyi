@@ -42,6 +42,11 @@ class File:
     inode: int
     local: bool
     """Its file system answers without asking a daemon or a server."""
+    cache_kind: int
+    """How its file system's cached pages are found. `open_cached` takes it."""
+    write_alignment: int
+    """The larger of the page and the file system's block, for a file from `open`. A direct write
+    and a buffered one must not share such a unit."""
     mapped_bytes: int
     """Not 0 once a gather has mapped it. Only `close` unmaps it."""
     direct_errno: int
@@ -138,10 +143,12 @@ class Desk:
 def open(path: bytes, flags: int, mode: int, direct: bool, /) -> File:
     """Raises EISDIR for a directory, and ESPIPE for anything else that is not a regular file."""
 
-def open_cached(path: bytes, direct: bool, plain: bool, devices: bytes, /) -> File | None:
+def open_cached(
+    path: bytes, direct: bool, plain: bool, devices: bytes, cache_kinds: bytes = ..., /
+) -> File | None:
     """Open for reading if that cannot block, and with `plain`, only if no symlink is on the way.
 
-    `devices` packs the safe `st_dev`s as uint64.
+    `devices` packs the safe `st_dev`s as uint64, and `cache_kinds` has the `cache_kind` of each.
     """
 
 def open_remote(lanes: Lanes, handle: int, name: bytes, /) -> File:
@@ -171,6 +178,9 @@ def inode_of(path: bytes, /) -> int:
 
 def is_plain(path: bytes, /) -> bool:
     """Whether it is known, without blocking, that the path holds no symlink and no dots."""
+
+def local_file_systems() -> frozenset[str]:
+    """The mount table's names for the file systems whose files are `local`."""
 
 def ring_errno(for_commands: bool = False, /) -> int:
     """Why io_uring is refused, or 0."""

@@ -4,7 +4,9 @@
  *   worker.c    one batch's way between file, staging and buffer
  *   at_once.c   a lone small job, on the caller's own thread
  *   in_place.c  the page cache as the source of a DMA
- *   file.c      opening, and asking what is cached
+ *   file.c      opening and closing
+ *   file_systems.c  which ones are local, and their block sizes
+ *   page_cache.c    asking what is cached, and reading that without waiting
  *   file_io.c   a batch's reads and writes: buffered, gathered from a mapping, direct, or in memory
  *   sectors.c   the same on a raw drive, by block.c or passthrough.c, and under hold.c
  *   ring.c      io_uring
@@ -48,6 +50,27 @@ typedef enum {
     BY_GPU,     /* the same, or by its kernels */
 } Reach;
 
+/* How a file system's cached pages are found and read. page_cache.c explains each. */
+typedef enum { ORDINARY_CACHE, TMPFS_CACHE, OVERLAY_CACHE } CacheKind;
+
+/* A file system that answers without asking a daemon or a server. */
+typedef struct {
+    const char *name; /* in the mount table */
+    uint32_t magic;   /* from statfs */
+    CacheKind cache_kind;
+} LocalFileSystem;
+
+/* The last entry has no name. */
+extern const LocalFileSystem local_file_systems[];
+
+/* A mapping of a file that is never touched. It is only there for mincore to be asked about. */
+typedef struct {
+    pthread_rwlock_t lock; /* guards the rest */
+    struct stat stat;      /* of the file, when the mapping was last tried */
+    char *map;             /* NULL if mincore cannot tell what is cached */
+    size_t map_bytes;
+} CacheProbe;
+
 typedef struct {
     Reach reach;
     uint64_t base, size; /* of memory; a drive has a size too */
@@ -59,10 +82,19 @@ typedef struct {
     int direct_errno;  /* why not, if that was asked for */
     bool local;        /* its file system answers without asking a daemon or a server */
     struct stat stat;  /* as opened */
+    CacheKind cache_kind;
+    CacheProbe probe;
+    /* The larger of the page and the file system's block. The page cache holds and dirties no less
+     * than that, so a direct write must not share such a unit with a buffered one. */
+    uint32_t write_alignment;
     pthread_mutex_t mutex;
     char *map; /* made for the first large gather; only the kernel ever reads through it */
     size_t map_bytes;
 } File;
+
+#define CLOSED_FILE                                                                               \
+    ((File){.fd = -1, .direct_fd = -1, .probe.lock = PTHREAD_RWLOCK_INITIALIZER,                  \
+            .mutex = PTHREAD_MUTEX_INITIALIZER})
 
 /* A slice: the bytes from `cursor` to `end` of a request's pieces, laid end to end. */
 typedef struct Job {
@@ -122,6 +154,8 @@ typedef struct {
 } Batch;
 
 static inline bool is_direct(const File *file) { return file->direct_fd >= 0 || file->drive.driver; }
+/* On overlayfs, a mapping goes on showing the lower layer's bytes after a write has copied the file up. */
+static inline bool can_read_by_mapping(const File *file) { return file->local && file->cache_kind != OVERLAY_CACHE; }
 static inline bool is_dma(Reach reach) { return reach >= BY_ENGINE; }
 
 #define FOR_EACH_PIECE(piece, batch)                                                              \
@@ -194,11 +228,15 @@ void in_place_release(Window *);
 
 /* Whether it is known, without blocking, that the path leads just where it says. */
 bool path_is_plain(const char *path);
+/* Opens the same file anew. Returns the descriptor, or -1 with errno set. */
+int reopen(int fd, int flags);
 int file_open(File *, const char *path, int flags, int mode, bool direct);
 /* The same, for reading, if that cannot block: the name is cached and on one of these devices.
- * With `plain`, it must hold no symlink. */
+ * With `plain`, it must hold no symlink. `cache_kinds` has the CacheKind of each device. */
 bool file_open_cached(File *, const char *path, bool direct, bool plain, const uint64_t *devices,
-                      size_t count);
+                      const uint8_t *cache_kinds, size_t count);
+/* Sets `local`, `cache_kind` and `write_alignment` of a file that is open. */
+void file_identify_file_system(File *);
 /* The same file by a descriptor of its own, for buffered reads. */
 bool file_open_again(File *, const File *other);
 int file_close_descriptors(File *);
@@ -207,8 +245,10 @@ int file_close(File *);
 bool file_take_mapping(File *, File *other);
 /* As it is now, or 0 if that cannot be told. */
 uint64_t file_size(File *);
+
+void cache_probe_unmap(CacheProbe *);
 bool file_is_cached(File *, uint64_t offset, uint64_t bytes);
-/* Gives what is cached, as pread would, and sets the disk working on the rest. */
+/* Gives what is cached, as pread would. With an ORDINARY_CACHE, sets the disk working on the rest. */
 ssize_t file_read_without_waiting(File *, void *memory, size_t bytes, uint64_t offset);
 /* Reads it all if that cannot block. */
 bool file_read_cached(File *, void *memory, size_t bytes, uint64_t offset);

@@ -27,14 +27,15 @@ static void finish_buffered(Piece *piece, uint32_t until) {
 
 /* Direct IO */
 
-/* A read takes every block that the piece touches. A write takes only the blocks that it covers,
- * and its ragged ends go through the page cache, where the kernel merges them with their
- * neighbours', whoever writes those. */
+/* A read takes every block that the piece touches. A write takes only the units of
+ * `write_alignment` that it covers. Its partial ends go through the page cache, where the kernel
+ * merges them with their neighbours', whoever writes those. */
 static RingOp plan_direct(Piece *piece) {
     uint64_t start = piece->offset, end = start + piece->bytes;
     bool write = piece->job->write;
-    uint64_t first = write ? roundup(start, BLOCK) : start / BLOCK * BLOCK;
-    uint64_t last = write ? end / BLOCK * BLOCK : roundup(end, BLOCK);
+    uint64_t unit = piece->job->file->write_alignment;
+    uint64_t first = write ? roundup(start, unit) : start / BLOCK * BLOCK;
+    uint64_t last = write ? end / unit * unit : roundup(end, BLOCK);
     if (write) finish_buffered(piece, MIN(first, end) - start);
     return (RingOp){
         .fd = piece->job->file->direct_fd,
@@ -72,7 +73,7 @@ static void transfer_direct(Worker *worker, Batch *batch) {
 
 bool file_would_gather(const Batch *batch) {
     const Job *job = batch->pieces[0].job;
-    return !batch->write && !batch->direct && !batch->reach && job->file->local &&
+    return !batch->write && !batch->direct && !batch->reach && can_read_by_mapping(job->file) &&
            job->piece_count >= GATHER_MIN_PIECES &&
            batch->bytes <= batch->count * GATHER_MAX_PIECE_BYTES;
 }
@@ -157,7 +158,10 @@ void file_transfer(Worker *worker, Batch *batch) {
         transfer_direct(worker, batch);
     } else if (!batch->write && (batch->count > 1 || worker->collecting)) {
         if (file_would_gather(batch)) gather(batch);
-        read_without_waiting(batch);
+        /* Elsewhere this costs a question for each piece and starts no disk, so it only pays for a
+         * worker that others count on not to block. */
+        if (worker->collecting || batch->pieces[0].job->file->cache_kind == ORDINARY_CACHE)
+            read_without_waiting(batch);
     }
     FOR_EACH_PIECE(piece, batch) {
         if (piece->done < piece->bytes) pool_may_block(worker);

@@ -8,7 +8,7 @@ PyTypeObject *file_type;
 
 static FileObject *new_file(void) {
     FileObject *self = (FileObject *)PyType_GenericAlloc(file_type, 0);
-    if (self) self->file = (File){.fd = -1, .direct_fd = -1, .mutex = PTHREAD_MUTEX_INITIALIZER};
+    if (self) self->file = CLOSED_FILE;
     return self;
 }
 
@@ -25,13 +25,15 @@ static PyObject *open_file(PyObject *Py_UNUSED(module), PyObject *args) {
 }
 
 static PyObject *open_cached(PyObject *Py_UNUSED(module), PyObject *args) {
-    const char *path, *devices;
-    Py_ssize_t device_bytes;
+    const char *path, *devices, *kinds = NULL;
+    Py_ssize_t device_bytes, count;
     int direct, plain;
-    if (!PyArg_ParseTuple(args, "yppy#", &path, &direct, &plain, &devices, &device_bytes)) return NULL;
+    if (!PyArg_ParseTuple(args, "yppy#|y#", &path, &direct, &plain, &devices, &device_bytes, &kinds, &count))
+        return NULL;
+    if (!kinds) count = device_bytes / sizeof(uint64_t);
     FileObject *self = new_file();
     if (!self || file_open_cached(&self->file, path, direct, plain, (const uint64_t *)devices,
-                                  device_bytes / sizeof(uint64_t)))
+                                  (const uint8_t *)kinds, MIN((size_t)count, device_bytes / sizeof(uint64_t))))
         return (PyObject *)self;
     Py_DECREF(self);
     Py_RETURN_NONE;
@@ -102,6 +104,16 @@ static PyObject *inode_of(PyObject *Py_UNUSED(module), PyObject *args) {
 static PyObject *is_plain(PyObject *Py_UNUSED(module), PyObject *args) {
     const char *path;
     return PyArg_ParseTuple(args, "y", &path) ? PyBool_FromLong(path_is_plain(path)) : NULL;
+}
+
+static PyObject *local_file_system_names(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(args)) {
+    PyObject *names = PyFrozenSet_New(NULL);
+    for (const LocalFileSystem *known = local_file_systems; names && known->name; known++) {
+        PyObject *name = PyUnicode_FromString(known->name);
+        if (!name || PySet_Add(names, name)) Py_CLEAR(names);
+        Py_XDECREF(name);
+    }
+    return names;
 }
 
 static void File_dealloc(FileObject *self) {
@@ -182,6 +194,8 @@ static PyMemberDef file_members[] = {
     {"fd", T_INT, offsetof(FileObject, file.fd), READONLY, NULL},
     {"direct_errno", T_INT, offsetof(FileObject, file.direct_errno), READONLY, NULL},
     {"local", T_BOOL, offsetof(FileObject, file.local), READONLY, NULL},
+    {"cache_kind", T_INT, offsetof(FileObject, file.cache_kind), READONLY, NULL},
+    {"write_alignment", T_UINT, offsetof(FileObject, file.write_alignment), READONLY, NULL},
     {"mapped_bytes", T_PYSSIZET, offsetof(FileObject, file.map_bytes), READONLY, NULL},
     {"inode", T_ULONG, offsetof(FileObject, file.stat.st_ino), READONLY, NULL},
     {"device", T_ULONG, offsetof(FileObject, file.stat.st_dev), READONLY, NULL},
@@ -200,6 +214,7 @@ static PyMethodDef functions[] = {
     METHOD("move", move, METH_VARARGS),
     METHOD("inode_of", inode_of, METH_VARARGS),
     METHOD("is_plain", is_plain, METH_VARARGS),
+    METHOD("local_file_systems", local_file_system_names, METH_NOARGS),
     {0},
 };
 

@@ -152,7 +152,8 @@ static PyObject *Pool_submit(PoolObject *self, PyObject *const *args, Py_ssize_t
     const int64_t *rows = of[TABLE] ? (const int64_t *)of[TABLE] : job->only_piece;
     *job = (Job){
         .file = &((FileObject *)file)->file, .staging = gpu,
-        .write = of[WRITE], .urgent = of[URGENT], .in_place = of[IN_PLACE],
+        .write = of[WRITE], .urgent = of[URGENT],
+        .in_place = of[IN_PLACE] && can_read_by_mapping(&((FileObject *)file)->file),
         .offsets = rows, .addresses = rows + of[PIECES], .ends = rows + 2 * of[PIECES],
         .only_piece = {of[OFFSET], of[ADDRESS], of[END]}, .piece_count = of[PIECES],
         .cursor = of[START], .end = of[END], .priority = of[PRIORITY], .deadline_ns = of[DEADLINE_NS],

@@ -1,0 +1,158 @@
+"""Cached reads on tmpfs and overlayfs, which refuse RWF_NOWAIT."""
+
+import contextlib
+import mmap
+import os
+import shutil
+import subprocess
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import gpuio
+from gpuio.transports.local._mounts import Mounts
+from gpuio.transports.native import _engine
+from tests.gpu import GpuArray, fetch
+from tests.support import KiB, MiB, blank, evict, noise, run_python, same
+from tests.system.conftest import system
+from tests.transports.local.test_refusals import CACHESTAT, REFUSING
+
+pytestmark = pytest.mark.system
+
+MADV_PAGEOUT = 21
+PAGE = 4 * KiB
+
+
+@pytest.fixture
+def overlay(tmp_path, mount, path):
+    """A file that holds `content`, in the lower layer of an overlay."""
+    layers = {name: tmp_path / name for name in ("lowerdir", "upperdir", "workdir")}
+    for folder in layers.values():
+        folder.mkdir()
+    with open(shutil.copy(path, layers["lowerdir"] / "x")) as lower:
+        os.fsync(lower)  # so that its pages can be evicted
+    options = ",".join(f"{name}={folder}" for name, folder in layers.items())
+    return mount("-t", "overlay", "-o", options, "overlay") / "x"
+
+
+@pytest.fixture
+def tmpfs(mount, path):
+    return Path(shutil.copy(path, mount("-t", "tmpfs", "tmpfs") / "x"))
+
+
+@pytest.fixture(params=["tmpfs", "overlay"])
+def file(request):
+    return request.getfixturevalue(request.param)
+
+
+def open_raw(path):
+    return contextlib.closing(_engine.open(os.fsencode(path), os.O_RDONLY, 0, False))
+
+
+def reads_at_once(raw, offset=0):
+    out = blank(PAGE)
+    done = raw.read_cached(out.ctypes.data, out.size, offset)
+    assert done == raw.has_cached(offset, out.size)
+    return done
+
+
+@pytest.mark.parametrize("put", [np.asarray, GpuArray], ids=["host", "gpu"])
+async def test_a_cached_read_needs_no_worker_and_counts_as_a_hit(file, content, put):
+    out = put(blank(PAGE))
+    async with gpuio.Context(engine="native") as ctx, ctx.open(file) as handle:
+        await handle.read(out, 77)
+        assert same(fetch(out), content[77:][:PAGE])
+        await ctx.read(file, out, MiB)
+        assert same(fetch(out), content[MiB:][:PAGE])
+        assert ctx.stats()["cache"]["hits"] == 2
+    assert str(file) not in Path("/proc/self/maps").read_text()
+
+
+async def test_a_read_past_the_end_is_short(ctx, file, content):
+    async with ctx.open(file) as handle:
+        with pytest.raises(gpuio.ShortReadError):
+            await handle.read(blank(PAGE), content.size - 1)
+
+
+def test_a_file_that_grows_while_it_is_open_is_cached_to_its_new_end(file, content):
+    with open_raw(file) as raw:
+        assert reads_at_once(raw)
+        with file.open("ab") as appending:
+            appending.write(bytes(4 * MiB))
+        assert reads_at_once(raw, content.size + 3 * MiB)
+
+
+async def test_a_cold_page_of_an_overlay_is_left_to_a_worker(ctx, overlay, content):
+    async with ctx.open(overlay) as handle:
+        evict(overlay)
+        await handle.read(out := blank(PAGE))
+    assert same(out, content[:PAGE])
+    assert ctx.stats()["cache"]["hits"] == 0
+
+
+def test_after_a_copy_up_it_is_the_upper_layer_that_is_asked(overlay):
+    with open_raw(overlay) as raw:
+        assert reads_at_once(raw)
+        with overlay.open("r+b") as writing:
+            writing.write(b"new")
+        evict(overlay)  # which leaves the lower layer's pages in the cache
+        assert not reads_at_once(raw)
+        overlay.read_bytes()
+        assert reads_at_once(raw)
+
+
+async def test_after_a_copy_up_scattered_rows_have_the_new_bytes(ctx, overlay, content):
+    rows, offsets = blank(2000, 8), np.arange(2000) * 1000
+    async with ctx.open(overlay) as handle:
+        await handle.read_many(rows, offsets)
+        with overlay.open("r+b") as writing:
+            writing.write(new := noise(content.size, 1))
+        await handle.read_many(rows, offsets)
+    assert same(rows, new[offsets[:, None] + np.arange(8)])
+
+
+def test_a_swapped_page_of_tmpfs_is_left_to_a_worker(tmpfs, tmp_path):
+    swap = tmp_path / "swap"
+    swap.write_bytes(bytes(16 * MiB))
+    swap.chmod(0o600)
+    system("mkswap", swap)
+    system("swapon", swap)
+    try:
+        with tmpfs.open("r+b") as opened, mmap.mmap(opened.fileno(), 0) as pages:
+            pages.read()
+            pages.madvise(MADV_PAGEOUT)
+        with open_raw(tmpfs) as raw:
+            assert not reads_at_once(raw, MiB)
+            tmpfs.read_bytes()
+            assert reads_at_once(raw, MiB)
+    finally:
+        subprocess.run(["swapoff", swap], check=True)
+
+
+ASK = """
+    import os, sys
+    from gpuio.transports.native import _engine
+    raw = _engine.open(os.fsencode(sys.argv[1]), os.O_RDONLY, 0, False)
+    if os.getenv("STRANGER"):
+        os.setuid(65534)
+    print(raw.has_cached(0, 4096))
+"""
+
+
+def test_tmpfs_counts_as_cached_without_cachestat(tmpfs):
+    assert run_python(REFUSING + ASK, tmpfs, CACHESTAT) == "True"
+
+
+def test_a_cold_page_is_not_taken_for_cached_where_the_kernel_hides_the_answer(overlay):
+    """For a file that the caller neither owns nor may write, mincore calls every page cached."""
+    evict(overlay)
+    assert run_python(ASK, overlay, STRANGER="yes") == "False"
+
+
+@pytest.mark.parametrize(("kind", "is_local"), [("tmpfs", True), ("ramfs", False)])
+def test_the_mount_table_and_an_open_file_agree_on_what_is_local(mount, kind, is_local):
+    (path := mount("-t", kind, kind) / "x").touch()
+    mounts = Mounts()
+    with open_raw(path) as raw:
+        assert raw.local == mounts.is_local(mounts.point_of(str(path))) == is_local
