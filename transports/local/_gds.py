@@ -13,13 +13,19 @@ import time
 from pathlib import Path
 from typing import Any
 
-from gpuio.transports.local import _kvikio
+from gpuio.transports.local import _gds_mounts, _kvikio
 from gpuio.transports.local._cufile_json import is_on, read_settings, settings_path
+from gpuio.transports.local._mounts import Mounts
 
 NVIDIA_FS = Path("/proc/driver/nvidia-fs")
 REFUSAL_S = 10.0
 
-_PCI_P2P_DMA = 1 << 11
+# Bits of cuFile's driver properties, with their names in cufile.h.
+_P2P_FEATURE = 1 << 4  # CU_FILE_P2P_SUPPORTED, among the feature flags
+_NVME_P2P_STATUS = 1 << 11  # CU_FILE_NVME_P2P_SUPPORTED, among the status flags
+_POSIX_IO_CONTROL = 1 << 2  # CU_FILE_POSIX_IO_MODE, among the control flags
+_FIRST_VERSION_WITH_P2P_FEATURE = 1160  # cuFile 1.16, which deprecates the status flag for it
+
 _OPAQUE_FD = 1
 
 
@@ -31,6 +37,7 @@ class System:
         self.refusal: str | None = None
         self._checked = False
         self._lock = threading.Lock()
+        self._mounts = Mounts()
 
     def load_kvikio(self) -> Any:
         self.kvikio = self.kvikio or _kvikio.load()
@@ -41,6 +48,14 @@ class System:
             if not self._checked:
                 self.refusal, self._checked = _system_refusal(), True
         return self.refusal
+
+    def mount_refusal(self, point: str) -> str | None:
+        """Why no file on the mount at this point can use GDS."""
+        with self._lock:
+            self._mounts.refresh(0)
+            mount = self._mounts.holding(point)
+        obstacle = _gds_mounts.obstacle(mount.kind, mount.options) if mount else None
+        return _no_gds(obstacle.what) if obstacle else None
 
 
 class Verdict:
@@ -69,6 +84,8 @@ class _Properties(ctypes.Structure):
         ("poll_bytes", ctypes.c_size_t),
         ("direct_io_bytes", ctypes.c_size_t),
         ("status_flags", ctypes.c_uint),
+        ("control_flags", ctypes.c_uint),
+        ("feature_flags", ctypes.c_uint),
         ("rest", ctypes.c_char * 1024),
     )
 
@@ -93,9 +110,19 @@ def _system_refusal() -> str | None:
     code = cufile.cuFileDriverOpen().code
     if code := code or cufile.cuFileDriverGetProperties(ctypes.byref(properties)).code:
         return _no_gds(f"cuFile's driver does not open (error {code})")
-    if not (properties.major or properties.minor or properties.status_flags & _PCI_P2P_DMA):
+    if properties.control_flags & _POSIX_IO_CONTROL:
+        return _no_gds("cuFile is in its POSIX IO mode")
+    if not (properties.major or properties.minor or _has_p2p_dma(properties)):
         return _no_gds("cuFile finds neither nvidia-fs nor PCI P2P DMA")
     return None
+
+
+def _has_p2p_dma(properties: _Properties) -> bool:
+    version = ctypes.c_int()
+    _cufile().cuFileGetVersion(ctypes.byref(version))
+    if version.value >= _FIRST_VERSION_WITH_P2P_FEATURE:
+        return bool(properties.feature_flags & _P2P_FEATURE)
+    return bool(properties.status_flags & _NVME_P2P_STATUS)
 
 
 def registration_refusal(fd: int) -> str | None:
@@ -126,6 +153,6 @@ def _no_gds(why: str) -> str:
 @functools.cache
 def _cufile() -> ctypes.CDLL:
     cufile = ctypes.CDLL("libcufile.so.0")  # the one that KvikIO has loaded
-    for name in ("cuFileDriverOpen", "cuFileDriverGetProperties", "cuFileHandleRegister"):
-        getattr(cufile, name).restype = _Error
+    for name in ("GetVersion", "DriverOpen", "DriverGetProperties", "HandleRegister"):
+        getattr(cufile, f"cuFile{name}").restype = _Error
     return cufile

@@ -75,13 +75,11 @@ class Task:
             _kvikio.enter(transfer.device)
             file.open()  # first: the threads that KvikIO starts then would inherit our cores
             _cuda.settle(self._near)
+            move = file.write if transfer.write else file.read
             for offset, address, nbytes in transfer.pieces(start, end):
-                # To KvikIO the end of the file is an error.
-                there = nbytes if transfer.write else file.available(offset, nbytes)
-                if there:
-                    file.move(transfer.write, transfer.device, offset, address, there)
-                position += there
-                if there < nbytes:
+                moved = move(transfer.device, offset, address, nbytes)
+                position += moved
+                if moved < nbytes:
                     break
         except Exception as raised:
             error = raised.with_traceback(None)

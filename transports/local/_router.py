@@ -55,7 +55,7 @@ class Router:
         If the fault is the disk's, that engine meets it too, and knows its errno.
         """
         disk_error = _kvikio.as_os_error(failure)
-        reason = f"KvikIO failed ({_kvikio.summary(failure)})"
+        reason = f"KvikIO failed ({_kvikio.summary(disk_error or failure)})"
         if transfer.route.path == "gds" and not disk_error:
             reason = self._disk.gds.refuse(_gds.failure_reason(failure))
             self._settled.clear()
@@ -100,16 +100,19 @@ class Router:
         return Route(self._source.scheme, "kvikio", "compat", reason)
 
     def _try_gds(self, device: int) -> str | None:
-        verdict = self._disk.gds
+        verdict, system = self._disk.gds, self._disk.system
+        # A mount is proven only after it has passed this check.
+        if not verdict.proven and (reason := system.mount_refusal(self._disk.target.name)):
+            return verdict.refuse(reason)
         if not self.uses_cufile:
             if reason := _gds.registration_refusal(self._raw.fd):
                 return verdict.refuse(reason)
             self.uses_cufile = True
         file = self._kvikio_file()
+        _kvikio.enter(device)
         try:
-            _kvikio.enter(device)
             verdict.proven = verdict.proven or file.probe(device)
-        except RuntimeError as error:
+        except (RuntimeError, OSError) as error:
             return verdict.refuse(_gds.failure_reason(error))
         return None
 

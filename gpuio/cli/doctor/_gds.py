@@ -5,10 +5,8 @@ from collections.abc import Iterator
 
 from gpuio.cli.doctor import _tree
 from gpuio.cli.doctor._chart import Chart, Facts, why_unusable
-from gpuio.transports.local import _cufile_json, _kvikio
+from gpuio.transports.local import _cufile_json, _gds_mounts, _kvikio
 
-ON_NVME = ("ext4", "xfs")
-OVER_RDMA = ("nfs", "nfs4", "lustre", "wekafs", "gpfs", "beegfs", "scatefs")
 IOMMU_MODES = {"identity": "pass-through", "DMA": "translating", "DMA-FQ": "translating"}
 
 Causes = Iterator[tuple[str, str]]
@@ -188,12 +186,9 @@ def _fix_for_kvikio(setting: str) -> str:
 def _of_the_file_system(storage: Facts) -> Causes:
     kind, options = storage["file_system"], storage["options"]
     others = [drive["name"] for drive in storage["drives"] if not drive["name"].startswith("nvme")]
-    move = "keep the data on ext4 or XFS on NVMe, or on a file system over RDMA"
-    if kind and kind not in ON_NVME + OVER_RDMA:
-        yield f"it does not support {kind}", move
+    if kind and (obstacle := _gds_mounts.obstacle(kind, options)):
+        yield obstacle
     elif others:
-        yield f"{others[0]} is not an NVMe drive", move
+        yield f"{others[0]} is not an NVMe drive", _gds_mounts.MOVE_THE_DATA
     elif kind == "ext4" and "data=ordered" not in options:
         yield "cuFile wants ext4 mounted with data=ordered", "add that to the options in /etc/fstab"
-    elif kind in ("nfs", "nfs4") and not any(x.startswith("proto=rdma") for x in options):
-        yield "this NFS mount does not use RDMA", "mount it with proto=rdma,port=20049"

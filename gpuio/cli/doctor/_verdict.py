@@ -11,6 +11,7 @@ REQUIREMENTS = ("gpu", "gds", "rdma")
 REASONS = (
     ("GDS only for files", "raw", "keep the data in a file, on ext4 or XFS"),
     ("NVMe commands", "raw", "use a newer kernel, or the block device"),
+    ("POSIX IO mode", "gds", 'drop "vanilla_posix_io_mode" from cufile.json'),
     ("no GPUDirect Storage|KvikIO", "gds", "see the logs under --json, and NVIDIA's gdscheck -p"),
     ("O_DIRECT|direct IO", "o_direct", "keep the data on a file system such as ext4 or XFS"),
     ("io_uring", "io_uring", "raise ulimit -l, and allow io_uring in the seccomp profile"),

@@ -1,0 +1,53 @@
+"""Where a write is split into direct and buffered IO, on a file system that claims large blocks."""
+
+import os
+import subprocess
+from pathlib import Path
+
+import pytest
+
+from tests.support import KiB, MiB, noise, run_python, same
+
+BLOCK = 64 * KiB
+WRITES = [
+    (5000, 3 * BLOCK),  # both ends are partial blocks
+    (5 * BLOCK + 4 * KiB, 8 * KiB),  # whole pages, within one block
+    (7 * BLOCK - 4 * KiB, 8 * KiB),  # whole pages, across the edge of two blocks
+    (9 * BLOCK, 2 * BLOCK),  # whole blocks
+]
+PARTIAL_BLOCKS = [
+    (5000, BLOCK - 5000),
+    (3 * BLOCK, 5000),
+    (5 * BLOCK + 4 * KiB, 8 * KiB),
+    (7 * BLOCK - 4 * KiB, 4 * KiB),
+    (7 * BLOCK, 4 * KiB),
+]
+PROGRAM = f"""
+    import sys, gpuio
+    from tests.gpu import GpuArray
+    from tests.support import noise
+
+    path, engine = sys.argv[1:]
+    data = noise({MiB})
+    with gpuio.Context(engine=engine) as ctx:
+        for buffer in (data, GpuArray(data)):
+            for offset, nbytes in {WRITES}:
+                ctx.write("nvme://" + path, buffer[offset : offset + nbytes], offset)
+"""
+
+
+@pytest.mark.parametrize("engine", ["native", "kvikio"])
+def test_exactly_the_partial_blocks_of_a_write_go_through_the_page_cache(tmp_path, engine):
+    library, path = tmp_path / "large_blocks.so", tmp_path / "x"
+    source = Path(__file__).with_name("large_blocks.c")
+    subprocess.run(["cc", "-shared", "-fPIC", source, "-o", library], check=True)
+    path.write_bytes(expected := bytearray(MiB))
+
+    preload = f"{os.environ.get('LD_PRELOAD', '')} {library}"
+    said = run_python(PROGRAM, path, engine, LD_PRELOAD=preload, KVIKIO_COMPAT_MODE="ON")
+
+    buffered = [tuple(map(int, line.split())) for line in said.splitlines()]
+    assert sorted(buffered) == sorted(2 * PARTIAL_BLOCKS)  # from the host, and from the GPU
+    for offset, nbytes in WRITES:
+        expected[offset : offset + nbytes] = noise(MiB)[offset : offset + nbytes].tobytes()
+    assert same(path.read_bytes(), expected)
