@@ -7,6 +7,7 @@ from gpuio.transports import Source
 
 MAX_NSID = 0xFFFFFFFE
 NVME_OF_PORT = "4420"
+DISCOVERY_NQN = "nqn.2014-08.org.nvmexpress.discovery"
 
 _PCI = re.compile(r"(?:([0-9a-f]{4,8}):)?([0-9a-f]{2}:[0-9a-f]{2}\.[0-7])")
 _MAX_LENGTHS = {"traddr": 256, "hostaddr": 256, "subnqn": 223, "hostnqn": 223}
@@ -69,6 +70,9 @@ def _address(fields: dict[str, str]) -> Address:
     elif fields["trtype"] in ("TCP", "RDMA"):
         if not fields["subnqn"]:
             raise ValueError("subnqn is missing: the subsystem's name")
+        # It has no namespaces, and SPDK connects to it in one call that no timeout can end.
+        if fields["subnqn"] == DISCOVERY_NQN:
+            raise ValueError("subnqn is the discovery service's: name a subsystem that it lists")
         fields["adrfam"] = fields["adrfam"].upper() or (
             "IPV6" if ":" in fields["traddr"] else "IPV4"
         )

@@ -32,16 +32,26 @@ class Connection:
         self._lock = threading.Lock()
         self._users: set[object] = set()
         self._controller: Controller | None = None
+        self._last_failure: tuple[int | None, str | None] | None = None  # its errno and message
 
     def namespace(self, user: object, nsid: int) -> Namespace:
         _library.start(self._address.is_pci)
+        earlier_failure = self._last_failure
         with self._turn:
             with self._lock:
                 self._users.add(user)
                 if self._controller and not self._controller.has_failed():
                     return _look_up(self._controller, nsid)
                 self._close()
-            controller = _connect(self._address)
+            # Callers that waited for an attempt share its failure. If each made its own in turn,
+            # the last would wait for as many timeouts as there are callers.
+            if self._last_failure and self._last_failure is not earlier_failure:
+                raise OSError(*self._last_failure)
+            try:
+                controller = _connect(self._address)
+            except OSError as error:
+                self._last_failure = error.errno, error.strerror
+                raise
             with self._lock:
                 self._controller = controller
                 return _look_up(controller, nsid)
@@ -84,6 +94,8 @@ def _connect(address: Address) -> "Controller":
         if error.errno == errno.EPROTONOSUPPORT:
             why = f"this SPDK has no transport {address.trtype}: install one that was built with it"
             raise UnavailableError(why) from None
+        if error.errno == errno.EHOSTDOWN:
+            raise OSError(error.errno, f"{address} did not answer in {TIMEOUT_S:g} s") from None
         said = f" ({error.strerror.strip()})" if error.strerror else ""
         raise OSError(error.errno, f"SPDK cannot attach to {address}{said}") from None
 

@@ -10,7 +10,10 @@ def start(has_huge_pages: bool, /) -> None:
 
 @final
 class Controller:
-    """It must be closed. The text of an OSError from making it is SPDK's own, and may be empty."""
+    """It must be closed. The text of an OSError from making it is SPDK's own, and may be empty.
+
+    Making it raises EHOSTDOWN if a controller on a fabric is not ready within `timeout_s`.
+    """
 
     def __new__(
         cls, transport_id: str, hostnqn: str, hostaddr: str, hostsvcid: str, timeout_s: float, /

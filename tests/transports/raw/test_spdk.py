@@ -168,6 +168,15 @@ async def test_a_lost_target_is_an_error_and_is_found_again(target, ctx, monkeyp
     assert same(again, content) and same(out, blank(out.size))
 
 
+async def test_a_connect_to_a_frozen_target_ends_and_the_next_succeeds(target, ctx, monkeypatch):
+    monkeypatch.setattr(_connections, "TIMEOUT_S", 1)
+    target.process.send_signal(signal.SIGSTOP)
+    os.waitid(os.P_PID, target.process.pid, os.WSTOPPED)
+    assert (await refusal(ctx.stat(target.disk().uri))).errno == errno.EHOSTDOWN
+    target.process.send_signal(signal.SIGCONT)
+    assert (await ctx.stat(target.disk().uri)).size == DISK_BYTES
+
+
 async def test_a_context_closes_while_its_target_is_frozen(target):
     async with gpuio.Context() as ctx:
         await ctx.read(target.disk().uri, blank(1))

@@ -37,6 +37,7 @@ def test_the_options_become_a_transport_id_with_the_usual_defaults(options, tran
         ("nvme:///1?driver=spdk&traddr=127.0.0.1&trtype=tcp", "subnqn is missing"),
         (f"nvme:///1?driver=spdk&{TCP}+trsvcid:1", "no space"),
         (f"nvme:///1?driver=spdk&{TCP}{'x' * 223}", "up to 223"),
+        (f"nvme:///1?driver=spdk&{TCP.replace('nqn.x', _address.DISCOVERY_NQN)}", "discovery"),
         (f"nvme:///1?driver=spdk&{TCP}&port=1", "unknown option 'port'"),
     ],
 )
