@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from gpuio.device import _buffers
-from gpuio.device._buffers import Rows
+from gpuio.device._buffers import TENSOR_CLASSES, Rows
 from gpuio.device._streams import Marker, current_markers, named_markers
 from gpuio.transports import Transfer
 
@@ -31,6 +31,8 @@ def one(write: bool, buffer: Any, offset: int, after: Any) -> Plan:
         markers = named_markers(after, user)
     elif user >= 0:
         markers = current_markers(user, stream)
+    if type(buffer) in TENSOR_CLASSES and not write:
+        _buffers.mark_modified(buffer)
     return (Transfer(write, device, keep, nbytes, offset, address),) if nbytes else (), markers
 
 
@@ -83,8 +85,14 @@ def many(write: bool, buffers: Any, where: tuple[Any, Any], after: Any) -> Plan:
 
     users = {(user, stream) for *_, user, stream, _ in memories if user >= 0}
     if after is not None:
-        return transfers, named_markers(after, min((user for user, _ in users), default=-1))
-    return transfers, list({marker for user in users for marker in current_markers(*user)})
+        markers = named_markers(after, min((user for user, _ in users), default=-1))
+    else:
+        markers = list({marker for user in users for marker in current_markers(*user)})
+    if TENSOR_CLASSES and not write:
+        for buffer in buffers if listed else [buffers]:
+            if type(buffer) in TENSOR_CLASSES:
+                _buffers.mark_modified(buffer)
+    return transfers, markers
 
 
 def _row_ids(rows: Any, count: int, length: int) -> Integers:

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from gpuio._errors import UnavailableError
-from gpuio.device import _cuda, _dlpack, _vendors
+from gpuio.device import _cuda, _dlpack, _extents, _torch, _vendors
 from gpuio.device._arrays import numpy_dtype
 from gpuio.device._copies import copy_out
 from gpuio.device._vendors import AMD
@@ -48,20 +48,32 @@ class _Layout(NamedTuple):
     gpu_index: int | None = None
     """Of the GPU that its framework has it on."""
 
+    @property
+    def extent(self) -> _extents.Extent:
+        return _extents.extent_of(self.address, self.shape, self.strides, self.itemsize)
+
 
 def whole(array: Any, writable: bool) -> Memory:
     """A contiguous array's memory."""
-    # NumPy's and CuPy's own arrays skip the general way, which costs as much as a cached read.
+    # The frameworks' own classes skip the general way, which costs as much as a cached read.
     kind = type(array)
     if kind is np.ndarray:
-        address, nbytes, contiguous, readonly, user = _cuda.inspect(array)
+        address, nbytes, contiguous, readonly, user, is_in_bounds = _cuda.inspect(array)
         if contiguous and not (readonly and writable) and not array.dtype.hasobject:
+            if not is_in_bounds and nbytes:
+                _extents.check_host_array(array, (address, address + nbytes))
             return address, nbytes, HOST, user, None, array
-    elif _ADAPTERS.get(kind) is _from_cupy and array.flags.c_contiguous:
-        address = array.data.ptr
+    elif (adapter := _ADAPTERS.get(kind)) is _from_cupy and array.flags.c_contiguous:
+        data, nbytes = array.data, array.nbytes
+        address, memory = data.ptr, data.mem
         device, user = _cuda.locate(address)
-        if 0 <= user < AMD:
-            return address, array.nbytes, device, user, None, array
+        if 0 <= user < AMD and 0 <= address - memory.ptr <= memory.size - nbytes:
+            return address, nbytes, device, user, None, array
+    elif adapter is _from_torch and (found := _torch.contiguous_bytes(array)):
+        address, nbytes, storage = found
+        device, user = _cuda.locate(address)
+        if user >= 0 or array.is_cpu:
+            return address, nbytes, device, user, None, storage
 
     layout = _layout(array, writable)
     if not _is_contiguous(layout.shape, layout.strides, layout.itemsize):
@@ -101,6 +113,41 @@ def indices(key: Any) -> tuple[Memory, tuple[int, ...], int] | None:
     if not _is_contiguous(shape, strides, itemsize):
         return None
     return _memory(layout, math.prod(shape) * itemsize), shape, itemsize
+
+
+def exposed(array: Any) -> Memory:
+    """As `whole`, for an array that later requests may write to.
+
+    Of a tensor it keeps an alias, which shares both the storage and autograd's version.
+    """
+    memory = whole(array, False)
+    return (*memory[:-1], array.detach()) if type(array) in TENSOR_CLASSES else memory
+
+
+def check(array: Any) -> None:
+    """Raise ValueError if an array's memory is not all there. Call it before a framework reads one.
+
+    What is no array of a known framework, such as a list or a number, passes.
+    """
+    adapter = _ADAPTERS.get(type(array)) or _adapter_for(type(array))
+    if adapter is _from_numpy:
+        if array.size:
+            _extents.check_host_array(array, _cuda.extent(array))
+    elif adapter is _from_cupy:
+        adapter(array)
+    elif type(array) in TENSOR_CLASSES:
+        # The bytes of a lazy view lie where those of the plain one do.
+        plain = array.conj() if array.is_conj() else array
+        _from_torch_subclass(plain._neg_view() if plain.is_neg() else plain)
+
+
+def mark_modified(array: Any) -> None:
+    """Tell autograd that a tensor is written in place, so that it refuses a stale gradient.
+
+    Any other array, and any other object, is left alone.
+    """
+    if (_ADAPTERS.get(type(array)) or _adapter_for(type(array))) in _TORCH_ADAPTERS:
+        _torch.increment_version(array)
 
 
 def is_writable(array: Any) -> bool:
@@ -231,31 +278,44 @@ def _from_numpy(array: Any) -> _Layout:
     if array.dtype.hasobject:
         raise ValueError("the buffer holds Python objects, not bytes")
     address, readonly = array.__array_interface__["data"]
-    return _Layout(
+    layout = _Layout(
         address, array.shape, array.strides, array.itemsize, readonly, False, None, array
     )
+    owns_its_memory = type(array) is np.ndarray and array.base is None
+    if not owns_its_memory and 0 not in layout.shape:
+        _extents.check_host_array(array, layout.extent)
+    return layout
 
 
 def _from_cupy(array: Any) -> _Layout:
     address, shape, index = array.data.ptr, array.shape, array.device.id
-    return _Layout(address, shape, array.strides, array.itemsize, False, True, None, array, index)
+    layout = _Layout(address, shape, array.strides, array.itemsize, False, True, None, array, index)
+    if 0 not in shape:
+        _extents.check_cupy_array(array, layout.extent)
+    return layout
 
 
 def _from_torch(tensor: Any) -> _Layout:
-    if not (tensor.is_cuda or tensor.is_cpu):
-        raise ValueError(f"the buffer is on the device {tensor.device}, which gpuio cannot reach")
-    if str(tensor.layout) != "torch.strided" or tensor.is_conj() or tensor.is_neg():
-        raise ValueError("the buffer is sparse or a lazy view: its bytes are not its values")
-    size = tensor.element_size()
-    strides = tuple(stride * size for stride in tensor.stride())
-    storage = tensor.untyped_storage()  # the tensor itself lets go of it on `tensor.data = ...`
-    shape = tuple(tensor.shape)
-    return _Layout(tensor.data_ptr(), shape, strides, size, False, tensor.is_cuda, None, storage)
+    storage = _torch.storage_of(tensor)  # the tensor itself lets go of it on `tensor.data = ...`
+    size, shape = tensor.element_size(), tuple(tensor.shape)
+    strides = tuple([stride * size for stride in tensor.stride()])
+    layout = _Layout(tensor.data_ptr(), shape, strides, size, False, tensor.is_cuda, None, storage)
+    if 0 not in shape:
+        _extents.check_storage(storage, layout.extent)
+    return layout
+
+
+def _from_torch_subclass(tensor: Any) -> _Layout:
+    """A subclass may give a shape that disagrees with its size, so `whole` takes no short cut."""
+    return _from_torch(tensor)
 
 
 def _from_dlpack(array: Any) -> _Layout:
     capsule, address, shape, strides, itemsize, readonly, stream = _dlpack.export(array)
-    return _Layout(address, shape, strides, itemsize, readonly, bool(stream), stream, capsule)
+    layout = _Layout(address, shape, strides, itemsize, readonly, bool(stream), stream, capsule)
+    if layout.on_gpu and 0 not in shape:
+        _extents.check_gpu_allocation(layout.extent)
+    return layout
 
 
 def _from_jax(array: Any) -> _Layout:
@@ -267,7 +327,9 @@ def _from_protocols(array: Any) -> _Layout:
         view = memoryview(array)  # which also keeps a bytearray or an mmap from being resized
         if "O" in "".join(view.format.split(":")[::2]):  # fields' names are between colons
             raise ValueError("the buffer holds Python objects, not bytes")
-        address, shape = _cuda.inspect(view)[0], view.shape or ()
+        (address, nbytes, *_, is_in_bounds), shape = _cuda.inspect(view), view.shape or ()
+        if nbytes and not is_in_bounds:
+            _extents.check_host_array(view, _cuda.extent(view))
         return _Layout(
             address, shape, view.strides, view.itemsize, view.readonly, False, None, view
         )
@@ -281,9 +343,12 @@ def _from_protocols(array: Any) -> _Layout:
         strides = tuple(map(int, interface.get("strides") or ()))
         itemsize, stream = np.dtype(interface["typestr"]).itemsize, interface.get("stream")
         stream = None if stream is None else int(stream)
-        return _Layout(
+        layout = _Layout(
             int(address or 0), shape, strides or None, itemsize, bool(readonly), True, stream, array
         )
+        if 0 not in shape:
+            _extents.check_gpu_allocation(layout.extent)
+        return layout
 
     if hasattr(array, "__dlpack__"):
         return _from_dlpack(array)
@@ -294,6 +359,10 @@ def _from_protocols(array: Any) -> _Layout:
 
 
 _ADAPTERS: dict[type, Callable[[Any], _Layout]] = {}
+_TORCH_ADAPTERS = (_from_torch, _from_torch_subclass)
+TENSOR_CLASSES: set[type] = set()
+"""PyTorch's classes, of those that have been seen. Hot paths look here before `mark_modified`."""
+_PLAIN_TENSORS = {("torch", "Tensor"), ("torch.nn.parameter", "Parameter")}
 _KNOWN_CLASSES = {
     ("numpy", "ndarray"): _from_numpy,
     ("cupy", "ndarray"): _from_cupy,
@@ -307,6 +376,10 @@ def _adapter_for(kind: type) -> Callable[[Any], _Layout]:
     """Classes are known by name, so that no framework has to be imported."""
     for base in kind.__mro__:
         if adapter := _KNOWN_CLASSES.get((base.__module__.partition(".")[0], base.__name__)):
+            if adapter is _from_torch:
+                TENSOR_CLASSES.add(kind)
+                if (kind.__module__, kind.__name__) not in _PLAIN_TENSORS:
+                    adapter = _from_torch_subclass
             _ADAPTERS[kind] = adapter
             return adapter
     return _from_protocols

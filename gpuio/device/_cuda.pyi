@@ -44,8 +44,17 @@ def locate(address: int, /) -> tuple[int, int]:
     Pinned memory has only the second. Neither loads nor initialises a driver.
     """
 
-def inspect(exporter: object, /) -> tuple[int, int, int, int, int]:
-    """A Python buffer's address, size, C-contiguity, read-only flag and `locate`'s second GPU."""
+def inspect(exporter: object, /) -> tuple[int, int, bool, bool, int, bool]:
+    """A Python buffer's address, size, C-contiguity, read-only flag and `locate`'s second GPU.
+
+    The last is true if it lies within the memory that it is a view of, and false if in doubt.
+    """
+
+def extent(exporter: object, /) -> tuple[int, int]:
+    """The address of a Python buffer's lowest byte, and the address after its highest."""
+
+def allocation_of(address: int, /) -> tuple[int, int] | None:
+    """The same for the cuMemAlloc allocation that holds an address, if one does."""
 
 def enter(device: int, /) -> int:
     """Make the device's primary context current on this thread, and return a status.

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 from tests import gpu
+from tests.device.entries import ENTRIES, FILLING, READING, REGION
 from tests.support import MiB, run_python, same
 
 needs_gpu = pytest.mark.skipif(not gpu.IS_REAL, reason="needs a GPU")
@@ -51,6 +52,137 @@ async def test_a_torch_tensor_whose_bytes_are_not_its_values_is_refused(ctx, pat
     ]:
         with pytest.raises(ValueError, match=why):
             ctx.read(path, tensor)
+
+
+def freed(torch, where="cpu", keep_bytes=0):
+    flat = torch.ones(128, dtype=torch.uint8, device=where)
+    view = flat[64:]
+    flat.untyped_storage().resize_(keep_bytes)
+    return view
+
+
+def wrapped(torch):
+    class Wrapper(torch.Tensor):
+        __torch_function__ = torch._C._disabled_torch_function_impl
+
+        @staticmethod
+        def __new__(cls):
+            return cls._make_wrapper_subclass(cls, (64,), (1,), 64, dtype=torch.uint8)
+
+        @classmethod
+        def __torch_dispatch__(cls, function, types, args=(), kwargs=None):
+            return cls()
+
+    return Wrapper()
+
+
+def fake(torch):
+    with torch._subclasses.FakeTensorMode():
+        return torch.ones(128, dtype=torch.uint8)[64:]
+
+
+def claiming_more(torch):
+    class ClaimsMore(torch.Tensor):
+        shape = torch.Size([64])
+
+    return torch.ones(32, dtype=torch.uint8).as_subclass(ClaimsMore)
+
+
+@pytest.mark.parametrize("entry", ENTRIES)
+@pytest.mark.parametrize(
+    ("make", "why"),
+    [
+        (freed, "storage has been freed"),
+        (lambda torch: freed(torch, keep_bytes=100), "64 to 128 of its storage.* only 100"),
+        pytest.param(lambda torch: freed(torch, "cuda"), "has been freed", marks=needs_gpu),
+        (wrapped, "Wrapper that has no storage"),
+        (fake, "FakeTensor that has no storage"),
+        (claiming_more, "0 to 64 of its storage.* only 32"),
+        (lambda torch: torch.ones(128, dtype=torch.uint8, device="meta")[64:], "meta"),
+    ],
+)
+async def test_a_tensor_without_its_bytes_is_refused(ctx, shm, tmp_path, torch, entry, make, why):
+    with pytest.raises(ValueError, match=why):
+        await ENTRIES[entry](ctx, tmp_path, make(torch))
+
+
+async def test_numpy_s_view_of_a_tensor_is_held_to_the_storage(ctx, path, torch):
+    array = torch.ones(64, dtype=torch.uint8)[:32].numpy()
+    assert await ctx.read(path, np.lib.stride_tricks.as_strided(array, (64,))) == 64
+    with pytest.raises(ValueError, match="0 to 65 of its storage"):
+        ctx.read(path, np.lib.stride_tricks.as_strided(array, (65,)))
+
+
+def test_a_dtensor_is_refused_and_its_local_tensor_is_saved(tmp_path, torch):
+    program = """
+        import sys, torch, gpuio
+        from torch.distributed.tensor import DeviceMesh, DTensor, Shard
+        store = torch.distributed.HashStore()
+        torch.distributed.init_process_group("gloo", store=store, rank=0, world_size=1)
+        tensor = DTensor.from_local(torch.arange(16.0), DeviceMesh("cpu", [0]), [Shard(0)])
+        with gpuio.Context() as ctx:
+            try:
+                ctx.save(sys.argv[1], {"x": tensor[8:]})
+            except ValueError as error:
+                print(error)
+            ctx.save(sys.argv[1], {"x": tensor.to_local()[8:]})
+        torch.distributed.destroy_process_group()
+    """
+    said = run_python(program, tmp_path / "x.safetensors", GLOO_SOCKET_IFNAME="lo")
+    assert "DTensor that has no storage of its own: pass to_local()" in said
+
+
+async def test_an_exposed_tensor_that_has_shrunk_is_stale(ctx, shm, torch):
+    ctx.expose(REGION, tensor := torch.ones(64, dtype=torch.uint8))
+    tensor.untyped_storage().resize_(0)
+    tensor.untyped_storage().resize_(32)
+    with pytest.raises(OSError, match="was resized"):
+        await ctx.read(REGION, bytearray(64))
+
+
+async def fill_as_a_region(ctx, folder, buffer):
+    ctx.expose(REGION, buffer)
+    version = buffer._version
+    await ctx.read(REGION, bytearray(64))
+    assert buffer._version == version
+    await ctx.write(REGION, bytes(64), 0)
+
+
+@pytest.mark.parametrize("where", DEVICES)
+@pytest.mark.parametrize("entry", [*FILLING, "region"])
+async def test_autograd_refuses_a_tensor_that_was_filled(ctx, shm, tmp_path, torch, entry, where):
+    weight = torch.ones(64, requires_grad=True, device=where)
+    scale = torch.ones(64, dtype=torch.uint8, device=where)
+    loss = (weight * scale).sum()
+    await FILLING.get(entry, fill_as_a_region)(ctx, tmp_path, scale)
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        loss.backward()
+
+
+async def test_a_tensor_that_is_not_written_keeps_its_version(ctx, shm, tmp_path, path, torch):
+    tensor = torch.ones(64, dtype=torch.uint8)
+    for entry in READING.values():
+        await entry(ctx, tmp_path, tensor)
+    with pytest.raises(ValueError, match="negative"):
+        ctx.read(path, tensor, -1)
+    assert tensor._version == 0
+
+
+async def test_an_inference_tensor_can_be_filled(ctx, path, content, torch):
+    with torch.inference_mode():
+        tensor = torch.ones(64, dtype=torch.uint8)
+    await ctx.read(path, tensor)
+    assert same(tensor.numpy(), content[:64])
+
+
+async def test_a_cupy_view_is_held_to_its_allocation(ctx, path, content, cupy):
+    array, as_strided = cupy.zeros(1024, cupy.uint8), cupy.lib.stride_tricks.as_strided
+    await ctx.read(path, as_strided(array[:1], (1024,), (1,)))
+    assert same(array.get(), content[:1024])
+    with pytest.raises(ValueError, match="of its allocation"):
+        ctx.read(path, as_strided(array, (MiB,), (1,)))
+    unsized = cupy.cuda.MemoryPointer(cupy.cuda.UnownedMemory(array.data.ptr, 0, array), 0)
+    assert await ctx.read(path, cupy.ndarray(1024, cupy.uint8, unsized)) == 1024
 
 
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])

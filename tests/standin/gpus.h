@@ -18,7 +18,7 @@ enum { DEVICES = 2, HOST = -1, PAGE = 4096 };
 enum { NOT_READY = 600, ILLEGAL_ADDRESS = 700 }; /* the same for both vendors */
 
 /* What tests set. */
-atomic_int standin_lag_us = 20, standin_fail_copies;
+atomic_int standin_lag_us = 20, standin_fail_copies, standin_pooled, standin_shares_pools;
 
 static pthread_mutex_t mutex = PTHREAD_MUTEX_INITIALIZER;
 static pthread_cond_t progressed = PTHREAD_COND_INITIALIZER;
@@ -31,6 +31,8 @@ typedef struct Region {
     char *start, *bytes; /* the same for host and managed memory */
     size_t size;
     int device, context;
+    bool is_pooled; /* as memory from a pool or from cuMemMap is */
+    bool is_shared; /* access to pooled memory has been granted to the other GPU */
 } Region;
 static Region *regions;
 
@@ -54,7 +56,7 @@ static char *bytes_of(Region region, const char *address) {
 static int remember(char *start, char *bytes, size_t size, int device, int context) {
     Region *region = malloc(sizeof *region);
     LOCKED {
-        *region = (Region){regions, start, bytes, size, device, context};
+        *region = (Region){regions, start, bytes, size, device, context, standin_pooled && start != bytes, standin_shares_pools};
         regions = region;
     }
     return 0;

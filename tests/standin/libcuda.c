@@ -171,6 +171,9 @@ int cuPointerGetAttributes(unsigned count, int *attributes, void **answers, char
         case 3: *(char **)answers[i] = region.start ? address : NULL; break;
         case 8: *(int *)answers[i] = is_managed(region); break;
         case 9: *(int *)answers[i] = region.start ? region.context : -2; break;
+        case 10: *(bool *)answers[i] = region.start != region.bytes && !region.is_pooled; break;
+        case 11: if (region.start) *(char **)answers[i] = region.start; break;
+        case 12: if (region.start) *(size_t *)answers[i] = region.size; break;
         default: return INVALID_VALUE;
         }
     return 0;

@@ -1,5 +1,6 @@
 /* A stand-in cuFile that accepts files, for the real KvikIO to run on. It does no DMA. */
 #define _GNU_SOURCE
+#include <errno.h>
 #include <fcntl.h>
 #include <stdatomic.h>
 #include <stdint.h>
@@ -11,21 +12,26 @@ typedef struct { int kind, padding, fd; } Descriptor;
 typedef struct {
     unsigned major, minor;
     size_t poll_bytes, direct_io_bytes;
-    unsigned status_flags, control_flags;
+    unsigned status_flags, control_flags, feature_flags;
 } Properties;
 
 enum { IO_NOT_SUPPORTED = 5008, DEVICE_POINTER_INVALID = 5012, PCI_P2P_DMA = 1 << 11 };
+enum { P2P_FEATURE = 1 << 4, FIRST_WITH_P2P_FEATURE = 1160 };
 static const Error OK, UNSUPPORTED = {IO_NOT_SUPPORTED, 0};
 
-/* What tests set. The last counts down, and every IO fails once it is 0. */
+/* What tests set. `ios_left` counts down, and every IO fails once it is 0. */
 atomic_int standin_refuse_registration, standin_no_dma, standin_ios_left = -1;
+atomic_int standin_io_errno, standin_control_flags, standin_version = 1140;
 /* What tests read. */
 atomic_int standin_reads, standin_writes, standin_handles;
 
 char *standin_device_bytes(const void *address, size_t size);
 
 Error cuFileDriverGetProperties(Properties *properties) {
-    *properties = (Properties){.status_flags = standin_no_dma ? 0 : PCI_P2P_DMA};
+    *properties = (Properties){.control_flags = standin_control_flags};
+    if (standin_no_dma) return OK;
+    if (standin_version < FIRST_WITH_P2P_FEATURE) properties->status_flags = PCI_P2P_DMA;
+    else properties->feature_flags = P2P_FEATURE;
     return OK;
 }
 
@@ -47,6 +53,8 @@ void cuFileHandleDeregister(intptr_t handle) {
 static ssize_t move(int write, intptr_t handle, char *base, size_t size, off_t offset, off_t into) {
     int left = standin_ios_left;
     while (left > 0 && !atomic_compare_exchange_weak(&standin_ios_left, &left, left - 1)) {}
+    /* cuFile reports a file system's error as -1, with errno set. */
+    if (!left && standin_io_errno) return errno = standin_io_errno, -1;
     if (!left) return -IO_NOT_SUPPORTED;
     char *bytes = standin_device_bytes(base + into, size);
     if (!bytes) return -DEVICE_POINTER_INVALID;
@@ -63,7 +71,7 @@ ssize_t cuFileWrite(intptr_t handle, char *base, size_t size, off_t offset, off_
 }
 
 Error cuFileGetVersion(int *version) {
-    *version = 1140;
+    *version = standin_version;
     return OK;
 }
 

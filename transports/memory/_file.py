@@ -15,6 +15,7 @@ from gpuio.transports import (
     Target,
     Transfer,
     check_fit,
+    identity_of,
 )
 from gpuio.transports.memory._region import Region, Way
 from gpuio.transports.memory._relay import Relay
@@ -77,6 +78,7 @@ class RegionFile(File):
             )
         if transfer.write:
             check_fit(self.region.nbytes, transfer.reach(), self.region.writable)
+            self.region.mark_modified()
         if way := self._known_way(transfer):
             return self._take(transfer, way)
         return self._workers.errands.run(self._arrange, transfer)
@@ -86,6 +88,8 @@ class RegionFile(File):
         way = not region.users and self._is_small(transfer) and region.known_way(transfer)
         if not way or way.route.reason:
             return None
+        if transfer.write:
+            region.mark_modified()
         ends = region.address + transfer.offset, transfer.address
         _engine.move(*(ends if transfer.write else ends[::-1]), transfer.nbytes)
         return way.route
@@ -96,6 +100,8 @@ class RegionFile(File):
         way = follows and self._is_small(transfer) and self._known_way(transfer)
         if not way or way.route.reason:
             return False
+        if transfer.write:
+            self.region.mark_modified()
         transfer.route = self._take(transfer, way)
         self._workers.start(piece, self._source, way)
         return True
@@ -127,7 +133,7 @@ class RegionFile(File):
         )
 
     def identity(self) -> int:
-        return self.region.inode
+        return identity_of(self.region.file_device, self.region.inode)
 
     def stat(self) -> Stat:
         return self.region.stat()

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from gpuio.device import HOST, Pages, Pinned, _cuda, driver_errors
+from gpuio.device import HOST, Pages, Pinned, _buffers, _cuda, driver_errors
 from gpuio.device._vendors import AMD, NVIDIA, index_of, name_of, vendor_of
 from gpuio.transports import Route, Stat, Transfer
 from gpuio.transports.native import _engine, memlock_hint, with_reason
@@ -42,6 +42,8 @@ class Region:
         """The GPUs whose streams the application may have at work on it."""
         self.inode = 0
         """Of the file that gives it its name, if one does."""
+        self.file_device = 0
+        """The `st_dev` of that file."""
         self.reason: str | None = None
         """Why it is not the memory that was asked for."""
         self.why_not_pinned = dict.fromkeys(GPUS_OF, NOT_PINNED)
@@ -52,7 +54,12 @@ class Region:
         self._keep = keep
         self._pins: list[Pinned] = []
         self._base = address
-        self._storage_at = keep.data_ptr() if hasattr(keep, "data_ptr") else None  # a tensor's
+        self.tensor: Any = keep if hasattr(keep, "untyped_storage") else None
+        """The PyTorch tensor that was exposed, if one was."""
+        self._storage: Any = None if self.tensor is None else self.tensor.untyped_storage()
+        if self._storage is None and hasattr(keep, "data_ptr"):
+            self._storage = keep
+        self._storage_was = None if self._storage is None else self._storage_now()
         self._made_ns = time.time_ns()
         self._lock = threading.Lock()
 
@@ -73,8 +80,15 @@ class Region:
 
     def is_in_place(self) -> bool:
         """Holding a tensor's storage does not keep PyTorch from moving its bytes."""
-        storage: Any = self._keep
-        return self._storage_at is None or bool(storage.data_ptr() == self._storage_at)
+        return self._storage is None or self._storage_now() == self._storage_was
+
+    def _storage_now(self) -> tuple[int, int]:
+        """The size counts too, since a smaller storage may be given the same address."""
+        return self._storage.data_ptr(), self._storage.nbytes()
+
+    def mark_modified(self) -> None:
+        if self.tensor is not None:
+            _buffers.mark_modified(self.tensor)
 
     def check_in_place(self) -> None:
         if not self.is_in_place():

@@ -55,6 +55,14 @@ void driver_after_fork(void) {
     attached &= !driver_is_lost;
 }
 
+bool driver_allocation(CUdeviceptr address, CUdeviceptr *start, size_t *bytes) {
+    int is_plain = 0; /* only cuMemAlloc's memory can be shared by the legacy IPC calls */
+    int wanted[] = {CU_POINTER_IS_LEGACY_IPC_CAPABLE, CU_POINTER_RANGE_START, CU_POINTER_RANGE_SIZE};
+    void *answers[] = {&is_plain, start, bytes};
+    *start = *bytes = 0;
+    return !cu.PointerGetAttributes(3, wanted, answers, address) && is_plain && address - *start < *bytes;
+}
+
 int driver_context(int device, CUcontext *context) {
     static _Atomic(CUcontext) primary[MAX_DEVICES]; /* retained for the life of the process */
     if (device < 0 || device >= MAX_DEVICES) return CUDA_ERROR_INVALID_DEVICE;

@@ -30,6 +30,9 @@ enum {
     CU_POINTER_MEMORY_TYPE = 2,
     CU_POINTER_IS_MANAGED = 8,
     CU_POINTER_DEVICE_ORDINAL = 9,
+    CU_POINTER_IS_LEGACY_IPC_CAPABLE = 10,
+    CU_POINTER_RANGE_START = 11,
+    CU_POINTER_RANGE_SIZE = 12,
     CU_MEMORY_HOST = 1,
     CU_MEMORY_DEVICE = 2,
     CU_MEM_ATTACH_GLOBAL = 1,
@@ -117,6 +120,10 @@ bool driver_load(void);
 extern bool driver_is_lost;
 void driver_before_fork(void);
 void driver_after_fork(void);
+
+/* Finds the cuMemAlloc allocation that holds an address. False for any other memory, such as that of
+ * a memory pool or of cuMemMap, where one array may span several of the driver's ranges. */
+bool driver_allocation(CUdeviceptr address, CUdeviceptr *start, size_t *bytes);
 
 /* Finds the device's primary context. Returns a CUresult. */
 int driver_context(int device, CUcontext *);

@@ -4,6 +4,7 @@
 #include "fence.h"
 #include "cache.h"
 #include "calls.h"
+#include "extents.h"
 #include "rocm/library.h"
 #include "staging.h"
 
@@ -146,16 +147,30 @@ static void locate_address(CUdeviceptr address, int *owner, int *user) {
 static PyObject *locate(PyObject *Py_UNUSED(module), PyObject *address) {
     int owner, user;
     locate_address(PyLong_AsUnsignedLongLong(address), &owner, &user);
-    return PyErr_Occurred() ? NULL : Py_BuildValue("ii", owner, user);
+    if (PyErr_Occurred()) return NULL;
+    PyObject *first = PyLong_FromLong(owner), *second = PyLong_FromLong(user);
+    PyObject *result = first && second ? PyTuple_Pack(2, first, second) : NULL;
+    Py_XDECREF(first);
+    Py_XDECREF(second);
+    return result;
 }
+
+static PyObject *truth(bool value) { return value ? Py_True : Py_False; }
 
 static PyObject *inspect(PyObject *Py_UNUSED(module), PyObject *object) {
     Py_buffer view;
     int owner, user;
     if (PyObject_GetBuffer(object, &view, PyBUF_STRIDES) < 0) return NULL;
     locate_address((uintptr_t)view.buf, &owner, &user);
-    PyObject *result = Py_BuildValue("Kniii", (unsigned long long)(uintptr_t)view.buf, view.len,
-                                     PyBuffer_IsContiguous(&view, 'C'), view.readonly, user);
+    /* Py_BuildValue would take as long as the rest of this function. */
+    PyObject *address = PyLong_FromVoidPtr(view.buf), *bytes = PyLong_FromSsize_t(view.len);
+    PyObject *gpu = PyLong_FromLong(user), *result = NULL;
+    if (address && bytes && gpu)
+        result = PyTuple_Pack(6, address, bytes, truth(PyBuffer_IsContiguous(&view, 'C')),
+                              truth(view.readonly), gpu, truth(is_plainly_in_bounds(object, &view)));
+    Py_XDECREF(address);
+    Py_XDECREF(bytes);
+    Py_XDECREF(gpu);
     PyBuffer_Release(&view);
     return result;
 }
@@ -293,7 +308,7 @@ static PyModuleDef definition = {
 
 PyMODINIT_FUNC PyInit__cuda(void) {
     PyObject *module = PyModule_Create(&definition);
-    if (module && add_calls(module) && add_cache(module) &&
+    if (module && add_calls(module) && add_cache(module) && add_extents(module) &&
         (staging_type = add_type(module, "gpuio.device._cuda.Staging", sizeof(StagingObject),
                                  staging_slots)) &&
         add_type(module, "gpuio.device._cuda.Watcher", sizeof(WatcherObject), watcher_slots) &&

@@ -53,7 +53,16 @@ class _Dtype(str):
 class Tensor(AmdArray):
     __module__ = "torch"
     is_cuda, is_cpu, layout = True, False, "torch.strided"
-    is_conj = is_neg = staticmethod(lambda: False)
+    is_nested = False
+    is_conj = is_neg = is_contiguous = staticmethod(lambda: False)
+    is_inference = staticmethod(lambda: True)  # so that it needs no autograd
+
+    def detach(self):
+        return self
+
+    @property
+    def nbytes(self):
+        return self._view_of(self.model).nbytes
 
     @property
     def shape(self):
@@ -69,7 +78,8 @@ class Tensor(AmdArray):
         return [step // self.model.itemsize for step in self._view_of(self.model).strides]
 
     def untyped_storage(self):
-        return self
+        nbytes, device = self.model.nbytes, Space(type="cuda")
+        return Space(held=self, device=device, data_ptr=lambda: self.base, nbytes=lambda: nbytes)
 
 
 class Torch(types.ModuleType):
