@@ -1,6 +1,6 @@
 """NumPy's .npy, versions 1 to 3: a magic string, a version, a length, and a Python literal."""
 
-import ast
+import math
 import re
 import warnings
 from typing import Any
@@ -8,14 +8,23 @@ from typing import Any
 import numpy as np
 
 from gpuio._errors import FormatError
+from gpuio.formats import _literals
 from gpuio.formats._refusals import damaged, mistaken, quoted, truncated
 from gpuio.formats._tensor import ALIGNMENT, Tensor, shape_from
 
 MAGIC = b"\x93NUMPY"
 MAX_HEADER_BYTES = 1 << 20
+MAX_ITEMS = 300_000
+"""Commas and opening brackets in a header. A plain field has three, and at least 14 bytes."""
+NUMPY_ALIGNMENT = 64
+NUMPY_MAX_CHARACTERS = 10_000
+"""`numpy.load` refuses a longer header by default. The padding counts."""
 
 _VERSIONS = {1: (2, "latin1"), 2: (4, "latin1"), 3: (4, "utf8")}  # the length's bytes, the encoding
-_PYTHON_2_LONG = re.compile(r"""('[^']*'|"[^"]*")|(?<=\d)L""")
+_USUAL_START = "{'descr': "
+_USUAL_END = re.compile(
+    r"(True|False), 'shape': \((|\d{1,19},|\d{1,19}(?:, \d{1,19}){1,63})\)(?:, )?\} *\n", re.ASCII
+)
 
 
 def header_bytes(prefix: bytes, size: int) -> int:
@@ -35,45 +44,98 @@ def header_bytes(prefix: bytes, size: int) -> int:
 
 
 def parse(header: bytes, size: int) -> Tensor:
-    length_bytes, encoding = _VERSIONS[header[6]]
-    fields = _literal(header[8 + length_bytes :], encoding)
-    if not isinstance(fields, dict) or fields.keys() != {"descr", "fortran_order", "shape"}:
-        raise damaged("it should hold descr, fortran_order and shape")
-    if not isinstance(order := fields["fortran_order"], bool):
-        raise damaged(f"fortran_order is {quoted(order)}")
-    tensor = Tensor(shape_from(fields["shape"]), _dtype(fields["descr"]), len(header), order)
-    if tensor.offset + tensor.nbytes > size:
-        raise truncated(tensor.offset + tensor.nbytes, size)
-    return tensor
+    return Parser(MAX_ITEMS).parse(header, size)
+
+
+class Parser:
+    """Parses headers, and bounds the work that they take together.
+
+    A compressed archive can hold many long headers in few bytes. A dtype that comes again is
+    parsed only once, so an archive of many arrays of one wide record stays within the bound.
+    """
+
+    def __init__(self, max_items: int) -> None:
+        self._max_items, self._items = max_items, 0
+        self._dtypes: dict[str, np.dtype[Any]] = {}
+        """By the text of the `descr` that each was made from."""
+
+    def parse(self, header: bytes, size: int) -> Tensor:
+        length_bytes, encoding = _VERSIONS[header[6]]
+        try:
+            text = header[8 + length_bytes :].decode(encoding)
+        except UnicodeDecodeError:
+            raise damaged("it is not in UTF-8") from None
+        dtype, order, shape = self._usual_fields(text) or self._any_fields(text)
+        tensor = Tensor(shape_from(shape), dtype, len(header), order)
+        if tensor.offset + tensor.nbytes > size:
+            raise truncated(tensor.offset + tensor.nbytes, size)
+        return tensor
+
+    def _usual_fields(self, text: str) -> tuple[np.dtype[Any], bool, object] | None:
+        """None unless the header is laid out as NumPy writes it."""
+        start, _, end = text.rpartition(", 'fortran_order': ")
+        usual = _USUAL_END.fullmatch(end)
+        if not usual or not start.startswith(_USUAL_START):
+            return None
+        descr = start.removeprefix(_USUAL_START)
+        if descr not in self._dtypes:
+            self._dtypes[descr] = _dtype(self._literal(descr))
+        shape = [int(length) for length in usual[2].replace(",", " ").split()]
+        return self._dtypes[descr], usual[1] == "True", shape
+
+    def _any_fields(self, text: str) -> tuple[np.dtype[Any], bool, object]:
+        fields = self._literal(text)
+        if not isinstance(fields, dict) or fields.keys() != {"descr", "fortran_order", "shape"}:
+            raise damaged("it should hold descr, fortran_order and shape")
+        if not isinstance(order := fields["fortran_order"], bool):
+            raise damaged(f"fortran_order is {quoted(order)}")
+        return _dtype(fields["descr"]), order, fields["shape"]
+
+    def _literal(self, text: str) -> object:
+        self._items += sum(map(text.count, ",([{"))
+        if self._items > self._max_items:
+            raise FormatError(
+                f"the dtypes in this file have too many fields: the limit is {self._max_items} "
+                "commas and brackets in all"
+            )
+        try:
+            return _literals.parse(text)
+        except ValueError:
+            raise damaged("it is no Python literal") from None
 
 
 def header_for(shape: tuple[int, ...], dtype: np.dtype[Any]) -> bytes:
+    """NumPy reads it by default whenever it reads its own header for the same array."""
     descr = np.lib.format.dtype_to_descr(dtype)
+    text = repr({"descr": descr, "fortran_order": False, "shape": tuple(map(int, shape))})
+    is_latin1 = max(text) <= "\xff"
+    version = 1 if is_latin1 and len(text) < (1 << 16) - ALIGNMENT else 3
+    length_bytes, encoding = _VERSIONS[version]
+    data = text.encode(encoding)
+    data += b" " * _padding(8 + length_bytes + len(data) + 1, len(text) + 1) + b"\n"
+    header = MAGIC + bytes([version, 0]) + len(data).to_bytes(length_bytes, "little") + data
+    if len(header) > MAX_HEADER_BYTES:
+        raise ValueError(
+            f"the dtype has so many fields that the header of a .npy file would have "
+            f"{len(header)} bytes, and the limit is {MAX_HEADER_BYTES}: use a raw file"
+        )
     try:
-        is_kept = _dtype(descr) == dtype
+        is_kept = parse(header, len(header) + math.prod(shape) * dtype.itemsize).dtype == dtype
     except FormatError:
         is_kept = False
     if not is_kept:
         raise ValueError(
             f"a .npy file cannot hold the dtype {dtype}: use safetensors or a raw file"
         )
-    text = repr({"descr": descr, "fortran_order": False, "shape": shape}).encode()
-    version = 1 if text.isascii() and len(text) < (1 << 16) - ALIGNMENT else 3
-    length_bytes = _VERSIONS[version][0]
-    text += b" " * (-(8 + length_bytes + len(text) + 1) % ALIGNMENT) + b"\n"
-    return MAGIC + bytes([version, 0]) + len(text).to_bytes(length_bytes, "little") + text
+    return header
 
 
-def _literal(data: bytes, encoding: str) -> object:
-    try:
-        text = data.decode(encoding).strip()
-        with warnings.catch_warnings(action="ignore"):  # of odd escapes
-            try:
-                return ast.literal_eval(text)
-            except SyntaxError:
-                return ast.literal_eval(_PYTHON_2_LONG.sub(r"\1", text))
-    except (SyntaxError, ValueError, TypeError, MemoryError, RecursionError):
-        raise damaged("it is no Python literal") from None
+def _padding(nbytes: int, characters: int) -> int:
+    """The spaces that align the data: to a sector, unless NumPy would then refuse the header."""
+    for alignment in (ALIGNMENT, 512, NUMPY_ALIGNMENT):
+        if characters + -nbytes % alignment <= NUMPY_MAX_CHARACTERS:
+            return -nbytes % alignment
+    return -nbytes % ALIGNMENT
 
 
 def _dtype(descr: Any) -> np.dtype[Any]:

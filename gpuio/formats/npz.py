@@ -1,9 +1,11 @@
 """NumPy's .npz: a zip archive of .npy files, each stored or deflated."""
 
+import collections
 import io
+import itertools
 import struct
 import zlib
-from collections.abc import Container, Iterator
+from collections.abc import Collection, Container, Iterator
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from gpuio import _late
@@ -24,17 +26,14 @@ GLIMPSE_BYTES = 512
 MEMBERS_AT_ONCE = 4096
 BYTES_AT_ONCE = 16 << 20
 INFLATED_AT_ONCE = 256 << 10
+INFLATED_HEADERS_BYTES, INFLATED_HEADERS_RATIO = 8 << 20, 32
+"""The .npy headers may inflate to so many bytes in all, plus so many times the archive's size."""
+MAX_TRAILING_BYTES = 4096
+"""After a compressed member's array. NumPy writes none, and the checksum needs all inflated."""
 
-_LOCAL_HEADER = struct.Struct("<4s22xHH")
-_ENCRYPTED = 1
+_LOCAL_HEADER = struct.Struct("<6xH18xHH")  # The flags, and the lengths of the name and the extras.
+_ENCRYPTED, _UTF_8 = 0x1, 0x800
 _STORED, _DEFLATED = 0, 8
-
-
-class Deflated(NamedTuple):
-    offset: int
-    nbytes: int
-    inflated_bytes: int
-    crc: int
 
 
 class Member(NamedTuple):
@@ -50,14 +49,10 @@ class Member(NamedTuple):
     """The size of the .npy file."""
     crc: int
 
-    @property
-    def deflated(self) -> Deflated | None:
-        return Deflated(*self[2:]) if self.is_deflated else None
-
 
 def scan(
     prefix: bytes, size: int, wanted: Container[str] | None
-) -> Scan[tuple[dict[str, Member], set[str]]]:
+) -> Scan[tuple[dict[str, Member], Collection[str]]]:
     """The wanted members, and the names of the others."""
     if not prefix.startswith(MAGICS):
         raise mistaken(prefix, "a .npz file", "it does not start as a zip archive")
@@ -68,28 +63,27 @@ def scan(
     if listed and not arrays:
         raise FormatError("it is a zip archive with no .npy file in it")
 
-    names = [name for name in arrays if wanted is None or name in wanted]
-    members: dict[str, Member] = {}
-    for first in range(0, len(names), MEMBERS_AT_ONCE):
-        lengths = {name: GLIMPSE_BYTES + len(name) for name in names[first:][:MEMBERS_AT_ONCE]}
-        while lengths:
-            asked, total = {}, 0
-            for name, length in lengths.items():
-                if total < BYTES_AT_ONCE:
-                    asked[name] = _within(arrays[name].header_offset, length, size)
-                    total += length
-            for name, data in zip(asked, (yield list(asked.values())), strict=True):
-                with naming(f"its member {quoted(name)}"):
-                    member = _member(arrays[name], data, size)
-                    if not member and lengths[name] > 2 * npy.MAX_HEADER_BYTES:
-                        raise damaged("it has no end")
-                if member:
-                    members[name] = member
-                    del lengths[name]
-                else:
-                    lengths[name] *= 4
-    check_apart("members", ((at.offset, at.stored_bytes, name) for name, at in members.items()))
-    return {name: members[name] for name in names}, arrays.keys() - members.keys()
+    headers = _Headers(listed, size)
+    names = {entry: name for name, entry in arrays.items() if wanted is None or name in wanted}
+    # A whole load checks the names of the other entries too: one may be an array's, damaged.
+    entries = listed if wanted is None else names
+    unread = collections.deque((each, GLIMPSE_BYTES + len(each.filename)) for each in entries)
+    members: dict[ZipInfo, Member] = {}
+    while unread:
+        asked = _next_group(unread)
+        parts = yield [headers.range_of(entry, length) for entry, length in asked]
+        for (entry, length), data in zip(asked, parts, strict=True):
+            with naming(f"its member {quoted(names.get(entry, entry.filename))}"):
+                try:
+                    start = headers.start_of(entry, data)
+                    if entry in names:
+                        members[entry] = headers.member(entry, start, data)
+                except _Incomplete:
+                    if length > 2 * npy.MAX_HEADER_BYTES or len(data) < length:
+                        raise damaged("it has no end") from None
+                    unread.appendleft((entry, 4 * length))
+    found = {name: members[entry] for entry, name in names.items()}
+    return found, dict.fromkeys(name for name in arrays if name not in found)
 
 
 class Decoder:
@@ -124,26 +118,6 @@ class Decoder:
                     break
                 yield data
                 rest = stream.unconsumed_tail
-
-
-class Inflater:
-    """Fills a buffer with a member, piece by piece."""
-
-    def __init__(self, deflated: Deflated, out: Any) -> None:
-        self._deflated, self._rest = deflated, memoryview(out)
-        self._stream, self._crc = zlib.decompressobj(-zlib.MAX_WBITS), 0
-
-    def feed(self, data: Any) -> None:
-        while self._rest and (
-            part := _inflate(self._stream, data, min(len(self._rest), BYTES_AT_ONCE))
-        ):
-            self._rest[: len(part)] = part
-            self._rest, self._crc = self._rest[len(part) :], zlib.crc32(part, self._crc)
-            data = self._stream.unconsumed_tail
-
-    def finish(self) -> None:
-        if self._rest or self._crc != self._deflated.crc:
-            raise FormatError("its compressed bytes are damaged: they fail their checksum")
 
 
 class _Needed(Exception):
@@ -193,42 +167,101 @@ def _directory(size: int) -> Scan[list["ZipInfo"]]:
     raise damaged(f"its directory has {nbytes} bytes, and the limit is {MAX_DIRECTORY_BYTES}")
 
 
-def _member(listed: "ZipInfo", data: bytes, size: int) -> Member | None:
-    """None if it takes more of the data to tell."""
-    if len(data) < _LOCAL_HEADER.size or not data.startswith(MAGICS[0]):
-        raise damaged("it is not where the directory has it")
-    if listed.flag_bits & _ENCRYPTED:
-        raise FormatError("it is encrypted")
-    if listed.compress_type not in (_STORED, _DEFLATED):
-        raise FormatError("it is compressed by another method than deflate: save it again")
-    lead = _LOCAL_HEADER.size + sum(_LOCAL_HEADER.unpack_from(data)[1:])
-    start = listed.header_offset + lead
-    stored_bytes, nbytes = listed.compress_size, listed.file_size
-    if start + stored_bytes > size:
-        raise truncated(start + stored_bytes, size)
-    is_deflated = listed.compress_type == _DEFLATED
-    if nbytes > stored_bytes * (MAX_RATIO if is_deflated else 1):
-        raise damaged(f"{stored_bytes} bytes cannot hold the {nbytes} that it claims")
+def _next_group(unread: "collections.deque[tuple[ZipInfo, int]]") -> list[tuple["ZipInfo", int]]:
+    """Takes as many entries as are one read, each with how many of its bytes to read."""
+    group: list[tuple[ZipInfo, int]] = []
+    total = 0
+    while unread and total < BYTES_AT_ONCE and len(group) < MEMBERS_AT_ONCE:
+        group.append(unread.popleft())
+        total += group[-1][1]
+    return group
 
-    stored = data[lead : lead + stored_bytes]
-    is_all = len(stored) == stored_bytes
 
-    def first(count: int) -> bytes | None:
-        stream = zlib.decompressobj(-zlib.MAX_WBITS)
-        found = _inflate(stream, stored, count) if is_deflated else stored[:count]
-        return found if len(found) == count or is_all else None
+class _Incomplete(Exception):
+    """More of a member's bytes are needed to parse its headers."""
 
-    if (prefix := first(64)) is None:
-        return None
-    if (header := first(length := npy.header_bytes(prefix, nbytes))) is None:
-        return None
-    if len(header) < length:
-        raise truncated(length, len(header))
-    tensor = npy.parse(header, nbytes)
-    if is_deflated:
-        return Member(tensor, True, start, stored_bytes, nbytes, listed.CRC)
-    tensor = tensor._replace(offset=start + tensor.offset)
-    return Member(tensor, False, start, nbytes, nbytes, listed.CRC)
+
+class _Headers:
+    """Parses the zip header and the .npy header at the start of each member.
+
+    The work stays in proportion to the archive's size: no two members may share their bytes, and
+    there is a limit on what their .npy headers inflate to.
+    """
+
+    def __init__(self, listed: list["ZipInfo"], size: int) -> None:
+        self._size = size
+        self._parser = npy.Parser(npy.MAX_ITEMS + size // 8)
+        self._max_inflated = INFLATED_HEADERS_BYTES + INFLATED_HEADERS_RATIO * size
+        self._inflated = 0
+        spans = (
+            (each.header_offset, _LOCAL_HEADER.size + each.compress_size, each.filename)
+            for each in listed
+        )
+        check_apart("members", spans)
+        starts = sorted(each.header_offset for each in listed)
+        self._ends = dict(itertools.pairwise([*starts, size]))
+        """By the offset of each member, the offset of what follows it."""
+
+    def range_of(self, entry: "ZipInfo", length: int) -> tuple[int, int]:
+        """The offset and size of the member's first `length` bytes, or of all if it has fewer."""
+        offset = entry.header_offset
+        return _within(offset, min(length, self._ends[offset] - offset), self._size)
+
+    def start_of(self, entry: "ZipInfo", data: bytes) -> int:
+        """Checks the zip header that `data` starts with, and gives that header's length."""
+        if len(data) < _LOCAL_HEADER.size or not data.startswith(MAGICS[0]):
+            raise damaged("it is not where the directory has it")
+        flags, name_bytes, extra_bytes = _LOCAL_HEADER.unpack_from(data)
+        start: int = _LOCAL_HEADER.size + name_bytes + extra_bytes
+        if (end := entry.header_offset + start + entry.compress_size) > self._size:
+            raise truncated(end, self._size)
+        if end > self._ends[entry.header_offset]:
+            raise damaged("it overlaps the next member")
+        if len(name := data[_LOCAL_HEADER.size :][:name_bytes]) < name_bytes:
+            raise _Incomplete
+        if name.decode("utf-8" if flags & _UTF_8 else "cp437", "replace") != entry.orig_filename:
+            raise damaged(f"its name there is {quoted(name)}, and another in the directory")
+        return start
+
+    def member(self, entry: "ZipInfo", start: int, data: bytes) -> Member:
+        """The member whose .npy file begins at `start` in `data`."""
+        if entry.flag_bits & _ENCRYPTED:
+            raise FormatError("it is encrypted")
+        if entry.compress_type not in (_STORED, _DEFLATED):
+            raise FormatError("it is compressed by another method than deflate: unpack it first")
+        stored_bytes, nbytes = entry.compress_size, entry.file_size
+        is_deflated = entry.compress_type == _DEFLATED
+        if nbytes > stored_bytes * (MAX_RATIO if is_deflated else 1):
+            raise damaged(f"{stored_bytes} bytes cannot hold the {nbytes} that it claims")
+
+        stored = data[start : start + stored_bytes]
+
+        def first(count: int) -> bytes:
+            found = self._inflate(stored, count) if is_deflated else stored[:count]
+            if len(found) < count and len(stored) < stored_bytes:
+                raise _Incomplete
+            return found
+
+        length = npy.header_bytes(first(64), nbytes)
+        if len(header := first(length)) < length:
+            raise truncated(length, len(header))
+        tensor, offset = self._parser.parse(header, nbytes), entry.header_offset + start
+        if not is_deflated:
+            tensor = tensor._replace(offset=offset + tensor.offset)
+            return Member(tensor, False, offset, nbytes, nbytes, entry.CRC)
+        if (trailing := nbytes - tensor.offset - tensor.nbytes) > MAX_TRAILING_BYTES:
+            raise damaged(f"{trailing} bytes follow the array that it describes")
+        return Member(tensor, True, offset, stored_bytes, nbytes, entry.CRC)
+
+    def _inflate(self, stored: bytes, count: int) -> bytes:
+        data = _inflate(zlib.decompressobj(-zlib.MAX_WBITS), stored, count)
+        self._inflated += len(data)
+        if self._inflated > self._max_inflated:
+            raise FormatError(
+                f"the headers up to this one inflate to more than {self._max_inflated} bytes, "
+                f"which is out of proportion to a file of {self._size}"
+            )
+        return data
 
 
 def _inflate(stream: Any, data: Any, most_bytes: int) -> bytes:

@@ -9,6 +9,7 @@ import numpy as np
 
 from gpuio import _late
 from gpuio._errors import FormatError
+from gpuio.formats._json import shallow
 from gpuio.formats._refusals import damaged, mistaken, quoted, truncated
 from gpuio.formats._tensor import ALIGNMENT, MAX_LENGTH, Tensor, check_apart, shape_from
 
@@ -52,11 +53,11 @@ def header_bytes(prefix: bytes, size: int) -> int:
 
 def parse(header: bytes, size: int) -> Header:
     try:
-        entries = json.loads(header[8:].decode(), object_pairs_hook=_once_each)
+        entries = json.loads(shallow(header[8:].decode()), object_pairs_hook=_once_each)
     except FormatError:
         raise
-    except (ValueError, RecursionError):
-        raise damaged("it is not JSON in UTF-8") from None
+    except (ValueError, RecursionError) as error:
+        raise damaged(f"it is not JSON in UTF-8 ({error})") from None
     metadata = entries.pop(METADATA, None) or {}
     if not isinstance(metadata, dict) or any(type(text) is not str for text in metadata.values()):
         raise damaged("its metadata is not all text")
@@ -79,7 +80,10 @@ def header_for(tensors: dict[str, Tensor], metadata: dict[str, str]) -> bytes:
         if not code or (tensor.packed and not shape):
             raise ValueError(f"safetensors cannot hold {quoted(name)}, of the dtype {tensor.dtype}")
         if tensor.packed:
-            shape = (*shape[:-1], shape[-1] * 8 // PACKED_BITS[code])
+            length, spare_bits = divmod(shape[-1] * 8, PACKED_BITS[code])
+            if spare_bits:
+                raise ValueError(f"the rows of {quoted(name)} end within an element of {code}")
+            shape = tensor.packed_shape or (*shape[:-1], length)
         ends = tensor.offset, tensor.offset + tensor.nbytes
         entries[name] = {"dtype": code, "shape": shape, "data_offsets": ends}
     try:
@@ -116,10 +120,13 @@ def _tensor(name: str, entry: Any, data_offset: int) -> Tensor:
     bits = PACKED_BITS.get(code, 8 * dtype.itemsize)
     if not 0 <= start <= MAX_LENGTH or math.prod(shape) * bits != 8 * (end - start):
         raise damaged(f"the data_offsets of {quoted(name)} do not fit its shape {shape} of {code}")
-    if code in PACKED_BITS:
-        whole_rows = shape[-1] * bits % 8 == 0
-        shape = (*shape[:-1], shape[-1] * bits // 8) if whole_rows else (end - start,)
-    return Tensor(shape, dtype, data_offset + start, packed=code if code in PACKED_BITS else None)
+    offset = data_offset + start
+    if code not in PACKED_BITS:
+        return Tensor(shape, dtype, offset)
+    row_bytes, spare_bits = divmod(shape[-1] * bits, 8)
+    if spare_bits:
+        return Tensor((end - start,), dtype, offset, packed=code, packed_shape=shape)
+    return Tensor((*shape[:-1], row_bytes), dtype, offset, packed=code)
 
 
 @functools.cache

@@ -2,9 +2,11 @@
 
 import json
 import os
+import posixpath
 import re
 
 from gpuio._errors import FormatError
+from gpuio.formats._json import shallow
 from gpuio.formats._refusals import mistaken, quoted
 
 MAX_INDEX_BYTES = 100_000_000
@@ -30,15 +32,19 @@ def check_index(prefix: bytes, size: int) -> None:
 def parse_index(data: bytes) -> dict[str, str]:
     """Each tensor's file, as a path below the index's folder."""
     try:
-        files = json.loads(data).get("weight_map")
+        text = data.decode(json.detect_encoding(data), "surrogatepass")
+        files = json.loads(shallow(text)).get("weight_map")
     except (ValueError, RecursionError) as error:
         raise FormatError(f"it is not valid JSON ({error}): was it edited, or cut short?") from None
     if not isinstance(files, dict) or any(type(file) is not str for file in files.values()):
         raise FormatError('it is JSON, but has no "weight_map" from tensors to files')
+    paths = {}
     for file in set(files.values()):
         if not _is_below(file):
             raise FormatError(f"it names {quoted(file)}, which is no file within its folder")
-    return files
+        # One shard may be spelled in many ways, such as "./a" and ".//a", but is read only once.
+        paths[file] = posixpath.normpath(file)
+    return {name: paths[file] for name, file in files.items()}
 
 
 def choose(names: list[str]) -> list[str]:

@@ -52,7 +52,7 @@ async def inspect(job: Job, transport: Transport, source: Source | FileList) -> 
     tensors = ((name, shard.tensors[name]) for name, shard in shards.items())
     return Contents(
         {name: TensorInfo(t.shape, native(t.dtype), t.nbytes) for name, t in tensors},
-        {key: text for key, text in metadata.items() if key != state.KEY},
+        {key: text for key, text in metadata.items() if key not in state.RESERVED_KEYS},
     )
 
 
@@ -95,9 +95,8 @@ async def find(
                 "are they of different versions of the model?"
             )
     places = {name: shards[file] for name, file in index.items()}
-    return Catalog(
-        "index", places, _metadata_of(shards.values()), first.index.keys() - index.keys()
-    )
+    unwanted = dict.fromkeys(name for name in first.index if name not in index)
+    return Catalog("index", places, _metadata_of(shards.values()), unwanted)
 
 
 async def _shards(

@@ -38,7 +38,6 @@ class Shard:
     tensors: dict[str, Tensor] = dataclasses.field(default_factory=dict)
     metadata: dict[str, str] = dataclasses.field(default_factory=dict)
     members: dict[str, npz.Member] = dataclasses.field(default_factory=dict)
-    deflated: dict[str, npz.Deflated] = dataclasses.field(default_factory=dict)
     index: dict[str, str] = dataclasses.field(default_factory=dict)
     unwanted: Collection[str] = ()
 
@@ -112,7 +111,6 @@ def _scan(shard: Shard, prefix: bytes, size: int, wanted: Container[str] | None)
         members, shard.unwanted = yield from npz.scan(prefix, size, wanted)
         shard.tensors = {name: member.tensor for name, member in members.items()}
         shard.members = members
-        shard.deflated = {name: each.deflated for name, each in members.items() if each.deflated}
     else:
         sharded.check_index(prefix, size)
         shard.index = sharded.parse_index((yield from first(size)))

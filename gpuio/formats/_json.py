@@ -1,0 +1,34 @@
+"""Bounds the depth of JSON from a file, before the standard library parses it.
+
+That parser recurses in C until Python's recursion limit. In a program that has raised the limit,
+a megabyte of opening brackets overflows the stack, which kills the process.
+"""
+
+import numpy as np
+
+MAX_DEPTH = 500
+
+_OTHER_BYTES = bytes(set(range(256)) - set(b'"[]{}'))
+_STEPS = bytes.maketrans(b'"[{]}', b"\x00\x01\x01\xff\xff")  # As int8: 0, 1, 1, -1 and -1.
+_MARKS_AT_ONCE = 1 << 16
+
+
+def shallow(text: str) -> str:
+    """Gives the text back, or raises ValueError if it is nested more than `MAX_DEPTH` deep."""
+    data = text.encode("utf-8", "surrogatepass")
+    if b"\\" in data:
+        data = data.replace(b"\\\\", b"").replace(b'\\"', b"")
+    # Most strings hold no bracket, and leave only a pair of quotes, which changes nothing.
+    marks = data.translate(None, _OTHER_BYTES).replace(b'""', b"")
+    if len(marks) <= MAX_DEPTH:
+        return text
+    all_steps = np.frombuffer(marks.translate(_STEPS), np.int8)
+    quotes = depth = 0
+    for start in range(0, all_steps.size, _MARKS_AT_ONCE):
+        steps = all_steps[start : start + _MARKS_AT_ONCE]
+        quote_counts = quotes + np.cumsum(steps == 0)
+        depths = depth + np.cumsum(np.where(quote_counts & 1, 0, steps))
+        if depths.max() > MAX_DEPTH:
+            raise ValueError(f"it is nested more than {MAX_DEPTH} levels deep")
+        quotes, depth = int(quote_counts[-1]), int(depths[-1])
+    return text
