@@ -1,11 +1,13 @@
 """Closes a context. It is apart from `Context`, so that it can close one that was dropped."""
 
+import contextlib
 import threading
 from collections.abc import Callable
 
 from gpuio import _exit, _waits
 from gpuio._dispatcher import Dispatcher
 from gpuio._handle import Open
+from gpuio._interrupts import HeldBack
 from gpuio._opened import Outcome
 from gpuio._operation import LEAVE, Operation
 from gpuio._registry import Registry
@@ -23,7 +25,7 @@ class Closer:
     def begin(self, cancel: bool, wait: bool = True) -> Outcome:
         """The outcome of closing, or None if there is nothing to wait for."""
         dispatcher = self._dispatcher
-        with dispatcher.lock:
+        with HeldBack(), dispatcher.lock:
             if dispatcher.reactor.loop is None or (self._first and self._first.concluded):
                 if not dispatcher.closing:  # it has made no request, so this cannot block
                     self._release()
@@ -80,7 +82,8 @@ class Closer:
             dispatcher.reactor.close()
 
     def _release(self) -> None:
-        self._registry.close()
-        if self._dispatcher.listener:
-            self._dispatcher.listener.on_closed()
-        self._dispatcher.gpus.close()
+        with contextlib.ExitStack() as closing:  # Last to first, and each even if another raises.
+            closing.callback(self._dispatcher.gpus.close)
+            if self._dispatcher.listener:
+                closing.callback(self._dispatcher.listener.on_closed)
+            closing.callback(self._registry.close)

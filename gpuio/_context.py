@@ -3,7 +3,6 @@
 import dataclasses
 import sys
 import threading
-import weakref
 from collections.abc import Iterable, Mapping
 from types import TracebackType
 from typing import TYPE_CHECKING, Any, Literal, Self, Unpack
@@ -11,13 +10,25 @@ from typing import TYPE_CHECKING, Any, Literal, Self, Unpack
 import numpy as np
 
 import gpuio
-from gpuio import _express, _fd_table, _forks, _hooks, _memory, _options, _pieces, _steps, tensors
+from gpuio import (
+    _exit,
+    _express,
+    _fd_table,
+    _forks,
+    _hooks,
+    _memory,
+    _options,
+    _pieces,
+    _steps,
+    tensors,
+)
 from gpuio._closer import Closer
 from gpuio._dispatcher import Dispatcher
 from gpuio._errors import BAD_ARGUMENT, ClosedError, naming
+from gpuio._finalizers import on_drop
 from gpuio._handle import MODES, Handle
 from gpuio._home import Home
-from gpuio._interrupts import HeldBack
+from gpuio._interrupts import HeldBack, defers_signals
 from gpuio._opened import Outcome
 from gpuio._operation import Operation, PipelineOptions, RequestOptions, TransferOptions
 from gpuio._options import Options
@@ -79,6 +90,9 @@ class Context:
 
         If the source ends first, raise ShortReadError, or with `partial` give the shorter count.
         """
+        if self._dispatcher.thread:
+            plan = (_pieces.one, False, buffer, offset)
+            return self._transfer(source, Mode.READ, plan, options, partial=partial)
         parsed, transport = self._registry.resolve(source)
         op = Operation(self._dispatcher, "read", parsed.text, options)
         op.plan(_pieces.one, False, buffer, offset)
@@ -143,6 +157,7 @@ class Context:
         plan = (_pieces.many, True, buffers, (offsets, rows))
         return self._transfer(source, Mode.PATCH, plan, options, durable=durable)
 
+    @defers_signals
     def open(
         self,
         source: SourceLike,
@@ -161,6 +176,7 @@ class Context:
         handle = Handle(
             self._dispatcher, self._closer.handles, self, transport, parsed, MODES[mode], durable
         )
+        handle._operations.is_strict = mode == "w"
         handle._open(options)
         return handle
 
@@ -182,6 +198,7 @@ class Context:
         """Remove a file."""
         return self._errand("remove", options, source)
 
+    @defers_signals
     def empty(
         self,
         shape: Any,
@@ -197,6 +214,7 @@ class Context:
         self._check_open()
         return _memory.empty(self._dispatcher, _arrays.form_of(shape, dtype, framework), device)
 
+    @defers_signals
     def map(
         self,
         source: SourceLike,
@@ -218,11 +236,13 @@ class Context:
         op = Operation(self._dispatcher, "map", parsed.text, options)
         return self._dispatcher.launch(op, _memory.map_steps, transport, parsed, form, create)
 
+    @defers_signals
     def expose(self, source: SourceLike, array: Any) -> None:
         """Make an array a region of this process, until that is removed or the context closed."""
         self._check_open()
         _memory.expose(self._dispatcher, *self._registry.resolve(source), array)
 
+    @defers_signals
     def array(
         self,
         source: SourceLike,
@@ -245,6 +265,7 @@ class Context:
             self, source, shape, dtype, offset, name, mode, framework, device, options
         )
 
+    @defers_signals
     def stream(
         self,
         sources: SourceLike | Iterable[SourceLike],
@@ -262,6 +283,7 @@ class Context:
         home = self._home(framework, device)
         return gpuio.Stream(self, sources, chunk_bytes, depth, home, progress, options)
 
+    @defers_signals
     def load(
         self,
         source: SourceLike,
@@ -279,8 +301,10 @@ class Context:
         """The array of a .npy file; or by name, those of a .npz or safetensors file, of a sharded
         index, or of a model's folder. Its request is a `Loading`.
 
-        `slices` gives some names a key, so that only that part is read. `into` is filled in place:
-        it must have the file's shapes, its dtypes unless `cast`, and if `strict` no other names.
+        `slices` gives some names a key, so that only that part is read. `into` is filled in place,
+        and must have the file's shapes, and its dtypes unless `cast`. If `strict`, it must also
+        have the same names as the file, unless `names` chooses a part. Otherwise the request's
+        `missing` and `unexpected` list the differences, and only a load that fills nothing raises.
         """
         parsed, transport = self._registry.resolve(source)
         op = tensors.Load(self._dispatcher, "load", parsed.text, progress, options)
@@ -299,29 +323,44 @@ class Context:
             raise naming(parsed.text, error) from None
         return self._dispatcher.launch(op, tensors.load, transport, parsed, order)
 
+    @defers_signals
     def inspect(self, source: SourceLike, **options: Unpack[RequestOptions]) -> Outcome:
         """The `Contents` of what `load` takes. Only headers are read."""
         parsed, transport = self._registry.resolve(source)
         op = tensors.Inspection(self._dispatcher, "inspect", parsed.text, None, options)
         return self._dispatcher.launch(op, tensors.inspect, transport, parsed)
 
+    @defers_signals
     def save(
         self,
         target: SourceLike,
         state: Any,
         *,
         metadata: Mapping[str, str] | None = None,
+        overwrite: bool = False,
         progress: Progress = None,
         **options: Unpack[TransferOptions],
     ) -> Outcome:
         """Write one array as .npy, or named or nested ones as safetensors: durably, and whole or
-        not at all. Its request is a `Saving`, and gives the file's size."""
-        parsed = self._registry.resolve(target)[0]
+        not at all. Its request is a `Saving`, and gives the file's size.
+
+        The new checkpoint is built beside the old one. Where that is impossible, as on a raw drive,
+        a target that holds a checkpoint is refused. `overwrite=True` writes over it there, which
+        gives up the old checkpoint even if the save fails. Elsewhere it changes nothing.
+
+        If an earlier save of this context has failed and nobody has seen that, this call raises
+        that failure and begins nothing.
+        """
+        parsed, transport = self._registry.resolve(target)
         op = tensors.Save(self._dispatcher, "save", parsed.text, progress, options)
+        op.overwrite = overwrite
+        op.raise_earlier_failure()
         try:
             image = tensors.Image.of(op, parsed, state, metadata)
         except BAD_ARGUMENT as error:
             raise naming(parsed.text, error) from None
+        for gpu in transport.gpus_behind(parsed):  # Kernels may still be using an exposed array.
+            op.follow(gpu)
         return self._dispatcher.launch(op, tensors.save, self._registry, parsed, image)
 
     def time(self) -> float:
@@ -393,6 +432,7 @@ class Context:
         if kind is None:
             self._raise_unseen()
 
+    @defers_signals
     def _transfer(
         self,
         given: SourceLike,
@@ -400,6 +440,7 @@ class Context:
         plan: tuple[Any, ...],
         options: TransferOptions,
         durable: bool = False,
+        partial: bool = False,
     ) -> Outcome:
         source, transport = self._registry.resolve(given)
         verb = "read" if mode is Mode.READ else "write"
@@ -407,7 +448,7 @@ class Context:
         op.plan(*plan)
         if mode is Mode.REPLACE and transport.fixed_size:
             mode = Mode.PATCH
-        return self._launch(op, transport, source, mode, False, durable)
+        return self._launch(op, transport, source, mode, partial, durable)
 
     def _launch(
         self,
@@ -427,6 +468,7 @@ class Context:
     def _home(self, framework: str | None, device: object) -> Home:
         return Home.choose(framework, device, self._dispatcher.options.device)
 
+    @defers_signals
     def _errand(self, verb: str, options: RequestOptions, *given: SourceLike) -> Outcome:
         sources, transports = zip(*map(self._registry.resolve, given), strict=True)
         source, transport = sources[0], transports[0]
@@ -440,6 +482,7 @@ class Context:
 
     def _start(self, options: Options, blocking: bool) -> None:
         _fd_table.grow()
+        _exit.cover_this_process()
         dispatcher = Dispatcher(options)
         registry = Registry(dispatcher)
         closer = Closer(dispatcher, registry)
@@ -453,7 +496,7 @@ class Context:
     def _become_blocking(self, dispatcher: Dispatcher, closer: Closer) -> None:
         dispatcher.become_blocking()
         closer.close_at_the_end()
-        weakref.finalize(self, closer.close_in_background).atexit = False
+        on_drop(self, closer.close_in_background)
 
     def _disown(self) -> None:
         """In a forked child. `__getattr__` makes new parts when they are first needed."""
@@ -470,7 +513,7 @@ class Context:
 
         def __getattr__(self, name):
             if name in ("_dispatcher", "_registry", "_closer") and "_restart" in vars(self):
-                with self._restarting:
+                with HeldBack(), self._restarting:
                     if name not in vars(self):
                         self._start(*self._restart)
             return object.__getattribute__(self, name)
@@ -488,5 +531,6 @@ class Context:
             raise TypeError("this context is blocking: use `with` or `ctx.close()`")
 
     def _raise_unseen(self) -> None:
+        self._dispatcher.save_failures.pass_to(self._dispatcher.failures)
         if failure := self._dispatcher.failures.take():
             raise failure

@@ -6,6 +6,7 @@ from typing import Any, Literal, Unpack
 
 import gpuio
 from gpuio._context import Context, Framework
+from gpuio._interrupts import HeldBack
 from gpuio._operation import RequestOptions
 from gpuio._source import SourceLike
 
@@ -27,7 +28,7 @@ def open(
 ) -> "gpuio.Array":
     """As `Context.array`, on one blocking context for the process, which `GPUIO_<NAME>` sets up."""
     global _context
-    with _making:
+    with HeldBack(), _making:
         context = _context = _context or Context(blocking=True)
     return context.array(
         source,

@@ -9,13 +9,14 @@ import asyncio
 import collections
 import contextlib
 import errno
+import functools
 import math
 import threading
 import time
 from collections.abc import Callable
 from typing import Any, Protocol
 
-from gpuio import _gate
+from gpuio import _foreign, _gate
 from gpuio._alarms import Alarms
 from gpuio._errors import ClosedError, DeadlineError, Error, StalledError
 from gpuio._express import Express
@@ -73,9 +74,19 @@ class Dispatcher:
     # Without slots, CPython looks up the methods of an object with this many attributes slowly.
     __slots__ = (
         *("options", "clock", "lock", "reactor", "watch", "post", "thread", "gpus", "alarms"),
-        *("journal", "stats", "recorders", "listener", "failures", "watchdog", "caller", "closing"),
+        *(
+            "journal",
+            "stats",
+            "recorders",
+            "listener",
+            "failures",
+            "save_failures",
+            "watchdog",
+            "caller",
+            "closing",
+        ),
         *("inherited", "live", "stuck", "ready", "changed", "stalled", "queues", "_gates"),
-        *("_concluded", "_news", "_running", "_delivery_is_due", "_timer_at"),
+        *("_concluded", "_news", "_running", "_delivery_is_due", "_timer_at", "_calling_back"),
         *("__dict__", "__weakref__"),
     )
 
@@ -83,7 +94,7 @@ class Dispatcher:
         self.options = options
         self.clock: Callable[[], float] = time.monotonic
         self.lock = threading.RLock()
-        self.reactor = Reactor(self.call)
+        self.reactor = Reactor(self._handle_event, self._callback_failed)
         self.watch, self.post = self.reactor.watch, self.reactor.post
         self.thread: threading.Thread | None = None
         """The loop's thread, in a blocking context."""
@@ -95,6 +106,8 @@ class Dispatcher:
         """Each is told of every conclusion and its time, under the lock."""
         self.listener: Listener | None = None
         self.failures = Failures()
+        self.save_failures = Failures()
+        """Those of saves are kept apart, because the next save raises them too."""
         self.watchdog = Watchdog(self)
         self.caller: Any = None
         """The operation that is being stepped, or whose slice is being started."""
@@ -116,6 +129,7 @@ class Dispatcher:
         self._news: list[Callable[[], object]] = []
         self._running = self._delivery_is_due = False
         self._timer_at = math.inf
+        self._calling_back = threading.local()
 
     def become_blocking(self) -> None:
         self.reactor.start_thread()
@@ -140,6 +154,22 @@ class Dispatcher:
         """From any thread. In one step, since an express read takes no lock."""
         return list(self.live)
 
+    def check_may_wait(self) -> None:
+        """Raise if this thread's wait for a request of a blocking context might never end."""
+        if self.inherited:
+            raise RuntimeError("this request was made before the fork, and is the parent's")
+        if threading.current_thread() is self.thread or getattr(self._calling_back, "now", False):
+            raise RuntimeError("a callback cannot wait for a request: it would wait for itself")
+
+    def run_callback(self, what: str, callback: Callable[..., object], *arguments: object) -> None:
+        """Call the application back, on a thread that may have more requests to finish."""
+        before, self._calling_back.now = getattr(self._calling_back, "now", False), True
+        try:
+            with HeldBack.hidden():
+                _foreign.call(what, callback, *arguments)
+        finally:
+            self._calling_back.now = before
+
     # Events
 
     def launch(
@@ -161,6 +191,16 @@ class Dispatcher:
                 self._run()
         self._deliver()
 
+    def _handle_event(self, callback: Callable[[], object]) -> None:
+        """As `call`, for the loop. The callback may be a transport's, and may raise anything."""
+        with self.lock:
+            try:
+                callback()
+            except BaseException as error:
+                self._callback_failed(error)
+            self._run()
+        self._deliver()
+
     def cancel(self, operation: Operation) -> bool:
         self._call_for_application(lambda: self.withdraw(operation))
         return operation.cancelled
@@ -172,6 +212,17 @@ class Dispatcher:
                 operation.wake()
 
         self._call_for_application(raise_class)
+
+    def cancel_unless_protected(self, operation: Operation) -> None:
+        """For a waiter that was interrupted. A protected operation is stopped only if it stalls."""
+
+        def ask() -> None:
+            if operation.is_protected:
+                self.watchdog.watch([operation])
+            else:
+                self.withdraw(operation)
+
+        self._call_for_application(ask)
 
     def lose_patience(self) -> None:
         """Give up now on whatever has been asked to stop, for a user who will wait no longer."""
@@ -240,6 +291,35 @@ class Dispatcher:
             self.finished(grant, 0, False, error)
         finally:
             self.caller = outer
+
+    def stop(self, file: File, piece: Slice, abandon: bool = False) -> None:
+        """Ask a transport to stop a slice.
+
+        If that raises, the slice may still be running. So its request goes on waiting for the
+        slice's report, and if it was cancelled and none comes, it ends as stalled.
+        """
+        try:
+            file.abandon(piece) if abandon else file.stop(piece)
+        except Exception as error:
+            self.report_later("A transport's stop", error)
+
+    def moved(self, file: File, piece: Slice) -> int:
+        """How much of a slice in flight is done, or 0 if its transport fails to tell."""
+        try:
+            return file.moved(piece)
+        except Exception as error:
+            self.report_later("A transport's count of moved bytes", error)
+            return 0
+
+    def report_later(self, what: str, error: BaseException) -> None:
+        """Log, after the lock, an exception that belongs to no request."""
+        self.tell(functools.partial(_foreign.report, what, error))
+
+    def _callback_failed(self, error: BaseException) -> None:
+        """The callback may have been about to report a slice, for which a request would then wait
+        for ever. So each request that is moving bytes is stopped once its target falls silent."""
+        self.report_later("A transport's callback", error)
+        self.watchdog.watch(op for op in self.live if op.move or type(op.steps) is Express)
 
     def finished(self, piece: Slice, moved: int, at_end: bool, error: Exception | None) -> None:
         grant: Any = piece
@@ -343,7 +423,7 @@ class Dispatcher:
                     self.journal.failed_unseen(operation.source, operation.error)
         group = operation.group
         if group is not None and group.is_strict and operation.verb == "write":
-            group.spoiler = group.spoiler or operation
+            group.note_write(operation)
 
     def _account(self, operation: Operation) -> None:
         now = self.clock()
@@ -365,7 +445,7 @@ class Dispatcher:
         if self.thread:
             if operation.wait and threading.current_thread() is self.thread:
                 raise RuntimeError("a callback cannot block on its own context: pass wait=False")
-            request = for_blocking()
+            request = for_blocking(self)
         else:
             loop = asyncio._get_running_loop()
             if loop is None or loop is not self.reactor.loop:
@@ -434,7 +514,7 @@ class Dispatcher:
         queue.recalled.clear()
         for grant in grants:
             if grant in grant.job.grants:
-                grant.job.file.stop(grant)
+                self.stop(grant.job.file, grant)
 
         def go_on() -> None:
             for grant in grants:
@@ -489,15 +569,16 @@ class Dispatcher:
             news, self._news = self._news, []
         self.journal.write(operations)
         for each in news:
-            each()
+            self.run_callback("A callback", each)
         for operation in operations:
             request, operation.request = operation.request, None
             if request:
                 try:
                     request._settle()
-                except RuntimeError:
-                    if not request.done():  # else it only belongs to a loop that has been closed
-                        raise
+                except BaseException as error:
+                    # A request whose loop has been closed is done, but cannot tell its callbacks.
+                    if not (isinstance(error, RuntimeError) and request.done()):
+                        _foreign.report("Finishing a request", error)
 
 
 def _for_the_application(error: BaseException, source: str) -> BaseException:

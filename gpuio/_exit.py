@@ -1,8 +1,8 @@
 """What becomes of a context's requests when the program ends without closing it.
 
-A blocking context's are finished. An async one's are cancelled and waited for. Else their workers
-would still be inside KvikIO or the driver as those are torn down, and a replacement could leave its
-temporary file behind.
+A blocking context's are finished. An async one's are cancelled, but for its captured saves, and
+waited for. Else their workers would still be inside KvikIO or the driver as those are torn down,
+and a replacement could leave its temporary file behind.
 
 One hook does both. It is registered at import, so that the application's later ones run before it
 and find their contexts open; and after those of `_daemons` and `_janitor`, which run after it.
@@ -10,11 +10,14 @@ and find their contexts open; and after those of `_daemons` and `_janitor`, whic
 
 import asyncio
 import atexit
+import concurrent.futures
 import contextlib
+import functools
+import os
 import weakref
 from collections.abc import Callable
 
-from gpuio import _forks, _waits
+from gpuio import _forks, _protection, _run, _waits
 from gpuio._dispatcher import Dispatcher
 from gpuio._operation import LEAVE, Operation
 from gpuio.device import _janitor  # noqa: F401 (for the order of the hooks)
@@ -36,8 +39,20 @@ def close_at_the_end(close: Callable[[], object]) -> Callable[[], object]:
     return cancel
 
 
+def cover_this_process() -> None:
+    """End async contexts' requests in a worker of multiprocessing too, which skips atexit."""
+    _cover(os.getpid())
+
+
+@functools.cache
+def _cover(pid: int) -> None:
+    _forks.at_a_worker_s_end(_cancel_what_is_left, early=True)
+
+
 async def _cancel_all(dispatcher: Dispatcher) -> None:
     dispatcher.move_to(asyncio.get_running_loop())
+    if _protection.ctrl_c_count() > 1:
+        _protection.cancel_all(dispatcher)
     op = Operation(dispatcher, LEAVE, "gpuio.Context")
     await dispatcher.launch(op, _waits.outlast, list(dispatcher.live), True, cleanup=True)
 
@@ -49,10 +64,20 @@ def _cancel_what_is_left() -> None:
             continue
         if loop.is_running():  # on a daemon thread
             cancelling = asyncio.run_coroutine_threadsafe(_cancel_all(dispatcher), loop)
-            cancelling.exception(min(2 * dispatcher.options.stall_timeout, 3600))
+            _wait_for_another_thread(dispatcher, cancelling)
         else:  # on a loop of our own, so that none of the application's tasks runs again
-            with asyncio.Runner(loop_factory=asyncio.SelectorEventLoop) as runner:
-                runner.run(_cancel_all(dispatcher))
+            _run.run(_cancel_all(dispatcher))
+
+
+def _wait_for_another_thread(
+    dispatcher: Dispatcher, cancelling: concurrent.futures.Future[None]
+) -> None:
+    """Its loop may be blocked, so the wait goes on only while captured saves make progress."""
+    patience_s, moved = min(2 * dispatcher.options.stall_timeout, 3600), 0
+    while not concurrent.futures.wait([cancelling], patience_s).done:
+        before, moved = moved, sum(op.moved for op in _protection.unfinished(dispatcher))
+        if moved == before:
+            raise TimeoutError("a context's event loop does not answer, so its requests go on")
 
 
 def _at_exit() -> None:

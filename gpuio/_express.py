@@ -31,10 +31,9 @@ class Express(Slice):
     """If the file was opened for this read alone, it holds a place there."""
 
     def send(self, _: None, /) -> None:
-        if self.operation.reason:
-            self.file.abandon(self)
-        else:  # it has been promoted
-            self.file.stop(self)
+        """The operation was woken, so it has been either interrupted or promoted."""
+        op = self.operation
+        op.dispatcher.stop(self.file, self, abandon=op.reason is not None)
 
     def finish(self, moved: int, error: Exception | None) -> None:
         op = self.operation
@@ -64,14 +63,22 @@ class Express(Slice):
                 self._close(self.gate)
 
     def _close(self, gate: Gate) -> None:
-        self.file.close()
+        _close(self.operation, self.file)
         gate.leave(self.operation.dispatcher.clock())
+
+
+def _close(op: Operation, file: File) -> None:
+    """The file was only read, so a failure to close it is no failure of the request."""
+    try:
+        file.close()
+    except Exception as error:
+        op.dispatcher.report_later("A transport's close", error)
 
 
 def make_way(queue: Queue, job: Job) -> None:
     for piece in queue.overtaken_by(job):
         assert isinstance(piece, Express)
-        piece.file.stop(piece)
+        piece.operation.dispatcher.stop(piece.file, piece)
 
 
 def suits(op: Operation) -> bool:
@@ -97,7 +104,7 @@ def read_by_name(
         if request and not op.concluded:
             gate.free -= 1
         else:
-            file.close()
+            _close(op, file)
     return request
 
 

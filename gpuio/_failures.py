@@ -1,6 +1,8 @@
 """Failures that nobody has seen, to be raised when their context or handle is left."""
 
+import functools
 import weakref
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
@@ -22,7 +24,8 @@ class Failures:
 
     def add(self, request: "Request[Any]") -> None:
         number, requests = request.id, self._requests
-        requests[number] = weakref.ref(request, lambda _: requests.pop(number, None))
+        # The callback is no Python function, since a Ctrl-C that struck in one would be lost.
+        requests[number] = weakref.ref(request, functools.partial(requests.pop, number))
 
     def adopt(self, operation: "Operation") -> None:
         """Keep the failure of a request that was dropped unseen, if it is the earliest."""
@@ -34,12 +37,19 @@ class Failures:
             other.add(request)
         if self._dropped:
             other.adopt(self._dropped)
-
-    def take(self) -> BaseException | None:
-        """The earliest unseen failure, which then counts as seen. The others are only logged."""
-        unseen = {request._operation: request for request in self._alive() if request._is_unseen()}
-        first = min(filter(None, [self._dropped, *unseen]), key=lambda op: op.id, default=None)
         self._requests.clear()
+        self._dropped = None
+
+    def take(self, among: "Callable[[Request[Any]], bool] | None" = None) -> BaseException | None:
+        """The earliest unseen failure, which then counts as seen. The others are only logged.
+
+        Requests that `among` rejects are left for a later call.
+        """
+        requests = list(filter(among, self._alive()))
+        unseen = {request._operation: request for request in requests if request._is_unseen()}
+        first = min(filter(None, [self._dropped, *unseen]), key=lambda op: op.id, default=None)
+        for request in requests:
+            self._requests.pop(request.id, None)
         self._dropped = None
         if first in unseen:
             unseen[first].add_done_callback(mark_as_seen)

@@ -7,6 +7,7 @@ from typing import Any, Protocol, Unpack
 from gpuio import _express, _pieces, _steps, _waits
 from gpuio._dispatcher import Dispatcher
 from gpuio._errors import ClosedError
+from gpuio._interrupts import defers_signals
 from gpuio._opened import Opened, Outcome
 from gpuio._operation import Group, Operation, RequestOptions, StepsOf, TransferOptions
 from gpuio.transports import File, Mode, Source, Stat, Transport
@@ -24,7 +25,7 @@ class Handle(Opened):
     """What `Context.open` gives. Enter it with `async with` or `with`, as its context was.
 
     Leaving it waits for its requests. A replacement then takes its name, unless the block raised
-    or a write failed that nobody saw.
+    or one of its writes failed.
     """
 
     _waits = True  # to be opened and left, in a blocking context
@@ -52,6 +53,7 @@ class Handle(Opened):
         self._opening: Outcome = None
         self._closing: Operation | None = None
         self._cut_off = False  # by its context, before it was left
+        self._was_written = False
 
     @property
     def closed(self) -> bool:
@@ -88,9 +90,7 @@ class Handle(Opened):
         **options: Unpack[TransferOptions],
     ) -> Outcome:
         """Write the buffer at an offset."""
-        op = self._writing(options)
-        op.plan(_pieces.one, True, buffer, offset)
-        return self._transfer(op, False, durable)
+        return self._write(_pieces.one, buffer, offset, durable, options)
 
     def read_many(
         self, buffers: Any, offsets: Any, *, rows: Any = None, **options: Unpack[TransferOptions]
@@ -110,9 +110,7 @@ class Handle(Opened):
         **options: Unpack[TransferOptions],
     ) -> Outcome:
         """As `Context.write_many`."""
-        op = self._writing(options)
-        op.plan(_pieces.many, True, buffers, (offsets, rows))
-        return self._transfer(op, False, durable)
+        return self._write(_pieces.many, buffers, (offsets, rows), durable, options)
 
     def stat(self, **options: Unpack[RequestOptions]) -> Outcome:
         """The `Stat` of the version of the file that is open."""
@@ -127,10 +125,20 @@ class Handle(Opened):
             how = "`async with` or `aclose`" if blocking else "`with` or `close`"
             raise TypeError(f"{self._source.text}: a handle of this context takes {how}")
 
-    def _writing(self, options: TransferOptions) -> Operation:
+    def _write(
+        self, build: Any, what: object, where: object, durable: bool, options: TransferOptions
+    ) -> Outcome:
         if self._mode is Mode.READ:
             raise io.UnsupportedOperation(f'{self._source.text} is open with "r": use "r+" or "w"')
-        return Operation(self._dispatcher, "write", self._source.text, options)
+        try:
+            op = Operation(self._dispatcher, "write", self._source.text, options)
+            op.plan(build, True, what, where)
+        except Exception as error:  # The replacement would lack these bytes.
+            if self._operations.is_strict:
+                self._operations.note_write_failure(error)
+            raise
+        self._was_written = True
+        return self._transfer(op, False, durable)
 
     def _open_file(self) -> File:
         if self._file is None or self._operations.closed:
@@ -142,6 +150,7 @@ class Handle(Opened):
         op.group = self._operations
         return self._dispatcher.launch(op, steps, *arguments)
 
+    @defers_signals
     def _transfer(self, op: Operation, partial: bool, durable: bool) -> Outcome:
         file = self._open_file()
         for gpu in file.gpus_behind():
@@ -194,8 +203,17 @@ class Handle(Opened):
         """For a context that is closing, under its lock."""
         self._cut_off = True
         op = Operation(self._dispatcher, "close", self._source.text)
-        self._dispatcher.begin(op, self._close(op, abandon=True), None)
+        op.unattended = self._operations.is_strict and self._was_written
+        self._dispatcher.begin(op, self._discard(op), None)
         return op
+
+    async def _discard(self, op: Operation) -> None:
+        await self._close(op, abandon=True)
+        if op.unattended:
+            raise ClosedError(
+                f"{self._source.text} was not replaced: its handle was written but never closed. "
+                "Leave or close a handle before its context"
+            )
 
     def _check_not_cut_off(self) -> None:
         if self._cut_off and self._mode is Mode.REPLACE:
@@ -232,14 +250,15 @@ class Handle(Opened):
         return None
 
     def _late_failure(self, last: list[Operation]) -> BaseException | None:
-        """Seen or not, nobody can make up for a write that ends badly once the close has begun."""
-        writes = filter(None, [self._operations.spoiler, *last])
-        for other in writes if self._mode is Mode.REPLACE else ():
-            wrote = any(transfer.write for transfer in other.transfers)
-            if wrote and (other.stalled or other.error or other.moved < other.nbytes):
-                why = "a write was stopped"
-                return other.error or ClosedError(f"{self._source.text} was not replaced: {why}")
-        return None
+        """Why a replacement may not take its name, although every failure has been seen.
+
+        A server's handle is not strict, since its client repeats the writes that it preempts. But
+        nobody can repeat a write that ends badly once the close has begun.
+        """
+        for other in last if self._mode is Mode.REPLACE else ():
+            if other.verb == "write":
+                self._operations.note_write(other)
+        return self._operations.write_failure
 
     async def _complete(self, op: Operation, file: File) -> None:
         if self._durable and self._mode is not Mode.READ:

@@ -88,6 +88,8 @@ class Home(NamedTuple):
             jax = load("jax")
             if dtype.kind in "iu" and result.size:
                 _check_range(result, jax.dtypes.canonicalize_dtype(dtype))
+            elif dtype.kind in "fc" and (narrowed := jax.dtypes.canonicalize_dtype(dtype)) != dtype:
+                _check_no_overflow(result, narrowed)
             if self.device == HOST:
                 return jax.device_put(result, jax.devices("cpu")[0])
             bits = jax.numpy.from_dlpack(result)
@@ -102,3 +104,16 @@ def _check_range(integers: Any, narrowed: np.dtype[Any]) -> None:
         and not limits.min <= int(integers.min()) <= int(integers.max()) <= limits.max
     ):
         raise OverflowError(f"JAX would cut its integers down to {narrowed}: set jax_enable_x64")
+
+
+def _check_no_overflow(numbers: Any, narrowed: np.dtype[Any]) -> None:
+    """Raise if a finite number would become infinite. NumPy's functions take CuPy's arrays too."""
+    with np.errstate(over="ignore"):
+        rounded = numbers.astype(narrowed)
+    for part in ("real", "imag") if narrowed.kind == "c" else ("real",):
+        overflows = np.isinf(getattr(rounded, part))
+        if overflows.any() and (overflows & np.isfinite(getattr(numbers, part))).any():
+            raise OverflowError(
+                f"JAX would turn numbers that are too large for {narrowed} into infinity: "
+                "set jax_enable_x64"
+            )

@@ -5,19 +5,37 @@ queue half changed or a future's lock held, or tear a request from a buffer that
 it makes a blocking call, that could wait for a lock that its own thread holds.
 """
 
+import contextlib
 import ctypes
+import functools
 import importlib
 import os
 import threading
-from signal import SIGALRM, SIGHUP, SIGINT, SIGTERM, SIGUSR1, SIGUSR2, default_int_handler
+import time
+from collections.abc import Callable, Iterator
+from signal import (
+    SIGALRM,
+    SIGHUP,
+    SIGINT,
+    SIGTERM,
+    SIGUSR1,
+    SIGUSR2,
+    default_int_handler,
+    pthread_kill,
+)
 from types import FrameType
-from typing import Any, Self
+from typing import Any, ClassVar, Self, TypeVar, cast
+
+from gpuio import _daemons
+
+Method = TypeVar("Method", bound=Callable[..., Any])
 
 _signal = importlib.import_module("_signal")  # `signal` wraps these calls at five times their cost
 _sigaction = ctypes.PyDLL(None).sigaction
 _Action = ctypes.c_uint64 * 32  # room for any `struct sigaction`
 
 OTHER_SIGNALS = (SIGTERM, SIGALRM, SIGHUP, SIGUSR1, SIGUSR2)
+LONGEST_DELAY_MS = 1000
 
 _DELICATE = (
     "gpuio._",
@@ -86,22 +104,55 @@ class Diversion:
 
 
 class HeldBack(Diversion):
-    """Around a blocking call. A signal gets through only while that waits, or at the end."""
+    """Around a blocking call. A signal gets through only while that waits, or at the end.
+
+    One that is entered within another only gives the outer one, and so costs little.
+    """
 
     delivering = False
     """The application's handler is being called by us, and may raise."""
+    current: ClassVar["HeldBack | None"] = None
+    """The one that the main thread is in. None while it runs the application's code for us."""
 
     def __init__(self) -> None:
         super().__init__()
         self._held: dict[int, FrameType | None] = {}
         self._is_open = False
 
+    def __enter__(self) -> "HeldBack":
+        if threading.current_thread() is not threading.main_thread():
+            return self
+        if (outer := HeldBack.current) and outer._pid == self._pid:
+            return outer
+        HeldBack.current = super().__enter__()
+        return self
+
     def __exit__(self, *_: object) -> None:
+        if HeldBack.current is self:
+            HeldBack.current = None
+        if not self._handlers:
+            return
         try:
             self._restore()
         finally:
             self._is_open = True  # for good: a handler may have kept ours, to set it again later
             self._let_through()
+
+    @staticmethod
+    @contextlib.contextmanager
+    def hidden() -> Iterator[None]:
+        """Around a callback, so that a blocking call within it lets no signal through.
+
+        The handler's exception would be taken for the callback's own, and only be logged.
+        """
+        if threading.current_thread() is not threading.main_thread():
+            yield
+            return
+        before, HeldBack.current = HeldBack.current, None
+        try:
+            yield
+        finally:
+            HeldBack.current = before
 
     def wait_for(self, future: Any) -> None:
         """Until it is done, or the application's handler raises."""
@@ -110,10 +161,14 @@ class HeldBack(Diversion):
         latch = threading.Lock()
         latch.acquire()
         future.add_done_callback(lambda _: latch.release())
+        self.acquire(latch)
+
+    def acquire(self, lock: threading.Lock, timeout: float | None = None) -> None:
+        """Wait for the lock, and let signals through meanwhile."""
         try:
             self._is_open = True
             self._let_through()
-            latch.acquire()
+            lock.acquire(timeout=-1 if timeout is None else max(timeout, 0))
         finally:
             self._is_open = False
 
@@ -127,13 +182,56 @@ class HeldBack(Diversion):
     def _let_through(self) -> None:
         if self._held:
             number, frame = self._held.popitem()
-            before = HeldBack.delivering
+            before = HeldBack.delivering, HeldBack.current
             try:
-                HeldBack.delivering = True
+                HeldBack.delivering, HeldBack.current = True, None
                 self._handlers[number](number, frame)
             finally:
-                HeldBack.delivering = before
+                HeldBack.delivering, HeldBack.current = before
                 self._let_through()
+
+
+def defers_signals(method: Method) -> Method:
+    """Decorate a method of a context or a handle, so that all of a blocking call is `HeldBack`.
+
+    A call takes locks before it makes its request, such as those of a transport's tables.
+    """
+
+    @functools.wraps(method)
+    def deferring(self: Any, *arguments: object, **keywords: object) -> object:
+        if not self._dispatcher.thread:
+            return method(self, *arguments, **keywords)
+        with HeldBack():
+            return method(self, *arguments, **keywords)
+
+    return cast(Method, deferring)
+
+
+def raise_later(error: BaseException, after: FrameType | None = None) -> None:
+    """Raise a signal handler's exception again, from a place where Python would ignore it.
+
+    Such places are finalizers and the hooks of a fork. Another thread sends SIGINT a moment later,
+    whose handler is replaced for that one time. If `after` is given, the thread first waits for
+    that frame to leave its current instruction.
+    """
+    main, handler = threading.main_thread(), _signal.getsignal(SIGINT)
+    if threading.current_thread() is not main or handler is None:
+        raise error
+    instruction = after and after.f_lasti
+
+    def raise_once(*_: object) -> None:
+        _signal.signal(SIGINT, handler)
+        raise error
+
+    def send() -> None:
+        for _ in range(LONGEST_DELAY_MS):
+            time.sleep(0.001)
+            if not after or after.f_lasti != instruction:
+                break
+        pthread_kill(cast(int, main.ident), SIGINT)
+
+    _signal.signal(SIGINT, raise_once)
+    _daemons.spawn("gpuio-signal", send)
 
 
 def _swap(number: int, old: object, new: object) -> None:

@@ -9,10 +9,9 @@ import contextlib
 import logging
 from collections.abc import Iterable
 
+from gpuio._foreign import log
 from gpuio._operation import LEAVE, Operation
 from gpuio.transports import Route
-
-log = logging.getLogger("gpuio")
 
 FAILED_UNSEEN = "A request for %r failed, and nobody asked: %r"
 

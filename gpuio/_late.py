@@ -13,6 +13,8 @@ import threading
 import time
 from typing import Any
 
+from gpuio._interrupts import raise_later
+
 FORK_WAITS_S = 10.0
 """Not for ever, since an import may need what the forking thread holds. PyTorch's takes seconds."""
 LOOK_AGAIN_S = 0.005
@@ -43,13 +45,28 @@ def importing(name: str) -> "threading.RLock":
 
 
 def before_fork() -> None:
-    """All turns or none, since the import that it waits for may begin another."""
-    _forking.held = held = contextlib.ExitStack()
+    """Wait for the imports that are under way, even if a signal's handler raises meanwhile.
+
+    Python ignores what a fork's hook raises, and forks anyway. So the wait goes on, for the child's
+    sake, and the parent gets the exception after the fork.
+    """
+    _forking.held, _forking.interrupt = contextlib.ExitStack(), None
+    deadline = time.monotonic() + FORK_WAITS_S
+    while True:
+        try:
+            return _take_every_lock(_forking.held, deadline)
+        except BaseException as error:
+            if _forking.interrupt:  # After a second one, the user will wait no longer.
+                return
+            _forking.interrupt = error
+
+
+def _take_every_lock(held: contextlib.ExitStack, deadline: float) -> None:
+    """If one is busy, release all and retry, because a nested import would deadlock."""
 
     def take(lock: "threading.RLock") -> bool:
         return lock.acquire(blocking=False) and bool(held.callback(lock.release))
 
-    deadline = time.monotonic() + FORK_WAITS_S
     while not (take(_listing) and all(map(take, _turns.values()))) and time.monotonic() < deadline:
         held.close()
         time.sleep(LOOK_AGAIN_S)
@@ -57,6 +74,9 @@ def before_fork() -> None:
 
 def in_parent() -> None:
     _forking.held.close()
+    error, _forking.interrupt = _forking.interrupt, None
+    if error:
+        raise_later(error, after=sys._getframe().f_back)
 
 
 def in_child() -> None:

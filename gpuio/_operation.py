@@ -6,6 +6,7 @@ whatever happens to it only wakes it, and it looks again. Nothing is ever thrown
 cannot be torn away from a buffer that a device is still using.
 """
 
+import copy
 import itertools
 import math
 from collections.abc import Callable, Collection, Generator, Hashable, Mapping, Sequence
@@ -13,7 +14,7 @@ from concurrent.futures import Future
 from typing import TYPE_CHECKING, Any, ClassVar, Literal, Protocol, TypedDict, TypeVar
 
 from gpuio import _hooks
-from gpuio._errors import BAD_ARGUMENT, DeadlineError, naming
+from gpuio._errors import BAD_ARGUMENT, ClosedError, DeadlineError, naming
 from gpuio._failures import Failures
 from gpuio._priority import Priority, as_priority
 from gpuio.device._streams import Marker, current_markers
@@ -92,7 +93,7 @@ PAUSE = _Pause()
 class Group(set["Operation"]):
     """A handle's operations whose steps have not ended."""
 
-    __slots__ = ("closed", "failures", "is_strict", "spoiler")
+    __slots__ = ("closed", "failures", "is_strict", "write_failure")
 
     def __init__(self) -> None:
         self.closed = False
@@ -100,7 +101,31 @@ class Group(set["Operation"]):
         """None once the handle is left, or fails to open: they are then the context's."""
         self.is_strict = False
         """Whether a write that failed or was cancelled spoils a replacement, even once seen."""
-        self.spoiler: Operation | None = None
+        self.write_failure: BaseException | None = None
+        """Why the replacement may not take its name: what became of its first incomplete write."""
+
+    def note_write(self, op: "Operation") -> None:
+        """Remember a concluded write if it did not write all of its bytes."""
+        if op.error:
+            self.note_write_failure(op.error)
+        elif op.moved < op.nbytes:
+            why = f"{op.source} was not replaced: a write was stopped"
+            self.note_write_failure(ClosedError(why))
+
+    def note_write_failure(self, error: BaseException) -> None:
+        if self.write_failure is None:
+            # The copy has no traceback, which would hold the frames and buffers of a caller.
+            self.write_failure = _copy_of(error)
+            self.write_failure.add_note("A write failed, so the file was not replaced.")
+
+
+def _copy_of(error: BaseException) -> BaseException:
+    try:
+        duplicate = copy.copy(error)
+    except TypeError:  # Its class cannot be made again from its arguments.
+        return ClosedError(str(error))
+    duplicate.__notes__ = list(getattr(error, "__notes__", ()))
+    return duplicate
 
 
 class Operation:
@@ -114,6 +139,8 @@ class Operation:
 
     request_kinds: ClassVar[tuple[type, type] | None] = None
     """Its own classes of request, async and blocking."""
+    is_protected = False
+    """Whether it is finished even when those who wait for it are cancelled: see `_protection`."""
 
     def __init__(
         self, dispatcher: "Dispatcher", verb: str, source: str, options: Keywords | None = None
@@ -177,8 +204,9 @@ class Operation:
 
     @property
     def transferred(self) -> int:
-        move = self.move
-        return self.moved + (sum(map(move.file.moved, move.grants)) if move else 0)
+        if not (move := self.move):
+            return self.moved
+        return self.moved + sum(self.dispatcher.moved(move.file, grant) for grant in move.grants)
 
     @property
     def state(self) -> State:

@@ -5,8 +5,7 @@ import threading
 from collections.abc import Callable
 from typing import Any, TypeAlias
 
-from gpuio import _late
-from gpuio._journal import log
+from gpuio import _foreign, _late
 
 Progress: TypeAlias = Callable[[int, int | None], object] | bool | None
 """True for a bar; or a function of the bytes that are done, and of the total if that is known."""
@@ -27,6 +26,7 @@ class Meter:
         check_progress(progress, source)
         self._callback = progress if callable(progress) else self._draw if progress else None
         self._source = source
+        self._name = f"The progress callback of {source!r}"
         self._turn = threading.RLock()
         self._last: tuple[int, int | None] = (-1, None)
         self._bar: Any = None
@@ -39,17 +39,14 @@ class Meter:
         with self._turn:
             if self._callback and done >= self._last[0] and (done, total) != self._last:
                 self._last = done, total
-                try:
-                    self._callback(done, total)
-                except BaseException:
+                if not _foreign.call(self._name, self._callback, done, total):
                     self._callback = None
-                    log.exception("The progress callback of %r failed", self._source)
 
     def close(self) -> None:
         with self._turn:
             self._callback = None
             if self._bar is not None:
-                self._bar.close()
+                _foreign.call(self._name, self._bar.close)
 
     def _draw(self, done: int, total: int | None) -> None:
         if self._bar is None:

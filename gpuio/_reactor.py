@@ -2,15 +2,16 @@
 
 import asyncio
 import collections
+import functools
 import math
 import os
 import threading
-import weakref
 from collections.abc import Callable
 
 import uvloop
 
 from gpuio import _daemons, _stdio
+from gpuio._finalizers import on_drop
 
 Callback = Callable[[], None]
 
@@ -22,13 +23,17 @@ class Reactor:
     go on in the next.
     """
 
-    def __init__(self, run: Callable[[Callback], None]) -> None:
+    def __init__(
+        self, run: Callable[[Callback], None], on_failure: Callable[[BaseException], None]
+    ) -> None:
+        """`on_failure` is called within `run`, with what a posted callback has raised."""
         self.loop: asyncio.AbstractEventLoop | None = None
         self.thread: threading.Thread | None = None
         self._run = run
+        self._on_failure = on_failure
         self._readers: dict[int, Callback] = {}
         self._fds: list[int] = []  # closed with this object, if a context is dropped unclosed
-        weakref.finalize(self, _close_all, self._fds).atexit = False
+        on_drop(self, functools.partial(_close_all, self._fds))
         self._timer: asyncio.TimerHandle | None = None
         self._posted: collections.deque[Callback] = collections.deque()
         self._bell_lock = threading.Lock()
@@ -100,7 +105,10 @@ class Reactor:
             os.eventfd_read(self._bell)
             callbacks, self._posted = self._posted, collections.deque()
         for callback in callbacks:
-            callback()
+            try:
+                callback()
+            except BaseException as error:
+                self._on_failure(error)
 
     def _on_loop(self, action: Callable[[asyncio.AbstractEventLoop], None]) -> None:
         if self.loop is None or self.loop.is_closed():

@@ -1,5 +1,6 @@
 """Finds the transport for a source."""
 
+import contextlib
 import threading
 from collections.abc import Callable
 
@@ -27,7 +28,7 @@ class Registry:
     def __init__(self, host: Host) -> None:
         self._host = host
         self._classes = dict(BUILT_IN)
-        self._lock = threading.Lock()
+        self._lock = threading.RLock()  # A signal's handler may make a call within another.
         self._parsed: dict[object, tuple[Source, Transport]] = {}
         self._stand_in: Callable[[str], Transport] | None = None
         self._transports: dict[str, Transport] = {}
@@ -38,8 +39,9 @@ class Registry:
 
     def close(self) -> None:
         stand_ins = [self._stand_in(scheme) for scheme in BUILT_IN] if self._stand_in else []
-        for transport in {*self._transports.values(), *stand_ins}:
-            transport.close()
+        with contextlib.ExitStack() as closing:  # Each is closed even if another raises.
+            for transport in {*self._transports.values(), *stand_ins}:
+                closing.callback(transport.close)
 
     def resolve(self, given: SourceLike | Source) -> tuple[Source, Transport]:
         if type(given) is str and (known := self._parsed.get(given)):
@@ -76,7 +78,7 @@ class Registry:
                 known = ", ".join(f"{scheme}://" for scheme in sorted(self._classes))
                 raise ValueError(f"{source.text}: unknown scheme {source.scheme!r}: use {known}")
             if name not in self._transports:
-                self._transports[name] = _late.attribute(name)(self._host)
+                self._transports.setdefault(name, _late.attribute(name)(self._host))
             return self._transports[name]
 
 

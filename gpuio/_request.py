@@ -2,17 +2,23 @@
 
 import asyncio
 import concurrent.futures
-import threading
+import functools
 from collections.abc import Callable, Generator
 from typing import TYPE_CHECKING, Any, Generic, Self, TypeVar
 
+from gpuio import _protection
+from gpuio._blocking_future import BlockingFuture
+from gpuio._finalizers import on_drop
+from gpuio._foreign import log
 from gpuio._interrupts import HeldBack
-from gpuio._journal import FAILED_UNSEEN, log
+from gpuio._journal import FAILED_UNSEEN
 from gpuio._operation import Operation, State
 from gpuio._priority import Priority, as_priority
 from gpuio.transports import Route
 
 T = TypeVar("T")
+
+_NO_MESSAGE = object()
 
 
 class Request(Generic[T]):
@@ -50,7 +56,7 @@ class Request(Generic[T]):
     @property
     def transferred(self) -> int:
         """How many have moved so far."""
-        with self._operation.dispatcher.lock:
+        with HeldBack(), self._operation.dispatcher.lock:
             return self._operation.transferred
 
     @property
@@ -92,8 +98,18 @@ class AsyncRequest(Request[T], asyncio.Future[T]):  # type: ignore[misc]
 
     __slots__ = ("_message", "_operation")
 
-    def cancel(self, msg: object = None) -> bool:
+    _waiter_was_cancelled = False
+
+    def cancel(self, msg: object = _NO_MESSAGE) -> bool:
         if self.done():
+            return False
+        if msg is _NO_MESSAGE:
+            msg = None
+        elif self._operation.is_protected and _a_task_is_being_cancelled(self.get_loop()):
+            # A task passes its own cancel on to the future that it awaits, always with a message
+            # or None. If that refuses, the task is cancelled as soon as the future is done.
+            self._waiter_was_cancelled = True
+            self._operation.dispatcher.cancel_unless_protected(self._operation)
             return False
         self._message = msg
         self._operation.cancelled = True
@@ -108,12 +124,13 @@ class AsyncRequest(Request[T], asyncio.Future[T]):  # type: ignore[misc]
 
     def throw(self, error: BaseException | type[BaseException], *_: object) -> Self:
         # A task that is cancelled before its first step has not yet seen us as a future.
-        if isinstance(error, asyncio.CancelledError) and self.cancel(*error.args[:1]):
+        if isinstance(error, asyncio.CancelledError) and self.cancel(next(iter(error.args), None)):
             return self.send(None)
         raise error
 
     def close(self) -> None:
-        self.cancel()
+        if not self._operation.is_protected:
+            self.cancel()
 
     def _settle(self) -> None:
         operation = self._operation
@@ -122,6 +139,8 @@ class AsyncRequest(Request[T], asyncio.Future[T]):  # type: ignore[misc]
         elif operation.cancelled:
             asyncio.Future.cancel(self, getattr(self, "_message", None))
         elif operation.error:
+            if self._waiter_was_cancelled:  # That task takes the error, but raises CancelledError.
+                _report_unseen(operation)
             self.set_exception(operation.error)
         else:
             self.set_result(operation.result)  # type: ignore[arg-type]
@@ -143,6 +162,10 @@ class AsyncRequest(Request[T], asyncio.Future[T]):  # type: ignore[misc]
             super().__del__()
 
 
+def _a_task_is_being_cancelled(loop: asyncio.AbstractEventLoop) -> bool:
+    return any(task.cancelling() for task in asyncio.all_tasks(loop))
+
+
 def _renew_cancellation(task: asyncio.Task[Any]) -> None:
     if task.cancelling() and task.cancel():
         task.uncancel()  # it is the same request to cancel, and not one more
@@ -152,8 +175,10 @@ class CancelledError(concurrent.futures.CancelledError, asyncio.CancelledError):
     """What a cancelled blocking request raises, whichever of the two the caller catches."""
 
 
-class BlockingRequest(Request[T], concurrent.futures.Future[T]):
+class BlockingRequest(Request[T], BlockingFuture[T]):
     _askers = 0  # calls that have had the outcome, or are waiting for it
+    _cancel_report: Callable[[], object] | None = None
+    """Set once it has failed. Calling it keeps the failure from being reported as unseen."""
 
     def cancel(self) -> bool:
         return self._operation.dispatcher.cancel(self._operation)
@@ -161,45 +186,47 @@ class BlockingRequest(Request[T], concurrent.futures.Future[T]):
     def running(self) -> bool:
         return self.state == "running"
 
-    def result(self, timeout: float | None = None) -> T:
-        self.exception(timeout)
-        return concurrent.futures.Future.result(self)
-
     def exception(self, timeout: float | None = None) -> BaseException | None:
-        if not self.done() and threading.current_thread() is self._operation.dispatcher.thread:
-            raise RuntimeError("a callback cannot wait for a request: it would wait for itself")
-        if not self.done() and self._operation.dispatcher.inherited:
-            raise RuntimeError("this request was made before the fork, and is the parent's")
-        self._askers += 1
-        try:
-            return concurrent.futures.Future.exception(self, timeout)
-        except concurrent.futures.CancelledError:
-            raise CancelledError(f"{self._operation.source}: cancelled") from None
-        except BaseException:
-            self._askers -= 1
-            raise
+        with HeldBack():
+            self._askers += 1
+            try:
+                error = BlockingFuture.exception(self, timeout)
+            except concurrent.futures.CancelledError:
+                raise CancelledError(f"{self._operation.source}: cancelled") from None
+            except BaseException:
+                self._askers -= 1
+                raise
+            if self._cancel_report:
+                self._cancel_report()
+            return error
 
     def _count_as_seen(self) -> None:
         """For one who is sure to ask for the outcome."""
         self._askers += 1
 
     def _see_through(self, interrupts: HeldBack) -> T:
-        """The result. On Ctrl-C the request is cancelled, and has ended before that is raised,
-        unless there is a second one."""
+        """The result. On Ctrl-C the request is cancelled unless it is protected, and has ended
+        before that is raised, unless there is a second one."""
+        dispatcher = self._operation.dispatcher
         self._askers = 1
         try:
-            interrupts.wait_for(self)
+            self._wait(interrupts)
         except BaseException:
             self._askers = 0  # so that a stall is still raised when the context is left
-            self.cancel()
+            dispatcher.cancel_unless_protected(self._operation)
+            if _protection.ctrl_c_count() > 1:  # An earlier one led to this call, as to a close.
+                _protection.cancel_all(dispatcher)
             try:
-                interrupts.wait_for(self)
+                self._wait(interrupts)
             except BaseException:
-                self._operation.dispatcher.lose_patience()
+                _protection.cancel_all(dispatcher)
+                dispatcher.lose_patience()
                 raise
             raise
         try:
-            return self.result()
+            if self._cancel_report or self.cancelled():
+                return self.result()
+            return self._operation.result  # type: ignore[return-value]
         finally:
             # The caller never gets this request, and its frames would keep the buffer in a cycle.
             self._exception = self._operation.error = None
@@ -210,6 +237,7 @@ class BlockingRequest(Request[T], concurrent.futures.Future[T]):
             concurrent.futures.Future.cancel(self)
             self.set_running_or_notify_cancel()
         elif operation.error:
+            self._cancel_report = on_drop(self, functools.partial(_report_unseen, operation))
             self.set_exception(operation.error)
         else:
             self.set_result(operation.result)  # type: ignore[arg-type]
@@ -217,8 +245,7 @@ class BlockingRequest(Request[T], concurrent.futures.Future[T]):
     def _is_unseen(self) -> bool:
         return not self._askers
 
-    def __del__(self) -> None:
-        operation = self._operation
-        if operation.error and not self._askers and not self.cancelled():
-            operation.failures.adopt(operation)
-            log.error(FAILED_UNSEEN, operation.source, operation.error)
+
+def _report_unseen(operation: Operation) -> None:
+    operation.failures.adopt(operation)
+    log.error(FAILED_UNSEEN, operation.source, operation.error)

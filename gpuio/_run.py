@@ -7,7 +7,8 @@ from collections.abc import Coroutine
 from types import FrameType
 from typing import Any, TypeVar
 
-from gpuio import _forks, _stdio
+from gpuio import _forks, _protection, _stdio
+from gpuio._dispatcher import Dispatcher
 from gpuio._interrupts import OTHER_SIGNALS, Diversion, HeldBack, is_delicate
 
 T = TypeVar("T")
@@ -38,17 +39,27 @@ def run(main: Coroutine[Any, Any, T], *, debug: bool | None = None) -> T:
             try:
                 return exits.run_until_complete(task)
             except asyncio.CancelledError:
-                if exits.interrupted:
+                if exits.presses:
                     raise KeyboardInterrupt from None
                 raise
             except KeyboardInterrupt:
-                for dispatcher in list(_forks.dispatchers):
-                    if dispatcher.reactor.loop is loop:
-                        dispatcher.lose_patience()
+                for dispatcher in _dispatchers_on(loop):
+                    if exits.presses > 1:
+                        _protection.cancel_all(dispatcher)
+                    dispatcher.lose_patience()
                 raise
     finally:
         if signal.getsignal(signal.SIGINT) == exits.on_ctrl_c:
             signal.signal(signal.SIGINT, before)
+
+
+def _dispatchers_on(loop: asyncio.AbstractEventLoop) -> list[Dispatcher]:
+    return [each for each in list(_forks.dispatchers) if each.reactor.loop is loop]
+
+
+def _cancel_protected(loop: asyncio.AbstractEventLoop) -> None:
+    for dispatcher in _dispatchers_on(loop):
+        _protection.cancel_all(dispatcher)
 
 
 def _is_default(handler: object) -> bool:
@@ -62,7 +73,8 @@ class _Exits(Diversion):
 
     _signals = OTHER_SIGNALS
     task: asyncio.Task[Any] | None = None
-    interrupted = False
+    presses = 0
+    """How many times Ctrl-C has been pressed."""
     _put_off: BaseException | None = None
 
     def __exit__(self, *_: object) -> None:
@@ -76,8 +88,12 @@ class _Exits(Diversion):
             self._raise_what_was_put_off()
 
     def on_ctrl_c(self, _: int, frame: FrameType | None) -> None:
-        first, self.interrupted = not self.interrupted, True
-        if first and self.task and not self.task.done() and self._may_put_off():
+        self.presses += 1
+        loop = self.task.get_loop() if self.task else None
+        if self.presses > 1 and loop and not loop.is_closed() and not self._is_inherited():
+            # The exception may strike in a task, which would then wait for them as it leaves.
+            loop.call_soon_threadsafe(_cancel_protected, loop)
+        if self.presses == 1 and self.task and not self.task.done() and self._may_put_off():
             self.task.get_loop().call_soon_threadsafe(self.task.cancel)
         else:
             self._raise_when_safe(KeyboardInterrupt(), frame)

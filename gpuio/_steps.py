@@ -218,7 +218,7 @@ def _steer(op: Operation, move: Move) -> None:
     if op.reason:
         move.queue.cut(move, 0)
         for grant in move.grants:
-            move.file.abandon(grant)
+            op.dispatcher.stop(move.file, grant, abandon=True)
     else:
         move.queue.promote(move, op.priority, op.dispatcher.clock())
         _express.make_way(move.queue, move)

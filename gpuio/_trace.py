@@ -9,6 +9,7 @@ from typing import Self
 
 from gpuio import _perfetto
 from gpuio._dispatcher import Dispatcher
+from gpuio._interrupts import HeldBack
 from gpuio._operation import LEAVE, Operation
 from gpuio._record import Record, record_of
 
@@ -38,7 +39,7 @@ class Trace:
 
     def stop(self) -> None:
         for dispatcher in list(self._dispatchers):
-            with dispatcher.lock:
+            with HeldBack(), dispatcher.lock:
                 self._unfinished += self._look_at(dispatcher)
                 dispatcher.recorders = tuple(r for r in dispatcher.recorders if r != self._add)
                 self._dispatchers.discard(dispatcher)
@@ -56,7 +57,7 @@ class Trace:
         self.stop()
 
     def _attach(self, dispatcher: Dispatcher) -> None:
-        with dispatcher.lock:
+        with HeldBack(), dispatcher.lock:
             dispatcher.recorders += (self._add,)
             self._dispatchers.add(dispatcher)
 
@@ -66,7 +67,7 @@ class Trace:
             self._done.append(record_of(op, now))
 
     def _look_at(self, dispatcher: Dispatcher) -> list[Record]:
-        with dispatcher.lock:
+        with HeldBack(), dispatcher.lock:
             now = dispatcher.clock()
             live = [record_of(op, now) for op in dispatcher.look_at_live() if op.verb != LEAVE]
         if live:

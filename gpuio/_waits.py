@@ -21,8 +21,8 @@ async def on_a_thread(op: Operation, blocking: Callable[[], T]) -> T:
 async def outlast(op: Operation, others: Collection[Operation], cancel: bool = False) -> None:
     """Wait until the others are concluded.
 
-    They are cancelled with `cancel`, or once this operation is interrupted; and stopped if their
-    target does nothing for `stall_timeout`.
+    Those that are not protected are cancelled with `cancel`, or once this operation is interrupted.
+    All are stopped if their target does nothing for `stall_timeout`.
     """
     dispatcher = op.dispatcher
     remaining = [other for other in others if not other.concluded]
@@ -33,7 +33,8 @@ async def outlast(op: Operation, others: Collection[Operation], cancel: bool = F
         if (cancel or op.reason) and not passed_on:
             passed_on = True
             for other in remaining:
-                dispatcher.withdraw(other)
+                if not other.is_protected:
+                    dispatcher.withdraw(other)
         if remaining[-1].concluded:
             remaining.pop()
         else:

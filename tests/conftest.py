@@ -13,7 +13,7 @@ import numpy as np
 import pytest
 
 import gpuio
-from gpuio import _registry
+from gpuio import _foreign, _registry
 from gpuio.device import _janitor, _vendors
 from gpuio.testing import Simulator
 from gpuio.transports.memory import _shared
@@ -62,11 +62,24 @@ def _nvidia_alone(monkeypatch):
 
 
 @pytest.fixture(autouse=True)
-def _no_callback_fails(caplog):
-    """A loop only logs what its callbacks raise, so a fault in the dispatcher could pass unseen."""
+def _no_callback_fails(caplog, request):
+    """What a callback raises is only logged, so a fault in the dispatcher could pass unseen."""
     yield
-    records = [r for r in (*caplog.get_records("call"), *caplog.records) if r.name == "asyncio"]
-    assert not [r.exc_info for r in records if r.getMessage().startswith("Exception in callback")]
+    if "failing_callbacks" not in request.fixturenames:
+        records = *caplog.get_records("call"), *caplog.records
+        assert not [record.exc_info for record in records if _tells_of_a_callback(record)]
+
+
+def _tells_of_a_callback(record):
+    if record.name == "asyncio":
+        return record.getMessage().startswith("Exception in callback")
+    return record.msg == _foreign.FAILED and "progress callback" not in record.getMessage()
+
+
+@pytest.fixture
+def failing_callbacks(caplog):
+    """For a test whose callbacks raise on purpose. Gives a function that lists what was logged."""
+    return lambda: [record.exc_info[1] for record in caplog.records if _tells_of_a_callback(record)]
 
 
 @pytest.fixture
@@ -164,8 +177,11 @@ def cufile_json(tmp_path, monkeypatch):
 
 
 @pytest.fixture
-def gds(cuda, kvikio, cufile_json):
+def gds(cuda, kvikio, cufile_json, monkeypatch):
     """A machine on which GDS works, as far as the real KvikIO can tell. Gives cuFile's dials."""
+    # The temporary folder may be on any file system, and the stand-in serves them all.
+    refusal = "gpuio.transports.local._gds.System.mount_refusal"
+    monkeypatch.setattr(refusal, lambda *_: None, raising=False)
     gpu.cufile_dials.reads = gpu.cufile_dials.writes = 0
     with kvikio.defaults.set("compat_mode", kvikio.CompatMode.OFF):
         yield gpu.cufile_dials

@@ -111,10 +111,58 @@ async def test_a_write_that_failed_unseen_is_raised_by_the_exit_and_keeps_the_ol
     assert same(path.read_bytes(), content)
 
 
-async def test_a_replacement_that_was_never_left_is_discarded(path, content):
-    async with gpuio.Context() as ctx:
-        handle = await ctx.open(path, "w")
-        await handle.write(b"lost")
+@pytest.mark.parametrize("mishap", ["error", "deadline", "cancel", "argument"])
+async def test_a_replacement_with_a_write_that_failed_keeps_the_old_file_though_that_was_seen(
+    ctx, path, content, limit_file_size, mishap
+):
+    async def second_write():
+        if mishap == "error":
+            await handle.write(b"tail", 20 * MiB)
+        elif mishap == "deadline":
+            await handle.write(b"tail", 4, timeout=0)
+        elif mishap == "argument":
+            await handle.write(content[::2], 4)
+        else:
+            (request := handle.write(content, 4)).cancel()
+            await request
+
+    limit_file_size(10 * MiB)
+    expected = {"error": OSError, "deadline": gpuio.DeadlineError}.get(mishap, ValueError)
+    with pytest.raises(expected, match="not replaced"):
+        async with ctx.open(path, "w") as handle:
+            ends = await asyncio.gather(
+                handle.write(b"head"), second_write(), return_exceptions=True
+            )
+            assert ends[0] == 4 and isinstance(ends[1], BaseException)
+            await handle.write(b"more", 8)
+    assert same(path.read_bytes(), content)
+    assert os.listdir(path.parent) == [path.name]
+
+
+def test_a_blocking_replacement_with_a_write_that_failed_keeps_the_old_file(path, content):
+    with gpuio.Context() as ctx:
+        handle = ctx.open(path, "w")
+        with pytest.raises(gpuio.DeadlineError):
+            handle.write(b"new", timeout=0)
+        with pytest.raises(gpuio.DeadlineError, match="not replaced"):
+            handle.close()
+    assert same(path.read_bytes(), content)
+
+
+def test_leaving_a_blocking_context_names_a_replacement_that_was_never_closed(path):
+    with gpuio.Context() as ctx:
+        ctx.open(path, "w")  # Nothing was written, so nothing is lost.
+        ctx.open(path, "r+").write(b"kept")
+    with pytest.raises(RuntimeError, match=r"data\.bin was not replaced"), gpuio.Context() as ctx:
+        ctx.open(path, "w").write(b"lost")
+    assert path.read_bytes()[:4] == b"kept"
+
+
+async def test_a_replacement_that_was_never_left_is_discarded_and_named(path, content):
+    with pytest.raises(RuntimeError, match=r"data\.bin was not replaced.*never closed"):
+        async with gpuio.Context() as ctx:
+            handle = await ctx.open(path, "w")
+            await handle.write(b"lost")
     assert handle.closed
     with pytest.raises(RuntimeError, match="was not replaced"):
         await handle.aclose()

@@ -61,7 +61,6 @@ def create(context: int, uri: bytes | None, nbytes: int, flags: int, number: int
         handle = ctx.open(source, "r+", durable=durable)
     else:
         handle = ctx.open(source, "w", durable=durable)
-        handle._operations.is_strict = True  # in C, a result is easily left unchecked
         try:
             if nbytes:
                 handle.write(b"\0", nbytes - 1)

@@ -80,6 +80,8 @@ class Session(Object):
             self._is_open = False
         try:
             self.ctx.close()
+        except ClosedError as error:  # A file that was being created has been discarded.
+            raise Refusal(errno.ECANCELED, str(error)) from None
         finally:
             for pending in self.owed.copy():
                 pending.called_back.wait()
@@ -141,7 +143,9 @@ class File(Object):
                     for handle in handles:
                         both.callback(handle._leave, abandon=discard or bool(refusal))
             except ClosedError as error:
-                raise Refusal(errno.ECANCELED, str(error)) if group.spoiler else error from None
+                raise (
+                    Refusal(errno.ECANCELED, str(error)) if group.write_failure else error
+                ) from None
             finally:
                 self.session.refuse_if_stuck(handle._operations for handle in handles)
         if refusal:

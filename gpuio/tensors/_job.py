@@ -7,11 +7,12 @@ import functools
 from collections.abc import Callable, Container, Generator, Iterable, Iterator, Mapping, Sequence
 from typing import Any, TypeVar
 
-from gpuio import _hooks
+from gpuio import _hooks, _protection
+from gpuio._blocking_future import BlockingFuture
 from gpuio._crew import Crew
 from gpuio._dispatcher import Dispatcher
 from gpuio._errands import Errands
-from gpuio._failures import mark_as_seen
+from gpuio._failures import Failures, mark_as_seen
 from gpuio._interrupts import HeldBack
 from gpuio._operation import Operation, StepsOf
 from gpuio._progress import Meter, Progress
@@ -61,7 +62,7 @@ class _AsyncMilestone(_Milestone, asyncio.Future[Any]):
         """A failure that nobody saw is for the request to report."""
 
 
-class _BlockingMilestone(_Milestone, concurrent.futures.Future[Any]):
+class _BlockingMilestone(_Milestone, BlockingFuture[Any]):
     pass
 
 
@@ -152,9 +153,11 @@ class Job(Operation):
 
     def milestone(self, name: str, request: Request[Any]) -> Milestone:
         """Each asker has its own, so that one who gives up spoils nothing."""
-        future: Milestone = _BlockingMilestone()
+        future: Milestone
         if isinstance(request, asyncio.Future):
             future = _AsyncMilestone(loop=request.get_loop())
+        else:
+            future = _BlockingMilestone(self.dispatcher)
         if name in self._reached:
             future.set_result(self._reached[name])
         elif self.possible is not None and name not in self.possible:
@@ -245,6 +248,18 @@ class Saving(_Staged[int]):
         """A future that is done once the tensors may change again."""
         return self._milestone(CAPTURED)
 
+    _is_waking_waiters = False
+
+    def _settle(self) -> None:
+        _protection.release(self._operation)
+        if self._operation.error and isinstance(self, asyncio.Future):
+            # Those who await it learn of its failure only on the loop's next turn.
+            self._is_waking_waiters = True
+            super()._settle()
+            self.get_loop().call_soon(setattr, self, "_is_waking_waiters", False)
+        else:
+            super()._settle()
+
 
 def _kinds(staged: type) -> tuple[type, type]:
     name = staged.__name__
@@ -262,3 +277,29 @@ class Save(Job):
     earlier: "Save | None" = None
     """The one before it to the same name, which may not take that after this one has."""
     has_opened = False
+    overwrite = False
+    """Whether it may write over a checkpoint in place, where none can be built beside that."""
+
+    @property
+    def failures(self) -> Failures:
+        return self.dispatcher.save_failures
+
+    def raise_earlier_failure(self) -> None:
+        """Raise the failure of one of the context's earlier saves, if nobody has seen it."""
+
+        def is_over(request: Any) -> bool:
+            return bool(request.done() and not request._is_waking_waiters)
+
+        with self.dispatcher.lock:
+            failure = self.failures.take(among=is_over)
+        if failure:
+            failure.add_note(
+                "An earlier save failed, and nobody has seen that. "
+                f"The save to {self.source} was not begun: call it again."
+            )
+            raise failure
+
+    def reach(self, name: str, result: object) -> None:
+        if not self.concluded and not self.reason:
+            _protection.protect(self)
+        super().reach(name, result)

@@ -169,8 +169,10 @@ def test_a_file_that_was_not_made_whole_never_takes_the_name(context, path, cont
             c.wait(c.make("write_async", context, made, 3, b"er", 2, options)) == -errno.ETIMEDOUT
         )
         assert c.close(context, made) == -errno.ETIMEDOUT
+    elif fate == "discarded":
+        assert c.discard(context, made) == 0
     else:
-        assert (c.discard(context, made) if fate == "discarded" else c.finalize(context)) == 0
+        assert c.finalize(context) == -errno.ECANCELED
     assert same(path.read_bytes(), content) and os.listdir(path.parent) == [path.name]
 
 

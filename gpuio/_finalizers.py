@@ -1,0 +1,36 @@
+"""Finalizers in which Ctrl-C is not lost.
+
+A signal's handler can run at the start of any Python function, and Python ignores what is raised in
+a `__del__` or a weak reference's callback. So the callback here is the `send` of a generator that
+is already waiting inside a `try` block, which leaves no moment at which the exception is ignored.
+"""
+
+import itertools
+import weakref
+from collections.abc import Callable, Generator
+
+from gpuio._interrupts import raise_later
+
+_references: dict[int, weakref.ref[object]] = {}
+_numbers = itertools.count()
+
+
+def on_drop(owner: object, callback: Callable[[], object]) -> Callable[[], object]:
+    """Call back when the owner is freed, but not at exit. Return a function that cancels this."""
+    number = next(_numbers)
+    next(finalizer := _finalize(number, callback))
+    _references[number] = weakref.ref(owner, finalizer.send)
+    return lambda: _references.pop(number, None)
+
+
+def _finalize(number: int, callback: Callable[[], object]) -> Generator[None, object, None]:
+    try:
+        try:
+            yield
+        except (KeyboardInterrupt, SystemExit) as error:
+            raise_later(error)
+        _references.pop(number, None)
+        callback()
+    except (KeyboardInterrupt, SystemExit) as error:
+        raise_later(error)
+    yield  # If the generator ended, `send` would raise StopIteration.

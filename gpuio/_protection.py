@@ -1,0 +1,81 @@
+"""Protects an operation from every cancel that was not meant for it.
+
+A save is protected once it has captured its tensors, because a program that fails needs its last
+checkpoint most. An exception that leaves its context, the cancel of a task that awaits it, a first
+Ctrl-C and the end of the program all wait for it. Its own `cancel()`, its own deadline, a second
+Ctrl-C and a target that stalls still stop it.
+"""
+
+import asyncio
+import contextlib
+import os
+import sys
+import threading
+from typing import TYPE_CHECKING
+
+from gpuio._operation import Operation
+
+if TYPE_CHECKING:
+    from gpuio._dispatcher import Dispatcher
+
+_unfinished: dict[Operation, asyncio.Event | None] = {}
+"""The protected operations of all contexts. This keeps alive a context that was dropped."""
+
+os.register_at_fork(after_in_child=_unfinished.clear)
+
+
+def protect(op: Operation) -> None:
+    """Call this under the lock, and call `release` once the operation has been concluded."""
+    op.is_protected = True
+    _unfinished[op] = None
+    if not op.dispatcher.thread:
+        op.dispatcher.tell(lambda: _start_waiting_task(op))
+
+
+def release(op: Operation) -> None:
+    if ended := _unfinished.pop(op, None):
+        with contextlib.suppress(RuntimeError):  # The task's loop has been closed.
+            ended.set()
+
+
+def unfinished(dispatcher: "Dispatcher") -> list[Operation]:
+    return [op for op in list(_unfinished) if op.dispatcher is dispatcher]
+
+
+def cancel_all(dispatcher: "Dispatcher") -> None:
+    for op in unfinished(dispatcher):
+        dispatcher.cancel(op)
+
+
+def ctrl_c_count() -> int:
+    """How many KeyboardInterrupts this thread is handling, or the program is ending with."""
+    errors = [sys.exception()]
+    if not threading.main_thread().is_alive():
+        errors.append(getattr(sys, "last_value", None))
+    found: dict[int, BaseException] = {}
+    while errors:
+        if (error := errors.pop()) is not None and id(error) not in found:
+            found[id(error)] = error
+            errors.append(error.__context__)
+    return sum(isinstance(error, KeyboardInterrupt) for error in found.values())
+
+
+def _start_waiting_task(op: Operation) -> None:
+    """`asyncio.run` cancels the tasks that are left and waits for them, and so waits for this."""
+    if not op.concluded and (loop := asyncio._get_running_loop()):
+        _unfinished[op] = ended = asyncio.Event()
+        task = loop.create_task(_wait(op, ended), name=f"gpuio finishes request {op.id}")
+        # If its loop is never run again, the operation is finished at exit, on another loop.
+        task._log_destroy_pending = False  # type: ignore[attr-defined]
+
+
+async def _wait(op: Operation, ended: asyncio.Event) -> None:
+    while not ended.is_set():
+        with contextlib.suppress(asyncio.CancelledError):
+            await ended.wait()
+            return
+        # `asyncio.run` cancels its main task at the first Ctrl-C, and every task at the second.
+        if ctrl_c_count() and any(task.cancelling() > 1 for task in asyncio.all_tasks()):
+            op.dispatcher.cancel(op)
+        else:
+            op.dispatcher.cancel_unless_protected(op)
