@@ -1,5 +1,6 @@
 """A context's options: from its keywords, else from GPUIO_<NAME>, else the defaults."""
 
+import codecs
 import dataclasses
 import math
 import operator
@@ -94,10 +95,20 @@ def _seconds(value: Any) -> float:
 
 
 def as_token(value: object) -> str:
-    """Without the line's end that it has in a file."""
-    if value and not str(value).strip():
+    """A token as it is used, whether it came from a file, a variable or an argument.
+
+    An editor's byte-order mark and line end are no part of it, and `$(cat file)` keeps those.
+    """
+    if not isinstance(value, str | bytes):
+        raise TypeError(f"a token is a string, not a {type(value).__name__}")
+    content = value.encode(errors="surrogateescape") if isinstance(value, str) else value
+    is_utf16 = content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+    if is_utf16 and isinstance(value, str):  # a variable has lost the text's null bytes
+        raise ValueError("the token is from a UTF-16 file: save that as UTF-8")
+    token = content.decode("utf-16" if is_utf16 else "utf-8-sig", "surrogateescape").strip()
+    if value and not token:
         raise ValueError("the token is blank")
-    return str(value).strip()
+    return token
 
 
 _CHECKS: dict[str, Callable[[Any], object]] = {

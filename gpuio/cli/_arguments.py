@@ -1,6 +1,9 @@
 """How every command takes its arguments, explains them, and complains of them."""
 
 import argparse
+import itertools
+import re
+import sys
 import textwrap
 from collections.abc import Callable, Mapping
 from typing import Any, NoReturn
@@ -14,7 +17,11 @@ HELP_WIDTH = 80
 
 class Parser(argparse.ArgumentParser):
     def __init__(self, **options: Any) -> None:
-        super().__init__(formatter_class=argparse.RawDescriptionHelpFormatter, **options)
+        # An abbreviation would take --token SECRET for --token-file SECRET.
+        super().__init__(
+            formatter_class=argparse.RawDescriptionHelpFormatter, allow_abbrev=False, **options
+        )
+        self._arguments: list[str] = []
         self.add_argument("--version", action="version", version=f"gpuio {gpuio.__version__}")
 
     def explain(self, description: str, examples: Mapping[str, str], more: str = "") -> None:
@@ -32,8 +39,38 @@ class Parser(argparse.ArgumentParser):
             "--device", help="cuda:N, rocm:N or cpu (default: the first GPU, if there is one)"
         )
 
+    def parse_known_args(self, args: Any = None, namespace: Any = None) -> Any:
+        """A command complains of what it does not know itself, so that its own help is named."""
+        self._arguments = list(sys.argv[1:] if args is None else args)
+        parsed, unknown = super().parse_known_args(self._arguments, namespace)
+        if unknown:
+            self.error(f"unrecognized arguments: {' '.join(unknown)}")
+        return parsed, unknown
+
     def error(self, message: str) -> NoReturn:
+        # argparse's messages repeat the value of an unknown option, which may be a token.
+        if option := self._first_unknown_option():
+            message = f"unknown option {option}"
+            if "--token".startswith(option) or option == "-t":
+                message += ": a token goes in GPUIO_TOKEN, or in the --token-file of gpuio serve"
         self.exit(2, f"{self.prog}: {printable(message)} (see {self.prog} --help)\n")
+
+    def _first_unknown_option(self) -> str | None:
+        """Its name, without a value that is joined to it."""
+        known = self._option_string_actions
+        for argument in itertools.takewhile(lambda each: each != "--", self._arguments):
+            if match := re.match(r"--[\w-]+", argument):
+                if match[0] not in known:
+                    return match[0]
+            elif match := re.match(r"-([A-Za-z]+)", argument):
+                for option in (f"-{letter}" for letter in match[1]):
+                    if option not in known:
+                        return option
+                    if known[option].nargs != 0:  # the rest is its value
+                        break
+            elif self._subparsers:  # what follows a command's name is the command's to judge
+                break
+        return None
 
 
 def source(text: str) -> str:

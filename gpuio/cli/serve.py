@@ -2,14 +2,17 @@
 
 import argparse
 import asyncio
-import codecs
 import contextlib
 import logging
+import os
 import resource
+import shlex
 import signal
+import stat
 from pathlib import Path
 
 import gpuio
+from gpuio._options import as_token
 from gpuio.cli._arguments import Parser
 from gpuio.transports.remote.wire import DEFAULT_PORT
 
@@ -31,7 +34,7 @@ def configure(parser: Parser) -> None:
     add("--host", default="127.0.0.1", help="any but loopback needs a token (default: 127.0.0.1)")
     add("--port", type=int, default=DEFAULT_PORT, help="0 picks one (default: %(default)s)")
     add("--writable", action="store_true", help="let clients write, rename and remove")
-    add("--token-file", metavar="FILE", help="holds the token (default: GPUIO_TOKEN)")
+    add("--token-file", metavar="FILE", help="holds the token; mode 600 (default: GPUIO_TOKEN)")
     add("--region", action="append", default=[], metavar="NAME", help="export a mem:// region too")
     add("--follow-symlinks", action="store_true", help="let symlinks lead out of the folder")
     add("--no-ucx", action="store_true", help="never open a UCX port")
@@ -83,16 +86,25 @@ async def _serve(arguments: argparse.Namespace, token: str | None) -> None:
 
 
 def _read_token(path: Path) -> str:
-    """As an editor may have saved it: with a byte order mark, and a newline."""
-    with path.open("rb") as file:
-        content = file.read(MAX_TOKEN_BYTES + 1)
-    is_wide = content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
     try:
-        token = content.decode("utf-16" if is_wide else "utf-8-sig").strip()
-    except UnicodeError:
+        with path.open("rb") as file:
+            content, mode = file.read(MAX_TOKEN_BYTES + 1), os.fstat(file.fileno()).st_mode
+    except OSError as error:
+        # The message leaves out the name, which may be the token itself.
+        why = f"--token-file takes a file that holds the token: {error.strerror}"
+        raise OSError(error.errno, why) from None
+    try:
+        token = as_token(content)
+    except ValueError:
         token = ""
     if not token or len(content) > MAX_TOKEN_BYTES or not token.isprintable():
         raise ValueError(
             f"{path} must hold a token: one line of text, of at most {MAX_TOKEN_BYTES} bytes"
+        )
+    # The mode of /dev/tty lets everyone in, but each reaches only a terminal of their own.
+    if mode & (stat.S_IROTH | stat.S_IWOTH) and not stat.S_ISCHR(mode):
+        raise ValueError(
+            f"every user can {'read' if mode & stat.S_IROTH else 'write'} {path}, so its token "
+            f"may be known: make a new token, and run chmod 600 {shlex.quote(str(path))}"
         )
     return token

@@ -40,6 +40,13 @@ def test_every_command_has_a_version_and_examples_that_parse(capsys, command):
         (["serve", "--port", "x"], "--port"),
         (["doctor", "--require", "gds,luck"], "'luck' is none of gpu, gds, rdma"),
         (["doctor", "a", "b\nc"], r"b\nc"),
+        (["serve", "--writ"], "unknown option --writ"),
+        (["serve", "--token", "x"], "--token-file"),
+        (["check", "--over"], "unknown option --over"),
+        (["bench", "--js"], "unknown option --js"),
+        (["doctor", "--js"], "unknown option --js"),
+        (["config", "--lib"], "unknown option --lib"),
+        (["--vers"], "unknown option --vers"),
     ],
 )
 def test_a_bad_argument_is_one_line(capsys, arguments, why):

@@ -4,11 +4,13 @@ import asyncio
 import codecs
 import logging
 import os
+import sys
+from pathlib import Path
 
 import pytest
 
 import gpuio
-from gpuio.cli import main
+from gpuio.cli import main, serve
 from gpuio.transports.remote import handshake
 from gpuio.transports.remote.wire import Flag, Frame, Kind
 from tests.remote import Raw, Relay, ServerProcess, is_closed
@@ -89,9 +91,9 @@ async def test_a_server_must_prove_itself_too(guarded, monkeypatch):
 def test_a_client_with_a_token_refuses_a_server_with_none(remote, tmp_path, monkeypatch, given_by):
     if given_by == "variable":
         monkeypatch.setenv("GPUIO_TOKEN", TOKEN)
-    with gpuio.Context(blocking=True, token=TOKEN if given_by == "keyword" else None) as ctx:
-        with pytest.raises(PermissionError, match="the server has no token"):
-            ctx.write(f"{remote}/x", b"private")
+    ctx = gpuio.Context(blocking=True, token=TOKEN if given_by == "keyword" else None)
+    with ctx, pytest.raises(PermissionError, match="the server has no token"):
+        ctx.write(f"{remote}/x", b"private")
     assert not os.listdir(tmp_path)
 
 
@@ -121,6 +123,7 @@ def test_a_command_with_a_token_refuses_a_server_with_none(
     ids=["plain", "notepad", "powershell"],
 )
 async def test_a_token_file_works_as_people_save_it(tmp_path, content):
+    (tmp_path / "token").touch(0o600)
     (tmp_path / "token").write_bytes(content)
     with ServerProcess(tmp_path, "--token-file", tmp_path / "token") as server:
         async with gpuio.Context(token=TOKEN) as ctx:
@@ -133,6 +136,88 @@ def test_one_that_holds_no_token_is_refused_unseen(tmp_path, capsys, content):
     assert main(["serve", str(tmp_path), "--token-file", str(tmp_path / "token")]) == 1
     said = capsys.readouterr().err
     assert "must hold a token" in said and "horse" not in said
+
+
+@pytest.mark.parametrize("mode", [0o644, 0o604, 0o602, 0o666], ids=oct)
+def test_a_token_file_that_is_open_to_every_user_is_refused(tmp_path, capsys, mode):
+    (file := tmp_path / "my token").write_text(TOKEN)
+    file.chmod(mode)
+    assert main(["serve", "--token-file", str(file)]) == 1
+    said = capsys.readouterr().err
+    assert f"chmod 600 '{file}'" in said and "horse" not in said
+
+
+@pytest.mark.parametrize("mode", [0o600, 0o400, 0o640], ids=oct)
+def test_a_token_file_may_be_its_owner_s_or_a_group_s(tmp_path, mode):
+    (file := tmp_path / "token").write_text(TOKEN, "utf-8")
+    file.chmod(mode)
+    assert serve._read_token(file) == TOKEN
+
+
+def test_a_token_may_come_through_a_pipe():
+    out, into = os.pipe()
+    with open(out), open(into, "wb", buffering=0) as writer:
+        writer.write(TOKEN.encode())
+        writer.close()
+        assert serve._read_token(Path(f"/dev/fd/{out}")) == TOKEN
+
+
+async def test_a_byte_order_mark_is_no_part_of_a_token_however_that_comes(path, monkeypatch):
+    marked = f"\ufeff{TOKEN}\r"
+    monkeypatch.setenv("GPUIO_TOKEN", marked)
+    async with gpuio.Context() as ctx, gpuio.serve(ctx, path.parent, token=marked) as server:
+        assert await ctx.list(server.url) == [path.name]
+        for token in (TOKEN, marked, marked.encode()):
+            async with gpuio.Context(token=token) as client:
+                assert await client.list(server.url) == [path.name]
+
+
+@pytest.mark.parametrize(
+    ("content", "why"),
+    [
+        (codecs.BOM_UTF8 + b"\r", "blank"),
+        ("horse".encode("utf-16").replace(b"\0", b""), "UTF-16"),  # as $(cat token) gives it
+    ],
+)
+def test_a_variable_that_holds_no_usable_token_is_refused_unseen(monkeypatch, content, why):
+    monkeypatch.setenv("GPUIO_TOKEN", os.fsdecode(content))
+    with pytest.raises(ValueError, match=f"GPUIO_TOKEN: .*{why}") as caught:
+        gpuio.Context(blocking=True)
+    assert "horse" not in str(caught.value)
+
+
+def test_a_path_is_not_taken_for_a_token():
+    with pytest.raises(TypeError, match="is a string"):
+        gpuio.Context(blocking=True, token=Path("token"))
+
+
+@pytest.mark.parametrize(
+    "command",
+    [
+        "serve --token horse",
+        "serve . --token horse",
+        "serve . --token=horse",
+        "serve . --tok horse",
+        "serve . -t horse",
+        "serve . -thorse",
+        "serve . -vthorse",
+        "serve . --token-file horse",
+        "--token horse serve .",
+        "--token-file horse serve .",
+        "doctor . --token horse",
+        "check --token horse",
+        "bench --token horse",
+        "config --token horse",
+        "doctor rdma://127.0.0.1:{port}/x?token=horse --json",
+        "check -f rdma://me:horse@127.0.0.1:{port}/x",
+        "check -f rdma://127.0.0.1:{port}/x?token=horse",
+    ],
+)
+def test_a_token_on_the_command_line_is_refused_unseen(_shared_server, capsys, command):
+    with pytest.raises(SystemExit) as ended:
+        sys.exit(main(command.format(port=_shared_server.port).split()))
+    said = "".join(capsys.readouterr())
+    assert ended.value.code and said and "horse" not in said
 
 
 @pytest.mark.ucx

@@ -166,9 +166,9 @@ async def test_a_user_who_has_left_is_not_taken_for_root(ctx, server, path):
 
 @pytest.mark.system
 async def test_a_client_without_a_token_refuses_another_user_s_server(ctx, host, lookup):
-    with ServerProcess(host, OTHER_USER, program=SERVES_ANYONE) as server:
-        with pytest.raises(PermissionError, match="not known to be this user's"):
-            await ctx.stat(server.url)
+    server = ServerProcess(host, OTHER_USER, program=SERVES_ANYONE)
+    with server, pytest.raises(PermissionError, match="not known to be this user's"):
+        await ctx.stat(server.url)
 
 
 @pytest.mark.system
