@@ -4,7 +4,8 @@ import abc
 import contextlib
 import errno
 from collections.abc import Callable
-from typing import NamedTuple
+from concurrent.futures import Future
+from typing import NamedTuple, TypeVar
 
 from gpuio.transports import (
     Capability,
@@ -22,6 +23,8 @@ from gpuio.transports import (
 )
 from gpuio.transports.local._disk import disk_target
 from gpuio.transports.native import Pools, Report, _engine, with_reason
+
+T = TypeVar("T")
 
 ERRAND_THREADS = 4
 SECTOR_SIZES = (512, 1024, 2048, 4096)
@@ -65,14 +68,14 @@ class DriveTransport(Transport):
         write, workers = mode is not Mode.READ, self._workers_of(target)
         if write and not source.flag("write", False):
             raise OSError(errno.EPERM, "A raw device is written only with write=true in its URI")
-        return workers.errands.run(self._open, workers, source, write, size)
+        return workers.run(self._open, workers, source, write, size)
 
     def stat(self, target: str, source: Source) -> Soon[Stat]:
-        return self._workers_of(target).errands.run(self._stat, source)
+        return self._workers_of(target).run(self._stat, source)
 
     def close(self) -> None:
         for workers in self._workers.values():
-            workers.errands.close()
+            workers.close()
         self._pools.close()
 
     def _workers_of(self, target: str) -> "_Workers":
@@ -109,10 +112,24 @@ class _Workers:
 
     def __init__(self, name: str, host: Host, pools: Pools) -> None:
         self.target = disk_target(name, host)
-        self.errands = Errands(ERRAND_THREADS)
+        self._host = host
+        self._errands = Errands(ERRAND_THREADS)
+        self._flushes = Errands(ERRAND_THREADS)
         self.pools = pools
         self.pool = pools.new_pool()
         self.fault_pool = pools.new_pool()
+
+    def run(self, function: Callable[..., T], *args: object) -> Future[T]:
+        """Make a blocking call for the current request, by its class and deadline."""
+        return self._errands.run_for(self._host.caller, function, *args)
+
+    def run_flush(self, flush: Callable[[], None]) -> Future[None]:
+        """Flushes are slow, and have their own threads so that no open queues behind them."""
+        return self._flushes.run_for(self._host.caller, flush)
+
+    def close(self) -> None:
+        self._errands.close()
+        self._flushes.close()
 
 
 class _DriveFile(File):
@@ -161,10 +178,10 @@ class _DriveFile(File):
         return Stat(self._drive.nbytes, 0, False)
 
     def sync(self) -> Soon[None]:
-        return self._workers.errands.run(self._drive.flush)
+        return self._workers.run_flush(self._drive.flush)
 
     def close(self) -> Soon[None]:
-        return self._workers.errands.run(self._undo.close)
+        return self._workers.run(self._undo.close)
 
 
 def _check_fit(drive: Drive, reach: int) -> None:
