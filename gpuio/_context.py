@@ -254,15 +254,27 @@ class Context:
         mode: Literal["r", "r+", "w+"] = "r",
         framework: Framework | Literal["jax"] | None = None,
         device: object = None,
+        check_changes: bool = True,
         **options: Unpack[RequestOptions],
     ) -> "gpuio.Array":
         """An array whose bytes are fetched as they are indexed. In an async context, await it.
 
         The source is raw bytes of a `shape` and `dtype` from `offset` on, a .npy file, or the
         tensor `name` of a safetensors file. "r+" allows writes, and "w+" makes it anew, of zeros.
+        Every fetch checks whether another writer has changed it, unless `check_changes` is false.
         """
         return gpuio.Array(
-            self, source, shape, dtype, offset, name, mode, framework, device, options
+            self,
+            source,
+            shape,
+            dtype,
+            offset,
+            name,
+            mode,
+            framework,
+            device,
+            options,
+            check_changes,
         )
 
     @defers_signals
@@ -286,7 +298,7 @@ class Context:
     @defers_signals
     def load(
         self,
-        source: SourceLike,
+        source: SourceLike | Iterable[SourceLike],
         *,
         names: Iterable[str] | None = None,
         slices: Any = None,
@@ -299,14 +311,14 @@ class Context:
         **options: Unpack[TransferOptions],
     ) -> Outcome:
         """The array of a .npy file; or by name, those of a .npz or safetensors file, of a sharded
-        index, or of a model's folder. Its request is a `Loading`.
+        index, of a model's folder, or of a list of files. Its request is a `Loading`.
 
         `slices` gives some names a key, so that only that part is read. `into` is filled in place,
         and must have the file's shapes, and its dtypes unless `cast`. If `strict`, it must also
         have the same names as the file, unless `names` chooses a part. Otherwise the request's
         `missing` and `unexpected` list the differences, and only a load that fills nothing raises.
         """
-        parsed, transport = self._registry.resolve(source)
+        parsed, transport = tensors.resolve(self._registry, source)
         op = tensors.Load(self._dispatcher, "load", parsed.text, progress, options)
         try:
             order = tensors.Order.of(
@@ -324,9 +336,11 @@ class Context:
         return self._dispatcher.launch(op, tensors.load, transport, parsed, order)
 
     @defers_signals
-    def inspect(self, source: SourceLike, **options: Unpack[RequestOptions]) -> Outcome:
+    def inspect(
+        self, source: SourceLike | Iterable[SourceLike], **options: Unpack[RequestOptions]
+    ) -> Outcome:
         """The `Contents` of what `load` takes. Only headers are read."""
-        parsed, transport = self._registry.resolve(source)
+        parsed, transport = tensors.resolve(self._registry, source)
         op = tensors.Inspection(self._dispatcher, "inspect", parsed.text, None, options)
         return self._dispatcher.launch(op, tensors.inspect, transport, parsed)
 

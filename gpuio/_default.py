@@ -24,6 +24,7 @@ def open(
     mode: Literal["r", "r+", "w+"] = "r",
     framework: Framework | Literal["jax"] | None = None,
     device: object = None,
+    check_changes: bool = True,
     **options: Unpack[RequestOptions],
 ) -> "gpuio.Array":
     """As `Context.array`, on one blocking context for the process, which `GPUIO_<NAME>` sets up."""
@@ -39,6 +40,7 @@ def open(
         mode=mode,
         framework=framework,
         device=device,
+        check_changes=check_changes,
         **options,
     )
 

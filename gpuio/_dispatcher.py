@@ -51,6 +51,9 @@ class Move(Job):
 class Listener(Protocol):
     """The hook of on-demand arrays. It is called under the lock."""
 
+    def before_write(self, operation: Operation) -> None:
+        """An operation is about to write to the file that its `changes` names."""
+
     def on_change(self, operation: Operation) -> None:
         """An operation that has `changes` has ended, well or not. Nobody has been told yet."""
 

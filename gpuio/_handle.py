@@ -4,12 +4,13 @@ import io
 from collections.abc import Awaitable
 from typing import Any, Protocol, Unpack
 
-from gpuio import _express, _pieces, _steps, _waits
+from gpuio import _express, _pieces, _steps, _syncs, _waits
 from gpuio._dispatcher import Dispatcher
 from gpuio._errors import ClosedError
 from gpuio._interrupts import defers_signals
 from gpuio._opened import Opened, Outcome
 from gpuio._operation import Group, Operation, RequestOptions, StepsOf, TransferOptions
+from gpuio._priority import Priority
 from gpuio.transports import File, Mode, Source, Stat, Transport
 
 MODES = {"r": Mode.READ, "r+": Mode.UPDATE, "w": Mode.REPLACE}
@@ -51,6 +52,7 @@ class Handle(Opened):
         self._file: File | None = None
         self._operations = Group()
         self._opening: Outcome = None
+        self._priority = Priority.NORMAL  # of its opening, and so of the sync and commit at its end
         self._closing: Operation | None = None
         self._cut_off = False  # by its context, before it was left
         self._was_written = False
@@ -184,7 +186,7 @@ class Handle(Opened):
             return await self._opened(op, self._file)
 
         op = Operation(self._dispatcher, "open", self._source.text, options)
-        op.wait = self._waits
+        op.wait, self._priority = self._waits, op.priority
         self._opening = self._launch(op, steps)
 
     async def _opened(self, op: Operation, file: File) -> object:
@@ -197,6 +199,7 @@ class Handle(Opened):
         if self._closing and self._closing.concluded:
             return None if abandon else self._check_not_cut_off()
         op = Operation(self._dispatcher, "close", self._source.text, {"wait": self._waits})
+        op.priority = self._priority
         return self._dispatcher.launch(op, self._close, abandon, cleanup=True)
 
     def _abandon(self) -> Operation:
@@ -261,8 +264,9 @@ class Handle(Opened):
         return self._operations.write_failure
 
     async def _complete(self, op: Operation, file: File) -> None:
+        _syncs.check(file)
         if self._durable and self._mode is not Mode.READ:
             op.checkpoint()
-            await op.outcome(file.sync())
+            await _syncs.sync(op, file)
         if self._mode is Mode.REPLACE:
             await _steps.commit(op, file, self._durable)

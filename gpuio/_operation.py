@@ -13,7 +13,7 @@ from collections.abc import Callable, Collection, Generator, Hashable, Mapping, 
 from concurrent.futures import Future
 from typing import TYPE_CHECKING, Any, ClassVar, Literal, Protocol, TypedDict, TypeVar
 
-from gpuio import _hooks
+from gpuio import _errands, _hooks
 from gpuio._errors import BAD_ARGUMENT, ClosedError, DeadlineError, naming
 from gpuio._failures import Failures
 from gpuio._priority import Priority, as_priority
@@ -239,6 +239,7 @@ class Operation:
         while not soon.done():
             if self.reason and not needed and soon.cancel():
                 raise self.reason
+            _errands.promote(soon, self.priority)
             await PAUSE
         return soon.result()
 

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import TypeVar
 
-from gpuio import _express
+from gpuio import _express, _syncs
 from gpuio._dispatcher import Move
 from gpuio._errors import ShortReadError, UnavailableError
 from gpuio._gate import Gate, Kind, Ticket
@@ -60,7 +60,7 @@ async def transfer(
         raise Capability.DURABLE.refusal()
 
     if op.verb == "write":
-        op.changes = key_of(file)
+        _announce_write(op, file)
     parts = op.transfers
     if len(parts) > 1:  # the furthest first, so that a write that is too long changes nothing
         parts = sorted(parts, key=Transfer.reach, reverse=True)
@@ -94,7 +94,7 @@ async def transfer(
             return move.end
     if durable:
         op.checkpoint()
-        await op.outcome(file.sync())
+        await _syncs.sync(op, file)
     return op.nbytes
 
 
@@ -106,7 +106,7 @@ async def lend(op: Operation, transport: Transport, file: File, use: Callable[[]
     op.checkpoint()
     op.started = op.dispatcher.clock()
     if op.verb == "write":
-        op.changes = key_of(file)
+        _announce_write(op, file)
     outcome = await op.outcome(use(), needed=True)
     op.moved = op.nbytes
     return outcome
@@ -136,6 +136,7 @@ async def errand_on(op: Operation, target: str, ask: Callable[[str], Soon[T]]) -
 
 async def commit(op: Operation, file: File, durable: bool) -> None:
     op.checkpoint()
+    _syncs.check(file)
     op.changes = NAMES
     await op.outcome(file.commit(durable))
 
@@ -153,6 +154,13 @@ def require(transport: Transport, mode: Mode, durable: bool) -> None:
     for capability in (needed, Capability.DURABLE) if durable else (needed,):
         if capability not in transport.capabilities:
             raise capability.refusal()
+
+
+def _announce_write(op: Operation, file: File) -> None:
+    """Arrays on the file must tell this write from one that another process made before it."""
+    op.changes = key_of(file)
+    if listener := op.dispatcher.listener:
+        listener.before_write(op)
 
 
 def _fence(op: Operation, transport: Transport) -> Fence | None:
