@@ -1,15 +1,19 @@
 """When `auto` uses GPUDirect Storage, and what it says when it does not."""
 
 import asyncio
+import errno
+import os
 import sys
 
 import pytest
 
 import gpuio
-from gpuio.transports.local import _cufile_json, _gds
+from gpuio.transports.local import _cufile_json, _gds, _kvikio, _mounts
 from tests import gpu
 from tests.gpu import GpuArray
 from tests.support import MiB, blank, evict, noise, run_python, same
+
+MOUNT_REFUSAL = _gds.System.mount_refusal  # which the fixture `gds` replaces
 
 
 async def read_cold(path, content, source=None, **options):
@@ -84,6 +88,115 @@ async def test_a_write_that_cufile_refuses_at_its_first_io_is_still_whole(gds, c
     await (request := ctx.write(path, GpuArray(data)))
     assert (request.route.engine, "cuFile failed" in request.route.reason) == ("native", True)
     assert same(path.read_bytes(), data)
+
+
+@pytest.mark.parametrize("code", [errno.EIO, errno.ENOSPC, errno.ESTALE])
+@pytest.mark.parametrize("call", ["read", "write"])
+async def test_a_disk_s_error_keeps_its_errno_and_the_mount_keeps_gds(gds, ctx, path, call, code):
+    source, buffer = f"nvme://{path}?fallback=false", GpuArray(blank(100))
+    await ctx.read(source, buffer)
+    gds.ios_left, gds.io_errno = 0, code
+    with pytest.raises(OSError) as caught:
+        await getattr(ctx, call)(source, buffer, 0)
+    assert (caught.value.errno, caught.value.filename) == (code, source)
+
+    await (request := getattr(ctx, call)(f"nvme://{path}", buffer, 0))
+    assert request.route.reason == f"KvikIO failed ({os.strerror(code)})"
+    gds.ios_left = -1
+    await (request := ctx.read(source, buffer))
+    assert request.route.path == "gds"
+
+
+async def test_a_write_that_the_disk_takes_in_part_gives_the_errno_of_the_rest(
+    gds, ctx, path, limit_file_size
+):
+    source = f"nvme://{path}?fallback=false"
+    limit_file_size(10 * MiB)
+    with pytest.raises(OSError) as caught:
+        await ctx.write(source, GpuArray(blank(2 * MiB)), 9 * MiB)
+    assert caught.value.errno == errno.EFBIG
+    assert await ctx.read(source, GpuArray(blank(100))) == 100
+
+
+async def test_a_file_that_shrinks_is_short_and_the_mount_keeps_gds(gds, ctx, path):
+    out = GpuArray(blank(MiB))
+    async with ctx.open(f"nvme://{path}?fallback=false") as handle:
+        await handle.read(out)
+        os.truncate(path, 1000)
+        assert await handle.read(out, partial=True) == 1000
+        assert await handle.read(out[:1000]) == 1000
+
+
+async def test_eio_from_a_block_that_the_host_can_read_means_that_dma_does_not_work(
+    gds, path, content
+):
+    gds.ios_left, gds.io_errno = 0, errno.EIO
+    route = await read_cold(path, content)
+    assert route.reason == "no GPUDirect Storage: cuFile failed (Input/output error)"
+
+
+async def test_a_bad_first_block_does_not_rule_gds_out(gds, ctx, path, monkeypatch):
+    def fail_once(_):
+        gds.ios_left = -1
+        return False
+
+    monkeypatch.setattr(_kvikio.KvikioFile, "_is_readable_by_the_host", fail_once)
+    gds.ios_left, gds.io_errno = 0, errno.EIO
+    await (request := ctx.read(f"nvme://{path}", GpuArray(blank(100)), MiB))
+    assert request.route.path == "gds"
+
+
+@pytest.mark.parametrize("version", [1150, 1160])
+async def test_pci_p2p_dma_is_found_in_the_flag_that_this_cufile_uses(gds, path, content, version):
+    gds.version = version
+    assert (await read_cold(path, content)).path == "gds"
+    gds.no_dma = 1
+    assert "neither nvidia-fs nor PCI P2P DMA" in (await read_cold(path, content)).reason
+
+
+async def test_cufile_s_posix_io_mode_rules_gds_out(gds, path, content):
+    gds.control_flags = 1 << 2
+    assert "POSIX IO mode" in (await read_cold(path, content)).reason
+
+
+@pytest.fixture
+def mounted_as(gds, monkeypatch):
+    """Has the check for GDS see another kind of file system than the temporary folder's."""
+
+    def mounted_as(kind, *options):
+        class Mounts(_mounts.Mounts):
+            def holding(self, path):
+                return super().holding(path)._replace(kind=kind, options=options)
+
+        monkeypatch.setattr(_gds, "Mounts", Mounts)
+
+    monkeypatch.setattr(_gds.System, "mount_refusal", MOUNT_REFUSAL)
+    return mounted_as
+
+
+@pytest.mark.parametrize("kind", ["tmpfs", "overlay", "zfs", "btrfs", "fuse.sshfs", "nfs4"])
+async def test_where_cufile_would_copy_through_the_host_the_route_is_not_gds(
+    gds, mounted_as, path, content, kind
+):
+    mounted_as(kind, "rw", "proto=tcp")
+    route = await read_cold(path, content)
+    assert (route.engine, gds.reads) == ("native", 0)
+    assert ("does not use RDMA" if kind == "nfs4" else f"does not support {kind}") in route.reason
+
+
+@pytest.mark.parametrize("mount", [("xfs",), ("lustre",), ("nfs4", "proto=rdma")])
+async def test_where_cufile_does_dma_the_route_is_gds(mounted_as, path, content, mount):
+    mounted_as(*mount)
+    assert (await read_cold(path, content)).path == "gds"
+
+
+@pytest.mark.parametrize(("kind", "taken"), [("vendorfs", "gds"), ("tmpfs", "page-cache")])
+async def test_cufile_s_switch_admits_a_vendor_s_file_system(
+    mounted_as, monkeypatch, path, content, kind, taken
+):
+    monkeypatch.setenv("CUFILE_EXPERIMENTAL_FS", "1")
+    mounted_as(kind)
+    assert (await read_cold(path, content)).path == taken
 
 
 async def test_either_compatibility_mode_rules_gds_out(gds, kvikio, cufile_json, path, content):
