@@ -80,6 +80,13 @@ class Files:
             node = node.entries[name]
         return node
 
+    def exists(self, place: Place) -> bool:
+        try:
+            self.find(place)
+        except OSError:
+            return False
+        return True
+
     def blob(self, place: Place) -> Blob:
         if isinstance(node := self.find(place), Folder):
             raise os_error(errno.EISDIR)
@@ -116,6 +123,8 @@ class Files:
             return
         if isinstance(node, Blob):
             into = self.home(new)
+            if new.parts[-1] in into.entries:  # as the local transport does
+                node.sync()
         elif old.holds(new) or not new.parts:
             raise os_error(errno.EINVAL)
         else:

@@ -140,6 +140,7 @@ class SimulatedFile(File):
         self._update_target()
 
         files = world.files
+        self._had_old_file = files.exists(place)
         if mode in (Mode.PATCH, Mode.REPLACE):
             self._home = files.home(place)
             if mode is Mode.PATCH and place.parts[-1] not in self._home.entries:
@@ -203,10 +204,12 @@ class SimulatedFile(File):
     def commit(self, durable: bool) -> Soon[None]:
         def commit() -> None:
             self._check_alive()
+            replaces = self._had_old_file or self._world.files.exists(self._place)
             self._world.files.link(self._place, self._blob)
             self._named = True
-            if durable:
+            if durable or replaces:
                 self._blob.sync()
+            if durable:
                 self._world.files.home(self._place).sync()
 
         return self._transport.errand(self._place, "commit", commit)

@@ -9,6 +9,8 @@
 - _file.py         an open file
 - _router.py       which engine moves a transfer, and why not a faster one
 - _replacement.py  a file that takes its name only when it is whole
+- _metadata.py     the owner, mode and extended attributes that a replacement keeps
+- _temporaries.py  a replacement's temporary name, and the removal of leftovers
 - _mappings.py     mappings that are kept between gathers
 - _native.py       files on the native engine
 - _kvikio.py       KvikIO's calls

@@ -18,7 +18,8 @@ from gpuio.transports.local._links import mount_behind
 from gpuio.transports.local._mounts import FRESH_S, Mounts
 from gpuio.transports.local._native import NativeEngine
 from gpuio.transports.local._observer import LocalObserver
-from gpuio.transports.local._replacement import Replacement
+from gpuio.transports.local._replacement import Replacement, rename
+from gpuio.transports.local._temporaries import Temporaries
 from gpuio.transports.native import _engine
 
 T = TypeVar("T")
@@ -32,6 +33,7 @@ class LocalTransport(Transport):
     def __init__(self, host: Host) -> None:
         super().__init__(host)
         self._mounts = Mounts()
+        self._temporaries = Temporaries(self._mounts)
         self._native = NativeEngine(host)
         self._drivers = Drivers(host)
         self._system = _gds.System()
@@ -39,8 +41,8 @@ class LocalTransport(Transport):
         self._disks: dict[str, Disk] = {}
         # Devices that have been seen to answer without a daemon or a server. A name that the
         # kernel has cached on one of them can be opened on the spot.
-        self._quick: dict[int, Disk] = {}
-        self._quick_numbers = b""
+        self._quick: dict[int, tuple[Disk, int]] = {}  # with its files' `cache_kind`
+        self._quick_arguments = b"", b""  # their numbers and kinds, which must change together
         self._quick_version = 0
         self._located: dict[str, str] = {}
         self._located_at = 0.0
@@ -104,8 +106,8 @@ class LocalTransport(Transport):
     def rename(self, target: str, source: Source, new: Source) -> Soon[None]:
         disk = self._disk(target)
         if source.root:
-            return disk.run(_confined.on_names, os.rename, source, new)
-        return disk.run(os.rename, self._path(source), self._path(new))
+            return disk.run_sync(_confined.on_names, rename, source, new)
+        return disk.run_sync(rename, self._path(source), self._path(new))
 
     def remove(self, target: str, source: Source) -> Soon[None]:
         disk = self._disk(target)
@@ -118,6 +120,7 @@ class LocalTransport(Transport):
             disk.close()
         self._native.close()
         self._drivers.close()
+        self._temporaries.close()
 
     def _path(self, source: Source) -> str:
         return self._mounts.through_device(source.path) if source.scheme == "nvme" else source.path
@@ -136,16 +139,16 @@ class LocalTransport(Transport):
         if self._quick_version != self._mounts.version:
             return None
         quick, direct, plain = self._quick, source.scheme == "nvme", source.root is not None
-        raw = _engine.open_cached(os.fsencode(path), direct, plain, self._quick_numbers)
+        raw = _engine.open_cached(os.fsencode(path), direct, plain, *self._quick_arguments)
         if raw and raw.device in quick:
-            return LocalFile(quick[raw.device], source, Mode.READ, raw)
+            return LocalFile(quick[raw.device][0], source, Mode.READ, raw)
         return None
 
     def _open(self, source: Source, path: str, mode: Mode, size: int) -> File:
         direct, replacement = source.scheme == "nvme", None
         try:
             if mode is Mode.REPLACE:
-                replacement = _replace(source, path, direct)
+                replacement = _replace(source, path, direct, self._temporaries)
                 raw = replacement.raw
             elif source.root:
                 raw = _confined.open_file(source, _FLAGS[mode], direct)
@@ -178,8 +181,9 @@ class LocalTransport(Transport):
             with self._lock:
                 # The number of a device that was unmounted may be given to another.
                 kept = self._quick if self._quick_version == self._mounts.version else {}
-                self._quick = {**kept, raw.device: disk}
-                self._quick_numbers = array.array("Q", self._quick).tobytes()
+                self._quick = {**kept, raw.device: (disk, raw.cache_kind)}
+                kinds = bytes(kind for _, kind in self._quick.values())
+                self._quick_arguments = array.array("Q", self._quick).tobytes(), kinds
                 self._quick_version = self._mounts.version
         return disk
 
@@ -191,9 +195,9 @@ def _reach(source: Source, path: str, ask: Callable[[str], T]) -> T:
         return ask(way.target())
 
 
-def _replace(source: Source, path: str, direct: bool) -> Replacement:
+def _replace(source: Source, path: str, direct: bool, temporaries: Temporaries) -> Replacement:
     with contextlib.ExitStack() as on_failure:
         way = on_failure.enter_context(_confined.Way(source)) if source.root else None
-        replacement = Replacement(path, direct, way)
+        replacement = Replacement(path, direct, temporaries, way)
         on_failure.pop_all()
     return replacement

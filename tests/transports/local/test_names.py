@@ -11,7 +11,6 @@ import pytest
 
 from gpuio.transports.local._links import mount_behind
 from gpuio.transports.local._mounts import Mounts
-from gpuio.transports.native import _engine
 from tests.support import blank, run_python, same, until
 
 ODD_NAMES = ["a b%20c", "what?x=1#y", "naïve ☃", "line\nbreak", os.fsdecode(b"\xff"), "n" * 255]
@@ -83,20 +82,6 @@ async def test_a_gather_lets_go_of_its_mapping_soon(ctx, path):
     await ctx.read_many(path, blank(2000, 4), np.arange(2000) * 8)
     await ctx.aclose()
     await until(lambda: not is_mapped())
-
-
-@pytest.fixture(params=["nameless", "named"])
-def temporaries(request, monkeypatch):
-    """Both with O_TMPFILE, and as on a file system that has none."""
-    real_open = _engine.open
-
-    def refusing(path, flags, *rest):
-        if flags & os.O_TMPFILE == os.O_TMPFILE:
-            raise OSError(errno.EOPNOTSUPP, "Operation not supported")
-        return real_open(path, flags, *rest)
-
-    if request.param == "named":
-        monkeypatch.setattr(_engine, "open", refusing)
 
 
 async def test_a_replacement_keeps_the_mode_and_a_new_file_obeys_the_umask(ctx, path, temporaries):
