@@ -16,11 +16,14 @@ MAGIC = b"\x93NUMPY"
 MAX_HEADER_BYTES = 1 << 20
 MAX_ITEMS = 300_000
 """Commas and opening brackets in a header. A plain field has three, and at least 14 bytes."""
+MAX_PARTS_PER_BYTE = 256
+"""Of a dtype. Without a limit, subarrays of empty records make a copy of two bytes take years."""
 NUMPY_ALIGNMENT = 64
 NUMPY_MAX_CHARACTERS = 10_000
 """`numpy.load` refuses a longer header by default. The padding counts."""
 
 _VERSIONS = {1: (2, "latin1"), 2: (4, "latin1"), 3: (4, "utf8")}  # the length's bytes, the encoding
+_PLAIN_TYPE = re.compile(r"[<>|=]?[A-Za-z?]\w*(\[\w+(/\d+)?\])?")  # Such as "<f4" or "<M8[ns]".
 _USUAL_START = "{'descr': "
 _USUAL_END = re.compile(
     r"(True|False), 'shape': \((|\d{1,19},|\d{1,19}(?:, \d{1,19}){1,63})\)(?:, )?\} *\n", re.ASCII
@@ -140,12 +143,35 @@ def _padding(nbytes: int, characters: int) -> int:
 
 def _dtype(descr: Any) -> np.dtype[Any]:
     try:
+        parts = _count_parts(descr)
         with warnings.catch_warnings(action="ignore"):  # of old names
             dtype: np.dtype[Any] = np.lib.format.descr_to_dtype(descr)
     except Exception:  # NumPy raises many kinds here
-        raise damaged(f"{quoted(descr)} is no dtype") from None
+        raise damaged(f"{quoted(descr)} is no dtype that NumPy writes") from None
     if dtype.hasobject:
         raise FormatError("it holds Python objects as a pickle, which gpuio never loads")
     if not dtype.itemsize or dtype.subdtype:
         raise FormatError(f"the elements of its dtype {quoted(descr)} have no fixed size")
+    if parts > MAX_PARTS_PER_BYTE * (dtype.itemsize + 1):
+        raise damaged(f"its dtype {quoted(descr)} has far more parts than bytes")
     return dtype
+
+
+def _count_parts(descr: Any) -> int:
+    """How many fields and subarray elements a copy of one element visits, even if they are empty.
+
+    Raises ValueError or TypeError unless `descr` has the form that NumPy writes.
+    """
+    match descr:
+        case str() if _PLAIN_TYPE.fullmatch(descr):
+            return 1
+        case tuple((base, shape)):
+            return _count_parts(base) * math.prod(
+                shape_from([shape] if type(shape) is int else shape)
+            )
+        case list():
+            return 1 + sum(
+                max(_count_parts(field[1] if len(field) == 2 else tuple(field[1:])), 1)
+                for field in descr
+            )
+    raise ValueError("it is neither a type, a list of fields, nor a subarray")

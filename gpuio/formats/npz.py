@@ -26,8 +26,6 @@ GLIMPSE_BYTES = 512
 MEMBERS_AT_ONCE = 4096
 BYTES_AT_ONCE = 16 << 20
 INFLATED_AT_ONCE = 256 << 10
-INFLATED_HEADERS_BYTES, INFLATED_HEADERS_RATIO = 8 << 20, 32
-"""The .npy headers may inflate to so many bytes in all, plus so many times the archive's size."""
 MAX_TRAILING_BYTES = 4096
 """After a compressed member's array. NumPy writes none, and the checksum needs all inflated."""
 
@@ -185,14 +183,13 @@ class _Headers:
     """Parses the zip header and the .npy header at the start of each member.
 
     The work stays in proportion to the archive's size: no two members may share their bytes, and
-    there is a limit on what their .npy headers inflate to.
+    the .npy headers that are too long for NumPy's defaults have one limit together.
     """
 
     def __init__(self, listed: list["ZipInfo"], size: int) -> None:
         self._size = size
-        self._parser = npy.Parser(npy.MAX_ITEMS + size // 8)
-        self._max_inflated = INFLATED_HEADERS_BYTES + INFLATED_HEADERS_RATIO * size
-        self._inflated = 0
+        self._parser = npy.Parser(npy.MAX_ITEMS + size // 16)
+        self._max_long_bytes, self._long_bytes = npy.MAX_HEADER_BYTES + size // 4, 0
         spans = (
             (each.header_offset, _LOCAL_HEADER.size + each.compress_size, each.filename)
             for each in listed
@@ -237,7 +234,8 @@ class _Headers:
         stored = data[start : start + stored_bytes]
 
         def first(count: int) -> bytes:
-            found = self._inflate(stored, count) if is_deflated else stored[:count]
+            stream = zlib.decompressobj(-zlib.MAX_WBITS)
+            found = _inflate(stream, stored, count) if is_deflated else stored[:count]
             if len(found) < count and len(stored) < stored_bytes:
                 raise _Incomplete
             return found
@@ -245,6 +243,7 @@ class _Headers:
         length = npy.header_bytes(first(64), nbytes)
         if len(header := first(length)) < length:
             raise truncated(length, len(header))
+        self._count_header(length)
         tensor, offset = self._parser.parse(header, nbytes), entry.header_offset + start
         if not is_deflated:
             tensor = tensor._replace(offset=offset + tensor.offset)
@@ -253,15 +252,14 @@ class _Headers:
             raise damaged(f"{trailing} bytes follow the array that it describes")
         return Member(tensor, True, offset, stored_bytes, nbytes, entry.CRC)
 
-    def _inflate(self, stored: bytes, count: int) -> bytes:
-        data = _inflate(zlib.decompressobj(-zlib.MAX_WBITS), stored, count)
-        self._inflated += len(data)
-        if self._inflated > self._max_inflated:
+    def _count_header(self, nbytes: int) -> None:
+        if nbytes > npy.NUMPY_MAX_CHARACTERS + npy.NUMPY_ALIGNMENT:
+            self._long_bytes += nbytes
+        if self._long_bytes > self._max_long_bytes:
             raise FormatError(
-                f"the headers up to this one inflate to more than {self._max_inflated} bytes, "
-                f"which is out of proportion to a file of {self._size}"
+                f"its header and the long ones before it have {self._long_bytes} bytes, and the "
+                f"limit in a file of this size is {self._max_long_bytes}. Load fewer, with names="
             )
-        return data
 
 
 def _inflate(stream: Any, data: Any, most_bytes: int) -> bytes:

@@ -10,6 +10,7 @@ from gpuio.formats._json import shallow
 from gpuio.formats._refusals import mistaken, quoted
 
 MAX_INDEX_BYTES = 100_000_000
+MAX_PATH_LENGTH = 4096  # Linux's PATH_MAX
 
 _INDEX = ".safetensors.index.json"
 _NUMBERED = re.compile(r"(.*\D|)(\d{1,9})([-_]of[-_])(\d{1,9})(\D.*)", re.IGNORECASE | re.DOTALL)
@@ -108,6 +109,5 @@ def _is_below(file: str) -> bool:
         parts = os.fsencode(file).split(b"/")
     except UnicodeEncodeError:
         return False
-    return (
-        b".." not in parts and parts[0] != b"" and parts[-1] not in (b"", b".") and "\0" not in file
-    )
+    is_a_path = "\0" not in file and len(file) <= MAX_PATH_LENGTH
+    return is_a_path and b".." not in parts and parts[0] != b"" and parts[-1] not in (b"", b".")

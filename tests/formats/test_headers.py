@@ -1,11 +1,13 @@
 """NumPy and the safetensors library are the oracles."""
 
+import ast
 import contextlib
 import gzip
 import io
 import json
 import pickle
 import re
+import warnings
 
 import hypothesis.extra.numpy as hnp
 import numpy as np
@@ -15,8 +17,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from safetensors.numpy import save as save_safetensors
 
+import gpuio
 from gpuio import FormatError
-from gpuio.formats import PREFIX_BYTES, npy, safetensors
+from gpuio.formats import PREFIX_BYTES, _json, _literals, npy, safetensors
 
 
 def parse(kind, data):
@@ -69,6 +72,81 @@ def test_numpy_loads_the_header_that_we_write(dtype):
     header = npy.header_for(array.shape, array.dtype)
     assert len(header) % npy.ALIGNMENT == 0
     assert np.array_equal(np.load(io.BytesIO(header + array.tobytes())), array)
+
+
+def numpy_loads(data):
+    try:
+        return np.load(io.BytesIO(data))
+    except ValueError:
+        return None
+
+
+@pytest.mark.parametrize("letter", ["f", "é", "名"])
+@pytest.mark.parametrize("shape", [(), (2,)])
+def test_numpy_loads_our_header_whenever_it_loads_its_own(letter, shape):
+    outcomes = set()
+    for length in [*range(8000, 9800, 75), *range(9860, 9960)]:
+        array = np.ones(shape, [(letter * length, "u1")])
+        with warnings.catch_warnings(action="ignore"):  # NumPy warns when it writes version 3.
+            is_loadable = numpy_loads(saved(array)) is not None
+        header = npy.header_for(shape, array.dtype)
+        assert len(header) % npy.NUMPY_ALIGNMENT == 0
+        assert not is_loadable or np.array_equal(numpy_loads(header + array.tobytes()), array)
+        outcomes.add(is_loadable)
+    assert outcomes == {True, False}
+
+
+def test_numpy_loads_a_record_of_400_fields_from_save_and_from_open(tmp_path):
+    array = np.ones(3, [(f"field_{n}", "<f4") for n in range(400)])
+    with gpuio.Context(device="cpu") as ctx:
+        ctx.save(tmp_path / "saved.npy", array)
+    with gpuio.open(tmp_path / "made.npy", (3,), array.dtype, mode="w+", device="cpu") as made:
+        made[:] = array
+    for name in ("saved.npy", "made.npy"):
+        assert np.array_equal(np.load(tmp_path / name), array)
+
+
+@settings(max_examples=30)
+@given(hnp.nested_dtypes(max_leaves=5))
+def test_any_record_goes_both_ways_between_numpy_and_us(dtype):
+    with warnings.catch_warnings(action="ignore"):
+        data = saved(array := np.zeros(2, dtype))
+    assert parse(npy, data).dtype == dtype
+    assert np.load(io.BytesIO(npy.header_for((2,), dtype) + array.tobytes())).dtype == dtype
+
+
+def test_a_header_that_we_could_not_read_is_not_written():
+    with pytest.raises(ValueError, match="so many fields"):
+        npy.header_for((1,), np.dtype([("f" * npy.MAX_HEADER_BYTES, "u1")]))
+    with pytest.raises(ValueError, match="cannot hold"):
+        npy.header_for((1,), np.dtype([((frozenset(), "title that is no literal"), "u1")]))
+
+
+LITERALS = st.recursive(
+    st.none()
+    | st.booleans()
+    | st.integers()
+    | st.floats(allow_nan=False, allow_infinity=False)
+    | st.binary(max_size=4)
+    | st.text(st.characters() | st.sampled_from("'\"\\\ud800"), max_size=6),
+    lambda inner: st.lists(inner) | st.lists(inner).map(tuple) | st.dictionaries(st.text(), inner),
+    max_leaves=6,
+)
+
+
+@given(LITERALS)
+def test_a_literal_is_read_as_python_reads_it(value):
+    assert repr(_literals.parse(repr(value))) == repr(ast.literal_eval(repr(value)))
+
+
+@given(st.text('[]{}"\\a', max_size=8), st.integers(_json.MAX_DEPTH - 1, _json.MAX_DEPTH + 1))
+def test_brackets_in_json_s_strings_do_not_count_as_depth(string, depth):
+    text = f"[{json.dumps(string)}," * depth + "0" + "]" * depth
+    if depth <= _json.MAX_DEPTH:
+        assert _json.shallow(text) == text
+    else:
+        with pytest.raises(ValueError, match="levels deep"):
+            _json.shallow(text)
 
 
 def test_what_the_safetensors_library_saves_is_found():
