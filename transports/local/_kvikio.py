@@ -111,6 +111,7 @@ class KvikioFile:
     def __init__(self, kvikio: Any, handles: Handles, raw: _engine.File, writable: bool) -> None:
         self._kvikio = kvikio
         self._handles = handles
+        self._raw = raw
         self._fd = raw.fd
         self._write_alignment = raw.write_alignment
         self._flags = "r+" if writable else "r"
@@ -137,7 +138,8 @@ class KvikioFile:
                 self._handle.size = 0
                 if not moved and self.available(offset + done, 1):
                     raise RuntimeError("the transfer came short")
-        return done
+        # A read that races a truncation can give its full count, with zeros past the new end.
+        return max(min(done, self._raw.end_after_read() - offset), 0)
 
     def write(self, device: int, offset: int, address: int, nbytes: int) -> int:
         """Write all the bytes, and return their number."""

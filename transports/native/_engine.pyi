@@ -59,6 +59,9 @@ class File:
     def is_cached(self, offset: int, nbytes: int, /) -> bool: ...
     def stat(self) -> tuple[int, int, int]:
         """Its size, and its mtime's seconds and nanoseconds. It keeps the GIL: for `local` ones."""
+    def end_after_read(self) -> int:
+        """The offset from which bytes that have just been read may be a truncation's zeros. It
+        never blocks."""
     def take_mapping(self, other: File, /) -> bool:
         """Take another's mapping, if that is of the same file, unchanged."""
     def reserve(self, nbytes: int, /) -> None:

@@ -87,7 +87,7 @@ class Pools:
                 and not source.flag("fallback", True)
             ):
                 error = error or UnavailableError(f"{source.text}: {reason}")
-            finished(piece, moved if end < 0 else end - piece.start, end >= 0, error)
+            finished(piece, moved if end < 0 else max(end - piece.start, 0), end >= 0, error)
         if self._lingers:
             self.close()
 

@@ -1,12 +1,9 @@
 """Where a write is split into direct and buffered IO, on a file system that claims large blocks."""
 
-import os
-import subprocess
-from pathlib import Path
-
 import pytest
 
 from tests.support import KiB, MiB, noise, run_python, same
+from tests.transports.local.preloading import preloading
 
 BLOCK = 64 * KiB
 WRITES = [
@@ -38,13 +35,10 @@ PROGRAM = f"""
 
 @pytest.mark.parametrize("engine", ["native", "kvikio"])
 def test_exactly_the_partial_blocks_of_a_write_go_through_the_page_cache(tmp_path, engine):
-    library, path = tmp_path / "large_blocks.so", tmp_path / "x"
-    source = Path(__file__).with_name("large_blocks.c")
-    subprocess.run(["cc", "-shared", "-fPIC", source, "-o", library], check=True)
+    path, environment = tmp_path / "x", preloading("large_blocks", tmp_path)
     path.write_bytes(expected := bytearray(MiB))
 
-    preload = f"{os.environ.get('LD_PRELOAD', '')} {library}"
-    said = run_python(PROGRAM, path, engine, LD_PRELOAD=preload, KVIKIO_COMPAT_MODE="ON")
+    said = run_python(PROGRAM, path, engine, KVIKIO_COMPAT_MODE="ON", **environment)
 
     buffered = [tuple(map(int, line.split())) for line in said.splitlines()]
     assert sorted(buffered) == sorted(2 * PARTIAL_BLOCKS)  # from the host, and from the GPU

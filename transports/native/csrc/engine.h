@@ -245,6 +245,12 @@ int file_close(File *);
 bool file_take_mapping(File *, File *other);
 /* As it is now, or 0 if that cannot be told. */
 uint64_t file_size(File *);
+/* The offset from which bytes that have just been read from the page cache must not be trusted.
+ *
+ * A truncation lowers the size and then zeroes the rest of the last page, while a read checks the
+ * size and then copies. So a read can give its full count with zeros in it, and only the size after
+ * the copy tells. This never blocks, and gives UINT64_MAX if the size tells nothing. */
+uint64_t file_end_after_read(const File *);
 
 void cache_probe_unmap(CacheProbe *);
 bool file_is_cached(File *, uint64_t offset, uint64_t bytes);

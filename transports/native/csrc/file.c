@@ -120,3 +120,15 @@ uint64_t file_size(File *file) {
     if (file->drive.driver) return file->size;
     return fstat(file->fd, &now) ? 0 : now.st_size;
 }
+
+uint64_t file_end_after_read(const File *file) {
+    if (file->local) {
+        struct stat now;
+        return fstat(file->fd, &now) ? UINT64_MAX : (uint64_t)now.st_size;
+    }
+    /* Elsewhere fstat may ask a server, and the size that this kernel has is the one that matters. */
+    struct statx now;
+    if (statx(file->fd, "", AT_EMPTY_PATH | AT_STATX_DONT_SYNC, STATX_SIZE, &now)) return UINT64_MAX;
+    /* In /proc and on some FUSE mounts a file holds more than its size says, so only a fall counts. */
+    return now.stx_size < (uint64_t)file->stat.st_size ? now.stx_size : UINT64_MAX;
+}

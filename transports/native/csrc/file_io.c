@@ -1,5 +1,5 @@
 /* A batch's reads and writes. The quick ways go first and may leave work undone; plain pread and
- * pwrite finish it, so they alone decide what is the end of the file. */
+ * pwrite finish it. They and the file's size afterwards decide where the file ends. */
 #define _GNU_SOURCE
 #include <errno.h>
 #include <string.h>
@@ -105,17 +105,14 @@ static void gather(Batch *batch) {
         return;
 
     struct iovec rows[MAX_PIECES], packed = {first->memory, 0};
-    uint64_t reach = 0;
     size_t count = 0;
     FOR_EACH_PIECE(piece, batch) {
         if (piece->job != first->job || piece->offset + piece->bytes > file->map_bytes) break;
         rows[count++] = (struct iovec){file->map + piece->offset, piece->bytes};
         packed.iov_len += piece->bytes;
-        reach = MAX(reach, piece->offset + piece->bytes);
     }
     ssize_t copied = process_vm_writev(getpid(), rows, count, &packed, 1, 0);
-    /* Past the end of the file, its last page reads as zeros. */
-    if (copied != (ssize_t)packed.iov_len || file_size(file) < reach) return;
+    if (copied != (ssize_t)packed.iov_len) return;
     for (size_t i = 0; i < count; i++) batch->pieces[i].done = batch->pieces[i].bytes;
 }
 
@@ -126,6 +123,17 @@ static void read_without_waiting(Batch *batch) {
         ssize_t got = file_read_without_waiting(piece->job->file, piece->memory, piece->bytes, piece->offset);
         if (got > 0) piece->done = got;
         else if (got < 0 && errno != EAGAIN) break;
+    }
+}
+
+/* Takes back the bytes that lie past the end of their file, which a mapping or a read that raced a
+ * truncation gives as zeros. */
+static void cut_at_the_end(Batch *batch) {
+    const File *file = NULL;
+    uint64_t end = 0;
+    FOR_EACH_PIECE(piece, batch) {
+        if (piece->job->file != file) end = file_end_after_read(file = piece->job->file);
+        piece->done = piece->offset < end ? MIN(piece->done, end - piece->offset) : 0;
     }
 }
 
@@ -163,8 +171,12 @@ void file_transfer(Worker *worker, Batch *batch) {
         if (worker->collecting || batch->pieces[0].job->file->cache_kind == ORDINARY_CACHE)
             read_without_waiting(batch);
     }
+    bool used_page_cache = !batch->direct;
     FOR_EACH_PIECE(piece, batch) {
-        if (piece->done < piece->bytes) pool_may_block(worker);
+        if (piece->done == piece->bytes) continue;
+        used_page_cache = true;
+        pool_may_block(worker);
         finish_buffered(piece, piece->bytes);
     }
+    if (used_page_cache && !batch->write) cut_at_the_end(batch);
 }

@@ -137,5 +137,6 @@ bool file_read_cached(File *file, void *memory, size_t bytes, uint64_t offset) {
     if (!file->local) return false;
     /* Even with RWF_NOWAIT a miss starts reading ahead, which can wait for the disk. */
     if (file->cache_kind == ORDINARY_CACHE && ask_cachestat(file, offset, bytes) == NOT_CACHED) return false;
-    return file_read_without_waiting(file, memory, bytes, offset) == (ssize_t)bytes;
+    return file_read_without_waiting(file, memory, bytes, offset) == (ssize_t)bytes &&
+           offset + bytes <= file_end_after_read(file);
 }

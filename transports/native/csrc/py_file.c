@@ -142,6 +142,10 @@ static PyObject *File_stat(FileObject *self, PyObject *Py_UNUSED(args)) {
     return Py_BuildValue("LLl", (long long)now.st_size, (long long)now.st_mtim.tv_sec, now.st_mtim.tv_nsec);
 }
 
+static PyObject *File_end_after_read(FileObject *self, PyObject *Py_UNUSED(args)) {
+    return PyLong_FromUnsignedLongLong(file_end_after_read(&self->file));
+}
+
 static PyObject *File_take_mapping(FileObject *self, PyObject *args) {
     FileObject *other;
     if (!PyArg_ParseTuple(args, "O!", file_type, &other)) return NULL;
@@ -184,6 +188,7 @@ static PyMethodDef file_methods[] = {
     METHOD("has_cached", File_has_cached, METH_FASTCALL),
     METHOD("is_cached", File_is_cached, METH_VARARGS),
     METHOD("stat", File_stat, METH_NOARGS),
+    METHOD("end_after_read", File_end_after_read, METH_NOARGS),
     METHOD("take_mapping", File_take_mapping, METH_VARARGS),
     METHOD("reserve", File_reserve, METH_VARARGS),
     METHOD("close", File_close, METH_NOARGS),

@@ -46,12 +46,22 @@ static PyObject *Mailbox_fileno(MailboxObject *self, PyObject *Py_UNUSED(args)) 
     return PyLong_FromLong(self->mailbox.fd);
 }
 
+/* A DMA out of the page cache ends long after its pages were checked and pinned, and a truncation
+ * may have zeroed the last of them meanwhile. Such a job has one piece. */
+static void cut_in_place_job(Job *job) {
+    uint64_t end = file_end_after_read(job->file), offset = job->offsets[0];
+    if (end >= offset + job->cursor) return;
+    int64_t position = end > offset ? end - offset : 0;
+    if (job->eof < 0 || position < job->eof) job->eof = position;
+}
+
 static PyObject *Mailbox_drain(MailboxObject *self, PyObject *Py_UNUSED(args)) {
     PyObject *reports = PyList_New(0);
     for (Letter *letter = mailbox_take_all(&self->mailbox); letter;) {
         Job *job = (Job *)letter;
         JobObject *owner = (JobObject *)((char *)job - offsetof(JobObject, job));
         letter = letter->next;
+        if (job->notes & WENT_IN_PLACE) cut_in_place_job(job);
         append_or_drop(&reports, Py_BuildValue("NKLii", owner->token, (unsigned long long)job->moved,
                                                (long long)job->eof, job->status, job->notes));
         owner->token = NULL;
