@@ -147,7 +147,7 @@ def open(path: bytes, flags: int, mode: int, direct: bool, /) -> File:
     """Raises EISDIR for a directory, and ESPIPE for anything else that is not a regular file."""
 
 def open_cached(
-    path: bytes, direct: bool, plain: bool, devices: bytes, cache_kinds: bytes = ..., /
+    path: bytes, direct: bool, plain: bool, devices: bytes, cache_kinds: bytes, /
 ) -> File | None:
     """Open for reading if that cannot block, and with `plain`, only if no symlink is on the way.
 

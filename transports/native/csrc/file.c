@@ -70,7 +70,7 @@ bool file_open_cached(File *file, const char *path, bool direct, bool plain,
     if (!statx(fd, "", AT_EMPTY_PATH | AT_STATX_DONT_SYNC, STATX_TYPE, &found))
         for (size_t i = 0; i < count && !known; i++) {
             known = devices[i] == makedev(found.stx_dev_major, found.stx_dev_minor);
-            if (known && cache_kinds) file->cache_kind = cache_kinds[i];
+            if (known) file->cache_kind = cache_kinds[i];
         }
 
     int flags = O_RDONLY | O_NONBLOCK | O_NOCTTY, opened = -1;

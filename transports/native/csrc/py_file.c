@@ -25,12 +25,11 @@ static PyObject *open_file(PyObject *Py_UNUSED(module), PyObject *args) {
 }
 
 static PyObject *open_cached(PyObject *Py_UNUSED(module), PyObject *args) {
-    const char *path, *devices, *kinds = NULL;
+    const char *path, *devices, *kinds;
     Py_ssize_t device_bytes, count;
     int direct, plain;
-    if (!PyArg_ParseTuple(args, "yppy#|y#", &path, &direct, &plain, &devices, &device_bytes, &kinds, &count))
+    if (!PyArg_ParseTuple(args, "yppy#y#", &path, &direct, &plain, &devices, &device_bytes, &kinds, &count))
         return NULL;
-    if (!kinds) count = device_bytes / sizeof(uint64_t);
     FileObject *self = new_file();
     if (!self || file_open_cached(&self->file, path, direct, plain, (const uint64_t *)devices,
                                   (const uint8_t *)kinds, MIN((size_t)count, device_bytes / sizeof(uint64_t))))
