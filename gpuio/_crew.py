@@ -34,6 +34,7 @@ class Crew:
             leader.user_data,
         )
         member.transfers, member.nbytes = transfers, sum(part.nbytes for part in transfers)
+        member.protection = leader.protection
         self.members.append(member)
         leader.dispatcher.begin(member, steps(member, *arguments), None)
         return member

@@ -128,19 +128,23 @@ def _copy_of(error: BaseException) -> BaseException:
     return duplicate
 
 
+class Protection:
+    """Shared by an operation and its members. `_protection` says what it means to be active."""
+
+    is_active = False
+
+
 class Operation:
     __slots__ = (
         *("dispatcher", "verb", "source", "id", "began", "priority", "deadline", "after"),
         *("user_data", "wait", "transfers", "markers", "nbytes"),
         *("steps", "request", "group", "watchers", "awaited", "alarm", "changes", "unattended"),
         *("target", "fenced", "outlasting", "route", "started", "move", "moved"),
-        *("reason", "cancelled", "concluded", "stalled", "result", "error"),
+        *("reason", "cancelled", "concluded", "stalled", "result", "error", "protection"),
     )
 
     request_kinds: ClassVar[tuple[type, type] | None] = None
     """Its own classes of request, async and blocking."""
-    is_protected = False
-    """Whether it is finished even when those who wait for it are cancelled: see `_protection`."""
 
     def __init__(
         self, dispatcher: "Dispatcher", verb: str, source: str, options: Keywords | None = None
@@ -168,6 +172,7 @@ class Operation:
         self.awaited: Collection[Operation] = ()  # those that it cannot end without
         self.alarm = 0
         self.changes: Hashable = None  # the `key_of` a file that it writes, or NAMES
+        self.protection: Protection | None = None
         self.unattended = False  # nobody will ask for its outcome, so a failure joins `failures`
 
         self.target: str | None = None
@@ -207,6 +212,10 @@ class Operation:
         if not (move := self.move):
             return self.moved
         return self.moved + sum(self.dispatcher.moved(move.file, grant) for grant in move.grants)
+
+    @property
+    def is_protected(self) -> bool:
+        return self.protection is not None and self.protection.is_active
 
     @property
     def state(self) -> State:

@@ -26,7 +26,8 @@ os.register_at_fork(after_in_child=_unfinished.clear)
 
 def protect(op: Operation) -> None:
     """Call this under the lock, and call `release` once the operation has been concluded."""
-    op.is_protected = True
+    assert op.protection
+    op.protection.is_active = True
     _unfinished[op] = None
     if not op.dispatcher.thread:
         op.dispatcher.tell(lambda: _start_waiting_task(op))

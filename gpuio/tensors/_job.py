@@ -14,7 +14,7 @@ from gpuio._dispatcher import Dispatcher
 from gpuio._errands import Errands
 from gpuio._failures import Failures, mark_as_seen
 from gpuio._interrupts import HeldBack
-from gpuio._operation import Operation, StepsOf
+from gpuio._operation import Operation, Protection, StepsOf
 from gpuio._progress import Meter, Progress
 from gpuio._request import AsyncRequest, BlockingRequest, Request
 from gpuio.device._streams import current_markers, named_markers
@@ -279,6 +279,10 @@ class Save(Job):
     has_opened = False
     overwrite = False
     """Whether it may write over a checkpoint in place, where none can be built beside that."""
+
+    def __init__(self, *arguments: Any) -> None:
+        super().__init__(*arguments)
+        self.protection = Protection()
 
     @property
     def failures(self) -> Failures:
