@@ -4,8 +4,6 @@ import contextlib
 import functools
 import math
 import operator
-import os
-import weakref
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
@@ -13,15 +11,15 @@ import numpy as np
 
 from gpuio import _late
 from gpuio._errors import UnavailableError
-from gpuio.device import _cuda, _janitor
-from gpuio.device._builds import framework_for, imported_for, index_in
+from gpuio._finalizers import on_drop
+from gpuio.device import _cuda
+from gpuio.device._builds import framework_for, index_in
 from gpuio.device._driver import status_error
-from gpuio.device._streams import current_markers
+from gpuio.device._release import WhenFree, behind_current_streams
+from gpuio.device._release import behind_all_streams as behind_all_streams
 from gpuio.device._vendors import AMD, index_of
 
 FRAMEWORKS = ("cupy", "numpy", "torch")
-
-WhenFree = Callable[[Callable[[], object]], object]
 
 
 class Form(NamedTuple):
@@ -85,21 +83,22 @@ def load(framework: str) -> Any:
 
 @contextlib.contextmanager
 def cupy_on(gpu: int) -> Iterator[Any]:
-    """CuPy, with this as its current GPU.
+    """CuPy, with this as its current GPU, and free to allocate while a graph is being captured.
 
     A thread that has chosen none is on GPU 0 to CuPy, and going back there would make a context.
     """
     cupy, index = load("cupy"), index_in("cupy", gpu)
-    if not index or gpu >= AMD or _cuda.has_entered():
-        with cupy.cuda.Device(index):
+    with _cuda.RelaxedCapture(gpu):
+        if not index or gpu >= AMD or _cuda.has_entered():
+            with cupy.cuda.Device(index):
+                yield cupy
+            return
+        if status := _cuda.enter(gpu):
+            raise status_error(status)
+        try:
             yield cupy
-        return
-    if status := _cuda.enter(gpu):
-        raise status_error(status)
-    try:
-        yield cupy
-    finally:
-        _cuda.leave()
+        finally:
+            _cuda.leave()
 
 
 def array_at(
@@ -122,8 +121,8 @@ def array_at(
     assert form.shape is not None and form.nbytes is not None
     lease = _Lease(address, form.nbytes, on_gpu, writable)
     if not when_free:
-        when_free = _Streams(gpu, ordered_on).then if gpu >= 0 else operator.call
-    weakref.finalize(lease, when_free, release).atexit = False
+        when_free = behind_current_streams(gpu, ordered_on) if gpu >= 0 else operator.call
+    on_drop(lease, functools.partial(when_free, release))
     if form.framework == "cupy":
         with cupy_on(gpu) as cupy:
             memory = cupy.cuda.UnownedMemory(address, form.nbytes, lease, index_of(gpu))
@@ -133,7 +132,8 @@ def array_at(
     torch, device = load("torch"), f"cuda:{index_in('torch', gpu)}" if on_gpu else "cpu"
     if not form.nbytes:
         return torch.empty(form.shape, dtype=form.dtype, device=device)
-    data = torch.as_tensor(lease) if on_gpu else torch.from_numpy(np.asarray(lease))
+    with _cuda.RelaxedCapture(gpu):
+        data = torch.as_tensor(lease) if on_gpu else torch.from_numpy(np.asarray(lease))
     if data.data_ptr() != address:
         raise UnavailableError("this PyTorch copies memory that it did not allocate: upgrade it")
     return data.view(form.dtype).view(form.shape)
@@ -147,52 +147,6 @@ class _Lease:
         interface = {"data": (address, read_only), "shape": (nbytes,), "typestr": "|u1"}
         name = "__cuda_array_interface__" if on_gpu else "__array_interface__"
         setattr(self, name, {**interface, "version": 3})
-
-
-class _Streams:
-    """Those that were current when an array was made. The ones that are when it dies count too."""
-
-    def __init__(self, gpu: int, ordered_on: int | None) -> None:
-        self._gpu = gpu
-        self._ordered_on = ordered_on
-        self._pid = os.getpid()
-        self._later = _janitor.hire()
-        self._markers = current_markers(gpu, None)
-        cuda = getattr(imported_for("cupy", gpu), "cuda", None)
-        self._kept = cuda and cuda.get_current_stream(index_of(gpu))  # or CuPy would destroy it
-
-    def then(self, release: Callable[[], object]) -> None:
-        if os.getpid() != self._pid:
-            return
-        marks: _janitor.Marks = []
-        for gpu, stream, _ in {*self._markers, *current_markers(self._gpu, None)}:
-            with contextlib.suppress(_cuda.DriverError):  # its context has failed: nothing runs
-                if stream != self._ordered_on and (event := _cuda.mark(gpu, stream)):
-                    marks.append(((gpu, stream), event))
-        if marks:
-            self._later(release, marks)
-        else:
-            release()
-
-
-def behind_all_streams(gpu: int) -> WhenFree:
-    """For memory that may have been used on streams which we cannot name."""
-    later, pid = _janitor.hire(), os.getpid()
-
-    def when_free(release: Callable[[], object]) -> None:
-        def wait_and_release() -> None:
-            try:
-                _cuda.synchronize(gpu)
-            finally:
-                release()
-
-        if os.getpid() == pid:
-            event = 0
-            with contextlib.suppress(_cuda.DriverError):
-                event = _cuda.mark_all(gpu)
-            later(release if event else wait_and_release, [((gpu, None), event)] if event else [])
-
-    return when_free
 
 
 def shape_from(shape: Any) -> tuple[int, ...] | None:

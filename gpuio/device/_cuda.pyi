@@ -11,6 +11,26 @@ from numpy.typing import NDArray
 
 NOT_READY: int
 FIRST_AMD: int
+CAPTURING: int
+"""The status for a stream that is being captured into a graph."""
+
+@final
+class RelaxedCapture:
+    """Within it, this thread's allocations and waits do not invalidate the capture of a graph.
+
+    Put it around calls of a framework. With -1 for the device, or with no driver, it does nothing.
+    """
+
+    def __new__(cls, device: int, /) -> RelaxedCapture: ...
+    def __enter__(self) -> None: ...
+    def __exit__(self, *raised: object) -> None: ...
+
+def is_capturing(device: int, streams: tuple[int, ...], /) -> bool:
+    """Whether a capture forbids the use of any of these streams."""
+
+def is_due_to_capture(status: int, /) -> bool: ...
+def is_fatal(status: int, /) -> bool:
+    """Whether the GPU's context has failed, so that none of its work runs any more."""
 
 @final
 class Staging:
@@ -59,6 +79,7 @@ def allocation_of(address: int, /) -> tuple[int, int] | None:
 def enter(device: int, /) -> int:
     """Make the device's primary context current on this thread, and return a status.
 
+    The thread also stays in the relaxed capture mode, so it should be one of gpuio's own.
     It is for libraries that go on to call CUDA, so an AMD GPU gives ENOTSUP.
     """
 
@@ -72,7 +93,7 @@ def settle(near: Staging | None, /) -> None:
     """Move this thread to the cores for that GPU's workers, or else back to those that it had."""
 
 def await_default_stream() -> None:
-    """Block until the current context's legacy default stream has done its work."""
+    """Block until the current context's default stream can be used and has done its work."""
 
 def allocate(nbytes: int, /) -> int:
     """The address of GPU memory in the current context, or 0."""
@@ -145,6 +166,15 @@ def prefetch(device: int, address: int, nbytes: int, to: int, /) -> None:
 def enable_peer(device: int, other: int, /) -> bool:
     """Let one GPU reach another's memory, if it can."""
 
+def peer_can_access(device: int, address: int, nbytes: int, /) -> bool:
+    """After `enable_peer`: whether that GPU's kernels may touch this memory of the other's.
+
+    It is true on AMD's GPUs, where gpuio has no kernels and HIP's copies choose their own way.
+    """
+
+def create_stream(device: int, /) -> int:
+    """One that does not synchronise with the default stream. It is never destroyed."""
+
 def mark(device: int, stream: int, /) -> int:
     """An event for the stream's work so far, or 0 if that is done."""
 
@@ -155,10 +185,10 @@ def wait_for(device: int, handle: int, is_event: bool, /) -> None:
     """For an event, or a stream's work so far. A signal handler may raise from it."""
 
 def synchronize(device: int, /) -> None:
-    """Wait for the work so far on all its streams."""
+    """Wait for the work so far on all its streams. Like `mark_all`, it invalidates any capture."""
 
 def has_passed(device: int, event: int, /) -> bool:
-    """Once it has, the event is destroyed."""
+    """Or never will, as the context has failed. Then the event is destroyed."""
 
 def bind_to_node(address: int, nbytes: int, node: int, /) -> int:
     """Have untouched pages come from a NUMA node alone. Gives an errno."""

@@ -11,12 +11,18 @@ from gpuio.device._builds import built_for, imported_for
 from gpuio.device._vendors import AMD, NVIDIA
 
 HIP_NEEDS = "it needs an AMD GPU, the amdgpu driver, and access to /dev/kfd"
+IN_CAPTURE = (
+    "A CUDA graph is being captured, so the work that this must follow cannot be waited for. "
+    "IO cannot be part of a graph: do it outside the capture, or name another stream with after="
+)
 
 
 def status_error(status: int) -> OSError:
     """The error for a status from the C core: an errno, or a driver's result negated."""
     if status > 0:
         return OSError(status, os.strerror(status))
+    if _cuda.is_due_to_capture(status):
+        return OSError(errno.EBUSY, IN_CAPTURE)
     return OSError(errno.EIO, f"The GPU reported {_cuda.error_name(-status)}")
 
 

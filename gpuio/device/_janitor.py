@@ -11,12 +11,14 @@ import gc
 import os
 import queue
 import threading
+import time
 from collections.abc import Callable
 
 from gpuio import _daemons
 from gpuio.device import _cuda
 
 POLL_S = 0.001
+RETRY_S = 0.05
 EXIT_PATIENCE_S = 5.0
 
 _Stream = tuple[int, int | None]
@@ -24,6 +26,7 @@ _Stream = tuple[int, int | None]
 Marks = list[tuple[_Stream, int]]
 """Streams, and an event on each."""
 _Chore = tuple[Marks, Callable[[], object]]
+Later = Callable[[Callable[[], object], Marks], None]
 
 
 class _Janitor:
@@ -33,16 +36,20 @@ class _Janitor:
         self.thread: threading.Thread | None = None
         # A stream's events pass in order, so only the first in each line is ever asked about.
         self._lines: dict[_Stream, collections.deque[_Chore]] = {}
+        self.retries: collections.deque[tuple[float, Callable[[], object]]] = collections.deque()
 
     def work(self) -> None:
         while self._take_new():
+            while self.retries and self.retries[0][0] <= time.monotonic():
+                self._advance([], self.retries.popleft()[1])
             for stream in list(self._lines):
                 self._serve(stream)
 
     def _take_new(self) -> bool:
         """False when it is time to end."""
+        idle_s = RETRY_S if self.retries else None
         try:
-            chore = self.chores.get(timeout=POLL_S if self._lines else None)
+            chore = self.chores.get(timeout=POLL_S if self._lines else idle_s)
         except queue.Empty:
             return True
         if chore:
@@ -70,7 +77,7 @@ class _Janitor:
 _janitor = _Janitor()
 
 
-def hire() -> Callable[[Callable[[], object], Marks], None]:
+def hire() -> Later:
     """Gives a function for finalisers, which has an action done once some events have passed.
 
     In a forked child that function does nothing: what the child inherits is not its own to free.
@@ -80,6 +87,11 @@ def hire() -> Callable[[Callable[[], object], Marks], None]:
         if not janitor.thread:
             janitor.thread = _daemons.spawn("gpuio-janitor", janitor.work)
     return lambda action, marks: janitor.chores.put((marks, action))
+
+
+def retry(action: Callable[[], object], later: Later, marks: Marks) -> None:
+    """Have an action done a short while after some events have passed. Finalisers may call this."""
+    later(lambda: _janitor.retries.append((time.monotonic() + RETRY_S, action)), marks)
 
 
 def catch_up() -> None:

@@ -12,10 +12,12 @@ import os
 import threading
 from typing import Any, NamedTuple
 
-from gpuio.device._arrays import Form, WhenFree, array_at, cupy_on, load
+from gpuio.device._arrays import Form, array_at, cupy_on, load
 from gpuio.device._buffers import HOST
 from gpuio.device._builds import index_in
+from gpuio.device._cuda import RelaxedCapture
 from gpuio.device._pages import Pages, Pinned
+from gpuio.device._release import WhenFree
 from gpuio.device._streams import LEGACY_STREAM
 from gpuio.device._vendors import index_of, vendor_of
 
@@ -64,7 +66,8 @@ class Pool:
         nbytes = _size_of(form) + ALIGNMENT
         if form.framework == "torch":
             torch, index = load("torch"), index_in("torch", gpu)
-            held = [torch.empty(nbytes, dtype=torch.uint8, device=f"cuda:{index}")]
+            with RelaxedCapture(gpu):
+                held = [torch.empty(nbytes, dtype=torch.uint8, device=f"cuda:{index}")]
             start, stream = held[0].data_ptr(), torch.cuda.current_stream(index).cuda_stream
         else:
             with cupy_on(gpu) as cupy:

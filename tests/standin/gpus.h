@@ -101,6 +101,7 @@ struct Stream {
     Work *first, **last;
     unsigned long queued, done;
     bool blocking, running, destroyed;
+    atomic_int capture; /* as StreamIsCapturing gives it */
     pthread_cond_t fed;
 };
 
@@ -172,6 +173,71 @@ static void drain(int device) {
         Mark mark = mark_now(stream);
         if (stream->device == device) reach(&mark, true);
     }
+}
+
+/* Graph capture, of one stream at a time and in the global mode. A call that the drivers forbid
+ * during it fails, and invalidates it. No graph is built. */
+
+enum { MODE_RELAXED = 2, ACTIVE = 1, INVALIDATED = 2 };
+enum { CAPTURE_UNSUPPORTED = 900, CAPTURE_INVALIDATED = 901, CAPTURE_IMPLICIT = 906 };
+
+/* What tests set: how many of the next queries of an event, and waits for a stream, are refused. */
+atomic_int standin_refused_queries, standin_refused_waits;
+
+static _Atomic(Stream *) captured;
+static __thread int capture_mode;
+
+static int exchange_capture_mode(int *mode) {
+    int before = capture_mode;
+    capture_mode = *mode;
+    *mode = before;
+    return 0;
+}
+
+static int begin_capture(Stream *stream) {
+    stream->capture = ACTIVE;
+    captured = stream;
+    return 0;
+}
+
+static int end_capture(Stream *stream) {
+    captured = NULL;
+    return atomic_exchange(&stream->capture, 0) == ACTIVE ? 0 : CAPTURE_INVALIDATED;
+}
+
+static int invalidate(Stream *stream, int error) {
+    atomic_compare_exchange_strong(&stream->capture, &(int){ACTIVE}, INVALIDATED);
+    return error;
+}
+
+static int check_unsafe_call(void) {
+    Stream *stream = captured;
+    return stream && capture_mode != MODE_RELAXED ? invalidate(stream, CAPTURE_UNSUPPORTED) : 0;
+}
+
+static int check_whole_device(int device) {
+    Stream *stream = captured;
+    return stream && stream->device == device ? invalidate(stream, CAPTURE_UNSUPPORTED) : 0;
+}
+
+static int capture_state(Stream *stream, int *state) {
+    Stream *other = captured;
+    *state = stream->capture;
+    return other && other->blocking && stream == &defaults[other->device] ? CAPTURE_IMPLICIT : 0;
+}
+
+/* For a query of a stream, or a wait for it. */
+static int check_stream(Stream *stream) {
+    int state, error = capture_state(stream, &state);
+    Stream *other = captured;
+    if (other && (error || state)) return invalidate(other, error ? error : CAPTURE_UNSUPPORTED);
+    return check_unsafe_call();
+}
+
+static int refusal(atomic_int *left) {
+    int count = *left;
+    while (count > 0 && !atomic_compare_exchange_weak(left, &count, count - 1)) {}
+    return count > 0 ? CAPTURE_UNSUPPORTED : 0;
 }
 
 static int run_wait(Work *work) { return reach(&work->mark, true); }

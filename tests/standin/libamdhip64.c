@@ -33,6 +33,7 @@ static int answer(int status) {
 }
 
 #define REQUIRE(condition, error) if (!(condition)) return answer(error)
+#define CHECK(call) for (int error = (call); error;) return answer(error)
 #define REQUIRE_DEVICE(device) REQUIRE((unsigned)(device) < DEVICES, INVALID_DEVICE)
 
 int hsa_system_get_info(int attribute, void *value) { return standin_initialised ? 0 : 0x100B; }
@@ -88,7 +89,12 @@ int hipDeviceEnablePeerAccess(int other, unsigned flags) {
     return answer(atomic_fetch_or(&standin_peers, 1 << current) >> current & 1 ? PEER_ALREADY_ENABLED : 0);
 }
 int hipDeviceGetStreamPriorityRange(int *least, int *greatest) { *least = 1, *greatest = -1; return answer(0); }
-int hipDeviceSynchronize(void) { drain(current); return answer(0); }
+int hipDeviceSynchronize(void) {
+    CHECK(check_whole_device(current));
+    CHECK(refusal(&standin_refused_waits));
+    drain(current);
+    return answer(0);
+}
 
 /* Memory. A second address is a region of the host whose bytes lie elsewhere. */
 
@@ -103,17 +109,20 @@ static char *second_address_of(char *address) {
 static char *arena, *packed; /* from one to the other, allocations have no gaps between them */
 
 int hipMalloc(char **address, size_t size) {
+    CHECK(check_unsafe_call());
     if (standin_packs && !arena) packed = arena = map(1 << 30, PROT_NONE);
     *address = standin_packs ? (packed += size) - size : map(size + PAGE, PROT_NONE);
     return answer(remember(*address, map(size, PROT_READ | PROT_WRITE), size, current, current));
 }
 int hipMallocManaged(char **address, size_t size, unsigned flags) {
+    CHECK(check_unsafe_call());
     REQUIRE(flags == 1, INVALID_VALUE);
     standin_managed++;
     *address = map(size, PROT_READ | PROT_WRITE);
     return answer(remember(*address, *address, size, current, current));
 }
 int hipFree(char *address) {
+    CHECK(check_unsafe_call());
     Region region = forget(address);
     REQUIRE(region.start, INVALID_VALUE);
     if (is_managed(region)) standin_managed--;
@@ -133,6 +142,7 @@ int hipMemPrefetchAsync(char *address, size_t size, int device, Stream *stream) 
     return answer(0);
 }
 int hipHostRegister(char *address, size_t size, unsigned flags) {
+    CHECK(check_unsafe_call());
     REQUIRE(size && flags < 16 && !standin_refuse_pinning, INVALID_VALUE);
     standin_registrations++;
     standin_read_only_registrations += flags >> 3;
@@ -140,6 +150,7 @@ int hipHostRegister(char *address, size_t size, unsigned flags) {
     return answer(remember(address, address, size, HOST, current));
 }
 int hipHostUnregister(char *address) {
+    CHECK(check_unsafe_call());
     char *second = second_address_of(address);
     Region region = forget(address);
     REQUIRE(region.start, NOT_REGISTERED);
@@ -202,11 +213,21 @@ int hipStreamCreateWithPriority(Stream **stream, unsigned flags, int priority) {
 
 static int reach_end(Stream *stream, bool wait) {
     RESOLVE(stream);
+    CHECK(check_stream(stream));
+    if (wait) CHECK(refusal(&standin_refused_waits));
     Mark mark = mark_now(stream);
     return answer(reach(&mark, wait));
 }
 int hipStreamQuery(Stream *stream) { return reach_end(stream, false); }
 int hipStreamSynchronize(Stream *stream) { return reach_end(stream, true); }
+
+int hipThreadExchangeStreamCaptureMode(int *mode) { return answer(exchange_capture_mode(mode)); }
+int hipStreamBeginCapture(Stream *stream, int mode) { return answer(begin_capture(stream)); }
+int hipStreamEndCapture(Stream *stream, void **graph) { return answer(end_capture(stream)); }
+int hipStreamIsCapturing(Stream *stream, int *state) {
+    RESOLVE(stream);
+    return answer(capture_state(stream, state));
+}
 
 int hipStreamDestroy(Stream *stream) {
     RESOLVE(stream);
@@ -224,7 +245,11 @@ int hipEventCreateWithFlags(Event **event, unsigned flags) {
     return answer(0);
 }
 int hipEventDestroy(Event *event) { standin_events--; free(event); return answer(0); }
-int hipEventQuery(Event *event) { return answer(reach(&event->mark, false)); }
+int hipEventQuery(Event *event) {
+    CHECK(check_unsafe_call());
+    CHECK(refusal(&standin_refused_queries));
+    return answer(reach(&event->mark, false));
+}
 int hipEventRecord(Event *event, Stream *stream) {
     RESOLVE(stream);
     REQUIRE(stream->device == event->device, INVALID_HANDLE);

@@ -30,6 +30,8 @@ static __thread Context *stack[16];
 static __thread int depth;
 #define CURRENT stack[depth]
 #define NEED_CONTEXT if (!CURRENT) return INVALID_CONTEXT
+#define CHECK(call) for (int error = (call); error;) return error
+#define UNSAFE_IN_CAPTURE CHECK(check_unsafe_call())
 
 int cuInit(unsigned flags) { standin_initialised = 1; return 0; }
 int cuDriverGetVersion(int *version) { *version = 12040; return 0; }
@@ -46,6 +48,7 @@ int cuDeviceGetPCIBusId(char *id, int size, int device) {
 }
 int cuDeviceCanAccessPeer(int *can, int device, int other) { *can = !standin_no_peer_access; return 0; }
 int cuCtxEnablePeerAccess(Context *other, unsigned flags) {
+    UNSAFE_IN_CAPTURE;
     NEED_CONTEXT;
     int bit = 1 << CURRENT->device;
     return atomic_fetch_or(&standin_peers, bit) & bit ? PEER_ALREADY_ENABLED : 0;
@@ -93,9 +96,16 @@ char *standin_device_bytes(const void *address, size_t size) {
     return region.start && region.device != HOST ? region.bytes + ((char *)address - region.start) : NULL;
 }
 
+/* Peer access does not extend to pooled memory, which has grants of its own. */
+static bool can_access(int device, Region region) {
+    if (region.start == region.bytes || region.device == device) return true;
+    return region.is_pooled ? region.is_shared : standin_peers >> device & 1;
+}
+
 static char *arena, *packed; /* from one to the other, allocations have no gaps between them */
 
 int cuMemAlloc_v2(char **address, size_t size) {
+    UNSAFE_IN_CAPTURE;
     NEED_CONTEXT;
     if (standin_most_allocated && size > (size_t)standin_most_allocated) return OUT_OF_MEMORY;
     standin_allocations++;
@@ -104,6 +114,7 @@ int cuMemAlloc_v2(char **address, size_t size) {
     return remember(*address, map(size, PROT_READ | PROT_WRITE), size, CURRENT->device, CURRENT->device);
 }
 int cuMemAllocManaged(char **address, size_t size, unsigned flags) {
+    UNSAFE_IN_CAPTURE;
     NEED_CONTEXT;
     standin_managed++;
     *address = map(size, PROT_READ | PROT_WRITE);
@@ -121,9 +132,9 @@ int cuMemPrefetchAsync(char *address, size_t size, int device, void *stream) {
     standin_prefetched_bytes += size;
     return 0;
 }
-int cuCtxSynchronize(void);
 int cuMemFree_v2(char *address) {
-    if (standin_frees_wait) cuCtxSynchronize();
+    UNSAFE_IN_CAPTURE;
+    if (standin_frees_wait && CURRENT) drain(CURRENT->device);
     Region region = forget(address);
     if (!region.start) return INVALID_VALUE;
     if (is_managed(region)) standin_managed--;
@@ -131,15 +142,18 @@ int cuMemFree_v2(char *address) {
     return munmap(region.bytes, region.size);
 }
 int cuMemHostAlloc(char **address, size_t size, unsigned flags) {
+    UNSAFE_IN_CAPTURE;
     NEED_CONTEXT;
     *address = map(size, PROT_READ | PROT_WRITE);
     return remember(*address, *address, size, HOST, CURRENT->device);
 }
 int cuMemFreeHost(char *address) {
+    UNSAFE_IN_CAPTURE;
     Region region = forget(address);
     return region.start ? munmap(region.start, region.size) : INVALID_VALUE;
 }
 int cuMemHostRegister_v2(char *address, size_t size, unsigned flags) {
+    UNSAFE_IN_CAPTURE;
     NEED_CONTEXT;
     if (standin_refuse_pinning) return OUT_OF_MEMORY;
     if (find(address, 1).start) return ALREADY_REGISTERED;
@@ -147,7 +161,8 @@ int cuMemHostRegister_v2(char *address, size_t size, unsigned flags) {
     return remember(address, address, size, HOST, CURRENT->device);
 }
 int cuMemHostUnregister(char *address) {
-    if (standin_frees_wait) cuCtxSynchronize();
+    UNSAFE_IN_CAPTURE;
+    if (standin_frees_wait && CURRENT) drain(CURRENT->device);
     if (!forget(address).start) return NOT_REGISTERED;
     standin_registrations--;
     return 0;
@@ -174,6 +189,7 @@ int cuPointerGetAttributes(unsigned count, int *attributes, void **answers, char
         case 10: *(bool *)answers[i] = region.start != region.bytes && !region.is_pooled; break;
         case 11: if (region.start) *(char **)answers[i] = region.start; break;
         case 12: if (region.start) *(size_t *)answers[i] = region.size; break;
+        case 16: NEED_CONTEXT; *(int *)answers[i] = region.start && can_access(CURRENT->device, region) ? 3 : 0; break;
         default: return INVALID_VALUE;
         }
     return 0;
@@ -197,6 +213,8 @@ static int enqueue(Stream *handle, Work work) {
 
 static int reach_end(Stream *handle, bool wait) {
     NEED_CONTEXT;
+    CHECK(check_stream(resolve(handle)));
+    if (wait) CHECK(refusal(&standin_refused_waits));
     Mark mark = mark_now(resolve(handle));
     return reach(&mark, wait);
 }
@@ -222,8 +240,18 @@ int cuStreamDestroy_v2(Stream *stream) {
 int cuStreamQuery(Stream *stream) { return reach_end(stream, false); }
 int cuStreamSynchronize(Stream *stream) { return reach_end(stream, true); }
 
+int cuThreadExchangeStreamCaptureMode(int *mode) { return exchange_capture_mode(mode); }
+int cuStreamBeginCapture_v2(Stream *stream, int mode) { return begin_capture(stream); }
+int cuStreamEndCapture(Stream *stream, void **graph) { return end_capture(stream); }
+int cuStreamIsCapturing(Stream *stream, int *state) {
+    NEED_CONTEXT;
+    return capture_state(resolve(stream), state);
+}
+
 int cuCtxSynchronize(void) {
     NEED_CONTEXT;
+    CHECK(check_whole_device(CURRENT->device));
+    CHECK(refusal(&standin_refused_waits));
     drain(CURRENT->device);
     return standin_fail_copies ? ILLEGAL_ADDRESS : 0;
 }
@@ -235,8 +263,12 @@ int cuEventCreate(Mark **event, unsigned flags) {
     return 0;
 }
 int cuEventDestroy_v2(Mark *event) { standin_events--; free(event); return 0; }
-int cuEventQuery(Mark *event) { return reach(event, false); }
-int cuEventSynchronize(Mark *event) { return reach(event, true); }
+int cuEventQuery(Mark *event) {
+    UNSAFE_IN_CAPTURE;
+    CHECK(refusal(&standin_refused_queries));
+    return reach(event, false);
+}
+int cuEventSynchronize(Mark *event) { UNSAFE_IN_CAPTURE; return reach(event, true); }
 int cuEventRecord(Mark *event, Stream *stream) {
     NEED_CONTEXT;
     Mark mark = mark_now(resolve(stream));
@@ -268,7 +300,14 @@ int cuMemcpyHtoDAsync_v2(char *to, char *from, size_t size, Stream *stream) {
 int cuMemcpyDtoHAsync_v2(char *to, char *from, size_t size, Stream *stream) {
     return copy(to, standin_device_bytes(from, size), size, stream, to);
 }
+int cuMemcpyPeerAsync(char *to, Context *its, char *from, Context *theirs, size_t size, Stream *stream) {
+    if (find(to, 1).context != its->device || find(from, 1).context != theirs->device) return INVALID_VALUE;
+    return copy(standin_device_bytes(to, size), standin_device_bytes(from, size), size, stream, to);
+}
 int cuMemcpyAsync(char *to, char *from, size_t size, Stream *stream) {
+    NEED_CONTEXT;
+    for (Region *side = (Region[]){find(to, 1), find(from, 1)}, *end = side + 2; side < end; side++)
+        if (side->is_pooled && !can_access(CURRENT->device, *side)) return INVALID_VALUE;
     char *known_to = bytes_of(find(to, size), to), *known_from = bytes_of(find(from, size), from);
     if (known_to && known_from) return copy(known_to, known_from, size, stream, to);
     return (standin_device_bytes(to, 1) ? cuMemcpyHtoDAsync_v2 : cuMemcpyDtoHAsync_v2)(to, from, size, stream);
@@ -294,8 +333,7 @@ static int run_kernel(Work *work) {
         char *at = (char *)((uintptr_t)work->from + piece.at);
         Region other = find(at, piece.bytes);
         char *gpu = standin_device_bytes((char *)piece.address, piece.bytes), *host = bytes_of(other, at);
-        bool is_peers = other.start != other.bytes && other.device != work->device;
-        if (!gpu || !host || (is_peers && !(standin_peers >> work->device & 1))) return ILLEGAL_ADDRESS;
+        if (!gpu || !host || !can_access(work->device, other)) return ILLEGAL_ADDRESS;
         memcpy(work->to_gpu ? gpu : host, work->to_gpu ? host : gpu, piece.bytes);
     }
     return 0;
@@ -343,7 +381,7 @@ static int run_pattern_kernel(Work *work) {
     return 0;
 }
 
-int cuModuleLoadData(void **module, const char *ptx) { *module = (void *)ptx; return 0; }
+int cuModuleLoadData(void **module, const char *ptx) { UNSAFE_IN_CAPTURE; *module = (void *)ptx; return 0; }
 int cuModuleGetFunction(void **function, void *module, const char *name) {
     *function = !strcmp(name, "gpuio_cache")     ? run_cache_kernel
                 : !strcmp(name, "gpuio_pattern") ? run_pattern_kernel

@@ -1,5 +1,9 @@
 """An open region."""
 
+from collections.abc import Callable
+from concurrent.futures import Future
+from typing import TypeVar
+
 from gpuio.device._vendors import AMD
 from gpuio.transports import (
     AT_ONCE_BYTES,
@@ -26,6 +30,7 @@ ERRAND_THREADS = 16
 URGENT_WINDOW_BYTES = 64 << 20
 BULK_WINDOW_BYTES = 1 << 30
 
+T = TypeVar("T")
 Moving = _engine.Job | Relay
 
 
@@ -38,6 +43,10 @@ class Workers(Pools):
         self.errands = Errands(ERRAND_THREADS)
         self._pool: Pool | None = None
         self._relay_lanes = {urgent: Errands(1) for urgent in (True, False)}
+
+    def run(self, function: Callable[..., T], *args: object) -> Future[T]:
+        """Make a blocking call for the current request, by its class and deadline."""
+        return self.errands.run_for(self._host.caller, function, *args)
 
     def relay(self, piece: Slice, region: Region) -> None:
         piece.state = Relay(self._host, self._relay_lanes[piece.urgent], region, piece)
@@ -81,7 +90,7 @@ class RegionFile(File):
             self.region.mark_modified()
         if way := self._known_way(transfer):
             return self._take(transfer, way)
-        return self._workers.errands.run(self._arrange, transfer)
+        return self._workers.run(self._arrange, transfer)
 
     def move_at_once(self, transfer: Transfer) -> Route | None:
         region = self.region

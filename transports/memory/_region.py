@@ -174,9 +174,11 @@ class GpuRegion(Region):
         if not self.address_on(device):
             reason = f"{name_of(device)} and {name_of(self.home)} are of different vendors"
             return Way(Route("mem", "native", "through-host", reason), None, device)
-        if _cuda.enable_peer(device, self.home):
-            return self._way("peer", _engine.BY_GPU, device)
         reason = f"GPU {index_of(device)} has no peer access to GPU {index_of(self.home)}"
+        if _cuda.enable_peer(device, self.home):
+            if _cuda.peer_can_access(device, self._base, self.nbytes):
+                return self._way("peer", _engine.BY_GPU, device)
+            reason += "'s memory pool or expandable segment, which only its allocator can grant"
         return self._way("through-host", _engine.BY_ENGINE, device, reason)
 
 

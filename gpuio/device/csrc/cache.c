@@ -65,7 +65,7 @@ static int run_on_gpu(Lines *self, Task task) {
     if (!status && missing)
         status = cu.MemcpyDtoHAsync(missing, task.missing, task.verb == FETCH ? task.items : 1,
                                     self->stream);
-    int ended = cu.StreamSynchronize(self->stream);
+    int ended = driver_drain(&cu, self->stream);
     if (missing) self->is_unflagged = !status && !ended && !*(char *)missing;
     return status ? status : ended;
 }

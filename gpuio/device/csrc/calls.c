@@ -1,7 +1,7 @@
 /* The driver's slow, one-off calls, for Python. _cuda.pyi documents them. */
 #include "calls.h"
 
-#include "driver.h"
+#include "capture.h"
 #include "numa.h"
 #include "rocm/library.h"
 #include "threads.h"
@@ -96,9 +96,17 @@ static int new_stream(const Driver *gpu, CUstream *stream) {
 }
 
 static int finish_stream(const Driver *gpu, CUstream stream, int status) {
-    if (!status) status = gpu->StreamSynchronize(stream);
+    int ended = driver_drain(gpu, stream);
     gpu->StreamDestroy(stream);
-    return status;
+    return status ? status : ended;
+}
+
+static PyObject *create_stream(PyObject *Py_UNUSED(module), PyObject *args) {
+    int status;
+    CUstream stream = NULL;
+    PARSE("i");
+    ON_DEVICE(device, new_stream(gpu, &stream));
+    return unless(status, PyLong_FromVoidPtr(stream));
 }
 
 static int copy_and_wait(const Driver *gpu, CUdeviceptr address, void *host, size_t bytes,
@@ -243,16 +251,41 @@ static PyObject *prefetch(PyObject *Py_UNUSED(module), PyObject *args) {
 
 static PyObject *enable_peer(PyObject *Py_UNUSED(module), PyObject *args) {
     int other, can = 0;
-    CUcontext theirs;
+    CUcontext theirs = NULL;
     PARSE("ii", &other);
     int status = gpu->DeviceCanAccessPeer(&can, device, other);
-    if (can && !(status = driver_context(other, &theirs)))
-        ON_DEVICE(device, gpu->CtxEnablePeerAccess(theirs, 0));
+    if (can) ON_DEVICE(other, gpu->CtxGetCurrent(&theirs));
+    if (can && !status) ON_DEVICE(device, gpu->CtxEnablePeerAccess(theirs, 0));
     return PyBool_FromLong(can && (!status || status == CUDA_ERROR_PEER_ACCESS_ALREADY_ENABLED));
 }
 
+/* Returns 0 if the current context's GPU may read and write all of another's memory in this range.
+ * Peer access covers only cuMemAlloc's memory. Access to the rest is granted mapping by mapping. */
+static int check_access(CUdeviceptr address, CUdeviceptr end) {
+    CUdeviceptr start;
+    size_t bytes;
+    if (driver_allocation(address, &start, &bytes) && end <= start + bytes) return 0;
+    for (; address < end; address = start + bytes) {
+        int flags = 0, wanted = CU_POINTER_ACCESS_FLAGS;
+        int status = cu.PointerGetAttributes(1, &wanted, &(void *){&flags}, address);
+        if (!status) status = cu.MemGetAddressRange(&start, &bytes, address);
+        if (status) return status;
+        if (flags != CU_ACCESS_READ_WRITE || start + bytes <= address) return CUDA_ERROR_INVALID_VALUE;
+    }
+    return 0;
+}
+
+static PyObject *peer_can_access(PyObject *Py_UNUSED(module), PyObject *args) {
+    int status = 0;
+    Address address;
+    Py_ssize_t bytes;
+    PARSE("iKn", &address, &bytes);
+    if (gpu == &cu) ON_DEVICE(device, check_access(address, address + bytes));
+    return PyBool_FromLong(!status);
+}
+
 static int mark_if_busy(const Driver *gpu, CUstream stream, CUevent *event) {
-    int status = gpu->StreamQuery(stream);
+    int status = query_unless_captured(gpu, stream);
     if (status != CUDA_ERROR_NOT_READY) return status;
     status = gpu->EventCreate(event, CU_EVENT_DISABLE_TIMING);
     if (!status && (status = gpu->EventRecord(*event, stream))) gpu->EventDestroy(*event);
@@ -287,8 +320,12 @@ static PyObject *mark_all(PyObject *Py_UNUSED(module), PyObject *args) {
 static PyObject *has_passed(PyObject *Py_UNUSED(module), PyObject *args) {
     Address event;
     PARSE("iK", &event);
-    bool passed = gpu->EventQuery((CUevent)event) != CUDA_ERROR_NOT_READY;
+    ThreadState callers;
+    int status = driver_push(device, &callers);
+    if (!status) status = gpu->EventQuery((CUevent)event);
+    bool passed = !status || driver_is_fatal(status);
     if (passed) gpu->EventDestroy((CUevent)event);
+    driver_pop(&callers);
     return PyBool_FromLong(passed);
 }
 
@@ -310,7 +347,7 @@ static PyObject *wait_for(PyObject *Py_UNUSED(module), PyObject *args) {
     CUevent event = is_event ? (CUevent)handle : NULL;
     if (!is_event) ON_DEVICE(device, mark_if_busy(gpu, (CUstream)handle, &event));
     if (status || !event) return unless(status, NONE);
-    do WITHOUT_GIL(status = poll_a_while(gpu, event));
+    do ON_DEVICE(device, poll_a_while(gpu, event));
     while (status == CUDA_ERROR_NOT_READY && !PyErr_CheckSignals());
     if (!is_event) gpu->EventDestroy(event);
     return status == CUDA_ERROR_NOT_READY ? NULL : unless(status, NONE);
@@ -321,6 +358,11 @@ static PyObject *synchronize(PyObject *Py_UNUSED(module), PyObject *args) {
     PARSE("i");
     ON_DEVICE(device, gpu->CtxSynchronize());
     return unless(status, NONE);
+}
+
+static PyObject *is_fatal(PyObject *Py_UNUSED(module), PyObject *args) {
+    int status;
+    return PyArg_ParseTuple(args, "i", &status) ? PyBool_FromLong(driver_is_fatal(-status)) : NULL;
 }
 
 static PyObject *bind_to_node(PyObject *Py_UNUSED(module), PyObject *args) {
@@ -350,6 +392,9 @@ static PyMethodDef functions[] = {
     METHOD("advise_access", advise_access, METH_VARARGS),
     METHOD("prefetch", prefetch, METH_VARARGS),
     METHOD("enable_peer", enable_peer, METH_VARARGS),
+    METHOD("peer_can_access", peer_can_access, METH_VARARGS),
+    METHOD("create_stream", create_stream, METH_VARARGS),
+    METHOD("is_fatal", is_fatal, METH_VARARGS),
     METHOD("mark", mark, METH_VARARGS),
     METHOD("mark_all", mark_all, METH_VARARGS),
     METHOD("has_passed", has_passed, METH_VARARGS),

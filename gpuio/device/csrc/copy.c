@@ -47,7 +47,8 @@ static CUstream either_stream(Staging *staging, int first) {
 static int mark_end(StagingSlot *slot, CUstream stream, int status) {
     const Driver *gpu = slot->staging->gpu;
     if (!status) status = gpu->EventRecord(slot->done, stream);
-    if (status) gpu->StreamSynchronize(stream);
+    if (status) driver_drain(gpu, stream);
+    slot->stream = stream;
     return -status;
 }
 
@@ -66,8 +67,23 @@ static _Atomic(CUevent) *await_place(StagingSlot *slot) {
     }
 }
 
+/* Without access to the other GPU's memory, a plain copy works only if that came from cuMemAlloc.
+ * One that names both contexts works for memory pools and cuMemMap too. */
+static int start_peer_copy(const StagingSlot *slot, Copy copy, CUstream stream) {
+    const Driver *gpu = slot->staging->gpu;
+    int other = -1, wanted = CU_POINTER_DEVICE_ORDINAL;
+    CUcontext ours, theirs;
+    int status = gpu->PointerGetAttributes(1, &wanted, &(void *){&other}, copy.at);
+    if (!status) status = driver_context(other, &theirs);
+    if (!status) status = driver_context(slot->staging->device, &ours);
+    if (status) return status;
+    return slot->to_gpu ? gpu->MemcpyPeerAsync(copy.address, ours, copy.at, theirs, copy.bytes, stream)
+                        : gpu->MemcpyPeerAsync(copy.at, theirs, copy.address, ours, copy.bytes, stream);
+}
+
 static int start_copy(const StagingSlot *slot, Copy copy, CUstream stream) {
     const Driver *gpu = slot->staging->gpu;
+    if (!slot->public.data && slot->public.engine_only) return start_peer_copy(slot, copy, stream);
     if (!slot->public.data)
         return slot->to_gpu ? gpu->MemcpyAsync(copy.address, copy.at, copy.bytes, stream)
                             : gpu->MemcpyAsync(copy.at, copy.address, copy.bytes, stream);
@@ -159,7 +175,9 @@ static int await_end(StagingSlot *slot, bool only_if_started) {
         if (slot->urgent && waited < SPIN_NS) spin_briefly();
         else nap(NAP_NS);
     }
-    return status;
+    /* A query that fails says nothing of the copy, which may still be running. */
+    if (!status || status == CUDA_ERROR_NOT_READY || driver_is_fatal(status)) return status;
+    return driver_drain(gpu, slot->stream);
 }
 
 int copy_finish(Slot *public) {
@@ -187,10 +205,9 @@ int copy_try(Slot *public, bool to_gpu) {
     StagingSlot *slot = (StagingSlot *)public;
     int device = slot->staging->device, status = EAGAIN;
     if (!tried[device] || !kernels[device] || slot->staging->crowded) return EAGAIN;
-    CUcontext callers = NULL;
-    cu.CtxGetCurrent(&callers);
+    ThreadState callers;
     describe(slot, 1, to_gpu, true);
-    if (!driver_enter(device)) status = launch_and_watch(slot, kernels[device]);
-    cu.CtxSetCurrent(callers);
+    if (!driver_push(device, &callers)) status = launch_and_watch(slot, kernels[device]);
+    driver_pop(&callers);
     return status;
 }

@@ -1,7 +1,7 @@
 /* What the device layer offers to a transport's C code, through the capsule DEVICE_API.
  *
  * Nothing here needs the GIL. A status is 0, an errno, or a driver's result negated. Every call makes
- * the GPU's context current, so call from threads of gpuio's own. */
+ * the GPU's context current and relaxes the thread's capture mode, so call from gpuio's own threads. */
 #pragma once
 
 #include <stdbool.h>
@@ -41,6 +41,9 @@ typedef struct {
 
     /* Moves the calling thread to the GPU's NUMA node, or with NULL back to where it began. */
     void (*settle)(const Staging *);
+
+    /* Readies a thread on which another library will call the driver, as `_cuda.enter` does. */
+    int (*enter)(int device);
 
     /* Without `wait`, gives EAGAIN if no slot is free. Never wait while holding a slot. */
     int (*acquire)(Staging *, Claim, bool wait, Slot **);

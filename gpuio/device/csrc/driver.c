@@ -5,6 +5,11 @@
 #include <link.h>
 #include <stdatomic.h>
 
+#include "capture.h"
+#include "threads.h"
+
+enum { RETRY_NS = 1000000 };
+
 Driver cu;
 static bool attached, initialised_at_fork;
 bool driver_is_lost;
@@ -75,11 +80,50 @@ int driver_context(int device, CUcontext *context) {
     return status;
 }
 
-int driver_enter(int device) {
-    CUcontext context, current = NULL;
-    int status = driver_context(device, &context);
-    if (status) return status;
+int driver_push(int device, ThreadState *callers) {
     const Driver *gpu = driver_of(device);
-    gpu->CtxGetCurrent(&current);
-    return current == context ? 0 : gpu->CtxSetCurrent(context);
+    *callers = (ThreadState){.gpu = gpu, .capture_mode = capture_relax(gpu)};
+    CUcontext ours;
+    int status = driver_context(device, &ours);
+    if (status) return status;
+    gpu->CtxGetCurrent(&callers->context);
+    callers->has_switched = callers->context != ours;
+    return callers->has_switched ? gpu->CtxSetCurrent(ours) : 0;
+}
+
+void driver_pop(const ThreadState *callers) {
+    if (callers->has_switched) callers->gpu->CtxSetCurrent(callers->context);
+    capture_restore(callers->gpu, callers->capture_mode);
+}
+
+int driver_enter(int device) {
+    ThreadState never_restored;
+    return driver_push(device, &never_restored);
+}
+
+bool driver_is_fatal(int result) {
+    switch (result & ~FROM_HIP) {
+    case 4:           /* the driver is shutting down */
+    case 46:          /* the device is unavailable */
+    case 214:         /* an uncorrectable ECC error */
+    case 220:         /* an uncorrectable NVLink error */
+    case 226:         /* an error that the GPU has contained */
+    case 700:         /* an illegal address */
+    case 702:         /* a kernel timed out */
+    case 709 ... 710: /* the context was destroyed, or an assertion failed */
+    case 714 ... 719: /* other faults of a kernel */
+    case 721:         /* a kernel leaked tensor memory */
+    case 806:         /* the MPS server has failed */
+    case 810:         /* or has ended this client */
+    case 911:         /* an external device has failed */
+    case 999:         /* an internal error, as when the GPU has fallen off the bus */
+        return true;
+    default: return false;
+    }
+}
+
+int driver_drain(const Driver *gpu, CUstream stream) {
+    int status;
+    while ((status = gpu->StreamSynchronize(stream)) && !driver_is_fatal(status)) nap(RETRY_NS);
+    return status;
 }

@@ -20,6 +20,9 @@ enum {
     CUDA_ERROR_INVALID_DEVICE = 101,
     CUDA_ERROR_NOT_READY = 600,
     CUDA_ERROR_PEER_ACCESS_ALREADY_ENABLED = 704,
+    CUDA_ERROR_CAPTURE_UNSUPPORTED = 900, /* the first of the errors of graph capture */
+    CUDA_ERROR_CAPTURE_WRONG_THREAD = 908, /* and the last */
+    CU_CAPTURE_MODE_RELAXED = 2,
     CU_STREAM_NON_BLOCKING = 1,
     CU_STREAM_LEGACY = 1,
     CU_STREAM_PER_THREAD = 2,
@@ -33,6 +36,8 @@ enum {
     CU_POINTER_IS_LEGACY_IPC_CAPABLE = 10,
     CU_POINTER_RANGE_START = 11,
     CU_POINTER_RANGE_SIZE = 12,
+    CU_POINTER_ACCESS_FLAGS = 16,
+    CU_ACCESS_READ_WRITE = 3,
     CU_MEMORY_HOST = 1,
     CU_MEMORY_DEVICE = 2,
     CU_MEM_ATTACH_GLOBAL = 1,
@@ -77,10 +82,13 @@ enum {
     X(MemHostUnregister, "", (void *))                                                            \
     X(MemHostGetDevicePointer, "_v2", (CUdeviceptr *, void *, unsigned))                          \
     X(MemcpyAsync, "", (CUdeviceptr, CUdeviceptr, size_t, CUstream))                              \
+    X(MemcpyPeerAsync, "", (CUdeviceptr, CUcontext, CUdeviceptr, CUcontext, size_t, CUstream))    \
     X(MemcpyHtoDAsync, "_v2", (CUdeviceptr, const void *, size_t, CUstream))                      \
     X(MemcpyDtoHAsync, "_v2", (void *, CUdeviceptr, size_t, CUstream))                            \
     X(StreamCreateWithPriority, "", (CUstream *, unsigned, int))                                  \
     X(StreamDestroy, "_v2", (CUstream))                                                           \
+    X(StreamIsCapturing, "", (CUstream, int *))                                                   \
+    X(ThreadExchangeStreamCaptureMode, "", (int *))                                               \
     X(StreamQuery, "", (CUstream))                                                                \
     X(StreamSynchronize, "", (CUstream))                                                          \
     X(StreamWaitEvent, "", (CUstream, CUevent, unsigned))                                         \
@@ -128,5 +136,25 @@ bool driver_allocation(CUdeviceptr address, CUdeviceptr *start, size_t *bytes);
 /* Finds the device's primary context. Returns a CUresult. */
 int driver_context(int device, CUcontext *);
 
-/* Makes the device's primary context current on this thread. Returns a CUresult. */
+/* Makes the device's primary context current on this thread, and puts the thread in the relaxed
+ * capture mode. Both last, so this is for gpuio's own threads. Returns a CUresult. */
 int driver_enter(int device);
+
+typedef struct {
+    const Driver *gpu;
+    CUcontext context;
+    bool has_switched;
+    int capture_mode;
+} ThreadState;
+
+/* The same for any thread, until `driver_pop`, which must follow even a failure. */
+int driver_push(int device, ThreadState *callers);
+void driver_pop(const ThreadState *callers);
+
+/* Whether a result says that the context has failed or is gone, so that none of its work runs any
+ * more. Any other error says only that the call failed, and nothing about the work. */
+bool driver_is_fatal(int result);
+
+/* Waits for the work on one of gpuio's own streams, however often the driver refuses the call.
+ * Returns 0 or a fatal result. */
+int driver_drain(const Driver *, CUstream);

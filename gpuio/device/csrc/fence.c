@@ -4,6 +4,8 @@
 #include <errno.h>
 #include <stdlib.h>
 
+#include "capture.h"
+
 enum { SHORTEST_NAP_NS = 20000, LONGEST_NAP_NS = 250000, REMEMBERED_STREAMS = 16 };
 
 bool watcher_open(Watcher *watcher) {
@@ -90,7 +92,7 @@ static int enlist(Watcher *watcher, Fence *fence) {
 
 static int add_in_context(Watcher *watcher, int device, void *handle, bool is_event, long number) {
     const Driver *gpu = driver_of(device);
-    int status = is_event ? gpu->EventQuery(handle) : gpu->StreamQuery(handle);
+    int status = is_event ? gpu->EventQuery(handle) : query_unless_captured(gpu, handle);
     if (status != CUDA_ERROR_NOT_READY) return -status;
     if (number < 0) return status;
 
@@ -110,13 +112,10 @@ static int add_in_context(Watcher *watcher, int device, void *handle, bool is_ev
 }
 
 int watcher_add(Watcher *watcher, int device, void *handle, bool is_event, long number) {
-    const Driver *gpu = driver_of(device);
-    CUcontext callers = NULL, ours = NULL;
-    gpu->CtxGetCurrent(&callers);
-    int status = -driver_context(device, &ours);
-    if (!status && ours != callers) status = -gpu->CtxSetCurrent(ours);
+    ThreadState callers;
+    int status = -driver_push(device, &callers);
     if (!status) status = add_in_context(watcher, device, handle, is_event, number);
-    if (ours != callers) gpu->CtxSetCurrent(callers);
+    driver_pop(&callers);
     return status;
 }
 

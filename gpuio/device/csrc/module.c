@@ -4,6 +4,7 @@
 #include "fence.h"
 #include "cache.h"
 #include "calls.h"
+#include "capture.h"
 #include "extents.h"
 #include "rocm/library.h"
 #include "staging.h"
@@ -124,7 +125,7 @@ static PyType_Slot watcher_slots[] = {
 
 /* Functions */
 
-enum { HOST = -1 };
+enum { HOST = -1, CAPTURE_POLL_NS = 1000000 };
 
 static inline bool is_known_to(const Driver *gpu, CUdeviceptr address, int *owner, int *user) {
     int type = 0, managed = 0, ordinal = HOST;
@@ -204,7 +205,10 @@ static PyObject *settle(PyObject *Py_UNUSED(module), PyObject *near) {
 
 static PyObject *await_default_stream(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(args)) {
     if (!need_driver(0)) return NULL;
-    WITHOUT_GIL(cu.StreamSynchronize(NULL));
+    WITHOUT_GIL({
+        while (is_capture_error(capture_check(&cu, NULL))) nap(CAPTURE_POLL_NS);
+        cu.StreamSynchronize(NULL);
+    });
     Py_RETURN_NONE;
 }
 
@@ -267,12 +271,15 @@ static Staging *unwrap(void *object) {
     return NULL;
 }
 
+static int enter_device(int device) { return -driver_enter(device); }
+
 static DeviceApi api = {
     .unwrap = unwrap,
     .chunk_bytes = staging_chunk_bytes,
     .slot_bytes = staging_slot_bytes,
     .is_hurried = staging_is_hurried,
     .settle = staging_settle,
+    .enter = enter_device,
     .acquire = staging_acquire,
     .acquire_bare = staging_acquire_bare,
     .borrow = staging_borrow,
@@ -309,6 +316,7 @@ static PyModuleDef definition = {
 PyMODINIT_FUNC PyInit__cuda(void) {
     PyObject *module = PyModule_Create(&definition);
     if (module && add_calls(module) && add_cache(module) && add_extents(module) &&
+        add_capture(module) &&
         (staging_type = add_type(module, "gpuio.device._cuda.Staging", sizeof(StagingObject),
                                  staging_slots)) &&
         add_type(module, "gpuio.device._cuda.Watcher", sizeof(WatcherObject), watcher_slots) &&

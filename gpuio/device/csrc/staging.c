@@ -231,19 +231,18 @@ void staging_close(Staging *staging) {
     pthread_mutex_lock(&staging->mutex);
     bool in_use = staging->full.taken || staging->bare.taken || staging->borrowed_bytes;
     if (staging->streams[0] && !in_use) {
-        CUcontext callers = NULL;
-        staging->gpu->CtxGetCurrent(&callers);
-        driver_enter(staging->device);
+        ThreadState callers;
+        driver_push(staging->device, &callers);
         for (int i = 0; i < STREAMS && staging->streams[i]; i++) {
             /* A revoked kernel still reads its table. */
-            staging->gpu->StreamSynchronize(staging->streams[i]);
+            driver_drain(staging->gpu, staging->streams[i]);
             staging->gpu->StreamDestroy(staging->streams[i]);
             staging->streams[i] = NULL;
         }
         empty(staging, &staging->full);
         empty(staging, &staging->bare);
         memset(staging->backlogs, 0, sizeof staging->backlogs);
-        staging->gpu->CtxSetCurrent(callers);
+        driver_pop(&callers);
     }
     pthread_mutex_unlock(&staging->mutex);
 }

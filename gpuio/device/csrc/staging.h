@@ -24,6 +24,7 @@ typedef struct StagingSlot {
     CUevent done;
 
     /* The copies in flight. */
+    CUstream stream;
     size_t count;
     bool to_gpu, urgent;
     uint64_t ticket;

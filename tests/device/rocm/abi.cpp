@@ -26,6 +26,7 @@ template <typename Ours, typename Theirs> constexpr bool same = std::is_same_v<O
     static_assert(same<decltype(Hip::name), decltype(plain_function(&hip##name))>, #name);
 HIP_FUNCTIONS(X)
 X(GetErrorName, )
+X(ThreadExchangeStreamCaptureMode, )
 
 #define SAME_FIELD(ours, theirs)                                                                  \
     static_assert(offsetof(HipPointer, ours) == offsetof(hipPointerAttribute_t, theirs));         \
@@ -58,6 +59,10 @@ SAME(CUDA_ERROR_OUT_OF_MEMORY, hipErrorOutOfMemory);
 SAME(CUDA_ERROR_INVALID_DEVICE, hipErrorInvalidDevice);
 SAME(CUDA_ERROR_NOT_READY, hipErrorNotReady);
 SAME(CUDA_ERROR_PEER_ACCESS_ALREADY_ENABLED, hipErrorPeerAccessAlreadyEnabled);
+SAME(CUDA_ERROR_CAPTURE_UNSUPPORTED, hipErrorStreamCaptureUnsupported);
+SAME(CUDA_ERROR_CAPTURE_WRONG_THREAD, hipErrorStreamCaptureWrongThread);
+SAME(CU_CAPTURE_MODE_RELAXED, hipStreamCaptureModeRelaxed);
+SAME(0, hipStreamCaptureStatusNone);
 SAME(CU_STREAM_NON_BLOCKING, hipStreamNonBlocking);
 SAME(CU_EVENT_DISABLE_TIMING, hipEventDisableTiming);
 SAME(CU_HOST_REGISTER_PORTABLE, hipHostRegisterPortable);

@@ -91,6 +91,7 @@ class Torch(types.ModuleType):
         self.version = Space(hip="6.2.41133", cuda=None)
         self._C = Space(_cuda_getCurrentRawStream=self.streams.__getitem__)
         self.cuda = Space(
+            Stream=lambda index, priority: Space(cuda_stream=0),
             is_available=lambda: True,
             is_initialized=lambda: True,
             current_device=amd.current_device,

@@ -59,7 +59,7 @@ def test_models_load_and_save(ctx, tmp_path):
     ctx.save(file := tmp_path / "x.safetensors", {"a": AmdArray(ROWS), "b": AmdArray(ROWS[5], 1)})
     loaded = ctx.load(file)
     assert loaded["a"].device == 1 and np.array_equal(loaded["a"].get(), ROWS)
-    ctx.load(file, into={"b": (out := AmdArray(np.zeros(32, np.float32)))})
+    ctx.load(file, names=["b"], into={"b": (out := AmdArray(np.zeros(32, np.float32)))})
     assert np.array_equal(out.get(), ROWS[5])
 
 

@@ -66,7 +66,8 @@ async def test_a_view_follows_its_own_gpu_though_another_gpu_pinned_it(ctx, path
         view = await ctx.map(PINNED)
         kind = type("ndarray", (Space,), {"__module__": "cupy"})
         like = {name: getattr(view.model, name) for name in ("shape", "strides", "itemsize")}
-        out = kind(data=Space(ptr=view.base), device=Space(id=view.device), nbytes=KiB, **like)
+        data = Space(ptr=view.base, mem=Space(ptr=view.base, size=KiB))
+        out = kind(data=data, device=Space(id=view.device), nbytes=KiB, **like)
         out.flags = view.model.flags
         cupy.streams[1] = stream.handle.value
         stream.hold()

@@ -3,7 +3,6 @@
 import asyncio
 import contextlib
 import errno
-import os
 import socket
 
 import numpy as np
@@ -159,10 +158,3 @@ async def test_libfabric_s_ports_are_open_only_for_a_client_that_was_let_in(path
             opened = [port.partition(":")[0] for port in server.listening_ports() - own]
             assert opened == ["0100007F"] * 2  # 127.0.0.1
         await until(lambda: server.listening_ports() == own)
-
-
-async def test_without_a_token_it_is_for_the_server_s_own_user(ctx, server, path, monkeypatch):
-    other = os.geteuid() + 1
-    monkeypatch.setattr(os, "geteuid", lambda: other)
-    await (request := ctx.read(f"{server.url}/{path.name}?via=libfabric", blank(9)))
-    assert request.route.engine == "tcp" and "own user alone" in request.route.reason

@@ -169,6 +169,21 @@ async def test_between_gpus_peer_access_is_used_where_there_is_any(ctx, cuda, ha
     assert request.route[2:] == (("peer", None) if has_peers else slower)
 
 
+@pytest.mark.parametrize("is_granted", [False, True])
+async def test_pooled_memory_is_reached_by_kernels_only_where_that_is_granted(
+    ctx, cuda, is_granted
+):
+    cuda.pooled, cuda.shares_pools = 1, is_granted
+    ctx.expose(KV, region := GpuArray(content := noise(64 * KiB).reshape(64, -1), device=0))
+    out, offsets, launches = GpuArray(blank(64, KiB), device=1), np.arange(64) * KiB, cuda.launches
+    await (request := ctx.read_many(KV, out, offsets[::-1]))
+    await ctx.write_many(KV, out, offsets)
+    assert same(out.get(), content[::-1]) and same(region.get(), content[::-1])
+    assert request.route.path == ("peer" if is_granted else "through-host")
+    assert is_granted or "memory pool" in request.route.reason
+    assert (cuda.launches > launches) == is_granted
+
+
 def test_a_gpu_that_no_buffer_is_on_gets_no_context(shm):
     program = f"""
         import numpy, gpuio

@@ -27,6 +27,8 @@ typedef struct {
     uint64_t busy_ns;
 } Courier;
 
+const DeviceApi *device_api;
+
 static atomic_bool is_exiting;
 static atomic_int at_work;
 static pid_t owner;
@@ -34,6 +36,8 @@ static pid_t owner;
 static void take_in(Courier *self) {
     for (Letter *letter = mailbox_take_all(&self->endpoint->inbox), *next; letter; letter = next) {
         Line *line = ((Batch *)letter)->sending ? &self->sends : &self->receives;
+        /* The provider may call CUDA on this thread, which must not break a graph's capture. */
+        if (((Batch *)letter)->device != HOST) device_api->enter(((Batch *)letter)->device);
         next = letter->next;
         letter->next = NULL;
         *(line->first ? line->last : &line->first) = letter;

@@ -16,6 +16,7 @@
 #include <rdma/fi_endpoint.h>
 #include <rdma/fi_errno.h>
 
+#include "device.h"
 #include "threads.h"
 
 enum { HOST = -1 };
@@ -42,6 +43,7 @@ typedef struct Batch {
     struct Batch *next_live, **link_to_live;
     uint64_t number, first_tag;
     bool sending;
+    int device; /* the GPU that its memory is on, or HOST */
     size_t count, posted, ended;
     Message messages[];
 } Batch;
@@ -75,6 +77,9 @@ int endpoint_connect(Endpoint *self, const void *address, size_t bytes);
 bool endpoint_close(Endpoint *self);
 
 Batch *batch_new(Endpoint *self, size_t count);
+/* The device layer, which the module finds as it is imported. */
+extern const DeviceApi *device_api;
+
 bool must_register(const Endpoint *self, int device);
 int batch_register(Endpoint *self, Batch *batch, int device);
 int batch_unregister(Batch *batch);

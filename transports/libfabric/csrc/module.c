@@ -111,6 +111,7 @@ static PyObject *Endpoint_submit(EndpointObject *self, PyObject *args) {
     batch->number = number;
     batch->first_tag = first_tag;
     batch->sending = sending;
+    batch->device = device;
     if (!read_spans(spans, batch)) return batch_free(batch), NULL;
 
     if (must_register(endpoint, device))
@@ -190,6 +191,9 @@ static PyModuleDef definition = {PyModuleDef_HEAD_INIT, .m_name = "_shim", .m_si
                                  .m_methods = functions};
 
 PyMODINIT_FUNC PyInit__shim(void) {
+    PyObject *device_layer = PyImport_ImportModule("gpuio.device._cuda");
+    Py_XDECREF(device_layer);
+    if (!device_layer || !(device_api = PyCapsule_Import(DEVICE_API, 0))) return NULL;
     PyObject *module = PyModule_Create(&definition);
     const char *name = "gpuio.transports.libfabric._shim.Endpoint";
     if (module && !add_type(module, name, sizeof(EndpointObject), endpoint_slots)) Py_CLEAR(module);

@@ -57,6 +57,7 @@ enum {
     X(HostGetDevicePointer, (void **, void *, unsigned))                                          \
     X(MemcpyAsync, (void *, const void *, size_t, int, HipStream))                                \
     X(StreamCreateWithPriority, (HipStream *, unsigned, int))                                     \
+    X(StreamIsCapturing, (HipStream, int *))                                                      \
     X(StreamQuery, (HipStream))                                                                   \
     X(StreamSynchronize, (HipStream))                                                             \
     X(StreamWaitEvent, (HipStream, HipEvent, unsigned))                                           \
@@ -70,6 +71,7 @@ typedef struct {
     HIP_FUNCTIONS(X)
 #undef X
     const char *(*GetErrorName)(int);
+    int (*ThreadExchangeStreamCaptureMode)(int *); /* NULL in a HIP too old to have the modes */
     int version;
 } Hip;
 

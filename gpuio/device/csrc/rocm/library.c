@@ -80,6 +80,7 @@ static void fill_table(void) {
     HIP_FUNCTIONS(X)
     X(GetErrorName, )
 #undef X
+    *(void **)&hip.ThreadExchangeStreamCaptureMode = dlsym(library, "hipThreadExchangeStreamCaptureMode");
     was_called = true;
     int status = hip.RuntimeGetVersion ? hip.RuntimeGetVersion(&hip.version) : 0;
     int major = hip.version / HIP_MAJOR_UNIT, minor = hip.version % HIP_MAJOR_UNIT / HIP_MINOR_UNIT;

@@ -220,6 +220,14 @@ static int retire_stream(CUstream stream) {
     return 0;
 }
 
+static int is_capturing(CUstream stream, int *state) {
+    return HIP(StreamIsCapturing, native(stream), state);
+}
+
+static int exchange_capture_mode(int *mode) {
+    return hip.ThreadExchangeStreamCaptureMode ? HIP(ThreadExchangeStreamCaptureMode, mode) : 0;
+}
+
 static int query_stream(CUstream stream) { return HIP(StreamQuery, native(stream)); }
 static int synchronize_stream(CUstream stream) { return HIP(StreamSynchronize, native(stream)); }
 
@@ -245,6 +253,12 @@ static int record_event(CUevent event, CUstream stream) {
 
 static int copy(CUdeviceptr to, CUdeviceptr from, size_t bytes, CUstream stream) {
     return HIP(MemcpyAsync, (void *)to, (void *)from, bytes, HIP_MEMCPY_DEFAULT, native(stream));
+}
+
+static int copy_between(CUdeviceptr to, CUcontext its, CUdeviceptr from, CUcontext theirs, size_t bytes,
+                        CUstream stream) {
+    (void)its, (void)theirs;
+    return copy(to, from, bytes, stream);
 }
 
 static int upload(CUdeviceptr to, const void *from, size_t bytes, CUstream stream) {
@@ -295,10 +309,13 @@ const Driver rocm = {
     .MemHostUnregister = unregister_memory,
     .MemHostGetDevicePointer = address_on_gpu,
     .MemcpyAsync = copy,
+    .MemcpyPeerAsync = copy_between,
     .MemcpyHtoDAsync = upload,
     .MemcpyDtoHAsync = download,
     .StreamCreateWithPriority = create_stream,
     .StreamDestroy = retire_stream,
+    .StreamIsCapturing = is_capturing,
+    .ThreadExchangeStreamCaptureMode = exchange_capture_mode,
     .StreamQuery = query_stream,
     .StreamSynchronize = synchronize_stream,
     .StreamWaitEvent = wait_for_event,
