@@ -39,11 +39,6 @@ class ServedHandle(Handle):
         stat = file.stat() if file.can_send() else None
         return stat if isinstance(stat, Stat) else None
 
-    def can_send(self, end: int) -> bool:
-        """Whether `send` will do for bytes up to this offset, which the file must have now."""
-        stat = self.stat_now()
-        return stat is not None and end <= stat.size
-
     def send(
         self, socket: int, offset: int, nbytes: int, **options: Unpack[RequestOptions]
     ) -> Request[int]:

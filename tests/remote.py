@@ -88,9 +88,11 @@ class ServerProcess:
 
 class Relay:
     """Passes connections on to a server, and keeps what crosses. `passes(n, inward, so_far)` says
-    whether more may go on the nth connection; else that falls silent until the relay is left."""
+    whether more may go on the nth connection; else that falls silent until the relay is left.
+    It takes up to `step_bytes` from a socket at a time."""
 
-    def __init__(self, port, passes=lambda number, inward, so_far: True):
+    def __init__(self, port, passes=lambda number, inward, so_far: True, step_bytes=1 << 16):
+        self._step_bytes = step_bytes
         self.passes, self.seen, self.connections = passes, bytearray(), 0
         self._port, self._sockets, self._threads = port, [], []
         self._listener = socket.create_server(("127.0.0.1", 0))
@@ -135,7 +137,7 @@ class Relay:
         so_far = 0
         to.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         with contextlib.suppress(OSError):
-            while data := origin.recv(1 << 16):
+            while data := origin.recv(self._step_bytes):
                 while not self.passes(number, inward, so_far):
                     self.is_holding = True
                     if self._left.wait(0.005):

@@ -134,7 +134,7 @@ class Client:
             mode = Mode.UPDATE
         opened = await Opened.open(self.site.ctx, source, mode, options)
         try:
-            stat = opened.handle.stat_now() or await outcome(opened.handle.stat(**options))
+            stat = await opened.stat(options)
             if is_region:
                 check_fit(stat.size, frame.count)
             memory, identity = opened.handle.memory(), opened.handle.identity()
@@ -178,7 +178,7 @@ class Client:
         return _DONE
 
     async def _fstat(self, frame: Frame) -> Frame:
-        stat = await outcome(self.opened(frame.handle).handle.stat(**self._options(frame)))
+        stat = await self.opened(frame.handle).stat(self._options(frame))
         return Frame(Kind.DONE, body=wire.encode_stat(stat))
 
     async def _sync(self, frame: Frame) -> Frame:

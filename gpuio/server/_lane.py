@@ -105,7 +105,7 @@ class _Chunk:
     async def _read(self) -> None:
         pieces = self._pieces
         offset = int(pieces.table[0, 0])
-        if len(pieces.table) == 1 and self._opened.handle.can_send(offset + pieces.nbytes):
+        if len(pieces.table) == 1 and self._opened.can_send(offset + pieces.nbytes):
             await self._announce(pieces.nbytes)
             await self._send_file(offset)
         while self._crossed < pieces.nbytes and not self._failure and await self._read_some():

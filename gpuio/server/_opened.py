@@ -14,7 +14,7 @@ from gpuio._served import ServedHandle
 from gpuio._source import Source
 from gpuio.server._buffers import Buffer
 from gpuio.server._requests import Options, outcome
-from gpuio.transports import Mode
+from gpuio.transports import Mode, Stat
 from gpuio.transports.remote.wire import Pieces
 
 MOST_RUNS = 3  # pieces of one size, and a part of one at either end
@@ -23,6 +23,8 @@ MOST_RUNS = 3  # pieces of one size, and a part of one at either end
 class Opened:
     def __init__(self, handle: ServedHandle, mode: Mode) -> None:
         self.handle, self.mode = handle, mode
+        self._first_stat: Stat | None = None
+        self._has_changed = False
 
     @classmethod
     async def open(cls, ctx: Context, source: Source, mode: Mode, options: Any) -> Self:
@@ -42,6 +44,21 @@ class Opened:
             raise OSError(
                 errno.EBADF, f"The handle is not open for {'writing' if write else 'reading'}"
             )
+
+    async def stat(self, options: Options) -> Stat:
+        """The status to tell the client."""
+        stat = self.handle.stat_now() or await outcome(self.handle.stat(**options))
+        self._first_stat = self._first_stat or stat
+        self._has_changed |= stat != self._first_stat
+        return stat
+
+    def can_send(self, end: int) -> bool:
+        """Whether bytes up to this offset may go by `sendfile`, where a truncation can zero them.
+
+        A client that finds the status changed reads them again, and counts on a copy from then on.
+        """
+        stat = None if self._has_changed else self.handle.stat_now()
+        return stat is not None and stat == self._first_stat and end <= stat.size
 
     async def read(self, buffer: Buffer, pieces: Pieces, options: Options) -> int:
         """How many bytes there were. Of several pieces, that is all or none."""

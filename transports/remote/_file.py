@@ -13,12 +13,13 @@ import numpy as np
 from gpuio._errors import UnavailableError
 from gpuio.device._vendors import AMD
 from gpuio.transports import File, Host, Mode, Route, Slice, Soon, Source, Stat, Transfer, check_fit
-from gpuio.transports.native import _engine
+from gpuio.transports.native import Report, _engine
 from gpuio.transports.remote import _router, carriers, ucx, wire
 from gpuio.transports.remote._bounce import Bouncer
 from gpuio.transports.remote._ferry import Terms, Trip
 from gpuio.transports.remote._peer import Name, Opening, Peer
 from gpuio.transports.remote._petition import Petition
+from gpuio.transports.remote._recheck import Rechecks
 from gpuio.transports.remote._session import Session
 from gpuio.transports.remote._tcp import TcpEngine
 from gpuio.transports.remote.wire import Flag, Kind
@@ -53,6 +54,7 @@ class RemoteFile(File):
         self._wishes = _router.Wishes.of(source)
         self._carrier = carriers.LIBFABRIC if self._wishes.via == "libfabric" else carriers.UCX
         self._opening = opening
+        self._rechecks = Rechecks(parts.host)
 
     def identity(self) -> int:
         return self._opening.version[1]
@@ -92,8 +94,12 @@ class RemoteFile(File):
         self._peer.thread.call(functools.partial(ferry.start, trip, report))
 
     def start_on_a_lane(self, piece: Slice, opening: Opening | None = None) -> None:
-        session, _, handle, *_ = opening or self._opening
-        raw, report = _engine.open_remote(session.lanes, handle, b""), self._parts.host.finished
+        opening = opening or self._opening
+        session = opening.session
+        report: Report = self._parts.host.finished
+        if not self._name.flags & Flag.REGION:  # which never shrinks
+            report = self._rechecks.reporter(piece, opening)
+        raw = _engine.open_remote(session.lanes, opening.handle, b"")
         self._parts.tcp.start(self.target.name, session, raw, self._source, piece, report)
 
     def stop(self, piece: Slice) -> None:
@@ -103,6 +109,7 @@ class RemoteFile(File):
             self._peer.thread.call(state.stop)
 
     def abandon(self, piece: Slice) -> None:
+        self._rechecks.abandon(piece)
         if isinstance(state := piece.state, _engine.Job):
             state.abandon()
         elif isinstance(state, Trip):
@@ -111,7 +118,7 @@ class RemoteFile(File):
     def moved(self, piece: Slice) -> int:
         if isinstance(state := piece.state, _engine.Job):
             return state.moved()
-        return state.moved if isinstance(state, Trip) else 0
+        return state.moved if isinstance(state, Trip) else self._rechecks.moved(piece)
 
     def stat(self) -> Soon[Stat]:
         async def ask(petition: Petition) -> Stat:

@@ -34,6 +34,8 @@ MAX_LANE_BYTES = 16 << 20
 """Of one on a lane."""
 MAX_GLANCE_BYTES = 64 << 10
 """Of a read that gives a name in place of a handle."""
+COPIED_BYTES = 64 << 10
+"""A server copies a read of up to this much, and may send a longer one by `sendfile`."""
 MAX_REQUESTS = 1024
 """In flight for one client."""
 

@@ -1,0 +1,122 @@
+"""A truncation zeroes, in place, cached bytes that `sendfile` has already given to a socket."""
+
+import asyncio
+import os
+
+import numpy as np
+import pytest
+
+import gpuio
+from gpuio.server._client import _HANDLERS
+from gpuio.transports.remote.wire import Kind
+from tests import gpu
+from tests.remote import Relay
+from tests.support import blank, same, until
+
+SIZE = 100_000
+"""Too much for the server to copy, and little enough for its socket to take at once."""
+CUT = 70_001
+HANDSHAKE_BYTES = 128
+
+
+@pytest.fixture
+def file(tmp_path):
+    np.full(SIZE, 7, np.uint8).tofile(tmp_path / "x")
+    os.utime(tmp_path / "x", (0, 0))  # so that a change shows on a coarse clock too
+    return tmp_path / "x"
+
+
+@pytest.fixture
+def race(server, file):
+    """Changes the file once the server has sent all of a read, and before the client has it."""
+
+    def passes(number, inward, so_far):
+        return inward or number == 0 or so_far < HANDSHAKE_BYTES
+
+    async def run(read, change):
+        request, activity = read(f"{relay.url}/{file.name}"), server._running[0].activity
+        await until(lambda: relay.is_holding and not activity.count)
+        change()
+        relay.passes = lambda *_: True
+        return await request
+
+    with Relay(server.port, passes, step_bytes=64) as relay:
+        yield run
+
+
+@pytest.fixture
+def fstats(monkeypatch):
+    """The FSTAT frames that a server in this process gets."""
+    frames, handler = [], _HANDLERS[Kind.FSTAT]
+
+    def note(client, frame):
+        frames.append(frame)
+        return handler(client, frame)
+
+    monkeypatch.setitem(_HANDLERS, Kind.FSTAT, note)
+    return frames
+
+
+@pytest.mark.parametrize("put", [np.array, gpu.GpuArray], ids=["host", "gpu"])
+async def test_a_read_that_a_truncation_overtakes_is_short(ctx, race, file, put):
+    with pytest.raises(gpuio.ShortReadError, match=f"is {CUT} bytes long"):
+        await race(lambda url: ctx.read(url, put(blank(SIZE))), lambda: os.truncate(file, CUT))
+
+
+async def test_a_partial_one_counts_only_what_is_left(ctx, race, file):
+    out = blank(SIZE)
+    count = await race(lambda url: ctx.read(url, out, partial=True), lambda: os.truncate(file, CUT))
+    assert count == CUT and (out[:CUT] == 7).all()
+
+
+async def test_a_read_of_several_pieces_is_short_too(ctx, race, file):
+    """The second piece is on another device, so the first is a request of its own."""
+    buffers = [blank(SIZE), gpu.GpuArray(blank(8))]
+    with pytest.raises(gpuio.ShortReadError):
+        await race(lambda url: ctx.read_many(url, buffers, [0, 0]), lambda: os.truncate(file, CUT))
+
+
+async def test_a_file_that_grows_back_gives_no_zeros_that_it_never_held(ctx, race, file):
+    def shrink_and_grow():
+        os.truncate(file, CUT)
+        file.write_bytes(b"\7" * SIZE)
+
+    out = blank(SIZE)
+    assert await race(lambda url: ctx.read(url, out), shrink_and_grow) == SIZE
+    assert (out == 7).all()
+
+
+async def test_a_file_that_has_changed_is_copied_and_then_read_once(ctx, server, file, fstats):
+    async with ctx.open(f"{server.url}/{file.name}") as handle:
+        with file.open("ab") as end:
+            end.write(b"more")
+        await handle.read(blank(SIZE))
+        with server.ctx.trace() as trace:
+            await handle.read(out := blank(SIZE))
+    assert [r.route.path for r in trace.requests if r.verb == "read"] == ["page-cache"]
+    assert len(fstats) == 1 and (out == 7).all()
+
+
+async def test_the_check_costs_one_frame_a_slice_and_none_for_small_pieces(
+    ctx, server, path, content, fstats
+):
+    async with ctx.open(f"{server.url}/{path.name}") as handle:
+        await handle.read(blank(64 << 10))
+        await handle.read_many(np.empty((100, 4096), np.uint8), np.arange(100) * 8192)
+        assert not fstats
+        await handle.read(out := blank(content.size))
+    assert len(fstats) == 1 and same(out, content)
+
+
+async def test_a_cancel_does_not_wait_for_the_check(ctx, server, file, monkeypatch):
+    asked = asyncio.Event()
+
+    async def hang(client, frame):
+        asked.set()
+        await asyncio.Future()
+
+    monkeypatch.setitem(_HANDLERS, Kind.FSTAT, hang)
+    request = ctx.read(f"{server.url}/{file.name}", blank(SIZE))
+    await asked.wait()
+    request.cancel()
+    await until(request.cancelled)
