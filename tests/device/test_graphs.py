@@ -7,7 +7,6 @@ check for after it. The steps make no CUDA call of their own, so only gpuio coul
 import asyncio
 import contextlib
 import errno
-import inspect
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -41,9 +40,13 @@ def capturing(torch, **options):
     assert counter.item() == 23
 
 
-async def done(outcome):
+def is_blocking(ctx):
+    return bool(ctx._dispatcher.thread)
+
+
+async def done(ctx, outcome):
     """The result of a call, in either kind of context."""
-    return await outcome if inspect.isawaitable(outcome) else outcome
+    return outcome if is_blocking(ctx) else await outcome
 
 
 def holds(tensor, expected):
@@ -55,11 +58,11 @@ def reads_and_writes(torch, path, content):
     rows = torch.zeros(64, KiB, dtype=torch.uint8, device=GPU)
 
     async def steps(ctx):
-        await done(ctx.read(path, large))
+        await done(ctx, ctx.read(path, large))
         for offset in range(8):
-            await done(ctx.read(path, small, offset))
-        await done(ctx.read_many(path, rows, np.arange(64)[::-1] * KiB))
-        await done(ctx.write(path.with_name("copy"), large))
+            await done(ctx, ctx.read(path, small, offset))
+        await done(ctx, ctx.read_many(path, rows, np.arange(64)[::-1] * KiB))
+        await done(ctx, ctx.write(path.with_name("copy"), large))
 
     def check():
         assert holds(large, content[: 8 * MiB]) and holds(small, content[7:][: 4 * KiB])
@@ -75,9 +78,9 @@ def saves_and_loads(torch, path, content):
     into = {"plain": torch.zeros_like(origin), "strided": torch.zeros_like(origin).T}
 
     async def steps(ctx):
-        await done(ctx.save(file, {"plain": origin, "strided": origin.T}))
-        await done(ctx.load(file, into=into))
-        loaded.update(await done(ctx.load(file, framework="torch", device=GPU)))
+        await done(ctx, ctx.save(file, {"plain": origin, "strided": origin.T}))
+        await done(ctx, ctx.load(file, into=into))
+        loaded.update(await done(ctx, ctx.load(file, framework="torch", device=GPU)))
 
     def check():
         for tensors in (into, loaded):
@@ -92,7 +95,7 @@ def pooled_arrays(torch, path, content):
     async def steps(ctx):
         for device in (GPU, "pinned", GPU, "pinned"):
             kept.append(ctx.empty(4 * MiB, device=device, framework="torch"))
-            await done(ctx.read(path, kept[-1]))
+            await done(ctx, ctx.read(path, kept[-1]))
         del kept[:2]
         _janitor.catch_up()
 
@@ -108,10 +111,10 @@ def arrays(torch, path, content):
     ids, fetched = torch.tensor([5, 900, 7000], device=GPU), []
 
     async def steps(ctx):
-        data = await done(ctx.array(file, mode="r+", framework="torch", device=GPU))
+        data = await done(ctx, ctx.array(file, mode="r+", framework="torch", device=GPU))
         for key in ([5, 900, 7000], ids, ids):
-            fetched.append(await done(data.fetch(key)))
-        await done(data.store(slice(3), fetched[0]))
+            fetched.append(await done(ctx, data.fetch(key)))
+        await done(ctx, data.store(slice(3), fetched[0]))
 
     def check():
         assert [holds(rows, table[[5, 900, 7000]]) for rows in fetched] == [True] * 3
@@ -125,7 +128,7 @@ def streamed_chunks(torch, path, content):
 
     async def steps(ctx):
         chunks = ctx.stream(path, chunk_bytes=MiB, framework="torch", device=GPU)
-        if not ctx._dispatcher.thread:
+        if not is_blocking(ctx):
             async for chunk in chunks:
                 last["chunk"] = chunk
         else:
