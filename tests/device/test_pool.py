@@ -196,7 +196,7 @@ async def test_kvikio_is_called_from_the_node_of_each_buffer_s_gpu(near, kvikio,
         return lambda *arguments: seen.append(os.sched_getaffinity(0)) or call(*arguments)
 
     monkeypatch.setattr(kvikio, "CuFile", noting(kvikio.CuFile))
-    monkeypatch.setattr(KvikioFile, "move", noting(KvikioFile.move))
+    monkeypatch.setattr(KvikioFile, "read", noting(KvikioFile.read))
     async with gpuio.Context(threads=1, engine="kvikio") as ctx, ctx.open(path) as handle:
         for device in (1, 0, 1, None):
             buffer = blank(5 * MiB)
