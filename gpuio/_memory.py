@@ -6,7 +6,7 @@ from typing import Any
 from gpuio import _steps
 from gpuio._dispatcher import Dispatcher
 from gpuio._errors import UnavailableError
-from gpuio._journal import log
+from gpuio._foreign import log
 from gpuio._operation import Operation
 from gpuio._options import GPU_NAME
 from gpuio._registry import with_the_caller_s_gpu
@@ -64,7 +64,7 @@ async def map_steps(
 
 def expose(dispatcher: Dispatcher, source: Source, transport: Transport, array: Any) -> None:
     try:
-        transport.expose(source, _buffers.whole(array, False), _buffers.is_writable(array))
+        transport.expose(source, _buffers.exposed(array), _buffers.is_writable(array))
     except OSError as error:
         error.filename = source.text
         raise

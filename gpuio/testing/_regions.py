@@ -12,7 +12,7 @@ from gpuio.testing._blob import Blob
 from gpuio.testing._files import os_error
 from gpuio.testing._place import Place, place_of
 from gpuio.testing._time import Timeline
-from gpuio.testing._transport import SimulatedTransport
+from gpuio.testing._transport import SimulatedFile, SimulatedTransport
 from gpuio.testing._world import World
 from gpuio.transports import (
     File,
@@ -28,6 +28,7 @@ from gpuio.transports import (
     copy_out,
 )
 from gpuio.transports.memory import MemoryTransport
+from gpuio.transports.memory._regions import DAX_PREFIX
 
 
 class RegionBlob(Blob):
@@ -37,6 +38,9 @@ class RegionBlob(Blob):
         super().__init__(mtime_ns)
         self.address, self.size, self.device, *self._keep = memory
         self.writable = writable
+        self.is_exposed = False
+        self.claim = object()
+        """Its maker's right to remove it. A region that a save puts in its place inherits this."""
 
     def read(self, offset: int, nbytes: int) -> Iterator[memoryview]:
         if (count := min(nbytes, self.size - offset)) > 0:
@@ -55,10 +59,11 @@ class RegionBlob(Blob):
 class SimulatedMemory(SimulatedTransport):
     capabilities = MemoryTransport.capabilities
     fixed_size = True
+    builds_beside = True
 
     def __init__(self, host: Host, world: World, timeline: Callable[[], Timeline]) -> None:
         super().__init__(host, world, timeline)
-        self._made: dict[Place, RegionBlob] = {}
+        self._made: dict[Place, object] = {}
 
     def check(self, source: Source) -> None:
         check_options(source, MemoryTransport.options)
@@ -79,21 +84,52 @@ class SimulatedMemory(SimulatedTransport):
         with self.world.lock:
             if place.parts[-1:] and place.parts[-1] in self.world.files.home(place).entries:
                 raise os_error(errno.EEXIST)
-            self._name(place, RegionBlob(self.world.stamp(), memory, writable))
+            self._name(place, RegionBlob(self.world.stamp(), memory, writable)).is_exposed = True
 
     def close(self) -> None:
         with self.world.lock:
             while self._made:
-                place, blob = self._made.popitem()
+                place, claim = self._made.popitem()
                 with contextlib.suppress(OSError):
-                    if self.world.files.find(place) is blob:
+                    blob = self.world.files.find(place)
+                    if isinstance(blob, RegionBlob) and blob.claim is claim:
                         self.world.files.remove(place)
 
     def _open(self, source: Source, place: Place, mode: Mode, size: int) -> File:
+        if mode in (Mode.REPLACE, Mode.REWRITE):
+            return self._open_beside(source, place, mode, size)
         blob = self._region(place, size if mode is Mode.PATCH else None)
         if mode is not Mode.READ:
             blob.check_write(size)
         return super()._open(source, place, mode, size)
+
+    def _open_beside(self, source: Source, place: Place, mode: Mode, size: int) -> File:
+        if source.path.startswith(f"/{DAX_PREFIX}"):
+            raise os_error(errno.ENOTSUP)
+        old = self._region_if_any(place) if mode is Mode.REWRITE else None
+        if old:
+            old.check_write(size)
+        new = _region_of(np.zeros(old.size if old else size, np.uint8), self.world.stamp())
+
+        def publish() -> None:
+            current = self._region_if_any(place) if mode is Mode.REWRITE else None
+            if old and old.is_exposed:
+                if current is not old:
+                    raise os_error(errno.ESTALE)
+                old.write(0, copy_out(HOST, new.address, size))
+            elif current:
+                new.write(size, b"".join(current.read(size, new.size - size)))
+                new.claim = current.claim
+                self.world.files.link(place, new)
+            else:
+                self._name(place, new)
+
+        return _RegionReplacement(self, source, place, new, publish)
+
+    def _region_if_any(self, place: Place) -> RegionBlob | None:
+        with contextlib.suppress(FileNotFoundError):
+            return self._region(place, None)
+        return None
 
     def _region(self, place: Place, size: int | None) -> RegionBlob:
         files = self.world.files
@@ -111,8 +147,29 @@ class SimulatedMemory(SimulatedTransport):
 
     def _name(self, place: Place, blob: RegionBlob) -> RegionBlob:
         self.world.files.link(place, blob)
-        self._made[place] = blob
+        self._made[place] = blob.claim
         return blob
+
+
+class _RegionReplacement(SimulatedFile):
+    def __init__(
+        self,
+        transport: SimulatedMemory,
+        source: Source,
+        place: Place,
+        blob: RegionBlob,
+        publish: Callable[[], None],
+    ) -> None:
+        super().__init__(transport, source, place, Mode.REPLACE)
+        self._blob, self._publish = blob, publish
+
+    def commit(self, durable: bool) -> Soon[None]:
+        def commit() -> None:
+            self._check_alive()
+            self._publish()
+            self._named = True
+
+        return self._transport.errand(self._place, "commit", commit)
 
 
 def _region_of(array: np.ndarray, mtime_ns: int) -> RegionBlob:

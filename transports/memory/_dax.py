@@ -29,7 +29,7 @@ def attach(path: str) -> Region:
         region = Region.of(Pages(nbytes, fd))
     finally:
         os.close(fd)
-    region.inode = found.st_ino
+    region.file_device, region.inode = found.st_dev, found.st_ino
     return region
 
 

@@ -1,6 +1,7 @@
 """The process's regions. However many contexts and views use one, it is mapped and pinned once."""
 
 import contextlib
+import ctypes
 import errno
 import os
 import threading
@@ -9,11 +10,11 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from gpuio._errors import UnavailableError
-from gpuio.device import Managed, Pages
+from gpuio.device import HOST, Managed, Pages
 from gpuio.device._vendors import name_of
-from gpuio.transports import Stat
+from gpuio.transports import Stat, check_fit, copy_in, name_identity_of
 from gpuio.transports.memory import _dax, _shared
-from gpuio.transports.memory._region import ManagedRegion, Region
+from gpuio.transports.memory._region import ManagedRegion, Region, Scratch
 from gpuio.transports.native import _engine
 
 DAX_PREFIX = "dev/"
@@ -30,6 +31,27 @@ class Recipe(NamedTuple):
     """Raises if the new region will not do, which then never gets its name."""
 
 
+class Draft(NamedTuple):
+    """A region that has no name yet."""
+
+    region: Region
+    file: _shared.NewFile | None = None
+    """If it is to be shared. It must be closed."""
+    copy_to: Region | None = None
+    """An exposed array, which keeps its name and gets these bytes."""
+
+
+class PrivateClaim:
+    """Stands for a private region and for those that inherit its name."""
+
+    def __init__(self, is_exposed: bool) -> None:
+        self.is_exposed = is_exposed
+
+
+Claim = int | PrivateClaim
+"""What the maker of a region keeps, to remove it in the end. For a shared one it is an inode."""
+
+
 class _Turn:
     def __init__(self) -> None:
         self.lock = threading.Lock()
@@ -37,8 +59,12 @@ class _Turn:
 
 class Regions:
     def __init__(self) -> None:
-        self._lock = threading.Lock()  # never held while blocking
+        # Never held while blocking. The collector may drop a context, and so disown, under it.
+        self._lock = threading.RLock()
         self._private: dict[str, Region] = {}
+        self._claims: dict[str, PrivateClaim] = {}
+        """One for each private region."""
+        self._process = os.urandom(16)  # containers on one machine may have the same pids
         self._mapped = weakref.WeakValueDictionary[str, Region]()
         self._turns = weakref.WeakValueDictionary[str, _Turn]()
 
@@ -49,9 +75,12 @@ class Regions:
         region = self._mapped.get(name)
         return region if region and region.inode == _engine.inode_of(_path_of(name)) else None
 
-    def find(self, name: str, recipe: Recipe | None, on_made: Callable[[Region], None]) -> Region:
-        with self._lock:
-            turn = self._turns.setdefault(name, _Turn())
+    def name_identity(self, name: str, region: Region) -> bytes:
+        scope = (region.file_device, _shared.folder()) if region.inode else self._process
+        return name_identity_of(scope, name)
+
+    def find(self, name: str, recipe: Recipe | None, on_made: Callable[[Claim], None]) -> Region:
+        turn = self._turn_of(name)
         with turn.lock:
             while not (region := self.at_hand(name)):
                 try:
@@ -61,13 +90,75 @@ class Regions:
                     if not recipe or name.startswith(DAX_PREFIX):
                         raise
                 with contextlib.suppress(FileExistsError):  # another process was quicker
-                    on_made(region := self._make(name, recipe))
-                    return region
+                    return self._make(name, recipe, on_made)
             return region
 
-    def add_private(self, name: str, region: Region) -> None:
-        if _engine.inode_of(_path_of(name)) or self._private.setdefault(name, region) is not region:
-            raise OSError(errno.EEXIST, "A region has that name")
+    def add_private(self, name: str, region: Region, is_exposed: bool) -> Claim:
+        is_shared = _engine.inode_of(_path_of(name))
+        with self._lock:
+            if is_shared or self._private.setdefault(name, region) is not region:
+                raise OSError(errno.EEXIST, "A region has that name")
+            claim = self._claims[name] = PrivateClaim(is_exposed)
+        return claim
+
+    def draft(self, name: str, recipe: Recipe) -> Draft:
+        """A new region of zeros for this name."""
+        if name.startswith(DAX_PREFIX):
+            raise OSError(errno.ENOTSUP, 'A DAX device cannot be made anew: open it with "r+"')
+        if recipe.managed_on is not None:
+            region = _managed(recipe.nbytes, recipe.managed_on)
+            recipe.vet(region)
+            return Draft(region)
+        file = _shared.NewFile(recipe.nbytes, recipe.node)
+        try:
+            recipe.vet(file.region)
+        except BaseException:
+            file.close()
+            raise
+        return Draft(file.region, file)
+
+    def draft_beside(self, name: str, old: Region, recipe: Recipe) -> Draft:
+        """Room for the first `recipe.nbytes` of a region, which keeps its size and its kind."""
+        old.check_in_place()
+        check_fit(old.nbytes, recipe.nbytes, old.writable)
+        if old.inode:
+            node = _shared.node_of(old)
+            node = recipe.node if node is None else node
+            return self.draft(name, Recipe(old.nbytes, node, None, recipe.vet))
+        if (claim := self._claims.get(name)) and claim.is_exposed:
+            _shared.check_memory(recipe.nbytes, None)
+            return Draft(Scratch.of(Pages(recipe.nbytes)), copy_to=old)
+        if old.home != HOST:
+            return self.draft(name, Recipe(old.nbytes, None, old.home, recipe.vet))
+        _shared.check_memory(old.nbytes, None)  # it was to be unified memory, and could not be
+        region = Region.of(Pages(old.nbytes))
+        region.reason = old.reason
+        return Draft(region)
+
+    def publish(
+        self, name: str, draft: Draft, inherits: bool, on_made: Callable[[Claim], None]
+    ) -> None:
+        """Give the name the draft's bytes. If that `inherits`, the region stays its maker's."""
+        turn = self._turn_of(name)
+        with turn.lock:
+            if draft.copy_to:
+                self._copy_to_exposed(name, draft.region, draft.copy_to)
+            elif draft.file:
+                if not draft.file.replace(name, inherits):
+                    on_made(draft.region.inode)
+                self._mapped[name] = draft.region
+                self._pop_private(name)
+            else:
+                with self._lock:
+                    old = self._claims.get(name)
+                    claim = old if old and inherits and not old.is_exposed else PrivateClaim(False)
+                    replaced = self._private.get(name)
+                    self._private[name], self._claims[name] = draft.region, claim
+                del replaced  # outside the lock, since an array's finalizer may do anything
+                if claim is not old:
+                    on_made(claim)
+                if _engine.inode_of(_path_of(name)):
+                    _shared.remove(name)
 
     def stat(self, name: str) -> Stat:
         if region := self._private.get(name):
@@ -80,30 +171,49 @@ class Regions:
     def remove(self, name: str) -> None:
         if name.startswith(DAX_PREFIX):
             raise OSError(errno.EPERM, "A DAX device cannot be removed")
-        if not self._private.pop(name, None):
+        if not self._pop_private(name):
             _shared.remove(name)
 
-    def disown(self, name: str, region: "weakref.ref[Region]", inode: int) -> None:
-        """Take the name from a region, if it still has it."""
-        if inode:
-            with contextlib.suppress(OSError):
-                _shared.remove(name, inode)
+    def disown(self, name: str, claim: Claim) -> None:
+        """Take the name from a region, if it or one that inherited it still has it."""
+        if isinstance(claim, PrivateClaim):
+            self._pop_private(name, claim)
             return
+        with contextlib.suppress(OSError):
+            _shared.remove(name, claim)
+
+    def _turn_of(self, name: str) -> _Turn:
         with self._lock:
-            if (holder := self._private.get(name)) and holder is region():
-                del self._private[name]
+            return self._turns.setdefault(name, _Turn())
+
+    def _pop_private(self, name: str, claim: PrivateClaim | None = None) -> Region | None:
+        with self._lock:
+            if claim and self._claims.get(name) is not claim:
+                return None
+            self._claims.pop(name, None)
+            return self._private.pop(name, None)
+
+    def _copy_to_exposed(self, name: str, staged: Region, array: Region) -> None:
+        """Nothing interrupts this copy, and the array does not outlive a crash of the process."""
+        if self._private.get(name) is not array:
+            raise OSError(errno.ESTALE, "The exposed array lost its name before it was written")
+        array.check_in_place()
+        array.mark_modified()
+        data = (ctypes.c_char * staged.nbytes).from_address(staged.address)
+        copy_in(array.home, array.address or array.address_on(array.home), data)
 
     def _attach(self, name: str) -> Region:
         return _dax.attach(f"/{name}") if name.startswith(DAX_PREFIX) else _shared.attach(name)
 
-    def _make(self, name: str, recipe: Recipe) -> Region:
-        if recipe.managed_on is None:
-            region = _shared.create(name, recipe.nbytes, recipe.node, recipe.vet)
-            self._mapped[name] = region
+    def _make(self, name: str, recipe: Recipe, on_made: Callable[[Claim], None]) -> Region:
+        region, file, _ = self.draft(name, recipe)
+        if not file:
+            on_made(self.add_private(name, region, is_exposed=False))
             return region
-        region = _managed(recipe.nbytes, recipe.managed_on)
-        recipe.vet(region)
-        self.add_private(name, region)
+        with contextlib.closing(file):
+            file.take_free_name(name)
+        self._mapped[name] = region
+        on_made(region.inode)
         return region
 
 

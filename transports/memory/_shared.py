@@ -9,17 +9,22 @@ import errno
 import fcntl
 import os
 import stat
-from collections.abc import Callable, Iterator
+import weakref
+from collections.abc import Iterator
 
 from gpuio import _cgroup
 from gpuio._linux import O_TMPFILE
 from gpuio.device import Pages, _cuda, _numa
 from gpuio.transports import Stat
+from gpuio.transports.memory import _lineage
+from gpuio.transports.memory._lineage import Lineage
 from gpuio.transports.memory._region import Region
 
 ROOT = "/dev/shm"
 MAX_BYTES = 1 << 56
 LARGE_BYTES = 16 << 20
+_TEMPORARY = "new"
+"""In the folder of lineages: a file's name on its way to a name that is taken."""
 
 
 def folder() -> str:
@@ -56,55 +61,142 @@ def attach(name: str) -> Region:
         os.close(fd)
 
 
-def create(name: str, nbytes: int, node: int | None, vet: Callable[[Region], object]) -> Region:
-    """Raises FileExistsError if another process was quicker."""
-    with _in_folder() as where, contextlib.ExitStack() as stack:
-        if node is not None or nbytes >= LARGE_BYTES:
-            # One at a time, or two could each find room that only one can have.
-            fcntl.flock(where, fcntl.LOCK_EX)
-            stack.callback(fcntl.flock, where, fcntl.LOCK_UN)  # a forked child may share `where`
-        fd = os.open(".", os.O_RDWR | O_TMPFILE, 0o600, dir_fd=where)
+class NewFile:
+    """A region that has all its pages, and no name yet. Without one it vanishes once it is closed
+    and unmapped, also if the process is killed."""
+
+    def __init__(self, nbytes: int, node: int | None) -> None:
+        self._node = node
+        with _in_folder() as where, contextlib.ExitStack() as stack:
+            if node is not None or nbytes >= LARGE_BYTES:
+                # One at a time, or two could each find room that only one can have.
+                stack.enter_context(_locked(where))
+            self._fd = fd = os.open(".", os.O_RDWR | O_TMPFILE, 0o600, dir_fd=where)
+            self.close = weakref.finalize(self, os.close, fd)
+            self.close.atexit = False  # a save may still be finished while the program ends
+            try:
+                os.fchmod(fd, 0o600)  # whatever the umask
+                _check_room(fd, nbytes, node)
+                os.ftruncate(fd, nbytes)
+                self.region = region = _region(fd, Pages(nbytes, fd))
+                if node is not None and (code := _cuda.bind_to_node(region.address, nbytes, node)):
+                    why = os.strerror(code)
+                    region.reason = f"it cannot be bound to node {node} (mbind: {why})"
+                _fill(fd, nbytes)
+            except BaseException:
+                self.close()
+                raise
+
+    def take_free_name(self, name: str) -> None:
+        """Raises FileExistsError if another process was quicker."""
+        with _in_folder() as where, contextlib.ExitStack() as stack:
+            if self._node is not None:
+                lineages = stack.enter_context(_in_lineages())
+                stack.enter_context(self._recorded(lineages, self.region.inode))
+            self._link(name, where)
+
+    def replace(self, name: str, inherits: bool) -> bool:
+        """Take the name, atomically, from any file that has it. If this `inherits`, it becomes the
+        region of whoever made that one. Return whether it did."""
+        with _in_folder() as where, _in_lineages() as lineages:
+            old = _inode_of(name, where)
+            origin = _lineage.read(lineages, old).origin if old and inherits else self.region.inode
+            with contextlib.suppress(FileNotFoundError):  # a process was killed just here
+                os.unlink(_TEMPORARY, dir_fd=lineages)
+            with self._recorded(lineages, origin):
+                self._link(_TEMPORARY, lineages)
+                try:
+                    os.rename(_TEMPORARY, name, src_dir_fd=lineages, dst_dir_fd=where)
+                except OSError:
+                    os.unlink(_TEMPORARY, dir_fd=lineages)
+                    raise
+            _lineage.forget(lineages, old)
+        return origin != self.region.inode
+
+    @contextlib.contextmanager
+    def _recorded(self, lineages: int, origin: int) -> Iterator[None]:
+        """The record comes before the name, so that no named file ever lacks it."""
+        _lineage.write(lineages, self.region.inode, Lineage(origin, self._node))
         try:
-            os.fchmod(fd, 0o600)  # whatever the umask
-            _check_room(fd, nbytes, node)
-            os.ftruncate(fd, nbytes)
-            region = _region(fd, Pages(nbytes, fd))
-            if node is not None and (code := _cuda.bind_to_node(region.address, nbytes, node)):
-                region.reason = f"it cannot be bound to node {node} (mbind: {os.strerror(code)})"
-            _fill(fd, nbytes)
-            vet(region)
-            os.link(f"/proc/self/fd/{fd}", name, dst_dir_fd=where, follow_symlinks=True)
-            return region
-        finally:
-            os.close(fd)
+            yield
+        except OSError:
+            _lineage.forget(lineages, self.region.inode)
+            raise
+
+    def _link(self, name: str, where: int) -> None:
+        os.link(f"/proc/self/fd/{self._fd}", name, dst_dir_fd=where, follow_symlinks=True)
 
 
-def remove(name: str, inode: int | None = None) -> None:
-    """Given an inode, only if the name is still that file's."""
-    with _in_folder() as where:
-        if inode in (None, os.stat(name, dir_fd=where, follow_symlinks=False).st_ino):
+def node_of(region: Region) -> int | None:
+    """The NUMA node that it was made on, if one was asked for."""
+    with _in_lineages_if_any() as lineages:
+        return _lineage.read(lineages, region.inode).node
+
+
+def remove(name: str, origin: int | None = None) -> None:
+    """Given an inode, only if the name is still that file's, or that of one which inherited it."""
+    with _in_folder() as where, _in_lineages_if_any() as lineages:
+        inode = os.stat(name, dir_fd=where, follow_symlinks=False).st_ino
+        if origin is None or origin == _lineage.read(lineages, inode).origin:
             os.unlink(name, dir_fd=where)
+            _lineage.forget(lineages, inode)
+
+
+def _inode_of(name: str, where: int) -> int:
+    """Or 0 if there is no such file."""
+    try:
+        return os.stat(name, dir_fd=where, follow_symlinks=False).st_ino
+    except FileNotFoundError:
+        return 0
 
 
 @contextlib.contextmanager
-def _in_folder() -> Iterator[int]:
+def _in_folder(suffix: str = "", make: bool = True) -> Iterator[int]:
     """Anyone may make a name in /dev/shm, so one that is there must prove to be ours alone."""
-    with contextlib.suppress(FileExistsError):
-        os.mkdir(folder(), 0o700)
-        os.chmod(folder(), 0o700)
-    fd = os.open(folder(), os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW)
+    path = folder() + suffix
+    if make:
+        with contextlib.suppress(FileExistsError):
+            os.mkdir(path, 0o700)
+            os.chmod(path, 0o700)
+    fd = os.open(path, os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW)
     try:
         found = os.fstat(fd)
         if found.st_uid != os.geteuid() or found.st_mode & 0o077:
-            raise OSError(errno.EACCES, f"{folder()} is another user's, or open to others")
+            raise OSError(errno.EACCES, f"{path} is another user's, or open to others")
         yield fd
     finally:
         os.close(fd)
 
 
+@contextlib.contextmanager
+def _in_lineages(make: bool = True) -> Iterator[int]:
+    """The folder of lineages. Its lock lets a name and its record change as one."""
+    with _in_folder(".lineage", make) as where, _locked(where):
+        yield where
+
+
+@contextlib.contextmanager
+def _in_lineages_if_any() -> Iterator[int | None]:
+    """A folder that is missing or not ours holds no record of ours."""
+    with contextlib.ExitStack() as stack:
+        where = None
+        with contextlib.suppress(FileNotFoundError, NotADirectoryError, PermissionError):
+            where = stack.enter_context(_in_lineages(make=False))
+        yield where
+
+
+@contextlib.contextmanager
+def _locked(where: int) -> Iterator[None]:
+    fcntl.flock(where, fcntl.LOCK_EX)
+    try:
+        yield
+    finally:
+        fcntl.flock(where, fcntl.LOCK_UN)  # closing would not do: a forked child may share it
+
+
 def _region(fd: int, pages: Pages) -> Region:
-    region = Region.of(pages)
-    region.inode = os.fstat(fd).st_ino
+    region, found = Region.of(pages), os.fstat(fd)
+    region.file_device, region.inode = found.st_dev, found.st_ino
     return region
 
 

@@ -1,5 +1,7 @@
 """The names of regions."""
 
+import contextlib
+import ctypes
 import errno
 import functools
 import itertools
@@ -9,10 +11,11 @@ import threading
 import weakref
 from collections import OrderedDict
 from collections.abc import Callable
+from typing import TypeVar
 
 from gpuio import _forks
 from gpuio._errors import UnavailableError
-from gpuio.device import HOST, Pages, _cuda, _numa, driver_errors
+from gpuio.device import HOST, Pages, _cuda, _janitor, _numa, driver_errors
 from gpuio.device._vendors import AMD, vendor_of
 from gpuio.transports import (
     Capability,
@@ -30,9 +33,11 @@ from gpuio.transports import (
 )
 from gpuio.transports.memory._file import RegionFile, Workers
 from gpuio.transports.memory._region import GpuRegion, ManagedRegion, Region, Scratch
-from gpuio.transports.memory._regions import DAX_PREFIX, Recipe, regions
+from gpuio.transports.memory._regions import DAX_PREFIX, Claim, Draft, Recipe, regions
+from gpuio.transports.memory._replacement import RegionReplacement, WritableRegionFile
 
-Owned = dict[str, tuple["weakref.ref[Region]", int]]
+T = TypeVar("T")
+Owned = dict[str, Claim]
 
 MAX_NAME_BYTES = 255
 SWEPT_AT_ONCE = 16
@@ -43,6 +48,7 @@ class MemoryTransport(Transport):
         {Capability.GPU, Capability.PATCH, Capability.LIST, Capability.REMOVE, Capability.MAP}
     )
     fixed_size = True
+    builds_beside = True
     options = ("pin", "managed", "numa")
 
     def __init__(self, host: Host) -> None:
@@ -98,17 +104,18 @@ class MemoryTransport(Transport):
 
     def open(self, target: str, source: Source, mode: Mode, size: int) -> Soon[File]:
         def opened(region: Region) -> File:
-            if mode is not Mode.READ:
-                check_fit(region.nbytes, size, region.writable)
-            return RegionFile(self._workers, source, region)
+            if mode is Mode.READ:
+                return RegionFile(self._workers, source, region)
+            check_fit(region.nbytes, size, region.writable)
+            return WritableRegionFile(self._workers, source, region, _name_of(source))
 
+        if mode in (Mode.REPLACE, Mode.REWRITE):
+            recipe = self._recipe_for_write(source, size)
+            return self._run(self._open_beside, source, mode, recipe)
         if region := self._region_at_hand(source):
             return opened(region)
-        recipe = None
-        if mode is Mode.PATCH:
-            gpu = max((transfer.device for transfer in self.host.caller.transfers), default=HOST)
-            recipe = _recipe(source, size, lambda new: _check_fallback(source, new.reason), gpu)
-        return self._workers.errands.run(lambda: opened(self._find(source, recipe)))
+        if_missing = self._recipe_for_write(source, size) if mode is Mode.PATCH else None
+        return self._run(lambda: opened(self._find(source, if_missing)))
 
     def scratch(self, source: Source, pages: Pages) -> File:
         """Memory with no name, which need not be closed."""
@@ -117,7 +124,7 @@ class MemoryTransport(Transport):
     def map(self, target: str, source: Source, size: int | None) -> Soon[Mapping]:
         mapping_of = functools.partial(_mapping, source)
         recipe = None if size is None else _recipe(source, size, mapping_of)
-        return self._workers.errands.run(lambda: mapping_of(self._find(source, recipe)))
+        return self._run(lambda: mapping_of(self._find(source, recipe)))
 
     def expose(self, source: Source, memory: Memory, writable: bool) -> None:
         address, nbytes, device, user, _, keep = memory
@@ -137,15 +144,14 @@ class MemoryTransport(Transport):
                 with driver_errors():
                     on_gpu = _cuda.pinned_at(user, address) if user >= AMD else address
                 region.on_gpus, region.users = {vendor_of(user): on_gpu}, (user,)
-        regions.add_private(name, region)
-        self._own(name, region)
+        self._own(name, regions.add_private(name, region, is_exposed=True))
 
     def stat(self, target: str, source: Source) -> Soon[Stat]:
         def stat() -> Stat:
             self._sweep(name := _name_of(source))
             return regions.stat(name) if name else Stat(0, 0, True)
 
-        return self._workers.errands.run(stat)
+        return self._run(stat)
 
     def list(self, target: str, source: Source) -> Soon[list[str]]:
         def names() -> list[str]:
@@ -155,7 +161,7 @@ class MemoryTransport(Transport):
                 raise OSError(errno.ENOTDIR, os.strerror(errno.ENOTDIR))
             return regions.names()
 
-        return self._workers.errands.run(names)
+        return self._run(names)
 
     def remove(self, target: str, source: Source) -> Soon[None]:
         def remove() -> None:
@@ -165,13 +171,16 @@ class MemoryTransport(Transport):
                 self._owned.pop(name, None)
             regions.remove(name)
 
-        return self._workers.errands.run(remove)
+        return self._run(remove)
 
     def close(self) -> None:
         self._workers.close()
         self._disown()
         self._cancel_at_end()
         self._used.clear()
+
+    def _run(self, blocking: Callable[..., T], *arguments: object) -> Soon[T]:
+        return self._workers.errands.run_for(self.host.caller, blocking, *arguments)
 
     def _region_at_hand(self, source: Source) -> Region | None:
         name = _name_of(source)
@@ -187,6 +196,41 @@ class MemoryTransport(Transport):
                 self._used[name] = region
         return region
 
+    def _find_if_any(self, source: Source) -> Region | None:
+        with contextlib.suppress(FileNotFoundError):
+            return self._find(source, None)
+        return None
+
+    def _recipe_for_write(self, source: Source, size: int) -> Recipe:
+        gpu = max((transfer.device for transfer in self.host.caller.transfers), default=HOST)
+        return _recipe(source, size, lambda new: _check_fallback(source, new.reason), gpu)
+
+    def _open_beside(self, source: Source, mode: Mode, recipe: Recipe) -> File:
+        name, is_rewrite = _region_name(source), mode is Mode.REWRITE
+
+        def publish(draft: Draft) -> None:
+            if is_rewrite and not draft.copy_to and (current := self._find_if_any(source)):
+                _copy_the_rest(current, draft.region, recipe.nbytes)
+            regions.publish(name, draft, is_rewrite, functools.partial(self._own, name))
+            with self._lock:
+                self._used.pop(name, None)
+                if draft.file:
+                    self._used[name] = draft.region
+
+        def new_draft() -> Draft:
+            old = self._find_if_any(source) if is_rewrite else None
+            return regions.draft_beside(name, old, recipe) if old else regions.draft(name, recipe)
+
+        try:
+            draft = new_draft()
+        except OSError as error:
+            if error.errno not in (errno.ENOSPC, errno.ENOMEM):
+                raise
+            _janitor.catch_up()  # the region that the last save replaced may not be unmapped yet
+            draft = new_draft()
+        commit = functools.partial(self._run, publish)
+        return RegionReplacement(self._workers, source, draft, name, commit)
+
     def _sweep(self, name: str) -> None:
         """Let go of regions that others have removed, whose memory we would else hold for ever:
         of this one, and of those that were longest ago looked at."""
@@ -195,9 +239,16 @@ class MemoryTransport(Transport):
                 if (region := self._used.pop(each, None)) and regions.at_hand(each) is region:
                     self._used[each] = region
 
-    def _own(self, name: str, region: Region) -> None:
+    def _own(self, name: str, claim: Claim) -> None:
         with self._lock:
-            self._owned[name] = weakref.ref(region), region.inode
+            self._owned[name] = claim
+
+
+def _copy_the_rest(old: Region, new: Region, start: int) -> None:
+    """The bytes that a rewrite does not cover stay as they are."""
+    if old.address and (nbytes := min(old.nbytes, new.nbytes) - start) > 0:
+        old.check_in_place()
+        ctypes.memmove(new.address + start, old.address + start, nbytes)
 
 
 def _recipe(
@@ -252,5 +303,4 @@ def _region_name(source: Source) -> str:
 def _disown(owned: Owned, pid: int) -> None:
     """Also when the program ends with the context open, but not when a forked child does."""
     while owned and os.getpid() == pid:
-        name, (region, inode) = owned.popitem()
-        regions.disown(name, region, inode)
+        regions.disown(*owned.popitem())
