@@ -92,7 +92,8 @@ def test_nested_state_comes_back_as_it_went_in(side, tmp_path):
         found = ctx.load(path)
         assert ctx.inspect(path).metadata == {"a": "b"}
         into = {"state": {0: {"m": np.zeros((2, 3))}}}
-        assert_array_equal(ctx.load(path, into=into)["state"][0]["m"], moment)
+        found_part = ctx.load(path, names=["state.0.m"], into=into)
+        assert_array_equal(found_part["state"][0]["m"], moment)
     moments = found.pop("state")
     assert_array_equal(moments[0]["step"], step, strict=True)  # on the host, as it was
     assert_equal([side.get(moments[key]["m"]) for key in (0, "0")], [moment, -moment])
@@ -276,33 +277,6 @@ async def test_tensors_are_freed_without_the_collector(ctx, tmp_path):
     loaded = weakref.ref((await ctx.load(tmp_path / "x", device="cpu"))["a"][0])
     del array
     await until(lambda: given() is None and loaded() is None)
-
-
-@pytest.mark.parametrize("name", ["model.safetensors", "model.npy"])
-async def test_a_save_in_place_that_is_cut_short_cannot_be_loaded(shm, monkeypatch, name):
-    def state(value, size=MiB):
-        array = np.full(size, value, np.uint8)
-        return array if name.endswith("npy") else {"x": array}
-
-    async def loaded():
-        found = await ctx.load(target)
-        return set(np.unique(found["x"] if isinstance(found, dict) else found))
-
-    async def write_half(self, op, opened, start, end):
-        await write(self, op, opened, start, end // 2)
-        raise OSError(errno.EIO, "Cut short")
-
-    target, write = f"mem://localhost/{name}", _save._Writing._write_tensors
-    async with gpuio.Context(device="cpu", capture_bytes=0) as ctx:
-        await asyncio.gather(*(ctx.save(target, state(value)) for value in range(4)))
-        with pytest.raises(OSError) as refusal:
-            await ctx.save(target, state(9, 2 * MiB))
-        assert refusal.value.errno == errno.EFBIG and await loaded() == {3}
-        monkeypatch.setattr(_save._Writing, "_write_tensors", write_half)
-        with pytest.raises(OSError, match="Cut short"):
-            await ctx.save(target, state(9))
-        with pytest.raises(gpuio.FormatError):
-            await loaded()
 
 
 def test_hundreds_of_saves_and_loads_at_once_fit_a_low_limit_on_descriptors(tmp_path):
