@@ -25,7 +25,9 @@ def is_index(prefix: bytes) -> bool:
 
 def check_index(prefix: bytes, size: int) -> None:
     if not is_index(prefix):
-        raise mistaken(prefix, "an index of safetensors files", "it is no JSON object")
+        start = prefix.decode(json.detect_encoding(prefix), "replace").lstrip()[:20]
+        why = f'it starts with {quoted(start)}, and a JSON object starts with "{{"'
+        raise mistaken(prefix, "an index of safetensors files", why)
     if size > MAX_INDEX_BYTES:
         raise FormatError(f"it has {size} bytes, and the limit for an index is {MAX_INDEX_BYTES}")
 

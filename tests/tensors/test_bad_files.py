@@ -141,6 +141,8 @@ def test_what_is_not_there_or_is_other_json_is_told_apart(blocking, tmp_path):
     assert caught.value.filename == str(tmp_path / "x")
     (tmp_path / "config.json").write_text('{"n_layer": 6}')
     refused(blocking, tmp_path / "config.json", "no .weight_map")
+    (tmp_path / "index.json").write_text('// edited\n{"weight_map": {}}')
+    refused(blocking, tmp_path / "index.json", "it starts with '// edited")
 
 
 @pytest.mark.parametrize("name", GOOD)
