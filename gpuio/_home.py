@@ -10,7 +10,7 @@ import numpy as np
 from gpuio._dispatcher import Dispatcher
 from gpuio._errors import UnavailableError
 from gpuio._options import GPU_NAME
-from gpuio.device import HOST, _vendors, gpu_named
+from gpuio.device import HOST, RelaxedCapture, _vendors, gpu_named
 from gpuio.device._arrays import Form, cupy_on, form_of, load
 from gpuio.device._builds import framework_for, has_cupy, index_in
 
@@ -72,11 +72,15 @@ class Home(NamedTuple):
             index = index_in("torch" if self.framework == "torch" else "cupy", index)
         if self.framework == "torch":
             kind, where = form_of((), dtype, "torch").dtype, f"cuda:{index}"
-            return load("torch").empty(shape, dtype=kind, device="cpu" if index == HOST else where)
+            with RelaxedCapture(self.device):
+                return load("torch").empty(
+                    shape, dtype=kind, device="cpu" if index == HOST else where
+                )
         if index != HOST:
             dtype = self.fillable(dtype)
             if (cupy := load("cupy")).cuda.runtime.getDevice() == index:
-                return cupy.empty(shape, dtype)  # sparing a switch, which costs as much again
+                with RelaxedCapture(self.device):  # sparing a switch, which costs as much again
+                    return cupy.empty(shape, dtype)
             with cupy_on(self.device):
                 return cupy.empty(shape, dtype)
         if math.prod(shape) * dtype.itemsize >= POOLED_BYTES:
@@ -84,8 +88,10 @@ class Home(NamedTuple):
         return np.empty(shape, dtype)
 
     def finish(self, result: Any, dtype: np.dtype[Any], is_scalar: bool = False) -> Any:
-        if self.framework == "jax":
-            jax = load("jax")
+        if self.framework != "jax":
+            return result[()] if is_scalar and self.framework == "numpy" else result
+        jax = load("jax")
+        with RelaxedCapture(self.device):
             if dtype.kind in "iu" and result.size:
                 _check_range(result, jax.dtypes.canonicalize_dtype(dtype))
             elif dtype.kind in "fc" and (narrowed := jax.dtypes.canonicalize_dtype(dtype)) != dtype:
@@ -94,7 +100,6 @@ class Home(NamedTuple):
                 return jax.device_put(result, jax.devices("cpu")[0])
             bits = jax.numpy.from_dlpack(result)
             return bits if result.dtype == dtype else jax.lax.bitcast_convert_type(bits, dtype)
-        return result[()] if is_scalar and self.framework == "numpy" else result
 
 
 def _check_range(integers: Any, narrowed: np.dtype[Any]) -> None:

@@ -49,7 +49,8 @@ typedef struct {
 int gpuio_init(gpuio_context_t *context, const gpuio_config_t *config);
 
 /* Waits for its requests and callbacks, and ends all that was made from it. Gives a failure that
- * nobody saw; the context is gone all the same. */
+ * nobody saw, or -ECANCELED if it discarded a file that was created and written but never closed.
+ * The context is gone all the same. */
 int gpuio_finalize(gpuio_context_t context);
 
 /* Statistics as JSON, with every fallback and its reason. As snprintf, it gives the whole length. */
