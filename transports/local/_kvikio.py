@@ -14,6 +14,7 @@ from gpuio import _late
 from gpuio.device import _cuda, status_error
 from gpuio.device._buffers import span
 from gpuio.device._copies import copy_out
+from gpuio.device._streams import LEGACY_STREAM
 from gpuio.transports.native import _engine
 
 PROBE_BYTES = 4096
@@ -221,9 +222,19 @@ class KvikioFile:
 
 
 def enter(device: int) -> None:
-    """KvikIO's synchronous functions need the GPU's context to be current."""
+    """KvikIO's synchronous functions need the GPU's context to be current.
+
+    This waits for the end of a graph's capture that KvikIO would invalidate.
+    """
     if device >= 0 and (status := _cuda.enter(device)):
         raise status_error(status)
+    if would_break_a_capture(device):
+        _cuda.await_default_stream()
+
+
+def would_break_a_capture(device: int) -> bool:
+    """KvikIO uses the legacy default stream, which invalidates the capture of a blocking stream."""
+    return device >= 0 and _cuda.is_capturing(device, (LEGACY_STREAM,))
 
 
 def hand_over(device: int) -> None:

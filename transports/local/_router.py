@@ -12,6 +12,7 @@ from gpuio.transports.native import _engine, with_reason
 
 CACHE_SAMPLES = 16
 NOT_FOR_AMD = "no GPUDirect Storage: the buffer is on an AMD GPU, and KvikIO is for NVIDIA's"
+DURING_A_CAPTURE = "KvikIO would break the capture of a CUDA graph"
 
 _making = threading.Lock()  # unlike a router's own lock, it is never held while blocking
 
@@ -33,6 +34,17 @@ class Router:
 
     def known(self, transfer: Transfer) -> Route | None:
         """The route, if it can be told without blocking."""
+        route = self._known_outside_captures(transfer)
+        may_be_kvikio = route is None or route.engine == "kvikio"
+        if (
+            may_be_kvikio
+            and self._engine == "auto"
+            and _kvikio.would_break_a_capture(transfer.device)
+        ):
+            return with_reason(self._native, DURING_A_CAPTURE)
+        return route
+
+    def _known_outside_captures(self, transfer: Transfer) -> Route | None:
         if route := self._settled.get(transfer.device):
             return route
         if self._engine == "native" or (self._engine == "auto" and transfer.device < 0):
