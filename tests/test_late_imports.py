@@ -139,9 +139,8 @@ def test_threads_take_turns_at_a_package(tmp_path):
 @pytest.mark.parametrize("how", ["limit", "ctrl_c"])
 def test_a_fork_that_gives_up_its_wait_leaves_both_sides_able_to_go_on(path, how):
     program = """
-        import os, signal, sys, threading, gpuio
-        sys.unraisablehook = lambda _: None
-        begun, forked = threading.Event(), threading.Event()
+        import os, signal, sys, threading, time, gpuio
+        begun, forked, parent = threading.Event(), threading.Event(), os.getpid()
 
         def stuck():
             with gpuio._late.importing("gpuio"):
@@ -154,8 +153,15 @@ def test_a_fork_that_gives_up_its_wait_leaves_both_sides_able_to_go_on(path, how
             gpuio._late.FORK_WAITS_S = 0.05
         else:
             signal.signal(signal.SIGALRM, signal.default_int_handler)
-            signal.setitimer(signal.ITIMER_REAL, 0.3)
-        child = os.fork()
+            signal.setitimer(signal.ITIMER_REAL, 0.3, 0.5)  # The second one ends the wait.
+        try:
+            child = os.fork()
+            signal.setitimer(signal.ITIMER_REAL, 0)
+            if child and sys.argv[2] == "ctrl_c":
+                time.sleep(20)
+                sys.exit("the interrupt was lost")
+        except KeyboardInterrupt:
+            signal.setitimer(signal.ITIMER_REAL, 0)
         forked.set()
         signal.signal(signal.SIGALRM, signal.SIG_DFL)
         signal.alarm(20)
@@ -163,7 +169,7 @@ def test_a_fork_that_gives_up_its_wait_leaves_both_sides_able_to_go_on(path, how
         other.join()
         with gpuio.Context(device="cpu") as ctx:
             ctx.stat(sys.argv[1])
-        print(os.waitpid(child, 0)[1]) if child else os._exit(0)
+        print(os.wait()[1]) if os.getpid() == parent else os._exit(0)
     """
     assert run_python(program, path, how, PYTHONWARNINGS="ignore") == "0"
 

@@ -274,9 +274,6 @@ class Load(Job):
 
 class Save(Job):
     request_kinds = _kinds(Saving)
-    earlier: "Save | None" = None
-    """The one before it to the same name, which may not take that after this one has."""
-    has_opened = False
     overwrite = False
     """Whether it may write over a checkpoint in place, where none can be built beside that."""
 
