@@ -10,6 +10,7 @@ from gpuio import _steps
 from gpuio._handle import Handle
 from gpuio._operation import Operation, RequestOptions
 from gpuio._request import Request
+from gpuio._rewriting import Rewriting
 from gpuio._source import Source
 from gpuio.transports import SOCKET, Mapping, Mode, Soon, Stat, Transfer
 
@@ -22,16 +23,24 @@ class ServedHandle(Handle):
 
     @classmethod
     def begin(
-        cls, ctx: "Context", source: Source, mode: Mode, options: RequestOptions
+        cls, ctx: "Context", source: Source, mode: Mode, options: RequestOptions, size: int = 0
     ) -> tuple[Self, Request[None]]:
-        """A handle in any mode, and its opening. The source may be confined to a root."""
+        """A handle in any mode, and its opening. The source may be confined to a root.
+
+        The replacement of a region changes only its first `size` bytes.
+        """
         source, transport = ctx._registry.resolve(source)
+        if mode is Mode.REPLACE and transport.builds_beside:
+            transport = Rewriting(transport, size)
         self = cls(ctx._dispatcher, ctx._closer.handles, ctx, transport, source, mode, False)
         self._open(options)
         return self, self._opening
 
     def identity(self) -> int:
         return self._open_file().identity()
+
+    def name_identity(self) -> bytes:
+        return self._open_file().name_identity()
 
     def stat_now(self) -> Stat | None:
         """Of a file that can send, which can tell without blocking."""

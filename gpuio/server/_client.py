@@ -132,19 +132,22 @@ class Client:
         is_region = bool(frame.flags & Flag.REGION)
         if is_region and mode is Mode.PATCH:  # a client makes no region
             mode = Mode.UPDATE
-        opened = await Opened.open(self.site.ctx, source, mode, options)
+        elif is_region and mode is Mode.REPLACE:  # nor by replacing one that is missing
+            await outcome(self.site.ctx.stat(source, **options))
+        opened = await Opened.open(self.site.ctx, source, mode, options, frame.count)
         try:
             stat = await opened.stat(options)
             if is_region:
                 check_fit(stat.size, frame.count)
             memory, identity = opened.handle.memory(), opened.handle.identity()
+            name_identity = opened.handle.name_identity()
         except BaseException:
             opened.drop()
             raise
         self.handles[frame.id] = opened
         self.site.handles += 1
         flags = Flag.ON_GPU if memory and not memory.address else 0
-        return Frame(Kind.DONE, flags, body=wire.encode_stat(stat, identity))
+        return Frame(Kind.DONE, flags, body=wire.encode_stat(stat, identity) + name_identity)
 
     async def _stat(self, frame: Frame) -> Frame:
         if _is_about_all_regions(frame):

@@ -27,8 +27,10 @@ class Opened:
         self._has_changed = False
 
     @classmethod
-    async def open(cls, ctx: Context, source: Source, mode: Mode, options: Any) -> Self:
-        handle, opening = ServedHandle.begin(ctx, source, mode, options)
+    async def open(
+        cls, ctx: Context, source: Source, mode: Mode, options: Any, size: int = 0
+    ) -> Self:
+        handle, opening = ServedHandle.begin(ctx, source, mode, options, size)
         self = cls(handle, mode)
         try:
             await outcome(opening)

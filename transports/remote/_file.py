@@ -59,6 +59,9 @@ class RemoteFile(File):
     def identity(self) -> int:
         return self._opening.version[1]
 
+    def name_identity(self) -> bytes:
+        return self._opening.name_identity
+
     def prepare(self, transfer: Transfer) -> Soon[Route]:
         if transfer.write and self._name.flags & Flag.REGION:
             check_fit(self._opening.version[0].size, transfer.reach())

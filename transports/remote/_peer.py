@@ -37,6 +37,7 @@ class Opening(NamedTuple):
     handle: int
     flags: int
     version: tuple[Stat, int]
+    name_identity: bytes
 
 
 class Peer:
@@ -60,7 +61,8 @@ class Peer:
             async with session.exchange(frame) as exchange:
                 answer = await exchange.next()
             version = wire.decode_stat(answer.body)
-            return Opening(session, ferries, exchange.id, answer.flags, version)
+            name_identity = wire.decode_name_identity(answer.body)
+            return Opening(session, ferries, exchange.id, answer.flags, version, name_identity)
 
         return await self._harmlessly(petition, ask)
 

@@ -112,6 +112,11 @@ class _Remote(Transport):
 class RemoteRegions(_Remote):
     capabilities = frozenset({Capability.GPU, Capability.PATCH, Capability.LIST})
     fixed_size = True
+    builds_beside = True
+
+    def open(self, target: str, source: Source, mode: Mode, size: int) -> Soon[File]:
+        # On the wire, to replace a region is to rewrite it: a client never changes its size.
+        return super().open(target, source, Mode.REPLACE if mode is Mode.REWRITE else mode, size)
 
 
 class RemoteTransport(_Remote):

@@ -201,6 +201,11 @@ def decode_stat(body: bytes) -> tuple[Stat, int]:
     return Stat(size, mtime_ns, is_dir), identity
 
 
+def decode_name_identity(body: bytes) -> bytes:
+    """What follows the status in the answer to an OPEN. It is empty if the server cannot tell."""
+    return body[_STAT.size :]
+
+
 class Pieces:
     """Ranges of an object, whose bytes cross the wire laid end to end. None is empty."""
 
