@@ -9,9 +9,11 @@ from typing import TYPE_CHECKING, Any, Self, Unpack
 from gpuio import _steps
 from gpuio._handle import Handle
 from gpuio._operation import Operation, RequestOptions
+from gpuio._priority import Priority
 from gpuio._request import Request
 from gpuio._rewriting import Rewriting
 from gpuio._source import Source
+from gpuio.device import _buffers
 from gpuio.transports import SOCKET, Mapping, Mode, Soon, Stat, Transfer
 
 if TYPE_CHECKING:
@@ -70,11 +72,15 @@ class ServedHandle(Handle):
         for gpu in file.gpus_behind():
             op.follow(gpu)
         op.route = memory.route if (memory := file.memory()) else None
+        if write and memory:  # the region of an exposed tensor holds that tensor
+            _buffers.mark_modified(getattr(memory.keep, "tensor", None))
         request: Request[None] = self._launch(op, _steps.lend, self._transport, file, use)
         return request
 
-    def finish(self, abandon: bool, durable: bool = False) -> Request[None] | None:
+    def finish(
+        self, abandon: bool, durable: bool = False, priority: Priority = Priority.NORMAL
+    ) -> Request[None] | None:
         """Leave the handle. None if it has been left."""
-        self._durable = durable
+        self._durable, self._priority = durable, priority
         request: Request[None] | None = self._leave(abandon)
         return request

@@ -7,6 +7,7 @@ import time
 from collections.abc import Awaitable, Callable
 from typing import Any
 
+from gpuio._priority import Priority
 from gpuio.server._dock import Dock
 from gpuio.server._opened import Opened
 from gpuio.server._requests import as_os_error, options_of, outcome
@@ -35,7 +36,8 @@ class Client:
         self._openings: set[int] = set()
         self._closings: set[Any] = set()
         self._last_id = 0
-        self._listing = asyncio.Lock()  # so that a client that does not read holds one list
+        # A client that does not read its answers holds only one list for each priority.
+        self._listings = [asyncio.Lock() for _ in Priority]
 
     async def serve(self) -> None:
         while True:
@@ -76,7 +78,7 @@ class Client:
         if not handler or frame.id <= self._last_id:
             raise wire.breach(f"The {frame.kind.name} is out of turn")
         self._last_id = frame.id
-        if refusal := self._why_too_busy(frame.kind):
+        if refusal := self._why_too_busy(frame.kind, frame.priority):
             return self._connection.post(
                 wire.encode_error(frame.id, refusal)._replace(flags=Flag.BUSY)
             )
@@ -87,16 +89,19 @@ class Client:
         task = self._requests[frame.id] = asyncio.ensure_future(handler(self, frame))
         task.add_done_callback(functools.partial(self._answer, frame.id))
 
-    def _why_too_busy(self, kind: Kind) -> OSError | None:
+    def _why_too_busy(self, kind: Kind, priority: Priority) -> OSError | None:
+        """Lower priorities get less of what all clients share, so that higher ones find room."""
         site, handles = self.site, len(self.handles) + len(self._openings) + len(self._closings)
-        if kind is Kind.OPEN and (handles >= MAX_HANDLES or site.handles >= site.most_handles):
-            limits = f"{MAX_HANDLES} handles of a client, and {site.most_handles} in all"
+        most_handles = site.most_handles
+        if priority is Priority.BACKGROUND:
+            most_handles -= most_handles // 8
+        most_requests = MAX_REQUESTS_IN_ALL - MAX_REQUESTS_IN_ALL // 8 * priority
+        if kind is Kind.OPEN and (handles >= MAX_HANDLES or site.handles >= most_handles):
+            limits = f"{MAX_HANDLES} handles of a client, and {most_handles} in all"
             return OSError(errno.EMFILE, f"The server keeps at most {limits}")
-        is_full = (
-            len(self._requests) >= wire.MAX_REQUESTS or site.activity.count >= MAX_REQUESTS_IN_ALL
-        )
+        is_full = len(self._requests) >= wire.MAX_REQUESTS or site.activity.count >= most_requests
         if is_full and kind not in (Kind.COMMIT, Kind.CLOSE):  # which the handles bound
-            limits = f"{wire.MAX_REQUESTS} requests of a client, and {MAX_REQUESTS_IN_ALL} in all"
+            limits = f"{wire.MAX_REQUESTS} requests of a client, and {most_requests} in all"
             return OSError(errno.EAGAIN, f"The server takes at most {limits}")
         return None
 
@@ -157,7 +162,7 @@ class Client:
 
     async def _list(self, frame: Frame) -> Frame:
         ctx, options = self.site.ctx, self._options(frame)
-        async with self._listing:
+        async with self._listings[frame.priority]:
             if _is_about_all_regions(frame):
                 there = await outcome(ctx.list("mem://localhost/", **options))
                 names = sorted(self.site.exports.regions.keys() & there)
@@ -195,7 +200,7 @@ class Client:
             raise OSError(errno.EBADF, "The handle is not a replacement")
         self._take(frame.handle)
         abandon = opened.mode is Mode.REPLACE and not commit
-        await opened.close(abandon, durable=commit and bool(frame.flags & Flag.DURABLE))
+        await opened.close(abandon, commit and bool(frame.flags & Flag.DURABLE), frame.priority)
         return _DONE
 
     async def _link(self, frame: Frame) -> Frame:

@@ -10,13 +10,14 @@ import select
 import socket
 from typing import Any
 
+from gpuio._foreign import GuardedLogger
 from gpuio.server._client import Client
 from gpuio.server._lane import serve_lane
 from gpuio.server._site import Site
 from gpuio.transports.remote import handshake, wire
 from gpuio.transports.remote.connection import Connection
 
-log = logging.getLogger("gpuio.server")
+log = GuardedLogger(logging.getLogger("gpuio.server"))
 
 MAX_CONNECTIONS = 4096
 MAX_LANES = 32

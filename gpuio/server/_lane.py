@@ -12,7 +12,6 @@ from typing import TYPE_CHECKING, TypeVar
 import numpy as np
 
 from gpuio._errors import StalledError
-from gpuio._priority import Priority
 from gpuio.server._buffers import SMALL_BYTES, Buffer
 from gpuio.server._opened import Opened
 from gpuio.server._requests import as_os_error, options_of, outcome
@@ -178,10 +177,11 @@ class _Chunk:
 
     async def _pump(self, buffer: Buffer, inward: bool) -> int:
         connection, site = self._connection, self._site
-        urgent = self._frame.priority is Priority.URGENT
         count, began = 0, time.monotonic()
         while True:
-            moved = await site.pump.move(connection.fd, buffer[count:], inward, urgent)
+            moved = await site.pump.move(
+                connection.fd, buffer[count:], inward, self._frame.priority
+            )
             if (count := count + moved) == buffer.size:
                 return count
             quiet_s = 0.0

@@ -9,6 +9,7 @@ import numpy as np
 from gpuio._context import Context
 from gpuio._errors import ShortReadError
 from gpuio._failures import mark_as_seen
+from gpuio._priority import Priority
 from gpuio._request import Request
 from gpuio._served import ServedHandle
 from gpuio._source import Source
@@ -81,8 +82,8 @@ class Opened:
         for buffers, offsets in _runs(buffer, pieces):
             await outcome(self.handle.write_many(buffers, offsets, **options))
 
-    async def close(self, abandon: bool, durable: bool = False) -> None:
-        if closing := self.handle.finish(abandon, durable):
+    async def close(self, abandon: bool, durable: bool, priority: Priority) -> None:
+        if closing := self.handle.finish(abandon, durable, priority):
             await outcome(closing)
 
     def drop(self) -> Request[None] | None:

@@ -3,6 +3,7 @@
 import asyncio
 import os
 
+from gpuio._priority import Priority
 from gpuio.device import status_error
 from gpuio.server._buffers import Buffer
 from gpuio.transports.native import _engine
@@ -16,9 +17,18 @@ class Pump:
         self._loop = asyncio.get_running_loop()
         self._fd = os.dup(self._mailbox.fileno())
         self._loop.add_reader(self._fd, self._collect)
+        # Normal and background jobs share one queue of the pool, which is first in, first out.
+        # This many keep every thread busy, and hold up a normal job for only one turn.
+        self._room_for_background = asyncio.Semaphore(2 * threads)
 
-    def move(self, socket: int, buffer: Buffer, inward: bool, urgent: bool) -> Steadfast[int]:
+    async def move(self, socket: int, buffer: Buffer, inward: bool, priority: Priority) -> int:
         """Gives how many bytes crossed before the socket kept them waiting."""
+        if priority is not Priority.BACKGROUND:
+            return await self._start(socket, buffer, inward, priority is Priority.URGENT)
+        async with self._room_for_background:
+            return await self._start(socket, buffer, inward, False)
+
+    def _start(self, socket: int, buffer: Buffer, inward: bool, urgent: bool) -> Steadfast[int]:
         done: Steadfast[int] = Steadfast()
         memory = _engine.open_memory(buffer.ctypes.data, buffer.size, _engine.BY_CPU)
         self._pool.submit(

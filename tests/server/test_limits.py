@@ -15,6 +15,7 @@ import pytest
 from hypothesis import strategies as st
 
 import gpuio
+from gpuio._priority import Priority
 from gpuio.server import _buffers, _client, _dock, _door
 from gpuio.transports import Mode
 from gpuio.transports.remote import _ferry, handshake, wire
@@ -75,7 +76,7 @@ async def test_requests_and_handles_past_their_limits_are_refused(server, path, 
         await raw.open(path.name.encode())
 
         (client,) = server._running[1].clients.values()
-        async with client._listing:
+        async with client._listings[Priority.URGENT]:
             *_, last = [raw.send(Kind.LIST, body=b"\0") for _ in range(5)]
             answer = await raw.control.receive()
         assert (answer.id, code_of(answer)) == (last, "EAGAIN")

@@ -14,6 +14,7 @@ from collections.abc import AsyncIterator
 from typing import Any, Self
 
 from gpuio._errands import start_on_a_thread
+from gpuio._priority import Priority
 from gpuio.transports.native import _engine
 from gpuio.transports.remote import handshake, wire
 from gpuio.transports.remote._exchange import Exchange, Exchanges
@@ -55,9 +56,12 @@ class Session:
         self._address, self._token, self._secret = address, token, welcome.session
         self._connection = connection
         self._exchanges = Exchanges(connection)
-        self._room = asyncio.Semaphore(wire.MAX_REQUESTS // 2)  # cancelled ones linger there
+        # Each priority has its own share of the server's limit, so none waits for another. The
+        # last quarter is for cancelled requests, which linger there.
+        share = wire.MAX_REQUESTS // 4
+        self._room = [asyncio.Semaphore(share) for _ in Priority]
         # Opens that wait for a handle must leave room for the requests that would free one.
-        self._room_for_opens = asyncio.Semaphore(wire.MAX_REQUESTS // 4)
+        self._room_for_opens = [asyncio.Semaphore(max(share // 2, 1)) for _ in Priority]
         self._was_heard = False
         self._lanes_at_work: set[int] = set()
         self._dials: set[asyncio.Task[None]] = set()
@@ -77,8 +81,9 @@ class Session:
     @contextlib.asynccontextmanager
     async def exchange(self, frame: Frame) -> AsyncIterator[Exchange]:
         """Leaving it early cancels the request."""
-        share = self._room_for_opens if frame.kind is Kind.OPEN else contextlib.nullcontext()
-        async with share, self._room:
+        room_for_opens = self._room_for_opens[frame.priority]
+        share = room_for_opens if frame.kind is Kind.OPEN else contextlib.nullcontext()
+        async with share, self._room[frame.priority]:
             self.check()
             exchange = Exchange(self._exchanges, frame)
             try:
