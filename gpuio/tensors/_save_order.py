@@ -10,16 +10,27 @@ of that from `Turn.overtaken_by`, and then must leave the later save's checkpoin
 
 import bisect
 import collections
+import contextlib
 import itertools
 import os
 import weakref
-from collections.abc import Hashable
-from typing import Self
+from collections.abc import Hashable, Iterator
+from typing import NamedTuple, Self
 
 from gpuio._crew import Crew
 from gpuio._errors import StalledError
 from gpuio._operation import Operation
 from gpuio.transports import Source
+
+
+class _Result(NamedTuple):
+    """Of a save that has tried to take a name."""
+
+    number: int
+    identity: int
+    """Its file's."""
+    succeeded: bool
+    """If not, its file may have the name all the same, as after a cancel that came too late."""
 
 
 class _SaveOrder:
@@ -32,12 +43,12 @@ class _SaveOrder:
         """The sorted numbers of the saves to each spelling, and to each name that was opened."""
         self.writers: dict[Hashable, Turn] = {}
         """The save that is changing each of those now."""
-        self.results: dict[Hashable, collections.deque[tuple[int, int]]] = {}
-        """For each name, the number and the file's identity of the saves that have taken it."""
+        self.results: dict[Hashable, collections.deque[_Result]] = {}
+        """For each name, in the order in which the saves ended."""
         self._result_names = collections.deque[Hashable]()
 
-    def add_result(self, name: Hashable, number: int, identity: int) -> None:
-        self.results.setdefault(name, collections.deque()).append((number, identity))
+    def add_result(self, name: Hashable, result: _Result) -> None:
+        self.results.setdefault(name, collections.deque()).append(result)
         self._result_names.append(name)
 
     def forget_results(self) -> None:
@@ -45,7 +56,7 @@ class _SaveOrder:
         oldest = next(iter(self.turns), None)
         while self._result_names:
             results = self.results[self._result_names[0]]
-            if oldest is not None and oldest < results[0][0]:
+            if oldest is not None and oldest < results[0].number:
                 return
             results.popleft()
             name = self._result_names.popleft()
@@ -117,13 +128,24 @@ class Turn:
         self._order.writers.update(dict.fromkeys(self._keys, self))
 
     def overtaken_by(self) -> set[int]:
-        """The identities of the files that later saves have already given this name."""
+        """If a later save has succeeded already: the identities of the files of later saves, one of
+        which has the name now."""
         results = self._order.results.get(self._name, ())
-        return {identity for number, identity in results if number > self._number}
+        later = [result for result in results if result.number > self._number]
+        if any(result.succeeded for result in later):
+            return {result.identity for result in later}
+        return set()
 
-    def succeeded(self, identity: int) -> None:
-        if self._name is not None:
-            self._order.add_result(self._name, self._number, identity)
+    @contextlib.contextmanager
+    def taking_the_name(self, identity: int) -> Iterator[None]:
+        """Enter this for the step that gives the name to the file with this identity."""
+        succeeded = False
+        try:
+            yield
+            succeeded = True
+        finally:
+            if self._name is not None:
+                self._order.add_result(self._name, _Result(self._number, identity, succeeded))
 
     async def _wait_for(self, other: "Turn", or_its_open: bool = False) -> None:
         await Crew(self._job).watch([other._job], lambda _: or_its_open and other._has_opened)

@@ -58,17 +58,18 @@ class SaveTarget:
     async def finish(self) -> None:
         """Make what was written the target's checkpoint. A save that was overtaken counts as having
         had the name just before the later one."""
-        job, source = self._job, self._source
+        job, source, identity = self._job, self._source, self._opened.file.identity()
         if self._is_in_place:
             await job.delegate("sync", source, self._sync)
+            with self._turn.taking_the_name(identity):
+                await job.delegate("write", source, self._write_seal, self._seal)
+            return
         if self._seal is not None:
             await job.delegate("write", source, self._write_seal, self._seal)
-        if not self._is_in_place:
-            await self._turn.take()
-            if await self._is_overtaken():
-                return
-            await job.delegate("sync", source, self._commit)
-        self._turn.succeeded(self._opened.file.identity())
+        await self._turn.take()
+        if not await self._is_overtaken():
+            with self._turn.taking_the_name(identity):
+                await job.delegate("sync", source, self._commit)
 
     def _name(self) -> Hashable:
         """What the target is, however it is spelled; or None if its transport cannot tell."""
