@@ -41,7 +41,7 @@ class Errand(Future[T], Waiter):
         key: tuple[float, int],
     ) -> None:
         super().__init__()
-        self.key, self.arrived, self.entry = key, time.monotonic(), None
+        self.key, self.entry = key, None
         self.priority = priority
         self._pool = pool
         self._call = call
@@ -125,12 +125,15 @@ class Errands:
 
     def _enqueue(self, errand: Errand[Any]) -> bool:
         """Under the lock. Says whether the caller must start a thread, which is counted here."""
-        self._waiting[errand.priority].push(errand)
         # While the interpreter exits, the other threads never run again, be they idle or busy.
         is_exiting = sys.is_finalizing()
         if not self._free[errand.priority] and not is_exiting:
+            errand.arrived = time.monotonic()
+            self._waiting[errand.priority].push(errand)
             return False
-        self._admit_next(errand.priority)
+        while is_exiting and self._waiting[errand.priority].waiting:  # to keep the calls in order
+            self._admit_next(errand.priority)
+        self._admit(errand)
         if len(self._ready) <= self._idle and not is_exiting:
             self._changed.notify()
             return False
@@ -145,8 +148,11 @@ class Errands:
             errand = line.head(time.monotonic())
             line.take_turn(errand)
             line.remove(errand)
-            self._free[priority] -= 1
-            heappush(self._ready, (priority, errand.key[1], errand))
+            self._admit(errand)
+
+    def _admit(self, errand: Errand[Any]) -> None:
+        self._free[errand.priority] -= 1
+        heappush(self._ready, (errand.priority, errand.key[1], errand))
 
     def _start_thread(self) -> None:
         try:

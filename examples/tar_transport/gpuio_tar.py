@@ -48,7 +48,7 @@ class TarTransport(Transport):
         return TARGET.name
 
     def open(self, target: str, source: Source, mode: Mode, size: int) -> Soon[File]:
-        return self.lookups.run(Member, self, source)
+        return self.lookups.run_for(self.host.caller, Member, self, source)
 
     def stat(self, target: str, source: Source) -> Soon[Stat]:
         def stat() -> Stat:
@@ -56,7 +56,7 @@ class TarTransport(Transport):
             member.close()
             return member.stat()
 
-        return self.lookups.run(stat)
+        return self.lookups.run_for(self.host.caller, stat)
 
     def close(self) -> None:
         for errands in (self.lookups, *self.lanes.values()):

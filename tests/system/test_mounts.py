@@ -4,14 +4,18 @@ import asyncio
 import contextlib
 import errno
 import os
+import subprocess
+import sys
+from pathlib import Path
 
 import numpy as np
 import pytest
 
 import gpuio
+from gpuio.transports.local import _temporaries
 from gpuio.transports.memory import _shared
 from tests.gpu import GpuArray, fetch
-from tests.support import KiB, MiB, blank, evict, same, threads_and_descriptors, until
+from tests.support import ROOT, KiB, MiB, blank, evict, same, threads_and_descriptors, until
 from tests.system.conftest import system
 
 pytestmark = pytest.mark.system
@@ -28,6 +32,68 @@ async def test_a_full_disk_is_enospc_and_a_replaced_file_stays_whole(way, mount,
         await ctx.read(way.uri(path), out := way.put(blank(3)))
     assert same(fetch(out), b"old" if offset is None else blank(3))
     assert os.listdir(path.parent) == ["x"]
+
+
+async def test_values_that_a_full_disk_has_dropped_are_never_reported_as_synced(ctx, mount):
+    # A thin disk: ext4 has room, but the tmpfs that holds its image fills up during write-back.
+    root = mount("-t", "tmpfs", "-o", "size=8m", "tmpfs")
+    system("truncate", "--size=64M", image := root / "image")
+    system("mkfs.ext4", "-q", "-O", "^has_journal", image)
+    (folder := root / "disk").mkdir()
+    system("mount", "-o", "loop", image, folder)  # unmounted together with the root
+    data = await ctx.array(folder / "x", 4 * MiB, np.uint8, mode="w+")
+    with pytest.raises(OSError, match="No space"):
+        (root / "filler").write_bytes(bytes(8 * MiB))
+
+    await data.store(slice(None), np.ones(4 * MiB, np.uint8))
+    with pytest.raises(OSError):
+        await data.sync()
+    (root / "filler").unlink()
+    for call in (data.sync, data.aclose):
+        with pytest.raises(OSError, match="An earlier sync failed"):
+            await call()
+
+
+@pytest.fixture
+async def mirrors(tmp_path):
+    """Two FUSE mounts of one folder. As two hosts may, they do not see each other's locks."""
+    if not os.access("/dev/fuse", os.W_OK):
+        pytest.skip("needs /dev/fuse")
+    (folder := tmp_path / "folder").mkdir()
+    points, program = [tmp_path / "a", tmp_path / "b"], Path(__file__).with_name("mirror_fs.py")
+    with contextlib.ExitStack() as stack:
+        for point in points:
+            point.mkdir()
+            server = stack.enter_context(subprocess.Popen([sys.executable, program, point, folder]))
+            stack.callback(server.kill)
+            await until(point.is_mount)
+            stack.callback(subprocess.run, ["umount", "--lazy", point], check=True)
+        yield points
+
+
+async def test_without_o_tmpfile_only_a_killed_writer_s_file_is_removed(ctx, mirrors, monkeypatch):
+    program = """if True:
+        import sys, gpuio
+        with gpuio.Context() as ctx, ctx.open(sys.argv[1], "w") as handle:
+            handle.write(b"never committed")
+            print(flush=True)
+            sys.stdin.read()
+    """
+    here, elsewhere = mirrors
+
+    async def count_after_a_write(point):
+        monkeypatch.setattr(_temporaries, "_next_listing", {})
+        await ctx.write(point / "x", b"new")
+        return sum(name.startswith(".gpuio-") for name in os.listdir(here))
+
+    (here / "x").touch(0o640)
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+    with subprocess.Popen([sys.executable, "-c", program, here / "x"], cwd=ROOT, **pipes) as child:
+        child.stdout.readline()
+        counts = [await count_after_a_write(point) for point in (here, elsewhere)]
+        child.kill()
+    assert (counts, await count_after_a_write(here)) == ([1, 1], 0)
+    assert ((here / "x").read_bytes(), (here / "x").stat().st_mode) == (b"new", 0o100640)
 
 
 async def test_files_on_two_devices_are_told_apart_though_they_have_one_inode_number(
