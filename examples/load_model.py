@@ -41,9 +41,11 @@ def main(name: str) -> None:
         config = transformers.AutoConfig.from_pretrained(folder)
         model = transformers.AutoModelForCausalLM.from_config(config).eval()
     with gpuio.Context() as ctx, torch.no_grad():
-        # The file lacks lm_head.weight, which is tied to the embedding.
+        # The file lacks lm_head.weight, which is tied to the embedding. It also has attention
+        # masks that the model has no place for, which `names` leaves out.
+        weights = model.state_dict()
         loading = ctx.load(
-            folder, into=model.state_dict(), progress=sys.stderr.isatty(), wait=False
+            folder, names=list(weights), into=weights, progress=sys.stderr.isatty(), wait=False
         )
         hooks = wait_in_each_layer(model, loading)
         logits = model(**tokens.to(device)).logits

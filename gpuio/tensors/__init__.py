@@ -8,6 +8,7 @@ Each is one request that starts others, which are what `read_many` and `write_ma
 - _lists.py     a list of files, given in place of one source
 - _catalog.py   which tensor is where, from a file, an index or a folder
 - _order.py     what a load was asked for, checked against that
+- _matching.py  which tensor of the file belongs in which array of `into`
 - _items.py     one tensor of it, and the making of its result
 - _ties.py      names that share their memory
 - _load.py      the reading, batch by batch

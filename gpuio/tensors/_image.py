@@ -118,8 +118,9 @@ def _as_safetensors(given: Any, metadata: Mapping[str, str]) -> tuple[bytes, lis
         isinstance(text, str) for pair in metadata.items() for text in pair
     ):
         raise TypeError("metadata maps text to text")
-    if state.KEY in metadata:
-        raise ValueError(f"gpuio keeps the metadata {state.KEY} for itself")
+    for key in state.RESERVED_KEYS:
+        if key in metadata:
+            raise ValueError(f"gpuio keeps the metadata {key} for itself")
 
     flattening, placed = state.Flattening(given), {}
     for name, array in flattening.tensors.items():
@@ -127,6 +128,9 @@ def _as_safetensors(given: Any, metadata: Mapping[str, str]) -> tuple[bytes, lis
             placed[name] = Placed.of(array, False)
         except (TypeError, ValueError) as error:
             raise type(error)(f"{quoted(name)}: {error}") from None
+    if modules := flattening.modules_text():
+        # Hugging Face's libraries accept a file with no metadata, but not one with no "format".
+        metadata = {**(metadata or {"format": "pt"}), state.MODULES_KEY: modules}
     if not flattening.is_flat:
         filled = {name: each.device for name, each in placed.items() if each.grid.nbytes}
         on_host = [name for name, device in filled.items() if device == HOST]

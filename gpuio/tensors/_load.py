@@ -17,14 +17,14 @@ from gpuio._crew import Crew
 from gpuio._operation import Operation
 from gpuio.device import HOST
 from gpuio.tensors import _grids
-from gpuio.tensors._catalog import find
+from gpuio.tensors._catalog import Catalog, find
 from gpuio.tensors._files import Files, OpenFile, transfer_of
 from gpuio.tensors._grids import Grid, Key, Pairing
 from gpuio.tensors._items import Item, finish
-from gpuio.tensors._job import Job
+from gpuio.tensors._job import Job, Load
 from gpuio.tensors._lists import FileList, gpus_behind
 from gpuio.tensors._members import read_members
-from gpuio.tensors._order import Order, Plan
+from gpuio.tensors._order import Order, Plan, catalog_files
 from gpuio.tensors._shard import Shard
 from gpuio.transports import Source, Transfer, Transport
 
@@ -33,20 +33,29 @@ LEAD_BYTES, LEAD_BATCHES = 512 << 20, 16
 """In flight. A tensor that is asked for by `ready` may have to wait for so much."""
 CHUNK_BYTES = 16 << 20
 PLANNED_AT_ONCE = 1000  # more tensors are planned on the job's thread
+METADATA_AT_ONCE_BYTES = 64 << 10  # and so is more metadata
 
 
-async def load(job: Job, transport: Transport, source: Source | FileList, order: Order) -> Any:
+async def load(job: Load, transport: Transport, source: Source | FileList, order: Order) -> Any:
     with job.running():
         for gpu in gpus_behind(source, transport):
             job.follow(gpu)
         await _steps.follow_streams(job)
         async with Files(job, transport) as files:
-            catalog = await find(job, files, source, order.names)
-            planning = functools.partial(order.plan, source.text, catalog)
-            is_short = len(catalog.shards) <= PLANNED_AT_ONCE
+            catalog = await find(job, files, source, order.wanted)
+            planning = functools.partial(order.plan, job, source.text, catalog)
+            is_short = _is_quick_to_plan(catalog)
             plan = planning() if is_short else await job.offload(job, planning)
             await _Reading(job, files, order, plan).run()
-        return order.result(catalog, plan)
+        finishing = functools.partial(order.result, catalog, plan)
+        return await job.offload(job, finishing) if plan.layout and not is_short else finishing()
+
+
+def _is_quick_to_plan(catalog: Catalog) -> bool:
+    if len(catalog.shards) > PLANNED_AT_ONCE:
+        return False
+    metadata = [shard.metadata for shard in catalog_files(catalog)] or [catalog.metadata]
+    return sum(len(text) for each in metadata for text in each.values()) <= METADATA_AT_ONCE_BYTES
 
 
 @dataclasses.dataclass(eq=False)

@@ -1,13 +1,16 @@
 """What a load was asked for, and how that fits what the files have."""
 
+import collections
+import contextlib
 import dataclasses
 import itertools
-from collections.abc import Iterable, Mapping
+from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from gpuio import _late
+from gpuio._errors import FormatError
 from gpuio._home import Home
 from gpuio.device import HOST
 from gpuio.device._arrays import form_of
@@ -16,7 +19,8 @@ from gpuio.tensors._arrays import Placed, native
 from gpuio.tensors._catalog import Catalog
 from gpuio.tensors._grids import Grid, basic_key
 from gpuio.tensors._items import Allocator, Item
-from gpuio.tensors._job import Job, MissingTensorError
+from gpuio.tensors._job import Job, Load, MissingTensorError
+from gpuio.tensors._matching import Destinations, Outs
 from gpuio.tensors._shard import ONLY_ARRAY, Shard
 from gpuio.tensors._ties import Tied, tie
 
@@ -27,6 +31,8 @@ class Plan(NamedTuple):
     items: list[Item]
     tied: Tied
     layout: state.Layout | None
+    module_metadata: dict[str, Any] | None
+    """For a result that is a flat dict."""
 
 
 @dataclasses.dataclass
@@ -34,7 +40,7 @@ class Order:
     names: dict[str, None] | None
     slices: dict[str, tuple[Any, ...]]
     into: Any
-    outs: dict[str, tuple[Any, Placed]] | None
+    destinations: Destinations | None
     strict: bool
     cast: bool
     allocator: Allocator | None
@@ -64,44 +70,117 @@ class Order:
         if home and cast:
             raise ValueError("cast=True converts to the dtypes of into=: give that")
 
-        outs = None if home else _outs_of(into, wanted, strict)
-        job.follow_all(out for _, out in (outs or {}).values())
-        if outs is not None:
-            wanted = dict.fromkeys(outs)
+        destinations = None if home else Destinations(into, wanted, strict)
+        job.follow_all(destinations.memory if destinations else ())
         allocator = Allocator.here(home) if home else None
-        return cls(wanted, keys, into, outs, strict, cast, allocator, may_stay_on_host)
+        return cls(wanted, keys, into, destinations, strict, cast, allocator, may_stay_on_host)
 
-    def plan(self, source: str, catalog: Catalog) -> Plan:
+    @property
+    def wanted(self) -> Container[str] | None:
+        """The names of the tensors that may be needed, or None for all."""
+        return self.destinations.wanted if self.destinations else self.names
+
+    def plan(self, job: Load, source: str, catalog: Catalog) -> Plan:
         """Raises for whatever is wrong, before anything has been changed."""
-        shards, layout = catalog.shards, None
+        shards = catalog.shards
         is_bare = ONLY_ARRAY in self.slices or state.is_tensor(self.into)
         if is_bare and ONLY_ARRAY not in shards:
             raise TypeError(f"{source} has tensors by name, so into= and slices= take dicts")
+        if self.destinations:
+            outs = self.destinations.match(source, shards, self._layouts(catalog))
+            return self._plan_in_place(job, source, catalog, outs)
+
+        layout = None
         if self.names is None and catalog.kind == "safetensors" and state.KEY in catalog.metadata:
             with naming(source):
-                layout = state.Layout(catalog.metadata[state.KEY], shards)
+                modules = catalog.metadata.get(state.MODULES_KEY)
+                layout = state.Layout(
+                    catalog.metadata[state.KEY],
+                    shards,
+                    state.module_metadata(modules) if modules else None,
+                )
         names = shards if self.names is None else self.names
         items = [self._item(source, name, shards[name], layout) for name in names if name in shards]
-
-        tied: Tied = {}
         missing = [name for name in names if name not in shards]
-        if self.outs is not None:
-            items, tied, missing = tie(items, missing, self.outs)
-        others = (name for name in self.slices if name not in names)
-        missing += [name for name in others if name not in shards and name not in catalog.unwanted]
-        if missing and self.strict:
-            raise MissingTensorError(_lacking(source, missing, shards))
-        return Plan(items, tied, layout)
+        job.missing = missing + self._unknown_slices(catalog, names)
+        if job.missing and self.strict:
+            raise MissingTensorError(_mismatch(source, job, shards))
+        return Plan(items, {}, layout, None if layout else self._module_metadata(catalog))
 
     def result(self, catalog: Catalog, plan: Plan) -> Any:
-        if self.outs is not None:
+        if self.destinations:
             return self.into
         tensors = {item.name: item.result for item in plan.items}
         if catalog.kind == "npy" and self.names is None:
             return tensors[ONLY_ARRAY]
+        if plan.module_metadata is not None:
+            return state.with_module_metadata(tensors, plan.module_metadata)
         return plan.layout.rebuild(tensors) if plan.layout else tensors
 
-    def _item(self, source: str, name: str, shard: Shard, layout: state.Layout | None) -> Item:
+    def _plan_in_place(self, job: Load, source: str, catalog: Catalog, outs: Outs) -> Plan:
+        shards = catalog.shards
+        items = [
+            self._item(source, name, shards[name], None, destination)
+            for name, destination in outs.items()
+            if name in shards
+        ]
+        items, tied, missing = tie(items, [name for name in outs if name not in shards], outs)
+        job.missing = missing + self._unknown_slices(catalog, outs)
+        if self.names is None:
+            in_file = itertools.chain(shards, catalog.unwanted)
+            job.unexpected = [name for name in in_file if name not in outs]
+        if job.missing or job.unexpected:
+            if not items:
+                raise MissingTensorError(_mismatch(source, job, shards, fills_nothing=True))
+            if self.strict:
+                raise MissingTensorError(_mismatch(source, job, shards))
+        return Plan(items, tied, None, None)
+
+    def _unknown_slices(self, catalog: Catalog, names: Container[str]) -> list[str]:
+        """Return the names in `slices` that neither the file nor `names` has."""
+        others = (name for name in self.slices if name not in names)
+        return [
+            name for name in others if name not in catalog.shards and name not in catalog.unwanted
+        ]
+
+    def _layouts(self, catalog: Catalog) -> list[state.Layout]:
+        """Return the layout of each file that holds nested state."""
+        layouts = []
+        for shard in catalog_files(catalog):
+            if state.KEY in shard.metadata:
+                with self._parsing_metadata(shard):
+                    layouts.append(state.Layout(shard.metadata[state.KEY], shard.tensors))
+        return layouts
+
+    def _module_metadata(self, catalog: Catalog) -> dict[str, Any] | None:
+        """Join the module metadata of the state dicts that the files hold at their top."""
+        joined = None
+        for shard in catalog_files(catalog):
+            if text := shard.metadata.get(state.MODULES_KEY):
+                with self._parsing_metadata(shard):
+                    if (its := state.module_metadata(text).get(state.TOP)) is not None:
+                        joined = joined or collections.OrderedDict[str, Any]()
+                        joined.update(its)
+        return joined
+
+    @contextlib.contextmanager
+    def _parsing_metadata(self, shard: Shard) -> Iterator[None]:
+        """With `names`, a file's tensors load even if its metadata is damaged or too new."""
+        try:
+            with naming(shard.source.text):
+                yield
+        except FormatError:
+            if self.names is None:
+                raise
+
+    def _item(
+        self,
+        source: str,
+        name: str,
+        shard: Shard,
+        layout: state.Layout | None,
+        destination: tuple[Any, Placed] | None = None,
+    ) -> Item:
         tensor = shard.tensors[name]
         grid = Grid.packed(tensor.offset, tensor.shape, tensor.dtype.itemsize)
         if tensor.fortran_order:
@@ -112,8 +191,8 @@ class Order:
             )
             if tensor.packed and name in self.slices:
                 _check_in_bytes(grid, self.slices[name])
-            if self.outs is not None:
-                item.result, item.out = self.outs[name]
+            if destination:
+                item.result, item.out = destination
                 self._check_fit(item, item.out)
             else:
                 item.home = self._home_for(tensor, bool(layout and name in layout.on_host))
@@ -149,28 +228,9 @@ class Order:
                 raise ValueError(f"{problem}, to which it cannot be cast")
 
 
-def _outs_of(
-    into: Any, wanted: dict[str, None] | None, strict: bool
-) -> dict[str, tuple[Any, Placed]]:
-    if not state.is_tensor(into) and not isinstance(into, Mapping | list | tuple):
-        hint = ": pass its state_dict()" if hasattr(into, "state_dict") else ""
-        raise TypeError(f"into takes an array, or arrays by name, not {type(into).__name__}{hint}")
-    flattening = state.Flattening({ONLY_ARRAY: into} if state.is_tensor(into) else into, True)
-    arrays = flattening.tensors
-    if strict and wanted is None and flattening.skipped:
-        raise TypeError(
-            f"into holds {quoted('.'.join(map(str, flattening.skipped[0])))}, which is no tensor, "
-            "and so cannot be filled: load without into=, or skip it with strict=False"
-        )
-    outs = {}
-    for name in arrays if wanted is None else wanted:
-        try:
-            if name not in arrays:
-                raise ValueError("it is among the names, but not in into")
-            outs[name] = arrays[name], Placed.of(arrays[name], True)
-        except (TypeError, ValueError) as error:
-            raise type(error)(f"{quoted(name)}: {error}") from None
-    return outs
+def catalog_files(catalog: Catalog) -> Iterable[Shard]:
+    """Return each file that holds a tensor of the catalog, once."""
+    return dict.fromkeys(catalog.shards.values())
 
 
 def _check_in_bytes(grid: Grid, key: tuple[Any, ...]) -> None:
@@ -188,7 +248,27 @@ def _can_cast(stored: np.dtype[Any], wanted: np.dtype[Any]) -> bool:
     return are_numbers and not loses_half and np.can_cast(stored, wanted, "unsafe")
 
 
-def _lacking(source: str, missing: list[str], present: Mapping[str, object]) -> str:
+def _mismatch(
+    source: str, job: Load, present: Mapping[str, object], fills_nothing: bool = False
+) -> str:
+    """Describe the names that a load's request reports as missing or unexpected."""
+    sentences = [_lacking(source, job.missing, present)] if job.missing else []
+    if unexpected := job.unexpected:
+        whose = "the file's" if sentences else "its"
+        text = f"into lacks {whose} tensor {quoted(unexpected[0])}"
+        if len(unexpected) > 1:
+            text += f", and {len(unexpected) - 1} more: {quoted(unexpected[1:20])}"
+        sentences.append(f"Also, {text}" if sentences else f"{source}: {text}")
+    if fills_nothing:
+        sentences.append("The load would fill nothing")
+    elif job.missing:
+        sentences.append("To skip what is missing, pass strict=False")
+    else:
+        sentences.append("To load only a part of the file, choose it with names=")
+    return ". ".join(sentences)
+
+
+def _lacking(source: str, missing: Sequence[str], present: Mapping[str, object]) -> str:
     with _late.importing("difflib"):
         import difflib
 
@@ -200,4 +280,4 @@ def _lacking(source: str, missing: list[str], present: Mapping[str, object]) -> 
         str(missing[0])[:200], [n for n in some if len(n) < 200], 1
     ):
         text += f". The nearest is {quoted(close[0])}"
-    return f"{text}. To skip what is missing, pass strict=False"
+    return text

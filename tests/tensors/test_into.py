@@ -15,7 +15,7 @@ import gpuio
 from gpuio.tensors import _load
 from tests import gpu
 from tests.support import KiB, MiB, until
-from tests.tensors.files import assert_same, weights
+from tests.tensors.files import assert_same, in_shards, weights
 
 PATH = "/data/model.safetensors"
 
@@ -96,6 +96,52 @@ def test_what_is_not_named_is_skipped_and_strict_false_skips_what_is_missing(mod
         ctx.load(model[1], into=into, strict=False)
     assert_array_equal(into["layers.1.weight"], model[0]["layers.1.weight"])
     assert into["new"].tolist() == [1, 1]
+
+
+@pytest.fixture(params=["safetensors", "npz", "index", "nested"])
+def any_model(request, model, tmp_path):
+    tensors, path = model
+    if request.param == "npz":
+        np.savez(path := tmp_path / "model.npz", **tensors)
+    elif request.param == "index":
+        path = in_shards(tmp_path / "shards", tensors)
+    elif request.param == "nested":
+        with gpuio.Context() as ctx:
+            ctx.save(path, {"layers": [{"weight": array} for array in tensors.values()]})
+    return tensors, path
+
+
+def test_a_model_with_too_few_layers_is_refused_unless_names_chooses_them(any_model):
+    tensors, path = any_model
+    del tensors["layers.2.weight"]
+    into = zeros_like(tensors)
+    with gpuio.Context() as ctx:
+        with pytest.raises(KeyError, match=r"into lacks .*'layers\.2\.weight'.*names="):
+            ctx.load(path, into=into)
+        assert not into["layers.0.weight"].any()
+        assert_same(ctx.load(path, names=into, into=into), tensors)
+
+
+def test_a_lenient_load_reports_what_is_missing_and_unexpected(any_model):
+    first = np.zeros((64, 300), "f4")
+    into = {"new": np.ones(2), "layers.1.weight": first, "tied": first}
+    with gpuio.Context() as ctx:
+        (loading := ctx.load(any_model[1], into=into, strict=False, wait=False)).result()
+        assert loading.missing == ["new"]
+        assert sorted(loading.unexpected) == ["layers.0.weight", "layers.2.weight"]
+
+        names = ["layers.1.weight", "new"]
+        (loading := ctx.load(any_model[1], names=names, strict=False, wait=False)).result()
+        assert (loading.missing, loading.unexpected) == (["new"], [])
+
+
+@pytest.mark.parametrize("into", [{"module.layers.0.weight": np.ones(2)}, {}, {"step": 0}])
+def test_a_lenient_load_that_fills_nothing_raises(any_model, into):
+    with gpuio.Context() as ctx:
+        loading = ctx.load(any_model[1], into=into, strict=False, wait=False)
+        with pytest.raises(KeyError, match="fill nothing"):
+            loading.result()
+    assert len(loading.unexpected) == 3
 
 
 def test_a_name_that_is_tied_to_a_loaded_one_may_be_missing(side, model):
