@@ -17,6 +17,7 @@ import numpy as np
 
 from gpuio._errors import FormatError
 from gpuio.formats._collisions import ProbeBudget
+from gpuio.formats._json import shallow
 from gpuio.formats._refusals import quoted
 
 KEY = "gpuio.state"
@@ -200,7 +201,7 @@ def with_module_metadata(items: Mapping[Any, Any], metadata: Mapping[str, Any]) 
 def _parsing(key: str, text: str, known_version: int) -> Iterator[dict[str, Any]]:
     """Give the JSON object under a key of the metadata, and turn failures into FormatError."""
     try:
-        stored = json.loads(text)
+        stored = json.loads(shallow(text))
         if (version := stored["version"]) != known_version:
             raise FormatError(
                 f"its metadata {key} has the version {quoted(version)}, and this gpuio knows "

@@ -11,6 +11,9 @@ Each is one request that starts others, which are what `read_many` and `write_ma
 - _matching.py  which tensor of the file belongs in which array of `into`
 - _items.py     one tensor of it, and the making of its result
 - _ties.py      names that share their memory
+- _overlaps.py  destinations that have some bytes in common
+- _comparison.py  the check that the file has equal values for those
+- _packed.py    the stored dtype of a result that comes as its bytes
 - _load.py      the reading, batch by batch
 - _members.py   the reading of .npz members, whose checksums are verified
 - _image.py     a checkpoint's bytes, as they lie in the application's tensors

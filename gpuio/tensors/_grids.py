@@ -162,14 +162,19 @@ def chunks(grid: Grid, most_bytes: int) -> Iterator[Key]:
     left = [tuple(slice(0, length) for length in grid.shape)]
     while left:
         part = grid.at(key := left.pop())
-        axes = [axis for axis, length in enumerate(part.shape) if length > 1]
-        if not axes or stretched_bytes(part) <= most_bytes:
+        if max(part.shape, default=1) <= 1 or stretched_bytes(part) <= most_bytes:
             yield key
-            continue
-        axis = max(axes, key=lambda axis: abs(part.strides[axis]))
-        whole, middle = key[axis], key[axis].start + part.shape[axis] // 2
-        for half in (slice(middle, whole.stop), slice(whole.start, middle)):
-            left.append((*key[:axis], half, *key[axis + 1 :]))
+        else:
+            left += reversed(halves(key, part))
+
+
+def halves(key: Key, part: Grid) -> list[Key]:
+    """Split a key, which selects this part of several elements, along its longest stride."""
+    axes = [axis for axis, length in enumerate(part.shape) if length > 1]
+    axis = max(axes, key=lambda axis: abs(part.strides[axis]))
+    whole, middle = key[axis], key[axis].start + part.shape[axis] // 2
+    both = slice(whole.start, middle), slice(middle, whole.stop)
+    return [(*key[:axis], half, *key[axis + 1 :]) for half in both]
 
 
 def boxes(shape: tuple[int, ...], first: int, end: int) -> Iterator[Key]:

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from gpuio.device import HOST, copy_in, copy_out
 from gpuio.formats import Tensor, npy, quoted, safetensors, state
-from gpuio.tensors import _grids
+from gpuio.tensors import _grids, _packed
 from gpuio.tensors._arrays import Placed, native
 from gpuio.tensors._files import transfer_of
 from gpuio.tensors._job import Job
@@ -50,7 +50,12 @@ class Image:
         elif metadata:
             raise ValueError("a .npy file has no metadata")
         else:
-            tensors = [Placed.of(given, False)]
+            tensors = [_as_stored(given)]
+            if packed := tensors[0].packed:
+                raise ValueError(
+                    f"a .npy file cannot hold packed {packed} elements: "
+                    "save the tensor in a dict, as .safetensors"
+                )
             header = npy.header_for(tensors[0].grid.shape, tensors[0].dtype)
         job.follow_all(tensors)
         return cls(header, tensors, keeps_byte_order=is_one)
@@ -113,6 +118,15 @@ class Image:
         return elements.view(np.uint8)[first % size :]
 
 
+def _as_stored(array: Any) -> Placed:
+    """A result that was loaded as its bytes gets back the dtype and shape that its file had."""
+    placed = Placed.of(array, False)
+    if not (stored := _packed.stored_as(array)):
+        return placed
+    packed_shape = stored.packed_shape if placed.grid.shape == stored.shape else None
+    return placed._replace(dtype=stored.dtype, packed=stored.packed, packed_shape=packed_shape)
+
+
 def _as_safetensors(given: Any, metadata: Mapping[str, str]) -> tuple[bytes, list[Placed]]:
     if not isinstance(metadata, Mapping) or not all(
         isinstance(text, str) for pair in metadata.items() for text in pair
@@ -125,7 +139,7 @@ def _as_safetensors(given: Any, metadata: Mapping[str, str]) -> tuple[bytes, lis
     flattening, placed = state.Flattening(given), {}
     for name, array in flattening.tensors.items():
         try:
-            placed[name] = Placed.of(array, False)
+            placed[name] = _as_stored(array)
         except (TypeError, ValueError) as error:
             raise type(error)(f"{quoted(name)}: {error}") from None
     if modules := flattening.modules_text():
@@ -145,7 +159,9 @@ def _as_safetensors(given: Any, metadata: Mapping[str, str]) -> tuple[bytes, lis
     for name in in_order:
         offsets[name], end = end, end + placed[name].grid.nbytes
     entries = {
-        name: Tensor(each.grid.shape, each.dtype, offsets[name], packed=each.packed)
+        name: Tensor(
+            each.grid.shape, each.dtype, offsets[name], False, each.packed, each.packed_shape
+        )
         for name, each in placed.items()
     }
     return safetensors.header_for(entries, dict(metadata)), [placed[name] for name in in_order]

@@ -14,6 +14,7 @@ from gpuio.device._builds import imported_for
 from gpuio.device._streams import LEGACY_STREAM, Marker
 from gpuio.device._vendors import index_of
 from gpuio.formats import Tensor
+from gpuio.tensors import _packed
 from gpuio.tensors._arrays import TORCH_FP4, Placed, native
 from gpuio.tensors._grids import Grid
 from gpuio.tensors._shard import Shard
@@ -74,6 +75,10 @@ class Allocator(NamedTuple):
                 yield
 
 
+def needs_finish(item: Item) -> bool:
+    return item.home is not None and (item.home.framework == "jax" or _comes_as_bytes(item))
+
+
 def finish(item: Item) -> None:
     """Make a result of an array that has been filled."""
     if item.home:
@@ -82,3 +87,13 @@ def finish(item: Item) -> None:
             item.result = item.result.view(
                 getattr(sys.modules["torch"], TORCH_FP4, item.result.dtype)
             )
+        if _comes_as_bytes(item):
+            item.result = _packed.mark(item.result, item.tensor)
+
+
+def _comes_as_bytes(item: Item) -> bool:
+    """Whether the result's dtype and shape may not say what the file had."""
+    assert item.home
+    dtype = item.tensor.dtype
+    is_cupys_fp8 = item.home.framework == "cupy" and item.home.fillable(dtype) != dtype
+    return bool(item.tensor.packed) or is_cupys_fp8

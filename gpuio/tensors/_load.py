@@ -5,6 +5,7 @@ other goes through the host, in chunks. So does every member of a .npz file, for
 """
 
 import collections
+import contextlib
 import dataclasses
 import functools
 from collections.abc import Iterator
@@ -15,12 +16,13 @@ import numpy as np
 from gpuio import _steps
 from gpuio._crew import Crew
 from gpuio._operation import Operation
-from gpuio.device import HOST
+from gpuio.device import HOST, _buffers
 from gpuio.tensors import _grids
 from gpuio.tensors._catalog import Catalog, find
+from gpuio.tensors._comparison import compare
 from gpuio.tensors._files import Files, OpenFile, transfer_of
 from gpuio.tensors._grids import Grid, Key, Pairing
-from gpuio.tensors._items import Item, finish
+from gpuio.tensors._items import Item, finish, needs_finish
 from gpuio.tensors._job import Job, Load
 from gpuio.tensors._lists import FileList, gpus_behind
 from gpuio.tensors._members import read_members
@@ -70,6 +72,7 @@ class _Batch:
 class _Reading:
     def __init__(self, job: Job, files: Files, order: Order, plan: Plan) -> None:
         self._job, self._files, self._order, self._tied = job, files, order, plan.tied
+        self._to_compare = plan.to_compare
         self._waiting = collections.OrderedDict.fromkeys(_in_batches(plan.items))
         self._batch_of = {
             name: batch
@@ -82,6 +85,9 @@ class _Reading:
     async def run(self) -> None:
         job, sizes = self._job, collections.deque[int]()
         job.begin_moving(sum(batch.nbytes for batch in self._waiting), set(self._batch_of))
+        for pair in self._to_compare:
+            arguments = job, self._files, self._fill, pair, CHUNK_BYTES
+            await job.delegate("read", pair[0].shard.source, compare, *arguments)
         async with Crew(job) as crew:
             while self._waiting:
                 shard = (batch := self._next()).shard
@@ -106,22 +112,13 @@ class _Reading:
         job, shard, items, allocator = self._job, batch.shard, batch.items, self._order.allocator
         opened = shard.opened
         assert opened
-        with job.counting(op, batch.nbytes):
+        with job.counting(op, batch.nbytes), self._modifying(items):
             if allocator:
                 await job.offload(op, lambda: allocator.provide(op.dispatcher, items))
                 op.markers = allocator.markers
                 await _steps.follow_streams(op)
-            if shard.kind == "npz":
-                await read_members(job, op, opened, items, CHUNK_BYTES)
-            else:
-                indirect: list[Item] = []
-                for transfer in _direct_transfers(items, indirect):
-                    await opened.move(op, [transfer])
-                for chunks in _in_chunks(indirect):
-                    await self._through_the_host(op, opened, chunks)
-            if allocator and (
-                allocator.home.framework == "jax" or any(i.tensor.packed for i in items)
-            ):
+            await self._fill(op, opened, items)
+            if allocator and any(map(needs_finish, items)):
                 await job.offload(op, lambda: list(map(finish, items)))
         job.route = op.route or job.route
         for item in items:
@@ -131,6 +128,30 @@ class _Reading:
         self._left[shard] -= 1
         if not self._left[shard]:
             await self._files.close(op, opened)
+
+    @contextlib.contextmanager
+    def _modifying(self, items: list[Item]) -> Iterator[None]:
+        """Make autograd refuse a graph that used the application's tensors before or meanwhile."""
+        filled = items if self._order.destinations else []
+        arrays = [array for item in filled for _, array in self._names_of(item)]
+        for array in arrays:
+            _buffers.mark_modified(array)
+        try:
+            yield
+        finally:
+            for array in arrays:
+                _buffers.mark_modified(array)
+
+    async def _fill(self, op: Operation, opened: OpenFile, items: list[Item]) -> None:
+        """Read items of one file into their destinations."""
+        if items[0].shard.kind == "npz":
+            await read_members(self._job, op, opened, items, CHUNK_BYTES)
+            return
+        indirect: list[Item] = []
+        for transfer in _direct_transfers(items, indirect):
+            await opened.move(op, [transfer])
+        for chunks in _in_chunks(indirect):
+            await self._through_the_host(op, opened, chunks)
 
     async def _through_the_host(
         self, op: Operation, opened: OpenFile, chunks: list[tuple[Item, Key, int]]

@@ -22,7 +22,7 @@ from gpuio.tensors._items import Allocator, Item
 from gpuio.tensors._job import Job, Load, MissingTensorError
 from gpuio.tensors._matching import Destinations, Outs
 from gpuio.tensors._shard import ONLY_ARRAY, Shard
-from gpuio.tensors._ties import Tied, tie
+from gpuio.tensors._ties import Tied, pairs_to_compare, tie
 
 MOST_NAMES_COMPARED = 2000
 
@@ -30,6 +30,8 @@ MOST_NAMES_COMPARED = 2000
 class Plan(NamedTuple):
     items: list[Item]
     tied: Tied
+    to_compare: list[tuple[Item, Item]]
+    """Tensors whose destinations share memory, and which must be equal there."""
     layout: state.Layout | None
     module_metadata: dict[str, Any] | None
     """For a result that is a flat dict."""
@@ -105,7 +107,7 @@ class Order:
         job.missing = missing + self._unknown_slices(catalog, names)
         if job.missing and self.strict:
             raise MissingTensorError(_mismatch(source, job, shards))
-        return Plan(items, {}, layout, None if layout else self._module_metadata(catalog))
+        return Plan(items, {}, [], layout, None if layout else self._module_metadata(catalog))
 
     def result(self, catalog: Catalog, plan: Plan) -> Any:
         if self.destinations:
@@ -124,7 +126,7 @@ class Order:
             for name, destination in outs.items()
             if name in shards
         ]
-        items, tied, missing = tie(items, [name for name in outs if name not in shards], outs)
+        kept, tied, missing = tie(items, [name for name in outs if name not in shards], outs)
         job.missing = missing + self._unknown_slices(catalog, outs)
         if self.names is None:
             in_file = itertools.chain(shards, catalog.unwanted)
@@ -134,7 +136,7 @@ class Order:
                 raise MissingTensorError(_mismatch(source, job, shards, fills_nothing=True))
             if self.strict:
                 raise MissingTensorError(_mismatch(source, job, shards))
-        return Plan(items, tied, None, None)
+        return Plan(kept, tied, pairs_to_compare(items, kept), None, None)
 
     def _unknown_slices(self, catalog: Catalog, names: Container[str]) -> list[str]:
         """Return the names in `slices` that neither the file nor `names` has."""

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 from gpuio.tensors._arrays import Placed
 from gpuio.tensors._grids import Grid
 from gpuio.tensors._items import Item
+from gpuio.tensors._overlaps import overlapping_pairs
 
 Tied = dict[Item, list[tuple[str, Any]]]
 """The names and tensors that are ready when an item is, besides its own."""
@@ -27,7 +28,7 @@ def tie(
     sharing: dict[Grid, list[Item]] = collections.defaultdict(list)
     for item in items:
         sharing[outs[item.name][1].grid].append(item)
-    # As `load_state_dict` has it, the last name wins.
+    # Only the last is read into the memory, once the others have been found to equal it.
     tied = {
         last: [(other.name, other.result) for other in others] for *others, last in sharing.values()
     }
@@ -59,6 +60,16 @@ def tie(
         else:
             untied.append(name)
     return list(tied), tied, untied
+
+
+def pairs_to_compare(items: list[Item], kept: list[Item]) -> list[tuple[Item, Item]]:
+    """Return the pairs that must agree, of all the items and those that `tie` has kept."""
+    pairs = list(overlapping_pairs(kept))
+    if len(kept) < len(items):
+        kept_for = {item.out.grid: item for item in kept if item.out}
+        twins = ((item, kept_for[item.out.grid]) for item in items if item.out)
+        pairs += [(item, twin) for item, twin in twins if item is not twin and item.source.nbytes]
+    return pairs
 
 
 def _further(first: _Span, second: _Span) -> _Span:

@@ -64,3 +64,11 @@ def assert_same(found, expected, get=np.asarray):
 
 def bytes_read(ctx):
     return ctx.stats()["bytes"]
+
+
+def entry_of(path, name):
+    """The dtype, shape and bytes that a safetensors file has under a name."""
+    content = path.read_bytes()
+    data_start = 8 + int.from_bytes(content[:8], "little")
+    entry = json.loads(content[8:data_start])[name]
+    return entry["dtype"], entry["shape"], content[data_start:][slice(*entry["data_offsets"])]

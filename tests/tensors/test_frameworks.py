@@ -1,5 +1,8 @@
 """The real CuPy, PyTorch and JAX, wherever they are installed."""
 
+import asyncio
+import errno
+
 import ml_dtypes
 import numpy as np
 import pytest
@@ -11,7 +14,7 @@ from gpuio.formats import safetensors
 from gpuio.tensors import _load
 from tests import gpu
 from tests.support import KiB, MiB, run_python
-from tests.tensors.files import assert_same, filled, weights
+from tests.tensors.files import assert_same, by_hand, entry_of, filled, weights
 
 DEVICES = [
     "cpu",
@@ -193,3 +196,179 @@ def test_jax_gets_no_integer_that_it_would_cut_down(tmp_path):
     """
     said = run_python(program, path, JAX_PLATFORMS="cpu")
     assert said.startswith("[0 1 2]") and said.endswith("set jax_enable_x64")
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_jax_gets_no_infinity_for_a_finite_number_and_keeps_fp4(tmp_path, device):
+    pytest.importorskip("jax")
+    arrays = {"fits": [np.inf, np.nan, 1e-300, 3e38], "real": [-1e300], "imag": [np.inf + 1e300j]}
+    np.savez(tmp_path / "x.npz", **arrays)
+    entry = {"dtype": "F4", "shape": [2, 4], "data_offsets": [0, 4]}
+    by_hand(tmp_path / "fp4", {"w": entry}, b"abcd")
+    program = """
+        import sys, gpuio
+        folder, device = sys.argv[1:]
+        with gpuio.Context(device=device) as ctx:
+            ctx.save(f"{folder}/again", ctx.load(f"{folder}/fp4", framework="jax"))
+            for name in ("fits", "real", "imag"):
+                try:
+                    print(ctx.load(f"{folder}/x.npz", names=[name], framework="jax")[name].dtype)
+                except OverflowError as error:
+                    print(str(error).split()[-1])
+    """
+    quiet = {"XLA_PYTHON_CLIENT_PREALLOCATE": "false", "TF_CPP_MIN_LOG_LEVEL": "3"}
+    quiet |= {"JAX_PLATFORMS": "cpu"} if device == "cpu" else {}
+    said = run_python(program, tmp_path, device, **quiet)
+    assert said.split() == ["float32", "jax_enable_x64", "jax_enable_x64"]
+    assert entry_of(tmp_path / "again", "w") == ("F4", [2, 4], b"abcd")
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize(("code", "shape"), [("F4", [8, 3]), ("F6_E2M3", [2, 8])])
+def test_torch_saves_a_packed_tensor_as_it_was_stored(torch, tmp_path, device, code, shape):
+    entry = {"dtype": code, "shape": shape, "data_offsets": [0, 12]}
+    path = by_hand(tmp_path / "x", {"w": entry}, data := bytes(range(12)))
+    with gpuio.Context(device=device) as ctx:
+        ctx.save(tmp_path / "y", ctx.load(path, framework="torch"))
+    assert entry_of(tmp_path / "y", "w") == (code, shape, data)
+
+
+@pytest.mark.parametrize("is_nested", [False, True])
+def test_a_module_gets_its_version_back(torch, tmp_path, is_nested):
+    def model(**options):
+        return torch.nn.Sequential(torch.ao.quantization.MinMaxObserver(**options))
+
+    saved, fresh = model(eps=2**-12).state_dict(), model()
+    with gpuio.Context(device="cpu") as ctx:
+        ctx.save(path := tmp_path / "x.safetensors", {"model": saved} if is_nested else saved)
+        found = ctx.load(path, framework="torch")
+    fresh.load_state_dict(found["model"] if is_nested else found)
+    assert fresh[0].eps == 2**-12
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("dtype", [np.float32, np.float16])
+def test_a_load_in_place_makes_autograd_refuse_the_old_graph(torch, tmp_path, device, dtype):
+    save_file({"w": np.ones(3, dtype)}, path := tmp_path / "x.safetensors")
+    weight = torch.nn.Parameter(torch.zeros(3, device=device))
+    alias = weight.data.requires_grad_()  # the same memory, with a version of its own
+    losses = (weight * weight).sum(), (alias * alias).sum()
+    into = {"w": weight.detach(), "tied": alias}
+    with gpuio.Context() as ctx:
+        with pytest.raises(KeyError):
+            ctx.load(path, into=into | {"new": torch.zeros(1)}, cast=True)
+        losses[0].backward(retain_graph=True)
+
+        loading = ctx.load(path, into=into, cast=True, wait=False)
+        loading.ready("w").result()
+        new_loss = (weight * weight).sum()
+    new_loss.backward()
+    assert weight.grad.tolist() == [2, 2, 2]
+    for loss in losses:
+        with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+            loss.backward()
+
+
+@pytest.mark.parametrize("fails", [False, True])
+async def test_autograd_refuses_a_graph_from_before_or_during_a_load(torch, sim, fails):
+    weight = torch.nn.Parameter(torch.zeros(MiB))
+    async with gpuio.Context() as ctx:
+        await ctx.save("/data/x", {"w": np.ones(MiB, np.float32)})
+        sim.target("/data", bandwidth=MiB)
+        if fails:
+            sim.fail("/data/x", errno.EIO, at=4 * MiB)
+        before = (weight * weight).sum()
+        loading = ctx.load("/data/x", into={"w": weight})
+        await asyncio.sleep(1)
+        assert not loading.done()
+        with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+            before.backward()
+        during = (weight * weight).sum()
+        await asyncio.gather(loading, return_exceptions=True)
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        during.backward()
+
+
+EDGE_VALUES = [
+    0,
+    -0.0,
+    0.1,
+    -1.5,
+    2.5,
+    200,
+    449,
+    465,
+    -7e4,
+    1e30,
+    1 + 2**-8 + 2**-40,
+    np.inf,
+    np.nan,
+]
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("stored", ["float64", "float32", "bfloat16", "float8_e5m2", "int64"])
+def test_a_cast_into_a_tensor_is_torch_s_own(torch, tmp_path, device, stored):
+    source = torch.tensor(EDGE_VALUES, dtype=torch.float64).to(getattr(torch, stored))
+    dtypes = {name: getattr(torch, name) for name in safetensors.DTYPES.values()}
+    into = {
+        name: torch.empty(len(source), dtype=its, device=device) for name, its in dtypes.items()
+    }
+    into["scalar"] = torch.empty((), dtype=torch.float8_e4m3fn, device=device)
+    tensors = dict.fromkeys(dtypes, source) | {"scalar": source[7]}
+    with gpuio.Context() as ctx:
+        ctx.save(path := tmp_path / "x.safetensors", tensors)
+        ctx.load(path, into=into, cast=True)
+    for name, found in into.items():
+        expected = torch.empty_like(found).copy_(tensors[name].to(device))
+        assert torch.equal(*(t.view(-1).view(torch.uint8) for t in (found, expected))), name
+
+
+@pytest.mark.parametrize("dtype", ["?", "u1", "i2", "i4", "u8", "f2", "f4", "c8"])
+def test_a_cast_into_a_cupy_array_is_cupy_s_own(tmp_path, dtype):
+    cupy = gpu.framework_on_a_real_gpu("cupy")
+    values = np.array(EDGE_VALUES)
+    save_file({"w": values, "scalar": np.array(465.0)}, path := tmp_path / "x.safetensors")
+    into = {"w": cupy.zeros(2 * len(values), dtype)[::2], "scalar": cupy.zeros((), dtype)}
+    with gpuio.Context() as ctx:
+        ctx.load(path, into=into, cast=True)
+    assert_array_equal(into["w"].get(), cupy.asarray(values).astype(dtype).get())
+    assert_array_equal(into["scalar"].get(), cupy.asarray(465.0).astype(dtype).get())
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_a_model_that_ties_its_head_refuses_an_untied_checkpoint(torch, tmp_path, device):
+    def model():
+        layers = torch.nn.Embedding(5, 3), torch.nn.Linear(3, 5, bias=False)
+        return torch.nn.Sequential(*layers).to(device)
+
+    untied, tied = model(), model().bfloat16()
+    tied[1].weight = tied[0].weight
+    with gpuio.Context() as ctx:
+        ctx.save(path := tmp_path / "x.safetensors", untied.state_dict())
+        with pytest.raises(ValueError, match="share their memory"):
+            ctx.load(path, into=tied.state_dict(), cast=True)
+        untied[1].weight = untied[0].weight
+        ctx.save(path, untied.state_dict())
+        ctx.load(path, into=tied.state_dict(), cast=True)
+    assert torch.equal(tied[1].weight, untied[0].weight.bfloat16())
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("kind", ["plain", "strided", "conjugate", "negative", "fp4"])
+def test_a_view_of_a_freed_storage_is_refused_by_name(torch, tmp_path, device, kind):
+    flat = torch.ones(16, dtype=torch.complex64, device=device)
+    view = {
+        "plain": flat[8:],
+        "strided": flat.view(4, 4)[1:].T,
+        "conjugate": flat[8:].conj(),
+        "negative": flat[8:].conj().imag,
+        "fp4": flat.view(torch.float4_e2m1fn_x2)[8:],
+    }[kind]
+    with gpuio.Context() as ctx:
+        ctx.save(path := tmp_path / "x.safetensors", {"layer": {"w": view}})
+        flat.untyped_storage().resize_(0)
+        with pytest.raises(ValueError, match=r"'layer\.w': .*storage"):
+            ctx.save(path, {"layer": {"w": view}})
+        with pytest.raises(ValueError, match=r"'layer\.w': .*(storage|lazy view)"):
+            ctx.load(path, into={"layer": {"w": view}})
