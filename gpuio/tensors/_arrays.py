@@ -85,7 +85,7 @@ class Placed(NamedTuple):
                 np.copyto(_on_host(part, self.dtype), values, casting="unsafe")
         elif is_cast and _is_of("cupy", self.array) and _cupy_casts(values.dtype, self.dtype):
             with _cupy_aside(self.device) as cupy:
-                uploaded = cupy.asarray(np.require(values, native(values.dtype), "CA"))
+                uploaded = cupy.asarray(np.require(values, native(values.dtype), ["C", "ALIGNED"]))
                 cupy.copyto(self.array[(*key, ...)], uploaded.astype(self.dtype))
         else:
             with np.errstate(all="ignore"):
@@ -136,7 +136,8 @@ class Placed(NamedTuple):
 
 def native(dtype: np.dtype[Any]) -> np.dtype[Any]:
     """In the host's byte order."""
-    return dtype if dtype.isnative else dtype.newbyteorder("=")
+    # `isnative` overlooks the fields of a record that are arrays.
+    return dtype if dtype.isnative and not dtype.names else dtype.newbyteorder("=")
 
 
 def _is_of(framework: str, array: object) -> bool:
@@ -164,7 +165,7 @@ def _to_torch(values: NDArray[Any], otherwise: np.dtype[Any], device: Any) -> An
     torch = sys.modules["torch"]
     dtype = native(values.dtype) if hasattr(torch, values.dtype.name) else otherwise
     with np.errstate(all="ignore"):
-        plain = np.require(values, dtype, "CAW")
+        plain = np.require(values, dtype, ["C", "ALIGNED", "WRITEABLE"])
     data = torch.from_numpy(plain.reshape(-1).view(np.uint8)).to(device)
     return data.view(getattr(torch, dtype.name)).view(values.shape)
 

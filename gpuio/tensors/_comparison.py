@@ -65,7 +65,7 @@ class _Reader:
         # Any read of a member takes all its bytes, for its checksum, so it is read only once.
         if self._whole is None:
             self._whole = await self._read(op, self._item.source)
-        return self._whole[(*key, ...)]
+        return np.asarray(self._whole[key])
 
     async def _read(self, op: Operation, source: Grid) -> NDArray[Any]:
         values = np.empty(source.shape, native(self._item.tensor.dtype))

@@ -30,7 +30,7 @@ class PackedArray(np.ndarray[Any, Any]):
     def __array_wrap__(self, result: NDArray[Any], *_: Any, **__: Any) -> Any:
         return np.asarray(result)[()]
 
-    def __array_function__(self, *call: Any) -> Any:  # type: ignore[override]
+    def __array_function__(self, *call: Any) -> Any:
         result = super().__array_function__(*call)
         return np.asarray(result) if isinstance(result, PackedArray) else result
 

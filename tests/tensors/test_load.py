@@ -115,6 +115,12 @@ def test_so_do_text_dates_and_records(tmp_path, dtype):
         assert_array_equal(ctx.load(path), array)
 
 
+def test_a_record_s_array_field_comes_in_the_host_s_byte_order(tmp_path):
+    np.save(path := tmp_path / "x.npy", np.ones(3, [("a", ">u2", (2,))]))
+    with gpuio.Context(device="cpu") as ctx:
+        assert_array_equal(ctx.load(path)["a"], np.ones((3, 2), np.uint16), strict=True)
+
+
 @pytest.mark.parametrize("save", [np.savez, np.savez_compressed])
 def test_an_npz_gives_its_arrays(side, tmp_path, monkeypatch, save):
     monkeypatch.setattr(_load, "CHUNK_BYTES", 16 * KiB)
