@@ -110,7 +110,7 @@ class Decoder:
         stream = self._stream = self._stream or zlib.decompressobj(-zlib.MAX_WBITS)
         # The input is cut up too, because zlib copies what it has not consumed at every call.
         for start in range(0, len(stored), INFLATED_AT_ONCE):
-            rest = stored[start : start + INFLATED_AT_ONCE]
+            rest: bytes | memoryview = stored[start : start + INFLATED_AT_ONCE]
             while self._left and not stream.eof:
                 if not (data := _inflate(stream, rest, min(self._left, INFLATED_AT_ONCE))):
                     break

@@ -1,0 +1,42 @@
+"""Files that the real PyTorch writes, and .npz members that it receives."""
+
+import numpy as np
+import pytest
+
+import gpuio
+from gpuio.tensors import _load
+from tests import gpu
+from tests.support import KiB
+from tests.tensors.files import assert_same, filled, saved
+
+DEVICES = [
+    "cpu",
+    pytest.param("cuda:0", marks=pytest.mark.skipif(not gpu.IS_REAL, reason="needs a GPU")),
+]
+
+
+@pytest.mark.parametrize("is_zip", [True, False])
+def test_both_formats_of_torch_save_are_named(tmp_path, is_zip):
+    torch = pytest.importorskip("torch")
+    path = tmp_path / "pytorch_model.bin"
+    torch.save({"w": torch.ones(2)}, path, _use_new_zipfile_serialization=is_zip)
+    with gpuio.Context(device="cpu") as ctx, pytest.raises(gpuio.FormatError, match=r"torch\.save"):
+        ctx.load(path)
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_members_reach_torch_s_tensors_and_are_verified(tmp_path, monkeypatch, device):
+    torch = pytest.importorskip("torch")
+    monkeypatch.setattr(_load, "CHUNK_BYTES", 16 * KiB)
+    arrays = {dtype: filled((300, 70), dtype) for dtype in ("?", "u2", "u4", "i8", "u8")}
+    arrays |= {"scalar": np.array(1.5), "empty": np.ones((0, 2)), "turned": arrays["i8"].T}
+    data = bytearray(saved(np.savez, **arrays))
+    (path := tmp_path / "x.npz").write_bytes(data)
+    with gpuio.Context(device=device) as ctx:
+        found = ctx.load(path, framework="torch")
+        assert {tensor.device for tensor in found.values()} == {torch.device(device)}
+        assert_same(found, arrays, lambda tensor: tensor.cpu().numpy())
+        data[len(data) // 2] ^= 1
+        path.write_bytes(data)
+        with pytest.raises(gpuio.FormatError, match="CRC"):
+            ctx.load(path, into=found)
