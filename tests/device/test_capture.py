@@ -53,9 +53,10 @@ def vendor(request, cuda, no_collector):
 
 
 def mode_of_this_thread(vendor):
-    vendor.call(vendor.exchange, byref(mode := ctypes.c_int(RELAXED_MODE)))
-    found = mode.value
-    vendor.call(vendor.exchange, byref(mode))
+    with gpu.on_device(0):
+        vendor.call(vendor.exchange, byref(mode := ctypes.c_int(RELAXED_MODE)))
+        found = mode.value
+        vendor.call(vendor.exchange, byref(mode))
     return found
 
 
@@ -76,6 +77,16 @@ def test_the_stand_in_invalidates_a_capture_unless_the_thread_is_relaxed(vendor)
         kept = vendor.Array(blank(1))
     with pytest.raises(AssertionError, match="EndCapture gave 901"), capturing(vendor):
         vendor.Array(kept.model)
+
+
+def test_a_thread_that_has_no_context_is_relaxed_and_is_left_with_none(vendor):
+    def look():
+        with RelaxedCapture(vendor.gpu):
+            within = mode_of_this_thread(vendor)
+        return within, mode_of_this_thread(vendor), gpu.current_device()
+
+    with capturing(vendor), ThreadPoolExecutor(1) as other:
+        assert other.submit(look).result() == (RELAXED_MODE, GLOBAL_MODE, None)
 
 
 @pytest.mark.parametrize("nbytes", [KiB, 5 * MiB])
@@ -152,19 +163,56 @@ async def test_a_request_on_the_stream_that_is_captured_is_refused(vendor, ctx, 
     assert same(out.get(), blank(nbytes)) and path.stat().st_size > MiB
 
 
+@contextlib.contextmanager
+def capturing_a_blocking_stream(vendor):
+    blocking = types.SimpleNamespace(handle=c_void_p())
+    with gpu.on_device(0):
+        gpu.call("cuStreamCreate", byref(blocking.handle), 0)
+        with capturing(vendor, blocking):
+            yield
+        gpu.call("cuStreamDestroy_v2", blocking.handle)
+
+
 @pytest.mark.parametrize("vendor", ["cuda"], indirect=True)
 async def test_the_default_stream_is_left_alone_while_a_blocking_one_is_captured(
     vendor, ctx, path, content
 ):
-    out, blocking = vendor.Array(blank(KiB)), types.SimpleNamespace(handle=c_void_p())
-    with gpu.on_device(0):
-        gpu.call("cuStreamCreate", byref(blocking.handle), 0)
-        with capturing(vendor, blocking):
-            with pytest.raises(OSError, match="graph is being captured"):
-                await ctx.read(path, out)
-            await ctx.read(path, out, after="idle")
-        gpu.call("cuStreamDestroy_v2", blocking.handle)
+    out = vendor.Array(blank(KiB))
+    with capturing_a_blocking_stream(vendor):
+        with pytest.raises(OSError, match="graph is being captured"):
+            await ctx.read(path, out)
+        await ctx.read(path, out, after="idle")
     assert same(out.get(), content[:KiB])
+
+
+@pytest.mark.parametrize("vendor", ["cuda"], indirect=True)
+async def test_gds_gives_way_while_a_blocking_stream_is_captured(vendor, gds, ctx, path, content):
+    out, source = vendor.Array(blank(MiB)), f"nvme://{path}"
+    await (before := ctx.read(source, out))
+    with capturing_a_blocking_stream(vendor):
+        await (during := ctx.read(source, out, MiB, after="idle"))
+    assert same(out.get(), content[MiB : 2 * MiB])
+    await (after := ctx.read(source, out))
+    assert [request.route.engine for request in (before, during, after)] == [
+        "kvikio",
+        "native",
+        "kvikio",
+    ]
+
+
+@pytest.mark.parametrize("vendor", ["cuda"], indirect=True)
+async def test_kvikio_waits_for_the_capture_of_a_blocking_stream(
+    vendor, kvikio, monkeypatch, path, content
+):
+    out, is_waiting, wait = vendor.Array(blank(MiB)), threading.Event(), _cuda.await_default_stream
+    monkeypatch.setattr(_cuda, "await_default_stream", lambda: is_waiting.set() or wait())
+    async with gpuio.Context(engine="kvikio") as ctx:
+        with capturing_a_blocking_stream(vendor):
+            request = ctx.read(path, out, after="idle")
+            await until(is_waiting.is_set)
+            assert not request.done()
+        await request
+    assert same(out.get(), content[:MiB])
 
 
 def make_current(monkeypatch, vendor, stream):

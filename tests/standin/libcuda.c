@@ -240,7 +240,7 @@ int cuStreamDestroy_v2(Stream *stream) {
 int cuStreamQuery(Stream *stream) { return reach_end(stream, false); }
 int cuStreamSynchronize(Stream *stream) { return reach_end(stream, true); }
 
-int cuThreadExchangeStreamCaptureMode(int *mode) { return exchange_capture_mode(mode); }
+int cuThreadExchangeStreamCaptureMode(int *mode) { NEED_CONTEXT; return exchange_capture_mode(mode); }
 int cuStreamBeginCapture_v2(Stream *stream, int mode) { return begin_capture(stream); }
 int cuStreamEndCapture(Stream *stream, void **graph) { return end_capture(stream); }
 int cuStreamIsCapturing(Stream *stream, int *state) {

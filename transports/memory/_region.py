@@ -57,8 +57,6 @@ class Region:
         self.tensor: Any = keep if hasattr(keep, "untyped_storage") else None
         """The PyTorch tensor that was exposed, if one was."""
         self._storage: Any = None if self.tensor is None else self.tensor.untyped_storage()
-        if self._storage is None and hasattr(keep, "data_ptr"):
-            self._storage = keep
         self._storage_was = None if self._storage is None else self._storage_now()
         self._made_ns = time.time_ns()
         self._lock = threading.Lock()

@@ -7,15 +7,31 @@
 
 #include "driver.h"
 
+/* The mode is the thread's own, but the driver may refuse the call on a thread that has no context.
+ * Any context that exists will do then, and if there is none, there is no capture either. */
+static inline void exchange_capture_mode(const Driver *gpu, int *mode) {
+    if (gpu->ThreadExchangeStreamCaptureMode(mode) != CUDA_ERROR_INVALID_CONTEXT) return;
+    CUcontext callers = NULL, any;
+    unsigned flags;
+    for (int device = 0, active; !gpu->DevicePrimaryCtxGetState(device, &flags, &active); device++) {
+        if (!active || driver_context(device, &any)) continue;
+        gpu->CtxGetCurrent(&callers);
+        gpu->CtxSetCurrent(any);
+        gpu->ThreadExchangeStreamCaptureMode(mode);
+        gpu->CtxSetCurrent(callers);
+        return;
+    }
+}
+
 /* Puts this thread in the relaxed mode, and returns the mode that it was in. */
 static inline int capture_relax(const Driver *gpu) {
     int mode = CU_CAPTURE_MODE_RELAXED;
-    gpu->ThreadExchangeStreamCaptureMode(&mode);
+    exchange_capture_mode(gpu, &mode);
     return mode;
 }
 
 static inline void capture_restore(const Driver *gpu, int mode) {
-    if (mode != CU_CAPTURE_MODE_RELAXED) gpu->ThreadExchangeStreamCaptureMode(&mode);
+    if (mode != CU_CAPTURE_MODE_RELAXED) exchange_capture_mode(gpu, &mode);
 }
 
 /* Returns 0 if one of the application's streams may be used, and never invalidates a capture.

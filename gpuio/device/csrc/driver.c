@@ -75,25 +75,30 @@ int driver_context(int device, CUcontext *context) {
     const Driver *gpu = driver_of(device);
     int handle, status = gpu->Init(0);
     if (!status) status = gpu->DeviceGet(&handle, device);
+    int mode = CU_CAPTURE_MODE_RELAXED; /* making a context allocates memory */
+    gpu->ThreadExchangeStreamCaptureMode(&mode);
     if (!status) status = gpu->DevicePrimaryCtxRetain(context, handle);
+    if (mode != CU_CAPTURE_MODE_RELAXED) gpu->ThreadExchangeStreamCaptureMode(&mode);
     if (!status) primary[device] = *context;
     return status;
 }
 
 int driver_push(int device, ThreadState *callers) {
     const Driver *gpu = driver_of(device);
-    *callers = (ThreadState){.gpu = gpu, .capture_mode = capture_relax(gpu)};
+    *callers = (ThreadState){.gpu = gpu, .capture_mode = CU_CAPTURE_MODE_RELAXED};
     CUcontext ours;
     int status = driver_context(device, &ours);
     if (status) return status;
     gpu->CtxGetCurrent(&callers->context);
     callers->has_switched = callers->context != ours;
-    return callers->has_switched ? gpu->CtxSetCurrent(ours) : 0;
+    if (callers->has_switched) status = gpu->CtxSetCurrent(ours);
+    callers->capture_mode = capture_relax(gpu);
+    return status;
 }
 
 void driver_pop(const ThreadState *callers) {
-    if (callers->has_switched) callers->gpu->CtxSetCurrent(callers->context);
     capture_restore(callers->gpu, callers->capture_mode);
+    if (callers->has_switched) callers->gpu->CtxSetCurrent(callers->context);
 }
 
 int driver_enter(int device) {
