@@ -8,6 +8,7 @@ is already waiting inside a `try` block, which leaves no moment at which the exc
 import itertools
 import weakref
 from collections.abc import Callable, Generator
+from sys import is_finalizing
 
 from gpuio._interrupts import raise_later
 
@@ -30,7 +31,8 @@ def _finalize(number: int, callback: Callable[[], object]) -> Generator[None, ob
         except (KeyboardInterrupt, SystemExit) as error:
             raise_later(error)
         _references.pop(number, None)
-        callback()
+        if not is_finalizing():
+            callback()
     except (KeyboardInterrupt, SystemExit) as error:
         raise_later(error)
     yield  # If the generator ended, `send` would raise StopIteration.

@@ -154,6 +154,21 @@ class HeldBack(Diversion):
         finally:
             HeldBack.current = before
 
+    @staticmethod
+    @contextlib.contextmanager
+    def letting_through() -> Iterator[None]:
+        """Around the application's code that may block, and whose exceptions reach our caller."""
+        outer = HeldBack.current
+        if not outer or threading.current_thread() is not threading.main_thread():
+            yield
+            return
+        try:
+            HeldBack.current, outer._is_open = None, True
+            outer._let_through()
+            yield
+        finally:
+            HeldBack.current, outer._is_open = outer, False
+
     def wait_for(self, future: Any) -> None:
         """Until it is done, or the application's handler raises."""
         if future.done():

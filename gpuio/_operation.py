@@ -168,7 +168,8 @@ class Operation:
         self.steps: Steps | None = None
         self.request: Request[Any] | None = None  # until it has been told the outcome
         self.group: Group | None = None
-        self.watchers: tuple[Operation, ...] = ()  # woken when it is concluded, and when it ends
+        # They are woken when it is concluded, and when it ends. Most have none, and need no dict.
+        self.watchers: dict[Operation, None] | tuple[()] = ()
         self.awaited: Collection[Operation] = ()  # those that it cannot end without
         self.alarm = 0
         self.changes: Hashable = None  # the `key_of` a file that it writes, or NAMES

@@ -55,6 +55,6 @@ async def close_after(
 
 
 async def pause_for(op: Operation, other: Operation) -> None:
-    if op not in other.watchers:
-        other.watchers += (op,)
+    other.watchers = other.watchers or {}
+    other.watchers[op] = None
     await PAUSE

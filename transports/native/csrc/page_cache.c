@@ -137,6 +137,9 @@ bool file_read_cached(File *file, void *memory, size_t bytes, uint64_t offset) {
     if (!file->local) return false;
     /* Even with RWF_NOWAIT a miss starts reading ahead, which can wait for the disk. */
     if (file->cache_kind == ORDINARY_CACHE && ask_cachestat(file, offset, bytes) == NOT_CACHED) return false;
-    return file_read_without_waiting(file, memory, bytes, offset) == (ssize_t)bytes &&
-           offset + bytes <= file_end_after_read(file);
+    if (file_read_without_waiting(file, memory, bytes, offset) != (ssize_t)bytes) return false;
+    /* lseek gives the size at half of fstat's cost, and nothing uses the file's position. But on
+     * overlayfs it takes a lock that a copy-up holds. */
+    off_t end = file->cache_kind == ORDINARY_CACHE ? lseek(file->fd, 0, SEEK_END) : -1;
+    return offset + bytes <= (end < 0 ? file_end_after_read(file) : (uint64_t)end);
 }
