@@ -10,13 +10,13 @@ from numpy.typing import NDArray
 
 from gpuio._priority import Priority
 from gpuio.device._pages import aligned
-from gpuio.transports.remote.wire import COPIED_BYTES, MAX_CHUNK_BYTES
+from gpuio.transports.remote.wire import MAX_CHUNK_BYTES
 
 Buffer = NDArray[np.uint8]
 
 OWN, SHARED = 4, 52
 """Each class has a few, so that none starves. The highest that wants a shared one gets it."""
-SMALL_BYTES = COPIED_BYTES
+SMALL_BYTES = 64 << 10
 """So little needs no place: a connection has one such request at a time, in a buffer of its own."""
 
 

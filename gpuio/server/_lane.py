@@ -5,6 +5,7 @@ source is held back until they have, and only a failure of the connection itself
 """
 
 import contextlib
+import socket
 import time
 from collections.abc import AsyncIterator, Awaitable
 from typing import TYPE_CHECKING, TypeVar
@@ -27,6 +28,8 @@ T = TypeVar("T")
 
 LEASE_S = 0.1
 """A slow client keeps a buffer for longer only while nobody else wants one."""
+SENT_AT_ONCE_BYTES = 512 << 10
+"""The loop gives this much to a socket sooner than it could hand it to a thread."""
 _ZEROS = memoryview(bytes(SMALL_BYTES))
 
 
@@ -104,7 +107,8 @@ class _Chunk:
     async def _read(self) -> None:
         pieces = self._pieces
         offset = int(pieces.table[0, 0])
-        if len(pieces.table) == 1 and self._opened.can_send(offset + pieces.nbytes):
+        is_one_long_piece = len(pieces.table) == 1 and pieces.nbytes >= wire.SENDFILE_BYTES
+        if is_one_long_piece and self._opened.can_send(offset + pieces.nbytes):
             await self._announce(pieces.nbytes)
             await self._send_file(offset)
         while self._crossed < pieces.nbytes and not self._failure and await self._read_some():
@@ -178,6 +182,11 @@ class _Chunk:
     async def _pump(self, buffer: Buffer, inward: bool) -> int:
         connection, site = self._connection, self._site
         count, began = 0, time.monotonic()
+        if not inward and buffer.size <= SENT_AT_ONCE_BYTES:
+            with contextlib.suppress(BlockingIOError):
+                count = connection.socket.send(buffer.data, socket.MSG_NOSIGNAL)
+            if count == buffer.size:
+                return count
         while True:
             moved = await site.pump.move(
                 connection.fd, buffer[count:], inward, self._frame.priority

@@ -85,10 +85,13 @@ class _Check:
 def _may_go_uncopied(piece: Slice, opening: Opening) -> bool:
     """A server sends only large pieces so, and only within the size that it reported at first."""
     transfer = piece.transfer
-    if transfer.write or min(piece.end - piece.start, opening.version[0].size) <= wire.COPIED_BYTES:
+    if (
+        transfer.write
+        or min(piece.end - piece.start, opening.version[0].size) < wire.SENDFILE_BYTES
+    ):
         return False
     if transfer.table is None:
         return True
     ends = transfer.table[2]
     first, last = np.searchsorted(ends, [piece.start + 1, piece.end]).tolist()
-    return bool(np.diff(ends[first : last + 1], prepend=piece.start).max() > wire.COPIED_BYTES)
+    return bool(np.diff(ends[first : last + 1], prepend=piece.start).max() >= wire.SENDFILE_BYTES)

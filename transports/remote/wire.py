@@ -34,8 +34,9 @@ MAX_LANE_BYTES = 16 << 20
 """Of one on a lane."""
 MAX_GLANCE_BYTES = 64 << 10
 """Of a read that gives a name in place of a handle."""
-COPIED_BYTES = 64 << 10
-"""A server copies a read of up to this much, and may send a longer one by `sendfile`."""
+SENDFILE_BYTES = 1 << 20
+"""The least that a server sends by `sendfile`. For less, a copy is cheaper than the round trip
+that the client then needs: see `_recheck`."""
 MAX_REQUESTS = 1024
 """In flight for one client."""
 

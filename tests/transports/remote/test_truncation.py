@@ -8,19 +8,21 @@ import pytest
 
 import gpuio
 from gpuio.server._client import _HANDLERS
+from gpuio.transports.remote import wire
 from gpuio.transports.remote.wire import Kind
 from tests import gpu
 from tests.remote import Relay
 from tests.support import blank, same, until
 
 SIZE = 100_000
-"""Too much for the server to copy, and little enough for its socket to take at once."""
+"""A socket takes this much at once."""
 CUT = 70_001
 HANDSHAKE_BYTES = 128
 
 
 @pytest.fixture
-def file(tmp_path):
+def file(tmp_path, monkeypatch):
+    monkeypatch.setattr(wire, "SENDFILE_BYTES", SIZE)
     np.full(SIZE, 7, np.uint8).tofile(tmp_path / "x")
     os.utime(tmp_path / "x", (0, 0))  # so that a change shows on a coarse clock too
     return tmp_path / "x"
@@ -63,7 +65,13 @@ async def test_a_read_that_a_truncation_overtakes_is_short(ctx, race, file, put)
         await race(lambda url: ctx.read(url, put(blank(SIZE))), lambda: os.truncate(file, CUT))
 
 
-async def test_a_partial_one_counts_only_what_is_left(ctx, race, file):
+async def test_a_copied_read_gives_what_the_file_held(ctx, race, file):
+    out = blank(SIZE - 1)
+    await race(lambda url: ctx.read(url, out), lambda: os.truncate(file, CUT))
+    assert (out == 7).all()
+
+
+async def test_a_partial_read_counts_only_what_is_left(ctx, race, file):
     out = blank(SIZE)
     count = await race(lambda url: ctx.read(url, out, partial=True), lambda: os.truncate(file, CUT))
     assert count == CUT and (out[:CUT] == 7).all()
@@ -101,8 +109,8 @@ async def test_the_check_costs_one_frame_a_slice_and_none_for_small_pieces(
     ctx, server, path, content, fstats
 ):
     async with ctx.open(f"{server.url}/{path.name}") as handle:
-        await handle.read(blank(64 << 10))
-        await handle.read_many(np.empty((100, 4096), np.uint8), np.arange(100) * 8192)
+        await handle.read(blank(wire.SENDFILE_BYTES - 1))
+        await handle.read_many(np.empty((500, 4096), np.uint8), np.arange(500) * 8192)
         assert not fstats
         await handle.read(out := blank(content.size))
     assert len(fstats) == 1 and same(out, content)
