@@ -80,9 +80,10 @@ class _Writing:
                 self._pool.give_back(pages, is_in_use=any(user.steps for user in users))
         if opened:
             await target.finish()
-        else:
-            job.moved = job.nbytes
-            job.reach(CAPTURED, None)
+            return
+        job.moved = job.nbytes  # a later save has overtaken this one, so nothing is written
+        if uncaptured_bytes:
+            self._let_go(uncaptured_bytes)
 
     async def _write_all(self, opened: OpenFile, uncaptured_bytes: int, captors: Crew) -> None:
         async with Crew(self._job) as writers:

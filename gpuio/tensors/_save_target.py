@@ -44,7 +44,8 @@ class SaveTarget:
         job, source, transport = self._job, self._source, self._files.transport
         # Saves to a region go one at a time, so that it never needs more than twice its memory.
         await self._turn.wait_to_open(alone=transport.fixed_size)
-        self._opened = await job.delegate("open", source, self._open)
+        opened: OpenFile = await job.delegate("open", source, self._open)
+        self._opened = opened
         self._turn.opened(self._name())
         if self._is_in_place:
             await self._turn.take()
@@ -53,7 +54,7 @@ class SaveTarget:
             if await self._is_overtaken():
                 return None
             await job.delegate("write", source, self._write_seal, np.zeros_like(self._seal))
-        return self._opened
+        return opened
 
     async def finish(self) -> None:
         """Make what was written the target's checkpoint. A save that was overtaken counts as having
