@@ -7,7 +7,6 @@ import math
 import operator
 import os
 import threading
-import weakref
 from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any, NoReturn, Unpack
 
@@ -15,8 +14,10 @@ import numpy as np
 
 import gpuio
 from gpuio import _pieces
-from gpuio._errors import ClosedError
+from gpuio._errors import ClosedError, FormatError
+from gpuio._finalizers import on_drop
 from gpuio._home import Home
+from gpuio._interrupts import HeldBack
 from gpuio._opened import Opened, Outcome
 from gpuio._operation import Operation, RequestOptions, TransferOptions
 from gpuio._priority import Priority
@@ -29,7 +30,7 @@ from gpuio.ondemand import _fetch, _store, _values
 from gpuio.ondemand._backing import Backing
 from gpuio.ondemand._fetch import Rows
 from gpuio.ondemand._indexing import Selection, select
-from gpuio.ondemand._opening import Wish
+from gpuio.ondemand._opening import Wish, check_alike
 from gpuio.ondemand.kernels import KernelView, Terms
 
 if TYPE_CHECKING:
@@ -38,7 +39,7 @@ if TYPE_CHECKING:
 Call = Callable[[], Outcome]
 """A request that has been prepared on the caller's thread, whose streams it follows."""
 
-_reopening = threading.Lock()
+_reopening = threading.RLock()  # a signal's handler may index an array while this is held
 
 
 class Array(Opened):
@@ -69,7 +70,7 @@ class Array(Opened):
         self._home = Home.choose(framework, device, dispatcher.options.device)
         new_file = wish.new_file(parsed) if wish.mode == "w+" else None
         self._own = backing = Backing(dispatcher, ctx._closer.handles, transport, parsed, wish)
-        weakref.finalize(self, _close_dropped, backing).atexit = False
+        on_drop(self, functools.partial(_close_dropped, backing))
         op = Operation(dispatcher, "open", parsed.text, options)
         op.wait, op.group = True, backing.operations
         self._opening = dispatcher.launch(op, backing.open, new_file)
@@ -139,9 +140,11 @@ class Array(Opened):
         return KernelView(self, terms)
 
     def invalidate(self) -> None:
-        """Forget what is cached, so that later fetches see what other writers have done."""
+        """Forget what is cached, so that later fetches see even writes that set no timestamp."""
         backing = self._open_backing()
-        backing.dispatcher.call(backing.invalidate)
+        # Not `dispatcher.call`, which would settle an event loop's futures on this thread.
+        with HeldBack(), backing.dispatcher.lock:
+            backing.invalidate()
 
     def __len__(self) -> int:
         if not self.shape:
@@ -177,7 +180,7 @@ class Array(Opened):
     def __reduce__(self) -> tuple[Any, ...]:
         if self.closed:
             raise ClosedError(f"{self._own.source.text}: the array is closed")
-        return functools.partial(gpuio.open, **self._arguments()), ()
+        return _open_again, (self._arguments(), self._tensor)
 
     def __repr__(self) -> str:
         form = f" {self.shape} {self.dtype}" if self._own.tensor else ""
@@ -197,7 +200,7 @@ class Array(Opened):
             with _reopening:
                 if self._own.dispatcher.inherited:
                     opener = self._ctx.array if self._own.dispatcher.thread else gpuio.open
-                    self._twin = opener(**self._arguments())
+                    self._twin = _open_again(self._arguments(), self._tensor, opener)
                     self._own = self._twin._own
         return self._own
 
@@ -209,12 +212,8 @@ class Array(Opened):
 
     def _arguments(self) -> dict[str, Any]:
         """With which another process finds the same array."""
-        source, wish = self._own.source, self._own.wish
+        source, wish = self._own.source, self._own.wish.narrowed_to(self._tensor)
         is_uri = source.text.lower().startswith(f"{source.scheme}://")
-        if self._tensor.offset == (wish.offset or 0):  # raw bytes, whatever they start with now
-            wish = wish._replace(
-                shape=self.shape, dtype=self._tensor.dtype, offset=wish.offset or 0
-            )
         return {
             "source": source.text if is_uri else source.path,
             **wish._asdict(),
@@ -228,6 +227,15 @@ class Array(Opened):
         op = Operation(backing.dispatcher, verb, backing.source.text, options)
         op.group = backing.operations
         return op
+
+    def _check(self, options: Any) -> Outcome:
+        """For a pipeline: a request that looks for changes to the file, or None if it has none."""
+        backing = self._open_backing()
+        with backing.dispatcher.lock:
+            if backing.is_current():
+                return None
+        op = self._operation("stat", options)
+        return op.dispatcher.launch(op, backing.check)
 
     def _select(self, key: Any, after: object = None) -> Selection:
         to_numpy = functools.partial(_values.to_numpy, after)
@@ -335,6 +343,19 @@ class Array(Opened):
         return backing.dispatcher.launch(op, backing.close, abandon, cleanup=True)
 
 
+def _open_again(
+    arguments: dict[str, Any], tensor: Tensor, opener: Callable[..., Array] | None = None
+) -> Array:
+    """In another process, by which time the name may hold an array of another kind."""
+    array = (opener or gpuio.open)(**arguments)
+    try:
+        check_alike(array._own.source, tensor, array._tensor)
+    except FormatError:
+        array.close()
+        raise
+    return array
+
+
 def _close_dropped(backing: Backing) -> None:
     """A finaliser may run on any thread, even under one of our locks."""
 
@@ -350,7 +371,7 @@ def _close_dropped(backing: Backing) -> None:
 
 def _in_child() -> None:
     global _reopening
-    _reopening = threading.Lock()
+    _reopening = threading.RLock()
 
 
 os.register_at_fork(after_in_child=_in_child)

@@ -1,24 +1,46 @@
 """An array's file, from its opening to its close.
 
-An array stays on the version that it opened, as a handle does, until its own context replaces,
-renames or removes anything, or writes to its header. Its next request then looks at the name again.
+Before each request it asks whether the version that it has open is still what the name holds. If
+that is in doubt, a *look* finds out, and opens the new version if there is one.
 """
 
-from gpuio import _waits
+import errno
+import functools
+import math
+from typing import NamedTuple
+
+from gpuio import _syncs, _waits
 from gpuio._crew import Crew
 from gpuio._dispatcher import Dispatcher
 from gpuio._errors import FormatError
 from gpuio._handle import Open
-from gpuio._operation import Group, Operation
+from gpuio._operation import PAUSE, Group, Operation
+from gpuio._priority import Priority
 from gpuio.formats import Tensor
 from gpuio.ondemand import _opening
 from gpuio.ondemand._opening import Wish
 from gpuio.ondemand._readahead import ReadAhead
 from gpuio.ondemand._shelf import Shelf
 from gpuio.ondemand._version import Version
-from gpuio.transports import Capability, Source, Transport
+from gpuio.transports import Capability, File, Mode, Source, Transport
 
-_USING = ("fetch", "prefetch", "store", "view")
+_USING = ("fetch", "prefetch", "store", "view", "stat")
+_NAMELESS = (FileNotFoundError, NotADirectoryError, PermissionError)
+"""With these the name leads to no file that could be opened, so the array keeps the one it has."""
+MAX_SETTLING_S = 0.05
+READ_TWICE_BYTES = 1 << 20
+"""Reading this much twice is quicker than waiting for a file's timestamps to settle."""
+
+
+class Generation(NamedTuple):
+    """While this stays the same, no other writer has changed what an array holds."""
+
+    version: Version
+    changes: int
+
+
+class StaleFormatError(OSError, FormatError):
+    """A store's `ESTALE`, when the cause is one for which a fetch raises `FormatError`."""
 
 
 class Backing:
@@ -45,15 +67,22 @@ class Backing:
         self._looked_at = (0, 0)  # the shelf's counts of renamings and changes
         self._is_nameless = False
         self._look: Operation | None = None
+        self._files_whose_sync_failed: dict[File, None] = {}
 
     @property
-    def is_current(self) -> bool:
-        renamings, changes = self._looked_at
-        if self.version.doubts != self.version.doubts_settled:
+    def generation(self) -> Generation | None:
+        """None while the file has changed so lately that another change might go unnoticed."""
+        monitor = self.version.monitor
+        return Generation(self.version, monitor.changes) if monitor.is_settled else None
+
+    def is_current(self, for_store: bool = False) -> bool:
+        """Whether the version is known to be the name's, with no need of a look."""
+        version, (renamings, changes) = self.version, self._looked_at
+        if version.doubts != version.doubts_settled or renamings != self.shelf.renamings:
             return False
-        if self._is_nameless:  # so that any write may make its name anew
-            return changes == self.shelf.changes
-        return renamings == self.shelf.renamings
+        if self._is_nameless and changes != self.shelf.changes:  # any write may make its name anew
+            return False
+        return version.monitor.is_unchanged(not self._is_nameless, for_store)
 
     async def open(self, op: Operation, new_file: tuple[bytes, int] | None) -> None:
         try:
@@ -68,29 +97,68 @@ class Backing:
         self.tensor, self.readahead = self.version.tensor, ReadAhead(self.version.tensor.nbytes)
         self._handles[self] = None
 
-    async def current(self, op: Operation) -> Version:
+    async def current(self, op: Operation, for_store: bool = False) -> Version:
         """With every write that had ended by now."""
-        for _ in range(2):  # a look that is under way may have begun too soon
-            if self.is_current:
-                break
-            is_new = not self._look or self._look.concluded
-            if is_new:
+        under_way = self._look if self._look and not self._look.concluded else None
+        while not self.is_current(for_store):
+            if not self._look or self._look.concluded:
                 self._look = Operation(
                     self.dispatcher, "open", op.source, {"priority": op.priority}
                 )
                 self._look.group = self.operations
                 self.dispatcher.begin(self._look, self._look_again(self._look), None)
-            assert self._look
             await Crew(op).watch([look := self._look])
+            if look is under_way:  # it began too soon to show every such write
+                continue
             if look.error:
                 raise look.error
-            if is_new:
-                break
+            break
         return self.version
 
+    def is_worth_waiting_for(self, op: Operation) -> bool:
+        """Whether a fetch should wait for the timestamps to settle, or read its bytes twice now.
+
+        It waits for a file that was written just before it was opened, to be able to cache it.
+        """
+        monitor = self.version.monitor
+        if monitor.settles_at - self.dispatcher.clock() > MAX_SETTLING_S:
+            return False
+        is_in_a_hurry = op.priority is Priority.URGENT or op.deadline < math.inf
+        return op.nbytes > READ_TWICE_BYTES or not (monitor.changes or is_in_a_hurry)
+
+    async def settled(self, op: Operation) -> Version:
+        """As `current`, after one wait for the timestamps to settle, which may be in vain."""
+        version = await self.current(op)
+        if version.monitor.is_settled:
+            return version
+        await sleep_until(op, version.monitor.settles_at)
+        return await self.current(op)
+
+    async def check(self, op: Operation) -> None:
+        """Look for changes as a fetch does, without reading any values."""
+        version = await self.current(op)
+        if not version.monitor.is_settled and self.is_worth_waiting_for(op):
+            await self.settled(op)
+
+    async def writable(self, op: Operation) -> Version:
+        """As `current`, if what is written to it will be found by a name."""
+        try:
+            version = await self.current(op, for_store=True)
+        except FormatError as error:
+            raise StaleFormatError(errno.ESTALE, str(error)) from None
+        if self._is_nameless and not await version.monitor.has_another_name(op):
+            raise OSError(errno.ESTALE, "The file has been removed, so a store would be lost")
+        return version
+
+    async def confirm_written(self, op: Operation, version: Version) -> None:
+        """Raise if the file was replaced while it was being written to."""
+        if await self.writable(op) is not version and version.monitor.identity:
+            raise OSError(
+                errno.ESTALE, "The file has been replaced, and the new one lacks what was stored"
+            )
+
     def invalidate(self) -> None:
-        self.version.doubts += 1
-        self.version.forget()
+        self.version.invalidate()
 
     async def sync(self, op: Operation) -> None:
         earlier = [o for o in self.operations if o.verb in ("store", "prefetch") and o.id < op.id]
@@ -136,24 +204,48 @@ class Backing:
 
     async def _look_again(self, op: Operation) -> None:
         counts, old = (self.shelf.renamings, self.shelf.changes), self.version
-        doubts = old.doubts
+        is_replaced = is_nameless = False
         try:
-            new = await _opening.open_version(op, self._transport, self.source, self.wish, old)
-        except (FileNotFoundError, NotADirectoryError):
-            self._looked_at, self._is_nameless, old.doubts_settled = counts, True, doubts
-            return
-        if new.tensor._replace(offset=0) != old.tensor._replace(offset=0):
+            is_replaced = not await self._is_named(op, old)
+        except _NAMELESS:
+            is_nameless = True
+        if is_replaced or not await self._is_in_place(op, old):
+            try:
+                await self._move_on(op, old)
+            except (FileNotFoundError, NotADirectoryError):
+                if is_nameless or not await self._is_in_place(op, old):
+                    raise OSError(errno.ESTALE, "The file has changed, and been removed") from None
+                is_nameless = True
+        self._looked_at, self._is_nameless = counts, is_nameless
+
+    async def _is_named(self, op: Operation, version: Version) -> bool:
+        if not version.monitor.identity and (
+            version.doubts != version.doubts_settled or self._looked_at[0] != self.shelf.renamings
+        ):
+            return False  # nothing could show that it is the same file
+        open_by_name = functools.partial(
+            _opening.open_file, op, self._transport, self.source, Mode.READ
+        )
+        return await version.monitor.is_named(op, open_by_name)
+
+    async def _is_in_place(self, op: Operation, version: Version) -> bool:
+        try:
+            return await _opening.is_in_place(op, version, self.wish)
+        except OSError as error:
+            if error.errno != errno.ESTALE:  # by which a server says that it has let the file go
+                raise
+            return False
+
+    async def _move_on(self, op: Operation, old: Version) -> None:
+        new = await _opening.open_version(op, self._transport, self.source, self.wish)
+        try:
+            _opening.check_alike(self.source, old.tensor, new.tensor)
+        except FormatError:
             await op.outcome(new.file.close(), needed=True)
-            raise FormatError(
-                f"{op.source} has been replaced, and now holds the shape {new.tensor.shape} "
-                f"of {new.tensor.dtype}{' in Fortran order' * new.tensor.fortran_order}: "
-                "open it again"
-            )
-        self._looked_at, self._is_nameless, old.doubts_settled = counts, False, doubts
-        if new is not old:
-            self.shelf.add(new)
-            self.version = new
-            self._retire(old, [other for other in self.operations if other.verb in _USING])
+            raise
+        self.shelf.add(new)
+        self.version = new
+        self._retire(old, [other for other in self.operations if other.verb in _USING])
 
     def _retire(self, version: Version, users: list[Operation]) -> None:
         async def steps() -> None:
@@ -167,7 +259,20 @@ class Backing:
     async def _make_durable(self, op: Operation, version: Version) -> None:
         if Capability.DURABLE in self._transport.capabilities and version.synced < version.writes:
             async with Crew(op, version.transfers) as crew:
-                crew.start("sync", (), _sync, version)
+                crew.start("sync", (), self._sync, version)
+        # The failure sticks to the open file, which the array may have exchanged for another.
+        for file in self._files_whose_sync_failed:
+            _syncs.check(file)
+
+    async def _sync(self, op: Operation, version: Version) -> None:
+        op.target, op.started = version.file.target.name, op.dispatcher.clock()
+        writes = version.writes
+        try:
+            await _syncs.sync(op, version.file)
+        except Exception:
+            self._files_whose_sync_failed[version.file] = None
+            raise
+        version.synced = max(version.synced, writes)
 
     async def _release(
         self, op: Operation, version: Version, users: list[Operation], failure: BaseException | None
@@ -177,6 +282,7 @@ class Backing:
             await self._make_durable(op, version)
         except Exception as error:
             failure = failure or error
+        version.is_closed = True
         try:
             await _waits.close_after(op, version.file, [*users, *version.transfers], failure)
         except Exception as error:
@@ -187,7 +293,12 @@ class Backing:
             raise failure
 
 
-async def _sync(op: Operation, version: Version) -> None:
-    op.target, op.started, writes = version.file.target.name, op.dispatcher.clock(), version.writes
-    await op.outcome(version.file.sync())
-    version.synced = max(version.synced, writes)
+async def sleep_until(op: Operation, when: float) -> None:
+    dispatcher = op.dispatcher
+    alarm = dispatcher.alarms.set(when, op.wake)
+    try:
+        while dispatcher.clock() < when:
+            op.checkpoint()
+            await PAUSE
+    finally:
+        dispatcher.alarms.cancel(alarm)

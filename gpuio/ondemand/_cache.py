@@ -2,7 +2,7 @@
 
 `gpuio/device/csrc/lines.h` has the lines and their policy. No read goes straight into a line. It
 lands in a result, or in a part of the memory that is kept for that, and is copied from there. So
-only the cache's own tasks touch a line, and since they run in order, no line needs a lock or a
+only the cache's own tasks touch a line, and since one runs at a time, no line needs a lock or a
 count of its users.
 """
 
@@ -10,7 +10,7 @@ import errno
 import functools
 import math
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from pathlib import Path
 from typing import Any, TypeVar
@@ -18,14 +18,14 @@ from typing import Any, TypeVar
 import numpy as np
 
 from gpuio import _hooks
-from gpuio._errands import Errands
 from gpuio._journal import Journal
-from gpuio._operation import Operation
+from gpuio._operation import PAUSE, Operation
 from gpuio.device import HOST, Pages, _cuda, copy_in, copy_out, driver_errors
 from gpuio.device._cuda import FRAME_COST, LINE_BYTES, MAX_PIECES, SCRATCH_BYTES, WAYS, Lines
 from gpuio.device._pages import OnGpu
 from gpuio.ondemand._extents import Extents
 from gpuio.ondemand._indexing import Integers
+from gpuio.ondemand._tasks import Tasks
 
 T = TypeVar("T")
 
@@ -36,6 +36,8 @@ AT_ONCE_BYTES = 256 << 10
 CLOSE_PATIENCE_S = 2.0
 """Not for ever: a finaliser may close the context from the cache's thread, or once that is gone."""
 SWAP_BYTES = 4 << 20
+HOST_STEP_BYTES, GPU_STEP_BYTES = 2 << 20, 256 << 20
+"""Copying this much takes a millisecond at most, for which an urgent fetch may have to wait."""
 FRAMES_PER_LOOKUP = 16  # a sweep looks at this many in the time that it takes to find one line
 
 
@@ -44,12 +46,13 @@ class Cache:
         self.device = device
         self.loads: dict[Operation, None] = {}
         """Those that have a part of `landing`."""
+        self.step_bytes = HOST_STEP_BYTES if device == HOST else GPU_STEP_BYTES
         self.spare_mail: list[Any] = []
         """Pinned memory that kernel views have done with."""
         self._loans: dict[int, int] = {}
         self._lines: Lines | None = None
         self._journal = journal
-        self._thread = Errands(1)
+        self._tasks = Tasks()
         self._turn = threading.Lock()
         self._waiting = 0  # operations whose task is queued, or whose outcome they have not seen
         self._last_posted: Future[Any] | None = None
@@ -71,22 +74,33 @@ class Cache:
 
     async def open(self, op: Operation) -> None:
         if not self.is_open:
-            await self._await(op, self._allocate, 0)
+            await self._await(op, [self._allocate], 0)
 
     async def do(self, op: Operation, task: Callable[[Lines], T], nbytes: int) -> T:
         """Run a task that copies about so many bytes. Nothing interrupts it."""
-        return await self._await(op, functools.partial(self.do_now, task), nbytes)
+        return (await self.do_in_steps(op, [task], nbytes))[0]
+
+    async def do_in_steps(
+        self, op: Operation, steps: Sequence[Callable[[Lines], T]], nbytes: int
+    ) -> list[T]:
+        """As `do`, but other tasks may run between the steps."""
+        return await self._await(op, [functools.partial(self.do_now, s) for s in steps], nbytes)
 
     async def swap(self, op: Operation, address: int, nbytes: int, width: int) -> None:
         """Change the byte order of the numbers in some memory of its device."""
-        await self.do(op, lambda lines: lines.swap(address, nbytes // width, width), nbytes)
+
+        def swap(start: int, lines: Lines) -> None:
+            lines.swap(address + start, min(self.step_bytes, nbytes - start) // width, width)
+
+        steps = [functools.partial(swap, start) for start in range(0, nbytes, self.step_bytes)]
+        await self.do_in_steps(op, steps, nbytes)
 
     def post(self, task: Callable[[Lines], object], nbytes: int) -> None:
-        """Have a task run before any later one."""
+        """Have a task run before any later one, whatever its class."""
         if self._is_quick(nbytes):
             self.do_now(task)
         else:
-            self._last_posted = self._thread.run(self.do_now, task)
+            self._last_posted = self._tasks.run_first(functools.partial(self.do_now, task))
 
     def forget(self, base: int, firsts: Integers, counts: Integers) -> None:
         """Just these ranges of an array's lines, before any later task."""
@@ -113,12 +127,12 @@ class Cache:
 
     def give_back(self, address: int) -> None:
         self.lendable.give(address, self._loans.pop(address))
-        self.post(self.vacate(), 0)
+        self.vacate()
 
-    def vacate(self) -> Callable[[Lines], None]:
-        """A task that keeps lines out of just the ways that loans touch."""
+    def vacate(self) -> None:
+        """Keep lines out of just the ways that loans touch, before any later task."""
         ways = self._lent_ways()
-        return lambda lines: lines.lend(ways)
+        self.post(lambda lines: lines.lend(ways), 0)
 
     def do_now(self, task: Callable[[Lines], T]) -> T:
         assert self._lines
@@ -127,9 +141,9 @@ class Cache:
 
     def close(self) -> None:
         """Blocks until its tasks end. The memory is freed once nothing stuck refers to this."""
-        self._thread.close()
+        self._tasks.thread.close()
         if not self._waiting:  # by now, an operation that still waits has been given up
-            self._thread.join(CLOSE_PATIENCE_S)
+            self._tasks.thread.join(CLOSE_PATIENCE_S)
 
     def _lent_ways(self) -> int:
         ways, way_bytes = 0, self._sets * LINE_BYTES
@@ -142,13 +156,18 @@ class Cache:
         is_small = self.device == HOST and nbytes <= AT_ONCE_BYTES
         return bool(_hooks.simulation) or (is_small and self.is_idle)
 
-    async def _await(self, op: Operation, work: Callable[[], T], nbytes: int) -> T:
+    async def _await(self, op: Operation, steps: Sequence[Callable[[], T]], nbytes: int) -> list[T]:
         if self._is_quick(nbytes):
-            return work()
+            return [step() for step in steps]
         self._waiting += 1
         op.fenced = True  # if this takes long, it is the GPU's doing and not the target's
         try:
-            return await op.outcome(self._thread.run(work), needed=True)
+            task = self._tasks.run_for(op, steps)
+            task.add_done_callback(lambda _: op.dispatcher.post(op.wake))
+            while not task.done():
+                await PAUSE
+                self._tasks.promote(task, op.priority)
+            return task.result()
         finally:
             self._waiting -= 1
             op.fenced = False
@@ -203,7 +222,7 @@ class NoCache(Cache):
                 numbers = np.frombuffer(data, np.uint8).reshape(-1, width)
                 copy_in(self.device, at, numbers[:, ::-1].tobytes())
 
-        await self._await(op, by_way_of_the_host, nbytes)
+        await self._await(op, [by_way_of_the_host], nbytes)
 
 
 def prime_up_to(number: int) -> int:

@@ -9,6 +9,7 @@ anyway is only read into the result, and so is a load for which there is no room
 
 import collections
 import dataclasses
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -26,6 +27,7 @@ from gpuio.device._streams import current_markers, wait_for
 from gpuio.ondemand import _runs
 from gpuio.ondemand._backing import Backing
 from gpuio.ondemand._cache import Cache
+from gpuio.ondemand._consistency import read_one_version
 from gpuio.ondemand._indexing import Pieces, Selection
 from gpuio.ondemand._runs import Runs
 from gpuio.ondemand._shelf import TICKS, Shelf
@@ -39,6 +41,8 @@ MOST_SHARINGS = 3
 """How often a piece waits for the read of another, which may be cancelled or be evicted at once."""
 PREFETCH_BYTES = 16 << 20
 """In one load, which a fetch that wants any of it has to wait for."""
+URGENT_SHARE_BYTES = 1 << 20
+"""The longest load of a lower class that an urgent fetch waits for, to get a small part of it."""
 DIRECT_PIECE_BYTES = 1 << 30
 PROBE_COST = 64  # looking for a piece takes as long as copying so many bytes
 
@@ -91,35 +95,42 @@ async def fetch(
     else:
         since = _read_ahead(backing, cache, wanted, tick := shelf.tick())
     await _steps.follow_streams(op)
-    version = await backing.current(op)
-    op.started = op.dispatcher.clock()
-    await cache.open(op)
-    op.checkpoint()
 
-    if isinstance(rows := wanted, Rows):
+    async def read(version: Version, directly: bool) -> Selection | None:
+        nonlocal wanted
+        op.started = op.dispatcher.clock()
+        await cache.open(op)
+        op.checkpoint()
+        if isinstance(rows := wanted, Rows):
+            rows.has_missed |= directly
 
-        def on_the_gpu(lines: Lines) -> Selection | Rows:
-            return rows if rows.fetch(lines, version, result.address) else rows.select()
+            def on_the_gpu(lines: Lines) -> Selection | Rows:
+                return rows if rows.fetch(lines, version, result.address) else rows.select()
 
-        wanted = await cache.do(op, on_the_gpu, op.nbytes)
-    if isinstance(wanted, Rows):
-        op.moved = op.nbytes
-        _count_rows(op.dispatcher.stats, wanted, op.nbytes)
-    else:
-        await _Gathering(op, shelf, version, cache, tick, since).run(wanted, is_ours=is_ours)
-    await _make_native(op, version, cache)
+            wanted = await cache.do(op, on_the_gpu, op.nbytes)
+        if isinstance(wanted, Rows):
+            op.moved = op.nbytes
+            _count_rows(op.dispatcher.stats, wanted, op.nbytes)
+            return None
+        await _Gathering(op, shelf, version, cache, tick, since).run(wanted, directly, is_ours)
+        return wanted
+
+    await _make_native(op, await read_one_version(op, backing, read), cache)
     return finish()
 
 
 async def fetch_directly(
     op: Operation, backing: Backing, wanted: Selection, finish: Callable[[], Any]
 ) -> Any:
-    if op.transfers:
-        await _steps.follow_streams(op)
-        version, cache = await backing.current(op), backing.shelf.cache(op.transfers[0].device)
+    async def read(version: Version, _: bool) -> Selection:
         op.started = op.dispatcher.clock()
         await _Gathering(op, backing.shelf, version, cache, 0, 0).run(wanted, directly=True)
-        await _make_native(op, version, cache)
+        return wanted
+
+    if op.transfers:
+        await _steps.follow_streams(op)
+        cache = backing.shelf.cache(op.transfers[0].device)
+        await _make_native(op, await read_one_version(op, backing, read), cache)
     return finish()
 
 
@@ -136,12 +147,13 @@ async def prefetch(op: Operation, backing: Backing, device: int, wanted: Selecti
     shelf.prefetches.add(op)
     try:
         await _steps.follow_streams(op)
-        version, cache = await backing.current(op), shelf.cache(device)
+        version, cache = await backing.settled(op), shelf.cache(device)
         op.started = op.dispatcher.clock()
         await cache.open(op)
         if isinstance(wanted, range):
             wanted = _runs.first_rows(version.tensor, wanted, cache.capacity)
-        if wanted.nbytes and cache.capacity and version.base is not None:
+        can_cache = cache.capacity and version.base is not None and version.monitor.is_settled
+        if wanted.nbytes and can_cache:
             await _Gathering(op, shelf, version, cache, shelf.now, shelf.now).run(wanted)
     finally:
         shelf.prefetches.discard(op)
@@ -163,12 +175,13 @@ def rows_at_once(backing: Backing, rows: Rows, result: Any) -> bool:
     with HeldBack():
         with dispatcher.lock:
             version, cache = backing.version, backing.shelf.cache(rows.device)
-            is_ready = cache.is_open and cache.is_idle and backing.is_current
-            if not is_ready or swap_width(version.tensor.dtype) or dispatcher.closing:
+            is_ready = cache.is_open and not dispatcher.closing and backing.is_current()
+            if not is_ready or not cache.is_idle or swap_width(version.tensor.dtype):
                 return False
             rows.tick = backing.shelf.tick()
         if not cache.do_now(lambda lines: rows.fetch(lines, version, address)):
             return False
+        _buffers.mark_modified(result)
         with dispatcher.lock:
             _count_rows(dispatcher.stats, rows, nbytes)
     return True
@@ -216,10 +229,16 @@ class _Gathering:
         self._load_bytes = max(cache.landing_bytes // 4, 2 * PIECE_BYTES)
         if not self._result:
             self._load_bytes = min(self._load_bytes, PREFETCH_BYTES)
-        self._is_bulk = self._may_skip_landing = False
+        self._is_bulk = self._may_skip_landing = self._has_read_directly = False
+        self._generation = version.monitor.is_settled, version.monitor.changes
         self._shared: collections.deque[tuple[Pieces, list[Operation], int]] = collections.deque()
 
     async def run(self, wanted: Selection, directly: bool = False, is_ours: bool = False) -> None:
+        await self._gather(wanted, directly, is_ours)
+        if self._has_read_directly and self._version.is_cacheable:
+            await self._version.monitor.check(self._op)
+
+    async def _gather(self, wanted: Selection, directly: bool, is_ours: bool) -> None:
         result, cache = self._result, self._cache
         self._may_skip_landing = (
             is_ours and not wanted.is_regular and not wanted.run_bytes % LINE_BYTES
@@ -263,11 +282,18 @@ class _Gathering:
         if not pieces.size or not sharings or not flights.loads:
             return pieces
         shared, loads = flights.bringing(pieces)
-        if not loads:
+        if not loads or any(self._would_hold_up(load, pieces) for load in loads):
             return pieces
         self._crew.promote(loads)
         self._shared.append((pieces.compress(shared, axis=1), loads, sharings - 1))
         return pieces.compress(~shared, axis=1)
+
+    def _would_hold_up(self, load: Operation, pieces: Pieces) -> bool:
+        """Whether reading these pieces again is quicker than waiting for a lower class's load."""
+        priority = self._op.priority
+        most_bytes = URGENT_SHARE_BYTES if priority is Priority.URGENT else PREFETCH_BYTES
+        is_long = load.priority > priority and load.nbytes > most_bytes
+        return is_long and load.nbytes > 2 * int(pieces[2].sum())
 
     async def _take_shared(self, leave: int) -> None:
         while len(self._shared) > leave:
@@ -281,11 +307,14 @@ class _Gathering:
         assert base is not None
         op.checkpoint()
         nbytes = int(pieces[2].sum()) if self._result else 0
-        flags = await self._cache.do(
-            op,
-            lambda lines: lines.fetch(base, pieces, self._tick, self._recent),
-            nbytes + PROBE_COST * pieces.shape[1],
-        )
+
+        def look_up(group: Pieces, lines: Lines) -> bytes:
+            return lines.fetch(base, group, self._tick, self._recent)
+
+        groups = _runs.pieces_in_steps(pieces, nbytes, self._cache.step_bytes)
+        steps = [functools.partial(look_up, group) for group in groups]
+        cost = nbytes + PROBE_COST * pieces.shape[1]
+        flags = b"".join(await self._cache.do_in_steps(op, steps, cost))
         if b"\0" not in flags:
             return pieces
         missing = pieces.compress(np.frombuffer(flags, np.bool_), axis=1)
@@ -363,15 +392,23 @@ class _Gathering:
         try:
             await version.move(load)
             load.checkpoint()
-            base = None if flights.is_spoiled(load) else version.base
+            # The cache keeps only bytes that are known to be of one settled revision.
+            await version.monitor.check(load)
+            base = version.base if self._generation == (True, version.monitor.changes) else None
 
-            def unload(lines: Lines) -> None:
-                if delivers:
-                    lines.deliver(runs, pieces)
-                if base is not None:
-                    lines.admit(base, runs, self._shelf.now, self._recent, has_result)
+            def deliver(group: Pieces, lines: Lines) -> None:
+                lines.deliver(runs, group)
 
-            await cache.do(load, unload, int(runs[2, -1]) + PROBE_COST * pieces.shape[1])
+            def admit(part: Runs, lines: Lines) -> None:
+                # This is asked only now, since a write's `forget` may have overtaken this task.
+                if base is not None and not flights.is_spoiled(load):
+                    lines.admit(base, part, self._shelf.now, self._recent, has_result)
+
+            nbytes, step_bytes = int(runs[2, -1]), cache.step_bytes
+            groups = _runs.pieces_in_steps(pieces, nbytes, step_bytes) if delivers else []
+            steps = [functools.partial(deliver, group) for group in groups]
+            steps += [functools.partial(admit, p) for p in _runs.runs_in_steps(runs, step_bytes)]
+            await cache.do_in_steps(load, steps, nbytes + PROBE_COST * pieces.shape[1])
             if has_result:
                 self._count_misses(pieces)
             else:
@@ -384,7 +421,7 @@ class _Gathering:
             await self._version.move(read)
             self._count_misses(pieces)
 
-        runs = _runs.joined(pieces)
+        self._has_read_directly, runs = True, _runs.joined(pieces)
         transfer = self._version.transfer(False, self._cache.device, self._keep, runs)
         self._crew.start("read", [transfer], steps)
 

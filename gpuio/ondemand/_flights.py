@@ -1,4 +1,9 @@
-"""The parts of an array that are being read into a cache, so that no line is read twice at once."""
+"""The parts of an array that are being read into a cache, so that no line is read twice at once.
+
+Their runs are kept in a few sorted tables, each much smaller than the one before. New runs join the
+smallest, and it is merged into the next only when it has grown. So a run is sorted a few times in
+all, however many loads are under way.
+"""
 
 import numpy as np
 from numpy.typing import NDArray
@@ -7,46 +12,81 @@ from gpuio._operation import Operation
 from gpuio.ondemand._indexing import Integers, Pieces
 from gpuio.ondemand._runs import Runs, sizes_of
 
+GROWTH = 8
+"""Each table has at least this many times the runs of the next."""
+SMALL_TABLE_RUNS = 256
+"""Sorting this many takes no longer than searching one more table."""
+
 
 class Flights:
     def __init__(self) -> None:
         self.loads: dict[int, Operation] = {}
+        self._runs: dict[int, Runs] = {}
         self._spoiled: set[int] = set()
-        self._table = np.empty((3, 0), np.int64)  # each run's start, end and load, by start
+        self._tables: list[Integers] = []  # each run's start, end and load, by start
         self._unlisted: dict[int, Runs] = {}  # most loads end before anyone asks about them
+        self._listed_runs = self._ended_runs = 0  # in the tables: all, and those of ended loads
 
     def add(self, load: Operation, runs: Runs) -> None:
-        self.loads[load.id], self._unlisted[load.id] = load, runs
+        self.loads[load.id] = load
+        self._runs[load.id] = self._unlisted[load.id] = runs
 
     def remove(self, load: Operation) -> None:
+        """Its runs stay in their table, until most of those in the tables have ended."""
         del self.loads[load.id]
         self._spoiled.discard(load.id)
+        runs = self._runs.pop(load.id)
         if self._unlisted.pop(load.id, None) is None:
-            self._table = self._table.compress(self._table[2] != load.id, axis=1)
+            self._ended_runs += runs.shape[1]
+        if 2 * self._ended_runs > self._listed_runs:
+            self._tables, self._unlisted = [], dict(self._runs)
+            self._listed_runs = self._ended_runs = 0
 
     def bringing(self, pieces: Pieces) -> tuple[NDArray[np.bool_], list[Operation]]:
         """Which pieces a load has some of, and those loads. Where runs overlap it may miss one."""
-        starts, ends, owners = self._listed()
-        nearest = starts.searchsorted(pieces[0] + pieces[2]) - 1
-        shared = (nearest >= 0) & (ends[nearest] > pieces[0])
-        numbers = set(owners[nearest[shared]].tolist())  # np.unique would first import for 9 ms
+        shared, numbers = np.zeros(pieces.shape[1], np.bool_), set[int]()
+        piece_ends = pieces[0] + pieces[2]
+        for starts, ends, owners in self._listed():
+            nearest = starts.searchsorted(piece_ends) - 1
+            found = (nearest >= 0) & (ends[nearest] > pieces[0])
+            if not found.any():
+                continue
+            theirs = set(owners[nearest[found]].tolist())  # np.unique would first import for 9 ms
+            if ended := [number for number in theirs if number not in self.loads]:
+                found &= ~np.isin(owners[nearest], ended)
+            shared |= found
+            numbers |= theirs.difference(ended)
         return shared, [self.loads[number] for number in sorted(numbers)]
 
     def spoil(self, start: int, end: int) -> None:
         """These bytes have been written, so what is being read of them must not be kept."""
-        starts, ends, owners = self._listed()
-        self._spoiled.update(owners[(starts < end) & (ends > start)].tolist())
+        for starts, ends, owners in self._listed():
+            overlapping = owners[(starts < end) & (ends > start)].tolist()
+            self._spoiled.update(number for number in overlapping if number in self.loads)
 
     def is_spoiled(self, load: Operation) -> bool:
+        """The cache's thread may ask this too."""
         return load.id in self._spoiled
 
-    def _listed(self) -> Integers:
+    def _listed(self) -> list[Integers]:
         if self._unlisted:
-            added = [
+            parts = [
                 np.stack((runs[0], runs[0] + sizes_of(runs), np.full_like(runs[0], number)))
                 for number, runs in self._unlisted.items()
             ]
-            table = np.concatenate((self._table, *added), axis=1)
-            self._table = table.take(table[0].argsort(), axis=1)
             self._unlisted.clear()
-        return self._table
+            count = sum(part.shape[1] for part in parts)
+            self._listed_runs += count
+            tables = self._tables
+            while tables and tables[-1].shape[1] < max(GROWTH * count, SMALL_TABLE_RUNS):
+                parts.insert(0, tables.pop())
+                count += parts[0].shape[1]
+            tables.append(_sorted(parts))
+        return self._tables
+
+
+def _sorted(parts: list[Integers]) -> Integers:
+    """Of runs with one start, the newest comes last, and is the one that a search finds."""
+    table: Integers = np.concatenate(parts, axis=1)
+    table = table.take(table[0].argsort(kind="stable"), axis=1)
+    return table

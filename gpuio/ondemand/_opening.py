@@ -11,10 +11,11 @@ import numpy as np
 from gpuio import _pieces, _steps, _waits
 from gpuio._crew import Crew
 from gpuio._errors import FormatError
-from gpuio._operation import Operation
+from gpuio._operation import Group, Operation
 from gpuio.device import HOST
 from gpuio.device._arrays import numpy_dtype, shape_from
-from gpuio.formats import PREFIX_BYTES, Tensor, naming, npy, quoted, safetensors
+from gpuio.formats import PREFIX_BYTES, Tensor, known_format, naming, npy, quoted, safetensors
+from gpuio.ondemand._monitor import Monitor
 from gpuio.ondemand._version import Version
 from gpuio.transports import Capability, File, Mode, Source, Transfer, Transport
 
@@ -30,6 +31,7 @@ class Wish(NamedTuple):
     offset: int | None
     name: str | None
     mode: str
+    check_changes: bool
 
     @classmethod
     def of(
@@ -46,7 +48,7 @@ class Wish(NamedTuple):
         if mode == "w+" and shape is None:
             raise ValueError("to create an array, give its shape")
         dtype = None if dtype is None else numpy_dtype(dtype)
-        return cls(shape_from(shape), dtype, offset, name, mode)
+        return cls(shape_from(shape), dtype, offset, name, mode, check_changes)
 
     def format_of(self, source: Source) -> ModuleType | None:
         """As far as the arguments and the suffix tell."""
@@ -56,6 +58,12 @@ class Wish(NamedTuple):
         if self.name is not None or path.endswith(".safetensors"):
             return safetensors
         return npy if path.endswith(".npy") else None
+
+    def narrowed_to(self, tensor: Tensor) -> "Wish":
+        """One that finds these raw bytes again, whatever they start with or are followed by."""
+        if tensor.offset != (self.offset or 0):  # there is a header
+            return self
+        return self._replace(shape=tensor.shape, dtype=tensor.dtype, offset=tensor.offset)
 
     def raw(self, size: int) -> Tensor:
         dtype, offset = np.dtype(np.uint8) if self.dtype is None else self.dtype, self.offset or 0
@@ -86,6 +94,10 @@ async def create(
     if transport.fixed_size:
         if Capability.REMOVE not in transport.capabilities:
             raise OSError(errno.ENOTSUP, 'It cannot be made anew, as "w+" asks: open it with "r+"')
+        if transport.builds_beside:
+            async with Crew(op) as crew:
+                crew.start("write", parts, _replace_region, transport, source, size)
+            return
         mode = Mode.PATCH
         with contextlib.suppress(FileNotFoundError):
             async with Crew(op) as crew:
@@ -95,38 +107,90 @@ async def create(
         crew.start("write", parts, _steps.transfer_by_name, transport, source, mode, False, durable)
 
 
-async def open_version(
-    op: Operation, transport: Transport, source: Source, wish: Wish, known: Version | None = None
-) -> Version:
-    """The array that the name has now, which may be the `known` one."""
+async def _replace_region(op: Operation, transport: Transport, source: Source, size: int) -> None:
+    """Build a region of this size beside the old one, which a failure therefore leaves alone."""
+    file = await _steps.errand(
+        op, transport, source, lambda target: transport.open(target, source, Mode.REPLACE, size)
+    )
+    try:
+        await _steps.transfer(op, transport, file, source, False, False)
+        await _steps.commit(op, file, False)
+    finally:
+        await op.outcome(file.close(), needed=True)
+
+
+async def open_file(op: Operation, transport: Transport, source: Source, mode: Mode) -> File:
+    return await _steps.errand(
+        op, transport, source, lambda target: transport.open(target, source, mode, 0)
+    )
+
+
+async def open_version(op: Operation, transport: Transport, source: Source, wish: Wish) -> Version:
+    """The array that the name has now."""
     mode = Mode.READ if wish.mode == "r" else Mode.UPDATE
     if mode is Mode.UPDATE:
         _steps.require(transport, mode, durable=False)
-    file = await _steps.errand(
-        op, transport, source, lambda target: transport.open(target, source, mode, 0)
-    )
-    reads = _Reads(op, transport, source, file)
-    if known and (not file.identity() or file.identity() != known.file.identity()):
-        known = None
+    file = await open_file(op, transport, source, mode)
+    reads, dispatcher = _Reads(op, transport, source, file), op.dispatcher
     try:
+        monitor = Monitor(dispatcher, transport, source, file, wish.check_changes)
+        await monitor.start(op)
+        is_at_rest = await monitor.has_come_to_rest(op)
         with naming(source.text):
-            is_sure = known and known.doubts == known.doubts_settled
-            tensor = known.tensor if known and is_sure else await _find(reads, wish)
+            tensor = await _find(reads, wish, monitor.size, monitor.size)
     except Exception as error:
         await reads.close(error)
         raise
-    if not known or known.tensor != tensor:
-        return Version(transport, source, file, tensor)
-    await reads.close(None)
-    return known
+    if is_at_rest:
+        monitor.settle(changes=0)
+    return Version(transport, source, file, tensor, monitor)
+
+
+async def is_in_place(op: Operation, version: Version, wish: Wish) -> bool:
+    """Whether the open file still has the array where it was, by its header if that is in doubt.
+
+    A file that has only been cut short does. It is the reads beyond its end that fail.
+    """
+    monitor = version.monitor
+    await monitor.check(op)
+    changes, doubts = monitor.changes, version.doubts
+    is_at_rest = await monitor.has_come_to_rest(op)
+    if doubts != version.doubts_settled or not monitor.is_settled:
+        wish = wish.narrowed_to(version.tensor)
+        if wish.offset is None:
+            reads = _Reads(op, version.transport, version.source, version.file, version.transfers)
+            size = monitor.size if monitor.is_on else (await op.outcome(version.file.stat())).size
+            with naming(op.source):
+                if await _find(reads, wish, size, max(size, version.size)) != version.tensor:
+                    return False
+    version.doubts_settled = doubts
+    if is_at_rest:
+        monitor.settle(changes)
+    return True
+
+
+def check_alike(source: Source, old: Tensor, new: Tensor) -> None:
+    """The bytes of another dtype, shape or order must not be taken for those of the old."""
+    if new._replace(offset=0) != old._replace(offset=0):
+        raise FormatError(
+            f"{source.text} has been replaced, and now holds the shape {new.shape} "
+            f"of {new.dtype}{' in Fortran order' * new.fortran_order}: open it again"
+        )
 
 
 class _Reads:
     """Of a header."""
 
-    def __init__(self, op: Operation, transport: Transport, source: Source, file: File) -> None:
+    def __init__(
+        self,
+        op: Operation,
+        transport: Transport,
+        source: Source,
+        file: File,
+        group: Group | None = None,
+    ) -> None:
         self.op, self.source, self.file = op, source, file
-        self._transport = transport
+        self._transport, self._group = transport, group
         self._last: Operation | None = None
 
     async def first(self, nbytes: int) -> bytes:
@@ -135,7 +199,7 @@ class _Reads:
         data = np.empty(nbytes, np.uint8)
         table = np.array([[0], [data.ctypes.data], [nbytes]], np.int64)
         part = Transfer(False, HOST, data, nbytes, table=table)
-        async with Crew(self.op) as crew:
+        async with Crew(self.op, self._group) as crew:
             arguments = self._transport, self.file, self.source, False, False
             self._last = crew.start("read", [part], _steps.transfer, *arguments)
         return data.tobytes()
@@ -144,14 +208,14 @@ class _Reads:
         await _waits.close_after(self.op, self.file, [self._last] if self._last else [], failure)
 
 
-async def _find(reads: _Reads, wish: Wish) -> Tensor:
-    stat = await reads.op.outcome(reads.file.stat())
-    if stat.is_dir:
-        raise IsADirectoryError(errno.EISDIR, "Is a directory")
-    size, kind = stat.size, wish.format_of(reads.source)
-    if kind or all(given is None for given in wish[:3]):
+async def _find(reads: _Reads, wish: Wish, size: int, room: int) -> Tensor:
+    """The file is `size` bytes long, and a header may place its array within `room` bytes."""
+    kind = wish.format_of(reads.source)
+    prefix, may_have_a_format = b"", wish.dtype is None and wish.offset is None
+    if kind or (may_have_a_format and wish.shape is None):
         prefix = await reads.first(min(size, PREFIX_BYTES))
-        kind = kind or (npy if prefix.startswith(npy.MAGIC) else None)
+    if not kind and may_have_a_format:
+        kind = _recognize(prefix, reads.source)
     if not kind:
         tensor = wish.raw(size)
         if tensor.offset + tensor.nbytes > size:
@@ -164,9 +228,9 @@ async def _find(reads: _Reads, wish: Wish) -> Tensor:
     length = kind.header_bytes(prefix, size)
     header = prefix[:length] if length <= len(prefix) else await reads.first(length)
     if length <= AT_ONCE_BYTES:
-        found = kind.parse(header, size)
+        found = kind.parse(header, room)
     else:
-        found = await _waits.on_a_thread(reads.op, lambda: kind.parse(header, size))
+        found = await _waits.on_a_thread(reads.op, lambda: kind.parse(header, room))
     tensor = found if kind is npy else _named(found.tensors, wish.name, reads.source)
     fits = wish.dtype is None or wish.dtype in (tensor.dtype, tensor.dtype.newbyteorder("="))
     if not fits or wish.shape not in (None, tensor.shape):
@@ -175,6 +239,16 @@ async def _find(reads: _Reads, wish: Wish) -> Tensor:
             "To take it as raw bytes, give an offset"
         )
     return tensor
+
+
+def _recognize(prefix: bytes, source: Source) -> ModuleType | None:
+    """For a caller who gave no dtype, and so may not expect raw bytes. With an empty prefix, only
+    the name counts."""
+    if prefix.startswith(npy.MAGIC):
+        return npy
+    if known := known_format(prefix, source.path):
+        raise FormatError(f"it is {known}. To take it as raw bytes, give a dtype")
+    return None
 
 
 def _named(tensors: dict[str, Tensor], name: str | None, source: Source) -> Tensor:

@@ -71,6 +71,30 @@ def in_loads(pieces: Pieces, most_bytes: int) -> Iterator[tuple[Pieces, Runs]]:
         yield from in_loads(pieces.take(group, axis=1), most_bytes)
 
 
+def pieces_in_steps(pieces: Pieces, nbytes: int, step_bytes: int) -> list[Pieces]:
+    """The pieces, which have `nbytes` in all, in order and in groups of about `step_bytes`."""
+    if nbytes <= step_bytes:
+        return [pieces]
+    count = min(-(-nbytes // step_bytes), pieces.shape[1])
+    return [group.copy() for group in np.array_split(pieces, count, axis=1)]
+
+
+def runs_in_steps(runs: Runs, step_bytes: int) -> list[Runs]:
+    """The runs, cut into tables of `step_bytes`."""
+    ends, parts = runs[2], []
+    if ends[-1] <= step_bytes:
+        return [runs]
+    for start in range(0, int(ends[-1]), step_bytes):
+        end = min(start + step_bytes, int(ends[-1]))
+        first, last = ends.searchsorted(start, "right"), ends.searchsorted(end)
+        part = runs[:, first : last + 1].copy()
+        part[:2, 0] += start - (ends[first - 1] if first else 0)
+        part[2, -1] = end
+        part[2] -= start
+        parts.append(part)
+    return parts
+
+
 def first_rows(tensor: Tensor, rows: range, most_bytes: int) -> Selection:
     """As many of these as fit with the lines around them, or else the start of the first."""
     if not rows or not tensor.nbytes:

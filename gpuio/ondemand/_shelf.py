@@ -20,6 +20,7 @@ class OpenView(Protocol):
 
     def end(self) -> None: ...
     def update_stats(self) -> None: ...
+    def has_written_to(self, key: Hashable) -> bool: ...
 
 
 class Shelf:
@@ -36,6 +37,7 @@ class Shelf:
         self._caches: dict[int, Cache] = {}
         self._keys = Extents(0, 1 << KEY_BITS)
         self._versions: dict[Hashable, list[Version]] = {}
+        self._written: dict[Operation, list[Version]] = {}  # by writes that are under way
 
     @classmethod
     def of(cls, dispatcher: Dispatcher) -> "Shelf":
@@ -57,7 +59,8 @@ class Shelf:
         return self._caches[device]
 
     def add(self, version: Version) -> None:
-        version.base = self._keys.take(version.lines)
+        if version.is_cacheable:
+            version.base = self._keys.take(version.lines)
         self._versions.setdefault(version.key, []).append(version)
 
     def remove(self, version: Version) -> None:
@@ -70,17 +73,26 @@ class Shelf:
         version.base = None
         version.flights.clear()
 
+    def versions_of(self, key: Hashable) -> Sequence[Version]:
+        return self._versions.get(key, ())
+
     def before_write(self, operation: Operation) -> None:
-        """The operation is about to write to a file that arrays may have open."""
+        for version in self.versions_of(operation.changes):
+            if not version.is_closed:
+                self._written.setdefault(operation, []).append(version)
+                version.monitor.begin_own_write()
 
     def on_change(self, operation: Operation) -> None:
+        for version in self._written.pop(operation, ()):
+            if not version.is_closed:
+                version.monitor.end_own_write()
         self.changes += 1
         self.renamings += operation.changes is NAMES
         if operation.nbytes:
             self.forget(operation.changes, operation.transfers)
 
     def forget(self, key: Hashable, written: Sequence[Transfer] = ()) -> None:
-        for version in self._versions.get(key, ()):
+        for version in self.versions_of(key):
             version.forget(written)
 
     def on_new_name(self) -> None:

@@ -30,8 +30,13 @@ async def store(op: Operation, backing: Backing, wanted: Selection, layout: Layo
     await _steps.follow_streams(op)
     if not wanted.nbytes:
         return
-    version = await backing.current(op)
+    version = await backing.writable(op)
     op.started = op.dispatcher.clock()
+    await _write_value(op, version, wanted, layout)
+    await backing.confirm_written(op, version)
+
+
+async def _write_value(op: Operation, version: Version, wanted: Selection, layout: Layout) -> None:
     if isinstance(layout, int):
         piece_bytes = REPEATED_PIECE_BYTES if layout < wanted.nbytes else wanted.run_bytes
         for pieces in wanted.batches(0, piece_bytes, MAX_PIECES):

@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from gpuio._home import Home
-from gpuio.device import Memory, _buffers
+from gpuio.device import Memory, RelaxedCapture, _buffers
 from gpuio.device._arrays import cupy_on
 from gpuio.device._driver import usual_vendor
 from gpuio.device._streams import current_markers, named_markers, wait_for
@@ -35,6 +35,7 @@ def to_numpy(after: object, value: Any) -> NDArray[Any]:
         markers = [] if user < 0 else current_markers(user, stream)
         wait_for(markers if after is None else named_markers(after, user))
 
+    _buffers.check(value)
     return _buffers.download(value, wait) if _is_foreign(value) else np.asarray(value)
 
 
@@ -44,13 +45,15 @@ def copy_of(ids: Any) -> Any:
         with cupy_on(_gpu_of(ids)):  # or the copy would be on the current one
             return ids.copy()
     copy = getattr(ids, "clone", None) or getattr(ids, "copy", None)
-    return copy and copy()
+    with RelaxedCapture(usual_vendor("torch")):
+        return copy and copy()
 
 
 def laid_out(
     after: object, value: Any, shape: tuple[int, ...], dtype: np.dtype[Any]
 ) -> tuple[Any, Layout]:
     """A buffer with the value's bytes, and how those lie."""
+    _buffers.check(value)
     nbytes = math.prod(shape) * dtype.itemsize
     if _is_foreign(value) and _without_ones(_buffers.shape_of(value)) == _without_ones(shape):
         if after is None and dtype.isnative:  # a conversion runs on the current stream
@@ -73,7 +76,8 @@ def laid_out(
         return b"", np.broadcast_to(period, shape)
     data = np.ascontiguousarray(period).reshape(-1).view(np.uint8)
     if 0 < data.size < nbytes:
-        return np.resize(data, data.size + min(nbytes, REPEATED_PIECE_BYTES)), data.size
+        repeats = 1 + -(-min(nbytes, REPEATED_PIECE_BYTES) // data.size)
+        return np.tile(data, repeats), data.size
     return data, nbytes
 
 
@@ -97,8 +101,9 @@ def _converted(value: Any, dtype: np.dtype[Any]) -> Any:
     """Where it is, if its framework can."""
     torch, cupy = sys.modules.get("torch"), sys.modules.get("cupy")
     if torch and isinstance(value, torch.Tensor) and hasattr(torch, dtype.name):
-        converted = value.detach().to(getattr(torch, dtype.name))
-        return converted.resolve_conj().resolve_neg().contiguous()
+        with RelaxedCapture(usual_vendor("torch")):
+            converted = value.detach().to(getattr(torch, dtype.name))
+            return converted.resolve_conj().resolve_neg().contiguous()
     if cupy and isinstance(value, cupy.ndarray):
         with cupy_on(_gpu_of(value)):
             return cupy.ascontiguousarray(value, dtype)

@@ -11,17 +11,26 @@ from gpuio.device._cuda import LINE_BYTES
 from gpuio.formats import Tensor
 from gpuio.ondemand._cache import Cache
 from gpuio.ondemand._flights import Flights
+from gpuio.ondemand._monitor import Monitor
 from gpuio.ondemand._runs import Runs, sizes_of
 from gpuio.transports import File, Source, Transfer, Transport
 
 
 class Version:
-    def __init__(self, transport: Transport, source: Source, file: File, tensor: Tensor) -> None:
+    def __init__(
+        self, transport: Transport, source: Source, file: File, tensor: Tensor, monitor: Monitor
+    ) -> None:
         self.transport, self.source, self.file, self.tensor = transport, source, file, tensor
+        self.monitor, monitor.on_change = monitor, self.invalidate
+        self.size = monitor.size
+        """Of the file, when its header was first read."""
+        self.is_cacheable = not (monitor.is_on and transport.fixed_size)
+        """A region or a drive has no timestamps, so only reading it shows another's writes."""
+        self.is_closed = False
         self.key = key_of(file)
         self.lines = tensor.nbytes // LINE_BYTES + 1
         self.base: int | None = None
-        """The key of its first line. None if there are too few keys, so that it is never cached."""
+        """The key of its first line. None if it is never cached, as when there are too few keys."""
         self.flights: dict[Cache, Flights] = collections.defaultdict(Flights)
         """For each cache that it has used."""
         self.transfers = Group()
@@ -29,6 +38,16 @@ class Version:
         """How many writes have ended, and how many of those are durable."""
         self.doubts = self.doubts_settled = 0
         """How often its header may have changed, and how many of those times a look has covered."""
+        self.views_that_wrote = 0
+        """How many kernel views of the same file have ended after writing to it."""
+
+    def is_same_file(self, other: "Version") -> bool:
+        return self.monitor.identity == other.monitor.identity
+
+    def invalidate(self) -> None:
+        """Have its header and all its lines read again."""
+        self.doubts += 1
+        self.forget()
 
     def transfer(self, write: bool, device: int, keep: object, runs: Runs) -> Transfer:
         """As `read_many` or `write_many` would make it. A last line is cut at the array's end."""

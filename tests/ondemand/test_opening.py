@@ -152,3 +152,25 @@ def test_a_bad_file_is_named_and_closed(ctx, tmp_path, table):
     with pytest.raises(IsADirectoryError):
         ctx.array(tmp_path)
     assert threads_and_descriptors()[1] == before
+
+
+@pytest.mark.parametrize(
+    ("name", "start", "said"),
+    [
+        ("x.npz", b"PK\3\4", r"\.npz"),
+        ("x.h5", b"\x89HDF\r\n\x1a\n", "HDF5"),
+        ("x.pt", b"PK\3\4", "torch"),
+        ("x.gguf", b"GGUF\3\0\0\0", "GGUF"),
+        ("x.parquet", b"PAR1\x15", "Parquet"),
+        ("no_suffix", b"\x89HDF\r\n\x1a\n", "HDF5"),
+    ],
+)
+def test_a_well_known_format_is_raw_bytes_only_if_that_is_asked_for(
+    ctx, tmp_path, name, start, said
+):
+    (path := tmp_path / name).write_bytes(content := start.ljust(64, b"\0"))
+    for shape in (None, 64) if path.suffix else (None,):
+        with pytest.raises(FormatError, match=f"it is .*{said}.*give a dtype"):
+            ctx.array(path, shape)
+    for raw in ({"dtype": np.uint8}, {"offset": 0}):
+        assert ctx.array(path, **raw)[...].tobytes() == content

@@ -96,7 +96,7 @@ async def test_a_write_of_a_region_through_the_context_is_seen(side, shm, write)
 
 def test_another_writer_is_seen_after_invalidate(side, table):
     rows, path = table
-    with side.context(cache_bytes="1MiB") as ctx, ctx.array(path) as data:
+    with side.context(cache_bytes="1MiB") as ctx, ctx.array(path, check_changes=False) as data:
         data[5]
         np.load(path, "r+")[5] = 1
         data.invalidate()
@@ -307,6 +307,45 @@ async def test_a_failure_that_nobody_saw_is_raised_by(disk, step, ending):
             with pytest.raises(OSError, match="No space left"):
                 await getattr(data, ending)()
         assert data.closed == (ending == "aclose")
+        if (step, ending) == ("sync", "sync"):
+            with pytest.raises(OSError, match="An earlier sync failed"):
+                await data.aclose()
+
+
+@pytest.mark.parametrize("is_replaced", [False, True])
+async def test_a_failed_sync_fails_every_later_sync_and_the_close(disk, is_replaced):
+    async with gpuio.Context(device="cpu") as ctx:
+        data = await disk.open(ctx, mode="r+")
+        await data.store(0, 1)
+        with disk.sim.fail(disk.path, errno.ENOSPC, on="sync"), pytest.raises(OSError):
+            await data.sync()
+        if is_replaced:  # so that the array opens its file again
+            disk.sim.put(disk.path, disk.rows)
+            await data.fetch(0)
+        for call in (data.sync, data.sync, data.aclose):
+            with pytest.raises(OSError, match="An earlier sync failed") as caught:
+                await call()
+            assert caught.value.errno == errno.ENOSPC
+
+
+async def test_a_new_array_that_does_not_fit_leaves_the_old_region(ctx, shm):
+    await ctx.write(region := "mem://localhost/table", b"old")
+    with pytest.raises(OSError, match="It needs"):
+        await ctx.array(region, (1 << 50,), "u1", mode="w+")
+    await ctx.read(region, found := bytearray(3))
+    assert found == b"old"
+
+
+async def test_a_repeated_value_is_laid_out_without_an_object_for_each_repeat(ctx, tmp_path):
+    async with ctx.array(tmp_path / "x", 4 * MiB, mode="w+", device="cpu") as data:
+        tracemalloc.start()
+        try:
+            storing = data.store(slice(None), 7)
+            assert tracemalloc.get_traced_memory()[1] < 4 * MiB
+        finally:
+            tracemalloc.stop()
+        await storing
+    assert (tmp_path / "x").read_bytes() == b"\7" * 4 * MiB
 
 
 @pytest.mark.parametrize("step", ["write", "sync"])

@@ -100,7 +100,7 @@ class Porter:
         async def steps() -> None:
             self._under_way.add(op)
             try:
-                if version.base is None and scheduler.closing:  # its own, as the program exits
+                if version.is_closed and scheduler.closing:  # its own, as the program exits
                     raise ClosedError(f"{op.source}: the context is closed")
                 await version.move(op)
             except Exception as error:

@@ -2,6 +2,7 @@
 
 import errno
 import io
+from collections.abc import Hashable
 from typing import Any
 
 from numpy.typing import NDArray
@@ -11,7 +12,7 @@ from gpuio._crew import Crew
 from gpuio._errands import start_on_a_thread
 from gpuio._errors import ClosedError, DeadlineError, UnavailableError
 from gpuio._operation import PAUSE, Operation
-from gpuio.device import HOST, _cuda, driver_errors
+from gpuio.device import HOST, synchronize
 from gpuio.device._cuda import Lines
 from gpuio.ondemand import _store
 from gpuio.ondemand._backing import Backing
@@ -32,6 +33,9 @@ class Session:
         self._backing, self._terms, self._argument, self._reopen = backing, terms, argument, reopen
         self._writable = backing.wish.mode != "r"
         self._porter: Porter | None = None
+        self._entered_at: tuple[
+            Version, int, int
+        ]  # with its counts of changes and of views' writes
         self._is_open = self._is_ending = self._may_be_in_use = False
         self._failure: BaseException | None = None
 
@@ -69,13 +73,17 @@ class Session:
         if self._porter:
             self._porter.update_stats()
 
+    def has_written_to(self, key: Hashable) -> bool:
+        return bool(self._porter and self._porter.has_written and self._entered_at[0].key == key)
+
     async def _live(self, op: Operation) -> None:
         backing, shelf = self._backing, self._backing.shelf
         shelf.views[self] = None
         try:
             stores = [o for o in backing.operations if o.verb == "store" and o.id < op.id]
             await Crew(op).watch(stores)
-            version, cache = await backing.current(op), shelf.cache(self._terms.gpu)
+            version, cache = await backing.settled(op), shelf.cache(self._terms.gpu)
+            self._entered_at = version, version.monitor.foreign_changes, version.views_that_wrote
             await self._note_route(op, version)
             await cache.open(op)
             address, plan = self._borrow(cache, version)
@@ -120,10 +128,10 @@ class Session:
         return address, plan
 
     async def _use(self, op: Operation, version: Version, cache: Cache, frames: Frames) -> None:
-        vacate, spare = cache.vacate(), cache.spare_mail.pop() if cache.spare_mail else None
+        cache.vacate()
+        spare = cache.spare_mail.pop() if cache.spare_mail else None
 
-        def prepare(lines: Lines) -> Mail:
-            vacate(lines)
+        def prepare(_: Lines) -> Mail:
             (mail := spare or Mail(cache.device)).empty()
             frames.empty(mail, self._terms.timeout_s)
             return mail
@@ -149,7 +157,7 @@ class Session:
         while not self._is_ending and not op.reason:
             await PAUSE
         self._argument[()] = 0
-        idle = start_on_a_thread(_synchronize, self._terms.gpu)
+        idle = start_on_a_thread(synchronize, self._terms.gpu)
         idle.add_done_callback(lambda _: op.dispatcher.post(op.wake))
         while not idle.done():
             if op.reason:
@@ -164,10 +172,12 @@ class Session:
         failure, details = await _waits.on_a_thread(op, frames.failure)
         if failure:
             raise self._error_for(failure, details, porter)
-        if not self._writable:
-            return
-        stored = frames.stored()
-        while (runs := await _waits.on_a_thread(op, lambda: next(stored, None))) is not None:
+        stored = frames.stored() if self._writable else iter(())
+        runs = await _waits.on_a_thread(op, lambda: next(stored, None)) if self._writable else None
+        if runs is None and not porter.has_written:
+            return await self._check_unchanged(op, version)
+        await self._confirm_written(op, version)  # or the stores could land in another array
+        while runs is not None:
             # Not by a crew, since what was stored is written even if the view was cancelled.
             write = Operation(op.dispatcher, "write", op.source)
             write.transfers = [version.transfer(True, cache.device, cache, runs)]
@@ -181,6 +191,40 @@ class Session:
             if write.error or write.cancelled:
                 raise write.error or ClosedError(f"{op.source}: the context is closed")
             op.dispatcher.stats.written_back_bytes += write.nbytes
+            runs = await _waits.on_a_thread(op, lambda: next(stored, None))
+        await self._confirm_written(op, version)
+
+    async def _confirm_written(self, op: Operation, version: Version) -> None:
+        """By an operation of its own, since stores are written even if the view was cancelled."""
+        check = Operation(op.dispatcher, "stat", op.source)
+        check.group = version.transfers
+        op.dispatcher.begin(check, self._backing.confirm_written(check, version), None)
+        op.dispatcher.watchdog.watch([check])
+        while not check.concluded:
+            await _waits.pause_for(op, check)
+        if check.error:
+            raise check.error
+
+    async def _check_unchanged(self, op: Operation, version: Version) -> None:
+        """Raise if kernels may have read pages from before and after another writer's change.
+
+        What views write reaches the file past the context, and looks like such a change.
+        """
+        if op.reason:
+            return
+        await version.monitor.check(op)
+        _, changes, views_that_wrote = self._entered_at
+        views = self._backing.shelf.views
+        if version.views_that_wrote != views_that_wrote:
+            return
+        if any(view.has_written_to(version.key) for view in views):
+            return
+        if version.monitor.foreign_changes != changes:
+            raise OSError(
+                errno.ESTALE,
+                "Another writer changed the file while the view was open, "
+                "so kernels may have read parts of two versions",
+            )
 
     async def _dismiss(self, op: Operation, version: Version, cache: Cache, porter: Porter) -> None:
         porter.dismiss()
@@ -194,7 +238,9 @@ class Session:
     def _tell_of_writes(self, version: Version, porter: Porter) -> None:
         if porter.has_written:
             version.writes += 1
-            self._backing.shelf.forget(version.key)
+            for each in self._backing.shelf.versions_of(version.key):
+                each.views_that_wrote += 1
+                each.forget()
 
     def _fail(self, error: BaseException) -> None:
         """It is told at once, since a read that has timed out may never end."""
@@ -221,8 +267,3 @@ class Session:
                     "Compile it again; CuPy keeps old ones in ~/.cupy/kernel_cache"
                 )
         return porter.failure()
-
-
-def _synchronize(gpu: int) -> None:
-    with driver_errors():
-        _cuda.synchronize(gpu)

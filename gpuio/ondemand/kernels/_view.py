@@ -125,9 +125,10 @@ class KernelView(np.ndarray[Any, Any]):
             token=options.token,
         )
         source, mode = arguments["source"], arguments["mode"]
-        with context, context.array(source, tensor.nbytes, offset=tensor.offset, mode=mode) as twin:
+        raw: dict[str, Any] = {"shape": tensor.nbytes, "offset": tensor.offset}
+        with context, context.array(source, **raw, mode=mode, check_changes=False) as twin:
             if twin._own.version.file.identity() != version.file.identity():
-                raise FormatError(f"{source} has been replaced: call invalidate() first")
+                raise FormatError(f"{source} has been replaced: call invalidate(), and enter again")
             yield twin._own
 
 

@@ -366,3 +366,41 @@ def test_a_program_that_ends_inside_a_view_keeps_its_stores(words, cuda, mode):
     """
     run_python(program, words[1], mode)
     assert np.load(words[1])[3] == 7
+
+
+def test_a_view_sees_a_change_that_had_ended_before_it_was_entered(blocking, run, words):
+    words, path = words
+    with blocking.array(path) as data:
+        np.save(path.with_name("new.npy"), ~words)
+        path.with_name("new.npy").replace(path)
+        with data.kernel_view() as view:
+            out = run.gather(view, [9, 90_000])
+    assert_array_equal(out.get(), ~words[[9, 90_000]])
+
+
+def test_a_view_whose_file_is_rewritten_in_place_is_estale(blocking, run, words):
+    words, path = words
+    with blocking.array(path) as data:
+        with data.kernel_view() as view:
+            path.chmod(0o600)  # which changes no value
+        with pytest.raises(OSError, match="two versions") as caught, data.kernel_view() as view:
+            run.gather(view, [9])
+            run.wait()
+            np.save(path, ~words)
+            run.gather(view, [90_000])
+    assert caught.value.errno == errno.ESTALE
+
+
+@pytest.mark.parametrize("is_in_place", [False, True])
+def test_a_kernel_s_stores_to_a_file_that_is_replaced_are_estale(blocking, run, words, is_in_place):
+    path, new = words[1], words[0].view(np.float32)
+    with blocking.array(path, mode="r+") as data:
+        with pytest.raises(OSError, match="has been replaced") as caught:
+            with data.kernel_view() as view:
+                run.scatter(view, [3], np.array([7], np.uint32))
+                run.wait()
+                if not is_in_place:
+                    path.unlink()
+                np.save(path, new if is_in_place else words[0])
+    assert caught.value.errno == errno.ESTALE
+    assert np.load(path).tobytes() == words[0].tobytes()
