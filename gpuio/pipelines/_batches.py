@@ -2,14 +2,17 @@
 
 import collections
 import math
+from collections.abc import Iterator
 from typing import Any, NamedTuple, Unpack
 
 import numpy as np
 from numpy.typing import NDArray
 
+from gpuio._dispatcher import Dispatcher
 from gpuio._operation import PipelineOptions
 from gpuio._request import Request
 from gpuio.ondemand import Array
+from gpuio.ondemand._backing import Generation
 from gpuio.pipelines._lender import Lender
 from gpuio.pipelines._permutation import Permutation
 from gpuio.pipelines._pipeline import Pass, Pipeline, Wait, abandon, at_least
@@ -92,9 +95,12 @@ def batches(
 class _Group(NamedTuple):
     """Batches that are read together."""
 
+    numbers: range
     rows: NDArray[np.int64]
     outs: list[Any]
     requests: list[Request[Any]]
+    generations: list[Generation | None]
+    """Of the arrays, when these batches were asked for."""
 
 
 class Batches(Pipeline[Any]):
@@ -118,6 +124,7 @@ class Batches(Pipeline[Any]):
         backing = arrays[0]._open_backing()
         super().__init__(backing.dispatcher, backing.source.text, options)
         self._members, self._is_one, self._deal, self._order = members, is_one, deal, order
+        self._arrays = arrays
         self._numbers, self._depth = numbers, at_least(1, "depth", depth)
         row_bytes = sum(math.prod(array.shape[1:]) * array.dtype.itemsize for array in arrays)
         most_rows = min(MAX_GROUP_BYTES // max(row_bytes, 1), MAX_GROUP_ROWS)
@@ -128,6 +135,9 @@ class Batches(Pipeline[Any]):
         """How many it yields."""
         return len(self._numbers)
 
+    def _current_dispatcher(self) -> Dispatcher:
+        return self._arrays[0]._open_backing().dispatcher
+
     def _pass(self) -> Pass[Any]:
         lenders = [
             Lender(each._open_backing().dispatcher, each._home) if isinstance(each, Array) else None
@@ -137,9 +147,10 @@ class Batches(Pipeline[Any]):
         left, grouped = self._numbers, 1
 
         def top_up() -> None:
+            """Nothing is read ahead of files that have just changed, and may change unnoticed."""
             nonlocal left
-            while left and len(groups) < self._depth:
-                if any(lender and lender.is_overdrawn for lender in lenders):
+            while left and len(groups) < self._depth and None not in self._generations():
+                if _are_overdrawn(lenders):
                     return
                 self._ask(left[:grouped], lenders, groups)
                 left = left[grouped:]
@@ -148,32 +159,58 @@ class Batches(Pipeline[Any]):
         try:
             while left or groups:
                 began = clock()
+                if was_not_read_ahead := not groups:
+                    yield from self._check_arrays()
                 top_up()
-                if not groups:
+                if not groups and _are_overdrawn(lenders):
                     yield Wait(None)
                     continue
+                if not groups:
+                    self._ask(left[:1], lenders, groups)
+                    left = left[1:]
                 for request in groups[0].requests:
                     if not request.done():
                         yield Wait(request)
                     request.result()
-                rows, outs, _ = groups.popleft()
+                numbers, rows, outs, _, generations = groups.popleft()
                 top_up()
                 if (given_at := clock()) - began > consumer_s * MOST_OVERHEAD:
                     # A loop that ends early must not have read much more than it took.
                     asked = len(self._numbers) - len(left)
                     grouped = min(2 * grouped, self._most_grouped, max(asked // 8, 1))
-                for at in range(0, len(rows), self._deal.size):
+                for index, at in enumerate(range(0, len(rows), self._deal.size)):
+                    if index or not was_not_read_ahead:
+                        yield from self._check_arrays()
+                        if None in generations or generations != self._generations():
+                            _discard(groups)  # a file has changed since these were read
+                            left, grouped = range(numbers[index], self._numbers.stop), 1
+                            break
                     yield self._batch(slice(at, at + self._deal.size), rows, outs, lenders)
                 consumer_s = clock() - given_at
                 del outs, request
         finally:
-            abandon([request for group in groups for request in group.requests])
+            _discard(groups)
+
+    def _generations(self) -> list[Generation | None]:
+        return [array._own.generation for array in self._arrays]
+
+    def _check_arrays(self) -> Iterator[Wait]:
+        """Notice changes to their files, which for a local file is one system call."""
+        for array in self._arrays:
+            if request := array._check(self._options):
+                try:
+                    if not request.done():
+                        yield Wait(request)
+                    request.result()
+                finally:
+                    abandon([request])
 
     def _ask(
         self, numbers: range, lenders: list[Lender | None], groups: collections.deque[_Group]
     ) -> None:
         rows = self._deal.positions(numbers.start, numbers.stop)
-        groups.append(group := _Group(self._order(rows) if self._order else rows, [], []))
+        ordered = self._order(rows) if self._order else rows
+        groups.append(group := _Group(numbers, ordered, [], [], self._generations()))
         key: Any = group.rows
         if not self._order and rows[-1] - rows[0] == len(rows) - 1:
             key = slice(int(rows[0]), int(rows[-1]) + 1)
@@ -189,3 +226,12 @@ class Batches(Pipeline[Any]):
             for member, out, lender in zip(self._members, outs, lenders, strict=True)
         )
         return batch[0] if self._is_one else batch
+
+
+def _are_overdrawn(lenders: list[Lender | None]) -> bool:
+    return any(lender and lender.is_overdrawn for lender in lenders)
+
+
+def _discard(groups: collections.deque[_Group]) -> None:
+    abandon([request for group in groups for request in group.requests])
+    groups.clear()

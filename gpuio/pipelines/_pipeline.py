@@ -12,6 +12,7 @@ import weakref
 from collections.abc import Generator, Iterable, Iterator
 from typing import Any, Generic, NamedTuple, Self, TypeAlias, TypeVar
 
+from gpuio import _forks
 from gpuio._dispatcher import Dispatcher
 from gpuio._failures import mark_as_seen
 from gpuio._interrupts import HeldBack, is_delicate
@@ -69,11 +70,13 @@ class Pipeline(abc.ABC, Generic[T]):
         self._passes = weakref.WeakSet[_Iterator[T]]()
 
     def __iter__(self) -> "_Iterator[T]":
+        self._follow_fork()
         if not self._dispatcher.thread:
             raise TypeError(f"{self._name}: its context is async: use `async for`")
         return self._begin()
 
     def __aiter__(self) -> "_Iterator[T]":
+        self._follow_fork()
         if self._dispatcher.thread:
             raise TypeError(f"{self._name}: its context is blocking: use `for`")
         return self._begin()
@@ -88,6 +91,14 @@ class Pipeline(abc.ABC, Generic[T]):
 
     @abc.abstractmethod
     def _pass(self) -> Pass[T]: ...
+
+    @abc.abstractmethod
+    def _current_dispatcher(self) -> Dispatcher:
+        """In a forked child, the one that takes the place of the parent's."""
+
+    def _follow_fork(self) -> None:
+        if self._dispatcher.inherited:
+            self._dispatcher = self._current_dispatcher()
 
     def _begin(self) -> "_Iterator[T]":
         self._passes.add(iterator := _Iterator(self._pass(), self._dispatcher))
@@ -109,6 +120,10 @@ class _Iterator(Generic[T]):
         return self
 
     def __next__(self) -> T:
+        self._refuse_if_inherited()
+        if not self._dispatcher.thread:
+            raise RuntimeError("next() would block the context's event loop: use `await anext()`")
+        self._dispatcher.check_may_wait()
         while True:
             with HeldBack() as interrupts, self._serving():
                 if not isinstance(step := next(self._steps), Wait):
@@ -120,6 +135,9 @@ class _Iterator(Generic[T]):
                     time.sleep(NAP_S)
 
     async def __anext__(self) -> T:
+        self._refuse_if_inherited()
+        if self._dispatcher.thread:
+            raise TypeError("this iterator's context is blocking: use next()")
         try:
             with self._serving():
                 await asyncio.sleep(0)  # or a consumer that is never kept waiting starves the loop
@@ -132,6 +150,12 @@ class _Iterator(Generic[T]):
     def close(self) -> None:
         """While a consumer is being served, it is that which stops the pass."""
         self._is_closed = True
+        if self._dispatcher.inherited:  # its requests are the parent's
+            return
+        loop = self._dispatcher.reactor.loop
+        if loop and loop.is_running() and not self._is_at_home():
+            loop.call_soon_threadsafe(self.close)  # only the loop may cancel its futures
+            return
         with HeldBack():
             if self._turn.acquire(blocking=False):
                 try:
@@ -145,11 +169,28 @@ class _Iterator(Generic[T]):
     def __del__(self) -> None:
         """The collector may run this on any thread, and in the midst of anything."""
         loop = self._dispatcher.reactor.loop
-        is_at_home = self._dispatcher.thread or loop is asyncio._get_running_loop()
-        if loop and loop.is_running() and (not is_at_home or is_delicate(sys._getframe().f_back)):
+        if self._dispatcher.inherited:  # closing the pass would take locks of the parent's threads
+            _forks.never_free(self._steps)
+        elif (
+            loop
+            and loop.is_running()
+            and (not self._is_at_home() or is_delicate(sys._getframe().f_back))
+        ):
             loop.call_soon_threadsafe(self._steps.close)
         else:
             self.close()
+
+    def _is_at_home(self) -> bool:
+        """Whether this thread may make and cancel the context's requests."""
+        dispatcher = self._dispatcher
+        return bool(dispatcher.thread) or dispatcher.reactor.loop is asyncio._get_running_loop()
+
+    def _refuse_if_inherited(self) -> None:
+        if self._dispatcher.inherited:
+            raise RuntimeError(
+                "this iterator was made before the fork, and is the parent's: "
+                "begin another loop over its pipeline"
+            )
 
     @contextlib.contextmanager
     def _serving(self) -> Iterator[None]:

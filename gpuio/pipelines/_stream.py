@@ -11,9 +11,13 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
+from gpuio import _gate
+from gpuio._dispatcher import Dispatcher
+from gpuio._errors import DeadlineError
 from gpuio._failures import mark_as_seen
 from gpuio._handle import Handle
 from gpuio._home import Home
+from gpuio._interrupts import HeldBack
 from gpuio._operation import Operation, PipelineOptions
 from gpuio._options import parse_size
 from gpuio._progress import Meter, Progress, check_progress
@@ -27,6 +31,8 @@ if TYPE_CHECKING:
     from gpuio._context import Context
 
 MAX_OPENED_AHEAD = 32
+LEAST_OPEN_FILES = 2
+"""However low the limit on descriptors, a stream opens one file while it reads another."""
 UINT8 = np.dtype(np.uint8)
 
 _Sources = Iterator[tuple[SourceLike, Source | None]]
@@ -78,6 +84,9 @@ class Stream(Pipeline[Chunk]):
         self._has_begun = False
         check_progress(progress, self._name)
 
+    def _current_dispatcher(self) -> Dispatcher:
+        return self._ctx._dispatcher
+
     def _pass(self) -> Pass[Chunk]:
         if self._has_begun and isinstance(self._sources, Iterator):
             raise RuntimeError("a stream's sources were an iterator, and are used up: pass a list")
@@ -86,21 +95,21 @@ class Stream(Pipeline[Chunk]):
         parsed = self._listed or itertools.repeat(None)
         reading = _Reading(self, zip(self._sources, parsed, strict=False))
         try:
-            while reading.top_up() or reading.files:
+            while reading.top_up() or not reading.is_at_its_end:
                 if not reading.chunks:
-                    yield Wait(None if reading.files[0].is_open else reading.files[0].opening)
+                    yield reading.obstacle()
                     continue
-                request, file, chunk = reading.chunks[0]
+                request, chunk = reading.chunks[0]
                 if not request.done():
                     yield Wait(request)
                 request.result()
                 reading.chunks.popleft()
-                if chunk.offset + len(chunk.data) == file.size:
-                    reading.leave(file)
                 reading.top_up()
                 meter.report(done := done + len(chunk.data), reading.total_bytes)
                 yield chunk._replace(data=self._home.finish(chunk.data, UINT8))
                 del request, chunk
+            if reading.bad_source:
+                raise reading.bad_source
             meter.report(done, done)
         finally:
             meter.close()
@@ -126,6 +135,12 @@ class _File:
     opening: Request[int]
     offset: int = 0
     """Of its next chunk."""
+    reads: collections.deque[Request[int]] = dataclasses.field(default_factory=collections.deque)
+    """Those that were not yet done when it was last looked at."""
+
+    def forget_finished_reads(self) -> None:
+        while self.reads and self.reads[0].done():
+            self.reads.popleft()
 
     @property
     def is_open(self) -> bool:
@@ -142,26 +157,38 @@ class _Reading:
     def __init__(self, stream: Stream, sources: _Sources) -> None:
         self.files: collections.deque[_File] = collections.deque()
         """Those of which a chunk is yet to be asked for."""
-        self.chunks: collections.deque[tuple[Request[int], _File, Chunk]] = collections.deque()
+        self.chunks: collections.deque[tuple[Request[int], Chunk]] = collections.deque()
+        self.bad_source: Exception | None = None
+        """What the iterable raised, or why its item is no source. It is raised in its turn."""
         self._stream, self._lender = stream, Lender(stream._dispatcher, stream._home)
         self._sources: _Sources | None = sources
         self._open: dict[_File, None] = {}
+        self._being_read: collections.deque[_File] = collections.deque()  # but wholly asked for
+        self._closings: list[Request[None]] = []
+        self._most_open = max(_gate.places(), LEAST_OPEN_FILES)
         self._asked_bytes = 0
 
     @property
+    def is_at_its_end(self) -> bool:
+        """Whether no chunk is left to ask for."""
+        return self._sources is None and not self.files
+
+    @property
     def total_bytes(self) -> int | None:
-        if self._sources is not None or not all(file.is_open for file in self.files):
+        if self._sources is not None or self.bad_source:
+            return None
+        if not all(file.is_open for file in self.files):
             return None
         return self._asked_bytes + sum(file.size - file.offset for file in self.files)
 
     def top_up(self) -> bool:
         """Gives whether any chunk is on its way."""
+        self._leave_finished_files()
         self._open_ahead()
         while self.files and (file := self.files[0]).is_open:
             if file.offset == file.size:
-                self.files.popleft()
-                if not file.size:
-                    self.leave(file)
+                self._being_read.append(self.files.popleft())
+                self._leave_finished_files()
                 self._open_ahead()
             elif len(self.chunks) < self._stream._depth and not self._lender.is_overdrawn:
                 self._ask(file)
@@ -169,12 +196,34 @@ class _Reading:
                 break
         return bool(self.chunks)
 
+    def obstacle(self) -> Wait:
+        """What to wait for when no chunk is on its way."""
+        if self.files:
+            return Wait(None if self.files[0].is_open else self.files[0].opening)
+        deadline = self._stream._options["deadline"]
+        if deadline is not None and self._stream._dispatcher.clock() >= deadline:
+            raise DeadlineError(errno.ETIMEDOUT, "The deadline passed", self._stream._name)
+        return Wait(None)  # a moment, for files that are being closed
+
+    def _leave_finished_files(self) -> None:
+        """A file is closed once it has been read, though the consumer may be far behind."""
+        while self._being_read:
+            self._being_read[0].forget_finished_reads()
+            if self._being_read[0].reads:
+                return
+            self.leave(self._being_read.popleft())
+
+    def _has_room_for_a_file(self) -> bool:
+        self._closings = [closing for closing in self._closings if not closing.done()]
+        return len(self._open) + len(self._closings) < self._most_open
+
     def leave(self, file: _File) -> None:
         del self._open[file]
         dispatcher = self._stream._dispatcher
         is_driven = dispatcher.thread or asyncio._get_running_loop()  # else its context closes it
         if is_driven and not dispatcher.closing and (closing := file.handle._leave(abandon=True)):
             closing.add_done_callback(mark_as_seen)
+            self._closings.append(closing)
 
     def stop(self) -> None:
         abandon([request for request, *_ in self.chunks])
@@ -186,7 +235,9 @@ class _Reading:
         nbytes = min(self._stream._chunk_bytes, file.size - file.offset)
         data = self._lender.empty((nbytes,), UINT8)
         request = file.handle.read(data, file.offset, **self._stream._options)
-        self.chunks.append((request, file, Chunk(data, file.given, file.offset)))
+        self.chunks.append((request, Chunk(data, file.given, file.offset)))
+        file.forget_finished_reads()
+        file.reads.append(request)
         file.offset += nbytes
         self._asked_bytes += nbytes
 
@@ -194,12 +245,16 @@ class _Reading:
         ctx, options = self._stream._ctx, self._stream._options
         most_ahead = min(self._stream._depth, MAX_OPENED_AHEAD)
         while self._sources is not None and len(self.files) <= most_ahead:
-            try:
-                given, parsed = next(self._sources)
-            except StopIteration:
-                self._sources = None
+            if not self._has_room_for_a_file():
                 return
-            source, transport = ctx._registry.resolve(parsed or given)
+            try:
+                with HeldBack.letting_through():  # the application's iterable may block
+                    given, parsed = next(self._sources)
+                source, transport = ctx._registry.resolve(parsed or given)
+            except Exception as error:
+                self._sources = None
+                self.bad_source = None if isinstance(error, StopIteration) else error
+                return
             handles = ctx._closer.handles
             handle = _SizedHandle(
                 ctx._dispatcher, handles, ctx, transport, source, Mode.READ, False

@@ -160,3 +160,18 @@ def test_mistakes_raise_from_the_call(path, options, words):
             gpuio.batches(**{"arrays": data, "size": 2, **options})
         with pytest.raises(ValueError, match=r"differ.*\[10, 3\]"):
             gpuio.batches((data, np.ones(3)), 2)
+
+
+@pytest.mark.parametrize("by_a_rename", [False, True])
+def test_batches_that_were_read_ahead_are_read_again_after_a_change(tmp_path, by_a_rename):
+    path, rows = tmp_path / "x.npy", np.arange(1, 4001)
+    np.save(path, rows)
+    with gpuio.open(path, device="cpu") as data:
+        taken = []
+        for batch in gpuio.batches(data, 10):
+            taken.append(batch)
+            if len(taken) == 203:  # by now, many batches are read as one
+                np.save(tmp_path / "new.npy" if by_a_rename else path, -rows)
+                if by_a_rename:
+                    (tmp_path / "new.npy").replace(path)
+    assert_array_equal(np.concatenate(taken), np.concatenate((rows[:2030], -rows[2030:])))

@@ -245,3 +245,45 @@ def test_relative_paths_mean_what_they_did_at_the_call(tmp_path, monkeypatch):
         stream = ctx.stream(["x", "x"], device="cpu")
         monkeypatch.chdir("run")
         assert [(bytes(chunk.data), chunk.source) for chunk in stream] == [(b"top", "x")] * 2
+
+
+def test_a_deep_stream_of_many_files_fits_a_low_limit_on_descriptors(tmp_path):
+    for number in range(400):
+        (tmp_path / str(number)).write_text(str(number))
+    program = """
+        import resource, sys, gpuio
+        resource.setrlimit(resource.RLIMIT_NOFILE, (128, 128))
+        with gpuio.Context(device="cpu") as ctx:
+            stream = ctx.stream([f"{sys.argv[1]}/{number}" for number in range(400)], depth=1024)
+            print([int(chunk.data.tobytes()) for chunk in stream] == list(range(400)))
+    """
+    assert run_python(program, tmp_path) == "True"
+
+
+async def test_an_iterable_of_sources_that_raises_does_so_in_its_turn(disk):
+    def sources():
+        yield PATH
+        raise KeyError("no more")
+
+    async with gpuio.Context(device="cpu") as ctx:
+        offsets = []
+        with pytest.raises(KeyError, match="no more"):
+            async for chunk in ctx.stream(sources(), chunk_bytes=80 * MiB):
+                offsets.append(chunk.offset)
+        assert offsets == [0, 80 * MiB]
+
+
+def test_ctrl_c_reaches_an_iterable_of_sources_that_blocks():
+    program = """
+        import os, signal, threading, gpuio
+        def sources():
+            os.kill(os.getpid(), signal.SIGINT)
+            threading.Event().wait()
+            yield
+        with gpuio.Context(device="cpu") as ctx:
+            try:
+                list(ctx.stream(sources()))
+            except KeyboardInterrupt:
+                print("interrupted")
+    """
+    assert run_python(program, seconds=60) == "interrupted"
