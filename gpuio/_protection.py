@@ -27,6 +27,8 @@ os.register_at_fork(after_in_child=_unfinished.clear)
 def protect(op: Operation) -> None:
     """Call this under the lock, and call `release` once the operation has been concluded."""
     assert op.protection
+    if op.protection.is_active:
+        return
     op.protection.is_active = True
     _unfinished[op] = None
     if not op.dispatcher.thread:
