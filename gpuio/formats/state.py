@@ -16,7 +16,7 @@ from typing import Any
 import numpy as np
 
 from gpuio._errors import FormatError
-from gpuio.formats._collisions import ProbeBudget
+from gpuio.formats._collisions import CollisionBudget
 from gpuio.formats._json import shallow
 from gpuio.formats._refusals import quoted
 
@@ -72,7 +72,7 @@ class Flattening:
         self._uses: collections.Counter[str] = collections.Counter()
         self._containers = 0
         self._modules: list[tuple[int, Any]] = []
-        self._budget = ProbeBudget()
+        self._budget = CollisionBudget()
         self._tree = self._encode(state, ())
 
     def text(self, on_host: list[str]) -> str:
@@ -231,7 +231,7 @@ class _Decoder:
     def __init__(self, names: Container[str], modules: ModuleMetadata) -> None:
         self._names, self._modules = names, modules
         self._containers = 0
-        self._budget = ProbeBudget()
+        self._budget = CollisionBudget()
 
     def value(self, node: Any, depth: int) -> Any:
         if depth > MAX_DEPTH:

@@ -27,8 +27,7 @@ class _Span(NamedTuple):
 
 def overlapping_pairs(items: list[Item]) -> Iterator[tuple[Item, Item]]:
     """Yield the pairs of items whose destinations may have a byte in common."""
-    grids = ((item.out.grid, item) for item in items if item.out and item.source.nbytes)
-    for cluster in _clusters([_Span(*grid.bounds(), grid, item) for grid, item in grids]):
+    for cluster in _clusters([_span_of(item) for item in items if item.source.nbytes]):
         for spans in _clusters(_within_a_row(cluster)):
             for index, first in enumerate(spans):
                 for second in itertools.islice(spans, index + 1, None):
@@ -36,6 +35,13 @@ def overlapping_pairs(items: list[Item]) -> Iterator[tuple[Item, Item]]:
                         break
                     if _share_bytes(first.grid, second.grid):
                         yield first.item, second.item
+
+
+def _span_of(item: Item) -> _Span:
+    assert item.out
+    grid = item.out.grid
+    low, high = (grid.start, grid.start + grid.nbytes) if item.out.is_contiguous else grid.bounds()
+    return _Span(low, high, grid, item)
 
 
 def _clusters(spans: list[_Span]) -> Iterator[list[_Span]]:

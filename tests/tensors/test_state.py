@@ -17,6 +17,7 @@ from safetensors.numpy import load_file, save_file
 
 import gpuio
 from gpuio.formats import state
+from gpuio.formats._collisions import CollisionBudget
 
 MODULUS = sys.hash_info.modulus
 """Numbers that differ by a multiple of this have the same hash."""
@@ -230,6 +231,11 @@ def test_a_save_refuses_the_keys_that_a_load_would(blocking, file):
 def test_many_regular_keys_are_no_collision(blocking, file, key_of):
     blocking.save(file, saved := {key_of(n): n for n in range(10_000)})
     assert blocking.load(file) == saved
+
+
+@pytest.mark.parametrize("shift", [33, 42])
+def test_nor_are_very_many_that_differ_in_their_high_bits(shift):
+    assert CollisionBudget().admits([n << shift for n in range(100_000)])
 
 
 WORDS = st.sampled_from(
