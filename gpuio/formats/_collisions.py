@@ -14,7 +14,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 SPARE_WORK = 500_000
-"""In probes. It is allowed once for a whole state, so that a few hundred keys may collide in any way."""
+"""The probes that a whole state has in reserve, so that a few hundred keys may collide freely."""
 COMPARISON_WORK = 8
 """Comparing two keys takes about as long as this many probes."""
 
