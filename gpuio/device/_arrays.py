@@ -16,7 +16,6 @@ from gpuio.device import _cuda
 from gpuio.device._builds import framework_for, index_in
 from gpuio.device._driver import status_error
 from gpuio.device._release import WhenFree, behind_current_streams
-from gpuio.device._release import behind_all_streams as behind_all_streams
 from gpuio.device._vendors import AMD, index_of
 
 FRAMEWORKS = ("cupy", "numpy", "torch")

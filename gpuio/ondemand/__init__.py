@@ -5,6 +5,8 @@
     _fetch      they come from the cache, or a read  _store      and go back by a write
     _cache      a device's lines, and room for reads _flights    the reads under way
     _backing    an array's file, while it is open    _shelf      what a context's arrays share
+    _monitor    notices changes to that file         _tasks      the cache's work, by priority
+    _consistency  repeats a fetch until it holds one version of the file
 
 A fetch or a store is one request, whose reads and writes are requests of their own.
 The package `kernels` lets running kernels use an array.

@@ -231,11 +231,13 @@ class Monitor:
         return self._as_revision(self._file, await op.outcome(answer))
 
     def _file_at_hand(self) -> Revision | None:
+        """None if the transport would have to wait, or raises. This is called as another request
+        ends, which must not be stopped by that."""
         try:
             answer = self._ask_file()
-        except OSError:
+            return None if isinstance(answer, Future) else self._as_revision(self._file, answer)
+        except Exception:
             return None
-        return None if isinstance(answer, Future) else self._as_revision(self._file, answer)
 
     def _name_at_hand(self) -> Revision | None:
         """None if there is no such name, or if the transport would have to wait."""

@@ -138,12 +138,13 @@ async def open_version(op: Operation, transport: Transport, source: Source, wish
         is_at_rest = await monitor.has_come_to_rest(op)
         with naming(source.text):
             tensor = await _find(reads, wish, monitor.size, monitor.size)
+        version = Version(transport, source, file, tensor, monitor)
     except Exception as error:
         await reads.close(error)
         raise
     if is_at_rest:
         monitor.settle(changes=0)
-    return Version(transport, source, file, tensor, monitor)
+    return version
 
 
 async def is_in_place(op: Operation, version: Version, wish: Wish) -> bool:

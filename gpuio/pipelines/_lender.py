@@ -14,7 +14,8 @@ import numpy as np
 from gpuio._dispatcher import Dispatcher
 from gpuio._home import Home
 from gpuio.device import HOST
-from gpuio.device._arrays import behind_all_streams, form_of
+from gpuio.device._arrays import form_of
+from gpuio.device._release import behind_all_streams
 
 MAX_HELD_BYTES = 1 << 30
 

@@ -391,3 +391,15 @@ async def test_invalidate_on_another_thread_leaves_requests_to_their_loop(ctx, t
         thread.join()
         assert not request.done()
         assert_array_equal(await request, table[0][5])
+
+
+async def test_an_observer_that_raises_does_not_stop_another_request(ctx, table, monkeypatch):
+    def broken(_):
+        raise KeyError("a transport's bug")
+
+    async with ctx.array(table[1], device="cpu") as data:
+        await data.fetch(5)
+        monkeypatch.setattr(_observer.LocalObserver, "of_file", broken)
+        assert await ctx.write(table[1], b"x", 200) == 1
+        with pytest.raises(KeyError, match="bug"):
+            await data.fetch(5)
