@@ -8,7 +8,7 @@ is already waiting inside a `try` block, which leaves no moment at which the exc
 import itertools
 import weakref
 from collections.abc import Callable, Generator
-from sys import is_finalizing
+from sys import _getframe, is_finalizing
 
 from gpuio._interrupts import raise_later
 
@@ -29,10 +29,10 @@ def _finalize(number: int, callback: Callable[[], object]) -> Generator[None, ob
         try:
             yield
         except (KeyboardInterrupt, SystemExit) as error:
-            raise_later(error)
+            raise_later(error, _getframe().f_back)
         _references.pop(number, None)
         if not is_finalizing():
             callback()
     except (KeyboardInterrupt, SystemExit) as error:
-        raise_later(error)
+        raise_later(error, _getframe().f_back)
     yield  # If the generator ended, `send` would raise StopIteration.

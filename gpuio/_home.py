@@ -9,6 +9,7 @@ import numpy as np
 
 from gpuio._dispatcher import Dispatcher
 from gpuio._errors import UnavailableError
+from gpuio._interrupts import HeldBack
 from gpuio._options import GPU_NAME
 from gpuio.device import HOST, RelaxedCapture, _vendors, gpu_named
 from gpuio.device._arrays import Form, cupy_on, form_of, load
@@ -84,7 +85,8 @@ class Home(NamedTuple):
             with cupy_on(self.device):
                 return cupy.empty(shape, dtype)
         if math.prod(shape) * dtype.itemsize >= POOLED_BYTES:
-            return dispatcher.gpus.pool.on_host(Form(shape, dtype, "numpy"))
+            with HeldBack():  # A signal's handler that calls gpuio must not find the pool locked.
+                return dispatcher.gpus.pool.on_host(Form(shape, dtype, "numpy"))
         return np.empty(shape, dtype)
 
     def finish(self, result: Any, dtype: np.dtype[Any], is_scalar: bool = False) -> Any:

@@ -9,7 +9,9 @@ import contextlib
 import ctypes
 import functools
 import importlib
+import itertools
 import os
+import queue
 import threading
 import time
 from collections.abc import Callable, Iterator
@@ -35,7 +37,8 @@ _sigaction = ctypes.PyDLL(None).sigaction
 _Action = ctypes.c_uint64 * 32  # room for any `struct sigaction`
 
 OTHER_SIGNALS = (SIGTERM, SIGALRM, SIGHUP, SIGUSR1, SIGUSR2)
-LONGEST_DELAY_MS = 1000
+RESEND_S = 0.001
+MOST_RESENDS = 1000
 
 _DELICATE = (
     "gpuio._",
@@ -222,28 +225,36 @@ def defers_signals(method: Method) -> Method:
     return cast(Method, deferring)
 
 
-def raise_later(error: BaseException, after: FrameType | None = None) -> None:
+def raise_later(error: BaseException, caller: FrameType | None) -> None:
     """Raise a signal handler's exception again, from a place where Python would ignore it.
 
-    Such places are finalizers and the hooks of a fork. Another thread sends SIGINT a moment later,
-    whose handler is replaced for that one time. If `after` is given, the thread first waits for
-    that frame to leave its current instruction.
+    Such places are finalizers and the hooks of a fork, and `caller` is the frame whose current
+    instruction led there. SIGINT's handler is replaced for one time, and another thread sends that
+    signal until it arrives after the instruction has ended.
     """
     main, handler = threading.main_thread(), _signal.getsignal(SIGINT)
     if threading.current_thread() is not main or handler is None:
         raise error
-    instruction = after and after.f_lasti
+    instruction, tries = caller and caller.f_lasti, itertools.count()
+    was_too_early: queue.SimpleQueue[bool] = queue.SimpleQueue()
 
-    def raise_once(*_: object) -> None:
+    def raise_once(_: int, frame: FrameType | None) -> None:
+        while frame and frame.f_back is not caller:
+            frame = frame.f_back
+        is_early = bool(frame and caller and caller.f_lasti == instruction)
+        if is_early and next(tries) < MOST_RESENDS:
+            was_too_early.put(True)
+            return
         _signal.signal(SIGINT, handler)
+        was_too_early.put(False)
         raise error
 
     def send() -> None:
-        for _ in range(LONGEST_DELAY_MS):
-            time.sleep(0.001)
-            if not after or after.f_lasti != instruction:
-                break
-        pthread_kill(cast(int, main.ident), SIGINT)
+        while True:
+            time.sleep(RESEND_S)
+            pthread_kill(cast(int, main.ident), SIGINT)
+            if not was_too_early.get():
+                return
 
     _signal.signal(SIGINT, raise_once)
     _daemons.spawn("gpuio-signal", send)

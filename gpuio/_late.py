@@ -76,7 +76,7 @@ def in_parent() -> None:
     _forking.held.close()
     error, _forking.interrupt = _forking.interrupt, None
     if error:
-        raise_later(error, after=sys._getframe().f_back)
+        raise_later(error, sys._getframe().f_back)
 
 
 def in_child() -> None:

@@ -161,12 +161,13 @@ def test_it_is_finished_when_the_program_or_a_worker_ends(tmp_path, start):
 )
 def test_the_first_ctrl_c_waits_for_it_and_the_second_stops_it(main, presses):
     program = f"""
-        import asyncio, signal, threading, time, numpy, gpuio
+        import asyncio, logging, signal, threading, time, numpy, gpuio
         from gpuio import _protection, _registry
         from tests import manual
         from tests.support import wait_until
         _registry.BUILT_IN["manual"] = "tests.manual:ManualTransport"
         manual.ManualTransport.device = device = manual.Device()
+        logging.disable()  # The second press waits for nothing, so the save may end as stalled.
         device.stops_at_once, named = True, []
         manual.ManualFile.sync = lambda _: None
         manual.ManualFile.commit = lambda *_: named.append(True)

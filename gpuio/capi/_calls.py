@@ -20,7 +20,7 @@ from gpuio.device._buffers import span
 from gpuio.device._streams import LEGACY_STREAM
 from gpuio.device._vendors import name_of
 
-DURABLE, PARTIAL, IDLE, WRITABLE = 1, 2, 4, 8
+DURABLE, PARTIAL, IDLE, WRITABLE, UNCHECKED = 1, 2, 4, 8, 16
 PRIORITIES = dict(enumerate(["normal", "urgent", "background"]))
 
 
@@ -162,9 +162,17 @@ def proxy_create(
         device = session.device or name_of(gpu_named(None))
     except gpuio.UnavailableError:
         device = "cpu"
-    mode: Any = "r+" if _known(flags, WRITABLE) else "r"
+    mode: Any = "r+" if _known(flags, WRITABLE | UNCHECKED) & WRITABLE else "r"
     shape = count, element_bytes
-    array = session.ctx.array(_text(uri), shape, "u1", offset, mode=mode, device=device)
+    array = session.ctx.array(
+        _text(uri),
+        shape,
+        "u1",
+        offset,
+        mode=mode,
+        device=device,
+        check_changes=not flags & UNCHECKED,
+    )
     Proxy(session, array, is_writable=mode == "r+").publish(number)
 
 

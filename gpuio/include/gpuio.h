@@ -59,10 +59,11 @@ int64_t gpuio_stats(gpuio_context_t context, char *json, size_t size);
 /* Files ---------------------------------------------------------------------------------------- */
 
 enum {
-    GPUIO_DURABLE = 1, /* what was written would survive a power cut */
-    GPUIO_PARTIAL = 2, /* a read may stop at the end of the object */
-    GPUIO_IDLE = 4,    /* no GPU work uses the buffer, so none is waited for */
-    GPUIO_WRITABLE = 8 /* a proxy may be written */
+    GPUIO_DURABLE = 1,   /* what was written would survive a power cut */
+    GPUIO_PARTIAL = 2,   /* a read may stop at the end of the object */
+    GPUIO_IDLE = 4,      /* no GPU work uses the buffer, so none is waited for */
+    GPUIO_WRITABLE = 8,  /* a proxy may be written */
+    GPUIO_UNCHECKED = 16 /* a proxy does not check whether another writer has changed its file */
 };
 
 /* A path or a URI that exists. It is opened for writing only when it is first written to. */
@@ -131,7 +132,7 @@ int gpuio_cancel(gpuio_request_t request);
 int gpuio_proxy_create(gpuio_context_t context, const char *uri, size_t element_size,
                        uint64_t count, gpuio_proxy_t *proxy);
 
-/* One that starts `offset` bytes in. `flags` may be GPUIO_WRITABLE. */
+/* One that starts `offset` bytes in. `flags` may have GPUIO_WRITABLE and GPUIO_UNCHECKED. */
 int gpuio_proxy_create_at(gpuio_context_t context, const char *uri, size_t element_size,
                           uint64_t count, uint64_t offset, unsigned flags, gpuio_proxy_t *proxy);
 

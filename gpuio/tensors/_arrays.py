@@ -39,6 +39,10 @@ class Placed(NamedTuple):
     packed_shape: tuple[int, ...] | None = None
     """As in `Tensor`."""
 
+    @property
+    def is_torch(self) -> bool:
+        return _is_of("torch", self.array)
+
     @classmethod
     def of(cls, array: Any, writable: bool) -> "Placed":
         packed = None
@@ -78,7 +82,7 @@ class Placed(NamedTuple):
     def assign(self, key: Key, values: NDArray[Any]) -> None:
         part = self.grid.at(key)
         is_cast = native(values.dtype) != native(self.dtype)
-        if _is_of("torch", self.array) and (is_cast or self.device != HOST):
+        if self.is_torch and (is_cast or self.device != HOST):
             self._assign_by_torch(key, values)
         elif self.device == HOST:
             with np.errstate(all="ignore"):
@@ -94,7 +98,7 @@ class Placed(NamedTuple):
 
     def converted(self, values: NDArray[Any]) -> NDArray[Any]:
         """Return the values in this tensor's dtype, on the host."""
-        if _is_of("torch", self.array) and native(values.dtype) != self.dtype:
+        if self.is_torch and native(values.dtype) != self.dtype:
             torch = sys.modules["torch"]
             cast = _to_torch(values, self.dtype, "cpu").to(self.array.dtype)
             return np.ndarray(values.shape, self.dtype, cast.view(-1).view(torch.uint8).numpy())
@@ -106,7 +110,7 @@ class Placed(NamedTuple):
         part = self.grid.at(key)
         if self.device == HOST:
             return _on_host(part, self.dtype)
-        if _is_of("torch", self.array):
+        if self.is_torch:
             with _torch_aside(self.device) as torch:
                 data = _as_bytes(self.array[key], torch).cpu().numpy()
         elif _is_of("cupy", self.array):

@@ -226,7 +226,7 @@ class Order:
             problem = f"the file has the dtype {stored}, and into has {out.dtype}"
             if not self.cast:
                 raise ValueError(f"{problem}: to convert it, pass cast=True")
-            if not _can_cast(stored, out.dtype):
+            if not _can_cast(stored, out):
                 raise ValueError(f"{problem}, to which it cannot be cast")
 
 
@@ -242,12 +242,14 @@ def _check_in_bytes(grid: Grid, key: tuple[Any, ...]) -> None:
         raise IndexError(f"it is packed, so its last axis counts bytes, and has {grid.shape[-1]}")
 
 
-def _can_cast(stored: np.dtype[Any], wanted: np.dtype[Any]) -> bool:
+def _can_cast(stored: np.dtype[Any], out: Placed) -> bool:
+    wanted = out.dtype
     are_numbers = all(
         dtype.kind in "biufc" or dtype.type.__module__ == "ml_dtypes" for dtype in (stored, wanted)
     )
     loses_half = stored.kind == "c" and wanted.kind != "c"
-    return are_numbers and not loses_half and np.can_cast(stored, wanted, "unsafe")
+    has_cast = out.is_torch or np.can_cast(stored, wanted, "unsafe")
+    return are_numbers and not loses_half and has_cast
 
 
 def _mismatch(

@@ -9,7 +9,7 @@ import numpy as np
 from gpuio import capi
 from tests.gpu import GpuArray
 
-DURABLE, PARTIAL, IDLE, WRITABLE = 1, 2, 4, 8
+DURABLE, PARTIAL, IDLE, WRITABLE, UNCHECKED = 1, 2, 4, 8, 16
 NORMAL, URGENT, BACKGROUND = range(3)
 WIDE = {"read", "write", "size", "stats", "wait", "wait_for"}
 

@@ -26,6 +26,7 @@ from tests.capi.library import (
     DURABLE,
     IDLE,
     PARTIAL,
+    UNCHECKED,
     URGENT,
     WRITABLE,
     Callback,
@@ -389,8 +390,17 @@ def test_a_proxy_reads_gathers_and_writes_elements(context, path, content, put):
     assert c.proxy_destroy(proxy) == 0
 
 
-def test_what_a_proxy_has_prefetched_is_served_from_the_cache(context, path, content):
+def test_a_proxy_sees_another_writer_s_change(context, path, content):
     proxy, out = c.make("proxy_create", context, path, 4, MiB), gpu.GpuArray(blank(4000))
+    assert c.proxy_read(proxy, 0, 1000, out) == 0 and same(out.get(), content[:4000])
+    with open(path, "r+b") as file:
+        file.write(bytes(4000))
+    assert c.proxy_read(proxy, 0, 1000, out) == 0 and not out.get().any()
+
+
+def test_what_a_proxy_has_prefetched_is_served_from_the_cache(context, path, content):
+    proxy = c.make("proxy_create_at", context, path, 4, MiB, 0, UNCHECKED)
+    out = gpu.GpuArray(blank(4000))
     assert c.proxy_prefetch(proxy, 100_000, 1000) == c.proxy_sync(proxy) == 0
     with open(path, "r+b") as file:
         file.write(bytes(content.size))

@@ -150,7 +150,7 @@ async def test_a_process_that_is_killed_while_it_saves_leaves_the_old_checkpoint
             ctx.save(KV, {"x": numpy.uint8([2])})
         print(os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]))
     """
-    assert in_another_process(shm, program) == "-9"
+    assert in_another_process(shm, program, PYTHONWARNINGS="ignore") == "-9"
     assert await value_in(ctx, KV) == 1
     assert [path.name for path in shm.parent.rglob("*") if not path.is_dir()] == ["kv"]
 
