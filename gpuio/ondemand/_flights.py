@@ -87,6 +87,6 @@ class Flights:
 
 def _sorted(parts: list[Integers]) -> Integers:
     """Of runs with one start, the newest comes last, and is the one that a search finds."""
-    table: Integers = np.concatenate(parts, axis=1)
-    table = table.take(table[0].argsort(kind="stable"), axis=1)
-    return table
+    table = np.concatenate(parts, axis=1)
+    ordered: Integers = table.take(table[0].argsort(kind="stable"), axis=1)
+    return ordered

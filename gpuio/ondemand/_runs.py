@@ -31,6 +31,11 @@ def joined(pieces: Pieces) -> Runs:
 
 def lines_around(pieces: Pieces) -> Runs:
     """The lines that hold them, in order, for a place at address 0. Near pieces share a run."""
+    if pieces.shape[1] == 1:  # as for a fetch of one row, where NumPy's calls would be most of it
+        offset, _, size = pieces[:, 0].tolist()
+        start = offset // LINE_BYTES * LINE_BYTES
+        end = -(-(offset + size) // LINE_BYTES) * LINE_BYTES
+        return np.array([[start], [0], [end - start]], np.int64)
     # A piece's first line and count of lines make one number, since a plain sort is quickest.
     firsts = pieces[0] >> LINE_BITS
     spans = ((pieces[0] + pieces[2] - 1) >> LINE_BITS) - firsts + 1

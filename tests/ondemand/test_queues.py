@@ -102,8 +102,8 @@ async def test_an_urgent_fetch_does_not_wait_for_a_long_background_load(disk):
         bulk = data.fetch(..., priority="background")
         await asyncio.sleep(0.1)
         began = ctx.time()
-        assert_array_equal(await data.fetch([-1], priority="urgent"), disk.rows[[-1]])
-        assert ctx.time() - began < 4  # the whole load takes 16 s
+        assert_array_equal(await data.fetch([9000], priority="urgent"), disk.rows[[9000]])
+        assert ctx.time() - began < 4  # the load that has this row takes 14 s
         bulk.cancel()
 
 
