@@ -4,6 +4,7 @@ import pytest
 
 from tests.support import run_python
 from tests.transports.local.preloading import preloading
+from tests.transports.local.test_refusals import IO_URING_SETUP, REFUSING
 
 NEW_SIZE = 1000
 PROGRAM = """
@@ -37,3 +38,18 @@ def test_the_zeros_past_the_new_end_do_not_count_as_read(tmp_path, engine):
     environment = preloading("truncating", tmp_path, f"-DNEW_SIZE={NEW_SIZE}")
     said = run_python(PROGRAM, tmp_path / "racing", engine, KVIKIO_COMPAT_MODE="ON", **environment)
     assert said.split() == 2 * [str(NEW_SIZE), str(NEW_SIZE), "short"]
+
+
+def test_a_direct_read_does_not_count_the_zeros_either(tmp_path):
+    """Some file systems, such as tmpfs, serve it from the page cache. Here io_uring is refused, so
+    that the read goes through the preloaded `pread`."""
+    program = """
+    import pathlib, sys, numpy, gpuio
+
+    pathlib.Path(sys.argv[1]).write_bytes(b"x" * 8192)
+    with gpuio.Context(engine="native") as ctx:
+        print(ctx.read("nvme://" + sys.argv[1], numpy.empty(8192, "u1"), partial=True))
+    """
+    environment = preloading("truncating", tmp_path, f"-DNEW_SIZE={NEW_SIZE}")
+    said = run_python(REFUSING + program, tmp_path / "racing", IO_URING_SETUP, **environment)
+    assert said == str(NEW_SIZE)

@@ -171,12 +171,11 @@ void file_transfer(Worker *worker, Batch *batch) {
         if (worker->collecting || batch->pieces[0].job->file->cache_kind == ORDINARY_CACHE)
             read_without_waiting(batch);
     }
-    bool used_page_cache = !batch->direct;
     FOR_EACH_PIECE(piece, batch) {
         if (piece->done == piece->bytes) continue;
-        used_page_cache = true;
         pool_may_block(worker);
         finish_buffered(piece, piece->bytes);
     }
-    if (used_page_cache && !batch->write) cut_at_the_end(batch);
+    /* A direct read may be served from the page cache too, as it always is on tmpfs. */
+    if (!batch->write) cut_at_the_end(batch);
 }
