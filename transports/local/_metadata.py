@@ -23,6 +23,8 @@ _OF_THE_CONTENT = ("security.capability", "security.ima", "security.evm")
 _ACCESS_NAMESPACES = ("system.", "security.")
 # These are failures of the device. Any other error means that an attribute is not ours to copy.
 _DEVICE_ERRORS = (errno.EIO, errno.ENOSPC, errno.EDQUOT, errno.ENOMEM, errno.ESTALE)
+# File systems without extended attributes say so in any of these ways.
+_NO_ATTRIBUTES = (errno.ENOTSUP, errno.ENOSYS, errno.ENODATA, errno.EINVAL)
 _READ_ATTEMPTS = 3
 
 # The kernel's form of an ACL: a version, and then entries of a tag, permissions and an id.
@@ -133,7 +135,7 @@ def _names(file: str | int) -> list[str]:
     try:
         return os.listxattr(file)
     except OSError as error:
-        if error.errno not in (errno.ENOTSUP, errno.ENOSYS):
+        if error.errno not in _NO_ATTRIBUTES:
             raise
         return []
 

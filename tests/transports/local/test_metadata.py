@@ -134,8 +134,9 @@ async def test_no_room_for_an_attribute_leaves_the_old_file(ctx, old, temporarie
     assert (old.read_bytes(), os.listdir(old.parent)) == (b"old", [old.name])
 
 
-async def test_a_file_system_without_attributes_keeps_the_mode(ctx, old, monkeypatch):
-    refuse(monkeypatch, "listxattr", errno.ENOTSUP)
+@pytest.mark.parametrize("code", [errno.ENOTSUP, errno.ENODATA, errno.EINVAL])
+async def test_a_file_system_without_attributes_keeps_the_mode(ctx, old, monkeypatch, code):
+    refuse(monkeypatch, "listxattr", code)
     await ctx.write(old, b"new")
     assert (old.read_bytes(), stat.S_IMODE(old.stat().st_mode)) == (b"new", 0o640)
 
