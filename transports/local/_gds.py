@@ -119,7 +119,9 @@ def _system_refusal() -> str | None:
 
 def _has_p2p_dma(properties: _Properties) -> bool:
     version = ctypes.c_int()
-    _cufile().cuFileGetVersion(ctypes.byref(version))
+    if get_version := getattr(_cufile(), "cuFileGetVersion", None):  # cuFile has it from 1.8 on
+        get_version.restype = _Error
+        get_version(ctypes.byref(version))
     if version.value >= _FIRST_VERSION_WITH_P2P_FEATURE:
         return bool(properties.feature_flags & _P2P_FEATURE)
     return bool(properties.status_flags & _NVME_P2P_STATUS)
@@ -153,6 +155,6 @@ def _no_gds(why: str) -> str:
 @functools.cache
 def _cufile() -> ctypes.CDLL:
     cufile = ctypes.CDLL("libcufile.so.0")  # the one that KvikIO has loaded
-    for name in ("GetVersion", "DriverOpen", "DriverGetProperties", "HandleRegister"):
-        getattr(cufile, f"cuFile{name}").restype = _Error
+    for name in ("cuFileDriverOpen", "cuFileDriverGetProperties", "cuFileHandleRegister"):
+        getattr(cufile, name).restype = _Error
     return cufile

@@ -1,6 +1,7 @@
 """When `auto` uses GPUDirect Storage, and what it says when it does not."""
 
 import asyncio
+import ctypes
 import errno
 import os
 import sys
@@ -152,6 +153,18 @@ async def test_pci_p2p_dma_is_found_in_the_flag_that_this_cufile_uses(gds, path,
     assert (await read_cold(path, content)).path == "gds"
     gds.no_dma = 1
     assert "neither nvidia-fs nor PCI P2P DMA" in (await read_cold(path, content)).reason
+
+
+async def test_a_cufile_that_cannot_tell_its_version_is_used(gds, path, content, monkeypatch):
+    class OldCufile(ctypes.CDLL):
+        def __getitem__(self, name):
+            if name == "cuFileGetVersion":
+                raise AttributeError(f"undefined symbol: {name}")
+            return super().__getitem__(name)
+
+    monkeypatch.setattr(ctypes, "CDLL", OldCufile)
+    monkeypatch.setattr(_gds, "_cufile", _gds._cufile.__wrapped__)
+    assert (await read_cold(path, content)).path == "gds"
 
 
 async def test_cufile_s_posix_io_mode_rules_gds_out(gds, path, content):
