@@ -62,6 +62,8 @@ class Cache:
     @property
     def capacity(self) -> int:
         """The bytes of the lines that it can hold now."""
+        if not self._loans:
+            return self._lines_bytes
         return self._lines_bytes // WAYS * (WAYS - self._lent_ways().bit_count())
 
     @property
@@ -84,6 +86,8 @@ class Cache:
         self, op: Operation, steps: Sequence[Callable[[Lines], T]], nbytes: int
     ) -> list[T]:
         """As `do`, but other tasks may run between the steps."""
+        if self._is_quick(nbytes):
+            return list(map(self.do_now, steps))
         return await self._await(op, [functools.partial(self.do_now, s) for s in steps], nbytes)
 
     async def swap(self, op: Operation, address: int, nbytes: int, width: int) -> None:
@@ -136,8 +140,11 @@ class Cache:
 
     def do_now(self, task: Callable[[Lines], T]) -> T:
         assert self._lines
-        with self._turn, driver_errors():
-            return task(self._lines)
+        with self._turn:
+            if self.device == HOST:
+                return task(self._lines)
+            with driver_errors():
+                return task(self._lines)
 
     def close(self) -> None:
         """Blocks until its tasks end. The memory is freed once nothing stuck refers to this."""

@@ -306,7 +306,7 @@ class _Gathering:
         op, base = self._op, self._version.base
         assert base is not None
         op.checkpoint()
-        nbytes = int(pieces[2].sum()) if self._result else 0
+        nbytes = _runs.bytes_in(pieces) if self._result else 0
 
         def look_up(group: Pieces, lines: Lines) -> bytes:
             return lines.fetch(base, group, self._tick, self._recent)
@@ -319,7 +319,7 @@ class _Gathering:
             return pieces
         missing = pieces.compress(np.frombuffer(flags, np.bool_), axis=1)
         if self._result:
-            nbytes -= int(missing[2].sum())
+            nbytes -= _runs.bytes_in(missing)
             op.moved += nbytes
             op.dispatcher.stats.hits += pieces.shape[1] - missing.shape[1]
             op.dispatcher.stats.hit_bytes += nbytes
@@ -362,7 +362,7 @@ class _Gathering:
             except BaseException:
                 cache.landing.give(at, nbytes)
                 raise
-        return np.concatenate(rest, axis=1)
+        return np.concatenate(rest, axis=1) if len(rest) > 1 else rest[0]
 
     async def _wait_for_room(self) -> bool:
         """Whether it did. A fetch waits only for loads that it needs in any case."""
@@ -426,7 +426,7 @@ class _Gathering:
         self._crew.start("read", [transfer], steps)
 
     def _count_misses(self, pieces: Pieces) -> None:
-        stats, nbytes = self._op.dispatcher.stats, int(pieces[2].sum())
+        stats, nbytes = self._op.dispatcher.stats, _runs.bytes_in(pieces)
         self._op.moved += nbytes
         stats.misses += pieces.shape[1]
         stats.miss_bytes += nbytes

@@ -52,14 +52,16 @@ class Selection(NamedTuple):
 
     @property
     def nbytes(self) -> int:
-        return self.runs * self.run_bytes
+        return self.runs * self.run_bytes if self.axes else self.run_bytes
 
     @property
     def is_regular(self) -> bool:
-        return all(axis.offsets is None for axis in self.axes)
+        return not self.axes or all(axis.offsets is None for axis in self.axes)
 
     def bounds(self) -> tuple[int, int]:
         """Of a regular one: where its lowest run starts, and its highest ends."""
+        if not self.axes:
+            return self.start, self.start + self.run_bytes
         reaches = [(axis.length - 1) * axis.step for axis in self.axes]
         low = self.start + sum(reach for reach in reaches if reach < 0)
         return low, low + sum(map(abs, reaches)) + self.run_bytes
@@ -69,7 +71,12 @@ class Selection(NamedTuple):
         if not self.run_bytes:
             return
         parts = -(-self.run_bytes // piece_bytes)
-        total = self.runs * parts
+        total = self.runs * parts if self.axes else parts
+        if total == 1:  # as for one row, where NumPy's calls would be most of the cost
+            lists = [axis.offsets for axis in self.axes if axis.offsets is not None]
+            start = self.start + sum(offsets.item() for offsets in lists)
+            yield np.array((start, address, self.run_bytes), np.int64).reshape(3, 1)
+            return
         for first in range(0, total, count):
             runs = np.arange(first, min(first + count, total))
             pieces = np.empty((3, runs.size), np.int64)
@@ -94,6 +101,11 @@ class Selection(NamedTuple):
 
 
 def select(tensor: Tensor, key: Any, to_numpy: Callable[[Any], NDArray[Any]]) -> Selection:
+    if type(key) is int and tensor.shape and not tensor.fortran_order and tensor.nbytes:
+        # One row is the commonest key, and the general way costs as much as reading it.
+        row_bytes, rest = tensor.strides[0], tensor.shape[1:]
+        start = _checked(key, 0, tensor.shape[0]) * row_bytes
+        return Selection(rest, start, (), row_bytes, is_scalar=not rest)
     items = [_item(item, to_numpy) for item in (key if isinstance(key, tuple) else (key,))]
     shape, strides = tensor.shape, tensor.strides
     spare = len(shape) - sum(map(_axes_taken, items))

@@ -80,6 +80,8 @@ class ReadAhead:
         return None
 
     def _begun_by(self, window: _Window) -> _Stream | None:
+        if not self._may_begin_a_stream(window):
+            return None
         width = window.high - window.low
         alike = {stray.low: stray for stray in self._strays if stray.high - stray.low == width}
         for stray in reversed(self._strays):
@@ -91,6 +93,16 @@ class ReadAhead:
                 self._strays.remove(stray)
                 return _Stream(stray, stride, stray.low if stride > 0 else stray.high)
         return None
+
+    def _may_begin_a_stream(self, window: _Window) -> bool:
+        """A quick test, which nearly every random access fails."""
+        if not self._strays:
+            return False
+        lows, highs, _ = zip(*self._strays, strict=True)
+        low = window.low
+        if low in highs or window.high in lows:
+            return True
+        return not set(lows).isdisjoint([2 * middle - low for middle in lows])
 
     def _next_windows(self, stream: _Stream, access: Selection) -> Selection | None:
         """Only once half of the lead is used up, so that reads are few and long."""

@@ -22,6 +22,8 @@ _SPAN_BITS = (PIECE_BYTES // LINE_BYTES + 1).bit_length()
 
 def joined(pieces: Pieces) -> Runs:
     """Just their bytes, in their places. Those that follow each other at both ends are one."""
+    if pieces.shape[1] == 1:
+        return pieces.copy()
     begins = np.ones(pieces.shape[1], np.bool_)
     begins[1:] = (pieces[:2, 1:] != pieces[:2, :-1] + pieces[2, :-1]).any(axis=0)
     runs = pieces.compress(begins, axis=1)
@@ -114,6 +116,10 @@ def first_rows(tensor: Tensor, rows: range, most_bytes: int) -> Selection:
         cost = height * step
     axis = Axis(min(columns, most_bytes // cost), height * step)
     return Selection.of(rows.start * step, [axis], run_bytes)
+
+
+def bytes_in(pieces: Pieces) -> int:
+    return int(pieces.item(2) if pieces.shape[1] == 1 else pieces[2].sum())
 
 
 def sizes_of(runs: Runs) -> Integers:

@@ -52,10 +52,12 @@ class Version:
     def transfer(self, write: bool, device: int, keep: object, runs: Runs) -> Transfer:
         """As `read_many` or `write_many` would make it. A last line is cut at the array's end."""
         table = runs.copy()
-        last_bytes = table[2, -1] - (table[2, -2] if table.shape[1] > 1 else 0)
-        table[2, -1] -= max(table[0, -1] + last_bytes - self.tensor.nbytes, 0)
+        nbytes, last_offset = table.item(2, -1), table.item(0, -1)
+        last_bytes = nbytes - (table.item(2, -2) if table.shape[1] > 1 else 0)
+        if (excess := last_offset + last_bytes - self.tensor.nbytes) > 0:
+            table[2, -1] = nbytes = nbytes - excess
         table[0] += self.tensor.offset
-        return Transfer(write, device, keep, int(table[2, -1]), table=table)
+        return Transfer(write, device, keep, nbytes, table=table)
 
     async def move(self, op: Operation) -> None:
         await _steps.transfer(op, self.transport, self.file, self.source, False, False)
