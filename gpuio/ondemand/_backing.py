@@ -7,6 +7,7 @@ that is in doubt, a *look* finds out, and opens the new version if there is one.
 import errno
 import functools
 import math
+from collections.abc import Callable
 from typing import NamedTuple
 
 from gpuio import _syncs, _waits
@@ -83,6 +84,20 @@ class Backing:
         if self._is_nameless and changes != self.shelf.changes:  # any write may make its name anew
             return False
         return version.monitor.is_unchanged(not self._is_nameless, for_store)
+
+    def lock_free_check(self) -> Callable[[], bool] | None:
+        """A function that gives True only while the present generation is still current.
+
+        Any thread may call it without the lock. If it gives False, or if there is none, the caller
+        must ask `is_current`.
+        """
+        version, shelf, operations = self.version, self.shelf, self.operations
+        counts = version.doubts_settled, self._looked_at[0]
+        if self._is_nameless or not (is_unchanged := version.monitor.lock_free_check()):
+            return None
+        return lambda: (
+            not operations.closed and (version.doubts, shelf.renamings) == counts and is_unchanged()
+        )
 
     async def open(self, op: Operation, new_file: tuple[bytes, int] | None) -> None:
         try:

@@ -104,6 +104,20 @@ class Monitor:
             return named is None and self._file_at_hand() == self._revision
         return named == self._revision or bool(named and self._is_own_change(named))
 
+    def lock_free_check(self) -> Callable[[], bool] | None:
+        """A function that does the work of `is_unchanged` later, on any thread, without the lock.
+
+        If it gives False, or if there is none, the caller must ask in the usual way.
+        """
+        if not self.is_on:
+            return lambda: True
+        if not self.is_settled or self._forget_at < math.inf:
+            return None
+        known, next_poll_at, clock = self._revision, self._next_poll_at, self._dispatcher.clock
+        if self._observer:
+            return (lambda: self._name_at_hand() == known) if self._is_name_at_hand else None
+        return None if self._is_name_at_hand else lambda: clock() < next_poll_at
+
     async def is_named(self, op: Operation, open_by_name: Callable[[], Awaitable[File]]) -> bool:
         """Whether the source still names this file. Raises if it names none."""
         if self._observer:

@@ -1,8 +1,10 @@
 """The rows of arrays, batch by batch, for one rank."""
 
 import collections
+import functools
 import math
-from collections.abc import Iterator
+import operator
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple, Unpack
 
 import numpy as np
@@ -15,7 +17,7 @@ from gpuio.ondemand import Array
 from gpuio.ondemand._backing import Generation
 from gpuio.pipelines._lender import Lender
 from gpuio.pipelines._permutation import Permutation
-from gpuio.pipelines._pipeline import Pass, Pipeline, Wait, abandon, at_least
+from gpuio.pipelines._pipeline import Pass, Pipeline, Shortcut, Wait, abandon, at_least
 
 MAX_GROUP_BYTES, MAX_GROUP_ROWS = 16 << 20, 1 << 16
 MOST_OVERHEAD = 1 / 16
@@ -178,21 +180,38 @@ class Batches(Pipeline[Any]):
                     # A loop that ends early must not have read much more than it took.
                     asked = len(self._numbers) - len(left)
                     grouped = min(2 * grouped, self._most_grouped, max(asked // 8, 1))
-                for index, at in enumerate(range(0, len(rows), self._deal.size)):
+                indices = iter(range(len(numbers)))  # a shortcut takes from these too
+                make = functools.partial(self._batch, rows, outs, lenders)
+                for index in indices:
                     if index or not was_not_read_ahead:
                         yield from self._check_arrays()
                         if None in generations or generations != self._generations():
                             _discard(groups)  # a file has changed since these were read
                             left, grouped = range(numbers[index], self._numbers.stop), 1
                             break
-                    yield self._batch(slice(at, at + self._deal.size), rows, outs, lenders)
+                    if index + 1 < len(numbers) and (checks := self._lock_free_checks(generations)):
+                        yield Shortcut(make(index), functools.partial(_take, checks, indices, make))
+                    else:
+                        yield make(index)
                 consumer_s = clock() - given_at
-                del outs, request
+                del outs, request, make
         finally:
             _discard(groups)
 
     def _generations(self) -> list[Generation | None]:
         return [array._own.generation for array in self._arrays]
+
+    def _lock_free_checks(self, generations: list[Generation | None]) -> list[Callable[[], bool]]:
+        """For each array, one that passes while it has this generation. Empty if any has none."""
+        checks = []
+        for array, generation in zip(self._arrays, generations, strict=True):
+            backing = array._own
+            with backing.dispatcher.lock:
+                check = backing.lock_free_check()
+                if not check or not generation or generation != backing.generation:
+                    return []
+            checks.append(check)
+        return checks
 
     def _check_arrays(self) -> Iterator[Wait]:
         """Notice changes to their files, which for a local file is one system call."""
@@ -220,12 +239,23 @@ class Batches(Pipeline[Any]):
             if lender:
                 group.requests.append(array.fetch(key, out, cache=False, **self._options))
 
-    def _batch(self, part: slice, rows: Any, outs: list[Any], lenders: list[Lender | None]) -> Any:
+    def _batch(self, rows: Any, outs: list[Any], lenders: list[Lender | None], index: int) -> Any:
+        part = slice(index * self._deal.size, (index + 1) * self._deal.size)
         batch = tuple(
             lender.part_of(out, part, member.dtype) if lender else member[rows[part]]
             for member, out, lender in zip(self._members, outs, lenders, strict=True)
         )
         return batch[0] if self._is_one else batch
+
+
+def _take(
+    checks: list[Callable[[], bool]], indices: Iterator[int], make: Callable[[int], Any]
+) -> Any:
+    """The next batch of a group. None if it has no more, or if a file may have changed."""
+    if not operator.length_hint(indices) or not all(check() for check in checks):
+        return None
+    index = next(indices, None)
+    return None if index is None else make(index)
 
 
 def _are_overdrawn(lenders: list[Lender | None]) -> bool:

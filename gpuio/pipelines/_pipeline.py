@@ -9,8 +9,8 @@ import sys
 import threading
 import time
 import weakref
-from collections.abc import Generator, Iterable, Iterator
-from typing import Any, Generic, NamedTuple, Self, TypeAlias, TypeVar
+from collections.abc import Callable, Generator, Iterable, Iterator
+from typing import Any, Generic, NamedTuple, Self, TypeAlias, TypeVar, cast
 
 from gpuio import _forks
 from gpuio._dispatcher import Dispatcher
@@ -30,7 +30,16 @@ class Wait(NamedTuple):
     request: Request[Any] | None
 
 
-Pass: TypeAlias = Generator[T | Wait, None, None]
+class Shortcut(NamedTuple):
+    """An item, and a cheaper way to those after it than resuming the pass."""
+
+    item: Any
+    take: Callable[[], Any]
+    """Gives the next item, or None if the pass must be resumed for it. It takes no lock and makes
+    no request, so signals need not be held back, which costs two system calls."""
+
+
+Pass: TypeAlias = Generator[T | Wait | Shortcut, None, None]
 
 
 def at_least(least: int, name: str, value: Any) -> int:
@@ -112,6 +121,7 @@ class _Iterator(Generic[T]):
         self._steps, self._dispatcher = steps, dispatcher
         self._turn = threading.Lock()
         self._is_closed = self._has_failed = False
+        self._shortcut: Callable[[], T | None] | None = None
 
     def __iter__(self) -> Self:
         return self
@@ -124,9 +134,11 @@ class _Iterator(Generic[T]):
         if not self._dispatcher.thread:
             raise RuntimeError("next() would block the context's event loop: use `await anext()`")
         self._dispatcher.check_may_wait()
+        if (item := self._take_shortcut()) is not None:
+            return item
         while True:
             with HeldBack() as interrupts, self._serving():
-                if not isinstance(step := next(self._steps), Wait):
+                if not isinstance(step := self._resume(), Wait):
                     return step
                 if step.request:
                     interrupts.wait_for(step.request)
@@ -141,7 +153,9 @@ class _Iterator(Generic[T]):
         try:
             with self._serving():
                 await asyncio.sleep(0)  # or a consumer that is never kept waiting starves the loop
-                while isinstance(step := next(self._steps), Wait):
+                if (item := self._take_shortcut()) is not None:
+                    return item
+                while isinstance(step := self._resume(), Wait):
                     await (step.request or asyncio.sleep(NAP_S))
                 return step
         except StopIteration:
@@ -149,7 +163,7 @@ class _Iterator(Generic[T]):
 
     def close(self) -> None:
         """While a consumer is being served, it is that which stops the pass."""
-        self._is_closed = True
+        self._is_closed, self._shortcut = True, None
         if self._dispatcher.inherited:  # its requests are the parent's
             return
         loop = self._dispatcher.reactor.loop
@@ -179,6 +193,21 @@ class _Iterator(Generic[T]):
             loop.call_soon_threadsafe(self._steps.close)
         else:
             self.close()
+
+    def _resume(self) -> T | Wait:
+        self._shortcut = None
+        if isinstance(step := next(self._steps), Shortcut):
+            self._shortcut = step.take
+            return cast(T, step.item)
+        return step
+
+    def _take_shortcut(self) -> T | None:
+        try:
+            return take() if (take := self._shortcut) else None
+        except BaseException:
+            self._has_failed = True  # or the pass would go on without the item that was lost
+            self.close()
+            raise
 
     def _is_at_home(self) -> bool:
         """Whether this thread may make and cancel the context's requests."""

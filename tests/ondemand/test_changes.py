@@ -403,3 +403,15 @@ async def test_an_observer_that_raises_does_not_stop_another_request(ctx, table,
         assert await ctx.write(table[1], b"x", 200) == 1
         with pytest.raises(KeyError, match="bug"):
             await data.fetch(5)
+
+
+@pytest.mark.parametrize("change", CHANGES)
+def test_a_cached_fetch_with_its_ids_on_the_gpu_sees_a_change(on_gpu, table, change):
+    rows, path = table
+    ids, out = on_gpu.put(np.array([5, 900])), on_gpu.put(np.zeros((2, 128), "f4"))
+    with on_gpu.context(cache_bytes="1MiB") as ctx, ctx.array(path) as data:
+        for _ in range(2):
+            assert_array_equal(data.fetch(ids, out).get(), rows[[5, 900]])
+        assert ctx.stats()["cache"]["hits"] == 2
+        change(path, -rows)
+        assert_array_equal(data.fetch(ids, out).get(), -rows[[5, 900]])

@@ -107,20 +107,21 @@ async def test_an_urgent_fetch_does_not_wait_for_a_long_background_load(disk):
         bulk.cancel()
 
 
-async def test_many_misses_at_once_sort_each_run_only_a_few_times(disk, monkeypatch):
-    count, sizes, sort = 2000, [], _flights._sorted
+@pytest.mark.parametrize("rows", [1, 2])
+async def test_many_misses_at_once_sort_each_run_only_a_few_times(disk, monkeypatch, rows):
+    count, sizes, sort = 500, [], _flights._sorted
     monkeypatch.setattr(_flights, "SMALL_TABLE_RUNS", 1)
     monkeypatch.setattr(
         _flights,
         "_sorted",
         lambda parts: sizes.append(sum(p.shape[1] for p in parts)) or sort(parts),
     )
-    ids = np.random.default_rng(0).permutation(count) * 8
+    ids = np.random.default_rng(0).permutation(count * rows).reshape(count, rows) * 8
     async with gpuio.Context(device="cpu", cache_bytes="16MiB") as ctx, disk.open(ctx) as data:
-        results = await asyncio.gather(*(data.fetch([row]) for row in [*ids, *ids[::50]]))
-    assert_array_equal(np.concatenate(results[:count]), disk.rows[ids])
-    assert disk.bytes_read() == count * 512
-    assert sum(sizes) < 30 * count
+        results = await asyncio.gather(*(data.fetch(key) for key in [*ids, *ids[::50]]))
+    assert_array_equal(np.stack(results[:count]), disk.rows[ids])
+    assert disk.bytes_read() == ids.size * 512
+    assert sum(sizes) <= (30 * ids.size if rows > 1 else 0)
 
 
 @given(st.lists(st.integers(1, 9), min_size=1, max_size=9), st.integers(1, 12))
