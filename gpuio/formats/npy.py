@@ -3,7 +3,7 @@
 import math
 import re
 import warnings
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -16,6 +16,11 @@ MAGIC = b"\x93NUMPY"
 MAX_HEADER_BYTES = 1 << 20
 MAX_ITEMS = 300_000
 """Commas and opening brackets in a header. A plain field has three, and at least 14 bytes."""
+USUAL_FIELDS = 16
+"""Each array gets its own copy of its dtype, so a further field is one more item in every array."""
+USUAL_LEVELS = 4
+"""Of records and subarrays within one another. NumPy's copy of an array visits a field once for
+each level, so a deeper field is one more item for each further level."""
 MAX_PARTS_PER_BYTE = 256
 """Of a dtype. Without a limit, subarrays of empty records make a copy of two bytes take years."""
 NUMPY_ALIGNMENT = 64
@@ -50,16 +55,26 @@ def parse(header: bytes, size: int) -> Tensor:
     return Parser(MAX_ITEMS).parse(header, size)
 
 
+class _Described(NamedTuple):
+    dtype: np.dtype[Any]
+    items: int
+    """What each array of this dtype counts for, besides the parsing of its header."""
+
+    @classmethod
+    def of(cls, descr: Any) -> "_Described":
+        return cls(_dtype(descr), max(_count_fields(descr, 1) - USUAL_FIELDS, 0))
+
+
 class Parser:
     """Parses headers, and bounds the work that they take together.
 
     A compressed archive can hold many long headers in few bytes. A dtype that comes again is
-    parsed only once, so an archive of many arrays of one wide record stays within the bound.
+    parsed only once, and so counts for less.
     """
 
     def __init__(self, max_items: int) -> None:
         self._max_items, self._items = max_items, 0
-        self._dtypes: dict[str, np.dtype[Any]] = {}
+        self._dtypes: dict[str, _Described] = {}
         """By the text of the `descr` that each was made from."""
 
     def parse(self, header: bytes, size: int) -> Tensor:
@@ -68,13 +83,14 @@ class Parser:
             text = header[8 + length_bytes :].decode(encoding)
         except UnicodeDecodeError:
             raise damaged("it is not in UTF-8") from None
-        dtype, order, shape = self._usual_fields(text) or self._any_fields(text)
+        (dtype, items), order, shape = self._usual_fields(text) or self._any_fields(text)
+        self._count(items)
         tensor = Tensor(shape_from(shape), dtype, len(header), order)
         if tensor.offset + tensor.nbytes > size:
             raise truncated(tensor.offset + tensor.nbytes, size)
         return tensor
 
-    def _usual_fields(self, text: str) -> tuple[np.dtype[Any], bool, object] | None:
+    def _usual_fields(self, text: str) -> tuple[_Described, bool, object] | None:
         """None unless the header is laid out as NumPy writes it."""
         start, _, end = text.rpartition(", 'fortran_order': ")
         usual = _USUAL_END.fullmatch(end)
@@ -82,29 +98,32 @@ class Parser:
             return None
         descr = start.removeprefix(_USUAL_START)
         if descr not in self._dtypes:
-            self._dtypes[descr] = _dtype(self._literal(descr))
+            self._dtypes[descr] = _Described.of(self._literal(descr))
         shape = [int(length) for length in usual[2].replace(",", " ").split()]
         return self._dtypes[descr], usual[1] == "True", shape
 
-    def _any_fields(self, text: str) -> tuple[np.dtype[Any], bool, object]:
+    def _any_fields(self, text: str) -> tuple[_Described, bool, object]:
         fields = self._literal(text)
         if not isinstance(fields, dict) or fields.keys() != {"descr", "fortran_order", "shape"}:
             raise damaged("it should hold descr, fortran_order and shape")
         if not isinstance(order := fields["fortran_order"], bool):
             raise damaged(f"fortran_order is {quoted(order)}")
-        return _dtype(fields["descr"]), order, fields["shape"]
+        return _Described.of(fields["descr"]), order, fields["shape"]
 
     def _literal(self, text: str) -> object:
-        self._items += sum(map(text.count, ",([{"))
-        if self._items > self._max_items:
-            raise FormatError(
-                f"the dtypes in this file have too many fields: the limit is {self._max_items} "
-                "commas and brackets in all"
-            )
+        self._count(sum(map(text.count, ",([{")))
         try:
             return _literals.parse(text)
         except ValueError:
             raise damaged("it is no Python literal") from None
+
+    def _count(self, items: int) -> None:
+        self._items += items
+        if self._items > self._max_items:
+            raise FormatError(
+                "the dtypes in this file have too many fields, or nest them too deeply, for a file "
+                "of its size. If it holds several arrays, load fewer at a time, with names="
+            )
 
 
 def header_for(shape: tuple[int, ...], dtype: np.dtype[Any]) -> bytes:
@@ -175,3 +194,15 @@ def _count_parts(descr: Any) -> int:
                 for field in descr
             )
     raise ValueError("it is neither a type, a list of fields, nor a subarray")
+
+
+def _count_fields(descr: Any, level: int) -> int:
+    """Count the fields of a valid `descr` at a level, each once more for each unusual level."""
+    if isinstance(descr, tuple):
+        return _count_fields(descr[0], level + 1)
+    if not isinstance(descr, list):
+        return 0
+    nested = (field for field in descr if not isinstance(field[1], str))
+    # A field of three items is a subarray, which is a level of its own.
+    below = sum(_count_fields(field[1], level + len(field) - 1) for field in nested)
+    return (1 + max(level - USUAL_LEVELS, 0)) * len(descr) + below

@@ -108,8 +108,8 @@ def test_a_header_takes_memory_in_proportion_to_its_length():
         tracemalloc.stop()
 
 
-def test_members_share_a_limit_on_fields_and_one_dtype_counts_once(blocking, tmp_path, monkeypatch):
-    monkeypatch.setattr(npy, "MAX_ITEMS", 1000)
+def test_members_share_a_limit_on_fields_and_repeats_count_less(blocking, tmp_path, monkeypatch):
+    monkeypatch.setattr(npy, "MAX_ITEMS", 3000)
     path = tmp_path / "x.npz"
     path.write_bytes(compressed(npy_file(record(100), (0, n)) for n in range(30)))
     assert len(blocking.load(path)) == 30
@@ -211,3 +211,23 @@ def test_a_fuzzed_file_is_loaded_or_refused_within_the_limits(sim, suffix):
                 except FormatError:
                     refusals += 1
     assert 0 < refusals < 100
+
+
+@pytest.mark.parametrize("wrapper", ["[('a', {})]", "[('a', {}, (1,))]", "[('a', ({}, (1,)))]"])
+def test_deeply_nested_fields_count_in_every_member(blocking, tmp_path, monkeypatch, wrapper):
+    monkeypatch.setattr(npy, "MAX_ITEMS", 5000)
+    descr = record(100)
+    for _ in range(12):
+        descr = wrapper.format(descr)
+    (path := tmp_path / "x.npz").write_bytes(compressed([npy_file(descr)]))
+    assert blocking.load(path)["0"].itemsize == 400
+    path.write_bytes(compressed([npy_file(descr)] * 10))
+    with pytest.raises(FormatError, match="too deeply"):
+        blocking.load(path)
+
+
+def test_a_wide_record_in_thousands_of_small_members_is_refused(blocking, tmp_path):
+    (path := tmp_path / "x.npz").write_bytes(compressed([npy_file(record(500))] * 1000))
+    with pytest.raises(FormatError, match="load fewer at a time"):
+        blocking.load(path)
+    assert len(blocking.load(path, names=["0", "999"])) == 2
