@@ -27,6 +27,11 @@ class PackedArray(np.ndarray[Any, Any]):
     def __array_finalize__(self, original: Any) -> None:
         self.stored = getattr(original, "stored", None) if self.dtype == np.uint8 else None
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        """NumPy's own pickle would drop `stored`, as on the way to another process."""
+        plain = np.asarray(self)
+        return (mark, (plain, self.stored)) if self.stored else (np.asarray, (plain,))
+
     def __array_wrap__(self, result: NDArray[Any], *_: Any, **__: Any) -> Any:
         return np.asarray(result)[()]
 

@@ -1,6 +1,7 @@
 """Tensors that come as their bytes, because a framework lacks their dtype."""
 
 import gc
+import pickle
 import weakref
 
 import ml_dtypes
@@ -39,6 +40,15 @@ def test_a_slice_or_copy_stays_packed_and_a_computed_array_does_not(tmp_path):
     assert entry_of(copy, "w") == ("F4", [2, 6], DATA[6:])
     assert [entry_of(copy, name)[0] for name in (*plain, "fp8")] == ["U8", "U8", "U8", "F8_E5M2"]
     assert type(found.max()) is np.uint8
+
+
+def test_a_pickled_result_stays_packed(tmp_path):
+    with gpuio.Context(device="cpu") as ctx:
+        found = ctx.load(packed_file(tmp_path, "F4", [4, 6]))["w"]
+        sent = pickle.dumps({"w": found, "signed": found.view(np.int8)})
+        ctx.save(copy := tmp_path / "y", pickle.loads(sent))
+    assert entry_of(copy, "w") == ("F4", [4, 6], DATA)
+    assert entry_of(copy, "signed") == ("I8", [4, 3], DATA)
 
 
 def test_what_would_lose_its_packing_is_not_saved(tmp_path):
