@@ -160,9 +160,14 @@ def shape_from(shape: Any) -> tuple[int, ...] | None:
     return lengths
 
 
+@functools.cache
+def _from_torch_dtype(dtype: Any) -> np.dtype[Any]:
+    return numpy_dtype(str(dtype).removeprefix("torch."))
+
+
 def numpy_dtype(dtype: Any) -> np.dtype[Any]:
     if type(dtype).__module__ == "torch":
-        dtype = str(dtype).removeprefix("torch.")
+        return _from_torch_dtype(dtype)
     if isinstance(dtype, str) and dtype.startswith(("bfloat", "float8")):
         load("ml_dtypes")  # which teaches NumPy those names
     found: np.dtype[Any] = np.dtype(dtype)

@@ -95,6 +95,16 @@ def rows(array: Any, writable: bool) -> Rows:
 
 def strided(array: Any, writable: bool) -> tuple[Memory, tuple[int, ...], tuple[int, ...] | None]:
     """Any array: its first element's memory, with the size of them all; its shape and strides."""
+    # As in `whole`, a contiguous array of a framework's own class skips the general way.
+    kind = type(array)
+    if kind is np.ndarray and array.size and array.flags.c_contiguous:
+        return whole(array, writable), array.shape, None
+    if _ADAPTERS.get(kind) is _from_torch and (found := _torch.contiguous_bytes(array)):
+        address, nbytes, storage = found
+        device, user = _cuda.locate(address)
+        if user >= 0 or array.is_cpu:
+            return (address, nbytes, device, user, None, storage), tuple(array.shape), None
+
     layout = _layout(array, writable)
     is_contiguous = _is_contiguous(layout.shape, layout.strides, layout.itemsize)
     memory = _memory(layout, math.prod(layout.shape) * layout.itemsize)

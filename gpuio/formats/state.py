@@ -73,7 +73,10 @@ class Flattening:
         self._containers = 0
         self._modules: list[tuple[int, Any]] = []
         self._budget = CollisionBudget()
-        self._tree = self._encode(state, ())
+        if self.is_flat and isinstance(state, Mapping):
+            self._tree = self._encode_flat(state)
+        else:
+            self._tree = self._encode(state, ())
 
     def text(self, on_host: list[str]) -> str:
         """`on_host` names the tensors that are to stay there, while the others are on a GPU."""
@@ -87,6 +90,13 @@ class Flattening:
         stored = {"version": MODULES_VERSION, "dicts": self._modules}
         return json.dumps(stored, separators=(",", ":"), allow_nan=False)
 
+    def _encode_flat(self, tensors: Mapping[str, Any]) -> Any:
+        """Do what `_encode` does, more quickly, for the usual dict of tensors by name."""
+        if not self._skipping:
+            self._keep_module_metadata(tensors, ())
+        pairs = [[key, {"tensor": self._name(value, (key,))}] for key, value in tensors.items()]
+        return {_kind_of(tensors): pairs}
+
     def _encode(self, value: Any, path: Path) -> Any:
         if len(path) > MAX_DEPTH:
             raise ValueError(f"the state holds itself, or is more than {MAX_DEPTH} levels deep")
@@ -99,8 +109,7 @@ class Flattening:
                 self._keep_module_metadata(value, path)
             self._containers += 1
             pairs = [[self._key(k, path), self._encode(v, (*path, k))] for k, v in value.items()]
-            kinds = (kind for kind, its in _MAPPINGS.items() if type(value) is its)
-            return {next(kinds, "dict"): pairs}
+            return {_kind_of(value): pairs}
         if isinstance(value, list | tuple):
             self._containers += 1
             items = [self._encode(item, (*path, index)) for index, item in enumerate(value)]
@@ -299,6 +308,10 @@ def _fill(value: Any, tensors: Mapping[str, Any]) -> Any:
             if (filled := _fill(item, tensors)) is not item:
                 value[key] = filled
     return value
+
+
+def _kind_of(mapping: Mapping[Any, Any]) -> str:
+    return next((kind for kind, its in _MAPPINGS.items() if type(mapping) is its), "dict")
 
 
 def _is_module_metadata(value: object) -> bool:

@@ -1,5 +1,6 @@
 """The arithmetic of strided elements, in a file or in memory. It touches neither."""
 
+import functools
 import math
 import operator
 from collections.abc import Iterator, Sequence
@@ -30,11 +31,7 @@ class Grid(NamedTuple):
     @classmethod
     def packed(cls, start: int, shape: tuple[int, ...], itemsize: int) -> "Grid":
         """In C's order."""
-        strides, step = [], itemsize
-        for length in reversed(shape):
-            strides.append(step)
-            step *= length
-        return cls(start, shape, tuple(strides[::-1]), itemsize)
+        return cls(start, shape, _packed_strides(shape, itemsize), itemsize)
 
     @property
     def nbytes(self) -> int:
@@ -75,6 +72,15 @@ class Grid(NamedTuple):
     def view(self, data: Any, dtype: np.dtype[Any], base: int = 0) -> NDArray[Any]:
         """Of bytes that begin at `base`."""
         return np.ndarray(self.shape, dtype, data, self.start - base, self.strides)
+
+
+@functools.lru_cache(256)  # A model has many tensors, of few shapes.
+def _packed_strides(shape: tuple[int, ...], itemsize: int) -> tuple[int, ...]:
+    strides, step = [], itemsize
+    for length in reversed(shape):
+        strides.append(step)
+        step *= length
+    return tuple(reversed(strides))
 
 
 def basic_key(key: Any) -> tuple[Any, ...]:

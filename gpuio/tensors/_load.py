@@ -204,6 +204,9 @@ def _direct_transfers(items: list[Item], indirect: list[Item]) -> Iterator[Trans
         if not item.source.nbytes:
             continue
         is_as_stored = out.dtype == item.tensor.dtype
+        if is_as_stored and out.is_contiguous and item.source.strides == out.grid.strides:
+            whole[out.device].append((item.source.start, out.grid.start, out.grid.nbytes))
+            continue
         pairing = Pairing.of(item.source, out.grid)
         if not is_as_stored or not pairing.is_worthwhile():
             indirect.append(item)

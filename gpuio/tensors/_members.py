@@ -16,7 +16,7 @@ from numpy.typing import NDArray
 from gpuio._operation import Operation
 from gpuio.formats import naming, npz, quoted
 from gpuio.tensors._files import OpenFile
-from gpuio.tensors._grids import Grid, Key
+from gpuio.tensors._grids import Grid, Key, halves
 from gpuio.tensors._items import Item
 from gpuio.tensors._job import Job
 
@@ -128,12 +128,7 @@ def _blocks_of(grid: Grid, most_bytes: int) -> Iterator[_Block]:
     while left:
         key, part = left.pop()
         start, end = part.bounds()
-        axes = [axis for axis, length in enumerate(part.shape) if length > 1]
-        if not axes or end - start <= most_bytes:
+        if end - start <= max(most_bytes, part.itemsize):
             yield _Block(start, end, key)
-            continue
-        axis = max(axes, key=lambda axis: abs(part.strides[axis]))
-        whole, middle = key[axis], key[axis].start + part.shape[axis] // 2
-        for half in (slice(whole.start, middle), slice(middle, whole.stop)):
-            half_key = (*key[:axis], half, *key[axis + 1 :])
-            left.append((half_key, grid.at(half_key)))
+        else:
+            left += ((half, grid.at(half)) for half in halves(key, part))

@@ -27,7 +27,7 @@ class _Span(NamedTuple):
 
 def overlapping_pairs(items: list[Item]) -> Iterator[tuple[Item, Item]]:
     """Yield the pairs of items whose destinations may have a byte in common."""
-    for cluster in _clusters([_span_of(item) for item in items if item.source.nbytes]):
+    for cluster in _clusters([_span_of(item) for item in items if 0 not in item.source.shape]):
         for spans in _clusters(_within_a_row(cluster)):
             for index, first in enumerate(spans):
                 for second in itertools.islice(spans, index + 1, None):
