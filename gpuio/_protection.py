@@ -11,6 +11,7 @@ import contextlib
 import os
 import sys
 import threading
+import traceback
 from typing import TYPE_CHECKING
 
 from gpuio._operation import Operation
@@ -51,7 +52,7 @@ def cancel_all(dispatcher: "Dispatcher") -> None:
 
 
 def ctrl_c_count() -> int:
-    """How many KeyboardInterrupts this thread is handling, or the program is ending with."""
+    """How many presses of Ctrl-C this thread is handling, or the program is ending with."""
     errors = [sys.exception()]
     if not threading.main_thread().is_alive():
         errors.append(getattr(sys, "last_value", None))
@@ -60,7 +61,15 @@ def ctrl_c_count() -> int:
         if (error := errors.pop()) is not None and id(error) not in found:
             found[id(error)] = error
             errors.append(error.__context__)
-    return sum(isinstance(error, KeyboardInterrupt) for error in found.values())
+    return sum(map(_presses_behind, found.values()))
+
+
+def _presses_behind(error: BaseException) -> int:
+    """`asyncio.run` cancels its main task at the first press. Its handler raises at the second."""
+    if not isinstance(error, KeyboardInterrupt):
+        return 0
+    frames = (frame for frame, _ in traceback.walk_tb(error.__traceback__))
+    return 2 if any(frame.f_code.co_qualname == "Runner._on_sigint" for frame in frames) else 1
 
 
 def _start_waiting_task(op: Operation) -> None:
@@ -77,8 +86,7 @@ async def _wait(op: Operation, ended: asyncio.Event) -> None:
         with contextlib.suppress(asyncio.CancelledError):
             await ended.wait()
             return
-        # `asyncio.run` cancels its main task at the first Ctrl-C, and every task at the second.
-        if ctrl_c_count() and any(task.cancelling() > 1 for task in asyncio.all_tasks()):
+        if ctrl_c_count() > 1:
             op.dispatcher.cancel(op)
         else:
             op.dispatcher.cancel_unless_protected(op)
