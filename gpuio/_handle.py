@@ -135,8 +135,9 @@ class Handle(Opened):
         try:
             op = Operation(self._dispatcher, "write", self._source.text, options)
             op.plan(build, True, what, where)
+            self._open_file()
         except Exception as error:  # The replacement would lack these bytes.
-            if self._operations.is_strict:
+            if self._operations.is_strict and not self.closed:
                 self._operations.note_write_failure(error)
             raise
         self._was_written = True

@@ -1,4 +1,5 @@
 import asyncio
+import concurrent.futures
 import errno
 import io
 import os
@@ -7,6 +8,7 @@ import numpy as np
 import pytest
 
 import gpuio
+from gpuio.transports.local import LocalTransport
 from tests.gpu import GpuArray, Stream, fetch, pinned
 from tests.support import KiB, MiB, blank, evict, same, until
 
@@ -137,6 +139,21 @@ async def test_a_replacement_with_a_write_that_failed_keeps_the_old_file_though_
             await handle.write(b"more", 8)
     assert same(path.read_bytes(), content)
     assert os.listdir(path.parent) == [path.name]
+
+
+async def test_a_write_that_came_before_the_open_had_ended_keeps_the_old_file(
+    ctx, path, content, monkeypatch
+):
+    located = concurrent.futures.Future()
+    monkeypatch.setattr(LocalTransport, "locate", lambda *_: located)
+    handle = ctx.open(path, "w")
+    with pytest.raises(ValueError, match="not open yet"):
+        handle.write(b"new")
+    located.set_result("disk")
+    with pytest.raises(ValueError, match="not replaced"):
+        async with handle:
+            pass
+    assert path.read_bytes() == content.tobytes()
 
 
 def test_a_blocking_replacement_with_a_write_that_failed_keeps_the_old_file(path, content):
