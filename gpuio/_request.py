@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, Generic, Self, TypeVar
 
 from gpuio import _protection
 from gpuio._blocking_future import BlockingFuture
-from gpuio._finalizers import on_drop
+from gpuio._finalizers import DropGuard
 from gpuio._foreign import log
 from gpuio._interrupts import HeldBack
 from gpuio._journal import FAILED_UNSEEN
@@ -177,8 +177,8 @@ class CancelledError(concurrent.futures.CancelledError, asyncio.CancelledError):
 
 class BlockingRequest(Request[T], BlockingFuture[T]):
     _askers = 0  # calls that have had the outcome, or are waiting for it
-    _cancel_report: Callable[[], object] | None = None
-    """Set once it has failed. Calling it keeps the failure from being reported as unseen."""
+    _unseen_report: DropGuard | None = None
+    """Set once it has failed. Unless it is cancelled, it reports the failure as unseen."""
 
     def cancel(self) -> bool:
         return self._operation.dispatcher.cancel(self._operation)
@@ -196,8 +196,8 @@ class BlockingRequest(Request[T], BlockingFuture[T]):
             except BaseException:
                 self._askers -= 1
                 raise
-            if self._cancel_report:
-                self._cancel_report()
+            if self._unseen_report:
+                self._unseen_report.cancel()
             return error
 
     def _count_as_seen(self) -> None:
@@ -224,7 +224,7 @@ class BlockingRequest(Request[T], BlockingFuture[T]):
                 raise
             raise
         try:
-            if self._cancel_report or self.cancelled():
+            if self._unseen_report or self.cancelled():
                 return self.result()
             return self._operation.result  # type: ignore[return-value]
         finally:
@@ -237,7 +237,7 @@ class BlockingRequest(Request[T], BlockingFuture[T]):
             concurrent.futures.Future.cancel(self)
             self.set_running_or_notify_cancel()
         elif operation.error:
-            self._cancel_report = on_drop(self, functools.partial(_report_unseen, operation))
+            self._unseen_report = DropGuard(functools.partial(_report_unseen, operation))
             self.set_exception(operation.error)
         else:
             self.set_result(operation.result)  # type: ignore[arg-type]
@@ -248,4 +248,5 @@ class BlockingRequest(Request[T], BlockingFuture[T]):
 
 def _report_unseen(operation: Operation) -> None:
     operation.failures.adopt(operation)
-    log.error(FAILED_UNSEEN, operation.source, operation.error)
+    with HeldBack():  # The logger would take a Ctrl-C for a handler's failure, and only print it.
+        log.error(FAILED_UNSEEN, operation.source, operation.error)

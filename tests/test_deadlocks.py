@@ -149,6 +149,26 @@ def test_ctrl_c_as_a_request_is_dropped_is_not_lost(tmp_path, name, is_seen):
     assert run_python(program, tmp_path).split() == ["interrupted", "True", *unseen]
 
 
+def test_ctrl_c_as_a_dropped_request_s_failure_is_logged_is_not_lost(tmp_path):
+    program = """
+        import logging, signal, sys, time, gpuio
+        from tests.support import wait_until
+        presses = [signal.SIGINT]
+        logging.getLogger("gpuio").addFilter(
+            lambda _: presses and signal.raise_signal(presses.pop())
+        )
+        ctx = gpuio.Context(blocking=True)
+        request = ctx.stat(sys.argv[1], wait=False)
+        wait_until(lambda: sys.getrefcount(request) == 2)
+        try:
+            del request
+            time.sleep(10)
+        except KeyboardInterrupt:
+            print("interrupted")
+    """
+    assert run_python(program, tmp_path / "missing") == "interrupted"
+
+
 @pytest.mark.parametrize(
     ("handler", "ending"),
     [

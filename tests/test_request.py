@@ -12,7 +12,7 @@ import pytest
 import gpuio
 from tests.gpu import GpuArray
 from tests.manual import FILL
-from tests.support import MiB, blank, until
+from tests.support import MiB, blank, until, wait_until
 
 X = "manual://a/x"
 
@@ -280,3 +280,17 @@ async def test_cached_reads_in_a_row_let_other_tasks_run(ctx, path):
         assert request.cancel()
         with pytest.raises(asyncio.CancelledError):
             await request
+
+
+def test_a_blocking_request_that_failed_unseen_is_freed_from_a_cycle(tmp_path, caplog):
+    with pytest.raises(FileNotFoundError), gpuio.Context() as ctx:
+        owner = []
+        owner.append(ctx.read(tmp_path / "missing", blank(8), wait=False, user_data=owner))
+        wait_until(owner[0].done)
+        owner = None
+
+        def is_reported():
+            gc.collect()
+            return "nobody asked" in caplog.text
+
+        wait_until(is_reported)
