@@ -547,4 +547,7 @@ class Context:
     def _raise_unseen(self) -> None:
         self._dispatcher.save_failures.pass_to(self._dispatcher.failures)
         if failure := self._dispatcher.failures.take():
-            raise failure
+            try:
+                raise failure
+            finally:
+                del failure  # Its traceback would be in a cycle with the caller's buffers.

@@ -23,7 +23,7 @@ from gpuio._express import Express
 from gpuio._failures import Failures
 from gpuio._interrupts import HeldBack
 from gpuio._journal import Journal
-from gpuio._operation import Interrupted, Operation, Steps, StepsOf
+from gpuio._operation import LEAVE, Interrupted, Operation, Steps, StepsOf
 from gpuio._options import Options
 from gpuio._priority import Priority
 from gpuio._reactor import Reactor
@@ -303,7 +303,7 @@ class Dispatcher:
         """
         try:
             file.abandon(piece) if abandon else file.stop(piece)
-        except Exception as error:
+        except BaseException as error:
             self.report_later("A transport's stop", error)
 
     def moved(self, file: File, piece: Slice) -> int:
@@ -354,8 +354,7 @@ class Dispatcher:
             return
         operation.reason = reason
         self.alarms.cancel(operation.alarm)
-        patience_ends = self.clock() + self.options.stall_timeout
-        operation.alarm = self.alarms.set(patience_ends, lambda: self._give_up(operation))
+        self._give_up_later(operation)
         operation.wake()
 
     def end(self, operation: Operation, result: object, error: BaseException | None) -> None:
@@ -486,6 +485,7 @@ class Dispatcher:
             self.caller = outer
 
         self.end(operation, result, error)
+        del error  # Its traceback has this frame, and that cycle would hold the callers' frames.
 
     def _run(self) -> None:
         if self._running:  # a finaliser or a signal handler has called in; the outer run goes on
@@ -533,6 +533,14 @@ class Dispatcher:
     def _expire(self, operation: Operation) -> None:
         error = DeadlineError(errno.ETIMEDOUT, "The deadline passed", operation.source)
         self.interrupt(operation, error)
+
+    def _give_up_later(self, operation: Operation) -> None:
+        """A context's close gets more time while a protected operation is under way, since the
+        program may end once the close has. The watchdog stops such an operation if it stalls."""
+        is_excused = operation.verb == LEAVE and any(other.is_protected for other in self.live)
+        then = self._give_up_later if is_excused else self._give_up
+        patience_ends = self.clock() + self.options.stall_timeout
+        operation.alarm = self.alarms.set(patience_ends, lambda: then(operation))
 
     def _give_up(self, operation: Operation) -> None:
         operation.stalled = True

@@ -1,9 +1,12 @@
 """A save that has captured its tensors is finished, and no save's failure waits long to be seen."""
 
 import asyncio
+import contextlib
 import errno
 import gc
 import io
+import itertools
+import weakref
 
 import numpy as np
 import pytest
@@ -103,6 +106,13 @@ async def test_nobody_waits_for_ever_for_one_whose_target_hangs(slow, waiter):
     await asyncio.sleep(1000)
 
 
+async def test_an_interrupted_close_waits_for_as_long_as_it_makes_progress(slow):
+    with pytest.raises(TimeoutError):
+        async with asyncio.timeout(1), gpuio.Context(stall_timeout=2) as ctx:
+            await ctx.save(PATH, WEIGHTS).captured
+    assert is_saved(slow)
+
+
 @pytest.mark.parametrize("raises", [False, True])
 def test_a_run_ends_only_after_the_captured_save_of_a_context_that_was_dropped(
     tmp_path, run, raises
@@ -150,14 +160,15 @@ def test_it_is_finished_when_the_program_or_a_worker_ends(tmp_path, start):
     assert np.load(tmp_path / "c.npy").sum() == 20 * MiB
 
 
-@pytest.mark.parametrize("presses", [1, 2])
+MAINS = [
+    "blocking(wait=True)",
+    "blocking(wait=False)",
+    *(f"{run}.run(awaiting({it}))" for run in ("gpuio", "asyncio") for it in (True, False)),
+]
+
+
 @pytest.mark.parametrize(
-    "main",
-    [
-        "blocking(wait=True)",
-        "blocking(wait=False)",
-        *(f"{run}.run(awaiting({it}))" for run in ("gpuio", "asyncio") for it in (True, False)),
-    ],
+    ("main", "presses"), [*itertools.product(MAINS, [1, 2]), ("asyncio.run(in_another_task())", 1)]
 )
 def test_the_first_ctrl_c_waits_for_it_and_the_second_stops_it(main, presses):
     program = f"""
@@ -191,6 +202,9 @@ def test_the_first_ctrl_c_waits_for_it_and_the_second_stops_it(main, presses):
             async with gpuio.Context() as ctx:
                 saving = ctx.save(*save)
                 await (saving if the_save else asyncio.sleep(60))
+
+        async def in_another_task():
+            await asyncio.gather(awaiting(True), asyncio.sleep(60))
 
         threading.Thread(target=press).start()
         try:
@@ -235,3 +249,32 @@ async def test_leaving_the_context_raises_the_last_save_s_failure(slow):
     with pytest.raises(OSError, match="No space"):
         async with gpuio.Context() as ctx:
             await ctx.save(PATH, WEIGHTS).captured
+
+
+def test_a_failure_that_is_still_unseen_when_the_program_ends_is_logged(tmp_path):
+    program = """
+        import logging, sys, numpy, gpuio
+        logging.basicConfig(stream=sys.stdout)
+        saving = gpuio.Context(blocking=True).save(sys.argv[1], numpy.ones(3), wait=False)
+    """
+    assert "FileNotFoundError" in run_python(program, tmp_path / "missing/c.npy")
+
+
+def test_a_save_that_raises_an_earlier_failure_leaves_its_tensors_in_no_cycle(tmp_path, caplog):
+    def save(ctx):
+        weights = np.ones(3)
+        with contextlib.suppress(FileNotFoundError):
+            ctx.save(tmp_path / "c.npy", weights)
+        return weakref.ref(weights)
+
+    caplog.set_level("CRITICAL", "gpuio")  # A log record would keep the failure.
+    gc.disable()
+    try:
+        with gpuio.Context() as ctx:
+            ctx.save(tmp_path / "missing/c.npy", WEIGHTS, wait=False)
+            wait_until(lambda: ctx._dispatcher.save_failures._dropped)
+            weights = save(ctx)
+            wait_until(lambda: weights() is None)
+            assert not (tmp_path / "c.npy").exists()
+    finally:
+        gc.enable()

@@ -59,6 +59,15 @@ async def test_a_request_whose_stop_raises_stalls_if_its_slice_never_ends(device
         await until(lambda: not device.open_files)
 
 
+def test_a_request_whose_stop_exits_waits_for_its_slice(device, monkeypatch, failing_callbacks):
+    monkeypatch.setattr(manual.ManualFile, "stop", lambda *_: sys.exit())
+    with gpuio.Context() as ctx:
+        request = ctx.read("manual://a/x", blank(4), wait=False)
+        assert request.cancel() and not request.done()
+        device.finish()
+    assert request.cancelled()
+
+
 async def test_a_stop_that_raises_in_a_preemption_fails_neither_request(
     ctx, device, stop_raises, failing_callbacks
 ):

@@ -298,7 +298,10 @@ class Save(Job):
                 "An earlier save failed, and nobody has seen that. "
                 f"The save to {self.source} was not begun: call it again."
             )
-            raise failure
+            try:
+                raise failure
+            finally:
+                del failure  # Its traceback would be in a cycle with the caller's tensors.
 
     def reach(self, name: str, result: object) -> None:
         if not self.concluded and not self.reason:
