@@ -4,6 +4,7 @@ A device's number chooses its driver: libcuda, or from FIRST_AMD on, HIP. Whatev
 ImportError if it cannot be loaded.
 """
 
+from collections.abc import Callable
 from typing import TypeAlias, final
 
 import numpy as np
@@ -230,9 +231,13 @@ class Lines:
         row_bytes: int,
         out: int,
         tick: int,
+        check: Callable[[], bool] | None = None,
         /,
     ) -> bool:
-        """Whether every id was in range and its row was there. The ids are on the same device."""
+        """Whether every id was in range and its row was there. The ids are on the same device.
+
+        `check` is called while the GPU's kernel runs, and must give True as well.
+        """
     def deliver(self, runs: _Table, pieces: _Table, /) -> None:
         """Copy each piece out of the run that holds it. The runs are in order."""
     def admit(

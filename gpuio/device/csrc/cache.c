@@ -53,7 +53,7 @@ static int upload(Lines *self, Table *table, uint64_t to) {
     return bytes ? cu.MemcpyHtoDAsync(to, from, bytes, self->stream) : 0;
 }
 
-static int run_on_gpu(Lines *self, Task task) {
+static int start_on_gpu(Lines *self, Task task) {
     void *missing = (void *)task.missing;
     task.missing = self->scratch + 2 * TABLE_BYTES;
     int status = upload(self, &task.pieces, self->scratch);
@@ -62,12 +62,33 @@ static int run_on_gpu(Lines *self, Task task) {
         status = cu.MemcpyHtoDAsync(task.missing, missing, 1, self->stream);
     if (!status) status = launch(self, &task);
     if (!status && task.verb == CLAIM) task.verb = FILL, status = launch(self, &task);
+    return status;
+}
+
+/* Waits for what start_on_gpu has queued, even if that failed part of the way with `status`. */
+static int finish_on_gpu(Lines *self, Task task, int status) {
+    void *missing = (void *)task.missing;
     if (!status && missing)
-        status = cu.MemcpyDtoHAsync(missing, task.missing, task.verb == FETCH ? task.items : 1,
-                                    self->stream);
+        status = cu.MemcpyDtoHAsync(missing, self->scratch + 2 * TABLE_BYTES,
+                                    task.verb == FETCH ? task.items : 1, self->stream);
     int ended = driver_drain(&cu, self->stream);
     if (missing) self->is_unflagged = !status && !ended && !*(char *)missing;
     return status ? status : ended;
+}
+
+static int run_on_gpu(Lines *self, Task task) {
+    return finish_on_gpu(self, task, start_on_gpu(self, task));
+}
+
+/* Calls a Python function while the kernel runs. Its result, or NULL, is left in `answer`. */
+static int run_on_gpu_and_call(Lines *self, Task task, PyObject *function, PyObject **answer) {
+    int status = start_on_gpu(self, task);
+    if (!status) {
+        PyGILState_STATE state = PyGILState_Ensure();
+        *answer = PyObject_CallNoArgs(function);
+        PyGILState_Release(state);
+    }
+    return finish_on_gpu(self, task, status);
 }
 
 /* A claim is followed by its fill, so that no tag is ever left without its bytes. */
@@ -101,12 +122,23 @@ static int64_t lines_in(Table runs) {
 
 static PyObject *fetch_rows(Lines *self, PyObject *args) {
     char missing = 0;
-    TASK(FETCH_ROWS, "LKILLLKI", &task.base, &task.ids, &task.width, &task.items, &task.limit,
-         &task.row_bytes, &task.out, &task.tick);
+    PyObject *check = Py_None, *answer = NULL;
+    TASK(FETCH_ROWS, "LKILLLKI|O", &task.base, &task.ids, &task.width, &task.items, &task.limit,
+         &task.row_bytes, &task.out, &task.tick, &check);
     task.items *= lines_per_row(task.row_bytes);
     task.missing = (uint64_t)&missing;
-    int status = run(self, task);
-    return unless(status, PyBool_FromLong(!missing));
+    int status = 0;
+    if (check == Py_None) {
+        status = run(self, task);
+        return unless(status, PyBool_FromLong(!missing));
+    }
+    if (self->device < 0 || !task.items)
+        return PyErr_Format(PyExc_ValueError, "a check needs a GPU and at least one row");
+    ON_DEVICE(self->device, run_on_gpu_and_call(self, task, check, &answer));
+    if (PyErr_Occurred()) return NULL;
+    bool has_passed = answer == Py_True;
+    Py_XDECREF(answer);
+    return unless(status, PyBool_FromLong(has_passed && !missing));
 }
 
 static PyObject *fetch(Lines *self, PyObject *args) {
