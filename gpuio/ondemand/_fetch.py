@@ -64,15 +64,17 @@ class Rows:
     has_missed: bool = False
     is_scalar = False
 
-    def fetch(self, lines: Lines, version: Version, address: int) -> bool:
-        """Whether the cache had them all. It is asked only once."""
+    def fetch(
+        self, lines: Lines, version: Version, address: int, check: Callable[[], bool] | None = None
+    ) -> bool:
+        """Whether the cache had them all, and `check` passed. It is asked only once."""
         tensor, base, ids = version.tensor, version.base, (self.address, self.id_bytes, self.length)
         assert self.tick is not None
         self.has_missed = (
             self.has_missed
             or base is None
             or not lines.fetch_rows(
-                base, *ids, tensor.shape[0], tensor.strides[0], address, self.tick
+                base, *ids, tensor.shape[0], version.row_bytes, address, self.tick, check
             )
         )
         return not self.has_missed
@@ -163,7 +165,8 @@ async def prefetch(op: Operation, backing: Backing, device: int, wanted: Selecti
 def rows_at_once(backing: Backing, rows: Rows, result: Any) -> bool:
     """On the caller's own thread, if the cache is idle and has them all.
 
-    The kernel is quicker than a request's trips to the cache's thread and to the loop's.
+    The kernel is quicker than a request's trips to the cache's thread and to the loop's. The file
+    is checked while the kernel runs, which hides the time of that system call.
     """
     dispatcher = backing.dispatcher
     address, nbytes, _, _, stream, _ = _buffers.whole(result, True)
@@ -175,11 +178,14 @@ def rows_at_once(backing: Backing, rows: Rows, result: Any) -> bool:
     with HeldBack():
         with dispatcher.lock:
             version, cache = backing.version, backing.shelf.cache(rows.device)
-            is_ready = cache.is_open and not dispatcher.closing and backing.is_current()
-            if not is_ready or not cache.is_idle or swap_width(version.tensor.dtype):
+            is_ready = cache.is_open and not dispatcher.closing and cache.is_idle
+            if not is_ready or swap_width(version.tensor.dtype):
+                return False
+            check = backing.lock_free_check()
+            if not check and not (backing.is_current() and cache.is_idle):
                 return False
             rows.tick = backing.shelf.tick()
-        if not cache.do_now(lambda lines: rows.fetch(lines, version, address)):
+        if not cache.do_now(lambda lines: rows.fetch(lines, version, address, check)):
             return False
         _buffers.mark_modified(result)
         with dispatcher.lock:

@@ -92,9 +92,9 @@ class Flights:
                 return self.loads[self._short_by_line[line]]
         for table in self._listed(long_only=True):
             nearest = int(table[0].searchsorted(offset + nbytes)) - 1
-            if nearest >= 0 and table.item(1, nearest) > offset:
-                if load := self.loads.get(table.item(2, nearest)):
-                    return load
+            overlaps = nearest >= 0 and table.item(1, nearest) > offset
+            if overlaps and (load := self.loads.get(table.item(2, nearest))):
+                return load
         return None
 
     def _listed(self, long_only: bool = False) -> list[Integers]:

@@ -7,6 +7,7 @@ import numpy as np
 
 from gpuio import _steps
 from gpuio._operation import Group, Operation, key_of
+from gpuio.device import HOST
 from gpuio.device._cuda import LINE_BYTES
 from gpuio.formats import Tensor
 from gpuio.ondemand._cache import Cache
@@ -29,6 +30,8 @@ class Version:
         self.is_closed = False
         self.key = key_of(file)
         self.lines = tensor.nbytes // LINE_BYTES + 1
+        self.row_bytes = tensor.strides[0] if tensor.shape else 0
+        """The distance from one row to the next."""
         self.base: int | None = None
         """The key of its first line. None if it is never cached, as when there are too few keys."""
         self.flights: dict[Cache, Flights] = collections.defaultdict(Flights)
@@ -60,7 +63,21 @@ class Version:
         return Transfer(write, device, keep, nbytes, table=table)
 
     async def move(self, op: Operation) -> None:
-        await _steps.transfer(op, self.transport, self.file, self.source, False, False)
+        if not self._read_at_once(op):
+            await _steps.transfer(op, self.transport, self.file, self.source, False, False)
+
+    def _read_at_once(self, op: Operation) -> bool:
+        """One short run that is in the page cache needs no queue and no worker, as for `read`."""
+        part, target = op.transfers[0], self.file.target.name
+        if part.write or part.device != HOST or part.table is None or part.table.shape[1] > 1:
+            return False
+        if op.markers or op.reason or len(op.transfers) > 1 or target in op.dispatcher.stalled:
+            return False
+        offset, address = part.table.item(0), part.table.item(1)
+        run = Transfer(False, HOST, part.keep, part.nbytes, offset, address)
+        if route := self.file.move_at_once(run):
+            op.target, op.route, op.started, op.moved = target, route, op.began, part.nbytes
+        return bool(route)
 
     def follow_its_gpus(self, op: Operation) -> None:
         for gpu in self.file.gpus_behind():

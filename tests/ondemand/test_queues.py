@@ -138,3 +138,19 @@ def test_runs_that_are_cut_into_steps_cover_the_same_bytes(sizes, step_bytes):
     parts = _runs.runs_in_steps(runs, step_bytes)
     assert [place for part in parts for place in places(part)] == places(runs)
     assert max(part[2, -1] for part in parts) <= step_bytes
+
+
+async def test_a_row_that_is_in_the_page_cache_needs_no_worker_and_counts_as_a_miss(table):
+    rows, path = table
+    async with gpuio.Context(device="cpu") as ctx, ctx.array(path) as data:
+        await data.fetch(0)
+        read = ctx.read(path, bytearray(8))
+        is_possible = read.done()  # not every file system can say what it has cached
+        await read
+        before = ctx.stats()["cache"]
+        for hits in range(2):
+            fetch = data.fetch(900)
+            assert fetch.done() or not is_possible
+            assert_array_equal(await fetch, rows[900])
+            after = ctx.stats()["cache"]
+            assert (after["hits"] - before["hits"], after["misses"] - before["misses"]) == (hits, 1)
