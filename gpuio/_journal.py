@@ -41,7 +41,7 @@ class Journal:
             with contextlib.suppress(IndexError):  # another thread took the last
                 level, text, arguments = self.notices.popleft()
                 log.log(level, text, *arguments)
-        if log.isEnabledFor(logging.DEBUG):
+        if log.logger.isEnabledFor(logging.DEBUG):
             for op in concluded:
                 if op.verb != LEAVE:
                     end = repr(op.error) if op.error else op.state

@@ -141,7 +141,7 @@ class AsyncRequest(Request[T], asyncio.Future[T]):  # type: ignore[misc]
         elif operation.error:
             if self._waiter_was_cancelled:  # That task takes the error, but raises CancelledError.
                 _report_unseen(operation)
-            self.set_exception(operation.error)
+            self._fail(operation.error)
         else:
             self.set_result(operation.result)  # type: ignore[arg-type]
 
@@ -149,17 +149,31 @@ class AsyncRequest(Request[T], asyncio.Future[T]):  # type: ignore[misc]
         """StalledError takes the place of a task's CancelledError, which must not be lost."""
         loop = self.get_loop()
         tasks = [t for t in asyncio.all_tasks(loop) if getattr(t, "_fut_waiter", None) is self]
-        self.set_exception(self._operation.error)  # type: ignore[arg-type]
+        self._fail(self._operation.error)  # type: ignore[arg-type]
         for task in tasks:
             loop.call_soon(_renew_cancellation, task)
 
     def _is_unseen(self) -> bool:
         return self._log_traceback if self.done() else not self._callbacks
 
-    def __del__(self) -> None:
-        if self._log_traceback:
-            self._operation.failures.adopt(self._operation)
-            super().__del__()
+    def _fail(self, error: BaseException) -> None:
+        self.__class__ = _with_finalizer(type(self))
+        self.set_exception(error)
+
+
+@functools.cache
+def _with_finalizer(kind: type[AsyncRequest[Any]]) -> type[AsyncRequest[Any]]:
+    """The class that a request changes to when it fails, which reports a failure that nobody saw.
+
+    Other requests have no `__del__`. It would slow each small read, and lose a Ctrl-C in it.
+    """
+
+    def report_if_unseen(request: AsyncRequest[Any]) -> None:
+        if request._log_traceback:
+            request._operation.failures.adopt(request._operation)
+            asyncio.Future.__del__(request)
+
+    return type(kind.__name__, (kind,), {"__slots__": (), "__del__": report_if_unseen})
 
 
 def _a_task_is_being_cancelled(loop: asyncio.AbstractEventLoop) -> bool:
