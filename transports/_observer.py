@@ -29,7 +29,10 @@ class Observer(Protocol):
         """The revision of the object that is open."""
 
     def of_name(self) -> Revision | Future[Revision]:
-        """The revision of the object that the source names now. An array asks at every fetch."""
+        """The revision of the object that the source names now. An array asks at every fetch.
+
+        If it answers without a future, any thread may call it, also while the file is being closed.
+        """
 
     def wait_for_writes(self) -> Future[None] | None:
         """Wait for writes that have set the timestamps already, and are still copying bytes."""
