@@ -34,7 +34,7 @@ class Router:
 
     def known(self, transfer: Transfer) -> Route | None:
         """The route, if it can be told without blocking."""
-        route = self._known_outside_captures(transfer)
+        route = self._settled.get(transfer.device) or self._known_outside_captures(transfer)
         may_be_kvikio = route is None or route.engine == "kvikio"
         if (
             may_be_kvikio
@@ -45,8 +45,6 @@ class Router:
         return route
 
     def _known_outside_captures(self, transfer: Transfer) -> Route | None:
-        if route := self._settled.get(transfer.device):
-            return route
         if self._engine == "native" or (self._engine == "auto" and transfer.device < 0):
             return self._native
         if transfer.device >= AMD:  # KvikIO would take it for host memory
