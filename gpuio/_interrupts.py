@@ -62,6 +62,10 @@ def is_delicate(frame: FrameType | None) -> bool:
     return False
 
 
+def _is_main_thread() -> bool:
+    return threading.get_ident() == threading.main_thread().ident
+
+
 class Diversion:
     """Within it, `_on_signal` stands in for the Python handlers that `_signals` have."""
 
@@ -72,16 +76,20 @@ class Diversion:
         self._pid = os.getpid()
 
     def __enter__(self) -> Self:
-        if threading.current_thread() is threading.main_thread():
-            try:
-                for number in self._signals:
-                    if callable(handler := _signal.getsignal(number)):
-                        self._handlers[number] = handler
-                        _swap(number, handler, self._on_signal)
-            except BaseException:  # from a handler that was not yet diverted
-                self.__exit__()
-                raise
+        if _is_main_thread():
+            self._divert()
         return self
+
+    def _divert(self) -> None:
+        try:
+            # Most signals have no Python handler, and this finds that with no loop in Python.
+            has_handler = map(callable, map(_signal.getsignal, self._signals))
+            for number in itertools.compress(self._signals, has_handler):
+                self._handlers[number] = handler = _signal.getsignal(number)
+                _swap(number, handler, self._on_signal)
+        except BaseException:  # from a handler that was not yet diverted
+            self.__exit__()
+            raise
 
     def __exit__(self, *_: object) -> None:
         self._restore()
@@ -123,11 +131,12 @@ class HeldBack(Diversion):
         self._is_open = False
 
     def __enter__(self) -> "HeldBack":
-        if threading.current_thread() is not threading.main_thread():
+        if not _is_main_thread():
             return self
         if (outer := HeldBack.current) and outer._pid == self._pid:
             return outer
-        HeldBack.current = super().__enter__()
+        self._divert()
+        HeldBack.current = self
         return self
 
     def __exit__(self, *_: object) -> None:
@@ -148,7 +157,7 @@ class HeldBack(Diversion):
 
         The handler's exception would be taken for the callback's own, and only be logged.
         """
-        if threading.current_thread() is not threading.main_thread():
+        if not _is_main_thread():
             yield
             return
         before, HeldBack.current = HeldBack.current, None
@@ -162,7 +171,7 @@ class HeldBack(Diversion):
     def letting_through() -> Iterator[None]:
         """Around the application's code that may block, and whose exceptions reach our caller."""
         outer = HeldBack.current
-        if not outer or threading.current_thread() is not threading.main_thread():
+        if not outer or not _is_main_thread():
             yield
             return
         try:

@@ -1,9 +1,7 @@
 """What the process's GPUs are, and the errors of the driver's calls."""
 
-import contextlib
 import errno
 import os
-from collections.abc import Iterator
 
 from gpuio._errors import UnavailableError
 from gpuio.device import _cuda, _vendors
@@ -26,12 +24,15 @@ def status_error(status: int) -> OSError:
     return OSError(errno.EIO, f"The GPU reported {_cuda.error_name(-status)}")
 
 
-@contextlib.contextmanager
-def driver_errors() -> Iterator[None]:
-    try:
-        yield
-    except _cuda.DriverError as error:
-        raise status_error(*error.args) from None
+class driver_errors:
+    """Turns a DriverError into an OSError. It is a class, which is cheaper than a generator."""
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, _: object, error: BaseException | None, __: object) -> None:
+        if isinstance(error, _cuda.DriverError):
+            raise status_error(*error.args) from None
 
 
 def count_gpus(vendor: int = NVIDIA) -> int:
