@@ -368,6 +368,7 @@ class Dispatcher:
             operation.group.discard(operation)
         if not operation.concluded:
             self.conclude(operation, result, error)
+            operation.watchers = ()  # Their errors hold their callers' frames.
             return
         self.stuck.pop(operation, None)
         if stuck := self.stalled.get(operation.target):

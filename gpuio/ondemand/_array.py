@@ -70,7 +70,7 @@ class Array(Opened):
         self._home = Home.choose(framework, device, dispatcher.options.device)
         new_file = wish.new_file(parsed) if wish.mode == "w+" else None
         self._own = backing = Backing(dispatcher, ctx._closer.handles, transport, parsed, wish)
-        on_drop(self, functools.partial(_close_dropped, backing))
+        self._cancel_finalizer = on_drop(self, functools.partial(_close_dropped, backing))
         op = Operation(dispatcher, "open", parsed.text, options)
         op.wait, op.group = True, backing.operations
         self._opening = dispatcher.launch(op, backing.open, new_file)
@@ -340,7 +340,12 @@ class Array(Opened):
         if backing.dispatcher.inherited or (backing.closing and backing.closing.concluded):
             return None
         op = Operation(backing.dispatcher, "close", backing.source.text)
-        return backing.dispatcher.launch(op, backing.close, abandon, cleanup=True)
+        try:
+            return backing.dispatcher.launch(op, backing.close, abandon, cleanup=True)
+        finally:
+            # The finalizer holds the backing, whose errors may hold this array by their tracebacks.
+            if backing.closing:
+                self._cancel_finalizer()
 
 
 def _open_again(

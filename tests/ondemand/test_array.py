@@ -6,6 +6,7 @@ import json
 import pickle
 import threading
 import time
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -91,6 +92,22 @@ def test_a_dropped_array_closes_its_file(table):
             ctx.array(table[1])[0]
         wait_until(lambda: threads_and_descriptors()[1] == before)
         assert not ctx._closer.handles
+
+
+async def test_a_closed_array_is_freed_though_the_error_of_its_close_refers_to_it(table):
+    async def use(ctx):
+        array = await ctx.array(table[1])
+        array.fetch(0, timeout=0)
+        with pytest.raises(gpuio.DeadlineError):
+            await array.aclose()
+        return weakref.ref(array)
+
+    async with gpuio.Context(device="cpu") as ctx:
+        reference = await use(ctx)
+        await asyncio.sleep(0)
+        ctx._dispatcher.watchdog._look()  # which forgets the operations that have ended
+        gc.collect()
+        assert reference() is None
 
 
 async def test_leaving_a_context_does_not_wait_for_a_cache_s_task_that_is_stuck(table, monkeypatch):
