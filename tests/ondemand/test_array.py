@@ -97,9 +97,10 @@ def test_a_dropped_array_closes_its_file(table):
 async def test_a_closed_array_is_freed_though_the_error_of_its_close_refers_to_it(table):
     async def use(ctx):
         array = await ctx.array(table[1])
-        array.fetch(0, timeout=0)
+        request = array.fetch(0, timeout=0)  # If it were dropped, its log record would stay.
         with pytest.raises(gpuio.DeadlineError):
             await array.aclose()
+        assert request.done()
         return weakref.ref(array)
 
     async with gpuio.Context(device="cpu") as ctx:
