@@ -125,7 +125,8 @@ async def test_a_replacement_with_a_write_that_failed_keeps_the_old_file_though_
         elif mishap == "argument":
             await handle.write(content[::2], 4)
         else:
-            (request := handle.write(content, 4)).cancel()
+            # It goes past the limit, so it cannot be complete by the time that it is cancelled.
+            (request := handle.write(content, 5 * MiB)).cancel()
             await request
 
     limit_file_size(10 * MiB)
