@@ -496,7 +496,7 @@ class Context:
 
     def _start(self, options: Options, blocking: bool) -> None:
         _fd_table.grow()
-        _exit.cover_this_process()
+        _exit.register_worker_exit()
         dispatcher = Dispatcher(options)
         registry = Registry(dispatcher)
         closer = Closer(dispatcher, registry)

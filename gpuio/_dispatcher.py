@@ -77,17 +77,8 @@ class Dispatcher:
     # Without slots, CPython looks up the methods of an object with this many attributes slowly.
     __slots__ = (
         *("options", "clock", "lock", "reactor", "watch", "post", "thread", "gpus", "alarms"),
-        *(
-            "journal",
-            "stats",
-            "recorders",
-            "listener",
-            "failures",
-            "save_failures",
-            "watchdog",
-            "caller",
-            "closing",
-        ),
+        *("journal", "stats", "recorders", "listener", "failures", "save_failures"),
+        *("watchdog", "caller", "closing"),
         *("inherited", "live", "stuck", "ready", "changed", "stalled", "queues", "_gates"),
         *("_concluded", "_news", "_running", "_delivery_is_due", "_timer_at", "_calling_back"),
         *("__dict__", "__weakref__"),
@@ -110,7 +101,7 @@ class Dispatcher:
         self.listener: Listener | None = None
         self.failures = Failures()
         self.save_failures = Failures()
-        """Those of saves are kept apart, because the next save raises them too."""
+        """The failures of saves are kept apart, because the next save raises them too."""
         self.watchdog = Watchdog(self)
         self.caller: Any = None
         """The operation that is being stepped, or whose slice is being started."""
@@ -302,7 +293,10 @@ class Dispatcher:
         slice's report, and if it was cancelled and none comes, it ends as stalled.
         """
         try:
-            file.abandon(piece) if abandon else file.stop(piece)
+            if abandon:
+                file.abandon(piece)
+            else:
+                file.stop(piece)
         except BaseException as error:
             self.report_later("A transport's stop", error)
 
@@ -368,7 +362,7 @@ class Dispatcher:
             operation.group.discard(operation)
         if not operation.concluded:
             self.conclude(operation, result, error)
-            operation.watchers = ()  # Their errors hold their callers' frames.
+            operation.watchers = ()  # A watcher's error would keep its caller's frames alive.
             return
         self.stuck.pop(operation, None)
         if stuck := self.stalled.get(operation.target):

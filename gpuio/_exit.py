@@ -39,13 +39,13 @@ def close_at_the_end(close: Callable[[], object]) -> Callable[[], object]:
     return cancel
 
 
-def cover_this_process() -> None:
+def register_worker_exit() -> None:
     """End async contexts' requests in a worker of multiprocessing too, which skips atexit."""
-    _cover(os.getpid())
+    _register_once(os.getpid())
 
 
 @functools.cache
-def _cover(pid: int) -> None:
+def _register_once(pid: int) -> None:
     _forks.at_a_worker_s_end(_cancel_what_is_left, early=True)
 
 
@@ -72,7 +72,7 @@ def _cancel_what_is_left() -> None:
 def _wait_for_another_thread(
     dispatcher: Dispatcher, cancelling: concurrent.futures.Future[None]
 ) -> None:
-    """Its loop may be blocked, so the wait goes on only while captured saves make progress."""
+    """That thread's loop may be blocked, so this waits only while captured saves make progress."""
     patience_s, moved = min(2 * dispatcher.options.stall_timeout, 3600), 0
     while not concurrent.futures.wait([cancelling], patience_s).done:
         before, moved = moved, sum(op.moved for op in _protection.unfinished(dispatcher))

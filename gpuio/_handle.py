@@ -52,7 +52,7 @@ class Handle(Opened):
         self._file: File | None = None
         self._operations = Group()
         self._opening: Outcome = None
-        self._priority = Priority.NORMAL  # of its opening, and so of the sync and commit at its end
+        self._priority = Priority.NORMAL  # The final sync and commit take the opening's priority.
         self._closing: Operation | None = None
         self._cut_off = False  # by its context, before it was left
         self._was_written = False
@@ -135,7 +135,7 @@ class Handle(Opened):
         try:
             op = Operation(self._dispatcher, "write", self._source.text, options)
             op.plan(build, True, what, where)
-            self._open_file()
+            self._open_file()  # A write that comes before the file is open is a failed write too.
         except Exception as error:  # The replacement would lack these bytes.
             if self._operations.is_strict and not self.closed:
                 self._operations.note_write_failure(error)

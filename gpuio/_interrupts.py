@@ -117,7 +117,7 @@ class Diversion:
 class HeldBack(Diversion):
     """Around a blocking call. A signal gets through only while that waits, or at the end.
 
-    One that is entered within another only gives the outer one, and so costs little.
+    Entering a HeldBack within another returns the outer one, and so costs little.
     """
 
     delivering = False
@@ -241,8 +241,8 @@ def raise_later(error: BaseException, caller: FrameType | None) -> None:
     instruction led there. SIGINT's handler is replaced for one time, and another thread sends that
     signal until it arrives after the instruction has ended.
     """
-    main, handler = threading.main_thread(), _signal.getsignal(SIGINT)
-    if threading.current_thread() is not main or handler is None:
+    main_id, handler = threading.get_ident(), _signal.getsignal(SIGINT)
+    if not _is_main_thread() or handler is None:
         raise error
     instruction, tries = caller and caller.f_lasti, itertools.count()
     was_too_early: queue.SimpleQueue[bool] = queue.SimpleQueue()
@@ -261,7 +261,7 @@ def raise_later(error: BaseException, caller: FrameType | None) -> None:
     def send() -> None:
         while True:
             time.sleep(RESEND_S)
-            pthread_kill(cast(int, main.ident), SIGINT)
+            pthread_kill(main_id, SIGINT)
             if not was_too_early.get():
                 return
 

@@ -168,7 +168,7 @@ class Operation:
         self.steps: Steps | None = None
         self.request: Request[Any] | None = None  # until it has been told the outcome
         self.group: Group | None = None
-        # They are woken when it is concluded, and when it ends. Most have none, and need no dict.
+        # Watchers are woken at its conclusion and at its end. The dict is made for the first one.
         self.watchers: dict[Operation, None] | tuple[()] = ()
         self.awaited: Collection[Operation] = ()  # those that it cannot end without
         self.alarm = 0

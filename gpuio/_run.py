@@ -91,7 +91,8 @@ class _Exits(Diversion):
         self.presses += 1
         loop = self.task.get_loop() if self.task else None
         if self.presses > 1 and loop and not loop.is_closed() and not self._is_inherited():
-            # The exception may strike in a task, which would then wait for them as it leaves.
+            # KeyboardInterrupt may be raised in a task, which would then wait for its captured
+            # saves as it leaves their context.
             loop.call_soon_threadsafe(_cancel_protected, loop)
         if self.presses == 1 and self.task and not self.task.done() and self._may_put_off():
             self.task.get_loop().call_soon_threadsafe(self.task.cancel)
