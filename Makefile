@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 PIP := $(BIN)/python -m pip install --quiet --disable-pip-version-check
 C_SOURCES := $(wildcard gpuio/*/csrc/* gpuio/*/csrc/*/* gpuio/include/*.h gpuio/include/gpuio/detail/*.h \
-	transports/*/csrc/*)
+	transports/*/csrc/* transports/*/*/csrc/*)
 
 # The extra that matches the driver: cu12, cu13, or nothing without a GPU.
 EXTRA := $(shell nvidia-smi 2>/dev/null | sed -n 's/.*CUDA Version: *\(1[23]\)\..*/cu\1/p')
@@ -32,6 +32,7 @@ lint: $(VENV)/.tools
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+	$(BIN)/lint-imports --no-cache --no-logo
 
 # Needs root, for FUSE, loop devices and tmpfs. .ci/run installs the system packages.
 test-system: $(VENV)/.tools
@@ -87,7 +88,7 @@ test-example: $(VENV)/.tools
 test-frameworks: $(VENV)/.tools
 	$(PIP) torch==2.13.0 jax transformers
 	GPUIO_TEST_MODEL=distilbert/distilgpt2 $(BIN)/python -m pytest tests/*/test_frameworks.py \
-		tests/ondemand/kernels/test_compilers.py tests/test_examples.py \
+		tests/arrays/kernels/test_compilers.py tests/test_examples.py \
 		tests/cli/test_bench.py::test_the_rows_for_pytorch_work_on_host_memory_too
 
 # The C code under GCC's sanitizers, built in a copy of the tree. TSan needs fixed addresses.
@@ -104,22 +105,22 @@ sanitize-%: $(VENV)/.tools
 	cd build/$* && CFLAGS='-g $(SANITIZE)' LDFLAGS='$(SANITIZE)' \
 		$(abspath $(BIN))/python setup.py --quiet build_ext --inplace --force
 	cd build/$* && setarch -R env CC='gcc $(SANITIZE)' GPUIO_TEST_STANDIN=1 \
-		ASAN_OPTIONS=detect_leaks=0 TSAN_OPTIONS=halt_on_error=1:suppressions=$$PWD/tests/standin/tsan.supp \
+		ASAN_OPTIONS=detect_leaks=0 TSAN_OPTIONS=halt_on_error=1:suppressions=$$PWD/tests/fakes/tsan.supp \
 		LD_PRELOAD="$$(gcc -print-file-name=lib$*.so)" $(abspath $(BIN))/python -m pytest \
 		-n $(WORKERS) --capture=sys -m 'not system and not ucx and not libfabric' -k 'not (kvikio or gds or cuda or cupy $(EXCEPT))' \
-		tests/transports/local/test_engines.py tests/device/test_st*.py tests/test_handle.py \
-		tests/transports/raw/test_on_files.py tests/test_races.py \
+		tests/transports/local/test_engines.py tests/device/test_st*.py tests/api/test_handle.py \
+		tests/transports/nvme/test_on_files.py tests/core/test_races.py \
 		tests/device/rocm/test_transfers.py tests/device/rocm/test_streams.py \
 		tests/transports/memory tests/transports/remote tests/server \
-		tests/ondemand/test_indexing.py tests/ondemand/test_cache.py \
-		tests/ondemand/kernels/test_reads.py tests/ondemand/kernels/test_stores.py \
-		tests/ondemand/kernels/test_crowds.py
+		tests/arrays/test_indexing.py tests/arrays/test_cache.py \
+		tests/arrays/kernels/test_reads.py tests/arrays/kernels/test_stores.py \
+		tests/arrays/kernels/test_crowds.py
 
 # Needs a GPU and the CUDA toolkit.
 test-compute-sanitizer: $(VENV)/.tools
 	for tool in memcheck synccheck; do \
 		compute-sanitizer --tool $$tool --error-exitcode 1 --report-api-errors no $(BIN)/python -m pytest \
-			tests/ondemand/kernels/test_reads.py tests/ondemand/kernels/test_stores.py || exit; \
+			tests/arrays/kernels/test_reads.py tests/arrays/kernels/test_stores.py || exit; \
 	done
 
 bench: $(VENV)/.installed
@@ -151,4 +152,4 @@ ptx:
 	done
 
 clean:
-	rm -rf $(VENV) build dist *.egg-info gpuio/*/*.so transports/*/*.so
+	rm -rf $(VENV) build dist *.egg-info gpuio/*/*.so transports/*/*.so transports/*/*/*.so

@@ -41,7 +41,7 @@ def flags(option: str, *packages: str) -> list[str] | None:
         return None
 
 
-def back_end(name: str, *packages: str) -> list[Extension]:
+def back_end(folder: str, *packages: str) -> list[Extension]:
     """It is built only where its library is installed."""
     compile_flags, link_flags = flags("--cflags", *packages), flags("--libs", *packages)
     if compile_flags is None or link_flags is None:
@@ -53,9 +53,11 @@ def back_end(name: str, *packages: str) -> list[Extension]:
         *dict.fromkeys(link_flags),
         "-Wl,--no-whole-archive",
     ]
-    made = extension(f"gpuio.transports.{name}._shim", f"transports/{name}/csrc", *whole, *folders)
+    made = extension(
+        f"gpuio.{folder.replace('/', '.')}._binding", f"{folder}/csrc", *whole, *folders
+    )
     made.extra_compile_args += compile_flags
-    made.include_dirs.append("transports/native/csrc")
+    made.include_dirs.append("transports/engine/csrc")
     made.optional = True  # a version that does not suit must not keep gpuio from installing
     return [made]
 
@@ -74,11 +76,17 @@ class Build(build_ext):
 
 setup(
     ext_modules=[
-        extension("gpuio.device._cuda", DEVICE),
-        extension("gpuio.transports.native._engine", "transports/native/csrc"),
+        extension("gpuio.device._gpu", DEVICE),
+        extension("gpuio.transports.engine._engine", "transports/engine/csrc"),
         extension("gpuio.capi.libgpuio", "gpuio/capi/csrc", "-Wl,-soname,libgpuio.so,-z,nodelete"),
-        *back_end("spdk", "spdk_nvme", "spdk_env_dpdk", "spdk_sock_modules", "spdk_syslibs"),
-        *back_end("libfabric", "libfabric"),
+        *back_end(
+            "transports/nvme/spdk",
+            "spdk_nvme",
+            "spdk_env_dpdk",
+            "spdk_sock_modules",
+            "spdk_syslibs",
+        ),
+        *back_end("transports/remote/libfabric", "libfabric"),
     ],
     cmdclass={"build_ext": Build},
     options={"bdist_wheel": {"py_limited_api": "cp311"}},

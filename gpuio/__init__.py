@@ -6,10 +6,11 @@ async with gpuio.Context() as ctx:
 
 from typing import TYPE_CHECKING
 
-from gpuio import _late
-from gpuio._context import Context
-from gpuio._default import open
-from gpuio._errors import (
+from gpuio._api.context import Context
+from gpuio._api.default_context import open
+from gpuio._api.handle import Handle
+from gpuio._api.run import run
+from gpuio._base.errors import (
     DeadlineError,
     Error,
     FormatError,
@@ -17,13 +18,12 @@ from gpuio._errors import (
     StalledError,
     UnavailableError,
 )
-from gpuio._handle import Handle
-from gpuio._priority import Priority
-from gpuio._record import Record
-from gpuio._request import Request
-from gpuio._run import run
-from gpuio._trace import Trace
-from gpuio.tensors import Contents, Loading, Saving, TensorInfo
+from gpuio._base.priority import Priority
+from gpuio._core.observe.trace import Trace
+from gpuio._core.observe.trace_record import Record
+from gpuio._core.request import Request
+from gpuio._runtime import lazy_import
+from gpuio.checkpoints import Contents, Loading, Saving, TensorInfo
 from gpuio.transports import Route, Stat
 
 __version__ = "0.1.0"
@@ -60,13 +60,13 @@ __all__ = [
 ]
 
 if TYPE_CHECKING:
-    from gpuio.ondemand import Array, get_include
+    from gpuio.arrays import Array, get_include
     from gpuio.pipelines import Batches, Chunk, Stream, batches
     from gpuio.server import Server, serve
 else:
     # Only the programs that use these pay for their import.
     _PACKAGE_OF = {
-        **dict.fromkeys(("Array", "get_include"), "ondemand"),
+        **dict.fromkeys(("Array", "get_include"), "arrays"),
         **dict.fromkeys(("Batches", "Chunk", "Stream", "batches"), "pipelines"),
         **dict.fromkeys(("Server", "serve"), "server"),
     }
@@ -74,7 +74,7 @@ else:
     def __getattr__(name: str) -> object:
         if name not in _PACKAGE_OF:
             raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-        package = _late.module(f"{__name__}.{_PACKAGE_OF[name]}")
+        package = lazy_import.module(f"{__name__}.{_PACKAGE_OF[name]}")
         return globals().setdefault(name, getattr(package, name))
 
     def __dir__() -> list[str]:

@@ -13,17 +13,18 @@ import numpy as np
 import pytest
 
 import gpuio
-from gpuio import _foreign, _registry
-from gpuio.device import _janitor, _vendors
+from gpuio._runtime import callbacks
+from gpuio.device import _reclaimer, _vendors
 from gpuio.testing import Simulator
-from gpuio.transports.memory import _shared
+from gpuio.transports import registry
+from gpuio.transports.memory import _shm
 from gpuio.transports.remote import _session
-from tests import fabric, gpu, manual, standin
+from tests import fabric, fakes, gpu, manual
 from tests.device.rocm import amd
 from tests.remote import ServerProcess
 from tests.support import MiB, noise
 
-pytest_plugins = ["pytester", "tests.sides"]
+pytest_plugins = ["pytester", "tests.devices"]
 
 if not gpu.IS_REAL:  # UCX would try to patch the stand-in driver's code
     os.environ["UCX_MODULES"] = "^cuda"
@@ -73,7 +74,7 @@ def _no_callback_fails(caplog, request):
 def _tells_of_a_callback(record):
     if record.name == "asyncio":
         return record.getMessage().startswith("Exception in callback")
-    return record.msg == _foreign.FAILED and "progress callback" not in record.getMessage()
+    return record.msg == callbacks.FAILED and "progress callback" not in record.getMessage()
 
 
 @pytest.fixture
@@ -92,8 +93,8 @@ async def ctx(device):
 def shm(monkeypatch):
     """A namespace of regions for this test alone. Gives its folder."""
     with tempfile.TemporaryDirectory(dir="/dev/shm", prefix="gpuio-test-") as root:
-        monkeypatch.setattr(_shared, "ROOT", root)
-        yield Path(_shared.folder())
+        monkeypatch.setattr(_shm, "ROOT", root)
+        yield Path(_shm.folder())
 
 
 @pytest.fixture
@@ -128,9 +129,9 @@ def cuda():
     """The stand-in driver's dials."""
     if gpu.IS_REAL:
         pytest.skip("needs the stand-in driver: set GPUIO_TEST_STANDIN=1")
-    _janitor.catch_up()  # or the driver's counts would go on falling during the test
-    yield gpu.cuda_dials
-    gpu.cuda_dials.reset()
+    _reclaimer.catch_up()  # or the driver's counts would go on falling during the test
+    yield gpu.cuda_controls
+    gpu.cuda_controls.reset()
 
 
 @pytest.fixture
@@ -138,7 +139,7 @@ def hip(_nvidia_alone):
     """A process that has initialised the stand-in for HIP. Gives its dials."""
     _vendors.expect_amd()
     amd.current_device()
-    _janitor.catch_up()
+    _reclaimer.catch_up()
     yield amd.dials()
     gc.collect()
     amd.dials().reset()
@@ -150,7 +151,7 @@ def with_a_gpu(tmp_path_factory):
     if gpu.IS_REAL:
         return {}
     folder = tmp_path_factory.mktemp("driver")
-    standin.build(folder, ["libcuda.so.1"])
+    fakes.build(folder, ["libcuda.so.1"])
     return {"LD_LIBRARY_PATH": str(folder)}
 
 
@@ -180,7 +181,7 @@ def cufile_json(tmp_path, monkeypatch):
 def gds(cuda, kvikio, cufile_json, monkeypatch):
     """A machine on which GDS works, as far as the real KvikIO can tell. Gives cuFile's dials."""
     # The temporary folder may be on any file system, and the stand-in serves them all.
-    refusal = "gpuio.transports.local._gds.System.mount_refusal"
+    refusal = "gpuio.transports.local._gds.GdsSupport.mount_refusal"
     monkeypatch.setattr(refusal, lambda *_: None, raising=False)
     gpu.cufile_dials.reads = gpu.cufile_dials.writes = 0
     with kvikio.defaults.set("compat_mode", kvikio.CompatMode.OFF):
@@ -223,7 +224,7 @@ def way(request):
 @pytest.fixture
 def device(monkeypatch):
     """The device behind manual://, which moves nothing until the test says so."""
-    monkeypatch.setitem(_registry.BUILT_IN, "manual", "tests.manual:ManualTransport")
+    monkeypatch.setitem(registry.BUILT_IN, "manual", ["tests.manual:ManualTransport"])
     monkeypatch.setattr(manual.ManualTransport, "device", manual.Device(), raising=False)
     return manual.ManualTransport.device
 
@@ -278,7 +279,8 @@ async def server(tmp_path):
 def slow_server(server, device):
     """That one, with the manual device for a disk."""
     disk = manual.ManualTransport(server.ctx._dispatcher)
-    server.ctx._registry.use_stand_in(lambda _: disk)
+    server.ctx._dispatcher.registry.find_transport = lambda _: disk
+    server.ctx._dispatcher.registry._resolved.clear()
     yield server
     device.stops_at_once = True
     while device.in_flight:

@@ -12,7 +12,7 @@ import pytest
 
 import gpuio
 from tests import gpu, kernels
-from tests.ondemand.kernels.conftest import SOURCE, Kernels
+from tests.arrays.kernels.conftest import SOURCE, Kernels
 from tests.support import KiB, MiB, blank, evict, noise, same, threads_and_descriptors, until
 from tests.testing.test_conformance import Conformance
 

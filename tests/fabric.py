@@ -2,11 +2,11 @@
 
 import pytest
 
-from gpuio.transports.remote import carriers
+from gpuio.transports.remote import backends
 
 ONLY = "via=libfabric&fallback=false"
 NEEDED = [
     pytest.mark.libfabric,
-    pytest.mark.skipif(not carriers.shim_path(), reason=carriers.NO_SHIM),
+    pytest.mark.skipif(not backends.shim_path(), reason=backends.NO_SHIM),
 ]
 VIA = pytest.param("libfabric", marks=NEEDED)

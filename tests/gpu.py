@@ -10,7 +10,7 @@ from ctypes import byref, c_size_t, c_void_p
 import numpy as np
 import pytest
 
-from tests import standin
+from tests import fakes
 
 libc = ctypes.CDLL(None)
 
@@ -24,8 +24,8 @@ def _real_driver():
 IS_PRESENT = os.path.exists("/dev/nvidiactl")
 driver = _real_driver()
 IS_REAL = driver is not None
-cuda_dials, cufile_dials = (None, None) if IS_REAL else standin.load()
-driver = driver or cuda_dials.library
+cuda_controls, cufile_dials = (None, None) if IS_REAL else fakes.load()
+driver = driver or cuda_controls.library
 
 
 def call(name, *arguments):

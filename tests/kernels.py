@@ -14,7 +14,7 @@ from pathlib import Path
 import numpy as np
 
 import gpuio
-from tests import gpu, standin
+from tests import fakes, gpu
 
 _seeds = itertools.count()
 
@@ -50,7 +50,7 @@ def _for_the_standin(source):
             *shlex.split(os.environ.get("CC", "cc")),
             *("-std=c++17", "-shared", "-fPIC", "-O1", "-g", "-pthread", "-fno-strict-aliasing"),
             *("-Wall", "-Wno-unknown-pragmas", "-Werror", f"-I{gpuio.get_include()}"),
-            *("-include", standin.HERE / "warps.hpp", path, "-lstdc++", "-o", f"{path}.so"),
+            *("-include", fakes.HERE / "warps.hpp", path, "-lstdc++", "-o", f"{path}.so"),
         ]
         subprocess.run(command, check=True, env={**os.environ, "LD_PRELOAD": ""})
         library = ctypes.CDLL(f"{path}.so")

@@ -6,7 +6,8 @@ import threading
 from collections.abc import Callable
 from typing import Any
 
-from gpuio import _daemons, _exit
+from gpuio._api import at_exit
+from gpuio._runtime import threads
 from gpuio.capi import LIBRARY, _calls, _objects
 from gpuio.capi._results import Answer, answer_of
 
@@ -27,11 +28,11 @@ def connect(
     if version != VERSION:
         raise ImportError(f"this libgpuio.so is of another version than {LIBRARY}")
     if is_embedded:
-        _daemons.leave_signals_to_the_program()
+        threads.leave_signals_to_the_program()
     else:
         ctypes.CFUNCTYPE(None, _Word)(avoid_thread)(threading.main_thread().ident)
     _objects.Pending.deliver = _Deliver(deliver)
-    _exit.after_closing.append(functools.partial(_at_exit, ctypes.CFUNCTYPE(None)(shut_out)))
+    at_exit.after_closing.append(functools.partial(_at_exit, ctypes.CFUNCTYPE(None)(shut_out)))
     return lambda name, arguments: answer_of(getattr(_calls, name), *arguments)
 
 

@@ -12,10 +12,10 @@ from collections.abc import Callable
 from typing import Any
 
 import gpuio
-from gpuio._errors import ClosedError
+from gpuio._base.errors import ClosedError
 from gpuio.capi._objects import File, Pending, Proxy, Session, is_in_a_callback
 from gpuio.capi._results import Refusal, describe
-from gpuio.device import HOST, _cuda, gpu_named
+from gpuio.device import HOST, _gpu, gpu_named
 from gpuio.device._buffers import span
 from gpuio.device._streams import LEGACY_STREAM
 from gpuio.device._vendors import name_of
@@ -56,7 +56,7 @@ def open(context: int, uri: bytes | None, number: int) -> None:
 def create(context: int, uri: bytes | None, nbytes: int, flags: int, number: int) -> None:
     session, source = Session.at(context), _text(uri)
     ctx, durable = session.ctx, bool(_known(flags, DURABLE))
-    if ctx._registry.resolve(source)[1].fixed_size:
+    if ctx._dispatcher.resolve(source)[1].fixed_size:
         ctx.map(source, nbytes, create=True, framework="numpy")
         handle = ctx.open(source, "r+", durable=durable)
     else:
@@ -65,7 +65,7 @@ def create(context: int, uri: bytes | None, nbytes: int, flags: int, number: int
             if nbytes:
                 handle.write(b"\0", nbytes - 1)
         except BaseException:
-            handle._leave(abandon=True)
+            handle._close(abandon=True)
             raise
     File(session, handle, is_writable=True).publish(number)
 
@@ -123,7 +123,7 @@ def submit(
     if _known(flags, IDLE | (DURABLE if write else PARTIAL)) & IDLE:
         options["after"] = "idle"
     elif stream:
-        gpu = _cuda.locate(address)[1]
+        gpu = _gpu.locate(address)[1]
         device = gpu if gpu != HOST else gpu_named(None)
         options["after"] = types.SimpleNamespace(
             __cuda_stream__=lambda: (0, stream), device_id=device
@@ -244,7 +244,7 @@ def _memory(address: int, *shape: int, typestr: str = "|u1") -> Any:
         raise Refusal(errno.EFAULT, "the pointer is NULL")
     if math.prod(shape) >> 63:
         raise ValueError(f"no memory is {math.prod(shape)} long: was the size negative?")
-    is_cuda_s = all(shape) and _cuda.locate(address)[1] != HOST  # pinned memory too
+    is_cuda_s = all(shape) and _gpu.locate(address)[1] != HOST  # pinned memory too
     return span(address, shape, is_cuda_s, typestr, stream=LEGACY_STREAM)
 
 

@@ -2,24 +2,24 @@
 
 import contextlib
 import errno
-import os
 import threading
 from collections.abc import Callable, Iterable
 from typing import Any, ClassVar, Self
 
 import gpuio
-from gpuio._errands import Errands
-from gpuio._errors import ClosedError
-from gpuio._operation import Operation
-from gpuio._request import BlockingRequest
+from gpuio._base.errors import ClosedError
+from gpuio._core.operation import Operation
+from gpuio._core.request import BlockingRequest
+from gpuio._runtime.fork import after_fork
+from gpuio._runtime.thread_pool import Errands
+from gpuio.arrays import KernelView
 from gpuio.capi._results import Refusal, answer_of
-from gpuio.device import _janitor
-from gpuio.ondemand import KernelView
+from gpuio.device import _reclaimer
 
 _objects: dict[int, "Object"] = {}
 _thread = threading.local()
 
-os.register_at_fork(after_in_child=_objects.clear)
+after_fork(_objects.clear)
 
 
 def numbers_of(kind: type["Object"], session: "Session | None" = None) -> list[int]:
@@ -88,14 +88,14 @@ class Session(Object):
             self.callbacks.close()
             for number in numbers_of(Object, self):
                 _objects.pop(number, None)
-            _janitor.catch_up()  # C's `exit` would tear the driver down under it
-            self.refuse_if_stuck(self.ctx._dispatcher.stalled.values())
+            _reclaimer.catch_up()  # C's `exit` would tear the driver down under it
+            self.refuse_if_stuck(self.ctx._dispatcher.stalls.targets.values())
 
     def refuse_if_stuck(self, groups: Iterable[set[Operation]]) -> None:
         """Even for a stall that C has been told of: any other result of a close would say that
         its buffers are free."""
         with self.ctx._dispatcher.lock:
-            stuck = [op.source for group in groups for op in group if op.stalled]
+            stuck = [op.source for group in groups for op in group if op.is_stalled]
         if stuck:
             raise gpuio.StalledError(f"{stuck[0]} does not answer, and may still touch a buffer")
 
@@ -124,30 +124,30 @@ class File(Object):
     def writer(self) -> gpuio.Handle:
         with self._lock:
             if not self._writer:
-                source, identity = self.reader._source, self.reader._open_file().identity()
+                source, identity = self.reader._file.source, self.reader._file.file.identity()
                 with contextlib.ExitStack() as unless_the_same:
                     writer = unless_the_same.enter_context(self.session.ctx.open(source, "r+"))  # type: ignore[arg-type]
-                    if writer._open_file().identity() != identity:
+                    if writer._file.file.identity() != identity:
                         raise OSError(errno.ESTALE, "It was replaced: open it again", source.text)
                     unless_the_same.pop_all()
                 self._writer = writer
             return self._writer
 
     def close(self, discard: bool) -> None:
-        group, name = self.reader._operations, self.reader._source.text
-        refusal = self.refusal if group.is_strict and not discard else None
+        group, name = self.reader._file.operations, self.reader._file.source.text
+        refusal = self.refusal if group.needs_every_write and not discard else None
         with self._lock:
             handles = {self.reader, self._writer or self.reader}
             try:
                 with contextlib.ExitStack() as both:
                     for handle in handles:
-                        both.callback(handle._leave, abandon=discard or bool(refusal))
+                        both.callback(handle._close, abandon=discard or bool(refusal))
             except ClosedError as error:
                 raise (
-                    Refusal(errno.ECANCELED, str(error)) if group.write_failure else error
+                    Refusal(errno.ECANCELED, str(error)) if group.first_failed_write else error
                 ) from None
             finally:
-                self.session.refuse_if_stuck(handle._operations for handle in handles)
+                self.session.refuse_if_stuck(handle._file.operations for handle in handles)
         if refusal:
             raise Refusal(refusal[0], f"{name} was not created, as a write failed: {refusal[1]}")
 
@@ -173,7 +173,7 @@ class Pending(Object):
                 _objects[self._number] = self
             if self._callback:
                 session.owed.add(self)
-                self.request._count_as_seen()
+                self.request._count_as_retrieved()
                 self.request.add_done_callback(lambda _: session.callbacks.run(self._call_back))
 
     def wait(self, seconds: float | None) -> int:

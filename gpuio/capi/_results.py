@@ -9,7 +9,7 @@ from collections.abc import Callable
 from typing import Any
 
 import gpuio
-from gpuio._errors import ClosedError
+from gpuio._base.errors import ClosedError
 
 Answer = tuple[int, bytes]
 """A count, or a negative errno and its message."""

@@ -7,7 +7,7 @@ import sys
 from collections.abc import Sequence
 
 import gpuio
-from gpuio import _stdio
+from gpuio._runtime import std_fds
 from gpuio.cli import bench, check, config, doctor, serve
 from gpuio.cli._arguments import Parser
 from gpuio.cli._look import printable
@@ -22,7 +22,7 @@ COMMANDS = {
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
-    _stdio.plug()
+    std_fds.plug()
     sys.stdout = sys.stdout or io.StringIO()
     sys.stderr = sys.stderr or io.StringIO()
     parsed = _parser().parse_args(arguments)

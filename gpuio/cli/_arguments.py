@@ -9,7 +9,7 @@ from collections.abc import Callable, Mapping
 from typing import Any, NoReturn
 
 import gpuio
-from gpuio._options import parse_size
+from gpuio._base.options import parse_size
 from gpuio.cli._look import printable
 
 HELP_WIDTH = 80

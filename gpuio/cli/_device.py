@@ -1,13 +1,13 @@
 """Where a command puts its bytes."""
 
-from gpuio import _options
-from gpuio._errors import UnavailableError
+from gpuio._base.errors import UnavailableError
+from gpuio._base.options import resolve_options
 from gpuio.device import HOST, _vendors, gpu_named
 
 
 def choose(given: str | None) -> tuple[int, str | None]:
     """The GPU that --device or GPUIO_DEVICE names, or the first; else the host, and why."""
-    name = _options.resolve(device=given).device
+    name = resolve_options(device=given).device
     if name == "cpu":
         return HOST, None
     if name:

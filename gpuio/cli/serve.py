@@ -12,7 +12,7 @@ import stat
 from pathlib import Path
 
 import gpuio
-from gpuio._options import as_token
+from gpuio._base.options import as_token
 from gpuio.cli._arguments import Parser
 from gpuio.transports.remote.wire import DEFAULT_PORT
 

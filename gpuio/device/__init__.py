@@ -3,17 +3,19 @@
 Every transport reaches the GPU through here. Importing it neither loads nor initialises a driver.
 """
 
+from gpuio._runtime import fork
+from gpuio.device import _gpu
+from gpuio.device._allocations import Managed, Pages, Pinned
 from gpuio.device._buffers import HOST, Memory
 from gpuio.device._capture import side_stream, synchronize
 from gpuio.device._copies import copy_in, copy_out
-from gpuio.device._cuda import RelaxedCapture
 from gpuio.device._driver import driver_errors, gpu_named, status_error
-from gpuio.device._gpus import Gpus
-from gpuio.device._pages import Managed, Pages, Pinned
+from gpuio.device._gpu import RelaxedCapture
+from gpuio.device._resources import DeviceResources
 
 __all__ = [
     "HOST",
-    "Gpus",
+    "DeviceResources",
     "Managed",
     "Memory",
     "Pages",
@@ -27,3 +29,6 @@ __all__ = [
     "status_error",
     "synchronize",
 ]
+
+fork.before_fork(_gpu.before_fork)
+fork.after_fork(_gpu.after_fork)

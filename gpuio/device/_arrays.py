@@ -9,19 +9,19 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from gpuio import _late
-from gpuio._errors import UnavailableError
-from gpuio._finalizers import on_drop
-from gpuio.device import _cuda
-from gpuio.device._builds import framework_for, index_in
+from gpuio._base.errors import UnavailableError
+from gpuio._runtime import lazy_import
+from gpuio._runtime.finalizers import on_drop
+from gpuio.device import _gpu
 from gpuio.device._driver import status_error
+from gpuio.device._framework_vendor import framework_for, index_in
 from gpuio.device._release import WhenFree, behind_current_streams
 from gpuio.device._vendors import AMD, index_of
 
 FRAMEWORKS = ("cupy", "numpy", "torch")
 
 
-class Form(NamedTuple):
+class ArraySpec(NamedTuple):
     """What an array is to be like."""
 
     shape: tuple[int, ...] | None
@@ -33,7 +33,7 @@ class Form(NamedTuple):
     def nbytes(self) -> int | None:
         return None if self.shape is None else math.prod(self.shape) * int(self.dtype.itemsize)
 
-    def settled(self, device: int) -> "Form":
+    def settled(self, device: int) -> "ArraySpec":
         """With a framework that suits the memory."""
         on_gpu = device >= 0
         if self.framework == ("numpy" if on_gpu else "cupy"):
@@ -43,10 +43,10 @@ class Form(NamedTuple):
             return self._replace(framework=self.framework or "numpy")
         framework = framework_for(device)
         index_in(framework, device)  # which says what to install
-        return form_of(self.shape, self.dtype, framework)
+        return spec_of(self.shape, self.dtype, framework)
 
 
-def form_of(shape: Any, dtype: Any, framework: str | None) -> Form:
+def spec_of(shape: Any, dtype: Any, framework: str | None) -> ArraySpec:
     if framework == "jax":
         raise ValueError("JAX arrays cannot be changed, so none can be read into")
     if framework not in (None, *FRAMEWORKS):
@@ -54,16 +54,16 @@ def form_of(shape: Any, dtype: Any, framework: str | None) -> Form:
     if type(dtype).__module__ == "torch":
         if framework not in (None, "torch"):
             raise TypeError(f"{dtype} is no dtype for {framework}")
-        return Form(shape_from(shape), dtype, "torch")
+        return ArraySpec(shape_from(shape), dtype, "torch")
     if framework == "torch":
         torch, name = load("torch"), dtype if isinstance(dtype, str) else _name_of(np.dtype(dtype))
         found = getattr(torch, name, None)
         if not isinstance(found, torch.dtype):
             raise TypeError(f"PyTorch has no dtype {name}")
-        return Form(shape_from(shape), found, framework)
+        return ArraySpec(shape_from(shape), found, framework)
     if framework:
         load(framework)
-    return Form(shape_from(shape), numpy_dtype(dtype), framework)
+    return ArraySpec(shape_from(shape), numpy_dtype(dtype), framework)
 
 
 @functools.lru_cache(64)  # NumPy works it out in Python, and a load asks twice for each tensor
@@ -73,7 +73,7 @@ def _name_of(dtype: np.dtype[Any]) -> str:
 
 def load(framework: str) -> Any:
     try:
-        return _late.module(framework)
+        return lazy_import.module(framework)
     except ImportError as error:
         cupys = 'the extra cu12 or cu13, or a ROCm build for an AMD GPU, or ask for device="cpu"'
         how = cupys if framework == "cupy" else "it"
@@ -87,22 +87,22 @@ def cupy_on(gpu: int) -> Iterator[Any]:
     A thread that has chosen none is on GPU 0 to CuPy, and going back there would make a context.
     """
     cupy, index = load("cupy"), index_in("cupy", gpu)
-    with _cuda.RelaxedCapture(gpu):
-        if not index or gpu >= AMD or _cuda.has_entered():
+    with _gpu.RelaxedCapture(gpu):
+        if not index or gpu >= AMD or _gpu.has_entered():
             with cupy.cuda.Device(index):
                 yield cupy
             return
-        if status := _cuda.enter(gpu):
+        if status := _gpu.enter(gpu):
             raise status_error(status)
         try:
             yield cupy
         finally:
-            _cuda.leave()
+            _gpu.leave()
 
 
 def array_at(
     address: int,
-    form: Form,
+    form: ArraySpec,
     on_gpu: bool,
     gpu: int,
     release: Callable[[], object],
@@ -131,7 +131,7 @@ def array_at(
     torch, device = load("torch"), f"cuda:{index_in('torch', gpu)}" if on_gpu else "cpu"
     if not form.nbytes:
         return torch.empty(form.shape, dtype=form.dtype, device=device)
-    with _cuda.RelaxedCapture(gpu):
+    with _gpu.RelaxedCapture(gpu):
         data = torch.as_tensor(lease) if on_gpu else torch.from_numpy(np.asarray(lease))
     if data.data_ptr() != address:
         raise UnavailableError("this PyTorch copies memory that it did not allocate: upgrade it")

@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from gpuio._errors import UnavailableError
-from gpuio.device import _cuda, _dlpack, _extents, _torch, _vendors
+from gpuio._base.errors import UnavailableError
+from gpuio.device import _dlpack, _extents, _gpu, _torch, _vendors
 from gpuio.device._arrays import numpy_dtype
 from gpuio.device._copies import copy_out
 from gpuio.device._vendors import AMD
@@ -28,7 +28,7 @@ keep    while this is referenced, the bytes stay where they are
 """
 
 
-class Rows(NamedTuple):
+class BufferRows(NamedTuple):
     """An array as the rows along its first axis, each of them contiguous."""
 
     first: Memory
@@ -36,7 +36,7 @@ class Rows(NamedTuple):
     stride: int
 
 
-class _Layout(NamedTuple):
+class _BufferLayout(NamedTuple):
     address: int
     shape: tuple[int, ...]
     strides: tuple[int, ...] | None
@@ -58,7 +58,7 @@ def whole(array: Any, writable: bool) -> Memory:
     # The frameworks' own classes skip the general way, which costs as much as a cached read.
     kind = type(array)
     if kind is np.ndarray:
-        address, nbytes, contiguous, readonly, user, is_in_bounds = _cuda.inspect(array)
+        address, nbytes, contiguous, readonly, user, is_in_bounds = _gpu.inspect(array)
         if contiguous and not (readonly and writable) and not array.dtype.hasobject:
             if not is_in_bounds and nbytes:
                 _extents.check_host_array(array, (address, address + nbytes))
@@ -66,12 +66,12 @@ def whole(array: Any, writable: bool) -> Memory:
     elif (adapter := _ADAPTERS.get(kind)) is _from_cupy and array.flags.c_contiguous:
         data, nbytes = array.data, array.nbytes
         address, memory = data.ptr, data.mem
-        device, user = _cuda.locate(address)
+        device, user = _gpu.locate(address)
         if 0 <= user < AMD and 0 <= address - memory.ptr <= memory.size - nbytes:
             return address, nbytes, device, user, None, array
     elif adapter is _from_torch and (found := _torch.contiguous_bytes(array)):
         address, nbytes, storage = found
-        device, user = _cuda.locate(address)
+        device, user = _gpu.locate(address)
         if user >= 0 or array.is_cpu:
             return address, nbytes, device, user, None, storage
 
@@ -81,7 +81,7 @@ def whole(array: Any, writable: bool) -> Memory:
     return _memory(layout, math.prod(layout.shape) * layout.itemsize)
 
 
-def rows(array: Any, writable: bool) -> Rows:
+def rows(array: Any, writable: bool) -> BufferRows:
     layout = _layout(array, writable)
     shape, strides = layout.shape, layout.strides
     if not shape:
@@ -90,7 +90,7 @@ def rows(array: Any, writable: bool) -> Rows:
         raise ValueError("the buffer's rows are strided: each must be C-contiguous")
     row_bytes = math.prod(shape[1:]) * layout.itemsize
     first = _memory(layout, row_bytes if shape[0] else 0)
-    return Rows(first, shape[0], strides[0] if strides else row_bytes)
+    return BufferRows(first, shape[0], strides[0] if strides else row_bytes)
 
 
 def strided(array: Any, writable: bool) -> tuple[Memory, tuple[int, ...], tuple[int, ...] | None]:
@@ -101,7 +101,7 @@ def strided(array: Any, writable: bool) -> tuple[Memory, tuple[int, ...], tuple[
         return whole(array, writable), array.shape, None
     if _ADAPTERS.get(kind) is _from_torch and (found := _torch.contiguous_bytes(array)):
         address, nbytes, storage = found
-        device, user = _cuda.locate(address)
+        device, user = _gpu.locate(address)
         if user >= 0 or array.is_cpu:
             return (address, nbytes, device, user, None, storage), tuple(array.shape), None
 
@@ -142,7 +142,7 @@ def check(array: Any) -> None:
     adapter = _ADAPTERS.get(type(array)) or _adapter_for(type(array))
     if adapter is _from_numpy:
         if array.size:
-            _extents.check_host_array(array, _cuda.extent(array))
+            _extents.check_host_array(array, _gpu.extent(array))
     elif adapter is _from_cupy:
         adapter(array)
     elif type(array) in TENSOR_CLASSES:
@@ -229,10 +229,12 @@ def span(
     return np.asarray(types.SimpleNamespace(__array_interface__=interface, keep=keep))
 
 
-def teach(kind: type, unwrap: Callable[[Any], tuple[np.ndarray[Any, Any], object]]) -> None:
+def register_adapter(
+    kind: type, unwrap: Callable[[Any], tuple[np.ndarray[Any, Any], object]]
+) -> None:
     """Accept a class that wraps a NumPy array. `unwrap` gives that, and what to keep."""
 
-    def adapter(wrapper: Any) -> _Layout:
+    def adapter(wrapper: Any) -> _BufferLayout:
         array, keep = unwrap(wrapper)
         return _from_numpy(array)._replace(keep=keep)
 
@@ -249,12 +251,12 @@ def _is_contiguous(shape: tuple[int, ...], strides: tuple[int, ...] | None, step
     return True
 
 
-def _memory(layout: _Layout, nbytes: int) -> Memory:
-    if layout.on_gpu and _cuda.is_lost():
+def _memory(layout: _BufferLayout, nbytes: int) -> Memory:
+    if layout.on_gpu and _gpu.is_lost():
         raise UnavailableError(
             "a forked child cannot use GPU memory: use host buffers, or start it with spawn"
         )
-    device, user = _cuda.locate(layout.address) if nbytes else (HOST, HOST)
+    device, user = _gpu.locate(layout.address) if nbytes else (HOST, HOST)
     if nbytes and (not layout.address or (layout.on_gpu and user < 0)):
         device, user = _locate_unexpected(layout.address)
     if user >= AMD and layout.gpu_index is not None:  # HIP tells only who pinned a view
@@ -264,16 +266,16 @@ def _memory(layout: _Layout, nbytes: int) -> Memory:
 
 def _locate_unexpected(address: int) -> tuple[int, int]:
     """GPU memory that was not found is AMD's, or is none."""
-    if address and _cuda.has_hip():
+    if address and _gpu.has_hip():
         _vendors.expect_amd()
-        if (found := _cuda.locate(address))[1] != HOST:
+        if (found := _gpu.locate(address))[1] != HOST:
             return found
-        if why := _cuda.hip_refusal():
+        if why := _gpu.hip_refusal():
             raise UnavailableError(f"the buffer may be on an AMD GPU, but {why}")
     raise ValueError("the buffer has no memory that the host or a GPU's driver knows")
 
 
-def _layout(array: Any, writable: bool) -> _Layout:
+def _layout(array: Any, writable: bool) -> _BufferLayout:
     kind = type(array)
     adapter = _ADAPTERS.get(kind) or _adapter_for(kind)
     layout = adapter(array)
@@ -284,11 +286,11 @@ def _layout(array: Any, writable: bool) -> _Layout:
     return layout
 
 
-def _from_numpy(array: Any) -> _Layout:
+def _from_numpy(array: Any) -> _BufferLayout:
     if array.dtype.hasobject:
         raise ValueError("the buffer holds Python objects, not bytes")
     address, readonly = array.__array_interface__["data"]
-    layout = _Layout(
+    layout = _BufferLayout(
         address, array.shape, array.strides, array.itemsize, readonly, False, None, array
     )
     owns_its_memory = type(array) is np.ndarray and array.base is None
@@ -297,50 +299,56 @@ def _from_numpy(array: Any) -> _Layout:
     return layout
 
 
-def _from_cupy(array: Any) -> _Layout:
+def _from_cupy(array: Any) -> _BufferLayout:
     address, shape, index = array.data.ptr, array.shape, array.device.id
-    layout = _Layout(address, shape, array.strides, array.itemsize, False, True, None, array, index)
+    layout = _BufferLayout(
+        address, shape, array.strides, array.itemsize, False, True, None, array, index
+    )
     if 0 not in shape:
         _extents.check_cupy_array(array, layout.extent)
     return layout
 
 
-def _from_torch(tensor: Any) -> _Layout:
+def _from_torch(tensor: Any) -> _BufferLayout:
     storage = _torch.storage_of(tensor)  # the tensor itself lets go of it on `tensor.data = ...`
     size, shape = tensor.element_size(), tuple(tensor.shape)
     strides = tuple([stride * size for stride in tensor.stride()])
-    layout = _Layout(tensor.data_ptr(), shape, strides, size, False, tensor.is_cuda, None, storage)
+    layout = _BufferLayout(
+        tensor.data_ptr(), shape, strides, size, False, tensor.is_cuda, None, storage
+    )
     if 0 not in shape:
         _extents.check_storage(storage, layout.extent)
     return layout
 
 
-def _from_torch_subclass(tensor: Any) -> _Layout:
+def _from_torch_subclass(tensor: Any) -> _BufferLayout:
     """A subclass may give a shape that disagrees with its size, so `whole` takes no short cut."""
     return _from_torch(tensor)
 
 
-def _from_dlpack(array: Any) -> _Layout:
+def _from_dlpack(array: Any) -> _BufferLayout:
     capsule, address, shape, strides, itemsize, readonly, stream = _dlpack.export(array)
-    layout = _Layout(address, shape, strides, itemsize, readonly, bool(stream), stream, capsule)
+    layout = _BufferLayout(
+        address, shape, strides, itemsize, readonly, bool(stream), stream, capsule
+    )
     if layout.on_gpu and 0 not in shape:
         _extents.check_gpu_allocation(layout.extent)
     return layout
 
 
-def _from_jax(array: Any) -> _Layout:
+def _from_jax(array: Any) -> _BufferLayout:
     return _from_dlpack(array)
 
 
-def _from_protocols(array: Any) -> _Layout:
+def _from_protocols(array: Any) -> _BufferLayout:
     with contextlib.suppress(TypeError, BufferError):
         view = memoryview(array)  # which also keeps a bytearray or an mmap from being resized
         if "O" in "".join(view.format.split(":")[::2]):  # fields' names are between colons
             raise ValueError("the buffer holds Python objects, not bytes")
-        (address, nbytes, *_, is_in_bounds), shape = _cuda.inspect(view), view.shape or ()
+        (address, nbytes, *_, is_in_bounds), shape = _gpu.inspect(view), view.shape or ()
         if nbytes and not is_in_bounds:
-            _extents.check_host_array(view, _cuda.extent(view))
-        return _Layout(
+            _extents.check_host_array(view, _gpu.extent(view))
+        return _BufferLayout(
             address, shape, view.strides, view.itemsize, view.readonly, False, None, view
         )
 
@@ -353,7 +361,7 @@ def _from_protocols(array: Any) -> _Layout:
         strides = tuple(map(int, interface.get("strides") or ()))
         itemsize, stream = np.dtype(interface["typestr"]).itemsize, interface.get("stream")
         stream = None if stream is None else int(stream)
-        layout = _Layout(
+        layout = _BufferLayout(
             int(address or 0), shape, strides or None, itemsize, bool(readonly), True, stream, array
         )
         if 0 not in shape:
@@ -368,7 +376,7 @@ def _from_protocols(array: Any) -> _Layout:
     )
 
 
-_ADAPTERS: dict[type, Callable[[Any], _Layout]] = {}
+_ADAPTERS: dict[type, Callable[[Any], _BufferLayout]] = {}
 _TORCH_ADAPTERS = (_from_torch, _from_torch_subclass)
 TENSOR_CLASSES: set[type] = set()
 """PyTorch's classes, of those that have been seen. Hot paths look here before `mark_modified`."""
@@ -382,7 +390,7 @@ _KNOWN_CLASSES = {
 }
 
 
-def _adapter_for(kind: type) -> Callable[[Any], _Layout]:
+def _adapter_for(kind: type) -> Callable[[Any], _BufferLayout]:
     """Classes are known by name, so that no framework has to be imported."""
     for base in kind.__mro__:
         if adapter := _KNOWN_CLASSES.get((base.__module__.partition(".")[0], base.__name__)):

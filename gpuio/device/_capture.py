@@ -9,10 +9,10 @@ import functools
 import time
 from typing import Any
 
-from gpuio.device import _cuda
-from gpuio.device._builds import imported_for
+from gpuio.device import _gpu
 from gpuio.device._driver import driver_errors, status_error
-from gpuio.device._streams import LEGACY_STREAM, current_markers
+from gpuio.device._framework_vendor import imported_for
+from gpuio.device._streams import LEGACY_STREAM, current_sync_points
 from gpuio.device._vendors import index_of
 
 PATIENCE_S = 20.0
@@ -28,7 +28,7 @@ def known_streams(gpu: int) -> tuple[int, ...]:
     """
     torch = imported_for("torch", gpu)
     is_in_use = hasattr(torch, "cuda") and torch.cuda.is_initialized()
-    current = [stream for _, stream, _ in current_markers(gpu, None)]
+    current = [stream for _, stream, _ in current_sync_points(gpu, None)]
     return LEGACY_STREAM, *current, *(_pool_of(torch, gpu) if is_in_use else ())
 
 
@@ -39,24 +39,24 @@ def synchronize(gpu: int) -> None:
     """
     until = time.monotonic() + PATIENCE_S
     with driver_errors():
-        while _cuda.is_capturing(gpu, known_streams(gpu)):
+        while _gpu.is_capturing(gpu, known_streams(gpu)):
             if time.monotonic() > until:
-                raise status_error(_cuda.CAPTURING)
+                raise status_error(_gpu.CAPTURING)
             time.sleep(POLL_S)
-        _cuda.synchronize(gpu)
+        _gpu.synchronize(gpu)
 
 
 @functools.cache
 def side_stream(gpu: int) -> int:
     """A stream for gpuio's calls of a framework. One from PyTorch's pool might be in capture."""
     with driver_errors():
-        return _cuda.create_stream(gpu)
+        return _gpu.create_stream(gpu)
 
 
 @functools.cache
 def _pool_of(torch: Any, gpu: int) -> frozenset[int]:
     """PyTorch hands its streams out in turn, so whole rounds leave the application's next alone."""
-    with _cuda.RelaxedCapture(gpu):
+    with _gpu.RelaxedCapture(gpu):
         return frozenset(
             torch.cuda.Stream(index_of(gpu), priority).cuda_stream
             for priority in TORCH_PRIORITIES

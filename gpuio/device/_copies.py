@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from gpuio.device import _cuda
+from gpuio.device import _gpu
 from gpuio.device._driver import driver_errors
 
 
@@ -16,7 +16,7 @@ def copy_in(device: int, address: int, data: Any) -> None:
         ctypes.memmove(address, host.ctypes.data, host.size)
         return
     with driver_errors():
-        _cuda.copy(device, address, host.ctypes.data, host.size, True)
+        _gpu.copy(device, address, host.ctypes.data, host.size, True)
 
 
 def copy_out(device: int, address: int, nbytes: int) -> bytes:
@@ -25,5 +25,5 @@ def copy_out(device: int, address: int, nbytes: int) -> bytes:
         return bytes((ctypes.c_char * nbytes).from_address(address))
     host = np.empty(nbytes, np.uint8)
     with driver_errors():
-        _cuda.copy(device, address, host.ctypes.data, nbytes, False)
+        _gpu.copy(device, address, host.ctypes.data, nbytes, False)
     return host.tobytes()

@@ -3,9 +3,9 @@
 import errno
 import os
 
-from gpuio._errors import UnavailableError
-from gpuio.device import _cuda, _vendors
-from gpuio.device._builds import built_for, imported_for
+from gpuio._base.errors import UnavailableError
+from gpuio.device import _gpu, _vendors
+from gpuio.device._framework_vendor import built_for, imported_for
 from gpuio.device._vendors import AMD, NVIDIA
 
 HIP_NEEDS = "it needs an AMD GPU, the amdgpu driver, and access to /dev/kfd"
@@ -19,9 +19,9 @@ def status_error(status: int) -> OSError:
     """The error for a status from the C core: an errno, or a driver's result negated."""
     if status > 0:
         return OSError(status, os.strerror(status))
-    if _cuda.is_due_to_capture(status):
+    if _gpu.is_due_to_capture(status):
         return OSError(errno.EBUSY, IN_CAPTURE)
-    return OSError(errno.EIO, f"The GPU reported {_cuda.error_name(-status)}")
+    return OSError(errno.EIO, f"The GPU reported {_gpu.error_name(-status)}")
 
 
 class driver_errors:
@@ -31,7 +31,7 @@ class driver_errors:
         pass
 
     def __exit__(self, _: object, error: BaseException | None, __: object) -> None:
-        if isinstance(error, _cuda.DriverError):
+        if isinstance(error, _gpu.DriverError):
             raise status_error(*error.args) from None
 
 
@@ -40,13 +40,13 @@ def count_gpus(vendor: int = NVIDIA) -> int:
     if vendor == AMD:
         return _count_amd_gpus()
     try:
-        if count := _cuda.device_count(NVIDIA):
+        if count := _gpu.device_count(NVIDIA):
             return count
         why = "the NVIDIA driver finds none"
     except ImportError as error:
-        why = str(error) if _cuda.is_lost() else "there is no NVIDIA driver (libcuda.so.1)"
-    except _cuda.DriverError as error:
-        why = f"the NVIDIA driver reports {_cuda.error_name(-error.args[0])}"
+        why = str(error) if _gpu.is_lost() else "there is no NVIDIA driver (libcuda.so.1)"
+    except _gpu.DriverError as error:
+        why = f"the NVIDIA driver reports {_gpu.error_name(-error.args[0])}"
     raise UnavailableError(f"no GPU can be used: {why}")
 
 
@@ -79,7 +79,7 @@ def gpu_named(device: str | None, framework: str | None = None) -> int:
         torch = imported_for("torch", vendor)
         if hasattr(torch, "cuda") and torch.cuda.is_initialized():
             return vendor + int(torch.cuda.current_device())
-        return _cuda.current_device(vendor)
+        return _gpu.current_device(vendor)
     if int(number) >= count:
         raise ValueError(f"there is no device {device}: this process has {count} GPU(s)")
     return vendor + int(number)
@@ -87,12 +87,12 @@ def gpu_named(device: str | None, framework: str | None = None) -> int:
 
 def _count_amd_gpus() -> int:
     try:
-        if count := _cuda.device_count(AMD):
+        if count := _gpu.device_count(AMD):
             _vendors.expect_amd()
             return count
         why = f"HIP finds none: {HIP_NEEDS}"
     except ImportError as error:
         why = str(error)
-    except _cuda.DriverError as error:
-        why = f"HIP reports {_cuda.error_name(-error.args[0])}: {HIP_NEEDS}"
+    except _gpu.DriverError as error:
+        why = f"HIP reports {_gpu.error_name(-error.args[0])}: {HIP_NEEDS}"
     raise UnavailableError(f"no AMD GPU can be used: {why}")

@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from gpuio.device import _cuda
+from gpuio.device import _gpu
 
 Extent = tuple[int, int]
 """The address of the lowest byte, and the address after the highest."""
@@ -62,7 +62,7 @@ def check_host_array(array: Any, extent: Extent) -> None:
     else:
         # Any other base may be there only to keep the memory alive, and not be that memory.
         known = owner if isinstance(owner, _OWNERS) else outermost
-        _check(extent, _cuda.extent(known), "the memory that it is a view of")
+        _check(extent, _gpu.extent(known), "the memory that it is a view of")
 
 
 def check_cupy_array(array: Any, extent: Extent) -> None:
@@ -78,9 +78,9 @@ def check_cupy_array(array: Any, extent: Extent) -> None:
 def check_gpu_allocation(extent: Extent) -> None:
     """Check against what the driver knows, which is less than a framework's allocator does."""
     low, high = extent
-    if allocation := _cuda.allocation_of(low):
+    if allocation := _gpu.allocation_of(low):
         _check(extent, allocation, "its GPU allocation")
-    elif low < 0 or high > 1 << 64 or (_cuda.locate(low)[1] < 0) != (_cuda.locate(high - 1)[1] < 0):
+    elif low < 0 or high > 1 << 64 or (_gpu.locate(low)[1] < 0) != (_gpu.locate(high - 1)[1] < 0):
         raise ValueError(f"the buffer spans {high - low} bytes, and runs out of its GPU allocation")
 
 

@@ -4,7 +4,7 @@ import os
 import re
 from pathlib import Path
 
-from gpuio.device import _cuda
+from gpuio.device import _gpu
 
 SYS = Path("/sys")
 _RECLAIMABLE = ("MemFree", "Active(file)", "Inactive(file)", "SReclaimable")
@@ -27,8 +27,8 @@ def available_bytes(node: int) -> int | None:
 def home_of(gpu: int, threads: int) -> tuple[int, set[int]]:
     """The GPU's node, or -1 if that makes no difference; and the cores for its workers, if any."""
     try:
-        node = int(_read(f"bus/pci/devices/{_cuda.bus_id(gpu).lower()}/numa_node") or -1)
-    except _cuda.DriverError:
+        node = int(_read(f"bus/pci/devices/{_gpu.bus_id(gpu).lower()}/numa_node") or -1)
+    except _gpu.DriverError:
         node = -1
     if node < 0 or len(nodes_with_memory()) < 2:
         return -1, set()

@@ -8,11 +8,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from gpuio.device import _cuda
+from gpuio.device import _gpu
+from gpuio.device._allocations import OnGpu, Pages
 from gpuio.device._buffers import HOST, span
 from gpuio.device._copies import copy_in, copy_out
 from gpuio.device._driver import driver_errors
-from gpuio.device._pages import OnGpu, Pages
 from gpuio.device._vendors import has_kernels
 
 MULTIPLIER = np.uint64(0x9E3779B97F4A7C15)
@@ -43,7 +43,7 @@ class Patterned:
             self._tally = OnGpu(TALLY.size, device)
             ptx = Path(__file__).with_name("pattern_kernel.ptx").read_bytes()
             with driver_errors():
-                self._kernel = _cuda.load_kernel(device, ptx, "gpuio_pattern")
+                self._kernel = _gpu.load_kernel(device, ptx, "gpuio_pattern")
 
     def buffer(self, nbytes: int | None = None) -> Any:
         """The start of the memory, by default all of it, for a transfer."""
@@ -89,7 +89,7 @@ class Patterned:
     def _launch(self, flip: int, tally: int) -> None:
         task = struct.pack("5Q", self._memory.address, self.nbytes, self._key, flip, tally)
         with driver_errors():
-            _cuda.run_kernel(self.device, self._kernel, BLOCKS, THREADS, task)
+            _gpu.run_kernel(self.device, self._kernel, BLOCKS, THREADS, task)
 
     def _stretches(self) -> Iterator[tuple[int, int]]:
         for start in range(0, self.nbytes, STRETCH_BYTES):

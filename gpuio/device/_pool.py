@@ -12,11 +12,11 @@ import os
 import threading
 from typing import Any, NamedTuple
 
-from gpuio.device._arrays import Form, array_at, cupy_on, load
+from gpuio.device._allocations import Pages, Pinned
+from gpuio.device._arrays import ArraySpec, array_at, cupy_on, load
 from gpuio.device._buffers import HOST
-from gpuio.device._builds import index_in
-from gpuio.device._cuda import RelaxedCapture
-from gpuio.device._pages import Pages, Pinned
+from gpuio.device._framework_vendor import index_in
+from gpuio.device._gpu import RelaxedCapture
 from gpuio.device._release import WhenFree
 from gpuio.device._streams import LEGACY_STREAM
 from gpuio.device._vendors import index_of, vendor_of
@@ -35,7 +35,7 @@ class _Block(NamedTuple):
     """For whose GPUs it is pinned, or HOST."""
 
 
-class Pool:
+class MemoryPool:
     def __init__(self) -> None:
         self._pid = os.getpid()
         # A finaliser may take it at any moment, so what it guards is changed by single steps.
@@ -45,7 +45,7 @@ class Pool:
         self._idle_bytes = self._used_bytes = 0
         self._most_idle = MAX_IDLE_BYTES
 
-    def on_host(self, form: Form, pin_for: int = HOST) -> Any:
+    def on_host(self, form: ArraySpec, pin_for: int = HOST) -> Any:
         """Raises OSError if it cannot be pinned for that GPU."""
         nbytes = _size_class(_size_of(form))
         vendor = vendor_of(pin_for) if pin_for >= 0 else HOST
@@ -62,7 +62,7 @@ class Pool:
         release = functools.partial(self._put_back, block)
         return array_at(block.pages.address, form, False, pin_for, release)
 
-    def on_gpu(self, form: Form, gpu: int, when_free: WhenFree | None = None) -> Any:
+    def on_gpu(self, form: ArraySpec, gpu: int, when_free: WhenFree | None = None) -> Any:
         nbytes = _size_of(form) + ALIGNMENT
         if form.framework == "torch":
             torch, index = load("torch"), index_in("torch", gpu)
@@ -118,7 +118,7 @@ class Pool:
                 self._take(next(iter(self._by_age)))
 
 
-def _size_of(form: Form) -> int:
+def _size_of(form: ArraySpec) -> int:
     if form.nbytes is None:
         raise TypeError("a shape is an integer or a sequence of them, not None")
     if form.nbytes > MAX_BYTES:

@@ -8,9 +8,9 @@ import os
 import sys
 from collections.abc import Callable, Iterable
 
-from gpuio.device import _capture, _cuda, _janitor
-from gpuio.device._builds import imported_for
-from gpuio.device._streams import current_markers
+from gpuio.device import _capture, _gpu, _reclaimer
+from gpuio.device._framework_vendor import imported_for
+from gpuio.device._streams import current_sync_points
 from gpuio.device._vendors import index_of
 
 Release = Callable[[], object]
@@ -45,7 +45,7 @@ class _Current:
     """This thread's current streams. CuPy does not destroy its own while this is referenced."""
 
     def __init__(self, gpu: int) -> None:
-        self.streams = {stream for _, stream, _ in current_markers(gpu, None)}
+        self.streams = {stream for _, stream, _ in current_sync_points(gpu, None)}
         cuda = getattr(imported_for("cupy", gpu), "cuda", None)
         self._kept = cuda and cuda.get_current_stream(index_of(gpu))
 
@@ -56,29 +56,29 @@ class _Waiter:
     def __init__(self, gpu: int) -> None:
         self._gpu = gpu
         self._pid = os.getpid()
-        self._later = _janitor.hire()
+        self._later = _reclaimer.hire()
 
     def may_call_the_driver(self) -> bool:
         return os.getpid() == self._pid and not sys.is_finalizing()
 
     def follow(self, streams: Iterable[int], release: Release, keep: object) -> None:
-        marks: _janitor.Marks = []
+        marks: _reclaimer.Marks = []
         captured, has_failed = [], False
         for stream in streams:
             try:
-                if event := _cuda.mark(self._gpu, stream):
+                if event := _gpu.mark(self._gpu, stream):
                     marks.append(((self._gpu, stream), event))
-            except _cuda.DriverError as error:
-                if _cuda.is_due_to_capture(*error.args):
+            except _gpu.DriverError as error:
+                if _gpu.is_due_to_capture(*error.args):
                     captured.append(stream)
-                elif not _cuda.is_fatal(*error.args):
+                elif not _gpu.is_fatal(*error.args):
                     has_failed = True
         if has_failed:
             known = _capture.known_streams(self._gpu)
             release = functools.partial(self.follow_all, known, release, _Current(self._gpu))
         if captured:
             again = functools.partial(self.follow, captured, release, keep)
-            _janitor.retry(again, self._later, marks)
+            _reclaimer.retry(again, self._later, marks)
         elif marks:
             self._later(release, marks)
         else:
@@ -87,8 +87,8 @@ class _Waiter:
     def follow_all(self, known: tuple[int, ...], release: Release, keep: object) -> None:
         """`known` are the streams on which to look for a capture."""
         try:
-            event = 0 if _cuda.is_capturing(self._gpu, known) else _cuda.mark_all(self._gpu)
-        except _cuda.DriverError:
+            event = 0 if _gpu.is_capturing(self._gpu, known) else _gpu.mark_all(self._gpu)
+        except _gpu.DriverError:
             event = 0
         if event:
             self._later(release, [((self._gpu, None), event)])
@@ -98,12 +98,12 @@ class _Waiter:
     def _synchronize(self, known: tuple[int, ...], release: Release, keep: object) -> None:
         """This one blocks, on the janitor's thread."""
         try:
-            if is_done := not _cuda.is_capturing(self._gpu, known):
-                _cuda.synchronize(self._gpu)
-        except _cuda.DriverError as error:
-            is_done = _cuda.is_fatal(*error.args)
+            if is_done := not _gpu.is_capturing(self._gpu, known):
+                _gpu.synchronize(self._gpu)
+        except _gpu.DriverError as error:
+            is_done = _gpu.is_fatal(*error.args)
         if is_done:
             release()
         else:
             again = functools.partial(self.follow_all, known, release, keep)
-            _janitor.retry(again, self._later, [])
+            _reclaimer.retry(again, self._later, [])

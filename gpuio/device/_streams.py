@@ -4,19 +4,19 @@ import sys
 from collections.abc import Iterable
 from typing import Any
 
-from gpuio.device import _cuda, _vendors
-from gpuio.device._builds import built_for, imported_for
+from gpuio.device import _gpu, _vendors
 from gpuio.device._driver import driver_errors, usual_vendor
+from gpuio.device._framework_vendor import built_for, imported_for
 from gpuio.device._vendors import AMD, NVIDIA, index_of, vendor_of
 
-Marker = tuple[int, int, bool]
+SyncPoint = tuple[int, int, bool]
 """A GPU, the handle of a stream or an event, and whether it is an event."""
 
 LEGACY_STREAM = 1
 """The default stream, on AMD's GPUs too."""
 
 
-def current_markers(device: int, declared: int | None) -> list[Marker]:
+def current_sync_points(device: int, declared: int | None) -> list[SyncPoint]:
     """This thread's current streams on a GPU, and the one that a buffer declares.
 
     Memory passes freely between CuPy and PyTorch, so both are asked, whoever made the buffer.
@@ -24,7 +24,7 @@ def current_markers(device: int, declared: int | None) -> list[Marker]:
     markers = [] if declared is None else [(device, declared, False)]
     cupy, index = sys.modules.get("cupy"), device
     torch: Any = sys.modules.get("torch")
-    if _vendors.amd_is_expected and _cuda.has_hip():
+    if _vendors.amd_is_expected and _gpu.has_hip():
         cupy, torch = imported_for("cupy", device), imported_for("torch", device)
         index = index_of(device)
     if cuda := getattr(cupy, "cuda", None):
@@ -38,13 +38,13 @@ def current_markers(device: int, declared: int | None) -> list[Marker]:
     return markers or [(device, LEGACY_STREAM, False)]
 
 
-def named_markers(after: Any, device: int) -> list[Marker]:
+def named_sync_points(after: Any, device: int) -> list[SyncPoint]:
     """What the keyword `after` names. `device` is for those that do not tell their own."""
     if isinstance(after, str):
         if after != "idle":
             raise ValueError(f'after must be a stream, an event or "idle", not {after!r}')
         return []
-    if _vendors.amd_is_expected and _cuda.has_hip():
+    if _vendors.amd_is_expected and _gpu.has_hip():
         device = _device_of_either_vendor(after, device)
     else:
         device = _device_of(after, max(device, 0))
@@ -62,11 +62,11 @@ def named_markers(after: Any, device: int) -> list[Marker]:
     raise TypeError(f'after must be a stream, an event or "idle", not {type(after).__name__}')
 
 
-def wait_for(markers: Iterable[Marker]) -> None:
+def wait_for(markers: Iterable[SyncPoint]) -> None:
     """Block until the work that they stand for now is done. Later work is not waited for."""
     with driver_errors():
         for marker in markers:
-            _cuda.wait_for(*marker)
+            _gpu.wait_for(*marker)
 
 
 def _device_of(marker: Any, default: int) -> int:

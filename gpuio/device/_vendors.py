@@ -6,9 +6,9 @@ first GPU.
 
 import os
 
-from gpuio.device import _cuda
+from gpuio.device import _gpu
 
-NVIDIA, AMD = 0, _cuda.FIRST_AMD
+NVIDIA, AMD = 0, _gpu.FIRST_AMD
 AMD_DEVICE_FILES = ("/dev/kfd", "/dev/dxg")  # the second is WSL's
 
 amd_is_expected = False
@@ -18,12 +18,12 @@ amd_is_expected = False
 def expect_amd() -> None:
     global amd_is_expected
     amd_is_expected = True
-    _cuda.expect_hip()
+    _gpu.expect_hip()
 
 
 def hip_is_loaded() -> bool:
     """Until it is, every GPU, stream and framework is NVIDIA's."""
-    return amd_is_expected and _cuda.has_hip()
+    return amd_is_expected and _gpu.has_hip()
 
 
 def vendor_of(gpu: int) -> int:

@@ -9,15 +9,15 @@ All raise FormatError, and leave it to `naming` to name the file.
 """
 
 from gpuio.formats import npy, safetensors
-from gpuio.formats._refusals import mistaken, naming, quoted
+from gpuio.formats._errors import mistaken, naming, quoted
 from gpuio.formats._signatures import KnownFormat, known_format
-from gpuio.formats._tensor import PREFIX_BYTES, Scan, Tensor
+from gpuio.formats._tensor import PREFIX_BYTES, Scan, TensorLayout
 
 __all__ = [
     "PREFIX_BYTES",
     "KnownFormat",
     "Scan",
-    "Tensor",
+    "TensorLayout",
     "known_format",
     "mistaken",
     "naming",

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple, TypeAlias, TypeVar
 
 import numpy as np
 
-from gpuio.formats._refusals import damaged, quoted
+from gpuio.formats._errors import damaged, quoted
 
 T = TypeVar("T")
 Scan: TypeAlias = Generator[list[tuple[int, int]], list[bytes], T]
@@ -21,7 +21,7 @@ MAX_DIMENSIONS = 64
 MAX_LENGTH = 2**63 - 1
 
 
-class Tensor(NamedTuple):
+class TensorLayout(NamedTuple):
     shape: tuple[int, ...]
     dtype: np.dtype[Any]
     """As it is stored, which may be big-endian."""

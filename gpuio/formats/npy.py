@@ -7,10 +7,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from gpuio._errors import FormatError
+from gpuio._base.errors import FormatError
 from gpuio.formats import _literals
-from gpuio.formats._refusals import damaged, mistaken, quoted, truncated
-from gpuio.formats._tensor import ALIGNMENT, Tensor, shape_from
+from gpuio.formats._errors import damaged, mistaken, quoted, truncated
+from gpuio.formats._tensor import ALIGNMENT, TensorLayout, shape_from
 
 MAGIC = b"\x93NUMPY"
 MAX_HEADER_BYTES = 1 << 20
@@ -51,7 +51,7 @@ def header_bytes(prefix: bytes, size: int) -> int:
     return end
 
 
-def parse(header: bytes, size: int) -> Tensor:
+def parse(header: bytes, size: int) -> TensorLayout:
     return Parser(MAX_ITEMS).parse(header, size)
 
 
@@ -77,7 +77,7 @@ class Parser:
         self._dtypes: dict[str, _Described] = {}
         """By the text of the `descr` that each was made from."""
 
-    def parse(self, header: bytes, size: int) -> Tensor:
+    def parse(self, header: bytes, size: int) -> TensorLayout:
         length_bytes, encoding = _VERSIONS[header[6]]
         try:
             text = header[8 + length_bytes :].decode(encoding)
@@ -85,7 +85,7 @@ class Parser:
             raise damaged("it is not in UTF-8") from None
         (dtype, items), order, shape = self._usual_fields(text) or self._any_fields(text)
         self._count(items)
-        tensor = Tensor(shape_from(shape), dtype, len(header), order)
+        tensor = TensorLayout(shape_from(shape), dtype, len(header), order)
         if tensor.offset + tensor.nbytes > size:
             raise truncated(tensor.offset + tensor.nbytes, size)
         return tensor

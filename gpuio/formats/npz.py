@@ -8,12 +8,12 @@ import zlib
 from collections.abc import Collection, Container, Iterator
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from gpuio import _late
-from gpuio._errors import FormatError
+from gpuio._base.errors import FormatError
+from gpuio._runtime import lazy_import
 from gpuio.formats import npy
-from gpuio.formats._refusals import damaged, mistaken, naming, quoted, truncated
+from gpuio.formats._errors import damaged, mistaken, naming, quoted, truncated
 from gpuio.formats._signatures import TORCH_SAVE
-from gpuio.formats._tensor import Scan, Tensor, check_apart
+from gpuio.formats._tensor import Scan, TensorLayout, check_apart
 
 if TYPE_CHECKING:
     from zipfile import ZipInfo
@@ -37,7 +37,7 @@ _STORED, _DEFLATED = 0, 8
 class Member(NamedTuple):
     """A .npy file within the archive."""
 
-    tensor: Tensor
+    tensor: TensorLayout
     """Its offset is in the archive if the member is stored, and else in the inflated bytes."""
     is_deflated: bool
     offset: int
@@ -145,7 +145,7 @@ class _Known(io.RawIOBase):
 
 
 def _directory(size: int) -> Scan[list["ZipInfo"]]:
-    with _late.importing("zipfile"):
+    with lazy_import.importing("zipfile"):
         import encodings.cp437  # noqa: F401 (or zipfile would, at the first name)
         import zipfile
 

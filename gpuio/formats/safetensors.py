@@ -7,11 +7,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from gpuio import _late
-from gpuio._errors import FormatError
+from gpuio._base.errors import FormatError
+from gpuio._runtime import lazy_import
+from gpuio.formats._errors import damaged, mistaken, quoted, truncated
 from gpuio.formats._json import shallow
-from gpuio.formats._refusals import damaged, mistaken, quoted, truncated
-from gpuio.formats._tensor import ALIGNMENT, MAX_LENGTH, Tensor, check_apart, shape_from
+from gpuio.formats._tensor import ALIGNMENT, MAX_LENGTH, TensorLayout, check_apart, shape_from
 
 MAX_HEADER_BYTES = 100_000_000
 """As the format's own library has it."""
@@ -35,7 +35,7 @@ PACKED_BITS = {"F4": 4, "F6_E2M3": 6, "F6_E3M2": 6}
 
 
 class Header(NamedTuple):
-    tensors: dict[str, Tensor]
+    tensors: dict[str, TensorLayout]
     metadata: dict[str, str]
 
 
@@ -70,7 +70,7 @@ def parse(header: bytes, size: int) -> Header:
     return Header(tensors, metadata)
 
 
-def header_for(tensors: dict[str, Tensor], metadata: dict[str, str]) -> bytes:
+def header_for(tensors: dict[str, TensorLayout], metadata: dict[str, str]) -> bytes:
     """Their offsets are from the header's end."""
     entries: dict[str, object] = {METADATA: metadata} if metadata else {}
     for name, tensor in tensors.items():
@@ -108,7 +108,7 @@ def _once_each(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     return found
 
 
-def _tensor(name: str, entry: Any, data_offset: int) -> Tensor:
+def _tensor(name: str, entry: Any, data_offset: int) -> TensorLayout:
     match entry:
         case {"dtype": str(code), "shape": lengths, "data_offsets": [int(start), int(end)]}:
             shape = shape_from(lengths)
@@ -122,17 +122,17 @@ def _tensor(name: str, entry: Any, data_offset: int) -> Tensor:
         raise damaged(f"the data_offsets of {quoted(name)} do not fit its shape {shape} of {code}")
     offset = data_offset + start
     if code not in PACKED_BITS:
-        return Tensor(shape, dtype, offset)
+        return TensorLayout(shape, dtype, offset)
     row_bytes, spare_bits = divmod(shape[-1] * bits, 8)
     if spare_bits:
-        return Tensor((end - start,), dtype, offset, packed=code, packed_shape=shape)
-    return Tensor((*shape[:-1], row_bytes), dtype, offset, packed=code)
+        return TensorLayout((end - start,), dtype, offset, packed=code, packed_shape=shape)
+    return TensorLayout((*shape[:-1], row_bytes), dtype, offset, packed=code)
 
 
 @functools.cache
 def _dtype(name: str) -> np.dtype[Any]:
     if name.startswith(("bfloat", "float8")):
-        _late.module("ml_dtypes")  # which teaches NumPy those names
+        lazy_import.module("ml_dtypes")  # which teaches NumPy those names
     return np.dtype(name)
 
 

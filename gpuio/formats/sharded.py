@@ -5,9 +5,9 @@ import os
 import posixpath
 import re
 
-from gpuio._errors import FormatError
+from gpuio._base.errors import FormatError
+from gpuio.formats._errors import mistaken, quoted
 from gpuio.formats._json import shallow
-from gpuio.formats._refusals import mistaken, quoted
 
 MAX_INDEX_BYTES = 100_000_000
 MAX_PATH_LENGTH = 4096  # Linux's PATH_MAX

@@ -15,10 +15,10 @@ from typing import Any
 
 import numpy as np
 
-from gpuio._errors import FormatError
+from gpuio._base.errors import FormatError
 from gpuio.formats._collisions import CollisionBudget
+from gpuio.formats._errors import quoted
 from gpuio.formats._json import shallow
-from gpuio.formats._refusals import quoted
 
 KEY = "gpuio.state"
 MODULES_KEY = "gpuio.modules"

@@ -3,7 +3,7 @@
 They make ordinary requests, on the consumer's thread, each time that it asks for an item.
 
 - _pipeline.py     the iteration, async or blocking, and its end
-- _lender.py       the memory of what is yielded
+- _buffer_recycler.py       the memory of what is yielded
 - _stream.py       chunks of sources
 - _batches.py      rows of arrays, for one rank
 - _permutation.py  the order of a shuffled epoch

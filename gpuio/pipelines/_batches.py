@@ -10,12 +10,10 @@ from typing import Any, NamedTuple, Unpack
 import numpy as np
 from numpy.typing import NDArray
 
-from gpuio._dispatcher import Dispatcher
-from gpuio._operation import PipelineOptions
-from gpuio._request import Request
-from gpuio.ondemand import Array
-from gpuio.ondemand._backing import Generation
-from gpuio.pipelines._lender import Lender
+from gpuio._core import Core, PipelineOptions, Request
+from gpuio.arrays import Array
+from gpuio.arrays._array_file import Generation
+from gpuio.pipelines._buffer_recycler import Lender
 from gpuio.pipelines._permutation import Permutation
 from gpuio.pipelines._pipeline import Pass, Pipeline, Shortcut, Wait, abandon, at_least
 
@@ -74,7 +72,7 @@ def batches(
     on_demand = [member for member in members if isinstance(member, Array)]
     if not on_demand:
         raise TypeError("batches needs an array from gpuio.open or Context.array")
-    if len({bool(array._open_backing().dispatcher.thread) for array in on_demand}) > 1:
+    if len({bool(array._open_backing().core.is_blocking) for array in on_demand}) > 1:
         raise TypeError("the arrays' contexts must be all async, or all blocking")
     if len(lengths := set(map(len, members))) > 1:
         raise ValueError(f"the arrays differ in their counts of rows: {list(map(len, members))}")
@@ -124,7 +122,7 @@ class Batches(Pipeline[Any]):
     ) -> None:
         arrays = [member for member in members if isinstance(member, Array)]
         backing = arrays[0]._open_backing()
-        super().__init__(backing.dispatcher, backing.source.text, options)
+        super().__init__(backing.core, backing.source.text, options)
         self._members, self._is_one, self._deal, self._order = members, is_one, deal, order
         self._arrays = arrays
         self._numbers, self._depth = numbers, at_least(1, "depth", depth)
@@ -137,12 +135,12 @@ class Batches(Pipeline[Any]):
         """How many it yields."""
         return len(self._numbers)
 
-    def _current_dispatcher(self) -> Dispatcher:
-        return self._arrays[0]._open_backing().dispatcher
+    def _current_core(self) -> Core:
+        return self._arrays[0]._open_backing().core
 
     def _pass(self) -> Pass[Any]:
         lenders = [
-            Lender(each._open_backing().dispatcher, each._home) if isinstance(each, Array) else None
+            Lender(each._open_backing().core, each._home) if isinstance(each, Array) else None
             for each in self._members
         ]
         groups: collections.deque[_Group] = collections.deque()
@@ -157,7 +155,7 @@ class Batches(Pipeline[Any]):
                 self._ask(left[:grouped], lenders, groups)
                 left = left[grouped:]
 
-        clock, consumer_s = self._dispatcher.clock, 0.0
+        clock, consumer_s = self._core.clock, 0.0
         try:
             while left or groups:
                 began = clock()
@@ -206,7 +204,7 @@ class Batches(Pipeline[Any]):
         checks = []
         for array, generation in zip(self._arrays, generations, strict=True):
             backing = array._own
-            with backing.dispatcher.lock:
+            with backing.core.lock:
                 check = backing.lock_free_check()
                 if not check or not generation or generation != backing.generation:
                     return []

@@ -5,7 +5,7 @@ import math
 import numpy as np
 from numpy.typing import NDArray
 
-from gpuio import _late
+from gpuio._runtime import lazy_import
 
 ROUNDS = 8
 _MULTIPLIERS = np.uint64(0xBF58476D1CE4E5B9), np.uint64(0x94D049BB133111EB)
@@ -21,7 +21,7 @@ class Permutation:
     """
 
     def __init__(self, length: int, seed: int, epoch: int) -> None:
-        with _late.importing("hashlib"):
+        with lazy_import.importing("hashlib"):
             import hashlib
 
         self._length = np.uint64(length)

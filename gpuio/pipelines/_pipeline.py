@@ -12,12 +12,9 @@ import weakref
 from collections.abc import Callable, Generator, Iterable, Iterator
 from typing import Any, Generic, NamedTuple, Self, TypeAlias, TypeVar, cast
 
-from gpuio import _forks
-from gpuio._dispatcher import Dispatcher
-from gpuio._failures import mark_as_seen
-from gpuio._interrupts import HeldBack, is_delicate
-from gpuio._operation import Operation, PipelineOptions
-from gpuio._request import Request
+from gpuio._core import Core, Operation, PipelineOptions, Request, mark_retrieved
+from gpuio._runtime import fork
+from gpuio._runtime.signals import DeferSignals, in_critical_section
 
 T = TypeVar("T")
 
@@ -55,9 +52,9 @@ def at_least(least: int, name: str, value: Any) -> int:
 def abandon(requests: Iterable[Request[Any]]) -> None:
     """Nobody will want their bytes, so nobody need hear of their failures."""
     for request in requests:
-        request.add_done_callback(mark_as_seen)
+        request.add_done_callback(mark_retrieved)
         if request.done():
-            mark_as_seen(request)
+            mark_retrieved(request)
         else:
             request.cancel()
 
@@ -65,11 +62,11 @@ def abandon(requests: Iterable[Request[Any]]) -> None:
 class Pipeline(abc.ABC, Generic[T]):
     """Each loop over it is a new pass, which stops its IO when it is left."""
 
-    def __init__(self, dispatcher: Dispatcher, name: str, options: PipelineOptions) -> None:
+    def __init__(self, core: Core, name: str, options: PipelineOptions) -> None:
         if unknown := options.keys() - PipelineOptions.__annotations__.keys():
             raise TypeError(f"{name} takes no keyword {min(unknown)!r}")
-        checked = Operation(dispatcher, "stream", name, options)
-        self._dispatcher, self._name = dispatcher, name
+        checked = Operation(core, "stream", name, **options)
+        self._core, self._name = core, name
         self._options: dict[str, Any] = {
             "priority": checked.priority,
             "deadline": checked.deadline if checked.deadline < math.inf else None,
@@ -80,13 +77,13 @@ class Pipeline(abc.ABC, Generic[T]):
 
     def __iter__(self) -> "_Iterator[T]":
         self._follow_fork()
-        if not self._dispatcher.thread:
+        if not self._core.is_blocking:
             raise TypeError(f"{self._name}: its context is async: use `async for`")
         return self._begin()
 
     def __aiter__(self) -> "_Iterator[T]":
         self._follow_fork()
-        if self._dispatcher.thread:
+        if self._core.is_blocking:
             raise TypeError(f"{self._name}: its context is blocking: use `for`")
         return self._begin()
 
@@ -102,23 +99,23 @@ class Pipeline(abc.ABC, Generic[T]):
     def _pass(self) -> Pass[T]: ...
 
     @abc.abstractmethod
-    def _current_dispatcher(self) -> Dispatcher:
+    def _current_core(self) -> Core:
         """In a forked child, the one that takes the place of the parent's."""
 
     def _follow_fork(self) -> None:
-        if self._dispatcher.inherited:
-            self._dispatcher = self._current_dispatcher()
+        if self._core.is_inherited:
+            self._core = self._current_core()
 
     def _begin(self) -> "_Iterator[T]":
-        self._passes.add(iterator := _Iterator(self._pass(), self._dispatcher))
+        self._passes.add(iterator := _Iterator(self._pass(), self._core))
         return iterator
 
 
 class _Iterator(Generic[T]):
     """Not an async generator, which would go on reading until the loop got round to closing it."""
 
-    def __init__(self, steps: Pass[T], dispatcher: Dispatcher) -> None:
-        self._steps, self._dispatcher = steps, dispatcher
+    def __init__(self, steps: Pass[T], core: Core) -> None:
+        self._steps, self._core = steps, core
         self._turn = threading.Lock()
         self._is_closed = self._has_failed = False
         self._shortcut: Callable[[], T | None] | None = None
@@ -131,24 +128,23 @@ class _Iterator(Generic[T]):
 
     def __next__(self) -> T:
         self._refuse_if_inherited()
-        if not self._dispatcher.thread:
+        if not self._core.is_blocking:
             raise RuntimeError("next() would block the context's event loop: use `await anext()`")
-        self._dispatcher.check_may_wait()
+        self._core.check_may_wait()
         if (item := self._take_shortcut()) is not None:
             return item
         while True:
-            with HeldBack() as interrupts, self._serving():
+            with DeferSignals(), self._serving():
                 if not isinstance(step := self._resume(), Wait):
                     return step
                 if step.request:
-                    interrupts.wait_for(step.request)
                     step.request.result()
                 else:
                     time.sleep(NAP_S)
 
     async def __anext__(self) -> T:
         self._refuse_if_inherited()
-        if self._dispatcher.thread:
+        if self._core.is_blocking:
             raise TypeError("this iterator's context is blocking: use next()")
         try:
             with self._serving():
@@ -164,13 +160,13 @@ class _Iterator(Generic[T]):
     def close(self) -> None:
         """While a consumer is being served, it is that which stops the pass."""
         self._is_closed, self._shortcut = True, None
-        if self._dispatcher.inherited:  # its requests are the parent's
+        if self._core.is_inherited:  # its requests are the parent's
             return
-        loop = self._dispatcher.reactor.loop
+        loop = self._core.loop
         if loop and loop.is_running() and not self._is_at_home():
             loop.call_soon_threadsafe(self.close)  # only the loop may cancel its futures
             return
-        with HeldBack():
+        with DeferSignals():
             if self._turn.acquire(blocking=False):
                 try:
                     self._steps.close()
@@ -182,13 +178,13 @@ class _Iterator(Generic[T]):
 
     def __del__(self) -> None:
         """The collector may run this on any thread, and in the midst of anything."""
-        loop = self._dispatcher.reactor.loop
-        if self._dispatcher.inherited:  # closing the pass would take locks of the parent's threads
-            _forks.never_free(self._steps)
+        loop = self._core.loop
+        if self._core.is_inherited:  # closing the pass would take locks of the parent's threads
+            fork.leak(self._steps)
         elif (
             loop
             and loop.is_running()
-            and (not self._is_at_home() or is_delicate(sys._getframe().f_back))
+            and (not self._is_at_home() or in_critical_section(sys._getframe().f_back))
         ):
             loop.call_soon_threadsafe(self._steps.close)
         else:
@@ -211,11 +207,11 @@ class _Iterator(Generic[T]):
 
     def _is_at_home(self) -> bool:
         """Whether this thread may make and cancel the context's requests."""
-        dispatcher = self._dispatcher
-        return bool(dispatcher.thread) or dispatcher.reactor.loop is asyncio._get_running_loop()
+        core = self._core
+        return core.is_blocking or core.loop is asyncio._get_running_loop()
 
     def _refuse_if_inherited(self) -> None:
-        if self._dispatcher.inherited:
+        if self._core.is_inherited:
             raise RuntimeError(
                 "this iterator was made before the fork, and is the parent's: "
                 "begin another loop over its pipeline"

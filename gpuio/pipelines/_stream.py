@@ -7,28 +7,30 @@ import errno
 import itertools
 import os
 from collections.abc import Iterable, Iterator
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from gpuio import _gate
-from gpuio._dispatcher import Dispatcher
-from gpuio._errors import DeadlineError
-from gpuio._failures import mark_as_seen
-from gpuio._handle import Handle
-from gpuio._home import Home
-from gpuio._interrupts import HeldBack
-from gpuio._operation import Operation, PipelineOptions
-from gpuio._options import parse_size
-from gpuio._progress import Meter, Progress, check_progress
-from gpuio._request import Request
-from gpuio._source import Source, SourceLike
-from gpuio.pipelines._lender import Lender
+from gpuio._base.errors import DeadlineError
+from gpuio._base.options import parse_size
+from gpuio._base.source import Source, SourceLike
+from gpuio._core import (
+    ContextRef,
+    Core,
+    OpenFile,
+    PipelineOptions,
+    Progress,
+    ProgressReporter,
+    Request,
+    check_progress,
+    mark_retrieved,
+    max_open_files,
+)
+from gpuio._runtime.signals import DeferSignals
+from gpuio.device._placement import Placement
+from gpuio.pipelines._buffer_recycler import Lender
 from gpuio.pipelines._pipeline import Pass, Pipeline, Wait, abandon, at_least
-from gpuio.transports import File, Mode
-
-if TYPE_CHECKING:
-    from gpuio._context import Context
+from gpuio.transports import Mode
 
 MAX_OPENED_AHEAD = 32
 LEAST_OPEN_FILES = 2
@@ -54,11 +56,11 @@ class Stream(Pipeline[Chunk]):
 
     def __init__(
         self,
-        ctx: "Context",
+        ctx: ContextRef,
         sources: SourceLike | Iterable[SourceLike],
         chunk_bytes: int | str,
         depth: int,
-        home: Home,
+        home: Placement,
         progress: Progress,
         options: PipelineOptions,
     ) -> None:
@@ -67,13 +69,9 @@ class Stream(Pipeline[Chunk]):
         elif not isinstance(sources, Iterable):
             raise TypeError(f"a source is a path or a URI, not {type(sources).__name__}")
         listed = (
-            [ctx._registry.resolve(s)[0] for s in sources]
-            if isinstance(sources, list | tuple)
-            else []
+            [ctx.core.resolve(s)[0] for s in sources] if isinstance(sources, list | tuple) else []
         )
-        super().__init__(
-            ctx._dispatcher, listed[0].text if len(listed) == 1 else "a stream", options
-        )
+        super().__init__(ctx.core, listed[0].text if len(listed) == 1 else "a stream", options)
         if isinstance(chunk_bytes, str):
             chunk_bytes = parse_size(chunk_bytes)
         self._chunk_bytes = at_least(1, "chunk_bytes", chunk_bytes)
@@ -84,14 +82,14 @@ class Stream(Pipeline[Chunk]):
         self._has_begun = False
         check_progress(progress, self._name)
 
-    def _current_dispatcher(self) -> Dispatcher:
-        return self._ctx._dispatcher
+    def _current_core(self) -> Core:
+        return self._ctx.core
 
     def _pass(self) -> Pass[Chunk]:
         if self._has_begun and isinstance(self._sources, Iterator):
             raise RuntimeError("a stream's sources were an iterator, and are used up: pass a list")
         self._has_begun = True
-        meter, done = Meter(self._progress, self._name), 0
+        meter, done = ProgressReporter(self._progress, self._name), 0
         parsed = self._listed or itertools.repeat(None)
         reading = _Reading(self, zip(self._sources, parsed, strict=False))
         try:
@@ -116,22 +114,10 @@ class Stream(Pipeline[Chunk]):
             reading.stop()
 
 
-class _SizedHandle(Handle):
-    """It never blocks, and its opening gives its size."""
-
-    _waits = False
-
-    async def _opened(self, op: Operation, file: File) -> int:
-        stat = await op.outcome(file.stat())
-        if stat.is_dir:
-            raise IsADirectoryError(errno.EISDIR, "Is a directory")
-        return stat.size
-
-
 @dataclasses.dataclass(eq=False)
 class _File:
     given: object
-    handle: _SizedHandle
+    handle: OpenFile
     opening: Request[int]
     offset: int = 0
     """Of its next chunk."""
@@ -160,12 +146,12 @@ class _Reading:
         self.chunks: collections.deque[tuple[Request[int], Chunk]] = collections.deque()
         self.bad_source: Exception | None = None
         """What the iterable raised, or why its item is no source. It is raised in its turn."""
-        self._stream, self._lender = stream, Lender(stream._dispatcher, stream._home)
+        self._stream, self._lender = stream, Lender(stream._core, stream._home)
         self._sources: _Sources | None = sources
         self._open: dict[_File, None] = {}
         self._being_read: collections.deque[_File] = collections.deque()  # but wholly asked for
         self._closings: list[Request[None]] = []
-        self._most_open = max(_gate.places(), LEAST_OPEN_FILES)
+        self._most_open = max(max_open_files(stream._core.runtime), LEAST_OPEN_FILES)
         self._asked_bytes = 0
 
     @property
@@ -201,7 +187,7 @@ class _Reading:
         if self.files:
             return Wait(None if self.files[0].is_open else self.files[0].opening)
         deadline = self._stream._options["deadline"]
-        if deadline is not None and self._stream._dispatcher.clock() >= deadline:
+        if deadline is not None and self._stream._core.clock() >= deadline:
             raise DeadlineError(errno.ETIMEDOUT, "The deadline passed", self._stream._name)
         return Wait(None)  # a moment, for files that are being closed
 
@@ -219,10 +205,14 @@ class _Reading:
 
     def leave(self, file: _File) -> None:
         del self._open[file]
-        dispatcher = self._stream._dispatcher
-        is_driven = dispatcher.thread or asyncio._get_running_loop()  # else its context closes it
-        if is_driven and not dispatcher.closing and (closing := file.handle._leave(abandon=True)):
-            closing.add_done_callback(mark_as_seen)
+        core = self._stream._core
+        is_driven = core.is_blocking or asyncio._get_running_loop()  # else its context closes it
+        if (
+            is_driven
+            and not core.is_closing
+            and (closing := file.handle.close(abandon=True, wait=False))
+        ):
+            closing.add_done_callback(mark_retrieved)
             self._closings.append(closing)
 
     def stop(self) -> None:
@@ -234,7 +224,8 @@ class _Reading:
     def _ask(self, file: _File) -> None:
         nbytes = min(self._stream._chunk_bytes, file.size - file.offset)
         data = self._lender.empty((nbytes,), UINT8)
-        request = file.handle.read(data, file.offset, **self._stream._options)
+        op = file.handle.new_operation("read", **self._stream._options)
+        request = file.handle.read(op, data, file.offset, partial=False)
         self.chunks.append((request, Chunk(data, file.given, file.offset)))
         file.forget_finished_reads()
         file.reads.append(request)
@@ -248,17 +239,14 @@ class _Reading:
             if not self._has_room_for_a_file():
                 return
             try:
-                with HeldBack.letting_through():  # the application's iterable may block
+                with DeferSignals.letting_through():  # the application's iterable may block
                     given, parsed = next(self._sources)
-                source, transport = ctx._registry.resolve(parsed or given)
+                source, transport = ctx.core.resolve(parsed or given)
             except Exception as error:
                 self._sources = None
                 self.bad_source = None if isinstance(error, StopIteration) else error
                 return
-            handles = ctx._closer.handles
-            handle = _SizedHandle(
-                ctx._dispatcher, handles, ctx, transport, source, Mode.READ, False
-            )
-            handle._open(options)  # type: ignore[arg-type]
-            self.files.append(file := _File(given, handle, handle._opening))
+            handle = OpenFile(ctx.core, transport, source, Mode.READ)
+            opening = handle.open(handle.new_operation("open", **options), with_size=True)
+            self.files.append(file := _File(given, handle, opening))
             self._open[file] = None

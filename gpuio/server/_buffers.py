@@ -8,8 +8,8 @@ from collections.abc import AsyncIterator
 import numpy as np
 from numpy.typing import NDArray
 
-from gpuio._priority import Priority
-from gpuio.device._pages import aligned
+from gpuio._base.priority import Priority
+from gpuio.device._allocations import aligned
 from gpuio.transports.remote.wire import MAX_CHUNK_BYTES
 
 Buffer = NDArray[np.uint8]

@@ -7,15 +7,15 @@ import time
 from collections.abc import Awaitable, Callable
 from typing import Any
 
-from gpuio._priority import Priority
-from gpuio.server._dock import Dock
-from gpuio.server._opened import Opened
+from gpuio._base.priority import Priority
+from gpuio.server._client_handle import Opened
+from gpuio.server._fabric_handler import Dock
 from gpuio.server._requests import as_os_error, options_of, outcome
-from gpuio.server._site import Site
+from gpuio.server._state import Site
 from gpuio.transports import Mode, Stat, check_fit
-from gpuio.transports.remote import carriers, wire
+from gpuio.transports.remote import backends, wire
 from gpuio.transports.remote.connection import Connection
-from gpuio.transports.remote.loops import Steadfast
+from gpuio.transports.remote.loops import ShieldedFuture
 from gpuio.transports.remote.wire import Flag, Frame, Kind
 
 MAX_HANDLES = 4096
@@ -31,7 +31,7 @@ class Client:
         """With their numbers."""
         self.handles: dict[int, Opened] = {}
         self._connection = connection
-        self._docks = {carrier: Dock(site, connection, carrier) for carrier in carriers.ALL}
+        self._docks = {carrier: Dock(site, connection, carrier) for carrier in backends.ALL}
         self._requests: dict[int, asyncio.Task[Frame]] = {}
         self._openings: set[int] = set()
         self._closings: set[Any] = set()
@@ -204,14 +204,14 @@ class Client:
         return _DONE
 
     async def _link(self, frame: Frame) -> Frame:
-        dock = self._docks[carrier := carriers.of(frame)]
+        dock = self._docks[carrier := backends.of(frame)]
         if dock.is_closed or dock.is_linked:  # the client's probe has failed, and it tries again
             dock.close()
             self._docks[carrier] = Dock(self.site, self._connection, carrier)
         return await self._docks[carrier].link(frame)
 
     async def _carry(self, frame: Frame) -> Frame:
-        dock = self._docks[carriers.of(frame)]
+        dock = self._docks[backends.of(frame)]
         return await dock.carry(frame, self.opened(frame.handle), self._options(frame))
 
 
@@ -235,8 +235,8 @@ def _is_about_all_regions(frame: Frame) -> bool:
     return bool(frame.flags & Flag.REGION) and frame.body == b"\0"
 
 
-def _all_done(futures: list[Any]) -> Steadfast[None]:
-    done: Steadfast[None] = Steadfast()
+def _all_done(futures: list[Any]) -> ShieldedFuture[None]:
+    done: ShieldedFuture[None] = ShieldedFuture()
     gathered = asyncio.gather(*futures, return_exceptions=True)
     gathered.add_done_callback(lambda _: done.set_result(None))
     return done

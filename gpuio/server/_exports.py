@@ -6,7 +6,7 @@ import stat
 from collections.abc import Iterable
 from urllib.parse import quote
 
-from gpuio._source import Root, Source, parse
+from gpuio._base.source import Root, Source, parse
 from gpuio.device import status_error
 from gpuio.transports.memory import MemoryTransport
 

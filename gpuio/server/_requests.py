@@ -6,11 +6,11 @@ import errno
 from collections.abc import Awaitable
 from typing import Any, TypeVar
 
-from gpuio._context import Context
-from gpuio._errors import ClosedError
-from gpuio._request import Request
+from gpuio._api.context import Context
+from gpuio._base.errors import ClosedError
+from gpuio._core import Request
 from gpuio.device import status_error
-from gpuio.transports.remote.loops import follow
+from gpuio.transports.remote.loops import wrap_future
 from gpuio.transports.remote.wire import Frame
 
 T = TypeVar("T")
@@ -25,7 +25,7 @@ def options_of(ctx: Context, frame: Frame) -> Options:
 def outcome(request: Request[T]) -> Awaitable[T]:
     """Of either kind of context's. A cancel is passed on, and waited for."""
     if isinstance(request, concurrent.futures.Future):
-        return follow(request, request.cancel)
+        return wrap_future(request, request.cancel)
     return request
 
 

@@ -9,13 +9,13 @@ from collections.abc import Generator, Iterable
 from types import TracebackType
 from typing import Any, Self
 
-from gpuio._context import Context
-from gpuio._errors import ClosedError
-from gpuio._options import as_token
-from gpuio.server._door import MAX_CONNECTIONS, Door
+from gpuio._api.context import Context
+from gpuio._base.errors import ClosedError
+from gpuio._base.options import as_token
+from gpuio.server._acceptor import MAX_CONNECTIONS, Door
 from gpuio.server._exports import Exports, StrPath
-from gpuio.server._site import Site, share_of_descriptors
-from gpuio.transports.remote import carriers
+from gpuio.server._state import Site, share_of_descriptors
+from gpuio.transports.remote import backends
 from gpuio.transports.remote import ucx as _ucx
 from gpuio.transports.remote.connection import is_loopback, spare_pacing
 from gpuio.transports.remote.loops import LoopThread
@@ -154,7 +154,7 @@ class Server:
         return f"<gpuio.Server {self.url if self._running else 'not listening'}>"
 
     def _expect(self, blocking: bool) -> None:
-        if blocking != bool(self._ctx._dispatcher.thread):
+        if blocking != self._ctx._dispatcher.is_blocking:
             how = "`async with` or `aclose`" if blocking else "`with` or `close`"
             raise TypeError(f"a server on this context takes {how}")
 
@@ -167,8 +167,8 @@ class Server:
         listener = _listen(*self._address)
         self._bound = listener.getsockname()[:2]
         features = _ucx.features() if self._offers_ucx else 0
-        if self._offers_libfabric and carriers.shim_path():
-            features |= carriers.LIBFABRIC.feature
+        if self._offers_libfabric and backends.shim_path():
+            features |= backends.LIBFABRIC.feature
         site = Site(self._ctx, self._exports, features)
         self._running = site, Door(site, listener, self._token, self._connection_limit)
 

@@ -7,9 +7,9 @@ with Simulator() as sim:
     asyncio.run(main())  # in virtual time
 """
 
+from gpuio.testing._borrow_checker import BufferInUseError
 from gpuio.testing._fake_gpu import FakeGpuBuffer
 from gpuio.testing._faults import Fault
-from gpuio.testing._ledger import BufferInUseError
 from gpuio.testing._simulator import Simulator
 
 __all__ = ["BufferInUseError", "FakeGpuBuffer", "Fault", "Simulator"]

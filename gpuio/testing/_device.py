@@ -15,7 +15,7 @@ from collections.abc import Callable
 from heapq import heappop, heappush
 from typing import NamedTuple
 
-from gpuio.testing._passage import Passage
+from gpuio.testing._sim_request import Passage
 from gpuio.testing._time import Timeline
 
 ERRANDS, URGENT, BULK = range(3)

@@ -6,9 +6,8 @@ from typing import Any, NoReturn, Self, final
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
-from gpuio import _hooks
 from gpuio.device import _buffers
-from gpuio.testing._ledger import Ledger, Run, claim_for
+from gpuio.testing._borrow_checker import Ledger, Run, check_every_request
 
 UNWRITTEN = 0xA5
 
@@ -29,7 +28,7 @@ class FakeGpuBuffer:
         self._array: NDArray[Any] = np.empty(shape, dtype)
         self._array.reshape(-1).view(np.uint8).fill(UNWRITTEN)
         self._ledger = Ledger(self._array)
-        _hooks.on_plan = claim_for
+        check_every_request()
 
     @classmethod
     def of(cls, data: Any) -> Self:
@@ -153,4 +152,4 @@ def _runs(array: NDArray[Any], key: Any) -> list[Run]:
     return list(zip(firsts.tolist(), lasts.tolist(), strict=True))
 
 
-_buffers.teach(FakeGpuBuffer, lambda buffer: (buffer._array, buffer._ledger))
+_buffers.register_adapter(FakeGpuBuffer, lambda buffer: (buffer._array, buffer._ledger))

@@ -8,8 +8,8 @@ from typing import Protocol, Self, TypedDict
 
 import numpy as np
 
-from gpuio._source import SourceLike
-from gpuio.testing._place import Place, Selection
+from gpuio._base.source import SourceLike
+from gpuio.testing._sim_path import Place, Selection
 from gpuio.transports import Transfer
 
 REQUESTS = ("read", "write", "stat", "list", "rename", "remove")

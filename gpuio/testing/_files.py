@@ -9,8 +9,8 @@ import errno
 import os
 from collections.abc import Callable
 
-from gpuio.testing._blob import Blob
-from gpuio.testing._place import Place
+from gpuio.testing._sim_path import Place
+from gpuio.testing._sparse_file import Blob
 
 
 def os_error(code: int) -> OSError:

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from typing import Any
 
 import gpuio
-from gpuio.testing._takeover import Takeover
+from gpuio.testing._install import Takeover
 
 
 @contextlib.contextmanager
@@ -14,17 +14,17 @@ def context_for_a_test(options: dict[str, Any]) -> Iterator[gpuio.Context]:
     """At the end it cancels what is left, and raises a failure that nobody saw."""
     context = gpuio.Context(**options)
     yield context
-    dispatcher, closer = context._dispatcher, context._closer
-    if dispatcher.closing:
+    dispatcher, shutdown = context._dispatcher, context._shutdown
+    if dispatcher.is_closing:
         return
     if dispatcher.live and (takeover := Takeover.active):
         takeover.world.end_stalls()
-    if dispatcher.thread or not dispatcher.reactor.loop:
-        closer.close_blocking(cancel=True)
-    elif loop := dispatcher.reactor.loop:
+    if dispatcher.is_blocking or not dispatcher.loop:
+        shutdown.close_blocking(cancel=True)
+    elif loop := dispatcher.loop:
 
         async def close() -> None:
-            await closer.begin(cancel=True)
+            await shutdown.begin(cancel=True)
 
         if loop.is_closed():
             with asyncio.Runner(loop_factory=asyncio.SelectorEventLoop) as runner:
@@ -33,4 +33,4 @@ def context_for_a_test(options: dict[str, Any]) -> Iterator[gpuio.Context]:
             asyncio.run_coroutine_threadsafe(close(), loop).result()
         else:
             loop.run_until_complete(close())
-    context._raise_unseen()
+    context._raise_unretrieved()

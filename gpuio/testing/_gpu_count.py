@@ -1,6 +1,6 @@
 """Whether a test has the GPUs that it needs."""
 
-from gpuio._errors import UnavailableError
+from gpuio._base.errors import UnavailableError
 from gpuio.device._driver import count_gpus, usual_vendor
 
 

@@ -1,9 +1,9 @@
 """Gives the revisions of a simulated file, by which an array notices changes to it."""
 
-from gpuio.testing._blob import Blob
 from gpuio.testing._files import Folder
-from gpuio.testing._place import Place
-from gpuio.testing._world import World
+from gpuio.testing._sim_path import Place
+from gpuio.testing._sim_state import World
+from gpuio.testing._sparse_file import Blob
 from gpuio.transports._observer import Revision
 
 

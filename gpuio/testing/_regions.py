@@ -6,29 +6,33 @@ from collections.abc import Callable, Iterator
 
 import numpy as np
 
-from gpuio._registry import check_options
-from gpuio.device import HOST
-from gpuio.testing._blob import Blob
+from gpuio.device import HOST, Pages
 from gpuio.testing._files import os_error
-from gpuio.testing._place import Place, place_of
+from gpuio.testing._sim_path import Place, place_of
+from gpuio.testing._sim_state import World
+from gpuio.testing._sparse_file import Blob
 from gpuio.testing._time import Timeline
-from gpuio.testing._transport import SimulatedFile, SimulatedTransport
-from gpuio.testing._world import World
+from gpuio.testing._transport import WINDOW_BYTES, SimulatedFile, SimulatedTransport
 from gpuio.transports import (
     File,
     Host,
-    Mapping,
+    MappedRegion,
     Memory,
     Mode,
     Route,
+    Slice,
     Soon,
     Source,
+    Stat,
+    Target,
+    Transfer,
     check_fit,
     copy_in,
     copy_out,
 )
 from gpuio.transports.memory import MemoryTransport
-from gpuio.transports.memory._regions import DAX_PREFIX
+from gpuio.transports.memory._region_table import DAX_PREFIX
+from gpuio.transports.registry import check_options
 
 
 class RegionBlob(Blob):
@@ -69,15 +73,18 @@ class SimulatedMemory(SimulatedTransport):
         check_options(source, MemoryTransport.options)
         MemoryTransport.check_spelling(source)
 
-    def map(self, target: str, source: Source, size: int | None) -> Soon[Mapping]:
+    def map(self, target: str, source: Source, size: int | None) -> Soon[MappedRegion]:
         place = place_of(source)
 
-        def mapping() -> Mapping:
+        def mapping() -> MappedRegion:
             blob, route = self._region(place, size), Route("mem", "simulator", "simulated")
             addresses = (blob.address, 0) if blob.device == HOST else (0, blob.address)
-            return Mapping(*addresses, blob.size, blob.device, blob.writable, route, blob)
+            return MappedRegion(*addresses, blob.size, blob.device, blob.writable, route, blob)
 
         return self.errand(place, "map", mapping)
+
+    def open_pages(self, source: Source, pages: Pages) -> File:
+        return _PagesFile(self.host, pages)
 
     def expose(self, source: Source, memory: Memory, writable: bool) -> None:
         place = place_of(source)
@@ -149,6 +156,33 @@ class SimulatedMemory(SimulatedTransport):
         self.world.files.link(place, blob)
         self._made[place] = blob.claim
         return blob
+
+
+class _PagesFile(File):
+    """The host memory that a save captures its tensors in. Writing to it takes no time."""
+
+    target = Target("mem", WINDOW_BYTES, WINDOW_BYTES)
+
+    def __init__(self, host: Host, pages: Pages) -> None:
+        self._host, self._pages = host, pages
+
+    def prepare(self, transfer: Transfer) -> Route:
+        return Route("mem", "simulator", "simulated")
+
+    def start(self, piece: Slice) -> None:
+        for offset, address, nbytes in piece.transfer.pieces(piece.start, piece.end):
+            data = copy_out(piece.transfer.device, address, nbytes)
+            copy_in(HOST, self._pages.address + offset, data)
+        self._host.finished(piece, piece.end - piece.start, False, None)
+
+    def stop(self, piece: Slice) -> None:
+        """Every slice has ended within `start`."""
+
+    def stat(self) -> Stat:
+        return Stat(self._pages.nbytes, 0, False)
+
+    def close(self) -> None:
+        """The pages are the save's."""
 
 
 class _RegionReplacement(SimulatedFile):

@@ -10,18 +10,18 @@ from collections.abc import Iterator
 from types import TracebackType
 from typing import Any, Self, Unpack
 
-from gpuio._options import parse_size
-from gpuio._record import Record
-from gpuio._source import SourceLike
-from gpuio._trace import Trace
+from gpuio._base.options import parse_size
+from gpuio._base.source import SourceLike
+from gpuio._core.observe.trace import Trace
+from gpuio._core.observe.trace_record import Record
 from gpuio.device import _buffers
-from gpuio.testing import _faults, _ledger
-from gpuio.testing._blob import Blob
+from gpuio.testing import _borrow_checker, _faults
 from gpuio.testing._device import Model
 from gpuio.testing._fake_gpu import FakeGpuBuffer
 from gpuio.testing._faults import Conditions, Fault
-from gpuio.testing._place import Place, place_of
-from gpuio.testing._takeover import Takeover
+from gpuio.testing._install import Takeover
+from gpuio.testing._sim_path import Place, place_of
+from gpuio.testing._sparse_file import Blob
 from gpuio.transports import copy_out
 
 
@@ -42,7 +42,7 @@ class Simulator:
 
     def __enter__(self) -> Self:
         self._takeover.begin()
-        self._misuses_before = _ledger.mark()
+        self._misuses_before = _borrow_checker.mark()
         return self
 
     def __exit__(
@@ -52,7 +52,7 @@ class Simulator:
         traceback: TracebackType | None,
     ) -> None:
         self._takeover.end()
-        misuses = _ledger.take_misuses(self._misuses_before)
+        misuses = _borrow_checker.take_misuses(self._misuses_before)
         if error:
             error.add_note(f"gpuio's simulator had the seed {self.seed}")
         elif misuses:

@@ -5,14 +5,14 @@ import threading
 import time
 from collections.abc import Callable
 
-from gpuio._alarms import Alarms
+from gpuio._core.timers import TimerHeap
 
 SHORTEST_WAIT_S = 20e-6
 
 
 class Timeline(abc.ABC):
     def __init__(self, lock: threading.RLock) -> None:
-        self.alarms = Alarms()
+        self.alarms = TimerHeap()
         self._lock = lock
 
     @abc.abstractmethod
@@ -46,7 +46,7 @@ class VirtualTime(Timeline):
     def advance(self, until: float) -> None:
         with self._lock:
             self._now = max(self._now, until)
-            self.alarms.ring(self._now)
+            self.alarms.run_due(self._now)
 
     def _hurry(self) -> None:
         if self.wake_loop and threading.current_thread() is not self.thread:
@@ -80,7 +80,7 @@ class RealTime(Timeline):
     def _keep(self) -> None:
         with self._lock:
             while not self._closed:
-                self.alarms.ring(self.now())
+                self.alarms.run_due(self.now())
                 # Never no time at all, or others might never get the lock.
                 wait_s = min(max(self.alarms.due - self.now(), SHORTEST_WAIT_S), 3600)
                 self._changed.wait(wait_s)

@@ -5,15 +5,14 @@ from collections.abc import Callable
 from concurrent.futures import Future
 from typing import TypeVar
 
-from gpuio._registry import check_options
-from gpuio.testing._blob import Blob
 from gpuio.testing._device import BULK, ERRANDS, URGENT, Command, Device
 from gpuio.testing._files import Folder, os_error
 from gpuio.testing._observer import SimulatedObserver
-from gpuio.testing._passage import Passage
-from gpuio.testing._place import LOCAL_SCHEMES, Place, place_of
+from gpuio.testing._sim_path import LOCAL_SCHEMES, Place, place_of
+from gpuio.testing._sim_request import Passage
+from gpuio.testing._sim_state import World
+from gpuio.testing._sparse_file import Blob
 from gpuio.testing._time import Timeline
-from gpuio.testing._world import World
 from gpuio.transports import (
     Capability,
     File,
@@ -30,6 +29,7 @@ from gpuio.transports import (
     name_identity_of,
 )
 from gpuio.transports.local import LocalTransport
+from gpuio.transports.registry import check_options
 from gpuio.transports.remote import RemoteTransport
 
 T = TypeVar("T")

@@ -16,10 +16,10 @@ from types import SimpleNamespace as Space
 import numpy as np
 import pytest
 
+from gpuio.arrays._cache import Cache
+from gpuio.arrays.kernels._frames import ARGUMENT
 from gpuio.capi import _objects
-from gpuio.device import _cuda
-from gpuio.ondemand._cache import Cache
-from gpuio.ondemand.kernels._frames import ARGUMENT
+from gpuio.device import _gpu
 from tests import gpu, kernels, manual
 from tests.capi.library import (
     BACKGROUND,
@@ -452,8 +452,8 @@ def test_a_read_follows_the_default_stream_whichever_is_cupy_s(
 
 
 def test_a_context_s_end_gives_its_gpu_memory_back_before_it_returns(cuda, path, monkeypatch):
-    freed, free = [], _cuda.free
-    monkeypatch.setattr(_cuda, "free", lambda *where: (time.sleep(0.1), freed.append(free(*where))))
+    freed, free = [], _gpu.free
+    monkeypatch.setattr(_gpu, "free", lambda *where: (time.sleep(0.1), freed.append(free(*where))))
     do_now = Cache.do_now  # a task that nobody awaits is still running at the end
     monkeypatch.setattr(Cache, "do_now", lambda *task: (time.sleep(0.3), do_now(*task))[1])
     context = c.make("init", Config(cache_bytes=16 * MiB))

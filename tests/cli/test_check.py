@@ -9,8 +9,8 @@ import gpuio
 from gpuio.cli import check, main
 from gpuio.cli.check._site import Site
 from gpuio.transports import Capability
+from gpuio.transports.engine import _engine
 from gpuio.transports.local import LocalTransport
-from gpuio.transports.native import _engine
 from tests.cli import commands
 from tests.support import MiB, same, wait_until
 

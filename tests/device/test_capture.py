@@ -14,7 +14,7 @@ from ctypes import byref, c_void_p
 import pytest
 
 import gpuio
-from gpuio.device import RelaxedCapture, _capture, _cuda, _janitor, synchronize
+from gpuio.device import RelaxedCapture, _capture, _gpu, _reclaimer, synchronize
 from gpuio.device._release import behind_all_streams, behind_current_streams
 from gpuio.device._vendors import AMD, NVIDIA
 from tests import gpu
@@ -103,7 +103,7 @@ def test_a_whole_context_s_life_leaves_a_capture_valid(vendor, shm, path, conten
             ctx.save(path.with_name("x.safetensors"), {"x": again})
             ctx.load(path.with_name("x.safetensors"), into={"x": out})
             ctx.read(path, ctx.empty(nbytes, device="pinned"))
-        _janitor.catch_up()
+        _reclaimer.catch_up()
         assert mode_of_this_thread(vendor) == GLOBAL_MODE
 
     with ThreadPoolExecutor(1) as other, capturing(vendor):
@@ -204,8 +204,8 @@ async def test_gds_gives_way_while_a_blocking_stream_is_captured(vendor, gds, ct
 async def test_kvikio_waits_for_the_capture_of_a_blocking_stream(
     vendor, kvikio, monkeypatch, path, content
 ):
-    out, is_waiting, wait = vendor.Array(blank(MiB)), threading.Event(), _cuda.await_default_stream
-    monkeypatch.setattr(_cuda, "await_default_stream", lambda: is_waiting.set() or wait())
+    out, is_waiting, wait = vendor.Array(blank(MiB)), threading.Event(), _gpu.await_default_stream
+    monkeypatch.setattr(_gpu, "await_default_stream", lambda: is_waiting.set() or wait())
     async with gpuio.Context(engine="kvikio") as ctx:
         with capturing_a_blocking_stream(vendor):
             request = ctx.read(path, out, after="idle")
@@ -219,7 +219,7 @@ def make_current(monkeypatch, vendor, stream):
     def markers(*_):
         return [(vendor.gpu, stream.handle.value, False)]
 
-    monkeypatch.setattr("gpuio.device._release.current_markers", markers)
+    monkeypatch.setattr("gpuio.device._release.current_sync_points", markers)
     monkeypatch.setattr(_capture, "current_markers", markers)
 
 
@@ -235,9 +235,9 @@ async def test_memory_that_dies_during_a_capture_is_held_until_its_work_is_done(
         stream.hold()
         with capturing(vendor, stream):
             behind(vendor.gpu)(released.set)
-            _janitor.catch_up()
+            _reclaimer.catch_up()
             assert not released.is_set()
-        assert not released.wait(2 * _janitor.RETRY_S)
+        assert not released.wait(2 * _reclaimer.RETRY_S)
         stream.release()
         await until(released.is_set)
 
@@ -262,10 +262,10 @@ async def test_a_refused_query_does_not_end_a_copy(vendor, ctx, path, content, n
 def test_an_event_whose_query_is_refused_has_not_passed(vendor):
     with vendor.Stream() as stream:
         stream.hold()
-        event = _cuda.mark(vendor.gpu, stream.handle.value)
+        event = _gpu.mark(vendor.gpu, stream.handle.value)
         vendor.dials.refused_queries = 1
-        assert not _cuda.has_passed(vendor.gpu, event)
-    assert _cuda.has_passed(vendor.gpu, event)
+        assert not _gpu.has_passed(vendor.gpu, event)
+    assert _gpu.has_passed(vendor.gpu, event)
 
 
 async def test_memory_is_held_when_the_wait_for_the_gpu_is_refused(vendor):
@@ -275,5 +275,5 @@ async def test_memory_is_held_when_the_wait_for_the_gpu_is_refused(vendor):
         vendor.dials.refused_waits = 1
         behind_all_streams(vendor.gpu)(released.set)
         await until(lambda: not vendor.dials.refused_waits)
-        assert not released.wait(2 * _janitor.RETRY_S)
+        assert not released.wait(2 * _reclaimer.RETRY_S)
     await until(released.is_set)

@@ -13,7 +13,7 @@ import numpy as np
 import pytest
 
 import gpuio
-from gpuio.device import _janitor
+from gpuio.device import _reclaimer
 from tests import gpu
 from tests.support import KiB, MiB, run_python, same, until
 
@@ -41,7 +41,7 @@ def capturing(torch, **options):
 
 
 def is_blocking(ctx):
-    return bool(ctx._dispatcher.thread)
+    return bool(ctx._dispatcher.is_blocking)
 
 
 async def done(ctx, outcome):
@@ -97,7 +97,7 @@ def pooled_arrays(torch, path, content):
             kept.append(ctx.empty(4 * MiB, device=device, framework="torch"))
             await done(ctx, ctx.read(path, kept[-1]))
         del kept[:2]
-        _janitor.catch_up()
+        _reclaimer.catch_up()
 
     def check():
         assert [holds(array, content[: 4 * MiB]) for array in kept] == [True, True]
@@ -196,7 +196,7 @@ async def test_arrays_that_die_on_the_captured_stream_are_given_back_after_it(ct
     held += [chunk async for chunk in ctx.stream(path, framework="torch", device=GPU)]
     with capturing(torch, stream=torch.cuda.Stream()):
         held.clear()
-        _janitor.catch_up()
+        _reclaimer.catch_up()
         assert ctx.stats()["memory"]["pool_bytes"] >= 2 * MiB
     await until(lambda: ctx.stats()["memory"]["pool_bytes"] < MiB)
 

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import gpuio
-from gpuio.device import _cuda, _numa, _pool
+from gpuio.device import _gpu, _numa, _pool
 from gpuio.transports.local._kvikio import KvikioFile
 from tests import gpu
 from tests.support import KiB, MiB, blank, run_python, same, until
@@ -26,7 +26,7 @@ async def test_an_array_is_as_asked_and_aligned(ctx, device, shape, dtype):
     array = ctx.empty(shape, dtype, device=device)
     assert (type(array), array.shape, array.dtype) == (np.ndarray, np.empty(shape).shape, dtype)
     assert array.ctypes.data % 4096 == 0 and array.flags.writeable and array.flags.c_contiguous
-    assert _cuda.locate(array.ctypes.data)[1] == (0 if device == "pinned" else -1)
+    assert _gpu.locate(array.ctypes.data)[1] == (0 if device == "pinned" else -1)
 
 
 async def test_memory_is_reused_only_when_no_view_refers_to_it(ctx):
@@ -84,7 +84,7 @@ async def test_idle_memory_is_bounded_and_arrays_outlive_the_context(cuda, monke
 
 async def test_where_pinning_is_refused_an_array_is_plain(ctx, cuda):
     cuda.refuse_pinning = 1
-    assert _cuda.locate(ctx.empty(1, device="pinned").ctypes.data) == (-1, -1)
+    assert _gpu.locate(ctx.empty(1, device="pinned").ctypes.data) == (-1, -1)
 
 
 @pytest.mark.parametrize(
@@ -207,8 +207,8 @@ async def test_kvikio_is_called_from_the_node_of_each_buffer_s_gpu(near, kvikio,
 
 async def test_arrays_behind_a_busy_stream_cost_one_question_at_a_time(ctx, monkeypatch):
     arrays, asked = [ctx.empty(1, device="pinned") for _ in range(200)], set()
-    has_passed = _cuda.has_passed
-    monkeypatch.setattr(_cuda, "has_passed", lambda *mark: asked.add(mark) or has_passed(*mark))
+    has_passed = _gpu.has_passed
+    monkeypatch.setattr(_gpu, "has_passed", lambda *mark: asked.add(mark) or has_passed(*mark))
     with gpu.Stream(default=True) as stream:
         stream.hold()
         arrays.clear()
@@ -222,7 +222,7 @@ def test_cupy_s_arrays_for_another_gpu_make_no_context_on_the_first(shm):
     program = f"""
         import contextlib, sys, types, gpuio
         from types import SimpleNamespace as Space
-        from gpuio.transports.memory import _shared
+        from gpuio.transports.memory import _shm
         from tests import gpu
 
         @contextlib.contextmanager
@@ -242,9 +242,9 @@ def test_cupy_s_arrays_for_another_gpu_make_no_context_on_the_first(shm):
             UnownedMemory=lambda *given: given,
             MemoryPointer=lambda *given: given,
         )
-        _shared.ROOT = {str(shm.parent)!r}
+        _shm.ROOT = {str(shm.parent)!r}
         with gpuio.Context(device="cuda:1") as ctx:
             print(ctx.empty(8), ctx.map("mem://localhost/a?pin=true", 8, create=True))
-        print(bin(gpu.cuda_dials.contexts), gpu.current_device())
+        print(bin(gpu.cuda_controls.contexts), gpu.current_device())
     """
     assert run_python(program, GPUIO_TEST_STANDIN="1").split() == ["1", "1", "0b10", "None"]

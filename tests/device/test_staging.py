@@ -25,7 +25,7 @@ async def test_staging_keeps_to_its_budget(path, content, budget):
 async def test_with_few_cores_cached_pages_are_pinned_in_place(
     tmp_path, monkeypatch, cores, cached
 ):
-    monkeypatch.setattr(gpuio._options, "usable_cores", lambda: cores)
+    monkeypatch.setattr(gpuio._base.options, "usable_cores", lambda: cores)
     data, path = noise(66 * MiB), tmp_path / "x"
     data.tofile(path)
     if not cached:
@@ -111,8 +111,8 @@ def test_host_io_neither_loads_nor_initialises_cuda(path):
             ctx.read(sys.argv[1], bytearray(100))
         print("libcuda" in open("/proc/self/maps").read(), "cupy" in sys.modules)
 
-        from tests import standin
-        cuda, _ = standin.load()
+        from tests import fakes
+        cuda, _ = fakes.load()
         with gpuio.Context() as ctx:
             ctx.read(sys.argv[1], bytearray(100))
         print(cuda.initialised)
@@ -126,7 +126,7 @@ def test_a_gpu_that_is_not_used_gets_no_context_and_cupy_is_not_needed(path):
         from tests import gpu
         with gpuio.Context() as ctx:
             ctx.read(sys.argv[1], gpu.GpuArray(numpy.zeros(100), device=1))
-        print(bin(gpu.cuda_dials.contexts), "cupy" in sys.modules)
+        print(bin(gpu.cuda_controls.contexts), "cupy" in sys.modules)
     """
     assert run_python(program, path, GPUIO_TEST_STANDIN="1") == "0b10 False"
 

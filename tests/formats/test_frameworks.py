@@ -4,10 +4,10 @@ import numpy as np
 import pytest
 
 import gpuio
-from gpuio.tensors import _load
+from gpuio.checkpoints import _load
 from tests import gpu
+from tests.checkpoints.files import assert_same, filled, saved
 from tests.support import KiB
-from tests.tensors.files import assert_same, filled, saved
 
 DEVICES = [
     "cpu",

@@ -12,8 +12,8 @@ from safetensors.numpy import save as save_safetensors
 
 import gpuio
 from gpuio.formats import PREFIX_BYTES, known_format
+from tests.checkpoints.files import archive, saved
 from tests.support import noise
-from tests.tensors.files import archive, saved
 
 HDF5 = b"\x89HDF\r\n\x1a\n"
 TORCH_MAGIC_NUMBER = 0x1950A86A20F9469CFC6C

@@ -91,7 +91,7 @@ def main(arguments: list[str]) -> int:
     for name in arguments[:1] or GUESTS:
         if name not in GUESTS:
             sys.exit(f"There is no guest {name!r}, only {', '.join(GUESTS)}")
-        if name == "spdk" and not importlib.util.find_spec("gpuio.transports.spdk._shim"):
+        if name == "spdk" and not importlib.util.find_spec("gpuio.transports.nvme.spdk._binding"):
             print("Guest 'spdk' is skipped: it needs gpuio built with SPDK, which no registry has")
             continue
         try:

@@ -9,8 +9,8 @@ import pytest
 
 import gpuio
 from gpuio.cli.doctor import _libfabric
-from gpuio.transports.libfabric import _link
 from gpuio.transports.remote import _session
+from gpuio.transports.remote.libfabric import _endpoint
 from tests import fabric
 from tests.gpu import GpuArray
 from tests.guest.launcher import ADDRESS
@@ -24,9 +24,9 @@ pytestmark = fabric.NEEDED
 VERBS = gpuio.Route("rdma", "libfabric", "verbs")
 PATIENT_SERVER = f"""
     import sys, gpuio.cli
-    from gpuio.transports.libfabric import _link
+    from gpuio.transports.remote.libfabric import _endpoint
 
-    _link.PROBE_S = {PROBE_S}
+    _endpoint.PROBE_S = {PROBE_S}
     sys.exit(gpuio.cli.main())
 """
 
@@ -35,7 +35,7 @@ PATIENT_SERVER = f"""
 def _client(_default_options, monkeypatch):
     monkeypatch.setenv("GPUIO_TOKEN", TOKEN)
     monkeypatch.setattr(_session, "BEAT_S", 4.0)
-    monkeypatch.setattr(_link, "PROBE_S", PROBE_S)
+    monkeypatch.setattr(_endpoint, "PROBE_S", PROBE_S)
 
 
 def serve(root, *arguments, **environment):

@@ -60,7 +60,7 @@ def test_a_forked_child_cannot_use_its_parent_s_iterator_but_may_begin_its_own(r
                     list(iterators.pop(0))
                 except RuntimeError as error:
                     print("before the fork" in str(error), len(list(pipeline)), flush=True)
-            print(len(ctx._closer.handles), flush=True)
+            print(len(ctx._dispatcher.resources), flush=True)
             os._exit(0)
         os.wait()
         print(*(len(list(iterator)) for iterator in iterators))

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import gpuio
-from gpuio.pipelines import _lender
+from gpuio.pipelines import _buffer_recycler
 from tests import gpu
 from tests.support import KiB, MiB, blank, noise, run_python, same, threads_and_descriptors, until
 
@@ -40,7 +40,7 @@ def test_chunks_come_in_order_and_are_safe_to_keep(side, tmp_path, remote, depth
     with side.context() as ctx:
         stream = ctx.stream(sources, chunk_bytes=1000, depth=depth)
         chunks, again = list(stream), list(stream)
-        assert not list(ctx.stream([])) and not ctx._closer.handles
+        assert not list(ctx.stream([])) and not ctx._dispatcher.resources
     places = [(0, 0), (0, 1000), (0, 2000), (2, 0), (2, 1000), (3, 0)]
     for found in (chunks, again):
         assert [chunk[1:] for chunk in found] == [(sources[n], offset) for n, offset in places]
@@ -89,7 +89,7 @@ def test_a_blocking_loop_that_is_left_holds_nothing(path, how):
         asyncio.run(
             until(lambda: threads_and_descriptors()[1] <= before + 3 and not ctx._dispatcher.live)
         )
-        assert not ctx._closer.handles
+        assert not ctx._dispatcher.resources
 
 
 async def test_a_cancelled_consumer_stops_its_io(disk):
@@ -153,7 +153,7 @@ async def test_many_files_are_opened_ahead_but_not_all_at_once(sim):
     async with gpuio.Context(device="cpu") as ctx:
         sources = (f"/data/{number}" for number in range(100))
         async for _ in ctx.stream(sources, depth=10, progress=lambda *given: reports.append(given)):
-            assert len(ctx._closer.handles) <= 22
+            assert len(ctx._dispatcher.resources) <= 22
     assert sim.time() < 35 and reports[0] == (KiB, None) and reports[-1] == (100 * KiB,) * 2
 
 
@@ -170,7 +170,7 @@ def test_an_iterator_of_sources_is_never_asked_for_its_length(path):
 async def test_memory_in_use_on_any_stream_is_not_read_into_and_is_bounded(
     cuda, on_gpu, path, content, monkeypatch
 ):
-    monkeypatch.setattr(_lender, "MAX_HELD_BYTES", 2 * MiB)
+    monkeypatch.setattr(_buffer_recycler, "MAX_HELD_BYTES", 2 * MiB)
     copies = []
 
     async def run():

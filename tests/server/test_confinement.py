@@ -11,8 +11,8 @@ import pytest
 from hypothesis import strategies as st
 
 import gpuio
-from gpuio._source import Root, Source
-from gpuio.transports.local._confined import Way
+from gpuio._base.source import Root, Source
+from gpuio.transports.local._resolve_beneath import Way
 from tests.support import blank
 
 

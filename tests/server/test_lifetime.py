@@ -154,7 +154,7 @@ async def test_an_idle_handle_does_not_keep_a_server_up(ctx, path, monkeypatch):
     async with gpuio.Context() as theirs, asyncio.timeout(5):
         async with gpuio.serve(theirs, path.parent) as server:
             handle = await ctx.open(f"{server.url}/{path.name}")
-        assert not theirs._closer.handles
+        assert not theirs._dispatcher.resources
     with pytest.raises(ConnectionError):
         await handle.read(blank(1))
 

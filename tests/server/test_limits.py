@@ -15,10 +15,10 @@ import pytest
 from hypothesis import strategies as st
 
 import gpuio
-from gpuio._priority import Priority
-from gpuio.server import _buffers, _client, _dock, _door
+from gpuio._base.priority import Priority
+from gpuio.server import _acceptor, _buffers, _client, _fabric_handler
 from gpuio.transports import Mode
-from gpuio.transports.remote import _ferry, handshake, wire
+from gpuio.transports.remote import _fabric_engine, handshake, wire
 from gpuio.transports.remote.wire import Frame, Kind, Pieces
 from tests import fabric
 from tests.remote import Raw, ServerProcess, chunk, is_closed
@@ -167,7 +167,7 @@ async def test_past_the_limit_of_connections_clients_make_do_or_are_told(ctx, pa
 
 async def test_a_connection_that_never_proves_itself_is_ended(server, monkeypatch):
     async with Raw(server.url) as raw:
-        monkeypatch.setattr(_door, "HANDSHAKE_S", 0.05)
+        monkeypatch.setattr(_acceptor, "HANDSHAKE_S", 0.05)
         assert await is_closed(raw.connect())
 
 
@@ -367,12 +367,12 @@ async def test_opens_that_wait_for_handles_leave_room_to_free_them(server, monke
 
 @pytest.mark.parametrize("carrier", [pytest.param("ucx", marks=pytest.mark.ucx), fabric.VIA])
 async def test_a_client_that_found_no_link_free_asks_again(ctx, server, path, monkeypatch, carrier):
-    monkeypatch.setattr(_ferry, "ASK_AGAIN_S", 0.05)
+    monkeypatch.setattr(_fabric_engine, "ASK_AGAIN_S", 0.05)
     source, site = f"{server.url}/{path.name}?via={carrier}", server._running[0]
-    site.links += _dock.MAX_LINKS
+    site.links += _fabric_handler.MAX_LINKS
     await (request := ctx.read(source, blank(100 * KiB)))
     assert "limit" in request.route.reason
-    site.links -= _dock.MAX_LINKS
+    site.links -= _fabric_handler.MAX_LINKS
     await asyncio.sleep(0.2)
     await (request := ctx.read(source, blank(100 * KiB)))
     assert request.route.engine == carrier
@@ -401,7 +401,7 @@ async def test_a_link_whose_probe_failed_is_tried_again_while_requests_go_on(
         await (request := ctx.read(f"{remote}/{path.name}?via={carrier}", blank(100 * KiB)))
         return request.route.engine
 
-    monkeypatch.setattr(_ferry, "RELINKS_S", (0.1, 0.1))
+    monkeypatch.setattr(_fabric_engine, "RELINKS_S", (0.1, 0.1))
     monkeypatch.setattr(kind, "connect", fail_at_first)
     assert await engine() == "tcp"
     await until(lambda: len(probes) > 1)

@@ -6,8 +6,8 @@ import errno
 import numpy as np
 import pytest
 
-from gpuio._priority import Priority
-from gpuio.server import _client, _pump
+from gpuio._base.priority import Priority
+from gpuio.server import _client, _socket_io
 from gpuio.transports import Mode
 from gpuio.transports.remote import wire
 from gpuio.transports.remote.wire import Kind
@@ -94,7 +94,7 @@ async def test_a_commit_has_its_own_priority_and_not_its_opening_s(server):
 
 
 async def test_background_bytes_do_not_fill_the_queue_of_the_socket_threads(monkeypatch):
-    pump, started = _pump.Pump(threads=1), []
+    pump, started = _socket_io.Pump(threads=1), []
 
     def start(socket, *_):
         started.append(socket)

@@ -13,7 +13,7 @@ import pytest
 
 import gpuio
 from gpuio.cli import main
-from gpuio.transports.raw import _claims
+from gpuio.transports.nvme import _write_lock
 from tests import gpu
 from tests.drives import (
     DISK_BYTES,
@@ -97,13 +97,13 @@ async def test_a_device_and_its_partition_are_not_written_at_once(ctx, make_disk
 
 async def test_only_the_first_of_many_refusals_waits(ctx, make_disk, monkeypatch):
     disk, pauses = make_disk(), []
-    monkeypatch.setattr(_claims, "time", types.SimpleNamespace(sleep=pauses.append))
+    monkeypatch.setattr(_write_lock, "time", types.SimpleNamespace(sleep=pauses.append))
     await ctx.write(disk.writable, b"x")
     with open(os.open(node(disk), os.O_RDONLY | os.O_EXCL), "rb"):
         pauses.clear()
         for _ in range(3):
             assert (await refusal(ctx.write(disk.writable, b"x"))).errno == errno.EBUSY
-    assert len(pauses) == _claims.TRIES - 1 and await ctx.write(disk.writable, b"x") == 1
+    assert len(pauses) == _write_lock.TRIES - 1 and await ctx.write(disk.writable, b"x") == 1
 
 
 async def test_a_writer_shuts_out_other_programs_until_it_closes(ctx, make_disk):

@@ -10,7 +10,7 @@ pytestmark = pytest.mark.system
 
 
 def test_the_doctor_and_the_route_both_name_the_file_system(gds, mount, monkeypatch):
-    monkeypatch.setattr(_gds.System, "mount_refusal", MOUNT_REFUSAL)
+    monkeypatch.setattr(_gds.GdsSupport, "mount_refusal", MOUNT_REFUSAL)
     monkeypatch.setenv("UCX_NET_DEVICES", "lo")
     chart = here(mount("-t", "tmpfs", "tmpfs"))
     why = "cuFile does not support tmpfs for DMA"

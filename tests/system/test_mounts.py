@@ -13,7 +13,7 @@ import pytest
 
 import gpuio
 from gpuio.transports.local import _temporaries
-from gpuio.transports.memory import _shared
+from gpuio.transports.memory import _shm
 from tests.gpu import GpuArray, fetch
 from tests.support import ROOT, KiB, MiB, blank, evict, same, threads_and_descriptors, until
 from tests.system.conftest import system
@@ -253,14 +253,14 @@ async def test_leaving_a_context_does_not_hang_and_leaks_nothing_once_the_mount_
 async def test_a_region_too_large_for_shm_fails_when_it_is_made_and_names_the_limit(
     ctx, mount, monkeypatch
 ):
-    monkeypatch.setattr(_shared, "ROOT", str(mount("-t", "tmpfs", "-o", "size=64m", "tmpfs")))
+    monkeypatch.setattr(_shm, "ROOT", str(mount("-t", "tmpfs", "-o", "size=64m", "tmpfs")))
     first = await ctx.map("mem://localhost/first", 40 * MiB, create=True)
     with pytest.raises(
         OSError, match=r"needs 40 MiB, .* limited to 64 MiB and has 24 MiB"
     ) as caught:
         await ctx.write("mem://localhost/second", blank(40 * MiB))
     assert caught.value.errno == errno.ENOSPC
-    with open(_shared.path_of("sparse"), "wb") as file:
+    with open(_shm.path_of("sparse"), "wb") as file:
         file.truncate(40 * MiB)
     with pytest.raises(OSError, match="limited to 64 MiB"):
         await ctx.map("mem://localhost/sparse")

@@ -11,8 +11,8 @@ import numpy as np
 import pytest
 
 import gpuio
-from gpuio.transports.local._mounts import Mounts
-from gpuio.transports.native import _engine
+from gpuio.transports.engine import _engine
+from gpuio.transports.posix.mounts import Mounts
 from tests.gpu import GpuArray, fetch
 from tests.support import KiB, MiB, blank, evict, noise, run_python, same
 from tests.system.conftest import system
@@ -132,7 +132,7 @@ def test_a_swapped_page_of_tmpfs_is_left_to_a_worker(tmpfs, tmp_path):
 
 ASK = """
     import os, sys
-    from gpuio.transports.native import _engine
+    from gpuio.transports.engine import _engine
     raw = _engine.open(os.fsencode(sys.argv[1]), os.O_RDONLY, 0, False)
     if os.getenv("STRANGER"):
         os.setuid(65534)

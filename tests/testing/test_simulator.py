@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 import gpuio
 from gpuio.testing import FakeGpuBuffer, Simulator
-from gpuio.testing._blob import PAGE, Blob
+from gpuio.testing._sparse_file import PAGE, Blob
 from tests.support import blank, run_python, same, threads_and_descriptors
 
 

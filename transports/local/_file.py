@@ -5,7 +5,7 @@ import stat
 from collections.abc import Callable
 
 from gpuio.transports import (
-    AT_ONCE_BYTES,
+    INLINE_BYTES,
     SOCKET,
     File,
     Mode,
@@ -18,13 +18,13 @@ from gpuio.transports import (
     identity_of,
     name_identity_of,
 )
-from gpuio.transports.local._disk import Disk
+from gpuio.transports.engine import _engine
+from gpuio.transports.local._atomic_file import Replacement, sync_folder_of
 from gpuio.transports.local._kvikio_pool import Task
+from gpuio.transports.local._mount_state import MountState
 from gpuio.transports.local._native import PAGE_CACHE
 from gpuio.transports.local._observer import LocalObserver
-from gpuio.transports.local._replacement import Replacement, sync_folder_of
 from gpuio.transports.local._router import Router
-from gpuio.transports.native import _engine
 
 SENDFILE = Route("file", "native", "sendfile")
 
@@ -36,7 +36,7 @@ def as_stat(found: os.stat_result) -> Stat:
 class LocalFile(File):
     def __init__(
         self,
-        disk: Disk,
+        disk: MountState,
         source: Source,
         mode: Mode,
         raw: _engine.File,
@@ -58,9 +58,9 @@ class LocalFile(File):
             return SENDFILE
         return self._router.known(transfer) or self._disk.run(self._router.examine, transfer)
 
-    def move_at_once(self, transfer: Transfer) -> Route | None:
+    def try_transfer(self, transfer: Transfer) -> Route | None:
         done = (
-            transfer.nbytes <= AT_ONCE_BYTES
+            transfer.nbytes <= INLINE_BYTES
             and self._uses_page_cache
             and not transfer.write
             and transfer.table is None
@@ -68,7 +68,7 @@ class LocalFile(File):
         )
         return PAGE_CACHE if done else None
 
-    def start_at_once(self, piece: Slice) -> bool:
+    def try_start(self, piece: Slice) -> bool:
         transfer, disk, raw = piece.transfer, self._disk, self._raw
         if (
             not self._uses_page_cache

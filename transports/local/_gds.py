@@ -15,7 +15,7 @@ from typing import Any
 
 from gpuio.transports.local import _gds_mounts, _kvikio
 from gpuio.transports.local._cufile_json import is_on, read_settings, settings_path
-from gpuio.transports.local._mounts import Mounts
+from gpuio.transports.posix.mounts import Mounts
 
 NVIDIA_FS = Path("/proc/driver/nvidia-fs")
 REFUSAL_S = 10.0
@@ -29,7 +29,7 @@ _FIRST_VERSION_WITH_P2P_FEATURE = 1160  # cuFile 1.16, which deprecates the stat
 _OPAQUE_FD = 1
 
 
-class System:
+class GdsSupport:
     """What has been learnt of GDS on this machine."""
 
     def __init__(self) -> None:
@@ -58,7 +58,7 @@ class System:
         return _no_gds(obstacle.what) if obstacle else None
 
 
-class Verdict:
+class MountGdsStatus:
     """What has been learnt of GDS on one mount. A refusal is kept briefly, as it may pass."""
 
     def __init__(self) -> None:

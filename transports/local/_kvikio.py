@@ -10,12 +10,12 @@ import re
 import threading
 from typing import Any
 
-from gpuio import _late
-from gpuio.device import _cuda, status_error
+from gpuio._runtime import lazy_import
+from gpuio.device import _gpu, status_error
 from gpuio.device._buffers import span
 from gpuio.device._copies import copy_out
 from gpuio.device._streams import LEGACY_STREAM
-from gpuio.transports.native import _engine
+from gpuio.transports.engine import _engine
 
 PROBE_BYTES = 4096
 DIRECT_IO_BYTES = 4096  # the least that KvikIO and cuFile read or write directly
@@ -43,8 +43,8 @@ def load() -> Any:
     except OSError:
         raise ImportError("KvikIO needs the NVIDIA driver, even for host memory") from None
     try:
-        _late.module("kvikio.defaults")
-        return _late.module("kvikio")
+        lazy_import.module("kvikio.defaults")
+        return lazy_import.module("kvikio")
     except (ImportError, OSError, RuntimeError) as error:
         raise ImportError(
             f"KvikIO cannot be imported ({error}): install gpuio's extra cu12 or cu13"
@@ -226,25 +226,25 @@ def enter(device: int) -> None:
 
     This waits for the end of a graph's capture that KvikIO would invalidate.
     """
-    if device >= 0 and (status := _cuda.enter(device)):
+    if device >= 0 and (status := _gpu.enter(device)):
         raise status_error(status)
     if would_break_a_capture(device):
-        _cuda.await_default_stream()
+        _gpu.await_default_stream()
 
 
 def would_break_a_capture(device: int) -> bool:
     """KvikIO uses the legacy default stream, which invalidates the capture of a blocking stream."""
-    return device >= 0 and _cuda.is_capturing(device, (LEGACY_STREAM,))
+    return device >= 0 and _gpu.is_capturing(device, (LEGACY_STREAM,))
 
 
 def hand_over(device: int) -> None:
     """Before another engine takes a transfer: wait for the default stream, as KvikIO would have."""
     if device >= 0:
-        _cuda.await_default_stream()
+        _gpu.await_default_stream()
 
 
 @functools.cache
 def _scratch(device: int) -> int:
-    if address := _cuda.allocate(PROBE_BYTES):
+    if address := _gpu.allocate(PROBE_BYTES):
         return address
     raise RuntimeError("no GPU memory for the probe read")

@@ -13,8 +13,8 @@ import queue
 import threading
 from collections.abc import Callable
 
-from gpuio import _daemons
-from gpuio.device import _cuda
+from gpuio._runtime import threads
+from gpuio.device import _gpu
 from gpuio.transports import Host, Slice
 from gpuio.transports.local import _kvikio
 from gpuio.transports.local._kvikio import KvikioFile
@@ -30,7 +30,7 @@ class Task:
         self,
         piece: Slice,
         file: KvikioFile,
-        near: _cuda.Staging | None,
+        near: _gpu.Staging | None,
         report: Callable[["Task"], None],
     ) -> None:
         transfer = piece.transfer
@@ -74,7 +74,7 @@ class Task:
         try:
             _kvikio.enter(transfer.device)
             file.open()  # first: the threads that KvikIO starts then would inherit our cores
-            _cuda.settle(self._near)
+            _gpu.settle(self._near)
             move = file.write if transfer.write else file.read
             for offset, address, nbytes in transfer.pieces(start, end):
                 moved = move(transfer.device, offset, address, nbytes)
@@ -106,7 +106,7 @@ class _Crew:
 
     def hire(self, wanted: int) -> None:
         while len(self._threads) < min(wanted, self._limit):
-            self._threads.append(_daemons.spawn("gpuio-kvikio", self._work))
+            self._threads.append(threads.spawn("gpuio-kvikio", self._work))
 
     def call(self, times: int) -> None:
         for _ in range(times):

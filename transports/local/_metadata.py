@@ -11,8 +11,8 @@ import stat
 import struct
 from typing import NamedTuple
 
-from gpuio._linux import O_PATH
-from gpuio.transports.local._confined import require_regular
+from gpuio._base.linux import O_PATH
+from gpuio.transports.local._resolve_beneath import require_regular
 
 PRIVATE = 0o600
 ACL = "system.posix_acl_access"

@@ -5,7 +5,7 @@ import os
 
 from gpuio.device._vendors import AMD
 from gpuio.transports import Host, Route, Slice, Source
-from gpuio.transports.native import Pool, Pools, _engine, why_no_ring
+from gpuio.transports.engine import WorkerPool, WorkerPools, _engine, why_no_ring
 
 # With few cores, copying out of the page cache is slower than pinning it where it lies.
 IN_PLACE_MAX_CORES = 6
@@ -14,7 +14,7 @@ IN_PLACE_MIN_BYTES = 64 << 20
 PAGE_CACHE = Route("file", "native", "page-cache")
 
 
-class NativeEngine(Pools):
+class NativeEngine(WorkerPools):
     def __init__(self, host: Host) -> None:
         super().__init__(host)
         self._few_cores = host.options.cores <= IN_PLACE_MAX_CORES
@@ -29,7 +29,7 @@ class NativeEngine(Pools):
             return Route("nvme", "native", "direct-threads", reason)
         return Route("nvme", "native", "io_uring")
 
-    def start(self, pool: Pool, raw: _engine.File, source: Source, piece: Slice) -> None:
+    def start(self, pool: WorkerPool, raw: _engine.File, source: Source, piece: Slice) -> None:
         transfer = piece.transfer
         in_place = (
             self._few_cores

@@ -5,7 +5,7 @@ import os
 from concurrent.futures import Future
 
 from gpuio.transports._observer import Revision
-from gpuio.transports.local._disk import Disk
+from gpuio.transports.local._mount_state import MountState
 
 TICK_S = 0.02
 """Linux takes timestamps from a clock that advances every 10 ms or less. This leaves a margin."""
@@ -19,7 +19,7 @@ class LocalObserver:
 
     tick_s = TICK_S
 
-    def __init__(self, path: str, fd: int, disk: Disk, is_local: bool) -> None:
+    def __init__(self, path: str, fd: int, disk: MountState, is_local: bool) -> None:
         self.shares_our_clock = self._is_local = is_local
         self._path, self._fd, self._disk = os.fsencode(path), fd, disk
 

@@ -2,13 +2,13 @@
 
 import threading
 
-from gpuio._errors import UnavailableError
+from gpuio._base.errors import UnavailableError
 from gpuio.device._vendors import AMD
 from gpuio.transports import Route, Source, Transfer
+from gpuio.transports.engine import _engine, with_reason
 from gpuio.transports.local import _gds, _kvikio
-from gpuio.transports.local._disk import Disk
 from gpuio.transports.local._kvikio import KvikioFile
-from gpuio.transports.native import _engine, with_reason
+from gpuio.transports.local._mount_state import MountState
 
 CACHE_SAMPLES = 16
 NOT_FOR_AMD = "no GPUDirect Storage: the buffer is on an AMD GPU, and KvikIO is for NVIDIA's"
@@ -20,7 +20,7 @@ _making = threading.Lock()  # unlike a router's own lock, it is never held while
 class Router:
     """Routes the transfers of one open file."""
 
-    def __init__(self, disk: Disk, source: Source, raw: _engine.File, writable: bool) -> None:
+    def __init__(self, disk: MountState, source: Source, raw: _engine.File, writable: bool) -> None:
         self.kvikio: KvikioFile | None = None
         self.uses_cufile = False
         self._disk = disk

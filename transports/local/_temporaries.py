@@ -23,8 +23,8 @@ import time
 from collections.abc import Iterator
 
 from gpuio.transports import Errands
-from gpuio.transports.local._mounts import Mount, Mounts
-from gpuio.transports.native import _engine
+from gpuio.transports.engine import _engine
+from gpuio.transports.posix.mounts import Mount, Mounts
 
 # A folder is listed again only after a pause that grows with its size. Listing so takes a fixed,
 # small share of the time, however large the folder is and however often it is written to.

@@ -10,17 +10,16 @@ from collections.abc import Callable
 from typing import TypeVar
 
 from gpuio.transports import Capability, File, Host, Mode, Soon, Source, Stat, Transport
-from gpuio.transports.local import _confined, _gds
-from gpuio.transports.local._devices import Drivers
-from gpuio.transports.local._disk import Disk
+from gpuio.transports.engine import _engine
+from gpuio.transports.local import _gds, _resolve_beneath
+from gpuio.transports.local._atomic_file import Replacement, rename
 from gpuio.transports.local._file import LocalFile, as_stat
-from gpuio.transports.local._links import mount_behind
-from gpuio.transports.local._mounts import FRESH_S, Mounts
+from gpuio.transports.local._mount_lookup import mount_behind
+from gpuio.transports.local._mount_state import MountState
 from gpuio.transports.local._native import NativeEngine
 from gpuio.transports.local._observer import LocalObserver
-from gpuio.transports.local._replacement import Replacement, rename
 from gpuio.transports.local._temporaries import Temporaries
-from gpuio.transports.native import _engine
+from gpuio.transports.posix.mounts import FRESH_S, Mounts
 
 T = TypeVar("T")
 
@@ -35,21 +34,22 @@ class LocalTransport(Transport):
         self._mounts = Mounts()
         self._temporaries = Temporaries(self._mounts)
         self._native = NativeEngine(host)
-        self._drivers = Drivers(host)
-        self._system = _gds.System()
+        self._system = _gds.GdsSupport()
         self._lock = threading.Lock()
-        self._disks: dict[str, Disk] = {}
+        self._disks: dict[str, MountState] = {}
         # Devices that have been seen to answer without a daemon or a server. A name that the
         # kernel has cached on one of them can be opened on the spot.
-        self._quick: dict[int, tuple[Disk, int]] = {}  # with its files' `cache_kind`
+        self._quick: dict[int, tuple[MountState, int]] = {}  # with its files' `cache_kind`
         self._quick_arguments = b"", b""  # their numbers and kinds, which must change together
         self._quick_version = 0
         self._located: dict[str, str] = {}
         self._located_at = 0.0
         self._seen: set[int] = set()
 
-    def for_source(self, source: Source) -> Transport:
-        return self._drivers.of(source) or self
+    def uncached(self, source: Source) -> Source:
+        if source.scheme != "file" or source.options or source.path.startswith("/dev/"):
+            return source
+        return source._replace(scheme="nvme")
 
     @staticmethod
     def check(source: Source) -> None:
@@ -66,7 +66,7 @@ class LocalTransport(Transport):
             disk.kvikio_pool.is_busy() for disk in list(self._disks.values())
         )
 
-    def at_hand(self, source: Source) -> File | None:
+    def try_open(self, source: Source) -> File | None:
         if source.scheme != "file" or source.options or self.host.options.engine == "kvikio":
             return None
         self._mounts.refresh(FRESH_S)
@@ -106,20 +106,19 @@ class LocalTransport(Transport):
     def rename(self, target: str, source: Source, new: Source) -> Soon[None]:
         disk = self._disk(target)
         if source.root:
-            return disk.run_sync(_confined.on_names, rename, source, new)
+            return disk.run_sync(_resolve_beneath.on_names, rename, source, new)
         return disk.run_sync(rename, self._path(source), self._path(new))
 
     def remove(self, target: str, source: Source) -> Soon[None]:
         disk = self._disk(target)
         if source.root:
-            return disk.run(_confined.on_names, os.unlink, source)
+            return disk.run(_resolve_beneath.on_names, os.unlink, source)
         return disk.run(os.unlink, self._path(source))
 
     def close(self) -> None:
         for disk in list(self._disks.values()):
             disk.close()
         self._native.close()
-        self._drivers.close()
         self._temporaries.close()
 
     def _path(self, source: Source) -> str:
@@ -129,10 +128,10 @@ class LocalTransport(Transport):
         point = self._located[path] = mount_behind(path, self._mounts)
         return point
 
-    def _disk(self, point: str) -> Disk:
+    def _disk(self, point: str) -> MountState:
         with self._lock:
             if point not in self._disks:
-                self._disks[point] = Disk(point, self.host, self._native, self._system)
+                self._disks[point] = MountState(point, self.host, self._native, self._system)
             return self._disks[point]
 
     def _open_cached(self, source: Source, path: str) -> File | None:
@@ -151,7 +150,7 @@ class LocalTransport(Transport):
                 replacement = _replace(source, path, direct, self._temporaries)
                 raw = replacement.raw
             elif source.root:
-                raw = _confined.open_file(source, _FLAGS[mode], direct)
+                raw = _resolve_beneath.open_file(source, _FLAGS[mode], direct)
             else:
                 raw = _engine.open(os.fsencode(path), _FLAGS[mode], 0o666, direct)
         except OSError as error:
@@ -169,7 +168,7 @@ class LocalTransport(Transport):
                 replacement.close()
             raise
 
-    def _real_disk(self, raw: _engine.File, path: str) -> Disk:
+    def _real_disk(self, raw: _engine.File, path: str) -> MountState:
         """Where the file is, now that the kernel has followed the symlinks."""
         if raw.device not in self._seen:
             self._seen.add(raw.device)
@@ -191,13 +190,13 @@ class LocalTransport(Transport):
 def _reach(source: Source, path: str, ask: Callable[[str], T]) -> T:
     if not source.root:
         return ask(path)
-    with _confined.Way(source) as way:
+    with _resolve_beneath.Way(source) as way:
         return ask(way.target())
 
 
 def _replace(source: Source, path: str, direct: bool, temporaries: Temporaries) -> Replacement:
     with contextlib.ExitStack() as on_failure:
-        way = on_failure.enter_context(_confined.Way(source)) if source.root else None
+        way = on_failure.enter_context(_resolve_beneath.Way(source)) if source.root else None
         replacement = Replacement(path, direct, temporaries, way)
         on_failure.pop_all()
     return replacement

@@ -1,9 +1,9 @@
 """Memory: mem://.
 
 - _transport.py    names: opening, mapping, exposing, stat, list, remove
-- _regions.py      the process's regions, whichever contexts use them
+- _region_table.py      the process's regions, whichever contexts use them
 - _region.py       one region, and the way to it from each device
-- _shared.py       regions that processes share, in /dev/shm
+- _shm.py       regions that processes share, in /dev/shm
 - _lineage.py      what such a region inherits from the one that it has replaced
 - _dax.py          DAX devices
 - _file.py         an open region

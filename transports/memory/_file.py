@@ -6,11 +6,11 @@ from typing import TypeVar
 
 from gpuio.device._vendors import AMD
 from gpuio.transports import (
-    AT_ONCE_BYTES,
+    INLINE_BYTES,
     Errands,
     File,
     Host,
-    Mapping,
+    MappedRegion,
     Route,
     Slice,
     Soon,
@@ -21,9 +21,9 @@ from gpuio.transports import (
     check_fit,
     identity_of,
 )
+from gpuio.transports.engine import WorkerPool, WorkerPools, _engine
+from gpuio.transports.memory._cross_vendor_copy import Relay
 from gpuio.transports.memory._region import Region, Way
-from gpuio.transports.memory._relay import Relay
-from gpuio.transports.native import Pool, Pools, _engine
 
 DMA_SLICE_BYTES = 256 << 20
 ERRAND_THREADS = 16
@@ -34,14 +34,14 @@ T = TypeVar("T")
 Moving = _engine.Job | Relay
 
 
-class Workers(Pools):
+class Workers(WorkerPools):
     """One context's, for all its regions. No thread starts until it is needed."""
 
     def __init__(self, host: Host) -> None:
         super().__init__(host)
         self.target = Target("mem://localhost", URGENT_WINDOW_BYTES, BULK_WINDOW_BYTES)
         self.errands = Errands(ERRAND_THREADS)
-        self._pool: Pool | None = None
+        self._pool: WorkerPool | None = None
         self._relay_lanes = {urgent: Errands(1) for urgent in (True, False)}
 
     def run(self, function: Callable[..., T], *args: object) -> Future[T]:
@@ -75,7 +75,7 @@ class RegionFile(File):
         assert self._region
         return self._region
 
-    def gpus_behind(self) -> tuple[int, ...]:
+    def backing_gpus(self) -> tuple[int, ...]:
         region = self._region  # which another thread may be closing
         return region.users if region else ()
 
@@ -92,7 +92,7 @@ class RegionFile(File):
             return self._take(transfer, way)
         return self._workers.run(self._arrange, transfer)
 
-    def move_at_once(self, transfer: Transfer) -> Route | None:
+    def try_transfer(self, transfer: Transfer) -> Route | None:
         region = self.region
         way = not region.users and self._is_small(transfer) and region.known_way(transfer)
         if not way or way.route.reason:
@@ -103,7 +103,7 @@ class RegionFile(File):
         _engine.move(*(ends if transfer.write else ends[::-1]), transfer.nbytes)
         return way.route
 
-    def start_at_once(self, piece: Slice) -> bool:
+    def try_start(self, piece: Slice) -> bool:
         transfer = piece.transfer
         follows = self.region.users in ((), (transfer.device,))
         way = follows and self._is_small(transfer) and self._known_way(transfer)
@@ -130,14 +130,14 @@ class RegionFile(File):
     def moved(self, piece: Slice) -> int:
         return piece.state.moved() if isinstance(piece.state, Moving) else 0
 
-    def memory(self) -> Mapping | None:
+    def memory(self) -> MappedRegion | None:
         region = self.region
         region.check_in_place()
         if not region.address and region.home >= AMD:  # out of UCXX's reach, so served as a file is
             return None
         route = Route("mem", "native", "mapped")
         on_gpu = 0 if region.address else region.address_on(region.home)
-        return Mapping(
+        return MappedRegion(
             region.address, on_gpu, region.nbytes, region.home, region.writable, route, region
         )
 
@@ -153,7 +153,7 @@ class RegionFile(File):
     def _is_small(self, transfer: Transfer) -> bool:
         region = self.region
         return (
-            transfer.nbytes <= AT_ONCE_BYTES
+            transfer.nbytes <= INLINE_BYTES
             and transfer.table is None
             and transfer.offset + transfer.nbytes <= region.nbytes
             and (region.writable or not transfer.write)

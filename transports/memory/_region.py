@@ -7,10 +7,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from gpuio.device import HOST, Pages, Pinned, _buffers, _cuda, driver_errors
+from gpuio.device import HOST, Pages, Pinned, _buffers, _gpu, driver_errors
 from gpuio.device._vendors import AMD, NVIDIA, index_of, name_of, vendor_of
 from gpuio.transports import Route, Stat, Transfer
-from gpuio.transports.native import _engine, memlock_hint, with_reason
+from gpuio.transports.engine import _engine, memlock_hint, with_reason
 
 NOT_PINNED = "the region is not pinned: add ?pin=true"
 MAX_PREFETCHES = 64
@@ -173,8 +173,8 @@ class GpuRegion(Region):
             reason = f"{name_of(device)} and {name_of(self.home)} are of different vendors"
             return Way(Route("mem", "native", "through-host", reason), None, device)
         reason = f"GPU {index_of(device)} has no peer access to GPU {index_of(self.home)}"
-        if _cuda.enable_peer(device, self.home):
-            if _cuda.peer_can_access(device, self._base, self.nbytes):
+        if _gpu.enable_peer(device, self.home):
+            if _gpu.peer_can_access(device, self._base, self.nbytes):
                 return self._way("peer", _engine.BY_GPU, device)
             reason += "'s memory pool or expandable segment, which only its allocator can grant"
         return self._way("through-host", _engine.BY_ENGINE, device, reason)
@@ -197,7 +197,7 @@ class ManagedRegion(Region):
             for offset, _, nbytes in transfer.pieces(0, transfer.nbytes):
                 if (there := min(nbytes, self.nbytes - offset)) > 0:
                     with driver_errors():
-                        _cuda.prefetch(gpu, self.address + offset, there, to)
+                        _gpu.prefetch(gpu, self.address + offset, there, to)
         return way
 
     def _find_way(self, device: int) -> Way:
@@ -207,7 +207,7 @@ class ManagedRegion(Region):
             reason = f"the region is unified with {name_of(self.home)}, which is another vendor's"
             return self._way("staged", _engine.BY_CPU, device, reason)
         with driver_errors():
-            _cuda.advise_access(device, self.address, max(self.nbytes, 1))
+            _gpu.advise_access(device, self.address, max(self.nbytes, 1))
         return self._way("managed", _engine.BY_GPU, device)
 
     def _is_shared_with(self, device: int) -> bool:

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from gpuio.transports import Soon, Source
 from gpuio.transports.memory._file import RegionFile, Workers
 from gpuio.transports.memory._region import Region
-from gpuio.transports.memory._regions import Draft, regions
+from gpuio.transports.memory._region_table import Draft, regions
 
 
 class WritableRegionFile(RegionFile):
@@ -31,7 +31,7 @@ class RegionReplacement(WritableRegionFile):
         self._draft: Draft | None = draft
         self._publish = publish
 
-    def gpus_behind(self) -> tuple[int, ...]:
+    def backing_gpus(self) -> tuple[int, ...]:
         draft = self._draft  # which another thread may be closing
         return (draft.copy_to or draft.region).users if draft else ()
 

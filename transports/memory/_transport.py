@@ -13,15 +13,15 @@ from collections import OrderedDict
 from collections.abc import Callable
 from typing import TypeVar
 
-from gpuio import _forks
-from gpuio._errors import UnavailableError
-from gpuio.device import HOST, Pages, _cuda, _janitor, _numa, driver_errors
+from gpuio._base.errors import UnavailableError
+from gpuio._runtime.worker_exit import at_worker_exit
+from gpuio.device import HOST, Pages, _gpu, _numa, _reclaimer, driver_errors
 from gpuio.device._vendors import AMD, vendor_of
 from gpuio.transports import (
     Capability,
     File,
     Host,
-    Mapping,
+    MappedRegion,
     Memory,
     Mode,
     Route,
@@ -33,7 +33,7 @@ from gpuio.transports import (
 )
 from gpuio.transports.memory._file import RegionFile, Workers
 from gpuio.transports.memory._region import GpuRegion, ManagedRegion, Region, Scratch
-from gpuio.transports.memory._regions import DAX_PREFIX, Claim, Draft, Recipe, regions
+from gpuio.transports.memory._region_table import DAX_PREFIX, Claim, Draft, Recipe, regions
 from gpuio.transports.memory._replacement import RegionReplacement, WritableRegionFile
 
 T = TypeVar("T")
@@ -59,7 +59,7 @@ class MemoryTransport(Transport):
         self._used: OrderedDict[str, Region] = OrderedDict()
         self._owned: Owned = {}
         self._disown = weakref.finalize(self, _disown, self._owned, os.getpid())
-        self._cancel_at_end = _forks.at_a_worker_s_end(self._disown)
+        self._cancel_at_end = at_worker_exit(self._disown)
 
     def check(self, source: Source) -> None:
         self.check_spelling(source)
@@ -94,11 +94,11 @@ class MemoryTransport(Transport):
     def locate(self, source: Source) -> str:
         return self._workers.target.name
 
-    def gpus_behind(self, source: Source) -> tuple[int, ...]:
-        region = regions.at_hand(_name_of(source))
+    def backing_gpus(self, source: Source) -> tuple[int, ...]:
+        region = regions.try_open(_name_of(source))
         return region.users if region else ()
 
-    def at_hand(self, source: Source) -> File | None:
+    def try_open(self, source: Source) -> File | None:
         region = self._region_at_hand(source)
         return RegionFile(self._workers, source, region) if region else None
 
@@ -117,11 +117,13 @@ class MemoryTransport(Transport):
         if_missing = self._recipe_for_write(source, size) if mode is Mode.PATCH else None
         return self._run(lambda: opened(self._find(source, if_missing)))
 
-    def scratch(self, source: Source, pages: Pages) -> File:
-        """Memory with no name, which need not be closed."""
+    def needs_current_gpu(self, source: Source, for_map: bool) -> bool:
+        return source.flag("managed", False) or (for_map and source.flag("pin", False))
+
+    def open_pages(self, source: Source, pages: Pages) -> File:
         return RegionFile(self._workers, source, Scratch.of(pages))
 
-    def map(self, target: str, source: Source, size: int | None) -> Soon[Mapping]:
+    def map(self, target: str, source: Source, size: int | None) -> Soon[MappedRegion]:
         mapping_of = functools.partial(_mapping, source)
         recipe = None if size is None else _recipe(source, size, mapping_of)
         return self._run(lambda: mapping_of(self._find(source, recipe)))
@@ -140,9 +142,9 @@ class MemoryTransport(Transport):
             region = Region(address, nbytes, keep, writable)
             why = 'the array is not pinned: make it with ctx.empty(..., device="pinned")'
             region.why_not_pinned = dict.fromkeys(region.why_not_pinned, why)
-            if user != HOST and _cuda.locate(address + nbytes - 1)[1] != HOST:
+            if user != HOST and _gpu.locate(address + nbytes - 1)[1] != HOST:
                 with driver_errors():
-                    on_gpu = _cuda.pinned_at(user, address) if user >= AMD else address
+                    on_gpu = _gpu.pinned_at(user, address) if user >= AMD else address
                 region.on_gpus, region.users = {vendor_of(user): on_gpu}, (user,)
         self._own(name, regions.add_private(name, region, is_exposed=True))
 
@@ -184,7 +186,7 @@ class MemoryTransport(Transport):
 
     def _region_at_hand(self, source: Source) -> Region | None:
         name = _name_of(source)
-        region = regions.at_hand(name)
+        region = regions.try_open(name)
         return region if region and (self._used.get(name) is region or not region.inode) else None
 
     def _find(self, source: Source, recipe: Recipe | None) -> Region:
@@ -226,7 +228,7 @@ class MemoryTransport(Transport):
         except OSError as error:
             if error.errno not in (errno.ENOSPC, errno.ENOMEM):
                 raise
-            _janitor.catch_up()  # the region that the last save replaced may not be unmapped yet
+            _reclaimer.catch_up()  # the region that the last save replaced may not be unmapped yet
             draft = new_draft()
         commit = functools.partial(self._run, publish)
         return RegionReplacement(self._workers, source, draft, name, commit)
@@ -236,7 +238,7 @@ class MemoryTransport(Transport):
         of this one, and of those that were longest ago looked at."""
         with self._lock:
             for each in [name, *itertools.islice(self._used, SWEPT_AT_ONCE)]:
-                if (region := self._used.pop(each, None)) and regions.at_hand(each) is region:
+                if (region := self._used.pop(each, None)) and regions.try_open(each) is region:
                     self._used[each] = region
 
     def _own(self, name: str, claim: Claim) -> None:
@@ -260,7 +262,7 @@ def _recipe(
     return Recipe(nbytes, node, wanted if source.flag("managed", False) else None, vet)
 
 
-def _mapping(source: Source, region: Region) -> Mapping:
+def _mapping(source: Source, region: Region) -> MappedRegion:
     """A view is for a GPU only if it was asked to be, or its memory is a GPU's."""
     region.check_in_place()
     reason, gpu, wanted = region.reason, HOST, source.gpu
@@ -282,7 +284,7 @@ def _mapping(source: Source, region: Region) -> Mapping:
         region.add_user(gpu)
     route = Route("mem", "native", "mapped", reason)
     on_gpu = 0 if gpu == HOST else region.address_on(gpu)
-    return Mapping(region.address, on_gpu, region.nbytes, gpu, region.writable, route, region)
+    return MappedRegion(region.address, on_gpu, region.nbytes, gpu, region.writable, route, region)
 
 
 def _check_fallback(source: Source, reason: str | None) -> None:

@@ -5,8 +5,8 @@ Both ends use these:
 - wire.py         the frames and their limits; docs/protocol.md describes them
 - connection.py   frames on one socket
 - handshake.py    versions, and the proof of a token
-- link.py         messages between two buffers: what UCX and libfabric are both made to offer
-- carriers.py     how either is opened; libfabric's link is in `gpuio.transports.libfabric`
+- endpoint.py         messages between two buffers: what UCX and libfabric are both made to offer
+- backends.py     how either is opened; libfabric's link is in `gpuio.transports.remote.libfabric`
 - ucx.py          the link by UCXX
 - _ucxx.py        the loading of that
 - hardware.py     what this machine has for RDMA
@@ -17,13 +17,13 @@ And these are the client:
 - _transport.py   names
 - _peer.py        a server, across its restarts
 - _session.py     one authenticated connection to it, its heartbeat and its lanes
-- _exchange.py    a request on that connection
-- _petition.py    a call of the context's, on its way to that connection
+- _pending_calls.py    a request on that connection
+- _rpc.py    a call of the context's, on its way to that connection
 - _file.py        an open object
-- _glance.py      a small read by name, in one round trip
+- _oneshot_read.py      a small read by name, in one round trip
 - _router.py      which data path a transfer takes, and why not a faster one
 - _tcp.py         slices on the lanes, which the native engine works
-- _ferry.py       slices over a link
+- _fabric_engine.py       slices over a link
 - _bounce.py      host memory in place of a buffer that a link cannot have
 """
 

@@ -12,20 +12,20 @@ import numpy as np
 
 from gpuio.device import Pages
 from gpuio.transports import Host, Slice, Source, Transfer
-from gpuio.transports.native import Pool, Pools, Report, _engine, with_reason
+from gpuio.transports.engine import Report, WorkerPool, WorkerPools, _engine, with_reason
 from gpuio.transports.remote.wire import MAX_FABRIC_BYTES
 
 MOST_IDLE = 8
 MOST_THREADS = 8
 
 
-class Bouncer(Pools):
+class Bouncer(WorkerPools):
     """One context's. `take`, `give_back` and `copy` are for the transport's own thread."""
 
     def __init__(self, host: Host) -> None:
         super().__init__(host)
         self._idle: list[Pages] = []
-        self._pool: Pool | None = None
+        self._pool: WorkerPool | None = None
         self._copies: dict[Slice, tuple[Transfer, Future[None]]] = {}
 
     def take(self) -> Pages:

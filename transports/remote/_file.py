@@ -10,16 +10,16 @@ from typing import TypeVar
 
 import numpy as np
 
-from gpuio._errors import UnavailableError
+from gpuio._base.errors import UnavailableError
 from gpuio.device._vendors import AMD
 from gpuio.transports import File, Host, Mode, Route, Slice, Soon, Source, Stat, Transfer, check_fit
-from gpuio.transports.native import Report, _engine
-from gpuio.transports.remote import _router, carriers, ucx, wire
+from gpuio.transports.engine import Report, _engine
+from gpuio.transports.remote import _router, backends, ucx, wire
 from gpuio.transports.remote._bounce import Bouncer
-from gpuio.transports.remote._ferry import Terms, Trip
+from gpuio.transports.remote._fabric_engine import Terms, Trip
 from gpuio.transports.remote._peer import Name, Opening, Peer
-from gpuio.transports.remote._petition import Petition
 from gpuio.transports.remote._recheck import Rechecks
+from gpuio.transports.remote._rpc import Petition
 from gpuio.transports.remote._session import Session
 from gpuio.transports.remote._tcp import TcpEngine
 from gpuio.transports.remote.wire import Flag, Kind
@@ -52,7 +52,7 @@ class RemoteFile(File):
         self._parts, self._peer = parts, peer
         self._source, self._name, self._mode = source, name, mode
         self._wishes = _router.Wishes.of(source)
-        self._carrier = carriers.LIBFABRIC if self._wishes.via == "libfabric" else carriers.UCX
+        self._carrier = backends.LIBFABRIC if self._wishes.via == "libfabric" else backends.UCX
         self._opening = opening
         self._rechecks = Rechecks(parts.host)
 

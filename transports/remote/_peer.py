@@ -9,9 +9,9 @@ from collections.abc import Awaitable, Callable
 from typing import NamedTuple, TypeVar
 
 from gpuio.transports import Mode, Stat, Target
-from gpuio.transports.remote import carriers, wire
-from gpuio.transports.remote._ferry import Ferry
-from gpuio.transports.remote._petition import Petition
+from gpuio.transports.remote import backends, wire
+from gpuio.transports.remote._fabric_engine import Ferry
+from gpuio.transports.remote._rpc import Petition
 from gpuio.transports.remote._session import Session
 from gpuio.transports.remote.loops import LoopThread
 from gpuio.transports.remote.wire import Kind
@@ -33,7 +33,7 @@ class Opening(NamedTuple):
     """A handle, which is good for as long as its session."""
 
     session: Session
-    ferries: dict[carriers.Carrier, Ferry]
+    ferries: dict[backends.FabricBackend, Ferry]
     handle: int
     flags: int
     version: tuple[Stat, int]
@@ -46,7 +46,7 @@ class Peer:
         self.thread = thread
         self._host, self._port, self._token = host, port, token
         self.session: Session | None = None
-        self._ferries: dict[carriers.Carrier, Ferry]
+        self._ferries: dict[backends.FabricBackend, Ferry]
         self._dialling: asyncio.Task[Session | OSError] | None = None
         self._silence: tuple[float, OSError | None] = -math.inf, None
 
@@ -110,7 +110,7 @@ class Peer:
             return self.session
         # Else a long queue would wait for a silent server once for each of its requests.
         noticed_at, failure = self._silence
-        if failure and petition.began <= noticed_at:
+        if failure and petition.submitted_at <= noticed_at:
             raise copy.copy(failure)
         self._dialling = self._dialling or self.thread.spawn(self._dial())
         if isinstance(outcome := await asyncio.shield(self._dialling), OSError):
@@ -126,7 +126,7 @@ class Peer:
         finally:
             self._dialling = None
         self.session = session
-        self._ferries = {carrier: Ferry(session, carrier) for carrier in carriers.ALL}
+        self._ferries = {carrier: Ferry(session, carrier) for carrier in backends.ALL}
         session.ended.add_done_callback(lambda _: self._note(session.failure, session.failed_at))
         return session
 

@@ -14,10 +14,10 @@ from concurrent.futures import Future
 import numpy as np
 
 from gpuio.transports import Host, Slice
-from gpuio.transports.native import Report
+from gpuio.transports.engine import Report
 from gpuio.transports.remote import wire
 from gpuio.transports.remote._peer import Opening
-from gpuio.transports.remote._petition import Petition
+from gpuio.transports.remote._rpc import Petition
 from gpuio.transports.remote.wire import Kind
 
 

@@ -13,11 +13,11 @@ import time
 from collections.abc import AsyncIterator
 from typing import Any, Self
 
-from gpuio._errands import start_on_a_thread
-from gpuio._priority import Priority
-from gpuio.transports.native import _engine
+from gpuio._base.priority import Priority
+from gpuio._runtime.thread_pool import run_in_thread
+from gpuio.transports.engine import _engine
 from gpuio.transports.remote import handshake, wire
-from gpuio.transports.remote._exchange import Exchange, Exchanges
+from gpuio.transports.remote._pending_calls import Exchange, Exchanges
 from gpuio.transports.remote.connection import Connection, is_loopback, silence, spare_pacing
 from gpuio.transports.remote.loops import LoopThread
 from gpuio.transports.remote.wire import Frame, Kind
@@ -186,7 +186,7 @@ async def _addresses_of(host: str, port: int) -> list[Address]:
         try:
             found = socket.getaddrinfo(host, port, 0, socket.SOCK_STREAM, 0, socket.AI_NUMERICHOST)
         except socket.gaierror:
-            lookup = start_on_a_thread(socket.getaddrinfo, host, port, 0, socket.SOCK_STREAM)
+            lookup = run_in_thread(socket.getaddrinfo, host, port, 0, socket.SOCK_STREAM)
             found = await asyncio.wrap_future(lookup)
     except (socket.gaierror, UnicodeError) as error:
         why = getattr(error, "strerror", error)

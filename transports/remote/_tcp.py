@@ -4,22 +4,22 @@ import copy
 import errno
 
 from gpuio.transports import Host, Slice, Source
-from gpuio.transports.native import Pool, Pools, Report, _engine
+from gpuio.transports.engine import Report, WorkerPool, WorkerPools, _engine
 from gpuio.transports.remote import wire
-from gpuio.transports.remote._petition import LONGEST_S
+from gpuio.transports.remote._rpc import LONGEST_S
 from gpuio.transports.remote._session import Session
 
 MAX_BULK_LANES = 12
 BYTES_PER_LANE = 1 << 20
 
 
-class TcpEngine(Pools):
+class TcpEngine(WorkerPools):
     """Each server has workers of its own, and a lane for each worker that there is work for."""
 
     def __init__(self, host: Host) -> None:
         super().__init__(host)
         self._threads = min(host.options.threads, MAX_BULK_LANES)
-        self._by_target: dict[str, Pool] = {}
+        self._by_target: dict[str, WorkerPool] = {}
         self._in_flight: dict[Slice, tuple[Session, int, Report]] = {}
         self._demand: dict[Session, int] = {}
 
@@ -35,7 +35,7 @@ class TcpEngine(Pools):
         if target not in self._by_target:
             self._by_target[target] = self.new_pool(self._threads)
         pool, caller, transfer = self._by_target[target], self._host.caller, piece.transfer
-        deadline_s = caller.deadline if caller.deadline - caller.began < LONGEST_S else 0
+        deadline_s = caller.deadline if caller.deadline - caller.submitted_at < LONGEST_S else 0
         deadline_ns = int(deadline_s * 1e9)
         self.submit(
             pool,

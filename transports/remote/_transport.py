@@ -13,10 +13,10 @@ from typing import Any, TypeVar
 from gpuio.transports import Capability, File, Host, Mode, Soon, Source, Stat, Transport
 from gpuio.transports.remote import wire
 from gpuio.transports.remote._file import Parts, RemoteFile
-from gpuio.transports.remote._glance import glance
+from gpuio.transports.remote._oneshot_read import glance
 from gpuio.transports.remote._peer import Name, Peer
-from gpuio.transports.remote._petition import Petition
 from gpuio.transports.remote._router import Wishes
+from gpuio.transports.remote._rpc import Petition
 from gpuio.transports.remote.loops import LoopThread
 from gpuio.transports.remote.wire import Flag, Kind
 

@@ -8,8 +8,9 @@ import sys
 import threading
 from typing import Any
 
-from gpuio import _late
-from gpuio._errors import UnavailableError
+from gpuio._base.errors import UnavailableError
+from gpuio._runtime import lazy_import
+from gpuio._runtime.fork import after_fork
 from gpuio.transports.remote import hardware
 
 NOT_INSTALLED = "UCXX is not installed (it comes with the extras cu12, cu13 and ucx)"
@@ -70,7 +71,7 @@ def new_context(devices: str) -> Any:
         for name, value in environment.items():
             os.environ.setdefault(name, value)
         try:
-            _late.module("ucxx._lib.arr")
+            lazy_import.module("ucxx._lib.arr")
             feature = library().Feature
             return library().UCXContext(settings, (feature.TAG, feature.WAKEUP))
         except Exception as error:
@@ -114,4 +115,4 @@ def _in_child() -> None:
     _inherited, _lock = "ucxx" in sys.modules, threading.Lock()
 
 
-os.register_at_fork(after_in_child=_in_child)
+after_fork(_in_child)

@@ -6,15 +6,15 @@ import contextlib
 from collections.abc import Callable, Coroutine
 from typing import Any, TypeVar
 
-from gpuio import _daemons, _stdio
-from gpuio._errands import start_on_a_thread
+from gpuio._runtime import std_fds, threads
+from gpuio._runtime.thread_pool import run_in_thread
 
 T = TypeVar("T")
 
 GRACE_S = 1.0
 
 
-class Steadfast(asyncio.Future[T]):
+class ShieldedFuture(asyncio.Future[T]):
     """A task that is cancelled while it awaits this learns of that only once it is done."""
 
     on_cancel: Callable[[], object] | None = None
@@ -29,11 +29,11 @@ class Steadfast(asyncio.Future[T]):
         self.exception()  # its task may be cancelled, and never look
 
 
-def follow(
+def wrap_future(
     source: concurrent.futures.Future[T], on_cancel: Callable[[], object] | None = None
-) -> Steadfast[T]:
+) -> ShieldedFuture[T]:
     """Another thread's future, as one of the running loop."""
-    future: Steadfast[T] = Steadfast()
+    future: ShieldedFuture[T] = ShieldedFuture()
     future.on_cancel = on_cancel
 
     def copy(done: concurrent.futures.Future[T]) -> None:
@@ -50,20 +50,20 @@ def follow(
     return future
 
 
-def apart(function: Callable[..., T], *arguments: object) -> Steadfast[T]:
+def to_thread(function: Callable[..., T], *arguments: object) -> ShieldedFuture[T]:
     """A call that blocks, on a thread of its own."""
-    return follow(start_on_a_thread(function, *arguments))
+    return wrap_future(run_in_thread(function, *arguments))
 
 
 class LoopThread:
     """For work that must go on while the application's loop is busy, or must not hold it up."""
 
     def __init__(self, name: str) -> None:
-        self._loop = _stdio.new_loop()
+        self._loop = std_fds.new_loop()
         self._stopping = asyncio.Event()
         self._tasks: set[asyncio.Task[Any]] = set()
         self.ended: concurrent.futures.Future[None] = concurrent.futures.Future()
-        self._thread = _daemons.start(self._loop, name, self._run)
+        self._thread = threads.start(self._loop, name, self._run)
 
     def call(self, callback: Callable[[], object]) -> None:
         _call_soon(self._loop, callback)

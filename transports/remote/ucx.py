@@ -18,18 +18,18 @@ from typing import Any, NamedTuple, Self
 
 import numpy as np
 
-from gpuio._errors import UnavailableError
-from gpuio._forks import never_free
-from gpuio.device import HOST, _cuda, status_error
+from gpuio._base.errors import UnavailableError
+from gpuio._runtime.fork import leak
+from gpuio.device import HOST, _gpu, status_error
 from gpuio.device._buffers import span
 from gpuio.transports.remote import _ucxx, hardware
 from gpuio.transports.remote._ucxx import why_missing
 from gpuio.transports.remote.connection import PATIENCE_S, silence
-from gpuio.transports.remote.link import Messages
-from gpuio.transports.remote.loops import Steadfast, apart
+from gpuio.transports.remote.endpoint import Messages
+from gpuio.transports.remote.loops import ShieldedFuture, to_thread
 from gpuio.transports.remote.wire import Flag, breach
 
-__all__ = ["Link", "features", "why_missing"]
+__all__ = ["UcxEndpoint", "features", "why_missing"]
 
 PROBE_TAG = 0
 PROBE_S = 3.0
@@ -42,7 +42,7 @@ TRUNCATED = -9  # UCS_ERR_MESSAGE_TRUNCATED
 class _Pending(NamedTuple):
     requests: collections.deque[Any]
     is_wanted: bool
-    done: Steadfast[None]
+    done: ShieldedFuture[None]
 
 
 def features() -> int:
@@ -54,7 +54,7 @@ def features() -> int:
     )
 
 
-class Link:
+class UcxEndpoint:
     def __init__(self, context: Any) -> None:
         # The flag alone is true with no GPU, and UCX would take a GPU's address for the host's.
         self.has_cuda: bool = context.cuda_support and "cuda_copy/" in context.info
@@ -75,7 +75,7 @@ class Link:
     @classmethod
     async def open(cls, local_address: str) -> Self:
         """Opens UCX's ports, on the devices that go with a connection from this address."""
-        context = await apart(lambda: _ucxx.new_context(hardware.devices_for(local_address)))
+        context = await to_thread(lambda: _ucxx.new_context(hardware.devices_for(local_address)))
         try:
             return cls(context)
         except Exception as error:
@@ -110,17 +110,17 @@ class Link:
         finally:
             timer.cancel()
 
-    def move(self, messages: Messages, is_wanted: bool = True) -> Steadfast[None]:
+    def move(self, messages: Messages, is_wanted: bool = True) -> ShieldedFuture[None]:
         """Done once UCX has let go of the memory. A receive cannot be stopped: see `discard`."""
         sending, express, tag, device, spans, _ = messages
-        pending = _Pending(collections.deque(), is_wanted, Steadfast())
+        pending = _Pending(collections.deque(), is_wanted, ShieldedFuture())
         if self.failure:
             pending.done.fail(copy.copy(self.failure))
             return pending.done
         self._pending[id(pending)] = pending
         try:
             self._has_used_a_gpu |= device != HOST
-            if device != HOST and (status := _cuda.enter(device)):
+            if device != HOST and (status := _gpu.enter(device)):
                 raise status_error(status)
             endpoint, label = self._endpoints[express], _ucxx.library().UCXXTag(tag)
             begin = endpoint.tag_send if sending else endpoint.tag_recv
@@ -133,7 +133,7 @@ class Link:
             self._progress()
         return pending.done
 
-    def discard(self, express: bool, tag: int, sizes: Sequence[int]) -> Steadfast[None]:
+    def discard(self, express: bool, tag: int, sizes: Sequence[int]) -> ShieldedFuture[None]:
         """Take messages that nobody wants now. To their sender, being cut short is a success."""
         spans = [(self._scratch.ctypes.data, 1)] * len(sizes)
         return self.move(Messages(False, express, tag, HOST, spans), is_wanted=False)
@@ -154,7 +154,7 @@ class Link:
         pendings, self._pending = self._pending.values(), {}
         if left := self._settle([request for each in pendings for request in each.requests]):
             # They are never driven again, and UCXX would wait for them for ever to free them.
-            never_free((left, self._endpoints, self._worker))
+            leak((left, self._endpoints, self._worker))
         self._endpoints, self._worker = [], None
         for pending in pendings:
             pending.requests.clear()

@@ -10,10 +10,10 @@ from typing import NamedTuple, Self
 import numpy as np
 from numpy.typing import NDArray
 
-from gpuio._errors import DeadlineError
-from gpuio._pieces import MAX_OFFSET
-from gpuio._priority import Priority
+from gpuio._base.errors import DeadlineError
+from gpuio._base.priority import Priority
 from gpuio.transports import Mode, Stat
+from gpuio.transports.iovec import MAX_OFFSET
 
 VERSION = 1
 DEFAULT_PORT = 7470

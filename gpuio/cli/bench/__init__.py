@@ -29,7 +29,7 @@ from gpuio.cli.bench import (
 from gpuio.cli.bench._process import Measure
 from gpuio.cli.bench._report import Report, Results
 from gpuio.cli.bench._rig import MIN_SIZE, GiB, Rig, Settings, why_no_gpu
-from gpuio.transports.remote import carriers, ucx
+from gpuio.transports.remote import backends, ucx
 
 
 class Row(NamedTuple):
@@ -48,8 +48,8 @@ class Row(NamedTuple):
             return f"needs a GPU: {no_gpu}"
         if lacking := [name for name in self.peers if not importlib.util.find_spec(name)]:
             return f"needs its peers: pip install {' '.join(lacking)}"
-        if self.needs_libfabric and not carriers.shim_path():
-            return f"needs libfabric: {carriers.HOW_TO_INSTALL}"
+        if self.needs_libfabric and not backends.shim_path():
+            return f"needs libfabric: {backends.HOW_TO_INSTALL}"
         if lacking := [name for name in self.programs if not shutil.which(name)]:
             return f"needs the program {lacking[0]}"
         if self.needs_loops and not os.access("/dev/loop-control", os.W_OK):

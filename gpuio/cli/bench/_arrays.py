@@ -15,7 +15,7 @@ from gpuio.cli.bench._disk import evict, nvme, resident_share
 from gpuio.cli.bench._latency import SPIN
 from gpuio.cli.bench._report import Results
 from gpuio.cli.bench._rig import WORD, GiB, KiB, MiB, Rig, Trial, timed
-from gpuio.device._pages import aligned
+from gpuio.device._allocations import aligned
 
 IDS = 65536
 TIMES_MEMMAP = {512: 3, 4 * KiB: 10}  # the bars, for each size of a row

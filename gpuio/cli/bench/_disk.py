@@ -16,7 +16,7 @@ import gpuio
 from gpuio.cli.bench import _peer
 from gpuio.cli.bench._report import Results
 from gpuio.cli.bench._rig import GiB, MiB, Rig, Trial, timed
-from gpuio.device._pages import aligned
+from gpuio.device._allocations import aligned
 
 MAX_BYTES = GiB
 EVICTIONS = 5

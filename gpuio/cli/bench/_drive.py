@@ -11,7 +11,7 @@ import gpuio
 from gpuio.cli.bench._disk import SHAPES, evict, plain_io
 from gpuio.cli.bench._report import Results
 from gpuio.cli.bench._rig import GiB, Rig, Trial, timed
-from gpuio.device._pages import aligned
+from gpuio.device._allocations import aligned
 
 MAX_BYTES = GiB
 FIO_SETTINGS = list(itertools.product(("io_uring", "libaio"), ("1m", "4m", "16m"), (8, 32)))

@@ -29,9 +29,9 @@ from gpuio.cli.bench._rig import (
     WrongBytesError,
     timed,
 )
+from gpuio.device._allocations import aligned
 from gpuio.device._arrays import numpy_dtype
-from gpuio.device._pages import aligned
-from gpuio.formats import Tensor, safetensors
+from gpuio.formats import TensorLayout, safetensors
 
 LAYERS, HIDDEN, VOCABULARY = 25, 2048, 128_256  # 3.6 GB of bfloat16, for a file of 4 GiB
 
@@ -56,10 +56,10 @@ class _Model:
         shapes |= {
             f"layers.{n}.{name}": shape for n in range(LAYERS) for name, shape in layer.items()
         }
-        self.tensors: dict[str, Tensor] = {}
+        self.tensors: dict[str, TensorLayout] = {}
         self.nbytes = 0
         for name, shape in sorted(shapes.items()):
-            tensor = Tensor(shape, numpy_dtype("bfloat16"), self.nbytes)
+            tensor = TensorLayout(shape, numpy_dtype("bfloat16"), self.nbytes)
             self.tensors[f"model.{name}.weight"] = tensor
             self.nbytes += tensor.nbytes
 

@@ -4,7 +4,7 @@ import dataclasses
 import platform
 from typing import Any
 
-from gpuio._cgroup import usable_cores
+from gpuio._base.cgroup import usable_cores
 from gpuio.cli import _look
 from gpuio.cli.bench import _peer
 from gpuio.cli.bench._rig import Rig

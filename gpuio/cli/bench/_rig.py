@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 import gpuio
-from gpuio.device._pages import aligned
+from gpuio.device._allocations import aligned
 
 KiB, MiB, GiB = 1 << 10, 1 << 20, 1 << 30
 MIN_SIZE = 16 * MiB

@@ -17,7 +17,7 @@ from gpuio.device import HOST
 from gpuio.device._pattern import Patterned
 from gpuio.device._vendors import name_of
 from gpuio.transports import Capability
-from gpuio.transports.memory._shared import check_memory
+from gpuio.transports.memory._shm import check_memory
 
 WARM_UP_BYTES = 1 << 20
 SHOWN_BYTES = 8

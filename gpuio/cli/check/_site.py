@@ -9,12 +9,12 @@ from collections.abc import AsyncIterator
 from typing import Any, Self
 
 import gpuio
-from gpuio._source import Source, uri_of
+from gpuio._base.source import Source, uri_of
 from gpuio.transports import Capability, Stat, Transport
+from gpuio.transports.engine import _engine
 from gpuio.transports.local import LocalTransport
-from gpuio.transports.local._mounts import Mounts
-from gpuio.transports.native import _engine
-from gpuio.transports.raw import DriveTransport
+from gpuio.transports.nvme import DriveTransport
+from gpuio.transports.posix.mounts import Mounts
 
 
 class Site:
@@ -28,7 +28,7 @@ class Site:
 
     @classmethod
     async def at(cls, ctx: gpuio.Context, given: str, overwrite: bool) -> Self:
-        source, transport = ctx._registry.resolve(given)
+        source, transport = ctx._dispatcher.resolve(given)
         if source.scheme == "file" and not given.lower().startswith("file://"):
             source = source._replace(scheme="nvme")  # a plain path asks for no page cache
         found = await _stat(ctx, given)

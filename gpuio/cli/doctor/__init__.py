@@ -15,7 +15,7 @@ whose outcome `examine` reads.
 import argparse
 import math
 
-from gpuio import _options
+from gpuio._base.options import resolve_options
 from gpuio.cli import _arguments, _look
 from gpuio.cli.doctor import (
     _apart,
@@ -78,7 +78,7 @@ def configure(parser: _arguments.Parser) -> None:
 def run(arguments: argparse.Namespace) -> int:
     if not 0 < arguments.timeout < math.inf:
         raise ValueError("--timeout must be a positive number of seconds")
-    question = Question(arguments.path, _options.resolve(device=arguments.device).device)
+    question = Question(arguments.path, resolve_options(device=arguments.device).device)
     with _look.working("Trying"):
         outcomes = _apart.run(TRIALS, question, arguments.timeout)
     chart = examine(question, outcomes)

@@ -8,8 +8,8 @@ import gpuio
 from gpuio.cli import _look
 from gpuio.cli.doctor import _tree
 from gpuio.cli.doctor._chart import Chart, Facts
-from gpuio.transports.native import why_no_ring
-from gpuio.transports.spdk import _library
+from gpuio.transports.engine import why_no_ring
+from gpuio.transports.nvme.spdk import _library
 
 
 def attempt() -> Iterator[Facts]:
@@ -23,7 +23,7 @@ def attempt() -> Iterator[Facts]:
 
 
 def _has_spdk() -> bool:
-    return bool(importlib.util.find_spec("gpuio.transports.spdk._shim"))
+    return bool(importlib.util.find_spec("gpuio.transports.nvme.spdk._binding"))
 
 
 def examine(chart: Chart) -> None:

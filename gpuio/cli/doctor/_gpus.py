@@ -7,7 +7,7 @@ from pathlib import Path
 from gpuio.cli._look import size_text
 from gpuio.cli.doctor import _tree
 from gpuio.cli.doctor._chart import TRIAL_BYTES, Chart, Facts
-from gpuio.device import _cuda
+from gpuio.device import _gpu
 from gpuio.device._pattern import Patterned
 from gpuio.device._vendors import name_of
 
@@ -16,8 +16,8 @@ GENERATIONS = {2: 1, 5: 2, 8: 3, 16: 4, 32: 5, 64: 6}  # by whole GT/s
 
 
 def describe(gpu: int) -> Facts:
-    name, nbytes = _cuda.describe(gpu)
-    bus_id = _cuda.bus_id(gpu).lower()
+    name, nbytes = _gpu.describe(gpu)
+    bus_id = _gpu.bus_id(gpu).lower()
     return {"device": name_of(gpu), "name": name, "memory_bytes": nbytes, "bus_id": bus_id}
 
 

@@ -7,22 +7,22 @@ from typing import TYPE_CHECKING
 import gpuio
 from gpuio.cli.doctor import _loopback
 from gpuio.cli.doctor._chart import TRIAL_BYTES, Chart, Facts, why_unusable
-from gpuio.transports.remote import carriers
+from gpuio.transports.remote import backends
 
 if TYPE_CHECKING:
-    from gpuio.transports.libfabric import Choice
+    from gpuio.transports.remote.libfabric import Provider
 
 
 def attempt() -> Iterator[Facts]:
     """It sends to itself through a card or on loopback, so the tcp provider opens no other port."""
-    if not carriers.shim_path():
-        yield {"missing": carriers.NO_SHIM}
+    if not backends.shim_path():
+        yield {"missing": backends.NO_SHIM}
         return
-    from gpuio.transports import libfabric
+    from gpuio.transports.remote import libfabric
 
     try:
         yield {"version": libfabric.version()}
-        choices = libfabric.cards() or libfabric.choices_for("127.0.0.1")
+        choices = libfabric.cards() or libfabric.providers_for("127.0.0.1")
         yield {"providers": [choice.provider for choice in choices]}
         yield asyncio.run(_send_to_ourselves(choices[0]))
     except (gpuio.Error, OSError) as error:
@@ -50,10 +50,10 @@ def examine(chart: Chart) -> None:
         chart.say("Fabric", works, gpu if chart.gpu else None)
 
 
-async def _send_to_ourselves(choice: "Choice") -> Facts:
-    from gpuio.transports.libfabric import Link
+async def _send_to_ourselves(choice: "Provider") -> Facts:
+    from gpuio.transports.remote.libfabric import LibfabricEndpoint
 
-    here, there = [await Link.open(choice, first) for first in (True, False)]
+    here, there = [await LibfabricEndpoint.open(choice, first) for first in (True, False)]
     if not await _loopback.arrives_intact(here, there, TRIAL_BYTES):
         return {"failure": "it delivered wrong bytes"}
     return {"device": here.device, "reaches_gpu_memory": here.has_cuda}

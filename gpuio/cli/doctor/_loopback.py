@@ -4,14 +4,13 @@ import asyncio
 import os
 from typing import TYPE_CHECKING, TypeAlias
 
-from gpuio.device import HOST, _cuda
-from gpuio.transports.remote.link import Messages
+from gpuio.device import HOST, _gpu
+from gpuio.transports.remote.endpoint import Messages
 
 if TYPE_CHECKING:
-    from gpuio.transports import libfabric
-    from gpuio.transports.remote import ucx
+    from gpuio.transports.remote import libfabric, ucx
 
-Link: TypeAlias = "ucx.Link | libfabric.Link"
+Link: TypeAlias = "ucx.UcxEndpoint | libfabric.LibfabricEndpoint"
 
 CONNECT_S = 45.0
 """Longer than a client waits for a link, since the trials may have to share one CPU."""
@@ -25,7 +24,7 @@ async def arrives_intact(here: Link, there: Link, nbytes: int) -> bool:
             here.connect(there.address, CONNECT_S), there.connect(here.address, CONNECT_S)
         )
         moves = [
-            link.move(Messages(link is there, False, 1, HOST, [_cuda.inspect(data)[:2]]))
+            link.move(Messages(link is there, False, 1, HOST, [_gpu.inspect(data)[:2]]))
             for link, data in ((here, received), (there, sent))
         ]
         for move in moves:

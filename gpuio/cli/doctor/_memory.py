@@ -8,7 +8,7 @@ from gpuio.cli._look import size_text
 from gpuio.cli.doctor import _tree
 from gpuio.cli.doctor._chart import Chart, Facts
 from gpuio.device._numa import numbers_in
-from gpuio.transports.native._pools import USUAL_MEMLOCK_BYTES
+from gpuio.transports.engine._pools import USUAL_MEMLOCK_BYTES
 
 DOCKER_SHM_BYTES = 64 << 20
 RDMA_MEMLOCK_BYTES = 1 << 30

@@ -60,7 +60,7 @@ def examine(chart: Chart) -> None:
 
 
 async def _send_to_ourselves(context: Any) -> Facts:
-    here, there = ucx.Link(context), ucx.Link(context)
+    here, there = ucx.UcxEndpoint(context), ucx.UcxEndpoint(context)
     if not await _loopback.arrives_intact(here, there, TRIAL_BYTES):
         return {"failure": "UCX delivered wrong bytes"}
     return {"link": _router.Linked(here.transports, here.has_cuda, there.has_cuda)}

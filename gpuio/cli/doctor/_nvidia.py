@@ -4,11 +4,11 @@ import os
 import re
 from collections.abc import Iterator
 
-from gpuio._errors import UnavailableError
+from gpuio._base.errors import UnavailableError
 from gpuio.cli import _device
 from gpuio.cli.doctor import _gpus, _tree
 from gpuio.cli.doctor._chart import Chart, Facts, why_unusable
-from gpuio.device import HOST, _cuda, driver_errors
+from gpuio.device import HOST, _gpu, driver_errors
 from gpuio.device._driver import count_gpus
 from gpuio.device._vendors import AMD, name_of
 
@@ -19,7 +19,7 @@ def attempt(device: str | None) -> Iterator[Facts]:
     try:
         gpus = range(count_gpus())
         with driver_errors():
-            version = _cuda.driver_version()
+            version = _gpu.driver_version()
             yield {
                 "cuda": f"{version // 1000}.{version % 1000 // 10}",
                 "devices": [_describe(gpu, gpus) for gpu in gpus],
@@ -69,7 +69,7 @@ def examine(chart: Chart) -> None:
 
 
 def _describe(gpu: int, gpus: range) -> Facts:
-    peers = [other for other in gpus if other != gpu and _cuda.can_reach_peer(gpu, other)]
+    peers = [other for other in gpus if other != gpu and _gpu.can_reach_peer(gpu, other)]
     return {**_gpus.describe(gpu), "peers": list(map(name_of, peers))}
 
 

@@ -3,11 +3,11 @@
 import os
 from collections.abc import Iterator
 
-from gpuio._errors import UnavailableError
+from gpuio._base.errors import UnavailableError
 from gpuio.cli import _device
 from gpuio.cli.doctor import _gpus, _tree
 from gpuio.cli.doctor._chart import Chart, Facts, why_unusable
-from gpuio.device import _cuda, driver_errors
+from gpuio.device import _gpu, driver_errors
 from gpuio.device._driver import count_gpus
 from gpuio.device._vendors import AMD
 from gpuio.transports.local._router import NOT_FOR_AMD
@@ -20,13 +20,13 @@ def attempt(device: str | None) -> Iterator[Facts]:
     try:
         gpus = range(AMD, AMD + count_gpus(AMD))
         with driver_errors():
-            major, minor = divmod(_cuda.driver_version(AMD) // 100_000, 100)
+            major, minor = divmod(_gpu.driver_version(AMD) // 100_000, 100)
             yield {"hip": f"{major}.{minor}", "devices": list(map(_gpus.describe, gpus))}
         may_be_amd = not device or device.startswith("rocm")
         if may_be_amd and (gpu := _device.choose(device)[0]) >= AMD:
             yield from _gpus.try_memory(gpu)
     except UnavailableError as error:
-        yield {"missing": str(error), "has_runtime": _cuda.has_hip()}
+        yield {"missing": str(error), "has_runtime": _gpu.has_hip()}
     except OSError as error:
         yield {"failure": error.strerror}
 

@@ -6,8 +6,8 @@ from pathlib import Path
 
 from gpuio.cli.doctor import _tree
 from gpuio.cli.doctor._chart import Chart, Facts
-from gpuio.transports.local._mounts import Mount, Mounts
-from gpuio.transports.native import _engine
+from gpuio.transports.engine import _engine
+from gpuio.transports.posix.mounts import Mount, Mounts
 
 MAX_LAYERS = 8
 

@@ -9,16 +9,16 @@ import tempfile
 from collections.abc import Iterator
 
 import gpuio
-from gpuio._source import Source, uri_of
+from gpuio._base.source import Source, uri_of
 from gpuio.cli import _device
 from gpuio.cli.doctor._chart import TRIAL_BYTES, Facts
 from gpuio.device import HOST
 from gpuio.device._pattern import Patterned
 from gpuio.device._vendors import name_of
 from gpuio.transports import Capability
+from gpuio.transports.engine import _engine
 from gpuio.transports.local import LocalTransport
-from gpuio.transports.local._mounts import Mounts
-from gpuio.transports.native import _engine
+from gpuio.transports.posix.mounts import Mounts
 
 LOCAL_SCHEMES = ("nvme", "file")  # in this order, as the second may fill the page cache
 NAMES_TRIED = 256
@@ -30,7 +30,7 @@ def attempt(given: str, device_name: str | None) -> Iterator[Facts]:
     except gpuio.UnavailableError:
         device = HOST
     with gpuio.Context() as ctx:
-        source, transport = ctx._registry.resolve(given)
+        source, transport = ctx._dispatcher.resolve(given)
         if Capability.GPU not in transport.capabilities:
             device = HOST
         try:

@@ -254,7 +254,7 @@ static PyMethodDef functions[] = {METHOD("set_apart", set_apart_pieces, METH_VAR
 
 bool add_cache(PyObject *module) {
 #define ADD(name) !PyModule_AddIntMacro(module, name)
-    return add_type(module, "gpuio.device._cuda.Lines", sizeof(Lines), slots) &&
+    return add_type(module, "gpuio.device._gpu.Lines", sizeof(Lines), slots) &&
            !PyModule_AddFunctions(module, functions) && ADD(LINE_BYTES) &&
            ADD(PIECE_BYTES) && ADD(WAYS) && ADD(KEY_BITS) && ADD(MAX_PIECES) &&
            ADD(SCRATCH_BYTES) && ADD(FRAME_COST);

@@ -405,7 +405,7 @@ static PyMethodDef functions[] = {
 };
 
 bool add_calls(PyObject *module) {
-    driver_error = PyErr_NewException("gpuio.device._cuda.DriverError", NULL, NULL);
+    driver_error = PyErr_NewException("gpuio.device._gpu.DriverError", NULL, NULL);
     return driver_error && !PyModule_AddObjectRef(module, "DriverError", driver_error) &&
            !PyModule_AddFunctions(module, functions);
 }

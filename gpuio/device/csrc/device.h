@@ -9,7 +9,7 @@
 
 #include "copy_table.h"
 
-#define DEVICE_API "gpuio.device._cuda.api"
+#define DEVICE_API "gpuio.device._gpu.api"
 
 /* One GPU's streams and its budget of pinned slots. */
 typedef struct Staging Staging;

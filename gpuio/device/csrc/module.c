@@ -1,4 +1,4 @@
-/* gpuio.device._cuda: the device layer as Python sees it. _cuda.pyi documents it. */
+/* gpuio.device._gpu: the device layer as Python sees it. _cuda.pyi documents it. */
 #include "binding.h"
 
 #include "fence.h"
@@ -310,16 +310,16 @@ static PyMethodDef functions[] = {
     {0},
 };
 static PyModuleDef definition = {
-    PyModuleDef_HEAD_INIT, .m_name = "gpuio.device._cuda", .m_size = -1, .m_methods = functions,
+    PyModuleDef_HEAD_INIT, .m_name = "gpuio.device._gpu", .m_size = -1, .m_methods = functions,
 };
 
-PyMODINIT_FUNC PyInit__cuda(void) {
+PyMODINIT_FUNC PyInit__gpu(void) {
     PyObject *module = PyModule_Create(&definition);
     if (module && add_calls(module) && add_cache(module) && add_extents(module) &&
         add_capture(module) &&
-        (staging_type = add_type(module, "gpuio.device._cuda.Staging", sizeof(StagingObject),
+        (staging_type = add_type(module, "gpuio.device._gpu.Staging", sizeof(StagingObject),
                                  staging_slots)) &&
-        add_type(module, "gpuio.device._cuda.Watcher", sizeof(WatcherObject), watcher_slots) &&
+        add_type(module, "gpuio.device._gpu.Watcher", sizeof(WatcherObject), watcher_slots) &&
         !PyModule_AddIntConstant(module, "NOT_READY", CUDA_ERROR_NOT_READY) &&
         !PyModule_AddIntMacro(module, FIRST_AMD) &&
         !PyModule_AddObject(module, "api", PyCapsule_New(&api, DEVICE_API, NULL)))

@@ -67,7 +67,7 @@ static PyMethodDef functions[] = {
 };
 
 bool add_capture(PyObject *module) {
-    return add_type(module, "gpuio.device._cuda.RelaxedCapture", sizeof(Relaxed), relaxed_slots) &&
+    return add_type(module, "gpuio.device._gpu.RelaxedCapture", sizeof(Relaxed), relaxed_slots) &&
            !PyModule_AddIntConstant(module, "CAPTURING", -CUDA_ERROR_CAPTURE_UNSUPPORTED) &&
            !PyModule_AddFunctions(module, functions);
 }

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import gpuio
-from gpuio.testing.conformance._rig import BLANK, KiB, MiB, Rig, Subject, assert_same, noise
+from gpuio.testing.conformance._harness import BLANK, KiB, MiB, Rig, Subject, assert_same, noise
 from gpuio.transports import Capability
 
 SIZE = 5 * MiB + 123  # large enough for either lane

@@ -4,11 +4,11 @@ import errno
 
 import pytest
 
-from gpuio._errors import UnavailableError
+from gpuio._base.errors import UnavailableError
 from gpuio.device import gpu_named
+from gpuio.device._allocations import OnGpu
 from gpuio.device._buffers import span
-from gpuio.device._pages import OnGpu
-from gpuio.testing.conformance._rig import BLANK, MiB, Rig, Subject, assert_same, noise
+from gpuio.testing.conformance._harness import BLANK, MiB, Rig, Subject, assert_same, noise
 from gpuio.transports import Capability, copy_in, copy_out
 
 SIZE = 5 * MiB + 123

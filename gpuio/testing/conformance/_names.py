@@ -3,7 +3,7 @@
 import contextlib
 import errno
 
-from gpuio.testing.conformance._rig import Rig, Subject
+from gpuio.testing.conformance._harness import Rig, Subject
 from gpuio.transports import Capability
 
 AWKWARD = "a b%41?#*[é].bin"

@@ -14,7 +14,7 @@ import numpy as np
 import pytest
 
 import gpuio
-from gpuio.testing.conformance._rig import KiB, MiB, Rig, Subject, assert_same, noise
+from gpuio.testing.conformance._harness import KiB, MiB, Rig, Subject, assert_same, noise
 from gpuio.transports import Capability
 
 LARGE = 16 * MiB

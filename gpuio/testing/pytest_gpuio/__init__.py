@@ -127,7 +127,7 @@ def _failing_on_misuse() -> Generator[None]:
     try:
         yield
     finally:
-        ledger = sys.modules.get("gpuio.testing._ledger")
+        ledger = sys.modules.get("gpuio.testing._borrow_checker")
         misuses = ledger.take_misuses() if ledger else []
     if misuses:
         misuses[0].add_note("Something caught this error, but it fails the test all the same.")

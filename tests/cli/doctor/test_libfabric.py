@@ -3,13 +3,13 @@
 import json
 
 from gpuio.cli.doctor import _libfabric
-from gpuio.transports.remote import carriers
+from gpuio.transports.remote import backends
 from tests import fabric
 from tests.cli import commands
 
 
 def test_its_absence_is_no_problem_and_the_facts_say_what_to_install(machine, monkeypatch):
-    monkeypatch.setattr(carriers, "shim_path", lambda: None)
+    monkeypatch.setattr(backends, "shim_path", lambda: None)
     (machine.outcomes["libfabric"],) = _libfabric.attempt()
     chart = machine.chart()
     assert dict(chart.lines)["Fabric"].startswith("no libfabric") and not chart.problems

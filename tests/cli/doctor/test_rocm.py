@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from tests import standin
+from tests import fakes
 from tests.cli import commands
 
 NO_DEVICE = "no AMD GPU can be used: HIP reports hipErrorNoDevice"
@@ -20,7 +20,7 @@ def machine(machine):
 def with_hip(tmp_path_factory):
     root = tmp_path_factory.mktemp("rocm")
     (root / "lib").mkdir()
-    standin.build_hip(root / "lib", 6)
+    fakes.build_hip(root / "lib", 6)
     return {**commands.NO_GPU, "ROCM_PATH": str(root), "UCX_NET_DEVICES": "lo"}
 
 

@@ -16,7 +16,7 @@ import gpuio
 from gpuio.cli import doctor, main
 from gpuio.cli.doctor import _apart, _network, _transfers, _trials
 from gpuio.cli.doctor._trials import Question
-from gpuio.transports.native import _engine
+from gpuio.transports.engine import _engine
 from gpuio.transports.remote import _ucxx
 from tests import gpu
 from tests.cli import commands

@@ -10,7 +10,7 @@ from ctypes import byref, c_size_t, c_void_p
 import numpy as np
 
 from gpuio.device import _dlpack
-from tests import gpu, standin
+from tests import fakes, gpu
 
 MEMCPY_DEFAULT = 4
 DL_ROCM, DL_ROCM_HOST = 10, 11
@@ -18,7 +18,7 @@ DL_ROCM, DL_ROCM_HOST = 10, 11
 
 @functools.cache
 def dials():
-    return standin.load_hip(int(os.environ.get("GPUIO_TEST_HIP", 6)))
+    return fakes.load_hip(int(os.environ.get("GPUIO_TEST_HIP", 6)))
 
 
 def call(name, *arguments):

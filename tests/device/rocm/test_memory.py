@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 import gpuio
-from gpuio.device import _cuda
+from gpuio.device import _gpu
 from gpuio.device._vendors import AMD
 from tests.device.rocm import amd
 from tests.device.rocm.amd import AmdArray, Stream, fetch
@@ -164,7 +164,7 @@ async def test_a_managed_array_is_a_buffer(ctx, path, content):
 
 async def test_a_pinned_array_is_used_again_once_its_stream_has_passed(ctx, cupy):
     array, on_gpu = ctx.empty(KiB, device="pinned"), AmdArray(blank(KiB))
-    assert _cuda.locate(address := array.ctypes.data) == (-1, AMD)
+    assert _gpu.locate(address := array.ctypes.data) == (-1, AMD)
     with Stream(default=True) as stream:
         stream.hold()
         stream.download(array, on_gpu)
@@ -177,7 +177,7 @@ async def test_a_pinned_array_is_used_again_once_its_stream_has_passed(ctx, cupy
 @pytest.mark.parametrize(("device", "index"), [(None, 0), ("cuda:1", 1), ("rocm:1", 1)])
 async def test_with_a_rocm_build_cuda_stands_for_amd_s_gpus(ctx, cupy, device, index):
     array = ctx.empty(100, np.float32, device=device)
-    assert array.device == index and _cuda.locate(array.base)[0] == AMD + index
+    assert array.device == index and _gpu.locate(array.base)[0] == AMD + index
 
 
 @pytest.mark.parametrize(

@@ -7,7 +7,7 @@ import sys
 
 import pytest
 
-from tests import standin
+from tests import fakes
 from tests.support import ROOT, run_python
 
 ASK = """
@@ -32,7 +32,7 @@ def test_the_other_versions_pass_too(major):
 
 
 def test_nothing_loads_it_unasked_though_it_is_installed(tmp_path, path):
-    standin.build_hip(tmp_path, 7)
+    fakes.build_hip(tmp_path, 7)
     program = """
         import sys, numpy, gpuio
         from tests import gpu
@@ -49,8 +49,8 @@ def test_nothing_loads_it_unasked_though_it_is_installed(tmp_path, path):
 def test_host_io_does_not_initialise_it_and_amd_s_buffers_need_no_cuda(path):
     program = """
         import ctypes, sys, gpuio
-        from tests import standin
-        hip = standin.load_hip(6)
+        from tests import fakes
+        hip = fakes.load_hip(6)
         gpuio.device._vendors.expect_amd()
         with gpuio.Context() as ctx:
             ctx.read(sys.argv[1], bytearray(9))
@@ -75,8 +75,8 @@ def test_a_buffer_is_found_where_no_device_file_told_of_amd(path):
 def test_a_forked_child_does_host_io_and_gets_a_clear_error_for_a_gpu_buffer(path):
     program = """
         import ctypes, os, sys, gpuio
-        from tests import standin
-        hip = standin.load_hip(6)
+        from tests import fakes
+        hip = fakes.load_hip(6)
         hip.library.hipMalloc(ctypes.byref(address := ctypes.c_void_p()), ctypes.c_size_t(9))
         buffer = gpuio.device._buffers.span(address.value, (9,), True)
         with gpuio.Context() as ctx:
@@ -109,17 +109,17 @@ def test_without_it_the_error_says_what_to_install():
     ],
 )
 def test_one_that_cannot_be_used_says_why(dial, why):
-    assert why in run_python(f"\n    from tests import standin; standin.load_hip(6).{dial}{ASK}")
+    assert why in run_python(f"\n    from tests import fakes; fakes.load_hip(6).{dial}{ASK}")
 
 
 def test_rocm_path_names_the_one_to_load(tmp_path):
     (tmp_path / "lib").mkdir()
-    standin.build_hip(tmp_path / "lib", 5)
+    fakes.build_hip(tmp_path / "lib", 5)
     assert "on rocm:0 needs a ROCm build of cupy" in run_python(ASK, ROCM_PATH=str(tmp_path))
 
 
 def test_no_other_takes_the_place_of_one_that_is_broken(tmp_path):
     (tmp_path / "lib").mkdir()
     (tmp_path / "lib/libamdhip64.so.7").write_text("cut short")
-    standin.build_hip(tmp_path / "lib", 6)
+    fakes.build_hip(tmp_path / "lib", 6)
     assert f"HIP cannot be loaded ({tmp_path}/lib/" in run_python(ASK, ROCM_PATH=str(tmp_path))

@@ -11,7 +11,7 @@ from pathlib import Path
 
 import pytest
 
-from tests import standin
+from tests import fakes
 from tests.cli import commands
 from tests.support import run_python
 
@@ -39,7 +39,7 @@ def test_names_signatures_and_constants_are_those_of_the_headers(tmp_path):
     if not folders:
         pytest.skip("needs HIP's headers: install libamdhip64-dev")
     for folder in folders:
-        flags = ["-std=c++17", "-D__HIP_PLATFORM_AMD__", f"-I{folder}", f"-I{standin.INCLUDE}"]
+        flags = ["-std=c++17", "-D__HIP_PLATFORM_AMD__", f"-I{folder}", f"-I{fakes.INCLUDE}"]
         source = Path(__file__).with_name("abi.cpp")
         subprocess.run(["c++", *flags, "-o", tmp_path / "abi", source], check=True)
         subprocess.run([tmp_path / "abi"], check=True)
@@ -62,16 +62,16 @@ def test_it_has_every_function_and_answers_that_there_is_no_device(library):
 def test_host_io_works_beside_it_and_does_not_initialise_it(library, path):
     program = """
         import ctypes, os, sys, gpuio
-        from gpuio.device import _cuda, _vendors
+        from gpuio.device import _gpu, _vendors
         ctypes.CDLL(sys.argv[1])
         _vendors.expect_amd()
         with gpuio.Context() as ctx:
-            print(ctx.read(sys.argv[2], bytearray(100)), _cuda.has_hip(), flush=True)
+            print(ctx.read(sys.argv[2], bytearray(100)), _gpu.has_hip(), flush=True)
         if not os.fork():  # which may use HIP only if its parent had not
             try:
-                _cuda.device_count(_vendors.AMD)
-            except _cuda.DriverError as error:
-                print(_cuda.error_name(-error.args[0]))
+                _gpu.device_count(_vendors.AMD)
+            except _gpu.DriverError as error:
+                print(_gpu.error_name(-error.args[0]))
     """
     assert run_python(program, library[0], path, **library[1]).split() == [
         "100",

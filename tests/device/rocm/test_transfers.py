@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import gpuio
-from gpuio.device import _cuda
+from gpuio.device import _gpu
 from gpuio.device._pattern import Patterned
 from gpuio.device._vendors import AMD
 from tests.device.rocm import amd, builds
@@ -40,11 +40,11 @@ async def test_any_buffer_can_be_filled_and_written(ctx, path, content, put, nby
 def test_each_kind_of_memory_is_told_from_the_others():
     plain, locked, managed = blank(9), pinned(blank(9)), amd.ManagedArray(blank(9))
     on_gpu = AmdArray(plain, device=1)
-    assert _cuda.locate(plain.ctypes.data) == (-1, -1)
-    assert _cuda.locate(locked.ctypes.data + 1) == (-1, AMD)
-    assert _cuda.locate(_cuda.pinned_at(AMD, locked.ctypes.data)) == (AMD, AMD)
-    assert _cuda.locate(managed.host.ctypes.data) == (AMD, AMD)
-    assert _cuda.locate(on_gpu.base + 8) == (AMD + 1, AMD + 1)
+    assert _gpu.locate(plain.ctypes.data) == (-1, -1)
+    assert _gpu.locate(locked.ctypes.data + 1) == (-1, AMD)
+    assert _gpu.locate(_gpu.pinned_at(AMD, locked.ctypes.data)) == (AMD, AMD)
+    assert _gpu.locate(managed.host.ctypes.data) == (AMD, AMD)
+    assert _gpu.locate(on_gpu.base + 8) == (AMD + 1, AMD + 1)
 
 
 async def test_one_request_may_mix_the_host_and_both_vendors(ctx, path, content):
@@ -81,7 +81,7 @@ async def test_neighbours_from_separate_allocations_come_right(ctx, path, conten
 
 
 async def test_the_page_cache_is_never_pinned_in_place(tmp_path, monkeypatch, hip):
-    monkeypatch.setattr(gpuio._options, "usable_cores", lambda: 2)
+    monkeypatch.setattr(gpuio._base.options, "usable_cores", lambda: 2)
     (data := noise(65 * MiB)).tofile(tmp_path / "x")
     async with gpuio.Context() as ctx:
         await (request := ctx.read(tmp_path / "x", out := AmdArray(blank(data.size))))

@@ -3,7 +3,7 @@ import os
 
 import pytest
 
-from gpuio.transports.native import _engine
+from gpuio.transports.engine import _engine
 
 
 @pytest.fixture(params=["nameless", "named"])

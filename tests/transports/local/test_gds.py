@@ -9,12 +9,13 @@ import sys
 import pytest
 
 import gpuio
-from gpuio.transports.local import _cufile_json, _gds, _kvikio, _mounts
+from gpuio.transports.local import _cufile_json, _gds, _kvikio
+from gpuio.transports.posix import mounts
 from tests import gpu
 from tests.gpu import GpuArray
 from tests.support import MiB, blank, evict, noise, run_python, same
 
-MOUNT_REFUSAL = _gds.System.mount_refusal  # which the fixture `gds` replaces
+MOUNT_REFUSAL = _gds.GdsSupport.mount_refusal  # which the fixture `gds` replaces
 
 
 async def read_cold(path, content, source=None, **options):
@@ -177,13 +178,13 @@ def mounted_as(gds, monkeypatch):
     """Has the check for GDS see another kind of file system than the temporary folder's."""
 
     def mounted_as(kind, *options):
-        class Mounts(_mounts.Mounts):
+        class Mounts(mounts.Mounts):
             def holding(self, path):
                 return super().holding(path)._replace(kind=kind, options=options)
 
         monkeypatch.setattr(_gds, "Mounts", Mounts)
 
-    monkeypatch.setattr(_gds.System, "mount_refusal", MOUNT_REFUSAL)
+    monkeypatch.setattr(_gds.GdsSupport, "mount_refusal", MOUNT_REFUSAL)
     return mounted_as
 
 

@@ -9,8 +9,8 @@ from urllib.parse import quote
 import numpy as np
 import pytest
 
-from gpuio.transports.local._links import mount_behind
-from gpuio.transports.local._mounts import Mounts
+from gpuio.transports.local._mount_lookup import mount_behind
+from gpuio.transports.posix.mounts import Mounts
 from tests.support import blank, run_python, same, until
 
 ODD_NAMES = ["a b%20c", "what?x=1#y", "naïve ☃", "line\nbreak", os.fsdecode(b"\xff"), "n" * 255]

@@ -71,7 +71,7 @@ def test_with_no_lockable_memory_the_bytes_arrive_and_any_slower_path_is_explain
         header = ctypes.create_string_buffer(struct.pack("Ii", 0x20080522, 0))
         assert ctypes.CDLL(None).capset(header, bytes(24)) == 0  # which root could lock by
         if not gpu.IS_REAL:
-            gpu.cuda_dials.refuse_pinning = 1
+            gpu.cuda_controls.refuse_pinning = 1
 
         data = numpy.fromfile(sys.argv[1], numpy.uint8)
         with gpuio.Context(engine="native") as ctx:

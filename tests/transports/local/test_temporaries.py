@@ -12,14 +12,14 @@ import threading
 import pytest
 
 import gpuio
+from gpuio.transports.engine import _engine
 from gpuio.transports.local import _temporaries
-from gpuio.transports.local._mounts import Mount, Mounts
-from gpuio.transports.native import _engine
+from gpuio.transports.posix.mounts import Mount, Mounts
 from tests.support import ROOT, until
 
 WRITER = """if True:
     import errno, os, sys, gpuio
-    from gpuio.transports.native import _engine
+    from gpuio.transports.engine import _engine
     real_open, real_rename = _engine.open, os.rename
 
     def refusing(path, flags, *rest):

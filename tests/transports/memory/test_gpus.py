@@ -8,8 +8,8 @@ import numpy as np
 import pytest
 
 import gpuio
-from gpuio import _gate
-from gpuio.transports.memory._regions import regions
+from gpuio._core import open_limit
+from gpuio.transports.memory._region_table import regions
 from tests import gpu
 from tests.gpu import GpuArray, fetch
 from tests.support import KiB, MiB, blank, noise, run_python, same, until
@@ -187,14 +187,14 @@ async def test_pooled_memory_is_reached_by_kernels_only_where_that_is_granted(
 def test_a_gpu_that_no_buffer_is_on_gets_no_context(shm):
     program = f"""
         import numpy, gpuio
-        from gpuio.transports.memory import _shared
+        from gpuio.transports.memory import _shm
         from tests import gpu
-        _shared.ROOT, out = {str(shm.parent)!r}, gpu.GpuArray(numpy.zeros(1 << 20), device=1)
+        _shm.ROOT, out = {str(shm.parent)!r}, gpu.GpuArray(numpy.zeros(1 << 20), device=1)
         with gpuio.Context() as ctx:
             ctx.write("mem://localhost/a?pin=true", out)
             ctx.write("mem://localhost/b?managed=true", out)
             ctx.empty(1, device="pinned")
-        print(bin(gpu.cuda_dials.contexts), gpu.current_device())
+        print(bin(gpu.cuda_controls.contexts), gpu.current_device())
     """
     assert run_python(program, GPUIO_TEST_STANDIN="1") == "0b10 None"
 
@@ -272,7 +272,7 @@ def test_requests_that_have_to_wait_keep_to_the_caller_s_gpu(cuda):
         for request in requests:
             request.result()
         names = ctx.list("mem://localhost/")
-        assert len(names) == 301 and {regions.at_hand(name).users for name in names} == {(1,)}
+        assert len(names) == 301 and {regions.try_open(name).users for name in names} == {(1,)}
     del elsewhere
 
 
@@ -280,7 +280,7 @@ def test_requests_that_have_to_wait_keep_to_the_caller_s_gpu(cuda):
 def test_a_managed_region_that_is_made_after_a_wait_is_on_the_caller_s_gpu(
     cuda, monkeypatch, maker
 ):
-    monkeypatch.setattr(_gate, "places", lambda: 1)
+    monkeypatch.setattr(open_limit, "MAX_PERMITS", 1)
     elsewhere, sources = GpuArray(blank(1), 0), [f"{KV}{n}?managed=true" for n in range(20)]
     with gpuio.Context() as ctx, gpu.on_device(1):
         if maker == "array":
@@ -288,5 +288,5 @@ def test_a_managed_region_that_is_made_after_a_wait_is_on_the_caller_s_gpu(
                 ctx.array(source, 8, mode="w+", device="cpu").close()
         else:
             futures.wait([getattr(ctx, maker)(x, np.ones(3), wait=False) for x in sources])
-        assert {regions.at_hand(f"kv{n}").home for n in range(20)} == {1}
+        assert {regions.try_open(f"kv{n}").home for n in range(20)} == {1}
     del elsewhere

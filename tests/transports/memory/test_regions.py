@@ -9,9 +9,9 @@ import numpy as np
 import pytest
 
 import gpuio
-from gpuio import _cgroup
+from gpuio._base import cgroup
 from gpuio.device import _numa
-from gpuio.transports.memory import _shared
+from gpuio.transports.memory import _shm
 from tests.support import MiB, blank, noise, run_python, same, threads_and_descriptors, until
 
 pytestmark = pytest.mark.usefixtures("shm")
@@ -22,8 +22,8 @@ KV = "mem://localhost/kv"
 def in_another_process(shm, program, **environment):
     prelude = f"""
         import os, signal, numpy, gpuio
-        from gpuio.transports.memory import _shared
-        _shared.ROOT, KV = {str(shm.parent)!r}, {KV!r}
+        from gpuio.transports.memory import _shm
+        _shm.ROOT, KV = {str(shm.parent)!r}, {KV!r}
         ctx = gpuio.Context(blocking=True)
     """
     return run_python(prelude + program, **environment)
@@ -226,7 +226,7 @@ async def test_a_node_that_is_too_full_or_a_refused_binding_is_named(ctx, monkey
     monkeypatch.setattr(_numa, "available_bytes", lambda node: MiB)
     with pytest.raises(OSError, match="needs 2 MiB, but NUMA node 0 has 1 MiB free"):
         await ctx.write(f"{KV}?numa=0", blank(2 * MiB))
-    monkeypatch.setattr(_shared._cuda, "bind_to_node", lambda *_: errno.EPERM)
+    monkeypatch.setattr(_shm._gpu, "bind_to_node", lambda *_: errno.EPERM)
     await (request := ctx.write(f"{KV}?numa=0", b"1"))
     assert request.route.reason == "it cannot be bound to node 0 (mbind: Operation not permitted)"
     with pytest.raises(gpuio.UnavailableError, match="mbind"):
@@ -332,7 +332,7 @@ async def test_a_container_s_memory_limit_is_named(ctx, monkeypatch, tmp_path, o
     }.items():
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(f"{text}\n")
-    monkeypatch.setattr(_cgroup, "ROOT", tmp_path)
+    monkeypatch.setattr(cgroup, "ROOT", tmp_path)
     with pytest.raises(OSError, match="container's memory limit has 4 MiB free"):
         await ctx.map(KV + option, 5 * MiB, create=True)
 
@@ -355,7 +355,7 @@ async def test_a_write_that_may_not_fall_back_leaves_no_region():
 
 
 async def test_nor_does_one_whose_region_cannot_be_bound_to_its_node(ctx, monkeypatch):
-    monkeypatch.setattr(_shared._cuda, "bind_to_node", lambda *_: errno.EPERM)
+    monkeypatch.setattr(_shm._gpu, "bind_to_node", lambda *_: errno.EPERM)
     with pytest.raises(gpuio.UnavailableError, match="cannot be bound"):
         await ctx.write(f"{KV}?numa=0&fallback=false", b"abc")
     assert not await ctx.list("mem://localhost/")
@@ -366,10 +366,10 @@ def test_a_forked_worker_s_regions_end_with_it(shm):
         import multiprocessing, threading
         def work():
             gpuio.open("mem://localhost/kv", 8, mode="w+").close()
-            threading.Timer(0.2, lambda: print(os.listdir(_shared.folder()), flush=True)).start()
+            threading.Timer(0.2, lambda: print(os.listdir(_shm.folder()), flush=True)).start()
         (worker := multiprocessing.get_context("fork").Process(target=work)).start()
         worker.join()
-        print(os.listdir(_shared.folder()))
+        print(os.listdir(_shm.folder()))
     """
     assert in_another_process(shm, program).split() == ["['kv']", "[]"]
 
@@ -379,4 +379,4 @@ async def test_a_closed_region_has_no_gpu_to_follow(ctx):
     await ctx.write(KV, b"abc")
     async with ctx.open(KV) as handle:
         file = handle._file
-    assert file.gpus_behind() == ()
+    assert file.backing_gpus() == ()

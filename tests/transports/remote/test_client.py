@@ -291,7 +291,7 @@ async def test_opens_that_are_cancelled_leave_nothing_open_on_the_server(ctx, se
             await asyncio.sleep(0)
         request.cancel()
         await asyncio.gather(request, return_exceptions=True)
-    await until(lambda: not server.ctx._closer.handles)
+    await until(lambda: not server.ctx._dispatcher.resources)
     assert os.listdir(path.parent) == [path.name]
 
 

@@ -6,14 +6,14 @@ from concurrent.futures import Future
 
 import pytest
 
-from gpuio.transports.remote.loops import apart, follow
+from gpuio.transports.remote.loops import to_thread, wrap_future
 from tests.support import blank, until
 
 
 @pytest.mark.usefixtures("no_collector")
 async def test_what_another_thread_made_is_freed_when_it_is_dropped():
     results = queue.SimpleQueue()
-    making = apart(results.get)  # which is still running when it is followed
+    making = to_thread(results.get)  # which is still running when it is followed
     results.put(blank(1))
     alive = weakref.ref(await making)
     del making
@@ -23,7 +23,7 @@ async def test_what_another_thread_made_is_freed_when_it_is_dropped():
 @pytest.mark.usefixtures("no_collector")
 async def test_a_future_that_is_told_of_cancels_is_freed_when_it_is_dropped():
     alive = weakref.ref(source := Future())
-    following = follow(source, source.cancel)
+    following = wrap_future(source, source.cancel)
     source.set_result(None)
     await following
     del source, following

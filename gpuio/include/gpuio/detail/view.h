@@ -1,5 +1,5 @@
 /* What a kernel and the host share while a kernel view is open. It is plain C, and includes nothing,
- * since NVRTC has no standard headers. gpuio/ondemand/kernels/_frames.py mirrors it.
+ * since NVRTC has no standard headers. gpuio/arrays/kernels/_frames.py mirrors it.
  *
  * Kernels are compiled apart from gpuio, so any change here takes a new GPUIO_VIEW_VERSION. */
 #ifndef GPUIO_DETAIL_VIEW_H

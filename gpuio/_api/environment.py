@@ -1,0 +1,17 @@
+"""What a new context runs on: its runtime and its transports."""
+
+from gpuio._core.dispatcher import Dispatcher, Environment
+from gpuio._runtime.runtime import Runtime
+
+# This transport is imported now, because importing it in a first read would stall that read's loop.
+from gpuio.transports import local  # noqa: F401
+from gpuio.transports.registry import Registry
+
+
+def system(dispatcher: Dispatcher) -> tuple[Runtime, Registry]:
+    """Return the real machine's runtime, and the transports that are installed."""
+    return Runtime(), Registry(dispatcher)
+
+
+default: Environment = system
+"""This is passed to each context when it starts."""

@@ -1,0 +1,123 @@
+"""A context's options: from its keywords, else from GPUIO_<NAME>, else the defaults."""
+
+import codecs
+import dataclasses
+import math
+import operator
+import os
+import re
+from collections.abc import Callable
+from typing import Any
+
+from gpuio._base.cgroup import usable_cores
+
+ENGINES = ("auto", "kvikio", "native")
+MIN_STAGING_BYTES = 256 << 10
+MAX_THREADS = 1024
+GPU_NAME = r"(cuda|rocm)(:\d+)?"
+
+_SIZE = re.compile(r"(\d+(?:\.\d+)?)\s*(?:([kmgt])(i?))?b?", re.IGNORECASE)
+
+
+@dataclasses.dataclass(frozen=True)
+class Options:
+    """What a context was configured with."""
+
+    cores: int
+    threads: int
+    engine: str = "auto"
+    device: str | None = None
+    staging_bytes: int = 128 << 20
+    cache_bytes: int = 1 << 30
+    capture_bytes: int | None = None
+    """By default, a share of the memory that the process may use."""
+    stall_timeout: float = 30.0
+    token: str | None = dataclasses.field(default=None, repr=False)
+
+
+def resolve_options(**keywords: object) -> Options:
+    cores = usable_cores()
+    # Copying out of the page cache is bound by the CPU, and the loop and the urgent worker each
+    # want a core. Even one core needs a few threads to keep a disk busy.
+    chosen: dict[str, Any] = {"cores": cores, "threads": min(max(cores - 2, 4), 24)}
+    for name, value in keywords.items():
+        origin = name
+        if value is None:
+            origin = f"GPUIO_{name.upper()}"
+            value = os.environ.get(origin) or None
+        if value is not None:
+            try:
+                chosen[name] = _CHECKS[name](value)
+            except (TypeError, ValueError) as error:
+                raise type(error)(f"{origin}: {error}") from None
+    return Options(**chosen)
+
+
+def parse_size(value: Any) -> int:
+    """A count of bytes from an integer, or from text such as "4096", "256MiB" or "1.5 GB"."""
+    if not isinstance(value, str):
+        return _within(operator.index(value), 0, 1 << 62)
+    match = _SIZE.fullmatch(value.strip())
+    if not match:
+        raise ValueError(f"{value!r} is not a size such as 4096 or 256MiB")
+    number, prefix, binary = match.groups()
+    unit = (1024 if binary else 1000) ** ("kmgt".index(prefix.lower()) + 1) if prefix else 1
+    return _within(round(float(number) * unit), 0, 1 << 62)
+
+
+def _within(value: int, least: int, most: int) -> int:
+    if not least <= value <= most:
+        raise ValueError(f"must be from {least} to {most}, not {value}")
+    return value
+
+
+def _engine(value: Any) -> str:
+    if value not in ENGINES:
+        raise ValueError(f"unknown engine {value!r}: use one of {', '.join(ENGINES)}")
+    return str(value)
+
+
+def _device(value: Any) -> str:
+    if not re.fullmatch(f"cpu|{GPU_NAME}", str(value)):
+        raise ValueError(f'unknown device {value!r}: use "cpu", "cuda:N" or "rocm:N"')
+    return str(value)
+
+
+def _threads(value: Any) -> int:
+    return _within(int(value) if isinstance(value, str) else operator.index(value), 1, MAX_THREADS)
+
+
+def _seconds(value: Any) -> float:
+    seconds = float(value)
+    if not 0 < seconds <= math.inf:
+        raise ValueError(f"must be a positive number of seconds, not {value!r}")
+    return seconds
+
+
+def as_token(value: object) -> str:
+    """A token as it is used, whether it came from a file, a variable or an argument.
+
+    An editor's byte-order mark and line end are no part of it, and `$(cat file)` keeps those.
+    """
+    if not isinstance(value, str | bytes):
+        raise TypeError(f"a token is a string, not a {type(value).__name__}")
+    content = value.encode(errors="surrogateescape") if isinstance(value, str) else value
+    is_utf16 = content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+    if is_utf16 and isinstance(value, str):  # a variable has lost the text's null bytes
+        raise ValueError("the token is from a UTF-16 file: save that as UTF-8")
+    token = content.decode("utf-16" if is_utf16 else "utf-8-sig", "surrogateescape").strip()
+    if value and not token:
+        raise ValueError("the token is blank")
+    return token
+
+
+_CHECKS: dict[str, Callable[[Any], object]] = {
+    "engine": _engine,
+    "device": _device,
+    "staging_bytes": lambda value: _within(parse_size(value), MIN_STAGING_BYTES, 1 << 62),
+    "cache_bytes": parse_size,
+    "capture_bytes": parse_size,
+    "threads": _threads,
+    "stall_timeout": _seconds,
+    "token": as_token,
+}

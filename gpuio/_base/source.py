@@ -1,0 +1,82 @@
+"""The one parser of paths and URIs."""
+
+import os
+import re
+from collections.abc import Mapping
+from typing import NamedTuple
+from urllib.parse import parse_qsl, quote, unquote_to_bytes, urlencode
+
+from gpuio._base.errors import UnavailableError
+
+SourceLike = str | bytes | os.PathLike[str] | os.PathLike[bytes]
+
+_URI = re.compile(r"([A-Za-z][A-Za-z0-9+.-]*)://([^/?]*)([^?]*)\??(.*)", re.DOTALL)
+_FLAGS = {"true": True, "1": True, "false": False, "0": False}
+
+
+class Root(NamedTuple):
+    """A folder that a server exports."""
+
+    path: str
+    """With no symlink in it, and no slash at its end."""
+    lets_links_out: bool
+
+
+class Source(NamedTuple):
+    """A parsed path or URI."""
+
+    text: str
+    """As the user gave it, for errors."""
+    scheme: str
+    host: str
+    path: str
+    """Decoded, and absolute."""
+    options: Mapping[str, str]
+    root: Root | None = None
+    """If given, `path` starts with it and holds no "..", and must not lead out of it."""
+    gpu: int | UnavailableError | None = None
+    """For memory that is to be managed, or a view that is to be pinned: the GPU that was the
+    caller's at the call, or why there was none."""
+
+    def flag(self, name: str, default: bool) -> bool:
+        """The value of an option that is true or false."""
+        value = self.options.get(name)
+        if value is None:
+            return default
+        if value.lower() not in _FLAGS:
+            raise ValueError(f"{self.text}: {name} must be true or false, not {value!r}")
+        return _FLAGS[value.lower()]
+
+
+def parse(given: SourceLike) -> Source:
+    try:
+        text = os.fsdecode(given)
+    except TypeError:
+        raise TypeError(f"a source is a path or a URI, not {type(given).__name__}") from None
+    try:
+        os.fsencode(text)
+    except UnicodeEncodeError as error:
+        letter = text[error.start]
+        raise ValueError(f"{text!r}: a name in {error.encoding} cannot hold {letter!r}") from None
+
+    uri = _URI.fullmatch(text) if isinstance(given, str) else None
+    if uri:
+        scheme, host, quoted, query = uri.groups()
+        pairs = parse_qsl(query, keep_blank_values=True)
+        path = os.fsdecode(unquote_to_bytes(os.fsencode(quoted)))
+        source = Source(text, scheme.lower(), host, path, dict(pairs))
+        if len(source.options) < len(pairs):
+            raise ValueError(f"{text}: an option is given twice")
+    else:
+        # Not abspath, which would remove "link/.." without following the link.
+        path = text if not text or text[0] == "/" else os.path.join(os.getcwd(), text)
+        source = Source(text, "file", "", path, {})
+    if "\0" in source.path:
+        raise ValueError(f"{text!r}: a path cannot hold a null byte")
+    return source
+
+
+def uri_of(source: Source) -> str:
+    """Text that `parse` turns into the same scheme, host, path and options."""
+    query = f"?{urlencode(source.options)}" if source.options else ""
+    return f"{source.scheme}://{source.host}{quote(os.fsencode(source.path))}{query}"

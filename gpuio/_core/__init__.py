@@ -1,0 +1,63 @@
+"""The core of a context: operations, their states, and the scheduling of their transfers.
+
+docs/architecture.md leads through one read. The core knows no concrete transport or scheme. It may
+import the transport protocol, `device`, `_runtime` and `_base`.
+
+The names below are all that a feature may use, and `interface` explains how it uses them. Only
+`_api` and the tools import the core's modules directly.
+"""
+
+from gpuio._core import io_ops, protection, syncs
+from gpuio._core.blocking_future import BlockingFuture
+from gpuio._core.closable import Closable
+from gpuio._core.inflight import InflightSet
+from gpuio._core.interface import ContextRef, Core, CoroutineFunction, Outcome
+from gpuio._core.observe.progress import Progress, ProgressReporter, check_progress
+from gpuio._core.observe.stats import Stats
+from gpuio._core.open_file import OpenFile
+from gpuio._core.open_limit import OpenKind, OpenSemaphore, max_open_files
+from gpuio._core.operation import PAUSE, Operation, Protection, WaitingFor
+from gpuio._core.operation_info import ANY_NAME, OperationInfo
+from gpuio._core.request import Request, request_classes_for
+from gpuio._core.request_options import PipelineOptions, RequestOptions, TransferOptions
+from gpuio._core.resource import Resource, close_file
+from gpuio._core.task_group import OperationGroup, join_all
+from gpuio._core.unretrieved import UnretrievedErrors, mark_retrieved
+
+__all__ = [
+    "ANY_NAME",
+    "PAUSE",
+    "BlockingFuture",
+    "Closable",
+    "ContextRef",
+    "Core",
+    "CoroutineFunction",
+    "InflightSet",
+    "OpenFile",
+    "OpenKind",
+    "OpenSemaphore",
+    "Operation",
+    "OperationGroup",
+    "OperationInfo",
+    "Outcome",
+    "PipelineOptions",
+    "Progress",
+    "ProgressReporter",
+    "Protection",
+    "Request",
+    "RequestOptions",
+    "Resource",
+    "Stats",
+    "TransferOptions",
+    "UnretrievedErrors",
+    "WaitingFor",
+    "check_progress",
+    "close_file",
+    "io_ops",
+    "join_all",
+    "mark_retrieved",
+    "max_open_files",
+    "protection",
+    "request_classes_for",
+    "syncs",
+]

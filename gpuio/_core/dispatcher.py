@@ -1,0 +1,530 @@
+"""Runs a context's operations, and hands their slices to the transports.
+
+Every event takes the same course, be it a new request, a transport's report, a timer or a cancel:
+
+1. Under the lock, the event changes some state, and wakes the operations that it concerns.
+2. Still under the lock, `_run` steps those operations and starts the slices that the queues now
+   allow, until nothing is left to do.
+3. After the lock, `_deliver` gives each completed operation's outcome to its request. That runs the
+   application's callbacks, which may make new requests.
+"""
+
+import asyncio
+import collections
+import contextlib
+import errno
+import math
+import threading
+import weakref
+from collections.abc import Callable, Container, Iterable
+from typing import Any, TypeAlias
+
+from gpuio._base.errors import ClosedError, DeadlineError, Error, StalledError
+from gpuio._base.options import Options
+from gpuio._base.source import Source, SourceLike
+from gpuio._core.fair_queue import PREEMPTION_WAIT_S, FairQueue, ScheduledSlice
+from gpuio._core.interface import CacheObserver, CoroutineFunction, Outcome, Steppable
+from gpuio._core.observe.log_buffer import DeferredLog
+from gpuio._core.observe.stats import Stats
+from gpuio._core.open_limit import OpenLimits
+from gpuio._core.operation import Operation, ScheduledTransfer, WaitingFor, report_later
+from gpuio._core.operation_info import OperationCancelled, OperationInfo
+from gpuio._core.reactor import Reactor
+from gpuio._core.request import AsyncRequest, BlockingRequest
+from gpuio._core.stalls import StallMonitor
+from gpuio._core.states import CANCEL, CANCELLED, COMPLETE, RAISE, RETURN, STALL, STALLING, STOP
+from gpuio._core.timers import TimerHeap
+from gpuio._core.unretrieved import UnretrievedErrors
+from gpuio._runtime import callbacks, fork
+from gpuio._runtime.runtime import Runtime
+from gpuio._runtime.signals import DeferSignals
+from gpuio.device import DeviceResources
+from gpuio.transports import File, Slice, Target, Transport
+from gpuio.transports.registry import Registry
+
+Environment: TypeAlias = Callable[["Dispatcher"], tuple[Runtime, Registry]]
+"""Makes a context's runtime, and the registry of its transports."""
+
+all_dispatchers = weakref.WeakSet["Dispatcher"]()
+"""The dispatchers of this process's contexts."""
+
+
+class _Queues(dict[Target, FairQueue]):
+    def __missing__(self, target: Target) -> FairQueue:
+        return self.setdefault(target, FairQueue(target))
+
+
+class Dispatcher:
+    """One context's core. It is the `Core` of features and the `Host` of transports, and those
+    two protocols document the members that they name."""
+
+    # Without slots, CPython looks up the methods of an object with this many attributes slowly.
+    __slots__ = (
+        *("options", "gpus", "runtime", "registry", "registries", "clock", "resolve"),
+        *("lock", "reactor", "timers", "stats", "log", "recorders", "cache_observer"),
+        *("unretrieved", "unretrieved_saves", "resources", "stalls", "open_limits", "caller"),
+        *("is_blocking", "is_closing", "is_inherited"),
+        *("live", "stuck", "ready", "queues", "changed_queues", "_completed", "_deferred"),
+        *("_is_running", "_is_delivery_scheduled", "_timer_at", "_callback_state"),
+        *("__dict__", "__weakref__"),
+    )
+
+    clock: Callable[[], float]
+    resolve: Callable[[SourceLike | Source], tuple[Source, Transport]]
+
+    def __init__(self, options: Options, environment: Environment) -> None:
+        self.options = options
+        self.lock = threading.RLock()
+        self.reactor = Reactor(self.call, self._callback_failed)
+        self.gpus = DeviceResources(options, self.reactor.watch)
+        self.timers = TimerHeap()
+        self.log = DeferredLog()
+        self.stats = Stats(self.log)
+        self.recorders: tuple[Callable[[OperationInfo, float], None], ...] = ()
+        """Each is given every completed operation and the time, under the lock."""
+        self.cache_observer: CacheObserver | None = None
+        self.unretrieved = UnretrievedErrors()
+        self.unretrieved_saves = UnretrievedErrors()
+        self.resources: dict[Any, None] = {}
+        self.caller: Any = None
+        """The operation that is being stepped, or whose slice is being started."""
+        self.is_blocking = self.is_closing = self.is_inherited = False
+
+        # These dicts serve as sets that keep their order, so that a simulation's seed replays.
+        self.live: dict[Operation, None] = {}
+        """The operations that are not yet complete."""
+        self.stuck: dict[Operation, None] = {}
+        """The operations that are complete, but whose coroutines have not ended."""
+        self.changed_queues: dict[FairQueue, None] = {}
+        """The queues that may have a slice to start or to preempt."""
+        self.ready: collections.deque[Operation] = collections.deque()
+        self.queues = _Queues()
+        self.stalls = StallMonitor(self, self.live, self.request_stop)
+
+        self._completed: list[Operation] = []
+        self._deferred: list[Callable[[], object]] = []
+        self._is_running = self._is_delivery_scheduled = False
+        self._callback_state = threading.local()
+        self.registries: dict[Registry, None] = {}
+        """Every registry that it has used. Their transports are closed with the context."""
+        self.use_environment(*environment(self))
+        all_dispatchers.add(self)
+        fork.after_fork(self._after_fork)
+
+    # Setting it up
+
+    def use_environment(self, runtime: Runtime, registry: Registry) -> None:
+        """Take time and threads from this runtime, and transports from this registry."""
+        self.runtime, self.clock = runtime, runtime.clock
+        self.registry, self.resolve = registry, registry.resolve
+        self.registries[registry] = None
+        self._timer_at = math.inf
+        # Queues remember times of the old clock. A transfer that is under way keeps its own queue.
+        self.queues.clear()
+        if not self.live:
+            self.timers, self.open_limits = TimerHeap(), OpenLimits(runtime)
+            self.stalls.forget_watched()
+
+    def become_blocking(self) -> None:
+        self.reactor.start_thread()
+        self.is_blocking = True
+
+    def move_to(self, loop: asyncio.AbstractEventLoop) -> None:
+        if loop is not self.reactor.loop:
+            self.reactor.bind(loop)
+            self._timer_at, self._is_delivery_scheduled = math.inf, False
+
+    @property
+    def loop(self) -> asyncio.AbstractEventLoop | None:
+        return self.reactor.loop
+
+    @property
+    def stalled_targets(self) -> Container[str | None]:
+        return self.stalls.targets
+
+    def _after_fork(self) -> None:
+        fork.leak(self)
+        all_dispatchers.discard(self)
+        self.lock = threading.RLock()  # The thread that held the old one is not in this process.
+        self.is_inherited = self.is_closing = True
+
+    # Where events come in
+
+    def launch(
+        self, op: Operation, function: CoroutineFunction, *args: object, cleanup: bool = False
+    ) -> Outcome:
+        if not self.is_blocking:
+            request = self._submit(op, function, args, cleanup)
+            if (self._completed or self._deferred) and not self._is_delivery_scheduled:
+                self._deliver_soon()
+            return request
+        with DeferSignals() as signals:
+            request = self._submit(op, function, args, cleanup)
+            self._deliver()
+            if not op.blocks_caller:
+                return request
+            try:
+                return request._block(signals)
+            finally:
+                del request  # Its finalizer runs here, while signals are still deferred.
+
+    def call(self, callback: Callable[[], object]) -> None:
+        with self.lock:
+            try:
+                callback()
+            except BaseException as error:
+                self._callback_failed(error)
+            self._run()
+        self._deliver()
+
+    def call_from_application(self, callback: Callable[[], object]) -> None:
+        if not self.is_inherited:
+            with DeferSignals() if self.is_blocking else contextlib.nullcontext():
+                self.call(callback)
+
+    def post(self, callback: Callable[[], None]) -> None:
+        self.reactor.post(callback)
+
+    def watch(self, fd: int, callback: Callable[[], None]) -> None:
+        self.reactor.watch(fd, callback)
+
+    def _submit(
+        self, op: Operation, function: CoroutineFunction, args: tuple[object, ...], cleanup: bool
+    ) -> Any:
+        with self.lock:
+            if self.is_closing and not cleanup:
+                if self.is_inherited:
+                    raise ClosedError(f"{op.source} was opened before the fork: open it again")
+                raise ClosedError(f"{op.source}: the context is closed")
+            if op.inflight is not None and op.inflight.closed:
+                raise ClosedError(f"{op.source}: the handle is closed")
+            op.request = request = self._make_request(op)
+            self.start(op, function(op, *args))
+            if self.ready or self.changed_queues or self.timers.due < self._timer_at:
+                self._run()
+        return request
+
+    def _make_request(self, op: Operation) -> Any:
+        async_class, blocking_class = op.request_classes or (AsyncRequest, BlockingRequest)
+        if self.is_blocking:
+            if op.blocks_caller and threading.current_thread() is self.reactor.thread:
+                raise RuntimeError("a callback cannot block on its own context: pass wait=False")
+            request = blocking_class(self)
+        else:
+            loop = asyncio._get_running_loop()
+            if loop is None or loop is not self.reactor.loop:
+                self._adopt_loop(loop)
+            request = async_class(loop=loop)
+        request._operation = op
+        return request
+
+    def _adopt_loop(self, loop: asyncio.AbstractEventLoop | None) -> None:
+        if loop is None:
+            raise RuntimeError(
+                "this context is async, and no event loop is running in this thread: "
+                "for blocking calls, use gpuio.Context(blocking=True)"
+            )
+        if self.reactor.loop and not self.reactor.loop.is_closed():
+            raise RuntimeError(
+                "this context belongs to another event loop: "
+                "to share one between threads, use gpuio.Context(blocking=True)"
+            )
+        self.move_to(loop)
+
+    def _callback_failed(self, error: BaseException) -> None:
+        report_later(self, "A transport's callback", error)
+        # The callback may have been about to report a slice, for which an operation would then wait
+        # for ever. So each one that has slices in flight is stopped if its target falls silent.
+        self.stop_if_idle(op for op in self.live if op.scheduled or isinstance(op.coroutine, Slice))
+
+    def _on_timer(self) -> None:
+        self._timer_at = math.inf
+        self.timers.run_due(self.clock())
+
+    # Operations, under the lock
+
+    def start(self, op: Operation, coroutine: Steppable) -> None:
+        op.coroutine = coroutine
+        self.register(op)
+        self._step(op)
+
+    def register(self, op: Operation) -> None:
+        """Count an operation as live, and set the timer of its deadline."""
+        self.live[op] = None
+        if op.inflight is not None:
+            op.inflight.add(op)
+        if op.deadline <= op.submitted_at:
+            self._on_deadline(op)
+        elif op.deadline < math.inf:
+            op.timer = self.timers.set(op.deadline, lambda: self._on_deadline(op))
+
+    def _on_deadline(self, op: Operation) -> None:
+        self.request_stop(op, DeadlineError(errno.ETIMEDOUT, "The deadline passed", op.source))
+
+    def cancel(self, op: Operation) -> None:
+        op.apply(CANCEL)
+        self.request_stop(op, OperationCancelled())
+
+    def request_stop(self, op: Operation, reason: BaseException) -> None:
+        """Wake an operation so that it stops. It is given up if that takes `stall_timeout`."""
+        op.apply(STOP)
+        if op.stop_reason or op.is_complete:
+            return
+        op.stop_reason = reason
+        self.timers.cancel(op.timer)
+        self.stalls.give_up_later(op)
+        op.wake()
+
+    def stop_if_idle(self, ops: Iterable[Operation]) -> None:
+        self.stalls.stop_if_idle(ops)
+
+    def give_up_on_stopping(self) -> None:
+        def is_late(op: Operation) -> bool:
+            return bool(op.stop_reason) and op.waiting_for is not WaitingFor.OPERATIONS
+
+        def give_up() -> None:
+            while late := list(filter(is_late, self.live)):
+                for op in late:
+                    self.stalls.give_up(op)
+                self._run()
+
+        self.call_from_application(give_up)
+
+    def _step(self, op: Operation) -> None:
+        """Run an operation's coroutine up to its next wait, or to its end."""
+        if op.coroutine is None:
+            return
+        result = error = None
+        outer, self.caller = self.caller, op
+        try:
+            op.coroutine.send(None)
+            return
+        except StopIteration as end:
+            result = end.value
+        except BaseException as raised:
+            error = raised
+        finally:
+            self.caller = outer
+
+        self.end(op, result, error)
+        del error  # Its traceback has this frame, and that cycle would hold the callers' frames.
+
+    def end(self, op: Operation, result: object, error: BaseException | None) -> None:
+        """Handle the end of an operation's coroutine. Nothing touches its buffers any more."""
+        if op.state is STALLING:
+            error = error or op.stop_reason
+        op.coroutine = op.stop_reason = None
+        if op.invalidates and self.cache_observer:
+            self.cache_observer.on_change(op)
+        for transfer in op.transfers:
+            transfer.keep = None
+        if op.inflight is not None:
+            op.inflight.discard(op)
+        if op.state not in COMPLETE:
+            self.complete(op, result, error)
+            op.watchers = ()  # A watcher's error would keep its caller's frames alive.
+        else:
+            self.stuck.pop(op, None)
+            self.stalls.on_late_end(op)
+            op.wake_watchers()
+
+    def complete(self, op: Operation, result: object, error: BaseException | None) -> None:
+        op.apply(RAISE if error else RETURN)
+        op.result = result
+        del self.live[op]
+        if op.coroutine:
+            self.stuck[op] = None
+        if op.timer:
+            self.timers.cancel(op.timer)
+        if error:
+            self._keep_failure(op, error)
+        if op.watchers:
+            op.wake_watchers()
+        self._record(op)
+
+    def complete_inline(self, op: Operation) -> None:
+        """Complete an operation that has succeeded within its call, and was never registered."""
+        op.apply(RETURN)
+        self._record(op)
+        if not self._is_delivery_scheduled:
+            self._deliver_soon()
+
+    def defer(self, callback: Callable[[], object]) -> None:
+        self._deferred.append(callback)
+
+    def _keep_failure(self, op: Operation, error: BaseException) -> None:
+        if op.state is not CANCELLED:
+            op.error = _for_the_application(error, op.source)
+            if op.request:
+                op.unretrieved.add_request(op.request)
+            elif op.is_detached:
+                op.unretrieved.add_dropped(op)
+                if op.unretrieved is self.unretrieved:
+                    self.log.failed_unretrieved(op.source, op.error)
+        if op.inflight is not None and op.inflight.needs_every_write and op.verb == "write":
+            op.inflight.check_write(op)
+
+    def _record(self, op: Operation) -> None:
+        now = self.clock()
+        if op.target:
+            self.stats.record(op, op.target, now)
+        for recorder in self.recorders:
+            recorder(op, now)
+        self._completed.append(op)
+
+    def _run(self) -> None:
+        """Step the woken operations and start the queues' slices, until nothing is left to do."""
+        if self._is_running:  # A finalizer or a signal's handler has interrupted this very loop.
+            return
+        self._is_running = True
+        try:
+            ready, changed, timers = self.ready, self.changed_queues, self.timers
+            while ready or changed:
+                while ready:
+                    self._step(ready.popleft())
+                if changed:
+                    now = self.clock()
+                    if timers.due <= now:  # This comes first, so that nothing expired is started.
+                        timers.run_due(now)
+                    if not ready:
+                        self._start_slices(changed.popitem()[0], now)
+            self.arm_timer()
+        finally:
+            self._is_running = False
+
+    def arm_timer(self) -> None:
+        """Have the event loop wake the dispatcher when its earliest timer is due."""
+        if self.timers.due < self._timer_at:
+            self._timer_at = self.timers.due
+            self.reactor.set_timer(self._timer_at - self.clock(), self._on_timer)
+
+    # Slices, under the lock
+
+    def start_queued_slices(self) -> None:
+        if self.timers.due > (now := self.clock()):
+            for queue in list(self.changed_queues):
+                self._start_slices(queue, now)
+
+    def _start_slices(self, queue: FairQueue, now: float) -> None:
+        if queue.preempted:
+            self._stop_preempted(queue, now)
+        while not self.ready and (piece := queue.take(now)):
+            self.start_slice(piece, now)
+
+    def start_slice(self, piece: ScheduledSlice, now: float) -> None:
+        scheduled: Any = piece.owner
+        if scheduled.operation.started_at is None:
+            scheduled.operation.started_at = now
+        outer, self.caller = self.caller, scheduled.operation
+        try:
+            scheduled.file.start(piece)
+        except Exception as error:
+            self.finished(piece, 0, False, error)
+        finally:
+            self.caller = outer
+
+    def stop_slice(self, file: File, piece: Slice, abandon: bool = False) -> None:
+        """Ask a transport to stop a slice.
+
+        If that raises, the slice may still be running. So its operation goes on waiting for the
+        slice's report, and if it was cancelled and none comes, it ends as stalled.
+        """
+        try:
+            if abandon:
+                file.abandon(piece)
+            else:
+                file.stop(piece)
+        except BaseException as error:
+            report_later(self, "A transport's stop", error)
+
+    def finished(self, piece: Any, moved: int, at_end: bool, error: Exception | None) -> None:
+        """Take a transport's report that nothing touches a slice's memory any more."""
+        if type(piece) is not ScheduledSlice:  # It is a `FastRead`, which no queue has handed out.
+            piece.finish(moved, error)
+            return
+        scheduled: ScheduledTransfer = piece.owner  # type: ignore[assignment]
+        op, queue = scheduled.operation, scheduled.queue
+        op.moved += moved
+        queue.finish(piece, moved)
+        if error:
+            self.request_stop(op, error)
+            if isinstance(error, StalledError):  # Any other end would say that the buffer is free.
+                op.apply(STALL)
+                op.stop_reason = error
+        elif at_end:
+            scheduled.end = min(scheduled.end, piece.start + moved)
+            queue.truncate(scheduled, scheduled.end if scheduled.partial else 0)
+        if not scheduled.slices and not scheduled.todo:
+            self.ready.append(op)
+        self.changed_queues[queue] = None
+
+    def _stop_preempted(self, queue: FairQueue, now: float) -> None:
+        # The oldest is stopped first, because its transport is the nearest to beginning it.
+        pieces: list[Any] = queue.preempted[::-1]
+        queue.preempted.clear()
+        for piece in pieces:
+            if piece in piece.owner.slices:
+                self.stop_slice(piece.owner.file, piece)
+
+        def stop_waiting() -> None:
+            for piece in pieces:
+                queue.stop_awaiting(piece)
+            self.changed_queues[queue] = None
+
+        self.timers.set(now + PREEMPTION_WAIT_S, stop_waiting)
+
+    # After the lock
+
+    def _deliver_soon(self) -> None:
+        """Deliver on the loop's next turn. Otherwise a task that awaits one cached read after
+        another would never let the loop run."""
+        assert self.reactor.loop
+        self._is_delivery_scheduled = True
+        self.reactor.loop.call_soon(self._deliver)
+
+    def _deliver(self) -> None:
+        self._is_delivery_scheduled = False
+        if not self._completed and not self._deferred and not self.log.messages:
+            return
+        with self.lock:
+            if self._is_running:
+                return
+            ops, self._completed = self._completed, []
+            deferred, self._deferred = self._deferred, []
+        self.log.flush(ops)
+        for callback in deferred:
+            self.run_callback("A callback", callback)
+        for op in ops:
+            request, op.request = op.request, None
+            if request:
+                try:
+                    request._deliver()
+                except BaseException as error:
+                    # A request whose loop has been closed is done, but cannot tell its callbacks.
+                    if not (isinstance(error, RuntimeError) and request.done()):
+                        callbacks.report("Finishing a request", error)
+
+    def run_callback(self, what: str, callback: Callable[..., object], *args: object) -> None:
+        state = self._callback_state
+        before, state.is_in_callback = getattr(state, "is_in_callback", False), True
+        try:
+            with DeferSignals.hidden():
+                callbacks.call(what, callback, *args)
+        finally:
+            state.is_in_callback = before
+
+    def check_may_wait(self) -> None:
+        if self.is_inherited:
+            raise RuntimeError("this request was made before the fork, and is the parent's")
+        is_in_callback = getattr(self._callback_state, "is_in_callback", False)
+        if is_in_callback or threading.current_thread() is self.reactor.thread:
+            raise RuntimeError("a callback cannot wait for a request: it would wait for itself")
+
+
+def _for_the_application(error: BaseException, source: str) -> BaseException:
+    """Name the source as it was given, and leave out frames that say nothing to the caller."""
+    if isinstance(error, OSError | Error):
+        error.__traceback__ = error.__context__ = None
+    if isinstance(error, OSError) and error.errno is not None:
+        error.filename = source
+    return error

@@ -1,0 +1,356 @@
+"""Decides which transfer goes next on one target. It does no IO, and has no clock of its own.
+
+The dispatcher tells a queue of arrivals, of finished slices and of the time. The queue hands out
+slices of its transfers.
+
+Cost        A transfer costs its bytes, plus a fixed amount for itself and for each further piece.
+            So many tiny reads count for the work that they really are.
+Lanes       A transport has two FIFO lanes. Small transfers take one, whole, so they never wait for
+            large ones. Large transfers take the other, in slices. Each lane is filled up to its
+            *window*, which is deep, so that it keeps moving while the application holds the GIL.
+Shares      In each lane, each priority class is a *flow*, and the flows are served by weighted fair
+            queueing. A slice's *tag* is its flow's last tag, plus its cost times the flow's
+            *stride* (1, 8 or 64). The slice with the least tag goes first.
+Credit      A transport serves the small lane first, which could starve the large one. So small
+            transfers spend credit, which large ones earn for them in the ratio of their strides.
+Order       Within a flow, the earliest deadline goes first: see `EdfQueue`.
+Preemption  A deep FIFO would undo all this for a transfer that arrives late. So an arrival preempts
+            the slices that it should have gone before. The transport stops them at their next
+            chunk, and what is left of them is queued again. Their flow waits for that, briefly.
+Bypass      A small read of cached bytes may bypass the queue if it outranks nothing in its lane:
+            see `fast_path`. It spends no credit, so only one at a time may do so beside large
+            transfers. A small transfer that outranks it preempts it, and it is then queued.
+"""
+
+import math
+from heapq import heappop, heappush
+
+from gpuio._base.edf_queue import EdfEntry, EdfQueue
+from gpuio._base.priority import Priority
+from gpuio.transports import SOCKET, File, Slice, Target, Transfer
+
+TRANSFER_COST = 64 << 10
+PIECE_COST = 4 << 10
+SMALL_COST = (4 << 20) + TRANSFER_COST
+MAX_SLICE_COST = 512 << 20
+"""Only the fastest routes have longer slices, and a window must hold several of them."""
+SHARE = 8
+"""Each class gets this many times the share of the next."""
+CREDIT = 64 << 20
+RECENT_S = 1.0
+"""For this long after a class was seen, lower classes may fill only an eighth of the window. Its
+next arrival then has little to preempt."""
+MAX_SMALL_PREEMPTIONS = 2
+"""Preempting a small transfer costs about as much as doing it, so it happens only this often."""
+PREEMPTION_WAIT_S = 0.1
+"""A preempted slice that takes longer than this to be reported is stuck, or on a slow target."""
+MAX_BYPASSING = 128
+
+Rank = tuple[Priority, float]
+"""A class and a deadline. The least rank goes first."""
+
+
+class QueueEntry(EdfEntry):
+    """A transfer in a queue. It is over when both `todo` and `slices` are empty."""
+
+    __slots__ = (
+        *("transfer", "priority", "cost", "is_small", "flow", "limit", "todo", "slices"),
+        *("preemptions", "awaited_slices"),
+    )
+
+    flow: "_Flow"
+
+    def __init__(
+        self, transfer: Transfer, priority: Priority, deadline: float, number: int, arrived: float
+    ) -> None:
+        self.transfer = transfer
+        self.priority = priority
+        self.key = (deadline, number)
+        self.arrived = arrived
+        self.entry = None
+        self.cost = cost_of(transfer)
+        # What a server sends to a socket is always a part of a client's large read.
+        self.is_small = self.cost <= SMALL_COST and transfer.device != SOCKET
+        self.limit = transfer.nbytes
+        """Nothing beyond this position is handed out."""
+        self.todo = [(0, transfer.nbytes)]
+        """A heap of the ranges that have not been handed out."""
+        self.slices: dict[ScheduledSlice, None] = {}
+        """The slices that are in flight."""
+        self.preemptions = 0
+        self.awaited_slices = 0
+        """How many of its preempted slices its flow is waiting for."""
+
+    def next_slice(self) -> tuple[int, int, int]:
+        """Return the start, the end and the cost of the slice that would be handed out next."""
+        start, end = self.todo[0]
+        nbytes, count, most = self.transfer.nbytes, self.transfer.count, self.transfer.slice_bytes
+        if self.cost > most:
+            pieces = most * count // self.cost
+            end = min(end, start + (pieces * (nbytes // count) if pieces else most))
+        return start, end, min(self.cost * (end - start) // nbytes, MAX_SLICE_COST)
+
+
+class ScheduledSlice(Slice):
+    """A slice that a queue has handed out."""
+
+    __slots__ = ("cost", "flow", "is_awaited", "is_preempted", "owner", "tag")
+
+    owner: QueueEntry
+    flow: "_Flow"
+    cost: int
+    tag: int
+    is_preempted: bool
+    is_awaited: bool
+    """Once it is preempted: whether its owner keeps its place in the flow until it is reported."""
+
+
+def cost_of(transfer: Transfer) -> int:
+    return transfer.nbytes + TRANSFER_COST + PIECE_COST * (transfer.count - 1)
+
+
+class _Flow(EdfQueue[QueueEntry]):
+    """One class's transfers in one lane."""
+
+    def __init__(self, lane: "_Lane", priority: Priority) -> None:
+        super().__init__()
+        self.lane = lane
+        self.stride: int = SHARE**priority
+        self.tag = 0
+        self.in_flight = 0
+        """The cost of its slices that are in flight and not preempted."""
+        self.credit = CREDIT
+        self.last_seen = -math.inf
+        self.preemptible: dict[ScheduledSlice, None] = {}
+        """The slices that an arrival may preempt, oldest first."""
+
+
+class _Lane:
+    def __init__(self, is_small: bool, window: int, depth: int) -> None:
+        self.is_small = is_small
+        self.window = window
+        self.free_slots = depth
+        self.in_flight = 0
+        self.waiting = 0
+        self.virtual_time = 0
+        """The greatest tag of a finished slice. A flow that was idle starts from here."""
+        self.flows = [_Flow(self, priority) for priority in Priority]
+
+
+class FairQueue:
+    """One target's transfers. After any change, the caller stops the slices that are `preempted`,
+    and starts those that `take` returns."""
+
+    def __init__(self, target: Target) -> None:
+        self.preempted: list[ScheduledSlice] = []
+        self.bypassing: dict[Slice, tuple[Rank, File]] = {}
+        """The fast path's reads that are in flight. They are in the order of their ranks."""
+        self._last_bypass: Rank = Priority.URGENT, 0
+        self._small = _Lane(True, target.urgent_window_bytes, target.depth)
+        self._large = _Lane(False, target.bulk_window_bytes, target.depth)
+
+    def add(self, entry: QueueEntry, now: float) -> None:
+        lane = self._small if entry.is_small else self._large
+        flow = entry.flow = lane.flows[entry.priority]
+        flow.last_seen = now
+        if not flow.in_flight and not flow.waiting and flow.tag < lane.virtual_time:
+            flow.tag = lane.virtual_time
+        if lane.in_flight:
+            self._preempt_for(entry)
+        self._requeue(entry)
+
+    def add_and_take(self, entry: QueueEntry, now: float) -> ScheduledSlice | None:
+        """As `add`, but a small transfer that competes with nothing is handed out at once."""
+        lane = self._small
+        flow = lane.flows[entry.priority]
+        if (
+            not entry.is_small
+            or lane.waiting
+            or not lane.free_slots
+            or flow.in_flight != lane.in_flight
+            or flow.in_flight >= lane.window // flow.stride
+            or flow.credit <= 0
+            or (flow.preemptible and next(reversed(flow.preemptible)).owner.key > entry.key)
+        ):
+            self.add(entry, now)
+            return None
+        entry.flow, entry.todo, flow.last_seen = flow, [], now
+        if not flow.in_flight and flow.tag < lane.virtual_time:
+            flow.tag = lane.virtual_time
+        return self._hand_out(entry, 0, entry.limit, entry.cost, True)
+
+    def may_bypass(self, rank: Rank) -> bool:
+        """Whether a read may skip the queue. The caller adds one that does to `bypassing`."""
+        small, large = self._small, self._large
+        if small.waiting or (
+            small.in_flight
+            and (rank[1] < math.inf or small.flows[rank[0]].in_flight < small.in_flight)
+        ):
+            return False
+        if self.bypassing and (
+            large.in_flight
+            or large.waiting
+            or rank < self._last_bypass
+            or len(self.bypassing) >= MAX_BYPASSING
+        ):
+            return False
+        self._last_bypass = rank
+        return True
+
+    def take_outranked(self, entry: QueueEntry) -> list[tuple[Slice, File]]:
+        """Remove and return the bypassing reads that a new or promoted transfer preempts."""
+        rank, bypassing, outranked = (entry.priority, entry.key[0]), self.bypassing, []
+        while entry.is_small and bypassing and next(reversed(bypassing.values()))[0] > rank:
+            piece, (_, file) = bypassing.popitem()
+            outranked.append((piece, file))
+        return outranked[::-1]
+
+    def promote(self, entry: QueueEntry, priority: Priority, now: float) -> None:
+        if entry.entry:
+            self._unqueue(entry)
+        entry.priority = priority
+        self.add(entry, now)
+
+    def truncate(self, entry: QueueEntry, position: int) -> None:
+        """Hand out nothing more of a transfer beyond this position."""
+        limit = entry.limit = min(entry.limit, position)
+        entry.todo = sorted((start, min(end, limit)) for start, end in entry.todo if start < limit)
+        self._requeue(entry)
+
+    def stop_awaiting(self, piece: ScheduledSlice) -> None:
+        """Stop waiting for a preempted slice, so that one hung file holds up no others."""
+        entry = piece.owner
+        if piece.is_awaited and piece in entry.slices:
+            piece.is_awaited = False
+            entry.awaited_slices -= 1
+            self._requeue(entry)
+
+    def take(self, now: float) -> ScheduledSlice | None:
+        """Hand out the slice that goes next, if its lane has room."""
+        small, large = self._small, self._large
+        piece = None
+        if small.waiting and small.free_slots and small.in_flight < small.window:
+            piece = self._take_from(small, now, bool(large.in_flight or large.waiting))
+        if not piece and large.waiting and large.free_slots and large.in_flight < large.window:
+            piece = self._take_from(large, now, False)
+        return piece
+
+    def finish(self, piece: ScheduledSlice, moved: int) -> None:
+        """Take back a slice whose first `moved` bytes are done, and queue the rest again."""
+        entry, flow = piece.owner, piece.flow
+        del entry.slices[piece]
+        if piece.is_preempted:
+            entry.awaited_slices -= piece.is_awaited
+        else:
+            self._release(piece)
+
+        # The flow pays only for the bytes that were moved.
+        spent, reached = piece.cost, piece.start + moved
+        if reached < piece.end:
+            spent = spent * moved // (piece.end - piece.start)
+            if reached < entry.limit:
+                heappush(entry.todo, (reached, min(piece.end, entry.limit)))
+        elif not piece.is_preempted and piece.tag > flow.lane.virtual_time:
+            flow.lane.virtual_time = piece.tag
+        flow.tag += (spent if piece.is_preempted else spent - piece.cost) * flow.stride
+        if not flow.lane.is_small:
+            for other in self._small.flows:
+                earned = spent * flow.stride // other.stride
+                other.credit = max(other.credit, min(other.credit + earned, max(earned, CREDIT)))
+        if entry.todo or entry.entry:
+            self._requeue(entry)
+
+    def _take_from(self, lane: _Lane, now: float, needs_credit: bool) -> ScheduledSlice | None:
+        best = None
+        room = lane.window
+        for flow in lane.flows:
+            if flow.waiting and flow.in_flight < room and (flow.credit > 0 or not needs_credit):
+                entry = flow.head(now)
+                # A flow waits for its head's preempted slices, so that later transfers cannot pass.
+                if not entry.awaited_slices:
+                    start, end, cost = entry.next_slice()
+                    tag = flow.tag + cost * flow.stride
+                    if best is None or tag < best[0]:
+                        best = tag, entry, start, end, cost
+            if now - flow.last_seen < RECENT_S:
+                room = max(room // SHARE, 1)
+        if best is None:
+            return None
+
+        _, entry, start, end, cost = best
+        won_by_age = entry.flow.take_turn(entry)
+        piece = self._hand_out(entry, start, end, cost, is_preemptible=not won_by_age)
+        if end < (range_end := heappop(entry.todo)[1]):
+            heappush(entry.todo, (end, range_end))
+        elif not entry.todo:
+            self._unqueue(entry)
+        return piece
+
+    def _hand_out(
+        self, entry: QueueEntry, start: int, end: int, cost: int, is_preemptible: bool
+    ) -> ScheduledSlice:
+        flow = entry.flow
+        lane, large = flow.lane, self._large
+        flow.tag += cost * flow.stride
+        flow.in_flight += cost
+        lane.in_flight += cost
+        lane.free_slots -= 1
+        if lane.is_small:
+            flow.credit = flow.credit - cost if large.in_flight or large.waiting else CREDIT
+
+        piece = ScheduledSlice()
+        piece.transfer = entry.transfer
+        piece.start = start
+        piece.end = end
+        piece.urgent = lane.is_small
+        piece.owner = entry
+        piece.flow = flow
+        piece.cost = cost
+        piece.tag = flow.tag
+        piece.is_preempted = False
+        entry.slices[piece] = None
+        if is_preemptible and (not lane.is_small or entry.preemptions < MAX_SMALL_PREEMPTIONS):
+            flow.preemptible[piece] = None
+        return piece
+
+    def _preempt_for(self, entry: QueueEntry) -> None:
+        """Preempt its flow's slices with later deadlines, and lower flows' with greater tags."""
+        flow = entry.flow
+        pieces = flow.preemptible
+        while pieces and (last := next(reversed(pieces))).owner.key > entry.key:
+            self._preempt(last)
+        if flow.in_flight < flow.lane.in_flight:
+            tag = flow.tag + min(entry.cost, entry.transfer.slice_bytes) * flow.stride
+            for lower in flow.lane.flows[entry.priority + 1 :]:
+                pieces = lower.preemptible
+                while pieces and (last := next(reversed(pieces))).tag > tag:
+                    self._preempt(last)
+
+    def _preempt(self, piece: ScheduledSlice) -> None:
+        self._release(piece)
+        piece.flow.tag -= piece.cost * piece.flow.stride
+        piece.is_preempted = piece.is_awaited = True
+        piece.owner.preemptions += 1
+        piece.owner.awaited_slices += 1
+        self._requeue(piece.owner)
+        self.preempted.append(piece)
+
+    def _release(self, piece: ScheduledSlice) -> None:
+        flow = piece.flow
+        flow.preemptible.pop(piece, None)
+        flow.in_flight -= piece.cost
+        flow.lane.in_flight -= piece.cost
+        flow.lane.free_slots += 1
+
+    def _requeue(self, entry: QueueEntry) -> None:
+        """Keep a transfer in its flow exactly while it has, or may get back, something to do."""
+        if entry.todo or (entry.awaited_slices and entry.limit):
+            if not entry.entry:
+                entry.flow.push(entry)
+                entry.flow.lane.waiting += 1
+        elif entry.entry:
+            self._unqueue(entry)
+
+    def _unqueue(self, entry: QueueEntry) -> None:
+        entry.flow.remove(entry)
+        entry.flow.lane.waiting -= 1

@@ -1,0 +1,280 @@
+"""The coroutines of reads, writes and metadata calls. `operation` says how a coroutine runs."""
+
+from collections.abc import Callable, Hashable
+from typing import TypeVar
+
+from gpuio._base.errors import ShortReadError, UnavailableError
+from gpuio._core import syncs
+from gpuio._core.dispatcher import Dispatcher
+from gpuio._core.fair_queue import SMALL_COST, cost_of
+from gpuio._core.open_limit import OpenKind, OpenSemaphore, PermitWaiter
+from gpuio._core.operation import PAUSE, Operation, ScheduledTransfer, WaitingFor
+from gpuio._core.operation_info import ANY_NAME
+from gpuio._core.stalls import target_stalled_error
+from gpuio.device._resources import Fence
+from gpuio.device._streams import LEGACY_STREAM
+from gpuio.device._vendors import AMD
+from gpuio.transports import SOCKET, Capability, File, Mode, Soon, Source, Transfer, Transport
+
+T = TypeVar("T")
+
+_CAPABILITY_OF = {verb: Capability[verb.upper()] for verb in ("list", "rename", "remove", "map")}
+
+
+async def transfer_by_name(
+    op: Operation, transport: Transport, source: Source, mode: Mode, partial: bool, durable: bool
+) -> int:
+    """Open a source, move the operation's bytes, and close it. Return the count of bytes."""
+    if mode is not Mode.READ:
+        check_can_write(transport, mode, durable)
+    fence = _make_fence(op, transport) if op.sync_points else None
+    op.target = target = await op.wait_for(transport.locate(source))
+    if fence:
+        await _wait_for_fence(op, fence)
+    is_small = sum(map(cost_of, op.transfers)) <= SMALL_COST
+    semaphore = await acquire_permit(op, target, "small" if is_small else "large")
+    try:
+        op.raise_if_stopped()
+        size = op.nbytes if mode is Mode.REPLACE else 0
+        if mode is Mode.PATCH and transport.fixed_size:
+            size = max((part.reach() for part in op.transfers), default=0)
+        file = await op.wait_for(transport.open(target, source, mode, size))
+        try:
+            count = await transfer(op, transport, file, source, partial, durable)
+            if mode is Mode.REPLACE:
+                await commit(op, file, durable)
+            return count
+        finally:
+            await op.wait_for(file.close(), shield=True)
+    finally:
+        semaphore.release(op.core.clock())
+
+
+async def transfer(
+    op: Operation,
+    transport: Transport,
+    file: File,
+    source: Source,
+    partial: bool = False,
+    durable: bool = False,
+) -> int:
+    """Move the operation's bytes to or from an open file. Return the count of bytes."""
+    dispatcher: Dispatcher = op.core  # type: ignore[assignment]
+    op.target = file.target.name
+    if op.sync_points and (fence := _make_fence(op, transport)):
+        await _wait_for_fence(op, fence)
+    if op.target in dispatcher.stalls.targets:
+        raise target_stalled_error(op)
+    op.raise_if_stopped()
+    if durable and Capability.DURABLE not in transport.capabilities:
+        raise Capability.DURABLE.refusal()
+
+    if op.verb == "write":
+        _announce_write(op, file)
+    parts = op.transfers
+    if len(parts) > 1:  # The furthest goes first, so that a write that is too long changes nothing.
+        parts = sorted(parts, key=Transfer.reach, reverse=True)
+    for part in parts:
+        if part.device >= 0:
+            if Capability.GPU not in transport.capabilities:
+                raise Capability.GPU.refusal()
+        elif part.device != SOCKET and (inline_route := file.try_transfer(part)):
+            op.route, op.started_at = inline_route, op.submitted_at
+            op.moved += part.nbytes
+            if not part.write:
+                dispatcher.stats.hits += 1
+                dispatcher.stats.hit_bytes += part.nbytes
+            continue
+        route = await op.wait_for(file.prepare(part))
+        op.raise_if_stopped()
+        op.route = part.route = route
+        if source.options and route.reason and not source.flag("fallback", True):
+            raise UnavailableError(f"{source.text}: {route.reason}")
+
+        # This loop is the buffer guarantee. A cancel or a deadline stops the slices, but nothing
+        # leaves the loop until the transport has reported every slice that is in flight.
+        scheduled = _enqueue(dispatcher, op, file, part, partial)
+        while scheduled.todo or scheduled.slices:
+            await PAUSE
+            if op.stop_reason:
+                _stop_slices(dispatcher, scheduled)
+            elif op.priority is not scheduled.priority:
+                _promote(dispatcher, scheduled)
+        op.scheduled, op.route = None, part.route
+        op.raise_if_stopped()
+        if scheduled.end < part.nbytes:
+            if not partial:
+                size = (await op.wait_for(file.stat())).size
+                raise _short_read_error(op, part, scheduled.end, size)
+            return scheduled.end
+    if durable:
+        op.raise_if_stopped()
+        await syncs.sync(op, file)
+    return op.nbytes
+
+
+async def external_transfer(
+    op: Operation, transport: Transport, file: File, start: Callable[[], Soon[T]]
+) -> T:
+    """Account for a transfer that `start` carries out by itself, on the file's own memory."""
+    op.target = file.target.name
+    if op.sync_points and (fence := _make_fence(op, transport)):
+        await _wait_for_fence(op, fence)
+    op.raise_if_stopped()
+    op.started_at = op.core.clock()
+    if op.verb == "write":
+        _announce_write(op, file)
+    result = await op.wait_for(start(), shield=True)
+    op.moved = op.nbytes
+    return result
+
+
+async def metadata_op(
+    op: Operation, transport: Transport, source: Source, call: Callable[[str], Soon[T]]
+) -> T:
+    """Make a transport's call that moves no data. `call` is given the name of the target."""
+    if (needed := _CAPABILITY_OF.get(op.verb)) and needed not in transport.capabilities:
+        raise needed.refusal()
+    return await metadata_op_on(op, await op.wait_for(transport.locate(source)), call)
+
+
+async def metadata_op_on(op: Operation, target: str, call: Callable[[str], Soon[T]]) -> T:
+    """As `metadata_op`, for a source whose target is known."""
+    op.target = target
+    semaphore = await acquire_permit(op, target, "small")
+    try:
+        op.raise_if_stopped()
+        op.started_at = op.core.clock()
+        if op.verb in ("rename", "remove"):
+            op.invalidates = ANY_NAME
+        return await op.wait_for(call(target))
+    finally:
+        semaphore.release(op.core.clock())
+
+
+async def commit(op: Operation, file: File, durable: bool) -> None:
+    """Give a replacement its name."""
+    op.raise_if_stopped()
+    syncs.raise_if_failed(file)
+    op.invalidates = ANY_NAME
+    await op.wait_for(file.commit(durable))
+
+
+async def follow_streams(op: Operation) -> None:
+    """Wait for the application's GPU work, in an operation whose children move its bytes.
+
+    This must be the coroutine's first wait, so that the streams are marked within the call.
+    """
+    sync_points, op.sync_points = op.sync_points, ()
+    if sync_points and (fence := op.core.gpus.fence(sync_points)):
+        await _wait_for_fence(op, fence)
+
+
+async def acquire_permit(op: Operation, target: str, kind: OpenKind) -> OpenSemaphore:
+    """Wait until the operation may open a file. The caller must release the semaphore."""
+    dispatcher: Dispatcher = op.core  # type: ignore[assignment]
+    if target in dispatcher.stalls.targets:
+        raise target_stalled_error(op)
+    while True:  # A promotion moves the operation to the semaphore of its new class.
+        op.raise_if_stopped()
+        priority = op.priority
+        semaphore = dispatcher.open_limits[target, priority, kind]
+        if semaphore.free:
+            semaphore.free -= 1
+            return semaphore
+        waiter = PermitWaiter((op.deadline, op.id), op.submitted_at, op.wake)
+        semaphore.push(waiter)
+        while waiter.entry and not op.stop_reason and op.priority is priority:
+            await PAUSE
+        if not waiter.entry:
+            return semaphore
+        semaphore.remove(waiter)
+
+
+def check_can_write(transport: Transport, mode: Mode, durable: bool) -> None:
+    """Refuse a write that the transport could not finish, before it changes anything."""
+    needed = Capability.REPLACE if mode is Mode.REPLACE else Capability.PATCH
+    for capability in (needed, Capability.DURABLE) if durable else (needed,):
+        if capability not in transport.capabilities:
+            raise capability.refusal()
+
+
+def cache_key(file: File) -> Hashable:
+    """Return a key that is the same for a file by any name. Different files may share one."""
+    return file.identity() or file.target.name
+
+
+def _announce_write(op: Operation, file: File) -> None:
+    """Tell the arrays on this file, so that they do not take the write for another process's."""
+    op.invalidates = cache_key(file)
+    if observer := op.core.cache_observer:
+        observer.before_write(op)
+
+
+def _make_fence(op: Operation, transport: Transport) -> Fence | None:
+    """Mark the application's streams, or return None if they are idle.
+
+    This must come before any wait, so that the streams are marked as they stand at the call.
+    """
+    points, op.sync_points = op.sync_points, ()
+    if transport.follows_default_stream() and len(op.transfers) == 1:
+        default_stream = (op.transfers[0].device, LEGACY_STREAM, False)
+        points = [point for point in points if point != default_stream or point[0] >= AMD]
+    return op.core.gpus.fence(points)
+
+
+async def _wait_for_fence(op: Operation, fence: Fence) -> None:
+    fence.on_passed = op.wake
+    with op.waiting(WaitingFor.GPU):
+        while fence.pending:
+            op.raise_if_stopped()
+            await PAUSE
+    if fence.error:
+        raise fence.error
+
+
+def _enqueue(
+    dispatcher: Dispatcher, op: Operation, file: File, part: Transfer, partial: bool
+) -> ScheduledTransfer:
+    scheduled = ScheduledTransfer(part, op.priority, op.deadline, op.id, op.submitted_at)
+    scheduled.operation = op
+    scheduled.file = file
+    scheduled.queue = queue = dispatcher.queues[file.target]
+    scheduled.partial = partial
+    scheduled.end = part.nbytes
+    op.scheduled = scheduled
+    if queue.bypassing:
+        _preempt_fast_reads(dispatcher, scheduled)
+    now = dispatcher.clock()
+    if piece := queue.add_and_take(scheduled, now):
+        dispatcher.start_slice(piece, now)
+    else:
+        dispatcher.changed_queues[queue] = None
+    return scheduled
+
+
+def _stop_slices(dispatcher: Dispatcher, scheduled: ScheduledTransfer) -> None:
+    scheduled.queue.truncate(scheduled, 0)
+    for piece in scheduled.slices:
+        dispatcher.stop_slice(scheduled.file, piece, abandon=True)
+    dispatcher.changed_queues[scheduled.queue] = None
+
+
+def _promote(dispatcher: Dispatcher, scheduled: ScheduledTransfer) -> None:
+    scheduled.queue.promote(scheduled, scheduled.operation.priority, dispatcher.clock())
+    _preempt_fast_reads(dispatcher, scheduled)
+    dispatcher.changed_queues[scheduled.queue] = None
+
+
+def _preempt_fast_reads(dispatcher: Dispatcher, scheduled: ScheduledTransfer) -> None:
+    """Stop the reads that have bypassed the queue, and that this transfer outranks."""
+    for piece, file in scheduled.queue.take_outranked(scheduled):
+        dispatcher.stop_slice(file, piece)
+
+
+def _short_read_error(op: Operation, part: Transfer, count: int, size: int) -> ShortReadError:
+    if size >= part.reach():  # The file has grown again since the read reached its end.
+        return ShortReadError(f"{op.source} ended after {count} of the {part.nbytes} bytes to read")
+    return ShortReadError(
+        f"{op.source} is {size} bytes long, but the read goes on to byte {part.reach()}"
+    )

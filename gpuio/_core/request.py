@@ -1,0 +1,320 @@
+"""What the application holds of an operation: a future of asyncio's, or of concurrent.futures."""
+
+import asyncio
+import concurrent.futures
+import functools
+from collections.abc import Callable, Generator
+from typing import TYPE_CHECKING, Any, Generic, Self, TypeVar
+
+from gpuio._base.priority import Priority, as_priority
+from gpuio._core import protection
+from gpuio._core.blocking_future import BlockingFuture
+from gpuio._core.observe.log_buffer import FAILED_UNRETRIEVED
+from gpuio._core.operation import Operation
+from gpuio._core.operation_info import Status
+from gpuio._core.states import CANCELLED, DISCARD, DONE, STALLED
+from gpuio._runtime.callbacks import log
+from gpuio._runtime.finalizers import DropGuard
+from gpuio._runtime.signals import DeferSignals
+from gpuio.transports import Route
+
+T = TypeVar("T")
+
+_NO_MESSAGE = object()
+
+
+class Request(Generic[T]):
+    """A call that is under way. Once it is done, nothing touches its buffer.
+
+    A request of an async context is an asyncio future: await it for its result. A request of a
+    blocking context, made with `wait=False`, is a `concurrent.futures.Future`, and any thread may
+    use it. Both have `done`, `result`, `exception`, `cancelled` and `add_done_callback`.
+
+    `cancel()` only asks the request to stop. The request is done once it has stopped, and then
+    raises `CancelledError`, however the IO ended. So a task that is cancelled while it awaits a
+    request, as by `asyncio.timeout`, goes on only when the buffer is free. The one exception is
+    `StalledError`, which says that the target does not answer and may still touch the buffer.
+    """
+
+    __slots__ = ()
+
+    _operation: Operation
+
+    if TYPE_CHECKING:
+
+        def done(self) -> bool:
+            """Return whether the request has ended, so that nothing touches its buffer."""
+
+        def cancel(self) -> bool:
+            """Ask the request to stop. Return False if it is too late for that."""
+
+        def cancelled(self) -> bool:
+            """Return whether the request has ended as cancelled."""
+
+        def result(self, timeout: float | None = None) -> T:
+            """Return the result, or raise the failure. Only a blocking context's waits for it."""
+
+        def exception(self) -> BaseException | None:
+            """Return the failure, or None if the request has succeeded."""
+
+        def add_done_callback(self, callback: Callable[[Self], object], /) -> None:
+            """Call back with the request once it is done."""
+
+        def __await__(self) -> Generator[Any, None, T]: ...
+
+        def _deliver(self) -> None:
+            """Take the outcome of the complete operation, and run the done callbacks."""
+
+        def _is_unretrieved(self) -> bool:
+            """Whether nobody has retrieved the failure, and nobody is waiting for it."""
+
+    @property
+    def id(self) -> int:
+        """The request's number in this process, as logs and traces show it."""
+        return self._operation.id
+
+    @property
+    def nbytes(self) -> int:
+        """How many bytes were asked for."""
+        return self._operation.nbytes
+
+    @property
+    def transferred(self) -> int:
+        """How many bytes have moved so far."""
+        with DeferSignals(), self._operation.core.lock:
+            return self._operation.transferred
+
+    @property
+    def user_data(self) -> object:
+        """The value of the call's keyword `user_data`. It may be set later, too."""
+        return self._operation.user_data
+
+    @user_data.setter
+    def user_data(self, value: object) -> None:
+        self._operation.user_data = value
+
+    @property
+    def route(self) -> Route | None:
+        """The way that the bytes take, or None until the source is open."""
+        scheduled = self._operation.scheduled
+        return scheduled.transfer.route if scheduled else self._operation.route
+
+    @property
+    def state(self) -> Status:
+        """One of "queued", "running", "done", "failed" and "cancelled"."""
+        if not self.done():
+            return "queued" if self._operation.started_at is None else "running"
+        if self.cancelled():
+            return "cancelled"
+        return "failed" if self._operation.error else "done"
+
+    def promote(self, priority: Priority | str) -> None:
+        """Move what is left of the request to a higher priority class.
+
+        Args:
+            priority: The new class. The request's own class, or a lower one, changes nothing.
+
+        Raises:
+            ValueError: There is no such class.
+        """
+        op = self._operation
+        op.core.call_from_application(
+            functools.partial(op.promote, as_priority(priority, op.source))
+        )
+
+    def __repr__(self) -> str:
+        return f"<gpuio.Request {self.id} {self._operation.source!r} {self.state}>"
+
+
+class AsyncRequest(Request[T], asyncio.Future[T]):  # type: ignore[misc]
+    """A future whose `cancel` only asks, so that a cancelled task waits until its buffer is free.
+
+    With `send`, `throw` and `close` it is a coroutine too, which `create_task` demands.
+    """
+
+    __slots__ = ("_message", "_operation")
+
+    _waiter_was_cancelled = False
+
+    def cancel(self, msg: object = _NO_MESSAGE) -> bool:
+        """Ask the request to stop. Return False if it is done already."""
+        if self.done():
+            return False
+        op = self._operation
+        if msg is _NO_MESSAGE:
+            msg = None
+        elif op.is_protected and _a_task_is_being_cancelled(self.get_loop()):
+            # A task passes its own cancel on to the future that it awaits, always with a message
+            # or None. If the future refuses, the task is cancelled as soon as the future is done.
+            self._waiter_was_cancelled = True
+            protection.cancel_unless_protected(op)
+            return False
+        self._message = msg
+        if op.is_complete:
+            op.apply(DISCARD)
+        op.core.call_from_application(functools.partial(op.core.cancel, op))
+        return True
+
+    def send(self, _: None) -> Self:
+        if self.done():
+            raise StopIteration(self.result())
+        self._asyncio_future_blocking = True
+        return self
+
+    def throw(self, error: BaseException | type[BaseException], *_: object) -> Self:
+        # A task that is cancelled before its first step has not yet seen this object as a future.
+        if isinstance(error, asyncio.CancelledError) and self.cancel(next(iter(error.args), None)):
+            return self.send(None)
+        raise error
+
+    def close(self) -> None:
+        if not self._operation.is_protected:
+            self.cancel()
+
+    def _deliver(self) -> None:
+        op = self._operation
+        if op.state is DONE:
+            self.set_result(op.result)  # type: ignore[arg-type]
+        elif op.state is CANCELLED:
+            asyncio.Future.cancel(self, getattr(self, "_message", None))
+        elif op.state is STALLED:
+            self._fail_and_cancel_waiters_again()
+        else:
+            if self._waiter_was_cancelled:  # That task takes the error, but raises CancelledError.
+                _report_unretrieved(op)
+            self._fail()
+
+    def _fail_and_cancel_waiters_again(self) -> None:
+        """StalledError takes the place of a task's CancelledError, which must not be lost."""
+        loop = self.get_loop()
+        tasks = [t for t in asyncio.all_tasks(loop) if getattr(t, "_fut_waiter", None) is self]
+        self._fail()
+        for task in tasks:
+            loop.call_soon(_renew_cancellation, task)
+
+    def _is_unretrieved(self) -> bool:
+        return self._log_traceback if self.done() else not self._callbacks
+
+    def _fail(self) -> None:
+        assert self._operation.error
+        self.__class__ = _with_finalizer(type(self))
+        self.set_exception(self._operation.error)
+
+
+@functools.cache
+def _with_finalizer(kind: type[AsyncRequest[Any]]) -> type[AsyncRequest[Any]]:
+    """Return the class that a request changes to when it fails, to report an unretrieved failure.
+
+    Other requests have no `__del__`. It would slow each small read, and lose a Ctrl-C in it.
+    """
+
+    def report_if_unretrieved(request: AsyncRequest[Any]) -> None:
+        if request._log_traceback:
+            request._operation.unretrieved.add_dropped(request._operation)
+            asyncio.Future.__del__(request)
+
+    return type(kind.__name__, (kind,), {"__slots__": (), "__del__": report_if_unretrieved})
+
+
+def _a_task_is_being_cancelled(loop: asyncio.AbstractEventLoop) -> bool:
+    return any(task.cancelling() for task in asyncio.all_tasks(loop))
+
+
+def _renew_cancellation(task: asyncio.Task[Any]) -> None:
+    if task.cancelling() and task.cancel():
+        task.uncancel()  # It is the same request to cancel, so the task's count must not grow.
+
+
+class CancelledError(concurrent.futures.CancelledError, asyncio.CancelledError):
+    """What a cancelled blocking request raises, whichever of the two the caller catches."""
+
+
+class BlockingRequest(Request[T], BlockingFuture[T]):
+    """A request of a blocking context."""
+
+    _retrievers = 0
+    """How many calls have retrieved the outcome, or are waiting for it."""
+    _unretrieved_report: DropGuard | None = None
+    """It is set once the request has failed. Unless it is cancelled, it reports the failure."""
+
+    def cancel(self) -> bool:
+        """Ask the request to stop. Return False if it has ended in another way."""
+        op = self._operation
+        op.core.call_from_application(functools.partial(op.core.cancel, op))
+        return op.is_cancelled
+
+    def running(self) -> bool:
+        return self.state == "running"
+
+    def exception(self, timeout: float | None = None) -> BaseException | None:
+        with DeferSignals():
+            self._retrievers += 1
+            try:
+                error = BlockingFuture.exception(self, timeout)
+            except concurrent.futures.CancelledError:
+                raise CancelledError(f"{self._operation.source}: cancelled") from None
+            except BaseException:
+                self._retrievers -= 1
+                raise
+            if self._unretrieved_report:
+                self._unretrieved_report.cancel()
+            return error
+
+    def _count_as_retrieved(self) -> None:
+        """Promise that the outcome will be retrieved, so that a close does not raise it."""
+        self._retrievers += 1
+
+    def _block(self, signals: DeferSignals) -> T:
+        """Wait for the result, for a blocking call.
+
+        Ctrl-C cancels the request unless it is protected, and is raised once the request has ended.
+        A second Ctrl-C is raised at once.
+        """
+        op = self._operation
+        self._retrievers = 1
+        try:
+            self._wait(signals)
+        except BaseException:
+            self._retrievers = 0  # If the request stalls, closing the context must raise that.
+            protection.cancel_unless_protected(op)
+            if protection.ctrl_c_count() > 1:  # An earlier Ctrl-C led to this call, as to a close.
+                protection.cancel_all(op.core)
+            try:
+                self._wait(signals)
+            except BaseException:
+                protection.cancel_all(op.core)
+                op.core.give_up_on_stopping()
+                raise
+            raise
+        try:
+            return op.result if op.state is DONE else self.result()  # type: ignore[return-value]
+        finally:
+            # The caller never gets this request, and its frames would keep the buffer in a cycle.
+            self._exception = op.error = None
+
+    def _deliver(self) -> None:
+        op = self._operation
+        if op.state is DONE:
+            self.set_result(op.result)  # type: ignore[arg-type]
+        elif op.state is CANCELLED:
+            concurrent.futures.Future.cancel(self)
+            self.set_running_or_notify_cancel()
+        else:
+            self._unretrieved_report = DropGuard(functools.partial(_report_unretrieved, op))
+            self.set_exception(op.error)
+
+    def _is_unretrieved(self) -> bool:
+        return not self._retrievers
+
+
+def request_classes_for(base: type[Request[Any]]) -> tuple[type, type]:
+    """Return an async and a blocking subclass of `base`, for `Operation.request_classes`."""
+    name = base.__name__
+    return type(name, (base, AsyncRequest), {}), type(name, (base, BlockingRequest), {})
+
+
+def _report_unretrieved(op: Operation) -> None:
+    op.unretrieved.add_dropped(op)
+    # The logger would take a Ctrl-C for a handler's failure, and only print it.
+    with DeferSignals():
+        log.error(FAILED_UNRETRIEVED, op.source, op.error)

@@ -1,0 +1,79 @@
+"""Closes a context. It does not refer to the `Context`, so it can close one that was dropped."""
+
+import contextlib
+import threading
+from collections.abc import Callable
+
+from gpuio._core.dispatcher import Dispatcher
+from gpuio._core.interface import Outcome
+from gpuio._core.operation import Operation
+from gpuio._core.operation_info import SHUTDOWN
+from gpuio._core.task_group import join_all, join_stuck
+from gpuio._runtime.signals import DeferSignals
+
+
+class Shutdown:
+    def __init__(self, dispatcher: Dispatcher) -> None:
+        self.cancel_exit_hook: Callable[[], object] = lambda: None
+        """This is called once the context no longer needs to be closed at exit."""
+        self._dispatcher = dispatcher
+        self._first: Operation | None = None
+
+    def begin(self, cancel: bool, wait: bool = True) -> Outcome:
+        """Close the context, and with `cancel` its requests. Return None if it is closed now."""
+        dispatcher = self._dispatcher
+        with DeferSignals(), dispatcher.lock:
+            if dispatcher.loop is None or (self._first and self._first.is_complete):
+                if not dispatcher.is_closing:  # It has made no request, so this cannot block.
+                    self._release()
+                dispatcher.is_closing = True
+                return None
+        op = Operation(dispatcher, SHUTDOWN, "gpuio.Context", wait=wait)
+        return dispatcher.launch(op, self._close, cancel, cleanup=True)
+
+    def close_blocking(self, cancel: bool = False) -> None:
+        """Close a blocking context, and wait for its thread unless a target does not answer."""
+        thread = self._dispatcher.reactor.thread
+        if self._dispatcher.is_inherited:
+            return
+        self.begin(cancel)
+        is_stuck = bool(self._first and self._first.coroutine)
+        if thread and thread is not threading.current_thread() and not is_stuck:
+            thread.join()
+
+    def close_in_background(self) -> None:
+        """This is safe in a finalizer, which may run on any thread, even under one of our locks."""
+        loop = self._dispatcher.loop
+        if loop and not self._dispatcher.is_closing:
+            loop.call_soon_threadsafe(self.begin, False, False)
+
+    async def _close(self, op: Operation, cancel: bool) -> None:
+        dispatcher = self._dispatcher
+        dispatcher.is_closing = True
+        if dispatcher.cache_observer:
+            dispatcher.cache_observer.on_closing()
+        others = [other for other in dispatcher.live if other is not op]
+        self._first = self._first or op
+        await join_all(op, others, cancel=cancel)
+        if self._first is not op:
+            return
+        await join_all(op, [each.close_detached() for each in list(dispatcher.resources)])
+
+        self.cancel_exit_hook()
+        try:
+            await op.run_in_thread(self._release)
+            # A hung target may yet answer. Its files must then be closed, and its memory freed.
+            if stuck := [other for other in dispatcher.stuck if other is not op]:
+                await join_stuck(op, stuck)
+                await op.run_in_thread(dispatcher.gpus.close)
+        finally:
+            dispatcher.reactor.close()
+
+    def _release(self) -> None:
+        dispatcher = self._dispatcher
+        with contextlib.ExitStack() as closing:  # They run last to first, even if one raises.
+            closing.callback(dispatcher.gpus.close)
+            if dispatcher.cache_observer:
+                closing.callback(dispatcher.cache_observer.on_closed)
+            for registry in dispatcher.registries:
+                closing.callback(registry.close)

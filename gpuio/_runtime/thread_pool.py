@@ -1,0 +1,198 @@
+"""Threads for calls that may block for ever.
+
+ThreadPoolExecutor would not do: the interpreter joins its threads at exit, stuck or not, and it
+has no priorities.
+"""
+
+import itertools
+import math
+import sys
+import threading
+import time
+from collections.abc import Callable
+from concurrent.futures import Future
+from heapq import heappop, heappush
+from typing import Any, Protocol, TypeVar
+
+from gpuio._base.edf_queue import EdfEntry, EdfQueue
+from gpuio._base.priority import Priority
+from gpuio._runtime import threads
+
+T = TypeVar("T")
+
+IDLE_S = 10.0
+
+
+class Prioritized(Protocol):
+    """As much of a request as decides when its calls run."""
+
+    priority: Priority
+    deadline: float
+
+
+class PoolTask(Future[T], EdfEntry):
+    """The future of one call."""
+
+    def __init__(
+        self,
+        pool: "Errands",
+        call: tuple[Callable[..., T], tuple[object, ...]],
+        priority: Priority,
+        key: tuple[float, int],
+    ) -> None:
+        super().__init__()
+        self.key, self.entry = key, None
+        self.priority = priority
+        self._pool = pool
+        self._call = call
+
+    def promote(self, priority: Priority) -> None:
+        """Raise the call to this class, if it is still waiting for a thread of a lower one."""
+        if priority < self.priority:
+            self._pool._promote(self, priority)
+
+    def _run(self) -> None:
+        function, args = self._call
+        del self._call  # or whoever keeps the future would keep the arguments alive
+        if self.set_running_or_notify_cancel():
+            try:
+                result = function(*args)
+            except BaseException as error:
+                self.set_exception(error)
+            else:
+                self.set_result(result)
+
+
+class Errands:
+    """Runs blocking calls on threads, which start as they are needed.
+
+    Each priority class may run `limit` calls at once. The classes do not share that limit, because
+    a call that has begun cannot be interrupted: slow calls of one class would leave no thread for
+    another. So no class waits for a lower one, and none is starved by a higher one. Within a
+    class, calls wait in a `EdfQueue`.
+    """
+
+    def __init__(self, limit: int) -> None:
+        self._changed = threading.Condition(threading.Lock())
+        self._numbers = itertools.count()
+        self._free = [limit for _ in Priority]  # how many more calls each class may run now
+        self._waiting: list[EdfQueue[PoolTask[Any]]] = [EdfQueue() for _ in Priority]
+        # A heap of the calls that are within their limit, and that a thread is about to take.
+        self._ready: list[tuple[Priority, int, PoolTask[Any]]] = []
+        self._threads = self._idle = 0  # a thread that is still starting counts as idle
+        self._closed = False
+
+    def run(self, function: Callable[..., T], *args: object) -> Future[T]:
+        """Run a call in the normal class. Such calls begin in order of arrival."""
+        return self.run_for(None, function, *args)
+
+    def run_for(
+        self, caller: Prioritized | None, function: Callable[..., T], *args: object
+    ) -> Future[T]:
+        """Run a call by the class and deadline of a request, such as `Host.caller`.
+
+        If the request is promoted while it waits for this future, so is the call.
+        """
+        priority = caller.priority if caller else Priority.NORMAL
+        deadline = caller.deadline if caller else math.inf
+        with self._changed:
+            errand = PoolTask(self, (function, args), priority, (deadline, next(self._numbers)))
+            needs_thread = self._enqueue(errand)
+        if needs_thread:
+            self._start_thread()
+        return errand
+
+    def close(self) -> None:
+        """Let each thread end as soon as it has nothing to do."""
+        with self._changed:
+            self._closed = True
+            self._changed.notify_all()
+
+    def join(self, patience_s: float) -> None:
+        """After `close`: wait until every call has ended, and its arguments have been let go."""
+        with self._changed:
+            self._changed.wait_for(lambda: not self._threads, patience_s)
+
+    def _promote(self, errand: PoolTask[Any], priority: Priority) -> None:
+        with self._changed:
+            if not errand.entry:  # it has a thread already
+                return
+            self._waiting[errand.priority].remove(errand)
+            errand.priority = priority
+            needs_thread = self._enqueue(errand)
+        if needs_thread:
+            self._start_thread()
+
+    def _enqueue(self, errand: PoolTask[Any]) -> bool:
+        """Under the lock. Says whether the caller must start a thread, which is counted here."""
+        # While the interpreter exits, the other threads never run again, be they idle or busy.
+        is_exiting = sys.is_finalizing()
+        if not self._free[errand.priority] and not is_exiting:
+            errand.arrived = time.monotonic()
+            self._waiting[errand.priority].push(errand)
+            return False
+        while is_exiting and self._waiting[errand.priority].waiting:  # to keep the calls in order
+            self._admit_next(errand.priority)
+        self._admit(errand)
+        if len(self._ready) <= self._idle and not is_exiting:
+            self._changed.notify()
+            return False
+        self._threads += 1
+        self._idle += 1
+        return True
+
+    def _admit_next(self, priority: Priority) -> None:
+        """Under the lock: make the next call of a class ready, if any is waiting."""
+        line = self._waiting[priority]
+        if line.waiting:
+            errand = line.head(time.monotonic())
+            line.take_turn(errand)
+            line.remove(errand)
+            self._admit(errand)
+
+    def _admit(self, errand: PoolTask[Any]) -> None:
+        self._free[errand.priority] -= 1
+        heappush(self._ready, (errand.priority, errand.key[1], errand))
+
+    def _start_thread(self) -> None:
+        try:
+            threads.spawn("gpuio-errands", self._work)
+        except RuntimeError:  # the interpreter is exiting, or out of threads
+            self._work(patience_s=0)
+
+    def _work(self, patience_s: float = IDLE_S) -> None:
+        finished: Priority | None = None
+        while errand := self._take_next(finished, patience_s):
+            errand._run()
+            finished = errand.priority
+            del errand  # so that an idle thread does not keep the result alive
+
+    def _take_next(self, finished: Priority | None, patience_s: float) -> PoolTask[Any] | None:
+        """`finished` is the class of this thread's last call. None ends the thread."""
+        with self._changed:
+            if finished is not None:
+                self._idle += 1
+                self._free[finished] += 1
+                self._admit_next(finished)
+            self._changed.wait_for(lambda: self._ready or self._closed, patience_s)
+            self._idle -= 1
+            if self._ready:
+                return heappop(self._ready)[-1]
+            self._threads -= 1
+            if self._closed:
+                self._changed.notify_all()
+            return None
+
+
+def promote(soon: object, priority: Priority) -> None:
+    """Pass a request's class on to the answer that it waits for, if that is an errand's."""
+    if isinstance(soon, PoolTask):
+        soon.promote(priority)
+
+
+def run_in_thread(function: Callable[..., T], *args: object) -> Future[T]:
+    """On one of its own, which ends with the call."""
+    errands = Errands(1)
+    running = errands.run(function, *args)
+    errands.close()
+    return running

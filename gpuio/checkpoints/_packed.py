@@ -1,0 +1,58 @@
+"""Remembers the stored dtype of a result that comes as its bytes, so that a save can restore it.
+
+No framework but PyTorch has a dtype for packed fp4, none has one for packed fp6, and CuPy has none
+for fp8. Such a tensor is loaded as uint8.
+"""
+
+import weakref
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from gpuio.formats import TensorLayout
+
+_stored_by_id: dict[int, TensorLayout] = {}
+"""For the arrays of other frameworks than NumPy, which can neither be hashed nor hold a mark."""
+
+
+class PackedArray(np.ndarray[Any, Any]):
+    """The bytes of a packed tensor. Its slices and copies are packed too.
+
+    What is computed from it, such as its unpacked elements, is a plain array.
+    """
+
+    stored: TensorLayout | None = None
+
+    def __array_finalize__(self, original: Any) -> None:
+        self.stored = getattr(original, "stored", None) if self.dtype == np.uint8 else None
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """NumPy's own pickle would drop `stored`, as on the way to another process."""
+        plain = np.asarray(self)
+        return (mark, (plain, self.stored)) if self.stored else (np.asarray, (plain,))
+
+    def __array_wrap__(self, result: NDArray[Any], *_: Any, **__: Any) -> Any:
+        return np.asarray(result)[()]
+
+    def __array_function__(self, *call: Any) -> Any:
+        result = super().__array_function__(*call)
+        return np.asarray(result) if isinstance(result, PackedArray) else result
+
+
+def mark(result: Any, stored: TensorLayout) -> Any:
+    """Return the result, of which `stored_as` will know what the file had."""
+    if isinstance(result, np.ndarray):
+        packed = result.view(PackedArray)
+        packed.stored = stored
+        return packed
+    _stored_by_id[id(result)] = stored
+    weakref.finalize(result, _stored_by_id.pop, id(result)).atexit = False
+    return result
+
+
+def stored_as(array: Any) -> TensorLayout | None:
+    """Return the file's entry for an array that `mark` has returned."""
+    if isinstance(array, PackedArray):
+        return array.stored if array.dtype == np.uint8 else None
+    return _stored_by_id.get(id(array))

@@ -1,0 +1,46 @@
+"""The runtime and the transports that a simulator passes to each context."""
+
+from collections.abc import Callable
+from concurrent.futures import Future
+from typing import TypeVar
+
+from gpuio._runtime.runtime import Runtime
+from gpuio.testing._regions import SimulatedMemory
+from gpuio.testing._sim_state import World
+from gpuio.testing._time import Timeline
+from gpuio.testing._transport import SimulatedTransport
+from gpuio.transports import Errands, Host, Source, Transport
+from gpuio.transports.registry import Registry
+
+T = TypeVar("T")
+
+
+class SimulatedRuntime(Runtime):
+    def run_in_thread(self, function: Callable[[], T], pool: Errands | None = None) -> Future[T]:
+        """Make the call at once, because virtual time would not wait for a thread."""
+        future: Future[T] = Future()
+        try:
+            future.set_result(function())
+        except Exception as error:
+            future.set_exception(error)
+        return future
+
+    def descriptor_limit(self) -> None:
+        """There is no limit, so that a seed replays on any machine."""
+
+
+class SimulatedRegistry(Registry):
+    """Gives mem:// to the simulated memory, and every other scheme to the simulated files."""
+
+    def __init__(self, host: Host, world: World, timeline: Callable[[], Timeline]) -> None:
+        super().__init__(host)
+        self._files = SimulatedTransport(host, world, timeline)
+        self._memory = SimulatedMemory(host, world, timeline)
+
+    def find_transport(self, source: Source) -> Transport:
+        transport = self._memory if source.scheme == "mem" else self._files
+        transport.check(source)
+        return transport
+
+    def close(self) -> None:
+        self._memory.close()

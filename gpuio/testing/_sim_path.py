@@ -1,0 +1,67 @@
+"""What a source names in a simulation, however it is spelt."""
+
+import fnmatch
+import os
+import posixpath
+import re
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from gpuio._base.source import Source, SourceLike, parse
+from gpuio.transports.remote.wire import DEFAULT_PORT
+
+LOCAL_SCHEMES = ("file", "nvme")
+
+
+class Place(NamedTuple):
+    machine: str
+    """A scheme and a host, or "" for local files."""
+    parts: tuple[str, ...]
+
+    def holds(self, other: "Place") -> bool:
+        return self.machine == other.machine and other.parts[: len(self.parts)] == self.parts
+
+    def and_above(self) -> Iterator["Place"]:
+        """Itself, and then each folder up to its machine's root."""
+        return (Place(self.machine, self.parts[:n]) for n in range(len(self.parts), -1, -1))
+
+    def __str__(self) -> str:
+        return self.machine + "".join(f"/{part}" for part in self.parts) or "/"
+
+
+def place_of(given: Source | SourceLike) -> Place:
+    source = given if isinstance(given, Source) else parse(given)
+    machine = "" if source.scheme in LOCAL_SCHEMES else f"{source.scheme}://{source.host}"
+    if source.scheme == "mem":
+        machine = "mem://localhost"
+    if source.scheme == "rdma":
+        machine = machine.removesuffix(f":{DEFAULT_PORT}")
+    parts = [part for part in posixpath.normpath(f"/{source.path}").split("/") if part]
+    if "region" in source.options:  # the one option that is part of a name
+        parts.append(f"?region={source.options['region']}")
+    return Place(machine, tuple(parts))
+
+
+class Selection:
+    """A place and all below it, what a pattern matches, or with None, everything."""
+
+    def __init__(self, source: SourceLike | None) -> None:
+        given = "*" if source is None else os.fsdecode(source)
+        place = None if source is None or given.startswith("*") else place_of(source)
+        self.text = str(place or given)
+        self.place = None if "*" in self.text else place
+        """None for a pattern."""
+        self._machine = place.machine if place else "*"
+
+    def covers(self, place: Place) -> bool:
+        if self.place:
+            return self.place.holds(place)
+        return _matches(self.text, str(place)) or _matches(f"{self.text}/*", str(place))
+
+    def covers_machine(self, machine: str) -> bool:
+        return _matches(self._machine, machine)
+
+
+def _matches(pattern: str, text: str) -> bool:
+    """Only "*" is special: brackets and question marks are part of many real names."""
+    return pattern == "*" or fnmatch.fnmatchcase(text, re.sub(r"[?\[]", r"[\g<0>]", pattern))

@@ -1,0 +1,177 @@
+"""One context makes every kind of request, for GPUIO_TEST_ROUNDS rounds. Some fail, expire or are
+cancelled, kernels fault, and one of two servers is killed again and again."""
+
+import asyncio
+import contextlib
+import json
+import logging
+import os
+import random
+
+import numpy as np
+import pytest
+
+import gpuio
+from gpuio._core.observe import stats
+from gpuio.transports import registry
+from tests import gpu, kernels
+from tests.arrays.kernels.conftest import SOURCE, Kernels
+from tests.footprint import footprint
+from tests.remote import ServerProcess
+from tests.support import KiB, MiB, blank, same
+
+pytestmark = [pytest.mark.scale, pytest.mark.timeout(3600)]
+
+ROUNDS = int(os.environ.get("GPUIO_TEST_ROUNDS", 600))
+MARKS, AT_ONCE = 60, 64
+SIZES = [1, 4 * KiB, 70 * KiB, 70 * KiB, MiB, 5 * MiB]
+SERVER = """
+    import asyncio, json, sys, gpuio
+    from tests.footprint import footprint
+    gpuio._core.observe.stats.LATENCIES_KEPT = 8
+
+    async def main():
+        async with gpuio.Context() as ctx, gpuio.serve(ctx, sys.argv[1], writable=True) as server:
+            print(server.url, flush=True)
+            while await asyncio.to_thread(sys.stdin.readline):
+                print(json.dumps(footprint()), flush=True)
+
+    gpuio.run(main())
+"""
+
+
+class Soak:
+    """Its jobs are the methods that take a folder and a way to make a buffer."""
+
+    def __init__(self, ctx, content, folders):
+        self.ctx, self.content, self.folders = ctx, content, folders
+        self.dice = random.Random(0)
+        self.jobs = [self.read] * 3 + [self.write, self.gather, self.fail, self.fetch]
+        self.jobs += [self.stream, self.save_and_load, self.read_small]
+
+    def span(self):
+        nbytes = self.dice.choice(SIZES)
+        return self.dice.randrange(self.content.size - nbytes), nbytes
+
+    def how(self):
+        timeout = self.dice.choice([None, None, None, 0, 0.01])
+        return {"priority": self.dice.choice(list(gpuio.Priority)), "timeout": timeout}
+
+    async def read(self, folder, put):
+        offset, nbytes = self.span()
+        await self.ctx.read(f"{folder}/data.bin", out := put(blank(nbytes)), offset, **self.how())
+        assert same(gpu.fetch(out), self.content[offset:][:nbytes])
+
+    async def read_small(self, folder, put):
+        offset, out = self.span()[0], put(blank(1))
+        async with self.ctx.open(f"{folder}/data.bin") as handle:
+            request = handle.read(out, offset, **self.how())
+            request.promote(self.dice.choice(list(gpuio.Priority)))
+            await request
+        assert same(gpu.fetch(out), self.content[offset:][:1])
+
+    async def write(self, folder, put):
+        offset, nbytes = self.span()
+        data = put(self.content[offset:][:nbytes])
+        await self.ctx.write(f"{folder}/data.bin", data, offset, **self.how())
+
+    async def gather(self, folder, put):
+        rows, out = self.dice.sample(range(9000), 50), put(blank(50, KiB))
+        async with self.ctx.open(f"{folder}/data.bin") as handle:
+            await handle.read_many(out, np.array(rows) * KiB, **self.how())
+        assert same(gpu.fetch(out), self.content[: 9000 * KiB].reshape(-1, KiB)[rows])
+
+    async def fail(self, folder, put):
+        name = self.dice.choice(["data.bin", f"missing-{self.dice.random()}"])
+        with pytest.raises((FileNotFoundError, gpuio.ShortReadError)):
+            await self.ctx.read(f"{folder}/{name}", put(blank(KiB)), self.content.size - 1)
+
+    async def fetch(self, folder, _):
+        ids = self.dice.choices(range(self.content.size), k=20)
+        async with await self.ctx.array(f"{folder}/data.bin", offset=0, device="cpu") as array:
+            assert same(await array.fetch(ids, **self.how()), self.content[ids])
+
+    async def stream(self, folder, _):
+        async for chunk in self.ctx.stream(f"{folder}/data.bin", chunk_bytes=MiB, device="cpu"):
+            assert same(chunk.data, self.content[:MiB])
+            break
+
+    async def save_and_load(self, _, put):
+        name, state = f"{self.folders[0]}/state", {"w": put(self.content[: 70 * KiB])}
+        await self.ctx.save(name, state, **self.how())
+        assert same((await self.ctx.load(name, device="cpu"))["w"], self.content[: 70 * KiB])
+
+    async def one(self):
+        job, folder = self.dice.choice(self.jobs), self.dice.choice(self.folders)
+        patience_s = self.dice.choice([None, None, self.dice.uniform(0, 0.03)])
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(patience_s):
+                await job(folder, self.dice.choice([np.array, gpu.GpuArray]))
+
+    async def lose_a_server(self, path, port):
+        """Gives its port, on which the next takes its place."""
+        with ServerProcess(path.parent, "--writable", f"--port={port}") as doomed:
+            await self.ctx.stat(f"{doomed.url}/data.bin")
+            jobs = [self.dice.choice([self.read, self.write, self.gather]) for _ in range(AT_ONCE)]
+            running = [asyncio.ensure_future(job(doomed.url, gpu.GpuArray)) for job in jobs]
+            await asyncio.sleep(self.dice.uniform(0, 0.03))
+            doomed.kill()
+        outcomes = await asyncio.gather(*running, return_exceptions=True)
+        assert all(isinstance(each, ConnectionError | TimeoutError | None) for each in outcomes)
+        return doomed.port
+
+    async def fault_in_a_kernel(self, run):
+        ids = np.array(self.dice.sample(range(MiB), 8))
+        source = f"{self.folders[0]}/data.bin"
+        array = await self.ctx.array(source, MiB, "u4", 0, mode="r+", device="cuda")
+        async with array, array.kernel_view() as view:
+            await asyncio.to_thread(run, "increment", view, ids, ids.size, 0)
+        run.kept.clear()
+
+
+@pytest.fixture
+def server(tmp_path):
+    with ServerProcess(tmp_path, program=SERVER) as running:
+        yield running
+
+
+async def test_memory_threads_and_descriptors_stay_flat(
+    path, content, server, shm, caplog, monkeypatch
+):
+    monkeypatch.setattr(stats, "LATENCIES_KEPT", 8)  # or these would fill all through the test
+    monkeypatch.setattr(registry, "SOURCES_KEPT", 8)
+    caplog.set_level(logging.CRITICAL, "gpuio")
+    folders = [f"file://{path.parent}", f"nvme://{path.parent}", "mem://localhost", server.url]
+    run, ours, theirs, port = Kernels(kernels.compiled(SOURCE)), [], [], 0
+    async with gpuio.Context(cache_bytes="16MiB", staging_bytes="16MiB") as ctx:
+        await ctx.write("mem://localhost/data.bin", content)
+        soak = Soak(ctx, content, folders)
+        for number in range(1, ROUNDS + 1):
+            await asyncio.gather(*(soak.one() for _ in range(AT_ONCE)))
+            if number % 10 == 0:
+                await soak.fault_in_a_kernel(run)
+            if number % 10 == 5:
+                port = await soak.lose_a_server(path, port)
+            if number % (ROUNDS // MARKS) == 0:
+                # The stand-in's device memory is in this process, so that counts too.
+                ours.append(footprint(0 if gpu.IS_REAL else gpu.cuda_controls.dead_stream_bytes))
+                print(file=server.process.stdin, flush=True)
+                theirs.append(json.loads(server.process.stdout.readline()))
+                print(number, ours[-1], theirs[-1], ctx.stats()["memory"])
+        requests = ctx.stats()["requests"]
+    assert same(path.read_bytes(), content)
+    expect_flat(ours, requests)
+    expect_flat(theirs, requests / len(folders))
+
+
+def expect_flat(marks, requests):
+    # Pools fill in the first third. Threads come and go, so the least of each later third counts.
+    thirds = marks[MARKS // 3 : -MARKS // 3], marks[-MARKS // 3 :]
+    allowed = {"objects": requests / 30, "mappings": 40, "threads": 4, "descriptors": 4}
+    allowed["resident_bytes"] = 64 * MiB  # a pool keeps as much as its busiest moment took
+    for name, most in allowed.items():
+        middle, last = (min(mark[name] for mark in third) for third in thirds)
+        assert last - middle <= most, name
+    # The interpreter's tables grow in rare leaps, and a leak at every step.
+    heap, step = np.array([mark["heap_bytes"] for mark in marks[MARKS // 3 :]]), 6
+    assert np.median(heap[step:] - heap[:-step]) <= 10 * requests * step / MARKS

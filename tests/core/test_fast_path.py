@@ -1,0 +1,298 @@
+"""Small cached reads, which skip the steps and the queue."""
+
+import asyncio
+import contextlib
+import errno
+import functools
+import os
+import random
+import sys
+
+import pytest
+
+import gpuio
+from gpuio._core import open_limit
+from gpuio._core.fair_queue import MAX_BYPASSING
+from gpuio.device import DeviceResources
+from gpuio.transports.local._file import LocalFile
+from tests.gpu import GpuArray, Stream, fetch, pinned
+from tests.support import KiB, blank, evict, run_python, same, threads_and_descriptors, until
+
+
+@pytest.fixture
+async def ctx(path):
+    """It knows the file's disk, and the route to the GPU."""
+    async with gpuio.Context() as context:
+        await context.read(path, GpuArray(blank(KiB)))
+        yield context
+
+
+def hits(ctx):
+    return ctx.stats()["cache"]["hits"]
+
+
+def passing(ctx):
+    return sum(len(queue.bypassing) for queue in ctx._dispatcher.queues.values())
+
+
+def is_open(path):
+    with os.scandir("/proc/self/fd") as descriptors:
+        return any(os.path.realpath(each).startswith(str(path)) for each in descriptors)
+
+
+@pytest.mark.parametrize("put", [GpuArray, bytearray])
+async def test_each_gets_the_file_that_has_the_name_and_leaves_it_closed(ctx, path, content, put):
+    outs = [put(blank(KiB)) for _ in range(300)]
+    await asyncio.gather(*(ctx.read(path, out, at) for at, out in enumerate(outs)))
+    assert all(same(fetch(out), content[at:][:KiB]) for at, out in enumerate(outs))
+    assert hits(ctx) >= 1 and not is_open(path)
+
+    await ctx.write(path, content[5000:][: 2 * KiB])
+    await ctx.read(path, outs[0], KiB)
+    assert same(fetch(outs[0]), content[5000 + KiB :][:KiB])
+    with pytest.raises(gpuio.ShortReadError):
+        await ctx.read(path, outs[0], KiB + 1)
+    assert await ctx.read(path, outs[0], KiB + 1, partial=True) == KiB - 1
+    evict(path)
+    await ctx.read(path, outs[0])
+    assert same(fetch(outs[0]), content[5000:][:KiB]) and not is_open(path)
+    path.unlink()
+    with pytest.raises(FileNotFoundError):
+        await ctx.read(path, outs[0])
+
+
+async def test_one_follows_its_stream(ctx, path, content):
+    out, earlier = GpuArray(blank(KiB)), pinned(blank(KiB))
+    with Stream() as stream:
+        stream.hold()
+        stream.upload(out, earlier)
+        request = ctx.read(path, out, 7, after=stream)
+        await ctx.stat(path)
+    await request
+    assert same(out.get(), content[7:][:KiB]) and not is_open(path)
+
+
+@pytest.mark.parametrize("how", ["cancel", "deadline", "delete"])
+async def test_one_in_flight_ends_as_any_request_does(ctx, path, content, cuda, how):
+    out, cuda.lag_us = GpuArray(blank(KiB)), 200_000
+    request = ctx.read(path, out, 9, timeout=0.05 if how == "deadline" else None)
+    assert passing(ctx) == 1 and not request.done()
+    if how == "delete":
+        path.unlink()
+    elif how == "cancel":
+        request.cancel()
+    await asyncio.gather(request, return_exceptions=True)
+    cuda.lag_us = 0
+    assert request.state == {"cancel": "cancelled", "deadline": "failed", "delete": "done"}[how]
+    assert hits(ctx) == (how == "delete")
+    assert how != "deadline" or isinstance(request.exception(), gpuio.DeadlineError)
+    at_the_end = out.get()
+    assert same(at_the_end, content[9:][:KiB]) or (how != "delete" and same(at_the_end, blank(KiB)))
+    await asyncio.sleep(0.25)
+    assert same(out.get(), at_the_end)
+    await until(lambda: not is_open(path))
+
+
+@pytest.mark.parametrize("how", ["priority", "deadline", "promote"])
+@pytest.mark.parametrize("count", [100, 200])
+async def test_a_flood_is_stopped_for_one_that_outranks_it(
+    ctx, path, content, cuda, monkeypatch, how, count
+):
+    """Those that a worker has taken go on, so the order of their ends would show nothing."""
+    outs, stopped, stop = [GpuArray(blank(KiB)) for _ in range(count + 1)], set(), LocalFile.stop
+
+    def note(file, piece):
+        stopped.add(piece.transfer.offset)
+        stop(file, piece)
+
+    monkeypatch.setattr(LocalFile, "stop", note)
+    async with ctx.open(path) as handle:
+        await handle.read(outs[0])
+        cuda.lag_us = 100_000
+        flood = [handle.read(outs[at], at, priority="background") for at in range(count)]
+        passed = {at for at in range(MAX_BYPASSING)[:count] if not flood[at]._operation.is_complete}
+        assert passed and not stopped
+        priority = "urgent" if how == "priority" else "background"
+        last = handle.read(
+            outs[count], count, priority=priority, timeout=100 if how == "deadline" else None
+        )
+        if how == "promote":
+            last.promote("urgent")
+        # One that has passed too must first come back, to be queued in its new class.
+        assert stopped >= ({count} if how == "promote" and count < MAX_BYPASSING else passed)
+        cuda.lag_us = 0
+    assert all(same(out.get(), content[at:][:KiB]) for at, out in enumerate(outs))
+
+
+async def test_beside_a_large_read_one_goes_at_a_time(ctx, path, content, cuda):
+    large, outs = GpuArray(blank(content.size)), [GpuArray(blank(KiB)) for _ in range(5)]
+    cuda.lag_us = 50_000
+    requests = [ctx.read(path, out) for out in (large, *outs)]
+    assert passing(ctx) == 1
+    cuda.lag_us = 0
+    await asyncio.gather(*requests)
+
+
+async def test_those_that_are_cancelled_before_their_turn_are_never_read(path, cuda):
+    outs = [GpuArray(blank(KiB)) for _ in range(30)]
+    async with gpuio.Context(threads=2) as ctx, ctx.open(path) as handle:
+        await handle.read(GpuArray(blank(KiB)))
+        cuda.lag_us, requests = 2_000_000, []
+        for out in outs:  # one by one, until every worker is busy
+            requests.append(handle.read(out))
+            await asyncio.sleep(0.01)
+        assert passing(ctx) == len(outs)
+        requests[-1].cancel()
+        cuda.lag_us = 0
+        await asyncio.gather(*requests, return_exceptions=True)
+    assert same(outs[-1].get(), blank(KiB))
+
+
+@pytest.mark.parametrize("change", ["delete", "replace"])
+@pytest.mark.parametrize("why", ["outranked", "promoted"])
+async def test_one_that_is_stopped_stays_on_its_file(path, content, cuda, why, change):
+    outs, new = [GpuArray(blank(KiB)) for _ in range(31)], path.with_name("new")
+    new.write_bytes(bytes(KiB))
+    async with gpuio.Context(threads=2) as ctx, ctx.open(path) as handle:
+        await ctx.read(path, outs[0], 1)
+        cuda.lag_us, requests = 1_000_000, []
+        for out in outs[1:]:  # one by one, until every worker is busy
+            requests.append(ctx.read(path, out, priority="background"))
+            await asyncio.sleep(0.005)
+        path.unlink() if change == "delete" else new.replace(path)
+        if why == "promoted":
+            requests[-1].promote("urgent")
+        else:
+            requests.append(handle.read(outs[0], priority="urgent"))
+        cuda.lag_us = 0
+        await asyncio.gather(*requests)
+        assert hits(ctx) < 30
+    assert all(same(out.get(), content[:KiB]) for out in outs[1:])
+    await until(lambda: not is_open(path))
+
+
+@pytest.mark.parametrize("by_name", [True, False])
+async def test_one_follows_the_work_on_its_region(ctx, shm, content, by_name):
+    """Its buffer declares another stream, so that alone would not make it wait."""
+    region, out, name = GpuArray(blank(KiB)), GpuArray(blank(KiB)), "mem://localhost/region"
+    new = pinned(content[:KiB])
+    ctx.expose(name, region)
+    async with ctx.open(name) as handle:
+        read = functools.partial(ctx.read, name) if by_name else handle.read
+        await read(out)
+        with Stream() as own, Stream(default=True) as default:
+            out.stream = own.handle.value
+            default.hold()
+            default.upload(region, new)
+            request = read(out)
+            assert request.state == "queued" and not passing(ctx)
+    assert await request and same(out.get(), content[:KiB])
+
+
+@pytest.mark.parametrize("seed", range(2))
+async def test_none_writes_late_or_leaks_whatever_befalls_it(path, content, cuda, shm, seed):
+    dice, region = random.Random(seed), "mem://localhost/region"
+
+    def start(read, at):
+        priority = dice.choice(["background"] * 8 + ["normal", "urgent"])
+        timeout = dice.choice([None] * 20 + [0.001, 60])
+        request = read(outs[at], at, priority=priority, timeout=timeout)
+        request.add_done_callback(lambda _: ends.append((at, request, outs[at].get())))
+        return request
+
+    for _ in range(6):
+        outs, ends, requests = [GpuArray(blank(KiB)) for _ in range(150)], [], []
+        with contextlib.suppress(KeyError, gpuio.DeadlineError):
+            async with gpuio.Context(threads=2) as ctx:
+                await ctx.write(region, content[: 64 * KiB])
+                async with ctx.open(path) as on_disk, ctx.open(region) as in_memory:
+                    reads = [functools.partial(ctx.read, name) for name in (path, region)]
+                    reads += on_disk.read, in_memory.read
+                    await asyncio.gather(*(read(GpuArray(blank(KiB))) for read in reads))
+                    cuda.lag_us = dice.choice([0, 300, 3000])
+                    for at in range(len(outs)):
+                        requests.append(start(dice.choice(reads), at))
+                        if (luck := dice.random()) < 0.05:
+                            dice.choice(requests).cancel()
+                        elif luck < 0.1:
+                            dice.choice(requests).promote("urgent")
+                        elif luck < 0.13:
+                            await asyncio.sleep(0.002)
+                    if dice.random() < 0.5:
+                        raise KeyError
+        cuda.lag_us = 0
+        await asyncio.sleep(0.02)
+        assert len(ends) == len(outs) and not passing(ctx) and not is_open(path)
+        assert {gate.free for gate in ctx._dispatcher.open_limits.values()} == {
+            open_limit.max_open_files(ctx._dispatcher.runtime)
+        }
+        for at, request, at_the_end in ends:
+            assert same(outs[at].get(), at_the_end)
+            assert request.cancelled() or isinstance(request.exception(), TimeoutError | None)
+            assert request.state != "done" or same(at_the_end, content[at:][:KiB])
+
+
+@pytest.mark.parametrize("by_name", [True, False])
+async def test_one_that_stalls_keeps_its_file_until_it_answers(path, cuda, by_name):
+    out, before = GpuArray(blank(KiB)), threads_and_descriptors()
+    async with gpuio.Context(stall_timeout=0.02) as ctx, ctx.open(path) as handle:
+        read = functools.partial(ctx.read, path) if by_name else handle.read
+        await read(out)
+        cuda.lag_us = 3_000_000
+        with pytest.raises(gpuio.StalledError):
+            await read(out, timeout=0.5)
+        assert passing(ctx) == 1
+    assert is_open(path)
+    cuda.lag_us = 0
+    await until(lambda: not is_open(path) and threads_and_descriptors()[1] <= before[1])
+
+
+async def test_a_failure_to_start_is_the_request_s(ctx, path, monkeypatch):
+    def refuse(self, gpu):
+        raise OSError(errno.ENOMEM, "No staging")
+
+    monkeypatch.setattr(DeviceResources, "staging", refuse)
+    request = ctx.read(path, GpuArray(blank(KiB)))
+    with pytest.raises(OSError, match="No staging"):
+        await request
+    assert not is_open(path)
+
+
+async def test_another_thread_may_ask_for_the_statistics_and_a_trace_meanwhile(ctx, path):
+    outs, interval = [GpuArray(blank(KiB)) for _ in range(100)], sys.getswitchinterval()
+    sys.setswitchinterval(1e-6)
+    try:
+        with ctx.trace(limit=10) as trace:
+            asking = asyncio.get_running_loop().run_in_executor(
+                None, lambda: [(hits(ctx), len(trace.requests)) for _ in range(500)]
+            )
+            while not asking.done():
+                await asyncio.gather(*(ctx.read(path, out) for out in outs))
+    finally:
+        sys.setswitchinterval(interval)
+    counts, lengths = zip(*asking.result(), strict=True)
+    assert list(counts) == sorted(counts) and hits(ctx) and max(lengths) <= 10 + len(outs)
+
+
+async def test_a_fallback_is_still_refused(ctx, path, cuda):
+    with pytest.raises(gpuio.UnavailableError, match="GPUDirect"):
+        await ctx.read(f"file://{path}?fallback=false", GpuArray(blank(KiB)))
+
+
+def test_thousands_in_flight_fit_a_low_descriptor_limit(path):
+    program = """
+        import asyncio, os, resource, sys, numpy as np, gpuio
+        from tests.gpu import GpuArray
+
+        async def main(path):
+            rows, room = GpuArray(np.zeros((2000, 64), np.uint8)), len(os.listdir("/proc/self/fd"))
+            resource.setrlimit(resource.RLIMIT_NOFILE, (room + 64, room + 64))
+            async with gpuio.Context() as ctx:
+                await ctx.read(path, rows[0])
+                await asyncio.gather(*[ctx.read(path, rows[i], 64 * i) for i in range(2000)])
+                assert ctx.stats()["cache"]["hits"]
+            print(rows.get().tobytes() == open(path, "rb").read(2000 * 64))
+
+        gpuio.run(main(sys.argv[1]))
+    """
+    assert run_python(program, path) == "True"

@@ -1,0 +1,54 @@
+/* A raw namespace: sectors with no file system on them. sectors.c turns any range of bytes into
+ * whole sectors, and a driver moves those. A driver may live in another extension, and then comes
+ * in a capsule named DRIVER. */
+#pragma once
+
+#include <errno.h>
+#include <stdbool.h>
+#include <stddef.h>
+#include <stdint.h>
+
+#include "ring.h"
+
+#define DRIVER "gpuio.transports.engine.driver"
+
+enum { MAX_COMMANDS = 128 };
+
+/* Its offset, size and memory are all aligned to the sector. */
+typedef struct {
+    char *memory;
+    uint64_t offset;
+    uint32_t bytes;
+} Command;
+
+typedef struct Drive Drive;
+
+typedef struct Driver {
+    /* Does up to MAX_COMMANDS in any order, and gives 0 or an errno once it has let go of all their
+     * memory. Several workers call it at once. The ring is NULL where io_uring is refused. */
+    int (*run)(const Drive *, Ring *, bool write, const Command *, size_t count);
+    RingKind ring;
+} Driver;
+
+struct Drive {
+    Driver *driver;
+    uint64_t identity; /* the same by whichever driver the sectors are reached */
+    uint32_t sector_bytes, command_bytes, nsid;
+    int fd;
+};
+
+extern Driver block_driver, passthrough_driver;
+
+/* `status` is a completion's type and code. A medium error is ENODATA, as it is from the kernel. */
+static inline int errno_of_nvme(unsigned status) {
+    switch (status &= 0x7ff) {
+    case 0x000: return 0;
+    case 0x00b: return ENODEV; /* no such namespace */
+    case 0x020:
+    case 0x182: return EROFS;
+    case 0x081: return ENOSPC;
+    case 0x083: return EBUSY; /* another host has reserved it */
+    case 0x286: return EACCES;
+    default: return status >> 8 == 2 ? ENODATA : EIO;
+    }
+}

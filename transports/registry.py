@@ -1,0 +1,119 @@
+"""Finds the transport for a source."""
+
+import contextlib
+import threading
+
+from gpuio._base.errors import UnavailableError
+from gpuio._base.source import Source, SourceLike, parse
+from gpuio._runtime import lazy_import
+from gpuio.device import gpu_named
+from gpuio.transports.base import Host, Transport
+
+BUILT_IN = {
+    "file": ["gpuio.transports.local:LocalTransport"],
+    "mem": ["gpuio.transports.memory:MemoryTransport"],
+    "nvme": [
+        "gpuio.transports.nvme.spdk:SpdkTransport",
+        "gpuio.transports.nvme:BlockDeviceTransport",
+        "gpuio.transports.local:LocalTransport",
+    ],
+    "rdma": ["gpuio.transports.remote:RemoteTransport"],
+}
+"""Each scheme's transports, in the order in which they are offered a source."""
+
+ENTRY_POINTS = "gpuio.transports"
+"""The entry point group in which other packages name their transports."""
+
+HOST_MEMORY = parse("mem://localhost/")
+"""A source whose transport has `open_pages`."""
+
+MAX_CACHED_SOURCES = 4096
+
+
+class Registry:
+    """One context's transports. Each is made when a source first needs it."""
+
+    def __init__(self, host: Host) -> None:
+        self._host = host
+        self._lock = threading.RLock()  # A signal's handler may make a call within another.
+        self._classes: dict[str, list[type[Transport]]] = {}
+        self._transports: dict[type[Transport], Transport] = {}
+        self._resolved: dict[str, tuple[Source, Transport]] = {}
+
+    def resolve(self, given: SourceLike | Source) -> tuple[Source, Transport]:
+        """Parse and check a source, and return it with its transport."""
+        if type(given) is str and (known := self._resolved.get(given)):
+            return known
+        source = given if isinstance(given, Source) else parse(given)
+        transport = self.find_transport(source)
+        if transport.needs_current_gpu(source, for_map=False):
+            return with_current_gpu(source, self._host.options.device), transport
+
+        # A relative path is not cached, because it means something else after a chdir.
+        if type(given) is str and given.startswith(("/", f"{source.scheme}://")):
+            if len(self._resolved) >= MAX_CACHED_SOURCES:
+                self._resolved.clear()
+            self._resolved[given] = source, transport
+        return source, transport
+
+    def find_transport(self, source: Source) -> Transport:
+        """Return the transport that takes a source. Raise ValueError if the source is malformed."""
+        with self._lock:
+            classes = self._classes.get(source.scheme)
+            classes = classes or self._classes.setdefault(source.scheme, _import_classes(source))
+            chosen = next((each for each in classes[:-1] if each.accepts(source)), classes[-1])
+            if chosen not in self._transports:
+                self._transports.setdefault(chosen, chosen(self._host))
+        transport = self._transports[chosen].for_source(source)
+        # This comes first, since the transport may know of a secret that no error may repeat.
+        transport.check(source)
+        selecting = [option for each in classes for option in each.selecting_options]
+        check_options(source, (*selecting, *transport.options))
+        return transport
+
+    def close(self) -> None:
+        """Close every transport, even if one raises. This may block."""
+        with contextlib.ExitStack() as closing:
+            for transport in self._transports.values():
+                closing.callback(transport.close)
+
+
+def _import_classes(source: Source) -> list[type[Transport]]:
+    names = BUILT_IN.get(source.scheme)
+    if names is None:
+        installed = _installed_transports()
+        if source.scheme not in installed:
+            known = ", ".join(f"{scheme}://" for scheme in sorted({*BUILT_IN, *installed}))
+            raise ValueError(f"{source.text}: unknown scheme {source.scheme!r}: use {known}")
+        names = [installed[source.scheme]]
+    return [lazy_import.attribute(name) for name in names]
+
+
+def _installed_transports() -> dict[str, str]:
+    """Return the class that each scheme's first entry point names."""
+    # importlib.metadata would add a tenth to gpuio's import time, and reading entries imports more.
+    with lazy_import.importing("importlib"):
+        import importlib.metadata
+
+        entries = list(importlib.metadata.entry_points(group=ENTRY_POINTS))
+    return {entry.name: entry.value for entry in reversed(entries)}
+
+
+def with_current_gpu(source: Source, device: str | None, framework: str | None = None) -> Source:
+    """Set `source.gpu` to the named device, or else to the calling thread's current GPU."""
+    try:
+        return source._replace(gpu=gpu_named(device, framework))
+    except UnavailableError as error:
+        # The new error has no traceback, which would keep the caller's frames alive.
+        return source._replace(gpu=UnavailableError(str(error)))
+
+
+def check_options(source: Source, known: tuple[str, ...]) -> None:
+    """Raise ValueError if the source has an option that is neither known nor `fallback`."""
+    options = dict.fromkeys(("fallback", *known))
+    if unknown := source.options.keys() - options:
+        raise ValueError(
+            f"{source.text}: unknown option {min(unknown)!r}: "
+            f"{source.scheme}:// takes {', '.join(options)}"
+        )
+    source.flag("fallback", True)
