@@ -28,6 +28,7 @@ from gpuio.checkpoints._catalog import Contents, TensorInfo, inspect
 from gpuio.checkpoints._checkpoint_layout import CheckpointLayout
 from gpuio.checkpoints._composite_op import CompositeOp as Inspection
 from gpuio.checkpoints._composite_op import Load, Loading, Save, Saving
+from gpuio.checkpoints._launch import launch_inspect, launch_load, launch_save
 from gpuio.checkpoints._lists import resolve
 from gpuio.checkpoints._load import load
 from gpuio.checkpoints._load_args import LoadArgs
@@ -44,6 +45,9 @@ __all__ = [
     "Saving",
     "TensorInfo",
     "inspect",
+    "launch_inspect",
+    "launch_load",
+    "launch_save",
     "load",
     "resolve",
     "save",

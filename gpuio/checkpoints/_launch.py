@@ -1,0 +1,86 @@
+"""The entry points. Each checks its arguments on the caller's thread, and launches one operation.
+
+`Context.load`, `inspect` and `save` document the arguments. `options` holds the keywords that every
+request takes, as `Operation` names them. The caller defers signals.
+"""
+
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from gpuio._base.errors import ARGUMENT_ERRORS, with_source_name
+from gpuio._base.source import SourceLike
+from gpuio._core import Core, Outcome, Progress
+from gpuio.checkpoints._catalog import inspect
+from gpuio.checkpoints._checkpoint_layout import CheckpointLayout
+from gpuio.checkpoints._composite_op import CompositeOp, Load, Save
+from gpuio.checkpoints._lists import resolve
+from gpuio.checkpoints._load import load
+from gpuio.checkpoints._load_args import LoadArgs
+from gpuio.checkpoints._save import save
+from gpuio.device._placement import Placement
+
+
+def launch_load(
+    core: Core,
+    source: SourceLike | Iterable[SourceLike],
+    *,
+    names: Iterable[str] | None,
+    slices: Any,
+    into: Any,
+    strict: bool,
+    cast: bool,
+    framework: str | None,
+    device: object,
+    progress: Progress,
+    options: Mapping[str, Any],
+) -> Outcome:
+    """Launch a load, whose request is a `Loading`."""
+    parsed, transport = resolve(core, source)
+    op = Load(core, "load", parsed.text, progress, options)
+    try:
+        args = LoadArgs.of(
+            op,
+            names=names,
+            slices=slices,
+            into=into,
+            strict=strict,
+            cast=cast,
+            home=Placement.choose(framework, device, core.options.device) if into is None else None,
+            may_stay_on_host=device is None,
+        )
+    except ARGUMENT_ERRORS as error:
+        raise with_source_name(parsed.text, error) from None
+    return core.launch(op, load, transport, parsed, args)
+
+
+def launch_inspect(
+    core: Core, source: SourceLike | Iterable[SourceLike], *, options: Mapping[str, Any]
+) -> Outcome:
+    """Launch the reading of a model's headers, whose result is a `Contents`."""
+    parsed, transport = resolve(core, source)
+    op = CompositeOp(core, "inspect", parsed.text, None, options)
+    return core.launch(op, inspect, transport, parsed)
+
+
+def launch_save(
+    core: Core,
+    target: SourceLike,
+    state: Any,
+    *,
+    metadata: Mapping[str, str] | None,
+    overwrite: bool,
+    progress: Progress,
+    options: Mapping[str, Any],
+) -> Outcome:
+    """Launch a save, whose request is a `Saving`."""
+    parsed, transport = core.resolve(target)
+    op = Save(core, "save", parsed.text, progress, options)
+    op.overwrite = overwrite
+    op.raise_earlier_failure()
+    try:
+        layout = CheckpointLayout.of(op, parsed, state, metadata)
+    except ARGUMENT_ERRORS as error:
+        raise with_source_name(parsed.text, error) from None
+    for gpu in transport.backing_gpus(parsed):  # Kernels may still be using an exposed array.
+        op.follow_gpu(gpu)
+    return core.launch(op, save, parsed, layout)
