@@ -4,7 +4,7 @@
 - _bridge.py   where those calls arrive
 - _calls.py    what each does
 - _objects.py  what each kind of handle stands for
-- _results.py  exceptions as negative errnos
+- _errors.py  exceptions as negative errnos
 - cmake/       the package for `find_package(gpuio)`
 """
 

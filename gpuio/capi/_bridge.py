@@ -9,7 +9,7 @@ from typing import Any
 from gpuio._api import at_exit
 from gpuio._runtime import threads
 from gpuio.capi import LIBRARY, _calls, _objects
-from gpuio.capi._results import Answer, answer_of
+from gpuio.capi._errors import Answer, answer_of
 
 VERSION = 1
 """Of the private calls between the library and this package. LOADER in csrc/call.c has it too."""

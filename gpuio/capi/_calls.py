@@ -13,8 +13,8 @@ from typing import Any
 
 import gpuio
 from gpuio._base.errors import ClosedError
+from gpuio.capi._errors import Refusal, describe
 from gpuio.capi._objects import File, Pending, Proxy, Session, is_in_a_callback
-from gpuio.capi._results import Refusal, describe
 from gpuio.device import HOST, _gpu, gpu_named
 from gpuio.device._buffers import span
 from gpuio.device._streams import LEGACY_STREAM

@@ -13,7 +13,7 @@ from gpuio._core.request import BlockingRequest
 from gpuio._runtime.fork import after_fork
 from gpuio._runtime.thread_pool import Errands
 from gpuio.arrays import KernelView
-from gpuio.capi._results import Refusal, answer_of
+from gpuio.capi._errors import Refusal, answer_of
 from gpuio.device import _reclaimer
 
 _objects: dict[int, "Object"] = {}

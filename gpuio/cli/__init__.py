@@ -10,7 +10,7 @@ import gpuio
 from gpuio._runtime import std_fds
 from gpuio.cli import bench, check, config, doctor, serve
 from gpuio.cli._arguments import Parser
-from gpuio.cli._look import printable
+from gpuio.cli._output import printable
 
 COMMANDS = {
     "doctor": (doctor, "tell which path bytes take here, and how to get a faster one"),

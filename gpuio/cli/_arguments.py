@@ -10,7 +10,7 @@ from typing import Any, NoReturn
 
 import gpuio
 from gpuio._base.options import parse_size
-from gpuio.cli._look import printable
+from gpuio.cli._output import printable
 
 HELP_WIDTH = 80
 

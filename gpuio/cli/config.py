@@ -5,7 +5,7 @@ import shlex
 
 import gpuio
 from gpuio import capi
-from gpuio.cli import _arguments, _look
+from gpuio.cli import _arguments, _output
 
 
 def configure(parser: _arguments.Parser) -> None:
@@ -25,7 +25,9 @@ def configure(parser: _arguments.Parser) -> None:
 
 def run(arguments: argparse.Namespace) -> int:
     if arguments.json:
-        _look.print_json({"cflags": cflags(), "libs": libs(), "cmake_dir": str(capi.CMAKE_FOLDER)})
+        _output.print_json(
+            {"cflags": cflags(), "libs": libs(), "cmake_dir": str(capi.CMAKE_FOLDER)}
+        )
     elif not arguments.cmake_dir:
         flags = cflags() * arguments.cflags + libs() * arguments.libs
         print(shlex.join(flags or cflags() + libs()))

@@ -15,7 +15,7 @@ import pytest
 
 from gpuio import capi
 from gpuio.cli import bench, config, main
-from gpuio.cli.bench._rig import MIN_SIZE, Rig, Settings
+from gpuio.cli.bench._fixture import MIN_SIZE, Rig, Settings
 from tests import gpu
 from tests.capi.programs import STRICT, build, run
 from tests.fabric import VIA

@@ -7,9 +7,9 @@ import pytest
 
 import gpuio
 from gpuio.cli import bench, main
-from gpuio.cli.bench._pacer import latencies, percentile
+from gpuio.cli.bench._fixture import MIN_SIZE, Rig, Settings, WrongBytesError
+from gpuio.cli.bench._load_generator import latencies, percentile
 from gpuio.cli.bench._report import Results
-from gpuio.cli.bench._rig import MIN_SIZE, Rig, Settings, WrongBytesError
 
 QUICK = ["--size", "16MiB", "--runs", "1", "--samples", "20"]
 

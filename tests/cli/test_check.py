@@ -7,7 +7,7 @@ import pytest
 
 import gpuio
 from gpuio.cli import check, main
-from gpuio.cli.check._site import Site
+from gpuio.cli.check._destination import Site
 from gpuio.transports import Capability
 from gpuio.transports.engine import _engine
 from gpuio.transports.local import LocalTransport

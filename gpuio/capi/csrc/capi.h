@@ -2,10 +2,10 @@
  *
  * api.c          the public functions
  * call.c         a call into the interpreter, and the message that it leaves
- * detour.c       keeps calls off the main thread of a Python that was joined
+ * call_thread.c       keeps calls off the main thread of a Python that was joined
  * signals.c      leaves the program its signals
  * interpreter.c  joins the interpreter that is running, or starts one
- * environment.c  finds the Python that gpuio is installed for
+ * find_python.c  finds the Python that gpuio is installed for
  *
  * It links to no libpython, so that one build serves every version: it finds the functions of the
  * stable ABI by name. A result is a count, or a negative errno that came from `fail`. */
@@ -69,7 +69,7 @@ int64_t call(const char *name, const char *format, ...);
 /* From now on every call fails, and says this. */
 void shut_out(const char *why);
 
-/* detour.c */
+/* call_thread.c */
 
 /* `ident` is threading's, of the main thread. */
 void avoid_thread(unsigned long ident);
@@ -96,7 +96,7 @@ extern bool is_embedded;
 
 int start_interpreter(const char *chosen);
 
-/* environment.c */
+/* find_python.c */
 
 typedef struct {
     char executable[PATH_MAX];

@@ -13,22 +13,22 @@ import gpuio
 from gpuio.cli import _arguments
 from gpuio.cli.bench import (
     _arrays,
-    _bulk,
+    _bulk_reads,
     _disk,
-    _drive,
     _from_c,
     _kernels,
     _latency,
     _libfabric,
     _models,
     _pipelines,
+    _raw_device,
     _regions,
     _remote,
-    _small,
+    _small_reads,
 )
-from gpuio.cli.bench._process import Measure
+from gpuio.cli.bench._fixture import MIN_SIZE, GiB, Rig, Settings, why_no_gpu
 from gpuio.cli.bench._report import Report, Results
-from gpuio.cli.bench._rig import MIN_SIZE, GiB, Rig, Settings, why_no_gpu
+from gpuio.cli.bench._subprocesses import Measure
 from gpuio.transports.remote import backends, ucx
 
 
@@ -60,21 +60,25 @@ class Row(NamedTuple):
 
 LOADERS = ("torch", "safetensors", "instanttensor", "fastsafetensors")
 ROWS = {
-    "A": Row("Warm file to GPU", _bulk.warm_file),
+    "A": Row("Warm file to GPU", _bulk_reads.warm_file),
     "A1": Row("A, from C", _from_c.warm_file, needs_gpu=False, programs=("cc",)),
-    "B": Row("A, while the loop runs Python in 5 ms steps", _bulk.busy_loop),
-    "C": Row("A, on two cores", _bulk.two_cores),
+    "B": Row("A, while the loop runs Python in 5 ms steps", _bulk_reads.busy_loop),
+    "C": Row("A, on two cores", _bulk_reads.two_cores),
     "D": Row("Urgent 64 KiB reads beside A", _latency.beside_bulk),
     "E": Row("D, while kernels fill the GPU", _latency.beside_kernels),
     "F": Row('D, with engine="kvikio"', _latency.on_kvikio),
     "G": Row("Deadlines at 70% load", _latency.deadlines),
-    "H": Row("64 tasks, warm 4 KiB reads to GPU", _small.to_gpu),
-    "I": Row("read_many, 65,536 warm pieces", _small.scattered),
+    "H": Row("64 tasks, warm 4 KiB reads to GPU", _small_reads.to_gpu),
+    "I": Row("read_many, 65,536 warm pieces", _small_reads.scattered),
     "J": Row("Cold read and durable write on nvme://", _disk.direct, needs_gpu=False),
     "J1": Row(
-        "A raw loop device", _drive.sequential, False, programs=("fio", "losetup"), needs_loops=True
+        "A raw loop device",
+        _raw_device.sequential,
+        False,
+        programs=("fio", "losetup"),
+        needs_loops=True,
     ),
-    "K": Row("64 tasks, warm 4 KiB reads to host", _small.to_host, needs_gpu=False),
+    "K": Row("64 tasks, warm 4 KiB reads to host", _small_reads.to_host, needs_gpu=False),
     "L": Row("1 GiB between a pinned region and the GPU", _regions.whole),
     "M": Row("4,096 scattered 32 KiB blocks of that region", _regions.scattered),
     "N": Row("Urgent 64 KiB reads of that region", _regions.urgent),

@@ -10,11 +10,11 @@ from typing import Any
 import numpy as np
 
 import gpuio
-from gpuio.cli.bench import _aio
+from gpuio.cli.bench import _aio_baseline
 from gpuio.cli.bench._disk import evict, nvme, resident_share
+from gpuio.cli.bench._fixture import WORD, GiB, KiB, MiB, Rig, Trial, timed
 from gpuio.cli.bench._latency import SPIN
 from gpuio.cli.bench._report import Results
-from gpuio.cli.bench._rig import WORD, GiB, KiB, MiB, Rig, Trial, timed
 from gpuio.device._allocations import aligned
 
 IDS = 65536
@@ -69,7 +69,9 @@ async def cold_rows(rig: Rig, results: Results) -> None:
 
     with contextlib.ExitStack() as stack:
         ctx = stack.enter_context(rig.blocking_context())
-        readers = [stack.enter_context(contextlib.closing(_aio.Reader(*q))) for q in QUEUES]
+        readers = [
+            stack.enter_context(contextlib.closing(_aio_baseline.Reader(*q))) for q in QUEUES
+        ]
         for nbytes in TIMES_MEMMAP:
             with ctx.array(nvme(rig.path), (rig.size // nbytes, nbytes // WORD), np.uint64) as data:
                 chill()
@@ -164,7 +166,7 @@ def _resident_lookups(rig: Rig, nbytes: int, table: Any, computed: bool = False)
     return trial
 
 
-def _direct_reads(rig: Rig, nbytes: int, reader: _aio.Reader) -> Trial:
+def _direct_reads(rig: Rig, nbytes: int, reader: _aio_baseline.Reader) -> Trial:
     """In the order of the file, and of whole sectors where those are larger than a row."""
     try:
         reader.read(rig.path, aligned(nbytes).reshape(1, -1), nbytes)

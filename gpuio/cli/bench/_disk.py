@@ -13,9 +13,9 @@ from urllib.parse import quote
 import numpy as np
 
 import gpuio
-from gpuio.cli.bench import _peer
+from gpuio.cli.bench import _kvikio_baseline
+from gpuio.cli.bench._fixture import GiB, MiB, Rig, Trial, timed
 from gpuio.cli.bench._report import Results
-from gpuio.cli.bench._rig import GiB, MiB, Rig, Trial, timed
 from gpuio.device._allocations import aligned
 
 MAX_BYTES = GiB
@@ -88,7 +88,7 @@ def plain_io(path: str, memory: Any, write: bool, threads: int, call_bytes: int)
 
 
 def _by_kvikio(path: str, buffer: Any, write: bool) -> None:
-    kvikio = _peer.kvikio()
+    kvikio = _kvikio_baseline.kvikio()
     settings = {"num_threads": 16, "task_size": 4 * MiB, "auto_direct_io_read": True}
     with kvikio.defaults.set(settings), kvikio.CuFile(path, "w" if write else "r") as file:
         if write:

@@ -7,9 +7,9 @@ from pathlib import Path
 
 import gpuio
 from gpuio.cli import config
-from gpuio.cli.bench._bulk import in_stride, reading
+from gpuio.cli.bench._bulk_reads import in_stride, reading
+from gpuio.cli.bench._fixture import Rig
 from gpuio.cli.bench._report import Results
-from gpuio.cli.bench._rig import Rig
 
 
 async def warm_file(rig: Rig, results: Results) -> None:

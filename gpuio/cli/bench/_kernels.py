@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 
 import gpuio
+from gpuio.cli.bench._fixture import WORD, KiB, MiB, Rig, Trial, WrongBytesError, timed
 from gpuio.cli.bench._report import Results
-from gpuio.cli.bench._rig import WORD, KiB, MiB, Rig, Trial, WrongBytesError, timed
 
 PAGE_BYTES, WARP, THREADS = 4 * KiB, 32, 256
 RESIDENT_BYTES = 256 * MiB

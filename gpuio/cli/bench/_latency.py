@@ -11,12 +11,12 @@ from typing import Any, NamedTuple
 import numpy as np
 
 import gpuio
-from gpuio.cli.bench import _peer
-from gpuio.cli.bench._bulk import reading
-from gpuio.cli.bench._pacer import latencies, percentile
-from gpuio.cli.bench._process import in_new_process
+from gpuio.cli.bench import _kvikio_baseline
+from gpuio.cli.bench._bulk_reads import reading
+from gpuio.cli.bench._fixture import GiB, KiB, MiB, Rig, timed
+from gpuio.cli.bench._load_generator import latencies, percentile
 from gpuio.cli.bench._report import Results
-from gpuio.cli.bench._rig import GiB, KiB, MiB, Rig, timed
+from gpuio.cli.bench._subprocesses import in_new_process
 
 URGENT_BYTES = 64 * KiB
 PERIOD_S = 0.002
@@ -58,9 +58,9 @@ async def beside_bulk(rig: Rig, results: Results) -> None:
     results.add("on a loop that never sleeps: p99", awake.p99_s, "ms")
     results.add("on a loop that never sleeps: bulk kept", awake.bulk_rate / alone, "%")
 
-    await _peer.tune(rig)
+    await _kvikio_baseline.tune(rig)
     with (
-        _peer.kvikio().CuFile(rig.path) as file,
+        _kvikio_baseline.kvikio().CuFile(rig.path) as file,
         _callers(rig, PEER_CALLERS) as anyone,
         _callers(rig, 1) as kept,
     ):
@@ -86,8 +86,8 @@ async def on_kvikio(rig: Rig, results: Results) -> None:
 async def _on_kvikio(rig: Rig, results: Results) -> None:
     async with gpuio.Context(engine="kvikio") as ctx:
         ours = await _ours(rig, ctx)
-    tuning = await _peer.tune(rig)
-    with _peer.kvikio().CuFile(rig.path) as file:
+    tuning = await _kvikio_baseline.tune(rig)
+    with _kvikio_baseline.kvikio().CuFile(rig.path) as file:
         peer = await _in_a_loop(rig, lambda: file.read(rig.big))
     _add_ours(results, ours, p99_ms=8)
     results.add(f"{tuning}, alone", peer, "GB/s")
@@ -130,8 +130,8 @@ async def deadlines(rig: Rig, results: Results) -> None:
 
         ours = await misses(lambda buffer, at, by: ctx.read(rig.path, buffer, at, deadline=by))
 
-    await _peer.tune(rig)
-    with _peer.kvikio().CuFile(rig.path) as file, _callers(rig, PEER_CALLERS) as anyone:
+    await _kvikio_baseline.tune(rig)
+    with _kvikio_baseline.kvikio().CuFile(rig.path) as file, _callers(rig, PEER_CALLERS) as anyone:
         peer = await misses(lambda buffer, at, _: anyone(file.read, buffer, None, at))
     results.add("load", (count * SMALL_BYTES + larges * large_bytes) / seconds, "GB/s")
     results.add("gpuio misses", ours, "%", at_most=1)

@@ -8,9 +8,9 @@ import functools
 import socket
 import subprocess
 
+from gpuio.cli.bench._fixture import MiB, Rig
 from gpuio.cli.bench._remote import served
 from gpuio.cli.bench._report import Results
-from gpuio.cli.bench._rig import MiB, Rig
 from gpuio.transports.remote.wire import FABRIC_MESSAGE_BYTES as MESSAGE_BYTES
 
 OPTIONS = "via=libfabric&fallback=false"

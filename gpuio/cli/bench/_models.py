@@ -14,12 +14,10 @@ from typing import Any
 import numpy as np
 
 import gpuio
-from gpuio.cli.bench import _loaders
-from gpuio.cli.bench._bulk import bus
+from gpuio.cli.bench import _loader_baselines
+from gpuio.cli.bench._bulk_reads import bus
 from gpuio.cli.bench._disk import SHAPES, delete, evict, nvme, plain_io, resident_share
-from gpuio.cli.bench._loaders import Loader
-from gpuio.cli.bench._report import Results
-from gpuio.cli.bench._rig import (
+from gpuio.cli.bench._fixture import (
     MULTIPLIER,
     WORD,
     GiB,
@@ -29,6 +27,8 @@ from gpuio.cli.bench._rig import (
     WrongBytesError,
     timed,
 )
+from gpuio.cli.bench._loader_baselines import Loader
+from gpuio.cli.bench._report import Results
 from gpuio.device._allocations import aligned
 from gpuio.device._arrays import numpy_dtype
 from gpuio.formats import TensorLayout, safetensors
@@ -146,7 +146,7 @@ async def cold(rig: Rig, results: Results) -> None:
     with _Model(rig).written() as model, rig.blocking_context() as ctx:
         peers = [
             (name, model.loading(load, chill))
-            for name, loaders in _loaders.candidates(rig.settings.gpu, cold=True).items()
+            for name, loaders in _loader_baselines.candidates(rig.settings.gpu, cold=True).items()
             for load in loaders
         ]
         fastest = await rig.fastest([trial for _, trial in peers])
@@ -205,7 +205,7 @@ async def saving(rig: Rig, results: Results) -> None:
 
 async def _best_settings(model: _Model) -> dict[str, Loader]:
     best = {}
-    for name, loaders in _loaders.candidates(model.rig.settings.gpu, cold=False).items():
+    for name, loaders in _loader_baselines.candidates(model.rig.settings.gpu, cold=False).items():
         trials = [model.loading(load) for load in loaders]
         await trials[0]()  # which pays for what is done only once
         best[name] = loaders[trials.index(await model.rig.fastest(trials))]
@@ -228,7 +228,7 @@ def _first_calls(rig: Rig, peers: dict[str, Loader]) -> dict[str, tuple[float, f
 def _first_call(settings: Settings, load: Loader | None) -> tuple[float, int]:
     """The imports, and PyTorch's own start on the GPU, are not timed."""
     model, taken = _Model(Rig(settings)), [0]
-    _loaders.import_all(settings.gpu)
+    _loader_baselines.import_all(settings.gpu)
     free_bytes = model.torch.cuda.mem_get_info if settings.gpu else lambda: [0]
     model.torch.zeros(1, device=model.device)
     before = free_bytes()[0]

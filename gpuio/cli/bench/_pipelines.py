@@ -14,8 +14,8 @@ import numpy as np
 
 import gpuio
 from gpuio.cli.bench._arrays import computing
+from gpuio.cli.bench._fixture import MULTIPLIER, WORD, KiB, MiB, Rig, WrongBytesError
 from gpuio.cli.bench._report import Results
-from gpuio.cli.bench._rig import MULTIPLIER, WORD, KiB, MiB, Rig, WrongBytesError
 
 CHUNK_BYTES = 64 * MiB
 ROW_BYTES, BATCH_ROWS = 4 * KiB, 256

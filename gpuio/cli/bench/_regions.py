@@ -9,10 +9,10 @@ from typing import Any
 import numpy as np
 
 import gpuio
-from gpuio.cli.bench._bulk import bus, in_stride
+from gpuio.cli.bench._bulk_reads import bus, in_stride
+from gpuio.cli.bench._fixture import GiB, KiB, Rig, Trial, timed
 from gpuio.cli.bench._latency import mix
 from gpuio.cli.bench._report import Results
-from gpuio.cli.bench._rig import GiB, KiB, Rig, Trial, timed
 
 MAX_BYTES = GiB
 BLOCKS, BLOCK_BYTES = 4096, 32 * KiB

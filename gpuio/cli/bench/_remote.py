@@ -11,13 +11,13 @@ from typing import Any
 import numpy as np
 
 import gpuio
-from gpuio.cli.bench import _bare
-from gpuio.cli.bench._bulk import in_stride
+from gpuio.cli.bench import _network_baselines
+from gpuio.cli.bench._bulk_reads import in_stride
+from gpuio.cli.bench._fixture import Rig, Settings
 from gpuio.cli.bench._latency import mix
-from gpuio.cli.bench._process import companion
 from gpuio.cli.bench._report import Results
-from gpuio.cli.bench._rig import Rig, Settings
-from gpuio.cli.bench._small import gathering
+from gpuio.cli.bench._small_reads import gathering
+from gpuio.cli.bench._subprocesses import companion
 
 PIECES, PIECE_BYTES = 16_384, 4096
 REGION = "bench"
@@ -53,12 +53,12 @@ def _run_server(pipe: Connection, settings: Settings, token: str, exposed: bool)
 
 async def warm_file(rig: Rig, results: Results) -> None:
     async with served(rig) as (ctx, source):
-        with _bare.sendfile(rig) as plain:
+        with _network_baselines.sendfile(rig) as plain:
             ours = functools.partial(ctx.read, source, rig.big)
             trials = {"gpuio": rig.filling(rig.big, ours), "peer": rig.filling(rig.big, plain)}
             rates = await rig.medians(trials)
     results.add("gpuio", rates["gpuio"], "GB/s", at_least=20 if rig.settings.gpu else None)
-    results.add(f"sendfile on {_bare.CONNECTIONS} connections", rates["peer"], "GB/s")
+    results.add(f"sendfile on {_network_baselines.CONNECTIONS} connections", rates["peer"], "GB/s")
     results.add("gpuio / sendfile", rates["gpuio"] / rates["peer"], "%", at_least=80)
 
 
@@ -75,7 +75,7 @@ async def exposed_array(rig: Rig, results: Results) -> None:
 
             return reads * await rig.filling(rig.big, read)()
 
-        with _bare.ucxx(rig) as bare:
+        with _network_baselines.ucxx(rig) as bare:
             for name, reads, bar in ((f"{IN_FLIGHT} at once", IN_FLIGHT, 70), ("alone", 1, None)):
                 trials = {"gpuio": ours, "peer": bare}
                 rates = await rig.medians(

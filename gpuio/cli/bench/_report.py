@@ -5,9 +5,9 @@ import platform
 from typing import Any
 
 from gpuio._base.cgroup import usable_cores
-from gpuio.cli import _look
-from gpuio.cli.bench import _peer
-from gpuio.cli.bench._rig import Rig
+from gpuio.cli import _output
+from gpuio.cli.bench import _kvikio_baseline
+from gpuio.cli.bench._fixture import Rig
 
 # What a figure in base units is divided by.
 UNITS = {
@@ -54,8 +54,8 @@ class Report:
 
     def __init__(self, rig: Rig, no_gpu: str | None, steps: int, as_json: bool) -> None:
         self._as_json = as_json
-        self._errors = _look.console(stderr=True)
-        self._output = _look.console()
+        self._errors = _output.console(stderr=True)
+        self._output = _output.console()
         self._steps, self._step = steps, 0
         self._rows: dict[str, Any] = {}
         machine = _machine(rig)
@@ -89,12 +89,15 @@ class Report:
 
     def finish(self) -> None:
         if self._as_json:
-            _look.print_json(self._whole)
+            _output.print_json(self._whole)
 
 
 def _machine(rig: Rig) -> dict[str, Any]:
     machine = {"cores": usable_cores(), "python": platform.python_version(), "gpu": None}
     if rig.settings.gpu:
         properties = rig.xp.cuda.runtime.getDeviceProperties(rig.xp.cuda.Device().id)
-        machine |= {"gpu": properties["name"].decode(), "kvikio": _peer.kvikio().__version__}
+        machine |= {
+            "gpu": properties["name"].decode(),
+            "kvikio": _kvikio_baseline.kvikio().__version__,
+        }
     return machine

@@ -10,9 +10,9 @@ from collections.abc import Iterator
 from typing import Any
 
 import gpuio
-from gpuio.cli import _arguments, _device, _look
-from gpuio.cli.check import _screen
-from gpuio.cli.check._site import Site
+from gpuio.cli import _arguments, _device, _output
+from gpuio.cli.check import _render
+from gpuio.cli.check._destination import Site
 from gpuio.device import HOST
 from gpuio.device._pattern import Patterned
 from gpuio.device._vendors import name_of
@@ -64,9 +64,9 @@ def run(arguments: argparse.Namespace) -> int:
     os.environ.setdefault("CUFILE_LOGFILE_PATH", os.devnull)  # or it drops cufile.log here
     report = gpuio.run(_check(arguments))
     if arguments.json:
-        _look.print_json(report)
+        _output.print_json(report)
     else:
-        _screen.show(report)
+        _render.show(report)
     return 0 if report["ok"] else 1
 
 
@@ -114,7 +114,7 @@ async def _timed(verb: str, began: float, request: gpuio.Request[int]) -> dict[s
     request.add_done_callback(lambda _: ended.append(time.perf_counter()))
 
     async def draw() -> None:
-        with _look.working(verb, request.nbytes) as advance:
+        with _output.working(verb, request.nbytes) as advance:
             while True:
                 advance(request.transferred)
                 await asyncio.sleep(REDRAW_S)
@@ -142,7 +142,7 @@ def _allocate(nbytes: int, device: int) -> Patterned:
             check_memory(nbytes, None)
         return Patterned(nbytes, device)
     except OSError as error:
-        what = f"{_look.size_text(nbytes)} on {name_of(device)}"
+        what = f"{_output.size_text(nbytes)} on {name_of(device)}"
         raise OSError(error.errno, f"Cannot set up {what}: {error.strerror}") from None
 
 

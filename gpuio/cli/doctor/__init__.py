@@ -3,12 +3,12 @@
 A topic's module has an `examine`, which adds to the chart. Most also have an `attempt`: a trial,
 whose outcome `examine` reads.
 
-- _trials.py     lists the trials
-- _apart.py      runs each in a process of its own
-- _chart.py      the findings and problems
-- _screen.py     the chart as text
+- _probes.py     lists the trials
+- _isolation.py      runs each in a process of its own
+- _findings.py      the findings and problems
+- _render.py     the chart as text
 - _transfers.py  the trial of the source itself
-- _tree.py (/sys and /proc), _gpus.py and _loopback.py are what the topics share
+- _sysfs.py (/sys and /proc), _gpus.py and _loopback.py are what the topics share
 - the others are the topics, which are examined in the order of EXAMINERS
 """
 
@@ -16,22 +16,22 @@ import argparse
 import math
 
 from gpuio._base.options import resolve_options
-from gpuio.cli import _arguments, _look
+from gpuio.cli import _arguments, _output
 from gpuio.cli.doctor import (
-    _apart,
     _drives,
     _gds,
+    _isolation,
     _libfabric,
     _memory,
     _network,
     _nvidia,
+    _render,
     _rocm,
-    _screen,
     _storage,
     _verdict,
 )
-from gpuio.cli.doctor._chart import Chart, Outcomes
-from gpuio.cli.doctor._trials import TRIALS, Question
+from gpuio.cli.doctor._findings import Chart, Outcomes
+from gpuio.cli.doctor._probes import TRIALS, Question
 
 EXAMINERS = (_nvidia, _rocm, _storage, _drives, _gds, _network, _libfabric, _memory, _verdict)
 
@@ -79,14 +79,14 @@ def run(arguments: argparse.Namespace) -> int:
     if not 0 < arguments.timeout < math.inf:
         raise ValueError("--timeout must be a positive number of seconds")
     question = Question(arguments.path, resolve_options(device=arguments.device).device)
-    with _look.working("Trying"):
-        outcomes = _apart.run(TRIALS, question, arguments.timeout)
+    with _output.working("Trying"):
+        outcomes = _isolation.run(TRIALS, question, arguments.timeout)
     chart = examine(question, outcomes)
     required = {name: chart.obstacles[name] for name in arguments.require}
     if arguments.json:
-        _look.print_json(chart.as_json(required))
+        _output.print_json(chart.as_json(required))
     else:
-        _screen.show(chart, required)
+        _render.show(chart, required)
     return 1 if any(required.values()) else 0
 
 

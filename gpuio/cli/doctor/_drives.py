@@ -5,9 +5,9 @@ import os
 from collections.abc import Iterator
 
 import gpuio
-from gpuio.cli import _look
-from gpuio.cli.doctor import _tree
-from gpuio.cli.doctor._chart import Chart, Facts
+from gpuio.cli import _output
+from gpuio.cli.doctor import _sysfs
+from gpuio.cli.doctor._findings import Chart, Facts
 from gpuio.transports.engine import why_no_ring
 from gpuio.transports.nvme.spdk import _library
 
@@ -28,11 +28,11 @@ def _has_spdk() -> bool:
 
 def examine(chart: Chart) -> None:
     outcome = chart.outcomes.get("drives", {})
-    nodes, generic = _tree.each("dev", "nvme*n*"), _tree.each("dev", "ng*n*")
+    nodes, generic = _sysfs.each("dev", "nvme*n*"), _sysfs.each("dev", "ng*n*")
     namespaces = [node for node in nodes if "p" not in node.name]
     readable = [node.name for node in (*namespaces, *generic) if os.access(node, os.R_OK)]
     spdk, no_commands = outcome.get("spdk"), outcome.get("why_no_commands")
-    huge_bytes = _library.free_huge_bytes(_tree.ROOT)
+    huge_bytes = _library.free_huge_bytes(_sysfs.ROOT)
     chart.facts["nvme"] = {
         "namespaces": [node.name for node in namespaces],
         "passthrough": [node.name for node in generic],
@@ -47,7 +47,7 @@ def examine(chart: Chart) -> None:
         "Raw NVMe",
         f"{count}, closed to this user" if namespaces and not readable else count,
         f"passthrough by {by}" if generic else "no passthrough",
-        f"{spdk}, with {_look.size_text(huge_bytes)} of huge pages" if spdk else "no SPDK",
+        f"{spdk}, with {_output.size_text(huge_bytes)} of huge pages" if spdk else "no SPDK",
     )
     if "failure" in outcome and _has_spdk():
         fix = "put SPDK's lib in LD_LIBRARY_PATH, or install gpuio again"

@@ -3,8 +3,8 @@
 import os
 from collections.abc import Iterator
 
-from gpuio.cli.doctor import _tree
-from gpuio.cli.doctor._chart import Chart, Facts, why_unusable
+from gpuio.cli.doctor import _sysfs
+from gpuio.cli.doctor._findings import Chart, Facts, why_unusable
 from gpuio.transports.local import _cufile_json, _gds_mounts, _kvikio
 
 IOMMU_MODES = {"identity": "pass-through", "DMA": "translating", "DMA-FQ": "translating"}
@@ -57,8 +57,8 @@ def examine(chart: Chart) -> None:
 
 def _modules() -> Facts:
     return {
-        "nvidia_fs": _tree.exists("proc/driver/nvidia-fs"),
-        "nvidia_fs_version": _tree.text("sys/module/nvidia_fs/version") or None,
+        "nvidia_fs": _sysfs.exists("proc/driver/nvidia-fs"),
+        "nvidia_fs_version": _sysfs.text("sys/module/nvidia_fs/version") or None,
     }
 
 
@@ -67,7 +67,7 @@ def _settings() -> Facts:
     settings, error, is_absent = {}, None, False
     try:
         settings = _cufile_json.parse_settings(
-            path if is_named else _tree.at(path.relative_to("/"))
+            path if is_named else _sysfs.at(path.relative_to("/"))
         )
     except (OSError, ValueError) as failure:
         is_absent = isinstance(failure, FileNotFoundError) and not is_named
@@ -95,9 +95,9 @@ def _kvikio_facts(chart: Chart) -> Facts:
 
 
 def _iommu(gpu: Facts | None) -> Facts:
-    units = _tree.each("sys/class/iommu")
-    types = [_tree.text(f"sys/bus/pci/devices/{gpu['bus_id']}/iommu_group/type")] if gpu else []
-    types += map(_tree.text, _tree.each("sys/kernel/iommu_groups", "*/type")[:1])
+    units = _sysfs.each("sys/class/iommu")
+    types = [_sysfs.text(f"sys/bus/pci/devices/{gpu['bus_id']}/iommu_group/type")] if gpu else []
+    types += map(_sysfs.text, _sysfs.each("sys/kernel/iommu_groups", "*/type")[:1])
     mode = IOMMU_MODES.get(next(filter(None, types), ""), "on") if units else "off"
     return {"mode": mode, "is_arm": any("smmu" in unit.name for unit in units)}
 
@@ -122,7 +122,7 @@ def _summarise(chart: Chart, facts: Facts) -> None:
 
 def _of_the_kernel(facts: Facts) -> Causes:
     if facts["nvidia_fs"]:
-        if not _tree.each("dev", "nvidia-fs*"):
+        if not _sysfs.each("dev", "nvidia-fs*"):
             yield (
                 "nvidia-fs is loaded, but /dev/nvidia-fs0 is missing",
                 "start the container with NVIDIA_GDS=enabled, or pass it those devices",
@@ -138,16 +138,16 @@ def _of_the_kernel(facts: Facts) -> Causes:
 
 
 def _of_p2p_dma() -> Causes:
-    if (symbols := _tree.text("proc/kallsyms")) and "p2pdma" not in symbols:
+    if (symbols := _sysfs.text("proc/kallsyms")) and "p2pdma" not in symbols:
         yield "this kernel has no PCI P2P DMA", "use one with CONFIG_PCI_P2PDMA, or nvidia-fs"
-    if "Open Kernel Module" not in _tree.text("proc/driver/nvidia/version"):
+    if "Open Kernel Module" not in _sysfs.text("proc/driver/nvidia/version"):
         yield (
             "PCI P2P DMA needs NVIDIA's open kernel module",
             "install that, of version 565 or later",
         )
-    if _tree.text("sys/module/nvme_core/parameters/multipath") == "Y":
+    if _sysfs.text("sys/module/nvme_core/parameters/multipath") == "Y":
         yield "NVMe multipathing rules out PCI P2P DMA", "boot with nvme_core.multipath=N"
-    options = _tree.text("proc/driver/nvidia/params")
+    options = _sysfs.text("proc/driver/nvidia/params")
     if options and "rmforcestaticbar1=1" not in options.lower() and os.uname().machine == "x86_64":
         yield (
             "PCI P2P DMA needs a static BAR1",
@@ -176,9 +176,9 @@ def _of_the_libraries(chart: Chart, facts: Facts) -> Causes:
 def _fix_for_kvikio(setting: str) -> str:
     if setting.upper() != "AUTO":
         return "unset KVIKIO_COMPAT_MODE"
-    if "microsoft" in _tree.text("proc/sys/kernel/osrelease").lower():
+    if "microsoft" in _sysfs.text("proc/sys/kernel/osrelease").lower():
         return "run outside WSL, which has no GDS"
-    if not os.access(_tree.at("run/udev"), os.R_OK):
+    if not os.access(_sysfs.at("run/udev"), os.R_OK):
         return "it needs /run/udev: start the container with -v /run/udev:/run/udev:ro"
     return "install cuFile (libcufile.so.0), which comes with the CUDA toolkit"
 

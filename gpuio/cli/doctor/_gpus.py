@@ -4,9 +4,9 @@ import collections
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
-from gpuio.cli._look import size_text
-from gpuio.cli.doctor import _tree
-from gpuio.cli.doctor._chart import TRIAL_BYTES, Chart, Facts
+from gpuio.cli._output import size_text
+from gpuio.cli.doctor import _sysfs
+from gpuio.cli.doctor._findings import TRIAL_BYTES, Chart, Facts
 from gpuio.device import _gpu
 from gpuio.device._pattern import Patterned
 from gpuio.device._vendors import name_of
@@ -44,8 +44,8 @@ def links_text(devices: list[Facts]) -> str:
 
 def has_card(vendor: str, classes: tuple[str, ...]) -> bool:
     return any(
-        _tree.text(card / "vendor") == vendor and _tree.text(card / "class").startswith(classes)
-        for card in _tree.each(PCI)
+        _sysfs.text(card / "vendor") == vendor and _sysfs.text(card / "class").startswith(classes)
+        for card in _sysfs.each(PCI)
     )
 
 
@@ -66,19 +66,19 @@ def warn_of_links(chart: Chart, devices: list[Facts]) -> None:
 
 def _placement(bus_id: str) -> Facts:
     def generation(path: Path) -> int | None:
-        return GENERATIONS.get(_tree.number(path) or 0)
+        return GENERATIONS.get(_sysfs.number(path) or 0)
 
     device = PCI / bus_id
-    node = _tree.number(device / "numa_node")
+    node = _sysfs.number(device / "numa_node")
     return {
         "numa_node": node,
-        "socket": _tree.socket_of(node),
+        "socket": _sysfs.socket_of(node),
         "link": {
             "generation": generation(device / "current_link_speed"),
             "max_generation": generation(device / "max_link_speed"),
-            "slot_generation": generation(_tree.real(device).parent / "max_link_speed"),
-            "width": _tree.number(device / "current_link_width") or None,
-            "max_width": _tree.number(device / "max_link_width") or None,
+            "slot_generation": generation(_sysfs.real(device).parent / "max_link_speed"),
+            "width": _sysfs.number(device / "current_link_width") or None,
+            "max_width": _sysfs.number(device / "max_link_width") or None,
         },
     }
 

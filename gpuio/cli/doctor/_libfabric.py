@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 
 import gpuio
 from gpuio.cli.doctor import _loopback
-from gpuio.cli.doctor._chart import TRIAL_BYTES, Chart, Facts, why_unusable
+from gpuio.cli.doctor._findings import TRIAL_BYTES, Chart, Facts, why_unusable
 from gpuio.transports.remote import backends
 
 if TYPE_CHECKING:

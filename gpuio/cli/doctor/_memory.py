@@ -4,9 +4,9 @@ import os
 import re
 from pathlib import Path
 
-from gpuio.cli._look import size_text
-from gpuio.cli.doctor import _tree
-from gpuio.cli.doctor._chart import Chart, Facts
+from gpuio.cli._output import size_text
+from gpuio.cli.doctor import _sysfs
+from gpuio.cli.doctor._findings import Chart, Facts
 from gpuio.device._numa import numbers_in
 from gpuio.transports.engine._pools import USUAL_MEMLOCK_BYTES
 
@@ -41,13 +41,13 @@ def examine(chart: Chart) -> None:
 
 
 def _memlock_bytes() -> int | None:
-    found = re.search(r"Max locked memory +(\d+)", _tree.text("proc/self/limits"))
+    found = re.search(r"Max locked memory +(\d+)", _sysfs.text("proc/self/limits"))
     return int(found[1]) if found else None
 
 
 def _shm() -> Facts:
     try:
-        disk = os.statvfs(_tree.at("dev/shm"))
+        disk = os.statvfs(_sysfs.at("dev/shm"))
     except OSError:
         return {"shm_bytes": None, "shm_free_bytes": None}
     return {
@@ -57,10 +57,10 @@ def _shm() -> Facts:
 
 
 def _examine_far_memory(chart: Chart) -> None:
-    nodes = numbers_in(_tree.text(f"{NODES}/has_memory")) or [0]
-    with_cpus = numbers_in(_tree.text(f"{NODES}/has_cpu")) or nodes
+    nodes = numbers_in(_sysfs.text(f"{NODES}/has_memory")) or [0]
+    with_cpus = numbers_in(_sysfs.text(f"{NODES}/has_cpu")) or nodes
     far = [node for node in nodes if node not in with_cpus]
-    devices = list(map(_describe, _tree.each("sys/bus/dax/devices")))
+    devices = list(map(_describe, _sysfs.each("sys/bus/dax/devices")))
     chart.facts["memory"] = {"nodes": nodes, "nodes_without_cpus": far, "dax": devices}
     names = [
         f"{dax['name']} ({size_text(dax['bytes'])}{', used as RAM' * dax['is_ram']})"
@@ -85,8 +85,8 @@ def _examine_far_memory(chart: Chart) -> None:
 def _describe(dax: Path) -> Facts:
     return {
         "name": dax.name,
-        "bytes": _tree.number(dax / "size") or 0,
-        "numa_node": _tree.number(dax / "target_node"),
-        "is_ram": _tree.real(dax / "driver").name == "kmem",
-        "can_open": os.access(_tree.at("dev") / dax.name, os.R_OK | os.W_OK),
+        "bytes": _sysfs.number(dax / "size") or 0,
+        "numa_node": _sysfs.number(dax / "target_node"),
+        "is_ram": _sysfs.real(dax / "driver").name == "kmem",
+        "can_open": os.access(_sysfs.at("dev") / dax.name, os.R_OK | os.W_OK),
     }

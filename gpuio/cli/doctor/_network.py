@@ -8,8 +8,8 @@ from pathlib import Path
 from typing import Any
 
 import gpuio
-from gpuio.cli.doctor import _loopback, _tree
-from gpuio.cli.doctor._chart import TRIAL_BYTES, Chart, Facts, why_unusable
+from gpuio.cli.doctor import _loopback, _sysfs
+from gpuio.cli.doctor._findings import TRIAL_BYTES, Chart, Facts, why_unusable
 from gpuio.transports.remote import _router, _ucxx, hardware, ucx
 
 
@@ -37,7 +37,7 @@ def attempt() -> Iterator[Facts]:
 
 def examine(chart: Chart) -> None:
     outcome = chart.outcomes["network"]
-    ports = list(map(_describe, _tree.each("sys/class/infiniband", "*/ports/*")))
+    ports = list(map(_describe, _sysfs.each("sys/class/infiniband", "*/ports/*")))
     facts = chart.facts["rdma"] = {
         "ports": ports,
         "gpudirect": hardware.can_reach_gpu_memory(),
@@ -73,9 +73,9 @@ def _has_verbs(transports: list[str]) -> bool:
 def _describe(port: Path) -> Facts:
     return {
         "name": f"{port.parents[1].name}:{port.name}",
-        "is_up": "ACTIVE" in _tree.text(port / "state"),
-        "link_layer": _tree.text(port / "link_layer") or None,
-        "gigabits": _tree.number(port / "rate"),
+        "is_up": "ACTIVE" in _sysfs.text(port / "state"),
+        "link_layer": _sysfs.text(port / "link_layer") or None,
+        "gigabits": _sysfs.number(port / "rate"),
     }
 
 
@@ -91,7 +91,7 @@ def _obstacle(outcome: Facts, ports: list[Facts]) -> tuple[str, str] | None:
     """The first, as each hides those after it."""
     if not any(port["is_up"] for port in ports):
         return "No RDMA port is up", "see to the cable; on InfiniBand, to the subnet manager too"
-    nodes = _tree.each("dev/infiniband", "uverbs*")
+    nodes = _sysfs.each("dev/infiniband", "uverbs*")
     if not any(os.access(node, os.R_OK | os.W_OK) for node in nodes):
         return (
             "This user cannot open /dev/infiniband/uverbs*",

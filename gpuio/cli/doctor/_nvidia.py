@@ -6,8 +6,8 @@ from collections.abc import Iterator
 
 from gpuio._base.errors import UnavailableError
 from gpuio.cli import _device
-from gpuio.cli.doctor import _gpus, _tree
-from gpuio.cli.doctor._chart import Chart, Facts, why_unusable
+from gpuio.cli.doctor import _gpus, _sysfs
+from gpuio.cli.doctor._findings import Chart, Facts, why_unusable
 from gpuio.device import HOST, _gpu, driver_errors
 from gpuio.device._driver import count_gpus
 from gpuio.device._vendors import AMD, name_of
@@ -34,7 +34,7 @@ def attempt(device: str | None) -> Iterator[Facts]:
 
 
 def examine(chart: Chart) -> None:
-    outcome, banner = chart.outcomes["gpus"], _tree.text("proc/driver/nvidia/version")
+    outcome, banner = chart.outcomes["gpus"], _sysfs.text("proc/driver/nvidia/version")
     version = re.search(r"Kernel Module.*? (\d+\.[\d.]+)", banner)
     devices = _gpus.found_by(outcome)
     facts = chart.facts["gpu"] = {
@@ -89,7 +89,7 @@ def _fix_for_missing(why: str, has_module: bool) -> str | None:
         return None
     if not has_module:
         return "install the NVIDIA driver, or load it: sudo modprobe nvidia"
-    if "libcuda" in why or not _tree.exists("dev/nvidiactl"):
+    if "libcuda" in why or not _sysfs.exists("dev/nvidiactl"):
         return "start the container with --gpus all; outside one, install the driver's libraries"
     if "MISMATCH" in why:
         return "the driver's library and its kernel module differ in version: reboot"

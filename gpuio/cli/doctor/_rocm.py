@@ -5,8 +5,8 @@ from collections.abc import Iterator
 
 from gpuio._base.errors import UnavailableError
 from gpuio.cli import _device
-from gpuio.cli.doctor import _gpus, _tree
-from gpuio.cli.doctor._chart import Chart, Facts, why_unusable
+from gpuio.cli.doctor import _gpus, _sysfs
+from gpuio.cli.doctor._findings import Chart, Facts, why_unusable
 from gpuio.device import _gpu, driver_errors
 from gpuio.device._driver import count_gpus
 from gpuio.device._vendors import AMD
@@ -61,11 +61,11 @@ def examine(chart: Chart) -> None:
 
 
 def _fix_for_missing(outcome: Facts) -> str:
-    if not _tree.exists("sys/module/amdgpu"):
+    if not _sysfs.exists("sys/module/amdgpu"):
         return "install the amdgpu driver, or load it: sudo modprobe amdgpu"
-    if not _tree.exists("dev/kfd"):
+    if not _sysfs.exists("dev/kfd"):
         return "start the container with --device /dev/kfd --device /dev/dri"
-    if not os.access(_tree.at("dev/kfd"), os.R_OK | os.W_OK):
+    if not os.access(_sysfs.at("dev/kfd"), os.R_OK | os.W_OK):
         return "join the groups render and video, and log in again"
     if not outcome["has_runtime"]:
         return "install ROCm, and set ROCM_PATH if it is not in /opt/rocm"

@@ -4,8 +4,8 @@ import os
 import re
 from pathlib import Path
 
-from gpuio.cli.doctor import _tree
-from gpuio.cli.doctor._chart import Chart, Facts
+from gpuio.cli.doctor import _sysfs
+from gpuio.cli.doctor._findings import Chart, Facts
 from gpuio.transports.engine import _engine
 from gpuio.transports.posix.mounts import Mount, Mounts
 
@@ -14,7 +14,7 @@ MAX_LAYERS = 8
 
 def examine(chart: Chart) -> None:
     outcome = chart.outcomes["storage"]
-    mount = Mounts(_tree.ROOT).holding(outcome["path"]) if "path" in outcome else None
+    mount = Mounts(_sysfs.ROOT).holding(outcome["path"]) if "path" in outcome else None
     drives = _drives_under(mount) if mount else []
     direct, ring = outcome.get("direct_errno"), _engine.ring_errno()
     chart.facts["storage"] = {
@@ -46,9 +46,9 @@ def examine(chart: Chart) -> None:
 
 
 def _fix_for_io_uring() -> str:
-    if _tree.number("proc/sys/kernel/io_uring_disabled"):
+    if _sysfs.number("proc/sys/kernel/io_uring_disabled"):
         return "sudo sysctl kernel.io_uring_disabled=0"
-    if re.search(r"^Seccomp:\s*2", _tree.text("proc/self/status"), re.MULTILINE):
+    if re.search(r"^Seccomp:\s*2", _sysfs.text("proc/self/status"), re.MULTILINE):
         return "allow io_uring_setup and io_uring_enter in the container's seccomp profile"
     return "use a kernel that has io_uring, and raise a tiny ulimit -l"
 
@@ -81,25 +81,25 @@ def _compare_sockets(chart: Chart, gpu: Facts, drives: list[Facts]) -> None:
 
 
 def _drives_under(mount: Mount) -> list[Facts]:
-    top = _tree.at(f"sys/dev/block/{mount.number}")
-    if not _tree.exists(top) and mount.source.startswith("/dev/"):  # Btrfs makes up a number
-        top = _tree.at("sys/class/block") / _tree.real(mount.source.lstrip("/")).name
-    drives = dict.fromkeys(_lowest(top, MAX_LAYERS)) if _tree.exists(top) else {}
+    top = _sysfs.at(f"sys/dev/block/{mount.number}")
+    if not _sysfs.exists(top) and mount.source.startswith("/dev/"):  # Btrfs makes up a number
+        top = _sysfs.at("sys/class/block") / _sysfs.real(mount.source.lstrip("/")).name
+    drives = dict.fromkeys(_lowest(top, MAX_LAYERS)) if _sysfs.exists(top) else {}
     return list(map(_describe, drives))
 
 
 def _lowest(device: Path, layers: int) -> list[Path]:
     """Through partitions, RAID and the device mapper."""
-    device = _tree.real(device)
-    if _tree.exists(device / "partition"):
+    device = _sysfs.real(device)
+    if _sysfs.exists(device / "partition"):
         device = device.parent
-    below = _tree.each(device / "slaves") if layers else []
+    below = _sysfs.each(device / "slaves") if layers else []
     return [drive for part in below for drive in _lowest(part, layers - 1)] or [device]
 
 
 def _describe(drive: Path) -> Facts:
     # With multipathing, a namespace lies under a subsystem, beside links to its controllers.
-    siblings = _tree.each(drive.parent, "nvme*")
+    siblings = _sysfs.each(drive.parent, "nvme*")
     controllers = [path for path in siblings if re.fullmatch(r"nvme\d+", path.name)]
-    node = _tree.node_of(controllers[0] if controllers else drive)
-    return {"name": drive.name, "numa_node": node, "socket": _tree.socket_of(node)}
+    node = _sysfs.node_of(controllers[0] if controllers else drive)
+    return {"name": drive.name, "numa_node": node, "socket": _sysfs.socket_of(node)}

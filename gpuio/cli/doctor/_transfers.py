@@ -11,7 +11,7 @@ from collections.abc import Iterator
 import gpuio
 from gpuio._base.source import Source, uri_of
 from gpuio.cli import _device
-from gpuio.cli.doctor._chart import TRIAL_BYTES, Facts
+from gpuio.cli.doctor._findings import TRIAL_BYTES, Facts
 from gpuio.device import HOST
 from gpuio.device._pattern import Patterned
 from gpuio.device._vendors import name_of

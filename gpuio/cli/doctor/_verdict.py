@@ -2,7 +2,7 @@
 
 import re
 
-from gpuio.cli.doctor._chart import TRIAL_BYTES, Chart, Facts
+from gpuio.cli.doctor._findings import TRIAL_BYTES, Chart, Facts
 from gpuio.transports.remote import _router, ucx
 
 REQUIREMENTS = ("gpu", "gds", "rdma")

@@ -4,8 +4,8 @@ import os
 import shutil
 
 from gpuio.cli import doctor
-from gpuio.cli.doctor import _tree
-from gpuio.cli.doctor._trials import Question
+from gpuio.cli.doctor import _sysfs
+from gpuio.cli.doctor._probes import Question
 from gpuio.transports.remote import _ucxx, hardware, ucx
 
 OPEN_DRIVER = "NVRM version: NVIDIA UNIX Open Kernel Module for x86_64  570.86.15  Release Build"
@@ -18,7 +18,7 @@ class Machine:
 
     def __init__(self, root, monkeypatch):
         self.root = root
-        monkeypatch.setattr(_tree, "ROOT", root)
+        monkeypatch.setattr(_sysfs, "ROOT", root)
         monkeypatch.setattr(hardware, "ROOT", root)
         monkeypatch.setattr(ucx, "why_missing", lambda: self.outcomes["network"].get("missing"))
         monkeypatch.setattr(doctor._storage._engine, "ring_errno", lambda: self.ring_errno)

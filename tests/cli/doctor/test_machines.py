@@ -6,7 +6,7 @@ import platform
 
 import pytest
 
-from gpuio.cli.doctor import _screen
+from gpuio.cli.doctor import _render
 from tests.cli.doctor.machines import CLOSED_DRIVER
 
 GPU_0 = "sys/bus/pci/devices/0000:10:00.0"
@@ -29,7 +29,7 @@ def line(machine, heading):
 
 
 def screen(machine, capsys, **required):
-    _screen.show(machine.chart(), required)
+    _render.show(machine.chart(), required)
     return capsys.readouterr().out.splitlines()
 
 
@@ -300,7 +300,7 @@ def test_cxl_memory_shows_as_a_node_or_a_device(machine):
 
 
 def test_a_name_stays_text(machine, capsys):
-    _screen.show(machine.chart("/[bold]:smile:\x1b[2J\nx"), {})
+    _render.show(machine.chart("/[bold]:smile:\x1b[2J\nx"), {})
     assert r"from /[bold]:smile:\x1b[2J\nx to" in capsys.readouterr().out
 
 

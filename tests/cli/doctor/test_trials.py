@@ -14,8 +14,8 @@ import pytest
 
 import gpuio
 from gpuio.cli import doctor, main
-from gpuio.cli.doctor import _apart, _network, _transfers, _trials
-from gpuio.cli.doctor._trials import Question
+from gpuio.cli.doctor import _isolation, _network, _probes, _transfers
+from gpuio.cli.doctor._probes import Question
 from gpuio.transports.engine import _engine
 from gpuio.transports.remote import _ucxx
 from tests import gpu
@@ -33,7 +33,7 @@ def here(source):
     question, outcomes = Question(str(source), None), {"network": {"missing": "not tried"}}
     for name in ("gpus", "storage", "kvikio"):
         outcomes[name] = {}
-        for facts in _trials.TRIALS[name](question):
+        for facts in _probes.TRIALS[name](question):
             outcomes[name] |= facts
     return doctor.examine(question, outcomes)
 
@@ -154,14 +154,16 @@ def test_a_mistake_is_one_line(capsys, arguments, why):
 def test_a_trial_that_hangs_or_dies_costs_only_its_own_answer(tmp_path, monkeypatch, fate, why):
     program = f"""if True:
         import os, time
-        from gpuio.cli.doctor import _apart, _transfers
+        from gpuio.cli.doctor import _isolation, _transfers
         _transfers._read = lambda *_: {fate}
-        _apart.answer()
+        _isolation.answer()
     """
-    monkeypatch.setattr(_apart, "PROGRAM", program)
+    monkeypatch.setattr(_isolation, "PROGRAM", program)
     monkeypatch.chdir(tmp_path)
     began = time.monotonic()
-    outcomes = _apart.run(["storage", "gpus"], Question(".", None), 8 if "sleep" in fate else 90)
+    outcomes = _isolation.run(
+        ["storage", "gpus"], Question(".", None), 8 if "sleep" in fate else 90
+    )
     assert why in outcomes["storage"]["failure"] and outcomes["storage"]["path"] == str(tmp_path)
     assert "failure" not in outcomes["gpus"]
     assert time.monotonic() - began < 90 and not os.listdir()
@@ -171,14 +173,14 @@ def test_a_killed_doctor_takes_its_trials_with_it(tmp_path):
     os.mkfifo(lifeline := tmp_path / "lifeline")
     hang = f"""if True:
         import time
-        from gpuio.cli.doctor import _apart, _transfers
+        from gpuio.cli.doctor import _isolation, _transfers
         _transfers._read = lambda *_: (open({str(lifeline)!r}, "w"), time.sleep(100))
-        _apart.answer()
+        _isolation.answer()
     """
     program = f"""if True:
-        from gpuio.cli.doctor import _apart, _trials
-        _apart.PROGRAM = {hang!r}
-        _apart.run(["storage"], _trials.Question({str(tmp_path)!r}, "cpu"), 100)
+        from gpuio.cli.doctor import _isolation, _probes
+        _isolation.PROGRAM = {hang!r}
+        _isolation.run(["storage"], _probes.Question({str(tmp_path)!r}, "cpu"), 100)
     """
     with subprocess.Popen([sys.executable, "-c", program]) as process, lifeline.open() as held:
         process.kill()
@@ -195,7 +197,7 @@ def test_a_bad_setting_of_kvikio_s_is_a_problem_among_the_rest(tmp_path, with_a_
 def test_trials_take_turns_on_a_gpu_that_is_in_exclusive_mode(tmp_path, monkeypatch):
     program = f"""if True:
         import fcntl, time
-        from gpuio.cli.doctor import _apart
+        from gpuio.cli.doctor import _isolation
         def trial(_):
             try:
                 card = open({str(tmp_path / "card")!r}, "w")
@@ -204,9 +206,9 @@ def test_trials_take_turns_on_a_gpu_that_is_in_exclusive_mode(tmp_path, monkeypa
                 raise OSError("The GPU reported CUDA_ERROR_DEVICE_UNAVAILABLE") from None
             time.sleep(0.5)
             yield dict(worked=True)
-        _apart.TRIALS.update(gpus=trial, storage=trial)
-        _apart.answer()
+        _isolation.TRIALS.update(gpus=trial, storage=trial)
+        _isolation.answer()
     """
-    monkeypatch.setattr(_apart, "PROGRAM", program)
-    outcomes = _apart.run(["storage", "gpus"], Question(".", None), 90)
+    monkeypatch.setattr(_isolation, "PROGRAM", program)
+    outcomes = _isolation.run(["storage", "gpus"], Question(".", None), 90)
     assert list(outcomes.values()) == [{"worked": True, "log": []}] * 2

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 from gpuio.cli.doctor import _drives, _gds, _libfabric, _network, _nvidia, _rocm, _transfers
-from gpuio.cli.doctor._chart import Facts
+from gpuio.cli.doctor._findings import Facts
 
 
 class Question(NamedTuple):

@@ -6,7 +6,7 @@ import statistics
 import weakref
 from typing import Any, NamedTuple
 
-from gpuio.cli.bench._rig import GiB, MiB, Rig
+from gpuio.cli.bench._fixture import GiB, MiB, Rig
 
 THREADS = (2, 4, 8, 16, 32)
 TASK_BYTES = (1 * MiB, 2 * MiB, 4 * MiB, 16 * MiB)

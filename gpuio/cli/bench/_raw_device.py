@@ -9,8 +9,8 @@ from collections.abc import Iterator
 
 import gpuio
 from gpuio.cli.bench._disk import SHAPES, evict, plain_io
+from gpuio.cli.bench._fixture import GiB, Rig, Trial, timed
 from gpuio.cli.bench._report import Results
-from gpuio.cli.bench._rig import GiB, Rig, Trial, timed
 from gpuio.device._allocations import aligned
 
 MAX_BYTES = GiB

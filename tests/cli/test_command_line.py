@@ -6,7 +6,7 @@ import pytest
 
 import gpuio
 from gpuio import cli
-from gpuio.cli import _arguments, _look, main
+from gpuio.cli import _arguments, _output, main
 from tests.cli import commands
 
 COMMANDS = [[], *([name] for name in cli.COMMANDS)]
@@ -77,7 +77,7 @@ def test_a_name_in_a_complaint_stays_text(capsys, tmp_path, command):
 )
 def test_sizes_are_shown_as_they_were_given(text, nbytes, shown):
     assert _arguments.size("MB")(text) == nbytes
-    assert _look.size_text(nbytes) == shown
+    assert _output.size_text(nbytes) == shown
 
 
 def test_a_terminal_gets_progress_and_colour_and_a_pipe_gets_neither(tmp_path):

@@ -17,10 +17,10 @@ import time
 from collections.abc import Iterable
 from typing import BinaryIO
 
-from gpuio.cli.doctor._chart import Facts, Outcomes
-from gpuio.cli.doctor._trials import ASKED, TRIALS, Question
+from gpuio.cli.doctor._findings import Facts, Outcomes
+from gpuio.cli.doctor._probes import ASKED, TRIALS, Question
 
-PROGRAM = "from gpuio.cli.doctor._apart import answer; answer()"
+PROGRAM = "from gpuio.cli.doctor._isolation import answer; answer()"
 TAKEN = "DEVICE_UNAVAILABLE"
 """A GPU in exclusive mode has one user at a time, so a trial that met this is run again, alone."""
 LOG_LINES = 20

@@ -15,8 +15,8 @@ from multiprocessing.connection import Connection
 from typing import Any
 
 import gpuio
+from gpuio.cli.bench._fixture import Rig, Settings
 from gpuio.cli.bench._report import Results
-from gpuio.cli.bench._rig import Rig, Settings
 
 Measure = Callable[[Rig, Results], Coroutine[Any, Any, None]]
 

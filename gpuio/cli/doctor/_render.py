@@ -5,17 +5,17 @@ import textwrap
 from rich.text import Text
 
 import gpuio
-from gpuio.cli import _look
-from gpuio.cli.doctor._chart import Chart
+from gpuio.cli import _output
+from gpuio.cli.doctor._findings import Chart
 
 HEADING_WIDTH = 9
 
 
 def show(chart: Chart, required: dict[str, str | None]) -> None:
-    output = _look.console()
+    output = _output.console()
 
     def row(heading: str, text: str, style: str = "bold") -> None:
-        lines = [_look.printable(text)]
+        lines = [_output.printable(text)]
         if output.is_terminal:  # in a pipe a row is one line, for grep
             width = max(output.width - HEADING_WIDTH, 20)
             lines = textwrap.wrap(lines[0], width, break_long_words=False, break_on_hyphens=False)
@@ -48,5 +48,5 @@ def _routes(chart: Chart) -> list[tuple[str, str]]:
         route = gpuio.Route(*(found[field] for field in gpuio.Route._fields))
         cached = route[:3] == ("file", "native", "page-cache") and chart.routes[0]["path"] == "gds"
         note = ", as the bytes were cached" * (cached and not route.reason)
-        rows.append((f"{route.transport}://", _look.route_text(route) + note))
+        rows.append((f"{route.transport}://", _output.route_text(route) + note))
     return rows + [("Why", reason) for reason in chart.reasons]

@@ -11,8 +11,8 @@ from typing import Any
 
 import numpy as np
 
-from gpuio.cli.bench._process import companion
-from gpuio.cli.bench._rig import MiB, Rig, Settings
+from gpuio.cli.bench._fixture import MiB, Rig, Settings
+from gpuio.cli.bench._subprocesses import companion
 from gpuio.transports.remote.connection import spare_pacing
 
 CONNECTIONS = 8

@@ -9,10 +9,10 @@ from typing import Any
 import numpy as np
 
 import gpuio
-from gpuio.cli.bench import _peer
-from gpuio.cli.bench._process import in_new_process
+from gpuio.cli.bench import _kvikio_baseline
+from gpuio.cli.bench._fixture import KiB, Rig, Trial, timed
 from gpuio.cli.bench._report import Results
-from gpuio.cli.bench._rig import KiB, Rig, Trial, timed
+from gpuio.cli.bench._subprocesses import in_new_process
 
 TASKS = 64
 BLOCK_BYTES = 4 * KiB
@@ -33,7 +33,7 @@ async def _to_gpu(rig: Rig, results: Results) -> None:
         by_name = functools.partial(ctx.read, rig.path)
         rates = await rig.medians({"handle": trial(handle.read), "name": trial(by_name)})
     # A read this small skips KvikIO's pool, so its settings make no difference.
-    with _peer.kvikio().CuFile(rig.path) as file:
+    with _kvikio_baseline.kvikio().CuFile(rig.path) as file:
         peer = trial(lambda buffer, offset: asyncio.to_thread(file.read, buffer, None, offset))
         rates |= await rig.medians({"peer": peer})
     _add_rates(results, rates, "to_thread(KvikIO read)", times=8)

@@ -5,10 +5,10 @@ import time
 from typing import Any
 
 import gpuio
-from gpuio.cli.bench import _peer
-from gpuio.cli.bench._process import in_new_process
+from gpuio.cli.bench import _kvikio_baseline
+from gpuio.cli.bench._fixture import GiB, Rig, Trial, timed
 from gpuio.cli.bench._report import Results
-from gpuio.cli.bench._rig import GiB, Rig, Trial, timed
+from gpuio.cli.bench._subprocesses import in_new_process
 
 BUSY_STEP_S = 0.005
 BACK_TO_BACK = 4
@@ -19,13 +19,13 @@ def reading(rig: Rig, ctx: gpuio.Context) -> Trial:
 
 
 async def warm_file(rig: Rig, results: Results) -> None:
-    tuning = await _peer.tune(rig)
+    tuning = await _kvikio_baseline.tune(rig)
     free_bytes = rig.xp.cuda.runtime.memGetInfo
     async with gpuio.Context() as ctx:
         before = free_bytes()[0]
         await ctx.read(rig.path, rig.big)
         taken = before - free_bytes()[0]
-        with _peer.kvikio().CuFile(rig.path) as file:
+        with _kvikio_baseline.kvikio().CuFile(rig.path) as file:
             peer = in_stride(rig.filling(rig.big, lambda: file.read(rig.big)))
             ours = in_stride(reading(rig, ctx))
             rates = await rig.medians({"ours": ours, "peer": peer, "bus": bus(rig, rig.big)})
@@ -82,9 +82,9 @@ async def _on_two_cores(rig: Rig, results: Results) -> None:
 
         return rested
 
-    tuning = await _peer.tune(rig)
+    tuning = await _kvikio_baseline.tune(rig)
     async with gpuio.Context() as ctx:
-        with _peer.kvikio().CuFile(rig.path) as file:
+        with _kvikio_baseline.kvikio().CuFile(rig.path) as file:
             trials = {
                 "ours": then_resting(reading(rig, ctx)),
                 "loop": then_resting(rig.filling(rig.big, read_back_to_back)),

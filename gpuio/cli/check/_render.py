@@ -3,21 +3,21 @@
 from typing import Any
 
 import gpuio
-from gpuio.cli import _look
+from gpuio.cli import _output
 
 
 def show(report: dict[str, Any]) -> None:
-    output = _look.console()
+    output = _output.console()
 
     def say(line: str, style: str | None = None) -> None:
-        output.print(_look.printable(line), style=style)
+        output.print(_output.printable(line), style=style)
 
     memory = "host memory" if report["device"] == "cpu" else report["device"]
-    say(f"{_look.size_text(report['bytes'])} between {memory} and {report['source']}", "bold")
+    say(f"{_output.size_text(report['bytes'])} between {memory} and {report['source']}", "bold")
     routes = {verb: gpuio.Route(**report[verb]["route"]) for verb in ("write", "read")}
     for verb, route in routes.items():
         rate = report[verb]["bytes_per_second"] / 1e9
-        say(f"  {verb:5} {rate:7.3g} GB/s  {_look.route_text(route)}")
+        say(f"  {verb:5} {rate:7.3g} GB/s  {_output.route_text(route)}")
     notes = {
         "On the host": [report["why_no_gpu"]],
         "Why not faster": [route.reason for route in routes.values()],
