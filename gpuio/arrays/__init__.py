@@ -12,9 +12,11 @@ A fetch or a store is one request, whose reads and writes are requests of their 
 The package `kernels` lets running kernels use an array.
 """
 
+from gpuio.arrays._access import ArrayAccess, access_to
 from gpuio.arrays._array import Array
+from gpuio.arrays._array_file import Generation
 from gpuio.arrays.kernels import KernelView, get_include
 
-__all__ = ["Array", "KernelView", "get_include"]
+__all__ = ["Array", "ArrayAccess", "Generation", "KernelView", "access_to", "get_include"]
 
 Array.__module__ = get_include.__module__ = "gpuio"
