@@ -13,6 +13,7 @@ from gpuio._base.options import Options
 from gpuio._base.source import Source
 from gpuio._runtime.thread_pool import Errands
 from gpuio.device import Memory, copy_in, copy_out
+from gpuio.transports._fault_server import FaultServer
 from gpuio.transports._observer import Observer, Revision
 from gpuio.transports.base import (
     INLINE_BYTES,
@@ -41,6 +42,7 @@ __all__ = [
     "Caller",
     "Capability",
     "Errands",
+    "FaultServer",
     "File",
     "Host",
     "MappedRegion",

@@ -8,7 +8,7 @@ import hashlib
 import os
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future
-from typing import TYPE_CHECKING, ClassVar, NamedTuple, Protocol, TypeAlias, TypeVar
+from typing import Any, ClassVar, NamedTuple, Protocol, TypeAlias, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -18,10 +18,6 @@ from gpuio._base.priority import Priority
 from gpuio._base.source import Source
 from gpuio.device import DeviceResources, Memory, Pages
 from gpuio.transports._observer import Observer
-
-if TYPE_CHECKING:
-    from gpuio.transports.engine._engine import Desk
-
 
 T = TypeVar("T")
 Soon: TypeAlias = T | Future[T]
@@ -318,7 +314,7 @@ class File(abc.ABC):
         """For a server: the object's own bytes, if they are in memory."""
         return None
 
-    def fault_server(self) -> "Callable[[Desk], None] | None":
+    def fault_server(self) -> Callable[[Any], None] | None:
         """What serves a running kernel's faults without the GIL, as only the native engine can.
         Without one, they come as urgent transfers on pinned host memory."""
         return None

@@ -7,6 +7,7 @@ from gpuio._base.errors import UnavailableError
 from gpuio._base.source import Source, SourceLike, parse
 from gpuio._runtime import lazy_import
 from gpuio.device import gpu_named
+from gpuio.transports._fault_server import FaultServer
 from gpuio.transports.base import Host, Transport
 
 BUILT_IN = {
@@ -26,6 +27,9 @@ ENTRY_POINTS = "gpuio.transports"
 
 HOST_MEMORY = parse("mem://localhost/")
 """A source whose transport has `open_pages`."""
+
+FAULT_SERVER = "gpuio.transports.engine._engine:FaultServer"
+"""The class that implements `FaultServer`."""
 
 MAX_CACHED_SOURCES = 4096
 
@@ -97,6 +101,16 @@ def _installed_transports() -> dict[str, str]:
 
         entries = list(importlib.metadata.entry_points(group=ENTRY_POINTS))
     return {entry.name: entry.value for entry in reversed(entries)}
+
+
+def new_fault_server(queue: int, offset: int, nbytes: int, writable: bool) -> FaultServer:
+    """Make a server for the empty fault queue at the host address `queue`.
+
+    The view's array is the `nbytes` bytes at `offset` in its file. The caller keeps the queue's
+    memory alive until the thread that drives the server has returned.
+    """
+    server: FaultServer = lazy_import.attribute(FAULT_SERVER)(queue, offset, nbytes, writable)
+    return server
 
 
 def with_current_gpu(source: Source, device: str | None, framework: str | None = None) -> Source:

@@ -3,6 +3,7 @@
 from typing import Any, Generic, TypeVar, final
 
 from gpuio.device._gpu import Staging
+from gpuio.transports import FaultServer
 
 T = TypeVar("T")
 
@@ -120,6 +121,8 @@ class Pool(Generic[T]):
         A non-blocking `socket` takes the buffer's place, for one piece. The job ends, as at the end
         of a file, once that keeps it waiting. `priority` and `deadline_ns` are for a server.
         """
+    def serve_faults(self, server: FaultServer, file: File, /) -> None:
+        """Drive the server on this thread, until it is closed and every job has finished."""
     def close(self) -> bool:
         """End the threads. False if one is stuck, and so may still post to the mailbox."""
 
@@ -135,6 +138,8 @@ class Desk:
     def next(self) -> tuple[int, bool, tuple[bytes, bytes, bytes]] | None:
         """An errand's number, whether it writes, and the rows of its `Transfer.table`. None once
         the desk is closed and every errand is settled."""
+    def next_batch(self) -> tuple[int, bool, tuple[bytes, bytes, bytes]] | None: ...
+    def complete(self, number: int, succeeded: bool, /) -> None: ...
     def settle(self, number: int, succeeded: bool, /) -> None: ...
     def refuse(self) -> None:
         """Every ask from now on, as after a failure."""

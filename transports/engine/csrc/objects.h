@@ -33,6 +33,8 @@ static inline PyObject *raise_errno(int status) {
     return PyErr_SetFromErrno(PyExc_OSError);
 }
 
+PyObject *Pool_serve_faults(PoolObject *, PyObject *args);
+
 /* Each py_*.c adds its own types and functions. False leaves an exception set. */
 bool add_lanes(PyObject *module), add_files(PyObject *module), add_pools(PyObject *module),
     add_desks(PyObject *module);

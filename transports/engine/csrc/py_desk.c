@@ -7,6 +7,8 @@ typedef struct {
     Desk *desk;
 } DeskObject;
 
+static PyTypeObject *desk_type;
+
 static PyObject *Desk_new(PyTypeObject *type, PyObject *args, PyObject *Py_UNUSED(keywords)) {
     unsigned long long mail, offset, bytes;
     int writable;
@@ -27,6 +29,14 @@ static PyObject *Desk_serve(DeskObject *self, PyObject *args) {
     PoolObject *pool;
     FileObject *file;
     if (!PyArg_ParseTuple(args, "O!O!", pool_type, &pool, file_type, &file)) return NULL;
+    WITHOUT_GIL(desk_serve(self->desk, &pool->pool, &file->file));
+    Py_RETURN_NONE;
+}
+
+PyObject *Pool_serve_faults(PoolObject *pool, PyObject *args) {
+    DeskObject *self;
+    FileObject *file;
+    if (!PyArg_ParseTuple(args, "O!O!", desk_type, &self, file_type, &file)) return NULL;
     WITHOUT_GIL(desk_serve(self->desk, &pool->pool, &file->file));
     Py_RETURN_NONE;
 }
@@ -70,6 +80,8 @@ static PyMethodDef desk_methods[] = {
     METHOD("serve", Desk_serve, METH_VARARGS),
     METHOD("next", Desk_next, METH_NOARGS),
     METHOD("settle", Desk_settle, METH_VARARGS),
+    METHOD("next_batch", Desk_next, METH_NOARGS),
+    METHOD("complete", Desk_settle, METH_VARARGS),
     METHOD("refuse", Desk_refuse, METH_NOARGS),
     METHOD("close", Desk_close, METH_NOARGS),
     METHOD("report", Desk_report, METH_NOARGS),
@@ -80,5 +92,6 @@ static PyType_Slot desk_slots[] = {
 };
 
 bool add_desks(PyObject *module) {
-    return add_type(module, MODULE ".Desk", sizeof(DeskObject), desk_slots);
+    return (desk_type = add_type(module, MODULE ".FaultServer", sizeof(DeskObject), desk_slots)) &&
+           !PyModule_AddObjectRef(module, "Desk", (PyObject *)desk_type);
 }

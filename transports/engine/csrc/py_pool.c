@@ -181,7 +181,8 @@ static PyObject *Pool_submit(PoolObject *self, PyObject *const *args, Py_ssize_t
 }
 
 static PyMethodDef pool_methods[] = {
-    METHOD("submit", Pool_submit, METH_FASTCALL), METHOD("close", Pool_close, METH_NOARGS), {0},
+    METHOD("submit", Pool_submit, METH_FASTCALL), METHOD("close", Pool_close, METH_NOARGS),
+    METHOD("serve_faults", Pool_serve_faults, METH_VARARGS), {0},
 };
 static PyType_Slot pool_slots[] = {
     {Py_tp_new, Pool_new}, {Py_tp_dealloc, Pool_dealloc}, {Py_tp_methods, pool_methods}, {0},
