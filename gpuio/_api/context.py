@@ -553,3 +553,9 @@ class Context:
                 raise failure
             finally:
                 del failure  # Its traceback would be in a cycle with the caller's buffers.
+
+
+def core_of(context: Any) -> Dispatcher:
+    """Return a context's core, for the server and the tools. In a forked child it is a new one."""
+    core: Dispatcher = context._dispatcher
+    return core

@@ -83,3 +83,9 @@ class Handle(Closable):
 
     def _close(self, abandon: bool) -> Outcome:
         return self._file.close(abandon, priority=self._priority)
+
+
+def open_file_of(handle: Any) -> OpenFile:
+    """Return the core's side of a handle, for the tools."""
+    file: OpenFile = handle._file
+    return file
