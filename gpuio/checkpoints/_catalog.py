@@ -80,7 +80,7 @@ async def find(
             lambda on: transport.list(on, folder),
         )
         with naming(folder.text):
-            chosen = sharded.choose(names)
+            chosen = sharded.choose_files(names)
         if len(chosen) > 1:
             return _joined((await _shards(job, files, folder, chosen)).values())
         try:

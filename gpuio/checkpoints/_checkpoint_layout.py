@@ -136,7 +136,7 @@ def _as_safetensors(given: Any, metadata: Mapping[str, str]) -> tuple[bytes, lis
         if key in metadata:
             raise ValueError(f"gpuio keeps the metadata {key} for itself")
 
-    flattening, placed = state.Flattening(given), {}
+    flattening, placed = state.FlatState(given), {}
     for name, array in flattening.tensors.items():
         try:
             placed[name] = _as_stored(array)
@@ -150,7 +150,7 @@ def _as_safetensors(given: Any, metadata: Mapping[str, str]) -> tuple[bytes, lis
         on_host = [name for name, device in filled.items() if device == HOST]
         metadata = {
             **metadata,
-            state.KEY: flattening.text(on_host if len(on_host) < len(filled) else []),
+            state.KEY: flattening.tree_text(on_host if len(on_host) < len(filled) else []),
         }
 
     # The format allows no gaps, so the widest go first, and every tensor is aligned.

@@ -32,7 +32,7 @@ class Plan(NamedTuple):
     tied: Tied
     to_compare: list[tuple[Item, Item]]
     """Tensors whose destinations share memory, and which must be equal there."""
-    layout: state.Layout | None
+    layout: state.StateTree | None
     module_metadata: dict[str, Any] | None
     """For a result that is a flat dict."""
 
@@ -96,7 +96,7 @@ class LoadArgs:
         if self.names is None and catalog.kind == "safetensors" and state.KEY in catalog.metadata:
             with naming(source):
                 modules = catalog.metadata.get(state.MODULES_KEY)
-                layout = state.Layout(
+                layout = state.StateTree(
                     catalog.metadata[state.KEY],
                     shards,
                     state.module_metadata(modules) if modules else None,
@@ -145,13 +145,13 @@ class LoadArgs:
             name for name in others if name not in catalog.shards and name not in catalog.unwanted
         ]
 
-    def _layouts(self, catalog: Catalog) -> list[state.Layout]:
+    def _layouts(self, catalog: Catalog) -> list[state.StateTree]:
         """Return the layout of each file that holds nested state."""
         layouts = []
         for shard in catalog_files(catalog):
             if state.KEY in shard.metadata:
                 with self._parsing_metadata(shard):
-                    layouts.append(state.Layout(shard.metadata[state.KEY], shard.tensors))
+                    layouts.append(state.StateTree(shard.metadata[state.KEY], shard.tensors))
         return layouts
 
     def _module_metadata(self, catalog: Catalog) -> dict[str, Any] | None:
@@ -180,7 +180,7 @@ class LoadArgs:
         source: str,
         name: str,
         shard: Shard,
-        layout: state.Layout | None,
+        layout: state.StateTree | None,
         destination: tuple[Any, Placed] | None = None,
     ) -> Item:
         tensor = shard.tensors[name]

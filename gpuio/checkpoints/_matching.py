@@ -39,7 +39,7 @@ class Destinations:
             raise TypeError(
                 f"into takes an array, or arrays by name, not {type(into).__name__}{hint}"
             )
-        flattening = state.Flattening({ONLY_ARRAY: into} if state.is_tensor(into) else into, True)
+        flattening = state.FlatState({ONLY_ARRAY: into} if state.is_tensor(into) else into, True)
         if strict and names is None and flattening.skipped:
             raise TypeError(
                 f"into holds {quoted(state.name_of(flattening.skipped[0]))}, which is no tensor, "
@@ -68,7 +68,7 @@ class Destinations:
     def memory(self) -> list[Placed]:
         return [leaf.out for leaf in self._leaves if leaf.out]
 
-    def match(self, source: str, present: Container[str], layouts: list[state.Layout]) -> Outs:
+    def match(self, source: str, present: Container[str], layouts: list[state.StateTree]) -> Outs:
         """Name each array, given the file's names and the layouts of its nested state.
 
         An array that matches no tensor gets a name that is not among `present`.
@@ -84,7 +84,7 @@ class Destinations:
 
 
 def _names_for(
-    leaves: list[Leaf], present: Container[str], layouts: list[state.Layout]
+    leaves: list[Leaf], present: Container[str], layouts: list[state.StateTree]
 ) -> list[str]:
     """Return a different name for each leaf."""
     is_flat = all(map(_is_plain_name, leaves))

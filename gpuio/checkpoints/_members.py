@@ -44,7 +44,7 @@ class _MemberReader:
 
     def __init__(self, item: Item, chunk_bytes: int) -> None:
         self._item, self._member = item, item.shard.members[item.name]
-        self._decoder = npz.Decoder(self._member)
+        self._decoder = npz.MemberDecoder(self._member)
         self._blocks = collections.deque(sorted(_blocks_of(item.source, chunk_bytes)))
         # The tensor's offset is in the file if the member is stored, and else in the member.
         self._position = 0 if self._member.is_deflated else self._member.offset

@@ -9,7 +9,7 @@ from typing import Any, Literal
 from gpuio._core import Operation
 from gpuio.checkpoints._composite_op import CompositeOp
 from gpuio.checkpoints._files import CheckpointFile, CheckpointFiles
-from gpuio.formats import PREFIX_BYTES, Scan, TensorLayout, naming, npy, npz, safetensors, sharded
+from gpuio.formats import PREFIX_BYTES, TensorLayout, naming, npy, npz, safetensors, sharded
 from gpuio.transports import Source, Stat, Transport
 
 Kind = Literal["npy", "npz", "safetensors", "index"]
@@ -37,7 +37,7 @@ class Shard:
     opened: CheckpointFile | None
     tensors: dict[str, TensorLayout] = dataclasses.field(default_factory=dict)
     metadata: dict[str, str] = dataclasses.field(default_factory=dict)
-    members: dict[str, npz.Member] = dataclasses.field(default_factory=dict)
+    members: dict[str, Any] = dataclasses.field(default_factory=dict)
     index: dict[str, str] = dataclasses.field(default_factory=dict)
     unwanted: Collection[str] = ()
 
@@ -92,25 +92,10 @@ def _kind_of(source: Source, prefix: bytes) -> Kind:
     # A safetensors file begins with its header's length, which can spell a zip's magic.
     if prefix.startswith(npz.MAGICS) and prefix[4:9] != b"\0\0\0\0{":
         return "npz"
-    return "index" if sharded.is_index(prefix) else "safetensors"
+    return "index" if sharded.matches(prefix) else "safetensors"
 
 
-def _scan(shard: Shard, prefix: bytes, size: int, wanted: Container[str] | None) -> Scan[None]:
-    def first(nbytes: int) -> Scan[bytes]:
-        if nbytes <= len(prefix):
-            return prefix[:nbytes]
-        return prefix + (yield [(len(prefix), nbytes - len(prefix))])[0]
-
-    if shard.kind == "safetensors":
-        header = yield from first(safetensors.header_bytes(prefix, size))
-        shard.tensors, shard.metadata = safetensors.parse(header, size)
-    elif shard.kind == "npy":
-        header = yield from first(npy.header_bytes(prefix, size))
-        shard.tensors = {ONLY_ARRAY: npy.parse(header, size)}
-    elif shard.kind == "npz":
-        members, shard.unwanted = yield from npz.scan(prefix, size, wanted)
-        shard.tensors = {name: member.tensor for name, member in members.items()}
-        shard.members = members
-    else:
-        sharded.check_index(prefix, size)
-        shard.index = sharded.parse_index((yield from first(size)))
+def _scan(shard: Shard, prefix: bytes, size: int, wanted: Container[str] | None) -> Any:
+    module = {"npy": npy, "npz": npz, "safetensors": safetensors, "index": sharded}[shard.kind]
+    header = yield from module.scan(prefix, size, wanted)
+    shard.tensors, shard.metadata, shard.unwanted, shard.members, shard.index = header

@@ -1,27 +1,60 @@
-"""The headers of the files that hold arrays. Nothing here does IO, and nothing is unpickled.
+"""Parsers for the headers of files that hold arrays. Nothing here does IO or unpickles anything.
 
-`npy` and `safetensors` have `header_bytes`, which takes the file's first `PREFIX_BYTES`, and
-`parse`, which takes the whole header. `npz` has many headers, so it has a `Scan`, which asks for
-the bytes that it needs. `sharded` finds a model's files, and `state` keeps nested state in one.
-`known_format` recognizes these and other well-known formats, so that a refusal can name them.
+Loads, inspections and arrays all choose a `FileFormat` from one table, `FORMATS`, and run its
+parser through `HeaderParser`. To add a format, write a module with a `FORMAT` as `npy` does, and
+add that to the table in `_registry.py`.
 
-All raise FormatError, and leave it to `naming` to name the file.
+A parser refuses a bad file with FormatError, and its caller adds the file's name with `naming`.
+The package may import `_runtime` and `_base`.
+
+- _format.py         what a format provides, and how its parser is run
+- _registry.py       the table of formats, and the choice of one for a file
+- _tensor_layout.py  where a tensor lies in a file
+- npy.py             NumPy's .npy
+- npz.py             NumPy's .npz
+- safetensors.py     safetensors
+- sharded.py         the index and the folder of a model that has several files
+- state.py           nested state, as flat tensors and a tree in the metadata
+- _errors.py         the messages with which a file is refused
+- _signatures.py     well-known formats, so that such a message can name one
+- _literals.py       the Python literal in a .npy header
+- _json.py           a limit on the depth of JSON
+- _collisions.py     a limit on the hash collisions among the keys of nested state
 """
 
-from gpuio.formats import npy, safetensors
-from gpuio.formats._errors import mistaken, naming, quoted
-from gpuio.formats._signatures import KnownFormat, known_format
-from gpuio.formats._tensor import PREFIX_BYTES, Scan, TensorLayout
+from gpuio.formats import npy, npz, safetensors, sharded, state
+from gpuio.formats._errors import naming, quoted
+from gpuio.formats._format import ONLY_ARRAY, PREFIX_BYTES, FileFormat, Header, HeaderParser
+from gpuio.formats._registry import (
+    FORMATS,
+    array_format,
+    format_by_suffix,
+    identify,
+    recognize_array,
+    starts_like_tensors,
+)
+from gpuio.formats._signatures import known_format
+from gpuio.formats._tensor_layout import TensorLayout
 
 __all__ = [
+    "FORMATS",
+    "ONLY_ARRAY",
     "PREFIX_BYTES",
-    "KnownFormat",
-    "Scan",
+    "FileFormat",
+    "Header",
+    "HeaderParser",
     "TensorLayout",
+    "array_format",
+    "format_by_suffix",
+    "identify",
     "known_format",
-    "mistaken",
     "naming",
     "npy",
+    "npz",
     "quoted",
+    "recognize_array",
     "safetensors",
+    "sharded",
+    "starts_like_tensors",
+    "state",
 ]

@@ -21,7 +21,7 @@ COMPARISON_WORK = 8
 _FEW_KEYS = 8
 _SMALL_TABLE_SLOTS = 2048
 """No sequence of probes in a table of this size is long enough to matter."""
-_LEAST_ROUND_WORK = 200
+_MIN_ROUND_WORK = 200
 """A round of `_count_probes` takes as long as this many probes, however few keys it has."""
 
 
@@ -48,7 +48,7 @@ class CollisionBudget:
         return True
 
     def _charge(self, work: int, keys: int) -> bool:
-        # What is unused is not carried over, or harmless keys could pay for colliding ones.
+        # An unused allowance is not carried over, or harmless keys could pay for colliding ones.
         self._spare -= max(work - _allowance(keys), 0)
         return self._spare >= 0
 
@@ -62,7 +62,7 @@ def _allowance(keys: int) -> int:
 
 
 def _comparison_work(keys: Collection[Hashable]) -> int:
-    """Each key is compared with every earlier one of the same hash."""
+    """Return the work of comparing each key with every earlier one of the same hash."""
     # The hashes are sorted, since a set or a Counter of them would suffer from the same collisions.
     hashes = sorted(map(hash, keys))
     if not any(map(operator.eq, hashes, hashes[1:])):
@@ -86,17 +86,17 @@ def _count_probes(hashes: NDArray[np.uint64], slots: int, limit: int) -> int:
     In each round, every key that has no slot probes its next one. An earlier key takes a slot from
     a later one, so each ends where it would if they were inserted one by one.
     """
-    nobody, mask = hashes.size, np.uint64(slots - 1)
-    owners = np.full(slots, nobody)
+    no_owner, mask = hashes.size, np.uint64(slots - 1)
+    owners = np.full(slots, no_owner)
     positions, perturbations = hashes & mask, hashes.copy()
     unplaced, probes = np.arange(hashes.size), 0
     while unplaced.size and probes <= limit:
-        probes += max(unplaced.size, _LEAST_ROUND_WORK)
+        probes += max(unplaced.size, _MIN_ROUND_WORK)
         probed = positions[unplaced].view(np.int64)
         previous = owners[probed]
         np.minimum.at(owners, probed, unplaced)
         has_won = owners[probed] == unplaced
-        unplaced = np.concatenate((unplaced[~has_won], previous[has_won & (previous != nobody)]))
+        unplaced = np.concatenate((unplaced[~has_won], previous[has_won & (previous != no_owner)]))
         perturbations[unplaced] >>= 5
         positions[unplaced] = (5 * positions[unplaced] + perturbations[unplaced] + 1) & mask
     return probes

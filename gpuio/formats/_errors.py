@@ -1,4 +1,4 @@
-"""The words in which a bad file is refused, and what else it might be."""
+"""The messages with which a bad file is refused. Each calls the file "it": see `naming`."""
 
 import contextlib
 from collections.abc import Iterator
@@ -8,7 +8,7 @@ from gpuio.formats._signatures import likely_format
 
 
 def quoted(value: object) -> str:
-    """What a file says may be long, or hold control characters."""
+    """Return a short, printable form of a value from a file, for a message."""
     try:
         text = repr(value)
     except (ValueError, RecursionError):
@@ -18,6 +18,7 @@ def quoted(value: object) -> str:
 
 @contextlib.contextmanager
 def naming(source: str) -> Iterator[None]:
+    """Put the source's name in front of the message of a FormatError that the block raises."""
     try:
         yield
     except FormatError as error:
@@ -34,9 +35,10 @@ def truncated(needed: int, size: int) -> FormatError:
     )
 
 
-def mistaken(prefix: bytes, kind: str, otherwise: str) -> FormatError:
+def wrong_format(prefix: bytes, expected: str, reason: str) -> FormatError:
+    """Say that a file is not in the expected format, and what it seems to be, or else `reason`."""
     if not prefix:
-        return FormatError(f"it is empty, not {kind}: did its download fail?")
-    if (likely := likely_format(prefix)) and likely.description != kind:
-        return FormatError(f"it is not {kind}. It is {likely}")
-    return FormatError(f"it is not {kind}: {otherwise}")
+        return FormatError(f"it is empty, not {expected}: did its download fail?")
+    if (likely := likely_format(prefix)) and likely.description != expected:
+        return FormatError(f"it is not {expected}. It is {likely}")
+    return FormatError(f"it is not {expected}: {reason}")

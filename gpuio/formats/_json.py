@@ -6,29 +6,30 @@ a megabyte of opening brackets overflows the stack, which kills the process.
 
 import numpy as np
 
-MAX_DEPTH = 500
+MAX_JSON_DEPTH = 500
 
+# A *mark* is a quote or a bracket. Each changes the depth by one step, unless it is in a string.
 _OTHER_BYTES = bytes(set(range(256)) - set(b'"[]{}'))
-_STEPS = bytes.maketrans(b'"[{]}', b"\x00\x01\x01\xff\xff")  # As int8: 0, 1, 1, -1 and -1.
-_MARKS_AT_ONCE = 1 << 16
+_STEPS = bytes.maketrans(b'"[{]}', b"\x00\x01\x01\xff\xff")  # As int8, these are 0, 1, 1, -1, -1.
+_MARKS_PER_CHUNK = 1 << 16
 
 
-def shallow(text: str) -> str:
-    """Gives the text back, or raises ValueError if it is nested more than `MAX_DEPTH` deep."""
+def check_depth(text: str) -> str:
+    """Return the text, or raise ValueError if it is nested more than `MAX_JSON_DEPTH` deep."""
     data = text.encode("utf-8", "surrogatepass")
     if b"\\" in data:
         data = data.replace(b"\\\\", b"").replace(b'\\"', b"")
     # Most strings hold no bracket, and leave only a pair of quotes, which changes nothing.
     marks = data.translate(None, _OTHER_BYTES).replace(b'""', b"")
-    if len(marks) <= MAX_DEPTH:
+    if len(marks) <= MAX_JSON_DEPTH:
         return text
     all_steps = np.frombuffer(marks.translate(_STEPS), np.int8)
     quotes = depth = 0
-    for start in range(0, all_steps.size, _MARKS_AT_ONCE):
-        steps = all_steps[start : start + _MARKS_AT_ONCE]
+    for start in range(0, all_steps.size, _MARKS_PER_CHUNK):
+        steps = all_steps[start : start + _MARKS_PER_CHUNK]
         quote_counts = quotes + np.cumsum(steps == 0)
         depths = depth + np.cumsum(np.where(quote_counts & 1, 0, steps))
-        if depths.max() > MAX_DEPTH:
-            raise ValueError(f"it is nested more than {MAX_DEPTH} levels deep")
+        if depths.max() > MAX_JSON_DEPTH:
+            raise ValueError(f"it is nested more than {MAX_JSON_DEPTH} levels deep")
         quotes, depth = int(quote_counts[-1]), int(depths[-1])
     return text

@@ -7,8 +7,8 @@ hundreds of megabytes. This takes about as much memory as the value does.
 import re
 from collections.abc import Iterator
 
-MAX_DEPTH = 200
-"""Of brackets. Python's own parser has the same limit, so NumPy reads nothing deeper."""
+MAX_BRACKET_DEPTH = 200
+"""Python's own parser has the same limit, so NumPy reads nothing deeper."""
 
 _ESCAPE = r"""\\[\\'"abfnrtvxuU0-3]"""
 _TOKEN = re.compile(
@@ -29,9 +29,9 @@ _CLOSERS = {"(": ")", "[": "]", "{": "}"}
 
 
 def parse(text: str) -> object:
-    """Reads text, bytes, numbers, constants, tuples, lists, and dicts whose keys are text.
+    """Parse text, bytes, numbers, constants, tuples, lists, and dicts whose keys are text.
 
-    Raises ValueError for anything else.
+    Raise ValueError for anything else.
     """
     found = _TOKEN.findall(text.strip())
     if not found or not found[-1]:
@@ -49,7 +49,7 @@ def parse(text: str) -> object:
 def _value(token: str, tokens: Iterator[str], depth: int) -> object:
     if not (closer := _CLOSERS.get(token)):
         return _scalar(token)
-    if depth == MAX_DEPTH:
+    if depth == MAX_BRACKET_DEPTH:
         raise ValueError("the literal is nested too deeply")
     items: list[object] = []
     keys: list[object] = []

@@ -1,4 +1,7 @@
-"""Recognizes well-known file formats by their first bytes and their names."""
+"""Recognizes well-known file formats, so that an error can say what a refused file is.
+
+This only improves messages. The formats that gpuio can read are in `_registry.py`.
+"""
 
 import posixpath
 import re
@@ -15,12 +18,12 @@ class KnownFormat(NamedTuple):
         return f"{self.description}: {self.advice}"
 
 
-class _Signature(NamedTuple):
+class _FileSignature(NamedTuple):
     pattern: bytes
     """A regular expression for the start of the file."""
     known: KnownFormat
     suffixes: tuple[str, ...] = ()
-    """If there are any, raw data could match the pattern by chance, so one of them is needed."""
+    """For a pattern that raw data could match by chance, the file needs one of these too."""
 
 
 _UNPACK = "unpack it first"
@@ -44,48 +47,54 @@ _ZIP_MEMBER = rb"PK\x03\x04.{26}"  # The member's name follows these 30 bytes.
 
 _SIGNATURES = (
     # This is first because the length that it starts with can spell another format's signature.
-    _Signature(
+    _FileSignature(
         rb'.{4}\0{4}\{\s*["}]', KnownFormat("a safetensors file", "give it the suffix .safetensors")
     ),
-    _Signature(rb"\x93NUMPY", KnownFormat("a .npy file", "give it the suffix .npy")),
-    _Signature(
+    _FileSignature(rb"\x93NUMPY", KnownFormat("a .npy file", "give it the suffix .npy")),
+    _FileSignature(
         rb"version https://(git-lfs|hawser)",
         KnownFormat("a Git LFS pointer, not the data", 'run "git lfs pull"'),
     ),
-    _Signature(_ZIP_MEMBER + rb"[^\0]*data\.pkl", TORCH_SAVE),
-    _Signature(_ZIP_MEMBER + rb"[^\0]*\.npy", _NPZ),
-    _Signature(rb"PK(\x03\x04|\x05\x06)", _NPZ, (".npz",)),
-    _Signature(rb"PK\x03\x04", TORCH_SAVE, (".pt", ".pth")),
-    _Signature(rb"PK(\x03\x04|\x05\x06)", KnownFormat("a zip archive", _UNPACK)),
+    _FileSignature(_ZIP_MEMBER + rb"[^\0]*data\.pkl", TORCH_SAVE),
+    _FileSignature(_ZIP_MEMBER + rb"[^\0]*\.npy", _NPZ),
+    _FileSignature(rb"PK(\x03\x04|\x05\x06)", _NPZ, (".npz",)),
+    _FileSignature(rb"PK\x03\x04", TORCH_SAVE, (".pt", ".pth")),
+    _FileSignature(rb"PK(\x03\x04|\x05\x06)", KnownFormat("a zip archive", _UNPACK)),
     # PyTorch's format from before version 1.6 starts with a pickle of this number.
-    _Signature(rb"\x80[\x02-\x05](\x95.{8})?\x8a\x0a\x6c\xfc\x9c\x46\xf9\x20\x6a\xa8", TORCH_SAVE),
+    _FileSignature(
+        rb"\x80[\x02-\x05](\x95.{8})?\x8a\x0a\x6c\xfc\x9c\x46\xf9\x20\x6a\xa8", TORCH_SAVE
+    ),
     # From protocol 4 on, a pickle starts with the 64-bit length of its first frame.
-    _Signature(rb"\x80[\x04\x05]\x95.{4}\0{4}", _PICKLE),
-    _Signature(rb"\x80[\x02\x03](c[\w.]+\n[\w.]+\n|[}\]]q\0)", _PICKLE),
-    _Signature(rb"\x80[\x02-\x05]", _PICKLE, _PICKLE_SUFFIXES),
+    _FileSignature(rb"\x80[\x04\x05]\x95.{4}\0{4}", _PICKLE),
+    _FileSignature(rb"\x80[\x02\x03](c[\w.]+\n[\w.]+\n|[}\]]q\0)", _PICKLE),
+    _FileSignature(rb"\x80[\x02-\x05]", _PICKLE, _PICKLE_SUFFIXES),
     # An HDF5 file may start with a user block of 512 bytes, or of that times a power of two.
-    _Signature(rb"(|.{512}|.{1024}|.{2048})\x89HDF\r\n\x1a\n", _HDF5),
-    _Signature(rb"\x0e\x03\x13\x01", KnownFormat("an HDF4 file", "read it with pyhdf")),
-    _Signature(rb"CDF[\x01\x02\x05]", KnownFormat("a NetCDF file", "read it with netCDF4")),
-    _Signature(rb"MATLAB 5\.0 MAT-file", KnownFormat("a MATLAB file", "read it with SciPy")),
-    _Signature(rb"GGUF", _GGUF),
-    _Signature(rb"PAR[1E]", _PARQUET),
-    _Signature(rb"ARROW1|FEA1", KnownFormat("an Arrow or Feather file", "read it with pyarrow")),
-    _Signature(rb"\xff{4}", KnownFormat("an Arrow stream", "read it with pyarrow"), (".arrow",)),
-    _Signature(rb"\x08", KnownFormat("an ONNX model", "read it with onnx"), (".onnx",)),
-    _Signature(rb".{4}TFL3", KnownFormat("a TensorFlow Lite model", "read it with LiteRT")),
-    _Signature(rb"SIMPLE  = {20}T", KnownFormat("a FITS file", "read it with Astropy")),
-    _Signature(
+    _FileSignature(rb"(|.{512}|.{1024}|.{2048})\x89HDF\r\n\x1a\n", _HDF5),
+    _FileSignature(rb"\x0e\x03\x13\x01", KnownFormat("an HDF4 file", "read it with pyhdf")),
+    _FileSignature(rb"CDF[\x01\x02\x05]", KnownFormat("a NetCDF file", "read it with netCDF4")),
+    _FileSignature(rb"MATLAB 5\.0 MAT-file", KnownFormat("a MATLAB file", "read it with SciPy")),
+    _FileSignature(rb"GGUF", _GGUF),
+    _FileSignature(rb"PAR[1E]", _PARQUET),
+    _FileSignature(
+        rb"ARROW1|FEA1", KnownFormat("an Arrow or Feather file", "read it with pyarrow")
+    ),
+    _FileSignature(
+        rb"\xff{4}", KnownFormat("an Arrow stream", "read it with pyarrow"), (".arrow",)
+    ),
+    _FileSignature(rb"\x08", KnownFormat("an ONNX model", "read it with onnx"), (".onnx",)),
+    _FileSignature(rb".{4}TFL3", KnownFormat("a TensorFlow Lite model", "read it with LiteRT")),
+    _FileSignature(rb"SIMPLE  = {20}T", KnownFormat("a FITS file", "read it with Astropy")),
+    _FileSignature(
         rb"II[*+]\0|MM\0[*+]",
         KnownFormat("a TIFF file", "read it with tifffile"),
         (".tif", ".tiff"),
     ),
-    _Signature(rb"\x1f\x8b\x08[\0-\x1f]", KnownFormat("compressed with gzip", _UNPACK)),
-    _Signature(rb"\x28\xb5\x2f\xfd", KnownFormat("compressed with Zstandard", _UNPACK)),
-    _Signature(rb"\xfd7zXZ\0", KnownFormat("compressed with xz", _UNPACK)),
-    _Signature(rb"BZh[1-9]1AY&SY", KnownFormat("compressed with bzip2", _UNPACK)),
-    _Signature(rb"\x04\x22\x4d\x18", KnownFormat("compressed with LZ4", _UNPACK)),
-    _Signature(rb".{257}ustar(\x0000|  \0)", KnownFormat("a tar archive", _UNPACK)),
+    _FileSignature(rb"\x1f\x8b\x08[\0-\x1f]", KnownFormat("compressed with gzip", _UNPACK)),
+    _FileSignature(rb"\x28\xb5\x2f\xfd", KnownFormat("compressed with Zstandard", _UNPACK)),
+    _FileSignature(rb"\xfd7zXZ\0", KnownFormat("compressed with xz", _UNPACK)),
+    _FileSignature(rb"BZh[1-9]1AY&SY", KnownFormat("compressed with bzip2", _UNPACK)),
+    _FileSignature(rb"\x04\x22\x4d\x18", KnownFormat("compressed with LZ4", _UNPACK)),
+    _FileSignature(rb".{257}ustar(\x0000|  \0)", KnownFormat("a tar archive", _UNPACK)),
 )
 
 _BY_SUFFIX_ALONE = {
@@ -97,11 +106,11 @@ _BY_SUFFIX_ALONE = {
     ".gguf": _GGUF,
     ".parquet": _PARQUET,
 }
-"""Nobody gives these to raw data. The file may be damaged, or have its signature further on."""
+"""Raw data never has these suffixes. Such a file is damaged, or has its signature further on."""
 
 
 def known_format(prefix: bytes, name: str = "") -> KnownFormat | None:
-    """The well-known format of a file with this name and these first `PREFIX_BYTES`, if any.
+    """Return the well-known format of a file with this prefix and this name, if it has one.
 
     Text and raw data give None: random bytes match a signature about once in 50 million files.
     """
@@ -115,7 +124,7 @@ def known_format(prefix: bytes, name: str = "") -> KnownFormat | None:
 
 
 def likely_format(prefix: bytes) -> KnownFormat | None:
-    """The same for a file that is known to be wrong, where weaker evidence is worth reporting."""
+    """Guess the format of a file that a parser has refused. Weaker evidence is enough here."""
     if known := known_format(prefix):
         return known
     if re.match(rb"\x80[\x02-\x05]", prefix):

@@ -1,33 +1,42 @@
-"""NumPy's .npy, versions 1 to 3: a magic string, a version, a length, and a Python literal."""
+"""NumPy's .npy, versions 1 to 3.
+
+The header is a magic string, a version, a length, and a Python literal with the dtype (`descr`),
+the order and the shape. The array's bytes follow it.
+"""
 
 import math
 import re
 import warnings
+from collections.abc import Container
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from gpuio._base.errors import FormatError
 from gpuio.formats import _literals
-from gpuio.formats._errors import damaged, mistaken, quoted, truncated
-from gpuio.formats._tensor import ALIGNMENT, TensorLayout, shape_from
+from gpuio.formats._errors import damaged, quoted, truncated, wrong_format
+from gpuio.formats._format import ONLY_ARRAY, FileFormat, Header, Scan, read_start
+from gpuio.formats._tensor_layout import DATA_ALIGNMENT, TensorLayout, checked_shape
 
 MAGIC = b"\x93NUMPY"
 MAX_HEADER_BYTES = 1 << 20
 MAX_ITEMS = 300_000
-"""Commas and opening brackets in a header. A plain field has three, and at least 14 bytes."""
+"""The limit on the work of parsing a header. An *item* is a comma or an opening bracket.
+
+A plain field of a record has three items, in at least 14 bytes."""
 USUAL_FIELDS = 16
-"""Each array gets its own copy of its dtype, so a further field is one more item in every array."""
+"""Each array gets a copy of its dtype, so each field beyond these is an item in every array."""
 USUAL_LEVELS = 4
-"""Of records and subarrays within one another. NumPy's copy of an array visits a field once for
-each level, so a deeper field is one more item for each further level."""
+"""How deep records and subarrays usually nest. When NumPy copies an array it visits a field once
+for each level, so a deeper field counts as one more item for each further level."""
 MAX_PARTS_PER_BYTE = 256
-"""Of a dtype. Without a limit, subarrays of empty records make a copy of two bytes take years."""
+"""Without this limit on a dtype, subarrays of empty records make a copy of two bytes take years."""
 NUMPY_ALIGNMENT = 64
 NUMPY_MAX_CHARACTERS = 10_000
 """`numpy.load` refuses a longer header by default. The padding counts."""
 
-_VERSIONS = {1: (2, "latin1"), 2: (4, "latin1"), 3: (4, "utf8")}  # the length's bytes, the encoding
+_VERSIONS = {1: (2, "latin1"), 2: (4, "latin1"), 3: (4, "utf8")}
+"""For each version, how many bytes the header's length takes, and the encoding of its text."""
 _PLAIN_TYPE = re.compile(r"[<>|=]?[A-Za-z?]\w*(\[\w+(/\d+)?\])?")  # Such as "<f4" or "<M8[ns]".
 _USUAL_START = "{'descr': "
 _USUAL_END = re.compile(
@@ -35,11 +44,24 @@ _USUAL_END = re.compile(
 )
 
 
+def matches(prefix: bytes) -> bool:
+    return prefix.startswith(MAGIC)
+
+
+def scan(prefix: bytes, size: int, wanted: Container[str] | None) -> Scan[Header]:
+    header = yield from read_start(prefix, header_bytes(prefix, size))
+    return Header({ONLY_ARRAY: parse(header, size)})
+
+
+FORMAT = FileFormat(".npy", ".npy", matches, scan, is_single_array=True)
+
+
 def header_bytes(prefix: bytes, size: int) -> int:
-    if not prefix.startswith(MAGIC):
-        raise mistaken(prefix, "a .npy file", "it does not start as one")
+    """Return the length of the header of a file with this prefix and this size."""
+    if not matches(prefix):
+        raise wrong_format(prefix, "a .npy file", "it does not start as one")
     if len(prefix) < 12:
-        raise truncated(12, size)
+        raise truncated(12, len(prefix))
     if prefix[6] not in _VERSIONS:
         raise FormatError(f"it is of .npy version {prefix[6]}, and gpuio knows 1 to 3")
     start = 8 + _VERSIONS[prefix[6]][0]
@@ -52,20 +74,21 @@ def header_bytes(prefix: bytes, size: int) -> int:
 
 
 def parse(header: bytes, size: int) -> TensorLayout:
-    return Parser(MAX_ITEMS).parse(header, size)
+    """Parse the whole header of a file of this size."""
+    return BudgetedParser(MAX_ITEMS).parse(header, size)
 
 
-class _Described(NamedTuple):
+class _ParsedDtype(NamedTuple):
     dtype: np.dtype[Any]
     items: int
-    """What each array of this dtype counts for, besides the parsing of its header."""
+    """How many items each array of this dtype counts for, besides those of its header."""
 
     @classmethod
-    def of(cls, descr: Any) -> "_Described":
+    def of(cls, descr: Any) -> "_ParsedDtype":
         return cls(_dtype(descr), max(_count_fields(descr, 1) - USUAL_FIELDS, 0))
 
 
-class Parser:
+class BudgetedParser:
     """Parses headers, and bounds the work that they take together.
 
     A compressed archive can hold many long headers in few bytes. A dtype that comes again is
@@ -74,8 +97,8 @@ class Parser:
 
     def __init__(self, max_items: int) -> None:
         self._max_items, self._items = max_items, 0
-        self._dtypes: dict[str, _Described] = {}
-        """By the text of the `descr` that each was made from."""
+        self._dtypes: dict[str, _ParsedDtype] = {}
+        """The dtypes so far, by the text of the `descr` that each was made from."""
 
     def parse(self, header: bytes, size: int) -> TensorLayout:
         length_bytes, encoding = _VERSIONS[header[6]]
@@ -85,30 +108,30 @@ class Parser:
             raise damaged("it is not in UTF-8") from None
         (dtype, items), order, shape = self._usual_fields(text) or self._any_fields(text)
         self._count(items)
-        tensor = TensorLayout(shape_from(shape), dtype, len(header), order)
+        tensor = TensorLayout(checked_shape(shape), dtype, len(header), order)
         if tensor.offset + tensor.nbytes > size:
             raise truncated(tensor.offset + tensor.nbytes, size)
         return tensor
 
-    def _usual_fields(self, text: str) -> tuple[_Described, bool, object] | None:
-        """None unless the header is laid out as NumPy writes it."""
+    def _usual_fields(self, text: str) -> tuple[_ParsedDtype, bool, object] | None:
+        """Parse a header quickly if it is laid out as NumPy writes it, and else return None."""
         start, _, end = text.rpartition(", 'fortran_order': ")
         usual = _USUAL_END.fullmatch(end)
         if not usual or not start.startswith(_USUAL_START):
             return None
         descr = start.removeprefix(_USUAL_START)
         if descr not in self._dtypes:
-            self._dtypes[descr] = _Described.of(self._literal(descr))
+            self._dtypes[descr] = _ParsedDtype.of(self._literal(descr))
         shape = [int(length) for length in usual[2].replace(",", " ").split()]
         return self._dtypes[descr], usual[1] == "True", shape
 
-    def _any_fields(self, text: str) -> tuple[_Described, bool, object]:
+    def _any_fields(self, text: str) -> tuple[_ParsedDtype, bool, object]:
         fields = self._literal(text)
         if not isinstance(fields, dict) or fields.keys() != {"descr", "fortran_order", "shape"}:
             raise damaged("it should hold descr, fortran_order and shape")
         if not isinstance(order := fields["fortran_order"], bool):
             raise damaged(f"fortran_order is {quoted(order)}")
-        return _Described.of(fields["descr"]), order, fields["shape"]
+        return _ParsedDtype.of(fields["descr"]), order, fields["shape"]
 
     def _literal(self, text: str) -> object:
         self._count(sum(map(text.count, ",([{")))
@@ -127,11 +150,11 @@ class Parser:
 
 
 def header_for(shape: tuple[int, ...], dtype: np.dtype[Any]) -> bytes:
-    """NumPy reads it by default whenever it reads its own header for the same array."""
+    """Return the header to write for an array. `numpy.load` accepts it if it accepts its own."""
     descr = np.lib.format.dtype_to_descr(dtype)
     text = repr({"descr": descr, "fortran_order": False, "shape": tuple(map(int, shape))})
     is_latin1 = max(text) <= "\xff"
-    version = 1 if is_latin1 and len(text) < (1 << 16) - ALIGNMENT else 3
+    version = 1 if is_latin1 and len(text) < (1 << 16) - DATA_ALIGNMENT else 3
     length_bytes, encoding = _VERSIONS[version]
     data = text.encode(encoding)
     data += b" " * _padding(8 + length_bytes + len(data) + 1, len(text) + 1) + b"\n"
@@ -142,10 +165,10 @@ def header_for(shape: tuple[int, ...], dtype: np.dtype[Any]) -> bytes:
             f"{len(header)} bytes, and the limit is {MAX_HEADER_BYTES}: use a raw file"
         )
     try:
-        is_kept = parse(header, len(header) + math.prod(shape) * dtype.itemsize).dtype == dtype
+        round_trips = parse(header, len(header) + math.prod(shape) * dtype.itemsize).dtype == dtype
     except FormatError:
-        is_kept = False
-    if not is_kept:
+        round_trips = False
+    if not round_trips:
         raise ValueError(
             f"a .npy file cannot hold the dtype {dtype}: use safetensors or a raw file"
         )
@@ -153,19 +176,19 @@ def header_for(shape: tuple[int, ...], dtype: np.dtype[Any]) -> bytes:
 
 
 def _padding(nbytes: int, characters: int) -> int:
-    """The spaces that align the data: to a sector, unless NumPy would then refuse the header."""
-    for alignment in (ALIGNMENT, 512, NUMPY_ALIGNMENT):
+    """Return how many spaces align the data: to a sector, unless NumPy would refuse so many."""
+    for alignment in (DATA_ALIGNMENT, 512, NUMPY_ALIGNMENT):
         if characters + -nbytes % alignment <= NUMPY_MAX_CHARACTERS:
             return -nbytes % alignment
-    return -nbytes % ALIGNMENT
+    return -nbytes % DATA_ALIGNMENT
 
 
 def _dtype(descr: Any) -> np.dtype[Any]:
     try:
         parts = _count_parts(descr)
-        with warnings.catch_warnings(action="ignore"):  # of old names
+        with warnings.catch_warnings(action="ignore"):  # NumPy warns of old names of types.
             dtype: np.dtype[Any] = np.lib.format.descr_to_dtype(descr)
-    except Exception:  # NumPy raises many kinds here
+    except Exception:  # NumPy raises many kinds of error here.
         raise damaged(f"{quoted(descr)} is no dtype that NumPy writes") from None
     if dtype.hasobject:
         raise FormatError("it holds Python objects as a pickle, which gpuio never loads")
@@ -177,16 +200,16 @@ def _dtype(descr: Any) -> np.dtype[Any]:
 
 
 def _count_parts(descr: Any) -> int:
-    """How many fields and subarray elements a copy of one element visits, even if they are empty.
+    """Count the fields and subarray elements that a copy of one element visits, even empty ones.
 
-    Raises ValueError or TypeError unless `descr` has the form that NumPy writes.
+    Raise ValueError or TypeError unless `descr` has the form that NumPy writes.
     """
     match descr:
         case str() if _PLAIN_TYPE.fullmatch(descr):
             return 1
         case tuple((base, shape)):
             return _count_parts(base) * math.prod(
-                shape_from([shape] if type(shape) is int else shape)
+                checked_shape([shape] if type(shape) is int else shape)
             )
         case list():
             return 1 + sum(
@@ -197,7 +220,7 @@ def _count_parts(descr: Any) -> int:
 
 
 def _count_fields(descr: Any, level: int) -> int:
-    """Count the fields of a valid `descr` at a level, each once more for each unusual level."""
+    """Count the fields of a valid `descr`, each once more for each level past `USUAL_LEVELS`."""
     if isinstance(descr, tuple):
         return _count_fields(descr[0], level + 1)
     if not isinstance(descr, list):

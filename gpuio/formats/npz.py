@@ -5,55 +5,46 @@ import io
 import itertools
 import struct
 import zlib
-from collections.abc import Collection, Container, Iterator
-from typing import TYPE_CHECKING, Any, NamedTuple
+from collections.abc import Container, Iterator
+from typing import TYPE_CHECKING, Any
 
 from gpuio._base.errors import FormatError
 from gpuio._runtime import lazy_import
 from gpuio.formats import npy
-from gpuio.formats._errors import damaged, mistaken, naming, quoted, truncated
+from gpuio.formats._errors import damaged, naming, quoted, truncated, wrong_format
+from gpuio.formats._format import FileFormat, Header, Scan, ZipMember
 from gpuio.formats._signatures import TORCH_SAVE
-from gpuio.formats._tensor import Scan, TensorLayout, check_apart
+from gpuio.formats._tensor_layout import check_no_overlap
 
 if TYPE_CHECKING:
     from zipfile import ZipInfo
 
-MAGICS = (b"PK\x03\x04", b"PK\x05\x06")  # a member; the end of an empty archive
+MAGICS = (b"PK\x03\x04", b"PK\x05\x06")
+"""An archive starts with a member's header, or if it is empty, with the end of its directory."""
 MAX_DIRECTORY_BYTES = 100_000_000
-MAX_RATIO = 1032  # that deflate can reach
-GLIMPSE_BYTES = 512
-"""Of a member, besides its name: enough for both of its headers as NumPy writes them."""
-MEMBERS_AT_ONCE = 4096
-BYTES_AT_ONCE = 16 << 20
-INFLATED_AT_ONCE = 256 << 10
+MAX_DEFLATE_RATIO = 1032  # Deflate cannot compress better than this.
+FIRST_READ_BYTES = 512
+"""With a member's name, this is enough for both of its headers as NumPy writes them."""
+MAX_MEMBERS_PER_READ = 4096
+MAX_BYTES_PER_READ = 16 << 20
+INFLATE_STEP_BYTES = 256 << 10
 MAX_TRAILING_BYTES = 4096
-"""After a compressed member's array. NumPy writes none, and the checksum needs all inflated."""
+"""The limit on what follows a deflated member's array, which must be inflated for the CRC."""
 
-_LOCAL_HEADER = struct.Struct("<6xH18xHH")  # The flags, and the lengths of the name and the extras.
+_LOCAL_HEADER = struct.Struct("<6xH18xHH")  # It gives the flags, and two lengths.
 _ENCRYPTED, _UTF_8 = 0x1, 0x800
 _STORED, _DEFLATED = 0, 8
 
 
-class Member(NamedTuple):
-    """A .npy file within the archive."""
-
-    tensor: TensorLayout
-    """Its offset is in the archive if the member is stored, and else in the inflated bytes."""
-    is_deflated: bool
-    offset: int
-    stored_bytes: int
-    """How many bytes the member takes in the archive, from `offset` on."""
-    nbytes: int
-    """The size of the .npy file."""
-    crc: int
+def matches(prefix: bytes) -> bool:
+    # A safetensors file begins with its header's length, which can spell a zip's magic.
+    return prefix.startswith(MAGICS) and prefix[4:9] != b"\0\0\0\0{"
 
 
-def scan(
-    prefix: bytes, size: int, wanted: Container[str] | None
-) -> Scan[tuple[dict[str, Member], Collection[str]]]:
-    """The wanted members, and the names of the others."""
+def scan(prefix: bytes, size: int, wanted: Container[str] | None) -> Scan[Header]:
+    """Read the archive's directory, and then the headers of the wanted members."""
     if not prefix.startswith(MAGICS):
-        raise mistaken(prefix, "a .npz file", "it does not start as a zip archive")
+        raise wrong_format(prefix, "a .npz file", "it does not start as a zip archive")
     listed = yield from _directory(size)
     arrays = {each.filename[:-4]: each for each in listed if each.filename.lower().endswith(".npy")}
     if any(each.filename.endswith("data.pkl") for each in listed):
@@ -61,39 +52,46 @@ def scan(
     if listed and not arrays:
         raise FormatError("it is a zip archive with no .npy file in it")
 
-    headers = _Headers(listed, size)
+    headers = _MemberHeaders(listed, size)
     names = {entry: name for name, entry in arrays.items() if wanted is None or name in wanted}
     # A whole load checks the names of the other entries too: one may be an array's, damaged.
     entries = listed if wanted is None else names
-    unread = collections.deque((each, GLIMPSE_BYTES + len(each.filename)) for each in entries)
-    members: dict[ZipInfo, Member] = {}
+    unread = collections.deque((each, FIRST_READ_BYTES + len(each.filename)) for each in entries)
+    members: dict[ZipInfo, ZipMember] = {}
     while unread:
-        asked = _next_group(unread)
-        parts = yield [headers.range_of(entry, length) for entry, length in asked]
-        for (entry, length), data in zip(asked, parts, strict=True):
+        group = _next_group(unread)
+        parts = yield [headers.range_of(entry, length) for entry, length in group]
+        for (entry, length), data in zip(group, parts, strict=True):
             with naming(f"its member {quoted(names.get(entry, entry.filename))}"):
                 try:
-                    start = headers.start_of(entry, data)
+                    start = headers.check_zip_header(entry, data)
                     if entry in names:
                         members[entry] = headers.member(entry, start, data)
-                except _Incomplete:
+                except _NeedMoreOfMember:
                     if length > 2 * npy.MAX_HEADER_BYTES or len(data) < length:
                         raise damaged("it has no end") from None
                     unread.appendleft((entry, 4 * length))
     found = {name: members[entry] for entry, name in names.items()}
-    return found, dict.fromkeys(name for name in arrays if name not in found)
+    return Header(
+        {name: member.tensor for name, member in found.items()},
+        skipped=dict.fromkeys(name for name in arrays if name not in found),
+        members=found,
+    )
 
 
-class Decoder:
+FORMAT = FileFormat(".npz", ".npz", matches, scan, is_plain=False)
+
+
+class MemberDecoder:
     """Turns a member's bytes in the archive into those of its .npy file, and verifies them."""
 
-    def __init__(self, member: Member) -> None:
+    def __init__(self, member: ZipMember) -> None:
         self._member = member
         self._stored_left, self._left, self._crc = member.stored_bytes, member.nbytes, 0
         self._stream: Any = None
 
     def decode(self, stored: memoryview) -> Iterator[bytes | memoryview]:
-        """Takes the next bytes of the member. The last part is given only if the checksum fits."""
+        """Decode the member's next bytes. The last part is yielded only if the CRC is right."""
         self._stored_left -= len(stored)
         for data in self._inflated(stored) if self._member.is_deflated else [stored]:
             self._left -= len(data)
@@ -109,21 +107,21 @@ class Decoder:
     def _inflated(self, stored: memoryview) -> Iterator[bytes]:
         stream = self._stream = self._stream or zlib.decompressobj(-zlib.MAX_WBITS)
         # The input is cut up too, because zlib copies what it has not consumed at every call.
-        for start in range(0, len(stored), INFLATED_AT_ONCE):
-            rest: bytes | memoryview = stored[start : start + INFLATED_AT_ONCE]
+        for start in range(0, len(stored), INFLATE_STEP_BYTES):
+            rest: bytes | memoryview = stored[start : start + INFLATE_STEP_BYTES]
             while self._left and not stream.eof:
-                if not (data := _inflate(stream, rest, min(self._left, INFLATED_AT_ONCE))):
+                if not (data := _inflate(stream, rest, min(self._left, INFLATE_STEP_BYTES))):
                     break
                 yield data
                 rest = stream.unconsumed_tail
 
 
-class _Needed(Exception):
+class _NeedBytes(Exception):
     """Its arguments are the offset and the size of bytes that have not been read yet."""
 
 
-class _Known(io.RawIOBase):
-    """As much of a file as has been read. `zipfile` is run again until it asks for no more."""
+class _SparseFile(io.RawIOBase):
+    """The parts of a file that have been read. A read of any other part raises `_NeedBytes`."""
 
     def __init__(self, size: int) -> None:
         self.ranges: dict[int, bytes] = {}
@@ -136,29 +134,31 @@ class _Known(io.RawIOBase):
         return at
 
     def read(self, nbytes: int = -1) -> bytes:
-        at, nbytes = _within(self._at, self._size if nbytes < 0 else nbytes, self._size)
+        at, nbytes = _clip(self._at, self._size if nbytes < 0 else nbytes, self._size)
         for start, data in self.ranges.items():
             if not nbytes or start <= at <= start + len(data) - nbytes:
                 self._at += nbytes
                 return data[at - start : at - start + nbytes]
-        raise _Needed(at, nbytes)
+        raise _NeedBytes(at, nbytes)
 
 
 def _directory(size: int) -> Scan[list["ZipInfo"]]:
+    """Have `zipfile` parse the directory. It is run again each time that it needs more bytes."""
     with lazy_import.importing("zipfile"):
-        import encodings.cp437  # noqa: F401 (or zipfile would, at the first name)
+        # Otherwise zipfile would import this codec later, when a fork may be under way.
+        import encodings.cp437  # noqa: F401
         import zipfile
 
-    known, at = _Known(size), max(size - (1 << 12), 0)
+    file, at = _SparseFile(size), max(size - (1 << 12), 0)
     nbytes = size - at
     while nbytes <= MAX_DIRECTORY_BYTES:
-        (known.ranges[at],) = yield [(at, nbytes)]
+        (file.ranges[at],) = yield [(at, nbytes)]
         try:
-            return zipfile.ZipFile(known).infolist()
-        except _Needed as needed:
+            return zipfile.ZipFile(file).infolist()
+        except _NeedBytes as needed:
             at, nbytes = needed.args
-            nbytes = max(nbytes, len(known.ranges.get(at, b"")))
-        except Exception:  # it raises many kinds
+            nbytes = max(nbytes, len(file.ranges.get(at, b"")))
+        except Exception:  # zipfile raises many kinds of error.
             raise FormatError(
                 "the directory at its end is missing or damaged: was its download cut short?"
             ) from None
@@ -166,20 +166,20 @@ def _directory(size: int) -> Scan[list["ZipInfo"]]:
 
 
 def _next_group(unread: "collections.deque[tuple[ZipInfo, int]]") -> list[tuple["ZipInfo", int]]:
-    """Takes as many entries as are one read, each with how many of its bytes to read."""
+    """Take the entries for one read, each with how many of its bytes to read."""
     group: list[tuple[ZipInfo, int]] = []
     total = 0
-    while unread and total < BYTES_AT_ONCE and len(group) < MEMBERS_AT_ONCE:
+    while unread and total < MAX_BYTES_PER_READ and len(group) < MAX_MEMBERS_PER_READ:
         group.append(unread.popleft())
         total += group[-1][1]
     return group
 
 
-class _Incomplete(Exception):
+class _NeedMoreOfMember(Exception):
     """More of a member's bytes are needed to parse its headers."""
 
 
-class _Headers:
+class _MemberHeaders:
     """Parses the zip header and the .npy header at the start of each member.
 
     The work stays in proportion to the archive's size: no two members may share their bytes, and
@@ -188,24 +188,24 @@ class _Headers:
 
     def __init__(self, listed: list["ZipInfo"], size: int) -> None:
         self._size = size
-        self._parser = npy.Parser(npy.MAX_ITEMS + size // 16)
+        self._parser = npy.BudgetedParser(npy.MAX_ITEMS + size // 16)
         self._max_long_bytes, self._long_bytes = npy.MAX_HEADER_BYTES + size // 4, 0
         spans = (
             (each.header_offset, _LOCAL_HEADER.size + each.compress_size, each.filename)
             for each in listed
         )
-        check_apart("members", spans)
+        check_no_overlap("members", spans)
         starts = sorted(each.header_offset for each in listed)
         self._ends = dict(itertools.pairwise([*starts, size]))
         """By the offset of each member, the offset of what follows it."""
 
     def range_of(self, entry: "ZipInfo", length: int) -> tuple[int, int]:
-        """The offset and size of the member's first `length` bytes, or of all if it has fewer."""
+        """Return the range of the member's first `length` bytes, or of all if it has fewer."""
         offset = entry.header_offset
-        return _within(offset, min(length, self._ends[offset] - offset), self._size)
+        return _clip(offset, min(length, self._ends[offset] - offset), self._size)
 
-    def start_of(self, entry: "ZipInfo", data: bytes) -> int:
-        """Checks the zip header that `data` starts with, and gives that header's length."""
+    def check_zip_header(self, entry: "ZipInfo", data: bytes) -> int:
+        """Check the zip header that `data` starts with, and return that header's length."""
         if len(data) < _LOCAL_HEADER.size or not data.startswith(MAGICS[0]):
             raise damaged("it is not where the directory has it")
         flags, name_bytes, extra_bytes = _LOCAL_HEADER.unpack_from(data)
@@ -215,20 +215,20 @@ class _Headers:
         if end > self._ends[entry.header_offset]:
             raise damaged("it overlaps the next member")
         if len(name := data[_LOCAL_HEADER.size :][:name_bytes]) < name_bytes:
-            raise _Incomplete
+            raise _NeedMoreOfMember
         if name.decode("utf-8" if flags & _UTF_8 else "cp437", "replace") != entry.orig_filename:
             raise damaged(f"its name there is {quoted(name)}, and another in the directory")
         return start
 
-    def member(self, entry: "ZipInfo", start: int, data: bytes) -> Member:
-        """The member whose .npy file begins at `start` in `data`."""
+    def member(self, entry: "ZipInfo", start: int, data: bytes) -> ZipMember:
+        """Parse the header of the member whose .npy file begins at `start` in `data`."""
         if entry.flag_bits & _ENCRYPTED:
             raise FormatError("it is encrypted")
         if entry.compress_type not in (_STORED, _DEFLATED):
             raise FormatError("it is compressed by another method than deflate: unpack it first")
         stored_bytes, nbytes = entry.compress_size, entry.file_size
         is_deflated = entry.compress_type == _DEFLATED
-        if nbytes > stored_bytes * (MAX_RATIO if is_deflated else 1):
+        if nbytes > stored_bytes * (MAX_DEFLATE_RATIO if is_deflated else 1):
             raise damaged(f"{stored_bytes} bytes cannot hold the {nbytes} that it claims")
 
         stored = data[start : start + stored_bytes]
@@ -237,7 +237,7 @@ class _Headers:
             stream = zlib.decompressobj(-zlib.MAX_WBITS)
             found = _inflate(stream, stored, count) if is_deflated else stored[:count]
             if len(found) < count and len(stored) < stored_bytes:
-                raise _Incomplete
+                raise _NeedMoreOfMember
             return found
 
         length = npy.header_bytes(first(64), nbytes)
@@ -247,10 +247,10 @@ class _Headers:
         tensor, offset = self._parser.parse(header, nbytes), entry.header_offset + start
         if not is_deflated:
             tensor = tensor._replace(offset=offset + tensor.offset)
-            return Member(tensor, False, offset, nbytes, nbytes, entry.CRC)
+            return ZipMember(tensor, False, offset, nbytes, nbytes, entry.CRC)
         if (trailing := nbytes - tensor.offset - tensor.nbytes) > MAX_TRAILING_BYTES:
             raise damaged(f"{trailing} bytes follow the array that it describes")
-        return Member(tensor, True, offset, stored_bytes, nbytes, entry.CRC)
+        return ZipMember(tensor, True, offset, stored_bytes, nbytes, entry.CRC)
 
     def _count_header(self, nbytes: int) -> None:
         if nbytes > npy.NUMPY_MAX_CHARACTERS + npy.NUMPY_ALIGNMENT:
@@ -262,12 +262,13 @@ class _Headers:
             )
 
 
-def _inflate(stream: Any, data: Any, most_bytes: int) -> bytes:
+def _inflate(stream: Any, data: Any, max_bytes: int) -> bytes:
     try:
-        return bytes(stream.decompress(data, most_bytes))
+        return bytes(stream.decompress(data, max_bytes))
     except zlib.error as error:
         raise FormatError(f"its compressed bytes are damaged ({error})") from None
 
 
-def _within(offset: int, nbytes: int, size: int) -> tuple[int, int]:
+def _clip(offset: int, nbytes: int, size: int) -> tuple[int, int]:
+    """Return the part of a range that is within a file of this size."""
     return (offset, min(nbytes, size - offset)) if 0 <= offset < size else (0, 0)

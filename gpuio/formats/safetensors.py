@@ -1,20 +1,28 @@
-"""safetensors: the length of a JSON object, that object, and the tensors' bytes."""
+"""safetensors: the length of a JSON object in 8 bytes, that object, and the tensors' bytes."""
 
 import functools
 import json
 import math
-from typing import Any, NamedTuple
+from collections.abc import Container
+from typing import Any
 
 import numpy as np
 
 from gpuio._base.errors import FormatError
 from gpuio._runtime import lazy_import
-from gpuio.formats._errors import damaged, mistaken, quoted, truncated
-from gpuio.formats._json import shallow
-from gpuio.formats._tensor import ALIGNMENT, MAX_LENGTH, TensorLayout, check_apart, shape_from
+from gpuio.formats._errors import damaged, quoted, truncated, wrong_format
+from gpuio.formats._format import FileFormat, Header, Scan, read_start
+from gpuio.formats._json import check_depth
+from gpuio.formats._tensor_layout import (
+    DATA_ALIGNMENT,
+    MAX_LENGTH,
+    TensorLayout,
+    check_no_overlap,
+    checked_shape,
+)
 
-MAX_HEADER_BYTES = 100_000_000
-"""As the format's own library has it."""
+MAX_JSON_BYTES = 100_000_000
+"""The format's own library has the same limit."""
 METADATA = "__metadata__"
 
 DTYPES = {
@@ -31,29 +39,45 @@ DTYPES = {
     "F8_E8M0": "float8_e8m0fnu",
 }
 PACKED_BITS = {"F4": 4, "F6_E2M3": 6, "F6_E3M2": 6}
-"""These are given as their bytes, so their last axis is shorter than the header says."""
+"""The size of each packed dtype. gpuio gives such a tensor as bytes, so its last axis shrinks."""
 
 
-class Header(NamedTuple):
-    tensors: dict[str, TensorLayout]
-    metadata: dict[str, str]
+def matches(prefix: bytes) -> bool:
+    return len(prefix) >= 10 and prefix[8:].lstrip()[:1] == b"{"
+
+
+def scan(prefix: bytes, size: int, wanted: Container[str] | None) -> Scan[Header]:
+    header = yield from read_start(prefix, header_bytes(prefix, size))
+    return parse(header, size)
+
+
+FORMAT = FileFormat("safetensors", ".safetensors", matches, scan)
+
+
+def json_bytes(prefix: bytes) -> int:
+    """Return the length that a file claims for its JSON object."""
+    return int.from_bytes(prefix[:8], "little")
 
 
 def header_bytes(prefix: bytes, size: int) -> int:
-    length = int.from_bytes(prefix[:8], "little")
-    if len(prefix) < 10 or prefix[8:].lstrip()[:1] != b"{":
-        raise mistaken(prefix, "a safetensors file", "it has no JSON header")
-    if length > MAX_HEADER_BYTES:
-        why = f"its header would have {length} bytes, and the limit is {MAX_HEADER_BYTES}"
-        raise mistaken(prefix, "a safetensors file", why)
+    """Return the length of the header of a file with this prefix and this size."""
+    length = json_bytes(prefix)
+    if not matches(prefix):
+        raise wrong_format(prefix, "a safetensors file", "it has no JSON header")
+    if length > MAX_JSON_BYTES:
+        why = f"its header would have {length} bytes, and the limit is {MAX_JSON_BYTES}"
+        raise wrong_format(prefix, "a safetensors file", why)
     if 8 + length > size:
         raise truncated(8 + length, size)
     return 8 + length
 
 
 def parse(header: bytes, size: int) -> Header:
+    """Parse the whole header of a file of this size."""
     try:
-        entries = json.loads(shallow(header[8:].decode()), object_pairs_hook=_once_each)
+        entries = json.loads(
+            check_depth(header[8:].decode()), object_pairs_hook=_without_duplicates
+        )
     except FormatError:
         raise
     except (ValueError, RecursionError) as error:
@@ -64,14 +88,14 @@ def parse(header: bytes, size: int) -> Header:
 
     tensors = {name: _tensor(name, entry, len(header)) for name, entry in entries.items()}
     spans = [(t.offset, nbytes, name) for name, t in tensors.items() if (nbytes := t.nbytes)]
-    check_apart("tensors", spans)
+    check_no_overlap("tensors", spans)
     if (end := max((offset + nbytes for offset, nbytes, _ in spans), default=0)) > size:
         raise truncated(end, size)
     return Header(tensors, metadata)
 
 
 def header_for(tensors: dict[str, TensorLayout], metadata: dict[str, str]) -> bytes:
-    """Their offsets are from the header's end."""
+    """Return the header to write for these tensors, whose offsets count from the header's end."""
     entries: dict[str, object] = {METADATA: metadata} if metadata else {}
     for name, tensor in tensors.items():
         if name == METADATA:
@@ -91,15 +115,13 @@ def header_for(tensors: dict[str, TensorLayout], metadata: dict[str, str]) -> by
     except UnicodeEncodeError as error:
         near = error.object[max(error.start - 20, 0) : error.end]
         raise ValueError(f"names and metadata must be Unicode, and {near!r} is not") from None
-    text += b" " * (-(8 + len(text)) % ALIGNMENT)
-    if len(text) > MAX_HEADER_BYTES:
-        raise ValueError(
-            f"its header would have {len(text)} bytes: the limit is {MAX_HEADER_BYTES}"
-        )
+    text += b" " * (-(8 + len(text)) % DATA_ALIGNMENT)
+    if len(text) > MAX_JSON_BYTES:
+        raise ValueError(f"its header would have {len(text)} bytes: the limit is {MAX_JSON_BYTES}")
     return len(text).to_bytes(8, "little") + text
 
 
-def _once_each(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+def _without_duplicates(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     found: dict[str, Any] = {}
     for name, value in pairs:
         if name in found:
@@ -111,7 +133,7 @@ def _once_each(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
 def _tensor(name: str, entry: Any, data_offset: int) -> TensorLayout:
     match entry:
         case {"dtype": str(code), "shape": lengths, "data_offsets": [int(start), int(end)]}:
-            shape = shape_from(lengths)
+            shape = checked_shape(lengths)
         case _:
             raise damaged(f"{quoted(name)} lacks a dtype, a shape or its two data_offsets")
     if code not in DTYPES and code not in PACKED_BITS:
@@ -132,7 +154,7 @@ def _tensor(name: str, entry: Any, data_offset: int) -> TensorLayout:
 @functools.cache
 def _dtype(name: str) -> np.dtype[Any]:
     if name.startswith(("bfloat", "float8")):
-        lazy_import.module("ml_dtypes")  # which teaches NumPy those names
+        lazy_import.module("ml_dtypes")  # Importing it registers those names with NumPy.
     return np.dtype(name)
 
 

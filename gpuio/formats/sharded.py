@@ -4,39 +4,46 @@ import json
 import os
 import posixpath
 import re
+from collections.abc import Container
 
 from gpuio._base.errors import FormatError
-from gpuio.formats._errors import mistaken, quoted
-from gpuio.formats._json import shallow
+from gpuio.formats._errors import quoted, wrong_format
+from gpuio.formats._format import FileFormat, Header, Scan, read_start
+from gpuio.formats._json import check_depth
 
 MAX_INDEX_BYTES = 100_000_000
-MAX_PATH_LENGTH = 4096  # Linux's PATH_MAX
+MAX_PATH_LENGTH = 4096  # This is Linux's PATH_MAX.
 
 _INDEX = ".safetensors.index.json"
 _NUMBERED = re.compile(r"(.*\D|)(\d{1,9})([-_]of[-_])(\d{1,9})(\D.*)", re.IGNORECASE | re.DOTALL)
 _PICKLES = (".bin", ".pt", ".pth", ".ckpt", ".pkl", ".bin.index.json")
 
 
-def is_index(prefix: bytes) -> bool:
-    """A safetensors file can start with a brace too, but then a zero is near."""
+def matches(prefix: bytes) -> bool:
+    # A safetensors file can start with a brace too, but then a zero byte is near.
     text = prefix.decode(json.detect_encoding(prefix), "replace")
     return text.lstrip().startswith("{") and "\0" not in text[:8] and prefix[4:9] != b"\0\0\0\0{"
 
 
-def check_index(prefix: bytes, size: int) -> None:
-    if not is_index(prefix):
+def scan(prefix: bytes, size: int, wanted: Container[str] | None) -> Scan[Header]:
+    if not matches(prefix):
         start = prefix.decode(json.detect_encoding(prefix), "replace").lstrip()[:20]
         why = f'it starts with {quoted(start)}, and a JSON object starts with "{{"'
-        raise mistaken(prefix, "an index of safetensors files", why)
+        raise wrong_format(prefix, "an index of safetensors files", why)
     if size > MAX_INDEX_BYTES:
         raise FormatError(f"it has {size} bytes, and the limit for an index is {MAX_INDEX_BYTES}")
+    data = yield from read_start(prefix, size)
+    return Header({}, index=parse_index(data))
+
+
+FORMAT = FileFormat("index", ".json", matches, scan, is_plain=False)
 
 
 def parse_index(data: bytes) -> dict[str, str]:
-    """Each tensor's file, as a path below the index's folder."""
+    """Return each tensor's file, as a path below the index's folder."""
     try:
         text = data.decode(json.detect_encoding(data), "surrogatepass")
-        files = json.loads(shallow(text)).get("weight_map")
+        files = json.loads(check_depth(text)).get("weight_map")
     except (ValueError, RecursionError) as error:
         raise FormatError(f"it is not valid JSON ({error}): was it edited, or cut short?") from None
     if not isinstance(files, dict) or any(type(file) is not str for file in files.values()):
@@ -50,15 +57,15 @@ def parse_index(data: bytes) -> dict[str, str]:
     return {name: paths[file] for name, file in files.items()}
 
 
-def choose(names: list[str]) -> list[str]:
-    """Of a folder: the one file or index that is its model, or numbered shards with no index."""
-    names = [name for name in names if not name.startswith(".")]  # such as macOS's "._model"
+def choose_files(names: list[str]) -> list[str]:
+    """Pick a folder's model from its names: one file, one index, or numbered shards."""
+    names = [name for name in names if not name.startswith(".")]  # macOS adds "._model" files.
     for usual in ("model.safetensors", f"model{_INDEX}"):
         if found := [name for name in names if name.lower() == usual]:
             return found[:1]
     indexes = [name for name in names if name.lower().endswith(_INDEX)]
     files = [name for name in names if name.lower().endswith(".safetensors")]
-    if not indexes and (shards := _whole_series(files)):
+    if not indexes and (shards := _complete_series(files)):
         return shards
     if len(found := indexes or files) == 1:
         return found
@@ -74,17 +81,17 @@ def choose(names: list[str]) -> list[str]:
     raise FormatError("it is a folder with no safetensors file or index in it")
 
 
-def _whole_series(files: list[str]) -> list[str] | None:
-    """The files, if they are one series of numbered shards. Raises unless it is surely whole.
+def _complete_series(files: list[str]) -> list[str] | None:
+    """Return the files if they are one series of numbered shards. Raise if one may be missing.
 
     Most writers number the shards "of 2" as 1 and 2. Some number them 0 and 1, and others, for
     which "of 2" is the last number, write 0, 1 and 2.
     """
-    matches = [match for name in files if (match := _NUMBERED.fullmatch(name))]
-    if len(matches) < len(files) or len({match.group(1, 3, 4, 5) for match in matches}) != 1:
+    numbered = [match for name in files if (match := _NUMBERED.fullmatch(name))]
+    if len(numbered) < len(files) or len({match.group(1, 3, 4, 5) for match in numbered}) != 1:
         return None
-    stem, digits, of, total, suffix = matches[0].groups()
-    numbers, last = {int(match[2]) for match in matches}, int(total)
+    stem, digits, of, total, suffix = numbered[0].groups()
+    numbers, last = {int(match[2]) for match in numbered}, int(total)
 
     def name_of(number: int) -> str:
         return quoted(f"{stem}{number:0{len(digits)}}{of}{total}{suffix}")
@@ -107,6 +114,7 @@ def _whole_series(files: list[str]) -> list[str] | None:
 
 
 def _is_below(file: str) -> bool:
+    """Return whether a relative path names a file within its folder, or a subfolder."""
     try:
         parts = os.fsencode(file).split(b"/")
     except UnicodeEncodeError:

@@ -1,4 +1,4 @@
-"""Nested state, as flat tensors and a tree in a file's metadata. docs/models.md has the layout.
+"""Nested state, as flat tensors and a tree in a file's metadata. docs/models.md has the format.
 
 PyTorch's `state_dict()` also has an attribute `_metadata`, which tells each module what version of
 it wrote the checkpoint. This *module metadata* is stored under a key of its own, so that a plain
@@ -18,14 +18,14 @@ import numpy as np
 from gpuio._base.errors import FormatError
 from gpuio.formats._collisions import CollisionBudget
 from gpuio.formats._errors import quoted
-from gpuio.formats._json import shallow
+from gpuio.formats._json import check_depth
 
 KEY = "gpuio.state"
 MODULES_KEY = "gpuio.modules"
 RESERVED_KEYS = (KEY, MODULES_KEY)
 VERSION = 1
 MODULES_VERSION = 1
-MAX_DEPTH = 100
+MAX_STATE_DEPTH = 100
 
 Path = tuple[object, ...]
 """The keys and indices that lead from the top of a state to one of its values."""
@@ -56,32 +56,37 @@ def name_of(path: Path) -> str:
     return ".".join(map(str, path))
 
 
-class Flattening:
-    """Names each tensor by its path, joined with dots. `skipping` allows any other leaves."""
+class FlatState:
+    """Nested state, taken apart into its tensors and a tree of everything else.
 
-    def __init__(self, state: object, skipping: bool = False) -> None:
+    A tensor's name is its path, joined with dots. A leaf that a checkpoint cannot hold raises
+    TypeError, unless `tensors_only` says that the tree will not be stored.
+    """
+
+    def __init__(self, state: object, tensors_only: bool = False) -> None:
         self.tensors: dict[str, Any] = {}
         self.paths: dict[str, Path] = {}
         """The path of each tensor, by its name."""
         self.is_flat = isinstance(state, Mapping) and all(
             isinstance(name, str) and is_tensor(value) for name, value in state.items()
         )
+        """Whether the state is a dict of tensors by name, which needs no tree."""
         self.skipped: list[Path] = []
-        """With `skipping`, the path of each leaf that is neither a tensor nor None."""
-        self._skipping = skipping
-        self._uses: collections.Counter[str] = collections.Counter()
+        """With `tensors_only`, the path of each leaf that is neither a tensor nor None."""
+        self._tensors_only = tensors_only
+        self._last_suffix: collections.Counter[str] = collections.Counter()
         self._containers = 0
         self._modules: list[tuple[int, Any]] = []
         self._budget = CollisionBudget()
         if self.is_flat and isinstance(state, Mapping):
-            self._tree = self._encode_flat(state)
+            self.tree = self._encode_flat(state)
         else:
-            self._tree = self._encode(state, ())
+            self.tree = self._encode(state, ())
 
-    def text(self, on_host: list[str]) -> str:
-        """`on_host` names the tensors that are to stay there, while the others are on a GPU."""
-        layout = {"version": VERSION, "tree": self._tree, "host": on_host}
-        return json.dumps(layout, separators=(",", ":"), allow_nan=False)
+    def tree_text(self, on_host: list[str]) -> str:
+        """Return the value for `KEY`. A load keeps the tensors in `on_host` off the GPU."""
+        stored = {"version": VERSION, "tree": self.tree, "host": on_host}
+        return json.dumps(stored, separators=(",", ":"), allow_nan=False)
 
     def modules_text(self) -> str | None:
         """Return the value for `MODULES_KEY`, or None if no dict has module metadata."""
@@ -92,18 +97,20 @@ class Flattening:
 
     def _encode_flat(self, tensors: Mapping[str, Any]) -> Any:
         """Do what `_encode` does, more quickly, for the usual dict of tensors by name."""
-        if not self._skipping:
+        if not self._tensors_only:
             self._keep_module_metadata(tensors, ())
         pairs = [[key, {"tensor": self._name(value, (key,))}] for key, value in tensors.items()]
         return {_kind_of(tensors): pairs}
 
     def _encode(self, value: Any, path: Path) -> Any:
-        if len(path) > MAX_DEPTH:
-            raise ValueError(f"the state holds itself, or is more than {MAX_DEPTH} levels deep")
+        if len(path) > MAX_STATE_DEPTH:
+            raise ValueError(
+                f"the state holds itself, or is more than {MAX_STATE_DEPTH} levels deep"
+            )
         if is_tensor(value):
             return {"tensor": self._name(value, path)}
         if isinstance(value, Mapping):
-            if not self._skipping:
+            if not self._tensors_only:
                 if not self._budget.admits(value):
                     raise ValueError(f"{_where(path)} has {_COLLIDING}: use text for its keys")
                 self._keep_module_metadata(value, path)
@@ -114,7 +121,7 @@ class Flattening:
             self._containers += 1
             items = [self._encode(item, (*path, index)) for index, item in enumerate(value)]
             return items if isinstance(value, list) else {"tuple": items}
-        if self._skipping and value is not None:
+        if self._tensors_only and value is not None:
             self.skipped.append(path)
         return self._scalar(value, path)
 
@@ -124,13 +131,13 @@ class Flattening:
         if not _is_module_metadata(metadata):
             return
         try:
-            flattening = Flattening(metadata)
+            flat = FlatState(metadata)
         except TypeError as error:
             within = str(error).removeprefix(_where(()))
             raise TypeError(f"{_where(path)}._metadata{within}") from None
-        if flattening.tensors:
+        if flat.tensors:
             raise TypeError(f"{_where(path)}._metadata holds a tensor, which cannot be kept there")
-        self._modules.append((self._containers, flattening._tree))
+        self._modules.append((self._containers, flat.tree))
 
     def _key(self, key: object, path: Path) -> Any:
         if isinstance(key, tuple):
@@ -144,7 +151,7 @@ class Flattening:
             return {"float": repr(value)}
         if value is None or isinstance(value, str | int | float):
             return value
-        if self._skipping:
+        if self._tensors_only:
             return None
         raise TypeError(
             f"{_where(path)} is of the type {type(value).__name__}, and a checkpoint holds only "
@@ -154,14 +161,14 @@ class Flattening:
     def _name(self, tensor: object, path: Path) -> str:
         name = joined = name_of(path)
         while name in self.tensors:
-            self._uses[joined] += 1
-            name = f"{joined}~{self._uses[joined]}"
+            self._last_suffix[joined] += 1
+            name = f"{joined}~{self._last_suffix[joined]}"
         self.tensors[name], self.paths[name] = tensor, path
         return name
 
 
-class Layout:
-    """What `Flattening.text` wrote. It is checked against the names that the file has."""
+class StateTree:
+    """The tree that `FlatState.tree_text` wrote. It may refer only to tensors among `names`."""
 
     def __init__(
         self, text: str, names: Container[str], modules: ModuleMetadata | None = None
@@ -170,7 +177,7 @@ class Layout:
             if not all(isinstance(name, str) for name in stored["host"]):
                 raise TypeError
             self.on_host = frozenset(stored["host"])
-            self._state = _Decoder(names, modules or {}).value(stored["tree"], 0)
+            self._state = _TreeDecoder(names, modules or {}).value(stored["tree"], 0)
 
     def name_at(self, path: Path) -> str | None:
         """Return the name of the tensor that was saved at a path, if one was."""
@@ -182,7 +189,7 @@ class Layout:
                 value = value[key]
             else:
                 return None
-        return value.name if isinstance(value, _Placeholder) else None
+        return value.name if isinstance(value, _TensorPlaceholder) else None
 
     def rebuild(self, tensors: Mapping[str, Any]) -> Any:
         """Return the state with these tensors in it. It is not copied, so call this only once."""
@@ -190,9 +197,9 @@ class Layout:
 
 
 def module_metadata(text: str) -> ModuleMetadata:
-    """Parse what `Flattening.modules_text` wrote."""
+    """Parse what `FlatState.modules_text` wrote."""
     with _parsing(MODULES_KEY, text, MODULES_VERSION) as stored:
-        decoder = _Decoder((), {})
+        decoder = _TreeDecoder((), {})
         modules: ModuleMetadata = decoder.value({"dict": stored["dicts"]}, -1)
         if not all(map(_is_module_metadata, modules.values())):
             raise TypeError
@@ -208,9 +215,9 @@ def with_module_metadata(items: Mapping[Any, Any], metadata: Mapping[str, Any]) 
 
 @contextlib.contextmanager
 def _parsing(key: str, text: str, known_version: int) -> Iterator[dict[str, Any]]:
-    """Give the JSON object under a key of the metadata, and turn failures into FormatError."""
+    """Yield the JSON object under a key of the metadata, and turn failures into FormatError."""
     try:
-        stored = json.loads(shallow(text))
+        stored = json.loads(check_depth(text))
         if (version := stored["version"]) != known_version:
             raise FormatError(
                 f"its metadata {key} has the version {quoted(version)}, and this gpuio knows "
@@ -225,7 +232,7 @@ def _parsing(key: str, text: str, known_version: int) -> Iterator[dict[str, Any]
         ) from None
 
 
-class _Placeholder:
+class _TensorPlaceholder:
     """Stands for a tensor in a decoded state, until that has been read."""
 
     __slots__ = ("name",)
@@ -234,7 +241,7 @@ class _Placeholder:
         self.name = name
 
 
-class _Decoder:
+class _TreeDecoder:
     """Turns the nodes of one tree into values. It reuses the tree's lists, to save memory."""
 
     def __init__(self, names: Container[str], modules: ModuleMetadata) -> None:
@@ -243,7 +250,7 @@ class _Decoder:
         self._budget = CollisionBudget()
 
     def value(self, node: Any, depth: int) -> Any:
-        if depth > MAX_DEPTH:
+        if depth > MAX_STATE_DEPTH:
             raise ValueError
         if type(node) is list:
             self._containers += 1
@@ -255,7 +262,7 @@ class _Decoder:
             return node
         ((kind, content),) = node.items()
         if kind == "tensor" and type(content) is str and content in self._names:
-            return _Placeholder(content)
+            return _TensorPlaceholder(content)
         if kind == "tuple" and type(content) is list:
             return tuple(self.value(content, depth))
         if kind in _MAPPINGS and type(content) is list:
@@ -299,7 +306,7 @@ def _decode_number(kind: str, content: Any) -> Any:
 
 def _fill(value: Any, tensors: Mapping[str, Any]) -> Any:
     """Replace each placeholder with its tensor. Lists and dicts are changed in place."""
-    if type(value) is _Placeholder:
+    if type(value) is _TensorPlaceholder:
         return tensors[value.name]
     if type(value) is tuple:
         return tuple(_fill(item, tensors) for item in value)
@@ -311,7 +318,7 @@ def _fill(value: Any, tensors: Mapping[str, Any]) -> Any:
 
 
 def _kind_of(mapping: Mapping[Any, Any]) -> str:
-    return next((kind for kind, its in _MAPPINGS.items() if type(mapping) is its), "dict")
+    return next((kind for kind, cls in _MAPPINGS.items() if type(mapping) is cls), "dict")
 
 
 def _is_module_metadata(value: object) -> bool:

@@ -204,12 +204,12 @@ def test_keys_that_collide_in_a_dict_are_refused(blocking, file, keys):
 
 def test_many_small_dicts_share_one_limit():
     with pytest.raises(gpuio.FormatError, match="hashes collide"):
-        state.Layout(layout_of([{"dict": [[n * MODULUS, 0] for n in range(200)]}] * 200), ())
+        state.StateTree(layout_of([{"dict": [[n * MODULUS, 0] for n in range(200)]}] * 200), ())
 
 
 def test_the_names_on_the_host_are_text():
     with pytest.raises(gpuio.FormatError, match="damaged"):
-        state.Layout(layout_of([], host=[0, MODULUS]), ())
+        state.StateTree(layout_of([], host=[0, MODULUS]), ())
 
 
 def test_a_save_refuses_the_keys_that_a_load_would(blocking, file):
@@ -266,7 +266,7 @@ def test_any_repeated_node_costs_in_proportion_to_its_size(node, step, place, de
 
     def parse():
         with contextlib.suppress(gpuio.FormatError):
-            state.Layout(texts[0], {"w"}).rebuild({"w": np.zeros(1)})
+            state.StateTree(texts[0], {"w"}).rebuild({"w": np.zeros(1)})
         with contextlib.suppress(gpuio.FormatError):
             state.module_metadata(texts[1])
 

@@ -70,7 +70,7 @@ def test_a_header_from_python_2_is_understood():
 def test_numpy_loads_the_header_that_we_write(dtype):
     array = np.ones((3, 2), dtype)
     header = npy.header_for(array.shape, array.dtype)
-    assert len(header) % npy.ALIGNMENT == 0
+    assert len(header) % npy.DATA_ALIGNMENT == 0
     assert np.array_equal(np.load(io.BytesIO(header + array.tobytes())), array)
 
 
@@ -139,14 +139,16 @@ def test_a_literal_is_read_as_python_reads_it(value):
     assert repr(_literals.parse(repr(value))) == repr(ast.literal_eval(repr(value)))
 
 
-@given(st.text('[]{}"\\a', max_size=8), st.integers(_json.MAX_DEPTH - 1, _json.MAX_DEPTH + 1))
+@given(
+    st.text('[]{}"\\a', max_size=8), st.integers(_json.MAX_JSON_DEPTH - 1, _json.MAX_JSON_DEPTH + 1)
+)
 def test_brackets_in_json_s_strings_do_not_count_as_depth(string, depth):
     text = f"[{json.dumps(string)}," * depth + "0" + "]" * depth
-    if depth <= _json.MAX_DEPTH:
-        assert _json.shallow(text) == text
+    if depth <= _json.MAX_JSON_DEPTH:
+        assert _json.check_depth(text) == text
     else:
         with pytest.raises(ValueError, match="levels deep"):
-            _json.shallow(text)
+            _json.check_depth(text)
 
 
 def test_what_the_safetensors_library_saves_is_found():

@@ -1,36 +1,33 @@
-"""What the formats share: where an array lies in a file."""
+"""Where a tensor lies in a file, and the checks that every parser makes of that."""
 
 import functools
 import itertools
 import math
-from collections.abc import Generator, Iterable
-from typing import Any, NamedTuple, TypeAlias, TypeVar
+from collections.abc import Iterable
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from gpuio.formats._errors import damaged, quoted
 
-T = TypeVar("T")
-Scan: TypeAlias = Generator[list[tuple[int, int]], list[bytes], T]
-"""A parser that yields the offsets and sizes of what it needs, and is sent those bytes."""
-
-PREFIX_BYTES = 4096
-ALIGNMENT = 4096
-"""Of the data in the files that we write, so that it lies on a disk's sectors."""
+DATA_ALIGNMENT = 4096
+"""gpuio pads the headers that it writes to this size, so that the data starts on a sector."""
 MAX_DIMENSIONS = 64
 MAX_LENGTH = 2**63 - 1
 
 
 class TensorLayout(NamedTuple):
+    """A tensor whose elements follow one another in a file, from `offset` on."""
+
     shape: tuple[int, ...]
     dtype: np.dtype[Any]
-    """As it is stored, which may be big-endian."""
+    """The dtype as it is stored, which may be big-endian."""
     offset: int
     fortran_order: bool = False
     packed: str | None = None
-    """The format's name for elements of less than a byte. `shape` and `dtype` are of bytes."""
+    """For elements of less than a byte, their safetensors name. `shape` then counts bytes."""
     packed_shape: tuple[int, ...] | None = None
-    """The shape in elements of a packed tensor whose rows are not whole bytes. `shape` is flat."""
+    """If packed rows are not whole bytes, `shape` is flat, and this is the shape in elements."""
 
     @property
     def nbytes(self) -> int:
@@ -45,7 +42,8 @@ class TensorLayout(NamedTuple):
         )
 
 
-def shape_from(lengths: object) -> tuple[int, ...]:
+def checked_shape(lengths: object) -> tuple[int, ...]:
+    """Return a value from a header as a shape, or raise FormatError."""
     if (
         not isinstance(lengths, list | tuple)
         or len(lengths) > MAX_DIMENSIONS
@@ -56,16 +54,16 @@ def shape_from(lengths: object) -> tuple[int, ...]:
     return shape
 
 
-@functools.lru_cache(64)  # a model has few shapes
+@functools.lru_cache(64)  # A model has many tensors, of few shapes.
 def _is_possible(shape: tuple[int, ...]) -> bool:
     is_in_range = all(0 <= length <= MAX_LENGTH for length in shape)
     return is_in_range and math.prod(filter(None, shape)) <= MAX_LENGTH // 32
 
 
-def check_apart(noun: str, spans: Iterable[tuple[int, int, str]]) -> None:
-    """Each span is an offset, a size and a name.
+def check_no_overlap(noun: str, spans: Iterable[tuple[int, int, str]]) -> None:
+    """Raise FormatError if two spans overlap. Each is an offset, a size and a name.
 
-    If they could overlap, a small file could claim any amount of memory.
+    If spans could overlap, a small file could claim any amount of memory.
     """
     for (offset, nbytes, first), (next_offset, _, second) in itertools.pairwise(sorted(spans)):
         if next_offset < offset + nbytes:

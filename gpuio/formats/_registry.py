@@ -1,0 +1,47 @@
+"""The table of the formats that gpuio reads, and the choice of one for a file."""
+
+from gpuio.formats import npy, npz, safetensors, sharded
+from gpuio.formats._format import FileFormat
+
+FORMATS: list[FileFormat] = [npy.FORMAT, npz.FORMAT, sharded.FORMAT, safetensors.FORMAT]
+"""Add a new format here, before safetensors, which has no magic number and so is tried last."""
+
+
+def format_by_suffix(path: str) -> FileFormat | None:
+    path = path.lower()
+    return next((each for each in FORMATS if path.endswith(each.suffix)), None)
+
+
+def identify(path: str, prefix: bytes) -> FileFormat:
+    """Return the format in which to load a file. The suffix decides, and else the first bytes.
+
+    Regions and the blobs of a Hugging Face cache have no suffix. A file that matches nothing is
+    taken for safetensors, whose parser then says what the file seems to be.
+    """
+    by_suffix = format_by_suffix(path)
+    if by_suffix is safetensors.FORMAT and prefix.startswith(npz.MAGICS) and b"data.pkl" in prefix:
+        return npz.FORMAT  # That parser tells the user that torch.save wrote the file.
+    return by_suffix or next((each for each in FORMATS if each.matches(prefix)), safetensors.FORMAT)
+
+
+def array_format(path: str, has_name: bool) -> FileFormat | None:
+    """Return the format of an on-demand array's file, if its suffix or a tensor's name tells."""
+    found = format_by_suffix(path)
+    if found and found.is_plain and not (has_name and found.is_single_array):
+        return found
+    return safetensors.FORMAT if has_name else None
+
+
+def recognize_array(prefix: bytes) -> FileFormat | None:
+    """Return the format of a file that starts like one array with a header, if it does."""
+    candidates = (each for each in FORMATS if each.is_single_array and each.is_plain)
+    return next((each for each in candidates if each.matches(prefix)), None)
+
+
+def starts_like_tensors(prefix: bytes, size: int) -> bool:
+    """Return whether a file of this size seems to hold tensors, without parsing its header."""
+    found = next((each for each in FORMATS if each.matches(prefix)), None)
+    if found in (None, sharded.FORMAT, safetensors.FORMAT):
+        # The length is the best evidence here. Its first byte can be a brace, as in an index.
+        return safetensors.matches(prefix) and 0 < safetensors.json_bytes(prefix) < size
+    return True
