@@ -68,7 +68,7 @@ async def read_header(
 
             def go_on(parts: list[Any] = parts) -> list[tuple[int, int]] | None:
                 try:
-                    return scan.send([part.tobytes() for part in parts])
+                    return list(scan.send([part.tobytes() for part in parts]))
                 except StopIteration:
                     return None
 

@@ -47,7 +47,7 @@ class Header(NamedTuple):
     """The names that are missing from `tensors` because the caller did not want them."""
     members: Mapping[str, ZipMember] = MappingProxyType({})
     """For a zip archive, the member of every tensor. A load inflates it and verifies its CRC."""
-    index: Mapping[str, str] | None = None
+    shard_index: Mapping[str, str] | None = None
     """For an index of shards, the relative path of the file that holds each tensor."""
 
 

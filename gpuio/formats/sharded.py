@@ -33,7 +33,7 @@ def scan(prefix: bytes, size: int, wanted: Container[str] | None) -> Scan[Header
     if size > MAX_INDEX_BYTES:
         raise FormatError(f"it has {size} bytes, and the limit for an index is {MAX_INDEX_BYTES}")
     data = yield from read_start(prefix, size)
-    return Header({}, index=parse_index(data))
+    return Header({}, shard_index=parse_index(data))
 
 
 FORMAT = FileFormat("index", ".json", matches, scan, is_plain=False)

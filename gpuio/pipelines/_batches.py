@@ -11,8 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from gpuio._core import Core, PipelineOptions, Request
-from gpuio.arrays import Array
-from gpuio.arrays._array_file import Generation
+from gpuio.arrays import Array, Generation, access_to
 from gpuio.pipelines._buffer_recycler import Lender
 from gpuio.pipelines._permutation import Permutation
 from gpuio.pipelines._pipeline import Pass, Pipeline, Shortcut, Wait, abandon, at_least
@@ -72,7 +71,7 @@ def batches(
     on_demand = [member for member in members if isinstance(member, Array)]
     if not on_demand:
         raise TypeError("batches needs an array from gpuio.open or Context.array")
-    if len({bool(array._open_backing().core.is_blocking) for array in on_demand}) > 1:
+    if len({bool(access_to(array).core.is_blocking) for array in on_demand}) > 1:
         raise TypeError("the arrays' contexts must be all async, or all blocking")
     if len(lengths := set(map(len, members))) > 1:
         raise ValueError(f"the arrays differ in their counts of rows: {list(map(len, members))}")
@@ -121,14 +120,13 @@ class Batches(Pipeline[Any]):
         options: PipelineOptions,
     ) -> None:
         arrays = [member for member in members if isinstance(member, Array)]
-        backing = arrays[0]._open_backing()
-        super().__init__(backing.core, backing.source.text, options)
+        self._accesses = list(map(access_to, arrays))
+        super().__init__(self._accesses[0].core, self._accesses[0].source_text, options)
         self._members, self._is_one, self._deal, self._order = members, is_one, deal, order
-        self._arrays = arrays
         self._numbers, self._depth = numbers, at_least(1, "depth", depth)
         row_bytes = sum(math.prod(array.shape[1:]) * array.dtype.itemsize for array in arrays)
         most_rows = min(MAX_GROUP_BYTES // max(row_bytes, 1), MAX_GROUP_ROWS)
-        has_views = all(array._home.framework != "jax" for array in arrays)
+        has_views = all(access.placement.framework != "jax" for access in self._accesses)
         self._most_grouped = max(most_rows // deal.size, 1) if has_views else 1
 
     def __len__(self) -> int:
@@ -136,11 +134,11 @@ class Batches(Pipeline[Any]):
         return len(self._numbers)
 
     def _current_core(self) -> Core:
-        return self._arrays[0]._open_backing().core
+        return self._accesses[0].core
 
     def _pass(self) -> Pass[Any]:
         lenders = [
-            Lender(each._open_backing().core, each._home) if isinstance(each, Array) else None
+            Lender((a := access_to(each)).core, a.placement) if isinstance(each, Array) else None
             for each in self._members
         ]
         groups: collections.deque[_Group] = collections.deque()
@@ -197,24 +195,21 @@ class Batches(Pipeline[Any]):
             _discard(groups)
 
     def _generations(self) -> list[Generation | None]:
-        return [array._own.generation for array in self._arrays]
+        return [access.generation for access in self._accesses]
 
     def _lock_free_checks(self, generations: list[Generation | None]) -> list[Callable[[], bool]]:
         """For each array, one that passes while it has this generation. Empty if any has none."""
         checks = []
-        for array, generation in zip(self._arrays, generations, strict=True):
-            backing = array._own
-            with backing.core.lock:
-                check = backing.lock_free_check()
-                if not check or not generation or generation != backing.generation:
-                    return []
+        for access, generation in zip(self._accesses, generations, strict=True):
+            if not (check := access.lock_free_check(generation)):
+                return []
             checks.append(check)
         return checks
 
     def _check_arrays(self) -> Iterator[Wait]:
         """Notice changes to their files, which for a local file is one system call."""
-        for array in self._arrays:
-            if request := array._check(self._options):
+        for access in self._accesses:
+            if request := access.check_for_changes(self._options):
                 try:
                     if not request.done():
                         yield Wait(request)
