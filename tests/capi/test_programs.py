@@ -15,7 +15,7 @@ import pytest
 
 from gpuio import capi
 from gpuio.cli import bench, config, main
-from gpuio.cli.bench._fixture import MIN_SIZE, Rig, Settings
+from gpuio.cli.bench._fixture import MIN_FILE_BYTES, BenchFixture, BenchSettings
 from tests import gpu
 from tests.capi.programs import STRICT, build, run
 from tests.fabric import VIA
@@ -134,16 +134,19 @@ def test_the_cuda_example_builds_and_on_a_gpu_gets_the_sum(tmp_path, path, conte
 
 def test_the_benchmark_s_program_reads_into_a_gpu_and_notices_a_wrong_bit(tmp_path, with_a_gpu):
     program = build(Path(bench.__file__).with_name("from_c.c"), tmp_path, "-D_GNU_SOURCE")
-    rig = Rig(Settings(tmp_path, MIN_SIZE, 1, 1, gpu=False))
-    rig.make_file()
+    fixture = BenchFixture(BenchSettings(tmp_path, MIN_FILE_BYTES, 1, 1, gpu=False))
+    fixture.make_file()
 
     def said():
-        command, environment = [program, rig.path, str(MIN_SIZE), "gpu"], os.environ | with_a_gpu
+        command, environment = (
+            [program, fixture.path, str(MIN_FILE_BYTES), "gpu"],
+            os.environ | with_a_gpu,
+        )
         done = subprocess.run(command, input="\n", env=environment, capture_output=True, text=True)
         return done.stdout + done.stderr
 
     assert float(said()) > 0
-    with open(rig.path, "r+b") as file:
+    with open(fixture.path, "r+b") as file:
         file.write(b"?")
     assert said() == "wrong bytes arrived\n"
 

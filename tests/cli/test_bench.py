@@ -7,9 +7,9 @@ import pytest
 
 import gpuio
 from gpuio.cli import bench, main
-from gpuio.cli.bench._fixture import MIN_SIZE, Rig, Settings, WrongBytesError
-from gpuio.cli.bench._load_generator import latencies, percentile
-from gpuio.cli.bench._report import Results
+from gpuio.cli.bench._fixture import MIN_FILE_BYTES, BenchFixture, BenchSettings, WrongBytesError
+from gpuio.cli.bench._load_generator import measure_latencies, percentile
+from gpuio.cli.bench._report import RowResults
 
 QUICK = ["--size", "16MiB", "--runs", "1", "--samples", "20"]
 
@@ -37,20 +37,26 @@ def test_every_row_that_can_run_gives_its_figures_as_json_and_cleans_up(tmp_path
 @pytest.mark.ucx
 def test_the_row_for_ucx_works_on_host_memory_too(tmp_path):
     pytest.importorskip("libucx")
-    rig, results = Rig(Settings(tmp_path, MIN_SIZE, 1, 1, gpu=False)), Results("")
-    rig.make_file()
-    gpuio.run(bench.ROWS["P"].measure(rig, results))
+    fixture, results = (
+        BenchFixture(BenchSettings(tmp_path, MIN_FILE_BYTES, 1, 1, gpu=False)),
+        RowResults(""),
+    )
+    fixture.make_file()
+    gpuio.run(bench.ROWS["P"].measure(fixture, results))
     shares = [figure["value"] for figure in results.figures if figure["name"].endswith("/ UCXX")]
     assert len(shares) == 2 and min(shares) > 0
 
 
 @pytest.mark.libfabric
 def test_the_row_for_libfabric_holds_a_region_and_a_file_to_fi_pingpong(tmp_path):
-    if obstacle := bench.ROWS["O1"].obstacle(None):
+    if obstacle := bench.ROWS["O1"].why_unavailable(None):
         pytest.skip(obstacle)
-    rig, results = Rig(Settings(tmp_path, MIN_SIZE, 1, 1, gpu=False)), Results("")
-    rig.make_file()
-    gpuio.run(bench.ROWS["O1"].measure(rig, results))
+    fixture, results = (
+        BenchFixture(BenchSettings(tmp_path, MIN_FILE_BYTES, 1, 1, gpu=False)),
+        RowResults(""),
+    )
+    fixture.make_file()
+    gpuio.run(bench.ROWS["O1"].measure(fixture, results))
     shares = [figure["value"] for figure in results.figures if figure.get("at_least") == 80]
     assert len(shares) == 2 and min(shares) > 0
 
@@ -58,17 +64,23 @@ def test_the_row_for_libfabric_holds_a_region_and_a_file_to_fi_pingpong(tmp_path
 @pytest.mark.parametrize("key", ["Z1", "Z2", "Z3", "Z6"])
 def test_the_rows_for_pytorch_work_on_host_memory_too(tmp_path, key):
     pytest.importorskip("torch")
-    rig, results = Rig(Settings(tmp_path, MIN_SIZE, 1, 1, gpu=False)), Results("")
-    rig.make_file()
-    gpuio.run(bench.ROWS[key].measure(rig, results))
+    fixture, results = (
+        BenchFixture(BenchSettings(tmp_path, MIN_FILE_BYTES, 1, 1, gpu=False)),
+        RowResults(""),
+    )
+    fixture.make_file()
+    gpuio.run(bench.ROWS[key].measure(fixture, results))
     assert any(figure.get("at_least") and figure["value"] > 0 for figure in results.figures)
 
 
 @pytest.mark.parametrize("key", "ST")
 def test_the_rows_for_lookups_work_on_host_memory_too(tmp_path, key):
-    rig, results = Rig(Settings(tmp_path, MIN_SIZE, 1, 1, gpu=False)), Results("")
-    rig.make_file()
-    gpuio.run(bench.ROWS[key].measure(rig, results))
+    fixture, results = (
+        BenchFixture(BenchSettings(tmp_path, MIN_FILE_BYTES, 1, 1, gpu=False)),
+        RowResults(""),
+    )
+    fixture.make_file()
+    gpuio.run(bench.ROWS[key].measure(fixture, results))
     figures = {figure["name"]: figure["value"] for figure in results.figures}
     assert figures["512 B: gpuio / that"] > 0 < figures["4096 B: gpuio / that"]
     assert not figures.get("not cached")
@@ -96,13 +108,13 @@ def test_a_mistake_is_one_line(capsys, no_gpu, arguments, why):
 
 
 def test_one_wrong_bit_fails_a_run(tmp_path):
-    rig = Rig(Settings(tmp_path, MIN_SIZE, 1, 1, gpu=False))
-    rig.make_file()
-    data = np.fromfile(rig.path, np.uint8)
-    rig.verify_start(data)
+    fixture = BenchFixture(BenchSettings(tmp_path, MIN_FILE_BYTES, 1, 1, gpu=False))
+    fixture.make_file()
+    data = np.fromfile(fixture.path, np.uint8)
+    fixture.verify_start(data)
     data[-1] ^= 1
     with pytest.raises(WrongBytesError):
-        rig.verify_start(data)
+        fixture.verify_start(data)
 
 
 async def test_the_pacer_times_from_when_a_request_was_due(ctx, path):
@@ -113,6 +125,6 @@ async def test_the_pacer_times_from_when_a_request_was_due(ctx, path):
         assert ctx.time() >= due
         return ctx.read(path, bytearray(1), timeout=0 if index == 2 else None)
 
-    taken = await latencies([-1, 0.002, 0.004], send)
+    taken = await measure_latencies([-1, 0.002, 0.004], send)
     assert dues[1] - dues[0] == pytest.approx(1.002)
     assert taken[0] > 0.9 and taken[2] == percentile(taken, 99) == float("inf")

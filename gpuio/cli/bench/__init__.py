@@ -1,4 +1,38 @@
-"""`gpuio bench`: each row's work, beside the ceiling and the peers, with every byte verified."""
+"""`gpuio bench`: measures gpuio beside other libraries, and verifies every byte.
+
+A *row* is one benchmark. `ROWS` maps the ids that users type (A to Z6, as in docs/performance.md)
+to the functions that measure them. A row compares gpuio with *peers*, which are other libraries
+that do the same work, or with a *ceiling*, which is what the hardware can do. A figure may have a
+*bar*, which is the value that gpuio should reach. This package may import what `gpuio.cli` may.
+
+The rows:
+
+- _bulk_reads.py   a whole warm file to the GPU (A to C)
+- _from_c.py       the same read from the C program from_c.c (A1)
+- _latency.py      urgent reads and deadlines, beside bulk reads (D to G)
+- _small_reads.py  many small reads (H, I and K)
+- _disk.py         cold reads and durable writes of a file (J)
+- _raw_device.py   the same for a block device (J1)
+- _regions.py      a pinned region of shared memory (L to N)
+- _remote.py       a server on loopback (O to R)
+- _libfabric.py    the same through libfabric (O1)
+- _arrays.py       on-demand arrays (S to V)
+- _kernels.py      kernels that fault on such an array (W to Y)
+- _models.py       loading and saving a model (Z1 to Z3)
+- _pipelines.py    streams and batches (Z4 to Z6)
+
+What they share:
+
+- _fixture.py         the file, timing and verification
+- _trials.py          the trials that several rows run
+- _load_generator.py  requests on a timetable, and their latencies
+- _compute.py         kernels that stand in for an application's work
+- _direct_io.py       IO past the page cache, and eviction from it
+- _subprocesses.py    a row, or its other end, in another process
+- _report.py          the figures, as text or JSON
+- _aio_baseline.py, _kvikio_baseline.py, _loader_baselines.py and _network_baselines.py
+  run the peers and the ceilings
+"""
 
 import argparse
 import importlib.util
@@ -26,93 +60,115 @@ from gpuio.cli.bench import (
     _remote,
     _small_reads,
 )
-from gpuio.cli.bench._fixture import MIN_SIZE, GiB, Rig, Settings, why_no_gpu
-from gpuio.cli.bench._report import Report, Results
-from gpuio.cli.bench._subprocesses import Measure
+from gpuio.cli.bench._fixture import MIN_FILE_BYTES, BenchFixture, BenchSettings, GiB, why_no_gpu
+from gpuio.cli.bench._report import BenchReport, RowResults
+from gpuio.cli.bench._subprocesses import RowFunction
 from gpuio.transports.remote import backends, ucx
 
 
-class Row(NamedTuple):
+class BenchRow(NamedTuple):
     title: str
-    measure: Measure
+    measure: RowFunction
     needs_gpu: bool = True
     needs_ucx: bool = False
-    peers: tuple[str, ...] = ()
-    """Packages that must be installed."""
+    packages: tuple[str, ...] = ()
+    """The Python packages of its peers, which must be installed."""
     programs: tuple[str, ...] = ()
-    needs_loops: bool = False
+    """The programs that must be in PATH."""
+    needs_loop_device: bool = False
     needs_libfabric: bool = False
 
-    def obstacle(self, no_gpu: str | None) -> str | None:
+    def why_unavailable(self, no_gpu: str | None) -> str | None:
+        """Return what this machine lacks for the row, or None if the row can run."""
         if self.needs_gpu and no_gpu:
             return f"needs a GPU: {no_gpu}"
-        if lacking := [name for name in self.peers if not importlib.util.find_spec(name)]:
-            return f"needs its peers: pip install {' '.join(lacking)}"
+        if missing := [name for name in self.packages if not importlib.util.find_spec(name)]:
+            return f"needs its peers: pip install {' '.join(missing)}"
         if self.needs_libfabric and not backends.shim_path():
             return f"needs libfabric: {backends.HOW_TO_INSTALL}"
-        if lacking := [name for name in self.programs if not shutil.which(name)]:
-            return f"needs the program {lacking[0]}"
-        if self.needs_loops and not os.access("/dev/loop-control", os.W_OK):
+        if missing := [name for name in self.programs if not shutil.which(name)]:
+            return f"needs the program {missing[0]}"
+        if self.needs_loop_device and not os.access("/dev/loop-control", os.W_OK):
             return "needs the right to make a loop device"
         no_ucx = self.needs_ucx and ucx.why_missing()
         return f"needs UCX: {no_ucx}" if no_ucx else None
 
 
-LOADERS = ("torch", "safetensors", "instanttensor", "fastsafetensors")
+LOADER_PACKAGES = ("torch", "safetensors", "instanttensor", "fastsafetensors")
 ROWS = {
-    "A": Row("Warm file to GPU", _bulk_reads.warm_file),
-    "A1": Row("A, from C", _from_c.warm_file, needs_gpu=False, programs=("cc",)),
-    "B": Row("A, while the loop runs Python in 5 ms steps", _bulk_reads.busy_loop),
-    "C": Row("A, on two cores", _bulk_reads.two_cores),
-    "D": Row("Urgent 64 KiB reads beside A", _latency.beside_bulk),
-    "E": Row("D, while kernels fill the GPU", _latency.beside_kernels),
-    "F": Row('D, with engine="kvikio"', _latency.on_kvikio),
-    "G": Row("Deadlines at 70% load", _latency.deadlines),
-    "H": Row("64 tasks, warm 4 KiB reads to GPU", _small_reads.to_gpu),
-    "I": Row("read_many, 65,536 warm pieces", _small_reads.scattered),
-    "J": Row("Cold read and durable write on nvme://", _disk.direct, needs_gpu=False),
-    "J1": Row(
+    "A": BenchRow("Warm file to GPU", _bulk_reads.warm_file_to_gpu),
+    "A1": BenchRow("A, from C", _from_c.warm_file_from_c, needs_gpu=False, programs=("cc",)),
+    "B": BenchRow(
+        "A, while the loop runs Python in 5 ms steps", _bulk_reads.warm_file_on_busy_loop
+    ),
+    "C": BenchRow("A, on two cores", _bulk_reads.warm_file_on_two_cores),
+    "D": BenchRow("Urgent 64 KiB reads beside A", _latency.urgent_beside_bulk),
+    "E": BenchRow("D, while kernels fill the GPU", _latency.urgent_beside_kernels),
+    "F": BenchRow('D, with engine="kvikio"', _latency.urgent_on_kvikio),
+    "G": BenchRow("Deadlines at 70% load", _latency.missed_deadlines),
+    "H": BenchRow("64 tasks, warm 4 KiB reads to GPU", _small_reads.small_reads_to_gpu),
+    "I": BenchRow("read_many, 65,536 warm pieces", _small_reads.scattered_pieces),
+    "J": BenchRow(
+        "Cold read and durable write on nvme://", _disk.cold_read_and_durable_write, needs_gpu=False
+    ),
+    "J1": BenchRow(
         "A raw loop device",
-        _raw_device.sequential,
+        _raw_device.sequential_read_and_write,
         False,
         programs=("fio", "losetup"),
-        needs_loops=True,
+        needs_loop_device=True,
     ),
-    "K": Row("64 tasks, warm 4 KiB reads to host", _small_reads.to_host, needs_gpu=False),
-    "L": Row("1 GiB between a pinned region and the GPU", _regions.whole),
-    "M": Row("4,096 scattered 32 KiB blocks of that region", _regions.scattered),
-    "N": Row("Urgent 64 KiB reads of that region", _regions.urgent),
-    "O": Row("Warm remote file, by TCP", _remote.warm_file, needs_gpu=False),
-    "O1": Row(
+    "K": BenchRow(
+        "64 tasks, warm 4 KiB reads to host", _small_reads.small_reads_to_host, needs_gpu=False
+    ),
+    "L": BenchRow("1 GiB between a pinned region and the GPU", _regions.whole_region),
+    "M": BenchRow("4,096 scattered 32 KiB blocks of that region", _regions.scattered_blocks),
+    "N": BenchRow("Urgent 64 KiB reads of that region", _regions.urgent_region_reads),
+    "O": BenchRow("Warm remote file, by TCP", _remote.warm_file_by_tcp, needs_gpu=False),
+    "O1": BenchRow(
         "A remote region and a warm remote file to host, by libfabric's tcp provider",
-        _libfabric.warm_reads,
+        _libfabric.warm_reads_by_libfabric,
         needs_gpu=False,
         programs=("fi_pingpong",),
         needs_libfabric=True,
     ),
-    "P": Row("Another process's GPU array, by UCX", _remote.exposed_array, needs_ucx=True),
-    "Q": Row("Urgent remote 64 KiB reads beside O", _remote.urgent, needs_gpu=False),
-    "R": Row("Remote read_many, 16,384 warm pieces", _remote.scattered, needs_gpu=False),
-    "S": Row("65,536 random rows of a warm array, not cached", _arrays.warm_rows),
-    "T": Row("S, all cached, with the indices on the GPU", _arrays.cached_rows),
-    "U": Row("S, cold, on nvme://", _arrays.cold_rows, needs_gpu=False),
-    "V": Row("A cold scan of an array, beside compute", _arrays.cold_scan, needs_gpu=False),
-    "W": Row("A running kernel's fault on a warm 4 KiB page", _kernels.one_fault),
-    "X": Row("W, from a full grid", _kernels.full_grid),
-    "Y": Row("A kernel's second pass over pages that it has", _kernels.second_pass),
-    "Z1": Row("A warm Llama-shaped safetensors file to PyTorch", _models.warm, peers=LOADERS),
-    "Z2": Row("Z1, cold", _models.cold, peers=LOADERS),
-    "Z3": Row("Saving that model", _models.saving, peers=LOADERS[:2]),
-    "Z4": Row("A stream beside as much compute", _pipelines.beside_compute, needs_gpu=False),
-    "Z5": Row("Three streams at once", _pipelines.three_streams, needs_gpu=False),
-    "Z6": Row("Shuffled batches of warm 4 KiB rows", _pipelines.shuffled, peers=("torch",)),
+    "P": BenchRow(
+        "Another process's GPU array, by UCX", _remote.exposed_array_by_ucx, needs_ucx=True
+    ),
+    "Q": BenchRow(
+        "Urgent remote 64 KiB reads beside O", _remote.urgent_remote_reads, needs_gpu=False
+    ),
+    "R": BenchRow(
+        "Remote read_many, 16,384 warm pieces", _remote.scattered_remote_pieces, needs_gpu=False
+    ),
+    "S": BenchRow("65,536 random rows of a warm array, not cached", _arrays.warm_rows),
+    "T": BenchRow("S, all cached, with the indices on the GPU", _arrays.cached_rows),
+    "U": BenchRow("S, cold, on nvme://", _arrays.cold_rows, needs_gpu=False),
+    "V": BenchRow("A cold scan of an array, beside compute", _arrays.cold_scan, needs_gpu=False),
+    "W": BenchRow("A running kernel's fault on a warm 4 KiB page", _kernels.fault_latency),
+    "X": BenchRow("W, from a full grid", _kernels.fault_rate),
+    "Y": BenchRow("A kernel's second pass over pages that it has", _kernels.second_pass),
+    "Z1": BenchRow(
+        "A warm Llama-shaped safetensors file to PyTorch",
+        _models.load_warm,
+        packages=LOADER_PACKAGES,
+    ),
+    "Z2": BenchRow("Z1, cold", _models.load_cold, packages=LOADER_PACKAGES),
+    "Z3": BenchRow("Saving that model", _models.save, packages=LOADER_PACKAGES[:2]),
+    "Z4": BenchRow(
+        "A stream beside as much compute", _pipelines.stream_beside_compute, needs_gpu=False
+    ),
+    "Z5": BenchRow("Three streams at once", _pipelines.three_streams, needs_gpu=False),
+    "Z6": BenchRow(
+        "Shuffled batches of warm 4 KiB rows", _pipelines.shuffled_batches, packages=("torch",)
+    ),
 }
 
 
 def configure(parser: _arguments.Parser) -> None:
-    on_the_host = ", ".join(key for key, row in ROWS.items() if not row.needs_gpu)
+    host_rows = ", ".join(key for key, row in ROWS.items() if not row.needs_gpu)
     parser.explain(
-        f"Measure gpuio beside its peers. Without a GPU, {on_the_host} run.",
+        f"Measure gpuio beside its peers. Without a GPU, {host_rows} run.",
         {
             "gpuio bench --dir /data": "every row that can run",
             "gpuio bench A D --size 8GiB --json": "two of them, on a larger file",
@@ -133,33 +189,43 @@ def run(arguments: argparse.Namespace) -> int:
     no_gpu = why_no_gpu()
     keys = _chosen_rows(arguments.rows, no_gpu)
     size = (GiB if no_gpu else 4 * GiB) if arguments.size is None else arguments.size
-    if size < MIN_SIZE or min(arguments.runs, arguments.samples) < 1:
-        raise ValueError(f"--size must be at least {MIN_SIZE >> 20}MiB; --runs and --samples, 1")
+    if size < MIN_FILE_BYTES or min(arguments.runs, arguments.samples) < 1:
+        raise ValueError(
+            f"--size must be at least {MIN_FILE_BYTES >> 20}MiB; --runs and --samples, 1"
+        )
     if not Path(arguments.dir).is_dir():
         raise ValueError(f"--dir: {arguments.dir} is not a folder")
 
-    size -= size % MIN_SIZE
+    size -= size % MIN_FILE_BYTES
     with tempfile.TemporaryDirectory(prefix="gpuio-bench-", dir=arguments.dir) as name:
         folder = Path(name).resolve()
-        rig = Rig(Settings(folder, size, arguments.runs, arguments.samples, not no_gpu))
-        report = Report(rig, no_gpu, len(keys) + 1, arguments.json)
+        fixture = BenchFixture(
+            BenchSettings(folder, size, arguments.runs, arguments.samples, not no_gpu)
+        )
+        report = BenchReport(fixture, no_gpu, len(keys) + 1, arguments.json)
         report.announce("Writing the file")
-        rig.make_file()
+        fixture.make_file()
         for key in keys:
             report.announce(f"Measuring {key}")
-            results = Results(ROWS[key].title)
-            rig.warm()
-            gpuio.run(ROWS[key].measure(rig, results))
+            results = RowResults(ROWS[key].title)
+            fixture.warm_page_cache()
+            gpuio.run(ROWS[key].measure(fixture, results))
             report.add(key, results)
     report.finish()
     return 0
 
 
 def _chosen_rows(given: list[str], no_gpu: str | None) -> list[str]:
+    """Return the ids of the rows that were named, or else of all that can run.
+
+    Ids may be separated by commas or run together, as in "AD" or "z1,z2".
+    """
     keys = [key for word in given for key in re.findall(r"[^,]\d*", word.upper())]
     for key in keys:
         if key not in ROWS:
             raise ValueError(f"unknown row {key!r}: the rows are {', '.join(ROWS)}")
-        if obstacle := ROWS[key].obstacle(no_gpu):
-            raise gpuio.UnavailableError(f"row {key} {obstacle}")
-    return list(dict.fromkeys(keys)) or [k for k, r in ROWS.items() if not r.obstacle(no_gpu)]
+        if reason := ROWS[key].why_unavailable(no_gpu):
+            raise gpuio.UnavailableError(f"row {key} {reason}")
+    return list(dict.fromkeys(keys)) or [
+        k for k, r in ROWS.items() if not r.why_unavailable(no_gpu)
+    ]

@@ -1,34 +1,35 @@
-"""Rows A to C: a warm file to the GPU."""
+"""Benchmarks of one large read, from the page cache to the GPU."""
 
 import asyncio
 import time
-from typing import Any
 
 import gpuio
 from gpuio.cli.bench import _kvikio_baseline
-from gpuio.cli.bench._fixture import GiB, Rig, Trial, timed
-from gpuio.cli.bench._report import Results
+from gpuio.cli.bench._fixture import BenchFixture, Trial
+from gpuio.cli.bench._report import RowResults
 from gpuio.cli.bench._subprocesses import in_new_process
+from gpuio.cli.bench._trials import bus_trial, whole_file_trial, with_warm_up
 
 BUSY_STEP_S = 0.005
 BACK_TO_BACK = 4
 
 
-def reading(rig: Rig, ctx: gpuio.Context) -> Trial:
-    return rig.filling(rig.big, lambda: ctx.read(rig.path, rig.big))
-
-
-async def warm_file(rig: Rig, results: Results) -> None:
-    tuning = await _kvikio_baseline.tune(rig)
-    free_bytes = rig.xp.cuda.runtime.memGetInfo
+async def warm_file_to_gpu(fixture: BenchFixture, results: RowResults) -> None:
+    """Read the whole file, beside a tuned KvikIO and the bus (row A)."""
+    tuning = await _kvikio_baseline.tune(fixture)
+    free_bytes = fixture.xp.cuda.runtime.memGetInfo
     async with gpuio.Context() as ctx:
         before = free_bytes()[0]
-        await ctx.read(rig.path, rig.big)
-        taken = before - free_bytes()[0]
-        with _kvikio_baseline.kvikio().CuFile(rig.path) as file:
-            peer = in_stride(rig.filling(rig.big, lambda: file.read(rig.big)))
-            ours = in_stride(reading(rig, ctx))
-            rates = await rig.medians({"ours": ours, "peer": peer, "bus": bus(rig, rig.big)})
+        await ctx.read(fixture.path, fixture.buffer)
+        gpu_bytes_used = before - free_bytes()[0]
+        with _kvikio_baseline.kvikio().CuFile(fixture.path) as file:
+            peer = with_warm_up(
+                fixture.read_trial(fixture.buffer, lambda: file.read(fixture.buffer))
+            )
+            ours = with_warm_up(whole_file_trial(fixture, ctx))
+            rates = await fixture.median_rates(
+                {"ours": ours, "peer": peer, "bus": bus_trial(fixture, fixture.buffer)}
+            )
         staging = ctx.stats()["memory"]["staging_bytes"]
     results.add("gpuio", rates["ours"], "GB/s")
     results.add(str(tuning), rates["peer"], "GB/s")
@@ -36,10 +37,12 @@ async def warm_file(rig: Rig, results: Results) -> None:
     results.add("gpuio / the bus", rates["ours"] / rates["bus"], "%")
     results.add("gpuio / KvikIO", rates["ours"] / rates["peer"], "x", at_least=1.05)
     results.add("staging", staging, "MiB", at_most=256)
-    results.add("free GPU memory lost", taken, "MiB")
+    results.add("free GPU memory lost", gpu_bytes_used, "MiB")
 
 
-async def busy_loop(rig: Rig, results: Results) -> None:
+async def warm_file_on_busy_loop(fixture: BenchFixture, results: RowResults) -> None:
+    """Read the whole file while the event loop runs Python in long steps (row B)."""
+
     async def read_while_busy() -> None:
         async def compute() -> None:
             while True:
@@ -50,73 +53,51 @@ async def busy_loop(rig: Rig, results: Results) -> None:
 
         computing = asyncio.create_task(compute())
         try:
-            await ctx.read(rig.path, rig.big)
+            await ctx.read(fixture.path, fixture.buffer)
         finally:
             computing.cancel()
 
     async with gpuio.Context() as ctx:
-        busy = rig.filling(rig.big, read_while_busy)
-        rates = await rig.medians({"idle": reading(rig, ctx), "busy": busy})
+        busy = fixture.read_trial(fixture.buffer, read_while_busy)
+        rates = await fixture.median_rates({"idle": whole_file_trial(fixture, ctx), "busy": busy})
     results.add("busy loop", rates["busy"], "GB/s")
     results.add("idle loop", rates["idle"], "GB/s")
     results.add("busy / idle", rates["busy"] / rates["idle"], "%", at_least=85)
 
 
-async def two_cores(rig: Rig, results: Results) -> None:
-    await in_new_process(_on_two_cores, rig, results, cores=2)
+async def warm_file_on_two_cores(fixture: BenchFixture, results: RowResults) -> None:
+    """Read the whole file in a process that has two cores, beside KvikIO (row C)."""
+    await in_new_process(_on_two_cores, fixture, results, cores=2)
 
 
-async def _on_two_cores(rig: Rig, results: Results) -> None:
+async def _on_two_cores(fixture: BenchFixture, results: RowResults) -> None:
     async def read_back_to_back() -> None:
         for _ in range(BACK_TO_BACK):
-            await ctx.read(rig.path, rig.big)
+            await ctx.read(fixture.path, fixture.buffer)
 
-    def then_resting(trial: Trial) -> Trial:
-        """gpuio unpins the page cache after a read, which must not fall into another's time."""
+    def then_wait_for_unpin(trial: Trial) -> Trial:
+        """Wait after a trial for gpuio to unpin the page cache, which would slow the next."""
 
-        async def rested() -> float:
+        async def run() -> float:
             rate = await trial()
             while ctx.stats()["memory"]["pinned_page_cache_bytes"]:
                 await asyncio.sleep(0.01)
             return rate
 
-        return rested
+        return run
 
-    tuning = await _kvikio_baseline.tune(rig)
+    tuning = await _kvikio_baseline.tune(fixture)
     async with gpuio.Context() as ctx:
-        with _kvikio_baseline.kvikio().CuFile(rig.path) as file:
+        with _kvikio_baseline.kvikio().CuFile(fixture.path) as file:
             trials = {
-                "ours": then_resting(reading(rig, ctx)),
-                "loop": then_resting(rig.filling(rig.big, read_back_to_back)),
-                "peer": in_stride(rig.filling(rig.big, lambda: file.read(rig.big))),
+                "ours": then_wait_for_unpin(whole_file_trial(fixture, ctx)),
+                "loop": then_wait_for_unpin(fixture.read_trial(fixture.buffer, read_back_to_back)),
+                "peer": with_warm_up(
+                    fixture.read_trial(fixture.buffer, lambda: file.read(fixture.buffer))
+                ),
             }
-            rates = await rig.medians(trials)
+            rates = await fixture.median_rates(trials)
     results.add("gpuio", rates["ours"], "GB/s")
     results.add(f"gpuio, {BACK_TO_BACK} reads back to back", BACK_TO_BACK * rates["loop"], "GB/s")
     results.add(str(tuning), rates["peer"], "GB/s")
     results.add("gpuio / KvikIO", rates["ours"] / rates["peer"], "x", at_least=2)
-
-
-def in_stride(trial: Trial) -> Trial:
-    """Counts the second of two runs, so that no contender starts cold after another's turn."""
-
-    async def second() -> float:
-        await trial()
-        return await trial()
-
-    return second
-
-
-def bus(rig: Rig, buffer: Any, to_gpu: bool = True) -> Trial:
-    cuda, nbytes = rig.xp.cuda, min(rig.size, GiB)
-    pinned = cuda.PinnedMemory(nbytes)
-
-    def copy() -> None:
-        start = buffer.data.copy_from_host_async if to_gpu else buffer.data.copy_to_host_async
-        start(pinned.ptr, nbytes)
-        cuda.get_current_stream().synchronize()
-
-    async def trial() -> float:
-        return nbytes / await timed(copy)
-
-    return trial

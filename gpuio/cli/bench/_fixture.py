@@ -1,4 +1,4 @@
-"""The file that every row reads, and the check of what arrived."""
+"""The file that every row reads, and the means to time a read and to verify its bytes."""
 
 import functools
 import importlib
@@ -15,27 +15,33 @@ import gpuio
 from gpuio.device._allocations import aligned
 
 KiB, MiB, GiB = 1 << 10, 1 << 20, 1 << 30
-MIN_SIZE = 16 * MiB
-WORD = 8
-MULTIPLIER = np.uint64(0x9E3779B97F4A7C15)  # word i of the file is (i + 1) times this
+MIN_FILE_BYTES = 16 * MiB
+WORD_BYTES = 8
+PATTERN_MULTIPLIER = np.uint64(0x9E3779B97F4A7C15)
+"""Word `i` of the file is `i + 1` times this, so no two words are equal and none is zero."""
 
 Trial = Callable[[], Awaitable[float]]
-"""Does some work once, checks it, and gives its rate."""
+"""A function that does some work once, verifies the bytes, and returns the rate."""
 
 
-class Settings(NamedTuple):
+class BenchSettings(NamedTuple):
+    """What the command line asked for. A child process makes its own fixture from this."""
+
     folder: Path
     size: int
     runs: int
+    """How many timed runs each rate is the median of."""
     samples: int
+    """How many latencies each percentile is taken from."""
     gpu: bool
 
 
 class WrongBytesError(gpuio.Error):
-    pass
+    """A trial ended with bytes that are not the file's, so its timing means nothing."""
 
 
 def why_no_gpu() -> str | None:
+    """Return why the rows that need a GPU cannot run, or None if they can."""
     try:
         importlib.import_module("cupy").cuda.runtime.getDeviceCount()
         importlib.import_module("kvikio.defaults")
@@ -46,46 +52,50 @@ def why_no_gpu() -> str | None:
     return None
 
 
-class Rig:
-    def __init__(self, settings: Settings) -> None:
+class BenchFixture:
+    def __init__(self, settings: BenchSettings) -> None:
         self.settings = settings
         self.size = settings.size
         self.path = str(settings.folder / "data")
         self.xp: Any = importlib.import_module("cupy") if settings.gpu else np
+        """The array module: CuPy if there is a GPU, and otherwise NumPy."""
         self.random = np.random.default_rng(0)
 
     @functools.cached_property
-    def big(self) -> Any:
-        """A buffer as large as the file."""
+    def buffer(self) -> Any:
+        """A buffer as large as the file, on the GPU if there is one."""
         return self.xp.empty(self.size, np.uint8) if self.settings.gpu else aligned(self.size)
 
     def make_file(self) -> None:
         with open(self.path, "wb") as file:
-            for start in range(0, self.size // WORD, MIN_SIZE // WORD):
-                file.write(_words(np, np.uint64(start), MIN_SIZE // WORD).data)
+            for start in range(0, self.size // WORD_BYTES, MIN_FILE_BYTES // WORD_BYTES):
+                file.write(_pattern_words(np, np.uint64(start), MIN_FILE_BYTES // WORD_BYTES).data)
             file.flush()
             os.fsync(file.fileno())
 
-    def warm(self) -> None:
-        block = bytearray(MIN_SIZE)
+    def warm_page_cache(self) -> None:
+        block = bytearray(MIN_FILE_BYTES)
         with open(self.path, "rb", buffering=0) as file:
             while file.readinto(block):
                 pass
 
-    def offsets(self, count: int, piece_bytes: int) -> Any:
+    def random_offsets(self, count: int, piece_bytes: int) -> Any:
+        """Return the offsets of random pieces of the file, each a multiple of `piece_bytes`."""
         return self.random.integers(0, self.size // piece_bytes, count) * piece_bytes
 
-    def wipe(self, buffer: Any) -> None:
+    def clear(self, buffer: Any) -> None:
+        """Zero a buffer, so that a read that moves nothing cannot pass verification."""
         buffer.fill(0)
         if not isinstance(buffer, np.ndarray):
-            self.settle()
+            self.synchronize()
 
-    def settle(self) -> None:
+    def synchronize(self) -> None:
+        """Wait for the work on the current stream, if there is a GPU."""
         if self.settings.gpu:
             self.xp.cuda.get_current_stream().synchronize()
 
-    def full_grid(self, threads: int) -> int:
-        """How many blocks of that size the GPU can hold."""
+    def full_grid_blocks(self, threads: int) -> int:
+        """Return how many blocks of `threads` threads the GPU can run at once."""
         limits = self.xp.cuda.Device().attributes
         return int(limits["MultiProcessorCount"] * limits["MaxThreadsPerMultiProcessor"] // threads)
 
@@ -94,24 +104,27 @@ class Rig:
         return gpuio.Context(blocking=True, device=device, **options)
 
     def verify(self, rows: Any, offsets: Any) -> None:
-        """Each row must hold the file's bytes from its offset on."""
+        """Raise WrongBytesError unless each row holds the file's bytes from its offset on."""
         xp, words = self.xp, rows.view(np.uint64)
-        firsts = xp.asarray(np.asarray(offsets, np.uint64) // np.uint64(WORD))[:, None]
+        first_words = xp.asarray(np.asarray(offsets, np.uint64) // np.uint64(WORD_BYTES))[:, None]
         step = max((64 * MiB if xp is np else 512 * MiB) // rows.shape[1], 1)
-        for at in range(0, len(rows), step):
-            expected = _words(xp, firsts[at : at + step], words.shape[1])
-            if not (xp.asarray(words[at : at + step]) == expected).all():
+        for row in range(0, len(rows), step):
+            expected = _pattern_words(xp, first_words[row : row + step], words.shape[1])
+            if not (xp.asarray(words[row : row + step]) == expected).all():
                 raise WrongBytesError("the bytes that arrived are not the file's")
 
     def verify_start(self, buffer: Any) -> None:
-        """The buffer must hold the start of the file."""
+        """Raise WrongBytesError unless the buffer holds the start of the file."""
         self.verify(buffer.reshape(-1, MiB), np.arange(0, buffer.size, MiB))
 
-    def filling(self, buffer: Any, read: Callable[[], Any]) -> Trial:
-        """The trial of a call, which may be awaitable, that reads the start of the file."""
+    def read_trial(self, buffer: Any, read: Callable[[], Any]) -> Trial:
+        """Make a trial of `read`, which fills `buffer` from the start of the file.
+
+        `read` may block, or return an awaitable. The rate is in bytes per second.
+        """
 
         async def trial() -> float:
-            self.wipe(buffer)
+            self.clear(buffer)
             seconds = await timed(read)
             self.verify_start(buffer)
             return float(buffer.size / seconds)
@@ -119,11 +132,15 @@ class Rig:
         return trial
 
     async def fastest(self, trials: list[Trial]) -> Trial:
+        """Run each trial once, and return the one that had the highest rate."""
         rates = [await trial() for trial in trials]
         return trials[rates.index(max(rates))]
 
-    async def medians(self, trials: Mapping[str, Trial]) -> dict[str, float]:
-        """After a run to warm up, the trials take turns, so that drift falls on all alike."""
+    async def median_rates(self, trials: Mapping[str, Trial]) -> dict[str, float]:
+        """Return each trial's median rate, leaving out a first round that warms up.
+
+        The trials take turns, so that a drift in the machine's speed affects them all alike.
+        """
         rounds = [
             {name: await trial() for name, trial in trials.items()}
             for _ in range(1 + self.settings.runs)
@@ -132,11 +149,12 @@ class Rig:
 
 
 async def timed(work: Callable[[], Any]) -> float:
-    began = time.perf_counter()
-    if isinstance(outcome := work(), Awaitable):
-        await outcome
-    return time.perf_counter() - began
+    """Return the seconds taken to call `work`, and to await its result if that is awaitable."""
+    started = time.perf_counter()
+    if isinstance(result := work(), Awaitable):
+        await result
+    return time.perf_counter() - started
 
 
-def _words(xp: Any, first: Any, count: int) -> Any:
-    return (first + xp.arange(1, count + 1, dtype=np.uint64)) * MULTIPLIER
+def _pattern_words(xp: Any, first: Any, count: int) -> Any:
+    return (first + xp.arange(1, count + 1, dtype=np.uint64)) * PATTERN_MULTIPLIER

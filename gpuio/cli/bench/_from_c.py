@@ -1,4 +1,4 @@
-"""Row A1: row A's read from a C program, taking turns with the same from Python."""
+"""The benchmark of the C API."""
 
 import os
 import subprocess
@@ -7,13 +7,14 @@ from pathlib import Path
 
 import gpuio
 from gpuio.cli import config
-from gpuio.cli.bench._bulk_reads import in_stride, reading
-from gpuio.cli.bench._fixture import Rig
-from gpuio.cli.bench._report import Results
+from gpuio.cli.bench._fixture import BenchFixture
+from gpuio.cli.bench._report import RowResults
+from gpuio.cli.bench._trials import whole_file_trial, with_warm_up
 
 
-async def warm_file(rig: Rig, results: Results) -> None:
-    program, source = rig.settings.folder / "from_c", Path(__file__).with_name("from_c.c")
+async def warm_file_from_c(fixture: BenchFixture, results: RowResults) -> None:
+    """Read the whole file from a C program and from Python, in turns (row A1)."""
+    program, source = fixture.settings.folder / "from_c", Path(__file__).with_name("from_c.c")
     command = [
         "cc",
         "-O2",
@@ -27,7 +28,7 @@ async def warm_file(rig: Rig, results: Results) -> None:
     if subprocess.run(command).returncode:
         raise ChildProcessError("the C program does not compile: see above")
     with subprocess.Popen(
-        [program, rig.path, str(rig.size), "gpu" if rig.settings.gpu else "host"],
+        [program, fixture.path, str(fixture.size), "gpu" if fixture.settings.gpu else "host"],
         env={**os.environ, "GPUIO_PYTHON": sys.executable},
         stdin=subprocess.PIPE,
         stdout=subprocess.PIPE,
@@ -39,10 +40,12 @@ async def warm_file(rig: Rig, results: Results) -> None:
             process.stdin.write(b"\n")
             if not (seconds := process.stdout.readline()):
                 raise ChildProcessError("the C program failed: see above")
-            return rig.size / float(seconds)
+            return fixture.size / float(seconds)
 
         async with gpuio.Context() as ctx:
-            rates = await rig.medians({"C": from_c, "Python": in_stride(reading(rig, ctx))})
+            rates = await fixture.median_rates(
+                {"C": from_c, "Python": with_warm_up(whole_file_trial(fixture, ctx))}
+            )
     results.add("from C", rates["C"], "GB/s")
     results.add("from Python", rates["Python"], "GB/s")
     results.add("C / Python", rates["C"] / rates["Python"], "%", at_least=95)

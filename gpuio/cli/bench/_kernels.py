@@ -1,4 +1,7 @@
-"""Rows W to Y: kernels that read an on-demand array. No peer does that without a special driver."""
+"""Benchmarks of kernels that index an on-demand array.
+
+They have no peer, because no other library does this without a special driver.
+"""
 
 import functools
 from typing import Any
@@ -6,10 +9,18 @@ from typing import Any
 import numpy as np
 
 import gpuio
-from gpuio.cli.bench._fixture import WORD, KiB, MiB, Rig, Trial, WrongBytesError, timed
-from gpuio.cli.bench._report import Results
+from gpuio.cli.bench._fixture import (
+    WORD_BYTES,
+    BenchFixture,
+    KiB,
+    MiB,
+    Trial,
+    WrongBytesError,
+    timed,
+)
+from gpuio.cli.bench._report import RowResults
 
-PAGE_BYTES, WARP, THREADS = 4 * KiB, 32, 256
+FAULT_PAGE_BYTES, WARP_THREADS, BLOCK_THREADS = 4 * KiB, 32, 256
 RESIDENT_BYTES = 256 * MiB
 PASSES = 8
 
@@ -49,42 +60,55 @@ extern "C" __global__ void sum_plain(const Word *data, long long n, Word step, W
 STEPS = {"in order": 1, "scattered": 0x9E3779B97F4A7C15}
 
 
-async def one_fault(rig: Rig, results: Results) -> None:
-    with rig.blocking_context() as ctx, ctx.array(rig.path, dtype=np.uint64, offset=0) as data:
+async def fault_latency(fixture: BenchFixture, results: RowResults) -> None:
+    """Time each fault of a single warp on warm pages (row W)."""
+    with (
+        fixture.blocking_context() as ctx,
+        ctx.array(fixture.path, dtype=np.uint64, offset=0) as data,
+    ):
+        # The first round only warms up.
         for _ in range(2):
-            _, each_s = await _fault(rig, ctx, data, rig.settings.samples, 1, WARP)
+            _, each_s = await _run_faults(
+                fixture, ctx, data, fixture.settings.samples, 1, WARP_THREADS
+            )
     results.add("p50", float(np.percentile(each_s, 50)), "us", at_most=30)
     results.add("p99", float(np.percentile(each_s, 99)), "us")
 
 
-async def full_grid(rig: Rig, results: Results) -> None:
-    async def trial() -> float:
-        count, blocks = rig.size // PAGE_BYTES, rig.full_grid(THREADS)
-        return (await _fault(rig, ctx, data, count, blocks, THREADS))[0]
+async def fault_rate(fixture: BenchFixture, results: RowResults) -> None:
+    """Count the faults per second of a grid that fills the GPU (row X)."""
 
-    with rig.blocking_context() as ctx, ctx.array(rig.path, dtype=np.uint64, offset=0) as data:
-        rate = (await rig.medians({"gpuio": trial}))["gpuio"]
+    async def trial() -> float:
+        count, blocks = fixture.size // FAULT_PAGE_BYTES, fixture.full_grid_blocks(BLOCK_THREADS)
+        return (await _run_faults(fixture, ctx, data, count, blocks, BLOCK_THREADS))[0]
+
+    with (
+        fixture.blocking_context() as ctx,
+        ctx.array(fixture.path, dtype=np.uint64, offset=0) as data,
+    ):
+        rate = (await fixture.median_rates({"gpuio": trial}))["gpuio"]
     results.add("faults", rate, "M/s", at_least=3)
 
 
-async def second_pass(rig: Rig, results: Results) -> None:
-    count = 1 << (min(RESIDENT_BYTES, rig.size // 2) // WORD).bit_length() - 1
-    plain = rig.big[: count * WORD]
-    with rig.blocking_context() as ctx:
-        ctx.read(rig.path, plain)
-        for whose, length in (("a file that fits", count), ("a part of a larger", None)):
+async def second_pass(fixture: BenchFixture, results: RowResults) -> None:
+    """Sum pages that a view already has, beside the same kernel on an ordinary array (row Y)."""
+    count = 1 << (min(RESIDENT_BYTES, fixture.size // 2) // WORD_BYTES).bit_length() - 1
+    plain = fixture.buffer[: count * WORD_BYTES]
+    with fixture.blocking_context() as ctx:
+        ctx.read(fixture.path, plain)
+        for case, length in (("a file that fits", count), ("a part of a larger", None)):
             with (
-                ctx.array(rig.path, length, np.uint64, offset=0) as data,
-                data.kernel_view(cache_bytes=count * WORD * 5 // 4) as view,
+                ctx.array(fixture.path, length, np.uint64, offset=0) as data,
+                data.kernel_view(cache_bytes=count * WORD_BYTES * 5 // 4) as view,
             ):
                 for order, step in STEPS.items():
-                    sums = functools.partial(_sums, rig, plain.view(np.uint64), step)
+                    sums = functools.partial(_sum_trial, fixture, plain.view(np.uint64), step)
                     trials = {"gpuio": sums("sum_view", view), "peer": sums("sum_plain", plain)}
-                    rates = await rig.medians(trials)
+                    rates = await fixture.median_rates(trials)
                     share = rates["gpuio"] / rates["peer"]
-                    results.add(f"{whose}, {order}: gpuio", rates["gpuio"], "GB/s")
-                    results.add(f"{whose}, {order}: / an ordinary array", share, "%", at_least=25)
-        surplus = ctx.stats()["cache"]["fault_bytes"] / (2 * count * WORD) - 1
+                    results.add(f"{case}, {order}: gpuio", rates["gpuio"], "GB/s")
+                    results.add(f"{case}, {order}: / an ordinary array", share, "%", at_least=25)
+        surplus = ctx.stats()["cache"]["fault_bytes"] / (2 * count * WORD_BYTES) - 1
     results.add("faults after the first pass", surplus, "%", at_most=0)
 
 
@@ -95,38 +119,43 @@ def _kernel(cupy: Any, name: str) -> Any:
     return kernel
 
 
-async def _fault(
-    rig: Rig, ctx: gpuio.Context, data: gpuio.Array, count: int, blocks: int, threads: int
+async def _run_faults(
+    fixture: BenchFixture,
+    ctx: gpuio.Context,
+    data: gpuio.Array,
+    count: int,
+    blocks: int,
+    threads: int,
 ) -> tuple[float, Any]:
-    """On different pages, in a new view. Gives the rate, and each fault's seconds."""
-    xp, kernel = rig.xp, _kernel(rig.xp, "fault")
-    pages = rig.random.permutation(rig.size // PAGE_BYTES)[:count]
-    on_gpu, out = xp.asarray(pages), xp.zeros((len(pages), WARP), np.uint64)
+    """Fault on `count` different pages in a new view. Return the rate and each one's seconds."""
+    xp, kernel = fixture.xp, _kernel(fixture.xp, "fault")
+    pages = fixture.random.permutation(fixture.size // FAULT_PAGE_BYTES)[:count]
+    on_gpu, out = xp.asarray(pages), xp.zeros((len(pages), WARP_THREADS), np.uint64)
     each_ns, before = xp.zeros(len(pages), np.int64), ctx.stats()["cache"]["faults"]
 
     def work() -> None:
         kernel((blocks,), (threads,), (view, on_gpu, np.int64(len(pages)), out, each_ns))
-        rig.settle()
+        fixture.synchronize()
 
     with data.kernel_view() as view:
-        rig.settle()
+        fixture.synchronize()
         seconds = await timed(work)
-    rig.verify(out.view(np.uint8), pages * PAGE_BYTES)
+    fixture.verify(out.view(np.uint8), pages * FAULT_PAGE_BYTES)
     faults = ctx.stats()["cache"]["faults"] - before
     return min(faults, len(pages)) / seconds, each_ns.get() / 1e9
 
 
-def _sums(rig: Rig, words: Any, step: int, name: str, data: Any) -> Trial:
-    kernel, blocks = _kernel(rig.xp, name), rig.full_grid(THREADS)
-    out = rig.xp.empty(blocks * THREADS, np.uint64)
+def _sum_trial(fixture: BenchFixture, words: Any, step: int, name: str, data: Any) -> Trial:
+    kernel, blocks = _kernel(fixture.xp, name), fixture.full_grid_blocks(BLOCK_THREADS)
+    out = fixture.xp.empty(blocks * BLOCK_THREADS, np.uint64)
 
     def work() -> None:
         for _ in range(PASSES):
-            kernel((blocks,), (THREADS,), (data, np.int64(words.size), np.uint64(step), out))
-        rig.settle()
+            kernel((blocks,), (BLOCK_THREADS,), (data, np.int64(words.size), np.uint64(step), out))
+        fixture.synchronize()
 
     async def trial() -> float:
-        rig.wipe(out)
+        fixture.clear(out)
         seconds = await timed(work)
         if out.sum() != words.sum():
             raise WrongBytesError("the words that a kernel read are not the file's")

@@ -1,6 +1,7 @@
-"""Row O1: libfabric's tcp provider on loopback, beside libfabric's own benchmark of it.
+"""The benchmark of libfabric's tcp provider on loopback, beside libfabric's own fi_pingpong.
 
-That one goes from host memory to host memory, as a region does here. A file is copied once more.
+fi_pingpong goes from host memory to host memory, as the read of a region does. The bytes of a file
+are copied once more.
 """
 
 import asyncio
@@ -8,32 +9,35 @@ import functools
 import socket
 import subprocess
 
-from gpuio.cli.bench._fixture import MiB, Rig
-from gpuio.cli.bench._remote import served
-from gpuio.cli.bench._report import Results
+from gpuio.cli.bench._fixture import BenchFixture, MiB
+from gpuio.cli.bench._remote import remote_source
+from gpuio.cli.bench._report import RowResults
 from gpuio.transports.remote.wire import FABRIC_MESSAGE_BYTES as MESSAGE_BYTES
 
-OPTIONS = "via=libfabric&fallback=false"
-MODES = ("-e rdm -m tagged", "-e rdm -m msg", "-e msg -m msg")
-"""gpuio's is the first, and it is held to the fastest."""
-LEAST_ROUND_TRIPS = 64
-"""Its time includes connecting."""
-DIALS, REDIAL_S = 100, 0.05
-PATIENCE_S = 300
+ONLY_LIBFABRIC = "via=libfabric&fallback=false"
+PINGPONG_MODES = ("-e rdm -m tagged", "-e rdm -m msg", "-e msg -m msg")
+"""gpuio uses the first of these, but is compared with the fastest."""
+MIN_ROUND_TRIPS = 64
+"""fi_pingpong's time includes connecting, so a shorter run would understate its rate."""
+CONNECT_ATTEMPTS, CONNECT_RETRY_S = 100, 0.05
+PINGPONG_TIMEOUT_S = 300
 
 
-async def warm_reads(rig: Rig, results: Results) -> None:
-    rig = Rig(rig.settings._replace(gpu=False))
-    round_trips = max(rig.size // MESSAGE_BYTES, LEAST_ROUND_TRIPS)
-    async with served(rig, exposed=True) as (ctx, region):
+async def warm_reads_by_libfabric(fixture: BenchFixture, results: RowResults) -> None:
+    """Read a remote region and a warm remote file into host memory (row O1)."""
+    fixture = BenchFixture(fixture.settings._replace(gpu=False))
+    round_trips = max(fixture.size // MESSAGE_BYTES, MIN_ROUND_TRIPS)
+    async with remote_source(fixture, exposed=True) as (ctx, region):
         sources = {"region": f"{region}&", "file": f"{region.partition('?')[0]}data?"}
         trials = {
-            name: rig.filling(rig.big, functools.partial(ctx.read, source + OPTIONS, rig.big))
+            name: fixture.read_trial(
+                fixture.buffer, functools.partial(ctx.read, source + ONLY_LIBFABRIC, fixture.buffer)
+            )
             for name, source in sources.items()
         }
-        trials |= {mode: functools.partial(_pingpong, mode, round_trips) for mode in MODES}
-        rates = await rig.medians(trials)
-    best = max(MODES, key=rates.__getitem__)
+        trials |= {mode: functools.partial(_pingpong, mode, round_trips) for mode in PINGPONG_MODES}
+        rates = await fixture.median_rates(trials)
+    best = max(PINGPONG_MODES, key=rates.__getitem__)
     results.add(f"fi_pingpong {best}, {MESSAGE_BYTES // MiB} MiB", rates[best], "GB/s")
     for name in sources:
         results.add(f"a {name}", rates[name], "GB/s")
@@ -41,19 +45,19 @@ async def warm_reads(rig: Rig, results: Results) -> None:
 
 
 async def _pingpong(mode: str, round_trips: int) -> float:
-    """The rate that it reports, which counts the bytes of both directions."""
+    """Run fi_pingpong and return its rate, which counts the bytes of both directions."""
     with socket.create_server(("127.0.0.1", 0)) as unused:
         port = str(unused.getsockname()[1])
     command = f"fi_pingpong -p tcp -d lo {mode} -S {MESSAGE_BYTES} -I {round_trips}".split()
     with subprocess.Popen([*command, "-B", port], stdout=subprocess.DEVNULL) as server:
         try:
-            for _ in range(DIALS):
-                await asyncio.sleep(REDIAL_S)
+            for _ in range(CONNECT_ATTEMPTS):
+                await asyncio.sleep(CONNECT_RETRY_S)
                 client = subprocess.run(
                     [*command, "-P", port, "127.0.0.1"],
                     capture_output=True,
                     text=True,
-                    timeout=PATIENCE_S,
+                    timeout=PINGPONG_TIMEOUT_S,
                 )
                 if "refused" not in client.stderr or server.poll():
                     break

@@ -1,4 +1,4 @@
-"""The other ways from a safetensors file to PyTorch, each in the settings that are worth trying."""
+"""The other libraries that load a safetensors file into PyTorch."""
 
 import functools
 import importlib
@@ -11,15 +11,18 @@ Loader = Callable[[str], dict[str, Any]]
 
 
 def candidates(on_gpu: bool, cold: bool) -> dict[str, list[Loader]]:
+    """Return each library's loaders, one for each of its settings that is worth trying."""
     found: dict[str, list[Loader]] = {"safetensors": [functools.partial(_safetensors, on_gpu)]}
     if on_gpu:
         cores = len(os.sched_getaffinity(0))
-        ways = (
+        settings = (
             [("URING", None), ("AIO", None)]
             if cold
             else [("MMAP", None), ("MMAP", cores), ("URING_BUFFERED", None)]
         )
-        found["InstantTensor"] = [functools.partial(_instanttensor, *way) for way in ways]
+        found["InstantTensor"] = [
+            functools.partial(_instanttensor, *setting) for setting in settings
+        ]
         found["fastsafetensors"] = [
             functools.partial(_fastsafetensors, cold, cores, kib) for kib in (16 << 10, 64 << 10)
         ]

@@ -1,4 +1,7 @@
-"""Rows Z1 to Z3: a model of Llama's shapes, whose tensors hold the start of the file."""
+"""Benchmarks of loading and saving a model that has the shapes of Llama.
+
+Its tensors hold the start of the fixture's file, so that they can be verified.
+"""
 
 import contextlib
 import functools
@@ -15,34 +18,42 @@ import numpy as np
 
 import gpuio
 from gpuio.cli.bench import _loader_baselines
-from gpuio.cli.bench._bulk_reads import bus
-from gpuio.cli.bench._disk import SHAPES, delete, evict, nvme, plain_io, resident_share
+from gpuio.cli.bench._direct_io import (
+    DIRECT_IO_SETTINGS,
+    cached_fraction,
+    delete_and_sync,
+    direct_io,
+    evict,
+    nvme_uri,
+)
 from gpuio.cli.bench._fixture import (
-    MULTIPLIER,
-    WORD,
+    PATTERN_MULTIPLIER,
+    WORD_BYTES,
+    BenchFixture,
+    BenchSettings,
     GiB,
-    Rig,
-    Settings,
     Trial,
     WrongBytesError,
     timed,
 )
 from gpuio.cli.bench._loader_baselines import Loader
-from gpuio.cli.bench._report import Results
+from gpuio.cli.bench._report import RowResults
+from gpuio.cli.bench._trials import bus_trial
 from gpuio.device._allocations import aligned
 from gpuio.device._arrays import numpy_dtype
 from gpuio.formats import TensorLayout, safetensors
 
-LAYERS, HIDDEN, VOCABULARY = 25, 2048, 128_256  # 3.6 GB of bfloat16, for a file of 4 GiB
+# These give 3.6 GB of bfloat16. With a file under 4 GiB, the model is made narrower.
+LAYERS, HIDDEN, VOCABULARY = 25, 2048, 128_256
 
 
-class _Model:
-    def __init__(self, rig: Rig) -> None:
-        self.rig, self.path = rig, f"{rig.path}.safetensors"
+class _LlamaModel:
+    def __init__(self, fixture: BenchFixture) -> None:
+        self.fixture, self.path = fixture, f"{fixture.path}.safetensors"
         self.torch: Any = importlib.import_module("torch")
-        self.device = "cuda:0" if rig.settings.gpu else "cpu"
+        self.device = "cuda:0" if fixture.settings.gpu else "cpu"
         hidden = HIDDEN
-        while hidden**2 > HIDDEN**2 * rig.size // (4 * GiB):
+        while hidden**2 > HIDDEN**2 * fixture.size // (4 * GiB):
             hidden //= 2
         layer = {
             "input_layernorm": (hidden,),
@@ -64,36 +75,40 @@ class _Model:
             self.nbytes += tensor.nbytes
 
     @contextlib.contextmanager
-    def written(self) -> Iterator["_Model"]:
+    def written(self) -> Iterator["_LlamaModel"]:
+        """Write the model's file, and delete it afterwards."""
         with open(self.path, "wb") as file:
             file.write(safetensors.header_for(self.tensors, {"format": "pt"}))
-            file.write(np.memmap(self.rig.path, np.uint8, "r", shape=self.nbytes).data)
+            file.write(np.memmap(self.fixture.path, np.uint8, "r", shape=self.nbytes).data)
             file.flush()
             os.fsync(file.fileno())
         try:
             yield self
         finally:
-            delete(self.path)
+            delete_and_sync(self.path)
 
-    def ours(self, ctx: gpuio.Context, spelled: Callable[[str], str] = str) -> Loader:
-        return lambda path: ctx.load(spelled(path), framework="torch", device=self.device)
+    def gpuio_loader(self, ctx: gpuio.Context, to_uri: Callable[[str], str] = str) -> Loader:
+        return lambda path: ctx.load(to_uri(path), framework="torch", device=self.device)
 
-    def seconds_of(self, load: Loader) -> float:
-        """Into memory that PyTorch has yet to get from the driver, as a model's is."""
-        if self.rig.settings.gpu:
+    def time_load(self, load: Loader) -> float:
+        """Load and verify the model, and return the seconds that the load took.
+
+        PyTorch's cache is emptied first, since a real load must get its memory from the driver too.
+        """
+        if self.fixture.settings.gpu:
             self.torch.cuda.empty_cache()
-        began = time.perf_counter()
+        started = time.perf_counter()
         tensors = load(self.path)
-        if self.rig.settings.gpu:
+        if self.fixture.settings.gpu:
             self.torch.cuda.synchronize()
-        seconds = time.perf_counter() - began
+        seconds = time.perf_counter() - started
         self.verify(tensors)
         return seconds
 
-    def loading(self, load: Loader, prepare: Callable[[], None] = lambda: None) -> Trial:
+    def load_trial(self, load: Loader, prepare: Callable[[], None] = lambda: None) -> Trial:
         async def trial() -> float:
             prepare()
-            return self.nbytes / self.seconds_of(load)
+            return self.nbytes / self.time_load(load)
 
         return trial
 
@@ -105,20 +120,23 @@ class _Model:
         torch = self.torch
         for name, tensor in self.tensors.items():
             words = tensors[name].reshape(-1).view(torch.int64)
-            firsts = torch.arange(1, len(words) + 1, device=words.device) + tensor.offset // WORD
-            if not torch.equal(words, firsts * int(MULTIPLIER.view(np.int64))):
+            firsts = (
+                torch.arange(1, len(words) + 1, device=words.device) + tensor.offset // WORD_BYTES
+            )
+            if not torch.equal(words, firsts * int(PATTERN_MULTIPLIER.view(np.int64))):
                 raise WrongBytesError(f"the bytes of {name} are not the file's")
 
 
-async def warm(rig: Rig, results: Results) -> None:
-    with _Model(rig).written() as model, rig.blocking_context() as ctx:
+async def load_warm(fixture: BenchFixture, results: RowResults) -> None:
+    """Load the model from the page cache, in a running process and in a new one (row Z1)."""
+    with _LlamaModel(fixture).written() as model, fixture.blocking_context() as ctx:
         peers = await _best_settings(model)
-        loaders = {"gpuio": model.ours(ctx), **peers}
-        trials = {name: model.loading(load) for name, load in loaders.items()}
-        if rig.settings.gpu:
-            trials["the bus"] = bus(rig, rig.big)
-        rates = await rig.medians(trials)
-        firsts = _first_calls(rig, peers)
+        loaders = {"gpuio": model.gpuio_loader(ctx), **peers}
+        trials = {name: model.load_trial(load) for name, load in loaders.items()}
+        if fixture.settings.gpu:
+            trials["the bus"] = bus_trial(fixture, fixture.buffer)
+        rates = await fixture.median_rates(trials)
+        firsts = _first_calls(fixture, peers)
     for name, rate in rates.items():
         results.add(name, rate, "GB/s")
     results.add(
@@ -129,72 +147,88 @@ async def warm(rig: Rig, results: Results) -> None:
     )
     for name, (seconds, _) in firsts.items():
         results.add(f"a process's first: {name}", seconds, "ms")
-    (seconds, taken_bytes), quickest = firsts["gpuio"], min(firsts[name][0] for name in peers)
+    (seconds, gpu_bytes_used), quickest = firsts["gpuio"], min(firsts[name][0] for name in peers)
     results.add("a process's first: gpuio / the quickest", seconds / quickest, "x", at_most=1)
-    if rig.settings.gpu:
+    if fixture.settings.gpu:
         results.add("gpuio / the bus", rates["gpuio"] / rates["the bus"], "%")
-        results.add("GPU memory beyond the tensors", taken_bytes / model.nbytes - 1, "%", at_most=1)
+        results.add(
+            "GPU memory beyond the tensors", gpu_bytes_used / model.nbytes - 1, "%", at_most=1
+        )
 
 
-async def cold(rig: Rig, results: Results) -> None:
-    resident: list[float] = []
+async def load_cold(fixture: BenchFixture, results: RowResults) -> None:
+    """Load the model from the disk, beside the fastest other loader (row Z2)."""
+    cached_fractions: list[float] = []
 
-    def chill() -> None:
+    def evict_caches() -> None:
         evict(model.path)
-        resident.append(resident_share(model.path))
+        cached_fractions.append(cached_fraction(model.path))
 
-    with _Model(rig).written() as model, rig.blocking_context() as ctx:
+    with _LlamaModel(fixture).written() as model, fixture.blocking_context() as ctx:
         peers = [
-            (name, model.loading(load, chill))
-            for name, loaders in _loader_baselines.candidates(rig.settings.gpu, cold=True).items()
+            (name, model.load_trial(load, evict_caches))
+            for name, loaders in _loader_baselines.candidates(
+                fixture.settings.gpu, cold=True
+            ).items()
             for load in loaders
         ]
-        fastest = await rig.fastest([trial for _, trial in peers])
+        fastest = await fixture.fastest([trial for _, trial in peers])
         peer = next(f"{name}, the fastest peer" for name, trial in peers if trial is fastest)
-        ours = {"gpuio, nvme://": model.ours(ctx, nvme), "gpuio, a path": model.ours(ctx)}
-        trials = {name: model.loading(load, chill) for name, load in ours.items()}
-        rates = await rig.medians({**trials, peer: fastest})
+        by_gpuio = {
+            "gpuio, nvme://": model.gpuio_loader(ctx, nvme_uri),
+            "gpuio, a path": model.gpuio_loader(ctx),
+        }
+        trials = {name: model.load_trial(load, evict_caches) for name, load in by_gpuio.items()}
+        rates = await fixture.median_rates({**trials, peer: fastest})
     for name, rate in rates.items():
         results.add(name, rate, "GB/s")
     share = rates["gpuio, nvme://"] / rates[peer]
     results.add("gpuio, nvme:// / the fastest", share, "x", at_least=1)
-    results.add("still in memory before a cold read", max(resident), "%", at_most=0)
+    results.add("still in memory before a cold read", max(cached_fractions), "%", at_most=0)
 
 
-async def saving(rig: Rig, results: Results) -> None:
-    with rig.blocking_context() as ctx:
-        with _Model(rig).written() as model:
-            tensors = model.ours(ctx)(model.path)
-        host, captures = aligned(model.nbytes - model.nbytes % SHAPES[0][1] or SHAPES[0][1]), []
-        host[:] = np.memmap(rig.path, np.uint8, "r", shape=host.size)
+async def save(fixture: BenchFixture, results: RowResults) -> None:
+    """Save the model, beside safetensors and the disk's direct IO (row Z3)."""
+    with fixture.blocking_context() as ctx:
+        with _LlamaModel(fixture).written() as model:
+            tensors = model.gpuio_loader(ctx)(model.path)
+        host, capture_times_s = (
+            aligned(
+                model.nbytes - model.nbytes % DIRECT_IO_SETTINGS[0][1] or DIRECT_IO_SETTINGS[0][1]
+            ),
+            [],
+        )
+        host[:] = np.memmap(fixture.path, np.uint8, "r", shape=host.size)
 
-        async def ours() -> float:
-            began = time.perf_counter()
+        async def by_gpuio() -> float:
+            started = time.perf_counter()
             request = ctx.save(model.path, tensors, wait=False)
             request.captured.result()
-            captures.append(time.perf_counter() - began)
+            capture_times_s.append(time.perf_counter() - started)
             request.result()
-            seconds = time.perf_counter() - began
-            model.verify(model.ours(ctx, nvme)(model.path))
-            delete(model.path)
+            seconds = time.perf_counter() - started
+            model.verify(model.gpuio_loader(ctx, nvme_uri)(model.path))
+            delete_and_sync(model.path)
             return model.nbytes / seconds
 
-        async def other(nbytes: int, write: Callable[..., object], *arguments: object) -> float:
+        async def time_write(
+            nbytes: int, write: Callable[..., object], *arguments: object
+        ) -> float:
             seconds = await timed(lambda: write(*arguments))
-            delete(model.path)
+            delete_and_sync(model.path)
             return nbytes / seconds
 
         save_file = importlib.import_module("safetensors.torch").save_file
         disks = [
-            functools.partial(other, host.size, plain_io, model.path, host, True, *s)
-            for s in SHAPES
+            functools.partial(time_write, host.size, direct_io, model.path, host, True, *s)
+            for s in DIRECT_IO_SETTINGS
         ]
-        peer = functools.partial(other, model.nbytes, save_file, tensors, model.path)
-        rates = await rig.medians(
-            {"gpuio": ours, "peer": peer, "disk": await rig.fastest(list(disks))}
+        peer = functools.partial(time_write, model.nbytes, save_file, tensors, model.path)
+        rates = await fixture.median_rates(
+            {"gpuio": by_gpuio, "peer": peer, "disk": await fixture.fastest(list(disks))}
         )
-    captured_s, peer_s = statistics.median(captures[1:]), model.nbytes / rates["peer"]
-    results.add("captured, the first time", captures[0], "ms")
+    captured_s, peer_s = statistics.median(capture_times_s[1:]), model.nbytes / rates["peer"]
+    results.add("captured, the first time", capture_times_s[0], "ms")
     results.add("captured", captured_s, "ms")
     results.add("safetensors.save_file, not durable", peer_s, "ms")
     results.add("captured / that", captured_s / peer_s, "%", at_most=10)
@@ -203,41 +237,45 @@ async def saving(rig: Rig, results: Results) -> None:
     results.add("durable / that", rates["gpuio"] / rates["disk"], "%", at_least=85)
 
 
-async def _best_settings(model: _Model) -> dict[str, Loader]:
+async def _best_settings(model: _LlamaModel) -> dict[str, Loader]:
+    """Return each library's loader with the settings in which it is fastest."""
     best = {}
-    for name, loaders in _loader_baselines.candidates(model.rig.settings.gpu, cold=False).items():
-        trials = [model.loading(load) for load in loaders]
-        await trials[0]()  # which pays for what is done only once
-        best[name] = loaders[trials.index(await model.rig.fastest(trials))]
+    for name, loaders in _loader_baselines.candidates(
+        model.fixture.settings.gpu, cold=False
+    ).items():
+        trials = [model.load_trial(load) for load in loaders]
+        await trials[0]()  # This run pays the library's one-time costs.
+        best[name] = loaders[trials.index(await model.fixture.fastest(trials))]
     return best
 
 
-def _first_calls(rig: Rig, peers: dict[str, Loader]) -> dict[str, tuple[float, float]]:
-    """The median seconds, and the GPU memory that was taken, each in a process of its own."""
-    forking = multiprocessing.get_context("forkserver")
-    forking.set_forkserver_preload(["torch", "safetensors.torch"])
+def _first_calls(fixture: BenchFixture, peers: dict[str, Loader]) -> dict[str, tuple[float, float]]:
+    """Return the median seconds and GPU bytes of each loader's first call in a new process."""
+    forkserver = multiprocessing.get_context("forkserver")
+    forkserver.set_forkserver_preload(["torch", "safetensors.torch"])
     loaders: dict[str, Loader | None] = {"gpuio": None, **peers}
     found: dict[str, list[tuple[float, int]]] = {name: [] for name in loaders}
-    for _ in range(rig.settings.runs):
+    for _ in range(fixture.settings.runs):
         for name, load in loaders.items():
-            with ProcessPoolExecutor(1, forking) as pool:
-                found[name].append(pool.submit(_first_call, rig.settings, load).result())
+            with ProcessPoolExecutor(1, forkserver) as pool:
+                found[name].append(pool.submit(_first_call, fixture.settings, load).result())
     return {name: tuple(np.median(runs, axis=0)) for name, runs in found.items()}
 
 
-def _first_call(settings: Settings, load: Loader | None) -> tuple[float, int]:
-    """The imports, and PyTorch's own start on the GPU, are not timed."""
-    model, taken = _Model(Rig(settings)), [0]
+def _first_call(settings: BenchSettings, load: Loader | None) -> tuple[float, int]:
+    """Time one load, by gpuio if `load` is None. Imports and PyTorch's start are not timed."""
+    model, gpu_bytes_used = _LlamaModel(BenchFixture(settings)), [0]
     _loader_baselines.import_all(settings.gpu)
     free_bytes = model.torch.cuda.mem_get_info if settings.gpu else lambda: [0]
     model.torch.zeros(1, device=model.device)
     before = free_bytes()[0]
 
-    def ours(path: str) -> Any:
-        ctx = stack.enter_context(model.rig.blocking_context())
-        tensors = model.ours(ctx)(path)
-        taken[0] = before - free_bytes()[0]  # nothing was freed meanwhile, so this is the peak
+    def by_gpuio(path: str) -> Any:
+        ctx = stack.enter_context(model.fixture.blocking_context())
+        tensors = model.gpuio_loader(ctx)(path)
+        # Nothing has been freed yet, so this is the peak.
+        gpu_bytes_used[0] = before - free_bytes()[0]
         return tensors
 
     with contextlib.ExitStack() as stack:
-        return model.seconds_of(load or ours), taken[0]
+        return model.time_load(load or by_gpuio), gpu_bytes_used[0]

@@ -1,4 +1,4 @@
-"""What the remote rows are measured beside: the same bytes from another process, with no gpuio."""
+"""The baselines of the remote rows: the same bytes from another process, without gpuio."""
 
 import contextlib
 import os
@@ -11,71 +11,80 @@ from typing import Any
 
 import numpy as np
 
-from gpuio.cli.bench._fixture import MiB, Rig, Settings
-from gpuio.cli.bench._subprocesses import companion
+from gpuio.cli.bench._fixture import BenchFixture, BenchSettings, MiB
+from gpuio.cli.bench._subprocesses import peer_process
 from gpuio.transports.remote.connection import spare_pacing
 
 CONNECTIONS = 8
-CHUNK_BYTES = 2 * MiB
+PINNED_CHUNK_BYTES = 2 * MiB
 
 
 @contextlib.contextmanager
-def sendfile(rig: Rig) -> Iterator[Callable[[], object]]:
-    """Gives a call that fills `rig.big`. Each connection has its share of the file, and a thread
-    at either end. For a GPU, one pinned chunk is received while the one before it is on the bus."""
-    shares = rig.big.reshape(CONNECTIONS, -1)
+def sendfile(fixture: BenchFixture) -> Iterator[Callable[[], object]]:
+    """Yield a function that fills `fixture.buffer` from a process that calls `sendfile`.
+
+    Each connection carries its own share of the file, and has a thread at either end.
+    """
+    shares = fixture.buffer.reshape(CONNECTIONS, -1)
     with contextlib.ExitStack() as stack:
-        port = stack.enter_context(companion(_send_shares, rig.path, shares.shape[1])).recv()
-        ends = [socket.create_connection(("127.0.0.1", port)) for _ in shares]
-        receivers = [_receiver(rig, stack.enter_context(end)) for end in ends]
+        port = stack.enter_context(peer_process(_send_shares, fixture.path, shares.shape[1])).recv()
+        sockets = [socket.create_connection(("127.0.0.1", port)) for _ in shares]
+        receivers = [_make_receiver(fixture, stack.enter_context(sock)) for sock in sockets]
         pool = stack.enter_context(ThreadPoolExecutor(CONNECTIONS))
 
         def fetch(number: int) -> None:
-            ends[number].send(bytes([number]))
+            sockets[number].send(bytes([number]))
             receivers[number](shares[number])
 
         yield lambda: list(pool.map(fetch, range(CONNECTIONS)))
 
 
 def _send_shares(pipe: Connection, path: str, share_bytes: int) -> None:
-    def serve(end: socket.socket) -> None:
-        with end, open(path, "rb") as file:
-            while number := end.recv(1):
-                at = number[0] * share_bytes
-                while at < (stop := (number[0] + 1) * share_bytes):
-                    at += os.sendfile(end.fileno(), file.fileno(), at, stop - at)
+    def serve(sock: socket.socket) -> None:
+        with sock, open(path, "rb") as file:
+            while number := sock.recv(1):
+                offset = number[0] * share_bytes
+                while offset < (stop := (number[0] + 1) * share_bytes):
+                    offset += os.sendfile(sock.fileno(), file.fileno(), offset, stop - offset)
 
     with (
         socket.create_server(("127.0.0.1", 0)) as listener,
         ThreadPoolExecutor(CONNECTIONS) as pool,
     ):
-        spare_pacing(listener, "127.0.0.1")  # as gpuio does
+        spare_pacing(listener, "127.0.0.1")  # gpuio's server does the same.
         pipe.send(listener.getsockname()[1])
         list(pool.map(serve, [listener.accept()[0] for _ in range(CONNECTIONS)]))
 
 
-def _receiver(rig: Rig, end: socket.socket) -> Callable[[Any], None]:
+def _make_receiver(fixture: BenchFixture, sock: socket.socket) -> Callable[[Any], None]:
+    """Return a function that fills a buffer from the socket.
+
+    For a GPU buffer, it receives one pinned chunk while the previous one is copied to the GPU.
+    """
+
     def fill(memory: Any) -> None:
         view = memoryview(memory)
         while view:
-            if not (count := end.recv_into(view, 0, socket.MSG_WAITALL)):
+            if not (count := sock.recv_into(view, 0, socket.MSG_WAITALL)):
                 raise ConnectionResetError("the sending process has ended")
             view = view[count:]
 
-    if not rig.settings.gpu:
+    if not fixture.settings.gpu:
         return fill
-    cuda = rig.xp.cuda
-    pinned = np.frombuffer(cuda.alloc_pinned_memory(2 * CHUNK_BYTES), np.uint8, 2 * CHUNK_BYTES)
+    cuda = fixture.xp.cuda
+    pinned = np.frombuffer(
+        cuda.alloc_pinned_memory(2 * PINNED_CHUNK_BYTES), np.uint8, 2 * PINNED_CHUNK_BYTES
+    )
     slots = [(chunk, cuda.Stream(non_blocking=True)) for chunk in pinned.reshape(2, -1)]
 
     def fill_on_gpu(share: Any) -> None:
-        for turn, at in enumerate(range(0, share.size, CHUNK_BYTES)):
-            chunk, stream = slots[turn % 2]
+        for index, offset in enumerate(range(0, share.size, PINNED_CHUNK_BYTES)):
+            chunk, stream = slots[index % 2]
             stream.synchronize()
             fill(chunk)
-            way = cuda.runtime.memcpyHostToDevice
+            direction = cuda.runtime.memcpyHostToDevice
             cuda.runtime.memcpyAsync(
-                share.data.ptr + at, chunk.ctypes.data, chunk.size, way, stream.ptr
+                share.data.ptr + offset, chunk.ctypes.data, chunk.size, direction, stream.ptr
             )
         for _, stream in slots:
             stream.synchronize()
@@ -83,8 +92,8 @@ def _receiver(rig: Rig, end: socket.socket) -> Callable[[Any], None]:
     return fill_on_gpu
 
 
-class _Ucx:
-    """One end, with UCXX's own settings, that spins while it waits."""
+class _BareUcxEndpoint:
+    """One end of a UCXX connection with the default settings. It spins while it waits."""
 
     def __init__(self, pipe: Connection, array: Any) -> None:
         from ucxx._lib import arr, libucxx
@@ -95,7 +104,7 @@ class _Ucx:
         self.endpoint = self._worker.create_endpoint_from_worker_address(address, True)
         self.message = arr.Array(array), libucxx.UCXXTag(1)
 
-    def finish(self, requests: list[Any]) -> None:
+    def wait_for(self, requests: list[Any]) -> None:
         for request in requests:
             while not request.completed:
                 self._worker.progress_once()
@@ -103,31 +112,34 @@ class _Ucx:
 
 
 @contextlib.contextmanager
-def ucxx(rig: Rig) -> Iterator[Callable[[int], Awaitable[float]]]:
-    """Messages that are each all of `rig.big`, and are waiting when the clock starts."""
-    with companion(_send_array, rig.settings) as pipe:
-        ours = _Ucx(pipe, rig.big)
+def ucxx(fixture: BenchFixture) -> Iterator[Callable[[int], Awaitable[float]]]:
+    """Yield a trial that receives a given number of messages, each into all of the buffer.
+
+    The other process has posted its sends before the clock starts.
+    """
+    with peer_process(_send_array, fixture.settings) as pipe:
+        bare = _BareUcxEndpoint(pipe, fixture.buffer)
 
         async def trial(count: int) -> float:
-            rig.wipe(rig.big)
+            fixture.clear(fixture.buffer)
             pipe.send(count)
             pipe.recv()
-            began = time.perf_counter()
-            ours.finish([ours.endpoint.tag_recv(*ours.message) for _ in range(count)])
-            seconds = time.perf_counter() - began
-            rig.verify_start(rig.big)
-            return count * rig.size / seconds
+            started = time.perf_counter()
+            bare.wait_for([bare.endpoint.tag_recv(*bare.message) for _ in range(count)])
+            seconds = time.perf_counter() - started
+            fixture.verify_start(fixture.buffer)
+            return count * fixture.size / seconds
 
         yield trial
 
 
-def _send_array(pipe: Connection, settings: Settings) -> None:
-    rig = Rig(settings)
-    rig.big[:] = rig.xp.asarray(np.memmap(rig.path, np.uint8, "r"))
-    rig.verify_start(rig.big)  # which also waits for that copy
-    ours = _Ucx(pipe, rig.big)
+def _send_array(pipe: Connection, settings: BenchSettings) -> None:
+    fixture = BenchFixture(settings)
+    fixture.buffer[:] = fixture.xp.asarray(np.memmap(fixture.path, np.uint8, "r"))
+    fixture.verify_start(fixture.buffer)  # This also waits for the copy above.
+    bare = _BareUcxEndpoint(pipe, fixture.buffer)
     with contextlib.suppress(EOFError):
         while True:
-            requests = [ours.endpoint.tag_send(*ours.message) for _ in range(pipe.recv())]
+            requests = [bare.endpoint.tag_send(*bare.message) for _ in range(pipe.recv())]
             pipe.send(None)
-            ours.finish(requests)
+            bare.wait_for(requests)

@@ -1,4 +1,4 @@
-"""Row J1: a raw device, beside fio at its best settings. It is a loop device that the row makes."""
+"""The benchmark of a raw block device, which is a loop device that it makes itself."""
 
 import contextlib
 import itertools
@@ -8,21 +8,24 @@ import subprocess
 from collections.abc import Iterator
 
 import gpuio
-from gpuio.cli.bench._disk import SHAPES, evict, plain_io
-from gpuio.cli.bench._fixture import GiB, Rig, Trial, timed
-from gpuio.cli.bench._report import Results
+from gpuio.cli.bench._direct_io import DIRECT_IO_SETTINGS, direct_io, evict
+from gpuio.cli.bench._fixture import BenchFixture, GiB, Trial, timed
+from gpuio.cli.bench._report import RowResults
 from gpuio.device._allocations import aligned
 
-MAX_BYTES = GiB
+MAX_DEVICE_BYTES = GiB
 FIO_SETTINGS = list(itertools.product(("io_uring", "libaio"), ("1m", "4m", "16m"), (8, 32)))
-ON_HUGE_PAGES = {"GLIBC_TUNABLES": "glibc.malloc.hugetlb=1"}
-"""As gpuio's buffer is. On small pages a request is split, and fio can be four times slower."""
+HUGE_PAGE_ENVIRONMENT = {"GLIBC_TUNABLES": "glibc.malloc.hugetlb=1"}
+"""This puts fio's buffers on huge pages, where gpuio's buffer is. On small pages the kernel splits
+each request, and fio can be four times slower.
+"""
 
 
-async def sequential(rig: Rig, results: Results) -> None:
-    buffer, image = aligned(min(rig.size, MAX_BYTES)), f"{rig.path}-image"
-    plain_io(rig.path, buffer, False, *SHAPES[0])
-    plain_io(image, buffer, True, *SHAPES[0])
+async def sequential_read_and_write(fixture: BenchFixture, results: RowResults) -> None:
+    """Read the device and write it durably, beside fio at its best settings (row J1)."""
+    buffer, image = aligned(min(fixture.size, MAX_DEVICE_BYTES)), f"{fixture.path}-image"
+    direct_io(fixture.path, buffer, False, *DIRECT_IO_SETTINGS[0])
+    direct_io(image, buffer, True, *DIRECT_IO_SETTINGS[0])
     evict(image)
     with _loop_device(image) as device:
         async with gpuio.Context() as ctx:
@@ -30,30 +33,35 @@ async def sequential(rig: Rig, results: Results) -> None:
             async def write() -> float:
                 uri = f"nvme://{device}?write=true"
                 seconds = await timed(lambda: ctx.write(uri, buffer, durable=True))
-                rig.wipe(buffer)
-                plain_io(device, buffer, False, *SHAPES[0])
-                rig.verify_start(buffer)
+                fixture.clear(buffer)
+                direct_io(device, buffer, False, *DIRECT_IO_SETTINGS[0])
+                fixture.verify_start(buffer)
                 return float(buffer.size / seconds)
 
-            read = rig.filling(buffer, lambda: ctx.read(f"nvme://{device}", buffer))
-            for work, ours in (("read", read), ("write", write)):  # fio's writes undo the last's
-                theirs = await rig.fastest([_fio(device, work, *how) for how in FIO_SETTINGS])
-                rates = await rig.medians({"gpuio": ours, "fio": theirs})
+            read = fixture.read_trial(buffer, lambda: ctx.read(f"nvme://{device}", buffer))
+            # The reads come first, because fio's writes destroy the pattern.
+            for work, ours in (("read", read), ("write", write)):
+                theirs = await fixture.fastest(
+                    [_fio_trial(device, work, *settings) for settings in FIO_SETTINGS]
+                )
+                rates = await fixture.median_rates({"gpuio": ours, "fio": theirs})
                 for name, rate in rates.items():
                     results.add(f"{work}: {name}", rate, "GB/s")
                 results.add(f"{work}: gpuio / fio", rates["gpuio"] / rates["fio"], "%", at_least=90)
     os.unlink(image)
 
 
-def _fio(device: str, work: str, engine: str, block: str, depth: int) -> Trial:
+def _fio_trial(device: str, work: str, engine: str, block: str, depth: int) -> Trial:
     command = ["fio", "--name=peer", f"--filename={device}", f"--rw={work}", "--direct=1"]
     command += [f"--ioengine={engine}", f"--bs={block}", f"--iodepth={depth}", "--end_fsync=1"]
 
     async def trial() -> float:
         done = subprocess.run(
-            [*command, "--output-format=json"], capture_output=True, env=os.environ | ON_HUGE_PAGES
+            [*command, "--output-format=json"],
+            capture_output=True,
+            env=os.environ | HUGE_PAGE_ENVIRONMENT,
         )
-        if done.returncode and engine == "io_uring":  # which may be refused
+        if done.returncode and engine == "io_uring":  # The system may refuse io_uring.
             return 0.0
         if done.returncode:
             raise ChildProcessError(f"fio failed: {os.fsdecode(done.stderr).strip()}")
@@ -64,7 +72,11 @@ def _fio(device: str, work: str, engine: str, block: str, depth: int) -> Trial:
 
 @contextlib.contextmanager
 def _loop_device(image: str) -> Iterator[str]:
-    """It goes when its last user does, so not even a kill leaves it behind."""
+    """Yield the path of a new loop device for the image.
+
+    It is detached at once while it is open. The kernel then removes it when its last user closes
+    it, so not even a kill leaves it behind.
+    """
     command = ["losetup", "--find", "--show", "--direct-io=on", image]
     done = subprocess.run(command, capture_output=True, text=True)
     if done.returncode:

@@ -1,4 +1,4 @@
-"""Rows L to N: a pinned region, which holds the start of the file."""
+"""Benchmarks of a pinned region of shared memory, which holds the start of the file."""
 
 import contextlib
 import functools
@@ -9,71 +9,73 @@ from typing import Any
 import numpy as np
 
 import gpuio
-from gpuio.cli.bench._bulk_reads import bus, in_stride
-from gpuio.cli.bench._fixture import GiB, KiB, Rig, Trial, timed
-from gpuio.cli.bench._latency import mix
-from gpuio.cli.bench._report import Results
+from gpuio.cli.bench._fixture import BenchFixture, GiB, KiB, Trial, timed
+from gpuio.cli.bench._load_generator import measure_mixed_load
+from gpuio.cli.bench._report import RowResults
+from gpuio.cli.bench._trials import bus_trial, with_warm_up
 
-MAX_BYTES = GiB
-BLOCKS, BLOCK_BYTES = 4096, 32 * KiB
+MAX_REGION_BYTES = GiB
+SCATTERED_BLOCKS, SCATTERED_BLOCK_BYTES = 4096, 32 * KiB
 
 
 @contextlib.asynccontextmanager
-async def _region(rig: Rig) -> AsyncIterator[tuple[gpuio.Context, str, Any]]:
-    """A context, the region's name, and a view of it that the GPU can check and wipe."""
+async def _region(fixture: BenchFixture) -> AsyncIterator[tuple[gpuio.Context, str, Any]]:
+    """Yield a context, the region's URI, and a view of it that the GPU can verify and clear."""
     source = f"mem://localhost/gpuio-bench-{os.getpid()}?pin=true&fallback=false"
     async with gpuio.Context() as ctx:
-        view = await ctx.map(source, min(rig.size, MAX_BYTES), create=True)
-        await ctx.read(rig.path, view)
+        view = await ctx.map(source, min(fixture.size, MAX_REGION_BYTES), create=True)
+        await ctx.read(fixture.path, view)
         yield ctx, source, view
 
 
-async def whole(rig: Rig, results: Results) -> None:
-    async with _region(rig) as (ctx, source, view):
-        buffer = rig.big[: view.size]
+async def whole_region(fixture: BenchFixture, results: RowResults) -> None:
+    """Copy the whole region to the GPU and back (row L)."""
+    async with _region(fixture) as (ctx, source, view):
+        buffer = fixture.buffer[: view.size]
         trials = {
-            "to the GPU": rig.filling(buffer, lambda: ctx.read(source, buffer)),
-            "from the GPU": rig.filling(view, lambda: ctx.write(source, buffer)),
+            "to the GPU": fixture.read_trial(buffer, lambda: ctx.read(source, buffer)),
+            "from the GPU": fixture.read_trial(view, lambda: ctx.write(source, buffer)),
         }
-        _add(results, await _beside_the_bus(rig, trials), at_least=95)
+        _add_rates(results, await _rates_beside_the_bus(fixture, trials), at_least=95)
 
 
-async def scattered(rig: Rig, results: Results) -> None:
-    async with _region(rig) as (ctx, source, view):
-        stored, cuda = view.reshape(-1, BLOCK_BYTES), rig.xp.cuda
-        count = min(BLOCKS, len(stored))
-        blocks = rig.big[: count * BLOCK_BYTES].reshape(count, -1)
+async def scattered_blocks(fixture: BenchFixture, results: RowResults) -> None:
+    """Copy scattered blocks in one request, beside a loop of cudaMemcpyAsync (row M)."""
+    async with _region(fixture) as (ctx, source, view):
+        stored, cuda = view.reshape(-1, SCATTERED_BLOCK_BYTES), fixture.xp.cuda
+        count = min(SCATTERED_BLOCKS, len(stored))
+        blocks = fixture.buffer[: count * SCATTERED_BLOCK_BYTES].reshape(count, -1)
 
-        def trial(to_gpu: bool, move: Callable[[Any, Any], Any]) -> Trial:
+        def trial(to_gpu: bool, transfer: Callable[[Any, Any], Any]) -> Trial:
             async def run() -> float:
-                places, rows = (
-                    rig.random.permutation(len(stored))[:count],
-                    rig.random.permutation(count),
+                stored_rows, rows = (
+                    fixture.random.permutation(len(stored))[:count],
+                    fixture.random.permutation(count),
                 )
-                offsets = places * BLOCK_BYTES
+                offsets = stored_rows * SCATTERED_BLOCK_BYTES
                 if to_gpu:
-                    rig.wipe(blocks)
+                    fixture.clear(blocks)
                 else:
-                    blocks[rows], stored[places] = stored[places], 0
+                    blocks[rows], stored[stored_rows] = stored[stored_rows], 0
                     cuda.get_current_stream().synchronize()
-                seconds = await timed(lambda: move(offsets, rows))
-                rig.verify(blocks[rows] if to_gpu else stored[places], offsets)
+                seconds = await timed(lambda: transfer(offsets, rows))
+                fixture.verify(blocks[rows] if to_gpu else stored[stored_rows], offsets)
                 return float(blocks.size / seconds)
 
             return run
 
         def one_by_one(to_gpu: bool) -> Trial:
-            def move(offsets: Any, rows: Any) -> None:
-                ends = (
-                    (blocks.data.ptr + rows * BLOCK_BYTES).tolist(),
+            def transfer(offsets: Any, rows: Any) -> None:
+                addresses = (
+                    (blocks.data.ptr + rows * SCATTERED_BLOCK_BYTES).tolist(),
                     (view.data.ptr + offsets).tolist(),
                 )
                 stream, copy = cuda.get_current_stream(), cuda.runtime.memcpyAsync
-                for to, origin in zip(*ends[:: 1 if to_gpu else -1], strict=True):
-                    copy(to, origin, BLOCK_BYTES, cuda.runtime.memcpyDefault, stream.ptr)
+                for to, origin in zip(*addresses[:: 1 if to_gpu else -1], strict=True):
+                    copy(to, origin, SCATTERED_BLOCK_BYTES, cuda.runtime.memcpyDefault, stream.ptr)
                 stream.synchronize()
 
-            return trial(to_gpu, move)
+            return trial(to_gpu, transfer)
 
         trials = {
             "to the GPU": trial(
@@ -85,39 +87,56 @@ async def scattered(rig: Rig, results: Results) -> None:
             "to the GPU, a loop of cudaMemcpyAsync": one_by_one(True),
             "from the GPU, a loop of cudaMemcpyAsync": one_by_one(False),
         }
-        _add(results, await _beside_the_bus(rig, trials), at_least=80)
+        _add_rates(results, await _rates_beside_the_bus(fixture, trials), at_least=80)
 
 
-async def urgent(rig: Rig, results: Results) -> None:
-    async with _region(rig) as (ctx, source, view):
+async def urgent_region_reads(fixture: BenchFixture, results: RowResults) -> None:
+    """Send urgent reads of the region, beside bulk reads of it and then of a file (row N)."""
+    async with _region(fixture) as (ctx, source, view):
 
         def read(buffer: Any, offset: int) -> Any:
             return ctx.read(source, buffer, offset, priority="urgent")
 
-        for name, origin, big in (
-            ("region", source, rig.big[: view.size]),
-            ("file", rig.path, rig.big),
+        for name, origin, bulk_buffer in (
+            ("region", source, fixture.buffer[: view.size]),
+            ("file", fixture.path, fixture.buffer),
         ):
-            found = await mix(rig, big, functools.partial(ctx.read, origin, big), read, view.size)
+            found = await measure_mixed_load(
+                fixture,
+                bulk_buffer,
+                functools.partial(ctx.read, origin, bulk_buffer),
+                read,
+                view.size,
+            )
             results.add(f"beside a {name}: p50", found.p50_s, "ms")
             results.add(f"beside a {name}: p99", found.p99_s, "ms", at_most=0.5)
             results.add(f"beside a {name}: bulk", found.bulk_rate, "GB/s")
 
 
-async def _beside_the_bus(rig: Rig, trials: dict[str, Trial]) -> dict[str, float]:
-    """The bus's copies have a buffer of their own, so that they spoil no other's bytes."""
-    spare = rig.xp.empty(min(rig.size, MAX_BYTES), np.uint8)
+async def _rates_beside_the_bus(
+    fixture: BenchFixture, trials: dict[str, Trial]
+) -> dict[str, float]:
+    """Return the median rates of the trials, and of the bus in both directions.
+
+    The bus's copies use a buffer of their own, so that they overwrite no other trial's bytes.
+    """
+    spare = fixture.xp.empty(min(fixture.size, MAX_REGION_BYTES), np.uint8)
     ceilings = {
-        "the bus, to the GPU": bus(rig, spare),
-        "the bus, from the GPU": bus(rig, spare, False),
+        "the bus, to the GPU": bus_trial(fixture, spare),
+        "the bus, from the GPU": bus_trial(fixture, spare, False),
     }
-    return await rig.medians({name: in_stride(each) for name, each in (trials | ceilings).items()})
+    return await fixture.median_rates(
+        {name: with_warm_up(each) for name, each in (trials | ceilings).items()}
+    )
 
 
-def _add(results: Results, rates: dict[str, float], at_least: float) -> None:
+def _add_rates(results: RowResults, rates: dict[str, float], at_least: float) -> None:
     for name, rate in rates.items():
         results.add(name, rate, "GB/s")
-    for way in ("to the GPU", "from the GPU"):
+    for direction in ("to the GPU", "from the GPU"):
         results.add(
-            f"{way} / the bus", rates[way] / rates[f"the bus, {way}"], "%", at_least=at_least
+            f"{direction} / the bus",
+            rates[direction] / rates[f"the bus, {direction}"],
+            "%",
+            at_least=at_least,
         )

@@ -1,4 +1,4 @@
-"""Rows O to R: a server in another process, on loopback. Without a GPU, buffers are the host's."""
+"""Benchmarks of a server in another process, on loopback. Without a GPU, they use host memory."""
 
 import asyncio
 import contextlib
@@ -12,74 +12,89 @@ import numpy as np
 
 import gpuio
 from gpuio.cli.bench import _network_baselines
-from gpuio.cli.bench._bulk_reads import in_stride
-from gpuio.cli.bench._fixture import Rig, Settings
-from gpuio.cli.bench._latency import mix
-from gpuio.cli.bench._report import Results
-from gpuio.cli.bench._small_reads import gathering
-from gpuio.cli.bench._subprocesses import companion
+from gpuio.cli.bench._fixture import BenchFixture, BenchSettings
+from gpuio.cli.bench._load_generator import measure_mixed_load
+from gpuio.cli.bench._report import RowResults
+from gpuio.cli.bench._subprocesses import peer_process
+from gpuio.cli.bench._trials import read_many_trial, with_warm_up
 
-PIECES, PIECE_BYTES = 16_384, 4096
-REGION = "bench"
-IN_FLIGHT = 16
-"""One read of a card's own memory is so short that it times the round trips, not the rate."""
+REMOTE_PIECES, REMOTE_PIECE_BYTES = 16_384, 4096
+REGION_NAME = "bench"
+CONCURRENT_READS = 16
+"""One read within a GPU's own memory is so short that it would time the round trips instead."""
 
 
 @contextlib.asynccontextmanager
-async def served(rig: Rig, exposed: bool = False) -> AsyncIterator[tuple[gpuio.Context, str]]:
-    """A context, and the URI of the file or of an array that holds it."""
+async def remote_source(
+    fixture: BenchFixture, exposed: bool = False
+) -> AsyncIterator[tuple[gpuio.Context, str]]:
+    """Start a server, and yield a context and the file's URI on that server.
+
+    With `exposed`, the URI is that of an array in the server that holds the file's bytes.
+    """
     token = secrets.token_hex()
-    with companion(_run_server, rig.settings, token, exposed) as pipe:
+    with peer_process(_run_server, fixture.settings, token, exposed) as pipe:
         url = pipe.recv()
         async with gpuio.Context(token=token) as ctx:
-            yield ctx, f"{url}/?region={REGION}" if exposed else f"{url}/data"
+            yield ctx, f"{url}/?region={REGION_NAME}" if exposed else f"{url}/data"
 
 
-def _run_server(pipe: Connection, settings: Settings, token: str, exposed: bool) -> None:
+def _run_server(pipe: Connection, settings: BenchSettings, token: str, exposed: bool) -> None:
     async def serve() -> None:
         async with (
             gpuio.Context(token=token) as ctx,
-            gpuio.serve(ctx, settings.folder, regions=[REGION], ucx=exposed) as server,
+            gpuio.serve(ctx, settings.folder, regions=[REGION_NAME], ucx=exposed) as server,
         ):
             if exposed:
-                rig = Rig(settings)
-                await ctx.read(rig.path, rig.big)
-                ctx.expose(f"mem://localhost/{REGION}", rig.big)
+                fixture = BenchFixture(settings)
+                await ctx.read(fixture.path, fixture.buffer)
+                ctx.expose(f"mem://localhost/{REGION_NAME}", fixture.buffer)
             pipe.send(server.url)
             await asyncio.to_thread(pipe.poll, None)
 
     gpuio.run(serve())
 
 
-async def warm_file(rig: Rig, results: Results) -> None:
-    async with served(rig) as (ctx, source):
-        with _network_baselines.sendfile(rig) as plain:
-            ours = functools.partial(ctx.read, source, rig.big)
-            trials = {"gpuio": rig.filling(rig.big, ours), "peer": rig.filling(rig.big, plain)}
-            rates = await rig.medians(trials)
-    results.add("gpuio", rates["gpuio"], "GB/s", at_least=20 if rig.settings.gpu else None)
+async def warm_file_by_tcp(fixture: BenchFixture, results: RowResults) -> None:
+    """Read the whole remote file, beside plain `sendfile` (row O)."""
+    async with remote_source(fixture) as (ctx, source):
+        with _network_baselines.sendfile(fixture) as plain:
+            ours = functools.partial(ctx.read, source, fixture.buffer)
+            trials = {
+                "gpuio": fixture.read_trial(fixture.buffer, ours),
+                "peer": fixture.read_trial(fixture.buffer, plain),
+            }
+            rates = await fixture.median_rates(trials)
+    results.add("gpuio", rates["gpuio"], "GB/s", at_least=20 if fixture.settings.gpu else None)
     results.add(f"sendfile on {_network_baselines.CONNECTIONS} connections", rates["peer"], "GB/s")
     results.add("gpuio / sendfile", rates["gpuio"] / rates["peer"], "%", at_least=80)
 
 
-async def exposed_array(rig: Rig, results: Results) -> None:
-    async with served(rig, exposed=True) as (ctx, region):
+async def exposed_array_by_ucx(fixture: BenchFixture, results: RowResults) -> None:
+    """Read the server's GPU array by CUDA IPC, beside bare UCXX (row P)."""
+    async with remote_source(fixture, exposed=True) as (ctx, region):
         source = f"{region}&via=ucx&fallback=false"
-        await (first := ctx.read(source, rig.big))
-        if rig.settings.gpu and first.route.path != "cuda_ipc":
+        await (first := ctx.read(source, fixture.buffer))
+        if fixture.settings.gpu and first.route.path != "cuda_ipc":
             raise gpuio.UnavailableError(f"UCX took {first.route.path}, and not CUDA IPC")
 
         async def ours(reads: int) -> float:
             def read() -> Any:
-                return asyncio.gather(*(ctx.read(source, rig.big) for _ in range(reads)))
+                return asyncio.gather(*(ctx.read(source, fixture.buffer) for _ in range(reads)))
 
-            return reads * await rig.filling(rig.big, read)()
+            return reads * await fixture.read_trial(fixture.buffer, read)()
 
-        with _network_baselines.ucxx(rig) as bare:
-            for name, reads, bar in ((f"{IN_FLIGHT} at once", IN_FLIGHT, 70), ("alone", 1, None)):
+        with _network_baselines.ucxx(fixture) as bare:
+            for name, reads, bar in (
+                (f"{CONCURRENT_READS} at once", CONCURRENT_READS, 70),
+                ("alone", 1, None),
+            ):
                 trials = {"gpuio": ours, "peer": bare}
-                rates = await rig.medians(
-                    {key: in_stride(functools.partial(each, reads)) for key, each in trials.items()}
+                rates = await fixture.median_rates(
+                    {
+                        key: with_warm_up(functools.partial(each, reads))
+                        for key, each in trials.items()
+                    }
                 )
                 share = rates["gpuio"] / rates["peer"]
                 results.add(f"{name}: gpuio", rates["gpuio"], "GB/s")
@@ -87,21 +102,25 @@ async def exposed_array(rig: Rig, results: Results) -> None:
                 results.add(f"{name}: gpuio / UCXX", share, "%", at_least=bar)
 
 
-async def urgent(rig: Rig, results: Results) -> None:
-    async with served(rig) as (ctx, source):
+async def urgent_remote_reads(fixture: BenchFixture, results: RowResults) -> None:
+    """Send urgent reads beside bulk reads of the remote file (row Q)."""
+    async with remote_source(fixture) as (ctx, source):
 
         def read(buffer: Any, offset: int) -> Any:
             return ctx.read(source, buffer, offset, priority="urgent")
 
-        found = await mix(rig, rig.big, lambda: ctx.read(source, rig.big), read, rig.size)
+        found = await measure_mixed_load(
+            fixture, fixture.buffer, lambda: ctx.read(source, fixture.buffer), read, fixture.size
+        )
     results.add("p50", found.p50_s, "ms")
     results.add("p99", found.p99_s, "ms", at_most=3)
     results.add("bulk", found.bulk_rate, "GB/s")
 
 
-async def scattered(rig: Rig, results: Results) -> None:
-    blocks = rig.xp.empty((PIECES, PIECE_BYTES), np.uint8)
-    async with served(rig) as (ctx, source):
-        trial = gathering(rig, blocks, functools.partial(ctx.read_many, source))
-        rates = await rig.medians({"by name": trial})
+async def scattered_remote_pieces(fixture: BenchFixture, results: RowResults) -> None:
+    """Read many small pieces of the remote file with `read_many` (row R)."""
+    blocks = fixture.xp.empty((REMOTE_PIECES, REMOTE_PIECE_BYTES), np.uint8)
+    async with remote_source(fixture) as (ctx, source):
+        trial = read_many_trial(fixture, blocks, functools.partial(ctx.read_many, source))
+        rates = await fixture.median_rates({"by name": trial})
     results.add("by name", rates["by name"], "M/s", at_least=1)

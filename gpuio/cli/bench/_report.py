@@ -1,4 +1,4 @@
-"""What a row found, and how that is shown."""
+"""The figures that the rows measure, and how they are printed."""
 
 import dataclasses
 import platform
@@ -7,9 +7,9 @@ from typing import Any
 from gpuio._base.cgroup import usable_cores
 from gpuio.cli import _output
 from gpuio.cli.bench import _kvikio_baseline
-from gpuio.cli.bench._fixture import Rig
+from gpuio.cli.bench._fixture import BenchFixture
 
-# What a figure in base units is divided by.
+# A value in bytes, seconds or a plain ratio is divided by these to get it in the unit.
 UNITS = {
     "GB/s": 1e9,
     "M/s": 1e6,
@@ -23,7 +23,7 @@ UNITS = {
 
 
 @dataclasses.dataclass
-class Results:
+class RowResults:
     title: str
     figures: list[dict[str, Any]] = dataclasses.field(default_factory=list)
 
@@ -36,7 +36,7 @@ class Results:
         at_least: float | None = None,
         at_most: float | None = None,
     ) -> None:
-        """`value` is in base units, and a bar in `unit`."""
+        """Record a figure. `value` is in base units, but `at_least` and `at_most` are in `unit`."""
         value /= UNITS[unit]
         figure: dict[str, Any] = {"name": name, "value": float(f"{value:.4g}"), "unit": unit}
         if at_least is not None:
@@ -46,56 +46,60 @@ class Results:
         self.figures.append(figure)
 
 
-class Report:
-    """Prints each row as it is done, or all of them as JSON at the end.
+class BenchReport:
+    """Prints each row when it is done, or all of them as JSON at the end.
 
-    Progress goes to standard error, and is drawn only between rows, so that it disturbs none.
+    Progress goes to standard error. It is printed only between rows, so that it disturbs no timing.
     """
 
-    def __init__(self, rig: Rig, no_gpu: str | None, steps: int, as_json: bool) -> None:
+    def __init__(
+        self, fixture: BenchFixture, no_gpu: str | None, steps: int, as_json: bool
+    ) -> None:
         self._as_json = as_json
-        self._errors = _output.console(stderr=True)
-        self._output = _output.console()
+        self._stderr = _output.console(stderr=True)
+        self._stdout = _output.console()
         self._steps, self._step = steps, 0
         self._rows: dict[str, Any] = {}
-        machine = _machine(rig)
-        self._whole = {
+        machine = _describe_machine(fixture)
+        self._json = {
             "machine": machine,
             "why_no_gpu": no_gpu,
-            "file_bytes": rig.size,
-            "runs": rig.settings.runs,
-            "samples": rig.settings.samples,
+            "file_bytes": fixture.size,
+            "runs": fixture.settings.runs,
+            "samples": fixture.settings.samples,
             "rows": self._rows,
         }
         if not as_json:
             where = f"Host memory only, as {no_gpu}" if no_gpu else machine["gpu"]
-            self._output.print(f"{where}; {machine['cores']} cores; a file of {rig.size >> 20} MiB")
+            self._stdout.print(
+                f"{where}; {machine['cores']} cores; a file of {fixture.size >> 20} MiB"
+            )
 
     def announce(self, text: str) -> None:
         self._step += 1
-        self._errors.print(f"[{self._step}/{self._steps}] {text} ...", style="dim")
+        self._stderr.print(f"[{self._step}/{self._steps}] {text} ...", style="dim")
 
-    def add(self, key: str, results: Results) -> None:
+    def add(self, key: str, results: RowResults) -> None:
         self._rows[key] = dataclasses.asdict(results)
         if self._as_json:
             return
-        self._output.print(f"{key}  {results.title}", style="bold")
+        self._stdout.print(f"{key}  {results.title}", style="bold")
         for figure in results.figures:
             line = f"   {figure['name']:44} {figure['value']:8.4g} {figure['unit']:5}"
             for name, sign in (("at_least", ">="), ("at_most", "<=")):
                 if name in figure:
                     line += f" {sign} {figure[name]:<5g} {'met' if figure['met'] else 'MISSED'}"
-            self._output.print(line.rstrip(), style=None if figure.get("met", True) else "red")
+            self._stdout.print(line.rstrip(), style=None if figure.get("met", True) else "red")
 
     def finish(self) -> None:
         if self._as_json:
-            _output.print_json(self._whole)
+            _output.print_json(self._json)
 
 
-def _machine(rig: Rig) -> dict[str, Any]:
+def _describe_machine(fixture: BenchFixture) -> dict[str, Any]:
     machine = {"cores": usable_cores(), "python": platform.python_version(), "gpu": None}
-    if rig.settings.gpu:
-        properties = rig.xp.cuda.runtime.getDeviceProperties(rig.xp.cuda.Device().id)
+    if fixture.settings.gpu:
+        properties = fixture.xp.cuda.runtime.getDeviceProperties(fixture.xp.cuda.Device().id)
         machine |= {
             "gpu": properties["name"].decode(),
             "kvikio": _kvikio_baseline.kvikio().__version__,

@@ -1,8 +1,8 @@
-"""Runs a row, or the other end of one, in a process of its own.
+"""Runs a row, or the other end of a row's connection, in a process of its own.
 
-KvikIO leaves a stream behind for each thread that has called it, so the search for its best
-settings leaves hundreds, which slow all later work on the default stream. A row that minds them
-runs here, and measures gpuio before it searches.
+KvikIO leaves a CUDA stream behind for each thread that has called it. The search for its best
+settings therefore leaves hundreds, which slow all later work on the default stream. A row that is
+sensitive to this runs in a new process, and measures gpuio before it starts that search.
 """
 
 import asyncio
@@ -15,39 +15,42 @@ from multiprocessing.connection import Connection
 from typing import Any
 
 import gpuio
-from gpuio.cli.bench._fixture import Rig, Settings
-from gpuio.cli.bench._report import Results
+from gpuio.cli.bench._fixture import BenchFixture, BenchSettings
+from gpuio.cli.bench._report import RowResults
 
-Measure = Callable[[Rig, Results], Coroutine[Any, Any, None]]
+RowFunction = Callable[[BenchFixture, RowResults], Coroutine[Any, Any, None]]
 
-ENDING_S = 10.0
+PEER_EXIT_TIMEOUT_S = 10.0
 
 
 async def in_new_process(
-    measure: Measure, rig: Rig, results: Results, cores: int | None = None
+    measure: RowFunction, fixture: BenchFixture, results: RowResults, cores: int | None = None
 ) -> None:
-    """The process is born on that many cores, as under taskset."""
+    """Measure in a new process, which is confined to `cores` cores from its start."""
     ours = os.sched_getaffinity(0)
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
         os.sched_setaffinity(0, sorted(ours)[:cores])
         try:
-            child = pool.submit(_run, measure, rig.settings, results)
+            child = pool.submit(_run, measure, fixture.settings, results)
         finally:
             os.sched_setaffinity(0, ours)
         results.figures += (await asyncio.wrap_future(child)).figures
 
 
-def _run(measure: Measure, settings: Settings, results: Results) -> Results:
-    gpuio.run(measure(Rig(settings), results))
+def _run(measure: RowFunction, settings: BenchSettings, results: RowResults) -> RowResults:
+    gpuio.run(measure(BenchFixture(settings), results))
     return results
 
 
 @contextlib.contextmanager
-def companion(run: Callable[..., None], *arguments: object) -> Iterator[Connection]:
-    """A second process, which is given one end of a pipe, and is to end when that is closed."""
-    spawning = multiprocessing.get_context("spawn")
-    ours, theirs = spawning.Pipe()
-    process = spawning.Process(target=run, args=(theirs, *arguments), daemon=True)
+def peer_process(run: Callable[..., None], *arguments: object) -> Iterator[Connection]:
+    """Run `run(pipe, *arguments)` in a new process, and yield the other end of that pipe.
+
+    `run` must return once the pipe is closed.
+    """
+    spawn = multiprocessing.get_context("spawn")
+    ours, theirs = spawn.Pipe()
+    process = spawn.Process(target=run, args=(theirs, *arguments), daemon=True)
     with theirs:
         process.start()
     try:
@@ -56,5 +59,5 @@ def companion(run: Callable[..., None], *arguments: object) -> Iterator[Connecti
     except EOFError:
         raise ChildProcessError("the other process failed: see above") from None
     finally:
-        process.join(ENDING_S)
+        process.join(PEER_EXIT_TIMEOUT_S)
         process.kill()

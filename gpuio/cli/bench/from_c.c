@@ -1,5 +1,6 @@
-/* from_c FILE BYTES gpu|host: for each line of input, reads the file through gpuio.h, checks every
- * word, and prints the seconds that the read took. It needs no CUDA toolkit to build. */
+/* Usage: from_c FILE BYTES gpu|host. For each line of its input, this program reads the file
+ * through gpuio.h, verifies every word, and prints the seconds that the read took. It builds
+ * without the CUDA toolkit. */
 #include <dlfcn.h>
 #include <gpuio.h>
 #include <stdio.h>
@@ -7,14 +8,15 @@
 #include <string.h>
 #include <sys/mman.h>
 
-enum { STRETCH_BYTES = 16 << 20 };
+enum { VERIFY_BYTES = 16 << 20 };
 static void *driver;
 
-static void require(int holds, const char *complaint) {
-    if (!holds) fprintf(stderr, "%s\n", complaint), exit(1);
+static void require(int holds, const char *message) {
+    if (!holds) fprintf(stderr, "%s\n", message), exit(1);
 }
 
-/* No call here has more arguments than these, or any that is not an integer or a pointer. */
+/* Calls a driver function by name. Those used here take at most four arguments, which are all
+ * integers or pointers. */
 static void cuda(const char *name, const void *a, const void *b, size_t c, size_t d) {
     int (*function)(const void *, const void *, size_t, size_t);
     *(void **)&function = dlsym(driver, name);
@@ -36,19 +38,19 @@ static char *allocate(size_t bytes) {
     return memory;
 }
 
-static void wipe(char *memory, size_t bytes) {
+static void clear(char *memory, size_t bytes) {
     if (!driver) memset(memory, 0, bytes);
     if (driver) cuda("cuMemsetD8_v2", memory, 0, bytes, 0), cuda("cuCtxSynchronize", 0, 0, 0, 0);
 }
 
 static void verify(const char *memory, size_t bytes) {
-    static uint64_t copy[STRETCH_BYTES / 8];
-    for (size_t at = 0; at < bytes; at += STRETCH_BYTES) {
-        const uint64_t *words = driver ? copy : (const uint64_t *)(memory + at);
-        if (driver) cuda("cuMemcpyDtoHAsync_v2", copy, memory + at, STRETCH_BYTES, 0);
+    static uint64_t copy[VERIFY_BYTES / 8];
+    for (size_t offset = 0; offset < bytes; offset += VERIFY_BYTES) {
+        const uint64_t *words = driver ? copy : (const uint64_t *)(memory + offset);
+        if (driver) cuda("cuMemcpyDtoHAsync_v2", copy, memory + offset, VERIFY_BYTES, 0);
         if (driver) cuda("cuCtxSynchronize", 0, 0, 0, 0);
-        for (size_t i = 0; i < STRETCH_BYTES / 8; i++)
-            require(words[i] == (at / 8 + i + 1) * 0x9E3779B97F4A7C15, "wrong bytes arrived");
+        for (size_t i = 0; i < VERIFY_BYTES / 8; i++)
+            require(words[i] == (offset / 8 + i + 1) * 0x9E3779B97F4A7C15, "wrong bytes arrived");
     }
 }
 
@@ -62,11 +64,12 @@ int main(int count, char **arguments) {
     gpuio_handle_t file;
     require(!gpuio_init(&context, NULL) && !gpuio_open(context, arguments[1], &file), gpuio_last_error());
     while (fgets(line, sizeof line, stdin)) {
-        require(gpuio_read(context, file, 0, memory, bytes) >= 0, gpuio_last_error()); /* to get in stride */
-        wipe(memory, bytes);
-        const double began = gpuio_time();
+        /* This first read only warms up. */
         require(gpuio_read(context, file, 0, memory, bytes) >= 0, gpuio_last_error());
-        const double seconds = gpuio_time() - began;
+        clear(memory, bytes);
+        const double started = gpuio_time();
+        require(gpuio_read(context, file, 0, memory, bytes) >= 0, gpuio_last_error());
+        const double seconds = gpuio_time() - started;
         verify(memory, bytes);
         printf("%.9f\n", seconds), fflush(stdout);
     }
