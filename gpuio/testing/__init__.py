@@ -4,7 +4,26 @@ with Simulator() as sim:
     sim.target("/data", bandwidth="1MB", latency=0.01)
     sim.put("/data/x.bin", size="1GiB")
     sim.fail("/data/x.bin", errno.EIO, count=1)
-    asyncio.run(main())  # in virtual time
+    asyncio.run(main())  # It runs in virtual time.
+
+The simulator is a runtime and a transport that are passed to each context, so the real core runs.
+This package may import any other but `cli` and `capi`, and nothing in gpuio imports it.
+
+- _simulator.py       `Simulator`, the public class
+- _install.py         passes the simulation to the process's contexts and event loops
+- _environment.py     the runtime and the registry that it passes
+- _transport.py       the simulated transport; _regions.py is the one for mem://
+- _observer.py        tells arrays of changes to a simulated file
+- _sim_state.py       what all contexts share: files, targets and faults
+- _file_system.py     folders and names; _sparse_file.py has a file's bytes
+- _sim_path.py        the path that a source names
+- _device.py          how long a target takes
+- _sim_io.py          one transfer or call on a target, and the faults that it meets
+- _faults.py          `Fault`, and which calls it picks
+- _time.py            virtual and real time; _loops.py puts asyncio's loops on virtual time
+- _fake_gpu.py        `FakeGpuBuffer`; _borrow_checker.py finds its use during a transfer
+- pytest_gpuio/       the pytest plugin, with _fixture.py, _leaks.py and _gpu_count.py
+- conformance/        the tests that every transport must pass
 """
 
 from gpuio.testing._borrow_checker import BufferInUseError

@@ -1,4 +1,4 @@
-"""Which requests have which bytes of a fake GPU buffer."""
+"""Tracks which requests have borrowed which bytes of a fake GPU buffer."""
 
 import contextlib
 import functools
@@ -40,7 +40,7 @@ class BufferInUseError(AssertionError):
 
 
 def mark() -> int:
-    """The present, for `take_misuses`."""
+    """Return a mark of the present, for `take_misuses`."""
     return next(_numbers)
 
 
@@ -49,23 +49,24 @@ def take_misuses(since: int = 0) -> list[BufferInUseError]:
         return [_misuses.pop(number) for number in list(_misuses) if number > since]
 
 
-class Ledger:
-    """One allocation's. A read has its bytes to itself; a write shares them with all who only look.
+class BorrowTable:
+    """The claims on one allocation.
 
-    Nothing tells it when a request ends: a claim is dropped when it is next seen to have lapsed.
+    A read has its bytes to itself, and a write shares them with whatever only reads them. Nothing
+    tells the table when a request ends. It drops that request's claims when it next meets them.
     """
 
     def __init__(self, memory: Any) -> None:
-        self._memory = memory  # a request keeps us, and so this
+        self._memory = memory  # A request keeps this table alive, and so the memory too.
         self.start: int = memory.ctypes.data
         self.end: int = self.start + memory.nbytes
-        self._filling: dict[int, list[Claim]] = {}  # by page
+        self._filling: dict[int, list[Claim]] = {}  # Both tables are keyed by page.
         self._sending: dict[int, list[Claim]] = {}
 
     def is_blank(self) -> bool:
         return not (self._filling or self._sending)
 
-    def check(self, runs: Iterable[Run], changes: bool, deed: str) -> None:
+    def check(self, runs: Iterable[Run], changes: bool, action: str) -> None:
         __tracebackhide__ = True
         tables = (self._filling, self._sending) if changes else (self._filling,)
         with _lock:
@@ -73,7 +74,7 @@ class Ledger:
                 for page in _pages(start, end) if claims else ():
                     for low, high, op in _prune(claims, page):
                         if low < end and start < high:
-                            raise self._misuse(deed, max(low, start), op)
+                            raise self._misuse(action, max(low, start), op)
 
     def claim(self, runs: Iterable[Run], op: Operation, fills: bool) -> None:
         claims = self._filling if fills else self._sending
@@ -81,16 +82,17 @@ class Ledger:
             for start, end in runs:
                 for page in _pages(start, end):
                     entries = claims.setdefault(page, [])
-                    if len(entries).bit_count() == 1:  # seldom, so that the cost stays linear
-                        entries[:] = [e for e in entries if e[2] is op or _holds_on(e[2])]
+                    # Pruning only at powers of two keeps the cost linear.
+                    if len(entries).bit_count() == 1:
+                        entries[:] = [e for e in entries if e[2] is op or _still_borrows(e[2])]
                     entries.append((start, end, op))
 
-    def _misuse(self, deed: str, address: int, op: Operation) -> BufferInUseError:
+    def _misuse(self, action: str, address: int, op: Operation) -> BufferInUseError:
         advice = "await the request first"
         if op.is_stalled:
             advice = "after a StalledError, a buffer must not be used again"
         error = _misuses[next(_numbers)] = BufferInUseError(
-            f"a GPU buffer was {deed} while request {op.id}, the {op.verb} of {op.source!r}, "
+            f"a GPU buffer was {action} while request {op.id}, the {op.verb} of {op.source!r}, "
             f"had its byte {address - self.start}: {advice}"
         )
         return error
@@ -110,23 +112,23 @@ def check_every_request() -> None:
 
 
 def claim_for(op: Operation) -> None:
-    """Check a request that is being made against those that have its buffers, and enter it."""
+    """Check a request that is being made against the claims on its buffers, and add its own."""
     __tracebackhide__ = True
     for transfer in op.transfers:
         kept: Any = transfer.keep
         owners = [memory[-1] for memory in kept] if transfer.table is not None else [kept]
-        ledgers = sorted({o for o in owners if type(o) is Ledger}, key=lambda each: each.start)
-        if not ledgers:
+        tables = sorted({o for o in owners if type(o) is BorrowTable}, key=lambda each: each.start)
+        if not tables:
             continue
         runs = sorted((at, at + nbytes) for _, at, nbytes in transfer.pieces(0, transfer.nbytes))
-        for ledger in ledgers:
-            its = runs[bisect_left(runs, (ledger.start,)) : bisect_left(runs, (ledger.end,))]
-            ledger.check(its, not transfer.write, f"given to a {op.verb} of {op.source!r}")
-            ledger.claim(its, op, not transfer.write)
+        for borrows in tables:
+            its = runs[bisect_left(runs, (borrows.start,)) : bisect_left(runs, (borrows.end,))]
+            borrows.check(its, not transfer.write, f"given to a {op.verb} of {op.source!r}")
+            borrows.claim(its, op, not transfer.write)
 
 
-def _holds_on(op: Operation) -> bool:
-    """From the call until the application has been told that it is done."""
+def _still_borrows(op: Operation) -> bool:
+    """A request borrows its buffer until the application has been told that it is done."""
     return op.request is not None or op.is_stalled
 
 
@@ -135,7 +137,7 @@ def _pages(start: int, end: int) -> range:
 
 
 def _prune(claims: dict[int, list[Claim]], page: int) -> list[Claim]:
-    entries = [entry for entry in claims.pop(page, ()) if _holds_on(entry[2])]
+    entries = [entry for entry in claims.pop(page, ()) if _still_borrows(entry[2])]
     if entries:
         claims[page] = entries
     return entries

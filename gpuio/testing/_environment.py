@@ -6,7 +6,7 @@ from typing import TypeVar
 
 from gpuio._runtime.runtime import Runtime
 from gpuio.testing._regions import SimulatedMemory
-from gpuio.testing._sim_state import World
+from gpuio.testing._sim_state import SimState
 from gpuio.testing._time import Timeline
 from gpuio.testing._transport import SimulatedTransport
 from gpuio.transports import Errands, Host, Source, Transport
@@ -32,10 +32,10 @@ class SimulatedRuntime(Runtime):
 class SimulatedRegistry(Registry):
     """Gives mem:// to the simulated memory, and every other scheme to the simulated files."""
 
-    def __init__(self, host: Host, world: World, timeline: Callable[[], Timeline]) -> None:
+    def __init__(self, host: Host, sim: SimState, timeline: Callable[[], Timeline]) -> None:
         super().__init__(host)
-        self._files = SimulatedTransport(host, world, timeline)
-        self._memory = SimulatedMemory(host, world, timeline)
+        self._files = SimulatedTransport(host, sim, timeline)
+        self._memory = SimulatedMemory(host, sim, timeline)
 
     def find_transport(self, source: Source) -> Transport:
         transport = self._memory if source.scheme == "mem" else self._files

@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
 from gpuio.device import _buffers
-from gpuio.testing._borrow_checker import Ledger, Run, check_every_request
+from gpuio.testing._borrow_checker import BorrowTable, Run, check_every_request
 
 UNWRITTEN = 0xA5
 
@@ -16,23 +16,23 @@ UNWRITTEN = 0xA5
 class FakeGpuBuffer:
     """Host memory behind the part of CuPy's interface that IO code uses. Any context takes it.
 
-    Like GPU memory it starts as rubbish, and comes to the host only by `get`. Using bytes that a
-    transfer has raises `BufferInUseError`; the other bytes of the same array stay free.
+    Like GPU memory it starts with meaningless bytes, and comes to the host only by `get`. Using
+    bytes that a transfer has borrowed raises `BufferInUseError`. The array's other bytes stay free.
     """
 
-    __slots__ = ("__weakref__", "_array", "_ledger")
+    __slots__ = ("__weakref__", "_array", "_borrows")
 
     def __init__(self, shape: int | tuple[int, ...], dtype: DTypeLike = np.uint8) -> None:
         if np.dtype(dtype).hasobject:
             raise ValueError("a GPU buffer cannot hold Python objects")
         self._array: NDArray[Any] = np.empty(shape, dtype)
         self._array.reshape(-1).view(np.uint8).fill(UNWRITTEN)
-        self._ledger = Ledger(self._array)
+        self._borrows = BorrowTable(self._array)
         check_every_request()
 
     @classmethod
     def of(cls, data: Any) -> Self:
-        """A copy of an array, or of bytes."""
+        """Return a buffer that holds a copy of an array, or of bytes."""
         array = np.frombuffer(data, np.uint8) if isinstance(data, bytes) else np.asarray(data)
         buffer = cls(array.shape, array.dtype)
         buffer._array[...] = array
@@ -59,7 +59,7 @@ class FakeGpuBuffer:
         return self._array.nbytes
 
     def get(self) -> NDArray[Any]:
-        """A copy on the host."""
+        """Return a copy on the host, as a NumPy array."""
         __tracebackhide__ = True
         self._check(..., changes=False)
         return self._array.copy()
@@ -82,7 +82,7 @@ class FakeGpuBuffer:
         return self._view_or_copy(self._array.view(dtype), ...)
 
     def __getitem__(self, key: Any) -> Self:
-        """As in CuPy: a view, even of one element, unless the key holds an array."""
+        """Return a view, even of one element, unless the key holds an array, as CuPy does."""
         __tracebackhide__ = True
         key = _on_host(key)
         return self._view_or_copy(self._array[key], key)
@@ -114,28 +114,28 @@ class FakeGpuBuffer:
 
     def _view_or_copy(self, array: NDArray[Any], key: Any) -> Self:
         __tracebackhide__ = True
-        if not self._ledger.start <= array.ctypes.data < self._ledger.end:
+        if not self._borrows.start <= array.ctypes.data < self._borrows.end:
             self._check(key, changes=False)
             return self.of(array)
         view = object.__new__(FakeGpuBuffer)
-        view._array, view._ledger = array, self._ledger
+        view._array, view._borrows = array, self._borrows
         return view
 
     def _check(self, key: Any, changes: bool) -> None:
         __tracebackhide__ = True
-        if not self._ledger.is_blank():
-            self._ledger.check(_runs(self._array, key), changes, "written" if changes else "read")
+        if not self._borrows.is_blank():
+            self._borrows.check(_runs(self._array, key), changes, "written" if changes else "read")
 
 
 def _on_host(key: Any) -> tuple[Any, ...]:
-    """With an Ellipsis, by which NumPy gives one element as a view too."""
+    """Return the key on the host, with an Ellipsis, which makes NumPy always give a view."""
     parts = key if isinstance(key, tuple) else (key,)
     parts = tuple(part.get() if isinstance(part, FakeGpuBuffer) else part for part in parts)
     return parts if any(part is ... for part in parts) else (*parts, ...)
 
 
 def _runs(array: NDArray[Any], key: Any) -> list[Run]:
-    """The memory that `array[key]` stands for."""
+    """Return the ranges of memory that `array[key]` stands for."""
     chosen = array[key]
     if not chosen.size:
         return []
@@ -152,4 +152,4 @@ def _runs(array: NDArray[Any], key: Any) -> list[Run]:
     return list(zip(firsts.tolist(), lasts.tolist(), strict=True))
 
 
-_buffers.register_adapter(FakeGpuBuffer, lambda buffer: (buffer._array, buffer._ledger))
+_buffers.register_adapter(FakeGpuBuffer, lambda buffer: (buffer._array, buffer._borrows))

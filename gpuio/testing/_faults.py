@@ -1,4 +1,4 @@
-"""Faults, and which requests they pick. What they then do is in `_passage` and `_world`."""
+"""Faults, and which requests they pick. `_sim_io` and `_sim_state` apply their effects."""
 
 import dataclasses
 import operator
@@ -9,7 +9,7 @@ from typing import Protocol, Self, TypedDict
 import numpy as np
 
 from gpuio._base.source import SourceLike
-from gpuio.testing._sim_path import Place, Selection
+from gpuio.testing._sim_path import PathFilter, SimPath
 from gpuio.transports import Transfer
 
 REQUESTS = ("read", "write", "stat", "list", "rename", "remove")
@@ -63,8 +63,10 @@ class Outage:
 Effect = Errno | ShortRead | Delay | Stall | FullDisk | Outage
 
 
-class Request(Protocol):
-    place: Place
+class FaultCandidate(Protocol):
+    """The part of a `SimIO` that decides whether a fault picks it."""
+
+    path: SimPath
     call: str
     transfer: Transfer | None
     reached: int
@@ -73,7 +75,10 @@ class Request(Protocol):
 
 
 class Fault:
-    """In force until it is cleared, or until the `with` block on it ends."""
+    """What a `Simulator`'s fault methods return.
+
+    It is in force until it is cleared, or until the `with` block on it ends.
+    """
 
     def __init__(
         self,
@@ -91,7 +96,7 @@ class Fault:
         """How many requests it has picked."""
         self.cleared = False
         self._effect = effect
-        self._selection = Selection(source)
+        self._paths = PathFilter(source)
         self._on_cleared = on_cleared
         self._calls = {on} if isinstance(on, str) else set(on)
         self._bytes = None if at is None else _as_range(at)
@@ -111,12 +116,12 @@ class Fault:
         self.clear()
 
     def __repr__(self) -> str:
-        return f"<Fault {self._effect} on {self._selection.text!r}, {self.hits} hits>"
+        return f"<Fault {self._effect} on {self._paths.text!r}, {self.hits} hits>"
 
-    def _pick(self, request: Request, dice: random.Random) -> int | None:
-        """The position at which it will strike this request, if it does."""
+    def _pick(self, request: FaultCandidate, rng: random.Random) -> int | None:
+        """Return the position at which the fault will act on this request, or None."""
         spent = self.hits == self._count
-        if spent or request.call not in self._calls or not self._selection.covers(request.place):
+        if spent or request.call not in self._calls or not self._paths.covers(request.path):
             return None
         transfer, reached = request.transfer, request.reached
         position: int | None = reached
@@ -127,7 +132,7 @@ class Fault:
         if position is None:
             return None
         self._skip -= 1
-        if self._skip >= 0 or (self._probability < 1 and dice.random() >= self._probability):
+        if self._skip >= 0 or (self._probability < 1 and rng.random() >= self._probability):
             return None
         self.hits += 1
         return position
@@ -149,17 +154,17 @@ class Fault:
 
 
 def _as_range(at: int | range) -> range:
-    complaint = f"at must be an offset, or a range of them with no gaps, not {at!r}"
+    message = f"at must be an offset, or a range of them with no gaps, not {at!r}"
     if not isinstance(at, range | int | np.integer):
-        raise TypeError(complaint)
+        raise TypeError(message)
     offsets = at if isinstance(at, range) else range(at, at + 1)
     if not offsets or offsets.step != 1 or offsets.start < 0:
-        raise ValueError(complaint)
+        raise ValueError(message)
     return offsets
 
 
 def _first_within(transfer: Transfer, reached: int, offsets: range) -> int | None:
-    """The first position from `reached` on whose byte of the file is in the range."""
+    """Return the first position from `reached` on whose offset in the file is in the range."""
     table = transfer.table
     if table is None:
         table = np.array([[transfer.offset], [0], [transfer.nbytes]], np.int64)

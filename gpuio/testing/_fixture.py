@@ -1,4 +1,4 @@
-"""A context for one test, whichever plugin runs that, on whichever loop."""
+"""Makes a context for one test, whichever plugin runs that test, and on whichever loop."""
 
 import asyncio
 import contextlib
@@ -6,19 +6,19 @@ from collections.abc import Iterator
 from typing import Any
 
 import gpuio
-from gpuio.testing._install import Takeover
+from gpuio.testing._install import Installation
 
 
 @contextlib.contextmanager
 def context_for_a_test(options: dict[str, Any]) -> Iterator[gpuio.Context]:
-    """At the end it cancels what is left, and raises a failure that nobody saw."""
+    """Yield a context. Then cancel its requests, and raise a failure that nobody retrieved."""
     context = gpuio.Context(**options)
     yield context
     dispatcher, shutdown = context._dispatcher, context._shutdown
     if dispatcher.is_closing:
         return
-    if dispatcher.live and (takeover := Takeover.active):
-        takeover.world.end_stalls()
+    if dispatcher.live and (installation := Installation.active):
+        installation.sim.end_stalls()
     if dispatcher.is_blocking or not dispatcher.loop:
         shutdown.close_blocking(cancel=True)
     elif loop := dispatcher.loop:

@@ -1,4 +1,4 @@
-"""Whether a test has the GPUs that it needs."""
+"""Finds out whether a test has the GPUs that it needs."""
 
 from gpuio._base.errors import UnavailableError
 from gpuio.device._driver import count_gpus, usual_vendor

@@ -1,4 +1,4 @@
-"""Puts the process's contexts and loops into a simulated world, and takes them out again."""
+"""Passes a simulation to the process's contexts and event loops, and takes it back again."""
 
 import asyncio
 import threading
@@ -12,25 +12,25 @@ from gpuio._runtime.fork import after_fork
 from gpuio._runtime.runtime import Runtime
 from gpuio.testing._environment import SimulatedRegistry, SimulatedRuntime
 from gpuio.testing._loops import VirtualLoops
-from gpuio.testing._sim_state import World
+from gpuio.testing._sim_state import SimState
 from gpuio.testing._time import Timeline
 from gpuio.transports.registry import Registry
 
 
-class Takeover:
-    active: ClassVar["Takeover | None"] = None
+class Installation:
+    active: ClassVar["Installation | None"] = None
 
     def __init__(self, seed: int, real_time: bool, trace: Trace) -> None:
-        self.world = World(seed)
+        self.sim = SimState(seed)
         self._real_time = real_time
         self._trace = trace
         self._loops: VirtualLoops | None = None
         self._dispatchers: weakref.WeakSet[Dispatcher] = weakref.WeakSet()
 
     def begin(self) -> None:
-        if Takeover.active:
+        if Installation.active:
             raise RuntimeError("another simulator is entered: a process has one at a time")
-        if self.world.closed:
+        if self.sim.closed:
             raise RuntimeError("this simulator has ended: make a new one")
         dispatchers = list(all_dispatchers)
         for dispatcher in dispatchers:
@@ -39,51 +39,52 @@ class Takeover:
                     source = next(iter(dispatcher.live)).source
                     raise RuntimeError(f"a real request for {source} is under way: await it first")
 
-        Takeover.active, environment.default = self, self._environment
-        self.world.virtual.thread = threading.current_thread()
+        Installation.active, environment.default = self, self._environment
+        self.sim.virtual.thread = threading.current_thread()
         if not self._real_time:
-            self._loops = VirtualLoops(self.world.virtual, self._is_busy)
+            self._loops = VirtualLoops(self.sim.virtual, self._is_busy)
         for dispatcher in dispatchers:
             if not dispatcher.is_closing and not dispatcher.live:
                 with dispatcher.lock:
                     dispatcher.use_environment(*self._environment(dispatcher))
 
     def end(self) -> None:
-        Takeover.active, environment.default = None, environment.system
+        Installation.active, environment.default = None, environment.system
         self._trace.stop()
-        with self.world.lock:
-            self.world.close()
-        self.world.real.close()
+        with self.sim.lock:
+            self.sim.close()
+        self.sim.real.close()
         if self._loops:
             self._loops.close()
         for dispatcher in list(self._dispatchers):
             loop = dispatcher.loop
             if loop and (not loop.is_running() or loop is asyncio._get_running_loop()):
-                dispatcher.reactor.flush()  # or what was left under way might never end
+                # Otherwise the requests that the end of the simulation has failed might never end.
+                dispatcher.reactor.flush()
             with dispatcher.lock:
-                # Its first registry is a real one, unless it was made in a simulation.
+                # A context that was made during a simulation has no real registry yet.
                 real = (each for each in dispatcher.registries if type(each) is Registry)
                 dispatcher.use_environment(Runtime(), next(real, None) or Registry(dispatcher))
 
     def _timeline_of(self, loop: asyncio.AbstractEventLoop | None) -> Timeline:
-        return self.world.virtual if self._loops and loop in self._loops.taken else self.world.real
+        return self.sim.virtual if self._loops and loop in self._loops.taken else self.sim.real
 
     def _environment(self, dispatcher: Dispatcher) -> tuple[Runtime, Registry]:
         def timeline() -> Timeline:
             loop = dispatcher.loop
             if not loop or loop.is_closed():
                 loop = asyncio._get_running_loop()
-            return self._timeline_of(loop) if loop or not self._loops else self.world.virtual
+            return self._timeline_of(loop) if loop or not self._loops else self.sim.virtual
 
         self._trace._attach(dispatcher)
         self._dispatchers.add(dispatcher)
         runtime = SimulatedRuntime(lambda: timeline().now())
-        return runtime, SimulatedRegistry(dispatcher, self.world, timeline)
+        return runtime, SimulatedRegistry(dispatcher, self.sim, timeline)
 
     def _is_busy(self) -> bool:
         """Whether a request waits for a real GPU, or is another thread's."""
         for dispatcher in list(self._dispatchers):
-            elsewhere = self._timeline_of(dispatcher.loop) is self.world.real
+            elsewhere = self._timeline_of(dispatcher.loop) is self.sim.real
             if dispatcher.live and (elsewhere or dispatcher.gpus.has_fences()):
                 return True
         return False
@@ -94,14 +95,14 @@ def _has_open_loop(dispatcher: Dispatcher) -> bool:
     return bool(loop and not loop.is_closed())
 
 
-def _in_child() -> None:
+def _after_fork() -> None:
     """A forked child goes on with a copy of the files and the faults, in real time."""
-    if takeover := Takeover.active:
-        if takeover._loops:
-            takeover._loops.close()
-        takeover._loops = None
-        takeover._dispatchers.clear()
-        takeover.world.start_afresh()
+    if installation := Installation.active:
+        if installation._loops:
+            installation._loops.close()
+        installation._loops = None
+        installation._dispatchers.clear()
+        installation.sim.reset_runtime()
 
 
-after_fork(_in_child)
+after_fork(_after_fork)

@@ -10,15 +10,15 @@ def mark() -> int:
 
 
 def since(mark: int) -> list[str]:
-    """Each request made after the mark that is not done, in any context, in words."""
+    """Describe each request that was made after the mark, in any context, and is not done."""
     leaked = []
     for dispatcher in list(all_dispatchers):
         with dispatcher.lock:
-            leaked += [op for op in list(dispatcher.live) if op.id > mark and _is_the_test_s(op)]
+            leaked += [op for op in list(dispatcher.live) if op.id > mark and _is_from_the_test(op)]
     leaked.sort(key=lambda op: op.id)
     return [f"request {op.id}, the {op.verb} of {op.source!r}, is {op.status}" for op in leaked]
 
 
-def _is_the_test_s(op: Operation) -> bool:
-    """Not what gpuio does unasked, such as reading ahead."""
+def _is_from_the_test(op: Operation) -> bool:
+    """Leave out what gpuio does by itself, such as reading ahead."""
     return op.request is not None and op.verb != SHUTDOWN

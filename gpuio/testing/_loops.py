@@ -15,7 +15,7 @@ from typing import Any
 
 from gpuio.testing._time import VirtualTime
 
-PATIENCE_S = 2.0
+MAX_HOLD_S = 2.0
 """How long, in real time, the clock stands still for one piece of work on a thread or a GPU."""
 POLL_S = 0.001
 
@@ -55,7 +55,7 @@ class VirtualLoops:
 
 
 class _Selector:
-    """Stands in the place of one loop's selector."""
+    """Stands in for one loop's selector."""
 
     def __init__(self, loop: Any, timeline: VirtualTime, is_busy: Callable[[], bool]) -> None:
         self._loop = loop
@@ -64,7 +64,8 @@ class _Selector:
         self._selector = loop._selector
         self._resolution = loop._clock_resolution
         self._turns = 0
-        self._holds: dict[object, float] = {}  # real work, and when our patience with it ends
+        self._holds: dict[object, float] = {}
+        """The real work that holds the clock still, and the real time at which each hold ends."""
 
         self._shift_timers(timeline.now() - loop.time())
         self._run_in_executor = loop.run_in_executor
@@ -86,7 +87,7 @@ class _Selector:
             self._shift_timers(loop.time() - self._timeline.now())
 
     def wake(self) -> None:
-        with contextlib.suppress(RuntimeError):  # it is closed
+        with contextlib.suppress(RuntimeError):  # The loop is closed.
             self._loop.call_soon_threadsafe(lambda: None)
 
     def select(self, timeout: float | None) -> Any:
@@ -94,14 +95,14 @@ class _Selector:
         self._turns += 1
         if self._turns > FREE_TURNS and not self._is_held():
             self._advance(timeline.now() + TURN_S)
-        elif timeline.alarms.due <= timeline.now():
+        elif timeline.timers.due <= timeline.now():
             self._advance(timeline.now())
         if timeout == 0:
             return self._selector.select(0)
 
         timer = scheduled[0].when() if scheduled else math.inf
         while not (events := self._selector.select(0)) and timeline.now() < timer:
-            until = min(timer, timeline.alarms.due)
+            until = min(timer, timeline.timers.due)
             if until == math.inf:
                 return self._selector.select(None)
             if until > timeline.now():
@@ -119,14 +120,14 @@ class _Selector:
     def _is_held(self) -> bool:
         now = time.monotonic()
         if self._is_busy():
-            self._holds.setdefault(self, now + PATIENCE_S)
+            self._holds.setdefault(self, now + MAX_HOLD_S)
         else:
             self._holds.pop(self, None)
         return bool(self._holds) and next(reversed(self._holds.values())) > now
 
     def _run_in_executor_and_hold(self, executor: Any, func: Any, *args: Any) -> Any:
         future = self._run_in_executor(executor, func, *args)
-        self._holds[future] = time.monotonic() + PATIENCE_S
+        self._holds[future] = time.monotonic() + MAX_HOLD_S
         future.add_done_callback(self._holds.pop)
         return future
 

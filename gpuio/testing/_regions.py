@@ -7,10 +7,10 @@ from collections.abc import Callable, Iterator
 import numpy as np
 
 from gpuio.device import HOST, Pages
-from gpuio.testing._files import os_error
-from gpuio.testing._sim_path import Place, place_of
-from gpuio.testing._sim_state import World
-from gpuio.testing._sparse_file import Blob
+from gpuio.testing._file_system import os_error
+from gpuio.testing._sim_path import SimPath, path_of
+from gpuio.testing._sim_state import SimState
+from gpuio.testing._sparse_file import SparseFile
 from gpuio.testing._time import Timeline
 from gpuio.testing._transport import WINDOW_BYTES, SimulatedFile, SimulatedTransport
 from gpuio.transports import (
@@ -35,8 +35,8 @@ from gpuio.transports.memory._region_table import DAX_PREFIX
 from gpuio.transports.registry import check_options
 
 
-class RegionBlob(Blob):
-    """Its bytes are real memory, so that a view can be too."""
+class SimRegion(SparseFile):
+    """A simulated region. Its bytes are real memory, so that `map` can return a view of them."""
 
     def __init__(self, mtime_ns: int, memory: Memory, writable: bool = True) -> None:
         super().__init__(mtime_ns)
@@ -44,7 +44,7 @@ class RegionBlob(Blob):
         self.writable = writable
         self.is_exposed = False
         self.claim = object()
-        """Its maker's right to remove it. A region that a save puts in its place inherits this."""
+        """Stands for its maker's right to remove it. A region that replaces it inherits this."""
 
     def read(self, offset: int, nbytes: int) -> Iterator[memoryview]:
         if (count := min(nbytes, self.size - offset)) > 0:
@@ -57,7 +57,7 @@ class RegionBlob(Blob):
         check_fit(self.size, reach, self.writable)
 
     def roll_back(self) -> None:
-        """Its name goes; and a view keeps the bytes."""
+        """A power cut removes only its name, since a view keeps the bytes."""
 
 
 class SimulatedMemory(SimulatedTransport):
@@ -65,61 +65,63 @@ class SimulatedMemory(SimulatedTransport):
     fixed_size = True
     builds_beside = True
 
-    def __init__(self, host: Host, world: World, timeline: Callable[[], Timeline]) -> None:
-        super().__init__(host, world, timeline)
-        self._made: dict[Place, object] = {}
+    def __init__(self, host: Host, sim: SimState, timeline: Callable[[], Timeline]) -> None:
+        super().__init__(host, sim, timeline)
+        self._made: dict[SimPath, object] = {}
 
     def check(self, source: Source) -> None:
         check_options(source, MemoryTransport.options)
         MemoryTransport.check_spelling(source)
 
     def map(self, target: str, source: Source, size: int | None) -> Soon[MappedRegion]:
-        place = place_of(source)
+        path = path_of(source)
 
         def mapping() -> MappedRegion:
-            blob, route = self._region(place, size), Route("mem", "simulator", "simulated")
-            addresses = (blob.address, 0) if blob.device == HOST else (0, blob.address)
-            return MappedRegion(*addresses, blob.size, blob.device, blob.writable, route, blob)
+            content, route = self._region(path, size), Route("mem", "simulator", "simulated")
+            addresses = (content.address, 0) if content.device == HOST else (0, content.address)
+            return MappedRegion(
+                *addresses, content.size, content.device, content.writable, route, content
+            )
 
-        return self.errand(place, "map", mapping)
+        return self.metadata_call(path, "map", mapping)
 
     def open_pages(self, source: Source, pages: Pages) -> File:
         return _PagesFile(self.host, pages)
 
     def expose(self, source: Source, memory: Memory, writable: bool) -> None:
-        place = place_of(source)
-        with self.world.lock:
-            if place.parts[-1:] and place.parts[-1] in self.world.files.home(place).entries:
+        path = path_of(source)
+        with self.sim.lock:
+            if path.parts[-1:] and path.parts[-1] in self.sim.files.parent_for(path).entries:
                 raise os_error(errno.EEXIST)
-            self._name(place, RegionBlob(self.world.stamp(), memory, writable)).is_exposed = True
+            self._name(path, SimRegion(self.sim.timestamp(), memory, writable)).is_exposed = True
 
     def close(self) -> None:
-        with self.world.lock:
+        with self.sim.lock:
             while self._made:
-                place, claim = self._made.popitem()
+                path, claim = self._made.popitem()
                 with contextlib.suppress(OSError):
-                    blob = self.world.files.find(place)
-                    if isinstance(blob, RegionBlob) and blob.claim is claim:
-                        self.world.files.remove(place)
+                    content = self.sim.files.find(path)
+                    if isinstance(content, SimRegion) and content.claim is claim:
+                        self.sim.files.remove(path)
 
-    def _open(self, source: Source, place: Place, mode: Mode, size: int) -> File:
+    def _open(self, source: Source, path: SimPath, mode: Mode, size: int) -> File:
         if mode in (Mode.REPLACE, Mode.REWRITE):
-            return self._open_beside(source, place, mode, size)
-        blob = self._region(place, size if mode is Mode.PATCH else None)
+            return self._open_beside(source, path, mode, size)
+        content = self._region(path, size if mode is Mode.PATCH else None)
         if mode is not Mode.READ:
-            blob.check_write(size)
-        return super()._open(source, place, mode, size)
+            content.check_write(size)
+        return super()._open(source, path, mode, size)
 
-    def _open_beside(self, source: Source, place: Place, mode: Mode, size: int) -> File:
+    def _open_beside(self, source: Source, path: SimPath, mode: Mode, size: int) -> File:
         if source.path.startswith(f"/{DAX_PREFIX}"):
             raise os_error(errno.ENOTSUP)
-        old = self._region_if_any(place) if mode is Mode.REWRITE else None
+        old = self._region_if_any(path) if mode is Mode.REWRITE else None
         if old:
             old.check_write(size)
-        new = _region_of(np.zeros(old.size if old else size, np.uint8), self.world.stamp())
+        new = _region_of(np.zeros(old.size if old else size, np.uint8), self.sim.timestamp())
 
         def publish() -> None:
-            current = self._region_if_any(place) if mode is Mode.REWRITE else None
+            current = self._region_if_any(path) if mode is Mode.REWRITE else None
             if old and old.is_exposed:
                 if current is not old:
                     raise os_error(errno.ESTALE)
@@ -127,35 +129,35 @@ class SimulatedMemory(SimulatedTransport):
             elif current:
                 new.write(size, b"".join(current.read(size, new.size - size)))
                 new.claim = current.claim
-                self.world.files.link(place, new)
+                self.sim.files.link(path, new)
             else:
-                self._name(place, new)
+                self._name(path, new)
 
-        return _RegionReplacement(self, source, place, new, publish)
+        return _SimRegionReplacement(self, source, path, new, publish)
 
-    def _region_if_any(self, place: Place) -> RegionBlob | None:
+    def _region_if_any(self, path: SimPath) -> SimRegion | None:
         with contextlib.suppress(FileNotFoundError):
-            return self._region(place, None)
+            return self._region(path, None)
         return None
 
-    def _region(self, place: Place, size: int | None) -> RegionBlob:
-        files = self.world.files
+    def _region(self, path: SimPath, size: int | None) -> SimRegion:
+        files = self.sim.files
         try:
-            blob = files.blob(place)
+            content = files.content(path)
         except FileNotFoundError:
             if size is None:
                 raise
-            return self._name(place, _region_of(np.zeros(size, np.uint8), files.stamp()))
-        if not isinstance(blob, RegionBlob):  # `put` made it
-            content = np.frombuffer(bytearray().join(blob.read(0, blob.size)), np.uint8)
-            blob = _region_of(content, blob.mtime_ns)
-            files.home(place).set_durably(place.parts[-1], blob)
-        return blob
+            return self._name(path, _region_of(np.zeros(size, np.uint8), files.timestamp()))
+        if not isinstance(content, SimRegion):  # `Simulator.put` made it.
+            data = np.frombuffer(bytearray().join(content.read(0, content.size)), np.uint8)
+            content = _region_of(data, content.mtime_ns)
+            files.parent_for(path).set_durably(path.parts[-1], content)
+        return content
 
-    def _name(self, place: Place, blob: RegionBlob) -> RegionBlob:
-        self.world.files.link(place, blob)
-        self._made[place] = blob.claim
-        return blob
+    def _name(self, path: SimPath, content: SimRegion) -> SimRegion:
+        self.sim.files.link(path, content)
+        self._made[path] = content.claim
+        return content
 
 
 class _PagesFile(File):
@@ -185,17 +187,17 @@ class _PagesFile(File):
         """The pages are the save's."""
 
 
-class _RegionReplacement(SimulatedFile):
+class _SimRegionReplacement(SimulatedFile):
     def __init__(
         self,
         transport: SimulatedMemory,
         source: Source,
-        place: Place,
-        blob: RegionBlob,
+        path: SimPath,
+        content: SimRegion,
         publish: Callable[[], None],
     ) -> None:
-        super().__init__(transport, source, place, Mode.REPLACE)
-        self._blob, self._publish = blob, publish
+        super().__init__(transport, source, path, Mode.REPLACE)
+        self._content, self._publish = content, publish
 
     def commit(self, durable: bool) -> Soon[None]:
         def commit() -> None:
@@ -203,8 +205,8 @@ class _RegionReplacement(SimulatedFile):
             self._publish()
             self._named = True
 
-        return self._transport.errand(self._place, "commit", commit)
+        return self._transport.metadata_call(self._path, "commit", commit)
 
 
-def _region_of(array: np.ndarray, mtime_ns: int) -> RegionBlob:
-    return RegionBlob(mtime_ns, (array.ctypes.data, array.nbytes, HOST, HOST, None, array))
+def _region_of(array: np.ndarray, mtime_ns: int) -> SimRegion:
+    return SimRegion(mtime_ns, (array.ctypes.data, array.nbytes, HOST, HOST, None, array))

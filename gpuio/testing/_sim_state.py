@@ -1,4 +1,4 @@
-"""All that a simulation's contexts share: files, targets, faults, time and the dice."""
+"""All that a simulation's contexts share: files, targets, faults, time and random numbers."""
 
 import collections
 import errno
@@ -7,79 +7,81 @@ import threading
 from collections.abc import Callable
 from typing import NamedTuple
 
-from gpuio.testing._device import Device, Model
+from gpuio.testing._device import SimDevice, TargetModel
 from gpuio.testing._faults import Fault, FullDisk, Outage, Stall
-from gpuio.testing._files import Files, Folder, os_error
-from gpuio.testing._sim_path import Place
-from gpuio.testing._sim_request import Passage
-from gpuio.testing._sparse_file import Blob
+from gpuio.testing._file_system import FileSystem, Folder, os_error
+from gpuio.testing._sim_io import SimIO
+from gpuio.testing._sim_path import SimPath
+from gpuio.testing._sparse_file import SparseFile
 from gpuio.testing._time import RealTime, Timeline, VirtualTime
 
 EPOCH_NS = 1_700_000_000 * 10**9
 """The date, for files' times, at which virtual time begins."""
 
 
-class _Downtime(NamedTuple):
+class _OngoingOutage(NamedTuple):
     fault: Fault
-    reaches: Callable[[Place], bool]
+    reaches: Callable[[SimPath], bool]
     code: int
     until_virtual: float
     until_real: float
 
 
-class World:
-    """Call it under `lock`, which may be taken with a context's lock held, but not the reverse."""
+class SimState:
+    """Call it under `lock`. Whoever holds that must not take a context's lock."""
 
     def __init__(self, seed: int) -> None:
-        self.files = Files(self.stamp, self.free)
-        self.models: dict[Place, Model] = {}
+        self.files = FileSystem(self.timestamp, self.free)
+        self.models: dict[SimPath, TargetModel] = {}
         self.power_cuts: collections.Counter[str] = collections.Counter()
         self.closed = False
-        self._dice = random.Random(seed)
-        # Those in force, by the place that they name, and numbered from 1 as they came.
-        self._faults: dict[Place | None, dict[Fault, int]] = {}
+        self._random = random.Random(seed)
+        # The faults in force, by the path that they name. They are numbered from 1 as they came.
+        self._faults: dict[SimPath | None, dict[Fault, int]] = {}
         self._faults_added = 0
-        self._outages: list[_Downtime] = []
-        self._last_stamp = EPOCH_NS
-        self.start_afresh()
+        self._outages: list[_OngoingOutage] = []
+        self._last_timestamp = EPOCH_NS
+        self.reset_runtime()
 
-    def start_afresh(self) -> None:
-        """With no request in flight, and no thread. A forked child begins so too."""
+    def reset_runtime(self) -> None:
+        """Begin with no request in flight and no thread. A forked child calls this again."""
         self.lock = threading.RLock()
         self.virtual = VirtualTime(self.lock)
         self.real = RealTime(self.lock)
-        self._devices: dict[tuple[str, Timeline], Device] = {}
+        self._devices: dict[tuple[str, Timeline], SimDevice] = {}
 
-    def model_of(self, place: Place) -> Model:
-        for each in place.and_above():
+    def model_of(self, path: SimPath) -> TargetModel:
+        for each in path.and_above():
             if model := self.models.get(each):
                 return model
-        root = Place(place.machine, ())
-        return self.models.setdefault(root, Model(str(root)))
+        root = SimPath(path.machine, ())
+        return self.models.setdefault(root, TargetModel(str(root)))
 
-    def find(self, place: Place) -> Blob | Folder:
-        """A target that holds no file yet is an empty folder."""
+    def find(self, path: SimPath) -> SparseFile | Folder:
+        """Return a file or a folder. A target that holds no file yet is an empty folder."""
         try:
-            return self.files.find(place)
+            return self.files.find(path)
         except FileNotFoundError:
-            if place not in self.models:
+            if path not in self.models:
                 raise
             return Folder(EPOCH_NS)
 
-    def device(self, passage: Passage) -> Device:
-        model, timeline = self.model_of(passage.place), passage.timeline
+    def device(self, io: SimIO) -> SimDevice:
+        model, timeline = self.model_of(io.path), io.timeline
         key = model.name, timeline
         if key not in self._devices:
-            self._devices[key] = Device(model, timeline, self._dice.random)
+            self._devices[key] = SimDevice(model, timeline, self._random.random)
         return self._devices[key]
 
-    def stamp(self) -> int:
-        self._last_stamp = max(self._last_stamp + 1, EPOCH_NS + round(self.virtual.now() * 1e9))
-        return self._last_stamp
+    def timestamp(self) -> int:
+        self._last_timestamp = max(
+            self._last_timestamp + 1, EPOCH_NS + round(self.virtual.now() * 1e9)
+        )
+        return self._last_timestamp
 
-    def reconsider(self) -> None:
+    def refresh(self) -> None:
         for device in list(self._devices.values()):
-            device.reconsider()
+            device.refresh()
 
     def close(self) -> None:
         self.closed = True
@@ -89,14 +91,14 @@ class World:
 
     def add(self, fault: Fault) -> None:
         self._faults_added += 1
-        self._faults.setdefault(fault._selection.place, {})[fault] = self._faults_added
-        self.reconsider()
+        self._faults.setdefault(fault._paths.path, {})[fault] = self._faults_added
+        self.refresh()
 
     def clear(self, fault: Fault) -> None:
         with self.lock:
             fault.cleared = True
-            self._faults.get(fault._selection.place, {}).pop(fault, None)
-            self.reconsider()
+            self._faults.get(fault._paths.path, {}).pop(fault, None)
+            self.refresh()
 
     def end_stalls(self) -> None:
         with self.lock:
@@ -104,27 +106,27 @@ class World:
                 if isinstance(fault._effect, Stall):
                     self.clear(fault)
 
-    def pick(self, passage: Passage) -> list[tuple[int, Fault]]:
-        seen, passage.faults_seen = passage.faults_seen, self._faults_added
+    def pick(self, io: SimIO) -> list[tuple[int, Fault]]:
+        seen, io.faults_seen = io.faults_seen, self._faults_added
         if seen == self._faults_added:
             return []
         return [
             (position, fault)
-            for number, fault in self._faults_near(passage.place)
-            if number > seen and (position := fault._pick(passage, self._dice)) is not None
+            for number, fault in self._faults_near(io.path)
+            if number > seen and (position := fault._pick(io, self._random)) is not None
         ]
 
-    def free(self, place: Place, nbytes: int) -> None:
-        for _, fault in self._faults_near(place):
-            if isinstance(fault._effect, FullDisk) and fault._selection.covers(place):
+    def free(self, path: SimPath, nbytes: int) -> None:
+        for _, fault in self._faults_near(path):
+            if isinstance(fault._effect, FullDisk) and fault._paths.covers(path):
                 fault._effect.room += nbytes
 
     def check_open(self) -> None:
         if self.closed:
             raise _ended()
 
-    def refusal(self, place: Place, timeline: Timeline) -> OSError | None:
-        """The error of a new request, during an outage."""
+    def refusal(self, path: SimPath, timeline: Timeline) -> OSError | None:
+        """Return the error that a new request gets during an outage, or None if there is none."""
         virtual, real = self.virtual.now(), self.real.now()
         self._outages = [
             down
@@ -135,44 +137,47 @@ class World:
             lasts = (
                 real < down.until_real if timeline is self.real else virtual < down.until_virtual
             )
-            if lasts and down.reaches(place):
+            if lasts and down.reaches(path):
                 return os_error(down.code)
         return None
 
-    def begin_outage(self, fault: Fault, origin: Place | None) -> None:
-        """A power cut reaches a machine, and a lost connection a target: that of the request which
-        set it off, or else those that the fault names."""
-        outage, selection = fault._effect, fault._selection
+    def begin_outage(self, fault: Fault, origin: SimPath | None) -> None:
+        """Cut a machine's power, or a target's connection.
+
+        It is the machine or the target of `origin`, the path of the request that met the fault.
+        Without one, it is each that the fault names.
+        """
+        outage, selection = fault._effect, fault._paths
         assert isinstance(outage, Outage)
 
-        def reaches(place: Place) -> bool:
+        def reaches(path: SimPath) -> bool:
             if outage.power and origin:
-                return place.machine == origin.machine
+                return path.machine == origin.machine
             if outage.power:
-                return selection.covers_machine(place.machine)
-            anchor = origin or selection.place
-            is_its_target = anchor is not None and self.model_of(anchor) is self.model_of(place)
-            return is_its_target or (not origin and selection.covers(place))
+                return selection.covers_machine(path.machine)
+            anchor = origin or selection.path
+            is_same_target = anchor is not None and self.model_of(anchor) is self.model_of(path)
+            return is_same_target or (not origin and selection.covers(path))
 
         code = errno.EIO if outage.power else errno.ECONNRESET
-        self._abort(lambda place: os_error(code) if reaches(place) else None)
+        self._abort(lambda path: os_error(code) if reaches(path) else None)
         for machine in self.files.roots if outage.power else ():
-            if reaches(Place(machine, ())):
+            if reaches(SimPath(machine, ())):
                 self.files.roll_back(machine)
                 self.power_cuts[machine] += 1
         if seconds := outage.seconds:
             refusal = errno.EIO if outage.power else errno.ECONNREFUSED
             untils = self.virtual.now() + seconds, self.real.now() + seconds
-            self._outages.append(_Downtime(fault, reaches, refusal, *untils))
+            self._outages.append(_OngoingOutage(fault, reaches, refusal, *untils))
 
-    def _faults_near(self, place: Place) -> list[tuple[int, Fault]]:
-        """Those that may cover it, as they came."""
-        groups = [self._faults.get(each, {}) for each in (None, *place.and_above())]
+    def _faults_near(self, path: SimPath) -> list[tuple[int, Fault]]:
+        """Return the faults that may cover a path, in the order in which they were added."""
+        groups = [self._faults.get(each, {}) for each in (None, *path.and_above())]
         return sorted((number, fault) for faults in groups for fault, number in faults.items())
 
-    def _abort(self, error_at: Callable[[Place], OSError | None]) -> None:
+    def _abort(self, error_at: Callable[[SimPath], OSError | None]) -> None:
         for device in list(self._devices.values()):
-            device.abort(lambda passage: error_at(passage.place))
+            device.abort(lambda io: error_at(io.path))
 
 
 def _ended() -> OSError:

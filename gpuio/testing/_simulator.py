@@ -1,4 +1,4 @@
-"""The simulator's public face."""
+"""`Simulator`, the class by which a test sets up files, targets and faults."""
 
 import contextlib
 import errno
@@ -16,32 +16,40 @@ from gpuio._core.observe.trace import Trace
 from gpuio._core.observe.trace_record import Record
 from gpuio.device import _buffers
 from gpuio.testing import _borrow_checker, _faults
-from gpuio.testing._device import Model
+from gpuio.testing._device import TargetModel
 from gpuio.testing._fake_gpu import FakeGpuBuffer
 from gpuio.testing._faults import Conditions, Fault
-from gpuio.testing._install import Takeover
-from gpuio.testing._sim_path import Place, place_of
-from gpuio.testing._sparse_file import Blob
+from gpuio.testing._install import Installation
+from gpuio.testing._sim_path import SimPath, path_of
+from gpuio.testing._sparse_file import SparseFile
 from gpuio.transports import copy_out
 
 
 class Simulator:
-    """While it is entered, it stands in for every source of every context in the process.
+    """While it is entered, a simulator stands in for every source of every context in the process.
 
-    asyncio's loops on the thread that entered it run in virtual time, unless `real_time` is set.
-    Then a run depends on nothing but the program and the seed.
+    asyncio's loops on the thread that entered it run in virtual time. A run then depends on nothing
+    but the program and the seed.
+
+    Args:
+        seed: It decides the targets' jitter, and which requests a fault with a probability picks.
+        real_time: Whether to leave the event loops on the real clock.
+
+    Raises:
+        RuntimeError: On entry, if another simulator is entered or a real request is under way.
+        BufferInUseError: On exit, if a `FakeGpuBuffer` was used while a transfer had it.
     """
 
     def __init__(self, *, seed: int = 0, real_time: bool = False) -> None:
         self.seed = operator.index(seed)
         self.trace = Trace(None)
-        """Of every context that it serves."""
-        self._takeover = Takeover(self.seed, real_time, self.trace)
-        self._world = self._takeover.world
+        """The trace of every context that it serves."""
+        self._installation = Installation(self.seed, real_time, self.trace)
+        self._sim = self._installation.sim
         self._misuses_before = 0
 
     def __enter__(self) -> Self:
-        self._takeover.begin()
+        self._installation.begin()
         self._misuses_before = _borrow_checker.mark()
         return self
 
@@ -51,7 +59,7 @@ class Simulator:
         error: BaseException | None,
         traceback: TracebackType | None,
     ) -> None:
-        self._takeover.end()
+        self._installation.end()
         misuses = _borrow_checker.take_misuses(self._misuses_before)
         if error:
             error.add_note(f"gpuio's simulator had the seed {self.seed}")
@@ -60,12 +68,12 @@ class Simulator:
 
     @property
     def requests(self) -> list[Record]:
-        """In the order that they ended, and then those that have not."""
+        """The requests that have ended, in that order, and then the others."""
         return self.trace.requests
 
     def time(self) -> float:
-        """The seconds of virtual time that have passed."""
-        return self._world.virtual.now()
+        """Return the seconds of virtual time that have passed."""
+        return self._sim.virtual.now()
 
     # Targets and files. None of this takes simulated time, or meets a fault.
 
@@ -80,8 +88,14 @@ class Simulator:
     ) -> None:
         """Make a file, a folder or a host a target of its own, or change one, at any time.
 
-        `bandwidth` is in bytes a second, as a number or as text such as "200MB". Each request takes
-        `latency` seconds, and a random share of `jitter`, before its bytes flow.
+        A setting that is left out stays as it was.
+
+        Args:
+            source: The file, folder or host. It cannot be a pattern.
+            bandwidth: Bytes a second, as a number or as text such as "200MB".
+            latency: The seconds that each request waits before its bytes move.
+            jitter: A random share of this many seconds is added to each latency.
+            queue_depth: How many small requests, and how many slices, are served at once.
         """
         settings: dict[str, float] = {}
         if bandwidth is not None:
@@ -94,59 +108,75 @@ class Simulator:
             settings["jitter"] = _seconds("jitter", jitter)
         if queue_depth is not None:
             settings["queue_depth"] = _above_zero("queue_depth", operator.index(queue_depth))
-        with self._at(source) as place:
-            if "*" in str(place):
-                raise ValueError(f"{place}: a target is one file, folder or host, and no pattern")
-            vars(self._world.models.setdefault(place, Model(str(place)))).update(settings)
-            self._world.reconsider()
+        with self._at(source) as path:
+            if "*" in str(path):
+                raise ValueError(f"{path}: a target is one file, folder or host, and no pattern")
+            vars(self._sim.models.setdefault(path, TargetModel(str(path)))).update(settings)
+            self._sim.refresh()
 
     def put(self, source: SourceLike, data: Any = None, *, size: int | str | None = None) -> None:
-        """Make a durable file: of a buffer's bytes, or of `size` bytes of noise, which take no
-        memory."""
+        """Make a durable file. Give either `data` or `size`.
+
+        Args:
+            source: The file's name. Its folders are made too.
+            data: A buffer with the file's bytes.
+            size: The size of a file of pseudo-random bytes, which take no memory.
+        """
         if (data is None) == (size is None):
             raise TypeError("give either data or a size")
-        content = b"" if data is None else _bytes_of(data)
-        with self._at(source) as place:
-            key = zlib.crc32(ascii(place).encode())
-            blob = Blob(self._world.stamp(), _size("size", size or 0), key)
-            blob.write(0, content)
-            blob.sync()
-            self._world.files.home(place).set_durably(place.parts[-1], blob)
+        given = b"" if data is None else _bytes_of(data)
+        with self._at(source) as path:
+            # This text decides which bytes a file has, so it must stay the same in every version.
+            key = zlib.crc32(f"Place(machine={path.machine!a}, parts={path.parts!a})".encode())
+            content = SparseFile(self._sim.timestamp(), _size("size", size or 0), key)
+            content.write(0, given)
+            content.sync()
+            self._sim.files.parent_for(path).set_durably(path.parts[-1], content)
 
     def get(self, source: SourceLike, offset: int = 0, nbytes: int | None = None) -> bytes:
-        """What a file holds now."""
+        """Return what a file holds now: `nbytes` from `offset` on, or by default all of it."""
         if offset < 0 or (nbytes or 0) < 0:
             raise ValueError("the offset and the count cannot be negative")
-        with self._at(source) as place:
-            blob = self._world.files.blob(place)
-            return b"".join(blob.read(offset, blob.size if nbytes is None else nbytes))
+        with self._at(source) as path:
+            content = self._sim.files.content(path)
+            return b"".join(content.read(offset, content.size if nbytes is None else nbytes))
 
     def mkdir(self, folder: SourceLike) -> None:
-        """Make an empty folder. One that a file is written to is made by itself."""
-        with self._at(folder) as place:
-            self._world.files.folder(place)
+        """Make an empty folder. A write makes its own folders, and does not need this."""
+        with self._at(folder) as path:
+            self._sim.files.folder(path)
 
     def files(self) -> list[str]:
-        """The name of every file, sorted."""
-        with self._world.lock:
-            return sorted(map(str, self._world.files.sizes()))
+        """Return the name of every file, sorted."""
+        with self._sim.lock:
+            return sorted(map(str, self._sim.files.sizes()))
 
-    # Faults. A source is a file, a folder, a host or a pattern with "*"; None is everything.
+    # Faults
 
     def fail(
         self, source: SourceLike | None = None, code: int = errno.EIO, **when: Unpack[Conditions]
     ) -> Fault:
-        """Requests fail with an OSError of this errno."""
+        """Make requests fail with an OSError.
+
+        Args:
+            source: A file, a folder, a host or a pattern with "*". None means everything.
+            code: The errno.
+            **when: `on`, `at`, `skip`, `count` and `probability` narrow the requests that fail.
+                The other faults take the same keywords.
+
+        Returns:
+            The fault, which lasts until it is cleared or its `with` block ends.
+        """
         if code not in errno.errorcode:
             raise ValueError(f"{code!r} is no errno: use one such as errno.EIO")
         return self._add(_faults.Errno(code), source, when)
 
     def short_read(self, source: SourceLike | None = None, **when: Unpack[Conditions]) -> Fault:
-        """To reads, the file seems to end: at the byte that `at` names, or else half way."""
+        """Make reads find the end of the file at the byte that `at` names, or else half way."""
         return self._add(_faults.ShortRead(), source, when)
 
     def delay(self, source: SourceLike | None, seconds: float, **when: Unpack[Conditions]) -> Fault:
-        """Requests take this much longer. They can be stopped meanwhile."""
+        """Make requests take this much longer. They can be stopped meanwhile."""
         return self._add(_faults.Delay(_seconds("seconds", seconds)), source, when)
 
     def stall(
@@ -155,31 +185,31 @@ class Simulator:
         seconds: float = math.inf,
         **when: Unpack[Conditions],
     ) -> Fault:
-        """Requests hang, and cannot be stopped, for so long or until the fault is cleared."""
+        """Make requests hang, unable to stop, for this long or until the fault is cleared."""
         return self._add(_faults.Stall(_seconds("seconds", seconds, math.inf)), source, when)
 
     def fill_disk(
         self, source: SourceLike | None = None, room: int | str = 0, **when: Unpack[Conditions]
     ) -> Fault:
-        """Files can grow by `room` bytes in all, and then writes fail. Removing one makes room."""
+        """Let files grow by `room` bytes in all, and then fail writes. A removal makes room."""
         return self._add(_faults.FullDisk(_size("room", room)), source, when)
 
     def disconnect(
         self, source: SourceLike | None = None, seconds: float = 0, **when: Unpack[Conditions]
     ) -> Fault:
-        """The target's requests are reset, and for so long new ones are refused.
+        """Reset the target's requests, and refuse new ones for `seconds`.
 
-        That happens now; or, given conditions, when a request meets them, and by default once.
+        That happens now. With conditions it happens when a request meets them, by default once.
         """
         return self._outage(False, source, seconds, when)
 
     def cut_power(
         self, source: SourceLike | None = None, seconds: float = 0, **when: Unpack[Conditions]
     ) -> Fault:
-        """The source's machine loses all that was not durable. Its requests and handles fail, and
-        for so long new ones do too.
+        """Make the source's machine lose all that was not durable.
 
-        That happens now; or, given conditions, when a request meets them, and by default once.
+        Its requests and handles fail, and new ones do too for `seconds`.
+        That happens now. With conditions it happens when a request meets them, by default once.
         """
         return self._outage(True, source, seconds, when)
 
@@ -189,25 +219,25 @@ class Simulator:
         effect = _faults.Outage(_seconds("seconds", seconds, math.inf), power)
         if when:
             return self._add(effect, source, {"count": 1, **when})
-        fault = Fault(effect, source, self._world.clear)
-        with self._world.lock:
-            self._world.begin_outage(fault, None)
+        fault = Fault(effect, source, self._sim.clear)
+        with self._sim.lock:
+            self._sim.begin_outage(fault, None)
         return fault
 
     def _add(self, effect: _faults.Effect, source: SourceLike | None, when: Conditions) -> Fault:
-        fault = Fault(effect, source, self._world.clear, **when)
-        with self._world.lock:
-            self._world.add(fault)
+        fault = Fault(effect, source, self._sim.clear, **when)
+        with self._sim.lock:
+            self._sim.add(fault)
         return fault
 
     @contextlib.contextmanager
-    def _at(self, source: SourceLike) -> Iterator[Place]:
-        place = place_of(source)
+    def _at(self, source: SourceLike) -> Iterator[SimPath]:
+        path = path_of(source)
         try:
-            with self._world.lock:
-                yield place
+            with self._sim.lock:
+                yield path
         except OSError as error:
-            raise OSError(error.errno, error.strerror, str(place)) from None
+            raise OSError(error.errno, error.strerror, str(path)) from None
 
 
 def _bytes_of(data: Any) -> bytes:

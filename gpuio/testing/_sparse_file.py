@@ -5,12 +5,14 @@ import random
 from collections.abc import Iterator
 
 PAGE = 64 << 10
-NOISE_PERIOD = 1_000_003  # a prime, so that no likely mistake in an offset finds the same bytes
+NOISE_PERIOD = (
+    1_000_003  # It is a prime, so that a wrong offset is unlikely to find the same bytes.
+)
 
 _ZEROS = memoryview(bytes(PAGE))
 
 
-class Blob:
+class SparseFile:
     """Only pages that were written take memory. The rest are noise up to a size, and then zeros."""
 
     def __init__(self, mtime_ns: int, noise_bytes: int = 0, noise_key: int = 0) -> None:
@@ -21,7 +23,7 @@ class Blob:
         self._undo: dict[int, bytes | None] = {}
 
     def read(self, offset: int, nbytes: int) -> Iterator[memoryview]:
-        """In parts, which stop at the end of the file."""
+        """Yield the bytes in parts, and stop at the end of the file."""
         end = min(offset + nbytes, self.size)
         while offset < end:
             part = self._part_at(offset)[: end - offset]
@@ -40,7 +42,7 @@ class Blob:
             self.size = max(self.size, offset)
 
     def check_write(self, reach: int) -> None:
-        """Raise if it cannot take a write that goes on to this byte."""
+        """Raise if the file cannot take a write that goes on to this byte."""
 
     def sync(self) -> None:
         self._undo, self._durable_size = {}, self.size

@@ -6,33 +6,34 @@ import time
 from collections.abc import Callable
 
 from gpuio._core.timers import TimerHeap
+from gpuio._runtime import threads
 
 SHORTEST_WAIT_S = 20e-6
 
 
 class Timeline(abc.ABC):
     def __init__(self, lock: threading.RLock) -> None:
-        self.alarms = TimerHeap()
+        self.timers = TimerHeap()
         self._lock = lock
 
     @abc.abstractmethod
     def now(self) -> float: ...
 
     def call_at(self, when: float, callback: Callable[[], None]) -> int:
-        """Gives a number for `alarms.cancel`. Call it under the lock."""
-        sooner = when < self.alarms.due
-        number = self.alarms.set(when, callback)
+        """Under the lock: set a timer, and return its number for `timers.cancel`."""
+        sooner = when < self.timers.due
+        number = self.timers.set(when, callback)
         if sooner:
-            self._hurry()
+            self._wake()
         return number
 
     @abc.abstractmethod
-    def _hurry(self) -> None:
-        """Whoever waits for the next alarm must look again."""
+    def _wake(self) -> None:
+        """Wake whoever waits for the next timer, because an earlier one has been set."""
 
 
 class VirtualTime(Timeline):
-    """Stands still until an event loop with nothing to do moves it on."""
+    """This time stands still until an event loop with nothing to do moves it on."""
 
     def __init__(self, lock: threading.RLock) -> None:
         super().__init__(lock)
@@ -46,15 +47,15 @@ class VirtualTime(Timeline):
     def advance(self, until: float) -> None:
         with self._lock:
             self._now = max(self._now, until)
-            self.alarms.run_due(self._now)
+            self.timers.run_due(self._now)
 
-    def _hurry(self) -> None:
+    def _wake(self) -> None:
         if self.wake_loop and threading.current_thread() is not self.thread:
             self.wake_loop()
 
 
 class RealTime(Timeline):
-    """Kept by a thread, since a loop's timers are coarser than a disk's latency."""
+    """A thread runs these timers, since a loop's timers are coarser than a disk's latency."""
 
     now = staticmethod(time.monotonic)
 
@@ -71,16 +72,15 @@ class RealTime(Timeline):
         if self._thread:
             self._thread.join()
 
-    def _hurry(self) -> None:
+    def _wake(self) -> None:
         if not self._thread:
-            self._thread = threading.Thread(target=self._keep, name="gpuio-simulator", daemon=True)
-            self._thread.start()
+            self._thread = threads.spawn("gpuio-simulator", self._run_timers)
         self._changed.notify()
 
-    def _keep(self) -> None:
+    def _run_timers(self) -> None:
         with self._lock:
             while not self._closed:
-                self.alarms.run_due(self.now())
-                # Never no time at all, or others might never get the lock.
-                wait_s = min(max(self.alarms.due - self.now(), SHORTEST_WAIT_S), 3600)
+                self.timers.run_due(self.now())
+                # The wait is never zero, or other threads might never get the lock.
+                wait_s = min(max(self.timers.due - self.now(), SHORTEST_WAIT_S), 3600)
                 self._changed.wait(wait_s)

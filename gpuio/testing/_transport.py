@@ -5,13 +5,13 @@ from collections.abc import Callable
 from concurrent.futures import Future
 from typing import TypeVar
 
-from gpuio.testing._device import BULK, ERRANDS, URGENT, Command, Device
-from gpuio.testing._files import Folder, os_error
+from gpuio.testing._device import LARGE, METADATA, SMALL, Command, SimDevice
+from gpuio.testing._file_system import Folder, os_error
 from gpuio.testing._observer import SimulatedObserver
-from gpuio.testing._sim_path import LOCAL_SCHEMES, Place, place_of
-from gpuio.testing._sim_request import Passage
-from gpuio.testing._sim_state import World
-from gpuio.testing._sparse_file import Blob
+from gpuio.testing._sim_io import SimIO
+from gpuio.testing._sim_path import LOCAL_SCHEMES, SimPath, path_of
+from gpuio.testing._sim_state import SimState
+from gpuio.testing._sparse_file import SparseFile
 from gpuio.testing._time import Timeline
 from gpuio.transports import (
     Capability,
@@ -34,15 +34,15 @@ from gpuio.transports.remote import RemoteTransport
 
 T = TypeVar("T")
 
-WINDOW_BYTES = 1 << 50  # the queue depth is the limit
+WINDOW_BYTES = 1 << 50  # Only the queue depth limits what is in flight.
 
 
 class SimulatedTransport(Transport):
     capabilities = frozenset(Capability) - {Capability.MAP}
 
-    def __init__(self, host: Host, world: World, timeline: Callable[[], Timeline]) -> None:
+    def __init__(self, host: Host, sim: SimState, timeline: Callable[[], Timeline]) -> None:
         super().__init__(host)
-        self.world = world
+        self.sim = sim
         self.timeline = timeline
 
     def check(self, source: Source) -> None:
@@ -55,62 +55,62 @@ class SimulatedTransport(Transport):
 
     def observe(self, source: Source, file: File) -> SimulatedObserver:
         assert isinstance(file, SimulatedFile)
-        return SimulatedObserver(self.world, place_of(source), file._blob)
+        return SimulatedObserver(self.sim, path_of(source), file._content)
 
     def locate(self, source: Source) -> str:
-        with self.world.lock:
-            return self.world.model_of(place_of(source)).name
+        with self.sim.lock:
+            return self.sim.model_of(path_of(source)).name
 
     def open(self, target: str, source: Source, mode: Mode, size: int) -> Soon[File]:
-        place = place_of(source)
-        return self.errand(place, "open", lambda: self._open(source, place, mode, size))
+        path = path_of(source)
+        return self.metadata_call(path, "open", lambda: self._open(source, path, mode, size))
 
     def stat(self, target: str, source: Source) -> Soon[Stat]:
-        place = place_of(source)
-        return self.errand(place, "stat", lambda: _stat(self.world.find(place)))
+        path = path_of(source)
+        return self.metadata_call(path, "stat", lambda: _stat(self.sim.find(path)))
 
     def list(self, target: str, source: Source) -> Soon[list[str]]:
-        place = place_of(source)
+        path = path_of(source)
 
         def names() -> list[str]:
-            if isinstance(folder := self.world.find(place), Blob):
+            if isinstance(folder := self.sim.find(path), SparseFile):
                 raise os_error(errno.ENOTDIR)
             return sorted(folder.entries)
 
-        return self.errand(place, "list", names)
+        return self.metadata_call(path, "list", names)
 
     def rename(self, target: str, source: Source, new: Source) -> Soon[None]:
-        place, new_place = place_of(source), place_of(new)
+        path, new_path = path_of(source), path_of(new)
 
         def rename() -> None:
-            if self.world.model_of(place) is not self.world.model_of(new_place):
+            if self.sim.model_of(path) is not self.sim.model_of(new_path):
                 raise os_error(errno.EXDEV)
-            self.world.files.rename(place, new_place)
+            self.sim.files.rename(path, new_path)
 
-        return self.errand(place, "rename", rename)
+        return self.metadata_call(path, "rename", rename)
 
     def remove(self, target: str, source: Source) -> Soon[None]:
-        place = place_of(source)
-        return self.errand(place, "remove", lambda: self.world.files.remove(place))
+        path = path_of(source)
+        return self.metadata_call(path, "remove", lambda: self.sim.files.remove(path))
 
-    def _open(self, source: Source, place: Place, mode: Mode, size: int) -> File:
-        return SimulatedFile(self, source, place, mode)
+    def _open(self, source: Source, path: SimPath, mode: Mode, size: int) -> File:
+        return SimulatedFile(self, source, path, mode)
 
-    def errand(self, place: Place, call: str, act: Callable[[], T]) -> Soon[T]:
-        """Act once the latency and any faults have passed. Opening takes no time of its own."""
-        with self.world.lock:
-            self.world.check_open()
-            passage = Passage(self.world, self.timeline(), place, call)
-            if call == "open" and passage.is_clear():
+    def metadata_call(self, path: SimPath, call: str, act: Callable[[], T]) -> Soon[T]:
+        """Call `act` once the latency and any faults have passed. An open has no latency."""
+        with self.sim.lock:
+            self.sim.check_open()
+            io = SimIO(self.sim, self.timeline(), path, call)
+            if call == "open" and io.is_clear():
                 return act()
-            return _after(passage, self.world.device(passage), act)
+            return _after(io, self.sim.device(io), act)
 
 
-def _after(passage: Passage, device: Device, act: Callable[[], T]) -> Future[T]:
+def _after(io: SimIO, device: SimDevice, act: Callable[[], T]) -> Future[T]:
     future: Future[T] = Future()
 
     def claim() -> bool:
-        """From here on it cannot be cancelled."""
+        """Mark the call as running, so that it cannot be cancelled. Return False if it was."""
         return future.running() or (not future.done() and future.set_running_or_notify_cancel())
 
     def on_done(_: Command, error: OSError | None) -> None:
@@ -122,117 +122,117 @@ def _after(passage: Passage, device: Device, act: Callable[[], T]) -> Future[T]:
             except OSError as raised:
                 future.set_exception(raised)
 
-    device.submit(Command(passage, ERRANDS, 0, 0, on_done, on_stuck=claim))
+    device.submit(Command(io, METADATA, 0, 0, on_done, on_stuck=claim))
     return future
 
 
 class SimulatedFile(File):
     def __init__(
-        self, transport: SimulatedTransport, source: Source, place: Place, mode: Mode
+        self, transport: SimulatedTransport, source: Source, path: SimPath, mode: Mode
     ) -> None:
         self._transport = transport
-        self._world = world = transport.world
+        self._sim = sim = transport.sim
         self._route = Route(source.scheme, "simulator", "simulated")
-        self._place = place
+        self._path = path
         self._mode = mode
-        self._power_cuts = world.power_cuts[place.machine]
+        self._power_cuts = sim.power_cuts[path.machine]
         self._named = mode is not Mode.REPLACE
         self._update_target()
 
-        files = world.files
-        self._had_old_file = files.exists(place)
+        files = sim.files
+        self._had_old_file = files.exists(path)
         if mode in (Mode.PATCH, Mode.REPLACE):
-            self._home = files.home(place)
-            if mode is Mode.PATCH and place.parts[-1] not in self._home.entries:
-                files.link(place, Blob(files.stamp()))
-        self._blob = files.blob(place) if self._named else Blob(files.stamp())
+            self._folder = files.parent_for(path)
+            if mode is Mode.PATCH and path.parts[-1] not in self._folder.entries:
+                files.link(path, SparseFile(files.timestamp()))
+        self._content = files.content(path) if self._named else SparseFile(files.timestamp())
 
     def prepare(self, transfer: Transfer) -> Route:
         if transfer.write:
-            self._blob.check_write(transfer.reach())
+            self._content.check_write(transfer.reach())
         self._update_target()
         call, timeline = "write" if transfer.write else "read", self._transport.timeline()
-        transfer.state = Passage(self._world, timeline, self._place, call, transfer, self._blob)
+        transfer.state = SimIO(self._sim, timeline, self._path, call, transfer, self._content)
         return self._route
 
     def start(self, piece: Slice) -> None:
-        host, passage = self._transport.host, piece.transfer.state
-        assert isinstance(passage, Passage)
+        host, io = self._transport.host, piece.transfer.state
+        assert isinstance(io, SimIO)
 
         def on_done(command: Command, error: OSError | None) -> None:
-            at_end = not error and command.landed < piece.end and passage.is_at_end(command.landed)
-            host.post(lambda: host.finished(piece, command.landed - piece.start, at_end, error))
+            at_end = not error and command.copied < piece.end and io.is_at_end(command.copied)
+            host.post(lambda: host.finished(piece, command.copied - piece.start, at_end, error))
 
-        with self._world.lock:
+        with self._sim.lock:
             self._check_alive()
-            lane = URGENT if piece.urgent else BULK
-            device = self._world.device(passage)
-            command = Command(passage, lane, piece.start, piece.end, on_done)
+            lane = SMALL if piece.urgent else LARGE
+            device = self._sim.device(io)
+            command = Command(io, lane, piece.start, piece.end, on_done)
             piece.state = device, command
             device.submit(command)
 
     def stop(self, piece: Slice) -> None:
         device, command = self._state_of(piece)
-        with self._world.lock:
+        with self._sim.lock:
             device.stop(command)
 
     def moved(self, piece: Slice) -> int:
         device, command = self._state_of(piece)
-        with self._world.lock:
+        with self._sim.lock:
             return device.position(command) - piece.start
 
     def identity(self) -> int:
-        return id(self._blob)
+        return id(self._content)
 
     def name_identity(self) -> bytes:
-        return name_identity_of(str(self._place))
+        return name_identity_of(str(self._path))
 
     def stat(self) -> Stat:
-        with self._world.lock:
+        with self._sim.lock:
             self._check_alive()
-            return _stat(self._blob)
+            return _stat(self._content)
 
     def sync(self) -> Soon[None]:
         def sync() -> None:
             self._check_alive()
-            self._blob.sync()
+            self._content.sync()
             if self._mode is Mode.PATCH:
-                self._home.sync()
+                self._folder.sync()
 
-        return self._transport.errand(self._place, "sync", sync)
+        return self._transport.metadata_call(self._path, "sync", sync)
 
     def commit(self, durable: bool) -> Soon[None]:
         def commit() -> None:
             self._check_alive()
-            replaces = self._had_old_file or self._world.files.exists(self._place)
-            self._world.files.link(self._place, self._blob)
+            replaces = self._had_old_file or self._sim.files.exists(self._path)
+            self._sim.files.link(self._path, self._content)
             self._named = True
             if durable or replaces:
-                self._blob.sync()
+                self._content.sync()
             if durable:
-                self._world.files.home(self._place).sync()
+                self._sim.files.parent_for(self._path).sync()
 
-        return self._transport.errand(self._place, "commit", commit)
+        return self._transport.metadata_call(self._path, "commit", commit)
 
     def close(self) -> None:
         if not self._named:
-            with self._world.lock:
-                self._world.free(self._place, self._blob.size)
+            with self._sim.lock:
+                self._sim.free(self._path, self._content.size)
 
     def _update_target(self) -> None:
-        with self._world.lock:
-            model = self._world.model_of(self._place)
+        with self._sim.lock:
+            model = self._sim.model_of(self._path)
         self.target = Target(model.name, WINDOW_BYTES, WINDOW_BYTES, model.queue_depth)
 
     def _check_alive(self) -> None:
-        self._world.check_open()
-        if self._power_cuts != self._world.power_cuts[self._place.machine]:
+        self._sim.check_open()
+        if self._power_cuts != self._sim.power_cuts[self._path.machine]:
             raise OSError(errno.EIO, "The power was cut after it was opened")
 
     @staticmethod
-    def _state_of(piece: Slice) -> tuple[Device, Command]:
+    def _state_of(piece: Slice) -> tuple[SimDevice, Command]:
         return piece.state  # type: ignore[return-value]
 
 
-def _stat(node: Blob | Folder) -> Stat:
+def _stat(node: SparseFile | Folder) -> Stat:
     return Stat(node.size, node.mtime_ns, isinstance(node, Folder))

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 import gpuio
 from gpuio.testing import FakeGpuBuffer, Simulator
-from gpuio.testing._sparse_file import PAGE, Blob
+from gpuio.testing._sparse_file import PAGE, SparseFile
 from tests.support import blank, run_python, same, threads_and_descriptors
 
 
@@ -191,7 +191,7 @@ EDGES = EDGES.map(abs)
 
 @given(EDGES, st.lists(st.tuples(EDGES, EDGES) | st.sampled_from(["sync", "cut"]), max_size=8))
 def test_a_blob_agrees_with_two_bytearrays(noise_bytes, steps):
-    blob = Blob(0, noise_bytes, 5)
+    blob = SparseFile(0, noise_bytes, 5)
     durable = b"".join(blob.read(0, 1 << 30))
     model = bytearray(durable)
     for number, step in enumerate(steps, 1):

@@ -153,7 +153,7 @@ async def test_the_clock_waits_for_work_on_a_thread(sim):
 
 
 async def test_but_not_for_ever(sim, monkeypatch):
-    monkeypatch.setattr("gpuio.testing._loops.PATIENCE_S", 0.01)
+    monkeypatch.setattr("gpuio.testing._loops.MAX_HOLD_S", 0.01)
     released = threading.Event()
     asyncio.get_running_loop().call_later(100, released.set)
     assert await asyncio.to_thread(released.wait, 60)

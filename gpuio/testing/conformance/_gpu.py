@@ -1,4 +1,4 @@
-"""GPU memory, straight from the driver, so that the suite needs no framework."""
+"""Tests GPU memory. It comes straight from the driver, so that the suite needs no framework."""
 
 import errno
 
@@ -8,30 +8,43 @@ from gpuio._base.errors import UnavailableError
 from gpuio.device import gpu_named
 from gpuio.device._allocations import OnGpu
 from gpuio.device._buffers import span
-from gpuio.testing.conformance._harness import BLANK, MiB, Rig, Subject, assert_same, noise
+from gpuio.testing.conformance._harness import (
+    BLANK,
+    ConformanceFixtures,
+    Harness,
+    MiB,
+    assert_same,
+    noise,
+)
 from gpuio.transports import Capability, copy_in, copy_out
 
 SIZE = 5 * MiB + 123
 MARGIN = 3
 
 
-class Gpu(Subject):
-    async def test_gpu_memory_is_served_if_declared_and_else_refused(self, rig: Rig) -> None:
-        named = rig.ctx._dispatcher.options.device
+class GpuTests(ConformanceFixtures):
+    async def test_gpu_memory_is_served_if_declared_and_else_refused(
+        self, harness: Harness
+    ) -> None:
+        named = harness.ctx._dispatcher.options.device
         try:
             gpu = gpu_named("cuda:0" if named in (None, "cpu") else named)
         except UnavailableError as error:
             pytest.skip(f"needs a GPU: {error}")
-        ctx, source, margin = rig.ctx, await rig.put("x", noise(SIZE)), bytes([BLANK]) * MARGIN
+        ctx, source, margin = (
+            harness.ctx,
+            await harness.put("x", noise(SIZE)),
+            bytes([BLANK]) * MARGIN,
+        )
         memory = OnGpu(SIZE + 2 * MARGIN, gpu)
         copy_in(gpu, memory.address, margin + bytes(SIZE) + margin)
         buffer = span(memory.address + MARGIN, (SIZE,), on_gpu=True, keep=memory)
-        if not rig.can(Capability.GPU):
-            return await rig.expect(errno.ENOTSUP, source, lambda: ctx.read(source, buffer))
+        if not harness.can(Capability.GPU):
+            return await harness.expect(errno.ENOTSUP, source, lambda: ctx.read(source, buffer))
         await ctx.read(source, buffer)
         expected = margin + bytes(noise(SIZE)) + margin
         assert_same(copy_out(gpu, memory.address, len(expected)), expected)
         for capability, offset in ((Capability.REPLACE, None), (Capability.PATCH, 0)):
-            if rig.can(capability):
-                await ctx.write(await rig.place(capability.name, SIZE), buffer, offset)
-                assert_same(await rig.get(rig.uri(capability.name)), noise(SIZE))
+            if harness.can(capability):
+                await ctx.write(await harness.place(capability.name, SIZE), buffer, offset)
+                assert_same(await harness.get(harness.uri(capability.name)), noise(SIZE))

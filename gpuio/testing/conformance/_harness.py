@@ -22,21 +22,24 @@ GUARD = b"What follows an object on a device must stay."
 Bytes = NDArray[np.uint8]
 
 
-class Subject:
+class ConformanceFixtures:
     @pytest.fixture
     def folder(self) -> str:
-        """The URI of an empty folder on the transport. It may have options."""
+        """Return the URI of an empty folder on the transport. It may have options."""
         raise NotImplementedError("give the test class a fixture `folder`")
 
     @pytest.fixture
     def devices(self) -> list[str]:
-        """For a transport of whole devices, which no write makes: the URIs of two, of 34 MiB or
-        more, that may be overwritten. `folder` is then the URI of one that does not exist."""
+        """Override this if the transport's objects are whole devices, which no write can make.
+
+        Return the URIs of two, of 34 MiB or more, that may be overwritten. `folder` is then the URI
+        of one that does not exist.
+        """
         return []
 
     @pytest.fixture
     def options(self) -> dict[str, Any]:
-        """The context's."""
+        """Return the options of the context that each test uses."""
         return {}
 
     async def put(self, ctx: gpuio.Context, source: str, data: bytes) -> None:
@@ -44,30 +47,34 @@ class Subject:
         await ctx.write(source, data)
 
     def to_buffer(self, content: Bytes) -> Any:
-        """A copy as a buffer that can be sliced. Override this and the next to test GPU memory."""
+        """Copy into a buffer that can be sliced. Override this and `to_host` to test GPU memory."""
         return content.copy()
 
     def to_host(self, buffer: Any) -> Bytes:
         return np.array(buffer)
 
     @pytest_asyncio.fixture(loop_scope="function")
-    async def rig(
+    async def harness(
         self, folder: str, devices: list[str], options: dict[str, Any]
-    ) -> AsyncIterator["Rig"]:
+    ) -> AsyncIterator["Harness"]:
         async with gpuio.Context(**options) as ctx:
-            rig = DeviceRig(self, ctx, folder, devices) if devices else Rig(self, ctx, folder)
-            yield rig
-        assert not rig.breaches
+            harness = (
+                DeviceHarness(self, ctx, folder, devices) if devices else Harness(self, ctx, folder)
+            )
+            yield harness
+        assert not harness.violations
 
 
-class Rig:
-    def __init__(self, subject: Subject, ctx: gpuio.Context, folder: str) -> None:
+class Harness:
+    """One test's context, with shortcuts to make objects and buffers."""
+
+    def __init__(self, fixtures: ConformanceFixtures, ctx: gpuio.Context, folder: str) -> None:
         self.ctx = ctx
         self.folder = folder
-        self.buffer = subject.to_buffer
-        self.breaches: list[str] = []
+        self.buffer = fixtures.to_buffer
+        self.violations: list[str] = []
         """The ways in which the transport has misused `Host.finished`."""
-        self._subject = subject
+        self._fixtures = fixtures
         transport = ctx._dispatcher.resolve(folder)[1]
         self.fixed_size = transport.fixed_size
         self._capabilities = transport.capabilities
@@ -86,19 +93,19 @@ class Rig:
         return f"{folder.removesuffix('/')}/{quote(name)}{mark}{options}"
 
     async def put(self, name: str, data: bytes | Bytes) -> str:
-        await self._subject.put(self.ctx, self.uri(name), bytes(data))
+        await self._fixtures.put(self.ctx, self.uri(name), bytes(data))
         return self.uri(name)
 
     async def place(self, name: str, nbytes: int) -> str:
-        """Where a write of that size may go."""
+        """Return a source that can take a write of this size."""
         return self.uri(name)
 
     async def put_last(self, name: str, data: Bytes) -> tuple[str, int]:
-        """An object that ends with the data, and the offset of that."""
+        """Make an object that ends with the data. Return its source and the data's offset."""
         return await self.put(name, data), 0
 
     def holds(self, size: int, nbytes: int) -> bool:
-        """Whether that is the size of an object that was given so many bytes."""
+        """Whether `size` is right for an object that was given `nbytes` bytes."""
         return size == nbytes
 
     async def get(self, source: str) -> bytes:
@@ -110,7 +117,7 @@ class Rig:
         return self.buffer(np.full(shape, BLANK, np.uint8))
 
     def host(self, buffer: Any) -> Bytes:
-        return self._subject.to_host(buffer)
+        return self._fixtures.to_host(buffer)
 
     async def expect(self, code: int, source: str, call: Callable[[], Awaitable[object]]) -> None:
         """The call must be taken, and its await must raise."""
@@ -123,23 +130,26 @@ class Rig:
     def _check_report(
         self, piece: Slice, moved: int, at_end: bool, error: Exception | None
     ) -> None:
-        job = getattr(piece, "owner", None)  # one that is started at once has neither job nor lock
-        if job and not self.ctx._dispatcher.lock._is_owned():  # type: ignore[attr-defined]
-            self.breaches.append("Host.finished was called outside a callback of post or watch")
+        # A slice that was given to `try_start` has no owner, and is reported without the lock.
+        owner = getattr(piece, "owner", None)
+        if owner and not self.ctx._dispatcher.lock._is_owned():  # type: ignore[attr-defined]
+            self.violations.append("Host.finished was called outside a callback of post or watch")
             self.ctx._dispatcher.post(lambda: self._finished(piece, moved, at_end, error))
-        elif job and piece not in job.slices:
-            self.breaches.append("Host.finished was called twice for one slice")
+        elif owner and piece not in owner.slices:
+            self.violations.append("Host.finished was called twice for one slice")
         else:
             if not 0 <= moved <= piece.end - piece.start:
-                self.breaches.append(f"{moved} bytes were reported of {piece.end - piece.start}")
+                self.violations.append(f"{moved} bytes were reported of {piece.end - piece.start}")
             self._finished(piece, moved, at_end, error)
 
 
-class DeviceRig(Rig):
-    """An object is the start of a device."""
+class DeviceHarness(Harness):
+    """The harness for whole devices. An object is the first bytes of a device."""
 
-    def __init__(self, subject: Subject, ctx: gpuio.Context, folder: str, devices: list[str]):
-        super().__init__(subject, ctx, folder)
+    def __init__(
+        self, fixtures: ConformanceFixtures, ctx: gpuio.Context, folder: str, devices: list[str]
+    ):
+        super().__init__(fixtures, ctx, folder)
         self._unused = list(devices)
         self._named = {"missing": folder}
         self._lengths: dict[str, int] = {}
@@ -176,7 +186,7 @@ def noise(nbytes: int) -> Bytes:
 
 
 def assert_same(found: bytes | Bytes, expected: bytes | Bytes) -> None:
-    """Unlike ==, this prints no megabytes."""
+    """Compare bytes. Unlike `assert a == b`, a failure does not print megabytes."""
     __tracebackhide__ = True
     left, right = (np.frombuffer(bytes(each), np.uint8) for each in (found, expected))
     assert left.size == right.size

@@ -28,23 +28,27 @@ LEAKS_SHOWN = 10
 
 
 @dataclasses.dataclass
-class _Use:
-    """What a test that has one of our fixtures was configured with, and got."""
+class _TestSettings:
+    """The settings of a test that uses one of gpuio's fixtures."""
 
     seed: int | None
     real_time: bool
     allow_leaks: bool
     options: dict[str, Any]
     simulated: bool = False
-    mark: int = 0  # requests up to this one are the fixtures'
+    mark: int = 0
+    """Requests up to this number were made by fixtures, and do not count as leaked."""
 
 
-_USE = pytest.StashKey[_Use]()
+_SETTINGS = pytest.StashKey[_TestSettings]()
 
 
 def pytest_addoption(parser: pytest.Parser) -> None:
     parser.getgroup("gpuio").addoption(
-        "--gpuio-seed", type=int, metavar="N", help="of gpuio's simulator (default: at random)"
+        "--gpuio-seed",
+        type=int,
+        metavar="N",
+        help="the seed of gpuio's simulator (default: at random)",
     )
 
 
@@ -67,12 +71,12 @@ def pytest_runtest_setup(item: pytest.Item) -> None:
 @pytest.hookimpl(wrapper=True)
 def pytest_runtest_call(item: pytest.Item) -> Generator[None]:
     __tracebackhide__ = True
-    if use := item.stash.get(_USE, None):
+    if settings := item.stash.get(_SETTINGS, None):
         from gpuio.testing import _leaks
 
-        use.mark = _leaks.mark()
+        settings.mark = _leaks.mark()
     yield from _failing_on_misuse()
-    if use and not use.allow_leaks and (leaked := _leaks.since(use.mark)):
+    if settings and not settings.allow_leaks and (leaked := _leaks.since(settings.mark)):
         lines = "".join(f"\n  {line}" for line in leaked[:LEAKS_SHOWN])
         advice = "await each, or leave its context"
         pytest.fail(f"The test leaked {len(leaked)} request(s): {advice}.{lines}", pytrace=False)
@@ -87,9 +91,9 @@ def pytest_runtest_teardown() -> Generator[None]:
 @pytest.hookimpl(wrapper=True)
 def pytest_runtest_makereport(item: pytest.Item) -> Generator[None, Any, Any]:
     report = yield
-    use = item.stash.get(_USE, None)
-    if use and report.failed and use.simulated:
-        advice = f"To replay this run: --gpuio-seed={use.seed}"
+    settings = item.stash.get(_SETTINGS, None)
+    if settings and report.failed and settings.simulated:
+        advice = f"To replay this run: --gpuio-seed={settings.seed}"
         if hasattr(report.longrepr, "addsection"):
             report.longrepr.addsection("gpuio", advice)
         else:
@@ -102,11 +106,11 @@ def gpuio_sim(request: pytest.FixtureRequest) -> Iterator[Simulator]:
     """A simulator, which stands in for every source of every context."""
     from gpuio.testing import Simulator
 
-    use = _use_of(request)
-    use.simulated = True
-    if use.seed is None:
-        use.seed = int.from_bytes(os.urandom(4))
-    with Simulator(seed=use.seed, real_time=use.real_time) as simulator:
+    settings = _settings_of(request)
+    settings.simulated = True
+    if settings.seed is None:
+        settings.seed = int.from_bytes(os.urandom(4))
+    with Simulator(seed=settings.seed, real_time=settings.real_time) as simulator:
         yield simulator
 
 
@@ -116,9 +120,9 @@ def gpuio_ctx(request: pytest.FixtureRequest) -> Iterator[gpuio.Context]:
     from gpuio.testing._fixture import context_for_a_test
 
     if "gpuio_sim" in request.fixturenames:
-        request.getfixturevalue("gpuio_sim")  # first, so that it ends last
+        request.getfixturevalue("gpuio_sim")  # It is set up first, so that it ends last.
     blocking = not _is_async(request.function)
-    with context_for_a_test({"blocking": blocking, **_use_of(request).options}) as context:
+    with context_for_a_test({"blocking": blocking, **_settings_of(request).options}) as context:
         yield context
 
 
@@ -127,29 +131,29 @@ def _failing_on_misuse() -> Generator[None]:
     try:
         yield
     finally:
-        ledger = sys.modules.get("gpuio.testing._borrow_checker")
-        misuses = ledger.take_misuses() if ledger else []
+        checker = sys.modules.get("gpuio.testing._borrow_checker")
+        misuses = checker.take_misuses() if checker else []
     if misuses:
         misuses[0].add_note("Something caught this error, but it fails the test all the same.")
         raise misuses[0]
 
 
-def _use_of(request: pytest.FixtureRequest) -> _Use:
-    if use := request.node.stash.get(_USE, None):
-        return use  # type: ignore[no-any-return]
+def _settings_of(request: pytest.FixtureRequest) -> _TestSettings:
+    if settings := request.node.stash.get(_SETTINGS, None):
+        return settings  # type: ignore[no-any-return]
     from gpuio import Context
 
     known = ["seed", "real_time", "allow_leaks", *inspect.signature(Context).parameters]
     options: dict[str, Any] = {}
-    for marker in request.node.iter_markers("gpuio"):  # the closest first
+    for marker in request.node.iter_markers("gpuio"):  # The closest marker comes first.
         if marker.args or marker.kwargs.keys() - known:
             pytest.fail(f"The marker gpuio takes only the keywords {', '.join(known)}", False)
         options = {**marker.kwargs, **options}
     pinned, given = options.pop("seed", None), request.config.getoption("gpuio_seed")
     real_time, allow_leaks = options.pop("real_time", False), options.pop("allow_leaks", False)
-    use = _Use(pinned if given is None else given, real_time, allow_leaks, options)
-    request.node.stash[_USE] = use
-    return use
+    settings = _TestSettings(pinned if given is None else given, real_time, allow_leaks, options)
+    request.node.stash[_SETTINGS] = settings
+    return settings
 
 
 def _is_async(test: Any) -> bool:
@@ -158,6 +162,6 @@ def _is_async(test: Any) -> bool:
 
 
 def _has_own_gpu_marker(config: pytest.Config) -> bool:
-    """A project that declares one means something of its own by it."""
+    """Whether the project declares a marker `gpu`, and so means something of its own by it."""
     others = (line for line in config.getini("markers") if line != GPU_MARKER)
     return any(line.partition(":")[0].partition("(")[0].strip() == "gpu" for line in others)
