@@ -1,4 +1,4 @@
-"""How many cores and how much memory this process may really use.
+"""Finds out how many cores and how much memory this process may really use.
 
 Paths are strings, since some builds of pathlib import as they work, and so fail while Python exits.
 """
@@ -14,11 +14,11 @@ NO_LIMIT = 1 << 62
 
 
 def usable_cores() -> int:
-    """The smaller of the CPU affinity and the tightest quota."""
+    """Return the count of cores in the CPU affinity, or the tightest quota if that is less."""
     counts = [len(os.sched_getaffinity(0))]
     for folder, is_v2 in _groups("cpu"):
         names = ["cpu.max"] if is_v2 else ["cpu.cfs_quota_us", "cpu.cfs_period_us"]
-        with contextlib.suppress(OSError, ValueError):  # no such file, or "max"
+        with contextlib.suppress(OSError, ValueError):  # The file is missing, or says "max".
             quota, period = map(int, _words(folder, *names))
             if quota > 0:
                 counts.append(math.ceil(quota / period))
@@ -26,7 +26,7 @@ def usable_cores() -> int:
 
 
 def available_bytes() -> int:
-    """What the tightest limit leaves, with the page cache given up."""
+    """Return how much memory the tightest limit leaves. The page cache counts as free."""
     rooms = [NO_LIMIT]
     for folder, is_v2 in _groups("memory"):
         names = ("max", "current") if is_v2 else ("limit_in_bytes", "usage_in_bytes")
@@ -40,7 +40,7 @@ def available_bytes() -> int:
 
 
 def _groups(controller: str) -> Iterator[tuple[str, bool]]:
-    """The process's own and those above it, and whether each is of version 2."""
+    """Yield the folder of the process's cgroup and of each above it, and whether it is of v2."""
     try:
         memberships = _text(f"{ROOT}/proc/self/cgroup")
     except OSError:

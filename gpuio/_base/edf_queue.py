@@ -1,7 +1,7 @@
-"""The order in which requests of one class wait, wherever they do.
+"""An earliest-deadline-first queue: the order in which the waiters of one class are served.
 
 The earliest deadline goes first, and then the earliest arrival. Once the oldest request with no
-deadline has aged, it gets every fourth turn.
+deadline has waited for a second, it gets every fourth turn, so that it cannot starve.
 """
 
 import math
@@ -19,7 +19,7 @@ class EdfEntry:
     """Its deadline, which may be infinite, and its request's place in the order of arrival."""
     arrived: float
     entry: tuple[float, int, int, Any] | None
-    """Set while it is in a line."""
+    """Its item in a queue's heap, or None if it is in no queue."""
 
 
 W = TypeVar("W", bound=EdfEntry)
@@ -28,21 +28,22 @@ W = TypeVar("W", bound=EdfEntry)
 class EdfQueue(Generic[W]):
     def __init__(self) -> None:
         self.waiting = 0
-        self._passed = 0  # turns that those with deadlines have taken from those without
-        self._pushes = 0  # breaks ties, since the parts of one request share a key
-        # Heaps. An entry that is no longer its waiter's is dropped when it comes to the top.
-        self._dated: list[tuple[float, int, int, W]] = []
-        self._undated: list[tuple[float, int, int, W]] = []
+        self._passed = 0
+        """How many turns in a row waiters with a deadline have taken from those without."""
+        self._pushes = 0  # This breaks ties, since the transfers of one request share a key.
+        # These are heaps. The item of a waiter that has been removed is dropped at the top.
+        self._with_deadline: list[tuple[float, int, int, W]] = []
+        self._without_deadline: list[tuple[float, int, int, W]] = []
 
     def push(self, waiter: W) -> None:
         deadline, number = waiter.key
         self._pushes += 1
         waiter.entry = entry = (deadline, number, self._pushes, waiter)
-        heappush(self._dated if deadline < math.inf else self._undated, entry)
+        heappush(self._with_deadline if deadline < math.inf else self._without_deadline, entry)
         self.waiting += 1
 
     def remove(self, waiter: W) -> None:
-        heap = self._dated if waiter.key[0] < math.inf else self._undated
+        heap = self._with_deadline if waiter.key[0] < math.inf else self._without_deadline
         waiter.entry = None
         self.waiting -= 1
         if len(heap) > 2 * self.waiting + 64:
@@ -51,16 +52,19 @@ class EdfQueue(Generic[W]):
             heappop(heap)
 
     def head(self, now: float) -> W:
-        if not self._undated:
-            return self._dated[0][3]
-        oldest = self._undated[0][3]
-        if not self._dated or (self._passed >= AGED_TURN - 1 and now - oldest.arrived >= AGE_S):
+        """Return the waiter whose turn it is. The queue must not be empty."""
+        if not self._without_deadline:
+            return self._with_deadline[0][3]
+        oldest = self._without_deadline[0][3]
+        if not self._with_deadline or (
+            self._passed >= AGED_TURN - 1 and now - oldest.arrived >= AGE_S
+        ):
             return oldest
-        return self._dated[0][3]
+        return self._with_deadline[0][3]
 
     def take_turn(self, head: W) -> bool:
-        """Count a turn, and say whether it was won by age."""
-        if not (self._dated and self._undated):
+        """Count a turn for the `head`. Return whether it won that turn by its age."""
+        if not (self._with_deadline and self._without_deadline):
             return False
         by_age = head.key[0] == math.inf
         self._passed = 0 if by_age else self._passed + 1

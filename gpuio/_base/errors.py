@@ -16,7 +16,7 @@ class ShortReadError(Error, EOFError):
 class StalledError(Error):
     """The target does not answer, and may yet touch the buffer: do not use that again.
 
-    This is no OSError, so that a retry loop does not catch it.
+    This is not an OSError, so that a retry loop does not catch it.
     """
 
 
@@ -25,16 +25,19 @@ class UnavailableError(Error):
 
 
 class FormatError(Error, ValueError):
-    """A file is not what it should be."""
+    """A file is damaged, or is not in the format that the call needs."""
 
 
 class ClosedError(RuntimeError, ValueError):
-    """Use of a closed context or handle: a RuntimeError as in asyncio, a ValueError as in io."""
+    """A closed context, handle or array was used.
+
+    It is a RuntimeError, as in asyncio, and a ValueError, as in io.
+    """
 
 
 ARGUMENT_ERRORS = ValueError, BufferError, TypeError
 
 
 def with_source_name(source: str, error: Exception) -> Exception:
-    """A complaint about an argument, which says what source it was given with."""
+    """Return a copy of an error about an argument, which names the source of the call."""
     return (TypeError if isinstance(error, TypeError) else ValueError)(f"{source}: {error}")

@@ -30,7 +30,7 @@ class Options:
     staging_bytes: int = 128 << 20
     cache_bytes: int = 1 << 30
     capture_bytes: int | None = None
-    """By default, a share of the memory that the process may use."""
+    """None stands for a share of the memory that the process may use."""
     stall_timeout: float = 30.0
     token: str | None = dataclasses.field(default=None, repr=False)
 
@@ -54,7 +54,7 @@ def resolve_options(**keywords: object) -> Options:
 
 
 def parse_size(value: Any) -> int:
-    """A count of bytes from an integer, or from text such as "4096", "256MiB" or "1.5 GB"."""
+    """Return the bytes in an integer, or in text such as "4096", "256MiB" or "1.5 GB"."""
     if not isinstance(value, str):
         return _within(operator.index(value), 0, 1 << 62)
     match = _SIZE.fullmatch(value.strip())
@@ -95,15 +95,15 @@ def _seconds(value: Any) -> float:
 
 
 def as_token(value: object) -> str:
-    """A token as it is used, whether it came from a file, a variable or an argument.
+    """Return a token as it is used, whether it came from a file, a variable or an argument.
 
-    An editor's byte-order mark and line end are no part of it, and `$(cat file)` keeps those.
+    An editor's byte-order mark and line end are removed, because `$(cat file)` keeps them.
     """
     if not isinstance(value, str | bytes):
         raise TypeError(f"a token is a string, not a {type(value).__name__}")
     content = value.encode(errors="surrogateescape") if isinstance(value, str) else value
     is_utf16 = content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-    if is_utf16 and isinstance(value, str):  # a variable has lost the text's null bytes
+    if is_utf16 and isinstance(value, str):  # A variable has lost the text's null bytes.
         raise ValueError("the token is from a UTF-16 file: save that as UTF-8")
     token = content.decode("utf-16" if is_utf16 else "utf-8-sig", "surrogateescape").strip()
     if value and not token:

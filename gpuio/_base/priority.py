@@ -4,7 +4,10 @@ import enum
 
 
 class Priority(enum.IntEnum):
-    """On a busy target, each class gets about eight times the share of the next."""
+    """A request's class. On a busy target, each gets about eight times the share of the next.
+
+    A call takes a member, or its name in lower case, such as "urgent".
+    """
 
     URGENT = 0
     NORMAL = 1

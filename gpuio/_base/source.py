@@ -18,28 +18,29 @@ class Root(NamedTuple):
     """A folder that a server exports."""
 
     path: str
-    """With no symlink in it, and no slash at its end."""
+    """It has no symlink in it, and no slash at its end."""
     lets_links_out: bool
+    """Whether a symlink in the folder may lead out of it."""
 
 
 class Source(NamedTuple):
     """A parsed path or URI."""
 
     text: str
-    """As the user gave it, for errors."""
+    """The source as the user gave it, for error messages."""
     scheme: str
     host: str
     path: str
-    """Decoded, and absolute."""
+    """The path, percent-decoded and absolute."""
     options: Mapping[str, str]
     root: Root | None = None
     """If given, `path` starts with it and holds no "..", and must not lead out of it."""
     gpu: int | UnavailableError | None = None
-    """For memory that is to be managed, or a view that is to be pinned: the GPU that was the
-    caller's at the call, or why there was none."""
+    """The GPU that was current at the call, or why there was none. It is set only if the transport
+    `needs_current_gpu`."""
 
     def flag(self, name: str, default: bool) -> bool:
-        """The value of an option that is true or false."""
+        """Return the value of an option that is true or false."""
         value = self.options.get(name)
         if value is None:
             return default
@@ -68,7 +69,7 @@ def parse(given: SourceLike) -> Source:
         if len(source.options) < len(pairs):
             raise ValueError(f"{text}: an option is given twice")
     else:
-        # Not abspath, which would remove "link/.." without following the link.
+        # `abspath` would be wrong here, since it removes "link/.." without following the link.
         path = text if not text or text[0] == "/" else os.path.join(os.getcwd(), text)
         source = Source(text, "file", "", path, {})
     if "\0" in source.path:
@@ -77,6 +78,6 @@ def parse(given: SourceLike) -> Source:
 
 
 def uri_of(source: Source) -> str:
-    """Text that `parse` turns into the same scheme, host, path and options."""
+    """Return text that `parse` turns into the same scheme, host, path and options."""
     query = f"?{urlencode(source.options)}" if source.options else ""
     return f"{source.scheme}://{source.host}{quote(os.fsencode(source.path))}{query}"

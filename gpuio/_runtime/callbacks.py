@@ -25,7 +25,7 @@ class GuardedLogger(logging.LoggerAdapter[logging.Logger]):
         except BaseException as error:
             if not _exit_through_the_loop(error):
                 # Logging prints its own errors in the same way.
-                with contextlib.suppress(OSError, ValueError):  # stderr is closed
+                with contextlib.suppress(OSError, ValueError):  # stderr may be closed.
                     traceback.print_exception(error)
 
 
@@ -43,7 +43,7 @@ def call(what: str, function: Callable[..., object], *arguments: object) -> bool
 
 
 def report(what: str, error: BaseException) -> None:
-    """Log an exception of foreign code. The caller must not hold a context's lock."""
+    """Log an exception of the application's code. The caller must not hold a context's lock."""
     if not _exit_through_the_loop(error):
         log.error(FAILED, what, exc_info=error)
 

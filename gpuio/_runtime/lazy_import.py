@@ -1,8 +1,8 @@
 """Imports that are put off until their first use, which may be on any thread.
 
-Two threads that enter a package by different modules can each meet the other's half, so they take
-turns. And a forked child that inherited half an import would wait for the other half for ever, so a
-fork takes every turn.
+Two threads that enter a package by different modules can each find the other's module half
+imported. So each top-level package has a lock. A forked child that inherited half an import would
+wait for the other half for ever, so a fork takes all of those locks first.
 """
 
 import contextlib
@@ -16,16 +16,18 @@ from typing import Any
 from gpuio._runtime.signals import raise_later
 
 FORK_WAITS_S = 10.0
-"""Not for ever, since an import may need what the forking thread holds. PyTorch's takes seconds."""
-LOOK_AGAIN_S = 0.005
+"""A fork cannot wait for ever, since an import may need a lock that the forking thread holds. But
+importing PyTorch takes seconds."""
+RETRY_S = 0.005
 
-_listing = threading.RLock()
-_turns: dict[str, "threading.RLock"] = {}
-"""By top-level package, so that a slow library holds up no other."""
+_table_lock = threading.RLock()
+_locks: dict[str, "threading.RLock"] = {}
+"""There is one for each top-level package, so that a slow library holds up no other."""
 _forking = threading.local()
 
 
 def module(name: str) -> Any:
+    """Import a module, and return it."""
     if name in sys.modules:
         return importlib.import_module(name)
     with importing(name):
@@ -33,15 +35,15 @@ def module(name: str) -> Any:
 
 
 def attribute(path: str) -> Any:
-    """Of the form "module:name", as an entry point is."""
+    """Import and return an object whose path has the form "module:name", as an entry point has."""
     with importing(path.partition(":")[0]):
         return pkgutil.resolve_name(path)
 
 
 def importing(name: str) -> "threading.RLock":
-    """To hold around an import of that module or package, if it is not at the top of a file."""
-    with _listing:
-        return _turns.setdefault(name.partition(".")[0], threading.RLock())
+    """Return the lock to hold around an import of this module that is not at the top of a file."""
+    with _table_lock:
+        return _locks.setdefault(name.partition(".")[0], threading.RLock())
 
 
 def before_fork() -> None:
@@ -62,14 +64,16 @@ def before_fork() -> None:
 
 
 def _take_every_lock(held: contextlib.ExitStack, deadline: float) -> None:
-    """If one is busy, release all and retry, because a nested import would deadlock."""
+    """Take every lock. If one is busy, release all and retry, or a nested import would deadlock."""
 
     def take(lock: "threading.RLock") -> bool:
         return lock.acquire(blocking=False) and bool(held.callback(lock.release))
 
-    while not (take(_listing) and all(map(take, _turns.values()))) and time.monotonic() < deadline:
+    while (
+        not (take(_table_lock) and all(map(take, _locks.values()))) and time.monotonic() < deadline
+    ):
         held.close()
-        time.sleep(LOOK_AGAIN_S)
+        time.sleep(RETRY_S)
 
 
 def in_parent() -> None:
@@ -80,7 +84,7 @@ def in_parent() -> None:
 
 
 def in_child() -> None:
-    """If the wait was given up, some turns are of threads that are not here."""
-    global _listing
-    _listing = threading.RLock()
-    _turns.clear()
+    """Drop the locks. If the fork's wait timed out, threads that are not here hold some."""
+    global _table_lock
+    _table_lock = threading.RLock()
+    _locks.clear()

@@ -1,8 +1,11 @@
-"""Holds Ctrl-C and other signals back while gpuio is in the midst of something.
+"""Defers Ctrl-C and other signals while gpuio is in a critical section.
 
 A Python handler can run between any two steps of the main thread. If it raises, it could leave a
 queue half changed or a future's lock held, or tear a request from a buffer that is still in use. If
 it makes a blocking call, that could wait for a lock that its own thread holds.
+
+So a `HandlerOverride` takes the place of the application's handlers for a while, and calls them
+only at safe moments. For a blocking call those are its wait and its end: see `DeferSignals`.
 """
 
 import contextlib
@@ -32,15 +35,16 @@ from gpuio._runtime import threads
 
 Method = TypeVar("Method", bound=Callable[..., Any])
 
-_signal = importlib.import_module("_signal")  # `signal` wraps these calls at five times their cost
+# The module `signal` wraps these calls at five times their cost.
+_signal = importlib.import_module("_signal")
 _sigaction = ctypes.PyDLL(None).sigaction
-_Action = ctypes.c_uint64 * 32  # room for any `struct sigaction`
+_Action = ctypes.c_uint64 * 32  # This has room for any `struct sigaction`.
 
 OTHER_SIGNALS = (SIGTERM, SIGALRM, SIGHUP, SIGUSR1, SIGUSR2)
 RESEND_S = 0.001
-MOST_RESENDS = 1000
+MAX_RESENDS = 1000
 
-_DELICATE = (
+_CRITICAL_MODULES = (
     "gpuio._",
     "gpuio.device.",
     "gpuio.arrays.",
@@ -56,7 +60,7 @@ def in_critical_section(frame: FrameType | None) -> bool:
         module = frame.f_globals.get("__name__", "")
         if module == "gpuio._api.run":
             break
-        if module.startswith(_DELICATE):
+        if module.startswith(_CRITICAL_MODULES):
             return True
         frame = frame.f_back
     return False
@@ -77,17 +81,17 @@ class HandlerOverride:
 
     def __enter__(self) -> Self:
         if _is_main_thread():
-            self._divert()
+            self._override()
         return self
 
-    def _divert(self) -> None:
+    def _override(self) -> None:
         try:
             # Most signals have no Python handler, and this finds that with no loop in Python.
             has_handler = map(callable, map(_signal.getsignal, self._signals))
             for number in itertools.compress(self._signals, has_handler):
                 self._handlers[number] = handler = _signal.getsignal(number)
                 _swap(number, handler, self._on_signal)
-        except BaseException:  # from a handler that was not yet diverted
+        except BaseException:  # A handler that was not yet overridden has raised.
             self.__exit__()
             raise
 
@@ -100,14 +104,14 @@ class HandlerOverride:
     def _restore(self) -> None:
         try:
             self._put_back()
-        except BaseException:  # from a handler that is back already
+        except BaseException:  # A handler that is back already has raised.
             self._put_back()
             raise
 
     def _put_back(self) -> None:
         ours = self._on_signal
         for number, handler in self._handlers.items():
-            if _signal.getsignal(number) == ours:  # else the application has set another
+            if _signal.getsignal(number) == ours:  # Otherwise the application has set another.
                 _swap(number, ours, handler)
 
     def _on_signal(self, number: int, frame: FrameType | None) -> None:
@@ -115,19 +119,19 @@ class HandlerOverride:
 
 
 class DeferSignals(HandlerOverride):
-    """Around a blocking call. A signal gets through only while that waits, or at the end.
+    """Enter this around a blocking call. A handler then runs only in its wait, or at its end.
 
     Entering a DeferSignals within another returns the outer one, and so costs little.
     """
 
     delivering = False
-    """The application's handler is being called by us, and may raise."""
+    """Whether this class is calling the application's handler, which may raise."""
     current: ClassVar["DeferSignals | None"] = None
-    """The one that the main thread is in. None while it runs the application's code for us."""
+    """The one that the main thread is in. It is None while the application's code runs."""
 
     def __init__(self) -> None:
         super().__init__()
-        self._held: dict[int, FrameType | None] = {}
+        self._pending: dict[int, FrameType | None] = {}
         self._is_open = False
 
     def __enter__(self) -> "DeferSignals":
@@ -135,7 +139,7 @@ class DeferSignals(HandlerOverride):
             return self
         if (outer := DeferSignals.current) and outer._pid == self._pid:
             return outer
-        self._divert()
+        self._override()
         DeferSignals.current = self
         return self
 
@@ -147,13 +151,14 @@ class DeferSignals(HandlerOverride):
         try:
             self._restore()
         finally:
-            self._is_open = True  # for good: a handler may have kept ours, to set it again later
+            # It stays open, since the application may have kept our handler to set it again later.
+            self._is_open = True
             self._let_through()
 
     @staticmethod
     @contextlib.contextmanager
     def hidden() -> Iterator[None]:
-        """Around a callback, so that a blocking call within it lets no signal through.
+        """Enter this around a callback, so that a blocking call within it lets no signal through.
 
         The handler's exception would be taken for the callback's own, and only be logged.
         """
@@ -169,7 +174,7 @@ class DeferSignals(HandlerOverride):
     @staticmethod
     @contextlib.contextmanager
     def letting_through() -> Iterator[None]:
-        """Around the application's code that may block, and whose exceptions reach our caller."""
+        """Let signals through while the application's code runs, if our caller gets its errors."""
         outer = DeferSignals.current
         if not outer or not _is_main_thread():
             yield
@@ -191,15 +196,15 @@ class DeferSignals(HandlerOverride):
             self._is_open = False
 
     def _on_signal(self, number: int, frame: FrameType | None) -> None:
-        if self._is_inherited():  # forked by another thread, so the call will never end
+        if self._is_inherited():  # Another thread has forked, so the call will never end here.
             return self._handlers[number](number, frame)  # type: ignore[no-any-return]
-        self._held[number] = frame
+        self._pending[number] = frame
         if self._is_open:
             self._let_through()
 
     def _let_through(self) -> None:
-        if self._held:
-            number, frame = self._held.popitem()
+        if self._pending:
+            number, frame = self._pending.popitem()
             before = DeferSignals.delivering, DeferSignals.current
             try:
                 DeferSignals.delivering, DeferSignals.current = True, None
@@ -210,7 +215,7 @@ class DeferSignals(HandlerOverride):
 
 
 def defers_signals(method: Method) -> Method:
-    """Decorate a method of a context or a handle, so that all of a blocking call is `DeferSignals`.
+    """Decorate a method of a context, so that signals are deferred during all of a blocking call.
 
     A call takes locks before it makes its request, such as those of a transport's tables.
     """
@@ -242,7 +247,7 @@ def raise_later(error: BaseException, caller: FrameType | None) -> None:
         while frame and frame.f_back is not caller:
             frame = frame.f_back
         is_early = bool(frame and caller and caller.f_lasti == instruction)
-        if is_early and next(tries) < MOST_RESENDS:
+        if is_early and next(tries) < MAX_RESENDS:
             was_too_early.put(True)
             return
         _signal.signal(SIGINT, handler)
@@ -261,9 +266,12 @@ def raise_later(error: BaseException, caller: FrameType | None) -> None:
 
 
 def _swap(number: int, old: object, new: object) -> None:
-    """Change only what Python calls. `signal` alone would undo `siginterrupt`, which asyncio's
-    `add_signal_handler` uses, and displace a C handler that was set on top of Python's."""
-    if old is default_int_handler or new is default_int_handler:  # the usual case is kept cheap
+    """Change the handler that Python calls, and leave the kernel's action as it is.
+
+    `signal` alone would undo `siginterrupt`, which asyncio's `add_signal_handler` uses, and would
+    displace a C handler that was set on top of Python's.
+    """
+    if old is default_int_handler or new is default_int_handler:  # This usual case is kept cheap.
         _signal.signal(number, new)
         return
     action = _Action()

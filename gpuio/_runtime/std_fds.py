@@ -1,15 +1,15 @@
-"""A daemon may have closed descriptors 0 to 2, and whatever is opened next would take them.
+"""Keeps gpuio's descriptors from getting the numbers 0 to 2, which a daemon may have closed.
 
-libuv aborts when it closes one of those, and a stray message would land in a file of data.
+libuv aborts when it closes one of those, and a stray message would be written into a file of data.
 """
 
 import os
 
-import uvloop  # now, since it cannot be imported once the main thread has ended
+import uvloop  # It is imported now, since that fails once the main thread has ended.
 
 
 def plug() -> None:
-    """Put /dev/null where one is closed."""
+    """Open /dev/null on each of the standard descriptors that is closed."""
     while (fd := os.open(os.devnull, os.O_RDWR)) <= 2:
         pass
     os.close(fd)

@@ -24,7 +24,7 @@ IDLE_S = 10.0
 
 
 class Prioritized(Protocol):
-    """As much of a request as decides when its calls run."""
+    """The part of a request that decides when its calls run."""
 
     priority: Priority
     deadline: float
@@ -53,7 +53,7 @@ class PoolTask(Future[T], EdfEntry):
 
     def _run(self) -> None:
         function, args = self._call
-        del self._call  # or whoever keeps the future would keep the arguments alive
+        del self._call  # Otherwise whoever keeps the future would keep the arguments alive.
         if self.set_running_or_notify_cancel():
             try:
                 result = function(*args)
@@ -64,22 +64,22 @@ class PoolTask(Future[T], EdfEntry):
 
 
 class Errands:
-    """Runs blocking calls on threads, which start as they are needed.
+    """A thread pool for blocking calls. Its threads start as they are needed.
 
     Each priority class may run `limit` calls at once. The classes do not share that limit, because
     a call that has begun cannot be interrupted: slow calls of one class would leave no thread for
     another. So no class waits for a lower one, and none is starved by a higher one. Within a
-    class, calls wait in a `EdfQueue`.
+    class, calls wait in an `EdfQueue`.
     """
 
     def __init__(self, limit: int) -> None:
         self._changed = threading.Condition(threading.Lock())
         self._numbers = itertools.count()
-        self._free = [limit for _ in Priority]  # how many more calls each class may run now
+        self._free = [limit for _ in Priority]  # Each class may run this many more calls now.
         self._waiting: list[EdfQueue[PoolTask[Any]]] = [EdfQueue() for _ in Priority]
         # A heap of the calls that are within their limit, and that a thread is about to take.
         self._ready: list[tuple[Priority, int, PoolTask[Any]]] = []
-        self._threads = self._idle = 0  # a thread that is still starting counts as idle
+        self._threads = self._idle = 0  # A thread that is still starting counts as idle.
         self._closed = False
 
     def run(self, function: Callable[..., T], *args: object) -> Future[T]:
@@ -96,11 +96,11 @@ class Errands:
         priority = caller.priority if caller else Priority.NORMAL
         deadline = caller.deadline if caller else math.inf
         with self._changed:
-            errand = PoolTask(self, (function, args), priority, (deadline, next(self._numbers)))
-            needs_thread = self._enqueue(errand)
+            task = PoolTask(self, (function, args), priority, (deadline, next(self._numbers)))
+            needs_thread = self._enqueue(task)
         if needs_thread:
             self._start_thread()
-        return errand
+        return task
 
     def close(self) -> None:
         """Let each thread end as soon as it has nothing to do."""
@@ -108,32 +108,32 @@ class Errands:
             self._closed = True
             self._changed.notify_all()
 
-    def join(self, patience_s: float) -> None:
+    def join(self, timeout_s: float) -> None:
         """After `close`: wait until every call has ended, and its arguments have been let go."""
         with self._changed:
-            self._changed.wait_for(lambda: not self._threads, patience_s)
+            self._changed.wait_for(lambda: not self._threads, timeout_s)
 
-    def _promote(self, errand: PoolTask[Any], priority: Priority) -> None:
+    def _promote(self, task: PoolTask[Any], priority: Priority) -> None:
         with self._changed:
-            if not errand.entry:  # it has a thread already
+            if not task.entry:  # It has a thread already.
                 return
-            self._waiting[errand.priority].remove(errand)
-            errand.priority = priority
-            needs_thread = self._enqueue(errand)
+            self._waiting[task.priority].remove(task)
+            task.priority = priority
+            needs_thread = self._enqueue(task)
         if needs_thread:
             self._start_thread()
 
-    def _enqueue(self, errand: PoolTask[Any]) -> bool:
-        """Under the lock. Says whether the caller must start a thread, which is counted here."""
+    def _enqueue(self, task: PoolTask[Any]) -> bool:
+        """Under the lock: queue a task. Return whether the caller must start a thread for it."""
         # While the interpreter exits, the other threads never run again, be they idle or busy.
         is_exiting = sys.is_finalizing()
-        if not self._free[errand.priority] and not is_exiting:
-            errand.arrived = time.monotonic()
-            self._waiting[errand.priority].push(errand)
+        if not self._free[task.priority] and not is_exiting:
+            task.arrived = time.monotonic()
+            self._waiting[task.priority].push(task)
             return False
-        while is_exiting and self._waiting[errand.priority].waiting:  # to keep the calls in order
-            self._admit_next(errand.priority)
-        self._admit(errand)
+        while is_exiting and self._waiting[task.priority].waiting:  # Earlier calls go first.
+            self._admit_next(task.priority)
+        self._admit(task)
         if len(self._ready) <= self._idle and not is_exiting:
             self._changed.notify()
             return False
@@ -143,38 +143,38 @@ class Errands:
 
     def _admit_next(self, priority: Priority) -> None:
         """Under the lock: make the next call of a class ready, if any is waiting."""
-        line = self._waiting[priority]
-        if line.waiting:
-            errand = line.head(time.monotonic())
-            line.take_turn(errand)
-            line.remove(errand)
-            self._admit(errand)
+        queue = self._waiting[priority]
+        if queue.waiting:
+            task = queue.head(time.monotonic())
+            queue.take_turn(task)
+            queue.remove(task)
+            self._admit(task)
 
-    def _admit(self, errand: PoolTask[Any]) -> None:
-        self._free[errand.priority] -= 1
-        heappush(self._ready, (errand.priority, errand.key[1], errand))
+    def _admit(self, task: PoolTask[Any]) -> None:
+        self._free[task.priority] -= 1
+        heappush(self._ready, (task.priority, task.key[1], task))
 
     def _start_thread(self) -> None:
         try:
-            threads.spawn("gpuio-errands", self._work)
-        except RuntimeError:  # the interpreter is exiting, or out of threads
-            self._work(patience_s=0)
+            threads.spawn("gpuio-pool", self._work)
+        except RuntimeError:  # The interpreter is exiting, or is out of threads.
+            self._work(timeout_s=0)
 
-    def _work(self, patience_s: float = IDLE_S) -> None:
+    def _work(self, timeout_s: float = IDLE_S) -> None:
         finished: Priority | None = None
-        while errand := self._take_next(finished, patience_s):
-            errand._run()
-            finished = errand.priority
-            del errand  # so that an idle thread does not keep the result alive
+        while task := self._take_next(finished, timeout_s):
+            task._run()
+            finished = task.priority
+            del task  # An idle thread must not keep the result alive.
 
-    def _take_next(self, finished: Priority | None, patience_s: float) -> PoolTask[Any] | None:
-        """`finished` is the class of this thread's last call. None ends the thread."""
+    def _take_next(self, finished: Priority | None, timeout_s: float) -> PoolTask[Any] | None:
+        """Return the thread's next task, or None to end it. `finished` is its last one's class."""
         with self._changed:
             if finished is not None:
                 self._idle += 1
                 self._free[finished] += 1
                 self._admit_next(finished)
-            self._changed.wait_for(lambda: self._ready or self._closed, patience_s)
+            self._changed.wait_for(lambda: self._ready or self._closed, timeout_s)
             self._idle -= 1
             if self._ready:
                 return heappop(self._ready)[-1]
@@ -185,14 +185,14 @@ class Errands:
 
 
 def promote(soon: object, priority: Priority) -> None:
-    """Pass a request's class on to the answer that it waits for, if that is an errand's."""
+    """Pass a request's class on to the future that it waits for, if that is a pool's."""
     if isinstance(soon, PoolTask):
         soon.promote(priority)
 
 
 def run_in_thread(function: Callable[..., T], *args: object) -> Future[T]:
-    """On one of its own, which ends with the call."""
-    errands = Errands(1)
-    running = errands.run(function, *args)
-    errands.close()
+    """Make a blocking call on a thread of its own, which ends with the call."""
+    pool = Errands(1)
+    running = pool.run(function, *args)
+    pool.close()
     return running

@@ -1,7 +1,8 @@
-"""gpuio's threads, and the event loops on them, which must not be woken once Python has gone.
+"""Starts gpuio's threads, and parks their event loops when the interpreter exits.
 
-uvloop would then ask for the GIL of no interpreter, and crash: a timer is enough, if the process is
-slow to exit, as it is with CUDA. So whichever are left are put to sleep for good.
+A uvloop loop that wakes after the interpreter has gone asks for the GIL, and crashes. One timer is
+enough for that if the process is slow to exit, as it is with CUDA. So each loop that is left at
+exit is given a callback that never returns.
 """
 
 import asyncio
@@ -13,8 +14,8 @@ import threading
 import weakref
 from collections.abc import Callable
 
-PATIENCE_S = 1.0
-FAULTS = ("SIGABRT", "SIGBUS", "SIGFPE", "SIGILL", "SIGSEGV", "SIGSYS", "SIGTRAP")
+PARK_TIMEOUT_S = 1.0
+SYNCHRONOUS_SIGNALS = ("SIGABRT", "SIGBUS", "SIGFPE", "SIGILL", "SIGSEGV", "SIGSYS", "SIGTRAP")
 
 _loops: weakref.WeakKeyDictionary[threading.Thread, asyncio.AbstractEventLoop]
 _loops = weakref.WeakKeyDictionary()
@@ -22,12 +23,16 @@ _blocked: set[int] = set()
 
 
 def leave_signals_to_the_program() -> None:
-    """Not for a Python program, whose callbacks may start children that inherit the mask."""
-    _blocked.update(signal.valid_signals() - {signal.Signals[name] for name in FAULTS})
+    """Block signals on the threads that start from now on, for a C program that embeds gpuio.
+
+    A Python program does not want this: its callbacks may start children, which inherit the mask.
+    """
+    _blocked.update(signal.valid_signals() - {signal.Signals[name] for name in SYNCHRONOUS_SIGNALS})
 
 
 def spawn(name: str, run: Callable[[], object]) -> threading.Thread:
-    if sys.is_finalizing():  # where Python 3.11 would wait for ever for it to start
+    """Start a daemon thread. Every thread of gpuio's Python code starts here."""
+    if sys.is_finalizing():  # Python 3.11 would wait for ever for the thread to start.
         raise RuntimeError("no thread can start while the interpreter exits")
     thread = threading.Thread(target=run, name=name, daemon=True)
     before = signal.pthread_sigmask(signal.SIG_BLOCK, _blocked)
@@ -39,21 +44,23 @@ def spawn(name: str, run: Callable[[], object]) -> threading.Thread:
 
 
 def start(loop: asyncio.AbstractEventLoop, name: str, run: Callable[[], None]) -> threading.Thread:
+    """Start a thread whose `run` runs this loop, and park that loop at exit."""
     thread = spawn(name, run)
     _loops[thread] = loop
     return thread
 
 
-@atexit.register  # before those that close contexts, so it runs after them
-def _put_to_sleep() -> None:
-    asleep = threading.Semaphore(0)
+# This is registered before the hook that closes contexts, so it runs after that.
+@atexit.register
+def _park_loops() -> None:
+    parked = threading.Semaphore(0)
 
-    def sleep() -> None:
-        asleep.release()
+    def park() -> None:
+        parked.release()
         threading.Event().wait()
 
     for thread, loop in list(_loops.items()):
         if thread.is_alive():
-            with contextlib.suppress(RuntimeError):  # it has just been closed
-                loop.call_soon_threadsafe(sleep)
-                asleep.acquire(timeout=PATIENCE_S)
+            with contextlib.suppress(RuntimeError):  # The loop has just been closed.
+                loop.call_soon_threadsafe(park)
+                parked.acquire(timeout=PARK_TIMEOUT_S)

@@ -8,16 +8,17 @@ from typing import Any
 
 
 def at_worker_exit(action: Callable[[], object], early: bool = False) -> Callable[[], object]:
-    """Stands in for atexit, which multiprocessing's forked children skip. Gives a way to cancel.
+    """Call `action` when this process ends, if it is a worker. Return a function that cancels this.
 
-    Those that are `early` come before all that are not.
+    Actions that are `early` come before all that are not.
     """
     multiprocessing: Any = sys.modules.get("multiprocessing")
     if not hasattr(multiprocessing, "util"):
         return lambda: None
 
     def after_its_threads() -> None:
-        threading._shutdown()  # type: ignore[attr-defined]  # which the worker would call next
+        # This joins the application's threads, which the worker would do only after its hooks.
+        threading._shutdown()  # type: ignore[attr-defined]
         action()
 
     def register(undo: contextlib.ExitStack) -> None:
@@ -27,7 +28,7 @@ def at_worker_exit(action: Callable[[], object], early: bool = False) -> Callabl
 
     undo = contextlib.ExitStack()
     if hasattr(multiprocessing.current_process(), "_inheriting"):
-        # It is still importing the main module, and will then forget its finalisers.
+        # The worker is still importing the main module, and will then forget its finalizers.
         multiprocessing.util.register_after_fork(undo, register)
     elif multiprocessing.parent_process():
         register(undo)

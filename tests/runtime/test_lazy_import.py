@@ -23,7 +23,7 @@ USES = {
 
 @pytest.mark.parametrize("module", USES)
 def test_a_fork_waits_for_a_late_import(tmp_path, module):
-    """The import dawdles, and the fork comes, when that module is half imported."""
+    """The import is slow, and the fork comes, when that module is half imported."""
     np.savez(path := tmp_path / "some.npz", a=np.ones(3))
     program = f"""
         import os, signal, sys, threading, time, gpuio
@@ -36,14 +36,14 @@ def test_a_fork_waits_for_a_late_import(tmp_path, module):
                     time.sleep(0.3)
 
         for name in [name for name in sys.modules if name.startswith(sys.argv[2])]:
-            del sys.modules[name]  # some installations import it as Python starts
+            del sys.modules[name]  # Some installations import it as Python starts.
         before = set(sys.modules)
         sys.addaudithook(slow)
 
         def use():
             try:
                 {USES[module]}
-            except (ValueError, KeyError):  # some are imported only to word an error
+            except (ValueError, KeyError):  # Some are imported only to word an error.
                 pass
 
         threading.Thread(target=use).start()
@@ -58,16 +58,17 @@ def test_a_fork_waits_for_a_late_import(tmp_path, module):
 
 
 @pytest.mark.parametrize("via", ["tcp", pytest.param("libfabric", marks=pytest.mark.libfabric)])
-def test_no_feature_imports_out_of_turn(tmp_path, with_a_gpu, via):
-    """Nor has a library do so, as `np.unique` and a codec's first use do."""
+def test_no_feature_imports_without_the_lock(tmp_path, with_a_gpu, via):
+    """Nor does any feature make a library import, as `np.unique` and a codec's first use would."""
     np.savez(tmp_path / "some.npz", a=np.ones(3))
     program = """
         import contextlib, sys, numpy as np, gpuio
+        from gpuio._runtime import lazy_import
 
         class Witness:
             def find_spec(name, *_):
                 is_import = sys._getframe(2).f_code.co_name == "_find_and_load_unlocked"
-                if is_import and not any(x._is_owned() for x in list(gpuio._runtime.lazy_import._turns.values())):
+                if is_import and not any(x._is_owned() for x in list(lazy_import._locks.values())):
                     print(name)
 
         async def tour(folder, via, rows):
@@ -93,7 +94,7 @@ def test_no_feature_imports_out_of_turn(tmp_path, with_a_gpu, via):
                 trace.save(f"{folder}/trace.json")
             async with gpuio.Context(engine="kvikio") as ctx:
                 await ctx.read(path, bytearray(1 << 20))
-                with contextlib.suppress(gpuio.UnavailableError):  # the search for it is enough
+                with contextlib.suppress(gpuio.UnavailableError):  # Searching for it is enough.
                     gpuio.device._arrays.load("torch")
             print("done")
 
@@ -103,14 +104,15 @@ def test_no_feature_imports_out_of_turn(tmp_path, with_a_gpu, via):
 
 
 def test_a_library_s_import_may_use_gpuio_s_late_parts_and_holds_up_no_other(tmp_path):
-    """All while a fork is waiting for it."""
+    """It all happens while a fork is waiting for that import."""
     (tmp_path / "plugin.py").write_text(
         "import __main__, gpuio; __main__.begun.set(); assert __main__.go.wait(20); gpuio.Server"
     )
     program = """
         import os, sys, threading, time, gpuio
+        from gpuio._runtime import lazy_import
         begun, go = threading.Event(), threading.Event()
-        threading.Thread(target=gpuio._runtime.lazy_import.module, args=["plugin"]).start()
+        threading.Thread(target=lazy_import.module, args=["plugin"]).start()
         assert begun.wait(20)
         threading.Timer(0.2, lambda: gpuio.Array and go.set()).start()
         if not (child := os.fork()):
@@ -120,7 +122,7 @@ def test_a_library_s_import_may_use_gpuio_s_late_parts_and_holds_up_no_other(tmp
     assert run_python(program, PYTHONWARNINGS="ignore", PYTHONPATH=str(tmp_path)) == "0"
 
 
-def test_threads_take_turns_at_a_package(tmp_path):
+def test_threads_enter_a_package_one_at_a_time(tmp_path):
     """Python alone would let them into two of its modules at once."""
     (tmp_path / "twin").mkdir()
     for name in "ab":
@@ -128,9 +130,10 @@ def test_threads_take_turns_at_a_package(tmp_path):
             "import __main__ as m, time; m.log += '('; time.sleep(0.1); m.log += ')'"
         )
     program = """
-        import concurrent.futures, gpuio
+        import concurrent.futures
+        from gpuio._runtime import lazy_import
         log = ""
-        list(concurrent.futures.ThreadPoolExecutor(2).map(gpuio._runtime.lazy_import.module, ["twin.a", "twin.b"]))
+        list(concurrent.futures.ThreadPoolExecutor(2).map(lazy_import.module, ["twin.a", "twin.b"]))
         print(log)
     """
     assert run_python(program, PYTHONPATH=str(tmp_path)) == "()()"

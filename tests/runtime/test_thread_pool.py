@@ -24,7 +24,7 @@ def caller(priority, deadline=math.inf):
 
 
 @pytest.fixture
-def errands():
+def pool():
     pool = Errands(1)
     yield pool
     pool.close()
@@ -32,56 +32,56 @@ def errands():
 
 
 @contextlib.contextmanager
-def busy(errands, *priorities):
+def busy(pool, *priorities):
     release = threading.Event()
     for priority in priorities:
-        errands.run_for(caller(priority), release.wait)
+        pool.run_for(caller(priority), release.wait)
     try:
         yield
     finally:
         release.set()
 
 
-def test_plain_calls_run_one_at_a_time_in_order_of_arrival(errands):
+def test_plain_calls_run_one_at_a_time_in_order_of_arrival(pool):
     order = []
-    with busy(errands, Priority.NORMAL):
-        calls = [errands.run(order.append, number) for number in range(100)]
+    with busy(pool, Priority.NORMAL):
+        calls = [pool.run(order.append, number) for number in range(100)]
         assert order == []
     calls[-1].result(PATIENCE_S)
     assert order == list(range(100))
 
 
 @pytest.mark.parametrize("priority", Priority)
-def test_a_class_waits_for_no_other_class_s_calls(errands, priority):
+def test_a_class_waits_for_no_other_class_s_calls(pool, priority):
     others = [other for other in Priority if other is not priority]
-    with busy(errands, *others * 3):
-        assert errands.run_for(caller(priority), int, "7").result(PATIENCE_S) == 7
+    with busy(pool, *others * 3):
+        assert pool.run_for(caller(priority), int, "7").result(PATIENCE_S) == 7
 
 
-def test_the_earliest_deadline_goes_first_within_a_class(errands):
+def test_the_earliest_deadline_goes_first_within_a_class(pool):
     order, deadlines = [], [math.inf, 30, 10, 20]
-    with busy(errands, Priority.NORMAL):
-        calls = [errands.run_for(caller(Priority.NORMAL, at), order.append, at) for at in deadlines]
+    with busy(pool, Priority.NORMAL):
+        calls = [pool.run_for(caller(Priority.NORMAL, at), order.append, at) for at in deadlines]
     for call in calls:
         call.result(PATIENCE_S)
     assert order == sorted(deadlines)
 
 
-def test_a_cancelled_call_is_skipped_and_a_failure_frees_its_thread(errands):
+def test_a_cancelled_call_is_skipped_and_a_failure_frees_its_thread(pool):
     ran = []
-    with busy(errands, Priority.NORMAL):
-        assert errands.run(ran.append, "cancelled").cancel()
-        failing = errands.run(int, "no number")
-    errands.run(ran.append, "last").result(PATIENCE_S)
+    with busy(pool, Priority.NORMAL):
+        assert pool.run(ran.append, "cancelled").cancel()
+        failing = pool.run(int, "no number")
+    pool.run(ran.append, "last").result(PATIENCE_S)
     assert ran == ["last"] and isinstance(failing.exception(), ValueError)
 
 
-def test_a_future_does_not_keep_its_call_s_arguments_alive(errands):
+def test_a_future_does_not_keep_its_call_s_arguments_alive(pool):
     argument = np.ones(3)
-    alive, call = weakref.ref(argument), errands.run(len, argument)
+    alive, call = weakref.ref(argument), pool.run(len, argument)
     del argument
-    errands.close()
-    errands.join(PATIENCE_S)
+    pool.close()
+    pool.join(PATIENCE_S)
     assert (call.result(), alive()) == (3, None)
 
 
