@@ -26,7 +26,7 @@ from tests.support import MiB, noise
 
 pytest_plugins = ["pytester", "tests.devices"]
 
-if not gpu.IS_REAL:  # UCX would try to patch the stand-in driver's code
+if not gpu.IS_REAL:  # UCX would try to patch the stand-in driver's code.
     os.environ["UCX_MODULES"] = "^cuda"
 
 hypothesis.settings.register_profile(
@@ -58,7 +58,7 @@ def _default_options(monkeypatch):
 
 @pytest.fixture(autouse=True)
 def _nvidia_alone(monkeypatch):
-    """Though an earlier test has loaded the stand-in for HIP."""
+    """Hide AMD's GPUs, even if an earlier test has loaded the stand-in for HIP."""
     monkeypatch.setattr(_vendors, "amd_is_expected", False)
 
 
@@ -79,7 +79,7 @@ def _tells_of_a_callback(record):
 
 @pytest.fixture
 def failing_callbacks(caplog):
-    """For a test whose callbacks raise on purpose. Gives a function that lists what was logged."""
+    """For a test whose callbacks raise on purpose. Returns a function to list what was logged."""
     return lambda: [record.exc_info[1] for record in caplog.records if _tells_of_a_callback(record)]
 
 
@@ -91,7 +91,7 @@ async def ctx(device):
 
 @pytest.fixture
 def shm(monkeypatch):
-    """A namespace of regions for this test alone. Gives its folder."""
+    """A namespace of regions for this test alone. Yields its folder."""
     with tempfile.TemporaryDirectory(dir="/dev/shm", prefix="gpuio-test-") as root:
         monkeypatch.setattr(_shm, "ROOT", root)
         yield Path(_shm.folder())
@@ -117,7 +117,7 @@ def path(tmp_path, content):
 
 @pytest.fixture
 def no_collector():
-    """What a cycle holds then stays held, and does not come and go by chance."""
+    """Turn the garbage collector off, so that a leak through a cycle always shows."""
     gc.collect()
     gc.disable()
     yield
@@ -126,17 +126,17 @@ def no_collector():
 
 @pytest.fixture
 def cuda():
-    """The stand-in driver's dials."""
+    """The stand-in driver's controls."""
     if gpu.IS_REAL:
         pytest.skip("needs the stand-in driver: set GPUIO_TEST_STANDIN=1")
-    _reclaimer.catch_up()  # or the driver's counts would go on falling during the test
+    _reclaimer.catch_up()  # Otherwise the driver's counts could fall during the test.
     yield gpu.cuda_controls
     gpu.cuda_controls.reset()
 
 
 @pytest.fixture
 def hip(_nvidia_alone):
-    """A process that has initialised the stand-in for HIP. Gives its dials."""
+    """A process that has initialised the stand-in for HIP. Yields its controls."""
     _vendors.expect_amd()
     amd.current_device()
     _reclaimer.catch_up()
@@ -179,7 +179,7 @@ def cufile_json(tmp_path, monkeypatch):
 
 @pytest.fixture
 def gds(cuda, kvikio, cufile_json, monkeypatch):
-    """A machine on which GDS works, as far as the real KvikIO can tell. Gives cuFile's dials."""
+    """A machine on which GDS works, as far as the real KvikIO can tell. Yields its controls."""
     # The temporary folder may be on any file system, and the stand-in serves them all.
     refusal = "gpuio.transports.local._gds.GdsSupport.mount_refusal"
     monkeypatch.setattr(refusal, lambda *_: None, raising=False)
@@ -269,7 +269,7 @@ def via(request):
 
 @pytest.fixture
 async def server(tmp_path):
-    """A writable one for `tmp_path`, on the test's loop. Its context is `server.ctx`."""
+    """A writable server for `tmp_path`, on the test's loop. Its context is `server.ctx`."""
     async with gpuio.Context() as theirs, gpuio.serve(theirs, tmp_path, writable=True) as running:
         running.ctx = theirs
         yield running
@@ -277,7 +277,7 @@ async def server(tmp_path):
 
 @pytest.fixture
 def slow_server(server, device):
-    """That one, with the manual device for a disk."""
+    """The fixture `server`, with the manual device for a disk."""
     disk = manual.ManualTransport(server.ctx._dispatcher)
     server.ctx._dispatcher.registry.find_transport = lambda _: disk
     server.ctx._dispatcher.registry._resolved.clear()

@@ -14,7 +14,7 @@ import numpy as np
 
 KiB, MiB, GiB = 1 << 10, 1 << 20, 1 << 30
 ROOT = Path(__file__).parents[1]
-# A shell has its background jobs ignore it, and so all their children.
+# A shell makes its background jobs ignore Ctrl-C, and their children inherit that.
 HEED_CTRL_C = "import signal; signal.signal(signal.SIGINT, signal.default_int_handler)\n"
 
 
@@ -47,11 +47,11 @@ async def until(condition):
 def wait_until(condition):
     while not condition():
         time.sleep(0.01)
-    time.sleep(0.05)  # for the other thread to settle into its wait
+    time.sleep(0.05)  # This lets the other thread begin its wait.
 
 
 def run_python(program, *arguments, seconds=100, **environment):
-    """Run a program in a fresh interpreter, which has no stand-in loaded. Gives its output."""
+    """Run a program in a fresh interpreter, which has no stand-in loaded. Return its output."""
     done = subprocess.run(
         [sys.executable, "-c", HEED_CTRL_C + textwrap.dedent(program), *map(str, arguments)],
         env={**os.environ, **environment},
@@ -65,9 +65,9 @@ def run_python(program, *arguments, seconds=100, **environment):
 
 
 def threads_and_descriptors():
-    """How many threads gpuio has, and how many descriptors the process."""
+    """Return how many threads gpuio has, and how many descriptors the process has."""
     names = [thread.name for thread in threading.enumerate()]
     for task in Path("/proc/self/task").iterdir():
-        with contextlib.suppress(OSError):  # it has just ended
+        with contextlib.suppress(OSError):  # The thread has just ended.
             names.append((task / "comm").read_text())
     return sum(name.startswith("gpuio") for name in names), len(os.listdir("/proc/self/fd"))

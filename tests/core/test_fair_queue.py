@@ -1,4 +1,4 @@
-"""The scheduler, against a simple model of a device: one server, and two FIFO lanes."""
+"""The fair queue, against a simple model of a device: one server, and two FIFO lanes."""
 
 import collections
 import itertools
@@ -33,52 +33,52 @@ class Device:
     def submit(self, nbytes, priority=NORMAL, due_in=math.inf, pieces=1):
         table = np.empty((3, pieces), np.int64) if pieces > 1 else None
         transfer = Transfer(False, -1, None, nbytes, table=table)
-        job = QueueEntry(transfer, priority, self.now + due_in, next(self.numbers), self.now)
-        if grant := self.queue.add_and_take(job, self.now):
-            self.start(grant)
-        return job
+        entry = QueueEntry(transfer, priority, self.now + due_in, next(self.numbers), self.now)
+        if piece := self.queue.add_and_take(entry, self.now):
+            self.start(piece)
+        return entry
 
-    def cancel(self, job):
-        self.queue.truncate(job, 0)
-        for grant in list(job.slices):
-            self.report(grant)
+    def cancel(self, entry):
+        self.queue.truncate(entry, 0)
+        for piece in list(entry.slices):
+            self.report(piece)
 
     def step(self):
-        """Serve one chunk. False if there is nothing to do."""
+        """Serve one chunk. Return False if there is nothing to do."""
         while self.queue.preempted:
-            if (grant := self.queue.preempted.pop()) in self.moved:
-                self.report(grant)
-        while grant := self.queue.take(self.now):
-            self.start(grant)
+            if (piece := self.queue.preempted.pop()) in self.moved:
+                self.report(piece)
+        while piece := self.queue.take(self.now):
+            self.start(piece)
         if not (lane := self.lanes[True] or self.lanes[False]):
             return False
-        grant = lane[0]
-        start = grant.start + self.moved[grant]
-        nbytes = min(CHUNK, grant.end - start)
+        piece = lane[0]
+        start = piece.start + self.moved[piece]
+        nbytes = min(CHUNK, piece.end - start)
         self.now += nbytes / BYTES_PER_S
-        self.moved[grant] += nbytes
-        self.served[grant.owner].append((start, start + nbytes))
-        if start + nbytes == grant.end:
-            self.report(grant)
+        self.moved[piece] += nbytes
+        self.served[piece.owner].append((start, start + nbytes))
+        if start + nbytes == piece.end:
+            self.report(piece)
         return True
 
     def run(self):
         while self.step():
             pass
 
-    def start(self, grant):
-        assert grant.start < grant.end
-        self.lanes[grant.urgent].append(grant)
-        self.moved[grant] = 0
+    def start(self, piece):
+        assert piece.start < piece.end
+        self.lanes[piece.urgent].append(piece)
+        self.moved[piece] = 0
 
-    def report(self, grant):
-        self.lanes[grant.urgent].remove(grant)
-        self.queue.finish(grant, self.moved.pop(grant))
-        if not grant.owner.todo and not grant.owner.slices:
-            self.ended_at[grant.owner] = self.now
+    def report(self, piece):
+        self.lanes[piece.urgent].remove(piece)
+        self.queue.finish(piece, self.moved.pop(piece))
+        if not piece.owner.todo and not piece.owner.slices:
+            self.ended_at[piece.owner] = self.now
 
-    def bytes_of(self, job):
-        return sum(end - start for start, end in self.served[job])
+    def bytes_of(self, entry):
+        return sum(end - start for start, end in self.served[entry])
 
 
 SIZES = st.sampled_from([1, 4 * KiB, MiB, 4 * MiB, 4 * MiB + 1, 32 * MiB, 100 * MiB + 3])
@@ -96,28 +96,28 @@ EVENTS = st.one_of(
 @settings(max_examples=300)
 @given(events=st.lists(EVENTS, min_size=5), window=st.sampled_from([1, 8 * MiB, GiB]))
 def test_every_byte_is_served_once_and_the_device_never_idles_with_work_left(events, window):
-    device, jobs, cancelled = Device(window, window), [], {}
+    device, entries, cancelled = Device(window, window), [], {}
     for verb, *arguments in events:
-        open_jobs = [job for job in jobs if job.todo or job.slices]
+        open_transfers = [entry for entry in entries if entry.todo or entry.slices]
         if verb == "submit":
             nbytes, priority, due_in, pieces = arguments
-            jobs.append(device.submit(nbytes, priority, due_in, min(pieces, nbytes)))
+            entries.append(device.submit(nbytes, priority, due_in, min(pieces, nbytes)))
         elif verb == "serve":
             for _ in range(arguments[0]):
-                assert device.step() or not any(job.todo or job.slices for job in jobs)
-        elif open_jobs:
-            job = open_jobs[arguments[0] % len(open_jobs)]
+                assert device.step() or not any(entry.todo or entry.slices for entry in entries)
+        elif open_transfers:
+            entry = open_transfers[arguments[0] % len(open_transfers)]
             if verb == "cancel":
-                device.cancel(job)
-                cancelled[job] = device.bytes_of(job)
-            elif arguments[1] < job.priority:
-                device.queue.promote(job, arguments[1], device.now)
+                device.cancel(entry)
+                cancelled[entry] = device.bytes_of(entry)
+            elif arguments[1] < entry.priority:
+                device.queue.promote(entry, arguments[1], device.now)
     device.run()
 
-    for job in jobs:
-        ranges = sorted(device.served[job])
+    for entry in entries:
+        ranges = sorted(device.served[entry])
         assert all(end <= start for (_, end), (start, _) in itertools.pairwise(ranges))
-        assert device.bytes_of(job) == cancelled.get(job, job.transfer.nbytes)
+        assert device.bytes_of(entry) == cancelled.get(entry, entry.transfer.nbytes)
     for lane in (device.queue._small, device.queue._large):
         assert (lane.in_flight, lane.waiting) == (0, 0)
 
@@ -128,21 +128,21 @@ def test_every_byte_is_served_once_and_the_device_never_idles_with_work_left(eve
     ),
     window=st.sampled_from([64 * MiB, GiB]),
 )
-def test_large_jobs_of_a_class_are_served_as_by_preemptive_earliest_deadline_first(
+def test_large_transfers_of_a_class_are_served_as_by_preemptive_earliest_deadline_first(
     arrivals, window
 ):
-    device, jobs = Device(bulk_window=window), []
+    device, entries = Device(bulk_window=window), []
 
     def serve_and_check():
-        left = [job for job in jobs if device.bytes_of(job) < job.transfer.nbytes]
-        first = min(left, key=lambda job: job.key, default=None)
+        left = [entry for entry in entries if device.bytes_of(entry) < entry.transfer.nbytes]
+        first = min(left, key=lambda entry: entry.key, default=None)
         before = first and device.bytes_of(first)
         if device.step():
             assert device.bytes_of(first) > before
         return first
 
     for mebibytes, due_in, steps in arrivals:
-        jobs.append(device.submit(mebibytes * MiB, due_in=due_in))
+        entries.append(device.submit(mebibytes * MiB, due_in=due_in))
         for _ in range(steps):
             serve_and_check()
     while serve_and_check():
@@ -150,17 +150,17 @@ def test_large_jobs_of_a_class_are_served_as_by_preemptive_earliest_deadline_fir
 
 
 def keep_busy(device, streams, seconds):
-    """Each stream is a size, a class and a depth. Gives the bytes that each was served."""
-    jobs = [[] for _ in streams]
+    """Each stream is a size, a class and a depth. Return the bytes that each was served."""
+    entries = [[] for _ in streams]
     active = [[] for _ in streams]
     while device.now < seconds:
-        for (nbytes, priority, depth), all_of, now_of in zip(streams, jobs, active, strict=True):
-            now_of[:] = [job for job in now_of if job not in device.ended_at]
+        for (nbytes, priority, depth), all_of, now_of in zip(streams, entries, active, strict=True):
+            now_of[:] = [entry for entry in now_of if entry not in device.ended_at]
             while len(now_of) < depth:
                 now_of.append(device.submit(nbytes, priority))
                 all_of.append(now_of[-1])
         device.step()
-    return [sum(map(device.bytes_of, all_of)) for all_of in jobs]
+    return [sum(map(device.bytes_of, all_of)) for all_of in entries]
 
 
 @pytest.mark.parametrize("higher", [(MiB, 30), (8 * MiB, 1), (GiB, 2)], ids=str)
@@ -177,7 +177,7 @@ def test_three_classes_share_as_64_to_8_to_1():
     assert 7 < normal / background < 9.5
 
 
-def test_a_flood_of_small_jobs_does_not_starve_a_large_one():
+def test_a_flood_of_small_transfers_does_not_starve_a_large_one():
     small, large = keep_busy(Device(), [(MiB, NORMAL, 50), (GiB, NORMAL, 1)], seconds=3)
     assert 0.7 < small / large < 1.4
 
@@ -185,52 +185,52 @@ def test_a_flood_of_small_jobs_does_not_starve_a_large_one():
 @pytest.mark.parametrize(
     ("nbytes", "priority"), [(MiB, NORMAL), (MiB, BACKGROUND), (64 * MiB, URGENT)]
 )
-def test_a_small_or_urgent_job_does_not_wait_for_a_full_window(nbytes, priority):
+def test_a_small_or_urgent_transfer_does_not_wait_for_a_full_window(nbytes, priority):
     device = Device()
     device.submit(4 * GiB)
     for _ in range(20):
         device.step()
-    began, job = device.now, device.submit(nbytes, priority)
+    began, entry = device.now, device.submit(nbytes, priority)
     device.run()
-    assert device.ended_at[job] - began == pytest.approx(nbytes / BYTES_PER_S)
+    assert device.ended_at[entry] - began == pytest.approx(nbytes / BYTES_PER_S)
 
 
-def test_small_jobs_go_by_deadline_even_when_the_lane_already_holds_them():
+def test_small_transfers_go_by_deadline_even_when_the_lane_already_holds_them():
     device = Device()
-    jobs = [device.submit(MiB, due_in=due_in) for due_in in (math.inf, 5, 4, 3, 2, 1)]
+    entries = [device.submit(MiB, due_in=due_in) for due_in in (math.inf, 5, 4, 3, 2, 1)]
     device.run()
-    assert list(device.ended_at) == jobs[::-1]
+    assert list(device.ended_at) == entries[::-1]
 
 
 @pytest.mark.parametrize("nbytes", [MiB, 40 * MiB])
-def test_a_job_with_no_deadline_ages_past_an_endless_run_of_those_with_one(nbytes):
+def test_a_transfer_with_no_deadline_ages_past_an_endless_run_of_those_with_one(nbytes):
     device = Device()
     dated = [device.submit(nbytes, due_in=0.5) for _ in range(40)]
-    job = device.submit(nbytes)
-    while job not in device.ended_at and device.now < 5:
+    entry = device.submit(nbytes)
+    while entry not in device.ended_at and device.now < 5:
         device.step()
         dated = [device.submit(nbytes, due_in=0.5) if d in device.ended_at else d for d in dated]
-    assert 1 < device.ended_at[job] < 2.5
+    assert 1 < device.ended_at[entry] < 2.5
 
 
 def test_promotion_moves_what_is_left_to_the_front():
     device = Device()
-    others, job = [device.submit(GiB) for _ in range(2)], device.submit(64 * MiB, BACKGROUND)
+    others, entry = [device.submit(GiB) for _ in range(2)], device.submit(64 * MiB, BACKGROUND)
     device.step()
-    device.queue.promote(job, URGENT, device.now)
+    device.queue.promote(entry, URGENT, device.now)
     device.run()
-    assert list(device.ended_at) == [job, *others]
-    assert device.ended_at[job] < 0.07
+    assert list(device.ended_at) == [entry, *others]
+    assert device.ended_at[entry] < 0.07
 
 
 @given(st.lists(st.tuples(st.integers(0, 20), st.booleans()), max_size=200), st.integers(0, 20))
-def test_alarms_ring_in_order_when_due_unless_cancelled(plans, now):
-    alarms, rung = TimerHeap(), []
+def test_timers_run_in_order_when_due_unless_cancelled(plans, now):
+    timers, rung = TimerHeap(), []
     for index, (when, cancelled) in enumerate(plans):
-        number = alarms.set(when, lambda entry=(when, index): rung.append(entry))
+        number = timers.set(when, lambda entry=(when, index): rung.append(entry))
         if cancelled:
-            alarms.cancel(number)
-    alarms.run_due(now)
+            timers.cancel(number)
+    timers.run_due(now)
     kept = sorted((when, index) for index, (when, cancelled) in enumerate(plans) if not cancelled)
     assert rung == [entry for entry in kept if entry[0] <= now]
-    assert alarms.due == min((when for when, _ in kept if when > now), default=math.inf)
+    assert timers.due == min((when for when, _ in kept if when > now), default=math.inf)

@@ -1,4 +1,4 @@
-"""Small cached reads, which skip the steps and the queue."""
+"""Small cached reads, which have no coroutine and bypass the queue."""
 
 import asyncio
 import contextlib
@@ -21,7 +21,7 @@ from tests.support import KiB, blank, evict, run_python, same, threads_and_descr
 
 @pytest.fixture
 async def ctx(path):
-    """It knows the file's disk, and the route to the GPU."""
+    """A context that already knows the file's disk, and the route to the GPU."""
     async with gpuio.Context() as context:
         await context.read(path, GpuArray(blank(KiB)))
         yield context
@@ -98,7 +98,7 @@ async def test_one_in_flight_ends_as_any_request_does(ctx, path, content, cuda, 
 async def test_a_flood_is_stopped_for_one_that_outranks_it(
     ctx, path, content, cuda, monkeypatch, how, count
 ):
-    """Those that a worker has taken go on, so the order of their ends would show nothing."""
+    """Reads that a worker has taken go on, so the order of their ends would show nothing."""
     outs, stopped, stop = [GpuArray(blank(KiB)) for _ in range(count + 1)], set(), LocalFile.stop
 
     def note(file, piece):
@@ -118,7 +118,7 @@ async def test_a_flood_is_stopped_for_one_that_outranks_it(
         )
         if how == "promote":
             last.promote("urgent")
-        # One that has passed too must first come back, to be queued in its new class.
+        # A read that has bypassed the queue is reported first, and then queued in its new class.
         assert stopped >= ({count} if how == "promote" and count < MAX_BYPASSING else passed)
         cuda.lag_us = 0
     assert all(same(out.get(), content[at:][:KiB]) for at, out in enumerate(outs))
@@ -138,7 +138,7 @@ async def test_those_that_are_cancelled_before_their_turn_are_never_read(path, c
     async with gpuio.Context(threads=2) as ctx, ctx.open(path) as handle:
         await handle.read(GpuArray(blank(KiB)))
         cuda.lag_us, requests = 2_000_000, []
-        for out in outs:  # one by one, until every worker is busy
+        for out in outs:  # They go one by one, until every worker is busy.
             requests.append(handle.read(out))
             await asyncio.sleep(0.01)
         assert passing(ctx) == len(outs)
@@ -156,7 +156,7 @@ async def test_one_that_is_stopped_stays_on_its_file(path, content, cuda, why, c
     async with gpuio.Context(threads=2) as ctx, ctx.open(path) as handle:
         await ctx.read(path, outs[0], 1)
         cuda.lag_us, requests = 1_000_000, []
-        for out in outs[1:]:  # one by one, until every worker is busy
+        for out in outs[1:]:  # They go one by one, until every worker is busy.
             requests.append(ctx.read(path, out, priority="background"))
             await asyncio.sleep(0.005)
         path.unlink() if change == "delete" else new.replace(path)

@@ -27,7 +27,7 @@ def snapshot(out):
 
 
 async def race(read_many, content, dice, out, abandoned):
-    """One read and its misfortune. Gives what the buffer held when the await ended."""
+    """Make one read, and disturb it. Return what the buffer held when the await ended."""
     offset = dice.randrange(content.size - ROW_BYTES)
     timeout = dice.choice([None, None, 0, 1e-4, 2e-3])
     priority = dice.choice(list(gpuio.Priority))
@@ -71,7 +71,7 @@ def test_no_race_writes_late_swallows_a_cancel_or_leaks(path, content, races):
                     abandoned.append(True)
                     raise KeyError
         assert b"".join(await asyncio.gather(*tasks)) == fetch(outs).tobytes()
-        assert ctx.stats()["memory"]["staging_bytes"] == 0  # it is kept while any slot is taken
+        assert ctx.stats()["memory"]["staging_bytes"] == 0  # A slot in use would keep it.
 
     async def main():
         dice = random.Random(0)
@@ -86,7 +86,7 @@ def test_no_race_writes_late_swallows_a_cancel_or_leaks(path, content, races):
 
 @pytest.mark.parametrize("seed", range(30))
 def test_nor_does_a_race_among_faults_whose_seed_replays(seed):
-    """In the simulator, with requests of many slices, which stall, fail and recall each other."""
+    """In the simulator, with requests of many slices, which stall, fail and preempt each other."""
     dice, ends = random.Random(seed), {}
 
     async def client(read, out):
@@ -94,7 +94,7 @@ def test_nor_does_a_race_among_faults_whose_seed_replays(seed):
         offset, priority = dice.randrange(MiB), dice.choice(list(gpuio.Priority))
         try:
             request = read(out, offset, priority=priority, timeout=dice.choice([None, 0.05, 0.5]))
-        except RuntimeError:  # closed
+        except RuntimeError:  # The context is closed.
             return
         task, cancelled = asyncio.current_task(), []
         fate = dice.choice([request.cancel, task.cancel, lambda: request.promote("urgent"), bool])

@@ -113,7 +113,7 @@ async def test_no_cancel_ends_the_await_while_the_device_has_the_buffer(ctx, dev
         await until(lambda: device.stopped)
         await settle()
         assert not task.done() and not request.done()
-        device.finish()  # a success, which must not hide the cancel
+        device.finish()  # This success must not hide the cancel.
         with pytest.raises(error):
             await task
         assert request.state == "cancelled"
