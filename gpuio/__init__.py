@@ -1,12 +1,16 @@
 """Asyncio-native IO for GPUs, with priorities and deadlines.
 
-async with gpuio.Context() as ctx:
-    await ctx.read("/data/weights.bin", gpu_array, priority="urgent", timeout=0.5)
+    async with gpuio.Context() as ctx:
+        await ctx.read("/data/weights.bin", gpu_array, priority="urgent", timeout=0.5)
+
+Start with `Context`, and with `Context.read`. This module only gathers the public names from the
+packages below it, and docs/architecture.md describes those.
 """
 
 from typing import TYPE_CHECKING
 
 from gpuio._api.context import Context
+from gpuio._api.context_stats import ContextStats
 from gpuio._api.default_context import open
 from gpuio._api.handle import Handle
 from gpuio._api.run import run
@@ -31,9 +35,13 @@ __version__ = "0.1.0"
 __all__ = [
     "Array",
     "Batches",
+    "BlockingArray",
+    "BlockingContext",
+    "BlockingHandle",
     "Chunk",
     "Contents",
     "Context",
+    "ContextStats",
     "DeadlineError",
     "Error",
     "FormatError",
@@ -60,11 +68,15 @@ __all__ = [
 ]
 
 if TYPE_CHECKING:
+    from gpuio._api.blocking import BlockingArray, BlockingContext, BlockingHandle
     from gpuio.arrays import Array, get_include
     from gpuio.pipelines import Batches, Chunk, Stream, batches
     from gpuio.server import Server, serve
 else:
-    # Only the programs that use these pay for their import.
+    # The blocking types differ from the real classes only for a type checker.
+    BlockingContext, BlockingHandle = Context, Handle
+
+    # These packages are imported at first use, so that other programs do not pay for them.
     _PACKAGE_OF = {
         **dict.fromkeys(("Array", "get_include"), "arrays"),
         **dict.fromkeys(("Batches", "Chunk", "Stream", "batches"), "pipelines"),
@@ -72,6 +84,8 @@ else:
     }
 
     def __getattr__(name: str) -> object:
+        if name == "BlockingArray":
+            return __getattr__("Array")
         if name not in _PACKAGE_OF:
             raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
         package = lazy_import.module(f"{__name__}.{_PACKAGE_OF[name]}")
@@ -81,6 +95,6 @@ else:
         return sorted({*globals(), *__all__})
 
 
-# So that tracebacks and pickles use the public names. Those packages do this for their own.
+# This makes tracebacks and pickles use the public names. The lazy packages do it for their own.
 for _name in globals().keys() & __all__:
     globals()[_name].__module__ = __name__

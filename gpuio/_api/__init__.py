@@ -1,6 +1,23 @@
-"""The public calls: `Context`, `Handle`, `gpuio.run` and `gpuio.open`."""
+"""The public calls of `Context` and `Handle`, and `gpuio.run` and `gpuio.open`.
 
-from gpuio._api.context import core_of
+A call checks its arguments, makes an operation, and hands that to the core or to a feature. This
+package may import the features, the core and everything below them. The server and the tools use
+the public classes, and reach the core behind them through the two functions below.
+
+- context.py          `Context`: every call that makes a request
+- base_context.py     how a context starts, is entered, closes, and starts again after a fork
+- handle.py           `Handle`, an open file
+- blocking.py         the types of a blocking context and of its handles and arrays
+- allocation.py       the work of `Context.empty`, `map` and `expose`
+- context_stats.py    the result of `Context.stats`
+- context_ref.py      the reference to a context that arrays and streams hold
+- default_context.py  `gpuio.open`
+- environment.py      the runtime and the transports that a new context gets
+- run.py              `gpuio.run`
+- at_exit.py          the hook that ends the contexts that a program leaves open
+"""
+
+from gpuio._api.base_context import core_of
 from gpuio._api.handle import open_file_of
 
 __all__ = ["core_of", "open_file_of"]

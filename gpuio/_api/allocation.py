@@ -1,13 +1,11 @@
-"""What `Context.empty`, `Context.map` and `Context.expose` do."""
+"""The work of `Context.empty`, `Context.map` and `Context.expose`."""
 
 import re
 from typing import Any
 
 from gpuio._base.errors import UnavailableError
 from gpuio._base.options import GPU_NAME
-from gpuio._core import Core, io_ops
-from gpuio._core.dispatcher import Dispatcher
-from gpuio._core.operation import Operation
+from gpuio._core import Core, Operation, io_ops
 from gpuio._runtime.callbacks import log
 from gpuio.device import HOST, _buffers
 from gpuio.device._arrays import ArraySpec, array_at
@@ -16,53 +14,56 @@ from gpuio.transports import MappedRegion, Source, Transport
 from gpuio.transports.registry import with_current_gpu
 
 
-def empty(dispatcher: Dispatcher, form: ArraySpec, device: object) -> Any:
-    pool, default = dispatcher.gpus.pool, dispatcher.options.device
-    if device is None and form.framework == "numpy":
+def empty(core: Core, spec: ArraySpec, device: object) -> Any:
+    """Allocate on the device. Fall back to the host if pinning fails, or if no GPU was named."""
+    pool, default = core.gpus.pool, core.options.device
+    if device is None and spec.framework == "numpy":
         device = "cpu"
     name = default if device is None else str(device)
     if name is not None and not re.fullmatch(f"cpu|pinned|{GPU_NAME}", name):
         raise ValueError(f'unknown device {device!r}: use "cpu", "pinned", "cuda:N" or "rocm:N"')
 
     if name == "pinned":
-        form = form.settled(HOST)
+        spec = spec.settled(HOST)
         try:
-            gpu = gpu_named(None if default == "cpu" else default, form.framework)
-            return pool.on_host(form, pin_for=gpu)
+            gpu = gpu_named(None if default == "cpu" else default, spec.framework)
+            return pool.on_host(spec, pin_for=gpu)
         except UnavailableError:
             pass
         except OSError as error:
             log.info("An array could not be pinned, so its copies will be slower: %s", error)
     elif name != "cpu":
         try:
-            gpu = gpu_named(name, form.framework)
+            gpu = gpu_named(name, spec.framework)
         except UnavailableError:
-            if name or form.framework == "cupy":
+            if name or spec.framework == "cupy":
                 raise
         else:
-            return pool.on_gpu(form.settled(gpu), gpu)
-    return pool.on_host(form.settled(HOST))
+            return pool.on_gpu(spec.settled(gpu), gpu)
+    return pool.on_host(spec.settled(HOST))
 
 
-async def map_steps(
-    op: Operation, transport: Transport, source: Source, form: ArraySpec, create: bool
+async def map_region(
+    op: Operation, transport: Transport, source: Source, spec: ArraySpec, create: bool
 ) -> Any:
+    """Have the transport map a region, or create it, and return an array that views it."""
     if transport.needs_current_gpu(source, for_map=True):
-        source = with_current_gpu(source, op.core.options.device, form.framework)
-    size = form.nbytes if create else None
-    mapping: MappedRegion = await io_ops.metadata_op(
+        source = with_current_gpu(source, op.core.options.device, spec.framework)
+    size = spec.nbytes if create else None
+    region: MappedRegion = await io_ops.metadata_op(
         op, transport, source, lambda target: transport.map(target, source, size)
     )
-    op.route = mapping.route
+    op.route = region.route
     if create:
-        _tell_of_a_name(op.core)
+        _notify_caches(op.core)
     try:
-        return _view(mapping, form)
+        return _view(region, spec)
     except (ValueError, UnavailableError) as error:
         raise type(error)(f"{source.text}: {error}") from None
 
 
-def expose(dispatcher: Dispatcher, source: Source, transport: Transport, array: Any) -> None:
+def expose(core: Core, source: Source, transport: Transport, array: Any) -> None:
+    """Have the transport name an array as a region."""
     try:
         transport.expose(source, _buffers.exposed(array), _buffers.is_writable(array))
     except OSError as error:
@@ -70,29 +71,31 @@ def expose(dispatcher: Dispatcher, source: Source, transport: Transport, array: 
         raise
     except (TypeError, ValueError) as error:
         raise type(error)(f"{source.text}: {error}") from None
-    _tell_of_a_name(dispatcher)
+    _notify_caches(core)
 
 
-def _tell_of_a_name(dispatcher: Core) -> None:
-    with dispatcher.lock:
-        if dispatcher.cache_observer:
-            dispatcher.cache_observer.on_new_name()
+def _notify_caches(core: Core) -> None:
+    """Tell the arrays' caches that a name which was missing may now exist."""
+    with core.lock:
+        if core.cache_observer:
+            core.cache_observer.on_new_name()
 
 
-def _view(mapping: MappedRegion, form: ArraySpec) -> Any:
-    if form.nbytes is None:
-        form = form._replace(shape=(mapping.nbytes // form.dtype.itemsize,))
-    elif form.nbytes > mapping.nbytes:
+def _view(region: MappedRegion, spec: ArraySpec) -> Any:
+    """Make an array of the region's first bytes. It is a GPU array if a GPU can reach them."""
+    if spec.nbytes is None:
+        spec = spec._replace(shape=(region.nbytes // spec.dtype.itemsize,))
+    elif spec.nbytes > region.nbytes:
         raise ValueError(
-            f"the shape {form.shape} of {form.dtype} takes {form.nbytes} bytes, "
-            f"but the region has {mapping.nbytes}"
+            f"the shape {spec.shape} of {spec.dtype} takes {spec.nbytes} bytes, "
+            f"but the region has {region.nbytes}"
         )
-    on_gpu = bool(mapping.gpu_address) and not (form.framework == "numpy" and mapping.address)
-    if form.framework == "cupy" and not on_gpu:
-        raise UnavailableError(mapping.route.reason or "for a CuPy array, add ?pin=true")
-    address = mapping.gpu_address if on_gpu else mapping.address
-    form = form.settled(mapping.gpu if on_gpu else HOST)
-    if not mapping.writable and form.framework != "numpy":
-        raise ValueError(f"the region is read-only, which no {form.framework} array can be")
-    release = [mapping.keep].clear
-    return array_at(address, form, on_gpu, mapping.gpu, release, writable=mapping.writable)
+    on_gpu = bool(region.gpu_address) and not (spec.framework == "numpy" and region.address)
+    if spec.framework == "cupy" and not on_gpu:
+        raise UnavailableError(region.route.reason or "for a CuPy array, add ?pin=true")
+    address = region.gpu_address if on_gpu else region.address
+    spec = spec.settled(region.gpu if on_gpu else HOST)
+    if not region.writable and spec.framework != "numpy":
+        raise ValueError(f"the region is read-only, which no {spec.framework} array can be")
+    release = [region.keep].clear  # This keeps the region mapped until the array is freed.
+    return array_at(address, spec, on_gpu, region.gpu, release, writable=region.writable)

@@ -1,84 +1,85 @@
-"""The context: where every request is made."""
+"""`Context`: the calls by which an application makes requests.
 
-import dataclasses
-import sys
-import threading
+Each call has the same steps. It resolves its source to a transport, makes an `Operation` of its
+keywords, and has the dispatcher launch that with a coroutine function. `read` shows them all.
+
+The results are annotated for an async context. `blocking` has the types for a blocking one.
+"""
+
+# `launch` returns a request or a result, as the context's kind decides, so its type is Any.
+# mypy: warn-return-any=False
+
+import builtins
+import contextlib
 from collections.abc import Iterable, Mapping
-from types import TracebackType
-from typing import TYPE_CHECKING, Any, Literal, Self, Unpack
+from typing import TYPE_CHECKING, Any, Literal, Self, Unpack, overload
 
 import numpy as np
 
 from gpuio import checkpoints
-from gpuio._api import allocation, at_exit, environment
+from gpuio._api import allocation, context_stats
+from gpuio._api.base_context import BaseContext
 from gpuio._api.context_ref import ContextReference
+from gpuio._api.context_stats import ContextStats
 from gpuio._api.handle import MODES, Handle
-from gpuio._base.errors import ARGUMENT_ERRORS, ClosedError, with_source_name
-from gpuio._base.options import Options, resolve_options
+from gpuio._base.priority import Priority
 from gpuio._base.source import Source, SourceLike
-from gpuio._core import (
-    OpenFile,
-    Operation,
-    Outcome,
-    PipelineOptions,
-    RequestOptions,
-    TransferOptions,
-    fast_path,
-    io_ops,
-)
-from gpuio._core.dispatcher import Dispatcher
-from gpuio._core.observe.progress import Progress
+from gpuio._core import OpenFile, Operation, Outcome, Progress, Request, fast_path, io_ops
 from gpuio._core.observe.trace import Trace
-from gpuio._core.shutdown import Shutdown
-from gpuio._runtime import fd_prealloc, fork, lazy_import
-from gpuio._runtime.finalizers import on_drop
+from gpuio._runtime import lazy_import
 from gpuio._runtime.signals import DeferSignals, defers_signals
+from gpuio.checkpoints import Contents, Loading, Saving
 from gpuio.device import _arrays
 from gpuio.device._placement import Placement
-from gpuio.transports import Mode, Transport, iovec
+from gpuio.transports import Mode, Stat, Transport, iovec
 
 if TYPE_CHECKING:
+    from gpuio._api.blocking import BlockingContext, ContextKeywords
     from gpuio.arrays import Array
     from gpuio.pipelines import Stream
 
-Framework = Literal["cupy", "numpy", "torch"]
+_NO_DEFERRAL = contextlib.nullcontext()
 
 
-class Context:
-    """Schedules IO between sources and buffers.
+class Context(BaseContext):
+    """Schedules IO between sources, such as files, and buffers on a GPU or the host.
 
-    Entered with `async with`, its methods return a `Request` that is already queued. Entered with
-    `with`, or made with `blocking=True`, they block, and may be called from any thread.
+    In an async context, a call returns a `Request` that is already queued. Await that for the
+    result. The context serves one event loop at a time.
 
-    An option that is left out is taken from `GPUIO_<NAME>`, or else has its default.
+        async with gpuio.Context() as ctx:
+            count = await ctx.read("weights.bin", array)
+
+    In a blocking context, a call waits and returns the result itself, and any thread may call. To
+    annotate such a context, use `gpuio.BlockingContext`.
+
+        with gpuio.Context() as ctx:
+            count = ctx.read("weights.bin", array)
+
+    Leaving the block waits for the context's requests, and raises the first failure that nobody has
+    retrieved. If the block raises, the requests are cancelled first, except for captured saves.
+
+    A bad argument raises from the call, and a failure of IO raises where the result is taken.
+    `read` explains the keywords and the errors that all calls share, and `__init__` the options.
     """
 
-    def __init__(
-        self,
-        *,
-        blocking: bool = False,
-        engine: Literal["auto", "kvikio", "native"] | None = None,
-        device: str | None = None,
-        staging_bytes: int | str | None = None,
-        cache_bytes: int | str | None = None,
-        capture_bytes: int | str | None = None,
-        threads: int | None = None,
-        stall_timeout: float | None = None,
-        token: str | None = None,
-    ) -> None:
-        options = resolve_options(
-            engine=engine,
-            device=device,
-            staging_bytes=staging_bytes,
-            cache_bytes=cache_bytes,
-            capture_bytes=capture_bytes,
-            threads=threads,
-            stall_timeout=stall_timeout,
-            token=token,
-        )
-        # This comes before the dispatcher's own reset, which marks the dispatcher as closed.
-        fork.after_fork(self._after_fork)
-        self._start(options, blocking)
+    if TYPE_CHECKING:  # This tells a type checker which kind of context `Context(...)` makes.
+
+        @overload
+        def __new__(
+            cls, *, blocking: Literal[False] = False, **options: Unpack[ContextKeywords]
+        ) -> Self: ...
+        @overload
+        def __new__(  # type: ignore[misc]
+            cls, *, blocking: Literal[True], **options: Unpack[ContextKeywords]
+        ) -> BlockingContext: ...
+        @overload
+        def __new__(  # type: ignore[misc]
+            cls, *, blocking: bool, **options: Unpack[ContextKeywords]
+        ) -> Self | BlockingContext: ...
+        def __new__(cls, **options: Any) -> Any: ...
+
+    # Transfers
 
     def read(
         self,
@@ -87,30 +88,74 @@ class Context:
         offset: int = 0,
         *,
         partial: bool = False,
-        **options: Unpack[TransferOptions],
-    ) -> Outcome:
-        """Fill the buffer from an offset, and give the count of bytes.
+        priority: Priority | str = Priority.NORMAL,
+        timeout: float | None = None,
+        deadline: float | None = None,
+        after: object = None,
+        user_data: object = None,
+        wait: bool = True,
+    ) -> Request[int]:
+        """Fill a buffer with a source's bytes, from an offset on.
 
-        If the source ends first, raise ShortReadError, or with `partial` give the shorter count.
+        A cancel, a deadline or Ctrl-C only asks the read to stop. It ends once nothing touches the
+        buffer any more, and the buffer's content is then unspecified.
+
+        Args:
+            source: A path, or a URI such as "nvme:///data/x", "mem://localhost/name" or
+                "rdma://host:port/path".
+            buffer: A writable, C-contiguous array on a GPU or the host: CuPy's, PyTorch's, NumPy's,
+                or anything with the buffer protocol. Its size is how much is read.
+            offset: Where in the source to begin, in bytes.
+            partial: Whether the read may stop at the end of the source, with a shorter count.
+            priority: "urgent", "normal" or "background", or that `Priority`. On a busy target,
+                each class gets about eight times the share of the next.
+            timeout: After how many seconds from now the request is stopped.
+            deadline: The value of `time()` at which the request is stopped. Within a class, the
+                earliest deadline or timeout goes first.
+            after: The stream or event whose GPU work must be done before the buffer is touched, or
+                "idle" if nothing is using the buffer. The default is the caller's current streams.
+            user_data: Any value. It becomes the request's `user_data`, and shows in traces.
+            wait: If this is false, a blocking context returns the `Request` at once. An async
+                context always does.
+
+        Returns:
+            A request for the number of bytes that were read. A blocking context returns the number.
+
+        Raises:
+            ValueError: An argument is bad, such as a strided buffer, or the context is closed.
+            TypeError: An argument has the wrong type.
+            OSError: The source cannot be opened or read. The error has `errno` and `filename`.
+            ShortReadError: The source ends before the buffer is full, and `partial` is false.
+            DeadlineError: The timeout or the deadline has passed.
+            UnavailableError: A package, a driver or a route that the read needs is missing.
+            StalledError: The target does not answer, and may still touch the buffer. Do not use
+                that buffer again.
+
+        Example:
+            header = np.empty(4096, np.uint8)
+            await ctx.read("/data/x.bin", header, priority="urgent", timeout=0.5)
         """
-        if self._dispatcher.is_blocking:
-            plan = (iovec.plan_contiguous, False, buffer, offset)
-            return self._transfer(source, Mode.READ, plan, options, partial=partial)
-        parsed, transport = self._dispatcher.resolve(source)
-        op = Operation(self._dispatcher, "read", parsed.text, **options)
-        op.plan(iovec.plan_contiguous, False, buffer, offset)
-        if fast_path.is_eligible(self._dispatcher, op) and (
-            request := fast_path.read_by_name(
-                self._dispatcher,
-                op,
-                transport,
-                parsed,
-                lambda op, file: io_ops.transfer(op, transport, file, parsed, partial, False),
+        dispatcher = self._dispatcher
+        # This is what `defers_signals` does, but a decorator would slow every small read.
+        with DeferSignals() if dispatcher.is_blocking else _NO_DEFERRAL:
+            parsed, transport = dispatcher.resolve(source)
+            op = Operation(
+                dispatcher, "read", parsed.text, priority, timeout, deadline, user_data, wait, after
             )
-        ):
-            return request
-        return self._launch(op, transport, parsed, Mode.READ, partial, False)
+            op.plan(iovec.plan_contiguous, False, buffer, offset)
+            if fast_path.is_eligible(dispatcher, op) and (
+                request := fast_path.read_by_name(
+                    dispatcher,
+                    op,
+                    transport,
+                    parsed,
+                    lambda op, file: io_ops.transfer(op, transport, file, parsed, partial, False),
+                )
+            ):
+                return request
+            return _launch_transfer(op, transport, parsed, Mode.READ, partial=partial)
 
+    @defers_signals
     def write(
         self,
         source: SourceLike,
@@ -118,16 +163,46 @@ class Context:
         offset: int | None = None,
         *,
         durable: bool = False,
-        **options: Unpack[TransferOptions],
-    ) -> Outcome:
-        """Replace the source with the buffer, atomically; or, given an offset, patch it in place.
+        priority: Priority | str = Priority.NORMAL,
+        timeout: float | None = None,
+        deadline: float | None = None,
+        after: object = None,
+        user_data: object = None,
+        wait: bool = True,
+    ) -> Request[int]:
+        """Replace a source with a buffer's bytes, atomically, or patch it in place at an offset.
 
-        With `durable`, the bytes and a new name would survive a power cut once this is done.
+        A replacement that fails or is cancelled leaves a whole file, which is the old one unless
+        the new one had taken the name already. A patch may have written some of its bytes by then.
+
+        Args:
+            source: The path or URI to write to. A missing file is created, but no folder is.
+            buffer: A C-contiguous array on a GPU or the host. Do not change it until this is done.
+            offset: Where to patch the source, in bytes. A patch never truncates. With None, the
+                source is replaced, unless its size is fixed, as a region's or a drive's is.
+            durable: Whether to end only once the bytes, and a new name, would survive a power cut.
+            priority, timeout, deadline, after, user_data, wait: As for `Context.read`.
+
+        Returns:
+            A request for the number of bytes that were written.
+
+        Raises:
+            OSError: The source cannot be written. For the other errors, see `Context.read`.
+
+        Example:
+            await ctx.write("x.bin", array, durable=True)  # The file now holds just the array.
+            await ctx.write("x.bin", b"head", 0)  # Only its first four bytes change.
         """
-        mode = Mode.REPLACE if offset is None else Mode.PATCH
-        plan = (iovec.plan_contiguous, True, buffer, 0 if offset is None else offset)
-        return self._transfer(source, mode, plan, options, durable=durable)
+        dispatcher = self._dispatcher
+        parsed, transport = dispatcher.resolve(source)
+        op = Operation(
+            dispatcher, "write", parsed.text, priority, timeout, deadline, user_data, wait, after
+        )
+        op.plan(iovec.plan_contiguous, True, buffer, 0 if offset is None else offset)
+        mode = Mode.REPLACE if offset is None and not transport.fixed_size else Mode.PATCH
+        return _launch_transfer(op, transport, parsed, mode, durable=durable)
 
+    @defers_signals
     def read_many(
         self,
         source: SourceLike,
@@ -135,18 +210,53 @@ class Context:
         offsets: Any,
         *,
         rows: Any = None,
-        **options: Unpack[TransferOptions],
-    ) -> Outcome:
-        """Read many pieces in one request.
+        priority: Priority | str = Priority.NORMAL,
+        timeout: float | None = None,
+        deadline: float | None = None,
+        after: object = None,
+        user_data: object = None,
+        wait: bool = True,
+    ) -> Request[int]:
+        """Read many pieces of one source in one request.
+
+        The pieces can be given in three ways:
 
         - A list of buffers: `offsets[i]` fills `buffers[i]`.
-        - One array: `offsets[i]` fills its row `rows[i]`, which by default is row `i`.
-        - A list of arrays, and offsets in two dimensions: `offsets[k, i]` fills
+        - One array: `offsets[i]` fills its row `rows[i]`.
+        - A list of arrays, with offsets in two dimensions: `offsets[k, i]` fills
           `buffers[k][rows[i]]`.
-        """
-        plan = (iovec.plan_vectored, False, buffers, (offsets, rows))
-        return self._transfer(source, Mode.READ, plan, options)
 
+        After a failure or a cancel, the content of every piece is unspecified.
+
+        Args:
+            source: The path or URI to read from.
+            buffers: One array, or a list of them. Only each piece has to be contiguous.
+            offsets: Where each piece begins in the source, in bytes. These integers are on the
+                host, in a list or an array.
+            rows: The row that each piece fills, given likewise. The default is 0, 1, 2 and so on.
+            priority, timeout, deadline, after, user_data, wait: As for `Context.read`.
+
+        Returns:
+            A request for the number of bytes that were read in all.
+
+        Raises:
+            ValueError: The shapes do not agree, or two pieces have the same destination.
+            ShortReadError: A piece reaches past the end of the source. For the other errors, see
+                `Context.read`.
+
+        Example:
+            cache = np.zeros((8, 4), np.int32)
+            await ctx.read_many("table.bin", cache, [160, 16], rows=[5, 2])
+        """
+        dispatcher = self._dispatcher
+        parsed, transport = dispatcher.resolve(source)
+        op = Operation(
+            dispatcher, "read", parsed.text, priority, timeout, deadline, user_data, wait, after
+        )
+        op.plan(iovec.plan_vectored, False, buffers, (offsets, rows))
+        return _launch_transfer(op, transport, parsed, Mode.READ)
+
+    @defers_signals
     def write_many(
         self,
         source: SourceLike,
@@ -155,11 +265,39 @@ class Context:
         *,
         rows: Any = None,
         durable: bool = False,
-        **options: Unpack[TransferOptions],
-    ) -> Outcome:
-        """Patch many pieces in one request, laid out as for `read_many`."""
-        plan = (iovec.plan_vectored, True, buffers, (offsets, rows))
-        return self._transfer(source, Mode.PATCH, plan, options, durable=durable)
+        priority: Priority | str = Priority.NORMAL,
+        timeout: float | None = None,
+        deadline: float | None = None,
+        after: object = None,
+        user_data: object = None,
+        wait: bool = True,
+    ) -> Request[int]:
+        """Patch many pieces of one source in one request.
+
+        After a failure or a cancel, any part of the pieces may have been written.
+
+        Args:
+            source: The path or URI to write to. A missing file is created, and none is truncated.
+            buffers, offsets, rows: The pieces, given as for `Context.read_many`.
+            durable: Whether to end only once the bytes, and a new name, would survive a power cut.
+            priority, timeout, deadline, after, user_data, wait: As for `Context.read`.
+
+        Returns:
+            A request for the number of bytes that were written in all.
+
+        Raises:
+            ValueError: The shapes do not agree, or two pieces overlap in the source.
+            OSError: The source cannot be written. For the other errors, see `Context.read`.
+        """
+        dispatcher = self._dispatcher
+        parsed, transport = dispatcher.resolve(source)
+        op = Operation(
+            dispatcher, "write", parsed.text, priority, timeout, deadline, user_data, wait, after
+        )
+        op.plan(iovec.plan_vectored, True, buffers, (offsets, rows))
+        return _launch_transfer(op, transport, parsed, Mode.PATCH, durable=durable)
+
+    # Files and names
 
     @defers_signals
     def open(
@@ -168,35 +306,151 @@ class Context:
         mode: Literal["r", "r+", "w"] = "r",
         *,
         durable: bool = False,
-        **options: Unpack[RequestOptions],
+        priority: Priority | str = Priority.NORMAL,
+        timeout: float | None = None,
+        deadline: float | None = None,
+        user_data: object = None,
+        wait: bool = True,
     ) -> Handle:
-        """Open a source to read ("r"), to read and patch ("r+"), or to build its replacement ("w").
+        """Open a source for many requests, which skip the lookup and stay on that version of it.
 
-        With `durable`, what was written would survive a power cut once the handle is left.
+        If the opening is cancelled, the file is closed again, and a replacement is discarded.
+
+        Args:
+            source: The path or URI to open.
+            mode: "r" reads. "r+" reads and patches a file that exists. "w" builds a replacement,
+                which takes the name only if the handle is left cleanly and no write has failed.
+            durable: Whether leaving the handle waits until its writes would survive a power cut.
+            priority: The class of the opening, and of the final sync and commit.
+            timeout, deadline, user_data: As for `Context.read`. They apply only to the opening.
+            wait: This changes nothing, because a blocking context always waits for the opening.
+
+        Returns:
+            A `Handle`. Await it or enter it with `async with`; in a blocking context, use `with`.
+
+        Raises:
+            ValueError: There is no such mode.
+            OSError: The source cannot be opened. For the other errors, see `Context.read`.
+
+        Example:
+            async with ctx.open("model.bin", "w") as handle:
+                handle.write(b"body", 4)
+                handle.write(b"head", 0)
         """
         parsed, transport = self._dispatcher.resolve(source)
         if mode not in MODES:
             raise ValueError(f"{parsed.text}: unknown mode {mode!r}: use {', '.join(MODES)}")
         file = OpenFile(self._dispatcher, transport, parsed, MODES[mode], durable)
-        return Handle(self, file, options)
+        op = file.new_operation(
+            "open", priority=priority, timeout=timeout, deadline=deadline, user_data=user_data
+        )
+        return Handle(self, file, op)
 
-    def stat(self, source: SourceLike, **options: Unpack[RequestOptions]) -> Outcome:
-        """The source's `size`, `mtime_ns` and `is_dir`."""
-        return self._metadata_op("stat", options, source)
+    def stat(
+        self,
+        source: SourceLike,
+        *,
+        priority: Priority | str = Priority.NORMAL,
+        timeout: float | None = None,
+        deadline: float | None = None,
+        user_data: object = None,
+        wait: bool = True,
+    ) -> Request[Stat]:
+        """Look up a source's size and its time of change. A cancel only drops the answer.
 
-    def list(self, folder: SourceLike, **options: Unpack[RequestOptions]) -> Outcome:
-        """The names in a folder, sorted."""
-        return self._metadata_op("list", options, folder)
+        Args:
+            source: The path or URI of a file, a folder or a region.
+            priority, timeout, deadline, user_data, wait: As for `Context.read`.
+
+        Returns:
+            A request for a `Stat`, which has `size`, `mtime_ns` and `is_dir`.
+
+        Raises:
+            FileNotFoundError: There is no such source. For the other errors, see `Context.read`.
+        """
+        return self._metadata_op("stat", [source], priority, timeout, deadline, user_data, wait)
+
+    def list(
+        self,
+        folder: SourceLike,
+        *,
+        priority: Priority | str = Priority.NORMAL,
+        timeout: float | None = None,
+        deadline: float | None = None,
+        user_data: object = None,
+        wait: bool = True,
+    ) -> Request[builtins.list[str]]:
+        """List the names in a folder. A cancel only drops the answer.
+
+        Args:
+            folder: The path or URI of the folder.
+            priority, timeout, deadline, user_data, wait: As for `Context.read`.
+
+        Returns:
+            A request for the names, sorted, and without the folder's own path.
+
+        Raises:
+            OSError: The folder is missing, or is none. For the other errors, see `Context.read`.
+        """
+        return self._metadata_op("list", [folder], priority, timeout, deadline, user_data, wait)
 
     def rename(
-        self, source: SourceLike, target: SourceLike, **options: Unpack[RequestOptions]
-    ) -> Outcome:
-        """Give the source another name within its transport, atomically, in place of any holder."""
-        return self._metadata_op("rename", options, source, target)
+        self,
+        source: SourceLike,
+        target: SourceLike,
+        *,
+        priority: Priority | str = Priority.NORMAL,
+        timeout: float | None = None,
+        deadline: float | None = None,
+        user_data: object = None,
+        wait: bool = True,
+    ) -> Request[None]:
+        """Give a source another name, atomically, in place of any file that has that name.
 
-    def remove(self, source: SourceLike, **options: Unpack[RequestOptions]) -> Outcome:
-        """Remove a file."""
-        return self._metadata_op("remove", options, source)
+        A rename that has begun cannot be stopped, so it may have happened despite a cancel.
+
+        Args:
+            source: The path or URI that it has now.
+            target: Its new path or URI, on the same transport and the same file system.
+            priority, timeout, deadline, user_data, wait: As for `Context.read`.
+
+        Returns:
+            A request for None.
+
+        Raises:
+            ValueError: The two names are on different transports.
+            OSError: The source cannot be renamed. For the other errors, see `Context.read`.
+        """
+        sources = [source, target]
+        return self._metadata_op("rename", sources, priority, timeout, deadline, user_data, wait)
+
+    def remove(
+        self,
+        source: SourceLike,
+        *,
+        priority: Priority | str = Priority.NORMAL,
+        timeout: float | None = None,
+        deadline: float | None = None,
+        user_data: object = None,
+        wait: bool = True,
+    ) -> Request[None]:
+        """Remove a file or a region.
+
+        A removal that has begun cannot be stopped, so it may have happened despite a cancel.
+
+        Args:
+            source: The path or URI to remove.
+            priority, timeout, deadline, user_data, wait: As for `Context.read`.
+
+        Returns:
+            A request for None.
+
+        Raises:
+            FileNotFoundError: There is no such source. For the other errors, see `Context.read`.
+        """
+        return self._metadata_op("remove", [source], priority, timeout, deadline, user_data, wait)
+
+    # Memory
 
     @defers_signals
     def empty(
@@ -205,11 +459,26 @@ class Context:
         dtype: Any = np.uint8,
         *,
         device: object = None,
-        framework: Framework | None = None,
+        framework: Literal["cupy", "numpy", "torch"] | None = None,
     ) -> Any:
-        """An array that is aligned for direct IO, on "cuda:N", "rocm:N", "cpu" or "pinned".
+        """Allocate an array that is aligned for direct IO. This is no request, and is not awaited.
 
-        Its memory is used again only when no array refers to it, and its stream has passed.
+        The array stays valid after the context has closed. Its memory is used again only when
+        nothing refers to it, and the streams that used it have passed that point.
+
+        Args:
+            shape: An integer, or a tuple of them.
+            dtype: A dtype of NumPy's. One of PyTorch's makes the result a tensor.
+            device: "cuda:N", "rocm:N", "cpu", or "pinned" for page-locked host memory. The default
+                is the context's `device`, or else the current GPU, or else the host.
+            framework: Whose array to make. The default is CuPy on a GPU and NumPy on the host.
+
+        Returns:
+            The array, whose content is unspecified.
+
+        Raises:
+            ValueError: There is no such device or framework, or the context is closed.
+            UnavailableError: The device or the framework that was asked for is missing.
         """
         self._check_open()
         return allocation.empty(self._dispatcher, _arrays.spec_of(shape, dtype, framework), device)
@@ -222,25 +491,66 @@ class Context:
         dtype: Any = np.uint8,
         *,
         create: bool = False,
-        framework: Framework | None = None,
-        **options: Unpack[RequestOptions],
-    ) -> Outcome:
-        """A view of a region, by default all of it, which stays valid as long as it is referenced.
+        framework: Literal["cupy", "numpy", "torch"] | None = None,
+        priority: Priority | str = Priority.NORMAL,
+        timeout: float | None = None,
+        deadline: float | None = None,
+        user_data: object = None,
+        wait: bool = True,
+    ) -> Request[Any]:
+        """Make an array that is a view of a region of memory. Nothing is copied.
 
-        With `create`, a region that is missing is made, of just that size and full of zeros.
+        The view stays valid for as long as it is referenced. With `create`, the region may have
+        been made despite a cancel.
+
+        Args:
+            source: The region's URI, such as "mem://localhost/name". With "?pin=true", kernels can
+                use the view directly.
+            shape: The view's shape, from the start of the region. The default is all of it, flat.
+            dtype: The view's dtype.
+            create: Whether to make a region that is missing, of just that size and full of zeros.
+            framework: Whose array to make. The default is CuPy if a GPU can reach the region, and
+                otherwise NumPy.
+            priority, timeout, deadline, user_data, wait: As for `Context.read`.
+
+        Returns:
+            A request for the array.
+
+        Raises:
+            ValueError: The shape does not fit in the region, or `create` is given without a shape.
+            FileNotFoundError: There is no such region, and `create` is false.
+            UnavailableError: The region cannot be pinned, or the framework cannot reach it. For
+                the other errors, see `Context.read`.
+
+        Example:
+            blocks = await ctx.map("mem://localhost/kv", (64, 1024), np.float16, create=True)
         """
-        parsed, transport = self._dispatcher.resolve(source)
+        dispatcher = self._dispatcher
+        parsed, transport = dispatcher.resolve(source)
         if create and shape is None:
             raise ValueError(f"{parsed.text}: to create a region, give its shape")
-        form = _arrays.spec_of(shape, dtype, framework)
-        op = Operation(self._dispatcher, "map", parsed.text, **options)
-        return self._dispatcher.launch(op, allocation.map_steps, transport, parsed, form, create)
+        spec = _arrays.spec_of(shape, dtype, framework)
+        op = Operation(dispatcher, "map", parsed.text, priority, timeout, deadline, user_data, wait)
+        return dispatcher.launch(op, allocation.map_region, transport, parsed, spec, create)
 
     @defers_signals
     def expose(self, source: SourceLike, array: Any) -> None:
-        """Make an array a region of this process, until that is removed or the context closed."""
+        """Make an array a region of this process. This is no request, and is not awaited.
+
+        The region keeps the array alive, until it is removed or the context is closed.
+
+        Args:
+            source: The region's URI, such as "mem://localhost/name", with no options.
+            array: A contiguous array on a GPU or the host. If it is read-only, so is the region.
+
+        Raises:
+            ValueError: The array is not contiguous, or the context is closed.
+            OSError: The name is taken, or its transport has no regions.
+        """
         self._check_open()
         allocation.expose(self._dispatcher, *self._dispatcher.resolve(source), array)
+
+    # Arrays and streams
 
     @defers_signals
     def array(
@@ -252,16 +562,47 @@ class Context:
         *,
         name: str | None = None,
         mode: Literal["r", "r+", "w+"] = "r",
-        framework: Framework | Literal["jax"] | None = None,
+        framework: Literal["cupy", "numpy", "torch", "jax"] | None = None,
         device: object = None,
         check_changes: bool = True,
-        **options: Unpack[RequestOptions],
+        priority: Priority | str = Priority.NORMAL,
+        timeout: float | None = None,
+        deadline: float | None = None,
+        user_data: object = None,
+        wait: bool = True,
     ) -> "Array":
-        """An array whose bytes are fetched as they are indexed. In an async context, await it.
+        """Open a source as an array whose bytes are fetched, and cached, as they are indexed.
 
-        The source is raw bytes of a `shape` and `dtype` from `offset` on, a .npy file, or the
-        tensor `name` of a safetensors file. "r+" allows writes, and "w+" makes it anew, of zeros.
-        Every fetch checks whether another writer has changed it, unless `check_changes` is false.
+        Only a header is read now. If the opening is cancelled, the array is closed again.
+
+        Args:
+            source: The path or URI of raw bytes, of a .npy file or of a safetensors file.
+            shape: The shape of raw bytes, or of a new array. The default is all the rest, flat.
+            dtype: The dtype of raw bytes, or of a new array. The default is uint8.
+            offset: Where raw bytes begin. If this is given, any file is taken as raw.
+            name: The tensor to open, in a safetensors file.
+            mode: "r" reads, "r+" allows writes too, and "w+" replaces the source with zeros first.
+            framework: Whose arrays the results are. The default is CuPy on a GPU and NumPy on the
+                host.
+            device: Where the results are: "cuda:N", "rocm:N" or "cpu". The default is the
+                context's `device`.
+            check_changes: Whether every fetch and store checks if another writer has changed the
+                source.
+            priority, timeout, deadline, user_data: As for `Context.read`. They apply only to the
+                opening.
+            wait: This changes nothing, because a blocking context always waits for the opening.
+
+        Returns:
+            An `Array`. Await it or enter it with `async with`; in a blocking context, use `with`.
+
+        Raises:
+            FormatError: The header is wrong, the shape is larger than the file, or the file has
+                another format.
+            OSError: The source cannot be opened. For the other errors, see `Context.read`.
+
+        Example:
+            async with ctx.array("features.npy") as features:
+                rows = await features.fetch([7, 99])
         """
         array_class: type[Array] = lazy_import.module("gpuio.arrays").Array
         return array_class(
@@ -274,7 +615,7 @@ class Context:
             mode,
             framework,
             device,
-            options,
+            _keywords(priority, timeout, deadline, user_data),
             check_changes,
         )
 
@@ -285,19 +626,47 @@ class Context:
         *,
         chunk_bytes: int | str = 64 << 20,
         depth: int = 4,
-        framework: Framework | Literal["jax"] | None = None,
+        framework: Literal["cupy", "numpy", "torch", "jax"] | None = None,
         device: object = None,
         progress: Progress = None,
-        **options: Unpack[PipelineOptions],
+        priority: Priority | str = Priority.NORMAL,
+        timeout: float | None = None,
+        deadline: float | None = None,
+        user_data: object = None,
     ) -> "Stream":
-        """The sources' bytes, in order, as `Chunk`s. Iterate with `async for`, or `for` if the
-        context is blocking. `depth` chunks are read ahead."""
+        """Make an iterable of the sources' bytes, in order, whose reads run ahead of its loop.
+
+        Leaving the loop, or a cancel of its task, stops the IO. A failure of IO is raised by the
+        loop, in its turn.
+
+        Args:
+            sources: One path or URI, or any iterable of them. No chunk spans two sources.
+            chunk_bytes: The most bytes in a chunk, as a count or as text such as "64MiB".
+            depth: How many chunks are read ahead.
+            framework, device: The kind of each chunk's array, as for `Context.array`.
+            progress: True for a bar, or a function of the bytes that are done and of their total.
+            priority, user_data: As for `Context.read`. They go to every request of the stream.
+            timeout, deadline: As for `Context.read`, but for the whole stream, from this call on.
+
+        Returns:
+            A `Stream` of `Chunk`s. Use `async for`, or in a blocking context `for`.
+
+        Raises:
+            ValueError: An argument is bad, or the context is closed.
+
+        Example:
+            async for chunk in ctx.stream(paths, chunk_bytes="16MiB"):
+                consume(chunk.data)
+        """
         self._check_open()
-        home = self._home(framework, device)
+        placement = Placement.choose(framework, device, self._dispatcher.options.device)
+        options = _keywords(priority, timeout, deadline, user_data)
         stream_class: type[Stream] = lazy_import.module("gpuio.pipelines").Stream
         return stream_class(
-            ContextReference(self), sources, chunk_bytes, depth, home, progress, options
+            ContextReference(self), sources, chunk_bytes, depth, placement, progress, options
         )
+
+    # Checkpoints
 
     @defers_signals
     def load(
@@ -309,44 +678,88 @@ class Context:
         into: Any = None,
         strict: bool = True,
         cast: bool = False,
-        framework: Framework | Literal["jax"] | None = None,
+        framework: Literal["cupy", "numpy", "torch", "jax"] | None = None,
         device: object = None,
         progress: Progress = None,
-        **options: Unpack[TransferOptions],
-    ) -> Outcome:
-        """The array of a .npy file; or by name, those of a .npz or safetensors file, of a sharded
-        index, of a model's folder, or of a list of files. Its request is a `Loading`.
+        priority: Priority | str = Priority.NORMAL,
+        timeout: float | None = None,
+        deadline: float | None = None,
+        after: object = None,
+        user_data: object = None,
+        wait: bool = True,
+    ) -> Loading:
+        """Load the tensors of a checkpoint into new arrays, or in place into your own.
 
-        `slices` gives some names a key, so that only that part is read. `into` is filled in place,
-        and must have the file's shapes, and its dtypes unless `cast`. If `strict`, it must also
-        have the same names as the file, unless `names` chooses a part. Otherwise the request's
-        `missing` and `unexpected` list the differences, and only a load that fills nothing raises.
+        Names, shapes and dtypes are checked before any array of `into` changes. After a later
+        failure, or a cancel, the content of those arrays is unspecified.
+
+        Args:
+            source: A .npy, .npz or safetensors file, an index of shards, a model's folder, or a
+                list of files.
+            names: The only tensors to read. The default is all of them.
+            slices: A key for some of the names, such as `{"w": np.s_[:, :1024]}`, so that only that
+                part of the tensor is read.
+            into: Arrays by name, to fill in place. They must have the file's shapes and dtypes.
+            strict: Whether the file and `into` must have the same names, unless `names` chooses a
+                part. If not, the request's `missing` and `unexpected` list the differences.
+            cast: Whether to convert to the dtypes of `into`.
+            framework, device: The kind of the new arrays, as for `Context.array`.
+            progress: True for a bar, or a function of the bytes that are done and of their total.
+            priority, timeout, deadline, after, user_data, wait: As for `Context.read`.
+
+        Returns:
+            A `Loading`, whose `ready(name)` gives one tensor early. Its result is the array of a
+            .npy file, or `into`, or else a dict of arrays or the nested state that was saved.
+
+        Raises:
+            FormatError: The file is damaged, or has another format.
+            KeyError: A name is missing from the file or from `into`, or nothing would be filled.
+            ValueError: An array of `into` has another shape or dtype than its tensor.
+            OSError: A file cannot be read. For the other errors, see `Context.read`.
+
+        Example:
+            await ctx.load("model.safetensors", into=model.state_dict())
         """
-        parsed, transport = checkpoints.resolve(self._dispatcher, source)
-        op = checkpoints.Load(self._dispatcher, "load", parsed.text, progress, options)
-        try:
-            order = checkpoints.LoadArgs.of(
-                op,
-                names=names,
-                slices=slices,
-                into=into,
-                strict=strict,
-                cast=cast,
-                home=self._home(framework, device) if into is None else None,
-                may_stay_on_host=device is None,
-            )
-        except ARGUMENT_ERRORS as error:
-            raise with_source_name(parsed.text, error) from None
-        return self._dispatcher.launch(op, checkpoints.load, transport, parsed, order)
+        return checkpoints.launch_load(
+            self._dispatcher,
+            source,
+            names=names,
+            slices=slices,
+            into=into,
+            strict=strict,
+            cast=cast,
+            framework=framework,
+            device=device,
+            progress=progress,
+            options=_keywords(priority, timeout, deadline, user_data, wait=wait, after=after),
+        )
 
     @defers_signals
     def inspect(
-        self, source: SourceLike | Iterable[SourceLike], **options: Unpack[RequestOptions]
-    ) -> Outcome:
-        """The `Contents` of what `load` takes. Only headers are read."""
-        parsed, transport = checkpoints.resolve(self._dispatcher, source)
-        op = checkpoints.Inspection(self._dispatcher, "inspect", parsed.text, None, options)
-        return self._dispatcher.launch(op, checkpoints.inspect, transport, parsed)
+        self,
+        source: SourceLike | Iterable[SourceLike],
+        *,
+        priority: Priority | str = Priority.NORMAL,
+        timeout: float | None = None,
+        deadline: float | None = None,
+        user_data: object = None,
+        wait: bool = True,
+    ) -> Request[Contents]:
+        """Describe a checkpoint's tensors, from its headers alone. A cancel only drops the answer.
+
+        Args:
+            source: Anything that `Context.load` takes.
+            priority, timeout, deadline, user_data, wait: As for `Context.read`.
+
+        Returns:
+            A request for the `Contents`: the `metadata`, and a `TensorInfo` for each of `tensors`.
+
+        Raises:
+            FormatError: The file is damaged, or has another format.
+            OSError: A file cannot be read. For the other errors, see `Context.read`.
+        """
+        options = _keywords(priority, timeout, deadline, user_data, wait=wait)
+        return checkpoints.launch_inspect(self._dispatcher, source, options=options)
 
     @defers_signals
     def save(
@@ -357,205 +770,131 @@ class Context:
         metadata: Mapping[str, str] | None = None,
         overwrite: bool = False,
         progress: Progress = None,
-        **options: Unpack[TransferOptions],
-    ) -> Outcome:
-        """Write one array as .npy, or named or nested ones as safetensors: durably, and whole or
-        not at all. Its request is a `Saving`, and gives the file's size.
+        priority: Priority | str = Priority.NORMAL,
+        timeout: float | None = None,
+        deadline: float | None = None,
+        after: object = None,
+        user_data: object = None,
+        wait: bool = True,
+    ) -> Saving:
+        """Write a checkpoint durably, and either whole or not at all.
 
-        The new checkpoint is built beside the old one. Where that is impossible, as on a raw drive,
-        a target that holds a checkpoint is refused. `overwrite=True` writes over it there, which
-        gives up the old checkpoint even if the save fails. Elsewhere it changes nothing.
+        The save first captures the tensors, by copying them to host memory. It builds the new
+        checkpoint beside the old one, which a failure or a cancel leaves as it was.
 
-        If an earlier save of this context has failed and nobody has seen that, this call raises
-        that failure and begins nothing.
+        Once it has captured, only its own `cancel()`, its own deadline and a second Ctrl-C stop it.
+        A task that is cancelled while it awaits the save first waits for the save to finish.
+
+        Args:
+            target: The path or URI to write to.
+            state: One array, which is written as .npy. Or a dict or list of arrays, which may be
+                nested and hold numbers and text too, and is written as safetensors.
+            metadata: Text by name, for the safetensors header.
+            overwrite: Whether to write over a checkpoint where nothing can be built beside it, as
+                on a raw drive. The old one is then lost even if the save fails. Elsewhere this
+                changes nothing.
+            progress: True for a bar, or a function of the bytes that are done and of their total.
+            priority, timeout, deadline, after, user_data, wait: As for `Context.read`.
+
+        Returns:
+            A `Saving`, whose `captured` is done once the tensors may change. Its result is the
+            file's size.
+
+        Raises:
+            TypeError: `state` holds something that cannot be saved.
+            FileExistsError: The save must be in place, over a checkpoint, and `overwrite` is false.
+            OSError: The target cannot be written. For the other errors, see `Context.read`.
+            Exception: The failure of an earlier save that nobody has retrieved. This save has then
+                not begun, so call again.
+
+        Example:
+            saving = ctx.save("step-1.safetensors", weights)
+            await saving.captured  # Training may go on.
+            await saving  # The checkpoint is durable.
         """
-        parsed, transport = self._dispatcher.resolve(target)
-        op = checkpoints.Save(self._dispatcher, "save", parsed.text, progress, options)
-        op.overwrite = overwrite
-        op.raise_earlier_failure()
-        try:
-            image = checkpoints.CheckpointLayout.of(op, parsed, state, metadata)
-        except ARGUMENT_ERRORS as error:
-            raise with_source_name(parsed.text, error) from None
-        for gpu in transport.backing_gpus(parsed):  # Kernels may still be using an exposed array.
-            op.follow_gpu(gpu)
-        return self._dispatcher.launch(op, checkpoints.save, parsed, image)
+        return checkpoints.launch_save(
+            self._dispatcher,
+            target,
+            state,
+            metadata=metadata,
+            overwrite=overwrite,
+            progress=progress,
+            options=_keywords(priority, timeout, deadline, user_data, wait=wait, after=after),
+        )
+
+    # Seeing what happened
 
     def time(self) -> float:
-        """The clock that `deadline` is given in."""
+        """Read the clock that `deadline` and traces use.
+
+        Returns:
+            Seconds since an arbitrary moment. The clock never goes back.
+        """
         return self._dispatcher.clock()
 
-    def stats(self) -> dict[str, Any]:
-        """A snapshot of what the context has done and holds, which converts to JSON."""
-        dispatcher = self._dispatcher
-        with DeferSignals(), dispatcher.lock:
-            if dispatcher.cache_observer:
-                dispatcher.cache_observer.update_stats()
-            return {
-                **dispatcher.stats.snapshot(list(dispatcher.live)),
-                "stalled": sorted(filter(None, dispatcher.stalls.targets)),
-                "memory": {
-                    **dispatcher.gpus.usage(),
-                    "cache_bytes": dispatcher.cache_observer.memory_bytes()
-                    if dispatcher.cache_observer
-                    else 0,
-                },
-            }
+    def stats(self) -> ContextStats:
+        """Take a snapshot of what the context has done, and of the memory that it holds.
+
+        Returns:
+            A new dict, which converts to JSON. `ContextStats` lists its keys.
+        """
+        return context_stats.snapshot(self._dispatcher)
 
     def trace(self, *, limit: int = 100_000) -> Trace:
-        """Record requests from now until the trace is left or stopped, up to the last `limit`."""
+        """Record the context's requests, from now until the trace is left or stopped.
+
+        Args:
+            limit: How many records to keep. Beyond that, the oldest are dropped.
+
+        Returns:
+            A `Trace`. Enter it with a plain `with`, in an async context too.
+
+        Raises:
+            ValueError: `limit` is less than 1.
+
+        Example:
+            with ctx.trace() as trace:
+                await ctx.load("model.safetensors")
+            trace.save("trace.json")  # Open this at ui.perfetto.dev.
+        """
         trace = Trace(limit)
         trace._attach(self._dispatcher)
         return trace
 
-    def close(self) -> None:
-        """Leave a blocking context: wait for its requests, and raise a failure that nobody saw."""
-        self.__exit__(None, None, None)
-
-    async def aclose(self) -> None:
-        """Leave an async context: wait for its requests, and raise a failure that nobody saw."""
-        await self.__aexit__(None, None, None)
-
-    def __enter__(self) -> Self:
-        self._check_open()
-        if not self._dispatcher.is_blocking:
-            self._refuse_if_async()
-            self._become_blocking(self._dispatcher, self._shutdown)
-        return self
-
-    def __exit__(
-        self,
-        kind: type[BaseException] | None,
-        error: BaseException | None,
-        traceback: TracebackType | None,
-    ) -> None:
-        if not self._dispatcher.is_blocking:
-            self._refuse_if_async()
-        self._shutdown.close_blocking(cancel=kind is not None)
-        if kind is None:
-            self._raise_unretrieved()
-
-    async def __aenter__(self) -> Self:
-        self._check_open()
-        self._refuse_if_blocking()
-        return self
-
-    async def __aexit__(
-        self,
-        kind: type[BaseException] | None,
-        error: BaseException | None,
-        traceback: TracebackType | None,
-    ) -> None:
-        self._refuse_if_blocking()
-        if closing := self._shutdown.begin(cancel=kind is not None):
-            await closing
-        if kind is None:
-            self._raise_unretrieved()
-
     @defers_signals
-    def _transfer(
-        self,
-        given: SourceLike,
-        mode: Mode,
-        plan: tuple[Any, ...],
-        options: TransferOptions,
-        durable: bool = False,
-        partial: bool = False,
-    ) -> Outcome:
-        source, transport = self._dispatcher.resolve(given)
-        verb = "read" if mode is Mode.READ else "write"
-        op = Operation(self._dispatcher, verb, source.text, **options)
-        op.plan(*plan)
-        if mode is Mode.REPLACE and transport.fixed_size:
-            mode = Mode.PATCH
-        return self._launch(op, transport, source, mode, partial, durable)
-
-    def _launch(
-        self,
-        op: Operation,
-        transport: Transport,
-        source: Source,
-        mode: Mode,
-        partial: bool,
-        durable: bool,
-    ) -> Outcome:
-        for gpu in transport.backing_gpus(source):
-            op.follow_gpu(gpu)
-        return self._dispatcher.launch(
-            op, io_ops.transfer_by_name, transport, source, mode, partial, durable
-        )
-
-    def _home(self, framework: str | None, device: object) -> Placement:
-        return Placement.choose(framework, device, self._dispatcher.options.device)
-
-    @defers_signals
-    def _metadata_op(self, verb: str, options: RequestOptions, *given: SourceLike) -> Outcome:
+    def _metadata_op(self, verb: str, given: Iterable[SourceLike], *keywords: Any) -> Outcome:
+        """Call the transport's method `verb`. The keywords are in the order of `Operation`'s."""
         sources, transports = zip(*map(self._dispatcher.resolve, given), strict=True)
         source, transport = sources[0], transports[0]
         if transports[-1] is not transport:
             raise ValueError(f"{source.text} and {sources[-1].text} are on different transports")
-        op = Operation(self._dispatcher, verb, source.text, **options)
-        ask = getattr(transport, verb)
+        op = Operation(self._dispatcher, verb, source.text, *keywords)
+        method = getattr(transport, verb)
         return self._dispatcher.launch(
-            op, io_ops.metadata_op, transport, source, lambda target: ask(target, *sources)
+            op, io_ops.metadata_op, transport, source, lambda target: method(target, *sources)
         )
 
-    def _start(self, options: Options, blocking: bool) -> None:
-        fd_prealloc.grow()
-        at_exit.register_worker_exit()
-        dispatcher = Dispatcher(options, environment.default)
-        shutdown = Shutdown(dispatcher)
-        if blocking:
-            self._become_blocking(dispatcher, shutdown)
-        self._dispatcher, self._shutdown = dispatcher, shutdown
 
-    def _become_blocking(self, dispatcher: Dispatcher, shutdown: Shutdown) -> None:
-        dispatcher.become_blocking()
-        shutdown.cancel_exit_hook = at_exit.close_at_the_end(shutdown.close_blocking)
-        on_drop(self, shutdown.close_in_background)
-
-    def _after_fork(self) -> None:
-        """Forget the parent's dispatcher. `__getattr__` makes a new one when it is first needed."""
-        self._restarting = threading.Lock()
-        if "_dispatcher" in vars(self) and not self._dispatcher.is_closing:
-            options = self._dispatcher.options
-            if "kvikio" in sys.modules:  # KvikIO's threads are not in this process.
-                options = dataclasses.replace(options, engine="native")
-            self._restart = options, self._dispatcher.is_blocking
-            fork.leak(self._shutdown)
-            del self._dispatcher, self._shutdown
-
-    if not TYPE_CHECKING:
-
-        def __getattr__(self, name):
-            if name in ("_dispatcher", "_shutdown") and "_restart" in vars(self):
-                with DeferSignals(), self._restarting:
-                    if name not in vars(self):
-                        self._start(*self._restart)
-            return object.__getattribute__(self, name)
-
-    def _check_open(self) -> None:
-        if self._dispatcher.is_closing:
-            raise ClosedError("the context is closed")
-
-    def _refuse_if_async(self) -> None:
-        if self._dispatcher.loop:
-            raise TypeError("this context is async: use `async with` or `await ctx.aclose()`")
-
-    def _refuse_if_blocking(self) -> None:
-        if self._dispatcher.is_blocking:
-            raise TypeError("this context is blocking: use `with` or `ctx.close()`")
-
-    def _raise_unretrieved(self) -> None:
-        self._dispatcher.unretrieved_saves.move_to(self._dispatcher.unretrieved)
-        if failure := self._dispatcher.unretrieved.take():
-            try:
-                raise failure
-            finally:
-                del failure  # Its traceback would be in a cycle with the caller's buffers.
+def _launch_transfer(
+    op: Operation,
+    transport: Transport,
+    source: Source,
+    mode: Mode,
+    partial: bool = False,
+    durable: bool = False,
+) -> Outcome:
+    """Queue a read or a write by name, whose transfers are planned. This is the slow path."""
+    for gpu in transport.backing_gpus(source):  # Kernels may still be using a region's memory.
+        op.follow_gpu(gpu)
+    return op.core.launch(op, io_ops.transfer_by_name, transport, source, mode, partial, durable)
 
 
-def core_of(context: Any) -> Dispatcher:
-    """Return a context's core, for the server and the tools. In a forked child it is a new one."""
-    core: Dispatcher = context._dispatcher
-    return core
+def _keywords(
+    priority: Priority | str,
+    timeout: float | None,
+    deadline: float | None,
+    user_data: object,
+    **others: object,
+) -> Any:
+    """Gather the keywords of `Operation` in a dict, for a feature that makes its own operation."""
+    return dict(others, priority=priority, timeout=timeout, deadline=deadline, user_data=user_data)

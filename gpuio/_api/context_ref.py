@@ -1,52 +1,57 @@
-"""How arrays and pipelines refer to their context, and the default context of the process."""
+"""The reference to a context that arrays and streams hold, and the process's default context.
+
+A feature cannot import `Context`, which is in a layer above it. So it is given a
+`ContextReference`, and knows that only as the core's protocol `ContextRef`.
+"""
 
 import contextlib
 import threading
 from collections.abc import Iterator
 from typing import Any
 
+from gpuio._api.base_context import BaseContext, core_of
 from gpuio._core import Core
 from gpuio._runtime.fork import after_fork
 from gpuio._runtime.signals import DeferSignals
 
-_lock = threading.Lock()
-_default: Any = None
+_default_lock = threading.Lock()
+_default_context: BaseContext | None = None
 
 
 class ContextReference:
-    """The `ContextRef` of a `Context`, whose module imports this one."""
+    """Implements `ContextRef`, which documents these members."""
 
-    def __init__(self, context: Any) -> None:
+    def __init__(self, context: BaseContext) -> None:
         self.context = context
 
     @property
     def core(self) -> Core:
-        core: Core = self.context._dispatcher
-        return core
+        return core_of(self.context)
 
     def default(self) -> "ContextReference":
         return default_reference(type(self.context))
 
     @contextlib.contextmanager
     def new_blocking(self, **options: Any) -> Iterator["ContextReference"]:
-        with type(self.context)(blocking=True, **options) as context:
+        context = type(self.context)(blocking=True, **options)
+        with context:
             yield ContextReference(context)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return default_reference, (type(self.context),)
 
 
-def default_reference(context_class: type) -> ContextReference:
-    """Return the process's default context, and make it if there is none yet."""
-    global _default
-    with DeferSignals(), _lock:
-        _default = _default or context_class(blocking=True)
-    return ContextReference(_default)
+def default_reference(context_class: type[BaseContext]) -> ContextReference:
+    """Return the process's default context, and make it of this class if there is none yet."""
+    global _default_context
+    with DeferSignals(), _default_lock:
+        _default_context = _default_context or context_class(blocking=True)
+    return ContextReference(_default_context)
 
 
 def _after_fork() -> None:
-    global _lock
-    _lock = threading.Lock()
+    global _default_lock
+    _default_lock = threading.Lock()
 
 
 after_fork(_after_fork)

@@ -1,14 +1,14 @@
-"""`gpuio.open`, and the blocking context that it uses."""
+"""`gpuio.open`, which opens an array on the process's default context."""
 
-from typing import TYPE_CHECKING, Any, Literal, Unpack
+from typing import TYPE_CHECKING, Any, Literal, cast
 
-from gpuio._api.context import Context, Framework
+from gpuio._api.context import Context
 from gpuio._api.context_ref import default_reference
+from gpuio._base.priority import Priority
 from gpuio._base.source import SourceLike
-from gpuio._core import RequestOptions
 
 if TYPE_CHECKING:
-    from gpuio.arrays import Array
+    from gpuio._api.blocking import BlockingArray, BlockingContext
 
 
 def open(
@@ -19,13 +19,50 @@ def open(
     *,
     name: str | None = None,
     mode: Literal["r", "r+", "w+"] = "r",
-    framework: Framework | Literal["jax"] | None = None,
+    framework: Literal["cupy", "numpy", "torch", "jax"] | None = None,
     device: object = None,
     check_changes: bool = True,
-    **options: Unpack[RequestOptions],
-) -> "Array":
-    """As `Context.array`, on one blocking context for the process, which `GPUIO_<NAME>` sets up."""
-    context: Context = default_reference(Context).context
+    priority: Priority | str = Priority.NORMAL,
+    timeout: float | None = None,
+    deadline: float | None = None,
+    user_data: object = None,
+    wait: bool = True,
+) -> "BlockingArray":
+    """Open a source as an array whose bytes are fetched, and cached, as they are indexed.
+
+    This is `Context.array` on one blocking context that the whole process shares. The first call
+    makes that context, with the options in the variables `GPUIO_<NAME>`. Ctrl-C cancels the
+    opening.
+
+    Args:
+        source: The path or URI of raw bytes, of a .npy file or of a safetensors file.
+        shape: The shape of raw bytes, or of a new array. The default is all the rest, flat.
+        dtype: The dtype of raw bytes, or of a new array. The default is uint8.
+        offset: Where raw bytes begin. If this is given, any file is taken as raw.
+        name: The tensor to open, in a safetensors file.
+        mode: "r" reads, "r+" allows writes too, and "w+" replaces the source with zeros first.
+        framework: Whose arrays the results are. The default is CuPy on a GPU and NumPy on the host.
+        device: Where the results are: "cuda:N", "rocm:N" or "cpu". The default is `GPUIO_DEVICE`,
+            or else the current GPU, or else the host.
+        check_changes: Whether every fetch and store checks if another writer has changed the
+            source.
+        priority, timeout, deadline, user_data: As for `Context.read`. They apply only to the
+            opening.
+        wait: This changes nothing, because the call always waits for the opening.
+
+    Returns:
+        An open `Array` whose calls block. Close it, or use it in a `with` block.
+
+    Raises:
+        FormatError: The header is wrong, the shape is larger than the file, or the file has another
+            format.
+        OSError: The source cannot be opened. For the other errors, see `Context.read`.
+
+    Example:
+        with gpuio.open("features.npy") as features:
+            rows = features[[7, 99]]
+    """
+    context = cast("BlockingContext", default_reference(Context).context)
     return context.array(
         source,
         shape,
@@ -36,5 +73,9 @@ def open(
         framework=framework,
         device=device,
         check_changes=check_changes,
-        **options,
+        priority=priority,
+        timeout=timeout,
+        deadline=deadline,
+        user_data=user_data,
+        wait=wait,
     )

@@ -14,4 +14,4 @@ def system(dispatcher: Dispatcher) -> tuple[Runtime, Registry]:
 
 
 default: Environment = system
-"""This is passed to each context when it starts."""
+"""Each context is given this when it starts. The simulator puts its own in its place."""

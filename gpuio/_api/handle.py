@@ -1,31 +1,43 @@
-"""An open file: requests on it skip the lookup, and stay on that version of the file."""
+"""`Handle`: the public face of the core's `OpenFile`.
 
-from typing import Any, Unpack
+The results are annotated for an async context. `blocking` has the types for a blocking one.
+"""
 
-from gpuio._core import Closable, OpenFile, Operation, Outcome, RequestOptions, TransferOptions
-from gpuio.transports import Mode
+# `OpenFile` returns a request or a result, as the context's kind decides, so its type is Any.
+# mypy: warn-return-any=False
+
+from typing import TYPE_CHECKING, Any, cast
+
+from gpuio._base.priority import Priority
+from gpuio._core import Closable, OpenFile, Operation, Outcome, Request
+from gpuio.transports import Mode, Stat
+
+if TYPE_CHECKING:
+    from gpuio._api.blocking import BlockingHandle
 
 MODES = {"r": Mode.READ, "r+": Mode.UPDATE, "w": Mode.REPLACE}
 
 
 class Handle(Closable):
-    """What `Context.open` gives. Enter it with `async with` or `with`, as its context was.
+    """An open file, from `Context.open`. It stays on the version of the file that it opened.
 
-    Leaving it waits for its requests. A replacement then takes its name, unless the block raised
-    or one of its writes failed.
+    Enter it as its context was entered, with `async with` or with `with`. Its calls return a
+    `Request` or block, as its context's do. To annotate a blocking one, use `gpuio.BlockingHandle`.
+
+    Leaving it waits for its requests, and raises the first failure that nobody has retrieved. A
+    replacement then takes its name, unless the block raised or one of its writes failed.
     """
 
-    def __init__(self, context: object, file: OpenFile, options: RequestOptions) -> None:
-        self._context = context  # A context that is dropped closes itself.
+    def __init__(self, context: object, file: OpenFile, opening: Operation) -> None:
+        self._context = context  # This keeps the context alive, since a dropped one closes itself.
         self._file, self._core = file, file.core
         file.operations.needs_every_write = file.mode is Mode.REPLACE
-        op = file.new_operation("open", **options)
-        op.blocks_caller = True
-        self._priority = op.priority  # The final sync and commit have the opening's priority.
-        self._opening = file.open(op)
+        self._priority = opening.priority  # The final sync and commit have the opening's priority.
+        self._opening = file.open(opening)
 
     @property
     def closed(self) -> bool:
+        """Whether its close has begun, so that it takes no more requests."""
         return self._file.closed
 
     def read(
@@ -34,11 +46,50 @@ class Handle(Closable):
         offset: int = 0,
         *,
         partial: bool = False,
-        **options: Unpack[TransferOptions],
-    ) -> Outcome:
-        """As `Context.read`."""
-        op = Operation(self._core, "read", self._file.source.text, **options)
-        return self._file.read(op, buffer, offset, partial)
+        priority: Priority | str = Priority.NORMAL,
+        timeout: float | None = None,
+        deadline: float | None = None,
+        after: object = None,
+        user_data: object = None,
+        wait: bool = True,
+    ) -> Request[int]:
+        """Fill a buffer with the file's bytes, from an offset on.
+
+        A cancel, a deadline or Ctrl-C only asks the read to stop. It ends once nothing touches the
+        buffer any more, and the buffer's content is then unspecified.
+
+        Args:
+            buffer: A writable, C-contiguous array on a GPU or the host. Its size is how much is
+                read.
+            offset: Where in the file to begin, in bytes. A handle has no position of its own.
+            partial: Whether the read may stop at the end of the file, with a shorter count.
+            priority, timeout, deadline, after, user_data, wait: As for `Context.read`.
+
+        Returns:
+            A request for the number of bytes that were read.
+
+        Raises:
+            ValueError: An argument is bad, or the handle is not open.
+            ShortReadError: The file ends before the buffer is full, and `partial` is false. For
+                the other errors, see `Context.read`.
+
+        Example:
+            async with ctx.open("table.bin") as handle:
+                await handle.read(row, 7 * row.nbytes)
+        """
+        file = self._file
+        op = Operation(
+            self._core,
+            "read",
+            file.source.text,
+            priority,
+            timeout,
+            deadline,
+            user_data,
+            wait,
+            after,
+        )
+        return file.read(op, buffer, offset, partial)
 
     def write(
         self,
@@ -46,16 +97,83 @@ class Handle(Closable):
         offset: int = 0,
         *,
         durable: bool = False,
-        **options: Unpack[TransferOptions],
-    ) -> Outcome:
-        """Write the buffer at an offset."""
-        return self._file.write(buffer, offset, durable, **options)
+        priority: Priority | str = Priority.NORMAL,
+        timeout: float | None = None,
+        deadline: float | None = None,
+        after: object = None,
+        user_data: object = None,
+        wait: bool = True,
+    ) -> Request[int]:
+        """Write a buffer's bytes at an offset. This never truncates the file.
+
+        After a failure or a cancel, some of the bytes may have been written. In mode "w", the old
+        file then stays, and leaving the handle raises.
+
+        Args:
+            buffer: A C-contiguous array on a GPU or the host. Do not change it until this is done.
+            offset: Where in the file to begin, in bytes. A handle has no position of its own.
+            durable: Whether to end only once the bytes would survive a power cut.
+            priority, timeout, deadline, after, user_data, wait: As for `Context.read`.
+
+        Returns:
+            A request for the number of bytes that were written.
+
+        Raises:
+            io.UnsupportedOperation: The handle has mode "r".
+            OSError: The file cannot be written. For the other errors, see `Context.read`.
+        """
+        return self._file.write(
+            buffer,
+            offset,
+            durable,
+            priority=priority,
+            timeout=timeout,
+            deadline=deadline,
+            after=after,
+            user_data=user_data,
+            wait=wait,
+        )
 
     def read_many(
-        self, buffers: Any, offsets: Any, *, rows: Any = None, **options: Unpack[TransferOptions]
-    ) -> Outcome:
-        """As `Context.read_many`."""
-        return self._file.read_many(buffers, offsets, rows, **options)
+        self,
+        buffers: Any,
+        offsets: Any,
+        *,
+        rows: Any = None,
+        priority: Priority | str = Priority.NORMAL,
+        timeout: float | None = None,
+        deadline: float | None = None,
+        after: object = None,
+        user_data: object = None,
+        wait: bool = True,
+    ) -> Request[int]:
+        """Read many pieces of the file in one request.
+
+        After a failure or a cancel, the content of every piece is unspecified.
+
+        Args:
+            buffers, offsets, rows: The pieces, given as for `Context.read_many`.
+            priority, timeout, deadline, after, user_data, wait: As for `Context.read`.
+
+        Returns:
+            A request for the number of bytes that were read in all.
+
+        Raises:
+            ValueError: The shapes do not agree, or two pieces have the same destination.
+            ShortReadError: A piece reaches past the end of the file. For the other errors, see
+                `Context.read`.
+        """
+        return self._file.read_many(
+            buffers,
+            offsets,
+            rows,
+            priority=priority,
+            timeout=timeout,
+            deadline=deadline,
+            after=after,
+            user_data=user_data,
+            wait=wait,
+        )
 
     def write_many(
         self,
@@ -64,14 +182,67 @@ class Handle(Closable):
         *,
         rows: Any = None,
         durable: bool = False,
-        **options: Unpack[TransferOptions],
-    ) -> Outcome:
-        """As `Context.write_many`."""
-        return self._file.write_many(buffers, offsets, rows, durable, **options)
+        priority: Priority | str = Priority.NORMAL,
+        timeout: float | None = None,
+        deadline: float | None = None,
+        after: object = None,
+        user_data: object = None,
+        wait: bool = True,
+    ) -> Request[int]:
+        """Write many pieces of the file in one request.
 
-    def stat(self, **options: Unpack[RequestOptions]) -> Outcome:
-        """The `Stat` of the version of the file that is open."""
-        return self._file.stat(**options)
+        After a failure or a cancel, any part of the pieces may have been written. In mode "w", the
+        old file then stays, and leaving the handle raises.
+
+        Args:
+            buffers, offsets, rows: The pieces, given as for `Context.read_many`.
+            durable: Whether to end only once the bytes would survive a power cut.
+            priority, timeout, deadline, after, user_data, wait: As for `Context.read`.
+
+        Returns:
+            A request for the number of bytes that were written in all.
+
+        Raises:
+            io.UnsupportedOperation: The handle has mode "r".
+            ValueError: The shapes do not agree, or two pieces overlap in the file.
+            OSError: The file cannot be written. For the other errors, see `Context.read`.
+        """
+        return self._file.write_many(
+            buffers,
+            offsets,
+            rows,
+            durable,
+            priority=priority,
+            timeout=timeout,
+            deadline=deadline,
+            after=after,
+            user_data=user_data,
+            wait=wait,
+        )
+
+    def stat(
+        self,
+        *,
+        priority: Priority | str = Priority.NORMAL,
+        timeout: float | None = None,
+        deadline: float | None = None,
+        user_data: object = None,
+        wait: bool = True,
+    ) -> Request[Stat]:
+        """Look up the version of the file that is open. A cancel only drops the answer.
+
+        Args:
+            priority, timeout, deadline, user_data, wait: As for `Context.read`.
+
+        Returns:
+            A request for a `Stat`, which has `size`, `mtime_ns` and `is_dir`.
+
+        Raises:
+            ValueError: The handle is not open. For the other errors, see `Context.read`.
+        """
+        return self._file.stat(
+            priority=priority, timeout=timeout, deadline=deadline, user_data=user_data, wait=wait
+        )
 
     def __repr__(self) -> str:
         return f"<gpuio.Handle {self._file.source.text!r}{' closed' * self.closed}>"
@@ -85,7 +256,6 @@ class Handle(Closable):
         return self._file.close(abandon, priority=self._priority)
 
 
-def open_file_of(handle: Any) -> OpenFile:
+def open_file_of(handle: "Handle | BlockingHandle") -> OpenFile:
     """Return the core's side of a handle, for the tools."""
-    file: OpenFile = handle._file
-    return file
+    return cast(Handle, handle)._file

@@ -16,7 +16,12 @@ class Closable(abc.ABC):
     def close(self) -> None:
         """Close it, in a blocking context, as the end of its `with` block would.
 
-        This waits for its requests, and raises the first failure that nobody has retrieved.
+        This waits for its requests. Ctrl-C cancels them, and is raised once they have stopped.
+
+        Raises:
+            TypeError: Its context is async.
+            Exception: The first failure of its requests that nobody has retrieved, or that of the
+                final sync or commit.
         """
         self._check_kind(blocking=True)
         self._close(abandon=False)
@@ -24,8 +29,12 @@ class Closable(abc.ABC):
     async def aclose(self) -> None:
         """Close it, in an async context, as the end of its `async with` block would.
 
-        This waits for its requests, and raises the first failure that nobody has retrieved. If it
-        is cancelled, it cancels those requests and waits for them to stop.
+        This waits for its requests. If it is cancelled, it cancels them and waits for them to stop.
+
+        Raises:
+            TypeError: Its context is blocking.
+            Exception: The first failure of its requests that nobody has retrieved, or that of the
+                final sync or commit.
         """
         await self.__aexit__(None)
 

@@ -1,0 +1,198 @@
+"""How a context starts, is entered, closes, and starts again in a forked child."""
+
+import dataclasses
+import sys
+import threading
+from types import TracebackType
+from typing import TYPE_CHECKING, Literal, Self, cast
+
+from gpuio._api import at_exit, environment
+from gpuio._base.errors import ClosedError
+from gpuio._base.options import Options, resolve_options
+from gpuio._core.dispatcher import Dispatcher
+from gpuio._core.shutdown import Shutdown
+from gpuio._runtime import fd_prealloc, fork
+from gpuio._runtime.finalizers import on_drop
+from gpuio._runtime.signals import DeferSignals
+
+if TYPE_CHECKING:
+    from gpuio._api.blocking import BlockingContext
+
+
+class BaseContext:
+    """Owns a context's dispatcher. Its only subclass, `Context`, adds the calls.
+
+    A context is of neither kind at first. It becomes blocking by `blocking=True` or by `with`, and
+    async by its first request on an event loop. After that, its kind never changes.
+    """
+
+    def __init__(
+        self,
+        *,
+        blocking: bool = False,
+        engine: Literal["auto", "kvikio", "native"] | None = None,
+        device: str | None = None,
+        staging_bytes: int | str | None = None,
+        cache_bytes: int | str | None = None,
+        capture_bytes: int | str | None = None,
+        threads: int | None = None,
+        stall_timeout: float | None = None,
+        token: str | None = None,
+    ) -> None:
+        """Make a context. This does not initialize CUDA.
+
+        An option that is left out is taken from the variable `GPUIO_<NAME>`, or else has its
+        default. A size is a count of bytes, or text such as "256MiB".
+
+        Args:
+            blocking: Whether its calls block even without a `with`. End it with `close`.
+            engine: What moves the bytes of local files. "auto", the default, chooses KvikIO where
+                GPUDirect Storage works, and elsewhere gpuio's "native" engine.
+            device: Where the arrays that gpuio allocates are: "cuda:N", "rocm:N" or "cpu". The
+                default is the current GPU, or else the host.
+            staging_bytes: The most pinned staging memory for each GPU. The default is 128 MiB.
+            cache_bytes: The size of the arrays' cache on each device. The default is 1 GiB.
+            capture_bytes: The most host memory for the copies that `save` makes. The default is a
+                quarter of what the process may use.
+            threads: The number of workers for each mount. The default suits the usable cores.
+            stall_timeout: How many seconds a target may take to stop a request, before that raises
+                `StalledError`. The default is 30.
+            token: The secret for `rdma://` servers and for `serve`. "" means none.
+
+        Raises:
+            ValueError: An option, or its variable, has a bad value.
+        """
+        options = resolve_options(
+            engine=engine,
+            device=device,
+            staging_bytes=staging_bytes,
+            cache_bytes=cache_bytes,
+            capture_bytes=capture_bytes,
+            threads=threads,
+            stall_timeout=stall_timeout,
+            token=token,
+        )
+        # This must run before the dispatcher's own reset, which marks the dispatcher as closing.
+        fork.after_fork(self._after_fork)
+        self._start(options, blocking)
+
+    def close(self) -> None:
+        """Close a blocking context, as the end of its `with` block would.
+
+        This waits for its requests, and closes the handles and arrays that are still open. Ctrl-C
+        cancels those requests, except for captured saves. A second close does nothing.
+
+        Raises:
+            TypeError: The context is async.
+            Exception: The first failure of a request that nobody has retrieved.
+        """
+        self.__exit__(None, None, None)
+
+    async def aclose(self) -> None:
+        """Close an async context, as the end of its `async with` block would.
+
+        This waits for its requests, and closes the handles and arrays that are still open. If it
+        is cancelled, it cancels those requests, except for captured saves, and still waits for
+        them. A second close does nothing.
+
+        Raises:
+            TypeError: The context is blocking.
+            Exception: The first failure of a request that nobody has retrieved.
+        """
+        await self.__aexit__(None, None, None)
+
+    def __enter__(self) -> "BlockingContext":
+        self._check_open()
+        if not self._dispatcher.is_blocking:
+            self._refuse_if_async()
+            self._become_blocking(self._dispatcher, self._shutdown)
+        return cast("BlockingContext", self)
+
+    def __exit__(
+        self,
+        kind: type[BaseException] | None,
+        error: BaseException | None,
+        traceback: TracebackType | None,
+    ) -> None:
+        if not self._dispatcher.is_blocking:
+            self._refuse_if_async()
+        self._shutdown.close_blocking(cancel=kind is not None)
+        if kind is None:
+            self._raise_unretrieved()
+
+    async def __aenter__(self) -> Self:
+        self._check_open()
+        self._refuse_if_blocking()
+        return self
+
+    async def __aexit__(
+        self,
+        kind: type[BaseException] | None,
+        error: BaseException | None,
+        traceback: TracebackType | None,
+    ) -> None:
+        self._refuse_if_blocking()
+        if closing := self._shutdown.begin(cancel=kind is not None):
+            await closing
+        if kind is None:
+            self._raise_unretrieved()
+
+    def _start(self, options: Options, blocking: bool) -> None:
+        fd_prealloc.grow()
+        at_exit.register_worker_exit()
+        dispatcher = Dispatcher(options, environment.default)
+        shutdown = Shutdown(dispatcher)
+        if blocking:
+            self._become_blocking(dispatcher, shutdown)
+        # These are set last, because in a forked child another thread may use them at once.
+        self._dispatcher, self._shutdown = dispatcher, shutdown
+
+    def _become_blocking(self, dispatcher: Dispatcher, shutdown: Shutdown) -> None:
+        dispatcher.become_blocking()
+        shutdown.cancel_exit_hook = at_exit.close_at_exit(shutdown.close_blocking)
+        on_drop(self, shutdown.close_in_background)
+
+    def _after_fork(self) -> None:
+        """Forget the parent's dispatcher. `__getattr__` makes a new one when it is first needed."""
+        self._restart_lock = threading.Lock()
+        if "_dispatcher" in vars(self) and not self._dispatcher.is_closing:
+            options = self._dispatcher.options
+            if "kvikio" in sys.modules:  # KvikIO's threads are not in this process.
+                options = dataclasses.replace(options, engine="native")
+            self._restart_args = options, self._dispatcher.is_blocking
+            fork.leak(self._shutdown)
+            del self._dispatcher, self._shutdown
+
+    if not TYPE_CHECKING:  # A type checker would otherwise accept every misspelled method.
+
+        def __getattr__(self, name):
+            if name in ("_dispatcher", "_shutdown") and "_restart_args" in vars(self):
+                with DeferSignals(), self._restart_lock:
+                    if name not in vars(self):
+                        self._start(*self._restart_args)
+            return object.__getattribute__(self, name)
+
+    def _check_open(self) -> None:
+        if self._dispatcher.is_closing:
+            raise ClosedError("the context is closed")
+
+    def _refuse_if_async(self) -> None:
+        if self._dispatcher.loop:
+            raise TypeError("this context is async: use `async with` or `await ctx.aclose()`")
+
+    def _refuse_if_blocking(self) -> None:
+        if self._dispatcher.is_blocking:
+            raise TypeError("this context is blocking: use `with` or `ctx.close()`")
+
+    def _raise_unretrieved(self) -> None:
+        self._dispatcher.unretrieved_saves.move_to(self._dispatcher.unretrieved)
+        if failure := self._dispatcher.unretrieved.take():
+            try:
+                raise failure
+            finally:
+                del failure  # Its traceback would be in a cycle with the caller's buffers.
+
+
+def core_of(context: "BaseContext | BlockingContext") -> Dispatcher:
+    """Return a context's core, for the server and the tools. In a forked child it is a new one."""
+    return cast(BaseContext, context)._dispatcher

@@ -1,0 +1,377 @@
+"""The types of a blocking context, and of its handles and arrays. Only type checkers import this.
+
+One class serves both kinds of context. `Context.read` returns a `Request[int]` in an async context
+and an `int` in a blocking one, but it can have only one annotation, which is the async one. So
+`with Context()`, `Context(blocking=True)` and `gpuio.open` claim to return the protocols below.
+At run time, `gpuio.BlockingContext` is just another name for `Context`, and so on.
+
+A call that makes a request has three overloads: it waits, it does not wait, or `wait` is a variable.
+Its other keywords are listed once, in a TypedDict. tests/typing/test_signatures.py fails if anything
+here differs from the real class, which has the docstrings.
+"""
+
+from collections.abc import Iterable, Iterator, Mapping
+from types import TracebackType
+from typing import Any, Literal, Protocol, Self, TypedDict, Unpack, overload
+
+import numpy as np
+
+from gpuio._api.context_stats import ContextStats
+from gpuio._base.priority import Priority
+from gpuio._base.source import SourceLike
+from gpuio._core import Progress, Request
+from gpuio._core.observe.trace import Trace
+from gpuio.arrays.kernels import KernelView
+from gpuio.checkpoints import Contents, Loading, Saving
+from gpuio.pipelines import Stream
+from gpuio.transports import Stat
+
+Names = list[str]
+"""Within `BlockingContext`, the name `list` is taken by a method."""
+
+
+class ContextKeywords(TypedDict, total=False):
+    engine: Literal["auto", "kvikio", "native"] | None
+    device: str | None
+    staging_bytes: int | str | None
+    cache_bytes: int | str | None
+    capture_bytes: int | str | None
+    threads: int | None
+    stall_timeout: float | None
+    token: str | None
+
+
+class RequestKeywords(TypedDict, total=False):
+    priority: Priority | str
+    timeout: float | None
+    deadline: float | None
+    user_data: object
+
+
+class TransferKeywords(RequestKeywords, total=False):
+    after: object
+
+
+class ReadKeywords(TransferKeywords, total=False):
+    partial: bool
+
+
+class WriteKeywords(TransferKeywords, total=False):
+    durable: bool
+
+
+class ReadManyKeywords(TransferKeywords, total=False):
+    rows: Any
+
+
+class WriteManyKeywords(WriteKeywords, total=False):
+    rows: Any
+
+
+class MapKeywords(RequestKeywords, total=False):
+    create: bool
+    framework: Literal["cupy", "numpy", "torch"] | None
+
+
+class PlacementKeywords(RequestKeywords, total=False):
+    framework: Literal["cupy", "numpy", "torch", "jax"] | None
+    device: object
+
+
+class LoadKeywords(PlacementKeywords, TransferKeywords, total=False):
+    names: Iterable[str] | None
+    slices: Any
+    into: Any
+    strict: bool
+    cast: bool
+    progress: Progress
+
+
+class SaveKeywords(TransferKeywords, total=False):
+    metadata: Mapping[str, str] | None
+    overwrite: bool
+    progress: Progress
+
+
+class FetchKeywords(TransferKeywords, total=False):
+    cache: bool
+
+
+class BlockingClosable(Protocol):
+    """What the three types have in common."""
+
+    def close(self) -> None: ...
+    def __enter__(self) -> Self: ...
+    def __exit__(
+        self,
+        kind: type[BaseException] | None,
+        error: BaseException | None,
+        traceback: TracebackType | None,
+        /,
+    ) -> None: ...
+
+
+# fmt: off
+class BlockingContext(BlockingClosable, Protocol):
+    """A `Context` whose calls wait and return their results. `Context` documents each call."""
+
+    @overload
+    def read(self, source: SourceLike, buffer: Any, offset: int = 0, *,
+        wait: Literal[True] = True, **keywords: Unpack[ReadKeywords]) -> int: ...
+    @overload
+    def read(self, source: SourceLike, buffer: Any, offset: int = 0, *,
+        wait: Literal[False], **keywords: Unpack[ReadKeywords]) -> Request[int]: ...
+    @overload
+    def read(self, source: SourceLike, buffer: Any, offset: int = 0, *,
+        wait: bool, **keywords: Unpack[ReadKeywords]) -> int | Request[int]: ...
+
+    @overload
+    def write(self, source: SourceLike, buffer: Any, offset: int | None = None, *,
+        wait: Literal[True] = True, **keywords: Unpack[WriteKeywords]) -> int: ...
+    @overload
+    def write(self, source: SourceLike, buffer: Any, offset: int | None = None, *,
+        wait: Literal[False], **keywords: Unpack[WriteKeywords]) -> Request[int]: ...
+    @overload
+    def write(self, source: SourceLike, buffer: Any, offset: int | None = None, *,
+        wait: bool, **keywords: Unpack[WriteKeywords]) -> int | Request[int]: ...
+
+    @overload
+    def read_many(self, source: SourceLike, buffers: Any, offsets: Any, *,
+        wait: Literal[True] = True, **keywords: Unpack[ReadManyKeywords]) -> int: ...
+    @overload
+    def read_many(self, source: SourceLike, buffers: Any, offsets: Any, *,
+        wait: Literal[False], **keywords: Unpack[ReadManyKeywords]) -> Request[int]: ...
+    @overload
+    def read_many(self, source: SourceLike, buffers: Any, offsets: Any, *,
+        wait: bool, **keywords: Unpack[ReadManyKeywords]) -> int | Request[int]: ...
+
+    @overload
+    def write_many(self, source: SourceLike, buffers: Any, offsets: Any, *,
+        wait: Literal[True] = True, **keywords: Unpack[WriteManyKeywords]) -> int: ...
+    @overload
+    def write_many(self, source: SourceLike, buffers: Any, offsets: Any, *,
+        wait: Literal[False], **keywords: Unpack[WriteManyKeywords]) -> Request[int]: ...
+    @overload
+    def write_many(self, source: SourceLike, buffers: Any, offsets: Any, *,
+        wait: bool, **keywords: Unpack[WriteManyKeywords]) -> int | Request[int]: ...
+
+    def open(self, source: SourceLike, mode: Literal["r", "r+", "w"] = "r", *,
+        durable: bool = False, wait: bool = True,
+        **keywords: Unpack[RequestKeywords]) -> "BlockingHandle": ...
+
+    @overload
+    def stat(self, source: SourceLike, *,
+        wait: Literal[True] = True, **keywords: Unpack[RequestKeywords]) -> Stat: ...
+    @overload
+    def stat(self, source: SourceLike, *,
+        wait: Literal[False], **keywords: Unpack[RequestKeywords]) -> Request[Stat]: ...
+    @overload
+    def stat(self, source: SourceLike, *,
+        wait: bool, **keywords: Unpack[RequestKeywords]) -> Stat | Request[Stat]: ...
+
+    @overload
+    def list(self, folder: SourceLike, *,
+        wait: Literal[True] = True, **keywords: Unpack[RequestKeywords]) -> Names: ...
+    @overload
+    def list(self, folder: SourceLike, *,
+        wait: Literal[False], **keywords: Unpack[RequestKeywords]) -> Request[Names]: ...
+    @overload
+    def list(self, folder: SourceLike, *,
+        wait: bool, **keywords: Unpack[RequestKeywords]) -> Names | Request[Names]: ...
+
+    @overload
+    def rename(self, source: SourceLike, target: SourceLike, *,
+        wait: Literal[True] = True, **keywords: Unpack[RequestKeywords]) -> None: ...
+    @overload
+    def rename(self, source: SourceLike, target: SourceLike, *,
+        wait: Literal[False], **keywords: Unpack[RequestKeywords]) -> Request[None]: ...
+    @overload
+    def rename(self, source: SourceLike, target: SourceLike, *,
+        wait: bool, **keywords: Unpack[RequestKeywords]) -> None | Request[None]: ...
+
+    @overload
+    def remove(self, source: SourceLike, *,
+        wait: Literal[True] = True, **keywords: Unpack[RequestKeywords]) -> None: ...
+    @overload
+    def remove(self, source: SourceLike, *,
+        wait: Literal[False], **keywords: Unpack[RequestKeywords]) -> Request[None]: ...
+    @overload
+    def remove(self, source: SourceLike, *,
+        wait: bool, **keywords: Unpack[RequestKeywords]) -> None | Request[None]: ...
+
+    def empty(self, shape: Any, dtype: Any = np.uint8, *,
+        device: object = None, framework: Literal["cupy", "numpy", "torch"] | None = None,
+        ) -> Any: ...
+
+    @overload
+    def map(self, source: SourceLike, shape: Any = None, dtype: Any = np.uint8, *,
+        wait: Literal[True] = True, **keywords: Unpack[MapKeywords]) -> Any: ...
+    @overload
+    def map(self, source: SourceLike, shape: Any = None, dtype: Any = np.uint8, *,
+        wait: Literal[False], **keywords: Unpack[MapKeywords]) -> Request[Any]: ...
+    @overload
+    def map(self, source: SourceLike, shape: Any = None, dtype: Any = np.uint8, *,
+        wait: bool, **keywords: Unpack[MapKeywords]) -> Any | Request[Any]: ...
+
+    def expose(self, source: SourceLike, array: Any) -> None: ...
+
+    def array(self, source: SourceLike, shape: Any = None, dtype: Any = None,
+        offset: int | None = None, *, name: str | None = None, mode: Literal["r", "r+", "w+"] = "r",
+        check_changes: bool = True, wait: bool = True,
+        **keywords: Unpack[PlacementKeywords]) -> "BlockingArray": ...
+
+    def stream(self, sources: SourceLike | Iterable[SourceLike], *,
+        chunk_bytes: int | str = 64 << 20, depth: int = 4, progress: Progress = None,
+        **keywords: Unpack[PlacementKeywords]) -> Stream: ...
+
+    @overload
+    def load(self, source: SourceLike | Iterable[SourceLike], *,
+        wait: Literal[True] = True, **keywords: Unpack[LoadKeywords]) -> Any: ...
+    @overload
+    def load(self, source: SourceLike | Iterable[SourceLike], *,
+        wait: Literal[False], **keywords: Unpack[LoadKeywords]) -> Loading: ...
+    @overload
+    def load(self, source: SourceLike | Iterable[SourceLike], *,
+        wait: bool, **keywords: Unpack[LoadKeywords]) -> Any | Loading: ...
+
+    @overload
+    def inspect(self, source: SourceLike | Iterable[SourceLike], *,
+        wait: Literal[True] = True, **keywords: Unpack[RequestKeywords]) -> Contents: ...
+    @overload
+    def inspect(self, source: SourceLike | Iterable[SourceLike], *,
+        wait: Literal[False], **keywords: Unpack[RequestKeywords]) -> Request[Contents]: ...
+    @overload
+    def inspect(self, source: SourceLike | Iterable[SourceLike], *,
+        wait: bool, **keywords: Unpack[RequestKeywords]) -> Contents | Request[Contents]: ...
+
+    @overload
+    def save(self, target: SourceLike, state: Any, *,
+        wait: Literal[True] = True, **keywords: Unpack[SaveKeywords]) -> int: ...
+    @overload
+    def save(self, target: SourceLike, state: Any, *,
+        wait: Literal[False], **keywords: Unpack[SaveKeywords]) -> Saving: ...
+    @overload
+    def save(self, target: SourceLike, state: Any, *,
+        wait: bool, **keywords: Unpack[SaveKeywords]) -> int | Saving: ...
+
+    def time(self) -> float: ...
+    def stats(self) -> ContextStats: ...
+    def trace(self, *, limit: int = 100_000) -> Trace: ...
+
+
+class BlockingHandle(BlockingClosable, Protocol):
+    """A `Handle` of a blocking context. `Handle` documents each call."""
+
+    @property
+    def closed(self) -> bool: ...
+
+    @overload
+    def read(self, buffer: Any, offset: int = 0, *,
+        wait: Literal[True] = True, **keywords: Unpack[ReadKeywords]) -> int: ...
+    @overload
+    def read(self, buffer: Any, offset: int = 0, *,
+        wait: Literal[False], **keywords: Unpack[ReadKeywords]) -> Request[int]: ...
+    @overload
+    def read(self, buffer: Any, offset: int = 0, *,
+        wait: bool, **keywords: Unpack[ReadKeywords]) -> int | Request[int]: ...
+
+    @overload
+    def write(self, buffer: Any, offset: int = 0, *,
+        wait: Literal[True] = True, **keywords: Unpack[WriteKeywords]) -> int: ...
+    @overload
+    def write(self, buffer: Any, offset: int = 0, *,
+        wait: Literal[False], **keywords: Unpack[WriteKeywords]) -> Request[int]: ...
+    @overload
+    def write(self, buffer: Any, offset: int = 0, *,
+        wait: bool, **keywords: Unpack[WriteKeywords]) -> int | Request[int]: ...
+
+    @overload
+    def read_many(self, buffers: Any, offsets: Any, *,
+        wait: Literal[True] = True, **keywords: Unpack[ReadManyKeywords]) -> int: ...
+    @overload
+    def read_many(self, buffers: Any, offsets: Any, *,
+        wait: Literal[False], **keywords: Unpack[ReadManyKeywords]) -> Request[int]: ...
+    @overload
+    def read_many(self, buffers: Any, offsets: Any, *,
+        wait: bool, **keywords: Unpack[ReadManyKeywords]) -> int | Request[int]: ...
+
+    @overload
+    def write_many(self, buffers: Any, offsets: Any, *,
+        wait: Literal[True] = True, **keywords: Unpack[WriteManyKeywords]) -> int: ...
+    @overload
+    def write_many(self, buffers: Any, offsets: Any, *,
+        wait: Literal[False], **keywords: Unpack[WriteManyKeywords]) -> Request[int]: ...
+    @overload
+    def write_many(self, buffers: Any, offsets: Any, *,
+        wait: bool, **keywords: Unpack[WriteManyKeywords]) -> int | Request[int]: ...
+
+    @overload
+    def stat(self, *,
+        wait: Literal[True] = True, **keywords: Unpack[RequestKeywords]) -> Stat: ...
+    @overload
+    def stat(self, *,
+        wait: Literal[False], **keywords: Unpack[RequestKeywords]) -> Request[Stat]: ...
+    @overload
+    def stat(self, *,
+        wait: bool, **keywords: Unpack[RequestKeywords]) -> Stat | Request[Stat]: ...
+
+
+class BlockingArray(BlockingClosable, Protocol):
+    """An `Array` of a blocking context, or from `gpuio.open`. `Array` documents each member."""
+
+    @property
+    def shape(self) -> tuple[int, ...]: ...
+    @property
+    def dtype(self) -> np.dtype[Any]: ...
+    @property
+    def ndim(self) -> int: ...
+    @property
+    def size(self) -> int: ...
+    @property
+    def nbytes(self) -> int: ...
+    @property
+    def closed(self) -> bool: ...
+
+    @overload
+    def fetch(self, key: Any, out: Any = None, *,
+        wait: Literal[True] = True, **keywords: Unpack[FetchKeywords]) -> Any: ...
+    @overload
+    def fetch(self, key: Any, out: Any = None, *,
+        wait: Literal[False], **keywords: Unpack[FetchKeywords]) -> Request[Any]: ...
+    @overload
+    def fetch(self, key: Any, out: Any = None, *,
+        wait: bool, **keywords: Unpack[FetchKeywords]) -> Any | Request[Any]: ...
+
+    @overload
+    def store(self, key: Any, value: Any, *,
+        wait: Literal[True] = True, **keywords: Unpack[TransferKeywords]) -> None: ...
+    @overload
+    def store(self, key: Any, value: Any, *,
+        wait: Literal[False], **keywords: Unpack[TransferKeywords]) -> Request[None]: ...
+    @overload
+    def store(self, key: Any, value: Any, *,
+        wait: bool, **keywords: Unpack[TransferKeywords]) -> None | Request[None]: ...
+
+    def prefetch(self, start: int, count: int, *,
+        wait: bool = True, **keywords: Unpack[TransferKeywords]) -> Request[None]: ...
+
+    @overload
+    def sync(self, *,
+        wait: Literal[True] = True, **keywords: Unpack[RequestKeywords]) -> None: ...
+    @overload
+    def sync(self, *,
+        wait: Literal[False], **keywords: Unpack[RequestKeywords]) -> Request[None]: ...
+    @overload
+    def sync(self, *,
+        wait: bool, **keywords: Unpack[RequestKeywords]) -> None | Request[None]: ...
+
+    def kernel_view(self, *,
+        cache_bytes: int | str | None = None, timeout: float | None = None) -> KernelView: ...
+
+    def invalidate(self) -> None: ...
+    def __len__(self) -> int: ...
+    def __iter__(self) -> Iterator[Any]: ...
+    def __getitem__(self, key: Any) -> Any: ...
+    def __setitem__(self, key: Any, value: Any) -> None: ...
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray[Any, Any]: ...
+# fmt: on
