@@ -54,7 +54,7 @@ def test_a_program_in_the_manual_runs(pytester, tmp_path, program):
 @pytest.mark.parametrize(
     ("page", "names"),
     [
-        ("api", [gpuio.__all__, *map(vars, (gpuio.Context, gpuio.Handle, gpuio.Request))]),
+        ("api", [gpuio.__all__, *map(dir, (gpuio.Context, gpuio.Handle, gpuio.Request))]),
         ("arrays", [vars(gpuio.Array)]),
         ("observing", [vars(gpuio.Trace), gpuio.Record._fields]),
         ("testing", [testing.__all__, *(vars(getattr(testing, x)) for x in testing.__all__)]),

@@ -5,9 +5,9 @@ and an `int` in a blocking one, but it can have only one annotation, which is th
 `with Context()`, `Context(blocking=True)` and `gpuio.open` claim to return the protocols below.
 At run time, `gpuio.BlockingContext` is just another name for `Context`, and so on.
 
-A call that makes a request has three overloads: it waits, it does not wait, or `wait` is a variable.
-Its other keywords are listed once, in a TypedDict. tests/typing/test_signatures.py fails if anything
-here differs from the real class, which has the docstrings.
+A call that makes a request has three overloads: `wait` is true, it is false, or it is a variable.
+The call's other keywords are listed once, in a TypedDict. The real classes have the docstrings, and
+tests/typing/test_signatures.py fails if a signature here differs from theirs.
 """
 
 from collections.abc import Iterable, Iterator, Mapping
@@ -187,7 +187,7 @@ class BlockingContext(BlockingClosable, Protocol):
         wait: Literal[False], **keywords: Unpack[RequestKeywords]) -> Request[None]: ...
     @overload
     def rename(self, source: SourceLike, target: SourceLike, *,
-        wait: bool, **keywords: Unpack[RequestKeywords]) -> None | Request[None]: ...
+        wait: bool, **keywords: Unpack[RequestKeywords]) -> Request[None] | None: ...
 
     @overload
     def remove(self, source: SourceLike, *,
@@ -197,7 +197,7 @@ class BlockingContext(BlockingClosable, Protocol):
         wait: Literal[False], **keywords: Unpack[RequestKeywords]) -> Request[None]: ...
     @overload
     def remove(self, source: SourceLike, *,
-        wait: bool, **keywords: Unpack[RequestKeywords]) -> None | Request[None]: ...
+        wait: bool, **keywords: Unpack[RequestKeywords]) -> Request[None] | None: ...
 
     def empty(self, shape: Any, dtype: Any = np.uint8, *,
         device: object = None, framework: Literal["cupy", "numpy", "torch"] | None = None,
@@ -350,7 +350,7 @@ class BlockingArray(BlockingClosable, Protocol):
         wait: Literal[False], **keywords: Unpack[TransferKeywords]) -> Request[None]: ...
     @overload
     def store(self, key: Any, value: Any, *,
-        wait: bool, **keywords: Unpack[TransferKeywords]) -> None | Request[None]: ...
+        wait: bool, **keywords: Unpack[TransferKeywords]) -> Request[None] | None: ...
 
     def prefetch(self, start: int, count: int, *,
         wait: bool = True, **keywords: Unpack[TransferKeywords]) -> Request[None]: ...
@@ -363,7 +363,7 @@ class BlockingArray(BlockingClosable, Protocol):
         wait: Literal[False], **keywords: Unpack[RequestKeywords]) -> Request[None]: ...
     @overload
     def sync(self, *,
-        wait: bool, **keywords: Unpack[RequestKeywords]) -> None | Request[None]: ...
+        wait: bool, **keywords: Unpack[RequestKeywords]) -> Request[None] | None: ...
 
     def kernel_view(self, *,
         cache_bytes: int | str | None = None, timeout: float | None = None) -> KernelView: ...

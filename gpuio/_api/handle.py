@@ -77,19 +77,9 @@ class Handle(Closable):
             async with ctx.open("table.bin") as handle:
                 await handle.read(row, 7 * row.nbytes)
         """
-        file = self._file
-        op = Operation(
-            self._core,
-            "read",
-            file.source.text,
-            priority,
-            timeout,
-            deadline,
-            user_data,
-            wait,
-            after,
-        )
-        return file.read(op, buffer, offset, partial)
+        core, source = self._core, self._file.source.text
+        op = Operation(core, "read", source, priority, timeout, deadline, user_data, wait, after)
+        return self._file.read(op, buffer, offset, partial)
 
     def write(
         self,

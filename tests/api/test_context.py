@@ -281,14 +281,14 @@ async def test_stats_count_the_reads_that_the_page_cache_answered_at_once(ctx, p
     assert counts == {"hits": 2, "hit_bytes": 30}
 
 
-async def test_an_unknown_keyword_is_named_with_the_source(ctx, path):
+async def test_an_unknown_keyword_is_named_with_the_method(ctx, path):
     async with ctx.open(path) as handle:
-        for call, *arguments in (
-            (ctx.read, path, blank(1)),
-            (handle.read, blank(1)),
-            (ctx.load, path),
+        for name, call, *arguments in (
+            ("Context.read", ctx.read, path, blank(1)),
+            ("Handle.read", handle.read, blank(1)),
+            ("Context.load", ctx.load, path),
         ):
-            with pytest.raises(TypeError, match=r"data\.bin: a request takes no keyword 'size'"):
+            with pytest.raises(TypeError, match=rf"{name}\(\) got an unexpected keyword .* 'size'"):
                 call(*arguments, size=1)
 
 
