@@ -1,4 +1,4 @@
-"""Servers in processes of their own, a relay that can be cut, and a client of bare frames."""
+"""Servers in processes of their own, a TCP proxy that can be cut, and a client of bare frames."""
 
 import asyncio
 import contextlib
@@ -19,7 +19,7 @@ from tests.support import ROOT
 
 
 class ServerProcess:
-    """`gpuio serve`, or a program that prints a server's URL."""
+    """Runs `gpuio serve`, or a program that prints a server's URL."""
 
     def __init__(self, *arguments, program=None, **environment):
         start = (
@@ -37,7 +37,7 @@ class ServerProcess:
         self.url = self.process.stdout.readline().strip()
         assert self.url.startswith("rdma://"), self.process.communicate()
         self.port = urlsplit(self.url).port
-        self.complaints = None
+        self.stderr = None
 
     def __enter__(self):
         return self
@@ -48,12 +48,12 @@ class ServerProcess:
         self.wait()
 
     def wait(self):
-        if self.complaints is None:
+        if self.stderr is None:
             try:
-                self.complaints = self.process.communicate(timeout=40)[1]
+                self.stderr = self.process.communicate(timeout=40)[1]
             finally:
                 self.process.kill()
-            assert "Traceback" not in self.complaints, self.complaints
+            assert "Traceback" not in self.stderr, self.stderr
         return self.process.returncode
 
     def kill(self):
@@ -86,25 +86,27 @@ class ServerProcess:
             return next(int(x.split()[1]) << 10 for x in status if x.startswith("RssAnon"))
 
 
-class Relay:
-    """Passes connections on to a server, and keeps what crosses. `passes(n, inward, so_far)` says
-    whether more may go on the nth connection; else that falls silent until the relay is left.
-    It takes up to `step_bytes` from a socket at a time."""
+class TcpProxy:
+    """Forwards connections to a server, and keeps the start of each in `seen`.
 
-    def __init__(self, port, passes=lambda number, inward, so_far: True, step_bytes=1 << 16):
+    `passes(n, inbound, so_far)` says whether more bytes may go on the nth connection. While it says
+    no, that direction is silent. The proxy reads up to `step_bytes` from a socket at a time.
+    """
+
+    def __init__(self, port, passes=lambda number, inbound, so_far: True, step_bytes=1 << 16):
         self._step_bytes = step_bytes
         self.passes, self.seen, self.connections = passes, bytearray(), 0
         self._port, self._sockets, self._threads = port, [], []
         self._listener = socket.create_server(("127.0.0.1", 0))
         self.url = f"rdma://127.0.0.1:{self._listener.getsockname()[1]}"
-        self._left, self.is_holding = threading.Event(), False
+        self._closed, self.is_holding = threading.Event(), False
         self._start(self._accept)
 
     def __enter__(self):
         return self
 
     def __exit__(self, *_):
-        self._left.set()
+        self._closed.set()
         self._listener.shutdown(socket.SHUT_RDWR)
         self._threads[0].join()
         self.cut()
@@ -113,9 +115,9 @@ class Relay:
         for each in (self._listener, *self._sockets):
             each.close()
 
-    def cut(self, first=None, but=0):
-        """The connections so far, or the first so many, but for some at the start."""
-        for each in self._sockets[2 * but : first and 2 * first]:
+    def cut(self, first=None, skip=0):
+        """Shut down the connections so far, or the `first` so many, except the first `skip`."""
+        for each in self._sockets[2 * skip : first and 2 * first]:
             with contextlib.suppress(OSError):
                 each.shutdown(socket.SHUT_RDWR)
 
@@ -133,14 +135,14 @@ class Relay:
                 self._start(self._copy, number, True, near, far)
                 self._start(self._copy, number, False, far, near)
 
-    def _copy(self, number, inward, origin, to):
+    def _copy(self, number, inbound, origin, to):
         so_far = 0
         to.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         with contextlib.suppress(OSError):
             while data := origin.recv(self._step_bytes):
-                while not self.passes(number, inward, so_far):
+                while not self.passes(number, inbound, so_far):
                     self.is_holding = True
-                    if self._left.wait(0.005):
+                    if self._closed.wait(0.005):
                         return
                 self.seen += data[: max(4096 - so_far, 0)]
                 so_far += len(data)
@@ -148,14 +150,14 @@ class Relay:
             to.shutdown(socket.SHUT_WR)
 
 
-class Raw:
-    """Connections to a server, on which a test sends what frames it likes."""
+class RawClient:
+    """A session with a server, on which a test sends whatever frames it likes."""
 
     def __init__(self, url, token=None):
         self._port, self._token, self._all, self._number = urlsplit(url).port, token, [], 0
 
     async def __aenter__(self):
-        self.control, self.session = await self.dial(handshake.NEW_SESSION)
+        self.control, self.session = await self.authenticate(handshake.NEW_SESSION)
         return self
 
     async def __aexit__(self, *_):
@@ -169,35 +171,38 @@ class Raw:
         self._all.append(Connection(socket.create_connection(("127.0.0.1", self._port))))
         return self._all[-1]
 
-    async def dial(self, session):
+    async def authenticate(self, session):
         connection = self.connect()
-        return connection, (await handshake.introduce(connection, self._token, session)).session
+        return connection, (
+            await handshake.authenticate_to_server(connection, self._token, session)
+        ).session
 
-    async def lane(self):
-        return (await self.dial(self.session))[0]
+    async def data_connection(self):
+        return (await self.authenticate(self.session))[0]
 
     def send(self, kind, **fields):
         self._number += 1
         self.control.post(Frame(kind, id=self._number, **fields))
         return self._number
 
-    async def ask(self, kind, **fields):
+    async def request(self, kind, **fields):
         self.send(kind, **fields)
         return await self.control.receive()
 
     async def open(self, name, mode=Mode.READ):
-        answer = await self.ask(Kind.OPEN, flags=wire.MODES.index(mode), body=name + b"\0")
-        assert answer.kind is Kind.DONE, answer
-        return answer.id
+        reply = await self.request(Kind.OPEN, flags=wire.MODES.index(mode), body=name + b"\0")
+        assert reply.kind is Kind.DONE, reply
+        return reply.id
 
 
-def chunk(kind, handle, *pieces, **fields):
+def transfer_frame(kind, handle, *pieces, **fields):
+    """Return a READ or WRITE of these pieces, each an offset and a size."""
     body = b"".join(value.to_bytes(8, "little") for piece in pieces for value in piece)
     return Frame(kind, handle=handle, count=sum(size for _, size in pieces), body=body, **fields)
 
 
 async def is_closed(connection):
-    """Whether the server ends it soon, whatever it says first."""
+    """Return whether the server closes a connection soon, whatever it sends first."""
     try:
         async with asyncio.timeout(3):
             while True:

@@ -1,17 +1,21 @@
 """`gpuio.serve`: exports a folder and named regions to rdma:// clients.
 
-- _server.py    `serve` itself: starting and draining
-- _acceptor.py      taking connections, and their limits
-- _state.py      what all clients share
-- _exports.py   which source a client's name stands for, if any
-- _client.py    one client's session: its requests and its handles
-- _client_handle.py    a handle, and the context's requests on it
-- _tcp_handler.py      reads and writes on a TCP data connection
-- _fabric_handler.py      reads and writes over a link, by UCX or libfabric
-- _buffers.py   the memory that bytes pass through, and its bound
-- _socket_io.py      threads that move that memory to and from sockets
+The server is asyncio code that turns each client's frames into requests of a context. It may import
+`_api`, the core's `__init__`, and the layers below those. The frames, the handshake and the
+endpoints are in `gpuio.transports.remote`, whose `__init__` also explains sessions and links.
 
-The frames, the handshake and the links themselves are in `gpuio.transports.remote`.
+- _server.py          `serve` and `Server`: listening and draining
+- _acceptor.py        accepts and authenticates connections, and limits their number
+- _client.py          serves one client's control connection
+- _tcp_handler.py     serves reads and writes on a data connection
+- _fabric_handler.py  serves reads and writes over a link
+- _client_handle.py   a file or region that a client has open
+- _rewriting.py       lets such a handle replace a region's contents
+- _requests.py        turns a frame into a request's keywords, and a failure into an errno
+- _state.py           what all clients share
+- _exports.py         maps a client's name to a source, or refuses it
+- _buffers.py         the bounded pool of buffers that bytes pass through
+- _socket_io.py       threads that copy those buffers to and from sockets
 """
 
 from gpuio.server._server import Server, serve

@@ -1,4 +1,4 @@
-"""Takes connections, lets in those that prove themselves, and sees them out."""
+"""Accepts connections, authenticates them, and serves each in a task."""
 
 import asyncio
 import contextlib
@@ -11,47 +11,55 @@ import socket
 from typing import Any
 
 from gpuio._runtime.callbacks import GuardedLogger
-from gpuio.server._client import Client
-from gpuio.server._state import Site
-from gpuio.server._tcp_handler import serve_lane
+from gpuio.server._client import ClientSession
+from gpuio.server._state import ServerState
+from gpuio.server._tcp_handler import serve_data_connection
 from gpuio.transports.remote import handshake, wire
 from gpuio.transports.remote.connection import Connection
+from gpuio.transports.remote.handshake import AuthenticatedClient
 
 log = GuardedLogger(logging.getLogger("gpuio.server"))
 
 MAX_CONNECTIONS = 4096
-MAX_LANES = 32
-HANDSHAKE_S = 5.0
+MAX_DATA_CONNECTIONS = 32
+"""One client may have this many."""
+HANDSHAKE_TIMEOUT_S = 5.0
 ACCEPTS_PER_TURN = 64
-PAUSE_S = 0.1
+ACCEPT_RETRY_S = 0.1
 
 
-class Door:
-    def __init__(self, site: Site, listener: socket.socket, token: str | None, limit: int) -> None:
-        self.clients: dict[bytes, Client] = {}
-        self._site, self._listener, self._token, self._limit = site, listener, token, limit
+class Acceptor:
+    """Owns the listening socket and every connection."""
+
+    def __init__(
+        self, state: ServerState, listener: socket.socket, token: str | None, limit: int
+    ) -> None:
+        self.clients: dict[bytes, ClientSession] = {}
+        self.state, self._listener, self._token, self._limit = state, listener, token, limit
         self._loop = asyncio.get_running_loop()
         self._tasks: set[asyncio.Task[None]] = set()
-        # A lane is not read while its request is served, but hanging up must stop that request.
-        self._hang_ups = select.epoll()
-        self._lanes: dict[int, asyncio.Task[Any]] = {}
-        self._loop.add_reader(self._hang_ups.fileno(), self._on_hang_up)
-        self._numbers = itertools.count(1)
-        self._pause: asyncio.TimerHandle | None = None
+        # A client stops a request by closing its data connection, but nothing reads that connection
+        # while the request is served. So this watches for the close.
+        self._hangup_poller = select.epoll()
+        self._data_tasks: dict[int, asyncio.Task[Any]] = {}
+        self._loop.add_reader(self._hangup_poller.fileno(), self._on_hangup)
+        self._connection_ids = itertools.count(1)
+        self._retry_timer: asyncio.TimerHandle | None = None
         self._listen()
 
     async def close(self) -> None:
-        if self._pause:
-            self._pause.cancel()
+        """Stop listening, and cancel and wait for every connection's task."""
+        if self._retry_timer:
+            self._retry_timer.cancel()
         self._loop.remove_reader(self._listener.fileno())
         with contextlib.suppress(OSError):
-            self._listener.shutdown(socket.SHUT_RDWR)  # a forked child may have a copy
+            self._listener.shutdown(socket.SHUT_RDWR)  # A forked child may have a copy.
         self._listener.close()
         for task in self._tasks:
             task.cancel()
         await asyncio.gather(*self._tasks, return_exceptions=True)
-        self._loop.remove_reader(self._hang_ups.fileno())
-        self._hang_ups.close()
+        self._loop.remove_reader(self._hangup_poller.fileno())
+        self._hangup_poller.close()
 
     def _listen(self) -> None:
         self._loop.add_reader(self._listener.fileno(), self._accept)
@@ -62,79 +70,83 @@ class Door:
                 sock, address = self._listener.accept()
             except (BlockingIOError, ConnectionError):
                 return
-            except OSError as error:
+            except OSError as error:  # We may be out of descriptors, so do not spin.
                 log.warning("The server cannot take a connection: %s", error)
                 self._loop.remove_reader(self._listener.fileno())
-                self._pause = self._loop.call_later(PAUSE_S, self._listen)
+                self._retry_timer = self._loop.call_later(ACCEPT_RETRY_S, self._listen)
                 return
             connection = Connection(sock)
             if len(self._tasks) >= self._limit:
-                connection.post(handshake.greeting(), wire.encode_error(0, self._full()))
+                connection.post(handshake.greeting(), wire.encode_error(0, self._limit_error()))
                 connection.close()
                 continue
-            self._tasks.add(task := self._loop.create_task(self._see_to(connection, address[0])))
+            self._tasks.add(
+                task := self._loop.create_task(self._serve_connection(connection, address[0]))
+            )
             task.add_done_callback(self._tasks.discard)
             task.add_done_callback(lambda _, connection=connection: connection.close())  # type: ignore[misc]
 
-    async def _see_to(self, connection: Connection, origin: str) -> None:
+    async def _serve_connection(self, connection: Connection, origin: str) -> None:
         try:
-            async with asyncio.timeout(HANDSHAKE_S):
-                visitor = await handshake.examine(connection, self._token)
-            if visitor.session == handshake.NEW_SESSION:
-                await self._serve_session(connection, visitor)
+            async with asyncio.timeout(HANDSHAKE_TIMEOUT_S):
+                peer = await handshake.authenticate_client(connection, self._token)
+            if peer.session == handshake.NEW_SESSION:
+                await self._serve_session(connection, peer)
             else:
-                await self._serve_lane(connection, visitor)
+                await self._serve_data_connection(connection, peer)
         except OSError as error:
             if not isinstance(error, ConnectionResetError | BrokenPipeError):
                 log.info("A connection from %s was ended: %s", origin, error.strerror or "too slow")
-            if isinstance(error, wire.ProtocolError | Refusal | PermissionError):
+            if isinstance(error, wire.ProtocolError | _RefusedError | PermissionError):
                 connection.post(wire.encode_error(0, error))
 
-    async def _serve_session(self, connection: Connection, visitor: handshake.Visitor) -> None:
-        if self._site.is_draining:
-            raise Refusal(errno.ECONNREFUSED, "The server is shutting down")
+    async def _serve_session(self, connection: Connection, peer: AuthenticatedClient) -> None:
+        if self.state.is_draining:
+            raise _RefusedError(errno.ECONNREFUSED, "The server is shutting down")
         session = secrets.token_bytes(handshake.SESSION_BYTES)
-        client = self.clients[session] = Client(self._site, connection)
+        client = self.clients[session] = ClientSession(self.state, connection)
         try:
-            connection.post(visitor.welcome(self._token, session, self._site.features))
+            connection.post(peer.acceptance(self._token, session, self.state.features))
             await client.serve()
-        except wire.ProtocolError as error:
+        except wire.ProtocolError as error:  # It must be sent before the shutdown below.
             connection.post(wire.encode_error(0, error))
             raise
         finally:
-            connection.hang_up()
+            connection.shutdown()
             del self.clients[session]
             await client.close()
 
-    async def _serve_lane(self, connection: Connection, visitor: handshake.Visitor) -> None:
-        client, task = self.clients.get(visitor.session), asyncio.current_task()
+    async def _serve_data_connection(
+        self, connection: Connection, peer: AuthenticatedClient
+    ) -> None:
+        client, task = self.clients.get(peer.session), asyncio.current_task()
         assert task
         if not client:
-            raise Refusal(errno.ECONNRESET, "The session has ended")
-        # A client can do with one lane, so half the places are kept for those who have none.
-        has = len(client.live_lanes())
-        if has >= MAX_LANES or (has and len(self._tasks) > self._limit // 2):
-            raise self._full()
-        number = next(self._numbers)
-        client.lanes[task], self._lanes[connection.fd] = (number, connection), task
-        self._hang_ups.register(connection.fd, select.EPOLLRDHUP | select.EPOLLONESHOT)
+            raise _RefusedError(errno.ECONNRESET, "The session has ended")
+        # One data connection is enough to work, so half the limit is kept for clients with none.
+        count = len(client.live_data_connections())
+        if count >= MAX_DATA_CONNECTIONS or (count and len(self._tasks) > self._limit // 2):
+            raise self._limit_error()
+        connection_id = next(self._connection_ids)
+        client.data_connections[task] = connection_id, connection
+        self._data_tasks[connection.fd] = task
+        self._hangup_poller.register(connection.fd, select.EPOLLRDHUP | select.EPOLLONESHOT)
         try:
-            connection.post(
-                visitor.welcome(self._token, visitor.session, self._site.features, number)
-            )
-            await serve_lane(client, connection)
+            features = self.state.features
+            connection.post(peer.acceptance(self._token, peer.session, features, connection_id))
+            await serve_data_connection(client, connection)
         finally:
-            self._hang_ups.unregister(connection.fd)
-            del client.lanes[task], self._lanes[connection.fd]
+            self._hangup_poller.unregister(connection.fd)
+            del client.data_connections[task], self._data_tasks[connection.fd]
 
-    def _on_hang_up(self) -> None:
-        for fd, _ in self._hang_ups.poll(0):
-            self._lanes[fd].cancel()
+    def _on_hangup(self) -> None:
+        for fd, _ in self._hangup_poller.poll(0):
+            self._data_tasks[fd].cancel()
 
-    def _full(self) -> OSError:
-        limits = f"{self._limit} connections, and {MAX_LANES} lanes of a client"
-        return Refusal(errno.ECONNREFUSED, f"The server takes at most {limits}")
+    def _limit_error(self) -> OSError:
+        limits = f"{self._limit} connections, and {MAX_DATA_CONNECTIONS} lanes of a client"
+        return _RefusedError(errno.ECONNREFUSED, f"The server takes at most {limits}")
 
 
-class Refusal(OSError):
-    """The client is told why."""
+class _RefusedError(OSError):
+    """The server refuses a connection, and tells the client why."""

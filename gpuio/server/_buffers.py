@@ -1,4 +1,7 @@
-"""The memory that bytes pass through between a source and a client, and its bound."""
+"""The buffers that bytes pass through between a source and a client.
+
+Their memory is bounded by a number of *slots*, each of `MAX_CHUNK_BYTES`.
+"""
 
 import asyncio
 import collections
@@ -14,77 +17,80 @@ from gpuio.transports.remote.wire import MAX_CHUNK_BYTES
 
 Buffer = NDArray[np.uint8]
 
-OWN, SHARED = 4, 52
-"""Each class has a few, so that none starves. The highest that wants a shared one gets it."""
-SMALL_BYTES = 64 << 10
-"""So little needs no place: a connection has one such request at a time, in a buffer of its own."""
+RESERVED_SLOTS, SHARED_SLOTS = 4, 52
+"""Each priority has its own few slots, so none starves. A shared slot goes to the highest waiter.
+"""
+UNPOOLED_BYTES = 64 << 10
+"""A request of up to this size needs no slot, because a connection has only one at a time."""
 
 
-class Buffers:
+class ChunkBufferPool:
     def __init__(self) -> None:
         self._idle: dict[int, list[Buffer]] = collections.defaultdict(list)
-        """By how many places they take. Only libfabric's requests need more than one."""
-        self._gathering = [asyncio.Lock() for _ in Priority]  # or each could have half its places
+        """The idle buffers, by how many slots they take. Only libfabric needs more than one."""
+        # One request at a time collects several slots. Otherwise two could deadlock, each with
+        # half.
+        self._multi_slot_locks = [asyncio.Lock() for _ in Priority]
         self._taken = [0 for _ in Priority]
-        self._lines: list[collections.deque[asyncio.Future[None]]]
-        self._lines = [collections.deque() for _ in Priority]
+        self._waiters: list[collections.deque[asyncio.Future[None]]]
+        self._waiters = [collections.deque() for _ in Priority]
 
     @property
-    def are_wanted(self) -> bool:
-        return any(self._lines)
+    def has_waiters(self) -> bool:
+        return any(self._waiters)
 
     @contextlib.asynccontextmanager
     async def lease(self, nbytes: int, priority: Priority) -> AsyncIterator[Buffer]:
-        places = max(-(-nbytes // MAX_CHUNK_BYTES), 1)
+        """Wait for a buffer. If the block raises, the buffer is not used again: see `retire`."""
+        slots = max(-(-nbytes // MAX_CHUNK_BYTES), 1)
         with contextlib.ExitStack() as taken:
-            async with self._gathering[priority] if places > 1 else contextlib.nullcontext():
-                for _ in range(places):
-                    await self._take_place(priority)
-                    taken.callback(self._leave_place, priority)
-            idle = self._idle[places]
-            buffer = idle.pop() if idle else self._make(places)
+            async with self._multi_slot_locks[priority] if slots > 1 else contextlib.nullcontext():
+                for _ in range(slots):
+                    await self._acquire_slot(priority)
+                    taken.callback(self._release_slot, priority)
+            idle = self._idle[slots]
+            buffer = idle.pop() if idle else self._allocate(slots)
             yield (part := buffer[:nbytes])
             if part.flags.writeable:
                 idle.append(buffer)
 
     @staticmethod
     def retire(leased: Buffer) -> None:
-        """It is not used again: a request that failed may have stalled, and still have it. The
-        same goes for a lease that is left by an exception."""
+        """Keep a leased buffer from being reused, because a stalled request may still have it."""
         leased.flags.writeable = False
 
-    def _make(self, places: int) -> Buffer:
-        """Idle buffers of other sizes give way, so that all together stay within the bound."""
-        room = OWN * len(Priority) + SHARED - sum(self._taken)
+    def _allocate(self, slots: int) -> Buffer:
+        """Make a buffer. First free idle ones of other sizes, to keep the total in bounds."""
+        room = RESERVED_SLOTS * len(Priority) + SHARED_SLOTS - sum(self._taken)
         for size, idle in self._idle.items():
             del idle[room // size :]
             room -= size * len(idle)
-        return aligned(places * MAX_CHUNK_BYTES)
+        return aligned(slots * MAX_CHUNK_BYTES)
 
     def _has_room(self, priority: Priority) -> bool:
-        shared = sum(max(taken - OWN, 0) for taken in self._taken)
-        return self._taken[priority] < OWN or shared < SHARED
+        shared = sum(max(taken - RESERVED_SLOTS, 0) for taken in self._taken)
+        return self._taken[priority] < RESERVED_SLOTS or shared < SHARED_SLOTS
 
-    async def _take_place(self, priority: Priority) -> None:
-        line = self._lines[priority]
-        if not line and self._has_room(priority):
+    async def _acquire_slot(self, priority: Priority) -> None:
+        waiters = self._waiters[priority]
+        if not waiters and self._has_room(priority):
             self._taken[priority] += 1
             return
-        turn: asyncio.Future[None] = asyncio.Future()
-        line.append(turn)
+        waiter: asyncio.Future[None] = asyncio.Future()
+        waiters.append(waiter)
         try:
-            await turn
+            await waiter
         except asyncio.CancelledError:
-            if not turn.cancelled():
-                self._leave_place(priority)
-            elif turn in line:
-                line.remove(turn)
+            if not waiter.cancelled():
+                self._release_slot(priority)
+            elif waiter in waiters:
+                waiters.remove(waiter)
             raise
 
-    def _leave_place(self, left: Priority) -> None:
-        self._taken[left] -= 1
-        for priority, line in zip(Priority, self._lines, strict=True):
-            while line and self._has_room(priority):
-                if not (turn := line.popleft()).done():
+    def _release_slot(self, holder: Priority) -> None:
+        self._taken[holder] -= 1
+        for priority, waiters in zip(Priority, self._waiters, strict=True):
+            while waiters and self._has_room(priority):
+                if not (waiter := waiters.popleft()).done():
                     self._taken[priority] += 1
-                    turn.set_result(None)
+                    waiter.set_result(None)

@@ -1,241 +1,265 @@
-"""One client's session: its requests and its handles."""
+"""Serves one client's control connection."""
 
 import asyncio
 import errno
 import functools
 import time
 from collections.abc import Awaitable, Callable
-from typing import Any
+from typing import Any, ClassVar
 
 from gpuio._base.priority import Priority
-from gpuio.server._client_handle import Opened
-from gpuio.server._fabric_handler import Dock
-from gpuio.server._requests import as_os_error, options_of, outcome
-from gpuio.server._state import Site
+from gpuio.server._client_handle import ClientHandle
+from gpuio.server._fabric_handler import FabricHandler
+from gpuio.server._requests import as_os_error, awaitable_of, options_of
+from gpuio.server._state import ServerState
 from gpuio.transports import Mode, Stat, check_fit
 from gpuio.transports.remote import backends, wire
 from gpuio.transports.remote.connection import Connection
 from gpuio.transports.remote.loops import ShieldedFuture
 from gpuio.transports.remote.wire import Flag, Frame, Kind
 
-MAX_HANDLES = 4096
+MAX_HANDLES_PER_CLIENT = 4096
 MAX_REQUESTS_IN_ALL = 8192
 
 _DONE = Frame(Kind.DONE)
 
 
-class Client:
-    def __init__(self, site: Site, connection: Connection) -> None:
-        self.site = site
-        self.lanes: dict[asyncio.Task[Any], tuple[int, Connection]] = {}
-        """With their numbers."""
-        self.handles: dict[int, Opened] = {}
+class ClientSession:
+    """One client's requests, handles, links and data connections. Each request is a task."""
+
+    def __init__(self, state: ServerState, connection: Connection) -> None:
+        self.state = state
+        self.data_connections: dict[asyncio.Task[Any], tuple[int, Connection]] = {}
+        """Each connection and its ID, by the task that serves it."""
+        self.handles: dict[int, ClientHandle] = {}
+        """The open handles, by the ID of the OPEN that made each."""
         self._connection = connection
-        self._docks = {carrier: Dock(site, connection, carrier) for carrier in backends.ALL}
+        self._fabrics = {
+            backend: FabricHandler(state, connection, backend) for backend in backends.ALL
+        }
         self._requests: dict[int, asyncio.Task[Frame]] = {}
         self._openings: set[int] = set()
         self._closings: set[Any] = set()
         self._last_id = 0
-        # A client that does not read its answers holds only one list for each priority.
-        self._listings = [asyncio.Lock() for _ in Priority]
+        # Listings take turns, so a client that reads no replies holds only one list in memory for
+        # each priority.
+        self._listing_locks = [asyncio.Lock() for _ in Priority]
 
     async def serve(self) -> None:
+        """Serve requests until the connection ends, which raises OSError."""
         while True:
             frame = await self._connection.receive()
             if frame.kind is Kind.PING:
-                self.site.activity.last_awaited = time.monotonic()
-                at_work = [number for number, lane in self.live_lanes() if not lane.is_waiting]
-                self._connection.post(Frame(Kind.DONE, body=wire.encode_numbers(at_work)))
+                self.state.activity.last_pinged = time.monotonic()
+                busy = [
+                    connection_id
+                    for connection_id, connection in self.live_data_connections()
+                    if not connection.is_waiting
+                ]
+                self._connection.post(Frame(Kind.DONE, body=wire.encode_numbers(busy)))
             elif frame.kind is Kind.CANCEL:
                 self._cancel(frame.id)
             else:
-                self._begin(frame)
+                self._start_request(frame)
             await self._connection.drain()
 
     async def close(self) -> None:
-        """Once `serve` has ended. A replacement that was not committed leaves the old file."""
-        for dock in self._docks.values():
-            dock.close()
-        tasks = [*self.lanes, *self._requests.values()]
+        """After `serve`: cancel every request, and drop every handle and replacement."""
+        for fabric in self._fabrics.values():
+            fabric.close()
+        tasks = [*self.data_connections, *self._requests.values()]
         for task in tasks:
             task.cancel()
-        await _all_done(tasks)
-        for number in list(self.handles):
-            self._cancel(number)
-        await _all_done(list(self._closings))
+        await _wait_for_all(tasks)
+        for request_id in list(self.handles):
+            self._cancel(request_id)
+        await _wait_for_all(list(self._closings))
 
-    def live_lanes(self) -> list[tuple[int, Connection]]:
-        """Not those that the client has closed, which only wait for their request to stop."""
-        return [lane for task, lane in self.lanes.items() if not task.cancelling()]
+    def live_data_connections(self) -> list[tuple[int, Connection]]:
+        """Return each ID and connection, unless the client has closed it to stop a request."""
+        return [entry for task, entry in self.data_connections.items() if not task.cancelling()]
 
-    def opened(self, number: int) -> Opened:
-        if number not in self.handles:
+    def get_handle(self, handle_id: int) -> ClientHandle:
+        if handle_id not in self.handles:
             raise OSError(errno.EBADF, "There is no such handle")
-        return self.handles[number]
+        return self.handles[handle_id]
 
-    def _begin(self, frame: Frame) -> None:
-        handler = _HANDLERS.get(frame.kind)
+    def _start_request(self, frame: Frame) -> None:
+        handler = self.HANDLERS.get(frame.kind)
         if not handler or frame.id <= self._last_id:
-            raise wire.breach(f"The {frame.kind.name} is out of turn")
+            raise wire.protocol_error(f"The {frame.kind.name} is out of turn")
         self._last_id = frame.id
-        if refusal := self._why_too_busy(frame.kind, frame.priority):
+        if error := self._why_too_busy(frame.kind, frame.priority):
             return self._connection.post(
-                wire.encode_error(frame.id, refusal)._replace(flags=Flag.BUSY)
+                wire.encode_error(frame.id, error)._replace(flags=Flag.BUSY)
             )
-        self.site.activity.begin()
+        self.state.activity.begin()
         if frame.kind is Kind.OPEN:
             self._openings.add(frame.id)
-            self.site.handles += 1
+            self.state.handles += 1
         task = self._requests[frame.id] = asyncio.ensure_future(handler(self, frame))
-        task.add_done_callback(functools.partial(self._answer, frame.id))
+        task.add_done_callback(functools.partial(self._send_reply, frame.id))
 
     def _why_too_busy(self, kind: Kind, priority: Priority) -> OSError | None:
-        """Lower priorities get less of what all clients share, so that higher ones find room."""
-        site, handles = self.site, len(self.handles) + len(self._openings) + len(self._closings)
-        most_handles = site.most_handles
+        """Return the error for a request that is past a limit, or None.
+
+        Lower priorities get less of what all clients share, so that higher ones find room.
+        """
+        state, handles = self.state, len(self.handles) + len(self._openings) + len(self._closings)
+        max_handles = state.max_handles
         if priority is Priority.BACKGROUND:
-            most_handles -= most_handles // 8
-        most_requests = MAX_REQUESTS_IN_ALL - MAX_REQUESTS_IN_ALL // 8 * priority
-        if kind is Kind.OPEN and (handles >= MAX_HANDLES or site.handles >= most_handles):
-            limits = f"{MAX_HANDLES} handles of a client, and {most_handles} in all"
+            max_handles -= max_handles // 8
+        max_requests = MAX_REQUESTS_IN_ALL - MAX_REQUESTS_IN_ALL // 8 * priority
+        if kind is Kind.OPEN and (
+            handles >= MAX_HANDLES_PER_CLIENT or state.handles >= max_handles
+        ):
+            limits = f"{MAX_HANDLES_PER_CLIENT} handles of a client, and {max_handles} in all"
             return OSError(errno.EMFILE, f"The server keeps at most {limits}")
-        is_full = len(self._requests) >= wire.MAX_REQUESTS or site.activity.count >= most_requests
-        if is_full and kind not in (Kind.COMMIT, Kind.CLOSE):  # which the handles bound
-            limits = f"{wire.MAX_REQUESTS} requests of a client, and {most_requests} in all"
+        is_full = (
+            len(self._requests) >= wire.MAX_SESSION_REQUESTS or state.activity.count >= max_requests
+        )
+        # COMMIT and CLOSE are always taken, because the limit on handles bounds them.
+        if is_full and kind not in (Kind.COMMIT, Kind.CLOSE):
+            limits = f"{wire.MAX_SESSION_REQUESTS} requests of a client, and {max_requests} in all"
             return OSError(errno.EAGAIN, f"The server takes at most {limits}")
         return None
 
-    def _answer(self, number: int, task: asyncio.Task[Frame]) -> None:
-        del self._requests[number]
-        self.site.activity.end()
-        if number in self._openings:
-            self._openings.remove(number)
-            self.site.handles -= 1
+    def _send_reply(self, request_id: int, task: asyncio.Task[Frame]) -> None:
+        del self._requests[request_id]
+        self.state.activity.end()
+        if request_id in self._openings:
+            self._openings.remove(request_id)
+            self.state.handles -= 1
         try:
-            answer = task.result()._replace(id=number)
+            reply = task.result()._replace(id=request_id)
         except (Exception, asyncio.CancelledError) as error:
-            answer = wire.encode_error(number, as_os_error(error))
-        self._connection.post(answer)
+            reply = wire.encode_error(request_id, as_os_error(error))
+        self._connection.post(reply)
 
-    def _cancel(self, number: int) -> None:
-        if task := self._requests.get(number):
+    def _cancel(self, request_id: int) -> None:
+        """Cancel a request. If it was an OPEN that has succeeded, drop its handle."""
+        if task := self._requests.get(request_id):
             task.cancel()
-        if number in self.handles and (closing := self._take(number).drop()):
-            self._closings.add(waiting := outcome(closing))
+        if request_id in self.handles and (closing := self._remove_handle(request_id).drop()):
+            self._closings.add(waiting := awaitable_of(closing))
             waiting.add_done_callback(self._closings.discard)  # type: ignore[attr-defined]
 
-    def _take(self, number: int) -> Opened:
-        self.site.handles -= 1
-        return self.handles.pop(number)
+    def _remove_handle(self, request_id: int) -> ClientHandle:
+        self.state.handles -= 1
+        return self.handles.pop(request_id)
 
     def _options(self, frame: Frame) -> dict[str, Any]:
-        return options_of(self.site.ctx, frame)
+        return options_of(self.state.core, frame)
 
     async def _open(self, frame: Frame) -> Frame:
         mode, options = wire.MODES[frame.flags & wire.MODE_MASK], self._options(frame)
-        (source,) = self.site.sources(frame, 1, mode is not Mode.READ)
+        (source,) = self.state.sources(frame, 1, mode is not Mode.READ)
         is_region = bool(frame.flags & Flag.REGION)
-        if is_region and mode is Mode.PATCH:  # a client makes no region
+        if is_region and mode is Mode.PATCH:  # A client may not create a region.
             mode = Mode.UPDATE
-        elif is_region and mode is Mode.REPLACE:  # nor by replacing one that is missing
-            await outcome(self.site.ctx.stat(source, **options))
-        opened = await Opened.open(self.site.ctx, source, mode, options, frame.count)
+        elif is_region and mode is Mode.REPLACE:  # Nor may it replace a missing one.
+            await awaitable_of(self.state.ctx.stat(source, **options))
+        handle = await ClientHandle.open(self.state.core, source, mode, options, frame.count)
         try:
-            stat = await opened.stat(options)
+            stat = await handle.stat(options)
             if is_region:
                 check_fit(stat.size, frame.count)
-            memory, identity = opened.handle.memory(), opened.handle.identity()
-            name_identity = opened.handle.name_identity()
+            file = handle.open_file.file
+            memory, identity, name_identity = file.memory(), file.identity(), file.name_identity()
         except BaseException:
-            opened.drop()
+            handle.drop()
             raise
-        self.handles[frame.id] = opened
-        self.site.handles += 1
+        self.handles[frame.id] = handle
+        self.state.handles += 1
         flags = Flag.ON_GPU if memory and not memory.address else 0
         return Frame(Kind.DONE, flags, body=wire.encode_stat(stat, identity) + name_identity)
 
     async def _stat(self, frame: Frame) -> Frame:
         if _is_about_all_regions(frame):
             return Frame(Kind.DONE, body=wire.encode_stat(Stat(0, 0, True)))
-        request = self.site.ctx.stat(*self.site.sources(frame, 1, False), **self._options(frame))
-        return Frame(Kind.DONE, body=wire.encode_stat(await outcome(request)))
+        (source,) = self.state.sources(frame, 1, to_change=False)
+        stat = await awaitable_of(self.state.ctx.stat(source, **self._options(frame)))
+        return Frame(Kind.DONE, body=wire.encode_stat(stat))
 
     async def _list(self, frame: Frame) -> Frame:
-        ctx, options = self.site.ctx, self._options(frame)
-        async with self._listings[frame.priority]:
+        ctx, options = self.state.ctx, self._options(frame)
+        async with self._listing_locks[frame.priority]:
             if _is_about_all_regions(frame):
-                there = await outcome(ctx.list("mem://localhost/", **options))
-                names = sorted(self.site.exports.regions.keys() & there)
+                existing = await awaitable_of(ctx.list("mem://localhost/", **options))
+                names = sorted(self.state.exports.regions.keys() & existing)
             else:
-                names = await outcome(ctx.list(*self.site.sources(frame, 1, False), **options))
+                (source,) = self.state.sources(frame, 1, to_change=False)
+                names = await awaitable_of(ctx.list(source, **options))
             for body in wire.encode_list(names):
                 self._connection.post(Frame(Kind.MORE, id=frame.id, body=body))
                 await self._connection.drain()
         return _DONE
 
     async def _rename(self, frame: Frame) -> Frame:
-        await outcome(
-            self.site.ctx.rename(*self.site.sources(frame, 2, True), **self._options(frame))
-        )
+        old, new = self.state.sources(frame, 2, to_change=True)
+        await awaitable_of(self.state.ctx.rename(old, new, **self._options(frame)))
         return _DONE
 
     async def _remove(self, frame: Frame) -> Frame:
-        await outcome(
-            self.site.ctx.remove(*self.site.sources(frame, 1, True), **self._options(frame))
-        )
+        (source,) = self.state.sources(frame, 1, to_change=True)
+        await awaitable_of(self.state.ctx.remove(source, **self._options(frame)))
         return _DONE
 
     async def _fstat(self, frame: Frame) -> Frame:
-        stat = await self.opened(frame.handle).stat(self._options(frame))
+        stat = await self.get_handle(frame.handle).stat(self._options(frame))
         return Frame(Kind.DONE, body=wire.encode_stat(stat))
 
     async def _sync(self, frame: Frame) -> Frame:
-        (opened := self.opened(frame.handle)).check(write=True)
-        await outcome(opened.handle.write(b"", durable=True, **self._options(frame)))
+        (handle := self.get_handle(frame.handle)).check_usable(write=True)
+        # A durable write of nothing syncs all that was written before it.
+        await awaitable_of(handle.open_file.write(b"", 0, durable=True, **self._options(frame)))
         return _DONE
 
     async def _close(self, frame: Frame) -> Frame:
-        opened, commit = self.opened(frame.handle), frame.kind is Kind.COMMIT
-        if commit and opened.mode is not Mode.REPLACE:
+        handle, commit = self.get_handle(frame.handle), frame.kind is Kind.COMMIT
+        if commit and handle.mode is not Mode.REPLACE:
             raise OSError(errno.EBADF, "The handle is not a replacement")
-        self._take(frame.handle)
-        abandon = opened.mode is Mode.REPLACE and not commit
-        await opened.close(abandon, commit and bool(frame.flags & Flag.DURABLE), frame.priority)
+        self._remove_handle(frame.handle)
+        abandon = handle.mode is Mode.REPLACE and not commit
+        await handle.close(abandon, commit and bool(frame.flags & Flag.DURABLE), frame.priority)
         return _DONE
 
     async def _link(self, frame: Frame) -> Frame:
-        dock = self._docks[carrier := backends.of(frame)]
-        if dock.is_closed or dock.is_linked:  # the client's probe has failed, and it tries again
-            dock.close()
-            self._docks[carrier] = Dock(self.site, self._connection, carrier)
-        return await self._docks[carrier].link(frame)
+        fabric = self._fabrics[backend := backends.backend_of(frame)]
+        # A second LINK means that the client's probe has failed, and that it is trying again.
+        if fabric.is_closed or fabric.is_linked:
+            fabric.close()
+            self._fabrics[backend] = FabricHandler(self.state, self._connection, backend)
+        return await self._fabrics[backend].link(frame)
 
-    async def _carry(self, frame: Frame) -> Frame:
-        dock = self._docks[backends.of(frame)]
-        return await dock.carry(frame, self.opened(frame.handle), self._options(frame))
+    async def _transfer(self, frame: Frame) -> Frame:
+        fabric = self._fabrics[backends.backend_of(frame)]
+        return await fabric.transfer(frame, self.get_handle(frame.handle), self._options(frame))
 
-
-_HANDLERS: dict[Kind, Callable[[Client, Frame], Awaitable[Frame]]] = {
-    Kind.OPEN: Client._open,
-    Kind.STAT: Client._stat,
-    Kind.LIST: Client._list,
-    Kind.RENAME: Client._rename,
-    Kind.REMOVE: Client._remove,
-    Kind.FSTAT: Client._fstat,
-    Kind.SYNC: Client._sync,
-    Kind.COMMIT: Client._close,
-    Kind.CLOSE: Client._close,
-    Kind.LINK: Client._link,
-    Kind.READ: Client._carry,
-    Kind.WRITE: Client._carry,
-}
+    HANDLERS: ClassVar[dict[Kind, Callable[["ClientSession", Frame], Awaitable[Frame]]]] = {
+        Kind.OPEN: _open,
+        Kind.STAT: _stat,
+        Kind.LIST: _list,
+        Kind.RENAME: _rename,
+        Kind.REMOVE: _remove,
+        Kind.FSTAT: _fstat,
+        Kind.SYNC: _sync,
+        Kind.COMMIT: _close,
+        Kind.CLOSE: _close,
+        Kind.LINK: _link,
+        Kind.READ: _transfer,
+        Kind.WRITE: _transfer,
+    }
+    """Each returns the request's DONE, or raises what becomes its ERROR."""
 
 
 def _is_about_all_regions(frame: Frame) -> bool:
+    """Return whether the frame has the empty region name, which is the folder of all regions."""
     return bool(frame.flags & Flag.REGION) and frame.body == b"\0"
 
 
-def _all_done(futures: list[Any]) -> ShieldedFuture[None]:
+def _wait_for_all(futures: list[Any]) -> ShieldedFuture[None]:
+    """Wait for futures and ignore their failures. A cancel does not cut the wait short."""
     done: ShieldedFuture[None] = ShieldedFuture()
     gathered = asyncio.gather(*futures, return_exceptions=True)
     gathered.add_done_callback(lambda _: done.set_result(None))

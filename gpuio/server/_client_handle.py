@@ -1,102 +1,153 @@
-"""A client's handle, and the context's requests on it."""
+"""A file or region that the server has open for a client."""
 
 import errno
 import itertools
+from collections.abc import Callable
 from typing import Any, Self
 
 import numpy as np
 
-from gpuio._api.context import Context
 from gpuio._base.errors import ShortReadError
 from gpuio._base.priority import Priority
 from gpuio._base.source import Source
-from gpuio._core import Request, mark_retrieved
+from gpuio._core import Core, OpenFile, Operation, Request, io_ops, mark_retrieved
+from gpuio.device import _buffers
 from gpuio.server._buffers import Buffer
-from gpuio.server._handle import ServerHandle
-from gpuio.server._requests import Options, outcome
-from gpuio.transports import Mode, Stat
+from gpuio.server._requests import FrameOptions, awaitable_of
+from gpuio.server._rewriting import RewritingTransport
+from gpuio.transports import SOCKET, Mode, Soon, Stat, Transfer
 from gpuio.transports.remote.wire import Pieces
 
-MOST_RUNS = 3  # pieces of one size, and a part of one at either end
+MAX_EQUAL_RUNS = 3
+"""A chunk of a table's rows has three runs: whole rows, and a part of one at either end."""
 
 
-class Opened:
-    def __init__(self, handle: ServerHandle, mode: Mode) -> None:
-        self.handle, self.mode = handle, mode
+class ClientHandle:
+    """Each of its calls is a request of the server's context, with keywords from `options_of`."""
+
+    def __init__(self, file: OpenFile) -> None:
+        self.open_file, self.mode = file, file.mode
         self._first_stat: Stat | None = None
         self._has_changed = False
 
     @classmethod
     async def open(
-        cls, ctx: Context, source: Source, mode: Mode, options: Any, size: int = 0
+        cls, core: Core, source: Source, mode: Mode, options: FrameOptions, size: int
     ) -> Self:
-        handle, opening = ServerHandle.begin(ctx._dispatcher, source, mode, options, size)
-        self = cls(handle, mode)
+        """Open a source. The replacement of a region changes only its first `size` bytes."""
+        source, transport = core.resolve(source)
+        if mode is Mode.REPLACE and transport.builds_beside:
+            transport = RewritingTransport(transport, size)
+        self = cls(file := OpenFile(core, transport, source, mode))
+        opening = file.open(file.new_operation("open", **options))
         try:
-            await outcome(opening)
+            await awaitable_of(opening)
         except BaseException:
             self.drop()
             raise
         return self
 
-    def check(self, write: bool) -> None:
-        if self.handle.closed:
+    def check_usable(self, write: bool) -> None:
+        if self.open_file.closed:
             raise OSError(errno.ESHUTDOWN, "The server's context is closed")
         if self.mode is (Mode.READ if write else Mode.PATCH):
             raise OSError(
                 errno.EBADF, f"The handle is not open for {'writing' if write else 'reading'}"
             )
 
-    async def stat(self, options: Options) -> Stat:
-        """The status to tell the client."""
-        stat = self.handle.stat_now() or await outcome(self.handle.stat(**options))
+    async def stat(self, options: FrameOptions) -> Stat:
+        """Return the status for the client, and remember whether it has seen a change."""
+        stat = self._stat_now() or await awaitable_of(self.open_file.stat(**options))
         self._first_stat = self._first_stat or stat
         self._has_changed |= stat != self._first_stat
         return stat
 
-    def can_send(self, end: int) -> bool:
-        """Whether bytes up to this offset may go by `sendfile`, where a truncation can zero them.
+    def can_sendfile(self, end: int) -> bool:
+        """Return whether bytes up to this offset may go by `sendfile`.
 
-        A client that finds the status changed reads them again, and counts on a copy from then on.
+        A truncation can zero such bytes on their way. A client that finds the status changed reads
+        them again, and from then on it relies on the server to copy.
         """
-        stat = None if self._has_changed else self.handle.stat_now()
+        stat = None if self._has_changed else self._stat_now()
         return stat is not None and stat == self._first_stat and end <= stat.size
 
-    async def read(self, buffer: Buffer, pieces: Pieces, options: Options) -> int:
-        """How many bytes there were. Of several pieces, that is all or none."""
+    async def read(self, buffer: Buffer, pieces: Pieces, options: FrameOptions) -> int:
+        """Return how many bytes were read. For several pieces, that is all of them or none."""
+        file = self.open_file
         if len(pieces.table) == 1:
-            offset = int(pieces.table[0, 0])
-            return int(await outcome(self.handle.read(buffer, offset, partial=True, **options)))
+            op = Operation(file.core, "read", file.source.text, **options)
+            request = file.read(op, buffer, int(pieces.table[0, 0]), partial=True)
+            return int(await awaitable_of(request))
         try:
-            for buffers, offsets in _runs(buffer, pieces):
-                await outcome(self.handle.read_many(buffers, offsets, **options))
+            for buffers, offsets in _equal_runs(buffer, pieces):
+                await awaitable_of(file.read_many(buffers, offsets, None, **options))
         except ShortReadError:
             return 0
         return pieces.nbytes
 
-    async def write(self, buffer: Buffer, pieces: Pieces, options: Options) -> None:
+    async def write(self, buffer: Buffer, pieces: Pieces, options: FrameOptions) -> None:
         if len(pieces.table) == 1:
-            await outcome(self.handle.write(buffer, int(pieces.table[0, 0]), **options))
+            await awaitable_of(self.open_file.write(buffer, int(pieces.table[0, 0]), **options))
             return
-        for buffers, offsets in _runs(buffer, pieces):
-            await outcome(self.handle.write_many(buffers, offsets, **options))
+        for buffers, offsets in _equal_runs(buffer, pieces):
+            await awaitable_of(self.open_file.write_many(buffers, offsets, None, **options))
+
+    def sendfile(
+        self, socket: int, offset: int, nbytes: int, options: FrameOptions
+    ) -> Request[int]:
+        """Read into a non-blocking socket. The read ends short if the socket keeps it waiting."""
+        file = self.open_file
+        op = Operation(file.core, "read", file.source.text, **options)
+        op.transfers, op.nbytes = (Transfer(False, SOCKET, None, nbytes, offset, socket),), nbytes
+        request: Request[int] = file.transfer(op, partial=True)
+        return request
+
+    def transfer_in_place(
+        self, write: bool, nbytes: int, start: Callable[[], Soon[None]], options: FrameOptions
+    ) -> Request[None]:
+        """Have `start` read or write a region's own memory, after the GPU's earlier work on it."""
+        open_file, file = self.open_file, self.open_file.file
+        op = open_file.new_operation("write" if write else "read", **options)
+        op.nbytes = nbytes
+        for gpu in file.backing_gpus():
+            op.follow_gpu(gpu)
+        op.route = memory.route if (memory := file.memory()) else None
+        if write and memory:  # The region of an exposed tensor holds that tensor.
+            _buffers.mark_modified(getattr(memory.keep, "tensor", None))
+        request: Request[None] = open_file.core.launch(
+            op, io_ops.external_transfer, open_file.transport, file, start
+        )
+        return request
 
     async def close(self, abandon: bool, durable: bool, priority: Priority) -> None:
-        if closing := self.handle.finish(abandon, durable, priority):
-            await outcome(closing)
+        """Close the handle. A replacement is committed unless it is abandoned."""
+        self.open_file.durable = durable
+        if closing := self.open_file.close(abandon, priority=priority, wait=False):
+            await awaitable_of(closing)
 
     def drop(self) -> Request[None] | None:
-        """Close it, and tell nobody how that went."""
-        if closing := self.handle.finish(abandon=True):
+        """Abandon the handle, and ignore any failure. Return None if it is closed already."""
+        closing: Request[None] | None = self.open_file.close(abandon=True, wait=False)
+        if closing:
             closing.add_done_callback(mark_retrieved)
         return closing
 
+    def _stat_now(self) -> Stat | None:
+        """Return the status if the file can use `sendfile`. Such a file's `stat` never blocks."""
+        file = self.open_file.file
+        stat = file.stat() if file.can_send() else None
+        return stat if isinstance(stat, Stat) else None
 
-def _runs(buffer: Buffer, pieces: Pieces) -> list[tuple[Any, Any]]:
-    """As rows where that can be, since a list of buffers costs microseconds for each."""
+
+def _equal_runs(buffer: Buffer, pieces: Pieces) -> list[tuple[Any, Any]]:
+    """Split a buffer into the `buffers` and `offsets` of as few vectored requests as is worthwhile.
+
+    A run of pieces of one size becomes the rows of one array, because a list of buffers costs
+    microseconds for each.
+    """
     offsets, sizes = pieces.table.T
     cuts = [0, *(np.flatnonzero(sizes[1:] != sizes[:-1]) + 1).tolist(), len(sizes)]
-    if len(cuts) - 1 > MOST_RUNS:
+    if len(cuts) - 1 > MAX_EQUAL_RUNS:
         return [(np.split(buffer, np.cumsum(sizes[:-1])), offsets)]
     runs, at = [], 0
     for first, end in itertools.pairwise(cuts):

@@ -1,4 +1,4 @@
-"""Which source a client's name stands for, if any."""
+"""Maps a name from a client to a source, or refuses it."""
 
 import errno
 import os
@@ -7,25 +7,33 @@ from collections.abc import Iterable
 from urllib.parse import quote
 
 from gpuio._base.source import Root, Source, parse
+from gpuio._core import Core
 from gpuio.device import status_error
-from gpuio.transports.memory import MemoryTransport
 
 StrPath = str | os.PathLike[str]
 
 
 class Exports:
+    """The folder and the regions that a server offers."""
+
     def __init__(
-        self, root: StrPath | None, regions: Iterable[str], writable: bool, follow_symlinks: bool
+        self,
+        core: Core,
+        root: StrPath | None,
+        regions: Iterable[str],
+        writable: bool,
+        follow_symlinks: bool,
     ) -> None:
         if isinstance(regions, str):
             raise TypeError(f"regions is a list of names, as in regions=[{regions!r}]")
-        self.regions = dict(map(_region, regions))
+        self.regions = dict(_parse_region(core, each) for each in regions)
         self._root = None if root is None else Root(_real_folder(root), follow_symlinks)
         self._writable = writable
         if not self._root and not self.regions:
             raise ValueError("there is nothing to serve: give a root, regions or both")
 
     def source(self, name: str, is_region: bool, to_change: bool) -> Source:
+        """Return the source for a name. A path's source is confined to the root."""
         if to_change and not self._writable:
             raise OSError(errno.EROFS, "The server is read-only: start it with --writable")
         if is_region:
@@ -46,11 +54,11 @@ def _real_folder(root: StrPath) -> str:
     return os.path.realpath(root).rstrip("/")
 
 
-def _region(given: str) -> tuple[str, Source]:
-    """From a name, or a URI that has options."""
+def _parse_region(core: Core, given: str) -> tuple[str, Source]:
+    """Return a region's name and source, given its name or a mem:// URI with options."""
     is_uri = given.startswith("mem://")
     source = parse(given if is_uri else f"mem://localhost/{quote(os.fsencode(given))}")
-    MemoryTransport.check_spelling(source)
+    core.resolve(source)  # The transport raises ValueError if the source is malformed.
     if not (name := source.path.removeprefix("/")):
         raise ValueError("a region's name cannot be empty")
     return name, source

@@ -1,148 +1,158 @@
-"""Reads and writes over a link. That lives on its carrier's thread, since driving it copies or
-registers bytes, and changes the thread's CUDA context."""
+"""Serves reads and writes over a link.
+
+The endpoint lives on its backend's thread, because driving it copies or registers memory, and
+changes the thread's CUDA context. Everything else here runs on the server's loop.
+"""
 
 import concurrent.futures
 import contextlib
 import errno
 from collections.abc import Coroutine
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import Any, TypeVar
 
 from gpuio._base.errors import UnavailableError
 from gpuio.device import HOST
-from gpuio.server._client_handle import Opened
-from gpuio.server._requests import Options, outcome
+from gpuio.server._client_handle import ClientHandle
+from gpuio.server._requests import FrameOptions, awaitable_of
+from gpuio.server._state import ServerState
 from gpuio.transports import MappedRegion, check_fit
 from gpuio.transports.remote import wire
 from gpuio.transports.remote.backends import FabricBackend
 from gpuio.transports.remote.connection import Connection
 from gpuio.transports.remote.endpoint import (
     BackendMissingError,
-    Endpoint,
+    FabricEndpoint,
     Messages,
-    UnregisteredError,
-    end_to_end,
+    RegistrationError,
+    contiguous_spans,
 )
 from gpuio.transports.remote.loops import wrap_future
 from gpuio.transports.remote.wire import Flag, Frame, Kind, Pieces
-
-if TYPE_CHECKING:
-    from gpuio.server._state import Site
 
 T = TypeVar("T")
 
 MAX_LINKS = 64
 
 
-class Dock:
-    """One client's, for one carrier."""
+class FabricHandler:
+    """Serves one client's reads and writes over one UCX or libfabric endpoint."""
 
-    def __init__(self, site: "Site", connection: Connection, carrier: FabricBackend) -> None:
-        self._site, self._connection, self._carrier = site, connection, carrier
-        self._link: Endpoint | None = None
-        self._has_place = self.is_linked = self.is_closed = False
+    def __init__(self, state: ServerState, connection: Connection, backend: FabricBackend) -> None:
+        self._state, self._connection, self._backend = state, connection, backend
+        self._endpoint: FabricEndpoint | None = None
+        self._is_counted = self.is_linked = self.is_closed = False
 
     async def link(self, frame: Frame) -> Frame:
-        site = self._site
-        if not site.features & self._carrier.feature:
-            raise OSError(errno.ENOTSUP, f"The server offers no {self._carrier.name}")
-        if self._has_place:
-            raise OSError(errno.EISCONN, f"A session has one {self._carrier.name} link")
-        if site.links >= MAX_LINKS:
+        """Serve a LINK: open an endpoint, send its address, and wait for the probe."""
+        state = self._state
+        if not state.features & self._backend.feature:
+            raise OSError(errno.ENOTSUP, f"The server offers no {self._backend.name}")
+        if self._is_counted:
+            raise OSError(errno.EISCONN, f"A session has one {self._backend.name} link")
+        if state.links >= MAX_LINKS:
             raise OSError(errno.EBUSY, f"The server has its limit of {MAX_LINKS} links")
-        site.links, self._has_place = site.links + 1, True
+        state.links, self._is_counted = state.links + 1, True
         try:
-            opening = self._open(self._connection.local_address, frame.body)
-            link, address = await wrap_future(self._run(opening))
-            flags = Flag.CUDA if link.has_cuda else 0
+            opening = self._open_endpoint(self._connection.local_address, frame.body)
+            endpoint, address = await wrap_future(self._run(opening))
+            flags = Flag.CUDA if endpoint.has_cuda else 0
             self._connection.post(Frame(Kind.DATA, flags, id=frame.id, body=address))
-            connecting = self._run(link.connect(frame.body))
+            connecting = self._run(endpoint.connect(frame.body))
             await wrap_future(connecting, on_cancel=self.close)
         except BaseException as error:
             self.close()
             if isinstance(error, UnavailableError):
-                code = wire.ABSENT if isinstance(error, BackendMissingError) else errno.ENOTSUP
+                is_missing = isinstance(error, BackendMissingError)
+                code = wire.BACKEND_MISSING if is_missing else errno.ENOTSUP
                 raise OSError(code, str(error)) from None
             raise
         self.is_linked = True
         return Frame(Kind.DONE)
 
-    async def carry(self, frame: Frame, opened: Opened, options: Options) -> Frame:
+    async def transfer(self, frame: Frame, handle: ClientHandle, options: FrameOptions) -> Frame:
+        """Serve a READ or WRITE. A region's memory goes to the link directly, if it can."""
         if not self.is_linked:
-            raise OSError(errno.ENOTCONN, f"The session has no {self._carrier.name} link")
-        opened.check(frame.kind is Kind.WRITE)
-        flags = 0
-        if (memory := opened.handle.memory()) and self._may_lend(memory, frame):
-            with contextlib.suppress(UnregisteredError):
-                return Frame(Kind.DONE, count=await self._directly(frame, opened, memory, options))
+            raise OSError(errno.ENOTCONN, f"The session has no {self._backend.name} link")
+        handle.check_usable(frame.kind is Kind.WRITE)
+        flags, memory = 0, handle.open_file.file.memory()
+        if memory and self._can_transfer_in_place(memory, frame):
+            with contextlib.suppress(RegistrationError):
+                count = await self._transfer_in_place(frame, handle, memory, options)
+                return Frame(Kind.DONE, count=count)
             flags = Flag.STAGED
-        return Frame(Kind.DONE, flags, count=await self._through_a_buffer(frame, opened, options))
+        return Frame(Kind.DONE, flags, count=await self._transfer_by_buffer(frame, handle, options))
 
     def close(self) -> None:
-        """Whatever is crossing then fails."""
-        if self._has_place and not self.is_closed:
-            self._site.links -= 1
+        """Close the endpoint, which fails the transfers in flight."""
+        if self._is_counted and not self.is_closed:
+            self._state.links -= 1
             self.is_closed = True
-            thread = self._site.thread_of(self._carrier)
-            thread.call(lambda: self._link.close() if self._link else None)
+            thread = self._state.thread_of(self._backend)
+            thread.call(lambda: self._endpoint.close() if self._endpoint else None)
 
-    async def _open(self, local_address: str, proposal: bytes) -> tuple[Endpoint, bytes]:
-        self._link = link = await self._carrier.accept(local_address, proposal)
+    async def _open_endpoint(
+        self, local_address: str, client_address: bytes
+    ) -> tuple[FabricEndpoint, bytes]:
+        self._endpoint = endpoint = await self._backend.accept(local_address, client_address)
         if self.is_closed:
-            link.close()
+            endpoint.close()
             raise OSError(errno.ECONNRESET, "The link was closed")
-        return link, link.address
+        return endpoint, endpoint.address
 
-    def _may_lend(self, memory: MappedRegion, frame: Frame) -> bool:
-        assert self._link
-        if memory.address or not self._carrier.can_stage:
+    def _can_transfer_in_place(self, memory: MappedRegion, frame: Frame) -> bool:
+        assert self._endpoint
+        if memory.address or not self._backend.can_stage:
             return True
-        return self._link.has_cuda and not frame.flags & Flag.STAGED
+        return self._endpoint.has_cuda and not frame.flags & Flag.STAGED
 
-    async def _directly(
-        self, frame: Frame, opened: Opened, memory: MappedRegion, options: Options
+    async def _transfer_in_place(
+        self, frame: Frame, handle: ClientHandle, memory: MappedRegion, options: FrameOptions
     ) -> int:
-        pieces = Pieces.decode(frame, self._carrier.most_direct_bytes)
+        pieces = Pieces.decode(frame, self._backend.max_direct_bytes)
         if write := frame.kind is Kind.WRITE:
-            check_fit(memory.nbytes, pieces.reach(), memory.writable)
-        elif pieces.reach() > memory.nbytes:
-            there = memory.nbytes - int(pieces.table[0, 0])
-            if len(pieces.table) > 1 or there <= 0:
+            check_fit(memory.nbytes, pieces.end_offset(), memory.writable)
+        elif pieces.end_offset() > memory.nbytes:
+            available = memory.nbytes - int(pieces.table[0, 0])
+            if len(pieces.table) > 1 or available <= 0:
                 return 0
-            pieces = pieces.between(0, there)
+            pieces = pieces.between(0, available)
         base, device = (
             (memory.address, HOST) if memory.address else (memory.gpu_address, memory.gpu)
         )
         spans = [(base + offset, size) for offset, size in pieces.table.tolist()]
 
-        def cross() -> concurrent.futures.Future[None]:
-            return self._run(self._cross(frame, pieces.nbytes, device, spans, memory.keep))
+        def start() -> concurrent.futures.Future[None]:
+            return self._run(self._move(frame, pieces.nbytes, device, spans, memory.keep))
 
-        await outcome(opened.handle.lend(write, pieces.nbytes, cross, **options))
+        await awaitable_of(handle.transfer_in_place(write, pieces.nbytes, start, options))
         return pieces.nbytes
 
-    async def _through_a_buffer(self, frame: Frame, opened: Opened, options: Options) -> int:
-        pieces, write = Pieces.decode(frame, self._carrier.part_bytes), frame.kind is Kind.WRITE
-        async with self._site.buffers.lease(pieces.nbytes, frame.priority) as buffer:
-            count = pieces.nbytes if write else await opened.read(buffer, pieces, options)
+    async def _transfer_by_buffer(
+        self, frame: Frame, handle: ClientHandle, options: FrameOptions
+    ) -> int:
+        pieces, write = Pieces.decode(frame, self._backend.part_bytes), frame.kind is Kind.WRITE
+        async with self._state.buffers.lease(pieces.nbytes, frame.priority) as buffer:
+            count = pieces.nbytes if write else await handle.read(buffer, pieces, options)
             if count:
                 sizes = pieces.between(0, count).table[:, 1].tolist()
-                spans = end_to_end(buffer.ctypes.data, sizes)
-                await wrap_future(self._run(self._cross(frame, count, HOST, spans, buffer)))
+                spans = contiguous_spans(buffer.ctypes.data, sizes)
+                await wrap_future(self._run(self._move(frame, count, HOST, spans, buffer)))
             if write:
-                await opened.write(buffer, pieces, options)
+                await handle.write(buffer, pieces, options)
         return count
 
-    async def _cross(self, frame: Frame, count: int, device: int, spans: Any, keep: object) -> None:
-        """On the link's thread."""
-        assert self._link
-        sending, express = frame.kind is Kind.READ, bool(frame.flags & Flag.EXPRESS)
-        crossed = self._link.move(Messages(sending, express, frame.id, device, spans, keep))
-        self._site.call(lambda: self._connection.post(Frame(Kind.DATA, id=frame.id, count=count)))
+    async def _move(self, frame: Frame, count: int, device: int, spans: Any, keep: object) -> None:
+        """On the backend's thread: post the messages, send DATA, and wait for them to complete."""
+        assert self._endpoint
+        sending, small_lane = frame.kind is Kind.READ, bool(frame.flags & Flag.SMALL_LANE)
+        moving = self._endpoint.move(Messages(sending, small_lane, frame.id, device, spans, keep))
+        self._state.call(lambda: self._connection.post(Frame(Kind.DATA, id=frame.id, count=count)))
         try:
-            await crossed
+            await moving
         except Exception:
-            self._site.call(self._connection.hang_up)  # the client may be waiting for the rest
+            # The client may be waiting for the other messages, so end its session.
+            self._state.call(self._connection.shutdown)
             raise
 
     def _run(self, work: Coroutine[Any, Any, T]) -> concurrent.futures.Future[T]:
-        return self._site.thread_of(self._carrier).run(work)
+        return self._state.thread_of(self._backend).run(work)

@@ -3,8 +3,8 @@
 from gpuio.transports import Capability, File, Mode, Soon, Source, Stat, Transport
 
 
-class Rewriting(Transport):
-    """A transport of fixed-size objects, whose replacements rewrite their first `size` bytes."""
+class RewritingTransport(Transport):
+    """Wraps a transport of fixed-size objects. A replacement rewrites the first `size` bytes."""
 
     capabilities = frozenset({Capability.GPU, Capability.REPLACE})
 

@@ -1,4 +1,4 @@
-"""`gpuio.serve`, and the server that it gives."""
+"""`gpuio.serve`, and the `Server` that it returns."""
 
 import asyncio
 import errno
@@ -7,26 +7,30 @@ import socket
 import time
 from collections.abc import Generator, Iterable
 from types import TracebackType
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self, cast
 
+from gpuio._api import core_of
 from gpuio._api.context import Context
 from gpuio._base.errors import ClosedError
 from gpuio._base.options import as_token
-from gpuio.server._acceptor import MAX_CONNECTIONS, Door
+from gpuio.server._acceptor import MAX_CONNECTIONS, Acceptor
 from gpuio.server._exports import Exports, StrPath
-from gpuio.server._state import Site, share_of_descriptors
+from gpuio.server._state import ServerState, share_of_descriptors
 from gpuio.transports.remote import backends
 from gpuio.transports.remote import ucx as _ucx
 from gpuio.transports.remote.connection import is_loopback, spare_pacing
 from gpuio.transports.remote.loops import LoopThread
 
-QUIET_S = 1.0
-"""A client that has a handle open, and has been quiet for this long, is not in mid-transfer."""
-LOOK_S = 0.01
+if TYPE_CHECKING:
+    from gpuio._api.blocking import BlockingContext
+
+DRAIN_QUIET_S = 1.0
+"""A draining server takes a client that has been quiet for this long to have no transfer left."""
+DRAIN_POLL_S = 0.01
 
 
 def serve(
-    ctx: Context,
+    ctx: "Context | BlockingContext",
     root: StrPath | None = None,
     *,
     regions: Iterable[str] = (),
@@ -40,14 +44,44 @@ def serve(
     max_connections: int | None = None,
     drain_timeout: float = 30.0,
 ) -> "Server":
-    """Export a folder and named regions, with the context doing the IO.
+    """Export a folder and named regions to clients, which use them by `rdma://` URIs.
 
-    Enter what this gives with `async with` or `with`, as the context was. Beyond loopback it needs
-    a token, which by default is the context's. Without one it serves only its own user. The data
-    is not encrypted.
+    Nothing listens until the result is entered: by `async with` or `await` if the context is async,
+    and by `with` if it is blocking. The data is not encrypted. See docs/remote.md.
+
+    Args:
+        ctx: The context that does the IO, with each client request's priority and deadline.
+        root: The folder to export. A client's paths start there, and cannot lead out of it.
+        regions: The names of the `mem://` regions to export. They need not exist yet.
+        host: The address to listen on. Any but a loopback address needs a token.
+        port: The port to listen on. With 0, the server takes a free one.
+        writable: Whether clients may write, rename and remove.
+        token: The secret that clients must have. The default is the context's. Without one, the
+            server serves only its own user.
+        follow_symlinks: Whether symlinks may lead out of `root`.
+        ucx: Whether clients may use UCX, if it is installed.
+        libfabric: Whether clients may use libfabric, if gpuio was built with it.
+        max_connections: The limit on the connections of all clients together. The default is
+            4,096, or half of the limit on open files if that is less.
+        drain_timeout: How many seconds a closing server waits for the transfers in flight.
+
+    Returns:
+        A `Server` that is not listening yet.
+
+    Raises:
+        ValueError: There is nothing to serve, `host` needs a token or cannot be resolved, or
+            another argument is not valid.
+        TypeError: `regions` is a string, and not a list of names.
+        OSError: `root` is missing, or is not a folder.
+
+    Example:
+        async with gpuio.serve(ctx, "/data", port=7470) as server:
+            print(server.url)  # rdma://127.0.0.1:7470
+            await asyncio.Event().wait()  # Serve until cancelled.
     """
-    exports = Exports(root, regions, writable, follow_symlinks)
-    token = as_token(token) if token else ctx._dispatcher.options.token
+    core = core_of(ctx)
+    exports = Exports(core, root, regions, writable, follow_symlinks)
+    token = as_token(token) if token else core.options.token
     if max_connections is not None and max_connections < 2:
         raise ValueError(f"max_connections must be at least 2, not {max_connections}")
     if not drain_timeout >= 0:
@@ -59,11 +93,26 @@ def serve(
             "give --token-file, or token=, or set GPUIO_TOKEN"
         )
     limit = max_connections or share_of_descriptors(2, MAX_CONNECTIONS)
-    return Server(ctx, exports, address, token, ucx, libfabric, limit, drain_timeout)
+    # The server passes `wait=False` to every call, so both kinds of context return requests.
+    return Server(cast(Context, ctx), exports, address, token, ucx, libfabric, limit, drain_timeout)
 
 
 class Server:
-    """Leaving it lets the transfers that have begun end, unless the block raised."""
+    """A server of files and regions. `gpuio.serve` makes one.
+
+    Entering it starts to listen. That raises OSError if the address cannot be bound, TypeError if
+    the context is of the other kind, and ClosedError if the server or its context is closed.
+
+    Leaving its block *drains* it: it refuses new clients and new names, and waits up to
+    `drain_timeout` for the transfers in flight. If the block raises or is cancelled, those
+    transfers are cancelled instead.
+
+    An async server runs on the application's loop, and a blocking one on a thread of its own.
+
+    Example:
+        with gpuio.Context() as ctx, gpuio.serve(ctx, "/data") as server:
+            names = ctx.list(server.url)
+    """
 
     def __init__(
         self,
@@ -81,36 +130,62 @@ class Server:
         self._connection_limit = connection_limit
         self._drain_timeout_s = drain_timeout_s
         self._bound: tuple[str, int] | None = None
-        self._running: tuple[Site, Door] | None = None
+        self._acceptor: Acceptor | None = None
+        """It exists while the server listens."""
         self._closing: asyncio.Task[None] | None = None
-        self._drained_by = 0.0
+        self._drain_deadline = 0.0
         self._thread: LoopThread | None = None
-        self._pid = os.getpid()  # a forked child leaves it to its parent
+        """In a blocking context, the server's loop runs on this thread."""
+        self._pid = os.getpid()  # A forked child leaves the server to its parent.
 
     @property
     def port(self) -> int:
+        """The port that the server listens on, or did until it was closed.
+
+        Raises:
+            RuntimeError: The server has not been entered.
+        """
         if not self._bound:
             raise RuntimeError("the server is not listening yet: enter it first")
         return self._bound[1]
 
     @property
     def url(self) -> str:
+        """The `rdma://host:port` to which a client adds a path or `/?region=name`.
+
+        Raises:
+            RuntimeError: The server has not been entered.
+        """
         port, host = self.port, self._address[1][0]
         return f"rdma://[{host}]:{port}" if ":" in host else f"rdma://{host}:{port}"
 
     def close(self) -> None:
-        """Leave the server, in a blocking context."""
+        """Drain and close the server, in a blocking context, as the end of its block would.
+
+        Ctrl-C cuts the drain short. A second close does nothing.
+
+        Raises:
+            TypeError: The context is async.
+        """
         self.__exit__(None, None, None)
 
     async def aclose(self) -> None:
-        """Leave the server, in an async context. Cancelling this cuts the drain short."""
+        """Drain and close the server, in an async context, as the end of its block would.
+
+        A cancel cuts the drain short: it cancels the transfers in flight, and waits for them to
+        stop. A second close waits for the first.
+
+        Raises:
+            TypeError: The context is blocking.
+        """
         await self.__aexit__(None, None, None)
 
     def __await__(self) -> Generator[Any, None, Self]:
+        """Start to listen, for a server that `aclose` will close."""
         return self.__aenter__().__await__()
 
     async def __aenter__(self) -> Self:
-        self._expect(blocking=False)
+        self._check_kind(blocking=False)
         await self._start()
         return self
 
@@ -120,12 +195,12 @@ class Server:
         error: BaseException | None,
         traceback: TracebackType | None,
     ) -> None:
-        self._expect(blocking=False)
+        self._check_kind(blocking=False)
         if os.getpid() == self._pid:
             await self._stop(drain=kind is None)
 
     def __enter__(self) -> Self:
-        self._expect(blocking=True)
+        self._check_kind(blocking=True)
         self._thread = self._thread or LoopThread("gpuio-server")
         try:
             self._thread.run(self._start()).result()
@@ -140,67 +215,70 @@ class Server:
         error: BaseException | None,
         traceback: TracebackType | None,
     ) -> None:
-        self._expect(blocking=True)
+        self._check_kind(blocking=True)
         if (thread := self._thread) and os.getpid() == self._pid:
             self._thread = None
             try:
                 thread.run(self._stop(drain=kind is None)).result()
             finally:
-                self._drained_by = 0
+                self._drain_deadline = 0
                 thread.stop()
                 thread.join()
 
     def __repr__(self) -> str:
-        return f"<gpuio.Server {self.url if self._running else 'not listening'}>"
+        return f"<gpuio.Server {self.url if self._acceptor else 'not listening'}>"
 
-    def _expect(self, blocking: bool) -> None:
-        if blocking != self._ctx._dispatcher.is_blocking:
+    def _check_kind(self, blocking: bool) -> None:
+        if blocking != core_of(self._ctx).is_blocking:
             how = "`async with` or `aclose`" if blocking else "`with` or `close`"
             raise TypeError(f"a server on this context takes {how}")
 
     async def _start(self) -> None:
         if self._closing:
             raise ClosedError("the server is closed")
-        if self._running:
+        if self._acceptor:
             return
-        self._ctx._check_open()
+        if core_of(self._ctx).is_closing:
+            raise ClosedError("the context is closed")
         listener = _listen(*self._address)
         self._bound = listener.getsockname()[:2]
         features = _ucx.features() if self._offers_ucx else 0
         if self._offers_libfabric and backends.shim_path():
             features |= backends.LIBFABRIC.feature
-        site = Site(self._ctx, self._exports, features)
-        self._running = site, Door(site, listener, self._token, self._connection_limit)
+        state = ServerState(self._ctx, self._exports, features)
+        self._acceptor = Acceptor(state, listener, self._token, self._connection_limit)
 
     async def _stop(self, drain: bool) -> None:
         if not self._closing:
-            if not self._running:
+            if not self._acceptor:
                 return
-            self._drained_by = time.monotonic() + self._drain_timeout_s * drain
-            self._closing = asyncio.create_task(self._drain_and_close(*self._running))
+            self._drain_deadline = time.monotonic() + self._drain_timeout_s * drain
+            self._closing = asyncio.create_task(self._drain_and_close(self._acceptor))
         try:
             await asyncio.shield(self._closing)
         except asyncio.CancelledError:
-            self._drained_by = 0
+            self._drain_deadline = 0
             await asyncio.shield(self._closing)
             raise
 
-    async def _drain_and_close(self, site: Site, door: Door) -> None:
-        site.is_draining, activity = True, site.activity
+    async def _drain_and_close(self, acceptor: Acceptor) -> None:
+        state = acceptor.state
+        state.is_draining, activity = True, state.activity
         try:
-            while (now := time.monotonic()) < self._drained_by and (
+            while (now := time.monotonic()) < self._drain_deadline and (
                 activity.count
-                or now < activity.last_awaited + QUIET_S
-                or (site.handles and now < activity.last_ended + QUIET_S)
+                or now < activity.last_pinged + DRAIN_QUIET_S
+                or (state.handles and now < activity.last_ended + DRAIN_QUIET_S)
             ):
-                await asyncio.sleep(LOOK_S)
+                await asyncio.sleep(DRAIN_POLL_S)
         finally:
-            await door.close()
-            await site.close()
-            self._running = None
+            await acceptor.close()
+            await state.close()
+            self._acceptor = None
 
 
 def _address_of(host: str, port: int) -> tuple[socket.AddressFamily, Any]:
+    """Resolve the address to listen on. IPv4 is preferred."""
     if not 0 <= port < 1 << 16:
         raise ValueError(f"the port must be from 0 to 65535, not {port}")
     try:

@@ -1,4 +1,4 @@
-"""Threads that move the server's buffers to and from sockets, without the GIL."""
+"""Threads that copy the server's buffers to and from sockets, without the GIL."""
 
 import asyncio
 import os
@@ -10,52 +10,54 @@ from gpuio.transports.engine import _engine
 from gpuio.transports.remote.loops import ShieldedFuture
 
 
-class Pump:
-    def __init__(self, threads: int) -> None:
-        self._mailbox: _engine.Mailbox[tuple[ShieldedFuture[int], Buffer]] = _engine.Mailbox()
-        self._pool = _engine.Pool(self._mailbox, threads)
-        self._loop = asyncio.get_running_loop()
-        self._fd = os.dup(self._mailbox.fileno())
-        self._loop.add_reader(self._fd, self._collect)
-        # Normal and background jobs share one queue of the pool, which is first in, first out.
-        # This many keep every thread busy, and hold up a normal job for only one turn.
-        self._room_for_background = asyncio.Semaphore(2 * threads)
+class SocketWorkers:
+    """A pool of the native engine's workers, for the running loop."""
 
-    async def move(self, socket: int, buffer: Buffer, inward: bool, priority: Priority) -> int:
-        """Gives how many bytes crossed before the socket kept them waiting."""
+    def __init__(self, threads: int) -> None:
+        self._completions: _engine.Mailbox[tuple[ShieldedFuture[int], Buffer]] = _engine.Mailbox()
+        self._pool = _engine.Pool(self._completions, threads)
+        self._loop = asyncio.get_running_loop()
+        self._fd = os.dup(self._completions.fileno())
+        self._loop.add_reader(self._fd, self._on_completions)
+        # Normal and background jobs share one FIFO lane of the pool. This many background jobs keep
+        # every thread busy, yet hold up a normal job for only one round.
+        self._background_slots = asyncio.Semaphore(2 * threads)
+
+    async def move(self, socket: int, buffer: Buffer, inbound: bool, priority: Priority) -> int:
+        """Receive or send a buffer. Return how many bytes moved before the socket would block."""
         if priority is not Priority.BACKGROUND:
-            return await self._start(socket, buffer, inward, priority is Priority.URGENT)
-        async with self._room_for_background:
-            return await self._start(socket, buffer, inward, False)
+            return await self._start(socket, buffer, inbound, priority is Priority.URGENT)
+        async with self._background_slots:
+            return await self._start(socket, buffer, inbound, False)
 
     def _start(
-        self, socket: int, buffer: Buffer, inward: bool, urgent: bool
+        self, socket: int, buffer: Buffer, inbound: bool, small_lane: bool
     ) -> ShieldedFuture[int]:
         done: ShieldedFuture[int] = ShieldedFuture()
         memory = _engine.open_memory(buffer.ctypes.data, buffer.size, _engine.BY_CPU)
         self._pool.submit(
-            (done, buffer),  # the token, which keeps the buffer alive
-            memory,  # in a file's place, so what comes in is written
-            None,  # staging
-            inward,
-            urgent,
-            False,  # in place
-            *(0, buffer.size),  # start and end
-            *(0, 0, 0, 1),  # offset, address, table and count: one piece
+            (done, buffer),  # This token comes back with the result, and keeps the buffer alive.
+            memory,  # The buffer is the job's file, so receiving is a write.
+            None,  # No staging is needed.
+            inbound,
+            small_lane,
+            False,  # Nothing is moved in place.
+            *(0, buffer.size),  # The slice's start and end.
+            *(0, 0, 0, 1),  # One piece: its offset, address, table and count.
             socket,
-            *(0, 0),  # priority and deadline, which only a client sends
+            *(0, 0),  # The priority and the deadline, which only a client sends.
         )
         return done
 
     def close(self) -> None:
-        """Once nothing is under way."""
+        """End the threads. No job may be in flight."""
         self._loop.remove_reader(self._fd)
         os.close(self._fd)
         if self._pool.close():
-            self._mailbox.close()
+            self._completions.close()
 
-    def _collect(self) -> None:
-        for (done, _), moved, _, status, _ in self._mailbox.drain():
+    def _on_completions(self) -> None:
+        for (done, _), moved, _, status, _ in self._completions.drain():
             if status:
                 done.fail(status_error(status))
             else:

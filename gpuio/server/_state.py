@@ -8,31 +8,34 @@ import time
 from collections.abc import Callable
 from typing import Any
 
+from gpuio._api import core_of
 from gpuio._api.context import Context
-from gpuio.server._buffers import Buffers
+from gpuio.server._buffers import ChunkBufferPool
 from gpuio.server._exports import Exports
-from gpuio.server._socket_io import Pump
+from gpuio.server._socket_io import SocketWorkers
 from gpuio.transports.remote import wire
 from gpuio.transports.remote.backends import FabricBackend
 from gpuio.transports.remote.loops import LoopThread
 from gpuio.transports.remote.wire import Flag, Frame, Kind
 
-MAX_HANDLES = 65_536
+MAX_HANDLES_IN_ALL = 65_536
 
 
-def share_of_descriptors(parts: int, most: int) -> int:
-    """The application that a server runs in needs some too."""
+def share_of_descriptors(divisor: int, limit: int) -> int:
+    """Return a share of the descriptor limit, which leaves some for the application."""
     descriptors = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
-    return most if descriptors < 0 else min(descriptors // parts, most)
+    return limit if descriptors < 0 else min(descriptors // divisor, limit)
 
 
-class Activity:
-    """The requests that are under way."""
+class RequestActivity:
+    """Tells a draining server whether its clients are done."""
 
     def __init__(self) -> None:
         self.count = 0
-        self.last_ended = self.last_awaited = -math.inf
-        """A client pings while it waits, perhaps for bytes that are still on their way."""
+        """How many requests of all clients are in flight."""
+        self.last_ended = -math.inf
+        self.last_pinged = -math.inf
+        """A client pings while it waits, perhaps for bytes that are still on the network."""
 
     def begin(self) -> None:
         self.count += 1
@@ -42,25 +45,31 @@ class Activity:
         self.last_ended = time.monotonic()
 
 
-class Site:
+class ServerState:
+    """Only the server's loop may use it, except for `call`."""
+
     def __init__(self, ctx: Context, exports: Exports, features: int) -> None:
         self.ctx, self.exports, self.features = ctx, exports, features
-        self.buffers = Buffers()
-        self.pump = Pump(ctx._dispatcher.options.threads)
-        self.activity = Activity()
+        """The `Flag`s that the handshake tells each client."""
+        self.core = core_of(ctx)
+        self.buffers = ChunkBufferPool()
+        self.socket_workers = SocketWorkers(self.core.options.threads)
+        self.activity = RequestActivity()
         self.links = self.handles = 0
-        self.most_handles = share_of_descriptors(4, MAX_HANDLES)
+        """How many links and handles all clients have, with those that are being opened."""
+        self.max_handles = share_of_descriptors(4, MAX_HANDLES_IN_ALL)
         self.is_draining = False
         self._loop = asyncio.get_running_loop()
         self._threads: dict[FabricBackend, LoopThread] = {}
 
-    def thread_of(self, carrier: FabricBackend) -> LoopThread:
-        if carrier not in self._threads:
-            self._threads[carrier] = LoopThread(f"gpuio-{carrier.name.lower()}")
-        return self._threads[carrier]
+    def thread_of(self, backend: FabricBackend) -> LoopThread:
+        """Return the thread on which a backend's endpoints live."""
+        if backend not in self._threads:
+            self._threads[backend] = LoopThread(f"gpuio-{backend.name.lower()}")
+        return self._threads[backend]
 
     def sources(self, frame: Frame, count: int, to_change: bool) -> list[Any]:
-        """What the names in a frame stand for, as the context takes them."""
+        """Return the sources for the `count` names in a frame, or raise if one is refused."""
         if self.is_draining:
             raise OSError(errno.ESHUTDOWN, "The server is shutting down")
         is_region = bool(frame.flags & Flag.REGION)
@@ -70,11 +79,11 @@ class Site:
         return [self.exports.source(name, is_region, to_change) for name in names]
 
     def call(self, callback: Callable[[], object]) -> None:
-        """From any thread."""
+        """From any thread: call back on the server's loop."""
         self._loop.call_soon_threadsafe(callback)
 
     async def close(self) -> None:
-        self.pump.close()
+        self.socket_workers.close()
         for thread in self._threads.values():
             thread.stop()
             await asyncio.wrap_future(thread.ended)

@@ -1,63 +1,62 @@
-"""Reads and writes on a TCP data connection, one at a time.
+"""Serves reads and writes on a data connection, one at a time.
 
-Bytes that have been announced must cross, or the two ends would be out of step. So a failure of the
-source is held back until they have, and only a failure of the connection itself is raised.
+Bytes that have been announced must all be sent or received, or the two ends would lose track of
+where frames begin. So a failure of the source is reported only after those bytes. Only a failure of
+the connection itself is raised.
 """
 
 import contextlib
 import socket
 import time
 from collections.abc import AsyncIterator, Awaitable
-from typing import TYPE_CHECKING, TypeVar
+from typing import TypeVar
 
 import numpy as np
 
 from gpuio._base.errors import StalledError
-from gpuio.server._buffers import SMALL_BYTES, Buffer
-from gpuio.server._client_handle import Opened
-from gpuio.server._requests import as_os_error, options_of, outcome
-from gpuio.server._state import Site
+from gpuio.server._buffers import UNPOOLED_BYTES, Buffer
+from gpuio.server._client import ClientSession
+from gpuio.server._client_handle import ClientHandle
+from gpuio.server._requests import as_os_error, awaitable_of, options_of
+from gpuio.server._state import ServerState
 from gpuio.transports.remote import wire
-from gpuio.transports.remote.connection import Connection, silence
+from gpuio.transports.remote.connection import Connection, silence_error
 from gpuio.transports.remote.wire import Frame, Kind, Pieces
-
-if TYPE_CHECKING:
-    from gpuio.server._client import Client
 
 T = TypeVar("T")
 
-LEASE_S = 0.1
-"""A slow client keeps a buffer for longer only while nobody else wants one."""
-SENT_AT_ONCE_BYTES = 512 << 10
-"""The loop gives this much to a socket sooner than it could hand it to a thread."""
-_ZEROS = memoryview(bytes(SMALL_BYTES))
+SLOW_CLIENT_S = 0.1
+"""A slow client may keep a pooled buffer for longer than this only while nobody waits for one."""
+INLINE_SEND_BYTES = 512 << 10
+"""The loop sends this much itself, because that is quicker than waking a thread."""
+_ZEROS = memoryview(bytes(UNPOOLED_BYTES))
 
 
-async def serve_lane(client: "Client", connection: Connection) -> None:
+async def serve_data_connection(client: ClientSession, connection: Connection) -> None:
     while True:
         frame = await connection.receive()
         if frame.kind not in (Kind.READ, Kind.WRITE):
-            raise wire.breach(f"A lane takes READ and WRITE, not {frame.kind.name}")
-        client.site.activity.begin()
+            raise wire.protocol_error(f"A lane takes READ and WRITE, not {frame.kind.name}")
+        client.state.activity.begin()
         try:
             if frame.kind is Kind.READ and not frame.handle:
-                await _glance(client.site, connection, frame)
+                await _serve_oneshot_read(client.state, connection, frame)
             else:
-                await _Chunk(client, connection, frame).serve()
+                await _TcpRequest(client, connection, frame).serve()
             await connection.drain()
         finally:
-            client.site.activity.end()
+            client.state.activity.end()
 
 
-async def _glance(site: Site, connection: Connection, frame: Frame) -> None:
-    """A small read by name."""
-    where, name = frame.body[: Pieces.ROW_BYTES], frame.body[Pieces.ROW_BYTES :]
-    piece = Pieces.decode(frame._replace(body=where), wire.MAX_GLANCE_BYTES)
+async def _serve_oneshot_read(state: ServerState, connection: Connection, frame: Frame) -> None:
+    """Serve a small READ that has a name in place of a handle."""
+    piece_bytes, name = frame.body[: Pieces.ROW_BYTES], frame.body[Pieces.ROW_BYTES :]
+    piece = Pieces.decode(frame._replace(body=piece_bytes), wire.MAX_ONESHOT_BYTES)
     buffer, offset = np.empty(piece.nbytes, np.uint8), int(piece.table[0, 0])
     try:
-        (source,) = site.sources(frame._replace(body=name), 1, to_change=False)
-        options = options_of(site.ctx, frame)
-        count = await outcome(site.ctx.read(source, buffer, offset, partial=True, **options))
+        (source,) = state.sources(frame._replace(body=name), 1, to_change=False)
+        options = options_of(state.core, frame)
+        count = await awaitable_of(state.ctx.read(source, buffer, offset, partial=True, **options))
     except Exception as error:
         connection.post(wire.encode_error(0, as_os_error(error)))
     else:
@@ -65,68 +64,79 @@ async def _glance(site: Site, connection: Connection, frame: Frame) -> None:
         connection.post(data, buffer.data[:count], done)
 
 
-class _Chunk:
-    def __init__(self, client: "Client", connection: Connection, frame: Frame) -> None:
-        self._site, self._connection, self._frame = client.site, connection, frame
-        self._pieces = Pieces.decode(frame, wire.MAX_LANE_BYTES)
-        self._options = options_of(client.site.ctx, frame)
-        self._announced = self._crossed = 0
+class _TcpRequest:
+    """One READ or WRITE on a handle."""
+
+    def __init__(self, client: ClientSession, connection: Connection, frame: Frame) -> None:
+        self._state, self._connection, self._frame = client.state, connection, frame
+        self._pieces = Pieces.decode(frame, wire.MAX_TCP_BYTES)
+        self._options = options_of(client.state.core, frame)
+        self._announced = self._moved = 0
+        """How many bytes DATA frames have announced, and how many have been sent or received."""
         self._failure: OSError | None = None
-        self._opened: Opened
+        self._handle: ClientHandle
         try:
-            self._opened = client.opened(frame.handle)
-            self._opened.check(frame.kind is Kind.WRITE)
+            self._handle = client.get_handle(frame.handle)
+            self._handle.check_usable(frame.kind is Kind.WRITE)
         except OSError as error:
             self._failure = error
 
     async def serve(self) -> None:
         if self._frame.kind is Kind.WRITE:
             await self._write()
-        elif not self._failure and self._pieces.nbytes <= SMALL_BYTES:
+        elif not self._failure and self._pieces.nbytes <= UNPOOLED_BYTES:
             buffer = np.empty(self._pieces.nbytes, np.uint8)
-            count = await self._try(self._opened.read(buffer, self._pieces, self._options), 0)
-            self._crossed = count
+            count = await self._catch_failure(
+                self._handle.read(buffer, self._pieces, self._options), 0
+            )
+            self._moved = count
             data = Frame(Kind.DATA, count=count)
-            return self._connection.post(data, buffer.data[:count], self._verdict())
+            return self._connection.post(data, buffer.data[:count], self._last_reply())
         elif not self._failure:
             await self._read()
-        self._connection.post(self._verdict())
+        self._connection.post(self._last_reply())
 
-    def _verdict(self) -> Frame:
+    def _last_reply(self) -> Frame:
         if self._failure:
             return wire.encode_error(0, self._failure)
-        return Frame(Kind.DONE, count=self._crossed)
+        return Frame(Kind.DONE, count=self._moved)
 
-    async def _try(self, io: Awaitable[T], otherwise: T) -> T:
+    async def _catch_failure(self, io: Awaitable[T], default: T) -> T:
+        """Await the source's IO. If that fails, keep the error for the last reply."""
         try:
             return await io
         except Exception as error:
             self._failure = as_os_error(error)
-            return otherwise
+            return default
 
     async def _read(self) -> None:
         pieces = self._pieces
         offset = int(pieces.table[0, 0])
         is_one_long_piece = len(pieces.table) == 1 and pieces.nbytes >= wire.SENDFILE_BYTES
-        if is_one_long_piece and self._opened.can_send(offset + pieces.nbytes):
+        if is_one_long_piece and self._handle.can_sendfile(offset + pieces.nbytes):
             await self._announce(pieces.nbytes)
             await self._send_file(offset)
-        while self._crossed < pieces.nbytes and not self._failure and await self._read_some():
+        while self._moved < pieces.nbytes and not self._failure and await self._read_some():
             pass
-        for at in range(self._crossed, self._announced, len(_ZEROS)):
+        # If the source has failed or shrunk, zeros make up what was announced.
+        for at in range(self._moved, self._announced, len(_ZEROS)):
             self._connection.post(_ZEROS[: self._announced - at])
             await self._connection.drain()
 
     async def _read_some(self) -> bool:
-        """Whether there was anything."""
-        start, is_owed = self._crossed, self._crossed < self._announced
-        end = min(self._announced if is_owed else self._pieces.nbytes, start + wire.MAX_CHUNK_BYTES)
-        async with self._lease(end - start, inward=False) as buffer:
+        """Read and send one chunk. Return whether the source had any bytes."""
+        start, is_announced = self._moved, self._moved < self._announced
+        end = min(
+            self._announced if is_announced else self._pieces.nbytes, start + wire.MAX_CHUNK_BYTES
+        )
+        async with self._lease(end - start, inbound=False) as buffer:
             rest = self._pieces.between(start, end)
-            if count := await self._try(self._opened.read(buffer, rest, self._options), 0):
-                if not is_owed:
+            if count := await self._catch_failure(
+                self._handle.read(buffer, rest, self._options), 0
+            ):
+                if not is_announced:
                     await self._announce(count)
-                self._crossed += await self._pump(buffer[:count], inward=False)
+                self._moved += await self._move_on_socket(buffer[:count], inbound=False)
         return bool(count)
 
     async def _announce(self, count: int) -> None:
@@ -135,19 +145,19 @@ class _Chunk:
         await self._connection.drain()
 
     async def _send_file(self, offset: int) -> None:
-        """It leaves the rest if the file seems to have shrunk, for a plain read to make sure."""
+        """Send by `sendfile`. If the file seems to have shrunk, leave the rest to a plain read."""
         had_room = False
-        while left := self._pieces.nbytes - self._crossed:
-            at = offset + self._crossed
-            self._opened.check(write=False)
-            request = self._opened.handle.send(self._connection.fd, at, left, **self._options)
+        while left := self._pieces.nbytes - self._moved:
+            at = offset + self._moved
+            self._handle.check_usable(write=False)
+            request = self._handle.sendfile(self._connection.fd, at, left, self._options)
             try:
-                await outcome(request)
-            except StalledError as error:  # it may yet send
+                await awaitable_of(request)
+            except StalledError as error:  # It may yet write to the socket, so end the connection.
                 raise as_os_error(error) from None
             except Exception as error:
                 self._failure = as_os_error(error)
-            self._crossed += (sent := request.transferred)
+            self._moved += (sent := request.transferred)
             if self._failure or sent == left or (had_room and not sent):
                 return
             await self._connection.wait(writing=True)
@@ -155,47 +165,57 @@ class _Chunk:
 
     async def _write(self) -> None:
         pieces = self._pieces
-        while left := min(pieces.nbytes - self._crossed, wire.MAX_CHUNK_BYTES):
-            async with self._lease(left, inward=True) as buffer:
-                if pieces.nbytes <= SMALL_BYTES:
+        while left := min(pieces.nbytes - self._moved, wire.MAX_CHUNK_BYTES):
+            async with self._lease(left, inbound=True) as buffer:
+                if pieces.nbytes <= UNPOOLED_BYTES:
                     buffer.data[:] = await self._connection.receive_bytes(count := left)
                 else:
-                    count = await self._pump(buffer, inward=True)
+                    count = await self._move_on_socket(buffer, inbound=True)
                 if count and not self._failure:
-                    part = pieces.between(self._crossed, self._crossed + count)
-                    await self._try(self._opened.write(buffer[:count], part, self._options), None)
-                self._crossed += count
+                    part = pieces.between(self._moved, self._moved + count)
+                    await self._catch_failure(
+                        self._handle.write(buffer[:count], part, self._options), None
+                    )
+                self._moved += count
 
     @contextlib.asynccontextmanager
-    async def _lease(self, nbytes: int, inward: bool) -> AsyncIterator[Buffer]:
-        if self._pieces.nbytes <= SMALL_BYTES:
+    async def _lease(self, nbytes: int, inbound: bool) -> AsyncIterator[Buffer]:
+        """Get a buffer, but not before the client is ready for it."""
+        if self._pieces.nbytes <= UNPOOLED_BYTES:
             yield np.empty(nbytes, np.uint8)
             return
-        if inward or self._crossed:
-            await self._connection.wait(writing=not inward)
-        async with self._site.buffers.lease(nbytes, self._frame.priority) as buffer:
+        if inbound or self._moved:
+            await self._connection.wait(writing=not inbound)
+        async with self._state.buffers.lease(nbytes, self._frame.priority) as buffer:
             had_failed = self._failure
             yield buffer
             if self._failure and not had_failed:
-                self._site.buffers.retire(buffer)
+                self._state.buffers.retire(buffer)
 
-    async def _pump(self, buffer: Buffer, inward: bool) -> int:
-        connection, site = self._connection, self._site
+    async def _move_on_socket(self, buffer: Buffer, inbound: bool) -> int:
+        """Receive or send a buffer, and return how many bytes moved.
+
+        The count is short if the client is slow and others are waiting for a buffer.
+        """
+        connection, state = self._connection, self._state
         count, began = 0, time.monotonic()
-        if not inward and buffer.size <= SENT_AT_ONCE_BYTES:
+        if not inbound and buffer.size <= INLINE_SEND_BYTES:
             with contextlib.suppress(BlockingIOError):
                 count = connection.socket.send(buffer.data, socket.MSG_NOSIGNAL)
             if count == buffer.size:
                 return count
         while True:
-            moved = await site.pump.move(
-                connection.fd, buffer[count:], inward, self._frame.priority
+            moved = await state.socket_workers.move(
+                connection.fd, buffer[count:], inbound, self._frame.priority
             )
             if (count := count + moved) == buffer.size:
                 return count
             quiet_s = 0.0
-            while not await connection.ready(not inward, LEASE_S) and not site.buffers.are_wanted:
-                if (quiet_s := quiet_s + LEASE_S) > connection.patience_s:
-                    raise silence()
-            if site.buffers.are_wanted and time.monotonic() - began > LEASE_S:
+            while (
+                not await connection.ready(not inbound, SLOW_CLIENT_S)
+                and not state.buffers.has_waiters
+            ):
+                if (quiet_s := quiet_s + SLOW_CLIENT_S) > connection.timeout_s:
+                    raise silence_error()
+            if state.buffers.has_waiters and time.monotonic() - began > SLOW_CLIENT_S:
                 return count

@@ -46,7 +46,8 @@ def root(tmp_path):
 @pytest.fixture
 async def url(ctx, root):
     async with gpuio.serve(ctx, root, writable=True) as server:
-        await ctx.read(f"{server.url}/sub/x", blank(1))  # from now on cached names take a short cut
+        # Later reads of cached names take the fast path.
+        await ctx.read(f"{server.url}/sub/x", blank(1))
         yield server.url
 
 
@@ -83,7 +84,9 @@ async def test_no_path_leads_out(ctx, url, tmp_path, name):
 
 
 @pytest.mark.parametrize("name", ["file", "dangling", "relative", "sub/up"])
-async def test_nor_does_a_last_link_which_is_itself_what_is_removed(ctx, url, tmp_path, name):
+async def test_a_final_symlink_does_not_lead_out_and_is_itself_what_is_removed(
+    ctx, url, tmp_path, name
+):
     source = f"{url}/{name}"
     assert await codes(
         *(ctx.read(source, blank(6)), ctx.stat(source), ctx.list(source)),
@@ -192,7 +195,9 @@ NAMES = ["sub", "x", ".", "", "up", "home", "inner", "inner-absolute", "relative
 
 
 @hypothesis.given(st.lists(st.sampled_from(NAMES), max_size=6), st.booleans())
-def test_a_way_finds_what_the_kernel_does_or_refuses_to_leave(root, names, lets_links_out):
+def test_a_confined_lookup_finds_what_the_kernel_does_or_refuses_to_leave(
+    root, names, lets_links_out
+):
     path = "/".join([str(root), *names, ""]).removesuffix("/" if names else "")
     try:
         with Way(Source(path, "file", "", path, {}, Root(str(root), lets_links_out))) as way:

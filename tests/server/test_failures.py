@@ -9,12 +9,12 @@ import pytest
 import gpuio
 from gpuio.transports import Mode
 from gpuio.transports.remote.wire import Kind
-from tests.remote import Raw, chunk
+from tests.remote import RawClient, transfer_frame
 
 
 @pytest.fixture
 def fsync_fails_once(monkeypatch):
-    """As Linux's does, which then takes the pages for written."""
+    """Fail once, as Linux does, which then treats the pages as written."""
     fsync = os.fsync
 
     def fail(fd):
@@ -36,13 +36,13 @@ async def test_a_failed_sync_sticks_to_a_remote_handle(ctx, server, path, fsync_
 async def test_the_server_remembers_it_for_a_client_that_missed_the_answer(
     server, path, content, fsync_fails_once
 ):
-    async with Raw(server.url) as raw:
-        handle, lane = await raw.open(path.name.encode(), Mode.REPLACE), await raw.lane()
-        lane.post(chunk(Kind.WRITE, handle, (0, 3)), b"new")
-        assert (await lane.receive()).kind is Kind.DONE
+    async with RawClient(server.url) as raw:
+        handle, conn = await raw.open(path.name.encode(), Mode.REPLACE), await raw.data_connection()
+        conn.post(transfer_frame(Kind.WRITE, handle, (0, 3)), b"new")
+        assert (await conn.receive()).kind is Kind.DONE
         for kind in (Kind.SYNC, Kind.SYNC, Kind.COMMIT):
-            answer = await raw.ask(kind, handle=handle)
-            assert (answer.kind, answer.count) == (Kind.ERROR, errno.ENOSPC)
+            reply = await raw.request(kind, handle=handle)
+            assert (reply.kind, reply.count) == (Kind.ERROR, errno.ENOSPC)
     assert path.read_bytes() == content.tobytes()
 
 

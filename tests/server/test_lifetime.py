@@ -11,7 +11,7 @@ import pytest
 import gpuio
 from gpuio.cli import main
 from gpuio.server import _server
-from tests.remote import Relay, ServerProcess
+from tests.remote import ServerProcess, TcpProxy
 from tests.support import (
     MiB,
     blank,
@@ -45,6 +45,11 @@ def test_a_mistake_is_one_line(path, capsys, monkeypatch, arguments, why):
     assert main(["serve", *arguments]) == 1
     (line,) = capsys.readouterr().err.splitlines()
     assert why in line
+
+
+async def test_a_region_s_options_are_checked_before_the_server_starts(ctx):
+    with pytest.raises(ValueError, match="colour"):
+        gpuio.serve(ctx, regions=["mem://localhost/kv?colour=red"])
 
 
 async def test_a_port_that_is_taken_is_named(ctx, server, tmp_path):
@@ -111,17 +116,17 @@ async def test_a_signal_lets_transfers_end_and_refuses_new_ones(ctx, tmp_path, n
     going = threading.Event()
     with (
         ServerProcess(tmp_path, "--writable") as server,
-        Relay(server.port, lambda _, __, so_far: so_far < MiB or going.is_set()) as relay,
+        TcpProxy(server.port, lambda _, __, so_far: so_far < MiB or going.is_set()) as proxy,
     ):
         read, write = (
-            ctx.read(f"{relay.url}/x", out := blank(SIZE)),
-            ctx.write(f"{relay.url}/y", content),
+            ctx.read(f"{proxy.url}/x", out := blank(SIZE)),
+            ctx.write(f"{proxy.url}/y", content),
         )
-        await until(lambda: read.state == write.state == "running" and relay.is_holding)
+        await until(lambda: read.state == write.state == "running" and proxy.is_holding)
         server.process.send_signal(number)
         with pytest.raises(ConnectionError, match="shutting down"):
             while True:
-                await ctx.stat(relay.url)
+                await ctx.stat(proxy.url)
         with pytest.raises(ConnectionRefusedError, match="shutting down"):
             await ctx.stat(server.url)
         going.set()
@@ -136,10 +141,10 @@ async def test_a_drain_can_be_cut_short(ctx, tmp_path, how):
     flags = ["--drain-timeout", 0.1] if how == "timeout" else []
     with (
         ServerProcess(tmp_path, "--writable", *flags) as server,
-        Relay(server.port, lambda _, __, so_far: so_far < MiB) as relay,
+        TcpProxy(server.port, lambda _, __, so_far: so_far < MiB) as proxy,
     ):
-        write = ctx.write(f"{relay.url}/x", blank(SIZE))
-        await until(lambda: relay.is_holding)
+        write = ctx.write(f"{proxy.url}/x", blank(SIZE))
+        await until(lambda: proxy.is_holding)
         for number in (signal.SIGTERM, signal.SIGINT)[: 1 + (how != "timeout")]:
             server.process.send_signal(number)
         async with asyncio.timeout(3):
@@ -150,7 +155,7 @@ async def test_a_drain_can_be_cut_short(ctx, tmp_path, how):
 
 
 async def test_an_idle_handle_does_not_keep_a_server_up(ctx, path, monkeypatch):
-    monkeypatch.setattr(_server, "QUIET_S", 0.05)
+    monkeypatch.setattr(_server, "DRAIN_QUIET_S", 0.05)
     async with gpuio.Context() as theirs, asyncio.timeout(5):
         async with gpuio.serve(theirs, path.parent) as server:
             handle = await ctx.open(f"{server.url}/{path.name}")

@@ -1,4 +1,4 @@
-"""Past a limit there is a quick refusal; below it, no client can cost the others much."""
+"""A request past a limit is refused quickly. Below the limits, no client costs the others much."""
 
 import asyncio
 import contextlib
@@ -21,89 +21,93 @@ from gpuio.transports import Mode
 from gpuio.transports.remote import _fabric_engine, handshake, wire
 from gpuio.transports.remote.wire import Frame, Kind, Pieces
 from tests import fabric
-from tests.remote import Raw, ServerProcess, chunk, is_closed
+from tests.remote import RawClient, ServerProcess, is_closed, transfer_frame
 from tests.support import KiB, MiB, blank, noise, same, until
 
 
-def code_of(answer):
-    return errno.errorcode[answer.count] if answer.kind is Kind.ERROR else answer.kind.name
+def code_of(reply):
+    return errno.errorcode[reply.count] if reply.kind is Kind.ERROR else reply.kind.name
 
 
 @pytest.mark.parametrize(
     ("frame", "code"),
     [
         (wire.HEADER.pack(Kind.READ, 0, 0, 0, 2**32 - 1, 0, 1, 0, 0), "EMSGSIZE"),
-        (chunk(Kind.READ, 1, (0, 16 * MiB + 1)), "EMSGSIZE"),
-        (chunk(Kind.WRITE, 1, (0, 2**63)), "EMSGSIZE"),
-        (chunk(Kind.READ, 1, *[(0, 1)] * 4097), "EMSGSIZE"),
-        (chunk(Kind.READ, 1, (0, 5), (0, 0)), "EPROTO"),
-        (chunk(Kind.READ, 1, (2**63, 5)), "EPROTO"),
-        (chunk(Kind.READ, 1, (0, 2**64 - 1), (0, 6))._replace(count=5), "EPROTO"),
+        (transfer_frame(Kind.READ, 1, (0, 16 * MiB + 1)), "EMSGSIZE"),
+        (transfer_frame(Kind.WRITE, 1, (0, 2**63)), "EMSGSIZE"),
+        (transfer_frame(Kind.READ, 1, *[(0, 1)] * 4097), "EMSGSIZE"),
+        (transfer_frame(Kind.READ, 1, (0, 5), (0, 0)), "EPROTO"),
+        (transfer_frame(Kind.READ, 1, (2**63, 5)), "EPROTO"),
+        (transfer_frame(Kind.READ, 1, (0, 2**64 - 1), (0, 6))._replace(count=5), "EPROTO"),
         (Frame(Kind.OPEN, body=b"x\0"), "EPROTO"),
     ],
     ids=range(8),
 )
 async def test_a_frame_past_a_limit_is_refused_before_its_bytes_come(server, path, frame, code):
-    async with Raw(server.url) as raw:
+    async with RawClient(server.url) as raw:
         await raw.open(path.name.encode(), Mode.UPDATE)
-        (lane := await raw.lane()).post(frame)
-        assert code_of(await lane.receive()) == code and await is_closed(lane)
-        assert code_of(await raw.ask(Kind.STAT, body=b"\0")) == "DONE"
+        (conn := await raw.data_connection()).post(frame)
+        assert code_of(await conn.receive()) == code and await is_closed(conn)
+        assert code_of(await raw.request(Kind.STAT, body=b"\0")) == "DONE"
 
 
 async def test_a_handle_is_its_own_client_s_and_keeps_to_its_mode(server, path, content):
-    async with Raw(server.url) as owner, Raw(server.url) as other:
+    async with RawClient(server.url) as owner, RawClient(server.url) as other:
         reader = await owner.open(path.name.encode())
-        (lane := await other.lane()).post(chunk(Kind.READ, reader, (0, 5)))
-        assert code_of(await lane.receive()) == "EBADF"
-        (lane := await owner.lane()).post(chunk(Kind.WRITE, reader, (0, MiB)), bytes(MiB))
-        assert code_of(await lane.receive()) == "EBADF"
+        (conn := await other.data_connection()).post(transfer_frame(Kind.READ, reader, (0, 5)))
+        assert code_of(await conn.receive()) == "EBADF"
+        (conn := await owner.data_connection()).post(
+            transfer_frame(Kind.WRITE, reader, (0, MiB)), bytes(MiB)
+        )
+        assert code_of(await conn.receive()) == "EBADF"
         for kind in (Kind.SYNC, Kind.COMMIT):
-            assert code_of(await owner.ask(kind, handle=reader)) == "EBADF"
-        lane.post(chunk(Kind.READ, reader, (0, 5)))  # and the lane is still in step
-        assert code_of(await lane.receive()) == "DATA"
+            assert code_of(await owner.request(kind, handle=reader)) == "EBADF"
+        conn.post(transfer_frame(Kind.READ, reader, (0, 5)))  # The connection is still in step.
+        assert code_of(await conn.receive()) == "DATA"
     assert same(path.read_bytes(), content)
 
 
 async def test_requests_and_handles_past_their_limits_are_refused(server, path, monkeypatch):
-    monkeypatch.setattr(_client, "MAX_HANDLES", 3)
-    monkeypatch.setattr(wire, "MAX_REQUESTS", 4)
-    async with Raw(server.url) as raw:
+    monkeypatch.setattr(_client, "MAX_HANDLES_PER_CLIENT", 3)
+    monkeypatch.setattr(wire, "MAX_SESSION_REQUESTS", 4)
+    async with RawClient(server.url) as raw:
         for _ in range(3):
             handle = await raw.open(path.name.encode())
-        assert code_of(await raw.ask(Kind.OPEN, body=path.name.encode() + b"\0")) == "EMFILE"
-        await raw.ask(Kind.CLOSE, handle=handle)
+        assert code_of(await raw.request(Kind.OPEN, body=path.name.encode() + b"\0")) == "EMFILE"
+        await raw.request(Kind.CLOSE, handle=handle)
         await raw.open(path.name.encode())
 
-        (client,) = server._running[1].clients.values()
-        async with client._listings[Priority.URGENT]:
+        (client,) = server._acceptor.clients.values()
+        async with client._listing_locks[Priority.URGENT]:
             *_, last = [raw.send(Kind.LIST, body=b"\0") for _ in range(5)]
-            answer = await raw.control.receive()
-        assert (answer.id, code_of(answer)) == (last, "EAGAIN")
+            reply = await raw.control.receive()
+        assert (reply.id, code_of(reply)) == (last, "EAGAIN")
 
 
-async def test_gpuio_s_own_client_never_meets_those_limits(ctx, remote, path):
+async def test_the_client_never_reaches_the_limit_on_requests(ctx, remote, path):
     async with ctx.open(f"{remote}/{path.name}") as handle:
-        stats = await asyncio.gather(*(handle.stat() for _ in range(3 * wire.MAX_REQUESTS)))
+        stats = await asyncio.gather(*(handle.stat() for _ in range(3 * wire.MAX_SESSION_REQUESTS)))
     assert set(stats) == {await ctx.stat(path)}
 
 
-async def test_and_it_waits_for_a_server_that_is_too_busy(ctx, server, path, content, monkeypatch):
+async def test_the_client_waits_for_a_server_that_is_too_busy(
+    ctx, server, path, content, monkeypatch
+):
     monkeypatch.setattr(_client, "MAX_REQUESTS_IN_ALL", 2)
-    server._running[0].most_handles, outs = 3, blank(20, 100 * KiB)
+    server._acceptor.state.max_handles, outs = 3, blank(20, 100 * KiB)
     await asyncio.gather(*(ctx.read(f"{server.url}/{path.name}", out) for out in outs))
     await asyncio.gather(*(ctx.write(f"{server.url}/{number}", b"1") for number in range(20)))
     assert (outs == content[: 100 * KiB]).all() and len(await ctx.list(server.url)) == 21
-    await until(lambda: not server._running[0].handles)
+    await until(lambda: not server._acceptor.state.handles)
 
 
 async def test_a_background_request_gets_a_buffer_whatever_the_others_hold():
-    buffers = _buffers.Buffers()
+    buffers = _buffers.ChunkBufferPool()
     async with contextlib.AsyncExitStack() as leases, asyncio.timeout(1):
-        for _ in range(_buffers.OWN + _buffers.SHARED):
+        for _ in range(_buffers.RESERVED_SLOTS + _buffers.SHARED_SLOTS):
             await leases.enter_async_context(buffers.lease(1, gpuio.Priority.NORMAL))
         waiting = asyncio.create_task(buffers.lease(1, gpuio.Priority.NORMAL).__aenter__())
-        await until(lambda: buffers.are_wanted)
+        await until(lambda: buffers.has_waiters)
         for priority in (gpuio.Priority.BACKGROUND, gpuio.Priority.URGENT):
             await leases.enter_async_context(buffers.lease(1, priority))
         assert waiting.cancel()
@@ -114,11 +118,11 @@ async def test_reads_that_time_out_on_a_hung_disk_cost_the_session_nothing(
 ):
     device.window_bytes = 1 << 30
     async with asyncio.timeout(10), ctx.open(f"{slow_server.url}/x?{via}", "r+") as handle:
-        first = handle.read(blank(100 * KiB))  # which makes the link
+        first = handle.read(blank(100 * KiB))  # This makes the link.
         await until(lambda: device.in_flight)
         device.finish()
         await first
-        for _ in range(20):  # two lanes each, and a client may have 32
+        for _ in range(20):  # Each takes two connections, and a client may have 32.
             with pytest.raises(gpuio.DeadlineError):
                 await ctx.read(f"{slow_server.url}/hung?{via}", blank(5 * MiB), timeout=0.02)
         request = ctx.read(f"{slow_server.url}/healthy?{via}", blank(100 * KiB))
@@ -128,7 +132,7 @@ async def test_reads_that_time_out_on_a_hung_disk_cost_the_session_nothing(
 
 
 async def test_buffers_of_all_sizes_together_stay_within_the_bound():
-    buffers, made = _buffers.Buffers(), weakref.WeakValueDictionary()
+    buffers, made = _buffers.ChunkBufferPool(), weakref.WeakValueDictionary()
     for nbytes, at_once in ((4 * MiB, 56), (5 * MiB, 28), (16 * MiB, 14), (1, 56)):
         async with asyncio.timeout(10), contextlib.AsyncExitStack() as leases:
             for _ in range(at_once):
@@ -138,10 +142,10 @@ async def test_buffers_of_all_sizes_together_stay_within_the_bound():
             assert sum(whole.size for whole in made.values()) <= 256 * MiB
 
 
-async def test_a_refused_lane_fails_its_request_and_not_the_session(ctx, path):
+async def test_a_refused_data_connection_fails_its_request_and_not_the_session(ctx, path):
     async with gpuio.serve(ctx, path.parent, writable=True, max_connections=2) as server:
         handle = await ctx.open(f"{server.url}/{path.name}", "r+")
-        async with Raw(server.url):
+        async with RawClient(server.url):
             with pytest.raises(ConnectionRefusedError, match="at most 2 connections"):
                 await handle.write(b"1")
         assert await handle.write(b"1") == 1
@@ -153,26 +157,26 @@ async def test_past_the_limit_of_connections_clients_make_do_or_are_told(ctx, pa
         source = f"{server.url}/{path.name}"
         async with gpuio.Context() as first, gpuio.Context() as second, gpuio.Context() as third:
             for client in (first, second):
-                await client.read(source, blank(9))  # so that each has its one lane
+                await client.read(source, blank(9))  # This gives each client one data connection.
             for client in (first, second):
                 await client.read(source, out := blank(content.size))
                 assert same(out, content)
-                await until(lambda: len(server._running[1]._tasks) == 4)
+                await until(lambda: len(server._acceptor._tasks) == 4)
             with pytest.raises(ConnectionRefusedError, match="at most 4 connections"):
                 await third.stat(source)
             await first.aclose()
-            await until(lambda: len(server._running[1]._tasks) == 2)
+            await until(lambda: len(server._acceptor._tasks) == 2)
             assert await third.read(source, blank(9)) == 9
 
 
-async def test_a_connection_that_never_proves_itself_is_ended(server, monkeypatch):
-    async with Raw(server.url) as raw:
-        monkeypatch.setattr(_acceptor, "HANDSHAKE_S", 0.05)
+async def test_a_connection_that_never_authenticates_is_ended(server, monkeypatch):
+    async with RawClient(server.url) as raw:
+        monkeypatch.setattr(_acceptor, "HANDSHAKE_TIMEOUT_S", 0.05)
         assert await is_closed(raw.connect())
 
 
 async def test_a_later_version_speaks_ours_and_an_earlier_one_is_told(server, monkeypatch):
-    async with Raw(server.url) as raw:
+    async with RawClient(server.url) as raw:
         for version, code in ((2, "DONE"), (0, "EPROTONOSUPPORT")):
             greeting = handshake.GREETING.pack(handshake.MAGIC, version, bytes(32))
             (connection := raw.connect()).post(greeting, Frame(Kind.PROOF, body=bytes(48)))
@@ -195,22 +199,24 @@ async def test_clients_that_do_not_read_or_write_hold_little_and_hold_up_nobody(
 ):
     with ServerProcess(tmp_path, "--writable") as server:
         source, before = f"{server.url}/{path.name}", server.own_memory()
-        raws = [await Raw(server.url).__aenter__() for _ in range(8)]
-        for raw in raws:
+        raw_clients = [await RawClient(server.url).__aenter__() for _ in range(8)]
+        for raw in raw_clients:
             reader, writer = await raw.open(path.name.encode()), await raw.open(b"y", Mode.REPLACE)
             for turn in range(24):
-                lane = await raw.lane()
+                conn = await raw.data_connection()
                 if turn % 3 == 2:
-                    lane.post(chunk(Kind.WRITE, writer, (0, 4 * MiB), priority=1), bytes(100))
+                    conn.post(
+                        transfer_frame(Kind.WRITE, writer, (0, 4 * MiB), priority=1), bytes(100)
+                    )
                 else:
                     pieces = [(0, 4 * MiB)] if turn % 3 else [(0, 2 * MiB)] * 2
-                    lane.post(*[chunk(Kind.READ, reader, *pieces, priority=1)] * 20)
+                    conn.post(*[transfer_frame(Kind.READ, reader, *pieces, priority=1)] * 20)
         out = blank(3, 3 * MiB)
-        async with asyncio.timeout(6):  # before the server gives up on the others
+        async with asyncio.timeout(6):  # That is before the server gives up on the others.
             await ctx.read_many(source, out, [0, 3 * MiB, 6 * MiB])
             await ctx.write(f"{server.url}/copy", out)
         assert server.own_memory() - before < (64 * 4 + 32) * MiB
-        for raw in raws:
+        for raw in raw_clients:
             raw.close()
     assert same((tmp_path / "copy").read_bytes(), content[: out.size])
 
@@ -219,24 +225,25 @@ async def test_clients_that_do_not_read_or_write_hold_little_and_hold_up_nobody(
 async def test_a_slow_client_gives_up_its_buffer_and_still_gets_every_byte(
     ctx, path, content, monkeypatch, write
 ):
-    monkeypatch.setattr(_buffers, "OWN", 0)
-    monkeypatch.setattr(_buffers, "SHARED", 1)
+    monkeypatch.setattr(_buffers, "RESERVED_SLOTS", 0)
+    monkeypatch.setattr(_buffers, "SHARED_SLOTS", 1)
     pieces, data = [(5 * MiB, MiB + 1), (7, 3 * MiB - 1)], noise(4 * MiB, seed=1)
-    async with gpuio.serve(ctx, path.parent, writable=True) as server, Raw(server.url) as raw:
-        handle, lane = await raw.open(path.name.encode(), Mode.UPDATE), await raw.lane()
-        lane.post(
-            *[chunk(Kind.WRITE if write else Kind.READ, handle, *pieces)] * (1 if write else 3)
+    async with gpuio.serve(ctx, path.parent, writable=True) as server, RawClient(server.url) as raw:
+        handle, conn = await raw.open(path.name.encode(), Mode.UPDATE), await raw.data_connection()
+        conn.post(
+            *[transfer_frame(Kind.WRITE if write else Kind.READ, handle, *pieces)]
+            * (1 if write else 3)
         )
         for start in range(0, 4 * MiB, 1500 * KiB):
             if write:
-                lane.post(data.data[start : start + 1500 * KiB])
-                await lane.drain()
+                conn.post(data.data[start : start + 1500 * KiB])
+                await conn.drain()
             await ctx.write(f"{server.url}/other", blank(MiB))
         for _ in range(0 if write else 3):
-            assert (await lane.receive()).count == 4 * MiB
-            data = await lane.receive_bytes(4 * MiB)
-            assert (await lane.receive()).count == 4 * MiB
-        assert not write or code_of(await lane.receive()) == "DONE"
+            assert (await conn.receive()).count == 4 * MiB
+            data = await conn.receive_bytes(4 * MiB)
+            assert (await conn.receive()).count == 4 * MiB
+        assert not write or code_of(await conn.receive()) == "DONE"
     stored = path.read_bytes()
     assert same(b"".join(stored[offset:][:size] for offset, size in pieces), data)
 
@@ -300,7 +307,7 @@ def test_any_bytes_are_a_frame_or_a_clean_refusal(header, kind, body):
 @hypothesis.settings(max_examples=500)
 @hypothesis.given(st.lists(st.tuples(WORDS, WORDS), max_size=5), st.data())
 def test_pieces_are_taken_only_if_they_add_up_and_can_be_cut_anywhere(pairs, data):
-    frame = chunk(Kind.READ, 1, *pairs)
+    frame = transfer_frame(Kind.READ, 1, *pairs)
     is_sound = pairs and all(size and offset < 2**62 for offset, size in pairs)
     try:
         pieces = Pieces.decode(frame._replace(count=frame.count % 2**64), 4 * MiB)
@@ -320,95 +327,100 @@ def test_pieces_are_taken_only_if_they_add_up_and_can_be_cut_anywhere(pairs, dat
 
 async def test_the_server_outlives_any_mangled_conversation(ctx, tmp_path):
     (root := tmp_path / "root").mkdir()
-    dice, x = random.Random(0), b"x\0"
+    rng, x = random.Random(0), b"x\0"
     session = [
         *(Frame(Kind.OPEN, mode, id=mode + 1, body=x) for mode in range(4)),
         *(Frame(kind, id=kind, body=x) for kind in (Kind.LINK, Kind.STAT, Kind.LIST)),
         Frame(Kind.RENAME, id=19, body=x + x),
-        chunk(Kind.READ, 1, (0, 5), id=24),
+        transfer_frame(Kind.READ, 1, (0, 5), id=24),
         *(Frame(kind, id=kind, handle=2) for kind in (Kind.FSTAT, Kind.SYNC)),
         *(Frame(Kind.PING), Frame(Kind.CANCEL, id=1), Frame(Kind.COMMIT, id=30, handle=4)),
     ]
-    reads = [chunk(Kind.READ, 2, (0, 70_000)), chunk(Kind.READ, 2, (0, 5), (9, 2), timeout_us=1)]
-    glance = chunk(Kind.READ, 0, (0, 5))
-    reads.append(glance._replace(body=glance.body + x))
-    lane_talk = b"".join(map(Frame.encode, [*reads, chunk(Kind.WRITE, 2, (3, 4))])) + b"data"
+    reads = [
+        transfer_frame(Kind.READ, 2, (0, 70_000)),
+        transfer_frame(Kind.READ, 2, (0, 5), (9, 2), timeout_us=1),
+    ]
+    oneshot = transfer_frame(Kind.READ, 0, (0, 5))
+    reads.append(oneshot._replace(body=oneshot.body + x))
+    data_frames = (
+        b"".join(map(Frame.encode, [*reads, transfer_frame(Kind.WRITE, 2, (3, 4))])) + b"data"
+    )
 
-    def mangled(talk):
-        talk = bytearray(talk)
-        for _ in range(dice.randint(1, 6)):
-            talk[dice.randrange(len(talk))] = dice.choice([0, 1, 0x80, 0xFF, dice.randrange(256)])
-        return bytes(talk[: dice.choice([None, dice.randrange(len(talk))])])
+    def mangled(sent):
+        sent = bytearray(sent)
+        for _ in range(rng.randint(1, 6)):
+            sent[rng.randrange(len(sent))] = rng.choice([0, 1, 0x80, 0xFF, rng.randrange(256)])
+        return bytes(sent[: rng.choice([None, rng.randrange(len(sent))])])
 
     with ServerProcess(root, "--writable", "--no-ucx") as server:
         for turn in range(400):
             (root / "x").write_bytes(bytes(100_000))
-            async with Raw(server.url) as raw:
+            async with RawClient(server.url) as raw:
                 if turn % 2:
                     await raw.open(b"x"), await raw.open(b"x", Mode.UPDATE)
-                connection = await raw.lane() if turn % 2 else raw.control
+                connection = await raw.data_connection() if turn % 2 else raw.control
                 connection.post(
-                    mangled(lane_talk if turn % 2 else b"".join(map(Frame.encode, session)))
+                    mangled(data_frames if turn % 2 else b"".join(map(Frame.encode, session)))
                 )
                 await connection.ready(writing=False, timeout_s=0.01)
                 await asyncio.sleep(0.002)
         await until(lambda: not any(str(root) in each for each in server.descriptors()))
         assert await ctx.write(f"{server.url}/last", b"still here") == 10
-    assert server.complaints == "" and [file.name for file in tmp_path.iterdir()] == ["root"]
+    assert server.stderr == "" and [file.name for file in tmp_path.iterdir()] == ["root"]
 
 
 async def test_opens_that_wait_for_handles_leave_room_to_free_them(server, monkeypatch):
-    monkeypatch.setattr(wire, "MAX_REQUESTS", 16)
-    server._running[0].most_handles = 2
+    monkeypatch.setattr(wire, "MAX_SESSION_REQUESTS", 16)
+    server._acceptor.state.max_handles = 2
     async with gpuio.Context() as ctx:
         writes = [ctx.write(f"{server.url}/{number}", b"1") for number in range(30)]
         assert await asyncio.gather(*writes) == [1] * 30
 
 
-@pytest.mark.parametrize("carrier", [pytest.param("ucx", marks=pytest.mark.ucx), fabric.VIA])
-async def test_a_client_that_found_no_link_free_asks_again(ctx, server, path, monkeypatch, carrier):
-    monkeypatch.setattr(_fabric_engine, "ASK_AGAIN_S", 0.05)
-    source, site = f"{server.url}/{path.name}?via={carrier}", server._running[0]
-    site.links += _fabric_handler.MAX_LINKS
+@pytest.mark.parametrize("backend", [pytest.param("ucx", marks=pytest.mark.ucx), fabric.VIA])
+async def test_a_client_that_found_no_link_free_asks_again(ctx, server, path, monkeypatch, backend):
+    monkeypatch.setattr(_fabric_engine, "RETRY_WHEN_FULL_S", 0.05)
+    source, state = f"{server.url}/{path.name}?via={backend}", server._acceptor.state
+    state.links += _fabric_handler.MAX_LINKS
     await (request := ctx.read(source, blank(100 * KiB)))
     assert "limit" in request.route.reason
-    site.links -= _fabric_handler.MAX_LINKS
+    state.links -= _fabric_handler.MAX_LINKS
     await asyncio.sleep(0.2)
     await (request := ctx.read(source, blank(100 * KiB)))
-    assert request.route.engine == carrier
+    assert request.route.engine == backend
 
 
-@pytest.mark.parametrize("carrier", [pytest.param("ucx", marks=pytest.mark.ucx), fabric.VIA])
+@pytest.mark.parametrize("backend", [pytest.param("ucx", marks=pytest.mark.ucx), fabric.VIA])
 @pytest.mark.parametrize("server_has_linked", [False, True])
 async def test_a_link_whose_probe_failed_is_tried_again_while_requests_go_on(
-    ctx, remote, path, monkeypatch, carrier, server_has_linked
+    ctx, remote, path, monkeypatch, backend, server_has_linked
 ):
-    module = "remote.ucx" if carrier == "ucx" else carrier
-    kind = pkgutil.resolve_name(f"gpuio.transports.{module}:Link")
+    class_name = f"{backend.capitalize()}Endpoint"
+    kind = pkgutil.resolve_name(f"gpuio.transports.remote.{backend}:{class_name}")
     connect, probes, may_go_on = kind.connect, [], threading.Event()
 
-    async def fail_at_first(link, address):
-        probes.append(link)
+    async def fail_at_first(endpoint, address):
+        probes.append(endpoint)
         if len(probes) > 1:
             await until(may_go_on.is_set)
-            return await connect(link, address)
+            return await connect(endpoint, address)
         if server_has_linked:
-            await connect(link, address)
+            await connect(endpoint, address)
             await asyncio.sleep(0.2)
         raise gpuio.UnavailableError("it cannot reach the peer")
 
     async def engine():
-        await (request := ctx.read(f"{remote}/{path.name}?via={carrier}", blank(100 * KiB)))
+        await (request := ctx.read(f"{remote}/{path.name}?via={backend}", blank(100 * KiB)))
         return request.route.engine
 
-    monkeypatch.setattr(_fabric_engine, "RELINKS_S", (0.1, 0.1))
+    monkeypatch.setattr(_fabric_engine, "RELINK_DELAYS_S", (0.1, 0.1))
     monkeypatch.setattr(kind, "connect", fail_at_first)
     assert await engine() == "tcp"
     await until(lambda: len(probes) > 1)
     assert await engine() == "tcp"
     may_go_on.set()
     async with asyncio.timeout(20):
-        while await engine() != carrier:
+        while await engine() != backend:
             pass
 
 

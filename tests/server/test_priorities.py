@@ -11,7 +11,7 @@ from gpuio.server import _client, _socket_io
 from gpuio.transports import Mode
 from gpuio.transports.remote import wire
 from gpuio.transports.remote.wire import Kind
-from tests.remote import Raw
+from tests.remote import RawClient
 from tests.support import until
 
 
@@ -32,7 +32,9 @@ def held(monkeypatch):
         return handle
 
     for kind in (Kind.STAT, Kind.OPEN):
-        monkeypatch.setitem(_client._HANDLERS, kind, holding(_client._HANDLERS[kind]))
+        monkeypatch.setitem(
+            _client.ClientSession.HANDLERS, kind, holding(_client.ClientSession.HANDLERS[kind])
+        )
     return Held
 
 
@@ -41,16 +43,16 @@ def held(monkeypatch):
 async def test_background_requests_do_not_fill_a_session(
     ctx, server, path, held, monkeypatch, verb, priority
 ):
-    monkeypatch.setattr(wire, "MAX_REQUESTS", 16)
+    monkeypatch.setattr(wire, "MAX_SESSION_REQUESTS", 16)
 
-    def ask(priority):
+    def start(priority):
         arguments = [b"x"] * (verb == "write")
         return getattr(ctx, verb)(f"{server.url}/{path.name}", *arguments, priority=priority)
 
-    background = [ask("background") for _ in range(20)]
+    background = [start("background") for _ in range(20)]
     try:
         await until(lambda: held.count)
-        await asyncio.wait_for(ask(priority), 5)
+        await asyncio.wait_for(start(priority), 5)
     finally:
         held.release.set()
         await asyncio.gather(*background)
@@ -58,12 +60,14 @@ async def test_background_requests_do_not_fill_a_session(
 
 async def test_background_requests_do_not_fill_a_server(server, held, monkeypatch):
     monkeypatch.setattr(_client, "MAX_REQUESTS_IN_ALL", 16)
-    async with Raw(server.url) as crowd, Raw(server.url) as other:
+    async with RawClient(server.url) as crowd, RawClient(server.url) as other:
         for _ in range(17):
             crowd.send(Kind.STAT, priority=Priority.BACKGROUND, body=b"/\0")
         assert (await crowd.control.receive()).count == errno.EAGAIN
         for priority in (Priority.NORMAL, Priority.URGENT):
-            assert (await other.ask(Kind.STAT, priority=priority, body=b"/\0")).kind is Kind.DONE
+            assert (
+                await other.request(Kind.STAT, priority=priority, body=b"/\0")
+            ).kind is Kind.DONE
 
 
 async def test_a_listing_does_not_wait_for_one_of_a_lower_priority(ctx, server, path, monkeypatch):
@@ -86,28 +90,28 @@ async def test_a_listing_does_not_wait_for_one_of_a_lower_priority(ctx, server, 
 
 
 async def test_a_commit_has_its_own_priority_and_not_its_opening_s(server):
-    async with Raw(server.url) as raw:
+    async with RawClient(server.url) as raw:
         handle = await raw.open(b"x", Mode.REPLACE)
         with server.ctx.trace() as trace:
-            await raw.ask(Kind.COMMIT, priority=Priority.BACKGROUND, handle=handle)
+            await raw.request(Kind.COMMIT, priority=Priority.BACKGROUND, handle=handle)
     assert [(r.verb, r.priority) for r in trace.requests] == [("close", Priority.BACKGROUND)]
 
 
 async def test_background_bytes_do_not_fill_the_queue_of_the_socket_threads(monkeypatch):
-    pump, started = _socket_io.Pump(threads=1), []
+    workers, started = _socket_io.SocketWorkers(threads=1), []
 
     def start(socket, *_):
         started.append(socket)
         return asyncio.Future()
 
-    monkeypatch.setattr(pump, "_start", start)
+    monkeypatch.setattr(workers, "_start", start)
     priorities = [*[Priority.BACKGROUND] * 5, Priority.NORMAL, Priority.URGENT]
     moves = [
-        asyncio.ensure_future(pump.move(number, np.empty(1, np.uint8), True, priority))
+        asyncio.ensure_future(workers.move(number, np.empty(1, np.uint8), True, priority))
         for number, priority in enumerate(priorities)
     ]
     await until(lambda: 6 in started)
     assert started == [0, 1, 5, 6]
     for move in moves:
         move.cancel()
-    pump.close()
+    workers.close()

@@ -1,4 +1,4 @@
-"""Who is let in."""
+"""Authentication by token."""
 
 import asyncio
 import codecs
@@ -13,7 +13,7 @@ import gpuio
 from gpuio.cli import main, serve
 from gpuio.transports.remote import handshake
 from gpuio.transports.remote.wire import Flag, Frame, Kind
-from tests.remote import Raw, Relay, ServerProcess, is_closed
+from tests.remote import RawClient, ServerProcess, TcpProxy, is_closed
 from tests.support import MiB, blank
 
 TOKEN = "correct horse é"
@@ -42,38 +42,38 @@ async def test_the_default_is_loopback_with_the_context_s_token(ctx, tmp_path, m
 
 async def test_a_token_is_proved_and_never_sent_or_logged(guarded, path, caplog):
     caplog.set_level(logging.DEBUG)
-    with Relay(guarded.port) as relay:
+    with TcpProxy(guarded.port) as proxy:
         async with gpuio.Context(token=TOKEN) as right, gpuio.Context(token="wrong horse") as wrong:
-            await right.read(f"{relay.url}/{path.name}", blank(9 * MiB))
+            await right.read(f"{proxy.url}/{path.name}", blank(9 * MiB))
             with pytest.raises(PermissionError, match="not the server's") as caught:
-                await wrong.stat(relay.url)
+                await wrong.stat(proxy.url)
             said = f"{caught.value!r} {right.stats()} {right._dispatcher.options} {guarded!r}"
-    assert "was ended: The token is not" in caplog.text and path.name.encode() in relay.seen
-    assert b"horse" not in relay.seen and "horse" not in caplog.text + said
+    assert "was ended: The token is not" in caplog.text and path.name.encode() in proxy.seen
+    assert b"horse" not in proxy.seen and "horse" not in caplog.text + said
 
 
 async def test_a_recorded_handshake_is_of_no_use(guarded):
-    async with Raw(guarded.url, TOKEN) as raw:
+    async with RawClient(guarded.url, TOKEN) as raw:
         first, sent = raw.connect(), []
         post = first.post
         first.post = lambda *parts: (sent.extend(parts), post(*parts))
-        await handshake.introduce(first, TOKEN, handshake.NEW_SESSION)
+        await handshake.authenticate_to_server(first, TOKEN, handshake.NEW_SESSION)
         (second := raw.connect()).post(*sent)
         await second.receive_bytes(handshake.GREETING.size)
         assert (await second.receive()).kind is Kind.ERROR and await is_closed(second)
 
 
-async def test_a_lane_needs_both_the_token_and_a_live_session(guarded):
-    async with Raw(guarded.url, TOKEN) as raw:
+async def test_a_data_connection_needs_both_the_token_and_a_live_session(guarded):
+    async with RawClient(guarded.url, TOKEN) as raw:
         with pytest.raises(PermissionError):
-            await handshake.introduce(raw.connect(), None, raw.session)
+            await handshake.authenticate_to_server(raw.connect(), None, raw.session)
         with pytest.raises(ConnectionResetError, match="session has ended"):
-            await raw.dial(b"x" * 16)
+            await raw.authenticate(b"x" * 16)
 
 
 @pytest.mark.parametrize("kind", [Kind.OPEN, Kind.LIST, Kind.LINK, Kind.PING])
 async def test_nothing_is_served_before_the_proof(guarded, kind):
-    async with Raw(guarded.url, TOKEN) as raw:
+    async with RawClient(guarded.url, TOKEN) as raw:
         (stranger := raw.connect()).post(handshake.greeting(), Frame(kind, id=1, body=b"/\0"))
         await stranger.receive_bytes(handshake.GREETING.size)
         assert (await stranger.receive()).kind is Kind.ERROR and await is_closed(stranger)
@@ -81,7 +81,7 @@ async def test_nothing_is_served_before_the_proof(guarded, kind):
 
 async def test_a_server_must_prove_itself_too(guarded, monkeypatch):
     forged = Frame(Kind.DONE, Flag.PROVED, body=bytes(48))
-    monkeypatch.setattr(handshake.Visitor, "welcome", lambda *_: forged)
+    monkeypatch.setattr(handshake.AuthenticatedClient, "acceptance", lambda *_: forged)
     async with gpuio.Context(token=TOKEN) as ctx:
         with pytest.raises(PermissionError, match="does not have this token"):
             await ctx.stat(guarded.url)
@@ -131,7 +131,7 @@ async def test_a_token_file_works_as_people_save_it(tmp_path, content):
 
 
 @pytest.mark.parametrize("content", [b"", b" \n", b"two\nhorses\n", b"\xff\x00", b"horse" * 1000])
-def test_one_that_holds_no_token_is_refused_unseen(tmp_path, capsys, content):
+def test_a_file_that_holds_no_token_is_refused_without_showing_it(tmp_path, capsys, content):
     (tmp_path / "token").write_bytes(content)
     assert main(["serve", str(tmp_path), "--token-file", str(tmp_path / "token")]) == 1
     said = capsys.readouterr().err
@@ -176,10 +176,13 @@ async def test_a_byte_order_mark_is_no_part_of_a_token_however_that_comes(path, 
     ("content", "why"),
     [
         (codecs.BOM_UTF8 + b"\r", "blank"),
-        ("horse".encode("utf-16").replace(b"\0", b""), "UTF-16"),  # as $(cat token) gives it
+        # This is what $(cat token) gives.
+        ("horse".encode("utf-16").replace(b"\0", b""), "UTF-16"),
     ],
 )
-def test_a_variable_that_holds_no_usable_token_is_refused_unseen(monkeypatch, content, why):
+def test_a_variable_that_holds_no_usable_token_is_refused_without_showing_it(
+    monkeypatch, content, why
+):
     monkeypatch.setenv("GPUIO_TOKEN", os.fsdecode(content))
     with pytest.raises(ValueError, match=f"GPUIO_TOKEN: .*{why}") as caught:
         gpuio.Context(blocking=True)

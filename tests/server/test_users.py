@@ -22,7 +22,7 @@ HOSTS = {"ipv4": "127.0.0.1", "ipv6": "::1"}
 LISTS = """
 import os, sys, gpuio, gpuio.transports.remote
 with gpuio.Context(blocking=True) as ctx:
-    ctx.list(sys.argv[1])  # loads every module, which the other user may be unable to read
+    ctx.list(sys.argv[1])  # This loads the modules, which the other user may be unable to read.
 os.setuid(int(sys.argv[2]))
 with gpuio.Context(blocking=True) as ctx:
     try:
@@ -71,15 +71,15 @@ def unsupported(*_):
 @pytest.fixture(params=["netlink", "proc"])
 def lookup(request, monkeypatch):
     if request.param == "proc":
-        monkeypatch.setattr(users, "_ask_netlink", unsupported)
+        monkeypatch.setattr(users, "_query_netlink", unsupported)
 
 
 @contextlib.contextmanager
-def connected(host, dialled=None):
+def connected(host, connect_to=None):
     family = socket.AF_INET6 if ":" in host else socket.AF_INET
     with (
         socket.create_server((host, 0), family=family) as listener,
-        socket.create_connection((dialled or host, listener.getsockname()[1])) as client,
+        socket.create_connection((connect_to or host, listener.getsockname()[1])) as client,
         listener.accept()[0] as accepted,
     ):
         yield client, accepted
@@ -94,7 +94,7 @@ def test_both_ends_of_a_connection_know_their_own_user(host, lookup, monkeypatch
 
 def test_an_ipv6_socket_is_known_at_an_ipv4_address(lookup):
     skip_without_ipv6()
-    with connected("127.0.0.1", dialled="::ffff:127.0.0.1") as ends:
+    with connected("127.0.0.1", connect_to="::ffff:127.0.0.1") as ends:
         assert all(map(users.is_own_user, ends))
 
 
@@ -113,7 +113,7 @@ async def test_another_user_gets_no_session_and_so_no_link(ctx, server, path, vi
 
 
 async def test_a_client_whose_user_cannot_be_learnt_is_refused(ctx, server, monkeypatch):
-    monkeypatch.setattr(users, "_ask_netlink", unsupported)
+    monkeypatch.setattr(users, "_query_netlink", unsupported)
     monkeypatch.setattr(users, "_search_proc", unsupported)
     with pytest.raises(PermissionError, match="serves only its own user"):
         await ctx.list(server.url)

@@ -1,30 +1,42 @@
-"""rdma://: the files and regions that `gpuio serve` exports.
+"""The rdma:// transport: a client for the files and regions that `gpuio.serve` exports.
 
-Both ends use these:
+A client has one *session* with each server. A session is a *control connection*, which carries
+requests about names and handles, and one or more data paths for the bytes of reads and writes.
+Those are TCP *data connections*, or a *link* between two UCX or libfabric *endpoints*.
+docs/protocol.md describes what is sent.
 
-- wire.py         the frames and their limits; docs/protocol.md describes them
-- connection.py   frames on one socket
-- handshake.py    versions, and the proof of a token
-- endpoint.py         messages between two buffers: what UCX and libfabric are both made to offer
-- backends.py     how either is opened; libfabric's link is in `gpuio.transports.remote.libfabric`
-- ucx.py          the link by UCXX
-- _ucxx.py        the loading of that
-- hardware.py     what this machine has for RDMA
-- loops.py        an event loop on a thread of its own
+This package may import the transport protocol, `engine`, `device`, `_runtime` and `_base`, and no
+other transport.
 
-And these are the client:
+The client and `gpuio.server` both use these files:
 
-- _transport.py   names
-- _peer.py        a server, across its restarts
-- _session.py     one authenticated connection to it, its heartbeat and its lanes
-- _pending_calls.py    a request on that connection
-- _rpc.py    a call of the context's, on its way to that connection
-- _file.py        an open object
+- wire.py               the frames and their limits
+- connection.py         sends and receives frames on one socket
+- handshake.py          agrees on a version, and authenticates both sides
+- users.py              finds the user at the other end of a local connection
+- endpoint.py           the base class of the UCX and libfabric endpoints
+- backends.py           opens an endpoint with either library
+- ucx.py                the UCX endpoint
+- _ucxx.py              loads and configures UCXX
+- libfabric/            the libfabric endpoint, and its C binding
+- _libfabric_build.py   tells whether that binding was built
+- hardware.py           finds this machine's RDMA devices
+- loops.py              an event loop on its own thread, and futures that outlast a cancel
+
+These are the client, from the top down:
+
+- _transport.py         the `Transport`: parses URIs, and makes calls about names
 - _oneshot_read.py      a small read by name, in one round trip
-- _router.py      which data path a transfer takes, and why not a faster one
-- _tcp.py         slices on the lanes, which the native engine works
-- _fabric_engine.py       slices over a link
-- _bounce.py      host memory in place of a buffer that a link cannot have
+- _file.py              the `File`: sends each slice down its data path
+- _router.py            chooses that path, and says why it is not a faster one
+- _tcp.py               moves slices on data connections, with the native engine
+- _recheck.py           detects a truncation that overtook such a read
+- _fabric_engine.py     moves slices over a link
+- _bounce.py            bounce buffers, for memory that a link cannot use
+- _peer.py              one server, across reconnections
+- _session.py           one session: its connections and its heartbeat
+- _pending_requests.py  the requests that await a reply on a control connection
+- _rpc.py               a cancellable call from the context to the transport's thread
 """
 
 from gpuio.transports.remote._transport import RemoteTransport

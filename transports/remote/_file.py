@@ -1,4 +1,4 @@
-"""An open object on a server."""
+"""An open object on a server. It sends each slice down the data path that the router chose."""
 
 import contextlib
 import errno
@@ -15,11 +15,11 @@ from gpuio.device._vendors import AMD
 from gpuio.transports import File, Host, Mode, Route, Slice, Soon, Source, Stat, Transfer, check_fit
 from gpuio.transports.engine import Report, _engine
 from gpuio.transports.remote import _router, backends, ucx, wire
-from gpuio.transports.remote._bounce import Bouncer
-from gpuio.transports.remote._fabric_engine import Terms, Trip
-from gpuio.transports.remote._peer import Name, Opening, Peer
-from gpuio.transports.remote._recheck import Rechecks
-from gpuio.transports.remote._rpc import Petition
+from gpuio.transports.remote._bounce import BounceBufferPool
+from gpuio.transports.remote._fabric_engine import FabricSlice
+from gpuio.transports.remote._peer import Peer, RemoteHandle, RemoteName
+from gpuio.transports.remote._recheck import TruncationChecks
+from gpuio.transports.remote._rpc import RpcCall
 from gpuio.transports.remote._session import Session
 from gpuio.transports.remote._tcp import TcpEngine
 from gpuio.transports.remote.wire import Flag, Kind
@@ -27,182 +27,205 @@ from gpuio.transports.remote.wire import Flag, Kind
 T = TypeVar("T")
 
 
-class Parts:
-    """What a transport shares with its files."""
+class RemoteEngines:
+    """The engines that all of one context's remote files share."""
 
     def __init__(self, host: Host) -> None:
         self.host = host
         self.tcp = TcpEngine(host)
-        self.bouncer = Bouncer(host)
+        self.bounce_buffers = BounceBufferPool(host)
 
-    def ends_of(self, session: Session) -> _router.Ends:
-        features, why_no_ucx = self._ours
+    def features_of(self, session: Session) -> _router.Ends:
+        features, why_no_ucx = self._local_features
         return _router.Ends(features, session.features, why_no_ucx, session.is_loopback)
 
     @functools.cached_property
-    def _ours(self) -> tuple[int, str | None]:
+    def _local_features(self) -> tuple[int, str | None]:
         return ucx.features(), ucx.why_missing()
 
 
 class RemoteFile(File):
     def __init__(
-        self, parts: Parts, peer: Peer, source: Source, name: Name, mode: Mode, opening: Opening
+        self,
+        engines: RemoteEngines,
+        peer: Peer,
+        source: Source,
+        name: RemoteName,
+        mode: Mode,
+        handle: RemoteHandle,
     ) -> None:
         self.target = peer.target
-        self._parts, self._peer = parts, peer
+        self._engines, self._peer = engines, peer
         self._source, self._name, self._mode = source, name, mode
-        self._wishes = _router.Wishes.of(source)
-        self._carrier = backends.LIBFABRIC if self._wishes.via == "libfabric" else backends.UCX
-        self._opening = opening
-        self._rechecks = Rechecks(parts.host)
+        self._route_options = _router.Wishes.of(source)
+        self._backend = (
+            backends.LIBFABRIC if self._route_options.via == "libfabric" else backends.UCX
+        )
+        self._handle = handle
+        self._truncation_checks = TruncationChecks(engines.host)
 
     def identity(self) -> int:
-        return self._opening.version[1]
+        return self._handle.version[1]
 
     def name_identity(self) -> bytes:
-        return self._opening.name_identity
+        return self._handle.name_identity
 
     def prepare(self, transfer: Transfer) -> Soon[Route]:
         if transfer.write and self._name.flags & Flag.REGION:
-            check_fit(self._opening.version[0].size, transfer.reach())
-        if not self._opening.session.failure and (route := self._route(transfer, self._opening)):
+            check_fit(self._handle.version[0].size, transfer.reach())
+        if not self._handle.session.failure and (route := self._route(transfer, self._handle)):
             return route
 
-        async def arrange(petition: Petition) -> Route:
-            opening = await self._current(petition)
-            while not (route := self._route(transfer, opening)):
-                if absence := await opening.ferries[self._carrier].connect():
-                    raise UnavailableError(f"{self._source.text}: {absence}")
+        async def connect_and_route(call: RpcCall) -> Route:
+            handle = await self._live_handle(call)
+            while not (route := self._route(transfer, handle)):
+                if missing := await handle.fabrics[self._backend].connect():
+                    raise UnavailableError(f"{self._source.text}: {missing}")
             return route
 
-        return self._run(arrange)
+        return self._run(connect_and_route)
 
     def start(self, piece: Slice) -> None:
-        host, transfer = self._parts.host, piece.transfer
-        opening = transfer.state
-        assert isinstance(opening, Opening)
+        host, transfer = self._engines.host, piece.transfer
+        handle = transfer.state
+        assert isinstance(handle, RemoteHandle)
         if transfer.route.engine == "tcp":
-            return self.start_on_a_lane(piece, opening)
+            return self.start_on_tcp(piece, handle)
 
         def report(moved: int, at_end: bool, error: Exception | None) -> None:
             piece.state = None
             host.post(lambda: host.finished(piece, moved, at_end, error))
 
         is_ipc = transfer.route.path == "cuda_ipc"
-        part_bytes = wire.MAX_DIRECT_BYTES if is_ipc else self._carrier.part_bytes
-        shuns_gdr = self._carrier.can_stage and _router.shuns_gdr(self._wishes, _piece_of(transfer))
-        terms = Terms(self._source, opening.handle, part_bytes, shuns_gdr, self._parts.bouncer)
-        piece.state = trip = Trip(piece, Petition(host.caller), terms)
-        ferry = opening.ferries[self._carrier]
-        self._peer.thread.call(functools.partial(ferry.start, trip, report))
+        part_bytes = wire.MAX_DIRECT_BYTES if is_ipc else self._backend.part_bytes
+        prefers_staging = self._backend.can_stage and _router.prefers_staging(
+            self._route_options, _mean_piece_bytes(transfer)
+        )
+        call, bounce_buffers = RpcCall(host.caller), self._engines.bounce_buffers
+        piece.state = job = FabricSlice(
+            piece, call, self._source, handle.id, part_bytes, prefers_staging, bounce_buffers
+        )
+        self._peer.thread.call(functools.partial(handle.fabrics[self._backend].start, job, report))
 
-    def start_on_a_lane(self, piece: Slice, opening: Opening | None = None) -> None:
-        opening = opening or self._opening
-        session = opening.session
-        report: Report = self._parts.host.finished
-        if not self._name.flags & Flag.REGION:  # which never shrinks
-            report = self._rechecks.reporter(piece, opening)
-        raw = _engine.open_remote(session.lanes, opening.handle, b"")
-        self._parts.tcp.start(self.target.name, session, raw, self._source, piece, report)
+    def start_on_tcp(self, piece: Slice, handle: RemoteHandle | None = None) -> None:
+        handle = handle or self._handle
+        session = handle.session
+        report: Report = self._engines.host.finished
+        if not self._name.flags & Flag.REGION:  # A region never shrinks.
+            report = self._truncation_checks.callback_for(piece, handle)
+        file = _engine.open_remote(session.data_connections, handle.id, b"")
+        self._engines.tcp.start(self.target.name, session, file, self._source, piece, report)
 
     def stop(self, piece: Slice) -> None:
         if isinstance(state := piece.state, _engine.Job):
             state.stop()
-        elif isinstance(state, Trip):
+        elif isinstance(state, FabricSlice):
             self._peer.thread.call(state.stop)
 
     def abandon(self, piece: Slice) -> None:
-        self._rechecks.abandon(piece)
+        self._truncation_checks.abandon(piece)
         if isinstance(state := piece.state, _engine.Job):
             state.abandon()
-        elif isinstance(state, Trip):
+        elif isinstance(state, FabricSlice):
             self._peer.thread.call(state.abandon)
 
     def moved(self, piece: Slice) -> int:
         if isinstance(state := piece.state, _engine.Job):
             return state.moved()
-        return state.moved if isinstance(state, Trip) else self._rechecks.moved(piece)
+        if isinstance(state, FabricSlice):
+            return state.moved
+        return self._truncation_checks.moved(piece)
 
     def stat(self) -> Soon[Stat]:
-        async def ask(petition: Petition) -> Stat:
-            return wire.decode_stat((await self._ask(petition, Kind.FSTAT)).body)[0]
+        async def work(call: RpcCall) -> Stat:
+            return wire.decode_stat((await self._request(call, Kind.FSTAT)).body)[0]
 
-        return self._run(ask)
+        return self._run(work)
 
     def sync(self) -> Soon[None]:
-        async def ask(petition: Petition) -> None:
-            await self._ask(petition, Kind.SYNC)
+        async def work(call: RpcCall) -> None:
+            await self._request(call, Kind.SYNC)
 
-        return self._run(ask)
+        return self._run(work)
 
     def commit(self, durable: bool) -> Soon[None]:
-        async def ask(petition: Petition) -> None:
-            petition.insist()
-            await self._ask(petition, Kind.COMMIT, Flag.DURABLE if durable else 0)
+        async def work(call: RpcCall) -> None:
+            call.make_uncancellable()
+            await self._request(call, Kind.COMMIT, Flag.DURABLE if durable else 0)
 
-        return self._run(ask)
+        return self._run(work)
 
     def close(self) -> Soon[None]:
-        async def ask(petition: Petition) -> None:
-            with contextlib.suppress(ConnectionError):  # every write has had its answer
-                if not self._opening.session.failure:
-                    await self._ask(petition, Kind.CLOSE)
+        async def work(call: RpcCall) -> None:
+            with contextlib.suppress(ConnectionError):  # Every write has had its reply.
+                if not self._handle.session.failure:
+                    await self._request(call, Kind.CLOSE)
 
-        if self._mode in (Mode.UPDATE, Mode.PATCH):  # a network file system may fail only now
-            return self._run(ask)
-        self._peer.thread.call(lambda: self._opening.session.drop(self._opening.handle))
+        # The server's close is awaited, because a network file system may report a failed write
+        # only then.
+        if self._mode in (Mode.UPDATE, Mode.PATCH):
+            return self._run(work)
+        self._peer.thread.call(lambda: self._handle.session.drop_handle(self._handle.id))
         return None
 
-    def _run(self, work: Callable[[Petition], Awaitable[T]]) -> Future[T]:
-        return Petition(self._parts.host.caller).run(self._peer.thread, work)
+    def _run(self, work: Callable[[RpcCall], Awaitable[T]]) -> Future[T]:
+        return RpcCall(self._engines.host.caller).run(self._peer.thread, work)
 
-    async def _ask(self, petition: Petition, kind: Kind, flags: int = 0) -> wire.Frame:
-        opening = await self._current(petition)
-        return await opening.session.ask(petition.frame(kind, flags=flags, handle=opening.handle))
+    async def _request(self, call: RpcCall, kind: Kind, flags: int = 0) -> wire.Frame:
+        handle = await self._live_handle(call)
+        return await handle.session.request(call.frame(kind, flags=flags, handle=handle.id))
 
-    async def _current(self, petition: Petition) -> Opening:
-        """After a lost connection, a reader goes on if the name still has the very same object."""
-        old = self._opening
+    async def _live_handle(self, call: RpcCall) -> RemoteHandle:
+        """Return the handle, opened again if its session was lost.
+
+        Only a reader can go on, and only if the name still has the same version of the same object.
+        """
+        old = self._handle
         if not old.session.failure:
             return old
         if self._mode is not Mode.READ:
-            old.session.check()
+            old.session.raise_if_failed()
         try:
-            new = await self._peer.open(petition, self._name, self._mode, 0)
+            new = await self._peer.open(call, self._name, self._mode, 0)
         except FileNotFoundError:
-            raise _stale() from None
-        if new.version == old.version and self._opening is old:
-            self._opening = new
+            raise _stale_error() from None
+        if new.version == old.version and self._handle is old:
+            self._handle = new
             return new
-        new.session.drop(new.handle)
+        new.session.drop_handle(new.id)
         if new.version != old.version:
-            raise _stale()
-        return self._opening
+            raise _stale_error()
+        return self._handle
 
-    def _route(self, transfer: Transfer, opening: Opening) -> Route | None:
-        ends, ferry = self._parts.ends_of(opening.session), opening.ferries[self._carrier]
-        cargo = _router.Cargo(
+    def _route(self, transfer: Transfer, handle: RemoteHandle) -> Route | None:
+        """Return the transfer's route, or None if a link must be tried first."""
+        features, fabric = self._engines.features_of(handle.session), handle.fabrics[self._backend]
+        traits = _router.Cargo(
             transfer.device >= 0,
-            bool(opening.flags & Flag.ON_GPU),
-            _piece_of(transfer),
+            bool(handle.flags & Flag.ON_GPU),
+            _mean_piece_bytes(transfer),
             transfer.count > 1,
-            ferry.linked is not None and _maps_a_file(transfer.keep),
+            fabric.link_info is not None and _maps_a_file(transfer.keep),
             transfer.device >= AMD,
         )
-        route = _router.choose(self._wishes, ends, cargo, ferry.linked or ferry.refusal)
-        transfer.state = opening
+        route = _router.choose(
+            self._route_options, features, traits, fabric.link_info or fabric.why_no_link
+        )
+        transfer.state = handle  # The route holds only for this handle's session.
         if route and route.path == "cuda_ipc":
-            transfer.slice_bytes = wire.MAX_DIRECT_BYTES  # a millisecond, within one card
+            transfer.slice_bytes = wire.MAX_DIRECT_BYTES  # One GPU copies this in a millisecond.
         return route
 
 
-def _piece_of(transfer: Transfer) -> int:
-    """Its pieces' mean size."""
+def _mean_piece_bytes(transfer: Transfer) -> int:
     return transfer.nbytes // transfer.count
 
 
 def _maps_a_file(keep: object) -> bool:
-    """As far as NumPy knows. Asking the kernel would cost more than most reads do."""
+    """Return whether NumPy knows a buffer to be a mapped file.
+
+    Asking the kernel would cost more than most reads do.
+    """
     if isinstance(keep, list):
         return any(_maps_a_file(memory[-1]) for memory in keep)
     while isinstance(keep, np.ndarray | memoryview) and not isinstance(keep, np.memmap):
@@ -210,5 +233,5 @@ def _maps_a_file(keep: object) -> bool:
     return memoryview(keep).readonly if isinstance(keep, mmap.mmap) else isinstance(keep, np.memmap)
 
 
-def _stale() -> OSError:
+def _stale_error() -> OSError:
     return OSError(errno.ESTALE, "The connection was lost, and the file has changed since")

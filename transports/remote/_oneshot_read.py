@@ -1,7 +1,7 @@
-"""A small read by name, in one round trip: a lane carries the name, and nothing is opened.
+"""A small read by name, in one round trip. The READ carries the name, and no handle is opened.
 
-If that fails for any reason, the read is done again in the usual way. So it is that way alone which
-words errors, and which gets over a connection that had died unnoticed.
+If the read fails for any reason, it is repeated through a `RemoteFile`. So only that class needs to
+explain errors, or to recover from a connection that had died unnoticed.
 """
 
 from collections.abc import Callable
@@ -11,35 +11,46 @@ from gpuio._base.errors import DeadlineError
 from gpuio.transports import File, Route, Slice, Soon, Source, Stat, Transfer
 from gpuio.transports.engine import _engine
 from gpuio.transports.remote import _router, wire
-from gpuio.transports.remote._file import Parts, RemoteFile
-from gpuio.transports.remote._peer import Name, Peer
-from gpuio.transports.remote._rpc import Petition
+from gpuio.transports.remote._file import RemoteEngines, RemoteFile
+from gpuio.transports.remote._peer import Peer, RemoteName
+from gpuio.transports.remote._rpc import RpcCall
 
-Open = Callable[[Petition], Future[RemoteFile]]
+OpenHandle = Callable[[RpcCall], Future[RemoteFile]]
 
 
-def glance(parts: Parts, peer: Peer, source: Source, name: Name, long_way: Open) -> File | None:
-    """For the request that is opening the file, if that can go this way."""
-    transfers, session = parts.host.caller.transfers, peer.session
+def try_oneshot_read(
+    engines: RemoteEngines, peer: Peer, source: Source, name: RemoteName, open_handle: OpenHandle
+) -> File | None:
+    """Return a file for the request that is opening one, if that is a single small read by TCP."""
+    transfers, session = engines.host.caller.transfers, peer.session
     if len(transfers) != 1 or name.flags or not session or session.failure:
         return None
     (transfer,) = transfers
-    if transfer.write or transfer.count > 1 or transfer.nbytes > wire.MAX_GLANCE_BYTES:
+    if transfer.write or transfer.count > 1 or transfer.nbytes > wire.MAX_ONESHOT_BYTES:
         return None
-    cargo = _router.Cargo(transfer.device >= 0, False, transfer.nbytes, False, False)
-    route = _router.choose(_router.Wishes.of(source), parts.ends_of(session), cargo, None)
-    return route and _Glance(parts, peer, source, name, long_way, route)
+    traits = _router.Cargo(transfer.device >= 0, False, transfer.nbytes, False, False)
+    route = _router.choose(_router.Wishes.of(source), engines.features_of(session), traits, None)
+    # With no link given, the router returns either a TCP route or None.
+    return route and OneShotFile(engines, peer, source, name, open_handle, route)
 
 
-class _Glance(File):
+class OneShotFile(File):
+    """Stands in for an open file during one read."""
+
     def __init__(
-        self, parts: Parts, peer: Peer, source: Source, name: Name, long_way: Open, route: Route
+        self,
+        engines: RemoteEngines,
+        peer: Peer,
+        source: Source,
+        name: RemoteName,
+        open_handle: OpenHandle,
+        route: Route,
     ) -> None:
         assert peer.session
         self.target = peer.target
-        self._parts, self._peer, self._source, self._name = parts, peer, source, name
-        self._session, self._route, self._long_way = peer.session, route, long_way
-        self._petition = Petition(parts.host.caller)
+        self._engines, self._peer, self._source, self._name = engines, peer, source, name
+        self._session, self._route, self._open_handle = peer.session, route, open_handle
+        self._call = RpcCall(engines.host.caller)
         self._opening: Future[RemoteFile] | None = None
         self._file: RemoteFile | None = None
         self._is_abandoned = False
@@ -49,10 +60,12 @@ class _Glance(File):
 
     def start(self, piece: Slice) -> None:
         if self._file:
-            return self._file.start_on_a_lane(piece)
-        raw = _engine.open_remote(self._session.lanes, 0, wire.encode_names(self._name.text))
-        self._parts.tcp.start(
-            self.target.name, self._session, raw, self._source, piece, self._ended
+            return self._file.start_on_tcp(piece)
+        file = _engine.open_remote(
+            self._session.data_connections, 0, wire.encode_names(self._name.text)
+        )
+        self._engines.tcp.start(
+            self.target.name, self._session, file, self._source, piece, self._on_finished
         )
 
     def stop(self, piece: Slice) -> None:
@@ -67,24 +80,24 @@ class _Glance(File):
             self._opening.cancel()
 
     def stat(self) -> Soon[Stat]:
-        peer, petition = self._peer, Petition(self._parts.host.caller)
-        return petition.run(peer.thread, lambda petition: peer.stat(petition, self._name))
+        peer, call = self._peer, RpcCall(self._engines.host.caller)
+        return call.run(peer.thread, lambda call: peer.stat(call, self._name))
 
     def close(self) -> Soon[None]:
         return self._file.close() if self._file else None
 
-    def _ended(self, piece: Slice, moved: int, at_end: bool, error: Exception | None) -> None:
-        host = self._parts.host
+    def _on_finished(self, piece: Slice, moved: int, at_end: bool, error: Exception | None) -> None:
+        host = self._engines.host
         if not isinstance(error, OSError) or isinstance(error, DeadlineError) or self._is_abandoned:
             return host.finished(piece, moved, at_end, error)
-        piece.state, self._opening = None, self._long_way(self._petition)
-        self._opening.add_done_callback(lambda _: host.post(lambda: self._opened(piece)))
+        piece.state, self._opening = None, self._open_handle(self._call)
+        self._opening.add_done_callback(lambda _: host.post(lambda: self._on_opened(piece)))
 
-    def _opened(self, piece: Slice) -> None:
+    def _on_opened(self, piece: Slice) -> None:
         assert self._opening
         opening, self._opening, error = self._opening, None, None
         try:
             self._file = opening.result()
         except Exception as raised:
             error = raised
-        self._parts.host.finished(piece, 0, False, error)  # so it is offered again
+        self._engines.host.finished(piece, 0, False, error)  # The slice will be offered again.

@@ -1,4 +1,4 @@
-"""A server, across its restarts. Its coroutines run on the transport's own thread."""
+"""A server, across reconnections. The coroutines here run on the transport's own thread."""
 
 import asyncio
 import copy
@@ -10,131 +10,140 @@ from typing import NamedTuple, TypeVar
 
 from gpuio.transports import Mode, Stat, Target
 from gpuio.transports.remote import backends, wire
-from gpuio.transports.remote._fabric_engine import Ferry
-from gpuio.transports.remote._rpc import Petition
+from gpuio.transports.remote._fabric_engine import FabricEngine
+from gpuio.transports.remote._rpc import RpcCall
 from gpuio.transports.remote._session import Session
 from gpuio.transports.remote.loops import LoopThread
 from gpuio.transports.remote.wire import Kind
 
 T = TypeVar("T")
 
-URGENT_WINDOW_BYTES = 64 << 20
-BULK_WINDOW_BYTES = 2 << 30
+PEER_SMALL_WINDOW_BYTES = 64 << 20
+PEER_LARGE_WINDOW_BYTES = 2 << 30
 
 
-class Name(NamedTuple):
-    """Of an object on a server."""
+class RemoteName(NamedTuple):
+    """The path of a file on a server, or with `Flag.REGION` the name of a region."""
 
     text: str
     flags: int
 
 
-class Opening(NamedTuple):
-    """A handle, which is good for as long as its session."""
+class RemoteHandle(NamedTuple):
+    """An object that the server has open for us. It is valid for as long as its session."""
 
     session: Session
-    ferries: dict[backends.FabricBackend, Ferry]
-    handle: int
+    fabrics: dict[backends.FabricBackend, FabricEngine]
+    id: int
     flags: int
     version: tuple[Stat, int]
+    """The object's status and identity when it was opened."""
     name_identity: bytes
 
 
 class Peer:
+    """Makes the calls about names, and starts a session whenever one is needed."""
+
     def __init__(self, name: str, host: str, port: int, token: str | None, thread: LoopThread):
-        self.target = Target(name, URGENT_WINDOW_BYTES, BULK_WINDOW_BYTES)
+        self.target = Target(name, PEER_SMALL_WINDOW_BYTES, PEER_LARGE_WINDOW_BYTES)
         self.thread = thread
         self._host, self._port, self._token = host, port, token
         self.session: Session | None = None
-        self._ferries: dict[backends.FabricBackend, Ferry]
-        self._dialling: asyncio.Task[Session | OSError] | None = None
-        self._silence: tuple[float, OSError | None] = -math.inf, None
+        self._fabrics: dict[backends.FabricBackend, FabricEngine]
+        self._connecting: asyncio.Task[Session | OSError] | None = None
+        self._last_silence: tuple[float, OSError | None] = -math.inf, None
+        """When a server that did not answer was last given up on, and with what error."""
 
-    async def open(self, petition: Petition, name: Name, mode: Mode, size: int) -> Opening:
+    async def open(self, call: RpcCall, name: RemoteName, mode: Mode, size: int) -> RemoteHandle:
         flags, body = name.flags | wire.MODES.index(mode), wire.encode_names(name.text)
 
-        async def ask(session: Session) -> Opening:
-            ferries = self._ferries
-            if mode is Mode.PATCH:  # which may create the file
-                petition.insist()
-            frame = petition.frame(Kind.OPEN, flags=flags, count=size, body=body)
-            async with session.exchange(frame) as exchange:
-                answer = await exchange.next()
-            version = wire.decode_stat(answer.body)
-            name_identity = wire.decode_name_identity(answer.body)
-            return Opening(session, ferries, exchange.id, answer.flags, version, name_identity)
+        async def attempt(session: Session) -> RemoteHandle:
+            fabrics = self._fabrics
+            if mode is Mode.PATCH:  # This mode may create the file.
+                call.make_uncancellable()
+            frame = call.frame(Kind.OPEN, flags=flags, count=size, body=body)
+            async with session.start_request(frame) as pending:
+                reply = await pending.next_reply()
+            version = wire.decode_stat(reply.body)
+            name_identity = wire.decode_name_identity(reply.body)
+            return RemoteHandle(session, fabrics, pending.id, reply.flags, version, name_identity)
 
-        return await self._harmlessly(petition, ask)
+        return await self._with_one_retry(call, attempt)
 
-    async def stat(self, petition: Petition, name: Name) -> Stat:
-        async def ask(session: Session) -> Stat:
-            answer = await session.ask(_about(petition, Kind.STAT, name))
-            return wire.decode_stat(answer.body)[0]
+    async def stat(self, call: RpcCall, name: RemoteName) -> Stat:
+        async def attempt(session: Session) -> Stat:
+            reply = await session.request(_frame_with_names(call, Kind.STAT, name))
+            return wire.decode_stat(reply.body)[0]
 
-        return await self._harmlessly(petition, ask)
+        return await self._with_one_retry(call, attempt)
 
-    async def list(self, petition: Petition, name: Name) -> list[str]:
-        async def ask(session: Session) -> list[str]:
+    async def list(self, call: RpcCall, name: RemoteName) -> list[str]:
+        async def attempt(session: Session) -> list[str]:
             names = []
-            async with session.exchange(_about(petition, Kind.LIST, name)) as exchange:
-                while not exchange.is_over:
-                    names += wire.decode_names((await exchange.next(Kind.MORE)).body)
+            async with session.start_request(_frame_with_names(call, Kind.LIST, name)) as pending:
+                while not pending.has_ended:
+                    names += wire.decode_names((await pending.next_reply(Kind.MORE)).body)
             return sorted(names)
 
-        return await self._harmlessly(petition, ask)
+        return await self._with_one_retry(call, attempt)
 
-    async def change(self, petition: Petition, kind: Kind, *names: Name) -> None:
-        session = await self._connected(petition)
-        petition.insist()
-        await session.ask(_about(petition, kind, *names))
+    async def change(self, call: RpcCall, kind: Kind, *names: RemoteName) -> None:
+        """Rename or remove. Once it is sent, the call is neither cancelled nor repeated."""
+        session = await self._live_session(call)
+        call.make_uncancellable()
+        await session.request(_frame_with_names(call, kind, *names))
 
     def close(self) -> None:
-        if self._dialling:
-            self._dialling.cancel()
+        if self._connecting:
+            self._connecting.cancel()
         if self.session:
             self.session.fail(OSError(errno.ESHUTDOWN, "The context was closed"))
 
-    async def _harmlessly(self, petition: Petition, ask: Callable[[Session], Awaitable[T]]) -> T:
-        """A connection may have died unnoticed, so what can be asked twice gets a second one."""
+    async def _with_one_retry(self, call: RpcCall, attempt: Callable[[Session], Awaitable[T]]) -> T:
+        """Make a request that is safe to repeat. Retry if the session had died unnoticed."""
         old = self.session
-        session = await self._connected(petition)
+        session = await self._live_session(call)
         try:
-            return await ask(session)
+            return await attempt(session)
         except ConnectionResetError:
             if session is not old or not session.failure:
                 raise
-        return await ask(await self._connected(petition))
+        return await attempt(await self._live_session(call))
 
-    async def _connected(self, petition: Petition) -> Session:
+    async def _live_session(self, call: RpcCall) -> Session:
         if self.session and not self.session.failure:
             return self.session
-        # Else a long queue would wait for a silent server once for each of its requests.
-        noticed_at, failure = self._silence
-        if failure and petition.submitted_at <= noticed_at:
+        # A request that was queued when the server fell silent fails with it. Otherwise a long
+        # queue would wait out the silence once for each of its requests.
+        noticed_at, failure = self._last_silence
+        if failure and call.submitted_at <= noticed_at:
             raise copy.copy(failure)
-        self._dialling = self._dialling or self.thread.spawn(self._dial())
-        if isinstance(outcome := await asyncio.shield(self._dialling), OSError):
+        self._connecting = self._connecting or self.thread.spawn(self._connect())
+        if isinstance(outcome := await asyncio.shield(self._connecting), OSError):
             raise copy.copy(outcome)
         return outcome
 
-    async def _dial(self) -> Session | OSError:
+    async def _connect(self) -> Session | OSError:
+        """Start a session. A failure is returned, because every waiter may have been cancelled."""
         try:
-            session = await Session.begin(self.thread, self._host, self._port, self._token)
+            session = await Session.connect(self.thread, self._host, self._port, self._token)
         except OSError as error:
-            self._note(error, time.monotonic())
+            self._remember_silence(error, time.monotonic())
             return error
         finally:
-            self._dialling = None
+            self._connecting = None
         self.session = session
-        self._ferries = {carrier: Ferry(session, carrier) for carrier in backends.ALL}
-        session.ended.add_done_callback(lambda _: self._note(session.failure, session.failed_at))
+        self._fabrics = {backend: FabricEngine(session, backend) for backend in backends.ALL}
+        session.ended.add_done_callback(
+            lambda _: self._remember_silence(session.failure, session.failed_at)
+        )
         return session
 
-    def _note(self, failure: OSError | None, at: float) -> None:
+    def _remember_silence(self, failure: OSError | None, at: float) -> None:
         if failure and failure.errno == errno.ECONNABORTED:
-            self._silence = at, copy.copy(failure)
+            self._last_silence = at, copy.copy(failure)
 
 
-def _about(petition: Petition, kind: Kind, *names: Name) -> wire.Frame:
+def _frame_with_names(call: RpcCall, kind: Kind, *names: RemoteName) -> wire.Frame:
     body = wire.encode_names(*(name.text for name in names))
-    return petition.frame(kind, flags=names[0].flags, body=body)
+    return call.frame(kind, flags=names[0].flags, body=body)

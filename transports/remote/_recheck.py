@@ -16,79 +16,79 @@ import numpy as np
 from gpuio.transports import Host, Slice
 from gpuio.transports.engine import Report
 from gpuio.transports.remote import wire
-from gpuio.transports.remote._peer import Opening
-from gpuio.transports.remote._rpc import Petition
+from gpuio.transports.remote._peer import RemoteHandle
+from gpuio.transports.remote._rpc import RpcCall
 from gpuio.transports.remote.wire import Kind
 
 
-class Rechecks:
-    """Those of one open file. Its methods run under the context's lock."""
+class TruncationChecks:
+    """The checks of one open file. Its methods run under the context's lock."""
 
     def __init__(self, host: Host) -> None:
         self._host = host
-        self._changed: Opening | None = None
+        self._changed: RemoteHandle | None = None
         """The handle on which the server has reported a change."""
-        self._checks: dict[Slice, _Check] = {}
+        self._checks: dict[Slice, _TruncationCheck] = {}
 
-    def reporter(self, piece: Slice, opening: Opening) -> Report:
-        """What the lanes are to report a slice to, in the place of `Host.finished`."""
-        if opening is self._changed or not _may_go_uncopied(piece, opening):
+    def callback_for(self, piece: Slice, handle: RemoteHandle) -> Report:
+        """Return what the engine must call when a slice ends, in place of `Host.finished`."""
+        if handle is self._changed or not _may_use_sendfile(piece, handle):
             return self._host.finished
-        self._checks[piece] = _Check(opening, Petition(self._host.caller))
-        return self._received
+        self._checks[piece] = _TruncationCheck(handle, RpcCall(self._host.caller))
+        return self._on_received
 
     def abandon(self, piece: Slice) -> None:
-        """The request is over, so nobody needs to know whether its bytes are right."""
-        if (check := self._checks.pop(piece, None)) and check.answer:
-            check.answer.cancel()
+        """Drop a slice's check. Its request is over, so nobody will use its bytes."""
+        if (check := self._checks.pop(piece, None)) and check.reply:
+            check.reply.cancel()
 
     def moved(self, piece: Slice) -> int:
         check = self._checks.get(piece)
         return check.moved if check else 0
 
-    def _received(self, piece: Slice, moved: int, at_end: bool, error: Exception | None) -> None:
+    def _on_received(self, piece: Slice, moved: int, at_end: bool, error: Exception | None) -> None:
         if error or not moved or piece not in self._checks:
             self._checks.pop(piece, None)
             return self._host.finished(piece, moved, at_end, error)
         check, piece.state = self._checks[piece], None
         check.moved, check.at_end = moved, at_end
-        check.answer = check.petition.run(check.opening.session.thread, check.is_unchanged)
-        check.answer.add_done_callback(lambda _: self._host.post(lambda: self._answered(piece)))
+        check.reply = check.call.run(check.handle.session.thread, check.is_unchanged)
+        check.reply.add_done_callback(lambda _: self._host.post(lambda: self._on_reply(piece)))
 
-    def _answered(self, piece: Slice) -> None:
+    def _on_reply(self, piece: Slice) -> None:
         if not (check := self._checks.pop(piece, None)):
             return self._host.finished(piece, 0, False, None)
-        assert check.answer
-        if isinstance(error := check.answer.exception(), Exception):
+        assert check.reply
+        if isinstance(error := check.reply.exception(), Exception):
             self._host.finished(piece, 0, False, error)
-        elif check.answer.result():
+        elif check.reply.result():
             self._host.finished(piece, check.moved, check.at_end, None)
         else:
-            self._changed = check.opening
-            self._host.finished(piece, 0, False, None)  # so all of it is offered again
+            self._changed = check.handle
+            self._host.finished(piece, 0, False, None)  # The whole slice will be offered again.
 
 
 @dataclasses.dataclass
-class _Check:
-    opening: Opening
-    petition: Petition
+class _TruncationCheck:
+    handle: RemoteHandle
+    call: RpcCall
     moved: int = 0
     at_end: bool = False
-    answer: Future[bool] | None = None
+    reply: Future[bool] | None = None
 
-    async def is_unchanged(self, petition: Petition) -> bool:
-        frame = petition.frame(Kind.FSTAT, handle=self.opening.handle)
-        answer = await self.opening.session.ask(frame)
-        return wire.decode_stat(answer.body)[0] == self.opening.version[0]
+    async def is_unchanged(self, call: RpcCall) -> bool:
+        frame = call.frame(Kind.FSTAT, handle=self.handle.id)
+        reply = await self.handle.session.request(frame)
+        return wire.decode_stat(reply.body)[0] == self.handle.version[0]
 
 
-def _may_go_uncopied(piece: Slice, opening: Opening) -> bool:
-    """A server sends only large pieces so, and only within the size that it reported at first."""
+def _may_use_sendfile(piece: Slice, handle: RemoteHandle) -> bool:
+    """Return whether the server may send some of a slice by `sendfile`.
+
+    It does so only for a large piece, and only within the size that it reported at first.
+    """
     transfer = piece.transfer
-    if (
-        transfer.write
-        or min(piece.end - piece.start, opening.version[0].size) < wire.SENDFILE_BYTES
-    ):
+    if transfer.write or min(piece.end - piece.start, handle.version[0].size) < wire.SENDFILE_BYTES:
         return False
     if transfer.table is None:
         return True

@@ -1,4 +1,7 @@
-"""Which data path a transfer takes, and why not a faster one. There is no IO here."""
+"""Chooses a transfer's data path, and says why it is not a faster one. This does no IO.
+
+GDR is GPUDirect RDMA, by which a network card reads and writes GPU memory directly.
+"""
 
 from typing import NamedTuple
 
@@ -7,38 +10,45 @@ from gpuio.transports.remote._ucxx import EAGER_BYTES
 from gpuio.transports.remote.wire import Flag
 
 TCP = Route("rdma", "tcp", "tcp")
-PATHS = ("ucx", "tcp", "libfabric")
+DATA_PATHS = ("ucx", "tcp", "libfabric")
 
 SMALL_PIECE_BYTES = 64 << 10
-"""Over a link each piece is a message, while a lane or the copy kernel takes hundreds at once."""
+"""Smaller pieces are slow on a link, where each is a message. TCP sends hundreds in one request."""
 RDMA_TRANSPORTS = ("rc_", "dc_", "ud_", "srd", "efa", "cxi", "verbs")
-"""How the paths that use a card begin: UCX's, and then libfabric's."""
-MAPPING_TRANSPORTS = ("xpmem", "knem", "cma")
+"""The prefixes of the transports that use an RDMA card: UCX's, and then libfabric's."""
+SHARED_MEMORY_TRANSPORTS = ("xpmem", "knem", "cma")
 NO_GPU = "neither the buffer nor the source is on a GPU"
 
 
 class Wishes(NamedTuple):
+    """A URI's `via` and `use_gdr`. Each is None if it was not given."""
+
     via: str | None
     gdr: bool | None
 
     @classmethod
     def of(cls, source: Source) -> "Wishes":
         via = source.options.get("via")
-        if via is not None and via not in PATHS:
-            raise ValueError(f"{source.text}: unknown via {via!r}: use one of {', '.join(PATHS)}")
+        if via is not None and via not in DATA_PATHS:
+            raise ValueError(
+                f"{source.text}: unknown via {via!r}: use one of {', '.join(DATA_PATHS)}"
+            )
         return cls(via, source.flag("use_gdr", False) if "use_gdr" in source.options else None)
 
 
 class Ends(NamedTuple):
-    """What is known of the two machines before a link is made."""
+    """What is known about both machines before a link is made."""
 
     ours: int
+    """This machine's `Flag.UCX`, `RDMA` and `GDR`. `theirs` holds the server's."""
     theirs: int
     why_no_ucx: str | None
     is_loopback: bool
 
 
 class Cargo(NamedTuple):
+    """What the route depends on in a transfer. "Here" is the buffer, and "there" the object."""
+
     here_on_gpu: bool
     there_on_gpu: bool
     piece_bytes: int
@@ -48,143 +58,172 @@ class Cargo(NamedTuple):
 
 
 class Linked(NamedTuple):
+    """What is known about a link once it is made."""
+
     transports: list[str]
     here_has_cuda: bool
     there_has_cuda: bool
     why_not_faster: str | None = None
-    """How a better provider than this one failed."""
+    """Why a better provider than this one failed."""
 
 
-def choose(wishes: Wishes, ends: Ends, cargo: Cargo, link: Linked | str | None) -> Route | None:
-    """`link` is None until one was tried, or why that failed. The route is None if one must be."""
-    if wishes.via == "tcp":
-        return _route(TCP, wishes, None, "via=tcp was asked for")
-    if wishes.via == "libfabric":
+def choose(
+    options: Wishes,
+    features: Ends,
+    traits: Cargo,
+    link: Linked | str | None,
+) -> Route | None:
+    """Return the route, or None if the caller must first try to make a link.
+
+    `link` is None if no link has been tried, and the reason if the attempt failed.
+    """
+    if options.via == "tcp":
+        return _with_reason(TCP, options, None, "via=tcp was asked for")
+    if options.via == "libfabric":
         if isinstance(link, str):
-            return _route(TCP, wishes, link, link)
-        return _on_libfabric(wishes, cargo, link) if link else None
+            return _with_reason(TCP, options, link, link)
+        return _libfabric_route(options, traits, link) if link else None
 
-    if cargo.here_on_amd:
-        ends = ends._replace(why_no_ucx="UCXX cannot reach the memory of an AMD GPU")
-    lacks = _why_no_gdr(ends, cargo)
-    may_share_memory = ends.is_loopback and cargo.here_on_gpu and cargo.there_on_gpu
-    if not wishes.via:
-        if not may_share_memory and (obstacle := _why_no_rdma(ends) or _unless_host(cargo, lacks)):
-            return _route(TCP, wishes, None if ends.is_loopback else obstacle, lacks)
-        if cargo.is_scattered and cargo.piece_bytes < SMALL_PIECE_BYTES and not wishes.gdr:
+    if traits.here_on_amd:
+        features = features._replace(why_no_ucx="UCXX cannot reach the memory of an AMD GPU")
+    why_no_gdr = _why_no_gdr(features, traits)
+    may_share_memory = features.is_loopback and traits.here_on_gpu and traits.there_on_gpu
+    if not options.via:
+        if not may_share_memory and (
+            problem := _why_no_rdma(features) or _only_for_gpu(traits, why_no_gdr)
+        ):
+            return _with_reason(TCP, options, None if features.is_loopback else problem, why_no_gdr)
+        if traits.is_scattered and traits.piece_bytes < SMALL_PIECE_BYTES and not options.gdr:
             return TCP
-    if obstacle := _why_no_ucx(ends):
-        return _route(TCP, wishes, obstacle, lacks or obstacle)
+    if problem := _why_no_ucx(features):
+        return _with_reason(TCP, options, problem, why_no_gdr or problem)
     if link is None:
         return None
     if isinstance(link, str):
-        return _route(TCP, wishes, link, lacks or link)
-    return _on_ucx(wishes, cargo, link, lacks)
+        return _with_reason(TCP, options, link, why_no_gdr or link)
+    return _ucx_route(options, traits, link, why_no_gdr)
 
 
-def shuns_gdr(wishes: Wishes, piece_bytes: int) -> bool:
-    """Whether GPU memory is staged for libfabric by choice. It would register each piece."""
-    return piece_bytes < SMALL_PIECE_BYTES if wishes.gdr is None else not wishes.gdr
+def prefers_staging(options: Wishes, piece_bytes: int) -> bool:
+    """Return whether to copy GPU memory through the host even if libfabric could use it.
+
+    That is the default for small pieces, because libfabric would register each one.
+    """
+    return piece_bytes < SMALL_PIECE_BYTES if options.gdr is None else not options.gdr
 
 
 def as_staged(route: Route) -> Route:
     return route._replace(path=f"{route.path.partition('+')[0]}+staged")
 
 
-def _on_libfabric(wishes: Wishes, cargo: Cargo, link: Linked) -> Route:
+def _libfabric_route(options: Wishes, traits: Cargo, link: Linked) -> Route:
     (provider,), reason = link.transports, link.why_not_faster
-    has_card = provider.startswith(RDMA_TRANSPORTS)  # without one, there is no faster way to miss
+    # Without a card, staging is no fallback, because there is no faster way.
+    has_card = provider.startswith(RDMA_TRANSPORTS)
     route = Route("rdma", "libfabric", provider)
-    if not cargo.here_on_gpu and not cargo.there_on_gpu:
-        return _route(route, wishes, reason, NO_GPU)
-    if shuns_gdr(wishes, cargo.piece_bytes):
-        return _route(as_staged(route), wishes, reason, None)
-    if cargo.here_on_amd:
-        lacks = "gpuio gives libfabric no memory of an AMD GPU"
-        return _route(as_staged(route), wishes, reason or (lacks if has_card else None), lacks)
+    if not traits.here_on_gpu and not traits.there_on_gpu:
+        return _with_reason(route, options, reason, NO_GPU)
+    if prefers_staging(options, traits.piece_bytes):
+        return _with_reason(as_staged(route), options, reason, None)
+    if traits.here_on_amd:
+        why_no_gdr = "gpuio gives libfabric no memory of an AMD GPU"
+        return _with_reason(
+            as_staged(route), options, reason or (why_no_gdr if has_card else None), why_no_gdr
+        )
     out_of_reach = [
-        *["this machine"] * (cargo.here_on_gpu and not link.here_has_cuda),
-        *["the server"] * (cargo.there_on_gpu and not link.there_has_cuda),
+        *["this machine"] * (traits.here_on_gpu and not link.here_has_cuda),
+        *["the server"] * (traits.there_on_gpu and not link.there_has_cuda),
     ]
     if not out_of_reach:
-        return _route(route._replace(path=f"{provider}+gdr"), wishes, reason, None)
-    lacks = f"libfabric's {provider} provider cannot reach GPU memory"
+        return _with_reason(route._replace(path=f"{provider}+gdr"), options, reason, None)
+    why_no_gdr = f"libfabric's {provider} provider cannot reach GPU memory"
     if has_card:
-        lacks += f" on {' or '.join(out_of_reach)}: it needs CUDA support, and nvidia-peermem"
-        reason = reason or lacks
-    return _route(as_staged(route), wishes, reason, lacks)
+        why_no_gdr += f" on {' or '.join(out_of_reach)}: it needs CUDA support, and nvidia-peermem"
+        reason = reason or why_no_gdr
+    return _with_reason(as_staged(route), options, reason, why_no_gdr)
 
 
-def _on_ucx(wishes: Wishes, cargo: Cargo, link: Linked, lacks: str | None) -> Route:
-    path = _path(cargo, link.transports)
-    is_rdma, is_short = path.startswith(RDMA_TRANSPORTS), cargo.piece_bytes < EAGER_BYTES
-    obstacle = None
-    if cargo.here_on_gpu and not link.here_has_cuda:
-        obstacle = "UCX has no CUDA support here"
-    elif cargo.there_on_gpu and not link.there_has_cuda:
-        obstacle = "UCX has no CUDA support on the server"
-    elif is_rdma and cargo.is_a_mapped_file:
-        obstacle = "UCX cannot register a mapped file with an RDMA device"
-    elif is_rdma and wishes.gdr is False and (cargo.here_on_gpu or cargo.there_on_gpu):
+def _ucx_route(options: Wishes, traits: Cargo, link: Linked, why_no_gdr: str | None) -> Route:
+    path = _ucx_path(traits, link.transports)
+    is_rdma, is_short = path.startswith(RDMA_TRANSPORTS), traits.piece_bytes < EAGER_BYTES
+    problem = None
+    if traits.here_on_gpu and not link.here_has_cuda:
+        problem = "UCX has no CUDA support here"
+    elif traits.there_on_gpu and not link.there_has_cuda:
+        problem = "UCX has no CUDA support on the server"
+    elif is_rdma and traits.is_a_mapped_file:
+        problem = "UCX cannot register a mapped file with an RDMA device"
+    elif is_rdma and options.gdr is False and (traits.here_on_gpu or traits.there_on_gpu):
         conflict = "use_gdr=false keeps GPU memory from UCX's RDMA"
-        return TCP._replace(reason=conflict if wishes.via else None)
-    elif not wishes.via and not is_rdma and path != "cuda_ipc":
+        return TCP._replace(reason=conflict if options.via else None)
+    elif not options.via and not is_rdma and path != "cuda_ipc":
         if is_short and "cuda_ipc" in link.transports:
-            return _route(TCP, wishes, None, lacks)
+            return _with_reason(TCP, options, None, why_no_gdr)
         missing = "verbs (see docs/remote.md)" if path == "tcp" else "CUDA IPC, and no verbs"
-        obstacle = f"UCX has only {path} for this peer: it has no {missing}"
-    if obstacle:
-        return _route(TCP, wishes, obstacle, lacks or obstacle)
+        problem = f"UCX has only {path} for this peer: it has no {missing}"
+    if problem:
+        return _with_reason(TCP, options, problem, why_no_gdr or problem)
     if not is_rdma:
-        lacks = lacks or f"UCX uses {path}"
+        why_no_gdr = why_no_gdr or f"UCX uses {path}"
     elif is_short:
-        lacks = lacks or f"UCX copies a piece of under {EAGER_BYTES >> 10} KiB through the host"
-    return _route(Route("rdma", "ucx", path), wishes, None, lacks)
+        why_no_gdr = (
+            why_no_gdr or f"UCX copies a piece of under {EAGER_BYTES >> 10} KiB through the host"
+        )
+    return _with_reason(Route("rdma", "ucx", path), options, None, why_no_gdr)
 
 
-def _route(route: Route, wishes: Wishes, reason: str | None, why_no_gdr: str | None) -> Route:
-    if wishes.gdr and why_no_gdr:
+def _with_reason(
+    route: Route, options: Wishes, reason: str | None, why_no_gdr: str | None
+) -> Route:
+    """Set a route's reason. If the URI asks for GDR, the reason also says why that is not used."""
+    if options.gdr and why_no_gdr:
         others = f"; {reason}" if reason and reason not in why_no_gdr else ""
         reason = f"GPUDirect RDMA is not used: {why_no_gdr}{others}"
     return route._replace(reason=reason)
 
 
-def _path(cargo: Cargo, transports: list[str]) -> str:
-    fetching: tuple[str, ...] = RDMA_TRANSPORTS
-    if cargo.here_on_gpu == cargo.there_on_gpu:
-        fetching = (*(["cuda_ipc"] if cargo.here_on_gpu else MAPPING_TRANSPORTS), *fetching)
-    for prefix in fetching if cargo.piece_bytes >= EAGER_BYTES else ():
+def _ucx_path(traits: Cargo, transports: list[str]) -> str:
+    """Return the transport that UCX will use for this kind of memory and size of piece."""
+    preferred: tuple[str, ...] = RDMA_TRANSPORTS
+    if traits.here_on_gpu == traits.there_on_gpu:
+        preferred = (
+            *(["cuda_ipc"] if traits.here_on_gpu else SHARED_MEMORY_TRANSPORTS),
+            *preferred,
+        )
+    for prefix in preferred if traits.piece_bytes >= EAGER_BYTES else ():
         for transport in transports:
             if transport.startswith(prefix):
                 return transport
     return transports[0] if transports else "unknown"
 
 
-def _why_no_ucx(ends: Ends) -> str | None:
-    return ends.why_no_ucx or (None if ends.theirs & Flag.UCX else "the server offers no UCX")
+def _why_no_ucx(features: Ends) -> str | None:
+    return features.why_no_ucx or (
+        None if features.theirs & Flag.UCX else "the server offers no UCX"
+    )
 
 
-def _why_no_rdma(ends: Ends) -> str | None:
-    if not ends.ours & Flag.RDMA:
+def _why_no_rdma(features: Ends) -> str | None:
+    if not features.ours & Flag.RDMA:
         return "this machine has no RDMA device"
-    if ends.is_loopback:
+    if features.is_loopback:
         return "the server was reached over loopback, where no RDMA device is used"
-    return None if ends.theirs & Flag.RDMA else "the server has no RDMA device"
+    return None if features.theirs & Flag.RDMA else "the server has no RDMA device"
 
 
-def _why_no_gdr(ends: Ends, cargo: Cargo) -> str | None:
-    missing = [_why_no_rdma(ends), _why_no_ucx(ends)]
-    if not cargo.here_on_gpu and not cargo.there_on_gpu:
+def _why_no_gdr(features: Ends, traits: Cargo) -> str | None:
+    missing = [_why_no_rdma(features), _why_no_ucx(features)]
+    if not traits.here_on_gpu and not traits.there_on_gpu:
         missing.append(NO_GPU)
-    for whose, on_gpu, features in (
-        ("this machine", cargo.here_on_gpu, ends.ours),
-        ("the server", cargo.there_on_gpu, ends.theirs),
+    for whose, on_gpu, flags in (
+        ("this machine", traits.here_on_gpu, features.ours),
+        ("the server", traits.there_on_gpu, features.theirs),
     ):
-        if on_gpu and not features & Flag.GDR and not missing[0]:
+        if on_gpu and not flags & Flag.GDR and not missing[0]:
             missing.append(f"no RDMA card of {whose} can reach GPU memory: load nvidia-peermem")
     return ", and ".join(filter(None, missing)) or None
 
 
-def _unless_host(cargo: Cargo, lacks: str | None) -> str | None:
-    """UCX stages GPU memory more slowly than the lanes do."""
-    return lacks if cargo.here_on_gpu or cargo.there_on_gpu else None
+def _only_for_gpu(traits: Cargo, why_no_gdr: str | None) -> str | None:
+    """A lack of GDR rules UCX out for GPU memory, which it stages more slowly than TCP does."""
+    return why_no_gdr if traits.here_on_gpu or traits.there_on_gpu else None

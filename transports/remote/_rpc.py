@@ -1,4 +1,4 @@
-"""A call of the context's, on its way to a server."""
+"""A call from the context, which runs as a coroutine on the transport's thread."""
 
 import asyncio
 import errno
@@ -15,11 +15,15 @@ from gpuio.transports.remote.wire import Frame, Kind
 
 T = TypeVar("T")
 
-LONGEST_S = 1e9
+MAX_TIMEOUT_S = 1e9
+"""A deadline that is further away than this is sent as no deadline."""
 
 
-class Petition:
-    """The context may withdraw it, until it insists."""
+class RpcCall:
+    """One call to a server, with the priority and the deadline of the request that makes it.
+
+    The context can cancel the call through its future, until `make_uncancellable`.
+    """
 
     def __init__(self, caller: Caller) -> None:
         self.priority, self.deadline, self.submitted_at = (
@@ -30,40 +34,46 @@ class Petition:
         self._future: Future[Any] = Future()
 
     def frame(self, kind: Kind, **fields: Any) -> Frame:
+        """Return a frame that carries the call's priority and the time that it has left."""
         left_s = self.deadline - time.monotonic()
-        timeout_us = math.ceil(max(left_s * 1e6, 1)) if left_s < LONGEST_S else 0
+        timeout_us = math.ceil(max(left_s * 1e6, 1)) if left_s < MAX_TIMEOUT_S else 0
         return Frame(kind, priority=self.priority, timeout_us=timeout_us, **fields)
 
-    def insist(self) -> None:
-        """Call this before anything that the context must know the outcome of."""
-        if not self._claim():
+    def make_uncancellable(self) -> None:
+        """Call this before a step whose outcome the context must learn, such as a change.
+
+        Raise CancelledError if the call has been cancelled already.
+        """
+        if not self._try_claim():
             raise asyncio.CancelledError
 
-    def run(self, thread: LoopThread, work: Callable[["Petition"], Awaitable[T]]) -> Future[T]:
+    def run(self, thread: LoopThread, work: Callable[["RpcCall"], Awaitable[T]]) -> Future[T]:
+        """Run `work(self)` on the thread. Cancelling the returned future cancels that task."""
         future = self._future
 
-        async def carry_out() -> None:
+        async def run_and_resolve() -> None:
             try:
                 result = await work(self)
             except Exception as error:
-                if self._claim():
+                if self._try_claim():
                     future.set_exception(error)
             except asyncio.CancelledError:
-                if self._claim():  # it was not withdrawn, so the context is closing
+                if self._try_claim():  # Nobody cancelled the future, so the transport is closing.
                     future.set_exception(wire.decode_error(errno.ESHUTDOWN))
             else:
-                if self._claim():
+                if self._try_claim():
                     future.set_result(result)
 
-        def begin() -> None:
-            task = thread.spawn(carry_out())
+        def start() -> None:
+            task = thread.spawn(run_and_resolve())
             future.add_done_callback(
                 lambda done: thread.call(task.cancel) if done.cancelled() else None
             )
 
-        thread.call(begin)
+        thread.call(start)
         return future
 
-    def _claim(self) -> bool:
+    def _try_claim(self) -> bool:
+        """Mark the future as running, which no cancel can undo. Return False if it is too late."""
         future = self._future
         return future.running() or (not future.done() and future.set_running_or_notify_cancel())

@@ -1,12 +1,13 @@
-"""One authenticated connection to a server, its heartbeat and its lanes.
+"""One session with a server: its control connection, its heartbeat and its data connections.
 
-It lives on the transport's own thread. Once it has failed it stays so, and `Peer` makes another.
+A session lives on the transport's own thread. It never recovers from a failure: `Peer` makes
+another.
 """
 
 import asyncio
 import contextlib
 import copy
-import encodings.idna  # noqa: F401 (or the first lookup would, and a fork might not wait for it)
+import encodings.idna  # noqa: F401 (A lookup would import it lazily, which is not fork-safe.)
 import errno
 import socket
 import time
@@ -17,171 +18,194 @@ from gpuio._base.priority import Priority
 from gpuio._runtime.thread_pool import run_in_thread
 from gpuio.transports.engine import _engine
 from gpuio.transports.remote import handshake, wire
-from gpuio.transports.remote._pending_calls import Exchange, Exchanges
-from gpuio.transports.remote.connection import Connection, is_loopback, silence, spare_pacing
+from gpuio.transports.remote._pending_requests import PendingRequest, PendingRequests
+from gpuio.transports.remote.connection import (
+    Connection,
+    is_loopback,
+    silence_error,
+    spare_pacing,
+)
 from gpuio.transports.remote.loops import LoopThread
 from gpuio.transports.remote.wire import Frame, Kind
 
 BEAT_S = 0.5
-MISSED_BEATS = 8
-"""They are counted, not timed, so that a stall of our own is not blamed on the server."""
-MISSED_BEATS_LINKING = 40
-"""A server that loads a library holds its GIL meanwhile, and its disk may be a slow one."""
-REDIAL_S = 1.0
-DIALS = 3
+MAX_MISSED_HEARTBEATS = 8
+"""We count heartbeats instead of time, so that a delay of our own is not blamed on the server."""
+MAX_MISSED_WHILE_LINKING = 40
+"""The server holds its GIL while it loads UCX or libfabric, perhaps from a slow disk."""
+RECONNECT_DELAY_S = 1.0
+"""After a data connection could not be made, a session that has others waits this long to retry."""
+CONNECT_ATTEMPTS = 3
 
-Address = tuple[socket.AddressFamily, Any]
+ServerAddress = tuple[socket.AddressFamily, Any]
 
 
 class Session:
     def __init__(
         self,
         thread: LoopThread,
-        address: Address,
+        address: ServerAddress,
         token: str | None,
         connection: Connection,
-        welcome: handshake.Welcome,
+        accepted: handshake.HandshakeReply,
     ) -> None:
         self.thread = thread
-        self.features = welcome.features
+        self.features = accepted.features
         self.local_address = connection.local_address
         self.is_loopback = is_loopback(self.local_address)
         self.failure: OSError | None = None
         self.failed_at = 0.0
         self.ended = asyncio.get_running_loop().create_future()
-        self.lanes = _engine.Lanes()
-        self.lanes_wanted = 0
-        self.lane_refusal: OSError | None = None
-        self.links_under_way = 0
-        self._address, self._token, self._secret = address, token, welcome.session
-        self._connection = connection
-        self._exchanges = Exchanges(connection)
-        # Each priority has its own share of the server's limit, so none waits for another. The
-        # last quarter is for cancelled requests, which linger there.
-        share = wire.MAX_REQUESTS // 4
-        self._room = [asyncio.Semaphore(share) for _ in Priority]
+        """It is done once the session has failed or been closed."""
+        self.data_connections = _engine.Lanes()
+        """The native engine's workers take their connections from this pool."""
+        self.connections_wanted = 0
+        """How many data connections `TcpEngine` has work for."""
+        self.connect_error: OSError | None = None
+        """Why the last data connection could not be made."""
+        self.links_in_progress = 0
+        self._address, self._token, self._id = address, token, accepted.session
+        self._control = connection
+        self._pending = PendingRequests(connection)
+        # Each priority has a quarter of the server's limit, so none waits for another. The last
+        # quarter is for cancelled requests, which the server counts until they have stopped.
+        share = wire.MAX_SESSION_REQUESTS // 4
+        self._request_slots = [asyncio.Semaphore(share) for _ in Priority]
         # Opens that wait for a handle must leave room for the requests that would free one.
-        self._room_for_opens = [asyncio.Semaphore(max(share // 2, 1)) for _ in Priority]
-        self._was_heard = False
-        self._lanes_at_work: set[int] = set()
-        self._dials: set[asyncio.Task[None]] = set()
-        self._redial_at = 0.0
-        thread.spawn(self._listen())
+        self._open_slots = [asyncio.Semaphore(max(share // 2, 1)) for _ in Priority]
+        self._has_replied = False
+        self._busy_on_server: set[int] = set()
+        self._connecting: set[asyncio.Task[None]] = set()
+        self._reconnect_at = 0.0
+        thread.spawn(self._receive_replies())
 
     @classmethod
-    async def begin(cls, thread: LoopThread, host: str, port: int, token: str | None) -> Self:
+    async def connect(cls, thread: LoopThread, host: str, port: int, token: str | None) -> Self:
+        """Start a session at the first of the host's addresses that works."""
         failures = []
-        for address in await _addresses_of(host, port):
+        for address in await _resolve_host(host, port):
             try:
-                return cls(thread, address, token, *await _dial(address, token))
+                return cls(thread, address, token, *await _connect(address, token))
             except OSError as error:
                 failures.append(error)
+        # Any other error says more than a refusal, which may be from the wrong address family.
         raise min(failures, key=lambda error: error.errno == errno.ECONNREFUSED)
 
     @contextlib.asynccontextmanager
-    async def exchange(self, frame: Frame) -> AsyncIterator[Exchange]:
-        """Leaving it early cancels the request."""
-        room_for_opens = self._room_for_opens[frame.priority]
-        share = room_for_opens if frame.kind is Kind.OPEN else contextlib.nullcontext()
-        async with share, self._room[frame.priority]:
-            self.check()
-            exchange = Exchange(self._exchanges, frame)
+    async def start_request(self, frame: Frame) -> AsyncIterator[PendingRequest]:
+        """Send a request, for a block that reads its replies. Leaving early cancels it."""
+        open_slots = self._open_slots[frame.priority]
+        open_slot = open_slots if frame.kind is Kind.OPEN else contextlib.nullcontext()
+        async with open_slot, self._request_slots[frame.priority]:
+            self.raise_if_failed()
+            pending = PendingRequest(self._pending, frame)
             try:
-                yield exchange
+                yield pending
             finally:
-                exchange.end()
+                pending.close()
 
-    async def ask(self, frame: Frame) -> Frame:
-        async with self.exchange(frame) as exchange:
-            return await exchange.next()
+    async def request(self, frame: Frame) -> Frame:
+        """Send a request, and return its DONE."""
+        async with self.start_request(frame) as pending:
+            return await pending.next_reply()
 
-    def drop(self, handle: int) -> None:
-        """Close it without waiting."""
-        self._connection.post(Frame(Kind.CANCEL, id=handle))
+    def drop_handle(self, handle: int) -> None:
+        """Close a handle without waiting for the server."""
+        self._control.post(Frame(Kind.CANCEL, id=handle))
 
-    def check(self) -> None:
+    def raise_if_failed(self) -> None:
         if self.failure:
             raise copy.copy(self.failure)
 
     def fail(self, failure: OSError) -> None:
+        """End the session, and with it every request and transfer. Only the first call counts."""
         if self.failure:
             return
         self.failed_at = time.monotonic()
-        self.failure = copy.copy(failure)  # without its frames
-        self.lanes.fail(failure.errno or errno.EIO)
-        self._connection.hang_up()
-        for exchange in self._exchanges.values():
-            exchange.answers.put_nowait(self.failure)
-        for dial in self._dials:
-            dial.cancel()
+        self.failure = copy.copy(failure)  # The copy has no traceback to keep frames alive.
+        self.data_connections.fail(failure.errno or errno.EIO)
+        self._control.shutdown()
+        for pending in self._pending.values():
+            pending.replies.put_nowait(self.failure)
+        for task in self._connecting:
+            task.cancel()
         self.ended.set_result(None)
 
-    def add_lanes(self) -> None:
-        """Up to `lanes_wanted`, if the server will have them."""
-        count = self.lanes.count()
-        if not self.failure and (not count or time.monotonic() >= self._redial_at):
-            for _ in range(self.lanes_wanted - count - len(self._dials)):
-                self._dials.add(self.thread.spawn(self._add_lane()))
+    def add_connections(self) -> None:
+        """Start data connections until there are `connections_wanted`."""
+        count = self.data_connections.count()
+        if not self.failure and (not count or time.monotonic() >= self._reconnect_at):
+            for _ in range(self.connections_wanted - count - len(self._connecting)):
+                self._connecting.add(self.thread.spawn(self._add_connection()))
 
-    async def _add_lane(self) -> None:
+    async def _add_connection(self) -> None:
         try:
-            for tries_left in reversed(range(DIALS)):
+            for tries_left in reversed(range(CONNECT_ATTEMPTS)):
                 try:
-                    connection, welcome = await _dial(self._address, self._token, self._secret)
-                    return self.lanes.add(connection.socket.detach(), welcome.lane)
-                except ConnectionRefusedError:  # perhaps for a lane that we have only just closed
-                    if not tries_left or self.lanes.count():
+                    connection, accepted = await _connect(self._address, self._token, self._id)
+                    return self.data_connections.add(
+                        connection.socket.detach(), accepted.connection_id
+                    )
+                except ConnectionRefusedError:
+                    # The server may still be counting a connection that we have just closed.
+                    if not tries_left or self.data_connections.count():
                         raise
                     await asyncio.sleep(BEAT_S / 10)
         except OSError as error:
-            self._redial_at, self.lane_refusal = time.monotonic() + REDIAL_S, copy.copy(error)
-            if len(self._dials) > 1 or self.lanes.count():
-                return
+            self._reconnect_at = time.monotonic() + RECONNECT_DELAY_S
+            self.connect_error = copy.copy(error)
+            if len(self._connecting) > 1 or self.data_connections.count():
+                return  # Another connection can do the work.
             if error.errno in (errno.ECONNABORTED, errno.ECONNRESET):
                 self.fail(error)
-            self.lanes.refuse()
+            self.data_connections.refuse()
         finally:
-            self._dials.discard(asyncio.current_task())
+            self._connecting.discard(asyncio.current_task())
 
-    async def _listen(self) -> None:
-        beating = self.thread.spawn(self._beat())
+    async def _receive_replies(self) -> None:
+        heartbeat = self.thread.spawn(self._send_heartbeats())
         try:
             while True:
-                frame = await self._connection.receive()
-                self._was_heard = True
-                if exchange := self._exchanges.get(frame.id):
-                    exchange.answers.put_nowait(frame)
+                frame = await self._control.receive()
+                self._has_replied = True
+                if pending := self._pending.get(frame.id):
+                    pending.replies.put_nowait(frame)
                 elif not frame.id and frame.kind is Kind.ERROR:
                     raise wire.decode_error(frame.count, frame.body)
-                elif not frame.id:
-                    self._lanes_at_work.update(wire.decode_numbers(frame.body))
+                elif not frame.id:  # This is the reply to a PING.
+                    self._busy_on_server.update(wire.decode_numbers(frame.body))
         except OSError as error:
             self.fail(error)
         finally:
             self.fail(OSError(errno.ESHUTDOWN, "The context was closed"))
-            beating.cancel()
-            self._connection.close()
+            heartbeat.cancel()
+            self._control.close()
 
-    async def _beat(self) -> None:
-        """A server may be slow on a lane where it says that it is at work, but never silent."""
+    async def _send_heartbeats(self) -> None:
+        """Ping the server while anything waits for it, and fail the session if it falls silent.
+
+        A data connection is silent if it waits and moves no byte, unless the server's reply says
+        that it is busy with that connection's IO. So a slow disk is not taken for a lost server.
+        """
         missed: dict[object, int] = {}
         while max(missed.values(), default=0) < (
-            MISSED_BEATS_LINKING if self.links_under_way else MISSED_BEATS
+            MAX_MISSED_WHILE_LINKING if self.links_in_progress else MAX_MISSED_HEARTBEATS
         ):
-            self._was_heard, self._lanes_at_work = False, set()
-            waiting = self.lanes.waiting()
-            if is_awaited := bool(self._exchanges or waiting):
-                self._connection.post(Frame(Kind.PING))
-            self.add_lanes()
+            self._has_replied, self._busy_on_server = False, set()
+            waiting = self.data_connections.waiting()
+            if expects_reply := bool(self._pending or waiting):
+                self._control.post(Frame(Kind.PING))
+            self.add_connections()
             await asyncio.sleep(BEAT_S)
-            # A lane that has moved a byte since then is another key.
-            silent: list[object] = [lane for lane in waiting if lane[0] not in self._lanes_at_work]
-            silent += [self] * (is_awaited and not self._was_heard)
+            # Each key is a connection's ID and its byte count, so any progress restarts its count.
+            silent: list[object] = [each for each in waiting if each[0] not in self._busy_on_server]
+            if expects_reply and not self._has_replied:
+                silent.append(self)
             missed = {each: missed.get(each, 0) + 1 for each in silent}
-        self.fail(silence(max(missed.values()) * BEAT_S))
+        self.fail(silence_error(max(missed.values()) * BEAT_S))
 
 
-async def _addresses_of(host: str, port: int) -> list[Address]:
+async def _resolve_host(host: str, port: int) -> list[ServerAddress]:
     try:
         try:
             found = socket.getaddrinfo(host, port, 0, socket.SOCK_STREAM, 0, socket.AI_NUMERICHOST)
@@ -194,12 +218,13 @@ async def _addresses_of(host: str, port: int) -> list[Address]:
     return [(family, address) for family, *_, address in found]
 
 
-async def _dial(
-    address: Address, token: str | None, session: bytes = handshake.NEW_SESSION
-) -> tuple[Connection, handshake.Welcome]:
+async def _connect(
+    address: ServerAddress, token: str | None, session: bytes = handshake.NEW_SESSION
+) -> tuple[Connection, handshake.HandshakeReply]:
+    """Connect and authenticate, to start a session or to add a data connection to one."""
     with contextlib.ExitStack() as on_failure:
         sock = on_failure.enter_context(socket.socket(address[0], socket.SOCK_STREAM))
-        connection = Connection(sock, MISSED_BEATS * BEAT_S)
+        connection = Connection(sock, MAX_MISSED_HEARTBEATS * BEAT_S)
         on_failure.callback(connection.close)
         spare_pacing(sock, address[1][0])
         if (code := sock.connect_ex(address[1])) == errno.EINPROGRESS:
@@ -207,6 +232,6 @@ async def _dial(
             code = sock.getsockopt(socket.SOL_SOCKET, socket.SO_ERROR)
         if code:
             raise wire.decode_error(code)
-        welcome = await handshake.introduce(connection, token, session)
+        accepted = await handshake.authenticate_to_server(connection, token, session)
         on_failure.pop_all()
-    return connection, welcome
+    return connection, accepted

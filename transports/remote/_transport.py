@@ -1,22 +1,22 @@
-"""The names of what servers export."""
+"""The transport of rdma://. It parses URIs, and passes calls about names to a `Peer`."""
 
 import asyncio
 import errno
 import functools
 import os
 import re
-import weakref
 from collections.abc import Awaitable, Callable
 from concurrent.futures import Future
 from typing import Any, TypeVar
 
+from gpuio._runtime.finalizers import on_drop
 from gpuio.transports import Capability, File, Host, Mode, Soon, Source, Stat, Transport
 from gpuio.transports.remote import wire
-from gpuio.transports.remote._file import Parts, RemoteFile
-from gpuio.transports.remote._oneshot_read import glance
-from gpuio.transports.remote._peer import Name, Peer
+from gpuio.transports.remote._file import RemoteEngines, RemoteFile
+from gpuio.transports.remote._oneshot_read import try_oneshot_read
+from gpuio.transports.remote._peer import Peer, RemoteName
 from gpuio.transports.remote._router import Wishes
-from gpuio.transports.remote._rpc import Petition
+from gpuio.transports.remote._rpc import RpcCall
 from gpuio.transports.remote.loops import LoopThread
 from gpuio.transports.remote.wire import Flag, Kind
 
@@ -25,20 +25,20 @@ T = TypeVar("T")
 _AUTHORITY = re.compile(r"(?:\[([0-9A-Fa-f:.]+(?:%[\w.-]+)?)\]|([\w.-]+))(?::([0-9]{1,5}))?")
 
 
-class _Peers:
-    """One context's. No thread starts until it is needed."""
+class _PeerTable:
+    """One context's servers, and the thread that talks to them. That starts with the first call."""
 
     def __init__(self, host: Host) -> None:
-        self.parts = Parts(host)
+        self.engines = RemoteEngines(host)
         self._peers: dict[str, Peer] = {}
         self._thread: LoopThread | None = None
 
-    def of(self, target: str, source: Source) -> Peer:
+    def get(self, target: str, source: Source) -> Peer:
         if target not in self._peers:
             if not self._thread:
                 self._thread = LoopThread("gpuio-remote")
-                weakref.finalize(self, self._thread.stop).atexit = False
-            token = self.parts.host.options.token
+                on_drop(self, self._thread.stop)
+            token = self.engines.host.options.token
             self._peers[target] = Peer(target, *_address_of(source.host), token, self._thread)
         return self._peers[target]
 
@@ -48,20 +48,23 @@ class _Peers:
                 self._thread.call(peer.close)
             self._thread.stop()
             self._thread.join()
-        self.parts.tcp.close()
-        self.parts.bouncer.close()
+        self.engines.tcp.close()
+        self.engines.bounce_buffers.close()
 
 
-class _Remote(Transport):
+class _RemoteBase(Transport):
+    """What the transports of remote files and of remote regions have in common."""
+
     options = ("region", "use_gdr", "via")
 
-    def __init__(self, host: Host, peers: _Peers) -> None:
+    def __init__(self, host: Host, peers: _PeerTable) -> None:
         super().__init__(host)
         self._peers = peers
 
     @staticmethod
     def check(source: Source) -> None:
-        if "@" in source.host or "token" in source.options:  # and the message must not repeat it
+        # The message must not repeat the URI, which holds a secret.
+        if "@" in source.host or "token" in source.options:
             raise ValueError("an rdma:// URI takes no token: set GPUIO_TOKEN, or Context(token=)")
         try:
             _address_of(source.host)
@@ -81,50 +84,56 @@ class _Remote(Transport):
         return f"rdma://[{host}]:{port}" if ":" in host else f"rdma://{host}:{port}"
 
     def open(self, target: str, source: Source, mode: Mode, size: int) -> Soon[File]:
-        peer, name, parts = self._peers.of(target, source), _name_of(source), self._peers.parts
+        peer, name, engines = self._peers.get(target, source), _name_of(source), self._peers.engines
 
-        async def ask(petition: Petition) -> RemoteFile:
-            opening = await peer.open(petition, name, mode, size)
-            try:
-                petition.insist()
+        async def open_file(call: RpcCall) -> RemoteFile:
+            handle = await peer.open(call, name, mode, size)
+            try:  # If the call was cancelled meanwhile, nobody else would close the handle.
+                call.make_uncancellable()
             except asyncio.CancelledError:
-                opening.session.drop(opening.handle)
+                handle.session.drop_handle(handle.id)
                 raise
-            return RemoteFile(parts, peer, source, name, mode, opening)
+            return RemoteFile(engines, peer, source, name, mode, handle)
 
-        def long_way(petition: Petition) -> Future[Any]:
-            return petition.run(peer.thread, ask)
+        def open_handle(call: RpcCall) -> Future[Any]:
+            return call.run(peer.thread, open_file)
 
-        return glance(parts, peer, source, name, long_way) or long_way(Petition(self.host.caller))
+        oneshot = try_oneshot_read(engines, peer, source, name, open_handle)
+        return oneshot or open_handle(RpcCall(self.host.caller))
 
     def stat(self, target: str, source: Source) -> Soon[Stat]:
-        peer, name = self._peers.of(target, source), _name_of(source)
-        return self._run(peer, lambda petition: peer.stat(petition, name))
+        peer, name = self._peers.get(target, source), _name_of(source)
+        return self._run(peer, lambda call: peer.stat(call, name))
 
     def list(self, target: str, source: Source) -> Soon[list[str]]:
-        peer, name = self._peers.of(target, source), _name_of(source)
-        return self._run(peer, lambda petition: peer.list(petition, name))
+        peer, name = self._peers.get(target, source), _name_of(source)
+        return self._run(peer, lambda call: peer.list(call, name))
 
-    def _run(self, peer: Peer, work: Callable[[Petition], Awaitable[T]]) -> Future[T]:
-        return Petition(self.host.caller).run(peer.thread, work)
+    def _run(self, peer: Peer, work: Callable[[RpcCall], Awaitable[T]]) -> Future[T]:
+        return RpcCall(self.host.caller).run(peer.thread, work)
 
 
-class RemoteRegions(_Remote):
+class RemoteRegionTransport(_RemoteBase):
+    """The transport of sources that have `?region=`."""
+
     capabilities = frozenset({Capability.GPU, Capability.PATCH, Capability.LIST})
     fixed_size = True
     builds_beside = True
 
     def open(self, target: str, source: Source, mode: Mode, size: int) -> Soon[File]:
-        # On the wire, to replace a region is to rewrite it: a client never changes its size.
+        # The protocol has no mode for a rewrite. A region's replacement is one, because a client
+        # can never change a region's size.
         return super().open(target, source, Mode.REPLACE if mode is Mode.REWRITE else mode, size)
 
 
-class RemoteTransport(_Remote):
+class RemoteTransport(_RemoteBase):
+    """The transport of remote files. It owns the transport of regions, and shares its peers."""
+
     capabilities = frozenset(Capability) - {Capability.MAP}
 
     def __init__(self, host: Host) -> None:
-        super().__init__(host, _Peers(host))
-        self._regions = RemoteRegions(host, self._peers)
+        super().__init__(host, _PeerTable(host))
+        self._regions = RemoteRegionTransport(host, self._peers)
 
     def for_source(self, source: Source) -> Transport:
         return self._regions if "region" in source.options else self
@@ -132,12 +141,12 @@ class RemoteTransport(_Remote):
     def rename(self, target: str, source: Source, new: Source) -> Soon[None]:
         if self.locate(new) != target:
             raise OSError(errno.EXDEV, f"{new.text} is on another server")
-        peer, names = self._peers.of(target, source), (_name_of(source), _name_of(new))
-        return self._run(peer, lambda petition: peer.change(petition, Kind.RENAME, *names))
+        peer, names = self._peers.get(target, source), (_name_of(source), _name_of(new))
+        return self._run(peer, lambda call: peer.change(call, Kind.RENAME, *names))
 
     def remove(self, target: str, source: Source) -> Soon[None]:
-        peer, name = self._peers.of(target, source), _name_of(source)
-        return self._run(peer, lambda petition: peer.change(petition, Kind.REMOVE, name))
+        peer, name = self._peers.get(target, source), _name_of(source)
+        return self._run(peer, lambda call: peer.change(call, Kind.REMOVE, name))
 
     def close(self) -> None:
         self._peers.close()
@@ -151,8 +160,8 @@ def _address_of(authority: str) -> tuple[str, int]:
     return (match[1] or match[2]).lower(), port
 
 
-def _name_of(source: Source) -> Name:
+def _name_of(source: Source) -> RemoteName:
     region = source.options.get("region")
-    name = Name(source.path, 0) if region is None else Name(region, Flag.REGION)
+    name = RemoteName(source.path, 0) if region is None else RemoteName(region, Flag.REGION)
     wire.check_lengths(os.fsencode(name.text))
     return name

@@ -1,4 +1,7 @@
-"""Loads UCXX, and asks UCX what that does not pass on. `ucxx._lib` is private, so it is pinned."""
+"""Loads and configures UCXX, and queries UCX directly for what UCXX does not report.
+
+This uses `ucxx._lib`, which is private, so the version of UCXX is pinned.
+"""
 
 import ctypes
 import functools
@@ -15,26 +18,27 @@ from gpuio.transports.remote import hardware
 
 NOT_INSTALLED = "UCXX is not installed (it comes with the extras cu12, cu13 and ucx)"
 EAGER_BYTES = 4 << 10
-"""UCX copies a shorter message through its first transport, whatever else it has."""
+"""UCX copies a shorter message through its first transport, whatever others it has."""
 
 # UCX reads these as it is loaded, or as a context is made. The user's own settings come first.
-ENVIRONMENT = {
-    "UCX_DEBUG_SIGNO": "0",  # or it swallows SIGHUP
+UCX_DEFAULTS = {
+    "UCX_DEBUG_SIGNO": "0",  # Otherwise UCX swallows SIGHUP.
     "UCX_ERROR_SIGNALS": "",
-    "UCX_MM_ERROR_HANDLING": "y",  # or it uses no shared memory
-    "UCX_CUDA_IPC_ENABLE_GET_ZCOPY": "on",  # or without NVLink, CUDA IPC has only `put`
-    "UCX_WARN_UNUSED_ENV_VARS": "n",  # UCXX sets one that UCX has dropped
+    "UCX_MM_ERROR_HANDLING": "y",  # Otherwise UCX uses no shared memory.
+    "UCX_CUDA_IPC_ENABLE_GET_ZCOPY": "on",  # Otherwise CUDA IPC has only `put` without NVLink.
+    "UCX_WARN_UNUSED_ENV_VARS": "n",  # UCXX sets a variable that UCX has dropped.
 }
-# Soft-RoCE may tell twice that a queue pair has drained, and UCX 1.22 then frees it twice. Without
-# those events it frees it with the worker, which for us is just as soon.
-SOFT_ROCE_ENVIRONMENT = {"UCX_IB_ASYNC_EVENTS": "n"}
-# Our guarantees rest on these, so no variable overrides them.
-SETTINGS = {
-    # Only a receiver writes to its buffer. Else a peer that was stopped might, when it wakes.
+# Soft-RoCE may report twice that a queue pair has drained, and UCX 1.22 then frees it twice.
+# Without those events UCX frees it with the worker, which for us is just as soon.
+UCX_SOFT_ROCE_DEFAULTS = {"UCX_IB_ASYNC_EVENTS": "n"}
+# The buffer guarantee depends on these, so no environment variable overrides them.
+UCX_FORCED_SETTINGS = {
+    # Only a receiver may write to its buffer. With `put`, a stopped peer could write when it
+    # resumes.
     "PROTOS": "^rndv/put/*",
-    # Longer messages wait to be received. Only those can be ended when half of one has come.
+    # Longer messages wait for their receive (rendezvous). Only those can be aborted half way.
     "RNDV_THRESH": str(EAGER_BYTES),
-    # Where UCX cannot make this cache it would go on without, and crash when a peer dies.
+    # If UCX could not make this cache, it would go on without, and crash when a peer dies.
     "RCACHE_ENABLE": "yes",
 }
 
@@ -43,7 +47,7 @@ _inherited = False
 
 
 def why_missing() -> str | None:
-    """Without loading it."""
+    """Return why UCX cannot be used, or None. This does not load it."""
     if _inherited:
         return "a forked child cannot use the UCX that its parent loaded: start it with spawn"
     return None if importlib.util.find_spec("ucxx") else NOT_INSTALLED
@@ -58,15 +62,17 @@ def array_of(exporter: object) -> Any:
 
 
 def new_context(devices: str) -> Any:
-    """Blocks. It opens no port."""
+    """Load UCXX, and return a context that uses these devices. This blocks, and opens no port."""
     if reason := why_missing():
         raise UnavailableError(reason)
-    settings = SETTINGS | ({} if "UCX_NET_DEVICES" in os.environ else {"NET_DEVICES": devices})
-    # Given an RDMA port (only those have a colon) and shared memory too, UCX lists both for a peer
-    # on this machine, and does not tell which of them it gives the bytes to.
+    settings = UCX_FORCED_SETTINGS | (
+        {} if "UCX_NET_DEVICES" in os.environ else {"NET_DEVICES": devices}
+    )
+    # With both an RDMA port (only those have a colon) and shared memory, UCX lists both for a peer
+    # on this machine, and does not report which one carries the bytes.
     if ":" in devices and not {"UCX_TLS", "UCX_SHM_DEVICES"} & os.environ.keys():
         settings["SHM_DEVICES"] = ""
-    environment = ENVIRONMENT | (SOFT_ROCE_ENVIRONMENT if hardware.has_soft_roce() else {})
+    environment = UCX_DEFAULTS | (UCX_SOFT_ROCE_DEFAULTS if hardware.has_soft_roce() else {})
     with _lock:
         for name, value in environment.items():
             os.environ.setdefault(name, value)
@@ -78,18 +84,18 @@ def new_context(devices: str) -> Any:
             raise UnavailableError(f"UCXX cannot start ({error})") from None
 
 
-class _Entry(ctypes.Structure):
+class _UcpTransportEntry(ctypes.Structure):
     _fields_ = (("transport", ctypes.c_char_p), ("device", ctypes.c_char_p))
 
 
-class _Attributes(ctypes.Structure):
-    """ucp_ep_attr_t"""
+class _UcpEndpointAttributes(ctypes.Structure):
+    """UCX's `ucp_ep_attr_t`."""
 
     TRANSPORTS = 1 << 3
     _fields_ = (
         ("wanted", ctypes.c_uint64),
         ("name_and_addresses", ctypes.c_char * (32 + 2 * 128)),
-        ("entries", ctypes.POINTER(_Entry)),
+        ("entries", ctypes.POINTER(_UcpTransportEntry)),
         ("count", ctypes.c_uint),
         ("entry_bytes", ctypes.c_size_t),
         ("user_data", ctypes.c_void_p),
@@ -97,12 +103,18 @@ class _Attributes(ctypes.Structure):
 
 
 def transports_of(endpoint: Any) -> list[str]:
-    """UCX's names for those that it really uses. The first carries small messages."""
-    entries = (_Entry * 64)()
-    asked = _Attributes(_Attributes.TRANSPORTS, b"", entries, len(entries), ctypes.sizeof(_Entry))
-    if _libucp().ucp_ep_query(ctypes.c_void_p(endpoint.handle), ctypes.byref(asked)) & 0xFF:
+    """Return the names of an endpoint's transports. The first carries short messages."""
+    entries = (_UcpTransportEntry * 64)()
+    query = _UcpEndpointAttributes(
+        _UcpEndpointAttributes.TRANSPORTS,
+        b"",
+        entries,
+        len(entries),
+        ctypes.sizeof(_UcpTransportEntry),
+    )
+    if _libucp().ucp_ep_query(ctypes.c_void_p(endpoint.handle), ctypes.byref(query)) & 0xFF:
         return []
-    return [entry.transport.decode() for entry in entries[: asked.count]]
+    return [entry.transport.decode() for entry in entries[: query.count]]
 
 
 @functools.cache
@@ -110,9 +122,9 @@ def _libucp() -> ctypes.CDLL:
     return ctypes.CDLL("libucp.so.0", os.RTLD_NOLOAD)
 
 
-def _in_child() -> None:
+def _reset_after_fork() -> None:
     global _inherited, _lock
     _inherited, _lock = "ucxx" in sys.modules, threading.Lock()
 
 
-after_fork(_in_child)
+after_fork(_reset_after_fork)

@@ -1,73 +1,82 @@
-"""The libraries that a link can be made with. Neither is imported until one is opened."""
+"""The two libraries that can make a link. Neither is imported until an endpoint is opened."""
 
 import abc
 import functools
 from collections.abc import Awaitable, Callable
-from importlib.machinery import PathFinder
-from pathlib import Path
 from typing import NamedTuple
 
 from gpuio._runtime import lazy_import
 from gpuio.transports.remote import ucx, wire
-from gpuio.transports.remote.endpoint import BackendMissingError, Endpoint
+from gpuio.transports.remote._libfabric_build import HOW_TO_INSTALL, NO_SHIM, shim_path
+from gpuio.transports.remote.endpoint import BackendMissingError, FabricEndpoint
 from gpuio.transports.remote.loops import to_thread
 from gpuio.transports.remote.wire import Flag, Frame
 
-HOW_TO_INSTALL = (
-    "install libfabric with its headers (libfabric-dev, libfabric-devel, or your cluster's own) "
-    "and pkg-config, and then install gpuio again from source"
-)
-NO_SHIM = f"gpuio was built without libfabric: {HOW_TO_INSTALL}"
+__all__ = [
+    "ALL",
+    "HOW_TO_INSTALL",
+    "LIBFABRIC",
+    "NO_SHIM",
+    "UCX",
+    "EndpointCandidate",
+    "FabricBackend",
+    "backend_of",
+    "shim_path",
+]
 
 
-class Opener(NamedTuple):
+class EndpointCandidate(NamedTuple):
+    """One way in which a client can try to open its endpoint."""
+
     hardware: str
-    """Those that have the same are as fast as each other."""
-    open: Callable[[], Awaitable[Endpoint]]
+    """Candidates that use the same hardware are equally fast."""
+    open: Callable[[], Awaitable[FabricEndpoint]]
 
 
 class FabricBackend(abc.ABC):
+    """A library's limits, and how the client and the server open its endpoints."""
+
     name: str
     feature: int
-    """The flag by which a server offers it."""
+    """The flag by which a server offers this backend."""
     flag: int
-    """The flag of the requests that go by it."""
+    """The flag on a LINK, READ or WRITE that uses this backend."""
     part_bytes: int
-    """The most of one request."""
-    most_direct_bytes: int
-    """Or of one that goes straight to or from a region."""
-    bulk_parts: int
-    """How many a client has in flight, for large transfers."""
+    """The largest READ or WRITE that passes through the server's buffers."""
+    max_direct_bytes: int
+    """The largest READ or WRITE that goes straight to or from a region."""
+    large_lane_parts: int
+    """How many READs and WRITEs a client keeps in flight in the large lane."""
     can_stage: bool
-    """Whether the ends copy GPU memory through the host for it, where it cannot have that."""
+    """Whether gpuio copies GPU memory through the host when the library cannot use it."""
 
     @abc.abstractmethod
-    async def propose(self, local_address: str, server_features: int) -> list[Opener]:
-        """A client's ways to open a link, best first."""
+    async def candidates(self, local_address: str, server_features: int) -> list[EndpointCandidate]:
+        """Return the ways in which a client can open its endpoint, best first."""
 
     @abc.abstractmethod
-    async def accept(self, local_address: str, proposal: bytes) -> Endpoint:
-        """Open a server's link, to match the address of a client's."""
+    async def accept(self, local_address: str, client_address: bytes) -> FabricEndpoint:
+        """Open a server's endpoint that can connect to the client's."""
 
 
-class _Ucx(FabricBackend):
+class _UcxBackend(FabricBackend):
     name, feature, flag = "UCX", Flag.UCX, 0
-    part_bytes, most_direct_bytes = wire.MAX_CHUNK_BYTES, wire.MAX_DIRECT_BYTES
-    bulk_parts, can_stage = 8, False
+    part_bytes, max_direct_bytes = wire.MAX_CHUNK_BYTES, wire.MAX_DIRECT_BYTES
+    large_lane_parts, can_stage = 8, False
 
-    async def propose(self, local_address: str, server_features: int) -> list[Opener]:
-        return [Opener("any", functools.partial(ucx.UcxEndpoint.open, local_address))]
+    async def candidates(self, local_address: str, server_features: int) -> list[EndpointCandidate]:
+        return [EndpointCandidate("any", functools.partial(ucx.UcxEndpoint.open, local_address))]
 
-    async def accept(self, local_address: str, proposal: bytes) -> Endpoint:
+    async def accept(self, local_address: str, client_address: bytes) -> FabricEndpoint:
         return await ucx.UcxEndpoint.open(local_address)
 
 
-class _Libfabric(FabricBackend):
+class _LibfabricBackend(FabricBackend):
     name, feature, flag = "libfabric", Flag.LIBFABRIC, Flag.LIBFABRIC
-    part_bytes = most_direct_bytes = wire.MAX_FABRIC_BYTES
-    bulk_parts, can_stage = 4, True
+    part_bytes = max_direct_bytes = wire.MAX_FABRIC_BYTES
+    large_lane_parts, can_stage = 4, True
 
-    async def propose(self, local_address: str, server_features: int) -> list[Opener]:
+    async def candidates(self, local_address: str, server_features: int) -> list[EndpointCandidate]:
         if not shim_path():
             raise BackendMissingError(NO_SHIM)
         if not server_features & self.feature:
@@ -78,32 +87,28 @@ class _Libfabric(FabricBackend):
         with lazy_import.importing("gpuio"):
             from gpuio.transports.remote import libfabric
 
-        choices = await to_thread(libfabric.providers_for, local_address)
+        providers = await to_thread(libfabric.providers_for, local_address)
         return [
-            Opener(x.core, functools.partial(libfabric.LibfabricEndpoint.open, x, True))
-            for x in choices
+            EndpointCandidate(
+                each.core, functools.partial(libfabric.LibfabricEndpoint.open, each, True)
+            )
+            for each in providers
         ]
 
-    async def accept(self, local_address: str, proposal: bytes) -> Endpoint:
+    async def accept(self, local_address: str, client_address: bytes) -> FabricEndpoint:
         with lazy_import.importing("gpuio"):
             from gpuio.transports.remote import libfabric
 
-        provider = libfabric.LibfabricEndpoint.provider_of(proposal)
-        for choice in await to_thread(libfabric.providers_for, local_address):
-            if choice.provider == provider:
-                return await libfabric.LibfabricEndpoint.open(choice, False)
-        raise BackendMissingError(f"libfabric has no {provider} provider: install one that has")
+        wanted = libfabric.LibfabricEndpoint.provider_of(client_address)
+        for each in await to_thread(libfabric.providers_for, local_address):
+            if each.provider == wanted:
+                return await libfabric.LibfabricEndpoint.open(each, False)
+        raise BackendMissingError(f"libfabric has no {wanted} provider: install one that has")
 
 
-UCX, LIBFABRIC = _Ucx(), _Libfabric()
+UCX, LIBFABRIC = _UcxBackend(), _LibfabricBackend()
 ALL: tuple[FabricBackend, ...] = UCX, LIBFABRIC
 
 
-def of(request: Frame) -> FabricBackend:
+def backend_of(request: Frame) -> FabricBackend:
     return LIBFABRIC if request.flags & Flag.LIBFABRIC else UCX
-
-
-def shim_path() -> str | None:
-    """Where libfabric's shim is, if it was built, told without importing its package."""
-    spec = PathFinder.find_spec("_binding", [str(Path(__file__).with_name("libfabric"))])
-    return spec.origin if spec else None

@@ -1,4 +1,7 @@
-"""Frames on one socket. It reads no byte ahead, so that workers can take a payload from there."""
+"""Sends and receives frames on one socket.
+
+It never reads ahead, so a worker thread can take the payload after a frame from the socket itself.
+"""
 
 import asyncio
 import contextlib
@@ -9,12 +12,12 @@ import socket
 from gpuio.transports.remote import wire
 from gpuio.transports.remote.wire import Frame
 
-PATIENCE_S = 8.0
-"""For a peer that has begun something, and moves no byte of it."""
+PEER_TIMEOUT_S = 8.0
+"""A peer that has begun a frame or a transfer is given up on after this long without progress."""
 
-_OPTIONS = (
+_SOCKET_OPTIONS = (
     (socket.IPPROTO_TCP, socket.TCP_NODELAY, 1),
-    # These end an idle connection to a machine that is gone, in half a minute.
+    # Keepalives end an idle connection to a machine that is gone, in half a minute.
     (socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1),
     (socket.IPPROTO_TCP, socket.TCP_KEEPIDLE, 15),
     (socket.IPPROTO_TCP, socket.TCP_KEEPINTVL, 5),
@@ -23,50 +26,55 @@ _OPTIONS = (
 
 
 class Connection:
-    """One task at a time may receive. Any may post."""
+    """A non-blocking socket on the running loop. Any task may post, but only one may receive."""
 
-    def __init__(self, sock: socket.socket, patience_s: float = PATIENCE_S) -> None:
+    def __init__(self, sock: socket.socket, timeout_s: float = PEER_TIMEOUT_S) -> None:
         sock.setblocking(False)
-        for option in _OPTIONS:
+        for option in _SOCKET_OPTIONS:
             sock.setsockopt(*option)
         self.socket = sock
         self.fd = sock.fileno()
-        self.patience_s = patience_s
+        self.timeout_s = timeout_s
         self.is_waiting = False
-        """For the peer."""
+        """Whether a task is waiting for the peer."""
         self._loop = asyncio.get_running_loop()
-        self._outbox = bytearray()
+        self._unsent = bytearray()
         self._sent_bytes = 0
-        self._emptied = asyncio.Event()
+        self._all_sent = asyncio.Event()
 
     @property
     def local_address(self) -> str:
         return str(self.socket.getsockname()[0])
 
     def post(self, *parts: Frame | bytes | memoryview) -> None:
-        """Never waits, so no cancel can tear a frame. A failure shows in the next `receive`."""
+        """Send frames and bytes, and queue whatever the socket does not take.
+
+        This never waits, so a cancel cannot leave half a frame. A failure to send is raised by the
+        next `receive`.
+        """
         data = [part.encode() if isinstance(part, Frame) else part for part in parts]
-        sent = 0 if self._outbox else self._send(data)
+        sent = 0 if self._unsent else self._send(data)
         for part in data:
             if sent < len(part):
-                if not self._outbox:
-                    self._emptied.clear()
+                if not self._unsent:
+                    self._all_sent.clear()
                     self._loop.add_writer(self.fd, self._flush)
-                self._outbox += part[sent:]
+                self._unsent += part[sent:]
             sent = max(sent - len(part), 0)
 
     async def drain(self) -> None:
-        """Wait until the kernel has all that was posted."""
-        while self._outbox:
+        """Wait until the kernel has taken everything that was posted."""
+        while self._unsent:
             before, self.is_waiting = self._sent_bytes, True
             with contextlib.suppress(TimeoutError):
-                await asyncio.wait_for(self._emptied.wait(), self.patience_s)
+                await asyncio.wait_for(self._all_sent.wait(), self.timeout_s)
             self.is_waiting = False
-            if self._outbox and self._sent_bytes == before:
-                raise silence(self.patience_s)
+            if self._unsent and self._sent_bytes == before:
+                raise silence_error(self.timeout_s)
 
     async def receive(self) -> Frame:
-        await self.ready(writing=False, timeout_s=None)  # which also lets other tasks run
+        """Return the next frame. The peer may take any time to begin it."""
+        await self.ready(writing=False, timeout_s=None)  # This also lets other tasks run.
         frame, length = wire.decode_header(await self.receive_bytes(wire.HEADER.size))
         return frame._replace(body=await self.receive_bytes(length)) if length else frame
 
@@ -84,35 +92,39 @@ class Connection:
         return b"".join(parts)
 
     async def wait(self, writing: bool) -> None:
-        if not await self.ready(writing, self.patience_s):
-            raise silence(self.patience_s)
+        """Wait until the socket is readable or writable. Raise if the peer takes too long."""
+        if not await self.ready(writing, self.timeout_s):
+            raise silence_error(self.timeout_s)
 
     async def ready(self, writing: bool, timeout_s: float | None) -> bool:
-        """To ask about writing, `drain` first."""
+        """Return whether the socket became readable or writable in time.
+
+        Call `drain` before waiting to write, because the loop keeps one write callback per socket.
+        """
         loop = self._loop
-        outcome: asyncio.Future[bool] = loop.create_future()
+        is_ready: asyncio.Future[bool] = loop.create_future()
         watch = loop.add_writer if writing else loop.add_reader
-        watch(self.fd, _settle, outcome, True)
-        timer = timeout_s and loop.call_later(timeout_s, _give_up_soon, outcome)
+        watch(self.fd, _resolve, is_ready, True)
+        timer = timeout_s and loop.call_later(timeout_s, _time_out_soon, is_ready)
         self.is_waiting = True
         try:
-            return await outcome
+            return await is_ready
         finally:
             self.is_waiting = False
             (loop.remove_writer if writing else loop.remove_reader)(self.fd)
             if timer:
                 timer.cancel()
 
-    def hang_up(self) -> None:
-        """Wakes a task that receives. And a forked child's copy then keeps nothing open."""
+    def shutdown(self) -> None:
+        """End the connection, even if a forked child has a copy. This wakes a receiving task."""
         with contextlib.suppress(OSError):
             self.socket.shutdown(socket.SHUT_RDWR)
 
     def close(self) -> None:
-        """No task may be receiving."""
-        if self._outbox:
+        """Close the socket. No task may be receiving."""
+        if self._unsent:
             self._stop_flushing()
-        self.hang_up()
+        self.shutdown()
         self.socket.close()
 
     def _send(self, data: list[bytes | memoryview]) -> int:
@@ -121,31 +133,33 @@ class Connection:
         except BlockingIOError:
             return 0
         except OSError:
-            self.hang_up()
+            self.shutdown()
             return sum(map(len, data))
         self._sent_bytes += sent
         return sent
 
     def _flush(self) -> None:
-        with memoryview(self._outbox) as view:
+        with memoryview(self._unsent) as view:
             sent = self._send([view])
-        del self._outbox[:sent]
-        if not self._outbox:
+        del self._unsent[:sent]
+        if not self._unsent:
             self._stop_flushing()
 
     def _stop_flushing(self) -> None:
-        self._outbox.clear()
+        self._unsent.clear()
         self._loop.remove_writer(self.fd)
-        self._emptied.set()
+        self._all_sent.set()
 
 
-def silence(seconds: float = PATIENCE_S) -> OSError:
+def silence_error(seconds: float = PEER_TIMEOUT_S) -> OSError:
     return OSError(errno.ECONNABORTED, f"The peer has not answered for {seconds:g} s")
 
 
 def spare_pacing(sock: socket.socket, address: str) -> None:
-    """Before connecting or accepting. Loopback has no congestion, and where the default is BBR its
-    timers cost as much as the copying."""
+    """Use Reno on a loopback socket. Call this before it connects or accepts.
+
+    Loopback has no congestion. Where the default is BBR, its timers cost as much as the copying.
+    """
     if is_loopback(address):
         with contextlib.suppress(OSError):
             sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_CONGESTION, b"reno")
@@ -156,11 +170,11 @@ def is_loopback(address: str) -> bool:
     return (getattr(parsed, "ipv4_mapped", None) or parsed).is_loopback
 
 
-def _give_up_soon(outcome: asyncio.Future[bool]) -> None:
-    """After one more turn, lest a loop that was itself held up blame the peer."""
-    outcome.get_loop().call_later(0.001, _settle, outcome, False)
+def _time_out_soon(is_ready: asyncio.Future[bool]) -> None:
+    """Let the loop poll once more first, so that a delay of our own is not blamed on the peer."""
+    is_ready.get_loop().call_later(0.001, _resolve, is_ready, False)
 
 
-def _settle(outcome: asyncio.Future[bool], value: bool) -> None:
-    if not outcome.done():
-        outcome.set_result(value)
+def _resolve(is_ready: asyncio.Future[bool], value: bool) -> None:
+    if not is_ready.done():
+        is_ready.set_result(value)

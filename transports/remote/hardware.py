@@ -1,4 +1,4 @@
-"""What this machine has for RDMA, as far as the kernel tells without opening a device."""
+"""Finds this machine's RDMA devices in /sys and /proc, without opening any."""
 
 import contextlib
 import fcntl
@@ -11,7 +11,7 @@ from gpuio.transports.remote.connection import is_loopback
 
 ROOT = Path("/")
 SIOCGIFADDR = 0x8915
-PEER_MEMORY = (
+PEER_MEMORY_MODULES = (
     "sys/module/nvidia_peermem",
     "sys/module/nv_peer_mem",
     "sys/kernel/mm/memory_peers/nv_mem",
@@ -19,7 +19,7 @@ PEER_MEMORY = (
 
 
 def rdma_ports() -> list[str]:
-    """Those that are up, by UCX's names for them."""
+    """Return the ports that are up, as UCX names them."""
     ports = []
     for port in sorted(ROOT.glob("sys/class/infiniband/*/ports/*")):
         with contextlib.suppress(OSError):
@@ -33,17 +33,18 @@ def has_soft_roce() -> bool:
 
 
 def can_reach_gpu_memory() -> bool:
-    """Whether an RDMA card could: by the peer memory module, or the open driver's DMA-BUF."""
-    if not any(ROOT.glob("sys/class/infiniband/*/device/driver")):  # Soft-RoCE has none
+    """Return whether a card has GPUDirect RDMA, by a peer memory module or by DMA-BUF."""
+    if not any(ROOT.glob("sys/class/infiniband/*/device/driver")):  # Soft-RoCE has no driver.
         return False
     with contextlib.suppress(OSError):
+        # NVIDIA's open driver offers DMA-BUF.
         if "Open Kernel Module" in (ROOT / "proc/driver/nvidia/version").read_text():
             return True
-    return any((ROOT / module).exists() for module in PEER_MEMORY)
+    return any((ROOT / module).exists() for module in PEER_MEMORY_MODULES)
 
 
 def devices_for(address: str) -> str:
-    """The only ones that UCX may use, for a connection that has this address at our end."""
+    """Return the devices that UCX may use, for a session that has this address at our end."""
     if is_loopback(address):
         return "lo"
     return ",".join([*rdma_ports(), *_interfaces_with(address)])
@@ -58,7 +59,7 @@ def _interfaces_with(address: str) -> list[str]:
     names = []
     with socket.socket() as probe:
         for _, name in socket.if_nameindex():
-            with contextlib.suppress(OSError):  # it has no address
-                answer = fcntl.ioctl(probe, SIOCGIFADDR, struct.pack("40s", name.encode()))
-                names += [name] * (answer[20:24] == packed)
+            with contextlib.suppress(OSError):  # The interface has no address.
+                reply = fcntl.ioctl(probe, SIOCGIFADDR, struct.pack("40s", name.encode()))
+                names += [name] * (reply[20:24] == packed)
     return names

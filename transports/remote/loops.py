@@ -1,4 +1,7 @@
-"""An event loop on a thread of its own, and waits that a cancel cannot cut short."""
+"""An event loop on its own thread, and futures that outlast a cancel.
+
+The threads come from `gpuio._runtime`. This module only adapts them to asyncio.
+"""
 
 import asyncio
 import concurrent.futures
@@ -11,13 +14,18 @@ from gpuio._runtime.thread_pool import run_in_thread
 
 T = TypeVar("T")
 
-GRACE_S = 1.0
+STOP_GRACE_S = 1.0
 
 
 class ShieldedFuture(asyncio.Future[T]):
-    """A task that is cancelled while it awaits this learns of that only once it is done."""
+    """A future that ends only when its work does, so the work's buffer is then safe to reuse.
+
+    A task that is cancelled while it awaits one gets its CancelledError once the future is done.
+    With `asyncio.shield`, the task would get it at once.
+    """
 
     on_cancel: Callable[[], object] | None = None
+    """A cancel calls this, to ask the work to stop."""
 
     def cancel(self, msg: object = None) -> bool:
         if self.on_cancel:
@@ -25,19 +33,20 @@ class ShieldedFuture(asyncio.Future[T]):
         return False
 
     def fail(self, error: BaseException) -> None:
+        """Set an exception that asyncio will not log, since a cancelled task never reads it."""
         self.set_exception(error)
-        self.exception()  # its task may be cancelled, and never look
+        self.exception()
 
 
 def wrap_future(
     source: concurrent.futures.Future[T], on_cancel: Callable[[], object] | None = None
 ) -> ShieldedFuture[T]:
-    """Another thread's future, as one of the running loop."""
+    """As `asyncio.wrap_future`, but a cancel only calls `on_cancel`, and the wait goes on."""
     future: ShieldedFuture[T] = ShieldedFuture()
     future.on_cancel = on_cancel
 
-    def copy(done: concurrent.futures.Future[T]) -> None:
-        future.on_cancel = None  # which may refer to the source
+    def copy_outcome(done: concurrent.futures.Future[T]) -> None:
+        future.on_cancel = None  # It may refer to the source, and keep that alive.
         if done.cancelled():
             asyncio.Future.cancel(future)
         elif error := done.exception():
@@ -45,18 +54,19 @@ def wrap_future(
         else:
             future.set_result(done.result())
 
-    # It keeps its callbacks, so one that named it would leave its result to the collector.
-    source.add_done_callback(lambda done: _call_soon(future.get_loop(), lambda: copy(done)))
+    # A future keeps its callbacks. If this one referred to `source`, the cycle would keep the
+    # result alive until the next garbage collection.
+    source.add_done_callback(lambda done: _call_soon(future.get_loop(), lambda: copy_outcome(done)))
     return future
 
 
 def to_thread(function: Callable[..., T], *arguments: object) -> ShieldedFuture[T]:
-    """A call that blocks, on a thread of its own."""
+    """Make a blocking call on a thread of its own. A cancel waits for the call to end."""
     return wrap_future(run_in_thread(function, *arguments))
 
 
 class LoopThread:
-    """For work that must go on while the application's loop is busy, or must not hold it up."""
+    """A loop for work that must neither wait for the application's loop nor hold it up."""
 
     def __init__(self, name: str) -> None:
         self._loop = std_fds.new_loop()
@@ -66,20 +76,22 @@ class LoopThread:
         self._thread = threads.start(self._loop, name, self._run)
 
     def call(self, callback: Callable[[], object]) -> None:
+        """From any thread: call back on the loop, unless the loop has ended."""
         _call_soon(self._loop, callback)
 
-    def run(self, work: Coroutine[Any, Any, T]) -> concurrent.futures.Future[T]:
-        return asyncio.run_coroutine_threadsafe(work, self._loop)
+    def run(self, coroutine: Coroutine[Any, Any, T]) -> concurrent.futures.Future[T]:
+        """From any thread: run a coroutine on the loop."""
+        return asyncio.run_coroutine_threadsafe(coroutine, self._loop)
 
-    def spawn(self, work: Coroutine[Any, Any, T]) -> asyncio.Task[T]:
-        """On the thread itself."""
-        task = self._loop.create_task(work)
+    def spawn(self, coroutine: Coroutine[Any, Any, T]) -> asyncio.Task[T]:
+        """On the loop's thread: start a task, which `stop` will wait for."""
+        task = self._loop.create_task(coroutine)
         self._tasks.add(task)
         task.add_done_callback(self._tasks.discard)
         return task
 
     def stop(self) -> None:
-        """End once its tasks have. Those that take their time are cancelled."""
+        """End the thread once its tasks have ended. Cancel any that outlast `STOP_GRACE_S`."""
         self.call(self._stopping.set)
 
     def join(self) -> None:
@@ -87,15 +99,15 @@ class LoopThread:
 
     def _run(self) -> None:
         with asyncio.Runner(loop_factory=lambda: self._loop) as runner:
-            runner.run(self._serve())
+            runner.run(self._wait_until_stopped())
         self.ended.set_result(None)
 
-    async def _serve(self) -> None:
+    async def _wait_until_stopped(self) -> None:
         await self._stopping.wait()
         if self._tasks:
-            await asyncio.wait(self._tasks, timeout=GRACE_S)
+            await asyncio.wait(self._tasks, timeout=STOP_GRACE_S)
 
 
 def _call_soon(loop: asyncio.AbstractEventLoop, callback: Callable[[], object]) -> None:
-    with contextlib.suppress(RuntimeError):  # it is closed
+    with contextlib.suppress(RuntimeError):  # The loop is closed.
         loop.call_soon_threadsafe(callback)

@@ -1,4 +1,7 @@
-"""The frames of the protocol, and its limits. There is no IO here, and nothing is trusted."""
+"""The frames of the protocol, and its limits. docs/protocol.md describes them.
+
+This module does no IO. Every decoder checks its input, because the peer is not trusted.
+"""
 
 import enum
 import errno
@@ -21,55 +24,57 @@ DEFAULT_PORT = 7470
 MAX_BODY_BYTES = 64 << 10
 MAX_NAME_BYTES = 4095
 MAX_MESSAGE_BYTES = 1024
-MAX_PIECES = 4096
+MAX_FRAME_PIECES = 4096
 MAX_CHUNK_BYTES = 4 << 20
-"""Of a read or write over UCX that passes through the server's own buffers."""
+"""The largest read or write over UCX that passes through the server's own buffers."""
 MAX_DIRECT_BYTES = 2 << 30
-"""Of one over UCX that goes straight to or from a region."""
+"""The largest read or write over UCX that goes straight to or from a region."""
 MAX_FABRIC_BYTES = 16 << 20
-"""Of one over libfabric. It is so large because each costs both ends some Python."""
+"""The largest read or write over libfabric. It is large because each costs both ends some Python.
+"""
 FABRIC_MESSAGE_BYTES = 4 << 20
-"""A longer piece crosses as several messages."""
-MAX_LANE_BYTES = 16 << 20
-"""Of one on a lane."""
-MAX_GLANCE_BYTES = 64 << 10
-"""Of a read that gives a name in place of a handle."""
+"""Over libfabric, a longer piece is sent as several messages."""
+MAX_TCP_BYTES = 16 << 20
+"""The largest read or write on a data connection."""
+MAX_ONESHOT_BYTES = 64 << 10
+"""The largest read that gives a name in place of a handle."""
 SENDFILE_BYTES = 1 << 20
-"""The least that a server sends by `sendfile`. For less, a copy is cheaper than the round trip
-that the client then needs: see `_recheck`."""
-MAX_REQUESTS = 1024
-"""In flight for one client."""
+"""A server uses `sendfile` for pieces of at least this size. For a smaller one, a copy is cheaper
+than the extra round trip that the client would need: see `_recheck`.
+"""
+MAX_SESSION_REQUESTS = 1024
+"""A session may have this many requests in flight on its control connection."""
 
 HEADER = struct.Struct("<BBBBIQQQQ")
-_STAT = struct.Struct("<QqQ?")
+_STAT_BODY = struct.Struct("<QqQ?")
 
 MODES = (Mode.READ, Mode.UPDATE, Mode.PATCH, Mode.REPLACE)
-"""An OPEN's flags start with an index into these."""
+"""The low bits of an OPEN's flags are an index into this tuple."""
 MODE_MASK = 0x03
-EXPIRED = errno.ETIME
+DEADLINE_PASSED = errno.ETIME
 """The code of an ERROR for a deadline that passed on the server."""
-ABSENT = errno.ENOPKG
-"""And of one for a LINK that the server has nothing installed for."""
+BACKEND_MISSING = errno.ENOPKG
+"""The code of an ERROR for a LINK whose library or provider the server lacks."""
 
 
 class Kind(enum.IntEnum):
-    # Answers. The engine's remote.c has its own copy of the numbers that it needs.
+    # These are replies. The native engine's TCP client has its own copy of the numbers it needs.
     DONE = 1
     ERROR = 2
     MORE = 3
     DATA = 4
-    # About the connection.
+    # These requests are about the session.
     PROOF = 8
     PING = 9
     CANCEL = 10
     LINK = 11
-    # About names.
+    # These are about names.
     OPEN = 16
     STAT = 17
     LIST = 18
     RENAME = 19
     REMOVE = 20
-    # About handles.
+    # These are about handles.
     READ = 24
     WRITE = 25
     FSTAT = 26
@@ -79,25 +84,38 @@ class Kind(enum.IntEnum):
 
 
 class Flag:
-    """Each has a meaning in some kinds of frame only."""
+    """The bits of `Frame.flags`. What a bit means depends on the kind of frame."""
 
-    REGION = 0x80  # the name is a region's
-    DURABLE = 0x01  # COMMIT
-    EXPRESS = 0x01  # READ and WRITE over a link: on the endpoint for small transfers
-    ON_GPU = 0x01  # the answer to OPEN
-    BUSY = 0x01  # ERROR: nothing was done, and it is worth asking again
-    HAS_TOKEN = 0x01  # PROOF
-    UCX, RDMA, GDR, CUDA = 0x01, 0x02, 0x04, 0x08  # the answers to PROOF and LINK
-    LIBFABRIC = 0x10  # the answer to PROOF; LINK, READ and WRITE: by that, and not by UCX
-    STAGED = 0x20  # READ and WRITE by libfabric, and their DONE: the card is not given the memory
-    PROVED = 0x80  # the answer to PROOF
+    REGION = 0x80
+    """On a request with a name: the name is a region's, and not a path."""
+    DURABLE = 0x01
+    """On COMMIT: the new file must survive a power cut."""
+    SMALL_LANE = 0x01
+    """On READ and WRITE over a link: use the lane for small transfers."""
+    ON_GPU = 0x01
+    """On the reply to OPEN: the object is in GPU memory."""
+    BUSY = 0x01
+    """On ERROR: the server did nothing, and the client may send the request again."""
+    HAS_TOKEN = 0x01
+    """On PROOF: the client has a token."""
+    PROVED = 0x80
+    """On the reply to PROOF: the server has a token, so its proof is a real one."""
+    UCX, RDMA, GDR = 0x01, 0x02, 0x04
+    """On the reply to PROOF: the server offers UCX, has an RDMA device, has GPUDirect RDMA."""
+    CUDA = 0x08
+    """On the DATA that replies to LINK: the server's endpoint can use GPU memory."""
+    LIBFABRIC = 0x10
+    """On the reply to PROOF: the server offers libfabric. On LINK, READ and WRITE: use it."""
+    STAGED = 0x20
+    """On a libfabric READ or WRITE: copy GPU memory through the host. On its DONE: the server had
+    to copy, because its card refused the memory."""
 
 
 class ProtocolError(OSError):
-    """The peer is out of step, so its connection is of no more use."""
+    """The peer has broken the protocol, so its connection cannot be used again."""
 
 
-def breach(message: str, code: int = errno.EPROTO) -> ProtocolError:
+def protocol_error(message: str, code: int = errno.EPROTO) -> ProtocolError:
     return ProtocolError(code, message)
 
 
@@ -109,7 +127,7 @@ class Frame(NamedTuple):
     handle: int = 0
     count: int = 0  # type: ignore[assignment]
     timeout_us: int = 0
-    """What is left until the deadline, since clocks differ; 0 if there is none."""
+    """The time left until the deadline, or 0 for none. It is relative because clocks differ."""
     body: bytes = b""
 
     def encode(self) -> bytes:
@@ -122,28 +140,29 @@ _PRIORITIES = tuple(Priority)
 
 
 def decode_header(header: bytes) -> tuple[Frame, int]:
-    """The frame without its body, and that body's length."""
+    """Return the frame without its body, and the length of that body."""
     kind, flags, priority, reserved, length, *numbers = HEADER.unpack(header)
     if kind not in _KINDS or priority >= len(_PRIORITIES) or reserved:
-        raise breach("The peer sent something that is no frame of gpuio's protocol")
+        raise protocol_error("The peer sent something that is no frame of gpuio's protocol")
     if length > MAX_BODY_BYTES:
         limit = f"A frame's body is at most {MAX_BODY_BYTES} bytes long, not {length}"
-        raise breach(limit, errno.EMSGSIZE)
+        raise protocol_error(limit, errno.EMSGSIZE)
     return Frame(_KINDS[kind], flags, _PRIORITIES[priority], *numbers), length
 
 
 # Errors
 
 
-def encode_error(number: int, error: OSError) -> Frame:
-    """It leaves out the file's name, which would tell of the server's folders."""
-    code = EXPIRED if isinstance(error, DeadlineError) else error.errno or errno.EIO
+def encode_error(request_id: int, error: OSError) -> Frame:
+    """Return an ERROR frame. It omits the filename, which would reveal the server's folders."""
+    code = DEADLINE_PASSED if isinstance(error, DeadlineError) else error.errno or errno.EIO
     message = (error.strerror or os.strerror(code)).encode(errors="replace")
-    return Frame(Kind.ERROR, id=number, count=code, body=message[:MAX_MESSAGE_BYTES])
+    return Frame(Kind.ERROR, id=request_id, count=code, body=message[:MAX_MESSAGE_BYTES])
 
 
 def decode_error(code: int, message: bytes = b"") -> OSError:
-    if code == EXPIRED:
+    """Return the exception for an ERROR frame's code and body."""
+    if code == DEADLINE_PASSED:
         return DeadlineError(errno.ETIMEDOUT, "The deadline passed")
     if code not in errno.errorcode:
         code = errno.EIO
@@ -159,7 +178,7 @@ def encode_names(*names: str) -> bytes:
 
 
 def encode_list(names: list[str]) -> Iterator[bytes]:
-    """As many bodies as it takes."""
+    """Pack names into as many frame bodies as they need."""
     body = bytearray()
     for name in names:
         if len(body) + len(encoded := encode_names(name)) > MAX_BODY_BYTES:
@@ -172,7 +191,7 @@ def encode_list(names: list[str]) -> Iterator[bytes]:
 def decode_names(body: bytes, expected: int | None = None) -> list[str]:
     *names, rest = body.split(b"\0")
     if rest or expected not in (None, len(names)):
-        raise breach("The names in a frame are malformed")
+        raise protocol_error("The names in a frame are malformed")
     check_lengths(*names)
     return [os.fsdecode(name) for name in names]
 
@@ -192,65 +211,68 @@ def decode_numbers(body: bytes) -> tuple[int, ...]:
 
 def encode_stat(stat: Stat, identity: int = 0) -> bytes:
     mtime_ns = min(max(stat.mtime_ns, -(2**63)), 2**63 - 1)
-    return _STAT.pack(stat.size, mtime_ns, identity, stat.is_dir)
+    return _STAT_BODY.pack(stat.size, mtime_ns, identity, stat.is_dir)
 
 
 def decode_stat(body: bytes) -> tuple[Stat, int]:
-    if len(body) < _STAT.size:
-        raise breach("The status in a frame is cut short")
-    size, mtime_ns, identity, is_dir = _STAT.unpack_from(body)
+    """Return a status, and the object's `File.identity`."""
+    if len(body) < _STAT_BODY.size:
+        raise protocol_error("The status in a frame is cut short")
+    size, mtime_ns, identity, is_dir = _STAT_BODY.unpack_from(body)
     return Stat(size, mtime_ns, is_dir), identity
 
 
 def decode_name_identity(body: bytes) -> bytes:
-    """What follows the status in the answer to an OPEN. It is empty if the server cannot tell."""
-    return body[_STAT.size :]
+    """Return the `File.name_identity` in the reply to an OPEN. It is empty if there is none."""
+    return body[_STAT_BODY.size :]
 
 
 class Pieces:
-    """Ranges of an object, whose bytes cross the wire laid end to end. None is empty."""
+    """Ranges of an object, whose bytes are sent end to end. No range is empty."""
 
     __slots__ = ("nbytes", "table")
     ROW_BYTES = 16
 
     def __init__(self, table: NDArray[np.int64], nbytes: int) -> None:
         self.table = table
-        """A row of offset and size for each."""
+        """Each row is the offset and the size of one piece."""
         self.nbytes = nbytes
 
     @classmethod
-    def decode(cls, frame: Frame, most_bytes: int) -> Self:
+    def decode(cls, frame: Frame, max_bytes: int) -> Self:
+        """Return the pieces of a READ or WRITE. Raise ProtocolError if they are not valid."""
         nbytes, (count, rest) = frame.count, divmod(len(frame.body), cls.ROW_BYTES)
-        if nbytes > most_bytes or count > MAX_PIECES:
-            limit = f"One request moves at most {most_bytes} bytes, in {MAX_PIECES} pieces"
-            raise breach(limit, errno.EMSGSIZE)
+        if nbytes > max_bytes or count > MAX_FRAME_PIECES:
+            limit = f"One request moves at most {max_bytes} bytes, in {MAX_FRAME_PIECES} pieces"
+            raise protocol_error(limit, errno.EMSGSIZE)
         if rest or not count:
-            raise breach("The pieces in a frame are malformed")
+            raise protocol_error("The pieces in a frame are malformed")
         table = np.frombuffer(frame.body, "<u8").reshape(-1, 2)
         if count == 1:
-            furthest, least = table[0].tolist()
-            total = most = least
+            max_offset, min_size = table[0].tolist()
+            total = max_size = min_size
         else:
-            furthest, most = table.max(axis=0).tolist()
-            least, total = int(table[:, 1].min()), int(table[:, 1].sum())
-        if not 0 < least <= most <= total == nbytes or furthest > MAX_OFFSET:
-            raise breach("The pieces in a frame do not add up")
+            max_offset, max_size = table.max(axis=0).tolist()
+            min_size, total = int(table[:, 1].min()), int(table[:, 1].sum())
+        if not 0 < min_size <= max_size <= total == nbytes or max_offset > MAX_OFFSET:
+            raise protocol_error("The pieces in a frame do not add up")
         return cls(table.view("<i8"), nbytes)
 
     def encode(self) -> bytes:
         return self.table.astype("<i8", copy=False).tobytes()
 
     def between(self, start: int, end: int) -> "Pieces":
-        """What lies from one position to a later one."""
+        """Return the pieces, and parts of pieces, between two positions in the bytes sent."""
         if (start, end) == (0, self.nbytes):
             return self
         ends = np.cumsum(self.table[:, 1])
         first, last = np.searchsorted(ends, [start + 1, end]).tolist()
         table = self.table[first : last + 1].copy()
-        lead = start - (ends[first] - table[0, 1])
-        table[0] += lead, -lead
+        skipped = start - (ends[first] - table[0, 1])
+        table[0] += skipped, -skipped
         table[-1, 1] -= ends[last] - end
         return Pieces(table, end - start)
 
-    def reach(self) -> int:
+    def end_offset(self) -> int:
+        """Return the offset at which the furthest piece ends."""
         return int(self.table.view(np.uint64).sum(axis=1).max())

@@ -13,7 +13,7 @@ import pytest
 import gpuio
 from gpuio.transports.remote import _tcp
 from tests import gpu, manual
-from tests.remote import Relay, ServerProcess
+from tests.remote import ServerProcess, TcpProxy
 from tests.support import KiB, MiB, blank, noise, run_python, same, threads_and_descriptors, until
 
 
@@ -115,11 +115,11 @@ async def test_priority_and_deadline_travel_to_the_server_s_context(ctx, server,
     assert [r.priority for r in trace.requests if r.verb == "open"] == [0, 2]
 
 
-async def test_a_large_read_goes_out_by_sendfile_on_several_lanes_that_are_kept(ctx, server, path):
-    with Relay(server.port) as relay, server.ctx.trace() as trace:
+async def test_a_large_read_goes_by_sendfile_on_several_reused_connections(ctx, server, path):
+    with TcpProxy(server.port) as proxy, server.ctx.trace() as trace:
         for _ in range(8):
-            await (request := ctx.read(f"{relay.url}/{path.name}", blank(9 * MiB)))
-        assert 3 <= relay.connections <= ctx._dispatcher.options.threads + 2
+            await (request := ctx.read(f"{proxy.url}/{path.name}", blank(9 * MiB)))
+        assert 3 <= proxy.connections <= ctx._dispatcher.options.threads + 2
     assert request.route == ("rdma", "tcp", "tcp", None)
     assert {r.route.path for r in trace.requests if r.verb == "read"} == {"sendfile"}
 
@@ -173,14 +173,16 @@ async def test_a_handle_sees_its_file_shrink_and_touches_nothing_beyond(ctx, rem
 
 async def test_a_file_that_shrinks_in_mid_chunk_is_a_short_read(ctx, server, tmp_path):
     noise(64 * MiB).tofile(tmp_path / "x")
-    with Relay(server.port, lambda number, inward, so_far: inward or so_far < 100_000) as relay:
-        request = ctx.read(f"{relay.url}/x", blank(16 * MiB))
-        await until(lambda: relay.is_holding)
+    with TcpProxy(
+        server.port, lambda number, inbound, so_far: inbound or so_far < 100_000
+    ) as proxy:
+        request = ctx.read(f"{proxy.url}/x", blank(16 * MiB))
+        await until(lambda: proxy.is_holding)
         os.truncate(tmp_path / "x", 0)
-        relay.passes = lambda *_: True
+        proxy.passes = lambda *_: True
         with pytest.raises(gpuio.ShortReadError):
             await request
-        assert await ctx.read(f"{relay.url}/x", blank(MiB), partial=True) == 0
+        assert await ctx.read(f"{proxy.url}/x", blank(MiB), partial=True) == 0
 
 
 async def test_durable_syncs_on_the_server(ctx, server, monkeypatch):
@@ -232,7 +234,7 @@ async def test_a_stopped_read_ends_though_the_server_hangs_and_others_go_on(
             stopped.cancel()
         with pytest.raises(asyncio.CancelledError if how == "cancel" else gpuio.DeadlineError):
             await stopped
-        await until(lambda: device.stopped)  # the server was told
+        await until(lambda: device.stopped)  # The server was told to stop.
         device.finish()
         later = handle.read(blank(10))
         await until(lambda: device.in_flight)
@@ -263,21 +265,23 @@ async def test_a_slow_disk_is_no_lost_server(ctx, slow_server, device, via, impa
     assert await request == MiB
 
 
-async def test_nor_is_a_client_that_is_itself_held_up(ctx, remote, path, via, impatient):
+async def test_a_client_that_is_itself_held_up_does_not_blame_the_server(
+    ctx, remote, path, via, impatient
+):
     request = ctx.read(f"{remote}/{path.name}?{via}", blank(9 * MiB))
     time.sleep(1.5)
     assert await request == 9 * MiB
 
 
 async def test_an_urgent_read_passes_bulk_that_is_stuck_on_the_wire(ctx, server, tmp_path):
-    lanes = min(ctx._dispatcher.options.threads, _tcp.MAX_BULK_LANES)
+    connections = min(ctx._dispatcher.options.threads, _tcp.MAX_BULK_CONNECTIONS)
     (content := noise(64 * MiB)).tofile(tmp_path / "x")
-    with Relay(server.port, lambda number, inward, so_far: so_far < MiB) as relay:
-        bulk = ctx.read(f"{relay.url}/x", whole := blank(64 * MiB), priority="background")
-        await until(lambda: relay.connections > lanes + 1)
-        await ctx.read(f"{relay.url}/x", out := blank(64 * KiB), 5, priority="urgent")
+    with TcpProxy(server.port, lambda number, inbound, so_far: so_far < MiB) as proxy:
+        bulk = ctx.read(f"{proxy.url}/x", whole := blank(64 * MiB), priority="background")
+        await until(lambda: proxy.connections > connections + 1)
+        await ctx.read(f"{proxy.url}/x", out := blank(64 * KiB), 5, priority="urgent")
         assert same(out, content[5:][: out.size]) and not bulk.transferred
-        relay.passes = lambda *_: True
+        proxy.passes = lambda *_: True
         await bulk
     assert same(whole, content)
 
@@ -297,10 +301,10 @@ async def test_opens_that_are_cancelled_leave_nothing_open_on_the_server(ctx, se
 
 @pytest.mark.parametrize("staging_bytes", ["256KiB", "128MiB"])
 async def test_gpu_rows_go_both_ways_whatever_the_staging(remote, path, content, staging_bytes):
-    dice, source = np.random.default_rng(0), f"{remote}/{path.name}"
+    rng, source = np.random.default_rng(0), f"{remote}/{path.name}"
     async with gpuio.Context(staging_bytes=staging_bytes, threads=8) as ctx:
         for count, nbytes in ((20_000, 7), (3000, 3001), (13, 700_001)):
-            out, rows = gpu.GpuArray(blank(count, nbytes)), dice.permutation(count)
+            out, rows = gpu.GpuArray(blank(count, nbytes)), rng.permutation(count)
             offsets = np.arange(count) * nbytes
             await ctx.read_many(source, out, offsets, rows=rows)
             assert same(out.get()[rows], content[: count * nbytes])

@@ -1,4 +1,4 @@
-"""Both data paths pass the conformance suite, between real processes."""
+"""TCP and UCX pass the conformance suite, between real processes."""
 
 import numpy as np
 import pytest

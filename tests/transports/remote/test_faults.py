@@ -15,7 +15,7 @@ from gpuio.transports import Stat
 from gpuio.transports.remote import _session, handshake, wire
 from gpuio.transports.remote.connection import Connection
 from gpuio.transports.remote.wire import Frame, Kind
-from tests.remote import Relay, ServerProcess
+from tests.remote import ServerProcess, TcpProxy
 from tests.support import MiB, blank, noise, same, until
 
 SIZE = 48 * MiB
@@ -64,14 +64,15 @@ async def test_an_interrupted_replacement_leaves_the_old_file(
             requests = [handle.write(blank(SIZE), turn * SIZE) for turn in range(8)]
             await until(lambda: requests[0].transferred)
             getattr(process, how)()
-            await asyncio.gather(*requests, return_exceptions=True)  # seen, and ignored
+            # The failures count as retrieved.
+            await asyncio.gather(*requests, return_exceptions=True)
     if how == "freeze":
         process.thaw()
         await until(lambda: not any(str(tmp_path) in each for each in process.descriptors()))
     assert os.listdir(tmp_path) == ["x"] and (tmp_path / "x").read_bytes() == b"old"
 
 
-async def test_so_does_a_client_that_is_killed(process, tmp_path, ctx, via):
+async def test_a_client_that_is_killed_leaves_the_old_file(process, tmp_path, ctx, via):
     (tmp_path / "x").write_bytes(b"old")
     program = """
         import sys, gpuio
@@ -94,7 +95,7 @@ async def test_a_timeout_is_kept_though_the_server_is_stopped(ctx, process, big)
         source, soon = f"{process.url}/x", {"timeout": 0.05}
         requests = [handle.read(blank(SIZE), **soon), handle.stat(**soon), ctx.list(source, **soon)]
         requests += [ctx.read(source, blank(1), **soon), ctx.write(source, b"new", **soon)]
-        async with asyncio.timeout(2):  # well before it counts as lost
+        async with asyncio.timeout(2):  # That is well before the server counts as lost.
             ends = await asyncio.gather(*requests, return_exceptions=True)
         assert all(isinstance(end, gpuio.DeadlineError) for end in ends)
         process.thaw()
@@ -112,60 +113,65 @@ async def test_a_stopped_server_costs_another_nothing(ctx, process, remote, big)
     assert await asyncio.gather(*stuck) == [5 * MiB] * 20
 
 
-def all_but_one_lane():
-    """Silences the first to carry a MiB. A lane that was chosen beforehand might get no work."""
+def silence_one_connection():
+    """Silence the first connection to carry a MiB. One chosen beforehand might get no work."""
     chosen = {}
-    return lambda number, _, so_far: so_far < MiB or chosen.setdefault("lane", number) != number
+    return lambda number, _, so_far: so_far < MiB or chosen.setdefault("silent", number) != number
 
 
-@pytest.mark.parametrize("which", ["all", "one lane", "requests"])
+@pytest.mark.parametrize("which", ["all", "one connection", "requests"])
 @pytest.mark.parametrize("write", [False, True])
 async def test_a_network_that_falls_silent_is_an_error(ctx, process, big, impatient, which, write):
-    def passes(number, inward, so_far):
+    def passes(number, inbound, so_far):
         if which == "all":
-            return not relay.is_holding and so_far < MiB
+            return not proxy.is_holding and so_far < MiB
         return not number or so_far < 128
 
-    with Relay(process.port, all_but_one_lane() if which == "one lane" else passes) as relay:
+    with TcpProxy(
+        process.port, silence_one_connection() if which == "one connection" else passes
+    ) as proxy:
         with pytest.raises(ConnectionAbortedError, match="has not answered"):
             async with asyncio.timeout(6):
-                await (ctx.write if write else ctx.read)(f"{relay.url}/x", blank(SIZE))
-        relay.passes = lambda *_: True
-        await ctx.read(f"{relay.url}/x", out := blank(SIZE))
+                await (ctx.write if write else ctx.read)(f"{proxy.url}/x", blank(SIZE))
+        proxy.passes = lambda *_: True
+        await ctx.read(f"{proxy.url}/x", out := blank(SIZE))
     assert same(out, big)
 
 
-async def test_a_retry_at_once_does_not_get_that_error(ctx, process, big, impatient, monkeypatch):
+async def test_an_immediate_retry_after_a_silence_connects_again(
+    ctx, process, big, impatient, monkeypatch
+):
     def fail(session, failure, fail=_session.Session.fail):
         fail(session, failure)
-        time.sleep(0.3)  # the request hears of it before the rest of the session does
+        time.sleep(0.3)  # The request fails before the session's cleanup has run.
 
     monkeypatch.setattr(_session.Session, "fail", fail)
-    with Relay(process.port, lambda number, inward, so_far: so_far < MiB) as relay:
+    with TcpProxy(process.port, lambda number, inbound, so_far: so_far < MiB) as proxy:
         with pytest.raises(ConnectionAbortedError):
-            await ctx.read(f"{relay.url}/x", blank(SIZE))
-        assert await ctx.read(f"{relay.url}/x", blank(9)) == 9
+            await ctx.read(f"{proxy.url}/x", blank(SIZE))
+        assert await ctx.read(f"{proxy.url}/x", blank(9)) == 9
 
 
-async def test_so_is_one_silent_lane_while_others_are_busy(ctx, process, big, impatient):
-    with Relay(process.port, all_but_one_lane()) as relay:
-        bulk = ctx.read(f"{relay.url}/x", blank(SIZE))
+async def test_one_silent_connection_among_busy_ones_is_an_error(ctx, process, big, impatient):
+    with TcpProxy(process.port, silence_one_connection()) as proxy:
+        bulk = ctx.read(f"{proxy.url}/x", blank(SIZE))
         async with asyncio.timeout(6):
             while not bulk.done():
-                await asyncio.gather(ctx.read(f"{relay.url}/x", blank(9)), return_exceptions=True)
+                await asyncio.gather(ctx.read(f"{proxy.url}/x", blank(9)), return_exceptions=True)
         assert isinstance(bulk.exception(), ConnectionAbortedError)
 
 
 @pytest.mark.parametrize("after_bytes", [0, 20, 129, 200, 100_000, 4 * MiB + 100])
 async def test_a_connection_that_is_cut_anywhere_is_never_a_success(process, big, after_bytes):
-    def passes(number, inward, so_far):
-        if number and not inward and so_far >= after_bytes:
-            relay.cut()
+    def passes(number, inbound, so_far):
+        if number and not inbound and so_far >= after_bytes:
+            proxy.cut()
         return True
 
-    async with gpuio.Context(threads=2) as ctx:  # so that a lane has more than one chunk to carry
-        with Relay(process.port, passes) as relay, pytest.raises(ConnectionError):
-            await ctx.read(f"{relay.url}/x", blank(SIZE))
+    # With two threads, each connection has more than one chunk to carry.
+    async with gpuio.Context(threads=2) as ctx:
+        with TcpProxy(process.port, passes) as proxy, pytest.raises(ConnectionError):
+            await ctx.read(f"{proxy.url}/x", blank(SIZE))
 
 
 async def test_connections_come_back_after_a_restart_and_so_do_readers(ctx, tmp_path, big, via):
@@ -203,16 +209,16 @@ async def test_connections_come_back_after_a_restart_and_so_do_readers(ctx, tmp_
 
 @pytest.mark.parametrize("nbytes", [10, MiB])
 async def test_a_connection_that_died_unnoticed_costs_no_error(ctx, process, big, nbytes):
-    def passes(number, inward, so_far):
+    def passes(number, inbound, so_far):
         if number < old:
-            relay.cut(old)
+            proxy.cut(old)
         return True
 
-    with Relay(process.port) as relay:
-        await ctx.read(f"{relay.url}/x", blank(1))
-        old, relay.passes = relay.connections, passes
-        await ctx.read(f"{relay.url}/x", out := blank(nbytes))
-        assert same(out, big[:nbytes]) and relay.connections > old
+    with TcpProxy(process.port) as proxy:
+        await ctx.read(f"{proxy.url}/x", blank(1))
+        old, proxy.passes = proxy.connections, passes
+        await ctx.read(f"{proxy.url}/x", out := blank(nbytes))
+        assert same(out, big[:nbytes]) and proxy.connections > old
 
 
 async def test_a_context_closes_though_a_write_has_stalled(process, via):
@@ -234,7 +240,7 @@ def done(count):
 
 
 @pytest.mark.parametrize(
-    "answer",
+    "reply",
     [
         data(101) + bytes(101) + done(101),
         data(2**64 - 1) + bytes(5000),
@@ -247,19 +253,19 @@ def done(count):
     ],
     ids=range(8),
 )
-async def test_a_server_that_is_out_of_step_gets_no_success_and_no_byte_too_many(ctx, answer):
-    async def pretend(sock):
+async def test_a_server_that_is_out_of_step_gets_no_success_and_no_byte_too_many(ctx, reply):
+    async def fake_server(sock):
         with contextlib.closing(Connection(sock)) as connection, contextlib.suppress(OSError):
-            visitor = await handshake.examine(connection, None)
-            connection.post(visitor.welcome(None, b"s" * 16, 0))
+            client = await handshake.authenticate_client(connection, None)
+            connection.post(client.acceptance(None, b"s" * 16, 0))
             while frame := await connection.receive():
                 stat = Frame(Kind.DONE, id=frame.id, body=wire.encode_stat(Stat(100, 0, False)))
-                connection.post(answer if frame.kind is Kind.READ else stat)
+                connection.post(reply if frame.kind is Kind.READ else stat)
 
     async def accept():
         async with asyncio.TaskGroup() as tasks:
             while True:
-                tasks.create_task(pretend((await loop.sock_accept(listener))[0]))
+                tasks.create_task(fake_server((await loop.sock_accept(listener))[0]))
 
     loop, out = asyncio.get_running_loop(), blank(200)
     with socket.create_server(("127.0.0.1", 0)) as listener:
@@ -272,26 +278,26 @@ async def test_a_server_that_is_out_of_step_gets_no_success_and_no_byte_too_many
     assert caught.value.errno == errno.EPROTO and (out[100:] == 0xEE).all()
 
 
-async def test_idle_lanes_that_a_proxy_has_closed_cost_no_error(ctx, process, big):
-    with Relay(process.port) as relay:
-        await ctx.read(f"{relay.url}/x", out := blank(SIZE))
-        relay.cut(but=1)
+async def test_idle_connections_that_a_proxy_has_closed_cost_no_error(ctx, process, big):
+    with TcpProxy(process.port) as proxy:
+        await ctx.read(f"{proxy.url}/x", out := blank(SIZE))
+        proxy.cut(skip=1)
         await asyncio.sleep(0.1)
         for nbytes in (100_000, 100, SIZE):
-            assert await ctx.read(f"{relay.url}/x", out[:nbytes]) == nbytes
+            assert await ctx.read(f"{proxy.url}/x", out[:nbytes]) == nbytes
     assert same(out, big)
 
 
 @pytest.mark.parametrize("nbytes", [30_000, 200_000])
 async def test_a_server_that_drains_waits_for_bytes_on_a_slow_network(ctx, process, big, nbytes):
-    def passes(number, inward, so_far):
-        return inward or not number or so_far < 100 or time.monotonic() > flows_at
+    def passes(number, inbound, so_far):
+        return inbound or not number or so_far < 100 or time.monotonic() > flows_at
 
     flows_at = math.inf
-    with Relay(process.port, passes) as relay:
-        await ctx.stat(relay.url)
-        request = ctx.read(f"{relay.url}/x", out := blank(nbytes))
-        await until(lambda: relay.is_holding)
+    with TcpProxy(process.port, passes) as proxy:
+        await ctx.stat(proxy.url)
+        request = ctx.read(f"{proxy.url}/x", out := blank(nbytes))
+        await until(lambda: proxy.is_holding)
         await asyncio.sleep(1.5 * _session.BEAT_S)
         process.process.terminate()
         flows_at = time.monotonic() + 2

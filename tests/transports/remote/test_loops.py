@@ -1,4 +1,4 @@
-"""Waits for other threads."""
+"""Futures that wait for other threads leave no reference cycle."""
 
 import queue
 import weakref
@@ -13,7 +13,7 @@ from tests.support import blank, until
 @pytest.mark.usefixtures("no_collector")
 async def test_what_another_thread_made_is_freed_when_it_is_dropped():
     results = queue.SimpleQueue()
-    making = to_thread(results.get)  # which is still running when it is followed
+    making = to_thread(results.get)  # It is still running when it is wrapped.
     results.put(blank(1))
     alive = weakref.ref(await making)
     del making

@@ -30,7 +30,7 @@ PROGRAM = """
 
 @pytest.fixture
 async def regions(shm):
-    """The start of their URIs, and the server's context."""
+    """Give the start of the regions' URIs, and the server's context."""
     names = ["kv", "a b&c", "fixed", "later"]
     async with gpuio.Context() as ctx, gpuio.serve(ctx, regions=names, writable=True) as server:
         yield f"{server.url}/?region=", ctx
@@ -120,7 +120,7 @@ async def test_a_read_follows_the_server_s_own_work_on_the_array(ctx, regions, c
 
 
 @pytest.mark.ucx
-async def test_ucx_lends_the_region_itself(ctx, regions):
+async def test_ucx_reads_straight_from_the_region(ctx, regions):
     pytest.importorskip("libucx")
     start, theirs = regions
     theirs.expose("mem://localhost/kv", array := noise(9 * MiB))

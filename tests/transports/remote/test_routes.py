@@ -6,7 +6,13 @@ import pytest
 
 import gpuio
 from gpuio.transports.remote import hardware
-from gpuio.transports.remote._router import Cargo, Ends, Linked, Wishes, choose
+from gpuio.transports.remote._router import (
+    Cargo,
+    Ends,
+    Linked,
+    Wishes,
+    choose,
+)
 from gpuio.transports.remote.wire import Flag
 from tests import gpu
 from tests.remote import ServerProcess

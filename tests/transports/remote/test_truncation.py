@@ -7,11 +7,11 @@ import numpy as np
 import pytest
 
 import gpuio
-from gpuio.server._client import _HANDLERS
+from gpuio.server._client import ClientSession
 from gpuio.transports.remote import wire
 from gpuio.transports.remote.wire import Kind
 from tests import gpu
-from tests.remote import Relay
+from tests.remote import TcpProxy
 from tests.support import blank, same, until
 
 SIZE = 100_000
@@ -24,38 +24,38 @@ HANDSHAKE_BYTES = 128
 def file(tmp_path, monkeypatch):
     monkeypatch.setattr(wire, "SENDFILE_BYTES", SIZE)
     np.full(SIZE, 7, np.uint8).tofile(tmp_path / "x")
-    os.utime(tmp_path / "x", (0, 0))  # so that a change shows on a coarse clock too
+    os.utime(tmp_path / "x", (0, 0))  # A change then shows even on a coarse clock.
     return tmp_path / "x"
 
 
 @pytest.fixture
 def race(server, file):
-    """Changes the file once the server has sent all of a read, and before the client has it."""
+    """Change the file once the server has sent all of a read, and before the client has it."""
 
-    def passes(number, inward, so_far):
-        return inward or number == 0 or so_far < HANDSHAKE_BYTES
+    def passes(number, inbound, so_far):
+        return inbound or number == 0 or so_far < HANDSHAKE_BYTES
 
     async def run(read, change):
-        request, activity = read(f"{relay.url}/{file.name}"), server._running[0].activity
-        await until(lambda: relay.is_holding and not activity.count)
+        request, activity = read(f"{proxy.url}/{file.name}"), server._acceptor.state.activity
+        await until(lambda: proxy.is_holding and not activity.count)
         change()
-        relay.passes = lambda *_: True
+        proxy.passes = lambda *_: True
         return await request
 
-    with Relay(server.port, passes, step_bytes=64) as relay:
+    with TcpProxy(server.port, passes, step_bytes=64) as proxy:
         yield run
 
 
 @pytest.fixture
 def fstats(monkeypatch):
     """The FSTAT frames that a server in this process gets."""
-    frames, handler = [], _HANDLERS[Kind.FSTAT]
+    frames, handler = [], ClientSession.HANDLERS[Kind.FSTAT]
 
     def note(client, frame):
         frames.append(frame)
         return handler(client, frame)
 
-    monkeypatch.setitem(_HANDLERS, Kind.FSTAT, note)
+    monkeypatch.setitem(ClientSession.HANDLERS, Kind.FSTAT, note)
     return frames
 
 
@@ -123,7 +123,7 @@ async def test_a_cancel_does_not_wait_for_the_check(ctx, server, file, monkeypat
         asked.set()
         await asyncio.Future()
 
-    monkeypatch.setitem(_HANDLERS, Kind.FSTAT, hang)
+    monkeypatch.setitem(ClientSession.HANDLERS, Kind.FSTAT, hang)
     request = ctx.read(f"{server.url}/{file.name}", blank(SIZE))
     await asked.wait()
     request.cancel()

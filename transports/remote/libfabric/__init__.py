@@ -1,9 +1,13 @@
-"""The libfabric data path of rdma://. Only a request or a client that asks for it imports this.
+"""The libfabric data path of rdma://. It is imported only when a request asks for it.
 
-- _library.py   the loading of the shim, and the settings that libfabric starts with
-- _providers.py   which providers to try for a connection, best first
-- _endpoint.py      messages between two buffers, as `gpuio.transports.remote.endpoint` describes
-- csrc/         the shim, which is built only where libfabric is installed; see endpoint.h
+It may import the files of `remote` that the client and the server share, except `backends`, which
+imports it.
+
+- _endpoint.py    the `FabricEndpoint`
+- _providers.py   lists the providers to try for a session, best first
+- _library.py     loads the binding, and configures libfabric
+- _binding.pyi    the binding's interface
+- csrc/           the binding, which is built only where libfabric is installed: see endpoint.h
 """
 
 from gpuio.transports.remote.libfabric._endpoint import LibfabricEndpoint

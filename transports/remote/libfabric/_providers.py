@@ -1,4 +1,4 @@
-"""Which providers to try for a connection, best first."""
+"""Lists the providers to try for a session, best first."""
 
 import ipaddress
 import os
@@ -9,14 +9,17 @@ from gpuio.transports.remote.connection import is_loopback
 from gpuio.transports.remote.endpoint import BackendMissingError
 from gpuio.transports.remote.libfabric import _library
 
-CARDS = ("efa", "cxi", "verbs")
-"""With tcp, the providers that gpuio uses. Of the others, shm takes the process's signals."""
-LAYERS = ("", "ofi_rxm")
+CARD_PROVIDERS = ("efa", "cxi", "verbs")
+"""gpuio uses these providers and tcp. It avoids shm, which takes over the process's signals."""
+UTILITY_LAYERS = ("", "ofi_rxm")
+"""A provider may be used by itself, or under RxM."""
 
 
 class Provider(NamedTuple):
+    """A provider, with the other arguments of `_binding.Endpoint`."""
+
     provider: str
-    """Its full name, such as "verbs;ofi_rxm". Both ends must take the same."""
+    """The full name, such as "verbs;ofi_rxm". Both ends of a link must use the same one."""
     node: str | None
     """The IP address to bind."""
     registers: bool
@@ -24,36 +27,41 @@ class Provider(NamedTuple):
 
     @property
     def core(self) -> str:
+        """The name without its utility layer."""
         return self.provider.partition(";")[0]
 
 
 def providers_for(local_address: str) -> list[Provider]:
-    """For a connection that has this address at our end. Blocks, and opens no port."""
+    """Return the providers for a session from this address. This blocks, and opens no port."""
     parsed = ipaddress.ip_address(local_address)
     node = str(getattr(parsed, "ipv4_mapped", None) or parsed)
-    by_card = [] if is_loopback(node) else cards(node)
-    if choices := by_card + _granted([Provider("tcp", node, False, False)]):
-        return choices
-    wanted = "tcp" if is_loopback(node) else f"{', '.join(CARDS)} or tcp"
+    on_cards = [] if is_loopback(node) else cards(node)
+    if providers := on_cards + _available([Provider("tcp", node, False, False)]):
+        return providers
+    wanted = "tcp" if is_loopback(node) else f"{', '.join(CARD_PROVIDERS)} or tcp"
     fix = "unset FI_PROVIDER" if "FI_PROVIDER" in os.environ else "install one that has"
     raise BackendMissingError(f"libfabric has no {wanted} provider for {node}: {fix}")
 
 
 def cards(node: str | None = None) -> list[Provider]:
-    """Verbs have IP addresses, so `node` picks among them, unless it is on another network."""
-    return _granted(
-        Provider(card, where, True, for_gpu)
-        for card in CARDS
-        for where in ((node, None) if node and card == "verbs" else (None,))
+    """Return the providers that have a card here.
+
+    Verbs devices have IP addresses. The device with the address `node` is preferred, and any will
+    do if the session is on another network.
+    """
+    return _available(
+        Provider(card, address, True, for_gpu)
+        for card in CARD_PROVIDERS
+        for address in ((node, None) if node and card == "verbs" else (None,))
         for for_gpu in (True, False)
     )
 
 
-def _granted(wishes: Iterable[Provider]) -> list[Provider]:
-    """The first for each provider."""
+def _available(queries: Iterable[Provider]) -> list[Provider]:
+    """Return the first query that libfabric can satisfy for each provider, with the full name."""
     found: dict[str, Provider] = {}
-    for wish in wishes:
-        for name in sorted(_library.providers(*wish)):
-            if name.partition(";")[2] in LAYERS:
-                found.setdefault(name, wish._replace(provider=name))
+    for query in queries:
+        for name in sorted(_library.providers(*query)):
+            if name.partition(";")[2] in UTILITY_LAYERS:
+                found.setdefault(name, query._replace(provider=name))
     return list(found.values())

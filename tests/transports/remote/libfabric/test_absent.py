@@ -1,4 +1,4 @@
-"""Without libfabric, and for those who do not ask for it. These run wherever gpuio does."""
+"""What happens without libfabric, or when nobody asks for it. These tests run everywhere."""
 
 import pytest
 
@@ -7,7 +7,7 @@ from gpuio.transports.remote import backends
 from tests.support import blank, run_python
 
 
-async def test_without_the_shim_a_request_says_what_to_install(ctx, remote, path, monkeypatch):
+async def test_without_the_binding_a_request_says_what_to_install(ctx, remote, path, monkeypatch):
     monkeypatch.setattr(backends, "shim_path", lambda: None)
     source, before = f"{remote}/{path.name}?via=libfabric", path.read_bytes()
     for call in (ctx.read, ctx.write):
@@ -16,7 +16,7 @@ async def test_without_the_shim_a_request_says_what_to_install(ctx, remote, path
     assert path.read_bytes() == before
 
 
-async def test_so_it_does_if_the_server_offers_none(ctx, path, monkeypatch):
+async def test_a_request_says_what_to_install_on_a_server_without_libfabric(ctx, path, monkeypatch):
     monkeypatch.setattr(backends, "shim_path", lambda: "wherever")
     async with gpuio.serve(ctx, path.parent, libfabric=False) as server:
         with pytest.raises(gpuio.UnavailableError, match=r"server offers no libfabric.*install"):

@@ -35,7 +35,7 @@ def process(tmp_path):
 
 
 def wipe(buffer):
-    """From its end, where the last bytes would land."""
+    """Zero a buffer from its end, where late bytes would arrive."""
     if isinstance(buffer, np.ndarray):
         buffer[::-1] = 0
     else:
@@ -56,7 +56,8 @@ async def test_a_read_that_is_stopped_at_any_moment(ctx, remote, big, put, how):
             (end,) = await asyncio.gather(request, return_exceptions=True)
             wipe(out)
             assert isinstance(end, int | asyncio.CancelledError | gpuio.DeadlineError)
-            await handle.read(other, 7)  # which is behind whatever was still to come
+            # This read queues behind any bytes that were still to come.
+            await handle.read(other, 7)
             assert same(other, big[7:][: other.size]) and not gpu.fetch(out).any()
 
 
@@ -102,12 +103,12 @@ async def test_a_server_gets_its_array_back_from_a_client_that_is_lost(ctx, shm,
                 while True:
                     handle.write(data)
     """
-    monkeypatch.setattr(_endpoint, "PATIENCE_S", 1.0)
+    monkeypatch.setattr(_endpoint, "PEER_TIMEOUT_S", 1.0)
     ctx.expose("mem://localhost/kv", array := blank(SIZE))
     async with gpuio.serve(ctx, regions=["kv"], writable=True) as server:
         source = f"{server.url}/?region=kv&{fabric.ONLY}"
         with await asyncio.to_thread(ServerProcess, source, program=program) as client:
-            await until(lambda: server._running[0].activity.count > 1)
+            await until(lambda: server._acceptor.state.activity.count > 1)
             getattr(client, how)()
             await until(lambda: not ctx._dispatcher.resources)
             wipe(array)
@@ -119,8 +120,8 @@ async def test_a_server_gets_its_array_back_from_a_client_that_is_lost(ctx, shm,
 async def test_long_and_short_requests_share_the_server_s_last_buffers(
     ctx, server, big, monkeypatch
 ):
-    monkeypatch.setattr(_buffers, "SHARED", 1)
+    monkeypatch.setattr(_buffers, "SHARED_SLOTS", 1)
     source, outs = f"{server.url}/x?{fabric.ONLY}", [blank(n * MiB) for n in (48, 1, 17, 3, 5) * 2]
     await asyncio.gather(*(ctx.read(source, out) for out in outs))
     assert all(same(out, big[: out.size]) for out in outs)
-    assert not any(server._running[0].buffers._taken)
+    assert not any(server._acceptor.state.buffers._taken)

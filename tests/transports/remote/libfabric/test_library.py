@@ -30,7 +30,7 @@ def source(remote, path):
 
 @pytest.fixture(params=["library", "provider"])
 def lack(request, tmp_path):
-    """An environment in which one is missing, and what is said of that."""
+    """Give an environment that lacks the library or the provider, and the expected message."""
     if request.param == "provider":
         return {"FI_PROVIDER": "udp"}, "no tcp provider for 127.0.0.1: unset FI_PROVIDER"
     (tmp_path / "libfabric.so.1").touch()
@@ -41,7 +41,7 @@ def test_what_is_missing_here_is_named(source, lack):
     assert lack[1] in run_python(TRY_TO_READ, source, **lack[0])
 
 
-async def test_so_is_what_is_missing_on_the_server(ctx, path, lack):
+async def test_what_is_missing_on_the_server_is_named(ctx, path, lack):
     with ServerProcess(path.parent, **lack[0]) as server:
         with pytest.raises(gpuio.UnavailableError, match=f"on the server.*{lack[1]}"):
             await ctx.read(f"{server.url}/{path.name}?via=libfabric", blank(9))
@@ -87,8 +87,8 @@ def test_it_changes_no_signal_s_handler_and_no_variable(source):
     assert run_python(program, source, FI_MR_CACHE_MAX_COUNT="5") == "True"
 
 
-def wakings(server):
-    """How long and how often each endpoint's thread has run."""
+def scheduler_stats(server):
+    """Return how long and how often each progress thread has run."""
     tasks = sorted(Path(f"/proc/{server.process.pid}/task").iterdir())
     ours = [task for task in tasks if (task / "comm").read_text() == "gpuio-fabric\n"]
     return [(task / "schedstat").read_text() for task in ours]
@@ -98,9 +98,9 @@ async def test_an_idle_link_is_never_woken(ctx, path):
     with ServerProcess(path.parent) as server:
         await ctx.read(f"{server.url}/{path.name}?{fabric.ONLY}", blank(9 * MiB))
         await asyncio.sleep(0.5)
-        before, cpu = wakings(server), time.process_time()
+        before, cpu = scheduler_stats(server), time.process_time()
         await asyncio.sleep(0.5)
-        assert before and wakings(server) == before and time.process_time() - cpu < 0.05
+        assert before and scheduler_stats(server) == before and time.process_time() - cpu < 0.05
 
 
 def test_links_that_are_closed_in_mid_transfer_leave_no_memory(source):
@@ -123,7 +123,7 @@ def test_links_that_are_closed_in_mid_transfer_leave_no_memory(source):
             del out, request, requests
             gc.collect()
             counts = libc.mallinfo2().counts
-            return counts[4] + counts[7]  # by mmap, and from the heap
+            return counts[4] + counts[7]  # The bytes from mmap, and from the heap.
 
         before = allocated_after(2)
         print(allocated_after(8) - before)

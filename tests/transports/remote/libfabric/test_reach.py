@@ -16,7 +16,7 @@ from gpuio.transports.remote.endpoint import Messages
 from gpuio.transports.remote.libfabric import _endpoint
 from gpuio.transports.remote.wire import Flag, Kind
 from tests import fabric
-from tests.remote import Raw, ServerProcess, chunk, is_closed
+from tests.remote import RawClient, ServerProcess, is_closed, transfer_frame
 from tests.support import KiB, MiB, blank, same, until
 
 pytestmark = fabric.NEEDED
@@ -24,30 +24,30 @@ pytestmark = fabric.NEEDED
 SIZE = MiB
 
 
-async def new_link():
-    link = await libfabric.LibfabricEndpoint.open(libfabric.providers_for("127.0.0.1")[0], True)
-    return contextlib.closing(link)
+async def new_endpoint():
+    endpoint = await libfabric.LibfabricEndpoint.open(libfabric.providers_for("127.0.0.1")[0], True)
+    return contextlib.closing(endpoint)
 
 
-class Client(Raw):
-    """It has a link, and a handle of the region, on which a test asks for what it likes."""
+class LinkedClient(RawClient):
+    """A session with a link and a handle of the region, on which a test sends what it likes."""
 
-    async def begin(self, link, mode):
-        self.link = link
-        self.offer = await self.ask(Kind.LINK, flags=Flag.LIBFABRIC, body=link.address)
-        await link.connect(self.offer.body)
+    async def begin(self, endpoint, mode):
+        self.endpoint = endpoint
+        self.offer = await self.request(Kind.LINK, flags=Flag.LIBFABRIC, body=endpoint.address)
+        await endpoint.connect(self.offer.body)
         assert (await self.control.receive()).kind is Kind.DONE
         flags = Flag.REGION | wire.MODES.index(mode)
-        self.handle = (await self.ask(Kind.OPEN, flags=flags, body=b"kv\0")).id
+        self.handle = (await self.request(Kind.OPEN, flags=flags, body=b"kv\0")).id
 
-    async def request(self, kind, *pieces):
-        frame = chunk(kind, self.handle, *pieces)
+    async def transfer(self, kind, *pieces):
+        frame = transfer_frame(kind, self.handle, *pieces)
         fields = {"handle": frame.handle, "count": frame.count, "body": frame.body}
-        return await self.ask(kind, flags=Flag.LIBFABRIC, **fields)
+        return await self.request(kind, flags=Flag.LIBFABRIC, **fields)
 
 
-def move(link, sending, tag, data):
-    return link.move(Messages(sending, False, tag, HOST, [(data.ctypes.data, data.size)], data))
+def move(endpoint, sending, tag, data):
+    return endpoint.move(Messages(sending, False, tag, HOST, [(data.ctypes.data, data.size)], data))
 
 
 @pytest.fixture
@@ -61,10 +61,10 @@ async def client(ctx, shm, memory, request):
     ctx.expose("mem://localhost/kv", memory[1])
     async with (
         gpuio.serve(ctx, regions=["kv"], writable=True) as server,
-        Client(server.url) as raw,
+        LinkedClient(server.url) as raw,
     ):
-        with await new_link() as link:
-            await raw.begin(link, getattr(request, "param", Mode.UPDATE))
+        with await new_endpoint() as endpoint:
+            await raw.begin(endpoint, getattr(request, "param", Mode.UPDATE))
             yield raw
 
 
@@ -74,46 +74,45 @@ def is_untouched(memory):
 
 async def test_a_read_ends_with_the_region(client):
     for pieces in ([(SIZE, 9)], [(0, 9), (SIZE - 1, 9)], [(2**63 - 10, 9)], [(2**64 - 9, 9)]):
-        answer = await client.request(Kind.READ, *pieces)
-        assert answer.kind is Kind.ERROR or (answer.kind, answer.count) == (Kind.DONE, 0)
-    answer = await client.request(Kind.READ, (SIZE - 5, 100))
-    await move(client.link, False, answer.id, out := blank(answer.count))
+        reply = await client.transfer(Kind.READ, *pieces)
+        assert reply.kind is Kind.ERROR or (reply.kind, reply.count) == (Kind.DONE, 0)
+    reply = await client.transfer(Kind.READ, (SIZE - 5, 100))
+    await move(client.endpoint, False, reply.id, out := blank(reply.count))
     assert same(out, [2] * 5)
 
 
-async def test_so_does_a_write(client, memory):
+async def test_a_write_past_the_region_is_refused(client, memory):
     for pieces in ([(SIZE - 1, 2)], [(0, 9), (SIZE, 9)], [(2**64 - 9, 9)], [(0, SIZE)] * 17):
-        assert (await client.request(Kind.WRITE, *pieces)).kind is Kind.ERROR
+        assert (await client.transfer(Kind.WRITE, *pieces)).kind is Kind.ERROR
     assert is_untouched(memory)
 
 
 @pytest.mark.parametrize("client", [Mode.READ], indirect=True)
 async def test_a_handle_that_reads_writes_nothing(client, memory):
-    answer = await client.request(Kind.WRITE, (0, 9))
-    await move(client.link, True, answer.id, blank(9))
-    assert answer.kind is Kind.ERROR and (await client.ask(Kind.PING)).kind is Kind.DONE
+    reply = await client.transfer(Kind.WRITE, (0, 9))
+    await move(client.endpoint, True, reply.id, blank(9))
+    assert reply.kind is Kind.ERROR and (await client.request(Kind.PING)).kind is Kind.DONE
     assert is_untouched(memory)
 
 
 @pytest.mark.parametrize(("asked", "sent"), [(9, 10), (9, 8), (100 * KiB, MiB)])
 async def test_a_message_of_another_size_ends_the_session(client, memory, asked, sent):
-    answer = await client.request(Kind.WRITE, (SIZE - asked, asked))
-    move(client.link, True, answer.id, blank(sent))
+    reply = await client.transfer(Kind.WRITE, (SIZE - asked, asked))
+    move(client.endpoint, True, reply.id, blank(sent))
     assert await is_closed(client.control)
     memory[1, -asked:] = 2
     assert is_untouched(memory)
 
 
-async def test_a_write_takes_one_message_and_none_of_a_stranger_s(client, memory, monkeypatch):
-    answer = await client.request(Kind.WRITE, (0, 9))
-    with await new_link() as stranger:
-        ports = _endpoint.Address.decode(client.offer.body)._replace(salt=0)
-        monkeypatch.setattr(_endpoint, "PROBE_S", 60)
-        connecting = asyncio.create_task(stranger.connect(ports.encode()))
+async def test_a_write_takes_one_message_and_none_of_a_stranger_s(client, memory):
+    reply = await client.transfer(Kind.WRITE, (0, 9))
+    with await new_endpoint() as stranger:
+        ports = _endpoint.LibfabricAddress.decode(client.offer.body)._replace(salt=0)
+        connecting = asyncio.create_task(stranger.connect(ports.encode(), timeout_s=60))
         await asyncio.sleep(0)
-        await move(stranger, True, answer.id, blank(9))
-        await move(client.link, True, answer.id, np.full(9, 2, np.uint8))
-        await move(client.link, True, answer.id, blank(9))
+        await move(stranger, True, reply.id, blank(9))
+        await move(client.endpoint, True, reply.id, np.full(9, 2, np.uint8))
+        await move(client.endpoint, True, reply.id, blank(9))
         assert (await client.control.receive()).kind is Kind.DONE
     await asyncio.gather(connecting, return_exceptions=True)
     assert is_untouched(memory)
@@ -121,21 +120,23 @@ async def test_a_write_takes_one_message_and_none_of_a_stranger_s(client, memory
 
 @pytest.mark.parametrize("damage", ["empty", "cut", "provider", "family", "loopback"])
 async def test_a_bad_address_is_refused_and_the_session_goes_on(server, monkeypatch, damage):
-    with await new_link() as link:
-        good = _endpoint.Address.decode(link.address)
+    with await new_endpoint() as endpoint:
+        good = _endpoint.LibfabricAddress.decode(endpoint.address)
         bad = {
             "empty": b"",
-            "cut": link.address[:-1],
+            "cut": endpoint.address[:-1],
             "provider": good._replace(provider="shm").encode(),
             "family": good._replace(endpoints=(bytes(16),) * 2).encode(),
-        }.get(damage, link.address)
-        if damage == "loopback":  # as if only the session were on it
+        }.get(damage, endpoint.address)
+        if damage == "loopback":  # Pretend that only the session is on loopback.
             monkeypatch.setattr(_endpoint, "_is_on_loopback", lambda _: False)
-        async with Raw(server.url) as raw:
-            answer = await raw.ask(Kind.LINK, flags=Flag.LIBFABRIC, body=bad)
-            answer = await raw.control.receive() if answer.kind is Kind.DATA else answer
-            assert answer.kind is Kind.ERROR and answer.count in (errno.EPROTO, wire.ABSENT)
-            assert (await raw.ask(Kind.PING)).kind is Kind.DONE and not server._running[0].links
+        async with RawClient(server.url) as raw:
+            reply = await raw.request(Kind.LINK, flags=Flag.LIBFABRIC, body=bad)
+            reply = await raw.control.receive() if reply.kind is Kind.DATA else reply
+            assert reply.kind is Kind.ERROR and reply.count in (errno.EPROTO, wire.BACKEND_MISSING)
+            assert (
+                await raw.request(Kind.PING)
+            ).kind is Kind.DONE and not server._acceptor.state.links
 
 
 @pytest.mark.parametrize(

@@ -1,4 +1,4 @@
-/* libfabric's objects, and the registering of memory. */
+/* Opens and closes libfabric's objects, and registers memory. */
 #define _GNU_SOURCE
 #include "endpoint.h"
 
@@ -6,11 +6,11 @@
 #include <stdlib.h>
 #include <string.h>
 
-enum { MAX_MESSAGE_BYTES = 4 << 20 }; /* wire.FABRIC_MESSAGE_BYTES */
+enum { MAX_MESSAGE_BYTES = 4 << 20 }; /* This must equal wire.FABRIC_MESSAGE_BYTES. */
 
-/* Neither FI_RMA nor an order of messages is asked for: no key of ours is ever handed out, and each
- * message has a tag of its own. */
-int find_providers(const Query *query, struct fi_info **found) {
+/* We need no FI_RMA, because we never hand out a memory key. We need no message ordering, because
+ * each message has a tag of its own. */
+int find_providers(const ProviderQuery *query, struct fi_info **found) {
     struct fi_info *hints = fi_allocinfo();
     if (!hints) return -FI_ENOMEM;
     hints->caps = FI_TAGGED | (query->for_gpu ? FI_HMEM : 0);
@@ -20,9 +20,9 @@ int find_providers(const Query *query, struct fi_info **found) {
     hints->fabric_attr->prov_name = strdup(query->provider);
 
     struct fi_domain_attr *domain = hints->domain_attr;
-    domain->threading = FI_THREAD_SAFE; /* memory is registered while the courier works */
+    domain->threading = FI_THREAD_SAFE; /* Memory is registered while the thread runs. */
     domain->data_progress = FI_PROGRESS_MANUAL;
-    domain->resource_mgmt = FI_RM_ENABLED; /* a message may come before its receive is posted */
+    domain->resource_mgmt = FI_RM_ENABLED; /* A message may arrive before its receive. */
     domain->mr_mode = FI_MR_ALLOCATED | FI_MR_PROV_KEY | FI_MR_VIRT_ADDR | FI_MR_ENDPOINT |
                       (query->registers ? FI_MR_LOCAL : 0) | (query->for_gpu ? FI_MR_HMEM : 0);
 
@@ -32,8 +32,8 @@ int find_providers(const Query *query, struct fi_info **found) {
     return status;
 }
 
-/* Asked for "tcp", libfabric also lists what is layered on it. */
-static int choose_provider(Endpoint *self, const Query *query) {
+/* Match the name exactly, because a query for "tcp" also lists the providers layered on it. */
+static int choose_provider(Endpoint *self, const ProviderQuery *query) {
     struct fi_info *found, *each;
     int status = find_providers(query, &found);
     if (status) return status;
@@ -59,11 +59,12 @@ static int open_queue(Endpoint *self) {
     return fi_cq_open(self->domain, &attributes, &self->cq, NULL);
 }
 
-/* EFA claims FI_HMEM also where it would copy through the host. Others do not know the option. */
+/* EFA claims FI_HMEM even where it would copy through the host, so we require peer-to-peer
+ * access. Other providers do not know that option. */
 static bool reaches_gpu(Endpoint *self) {
     if (!(self->info->caps & FI_HMEM)) return false;
-    int wish = FI_HMEM_P2P_REQUIRED;
-    int status = fi_setopt(&self->ep->fid, FI_OPT_ENDPOINT, FI_OPT_FI_HMEM_P2P, &wish, sizeof wish);
+    int p2p = FI_HMEM_P2P_REQUIRED;
+    int status = fi_setopt(&self->ep->fid, FI_OPT_ENDPOINT, FI_OPT_FI_HMEM_P2P, &p2p, sizeof p2p);
     return !status || status == -FI_ENOPROTOOPT;
 }
 
@@ -74,10 +75,11 @@ static bool reaches_gpu(Endpoint *self) {
         if (status_) return *step = name, (undo), status_;                                        \
     } while (0)
 
-int endpoint_open(Endpoint *self, const Query *query, const char **step) {
-    *self = (Endpoint){.wait_fd = -1, .inbox.fd = -1, .outbox.fd = -1};
+int endpoint_open(Endpoint *self, const ProviderQuery *query, const char **step) {
+    *self = (Endpoint){.wait_fd = -1, .submitted.fd = -1, .completed.fd = -1};
     struct fi_av_attr table = {.type = FI_AV_TABLE, .count = 1};
-    STEP("eventfd", mailbox_open(&self->inbox) && mailbox_open(&self->outbox) ? 0 : -errno, (void)0);
+    STEP("eventfd", mailbox_open(&self->submitted) && mailbox_open(&self->completed) ? 0 : -errno,
+         (void)0);
     STEP("fi_getinfo", choose_provider(self, query), (void)0);
     STEP("fi_fabric", fi_fabric(self->info->fabric_attr, &self->fabric, NULL), self->fabric = NULL);
     STEP("fi_domain", fi_domain(self->fabric, self->info, &self->domain, NULL), self->domain = NULL);
@@ -94,11 +96,11 @@ int endpoint_open(Endpoint *self, const Query *query, const char **step) {
 int endpoint_connect(Endpoint *self, const void *address, size_t bytes) {
     /* fi_av_insert takes no length, so a short address must not be the end of its memory. */
     char padded[2 * FI_NAME_MAX] = {0};
-    if (bytes > FI_NAME_MAX || self->has_courier) return -FI_EINVAL;
+    if (bytes > FI_NAME_MAX || self->has_progress_thread) return -FI_EINVAL;
     memcpy(padded, address, bytes);
     int inserted = fi_av_insert(self->av, padded, 1, &self->peer, 0, NULL);
     if (inserted != 1) return inserted < 0 ? inserted : -FI_EADDRNOTAVAIL;
-    return courier_start(self);
+    return progress_start(self);
 }
 
 static bool unregister_all(Endpoint *self) {
@@ -107,16 +109,17 @@ static bool unregister_all(Endpoint *self) {
     return all;
 }
 
-/* Memory stays registered until the endpoint is closed; but under FI_MR_ENDPOINT, that is refused
- * while any is bound to it. */
-static bool let_go_of_memory(Endpoint *self) {
+/* Memory should stay registered until the endpoint is closed. But under FI_MR_ENDPOINT the close is
+ * refused while memory is bound to the endpoint, so then we unregister it and close again. */
+static bool release_memory(Endpoint *self) {
     int status = self->ep ? fi_close(&self->ep->fid) : 0;
     bool is_unregistered = unregister_all(self);
     if (status == -FI_EBUSY) status = fi_close(&self->ep->fid);
     return !status && (is_unregistered || unregister_all(self));
 }
 
-/* RxM handles the completions that are left after it has closed their connection, and may crash. */
+/* Empty the completion queue before a close. Otherwise RxM handles what is left after it has closed
+ * the connection, and may crash. */
 static void drop_completions(Endpoint *self) {
     struct fi_cq_msg_entry completion;
     for (ssize_t count = 1; count > 0;)
@@ -125,12 +128,12 @@ static void drop_completions(Endpoint *self) {
 }
 
 bool endpoint_close(Endpoint *self) {
-    bool is_connected = self->has_courier;
-    courier_stop(self);
-    mailbox_close(&self->inbox);
-    mailbox_close(&self->outbox);
+    bool is_connected = self->has_progress_thread;
+    progress_stop(self);
+    mailbox_close(&self->submitted);
+    mailbox_close(&self->completed);
     if (is_connected && !self->failure) drop_completions(self);
-    if (!let_go_of_memory(self)) return false;
+    if (!release_memory(self)) return false;
     while (self->live) batch_free(self->live);
     if (self->cq) fi_close(&self->cq->fid);
     if (self->av) fi_close(&self->av->fid);
@@ -156,7 +159,8 @@ void batch_free(Batch *batch) {
     free(batch);
 }
 
-/* For one direction alone, so the peer can read only what is being sent, and write nothing. */
+/* Register adjacent messages for one direction only. The peer can then read only what is being
+ * sent, and write nothing. */
 static int register_run(Endpoint *self, Message *first, size_t bytes, int device) {
     struct fi_mr_attr attributes = {
         .mr_iov = &(struct iovec){first->address, bytes},
@@ -175,8 +179,8 @@ static int register_run(Endpoint *self, Message *first, size_t bytes, int device
     return status ? status : fi_mr_enable(registration);
 }
 
-/* GPU memory is registered even where it need not be: a libfabric that was built without CUDA then
- * refuses it, where it would have taken it for the host's. */
+/* GPU memory is registered even if the provider does not require that. A libfabric that was built
+ * without CUDA then refuses the memory, instead of treating it as host memory. */
 bool must_register(const Endpoint *self, int device) {
     return device != HOST || self->info->domain_attr->mr_mode & FI_MR_LOCAL;
 }

@@ -1,12 +1,12 @@
 /* A reliable endpoint with one peer, and a thread that drives it.
  *
- *   endpoint.c  libfabric's objects, and the registering of memory
- *   courier.c   the thread, which posts messages and sees them end
- *   module.c    the Python face
+ *   endpoint.c  opens and closes libfabric's objects, and registers memory
+ *   progress.c  the progress thread, which posts messages and reads their completions
+ *   module.c    the Python module
  *
- * An endpoint has a domain to itself, so no other peer can name its memory. Any failure is the whole
- * endpoint's: providers disagree on what becomes of a message that is cancelled or cut off, while all
- * let go of its memory when the endpoint is closed.
+ * An endpoint has a domain to itself, so no other peer can name its memory. Any failure ends the
+ * whole endpoint. Providers disagree on what becomes of a message that is cancelled or cut off, but
+ * they all release its memory when the endpoint is closed.
  *
  * A status is 0 or a negated libfabric error. One thread at a time may call these functions. */
 #pragma once
@@ -23,27 +23,29 @@ enum { HOST = -1 };
 
 typedef struct {
     const char *provider;
-    const char *node; /* the IP address to bind, or NULL */
-    int registers;    /* we are willing to register host memory */
+    const char *node; /* The IP address to bind, or NULL. */
+    int registers;    /* Whether we are willing to register host memory. */
     int for_gpu;
-} Query;
+} ProviderQuery;
 
 typedef struct {
-    struct fi_context2 context; /* the provider's to scribble on; first, as completions point here */
+    /* The provider owns this field. It comes first, because a completion points to it. */
+    struct fi_context2 context;
     struct Batch *batch;
     char *address;
     size_t bytes;
     void *descriptor;
-    struct fid_mr *registration; /* of this message and of those that adjoin it, or NULL */
+    struct fid_mr *registration; /* Set on the first of a run of adjacent messages. */
 } Message;
 
-/* Messages under consecutive tags. The courier has it from `inbox` until `outbox`. */
+/* Messages under consecutive tags. The progress thread owns a batch from when it is put in
+ * `Endpoint.submitted` until it is put in `Endpoint.completed`. */
 typedef struct Batch {
-    Letter letter;
+    Letter node;
     struct Batch *next_live, **link_to_live;
     uint64_t number, first_tag;
     bool sending;
-    int device; /* the GPU that its memory is on, or HOST */
+    int device; /* The GPU that its memory is on, or HOST. */
     size_t count, posted, ended;
     Message messages[];
 } Batch;
@@ -56,36 +58,36 @@ typedef struct {
     struct fid_cq *cq;
     struct fid_ep *ep;
     fi_addr_t peer;
-    int wait_fd; /* or -1, where the provider can only be polled */
+    int wait_fd; /* It is -1 if the provider can only be polled. */
     bool reaches_gpu;
     uint64_t last_key;
-    Batch *live; /* all that have not been freed */
+    Batch *live; /* The list of all batches that have not been freed. */
 
-    Mailbox inbox, outbox;
-    pthread_t courier;
-    bool has_courier;
+    Mailbox submitted, completed;
+    pthread_t progress_thread;
+    bool has_progress_thread;
     atomic_bool stopping;
     atomic_int failure;
-    atomic_ulong crossed; /* messages */
+    atomic_ulong completed_messages;
 } Endpoint;
 
-/* endpoint.c */
-int find_providers(const Query *query, struct fi_info **found);
-int endpoint_open(Endpoint *self, const Query *query, const char **step);
-int endpoint_connect(Endpoint *self, const void *address, size_t bytes);
-/* False if the provider may still touch memory. It is of no use to try again. */
-bool endpoint_close(Endpoint *self);
-
-Batch *batch_new(Endpoint *self, size_t count);
 /* The device layer, which the module finds as it is imported. */
 extern const DeviceApi *device_api;
 
+/* endpoint.c */
+int find_providers(const ProviderQuery *query, struct fi_info **found);
+int endpoint_open(Endpoint *self, const ProviderQuery *query, const char **step);
+int endpoint_connect(Endpoint *self, const void *address, size_t bytes);
+/* Return false if the provider may still touch memory. A second call would not help. */
+bool endpoint_close(Endpoint *self);
+
+Batch *batch_new(Endpoint *self, size_t count);
 bool must_register(const Endpoint *self, int device);
 int batch_register(Endpoint *self, Batch *batch, int device);
 int batch_unregister(Batch *batch);
 void batch_free(Batch *batch);
 
-/* courier.c */
-int courier_start(Endpoint *self);
-void courier_stop(Endpoint *self);
-void couriers_stop_at_exit(void);
+/* progress.c */
+int progress_start(Endpoint *self);
+void progress_stop(Endpoint *self);
+void progress_stop_all_at_exit(void);

@@ -1,4 +1,4 @@
-/* The Python face. _binding.pyi documents it. */
+/* The Python module. _binding.pyi documents it. */
 #include "binding.h"
 
 #include <rdma/fi_cm.h>
@@ -8,7 +8,7 @@
 typedef struct {
     PyObject_HEAD
     Endpoint endpoint;
-    pid_t owner; /* 0 once it is closed */
+    pid_t owner; /* The process that opened it, or 0 once it is closed. */
 } EndpointObject;
 
 static PyObject *raise_status(int status, const char *step) {
@@ -19,31 +19,32 @@ static PyObject *raise_status(int status, const char *step) {
     return NULL;
 }
 
-static bool parse_query(PyObject *args, Query *query) {
+static bool parse_query(PyObject *args, ProviderQuery *query) {
     return PyArg_ParseTuple(args, "szpp", &query->provider, &query->node, &query->registers,
                             &query->for_gpu);
 }
 
-/* A forked child has no courier, and shares the provider's descriptors with its parent. */
+/* A forked child must not use an endpoint: the child has no progress thread, and shares the
+ * provider's descriptors with its parent. */
 static bool is_open(EndpointObject *self) { return self->owner == getpid(); }
 
-static Endpoint *opened(EndpointObject *self) {
+static Endpoint *endpoint_or_raise(EndpointObject *self) {
     if (is_open(self)) return &self->endpoint;
     PyErr_SetString(PyExc_ValueError, "the endpoint is closed");
     return NULL;
 }
 
-static bool shut(EndpointObject *self) {
-    bool has_let_go = true;
+static bool close_if_open(EndpointObject *self) {
+    bool is_released = true;
     if (is_open(self)) {
         self->owner = 0;
-        WITHOUT_GIL(has_let_go = endpoint_close(&self->endpoint));
+        WITHOUT_GIL(is_released = endpoint_close(&self->endpoint));
     }
-    return has_let_go;
+    return is_released;
 }
 
 static PyObject *Endpoint_new(PyTypeObject *type, PyObject *args, PyObject *Py_UNUSED(keywords)) {
-    Query query;
+    ProviderQuery query;
     if (!parse_query(args, &query)) return NULL;
     EndpointObject *self = (EndpointObject *)PyType_GenericAlloc(type, 0);
     if (!self) return NULL;
@@ -57,16 +58,16 @@ static PyObject *Endpoint_new(PyTypeObject *type, PyObject *args, PyObject *Py_U
 }
 
 static void Endpoint_dealloc(EndpointObject *self) {
-    shut(self);
+    close_if_open(self);
     free_object(self);
 }
 
 static PyObject *Endpoint_close(EndpointObject *self, PyObject *Py_UNUSED(args)) {
-    return PyBool_FromLong(shut(self));
+    return PyBool_FromLong(close_if_open(self));
 }
 
 static PyObject *Endpoint_describe(EndpointObject *self, PyObject *Py_UNUSED(args)) {
-    Endpoint *endpoint = opened(self);
+    Endpoint *endpoint = endpoint_or_raise(self);
     if (!endpoint) return NULL;
     char address[FI_NAME_MAX];
     size_t bytes = sizeof address;
@@ -80,7 +81,7 @@ static PyObject *Endpoint_connect(EndpointObject *self, PyObject *args) {
     const char *address;
     Py_ssize_t bytes;
     int status;
-    if (!PyArg_ParseTuple(args, "y#", &address, &bytes) || !opened(self)) return NULL;
+    if (!PyArg_ParseTuple(args, "y#", &address, &bytes) || !endpoint_or_raise(self)) return NULL;
     WITHOUT_GIL(status = endpoint_connect(&self->endpoint, address, bytes));
     return status ? raise_status(status, "fi_av_insert") : Py_NewRef(Py_None);
 }
@@ -102,7 +103,7 @@ static PyObject *Endpoint_submit(EndpointObject *self, PyObject *args) {
     int sending, device, status = 0;
     PyObject *spans;
     if (!PyArg_ParseTuple(args, "KpKiO!", &number, &sending, &first_tag, &device, &PyList_Type,
-                          &spans) || !opened(self))
+                          &spans) || !endpoint_or_raise(self))
         return NULL;
     if (!PyList_Size(spans)) return PyErr_Format(PyExc_ValueError, "there is no span");
     Endpoint *endpoint = &self->endpoint;
@@ -117,36 +118,36 @@ static PyObject *Endpoint_submit(EndpointObject *self, PyObject *args) {
     if (must_register(endpoint, device))
         WITHOUT_GIL(status = batch_register(endpoint, batch, device));
     if (status) {
-        if (!batch_unregister(batch)) batch_free(batch); /* else closing tries again */
+        if (!batch_unregister(batch)) batch_free(batch); /* Otherwise the close tries again. */
         return raise_status(status, "fi_mr_regattr");
     }
-    mailbox_post(&endpoint->inbox, &batch->letter);
+    mailbox_post(&endpoint->submitted, &batch->node);
     return Py_NewRef(Py_None);
 }
 
 static PyObject *Endpoint_drain(EndpointObject *self, PyObject *Py_UNUSED(args)) {
-    Endpoint *endpoint = opened(self);
+    Endpoint *endpoint = endpoint_or_raise(self);
     if (!endpoint) return NULL;
     PyObject *numbers = PyList_New(0);
-    for (Letter *letter = mailbox_take_all(&endpoint->outbox), *next; letter; letter = next) {
-        next = letter->next;
-        append_or_drop(&numbers, PyLong_FromUnsignedLongLong(((Batch *)letter)->number));
-        batch_free((Batch *)letter);
+    for (Letter *node = mailbox_take_all(&endpoint->completed), *next; node; node = next) {
+        next = node->next;
+        append_or_drop(&numbers, PyLong_FromUnsignedLongLong(((Batch *)node)->number));
+        batch_free((Batch *)node);
     }
     int failure = endpoint->failure;
     return Py_BuildValue("Nz", numbers, failure ? fi_strerror(-failure) : NULL);
 }
 
-static PyObject *Endpoint_crossed(EndpointObject *self, PyObject *Py_UNUSED(args)) {
-    return PyLong_FromUnsignedLong(self->endpoint.crossed);
+static PyObject *Endpoint_completed_messages(EndpointObject *self, PyObject *Py_UNUSED(args)) {
+    return PyLong_FromUnsignedLong(self->endpoint.completed_messages);
 }
 
 static PyObject *Endpoint_fileno(EndpointObject *self, PyObject *Py_UNUSED(args)) {
-    return opened(self) ? PyLong_FromLong(self->endpoint.outbox.fd) : NULL;
+    return endpoint_or_raise(self) ? PyLong_FromLong(self->endpoint.completed.fd) : NULL;
 }
 
 static PyObject *providers(PyObject *Py_UNUSED(module), PyObject *args) {
-    Query query;
+    ProviderQuery query;
     struct fi_info *found = NULL;
     int status;
     if (!parse_query(args, &query)) return NULL;
@@ -168,7 +169,7 @@ static PyMethodDef endpoint_methods[] = {
     METHOD("connect", Endpoint_connect, METH_VARARGS),
     METHOD("submit", Endpoint_submit, METH_VARARGS),
     METHOD("drain", Endpoint_drain, METH_NOARGS),
-    METHOD("crossed", Endpoint_crossed, METH_NOARGS),
+    METHOD("completed_messages", Endpoint_completed_messages, METH_NOARGS),
     METHOD("fileno", Endpoint_fileno, METH_NOARGS),
     METHOD("close", Endpoint_close, METH_NOARGS),
     {0},
@@ -197,6 +198,6 @@ PyMODINIT_FUNC PyInit__binding(void) {
     PyObject *module = PyModule_Create(&definition);
     const char *name = "gpuio.transports.remote.libfabric._binding.Endpoint";
     if (module && !add_type(module, name, sizeof(EndpointObject), endpoint_slots)) Py_CLEAR(module);
-    couriers_stop_at_exit();
+    progress_stop_all_at_exit();
     return module;
 }
