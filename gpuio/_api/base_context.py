@@ -17,6 +17,8 @@ from gpuio._runtime.signals import DeferSignals
 
 if TYPE_CHECKING:
     from gpuio._api.blocking import BlockingContext
+else:
+    BlockingContext = Self  # At run time, `with` returns the context itself.
 
 
 class BaseContext:

@@ -1,9 +1,10 @@
-"""The types of a blocking context, and of its handles and arrays. Only type checkers import this.
+"""The types of a blocking context, and of its handles and arrays.
 
 One class serves both kinds of context. `Context.read` returns a `Request[int]` in an async context
 and an `int` in a blocking one, but it can have only one annotation, which is the async one. So
 `with Context()`, `Context(blocking=True)` and `gpuio.open` claim to return the protocols below.
-At run time, `gpuio.BlockingContext` is just another name for `Context`, and so on.
+At run time, `gpuio.BlockingContext` is just another name for `Context`, and so on, and only
+tests import this module.
 
 A call that makes a request has three overloads: `wait` is true, it is false, or it is a variable.
 The call's other keywords are listed once, in a TypedDict. The real classes have the docstrings, and

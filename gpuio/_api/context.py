@@ -10,14 +10,13 @@ The results are annotated for an async context. `blocking` has the types for a b
 # mypy: warn-return-any=False
 
 import builtins
-import contextlib
 from collections.abc import Iterable, Mapping
 from typing import TYPE_CHECKING, Any, Literal, Self, Unpack, overload
 
 import numpy as np
 
 from gpuio import checkpoints
-from gpuio._api import allocation, context_stats
+from gpuio._api import allocation, context_stats, lazy
 from gpuio._api.base_context import BaseContext
 from gpuio._api.context_ref import ContextReference
 from gpuio._api.context_stats import ContextStats
@@ -26,7 +25,6 @@ from gpuio._base.priority import Priority
 from gpuio._base.source import Source, SourceLike
 from gpuio._core import OpenFile, Operation, Outcome, Progress, Request, fast_path, io_ops
 from gpuio._core.observe.trace import Trace
-from gpuio._runtime import lazy_import
 from gpuio._runtime.signals import DeferSignals, defers_signals
 from gpuio.checkpoints import Contents, Loading, Saving
 from gpuio.device import _arrays
@@ -35,10 +33,16 @@ from gpuio.transports import Mode, Stat, Transport, iovec
 
 if TYPE_CHECKING:
     from gpuio._api.blocking import BlockingContext, ContextKeywords
-    from gpuio.arrays import Array
-    from gpuio.pipelines import Stream
 
-_NO_DEFERRAL = contextlib.nullcontext()
+
+class _NoDeferral:
+    """Does nothing, as `contextlib.nullcontext` would, but without two calls of Python functions."""
+
+    __enter__: Any = tuple
+    __exit__: Any = "".format  # This takes any arguments, and its result is false.
+
+
+_NO_DEFERRAL = _NoDeferral()
 
 
 class Context(BaseContext):
@@ -570,7 +574,7 @@ class Context(BaseContext):
         deadline: float | None = None,
         user_data: object = None,
         wait: bool = True,
-    ) -> "Array":
+    ) -> "lazy.Array":
         """Open a source as an array whose bytes are fetched, and cached, as they are indexed.
 
         Only a header is read now. If the opening is cancelled, the array is closed again.
@@ -604,8 +608,7 @@ class Context(BaseContext):
             async with ctx.array("features.npy") as features:
                 rows = await features.fetch([7, 99])
         """
-        array_class: type[Array] = lazy_import.module("gpuio.arrays").Array
-        return array_class(
+        return lazy.Array(
             ContextReference(self),
             source,
             shape,
@@ -633,7 +636,7 @@ class Context(BaseContext):
         timeout: float | None = None,
         deadline: float | None = None,
         user_data: object = None,
-    ) -> "Stream":
+    ) -> "lazy.Stream":
         """Make an iterable of the sources' bytes, in order, whose reads run ahead of its loop.
 
         Leaving the loop, or a cancel of its task, stops the IO. A failure of IO is raised by the
@@ -661,8 +664,7 @@ class Context(BaseContext):
         self._check_open()
         placement = Placement.choose(framework, device, self._dispatcher.options.device)
         options = _keywords(priority, timeout, deadline, user_data)
-        stream_class: type[Stream] = lazy_import.module("gpuio.pipelines").Stream
-        return stream_class(
+        return lazy.Stream(
             ContextReference(self), sources, chunk_bytes, depth, placement, progress, options
         )
 

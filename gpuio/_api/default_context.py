@@ -2,13 +2,14 @@
 
 from typing import TYPE_CHECKING, Any, Literal, cast
 
+from gpuio._api import lazy
 from gpuio._api.context import Context
 from gpuio._api.context_ref import default_reference
 from gpuio._base.priority import Priority
 from gpuio._base.source import SourceLike
 
 if TYPE_CHECKING:
-    from gpuio._api.blocking import BlockingArray, BlockingContext
+    from gpuio._api.blocking import BlockingContext
 
 
 def open(
@@ -27,7 +28,7 @@ def open(
     deadline: float | None = None,
     user_data: object = None,
     wait: bool = True,
-) -> "BlockingArray":
+) -> "lazy.BlockingArray":
     """Open a source as an array whose bytes are fetched, and cached, as they are indexed.
 
     This is `Context.array` on one blocking context that the whole process shares. The first call

@@ -30,7 +30,7 @@ class Handle(Closable):
 
     def __init__(self, context: object, file: OpenFile, opening: Operation) -> None:
         self._context = context  # This keeps the context alive, since a dropped one closes itself.
-        self._file, self._core = file, file.core
+        self._file, self._core, self._source = file, file.core, file.source.text
         file.operations.needs_every_write = file.mode is Mode.REPLACE
         self._priority = opening.priority  # The final sync and commit have the opening's priority.
         self._opening = file.open(opening)
@@ -77,8 +77,9 @@ class Handle(Closable):
             async with ctx.open("table.bin") as handle:
                 await handle.read(row, 7 * row.nbytes)
         """
-        core, source = self._core, self._file.source.text
-        op = Operation(core, "read", source, priority, timeout, deadline, user_data, wait, after)
+        op = Operation(
+            self._core, "read", self._source, priority, timeout, deadline, user_data, wait, after
+        )
         return self._file.read(op, buffer, offset, partial)
 
     def write(
@@ -235,12 +236,12 @@ class Handle(Closable):
         )
 
     def __repr__(self) -> str:
-        return f"<gpuio.Handle {self._file.source.text!r}{' closed' * self.closed}>"
+        return f"<gpuio.Handle {self._source!r}{' closed' * self.closed}>"
 
     def _check_kind(self, blocking: bool) -> None:
         if blocking != self._core.is_blocking:
             how = "`async with` or `aclose`" if blocking else "`with` or `close`"
-            raise TypeError(f"{self._file.source.text}: a handle of this context takes {how}")
+            raise TypeError(f"{self._source}: a handle of this context takes {how}")
 
     def _close(self, abandon: bool) -> Outcome:
         return self._file.close(abandon, priority=self._priority)

@@ -139,7 +139,7 @@ async def test_memory_threads_and_descriptors_stay_flat(
     path, content, server, shm, caplog, monkeypatch
 ):
     monkeypatch.setattr(stats, "LATENCIES_KEPT", 8)  # or these would fill all through the test
-    monkeypatch.setattr(registry, "SOURCES_KEPT", 8)
+    monkeypatch.setattr(registry, "MAX_CACHED_SOURCES", 8)
     caplog.set_level(logging.CRITICAL, "gpuio")
     folders = [f"file://{path.parent}", f"nvme://{path.parent}", "mem://localhost", server.url]
     run, ours, theirs, port = Kernels(kernels.compiled(SOURCE)), [], [], 0
