@@ -36,7 +36,7 @@ if TYPE_CHECKING:
 
 
 class _NoDeferral:
-    """Does nothing, as `contextlib.nullcontext` would, but without two calls of Python functions."""
+    """Does nothing, as `contextlib.nullcontext` would, but without calling any Python function."""
 
     __enter__: Any = tuple
     __exit__: Any = "".format  # This takes any arguments, and its result is false.

@@ -1,4 +1,4 @@
-"""A save that has captured its tensors is finished, and no save's failure waits long to be seen."""
+"""A save that has captured its tensors is finished, and a save's failure is raised soon."""
 
 import asyncio
 import contextlib
@@ -228,7 +228,7 @@ async def test_the_next_save_raises_a_failure_that_nobody_saw(slow, ctx, is_kept
     await ctx.save("/data/next.npy", WEIGHTS)  # It is raised only once, and not again by the close.
 
 
-def test_so_does_a_blocking_one(tmp_path):
+def test_a_blocking_save_raises_an_earlier_failure_too(tmp_path):
     with gpuio.Context() as ctx:
         wait_until(ctx.save(tmp_path / "missing/c.npy", WEIGHTS, wait=False).done)
         with pytest.raises(FileNotFoundError, match="missing"):
@@ -236,7 +236,7 @@ def test_so_does_a_blocking_one(tmp_path):
         assert ctx.save(tmp_path / "c.npy", WEIGHTS) > WEIGHTS.nbytes
 
 
-async def test_a_failure_that_is_about_to_be_seen_is_not_raised_by_another_save(slow, ctx):
+async def test_a_failure_that_is_about_to_be_retrieved_is_not_raised_by_another_save(slow, ctx):
     slow.fail(PATH, errno.ENOSPC)
     failing, others = ctx.save(PATH, WEIGHTS), []
     failing.add_done_callback(lambda _: others.append(ctx.save("/data/next.npy", WEIGHTS)))
@@ -252,7 +252,7 @@ async def test_leaving_the_context_raises_the_last_save_s_failure(slow):
             await ctx.save(PATH, WEIGHTS).captured
 
 
-def test_a_failure_that_is_still_unseen_when_the_program_ends_is_logged(tmp_path):
+def test_a_failure_that_is_still_unretrieved_when_the_program_ends_is_logged(tmp_path):
     program = """
         import logging, sys, numpy, gpuio
         logging.basicConfig(stream=sys.stdout)

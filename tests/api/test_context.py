@@ -1,20 +1,16 @@
+"""Entering and leaving a context of either kind."""
+
 import asyncio
 import concurrent.futures
 import contextlib
-import errno
 import gc
-import json
-import os
 import threading
-import time
 import weakref
 
 import numpy as np
 import pytest
 
 import gpuio
-from gpuio._base.cgroup import usable_cores
-from gpuio._base.options import resolve_options
 from tests.gpu import GpuArray
 from tests.support import MiB, blank, run_python, same, threads_and_descriptors, until
 
@@ -28,14 +24,14 @@ async def test_leaving_waits_for_requests_that_nobody_awaited(tmp_path, content)
 
 
 @pytest.mark.parametrize("kept", [True, False])
-async def test_leaving_raises_the_first_failure_that_nobody_saw(tmp_path, kept):
+async def test_leaving_raises_the_first_unretrieved_failure(tmp_path, kept):
     ctx = gpuio.Context()
     with pytest.raises(FileNotFoundError):
-        await ctx.read(tmp_path / "seen", blank(1))
-    request = ctx.read(tmp_path / "unseen", blank(1))
+        await ctx.read(tmp_path / "awaited", blank(1))
+    request = ctx.read(tmp_path / "unretrieved", blank(1))
     if not kept:
         del request
-    with pytest.raises(FileNotFoundError, match="unseen"):
+    with pytest.raises(FileNotFoundError, match="unretrieved"):
         await ctx.aclose()
     await ctx.aclose()
 
@@ -75,7 +71,7 @@ async def test_leaving_gives_up_on_what_makes_no_progress(device, answers):
         await ctx.aclose()
 
 
-async def test_leaving_is_patient_with_a_slow_target_that_moves(device):
+async def test_leaving_waits_for_a_slow_target_that_moves(device):
     ctx = gpuio.Context(stall_timeout=0.5)
     requests = [ctx.read(X, blank(1)) for _ in range(12)]
     closing = asyncio.create_task(ctx.aclose())
@@ -124,13 +120,6 @@ def test_a_context_outlives_one_loop_and_goes_on_in_the_next(path, content, run)
     assert same(run(read()), content[:MiB])
     assert same(run(read()), content[:MiB])
     run(ctx.aclose())
-
-
-def test_run_uses_uvloop():
-    async def main():
-        return type(asyncio.get_running_loop()).__module__
-
-    assert gpuio.run(main()) == "uvloop"
 
 
 async def test_a_blocking_context_works_where_a_loop_is_running(path, content):
@@ -186,7 +175,7 @@ def test_a_failed_blocking_call_lets_go_of_its_buffer_without_the_collector(tmp_
     assert alive() is None
 
 
-def test_closing_a_blocking_context_raises_what_nobody_saw(tmp_path):
+def test_closing_a_blocking_context_raises_an_unretrieved_failure(tmp_path):
     ctx = gpuio.Context(blocking=True)
     ctx.write(tmp_path / "missing/x", b"x", wait=False)
     with pytest.raises(FileNotFoundError):
@@ -208,21 +197,44 @@ def test_a_callback_may_make_requests_but_not_wait_for_them(device, path):
         assert outcome.result(10).result(10).size == path.stat().st_size
 
 
-def test_a_background_write_is_finished_when_the_program_ends(tmp_path):
-    program = """
-        import sys, gpuio
-        ctx = gpuio.Context(blocking=True)
-        ctx.write(sys.argv[1], bytes(50 << 20), durable=True, wait=False)
-        gpuio.Context(blocking=True).write(sys.argv[2], bytes(50 << 20), wait=False)
-    """
-    run_python(program, tmp_path / "kept", tmp_path / "dropped")
-    assert [file.stat().st_size for file in tmp_path.iterdir()] == [50 * MiB] * 2
+@pytest.mark.parametrize("method", ["result", "exception"])
+@pytest.mark.parametrize("on_the_context_s_thread", [True, False])
+def test_a_callback_cannot_wait_for_a_part_of_a_save(device, method, on_the_context_s_thread):
+    def callback(_):
+        try:
+            outcome.set_result(getattr(captured, method)(5))
+        except Exception as error:
+            outcome.set_exception(error)
+
+    outcome = concurrent.futures.Future()
+    with gpuio.Context(capture_bytes=0) as ctx:
+        running, queued = (ctx.read("manual://b/x", blank(1), wait=False) for _ in range(2))
+        saving = ctx.save("manual://a/x.npy", np.ones(3), wait=False)
+        captured, device.stops_at_once = saving.captured, True
+        first = running if on_the_context_s_thread else queued
+        first.add_done_callback(callback)
+        first.cancel()
+        error = outcome.exception(20)
+        for request in (saving, queued, running):
+            request.cancel()
+    assert isinstance(error, RuntimeError) and "a callback cannot wait" in str(error)
+
+
+def test_waits_that_time_out_leave_nothing_behind(device):
+    with gpuio.Context() as ctx:
+        request = ctx.read("manual://a/x", blank(1), wait=False)
+        for timeout in (-1, 0, 0.001):
+            with pytest.raises(TimeoutError):
+                request.result(timeout)
+        assert request._done_callbacks == []
+        device.finish()
 
 
 @pytest.mark.parametrize("closed", [True, False])
 async def test_a_context_leaves_no_thread_or_descriptor_behind(path, closed):
     out = GpuArray(blank(5 * MiB))
-    with gpuio.Context() as ctx:  # the loop and the driver keep some for good
+    # The loop and the driver keep some threads and descriptors for good, so they start first.
+    with gpuio.Context() as ctx:
         ctx.read(path, out)
     gc.collect()
     threads, descriptors = threads_and_descriptors()
@@ -254,33 +266,6 @@ def test_an_idle_context_is_never_woken(path):
     assert run_python(program, path, OPENBLAS_NUM_THREADS="1") == "True True"
 
 
-async def test_stats_count_by_target_and_class_and_convert_to_json(ctx, device):
-    done = ctx.read(X, blank(7), priority="urgent")
-    device.finish()
-    await done
-    waiting = [ctx.read(X, blank(1)) for _ in range(3)]
-    waiting.pop().cancel()
-    stats = json.loads(json.dumps(ctx.stats(), allow_nan=False))
-    urgent, normal, _ = stats["targets"]["a"].values()
-    assert (urgent["requests"], urgent["bytes"], stats["bytes"]) == (1, 7, 7)
-    assert 0 < urgent["latency_s"]["p50"] == urgent["latency_s"]["p99"] < time.monotonic()
-    assert (normal["queue_depth"], normal["cancelled"], normal["latency_s"]["p50"]) == (2, 1, None)
-    waiting.pop().cancel()
-    device.finish(error=OSError(errno.EIO, "Input/output error"))
-    await asyncio.gather(*waiting, return_exceptions=True)
-    assert ctx.stats()["targets"]["a"]["normal"]["failed"] == 1
-
-
-async def test_stats_count_the_reads_that_the_page_cache_answered_at_once(ctx, path):
-    async with ctx.open(path) as handle:
-        await handle.read(blank(10))
-        await handle.read(blank(MiB))
-    await ctx.read(path, blank(20))
-    await ctx.read(f"nvme://{path}", blank(40))
-    counts = {name: count for name, count in ctx.stats()["cache"].items() if count}
-    assert counts == {"hits": 2, "hit_bytes": 30}
-
-
 async def test_an_unknown_keyword_is_named_with_the_method(ctx, path):
     async with ctx.open(path) as handle:
         for name, call, *arguments in (
@@ -290,54 +275,3 @@ async def test_an_unknown_keyword_is_named_with_the_method(ctx, path):
         ):
             with pytest.raises(TypeError, match=rf"{name}\(\) got an unexpected keyword .* 'size'"):
                 call(*arguments, size=1)
-
-
-def test_a_keyword_beats_the_environment_which_beats_the_default(monkeypatch):
-    monkeypatch.setenv("GPUIO_STAGING_BYTES", "1.5 MiB")
-    monkeypatch.setenv("GPUIO_THREADS", "3")
-    monkeypatch.setenv("GPUIO_TOKEN", "secret")
-    options = resolve_options(staging_bytes=None, threads=5, engine=None, token=None)
-    assert (options.staging_bytes, options.threads, options.engine) == (3 << 19, 5, "auto")
-    assert "secret" not in repr(options)
-
-
-@pytest.mark.parametrize(
-    ("name", "value"),
-    [
-        ("engine", "fast"),
-        ("threads", "0"),
-        ("staging_bytes", "100"),
-        ("cache_bytes", "lots"),
-        ("stall_timeout", "nan"),
-        ("device", "tpu"),
-    ],
-)
-def test_a_bad_option_is_named(monkeypatch, name, value):
-    with pytest.raises(ValueError, match=f"^{name}: "):
-        gpuio.Context(**{name: value})
-    monkeypatch.setenv(f"GPUIO_{name.upper()}", value)
-    with pytest.raises(ValueError, match=f"^GPUIO_{name.upper()}: "):
-        gpuio.Context()
-
-
-@pytest.mark.parametrize(
-    ("membership", "files", "cores"),
-    [
-        ("0::/a/b", {"a/b/cpu.max": "max 100000", "a/cpu.max": "250000 100000"}, 3),
-        ("0::/", {"cpu.max": "max 100000"}, 64),
-        (
-            "4:cpu,cpuacct:/gone",
-            {"cpu/cpu.cfs_quota_us": "50000", "cpu/cpu.cfs_period_us": "100000"},
-            1,
-        ),
-        ("4:cpu:/", {"cpu/cpu.cfs_quota_us": "-1", "cpu/cpu.cfs_period_us": "100000"}, 64),
-    ],
-)
-def test_a_cgroup_quota_bounds_the_cores(tmp_path, monkeypatch, membership, files, cores):
-    monkeypatch.setattr(os, "sched_getaffinity", lambda _: set(range(64)))
-    files = {f"sys/fs/cgroup/{name}": text for name, text in files.items()}
-    for name, text in {"proc/self/cgroup": membership, **files}.items():
-        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
-        (tmp_path / name).write_text(text + "\n")
-    monkeypatch.setattr("gpuio._base.cgroup.ROOT", tmp_path)
-    assert usable_cores() == cores

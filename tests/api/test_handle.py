@@ -1,3 +1,5 @@
+"""`Handle`: its requests, and how it is closed."""
+
 import asyncio
 import concurrent.futures
 import errno
@@ -101,7 +103,7 @@ async def test_a_replacement_takes_the_name_only_on_a_clean_exit(ctx, path, cont
 
 @pytest.mark.parametrize("mode", ["w", "r+"])
 @pytest.mark.parametrize("failed_already", [True, False])
-async def test_a_write_that_failed_unseen_is_raised_by_the_exit_and_keeps_the_old_file(
+async def test_a_write_that_failed_unretrieved_is_raised_by_the_exit_and_keeps_the_old_file(
     ctx, path, content, limit_file_size, failed_already, mode
 ):
     limit_file_size(MiB)
@@ -113,16 +115,16 @@ async def test_a_write_that_failed_unseen_is_raised_by_the_exit_and_keeps_the_ol
     assert same(path.read_bytes(), content)
 
 
-@pytest.mark.parametrize("mishap", ["error", "deadline", "cancel", "argument"])
+@pytest.mark.parametrize("failure", ["error", "deadline", "cancel", "argument"])
 async def test_a_replacement_with_a_write_that_failed_keeps_the_old_file_though_that_was_seen(
-    ctx, path, content, limit_file_size, mishap
+    ctx, path, content, limit_file_size, failure
 ):
     async def second_write():
-        if mishap == "error":
+        if failure == "error":
             await handle.write(b"tail", 20 * MiB)
-        elif mishap == "deadline":
+        elif failure == "deadline":
             await handle.write(b"tail", 4, timeout=0)
-        elif mishap == "argument":
+        elif failure == "argument":
             await handle.write(content[::2], 4)
         else:
             # It goes past the limit, so it cannot be complete by the time that it is cancelled.
@@ -130,7 +132,7 @@ async def test_a_replacement_with_a_write_that_failed_keeps_the_old_file_though_
             await request
 
     limit_file_size(10 * MiB)
-    expected = {"error": OSError, "deadline": gpuio.DeadlineError}.get(mishap, ValueError)
+    expected = {"error": OSError, "deadline": gpuio.DeadlineError}.get(failure, ValueError)
     with pytest.raises(expected, match="not replaced"):
         async with ctx.open(path, "w") as handle:
             ends = await asyncio.gather(
@@ -187,7 +189,7 @@ async def test_a_replacement_that_was_never_left_is_discarded_and_named(path, co
     assert same(path.read_bytes(), content)
 
 
-async def test_an_open_that_failed_unseen_is_raised_by_the_context(tmp_path):
+async def test_an_open_that_failed_unretrieved_is_raised_by_the_context(tmp_path):
     with pytest.raises(FileNotFoundError):
         async with gpuio.Context() as ctx:
             ctx.open(tmp_path / "missing")
@@ -218,19 +220,19 @@ def test_a_request_that_races_a_close_is_refused_or_waited_for(path, monkeypatch
     assert path.read_bytes() == b""
 
 
-async def test_leaving_thousands_of_handles_looks_over_them_seldom(ctx, device, monkeypatch):
+async def test_leaving_thousands_of_handles_does_not_scan_every_request(ctx, device, monkeypatch):
     async def use(number):
         async with ctx.open(f"manual://{number}/x", "r+") as handle:
             handle.write(b"x")
 
-    looks = []
-    monkeypatch.setattr(ctx._dispatcher.stats, "activity", looks.append)
+    scans = []
+    monkeypatch.setattr(ctx._dispatcher.stats, "activity", scans.append)
     uses = asyncio.gather(*map(use, range(3000)))
     await until(lambda: len(device.in_flight) == 3000)
     while device.in_flight:
         device.finish(-1)
     await uses
-    assert (looks, device.open_files) == ([], 0)
+    assert (scans, device.open_files) == ([], 0)
 
 
 async def test_leaving_a_handle_waits_for_a_stream_however_long_it_takes(path, cuda):

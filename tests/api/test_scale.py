@@ -8,7 +8,7 @@ pytestmark = [pytest.mark.scale, pytest.mark.timeout(1200)]
 
 PROGRAM = """
     import asyncio, functools, random, re, sys, time, numpy, gpuio
-    path, count, way, dice = sys.argv[1], int(sys.argv[2]), sys.argv[3], random.Random(0)
+    path, count, way, rng = sys.argv[1], int(sys.argv[2]), sys.argv[3], random.Random(0)
     out = numpy.zeros(count, numpy.uint8)
 
     def used():
@@ -19,8 +19,8 @@ PROGRAM = """
         async with gpuio.Context() as ctx, ctx.open(f"nvme://{path}") as handle:
             read = handle.read if way == "handle" else functools.partial(ctx.read, f"nvme://{path}")
             requests = [
-                read(out[at : at + 1], at, priority=dice.choice(list(gpuio.Priority)),
-                     timeout=dice.choice([None, dice.uniform(1e4, 1e5)]))
+                read(out[at : at + 1], at, priority=rng.choice(list(gpuio.Priority)),
+                     timeout=rng.choice([None, rng.uniform(1e4, 1e5)]))
                 for at in range(count)
             ]
             assert ctx.stats()["queue_depth"] == count
@@ -43,7 +43,7 @@ def test_a_million_queued_requests_cost_ten_times_what_a_tenth_of_them_do(path, 
         for count in (100_000, 1_000_000)
     )
     print(f"seconds and bytes for each request: {few} of 100,000, and {many} of 1,000,000")
-    assert many[0] < 3 * few[0]  # caches make some difference; a square would make ten
+    assert many[0] < 3 * few[0]  # Caches cost a little. A quadratic cost would make it ten.
     assert many[1] < 1.5 * few[1]
 
 
@@ -51,7 +51,7 @@ TENFOLD = """
     import re, sys, time, numpy as np, gpuio
     from tests.gpu import GpuArray
     path, count, remote = sys.argv[1], int(sys.argv[2]), sys.argv[3]
-    dice, new = np.random.default_rng(0), path + ".new"
+    rng, new = np.random.default_rng(0), path + ".new"
 
     def used():
         peak_kib = re.search("VmHWM:(.*)kB", open("/proc/self/status").read())[1]
@@ -64,18 +64,18 @@ TENFOLD = """
 """
 JOBS = {
     "read_many": (
-        "ctx.read_many(path, np.empty((count, 8), 'u1'), dice.integers(9e6, size=count))",
+        "ctx.read_many(path, np.empty((count, 8), 'u1'), rng.integers(9e6, size=count))",
         300_000,
     ),
     "rows to a GPU": (
-        "ctx.read_many(path, GpuArray(np.empty((count, 8), 'u1')), dice.integers(9e6, size=count))",
+        "ctx.read_many(path, GpuArray(np.empty((count, 8), 'u1')), rng.integers(9e6, size=count))",
         100_000,
     ),
     "remote rows": (
-        "ctx.read_many(remote, np.empty((count, 8), 'u1'), dice.integers(9e6, size=count))",
+        "ctx.read_many(remote, np.empty((count, 8), 'u1'), rng.integers(9e6, size=count))",
         100_000,
     ),
-    "fetch": ("ctx.array(path, (10**6, 8), 'u1')[dice.integers(10**6, size=count)]", 100_000),
+    "fetch": ("ctx.array(path, (10**6, 8), 'u1')[rng.integers(10**6, size=count)]", 100_000),
     "tensors": (
         "ctx.save(new, {str(n): np.ones(9) for n in range(count)}); ctx.load(new)",
         3000,

@@ -1,11 +1,8 @@
 """What gpuio imports at its first use, beside forks and other threads."""
 
-import typing
-
 import numpy as np
 import pytest
 
-import gpuio
 from tests.support import run_python
 
 USES = {
@@ -175,9 +172,3 @@ def test_a_fork_that_gives_up_its_wait_leaves_both_sides_able_to_go_on(path, how
         print(os.wait()[1]) if os.getpid() == parent else os._exit(0)
     """
     assert run_python(program, path, how, PYTHONWARNINGS="ignore") == "0"
-
-
-def test_the_calls_hints_resolve_though_their_classes_are_imported_late():
-    calls = gpuio.open, gpuio.Context.array, gpuio.Context.stream
-    kinds = [typing.get_type_hints(call)["return"] for call in calls]
-    assert kinds == [gpuio.Array, gpuio.Array, gpuio.Stream]

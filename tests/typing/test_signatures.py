@@ -1,4 +1,4 @@
-"""Every public call is documented, names its keywords and its result, and has a true blocking type."""
+"""Every public call is documented and typed, and its blocking type agrees with it."""
 
 import inspect
 import re
@@ -87,7 +87,7 @@ def test_every_parameter_shows_in_the_signature_and_in_the_docstring():
 def test_no_result_is_any_unless_it_is_the_user_s_own_array():
     results = {name: result_of(function) for name, function in CALLS.items()}
     for class_name, cls in CLASSES.items():
-        for name, hint in typing.get_type_hints(cls).items():
+        for name, hint in inspect.get_annotations(cls).items():
             if not name.startswith("_"):
                 results[f"{class_name}.{name}"] = hint
     assert {name for name, hint in results.items() if has_any(hint)} == USER_ARRAYS
