@@ -548,8 +548,8 @@ class Context(BaseContext):
             array: A contiguous array on a GPU or the host. If it is read-only, so is the region.
 
         Raises:
-            ValueError: The array is not contiguous, or the context is closed.
-            OSError: The name is taken, or its transport has no regions.
+            ValueError: The name is no region's, the array is strided, or the context is closed.
+            FileExistsError: A region has that name already.
         """
         self._check_open()
         allocation.expose(self._dispatcher, *self._dispatcher.resolve(source), array)

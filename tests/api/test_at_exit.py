@@ -8,6 +8,12 @@ import pytest
 from tests.support import MiB, run_python
 
 
+def run_as_a_script(program, folder):
+    """Run a program from a file, which a worker that is not forked from it can import."""
+    (script := folder / "script.py").write_text(textwrap.dedent(program))
+    return run_python("import runpy, sys; runpy.run_path(sys.argv[1], run_name='__main__')", script)
+
+
 def test_a_background_write_is_finished_when_the_program_ends(tmp_path):
     program = """
         import sys, gpuio
@@ -90,9 +96,27 @@ def test_a_background_save_is_finished_when_a_worker_ends(tmp_path, method, made
             worker.start(), worker.join()
             print(numpy.load(path).sum())
     """
-    (script := tmp_path / "script.py").write_text(textwrap.dedent(program))
-    launch = "import runpy, sys; runpy.run_path(sys.argv[1], run_name='__main__')"
-    assert run_python(launch, script) == str(20 << 20)
+    assert run_as_a_script(program, tmp_path) == str(20 << 20)
+
+
+def test_a_worker_ends_an_async_context_that_it_made_as_it_imported_the_main_module(tmp_path):
+    program = """
+        import asyncio, multiprocessing, sys, numpy, gpuio
+        ctx = gpuio.Context()
+
+        async def capture(path):
+            await ctx.save(path, numpy.ones(20 << 20, numpy.uint8)).captured
+
+        def work(path):
+            asyncio.new_event_loop().run_until_complete(capture(path))
+
+        if __name__ == "__main__":
+            path = sys.argv[1] + ".npy"
+            worker = multiprocessing.get_context("forkserver").Process(target=work, args=[path])
+            worker.start(), worker.join()
+            print(numpy.load(path).sum())
+    """
+    assert run_as_a_script(program, tmp_path) == str(20 << 20)
 
 
 def test_at_exit_contexts_close_after_the_application_s_handlers_and_before_finalizers(tmp_path):

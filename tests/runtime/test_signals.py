@@ -7,8 +7,7 @@ from tests.support import run_python
 
 def test_a_blocking_call_leaves_signals_as_the_application_set_them(path):
     program = """
-        import ctypes, signal, sys, gpuio
-        from concurrent.futures import Future
+        import ctypes, signal, sys, threading, gpuio
         from gpuio._runtime.signals import DeferSignals
 
         def flags():
@@ -25,12 +24,13 @@ def test_a_blocking_call_leaves_signals_as_the_application_set_them(path):
 
         def once(*_):
             signal.signal(signal.SIGINT, signal.SIG_DFL)
-            done.set_result(None)
+            lock.release()
 
+        (lock := threading.Lock()).acquire()
         signal.signal(signal.SIGINT, once)
         with DeferSignals() as signals:
             signal.raise_signal(signal.SIGINT)
-            signals.wait_for(done := Future())
+            signals.acquire(lock)
         print(signal.getsignal(signal.SIGINT) is signal.SIG_DFL)
     """
     assert run_python(program, path) == "True\nTrue"
