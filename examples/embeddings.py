@@ -18,7 +18,7 @@ BATCH, BATCHES = 4096, 40
 
 
 def make_table(ctx: gpuio.Context, path: str) -> None:
-    """Each element of a row is the row's number, so that any lookup can be checked."""
+    """Fill each row with its own number, so that any lookup can be checked."""
     with ctx.array(path, (ROWS, WIDTH), np.float32, mode="w+") as table:
         for start in range(0, ROWS, 1 << 15):
             table[start : start + (1 << 15)] = np.arange(start, start + (1 << 15))[:, None]
@@ -34,9 +34,9 @@ def main(path: str) -> None:
             seconds = 0.0
             for _ in range(BATCHES):
                 ids = by_popularity[random.zipf(1.2, BATCH) % ROWS]
-                began = time.perf_counter()
-                vectors = table[ids]  # ids may be on the GPU too
-                seconds += time.perf_counter() - began
+                started = time.perf_counter()
+                vectors = table[ids]  # The ids could be on the GPU too.
+                seconds += time.perf_counter() - started
                 if vectors[:, -1].tolist() != ids.tolist():
                     raise SystemExit("A lookup gave the wrong rows.")
 
@@ -45,7 +45,7 @@ def main(path: str) -> None:
             print(f"{BATCH * BATCHES / seconds / 1e6:.1f} M rows a second, {share:.0%} cached")
 
             trained = np.unique(ids)
-            table[trained] = table[trained] + 0.5  # durable once the block is left
+            table[trained] = table[trained] + 0.5  # This is durable once the block is left.
 
     if not (np.load(path, mmap_mode="r")[trained, 0] == trained + 0.5).all():
         raise SystemExit("The file lacks an update.")

@@ -19,7 +19,7 @@ CACHE_BYTES = "32MiB"
 KERNEL = """
 #include <gpuio/device.cuh>
 
-// A warp takes a node of this level, and its lanes take that node's edges.
+// Each warp takes a node of this level, and its threads share that node's edges.
 extern "C" __global__ void expand(gpuio::array<int> edges, const long long *starts, long long nodes,
                                   long long level, int *levels) {
     const long long thread = blockIdx.x * blockDim.x + threadIdx.x;
@@ -33,7 +33,7 @@ extern "C" __global__ void expand(gpuio::array<int> edges, const long long *star
 
 
 def make_graph(path: str, nodes: int) -> np.ndarray:
-    """Node i leads to edges[starts[i] : starts[i + 1]]. The edges go to the file."""
+    """Save the edges, and return `starts`. Node i leads to edges[starts[i] : starts[i + 1]]."""
     random = np.random.default_rng(0)
     starts = np.append(0, random.integers(1, 2 * MEAN_DEGREE, nodes).cumsum())
     np.save(path, random.integers(0, nodes, starts[-1], np.int32))
@@ -57,7 +57,7 @@ def search_on_the_gpu(edges: gpuio.Array, starts: np.ndarray) -> np.ndarray:
     starts, nodes = cupy.asarray(starts), len(starts) - 1
     levels = cupy.full(nodes, -1, np.int32)
     levels[0] = level = 0
-    with edges.kernel_view() as view:  # leaving it raises any read that failed
+    with edges.kernel_view() as view:  # Leaving the block raises the error of any read that failed.
         while (levels == level).any():
             expand((4096,), (256,), (view, starts, np.int64(nodes), np.int64(level), levels))
             level += 1
@@ -67,9 +67,9 @@ def search_on_the_gpu(edges: gpuio.Array, starts: np.ndarray) -> np.ndarray:
 def main(path: str) -> None:
     starts = make_graph(path, NODES)
     with gpuio.Context(cache_bytes=CACHE_BYTES) as ctx, ctx.array(path, device="cuda") as edges:
-        began = time.perf_counter()
+        started = time.perf_counter()
         levels = search_on_the_gpu(edges, starts)
-        seconds, faults = time.perf_counter() - began, ctx.stats()["cache"]["faults"]
+        seconds, faults = time.perf_counter() - started, ctx.stats()["cache"]["faults"]
     print(f"{edges.nbytes >> 20} MiB of edges, in a cache of {CACHE_BYTES}")
     print(f"{levels.max() + 1} levels in {seconds:.2f} s, with {faults:,} faults")
     if not np.array_equal(levels, search_on_the_host(path, starts)):

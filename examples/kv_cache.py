@@ -17,14 +17,14 @@ import numpy as np
 import gpuio
 
 LAYERS, BLOCK_BYTES = 4, 32 << 10
-SEQUENCES, BLOCKS_EACH = 24, 8  # 24 MiB in all, which fits a container's /dev/shm
+SEQUENCES, BLOCKS_EACH = 24, 8  # That is 24 MiB in all, which fits a container's /dev/shm.
 BLOCKS = SEQUENCES * BLOCKS_EACH
 SEQUENCE_BYTES = LAYERS * BLOCKS_EACH * BLOCK_BYTES
 ROUNDS = 30
 
 
 class Cache:
-    """A sequence's blocks are scattered over every layer on the GPU, and lie together elsewhere."""
+    """On the GPU, a sequence's blocks are scattered. In the other tiers they are contiguous."""
 
     def __init__(self, ctx: gpuio.Context, region: str, host: np.ndarray, path: str) -> None:
         self.ctx, self.region, self.host, self.path = ctx, region, host, path
@@ -44,9 +44,9 @@ class Cache:
         await self.ctx.write_many(
             self.region, self.layers, offsets, rows=rows, priority="background"
         )
-        self.compute(sequence, 0)  # as if another sequence had taken its blocks
-        at = sequence * SEQUENCE_BYTES
-        await self.ctx.write(self.path, self.host[sequence], at, priority="background")
+        self.compute(sequence, 0)  # Pretend that another sequence has taken its blocks.
+        offset = sequence * SEQUENCE_BYTES
+        await self.ctx.write(self.path, self.host[sequence], offset, priority="background")
 
     async def restore(self, sequence: int, source: str) -> None:
         offsets, rows = self.offsets[sequence], self.rows[sequence]
@@ -63,19 +63,19 @@ async def main(folder: str) -> None:
 
         latencies: dict[str, list[float]] = {region: [], path: []}
         halves, spilled = [range(0, SEQUENCES, 2), range(1, SEQUENCES, 2)], range(0)
-        for turn in range(1, ROUNDS + 1):
+        for step in range(1, ROUNDS + 1):
             async with asyncio.TaskGroup() as spills:
-                for sequence in halves[turn % 2]:
-                    cache.compute(sequence, sequence + turn)
+                for sequence in halves[step % 2]:
+                    cache.compute(sequence, sequence + step)
                     spills.create_task(cache.spill(sequence))
-                await asyncio.sleep(0)  # so that they are under way
+                await asyncio.sleep(0)  # Let the spills start.
                 for sequence in spilled:
-                    source, began = random.choice([region, path]), ctx.time()
+                    source, started = random.choice([region, path]), ctx.time()
                     await cache.restore(sequence, source)
-                    latencies[source].append(ctx.time() - began)
-            if not all(cache.holds(sequence, sequence + turn - 1) for sequence in spilled):
+                    latencies[source].append(ctx.time() - started)
+            if not all(cache.holds(sequence, sequence + step - 1) for sequence in spilled):
                 raise SystemExit("A sequence came back wrong.")
-            spilled = halves[turn % 2]
+            spilled = halves[step % 2]
 
     for tier, seconds in zip(("region", "file"), latencies.values(), strict=True):
         median, tail = (statistics.quantiles(seconds, n=20)[rank] * 1e3 for rank in (9, 18))

@@ -18,7 +18,7 @@ PROMPT = "The fastest way from a disk to a GPU is"
 
 
 def wait_in_each_layer(model: torch.nn.Module, loading: gpuio.Loading) -> list:
-    """Gives the hooks, which hold a module back until its own weights have come."""
+    """Add hooks that make each module wait until its own weights have loaded. Return them."""
 
     def hook(name: str, module: torch.nn.Module):
         own = [f"{name}.{key}" for key, _ in module.named_parameters(recurse=False)]

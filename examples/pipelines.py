@@ -22,18 +22,20 @@ PIPELINES = {
     "normal": lambda x: abs(x),
     "background": lambda x: x.clip(-1, 1),
 }
-WRITES_BEHIND = 2
+MAX_PENDING_WRITES = 2
 
 
 async def run(ctx: gpuio.Context, source: Path, priority: str) -> None:
-    began, writes = time.perf_counter(), collections.deque[gpuio.Request[int]]()
-    async with ctx.open(source.with_suffix(".out"), "w") as out:  # it appears only if it is whole
+    started, writes = time.perf_counter(), collections.deque[gpuio.Request[int]]()
+    # The output file appears only once it is whole.
+    async with ctx.open(source.with_suffix(".out"), "w") as out:
         async for chunk in ctx.stream(source, chunk_bytes="8MiB", priority=priority):
             result = PIPELINES[priority](chunk.data.view(np.float32))
-            writes.append(out.write(result, chunk.offset, priority=priority))  # follows the kernel
-            if len(writes) > WRITES_BEHIND:
+            # The write waits for the kernel that makes `result`.
+            writes.append(out.write(result, chunk.offset, priority=priority))
+            if len(writes) > MAX_PENDING_WRITES:
                 await writes.popleft()
-    print(f"{priority:>10}: done in {time.perf_counter() - began:.2f} s")
+    print(f"{priority:>10}: done in {time.perf_counter() - started:.2f} s")
 
 
 async def main(folder: Path) -> None:

@@ -1,6 +1,8 @@
-"""Read a file into a GPU buffer while urgent small reads pass it; without a GPU, into host memory.
+"""Read a file into a GPU buffer, and see a small urgent read overtake that large one.
 
-python examples/read_file.py [FILE]
+Without a GPU, it reads into host memory.
+
+    python examples/read_file.py [FILE]
 """
 
 import sys
@@ -32,15 +34,16 @@ def array_module() -> Any:
 async def show(ctx: gpuio.Context, path: Path, xp: Any) -> None:
     size = (await ctx.stat(path)).size
     whole, block = xp.zeros(size, np.uint8), xp.zeros(min(size, BLOCK_BYTES), np.uint8)
-    await ctx.read(path, whole)  # the first read also starts threads and pins staging memory
+    # The first reads also start threads and pin staging memory, so they are not timed.
+    await ctx.read(path, whole)
     await ctx.read(path, block)
 
-    began = time.perf_counter()
-    bulk = ctx.read(path, whole, priority="background")  # it is already queued
+    started = time.perf_counter()
+    bulk = ctx.read(path, whole, priority="background")  # This starts without an await.
     await ctx.read(path, block, priority="urgent", timeout=5)
-    urgent_s, moved = time.perf_counter() - began, bulk.transferred
+    urgent_s, moved = time.perf_counter() - started, bulk.transferred
     await bulk
-    seconds = time.perf_counter() - began
+    seconds = time.perf_counter() - started
 
     print(f"Read {size / 1e6:.0f} MB at {size / seconds / 1e9:.1f} GB/s.")
     print(f"An urgent read, sent after it, took {urgent_s * 1e3:.2f} ms.")

@@ -1,7 +1,7 @@
 """A web service that goes on answering, with urgent reads, while it swaps its model.
 
     GET  /score/<user>     reads the user's features from a file, and scores them
-    POST /model/<version>  loads that version in the background, and then takes it into use
+    POST /model/<version>  loads that version in the background, and then switches to it
 
 This program starts the service on loopback, and is its own client. It needs `pip install aiohttp`.
 
@@ -48,14 +48,14 @@ class Service:
         return web.json_response({"version": model["version"], "score": score})
 
 
-async def ask(client: ClientSession, user: int) -> tuple[int, float]:
-    """Gives the version that answered, and how long that took."""
-    began = time.perf_counter()
+async def request_score(client: ClientSession, user: int) -> tuple[int, float]:
+    """Return the version of the model that answered, and the seconds that the answer took."""
+    started = time.perf_counter()
     async with client.get(f"/score/{user}") as response:
         answer = await response.json()
     if answer["score"] != answer["version"] * user * WIDTH:
         raise SystemExit(f"User {user} got a wrong answer: {answer}")
-    return answer["version"], time.perf_counter() - began
+    return answer["version"], time.perf_counter() - started
 
 
 async def main(folder: Path) -> None:
@@ -79,16 +79,18 @@ async def main(folder: Path) -> None:
         try:
             await web.TCPSite(runner, "127.0.0.1", 0).start()
             async with ClientSession(f"http://127.0.0.1:{runner.addresses[0][1]}") as client:
-                answers = [await ask(client, 1)]
+                answers = [await request_score(client, 1)]
                 swapping = asyncio.ensure_future(client.post("/model/2"))
                 while not swapping.done():
-                    answers.append(await ask(client, len(answers) % USERS))
+                    answers.append(await request_score(client, len(answers) % USERS))
                 swapping.result().raise_for_status()
-                final, _ = await ask(client, 7)
+                final, _ = await request_score(client, 7)
         finally:
             await runner.cleanup()
-    waits = [seconds for _, seconds in answers[1:]]
-    print(f"{len(waits)} answers during the swap, in {np.median(waits) * 1e3:.1f} ms at the median")
+    latencies = [seconds for _, seconds in answers[1:]]
+    print(
+        f"{len(latencies)} answers during the swap, in {np.median(latencies) * 1e3:.1f} ms at the median"
+    )
     print(f"Version {answers[0][0]} served before it, and version {final} after.")
 
 

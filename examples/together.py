@@ -31,14 +31,14 @@ PERIOD_S, DEADLINE_S = 0.002, 0.05
 
 
 def descend(weights: Any, x: Any, y: Any) -> Any:
-    """One step of a linear model. Gives its loss, as an array, so that nothing waits for a GPU."""
+    """Take one step of gradient descent. Return the loss as an array, to avoid a GPU wait."""
     errors = x @ weights - y
     weights -= LEARNING_RATE * (errors @ x) / BATCH
     return (errors**2).mean()
 
 
 async def train(ctx: gpuio.Context, batches: Callable, weights: Any, checkpoint: Path) -> Any:
-    """Gives the last loss."""
+    """Train, saving checkpoints in the background. Return the last loss."""
     steps = itertools.count(1)
     for epoch in range(EPOCHS):
         async for x, y in batches(epoch=epoch):
@@ -52,11 +52,12 @@ async def train(ctx: gpuio.Context, batches: Callable, weights: Any, checkpoint:
 async def look_up(
     ctx: gpuio.Context, users: gpuio.Handle, rows: Any, until: asyncio.Future
 ) -> list[float]:
-    """Gives how long after it was due each answer came: infinity, if it missed its deadline."""
+    """Return how long after it was due each answer came, or infinity if it missed its deadline."""
 
     async def answer(user: int, due: float) -> float:
         row, deadline = rows[user], due + DEADLINE_S
-        try:  # No kernel uses the row, so the read need not wait for those that train.
+        try:
+            # No kernel uses the row, so the read need not wait for the training kernels.
             await users.read(
                 row, user * row.nbytes, priority="urgent", deadline=deadline, after="idle"
             )
@@ -81,8 +82,9 @@ async def main(folder: Path, server: str) -> None:
         weights, rows = ctx.empty(FEATURES, np.float32), ctx.empty((ROWS, FEATURES), np.float32)
         weights[:] = 0
 
-        # Whatever holds up the loop holds up its deadlines. So do first what is slow only once:
-        # compiling kernels, setting up routes, and for a large read, connecting and pinning.
+        # Anything that blocks the event loop delays the lookups. So first do everything that is
+        # slow only once: compiling kernels, setting up routes, and, for a large read, connecting
+        # and pinning.
         async for x, y in batches(epoch=0):
             descend(weights, x, y)
             break
@@ -93,18 +95,20 @@ async def main(folder: Path, server: str) -> None:
 
         loading = ctx.load(f"{server}/model.safetensors", priority="background")
         work = asyncio.gather(loading, train(ctx, batches, weights, checkpoint))
-        waits_s = await look_up(ctx, users, rows, until=work)
+        latencies_s = await look_up(ctx, users, rows, until=work)
         model, loss = await work
     async with gpuio.Context() as ctx:
         step = (await ctx.load(checkpoint))["step"]
 
     if any((layer != number).any() for number, layer in enumerate(model["layers"])):
         raise SystemExit("The model came wrong.")
-    if any(rows[user, 0] != user for user, seconds in enumerate(waits_s) if seconds < np.inf):
+    if any(rows[user, 0] != user for user, seconds in enumerate(latencies_s) if seconds < np.inf):
         raise SystemExit("A user got the row of another.")
-    kept = [seconds for seconds in waits_s if seconds <= DEADLINE_S]
-    print(f"{len(kept)} of {len(waits_s)} lookups kept their deadline of {DEADLINE_S * 1e3:g} ms.")
-    print(f"Half took under {np.median(waits_s) * 1e3:.1f} ms.")
+    on_time = [seconds for seconds in latencies_s if seconds <= DEADLINE_S]
+    print(
+        f"{len(on_time)} of {len(latencies_s)} lookups kept their deadline of {DEADLINE_S * 1e3:g} ms."
+    )
+    print(f"Half took under {np.median(latencies_s) * 1e3:.1f} ms.")
     print(f"The loss is {float(loss):.6f}, and the last checkpoint is of step {step}.")
     print(f"All {len(model['layers'])} layers came from the server.")
 
@@ -121,7 +125,7 @@ def prepare(folder: Path) -> None:
 
 @contextlib.contextmanager
 def serving(folder: Path) -> Iterator[str]:
-    """Gives the URL that the server prints."""
+    """Run `gpuio serve` on the folder, and yield its URL."""
     command = [sys.executable, "-m", "gpuio", "serve", folder, "--port", "0"]
     with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as server:
         try:

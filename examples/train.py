@@ -39,7 +39,8 @@ def train(ctx: gpuio.Context, folder: Path, resume_from: Path | None = None) -> 
             optimizer.zero_grad()
             loss.backward()
             if saving:
-                saving.captured.result()  # only now are the weights about to change
+                # The next step changes the weights, so the save must have copied them by now.
+                saving.captured.result()
             optimizer.step()
             if (step := step + 1) % CHECKPOINT_EVERY == 0:
                 state = {
@@ -59,7 +60,7 @@ def main(folder: Path) -> None:
     np.save(folder / "x.npy", x)
     np.save(folder / "y.npy", np.sin(x[:, :1]) + x[:, 1:2] * x[:, 2:3])
 
-    with gpuio.Context(device=DEVICE) as ctx:  # leaving it waits for the last checkpoint
+    with gpuio.Context(device=DEVICE) as ctx:  # Leaving the context waits for the last checkpoint.
         loss = train(ctx, folder)
     with gpuio.Context(device=DEVICE) as ctx:
         resumed = train(ctx, folder, folder / f"step-{2 * CHECKPOINT_EVERY}.safetensors")

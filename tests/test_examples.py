@@ -22,16 +22,16 @@ def test_three_pipelines_write_the_right_files():
 
 def test_a_service_answers_while_it_swaps_its_model():
     pytest.importorskip("aiohttp")
-    said = run("swap_model")
-    assert int(re.match(r"\d+", said)[0]) > 0 and said.endswith(
+    output = run("swap_model")
+    assert int(re.match(r"\d+", output)[0]) > 0 and output.endswith(
         "1 served before it, and version 2 after."
     )
 
 
 def test_a_load_and_a_training_loop_run_beside_urgent_reads():
     deadlines, _, *rest = run("together").splitlines()
-    kept, asked = map(int, re.match(r"(\d+) of (\d+) lookups kept", deadlines).groups())
-    assert 0 < kept <= asked  # how many depends on what else the machine is doing
+    on_time, sent = map(int, re.match(r"(\d+) of (\d+) lookups kept", deadlines).groups())
+    assert 0 < on_time <= sent  # How many are on time depends on the machine's load.
     assert rest == [
         "The loss is 0.000000, and the last checkpoint is of step 512.",
         "All 16 layers came from the server.",

@@ -15,7 +15,8 @@ pytestmark = [pytest.mark.wheel, pytest.mark.timeout(600)]
 
 PIP = '"an environment/bin/python" -m pip --quiet --disable-pip-version-check'
 
-# conda's Python is built on old headers, and has only what those had.
+# conda's Python is built against old system headers, so it lacks the newer constants and calls.
+# This program prints those that gpuio uses.
 NAMES_THAT_THE_PYTHON_LACKS = r"""
 import pathlib, re, gpuio
 source = "".join(file.read_text() for file in pathlib.Path(*gpuio.__path__).rglob("*.py"))
@@ -31,9 +32,9 @@ def shell(command, folder, **environment):
 
 
 @pytest.fixture(scope="module")
-def made(tmp_path_factory):
-    """A git repository of this tree, its sdist, and the wheel that was built from that."""
-    top = tmp_path_factory.mktemp("made")
+def distributions(tmp_path_factory):
+    """A folder with a git repository of this tree, its sdist, and the wheel built from that."""
+    top = tmp_path_factory.mktemp("distributions")
     script = """
         mkdir repository
         git -C "$ROOT" ls-files -z --cached --others --exclude-standard |
@@ -48,7 +49,7 @@ def made(tmp_path_factory):
 
 
 def install(what, folder, python=sys.executable):
-    """Gives the new environment's folder of programs."""
+    """Install into a new virtual environment, and return that environment's bin folder."""
     script = f'"$PYTHON" -m venv "an environment" && {PIP} install "$WHAT"'
     shell(script, folder, PYTHON=str(python), WHAT=str(what))
     return folder / "an environment/bin"
@@ -65,28 +66,28 @@ def python_of(version, folder):
 
 
 @pytest.fixture(scope="module")
-def environment(made, tmp_path_factory):
-    return install(*made.glob("*.whl"), tmp_path_factory.mktemp("wheel"))
+def environment(distributions, tmp_path_factory):
+    return install(*distributions.glob("*.whl"), tmp_path_factory.mktemp("wheel"))
 
 
 @pytest.mark.parametrize(
     ("form", "version"),
     [("whl", "3.11"), ("whl", "3.12"), ("whl", "3.13"), ("tar.gz", "3.13"), ("git", "3.12")],
 )
-def test_each_form_installs_and_does_the_main_job(made, tmp_path, path, form, version):
-    what = next(made.glob(f"*.{form}"), f"git+file://{made}/repository")
+def test_each_form_installs_and_does_the_main_job(distributions, tmp_path, path, form, version):
+    what = next(distributions.glob(f"*.{form}"), f"git+file://{distributions}/repository")
     programs = install(what, tmp_path, python_of(version, tmp_path))
-    said = run(programs / "python", ROOT / "examples/read_file.py", path)
-    assert said.endswith("Every byte matches the file.")
-    said = run(programs / "python", ROOT / "examples/together.py")
-    assert said.endswith("All 16 layers came from the server.")
+    output = run(programs / "python", ROOT / "examples/read_file.py", path)
+    assert output.endswith("Every byte matches the file.")
+    output = run(programs / "python", ROOT / "examples/together.py")
+    assert output.endswith("All 16 layers came from the server.")
     assert "Verdict" in run(programs / "gpuio", "doctor", tmp_path)
     assert run(programs / "python", "-c", NAMES_THAT_THE_PYTHON_LACKS) == "[]"
 
 
 @pytest.mark.parametrize("extra", ["cu12", "cu13"])
-def test_the_extras_resolve(made, environment, tmp_path, extra):
-    wanted, report = f"{next(made.glob('*.whl'))}[{extra}]", tmp_path / "report.json"
+def test_the_extras_resolve(distributions, environment, tmp_path, extra):
+    wanted, report = f"{next(distributions.glob('*.whl'))}[{extra}]", tmp_path / "report.json"
     script = f'{PIP} install --dry-run --report "$REPORT" "$WANTED"'
     shell(script, environment.parents[1], WANTED=wanted, REPORT=str(report))
     names = {each["metadata"]["name"] for each in json.loads(report.read_text())["install"]}
@@ -98,7 +99,7 @@ def examples(tmp_path):
     return shutil.copytree(ROOT / "examples/c", tmp_path / "examples")
 
 
-def expect_both_to_work(folder, path, content):
+def expect_both_examples_to_work(folder, path, content):
     assert run(folder / "checksum", path) == f"{content.size} bytes, whose sum is {content.sum()}"
     assert run(folder / "table", "table.bin").splitlines() == [
         "The last row is 699993; 12800000 bytes came behind it.",
@@ -112,13 +113,13 @@ def test_the_examples_build_with_the_printed_flags(environment, examples, path, 
         eval "c++ $(gpuio config --cflags) table.cpp $(gpuio config --libs) -o table"
     """
     shell(script, examples, PATH=f"{environment}:{os.environ['PATH']}")
-    expect_both_to_work(examples, path, content)
+    expect_both_examples_to_work(examples, path, content)
 
 
 def test_the_examples_build_with_cmake(environment, examples, path, content):
     script = 'cmake -B build -Dgpuio_DIR="$(gpuio config --cmake-dir)" && cmake --build build'
     shell(script, examples, PATH=f"{environment}:{os.environ['PATH']}")
-    expect_both_to_work(examples / "build", path, content)
+    expect_both_examples_to_work(examples / "build", path, content)
 
 
 def test_the_commands_work_with_no_extra(environment, tmp_path):

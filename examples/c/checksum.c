@@ -1,4 +1,4 @@
-/* Sums a file's bytes, with the next block on its way while one is added up.
+/* Sums a file's bytes, reading the next block while it adds up the current one.
  *
  *     cc checksum.c $(gpuio config) -o checksum && ./checksum FILE_OR_URI */
 #include <gpuio.h>
@@ -29,10 +29,10 @@ int main(int count, char **arguments) {
     gpuio_request_t request;
     uint64_t offset = 0, sum = 0;
     check(gpuio_read_async(context, file, 0, blocks[0], BLOCK_BYTES, &options, &request));
-    for (int64_t arrived, turn = 0; (arrived = check(gpuio_wait(request))); turn = !turn) {
+    for (int64_t arrived, current = 0; (arrived = check(gpuio_wait(request))); current = !current) {
         offset += arrived;
-        check(gpuio_read_async(context, file, offset, blocks[!turn], BLOCK_BYTES, &options, &request));
-        for (int64_t i = 0; i < arrived; i++) sum += blocks[turn][i];
+        check(gpuio_read_async(context, file, offset, blocks[!current], BLOCK_BYTES, &options, &request));
+        for (int64_t i = 0; i < arrived; i++) sum += blocks[current][i];
     }
     printf("%" PRIu64 " bytes, whose sum is %" PRIu64 "\n", offset, sum);
 

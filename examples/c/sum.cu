@@ -1,4 +1,5 @@
-// Sums a file's 32-bit words on the GPU twice: read whole, and by a kernel that fetches as it goes.
+// Sums a file's 32-bit words on the GPU in two ways: after reading the whole file, and with a
+// kernel that fetches the words as it uses them.
 //
 //     nvcc -arch=native sum.cu $(gpuio config) -o sum && ./sum FILE_OR_URI
 #include <cstdio>
@@ -6,10 +7,10 @@
 #include <gpuio/device.cuh>
 
 template <class Words> __global__ void sum(Words words, long long count, unsigned long long *total) {
-    unsigned long long own = 0;
+    unsigned long long partial = 0;
     for (long long i = blockIdx.x * blockDim.x + threadIdx.x; i < count; i += gridDim.x * blockDim.x)
-        own += words[i];
-    atomicAdd(total, own);
+        partial += words[i];
+    atomicAdd(total, partial);
 }
 
 static void check(cudaError_t status) {
@@ -42,7 +43,7 @@ int main(int arguments, char **argument) try {
     gpuio::proxy<unsigned> proxy = context.proxy<unsigned>(argument[1], count);
     gpuio::view<unsigned> view = proxy.view();
     const unsigned long long fetched = sum_of(view.array(), count);
-    view.end(); // throws if a fetch failed
+    view.end(); // This throws if a fetch failed.
     std::printf("On demand: %llu\n", fetched);
 } catch (const std::exception &error) {
     std::fprintf(stderr, "sum: %s\n", error.what());

@@ -19,11 +19,11 @@ int main(int count, char **arguments) try {
     for (size_t i = 0; i < rows.size(); i++) rows[i].id = 7 * static_cast<int64_t>(i);
 
     gpuio::config config;
-    config.device = "cpu"; // where a proxy prefetches to
+    config.device = "cpu"; // Proxies prefetch to this device.
     gpuio::context context(config);
-    gpuio::file made = context.create(uri, bytes);
-    made.write(0, rows.data(), bytes);
-    made.close(); // only now does it have the name
+    gpuio::file created = context.create(uri, bytes);
+    created.write(0, rows.data(), bytes);
+    created.close(); // The file takes its name only now.
 
     gpuio::file file = context.open(uri);
     gpuio::request all = file.read_async(0, copy.data(), bytes, gpuio::options(GPUIO_BACKGROUND));

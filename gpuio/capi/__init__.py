@@ -1,10 +1,12 @@
-"""The C API: libgpuio, and the Python that it calls. Its headers are in gpuio/include.
+"""The C API: libgpuio, and the Python code that it calls. Its headers are in gpuio/include.
 
-- csrc/        the library, which finds or joins an interpreter and passes each call on
-- _bridge.py   where those calls arrive
-- _calls.py    what each does
-- _objects.py  what each kind of handle stands for
-- _errors.py  exceptions as negative errnos
+Only the command line imports this package. It may import the public API and the layers below.
+
+- csrc/        the library, which starts or joins an interpreter and passes each call on
+- _bridge.py   the entry point that the library imports
+- _calls.py    one function for each call of the library
+- _objects.py  the objects that C's handles stand for
+- _errors.py   turns exceptions into negative errnos
 - cmake/       the package for `find_package(gpuio)`
 """
 

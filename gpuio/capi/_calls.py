@@ -1,4 +1,8 @@
-"""What each function of gpuio.h does. Pointers and handles are numbers, and text is bytes."""
+"""One function for each call of gpuio.h. csrc/api.c calls them by name.
+
+Pointers and handles arrive as integers, and text as bytes. A function that creates an object is
+given its `new_handle` by C. Change BRIDGE_VERSION whenever a name or an argument here changes.
+"""
 
 import contextlib
 import ctypes
@@ -12,19 +16,22 @@ from collections.abc import Callable
 from typing import Any
 
 import gpuio
+from gpuio._api import core_of, open_file_of
 from gpuio._base.errors import ClosedError
-from gpuio.capi._errors import Refusal, describe
-from gpuio.capi._objects import File, Pending, Proxy, Session, is_in_a_callback
+from gpuio.capi._errors import ErrnoError, errno_and_message
+from gpuio.capi._objects import CContext, CFile, CProxy, CRequest, is_callback_thread
 from gpuio.device import HOST, _gpu, gpu_named
 from gpuio.device._buffers import span
 from gpuio.device._streams import LEGACY_STREAM
 from gpuio.device._vendors import name_of
 
+# These mirror the enums of gpuio.h.
 DURABLE, PARTIAL, IDLE, WRITABLE, UNCHECKED = 1, 2, 4, 8, 16
 PRIORITIES = dict(enumerate(["normal", "urgent", "background"]))
 
 
-def init(number: int, *config: Any) -> None:
+def init(new_handle: int, *config: Any) -> None:
+    """Make a context. A field of the config that is zero or NULL keeps its default."""
     names = "engine", "device", "token", "staging_bytes", "cache_bytes", "threads", "stall_timeout"
     options: dict[str, Any] = {
         name: os.fsdecode(value) if isinstance(value, bytes) else value
@@ -32,31 +39,34 @@ def init(number: int, *config: Any) -> None:
         if value
     }
     ctx = gpuio.Context(blocking=True, **options)
-    Session(ctx, ctx._dispatcher.options.device).publish(number)
+    CContext(ctx, core_of(ctx).options.device).register(new_handle)
 
 
 def finalize(context: int) -> None:
-    if is_in_a_callback():
-        raise Refusal(errno.EDEADLK, "a callback cannot end a context, which waits for callbacks")
-    Session.take(context).close()
+    if is_callback_thread():
+        raise ErrnoError(
+            errno.EDEADLK, "a callback cannot end a context, which waits for callbacks"
+        )
+    CContext.take(context).close()
 
 
 def stats(context: int, address: int, nbytes: int) -> int:
-    text = json.dumps(Session.at(context).ctx.stats()).encode()
+    """Copy the statistics as `snprintf` would, and return their whole length."""
+    text = json.dumps(CContext.lookup(context).ctx.stats()).encode()
     if nbytes:
-        _put(address, text[: nbytes - 1] + b"\0")
+        _copy_to(address, text[: nbytes - 1] + b"\0")
     return len(text)
 
 
-def open(context: int, uri: bytes | None, number: int) -> None:
-    session = Session.at(context)
-    File(session, session.ctx.open(_text(uri)), is_writable=False).publish(number)
+def open(context: int, uri: bytes | None, new_handle: int) -> None:
+    owner = CContext.lookup(context)
+    CFile(owner, owner.ctx.open(_decode_uri(uri)), is_writable=False).register(new_handle)
 
 
-def create(context: int, uri: bytes | None, nbytes: int, flags: int, number: int) -> None:
-    session, source = Session.at(context), _text(uri)
-    ctx, durable = session.ctx, bool(_known(flags, DURABLE))
-    if ctx._dispatcher.resolve(source)[1].fixed_size:
+def create(context: int, uri: bytes | None, nbytes: int, flags: int, new_handle: int) -> None:
+    owner, source = CContext.lookup(context), _decode_uri(uri)
+    ctx, durable = owner.ctx, bool(_check_flags(flags, DURABLE))
+    if core_of(ctx).resolve(source)[1].fixed_size:
         ctx.map(source, nbytes, create=True, framework="numpy")
         handle = ctx.open(source, "r+", durable=durable)
     else:
@@ -65,46 +75,46 @@ def create(context: int, uri: bytes | None, nbytes: int, flags: int, number: int
             if nbytes:
                 handle.write(b"\0", nbytes - 1)
         except BaseException:
-            handle._close(abandon=True)
+            open_file_of(handle).close(abandon=True)
             raise
-    File(session, handle, is_writable=True).publish(number)
+    CFile(owner, handle, is_writable=True).register(new_handle)
 
 
 def close(context: int, handle: int, discard: bool) -> None:
-    File.of(context, handle)  # raises if it is another context's
-    File.take(handle).close(discard)
+    CFile.lookup_in(context, handle)  # This raises if the file is another context's.
+    CFile.take(handle).close(discard)
 
 
 def size(context: int, handle: int) -> int:
-    return int(File.of(context, handle).reader.stat().size)
+    return int(CFile.lookup_in(context, handle).reader.stat().size)
 
 
-def spoil(context: int, handle: int, code: int, why: bytes) -> None:
-    """For a write that the library itself refuses."""
-    _spoil(context, handle, Refusal(code, os.fsdecode(why)))
+def note_refused_write(context: int, handle: int, code: int, why: bytes) -> None:
+    """Record a write that the library refused without calling `submit`."""
+    _note_refused_write(context, handle, ErrnoError(code, os.fsdecode(why)))
 
 
-def _spoiling(call: Callable[..., int | None]) -> Callable[..., int | None]:
-    """A write that is refused spoils a file that is being created, as one that fails does."""
+def _noting_refused_writes(call: Callable[..., int | None]) -> Callable[..., int | None]:
+    """Decorate a call so that a write that it refuses keeps a new file from taking its name."""
 
-    def watched(context: int, handle: int, write: bool, *rest: Any) -> int | None:
+    def wrapper(context: int, handle: int, write: bool, *rest: Any) -> int | None:
         try:
             return call(context, handle, write, *rest)
         except Exception as error:
             if write:
-                _spoil(context, handle, error)
+                _note_refused_write(context, handle, error)
             raise
 
-    return watched
+    return wrapper
 
 
-@_spoiling
+@_noting_refused_writes
 def transfer(context: int, handle: int, write: bool, offset: int, address: int, nbytes: int) -> int:
-    file, buffer = File.of(context, handle), _memory(address, nbytes)
+    file, buffer = CFile.lookup_in(context, handle), _as_buffer(address, nbytes)
     return int(file.writer.write(buffer, offset) if write else file.reader.read(buffer, offset))
 
 
-@_spoiling
+@_noting_refused_writes
 def submit(
     context: int,
     handle: int,
@@ -112,15 +122,16 @@ def submit(
     offset: int,
     address: int,
     nbytes: int,
-    how: tuple[int, int, float, int, int, int],
-    number: int,
+    c_options: tuple[int, int, float, int, int, int],
+    new_handle: int,
 ) -> None:
-    file, buffer = File.of(context, handle), _memory(address, nbytes)
-    priority, flags, deadline, stream, callback, user_data = how
+    """Queue a read or a write. `c_options` has the fields of gpuio_options_t after its size."""
+    file, buffer = CFile.lookup_in(context, handle), _as_buffer(address, nbytes)
+    priority, flags, deadline, stream, callback, user_data = c_options
     if priority not in PRIORITIES:
         raise ValueError(f"the priority {priority} is not GPUIO_NORMAL, _URGENT or _BACKGROUND")
     options: dict[str, Any] = {"priority": PRIORITIES[priority], "deadline": deadline or None}
-    if _known(flags, IDLE | (DURABLE if write else PARTIAL)) & IDLE:
+    if _check_flags(flags, IDLE | (DURABLE if write else PARTIAL)) & IDLE:
         options["after"] = "idle"
     elif stream:
         gpu = _gpu.locate(address)[1]
@@ -129,21 +140,21 @@ def submit(
             __cuda_stream__=lambda: (0, stream), device_id=device
         )
     options["durable" if write else "partial"] = bool(flags & (DURABLE | PARTIAL))
-    begin = file.writer.write if write else file.reader.read
-    pending = Pending(file.session, number, callback, user_data)
-    pending.start(lambda: begin(buffer, offset, wait=False, **options))
+    transfer_call = file.writer.write if write else file.reader.read
+    c_request = CRequest(file.owner, new_handle, callback, user_data)
+    c_request.start(lambda: transfer_call(buffer, offset, wait=False, **options))
 
 
 def wait(request: int, seconds: float) -> int:
-    pending = Pending.at(request)
+    c_request = CRequest.lookup(request)
     if math.isnan(seconds):
         raise ValueError("seconds must be a number, not NaN")
-    return pending.wait(None if seconds > threading.TIMEOUT_MAX else max(seconds, 0))
+    return c_request.wait(None if seconds > threading.TIMEOUT_MAX else max(seconds, 0))
 
 
 def cancel(request: int) -> None:
-    if not Pending.at(request).request.cancel():
-        raise Refusal(errno.EALREADY, "it is too late to cancel the request")
+    if not CRequest.lookup(request).request.cancel():
+        raise ErrnoError(errno.EALREADY, "it is too late to cancel the request")
 
 
 def proxy_create(
@@ -153,19 +164,19 @@ def proxy_create(
     count: int,
     offset: int,
     flags: int,
-    number: int,
+    new_handle: int,
 ) -> None:
-    session = Session.at(context)
+    owner = CContext.lookup(context)
     if not element_bytes:
         raise ValueError("an element must have at least one byte")
-    try:  # Python's default would be the host where there is no CuPy
-        device = session.device or name_of(gpu_named(None))
+    try:  # A context's own default is the host if CuPy is absent, but C has GPUs without CuPy.
+        device = owner.device or name_of(gpu_named(None))
     except gpuio.UnavailableError:
         device = "cpu"
-    mode: Any = "r+" if _known(flags, WRITABLE | UNCHECKED) & WRITABLE else "r"
+    mode: Any = "r+" if _check_flags(flags, WRITABLE | UNCHECKED) & WRITABLE else "r"
     shape = count, element_bytes
-    array = session.ctx.array(
-        _text(uri),
+    array = owner.ctx.array(
+        _decode_uri(uri),
         shape,
         "u1",
         offset,
@@ -173,82 +184,88 @@ def proxy_create(
         device=device,
         check_changes=not flags & UNCHECKED,
     )
-    Proxy(session, array, is_writable=mode == "r+").publish(number)
+    CProxy(owner, array, is_writable=mode == "r+").register(new_handle)
 
 
-def proxy_destroy(number: int) -> None:
-    proxy = Proxy.take(number)
+def proxy_destroy(handle: int) -> None:
+    proxy = CProxy.take(handle)
     try:
         proxy.end_view()
     finally:
         proxy.array.close()
 
 
-def proxy_prefetch(number: int, start: int, count: int) -> None:
-    proxy = Proxy.at(number)
+def proxy_prefetch(handle: int, start: int, count: int) -> None:
+    proxy = CProxy.lookup(handle)
     proxy.array.prefetch(proxy.rows(start, count).start, count)
 
 
-def proxy_sync(number: int) -> None:
-    Proxy.at(number).array.sync()
+def proxy_sync(handle: int) -> None:
+    CProxy.lookup(handle).array.sync()
 
 
-def proxy_read(number: int, start: int, count: int, address: int) -> None:
-    proxy = Proxy.at(number)
-    proxy.array.fetch(proxy.rows(start, count), _memory(address, count, proxy.array.shape[1]))
+def proxy_read(handle: int, start: int, count: int, address: int) -> None:
+    proxy = CProxy.lookup(handle)
+    proxy.array.fetch(proxy.rows(start, count), _as_buffer(address, count, proxy.array.shape[1]))
 
 
-def proxy_write(number: int, start: int, count: int, address: int) -> None:
-    proxy = Proxy.at(number)
+def proxy_write(handle: int, start: int, count: int, address: int) -> None:
+    proxy = CProxy.lookup(handle)
     if not proxy.is_writable:
-        raise Refusal(errno.EPERM, "the proxy is read-only: create it with GPUIO_WRITABLE")
-    proxy.array.store(proxy.rows(start, count), _memory(address, count, proxy.array.shape[1]))
+        raise ErrnoError(errno.EPERM, "the proxy is read-only: create it with GPUIO_WRITABLE")
+    proxy.array.store(proxy.rows(start, count), _as_buffer(address, count, proxy.array.shape[1]))
 
 
-def proxy_gather(number: int, indices: int, count: int, address: int) -> None:
-    array = Proxy.at(number).array
-    array.fetch(_memory(indices, count, typestr="<i8"), _memory(address, count, array.shape[1]))
+def proxy_gather(handle: int, indices: int, count: int, address: int) -> None:
+    array = CProxy.lookup(handle).array
+    array.fetch(
+        _as_buffer(indices, count, typestr="<i8"), _as_buffer(address, count, array.shape[1])
+    )
 
 
-def proxy_begin_view(number: int, address: int, nbytes: int) -> None:
-    proxy = Proxy.at(number)
-    _put(address, b"" if proxy.has_view else bytes(nbytes))  # it may be that view's own
-    _put(address, proxy.begin_view())
+def proxy_begin_view(handle: int, address: int, nbytes: int) -> None:
+    proxy = CProxy.lookup(handle)
+    # Zero the struct in case this fails, unless it may hold the view that is already open.
+    _copy_to(address, b"" if proxy.has_view else bytes(nbytes))
+    _copy_to(address, proxy.begin_view())
 
 
-def proxy_end_view(number: int) -> None:
-    if not Proxy.at(number).end_view():
+def proxy_end_view(handle: int) -> None:
+    if not CProxy.lookup(handle).end_view():
         raise ValueError("the proxy has no view")
 
 
-def _spoil(context: int, handle: int, error: Exception) -> None:
+def _note_refused_write(context: int, handle: int, error: Exception) -> None:
     with contextlib.suppress(ClosedError):
-        file = File.of(context, handle)
-        file.refusal = file.refusal or describe(error)
+        file = CFile.lookup_in(context, handle)
+        file.refused_write = file.refused_write or errno_and_message(error)
 
 
-def _text(uri: bytes | None) -> str:
+def _decode_uri(uri: bytes | None) -> str:
     if uri is None:
         raise ValueError("the URI is NULL")
     return os.fsdecode(uri)
 
 
-def _known(flags: int, allowed: int) -> int:
+def _check_flags(flags: int, allowed: int) -> int:
+    """Return `flags`, or raise if it has a bit that is not in `allowed`."""
     if flags & ~allowed:
         raise ValueError(f"the flag {flags & ~allowed:#x} means nothing to this call")
     return flags
 
 
-def _memory(address: int, *shape: int, typestr: str = "|u1") -> Any:
+def _as_buffer(address: int, *shape: int, typestr: str = "|u1") -> Any:
+    """Wrap C's memory as a buffer whose transfers follow CUDA's default stream."""
     if not address and all(shape):
-        raise Refusal(errno.EFAULT, "the pointer is NULL")
+        raise ErrnoError(errno.EFAULT, "the pointer is NULL")
     if math.prod(shape) >> 63:
         raise ValueError(f"no memory is {math.prod(shape)} long: was the size negative?")
-    is_cuda_s = all(shape) and _gpu.locate(address)[1] != HOST  # pinned memory too
-    return span(address, shape, is_cuda_s, typestr, stream=LEGACY_STREAM)
+    # This is true of pinned host memory too.
+    is_cuda_memory = all(shape) and _gpu.locate(address)[1] != HOST
+    return span(address, shape, is_cuda_memory, typestr, stream=LEGACY_STREAM)
 
 
-def _put(address: int, data: bytes) -> None:
+def _copy_to(address: int, data: bytes) -> None:
     if not address:
-        raise Refusal(errno.EFAULT, "the pointer is NULL")
+        raise ErrnoError(errno.EFAULT, "the pointer is NULL")
     ctypes.memmove(address, data, len(data))

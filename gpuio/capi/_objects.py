@@ -1,4 +1,8 @@
-"""What each kind of handle stands for."""
+"""The objects that C's handles stand for.
+
+A handle is a number that csrc/api.c makes up and never uses again. This module's table maps it to
+its object, so a stale or mistaken handle is an error and not a crash.
+"""
 
 import contextlib
 import errno
@@ -7,68 +11,78 @@ from collections.abc import Callable, Iterable
 from typing import Any, ClassVar, Self
 
 import gpuio
+from gpuio._api import core_of, open_file_of
 from gpuio._base.errors import ClosedError
 from gpuio._core.operation import Operation
 from gpuio._core.request import BlockingRequest
 from gpuio._runtime.fork import after_fork
 from gpuio._runtime.thread_pool import Errands
 from gpuio.arrays import KernelView
-from gpuio.capi._errors import Refusal, answer_of
+from gpuio.capi._errors import ErrnoError, call_for_c
 from gpuio.device import _reclaimer
 
-_objects: dict[int, "Object"] = {}
-_thread = threading.local()
+_objects: dict[int, "CObject"] = {}
+_thread_state = threading.local()
 
 after_fork(_objects.clear)
 
 
-def numbers_of(kind: type["Object"], session: "Session | None" = None) -> list[int]:
+def handles_of(kind: type["CObject"], owner: "CContext | None" = None) -> list[int]:
+    """Return the handles of all objects of a kind, or only of those that `owner` has."""
     return [
-        number
-        for number, found in _objects.copy().items()
-        if isinstance(found, kind) and session in (None, found.session)
+        handle
+        for handle, found in _objects.copy().items()
+        if isinstance(found, kind) and owner in (None, found.owner)
     ]
 
 
-def is_in_a_callback() -> bool:
-    return getattr(_thread, "runs_callbacks", False)
+def is_callback_thread() -> bool:
+    return getattr(_thread_state, "runs_callbacks", False)
 
 
-class Object:
-    noun: ClassVar[str]
-    session: "Session"
+class CObject:
+    """Something that C holds a handle to."""
+
+    kind_name: ClassVar[str]
+    """What error messages call it."""
+    owner: "CContext"
+    """The context that it was made from. Closing that context closes its handle."""
 
     @classmethod
-    def at(cls, number: int) -> Self:
-        found = _objects.get(number)
+    def lookup(cls, handle: int) -> Self:
+        """Return the object, or raise ClosedError if the handle is not an open one of this kind."""
+        found = _objects.get(handle)
         if not isinstance(found, cls):
-            state = "NULL" if not number else f"a {found.noun}" if found else "closed"
-            raise ClosedError(f"the {cls.noun} is {state}")
+            state = "NULL" if not handle else f"a {found.kind_name}" if found else "closed"
+            raise ClosedError(f"the {cls.kind_name} is {state}")
         return found
 
     @classmethod
-    def take(cls, number: int) -> Self:
-        """Of several threads only one gets it, and the others find it closed."""
-        found = cls.at(number)
-        return found if _objects.pop(number, None) else cls.at(number)
+    def take(cls, handle: int) -> Self:
+        """Look an object up and close its handle. If several threads race, only one succeeds."""
+        found = cls.lookup(handle)
+        return found if _objects.pop(handle, None) else cls.lookup(handle)
 
-    def publish(self, number: int) -> None:
-        with self.session.lock:
-            self.session.check_open()
-            _objects[number] = self
+    def register(self, handle: int) -> None:
+        """Make the handle valid, unless the context has been closed meanwhile."""
+        with self.owner.lock:
+            self.owner.check_open()
+            _objects[handle] = self
 
 
-class Session(Object):
-    noun = "context"
+class CContext(CObject):
+    """A gpuio_context_t: a blocking context, and the thread that runs C's callbacks."""
+
+    kind_name = "context"
 
     def __init__(self, ctx: gpuio.Context, device: str | None) -> None:
-        self.session = self
+        self.owner = self
         self.ctx = ctx
         self.device = device
         self.lock = threading.Lock()
-        self.callbacks = Errands(1)
-        self.owed: set[Pending] = set()
-        """Those whose callbacks have yet to return."""
+        self.callback_thread = Errands(1)
+        self.awaiting_callback: set[CRequest] = set()
+        """The requests whose callbacks have yet to return."""
         self._is_open = True
 
     def check_open(self) -> None:
@@ -81,129 +95,151 @@ class Session(Object):
         try:
             self.ctx.close()
         except ClosedError as error:  # A file that was being created has been discarded.
-            raise Refusal(errno.ECANCELED, str(error)) from None
+            raise ErrnoError(errno.ECANCELED, str(error)) from None
         finally:
-            for pending in self.owed.copy():
-                pending.called_back.wait()
-            self.callbacks.close()
-            for number in numbers_of(Object, self):
-                _objects.pop(number, None)
-            _reclaimer.catch_up()  # C's `exit` would tear the driver down under it
-            self.refuse_if_stuck(self.ctx._dispatcher.stalls.targets.values())
+            for c_request in self.awaiting_callback.copy():
+                c_request.called_back.wait()
+            self.callback_thread.close()
+            for handle in handles_of(CObject, self):
+                _objects.pop(handle, None)
+            # C's `exit` must not tear the driver down while GPU memory is being freed.
+            _reclaimer.catch_up()
+            self.raise_if_stalled(core_of(self.ctx).stalls.targets.values())
 
-    def refuse_if_stuck(self, groups: Iterable[set[Operation]]) -> None:
-        """Even for a stall that C has been told of: any other result of a close would say that
-        its buffers are free."""
-        with self.ctx._dispatcher.lock:
-            stuck = [op.source for group in groups for op in group if op.is_stalled]
-        if stuck:
-            raise gpuio.StalledError(f"{stuck[0]} does not answer, and may still touch a buffer")
+    def raise_if_stalled(self, operation_sets: Iterable[set[Operation]]) -> None:
+        """Raise if any of the operations has stalled, even if C has been told of that before.
+
+        Any other result of a close would tell C that all of its buffers are free.
+        """
+        with core_of(self.ctx).lock:
+            stalled = [op.source for ops in operation_sets for op in ops if op.is_stalled]
+        if stalled:
+            raise gpuio.StalledError(f"{stalled[0]} does not answer, and may still touch a buffer")
 
 
-class File(Object):
-    """Opening for writing has its costs (an overlay copies the whole file), so that is put off."""
+class CFile(CObject):
+    """A gpuio_handle_t.
 
-    noun = "handle"
+    It is opened for writing only at its first write, because that can be costly: an overlay file
+    system copies the whole file.
+    """
 
-    def __init__(self, session: Session, reader: gpuio.Handle, is_writable: bool) -> None:
-        self.session = session
+    kind_name = "handle"
+
+    def __init__(self, owner: CContext, reader: gpuio.Handle, is_writable: bool) -> None:
+        self.owner = owner
         self.reader = reader
-        self.refusal: tuple[int, str] | None = None
+        self.refused_write: tuple[int, str] | None = None
         """The errno and the message of the first write that was refused."""
         self._writer = reader if is_writable else None
         self._lock = threading.Lock()
 
     @classmethod
-    def of(cls, context: int, number: int) -> Self:
-        session, file = Session.at(context), cls.at(number)
-        if file.session is not session:
+    def lookup_in(cls, context: int, handle: int) -> Self:
+        """Look a file up, and check that it belongs to the context."""
+        owner, file = CContext.lookup(context), cls.lookup(handle)
+        if file.owner is not owner:
             raise ClosedError("the handle is another context's")
         return file
 
     @property
     def writer(self) -> gpuio.Handle:
+        """The handle for writes. Opening it fails with ESTALE if the name is another file's now."""
         with self._lock:
             if not self._writer:
-                source, identity = self.reader._file.source, self.reader._file.file.identity()
-                with contextlib.ExitStack() as unless_the_same:
-                    writer = unless_the_same.enter_context(self.session.ctx.open(source, "r+"))  # type: ignore[arg-type]
-                    if writer._file.file.identity() != identity:
+                opened = open_file_of(self.reader)
+                source, identity = opened.source, opened.file.identity()
+                with contextlib.ExitStack() as on_failure:
+                    writer = on_failure.enter_context(self.owner.ctx.open(source, "r+"))  # type: ignore[arg-type]
+                    if open_file_of(writer).file.identity() != identity:
                         raise OSError(errno.ESTALE, "It was replaced: open it again", source.text)
-                    unless_the_same.pop_all()
+                    on_failure.pop_all()
                 self._writer = writer
             return self._writer
 
     def close(self, discard: bool) -> None:
-        group, name = self.reader._file.operations, self.reader._file.source.text
-        refusal = self.refusal if group.needs_every_write and not discard else None
+        """Close it. A new file takes its name unless `discard` is set or a write went wrong."""
+        opened = open_file_of(self.reader)
+        inflight, name = opened.operations, opened.source.text
+        refused = self.refused_write if inflight.needs_every_write and not discard else None
         with self._lock:
-            handles = {self.reader, self._writer or self.reader}
+            files = {opened, open_file_of(self._writer or self.reader)}
             try:
-                with contextlib.ExitStack() as both:
-                    for handle in handles:
-                        both.callback(handle._close, abandon=discard or bool(refusal))
+                with contextlib.ExitStack() as stack:
+                    for file in files:
+                        stack.callback(file.close, abandon=discard or bool(refused))
             except ClosedError as error:
                 raise (
-                    Refusal(errno.ECANCELED, str(error)) if group.first_failed_write else error
+                    ErrnoError(errno.ECANCELED, str(error))
+                    if inflight.first_failed_write
+                    else error
                 ) from None
             finally:
-                self.session.refuse_if_stuck(handle._file.operations for handle in handles)
-        if refusal:
-            raise Refusal(refusal[0], f"{name} was not created, as a write failed: {refusal[1]}")
+                self.owner.raise_if_stalled(file.operations for file in files)
+        if refused:
+            raise ErrnoError(refused[0], f"{name} was not created, as a write failed: {refused[1]}")
 
 
-class Pending(Object):
-    noun = "request"
-    deliver: ClassVar[Any]
-    """Calls a callback, with this thread's message set."""
+class CRequest(CObject):
+    """A gpuio_request_t. Its handle is 0 if C did not ask for one."""
 
-    def __init__(self, session: Session, number: int, callback: int, user_data: int) -> None:
-        self.session = session
+    kind_name = "request"
+    run_callback: ClassVar[Any]
+    """The library's function that sets this thread's error message and calls a callback."""
+
+    def __init__(self, owner: CContext, handle: int, callback: int, user_data: int) -> None:
+        self.owner = owner
         self.called_back = threading.Event()
-        self._number = number
+        self._handle = handle
         self._callback = callback
         self._user_data = user_data
 
     def start(self, submit: Callable[[], BlockingRequest[int]]) -> None:
-        session = self.session
-        with session.lock:  # so that the context's end finds it whole, or not at all
-            session.check_open()
+        owner = self.owner
+        # A close of the context must see the request fully registered, or not at all.
+        with owner.lock:
+            owner.check_open()
             self.request = submit()
-            if self._number:
-                _objects[self._number] = self
+            if self._handle:
+                _objects[self._handle] = self
             if self._callback:
-                session.owed.add(self)
+                owner.awaiting_callback.add(self)
                 self.request._count_as_retrieved()
-                self.request.add_done_callback(lambda _: session.callbacks.run(self._call_back))
+                self.request.add_done_callback(lambda _: owner.callback_thread.run(self._call_back))
 
     def wait(self, seconds: float | None) -> int:
-        if self._callback and not is_in_a_callback():
+        """Return the result and close the handle, once the request's callback has returned.
+
+        A callback that calls this waits only for the request, since callbacks share one thread.
+        """
+        if self._callback and not is_callback_thread():
             self.called_back.wait(seconds)
             is_done = self.called_back.is_set()
         else:
-            with contextlib.suppress(Exception):  # whatever it is, `result` tells
+            # A timeout is handled below, and `result` raises any other error.
+            with contextlib.suppress(Exception):
                 self.request.exception(seconds)
             is_done = self.request.done()
         if not is_done:
-            raise Refusal(errno.EINPROGRESS, "the request is not done yet")
-        _objects.pop(self._number, None)
+            raise ErrnoError(errno.EINPROGRESS, "the request is not done yet")
+        _objects.pop(self._handle, None)
         return self.request.result()
 
     def _call_back(self) -> None:
-        _thread.runs_callbacks = True
-        result, why = answer_of(self.request.result)
-        Pending.deliver(self._callback, self._number, result, why, self._user_data)
-        self.session.owed.discard(self)
+        _thread_state.runs_callbacks = True
+        result, why = call_for_c(self.request.result)
+        CRequest.run_callback(self._callback, self._handle, result, why, self._user_data)
+        self.owner.awaiting_callback.discard(self)
         self.called_back.set()
 
 
-class Proxy(Object):
-    """Its array has a row of bytes for each element."""
+class CProxy(CObject):
+    """A gpuio_proxy_t. Its array has one row of bytes for each element."""
 
-    noun = "proxy"
+    kind_name = "proxy"
 
-    def __init__(self, session: Session, array: gpuio.Array, is_writable: bool) -> None:
-        self.session = session
+    def __init__(self, owner: CContext, array: gpuio.Array, is_writable: bool) -> None:
+        self.owner = owner
         self.is_writable = is_writable
         self.array = array
         self._view: KernelView | None = None
@@ -223,12 +259,12 @@ class Proxy(Object):
     def begin_view(self) -> bytes:
         with self._lock:
             if self._view is not None:
-                raise Refusal(errno.EBUSY, "the proxy has a view already")
+                raise ErrnoError(errno.EBUSY, "the proxy has a view already")
             self._view = self.array.kernel_view().__enter__()
             return self._view.tobytes()
 
     def end_view(self) -> bool:
-        """Whether it had one."""
+        """End the view, and return whether there was one."""
         with self._lock:
             view, self._view = self._view, None
             if view is not None:

@@ -1,4 +1,17 @@
-"""The command line."""
+"""The command line. Nothing imports this package, and it may import any other part of gpuio.
+
+Each command is a module with two functions: `configure` adds its arguments to a parser, and `run`
+takes the parsed arguments and returns the exit status. `COMMANDS` lists them.
+
+- doctor/        tells which route bytes take, and why
+- check/         writes a pattern, reads it back and verifies it
+- bench/         the benchmarks
+- serve.py       runs a server
+- config.py      prints the flags for building a C program
+- _arguments.py  the parser, and the types of arguments
+- _device.py     chooses the GPU that a command uses
+- _output.py     prints sizes, routes, progress and JSON
+"""
 
 import io
 import os
@@ -9,7 +22,7 @@ from collections.abc import Sequence
 import gpuio
 from gpuio._runtime import std_fds
 from gpuio.cli import bench, check, config, doctor, serve
-from gpuio.cli._arguments import Parser
+from gpuio.cli._arguments import CommandParser
 from gpuio.cli._output import printable
 
 COMMANDS = {
@@ -22,7 +35,9 @@ COMMANDS = {
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
+    """Run a command and return its exit status. An expected error becomes one line of text."""
     std_fds.plug()
+    # Python sets these to None if the process started with their descriptors closed.
     sys.stdout = sys.stdout or io.StringIO()
     sys.stderr = sys.stderr or io.StringIO()
     parsed = _parser().parse_args(arguments)
@@ -33,18 +48,19 @@ def main(arguments: Sequence[str] | None = None) -> int:
         sys.stdout.flush()
         return status
     except (gpuio.Error, OSError, ValueError, MemoryError) as error:
-        if isinstance(error, BrokenPipeError) and not error.filename:  # as under `| head`
+        if isinstance(error, BrokenPipeError) and not error.filename:
+            # The reader has left, as under `| head`. Keep Python's last flush from failing too.
             os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
             return 128 + signal.SIGPIPE
-        print(f"gpuio: {printable(_complaint(error))}", file=sys.stderr)
+        print(f"gpuio: {printable(_error_message(error))}", file=sys.stderr)
         return 1
     except KeyboardInterrupt:
         return 128 + signal.SIGINT
 
 
-def _parser() -> Parser:
-    parser = Parser(prog="gpuio")
-    parser.explain(
+def _parser() -> CommandParser:
+    parser = CommandParser(prog="gpuio")
+    parser.set_help(
         "Asyncio-native IO for GPUs.",
         {
             "gpuio doctor /data": "which path do its bytes take?",
@@ -60,7 +76,7 @@ def _parser() -> Parser:
     return parser
 
 
-def _complaint(error: Exception) -> str:
+def _error_message(error: Exception) -> str:
     if isinstance(error, OSError) and error.strerror:
         return f"{error.filename}: {error.strerror}" if error.filename else error.strerror
     return str(error) or "out of memory"

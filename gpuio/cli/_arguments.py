@@ -1,4 +1,4 @@
-"""How every command takes its arguments, explains them, and complains of them."""
+"""How the commands parse their arguments, show their help, and report a bad argument."""
 
 import argparse
 import itertools
@@ -15,17 +15,19 @@ from gpuio.cli._output import printable
 HELP_WIDTH = 80
 
 
-class Parser(argparse.ArgumentParser):
+class CommandParser(argparse.ArgumentParser):
+    """A parser whose errors take one line, and never repeat the value of an unknown option."""
+
     def __init__(self, **options: Any) -> None:
-        # An abbreviation would take --token SECRET for --token-file SECRET.
+        # With abbreviations, --token SECRET would be taken for --token-file SECRET.
         super().__init__(
             formatter_class=argparse.RawDescriptionHelpFormatter, allow_abbrev=False, **options
         )
         self._arguments: list[str] = []
         self.add_argument("--version", action="version", version=f"gpuio {gpuio.__version__}")
 
-    def explain(self, description: str, examples: Mapping[str, str], more: str = "") -> None:
-        """`examples` gives what each command line is for."""
+    def set_help(self, description: str, examples: Mapping[str, str], more: str = "") -> None:
+        """Set the text of --help. `examples` maps command lines to what each is for."""
         width = max(map(len, examples))
         lines = [f"  {command:{width}}  {purpose}" for command, purpose in examples.items()]
         self.description = textwrap.fill(description, HELP_WIDTH)
@@ -40,7 +42,7 @@ class Parser(argparse.ArgumentParser):
         )
 
     def parse_known_args(self, args: Any = None, namespace: Any = None) -> Any:
-        """A command complains of what it does not know itself, so that its own help is named."""
+        """Refuse unknown arguments in a command's own parser, so the error names its --help."""
         self._arguments = list(sys.argv[1:] if args is None else args)
         parsed, unknown = super().parse_known_args(self._arguments, namespace)
         if unknown:
@@ -56,7 +58,7 @@ class Parser(argparse.ArgumentParser):
         self.exit(2, f"{self.prog}: {printable(message)} (see {self.prog} --help)\n")
 
     def _first_unknown_option(self) -> str | None:
-        """Its name, without a value that is joined to it."""
+        """Return the first unknown option's name, without any value that is joined to it."""
         known = self._option_string_actions
         for argument in itertools.takewhile(lambda each: each != "--", self._arguments):
             if match := re.match(r"--[\w-]+", argument):
@@ -66,26 +68,26 @@ class Parser(argparse.ArgumentParser):
                 for option in (f"-{letter}" for letter in match[1]):
                     if option not in known:
                         return option
-                    if known[option].nargs != 0:  # the rest is its value
+                    if known[option].nargs != 0:  # The rest of the argument is this option's value.
                         break
-            elif self._subparsers:  # what follows a command's name is the command's to judge
+            elif self._subparsers:  # The command's own parser checks what follows its name.
                 break
         return None
 
 
 def source(text: str) -> str:
-    """An empty one is a script's unset variable, and must not pass for this folder."""
+    """Refuse an empty source, which is probably a script's unset variable, and not "."."""
     if not text:
         raise argparse.ArgumentTypeError("it is empty")
     return text
 
 
-def size(bare_unit: str = "") -> Callable[[str], int]:
-    """The type of an argument such as 4GiB."""
+def size(default_unit: str = "") -> Callable[[str], int]:
+    """Return the parser of a size such as 4GiB. A number without a unit gets `default_unit`."""
 
     def parse(text: str) -> int:
         try:
-            return parse_size(text + bare_unit if text.strip()[-1:].isdigit() else text)
+            return parse_size(text + default_unit if text.strip()[-1:].isdigit() else text)
         except (ValueError, OverflowError):
             raise argparse.ArgumentTypeError(f"{text!r} is not a size such as 4GiB") from None
 

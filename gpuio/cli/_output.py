@@ -1,4 +1,4 @@
-"""How every command prints: sizes, routes, colour, progress and JSON."""
+"""How the commands print sizes, routes, progress and JSON."""
 
 import contextlib
 import json
@@ -11,8 +11,8 @@ from rich.console import Console
 import gpuio
 
 
-def size_text(nbytes: int) -> str:
-    """In the unit that it was most likely given in."""
+def format_size(nbytes: int) -> str:
+    """Format a size in the unit, decimal or binary, that it was most likely given in."""
     if nbytes < 1000:
         return f"{nbytes} B"
     base, suffix = (1000, "B") if nbytes % 1000 == 0 and nbytes % (1 << 20) else (1024, "iB")
@@ -21,12 +21,12 @@ def size_text(nbytes: int) -> str:
 
 
 def printable(text: object) -> str:
-    """On one line, and with nothing that a terminal would obey."""
+    """Escape newlines and control characters, so that a name cannot control the terminal."""
     return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in str(text))
 
 
 def console(stderr: bool = False) -> Console:
-    """It has styles only on a terminal, and takes no text for markup."""
+    """Return a console that uses styles only on a terminal, and never interprets markup."""
     return Console(stderr=stderr, markup=False, highlight=False, emoji=False, soft_wrap=True)
 
 
@@ -35,8 +35,8 @@ def print_json(report: Mapping[str, object]) -> None:
 
 
 @contextlib.contextmanager
-def working(text: str, total_bytes: int | None = None) -> Iterator[Callable[[int], None]]:
-    """A bar, if standard error is a terminal. Gives a function of the bytes that are done."""
+def progress_bar(text: str, total_bytes: int | None = None) -> Iterator[Callable[[int], None]]:
+    """Show a bar if standard error is a terminal. Yield a function that sets the bytes done."""
     amounts = [progress.DownloadColumn()] if total_bytes else []
     with progress.Progress(
         progress.TextColumn(text, markup=False),
@@ -50,5 +50,5 @@ def working(text: str, total_bytes: int | None = None) -> Iterator[Callable[[int
         yield lambda done: bar.update(task, completed=done)
 
 
-def route_text(route: gpuio.Route) -> str:
+def format_route(route: gpuio.Route) -> str:
     return route.path if route.engine == route.path else f"{route.path} ({route.engine})"

@@ -1,4 +1,4 @@
-"""`gpuio config`: what a compiler needs, to build a program on libgpuio."""
+"""`gpuio config`: prints the flags for building a program with libgpuio."""
 
 import argparse
 import shlex
@@ -8,8 +8,8 @@ from gpuio import capi
 from gpuio.cli import _arguments, _output
 
 
-def configure(parser: _arguments.Parser) -> None:
-    parser.explain(
+def configure(parser: _arguments.CommandParser) -> None:
+    parser.set_help(
         "Print what a C, C++ or CUDA program needs to build with gpuio.h. "
         "With no option, that is --cflags and --libs.",
         {
@@ -46,4 +46,5 @@ def libs() -> list[str]:
     if not capi.LIBRARY.exists():
         raise gpuio.UnavailableError(f"{capi.LIBRARY} has not been built: install gpuio again")
     folder = capi.LIBRARY.parent
-    return [f"-L{folder}", "-Xlinker", f"-rpath={folder}", "-lgpuio"]  # nvcc takes no -Wl
+    # -Xlinker works with nvcc too, which does not accept -Wl.
+    return [f"-L{folder}", "-Xlinker", f"-rpath={folder}", "-lgpuio"]

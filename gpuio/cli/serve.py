@@ -1,4 +1,4 @@
-"""`gpuio serve`: exports a folder and regions until it is told to stop."""
+"""`gpuio serve`: exports a folder and regions until it gets SIGTERM or SIGINT."""
 
 import argparse
 import asyncio
@@ -13,14 +13,14 @@ from pathlib import Path
 
 import gpuio
 from gpuio._base.options import as_token
-from gpuio.cli._arguments import Parser
+from gpuio.cli._arguments import CommandParser
 from gpuio.transports.remote.wire import DEFAULT_PORT
 
 MAX_TOKEN_BYTES = 4096
 
 
-def configure(parser: Parser) -> None:
-    parser.explain(
+def configure(parser: CommandParser) -> None:
+    parser.set_help(
         "Export a folder to rdma:// clients, and print its URL. The data is not encrypted. "
         "SIGTERM or Ctrl-C lets the transfers that have begun end; a second one stops them.",
         {
@@ -49,8 +49,8 @@ def run(arguments: argparse.Namespace) -> int:
     level = logging.INFO if arguments.verbose else logging.WARNING
     logging.basicConfig(level=level, format="%(asctime)s %(message)s")
     with contextlib.suppress(ValueError, OSError):
-        most = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
-        resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
+        hard_limit = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
+        resource.setrlimit(resource.RLIMIT_NOFILE, (hard_limit, hard_limit))
     gpuio.run(_serve(arguments, token))
     return 0
 
@@ -77,10 +77,10 @@ async def _serve(arguments: argparse.Namespace, token: str | None) -> None:
         print(server.url, flush=True)
         await signals.get()
         draining = asyncio.create_task(server.aclose())
-        again = asyncio.create_task(signals.get())
-        again.add_done_callback(lambda _: draining.cancel())
+        second_signal = asyncio.create_task(signals.get())
+        second_signal.add_done_callback(lambda _: draining.cancel())
         await asyncio.wait([draining])
-        again.cancel()
+        second_signal.cancel()
         if not draining.cancelled():
             draining.result()
 
@@ -101,7 +101,7 @@ def _read_token(path: Path) -> str:
         raise ValueError(
             f"{path} must hold a token: one line of text, of at most {MAX_TOKEN_BYTES} bytes"
         )
-    # The mode of /dev/tty lets everyone in, but each reaches only a terminal of their own.
+    # The mode of /dev/tty allows every user, but each reaches only their own terminal.
     if mode & (stat.S_IROTH | stat.S_IWOTH) and not stat.S_ISCHR(mode):
         raise ValueError(
             f"every user can {'read' if mode & stat.S_IROTH else 'write'} {path}, so its token "

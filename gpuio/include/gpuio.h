@@ -1,8 +1,8 @@
 /* gpuio for C99 and later: IO between files, shared memory or servers and host or GPU memory, by
  * priority and deadline. `gpuio config` prints the flags to build with; docs/c.md is the manual.
  *
- * Any function may be called from any thread. One that fails gives a negative errno, and
- * gpuio_last_error() then says why. Handles are checked: a null or closed one gives -EBADF. */
+ * Any function may be called from any thread. One that fails returns a negative errno, and
+ * gpuio_last_error() then says why. Handles are checked: a null or closed one returns -EBADF. */
 #ifndef GPUIO_H
 #define GPUIO_H
 
@@ -19,15 +19,15 @@ typedef struct gpuio_handle *gpuio_handle_t;
 typedef struct gpuio_request *gpuio_request_t;
 typedef struct gpuio_proxy *gpuio_proxy_t;
 
-/* The one result after which a buffer may still be touched: its target has stopped answering.
- * Neither use that buffer again nor free it. gpuio_close, gpuio_discard and gpuio_finalize give it
- * too, while any of their requests is in that state. */
+/* This is the only final result after which a buffer may still be touched: the device or server has
+ * stopped answering. Neither use that buffer again nor free it. gpuio_close, gpuio_discard and
+ * gpuio_finalize return this too, while any of their requests is in that state. */
 #define GPUIO_STALLED (-ENOTRECOVERABLE)
 
-/* Of this thread's latest failure. It is valid until the thread's next call. */
+/* Returns the message of this thread's latest failure. It is valid until the thread's next call. */
 const char *gpuio_last_error(void);
 
-/* The clock of deadlines: CLOCK_MONOTONIC, in seconds. */
+/* Returns the time that deadlines are measured by: CLOCK_MONOTONIC, in seconds. */
 double gpuio_time(void);
 
 /* Contexts ------------------------------------------------------------------------------------- */
@@ -38,22 +38,24 @@ double gpuio_time(void);
 typedef struct {
     size_t size;
     const char *engine; /* "auto", "kvikio" or "native" */
-    const char *device; /* of proxies: "cuda:N", "rocm:N" or "cpu" */
-    const char *token;  /* for servers */
+    const char *device; /* where proxies cache: "cuda:N", "rocm:N" or "cpu" */
+    const char *token; /* the token that servers require */
     size_t staging_bytes, cache_bytes, threads;
     double stall_timeout;
     const char *python; /* the interpreter to embed, if not that of gpuio's environment */
 } gpuio_config_t;
 
-/* `config` may be NULL. The first call starts Python, unless the process is running it already. */
+/* Creates a context. `config` may be NULL. The first call starts Python, unless the process is
+ * running it already. */
 int gpuio_init(gpuio_context_t *context, const gpuio_config_t *config);
 
-/* Waits for its requests and callbacks, and ends all that was made from it. Gives a failure that
- * nobody saw, or -ECANCELED if it discarded a file that was created and written but never closed.
- * The context is gone all the same. */
+/* Waits for the context's requests and callbacks, and closes everything that was made from it.
+ * Returns a failure that nobody has retrieved, or -ECANCELED if it discarded a file that was
+ * created and written but never closed. The context is closed in either case. */
 int gpuio_finalize(gpuio_context_t context);
 
-/* Statistics as JSON, with every fallback and its reason. As snprintf, it gives the whole length. */
+/* Writes the statistics as JSON, with every fallback and its reason. Like snprintf, it returns the
+ * whole length, even if that did not fit. */
 int64_t gpuio_stats(gpuio_context_t context, char *json, size_t size);
 
 /* Files ---------------------------------------------------------------------------------------- */
@@ -66,25 +68,28 @@ enum {
     GPUIO_UNCHECKED = 16 /* a proxy does not check whether another writer has changed its file */
 };
 
-/* A path or a URI that exists. It is opened for writing only when it is first written to. */
+/* Opens a path or a URI that exists. It is opened for writing only when it is first written to. */
 int gpuio_open(gpuio_context_t context, const char *uri, gpuio_handle_t *handle);
 
-/* A file of `size` zeros, which grows as it is written. It takes the name, atomically, on
- * gpuio_close, unless any write to it failed, was refused or was cancelled. `flags` may be
+/* Creates a file of `size` zeros, which grows as it is written. The file takes its name atomically
+ * in gpuio_close, unless any write to it failed, was refused or was cancelled. `flags` may be
  * GPUIO_DURABLE. A mem:// region of that size is made at once, if there is none. */
 int gpuio_create(gpuio_context_t context, const char *uri, uint64_t size, unsigned flags,
                  gpuio_handle_t *handle);
 
-/* Waits for its requests. Gives a failure that nobody saw; the handle is gone all the same. */
+/* Waits for the handle's requests, and closes it. Returns a failure that nobody has retrieved. The
+ * handle is closed in either case. */
 int gpuio_close(gpuio_context_t context, gpuio_handle_t handle);
 
-/* Cancels its requests and closes it. A file that it was creating vanishes. */
+/* Cancels the handle's requests, and closes it. A file that it was creating is discarded. */
 int gpuio_discard(gpuio_context_t context, gpuio_handle_t handle);
 
+/* Returns the size of the open file, in bytes. */
 int64_t gpuio_size(gpuio_context_t context, gpuio_handle_t handle);
 
-/* On host or GPU memory, after the work on CUDA's default stream. They move all `size` bytes, and
- * give that count. A read past the end gives -ENODATA. */
+/* These block until they have moved all `size` bytes, and return that count. The memory may be the
+ * host's or a GPU's, and is touched only after the work on CUDA's default stream. A read past the
+ * end returns -ENODATA. */
 int64_t gpuio_read(gpuio_context_t context, gpuio_handle_t handle, uint64_t offset, void *dst,
                    size_t size);
 int64_t gpuio_write(gpuio_context_t context, gpuio_handle_t handle, uint64_t offset,
@@ -94,8 +99,9 @@ int64_t gpuio_write(gpuio_context_t context, gpuio_handle_t handle, uint64_t off
 
 enum { GPUIO_NORMAL = 0, GPUIO_URGENT = 1, GPUIO_BACKGROUND = 2 };
 
-/* Called once, when nothing touches the buffer any more. A context's callbacks take turns on a
- * thread of their own. They may call any function but gpuio_finalize, and must not throw. */
+/* A callback is called once, when nothing touches the buffer any more. A context's callbacks run
+ * one at a time, on a thread of their own. They may call any function but gpuio_finalize, and must
+ * not throw. */
 typedef void (*gpuio_callback_t)(gpuio_request_t request, int64_t result, void *user_data);
 
 typedef struct {
@@ -108,35 +114,38 @@ typedef struct {
     void *user_data;
 } gpuio_options_t;
 
-/* They give 0 once the request is queued; if not, its callback is never called. `options` may be
- * NULL. So may `request`, and then there is none to wait for. */
+/* These return 0 once the request is queued. If they fail, the callback is never called. `options`
+ * may be NULL. `request` may be NULL too, and then there is no request to wait for. */
 int gpuio_read_async(gpuio_context_t context, gpuio_handle_t handle, uint64_t offset, void *dst,
                      size_t size, const gpuio_options_t *options, gpuio_request_t *request);
 int gpuio_write_async(gpuio_context_t context, gpuio_handle_t handle, uint64_t offset,
                       const void *src, size_t size, const gpuio_options_t *options,
                       gpuio_request_t *request);
 
-/* Gives the result, and frees the request. Its callback has returned by then, unless this is
- * called from a callback. */
+/* Waits for the request, frees it, and returns its result. Its callback has returned by then,
+ * unless this is called from a callback. */
 int64_t gpuio_wait(gpuio_request_t request);
 
-/* The same; or -EINPROGRESS after that long, and the request goes on. 0 seconds only asks. */
+/* As gpuio_wait, but returns -EINPROGRESS after `seconds`, and the request then goes on. With 0
+ * seconds it only polls. */
 int64_t gpuio_wait_for(gpuio_request_t request, double seconds);
 
-/* Only asks: the buffer is in use until the request is done, with -ECANCELED. Gives -EALREADY if it
- * is too late for that. */
+/* Asks the request to stop. The buffer is in use until the request is done, with -ECANCELED.
+ * Returns -EALREADY if it is too late to cancel. */
 int gpuio_cancel(gpuio_request_t request);
 
 /* Proxies: arrays that are fetched as they are used, through the context's cache ---------------- */
 
+/* Creates a read-only proxy for the first `count` elements of a source. */
 int gpuio_proxy_create(gpuio_context_t context, const char *uri, size_t element_size,
                        uint64_t count, gpuio_proxy_t *proxy);
 
-/* One that starts `offset` bytes in. `flags` may have GPUIO_WRITABLE and GPUIO_UNCHECKED. */
+/* Creates a proxy that starts `offset` bytes into the source. `flags` may have GPUIO_WRITABLE and
+ * GPUIO_UNCHECKED. */
 int gpuio_proxy_create_at(gpuio_context_t context, const char *uri, size_t element_size,
                           uint64_t count, uint64_t offset, unsigned flags, gpuio_proxy_t *proxy);
 
-/* Ends its view, syncs and frees it. */
+/* Ends the proxy's view, syncs the proxy and frees it. */
 int gpuio_proxy_destroy(gpuio_proxy_t proxy);
 
 /* Begins to bring elements into the cache of config.device, in the background. A read uses the
@@ -146,13 +155,14 @@ int gpuio_proxy_prefetch(gpuio_proxy_t proxy, uint64_t start, uint64_t count);
 /* Waits for the prefetches so far, and makes what was written durable. */
 int gpuio_proxy_sync(gpuio_proxy_t proxy);
 
-/* Each pointer may be to host or GPU memory. An element out of range gives -ERANGE. */
+/* Each pointer may be to host or GPU memory. An element out of range returns -ERANGE. */
 int gpuio_proxy_read(gpuio_proxy_t proxy, uint64_t start, uint64_t count, void *dst);
 int gpuio_proxy_write(gpuio_proxy_t proxy, uint64_t start, uint64_t count, const void *src);
-/* A negative index counts from the end. */
+/* Reads the elements at `indices`. A negative index counts from the end. */
 int gpuio_proxy_gather(gpuio_proxy_t proxy, const int64_t *indices, uint64_t count, void *dst);
 
-/* The bytes of a gpuio::array<T> of <gpuio/device.cuh>: give cudaLaunchKernel its address. */
+/* This holds the bytes of a gpuio::array<T> of <gpuio/device.cuh>. Pass its address to
+ * cudaLaunchKernel. */
 typedef struct {
     uint64_t opaque[4];
 } gpuio_view_t;
@@ -160,7 +170,8 @@ typedef struct {
 /* Until the view ends, kernels can index the proxy. A proxy has one view at a time. */
 int gpuio_proxy_begin_view(gpuio_proxy_t proxy, gpuio_view_t *view);
 
-/* Waits for the GPU's work so far, writes its stores back, and gives any failure of the view. */
+/* Waits for the GPU's work so far, writes back what kernels stored, and returns any failure of the
+ * view. */
 int gpuio_proxy_end_view(gpuio_proxy_t proxy);
 
 #ifdef __cplusplus

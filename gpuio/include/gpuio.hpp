@@ -17,7 +17,7 @@
 
 namespace gpuio {
 
-template <class T> class array; // of <gpuio/device.cuh>
+template <class T> class array; // <gpuio/device.cuh> defines this.
 
 // code() is an errno.
 class error : public std::system_error {
@@ -26,11 +26,11 @@ class error : public std::system_error {
         : std::system_error(static_cast<int>(-result), std::generic_category()),
           message_(gpuio_last_error()) {}
     const char *what() const noexcept override { return message_.what(); }
-    // Then the buffer must be neither used nor freed.
+    // If this is true, the buffer must be neither used nor freed.
     bool stalled() const noexcept { return code().value() == -GPUIO_STALLED; }
 
   private:
-    std::runtime_error message_; // which is copied without throwing
+    std::runtime_error message_; // Unlike a std::string, this is copied without throwing.
 };
 
 namespace detail {
@@ -40,15 +40,16 @@ inline uint64_t checked(int64_t result) {
     return static_cast<uint64_t>(result);
 }
 
-template <class T, int (*end)(T *)> struct ender {
+template <class T, int (*end)(T *)> struct deleter {
     void operator()(T *handle) const { end(handle); }
 };
 
-template <class T, int (*end)(T *)> using owner = std::unique_ptr<T, ender<T, end>>;
+template <class T, int (*end)(T *)> using owner = std::unique_ptr<T, deleter<T, end>>;
 
 inline int abandon(gpuio_request_t request) {
     gpuio_cancel(request);
-    if (gpuio_wait(request) == GPUIO_STALLED) std::terminate(); // or its buffer would be freed
+    // The caller would go on to free a buffer that may still be touched.
+    if (gpuio_wait(request) == GPUIO_STALLED) std::terminate();
     return 0;
 }
 
@@ -59,9 +60,9 @@ struct config : gpuio_config_t {
 };
 
 struct options : gpuio_options_t {
-    explicit options(int its_priority = GPUIO_NORMAL) : gpuio_options_t() {
+    explicit options(int initial_priority = GPUIO_NORMAL) : gpuio_options_t() {
         size = sizeof(gpuio_options_t);
-        priority = its_priority;
+        priority = initial_priority;
     }
     options &within(double seconds) {
         deadline = gpuio_time() + seconds;
@@ -78,7 +79,7 @@ class request {
     explicit request(gpuio_request_t handle = nullptr) : handle_(handle) {}
     gpuio_request_t get() const { return handle_.get(); }
 
-    // Gives the count of bytes, once.
+    // Waits, and returns the count of bytes. It may be called only once.
     size_t wait() { return detail::checked(gpuio_wait(handle_.release())); }
     bool cancel() { return gpuio_cancel(get()) == 0; }
 
@@ -98,16 +99,16 @@ class file {
     void write(uint64_t offset, const void *src, size_t size) const {
         detail::checked(gpuio_write(context(), get(), offset, src, size));
     }
-    request read_async(uint64_t offset, void *dst, size_t size, options how = options()) const {
-        gpuio_request_t made;
-        detail::checked(gpuio_read_async(context(), get(), offset, dst, size, &how, &made));
-        return request(made);
+    request read_async(uint64_t offset, void *dst, size_t size, options opts = options()) const {
+        gpuio_request_t created;
+        detail::checked(gpuio_read_async(context(), get(), offset, dst, size, &opts, &created));
+        return request(created);
     }
     request write_async(uint64_t offset, const void *src, size_t size,
-                        options how = options()) const {
-        gpuio_request_t made;
-        detail::checked(gpuio_write_async(context(), get(), offset, src, size, &how, &made));
-        return request(made);
+                        options opts = options()) const {
+        gpuio_request_t created;
+        detail::checked(gpuio_write_async(context(), get(), offset, src, size, &opts, &created));
+        return request(created);
     }
     void close() { detail::checked(gpuio_close(context(), handle_.release())); }
 
@@ -120,14 +121,14 @@ class file {
     std::unique_ptr<gpuio_handle, discarder> handle_;
 };
 
-// While it lasts, kernels can index its proxy. Call end() to hear of a failure.
+// While a view exists, kernels can index its proxy. Call end() to learn of a failure.
 template <class T> class view {
   public:
     explicit view(gpuio_proxy_t proxy) {
         detail::checked(gpuio_proxy_begin_view(proxy, &bytes_));
         proxy_.reset(proxy);
     }
-    // A kernel's argument.
+    // Returns the argument to pass to a kernel.
     template <class Array = gpuio::array<T>> Array array() const {
         static_assert(sizeof(Array) == sizeof(gpuio_view_t), "device.cuh is of another version");
         Array argument;
@@ -169,34 +170,34 @@ template <class T> class proxy {
 class context {
   public:
     explicit context(const config &settings = config()) {
-        gpuio_context_t made;
-        detail::checked(gpuio_init(&made, &settings));
-        handle_.reset(made);
+        gpuio_context_t created;
+        detail::checked(gpuio_init(&created, &settings));
+        handle_.reset(created);
     }
     gpuio_context_t get() const { return handle_.get(); }
 
     file open(const std::string &uri) const {
-        gpuio_handle_t made;
-        detail::checked(gpuio_open(get(), text_of(uri), &made));
-        return file(get(), made);
+        gpuio_handle_t created;
+        detail::checked(gpuio_open(get(), c_string(uri), &created));
+        return file(get(), created);
     }
     file create(const std::string &uri, uint64_t size = 0, unsigned flags = 0) const {
-        gpuio_handle_t made;
-        detail::checked(gpuio_create(get(), text_of(uri), size, flags, &made));
-        return file(get(), made);
+        gpuio_handle_t created;
+        detail::checked(gpuio_create(get(), c_string(uri), size, flags, &created));
+        return file(get(), created);
     }
     template <class T>
     gpuio::proxy<T> proxy(const std::string &uri, uint64_t count, uint64_t offset = 0,
                           unsigned flags = 0) const {
-        gpuio_proxy_t made;
+        gpuio_proxy_t created;
         detail::checked(
-            gpuio_proxy_create_at(get(), text_of(uri), sizeof(T), count, offset, flags, &made));
-        return gpuio::proxy<T>(made);
+            gpuio_proxy_create_at(get(), c_string(uri), sizeof(T), count, offset, flags, &created));
+        return gpuio::proxy<T>(created);
     }
     void close() { detail::checked(gpuio_finalize(handle_.release())); }
 
   private:
-    static const char *text_of(const std::string &uri) {
+    static const char *c_string(const std::string &uri) {
         if (uri.find('\0') != std::string::npos)
             throw std::invalid_argument("a path cannot hold a null byte");
         return uri.c_str();

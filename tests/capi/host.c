@@ -1,4 +1,5 @@
-/* host CASE [ARGUMENT]: programs that embed gpuio. Each prints what its test looks at. */
+/* Usage: host CASE [ARGUMENT]. Each case is a program that embeds gpuio, and prints what its test
+ * checks. */
 #define _GNU_SOURCE
 #include <dlfcn.h>
 #include <gpuio.h>
@@ -20,7 +21,7 @@ static const char *argument;
 static gpuio_context_t context;
 static gpuio_handle_t file;
 
-static void begin(void) { EXPECT(!gpuio_init(&context, NULL) && !gpuio_open(context, argument, &file)); }
+static void init_and_open(void) { EXPECT(!gpuio_init(&context, NULL) && !gpuio_open(context, argument, &file)); }
 
 static void expect_the_file(const char *found, size_t offset) {
     char expected[BYTES];
@@ -29,9 +30,9 @@ static void expect_the_file(const char *found, size_t offset) {
     EXPECT(!memcmp(found, expected, BYTES));
 }
 
-static void read_at(gpuio_context_t its_context, gpuio_handle_t its_file, size_t offset) {
+static void read_at(gpuio_context_t from_context, gpuio_handle_t from_file, size_t offset) {
     char found[BYTES];
-    EXPECT(gpuio_read(its_context, its_file, offset, found, BYTES) == BYTES);
+    EXPECT(gpuio_read(from_context, from_file, offset, found, BYTES) == BYTES);
     expect_the_file(found, offset);
 }
 
@@ -50,7 +51,7 @@ static void before_init(void) {
 static void again(void) {
     for (int round = 0; round < 3; round++) {
         const gpuio_context_t old = context;
-        begin();
+        init_and_open();
         EXPECT(gpuio_size(old, file) == -EBADF);
         read_at(context, file, round);
         EXPECT(!gpuio_finalize(context) && gpuio_finalize(context) == -EBADF);
@@ -58,11 +59,11 @@ static void again(void) {
 }
 
 static void *start_and_read(void *unused) {
-    gpuio_context_t own;
-    gpuio_handle_t its;
-    EXPECT(!gpuio_init(&own, NULL) && !gpuio_open(own, argument, &its));
-    read_at(own, its, 1);
-    EXPECT(!gpuio_finalize(own));
+    gpuio_context_t own_context;
+    gpuio_handle_t own_file;
+    EXPECT(!gpuio_init(&own_context, NULL) && !gpuio_open(own_context, argument, &own_file));
+    read_at(own_context, own_file, 1);
+    EXPECT(!gpuio_finalize(own_context));
     return unused;
 }
 
@@ -71,7 +72,7 @@ static void count(gpuio_request_t request, int64_t result, void *calls) {
     ++*(int *)calls;
 }
 
-static void *share(void *number) {
+static void *read_shared_file(void *number) {
     char found[BYTES], name[32];
     gpuio_handle_t none;
     sprintf(name, "missing-%zu", (size_t)number);
@@ -95,9 +96,9 @@ static void on_threads(void *(*work)(void *)) {
 }
 
 static void threads(void) {
-    on_threads(start_and_read); /* so the one that started Python is gone */
-    begin();
-    on_threads(share);
+    on_threads(start_and_read); /* Afterwards, the thread that started Python is gone. */
+    init_and_open();
+    on_threads(read_shared_file);
     EXPECT(!gpuio_finalize(context));
 }
 
@@ -118,7 +119,7 @@ static void signals(void) {
     char before[4096], after[4096], byte;
     signal(SIGINT, SIG_DFL), signal(SIGTERM, ignore), signal(SIGCHLD, SIG_IGN);
     describe_the_process(before);
-    begin();
+    init_and_open();
     EXPECT(gpuio_read(context, file, 0, &byte, 1) == 1);
     describe_the_process(after);
     EXPECT(!strcmp(before, after));
@@ -135,7 +136,7 @@ static void masks(void) {
     char byte;
     const gpuio_options_t options = {.size = sizeof options, .callback = expect_sigterm_blocked};
     gpuio_request_t request;
-    begin();
+    init_and_open();
     EXPECT(!gpuio_read_async(context, file, 0, &byte, 1, &options, &request) && gpuio_wait(request) == 1);
 }
 
@@ -150,7 +151,7 @@ static void folder_as_input(void) {
 
 static void too_large(void) {
     static char bytes[1 << 20];
-    begin();
+    init_and_open();
     EXPECT(!setrlimit(RLIMIT_FSIZE, &(struct rlimit){4096, 4096}));
     EXPECT(gpuio_write(context, file, 0, bytes, sizeof bytes) == -EFBIG);
     EXPECT(gpuio_create(context, "large", sizeof bytes, 0, &file) == -EFBIG);
@@ -161,14 +162,14 @@ static void dead_server(void) {
     const pid_t server = atoi(getenv("PID"));
     EXPECT(server > 1);
     signal(SIGPIPE, SIG_DFL);
-    begin();
+    init_and_open();
     EXPECT(gpuio_write(context, file, 0, bytes, sizeof bytes) > 0 && !kill(server, SIGKILL));
     for (int failures = 0; failures < 3;) failures += gpuio_write(context, file, 0, bytes, sizeof bytes) < 0;
 }
 
 static void forked(void) {
     int status;
-    begin();
+    init_and_open();
     if (!fork()) {
         EXPECT(gpuio_size(context, file) == -ESHUTDOWN && gpuio_init(&context, NULL) == -ESHUTDOWN);
         puts(gpuio_last_error());
@@ -180,11 +181,11 @@ static void forked(void) {
 
 static void left_open(void) {
     static char bytes[9 << 20];
-    begin();
+    init_and_open();
     for (int i = 0; i < 50; i++) EXPECT(!gpuio_read_async(context, file, 0, bytes, sizeof bytes, NULL, NULL));
 }
 
-static void *read_until_shut_out(void *unused) {
+static void *read_until_shutdown(void *unused) {
     char byte;
     while (gpuio_read(context, file, 0, &byte, 1) != -ESHUTDOWN) {}
     return unused ? unused : &context;
@@ -200,13 +201,13 @@ static void with_python(void) {
     signal(SIGINT, SIG_DFL);
     start(0);
     describe_the_process(before);
-    begin(); /* with the GIL held */
+    init_and_open(); /* This thread holds the GIL. */
     read_at(context, file, 0);
     describe_the_process(after);
     EXPECT(!strcmp(before, after));
 
     pthread_t reader;
-    EXPECT(!pthread_create(&reader, NULL, read_until_shut_out, NULL));
+    EXPECT(!pthread_create(&reader, NULL, read_until_shutdown, NULL));
     EXPECT(!run("import sys, time; time.sleep(0.05); print('gpuio' in sys.modules, flush=True)"));
     end();
     EXPECT(!pthread_join(reader, &returned) && returned && gpuio_size(context, file) == -ESHUTDOWN);

@@ -1,4 +1,4 @@
-"""gpuio.h through ctypes. In this process, libgpuio joins the interpreter that runs the tests."""
+"""Calls gpuio.h through ctypes. In this process, libgpuio joins the interpreter of the tests."""
 
 import ctypes
 import os
@@ -11,17 +11,17 @@ from tests.gpu import GpuArray
 
 DURABLE, PARTIAL, IDLE, WRITABLE, UNCHECKED = 1, 2, 4, 8, 16
 NORMAL, URGENT, BACKGROUND = range(3)
-WIDE = {"read", "write", "size", "stats", "wait", "wait_for"}
+RETURN_INT64 = {"read", "write", "size", "stats", "wait", "wait_for"}
 
 Callback = ctypes.CFUNCTYPE(None, c_void_p, c_int64, c_void_p)
 
 
-class Sized(ctypes.Structure):
+class SizedStruct(ctypes.Structure):
     def __init__(self, **fields):
         super().__init__(**{"size": ctypes.sizeof(self), **fields})
 
 
-class Config(Sized):
+class Config(SizedStruct):
     _fields_ = (
         ("size", c_size_t),
         *((name, c_char_p) for name in ("engine", "device", "token")),
@@ -31,7 +31,7 @@ class Config(Sized):
     )
 
 
-class Options(Sized):
+class Options(SizedStruct):
     _fields_ = (
         ("size", c_size_t),
         ("priority", c_int),
@@ -50,7 +50,7 @@ class Library:
         self._library = kind(str(capi.LIBRARY))
         self._library.gpuio_last_error.restype = c_char_p
         self._library.gpuio_time.restype = c_double
-        for name in WIDE:
+        for name in RETURN_INT64:
             getattr(self._library, f"gpuio_{name}").restype = c_int64
 
     def __getattr__(self, name):
@@ -58,15 +58,15 @@ class Library:
         return lambda *arguments: function(*map(_for_c, arguments))
 
     @property
-    def why(self):
+    def error_message(self):
         return os.fsdecode(self.last_error())
 
     def make(self, name, *arguments):
-        """What a function puts into its last argument; or its first, for `init`."""
-        made = c_void_p()
-        arguments = (byref(made), *arguments) if name == "init" else (*arguments, byref(made))
-        assert getattr(self, name)(*arguments) == 0, self.why
-        return made
+        """Call a function that creates something, assert that it succeeds, and return the handle."""
+        handle = c_void_p()
+        arguments = (byref(handle), *arguments) if name == "init" else (*arguments, byref(handle))
+        assert getattr(self, name)(*arguments) == 0, self.error_message
+        return handle
 
 
 def _for_c(value):

@@ -1,4 +1,4 @@
-// owners FILE: what gpuio.hpp's destructors and exceptions do.
+// Usage: owners FILE. This checks the destructors and the exceptions of gpuio.hpp.
 #include <cassert>
 #include <gpuio.hpp>
 #include <iostream>
@@ -55,5 +55,6 @@ int main(int, char **arguments) {
     proxy.sync();
     assert(code_of([&] { proxy.read(10, 1, &value); }) == ERANGE);
     assert(code_of([&] { proxy.view(); }) != 0);
-    context.close(); // before what was made from it
+    // The context may be closed before the file and the proxy that were made from it.
+    context.close();
 }

@@ -17,7 +17,7 @@ def build(source, folder, *flags):
 
 
 def run(program, *arguments, status=0, **environment):
-    """With no variable but those given, and outside the checkout. Gives all that it printed."""
+    """Run a program outside the checkout, with only the given variables. Return its output."""
     done = subprocess.run(
         [program, *map(os.fspath, arguments)],
         env=environment,

@@ -68,8 +68,8 @@ def test_a_forked_child_is_refused_and_its_parent_goes_on(host, path):
 
 def test_a_program_s_own_python_is_joined_and_its_end_is_survived(host, path):
     paths = os.pathsep.join([*site.getsitepackages(), *sys.path])
-    said = run(host, "with_python", path, LIBPYTHON=str(LIBPYTHON), PYTHONPATH=paths)
-    assert said.splitlines() == ["True", "the program has ended the Python that gpuio had joined"]
+    output = run(host, "with_python", path, LIBPYTHON=str(LIBPYTHON), PYTHONPATH=paths)
+    assert output.splitlines() == ["True", "the program has ended the Python that gpuio had joined"]
 
 
 @pytest.mark.parametrize(
@@ -85,7 +85,7 @@ def test_a_program_s_own_python_is_joined_and_its_end_is_survived(host, path):
         (r"printf '\ngpuio:3.12.\n/x/python\n/etc/passwd\n'", "/etc/passwd: "),
     ],
 )
-def test_a_python_that_will_not_do_is_named_and_another_can_be_tried(host, tmp_path, script, why):
+def test_an_unusable_python_is_named_and_another_can_be_tried(host, tmp_path, script, why):
     if script:
         (tmp_path / "python").write_text(f"#!/bin/sh\n{script}\n")
         (tmp_path / "python").chmod(0o755)
@@ -98,8 +98,8 @@ def test_a_stray_pythonhome_is_an_error_and_no_abort(host):
 
 def test_a_python_without_the_packages_says_which_is_missing(host, tmp_path):
     subprocess.run([sys.executable, "-m", "venv", "--without-pip", tmp_path / "bare"], check=True)
-    said = run(host, "init", GPUIO_PYTHON=f"{tmp_path}/bare/bin/python")
-    assert f"{tmp_path}/bare/bin/python cannot import gpuio (No module named" in said
+    output = run(host, "init", GPUIO_PYTHON=f"{tmp_path}/bare/bin/python")
+    assert f"{tmp_path}/bare/bin/python cannot import gpuio (No module named" in output
 
 
 @pytest.mark.parametrize("locale", [{}, {"LANG": "C.UTF-8"}])
@@ -111,8 +111,8 @@ def test_a_name_keeps_its_bytes_in_any_locale(tmp_path, locale):
 
 
 def test_the_cpp_header_s_owners_clean_up_and_never_commit(tmp_path, path, content):
-    said = run(build(HERE / "owners.cpp", tmp_path), path)
-    assert said == f"{path}.missing: No such file or directory"
+    output = run(build(HERE / "owners.cpp", tmp_path), path)
+    assert output == f"{path}.missing: No such file or directory"
     assert same(path.read_bytes(), bytes(content[:8]) + b"abcd" + bytes(content[12:]))
 
 
@@ -137,7 +137,7 @@ def test_the_benchmark_s_program_reads_into_a_gpu_and_notices_a_wrong_bit(tmp_pa
     fixture = BenchFixture(BenchSettings(tmp_path, MIN_FILE_BYTES, 1, 1, gpu=False))
     fixture.make_file()
 
-    def said():
+    def output():
         command, environment = (
             [program, fixture.path, str(MIN_FILE_BYTES), "gpu"],
             os.environ | with_a_gpu,
@@ -145,10 +145,10 @@ def test_the_benchmark_s_program_reads_into_a_gpu_and_notices_a_wrong_bit(tmp_pa
         done = subprocess.run(command, input="\n", env=environment, capture_output=True, text=True)
         return done.stdout + done.stderr
 
-    assert float(said()) > 0
+    assert float(output()) > 0
     with open(fixture.path, "r+b") as file:
         file.write(b"?")
-    assert said() == "wrong bytes arrived\n"
+    assert output() == "wrong bytes arrived\n"
 
 
 def test_the_library_exports_just_what_the_header_declares():

@@ -17,5 +17,5 @@ def test_a_context_with_a_token_refuses_a_server_with_none(remote, tmp_path, mon
         monkeypatch.setenv("GPUIO_TOKEN", "horse")
     context = c.make("init", Config(token=b"horse" if given_by == "config" else None))
     assert c.create(context, f"{remote}/x", 9, 0, byref(c_void_p())) == -errno.EACCES
-    assert "the server has no token" in c.why and "horse" not in c.why
+    assert "the server has no token" in c.error_message and "horse" not in c.error_message
     assert c.finalize(context) == 0 and not os.listdir(tmp_path)

@@ -23,20 +23,21 @@ def start(*arguments, cwd=None, environment=(), **options):
 
 
 def run(*arguments, seconds=100, **options):
-    """Gives the exit status, the output and the errors."""
+    """Return the exit status, the standard output and the standard error."""
     with start(*arguments, **options) as process:
-        said = process.communicate(timeout=seconds)
-    return process.returncode, *said
+        output = process.communicate(timeout=seconds)
+    return process.returncode, *output
 
 
-def on_a_terminal(*arguments, **options):
+def run_on_a_terminal(*arguments, **options):
+    """Return all that the command printed to a pseudo-terminal."""
     ours, theirs = pty.openpty()
     terminal = {"TERM": "xterm", "COLUMNS": "80", "NO_COLOR": ""}
     with start(*arguments, stdout=theirs, stderr=theirs, environment=terminal, **options):
         os.close(theirs)
         shown = b""
         with contextlib.suppress(OSError):
-            while more := os.read(ours, 1 << 16):
-                shown += more
+            while data := os.read(ours, 1 << 16):
+                shown += data
     os.close(ours)
     return shown.decode()

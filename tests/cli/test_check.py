@@ -1,3 +1,5 @@
+"""`gpuio check`."""
+
 import json
 import os
 import signal
@@ -7,7 +9,7 @@ import pytest
 
 import gpuio
 from gpuio.cli import check, main
-from gpuio.cli.check._destination import Site
+from gpuio.cli.check._destination import Destination
 from gpuio.transports import Capability
 from gpuio.transports.engine import _engine
 from gpuio.transports.local import LocalTransport
@@ -30,7 +32,7 @@ def report(capsys):
 
 
 @pytest.fixture
-def complaint(capsys):
+def error_line(capsys):
     def run(*arguments):
         assert main(["check", "-s", "1", *map(str, arguments)]) == 1
         (line,) = capsys.readouterr().err.splitlines()
@@ -41,15 +43,15 @@ def complaint(capsys):
 
 @pytest.fixture
 def before_the_read(monkeypatch):
-    """Has a function of the file's path run between the write and the read."""
-    leave = Site.leave_the_cache
+    """Install a function that is called with the file's path between the write and the read."""
+    drop = Destination.drop_from_cache
 
-    def install(meddle):
-        def meddling(site, nbytes):
-            meddle(site._local_path())
-            return leave(site, nbytes)
+    def install(tamper):
+        def tamper_then_drop(destination, nbytes):
+            tamper(destination._local_path())
+            return drop(destination, nbytes)
 
-        monkeypatch.setattr(Site, "leave_the_cache", meddling)
+        monkeypatch.setattr(Destination, "drop_from_cache", tamper_then_drop)
 
     return install
 
@@ -77,9 +79,11 @@ def test_any_transport_is_checked_and_left_as_it_was(request, report, shm, tmp_p
     source = request.getfixturevalue("remote") if where == "remote" else where.format(tmp_path)
     found = report("-f", source, "--device", device)
     assert (found["ok"], found["bytes"], found["device"]) == (True, 3145733, device)
-    for leg in (found["write"], found["read"]):
-        assert leg["route"]["transport"] == (source.partition(":")[0] if ":" in source else "nvme")
-        assert leg["bytes_per_second"] * leg["seconds"] == pytest.approx(3145733)
+    for timing in (found["write"], found["read"]):
+        assert timing["route"]["transport"] == (
+            source.partition(":")[0] if ":" in source else "nvme"
+        )
+        assert timing["bytes_per_second"] * timing["seconds"] == pytest.approx(3145733)
     assert not os.listdir() and not list(shm.glob("*"))
     assert where != "remote" or "server" in found["why_maybe_cached"]
 
@@ -98,20 +102,20 @@ def test_the_real_cufile_leaves_no_log(with_a_gpu, cufile_json, monkeypatch):
 
 
 def test_no_page_is_cached_when_the_read_begins(report, tmp_path, monkeypatch):
-    cached, read = [], Site.read
+    cached, read = [], Destination.read
 
-    def looking(site, buffer):
-        file = _engine.open(os.fsencode(site._local_path()), os.O_RDONLY, 0, False)
+    def checking_read(destination, buffer):
+        file = _engine.open(os.fsencode(destination._local_path()), os.O_RDONLY, 0, False)
         cached.extend(file.is_cached(offset, 1) for offset in range(0, 3 * MiB, MiB // 4))
         file.close()
-        return read(site, buffer)
+        return read(destination, buffer)
 
-    monkeypatch.setattr(Site, "read", looking)
+    monkeypatch.setattr(Destination, "read", checking_read)
     found = report("-f", f"file://{tmp_path}")
     assert set(cached) == {bool(found["why_maybe_cached"])}
 
 
-def test_a_file_system_in_memory_is_owned_up_to(report, shm):
+def test_a_file_system_in_memory_is_reported_as_a_cache(report, shm):
     assert "keeps it in memory" in report("-f", shm.parent)["why_maybe_cached"]
 
 
@@ -141,25 +145,25 @@ def test_blocks_that_changed_places_are_a_mismatch(report, before_the_read):
 
 
 def test_a_read_that_moves_nothing_is_a_mismatch(report, monkeypatch):
-    read = Site.read
-    monkeypatch.setattr(Site, "read", lambda site, _: read(site, bytearray(1)))
+    read = Destination.read
+    monkeypatch.setattr(Destination, "read", lambda destination, _: read(destination, bytearray(1)))
     assert report(status=1)["mismatch"]["wrong_bytes"] == 3145733
 
 
-def test_a_file_that_came_back_short_is_an_error(complaint, before_the_read):
+def test_a_file_that_came_back_short_is_an_error(error_line, before_the_read):
     before_the_read(lambda path: os.truncate(path, 1000))
-    assert "is 1000 bytes long" in complaint()
+    assert "is 1000 bytes long" in error_line()
     assert not os.listdir()
 
 
 @pytest.mark.parametrize("is_remote", [False, True])
 def test_what_exists_is_never_written_unless_told(
-    request, complaint, report, path, content, is_remote
+    request, error_line, report, path, content, is_remote
 ):
     folder = request.getfixturevalue("remote") if is_remote else path.parent
     os.symlink("nowhere", "link")
-    assert "--overwrite" in complaint("-f", f"{folder}/{path.name}")
-    assert "leads nowhere" in complaint("-f", f"{folder}/link", "--overwrite")
+    assert "--overwrite" in error_line("-f", f"{folder}/{path.name}")
+    assert "leads nowhere" in error_line("-f", f"{folder}/link", "--overwrite")
     assert same(path.read_bytes(), content) and sorted(os.listdir()) == [path.name, "link"]
 
     assert report("-f", f"{folder}/{path.name}", "--overwrite")["ok"]
@@ -167,15 +171,15 @@ def test_what_exists_is_never_written_unless_told(
     assert same(path.read_bytes()[3145733:], content[3145733:])
 
 
-def test_a_region_that_exists_is_kept(complaint, report, shm):
+def test_a_region_that_exists_is_kept(error_line, report, shm):
     with gpuio.Context() as ctx:
         ctx.write("mem://localhost/kv", bytes(4 * MiB))
-        assert "It exists" in complaint("-f", "mem://localhost/kv")
+        assert "It exists" in error_line("-f", "mem://localhost/kv")
         assert report("-f", "mem://localhost/kv", "--overwrite")["ok"]
         assert ctx.stat("mem://localhost/kv").size == 4 * MiB
 
 
-def test_a_name_that_another_takes_meanwhile_is_left_to_it(complaint, tmp_path, monkeypatch):
+def test_a_name_that_another_takes_meanwhile_is_left_to_it(error_line, tmp_path, monkeypatch):
     allocate = check._allocate
 
     def slowly(*arguments):
@@ -183,7 +187,7 @@ def test_a_name_that_another_takes_meanwhile_is_left_to_it(complaint, tmp_path, 
         return allocate(*arguments)
 
     monkeypatch.setattr(check, "_allocate", slowly)
-    assert "exists" in complaint("-f", "x")
+    assert "exists" in error_line("-f", "x")
     assert (tmp_path / "x").read_text() == "theirs"
 
 
@@ -192,14 +196,14 @@ def test_a_plain_path_is_taken_literally(report, tmp_path):
     assert report("-f", folder)["ok"] and not os.listdir(folder)
 
 
-def test_a_transport_is_held_to_what_it_declares(report, complaint, monkeypatch):
+def test_a_transport_is_held_to_what_it_declares(report, error_line, monkeypatch):
     def without(*lacking):
         monkeypatch.setattr(LocalTransport, "capabilities", frozenset(Capability) - set(lacking))
 
     without(Capability.GPU, Capability.DURABLE, Capability.REPLACE, Capability.LIST)
     assert report()["why_no_gpu"] == "this transport takes no GPU buffers"
     without(Capability.REMOVE)
-    assert "could not remove" in complaint()
+    assert "could not remove" in error_line()
     assert not os.listdir()
 
 
@@ -215,36 +219,38 @@ def test_a_transport_is_held_to_what_it_declares(report, complaint, monkeypatch)
         (["-f", "/dev/null", "--overwrite"], "Not a regular file"),
     ],
 )
-def test_a_mistake_is_one_line(complaint, arguments, why):
-    assert why in complaint(*arguments)
+def test_a_bad_argument_is_one_line(error_line, arguments, why):
+    assert why in error_line(*arguments)
     assert not os.listdir()
 
 
-def test_a_gpu_that_is_too_full_is_one_line(complaint, cuda):
+def test_a_gpu_that_is_too_full_is_one_line(error_line, cuda):
     cuda.most_allocated = 1000
-    assert "Cannot set up 1 MB on cuda:0" in complaint()
+    assert "Cannot set up 1 MB on cuda:0" in error_line()
 
 
-def test_a_full_disk_leaves_nothing(complaint, limit_file_size):
+def test_a_full_disk_leaves_nothing(error_line, limit_file_size):
     limit_file_size(4096)
-    assert "too large" in complaint()
+    assert "too large" in error_line()
     assert not os.listdir()
 
 
 @pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGHUP, signal.SIGINT])
 @pytest.mark.parametrize("times", [1, 2])
 def test_a_signal_leaves_nothing(number, times):
-    def heed():
+    def restore_default():
         signal.signal(number, signal.SIG_DFL)
 
-    with commands.start("check", "-s", "1GiB", "--device", "cpu", preexec_fn=heed) as process:
+    with commands.start(
+        "check", "-s", "1GiB", "--device", "cpu", preexec_fn=restore_default
+    ) as process:
         wait_until(os.listdir)
         for _ in range(times):
             process.send_signal(number)
             time.sleep(0.001)
-        said = process.communicate(timeout=60)
+        output = process.communicate(timeout=60)
     assert not os.listdir() and process.returncode in (128 + number, -number)
-    assert times > 1 or (said, process.returncode) == (("", ""), 128 + number)
+    assert times > 1 or (output, process.returncode) == (("", ""), 128 + number)
 
 
 @pytest.mark.parametrize("command", [["check", "-s", "1"], ["doctor"]], ids=str)

@@ -1,3 +1,5 @@
+"""What all the commands share: help, errors in arguments, and output."""
+
 import os
 import re
 import shlex
@@ -12,7 +14,7 @@ from tests.cli import commands
 COMMANDS = [[], *([name] for name in cli.COMMANDS)]
 
 
-def said_on_exit(capsys, arguments, status=0):
+def output_on_exit(capsys, arguments, status=0):
     with pytest.raises(SystemExit) as raised:
         main(arguments)
     assert raised.value.code == status
@@ -21,8 +23,8 @@ def said_on_exit(capsys, arguments, status=0):
 
 @pytest.mark.parametrize("command", COMMANDS, ids=str)
 def test_every_command_has_a_version_and_examples_that_parse(capsys, command):
-    assert said_on_exit(capsys, [*command, "--version"]).out == f"gpuio {gpuio.__version__}\n"
-    text = said_on_exit(capsys, [*command, "--help"]).out
+    assert output_on_exit(capsys, [*command, "--version"]).out == f"gpuio {gpuio.__version__}\n"
+    text = output_on_exit(capsys, [*command, "--help"]).out
     examples = re.findall(r"^  gpuio (.+?)  ", text.partition("examples:")[2], re.M)
     assert len(examples) >= 2
     for example in examples:
@@ -50,14 +52,14 @@ def test_every_command_has_a_version_and_examples_that_parse(capsys, command):
     ],
 )
 def test_a_bad_argument_is_one_line(capsys, arguments, why):
-    (line,) = said_on_exit(capsys, arguments, 2).err.splitlines()
+    (line,) = output_on_exit(capsys, arguments, 2).err.splitlines()
     assert why in line and line.endswith("--help)")
 
 
 @pytest.mark.parametrize(
     "command", [["doctor"], ["check", "-f"], ["serve"], ["bench", "K", "--dir"]]
 )
-def test_a_name_in_a_complaint_stays_text(capsys, tmp_path, command):
+def test_a_name_in_an_error_is_escaped(capsys, tmp_path, command):
     name = os.fsdecode(b"/[red]\x1b[2J\nmissing\xff/x")
     assert main([*command, f"{tmp_path}{name}"]) == 1
     (line,) = capsys.readouterr().err.splitlines()
@@ -77,18 +79,18 @@ def test_a_name_in_a_complaint_stays_text(capsys, tmp_path, command):
 )
 def test_sizes_are_shown_as_they_were_given(text, nbytes, shown):
     assert _arguments.size("MB")(text) == nbytes
-    assert _output.size_text(nbytes) == shown
+    assert _output.format_size(nbytes) == shown
 
 
 def test_a_terminal_gets_progress_and_colour_and_a_pipe_gets_neither(tmp_path):
-    shown = commands.on_a_terminal("doctor", cwd=tmp_path)
+    shown = commands.run_on_a_terminal("doctor", cwd=tmp_path)
     assert "Trying" in shown and "\x1b[1m" in shown
     status, output, errors = commands.run("doctor", cwd=tmp_path)
     assert (status, errors) == (0, "") and "\x1b" not in output and "Verdict" in output
 
 
 @pytest.mark.parametrize("form", [[], ["--json"]])
-def test_a_reader_that_has_left_causes_no_complaint(tmp_path, form):
+def test_a_closed_pipe_prints_no_error(tmp_path, form):
     reading, writing = os.pipe()
     os.close(reading)
     status, _, errors = commands.run("check", "-s1", *form, cwd=tmp_path, stdout=writing)

@@ -1,4 +1,4 @@
-"""python -m tests.guest [GUEST [PYTEST ARGUMENT ...]]: runs the tests of every guest, or of one."""
+"""Runs the tests of every guest, or of one: python -m tests.guest [GUEST [PYTEST ARGUMENT ...]]."""
 
 import dataclasses
 import importlib.util
@@ -8,9 +8,13 @@ from tests.guest.launcher import ADDRESS, Guest, GuestError, run
 
 
 def namespace(nsid: int, sector_bytes: int, *settings: str, drive: str | None = None) -> list[str]:
-    """Of 40 MiB of zeros, whose changes go to a file that QEMU removes."""
+    """Return QEMU's arguments for an NVMe namespace of 40 MiB, which starts as zeros.
+
+    Its changes go to a file that QEMU removes.
+    """
     drive = drive or "file=null-co://,file.size=40M,file.read-zeroes=on,snapshot=on"
-    drive += ",throttling.bps-total=200000000"  # or one slow CPU could form no backlog
+    # The drive is throttled, because the one emulated CPU is too slow to build a backlog otherwise.
+    drive += ",throttling.bps-total=200000000"
     sizes = [f"{kind}_block_size={sector_bytes}" for kind in ("logical", "physical")]
     device = ",".join([f"nvme-ns,drive=n{nsid},nsid={nsid}", *sizes, *settings])
     return ["-drive", f"{drive},format=raw,if=none,id=n{nsid}", "-device", device]
@@ -50,16 +54,17 @@ GUESTS = {
             *namespace(5, 512, drive=BAD_AT_20_MIB),
             *namespace(6, 512, "ms=8"),
         ],
-        kernel_arguments=["loglevel=5"],  # which shows commands that time out
+        kernel_arguments=["loglevel=5"],  # This level shows commands that time out.
         modules=["nvme", "crc32c_generic", "ext4"],
         setup=["until [ -e /dev/ng0n6 ]; do sleep 1; done"],
-        on_one_core=True,  # else QEMU 7.2 now and then leaves throttled commands unanswered
+        on_one_core=True,  # Otherwise QEMU 7.2 sometimes leaves throttled commands unanswered.
         seconds=1200,
     ),
     "spdk": Guest(
         tests=["tests/guest/test_spdk.py"],
         qemu_arguments=[
-            *("-cpu", "max,vendor=GenuineIntel"),  # or SPDK does not see how narrow the IOMMU is
+            # With another vendor, SPDK does not see how few address bits the IOMMU has.
+            *("-cpu", "max,vendor=GenuineIntel"),
             *("-device", "intel-iommu,intremap=on"),
             *("-device", "nvme,serial=gpuio-test,addr=0x10"),
             *namespace(1, 512),
@@ -72,12 +77,13 @@ GUESTS = {
     "verbs": Guest(
         tests=["tests/guest/test_verbs.py"],
         modules=["crc32_generic", "rdma_rxe", "rdma_ucm", "ib_uverbs", "dummy"],
-        conda_package="ucx=1.22",  # the wheel's has no verbs, and Debian's 1.13 hangs
+        conda_package="ucx=1.22",  # The wheel's UCX has no verbs, and Debian's 1.13 hangs.
         setup=[
             "export RAPIDS_LIBUCX_PREFER_SYSTEM_LIBRARY=true",
             "ulimit -l unlimited",
             "ip link set lo up",
-            "ip link add d0 mtu 9000 up type dummy",  # for the largest packets that RoCE has
+            # This MTU allows the largest packets that RoCE has.
+            "ip link add d0 mtu 9000 up type dummy",
             f"ip address add {ADDRESS} dev d0",
             "rdma link add rxe0 type rxe netdev d0",
         ],

@@ -22,10 +22,10 @@ ROOT = Path(__file__).resolve().parents[2]
 CACHE = ROOT / "build/guest"
 KERNEL_PACKAGE = "linux-image-6.12-amd64"
 IN_GUEST = "GPUIO_TEST_IN_GUEST"
-JOB = "/run/job"
-"""Where the guest has the one folder that it can write to and we can read."""
+JOB_FOLDER = "/run/job"
+"""The guest's path for the one folder that it can write to and the host can read."""
 ADDRESS = "192.0.2.1"
-"""For a dummy link in the guest, which leads nowhere."""
+"""The address of a dummy network interface in the guest, which leads nowhere."""
 PATH = f"{os.environ.get('PATH', os.defpath)}:/usr/sbin:/sbin"
 
 # /tmp stays the host's, since the checkout or the interpreter may be in it. Yet UCXX writes there,
@@ -56,7 +56,7 @@ stty onlcr  # waits for the console to drain
 
 
 class GuestError(Exception):
-    """The tests gave no verdict."""
+    """The guest could not run its tests, so they neither passed nor failed."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -69,18 +69,18 @@ class Guest:
     kernel_arguments: Sequence[str] = ()
     modules: Sequence[str] = ()
     conda_package: str | None = None
-    """One of conda-forge's, whose libraries the guest loads in preference to any others."""
+    """A package of conda-forge, whose libraries the guest loads in preference to any others."""
     setup: Sequence[str] = ()
     """Lines for the shell that then starts pytest. One that fails ends the run."""
     on_one_core: bool = False
-    """So that QEMU's devices never run at the same moment as its CPU."""
+    """Whether to confine QEMU to one core, so that its devices never run beside its CPU."""
     seconds: int = 600
 
 
 def run(guest: Guest, pytest_arguments: Sequence[str] = ()) -> int:
-    """Shows the guest's console, and gives pytest's exit status."""
+    """Run a guest's tests, showing its console. Return pytest's exit status."""
     CACHE.mkdir(parents=True, exist_ok=True)
-    with open(CACHE / "lock", "w") as lock:  # guests run side by side
+    with open(CACHE / "lock", "w") as lock:  # Several guests may be starting at once.
         fcntl.flock(lock, fcntl.LOCK_EX)
         kernel = _fetch_kernel()
         if guest.conda_package:
@@ -90,11 +90,11 @@ def run(guest: Guest, pytest_arguments: Sequence[str] = ()) -> int:
         _build_initrd(kernel, job / "initrd")
         (job / "script").write_text(_script(guest, kernel, pytest_arguments))
         _boot(guest, kernel, job)
-        return _verdict(job)
+        return _pytest_status(job)
 
 
 def _fetch_kernel() -> Path:
-    """Gives the folder that it is unpacked in, which has that name only once it is whole."""
+    """Return the folder of the unpacked kernel. The folder gets that name only once it is whole."""
     kernel = CACHE / KERNEL_PACKAGE
     if kernel.exists():
         return kernel
@@ -112,17 +112,20 @@ def _fetch_kernel() -> Path:
 
 
 def _fetch_from_conda(package: str) -> None:
-    """Its files hold the folder's name, so it cannot be renamed once whole: it is marked."""
+    """Install a package, unless a marker file says that this was done.
+
+    The installed files contain the folder's path, so it cannot be renamed into place.
+    """
     prefix = _prefix_of(package)
-    mark = prefix / "installed-at"
-    if mark.exists() and mark.read_text() == str(prefix):
+    marker = prefix / "installed-at"
+    if marker.exists() and marker.read_text() == str(prefix):
         return
     if not shutil.which("micromamba", path=PATH):
         raise GuestError(f"it needs conda-forge's {package}: put micromamba on PATH to fetch that")
     shutil.rmtree(prefix, ignore_errors=True)
     channel = ["--override-channels", "--channel=conda-forge"]
     _call("micromamba", "create", "--yes", "--prefix", prefix, *channel, package)
-    mark.write_text(str(prefix))
+    marker.write_text(str(prefix))
 
 
 def _prefix_of(package: str) -> Path:
@@ -134,16 +137,16 @@ def _image_of(kernel: Path) -> Path:
 
 
 def _modprobe(kernel: Path) -> list[str]:
-    """Heeds neither this machine's settings nor its kernel."""
+    """Return a modprobe command that ignores this machine's settings and its kernel."""
     release = _image_of(kernel).name.removeprefix("vmlinuz-")
     return ["modprobe", "-C", "/dev/null", "-d", str(kernel), "-S", release, "-a"]
 
 
 def _build_initrd(kernel: Path, initrd: Path) -> None:
-    """Just enough to mount this machine's root, where everything else is."""
+    """Build an initrd with just enough to mount this machine's root, which has the rest."""
     (tree := initrd.with_suffix(".tree")).mkdir()
     shutil.copy(_program("busybox"), tree)
-    (tree / "init").write_text(INIT.format(job=JOB))
+    (tree / "init").write_text(INIT.format(job=JOB_FOLDER))
     (tree / "init").chmod(0o755)
     (tree / "modules").mkdir()
     needed = _call(*_modprobe(kernel), "--show-depends", "9pnet_virtio", "9p", "overlay")
@@ -160,7 +163,7 @@ def _script(guest: Guest, kernel: Path, pytest_arguments: Sequence[str]) -> str:
     if guest.conda_package:
         environment["LD_LIBRARY_PATH"] = str(_prefix_of(guest.conda_package) / "lib")
     pytest = [sys.executable, "-m", "pytest", "-p", "no:cacheprovider", "--color=no"]
-    pytest += [f"--junitxml={JOB}/report.xml", *guest.tests, *pytest_arguments]
+    pytest += [f"--junitxml={JOB_FOLDER}/report.xml", *guest.tests, *pytest_arguments]
     lines = [
         shlex.join(["export", *map("=".join, environment.items())]),
         shlex.join(["cd", str(ROOT)]),
@@ -169,7 +172,7 @@ def _script(guest: Guest, kernel: Path, pytest_arguments: Sequence[str]) -> str:
         *guest.setup,
         "set +e",
         shlex.join(pytest),
-        f"echo $? > {JOB}/status",
+        f"echo $? > {JOB_FOLDER}/status",
     ]
     return "\n".join(lines) + "\n"
 
@@ -196,7 +199,7 @@ def _boot(guest: Guest, kernel: Path, job: Path) -> None:
         raise GuestError(f"QEMU ended with status {done.returncode}")
 
 
-def _verdict(job: Path) -> int:
+def _pytest_status(job: Path) -> int:
     if not (job / "status").exists():
         raise GuestError("the guest did not boot, failed in its set-up or crashed: see above")
     if status := int((job / "status").read_text()):

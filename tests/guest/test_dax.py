@@ -31,8 +31,8 @@ def dax(request):
     return types.SimpleNamespace(path=path, uri=f"mem://localhost{path}", size=size, memory=memory)
 
 
-def fresh(dax, offset, nbytes):
-    """Bytes that all differ from those there now, whatever other tests have left."""
+def different_bytes(dax, offset, nbytes):
+    """Return bytes that all differ from those in the device now, whatever other tests left."""
     return ~dax.memory[offset : offset + nbytes]
 
 
@@ -51,20 +51,20 @@ async def test_any_range_is_read_and_written_exactly(ctx, dax, offset, nbytes):
     assert same(out, dax.memory[offset:][:nbytes])
 
     expected = dax.memory.copy()
-    expected[offset:][:nbytes] = data = fresh(dax, offset, nbytes)
+    expected[offset:][:nbytes] = data = different_bytes(dax, offset, nbytes)
     assert await ctx.write(dax.uri, data, offset) == nbytes
     assert np.array_equal(dax.memory, expected)
 
 
 async def test_the_whole_device_moves_in_one_request(ctx, dax):
-    await ctx.write(dax.uri, data := fresh(dax, 0, dax.size))
+    await ctx.write(dax.uri, data := different_bytes(dax, 0, dax.size))
     await ctx.read(dax.uri, out := blank(dax.size))
     assert same(dax.memory, data) and same(out, data)
 
 
 async def test_a_write_without_an_offset_leaves_the_rest(ctx, dax):
     expected = dax.memory.copy()
-    expected[:100] = data = fresh(dax, 0, 100)
+    expected[:100] = data = different_bytes(dax, 0, 100)
     await ctx.write(dax.uri, data)
     assert np.array_equal(dax.memory, expected)
 
@@ -102,7 +102,7 @@ async def test_past_the_end_a_read_is_short_and_a_write_is_refused_whole(ctx, da
 async def test_a_handle_keeps_within_the_device(ctx, dax):
     last = dax.size - 1
     async with ctx.open(dax.uri, "r+") as handle:
-        await handle.write(data := fresh(dax, last, 1), last)
+        await handle.write(data := different_bytes(dax, last, 1), last)
         await handle.read(out := blank(1), last)
         assert same(out, data) and same(dax.memory[last:], data)
         with pytest.raises(gpuio.ShortReadError):
@@ -118,7 +118,7 @@ async def test_a_view_is_the_device_and_outlives_its_context(dax):
         with pytest.raises(ValueError, match=f"the region has {dax.size}"):
             await ctx.map(dax.uri, dax.size + 1)
     part[:] = np.arange(15).reshape(3, 5)
-    dax.memory[-4:] = data = fresh(dax, dax.size - 4, 4)
+    dax.memory[-4:] = data = different_bytes(dax, dax.size - 4, 4)
     assert same(dax.memory[:60], np.arange(15, dtype=np.int32))
     assert whole.size == dax.size and same(whole[-4:], data)
 
@@ -140,7 +140,9 @@ async def test_another_process_sees_the_bytes_and_answers(ctx, dax):
 @pytest.mark.parametrize(("option", "route"), [("", "staged"), ("?pin=true", "dma")])
 async def test_gpu_buffers_are_exact_whether_or_not_it_is_pinned(ctx, dax, option, route):
     offset, nbytes = dax.size - 3 * MiB - 1, 3 * MiB + 1
-    await ctx.write(dax.uri + option, GpuArray(data := fresh(dax, offset, nbytes)), offset)
+    await ctx.write(
+        dax.uri + option, GpuArray(data := different_bytes(dax, offset, nbytes)), offset
+    )
     await (request := ctx.read(dax.uri + option, out := GpuArray(blank(nbytes)), offset))
     assert same(dax.memory[offset:], data) and same(out.get(), data)
     assert request.route.path == route
@@ -152,8 +154,8 @@ async def test_a_device_cannot_be_removed(ctx, dax):
     assert dax.path.is_char_device()
 
 
-async def errors_from(ctx, path):
-    """The errno of every way to use it."""
+async def errnos_of_every_call(ctx, path):
+    """Try every way to use the path as a region, and return the set of errnos."""
     uri, errors = f"mem://localhost{path}", set()
     for call in (
         lambda: ctx.stat(uri),
@@ -169,14 +171,15 @@ async def errors_from(ctx, path):
 
 
 async def test_a_missing_device_is_not_created(ctx, shm):
-    assert await errors_from(ctx, ABSENT) == {errno.ENOENT}
+    assert await errnos_of_every_call(ctx, ABSENT) == {errno.ENOENT}
     assert not ABSENT.exists() and await ctx.list("mem://localhost/") == []
 
 
 @pytest.mark.parametrize("kind", [stat.S_IFREG, stat.S_IFIFO, stat.S_IFCHR], ids=stat.filemode)
 async def test_a_node_that_only_has_the_name_is_refused(ctx, kind):
-    os.mknod(ABSENT, kind | 0o600, os.stat("/dev/zero").st_rdev)  # which could be mapped
+    # The character device is /dev/zero, which could be mapped.
+    os.mknod(ABSENT, kind | 0o600, os.stat("/dev/zero").st_rdev)
     try:
-        assert await errors_from(ctx, ABSENT) == {errno.ENODEV}
+        assert await errnos_of_every_call(ctx, ABSENT) == {errno.ENODEV}
     finally:
         ABSENT.unlink()

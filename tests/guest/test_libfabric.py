@@ -14,7 +14,7 @@ from gpuio.transports.remote.libfabric import _endpoint
 from tests import fabric
 from tests.gpu import GpuArray
 from tests.guest.launcher import ADDRESS
-from tests.guest.test_verbs import PROBE_S, TOKEN, on_the_port, route_of
+from tests.guest.test_verbs import PROBE_S, TOKEN, expect_port_traffic, route_of
 from tests.remote import ServerProcess
 from tests.support import MiB, blank, noise, same, until
 from tests.testing.test_conformance import Conformance
@@ -22,7 +22,7 @@ from tests.testing.test_conformance import Conformance
 pytestmark = fabric.NEEDED
 
 VERBS = gpuio.Route("rdma", "libfabric", "verbs")
-PATIENT_SERVER = f"""
+SERVER_WITH_LONG_TIMEOUT = f"""
     import sys, gpuio.cli
     from gpuio.transports.remote.libfabric import _endpoint
 
@@ -40,7 +40,9 @@ def _client(_default_options, monkeypatch):
 
 def serve(root, *arguments, **environment):
     arguments = ["serve", "--port=0", root, "--writable", f"--host={ADDRESS}", *arguments]
-    return ServerProcess(*arguments, program=PATIENT_SERVER, GPUIO_TOKEN=TOKEN, **environment)
+    return ServerProcess(
+        *arguments, program=SERVER_WITH_LONG_TIMEOUT, GPUIO_TOKEN=TOKEN, **environment
+    )
 
 
 @pytest.fixture(scope="module")
@@ -55,7 +57,7 @@ def source(server, path):
 
 
 def locked_bytes():
-    """What this process has registered with an RDMA device."""
+    """Return how many bytes this process has registered with an RDMA device."""
     lines = Path("/proc/self/status").read_text().splitlines()
     return next(int(line.split()[1]) << 10 for line in lines if line.startswith("VmPin"))
 
@@ -66,17 +68,18 @@ class TestConformance(Conformance):
         self.to_buffer = np.array
         return f"{server.url}/{tmp_path.name}?{fabric.ONLY}"
 
-    test_gpu_memory_is_served_if_declared_and_else_refused = None  # staging is a reason here
+    # That test expects a route with no reason, but here GPU memory is staged.
+    test_gpu_memory_is_served_if_declared_and_else_refused = None
 
 
 @pytest.mark.parametrize("nbytes", [100, 100_000, 9 * MiB])
 async def test_the_route_is_verbs_and_the_port_counts_the_bytes(ctx, source, path, content, nbytes):
     out, data = blank(nbytes), noise(nbytes, seed=1)
-    await ctx.read(source, blank(1))  # connecting sends packets too
-    with on_the_port(nbytes):
+    await ctx.read(source, blank(1))  # Connect first, because that sends packets too.
+    with expect_port_traffic(nbytes):
         assert await route_of(ctx.read(source, out, 3)) == VERBS
     assert same(out, content[3:][:nbytes])
-    with on_the_port(nbytes):
+    with expect_port_traffic(nbytes):
         assert await route_of(ctx.write(source, data)) == VERBS
     assert same(path.read_bytes(), data)
 
@@ -85,7 +88,7 @@ async def test_a_region_is_read_and_written(ctx, server):
     await ctx.write("mem://localhost/kv", expected := noise(6 * MiB))
     source = f"{server.url}/?region=kv&{fabric.ONLY}"
     expected[11:][: 5 * MiB] = data = noise(5 * MiB, seed=1)
-    with on_the_port(11 * MiB):
+    with expect_port_traffic(11 * MiB):
         assert await route_of(ctx.write(source, data, 11)) == VERBS
         assert await route_of(ctx.read(source, out := blank(6 * MiB))) == VERBS
     assert same(out, expected) and same(await ctx.map("mem://localhost/kv"), expected)
@@ -94,10 +97,11 @@ async def test_a_region_is_read_and_written(ctx, server):
 async def test_a_buffer_is_registered_only_during_its_request(ctx, source, content):
     await ctx.read(source, blank(MiB))
     before = locked_bytes()
-    for turn in range(4):  # new memory at an old address
+    # Each mapping is likely to be new memory at the previous one's address.
+    for offset in range(4):
         with mmap.mmap(-1, 8 * MiB) as out:
-            await ctx.read(source, out, turn)
-            assert same(out, content[turn:][: 8 * MiB]) and locked_bytes() - before < 4 * MiB
+            await ctx.read(source, out, offset)
+            assert same(out, content[offset:][: 8 * MiB]) and locked_bytes() - before < 4 * MiB
 
 
 async def test_a_mapped_file_is_sent_and_filled(ctx, source, path):
@@ -139,10 +143,10 @@ async def test_a_lost_server_gives_an_error_and_never_touches_a_buffer_again(
         await asyncio.gather(*requests[:2])
         getattr(server, how)()
         monkeypatch.setattr(_session, "BEAT_S", 0.125)
-        ends = await asyncio.gather(*requests, return_exceptions=True)
+        results = await asyncio.gather(*requests, return_exceptions=True)
         out[:] = 0
-        assert all(isinstance(end, int | ConnectionError) for end in ends)
-        assert isinstance(ends[-1], ConnectionError)
+        assert all(isinstance(result, int | ConnectionError) for result in results)
+        assert isinstance(results[-1], ConnectionError)
         await until(lambda: locked_bytes() <= before)
         if how == "freeze":
             monkeypatch.setattr(_session, "BEAT_S", 4.0)
@@ -153,7 +157,7 @@ async def test_a_lost_server_gives_an_error_and_never_touches_a_buffer_again(
 
 
 def test_the_doctor_sends_through_the_port():
-    with on_the_port(_libfabric.TRIAL_BYTES):
-        *_, choices, found = _libfabric.attempt()
-    assert choices == {"providers": ["verbs;ofi_rxm"]}
+    with expect_port_traffic(_libfabric.PROBE_BYTES):
+        *_, providers, found = _libfabric.probe()
+    assert providers == {"providers": ["verbs;ofi_rxm"]}
     assert found == {"device": "rxe0", "reaches_gpu_memory": False}

@@ -12,8 +12,8 @@ from tests.support import MiB, noise, run_python, same
 KV = "mem://localhost/kv"
 NODE = Path("/sys/devices/system/node/node1")
 
-# So that the OOM killer, if it wakes, takes this program and not pytest.
-EXPENDABLE = f"""
+# This makes the OOM killer, if it runs, choose the child program and not pytest.
+PRELUDE = f"""
         import asyncio, errno, pathlib, re, gpuio
         pathlib.Path("/proc/self/oom_score_adj").write_text("1000")
         KV, meminfo = {KV!r}, pathlib.Path("{NODE}/meminfo")
@@ -33,7 +33,8 @@ def _no_oom_kill(shm):
 
 
 def pages_by_node(view):
-    view[:: mmap.PAGESIZE].sum()  # numa_maps counts only the pages that are mapped in
+    # Touch each page, since numa_maps counts only those that are mapped in.
+    view[:: mmap.PAGESIZE].sum()
     lines = Path("/proc/self/numa_maps").read_text().splitlines()
     (line,) = (line for line in lines if int(line.split()[0], 16) == view.ctypes.data)
     return {int(node): int(count) for node, count in re.findall(r" N(\d+)=(\d+)", line)}
@@ -69,7 +70,7 @@ def test_the_largest_region_that_a_node_is_said_to_have_room_for_fits():
                     assert error.errno == errno.ENOMEM
         print(nbytes / free)
     """
-    assert float(run_python(EXPENDABLE + program)) > 0.75
+    assert float(run_python(PRELUDE + program)) > 0.75
 
 
 def test_of_two_regions_made_at_once_that_do_not_both_fit_one_fails():
@@ -81,7 +82,7 @@ def test_of_two_regions_made_at_once_that_do_not_both_fit_one_fails():
             print(*sorted(getattr(result, "errno", 0) for result in results))
         asyncio.run(main())
     """
-    assert run_python(EXPENDABLE + program) == f"0 {errno.ENOMEM}"
+    assert run_python(PRELUDE + program) == f"0 {errno.ENOMEM}"
 
 
 async def test_a_node_that_does_not_exist_is_an_error(ctx):

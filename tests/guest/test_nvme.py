@@ -20,7 +20,7 @@ NAMESPACES = {512: (1, 2), 4096: (3, 4)}
 BAD, WITH_METADATA = 5, 6
 MEMFD_SECRET = 447
 
-either_way = pytest.mark.parametrize("kind", PATHS)
+both_drivers = pytest.mark.parametrize("kind", PATHS)
 
 
 def disk_of(kind, nsid, sector_bytes=512):
@@ -54,7 +54,7 @@ class TestBehaviour(DriveBehaviour):
     pass
 
 
-@either_way
+@both_drivers
 async def test_a_medium_error_is_that_request_s_alone(ctx, kind):
     disk, bad = disk_of(kind, BAD), 20 * MiB
     async with ctx.open(disk.writable, "r+") as handle:
@@ -73,7 +73,7 @@ async def test_a_medium_error_is_that_request_s_alone(ctx, kind):
         assert "medium error" in error.strerror
 
 
-@either_way
+@both_drivers
 async def test_a_mounted_namespace_is_not_written_and_its_files_are_reached(ctx, kind, tmp_path):
     disk = disk_of(kind, 1)
     subprocess.run(["mkfs.ext4", "-qF", disk.behind], check=True)
@@ -87,9 +87,9 @@ async def test_a_mounted_namespace_is_not_written_and_its_files_are_reached(ctx,
         subprocess.run(["umount", tmp_path], check=True)
 
 
-@either_way
+@both_drivers
 async def test_memory_that_the_kernel_cannot_pin_is_served_too(ctx, kind):
-    """Only in the guest: secret memory that is offered for IO has crashed kernels."""
+    """This runs only in a guest, because IO on secret memory has crashed kernels."""
     if (fd := ctypes.CDLL(None).syscall(MEMFD_SECRET, 0)) < 0:
         pytest.skip("needs memfd_secret")
     os.ftruncate(fd, 8 * KiB)
@@ -101,12 +101,12 @@ async def test_memory_that_the_kernel_cannot_pin_is_served_too(ctx, kind):
 
 
 async def test_writers_by_both_ways_lose_nothing_of_each_other_s(ctx):
-    ways, data = [disk_of(kind, 3, 4096) for kind in PATHS], noise(100 * 9).reshape(100, 9)
-    async with ctx.open(ways[0].writable, "r+") as one, ctx.open(ways[1].writable, "r+") as other:
+    disks, data = [disk_of(kind, 3, 4096) for kind in PATHS], noise(100 * 9).reshape(100, 9)
+    async with ctx.open(disks[0].writable, "r+") as one, ctx.open(disks[1].writable, "r+") as other:
         await asyncio.gather(
             *((one, other)[row % 2].write(data[row], row * 9) for row in range(100))
         )
-    assert same(ways[0].peek(data.size), data)
+    assert same(disks[0].peek(data.size), data)
 
 
 async def test_passthrough_goes_past_the_block_layer_and_leaves_it_no_stale_page(ctx):
@@ -142,6 +142,6 @@ def test_without_io_uring_commands_go_by_ioctl_and_the_route_says_why():
         request = ctx.write(sys.argv[1], b"abc" * 500_000, 511, wait=False)
     print(request.route.path, request.route.reason)
     """
-    said = run_python(REFUSING + program, (disk := disk_of("ng", 2)).writable, IO_URING_SETUP)
-    assert said.startswith("passthrough-threads io_uring is refused")
+    output = run_python(REFUSING + program, (disk := disk_of("ng", 2)).writable, IO_URING_SETUP)
+    assert output.startswith("passthrough-threads io_uring is refused")
     assert same(disk.peek(1_500_000, 511), b"abc" * 500_000)

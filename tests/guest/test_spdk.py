@@ -40,7 +40,7 @@ def namespaces():
 
 
 @pytest.fixture(autouse=True)
-def _the_kernel_has_it():
+def _bound_to_the_kernel():
     bind("nvme")
     namespaces()
 

@@ -30,7 +30,7 @@ WHEEL = {"RAPIDS_LIBUCX_PREFER_SYSTEM_LIBRARY": "false", "LD_LIBRARY_PATH": ""}
 COUNTERS = Path("/sys/class/infiniband/rxe0/ports/1/hw_counters")
 PACKET_BYTES = 4 * KiB
 PROBE_S = 30.0
-PATIENT_SERVER = f"""
+SERVER_WITH_LONG_TIMEOUT = f"""
     import sys, gpuio.cli
     from gpuio.transports.remote import ucx
 
@@ -42,13 +42,15 @@ PATIENT_SERVER = f"""
 @pytest.fixture(autouse=True)
 def _client(_default_options, monkeypatch):
     monkeypatch.setenv("GPUIO_TOKEN", TOKEN)
-    monkeypatch.setattr(_session, "BEAT_S", 4.0)  # an emulated server is long in loading UCX
+    monkeypatch.setattr(_session, "BEAT_S", 4.0)  # An emulated server takes long to load UCX.
     monkeypatch.setattr(ucx, "PROBE_S", PROBE_S)
 
 
 def serve(root, *arguments, host=ADDRESS, **environment):
     arguments = ["serve", "--port=0", root, "--writable", f"--host={host}", *arguments]
-    return ServerProcess(*arguments, program=PATIENT_SERVER, GPUIO_TOKEN=TOKEN, **environment)
+    return ServerProcess(
+        *arguments, program=SERVER_WITH_LONG_TIMEOUT, GPUIO_TOKEN=TOKEN, **environment
+    )
 
 
 @pytest.fixture(scope="module")
@@ -63,13 +65,14 @@ def source(server, path):
 
 
 def packets():
-    time.sleep(2 * int((COUNTERS / "lifespan").read_text()) / 1000)  # they are cached that long
+    # The kernel caches its counters for `lifespan` milliseconds.
+    time.sleep(2 * int((COUNTERS / "lifespan").read_text()) / 1000)
     return int((COUNTERS / "rcvd_pkts").read_text())
 
 
 @contextlib.contextmanager
-def on_the_port(nbytes):
-    """The kernel must count enough packets for them."""
+def expect_port_traffic(nbytes):
+    """Assert that the port receives enough packets during the block to carry `nbytes`."""
     before = packets()
     yield
     assert (packets() - before) * PACKET_BYTES >= nbytes
@@ -86,7 +89,8 @@ class TestConformance(Conformance):
         self.to_buffer = np.array
         return f"{server.url}/{tmp_path.name}?{ONLY_UCX}"
 
-    test_gpu_memory_is_served_if_declared_and_else_refused = None  # UCX cannot use the stand-in
+    # UCX cannot use the memory of the stand-in GPU.
+    test_gpu_memory_is_served_if_declared_and_else_refused = None
 
 
 @pytest.mark.parametrize("query", [ONLY_UCX, ""], ids=["asked", "automatic"])
@@ -95,23 +99,23 @@ async def test_the_route_is_verbs_and_the_port_counts_the_bytes(
     ctx, source, path, content, query, nbytes
 ):
     source, out, data = f"{source}?{query}".rstrip("?"), blank(nbytes), noise(nbytes, seed=1)
-    await ctx.read(source, blank(1))  # connecting sends packets too
-    with on_the_port(nbytes):
+    await ctx.read(source, blank(1))  # Connect first, because that sends packets too.
+    with expect_port_traffic(nbytes):
         assert await route_of(ctx.read(source, out, 3)) == VERBS
     assert same(out, content[3:][:nbytes])
-    with on_the_port(nbytes):
+    with expect_port_traffic(nbytes):
         assert await route_of(ctx.write(source, data)) == VERBS
     assert same(path.read_bytes(), data)
 
 
 async def test_new_memory_at_an_old_address_gets_its_bytes(ctx, source, content):
-    """UCX keeps registrations, and the card would go on writing to the pages that are gone."""
+    """UCX caches registrations, and a stale one would send the bytes to pages that are gone."""
     addresses = set()
-    for turn in range(6):
+    for offset in range(6):
         with mmap.mmap(-1, MiB) as out:
             addresses.add(np.frombuffer(out, np.uint8).ctypes.data)
-            assert await route_of(ctx.read(source, out, turn)) == VERBS
-            assert same(out, content[turn:][:MiB])
+            assert await route_of(ctx.read(source, out, offset)) == VERBS
+            assert same(out, content[offset:][:MiB])
     assert len(addresses) < 6
 
 
@@ -143,12 +147,12 @@ async def test_an_exposed_host_array_is_read_and_written_in_place(ctx):
     """
     with ServerProcess(program=program) as server:
         source, expected = f"{server.url}/?region=kv", noise(6 * MiB)
-        with on_the_port(5 * MiB):
+        with expect_port_traffic(5 * MiB):
             assert await route_of(ctx.read(source, out := blank(5 * MiB), 7)) == VERBS
         assert same(out, expected[7:][: 5 * MiB])
 
         expected[11:][: 5 * MiB] = data = noise(5 * MiB, seed=1)
-        with on_the_port(5 * MiB):
+        with expect_port_traffic(5 * MiB):
             assert await route_of(ctx.write(source, data, 11)) == VERBS
         print(file=server.process.stdin, flush=True)
         assert server.process.stdout.readline().strip() == hashlib.sha256(expected).hexdigest()
@@ -211,7 +215,7 @@ async def test_loopback_uses_no_rdma_device(ctx, path, content):
 
 
 async def interrupted(ctx, source, out, interrupt):
-    """The kinds of error that end reads and patches, of which far more wait than can finish."""
+    """Call `interrupt` while many reads and writes are queued. Return their errors' types."""
     data = noise(out.size, seed=1)
     assert await route_of(ctx.read(source, out)) == VERBS
     requests = []
@@ -219,8 +223,8 @@ async def interrupted(ctx, source, out, interrupt):
         requests += [ctx.read(source, out), ctx.write(source.replace("?", ".new?"), data, 0)]
     await asyncio.gather(*requests[:2])
     interrupt()
-    ends = await asyncio.gather(*requests, return_exceptions=True)
-    return {type(end) for end in ends if end != out.size}
+    results = await asyncio.gather(*requests, return_exceptions=True)
+    return {type(result) for result in results if result != out.size}
 
 
 async def test_a_killed_server_gives_an_error_and_its_successor_serves(ctx, path, content):
@@ -252,10 +256,10 @@ async def test_a_stopped_server_gives_an_error_and_touches_no_buffer_when_it_wak
     assert not out.any()
 
 
-@pytest.mark.timeout(900)  # its seven processes start side by side, on an emulated CPU
+@pytest.mark.timeout(900)  # The doctor's seven probes start side by side, on an emulated CPU.
 def test_the_doctor_finds_rdma_by_sending_through_the_port(tmp_path):
     arguments = "doctor", tmp_path, "--require=rdma", "--json", "--timeout=300"
-    with on_the_port(MiB):
+    with expect_port_traffic(MiB):
         status, output, _ = commands.run(*arguments, seconds=400)
         assert status == 0, output
     assert tuple(json.loads(output)["rdma"]["route_to_a_like_machine"].values()) == VERBS

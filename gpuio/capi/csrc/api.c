@@ -1,5 +1,6 @@
-/* A handle is a number that is never used twice, so a stale one is an error and not a crash.
- * In the formats, K is any pointer or 64-bit count, and y is text that may be NULL. */
+/* The functions of gpuio.h. Most only pass their arguments to gpuio/capi/_calls.py. A handle is a
+ * number that is never used twice, so a stale one is an error and not a crash. In the format
+ * strings, K is any pointer or 64-bit count, and y is text that may be NULL. */
 #include "capi.h"
 
 #include <math.h>
@@ -12,21 +13,23 @@ _Static_assert(sizeof(void *) == 8, "K takes 64 bits");
 
 enum { MAX_STRUCT_BYTES = 4096, PER_THREAD_STREAM = 2 };
 
-static void *new_number(void) {
-    static _Atomic uintptr_t last = (uintptr_t)0x6770 << 48; /* which no pointer is */
+static void *new_handle(void) {
+    static _Atomic uintptr_t last = (uintptr_t)0x6770 << 48; /* No valid pointer is this high. */
     return (void *)++last;
 }
 
-/* Sets *out to a new handle, which `result` may mention; or if that fails, to NULL. */
-#define MAKE(out, result)                                                                         \
+/* Sets *out to a new handle, and then evaluates `result`, which may use *out. If that fails, *out
+ * becomes NULL. */
+#define MAKE_HANDLE(out, result)                                                                  \
     ({                                                                                            \
-        int made = out ? (*out = new_number(), result) : fail(EINVAL, #out " is NULL");           \
+        int made = out ? (*out = new_handle(), result) : fail(EINVAL, #out " is NULL");           \
         if (made && out) *out = NULL;                                                             \
         made;                                                                                     \
     })
 
-/* Takes a struct of an older or a newer header. `ours` is all zeros. */
-static int adopt(void *ours, size_t size, const void *theirs, const char *name) {
+/* Copies a struct that may come from an older or a newer gpuio.h into `ours`, which must be all
+ * zeros. Fields that we do not know must be zero. */
+static int copy_versioned_struct(void *ours, size_t size, const void *theirs, const char *name) {
     if (!theirs) return 0;
     const size_t given = *(const size_t *)theirs;
     if (given < sizeof given || given % sizeof given || given > MAX_STRUCT_BYTES)
@@ -46,72 +49,77 @@ double gpuio_time(void) {
 
 static int init(gpuio_context_t context, const gpuio_config_t *given) {
     gpuio_config_t config = {0};
-    int result = adopt(&config, sizeof config, given, "config");
+    int result = copy_versioned_struct(&config, sizeof config, given, "config");
     if (result) return result;
 
-    const sigset_t before = block_the_program_s_signals();
+    const sigset_t before = block_program_signals();
     if (!(result = start_interpreter(config.python)) && !(result = load_bridge()))
-        result = call("init", "(KyyyKKKd)", context, config.engine, config.device, config.token,
-                      config.staging_bytes, config.cache_bytes, config.threads, config.stall_timeout);
+        result = call_python("init", "(KyyyKKKd)", context, config.engine, config.device,
+                             config.token, config.staging_bytes, config.cache_bytes, config.threads,
+                             config.stall_timeout);
     pthread_sigmask(SIG_SETMASK, &before, NULL);
     return result;
 }
 
 int gpuio_init(gpuio_context_t *context, const gpuio_config_t *config) {
-    return MAKE(context, init(*context, config));
+    return MAKE_HANDLE(context, init(*context, config));
 }
 
-int gpuio_finalize(gpuio_context_t context) { return call("finalize", "(K)", context); }
+int gpuio_finalize(gpuio_context_t context) { return call_python("finalize", "(K)", context); }
 
 int64_t gpuio_stats(gpuio_context_t context, char *json, size_t size) {
-    return call("stats", "(KKK)", context, json, size);
+    return call_python("stats", "(KKK)", context, json, size);
 }
 
 int gpuio_open(gpuio_context_t context, const char *uri, gpuio_handle_t *handle) {
-    return MAKE(handle, call("open", "(KyK)", context, uri, *handle));
+    return MAKE_HANDLE(handle, call_python("open", "(KyK)", context, uri, *handle));
 }
 
 int gpuio_create(gpuio_context_t context, const char *uri, uint64_t size, unsigned flags,
                  gpuio_handle_t *handle) {
-    return MAKE(handle, call("create", "(KyKIK)", context, uri, size, flags, *handle));
+    return MAKE_HANDLE(handle,
+                       call_python("create", "(KyKIK)", context, uri, size, flags, *handle));
 }
 
 int gpuio_close(gpuio_context_t context, gpuio_handle_t handle) {
-    return call("close", "(KKi)", context, handle, false);
+    return call_python("close", "(KKi)", context, handle, false);
 }
 
 int gpuio_discard(gpuio_context_t context, gpuio_handle_t handle) {
-    return call("close", "(KKi)", context, handle, true);
+    return call_python("close", "(KKi)", context, handle, true);
 }
 
 int64_t gpuio_size(gpuio_context_t context, gpuio_handle_t handle) {
-    return call("size", "(KK)", context, handle);
+    return call_python("size", "(KK)", context, handle);
 }
 
 int64_t gpuio_read(gpuio_context_t context, gpuio_handle_t handle, uint64_t offset, void *dst,
                    size_t size) {
-    return call("transfer", "(KKiKKK)", context, handle, false, offset, dst, size);
+    return call_python("transfer", "(KKiKKK)", context, handle, false, offset, dst, size);
 }
 
 int64_t gpuio_write(gpuio_context_t context, gpuio_handle_t handle, uint64_t offset,
                     const void *src, size_t size) {
-    return call("transfer", "(KKiKKK)", context, handle, true, offset, src, size);
+    return call_python("transfer", "(KKiKKK)", context, handle, true, offset, src, size);
 }
 
-/* *request is set before the callback can run, and not touched once it may have. */
+/* *request is set before the callback can run. It is not touched once the callback may have run,
+ * because the callback may free it. */
 static int submit(gpuio_context_t context, gpuio_handle_t handle, bool write, uint64_t offset,
                   const void *memory, size_t size, const gpuio_options_t *given,
                   gpuio_request_t *request) {
-    gpuio_options_t how = {0};
-    gpuio_request_t number = request ? *request = new_number() : NULL;
-    int result = adopt(&how, sizeof how, given, "options");
-    if (!result && (uintptr_t)how.stream == PER_THREAD_STREAM && must_detour())
-        result = fail(ENOTSUP, "Python's main thread cannot give its per-thread stream: create a stream");
-    if (result && write) call("spoil", "(KKiy)", context, handle, -result, gpuio_last_error());
+    gpuio_options_t options = {0};
+    gpuio_request_t request_handle = request ? *request = new_handle() : NULL;
+    int result = copy_versioned_struct(&options, sizeof options, given, "options");
+    if (!result && (uintptr_t)options.stream == PER_THREAD_STREAM && is_joined_main_thread())
+        result = fail(ENOTSUP,
+                      "Python's main thread cannot give its per-thread stream: create a stream");
+    if (result && write)
+        call_python("note_refused_write", "(KKiy)", context, handle, -result, gpuio_last_error());
     if (!result)
-        result = call("submit", "(KKiKKK(iIdKKK)K)", context, handle, write, offset, memory, size,
-                      how.priority, how.flags, how.deadline, how.stream, how.callback, how.user_data,
-                      number);
+        result = call_python("submit", "(KKiKKK(iIdKKK)K)", context, handle, write, offset, memory,
+                             size, options.priority, options.flags, options.deadline,
+                             options.stream, options.callback, options.user_data, request_handle);
     if (result && request) *request = NULL;
     return result;
 }
@@ -130,10 +138,10 @@ int gpuio_write_async(gpuio_context_t context, gpuio_handle_t handle, uint64_t o
 int64_t gpuio_wait(gpuio_request_t request) { return gpuio_wait_for(request, INFINITY); }
 
 int64_t gpuio_wait_for(gpuio_request_t request, double seconds) {
-    return call("wait", "(Kd)", request, seconds);
+    return call_python("wait", "(Kd)", request, seconds);
 }
 
-int gpuio_cancel(gpuio_request_t request) { return call("cancel", "(K)", request); }
+int gpuio_cancel(gpuio_request_t request) { return call_python("cancel", "(K)", request); }
 
 int gpuio_proxy_create(gpuio_context_t context, const char *uri, size_t element_size,
                        uint64_t count, gpuio_proxy_t *proxy) {
@@ -142,32 +150,34 @@ int gpuio_proxy_create(gpuio_context_t context, const char *uri, size_t element_
 
 int gpuio_proxy_create_at(gpuio_context_t context, const char *uri, size_t element_size,
                           uint64_t count, uint64_t offset, unsigned flags, gpuio_proxy_t *proxy) {
-    return MAKE(proxy, call("proxy_create", "(KyKKKIK)", context, uri, element_size, count, offset,
-                            flags, *proxy));
+    return MAKE_HANDLE(proxy, call_python("proxy_create", "(KyKKKIK)", context, uri, element_size,
+                                          count, offset, flags, *proxy));
 }
 
-int gpuio_proxy_destroy(gpuio_proxy_t proxy) { return call("proxy_destroy", "(K)", proxy); }
+int gpuio_proxy_destroy(gpuio_proxy_t proxy) { return call_python("proxy_destroy", "(K)", proxy); }
 
 int gpuio_proxy_prefetch(gpuio_proxy_t proxy, uint64_t start, uint64_t count) {
-    return call("proxy_prefetch", "(KKK)", proxy, start, count);
+    return call_python("proxy_prefetch", "(KKK)", proxy, start, count);
 }
 
-int gpuio_proxy_sync(gpuio_proxy_t proxy) { return call("proxy_sync", "(K)", proxy); }
+int gpuio_proxy_sync(gpuio_proxy_t proxy) { return call_python("proxy_sync", "(K)", proxy); }
 
 int gpuio_proxy_read(gpuio_proxy_t proxy, uint64_t start, uint64_t count, void *dst) {
-    return call("proxy_read", "(KKKK)", proxy, start, count, dst);
+    return call_python("proxy_read", "(KKKK)", proxy, start, count, dst);
 }
 
 int gpuio_proxy_write(gpuio_proxy_t proxy, uint64_t start, uint64_t count, const void *src) {
-    return call("proxy_write", "(KKKK)", proxy, start, count, src);
+    return call_python("proxy_write", "(KKKK)", proxy, start, count, src);
 }
 
 int gpuio_proxy_gather(gpuio_proxy_t proxy, const int64_t *indices, uint64_t count, void *dst) {
-    return call("proxy_gather", "(KKKK)", proxy, indices, count, dst);
+    return call_python("proxy_gather", "(KKKK)", proxy, indices, count, dst);
 }
 
 int gpuio_proxy_begin_view(gpuio_proxy_t proxy, gpuio_view_t *view) {
-    return call("proxy_begin_view", "(KKK)", proxy, view, sizeof *view);
+    return call_python("proxy_begin_view", "(KKK)", proxy, view, sizeof *view);
 }
 
-int gpuio_proxy_end_view(gpuio_proxy_t proxy) { return call("proxy_end_view", "(K)", proxy); }
+int gpuio_proxy_end_view(gpuio_proxy_t proxy) {
+    return call_python("proxy_end_view", "(K)", proxy);
+}

@@ -1,9 +1,9 @@
-/* libgpuio, which passes each call on to gpuio.capi in Python.
+/* The internals of libgpuio, which passes each call on to gpuio.capi in Python.
  *
  * api.c          the public functions
- * call.c         a call into the interpreter, and the message that it leaves
- * call_thread.c       keeps calls off the main thread of a Python that was joined
- * signals.c      leaves the program its signals
+ * call.c         makes each call into the interpreter, and keeps the error message
+ * call_thread.c  keeps calls off the main thread of a Python that was joined
+ * signals.c      keeps Python from changing the program's signal handlers
  * interpreter.c  joins the interpreter that is running, or starts one
  * find_python.c  finds the Python that gpuio is installed for
  *
@@ -51,60 +51,66 @@ typedef struct {
 #define X(result, name, parameters) result(*name) parameters;
     PYTHON_FUNCTIONS(X)
 #undef X
-} Python;
+} PythonApi;
 
-extern Python py;
+extern PythonApi py;
 
 /* call.c */
 
-/* Sets this thread's message, and gives -code. */
+/* Sets this thread's error message, and returns -code. */
 int fail(int code, const char *format, ...) __attribute__((format(printf, 2, 3)));
 
-/* Imports gpuio.capi, unless that is done. */
+/* Imports gpuio.capi._bridge and connects to it, unless that has been done. */
 int load_bridge(void);
 
-/* Calls the function of that name in gpuio/capi/_calls.py. `format` is Py_BuildValue's, of a tuple. */
-int64_t call(const char *name, const char *format, ...);
+/* Calls the function of that name in gpuio/capi/_calls.py. `format` is a format of Py_BuildValue
+ * that makes the tuple of arguments. */
+int64_t call_python(const char *name, const char *format, ...);
 
-/* From now on every call fails, and says this. */
-void shut_out(const char *why);
+/* Makes every later call fail with ESHUTDOWN and this message. */
+void refuse_calls(const char *why);
 
 /* call_thread.c */
 
-/* `ident` is threading's, of the main thread. */
-void avoid_thread(unsigned long ident);
+/* Records the main thread of a joined Python. `ident` is its threading.get_ident(). */
+void set_main_thread(unsigned long ident);
 
-bool must_detour(void);
+bool is_joined_main_thread(void);
 
-/* Has another thread make the call, and waits for it. Gives an errno if none can be started. */
-int detour(void (*run)(void *), void *argument);
+/* Calls `run` on a new thread, and waits for it without the GIL. Returns an errno if no thread can
+ * be started. */
+int call_on_new_thread(void (*run)(void *), void *argument);
 
 /* signals.c */
 
-/* For the threads that start meanwhile. Gives the mask to go back to. */
-sigset_t block_the_program_s_signals(void);
+/* Blocks every signal but those of faults, so that the threads that start meanwhile never take the
+ * program's signals. Returns the mask to restore. */
+sigset_t block_program_signals(void);
 
-void initialize_harmlessly(void);
+/* Initializes Python, and restores any handlers of faults that this replaced. */
+void initialize_keeping_handlers(void);
 
-/* With the GIL. */
-void import_signal_harmlessly(void);
+/* Imports Python's signal module without letting it take SIGINT. The caller holds the GIL. */
+void import_signal_keeping_sigint(void);
 
 /* interpreter.c */
 
-/* Whether the interpreter is ours, and not one that was joined. */
+/* True if this library started the interpreter, and false if it joined one. */
 extern bool is_embedded;
 
+/* Joins or starts the interpreter, once. `chosen` is the config's `python`, and may be NULL. */
 int start_interpreter(const char *chosen);
 
 /* find_python.c */
 
 typedef struct {
     char executable[PATH_MAX];
-    char library[PATH_MAX]; /* empty if it has none */
-    char version[16];       /* "3.12." */
-} Environment;
+    char library[PATH_MAX]; /* This is empty if that Python has no shared library. */
+    char version[16];       /* For example, "3.12." */
+} PythonInfo;
 
-/* The folder that holds the package, to judge by where this library is. */
+/* Finds the folder that holds the gpuio package, from the path of this library. */
 void find_root(char root[PATH_MAX]);
 
-int find_environment(const char *chosen, Environment *);
+/* Chooses a Python, and runs it briefly to learn its version and its shared library. */
+int find_python(const char *chosen, PythonInfo *);

@@ -1,4 +1,5 @@
-/* An interpreter that we start is never ended, since NumPy could not be imported into a second. */
+/* Joins the interpreter that is running, or starts one. An interpreter that we start is never
+ * finalized, because NumPy could not be imported into a second one. */
 #include "capi.h"
 
 #include <dlfcn.h>
@@ -12,9 +13,9 @@
 #include <sys/stat.h>
 #include <unistd.h>
 
-Python py;
+PythonApi py;
 bool is_embedded;
-static Environment environment;
+static PythonInfo python_info;
 static sem_t started;
 
 static bool fill_table(void *library) {
@@ -25,28 +26,30 @@ static bool fill_table(void *library) {
     return true;
 }
 
-static int note_libpython(struct dl_phdr_info *info, size_t size, void *path) {
+static int find_libpython(struct dl_phdr_info *info, size_t size, void *path) {
     (void)size;
     if (!strstr(info->dlpi_name, "/libpython3.")) return 0;
     return snprintf(path, PATH_MAX, "%s", info->dlpi_name);
 }
 
-/* A process can hold only one. A plug-in may have loaded it where extension modules cannot see it. */
+/* Returns whether the process has a Python already, since it can hold only one. A plug-in may have
+ * loaded libpython locally, so this makes its symbols global for the extension modules. */
 static bool has_python(void) {
     char path[PATH_MAX];
-    if (dl_iterate_phdr(note_libpython, path)) dlopen(path, RTLD_NOW | RTLD_NOLOAD | RTLD_GLOBAL);
+    if (dl_iterate_phdr(find_libpython, path)) dlopen(path, RTLD_NOW | RTLD_NOLOAD | RTLD_GLOBAL);
     return fill_table(RTLD_DEFAULT);
 }
 
-/* Python's main thread must outlive any of the program's, so it is one that does nothing else. */
-static void *be_the_main_thread(void *unused) {
+/* Python's main thread must outlive every thread of the program, so it is a thread that does
+ * nothing else. */
+static void *python_main_thread(void *unused) {
     pthread_setname_np(pthread_self(), "gpuio-python");
     char *locale = strdup(setlocale(LC_CTYPE, NULL));
-    py.Py_SetProgramName(py.Py_DecodeLocale(environment.executable, NULL));
-    initialize_harmlessly();
+    py.Py_SetProgramName(py.Py_DecodeLocale(python_info.executable, NULL));
+    initialize_keeping_handlers();
     if (locale) setlocale(LC_CTYPE, locale);
     free(locale);
-    import_signal_harmlessly();
+    import_signal_keeping_sigint();
     py.Py_DecRef(py.PyImport_ImportModule("threading"));
     py.PyErr_Clear();
     py.PyEval_SaveThread();
@@ -55,8 +58,8 @@ static void *be_the_main_thread(void *unused) {
     return unused;
 }
 
-static void in_a_forked_child(void) {
-    shut_out("gpuio cannot be used in a forked child: fork before gpuio_init, or exec");
+static void refuse_in_child(void) {
+    refuse_calls("gpuio cannot be used in a forked child: fork before gpuio_init, or exec");
 }
 
 static int start(const char *chosen) {
@@ -65,34 +68,35 @@ static int start(const char *chosen) {
     struct stat input;
     if (!fstat(STDIN_FILENO, &input) && S_ISDIR(input.st_mode))
         return fail(EISDIR, "Python cannot start with a folder as its standard input");
-    int result = find_environment(chosen, &environment);
+    int result = find_python(chosen, &python_info);
     if (result) return result;
 
-    const char *executable = environment.executable, *version = environment.version;
+    const char *executable = python_info.executable, *version = python_info.version;
     const int digits = (int)strlen(version) - 1;
     if (is_loaded && strncmp(py.Py_GetVersion(), version, digits + 1))
         return fail(ELIBBAD, "this program is linked to Python %.*s, but %s is %.*s",
                     (int)strcspn(py.Py_GetVersion(), " "), py.Py_GetVersion(), executable, digits, version);
-    if (!is_loaded && !*environment.library)
+    if (!is_loaded && !*python_info.library)
         return fail(ELIBACC, "%s has no shared library: install libpython%.*s, or use a Python that "
                     "was built with --enable-shared", executable, digits, version);
     if (!is_loaded) {
-        void *library = dlopen(environment.library, RTLD_NOW | RTLD_GLOBAL);
+        void *library = dlopen(python_info.library, RTLD_NOW | RTLD_GLOBAL);
         if (!library || !fill_table(library)) return fail(ELIBACC, "%s", dlerror());
     }
 
     pthread_t thread;
     sem_init(&started, 0, 0);
-    int code = pthread_create(&thread, NULL, be_the_main_thread, NULL);
+    int code = pthread_create(&thread, NULL, python_main_thread, NULL);
     if (code) return fail(code, "no thread can be started for Python (%s)", strerror(code));
     pthread_detach(thread);
     while (sem_wait(&started)) {}
-    pthread_atfork(NULL, NULL, in_a_forked_child);
+    pthread_atfork(NULL, NULL, refuse_in_child);
     is_embedded = true;
     return 0;
 }
 
-/* Its holder never waits for the GIL, which another who waits for the lock may have. */
+/* The lock's holder must never wait for the GIL, which a thread that waits for the lock may
+ * hold. */
 int start_interpreter(const char *chosen) {
     static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
     static bool is_running;

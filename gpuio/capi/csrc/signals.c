@@ -1,37 +1,38 @@
-/* Signals and their handlers are the program's. */
+/* Signals and their handlers belong to the program, so starting Python must not change them. */
 #include "capi.h"
 
 #include <pthread.h>
 
-static const int FAULTS[] = {SIGABRT, SIGBUS, SIGFPE, SIGILL, SIGSEGV, SIGSYS, SIGTRAP};
-enum { FAULT_COUNT = sizeof FAULTS / sizeof *FAULTS };
+static const int FAULT_SIGNALS[] = {SIGABRT, SIGBUS, SIGFPE, SIGILL, SIGSEGV, SIGSYS, SIGTRAP};
+enum { FAULT_COUNT = sizeof FAULT_SIGNALS / sizeof *FAULT_SIGNALS };
 
-sigset_t block_the_program_s_signals(void) {
+sigset_t block_program_signals(void) {
     sigset_t blocked, before;
     sigfillset(&blocked);
-    for (int i = 0; i < FAULT_COUNT; i++) sigdelset(&blocked, FAULTS[i]);
+    for (int i = 0; i < FAULT_COUNT; i++) sigdelset(&blocked, FAULT_SIGNALS[i]);
     pthread_sigmask(SIG_BLOCK, &blocked, &before);
     return before;
 }
 
-/* PYTHONFAULTHANDLER would take those of faults. */
-void initialize_harmlessly(void) {
+/* With PYTHONFAULTHANDLER set, Python would install its own handlers for faults. */
+void initialize_keeping_handlers(void) {
     struct sigaction before[FAULT_COUNT];
-    for (int i = 0; i < FAULT_COUNT; i++) sigaction(FAULTS[i], NULL, &before[i]);
+    for (int i = 0; i < FAULT_COUNT; i++) sigaction(FAULT_SIGNALS[i], NULL, &before[i]);
     py.Py_InitializeEx(0);
-    for (int i = 0; i < FAULT_COUNT; i++) sigaction(FAULTS[i], &before[i], NULL);
+    for (int i = 0; i < FAULT_COUNT; i++) sigaction(FAULT_SIGNALS[i], &before[i], NULL);
 }
 
-static void end_as_by_default(int number) {
+static void take_default_action(int number) {
     signal(number, SIG_DFL);
     raise(number);
 }
 
-/* Importing `signal` takes SIGINT if that has no handler. So it has one for the moment. */
-void import_signal_harmlessly(void) {
-    struct sigaction before, decoy = {.sa_handler = end_as_by_default};
+/* Importing `signal` installs Python's handler for SIGINT if that has the default one. So SIGINT
+ * gets a placeholder for the time of the import. */
+void import_signal_keeping_sigint(void) {
+    struct sigaction before, placeholder = {.sa_handler = take_default_action};
     sigaction(SIGINT, NULL, &before);
-    if (before.sa_handler == SIG_DFL) sigaction(SIGINT, &decoy, NULL);
+    if (before.sa_handler == SIG_DFL) sigaction(SIGINT, &placeholder, NULL);
     py.Py_DecRef(py.PyImport_ImportModule("_signal"));
     py.PyErr_Clear();
     if (before.sa_handler == SIG_DFL) sigaction(SIGINT, &before, NULL);

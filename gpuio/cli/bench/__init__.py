@@ -114,7 +114,7 @@ ROWS = {
     "J1": BenchRow(
         "A raw loop device",
         _raw_device.sequential_read_and_write,
-        False,
+        needs_gpu=False,
         programs=("fio", "losetup"),
         needs_loop_device=True,
     ),
@@ -165,9 +165,9 @@ ROWS = {
 }
 
 
-def configure(parser: _arguments.Parser) -> None:
+def configure(parser: _arguments.CommandParser) -> None:
     host_rows = ", ".join(key for key, row in ROWS.items() if not row.needs_gpu)
-    parser.explain(
+    parser.set_help(
         f"Measure gpuio beside its peers. Without a GPU, {host_rows} run.",
         {
             "gpuio bench --dir /data": "every row that can run",

@@ -1,4 +1,10 @@
-"""`gpuio check`: a pattern goes to a source and back, and every byte is compared."""
+"""`gpuio check`: writes a pattern to a source, reads it back, and compares every byte.
+
+It may import what `gpuio.cli` may.
+
+- _destination.py  the file or region that is written, and its removal
+- _render.py       the report as text
+"""
 
 import argparse
 import asyncio
@@ -12,7 +18,7 @@ from typing import Any
 import gpuio
 from gpuio.cli import _arguments, _device, _output
 from gpuio.cli.check import _render
-from gpuio.cli.check._destination import Site
+from gpuio.cli.check._destination import Destination
 from gpuio.device import HOST
 from gpuio.device._pattern import Patterned
 from gpuio.device._vendors import name_of
@@ -24,8 +30,8 @@ SHOWN_BYTES = 8
 REDRAW_S = 0.1
 
 
-def configure(parser: _arguments.Parser) -> None:
-    parser.explain(
+def configure(parser: _arguments.CommandParser) -> None:
+    parser.set_help(
         "Fill GPU memory (or host memory, without a GPU) with a pattern, write it, read it back "
         "past the page cache, and verify it. What it creates, it removes. "
         "The exit status is 1 on a mismatch.",
@@ -71,55 +77,59 @@ def run(arguments: argparse.Namespace) -> int:
 
 
 async def _check(arguments: argparse.Namespace) -> dict[str, Any]:
-    device, why_host = _device.choose(arguments.device)
+    device, why_no_gpu = _device.choose_device(arguments.device)
     with _cancelled_by_signals():
         async with gpuio.Context() as ctx:
-            site = await Site.at(ctx, arguments.file, arguments.overwrite)
-            if device != HOST and not site.can(Capability.GPU) and not arguments.device:
-                device, why_host = HOST, "this transport takes no GPU buffers"
+            destination = await Destination.resolve(ctx, arguments.file, arguments.overwrite)
+            if device != HOST and not destination.supports(Capability.GPU) and not arguments.device:
+                device, why_no_gpu = HOST, "this transport takes no GPU buffers"
             memory = _allocate(arguments.size, device)
-            async with site.taken():
-                legs = await _round_trip(site, memory)
-    mismatch = _mismatch(memory)
+            async with destination.claimed():
+                timings = await _round_trip(destination, memory)
+    mismatch = _find_mismatch(memory)
     return {
-        "source": site.uri,
+        "source": destination.uri,
         "bytes": memory.nbytes,
         "device": name_of(device),
-        "why_no_gpu": why_host,
-        **legs,
+        "why_no_gpu": why_no_gpu,
+        **timings,
         "mismatch": mismatch,
         "ok": not mismatch,
     }
 
 
-async def _round_trip(site: Site, memory: Patterned) -> dict[str, Any]:
-    if not site.has_fixed_size:  # so that loading libraries and connecting are not timed
+async def _round_trip(destination: Destination, memory: Patterned) -> dict[str, Any]:
+    """Write the pattern and read it back into `memory`. Return the timings for the report."""
+    if not destination.has_fixed_size:
+        # A first write loads libraries and connects, so that those are not timed. It is left out
+        # where it would fix the destination's size.
         await _fill(memory, inverted=True)
-        await site.write(memory.buffer(WARM_UP_BYTES))
+        await destination.write(memory.buffer(WARM_UP_BYTES))
     await _fill(memory)
-    write = await _timed("Writing", time.perf_counter(), site.write(memory.buffer()))
-    await _fill(memory, inverted=True)
-    caveat = site.leave_the_cache(memory.nbytes)
-    read = await _timed("Reading", time.perf_counter(), site.read(memory.buffer()))
-    return {"write": write, "read": read, "why_maybe_cached": caveat}
+    write = await _timed("Writing", time.perf_counter(), destination.write(memory.buffer()))
+    await _fill(memory, inverted=True)  # Any byte that the read misses will now be wrong.
+    why_maybe_cached = destination.drop_from_cache(memory.nbytes)
+    read = await _timed("Reading", time.perf_counter(), destination.read(memory.buffer()))
+    return {"write": write, "read": read, "why_maybe_cached": why_maybe_cached}
 
 
 async def _fill(memory: Patterned, inverted: bool = False) -> None:
     for _ in memory.fill_in_steps(inverted):
-        await asyncio.sleep(0)  # for a signal
+        await asyncio.sleep(0)  # This lets a signal cancel the task.
 
 
-async def _timed(verb: str, began: float, request: gpuio.Request[int]) -> dict[str, Any]:
+async def _timed(verb: str, started: float, request: gpuio.Request[int]) -> dict[str, Any]:
+    """Wait for a request, with a progress bar if it takes long. Return its time and route."""
     ended: list[float] = []
     request.add_done_callback(lambda _: ended.append(time.perf_counter()))
 
     async def draw() -> None:
-        with _output.working(verb, request.nbytes) as advance:
+        with _output.progress_bar(verb, request.nbytes) as advance:
             while True:
                 advance(request.transferred)
                 await asyncio.sleep(REDRAW_S)
 
-    # A bar takes milliseconds to set up, which only a long transfer can spare.
+    # A bar takes milliseconds to set up, which would distort the rate of a short transfer.
     drawing: list[asyncio.Task[None]] = []
     loop = asyncio.get_running_loop()
     timer = loop.call_later(REDRAW_S, lambda: drawing.append(loop.create_task(draw())))
@@ -131,7 +141,7 @@ async def _timed(verb: str, began: float, request: gpuio.Request[int]) -> dict[s
             task.cancel()
             await asyncio.wait([task])
     assert request.route
-    seconds = ended[0] - began
+    seconds = ended[0] - started
     route = request.route._asdict()
     return {"seconds": seconds, "bytes_per_second": request.nbytes / seconds, "route": route}
 
@@ -142,11 +152,11 @@ def _allocate(nbytes: int, device: int) -> Patterned:
             check_memory(nbytes, None)
         return Patterned(nbytes, device)
     except OSError as error:
-        what = f"{_output.size_text(nbytes)} on {name_of(device)}"
+        what = f"{_output.format_size(nbytes)} on {name_of(device)}"
         raise OSError(error.errno, f"Cannot set up {what}: {error.strerror}") from None
 
 
-def _mismatch(memory: Patterned) -> dict[str, Any] | None:
+def _find_mismatch(memory: Patterned) -> dict[str, Any] | None:
     if not (found := memory.mismatch()):
         return None
     shown = min(SHOWN_BYTES, memory.nbytes - found.offset)
@@ -160,18 +170,18 @@ def _mismatch(memory: Patterned) -> dict[str, Any] | None:
 
 @contextlib.contextmanager
 def _cancelled_by_signals() -> Iterator[None]:
-    """So that a scheduler's SIGTERM, or a lost terminal, leaves no file either."""
+    """Turn SIGTERM and SIGHUP into a cancellation, so that the file is removed as after Ctrl-C."""
     loop, task = asyncio.get_running_loop(), asyncio.current_task()
     assert task
-    heeded = [n for n in (signal.SIGTERM, signal.SIGHUP) if signal.getsignal(n) is signal.SIG_DFL]
+    handled = [n for n in (signal.SIGTERM, signal.SIGHUP) if signal.getsignal(n) is signal.SIG_DFL]
     received: list[int] = []
 
     def stop(number: int) -> None:
-        if not received:  # another would cut the clean-up short
+        if not received:  # A second cancellation would interrupt the clean-up.
             task.cancel()
         received.append(number)
 
-    for number in heeded:
+    for number in handled:
         loop.add_signal_handler(number, stop, number)
     try:
         yield
@@ -180,5 +190,5 @@ def _cancelled_by_signals() -> Iterator[None]:
             raise SystemExit(128 + received[0]) from None
         raise
     finally:
-        for number in heeded:
+        for number in handled:
             loop.remove_signal_handler(number)

@@ -1,4 +1,4 @@
-"""The name that a check writes to: found or made, and removed only if it was made."""
+"""The file or region that `gpuio check` writes to. It is removed only if the check created it."""
 
 import contextlib
 import errno
@@ -9,6 +9,7 @@ from collections.abc import AsyncIterator
 from typing import Any, Self
 
 import gpuio
+from gpuio._api import core_of
 from gpuio._base.source import Source, uri_of
 from gpuio.transports import Capability, Stat, Transport
 from gpuio.transports.engine import _engine
@@ -17,7 +18,7 @@ from gpuio.transports.nvme import DriveTransport
 from gpuio.transports.posix.mounts import Mounts
 
 
-class Site:
+class Destination:
     def __init__(self, ctx: gpuio.Context, source: Source, transport: Transport, is_new: bool):
         self.uri = uri_of(source)
         self.has_fixed_size = transport.fixed_size
@@ -27,48 +28,53 @@ class Site:
         self._is_new = is_new
 
     @classmethod
-    async def at(cls, ctx: gpuio.Context, given: str, overwrite: bool) -> Self:
-        source, transport = ctx._dispatcher.resolve(given)
+    async def resolve(cls, ctx: gpuio.Context, given: str, overwrite: bool) -> Self:
+        """Choose the destination for the user's SOURCE, or raise if it would be unsafe to write."""
+        source, transport = core_of(ctx).resolve(given)
         if source.scheme == "file" and not given.lower().startswith("file://"):
-            source = source._replace(scheme="nvme")  # a plain path asks for no page cache
-        found = await _stat(ctx, given)
+            source = source._replace(scheme="nvme")  # A plain path bypasses the page cache.
+        found = await _stat_or_none(ctx, given)
         if found and found.is_dir:
             name = f"gpuio-check-{secrets.token_hex(8)}"
             folder = source.path.removesuffix("/.") or "/"
             source, found = source._replace(path=posixpath.join(folder, name)), None
         elif found and not overwrite:
-            raise _exists(given, "give a folder or a new name, or --overwrite to write over it")
+            raise _exists_error(
+                given, "give a folder or a new name, or --overwrite to write over it"
+            )
         elif not found and await _is_listed(ctx, source):
-            raise _exists(given, "it is a link that leads nowhere")
-        site = cls(ctx, source, transport, is_new=not found)
-        if not found and not site.can(Capability.REMOVE):
+            raise _exists_error(given, "it is a link that leads nowhere")
+        destination = cls(ctx, source, transport, is_new=not found)
+        if not found and not destination.supports(Capability.REMOVE):
             if isinstance(transport, DriveTransport):
                 raise OSError(errno.ENOENT, os.strerror(errno.ENOENT), given)
             raise OSError(errno.ENOTSUP, "This transport could not remove what it wrote", given)
-        return site
+        return destination
 
-    def can(self, capability: Capability) -> bool:
+    def supports(self, capability: Capability) -> bool:
         return capability in self._transport.capabilities
 
     @contextlib.asynccontextmanager
-    async def taken(self) -> AsyncIterator[None]:
+    async def claimed(self) -> AsyncIterator[None]:
+        """Create a new local file exclusively, and afterwards remove whatever the check created."""
         path = self._local_path()
-        if self._is_new and path:  # another program may want the name too
+        if self._is_new and path:  # Another program may have taken the name since `resolve`.
             os.close(os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600))
         try:
             yield
         finally:
-            if self._is_new and path:  # with no wait, which a second Ctrl-C would cut short
+            # This does not await, because a second Ctrl-C could interrupt that.
+            if self._is_new and path:
                 with contextlib.suppress(FileNotFoundError):
                     os.unlink(path)
-            elif self._is_new and await _stat(self._ctx, self.uri):
+            elif self._is_new and await _stat_or_none(self._ctx, self.uri):
                 await self._ctx.remove(self.uri)
 
     def write(self, buffer: Any) -> gpuio.Request[int]:
-        replaces = self._is_new and self.can(Capability.REPLACE)
-        offset = 0 if self.can(Capability.PATCH) and not replaces else None
+        replaces = self._is_new and self.supports(Capability.REPLACE)
+        offset = 0 if self.supports(Capability.PATCH) and not replaces else None
         request: gpuio.Request[int] = self._ctx.write(
-            self.uri, buffer, offset, durable=self.can(Capability.DURABLE)
+            self.uri, buffer, offset, durable=self.supports(Capability.DURABLE)
         )
         return request
 
@@ -76,10 +82,10 @@ class Site:
         request: gpuio.Request[int] = self._ctx.read(self.uri, buffer)
         return request
 
-    def leave_the_cache(self, nbytes: int) -> str | None:
-        """Drops the file from the page cache, which even nvme:// may fall back to.
+    def drop_from_cache(self, nbytes: int) -> str | None:
+        """Drop the file from the page cache, which even nvme:// may fall back to.
 
-        Gives the reason if the read may come from a cache all the same.
+        Return the reason if the read may still come from a cache.
         """
         if self._source.scheme == "rdma":
             return "the server reads through its own page cache"
@@ -96,7 +102,7 @@ class Site:
         return Mounts().through_device(path) if self._source.scheme == "nvme" else path
 
 
-async def _stat(ctx: gpuio.Context, source: str) -> Stat | None:
+async def _stat_or_none(ctx: gpuio.Context, source: str) -> Stat | None:
     try:
         found: Stat = await ctx.stat(source)
     except FileNotFoundError:
@@ -105,12 +111,13 @@ async def _stat(ctx: gpuio.Context, source: str) -> Stat | None:
 
 
 async def _is_listed(ctx: gpuio.Context, source: Source) -> bool:
+    """Return whether the source's folder lists its name, as it does for a dangling link."""
     folder, name = posixpath.split(source.path)
     try:
         return name in await ctx.list(uri_of(source._replace(path=folder)))
-    except (OSError, ValueError):  # the write will tell, if it matters
+    except (OSError, ValueError):  # If this matters, the write will fail too.
         return False
 
 
-def _exists(source: str, advice: str) -> OSError:
+def _exists_error(source: str, advice: str) -> OSError:
     return OSError(errno.EEXIST, f"It exists: {advice}", source)

@@ -1,15 +1,27 @@
-"""`gpuio doctor`: which path bytes take, why not a faster one, and what to change.
+"""`gpuio doctor`: tells which route bytes take, why not a faster one, and what to change.
 
-A topic's module has an `examine`, which adds to the chart. Most also have an `attempt`: a trial,
-whose outcome `examine` reads.
+It works in two phases. First the *probes* run, each in a process of its own. A probe makes real
+calls to a driver or a library, and yields facts. Then each topic's `examine` reads the probes'
+results, /sys and /proc, and adds to the `Findings`. This package may import what `gpuio.cli` may.
 
-- _probes.py     lists the trials
-- _isolation.py      runs each in a process of its own
-- _findings.py      the findings and problems
-- _render.py     the chart as text
-- _transfers.py  the trial of the source itself
-- _sysfs.py (/sys and /proc), _gpus.py and _loopback.py are what the topics share
-- the others are the topics, which are examined in the order of EXAMINERS
+- _probes.py     lists the probes
+- _isolation.py  runs each probe in a process of its own
+- _findings.py   the facts and the problems that have been found
+- _render.py     prints the findings as text
+- _sysfs.py      reads /sys and /proc
+- _gpus.py       what the topics of both GPU vendors share
+- _loopback.py   what the probes of UCX and libfabric share
+- _transfers.py  the probe that reads the user's source
+
+The topics. Most have their `probe` beside their `examine`:
+
+- _nvidia.py, _rocm.py        GPUs
+- _storage.py                 the source's file system and drives
+- _drives.py                  raw NVMe namespaces
+- _gds.py                     GPUDirect Storage
+- _network.py, _libfabric.py  RDMA, by UCX and by libfabric
+- _memory.py                  limits, NUMA nodes and DAX devices
+- _verdict.py                 the routes that were taken, and the requirements
 """
 
 import argparse
@@ -30,14 +42,15 @@ from gpuio.cli.doctor import (
     _storage,
     _verdict,
 )
-from gpuio.cli.doctor._findings import Chart, Outcomes
-from gpuio.cli.doctor._probes import TRIALS, Question
+from gpuio.cli.doctor._findings import Findings, ProbeResults
+from gpuio.cli.doctor._probes import PROBES, ProbeArgs
 
-EXAMINERS = (_nvidia, _rocm, _storage, _drives, _gds, _network, _libfabric, _memory, _verdict)
+TOPICS = (_nvidia, _rocm, _storage, _drives, _gds, _network, _libfabric, _memory, _verdict)
+"""They are examined in this order, and each may use the facts of those before it."""
 
 
-def configure(parser: _arguments.Parser) -> None:
-    parser.explain(
+def configure(parser: _arguments.CommandParser) -> None:
+    parser.set_help(
         "Tell which path the bytes of PATH take, why not a faster one, and what to change. The "
         "verdict comes from a small real transfer. It changes no setting and leaves no file.",
         {
@@ -78,23 +91,23 @@ def configure(parser: _arguments.Parser) -> None:
 def run(arguments: argparse.Namespace) -> int:
     if not 0 < arguments.timeout < math.inf:
         raise ValueError("--timeout must be a positive number of seconds")
-    question = Question(arguments.path, resolve_options(device=arguments.device).device)
-    with _output.working("Trying"):
-        outcomes = _isolation.run(TRIALS, question, arguments.timeout)
-    chart = examine(question, outcomes)
-    required = {name: chart.obstacles[name] for name in arguments.require}
+    args = ProbeArgs(arguments.path, resolve_options(device=arguments.device).device)
+    with _output.progress_bar("Trying"):
+        results = _isolation.run(PROBES, args, arguments.timeout)
+    findings = examine(args, results)
+    required = {name: findings.obstacles[name] for name in arguments.require}
     if arguments.json:
-        _output.print_json(chart.as_json(required))
+        _output.print_json(findings.as_json(required))
     else:
-        _render.show(chart, required)
+        _render.show(findings, required)
     return 1 if any(required.values()) else 0
 
 
-def examine(question: Question, outcomes: Outcomes) -> Chart:
-    chart = Chart(question.source, outcomes)
-    for examiner in EXAMINERS:
-        examiner.examine(chart)
-    return chart
+def examine(args: ProbeArgs, results: ProbeResults) -> Findings:
+    findings = Findings(args.source, results)
+    for topic in TOPICS:
+        topic.examine(findings)
+    return findings
 
 
 def _requirements(text: str) -> list[str]:

@@ -3,17 +3,18 @@
 import dataclasses
 from typing import Any, NamedTuple
 
-TRIAL_BYTES = 1 << 20
-"""What each trial moves."""
+PROBE_BYTES = 1 << 20
+"""How many bytes each probe transfers."""
 
 Facts = dict[str, Any]
-Outcomes = dict[str, Facts]
-"""By trial. One has "missing" if this machine lacks what it tries, and "failure" if that is there
-but does not work. Any may have a "log"."""
+ProbeResults = dict[str, Facts]
+"""Each probe's facts, by the probe's name. They include "missing" if this machine lacks what the
+probe tries, and "failure" if that is present but does not work. They may include a "log".
+"""
 
 
-def why_unusable(outcome: Facts) -> str | None:
-    return outcome.get("missing") or outcome.get("failure")
+def why_unusable(result: Facts) -> str | None:
+    return result.get("missing") or result.get("failure")
 
 
 class Problem(NamedTuple):
@@ -23,16 +24,17 @@ class Problem(NamedTuple):
 
 
 @dataclasses.dataclass
-class Chart:
+class Findings:
     source: str
-    outcomes: Outcomes
+    results: ProbeResults
     facts: dict[str, Facts] = dataclasses.field(default_factory=dict)
-    lines: list[tuple[str, str]] = dataclasses.field(default_factory=list)
-    """The facts as text, each line with its heading."""
+    """The facts for --json, by topic."""
+    rows: list[tuple[str, str]] = dataclasses.field(default_factory=list)
+    """The facts for the screen, each as a heading and its text."""
     problems: list[Problem] = dataclasses.field(default_factory=list)
     routes: list[Facts] = dataclasses.field(default_factory=list)
     obstacles: dict[str, str | None] = dataclasses.field(default_factory=dict)
-    """For each thing that --require can name: why it does not work, or None."""
+    """For each name that --require accepts, why that does not work, or None if it does."""
 
     @property
     def gpu(self) -> Facts | None:
@@ -42,14 +44,15 @@ class Chart:
 
     @property
     def reasons(self) -> list[str]:
-        """Why the routes are no faster ones."""
+        """The distinct reasons why the routes are not faster ones."""
         parts = (part for route in self.routes for part in (route["reason"] or "").split("; "))
         return list(dict.fromkeys(filter(None, parts)))
 
-    def say(self, heading: str, *parts: str | None) -> None:
-        self.lines.append((heading, "; ".join(filter(None, parts))))
+    def add_row(self, heading: str, *parts: str | None) -> None:
+        """Add a row of text. Parts that are None or empty are left out."""
+        self.rows.append((heading, "; ".join(filter(None, parts))))
 
-    def warn(self, topic: str, what: str, fix: str) -> None:
+    def add_problem(self, topic: str, what: str, fix: str) -> None:
         self.problems.append(Problem(topic, what, fix))
 
     def has_problem(self, topic: str) -> bool:
@@ -64,6 +67,6 @@ class Chart:
             "problems": [problem._asdict() for problem in self.problems],
             **self.facts,
             "logs": {
-                name: found["log"] for name, found in self.outcomes.items() if found.get("log")
+                name: found["log"] for name, found in self.results.items() if found.get("log")
             },
         }

@@ -1,7 +1,7 @@
-"""Runs each trial in a process of its own, side by side.
+"""Runs the probes side by side, each in a process of its own.
 
-A broken driver or a dead mount hangs its caller, and cuFile may abort it; the doctor must answer
-anyway. And what the libraries would leave on disk can be turned away for that process alone.
+A broken driver or a dead mount hangs its caller, and cuFile may abort it, but the doctor must still
+answer. A separate process can also be kept from leaving logs and caches on the disk.
 """
 
 import contextlib
@@ -17,77 +17,80 @@ import time
 from collections.abc import Iterable
 from typing import BinaryIO
 
-from gpuio.cli.doctor._findings import Facts, Outcomes
-from gpuio.cli.doctor._probes import ASKED, TRIALS, Question
+from gpuio.cli.doctor._findings import Facts, ProbeResults
+from gpuio.cli.doctor._probes import PROBES, PROBES_WITH_ARGS, ProbeArgs
 
-PROGRAM = "from gpuio.cli.doctor._isolation import answer; answer()"
-TAKEN = "DEVICE_UNAVAILABLE"
-"""A GPU in exclusive mode has one user at a time, so a trial that met this is run again, alone."""
-LOG_LINES = 20
-LOG_BYTES = 1 << 16
-KILLED_S = 1.0
+CHILD_PROGRAM = "from gpuio.cli.doctor._isolation import child_main; child_main()"
+GPU_IN_USE = "DEVICE_UNAVAILABLE"
+"""A GPU in exclusive mode allows one process at a time. A probe that gets this error is run again
+after the others have ended.
+"""
+LOG_TAIL_LINES = 20
+LOG_TAIL_BYTES = 1 << 16
+KILL_TIMEOUT_S = 1.0
 PR_SET_PDEATHSIG = 1
 MFD_CLOEXEC = 1
 
 
-def run(trials: Iterable[str], question: Question, timeout_s: float) -> Outcomes:
-    """Raises ValueError if a trial finds the question at fault."""
+def run(probes: Iterable[str], args: ProbeArgs, timeout_s: float) -> ProbeResults:
+    """Run the probes and return their results. Raise ValueError if one finds `args` invalid."""
     deadline = time.monotonic() + timeout_s
     with contextlib.ExitStack() as stack:
-        children = {name: _Child(stack, name, question) for name in trials}
-        outcomes = {name: child.outcome(deadline, timeout_s) for name, child in children.items()}
-        for name, outcome in outcomes.items():
-            if TAKEN in json.dumps(outcome):
-                outcomes[name] = _Child(stack, name, question).outcome(deadline, timeout_s)
-    for outcome in outcomes.values():
-        if "mistake" in outcome:
-            raise ValueError(outcome["mistake"])
-    return outcomes
+        children = {name: _ProbeProcess(stack, name, args) for name in probes}
+        results = {name: child.result(deadline, timeout_s) for name, child in children.items()}
+        for name, result in results.items():
+            if GPU_IN_USE in json.dumps(result):
+                results[name] = _ProbeProcess(stack, name, args).result(deadline, timeout_s)
+    for result in results.values():
+        if "bad_argument" in result:
+            raise ValueError(result["bad_argument"])
+    return results
 
 
-def answer() -> None:
-    """The child's part. Each line of its answer adds to those before it."""
-    name, question, fd, parent = json.loads(sys.argv[1])
+def child_main() -> None:
+    """Run one probe, in the child. Write each of its facts at once, as a line of JSON."""
+    name, args, fd, parent = json.loads(sys.argv[1])
     ctypes.CDLL(None).prctl(PR_SET_PDEATHSIG, signal.SIGKILL)
-    if os.getppid() != parent:  # it died before the signal was asked for
+    if os.getppid() != parent:  # The parent died before the prctl took effect.
         return
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
-    with open(fd, "w") as answers:
+    with open(fd, "w") as output:
         try:
-            for facts in TRIALS[name](Question(*question)):
-                print(json.dumps(facts), file=answers, flush=True)
+            for facts in PROBES[name](ProbeArgs(*args)):
+                print(json.dumps(facts), file=output, flush=True)
         except ValueError as error:
-            kind = "mistake" if name in ASKED else "failure"
-            print(json.dumps({kind: str(error)}), file=answers)
+            kind = "bad_argument" if name in PROBES_WITH_ARGS else "failure"
+            print(json.dumps({kind: str(error)}), file=output)
     sys.stdout.flush()
-    os._exit(0)  # a driver's own clean-up could spoil a good answer
+    os._exit(0)  # This skips the drivers' exit handlers, which could crash or hang.
 
 
-def _file_in_memory() -> BinaryIO:
-    libc = ctypes.CDLL(None, use_errno=True)  # conda's `os` lacks the call
+def _memory_file() -> BinaryIO:
+    libc = ctypes.CDLL(None, use_errno=True)  # conda's Python has no `os.memfd_create`.
     if (fd := libc.memfd_create(b"gpuio", MFD_CLOEXEC)) < 0:
         raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
-    fcntl.fcntl(fd, fcntl.F_SETFL, os.O_APPEND)  # as cuFile opens the log a second time
+    # cuFile opens the log a second time, so every write must append.
+    fcntl.fcntl(fd, fcntl.F_SETFL, os.O_APPEND)
     return open(fd, "a+b")
 
 
-class _Child:
-    def __init__(self, stack: contextlib.ExitStack, name: str, question: Question) -> None:
-        self._answers, self._log = (stack.enter_context(_file_in_memory()) for _ in range(2))
+class _ProbeProcess:
+    def __init__(self, stack: contextlib.ExitStack, name: str, args: ProbeArgs) -> None:
+        self._output, self._log = (stack.enter_context(_memory_file()) for _ in range(2))
         environment = {
             "PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path)),
-            "CUFILE_LOGFILE_PATH": "/proc/self/fd/2",  # or it drops cufile.log
-            "CUDA_CACHE_DISABLE": "1",  # or compiled kernels go to ~/.nv
+            "CUFILE_LOGFILE_PATH": "/proc/self/fd/2",  # The default is ./cufile.log.
+            "CUDA_CACHE_DISABLE": "1",  # The cache is in ~/.nv.
         }
-        fd = self._answers.fileno()
+        fd = self._output.fileno()
         self._process = subprocess.Popen(
             [
                 sys.executable,
                 "-B",
                 "-P",
                 "-c",
-                PROGRAM,
-                json.dumps([name, question, fd, os.getpid()]),
+                CHILD_PROGRAM,
+                json.dumps([name, args, fd, os.getpid()]),
             ],
             env={**os.environ, **environment},
             stdin=subprocess.DEVNULL,
@@ -95,32 +98,34 @@ class _Child:
             stderr=self._log,
             pass_fds=[fd],
         )
-        stack.callback(self._end)
+        stack.callback(self._kill)
 
-    def outcome(self, deadline: float, timeout_s: float) -> Facts:
+    def result(self, deadline: float, timeout_s: float) -> Facts:
+        """Wait for the probe. Return the facts that it has written, its log, and any failure."""
         try:
             status: int | None = self._process.wait(max(deadline - time.monotonic(), 0))
         except subprocess.TimeoutExpired:
             status = None
-            self._end()
-        self._answers.seek(0)
-        outcome: Facts = {}
-        for line in self._answers.read().split(b"\n")[:-1]:
-            outcome |= json.loads(line)
-        self._log.seek(max(self._log.seek(0, os.SEEK_END) - LOG_BYTES, 0))
+            self._kill()
+        self._output.seek(0)
+        result: Facts = {}
+        for line in self._output.read().split(b"\n")[:-1]:
+            result |= json.loads(line)
+        self._log.seek(max(self._log.seek(0, os.SEEK_END) - LOG_TAIL_BYTES, 0))
         log = [
             line for line in self._log.read().decode(errors="replace").splitlines() if line.strip()
         ]
-        outcome["log"] = log[-LOG_LINES:]
+        result["log"] = log[-LOG_TAIL_LINES:]
         if status is None:
-            outcome["failure"] = f"there was no answer in {timeout_s:g} s"
+            result["failure"] = f"there was no answer in {timeout_s:g} s"
         elif status < 0:
-            outcome["failure"] = f"the trial crashed ({signal.strsignal(-status)})"
+            result["failure"] = f"the trial crashed ({signal.strsignal(-status)})"
         elif status:
-            outcome["failure"] = f"the trial failed ({log[-1] if log else f'status {status}'})"
-        return outcome
+            result["failure"] = f"the trial failed ({log[-1] if log else f'status {status}'})"
+        return result
 
-    def _end(self) -> None:
+    def _kill(self) -> None:
         self._process.kill()
-        with contextlib.suppress(subprocess.TimeoutExpired):  # a dead mount may keep it
-            self._process.wait(KILLED_S)
+        # A process that waits for a dead mount may survive SIGKILL.
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            self._process.wait(KILL_TIMEOUT_S)

@@ -1,4 +1,4 @@
-"""Sends bytes between two links in one process, to see that UCX or libfabric carries them."""
+"""Sends bytes between two endpoints in one process, to see that UCX or libfabric carries them."""
 
 import asyncio
 import os
@@ -10,26 +10,27 @@ from gpuio.transports.remote.endpoint import Messages
 if TYPE_CHECKING:
     from gpuio.transports.remote import libfabric, ucx
 
-Link: TypeAlias = "ucx.UcxEndpoint | libfabric.LibfabricEndpoint"
+AnyEndpoint: TypeAlias = "ucx.UcxEndpoint | libfabric.LibfabricEndpoint"
 
-CONNECT_S = 45.0
-"""Longer than a client waits for a link, since the trials may have to share one CPU."""
+LOOPBACK_CONNECT_S = 45.0
+"""This is longer than a client waits to connect, since all the probes may share one CPU."""
 
 
-async def arrives_intact(here: Link, there: Link, nbytes: int) -> bool:
-    """Connects the two, and closes both."""
+async def arrives_intact(receiver: AnyEndpoint, sender: AnyEndpoint, nbytes: int) -> bool:
+    """Connect the endpoints, send random bytes, and close both. Return whether the bytes match."""
     sent, received = os.urandom(nbytes), bytearray(nbytes)
     try:
         await asyncio.gather(
-            here.connect(there.address, CONNECT_S), there.connect(here.address, CONNECT_S)
+            receiver.connect(sender.address, LOOPBACK_CONNECT_S),
+            sender.connect(receiver.address, LOOPBACK_CONNECT_S),
         )
-        moves = [
-            link.move(Messages(link is there, False, 1, HOST, [_gpu.inspect(data)[:2]]))
-            for link, data in ((here, received), (there, sent))
+        transfers = [
+            endpoint.move(Messages(endpoint is sender, False, 1, HOST, [_gpu.inspect(data)[:2]]))
+            for endpoint, data in ((receiver, received), (sender, sent))
         ]
-        for move in moves:
-            await move
+        for transfer in transfers:
+            await transfer
     finally:
-        here.close()
-        there.close()
+        receiver.close()
+        sender.close()
     return received == sent

@@ -1,4 +1,4 @@
-"""NVIDIA's GPUs, and their driver."""
+"""Examines NVIDIA's GPUs and their driver."""
 
 import os
 import re
@@ -7,15 +7,15 @@ from collections.abc import Iterator
 from gpuio._base.errors import UnavailableError
 from gpuio.cli import _device
 from gpuio.cli.doctor import _gpus, _sysfs
-from gpuio.cli.doctor._findings import Chart, Facts, why_unusable
+from gpuio.cli.doctor._findings import Facts, Findings, why_unusable
 from gpuio.device import HOST, _gpu, driver_errors
 from gpuio.device._driver import count_gpus
 from gpuio.device._vendors import AMD, name_of
 
-PCI_VENDOR, PCI_CLASSES = "0x10de", ("0x03",)  # displays
+NVIDIA_PCI_VENDOR, NVIDIA_PCI_CLASSES = "0x10de", ("0x03",)  # This class is display controllers.
 
 
-def attempt(device: str | None) -> Iterator[Facts]:
+def probe(device: str | None) -> Iterator[Facts]:
     try:
         gpus = range(count_gpus())
         with driver_errors():
@@ -24,48 +24,51 @@ def attempt(device: str | None) -> Iterator[Facts]:
                 "cuda": f"{version // 1000}.{version % 1000 // 10}",
                 "devices": [_describe(gpu, gpus) for gpu in gpus],
             }
-        gpu = _device.choose(device)[0]
+        gpu = _device.choose_device(device)[0]
         if HOST < gpu < AMD:
-            yield from _gpus.try_memory(gpu)
+            yield from _gpus.probe_memory(gpu)
     except UnavailableError as error:
         yield {"missing": str(error)}
     except OSError as error:
         yield {"failure": error.strerror}
 
 
-def examine(chart: Chart) -> None:
-    outcome, banner = chart.outcomes["gpus"], _sysfs.text("proc/driver/nvidia/version")
+def examine(findings: Findings) -> None:
+    result, banner = findings.results["gpus"], _sysfs.read_text("proc/driver/nvidia/version")
     version = re.search(r"Kernel Module.*? (\d+\.[\d.]+)", banner)
-    devices = _gpus.found_by(outcome)
-    facts = chart.facts["gpu"] = {
+    devices = _gpus.devices_of(result)
+    facts = findings.facts["gpu"] = {
         "devices": devices,
-        "tried": outcome.get("tried"),
-        "why_unusable": why_unusable(outcome),
+        "tried": result.get("tried"),
+        "why_unusable": why_unusable(result),
         "driver": version and version[1],
         "open_driver": "Open Kernel Module" in banner,
-        "cuda": outcome.get("cuda"),
+        "cuda": result.get("cuda"),
     }
     driver = version and f"driver {version[1]}{' (open)' * facts['open_driver']}"
-    has_amds = chart.outcomes.get("rocm", {}).get("devices")
-    chart.say(
+    has_amd_gpu = findings.results.get("rocm", {}).get("devices")
+    findings.add_row(
         "GPU",
-        _gpus.models_text(devices) or ("none of NVIDIA's" if has_amds else facts["why_unusable"]),
+        _gpus.format_models(devices)
+        or ("none of NVIDIA's" if has_amd_gpu else facts["why_unusable"]),
         driver,
         facts["cuda"] and f"CUDA {facts['cuda']}",
     )
     if devices:
-        chart.say("PCIe", _gpus.links_text(devices), _peers(devices))
-        _gpus.warn_of_links(chart, devices)
-    if "failure" in outcome:
-        chart.warn(
+        findings.add_row("PCIe", _gpus.format_links(devices), _format_peer_access(devices))
+        _gpus.check_links(findings, devices)
+    if "failure" in result:
+        findings.add_problem(
             "gpu",
-            f"The GPU does not work: {outcome['failure']}",
+            f"The GPU does not work: {result['failure']}",
             "see if nvidia-smi shows it full or in an exclusive mode, and dmesg for Xid errors",
         )
-    elif devices and "missing" in outcome:
-        chart.warn("gpu", f"--device cannot be met: {outcome['missing']}", "name a cuda:N instead")
-    elif "missing" in outcome and (fix := _fix_for_missing(outcome["missing"], bool(banner))):
-        chart.warn("gpu", f"There is an NVIDIA card, but {outcome['missing']}", fix)
+    elif devices and "missing" in result:
+        findings.add_problem(
+            "gpu", f"--device cannot be met: {result['missing']}", "name a cuda:N instead"
+        )
+    elif "missing" in result and (fix := _fix_for_missing(result["missing"], bool(banner))):
+        findings.add_problem("gpu", f"There is an NVIDIA card, but {result['missing']}", fix)
 
 
 def _describe(gpu: int, gpus: range) -> Facts:
@@ -73,7 +76,7 @@ def _describe(gpu: int, gpus: range) -> Facts:
     return {**_gpus.describe(gpu), "peers": list(map(name_of, peers))}
 
 
-def _peers(devices: list[Facts]) -> str | None:
+def _format_peer_access(devices: list[Facts]) -> str | None:
     if len(devices) < 2:
         return None
     if all(len(gpu["peers"]) == len(devices) - 1 for gpu in devices):
@@ -84,8 +87,8 @@ def _peers(devices: list[Facts]) -> str | None:
 
 
 def _fix_for_missing(why: str, has_module: bool) -> str | None:
-    """None on a machine that was never meant to have a GPU."""
-    if not _gpus.has_card(PCI_VENDOR, PCI_CLASSES) and not has_module:
+    """Return how to make the GPU usable, or None if the machine has neither card nor driver."""
+    if not _gpus.has_card(NVIDIA_PCI_VENDOR, NVIDIA_PCI_CLASSES) and not has_module:
         return None
     if not has_module:
         return "install the NVIDIA driver, or load it: sudo modprobe nvidia"

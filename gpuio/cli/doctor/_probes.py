@@ -1,6 +1,7 @@
-"""The trials: what only real calls and transfers can tell.
+"""The probes, which find out what only real calls and transfers can tell.
 
-Any of it may hang or crash, so each trial yields its facts as it learns them.
+Any call may hang or crash, so a probe yields its facts as soon as it has them. The messages that
+users see call a probe a trial.
 """
 
 from collections.abc import Callable, Iterator
@@ -10,19 +11,21 @@ from gpuio.cli.doctor import _drives, _gds, _libfabric, _network, _nvidia, _rocm
 from gpuio.cli.doctor._findings import Facts
 
 
-class Question(NamedTuple):
+class ProbeArgs(NamedTuple):
+    """The user's PATH and --device."""
+
     source: str
     device: str | None
 
 
-TRIALS: dict[str, Callable[[Question], Iterator[Facts]]] = {
-    "gpus": lambda question: _nvidia.attempt(question.device),
-    "rocm": lambda question: _rocm.attempt(question.device),
-    "storage": lambda question: _transfers.attempt(question.source, question.device),
-    "drives": lambda _: _drives.attempt(),
-    "kvikio": lambda _: _gds.attempt(),
-    "network": lambda _: _network.attempt(),
-    "libfabric": lambda _: _libfabric.attempt(),
+PROBES: dict[str, Callable[[ProbeArgs], Iterator[Facts]]] = {
+    "gpus": lambda args: _nvidia.probe(args.device),
+    "rocm": lambda args: _rocm.probe(args.device),
+    "storage": lambda args: _transfers.probe(args.source, args.device),
+    "drives": lambda _: _drives.probe(),
+    "kvikio": lambda _: _gds.probe(),
+    "network": lambda _: _network.probe(),
+    "libfabric": lambda _: _libfabric.probe(),
 }
-ASKED = ("gpus", "rocm", "storage")
-"""The trials that read the question, so that a ValueError in one is the user's mistake."""
+PROBES_WITH_ARGS = ("gpus", "rocm", "storage")
+"""A ValueError in one of these means that the user gave a bad argument."""

@@ -1,14 +1,15 @@
-"""The ways that the trials' bytes really took, and so whether each requirement is met."""
+"""Examines the routes that the probes' bytes really took, and decides each requirement."""
 
 import re
 
-from gpuio.cli.doctor._findings import TRIAL_BYTES, Chart, Facts
+from gpuio.cli.doctor._findings import PROBE_BYTES, Facts, Findings
 from gpuio.transports.remote import _router, ucx
 
 REQUIREMENTS = ("gpu", "gds", "rdma")
 
-# A route's reason, the topic of the problems that would explain it, and the fix if none does.
-REASONS = (
+# Each row has a pattern for a route's reason, the topic whose problems would explain that reason,
+# and the fix to give if that topic has no problem.
+FIXES_BY_REASON = (
     ("GDS only for files", "raw", "keep the data in a file, on ext4 or XFS"),
     ("NVMe commands", "raw", "use a newer kernel, or the block device"),
     ("POSIX IO mode", "gds", 'drop "vanilla_posix_io_mode" from cufile.json'),
@@ -21,67 +22,75 @@ REASONS = (
 )
 
 
-def examine(chart: Chart) -> None:
-    outcome = chart.outcomes["storage"]
-    chart.routes += outcome.get("routes", [])
-    if failure := outcome.get("failure"):
+def examine(findings: Findings) -> None:
+    result = findings.results["storage"]
+    findings.routes += result.get("routes", [])
+    if failure := result.get("failure"):
         fix = "see that it can be read, and that its mount or server answers"
-        if re.search("GPU|KvikIO", failure.replace(chart.source, "")):
+        if re.search("GPU|KvikIO", failure.replace(findings.source, "")):
             fix = "mend that first; to try without, unset GPUIO_ENGINE and pass --device cpu"
-        chart.warn("transfer", f"No transfer from {chart.source}: {failure}", fix)
-    for route in chart.routes:
+        findings.add_problem("transfer", f"No transfer from {findings.source}: {failure}", fix)
+    for route in findings.routes:
         if not route["intact"]:
             fix = "unless it was being written just then, trust nothing from it: run gpuio check"
-            chart.warn("transfer", f"WRONG BYTES came by {route['path']}", fix)
-    _explain(chart, outcome.get("log", []))
+            findings.add_problem("transfer", f"WRONG BYTES came by {route['path']}", fix)
+    _add_fixes_for_reasons(findings, result.get("log", []))
 
-    remote = next((route for route in chart.routes if route["transport"] == "rdma"), None)
-    if not chart.source.lower().startswith("rdma://"):
-        remote = _to_a_like_machine(chart)
-    local = next((route for route in chart.routes if route["transport"] == "nvme"), None)
-    no_gpu = chart.facts["gpu"]["why_unusable"] or (None if chart.gpu else 'the device is "cpu"')
-    if chart.facts["rocm"]["tried"]:
-        no_gpu = chart.facts["rocm"]["why_unusable"]
-    chart.obstacles = {
+    remote = next((route for route in findings.routes if route["transport"] == "rdma"), None)
+    if not findings.source.lower().startswith("rdma://"):
+        remote = _route_to_a_like_machine(findings)
+    local = next((route for route in findings.routes if route["transport"] == "nvme"), None)
+    no_gpu = findings.facts["gpu"]["why_unusable"] or (
+        None if findings.gpu else 'the device is "cpu"'
+    )
+    if findings.facts["rocm"]["tried"]:
+        no_gpu = findings.facts["rocm"]["why_unusable"]
+    findings.obstacles = {
         "gpu": no_gpu,
-        "gds": no_gpu or _unless(local, ("gds",), failure or f"{chart.source} is not a local path"),
-        "rdma": _unless(remote, _router.RDMA_TRANSPORTS, failure or "there was no transfer"),
+        "gds": no_gpu
+        or _why_not_taken(local, ("gds",), failure or f"{findings.source} is not a local path"),
+        "rdma": _why_not_taken(remote, _router.RDMA_TRANSPORTS, failure or "there was no transfer"),
     }
 
 
-def _explain(chart: Chart, log: list[str]) -> None:
-    """No reason goes without a fix."""
+def _add_fixes_for_reasons(findings: Findings, log: list[str]) -> None:
+    """Make sure that every reason for a slower route has a problem that gives a fix."""
     errors = re.findall(r"ERROR +(?:\S+:\d+ )?(.+)", "\n".join(log))
-    errors = errors or [line for line in log if "cufile" in line.lower()]  # before its log opens
-    for reason in chart.reasons:
-        matches = (rest for pattern, *rest in REASONS if re.search(pattern, reason))
+    # Errors from before cuFile opened its log have no fixed format.
+    errors = errors or [line for line in log if "cufile" in line.lower()]
+    for reason in findings.reasons:
+        matches = (rest for pattern, *rest in FIXES_BY_REASON if re.search(pattern, reason))
         topic, fix = next(matches, ("route", "see Routes in the manual"))
         if topic == "gds" and errors:
-            chart.warn(topic, f"cuFile's log says: {errors[0]}", fix)
-        elif not chart.has_problem(topic):
-            chart.warn(topic, reason[0].upper() + reason[1:], fix)
+            findings.add_problem(topic, f"cuFile's log says: {errors[0]}", fix)
+        elif not findings.has_problem(topic):
+            findings.add_problem(topic, reason[0].upper() + reason[1:], fix)
 
 
-def _to_a_like_machine(chart: Chart) -> Facts:
-    """What the router would choose for a machine like this one, on the link that was tried."""
-    outcome, amds = chart.outcomes["network"], chart.facts["rocm"]["tried"]
-    on_gpu, device = bool(amds or chart.gpu), amds or chart.facts["gpu"]["tried"] or "cpu"
+def _route_to_a_like_machine(findings: Findings) -> Facts:
+    """Return the route that would be chosen to a server like this machine, on the probed link."""
+    result, amd_gpu = findings.results["network"], findings.facts["rocm"]["tried"]
+    on_gpu, device = (
+        bool(amd_gpu or findings.gpu),
+        amd_gpu or findings.facts["gpu"]["tried"] or "cpu",
+    )
     features = ucx.features()
-    link = _router.Linked(*outcome["link"]) if "link" in outcome else None
-    why_not = chart.facts["rdma"]["why_no_ucx"] or "UCX has no verbs transport"
+    link = _router.Linked(*result["link"]) if "link" in result else None
+    why_not = findings.facts["rdma"]["why_no_ucx"] or "UCX has no verbs transport"
     chosen = _router.choose(
         _router.Wishes(None, None),
-        _router.Ends(features, features, outcome.get("missing"), is_loopback=False),
-        _router.Cargo(on_gpu, False, TRIAL_BYTES, False, False, bool(amds)),
+        _router.Ends(features, features, result.get("missing"), is_loopback=False),
+        _router.Cargo(on_gpu, False, PROBE_BYTES, False, False, bool(amd_gpu)),
         link or why_not,
     )
     assert chosen
     route = {"device": device, **chosen._asdict(), "intact": True}
-    chart.facts["rdma"]["route_to_a_like_machine"] = chosen._asdict()
+    findings.facts["rdma"]["route_to_a_like_machine"] = chosen._asdict()
     return route
 
 
-def _unless(route: Facts | None, paths: tuple[str, ...], untried: str) -> str | None:
+def _why_not_taken(route: Facts | None, paths: tuple[str, ...], untried: str) -> str | None:
+    """Return None if the bytes came intact by one of `paths`, and otherwise the reason."""
     if not route:
         return untried
     if not route["intact"]:

@@ -10,20 +10,20 @@ from tests.cli import commands
 
 def test_its_absence_is_no_problem_and_the_facts_say_what_to_install(machine, monkeypatch):
     monkeypatch.setattr(backends, "shim_path", lambda: None)
-    (machine.outcomes["libfabric"],) = _libfabric.attempt()
-    chart = machine.chart()
-    assert dict(chart.lines)["Fabric"].startswith("no libfabric") and not chart.problems
-    assert "libfabric-dev" in chart.facts["libfabric"]["why_unusable"]
+    (machine.results["libfabric"],) = _libfabric.probe()
+    findings = machine.examine()
+    assert dict(findings.rows)["Fabric"].startswith("no libfabric") and not findings.problems
+    assert "libfabric-dev" in findings.facts["libfabric"]["why_unusable"]
 
 
 def test_a_provider_that_cannot_reach_the_gpu_is_said_to_stage(machine):
-    machine.outcomes["libfabric"]["reaches_gpu_memory"] = False
-    assert dict(machine.chart().lines)["Fabric"].endswith("on mlx5_0; GPU memory is staged")
+    machine.results["libfabric"]["reaches_gpu_memory"] = False
+    assert dict(machine.examine().rows)["Fabric"].endswith("on mlx5_0; GPU memory is staged")
 
 
-def test_a_trial_that_fails_is_a_problem(machine):
-    machine.outcomes["libfabric"] = {"version": "1.22", "failure": "it crashed"}
-    (problem,) = machine.chart().problems
+def test_a_probe_that_fails_is_a_problem(machine):
+    machine.results["libfabric"] = {"version": "1.22", "failure": "it crashed"}
+    (problem,) = machine.examine().problems
     assert problem.what == "libfabric does not work: it crashed" and "FI_LOG_LEVEL" in problem.fix
 
 

@@ -15,21 +15,21 @@ REFUSED = "no GPUDirect Storage: cuFile refuses to register the file (error 5008
 
 @pytest.fixture
 def no_gds(machine):
-    machine.takes("io_uring", REFUSED)
+    machine.set_route("io_uring", REFUSED)
     return machine
 
 
 def only_problem(machine):
-    (problem,) = machine.chart().problems
+    (problem,) = machine.examine().problems
     return f"{problem.what} -> {problem.fix}"
 
 
-def line(machine, heading):
-    return dict(machine.chart().lines)[heading]
+def row(machine, heading):
+    return dict(machine.examine().rows)[heading]
 
 
 def screen(machine, capsys, **required):
-    _render.show(machine.chart(), required)
+    _render.show(machine.examine(), required)
     return capsys.readouterr().out.splitlines()
 
 
@@ -54,7 +54,7 @@ def test_a_sound_machine_fits_one_screen_and_has_no_problem(machine, capsys):
         "file://  gds (kvikio)",
         "OK       gds works",
     ]
-    assert machine.chart().obstacles == {"gpu": None, "gds": None, "rdma": None}
+    assert machine.examine().obstacles == {"gpu": None, "gds": None, "rdma": None}
 
 
 def test_sixteen_gpus_and_cards_take_no_more_room(machine, capsys):
@@ -69,18 +69,18 @@ def test_sixteen_gpus_and_cards_take_no_more_room(machine, capsys):
 
 def test_a_tree_with_nothing_in_it_is_no_error(machine):
     machine.remove("sys", "proc", "dev", "etc", "run")
-    report = json.loads(json.dumps(machine.chart().as_json({})))
+    report = json.loads(json.dumps(machine.examine().as_json({})))
     assert report["gpu"]["devices"][0]["link"]["width"] is None
     assert (report["storage"]["file_system"], report["iommu"]["mode"]) == (None, "off")
 
 
 def test_a_laptop_is_not_told_what_a_server_needs(machine):
     machine.remove("sys/bus/pci", "proc/driver", "sys/class/infiniband")
-    machine.lose_the_gpu("there is no NVIDIA driver (libcuda.so.1)")
-    machine.lose_ucx()
-    chart = machine.chart()
-    assert not chart.problems and "no NVIDIA driver" in chart.obstacles["gds"]
-    assert chart.obstacles["rdma"] == "this machine has no RDMA device"
+    machine.remove_gpu_driver("there is no NVIDIA driver (libcuda.so.1)")
+    machine.remove_ucx()
+    findings = machine.examine()
+    assert not findings.problems and "no NVIDIA driver" in findings.obstacles["gds"]
+    assert findings.obstacles["rdma"] == "this machine has no RDMA device"
 
 
 @pytest.mark.parametrize(
@@ -96,27 +96,27 @@ def test_a_laptop_is_not_told_what_a_server_needs(machine):
 def test_a_card_that_cannot_be_used_is_explained(machine, monkeypatch, lacking, why, fix):
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
     machine.remove(*lacking)
-    machine.lose_the_gpu(why)
+    machine.remove_gpu_driver(why)
     assert why in only_problem(machine) and fix in only_problem(machine)
 
 
 def test_a_resting_link_is_no_problem_and_a_narrow_or_old_one_is(machine):
-    machine.put(GPU_0, current_link_speed="2.5 GT/s PCIe")
-    assert "gen 5 x16 (now gen 1)" in line(machine, "PCIe") and not machine.chart().problems
-    machine.put(GPU_0, current_link_width=8)
+    machine.write_files(GPU_0, current_link_speed="2.5 GT/s PCIe")
+    assert "gen 5 x16 (now gen 1)" in row(machine, "PCIe") and not machine.examine().problems
+    machine.write_files(GPU_0, current_link_width=8)
     assert "cuda:0 is x8, but could be x16" in only_problem(machine)
-    machine.put(GPU_0, current_link_width=16, **{"../max_link_speed": "16.0 GT/s PCIe"})
+    machine.write_files(GPU_0, current_link_width=16, **{"../max_link_speed": "16.0 GT/s PCIe"})
     assert "cuda:0 is gen 4, but could be gen 5" in only_problem(machine)
-    machine.put(GPU_0, max_link_speed="Unknown", current_link_width=0)
-    assert "link unknown" in line(machine, "PCIe")
+    machine.write_files(GPU_0, max_link_speed="Unknown", current_link_width=0)
+    assert "link unknown" in row(machine, "PCIe")
 
 
 def test_peers_are_shown_in_their_groups(machine):
     for _ in range(2):
         machine.gpu(node=1)
-    for index, gpu in enumerate(machine.outcomes["gpus"]["devices"]):
+    for index, gpu in enumerate(machine.results["gpus"]["devices"]):
         gpu["peers"] = [f"cuda:{index ^ 1}"]
-    assert line(machine, "PCIe").endswith("peer access within 0+1, 2+3")
+    assert row(machine, "PCIe").endswith("peer access within 0+1, 2+3")
 
 
 def test_without_either_module_both_ways_to_gds_are_offered(no_gds):
@@ -132,31 +132,33 @@ def test_a_container_without_the_module_s_devices_is_told(no_gds):
 
 def test_each_need_of_p2p_dma_is_checked(no_gds):
     no_gds.remove("proc/driver/nvidia-fs")
-    no_gds.put("etc", **{"cufile.json": '{"properties": {/* on */ "use_pci_p2pdma": true}}'})
-    no_gds.put("proc", kallsyms="0 T printk", **{"driver/nvidia/version": CLOSED_DRIVER})
-    no_gds.put("sys/module/nvme_core/parameters", multipath="Y")
-    fixes = " ".join(problem.fix for problem in no_gds.chart().problems)
+    no_gds.write_files(
+        "etc", **{"cufile.json": '{"properties": {/* on */ "use_pci_p2pdma": true}}'}
+    )
+    no_gds.write_files("proc", kallsyms="0 T printk", **{"driver/nvidia/version": CLOSED_DRIVER})
+    no_gds.write_files("sys/module/nvme_core/parameters", multipath="Y")
+    fixes = " ".join(problem.fix for problem in no_gds.examine().problems)
     assert all(text in fixes for text in ("CONFIG_PCI_P2PDMA", "565", "multipath=N"))
     assert ("RMForceStaticBar1" in fixes) == (platform.machine() == "x86_64")
-    assert "driver 535.104.05;" in line(no_gds, "GPU") and "DMA on" in line(no_gds, "GDS")
+    assert "driver 535.104.05;" in row(no_gds, "GPU") and "DMA on" in row(no_gds, "GDS")
 
 
 def test_the_two_compatibility_modes_are_told_apart(no_gds, monkeypatch):
-    no_gds.outcomes["kvikio"]["compat_mode"] = True
+    no_gds.results["kvikio"]["compat_mode"] = True
     no_gds.remove("run/udev")
     assert "KvikIO is in its compatibility mode -> it needs /run/udev" in only_problem(no_gds)
     monkeypatch.setenv("KVIKIO_COMPAT_MODE", "ON")
     assert "unset KVIKIO_COMPAT_MODE" in only_problem(no_gds)
-    assert line(no_gds, "Compat") == "KvikIO's mode is on (ON); cuFile's mode is allowed"
+    assert row(no_gds, "Compat") == "KvikIO's mode is on (ON); cuFile's mode is allowed"
 
-    no_gds.outcomes["kvikio"]["compat_mode"] = False
+    no_gds.results["kvikio"]["compat_mode"] = False
     monkeypatch.setenv("CUFILE_FORCE_COMPAT_MODE", "true")
     assert "unset CUFILE_FORCE_COMPAT_MODE" in only_problem(no_gds)
-    assert line(no_gds, "Compat").endswith("off (ON); cuFile's mode is forced")
+    assert row(no_gds, "Compat").endswith("off (ON); cuFile's mode is forced")
 
 
 def test_the_extra_to_install_suits_the_driver(no_gds):
-    no_gds.outcomes["kvikio"] = {"missing": "KvikIO cannot be imported (none): install it"}
+    no_gds.results["kvikio"] = {"missing": "KvikIO cannot be imported (none): install it"}
     assert only_problem(no_gds).endswith('(none) -> pip install "gpuio[cu12]"')
 
 
@@ -178,7 +180,7 @@ def test_the_settings_in_force_are_named_and_so_is_a_fault_in_them(
     monkeypatch.setenv("CUFILE_ENV_PATH_JSON", str(named))
     if content:
         named.write_text(content)
-    assert line(machine, "GDS").endswith(f"{named} (CUFILE_ENV_PATH_JSON)")
+    assert row(machine, "GDS").endswith(f"{named} (CUFILE_ENV_PATH_JSON)")
     assert why in only_problem(machine)
 
 
@@ -199,20 +201,20 @@ def test_a_file_system_in_the_way_of_gds_is_named(no_gds, kind, device, why):
 
 
 def test_what_cufile_logged_is_passed_on(no_gds):
-    no_gds.outcomes["storage"]["log"] = [
+    no_gds.results["storage"]["log"] = [
         " 1-2-2026 1:2:3 [pid=1 tid=1] ERROR  cufio-fs:215 bad RAID"
     ]
     assert "cuFile's log says: bad RAID" in only_problem(no_gds)
 
 
-def test_the_transfer_outranks_the_signs(machine):
+def test_a_transfer_that_works_overrides_the_static_checks(machine):
     machine.mount("btrfs", "nvme0n1p1")
-    assert not machine.chart().problems and not machine.chart().obstacles["gds"]
+    assert not machine.examine().problems and not machine.examine().obstacles["gds"]
 
 
 def test_wrong_bytes_meet_no_requirement(machine):
-    machine.outcomes["storage"]["routes"][0]["intact"] = False
-    assert "WRONG BYTES came by gds" in only_problem(machine) and machine.chart().obstacles["gds"]
+    machine.results["storage"]["routes"][0]["intact"] = False
+    assert "WRONG BYTES came by gds" in only_problem(machine) and machine.examine().obstacles["gds"]
 
 
 @pytest.mark.parametrize(
@@ -226,7 +228,7 @@ def test_wrong_bytes_meet_no_requirement(machine):
 )
 def test_the_iommu(machine, unit, domain, mode, problems):
     machine.iommu(unit, domain)
-    assert (line(machine, "IOMMU"), len(machine.chart().problems)) == (mode, problems)
+    assert (row(machine, "IOMMU"), len(machine.examine().problems)) == (mode, problems)
 
 
 @pytest.mark.parametrize("layout", ["plain", "multipath", "lvm on raid", "btrfs"])
@@ -236,25 +238,25 @@ def test_a_drive_on_the_other_socket_is_found_under_any_layers(machine, layout):
     machine.stack("dm-0", "md0")
     kind = "btrfs" if layout == "btrfs" else "xfs"
     machine.mount(kind, "dm-0" if layout == "lvm on raid" else "nvme1n1p1")
-    assert line(machine, "Sockets") == "cuda:0 is on socket 0, and nvme1n1 on socket 1"
+    assert row(machine, "Sockets") == "cuda:0 is on socket 0, and nvme1n1 on socket 1"
     assert "use cuda:1 for this data" in only_problem(machine)
 
 
 def test_two_nodes_of_one_socket_are_not_two_sockets(machine):
     machine.node(1, socket=0)
     machine.drive("nvme0n1", node=1)
-    assert machine.chart().facts["storage"]["same_socket"] and not machine.chart().problems
+    assert machine.examine().facts["storage"]["same_socket"] and not machine.examine().problems
     machine.drive("nvme0n1", node=-1)
-    assert "not known" in line(machine, "Sockets")
+    assert "not known" in row(machine, "Sockets")
 
 
 def test_refusals_of_io_uring_and_o_direct_have_their_fixes(machine):
     machine.ring_errno = errno.EPERM
-    machine.put("proc/self", status="Name:\tpython\nSeccomp:\t2")
+    machine.write_files("proc/self", status="Name:\tpython\nSeccomp:\t2")
     assert "seccomp profile" in only_problem(machine)
-    machine.put("proc/sys/kernel", io_uring_disabled=2)
+    machine.write_files("proc/sys/kernel", io_uring_disabled=2)
     assert "sysctl kernel.io_uring_disabled=0" in only_problem(machine)
-    machine.ring_errno, machine.outcomes["storage"]["direct_errno"] = 0, errno.EINVAL
+    machine.ring_errno, machine.results["storage"]["direct_errno"] = 0, errno.EINVAL
     assert "refuses O_DIRECT" in only_problem(machine)
 
 
@@ -265,7 +267,7 @@ def test_the_limits_of_a_default_container(machine):
     machine.lock_limit(8 << 20)
     assert "8 MiB is too low for RDMA -> ulimit -l" in only_problem(machine)
     machine.remove("sys/class/infiniband")
-    assert not machine.chart().problems
+    assert not machine.examine().problems
     machine.lock_limit(64 << 10)
     assert "64 KiB is too low for io_uring" in only_problem(machine)
 
@@ -274,38 +276,43 @@ def test_the_limits_of_a_default_container(machine):
     ("fault", "why"),
     [
         (lambda it: it.port("mlx5_0", "1: DOWN"), "No RDMA port is up"),
-        (lambda it: it.lose_ucx(), "pip install"),
-        (lambda it: it.outcomes.update(network={"transports": ["tcp"]}), "PREFER_SYSTEM_LIBRARY"),
-        (lambda it: it.outcomes.update(network={"failure": "timed out"}), "timed out"),
-        (lambda it: it.put("proc/driver/nvidia", version=CLOSED_DRIVER), "modprobe nvidia-peermem"),
+        (lambda it: it.remove_ucx(), "pip install"),
+        (lambda it: it.results.update(network={"transports": ["tcp"]}), "PREFER_SYSTEM_LIBRARY"),
+        (lambda it: it.results.update(network={"failure": "timed out"}), "timed out"),
         (
-            lambda it: (it.remove("dev/infiniband"), it.outcomes["network"].pop("link")),
+            lambda it: it.write_files("proc/driver/nvidia", version=CLOSED_DRIVER),
+            "modprobe nvidia-peermem",
+        ),
+        (
+            lambda it: (it.remove("dev/infiniband"), it.results["network"].pop("link")),
             "--device /dev/infiniband",
         ),
     ],
 )
 def test_each_obstacle_to_rdma_fails_the_requirement_and_has_a_fix(machine, fault, why):
     fault(machine)
-    assert why in only_problem(machine) and machine.chart().obstacles["rdma"]
+    assert why in only_problem(machine) and machine.examine().obstacles["rdma"]
 
 
 def test_cxl_memory_shows_as_a_node_or_a_device(machine):
-    machine.put("sys/devices/system/node", has_memory="0-2")
+    machine.write_files("sys/devices/system/node", has_memory="0-2")
     machine.dax("dax0.0", "kmem")
     machine.dax("dax1.0", "device_dax")
-    assert line(machine, "Memory") == (
+    assert row(machine, "Memory") == (
         "3 NUMA nodes; no CPUs on node 2; DAX dax0.0 (128 GiB, used as RAM), dax1.0 (128 GiB)"
     )
     assert "cannot open /dev/dax1.0 ->" in only_problem(machine)
 
 
-def test_a_name_stays_text(machine, capsys):
-    _render.show(machine.chart("/[bold]:smile:\x1b[2J\nx"), {})
+def test_a_name_is_escaped(machine, capsys):
+    _render.show(machine.examine("/[bold]:smile:\x1b[2J\nx"), {})
     assert r"from /[bold]:smile:\x1b[2J\nx to" in capsys.readouterr().out
 
 
 def test_raw_namespaces_are_counted_without_their_partitions(machine, capsys):
-    machine.put("dev", **dict.fromkeys(["nvme0", "nvme0n1", "nvme0n1p1", "nvme1n1", "ng0n1"], ""))
+    machine.write_files(
+        "dev", **dict.fromkeys(["nvme0", "nvme0n1", "nvme0n1p1", "nvme1n1", "ng0n1"], "")
+    )
     assert "Raw NVMe 2 namespaces; passthrough by io_uring; no SPDK" in screen(machine, capsys)
 
 
@@ -318,6 +325,6 @@ def test_raw_namespaces_are_counted_without_their_partitions(machine, capsys):
     ],
 )
 def test_a_failed_transfer_s_fix_suits_its_cause(machine, source, failure, fix):
-    machine.outcomes["storage"] |= {"routes": [], "failure": failure}
-    (problem,) = [each for each in machine.chart(source).problems if each.topic == "transfer"]
+    machine.results["storage"] |= {"routes": [], "failure": failure}
+    (problem,) = [each for each in machine.examine(source).problems if each.topic == "transfer"]
     assert failure in problem.what and fix in problem.fix

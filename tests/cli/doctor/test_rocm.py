@@ -12,7 +12,7 @@ NO_DEVICE = "no AMD GPU can be used: HIP reports hipErrorNoDevice"
 
 @pytest.fixture
 def machine(machine):
-    machine.outcomes["rocm"] = {"missing": "no AMD GPU can be used", "has_runtime": False}
+    machine.results["rocm"] = {"missing": "no AMD GPU can be used", "has_runtime": False}
     return machine
 
 
@@ -25,13 +25,17 @@ def with_hip(tmp_path_factory):
 
 
 def add_a_card(machine):
-    machine.put("sys/bus/pci/devices/0000:e0:00.0", vendor="0x1002", **{"class": "0x120000"})
+    machine.write_files(
+        "sys/bus/pci/devices/0000:e0:00.0", vendor="0x1002", **{"class": "0x120000"}
+    )
 
 
 def test_no_hip_is_a_line_and_no_problem_even_with_an_amd_card_beside_nvidia_s(machine):
     add_a_card(machine)
-    chart = machine.chart()
-    assert dict(chart.lines)["ROCm"] == "no HIP runtime (libamdhip64.so)" and not chart.problems
+    findings = machine.examine()
+    assert (
+        dict(findings.rows)["ROCm"] == "no HIP runtime (libamdhip64.so)" and not findings.problems
+    )
 
 
 @pytest.mark.parametrize(
@@ -45,25 +49,28 @@ def test_no_hip_is_a_line_and_no_problem_even_with_an_amd_card_beside_nvidia_s(m
 )
 def test_a_card_that_cannot_be_used_has_its_fix(machine, monkeypatch, files, has_runtime, fix):
     add_a_card(machine)
-    machine.lose_the_gpu("libcuda cannot be loaded")
-    machine.put("", **dict.fromkeys(files, ""))
-    machine.outcomes["rocm"] = {"missing": NO_DEVICE, "has_runtime": has_runtime}
+    machine.remove_gpu_driver("libcuda cannot be loaded")
+    machine.write_files("", **dict.fromkeys(files, ""))
+    machine.results["rocm"] = {"missing": NO_DEVICE, "has_runtime": has_runtime}
     monkeypatch.setenv("HIP_VISIBLE_DEVICES", "")
-    (problem,) = [problem for problem in machine.chart().problems if problem.topic == "rocm"]
+    (problem,) = [problem for problem in machine.examine().problems if problem.topic == "rocm"]
     assert NO_DEVICE in problem.what and fix in problem.fix
 
 
-def test_a_gpu_that_fails_its_trial_does_not_meet_the_requirement(machine):
-    machine.outcomes["rocm"] = {"tried": "rocm:0", "failure": "the GPU gave back wrong bytes"}
-    chart = machine.chart()
-    assert chart.has_problem("rocm") and chart.obstacles["gpu"] == "the GPU gave back wrong bytes"
+def test_a_gpu_that_fails_its_probe_does_not_meet_the_requirement(machine):
+    machine.results["rocm"] = {"tried": "rocm:0", "failure": "the GPU gave back wrong bytes"}
+    findings = machine.examine()
+    assert (
+        findings.has_problem("rocm")
+        and findings.obstacles["gpu"] == "the GPU gave back wrong bytes"
+    )
 
 
 def test_a_like_machine_would_not_reach_an_amd_gpu_by_rdma(machine):
-    machine.lose_the_gpu("libcuda cannot be loaded")
-    assert machine.chart().obstacles["rdma"] is None
-    machine.outcomes["rocm"] = {"tried": "rocm:0"}
-    assert machine.chart().obstacles["rdma"] == "UCXX cannot reach the memory of an AMD GPU"
+    machine.remove_gpu_driver("libcuda cannot be loaded")
+    assert machine.examine().obstacles["rdma"] is None
+    machine.results["rocm"] = {"tried": "rocm:0"}
+    assert machine.examine().obstacles["rdma"] == "UCXX cannot reach the memory of an AMD GPU"
 
 
 def test_the_doctor_reads_into_an_amd_gpu_and_says_that_it_is_untried(tmp_path, with_hip):

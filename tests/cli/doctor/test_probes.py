@@ -15,7 +15,7 @@ import pytest
 import gpuio
 from gpuio.cli import doctor, main
 from gpuio.cli.doctor import _isolation, _network, _probes, _transfers
-from gpuio.cli.doctor._probes import Question
+from gpuio.cli.doctor._probes import ProbeArgs
 from gpuio.transports.engine import _engine
 from gpuio.transports.remote import _ucxx
 from tests import gpu
@@ -28,18 +28,19 @@ def _no_rdma_device(monkeypatch):
     monkeypatch.setenv("UCX_NET_DEVICES", "lo")
 
 
-def here(source):
-    """With the trials in this process, where the stand-ins' dials reach them."""
-    question, outcomes = Question(str(source), None), {"network": {"missing": "not tried"}}
+def examine_in_process(source):
+    """Run the probes in this process, where the tests can control the stand-in driver."""
+    args, results = ProbeArgs(str(source), None), {"network": {"missing": "not tried"}}
     for name in ("gpus", "storage", "kvikio"):
-        outcomes[name] = {}
-        for facts in _probes.TRIALS[name](question):
-            outcomes[name] |= facts
-    return doctor.examine(question, outcomes)
+        results[name] = {}
+        for facts in _probes.PROBES[name](args):
+            results[name] |= facts
+    return doctor.examine(args, results)
 
 
-def paths(chart):
-    return [route["path"] for route in chart.routes if route["intact"]]
+def intact_paths(findings):
+    """Return the path of each route whose bytes came intact."""
+    return [route["path"] for route in findings.routes if route["intact"]]
 
 
 def test_it_needs_no_gpu_and_no_extras(tmp_path):
@@ -70,23 +71,23 @@ def test_with_a_gpu_the_verdict_is_a_request_s_own_route_and_nothing_is_left(
 
 
 async def test_the_routes_are_those_that_a_program_gets(ctx, path):
-    for found in here(path).routes:
+    for found in examine_in_process(path).routes:
         request = ctx.read(f"{found['transport']}://{path}", gpu.GpuArray(bytearray(1 << 20)))
         await request
         assert request.route == tuple(found[field] for field in gpuio.Route._fields)
 
 
 def test_gds_counts_only_when_cufile_moved_the_bytes(tmp_path, gds):
-    chart = here(tmp_path)
-    assert paths(chart)[0] == "gds" and not chart.obstacles["gds"] and gds.reads
+    findings = examine_in_process(tmp_path)
+    assert intact_paths(findings)[0] == "gds" and not findings.obstacles["gds"] and gds.reads
     gds.ios_left = 0
-    chart = here(tmp_path)
-    assert "cuFile failed" in chart.obstacles["gds"] and chart.has_problem("gds")
+    findings = examine_in_process(tmp_path)
+    assert "cuFile failed" in findings.obstacles["gds"] and findings.has_problem("gds")
 
 
 def test_a_file_is_only_read_and_stays_cached(path, content, gds):
     before = path.stat().st_mtime_ns
-    assert paths(here(path)) == ["gds", "page-cache"]
+    assert intact_paths(examine_in_process(path)) == ["gds", "page-cache"]
     file = _engine.open(os.fsencode(path), os.O_RDONLY, 0, False)
     assert file.is_cached(0, content.size)
     file.close()
@@ -100,36 +101,44 @@ def test_a_folder_that_cannot_be_written_is_tried_on_a_file_in_it(tmp_path, monk
     monkeypatch.setattr(tempfile, "TemporaryFile", refuse)
     (tmp_path / "empty").touch()
     os.mkfifo(tmp_path / "fifo")
-    assert "(Read-only file system), and it has none to read" in here(tmp_path).obstacles["gds"]
+    assert (
+        "(Read-only file system), and it has none to read"
+        in examine_in_process(tmp_path).obstacles["gds"]
+    )
     (tmp_path / "shard").mkdir()
     (tmp_path / "shard/100% ?").write_text("short")
-    assert len(paths(here(tmp_path))) == 2
+    assert len(intact_paths(examine_in_process(tmp_path))) == 2
 
 
 def test_wrong_bytes_are_noticed(tmp_path, monkeypatch):
     read = _transfers._read
     monkeypatch.setattr(_transfers, "_read", lambda *how: (read(*how)[0], bytes(how[-1])))
-    assert "WRONG BYTES" in here(tmp_path).problems[-1].what
+    assert "WRONG BYTES" in examine_in_process(tmp_path).problems[-1].what
 
 
-def test_a_gpu_that_fails_its_trial_does_not_count(tmp_path, cuda):
+def test_a_gpu_that_fails_its_probe_does_not_count(tmp_path, cuda):
     cuda.fail_copies = 1
-    chart = here(tmp_path)
-    assert "ILLEGAL_ADDRESS" in chart.obstacles["gpu"] and chart.has_problem("gpu")
+    findings = examine_in_process(tmp_path)
+    assert "ILLEGAL_ADDRESS" in findings.obstacles["gpu"] and findings.has_problem("gpu")
 
 
 @pytest.mark.ucx
 def test_ucx_sends_to_itself_and_tells_by_which_transports():
-    """On loopback, which stands in for the RDMA ports that the trial would use."""
-    assert asyncio.run(_network._send_to_ourselves(_ucxx.new_context("lo")))["link"].transports
+    """On loopback, which stands in for the RDMA ports that the probe would use."""
+    assert asyncio.run(_network._probe_loopback(_ucxx.new_context("lo")))["link"].transports
 
 
 def test_a_server_and_a_region_are_tried_by_their_own_routes(remote, path, shm):
-    chart = here(f"{remote}?via=tcp")
-    assert paths(chart) == ["tcp"] and chart.obstacles["rdma"] == "the bytes took the path tcp"
+    findings = examine_in_process(f"{remote}?via=tcp")
+    assert (
+        intact_paths(findings) == ["tcp"]
+        and findings.obstacles["rdma"] == "the bytes took the path tcp"
+    )
     with gpuio.Context() as ctx:
         ctx.write("mem://localhost/kv", b"bytes")
-        assert [route["transport"] for route in here("mem://localhost/kv").routes] == ["mem"]
+        assert [
+            route["transport"] for route in examine_in_process("mem://localhost/kv").routes
+        ] == ["mem"]
 
 
 @pytest.mark.parametrize(
@@ -141,46 +150,46 @@ def test_a_server_and_a_region_are_tried_by_their_own_routes(remote, path, shm):
         (["--timeout", "nan"], "positive number"),
     ],
 )
-def test_a_mistake_is_one_line(capsys, arguments, why):
+def test_a_bad_argument_is_one_line(capsys, arguments, why):
     assert main(["doctor", *arguments]) == 1
     (line,) = capsys.readouterr().err.splitlines()
     assert why in line
 
 
 @pytest.mark.parametrize(
-    ("fate", "why"),
+    ("failure", "why"),
     [("time.sleep(1000)", "no answer in 8 s"), ("os.abort()", "crashed"), ("1 / 0", "by zero")],
 )
-def test_a_trial_that_hangs_or_dies_costs_only_its_own_answer(tmp_path, monkeypatch, fate, why):
+def test_a_probe_that_hangs_or_dies_costs_only_its_own_answer(tmp_path, monkeypatch, failure, why):
     program = f"""if True:
         import os, time
         from gpuio.cli.doctor import _isolation, _transfers
-        _transfers._read = lambda *_: {fate}
-        _isolation.answer()
+        _transfers._read = lambda *_: {failure}
+        _isolation.child_main()
     """
-    monkeypatch.setattr(_isolation, "PROGRAM", program)
+    monkeypatch.setattr(_isolation, "CHILD_PROGRAM", program)
     monkeypatch.chdir(tmp_path)
-    began = time.monotonic()
-    outcomes = _isolation.run(
-        ["storage", "gpus"], Question(".", None), 8 if "sleep" in fate else 90
+    started = time.monotonic()
+    results = _isolation.run(
+        ["storage", "gpus"], ProbeArgs(".", None), 8 if "sleep" in failure else 90
     )
-    assert why in outcomes["storage"]["failure"] and outcomes["storage"]["path"] == str(tmp_path)
-    assert "failure" not in outcomes["gpus"]
-    assert time.monotonic() - began < 90 and not os.listdir()
+    assert why in results["storage"]["failure"] and results["storage"]["path"] == str(tmp_path)
+    assert "failure" not in results["gpus"]
+    assert time.monotonic() - started < 90 and not os.listdir()
 
 
-def test_a_killed_doctor_takes_its_trials_with_it(tmp_path):
+def test_a_killed_doctor_takes_its_probes_with_it(tmp_path):
     os.mkfifo(lifeline := tmp_path / "lifeline")
     hang = f"""if True:
         import time
         from gpuio.cli.doctor import _isolation, _transfers
         _transfers._read = lambda *_: (open({str(lifeline)!r}, "w"), time.sleep(100))
-        _isolation.answer()
+        _isolation.child_main()
     """
     program = f"""if True:
         from gpuio.cli.doctor import _isolation, _probes
-        _isolation.PROGRAM = {hang!r}
-        _isolation.run(["storage"], _probes.Question({str(tmp_path)!r}, "cpu"), 100)
+        _isolation.CHILD_PROGRAM = {hang!r}
+        _isolation.run(["storage"], _probes.ProbeArgs({str(tmp_path)!r}, "cpu"), 100)
     """
     with subprocess.Popen([sys.executable, "-c", program]) as process, lifeline.open() as held:
         process.kill()
@@ -194,11 +203,11 @@ def test_a_bad_setting_of_kvikio_s_is_a_problem_among_the_rest(tmp_path, with_a_
     assert any("mode: maybe" in problem["what"] for problem in report["problems"])
 
 
-def test_trials_take_turns_on_a_gpu_that_is_in_exclusive_mode(tmp_path, monkeypatch):
+def test_probes_take_turns_on_a_gpu_that_is_in_exclusive_mode(tmp_path, monkeypatch):
     program = f"""if True:
         import fcntl, time
         from gpuio.cli.doctor import _isolation
-        def trial(_):
+        def probe(_):
             try:
                 card = open({str(tmp_path / "card")!r}, "w")
                 fcntl.flock(card, fcntl.LOCK_EX | fcntl.LOCK_NB)
@@ -206,9 +215,9 @@ def test_trials_take_turns_on_a_gpu_that_is_in_exclusive_mode(tmp_path, monkeypa
                 raise OSError("The GPU reported CUDA_ERROR_DEVICE_UNAVAILABLE") from None
             time.sleep(0.5)
             yield dict(worked=True)
-        _isolation.TRIALS.update(gpus=trial, storage=trial)
-        _isolation.answer()
+        _isolation.PROBES.update(gpus=probe, storage=probe)
+        _isolation.child_main()
     """
-    monkeypatch.setattr(_isolation, "PROGRAM", program)
-    outcomes = _isolation.run(["storage", "gpus"], Question(".", None), 90)
-    assert list(outcomes.values()) == [{"worked": True, "log": []}] * 2
+    monkeypatch.setattr(_isolation, "CHILD_PROGRAM", program)
+    results = _isolation.run(["storage", "gpus"], ProbeArgs(".", None), 90)
+    assert list(results.values()) == [{"worked": True, "log": []}] * 2
