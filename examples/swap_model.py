@@ -88,9 +88,8 @@ async def main(folder: Path) -> None:
         finally:
             await runner.cleanup()
     latencies = [seconds for _, seconds in answers[1:]]
-    print(
-        f"{len(latencies)} answers during the swap, in {np.median(latencies) * 1e3:.1f} ms at the median"
-    )
+    median_ms = np.median(latencies) * 1e3
+    print(f"{len(latencies)} answers during the swap, in {median_ms:.1f} ms at the median")
     print(f"Version {answers[0][0]} served before it, and version {final} after.")
 
 

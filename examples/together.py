@@ -105,9 +105,8 @@ async def main(folder: Path, server: str) -> None:
     if any(rows[user, 0] != user for user, seconds in enumerate(latencies_s) if seconds < np.inf):
         raise SystemExit("A user got the row of another.")
     on_time = [seconds for seconds in latencies_s if seconds <= DEADLINE_S]
-    print(
-        f"{len(on_time)} of {len(latencies_s)} lookups kept their deadline of {DEADLINE_S * 1e3:g} ms."
-    )
+    total = len(latencies_s)
+    print(f"{len(on_time)} of {total} lookups kept their deadline of {DEADLINE_S * 1e3:g} ms.")
     print(f"Half took under {np.median(latencies_s) * 1e3:.1f} ms.")
     print(f"The loss is {float(loss):.6f}, and the last checkpoint is of step {step}.")
     print(f"All {len(model['layers'])} layers came from the server.")

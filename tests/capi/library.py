@@ -62,7 +62,7 @@ class Library:
         return os.fsdecode(self.last_error())
 
     def make(self, name, *arguments):
-        """Call a function that creates something, assert that it succeeds, and return the handle."""
+        """Call a function that creates something, and return the handle. It must succeed."""
         handle = c_void_p()
         arguments = (byref(handle), *arguments) if name == "init" else (*arguments, byref(handle))
         assert getattr(self, name)(*arguments) == 0, self.error_message

@@ -64,7 +64,7 @@ class Recorder:
 
     def __init__(self, then=lambda *_: None):
         def record(*arguments):
-            self.calls.to_buffer((*arguments, c.error_message, then(*arguments)))
+            self.calls.put((*arguments, c.error_message, then(*arguments)))
 
         self.calls, self.callback = queue.Queue(), Callback(record)
 
