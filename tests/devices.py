@@ -1,4 +1,4 @@
-"""Fixtures that put results on the host, or on the GPU."""
+"""Fixtures that run a test with its results on the host, or on the GPU."""
 
 import collections
 import dataclasses
@@ -14,7 +14,7 @@ from tests import gpu
 
 
 class _Block:
-    """Its memory goes to the very next who asks, as a framework's does."""
+    """An allocation. As in a framework's pool, the next one of its size reuses its memory."""
 
     spare = None
 
@@ -28,7 +28,7 @@ class _Block:
 
 
 class _Cupy(types.ModuleType):
-    """As much of CuPy as it takes to allocate a result on the stand-in."""
+    """The part of CuPy that gpuio needs to allocate a result on the stand-in driver."""
 
     class ndarray:
         def __new__(cls, shape, dtype, memory):
@@ -60,7 +60,7 @@ class _Cupy(types.ModuleType):
 
 @dataclasses.dataclass
 class Side:
-    """Where results are."""
+    """The host side or the GPU side. It makes contexts and arrays there, and reads results back."""
 
     device: str
 
@@ -87,4 +87,5 @@ def on_gpu(monkeypatch):
 
 @pytest.fixture(params=["host", "gpu"])
 def side(request):
+    """Run the test once for each side."""
     return Side("cpu") if request.param == "host" else request.getfixturevalue("on_gpu")

@@ -1,4 +1,4 @@
-"""GPU arrays and streams for tests, straight on the driver: the real one, or else the stand-in."""
+"""GPU arrays and streams for tests, which call the real driver or the stand-in directly."""
 
 import collections
 import contextlib
@@ -51,11 +51,11 @@ def _free(function, address, device):
 
 
 _being_copied = collections.deque(maxlen=100)
-"""The stand-in's free does not wait for a stream, as a real one does."""
+"""This keeps recent copies' arrays alive, as the stand-in's free waits for no copy."""
 
 
 class GpuArray:
-    """Bytes on a GPU. Indexing gives views, by NumPy's rules."""
+    """An array on a GPU, with `__cuda_array_interface__`. Indexing gives views, by NumPy's rules."""
 
     def __init__(self, content, device=0):
         content = np.ascontiguousarray(content)
@@ -64,7 +64,7 @@ class GpuArray:
             call("cuMemAlloc_v2", byref(address), c_size_t(max(content.nbytes, 1)))
         weakref.finalize(self, _free, "cuMemFree_v2", address, device).atexit = False
         self.device, self.root, self.base, self.keys = device, None, address.value, ()
-        self.model = np.empty_like(content)  # only its layout is used
+        self.model = np.empty_like(content)  # Only its layout is used.
         self.stream = None
         with Stream(device) as stream:
             stream.upload(self, content)
@@ -87,7 +87,7 @@ class GpuArray:
         return {**interface, "data": (address, False), "stream": self.stream}
 
     def copy(self):
-        """In its stream's order. A view cannot be copied."""
+        """Queue a copy on the array's stream, and return it. For a view, return None."""
         if self.keys:
             return None
         twin = GpuArray(self.model, self.device)
@@ -99,7 +99,7 @@ class GpuArray:
         return twin
 
     def get(self):
-        """What a new stream sees now."""
+        """Return the content as a new stream sees it now, without waiting for any other stream."""
         host = np.empty_like(self.model)
         if host.nbytes:
             with Stream(self.device) as stream:
@@ -141,7 +141,7 @@ def pinned(content):
 
 
 class Stream:
-    """Leaving it lets go of a hold, and waits for its work."""
+    """A stream for a `with` block. Leaving the block releases a hold, and waits for the work."""
 
     def __init__(self, device=0, default=False):
         self.device_id, self.handle, self._default = device, c_void_p(), default
@@ -163,7 +163,7 @@ class Stream:
             call("cuStreamSynchronize", self.handle)
 
     def hold(self):
-        """Later work waits for `release`."""
+        """Make later work on the stream wait until `release` is called."""
         call("cuLaunchHostFunc", self.handle, libc.sem_wait, self._semaphore)
 
     def release(self):
@@ -190,7 +190,7 @@ class Event:
 
 
 def fetch(buffer):
-    """A buffer's content on the host."""
+    """Return a buffer's content on the host."""
     return buffer.get() if isinstance(buffer, GpuArray) else np.asarray(buffer)
 
 
@@ -200,6 +200,7 @@ def current_device():
 
 
 def framework_on_a_real_gpu(name):
+    """Import a framework, or skip the test if it or a real GPU is missing."""
     if not IS_REAL:
         pytest.skip("needs a GPU")
     return pytest.importorskip(name)

@@ -1,34 +1,201 @@
-"""The device layer: buffers, the order of streams, staging, the copy kernel, and memory.
+"""The device layer: everything in gpuio that knows about GPUs, their drivers and their frameworks.
 
-Every transport reaches the GPU through here. Importing it neither loads nor initialises a driver.
+It may import `_runtime` and `_base`. Importing it neither loads nor initialises a driver. Other
+packages use only the names below, except that transports may also call the C extension `_gpu`.
+
+Devices
+    _vendors        The numbering of devices: the host, NVIDIA's GPUs and AMD's.
+    _gpu_lookup     Counts GPUs, and resolves names such as "cuda:1".
+    _frameworks     Imports CuPy and PyTorch, and knows which vendor each was built for.
+    _errors         Turns the driver's errors into OSError.
+    numa            Reads NUMA nodes from sysfs.
+From arrays to addresses
+    _buffers        Finds the `Memory` of any buffer. Start here.
+    _adapters       Reads each framework's arrays, with the help of `_dlpack` and `_torch`.
+    _extents        Checks that an array lies within its memory.
+From addresses to arrays
+    _array_spec     Parses a shape, a dtype and a framework.
+    _arrays         Wraps memory in a framework's array.
+    _placement      Chooses the device and the framework of results.
+Memory
+    _allocations    Mapped, pinned, managed and GPU memory that frees itself.
+    _pool           The memory behind `Context.empty`.
+    _snapshot_pool  The memory for a checkpoint's snapshots.
+    _release        Holds a dropped array's memory back until the GPU is done with it.
+    _reclaimer      The thread that frees memory.
+Streams and copies
+    _streams        Finds the GPU work that a transfer must follow.
+    _resources      What one context holds: staging, pools and fences.
+    _capture        Waits for a whole GPU without breaking a graph capture.
+    _copies         Simple blocking copies.
+    _pattern        A buffer that holds a test pattern.
+Compiled code
+    _gpu.pyi        Documents the C extension. csrc/module.c lists its source files.
+    _kernels        Reads the PTX of the kernels, whose sources are the .cu files.
 """
 
 from gpuio._runtime import fork
 from gpuio.device import _gpu
-from gpuio.device._allocations import Managed, Pages, Pinned
-from gpuio.device._buffers import HOST, Memory
-from gpuio.device._capture import side_stream, synchronize
+from gpuio.device._adapters import TENSOR_CLASSES, has_adapter, register_adapter
+from gpuio.device._allocations import GpuMemory, ManagedMemory, Pages, PinnedPages, aligned_empty
+from gpuio.device._array_spec import ArraySpec, numpy_dtype, parse_shape, parse_spec
+from gpuio.device._arrays import array_at, wrap_address
+from gpuio.device._buffers import (
+    BufferRows,
+    Memory,
+    check_bounds,
+    copy_to_host,
+    dtype_of,
+    exposed_memory_of,
+    gpu_indices_of,
+    is_contiguous,
+    is_gpu_array,
+    is_writable,
+    mark_modified,
+    memory_of,
+    rows_of,
+    shape_of,
+    strided_memory_of,
+)
+from gpuio.device._capture import side_stream, synchronize_gpu
 from gpuio.device._copies import copy_in, copy_out
-from gpuio.device._driver import driver_errors, gpu_named, status_error
-from gpuio.device._gpu import RelaxedCapture
-from gpuio.device._resources import DeviceResources
+from gpuio.device._errors import driver_errors, status_error
+from gpuio.device._frameworks import cupy_on, imported_for
+from gpuio.device._gpu import (
+    FRAME_COST,
+    KEY_BITS,
+    LINE_BYTES,
+    MAX_PIECES,
+    PIECE_BYTES,
+    SCRATCH_BYTES,
+    WAYS,
+    Lines,
+    RelaxedCapture,
+    Staging,
+    bus_id,
+    can_reach_peer,
+    describe,
+    driver_version,
+    has_hip,
+    is_capturing,
+    locate,
+    set_apart,
+)
+from gpuio.device._gpu_lookup import count_gpus, default_vendor, resolve_gpu
+from gpuio.device._kernels import has_kernels, read_ptx
+from gpuio.device._pattern import PatternBuffer
+from gpuio.device._placement import Placement
+from gpuio.device._pool import MemoryPool
+from gpuio.device._reclaimer import flush_reclaimer
+from gpuio.device._release import release_after_all_streams
+from gpuio.device._resources import DeviceResources, Fence
+from gpuio.device._streams import (
+    LEGACY_STREAM,
+    SyncPoint,
+    current_sync_points,
+    named_sync_points,
+    wait_for_sync_points,
+)
+from gpuio.device._vendors import (
+    AMD,
+    HOST,
+    NVIDIA,
+    expects_amd,
+    format_device,
+    vendor_index,
+    vendor_of,
+)
 
 __all__ = [
+    "AMD",
+    "FRAME_COST",
     "HOST",
+    "KEY_BITS",
+    "LEGACY_STREAM",
+    "LINE_BYTES",
+    "MAX_PIECES",
+    "NVIDIA",
+    "PIECE_BYTES",
+    "SCRATCH_BYTES",
+    "TENSOR_CLASSES",
+    "WAYS",
+    "ArraySpec",
+    "BufferRows",
     "DeviceResources",
-    "Managed",
+    "Fence",
+    "GpuMemory",
+    "Lines",
+    "ManagedMemory",
     "Memory",
+    "MemoryPool",
     "Pages",
-    "Pinned",
+    "PatternBuffer",
+    "PinnedPages",
+    "Placement",
     "RelaxedCapture",
+    "Staging",
+    "SyncPoint",
+    "aligned_empty",
+    "array_at",
+    "bus_id",
+    "can_reach_peer",
+    "check_bounds",
     "copy_in",
     "copy_out",
+    "copy_to_host",
+    "count_gpus",
+    "cupy_on",
+    "current_sync_points",
+    "default_vendor",
+    "describe",
     "driver_errors",
-    "gpu_named",
+    "driver_version",
+    "dtype_of",
+    "expects_amd",
+    "exposed_memory_of",
+    "flush_reclaimer",
+    "format_device",
+    "gpu_indices_of",
+    "has_adapter",
+    "has_hip",
+    "has_kernels",
+    "imported_for",
+    "is_capturing",
+    "is_contiguous",
+    "is_gpu_array",
+    "is_writable",
+    "locate",
+    "mark_modified",
+    "memory_of",
+    "named_sync_points",
+    "numpy_dtype",
+    "parse_shape",
+    "parse_spec",
+    "read_ptx",
+    "register_adapter",
+    "release_after_all_streams",
+    "resolve_gpu",
+    "rows_of",
+    "set_apart",
+    "shape_of",
     "side_stream",
     "status_error",
-    "synchronize",
+    "strided_memory_of",
+    "synchronize_gpu",
+    "vendor_index",
+    "vendor_of",
+    "wait_for_sync_points",
+    "wrap_address",
 ]
 
 fork.before_fork(_gpu.before_fork)
 fork.after_fork(_gpu.after_fork)
+
+
+# Old names, until their users have been switched.
+# isort: off
+
+Pinned = PinnedPages
+Managed = ManagedMemory
+gpu_named = resolve_gpu
+synchronize = synchronize_gpu

@@ -1,19 +1,23 @@
-"""Memory that gpuio maps, pins or allocates itself. Each is given back when its object dies."""
+"""Memory that gpuio maps, pins or allocates itself.
+
+Each object here frees its memory when it is dropped, on the reclaimer's thread.
+"""
 
 import contextlib
 import ctypes
 import functools
 import mmap
 import os
-import weakref
 from collections.abc import Callable
 
 import numpy as np
 from numpy.typing import NDArray
 
 from gpuio._base.linux import MADV_FREE, MADV_HUGEPAGE
-from gpuio.device import _gpu, _reclaimer
-from gpuio.device._driver import driver_errors
+from gpuio._runtime.finalizers import on_drop
+from gpuio.device import _gpu
+from gpuio.device._errors import driver_errors
+from gpuio.device._reclaimer import running_reclaimer
 
 HUGE_PAGE_BYTES = 2 << 20
 
@@ -24,8 +28,8 @@ _libc.munmap.argtypes = (ctypes.c_void_p, ctypes.c_size_t)
 _libc.madvise.argtypes = (ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int)
 
 
-def aligned(nbytes: int) -> NDArray[np.uint8]:
-    """Host memory that suits direct IO."""
+def aligned_empty(nbytes: int) -> NDArray[np.uint8]:
+    """Return uninitialised host memory that is aligned to a page, as direct IO needs."""
     memory = mmap.mmap(-1, nbytes, mmap.MAP_PRIVATE)
     with contextlib.suppress(OSError):
         memory.madvise(MADV_HUGEPAGE)
@@ -33,7 +37,10 @@ def aligned(nbytes: int) -> NDArray[np.uint8]:
 
 
 class Pages:
-    """A shared mapping of a file, or private memory. Unlike `mmap.mmap` it holds no descriptor."""
+    """A shared mapping of the file `fd`, or without one, private memory.
+
+    Unlike `mmap.mmap`, it does not keep a descriptor open.
+    """
 
     def __init__(self, nbytes: int, fd: int = -1) -> None:
         self.nbytes, length = nbytes, max(nbytes, 1)
@@ -41,43 +48,58 @@ class Pages:
         self.address: int = _libc.mmap(None, length, mmap.PROT_READ | mmap.PROT_WRITE, flags, fd, 0)
         if self.address == -1:
             raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
-        _at_death(self, functools.partial(_libc.munmap, self.address, length))
-        if length >= HUGE_PAGE_BYTES:  # a small one would only wait for its neighbours' faults
+        _free_on_drop(self, functools.partial(_libc.munmap, self.address, length))
+        # A small mapping gains nothing from the advice, which waits for its neighbours' faults.
+        if length >= HUGE_PAGE_BYTES:
             _libc.madvise(self.address, length, MADV_HUGEPAGE)
 
-    def offer(self) -> None:
-        """Let the kernel take private pages back if it runs short, until they are next written."""
+    def mark_reclaimable(self) -> None:
+        """Let the kernel take these private pages if it runs short, until they are next written."""
         _libc.madvise(self.address, self.nbytes, MADV_FREE)
 
 
-class Pinned:
-    """Pages that a vendor's GPUs can reach, at `address`. Raises OSError if the driver refuses."""
+class PinnedPages:
+    """Pins pages for all the GPUs of one vendor, which see them at `address`.
+
+    The constructor raises OSError if the driver refuses.
+    """
 
     def __init__(self, pages: Pages, gpu: int) -> None:
         with driver_errors():
             self.address = _gpu.pin(gpu, pages.address, max(pages.nbytes, 1))
-        _at_death(self, lambda: _gpu.unpin(gpu, pages.address))  # which keeps the pages till then
+        # The lambda refers to the pages, so they stay mapped until they have been unpinned.
+        _free_on_drop(self, lambda: _gpu.unpin(gpu, pages.address))
 
 
-class OnGpu:
-    """A GPU's own memory. Raises OSError if it has none to spare."""
+class GpuMemory:
+    """Memory on a GPU. The constructor raises OSError if the GPU has too little."""
 
     def __init__(self, nbytes: int, gpu: int) -> None:
         with driver_errors():
             self.address = _gpu.allocate_on(gpu, nbytes)
-        _at_death(self, functools.partial(_gpu.free, gpu, self.address))
+        _free_on_drop(self, functools.partial(_gpu.free, gpu, self.address))
 
 
-class Managed:
-    """Unified memory. `address` is 0 where the host could not share it with the GPU."""
+class ManagedMemory:
+    """Zeroed unified memory. `address` is 0 if the host could not use it while the GPU does."""
 
     def __init__(self, nbytes: int, gpu: int) -> None:
         with driver_errors():
             self.address = _gpu.allocate_managed(gpu, max(nbytes, 1))
         if self.address:
-            _at_death(self, functools.partial(_gpu.free, gpu, self.address))
+            _free_on_drop(self, functools.partial(_gpu.free, gpu, self.address))
             ctypes.memset(self.address, 0, nbytes)
 
 
-def _at_death(owner: object, action: Callable[[], object]) -> None:
-    weakref.finalize(owner, _reclaimer.hire(), action, []).atexit = False
+def _free_on_drop(owner: object, free: Callable[[], object]) -> None:
+    """Have the reclaimer call `free` once the owner has been dropped."""
+    on_drop(owner, functools.partial(running_reclaimer().defer, free))
+
+
+# Old names, until their users have been switched.
+# isort: off
+
+aligned = aligned_empty
+OnGpu = GpuMemory
+Pinned = PinnedPages
+Managed = ManagedMemory

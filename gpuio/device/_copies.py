@@ -1,4 +1,4 @@
-"""The plain way into and out of a buffer, wherever it is. Both calls block, and stage nothing."""
+"""Simple copies into and out of memory on any device. They block, and use no staging."""
 
 import ctypes
 from typing import Any
@@ -6,11 +6,11 @@ from typing import Any
 import numpy as np
 
 from gpuio.device import _gpu
-from gpuio.device._driver import driver_errors
+from gpuio.device._errors import driver_errors
 
 
 def copy_in(device: int, address: int, data: Any) -> None:
-    """Put the bytes of a contiguous host buffer at an address of a transfer."""
+    """Copy a contiguous host buffer to `address` on `device`, which is -1 for the host."""
     host = np.frombuffer(data, np.uint8)
     if device < 0:
         ctypes.memmove(address, host.ctypes.data, host.size)
@@ -20,7 +20,7 @@ def copy_in(device: int, address: int, data: Any) -> None:
 
 
 def copy_out(device: int, address: int, nbytes: int) -> bytes:
-    """The bytes at an address of a transfer."""
+    """Return a copy of the bytes at `address` on `device`, which is -1 for the host."""
     if device < 0:
         return bytes((ctypes.c_char * nbytes).from_address(address))
     host = np.empty(nbytes, np.uint8)

@@ -1,7 +1,7 @@
 """Checks that the bytes which an array describes lie within the memory that really holds it.
 
-A shape and strides are only a claim. The storage may have been freed or shrunk since a view was
-made, and `as_strided` checks nothing. Each function here raises a ValueError that gives the cause.
+A shape and strides prove nothing: the storage may have been freed or shrunk since a view was made,
+and `as_strided` checks nothing. Each check here raises a ValueError that gives the cause.
 """
 
 import array as array_module
@@ -15,15 +15,16 @@ from gpuio.device import _gpu
 Extent = tuple[int, int]
 """The address of the lowest byte, and the address after the highest."""
 
-_OWNERS = (bytes, bytearray, mmap.mmap, array_module.array)
-_CUPY_MEMORY_OF_OTHERS = ("UnownedMemory", "DLPackMemory")
-"""Their sizes are often 0, or leave out the gaps between rows."""
+_MEMORY_OWNERS = (bytes, bytearray, mmap.mmap, array_module.array)
+_FOREIGN_CUPY_MEMORY = ("UnownedMemory", "DLPackMemory")
+"""These wrap memory that CuPy did not allocate. Their size is often 0, or omits gaps between rows.
+"""
 
 
 def extent_of(
     address: int, shape: tuple[int, ...], strides: tuple[int, ...] | None, itemsize: int
 ) -> Extent:
-    """The extent of an array that has at least one element."""
+    """Return the extent of an array that has at least one element."""
     if not strides:
         for length in shape:
             itemsize *= length
@@ -38,7 +39,7 @@ def extent_of(
 
 
 def check_storage(storage: Any, extent: Extent) -> None:
-    """Check against the storage of a PyTorch tensor."""
+    """Check an extent against the storage of a PyTorch tensor."""
     start, nbytes = storage.data_ptr(), storage.nbytes()
     if not start or not nbytes:
         raise ValueError(
@@ -49,7 +50,7 @@ def check_storage(storage: Any, extent: Extent) -> None:
 
 
 def check_host_array(array: Any, extent: Extent) -> None:
-    """Check a NumPy array or a memoryview against the object that it is, in the end, a view of."""
+    """Check a NumPy array or a memoryview against the object at the end of its chain of bases."""
     owner = outermost = array
     while (base := _base_of(owner)) is not None:
         owner = base
@@ -60,14 +61,15 @@ def check_host_array(array: Any, extent: Extent) -> None:
     elif isinstance(owner, mmap.mmap) and owner.closed:
         raise ValueError("the buffer is a view of a memory mapping that has been closed")
     else:
-        # Any other base may be there only to keep the memory alive, and not be that memory.
-        known = owner if isinstance(owner, _OWNERS) else outermost
+        # A base of any other class may only keep the memory alive, so its size means nothing.
+        known = owner if isinstance(owner, _MEMORY_OWNERS) else outermost
         _check(extent, _gpu.extent(known), "the memory that it is a view of")
 
 
 def check_cupy_array(array: Any, extent: Extent) -> None:
+    """Check a CuPy array against its allocation."""
     memory = array.data.mem
-    if type(memory).__name__ in _CUPY_MEMORY_OF_OTHERS:
+    if type(memory).__name__ in _FOREIGN_CUPY_MEMORY:
         check_gpu_allocation(extent)
     elif not memory.ptr:
         raise ValueError("the buffer's memory has been freed")
@@ -76,7 +78,11 @@ def check_cupy_array(array: Any, extent: Extent) -> None:
 
 
 def check_gpu_allocation(extent: Extent) -> None:
-    """Check against what the driver knows, which is less than a framework's allocator does."""
+    """Check an extent against the driver's allocation, which may hold several of a framework's.
+
+    If the driver does not know the allocation's bounds, it must know both ends of the extent or
+    neither.
+    """
     low, high = extent
     if allocation := _gpu.allocation_of(low):
         _check(extent, allocation, "its GPU allocation")

@@ -1,7 +1,8 @@
-"""The device layer's C core. A status is 0, an errno, or a driver's result negated.
+"""The device layer's C extension, which calls the CUDA or the HIP driver.
 
-A device's number chooses its driver: libcuda, or from FIRST_AMD on, HIP. Whatever needs one raises
-ImportError if it cannot be loaded.
+A *status* is 0, an errno, or a driver's result negated. A device's number selects its driver:
+libcuda, or from FIRST_AMD on, HIP. A call that needs a driver raises ImportError if that cannot be
+loaded.
 """
 
 from collections.abc import Callable
@@ -11,15 +12,17 @@ import numpy as np
 from numpy.typing import NDArray
 
 NOT_READY: int
+"""`FenceWatcher.add` returns this if the work is not done yet."""
 FIRST_AMD: int
 CAPTURING: int
 """The status for a stream that is being captured into a graph."""
 
 @final
 class RelaxedCapture:
-    """Within it, this thread's allocations and waits do not invalidate the capture of a graph.
+    """A block in which this thread's allocations and waits do not invalidate a graph capture.
 
-    Put it around calls of a framework. With -1 for the device, or with no driver, it does nothing.
+    Put it around calls of a framework. It does nothing for the device -1, or if no driver is
+    loaded.
     """
 
     def __new__(cls, device: int, /) -> RelaxedCapture: ...
@@ -27,200 +30,225 @@ class RelaxedCapture:
     def __exit__(self, *raised: object) -> None: ...
 
 def is_capturing(device: int, streams: tuple[int, ...], /) -> bool:
-    """Whether a capture forbids the use of any of these streams."""
+    """Return whether a capture forbids the use of any of these streams."""
 
-def is_due_to_capture(status: int, /) -> bool: ...
+def is_due_to_capture(status: int, /) -> bool:
+    """Return whether a status is one of the errors of graph capture."""
+
 def is_fatal(status: int, /) -> bool:
-    """Whether the GPU's context has failed, so that none of its work runs any more."""
+    """Return whether a status means that the context has failed, so that no work runs any more."""
 
 @final
 class Staging:
     """One GPU's streams and pinned slots. Nothing is allocated until a worker needs it."""
 
     def __new__(cls, device: int, budget_bytes: int, node: int, cpus: bytes, /) -> Staging:
-        """`node` is the GPU's NUMA node or -1, and `cpus` flags the cores for its workers."""
+        """`node` is the GPU's NUMA node, or -1. `cpus` has a flag for each core of its workers."""
     def usage(self) -> tuple[int, int]:
-        """The bytes of pinned slots, and of page cache pinned in place."""
+        """Return the bytes of pinned slots, and of the page cache that is pinned in place."""
     def close(self) -> None:
-        """Free it all. Waits for the GPU's running kernels."""
+        """Free everything, unless a slot is in use. This waits for the GPU's running kernels."""
 
 @final
-class Watcher:
+class FenceWatcher:
     """Reports when the work that was queued on a stream, or before an event, is done."""
 
     def add(self, device: int, handle: int, is_event: bool, number: int, /) -> int:
-        """0 if it is done now, NOT_READY if `drain` will report `number`, or another status.
+        """Watch a stream or an event, and return 0, NOT_READY or an error's status.
 
-        A negative number only asks, and is not reported.
+        0 means that the work is done, and NOT_READY that `drain` will report `number`. With a
+        negative number, this only queries, and nothing is reported.
         """
     def drain(self) -> list[tuple[int, int]]:
-        """The number and status of each fence that has passed."""
+        """Return the number and the status of each fence that has passed."""
     def fileno(self) -> int:
-        """Readable when there is something to drain."""
+        """Return a descriptor that is readable when there is something to drain."""
     def close(self) -> None: ...
 
 def locate(address: int, /) -> tuple[int, int]:
-    """The GPU that owns an address, and the GPU whose streams may be using it; -1 for none.
+    """Return an address's `device` and `stream_device`, which `Memory` explains.
 
-    Pinned memory has only the second. Neither loads nor initialises a driver.
+    This neither loads nor initialises a driver.
     """
 
 def inspect(exporter: object, /) -> tuple[int, int, bool, bool, int, bool]:
-    """A Python buffer's address, size, C-contiguity, read-only flag and `locate`'s second GPU.
+    """Describe a Python buffer.
 
-    The last is true if it lies within the memory that it is a view of, and false if in doubt.
+    Return `(address, nbytes, is_contiguous, readonly, stream_device, is_in_bounds)`. The last is
+    true if the buffer lies within the memory that it is a view of, and false if that is in doubt.
     """
 
 def extent(exporter: object, /) -> tuple[int, int]:
-    """The address of a Python buffer's lowest byte, and the address after its highest."""
+    """Return the address of a Python buffer's lowest byte, and the address after its highest."""
 
 def allocation_of(address: int, /) -> tuple[int, int] | None:
-    """The same for the cuMemAlloc allocation that holds an address, if one does."""
+    """Return the extent of the cuMemAlloc allocation that holds an address, if one does."""
 
 def enter(device: int, /) -> int:
     """Make the device's primary context current on this thread, and return a status.
 
-    The thread also stays in the relaxed capture mode, so it should be one of gpuio's own.
-    It is for libraries that go on to call CUDA, so an AMD GPU gives ENOTSUP.
+    The thread also stays in the relaxed capture mode, so it should be one of gpuio's own. This is
+    for libraries that go on to call CUDA, so for an AMD GPU it returns ENOTSUP.
     """
 
-def has_entered() -> bool:
-    """Whether a CUDA context is current on this thread."""
+def has_context() -> bool:
+    """Return whether a CUDA context is current on this thread."""
 
-def leave() -> None:
-    """Make no CUDA context current on this thread."""
+def clear_context() -> None:
+    """Leave this thread with no current CUDA context."""
 
-def settle(near: Staging | None, /) -> None:
-    """Move this thread to the cores for that GPU's workers, or else back to those that it had."""
+def settle(staging: Staging | None, /) -> None:
+    """Bind this thread to the cores for that GPU's workers. None restores its affinity."""
 
 def await_default_stream() -> None:
     """Block until the current context's default stream can be used and has done its work."""
 
 def allocate(nbytes: int, /) -> int:
-    """The address of GPU memory in the current context, or 0."""
+    """Allocate GPU memory in the current context. Return its address, or 0 on failure."""
 
-def is_lost() -> bool:
-    """Whether this is a forked child of a process that had initialised CUDA, and cannot use it."""
+def lost_to_fork() -> bool:
+    """Return whether CUDA is unusable, because a parent process initialised it before a fork."""
 
 def expect_hip() -> None:
-    """From now on `locate` asks HIP too, once the process has initialised that."""
+    """From now on, have `locate` ask HIP too, once the process has initialised HIP."""
 
 def has_hip() -> bool:
-    """Whether the process has loaded HIP."""
+    """Return whether the process has loaded HIP."""
 
-def hip_refusal() -> str:
-    """Why HIP could not be used, or nothing."""
+def hip_error() -> str:
+    """Return why HIP could not be used, or an empty string."""
 
 def before_fork() -> None: ...
 def after_fork() -> None: ...
-def error_name(result: int, /) -> str: ...
-def set_kernel(ptx: bytes, /) -> None: ...
+def error_name(result: int, /) -> str:
+    """Return the driver's name for a result, which is a status negated."""
 
-# calls.c. These leave the caller's current device alone, and raise DriverError.
+def set_copy_kernel(ptx: bytes, /) -> None:
+    """Provide the copy kernel's PTX. Each GPU loads it when it first needs it."""
+
+# csrc/py_driver.c. These leave the caller's current device unchanged, and raise DriverError.
 
 class DriverError(Exception):
-    """Its argument is a status."""
+    """A call of the driver has failed. The one argument is a status."""
 
 def device_count(vendor: int, /) -> int:
-    """Initialises the driver, but makes no context."""
+    """Return how many GPUs a vendor has. This initialises the driver, but creates no context."""
 
 def current_device(vendor: int, /) -> int:
-    """Of this thread's context; else the first that the process uses; else 0."""
+    """Return this thread's GPU, or else the first on which the process has a context, or else 0."""
 
-def bus_id(device: int, /) -> str: ...
+def bus_id(device: int, /) -> str:
+    """Return the GPU's PCI address."""
+
 def driver_version(vendor: int = 0, /) -> int:
-    """The newest CUDA that it supports, such as 12040 for 12.4; or HIP's, as 60342134 for 6.3."""
+    """Return the newest CUDA that the driver supports, such as 12040 for 12.4.
+
+    For AMD, return HIP's version, such as 60342134 for 6.3.
+    """
 
 def describe(device: int, /) -> tuple[str, int]:
-    """Its name, and its memory in bytes."""
+    """Return the GPU's name, and the size of its memory in bytes."""
 
-def can_reach_peer(device: int, other: int, /) -> bool: ...
+def can_reach_peer(device: int, other: int, /) -> bool:
+    """Return whether the hardware lets one GPU access the other's memory."""
+
 def copy(device: int, address: int, host: int, nbytes: int, to_gpu: bool, /) -> None:
-    """Copy on a stream of its own, and wait."""
+    """Copy between the GPU and the host on a new stream, and wait for the copy."""
 
 def load_kernel(device: int, ptx: bytes, name: str, /) -> int:
-    """It stays loaded."""
+    """Load a kernel, and return its handle. It is never unloaded."""
 
 def run_kernel(device: int, kernel: int, blocks: int, threads: int, argument: bytes, /) -> None:
-    """Launch a kernel of one argument on a stream of its own, and wait."""
+    """Launch a kernel of one argument on a new stream, and wait for it."""
 
 def pin(device: int, address: int, nbytes: int, /) -> int:
-    """For every GPU of its vendor. Gives the address at which they see it."""
+    """Pin host memory for all GPUs of this vendor. Return the address at which they see it."""
 
 def pinned_at(device: int, address: int, /) -> int:
-    """That address, for memory that is pinned already."""
+    """Return the address at which the GPUs see host memory that is already pinned."""
 
 def unpin(device: int, address: int, /) -> None:
-    """Waits for the GPU's running kernels."""
+    """Unpin host memory. This waits for the GPU's running kernels."""
 
-def allocate_on(device: int, nbytes: int, /) -> int: ...
+def allocate_on(device: int, nbytes: int, /) -> int:
+    """Allocate memory on a GPU, and return its address."""
+
 def allocate_managed(device: int, nbytes: int, /) -> int:
-    """Its address, or 0 if the host could not use it while that GPU does."""
+    """Allocate managed memory. Return 0 if the host could not use it while that GPU does."""
 
 def free(device: int, address: int, /) -> None: ...
 def advise_access(device: int, address: int, nbytes: int, /) -> None:
-    """Keep managed memory mapped for this GPU, wherever it lies."""
+    """Keep managed memory mapped for this GPU, wherever its pages are."""
 
 def prefetch(device: int, address: int, nbytes: int, to: int, /) -> None:
     """Move managed memory to a GPU, or with -1 to the host, and wait."""
 
 def enable_peer(device: int, other: int, /) -> bool:
-    """Let one GPU reach another's memory, if it can."""
+    """Let one GPU access another's memory. Return whether it now can."""
 
 def peer_can_access(device: int, address: int, nbytes: int, /) -> bool:
-    """After `enable_peer`: whether that GPU's kernels may touch this memory of the other's.
+    """Return whether, after `enable_peer`, this GPU's kernels may touch a range of the other's.
 
-    It is true on AMD's GPUs, where gpuio has no kernels and HIP's copies choose their own way.
+    It is always true on AMD's GPUs, where gpuio has no kernels and HIP's copies find their own
+    path.
     """
 
 def create_stream(device: int, /) -> int:
-    """One that does not synchronise with the default stream. It is never destroyed."""
+    """Return a new stream that does not synchronise with the default one. It is never destroyed."""
 
-def mark(device: int, stream: int, /) -> int:
-    """An event for the stream's work so far, or 0 if that is done."""
+def record_event(device: int, stream: int, /) -> int:
+    """Return a new event behind the stream's work so far, or 0 if that work is done."""
 
-def mark_all(device: int, /) -> int:
-    """An event for the work of all its streams so far, or 0 if the driver is too old for that."""
+def record_context_event(device: int, /) -> int:
+    """Return a new event behind the work of all streams, or 0 if the driver is too old."""
 
 def wait_for(device: int, handle: int, is_event: bool, /) -> None:
-    """For an event, or a stream's work so far. A signal handler may raise from it."""
+    """Wait for an event, or for a stream's work so far. A signal handler may raise from it."""
 
 def synchronize(device: int, /) -> None:
-    """Wait for the work so far on all its streams. Like `mark_all`, it invalidates any capture."""
+    """Wait for the work so far on all streams. This invalidates any graph capture."""
 
-def has_passed(device: int, event: int, /) -> bool:
-    """Or never will, as the context has failed. Then the event is destroyed."""
+def poll_event(device: int, event: int, /) -> bool:
+    """Return whether an event has passed or its context has failed. If so, destroy the event."""
 
 def bind_to_node(address: int, nbytes: int, node: int, /) -> int:
-    """Have untouched pages come from a NUMA node alone. Gives an errno."""
+    """Make a range's untouched pages come only from one NUMA node. Return an errno."""
 
-# cache.c. csrc/lines.h explains the cache, and its tables of pieces and runs.
+# csrc/py_line_cache.c. csrc/line_cache.h explains the cache, and its tables of pieces and runs.
 
 LINE_BYTES: int
 PIECE_BYTES: int
-"""The most that one piece has."""
+"""One piece has at most this many bytes."""
 MAX_PIECES: int
-"""In one table."""
+"""One table has at most this many pieces or runs."""
 WAYS: int
 KEY_BITS: int
 FRAME_COST: int
-"""A line's bytes, with its share of the index."""
+"""The memory that one frame takes: a line's bytes, and its share of the index."""
 SCRATCH_BYTES: int
+"""A cache on a GPU needs this much memory there for its tables."""
 
 _Table: TypeAlias = NDArray[np.int64]
 
 def set_apart(pieces: _Table, gap_bytes: int, out: _Table, /) -> int:
-    """See csrc/pieces.h. `out` is as large as `pieces`."""
+    """Separate the pieces that have no neighbour, as csrc/isolated_pieces.h explains.
+
+    `out` must be as large as `pieces`.
+    """
 
 @final
 class Lines:
-    """A cache, in memory that the caller keeps. Its methods block, and take turns by a lock of the
-    caller's. `base` is the key of an array's first line, and `tick` the time."""
+    """A cache of lines, in memory that the caller owns.
+
+    Its methods block, and the caller must not call two at once. `base` is the key of an array's
+    first line, and `tick` is the time. A use within `recent` ticks of a line's last use does not
+    make it hot.
+    """
 
     def __new__(cls, device: int, address: int, sets: int, scratch: int, ptx: bytes, /) -> Lines:
-        """On the host the memory must be zeros, and no scratch is needed."""
+        """On the host, the memory must be zeroed, and `scratch` and `ptx` are not used."""
     def fetch(self, base: int, pieces: _Table, tick: int, recent: int, /) -> bytes:
-        """Copy out the pieces that are there, and flag the others."""
+        """Copy out the pieces that are cached. Return a flag for each piece that is missing."""
     def fetch_rows(
         self,
         base: int,
@@ -234,19 +262,20 @@ class Lines:
         check: Callable[[], bool] | None = None,
         /,
     ) -> bool:
-        """Whether every id was in range and its row was there. The ids are on the same device.
+        """Copy rows to `out`. Return whether every id was in range and its row was cached.
 
-        `check` is called while the GPU's kernel runs, and must give True as well.
+        The ids are on the cache's device. `check` is called while the GPU's kernel runs, and must
+        return True as well.
         """
     def deliver(self, runs: _Table, pieces: _Table, /) -> None:
-        """Copy each piece out of the run that holds it. The runs are in order."""
-    def admit(
-        self, base: int, runs: _Table, tick: int, recent: int, were_read: bool, /
-    ) -> None: ...
-    def forget(self, base: int, runs: _Table, /) -> None: ...
+        """Copy each piece out of the run that holds it. The runs must be in ascending order."""
+    def admit(self, base: int, runs: _Table, tick: int, recent: int, were_read: bool, /) -> None:
+        """Copy the lines of the runs into the cache. `were_read` is false for read-ahead."""
+    def forget(self, base: int, runs: _Table, /) -> None:
+        """Drop the lines of the runs from the cache."""
     def sweep(self, first_key: int, count: int, /) -> None:
-        """As `forget`, but at the cost of a look at every frame."""
+        """Drop a range of keys. Unlike `forget`, this visits each frame, whatever the range."""
     def lend(self, ways: int, /) -> None:
-        """Keep no line in the ways that have a bit here. Each is a stretch of the memory."""
+        """Keep no lines in the ways that have a bit in `ways`. Each way is a contiguous range."""
     def swap(self, address: int, count: int, width: int, /) -> None:
-        """Change the byte order of some numbers."""
+        """Reverse the byte order of `count` numbers of `width` bytes."""

@@ -1,96 +1,109 @@
-"""Memory that holds a known pattern, and tells where it does not. It needs no framework."""
+"""A buffer that holds a test pattern, for `gpuio check` and `doctor`. It needs no framework."""
 
 import os
 import struct
 from collections.abc import Iterator
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from gpuio.device import _gpu
-from gpuio.device._allocations import OnGpu, Pages
-from gpuio.device._buffers import HOST, span
+from gpuio.device._allocations import GpuMemory, Pages
+from gpuio.device._arrays import wrap_address
 from gpuio.device._copies import copy_in, copy_out
-from gpuio.device._driver import driver_errors
-from gpuio.device._vendors import has_kernels
+from gpuio.device._errors import driver_errors
+from gpuio.device._kernels import has_kernels, read_ptx
+from gpuio.device._vendors import HOST
 
 MULTIPLIER = np.uint64(0x9E3779B97F4A7C15)
 ALL_BITS = (1 << 64) - 1
-STRETCH_BYTES = 1 << 18
-BLOCKS, THREADS = 1024, 256
-TALLY = struct.Struct("2Q")
+HOST_STEP_BYTES = 1 << 18
+KERNEL_BLOCKS, KERNEL_THREADS = 1024, 256
+KERNEL_RESULT = struct.Struct("2Q")
 
 
 class Mismatch(NamedTuple):
+    """The offset of the first wrong byte, and the number of wrong bytes."""
+
     offset: int
-    """Of the first wrong byte."""
     nbytes: int
 
 
-class Patterned:
-    """csrc/pattern.h defines the pattern. Each has a key of its own, so stale bytes do not pass.
+class PatternBuffer:
+    """Memory on a device, which can be filled with the pattern of csrc/pattern.h and compared.
 
-    For a GPU that gpuio has no kernels for, the host makes it and compares it.
+    Each buffer has its own random key, so bytes left from an earlier run are detected. A kernel
+    does the work on a GPU that gpuio has kernels for. Otherwise the host does.
     """
 
     def __init__(self, nbytes: int, device: int) -> None:
         self.nbytes, self.device = nbytes, device
         self._key = int.from_bytes(os.urandom(8)) >> 1
-        self._memory = Pages(nbytes) if device == HOST else OnGpu(nbytes, device)
+        self._memory = Pages(nbytes) if device == HOST else GpuMemory(nbytes, device)
         self._by_kernel = device != HOST and has_kernels(device)
         if self._by_kernel:
-            self._tally = OnGpu(TALLY.size, device)
-            ptx = Path(__file__).with_name("pattern_kernel.ptx").read_bytes()
+            self._result = GpuMemory(KERNEL_RESULT.size, device)
             with driver_errors():
-                self._kernel = _gpu.load_kernel(device, ptx, "gpuio_pattern")
+                self._kernel = _gpu.load_kernel(device, read_ptx("pattern_kernel"), "gpuio_pattern")
 
     def buffer(self, nbytes: int | None = None) -> Any:
-        """The start of the memory, by default all of it, for a transfer."""
+        """Return the first `nbytes` of the memory, or all of it, as a buffer for a request."""
         length = self.nbytes if nbytes is None else min(nbytes, self.nbytes)
-        return span(self._memory.address, (length,), self.device != HOST, keep=self._memory)
+        return wrap_address(self._memory.address, (length,), self.device != HOST, keep=self._memory)
 
     def fill(self, inverted: bool = False) -> None:
-        """Inverted, every byte is wrong."""
+        """Write the pattern, or if `inverted` its complement, in which every byte is wrong."""
         for _ in self.fill_in_steps(inverted):
             pass
 
     def fill_in_steps(self, inverted: bool = False) -> Iterator[None]:
+        """Do what `fill` does, but yield after each step that the host makes."""
         flip = ALL_BITS if inverted else 0
         if self._by_kernel:
             return self._launch(flip, 0)
-        for start, nbytes in self._stretches():
+        for start, nbytes in self._host_steps():
             copy_in(self.device, self._memory.address + start, self.expected(start, nbytes, flip))
             yield
 
     def mismatch(self) -> Mismatch | None:
+        """Compare the memory with the pattern. Return None if they are equal."""
         first, count = ALL_BITS, 0
         if not self._by_kernel:
-            for start, nbytes in self._stretches():
+            for start, nbytes in self._host_steps():
                 found = np.frombuffer(self.found(start, nbytes), np.uint8)
                 expected = np.frombuffer(self.expected(start, nbytes), np.uint8)
                 if (wrong := found != expected).any():
                     first, count = min(first, start + int(wrong.argmax())), count + int(wrong.sum())
         else:
-            copy_in(self.device, self._tally.address, TALLY.pack(first, count))
-            self._launch(0, self._tally.address)
-            first, count = TALLY.unpack(copy_out(self.device, self._tally.address, TALLY.size))
+            copy_in(self.device, self._result.address, KERNEL_RESULT.pack(first, count))
+            self._launch(0, self._result.address)
+            first, count = KERNEL_RESULT.unpack(
+                copy_out(self.device, self._result.address, KERNEL_RESULT.size)
+            )
         return Mismatch(first, count) if count else None
 
     def found(self, offset: int, nbytes: int) -> bytes:
+        """Return the bytes that a range of the memory holds."""
         return copy_out(self.device, self._memory.address + offset, nbytes)
 
     def expected(self, offset: int, nbytes: int, flip: int = 0) -> bytes:
+        """Return the bytes that a range should hold. This mirrors `pattern_word` in C."""
         words = np.arange(offset // 8, (offset + nbytes + 7) // 8, dtype=np.uint64)
         words = (words + np.uint64(self._key)) * MULTIPLIER
         words ^= words >> np.uint64(32) ^ np.uint64(flip)
         return words.view(np.uint8)[offset % 8 :][:nbytes].tobytes()
 
-    def _launch(self, flip: int, tally: int) -> None:
-        task = struct.pack("5Q", self._memory.address, self.nbytes, self._key, flip, tally)
+    def _launch(self, flip: int, result_address: int) -> None:
+        task = struct.pack("5Q", self._memory.address, self.nbytes, self._key, flip, result_address)
         with driver_errors():
-            _gpu.run_kernel(self.device, self._kernel, BLOCKS, THREADS, task)
+            _gpu.run_kernel(self.device, self._kernel, KERNEL_BLOCKS, KERNEL_THREADS, task)
 
-    def _stretches(self) -> Iterator[tuple[int, int]]:
-        for start in range(0, self.nbytes, STRETCH_BYTES):
-            yield start, min(STRETCH_BYTES, self.nbytes - start)
+    def _host_steps(self) -> Iterator[tuple[int, int]]:
+        for start in range(0, self.nbytes, HOST_STEP_BYTES):
+            yield start, min(HOST_STEP_BYTES, self.nbytes - start)
+
+
+# Old names, until their users have been switched.
+# isort: off
+
+Patterned = PatternBuffer

@@ -1,4 +1,4 @@
-"""The device and the framework of the arrays that on-demand arrays, loads and pipelines give."""
+"""Chooses the device and framework of the results of fetches, loads and pipelines."""
 
 import math
 import re
@@ -11,43 +11,57 @@ from gpuio._base.errors import UnavailableError
 from gpuio._base.options import GPU_NAME
 from gpuio._runtime.signals import DeferSignals
 from gpuio.device import _vendors
-from gpuio.device._arrays import ArraySpec, cupy_on, load, spec_of
-from gpuio.device._buffers import HOST
-from gpuio.device._driver import gpu_named
-from gpuio.device._framework_vendor import framework_for, has_cupy, index_in
+from gpuio.device._array_spec import ArraySpec, parse_spec
+from gpuio.device._frameworks import (
+    cupy_on,
+    framework_for,
+    framework_index,
+    has_cupy,
+    import_framework,
+)
 from gpuio.device._gpu import RelaxedCapture
+from gpuio.device._gpu_lookup import resolve_gpu
 from gpuio.device._pool import MemoryPool
+from gpuio.device._vendors import HOST
 
-FRAMEWORKS = ("cupy", "numpy", "torch", "jax")
-POOLED_BYTES = 1 << 20
-"""A result on the host that is this large comes from the pool, whose pages are faulted in."""
+RESULT_FRAMEWORKS = ("cupy", "numpy", "torch", "jax")
+MIN_POOLED_BYTES = 1 << 20
+"""A host result of at least this size comes from the pool, whose pages are already faulted in."""
 
 
 class Placement(NamedTuple):
-    """Where results are, and of what kind."""
+    """The framework and device of results. `empty` starts a result, and `finish` ends it."""
 
     framework: str
     device: int
 
     @classmethod
     def choose(cls, framework: str | None, device: object, default: str | None) -> "Placement":
-        if framework not in (None, *FRAMEWORKS):
-            raise ValueError(f"unknown framework {framework!r}: use one of {', '.join(FRAMEWORKS)}")
+        """Resolve the application's `framework` and `device`. `default` is the context's device.
+
+        If nothing names a device, results go to a GPU if one can be used, and otherwise to the
+        host.
+        """
+        if framework not in (None, *RESULT_FRAMEWORKS):
+            known = ", ".join(RESULT_FRAMEWORKS)
+            raise ValueError(f"unknown framework {framework!r}: use one of {known}")
         if framework:
-            load(framework)
+            import_framework(framework)
         name = str(device) if device is not None else "cpu" if framework == "numpy" else default
         if name is not None and not re.fullmatch(f"cpu|{GPU_NAME}", name):
             raise ValueError(f'unknown device {device!r}: use "cpu", "cuda:N" or "rocm:N"')
         if framework == ("cupy" if name == "cpu" else "numpy"):
             raise ValueError(f"a {framework} array cannot be on the device {name}")
 
-        on_gpu = framework or ("torch" if "torch" in sys.modules and not has_cupy() else "cupy")
-        can_be = load("torch").cuda.is_available() if on_gpu == "torch" else has_cupy()
-        if on_gpu == "jax" and name and name != "cpu":
-            load("cupy")  # a JAX array cannot be filled, so it is made of one of those
-        if name != "cpu" and (name or can_be):
+        if framework == "torch" or (not framework and "torch" in sys.modules and not has_cupy()):
+            gpu_is_usable = import_framework("torch").cuda.is_available()
+        else:
+            gpu_is_usable = has_cupy()
+        if framework == "jax" and name and name != "cpu":
+            import_framework("cupy")  # A JAX result is converted from a CuPy array.
+        if name != "cpu" and (name or gpu_is_usable):
             try:
-                gpu = gpu_named(name, framework)
+                gpu = resolve_gpu(name, framework)
                 return cls(framework or framework_for(gpu), gpu)
             except UnavailableError:
                 if name or framework == "cupy":
@@ -56,13 +70,16 @@ class Placement(NamedTuple):
 
     @property
     def device_name(self) -> str:
-        return _vendors.name_of(self.device)
+        return _vendors.format_device(self.device)
 
     def fillable(self, dtype: np.dtype[Any]) -> np.dtype[Any]:
-        """CuPy has no fp8, and cannot pass bfloat16 on to JAX. Those are held as their bits."""
-        is_cupys = self.device != HOST and self.framework != "torch"
+        """Return the dtype of the array that `empty` makes for elements of `dtype`.
+
+        CuPy has no fp8, and cannot pass bfloat16 on to JAX. It holds those as unsigned integers.
+        """
+        uses_cupy = self.device != HOST and self.framework != "torch"
         if (
-            is_cupys
+            uses_cupy
             and dtype.type.__module__ == "ml_dtypes"
             and (self.framework == "jax" or dtype.itemsize == 1)
         ):
@@ -70,34 +87,34 @@ class Placement(NamedTuple):
         return dtype
 
     def empty(self, pool: MemoryPool, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Any:
-        """One that can be filled, and that `finish` takes."""
+        """Return an array to read into. JAX's are immutable, so for JAX it is CuPy's or NumPy's."""
         index = self.device
         if _vendors.amd_is_expected and index != HOST:
-            index = index_in("torch" if self.framework == "torch" else "cupy", index)
+            index = framework_index("torch" if self.framework == "torch" else "cupy", index)
         if self.framework == "torch":
-            kind, where = spec_of((), dtype, "torch").dtype, f"cuda:{index}"
+            torch_dtype = parse_spec((), dtype, "torch").dtype
+            device = "cpu" if index == HOST else f"cuda:{index}"
             with RelaxedCapture(self.device):
-                return load("torch").empty(
-                    shape, dtype=kind, device="cpu" if index == HOST else where
-                )
+                return import_framework("torch").empty(shape, dtype=torch_dtype, device=device)
         if index != HOST:
             dtype = self.fillable(dtype)
-            if (cupy := load("cupy")).cuda.runtime.getDevice() == index:
-                with RelaxedCapture(self.device):  # sparing a switch, which costs as much again
+            if (cupy := import_framework("cupy")).cuda.runtime.getDevice() == index:
+                # This avoids `cupy_on`, whose switch of device costs as much as the allocation.
+                with RelaxedCapture(self.device):
                     return cupy.empty(shape, dtype)
             with cupy_on(self.device):
                 return cupy.empty(shape, dtype)
-        if math.prod(shape) * dtype.itemsize >= POOLED_BYTES:
-            with (
-                DeferSignals()
-            ):  # A signal's handler that calls gpuio must not find the pool locked.
+        if math.prod(shape) * dtype.itemsize >= MIN_POOLED_BYTES:
+            # A signal handler that calls gpuio must not find the pool locked.
+            with DeferSignals():
                 return pool.on_host(ArraySpec(shape, dtype, "numpy"))
         return np.empty(shape, dtype)
 
     def finish(self, result: Any, dtype: np.dtype[Any], is_scalar: bool = False) -> Any:
+        """Convert an array from `empty`, now filled, to what the application receives."""
         if self.framework != "jax":
             return result[()] if is_scalar and self.framework == "numpy" else result
-        jax = load("jax")
+        jax = import_framework("jax")
         with RelaxedCapture(self.device):
             if dtype.kind in "iu" and result.size:
                 _check_range(result, jax.dtypes.canonicalize_dtype(dtype))
@@ -110,6 +127,7 @@ class Placement(NamedTuple):
 
 
 def _check_range(integers: Any, narrowed: np.dtype[Any]) -> None:
+    """Raise OverflowError if an integer would not fit in JAX's narrower dtype."""
     limits = np.iinfo(narrowed)
     if (
         narrowed != integers.dtype

@@ -1,7 +1,7 @@
-"""A thread that gives memory back, once the GPU is done with it.
+"""The reclaimer: one thread of the process, which frees memory once the GPU is done with it.
 
-Arrays die on any thread, under any lock, the loop's included; and unpinning or unmapping can take a
-second. So their finalisers only queue the work, on a queue that is safe to use there.
+An array can be dropped on any thread and under any lock, even on the event loop, and unpinning or
+unmapping its memory can take a second. So its finalizer only queues a task for this thread.
 """
 
 import atexit
@@ -11,108 +11,139 @@ import gc
 import queue
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 from gpuio._runtime import threads
 from gpuio._runtime.fork import after_fork
 from gpuio.device import _gpu
 
-POLL_S = 0.001
-RETRY_S = 0.05
-EXIT_PATIENCE_S = 5.0
-
-_Stream = tuple[int, int | None]
-"""A GPU, and one of its streams, or None for them all."""
-Marks = list[tuple[_Stream, int]]
-"""Streams, and an event on each."""
-_Chore = tuple[Marks, Callable[[], object]]
-Later = Callable[[Callable[[], object], Marks], None]
+EVENT_POLL_S = 0.001
+RETRY_DELAY_S = 0.05
+RECLAIMER_TIMEOUT_S = 5.0
 
 
-class _Janitor:
+class RecordedEvent(NamedTuple):
+    """An event that gpuio has recorded. The reclaimer destroys it when it has passed."""
+
+    gpu: int
+    stream: int | None
+    """None means that the event covers all of the GPU's streams."""
+    handle: int
+
+
+_Action = Callable[[], object]
+_Task = tuple[_Action, Sequence[RecordedEvent]]
+
+
+class Reclaimer:
+    """Calls functions on its thread. `defer` and `retry` are safe to call in a finalizer.
+
+    A forked child gets a new reclaimer. The one that it inherits has no thread there, so it never
+    runs its tasks. That is as it should be, because the child must not free its parent's memory.
+    """
+
     def __init__(self) -> None:
-        self.chores: queue.SimpleQueue[_Chore | None] = queue.SimpleQueue()
-        self.hiring = threading.Lock()
-        self.thread: threading.Thread | None = None
-        # A stream's events pass in order, so only the first in each line is ever asked about.
-        self._lines: dict[_Stream, collections.deque[_Chore]] = {}
-        self.retries: collections.deque[tuple[float, Callable[[], object]]] = collections.deque()
+        self._new_tasks: queue.SimpleQueue[_Task | None] = queue.SimpleQueue()
+        self._start_lock = threading.Lock()
+        self._thread: threading.Thread | None = None
+        # Only the thread uses these. A task waits in the queue of its first event's GPU and stream.
+        self._waiting: dict[tuple[int, int | None], collections.deque[_Task]] = {}
+        self._retries: collections.deque[tuple[float, _Action]] = collections.deque()
 
-    def work(self) -> None:
-        while self._take_new():
-            while self.retries and self.retries[0][0] <= time.monotonic():
-                self._advance([], self.retries.popleft()[1])
-            for stream in list(self._lines):
-                self._serve(stream)
+    def start(self) -> None:
+        with self._start_lock:
+            if not self._thread:
+                self._thread = threads.spawn("gpuio-reclaimer", self._run)
 
-    def _take_new(self) -> bool:
-        """False when it is time to end."""
-        idle_s = RETRY_S if self.retries else None
+    def defer(self, action: _Action, events: Sequence[RecordedEvent] = ()) -> None:
+        """Call `action` once all the events have passed."""
+        self._new_tasks.put((action, events))
+
+    def retry(self, action: _Action, events: Sequence[RecordedEvent] = ()) -> None:
+        """Call `action` a short while after all the events have passed."""
+        self.defer(lambda: self._retries.append((time.monotonic() + RETRY_DELAY_S, action)), events)
+
+    def flush(self) -> None:
+        """Wait until the thread has seen every task so far."""
+        if self._thread:
+            self.defer((done := threading.Event()).set)
+            done.wait(RECLAIMER_TIMEOUT_S)
+
+    def stop(self) -> None:
+        if self._thread:
+            self._new_tasks.put(None)
+            self._thread.join(RECLAIMER_TIMEOUT_S)
+
+    def _run(self) -> None:
+        while self._take_new_task():
+            while self._retries and self._retries[0][0] <= time.monotonic():
+                self._advance(self._retries.popleft()[1], ())
+            for key in list(self._waiting):
+                self._poll(key)
+
+    def _take_new_task(self) -> bool:
+        """Wait for a task, or until there is something to poll. Return False if it must stop."""
+        idle_s = RETRY_DELAY_S if self._retries else None
         try:
-            chore = self.chores.get(timeout=POLL_S if self._lines else idle_s)
+            task = self._new_tasks.get(timeout=EVENT_POLL_S if self._waiting else idle_s)
         except queue.Empty:
             return True
-        if chore:
-            self._advance(*chore)
-        return chore is not None
+        if task:
+            self._advance(*task)
+        return task is not None
 
-    def _serve(self, stream: _Stream) -> None:
-        line = self._lines[stream]
-        while line:
-            ((_, event), *others), action = line[0]
-            if not _gpu.has_passed(stream[0], event):
+    def _poll(self, key: tuple[int, int | None]) -> None:
+        """Advance one stream's tasks. Events pass in order, so stop at the first that has not."""
+        tasks = self._waiting[key]
+        while tasks:
+            action, (event, *later_events) = tasks[0]
+            if not _gpu.poll_event(event.gpu, event.handle):
                 return
-            line.popleft()
-            self._advance(others, action)
-        del self._lines[stream]
+            tasks.popleft()
+            self._advance(action, later_events)
+        del self._waiting[key]
 
-    def _advance(self, marks: Marks, action: Callable[[], object]) -> None:
-        if marks:
-            self._lines.setdefault(marks[0][0], collections.deque()).append((marks, action))
+    def _advance(self, action: _Action, events: Sequence[RecordedEvent]) -> None:
+        """Queue a task behind its first event, or run it if it has no events left."""
+        if events:
+            key = events[0].gpu, events[0].stream
+            self._waiting.setdefault(key, collections.deque()).append((action, events))
             return
-        with contextlib.suppress(_gpu.DriverError):  # its context has failed, or is gone
+        with contextlib.suppress(_gpu.DriverError):  # The GPU's context has failed, or is gone.
             action()
 
 
-_janitor = _Janitor()
+_current = Reclaimer()
 
 
-def hire() -> Later:
-    """Gives a function for finalisers, which has an action done once some events have passed.
-
-    In a forked child that function does nothing: what the child inherits is not its own to free.
-    """
-    janitor = _janitor
-    with janitor.hiring:
-        if not janitor.thread:
-            janitor.thread = threads.spawn("gpuio-janitor", janitor.work)
-    return lambda action, marks: janitor.chores.put((marks, action))
+def running_reclaimer() -> Reclaimer:
+    """Return the process's reclaimer, started. This takes a lock, so no finalizer may call it."""
+    _current.start()
+    return _current
 
 
-def retry(action: Callable[[], object], later: Later, marks: Marks) -> None:
-    """Have an action done a short while after some events have passed. Finalisers may call this."""
-    later(lambda: _janitor.retries.append((time.monotonic() + RETRY_S, action)), marks)
-
-
-def catch_up() -> None:
-    """Wait until what is dead has been given back, unless that must wait for the GPU."""
+def flush_reclaimer() -> None:
+    """Wait until all dropped memory has been freed, except what must still wait for a GPU."""
     gc.collect()
-    if _janitor.thread:
-        _janitor.chores.put(([], (done := threading.Event()).set))
-        done.wait(EXIT_PATIENCE_S)
+    _current.flush()
 
 
 @atexit.register
-def _dismiss() -> None:
-    """It must not be inside the driver as that is torn down."""
-    if _janitor.thread:
-        _janitor.chores.put(None)
-        _janitor.thread.join(EXIT_PATIENCE_S)
+def _stop_at_exit() -> None:
+    """Stop the thread, which must not be in a call of the driver while that is torn down."""
+    _current.stop()
 
 
-def _in_child() -> None:
-    global _janitor
-    _janitor = _Janitor()
+def _reset_after_fork() -> None:
+    global _current
+    _current = Reclaimer()
 
 
-after_fork(_in_child)
+after_fork(_reset_after_fork)
+
+
+# Old names, until their users have been switched.
+# isort: off
+
+catch_up = flush_reclaimer

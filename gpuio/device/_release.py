@@ -1,6 +1,7 @@
-"""Holds back the memory of an array that has died until the GPU's work on it is done.
+"""Delays the release of a dropped array's memory until the GPU's work on it is done.
 
-A driver's error is never taken for that, unless it is fatal, since then no work runs any more.
+An error from the driver never counts as "done", unless it is fatal, because then no work runs any
+more.
 """
 
 import functools
@@ -8,95 +9,106 @@ import os
 import sys
 from collections.abc import Callable, Iterable
 
-from gpuio.device import _capture, _gpu, _reclaimer
-from gpuio.device._framework_vendor import imported_for
+from gpuio.device import _gpu
+from gpuio.device._capture import known_streams
+from gpuio.device._frameworks import imported_for
+from gpuio.device._reclaimer import RecordedEvent, running_reclaimer
 from gpuio.device._streams import current_sync_points
-from gpuio.device._vendors import index_of
+from gpuio.device._vendors import vendor_index
 
 Release = Callable[[], object]
-WhenFree = Callable[[Release], object]
-"""A finaliser calls it, on any thread, with the function that gives the memory back."""
+"""A function that frees memory, or returns it to a pool."""
+DeferRelease = Callable[[Release], object]
+"""A function that has a `Release` called when that is safe. A finalizer calls it, on any thread."""
 
 
-def behind_current_streams(gpu: int, ordered_on: int | None) -> WhenFree:
-    """Behind the streams that are current now, and those that are when the array dies."""
-    waiter, first = _Waiter(gpu), _Current(gpu)
+def release_after_current_streams(gpu: int, ordered_on: int | None) -> DeferRelease:
+    """Wait for the streams that are current now, and those that are when the array is dropped.
 
-    def when_free(release: Release) -> None:
-        if waiter.may_call_the_driver():
-            last = _Current(gpu)
-            waiter.follow((first.streams | last.streams) - {ordered_on}, release, (first, last))
+    The stream `ordered_on` is not waited for.
+    """
+    releaser, at_creation = _Releaser(gpu), _CurrentStreams(gpu)
 
-    return when_free
+    def defer_release(release: Release) -> None:
+        if releaser.can_call_driver():
+            at_drop = _CurrentStreams(gpu)
+            streams = (at_creation.handles | at_drop.handles) - {ordered_on}
+            releaser.after_streams(streams, release, (at_creation, at_drop))
 
-
-def behind_all_streams(gpu: int) -> WhenFree:
-    """For memory that may have been used on streams which we cannot name."""
-    waiter = _Waiter(gpu)
-
-    def when_free(release: Release) -> None:
-        if waiter.may_call_the_driver():
-            waiter.follow_all(_capture.known_streams(gpu), release, _Current(gpu))
-
-    return when_free
+    return defer_release
 
 
-class _Current:
-    """This thread's current streams. CuPy does not destroy its own while this is referenced."""
+def release_after_all_streams(gpu: int) -> DeferRelease:
+    """Wait for all of a GPU's streams, for memory that may have been used on any of them."""
+    releaser = _Releaser(gpu)
+
+    def defer_release(release: Release) -> None:
+        if releaser.can_call_driver():
+            releaser.after_all_streams(known_streams(gpu), release, _CurrentStreams(gpu))
+
+    return defer_release
+
+
+class _CurrentStreams:
+    """This thread's current streams. CuPy does not destroy its stream while this object lives."""
 
     def __init__(self, gpu: int) -> None:
-        self.streams = {stream for _, stream, _ in current_sync_points(gpu, None)}
+        self.handles = {stream for _, stream, _ in current_sync_points(gpu, None)}
         cuda = getattr(imported_for("cupy", gpu), "cuda", None)
-        self._kept = cuda and cuda.get_current_stream(index_of(gpu))
+        self._cupy_stream = cuda and cuda.get_current_stream(vendor_index(gpu))
 
 
-class _Waiter:
-    """Its methods never block. Their `keep` is referenced for as long as the streams are used."""
+class _Releaser:
+    """Calls a `Release` behind one GPU's streams. Its public methods never block.
+
+    Their argument `keep` keeps the streams alive, and is referenced for as long as they are used.
+    """
 
     def __init__(self, gpu: int) -> None:
         self._gpu = gpu
         self._pid = os.getpid()
-        self._later = _reclaimer.hire()
+        self._reclaimer = running_reclaimer()
 
-    def may_call_the_driver(self) -> bool:
+    def can_call_driver(self) -> bool:
+        """Return False in a forked child and at exit, where the memory is never released."""
         return os.getpid() == self._pid and not sys.is_finalizing()
 
-    def follow(self, streams: Iterable[int], release: Release, keep: object) -> None:
-        marks: _reclaimer.Marks = []
-        captured, has_failed = [], False
+    def after_streams(self, streams: Iterable[int], release: Release, keep: object) -> None:
+        events, captured, has_failed = [], [], False
         for stream in streams:
             try:
-                if event := _gpu.mark(self._gpu, stream):
-                    marks.append(((self._gpu, stream), event))
+                if event := _gpu.record_event(self._gpu, stream):
+                    events.append(RecordedEvent(self._gpu, stream, event))
             except _gpu.DriverError as error:
                 if _gpu.is_due_to_capture(*error.args):
                     captured.append(stream)
                 elif not _gpu.is_fatal(*error.args):
                     has_failed = True
-        if has_failed:
-            known = _capture.known_streams(self._gpu)
-            release = functools.partial(self.follow_all, known, release, _Current(self._gpu))
-        if captured:
-            again = functools.partial(self.follow, captured, release, keep)
-            _reclaimer.retry(again, self._later, marks)
-        elif marks:
-            self._later(release, marks)
+        if has_failed:  # That stream may still have work, so wait for the whole GPU as well.
+            known, current = known_streams(self._gpu), _CurrentStreams(self._gpu)
+            release = functools.partial(self.after_all_streams, known, release, current)
+        if captured:  # No event can be recorded on those streams until their capture has ended.
+            again = functools.partial(self.after_streams, captured, release, keep)
+            self._reclaimer.retry(again, events)
+        elif events:
+            self._reclaimer.defer(release, events)
         else:
             release()
 
-    def follow_all(self, known: tuple[int, ...], release: Release, keep: object) -> None:
-        """`known` are the streams on which to look for a capture."""
+    def after_all_streams(self, known: tuple[int, ...], release: Release, keep: object) -> None:
+        """Wait for the whole GPU, but not while one of the `known` streams is being captured."""
         try:
-            event = 0 if _gpu.is_capturing(self._gpu, known) else _gpu.mark_all(self._gpu)
+            is_capturing = _gpu.is_capturing(self._gpu, known)
+            event = 0 if is_capturing else _gpu.record_context_event(self._gpu)
         except _gpu.DriverError:
             event = 0
         if event:
-            self._later(release, [((self._gpu, None), event)])
+            self._reclaimer.defer(release, [RecordedEvent(self._gpu, None, event)])
         else:
-            self._later(functools.partial(self._synchronize, known, release, keep), [])
+            self._reclaimer.defer(functools.partial(self._synchronize, known, release, keep))
 
     def _synchronize(self, known: tuple[int, ...], release: Release, keep: object) -> None:
-        """This one blocks, on the janitor's thread."""
+        """Block the reclaimer's thread until the GPU is done, if no event could be recorded."""
         try:
             if is_done := not _gpu.is_capturing(self._gpu, known):
                 _gpu.synchronize(self._gpu)
@@ -105,5 +117,10 @@ class _Waiter:
         if is_done:
             release()
         else:
-            again = functools.partial(self.follow_all, known, release, keep)
-            _reclaimer.retry(again, self._later, [])
+            self._reclaimer.retry(functools.partial(self.after_all_streams, known, release, keep))
+
+
+# Old names, until their users have been switched.
+# isort: off
+
+behind_all_streams = release_after_all_streams

@@ -1,57 +1,64 @@
-"""What one context holds on the GPUs that it uses."""
+"""The memory, streams and threads that one context holds for the GPUs that it uses."""
 
 import itertools
 from collections.abc import Callable, Iterable
-from pathlib import Path
 
 from gpuio._base.errors import UnavailableError
 from gpuio._base.options import Options
 from gpuio.device import _gpu, _numa
-from gpuio.device._driver import status_error
+from gpuio.device._errors import status_error
+from gpuio.device._kernels import read_ptx
 from gpuio.device._pool import MemoryPool
-from gpuio.device._snapshot_pool import Segments
+from gpuio.device._snapshot_pool import SnapshotPool
 from gpuio.device._streams import SyncPoint
 from gpuio.device._vendors import AMD
 
-_gpu.set_kernel(Path(__file__).with_name("copy_kernel.ptx").read_bytes())
+_gpu.set_copy_kernel(read_ptx("copy_kernel"))
 
 
 class Fence:
-    """Stands for the application's GPU work that must end before a transfer begins."""
+    """Stands for the application's GPU work that must end before a transfer may begin."""
 
     __slots__ = ("error", "on_passed", "pending")
 
     def __init__(self) -> None:
         self.pending = 0
+        """How many of its sync points have not passed yet."""
         self.error: OSError | None = None
         self.on_passed: Callable[[], None] | None = None
+        """This is called when the last of them has passed, or has failed with `error`."""
 
 
 class DeviceResources:
-    """Each GPU's staging, made on first use; host memory; and the thread that watches fences."""
+    """A context's memory pools, its staging for each GPU, and its fences.
 
-    def __init__(self, options: Options, watch: Callable[[int, Callable[[], None]], None]):
+    `add_reader(fd, callback)` must arrange for the callback to be called whenever the descriptor is
+    readable. That is how fences are reported.
+    """
+
+    def __init__(self, options: Options, add_reader: Callable[[int, Callable[[], None]], None]):
         self.pool = MemoryPool()
-        self.segments = Segments(options.capture_bytes)
+        self.segments = SnapshotPool(options.capture_bytes)
         self._options = options
-        self._watch = watch
+        self._add_reader = add_reader
         self._stagings: dict[int, _gpu.Staging] = {}
-        self._watcher: _gpu.Watcher | None = None
+        self._watcher: _gpu.FenceWatcher | None = None
         self._fences: dict[int, Fence] = {}
         self._numbers = itertools.count()
 
     def staging(self, device: int) -> _gpu.Staging:
+        """Return a GPU's staging, which is created on first use."""
         if device not in self._stagings:
-            node, cores = _numa.home_of(device, self._options.threads)
+            node, cores = _numa.affinity_of(device, self._options.threads)
             flags = bytes(core in cores for core in range(max(cores, default=-1) + 1))
             self._stagings[device] = _gpu.Staging(device, self._options.staging_bytes, node, flags)
         return self._stagings[device]
 
-    def fence(self, markers: Iterable[SyncPoint]) -> Fence | None:
-        """Mark what these streams and events stand for now. None if it is all done already."""
+    def fence(self, sync_points: Iterable[SyncPoint]) -> Fence | None:
+        """Return a fence behind the sync points' work so far, or None if that is done."""
         fence = None
-        for device, handle, is_event in markers:
-            watcher, number = self._watcher or self._start_watching(), next(self._numbers)
+        for device, handle, is_event in sync_points:
+            watcher, number = self._watcher or self._start_watcher(), next(self._numbers)
             try:
                 status = watcher.add(device, handle, is_event, number)
             except ImportError as error:
@@ -63,9 +70,10 @@ class DeviceResources:
                 raise status_error(status)
         return fence
 
-    def are_done(self, markers: Iterable[SyncPoint]) -> bool:
-        watcher = self._watcher or self._start_watching()
-        for device, handle, is_event in markers:
+    def are_done(self, sync_points: Iterable[SyncPoint]) -> bool:
+        """Return whether the sync points' work so far is done, without making a fence."""
+        watcher = self._watcher or self._start_watcher()
+        for device, handle, is_event in sync_points:
             try:
                 if watcher.add(device, handle, is_event, -1):
                     return False
@@ -74,9 +82,11 @@ class DeviceResources:
         return True
 
     def has_fences(self) -> bool:
+        """Return whether any fence has yet to pass."""
         return bool(self._fences)
 
     def usage(self) -> dict[str, int]:
+        """Return this object's part of `stats()["memory"]`."""
         usages = [staging.usage() for staging in list(self._stagings.values())]
         return {
             "staging_bytes": sum(slots for slots, _ in usages),
@@ -86,7 +96,7 @@ class DeviceResources:
         }
 
     def close(self) -> None:
-        """Blocks until the GPUs' running kernels have ended."""
+        """Free everything. This blocks until the GPUs' running kernels have ended."""
         self.pool.close()
         self.segments.close()
         if self._watcher:
@@ -94,13 +104,13 @@ class DeviceResources:
         for staging in self._stagings.values():
             staging.close()
 
-    def _start_watching(self) -> _gpu.Watcher:
-        watcher = _gpu.Watcher()
-        self._watch(watcher.fileno(), lambda: self._collect(watcher))
+    def _start_watcher(self) -> _gpu.FenceWatcher:
+        watcher = _gpu.FenceWatcher()
+        self._add_reader(watcher.fileno(), lambda: self._on_fences_passed(watcher))
         self._watcher = watcher
         return watcher
 
-    def _collect(self, watcher: _gpu.Watcher) -> None:
+    def _on_fences_passed(self, watcher: _gpu.FenceWatcher) -> None:
         for number, status in watcher.drain():
             fence = self._fences.pop(number)
             fence.pending -= 1

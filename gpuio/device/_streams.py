@@ -1,45 +1,49 @@
-"""Which of the application's GPU work a transfer must follow."""
+"""Finds the application's GPU work that a transfer must follow, as a list of sync points."""
 
 import sys
 from collections.abc import Iterable
 from typing import Any
 
 from gpuio.device import _gpu, _vendors
-from gpuio.device._driver import driver_errors, usual_vendor
-from gpuio.device._framework_vendor import built_for, imported_for
-from gpuio.device._vendors import AMD, NVIDIA, index_of, vendor_of
+from gpuio.device._errors import driver_errors
+from gpuio.device._frameworks import built_for, imported_for
+from gpuio.device._gpu_lookup import default_vendor
+from gpuio.device._vendors import AMD, NVIDIA, vendor_index, vendor_of
 
 SyncPoint = tuple[int, int, bool]
-"""A GPU, the handle of a stream or an event, and whether it is an event."""
+"""A stream or an event, as `(gpu, handle, is_event)`."""
 
 LEGACY_STREAM = 1
-"""The default stream, on AMD's GPUs too."""
+"""The handle of the default stream. gpuio uses it for AMD's GPUs too."""
 
 
 def current_sync_points(device: int, declared: int | None) -> list[SyncPoint]:
-    """This thread's current streams on a GPU, and the one that a buffer declares.
+    """Return this thread's current streams on a GPU, and the stream that a buffer has `declared`.
 
-    Memory passes freely between CuPy and PyTorch, so both are asked, whoever made the buffer.
+    Memory passes freely between CuPy and PyTorch, so both are asked, whichever made the buffer.
     """
-    markers = [] if declared is None else [(device, declared, False)]
+    sync_points = [] if declared is None else [(device, declared, False)]
     cupy, index = sys.modules.get("cupy"), device
     torch: Any = sys.modules.get("torch")
     if _vendors.amd_is_expected and _gpu.has_hip():
         cupy, torch = imported_for("cupy", device), imported_for("torch", device)
-        index = index_of(device)
+        index = vendor_index(device)
     if cuda := getattr(cupy, "cuda", None):
-        markers.append((device, cuda.get_current_stream(index).ptr or LEGACY_STREAM, False))
+        sync_points.append((device, cuda.get_current_stream(index).ptr or LEGACY_STREAM, False))
     if hasattr(torch, "cuda") and torch.cuda.is_initialized():
         # The public call is thirty times slower, which would halve the rate of small reads.
         raw = getattr(torch._C, "_cuda_getCurrentRawStream", None)
         stream = raw(index) if raw else torch.cuda.current_stream(index).cuda_stream
-        if (marker := (device, stream or LEGACY_STREAM, False)) not in markers:
-            markers.append(marker)
-    return markers or [(device, LEGACY_STREAM, False)]
+        if (sync_point := (device, stream or LEGACY_STREAM, False)) not in sync_points:
+            sync_points.append(sync_point)
+    return sync_points or [(device, LEGACY_STREAM, False)]
 
 
 def named_sync_points(after: Any, device: int) -> list[SyncPoint]:
-    """What the keyword `after` names. `device` is for those that do not tell their own."""
+    """Return the sync points that the keyword `after` names.
+
+    `device` is the buffer's GPU. It is assumed for a stream or an event that does not name its own.
+    """
     if isinstance(after, str):
         if after != "idle":
             raise ValueError(f'after must be a stream, an event or "idle", not {after!r}')
@@ -52,45 +56,53 @@ def named_sync_points(after: Any, device: int) -> list[SyncPoint]:
         return [(device, after.__cuda_stream__()[1] or LEGACY_STREAM, False)]
 
     kinds = " ".join(kind.__name__ for kind in type(after).__mro__)
-    for attribute in ("cuda_event", "cuda_stream", "ptr", "handle"):  # PyTorch, CuPy, Numba
+    # PyTorch uses the first two of these attributes, CuPy the third, and Numba the last.
+    for attribute in ("cuda_event", "cuda_stream", "ptr", "handle"):
         if hasattr(after, attribute) and ("Event" in kinds or "Stream" in kinds):
-            held = getattr(after, attribute)
-            handle = int(getattr(held, "value", held) or 0)
+            value = getattr(after, attribute)
+            handle = int(getattr(value, "value", value) or 0)
             if "Event" in kinds:
-                return [(device, handle, True)] if handle else []  # PyTorch's, never recorded
+                # A PyTorch event has no handle until it has been recorded.
+                return [(device, handle, True)] if handle else []
             return [(device, handle or LEGACY_STREAM, False)]
     raise TypeError(f'after must be a stream, an event or "idle", not {type(after).__name__}')
 
 
-def wait_for(markers: Iterable[SyncPoint]) -> None:
-    """Block until the work that they stand for now is done. Later work is not waited for."""
+def wait_for_sync_points(sync_points: Iterable[SyncPoint]) -> None:
+    """Block until the work that the sync points stand for now is done, but not for later work."""
     with driver_errors():
-        for marker in markers:
-            _gpu.wait_for(*marker)
+        for sync_point in sync_points:
+            _gpu.wait_for(*sync_point)
 
 
-def _device_of(marker: Any, default: int) -> int:
-    owner = getattr(marker, "device", None)
-    for index in (getattr(marker, "device_id", None), getattr(owner, "index", None)):
+def _device_of(after: Any, default: int) -> int:
+    owner = getattr(after, "device", None)
+    for index in (getattr(after, "device_id", None), getattr(owner, "index", None)):
         if isinstance(index, int) and index >= 0:
             return index
     return default
 
 
-def _device_of_either_vendor(marker: Any, buffers_gpu: int) -> int:
-    """A stream or an event is of its library's vendor, or failing that, of the buffer's."""
-    buffers_vendor = vendor_of(buffers_gpu) if buffers_gpu >= 0 else None
-    vendor = _vendor_of_library(marker)
+def _device_of_either_vendor(after: Any, buffer_gpu: int) -> int:
+    """Return the GPU of a stream or an event. Its vendor is its library's, or else the buffer's."""
+    buffer_vendor = vendor_of(buffer_gpu) if buffer_gpu >= 0 else None
+    vendor = _vendor_of_library(after)
     if vendor is None:
-        vendor = usual_vendor() if buffers_vendor is None else buffers_vendor
-    return vendor + index_of(_device_of(marker, buffers_gpu if vendor == buffers_vendor else 0))
+        vendor = default_vendor() if buffer_vendor is None else buffer_vendor
+    return vendor + vendor_index(_device_of(after, buffer_gpu if vendor == buffer_vendor else 0))
 
 
-def _vendor_of_library(marker: Any) -> int | None:
-    for kind in type(marker).__mro__:
+def _vendor_of_library(after: Any) -> int | None:
+    for kind in type(after).__mro__:
         packages = kind.__module__.split(".")[:2]
         if packages[0] in ("cupy", "torch"):
             return built_for(packages[0])
-        if "hip" in packages or "cuda" in packages:  # the vendors' bindings, and Numba's
+        if "hip" in packages or "cuda" in packages:  # It is a vendor's binding, or Numba.
             return AMD if "hip" in packages else NVIDIA
     return None
+
+
+# Old names, until their users have been switched.
+# isort: off
+
+wait_for = wait_for_sync_points

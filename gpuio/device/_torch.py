@@ -1,11 +1,13 @@
-"""What sets a PyTorch tensor apart as a buffer: it may have no bytes, and autograd tracks it."""
+"""The special cases of a PyTorch tensor: it may have no bytes, and autograd tracks writes to it."""
 
 import sys
 from typing import Any
 
 
 def storage_of(tensor: Any) -> Any:
-    """The storage that holds a tensor's values as they are, or a ValueError that says why not."""
+    """Return the storage whose bytes are a tensor's values, or raise a ValueError that says why
+    not.
+    """
     if not (tensor.is_cuda or tensor.is_cpu):
         raise ValueError(f"the buffer is on the device {tensor.device}, which gpuio cannot reach")
     if tensor.is_nested:
@@ -14,10 +16,10 @@ def storage_of(tensor: Any) -> Any:
         raise ValueError("the buffer is sparse or a lazy view: its bytes are not its values")
     try:
         storage = tensor.untyped_storage()
-        if storage.device.type != "meta":  # as a FakeTensor's is, whatever device it claims
+        if storage.device.type != "meta":  # A FakeTensor's is, whatever device it claims.
             storage.data_ptr()
             return storage
-    except RuntimeError:  # a wrapper has no storage, or one that refuses to give an address
+    except RuntimeError:  # A wrapper subclass has no storage, or one without an address.
         pass
     advice = "to_local() or full_tensor()" if hasattr(tensor, "to_local") else "a plain tensor"
     raise ValueError(
@@ -26,9 +28,10 @@ def storage_of(tensor: Any) -> Any:
 
 
 def contiguous_bytes(tensor: Any) -> tuple[int, int, Any] | None:
-    """The address, size and storage of a tensor of PyTorch's own class, in the fewest calls.
+    """Return the address, size and storage of a plain tensor, in as few calls as possible.
 
-    None if it is strided, empty or at all unusual, so that the full checks can say what is wrong.
+    Return None if it is strided, empty or at all unusual, so that the full checks can say what is
+    wrong.
     """
     try:
         storage, address, nbytes = tensor.untyped_storage(), tensor.data_ptr(), tensor.nbytes
@@ -45,5 +48,5 @@ def contiguous_bytes(tensor: Any) -> tuple[int, int, Any] | None:
 
 
 def increment_version(tensor: Any) -> None:
-    if not tensor.is_inference():  # such a tensor has no version
+    if not tensor.is_inference():  # An inference tensor has no version counter.
         sys.modules["torch"].autograd.graph.increment_version(tensor)

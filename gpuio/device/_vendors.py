@@ -1,28 +1,37 @@
-"""Whose GPU a number stands for.
+"""How gpuio numbers devices.
 
-GPUs have one numbering, NVIDIA's from 0 and AMD's from `AMD`, so a vendor is the number of its
-first GPU.
+A *device* is HOST or a GPU. The GPUs of both vendors share one numbering: NVIDIA's start at 0, and
+AMD's at `AMD`. A *vendor* is represented by the number of its first GPU, so a GPU's number is its
+vendor plus its index.
 """
 
 import os
 
 from gpuio.device import _gpu
 
+HOST = -1
+"""The device of memory that no GPU owns."""
 NVIDIA, AMD = 0, _gpu.FIRST_AMD
-AMD_DEVICE_FILES = ("/dev/kfd", "/dev/dxg")  # the second is WSL's
+AMD_DEVICE_FILES = ("/dev/kfd", "/dev/dxg")  # The second is WSL's.
 
 amd_is_expected = False
-"""Until it is, nothing looks for HIP. Hot paths test this before they make any call."""
+"""Until this is set, nothing looks for HIP. Hot paths test it first, to save a call."""
 
 
 def expect_amd() -> None:
+    """From now on, look for HIP and for memory on AMD's GPUs."""
     global amd_is_expected
     amd_is_expected = True
     _gpu.expect_hip()
 
 
+def expects_amd() -> bool:
+    """Return whether this machine shows any sign of an AMD GPU."""
+    return amd_is_expected
+
+
 def hip_is_loaded() -> bool:
-    """Until it is, every GPU, stream and framework is NVIDIA's."""
+    """Return whether HIP is loaded. Until it is, every GPU, stream and framework is NVIDIA's."""
     return amd_is_expected and _gpu.has_hip()
 
 
@@ -30,19 +39,28 @@ def vendor_of(gpu: int) -> int:
     return AMD if gpu >= AMD else NVIDIA
 
 
-def index_of(gpu: int) -> int:
-    """Among its vendor's."""
+def vendor_index(gpu: int) -> int:
+    """Return a GPU's index among those of its vendor."""
     return gpu - vendor_of(gpu)
 
 
-def name_of(device: int) -> str:
-    return "cpu" if device < 0 else f"{'rocm' if device >= AMD else 'cuda'}:{index_of(device)}"
-
-
-def has_kernels(gpu: int) -> bool:
-    """gpuio's are PTX."""
-    return gpu < AMD
+def format_device(device: int) -> str:
+    """Return a device's name: "cpu", "cuda:N" or "rocm:N"."""
+    if device < 0:
+        return "cpu"
+    return f"{'rocm' if device >= AMD else 'cuda'}:{vendor_index(device)}"
 
 
 if any(map(os.path.exists, AMD_DEVICE_FILES)):
     expect_amd()
+
+
+# Old names, until their users have been switched.
+# isort: off
+
+name_of = format_device
+index_of = vendor_index
+
+
+def has_kernels(gpu: int) -> bool:
+    return gpu < AMD

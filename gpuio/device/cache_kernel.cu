@@ -1,43 +1,47 @@
-// Runs one of the cache's tasks. `make ptx` rebuilds the PTX.
-#include "csrc/lines.h"
+// The kernel that runs a task of line_cache.h. `make ptx` rebuilds the PTX.
+#include "csrc/line_cache.h"
 
-enum : unsigned { WARP = 32, ALL = ~0u, AT_ONCE = 4 };
+enum : unsigned { WARP = 32, FULL_MASK = ~0u, LOADS_IN_FLIGHT = 4 };
 
-__device__ static Stretch of_lane(Stretch own, unsigned lane) {
-    return {__shfl_sync(ALL, own.to, lane), __shfl_sync(ALL, own.from, lane), __shfl_sync(ALL, own.bytes, lane)};
+__device__ static CopySpan span_of_lane(CopySpan own, unsigned lane) {
+    return {__shfl_sync(FULL_MASK, own.to, lane), __shfl_sync(FULL_MASK, own.from, lane),
+            __shfl_sync(FULL_MASK, own.bytes, lane)};
 }
 
-// Each lane has looked up a line, and the warp copies them all. Several loads are begun at a time.
-__device__ static void copy_together(Stretch own) {
+// Each lane of the warp has looked up one span, and the whole warp copies each of them in turn. If
+// all are aligned, several loads are issued before their stores, to hide their latency.
+__device__ static void copy_together(CopySpan own) {
     const unsigned lane = threadIdx.x % WARP;
-    if (__any_sync(ALL, (own.to | own.from | own.bytes) % sizeof(Wide))) {
+    if (__any_sync(FULL_MASK, (own.to | own.from | own.bytes) % sizeof(Word128))) {
 #pragma unroll 1
-        for (unsigned turn = 0; turn < WARP; turn++) {
-            const Stretch its = of_lane(own, turn);
-            copy_bytes(its.to, its.from, its.bytes, {lane, WARP});
+        for (unsigned source = 0; source < WARP; source++) {
+            const CopySpan span = span_of_lane(own, source);
+            copy_bytes(span.to, span.from, span.bytes, {lane, WARP});
         }
         return;
     }
 #pragma unroll 1
-    for (unsigned turn = 0; turn < WARP; turn += AT_ONCE) {
-        Wide held[AT_ONCE], *to[AT_ONCE];
-        for (unsigned k = 0; k < AT_ONCE; k++) {
-            const Stretch its = of_lane(own, turn + k);
-            to[k] = lane * sizeof(Wide) < its.bytes ? (Wide *)its.to + lane : nullptr;
-            if (to[k]) held[k] = ((const Wide *)its.from)[lane];
+    for (unsigned source = 0; source < WARP; source += LOADS_IN_FLIGHT) {
+        Word128 loaded[LOADS_IN_FLIGHT], *to[LOADS_IN_FLIGHT];
+        for (unsigned k = 0; k < LOADS_IN_FLIGHT; k++) {
+            const CopySpan span = span_of_lane(own, source + k);
+            to[k] = lane * sizeof(Word128) < span.bytes ? (Word128 *)span.to + lane : nullptr;
+            if (to[k]) loaded[k] = ((const Word128 *)span.from)[lane];
         }
-        for (unsigned k = 0; k < AT_ONCE; k++)
-            if (to[k]) *to[k] = held[k];
+        for (unsigned k = 0; k < LOADS_IN_FLIGHT; k++)
+            if (to[k]) *to[k] = loaded[k];
     }
 }
 
-extern "C" __global__ void __launch_bounds__(TASK_THREADS, 4) gpuio_cache(const Task task) {
-    const Lanes lanes = {threadIdx.x % lanes_of(task.verb), lanes_of(task.verb)};
-    const unsigned per_block = TASK_THREADS / lanes.count;
+extern "C" __global__ void __launch_bounds__(TASK_THREADS, 4) gpuio_cache(const CacheTask task) {
+    const ThreadGroup group = {threadIdx.x % threads_per_item(task.kind),
+                               threads_per_item(task.kind)};
+    const unsigned per_block = TASK_THREADS / group.count;
     const int64_t step = (int64_t)gridDim.x * per_block;
     for (int64_t first = (int64_t)blockIdx.x * per_block; first < task.items; first += step) {
-        const int64_t item = first + threadIdx.x / lanes.count;
-        if (task.verb == FETCH_ROWS) copy_together(item < task.items ? stretch_of_row(&task, item) : Stretch{});
-        else if (item < task.items) perform(&task, item, lanes);
+        const int64_t item = first + threadIdx.x / group.count;
+        if (task.kind == FETCH_ROWS)
+            copy_together(item < task.items ? row_span(&task, item) : CopySpan{});
+        else if (item < task.items) run_item(&task, item, group);
     }
 }

@@ -1,5 +1,5 @@
-// Moves small or scattered pieces between a staging slot and GPU memory in one launch.
-// blockIdx.x picks the piece, and the blocks along y share it. `make ptx` rebuilds the PTX.
+// The copy kernel moves many small pieces between a staging slot and GPU memory in one launch.
+// blockIdx.x selects the piece, and the blocks along y share it. `make ptx` rebuilds the PTX.
 #include "csrc/copy_table.h"
 
 template <class Word>
@@ -15,7 +15,9 @@ __device__ void copy_as(char *to, const char *from, uint32_t bytes) {
 
 extern "C" __global__ void gpuio_copy(CopyTable *table, char *slot, uint64_t ticket, int to_gpu) {
     __shared__ Copy copy;
-    bool is_revoked = false; // each is a trip over the bus, so two warps make them side by side
+    // Reading the table entry and checking the ticket each cross the bus, so two different warps do
+    // them in parallel. copy_table.h explains the ticket.
+    bool is_revoked = false;
     if (threadIdx.x == 0) copy = table->copies[blockIdx.x];
     if (threadIdx.x == warpSize && ticket) {
         table->started = ticket;

@@ -1,3 +1,5 @@
+"""Which objects are accepted as buffers, and which are refused."""
+
 import array
 import ctypes
 import mmap
@@ -104,14 +106,14 @@ class Interface:
         (lambda: Interface(data=(4096, False)), "no memory"),
     ],
 )
-async def test_an_unfit_destination_is_refused_by_the_call(ctx, path, make, why):
+async def test_an_unusable_destination_is_refused_by_the_call(ctx, path, make, why):
     with pytest.raises(ValueError, match=why) as caught:
         ctx.read(path, make())
     assert str(path) in str(caught.value)
 
 
 @pytest.mark.parametrize("buffer", ["text", [1, 2], None, 7])
-async def test_what_is_no_buffer_is_a_type_error(ctx, path, buffer):
+async def test_an_object_that_is_no_buffer_is_a_type_error(ctx, path, buffer):
     with pytest.raises(TypeError, match=r"data\.bin: \w+ is not a buffer"):
         ctx.write(path, buffer)
 

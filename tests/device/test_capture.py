@@ -1,6 +1,6 @@
 """Transfers while the application captures a graph, and driver errors that do not mean "done".
 
-These run on the stand-ins of both vendors. test_frameworks.py has those for a real GPU.
+These run on the stand-ins of both vendors. test_graphs.py has the tests for a real GPU.
 """
 
 import contextlib
@@ -14,9 +14,17 @@ from ctypes import byref, c_void_p
 import pytest
 
 import gpuio
-from gpuio.device import RelaxedCapture, _capture, _gpu, _reclaimer, synchronize
-from gpuio.device._release import behind_all_streams, behind_current_streams
-from gpuio.device._vendors import AMD, NVIDIA
+from gpuio.device import (
+    AMD,
+    NVIDIA,
+    RelaxedCapture,
+    _capture,
+    _gpu,
+    _reclaimer,
+    flush_reclaimer,
+    synchronize_gpu,
+)
+from gpuio.device._release import release_after_all_streams, release_after_current_streams
 from tests import gpu
 from tests.device.rocm import amd
 from tests.support import KiB, MiB, blank, same, until
@@ -26,12 +34,12 @@ GLOBAL_MODE, RELAXED_MODE = 0, 2
 
 @pytest.fixture(params=["cuda", "hip"])
 def vendor(request, cuda, no_collector):
-    dials = request.getfixturevalue(request.param)
+    controls = request.getfixturevalue(request.param)
     if request.param == "hip":
         return types.SimpleNamespace(
             gpu=AMD,
             name="rocm:0",
-            dials=dials,
+            controls=controls,
             Array=amd.AmdArray,
             Stream=amd.Stream,
             call=amd.call,
@@ -42,7 +50,7 @@ def vendor(request, cuda, no_collector):
     return types.SimpleNamespace(
         gpu=NVIDIA,
         name="cuda:0",
-        dials=dials,
+        controls=controls,
         Array=gpu.GpuArray,
         Stream=gpu.Stream,
         call=gpu.call,
@@ -62,7 +70,7 @@ def mode_of_this_thread(vendor):
 
 @contextlib.contextmanager
 def capturing(vendor, stream=None):
-    """Ending the capture fails if a call has invalidated it."""
+    """Capture a stream during the block. Leaving it fails if a call has broken the capture."""
     with contextlib.nullcontext(stream) if stream else vendor.Stream() as captured:
         vendor.call(vendor.begin, captured.handle, GLOBAL_MODE)
         try:
@@ -80,18 +88,20 @@ def test_the_stand_in_invalidates_a_capture_unless_the_thread_is_relaxed(vendor)
 
 
 def test_a_thread_that_has_no_context_is_relaxed_and_is_left_with_none(vendor):
-    def look():
+    def observe():
         with RelaxedCapture(vendor.gpu):
             within = mode_of_this_thread(vendor)
         return within, mode_of_this_thread(vendor), gpu.current_device()
 
     with capturing(vendor), ThreadPoolExecutor(1) as other:
-        assert other.submit(look).result() == (RELAXED_MODE, GLOBAL_MODE, None)
+        assert other.submit(observe).result() == (RELAXED_MODE, GLOBAL_MODE, None)
 
 
 @pytest.mark.parametrize("nbytes", [KiB, 5 * MiB])
 @pytest.mark.parametrize("thread", ["capturing", "other"])
-def test_a_whole_context_s_life_leaves_a_capture_valid(vendor, shm, path, content, nbytes, thread):
+def test_opening_using_and_closing_a_context_leaves_a_capture_valid(
+    vendor, shm, path, content, nbytes, thread
+):
     out, again = vendor.Array(blank(nbytes)), vendor.Array(blank(nbytes))
 
     def transfer():
@@ -103,7 +113,7 @@ def test_a_whole_context_s_life_leaves_a_capture_valid(vendor, shm, path, conten
             ctx.save(path.with_name("x.safetensors"), {"x": again})
             ctx.load(path.with_name("x.safetensors"), into={"x": out})
             ctx.read(path, ctx.empty(nbytes, device="pinned"))
-        _reclaimer.catch_up()
+        flush_reclaimer()
         assert mode_of_this_thread(vendor) == GLOBAL_MODE
 
     with ThreadPoolExecutor(1) as other, capturing(vendor):
@@ -186,7 +196,7 @@ async def test_the_default_stream_is_left_alone_while_a_blocking_one_is_captured
 
 
 @pytest.mark.parametrize("vendor", ["cuda"], indirect=True)
-async def test_gds_gives_way_while_a_blocking_stream_is_captured(vendor, gds, ctx, path, content):
+async def test_gds_is_not_used_while_a_blocking_stream_is_captured(vendor, gds, ctx, path, content):
     out, source = vendor.Array(blank(MiB)), f"nvme://{path}"
     await (before := ctx.read(source, out))
     with capturing_a_blocking_stream(vendor):
@@ -216,64 +226,69 @@ async def test_kvikio_waits_for_the_capture_of_a_blocking_stream(
 
 
 def make_current(monkeypatch, vendor, stream):
-    def markers(*_):
+    def sync_points(*_):
         return [(vendor.gpu, stream.handle.value, False)]
 
-    monkeypatch.setattr("gpuio.device._release.current_sync_points", markers)
-    monkeypatch.setattr(_capture, "current_markers", markers)
+    monkeypatch.setattr("gpuio.device._release.current_sync_points", sync_points)
+    monkeypatch.setattr(_capture, "current_sync_points", sync_points)
 
 
 @pytest.mark.parametrize(
-    "behind", [lambda gpu: behind_current_streams(gpu, None), behind_all_streams]
+    "release_after",
+    [lambda gpu: release_after_current_streams(gpu, None), release_after_all_streams],
 )
-async def test_memory_that_dies_during_a_capture_is_held_until_its_work_is_done(
-    vendor, monkeypatch, behind
+async def test_memory_dropped_during_a_capture_is_held_until_its_work_is_done(
+    vendor, monkeypatch, release_after
 ):
     released = threading.Event()
     with vendor.Stream() as stream:
         make_current(monkeypatch, vendor, stream)
         stream.hold()
         with capturing(vendor, stream):
-            behind(vendor.gpu)(released.set)
-            _reclaimer.catch_up()
+            release_after(vendor.gpu)(released.set)
+            flush_reclaimer()
             assert not released.is_set()
-        assert not released.wait(2 * _reclaimer.RETRY_S)
+        assert not released.wait(2 * _reclaimer.RETRY_DELAY_S)
         stream.release()
         await until(released.is_set)
 
 
-def test_waiting_for_the_whole_gpu_gives_way_to_a_capture(vendor, monkeypatch):
-    monkeypatch.setattr(_capture, "PATIENCE_S", 0)
+def test_waiting_for_the_whole_gpu_times_out_during_a_capture(vendor, monkeypatch):
+    monkeypatch.setattr(_capture, "CAPTURE_TIMEOUT_S", 0)
     with capturing(vendor) as stream:
         make_current(monkeypatch, vendor, stream)
         with pytest.raises(OSError, match="graph is being captured"):
-            synchronize(vendor.gpu)
+            synchronize_gpu(vendor.gpu)
 
 
 @pytest.mark.parametrize("nbytes", [KiB, MiB])
 async def test_a_refused_query_does_not_end_a_copy(vendor, ctx, path, content, nbytes):
     out = vendor.Array(blank(nbytes))
-    vendor.dials.lag_us, vendor.dials.refused_queries, vendor.dials.refused_waits = 20_000, 1000, 3
+    vendor.controls.lag_us, vendor.controls.refused_queries, vendor.controls.refused_waits = (
+        20_000,
+        1000,
+        3,
+    )
     assert await ctx.read(path, out, after="idle") == nbytes
-    vendor.dials.lag_us = 0
+    vendor.controls.lag_us = 0
     assert same(out.get(), content[:nbytes])
 
 
 def test_an_event_whose_query_is_refused_has_not_passed(vendor):
     with vendor.Stream() as stream:
         stream.hold()
-        event = _gpu.mark(vendor.gpu, stream.handle.value)
-        vendor.dials.refused_queries = 1
-        assert not _gpu.has_passed(vendor.gpu, event)
-    assert _gpu.has_passed(vendor.gpu, event)
+        event = _gpu.record_event(vendor.gpu, stream.handle.value)
+        vendor.controls.refused_queries = 1
+        assert not _gpu.poll_event(vendor.gpu, event)
+    assert _gpu.poll_event(vendor.gpu, event)
 
 
 async def test_memory_is_held_when_the_wait_for_the_gpu_is_refused(vendor):
     released = threading.Event()
     with vendor.Stream() as stream:
         stream.hold()
-        vendor.dials.refused_waits = 1
-        behind_all_streams(vendor.gpu)(released.set)
-        await until(lambda: not vendor.dials.refused_waits)
-        assert not released.wait(2 * _reclaimer.RETRY_S)
+        vendor.controls.refused_waits = 1
+        release_after_all_streams(vendor.gpu)(released.set)
+        await until(lambda: not vendor.controls.refused_waits)
+        assert not released.wait(2 * _reclaimer.RETRY_DELAY_S)
     await until(released.is_set)

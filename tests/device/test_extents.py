@@ -1,4 +1,4 @@
-"""A buffer whose shape reaches beyond its real memory is refused, wherever it enters."""
+"""A buffer whose shape reaches beyond its real memory is refused by every call."""
 
 import mmap
 import types
@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 from numpy.lib.stride_tricks import as_strided, sliding_window_view
 
-from tests.device.entries import ENTRIES
+from tests.device.buffer_calls import CALLS
 from tests.device.test_buffers import OnlyDLPack
 from tests.gpu import GpuArray
 from tests.support import MiB, blank, same
@@ -50,10 +50,10 @@ def on_a_gpu(**changes):
     return types.SimpleNamespace(__cuda_array_interface__=interface, held=held)
 
 
-@pytest.mark.parametrize("entry", ENTRIES)
-async def test_every_call_refuses_a_view_that_is_longer_than_its_memory(ctx, tmp_path, entry):
+@pytest.mark.parametrize("call", CALLS)
+async def test_every_call_refuses_a_view_that_is_longer_than_its_memory(ctx, tmp_path, call):
     with pytest.raises(ValueError, match=r"needs bytes 0 to 64 of .* has only 32"):
-        await ENTRIES[entry](ctx, tmp_path, too_long(blank(32)))
+        await CALLS[call](ctx, tmp_path, too_long(blank(32)))
 
 
 @pytest.mark.parametrize(
@@ -85,7 +85,7 @@ async def test_rows_that_lie_outside_their_memory_are_refused(ctx, path):
         ctx.read_many(path, on_a_gpu(shape=(4, 8), strides=(64 * MiB, 1)), [0], rows=[3])
 
 
-async def test_a_view_of_the_pool_s_memory_is_held_to_its_array(ctx, path):
+async def test_a_view_of_the_pool_s_memory_is_checked_against_its_array(ctx, path):
     with pytest.raises(ValueError, match="has only 32"):
         ctx.read(path, too_long(ctx.empty(32, device="cpu")))
 

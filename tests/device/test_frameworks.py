@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from tests import gpu
-from tests.device.entries import ENTRIES, FILLING, READING, REGION
+from tests.device.buffer_calls import CALLS, READING_CALLS, REGION, WRITING_CALLS
 from tests.support import MiB, run_python, same
 
 needs_gpu = pytest.mark.skipif(not gpu.IS_REAL, reason="needs a GPU")
@@ -88,7 +88,7 @@ def claiming_more(torch):
     return torch.ones(32, dtype=torch.uint8).as_subclass(ClaimsMore)
 
 
-@pytest.mark.parametrize("entry", ENTRIES)
+@pytest.mark.parametrize("call", CALLS)
 @pytest.mark.parametrize(
     ("make", "why"),
     [
@@ -101,12 +101,12 @@ def claiming_more(torch):
         (lambda torch: torch.ones(128, dtype=torch.uint8, device="meta")[64:], "meta"),
     ],
 )
-async def test_a_tensor_without_its_bytes_is_refused(ctx, shm, tmp_path, torch, entry, make, why):
+async def test_a_tensor_without_its_bytes_is_refused(ctx, shm, tmp_path, torch, call, make, why):
     with pytest.raises(ValueError, match=why):
-        await ENTRIES[entry](ctx, tmp_path, make(torch))
+        await CALLS[call](ctx, tmp_path, make(torch))
 
 
-async def test_numpy_s_view_of_a_tensor_is_held_to_the_storage(ctx, path, torch):
+async def test_numpy_s_view_of_a_tensor_is_checked_against_the_storage(ctx, path, torch):
     array = torch.ones(64, dtype=torch.uint8)[:32].numpy()
     assert await ctx.read(path, np.lib.stride_tricks.as_strided(array, (64,))) == 64
     with pytest.raises(ValueError, match="0 to 65 of its storage"):
@@ -128,8 +128,8 @@ def test_a_dtensor_is_refused_and_its_local_tensor_is_saved(tmp_path, torch):
             ctx.save(sys.argv[1], {"x": tensor.to_local()[8:]})
         torch.distributed.destroy_process_group()
     """
-    said = run_python(program, tmp_path / "x.safetensors", GLOO_SOCKET_IFNAME="lo")
-    assert "DTensor that has no storage of its own: pass to_local()" in said
+    output = run_python(program, tmp_path / "x.safetensors", GLOO_SOCKET_IFNAME="lo")
+    assert "DTensor that has no storage of its own: pass to_local()" in output
 
 
 async def test_an_exposed_tensor_that_has_shrunk_is_stale(ctx, shm, torch):
@@ -149,20 +149,20 @@ async def fill_as_a_region(ctx, folder, buffer):
 
 
 @pytest.mark.parametrize("where", DEVICES)
-@pytest.mark.parametrize("entry", [*FILLING, "region"])
-async def test_autograd_refuses_a_tensor_that_was_filled(ctx, shm, tmp_path, torch, entry, where):
+@pytest.mark.parametrize("call", [*WRITING_CALLS, "region"])
+async def test_autograd_refuses_a_tensor_that_was_filled(ctx, shm, tmp_path, torch, call, where):
     weight = torch.ones(64, requires_grad=True, device=where)
     scale = torch.ones(64, dtype=torch.uint8, device=where)
     loss = (weight * scale).sum()
-    await FILLING.get(entry, fill_as_a_region)(ctx, tmp_path, scale)
+    await WRITING_CALLS.get(call, fill_as_a_region)(ctx, tmp_path, scale)
     with pytest.raises(RuntimeError, match="modified by an inplace operation"):
         loss.backward()
 
 
 async def test_a_tensor_that_is_not_written_keeps_its_version(ctx, shm, tmp_path, path, torch):
     tensor = torch.ones(64, dtype=torch.uint8)
-    for entry in READING.values():
-        await entry(ctx, tmp_path, tensor)
+    for call in READING_CALLS.values():
+        await call(ctx, tmp_path, tensor)
     with pytest.raises(ValueError, match="negative"):
         ctx.read(path, tensor, -1)
     assert tensor._version == 0
@@ -175,7 +175,7 @@ async def test_an_inference_tensor_can_be_filled(ctx, path, content, torch):
     assert same(tensor.numpy(), content[:64])
 
 
-async def test_a_cupy_view_is_held_to_its_allocation(ctx, path, content, cupy):
+async def test_a_cupy_view_is_checked_against_its_allocation(ctx, path, content, cupy):
     array, as_strided = cupy.zeros(1024, cupy.uint8), cupy.lib.stride_tricks.as_strided
     await ctx.read(path, as_strided(array[:1], (1024,), (1,)))
     assert same(array.get(), content[:1024])

@@ -1,7 +1,7 @@
 """Transfers on a real GPU during `torch.cuda.graph`, in its default global mode.
 
-Each kind of work is a function that prepares, and gives the steps for during the capture and a
-check for after it. The steps make no CUDA call of their own, so only gpuio could break the capture.
+Each workload is a function that prepares its data. It returns the steps to run during the capture,
+and a check to run after it. The steps make no CUDA call themselves, so only gpuio could break it.
 """
 
 import asyncio
@@ -13,7 +13,7 @@ import numpy as np
 import pytest
 
 import gpuio
-from gpuio.device import _reclaimer
+from gpuio.device import flush_reclaimer
 from tests import gpu
 from tests.support import KiB, MiB, run_python, same, until
 
@@ -28,7 +28,7 @@ def torch(no_collector):
 
 @contextlib.contextmanager
 def capturing(torch, **options):
-    """Captures a kernel before the block and one after it, and then checks two replays."""
+    """Capture a kernel before the block and one after it, and then check two replays."""
     counter, graph = torch.zeros(1, device=GPU).add_(1), torch.cuda.CUDAGraph()
     # A capture that fails would otherwise leave its stream current for the tests that follow.
     with torch.cuda.stream(torch.cuda.default_stream()), torch.cuda.graph(graph, **options):
@@ -45,7 +45,7 @@ def is_blocking(ctx):
 
 
 async def done(ctx, outcome):
-    """The result of a call, in either kind of context."""
+    """Return the result of a call, in either kind of context."""
     return outcome if is_blocking(ctx) else await outcome
 
 
@@ -97,7 +97,7 @@ def pooled_arrays(torch, path, content):
             kept.append(ctx.empty(4 * MiB, device=device, framework="torch"))
             await done(ctx, ctx.read(path, kept[-1]))
         del kept[:2]
-        _reclaimer.catch_up()
+        flush_reclaimer()
 
     def check():
         assert [holds(array, content[: 4 * MiB]) for array in kept] == [True, True]
@@ -191,12 +191,12 @@ def test_a_request_on_the_stream_that_is_captured_is_refused(torch, path):
     assert not out.any() and path.stat().st_size > MiB
 
 
-async def test_arrays_that_die_on_the_captured_stream_are_given_back_after_it(ctx, torch, path):
+async def test_arrays_dropped_on_the_captured_stream_are_freed_after_it(ctx, torch, path):
     held = [ctx.empty(MiB, device=device, framework="torch") for device in (GPU, "pinned")]
     held += [chunk async for chunk in ctx.stream(path, framework="torch", device=GPU)]
     with capturing(torch, stream=torch.cuda.Stream()):
         held.clear()
-        _reclaimer.catch_up()
+        flush_reclaimer()
         assert ctx.stats()["memory"]["pool_bytes"] >= 2 * MiB
     await until(lambda: ctx.stats()["memory"]["pool_bytes"] < MiB)
 

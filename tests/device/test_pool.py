@@ -1,3 +1,5 @@
+"""The arrays of `Context.empty`, when their memory is reused, and the NUMA node of workers."""
+
 import asyncio
 import gc
 import os
@@ -14,7 +16,7 @@ from tests.support import KiB, MiB, blank, run_python, same, until
 
 
 def address_of(array):
-    return gpuio.device._buffers.whole(array, True)[0]
+    return gpuio.device.memory_of(array, True)[0]
 
 
 @pytest.mark.parametrize("device", ["cpu", "pinned"])
@@ -38,7 +40,7 @@ async def test_memory_is_reused_only_when_no_view_refers_to_it(ctx):
     assert ctx.empty(2500, np.int32, device="cpu").ctypes.data == address
 
 
-async def test_nor_while_a_request_has_it(ctx, device):
+async def test_memory_is_not_reused_while_a_request_has_it(ctx, device):
     request = ctx.read("manual://a/x", array := ctx.empty(KiB, device="cpu"))
     address = array.ctypes.data
     del array
@@ -49,7 +51,7 @@ async def test_nor_while_a_request_has_it(ctx, device):
     assert ctx.empty(KiB, device="cpu").ctypes.data == address
 
 
-async def test_nor_until_its_stream_has_passed(ctx):
+async def test_memory_is_not_reused_until_its_stream_has_passed(ctx):
     array, on_gpu = ctx.empty(KiB, device="pinned"), gpu.GpuArray(blank(KiB))
     address, kept = array.ctypes.data, ctx.empty(KiB, device="pinned")
     spare = kept.ctypes.data
@@ -98,7 +100,7 @@ async def test_where_pinning_is_refused_an_array_is_plain(ctx, cuda):
         ((1 << 40, 1 << 40), {"device": "cpu"}, MemoryError, "would take"),
     ],
 )
-async def test_a_mistake_is_named(ctx, shape, keywords, error, why):
+async def test_a_wrong_argument_raises_an_error_that_names_it(ctx, shape, keywords, error, why):
     with pytest.raises(error, match=why):
         ctx.empty(shape, **keywords)
 
@@ -143,7 +145,7 @@ async def test_gpu_memory_is_the_framework_s_and_goes_back_when_its_stream_has_p
         stream.hold()
         held = used()
         ctx.empty(100, framework=framework)
-        assert used() == held  # the framework keeps to its own stream's order
+        assert used() == held  # It is freed at once, as the framework orders its own stream.
     with gpu.Stream(default=True) as stream:
         stream.handle.value = other.ptr if framework == "cupy" else other.cuda_stream
         stream.hold()
@@ -155,7 +157,7 @@ async def test_gpu_memory_is_the_framework_s_and_goes_back_when_its_stream_has_p
 
 @pytest.fixture
 def near(cuda, monkeypatch, tmp_path):
-    """The one core of the node of GPU 1. GPU 0 has no node."""
+    """Fake a NUMA node for GPU 1, and return that node's one core. GPU 0 has no node."""
     *far, near = sorted(os.sched_getaffinity(0))
     if not far:
         pytest.skip("needs two cores")
@@ -167,7 +169,7 @@ def near(cuda, monkeypatch, tmp_path):
     }.items():
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(f"{text}\n")
-    monkeypatch.setattr(_numa, "SYS", tmp_path)
+    monkeypatch.setattr(_numa, "SYSFS", tmp_path)
     return near
 
 
@@ -186,17 +188,17 @@ async def test_workers_and_staging_sit_on_their_gpu_s_node(near, path):
         await ctx.read(path, gpu.GpuArray(blank(5 * MiB), device=1))
         assert [near] in workers_cores() and os.sched_getaffinity(0) == set(cores)
         assert " prefer:0 " in Path("/proc/self/numa_maps").read_text()
-    assert _numa.home_of(1, threads=3) == (0, set())
+    assert _numa.affinity_of(1, threads=3) == (0, set())
 
 
 async def test_kvikio_is_called_from_the_node_of_each_buffer_s_gpu(near, kvikio, monkeypatch, path):
     anywhere, seen = os.sched_getaffinity(0), []
 
-    def noting(call):
+    def recording(call):
         return lambda *arguments: seen.append(os.sched_getaffinity(0)) or call(*arguments)
 
-    monkeypatch.setattr(kvikio, "CuFile", noting(kvikio.CuFile))
-    monkeypatch.setattr(KvikioFile, "read", noting(KvikioFile.read))
+    monkeypatch.setattr(kvikio, "CuFile", recording(kvikio.CuFile))
+    monkeypatch.setattr(KvikioFile, "read", recording(KvikioFile.read))
     async with gpuio.Context(threads=1, engine="kvikio") as ctx, ctx.open(path) as handle:
         for device in (1, 0, 1, None):
             buffer = blank(5 * MiB)
@@ -205,28 +207,28 @@ async def test_kvikio_is_called_from_the_node_of_each_buffer_s_gpu(near, kvikio,
     assert opening == anywhere and moves == [{near}, anywhere, {near}, anywhere]
 
 
-async def test_arrays_behind_a_busy_stream_cost_one_question_at_a_time(ctx, monkeypatch):
-    arrays, asked = [ctx.empty(1, device="pinned") for _ in range(200)], set()
-    has_passed = _gpu.has_passed
-    monkeypatch.setattr(_gpu, "has_passed", lambda *mark: asked.add(mark) or has_passed(*mark))
+async def test_arrays_behind_a_busy_stream_are_polled_one_at_a_time(ctx, monkeypatch):
+    arrays, polled = [ctx.empty(1, device="pinned") for _ in range(200)], set()
+    poll_event = _gpu.poll_event
+    monkeypatch.setattr(_gpu, "poll_event", lambda *event: polled.add(event) or poll_event(*event))
     with gpu.Stream(default=True) as stream:
         stream.hold()
         arrays.clear()
-        await until(lambda: asked)
+        await until(lambda: polled)
         await asyncio.sleep(0.02)
-        assert len(asked) == 1
+        assert len(polled) == 1
     await until(lambda: not ctx.stats()["memory"]["pool_bytes"])
 
 
 def test_cupy_s_arrays_for_another_gpu_make_no_context_on_the_first(shm):
     program = f"""
         import contextlib, sys, types, gpuio
-        from types import SimpleNamespace as Space
+        from types import SimpleNamespace
         from gpuio.transports.memory import _shm
         from tests import gpu
 
         @contextlib.contextmanager
-        def Device(index):  # as CUDA 12's runtime does it
+        def Device(index):  # This mimics CUDA 12's runtime.
             before = gpu.current_device() or 0
             with gpu.on_device(index):
                 yield
@@ -235,10 +237,10 @@ def test_cupy_s_arrays_for_another_gpu_make_no_context_on_the_first(shm):
 
         cupy = sys.modules["cupy"] = types.ModuleType("cupy")
         cupy.ndarray = lambda *_: gpu.current_device()
-        cupy.cuda = Space(
+        cupy.cuda = SimpleNamespace(
             Device=Device,
-            alloc=lambda nbytes: Space(ptr=4096),
-            get_current_stream=lambda index: Space(ptr=0),
+            alloc=lambda nbytes: SimpleNamespace(ptr=4096),
+            get_current_stream=lambda index: SimpleNamespace(ptr=0),
             UnownedMemory=lambda *given: given,
             MemoryPointer=lambda *given: given,
         )

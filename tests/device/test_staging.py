@@ -1,3 +1,5 @@
+"""Staging slots, and the copies between them and a GPU."""
+
 import asyncio
 import ctypes
 import errno
@@ -54,7 +56,7 @@ async def test_an_urgent_read_does_not_wait_for_a_gpu_that_is_full(ctx, path, co
     await ctx.read(path, out)
     assert same(out.get(), content[: 4 * KiB])
 
-    # The kernel that was passed over runs at last, and must copy nothing.
+    # The kernel that was revoked runs at last, and must copy nothing.
     with gpu.Stream() as stream:
         stream.upload(out, blank(4 * KiB))
     cuda.gpu_is_full = 0
@@ -136,7 +138,7 @@ def test_a_gpu_that_is_not_used_gets_no_context_and_cupy_is_not_needed(path):
 async def test_a_lone_small_read_that_the_caller_launches_keeps_every_guarantee(
     ctx, cuda, shm, path, content, kind, lag_us
 ):
-    """It is done within the call, or a worker has to finish it, or to revoke it."""
+    """With each lag, the copy ends within the call, or a worker finishes or revokes it."""
     source = path if kind == "file" else "mem://localhost/x?pin=true"
     await ctx.write(source, content)
     outs, seen = GpuArray(blank(40, 4 * KiB)), []
@@ -161,10 +163,10 @@ async def test_a_lone_small_read_that_the_caller_launches_keeps_every_guarantee(
 
 
 @pytest.mark.parametrize("write", [False, True])
-async def test_buffers_that_are_neighbours_from_separate_allocations_come_right(
+async def test_adjacent_buffers_from_separate_allocations_are_copied_correctly(
     request, tmp_path, write
 ):
-    if not gpu.IS_REAL:  # a real driver packs blocks of this size by itself
+    if not gpu.IS_REAL:  # A real driver packs blocks of this size by itself.
         request.getfixturevalue("cuda").packs = 1
     data, path = noise(4 * MiB).reshape(8, -1), tmp_path / "x"
     (blank(data.size) if write else data).tofile(path)

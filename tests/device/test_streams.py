@@ -16,7 +16,7 @@ SIZE = 64 * KiB
 
 @pytest.fixture
 async def ctx(ctx, path):
-    """With its staging set up: the real driver would make that wait for a held stream."""
+    """A context whose staging is set up, since that would wait for a held stream on a real GPU."""
     await ctx.read(path, GpuArray(blank(SIZE)))
     return ctx
 
@@ -37,7 +37,7 @@ def make_current(monkeypatch, framework, stream):
 
 
 @pytest.mark.parametrize("how", ["stream", "event", "declared", "cupy", "torch"])
-async def test_a_read_lands_after_earlier_work(ctx, path, content, monkeypatch, how):
+async def test_a_read_follows_earlier_work(ctx, path, content, monkeypatch, how):
     out, other, earlier = GpuArray(blank(SIZE)), GpuArray(blank(SIZE)), pinned(noise(SIZE, 1))
     with Stream() as stream:
         stream.hold()
@@ -82,7 +82,7 @@ async def test_kvikio_keeps_a_deadline_behind_a_busy_default_stream(kvikio, path
 
 
 @pytest.mark.parametrize("refuses", [False, True])
-async def test_a_busy_kvikio_follows_the_default_stream_by_itself_also_when_it_gives_up(
+async def test_a_busy_kvikio_follows_the_default_stream_even_when_it_falls_back(
     gds, path, content, monkeypatch, refuses
 ):
     out, earlier = GpuArray(blank(SIZE)), pinned(noise(SIZE, 1))

@@ -1,4 +1,8 @@
-"""Builds and loads the stand-ins: of the CUDA driver, cuFile, HIP, and a card for libfabric."""
+"""Builds and loads the stand-ins for the CUDA driver, cuFile, HIP and a libfabric network card.
+
+Each is a C library in this folder. Its variables `standin_*` are the settings and the counters that
+`FakeControls` exposes. gpus.h has the simulated GPUs that the two drivers share.
+"""
 
 import ctypes
 import os
@@ -12,7 +16,7 @@ INCLUDE = HERE.parents[1] / "gpuio/device/csrc"
 
 
 class FakeControls:
-    """A stand-in's settings and counters, as attributes."""
+    """A stand-in's settings and counters, as attributes. `reset` undoes every assignment."""
 
     def __init__(self, library):
         vars(self).update(library=library, initial={})
@@ -30,7 +34,7 @@ class FakeControls:
 
 
 def load():
-    """Once a library is loaded, every later dlopen of its soname finds it."""
+    """Load the stand-ins for libcuda and cuFile. Every later dlopen of their sonames finds them."""
     with tempfile.TemporaryDirectory() as folder:
         return [
             FakeControls(ctypes.CDLL(str(x), mode=ctypes.RTLD_GLOBAL)) for x in build(Path(folder))
@@ -38,7 +42,7 @@ def load():
 
 
 def load_card():
-    """It needs the stand-in driver, and libfabric's headers."""
+    """Load the stand-in network card. It needs the stand-in driver, and libfabric's headers."""
     flags = subprocess.check_output(["pkg-config", "--cflags", "libfabric"], text=True)
     with tempfile.TemporaryDirectory() as folder:
         library = _build(Path(folder, "libcard.so"), HERE / "libcard.c", *shlex.split(flags))
@@ -51,7 +55,7 @@ def load_hip(major):
 
 
 def build_hip(folder, major):
-    """Symbolic, since its dials have the names of the CUDA driver's."""
+    """Build the stand-in for HIP. Its symbols bind locally, as libcuda's has the same variables."""
     flags = f"-DMAJOR={major}", "-Wl,-Bsymbolic"
     return _build(folder / f"libamdhip64.so.{major}", HERE / "libamdhip64.c", *flags)
 

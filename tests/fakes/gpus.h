@@ -1,7 +1,8 @@
-/* The two GPUs behind a stand-in driver.
+/* The two simulated GPUs behind a stand-in driver.
  *
- * Each stream is a thread that lags behind its caller, and the host cannot touch device memory,
- * so code that forgets to wait, or confuses the two kinds of memory, fails as it would on a GPU. */
+ * Each stream is a thread that lags behind its caller, and the host cannot touch device memory. So
+ * code that forgets to wait, or that confuses the two kinds of memory, fails as it would on a
+ * GPU. */
 #pragma once
 
 #include <pthread.h>
@@ -15,28 +16,30 @@
 #include <unistd.h>
 
 enum { DEVICES = 2, HOST = -1, PAGE = 4096 };
-enum { NOT_READY = 600, ILLEGAL_ADDRESS = 700 }; /* the same for both vendors */
+enum { NOT_READY = 600, ILLEGAL_ADDRESS = 700 }; /* Both vendors use these values. */
 
-/* What tests set. */
+/* Tests set these. */
 atomic_int standin_lag_us = 20, standin_fail_copies, standin_pooled, standin_shares_pools;
 
 static pthread_mutex_t mutex = PTHREAD_MUTEX_INITIALIZER;
 static pthread_cond_t progressed = PTHREAD_COND_INITIALIZER;
-#define LOCKED for (int once = !pthread_mutex_lock(&mutex); once; once = pthread_mutex_unlock(&mutex))
+#define LOCKED                                                                                     \
+    for (int once = !pthread_mutex_lock(&mutex); once; once = pthread_mutex_unlock(&mutex))
 
 /* Memory */
 
 typedef struct Region {
     struct Region *next;
-    char *start, *bytes; /* the same for host and managed memory */
+    /* Callers see `start`. The data is at `bytes`, which differs for device memory. */
+    char *start, *bytes;
     size_t size;
     int device, context;
-    bool is_pooled; /* as memory from a pool or from cuMemMap is */
-    bool is_shared; /* access to pooled memory has been granted to the other GPU */
+    bool is_pooled; /* It behaves like memory from a pool or from cuMemMap. */
+    bool is_shared; /* The other GPU has been granted access to this pooled memory. */
 } Region;
 static Region *regions;
 
-static Region find(const void *address, size_t size) {
+static Region find_region(const void *address, size_t size) {
     Region found = {0};
     const char *at = address;
     LOCKED for (Region *region = regions; region; region = region->next)
@@ -48,21 +51,28 @@ static bool is_managed(Region region) {
     return region.start && region.start == region.bytes && region.device != HOST;
 }
 
-/* Where the bytes of any memory that the driver knows really are, or NULL. */
+/* Returns where the data of an address in a region really is, or NULL if there is no region. */
 static char *bytes_of(Region region, const char *address) {
     return region.start ? region.bytes + (address - region.start) : NULL;
 }
 
-static int remember(char *start, char *bytes, size_t size, int device, int context) {
+static int add_region(char *start, char *bytes, size_t size, int device, int context) {
     Region *region = malloc(sizeof *region);
     LOCKED {
-        *region = (Region){regions, start, bytes, size, device, context, standin_pooled && start != bytes, standin_shares_pools};
+        *region = (Region){regions,
+                           start,
+                           bytes,
+                           size,
+                           device,
+                           context,
+                           standin_pooled && start != bytes,
+                           standin_shares_pools};
         regions = region;
     }
     return 0;
 }
 
-static Region forget(void *start) {
+static Region remove_region(void *start) {
     Region found = {0};
     LOCKED for (Region **link = &regions, *region; (region = *link); link = &region->next) {
         if (region->start != start) continue;
@@ -81,7 +91,8 @@ static char *map(size_t size, int protection) {
 /* Streams. None is ever freed, since queued work may still name it. */
 
 typedef struct Stream Stream;
-typedef struct { Stream *stream; unsigned long count; } Mark;
+/* A point in a stream: after the first `count` pieces of work. An event holds one. */
+typedef struct { Stream *stream; unsigned long count; } StreamPosition;
 
 typedef struct Work {
     struct Work *next;
@@ -89,38 +100,39 @@ typedef struct Work {
     char *to, *from;
     size_t size;
     void (*function)(void *);
-    Mark mark;
+    StreamPosition position;
     uint64_t ticket;
     int to_gpu, device;
-    Mark after; /* the default stream's work, which a blocking stream follows */
+    /* On a blocking stream, the work waits for this position of the default stream. */
+    StreamPosition after;
 } Work;
 
 struct Stream {
-    Stream *older; /* of those that have had work */
+    Stream *older; /* This links all the streams that have ever had work. */
     int device, error;
     Work *first, **last;
     unsigned long queued, done;
     bool blocking, running, destroyed;
-    atomic_int capture; /* as StreamIsCapturing gives it */
-    pthread_cond_t fed;
+    atomic_int capture; /* This is the state that StreamIsCapturing reports. */
+    pthread_cond_t has_work;
 };
 
 static Stream defaults[DEVICES] = {{.device = 0}, {.device = 1}}, *newest;
 
-static int reach(const Mark *, bool wait);
+static int check_position(const StreamPosition *, bool wait);
 
-static void *serve(void *argument) {
+static void *run_stream(void *argument) {
     Stream *stream = argument;
     pthread_mutex_lock(&mutex);
     while (stream->first || !stream->destroyed) {
         Work *work = stream->first;
         if (!work) {
-            pthread_cond_wait(&stream->fed, &mutex);
+            pthread_cond_wait(&stream->has_work, &mutex);
             continue;
         }
         pthread_mutex_unlock(&mutex);
         if (standin_lag_us) usleep(standin_lag_us);
-        reach(&work->after, true);
+        check_position(&work->after, true);
         int status = work->run(work);
         pthread_mutex_lock(&mutex);
         if (status) stream->error = status;
@@ -136,32 +148,36 @@ static void *serve(void *argument) {
 static int queue(Stream *stream, Work work) {
     Work *queued = memcpy(malloc(sizeof work), &work, sizeof work);
     LOCKED {
-        Stream *by_default = &defaults[stream->device];
-        if (stream->blocking) queued->after = (Mark){by_default, by_default->queued};
+        Stream *default_stream = &defaults[stream->device];
+        if (stream->blocking)
+            queued->after = (StreamPosition){default_stream, default_stream->queued};
         *(stream->first ? stream->last : &stream->first) = queued;
         stream->last = &queued->next;
         stream->queued++;
-        pthread_cond_signal(&stream->fed);
+        pthread_cond_signal(&stream->has_work);
         pthread_t thread;
-        if (!stream->running && !pthread_create(&thread, NULL, serve, stream)) pthread_detach(thread);
+        if (!stream->running && !pthread_create(&thread, NULL, run_stream, stream))
+            pthread_detach(thread);
         if (!stream->running) stream->older = newest, newest = stream;
         stream->running = true;
     }
     return 0;
 }
 
-static Mark mark_now(Stream *stream) {
-    Mark mark = {stream, 0};
-    LOCKED mark.count = stream->queued;
-    return mark;
+static StreamPosition current_position(Stream *stream) {
+    StreamPosition position = {stream, 0};
+    LOCKED position.count = stream->queued;
+    return position;
 }
 
-static int reach(const Mark *shared, bool wait) {
+static int check_position(const StreamPosition *shared, bool wait) {
     int status = 0;
     LOCKED {
-        Mark mark = *shared;
-        while (wait && mark.stream && mark.stream->done < mark.count) pthread_cond_wait(&progressed, &mutex);
-        if (mark.stream) status = mark.stream->done < mark.count ? NOT_READY : mark.stream->error;
+        StreamPosition position = *shared;
+        while (wait && position.stream && position.stream->done < position.count)
+            pthread_cond_wait(&progressed, &mutex);
+        if (position.stream)
+            status = position.stream->done < position.count ? NOT_READY : position.stream->error;
     }
     return status;
 }
@@ -170,8 +186,8 @@ static void drain(int device) {
     Stream *stream = NULL;
     LOCKED stream = newest;
     for (; stream; stream = stream->older) {
-        Mark mark = mark_now(stream);
-        if (stream->device == device) reach(&mark, true);
+        StreamPosition position = current_position(stream);
+        if (stream->device == device) check_position(&position, true);
     }
 }
 
@@ -181,7 +197,7 @@ static void drain(int device) {
 enum { MODE_RELAXED = 2, ACTIVE = 1, INVALIDATED = 2 };
 enum { CAPTURE_UNSUPPORTED = 900, CAPTURE_INVALIDATED = 901, CAPTURE_IMPLICIT = 906 };
 
-/* What tests set: how many of the next queries of an event, and waits for a stream, are refused. */
+/* Tests set how many of the next event queries, and of the next stream waits, are refused. */
 atomic_int standin_refused_queries, standin_refused_waits;
 
 static _Atomic(Stream *) captured;
@@ -226,7 +242,7 @@ static int capture_state(Stream *stream, int *state) {
     return other && other->blocking && stream == &defaults[other->device] ? CAPTURE_IMPLICIT : 0;
 }
 
-/* For a query of a stream, or a wait for it. */
+/* Returns the error that a capture causes in a query of this stream, or in a wait for it. */
 static int check_stream(Stream *stream) {
     int state, error = capture_state(stream, &state);
     Stream *other = captured;
@@ -234,13 +250,13 @@ static int check_stream(Stream *stream) {
     return check_unsafe_call();
 }
 
-static int refusal(atomic_int *left) {
+static int take_refusal(atomic_int *left) {
     int count = *left;
     while (count > 0 && !atomic_compare_exchange_weak(left, &count, count - 1)) {}
     return count > 0 ? CAPTURE_UNSUPPORTED : 0;
 }
 
-static int run_wait(Work *work) { return reach(&work->mark, true); }
+static int run_wait(Work *work) { return check_position(&work->position, true); }
 static int run_function(Work *work) { work->function(work->to); return 0; }
 
 static int run_copy(Work *work) {

@@ -1,8 +1,9 @@
-/* A stand-in for a libfabric provider that reaches GPU memory. While `present` is set it goes by the
- * name of efa, and has the real tcp provider carry its bytes on loopback.
+/* A stand-in for a libfabric provider that can reach GPU memory. While `present` is set, it calls
+ * itself efa, and the real tcp provider carries its bytes on loopback.
  *
- * It is as strict as any card: a message must lie in memory that was registered for its direction
- * and its device, and bound to its endpoint. Load it before the shim, whose calls then come here. */
+ * It is as strict as any network card: a message must lie in memory that was registered for its
+ * direction and its device, and bound to its endpoint. Load it before gpuio's libfabric binding,
+ * whose calls then come here. */
 #define _GNU_SOURCE
 #include <dlfcn.h>
 #include <rdma/fabric.h>
@@ -15,10 +16,10 @@
 #include <stdlib.h>
 #include <string.h>
 
-/* What tests set. */
+/* Tests set these. */
 atomic_int standin_present, standin_no_hmem, standin_no_p2p, standin_refuse_gpu_memory,
     standin_refuse_odd_addresses, standin_refuse_to_start, standin_refuse_to_close;
-/* What tests read. */
+/* Tests read these. */
 atomic_int standin_registered, standin_gpu_bytes, standin_last_gpu;
 
 char *standin_device_bytes(const void *address, size_t size);
@@ -26,7 +27,7 @@ int cuCtxGetDevice(int *device);
 
 #define REAL(name) ((typeof(name) *)dlsym(dlopen("libfabric.so.1", RTLD_NOW), #name))
 /* Points `table` at a copy of itself, which may be changed, and keeps the original in `real`. */
-#define TAKE_OVER(table, real)                                                                    \
+#define OVERRIDE(table, real)                                                                     \
     (real = (table), table = memcpy(malloc(sizeof *real), real, sizeof *real))
 
 static struct fi_info *tcp;
@@ -43,7 +44,8 @@ typedef struct {
     struct iovec range;
     uint64_t access;
     bool on_gpu, is_enabled;
-    struct fid *endpoint; /* whose `context` counts those that are bound to it */
+    /* The endpoint's `context` counts the registrations that are bound to it. */
+    struct fid *endpoint;
 } Registration;
 
 static int bind_memory(struct fid *fid, struct fid *endpoint, uint64_t flags) {
@@ -64,45 +66,54 @@ static int close_memory(struct fid *fid) {
     return 0;
 }
 
-static int register_memory(struct fid *domain, const struct fi_mr_attr *wish, uint64_t flags,
+static int register_memory(struct fid *domain, const struct fi_mr_attr *attributes, uint64_t flags,
                            struct fid_mr **mr) {
     static struct fi_ops ops = {sizeof ops, close_memory, bind_memory, enable_memory};
-    bool on_gpu = standin_device_bytes(wish->mr_iov->iov_base, wish->mr_iov->iov_len);
+    bool on_gpu = standin_device_bytes(attributes->mr_iov->iov_base, attributes->mr_iov->iov_len);
     int current;
-    if (wish->access != FI_SEND && wish->access != FI_RECV) return -FI_EACCES;
-    if (wish->iface != (on_gpu ? FI_HMEM_CUDA : FI_HMEM_SYSTEM)) return -FI_EINVAL;
-    if (on_gpu && (cuCtxGetDevice(&current) || current != wish->device.cuda)) return -FI_EINVAL;
+    if (attributes->access != FI_SEND && attributes->access != FI_RECV) return -FI_EACCES;
+    if (attributes->iface != (on_gpu ? FI_HMEM_CUDA : FI_HMEM_SYSTEM)) return -FI_EINVAL;
+    if (on_gpu && (cuCtxGetDevice(&current) || current != attributes->device.cuda))
+        return -FI_EINVAL;
     if (on_gpu && standin_refuse_gpu_memory) return -FI_EFAULT;
-    if (standin_refuse_odd_addresses && (uintptr_t)wish->mr_iov->iov_base % 2) return -FI_ENOMEM;
+    if (standin_refuse_odd_addresses && (uintptr_t)attributes->mr_iov->iov_base % 2)
+        return -FI_ENOMEM;
     if (on_gpu) standin_last_gpu = current;
-    Registration *made = malloc(sizeof *made);
-    *made = (Registration){{.fid.ops = &ops, .mem_desc = made}, *wish->mr_iov, wish->access, on_gpu};
-    *mr = &made->mr;
+    Registration *registration = malloc(sizeof *registration);
+    *registration = (Registration){{.fid.ops = &ops, .mem_desc = registration},
+                                   *attributes->mr_iov,
+                                   attributes->access,
+                                   on_gpu};
+    *mr = &registration->mr;
     standin_registered++;
     return 0;
 }
 
-/* Where the bytes really are, or NULL if the card may not have them. */
-static void *reach(struct fid_ep *ep, const char *at, size_t size, Registration *in, uint64_t access) {
-    if (!in || !in->is_enabled || in->endpoint != &ep->fid || in->access != access) return NULL;
-    const char *start = in->range.iov_base;
-    if (at < start || at + size > start + in->range.iov_len) return NULL;
-    return in->on_gpu ? standin_device_bytes(at, size) : (void *)at;
+/* Returns where the bytes really are, or NULL if the registration does not allow this access. */
+static void *registered_bytes(struct fid_ep *ep, const char *at, size_t size,
+                              Registration *registration, uint64_t access) {
+    if (!registration || !registration->is_enabled || registration->endpoint != &ep->fid ||
+        registration->access != access)
+        return NULL;
+    const char *start = registration->range.iov_base;
+    if (at < start || at + size > start + registration->range.iov_len) return NULL;
+    return registration->on_gpu ? standin_device_bytes(at, size) : (void *)at;
 }
 
 /* Endpoints */
 
 static ssize_t send_message(struct fid_ep *ep, const void *at, size_t size, void *descriptor,
                             fi_addr_t peer, uint64_t tag, void *context) {
-    void *bytes = reach(ep, at, size, descriptor, FI_SEND);
-    ssize_t status = bytes ? real_tagged->send(ep, bytes, size, NULL, peer, tag, context) : -FI_EACCES;
+    void *bytes = registered_bytes(ep, at, size, descriptor, FI_SEND);
+    ssize_t status =
+        bytes ? real_tagged->send(ep, bytes, size, NULL, peer, tag, context) : -FI_EACCES;
     if (!status && bytes != at) standin_gpu_bytes += size;
     return status;
 }
 
 static ssize_t receive_message(struct fid_ep *ep, void *at, size_t size, void *descriptor,
                                fi_addr_t peer, uint64_t tag, uint64_t ignore, void *context) {
-    void *bytes = reach(ep, at, size, descriptor, FI_RECV);
+    void *bytes = registered_bytes(ep, at, size, descriptor, FI_RECV);
     ssize_t status =
         bytes ? real_tagged->recv(ep, bytes, size, NULL, peer, tag, ignore, context) : -FI_EACCES;
     if (!status && bytes != at) standin_gpu_bytes += size;
@@ -123,11 +134,11 @@ static int open_endpoint(struct fid_domain *domain, struct fi_info *info, struct
     if (standin_refuse_to_start) return -FI_ENOSPC;
     int status = real_domain->endpoint(domain, tcp, ep, calloc(1, sizeof(atomic_int)));
     if (status) return status;
-    TAKE_OVER((*ep)->tagged, real_tagged);
+    OVERRIDE((*ep)->tagged, real_tagged);
     (*ep)->tagged->send = send_message;
     (*ep)->tagged->recv = receive_message;
-    TAKE_OVER((*ep)->ops, real_options)->setopt = set_option;
-    TAKE_OVER((*ep)->fid.ops, real_endpoint)->close = close_endpoint;
+    OVERRIDE((*ep)->ops, real_options)->setopt = set_option;
+    OVERRIDE((*ep)->fid.ops, real_endpoint)->close = close_endpoint;
     return 0;
 }
 
@@ -136,7 +147,7 @@ static int open_domain(struct fid_fabric *fabric, struct fi_info *info, struct f
     static struct fi_ops_mr memory = {sizeof memory, .regattr = register_memory};
     int status = real_fabric->domain(fabric, tcp, domain, context);
     if (status) return status;
-    TAKE_OVER((*domain)->ops, real_domain)->endpoint = open_endpoint;
+    OVERRIDE((*domain)->ops, real_domain)->endpoint = open_endpoint;
     (*domain)->mr = &memory;
     return 0;
 }
@@ -147,10 +158,10 @@ static bool is_ours(const struct fi_fabric_attr *fabric) {
     return standin_present && fabric && fabric->prov_name && !strcmp(fabric->prov_name, "efa");
 }
 
-int fi_fabric(struct fi_fabric_attr *wish, struct fid_fabric **fabric, void *context) {
-    if (!is_ours(wish)) return REAL(fi_fabric)(wish, fabric, context);
+int fi_fabric(struct fi_fabric_attr *attributes, struct fid_fabric **fabric, void *context) {
+    if (!is_ours(attributes)) return REAL(fi_fabric)(attributes, fabric, context);
     int status = REAL(fi_fabric)(tcp->fabric_attr, fabric, context);
-    if (!status) TAKE_OVER((*fabric)->ops, real_fabric)->domain = open_domain;
+    if (!status) OVERRIDE((*fabric)->ops, real_fabric)->domain = open_domain;
     return status;
 }
 

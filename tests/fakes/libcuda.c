@@ -1,12 +1,12 @@
-/* A stand-in CUDA driver. */
+/* A stand-in CUDA driver, with the two GPUs of gpus.h. It runs gpuio's own kernels on the host. */
 #define _GNU_SOURCE
 #include "copy_table.h"
 #include "gpus.h"
 #include "pattern.h"
 
-static char *reach_on_gpu(uintptr_t address);
-#define REACH reach_on_gpu
-#include "lines.h"
+static char *pointer_on_gpu(uintptr_t address);
+#define POINTER pointer_on_gpu
+#include "line_cache.h"
 
 enum {
     INVALID_VALUE = 1, OUT_OF_MEMORY = 2, NOT_INITIALIZED = 3, INVALID_DEVICE = 101,
@@ -14,10 +14,10 @@ enum {
     ALREADY_REGISTERED = 712, NOT_REGISTERED = 713, NOT_SUPPORTED = 801,
 };
 
-/* What tests set. */
+/* Tests set these. */
 atomic_int standin_refuse_pinning, standin_gpu_is_full, standin_no_peer_access,
     standin_no_concurrent_managed, standin_most_allocated, standin_frees_wait, standin_packs;
-/* What tests read. */
+/* Tests read these. */
 atomic_int standin_initialised, standin_contexts, standin_launches, standin_copies, standin_streams,
     standin_events, standin_registrations, standin_allocations, standin_managed, standin_advised,
     standin_prefetches, standin_prefetched_to, standin_prefetched_bytes, standin_peers;
@@ -36,7 +36,10 @@ static __thread int depth;
 int cuInit(unsigned flags) { standin_initialised = 1; return 0; }
 int cuDriverGetVersion(int *version) { *version = 12040; return 0; }
 int cuDeviceGetCount(int *count) { *count = DEVICES; return 0; }
-int cuDeviceGetName(char *name, int size, int device) { snprintf(name, size, "Stand-in"); return 0; }
+int cuDeviceGetName(char *name, int size, int device) {
+    snprintf(name, size, "Stand-in");
+    return 0;
+}
 int cuDeviceTotalMem_v2(size_t *size, int device) { *size = (size_t)16 << 30; return 0; }
 int cuDeviceGetAttribute(int *value, int attribute, int device) {
     *value = attribute == 89 && !standin_no_concurrent_managed;
@@ -46,7 +49,10 @@ int cuDeviceGetPCIBusId(char *id, int size, int device) {
     snprintf(id, size, "0000:F%d:1F.7", device);
     return 0;
 }
-int cuDeviceCanAccessPeer(int *can, int device, int other) { *can = !standin_no_peer_access; return 0; }
+int cuDeviceCanAccessPeer(int *can, int device, int other) {
+    *can = !standin_no_peer_access;
+    return 0;
+}
 int cuCtxEnablePeerAccess(Context *other, unsigned flags) {
     UNSAFE_IN_CAPTURE;
     NEED_CONTEXT;
@@ -90,10 +96,11 @@ int cuGetErrorString(int status, const char **text) { return cuGetErrorName(stat
 
 /* Memory */
 
-/* Where the bytes of a range of device memory really are, or NULL. The stand-in cuFile uses it. */
+/* Returns where a range of device memory really is, or NULL. The other stand-ins call this too. */
 char *standin_device_bytes(const void *address, size_t size) {
-    Region region = find(address, size);
-    return region.start && region.device != HOST ? region.bytes + ((char *)address - region.start) : NULL;
+    Region region = find_region(address, size);
+    return region.start && region.device != HOST ? region.bytes + ((char *)address - region.start)
+                                                 : NULL;
 }
 
 /* Peer access does not extend to pooled memory, which has grants of its own. */
@@ -102,7 +109,8 @@ static bool can_access(int device, Region region) {
     return region.is_pooled ? region.is_shared : standin_peers >> device & 1;
 }
 
-static char *arena, *packed; /* from one to the other, allocations have no gaps between them */
+/* With `standin_packs`, allocations are cut from this arena with no gaps. `packed` is its end. */
+static char *arena, *packed;
 
 int cuMemAlloc_v2(char **address, size_t size) {
     UNSAFE_IN_CAPTURE;
@@ -111,22 +119,23 @@ int cuMemAlloc_v2(char **address, size_t size) {
     standin_allocations++;
     if (standin_packs && !arena) packed = arena = map(1 << 30, PROT_NONE);
     *address = standin_packs ? (packed += size) - size : map(size + PAGE, PROT_NONE);
-    return remember(*address, map(size, PROT_READ | PROT_WRITE), size, CURRENT->device, CURRENT->device);
+    return add_region(*address, map(size, PROT_READ | PROT_WRITE), size, CURRENT->device,
+                      CURRENT->device);
 }
 int cuMemAllocManaged(char **address, size_t size, unsigned flags) {
     UNSAFE_IN_CAPTURE;
     NEED_CONTEXT;
     standin_managed++;
     *address = map(size, PROT_READ | PROT_WRITE);
-    return remember(*address, *address, size, CURRENT->device, CURRENT->device);
+    return add_region(*address, *address, size, CURRENT->device, CURRENT->device);
 }
 int cuMemAdvise(char *address, size_t size, int advice, int device) {
-    if (!is_managed(find(address, size)) || advice != 5) return INVALID_VALUE;
+    if (!is_managed(find_region(address, size)) || advice != 5) return INVALID_VALUE;
     standin_advised |= 1 << device;
     return 0;
 }
 int cuMemPrefetchAsync(char *address, size_t size, int device, void *stream) {
-    if (!is_managed(find(address, size))) return INVALID_VALUE;
+    if (!is_managed(find_region(address, size))) return INVALID_VALUE;
     standin_prefetches++;
     standin_prefetched_to = device;
     standin_prefetched_bytes += size;
@@ -135,67 +144,72 @@ int cuMemPrefetchAsync(char *address, size_t size, int device, void *stream) {
 int cuMemFree_v2(char *address) {
     UNSAFE_IN_CAPTURE;
     if (standin_frees_wait && CURRENT) drain(CURRENT->device);
-    Region region = forget(address);
+    Region region = remove_region(address);
     if (!region.start) return INVALID_VALUE;
     if (is_managed(region)) standin_managed--;
-    else if (!arena || region.start < arena || region.start >= packed) munmap(region.start, region.size + PAGE);
+    else if (!arena || region.start < arena || region.start >= packed)
+        munmap(region.start, region.size + PAGE);
     return munmap(region.bytes, region.size);
 }
 int cuMemHostAlloc(char **address, size_t size, unsigned flags) {
     UNSAFE_IN_CAPTURE;
     NEED_CONTEXT;
     *address = map(size, PROT_READ | PROT_WRITE);
-    return remember(*address, *address, size, HOST, CURRENT->device);
+    return add_region(*address, *address, size, HOST, CURRENT->device);
 }
 int cuMemFreeHost(char *address) {
     UNSAFE_IN_CAPTURE;
-    Region region = forget(address);
+    Region region = remove_region(address);
     return region.start ? munmap(region.start, region.size) : INVALID_VALUE;
 }
 int cuMemHostRegister_v2(char *address, size_t size, unsigned flags) {
     UNSAFE_IN_CAPTURE;
     NEED_CONTEXT;
     if (standin_refuse_pinning) return OUT_OF_MEMORY;
-    if (find(address, 1).start) return ALREADY_REGISTERED;
+    if (find_region(address, 1).start) return ALREADY_REGISTERED;
     standin_registrations++;
-    return remember(address, address, size, HOST, CURRENT->device);
+    return add_region(address, address, size, HOST, CURRENT->device);
 }
 int cuMemHostUnregister(char *address) {
     UNSAFE_IN_CAPTURE;
     if (standin_frees_wait && CURRENT) drain(CURRENT->device);
-    if (!forget(address).start) return NOT_REGISTERED;
+    if (!remove_region(address).start) return NOT_REGISTERED;
     standin_registrations--;
     return 0;
 }
 int cuMemHostGetDevicePointer_v2(char **on_gpu, char *address, unsigned flags) {
     *on_gpu = address;
-    return find(address, 1).start ? 0 : INVALID_VALUE;
+    return find_region(address, 1).start ? 0 : INVALID_VALUE;
 }
 int cuMemGetAddressRange_v2(char **start, size_t *size, char *address) {
-    Region region = find(address, 1);
+    Region region = find_region(address, 1);
     if (start) *start = region.start;
     if (size) *size = region.size;
     return region.start ? 0 : INVALID_VALUE;
 }
-int cuPointerGetAttributes(unsigned count, int *attributes, void **answers, char *address) {
+int cuPointerGetAttributes(unsigned count, int *attributes, void **values, char *address) {
     if (!standin_initialised) return NOT_INITIALIZED;
-    Region region = find(address, 1);
+    Region region = find_region(address, 1);
     for (unsigned i = 0; i < count; i++) switch (attributes[i]) {
-        case 1: *(Context **)answers[i] = region.start ? &contexts[region.context] : NULL; break;
-        case 2: *(int *)answers[i] = !region.start ? 0 : region.device == HOST ? 1 : 2; break;
-        case 3: *(char **)answers[i] = region.start ? address : NULL; break;
-        case 8: *(int *)answers[i] = is_managed(region); break;
-        case 9: *(int *)answers[i] = region.start ? region.context : -2; break;
-        case 10: *(bool *)answers[i] = region.start != region.bytes && !region.is_pooled; break;
-        case 11: if (region.start) *(char **)answers[i] = region.start; break;
-        case 12: if (region.start) *(size_t *)answers[i] = region.size; break;
-        case 16: NEED_CONTEXT; *(int *)answers[i] = region.start && can_access(CURRENT->device, region) ? 3 : 0; break;
+        case 1: *(Context **)values[i] = region.start ? &contexts[region.context] : NULL; break;
+        case 2: *(int *)values[i] = !region.start ? 0 : region.device == HOST ? 1 : 2; break;
+        case 3: *(char **)values[i] = region.start ? address : NULL; break;
+        case 8: *(int *)values[i] = is_managed(region); break;
+        case 9: *(int *)values[i] = region.start ? region.context : -2; break;
+        case 10: *(bool *)values[i] = region.start != region.bytes && !region.is_pooled; break;
+        case 11: if (region.start) *(char **)values[i] = region.start; break;
+        case 12: if (region.start) *(size_t *)values[i] = region.size; break;
+        case 16:
+            NEED_CONTEXT;
+            *(int *)values[i] = region.start && can_access(CURRENT->device, region) ? 3 : 0;
+            break;
         default: return INVALID_VALUE;
         }
     return 0;
 }
-int cuPointerGetAttribute(void *answer, int attribute, char *address) {
-    return find(address, 1).start ? cuPointerGetAttributes(1, &attribute, &answer, address) : INVALID_VALUE;
+int cuPointerGetAttribute(void *value, int attribute, char *address) {
+    return find_region(address, 1).start ? cuPointerGetAttributes(1, &attribute, &value, address)
+                                         : INVALID_VALUE;
 }
 
 /* Streams and events */
@@ -208,18 +222,20 @@ static Stream *resolve(Stream *handle) {
 static int enqueue(Stream *handle, Work work) {
     NEED_CONTEXT;
     Stream *stream = resolve(handle);
-    return stream->device != CURRENT->device || stream->destroyed ? INVALID_HANDLE : queue(stream, work);
+    return stream->device != CURRENT->device || stream->destroyed ? INVALID_HANDLE
+                                                                  : queue(stream, work);
 }
 
-static int reach_end(Stream *handle, bool wait) {
+static int check_stream_end(Stream *handle, bool wait) {
     NEED_CONTEXT;
     CHECK(check_stream(resolve(handle)));
-    if (wait) CHECK(refusal(&standin_refused_waits));
-    Mark mark = mark_now(resolve(handle));
-    return reach(&mark, wait);
+    if (wait) CHECK(take_refusal(&standin_refused_waits));
+    StreamPosition position = current_position(resolve(handle));
+    return check_position(&position, wait);
 }
 
-atomic_int standin_dead_stream_bytes; /* never freed, since an event may point to one */
+/* Destroyed streams are never freed, because an event may point to one. This counts their bytes. */
+atomic_int standin_dead_stream_bytes;
 
 int cuStreamCreate(Stream **stream, unsigned flags) {
     NEED_CONTEXT;
@@ -234,13 +250,16 @@ int cuStreamCreateWithPriority(Stream **stream, unsigned flags, int priority) {
 int cuStreamDestroy_v2(Stream *stream) {
     standin_streams--;
     standin_dead_stream_bytes += sizeof *stream + sizeof(size_t);
-    LOCKED stream->destroyed = true, pthread_cond_signal(&stream->fed);
+    LOCKED stream->destroyed = true, pthread_cond_signal(&stream->has_work);
     return 0;
 }
-int cuStreamQuery(Stream *stream) { return reach_end(stream, false); }
-int cuStreamSynchronize(Stream *stream) { return reach_end(stream, true); }
+int cuStreamQuery(Stream *stream) { return check_stream_end(stream, false); }
+int cuStreamSynchronize(Stream *stream) { return check_stream_end(stream, true); }
 
-int cuThreadExchangeStreamCaptureMode(int *mode) { NEED_CONTEXT; return exchange_capture_mode(mode); }
+int cuThreadExchangeStreamCaptureMode(int *mode) {
+    NEED_CONTEXT;
+    return exchange_capture_mode(mode);
+}
 int cuStreamBeginCapture_v2(Stream *stream, int mode) { return begin_capture(stream); }
 int cuStreamEndCapture(Stream *stream, void **graph) { return end_capture(stream); }
 int cuStreamIsCapturing(Stream *stream, int *state) {
@@ -251,34 +270,37 @@ int cuStreamIsCapturing(Stream *stream, int *state) {
 int cuCtxSynchronize(void) {
     NEED_CONTEXT;
     CHECK(check_whole_device(CURRENT->device));
-    CHECK(refusal(&standin_refused_waits));
+    CHECK(take_refusal(&standin_refused_waits));
     drain(CURRENT->device);
     return standin_fail_copies ? ILLEGAL_ADDRESS : 0;
 }
 
-int cuEventCreate(Mark **event, unsigned flags) {
+int cuEventCreate(StreamPosition **event, unsigned flags) {
     NEED_CONTEXT;
     standin_events++;
     *event = calloc(1, sizeof **event);
     return 0;
 }
-int cuEventDestroy_v2(Mark *event) { standin_events--; free(event); return 0; }
-int cuEventQuery(Mark *event) {
+int cuEventDestroy_v2(StreamPosition *event) { standin_events--; free(event); return 0; }
+int cuEventQuery(StreamPosition *event) {
     UNSAFE_IN_CAPTURE;
-    CHECK(refusal(&standin_refused_queries));
-    return reach(event, false);
+    CHECK(take_refusal(&standin_refused_queries));
+    return check_position(event, false);
 }
-int cuEventSynchronize(Mark *event) { UNSAFE_IN_CAPTURE; return reach(event, true); }
-int cuEventRecord(Mark *event, Stream *stream) {
+int cuEventSynchronize(StreamPosition *event) {
+    UNSAFE_IN_CAPTURE;
+    return check_position(event, true);
+}
+int cuEventRecord(StreamPosition *event, Stream *stream) {
     NEED_CONTEXT;
-    Mark mark = mark_now(resolve(stream));
-    LOCKED *event = mark;
+    StreamPosition position = current_position(resolve(stream));
+    LOCKED *event = position;
     return 0;
 }
 
-int cuStreamWaitEvent(Stream *stream, Mark *event, unsigned flags) {
+int cuStreamWaitEvent(Stream *stream, StreamPosition *event, unsigned flags) {
     Work work = {.run = run_wait};
-    LOCKED work.mark = *event;
+    LOCKED work.position = *event;
     return enqueue(stream, work);
 }
 
@@ -292,7 +314,8 @@ static int copy(char *to, char *from, size_t size, Stream *stream, const char *h
     if (!to || !from) return INVALID_VALUE;
     standin_copies++;
     int status = enqueue(stream, (Work){.run = run_copy, .to = to, .from = from, .size = size});
-    return status || find(host, size).start ? status : cuStreamSynchronize(stream); /* if pageable */
+    /* Like a real driver, it waits for a copy of pageable memory. */
+    return status || find_region(host, size).start ? status : cuStreamSynchronize(stream);
 }
 int cuMemcpyHtoDAsync_v2(char *to, char *from, size_t size, Stream *stream) {
     return copy(standin_device_bytes(to, size), from, size, stream, from);
@@ -300,17 +323,23 @@ int cuMemcpyHtoDAsync_v2(char *to, char *from, size_t size, Stream *stream) {
 int cuMemcpyDtoHAsync_v2(char *to, char *from, size_t size, Stream *stream) {
     return copy(to, standin_device_bytes(from, size), size, stream, to);
 }
-int cuMemcpyPeerAsync(char *to, Context *its, char *from, Context *theirs, size_t size, Stream *stream) {
-    if (find(to, 1).context != its->device || find(from, 1).context != theirs->device) return INVALID_VALUE;
+int cuMemcpyPeerAsync(char *to, Context *to_context, char *from, Context *from_context, size_t size,
+                      Stream *stream) {
+    if (find_region(to, 1).context != to_context->device ||
+        find_region(from, 1).context != from_context->device)
+        return INVALID_VALUE;
     return copy(standin_device_bytes(to, size), standin_device_bytes(from, size), size, stream, to);
 }
 int cuMemcpyAsync(char *to, char *from, size_t size, Stream *stream) {
     NEED_CONTEXT;
-    for (Region *side = (Region[]){find(to, 1), find(from, 1)}, *end = side + 2; side < end; side++)
+    for (Region *side = (Region[]){find_region(to, 1), find_region(from, 1)}, *end = side + 2;
+         side < end; side++)
         if (side->is_pooled && !can_access(CURRENT->device, *side)) return INVALID_VALUE;
-    char *known_to = bytes_of(find(to, size), to), *known_from = bytes_of(find(from, size), from);
+    char *known_to = bytes_of(find_region(to, size), to),
+         *known_from = bytes_of(find_region(from, size), from);
     if (known_to && known_from) return copy(known_to, known_from, size, stream, to);
-    return (standin_device_bytes(to, 1) ? cuMemcpyHtoDAsync_v2 : cuMemcpyDtoHAsync_v2)(to, from, size, stream);
+    return (standin_device_bytes(to, 1) ? cuMemcpyHtoDAsync_v2
+                                        : cuMemcpyDtoHAsync_v2)(to, from, size, stream);
 }
 
 int cuMemsetD8_v2(char *to, unsigned char value, size_t size) {
@@ -318,12 +347,12 @@ int cuMemsetD8_v2(char *to, unsigned char value, size_t size) {
     return bytes && memset(bytes, value, size) ? 0 : INVALID_VALUE;
 }
 
-/* gpuio's own kernels are the only ones there are. */
+/* Kernels. Only gpuio's own three exist, and each is imitated by a function here. */
 
-static int run_kernel(Work *work) {
+static int run_copy_kernel(Work *work) {
     while (standin_gpu_is_full) usleep(100);
     CopyTable *table = (CopyTable *)work->to;
-    if (standin_fail_copies || !find(table, sizeof *table).start) return ILLEGAL_ADDRESS;
+    if (standin_fail_copies || !find_region(table, sizeof *table).start) return ILLEGAL_ADDRESS;
     for (size_t block = 0; block < work->size; block++) {
         if (work->ticket) {
             table->started = work->ticket;
@@ -331,39 +360,40 @@ static int run_kernel(Work *work) {
         }
         Copy piece = table->copies[block];
         char *at = (char *)((uintptr_t)work->from + piece.at);
-        Region other = find(at, piece.bytes);
-        char *gpu = standin_device_bytes((char *)piece.address, piece.bytes), *host = bytes_of(other, at);
+        Region other = find_region(at, piece.bytes);
+        char *gpu = standin_device_bytes((char *)piece.address, piece.bytes),
+             *host = bytes_of(other, at);
         if (!gpu || !host || !can_access(work->device, other)) return ILLEGAL_ADDRESS;
         memcpy(work->to_gpu ? gpu : host, work->to_gpu ? host : gpu, piece.bytes);
     }
     return 0;
 }
 
-static __thread Region reached[8];
+static __thread Region known_regions[8];
 static __thread int running_on;
 
-static char *reach_on_gpu(uintptr_t address) {
+static char *pointer_on_gpu(uintptr_t address) {
     char *at = (char *)address;
-    for (Region *region = reached; region < reached + 8; region++) {
-        if (!region->start) *region = find(at, 1);
+    for (Region *region = known_regions; region < known_regions + 8; region++) {
+        if (!region->start) *region = find_region(at, 1);
         if (!region->start || region->device != running_on) break;
         if (region->start <= at && at < region->start + region->size) return bytes_of(*region, at);
     }
-    fprintf(stderr, "the cache's kernel touched %p, which is not its GPU's memory\n", at);
+    fprintf(stderr, "the cache's kernel touched %p, which is not to_context GPU's memory\n", at);
     abort();
 }
 
-/* Backwards, since a GPU keeps to no order either. */
+/* It runs the items backwards, because a GPU promises no order either. */
 static int run_cache_kernel(Work *work) {
     while (standin_gpu_is_full) usleep(100);
-    Task task = *(Task *)work->to;
+    CacheTask task = *(CacheTask *)work->to;
     free(work->to);
     if (standin_fail_copies) return ILLEGAL_ADDRESS;
-    memset(reached, 0, sizeof reached);
+    memset(known_regions, 0, sizeof known_regions);
     running_on = work->device;
     for (int64_t item = task.items; item--;)
-        for (unsigned count = lanes_of(task.verb), lane = count; lane--;)
-            perform(&task, item, (Lanes){lane, count});
+        for (unsigned count = threads_per_item(task.kind), lane = count; lane--;)
+            run_item(&task, item, (ThreadGroup){lane, count});
     return 0;
 }
 
@@ -371,35 +401,43 @@ static int run_pattern_kernel(Work *work) {
     PatternTask task = *(PatternTask *)work->to;
     free(work->to);
     uint64_t *words = (uint64_t *)standin_device_bytes((char *)task.address, task.nbytes);
-    uint64_t *tally = (uint64_t *)standin_device_bytes((char *)task.tally, 2 * sizeof *tally);
-    if (standin_fail_copies || !words || (task.tally && !tally)) return ILLEGAL_ADDRESS;
+    uint64_t *result = (uint64_t *)standin_device_bytes((char *)task.result, 2 * sizeof *result);
+    if (standin_fail_copies || !words || (task.result && !result)) return ILLEGAL_ADDRESS;
     for (uint64_t i = 0; i * 8 < task.nbytes; i++) {
         unsigned wrong = pattern_step(&task, words, i);
-        if (wrong && !tally[1]) tally[0] = i * 8 + __builtin_ctz(wrong);
-        if (wrong) tally[1] += __builtin_popcount(wrong);
+        if (wrong && !result[1]) result[0] = i * 8 + __builtin_ctz(wrong);
+        if (wrong) result[1] += __builtin_popcount(wrong);
     }
     return 0;
 }
 
-int cuModuleLoadData(void **module, const char *ptx) { UNSAFE_IN_CAPTURE; *module = (void *)ptx; return 0; }
+int cuModuleLoadData(void **module, const char *ptx) {
+    UNSAFE_IN_CAPTURE;
+    *module = (void *)ptx;
+    return 0;
+}
 int cuModuleGetFunction(void **function, void *module, const char *name) {
     *function = !strcmp(name, "gpuio_cache")     ? run_cache_kernel
                 : !strcmp(name, "gpuio_pattern") ? run_pattern_kernel
-                                                 : run_kernel;
+                                                 : run_copy_kernel;
     return strstr(module, name) ? 0 : INVALID_VALUE;
 }
-int cuLaunchKernel(void *function, unsigned pieces, unsigned grid_y, unsigned grid_z, unsigned block_x,
-                   unsigned block_y, unsigned block_z, unsigned shared, Stream *stream, void **arguments,
-                   void **extra) {
+int cuLaunchKernel(void *function, unsigned pieces, unsigned grid_y, unsigned grid_z,
+                   unsigned block_x, unsigned block_y, unsigned block_z, unsigned shared,
+                   Stream *stream, void **arguments, void **extra) {
     standin_launches++;
-    if (function != run_kernel) {
-        size_t size = function == run_cache_kernel ? sizeof(Task) : sizeof(PatternTask);
+    if (function != run_copy_kernel) {
+        size_t size = function == run_cache_kernel ? sizeof(CacheTask) : sizeof(PatternTask);
         char *task = memcpy(malloc(size), arguments[0], size);
         return enqueue(stream, (Work){.run = function, .to = task, .device = CURRENT->device});
     }
     return enqueue(stream, (Work){
-        .run = run_kernel, .size = pieces, .to = *(char **)arguments[0], .from = *(char **)arguments[1],
-        .ticket = *(uint64_t *)arguments[2], .to_gpu = *(int *)arguments[3],
-        .device = CURRENT->device,
-    });
+                               .run = run_copy_kernel,
+                               .size = pieces,
+                               .to = *(char **)arguments[0],
+                               .from = *(char **)arguments[1],
+                               .ticket = *(uint64_t *)arguments[2],
+                               .to_gpu = *(int *)arguments[3],
+                               .device = CURRENT->device,
+                           });
 }

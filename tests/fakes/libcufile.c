@@ -19,10 +19,10 @@ enum { IO_NOT_SUPPORTED = 5008, DEVICE_POINTER_INVALID = 5012, PCI_P2P_DMA = 1 <
 enum { P2P_FEATURE = 1 << 4, FIRST_WITH_P2P_FEATURE = 1160 };
 static const Error OK, UNSUPPORTED = {IO_NOT_SUPPORTED, 0};
 
-/* What tests set. `ios_left` counts down, and every IO fails once it is 0. */
+/* Tests set these. `ios_left` counts down, and every IO fails once it is 0. */
 atomic_int standin_refuse_registration, standin_no_dma, standin_ios_left = -1;
 atomic_int standin_io_errno, standin_control_flags, standin_version = 1140;
-/* What tests read. */
+/* Tests read these. */
 atomic_int standin_reads, standin_writes, standin_handles;
 
 char *standin_device_bytes(const void *address, size_t size);
@@ -35,7 +35,8 @@ Error cuFileDriverGetProperties(Properties *properties) {
     return OK;
 }
 
-/* The caller's descriptor has O_DIRECT, and cuFile itself sees to alignment. */
+/* It opens the file again without the caller's O_DIRECT, because the real cuFile handles
+ * alignment. */
 Error cuFileHandleRegister(intptr_t *handle, Descriptor *descriptor) {
     if (standin_refuse_registration) return UNSUPPORTED;
     char path[32];
@@ -50,7 +51,8 @@ void cuFileHandleDeregister(intptr_t handle) {
     close(handle);
 }
 
-static ssize_t move(int write, intptr_t handle, char *base, size_t size, off_t offset, off_t into) {
+static ssize_t transfer(int write, intptr_t handle, char *base, size_t size, off_t offset,
+                        off_t into) {
     int left = standin_ios_left;
     while (left > 0 && !atomic_compare_exchange_weak(&standin_ios_left, &left, left - 1)) {}
     /* cuFile reports a file system's error as -1, with errno set. */
@@ -63,11 +65,11 @@ static ssize_t move(int write, intptr_t handle, char *base, size_t size, off_t o
 }
 
 ssize_t cuFileRead(intptr_t handle, char *base, size_t size, off_t offset, off_t into) {
-    return move(0, handle, base, size, offset, into);
+    return transfer(0, handle, base, size, offset, into);
 }
 
 ssize_t cuFileWrite(intptr_t handle, char *base, size_t size, off_t offset, off_t into) {
-    return move(1, handle, base, size, offset, into);
+    return transfer(1, handle, base, size, offset, into);
 }
 
 Error cuFileGetVersion(int *version) {

@@ -1,4 +1,4 @@
-/* Shared by the extension modules, which keep to Python's stable ABI. */
+/* Helpers for all of gpuio's extension modules, which use only Python's stable ABI. */
 #pragma once
 
 #define PY_SSIZE_T_CLEAN
@@ -17,8 +17,10 @@
 
 #define METHOD(name, function, flags) {name, (PyCFunction)(void (*)(void))function, flags, NULL}
 
-/* For METH_FASTCALL on a request's way, where PyArg_ParseTuple would cost more than the work.
- * Takes the last `wanted` of `expected` arguments, modulo 2^64. False leaves an exception set. */
+/* Parses integer arguments of a METH_FASTCALL function. It is for calls that every request makes,
+ * where PyArg_ParseTuple would cost more than the work. It checks that there are `expected`
+ * arguments, and stores the last `wanted` of them, modulo 2^64. On failure it sets an exception and
+ * returns false. */
 static inline bool take_integers(PyObject *const *args, Py_ssize_t count, Py_ssize_t expected,
                                  Py_ssize_t wanted, uint64_t *integers) {
     if (count != expected) {
@@ -32,12 +34,14 @@ static inline bool take_integers(PyObject *const *args, Py_ssize_t count, Py_ssi
     return true;
 }
 
+/* This is the tp_dealloc of a type from `add_type` whose objects own nothing. */
 static inline void free_object(void *self) {
     PyTypeObject *type = Py_TYPE((PyObject *)self);
     PyObject_Free(self);
     Py_DECREF(type);
 }
 
+/* Creates a type and adds it to the module. Returns NULL with an exception on failure. */
 static inline PyTypeObject *add_type(PyObject *module, const char *name, size_t size,
                                      PyType_Slot *slots) {
     PyType_Spec spec = {name, size, 0, Py_TPFLAGS_DEFAULT, slots};
@@ -45,7 +49,8 @@ static inline PyTypeObject *add_type(PyObject *module, const char *name, size_t 
     return type && PyModule_AddType(module, type) == 0 ? type : NULL;
 }
 
-/* Takes the reference to `item`. On failure, drops the list and leaves it NULL. */
+/* Appends to a list, and steals the reference to `item`. On failure it drops the list and sets
+ * `*list` to NULL. */
 static inline void append_or_drop(PyObject **list, PyObject *item) {
     if (*list && (!item || PyList_Append(*list, item) < 0)) Py_CLEAR(*list);
     Py_XDECREF(item);

@@ -1,7 +1,12 @@
-/* What the device layer offers to a transport's C code, through the capsule DEVICE_API.
+/* The device layer's interface for the C code of transports. The capsule DEVICE_API holds it.
  *
- * Nothing here needs the GIL. A status is 0, an errno, or a driver's result negated. Every call makes
- * the GPU's context current and relaxes the thread's capture mode, so call from gpuio's own threads. */
+ * To move data to a GPU, a worker acquires a slot, reads into its `data`, describes the pieces in
+ * its `copies`, calls `start` and `finish`, and releases the slot. A copy is `urgent` if its slice
+ * is (`Slice.urgent`), which means that its latency matters more than its throughput.
+ *
+ * Only `unwrap` needs the GIL. A status is 0, an errno, or a driver's result negated. The calls
+ * make the GPU's context current and leave the thread in the relaxed capture mode, so only gpuio's
+ * own threads may make them. The two `try_` calls are the exception. */
 #pragma once
 
 #include <stdbool.h>
@@ -11,58 +16,67 @@
 
 #define DEVICE_API "gpuio.device._gpu.api"
 
-/* One GPU's streams and its budget of pinned slots. */
+/* A Staging holds one GPU's streams, and its budget of pinned slots. */
 typedef struct Staging Staging;
 
-/* Host memory that the GPU can reach, owned by one thread from acquire to release. A bare slot has
- * no memory: it carries copies between the GPU and memory that the driver already knows. */
+/* A slot is host memory that the GPU can reach. One thread owns it from `acquire` to `release`. A
+ * *bare* slot has no memory. It carries copies between the GPU and memory that the driver already
+ * knows, such as pinned memory or another GPU's. */
 typedef struct Slot {
     char *data;
     Copy *copies;
-    bool pinned; /* false where the driver refused: copies are then slower, and still right */
-    bool engine_only; /* set it in a bare slot if this GPU's kernels cannot reach the other side */
+    /* This is false if the driver refused to pin. Copies are then slower, but correct. */
+    bool pinned;
+    /* The owner of a bare slot sets this if the GPU's kernels cannot reach the other memory. */
+    bool engine_only;
 } Slot;
 
-/* How much of the budget a claim may use. */
+/* How many slots may be in use once an `acquire` has succeeded. */
 typedef enum {
-    CLAIM_SPARE, /* half: for a slot that may be held for ever, by IO that hangs */
-    CLAIM_BULK,  /* all but the last slot */
+    CLAIM_SPARE, /* Half of them. This is for IO that may hang, and so hold its slot for ever. */
+    CLAIM_BULK,  /* All but one, which is kept for urgent copies. */
     CLAIM_URGENT,
 } Claim;
 
 typedef struct {
-    /* The Staging inside a Python object of that name, or NULL with an exception. Needs the GIL. */
+    /* Returns the Staging in a Python `Staging` object, or NULL with an exception. Needs the
+     * GIL. */
     Staging *(*unwrap)(void *object);
-    /* How much to put in a slot just now. Any slot holds that much. */
+    /* Returns the best number of bytes to put in a slot at present. It never exceeds
+     * `slot_bytes`. */
     size_t (*chunk_bytes)(const Staging *);
     size_t (*slot_bytes)(const Staging *);
-    /* Whether an urgent copy has begun lately, so that the next should not find long ones queued. */
+    /* Returns whether an urgent copy has begun recently. If so, callers should keep their copies
+     * short, so that the next urgent one does not queue behind long ones. */
     bool (*is_hurried)(const Staging *);
 
-    /* Moves the calling thread to the GPU's NUMA node, or with NULL back to where it began. */
+    /* Binds the calling thread to the cores of the GPU's NUMA node. NULL restores its affinity. */
     void (*settle)(const Staging *);
 
-    /* Readies a thread on which another library will call the driver, as `_cuda.enter` does. */
+    /* Prepares a thread on which another library will call the driver, as `_gpu.enter` does. */
     int (*enter)(int device);
 
-    /* Without `wait`, gives EAGAIN if no slot is free. Never wait while holding a slot. */
+    /* Acquires a slot. If none is free, it waits, or without `wait` returns EAGAIN. A thread must
+     * never wait while it holds a slot, because that could deadlock. */
     int (*acquire)(Staging *, Claim, bool wait, Slot **);
     int (*acquire_bare)(Staging *, Claim, bool wait, Slot **);
-    /* Pins the caller's read-only memory as a slot with room for one copy, outside the budget.
-     * Releasing such a slot waits for the GPU's running kernels, as cudaFree does. */
+    /* Pins the caller's read-only memory where it lies, as a slot with room for one copy. It does
+     * not count against the budget. Releasing it waits for the GPU's running kernels, as cudaFree
+     * does. */
     int (*borrow)(Staging *, void *data, size_t bytes, Slot **);
     void (*release)(Slot *);
 
-    /* Begins the slot's first `count` copies. After a failure none is in flight. */
+    /* Starts the slot's first `count` copies. If this fails, none of them is in flight. */
     int (*start)(Slot *, size_t count, bool to_gpu, bool urgent);
-    /* Returns once nothing will touch either side of those copies again. */
+    /* Waits until nothing will touch the source or the destination of those copies again. */
     int (*finish)(Slot *);
 
-    /* For the application's own thread, which keeps its context and is never held up for long.
+    /* These two are for the application's own thread. They restore its context, and never block it
+     * for long.
      *
-     * The first gives an urgent slot if one is free and ready. The second launches its one copy
-     * and waits a moment. It gives 0 if that is done, EAGAIN if it is not and never will be, and
-     * EINPROGRESS if a worker must `finish` it. */
+     * `try_acquire` returns an urgent slot if one is free and ready, and otherwise NULL. `try_copy`
+     * launches the slot's one copy and waits briefly. It returns 0 if the copy is done, EAGAIN if
+     * it did not start and never will, and EINPROGRESS if a worker must `finish` it. */
     Slot *(*try_acquire)(Staging *, bool bare);
     int (*try_copy)(Slot *, bool to_gpu);
 } DeviceApi;

@@ -1,3 +1,5 @@
+/* Loads libcuda, and manages contexts for either vendor's driver. driver.h documents the
+ * functions. */
 #define _GNU_SOURCE
 #include "driver.h"
 
@@ -12,7 +14,7 @@ enum { RETRY_NS = 1000000 };
 
 Driver cu;
 static bool attached, initialised_at_fork;
-bool driver_is_lost;
+bool driver_lost_to_fork;
 
 static bool fill_table(int dlopen_flags) {
     void *library = dlopen("libcuda.so.1", RTLD_NOW | dlopen_flags);
@@ -31,51 +33,55 @@ static int count_loads(struct dl_phdr_info *info, size_t size, void *loads) {
     return 1;
 }
 
-/* A dlopen that fails searches the disk, so it is tried again only once some library has been loaded. */
-bool has_loaded_more(unsigned long long *loads_seen) {
+bool libraries_have_changed(unsigned long long *loads_seen) {
     unsigned long long before = *loads_seen;
     dl_iterate_phdr(count_loads, loads_seen);
     return *loads_seen != before;
 }
 
 bool driver_attach(void) {
-    if (attached || driver_is_lost) return attached;
+    if (attached || driver_lost_to_fork) return attached;
     static unsigned long long loads_seen;
-    return has_loaded_more(&loads_seen) && fill_table(RTLD_NOLOAD);
+    return libraries_have_changed(&loads_seen) && fill_table(RTLD_NOLOAD);
 }
 
 bool driver_load(void) {
-    if (attached || driver_is_lost) return attached;
+    if (attached || driver_lost_to_fork) return attached;
     static unsigned long long loads_seen;
-    return has_loaded_more(&loads_seen) && fill_table(0);
+    return libraries_have_changed(&loads_seen) && fill_table(0);
 }
 
 void driver_before_fork(void) {
     CUcontext context;
-    initialised_at_fork = driver_attach() && cu.CtxGetCurrent(&context) != CUDA_ERROR_NOT_INITIALIZED;
+    initialised_at_fork =
+        driver_attach() && cu.CtxGetCurrent(&context) != CUDA_ERROR_NOT_INITIALIZED;
 }
 
 void driver_after_fork(void) {
-    driver_is_lost |= initialised_at_fork;
-    attached &= !driver_is_lost;
+    driver_lost_to_fork |= initialised_at_fork;
+    attached &= !driver_lost_to_fork;
 }
 
 bool driver_allocation(CUdeviceptr address, CUdeviceptr *start, size_t *bytes) {
-    int is_plain = 0; /* only cuMemAlloc's memory can be shared by the legacy IPC calls */
-    int wanted[] = {CU_POINTER_IS_LEGACY_IPC_CAPABLE, CU_POINTER_RANGE_START, CU_POINTER_RANGE_SIZE};
-    void *answers[] = {&is_plain, start, bytes};
+    /* Only memory from cuMemAlloc can be shared by the legacy IPC calls, so that identifies it. */
+    int is_plain = 0;
+    int attributes[] = {CU_POINTER_IS_LEGACY_IPC_CAPABLE, CU_POINTER_RANGE_START,
+                        CU_POINTER_RANGE_SIZE};
+    void *values[] = {&is_plain, start, bytes};
     *start = *bytes = 0;
-    return !cu.PointerGetAttributes(3, wanted, answers, address) && is_plain && address - *start < *bytes;
+    return !cu.PointerGetAttributes(3, attributes, values, address) && is_plain &&
+           address - *start < *bytes;
 }
 
 int driver_context(int device, CUcontext *context) {
-    static _Atomic(CUcontext) primary[MAX_DEVICES]; /* retained for the life of the process */
+    static _Atomic(CUcontext) primary[MAX_DEVICES]; /* These are never released. */
     if (device < 0 || device >= MAX_DEVICES) return CUDA_ERROR_INVALID_DEVICE;
     if ((*context = primary[device])) return 0;
     const Driver *gpu = driver_of(device);
     int handle, status = gpu->Init(0);
     if (!status) status = gpu->DeviceGet(&handle, device);
-    int mode = CU_CAPTURE_MODE_RELAXED; /* making a context allocates memory */
+    /* Creating a context allocates memory, which a capture forbids in any other mode. */
+    int mode = CU_CAPTURE_MODE_RELAXED;
     gpu->ThreadExchangeStreamCaptureMode(&mode);
     if (!status) status = gpu->DevicePrimaryCtxRetain(context, handle);
     if (mode != CU_CAPTURE_MODE_RELAXED) gpu->ThreadExchangeStreamCaptureMode(&mode);
@@ -83,26 +89,26 @@ int driver_context(int device, CUcontext *context) {
     return status;
 }
 
-int driver_push(int device, ThreadState *callers) {
+int driver_push(int device, SavedThreadState *saved) {
     const Driver *gpu = driver_of(device);
-    *callers = (ThreadState){.gpu = gpu, .capture_mode = CU_CAPTURE_MODE_RELAXED};
-    CUcontext ours;
-    int status = driver_context(device, &ours);
+    *saved = (SavedThreadState){.gpu = gpu, .capture_mode = CU_CAPTURE_MODE_RELAXED};
+    CUcontext primary;
+    int status = driver_context(device, &primary);
     if (status) return status;
-    gpu->CtxGetCurrent(&callers->context);
-    callers->has_switched = callers->context != ours;
-    if (callers->has_switched) status = gpu->CtxSetCurrent(ours);
-    callers->capture_mode = capture_relax(gpu);
+    gpu->CtxGetCurrent(&saved->context);
+    saved->has_switched = saved->context != primary;
+    if (saved->has_switched) status = gpu->CtxSetCurrent(primary);
+    saved->capture_mode = capture_relax(gpu);
     return status;
 }
 
-void driver_pop(const ThreadState *callers) {
-    capture_restore(callers->gpu, callers->capture_mode);
-    if (callers->has_switched) callers->gpu->CtxSetCurrent(callers->context);
+void driver_pop(const SavedThreadState *saved) {
+    capture_restore(saved->gpu, saved->capture_mode);
+    if (saved->has_switched) saved->gpu->CtxSetCurrent(saved->context);
 }
 
 int driver_enter(int device) {
-    ThreadState never_restored;
+    SavedThreadState never_restored;
     return driver_push(device, &never_restored);
 }
 
@@ -119,7 +125,7 @@ bool driver_is_fatal(int result) {
     case 714 ... 719: /* other faults of a kernel */
     case 721:         /* a kernel leaked tensor memory */
     case 806:         /* the MPS server has failed */
-    case 810:         /* or has ended this client */
+    case 810:         /* the MPS server has ended this client */
     case 911:         /* an external device has failed */
     case 999:         /* an internal error, as when the GPU has fallen off the bus */
         return true;

@@ -1,5 +1,6 @@
-/* The table through which gpuio reaches a GPU: libcuda's own functions, or for AMD's GPUs those of
- * rocm/table.c. Both come by dlopen, so neither building nor importing gpuio needs CUDA or ROCm. */
+/* The table of functions through which gpuio calls a GPU's driver. `cu` holds libcuda's own
+ * functions. `rocm` holds those of rocm/hip_driver.c, for AMD's GPUs. Both libraries are loaded
+ * with dlopen, so neither building nor importing gpuio needs CUDA or ROCm. */
 #pragma once
 
 #include <stdbool.h>
@@ -21,8 +22,8 @@ enum {
     CUDA_ERROR_INVALID_CONTEXT = 201,
     CUDA_ERROR_NOT_READY = 600,
     CUDA_ERROR_PEER_ACCESS_ALREADY_ENABLED = 704,
-    CUDA_ERROR_CAPTURE_UNSUPPORTED = 900, /* the first of the errors of graph capture */
-    CUDA_ERROR_CAPTURE_WRONG_THREAD = 908, /* and the last */
+    CUDA_ERROR_CAPTURE_UNSUPPORTED = 900, /* This is the first of the errors of graph capture. */
+    CUDA_ERROR_CAPTURE_WRONG_THREAD = 908, /* This is the last of them. */
     CU_CAPTURE_MODE_RELAXED = 2,
     CU_STREAM_NON_BLOCKING = 1,
     CU_STREAM_LEGACY = 1,
@@ -47,9 +48,9 @@ enum {
 };
 
 enum {
-    FIRST_AMD = 64, /* NVIDIA's GPUs are numbered from 0, and AMD's from here */
+    FIRST_AMD = 64, /* NVIDIA's GPUs are numbered from 0, and AMD's from here. */
     MAX_DEVICES = 2 * FIRST_AMD,
-    FROM_HIP = 1 << 16, /* set in a failure that is HIP's to name */
+    FROM_HIP = 1 << 16, /* This bit marks an error as HIP's, so that HIP is asked for its name. */
 };
 
 /* X(name, suffix of the exported symbol, parameters) */
@@ -107,7 +108,7 @@ typedef struct {
 #define X(name, suffix, parameters) int(*name) parameters;
     DRIVER_FUNCTIONS(X)
 #undef X
-    int (*CtxRecordEvent)(CUcontext, CUevent); /* NULL before CUDA 12.5 */
+    int (*CtxRecordEvent)(CUcontext, CUevent); /* This is NULL before CUDA 12.5. */
 } Driver;
 
 extern Driver cu;
@@ -115,30 +116,34 @@ extern const Driver rocm;
 
 static inline const Driver *driver_of(int device) { return device < FIRST_AMD ? &cu : &rocm; }
 
-/* Whether the process has loaded any library since this was last asked with that counter. */
-bool has_loaded_more(unsigned long long *loads_seen);
+/* Returns whether the process has loaded any library since the last call with this counter. A
+ * dlopen that fails searches the disk, so callers repeat one only if this returns true. */
+bool libraries_have_changed(unsigned long long *loads_seen);
 
-/* Fills `cu` if the process has loaded libcuda. Never loads or initialises it, and is cheap
- * enough to ask on every request. Call with the GIL. */
+/* Fills `cu` if the process has loaded libcuda, and returns whether `cu` can be used. It never
+ * loads or initialises libcuda, and is cheap enough for every request. The caller must hold the
+ * GIL. */
 bool driver_attach(void);
 
-/* Loads libcuda if need be, and fills `cu`. Call with the GIL. */
+/* Loads libcuda if need be, and fills `cu`. The caller must hold the GIL. */
 bool driver_load(void);
 
-/* A child cannot use a driver that its parent had initialised, and may hang if it calls it. */
-extern bool driver_is_lost;
+/* A forked child cannot use a driver that its parent had initialised, and may hang if it calls
+ * it. */
+extern bool driver_lost_to_fork;
 void driver_before_fork(void);
 void driver_after_fork(void);
 
-/* Finds the cuMemAlloc allocation that holds an address. False for any other memory, such as that of
- * a memory pool or of cuMemMap, where one array may span several of the driver's ranges. */
+/* Finds the cuMemAlloc allocation that holds an address. Returns false for any other memory, such
+ * as that of a memory pool or of cuMemMap, where one array may span several of the driver's
+ * ranges. */
 bool driver_allocation(CUdeviceptr address, CUdeviceptr *start, size_t *bytes);
 
 /* Finds the device's primary context. Returns a CUresult. */
 int driver_context(int device, CUcontext *);
 
 /* Makes the device's primary context current on this thread, and puts the thread in the relaxed
- * capture mode. Both last, so this is for gpuio's own threads. Returns a CUresult. */
+ * capture mode. Neither is undone, so this is only for gpuio's own threads. Returns a CUresult. */
 int driver_enter(int device);
 
 typedef struct {
@@ -146,16 +151,18 @@ typedef struct {
     CUcontext context;
     bool has_switched;
     int capture_mode;
-} ThreadState;
+} SavedThreadState;
 
-/* The same for any thread, until `driver_pop`, which must follow even a failure. */
-int driver_push(int device, ThreadState *callers);
-void driver_pop(const ThreadState *callers);
+/* `driver_push` does what `driver_enter` does, on any thread, and `driver_pop` undoes it. The
+ * caller must call `driver_pop` even if the push failed. */
+int driver_push(int device, SavedThreadState *saved);
+void driver_pop(const SavedThreadState *saved);
 
-/* Whether a result says that the context has failed or is gone, so that none of its work runs any
- * more. Any other error says only that the call failed, and nothing about the work. */
+/* Returns whether a result means that the context has failed or is gone, so that none of its work
+ * runs any more. Any other error means only that the call failed, and says nothing about the
+ * work. */
 bool driver_is_fatal(int result);
 
-/* Waits for the work on one of gpuio's own streams, however often the driver refuses the call.
- * Returns 0 or a fatal result. */
+/* Waits for the work on one of gpuio's own streams, and retries whenever the driver refuses the
+ * call. Returns 0 or a fatal result. */
 int driver_drain(const Driver *, CUstream);

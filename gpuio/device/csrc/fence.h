@@ -1,31 +1,33 @@
-/* Waits for the application's GPU work without blocking anyone: one thread polls the events. */
+/* Waits for the application's GPU work without blocking any caller. Each fence is an event of
+ * gpuio's own, and one thread polls them all. */
 #pragma once
 
 #include "driver.h"
 #include "threads.h"
 
 typedef struct Fence {
-    Letter letter;
+    Letter completion;
     long number;
     int device, status;
-    CUstream stream; /* what it was recorded on, if `ordered` */
-    bool ordered;    /* it cannot pass before an earlier fence of that stream */
+    CUstream stream; /* If `ordered`, the event was recorded on this stream. */
+    bool ordered;    /* The fence cannot pass before an earlier fence of that stream. */
     CUevent event;
 } Fence;
 
 typedef struct {
     Mailbox passed;
-    pthread_mutex_t mutex; /* guards the rest */
+    pthread_mutex_t mutex; /* This guards the members below. */
     pthread_cond_t changed;
-    Letter *arrivals, **last_arrival;
+    Letter *new_fences, **new_fences_end;
     pthread_t thread;
     bool running, closing;
-} Watcher;
+} FenceWatcher;
 
-bool watcher_open(Watcher *);
-void watcher_close(Watcher *);
+bool watcher_open(FenceWatcher *);
+void watcher_close(FenceWatcher *);
 
-/* Marks the work that a stream or an event stands for now. Returns 0 if it is already done,
- * CUDA_ERROR_NOT_READY if `number` will come through the mailbox, and otherwise a status as in
- * device.h. A negative number only asks. Leaves the caller's current context as it was. */
-int watcher_add(Watcher *, int device, void *handle, bool is_event, long number);
+/* Adds a fence behind the work that a stream or an event stands for now. Returns 0 if that work is
+ * already done, and CUDA_ERROR_NOT_READY if a fence with this `number` will be posted to `passed`.
+ * Any other result is a status, as in device.h. With a negative `number` it only queries, and adds
+ * no fence. It leaves the caller's current context unchanged. */
+int watcher_add(FenceWatcher *, int device, void *handle, bool is_event, long number);

@@ -1,12 +1,23 @@
-/* gpuio.device._gpu: the device layer as Python sees it. _cuda.pyi documents it. */
+/* The extension module gpuio.device._gpu. _gpu.pyi documents it.
+ *
+ * The files of this folder:
+ * - device.h is the interface for the C code of transports. They also include binding.h, threads.h
+ *   and completion_queue.h.
+ * - driver.c loads libcuda, and rocm/ gives HIP the same interface. capture.h keeps calls of either
+ *   from invalidating a graph capture.
+ * - staging.c manages pinned slots, and copy.c copies between them and a GPU.
+ * - fence.c waits for the application's GPU work.
+ * - line_cache.h is the cache of on-demand arrays, and isolated_pieces.c helps to plan its reads.
+ * - copy_table.h and pattern.h are shared with the kernels in the folder above.
+ * - This file and py_*.c are the Python bindings. */
 #include "binding.h"
 
 #include "fence.h"
-#include "cache.h"
-#include "calls.h"
+#include "py_line_cache.h"
+#include "py_driver.h"
 #include "capture.h"
-#include "extents.h"
-#include "rocm/library.h"
+#include "py_extents.h"
+#include "rocm/hip_loader.h"
 #include "staging.h"
 
 /* Staging */
@@ -23,7 +34,7 @@ static PyObject *Staging_new(PyTypeObject *type, PyObject *args, PyObject *Py_UN
     const unsigned char *cpus;
     Py_ssize_t budget_bytes, cpu_count;
     if (!PyArg_ParseTuple(args, "iniy#", &device, &budget_bytes, &node, &cpus, &cpu_count) ||
-        !need_driver(device))
+        !require_driver(device))
         return NULL;
     StagingObject *self = (StagingObject *)PyType_GenericAlloc(type, 0);
     if (!self) return NULL;
@@ -39,7 +50,8 @@ static PyObject *Staging_new(PyTypeObject *type, PyObject *args, PyObject *Py_UN
 
 static void Staging_dealloc(StagingObject *self) {
     WITHOUT_GIL(staging_close(self->staging));
-    if (!self->staging->borrowed_bytes) free(self->staging); /* else a worker is yet to unpin */
+    /* If memory is still pinned in place, a worker will use the Staging to unpin it. */
+    if (!self->staging->in_place_bytes) free(self->staging);
     free_object(self);
 }
 
@@ -49,8 +61,8 @@ static PyObject *Staging_close(StagingObject *self, PyObject *Py_UNUSED(args)) {
 }
 
 static PyObject *Staging_usage(StagingObject *self, PyObject *Py_UNUSED(args)) {
-    size_t pinned = self->staging->pinned_bytes, borrowed = self->staging->borrowed_bytes;
-    return Py_BuildValue("nn", pinned, borrowed);
+    size_t pinned = self->staging->pinned_bytes, in_place = self->staging->in_place_bytes;
+    return Py_BuildValue("nn", pinned, in_place);
 }
 
 static PyMethodDef staging_methods[] = {
@@ -59,19 +71,22 @@ static PyMethodDef staging_methods[] = {
     {0},
 };
 static PyType_Slot staging_slots[] = {
-    {Py_tp_new, Staging_new}, {Py_tp_dealloc, Staging_dealloc}, {Py_tp_methods, staging_methods}, {0},
+    {Py_tp_new, Staging_new},
+    {Py_tp_dealloc, Staging_dealloc},
+    {Py_tp_methods, staging_methods},
+    {0},
 };
 
-/* Watcher */
+/* FenceWatcher */
 
 typedef struct {
     PyObject_HEAD
-    Watcher watcher;
-} WatcherObject;
+    FenceWatcher watcher;
+} FenceWatcherObject;
 
-static PyObject *Watcher_new(PyTypeObject *type, PyObject *Py_UNUSED(args),
+static PyObject *FenceWatcher_new(PyTypeObject *type, PyObject *Py_UNUSED(args),
                              PyObject *Py_UNUSED(keywords)) {
-    WatcherObject *self = (WatcherObject *)PyType_GenericAlloc(type, 0);
+    FenceWatcherObject *self = (FenceWatcherObject *)PyType_GenericAlloc(type, 0);
     if (self && !watcher_open(&self->watcher)) {
         PyErr_SetFromErrno(PyExc_OSError);
         Py_CLEAR(self);
@@ -79,33 +94,36 @@ static PyObject *Watcher_new(PyTypeObject *type, PyObject *Py_UNUSED(args),
     return (PyObject *)self;
 }
 
-static void Watcher_dealloc(WatcherObject *self) {
+static void FenceWatcher_dealloc(FenceWatcherObject *self) {
     WITHOUT_GIL(watcher_close(&self->watcher));
     free_object(self);
 }
 
-static PyObject *Watcher_close(WatcherObject *self, PyObject *Py_UNUSED(args)) {
+static PyObject *FenceWatcher_close(FenceWatcherObject *self, PyObject *Py_UNUSED(args)) {
     WITHOUT_GIL(watcher_close(&self->watcher));
     Py_RETURN_NONE;
 }
 
-static PyObject *Watcher_fileno(WatcherObject *self, PyObject *Py_UNUSED(args)) {
+static PyObject *FenceWatcher_fileno(FenceWatcherObject *self, PyObject *Py_UNUSED(args)) {
     return PyLong_FromLong(self->watcher.passed.fd);
 }
 
-static PyObject *Watcher_add(WatcherObject *self, PyObject *const *args, Py_ssize_t count) {
+static PyObject *FenceWatcher_add(FenceWatcherObject *self, PyObject *const *args,
+                                  Py_ssize_t count) {
     enum { DEVICE, HANDLE, IS_EVENT, NUMBER, ALL };
-    uint64_t of[ALL];
-    if (!take_integers(args, count, ALL, ALL, of) || !need_driver(of[DEVICE])) return NULL;
-    int status = watcher_add(&self->watcher, of[DEVICE], (void *)of[HANDLE], of[IS_EVENT], of[NUMBER]);
+    uint64_t values[ALL];
+    if (!take_integers(args, count, ALL, ALL, values) || !require_driver(values[DEVICE]))
+        return NULL;
+    int status = watcher_add(&self->watcher, values[DEVICE], (void *)values[HANDLE],
+                             values[IS_EVENT], values[NUMBER]);
     return PyLong_FromLong(status);
 }
 
-static PyObject *Watcher_drain(WatcherObject *self, PyObject *Py_UNUSED(args)) {
+static PyObject *FenceWatcher_drain(FenceWatcherObject *self, PyObject *Py_UNUSED(args)) {
     PyObject *passed = PyList_New(0);
-    for (Letter *letter = mailbox_take_all(&self->watcher.passed); letter;) {
-        Fence *fence = (Fence *)letter;
-        letter = letter->next;
+    for (Letter *completion = mailbox_take_all(&self->watcher.passed); completion;) {
+        Fence *fence = (Fence *)completion;
+        completion = completion->next;
         append_or_drop(&passed, Py_BuildValue("li", fence->number, -fence->status));
         free(fence);
     }
@@ -113,62 +131,70 @@ static PyObject *Watcher_drain(WatcherObject *self, PyObject *Py_UNUSED(args)) {
 }
 
 static PyMethodDef watcher_methods[] = {
-    METHOD("add", Watcher_add, METH_FASTCALL),
-    METHOD("drain", Watcher_drain, METH_NOARGS),
-    METHOD("fileno", Watcher_fileno, METH_NOARGS),
-    METHOD("close", Watcher_close, METH_NOARGS),
+    METHOD("add", FenceWatcher_add, METH_FASTCALL),
+    METHOD("drain", FenceWatcher_drain, METH_NOARGS),
+    METHOD("fileno", FenceWatcher_fileno, METH_NOARGS),
+    METHOD("close", FenceWatcher_close, METH_NOARGS),
     {0},
 };
 static PyType_Slot watcher_slots[] = {
-    {Py_tp_new, Watcher_new}, {Py_tp_dealloc, Watcher_dealloc}, {Py_tp_methods, watcher_methods}, {0},
+    {Py_tp_new, FenceWatcher_new},
+    {Py_tp_dealloc, FenceWatcher_dealloc},
+    {Py_tp_methods, watcher_methods},
+    {0},
 };
 
 /* Functions */
 
 enum { HOST = -1, CAPTURE_POLL_NS = 1000000 };
 
-static inline bool is_known_to(const Driver *gpu, CUdeviceptr address, int *owner, int *user) {
+/* Asks one driver about an address, and returns false if that driver does not know it. Pinned host
+ * memory belongs to no GPU. The streams that may be using it are taken to be those of the current
+ * GPU, or else of the GPU that pinned it. */
+static inline bool locate_with(const Driver *gpu, CUdeviceptr address, int *device,
+                               int *stream_device) {
     int type = 0, managed = 0, ordinal = HOST;
-    int wanted[] = {CU_POINTER_MEMORY_TYPE, CU_POINTER_IS_MANAGED, CU_POINTER_DEVICE_ORDINAL};
-    void *answers[] = {&type, &managed, &ordinal};
-    if (gpu->PointerGetAttributes(3, wanted, answers, address) || !type) return false;
-    *user = ordinal;
-    if (type != CU_MEMORY_HOST || managed) *owner = ordinal;
-    else if (!gpu->CtxGetDevice(&ordinal)) *user = ordinal;
+    int attributes[] = {CU_POINTER_MEMORY_TYPE, CU_POINTER_IS_MANAGED, CU_POINTER_DEVICE_ORDINAL};
+    void *values[] = {&type, &managed, &ordinal};
+    if (gpu->PointerGetAttributes(3, attributes, values, address) || !type) return false;
+    *stream_device = ordinal;
+    if (type != CU_MEMORY_HOST || managed) *device = ordinal;
+    else if (!gpu->CtxGetDevice(&ordinal)) *stream_device = ordinal;
     return true;
 }
 
-/* The GPU that owns an address, and the GPU whose streams may be using it. */
-static void locate_address(CUdeviceptr address, int *owner, int *user) {
-    *owner = *user = HOST;
-    if (driver_attach() && is_known_to(&cu, address, owner, user)) return;
-    if (rocm_is_expected && rocm_attach()) is_known_to(&rocm, address, owner, user);
+/* Finds the GPU that owns an address, and the GPU whose streams may be using it. */
+static void locate_address(CUdeviceptr address, int *device, int *stream_device) {
+    *device = *stream_device = HOST;
+    if (driver_attach() && locate_with(&cu, address, device, stream_device)) return;
+    if (rocm_is_expected && rocm_attach()) locate_with(&rocm, address, device, stream_device);
 }
 
 static PyObject *locate(PyObject *Py_UNUSED(module), PyObject *address) {
-    int owner, user;
-    locate_address(PyLong_AsUnsignedLongLong(address), &owner, &user);
+    int device, stream_device;
+    locate_address(PyLong_AsUnsignedLongLong(address), &device, &stream_device);
     if (PyErr_Occurred()) return NULL;
-    PyObject *first = PyLong_FromLong(owner), *second = PyLong_FromLong(user);
+    PyObject *first = PyLong_FromLong(device), *second = PyLong_FromLong(stream_device);
     PyObject *result = first && second ? PyTuple_Pack(2, first, second) : NULL;
     Py_XDECREF(first);
     Py_XDECREF(second);
     return result;
 }
 
-static PyObject *truth(bool value) { return value ? Py_True : Py_False; }
+static PyObject *borrowed_bool(bool value) { return value ? Py_True : Py_False; }
 
 static PyObject *inspect(PyObject *Py_UNUSED(module), PyObject *object) {
     Py_buffer view;
-    int owner, user;
+    int device, stream_device;
     if (PyObject_GetBuffer(object, &view, PyBUF_STRIDES) < 0) return NULL;
-    locate_address((uintptr_t)view.buf, &owner, &user);
+    locate_address((uintptr_t)view.buf, &device, &stream_device);
     /* Py_BuildValue would take as long as the rest of this function. */
     PyObject *address = PyLong_FromVoidPtr(view.buf), *bytes = PyLong_FromSsize_t(view.len);
-    PyObject *gpu = PyLong_FromLong(user), *result = NULL;
+    PyObject *gpu = PyLong_FromLong(stream_device), *result = NULL;
     if (address && bytes && gpu)
-        result = PyTuple_Pack(6, address, bytes, truth(PyBuffer_IsContiguous(&view, 'C')),
-                              truth(view.readonly), gpu, truth(is_plainly_in_bounds(object, &view)));
+        result = PyTuple_Pack(6, address, bytes, borrowed_bool(PyBuffer_IsContiguous(&view, 'C')),
+                              borrowed_bool(view.readonly), gpu,
+                              borrowed_bool(quick_bounds_check(object, &view)));
     Py_XDECREF(address);
     Py_XDECREF(bytes);
     Py_XDECREF(gpu);
@@ -179,32 +205,33 @@ static PyObject *inspect(PyObject *Py_UNUSED(module), PyObject *object) {
 static PyObject *enter(PyObject *Py_UNUSED(module), PyObject *args) {
     int device, status;
     if (!PyArg_ParseTuple(args, "i", &device)) return NULL;
-    if (device >= FIRST_AMD) return PyLong_FromLong(ENOTSUP); /* its callers go on to call CUDA */
-    if (!need_driver(device)) return NULL;
+    /* The callers go on to call CUDA, which cannot use an AMD GPU. */
+    if (device >= FIRST_AMD) return PyLong_FromLong(ENOTSUP);
+    if (!require_driver(device)) return NULL;
     status = driver_enter(device);
     return PyLong_FromLong(-status);
 }
 
-static PyObject *has_entered(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(args)) {
+static PyObject *has_context(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(args)) {
     CUcontext current = NULL;
     if (driver_attach()) cu.CtxGetCurrent(&current);
     return PyBool_FromLong(current != NULL);
 }
 
-static PyObject *leave(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(args)) {
+static PyObject *clear_context(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(args)) {
     if (driver_attach()) cu.CtxSetCurrent(NULL);
     Py_RETURN_NONE;
 }
 
-static PyObject *settle(PyObject *Py_UNUSED(module), PyObject *near) {
-    if (near != Py_None && Py_TYPE(near) != staging_type)
+static PyObject *settle(PyObject *Py_UNUSED(module), PyObject *object) {
+    if (object != Py_None && Py_TYPE(object) != staging_type)
         return PyErr_Format(PyExc_TypeError, "a Staging or None is needed");
-    staging_settle(near == Py_None ? NULL : ((StagingObject *)near)->staging);
+    staging_bind_thread(object == Py_None ? NULL : ((StagingObject *)object)->staging);
     Py_RETURN_NONE;
 }
 
 static PyObject *await_default_stream(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(args)) {
-    if (!need_driver(0)) return NULL;
+    if (!require_driver(0)) return NULL;
     WITHOUT_GIL({
         while (is_capture_error(capture_check(&cu, NULL))) nap(CAPTURE_POLL_NS);
         cu.StreamSynchronize(NULL);
@@ -215,7 +242,7 @@ static PyObject *await_default_stream(PyObject *Py_UNUSED(module), PyObject *Py_
 static PyObject *allocate(PyObject *Py_UNUSED(module), PyObject *args) {
     Py_ssize_t bytes;
     CUdeviceptr address = 0;
-    if (!PyArg_ParseTuple(args, "n", &bytes) || !need_driver(0)) return NULL;
+    if (!PyArg_ParseTuple(args, "n", &bytes) || !require_driver(0)) return NULL;
     WITHOUT_GIL(cu.MemAlloc(&address, bytes));
     return PyLong_FromUnsignedLongLong(address);
 }
@@ -225,7 +252,7 @@ static PyObject *error_name(PyObject *Py_UNUSED(module), PyObject *args) {
     const char *name = NULL;
     if (!PyArg_ParseTuple(args, "i", &result)) return NULL;
     int device = result & FROM_HIP ? FIRST_AMD : 0;
-    if (!need_driver(device)) return NULL;
+    if (!require_driver(device)) return NULL;
     driver_of(device)->GetErrorName(result, &name);
     return name ? PyUnicode_FromString(name) : PyUnicode_FromFormat("CUDA error %d", result);
 }
@@ -242,8 +269,8 @@ static PyObject *after_fork(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(arg
     Py_RETURN_NONE;
 }
 
-static PyObject *is_lost(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(args)) {
-    return PyBool_FromLong(driver_is_lost);
+static PyObject *lost_to_fork(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(args)) {
+    return PyBool_FromLong(driver_lost_to_fork);
 }
 
 static PyObject *expect_hip(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(args)) {
@@ -255,13 +282,13 @@ static PyObject *has_hip(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(args))
     return PyBool_FromLong(rocm_find());
 }
 
-static PyObject *hip_refusal(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(args)) {
-    return PyUnicode_DecodeFSDefault(rocm_refusal());
+static PyObject *hip_error(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(args)) {
+    return PyUnicode_DecodeFSDefault(rocm_error());
 }
 
-static PyObject *set_kernel(PyObject *Py_UNUSED(module), PyObject *ptx) {
+static PyObject *set_copy_kernel(PyObject *Py_UNUSED(module), PyObject *ptx) {
     if (!(copy_kernel_ptx = PyBytes_AsString(ptx))) return NULL;
-    Py_INCREF(ptx); /* for the life of the process */
+    Py_INCREF(ptx); /* The bytes must last as long as the process. */
     Py_RETURN_NONE;
 }
 
@@ -277,12 +304,12 @@ static DeviceApi api = {
     .unwrap = unwrap,
     .chunk_bytes = staging_chunk_bytes,
     .slot_bytes = staging_slot_bytes,
-    .is_hurried = staging_is_hurried,
-    .settle = staging_settle,
+    .is_hurried = staging_recently_urgent,
+    .settle = staging_bind_thread,
     .enter = enter_device,
     .acquire = staging_acquire,
     .acquire_bare = staging_acquire_bare,
-    .borrow = staging_borrow,
+    .borrow = staging_pin_in_place,
     .release = staging_release,
     .start = copy_start,
     .finish = copy_finish,
@@ -294,19 +321,19 @@ static PyMethodDef functions[] = {
     METHOD("locate", locate, METH_O),
     METHOD("inspect", inspect, METH_O),
     METHOD("enter", enter, METH_VARARGS),
-    METHOD("has_entered", has_entered, METH_NOARGS),
-    METHOD("leave", leave, METH_NOARGS),
+    METHOD("has_context", has_context, METH_NOARGS),
+    METHOD("clear_context", clear_context, METH_NOARGS),
     METHOD("settle", settle, METH_O),
     METHOD("await_default_stream", await_default_stream, METH_NOARGS),
     METHOD("allocate", allocate, METH_VARARGS),
     METHOD("error_name", error_name, METH_VARARGS),
     METHOD("before_fork", before_fork, METH_NOARGS),
     METHOD("after_fork", after_fork, METH_NOARGS),
-    METHOD("is_lost", is_lost, METH_NOARGS),
+    METHOD("lost_to_fork", lost_to_fork, METH_NOARGS),
     METHOD("expect_hip", expect_hip, METH_NOARGS),
     METHOD("has_hip", has_hip, METH_NOARGS),
-    METHOD("hip_refusal", hip_refusal, METH_NOARGS),
-    METHOD("set_kernel", set_kernel, METH_O),
+    METHOD("hip_error", hip_error, METH_NOARGS),
+    METHOD("set_copy_kernel", set_copy_kernel, METH_O),
     {0},
 };
 static PyModuleDef definition = {
@@ -315,11 +342,12 @@ static PyModuleDef definition = {
 
 PyMODINIT_FUNC PyInit__gpu(void) {
     PyObject *module = PyModule_Create(&definition);
-    if (module && add_calls(module) && add_cache(module) && add_extents(module) &&
+    if (module && add_driver_functions(module) && add_line_cache(module) && add_extents(module) &&
         add_capture(module) &&
-        (staging_type = add_type(module, "gpuio.device._gpu.Staging", sizeof(StagingObject),
-                                 staging_slots)) &&
-        add_type(module, "gpuio.device._gpu.Watcher", sizeof(WatcherObject), watcher_slots) &&
+        (staging_type =
+             add_type(module, "gpuio.device._gpu.Staging", sizeof(StagingObject), staging_slots)) &&
+        add_type(module, "gpuio.device._gpu.FenceWatcher", sizeof(FenceWatcherObject),
+                 watcher_slots) &&
         !PyModule_AddIntConstant(module, "NOT_READY", CUDA_ERROR_NOT_READY) &&
         !PyModule_AddIntMacro(module, FIRST_AMD) &&
         !PyModule_AddObject(module, "api", PyCapsule_New(&api, DEVICE_API, NULL)))

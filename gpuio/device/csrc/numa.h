@@ -1,4 +1,4 @@
-/* mbind, without libnuma. */
+/* Calls mbind without depending on libnuma. */
 #pragma once
 
 #include <errno.h>
@@ -8,8 +8,8 @@
 
 enum { NODE_PREFERRED = 1, NODE_ONLY = 2, MAX_NODES = 1024 };
 
-/* Says where the range's untouched pages are to come from. Returns an errno. */
-static inline int place_on_node(void *memory, size_t bytes, int node, int policy) {
+/* Sets the node from which the range's untouched pages will be allocated. Returns an errno. */
+static inline int set_numa_policy(void *memory, size_t bytes, int node, int policy) {
     enum { BITS = 8 * sizeof(long) };
     unsigned long nodes[MAX_NODES / BITS] = {0};
     if (node < 0 || node >= MAX_NODES) return EINVAL;

@@ -1,31 +1,31 @@
-/* capture.h, for Python. _cuda.pyi documents it. */
-#include "calls.h"
+/* Python bindings of capture.h. _gpu.pyi documents them. */
+#include "py_driver.h"
 #include "capture.h"
-#include "rocm/library.h"
+#include "rocm/hip_loader.h"
 
 typedef struct {
     PyObject_HEAD
-    int device, callers_mode;
-} Relaxed;
+    int device, saved_mode;
+} RelaxedCapture;
 
 static PyObject *Relaxed_new(PyTypeObject *type, PyObject *args, PyObject *Py_UNUSED(keywords)) {
     int device;
     if (!PyArg_ParseTuple(args, "i", &device)) return NULL;
-    Relaxed *self = (Relaxed *)PyType_GenericAlloc(type, 0);
-    if (self) self->device = device, self->callers_mode = CU_CAPTURE_MODE_RELAXED;
+    RelaxedCapture *self = (RelaxedCapture *)PyType_GenericAlloc(type, 0);
+    if (self) self->device = device, self->saved_mode = CU_CAPTURE_MODE_RELAXED;
     return (PyObject *)self;
 }
 
-/* With no driver in use there is no capture, so none is loaded for this. */
-static PyObject *Relaxed_enter(Relaxed *self, PyObject *Py_UNUSED(args)) {
+/* If the process uses no driver, nothing can be capturing, so this never loads one. */
+static PyObject *Relaxed_enter(RelaxedCapture *self, PyObject *Py_UNUSED(args)) {
     if (self->device >= 0 && (self->device < FIRST_AMD ? driver_attach() : rocm_attach()))
-        self->callers_mode = capture_relax(driver_of(self->device));
+        self->saved_mode = capture_relax(driver_of(self->device));
     Py_RETURN_NONE;
 }
 
-static PyObject *Relaxed_exit(Relaxed *self, PyObject *const *Py_UNUSED(args),
+static PyObject *Relaxed_exit(RelaxedCapture *self, PyObject *const *Py_UNUSED(args),
                               Py_ssize_t Py_UNUSED(count)) {
-    capture_restore(driver_of(self->device), self->callers_mode);
+    capture_restore(driver_of(self->device), self->saved_mode);
     Py_RETURN_NONE;
 }
 
@@ -41,18 +41,18 @@ static PyType_Slot relaxed_slots[] = {
 static PyObject *is_capturing(PyObject *Py_UNUSED(module), PyObject *args) {
     int device;
     PyObject *streams;
-    if (!PyArg_ParseTuple(args, "iO!", &device, &PyTuple_Type, &streams) || !need_driver(device))
+    if (!PyArg_ParseTuple(args, "iO!", &device, &PyTuple_Type, &streams) || !require_driver(device))
         return NULL;
-    ThreadState callers;
+    SavedThreadState saved;
     bool found = false;
-    int status = driver_push(device, &callers);
+    int status = driver_push(device, &saved);
     for (Py_ssize_t i = 0; !status && !found && i < PyTuple_Size(streams); i++) {
         CUstream stream = PyLong_AsVoidPtr(PyTuple_GetItem(streams, i));
         if (PyErr_Occurred()) break;
         found = is_capture_error(capture_check(driver_of(device), stream));
     }
-    driver_pop(&callers);
-    return PyErr_Occurred() ? NULL : unless(status, PyBool_FromLong(found));
+    driver_pop(&saved);
+    return PyErr_Occurred() ? NULL : result_or_raise(status, PyBool_FromLong(found));
 }
 
 static PyObject *is_due_to_capture(PyObject *Py_UNUSED(module), PyObject *args) {
@@ -67,7 +67,8 @@ static PyMethodDef functions[] = {
 };
 
 bool add_capture(PyObject *module) {
-    return add_type(module, "gpuio.device._gpu.RelaxedCapture", sizeof(Relaxed), relaxed_slots) &&
+    return add_type(module, "gpuio.device._gpu.RelaxedCapture", sizeof(RelaxedCapture),
+                    relaxed_slots) &&
            !PyModule_AddIntConstant(module, "CAPTURING", -CUDA_ERROR_CAPTURE_UNSUPPORTED) &&
            !PyModule_AddFunctions(module, functions);
 }

@@ -1,4 +1,4 @@
-/* Threads, time, and the mailbox by which a thread without the GIL reports to the event loop. */
+/* Helpers for the threads of gpuio's C code: the clock, short waits, and thread creation. */
 #pragma once
 
 #include <pthread.h>
@@ -21,12 +21,13 @@ static inline uint64_t now_ns(void) {
 
 static inline void nap(long ns) { nanosleep(&(struct timespec){.tv_nsec = ns}, NULL); }
 
-/* A few microseconds. Not sched_yield, which can cost a whole time slice on a busy core. */
+/* Spins for a few microseconds. sched_yield could cost a whole time slice on a busy core. */
 static inline void spin_briefly(void) {
     for (uint64_t until = now_ns() + 2500; now_ns() < until;) {}
 }
 
-/* For a mutex that is held for far less time than it takes to sleep and be woken. */
+/* Initialises a mutex that spins before it sleeps. Use it for a mutex that is held for far less
+ * time than it takes to sleep and be woken. */
 static inline void mutex_init_brief(pthread_mutex_t *mutex) {
     pthread_mutexattr_t attributes;
     pthread_mutexattr_init(&attributes);
@@ -36,23 +37,26 @@ static inline void mutex_init_brief(pthread_mutex_t *mutex) {
     pthread_mutex_init(mutex, &attributes);
 }
 
-/* Signals are the application's: none is delivered to a thread of ours. Returns an errno. */
+/* Starts a thread that blocks all signals, because they belong to the application. Returns an
+ * errno. */
 static inline int start_thread(pthread_t *thread, void *(*run)(void *), void *argument) {
-    sigset_t all, callers;
+    sigset_t all, saved;
     sigfillset(&all);
-    pthread_sigmask(SIG_SETMASK, &all, &callers);
+    pthread_sigmask(SIG_SETMASK, &all, &saved);
     int status = pthread_create(thread, NULL, run, argument);
-    pthread_sigmask(SIG_SETMASK, &callers, NULL);
+    pthread_sigmask(SIG_SETMASK, &saved, NULL);
     return status;
 }
 
+/* Names the calling thread, and makes its sleeps precise. A new thread calls this first. */
 static inline void settle_in_thread(const char *name) {
     prctl(PR_SET_NAME, name);
-    prctl(PR_SET_TIMERSLACK, 5000); /* the default would triple a nap */
+    prctl(PR_SET_TIMERSLACK, 5000); /* The default slack would triple a short sleep. */
 }
 
-/* Asks for time slices of this length, or with 0 the usual one. A thread with long ones gets the same
- * share of its core, but gives it up at once to one that wakes. Linux ignores this before 6.12. */
+/* Asks the scheduler for time slices of this length, or with 0 for the default. A thread with long
+ * slices gets the same share of its core, but yields it at once to a thread that wakes. Linux
+ * ignores this before 6.12. */
 static inline void set_time_slice(uint64_t ns) {
     struct {
         uint32_t size, policy;
@@ -60,56 +64,60 @@ static inline void set_time_slice(uint64_t ns) {
         int32_t nice;
         uint32_t priority;
         uint64_t runtime_ns, deadline_ns, period_ns;
-    } now;
-    if (syscall(SYS_sched_getattr, 0, &now, sizeof now, 0) || now.policy != SCHED_OTHER) return;
-    now.runtime_ns = ns;
-    syscall(SYS_sched_setattr, 0, &now, 0);
+    } attributes;
+    if (syscall(SYS_sched_getattr, 0, &attributes, sizeof attributes, 0) ||
+        attributes.policy != SCHED_OTHER)
+        return;
+    attributes.runtime_ns = ns;
+    syscall(SYS_sched_setattr, 0, &attributes, 0);
 }
 
+/* A node of the queue. It is the first member of whatever is posted, so that a cast finds that. */
 typedef struct Letter {
     struct Letter *next;
 } Letter;
 
-/* A FIFO whose descriptor is readable while it holds anything. */
+/* A FIFO whose descriptor is readable while it holds anything. It lets a thread without the GIL
+ * report to an event loop. */
 typedef struct {
     int fd;
     pthread_mutex_t mutex;
     Letter *first, **last;
-    atomic_bool unread; /* a hint for those without the mutex */
+    atomic_bool unread; /* This is a hint for threads that do not hold the mutex. */
 } Mailbox;
 
-static inline bool mailbox_open(Mailbox *mailbox) {
-    mutex_init_brief(&mailbox->mutex);
-    mailbox->first = NULL;
-    mailbox->last = &mailbox->first;
-    return (mailbox->fd = eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK)) >= 0;
+static inline bool mailbox_open(Mailbox *queue) {
+    mutex_init_brief(&queue->mutex);
+    queue->first = NULL;
+    queue->last = &queue->first;
+    return (queue->fd = eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK)) >= 0;
 }
 
-static inline void mailbox_post(Mailbox *mailbox, Letter *letter) {
-    letter->next = NULL;
-    pthread_mutex_lock(&mailbox->mutex);
-    bool was_empty = !mailbox->first;
-    *mailbox->last = letter;
-    mailbox->last = &letter->next;
-    mailbox->unread = true;
-    pthread_mutex_unlock(&mailbox->mutex);
-    if (was_empty) eventfd_write(mailbox->fd, 1);
+static inline void mailbox_post(Mailbox *queue, Letter *completion) {
+    completion->next = NULL;
+    pthread_mutex_lock(&queue->mutex);
+    bool was_empty = !queue->first;
+    *queue->last = completion;
+    queue->last = &completion->next;
+    queue->unread = true;
+    pthread_mutex_unlock(&queue->mutex);
+    if (was_empty) eventfd_write(queue->fd, 1);
 }
 
-static inline Letter *mailbox_take_all(Mailbox *mailbox) {
+static inline Letter *mailbox_take_all(Mailbox *queue) {
     eventfd_t ignored;
-    eventfd_read(mailbox->fd, &ignored);
-    pthread_mutex_lock(&mailbox->mutex);
-    Letter *letters = mailbox->first;
-    mailbox->unread = false;
-    mailbox->first = NULL;
-    mailbox->last = &mailbox->first;
-    pthread_mutex_unlock(&mailbox->mutex);
-    return letters;
+    eventfd_read(queue->fd, &ignored);
+    pthread_mutex_lock(&queue->mutex);
+    Letter *completions = queue->first;
+    queue->unread = false;
+    queue->first = NULL;
+    queue->last = &queue->first;
+    pthread_mutex_unlock(&queue->mutex);
+    return completions;
 }
 
-/* Call once no thread can post. */
-static inline void mailbox_close(Mailbox *mailbox) {
-    if (mailbox->fd >= 0) close(mailbox->fd);
-    mailbox->fd = -1;
+/* The caller must ensure that no thread can post any more. */
+static inline void mailbox_close(Mailbox *queue) {
+    if (queue->fd >= 0) close(queue->fd);
+    queue->fd = -1;
 }

@@ -1,4 +1,4 @@
-/* Compiles only if gpuio's declarations agree with HIP's own headers. */
+/* This file compiles only if gpuio's declarations agree with HIP's own headers. */
 #define __HIP_DISABLE_CPP_FUNCTIONS__
 #include <hip/hip_runtime_api.h>
 #include <hsa/hsa.h>
@@ -8,7 +8,7 @@
 #include "driver.h"
 #include "rocm/hip.h"
 
-/* What a type is to the ABI. */
+/* Plain maps a type of HIP's to the type that gpuio declares for it, which has the same ABI. */
 template <typename T, typename = void> struct Plain { using type = T; };
 template <typename T> using plain = typename Plain<T>::type;
 template <> struct Plain<hipPointerAttribute_t> { using type = HipPointer; };
@@ -53,7 +53,7 @@ SAME(HIP_CONCURRENT_MANAGED_ACCESS, hipDeviceAttributeConcurrentManagedAccess);
 SAME(HSA_VERSION_ATTRIBUTE, HSA_SYSTEM_INFO_VERSION_MAJOR);
 SAME(HSA_NOT_INITIALIZED, HSA_STATUS_ERROR_NOT_INITIALIZED);
 
-/* CUDA's values, which pass as they are. */
+/* gpuio passes these values of CUDA's to and from HIP unchanged. */
 SAME(CUDA_ERROR_INVALID_VALUE, hipErrorInvalidValue);
 SAME(CUDA_ERROR_OUT_OF_MEMORY, hipErrorOutOfMemory);
 SAME(CUDA_ERROR_INVALID_DEVICE, hipErrorInvalidDevice);

@@ -1,4 +1,4 @@
-"""Arrays and streams for tests, straight on the stand-in for HIP. GPUIO_TEST_HIP is its version."""
+"""Arrays and streams that call the stand-in for HIP directly. GPUIO_TEST_HIP sets its version."""
 
 import contextlib
 import ctypes
@@ -49,7 +49,7 @@ def allocate(owner, function, device, nbytes, *flags):
 
 
 class AmdArray(gpu.GpuArray):
-    """It has `__cuda_array_interface__`, as ROCm's libraries do."""
+    """An array on an AMD GPU. Like those of ROCm's libraries, it has `__cuda_array_interface__`."""
 
     def __init__(self, content, device=0):
         content = np.ascontiguousarray(content)
@@ -85,12 +85,12 @@ def pinned(content):
     return array
 
 
-class _Layout(np.ndarray):
-    """Through which a capsule keeps an AmdArray."""
+class _ArrayWithOwner(np.ndarray):
+    """A NumPy array that takes attributes, so that its capsule can keep an AmdArray alive."""
 
 
 class OnlyDLPack:
-    """An AmdArray or a pinned array, which can be sliced."""
+    """Wraps an AmdArray or a pinned array, and offers only DLPack and slicing."""
 
     def __init__(self, held):
         self.held = held
@@ -109,9 +109,9 @@ class OnlyDLPack:
             assert stream is None
             return self.held.__dlpack__()
         assert stream not in (1, 2), "DLPack forbids these on ROCm"
-        layout = self.held._view_of(self.held.model).view(_Layout)
+        layout = self.held._view_of(self.held.model).view(_ArrayWithOwner)
         layout.kept, capsule = self.held, layout.__dlpack__()
-        tensor = _dlpack._Tensor.from_address(_dlpack._pointer_of(capsule, b"dltensor"))
+        tensor = _dlpack.DLTensor.from_address(_dlpack.capsule_pointer(capsule, b"dltensor"))
         tensor.data += self.held.base - self.held.model.ctypes.data
         tensor.device_type, tensor.device_id = self.__dlpack_device__()
         return capsule

@@ -1,4 +1,4 @@
-"""What takes a kernel on NVIDIA's GPUs is done by copies, or refused."""
+"""On an AMD GPU, what needs one of gpuio's kernels is done by copies instead, or is refused."""
 
 import sys
 
@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import gpuio
-from tests.device.rocm import builds
+from tests.device.rocm import frameworks
 from tests.device.rocm.amd import AmdArray
 from tests.support import MiB, same
 
@@ -75,5 +75,5 @@ def test_with_pytorch_alone_results_are_its_tensors(torch, file, device, monkeyp
     monkeypatch.delitem(sys.modules, "cupy", raising=False)
     with gpuio.Context(device=device) as ctx:
         result = ctx.array(file)[[3, 1]]
-    assert type(result) is builds.Tensor and result.device == 1
+    assert type(result) is frameworks.Tensor and result.device == 1
     assert np.array_equal(result.get(), ROWS[[3, 1]])

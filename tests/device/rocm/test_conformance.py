@@ -1,4 +1,8 @@
-"""Every transport passes the conformance suite with buffers on an AMD GPU."""
+"""Every transport passes the conformance suite with buffers on an AMD GPU.
+
+Each transport's own tests run the same suite with other buffers. So `make test` runs it here only
+for local files, and `make test-rocm` runs the rest.
+"""
 
 import numpy as np
 import pytest
@@ -23,19 +27,21 @@ class Conformance(TransportConformance):
 
 
 class TestFiles(Conformance):
-    @pytest.fixture(params=["file", "nvme"])
+    @pytest.fixture(params=["file", pytest.param("nvme", marks=pytest.mark.rocm)])
     def folder(self, request, tmp_path):
         if request.param == "nvme":
             self.to_buffer = lambda content: OnlyDLPack(AmdArray(content, device=1))
         return f"{request.param}://{tmp_path}"
 
 
+@pytest.mark.rocm
 class TestRegions(Conformance):
     @pytest.fixture(params=["", "?pin=true", "?managed=true"])
     def folder(self, request, shm):
         return f"mem://localhost/{request.param}"
 
 
+@pytest.mark.rocm
 class TestExposedArrays(Conformance):
     @pytest.fixture(params=["host", "same", "peer", "nvidia"])
     def folder(self, request, shm):
@@ -46,9 +52,10 @@ class TestExposedArrays(Conformance):
     async def put(self, ctx, source, data):
         ctx.expose(source, AmdArray(np.frombuffer(data, np.uint8)))
 
-    test_a_view_is_the_object_itself_and_outlives_it = None  # the host can have no view of one
+    test_a_view_is_the_object_itself_and_outlives_it = None  # The host cannot map one.
 
 
+@pytest.mark.rocm
 class TestRemote(Conformance):
     @pytest.fixture
     def folder(self, remote):

@@ -4,14 +4,13 @@ import asyncio
 import gc
 import sys
 import weakref
-from types import SimpleNamespace as Space
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 
 import gpuio
-from gpuio.device import _gpu
-from gpuio.device._vendors import AMD
+from gpuio.device import AMD, _gpu
 from tests.device.rocm import amd
 from tests.device.rocm.amd import AmdArray, Stream, fetch
 from tests.gpu import GpuArray
@@ -64,15 +63,15 @@ async def test_a_view_follows_its_own_gpu_though_another_gpu_pinned_it(ctx, path
     await ctx.write(PINNED, AmdArray(blank(KiB), 0))
     with Stream(1) as stream:
         view = await ctx.map(PINNED)
-        kind = type("ndarray", (Space,), {"__module__": "cupy"})
+        kind = type("ndarray", (SimpleNamespace,), {"__module__": "cupy"})
         like = {name: getattr(view.model, name) for name in ("shape", "strides", "itemsize")}
-        data = Space(ptr=view.base, mem=Space(ptr=view.base, size=KiB))
-        out = kind(data=data, device=Space(id=view.device), nbytes=KiB, **like)
+        data = SimpleNamespace(ptr=view.base, mem=SimpleNamespace(ptr=view.base, size=KiB))
+        out = kind(data=data, device=SimpleNamespace(id=view.device), nbytes=KiB, **like)
         out.flags = view.model.flags
         cupy.streams[1] = stream.handle.value
         stream.hold()
         stream.upload(view, amd.pinned(noise(KiB, 1)))
-        requests = [ctx.read(path, out) for _ in range(2)]  # the second knows its class
+        requests = [ctx.read(path, out) for _ in range(2)]  # The second finds the adapter cached.
         await ctx.read(path, AmdArray(blank(KiB)))
         assert [request.state for request in requests] == ["queued"] * 2
         cupy.streams[1] = 0
@@ -107,7 +106,7 @@ async def test_a_read_of_an_exposed_array_follows_the_work_on_it(ctx):
         (GpuArray, AmdArray, 0, ("through-host", "rocm:0 and cuda:0 are of different vendors")),
     ],
 )
-async def test_between_gpus_the_route_tells_the_way(
+async def test_between_gpus_the_route_names_the_path(
     ctx, content, hip, there, here, no_peers, route
 ):
     hip.no_peer_access = no_peers
@@ -187,7 +186,7 @@ async def test_with_a_rocm_build_cuda_stands_for_amd_s_gpus(ctx, cupy, device, i
         ("rocm:0", gpuio.UnavailableError, "needs a ROCm build of cupy"),
     ],
 )
-async def test_a_device_that_cannot_be_had_is_named(ctx, on_gpu, device, error, why):
+async def test_the_error_names_a_device_that_is_unavailable(ctx, on_gpu, device, error, why):
     with pytest.raises(error, match=why):
         ctx.empty(1, device=device)
 

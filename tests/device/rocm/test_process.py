@@ -1,4 +1,4 @@
-"""When HIP is loaded and initialised, and what is said when it cannot be."""
+"""When HIP is loaded and initialised, and the errors when it cannot be."""
 
 import ctypes.util
 import os
@@ -10,7 +10,7 @@ import pytest
 from tests import fakes
 from tests.support import ROOT, run_python
 
-ASK = """
+TRY_ROCM = """
     import gpuio
     with gpuio.Context(device="rocm") as ctx:
         try:
@@ -31,7 +31,7 @@ def test_the_other_versions_pass_too(major):
     assert done.returncode == 0, done.stdout
 
 
-def test_nothing_loads_it_unasked_though_it_is_installed(tmp_path, path):
+def test_an_installed_hip_is_not_loaded_until_it_is_needed(tmp_path, path):
     fakes.build_hip(tmp_path, 7)
     program = """
         import sys, numpy, gpuio
@@ -46,7 +46,7 @@ def test_nothing_loads_it_unasked_though_it_is_installed(tmp_path, path):
     assert run_python(program, path, LD_LIBRARY_PATH=str(tmp_path)) == "False"
 
 
-def test_host_io_does_not_initialise_it_and_amd_s_buffers_need_no_cuda(path):
+def test_host_io_does_not_initialise_hip_and_amd_s_buffers_need_no_cuda(path):
     program = """
         import ctypes, sys, gpuio
         from tests import fakes
@@ -56,13 +56,13 @@ def test_host_io_does_not_initialise_it_and_amd_s_buffers_need_no_cuda(path):
             ctx.read(sys.argv[1], bytearray(9))
             print(hip.initialised)
             hip.library.hipMalloc(ctypes.byref(address := ctypes.c_void_p()), ctypes.c_size_t(9))
-            print(ctx.read(sys.argv[1], gpuio.device._buffers.span(address.value, (9,), True)))
+            print(ctx.read(sys.argv[1], gpuio.device.wrap_address(address.value, (9,), True)))
         print("libcuda" in open("/proc/self/maps").read())
     """
     assert run_python(program, path).split() == ["0", "9", "False"]
 
 
-def test_a_buffer_is_found_where_no_device_file_told_of_amd(path):
+def test_a_buffer_is_found_though_amd_s_device_files_are_missing(path):
     program = """
         import sys, numpy, gpuio
         from tests.device.rocm.amd import AmdArray
@@ -78,7 +78,7 @@ def test_a_forked_child_does_host_io_and_gets_a_clear_error_for_a_gpu_buffer(pat
         from tests import fakes
         hip = fakes.load_hip(6)
         hip.library.hipMalloc(ctypes.byref(address := ctypes.c_void_p()), ctypes.c_size_t(9))
-        buffer = gpuio.device._buffers.span(address.value, (9,), True)
+        buffer = gpuio.device.wrap_address(address.value, (9,), True)
         with gpuio.Context() as ctx:
             ctx.read(sys.argv[1], buffer)
             if not os.fork():
@@ -94,32 +94,34 @@ def test_a_forked_child_does_host_io_and_gets_a_clear_error_for_a_gpu_buffer(pat
     assert child.startswith("5 ") and "start it with spawn" in child and parent == "9"
 
 
-def test_without_it_the_error_says_what_to_install():
+def test_without_hip_the_error_says_what_to_install():
     if ctypes.util.find_library("amdhip64") or os.path.exists("/opt/rocm"):
         pytest.skip("HIP is installed")
-    assert "no HIP runtime (libamdhip64.so): install ROCm" in run_python(ASK, ROCM_PATH="")
+    assert "no HIP runtime (libamdhip64.so): install ROCm" in run_python(TRY_ROCM, ROCM_PATH="")
 
 
 @pytest.mark.parametrize(
-    ("dial", "why"),
+    ("setting", "why"),
     [
         ("no_devices = 1", "hipErrorNoDevice: it needs an AMD GPU"),
         ("version = 40500000", "ABI of HIP 4.5: install ROCm with HIP 5 to 7"),
         ("version = 80000000", "ABI of HIP 8.0"),
     ],
 )
-def test_one_that_cannot_be_used_says_why(dial, why):
-    assert why in run_python(f"\n    from tests import fakes; fakes.load_hip(6).{dial}{ASK}")
+def test_a_hip_that_cannot_be_used_says_why(setting, why):
+    assert why in run_python(
+        f"\n    from tests import fakes; fakes.load_hip(6).{setting}{TRY_ROCM}"
+    )
 
 
-def test_rocm_path_names_the_one_to_load(tmp_path):
+def test_rocm_path_names_the_hip_to_load(tmp_path):
     (tmp_path / "lib").mkdir()
     fakes.build_hip(tmp_path / "lib", 5)
-    assert "on rocm:0 needs a ROCm build of cupy" in run_python(ASK, ROCM_PATH=str(tmp_path))
+    assert "on rocm:0 needs a ROCm build of cupy" in run_python(TRY_ROCM, ROCM_PATH=str(tmp_path))
 
 
-def test_no_other_takes_the_place_of_one_that_is_broken(tmp_path):
+def test_a_broken_hip_is_not_replaced_by_another(tmp_path):
     (tmp_path / "lib").mkdir()
     (tmp_path / "lib/libamdhip64.so.7").write_text("cut short")
     fakes.build_hip(tmp_path / "lib", 6)
-    assert f"HIP cannot be loaded ({tmp_path}/lib/" in run_python(ASK, ROCM_PATH=str(tmp_path))
+    assert f"HIP cannot be loaded ({tmp_path}/lib/" in run_python(TRY_ROCM, ROCM_PATH=str(tmp_path))

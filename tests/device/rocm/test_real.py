@@ -22,7 +22,7 @@ PREFIX = os.environ.get("GPUIO_TEST_ROCM")
 
 @pytest.fixture(params=["the system's", "the prefix's"])
 def library(request):
-    """Its name, and the environment in which gpuio finds it."""
+    """Return a real HIP's name, and the environment in which gpuio finds it."""
     if os.path.exists("/dev/kfd"):
         pytest.skip("this machine may have an AMD GPU")
     if request.param == "the system's":
@@ -45,7 +45,7 @@ def test_names_signatures_and_constants_are_those_of_the_headers(tmp_path):
         subprocess.run([tmp_path / "abi"], check=True)
 
 
-def test_it_has_every_function_and_answers_that_there_is_no_device(library):
+def test_hip_has_every_function_and_answers_that_there_is_no_device(library):
     program = """
         import ctypes, os, sys, gpuio
         with gpuio.Context(device="rocm:0") as ctx:
@@ -55,11 +55,11 @@ def test_it_has_every_function_and_answers_that_there_is_no_device(library):
                 print(error)
         ctypes.CDLL(sys.argv[1], os.RTLD_NOLOAD)
     """
-    said = run_python(program, library[0], **library[1])
-    assert said.startswith("no AMD GPU can be used: HIP reports hipErrorNoDevice: it needs")
+    output = run_python(program, library[0], **library[1])
+    assert output.startswith("no AMD GPU can be used: HIP reports hipErrorNoDevice: it needs")
 
 
-def test_host_io_works_beside_it_and_does_not_initialise_it(library, path):
+def test_host_io_works_beside_hip_and_does_not_initialise_it(library, path):
     program = """
         import ctypes, os, sys, gpuio
         from gpuio.device import _gpu, _vendors
@@ -67,7 +67,7 @@ def test_host_io_works_beside_it_and_does_not_initialise_it(library, path):
         _vendors.expect_amd()
         with gpuio.Context() as ctx:
             print(ctx.read(sys.argv[2], bytearray(100)), _gpu.has_hip(), flush=True)
-        if not os.fork():  # which may use HIP only if its parent had not
+        if not os.fork():  # The child can use HIP only if its parent did not initialise it.
             try:
                 _gpu.device_count(_vendors.AMD)
             except _gpu.DriverError as error:
@@ -80,6 +80,6 @@ def test_host_io_works_beside_it_and_does_not_initialise_it(library, path):
     ]
 
 
-def test_the_doctor_tells_the_same(library, tmp_path):
+def test_the_doctor_reports_that_there_is_no_device(library, tmp_path):
     status, output, _ = commands.run("doctor", "--json", cwd=tmp_path, environment=library[1])
     assert status == 0 and "hipErrorNoDevice" in json.loads(output)["rocm"]["why_unusable"]

@@ -2,7 +2,7 @@
 
 import asyncio
 import sys
-from types import SimpleNamespace as Space
+from types import SimpleNamespace
 
 import pytest
 
@@ -19,7 +19,7 @@ SIZE = 64 * KiB
 
 @pytest.mark.parametrize("how", ["stream", "event", "declared", "cupy", "torch", "torch's stream"])
 @pytest.mark.parametrize("index", [0, 1])
-async def test_a_read_lands_after_earlier_work(request, ctx, path, content, how, index):
+async def test_a_read_follows_earlier_work(request, ctx, path, content, how, index):
     out, other = AmdArray(blank(SIZE), index), AmdArray(blank(SIZE), index)
     with Stream(index) as stream:
         stream.hold()
@@ -130,12 +130,14 @@ async def test_each_vendor_s_buffer_follows_its_own_framework(
     ctx, path, content, torch, monkeypatch
 ):
     outs = AmdArray(blank(SIZE)), gpu.GpuArray(blank(SIZE))
-    with Stream() as amds, gpu.Stream() as nvidias:
-        current = Space(ptr=nvidias.handle.value)
-        cuda = Space(runtime=Space(is_hip=False), get_current_stream=lambda _: current)
-        monkeypatch.setitem(sys.modules, "cupy", Space(cuda=cuda))
-        torch.streams[0] = amds.handle.value
-        for held, waiting, free in ((amds, *outs), (nvidias, *outs[::-1])):
+    with Stream() as amd_stream, gpu.Stream() as nvidia_stream:
+        current = SimpleNamespace(ptr=nvidia_stream.handle.value)
+        cuda = SimpleNamespace(
+            runtime=SimpleNamespace(is_hip=False), get_current_stream=lambda _: current
+        )
+        monkeypatch.setitem(sys.modules, "cupy", SimpleNamespace(cuda=cuda))
+        torch.streams[0] = amd_stream.handle.value
+        for held, waiting, free in ((amd_stream, *outs), (nvidia_stream, *outs[::-1])):
             held.hold()
             request = ctx.read(path, waiting)
             await ctx.read(path, free)

@@ -7,10 +7,8 @@ import numpy as np
 import pytest
 
 import gpuio
-from gpuio.device import _gpu
-from gpuio.device._pattern import Patterned
-from gpuio.device._vendors import AMD
-from tests.device.rocm import amd, builds
+from gpuio.device import AMD, PatternBuffer, _gpu
+from tests.device.rocm import amd, frameworks
 from tests.device.rocm.amd import AmdArray, OnlyDLPack, fetch, pinned
 from tests.gpu import GpuArray
 from tests.support import KiB, MiB, blank, noise, same
@@ -22,7 +20,7 @@ pytestmark = pytest.mark.usefixtures("hip")
     "put",
     [
         AmdArray,
-        builds.Tensor,
+        frameworks.Tensor,
         pinned,
         bytearray,
         lambda content: OnlyDLPack(AmdArray(content, device=1)),
@@ -37,7 +35,7 @@ async def test_any_buffer_can_be_filled_and_written(ctx, path, content, put, nby
     assert same(fetch(buffer), content[5:][:nbytes]) and same(path.read_bytes(), fetch(buffer))
 
 
-def test_each_kind_of_memory_is_told_from_the_others():
+def test_locate_distinguishes_each_kind_of_memory():
     plain, locked, managed = blank(9), pinned(blank(9)), amd.ManagedArray(blank(9))
     on_gpu = AmdArray(plain, device=1)
     assert _gpu.locate(plain.ctypes.data) == (-1, -1)
@@ -73,7 +71,7 @@ async def test_scattered_pieces_take_a_copy_each(ctx, path, content, hip):
     assert same(out.get()[::-1].copy(), content[: 600 * 999].reshape(600, -1)[:, :64].copy())
 
 
-async def test_neighbours_from_separate_allocations_come_right(ctx, path, content, hip):
+async def test_adjacent_buffers_from_separate_allocations_are_filled(ctx, path, content, hip):
     hip.packs = 1
     buffers = [AmdArray(blank(64 * KiB)) for _ in range(8)]
     await ctx.read_many(path, buffers, np.arange(8) << 16)
@@ -90,7 +88,7 @@ async def test_the_page_cache_is_never_pinned_in_place(tmp_path, monkeypatch, hi
 
 
 @pytest.mark.parametrize("engine", ["auto", "kvikio"])
-async def test_kvikio_is_passed_over_where_gds_works_and_the_route_says_why(
+async def test_kvikio_is_not_used_even_where_gds_works_and_the_route_says_why(
     gds, path, content, engine
 ):
     async with gpuio.Context(engine=engine) as ctx:
@@ -101,7 +99,7 @@ async def test_kvikio_is_passed_over_where_gds_works_and_the_route_says_why(
     assert same(out.get(), content[:MiB]) and not gds.reads
 
 
-async def test_so_is_ucx(ctx, remote, path, content):
+async def test_ucx_is_not_used_and_the_route_says_why(ctx, remote, path, content):
     await (request := ctx.read(f"{remote}/{path.name}?via=ucx", out := AmdArray(blank(MiB))))
     assert request.route.engine == "tcp" and "AMD GPU" in request.route.reason
     assert same(out.get(), content[:MiB])
@@ -143,7 +141,7 @@ async def test_closing_gives_everything_back_and_the_next_context_takes_its_stre
 
 
 def test_the_host_makes_and_compares_the_pattern():
-    memory = Patterned(3 * MiB + 5, AMD + 1)
+    memory = PatternBuffer(3 * MiB + 5, AMD + 1)
     memory.fill()
     assert memory.mismatch() is None
     memory.fill(inverted=True)

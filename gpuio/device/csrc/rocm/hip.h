@@ -1,5 +1,6 @@
-/* As much of HIP's ABI as gpuio uses, so that building needs no ROCm. It is the same in ROCm 5, 6
- * and 7, but for HIP_HOST_MEMORY. tests/device/rocm/abi.cpp holds it to the real headers. */
+/* The part of HIP's ABI that gpuio uses, declared here so that building needs no ROCm. It is the
+ * same in ROCm 5, 6 and 7, except for HIP_HOST_MEMORY. tests/device/rocm/abi.cpp checks it against
+ * the real headers. */
 #pragma once
 
 #include <stddef.h>
@@ -17,16 +18,17 @@ typedef struct {
 enum {
     HIP_OLDEST_MAJOR = 5,
     HIP_NEWEST_MAJOR = 7,
-    HIP_MAJOR_UNIT = 10000000, /* in the runtime's version */
+    /* The runtime's version number counts its major and minor parts in these units. */
+    HIP_MAJOR_UNIT = 10000000,
     HIP_MINOR_UNIT = 100000,
     HIP_ERROR_NOT_SUPPORTED = 801,
     HIP_MEMCPY_DEFAULT = 4,
     HIP_CONCURRENT_MANAGED_ACCESS = 9,
-    HSA_VERSION_ATTRIBUTE = 0, /* of the runtime beneath HIP */
+    HSA_VERSION_ATTRIBUTE = 0, /* HSA is the runtime beneath HIP. */
     HSA_NOT_INITIALIZED = 0x100B,
 };
 
-/* The type of pinned memory. ROCm 6 gave its number to memory that HIP does not know. */
+/* The memory type of pinned memory. From ROCm 6 on, 0 means memory that HIP does not know. */
 #define HIP_HOST_MEMORY(major) ((major) < 6 ? 0 : 1)
 
 /* X(name without "hip", parameters). Each returns a hipError_t. */
@@ -71,7 +73,8 @@ typedef struct {
     HIP_FUNCTIONS(X)
 #undef X
     const char *(*GetErrorName)(int);
-    int (*ThreadExchangeStreamCaptureMode)(int *); /* NULL in a HIP too old to have the modes */
+    /* This is NULL in a HIP that is too old to have capture modes. */
+    int (*ThreadExchangeStreamCaptureMode)(int *);
     int version;
 } Hip;
 

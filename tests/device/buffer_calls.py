@@ -46,7 +46,7 @@ async def _expose(ctx, folder, buffer):
     ctx.expose(REGION, buffer)
 
 
-FILLING = {
+WRITING_CALLS = {
     "read": lambda ctx, folder, buffer: ctx.read(_file(folder), buffer),
     "handle": _read_by_handle,
     "read_many": lambda ctx, folder, buffer: ctx.read_many(_file(folder), [buffer], [0]),
@@ -54,7 +54,8 @@ FILLING = {
     "load": _load,
     "fetch": _fetch,
 }
-READING = {
+"""These calls write to the buffer."""
+READING_CALLS = {
     "write": lambda ctx, folder, buffer: ctx.write(folder / "out", buffer),
     "write_many": lambda ctx, folder, buffer: ctx.write_many(_file(folder), [buffer], [0]),
     "save": lambda ctx, folder, buffer: ctx.save(folder / "x.safetensors", {"x": buffer}),
@@ -63,4 +64,5 @@ READING = {
     "key": _fetch_by_key,
     "expose": _expose,
 }
-ENTRIES = FILLING | READING
+"""These calls only read it."""
+CALLS = WRITING_CALLS | READING_CALLS

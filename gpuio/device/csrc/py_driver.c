@@ -1,38 +1,39 @@
-/* The driver's slow, one-off calls, for Python. _cuda.pyi documents them. */
-#include "calls.h"
+/* Python bindings of the driver's slow, infrequent calls. _gpu.pyi documents them. */
+#include "py_driver.h"
 
 #include "capture.h"
 #include "numa.h"
-#include "rocm/library.h"
+#include "rocm/hip_loader.h"
 #include "threads.h"
 
-enum { SPIN_NS = 200000, NAP_NS = 20000, SIGNALS_EVERY_NS = 50000000 };
+enum { SPIN_NS = 200000, POLL_NS = 20000, SIGNAL_CHECK_NS = 50000000 };
 
 static PyObject *driver_error;
 
-static bool need_rocm(void) {
+static bool require_rocm(void) {
     if (!rocm_is_ready && rocm_load()) WITHOUT_GIL(rocm_start());
-    if (!rocm_is_ready) PyErr_SetString(PyExc_ImportError, rocm_refusal());
+    if (!rocm_is_ready) PyErr_SetString(PyExc_ImportError, rocm_error());
     return rocm_is_ready;
 }
 
-bool need_driver(int device) {
-    if (device >= FIRST_AMD) return need_rocm();
+bool require_driver(int device) {
+    if (device >= FIRST_AMD) return require_rocm();
     if (driver_load()) return true;
-    PyErr_SetString(PyExc_ImportError, driver_is_lost
+    PyErr_SetString(PyExc_ImportError, driver_lost_to_fork
                                            ? "CUDA was initialised before this process was forked"
                                            : "libcuda.so.1 cannot be loaded");
     return false;
 }
 
-/* Also declares the first argument, `device`, and its driver, `gpu`. */
+/* Parses the arguments and loads the driver. It declares `device`, which is the first argument, and
+ * `gpu`, which is that device's driver. */
 #define PARSE(format, ...)                                                                        \
     int device = 0;                                                                               \
-    if (!PyArg_ParseTuple(args, format, &device, ##__VA_ARGS__) || !need_driver(device))          \
+    if (!PyArg_ParseTuple(args, format, &device, ##__VA_ARGS__) || !require_driver(device))       \
         return NULL;                                                                              \
     const Driver *gpu = driver_of(device)
 
-PyObject *unless(int status, PyObject *result) {
+PyObject *result_or_raise(int status, PyObject *result) {
     if (!status) return result;
     Py_XDECREF(result);
     PyObject *argument = PyLong_FromLong(-status);
@@ -48,7 +49,7 @@ static PyObject *device_count(PyObject *Py_UNUSED(module), PyObject *args) {
     PARSE("i");
     WITHOUT_GIL(status = gpu->Init(0));
     if (!status) status = gpu->DeviceGetCount(&count);
-    return unless(status, PyLong_FromLong(count));
+    return result_or_raise(status, PyLong_FromLong(count));
 }
 
 static PyObject *current_device(PyObject *Py_UNUSED(module), PyObject *args) {
@@ -65,14 +66,14 @@ static PyObject *bus_id(PyObject *Py_UNUSED(module), PyObject *args) {
     char id[32] = "";
     PARSE("i");
     int status = gpu->DeviceGetPCIBusId(id, sizeof id, device);
-    return unless(status, PyUnicode_FromString(id));
+    return result_or_raise(status, PyUnicode_FromString(id));
 }
 
 static PyObject *driver_version(PyObject *Py_UNUSED(module), PyObject *args) {
     int version = 0;
     PARSE("|i");
     int status = gpu->DriverGetVersion(&version);
-    return unless(status, PyLong_FromLong(version));
+    return result_or_raise(status, PyLong_FromLong(version));
 }
 
 static PyObject *describe(PyObject *Py_UNUSED(module), PyObject *args) {
@@ -81,24 +82,25 @@ static PyObject *describe(PyObject *Py_UNUSED(module), PyObject *args) {
     PARSE("i");
     int status = gpu->DeviceGetName(name, sizeof name - 1, device);
     if (!status) status = gpu->DeviceTotalMem(&bytes, device);
-    return unless(status, Py_BuildValue("sn", name, (Py_ssize_t)bytes));
+    return result_or_raise(status, Py_BuildValue("sn", name, (Py_ssize_t)bytes));
 }
 
 static PyObject *can_reach_peer(PyObject *Py_UNUSED(module), PyObject *args) {
-    int other, can = 0;
+    int other, can_access = 0;
     PARSE("ii", &other);
-    int status = gpu->DeviceCanAccessPeer(&can, device, other);
-    return unless(status, PyBool_FromLong(can));
+    int status = gpu->DeviceCanAccessPeer(&can_access, device, other);
+    return result_or_raise(status, PyBool_FromLong(can_access));
 }
 
 static int new_stream(const Driver *gpu, CUstream *stream) {
     return gpu->StreamCreateWithPriority(stream, CU_STREAM_NON_BLOCKING, 0);
 }
 
+/* Waits for a stream from `new_stream` and destroys it. Returns `status`, or else the wait's. */
 static int finish_stream(const Driver *gpu, CUstream stream, int status) {
-    int ended = driver_drain(gpu, stream);
+    int drain_status = driver_drain(gpu, stream);
     gpu->StreamDestroy(stream);
-    return status ? status : ended;
+    return status ? status : drain_status;
 }
 
 static PyObject *create_stream(PyObject *Py_UNUSED(module), PyObject *args) {
@@ -106,7 +108,7 @@ static PyObject *create_stream(PyObject *Py_UNUSED(module), PyObject *args) {
     CUstream stream = NULL;
     PARSE("i");
     ON_DEVICE(device, new_stream(gpu, &stream));
-    return unless(status, PyLong_FromVoidPtr(stream));
+    return result_or_raise(status, PyLong_FromVoidPtr(stream));
 }
 
 static int copy_and_wait(const Driver *gpu, CUdeviceptr address, void *host, size_t bytes,
@@ -124,7 +126,7 @@ static PyObject *copy(PyObject *Py_UNUSED(module), PyObject *args) {
     Py_ssize_t bytes;
     PARSE("iKKnp", &address, &host, &bytes, &to_gpu);
     ON_DEVICE(device, copy_and_wait(gpu, address, (void *)host, bytes, to_gpu));
-    return unless(status, NONE);
+    return result_or_raise(status, NONE);
 }
 
 static int find_kernel(const Driver *gpu, const char *ptx, const char *name, CUfunction *kernel) {
@@ -139,7 +141,7 @@ static PyObject *load_kernel(PyObject *Py_UNUSED(module), PyObject *args) {
     CUfunction kernel = NULL;
     PARSE("iys", &ptx, &name);
     ON_DEVICE(device, find_kernel(gpu, ptx, name, &kernel));
-    return unless(status, PyLong_FromVoidPtr(kernel));
+    return result_or_raise(status, PyLong_FromVoidPtr(kernel));
 }
 
 static int launch_and_wait(const Driver *gpu, CUfunction kernel, unsigned blocks, unsigned threads,
@@ -159,7 +161,7 @@ static PyObject *run_kernel(PyObject *Py_UNUSED(module), PyObject *args) {
     Py_ssize_t bytes;
     PARSE("iKIIy#", &kernel, &blocks, &threads, &argument, &bytes);
     ON_DEVICE(device, launch_and_wait(gpu, (CUfunction)kernel, blocks, threads, argument));
-    return unless(status, NONE);
+    return result_or_raise(status, NONE);
 }
 
 static int pin_for_all(const Driver *gpu, void *memory, size_t bytes, CUdeviceptr *on_gpu) {
@@ -177,7 +179,7 @@ static PyObject *pin(PyObject *Py_UNUSED(module), PyObject *args) {
     CUdeviceptr on_gpu = 0;
     PARSE("iKn", &address, &bytes);
     ON_DEVICE(device, pin_for_all(gpu, (void *)address, bytes, &on_gpu));
-    return unless(status, PyLong_FromUnsignedLongLong(on_gpu));
+    return result_or_raise(status, PyLong_FromUnsignedLongLong(on_gpu));
 }
 
 static PyObject *pinned_at(PyObject *Py_UNUSED(module), PyObject *args) {
@@ -186,7 +188,7 @@ static PyObject *pinned_at(PyObject *Py_UNUSED(module), PyObject *args) {
     CUdeviceptr on_gpu = 0;
     PARSE("iK", &address);
     ON_DEVICE(device, gpu->MemHostGetDevicePointer(&on_gpu, (void *)address, 0));
-    return unless(status, PyLong_FromUnsignedLongLong(on_gpu));
+    return result_or_raise(status, PyLong_FromUnsignedLongLong(on_gpu));
 }
 
 static PyObject *unpin(PyObject *Py_UNUSED(module), PyObject *args) {
@@ -194,7 +196,7 @@ static PyObject *unpin(PyObject *Py_UNUSED(module), PyObject *args) {
     Address address;
     PARSE("iK", &address);
     ON_DEVICE(device, gpu->MemHostUnregister((void *)address));
-    return unless(status, NONE);
+    return result_or_raise(status, NONE);
 }
 
 static PyObject *allocate_on(PyObject *Py_UNUSED(module), PyObject *args) {
@@ -203,7 +205,7 @@ static PyObject *allocate_on(PyObject *Py_UNUSED(module), PyObject *args) {
     CUdeviceptr address = 0;
     PARSE("in", &bytes);
     ON_DEVICE(device, gpu->MemAlloc(&address, bytes));
-    return unless(status, PyLong_FromUnsignedLongLong(address));
+    return result_or_raise(status, PyLong_FromUnsignedLongLong(address));
 }
 
 static PyObject *allocate_managed(PyObject *Py_UNUSED(module), PyObject *args) {
@@ -213,7 +215,7 @@ static PyObject *allocate_managed(PyObject *Py_UNUSED(module), PyObject *args) {
     PARSE("in", &bytes);
     int status = gpu->DeviceGetAttribute(&concurrent, CU_DEVICE_CONCURRENT_MANAGED_ACCESS, device);
     if (concurrent) ON_DEVICE(device, gpu->MemAllocManaged(&address, bytes, CU_MEM_ATTACH_GLOBAL));
-    return unless(status, PyLong_FromUnsignedLongLong(address));
+    return result_or_raise(status, PyLong_FromUnsignedLongLong(address));
 }
 
 static PyObject *free_on_gpu(PyObject *Py_UNUSED(module), PyObject *args) {
@@ -221,7 +223,7 @@ static PyObject *free_on_gpu(PyObject *Py_UNUSED(module), PyObject *args) {
     Address address;
     PARSE("iK", &address);
     ON_DEVICE(device, gpu->MemFree(address));
-    return unless(status, NONE);
+    return result_or_raise(status, NONE);
 }
 
 static PyObject *advise_access(PyObject *Py_UNUSED(module), PyObject *args) {
@@ -230,7 +232,7 @@ static PyObject *advise_access(PyObject *Py_UNUSED(module), PyObject *args) {
     Py_ssize_t bytes;
     PARSE("iKn", &address, &bytes);
     ON_DEVICE(device, gpu->MemAdvise(address, bytes, CU_MEM_ADVISE_SET_ACCESSED_BY, device));
-    return unless(status, NONE);
+    return result_or_raise(status, NONE);
 }
 
 static int prefetch_and_wait(const Driver *gpu, CUdeviceptr address, size_t bytes, int to) {
@@ -246,21 +248,23 @@ static PyObject *prefetch(PyObject *Py_UNUSED(module), PyObject *args) {
     Py_ssize_t bytes;
     PARSE("iKni", &address, &bytes, &to);
     ON_DEVICE(device, prefetch_and_wait(gpu, address, bytes, to));
-    return unless(status, NONE);
+    return result_or_raise(status, NONE);
 }
 
 static PyObject *enable_peer(PyObject *Py_UNUSED(module), PyObject *args) {
-    int other, can = 0;
-    CUcontext theirs = NULL;
+    int other, can_access = 0;
+    CUcontext other_context = NULL;
     PARSE("ii", &other);
-    int status = gpu->DeviceCanAccessPeer(&can, device, other);
-    if (can) ON_DEVICE(other, gpu->CtxGetCurrent(&theirs));
-    if (can && !status) ON_DEVICE(device, gpu->CtxEnablePeerAccess(theirs, 0));
-    return PyBool_FromLong(can && (!status || status == CUDA_ERROR_PEER_ACCESS_ALREADY_ENABLED));
+    int status = gpu->DeviceCanAccessPeer(&can_access, device, other);
+    if (can_access) ON_DEVICE(other, gpu->CtxGetCurrent(&other_context));
+    if (can_access && !status) ON_DEVICE(device, gpu->CtxEnablePeerAccess(other_context, 0));
+    return PyBool_FromLong(can_access &&
+                           (!status || status == CUDA_ERROR_PEER_ACCESS_ALREADY_ENABLED));
 }
 
-/* Returns 0 if the current context's GPU may read and write all of another's memory in this range.
- * Peer access covers only cuMemAlloc's memory. Access to the rest is granted mapping by mapping. */
+/* Returns 0 if the current context's GPU may read and write this whole range of another GPU's
+ * memory. Peer access covers only memory from cuMemAlloc. Access to other memory is granted for
+ * each mapping. */
 static int check_access(CUdeviceptr address, CUdeviceptr end) {
     CUdeviceptr start;
     size_t bytes;
@@ -270,7 +274,8 @@ static int check_access(CUdeviceptr address, CUdeviceptr end) {
         int status = cu.PointerGetAttributes(1, &wanted, &(void *){&flags}, address);
         if (!status) status = cu.MemGetAddressRange(&start, &bytes, address);
         if (status) return status;
-        if (flags != CU_ACCESS_READ_WRITE || start + bytes <= address) return CUDA_ERROR_INVALID_VALUE;
+        if (flags != CU_ACCESS_READ_WRITE || start + bytes <= address)
+            return CUDA_ERROR_INVALID_VALUE;
     }
     return 0;
 }
@@ -284,7 +289,7 @@ static PyObject *peer_can_access(PyObject *Py_UNUSED(module), PyObject *args) {
     return PyBool_FromLong(!status);
 }
 
-static int mark_if_busy(const Driver *gpu, CUstream stream, CUevent *event) {
+static int record_if_busy(const Driver *gpu, CUstream stream, CUevent *event) {
     int status = query_unless_captured(gpu, stream);
     if (status != CUDA_ERROR_NOT_READY) return status;
     status = gpu->EventCreate(event, CU_EVENT_DISABLE_TIMING);
@@ -292,16 +297,16 @@ static int mark_if_busy(const Driver *gpu, CUstream stream, CUevent *event) {
     return status;
 }
 
-static PyObject *mark(PyObject *Py_UNUSED(module), PyObject *args) {
+static PyObject *record_event(PyObject *Py_UNUSED(module), PyObject *args) {
     int status;
     Address stream;
     CUevent event = NULL;
     PARSE("iK", &stream);
-    ON_DEVICE(device, mark_if_busy(gpu, (CUstream)stream, &event));
-    return unless(status, PyLong_FromVoidPtr(event));
+    ON_DEVICE(device, record_if_busy(gpu, (CUstream)stream, &event));
+    return result_or_raise(status, PyLong_FromVoidPtr(event));
 }
 
-static int mark_context(const Driver *gpu, CUevent *event) {
+static int record_on_context(const Driver *gpu, CUevent *event) {
     CUcontext context;
     int status = gpu->CtxGetCurrent(&context);
     if (!status) status = gpu->EventCreate(event, CU_EVENT_DISABLE_TIMING);
@@ -309,34 +314,35 @@ static int mark_context(const Driver *gpu, CUevent *event) {
     return status;
 }
 
-static PyObject *mark_all(PyObject *Py_UNUSED(module), PyObject *args) {
+static PyObject *record_context_event(PyObject *Py_UNUSED(module), PyObject *args) {
     int status = 0;
     CUevent event = NULL;
     PARSE("i");
-    if (gpu->CtxRecordEvent) ON_DEVICE(device, mark_context(gpu, &event));
-    return unless(status, PyLong_FromVoidPtr(event));
+    if (gpu->CtxRecordEvent) ON_DEVICE(device, record_on_context(gpu, &event));
+    return result_or_raise(status, PyLong_FromVoidPtr(event));
 }
 
-static PyObject *has_passed(PyObject *Py_UNUSED(module), PyObject *args) {
+static PyObject *poll_event(PyObject *Py_UNUSED(module), PyObject *args) {
     Address event;
     PARSE("iK", &event);
-    ThreadState callers;
-    int status = driver_push(device, &callers);
+    SavedThreadState saved;
+    int status = driver_push(device, &saved);
     if (!status) status = gpu->EventQuery((CUevent)event);
     bool passed = !status || driver_is_fatal(status);
     if (passed) gpu->EventDestroy((CUevent)event);
-    driver_pop(&callers);
+    driver_pop(&saved);
     return PyBool_FromLong(passed);
 }
 
-/* It spins at first, since a sleep outlasts most kernels that one waits for. */
-static int poll_a_while(const Driver *gpu, CUevent event) {
-    for (uint64_t began = now_ns();;) {
+/* Polls an event until it has passed, or until it is time to check for signals. It spins at first,
+ * because even a short sleep outlasts most of the kernels that are waited for. */
+static int poll_until_signal_check(const Driver *gpu, CUevent event) {
+    for (uint64_t start_ns = now_ns();;) {
         int status = gpu->EventQuery(event);
-        uint64_t waited_ns = now_ns() - began;
-        if (status != CUDA_ERROR_NOT_READY || waited_ns > SIGNALS_EVERY_NS) return status;
+        uint64_t waited_ns = now_ns() - start_ns;
+        if (status != CUDA_ERROR_NOT_READY || waited_ns > SIGNAL_CHECK_NS) return status;
         if (waited_ns < SPIN_NS) spin_briefly();
-        else nap(NAP_NS);
+        else nap(POLL_NS);
     }
 }
 
@@ -345,19 +351,19 @@ static PyObject *wait_for(PyObject *Py_UNUSED(module), PyObject *args) {
     Address handle;
     PARSE("iKp", &handle, &is_event);
     CUevent event = is_event ? (CUevent)handle : NULL;
-    if (!is_event) ON_DEVICE(device, mark_if_busy(gpu, (CUstream)handle, &event));
-    if (status || !event) return unless(status, NONE);
-    do ON_DEVICE(device, poll_a_while(gpu, event));
+    if (!is_event) ON_DEVICE(device, record_if_busy(gpu, (CUstream)handle, &event));
+    if (status || !event) return result_or_raise(status, NONE);
+    do ON_DEVICE(device, poll_until_signal_check(gpu, event));
     while (status == CUDA_ERROR_NOT_READY && !PyErr_CheckSignals());
     if (!is_event) gpu->EventDestroy(event);
-    return status == CUDA_ERROR_NOT_READY ? NULL : unless(status, NONE);
+    return status == CUDA_ERROR_NOT_READY ? NULL : result_or_raise(status, NONE);
 }
 
 static PyObject *synchronize(PyObject *Py_UNUSED(module), PyObject *args) {
     int status;
     PARSE("i");
     ON_DEVICE(device, gpu->CtxSynchronize());
-    return unless(status, NONE);
+    return result_or_raise(status, NONE);
 }
 
 static PyObject *is_fatal(PyObject *Py_UNUSED(module), PyObject *args) {
@@ -370,7 +376,7 @@ static PyObject *bind_to_node(PyObject *Py_UNUSED(module), PyObject *args) {
     Py_ssize_t bytes;
     int node;
     if (!PyArg_ParseTuple(args, "Kni", &address, &bytes, &node)) return NULL;
-    return PyLong_FromLong(place_on_node((void *)address, bytes, node, NODE_ONLY));
+    return PyLong_FromLong(set_numa_policy((void *)address, bytes, node, NODE_ONLY));
 }
 
 static PyMethodDef functions[] = {
@@ -395,16 +401,16 @@ static PyMethodDef functions[] = {
     METHOD("peer_can_access", peer_can_access, METH_VARARGS),
     METHOD("create_stream", create_stream, METH_VARARGS),
     METHOD("is_fatal", is_fatal, METH_VARARGS),
-    METHOD("mark", mark, METH_VARARGS),
-    METHOD("mark_all", mark_all, METH_VARARGS),
-    METHOD("has_passed", has_passed, METH_VARARGS),
+    METHOD("record_event", record_event, METH_VARARGS),
+    METHOD("record_context_event", record_context_event, METH_VARARGS),
+    METHOD("poll_event", poll_event, METH_VARARGS),
     METHOD("wait_for", wait_for, METH_VARARGS),
     METHOD("synchronize", synchronize, METH_VARARGS),
     METHOD("bind_to_node", bind_to_node, METH_VARARGS),
     {0},
 };
 
-bool add_calls(PyObject *module) {
+bool add_driver_functions(PyObject *module) {
     driver_error = PyErr_NewException("gpuio.device._gpu.DriverError", NULL, NULL);
     return driver_error && !PyModule_AddObjectRef(module, "DriverError", driver_error) &&
            !PyModule_AddFunctions(module, functions);

@@ -1,5 +1,5 @@
 #define _GNU_SOURCE
-#include "library.h"
+#include "hip_loader.h"
 
 #include <dlfcn.h>
 #include <errno.h>
@@ -14,7 +14,7 @@
 #include "hip.h"
 
 #define LIBRARY "libamdhip64.so"
-#define REFUSE(...) (void)snprintf(refusal, sizeof refusal, __VA_ARGS__)
+#define SET_ERROR(...) (void)snprintf(error_text, sizeof error_text, __VA_ARGS__)
 
 Hip hip;
 bool rocm_is_expected;
@@ -23,13 +23,13 @@ atomic_bool rocm_is_ready;
 static void *library;
 static int (*hsa_system_get_info)(int, void *);
 static atomic_bool was_called;
-static bool was_initialised_at_fork, is_lost;
-static char refusal[512];
+static bool was_initialised_at_fork, lost_to_fork;
+static char error_text[512];
 
-static bool adopt(const char *path, int dlopen_flags) {
+static bool open_library(const char *path, int dlopen_flags) {
     if (!(library = dlopen(path, RTLD_NOW | dlopen_flags))) return false;
     *(void **)&hsa_system_get_info = dlsym(library, "hsa_system_get_info");
-    *refusal = 0;
+    *error_text = 0;
     return true;
 }
 
@@ -39,25 +39,28 @@ static int copy_path_if_hip(struct dl_phdr_info *info, size_t size, void *path) 
            snprintf(path, PATH_MAX, "%s", info->dlpi_name);
 }
 
-/* By its path, since PyTorch brings a copy of its own, and a second would know none of its memory. */
+/* The loaded library is opened by its full path, because PyTorch brings its own copy of HIP. A
+ * second copy would know none of PyTorch's memory. */
 bool rocm_find(void) {
     static unsigned long long loads_seen;
     char path[PATH_MAX];
-    return library || (has_loaded_more(&loads_seen) && dl_iterate_phdr(copy_path_if_hip, path) &&
-                       adopt(path, RTLD_NOLOAD));
+    return library || (libraries_have_changed(&loads_seen) &&
+                       dl_iterate_phdr(copy_path_if_hip, path) && open_library(path, RTLD_NOLOAD));
 }
 
-/* Whether there is one. If that cannot be loaded, no other may silently take its place. */
+/* Tries to load HIP from a ROCm folder, or with "" from the library path. Returns whether a HIP
+ * exists there, even if it cannot be loaded, so that no other silently takes a broken one's
+ * place. */
 static bool load_from(const char *root) {
-    /* The last is any other version, which is then refused by its name. */
+    /* The last suffix finds any other version, so that the error can name that version. */
     static const char *const suffixes[] = {".7", ".6", ".5", ""};
     for (size_t i = 0; i < sizeof suffixes / sizeof *suffixes; i++) {
         char path[PATH_MAX];
         snprintf(path, sizeof path, "%s%s" LIBRARY "%s", root, *root ? "/lib/" : "", suffixes[i]);
-        if (adopt(path, 0)) return true;
+        if (open_library(path, 0)) return true;
         const char *error = dlerror();
         if (strncmp(error, path, strlen(path)) || !strstr(error, strerror(ENOENT))) {
-            REFUSE("HIP cannot be loaded (%.400s): repair the installation of ROCm", error);
+            SET_ERROR("HIP cannot be loaded (%.400s): repair the installation of ROCm", error);
             return true;
         }
     }
@@ -65,11 +68,12 @@ static bool load_from(const char *root) {
 }
 
 bool rocm_load(void) {
-    if (is_lost) return false;
-    const char *named = getenv("ROCM_PATH");
-    if (!rocm_find() && !(named && load_from(named)) && !load_from("") && !load_from("/opt/rocm"))
-        REFUSE("there is no HIP runtime (" LIBRARY "): install ROCm's hip-runtime-amd, or import a "
-               "ROCm build of PyTorch first");
+    if (lost_to_fork) return false;
+    const char *rocm_path = getenv("ROCM_PATH");
+    if (!rocm_find() && !(rocm_path && load_from(rocm_path)) && !load_from("") &&
+        !load_from("/opt/rocm"))
+        SET_ERROR("there is no HIP runtime (" LIBRARY "): install ROCm's hip-runtime-amd, "
+                  "or import a ROCm build of PyTorch first");
     return library;
 }
 
@@ -80,15 +84,17 @@ static void fill_table(void) {
     HIP_FUNCTIONS(X)
     X(GetErrorName, )
 #undef X
-    *(void **)&hip.ThreadExchangeStreamCaptureMode = dlsym(library, "hipThreadExchangeStreamCaptureMode");
+    *(void **)&hip.ThreadExchangeStreamCaptureMode =
+        dlsym(library, "hipThreadExchangeStreamCaptureMode");
     was_called = true;
     int status = hip.RuntimeGetVersion ? hip.RuntimeGetVersion(&hip.version) : 0;
     int major = hip.version / HIP_MAJOR_UNIT, minor = hip.version % HIP_MAJOR_UNIT / HIP_MINOR_UNIT;
     if (hip.version && (major < HIP_OLDEST_MAJOR || major > HIP_NEWEST_MAJOR))
-        REFUSE("gpuio does not know the ABI of HIP %d.%d: install ROCm with HIP %d to %d", major,
+        SET_ERROR("gpuio does not know the ABI of HIP %d.%d: install ROCm with HIP %d to %d", major,
                minor, HIP_OLDEST_MAJOR, HIP_NEWEST_MAJOR);
-    else if (missing) REFUSE("this " LIBRARY " lacks %s: install ROCm's hip-runtime-amd", missing);
-    else if (status) REFUSE("HIP reports %s", hip.GetErrorName(status));
+    else if (missing)
+        SET_ERROR("this " LIBRARY " lacks %s: install ROCm's hip-runtime-amd", missing);
+    else if (status) SET_ERROR("HIP reports %s", hip.GetErrorName(status));
     else rocm_is_ready = true;
 }
 
@@ -97,8 +103,9 @@ void rocm_start(void) {
     pthread_once(&once, fill_table);
 }
 
-/* HIP cannot be asked, but the HSA runtime beneath it can. With none to ask, it is safer to
- * initialise HIP than to miss its streams. */
+/* Returns whether the process has initialised HIP. Asking HIP would initialise it, so this asks the
+ * HSA runtime beneath it. Without that runtime it returns true, because initialising HIP is safer
+ * than missing its streams. */
 static bool is_initialised(void) {
     uint16_t major;
     return was_called || !hsa_system_get_info ||
@@ -106,11 +113,11 @@ static bool is_initialised(void) {
 }
 
 bool rocm_attach(void) {
-    if (!rocm_is_ready && !is_lost && rocm_find() && is_initialised()) rocm_start();
+    if (!rocm_is_ready && !lost_to_fork && rocm_find() && is_initialised()) rocm_start();
     return rocm_is_ready;
 }
 
-const char *rocm_refusal(void) { return refusal; }
+const char *rocm_error(void) { return error_text; }
 
 void rocm_before_fork(void) {
     was_initialised_at_fork = rocm_is_expected && rocm_find() && is_initialised();
@@ -118,7 +125,7 @@ void rocm_before_fork(void) {
 
 void rocm_after_fork(void) {
     if (!was_initialised_at_fork) return;
-    is_lost = true;
+    lost_to_fork = true;
     rocm_is_ready = false;
-    REFUSE("HIP was initialised before this process was forked: start it with spawn");
+    SET_ERROR("HIP was initialised before this process was forked: start it with spawn");
 }

@@ -1,10 +1,11 @@
-"""As much of the ROCm builds of CuPy and PyTorch as gpuio touches.
+"""Stand-ins for the parts of the ROCm builds of CuPy and PyTorch that gpuio uses.
 
-They say "cuda", and count AMD's GPUs from 0. A test sets `streams`, the current one of each GPU.
+Like the real ones, they call AMD's GPUs "cuda" and number them from 0. A test sets `streams`, which
+holds the current stream of each GPU.
 """
 
 import types
-from types import SimpleNamespace as Space
+from types import SimpleNamespace
 
 import numpy as np
 
@@ -12,7 +13,7 @@ from tests.device.rocm import amd
 from tests.device.rocm.amd import AmdArray
 
 
-def _rubbish(shape, dtype):
+def _uninitialised(shape, dtype):
     return np.full(int(np.prod(shape)) * np.dtype(dtype).itemsize, 0xEE, np.uint8).view(dtype)
 
 
@@ -28,17 +29,19 @@ class Cupy(types.ModuleType):
     def __init__(self):
         super().__init__("cupy")
         self.streams = [0, 0]
-        self.cuda = Space(
-            runtime=Space(is_hip=True, getDevice=amd.current_device),
-            alloc=lambda nbytes: Space(held=(x := self.empty(nbytes, np.uint8)), ptr=x.base),
+        self.cuda = SimpleNamespace(
+            runtime=SimpleNamespace(is_hip=True, getDevice=amd.current_device),
+            alloc=lambda nbytes: SimpleNamespace(
+                held=(x := self.empty(nbytes, np.uint8)), ptr=x.base
+            ),
             UnownedMemory=lambda *given: given,
             MemoryPointer=lambda memory, _: memory,
             Device=amd.on_device,
-            get_current_stream=lambda index: Space(ptr=self.streams[index]),
+            get_current_stream=lambda index: SimpleNamespace(ptr=self.streams[index]),
         )
 
     def empty(self, shape, dtype):
-        array = AmdArray(_rubbish(shape, dtype), amd.current_device())
+        array = AmdArray(_uninitialised(shape, dtype), amd.current_device())
         array.model = array.model.reshape(shape)
         return array
 
@@ -55,7 +58,7 @@ class Tensor(AmdArray):
     is_cuda, is_cpu, layout = True, False, "torch.strided"
     is_nested = False
     is_conj = is_neg = is_contiguous = staticmethod(lambda: False)
-    is_inference = staticmethod(lambda: True)  # so that it needs no autograd
+    is_inference = staticmethod(lambda: True)  # Then gpuio does not call autograd.
 
     def detach(self):
         return self
@@ -78,8 +81,10 @@ class Tensor(AmdArray):
         return [step // self.model.itemsize for step in self._view_of(self.model).strides]
 
     def untyped_storage(self):
-        nbytes, device = self.model.nbytes, Space(type="cuda")
-        return Space(held=self, device=device, data_ptr=lambda: self.base, nbytes=lambda: nbytes)
+        nbytes, device = self.model.nbytes, SimpleNamespace(type="cuda")
+        return SimpleNamespace(
+            held=self, device=device, data_ptr=lambda: self.base, nbytes=lambda: nbytes
+        )
 
 
 class Torch(types.ModuleType):
@@ -88,22 +93,22 @@ class Torch(types.ModuleType):
     def __init__(self):
         super().__init__("torch")
         self.streams = [0, 0]
-        self.version = Space(hip="6.2.41133", cuda=None)
-        self._C = Space(_cuda_getCurrentRawStream=self.streams.__getitem__)
-        self.cuda = Space(
-            Stream=lambda index, priority: Space(cuda_stream=0),
+        self.version = SimpleNamespace(hip="6.2.41133", cuda=None)
+        self._C = SimpleNamespace(_cuda_getCurrentRawStream=self.streams.__getitem__)
+        self.cuda = SimpleNamespace(
+            Stream=lambda index, priority: SimpleNamespace(cuda_stream=0),
             is_available=lambda: True,
             is_initialized=lambda: True,
             current_device=amd.current_device,
-            current_stream=lambda index: Space(cuda_stream=self.streams[index]),
+            current_stream=lambda index: SimpleNamespace(cuda_stream=self.streams[index]),
         )
 
     def empty(self, shape, dtype, device):
         kind, index = device.split(":")
         assert kind == "cuda"
-        return Tensor(_rubbish(shape, dtype[:]).reshape(shape), int(index))
+        return Tensor(_uninitialised(shape, dtype[:]).reshape(shape), int(index))
 
     def stream_like(self, stream):
-        """Its own object for one of the tests' streams."""
-        kind = type("Stream", (Space,), {"__module__": "torch.cuda.streams"})
-        return kind(cuda_stream=stream.handle.value, device=Space(index=stream.device_id))
+        """Return a `torch.cuda.Stream` for one of the tests' streams."""
+        kind = type("Stream", (SimpleNamespace,), {"__module__": "torch.cuda.streams"})
+        return kind(cuda_stream=stream.handle.value, device=SimpleNamespace(index=stream.device_id))

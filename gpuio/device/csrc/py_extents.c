@@ -1,4 +1,4 @@
-#include "extents.h"
+#include "py_extents.h"
 
 #include "driver.h"
 
@@ -14,13 +14,13 @@ static Extent extent_of(const Py_buffer *view) {
     if (!view->len) return extent;
     extent.high += view->strides ? view->itemsize : view->len;
     for (int axis = 0; view->strides && axis < view->ndim; axis++) {
-        Py_ssize_t reach = (view->shape[axis] - 1) * view->strides[axis];
-        *(reach < 0 ? &extent.low : &extent.high) += reach;
+        Py_ssize_t distance = (view->shape[axis] - 1) * view->strides[axis];
+        *(distance < 0 ? &extent.low : &extent.high) += distance;
     }
     return extent;
 }
 
-static bool holds(PyObject *owner, const Py_buffer *view) {
+static bool contains(PyObject *owner, const Py_buffer *view) {
     Py_buffer all;
     if (PyObject_GetBuffer(owner, &all, PyBUF_STRIDES) < 0) return false;
     Extent outer = extent_of(&all), inner = extent_of(view);
@@ -28,13 +28,14 @@ static bool holds(PyObject *owner, const Py_buffer *view) {
     return outer.low <= inner.low && inner.high <= outer.high;
 }
 
-/* The end of the chain of arrays and memoryviews that begins at `view`, or NULL if in doubt.
- * Each of them keeps the next alive, so the reference is borrowed. */
+/* Follows the chain of arrays and memoryviews from `view`, and returns the object at its end, or
+ * NULL if in doubt. Each link keeps the next alive, so the reference is borrowed. */
 static PyObject *owner_of(PyObject *view) {
     for (;;) {
         bool is_array = PyObject_TypeCheck(view, ndarray);
         if (!is_array && !PyMemoryView_Check(view)) return view;
-        if (is_array && Py_TYPE(view) != ndarray) return NULL; /* its `base` could be anything */
+        /* A subclass could define `base` as anything. */
+        if (is_array && Py_TYPE(view) != ndarray) return NULL;
         PyObject *base = PyObject_GetAttr(view, is_array ? base_name : obj_name);
         Py_XDECREF(base);
         if (base == Py_None) return view;
@@ -42,14 +43,15 @@ static PyObject *owner_of(PyObject *view) {
     }
 }
 
-bool is_plainly_in_bounds(PyObject *exporter, const Py_buffer *view) {
+bool quick_bounds_check(PyObject *exporter, const Py_buffer *view) {
     PyObject *owner = owner_of(exporter);
     if (owner == exporter) return true;
-    /* NumPy checks each view that it makes of an opaque object's memory. Those of `as_strided`,
-     * whose owner has a base, and those of a tensor, whose storage may be gone, are not checked. */
+    /* NumPy itself checks each view that it makes of an opaque object's memory. There are two
+     * exceptions: a view from `as_strided`, whose owner has a base, and a view of a tensor, whose
+     * storage may have been freed. */
     if (owner && !PyObject_CheckBuffer(owner))
         return !PyObject_HasAttr(owner, base_name) && !PyObject_HasAttr(owner, storage_name);
-    if (owner && holds(owner, view)) return true;
+    if (owner && contains(owner, view)) return true;
     PyErr_Clear();
     return false;
 }

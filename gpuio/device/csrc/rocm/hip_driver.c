@@ -1,7 +1,8 @@
-/* The driver table for AMD's GPUs: CUDA's driver API, in terms of HIP's runtime API.
+/* The driver table for AMD's GPUs. It implements CUDA's driver API with HIP's runtime API.
  *
- * Devices come and go by gpuio's numbers. HIP has a current device in place of a context, so that
- * number stands for the context too. Flags and results that pass as they are have CUDA's values. */
+ * Its functions take and return gpuio's device numbers, which start at FIRST_AMD. HIP has a current
+ * device instead of a context, so the device's number also serves as its context. The flags and
+ * results that are passed through unchanged have the same values in HIP as in CUDA. */
 #include <pthread.h>
 #include <stdlib.h>
 
@@ -12,7 +13,8 @@
 #define CONTEXT_OF(device) ((CUcontext)(intptr_t)(device))
 #define DEVICE_OF(context) ((int)(intptr_t)(context))
 
-/* HIP keeps a thread's last error, and PyTorch would take ours for that of its next kernel. */
+/* Turns HIP's result into the table's. It also clears the thread's last error, which PyTorch would
+ * otherwise blame on its next kernel. */
 static int checked(int error) {
     if (error && hip.PeekAtLastError() == error) hip.GetLastError();
     return !error || error == CUDA_ERROR_NOT_READY ? error : error | FROM_HIP;
@@ -46,7 +48,9 @@ static int device_name(char *name, int size, int device) {
     return HIP(DeviceGetName, name, size, INDEX(device));
 }
 
-static int device_bytes(size_t *bytes, int device) { return HIP(DeviceTotalMem, bytes, INDEX(device)); }
+static int device_bytes(size_t *bytes, int device) {
+    return HIP(DeviceTotalMem, bytes, INDEX(device));
+}
 
 static int device_bus_id(char *id, int size, int device) {
     return HIP(DeviceGetPCIBusId, id, size, INDEX(device));
@@ -57,8 +61,8 @@ static int device_attribute(int *value, int attribute, int device) {
     return HIP(DeviceGetAttribute, value, HIP_CONCURRENT_MANAGED_ACCESS, INDEX(device));
 }
 
-static int can_access_peer(int *can, int device, int other) {
-    return HIP(DeviceCanAccessPeer, can, INDEX(device), INDEX(other));
+static int can_access_peer(int *can_access, int device, int other) {
+    return HIP(DeviceCanAccessPeer, can_access, INDEX(device), INDEX(other));
 }
 
 /* Contexts */
@@ -79,7 +83,7 @@ static int get_context(CUcontext *context) {
     return status ? status : context_of(context, device);
 }
 
-/* Setting a device also resets the thread's NUMA policy, so it is never set in vain. */
+/* Setting a device also resets the thread's NUMA policy, so it is set only if it changes. */
 static int set_context(CUcontext context) {
     CUcontext current = NULL;
     if (!context || (!get_context(&current) && current == context)) return 0;
@@ -99,51 +103,52 @@ static int enable_peer_access(CUcontext other, unsigned flags) {
 
 /* Memory */
 
-/* Registered memory has a second address for the GPUs, which the host cannot touch. That one
- * counts as a GPU's own memory, so that only HIP copies to and from it. */
+/* Registered memory has a second address for the GPUs, which the host cannot touch. That address is
+ * reported as device memory, so that only HIP copies to and from it. */
 static int memory_type(const HipPointer *found, void *address) {
     bool is_pinned = found->type == HIP_HOST_MEMORY(hip.version / HIP_MAJOR_UNIT);
     return is_pinned && found->host_pointer == address ? CU_MEMORY_HOST : CU_MEMORY_DEVICE;
 }
 
-/* Memory that HIP does not know is an error in ROCm 5, and since then has no device. */
-static int pointer_attributes(unsigned count, int *wanted, void **answers, CUdeviceptr address) {
+/* For memory that it does not know, ROCm 5 returns an error, and later versions a negative
+ * device. */
+static int pointer_attributes(unsigned count, int *attributes, void **values, CUdeviceptr address) {
     HipPointer found = {0};
     int status = HIP(PointerGetAttributes, &found, (void *)address);
     if (status || found.device < 0) return status;
     for (unsigned i = 0; i < count; i++) {
-        int *answer = answers[i];
-        switch (wanted[i]) {
-        case CU_POINTER_MEMORY_TYPE: *answer = memory_type(&found, (void *)address); break;
-        case CU_POINTER_IS_MANAGED: *answer = found.is_managed; break;
-        case CU_POINTER_DEVICE_ORDINAL: *answer = FIRST_AMD + found.device; break;
+        int *value = values[i];
+        switch (attributes[i]) {
+        case CU_POINTER_MEMORY_TYPE: *value = memory_type(&found, (void *)address); break;
+        case CU_POINTER_IS_MANAGED: *value = found.is_managed; break;
+        case CU_POINTER_DEVICE_ORDINAL: *value = FIRST_AMD + found.device; break;
         default: return HIP_ERROR_NOT_SUPPORTED | FROM_HIP;
         }
     }
     return 0;
 }
 
-/* Makes a call that gives an address, by way of the pointer `given`. */
+/* Makes a call that stores an address in `pointer`, copies that to `*address`, and returns. */
 #define RETURN_ADDRESS(address, call)                                                             \
-    void *given = NULL;                                                                           \
+    void *pointer = NULL;                                                                         \
     int status = (call);                                                                          \
-    if (!status) *(address) = (uintptr_t)given;                                                   \
+    if (!status) *(address) = (uintptr_t)pointer;                                                 \
     return status
 
 static int allocate(CUdeviceptr *address, size_t bytes) {
-    RETURN_ADDRESS(address, HIP(Malloc, &given, bytes));
+    RETURN_ADDRESS(address, HIP(Malloc, &pointer, bytes));
 }
 
 static int allocate_managed(CUdeviceptr *address, size_t bytes, unsigned flags) {
-    RETURN_ADDRESS(address, HIP(MallocManaged, &given, bytes, flags));
+    RETURN_ADDRESS(address, HIP(MallocManaged, &pointer, bytes, flags));
 }
 
 static int address_range(CUdeviceptr *start, size_t *bytes, CUdeviceptr address) {
-    RETURN_ADDRESS(start, HIP(MemGetAddressRange, &given, bytes, (void *)address));
+    RETURN_ADDRESS(start, HIP(MemGetAddressRange, &pointer, bytes, (void *)address));
 }
 
 static int address_on_gpu(CUdeviceptr *address, void *memory, unsigned flags) {
-    RETURN_ADDRESS(address, HIP(HostGetDevicePointer, &given, memory, flags));
+    RETURN_ADDRESS(address, HIP(HostGetDevicePointer, &pointer, memory, flags));
 }
 
 static int free_memory(CUdeviceptr address) { return HIP(Free, (void *)address); }
@@ -162,61 +167,63 @@ static int unregister_memory(void *memory) { return HIP(HostUnregister, memory);
 
 /* Streams and events */
 
-/* Older HIPs take CUDA's name for the default stream for a pointer. */
+/* Translates a stream's handle. An older HIP would take CU_STREAM_LEGACY for a pointer. */
 static HipStream native(CUstream stream) {
     return (uintptr_t)stream == CU_STREAM_LEGACY ? NULL : (HipStream)stream;
 }
 
-/* Destroying a stream blocks until its work is done, and leaves its events pointing at freed
- * memory. So none is destroyed: each waits here, and is used again once it is idle. */
-typedef struct KeptStream {
-    struct KeptStream *next;
+/* Destroying a HIP stream blocks until its work is done, and leaves its events pointing at freed
+ * memory. So no stream is destroyed. Each stays in this pool, and is reused once it is idle. */
+typedef struct PooledStream {
+    struct PooledStream *next;
     HipStream stream;
     int device, priority;
     unsigned flags;
-    bool is_spare;
-} KeptStream;
+    bool is_free;
+} PooledStream;
 
-static KeptStream *kept_streams;
-static pthread_mutex_t kept_mutex = PTHREAD_MUTEX_INITIALIZER;
+static PooledStream *stream_pool;
+static pthread_mutex_t stream_pool_mutex = PTHREAD_MUTEX_INITIALIZER;
 
-static HipStream take_spare(const KeptStream *like) {
-    pthread_mutex_lock(&kept_mutex);
-    KeptStream *kept = kept_streams;
-    while (kept && !(kept->is_spare && kept->device == like->device && kept->flags == like->flags &&
-                     kept->priority == like->priority && !HIP(StreamQuery, kept->stream)))
-        kept = kept->next;
-    if (kept) kept->is_spare = false;
-    pthread_mutex_unlock(&kept_mutex);
-    return kept ? kept->stream : NULL;
+static HipStream take_free_stream(const PooledStream *like) {
+    pthread_mutex_lock(&stream_pool_mutex);
+    PooledStream *pooled = stream_pool;
+    while (pooled &&
+           !(pooled->is_free && pooled->device == like->device && pooled->flags == like->flags &&
+             pooled->priority == like->priority && !HIP(StreamQuery, pooled->stream)))
+        pooled = pooled->next;
+    if (pooled) pooled->is_free = false;
+    pthread_mutex_unlock(&stream_pool_mutex);
+    return pooled ? pooled->stream : NULL;
 }
 
-static int keep_new(KeptStream *wanted) {
-    KeptStream *kept = malloc(sizeof *kept);
-    int status = kept ? HIP(StreamCreateWithPriority, &wanted->stream, wanted->flags, wanted->priority)
-                      : CUDA_ERROR_OUT_OF_MEMORY | FROM_HIP;
-    if (status) return free(kept), status;
-    *kept = *wanted;
-    pthread_mutex_lock(&kept_mutex);
-    kept->next = kept_streams;
-    kept_streams = kept;
-    pthread_mutex_unlock(&kept_mutex);
+static int create_pooled(PooledStream *wanted) {
+    PooledStream *pooled = malloc(sizeof *pooled);
+    int status =
+        pooled ? HIP(StreamCreateWithPriority, &wanted->stream, wanted->flags, wanted->priority)
+               : CUDA_ERROR_OUT_OF_MEMORY | FROM_HIP;
+    if (status) return free(pooled), status;
+    *pooled = *wanted;
+    pthread_mutex_lock(&stream_pool_mutex);
+    pooled->next = stream_pool;
+    stream_pool = pooled;
+    pthread_mutex_unlock(&stream_pool_mutex);
     return 0;
 }
 
 static int create_stream(CUstream *stream, unsigned flags, int priority) {
-    KeptStream wanted = {.flags = flags, .priority = priority};
+    PooledStream wanted = {.flags = flags, .priority = priority};
     int status = get_device(&wanted.device);
-    if (!status && !(wanted.stream = take_spare(&wanted))) status = keep_new(&wanted);
+    if (!status && !(wanted.stream = take_free_stream(&wanted))) status = create_pooled(&wanted);
     if (!status) *stream = (CUstream)wanted.stream;
     return status;
 }
 
-static int retire_stream(CUstream stream) {
-    pthread_mutex_lock(&kept_mutex);
-    for (KeptStream *kept = kept_streams; kept; kept = kept->next)
-        kept->is_spare |= kept->stream == native(stream);
-    pthread_mutex_unlock(&kept_mutex);
+static int release_stream(CUstream stream) {
+    pthread_mutex_lock(&stream_pool_mutex);
+    for (PooledStream *pooled = stream_pool; pooled; pooled = pooled->next)
+        pooled->is_free |= pooled->stream == native(stream);
+    pthread_mutex_unlock(&stream_pool_mutex);
     return 0;
 }
 
@@ -236,9 +243,9 @@ static int wait_for_event(CUstream stream, CUevent event, unsigned flags) {
 }
 
 static int create_event(CUevent *event, unsigned flags) {
-    HipEvent made = NULL;
-    int status = HIP(EventCreateWithFlags, &made, flags);
-    if (!status) *event = (CUevent)made;
+    HipEvent created = NULL;
+    int status = HIP(EventCreateWithFlags, &created, flags);
+    if (!status) *event = (CUevent)created;
     return status;
 }
 
@@ -249,15 +256,16 @@ static int record_event(CUevent event, CUstream stream) {
     return HIP(EventRecord, (HipEvent)event, native(stream));
 }
 
-/* Copies. HIP tells their direction by the addresses, since a GPU's side may lie on the host. */
+/* Copies. HIP infers their direction from the addresses, because the memory that gpuio treats as
+ * the GPU's may lie on the host. */
 
 static int copy(CUdeviceptr to, CUdeviceptr from, size_t bytes, CUstream stream) {
     return HIP(MemcpyAsync, (void *)to, (void *)from, bytes, HIP_MEMCPY_DEFAULT, native(stream));
 }
 
-static int copy_between(CUdeviceptr to, CUcontext its, CUdeviceptr from, CUcontext theirs, size_t bytes,
-                        CUstream stream) {
-    (void)its, (void)theirs;
+static int copy_between(CUdeviceptr to, CUcontext to_context, CUdeviceptr from,
+                        CUcontext from_context, size_t bytes, CUstream stream) {
+    (void)to_context, (void)from_context;
     return copy(to, from, bytes, stream);
 }
 
@@ -273,13 +281,14 @@ static int prefetch(CUdeviceptr address, size_t bytes, int to, CUstream stream) 
     return HIP(MemPrefetchAsync, (void *)address, bytes, INDEX(to), native(stream));
 }
 
-/* gpuio's kernels are PTX. With no module there is no function, and so nothing to launch. */
+/* gpuio's kernels are PTX, which HIP cannot load. Without a module, no launch is ever tried. */
 static int refuse_module(CUmodule *module, const void *ptx) {
     (void)module, (void)ptx;
     return HIP_ERROR_NOT_SUPPORTED | FROM_HIP;
 }
 
-/* It needs no DevicePrimaryCtxGetState either, as a thread always has a device. */
+/* The table has no functions for kernels. It also has no DevicePrimaryCtxGetState, because a thread
+ * always has a current device. */
 const Driver rocm = {
     .Init = initialise,
     .GetErrorName = error_name,
@@ -313,7 +322,7 @@ const Driver rocm = {
     .MemcpyHtoDAsync = upload,
     .MemcpyDtoHAsync = download,
     .StreamCreateWithPriority = create_stream,
-    .StreamDestroy = retire_stream,
+    .StreamDestroy = release_stream,
     .StreamIsCapturing = is_capturing,
     .ThreadExchangeStreamCaptureMode = exchange_capture_mode,
     .StreamQuery = query_stream,
