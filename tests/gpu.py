@@ -55,7 +55,7 @@ _being_copied = collections.deque(maxlen=100)
 
 
 class GpuArray:
-    """An array on a GPU, with `__cuda_array_interface__`. Indexing gives views, by NumPy's rules."""
+    """A GPU array with `__cuda_array_interface__`. Indexing gives views, by NumPy's rules."""
 
     def __init__(self, content, device=0):
         content = np.ascontiguousarray(content)

@@ -17,7 +17,7 @@ from gpuio.device._vendors import HOST
 
 MULTIPLIER = np.uint64(0x9E3779B97F4A7C15)
 ALL_BITS = (1 << 64) - 1
-HOST_STEP_BYTES = 1 << 18
+PATTERN_STEP_BYTES = 1 << 18
 KERNEL_BLOCKS, KERNEL_THREADS = 1024, 256
 KERNEL_RESULT = struct.Struct("2Q")
 
@@ -99,8 +99,8 @@ class PatternBuffer:
             _gpu.run_kernel(self.device, self._kernel, KERNEL_BLOCKS, KERNEL_THREADS, task)
 
     def _host_steps(self) -> Iterator[tuple[int, int]]:
-        for start in range(0, self.nbytes, HOST_STEP_BYTES):
-            yield start, min(HOST_STEP_BYTES, self.nbytes - start)
+        for start in range(0, self.nbytes, PATTERN_STEP_BYTES):
+            yield start, min(PATTERN_STEP_BYTES, self.nbytes - start)
 
 
 # Old names, until their users have been switched.

@@ -26,7 +26,7 @@ from gpuio.device._vendors import HOST, vendor_index, vendor_of
 ALIGNMENT = 4096
 """Direct IO and GDS need this alignment."""
 MAX_IDLE_BYTES = 1 << 30
-MAX_ARRAY_BYTES = 1 << 56
+MAX_ALLOCATION_BYTES = 1 << 56
 SIZE_CLASS_BITS = 3
 """Host blocks come in eight sizes for each power of two."""
 
@@ -132,7 +132,7 @@ class MemoryPool:
 def _size_of(spec: ArraySpec) -> int:
     if spec.nbytes is None:
         raise TypeError("a shape is an integer or a sequence of them, not None")
-    if spec.nbytes > MAX_ARRAY_BYTES:
+    if spec.nbytes > MAX_ALLOCATION_BYTES:
         raise MemoryError(f"an array of the shape {spec.shape} would take {spec.nbytes} bytes")
     return spec.nbytes
 

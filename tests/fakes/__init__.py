@@ -68,5 +68,6 @@ def _build(library, source, *more_flags):
     compiler = shlex.split(os.environ.get("CC", "cc"))
     flags = ["-shared", "-fPIC", "-O1", "-g", "-Wall", "-pthread", f"-Wl,-soname,{library.name}"]
     command = [*compiler, *flags, *more_flags, f"-I{INCLUDE}", "-o", library, source]
-    subprocess.run(command, check=True, env={**os.environ, "LD_PRELOAD": ""})  # a sanitizer's
+    # The compiler must not inherit a sanitizer's preloaded library.
+    subprocess.run(command, check=True, env={**os.environ, "LD_PRELOAD": ""})
     return library

@@ -95,7 +95,8 @@ static int start_peer_copy(const StagingSlot *slot, Copy copy, CUstream stream) 
 
 static int start_copy(const StagingSlot *slot, Copy copy, CUstream stream) {
     const Driver *gpu = slot->staging->gpu;
-    if (!slot->public.data && slot->public.engine_only) return start_peer_copy(slot, copy, stream);
+    if (!slot->public.data && slot->public.engine_only)
+        return start_peer_copy(slot, copy, stream);
     if (!slot->public.data)
         return slot->to_gpu ? gpu->MemcpyAsync(copy.address, copy.at, copy.bytes, stream)
                             : gpu->MemcpyAsync(copy.at, copy.address, copy.bytes, stream);

@@ -34,7 +34,7 @@ typedef struct Slot {
 /* How many slots may be in use once an `acquire` has succeeded. */
 typedef enum {
     CLAIM_SPARE, /* Half of them. This is for IO that may hang, and so hold its slot for ever. */
-    CLAIM_BULK,  /* All but one, which is kept for urgent copies. */
+    CLAIM_BULK, /* All but one, which is kept for urgent copies. */
     CLAIM_URGENT,
 } Claim;
 
