@@ -1,12 +1,43 @@
-"""The protocol between a context and its transports.
+"""The protocol between a context and its transports, and the transports that are built in.
 
-A transport is mechanism. It opens a source, moves a slice, and stops one at its next chunk. Order,
-shares and deadlines are the scheduler's. To add one, name a subclass of `Transport` in the entry
-point group "gpuio.transports", under its URI scheme.
+A transport is mechanism. It opens a source, moves a slice, and stops one at its next chunk. The
+context decides the order, the shares and the deadlines. docs/transports.md has the steps for adding
+a transport, and the docstrings of the names below are the reference.
 
-Methods are called one at a time, and must not block: one that has to wait returns a
-`concurrent.futures.Future`. They are under the context's lock, except for a small read in an async
-context, which has only one thread. An OSError needs no `filename`; the context adds it.
+The calls of one read
+---------------------
+    Transport.locate(source)    names the target, such as a disk or a server
+    Transport.open(...)         returns a `File`
+    File.prepare(transfer)      chooses the `Route`
+    File.start(slice)           queues a slice, and is called for each slice
+    File.stop(slice)            comes only on a preemption, a cancel, a deadline or a failure
+    Host.finished(slice, ...)   is the transport's own call, once for each slice
+    File.close()
+
+Rules for every method, unless its docstring says otherwise
+-----------------------------------------------------------
+- Calls come one at a time, under the context's lock. In an async context they are on the event
+  loop's thread, and the fast path for small reads omits the lock. In a blocking context they are
+  on any of the application's threads, or on the context's own.
+- A method must not block. One that has to wait returns a future, such as `Errands.run_for` gives.
+- An exception, raised or set on the future, fails the request. Use an OSError with the errno that
+  a file system would give. It needs no `filename`, because the context adds the source.
+
+Files
+-----
+    base            `Transport`, `File` and `Host`, and the values that they exchange
+    _transfer       `Transfer`, `Slice` and `Route`
+    _observer       how an array notices that its file has changed
+    _identity       helpers for `File.identity` and `File.name_identity`
+    _fault_server   how a running kernel's faults reach a file
+    registry        finds the transport for a source
+    iovec           turns the arguments of a read or a write into transfers
+    engine/         the C worker threads that the built-in transports share
+    posix/          mounts and block devices, which `local` and `nvme` share
+    local/  memory/  nvme/  remote/     the transports, none of which imports another
+
+This package may import `device`, `_runtime` and `_base`, and never the core. The core and the
+features may import only this module, `registry` and `iovec`.
 """
 
 from gpuio._base.options import Options
@@ -14,26 +45,21 @@ from gpuio._base.source import Source
 from gpuio._runtime.thread_pool import Errands
 from gpuio.device import Memory, copy_in, copy_out
 from gpuio.transports._fault_server import FaultServer
+from gpuio.transports._identity import identity_of, name_identity_of
 from gpuio.transports._observer import Observer, Revision
+from gpuio.transports._transfer import INLINE_BYTES, SOCKET, Route, Slice, Transfer
 from gpuio.transports.base import (
-    INLINE_BYTES,
-    SOCKET,
     Caller,
     Capability,
     File,
     Host,
     MappedRegion,
     Mode,
-    Route,
-    Slice,
     Soon,
     Stat,
     Target,
-    Transfer,
     Transport,
     check_fit,
-    identity_of,
-    name_identity_of,
 )
 
 __all__ = [

@@ -1,452 +1,495 @@
-"""The protocol between a context and its transports: `Transport`, `File` and what they exchange."""
+"""`Transport` and `File`, which a transport subclasses, and `Host`, which it may call.
+
+The package's docstring gives the order of the calls, and the rules on threads, futures and errors.
+A method here follows those rules unless its docstring says otherwise.
+"""
 
 import abc
 import enum
 import errno
-import functools
-import hashlib
-import os
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from typing import Any, ClassVar, NamedTuple, Protocol, TypeAlias, TypeVar
-
-import numpy as np
-from numpy.typing import NDArray
 
 from gpuio._base.options import Options
 from gpuio._base.priority import Priority
 from gpuio._base.source import Source
 from gpuio.device import DeviceResources, Memory, Pages
 from gpuio.transports._observer import Observer
+from gpuio.transports._transfer import Route, Slice, Transfer
 
 T = TypeVar("T")
 Soon: TypeAlias = T | Future[T]
+"""A value if it is known at once, or else a `concurrent.futures.Future` of that value.
 
-SOCKET = -2
-"""The device of a transfer whose `address` is a socket's descriptor: see `File.can_send`."""
-SLICE_BYTES = 32 << 20
-INLINE_BYTES = 64 << 10
-"""Copying this much within memory is quicker than waking a thread."""
-
-
-class Route(NamedTuple):
-    """The way that a request's bytes take."""
-
-    transport: str
-    engine: str
-    path: str
-    reason: str | None = None
-    """Why not a faster path."""
+If the request is stopped meanwhile, the context tries to cancel the future. Where the future
+refuses, as one does whose call has begun, the context waits for it.
+"""
 
 
 class Stat(NamedTuple):
+    """The status of an object, as `Context.stat` returns it."""
+
     size: int
+    """The length in bytes."""
     mtime_ns: int
+    """The time of the last change, in nanoseconds since the epoch."""
     is_dir: bool
+    """Whether the object is a folder."""
 
 
 class Target(NamedTuple):
-    """A disk, a mount or a peer. Each has a queue of its own, so a slow one holds up no other."""
+    """A disk, a mount or a peer. Each has a queue of its own, so a slow one holds up no other.
+
+    A lane's window is how many bytes of slices the scheduler keeps in flight in it. It should be
+    enough to keep the target busy while the application holds the GIL. The scheduler adds a fixed
+    cost for each slice and each piece, so a window holds fewer small slices than their sizes say.
+    """
 
     name: str
+    """What `Transport.locate` returns for it. Statistics and errors show this name."""
     urgent_window_bytes: int
-    """How much work each lane should hold to stay busy while Python is busy elsewhere."""
+    """The window of the urgent lane."""
     bulk_window_bytes: int
+    """The window of the bulk lane."""
     depth: int = 1 << 30
-    """The most slices that each lane takes at once, however small."""
+    """The most slices that each lane takes at once, however small they are."""
 
 
 class Caller(Protocol):
-    """A request. Its times are `Context.time`'s."""
+    """The operation that a transport is working for. Its times are those of `Context.time`."""
 
     priority: Priority
+    """Its class. A promotion changes this."""
     deadline: float
-    """Infinite if it has none."""
+    """When it will be stopped. This is infinite if it has no deadline."""
     submitted_at: float
-    transfers: "Sequence[Transfer]"
-    """All that it will move. The opening of a handle has none."""
+    """When the application made its request."""
+    transfers: Sequence[Transfer]
+    """All that it will move. Opening a handle moves nothing, and neither does a metadata call."""
 
 
 class Capability(enum.StrEnum):
-    """What a transport can do besides `read` and `stat`. Anything else is refused for it."""
+    """What a transport can do besides reading into host memory and `stat`.
+
+    The context refuses a request that needs a capability which the transport has not declared,
+    before anything is changed. Each value is the name that the error uses.
+    """
 
     GPU = "GPU buffers"
+    """`Transfer.device` may be a GPU."""
     PATCH = "writing in place"
+    """`Transport.open` takes `Mode.PATCH` and `Mode.UPDATE`."""
     REPLACE = "replacement"
+    """`Transport.open` takes `Mode.REPLACE`, and its file implements `commit`."""
     DURABLE = "durable writes"
+    """Files implement `sync`, and `commit` takes `durable=True`."""
     LIST = "listing"
+    """The transport implements `list`."""
     RENAME = "renaming"
+    """The transport implements `rename`."""
     REMOVE = "removal"
+    """The transport implements `remove`."""
     MAP = "mapping"
+    """The transport implements `map`."""
 
     def refusal(self) -> OSError:
+        """Return the error to raise where this capability is needed and missing."""
         return OSError(errno.ENOTSUP, f"This transport does not support {self}")
 
 
-class MappedRegion(NamedTuple):
-    """An object's own bytes."""
-
-    address: int
-    """On the host, or 0 if the host cannot touch them."""
-    gpu_address: int
-    """Or 0, if a view of them is not to be a GPU's array."""
-    nbytes: int
-    gpu: int
-    writable: bool
-    route: Route
-    keep: object
-    """They stay valid while this is referenced, also once the transport is closed."""
-
-
 class Mode(enum.Enum):
+    """What an object is opened for."""
+
     READ = enum.auto()
+    """Read an object that exists."""
     UPDATE = enum.auto()
     """Read and write an object that exists."""
     PATCH = enum.auto()
-    """Write in place. Creates, and never truncates."""
+    """Write in place. Create the object if it is missing, and never truncate it."""
     REPLACE = enum.auto()
-    """Build a new object, which takes the name on `commit` and vanishes otherwise."""
+    """Build a new object. It takes the name at `commit`, and vanishes if it is closed before."""
     REWRITE = enum.auto()
-    """Write the first `size` bytes of an object of fixed size beside the old ones. They take effect
-    on `commit`, and vanish otherwise. Only for a transport that declares `builds_beside`."""
+    """Write new bytes for the first `size` of an object of fixed size, beside the old ones.
 
-
-class Transfer:
-    """The pieces of one request that lie on one device, laid end to end.
-
-    A single piece is at `offset` in the object and `address` in memory. More are the columns of
-    `table`, whose rows are offsets, addresses, and each piece's end position. None is empty.
+    They take effect at `commit`, and vanish if the file is closed before. Only a transport that
+    declares `builds_beside` is given this mode.
     """
 
-    __slots__ = (
-        "_reach",
-        "address",
-        "count",
-        "device",
-        "keep",
-        "nbytes",
-        "offset",
-        "route",
-        "slice_bytes",
-        "state",
-        "table",
-        "write",
-    )
 
+class MappedRegion(NamedTuple):
+    """The memory that holds an object's own bytes, as opposed to a copy of them."""
+
+    address: int
+    """Where the bytes are for the host, or 0 if the host cannot touch them."""
+    gpu_address: int
+    """Where the bytes are for the GPU, or 0 if a view of them should be a host array."""
+    nbytes: int
+    """The size of the object."""
+    gpu: int
+    """The GPU that `gpu_address` is for."""
+    writable: bool
+    """Whether the bytes may be changed."""
     route: Route
-    """Set by `File.prepare`, and changed by the transport if the bytes take another way."""
-    slice_bytes: int
-    """`File.prepare` may raise this, for a route so fast that slices of the usual size slow it."""
-    state: object
-    """The transport's own."""
-
-    def __init__(
-        self,
-        write: bool,
-        device: int,
-        keep: object,
-        nbytes: int,
-        offset: int = 0,
-        address: int = 0,
-        table: NDArray[np.int64] | None = None,
-        reach: int | None = None,
-    ) -> None:
-        self._reach = reach
-        self.write = write
-        self.device = device
-        self.keep = keep
-        self.nbytes = nbytes
-        self.offset = offset
-        self.address = address
-        self.table = table
-        self.slice_bytes = SLICE_BYTES
-        self.count: int = 1 if table is None else table.shape[1]
-
-    def reach(self) -> int:
-        """The offset at which the furthest piece ends."""
-        if self.table is None:
-            return self.offset + self.nbytes
-        if self._reach is None:
-            self._reach = int((self.table[0] + np.diff(self.table[2], prepend=0)).max())
-        return self._reach
-
-    def pieces(self, start: int, end: int) -> Iterator[tuple[int, int, int]]:
-        """The offset, address and size of each piece, or part of one, between two positions."""
-        if self.table is None:
-            yield self.offset + start, self.address + start, end - start
-            return
-        ends = self.table[2]
-        index = int(np.searchsorted(ends, start, side="right"))
-        began = int(ends[index - 1]) if index else 0
-        while start < end:
-            offset, address, reach = self.table[:, index].tolist()
-            yield offset + start - began, address + start - began, min(reach, end) - start
-            start = began = reach
-            index += 1
+    """The route that the request reports."""
+    keep: object
+    """The bytes stay valid while this is referenced, even after the transport is closed."""
 
 
-class Slice:
-    """The part of a transfer from position `start` to `end`. It keeps the buffers alive."""
+def check_fit(nbytes: int, end_offset: int, writable: bool = True) -> None:
+    """Raise OSError unless a region of `nbytes` can take a write that ends at `end_offset`.
 
-    __slots__ = ("end", "start", "state", "transfer", "urgent")
-
-    transfer: Transfer
-    start: int
-    end: int
-    urgent: bool
-    """Its lane. Each is first in, first out, and the urgent one goes first."""
-    state: object
-    """The transport's own."""
-
-
-def check_fit(nbytes: int, reach: int, writable: bool = True) -> None:
-    """Of a write to a region, before any of it is done."""
+    Call this before moving any of the write, so that a refused write changes nothing.
+    """
     if not writable:
         raise OSError(errno.EACCES, "The region is a read-only array")
-    if reach > nbytes:
+    if end_offset > nbytes:
         raise OSError(
             errno.EFBIG,
             f"The region is {nbytes} bytes long and never grows, "
-            f"but the write goes on to byte {reach}",
+            f"but the write goes on to byte {end_offset}",
         )
 
 
-def identity_of(device: int, inode: int) -> int:
-    """The `File.identity` of a file with this `st_dev` and `st_ino`.
-
-    An inode number is unique only on its own device. The two do not fit side by side in the 64
-    bits that a server sends, so the device is hashed, by a large odd multiplier, into an offset
-    for its inode numbers. Files on one device never share an identity, and those on two devices
-    do so only by a chance of one in 2**64.
-    """
-    return (device * 0x9E3779B97F4A7C15 + inode) & 0xFFFF_FFFF_FFFF_FFFF
-
-
-def name_identity_of(*parts: object) -> bytes:
-    """A `File.name_identity` for a name that these numbers and strings describe on this machine.
-    It is the same in every process here, so it also matches what a server on this machine sends."""
-    return hashlib.blake2b(ascii((_boot_id(), *parts)).encode(), digest_size=16).digest()
-
-
-@functools.cache
-def _boot_id() -> str:
-    try:
-        with open("/proc/sys/kernel/random/boot_id") as file:
-            return file.read()
-    except OSError:  # some sandboxes hide it
-        return os.uname().nodename
-
-
 class Host(Protocol):
-    """What a context offers to its transports."""
+    """What a context offers to its transports. A transport has it as `self.host`."""
 
     options: Options
+    """The context's options, such as `threads`."""
     gpus: DeviceResources
+    """The context's streams and staging memory. A transport that uses `copy_in` needs none."""
 
     @property
     def caller(self) -> Caller:
-        """The request that a method is being called for, to pass on to a server or to
-        `Errands.run_for`. It holds for any method that gives a `Soon`, and for `File.start`."""
+        """The operation that the current call is for, to pass to a server or `Errands.run_for`.
+
+        This is valid only within `File.start` and the methods that return a `Soon`. Read it there,
+        and not later on another thread.
+        """
 
     def watch(self, fd: int, callback: Callable[[], None]) -> None:
-        """Call back, under the lock, whenever the descriptor is readable."""
+        """Call back, under the context's lock, whenever the descriptor is readable."""
 
     def post(self, callback: Callable[[], None]) -> None:
-        """Call back soon, under the lock. This alone may be called from any thread."""
+        """Call back soon, under the context's lock.
+
+        This is the only method of the host that a transport's own threads may call.
+        """
 
     def finished(self, piece: Slice, moved: int, at_end: bool, error: Exception | None) -> None:
-        """Report, from such a callback or from `start`, that nothing touches a slice's memory now.
+        """Report that a slice is over, and that nothing will touch its memory again.
 
-        Its first `moved` bytes are done. Unless the object ended there or there was an error, the
-        rest will be offered again.
+        Call this once for each slice that was started. The call must be under the context's lock:
+        make it from a callback of `post` or `watch`, or from within `File.start`.
+
+        The slice's first `moved` bytes are done. `at_end` says that a read met the end of the
+        object there, and an `error` fails the request. With neither, the scheduler offers the rest
+        of the bytes again in a new slice, unless the request has been stopped.
         """
 
 
 class File(abc.ABC):
-    """An open object."""
+    """An open object, as `Transport.open` returns it. Many requests may use it at once.
+
+    A subclass sets `target`, and implements `prepare`, `start`, `stop`, `stat` and `close`. The
+    other methods are optional.
+    """
 
     target: Target
+    """The target that the object is on. Its slices wait in that target's queue."""
     context_state: object = None
     """What the context remembers about this file. A transport leaves it alone."""
 
-    def backing_gpus(self) -> tuple[int, ...]:
-        """As `Transport.backing_gpus`."""
-        return ()
+    # Required
 
     @abc.abstractmethod
     def prepare(self, transfer: Transfer) -> Soon[Route]:
-        """Choose a route for a transfer."""
+        """Choose the route for a transfer. The context calls this before it starts any slice.
 
-    def try_transfer(self, transfer: Transfer) -> Route | None:
-        """Do a whole transfer on host memory now, unprepared, if that beats waking a worker."""
-        return None
-
-    def try_start(self, piece: Slice) -> bool:
-        """As `prepare` and `start`, for a whole read of one small piece to a GPU, if it asks
-        nothing of the target and so need not be scheduled. It may be reported from within this
-        call only if it is all done."""
-        return False
+        Raise here to refuse the transfer before any of its bytes are moved.
+        """
 
     @abc.abstractmethod
     def start(self, piece: Slice) -> None:
-        """Queue a slice in its lane. Unless this raises, `Host.finished` must follow, once."""
+        """Queue a slice in the lane that `piece.urgent` names, and return without waiting.
+
+        If this returns, `Host.finished` must follow exactly once, however the slice ends. If this
+        raises, the request fails, and the slice must be neither moved nor reported.
+        """
 
     @abc.abstractmethod
     def stop(self, piece: Slice) -> None:
-        """Begin no further chunk of a slice. This may be called more than once."""
+        """Begin no further chunk of a slice that is in flight, and return without waiting.
 
-    def abandon(self, piece: Slice) -> None:
-        """As `stop`, but the request is over, so a chunk that has begun need not be finished."""
-        self.stop(piece)
-
-    def moved(self, piece: Slice) -> int:
-        """How much of a slice in flight is done."""
-        return 0
-
-    def can_send(self) -> bool:
-        """For a server: whether a read may go to `SOCKET`, and `stat` answers at once.
-
-        Such a read ends, as at the end of the object, when the socket keeps it waiting.
+        The scheduler calls this to preempt a slice, and may call it more than once. The slice must
+        still be reported, once the chunks that have begun are over.
         """
-        return False
-
-    def memory(self) -> MappedRegion | None:
-        """For a server: the object's own bytes, if they are in memory."""
-        return None
-
-    def fault_server(self) -> Callable[[Any], None] | None:
-        """What serves a running kernel's faults without the GIL, as only the native engine can.
-        Without one, they come as urgent transfers on pinned host memory."""
-        return None
-
-    def identity(self) -> int:
-        """A number below 2**64 that is the same by any of the object's names, and that no other
-        open object has, or 0. For a file, use `identity_of`: an inode number alone is not enough.
-        Without one, any write on a target makes its arrays read that range again."""
-        return 0
-
-    def name_identity(self) -> bytes:
-        """For a file that will be committed: up to 64 bytes that stand for the name that it will
-        take, and are the same however the source is spelled. Saves that share them are ordered.
-        Without them, saves are ordered only if their paths are spelled alike."""
-        return b""
 
     @abc.abstractmethod
-    def stat(self) -> Soon[Stat]: ...
+    def stat(self) -> Soon[Stat]:
+        """Return the status of the object that is open, whatever its name leads to by now."""
+
+    @abc.abstractmethod
+    def close(self) -> Soon[None]:
+        """Release the object, and discard a replacement that has not been committed.
+
+        The context calls this once, with no slice in flight, and does not cancel its future.
+        """
+
+    # For writes
 
     def sync(self) -> Soon[None]:
-        """Make what was written survive a power cut, and the name of an object that was created.
+        """Make what was written survive a power cut, and the name too if the object is new.
 
-        The context runs one sync of a file at a time. Once one has failed, it fails every later
-        sync and commit of that file by itself.
+        The context runs one sync of a file at a time. Once one has failed, the context fails every
+        later sync and commit of that file without calling the transport.
         """
         raise Capability.DURABLE.refusal()
 
     def commit(self, durable: bool) -> Soon[None]:
-        """Give a replacement its name, atomically.
+        """Give a replacement its name, atomically. With `durable`, that must survive a power cut.
 
-        If another object has that name, a crash must leave the old one or the whole new one. So
-        the new bytes are synced first, even if `durable` is false.
+        If another object has the name, a crash must leave the old one or the whole new one. So in
+        that case the new bytes must be synced first, even if `durable` is false.
         """
         raise Capability.REPLACE.refusal()
 
-    @abc.abstractmethod
-    def close(self) -> Soon[None]:
-        """Called once, with no slice in flight."""
+    # For slices in flight
+
+    def abandon(self, piece: Slice) -> None:
+        """Stop a slice whose request is over, as by a cancel or a deadline.
+
+        Unlike with `stop`, a chunk that has begun need not be finished. The slice must still be
+        reported, and only once nothing touches its memory.
+        """
+        self.stop(piece)
+
+    def moved(self, piece: Slice) -> int:
+        """Return how many bytes of a slice in flight are done, or 0 if that is not known.
+
+        The context uses this to report progress, and to tell a slow target from a stalled one.
+        """
+        return 0
+
+    # Shortcuts for small transfers
+
+    def try_transfer(self, transfer: Transfer) -> Route | None:
+        """Do a whole transfer on host memory within this call, if that beats waking a worker.
+
+        The context tries this before `prepare`. Return the route if every byte has been moved.
+        Return None to have the whole transfer prepared and scheduled as usual.
+        """
+        return None
+
+    def try_start(self, piece: Slice) -> bool:
+        """Start a small read into a GPU that needs nothing from the target, such as a cached one.
+
+        The slice is a whole transfer of one piece, and has bypassed the scheduler. To take it, set
+        `piece.transfer.route`, do as `start` does, and return True. It may be reported from within
+        this call only if every byte has been moved. Return False to have it scheduled as usual.
+        """
+        return False
+
+    # For telling objects apart
+
+    def identity(self) -> int:
+        """Return a number below 2**64 that identifies the object, or 0 if there is none.
+
+        It must be the same by any of the object's names, and differ from that of every other open
+        object. For a file use `identity_of`, since an inode number alone is not enough. Without an
+        identity, any write on a target makes all of that target's arrays read the range again.
+        """
+        return 0
+
+    def name_identity(self) -> bytes:
+        """Return up to 64 bytes that stand for the name that `commit` will give this file.
+
+        They must be the same however the source is spelled: see `name_identity_of`. Saves that
+        share them are ordered. Without them, saves are ordered only if they spell the path alike.
+        """
+        return b""
+
+    # For objects in memory, for the server, and for kernel views
+
+    def backing_gpus(self) -> tuple[int, ...]:
+        """Return what `Transport.backing_gpus` would for this object. The same rules apply."""
+        return ()
+
+    def memory(self) -> MappedRegion | None:
+        """Return the object's own bytes if they are in memory, for a server to send in place."""
+        return None
+
+    def can_send(self) -> bool:
+        """Tell a server whether a read's device may be `SOCKET`, and `stat` needs no future.
+
+        Such a read writes to a non-blocking socket. When the socket keeps it waiting, the read is
+        reported with `at_end`, as if the object had ended there.
+        """
+        return False
+
+    def fault_server(self) -> Callable[[Any], None] | None:
+        """Return a function that drives a `FaultServer` on this file without the GIL, or None.
+
+        A kernel view calls the function on a thread of its own, and it returns when the server is
+        closed. Only the native engine can provide one. Without one, a running kernel's faults
+        arrive as ordinary transfers of the urgent class, on pinned host memory.
+        """
+        return None
 
 
 class Transport(abc.ABC):
-    """One context's way to the sources of one or more schemes."""
+    """One context's access to the sources of a scheme, or of several.
+
+    A subclass implements `locate`, `open` and `stat`. Everything else is optional.
+    """
 
     capabilities: ClassVar[frozenset[Capability]] = frozenset()
+    """What the transport can do besides reading into host memory and `stat`."""
     fixed_size: ClassVar[bool] = False
-    """Its objects keep the size that they were made with, and a write with no offset is a patch."""
+    """Whether its objects keep the size that they were made with, as drives and regions do.
+
+    If so, a write with no offset is a patch at offset 0, and not a replacement.
+    """
     builds_beside: ClassVar[bool] = False
-    """With `fixed_size`: `open` takes `Mode.REWRITE`, and raises ENOTSUP for an object that can
-    only be written in place. With `Capability.REMOVE` it also takes `Mode.REPLACE`, which builds a
-    new object of exactly `size` bytes."""
+    """Whether a transport with `fixed_size` can build new contents beside an object's old ones.
+
+    If so, `open` takes `Mode.REWRITE`, and raises ENOTSUP for an object that can only be written
+    in place. With `Capability.REMOVE` it also takes `Mode.REPLACE`, which builds a new object of
+    exactly `size` bytes.
+    """
     options: ClassVar[tuple[str, ...]] = ()
-    """What a URI may set after its "?", besides `fallback`."""
+    """What a URI may set after its "?", besides `fallback`. Any other option is a ValueError."""
     selecting_options: ClassVar[tuple[str, ...]] = ()
     """The options that `accepts` looks at. Any source of the scheme may have them."""
 
     def __init__(self, host: Host) -> None:
+        """Make the transport, when a context first meets a source for it.
+
+        This runs within the application's call, on any thread. So it should be quick, and leave
+        connections and threads until they are needed.
+        """
         self.host = host
+
+    # Calls about a source. These may come from any thread, with or without the context's lock,
+    # and so several may run at once. They must not block.
 
     @classmethod
     def accepts(cls, source: Source) -> bool:
-        """Where several transports share a scheme, the first that accepts a source gets it."""
+        """Return whether to take a source, where several built-in transports share its scheme.
+
+        The first in `registry.BUILT_IN` that accepts gets the source. The last is not asked.
+        """
         return True
 
     def for_source(self, source: Source) -> "Transport":
-        """Another, for sources that differ in their capabilities. This one must close it."""
+        """Return the transport that handles this source. Any thread may call this.
+
+        Override it if some sources need other capabilities or options than the rest, and return a
+        second transport for those. This transport must close the second one.
+        """
         return self
 
     def check(self, source: Source) -> None:  # noqa: B027
-        """Raise ValueError if the source is malformed."""
+        """Raise ValueError if the source is malformed. Any thread may call this.
+
+        The context remembers sources that have passed, so the answer must depend on nothing else.
+        """
 
     def needs_current_gpu(self, source: Source, for_map: bool) -> bool:
-        """Whether `source.gpu` must be set to the GPU that is current on the caller's thread.
+        """Return whether `source.gpu` must be set to the application thread's current GPU.
 
-        `for_map` says that the source is for `map`. The context looks the GPU up within the call,
-        because the request may go on on another thread.
+        The context looks that GPU up within the application's call, because the request may go on
+        on another thread. `for_map` says that the call is `map`. Any thread may call this.
         """
         return False
 
     def uncached(self, source: Source) -> Source:
         """Return a source for the same object whose writes bypass the page cache, if it has one.
 
-        A large save writes to that source.
+        A large save writes to that source. Any thread may call this.
         """
         return source
 
-    def follows_default_stream(self) -> bool:
-        """Whether a transfer on an NVIDIA GPU may be left to wait for that stream by itself."""
-        return False
-
     def backing_gpus(self, source: Source) -> tuple[int, ...]:
-        """Those whose work on the object itself a transfer must follow. Like `check` and `expose`,
-        this is called on the application's thread, without the lock."""
+        """Return the GPUs whose kernels may be using the object's own memory.
+
+        A transfer waits for the work that the application has queued on those GPUs. This is
+        called on the application's thread, without the lock.
+        """
         return ()
 
-    def try_open(self, source: Source) -> File | None:
-        """The object, for a small read that is done or started at once, if it can be opened
-        without blocking. Nobody waits for its `close`, or holds its route to `fallback=false`."""
-        return None
-
-    def observe(self, source: Source, file: File) -> Observer | None:
-        """What tells an array, at every fetch, whether this file or its name has changed.
-
-        Without one, the array opens the source again ten times a second at most, and compares
-        `identity` and `stat`."""
-        return None
+    # Required
 
     @abc.abstractmethod
     def locate(self, source: Source) -> Soon[str]:
-        """The name of the target that a source is on. The calls below are given it."""
+        """Return the name of the target that a source is on. A constant will do for one target.
+
+        The context calls this first for each request by name, and passes the result as `target`
+        to the next call. It limits the open files of each target, and refuses a stalled one.
+        """
 
     @abc.abstractmethod
     def open(self, target: str, source: Source, mode: Mode, size: int) -> Soon[File]:
-        """`size` is how far the request's writes reach, or 0 if that is not known or needed."""
+        """Open an object. The mode is `READ`, or one that the transport has declared.
+
+        `size` is the offset at which the request's writes will end, or 0 if that is not known or
+        not needed. A transport may use it to reserve room, or to refuse a write that cannot fit.
+        """
 
     @abc.abstractmethod
-    def stat(self, target: str, source: Source) -> Soon[Stat]: ...
+    def stat(self, target: str, source: Source) -> Soon[Stat]:
+        """Return the status of the object or the folder that a source names."""
+
+    # Required by a capability
 
     def list(self, target: str, source: Source) -> Soon[list[str]]:
+        """Return the sorted names of a folder's entries, without the folder's own path."""
         raise Capability.LIST.refusal()
 
     def rename(self, target: str, source: Source, new: Source) -> Soon[None]:
+        """Give an object a new name, atomically, in place of any object that has that name.
+
+        `new` is a source of this transport. Raise EXDEV if the object cannot be moved there.
+        """
         raise Capability.RENAME.refusal()
 
     def remove(self, target: str, source: Source) -> Soon[None]:
+        """Remove an object."""
         raise Capability.REMOVE.refusal()
 
     def map(self, target: str, source: Source, size: int | None) -> Soon[MappedRegion]:
-        """Given a size, make the object if it is missing. A GPU's view is for `source.gpu`.
+        """Return an object's own memory. Given a size, make the object if it is missing.
 
-        With `fallback=false`, raise UnavailableError in place of giving a route with a reason.
+        A `gpu_address` is for `source.gpu`: see `needs_current_gpu`. If the source has
+        `fallback=false`, raise UnavailableError rather than return a route that has a reason.
         """
         raise Capability.MAP.refusal()
+
+    # Optional
+
+    def try_open(self, source: Source) -> File | None:
+        """Open an object for reading within this call, or return None if that might block.
+
+        The context tries this, without `locate`, for a small read that `File.try_transfer` or
+        `File.try_start` may take. Nobody waits for such a file's `close`, and nobody checks its
+        routes against `fallback=false`.
+        """
+        return None
+
+    def observe(self, source: Source, file: File) -> Observer | None:
+        """Return an object that tells an array whether its open file or its name has changed.
+
+        The array asks it at every fetch. Without one, the array opens the source again, at most
+        ten times a second, and compares `File.identity` and `File.stat`.
+        """
+        return None
+
+    def follows_default_stream(self) -> bool:
+        """Return whether copies on an NVIDIA GPU wait for the legacy default stream by themselves.
+
+        If so, the context does not wait for that stream before a transfer. It asks each time.
+        """
+        return False
 
     def open_pages(self, source: Source, pages: Pages) -> File:
         """Open host memory as a file that has no name and need not be closed.
@@ -457,11 +500,16 @@ class Transport(abc.ABC):
         raise Capability.MAP.refusal()
 
     def expose(self, source: Source, memory: Memory, writable: bool) -> None:
-        """Give the application's array this name."""
+        """Give the application's array this name, for `Context.expose`.
+
+        This is called on the application's thread, without the lock.
+        """
         raise ValueError("an array can be exposed only under a mem:// name")
 
     def close(self) -> None:  # noqa: B027
-        """Called on a thread of its own. It may block, but not on a target that is stalled.
+        """End the transport's threads and connections, as the context closes.
 
-        Slices that are stuck there are still reported when they end, and their files then closed.
+        This is called once, on a thread of its own, without the lock. It may block, but must not
+        wait for a target that is stalled. A slice that is stuck on such a target must still be
+        reported when it ends, and the context then closes its file.
         """

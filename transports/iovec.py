@@ -1,4 +1,8 @@
-"""Turns the arguments of a read or a write into transfers, and checks them."""
+"""Checks the arguments of a read or a write, and turns them into transfers.
+
+The planners run within the application's call, since they ask which streams are current on its
+thread. In both, `after` is the request's keyword of that name.
+"""
 
 import operator
 from collections.abc import Sequence
@@ -14,47 +18,56 @@ from gpuio.transports import Transfer
 
 Integers = NDArray[np.int64]
 Plan = tuple[Sequence[Transfer], Sequence[SyncPoint]]
-"""A transfer for each device, and the GPU work that they must follow."""
+"""A transfer for each device, and the GPU work that the transfers must wait for."""
 
-MAX_OFFSET = 2**63 - 2**16  # leaves room to round the end up to a block
-MARKS_PER_ROW = 256  # clearing this many flags costs as much as sorting one row
+MAX_OFFSET = 2**63 - 2**16
+"""No piece may end past this offset, which leaves room to round its end up to a block."""
+FLAGS_PER_ROW = 256
+"""Clearing this many flags costs as much as sorting one row."""
 
 
 def plan_contiguous(write: bool, buffer: Any, offset: int, after: Any) -> Plan:
-    address, nbytes, device, user, stream, keep = _buffers.whole(buffer, not write)
+    """Plan a `read` or a `write` of one whole buffer. An empty buffer needs no transfer."""
+    address, nbytes, device, stream_device, stream, keep = _buffers.whole(buffer, not write)
     if type(offset) is not int:
         offset = _as_offset(offset)
     if not 0 <= offset <= MAX_OFFSET - nbytes:
         raise _bad_offset(offset)
-    markers: Sequence[SyncPoint] = ()
+    points: Sequence[SyncPoint] = ()
     if after is not None:
-        markers = named_sync_points(after, user)
-    elif user >= 0:
-        markers = current_sync_points(user, stream)
+        points = named_sync_points(after, stream_device)
+    elif stream_device >= 0:
+        points = current_sync_points(stream_device, stream)
     if type(buffer) in TENSOR_CLASSES and not write:
         _buffers.mark_modified(buffer)
-    return (Transfer(write, device, keep, nbytes, offset, address),) if nbytes else (), markers
+    return (Transfer(write, device, keep, nbytes, offset, address),) if nbytes else (), points
 
 
 def plan_vectored(write: bool, buffers: Any, where: tuple[Any, Any], after: Any) -> Plan:
+    """Plan a `read_many` or a `write_many`. `where` holds its `offsets` and its `rows`.
+
+    `buffers` is one array with a piece in each row, a list of such arrays, or a list of buffers
+    that are one piece each. All three are treated as *layers* with the same rows in each: the
+    first is one layer, and the last is layers of one row.
+    """
     offsets, rows = _as_integers(where[0], "offsets"), where[1]
-    listed = isinstance(buffers, list | tuple)
-    if listed and offsets.ndim == 1 and rows is None:
+    is_list = isinstance(buffers, list | tuple)
+    if is_list and offsets.ndim == 1 and rows is None:
         _expect_shape(offsets, (len(buffers),), f"{len(buffers)} buffers")
         layers = [BufferRows(_buffers.whole(buffer, not write), 1, 0) for buffer in buffers]
         ids = np.zeros(1, np.int64)
     else:
         count = offsets.shape[-1]
-        shape, what = ((len(buffers), count), "the layers") if listed else ((count,), "the rows")
+        shape, what = ((len(buffers), count), "the layers") if is_list else ((count,), "the rows")
         _expect_shape(offsets, shape, what)
-        layers = [_buffers.rows(array, not write) for array in (buffers if listed else [buffers])]
+        layers = [_buffers.rows(array, not write) for array in (buffers if is_list else [buffers])]
         ids = _row_ids(rows, count, min((layer.length for layer in layers), default=count))
     if not offsets.size:
         return (), []
 
     # Fresh arrays of this size cost more in page faults than in arithmetic, and on cold caches each
-    # call of NumPy costs as much as thousands of pieces. So there is one array, and few calls:
-    # the table, by layer and row, with sizes in the place of its ends for now.
+    # call of NumPy costs as much as thousands of pieces. So this makes one array, in few calls.
+    # It is the `Transfer.table`, but indexed by layer and row, and with sizes in place of the ends.
     memories = [layer.first for layer in layers]
     kinds = {(nbytes, device) for _, nbytes, device, *_ in memories}
     table = np.empty((3, len(layers), ids.size), np.int64)
@@ -63,11 +76,12 @@ def plan_vectored(write: bool, buffers: Any, where: tuple[Any, Any], after: Any)
     np.multiply(_column([layer.stride for layer in layers]), ids, out=table[1])
     table[1] += _column([memory[0] for memory in memories])
 
-    if (reach := _greatest(offsets) + max(kinds)[0]) > MAX_OFFSET:
+    if (end_offset := _unsigned_max(offsets) + max(kinds)[0]) > MAX_OFFSET:
         raise _bad_offset(least if (least := int(offsets.min())) < 0 else int(offsets.max()))
-    if write or not _plainly_apart(layers, ids):
+    if write or not _are_distinct_rows(layers, ids):
         starts, size = table[0 if write else 1], max(kinds)[0]
-        if _too_close(starts, size) if min(kinds)[0] == size else _overlap(starts, table[2]):
+        is_one_size = min(kinds)[0] == size
+        if _overlap_at_size(starts, size) if is_one_size else _overlap(starts, table[2]):
             what = "bytes of the file" if write else "memory"
             raise ValueError(
                 f"a destination is named twice: two pieces would write the same {what}"
@@ -80,61 +94,68 @@ def plan_vectored(write: bool, buffers: Any, where: tuple[Any, Any], after: Any)
             part = np.ascontiguousarray(table[:, [m[1] > 0 and m[2] == device for m in memories]])
         part = part.reshape(3, -1)
         np.add.accumulate(part[2], out=part[2])
-        nbytes, known = int(part[2, -1]), reach if len(kinds) == 1 else None
-        transfers.append(Transfer(write, device, memories, nbytes, table=part, reach=known))
+        # `end_offset` is only an upper bound if the pieces differ in their sizes or devices.
+        nbytes, exact = int(part[2, -1]), end_offset if len(kinds) == 1 else None
+        transfers.append(Transfer(write, device, memories, nbytes, table=part, end_offset=exact))
 
-    users = {(user, stream) for *_, user, stream, _ in memories if user >= 0}
+    streams = {(gpu, stream) for *_, gpu, stream, _ in memories if gpu >= 0}
     if after is not None:
-        markers = named_sync_points(after, min((user for user, _ in users), default=-1))
+        points = named_sync_points(after, min((gpu for gpu, _ in streams), default=-1))
     else:
-        markers = list({marker for user in users for marker in current_sync_points(*user)})
+        points = list({point for stream in streams for point in current_sync_points(*stream)})
     if TENSOR_CLASSES and not write:
-        for buffer in buffers if listed else [buffers]:
+        for buffer in buffers if is_list else [buffers]:
             if type(buffer) in TENSOR_CLASSES:
                 _buffers.mark_modified(buffer)
-    return transfers, markers
+    return transfers, points
 
 
 def _row_ids(rows: Any, count: int, length: int) -> Integers:
+    """Return the `count` rows that are to be moved, of layers that have `length` rows."""
     ids = np.arange(count) if rows is None else _as_integers(rows, "rows")
     if ids.shape != (count,):
         raise ValueError(f"rows has the shape {ids.shape}, but the offsets need {(count,)}")
-    if count and _greatest(ids) >= length:
+    if count and _unsigned_max(ids) >= length:
         row = ids.min() if ids.min() < 0 else ids.max()
         raise ValueError(f"there is no row {row} in a buffer of {length} rows")
     return ids
 
 
-def _greatest(values: Integers) -> int:
-    """As unsigned, so that one pass finds those that are negative too."""
+def _unsigned_max(values: Integers) -> int:
+    """Return the greatest value as unsigned, so that one bounds check finds negative ones too."""
     return int(np.maximum.reduce(values.view(np.uint64), axis=None))
 
 
 def _column(values: list[int]) -> int | Integers:
+    """Return one value for each layer, in a shape that broadcasts over the rows."""
     return values[0] if len(values) == 1 else np.array(values, np.int64)[:, None]
 
 
-def _plainly_apart(layers: list[BufferRows], ids: Integers) -> bool:
-    """Settles the usual case, different rows of one array, without a sort."""
+def _are_distinct_rows(layers: list[BufferRows], ids: Integers) -> bool:
+    """Return True for different rows of one array, which cannot overlap.
+
+    This settles the usual case without a sort. False means only that a sort is needed.
+    """
     (_, row_bytes, *_), length, stride = layers[0]
-    if len(layers) > 1 or abs(stride) < row_bytes or length > MARKS_PER_ROW * ids.size:
+    if len(layers) > 1 or abs(stride) < row_bytes or length > FLAGS_PER_ROW * ids.size:
         return False
     named = np.zeros(length, np.bool_)
     named[ids] = True
     return bool(np.count_nonzero(named) == ids.size)
 
 
-def _too_close(starts: Integers, size: int) -> bool:
-    """`_overlap`, for pieces of one size."""
+def _overlap_at_size(starts: Integers, size: int) -> bool:
+    """Return whether any two ranges overlap, where all have the same size."""
     ordered = starts.flatten()
     ordered.sort()
     return ordered.size > 1 and int(np.minimum.reduce(ordered[1:] - ordered[:-1])) < size
 
 
 def _overlap(starts: Integers, sizes: Integers) -> bool:
-    filled = sizes > 0
-    starts = starts[filled]
-    ends = starts + sizes[filled]
+    """Return whether any two ranges overlap. An empty range overlaps nothing."""
+    not_empty = sizes > 0
+    starts = starts[not_empty]
+    ends = starts + sizes[not_empty]
     if (starts[1:] >= ends[:-1]).all():
         return False
     starts.sort()

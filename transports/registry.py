@@ -1,4 +1,8 @@
-"""Finds the transport for a source."""
+"""Finds the transport for a source.
+
+This is the one place above the transports that names them. It names each class by a string, as an
+entry point does, so a transport is imported only when a source first needs it.
+"""
 
 import contextlib
 import threading
@@ -32,6 +36,7 @@ FAULT_SERVER = "gpuio.transports.engine._engine:FaultServer"
 """The class that implements `FaultServer`."""
 
 MAX_CACHED_SOURCES = 4096
+"""The cache of resolved sources is emptied when it holds this many."""
 
 
 class Registry:
@@ -39,13 +44,13 @@ class Registry:
 
     def __init__(self, host: Host) -> None:
         self._host = host
-        self._lock = threading.RLock()  # A signal's handler may make a call within another.
+        self._lock = threading.RLock()  # A signal handler may resolve a source within `resolve`.
         self._classes: dict[str, list[type[Transport]]] = {}
         self._transports: dict[type[Transport], Transport] = {}
         self._resolved: dict[str, tuple[Source, Transport]] = {}
 
     def resolve(self, given: SourceLike | Source) -> tuple[Source, Transport]:
-        """Parse and check a source, and return it with its transport."""
+        """Parse and check a source, and return it with its transport. Any thread may call this."""
         if type(given) is str and (known := self._resolved.get(given)):
             return known
         source = given if isinstance(given, Source) else parse(given)
@@ -65,14 +70,17 @@ class Registry:
         with self._lock:
             classes = self._classes.get(source.scheme)
             classes = classes or self._classes.setdefault(source.scheme, _import_classes(source))
-            chosen = next((each for each in classes[:-1] if each.accepts(source)), classes[-1])
+            for chosen in classes:
+                if chosen is classes[-1] or chosen.accepts(source):
+                    break
             if chosen not in self._transports:
                 self._transports.setdefault(chosen, chosen(self._host))
         transport = self._transports[chosen].for_source(source)
-        # This comes first, since the transport may know of a secret that no error may repeat.
+        # The transport checks first, since the source may hold a secret that no error may repeat.
         transport.check(source)
-        selecting = [option for each in classes for option in each.selecting_options]
-        check_options(source, (*selecting, *transport.options))
+        if source.options:
+            selecting = [option for each in classes for option in each.selecting_options]
+            check_options(source, (*selecting, *transport.options))
         return transport
 
     def close(self) -> None:
@@ -83,6 +91,7 @@ class Registry:
 
 
 def _import_classes(source: Source) -> list[type[Transport]]:
+    """Import the transports of a source's scheme. A built-in scheme hides an entry point's."""
     names = BUILT_IN.get(source.scheme)
     if names is None:
         installed = _installed_transports()
@@ -130,4 +139,4 @@ def check_options(source: Source, known: tuple[str, ...]) -> None:
             f"{source.text}: unknown option {min(unknown)!r}: "
             f"{source.scheme}:// takes {', '.join(options)}"
         )
-    source.flag("fallback", True)
+    source.flag("fallback", True)  # This raises if the value is neither true nor false.

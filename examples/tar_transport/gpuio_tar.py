@@ -1,6 +1,8 @@
 """A transport from outside gpuio: `tar:///data/shard.tar/0001.jpg` is a member of an archive.
 
-pip install ./examples/tar_transport && pytest examples/tar_transport
+It only reads. docs/transports.md walks through it. To install it and run its tests:
+
+    pip install ./examples/tar_transport && pytest examples/tar_transport
 """
 
 import errno
@@ -29,7 +31,9 @@ from gpuio.transports import (
 )
 
 CHUNK_BYTES = 1 << 20
+"""A slice can be stopped after each chunk of this size."""
 TARGET = Target("tar", urgent_window_bytes=8 << 20, bulk_window_bytes=1 << 30)
+"""All archives count as one target, and so share one queue."""
 
 
 class TarTransport(Transport):
@@ -38,6 +42,7 @@ class TarTransport(Transport):
     def __init__(self, host: Host) -> None:
         super().__init__(host)
         self.lookups = Errands(4)
+        # A pool with one thread is a FIFO lane. `Slice.urgent` chooses between the two.
         self.lanes = {urgent: Errands(1) for urgent in (True, False)}
 
     def check(self, source: Source) -> None:
@@ -48,6 +53,7 @@ class TarTransport(Transport):
         return TARGET.name
 
     def open(self, target: str, source: Source, mode: Mode, size: int) -> Soon[File]:
+        # Opening blocks, so it runs on a thread. With no capability to write, the mode is READ.
         return self.lookups.run_for(self.host.caller, Member, self, source)
 
     def stat(self, target: str, source: Source) -> Soon[Stat]:
@@ -59,11 +65,13 @@ class TarTransport(Transport):
         return self.lookups.run_for(self.host.caller, stat)
 
     def close(self) -> None:
-        for errands in (self.lookups, *self.lanes.values()):
-            errands.close()
+        for pool in (self.lookups, *self.lanes.values()):
+            pool.close()
 
 
 class Member(File):
+    """An open member of an archive."""
+
     target = TARGET
 
     def __init__(self, transport: TarTransport, source: Source) -> None:
@@ -95,25 +103,26 @@ class Member(File):
         os.close(self._fd)
 
     def _move(self, piece: Slice, stopped: threading.Event) -> None:
-        """On a lane's thread. However it ends, the host must hear of it."""
+        """Move a slice, on its lane's thread, and report it to the host however it ends."""
         transfer, position, at_end, error = piece.transfer, piece.start, False, None
         try:
             while position < piece.end and not at_end and not stopped.is_set():
                 end = min(position + CHUNK_BYTES, piece.end)
                 offset, address, nbytes = next(transfer.pieces(position, end))
-                there = max(min(nbytes, self._info.size - offset), 0)
-                data = os.pread(self._fd, there, self._info.offset_data + offset)
+                available = max(min(nbytes, self._info.size - offset), 0)
+                data = os.pread(self._fd, available, self._info.offset_data + offset)
                 copy_in(transfer.device, address, data)
                 position, at_end = position + len(data), len(data) < nbytes
         except Exception as raised:
             error = raised
         host = self._transport.host
+        # `finished` needs the context's lock, which `post` gets for it.
         host.post(lambda: host.finished(piece, position - piece.start, at_end, error))
 
 
 @functools.lru_cache(64)
 def index_of(path: str, version: object) -> dict[str, tarfile.TarInfo]:
-    """The plain files in that version of an archive."""
+    """Return an archive's plain files by name. `version` is only a key for the cache."""
     try:
         with tarfile.open(path, "r:") as archive:
             plain = (info for info in archive if info.isfile() and not info.issparse())

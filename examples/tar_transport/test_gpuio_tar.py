@@ -1,3 +1,5 @@
+"""Runs gpuio's conformance suite on the transport."""
+
 import io
 import tarfile
 from urllib.parse import quote, unquote
@@ -13,6 +15,7 @@ class TestTar(TransportConformance):
         return f"tar://{quote(str(tmp_path))}/shard.tar/"
 
     async def put(self, ctx, source, data):
+        """Add a member to the archive, since the transport cannot write one."""
         path, _, name = unquote(source.removeprefix("tar://")).partition(".tar/")
         member = tarfile.TarInfo(name)
         member.size = len(data)

@@ -1,0 +1,163 @@
+"""The part of the transport protocol that describes bytes to move.
+
+A request has one *transfer* for each device that its buffers are on. A transfer is a list of
+*pieces*, each of which is one range of the object and one range of memory of the same length. The
+scheduler cuts a transfer into *slices*, and a transport moves each slice in *chunks* of a size that
+it chooses itself.
+
+Three kinds of number say where a byte is. An *offset* is its place in the object, and an *address*
+its place in memory. A *position* is its place in the transfer, with the pieces laid end to end.
+"""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+SOCKET = -2
+"""The `Transfer.device` of a read whose `address` is a socket's descriptor: see `File.can_send`."""
+
+SLICE_BYTES = 32 << 20
+"""The usual size of a slice of a large transfer."""
+
+INLINE_BYTES = 64 << 10
+"""Copying up to this many bytes within memory is quicker than waking a thread to do it."""
+
+
+class Route(NamedTuple):
+    """The way that a request's bytes take. The application sees it as `Request.route`."""
+
+    transport: str
+    """The transport's name, which is usually its scheme, such as "file"."""
+    engine: str
+    """What moves the bytes, such as "native" or "kvikio"."""
+    path: str
+    """How the engine moves them, such as "page-cache" or "io_uring"."""
+    reason: str | None = None
+    """Why a faster path was not taken, if this route is a fallback.
+
+    For a source with `fallback=false`, the context fails a request whose route has a reason.
+    """
+
+
+class Transfer:
+    """The pieces of one request that lie on one device. No piece is empty.
+
+    The context makes a transfer, and a transport changes only its `route`, `slice_bytes` and
+    `state`. The simplest way to read it is `pieces`.
+    """
+
+    __slots__ = (
+        "_end_offset",
+        "address",
+        "count",
+        "device",
+        "keep",
+        "nbytes",
+        "offset",
+        "route",
+        "slice_bytes",
+        "state",
+        "table",
+        "write",
+    )
+
+    write: bool
+    """Whether the bytes go from the memory to the object."""
+    device: int
+    """The number of the GPU that the memory is on. It is -1 for host memory, or `SOCKET`."""
+    keep: object
+    """A reference that keeps the memory alive."""
+    nbytes: int
+    """The total size of the pieces. Positions run from 0 to this."""
+    count: int
+    """The number of pieces."""
+    offset: int
+    """Where the only piece is in the object, if there is no `table`."""
+    address: int
+    """Where the only piece is in memory, if there is no `table`."""
+    table: NDArray[np.int64] | None
+    """A contiguous array with a column for each piece, or None for a plain read or write.
+
+    Its three rows are the offsets, the addresses, and the positions at which the pieces end.
+    """
+    route: Route
+    """What `File.prepare` returned. The transport replaces it if the bytes take another way."""
+    slice_bytes: int
+    """The size of its slices. `File.prepare` may raise this, if the usual size slows its route."""
+    state: object
+    """The transport's own. It is unset until the transport sets it, usually in `File.prepare`."""
+
+    def __init__(
+        self,
+        write: bool,
+        device: int,
+        keep: object,
+        nbytes: int,
+        offset: int = 0,
+        address: int = 0,
+        table: NDArray[np.int64] | None = None,
+        end_offset: int | None = None,
+    ) -> None:
+        self._end_offset = end_offset
+        self.write = write
+        self.device = device
+        self.keep = keep
+        self.nbytes = nbytes
+        self.offset = offset
+        self.address = address
+        self.table = table
+        self.slice_bytes = SLICE_BYTES
+        self.count = 1 if table is None else table.shape[1]
+
+    def reach(self) -> int:
+        """Return the offset at which the furthest piece ends."""
+        if self.table is None:
+            return self.offset + self.nbytes
+        if self._end_offset is None:
+            self._end_offset = int((self.table[0] + np.diff(self.table[2], prepend=0)).max())
+        return self._end_offset
+
+    def pieces(self, start: int, end: int) -> Iterator[tuple[int, int, int]]:
+        """Yield the offset, address and size of each piece between two positions, in order.
+
+        The first and the last are cut to fit the range. Any thread may call this.
+        """
+        if self.table is None:
+            yield self.offset + start, self.address + start, end - start
+            return
+        ends = self.table[2]
+        index = int(np.searchsorted(ends, start, side="right"))
+        piece_start = int(ends[index - 1]) if index else 0
+        while start < end:
+            offset, address, piece_end = self.table[:, index].tolist()
+            skipped = start - piece_start
+            yield offset + skipped, address + skipped, min(piece_end, end) - start
+            start = piece_start = piece_end
+            index += 1
+
+
+class Slice:
+    """A range of a transfer's positions, which the scheduler hands to `File.start`.
+
+    A reference to a slice keeps its buffers alive. Variables that hold one are called `piece`,
+    because `slice` is a builtin, but a slice may span any number of the transfer's pieces.
+    """
+
+    __slots__ = ("end", "start", "state", "transfer", "urgent")
+
+    transfer: Transfer
+    """The transfer that this is a part of. Several of its slices may be in flight at once."""
+    start: int
+    """The position of the first byte."""
+    end: int
+    """The position just past the last byte."""
+    urgent: bool
+    """Which of the transport's two lanes the slice takes.
+
+    Each lane is first in, first out, and a slice in the urgent lane must not wait for the bulk
+    lane. This is not the request's class: small requests of every class take the urgent lane.
+    """
+    state: object
+    """The transport's own. It is unset until the transport sets it, usually in `File.start`."""
