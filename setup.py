@@ -1,4 +1,4 @@
-"""The C extensions, and libgpuio. Everything else is declared in pyproject.toml."""
+"""Builds the C extensions and libgpuio. Everything else is declared in pyproject.toml."""
 
 import os
 import shlex
@@ -11,18 +11,21 @@ from setuptools import Extension, setup
 from setuptools.command.build_ext import build_ext
 
 DEVICE = "gpuio/device/csrc"
+ENGINE = "transports/engine/csrc"
+# Every extension is rebuilt if one of these changes, or a header of its own or of DEVICE.
 HEADERS = ["gpuio/include/gpuio/detail/view.h", "gpuio/include/gpuio.h"]
 
 
-def below(folder: str, pattern: str) -> list[str]:
+def files_under(folder: str, pattern: str) -> list[str]:
     return sorted(glob(f"{folder}/**/{pattern}", recursive=True))
 
 
 def extension(name: str, folder: str, *link_flags: str) -> Extension:
+    """Return an extension of every C file under a folder, for Python's stable ABI."""
     return Extension(
         name,
-        sources=below(folder, "*.c"),
-        depends=sorted({*below(folder, "*.h"), *glob(f"{DEVICE}/*.h"), *HEADERS}),
+        sources=files_under(folder, "*.c"),
+        depends=sorted({*files_under(folder, "*.h"), *glob(f"{DEVICE}/*.h"), *HEADERS}),
         include_dirs=[DEVICE, "gpuio/include"],
         define_macros=[("Py_LIMITED_API", "0x030B0000")],
         py_limited_api=True,
@@ -32,8 +35,8 @@ def extension(name: str, folder: str, *link_flags: str) -> Extension:
     )
 
 
-def flags(option: str, *packages: str) -> list[str] | None:
-    """Or None, if pkg-config does not know them all."""
+def pkg_config(option: str, *packages: str) -> list[str] | None:
+    """Return the flags that pkg-config prints, or None unless it knows every package."""
     try:
         command = ["pkg-config", "--silence-errors", option, *packages]
         return shlex.split(subprocess.check_output(command, text=True))
@@ -41,35 +44,38 @@ def flags(option: str, *packages: str) -> list[str] | None:
         return None
 
 
-def back_end(folder: str, *packages: str) -> list[Extension]:
-    """It is built only where its library is installed."""
-    compile_flags, link_flags = flags("--cflags", *packages), flags("--libs", *packages)
+def optional_binding(folder: str, *packages: str) -> list[Extension]:
+    """Return the extension that binds a library, or no extension if that is not installed."""
+    compile_flags, link_flags = pkg_config("--cflags", *packages), pkg_config("--libs", *packages)
     if compile_flags is None or link_flags is None:
         return []
-    # SPDK's parts register themselves, so none may be dropped; and it is seldom where ld.so looks.
-    folders = [f"-Wl,-rpath,{flag[2:]}" for flag in link_flags if flag.startswith("-L")]
+    # SPDK is seldom installed where ld.so looks.
+    rpaths = [f"-Wl,-rpath,{flag[2:]}" for flag in link_flags if flag.startswith("-L")]
+    # SPDK's libraries register themselves as they load, so the linker may drop none of them.
     whole = [
         "-Wl,--whole-archive,--no-as-needed",
         *dict.fromkeys(link_flags),
         "-Wl,--no-whole-archive",
     ]
-    made = extension(
-        f"gpuio.{folder.replace('/', '.')}._binding", f"{folder}/csrc", *whole, *folders
+    binding = extension(
+        f"gpuio.{folder.replace('/', '.')}._binding", f"{folder}/csrc", *whole, *rpaths
     )
-    made.extra_compile_args += compile_flags
-    made.include_dirs.append("transports/engine/csrc")
-    made.optional = True  # a version that does not suit must not keep gpuio from installing
-    return [made]
+    binding.extra_compile_args += compile_flags
+    binding.include_dirs.append(ENGINE)
+    binding.depends += glob(f"{ENGINE}/*.h")
+    binding.optional = True  # An unsuitable version must not keep gpuio from installing.
+    return [binding]
 
 
 class Build(build_ext):
     def get_ext_filename(self, name: str) -> str:
-        if name.endswith("libgpuio"):  # which is a plain library
+        if name.endswith("libgpuio"):  # It is a plain library, and takes no ABI tag.
             return os.path.join(*name.split(".")) + ".so"
         return super().get_ext_filename(name)
 
     def run(self) -> None:
-        if self.inplace:  # where the library's path says nothing of its environment
+        # libgpuio finds its Python from its own path. In a source tree that path leads to none.
+        if self.inplace:
             Path("gpuio/capi/interpreter.txt").write_bytes(os.fsencode(sys.executable))
         super().run()
 
@@ -77,16 +83,16 @@ class Build(build_ext):
 setup(
     ext_modules=[
         extension("gpuio.device._gpu", DEVICE),
-        extension("gpuio.transports.engine._engine", "transports/engine/csrc"),
+        extension("gpuio.transports.engine._engine", ENGINE),
         extension("gpuio.capi.libgpuio", "gpuio/capi/csrc", "-Wl,-soname,libgpuio.so,-z,nodelete"),
-        *back_end(
+        *optional_binding(
             "transports/nvme/spdk",
             "spdk_nvme",
             "spdk_env_dpdk",
             "spdk_sock_modules",
             "spdk_syslibs",
         ),
-        *back_end("transports/remote/libfabric", "libfabric"),
+        *optional_binding("transports/remote/libfabric", "libfabric"),
     ],
     cmdclass={"build_ext": Build},
     options={"bdist_wheel": {"py_limited_api": "cp311"}},

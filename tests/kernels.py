@@ -1,4 +1,4 @@
-"""Compiles and launches kernels: by CuPy on a GPU, and else for the stand-in of warps.hpp."""
+"""Compiles and launches kernels: with CuPy on a GPU, and otherwise for fakes/warps.hpp."""
 
 import ctypes
 import functools
@@ -21,26 +21,28 @@ _seeds = itertools.count()
 
 @functools.cache
 def compiled(source):
-    """Gives launch(name, blocks, threads, *arguments, stream=None), which does not wait."""
-    return _by_cupy(source) if gpu.IS_REAL else _for_the_standin(source)
+    """Return launch(name, blocks, threads, *arguments, stream=None), which does not wait."""
+    return _compile_with_cupy(source) if gpu.IS_REAL else _compile_for_standin(source)
 
 
-def _by_cupy(source):
+def _compile_with_cupy(source):
     import cupy
 
     module = cupy.RawModule(code=source, options=(f"-I{gpuio.get_include()}",))
 
     def launch(name, blocks, threads, *arguments, stream=None):
         arguments = [np.uint64(x.base) if isinstance(x, gpu.GpuArray) else x for x in arguments]
-        theirs = stream and types.SimpleNamespace(__cuda_stream__=lambda: (0, stream.handle.value))
-        chosen = cupy.cuda.Stream.from_external(theirs) if stream else cupy.cuda.Stream.null
-        with gpu.on_device(0), chosen:  # CuPy makes a context current just once for a thread
+        external = stream and types.SimpleNamespace(
+            __cuda_stream__=lambda: (0, stream.handle.value)
+        )
+        chosen = cupy.cuda.Stream.from_external(external) if stream else cupy.cuda.Stream.null
+        with gpu.on_device(0), chosen:  # CuPy makes a context current only once per thread.
             module.get_function(name)((blocks,), (threads,), tuple(arguments))
 
     return launch
 
 
-def _for_the_standin(source):
+def _compile_for_standin(source):
     names = re.findall(r"__global__ void (\w+)", source)
     with tempfile.TemporaryDirectory() as folder:
         (path := Path(folder, "kernels.cpp")).write_text(
@@ -56,7 +58,7 @@ def _for_the_standin(source):
         library = ctypes.CDLL(f"{path}.so")
 
     def launch(name, blocks, threads, *arguments, stream=None):
-        values = list(map(_as_the_standin_sees, arguments))
+        values = list(map(_standin_argument, arguments))
         pointers = (ctypes.c_void_p * len(values))(*(value.ctypes.data for value in values))
         prepare = getattr(library, f"standin_prepare_{name}")
         prepare.restype = ctypes.c_void_p
@@ -67,18 +69,19 @@ def _for_the_standin(source):
     return launch
 
 
-def _as_the_standin_sees(argument):
+def _standin_argument(argument):
     if isinstance(argument, gpu.GpuArray):
-        return np.array(_reach(argument.base), np.uint64)
+        return np.array(_host_address(argument.base), np.uint64)
     if isinstance(argument, int):
         return np.array(argument, np.int64)
-    assert argument.size == 1  # as CuPy does
+    assert argument.size == 1  # CuPy passes an array by value only if it has one element.
     view = np.array(argument)
-    view["state"] = _reach(int(view["state"]))
+    view["state"] = _host_address(int(view["state"]))
     return view
 
 
-def _reach(address):
+def _host_address(address):
+    """Return where the stand-in driver keeps the GPU memory at this address."""
     function = gpu.driver.standin_device_bytes
     function.restype = ctypes.c_void_p
     return function(ctypes.c_void_p(address), ctypes.c_size_t(1))

@@ -1,19 +1,23 @@
-"""The native engine's C core. A status is 0, an errno, or a CUresult negated."""
+"""The native engine's C extension. `csrc/engine.h` explains its model.
 
+A status is 0, an errno, or a CUresult negated. A call holds the GIL unless it says that it blocks.
+"""
+
+from collections.abc import Callable
 from typing import Any, Generic, TypeVar, final
 
 from gpuio.device._gpu import Staging
-from gpuio.transports import FaultServer
+from gpuio.transports import _fault_server
 
 T = TypeVar("T")
 
-# Notes on the way that a job's bytes really took.
-WENT_IN_PLACE: int
+# A finished job's flags, which say how its bytes really went.
+READ_IN_PLACE: int
 RING_REFUSED: int
 DIRECT_REFUSED: int
 PINNING_REFUSED: int
 
-# How memory is reached; engine.h says more.
+# The access modes of `open_memory`. `AccessMode` in csrc/engine.h explains each.
 BY_CPU: int
 BY_STAGING: int
 BY_ENGINE: int
@@ -21,79 +25,101 @@ BY_GPU: int
 
 @final
 class Lanes:
-    """A client's data connections to one server."""
+    """A client's TCP data connections to one server. A worker takes one for each RPC."""
 
     def add(self, fd: int, number: int, /) -> None:
-        """Take over a socket that has been authenticated."""
+        """Take over a socket that has been authenticated. The server knows it by `number`."""
     def fail(self, status: int, /) -> None:
-        """End every exchange with this errno, now and from now on."""
+        """End every RPC with this errno, now and from now on."""
     def count(self) -> int:
-        """One that breaks, or whose exchange is abandoned, is dropped."""
+        """Return how many are open. One that breaks, or whose RPC is abandoned, is closed."""
     def refuse(self) -> None:
-        """If there is no lane, end the jobs that wait for one with ECONNREFUSED."""
+        """If there is no connection, end the jobs that wait for one with ECONNREFUSED."""
     def waiting(self) -> list[tuple[int, int]]:
-        """Of each lane that waits for the server: its number, and the bytes that it has moved."""
+        """Return the number and the bytes moved of each connection that waits for the server."""
 
 @final
 class File:
-    """An open regular file, a remote one, or memory. It must not be closed while a job uses it."""
+    """An open regular file, drive, remote file or range of memory.
+
+    It must not be closed while a job uses it. But for `local`, the attributes and methods are
+    meant for a regular file.
+    """
 
     fd: int
     device: int
+    """Its `st_dev`."""
     inode: int
     local: bool
-    """Its file system answers without asking a daemon or a server."""
+    """Whether its file system answers without asking a daemon or a server."""
     cache_kind: int
-    """How its file system's cached pages are found. `open_cached` takes it."""
+    """How its file system's cached pages are found. `open_cached` takes this."""
     write_alignment: int
-    """The larger of the page and the file system's block, for a file from `open`. A direct write
-    and a buffered one must not share such a unit."""
+    """The larger of the page and the file system's block, for a file from `open`.
+
+    A direct write and a buffered one must not share such a unit.
+    """
     mapped_bytes: int
-    """Not 0 once a gather has mapped it. Only `close` unmaps it."""
+    """The size of the mapping that a large gather has made, or 0. Only `close` unmaps it."""
     direct_errno: int
-    """Why the page cache cannot be bypassed, if that was asked for."""
+    """Why the page cache cannot be bypassed, if that was asked for. Otherwise this is 0."""
 
     def read_cached(self, address: int, nbytes: int, offset: int, /) -> bool:
-        """Read it all into host memory, if that cannot block."""
+        """Read the range into host memory if that cannot block, and return whether it was read."""
     def has_cached(self, offset: int, nbytes: int, /) -> bool:
-        """`is_cached` for a small range, without blocking; False where asking might."""
-    def is_cached(self, offset: int, nbytes: int, /) -> bool: ...
+        """Return whether a small range is cached, or False where finding out might block."""
+    def is_cached(self, offset: int, nbytes: int, /) -> bool:
+        """Return whether a range is in the page cache. This may block."""
     def stat(self) -> tuple[int, int, int]:
-        """Its size, and its mtime's seconds and nanoseconds. It keeps the GIL: for `local` ones."""
+        """Return the size, and the mtime's seconds and nanoseconds. The file must be `local`."""
     def end_after_read(self) -> int:
-        """The offset from which bytes that have just been read may be a truncation's zeros. It
-        never blocks."""
+        """Return the offset from which bytes that were just read may be a truncation's zeros."""
     def take_mapping(self, other: File, /) -> bool:
-        """Take another's mapping, if that is of the same file, unchanged."""
+        """Take another's mapping if that is of the same file, unchanged. Return whether it was."""
     def reserve(self, nbytes: int, /) -> None:
-        """Allocate the file's blocks where that is supported. Raises if there is no room."""
-    def close(self) -> None: ...
+        """Allocate the file's blocks where that is supported, or raise if there is no room.
+
+        This may block.
+        """
+    def close(self) -> None:
+        """Close the descriptors and unmap the mapping. This may block."""
     def close_if_quick(self) -> bool:
-        """Close the descriptors of a read-only file of a local disk, if that cannot block."""
+        """Close the descriptors if that cannot block, and return whether they were closed.
+
+        The file must be `local` and read-only. Its mapping stays.
+        """
 
 @final
 class Mailbox(Generic[T]):
-    """Where pools report."""
+    """Where pools post their finished jobs, for an event loop to collect."""
 
     def drain(self) -> list[tuple[T, int, int, int, int]]:
-        """Each finished job's token, bytes moved, end of file (or -1), status and notes."""
+        """Take every finished job, and return five things for each.
+
+        They are its token, the count of bytes moved, the position at which the file ended or else
+        -1, its status, and its flags.
+        """
     def fileno(self) -> int:
-        """Readable when there is something to drain."""
-    def close(self) -> None: ...
+        """Return a descriptor that is readable when there is something to drain."""
+    def close(self) -> None:
+        """Close the descriptor. No pool may be able to post any more."""
 
 @final
 class Job:
+    """A slice that a pool has taken."""
+
     def stop(self) -> None:
         """Begin no further chunk. The job is reported as usual."""
     def abandon(self) -> None:
-        """`stop`, and hang up on a server that takes its time over a chunk."""
-    def moved(self) -> int: ...
+        """Do as `stop` does, and disconnect from a server that is slow to end the current chunk."""
+    def moved(self) -> int:
+        """Return how many bytes are done so far."""
 
 @final
 class Pool(Generic[T]):
     """A target's workers: up to `threads` for both lanes, and one more for the urgent lane."""
 
-    def __new__(cls, mailbox: Mailbox[T], threads: int, /) -> Pool[T]: ...
+    def __new__(cls, completions: Mailbox[T], threads: int, /) -> Pool[T]: ...
     def submit(
         self,
         token: T,
@@ -113,57 +139,59 @@ class Pool(Generic[T]):
         deadline_ns: int,
         /,
     ) -> Job | None:
-        """Queue the bytes from `start` to `end` of `count` pieces. None if they are done already.
+        """Queue the positions from `start` to `end` of a transfer that has `count` pieces.
 
-        `table` is the address of a `Transfer.table`, or 0 for one piece at `offset` and `address`.
+        Return None if the bytes were moved within this call. Nothing is then posted.
+
         `token` is held until it is drained, and must keep the buffers and the table alive.
+        `staging` is that of the GPU that takes part, if one does. With `in_place`, the engine tries
+        to copy straight out of the page cache. `table` is the address of a `Transfer.table`, or 0
+        for one piece at `offset` and `address`.
 
-        A non-blocking `socket` takes the buffer's place, for one piece. The job ends, as at the end
-        of a file, once that keeps it waiting. `priority` and `deadline_ns` are for a server.
+        A non-blocking `socket` other than -1 takes the place of the buffer, for one piece. The job
+        ends, as at the end of a file, once the socket keeps it waiting. `priority` and
+        `deadline_ns` are passed on to the server of a remote file.
         """
-    def serve_faults(self, server: FaultServer, file: File, /) -> None:
-        """Drive the server on this thread, until it is closed and every job has finished."""
+    def serve_faults(self, server: _fault_server.FaultServer, file: File, /) -> None:
+        """Drive a fault server on this thread, with the pool's urgent lane moving its batches.
+
+        This blocks until the server is closed and every batch is complete. The pool must do nothing
+        on a GPU, since that could wait for the kernel whose faults it serves.
+        """
     def close(self) -> bool:
-        """End the threads. False if one is stuck, and so may still post to the mailbox."""
+        """End the threads, and wait for them. This may block.
 
-@final
-class Desk:
-    """Answers the asks of running kernels for an array's pages. One thread works at it, by `serve`
-    or by `next`, and neither holds the GIL while it waits."""
+        If a job is unfinished, return False without waiting. That job may still be posted.
+        """
 
-    def __new__(cls, mail: int, offset: int, nbytes: int, writable: bool, /) -> Desk:
-        """The address of a `gpuio_mail` without asks, and where the array lies in its file."""
-    def serve(self, pool: Pool[Any], file: File, /) -> None:
-        """By the pool's urgent lane, until the desk is closed and every job is back."""
-    def next(self) -> tuple[int, bool, tuple[bytes, bytes, bytes]] | None:
-        """An errand's number, whether it writes, and the rows of its `Transfer.table`. None once
-        the desk is closed and every errand is settled."""
-    def next_batch(self) -> tuple[int, bool, tuple[bytes, bytes, bytes]] | None: ...
-    def complete(self, number: int, succeeded: bool, /) -> None: ...
-    def settle(self, number: int, succeeded: bool, /) -> None: ...
-    def refuse(self) -> None:
-        """Every ask from now on, as after a failure."""
-    def close(self) -> None: ...
-    def report(self) -> tuple[int, int, int, int, int]:
-        """The first failure's errno, which is ERANGE if the file ended too soon; the pages and
-        bytes that were read; and those that were written, or may have been."""
+FaultServer: Callable[[int, int, int, bool], _fault_server.FaultServer]
+"""The class that implements that protocol. `registry.new_fault_server` explains its arguments."""
+
+Desk = Any
 
 def open(path: bytes, flags: int, mode: int, direct: bool, /) -> File:
-    """Raises EISDIR for a directory, and ESPIPE for anything else that is not a regular file."""
+    """Open a regular file, and with `direct` try to bypass the page cache. This may block.
+
+    Raise EISDIR for a directory, and ESPIPE for anything else that is not a regular file.
+    """
 
 def open_cached(
     path: bytes, direct: bool, plain: bool, devices: bytes, cache_kinds: bytes, /
 ) -> File | None:
-    """Open for reading if that cannot block, and with `plain`, only if no symlink is on the way.
+    """Open a regular file for reading, or return None if that might block or fails.
 
-    `devices` packs the safe `st_dev`s as uint64, and `cache_kinds` has the `cache_kind` of each.
+    With `plain`, the path must hold no symlink. The file must be on one of `devices`, which packs
+    the `st_dev`s of local file systems as uint64. `cache_kinds` has the `cache_kind` of each.
     """
 
-def open_remote(lanes: Lanes, handle: int, name: bytes, /) -> File:
-    """For jobs alone. The name, which may be empty, follows the pieces in each request."""
+def open_remote(connections: Lanes, handle: int, name: bytes, /) -> File:
+    """Return a file for jobs to use, which a server knows by `handle`, or if that is 0 by `name`.
 
-def open_memory(address: int, nbytes: int, reach: int, /) -> File:
-    """A file for jobs alone. It does not keep the memory alive."""
+    The name may be empty. It is sent after the pieces in each RPC.
+    """
+
+def open_memory(address: int, nbytes: int, access: int, /) -> File:
+    """Return a file for jobs to use, whose bytes are this memory. It does not keep that alive."""
 
 def open_drive(
     driver: object,
@@ -176,19 +204,24 @@ def open_drive(
     local: bool,
     /,
 ) -> File:
-    """For jobs alone. The descriptor stays the caller's; csrc/drive.h explains the rest."""
+    """Return a file for jobs to use, on a raw drive. The descriptor stays the caller's.
+
+    `driver` is a capsule from another extension, or None. With None, the descriptor is an NVMe
+    character device if there is an `nsid`, and otherwise a block device. csrc/drive.h explains the
+    other arguments.
+    """
 
 def move(to: int, source: int, nbytes: int, /) -> None:
-    """memmove, without letting go of the GIL."""
+    """Copy host memory. Unlike `ctypes.memmove`, this does not release the GIL."""
 
 def inode_of(path: bytes, /) -> int:
-    """Or 0. It keeps the GIL, so the path must be on a file system that never blocks."""
+    """Return a path's inode number, or 0. The path must be on a file system that never blocks."""
 
 def is_plain(path: bytes, /) -> bool:
-    """Whether it is known, without blocking, that the path holds no symlink and no dots."""
+    """Return whether it is known, without blocking, that the path holds no symlink and no dots."""
 
 def local_file_systems() -> frozenset[str]:
-    """The mount table's names for the file systems whose files are `local`."""
+    """Return the mount table's names for the file systems whose files are `local`."""
 
 def ring_errno(for_commands: bool = False, /) -> int:
-    """Why io_uring is refused, or 0."""
+    """Return the errno with which io_uring is refused, or 0. `for_commands` asks about NVMe's."""

@@ -1,4 +1,4 @@
-"""A transport's pools of workers, and the reading of their reports."""
+"""Submits a transport's slices to the engine, and reports them to the host when they finish."""
 
 import errno
 import functools
@@ -13,26 +13,35 @@ from gpuio.transports import SOCKET, Host, Route, Slice, Source
 from gpuio.transports.engine import _engine
 
 USUAL_MEMLOCK_BYTES = 8 << 20
-WITHOUT_A_RING = {"io_uring": "direct-threads", "passthrough": "passthrough-threads"}
+"""The kernel's default limit on locked memory. A lower one is a likely cause of a refusal."""
+PATHS_WITHOUT_RING = {"io_uring": "direct-threads", "passthrough": "passthrough-threads"}
+"""What each route's path becomes where io_uring is refused."""
 
 Report = Callable[[Slice, int, bool, Exception | None], None]
+"""A function that takes what `Host.finished` does."""
 WorkerPool: TypeAlias = "_engine.Pool[tuple[Slice, Source]]"
-Mailbox: TypeAlias = "_engine.Mailbox[tuple[Slice, Source]]"
+_Completions: TypeAlias = "_engine.Mailbox[tuple[Slice, Source]]"
 
 
 class WorkerPools:
+    """One transport's pools of workers, and the completion queue that they share.
+
+    `submit` puts the slice's `_engine.Job` in `piece.state`, for the transport to stop it by.
+    """
+
     def __init__(self, host: Host) -> None:
         self._host = host
-        self._mailbox: Mailbox | None = None
+        self._completions: _Completions | None = None
         self._pools: list[WorkerPool] = []
-        self._lingers = False  # it was closed with jobs stuck
+        self._is_close_pending = False
 
     def new_pool(self, threads: int | None = None) -> WorkerPool:
-        if self._mailbox is None:
-            mailbox: Mailbox = _engine.Mailbox()
-            self._host.watch(mailbox.fileno(), functools.partial(self._collect, mailbox))
-            self._mailbox = mailbox
-        self._pools.append(_engine.Pool(self._mailbox, threads or self._host.options.threads))
+        """Make the pool for one target. By default its size is the context's `threads`."""
+        if self._completions is None:
+            completions: _Completions = _engine.Mailbox()
+            self._host.watch(completions.fileno(), functools.partial(self._collect, completions))
+            self._completions = completions
+        self._pools.append(_engine.Pool(self._completions, threads or self._host.options.threads))
         return self._pools[-1]
 
     def submit(
@@ -46,7 +55,11 @@ class WorkerPools:
         priority: int = 0,
         deadline_ns: int = 0,
     ) -> None:
-        """Through that GPU's streams and staging, unless it is HOST or SOCKET."""
+        """Start a slice. `gpu` is the GPU whose streams and staging it uses, or HOST or SOCKET.
+
+        A small slice may be moved and reported within this call. That report goes straight to the
+        host, and not through `_reporter`.
+        """
         transfer, table = piece.transfer, piece.transfer.table
         piece.state = pool.submit(
             (piece, source),
@@ -69,48 +82,51 @@ class WorkerPools:
             self._host.finished(piece, piece.end - piece.start, False, None)
 
     def close(self) -> None:
-        all_idle = all([pool.close() for pool in self._pools])  # noqa: C419 (each must close)
-        self._lingers = not all_idle
-        if self._mailbox and all_idle:
-            self._mailbox.close()
+        """End the workers. If a job is stuck, the completion queue stays open until it is back."""
+        # This is a list and not a generator, so that every pool is closed.
+        all_idle = all([pool.close() for pool in self._pools])  # noqa: C419
+        self._is_close_pending = not all_idle
+        if self._completions and all_idle:
+            self._completions.close()
 
     def _reporter(self) -> Report:
+        """Return the function that finished slices are reported to. A subclass may add a step."""
         return self._host.finished
 
-    def _collect(self, mailbox: Mailbox) -> None:
+    def _collect(self, completions: _Completions) -> None:
         finished = self._reporter()
-        for (piece, source), moved, end, status, notes in mailbox.drain():
+        for (piece, source), moved, end, status, flags in completions.drain():
             error: Exception | None = status_error(status) if status else None
             if (
-                notes
-                and (reason := _amend_route(piece, notes))
+                flags
+                and (reason := _amend_route(piece, flags))
                 and not source.flag("fallback", True)
             ):
                 error = error or UnavailableError(f"{source.text}: {reason}")
             finished(piece, moved if end < 0 else max(end - piece.start, 0), end >= 0, error)
-        if self._lingers:
+        if self._is_close_pending:
             self.close()
 
 
-@functools.lru_cache(256)  # each file that is opened asks for the same
+@functools.lru_cache(256)  # Every file that is opened asks for the same few routes.
 def with_reason(route: Route, reason: str | None) -> Route:
-    """The route, with one more reason for it."""
+    """Return the route with this reason added, unless it has that reason already."""
     if not reason or reason in (route.reason or ""):
         return route
     return route._replace(reason=f"{route.reason}; {reason}" if route.reason else reason)
 
 
-def _amend_route(piece: Slice, notes: int) -> str | None:
-    """Record the way that the bytes really took, and give the reason if it was a slower one."""
+def _amend_route(piece: Slice, flags: int) -> str | None:
+    """Record the way that the bytes really took, and return the reason if it was a slower one."""
     route, reason = piece.transfer.route, None
-    if notes & _engine.WENT_IN_PLACE:
+    if flags & _engine.READ_IN_PLACE:
         route = route._replace(path="page-cache-in-place")
-    if notes & _engine.RING_REFUSED and route.path in WITHOUT_A_RING:
+    if flags & _engine.RING_REFUSED and route.path in PATHS_WITHOUT_RING:
         reason = f"io_uring is refused{memlock_hint()}"
-        route = with_reason(route._replace(path=WITHOUT_A_RING[route.path]), reason)
-    if notes & _engine.DIRECT_REFUSED:
+        route = with_reason(route._replace(path=PATHS_WITHOUT_RING[route.path]), reason)
+    if flags & _engine.DIRECT_REFUSED:
         route = with_reason(route._replace(path="page-cache"), reason := "direct IO is refused")
-    if notes & _engine.PINNING_REFUSED:
+    if flags & _engine.PINNING_REFUSED:
         reason = f"the driver refuses to pin staging memory{memlock_hint()}"
         route = with_reason(route, reason)
     piece.transfer.route = route
@@ -118,12 +134,14 @@ def _amend_route(piece: Slice, notes: int) -> str | None:
 
 
 def memlock_hint() -> str:
+    """Return a clause to append to a reason if the memlock limit is unusually low."""
     limit = resource.getrlimit(resource.RLIMIT_MEMLOCK)[0]
     is_tiny = 0 <= limit < USUAL_MEMLOCK_BYTES
     return f", and the memlock limit is just {limit >> 10} KiB: see ulimit -l" if is_tiny else ""
 
 
 def why_no_ring(for_commands: bool = False) -> str | None:
+    """Return why io_uring cannot be used, or None. `for_commands` asks about NVMe commands."""
     code = _engine.ring_errno(for_commands)
     if for_commands and code == errno.EINVAL:
         return "io_uring takes no NVMe commands before Linux 5.19"

@@ -40,12 +40,12 @@ __global__ void chase(gpuio::array<unsigned> next, const Id *steps, Id count, un
     }
 }
 
-// Each store must still be there after its page has been to the file and back.
+// Each store must still be there after its page has been written back and read again.
 __global__ void increment(gpuio::array<unsigned> data, const Id *ids, Id count, Id rounds) {
     for (Id round = 0; round < rounds; round++) EACH(i, count) data.store(ids[i], data[ids[i]] + 1);
 }
 
-// A range is its first byte in the array, its length, and its place in the buffer.
+// A range is three numbers: its first byte in the array, its length, and its offset in the buffer.
 __global__ void read_ranges(gpuio::array<char> data, const Id *ranges, Id count, char *out) {
     EACH_BY_WARP(i, count) data.read(ranges[3 * i], ranges[3 * i + 1], out + ranges[3 * i + 2]);
 }
@@ -54,6 +54,7 @@ __global__ void write_ranges(gpuio::array<char> data, const Id *ranges, Id count
     EACH_BY_WARP(i, count) data.write(ranges[3 * i], ranges[3 * i + 1], in + ranges[3 * i + 2]);
 }
 
+// Each half of a warp reads ranges of its own.
 __global__ void read_by_halves(gpuio::array<char> data, const Id *ranges, Id count, char *out) {
     const unsigned half = threadIdx.x / 16, mask = half % 2 ? 0xFFFF0000 : 0xFFFF;
     for (Id i = blockIdx.x * blockDim.x / 16 + half; i < count; i += gridDim.x * blockDim.x / 16)
@@ -64,11 +65,13 @@ __global__ void copy_across(gpuio::array<unsigned> from, gpuio::array<unsigned> 
     EACH(i, from.size() / step) to.store(i * step, from[i * step]);
 }
 
+// Neighbouring lanes use different views.
 __global__ void gather_from_either(gpuio::array<unsigned> even, gpuio::array<unsigned> odd, Id count, unsigned *out) {
     EACH(i, count) out[i] = (i % 2 ? odd : even)[i * 50];
 }
 
-// All but the first warp keep eight pages busy, until that one has had some others.
+// All warps but the first keep eight pages busy, until the first has read four other pages. done[1]
+// counts the threads that gave up waiting for that.
 __global__ void pass_a_crowd(gpuio::array<unsigned> data, Id most, unsigned *done) {
     if (blockIdx.x == 0 && threadIdx.x < 32) {
         for (Id page = 8; page < 12; page++) data[page * 1024];
@@ -81,7 +84,7 @@ __global__ void pass_a_crowd(gpuio::array<unsigned> data, Id most, unsigned *don
     if (round == most) atomicAdd(done + 1, 1u);
 }
 
-// It counts the elements that it reads before the view fails, up to a limit.
+// Count the elements that can be read before the view fails, up to a limit.
 __global__ void read_until_failure(gpuio::array<unsigned> data, Id most, Id *count) {
     Id done = 0;
     for (; done < most && !data.failed(); done++) data[done * 1024 % data.size()];

@@ -1,6 +1,6 @@
-/* A raw namespace: sectors with no file system on them. sectors.c turns any range of bytes into
- * whole sectors, and a driver moves those. A driver may live in another extension, and then comes
- * in a capsule named DRIVER. */
+/* A raw drive: sectors with no file system on them. sector_io.c turns any range of bytes into
+ * whole sectors, and a driver moves those. A driver may live in another extension, as SPDK's
+ * does. It then comes in a capsule named DRIVER_CAPSULE. */
 #pragma once
 
 #include <errno.h>
@@ -8,13 +8,13 @@
 #include <stddef.h>
 #include <stdint.h>
 
-#include "ring.h"
+#include "uring.h"
 
-#define DRIVER "gpuio.transports.engine.driver"
+#define DRIVER_CAPSULE "gpuio.transports.engine.driver"
 
 enum { MAX_COMMANDS = 128 };
 
-/* Its offset, size and memory are all aligned to the sector. */
+/* One read or write. Its offset, size and memory are all aligned to the sector. */
 typedef struct {
     char *memory;
     uint64_t offset;
@@ -24,22 +24,26 @@ typedef struct {
 typedef struct Drive Drive;
 
 typedef struct Driver {
-    /* Does up to MAX_COMMANDS in any order, and gives 0 or an errno once it has let go of all their
-     * memory. Several workers call it at once. The ring is NULL where io_uring is refused. */
+    /* Do up to MAX_COMMANDS commands in any order. Return 0 or an errno, and only once none of
+     * their memory is in use. Several workers call this at once. The ring is NULL where io_uring
+     * is refused. */
     int (*run)(const Drive *, Ring *, bool write, const Command *, size_t count);
+    /* `run` is given a ring of this kind. */
     RingKind ring;
 } Driver;
 
 struct Drive {
     Driver *driver;
-    uint64_t identity; /* the same by whichever driver the sectors are reached */
+    uint64_t identity; /* This is the same whichever driver reaches the sectors. */
+    /* `command_bytes` is the most that one command may move, and `nsid` the NVMe namespace. */
     uint32_t sector_bytes, command_bytes, nsid;
     int fd;
 };
 
 extern Driver block_driver, passthrough_driver;
 
-/* `status` is a completion's type and code. A medium error is ENODATA, as it is from the kernel. */
+/* Return the errno for an NVMe completion's status type and code. A medium error is ENODATA, as
+ * it is from the kernel. */
 static inline int errno_of_nvme(unsigned status) {
     switch (status &= 0x7ff) {
     case 0x000: return 0;

@@ -1,20 +1,33 @@
-/* The native engine: threads that move slices between files or memory and buffers, without the GIL.
+/* The native engine: threads that move slices between files and buffers, without the GIL.
  *
- *   pool.c      a target's two lanes, and who works on them
- *   worker.c    one batch's way between file, staging and buffer
- *   at_once.c   a lone small job, on the caller's own thread
- *   in_place.c  the page cache as the source of a DMA
- *   file.c      opening and closing
- *   file_systems.c  which ones are local, and their block sizes
- *   page_cache.c    asking what is cached, and reading that without waiting
- *   file_io.c   a batch's reads and writes: buffered, gathered from a mapping, direct, or in memory
- *   sectors.c   the same on a raw drive, by block.c or passthrough.c, and under hold.c
- *   ring.c      io_uring
- *   lanes.c     a client's data connections
- *   remote.c    one request on one of them
- *   socket.c    a server's side of that
- *   desk.c      the faults of running kernels, and clerks.c when there is a crowd of them
- *   py_*.c      these as the objects of module.c, which is gpuio.transports.engine._engine
+ * Python submits each slice to a target's pool as a *job*. A worker claims a *batch* from the pool,
+ * which is a chunk of one job or several small jobs, and moves it. When the last batch of a job has
+ * been reported, the job goes to a completion queue that the event loop watches. A "file" here is a
+ * regular file, a raw drive, a file on a server, or memory.
+ *
+ *   pool.c            a target's two lanes, and which worker takes what
+ *   worker.c          moves a batch between file, staging and buffer
+ *   inline_copy.c     does an isolated small job on the caller's own thread
+ *   pagecache_dma.c   copies to a GPU straight out of the page cache
+ *
+ *   file.c            opens and closes files
+ *   file_systems.c    which file systems are local, and their block sizes
+ *   page_cache.c      finds out what is cached, and reads that without waiting
+ *   file_io.c         a batch's reads and writes: buffered, gathered, direct, or in memory
+ *   uring.c           io_uring
+ *
+ *   sector_io.c       a batch's reads and writes on a raw drive
+ *   block_driver.c, passthrough_driver.c     two of the drivers that drive.h describes
+ *   range_lock.c      keeps writers off each other's sectors
+ *
+ *   conn_pool.c       a client's TCP connections to one server
+ *   tcp_client.c      one RPC on one of those connections
+ *   tcp_server.c      a server's side of that RPC
+ *
+ *   fault_server.c    answers the page faults of running kernels
+ *   fault_workers.c   more threads for a burst of faults
+ *
+ *   module.c, py_*.c  the module gpuio.transports.engine._engine
  *
  * A status is 0, an errno, or a CUresult negated. */
 #pragma once
@@ -22,144 +35,183 @@
 #include <stdatomic.h>
 #include <sys/stat.h>
 
+#include "conn_pool.h"
 #include "device.h"
 #include "drive.h"
-#include "lanes.h"
-#include "ring.h"
 #include "threads.h"
+#include "uring.h"
 
 enum {
-    BLOCK = 4096, /* direct IO is aligned to this, which suits 512 B and 4 KiB sectors alike */
+    /* Direct IO is aligned to this, which suits sectors of 512 B and of 4 KiB alike. */
+    BLOCK_BYTES = 4096,
     CHUNK_BYTES = 2 << 20,
+    /* This is also the size of a worker's bounce buffer. */
     MAX_CHUNK_BYTES = 8 << 20,
-    MAX_PIECES = MAX_COPIES,
+    MAX_BATCH_PIECES = MAX_COPIES,
+    /* One RPC may name this many pieces. */
     MAX_REMOTE_PIECES = 4096,
 };
 
-/* What a job reports about the way that its bytes really took. */
-enum { WENT_IN_PLACE = 1, RING_REFUSED = 2, DIRECT_REFUSED = 4, PINNING_REFUSED = 8 };
+/* The flags by which a job reports the way that its bytes really took. */
+enum { READ_IN_PLACE = 1, RING_REFUSED = 2, DIRECT_REFUSED = 4, PINNING_REFUSED = 8 };
 
+/* The device layer's functions. The module sets this when it is imported. */
 extern const DeviceApi *device;
 
-/* How a "file" that is really memory is reached. */
+/* Files */
+
+/* How the bytes of a file that is really memory are moved. */
 typedef enum {
     NOT_MEMORY,
-    BY_CPU,     /* through staging, if the buffer is on a GPU */
-    BY_STAGING, /* it is on the job's GPU, and the buffer on the host */
-    BY_ENGINE,  /* DMA, by the copy engine of the buffer's GPU */
-    BY_GPU,     /* the same, or by its kernels */
-} Reach;
+    /* The CPU copies them, through staging if the buffer is on a GPU. */
+    BY_CPU,
+    /* They are on the job's GPU and the buffer is on the host, so they go through staging. */
+    BY_STAGING,
+    /* The copy engine of the buffer's GPU moves them by DMA. */
+    BY_ENGINE,
+    /* The buffer's GPU moves them, with either its copy engine or a kernel. */
+    BY_GPU,
+} AccessMode;
 
-/* How a file system's cached pages are found and read. page_cache.c explains each. */
+/* How a file system's cached pages are found and read. page_cache.c explains each kind. */
 typedef enum { ORDINARY_CACHE, TMPFS_CACHE, OVERLAY_CACHE } CacheKind;
 
 /* A file system that answers without asking a daemon or a server. */
 typedef struct {
-    const char *name; /* in the mount table */
-    uint32_t magic;   /* from statfs */
+    const char *name; /* The mount table shows this name. */
+    uint32_t magic;   /* statfs gives this number. */
     CacheKind cache_kind;
 } LocalFileSystem;
 
 /* The last entry has no name. */
 extern const LocalFileSystem local_file_systems[];
 
-/* A mapping of a file that is never touched. It is only there for mincore to be asked about. */
+/* A mapping of a file that is never touched. It exists only to be passed to mincore. */
 typedef struct {
-    pthread_rwlock_t lock; /* guards the rest */
-    struct stat stat;      /* of the file, when the mapping was last tried */
-    char *map;             /* NULL if mincore cannot tell what is cached */
+    pthread_rwlock_t lock; /* This guards the rest. */
+    struct stat stat;      /* This is the file's status when the mapping was last tried. */
+    char *map;             /* This is NULL if mincore cannot tell what is cached. */
     size_t map_bytes;
 } CacheProbe;
 
+/* An open file. It is memory if it has an `access`, a drive if it has a `drive.driver`, remote if
+ * it has `conns`, and otherwise a regular file. */
 typedef struct {
-    Reach reach;
-    uint64_t base, size; /* of memory; a drive has a size too */
-    Drive drive;         /* if that has a driver */
-    Lanes *lanes;        /* to the server that has it, if it is remote */
-    uint64_t handle;     /* its number there */
-    struct iovec name;   /* or, with the number 0, its name */
-    int fd, direct_fd; /* the second is -1 unless the page cache is bypassed */
-    int direct_errno;  /* why not, if that was asked for */
-    bool local;        /* its file system answers without asking a daemon or a server */
-    struct stat stat;  /* as opened */
+    /* Memory has these three. A drive has a `size` too. */
+    AccessMode access;
+    uint64_t base, size;
+
+    Drive drive;
+
+    /* A remote file has these three. Its server knows it by `handle`, or if that is 0 by `name`. */
+    ConnPool *conns;
+    uint64_t handle;
+    struct iovec name;
+
+    /* The rest is for a regular file, except that any file may be `local`. */
+    int fd, direct_fd; /* `direct_fd` is -1 unless the page cache is bypassed. */
+    int direct_errno;  /* This says why O_DIRECT was refused, if it was asked for. */
+    bool local;        /* Its IO needs no daemon or server, and so is trusted not to hang. */
+    struct stat stat;  /* This is its status when it was opened. */
     CacheKind cache_kind;
     CacheProbe probe;
     /* The larger of the page and the file system's block. The page cache holds and dirties no less
      * than that, so a direct write must not share such a unit with a buffered one. */
     uint32_t write_alignment;
-    pthread_mutex_t mutex;
-    char *map; /* made for the first large gather; only the kernel ever reads through it */
+    pthread_mutex_t mutex; /* This guards the making of `map`. */
+    char *map; /* The first large gather makes this mapping. Only the kernel reads through it. */
     size_t map_bytes;
 } File;
 
-#define CLOSED_FILE                                                                               \
-    ((File){.fd = -1, .direct_fd = -1, .probe.lock = PTHREAD_RWLOCK_INITIALIZER,                  \
+#define CLOSED_FILE                                                                                \
+    ((File){.fd = -1,                                                                              \
+            .direct_fd = -1,                                                                       \
+            .probe.lock = PTHREAD_RWLOCK_INITIALIZER,                                              \
             .mutex = PTHREAD_MUTEX_INITIALIZER})
 
-/* A slice: the bytes from `cursor` to `end` of a request's pieces, laid end to end. */
+static inline bool is_direct(const File *file) {
+    return file->direct_fd >= 0 || file->drive.driver;
+}
+static inline bool is_dma(AccessMode access) { return access >= BY_ENGINE; }
+
+/* On overlayfs, a mapping goes on showing the lower layer's bytes after a write has copied the
+ * file up. */
+static inline bool can_read_by_mapping(const File *file) {
+    return file->local && file->cache_kind != OVERLAY_CACHE;
+}
+
+/* Jobs and batches */
+
+/* A slice in the engine: the positions from `cursor` to `end` of a transfer.
+ * transports/_transfer.py explains pieces and positions. */
 typedef struct Job {
-    Letter letter;
-    struct Job *next, *previous;
+    Letter completion;           /* This must come first, since `drain` casts it to the job. */
+    struct Job *next, *previous; /* These link it into its lane. */
     File *file;
-    Staging *staging; /* NULL for host memory */
-    bool write, urgent, in_place;
-    int socket; /* its own descriptor of one that stands for the buffer, or -1 */
-    uint8_t priority; /* this and the next are for the server of a remote file */
-    uint64_t deadline_ns; /* or 0 */
-    atomic_ullong abandoned_ns; /* when its request was given up, or 0 */
-    atomic_bool *is_back; /* if there is one, it is set in the place of a letter */
-    Slot *begun; /* its whole copy, which the caller has launched and a worker must finish */
+    Staging *staging; /* This is NULL if no GPU takes part. */
+    bool write, urgent;
+    bool in_place; /* The job should try pagecache_dma.c first. */
+    int socket;    /* If this is not -1, the job owns it, and it takes the buffer's place. */
+
+    /* These two are passed on to the server of a remote file. A deadline of 0 is none. */
+    uint8_t priority;
+    uint64_t deadline_ns;
+
+    atomic_ullong abandoned_ns; /* This is when its request was given up, or 0. */
+    atomic_bool *is_finished;   /* If given, this is set in place of posting a completion. */
+    Slot *launched; /* The caller has launched the whole copy here, and a worker must finish it. */
+
+    /* The three rows of the transfer's table. For a transfer without one they are `only_piece`. */
     const int64_t *offsets, *addresses, *ends;
     int64_t only_piece[3];
     size_t piece_count;
 
-    /* Guarded by the pool's mutex. */
-    uint64_t cursor, end;
-    size_t piece;  /* the one that holds the cursor */
-    size_t claims; /* pieces that workers hold */
-    bool queued;
+    /* The pool's mutex guards the rest. */
+    uint64_t cursor, end; /* No worker has claimed the positions between these. */
+    size_t piece;         /* This is the index of the piece that holds the cursor. */
+    size_t claims;        /* Workers have claimed this many pieces and not yet reported them. */
+    bool queued;          /* It is in its lane. */
     uint64_t moved;
-    int64_t eof; /* the first position that lay past the end of the file, or -1 */
-    int status, notes;
+    int64_t eof; /* This is the first position that lay past the end of the file, or -1. */
+    int status, flags;
 } Job;
 
+/* One of a job's pieces, or a part of one, that a worker has claimed. */
 typedef struct {
     Job *job;
-    uint64_t position, offset, address;
-    uint32_t bytes, done;
-    uint32_t at;  /* its place in the batch's slot or bounce buffer */
-    char *memory; /* what the file is read into or written from */
+    uint64_t position, offset, address; /* It starts here in the transfer, file and buffer. */
+    uint32_t bytes, done; /* Fewer bytes `done`, with no `status`, mean that the file ended. */
+    uint32_t at;          /* It starts here in the batch's slot or bounce buffer. */
+    char *memory;         /* The file is read into this, or written from it. */
     int status;
 } Piece;
 
-/* A stretch of the page cache, pinned. */
-typedef struct Window {
-    struct Window *next;
+/* A range of the page cache that is pinned for a GPU. */
+typedef struct PinnedRange {
+    struct PinnedRange *next;
     Slot *slot;
     size_t bytes;
-} Window;
+} PinnedRange;
 
-/* What a worker takes at one time: a chunk of one job, or several small jobs. */
+/* What a worker claims at one time: a chunk of one job, or several small jobs that are alike. */
 typedef struct {
     Staging *staging;
-    Reach reach;
+    AccessMode access;
     bool write, urgent, direct, in_place;
     Slot *slot;
-    Window *window; /* the slot's owner, if `in_place` */
-    bool copying;
-    int notes;
-    size_t count, bytes;
-    size_t first_piece; /* of a remote job: the batch's one piece stands for many, from this on */
-    Piece pieces[MAX_PIECES];
+    PinnedRange *range; /* With `in_place`, this owns the slot. */
+    bool copying;       /* The slot's GPU copies have been started, and not yet waited for. */
+    int flags;
+    size_t count, bytes; /* It has `count` pieces, which take `bytes` with their padding. */
+    /* A remote batch has one piece, which stands for many of the job's, from this index on. */
+    size_t first_piece;
+    Piece pieces[MAX_BATCH_PIECES];
 } Batch;
 
-static inline bool is_direct(const File *file) { return file->direct_fd >= 0 || file->drive.driver; }
-/* On overlayfs, a mapping goes on showing the lower layer's bytes after a write has copied the file up. */
-static inline bool can_read_by_mapping(const File *file) { return file->local && file->cache_kind != OVERLAY_CACHE; }
-static inline bool is_dma(Reach reach) { return reach >= BY_ENGINE; }
-
-#define FOR_EACH_PIECE(piece, batch)                                                              \
+#define FOR_EACH_PIECE(piece, batch)                                                               \
     for (Piece *piece = (batch)->pieces; piece < (batch)->pieces + (batch)->count; piece++)
+
+/* Pools and workers */
 
 typedef struct Pool Pool;
 
@@ -167,105 +219,144 @@ typedef struct Worker {
     struct Worker *next;
     Pool *pool;
     pthread_t thread;
-    bool begun, in_bulk, collecting;
-    Ring *ring;
+    bool has_started; /* It has called `pool_claim` at least once. */
+    bool in_bulk;     /* It is counted in the pool's `in_bulk`. */
+    bool is_batching; /* It is counted in the pool's `batching`. */
+    Ring *ring;       /* This and `bounce` are made when they are first needed. */
     bool ring_refused;
     char *bounce;
-    /* One batch is read from the file while the one before it, `trailing`, is on the bus. */
-    Batch batches[2], *trailing;
+    /* One batch is read from the file while the one before it, `in_flight`, is on the bus. */
+    Batch batches[2], *in_flight;
 } Worker;
 
+/* A FIFO of jobs. */
 typedef struct {
     Job *first, *last;
-} Queue;
+} Lane;
 
 struct Pool {
-    Mailbox *finished;
-    size_t bulk_limit; /* one thread more than this is kept for the urgent lane */
-    atomic_uint arrivals;
-    uint64_t hurried_until_ns;
-    uint64_t small_job_ns; /* when one was last submitted; guarded by the GIL */
+    Mailbox *completions;
+    size_t bulk_limit;    /* The pool may have one more thread than this, for the urgent lane. */
+    atomic_uint arrivals; /* Each job adds one, which a spinning worker sees without the mutex. */
+    uint64_t throttled_until_ns; /* Until then, `bulk_limit` is halved. The mutex guards this. */
+    uint64_t small_job_ns;       /* The last small job came at this time. The GIL guards this. */
 
-    pthread_mutex_t mutex; /* guards the rest */
-    pthread_cond_t called;
-    Queue urgent, bulk;
+    pthread_mutex_t mutex; /* This guards the rest. */
+    pthread_cond_t wakeup;
+    Lane urgent, bulk;
     Worker *workers;
-    size_t threads, in_bulk, asleep, calls;
-    size_t alert; /* workers that will look at the lanes without being called */
-    size_t collectors; /* workers on small cached reads, who will soon be back for more */
-    size_t jobs;
-    bool closing, pinning;
-    Window *windows;
-    size_t window_bytes;
+    size_t threads;
+    size_t in_bulk;  /* This many workers have bulk work. */
+    size_t asleep;   /* This many wait for `wakeup`, and have not been signalled. */
+    size_t wakeups;  /* This many have been signalled, and have not woken yet. */
+    size_t polling;  /* This many will look at the lanes without a further signal. */
+    size_t batching; /* This many are on small cached reads, and will soon be back for more. */
+    size_t jobs;     /* This many jobs have been submitted and are not finished. */
+    bool closing;
+    bool pinning; /* A worker is pinning the page cache. */
+    /* The copies of these ranges are over, and they are waiting to be unpinned. */
+    PinnedRange *pinned_ranges;
+    size_t pinned_bytes;
 };
 
-void pool_init(Pool *, Mailbox *finished, size_t bulk_limit);
-/* Returns an errno if there is no thread to do the job, and none can be started. */
+/* pool.c */
+
+void pool_init(Pool *, Mailbox *completions, size_t bulk_limit);
+/* Queue a job. Return an errno if the pool is closed, or has no thread and cannot start one. */
 int pool_submit(Pool *, Job *);
-/* Leaves the unclaimed part of a job undone. It is reported as usual. */
+/* Leave the unclaimed part of a job undone. The job is reported as usual. */
 void pool_stop(Pool *, Job *);
-/* Ends the threads. Returns false, without waiting, if one is stuck in a job. */
+/* End the threads. If a job is unfinished, and so perhaps stuck, return false without waiting. */
 bool pool_close(Pool *);
-/* Fills the batch. Without `wait`, returns false if there is nothing; with it, on closing. */
+/* Fill the batch with the next work. Return false if there is none: at once without `wait`, and
+ * otherwise when the pool closes. With `expect_more`, spin for a moment before sleeping. */
 bool pool_claim(Worker *, Batch *, bool wait, bool expect_more);
-/* A worker calls this before anything that may wait for a disk. */
+/* A worker calls this before anything that may wait for a disk, so that others take new jobs. */
 void pool_may_block(Worker *);
+/* Add a batch's results to its jobs, and post those that are now finished. */
 void pool_report(Pool *, Batch *);
-/* Ends a claim with `in_place` set: it took the job's whole rest, or gave it back to all. */
+/* End the attempt to pin an `in_place` batch. If it worked, the batch has taken the rest of its
+ * job. If not, the batch is void, and the job goes back to all the workers as an ordinary one. */
 void pool_end_pinning(Pool *, Batch *, bool pinned);
 
-/* Says whether it did the whole job. If not, the job must be submitted. */
-bool at_once_try(Pool *, Job *);
+/* inline_copy.c */
 
+/* Return whether the whole job has been done on this thread. If not, it must be submitted. */
+bool inline_copy_try(Pool *, Job *);
+
+/* worker.c */
+
+/* The function of a worker's thread. */
 void *worker_run(void *worker);
-bool worker_make_bounce(Worker *);
-/* Or NULL, with a note in the batch if one was wanted. A pool's files all want the same kind. */
+/* Give the worker a bounce buffer unless it has one. Return false if there is no memory. */
+bool worker_allocate_bounce(Worker *);
+/* Return the worker's ring, or NULL. If one is wanted and refused, flag that in the batch. All of
+ * a pool's files must want the same kind. */
 Ring *worker_ring(Worker *, Batch *, RingKind);
 
-/* Pins the batch's one piece in the page cache and starts its copy, if it can. */
-bool in_place_start(Batch *);
-void in_place_release(Window *);
+/* pagecache_dma.c */
 
-/* Whether it is known, without blocking, that the path leads just where it says. */
+/* Pin the batch's one piece in the page cache and start its copy. Return whether it was pinned. */
+bool pagecache_dma_start(Batch *);
+/* Unpin and free a range. This waits for the GPU's running kernels. */
+void pinned_range_release(PinnedRange *);
+
+/* file.c and file_systems.c */
+
+/* Return whether it is known, without blocking, that the path has no symlink and no dots. */
 bool path_is_plain(const char *path);
-/* Opens the same file anew. Returns the descriptor, or -1 with errno set. */
+/* Open a descriptor's file anew. Return the new descriptor, or -1 with errno set. */
 int reopen(int fd, int flags);
+/* Open a regular file. With `direct`, also try to open it with O_DIRECT. Return a status. */
 int file_open(File *, const char *path, int flags, int mode, bool direct);
-/* The same, for reading, if that cannot block: the name is cached and on one of these devices.
- * With `plain`, it must hold no symlink. `cache_kinds` has the CacheKind of each device. */
+/* Open a regular file for reading if that cannot block, and return whether it was opened. The name
+ * must be cached, and on one of these devices. With `plain`, it must hold no symlink. `cache_kinds`
+ * has the CacheKind of each device. */
 bool file_open_cached(File *, const char *path, bool direct, bool plain, const uint64_t *devices,
                       const uint8_t *cache_kinds, size_t count);
-/* Sets `local`, `cache_kind` and `write_alignment` of a file that is open. */
+/* Set `local`, `cache_kind` and `write_alignment` of a file that is open. */
 void file_identify_file_system(File *);
-/* The same file by a descriptor of its own, for buffered reads. */
+/* Open another's file with a new descriptor, for buffered reads. Return whether that worked. */
 bool file_open_again(File *, const File *other);
+/* Close the file but keep its `map`, which is slow to unmap and which another file may take. */
 int file_close_descriptors(File *);
 int file_close(File *);
-/* Takes another's mapping, if that is of the same file, unchanged. Neither may be in use. */
+/* Take another's mapping, if that is of the same file, unchanged. Neither may be in use. */
 bool file_take_mapping(File *, File *other);
-/* As it is now, or 0 if that cannot be told. */
+/* Return the size as it is now, or 0 if that cannot be found. */
 uint64_t file_size(File *);
-/* The offset from which bytes that have just been read from the page cache must not be trusted.
+/* Return the offset from which bytes that have just been read from the page cache are not valid.
  *
  * A truncation lowers the size and then zeroes the rest of the last page, while a read checks the
  * size and then copies. So a read can give its full count with zeros in it, and only the size after
- * the copy tells. This never blocks, and gives UINT64_MAX if the size tells nothing. */
+ * the copy shows that. This never blocks. It returns UINT64_MAX if the size shows nothing. */
 uint64_t file_end_after_read(const File *);
 
+/* page_cache.c */
+
 void cache_probe_unmap(CacheProbe *);
+/* Return whether the range is cached. Where the kernel does not say, this is judged by samples. */
 bool file_is_cached(File *, uint64_t offset, uint64_t bytes);
-/* Gives what is cached, as pread would. With an ORDINARY_CACHE, sets the disk working on the rest. */
+/* Read what is cached, and return as pread does. With an ORDINARY_CACHE, this also sets the disk
+ * working on the rest. */
 ssize_t file_read_without_waiting(File *, void *memory, size_t bytes, uint64_t offset);
-/* Reads it all if that cannot block. */
+/* Read the whole range if that cannot block, and return whether it was read. */
 bool file_read_cached(File *, void *memory, size_t bytes, uint64_t offset);
 
-/* Whether the batch is best read into one stretch of memory, to be scattered from there. */
+/* file_io.c */
+
+/* Return whether the batch is best read into one range of memory, and scattered from there. */
 bool file_would_gather(const Batch *);
-/* How many of a piece's bytes lie within a file that is memory or a drive. */
-uint32_t file_holds(const Piece *);
-/* Reads or writes every piece's `memory`, and sets its `done` and `status`. */
+/* Return how many of a piece's bytes lie within its file, which is memory or a drive. */
+uint32_t piece_bytes_in_bounds(const Piece *);
+/* Read or write every piece's `memory`, and set its `done` and its `status`. */
 void file_transfer(Worker *, Batch *);
-void sectors_transfer(Worker *, Batch *);
-void socket_transfer(Batch *);
-/* The whole way between a server and the buffer. */
-int remote_move(Worker *, Batch *);
+
+/* sector_io.c, tcp_server.c and tcp_client.c */
+
+/* Do as `file_transfer` does, on a drive. */
+void sector_transfer(Worker *, Batch *);
+/* Move the batch's one piece between its file and its job's socket. */
+void tcp_server_transfer(Batch *);
+/* Move the batch all the way between a server and the buffer. Return a status. */
+int tcp_client_transfer(Worker *, Batch *);

@@ -1,4 +1,4 @@
-/* Opening and closing files. */
+/* Opens and closes files, and finds their sizes. engine.h documents each function. */
 #define _GNU_SOURCE
 #include <errno.h>
 #include <fcntl.h>
@@ -10,8 +10,9 @@
 
 #include "engine.h"
 
-/* These are newer than the headers of some supported systems, and the same on every processor. */
-enum { OPENAT2 = 437, NO_SYMLINKS = 0x04, ONLY_IF_CACHED = 0x20 };
+/* These numbers are newer than the headers of some supported systems. They are the same on every
+ * processor. */
+enum { OPENAT2 = 437, OPENAT2_NO_SYMLINKS = 0x04, OPENAT2_CACHED = 0x20 };
 
 int reopen(int fd, int flags) {
     char same_file[32];
@@ -19,10 +20,12 @@ int reopen(int fd, int flags) {
     return open(same_file, flags | O_CLOEXEC);
 }
 
-/* Takes over a descriptor that was opened with O_NONBLOCK, lest it be a FIFO. */
+/* Take over a descriptor, or close it and return an errno if it is not a regular file's. It was
+ * opened with O_NONBLOCK, because opening a FIFO would otherwise block. */
 static int adopt(File *file, int fd, int flags, bool direct) {
     int status = fstat(fd, &file->stat) ? errno : 0;
-    if (!status && !S_ISREG(file->stat.st_mode)) status = S_ISDIR(file->stat.st_mode) ? EISDIR : ESPIPE;
+    if (!status && !S_ISREG(file->stat.st_mode))
+        status = S_ISDIR(file->stat.st_mode) ? EISDIR : ESPIPE;
     if (status) {
         close(fd);
         return status;
@@ -38,18 +41,20 @@ static int adopt(File *file, int fd, int flags, bool direct) {
 
 int file_open(File *file, const char *path, int flags, int mode, bool direct) {
     int fd;
-    /* EWOULDBLOCK means that a file server holds a lease, and has now been asked to give it up. */
-    for (int haste = O_NONBLOCK;; haste = errno == EWOULDBLOCK ? 0 : haste) {
-        fd = open(path, flags | O_CLOEXEC | O_NOCTTY | haste, mode);
-        if (fd >= 0 || !(errno == EINTR || (errno == EWOULDBLOCK && haste))) break;
+    /* EWOULDBLOCK means that a file server holds a lease, and has now been asked to give it up.
+     * The next attempt waits for that. */
+    for (int nonblock = O_NONBLOCK;; nonblock = errno == EWOULDBLOCK ? 0 : nonblock) {
+        fd = open(path, flags | O_CLOEXEC | O_NOCTTY | nonblock, mode);
+        if (fd >= 0 || !(errno == EINTR || (errno == EWOULDBLOCK && nonblock))) break;
     }
     int status = fd < 0 ? errno : adopt(file, fd, flags, direct);
     if (!status) file_identify_file_system(file);
     return status;
 }
 
+/* Open a path only if the kernel can resolve it from its cache of names. */
 static int open_if_cached(const char *path, uint64_t flags, bool plain) {
-    uint64_t how[] = {flags | O_CLOEXEC, 0, ONLY_IF_CACHED | (plain ? NO_SYMLINKS : 0)};
+    uint64_t how[] = {flags | O_CLOEXEC, 0, OPENAT2_CACHED | (plain ? OPENAT2_NO_SYMLINKS : 0)};
     return syscall(OPENAT2, AT_FDCWD, path, how, sizeof how);
 }
 
@@ -62,7 +67,7 @@ bool path_is_plain(const char *path) {
 
 bool file_open_cached(File *file, const char *path, bool direct, bool plain,
                       const uint64_t *devices, const uint8_t *cache_kinds, size_t count) {
-    /* O_PATH finds the file without a word to its file system, which may be a hung one. */
+    /* O_PATH finds the file without calling its file system, which may be hung. */
     int fd = open_if_cached(path, O_PATH, plain);
     if (fd < 0) return false;
     struct statx found;
@@ -74,7 +79,8 @@ bool file_open_cached(File *file, const char *path, bool direct, bool plain,
         }
 
     int flags = O_RDONLY | O_NONBLOCK | O_NOCTTY, opened = -1;
-    if (known && S_ISREG(found.stx_mode)) /* by now the name may be a device's */
+    /* The name may lead to a device by now, and opening a device can block. */
+    if (known && S_ISREG(found.stx_mode))
         opened = plain ? reopen(fd, flags) : open_if_cached(path, flags, false);
     close(fd);
     return file->local = opened >= 0 && !adopt(file, opened, O_RDONLY, direct);
@@ -89,7 +95,7 @@ bool file_open_again(File *file, const File *other) {
 
 int file_close_descriptors(File *file) {
     int status = 0;
-    cache_probe_unmap(&file->probe); /* it would keep the file open */
+    cache_probe_unmap(&file->probe); /* The mapping would keep the file open. */
     if (file->direct_fd >= 0) close(file->direct_fd);
     if (file->fd >= 0 && close(file->fd) && errno != EINTR) status = errno;
     file->fd = file->direct_fd = -1;
@@ -103,10 +109,12 @@ int file_close(File *file) {
 }
 
 bool file_take_mapping(File *file, File *other) {
-    /* On overlayfs a file keeps its number when a write gives it new pages, but not its ctime. */
+    /* On overlayfs, a write that gives a file new pages keeps its inode number. Only the ctime
+     * shows the change. */
     struct stat *ours = &file->stat, *theirs = &other->stat;
-    if (file->map || !other->map || ours->st_dev != theirs->st_dev || ours->st_ino != theirs->st_ino ||
-        (size_t)ours->st_size != other->map_bytes || ours->st_ctim.tv_sec != theirs->st_ctim.tv_sec ||
+    if (file->map || !other->map || ours->st_dev != theirs->st_dev ||
+        ours->st_ino != theirs->st_ino || (size_t)ours->st_size != other->map_bytes ||
+        ours->st_ctim.tv_sec != theirs->st_ctim.tv_sec ||
         ours->st_ctim.tv_nsec != theirs->st_ctim.tv_nsec)
         return false;
     file->map = other->map;
@@ -126,9 +134,12 @@ uint64_t file_end_after_read(const File *file) {
         struct stat now;
         return fstat(file->fd, &now) ? UINT64_MAX : (uint64_t)now.st_size;
     }
-    /* Elsewhere fstat may ask a server, and the size that this kernel has is the one that matters. */
+    /* On other file systems fstat may ask a server. The size that this kernel has cached is the
+     * one that matters. */
     struct statx now;
-    if (statx(file->fd, "", AT_EMPTY_PATH | AT_STATX_DONT_SYNC, STATX_SIZE, &now)) return UINT64_MAX;
-    /* In /proc and on some FUSE mounts a file holds more than its size says, so only a fall counts. */
+    if (statx(file->fd, "", AT_EMPTY_PATH | AT_STATX_DONT_SYNC, STATX_SIZE, &now))
+        return UINT64_MAX;
+    /* In /proc and on some FUSE mounts a file holds more than its size says. So the size counts
+     * only if it has fallen since the file was opened. */
     return now.stx_size < (uint64_t)file->stat.st_size ? now.stx_size : UINT64_MAX;
 }

@@ -1,5 +1,6 @@
-/* A batch's reads and writes. The quick ways go first and may leave work undone; plain pread and
- * pwrite finish it. They and the file's size afterwards decide where the file ends. */
+/* Does a batch's reads and writes. The fast methods go first, and may leave work undone. Plain
+ * pread and pwrite then finish it. Their results, and the file's size afterwards, decide where
+ * the file ends. */
 #define _GNU_SOURCE
 #include <errno.h>
 #include <string.h>
@@ -8,8 +9,11 @@
 
 #include "engine.h"
 
+/* Reading through a mapping pays only for a transfer of many small pieces. */
 enum { GATHER_MIN_PIECES = 1024, GATHER_MAX_PIECE_BYTES = 16 << 10 };
 
+/* Move the piece through the page cache until `until` of its bytes are done, or it fails or
+ * ends. */
 static void finish_buffered(Piece *piece, uint32_t until) {
     Job *job = piece->job;
     while (!piece->status && piece->done < until) {
@@ -27,15 +31,16 @@ static void finish_buffered(Piece *piece, uint32_t until) {
 
 /* Direct IO */
 
-/* A read takes every block that the piece touches. A write takes only the units of
- * `write_alignment` that it covers. Its partial ends go through the page cache, where the kernel
- * merges them with their neighbours', whoever writes those. */
+/* Return the direct part of a piece. A read takes every block that the piece touches. A write
+ * takes only the units of `write_alignment` that it covers whole. Its partial ends go through
+ * the page cache, where the kernel merges them with their neighbours, whoever writes those. The
+ * leading end is written here, and the trailing one by `file_transfer`. */
 static RingOp plan_direct(Piece *piece) {
     uint64_t start = piece->offset, end = start + piece->bytes;
     bool write = piece->job->write;
     uint64_t unit = piece->job->file->write_alignment;
-    uint64_t first = write ? roundup(start, unit) : start / BLOCK * BLOCK;
-    uint64_t last = write ? end / unit * unit : roundup(end, BLOCK);
+    uint64_t first = write ? roundup(start, unit) : start / BLOCK_BYTES * BLOCK_BYTES;
+    uint64_t last = write ? end / unit * unit : roundup(end, BLOCK_BYTES);
     if (write) finish_buffered(piece, MIN(first, end) - start);
     return (RingOp){
         .fd = piece->job->file->direct_fd,
@@ -48,7 +53,7 @@ static RingOp plan_direct(Piece *piece) {
 }
 
 static void transfer_direct(Worker *worker, Batch *batch) {
-    RingOp ops[MAX_PIECES];
+    RingOp ops[MAX_BATCH_PIECES];
     for (size_t i = 0; i < batch->count; i++) ops[i] = plan_direct(&batch->pieces[i]);
 
     if (worker_ring(worker, batch, PLAIN_RING)) ring_run(worker->ring, ops, batch->count);
@@ -57,12 +62,13 @@ static void transfer_direct(Worker *worker, Batch *batch) {
         RingOp *op = &ops[i];
         Piece *piece = &batch->pieces[i];
         if (!op->bytes) continue;
+        /* The ring did not do this one, or there is no ring. */
         if (op->result == -EAGAIN || op->result == -EINTR) {
             op->result = op->write ? pwrite(op->fd, op->memory, op->bytes, op->offset)
                                    : pread(op->fd, op->memory, op->bytes, op->offset);
             if (op->result < 0) op->result = -errno;
         }
-        if (op->result == -EINVAL || op->result == -EFAULT) batch->notes |= DIRECT_REFUSED;
+        if (op->result == -EINVAL || op->result == -EFAULT) batch->flags |= DIRECT_REFUSED;
         else if (op->result < 0) piece->status = -op->result;
         else if (op->offset + op->result > piece->offset)
             piece->done = MIN(op->offset + op->result - piece->offset, piece->bytes);
@@ -73,11 +79,12 @@ static void transfer_direct(Worker *worker, Batch *batch) {
 
 bool file_would_gather(const Batch *batch) {
     const Job *job = batch->pieces[0].job;
-    return !batch->write && !batch->direct && !batch->reach && can_read_by_mapping(job->file) &&
+    return !batch->write && !batch->direct && !batch->access && can_read_by_mapping(job->file) &&
            job->piece_count >= GATHER_MIN_PIECES &&
            batch->bytes <= batch->count * GATHER_MAX_PIECE_BYTES;
 }
 
+/* Map the whole file unless that has been done, and return whether it is mapped. */
 static bool map_file(File *file) {
     pthread_mutex_lock(&file->mutex);
     struct stat now;
@@ -94,17 +101,17 @@ static bool map_file(File *file) {
     return mapped;
 }
 
-/* Copies the pieces out of a mapping in one system call. The kernel does the copying, so a file
+/* Copy the pieces out of a mapping in one system call. The kernel does the copying, so a file
  * that is truncated meanwhile gives EFAULT where memcpy would give SIGBUS. */
 static void gather(Batch *batch) {
     Piece *first = &batch->pieces[0], *last = &batch->pieces[batch->count - 1];
     File *file = first->job->file;
-    /* Faults on a mapping wait for the disk one at a time. */
+    /* Page faults on a mapping wait for the disk one at a time, so this suits only cached data. */
     if (!file_is_cached(file, first->offset, first->bytes) ||
         !file_is_cached(file, last->offset, last->bytes) || !map_file(file))
         return;
 
-    struct iovec rows[MAX_PIECES], packed = {first->memory, 0};
+    struct iovec rows[MAX_BATCH_PIECES], packed = {first->memory, 0};
     size_t count = 0;
     FOR_EACH_PIECE(piece, batch) {
         if (piece->job != first->job || piece->offset + piece->bytes > file->map_bytes) break;
@@ -116,19 +123,20 @@ static void gather(Batch *batch) {
     for (size_t i = 0; i < count; i++) batch->pieces[i].done = batch->pieces[i].bytes;
 }
 
-/* Takes what is cached, and sets the disk working on all the rest at once. */
+/* Read what is cached, and set the disk working on all the rest at once. */
 static void read_without_waiting(Batch *batch) {
     FOR_EACH_PIECE(piece, batch) {
         if (piece->done) continue;
-        ssize_t got = file_read_without_waiting(piece->job->file, piece->memory, piece->bytes, piece->offset);
+        ssize_t got =
+            file_read_without_waiting(piece->job->file, piece->memory, piece->bytes, piece->offset);
         if (got > 0) piece->done = got;
         else if (got < 0 && errno != EAGAIN) break;
     }
 }
 
-/* Takes back the bytes that lie past the end of their file, which a mapping or a read that raced a
- * truncation gives as zeros. */
-static void cut_at_the_end(Batch *batch) {
+/* Discount the bytes that lie past the end of their file. A mapping gives those as zeros, and so
+ * does a read that races with a truncation. */
+static void clip_to_file_size(Batch *batch) {
     const File *file = NULL;
     uint64_t end = 0;
     FOR_EACH_PIECE(piece, batch) {
@@ -139,36 +147,37 @@ static void cut_at_the_end(Batch *batch) {
 
 /* Memory */
 
-uint32_t file_holds(const Piece *piece) {
+uint32_t piece_bytes_in_bounds(const Piece *piece) {
     uint64_t size = piece->job->file->size;
     return piece->offset < size ? MIN(size - piece->offset, piece->bytes) : 0;
 }
 
 static void transfer_in_memory(Batch *batch) {
     FOR_EACH_PIECE(piece, batch) {
-        char *there = (char *)(piece->job->file->base + piece->offset);
-        if (!(piece->done = file_holds(piece))) continue;
-        if (batch->write) memmove(there, piece->memory, piece->done);
-        else memmove(piece->memory, there, piece->done);
+        char *in_file = (char *)(piece->job->file->base + piece->offset);
+        if (!(piece->done = piece_bytes_in_bounds(piece))) continue;
+        if (batch->write) memmove(in_file, piece->memory, piece->done);
+        else memmove(piece->memory, in_file, piece->done);
     }
 }
 
 void file_transfer(Worker *worker, Batch *batch) {
-    if (batch->reach) {
+    if (batch->access) {
         transfer_in_memory(batch);
         return;
     }
     if (batch->pieces[0].job->file->drive.driver) {
-        sectors_transfer(worker, batch);
+        sector_transfer(worker, batch);
         return;
     }
     if (batch->direct) {
         transfer_direct(worker, batch);
-    } else if (!batch->write && (batch->count > 1 || worker->collecting)) {
+    } else if (!batch->write && (batch->count > 1 || worker->is_batching)) {
         if (file_would_gather(batch)) gather(batch);
-        /* Elsewhere this costs a question for each piece and starts no disk, so it only pays for a
-         * worker that others count on not to block. */
-        if (worker->collecting || batch->pieces[0].job->file->cache_kind == ORDINARY_CACHE)
+        /* With other kinds of cache this costs a system call for each piece and starts no disk
+         * IO. So there it pays only for a batching worker, which the pool counts on not to
+         * block. */
+        if (worker->is_batching || batch->pieces[0].job->file->cache_kind == ORDINARY_CACHE)
             read_without_waiting(batch);
     }
     FOR_EACH_PIECE(piece, batch) {
@@ -177,5 +186,5 @@ void file_transfer(Worker *worker, Batch *batch) {
         finish_buffered(piece, piece->bytes);
     }
     /* A direct read may be served from the page cache too, as it always is on tmpfs. */
-    if (!batch->write) cut_at_the_end(batch);
+    if (!batch->write) clip_to_file_size(batch);
 }

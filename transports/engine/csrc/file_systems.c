@@ -1,4 +1,5 @@
-/* What the engine knows of each kind of file system. Python reads the same list. */
+/* What the engine knows of each kind of file system. Python gets the same list from
+ * `_engine.local_file_systems`. */
 #define _GNU_SOURCE
 #include <linux/magic.h>
 #include <sys/statfs.h>
@@ -27,7 +28,7 @@ const LocalFileSystem local_file_systems[] = {
 
 void file_identify_file_system(File *file) {
     struct statfs system;
-    file->write_alignment = MAX(getpagesize(), BLOCK);
+    file->write_alignment = MAX(getpagesize(), BLOCK_BYTES);
     if (fstatfs(file->fd, &system)) return;
     if (system.f_bsize > 0 && system.f_bsize <= MAX_BLOCK_BYTES && powerof2(system.f_bsize))
         file->write_alignment = MAX(file->write_alignment, (uint32_t)system.f_bsize);

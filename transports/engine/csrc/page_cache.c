@@ -1,4 +1,4 @@
-/* Asking the page cache what it holds, and reading that without waiting for a disk.
+/* Finds out what the page cache holds, and reads that without waiting for a disk.
  *
  *                 is a range cached?                read it
  *   most          cachestat, or sample reads        preadv2 with RWF_NOWAIT
@@ -6,7 +6,7 @@
  *   overlayfs     mincore                           pread, for the same reason
  *
  * An overlay's pages belong to a file in one of its layers. cachestat does not look there, but a
- * mapping leads there. A page can be evicted between the question and a pread, which then waits. */
+ * mapping leads there. A page can be evicted between the query and a pread, which then waits. */
 #define _GNU_SOURCE
 #include <errno.h>
 #include <fcntl.h>
@@ -17,19 +17,20 @@
 
 #include "engine.h"
 
-/* This is newer than the headers of some supported systems, and the same on every processor. */
+/* This number is newer than the headers of some supported systems. It is the same on every
+ * processor. */
 enum { CACHESTAT = 451 };
 
 enum {
     CACHE_SAMPLES = 8,
-    MINCORE_PAGES = 512,       /* asked about in one call */
-    HUGE_PAGE_BYTES = 2 << 20, /* a file's last page may be this large, and reach past its end */
+    MINCORE_PAGES = 512,       /* One call of mincore covers this many pages. */
+    HUGE_PAGE_BYTES = 2 << 20, /* A file's last page may be this large, and extend past its end. */
 };
 
 typedef enum { UNKNOWN = -1, NOT_CACHED, CACHED } Residency;
 
 /* The answer is unknown before Linux 6.5, and for a file that we neither own nor may write. */
-static Residency ask_cachestat(File *file, uint64_t offset, uint64_t bytes) {
+static Residency query_cachestat(File *file, uint64_t offset, uint64_t bytes) {
     uint64_t range[] = {offset, bytes}, counts[5], page = getpagesize();
     if (syscall(CACHESTAT, file->fd, range, counts, 0)) return UNKNOWN;
     return counts[0] > (offset + bytes - 1) / page - offset / page ? CACHED : NOT_CACHED;
@@ -45,7 +46,8 @@ void cache_probe_unmap(CacheProbe *probe) {
     probe->map = NULL;
 }
 
-/* The caller holds the probe's lock for writing. A failure leaves the probe without a mapping. */
+/* Map the file anew for mincore. A failure leaves the probe without a mapping. The caller holds
+ * the probe's lock for writing. */
 static void map_probe(File *file, const struct stat *now) {
     CacheProbe *probe = &file->probe;
     cache_probe_unmap(probe);
@@ -69,7 +71,7 @@ static void map_probe(File *file, const struct stat *now) {
     if (mincore(map + past_the_end, 1, &state) || state & 1) cache_probe_unmap(probe);
 }
 
-static Residency ask_probe(const CacheProbe *probe, uint64_t offset, uint64_t bytes) {
+static Residency query_probe(const CacheProbe *probe, uint64_t offset, uint64_t bytes) {
     if (!probe->map) return UNKNOWN;
     uint64_t page = getpagesize(), end = roundup(offset + bytes, page);
     if (end > probe->map_bytes) return NOT_CACHED;
@@ -84,7 +86,8 @@ static Residency ask_probe(const CacheProbe *probe, uint64_t offset, uint64_t by
 }
 
 /* The caller may be the event loop, so this never waits for the lock. */
-static Residency ask_mincore(File *file, const struct stat *now, uint64_t offset, uint64_t bytes) {
+static Residency query_mincore(File *file, const struct stat *now, uint64_t offset,
+                               uint64_t bytes) {
     CacheProbe *probe = &file->probe;
     if (pthread_rwlock_tryrdlock(&probe->lock)) return UNKNOWN;
     if (has_changed(now, &probe->stat)) {
@@ -92,7 +95,7 @@ static Residency ask_mincore(File *file, const struct stat *now, uint64_t offset
         if (pthread_rwlock_trywrlock(&probe->lock)) return UNKNOWN;
         map_probe(file, now);
     }
-    Residency answer = ask_probe(probe, offset, bytes);
+    Residency answer = query_probe(probe, offset, bytes);
     pthread_rwlock_unlock(&probe->lock);
     return answer;
 }
@@ -106,28 +109,31 @@ static bool is_all_in_memory(const struct stat *now) {
 
 static bool is_cached_in_tmpfs_or_overlay(File *file, uint64_t offset, uint64_t bytes) {
     bool is_tmpfs = file->cache_kind == TMPFS_CACHE;
-    Residency answer = is_tmpfs ? ask_cachestat(file, offset, bytes) : UNKNOWN;
+    Residency answer = is_tmpfs ? query_cachestat(file, offset, bytes) : UNKNOWN;
     if (answer != UNKNOWN) return answer == CACHED;
     struct stat now;
     if (fstat(file->fd, &now) || offset + bytes > (uint64_t)now.st_size) return false;
     if (is_tmpfs && is_all_in_memory(&now)) return true;
-    return ask_mincore(file, &now, offset, bytes) == CACHED;
+    return query_mincore(file, &now, offset, bytes) == CACHED;
 }
 
 ssize_t file_read_without_waiting(File *file, void *memory, size_t bytes, uint64_t offset) {
     if (file->cache_kind == ORDINARY_CACHE)
         return preadv2(file->fd, &(struct iovec){memory, bytes}, 1, offset, RWF_NOWAIT);
-    if (is_cached_in_tmpfs_or_overlay(file, offset, bytes)) return pread(file->fd, memory, bytes, offset);
+    if (is_cached_in_tmpfs_or_overlay(file, offset, bytes))
+        return pread(file->fd, memory, bytes, offset);
     errno = EAGAIN;
     return -1;
 }
 
 bool file_is_cached(File *file, uint64_t offset, uint64_t bytes) {
-    if (file->cache_kind != ORDINARY_CACHE) return is_cached_in_tmpfs_or_overlay(file, offset, bytes);
-    Residency answer = ask_cachestat(file, offset, bytes);
+    if (file->cache_kind != ORDINARY_CACHE)
+        return is_cached_in_tmpfs_or_overlay(file, offset, bytes);
+    Residency answer = query_cachestat(file, offset, bytes);
     if (answer != UNKNOWN) return answer == CACHED;
-    /* A sample that misses is read ahead, so the next question must sample elsewhere. */
-    uint64_t step = MAX(bytes / CACHE_SAMPLES, BLOCK);
+    /* A sample that misses is read ahead, so the next query must sample other places. The clock,
+     * times a prime, chooses them. */
+    uint64_t step = MAX(bytes / CACHE_SAMPLES, BLOCK_BYTES);
     for (uint64_t at = now_ns() * 7919 % MIN(step, bytes); at < bytes; at += step)
         if (file_read_without_waiting(file, &(char){0}, 1, offset + at) != 1) return false;
     return true;
@@ -136,7 +142,8 @@ bool file_is_cached(File *file, uint64_t offset, uint64_t bytes) {
 bool file_read_cached(File *file, void *memory, size_t bytes, uint64_t offset) {
     if (!file->local) return false;
     /* Even with RWF_NOWAIT a miss starts reading ahead, which can wait for the disk. */
-    if (file->cache_kind == ORDINARY_CACHE && ask_cachestat(file, offset, bytes) == NOT_CACHED) return false;
+    if (file->cache_kind == ORDINARY_CACHE && query_cachestat(file, offset, bytes) == NOT_CACHED)
+        return false;
     if (file_read_without_waiting(file, memory, bytes, offset) != (ssize_t)bytes) return false;
     /* lseek gives the size at half of fstat's cost, and nothing uses the file's position. But on
      * overlayfs it takes a lock that a copy-up holds. */

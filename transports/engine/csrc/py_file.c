@@ -1,4 +1,5 @@
-#include "objects.h"
+/* The Python type `NativeFile`, and the functions that open one. */
+#include "py_objects.h"
 
 #include <fcntl.h>
 #include <string.h>
@@ -28,11 +29,13 @@ static PyObject *open_cached(PyObject *Py_UNUSED(module), PyObject *args) {
     const char *path, *devices, *kinds;
     Py_ssize_t device_bytes, count;
     int direct, plain;
-    if (!PyArg_ParseTuple(args, "yppy#y#", &path, &direct, &plain, &devices, &device_bytes, &kinds, &count))
+    if (!PyArg_ParseTuple(args, "yppy#y#", &path, &direct, &plain, &devices, &device_bytes, &kinds,
+                          &count))
         return NULL;
     FileObject *self = new_file();
     if (!self || file_open_cached(&self->file, path, direct, plain, (const uint64_t *)devices,
-                                  (const uint8_t *)kinds, MIN((size_t)count, device_bytes / sizeof(uint64_t))))
+                                  (const uint8_t *)kinds,
+                                  MIN((size_t)count, device_bytes / sizeof(uint64_t))))
         return (PyObject *)self;
     Py_DECREF(self);
     Py_RETURN_NONE;
@@ -40,11 +43,11 @@ static PyObject *open_cached(PyObject *Py_UNUSED(module), PyObject *args) {
 
 static PyObject *open_memory(PyObject *Py_UNUSED(module), PyObject *args) {
     unsigned long long base, size;
-    int reach;
-    if (!PyArg_ParseTuple(args, "KKi", &base, &size, &reach)) return NULL;
+    int access;
+    if (!PyArg_ParseTuple(args, "KKi", &base, &size, &access)) return NULL;
     FileObject *self = new_file();
     if (!self) return NULL;
-    self->file.reach = reach;
+    self->file.access = access;
     self->file.base = base;
     self->file.size = size;
     self->file.local = true;
@@ -52,16 +55,17 @@ static PyObject *open_memory(PyObject *Py_UNUSED(module), PyObject *args) {
 }
 
 static PyObject *open_remote(PyObject *Py_UNUSED(module), PyObject *args) {
-    LanesObject *lanes;
+    ConnPoolObject *conns;
     unsigned long long handle;
     char *name;
     Py_ssize_t name_bytes;
-    if (!PyArg_ParseTuple(args, "O!Ky#", lanes_type, &lanes, &handle, &name, &name_bytes)) return NULL;
+    if (!PyArg_ParseTuple(args, "O!Ky#", conn_pool_type, &conns, &handle, &name, &name_bytes))
+        return NULL;
     FileObject *self = new_file();
     if (!self) return NULL;
-    self->borrowed_from = Py_NewRef(args);
+    self->keepalive = Py_NewRef(args);
     self->file.name = (struct iovec){name, name_bytes};
-    self->file.lanes = &lanes->lanes;
+    self->file.conns = &conns->conns;
     self->file.handle = handle;
     return (PyObject *)self;
 }
@@ -71,15 +75,15 @@ static PyObject *open_drive(PyObject *Py_UNUSED(module), PyObject *args) {
     Drive drive;
     unsigned long long size, identity;
     int local;
-    if (!PyArg_ParseTuple(args, "OiIKIIKp", &capsule, &drive.fd, &drive.nsid, &size, &drive.sector_bytes,
-                          &drive.command_bytes, &identity, &local))
+    if (!PyArg_ParseTuple(args, "OiIKIIKp", &capsule, &drive.fd, &drive.nsid, &size,
+                          &drive.sector_bytes, &drive.command_bytes, &identity, &local))
         return NULL;
     drive.identity = identity;
     if (capsule == Py_None) drive.driver = drive.nsid ? &passthrough_driver : &block_driver;
-    else drive.driver = PyCapsule_GetPointer(capsule, DRIVER);
+    else drive.driver = PyCapsule_GetPointer(capsule, DRIVER_CAPSULE);
     FileObject *self = drive.driver ? new_file() : NULL;
     if (!self) return NULL;
-    self->borrowed_from = Py_NewRef(capsule);
+    self->keepalive = Py_NewRef(capsule);
     self->file.drive = drive;
     self->file.size = size;
     self->file.local = local;
@@ -117,7 +121,7 @@ static PyObject *local_file_system_names(PyObject *Py_UNUSED(module), PyObject *
 
 static void File_dealloc(FileObject *self) {
     file_close(&self->file);
-    Py_XDECREF(self->borrowed_from);
+    Py_XDECREF(self->keepalive);
     free_object(self);
 }
 
@@ -128,7 +132,7 @@ static PyObject *File_close(FileObject *self, PyObject *Py_UNUSED(args)) {
 }
 
 static PyObject *File_close_if_quick(FileObject *self, PyObject *Py_UNUSED(args)) {
-    /* The last close of a deleted file frees its blocks. */
+    /* The last close of a deleted file frees its blocks, which can block. */
     struct stat now;
     bool quick = !fstat(self->file.fd, &now) && now.st_nlink > 0;
     if (quick) file_close_descriptors(&self->file);
@@ -138,7 +142,8 @@ static PyObject *File_close_if_quick(FileObject *self, PyObject *Py_UNUSED(args)
 static PyObject *File_stat(FileObject *self, PyObject *Py_UNUSED(args)) {
     struct stat now;
     if (fstat(self->file.fd, &now)) return raise_errno(errno);
-    return Py_BuildValue("LLl", (long long)now.st_size, (long long)now.st_mtim.tv_sec, now.st_mtim.tv_nsec);
+    return Py_BuildValue("LLl", (long long)now.st_size, (long long)now.st_mtim.tv_sec,
+                         now.st_mtim.tv_nsec);
 }
 
 static PyObject *File_end_after_read(FileObject *self, PyObject *Py_UNUSED(args)) {
@@ -152,17 +157,19 @@ static PyObject *File_take_mapping(FileObject *self, PyObject *args) {
 }
 
 static PyObject *File_read_cached(FileObject *self, PyObject *const *args, Py_ssize_t count) {
-    enum { ADDRESS, BYTES, OFFSET, ALL };
-    uint64_t of[ALL];
-    if (!take_integers(args, count, ALL, ALL, of)) return NULL;
-    return PyBool_FromLong(file_read_cached(&self->file, (void *)of[ADDRESS], of[BYTES], of[OFFSET]));
+    enum { ADDRESS, BYTES, OFFSET, COUNT };
+    uint64_t values[COUNT];
+    if (!take_integers(args, count, COUNT, COUNT, values)) return NULL;
+    return PyBool_FromLong(
+        file_read_cached(&self->file, (void *)values[ADDRESS], values[BYTES], values[OFFSET]));
 }
 
 static PyObject *File_has_cached(FileObject *self, PyObject *const *args, Py_ssize_t count) {
-    enum { OFFSET, BYTES, ALL };
-    uint64_t of[ALL];
-    if (!take_integers(args, count, ALL, ALL, of)) return NULL;
-    return PyBool_FromLong(self->file.local && file_is_cached(&self->file, of[OFFSET], of[BYTES]));
+    enum { OFFSET, BYTES, COUNT };
+    uint64_t values[COUNT];
+    if (!take_integers(args, count, COUNT, COUNT, values)) return NULL;
+    return PyBool_FromLong(self->file.local &&
+                           file_is_cached(&self->file, values[OFFSET], values[BYTES]));
 }
 
 static PyObject *File_is_cached(FileObject *self, PyObject *args) {
@@ -206,7 +213,10 @@ static PyMemberDef file_members[] = {
     {0},
 };
 static PyType_Slot file_slots[] = {
-    {Py_tp_dealloc, File_dealloc}, {Py_tp_methods, file_methods}, {Py_tp_members, file_members}, {0},
+    {Py_tp_dealloc, File_dealloc},
+    {Py_tp_methods, file_methods},
+    {Py_tp_members, file_members},
+    {0},
 };
 
 static PyMethodDef functions[] = {
@@ -222,7 +232,7 @@ static PyMethodDef functions[] = {
     {0},
 };
 
-bool add_files(PyObject *module) {
+bool add_file_type(PyObject *module) {
     return (file_type = add_type(module, MODULE ".File", sizeof(FileObject), file_slots)) &&
            !PyModule_AddFunctions(module, functions);
 }

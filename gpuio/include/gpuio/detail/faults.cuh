@@ -1,17 +1,20 @@
 // How a warp has the host read or write a page, and how long it waits for anything.
 //
-// The host makes no CUDA call to answer, since those may wait for the very kernel that waits for it.
-// It reads into a box of pinned memory, and the warp copies the page from there.
+// The host makes no CUDA call to answer a fault, since such a call may wait for the very kernel
+// that is waiting for the host. It reads the page into a slot in pinned memory, and the warp copies
+// the page from there.
 #ifndef GPUIO_DETAIL_FAULTS_CUH
 #define GPUIO_DETAIL_FAULTS_CUH
 
-#include "lanes.cuh"
+#include "warp_group.cuh"
 
 namespace gpuio {
 namespace detail {
 
+// This stands for no frame, or no slot.
 enum : unsigned { NONE = ~0u };
 
+// These four find the parts of a view's memory, which view.h lays out.
 __device__ inline char *bytes_of(const gpuio_view &view, unsigned frame) {
     return (char *)view.state - (gpuio_word)(view.frame_count - frame) * GPUIO_PAGE_BYTES;
 }
@@ -28,28 +31,33 @@ __device__ inline gpuio_word *mask_of(const gpuio_view &view, unsigned frame) {
     return lock_of(view, view.frame_count / GPUIO_WAYS) + (gpuio_word)frame * GPUIO_MASK_WORDS;
 }
 
-__device__ inline bool has_failed(const gpuio_state *state) { return load_relaxed(&state->failure); }
+__device__ inline bool has_failed(const gpuio_state *state) {
+    return load_relaxed(&state->failure);
+}
 
-__device__ inline void fail(gpuio_state *state, unsigned why, long long first = 0,
+// Record a failure of the view, unless it has failed already.
+__device__ inline void fail(gpuio_state *state, unsigned failure, long long first = 0,
                             long long count = 0, long long size = 0) {
-    if (!has_failed(state) && replace_acquire(&state->failure, 0, why))
+    if (!has_failed(state) && compare_exchange_acquire(&state->failure, 0, failure))
         state->first = first, state->count = count, state->size = size;
 }
 
-// Every wait goes through here, and so ends.
-class patience {
+// One wait, with growing sleeps. Every wait uses this, and so ends at the view's timeout.
+class backoff {
   public:
-    // To wait for other warps is no failure while they get answers.
-    enum whom { FOR_THE_HOST, FOR_OTHER_WARPS };
+    // A wait for other warps does not time out as long as the host goes on serving faults.
+    enum waiting_for { FOR_THE_HOST, FOR_OTHER_WARPS };
 
-    __device__ patience(gpuio_state *state, whom awaited) : state_(state), awaited_(awaited) {}
+    __device__ backoff(gpuio_state *state, waiting_for awaited)
+        : state_(state), awaited_(awaited) {}
 
-    // Sleeps a little. False once the view has failed.
+    // Sleep a little. Return false once the view has failed.
     __device__ bool wait() {
-        enum { FIRST_NAP_NS = 32, LONGEST_NAP_NS = 8192, NAPS_PER_LOOK = 64 };
-        naps_++;
-        __nanosleep(naps_ < NAPS_PER_LOOK ? FIRST_NAP_NS * naps_ : (unsigned)LONGEST_NAP_NS);
-        if (naps_ % NAPS_PER_LOOK) return true; // a full grid would swamp the state's one line
+        enum { FIRST_SLEEP_NS = 32, MAX_SLEEP_NS = 8192, SLEEPS_PER_CHECK = 64 };
+        sleeps_++;
+        __nanosleep(sleeps_ < SLEEPS_PER_CHECK ? FIRST_SLEEP_NS * sleeps_ : (unsigned)MAX_SLEEP_NS);
+        // The state is checked seldom, because a full grid would swamp its one cache line.
+        if (sleeps_ % SLEEPS_PER_CHECK) return true;
         unsigned progress = awaited_ == FOR_OTHER_WARPS ? load_relaxed(&state_->progress) : 0;
         if (!since_ns_ || progress != progress_) since_ns_ = now_ns(), progress_ = progress;
         if (now_ns() - since_ns_ > (long long)state_->timeout_ns) fail(state_, GPUIO_TIMED_OUT);
@@ -58,61 +66,69 @@ class patience {
 
   private:
     gpuio_state *state_;
-    whom awaited_;
-    unsigned naps_ = 0, progress_ = 0;
+    waiting_for awaited_;
+    unsigned sleeps_ = 0, progress_ = 0;
     long long since_ns_ = 0;
 };
 
-// A box, or NONE. One whose ask failed is never given back, since the host may yet write to it.
-__device__ inline unsigned take_box(gpuio_state *state, unsigned hint) {
-    for (patience patient(state, patience::FOR_OTHER_WARPS);; hint += 33) {
-        gpuio_word *turn = &state->turns[hint % GPUIO_BOXES], was = load_relaxed(turn);
-        if (was % 2 == 0 && replace_acquire(turn, was, was + 1)) return hint % GPUIO_BOXES;
-        if (!patient.wait()) return NONE;
+// Wait for a free slot, and return it, or NONE if the view fails. A slot whose fault has failed is
+// never released, since the host may still write to it.
+__device__ inline unsigned acquire_slot(gpuio_state *state, unsigned hint) {
+    for (backoff waiter(state, backoff::FOR_OTHER_WARPS);; hint += 33) {
+        gpuio_word *sequence = &state->sequences[hint % GPUIO_SLOTS], old = load_relaxed(sequence);
+        if (old % 2 == 0 && compare_exchange_acquire(sequence, old, old + 1))
+            return hint % GPUIO_SLOTS;
+        if (!waiter.wait()) return NONE;
     }
 }
 
-__device__ inline void give_back_box(gpuio_state *state, unsigned box) {
+__device__ inline void release_slot(gpuio_state *state, unsigned slot) {
     add_relaxed(&state->progress, 1);
-    add_release(&state->turns[box], 1);
+    add_release(&state->sequences[slot], 1);
 }
 
-__device__ inline bool ask_host(gpuio_state *state, unsigned box, gpuio_word page, bool write) {
-    gpuio_word turn = load_relaxed(&state->turns[box]) & GPUIO_TURNS;
-    gpuio_word ask = page << GPUIO_PAGE_SHIFT | (write ? GPUIO_WRITE : 0) | turn;
-    gpuio_mail *mail = state->mail;
-    store_for_host(&mail->asks[box], ask);
-    for (patience patient(state, patience::FOR_THE_HOST); patient.wait();) {
-        gpuio_word answer = load_from_host(&mail->answers[box]);
-        if (answer == ask) return true;
-        if (answer == ~ask) break;
+// Post a fault in a slot that the caller holds, and wait for the answer. Return false, with the
+// view failed, unless the host has moved the page.
+__device__ inline bool post_fault(gpuio_state *state, unsigned slot, gpuio_word page, bool write) {
+    gpuio_word sequence = load_relaxed(&state->sequences[slot]) & GPUIO_SEQUENCE;
+    gpuio_word fault = page << GPUIO_PAGE_SHIFT | (write ? GPUIO_WRITE : 0) | sequence;
+    gpuio_fault_queue *queue = state->queue;
+    store_to_host(&queue->faults[slot], fault);
+    for (backoff waiter(state, backoff::FOR_THE_HOST); waiter.wait();) {
+        gpuio_word answer = load_from_host(&queue->answers[slot]);
+        if (answer == fault) return true;
+        if (answer == ~fault) break;
     }
     fail(state, GPUIO_REFUSED);
     return false;
 }
 
-__device__ inline void clear_mask(const gpuio_view &view, unsigned frame, lanes all) {
+__device__ inline void clear_mask(const gpuio_view &view, unsigned frame, warp_group group) {
 #pragma unroll 1
-    for (unsigned i = all.rank(); i < GPUIO_MASK_WORDS; i += all.size()) mask_of(view, frame)[i] = 0;
+    for (unsigned i = group.rank(); i < GPUIO_MASK_WORDS; i += group.size())
+        mask_of(view, frame)[i] = 0;
 }
 
-// Moves a page into a frame, or what was stored in it out. Nobody else may be using the frame.
-__device__ inline bool move_page(const gpuio_view &view, gpuio_word page, unsigned frame, bool write,
-                                 lanes all) {
+// Read a page into a frame, or write back what was stored in the frame. Nobody else may be using
+// the frame. Return false if the view fails.
+__device__ inline bool move_page(const gpuio_view &view, gpuio_word page, unsigned frame,
+                                 bool write, warp_group group) {
     // After a failure reads give zeros, and nothing that was computed from those may be written.
-    unsigned box = all.leads() && !has_failed(view.state) ? take_box(view.state, frame) : NONE;
-    if ((box = all.leaders(box)) == NONE) return false;
+    unsigned slot =
+        group.is_leader() && !has_failed(view.state) ? acquire_slot(view.state, frame) : NONE;
+    if ((slot = group.from_leader(slot)) == NONE) return false;
     if (write) {
-        all.copy(view.state->mail->pages[box], bytes_of(view, frame), GPUIO_PAGE_BYTES);
-        all.copy(view.state->mail->masks[box], mask_of(view, frame), GPUIO_PAGE_BYTES / 8);
+        group.copy(view.state->queue->pages[slot], bytes_of(view, frame), GPUIO_PAGE_BYTES);
+        group.copy(view.state->queue->masks[slot], mask_of(view, frame), GPUIO_PAGE_BYTES / 8);
         __threadfence_system();
-        all.sync();
+        group.sync();
     }
-    if (!all.leaders<int>(all.leads() && ask_host(view.state, box, page, write))) return false;
-    if (!write) all.copy_page_from_host(bytes_of(view, frame), view.state->mail->pages[box]);
-    if (view.writable) clear_mask(view, frame, all);
-    all.sync();
-    if (all.leads()) give_back_box(view.state, box);
+    if (!group.from_leader<int>(group.is_leader() && post_fault(view.state, slot, page, write)))
+        return false;
+    if (!write) group.copy_page_from_host(bytes_of(view, frame), view.state->queue->pages[slot]);
+    if (view.writable) clear_mask(view, frame, group);
+    group.sync();
+    if (group.is_leader()) release_slot(view.state, slot);
     return true;
 }
 

@@ -1,9 +1,9 @@
-/* gpuio.transports.nvme.spdk._binding, which _binding.pyi documents. */
+/* The extension module gpuio.transports.nvme.spdk._binding, which _binding.pyi documents. */
 #include "binding.h"
 
 #include <spdk/version.h>
 
-#include "shim.h"
+#include "spdk_driver.h"
 
 typedef struct {
     PyObject_HEAD
@@ -11,7 +11,7 @@ typedef struct {
 } ControllerObject;
 
 static PyObject *raise_status(int status) {
-    const char *text = environment_complaint();
+    const char *text = environment_take_error();
     PyObject *arguments = Py_BuildValue("iN", status, PyUnicode_DecodeFSDefault(text));
     if (arguments) PyErr_SetObject(PyExc_OSError, arguments);
     Py_XDECREF(arguments);
@@ -33,7 +33,8 @@ static PyObject *Controller_new(PyTypeObject *type, PyObject *args, PyObject *Py
     ControllerObject *self = (ControllerObject *)PyType_GenericAlloc(type, 0);
     if (!self) return NULL;
     int status;
-    environment_complaint();
+    /* Forget any earlier error, so that a failure reports its own. */
+    environment_take_error();
     WITHOUT_GIL(status = controller_connect(&self->controller, &address));
     if (!status) return (PyObject *)self;
     Py_DECREF(self);
@@ -47,8 +48,9 @@ static PyObject *Controller_namespace(ControllerObject *self, PyObject *args) {
     if (!spdk || !spdk_nvme_ctrlr_is_active_ns(spdk, nsid)) Py_RETURN_NONE;
     struct spdk_nvme_ns *ns = spdk_nvme_ctrlr_get_ns(spdk, nsid);
     const char *subsystem = (const char *)spdk_nvme_ctrlr_get_data(spdk)->subnqn;
-    return Py_BuildValue("KIIy#", (unsigned long long)spdk_nvme_ns_get_size(ns), spdk_nvme_ns_get_sector_size(ns),
-                         spdk_nvme_ns_get_md_size(ns), subsystem, (Py_ssize_t)strnlen(subsystem, SPDK_NVMF_NQN_MAX_LEN));
+    return Py_BuildValue("KIIy#", (unsigned long long)spdk_nvme_ns_get_size(ns),
+                         spdk_nvme_ns_get_sector_size(ns), spdk_nvme_ns_get_md_size(ns), subsystem,
+                         (Py_ssize_t)strnlen(subsystem, SPDK_NVMF_NQN_MAX_LEN));
 }
 
 static PyObject *Controller_flush(ControllerObject *self, PyObject *args) {
@@ -60,10 +62,10 @@ static PyObject *Controller_flush(ControllerObject *self, PyObject *args) {
     return status ? PyErr_SetFromErrno(PyExc_OSError) : Py_NewRef(Py_None);
 }
 
-static void let_go(PyObject *capsule) { Py_DecRef(PyCapsule_GetContext(capsule)); }
+static void release_capsule(PyObject *capsule) { Py_DecRef(PyCapsule_GetContext(capsule)); }
 
 static PyObject *Controller_driver(ControllerObject *self, PyObject *Py_UNUSED(args)) {
-    PyObject *capsule = PyCapsule_New(&self->controller.driver, DRIVER, let_go);
+    PyObject *capsule = PyCapsule_New(&self->controller.driver, DRIVER_CAPSULE, release_capsule);
     if (capsule) PyCapsule_SetContext(capsule, Py_NewRef((PyObject *)self));
     return capsule;
 }
@@ -85,18 +87,20 @@ static PyMethodDef methods[] = {
     METHOD("close", Controller_close, METH_NOARGS),
     {0},
 };
-static PyType_Slot slots[] = {{Py_tp_new, Controller_new}, {Py_tp_dealloc, free_object}, {Py_tp_methods, methods}, {0}};
+static PyType_Slot slots[] = {
+    {Py_tp_new, Controller_new}, {Py_tp_dealloc, free_object}, {Py_tp_methods, methods}, {0}};
 static PyMethodDef functions[] = {METHOD("start", start, METH_VARARGS), {0}};
 
 #define MODULE "gpuio.transports.nvme.spdk._binding"
 
-static PyModuleDef definition = {PyModuleDef_HEAD_INIT, .m_name = MODULE, .m_size = -1, .m_methods = functions};
+static PyModuleDef definition = {PyModuleDef_HEAD_INIT, .m_name = MODULE, .m_size = -1,
+                                 .m_methods = functions};
 
 PyMODINIT_FUNC PyInit__binding(void) {
     PyObject *module = PyModule_Create(&definition);
     if (module && add_type(module, MODULE ".Controller", sizeof(ControllerObject), slots) &&
         !PyModule_AddStringConstant(module, "VERSION", SPDK_VERSION_STRING) &&
-        !PyModule_AddIntConstant(module, "COMMAND_BYTES", SLOT_BYTES))
+        !PyModule_AddIntConstant(module, "COMMAND_BYTES", COMMAND_BYTES))
         return module;
     Py_XDECREF(module);
     return NULL;

@@ -1,4 +1,4 @@
-/* The driver of /dev/ng*: NVMe commands that go to the controller, past the block layer. */
+/* The driver for /dev/ng*. It sends NVMe commands to the controller, bypassing the block layer. */
 #define _GNU_SOURCE
 #include <linux/nvme_ioctl.h>
 #include <sys/ioctl.h>
@@ -7,27 +7,29 @@
 
 enum { NVME_WRITE = 1, NVME_READ = 2 };
 
-/* io_uring's form of a command is newer than the headers of some supported systems. It is the
- * ioctl's, with no result at its end. */
+/* io_uring's struct for a command is newer than the headers of some supported systems. Its
+ * layout is that of the ioctl's struct, with the result at the end unused. */
 typedef struct nvme_passthru_cmd NvmeCommand;
 _Static_assert(sizeof(NvmeCommand) == RING_COMMAND_BYTES, "struct nvme_uring_cmd");
 #define URING_CMD_IO _IOWR('N', 0x80, NvmeCommand)
 
+/* Return the errno for a command's result. If the ring has not done the command, use the ioctl. */
 static int finish(int fd, NvmeCommand *command, int result) {
     while (result == -EAGAIN || result == -EINTR || result == -EOPNOTSUPP) {
         if ((result = ioctl(fd, NVME_IOCTL_IO_CMD, command)) < 0) result = -errno;
-        if (result == -EINTR) return EIO; /* no signal comes here: the kernel gave up waiting */
+        /* This thread gets no signals, so EINTR means that the kernel has given up waiting. */
+        if (result == -EINTR) return EIO;
         if (result == -EOPNOTSUPP) break;
     }
     return result < 0 ? -result : errno_of_nvme(result);
 }
 
 static int run(const Drive *drive, Ring *ring, bool write, const Command *commands, size_t count) {
-    NvmeCommand theirs[MAX_COMMANDS];
+    NvmeCommand nvme[MAX_COMMANDS];
     RingOp ops[MAX_COMMANDS];
     for (size_t i = 0; i < count; i++) {
         uint64_t sector = commands[i].offset / drive->sector_bytes;
-        theirs[i] = (NvmeCommand){
+        nvme[i] = (NvmeCommand){
             .opcode = write ? NVME_WRITE : NVME_READ,
             .nsid = drive->nsid,
             .addr = (uintptr_t)commands[i].memory,
@@ -36,12 +38,16 @@ static int run(const Drive *drive, Ring *ring, bool write, const Command *comman
             .cdw11 = sector >> 32,
             .cdw12 = commands[i].bytes / drive->sector_bytes - 1,
         };
-        ops[i] = (RingOp){.fd = drive->fd, .memory = (char *)&theirs[i], .bytes = sizeof *theirs,
-                          .offset = URING_CMD_IO, .result = -EAGAIN};
+        ops[i] = (RingOp){.fd = drive->fd,
+                          .memory = (char *)&nvme[i],
+                          .bytes = sizeof *nvme,
+                          .offset = URING_CMD_IO,
+                          .result = -EAGAIN};
     }
     if (ring) ring_run(ring, ops, count);
     int status = 0;
-    for (size_t i = 0; i < count && !status; i++) status = finish(drive->fd, &theirs[i], ops[i].result);
+    for (size_t i = 0; i < count && !status; i++)
+        status = finish(drive->fd, &nvme[i], ops[i].result);
     return status;
 }
 

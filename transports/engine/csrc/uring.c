@@ -1,5 +1,6 @@
+/* io_uring by its raw system calls, so that gpuio does not depend on liburing. */
 #define _GNU_SOURCE
-#include "ring.h"
+#include "uring.h"
 
 #include <errno.h>
 #include <linux/io_uring.h>
@@ -11,25 +12,28 @@
 
 #include "threads.h"
 
-enum { DEPTH = 128 };
+enum { RING_DEPTH = 128 };
 
 /* These came with Linux 5.19, which is newer than the headers of some supported systems. */
-enum { SETUP_SQE128 = 1 << 10, SETUP_CQE32 = 1 << 11, OP_URING_CMD = 46, COMMAND_AT = 48 };
+enum { SETUP_SQE128 = 1 << 10, SETUP_CQE32 = 1 << 11, OP_URING_CMD = 46, COMMAND_OFFSET = 48 };
 
 struct Ring {
     int fd;
-    size_t width; /* a command takes two entries, and so does its result */
+    /* This is 2 in a COMMAND_RING, whose entries and results have twice the size, and otherwise
+     * 1. */
+    size_t width;
     struct io_uring_params layout;
     char *queues;
     size_t queue_bytes;
     struct io_uring_sqe *entries;
 };
 
+/* Return a word of the queues that the kernel shares, by its offset in `layout`. */
 static atomic_uint *field(Ring *ring, uint32_t offset) {
     return (atomic_uint *)(ring->queues + offset);
 }
 
-static void *share(Ring *ring, size_t bytes, off_t what) {
+static void *map_shared(Ring *ring, size_t bytes, off_t what) {
     void *memory = mmap(NULL, bytes, PROT_READ | PROT_WRITE, MAP_SHARED, ring->fd, what);
     return memory == MAP_FAILED ? NULL : memory;
 }
@@ -40,15 +44,17 @@ Ring *ring_open(RingKind kind) {
     struct io_uring_params *layout = &ring->layout;
     ring->width = kind == COMMAND_RING ? 2 : 1;
     layout->flags = kind == COMMAND_RING ? SETUP_SQE128 | SETUP_CQE32 : 0;
-    ring->fd = syscall(SYS_io_uring_setup, DEPTH, layout);
+    ring->fd = syscall(SYS_io_uring_setup, RING_DEPTH, layout);
     /* This feature came with the plain read and write operations, in Linux 5.6. */
     if (ring->fd >= 0 && !(layout->features & IORING_FEAT_RW_CUR_POS)) {
         errno = ENOSYS;
     } else if (ring->fd >= 0) {
         size_t result_bytes = layout->cq_entries * ring->width * sizeof(struct io_uring_cqe);
-        ring->queue_bytes = MAX(layout->sq_off.array + DEPTH * sizeof(uint32_t), layout->cq_off.cqes + result_bytes);
-        ring->queues = share(ring, ring->queue_bytes, IORING_OFF_SQ_RING);
-        ring->entries = share(ring, DEPTH * ring->width * sizeof *ring->entries, IORING_OFF_SQES);
+        ring->queue_bytes = MAX(layout->sq_off.array + RING_DEPTH * sizeof(uint32_t),
+                                layout->cq_off.cqes + result_bytes);
+        ring->queues = map_shared(ring, ring->queue_bytes, IORING_OFF_SQ_RING);
+        ring->entries =
+            map_shared(ring, RING_DEPTH * ring->width * sizeof *ring->entries, IORING_OFF_SQES);
     }
     if (!ring->queues || !ring->entries) {
         int cause = errno;
@@ -56,18 +62,19 @@ Ring *ring_open(RingKind kind) {
         errno = cause;
         return NULL;
     }
-    for (unsigned i = 0; i < DEPTH; i++) field(ring, layout->sq_off.array)[i] = i;
+    for (unsigned i = 0; i < RING_DEPTH; i++) field(ring, layout->sq_off.array)[i] = i;
     return ring;
 }
 
 void ring_close(Ring *ring) {
     if (!ring) return;
     if (ring->queues) munmap(ring->queues, ring->queue_bytes);
-    if (ring->entries) munmap(ring->entries, DEPTH * ring->width * sizeof *ring->entries);
+    if (ring->entries) munmap(ring->entries, RING_DEPTH * ring->width * sizeof *ring->entries);
     if (ring->fd >= 0) close(ring->fd);
     free(ring);
 }
 
+/* Store the results that have arrived in their ops, and return how many there were. */
 static unsigned reap(Ring *ring, RingOp *ops) {
     struct io_uring_cqe *results = (void *)(ring->queues + ring->layout.cq_off.cqes);
     atomic_uint *head = field(ring, ring->layout.cq_off.head);
@@ -80,12 +87,12 @@ static unsigned reap(Ring *ring, RingOp *ops) {
     return end - first;
 }
 
-static void describe(Ring *ring, unsigned place, const RingOp *op, size_t number) {
-    struct io_uring_sqe *entry = &ring->entries[place * ring->width];
+static void prepare_entry(Ring *ring, unsigned index, const RingOp *op, size_t number) {
+    struct io_uring_sqe *entry = &ring->entries[index * ring->width];
     *entry = (struct io_uring_sqe){.fd = op->fd, .off = op->offset, .user_data = number};
     if (ring->width > 1) {
         entry->opcode = OP_URING_CMD;
-        memcpy((char *)entry + COMMAND_AT, op->memory, RING_COMMAND_BYTES);
+        memcpy((char *)entry + COMMAND_OFFSET, op->memory, RING_COMMAND_BYTES);
     } else {
         entry->opcode = op->write ? IORING_OP_WRITE : IORING_OP_READ;
         entry->addr = (uintptr_t)op->memory;
@@ -98,16 +105,19 @@ void ring_run(Ring *ring, RingOp *ops, size_t count) {
     atomic_uint *tail = field(ring, ring->layout.sq_off.tail);
     size_t next = 0;
     for (unsigned in_flight = 0; next < count || in_flight; in_flight -= reap(ring, ops)) {
-        for (; next < count && in_flight < DEPTH; next++) {
+        for (; next < count && in_flight < RING_DEPTH; next++) {
             RingOp *op = &ops[next];
             if (!op->bytes) continue;
-            describe(ring, *tail % DEPTH, op, next);
+            prepare_entry(ring, *tail % RING_DEPTH, op, next);
             ++*tail;
             in_flight++;
         }
-        if (in_flight && syscall(SYS_io_uring_enter, ring->fd, *tail - *head, 1,
-                                 IORING_ENTER_GETEVENTS, NULL, 0) < 0 && errno != EINTR) {
-            /* Take back what the kernel has not accepted, and wait out what it has. */
+        if (in_flight &&
+            syscall(SYS_io_uring_enter, ring->fd, *tail - *head, 1, IORING_ENTER_GETEVENTS, NULL,
+                    0) < 0 &&
+            errno != EINTR) {
+            /* Take back the entries that the kernel has not accepted, and wait for those that it
+             * has. */
             in_flight -= *tail - *head;
             *tail = *head;
             next = count;

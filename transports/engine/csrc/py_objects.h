@@ -1,0 +1,44 @@
+/* The native engine's objects as Python sees them. _engine.pyi documents them.
+ *
+ * No call on a request's path releases the GIL, because getting it back from busy Python code
+ * takes five milliseconds. */
+#pragma once
+
+#include "binding.h"
+#include "engine.h"
+
+#define MODULE "gpuio.transports.engine._engine"
+
+typedef struct {
+    PyObject_HEAD
+    ConnPool conns;
+} ConnPoolObject;
+
+typedef struct {
+    PyObject_HEAD
+    File file;
+    PyObject *keepalive; /* This holds a remote file's connections and name, or a drive's driver. */
+} FileObject;
+
+typedef struct {
+    PyObject_HEAD
+    Pool pool;
+    PyObject *completions;
+} PoolObject;
+
+extern PyTypeObject *conn_pool_type, *file_type, *pool_type;
+
+static inline PyObject *raise_errno(int status) {
+    errno = status;
+    return PyErr_SetFromErrno(PyExc_OSError);
+}
+
+/* This method of a pool is in py_fault_server.c. */
+PyObject *Pool_serve_faults(PoolObject *, PyObject *args);
+
+/* Each py_*.c adds its own types and functions to the module. On failure these return false,
+ * with an exception set. */
+bool add_conn_pool_type(PyObject *module);
+bool add_file_type(PyObject *module);
+bool add_pool_types(PyObject *module);
+bool add_fault_server_type(PyObject *module);
