@@ -57,12 +57,12 @@ static int start_copies(Batch *batch) {
 /* Get a staging slot for the batch. A worker must not wait while it holds a slot, so if none is
  * free, it first retires the batch that it has in flight. */
 static int acquire_slot(Worker *worker, Batch *batch) {
-    Claim claim = batch->urgent ? CLAIM_URGENT : CLAIM_BULK;
+    Claim quota = batch->urgent ? CLAIM_URGENT : CLAIM_BULK;
     __auto_type take = is_dma(batch->access) ? device->acquire_bare : device->acquire;
-    int status = take(batch->staging, claim, false, &batch->slot);
+    int status = take(batch->staging, quota, false, &batch->slot);
     if (status != EAGAIN) return status;
     retire_in_flight(worker);
-    return take(batch->staging, claim, true, &batch->slot);
+    return take(batch->staging, quota, true, &batch->slot);
 }
 
 static void set_piece_memory(Batch *batch, char *memory) {
