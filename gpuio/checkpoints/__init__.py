@@ -1,54 +1,53 @@
-"""Files of tensors: `Context.load`, `inspect` and `save`.
+"""Files of tensors: the inside of `Context.load`, `inspect` and `save`.
 
-Each is one request that starts others, which are what `read_many` and `write_many` would make.
+Each is one operation whose children move the bytes. Start at `_launch.py`, and go on to `_load.py`
+or `_save.py`. The package may import the core's `__init__`, the transport protocol, `device`,
+`formats`, `_runtime` and `_base`. It knows no concrete transport, and only a save knows a format.
 
-- _composite_op.py          such a request: its milestones, its progress and its thread
-- _files.py        the files that it has open
-- _shard.py        one of them, and the reading of its header
-- _lists.py        a list of files, given in place of one source
-- _catalog.py      which tensor is where, from a file, an index or a folder
-- _load_args.py        what a load was asked for, checked against that
-- _matching.py     which tensor of the file belongs in which array of `into`
-- _tensor_read.py        one tensor of it, and the making of its result
-- _tied_weights.py         names that share their memory
-- _overlaps.py     destinations that have some bytes in common
-- _comparison.py   the check that the file has equal values for those
-- _packed.py       the stored dtype of a result that comes as its bytes
-- _load.py         the reading, batch by batch
-- _members.py      the reading of .npz members, whose checksums are verified
-- _checkpoint_layout.py        a checkpoint's bytes, as they lie in the application's tensors
-- _save.py         their capture and their writing
-- _save_target.py  where they go: beside the old checkpoint, or in place
-- _save_order.py   the order of a context's saves to one file
-- _strides.py        the arithmetic of strided elements
-- _arrays.py       the application's tensors, and copies that change the layout or the dtype
+Shared:
+- _launch.py             the entry points
+- _requests.py           `Loading` and `Saving`, and their operations
+- _composite_op.py       the base of those operations: children, one thread, and progress
+- _part_futures.py       the futures of `ready` and `captured`
+- _files.py              the files that an operation has open, and its transfers
+- _tensor_ref.py         the application's tensors, and copies that change a layout or a dtype
+- _strides.py            the arithmetic of strided elements
+- _packed.py             the stored dtype of a result that comes as its bytes
+- _errors.py             the error for a missing tensor
+
+Loading and inspecting:
+- _load.py               the steps of a load, and its batches
+- _file_list.py          a list of files, given in place of one source
+- _catalog.py            which file holds each tensor, and the result of an inspection
+- _shard.py              one of those files, and the reading of its header
+- _load_args.py          a load's arguments, and the plan that is made from them and the catalog
+- _destinations.py       which tensor of the file belongs in which array of `into`
+- _tied_weights.py       names of `into` that share their memory
+- _overlaps.py           destinations that have some bytes in common
+- _overlap_check.py      the check that the file has equal values for those bytes
+- _tensor_read.py        one tensor of the plan, and the allocation of its result
+- _fill.py               the reading of tensors into their destinations
+- _zip_members.py        the same for the members of a .npz file, whose checksums are verified
+
+Saving:
+- _save.py               the steps of a save: capture and writing
+- _checkpoint_layout.py  where each byte of the file comes from
+- _save_target.py        where the bytes go: beside the old checkpoint, or in place
+- _save_order.py         the order of a context's saves to one file
 """
 
-from gpuio.checkpoints._catalog import Contents, TensorInfo, inspect
-from gpuio.checkpoints._checkpoint_layout import CheckpointLayout
-from gpuio.checkpoints._composite_op import CompositeOp as Inspection
-from gpuio.checkpoints._composite_op import Load, Loading, Save, Saving
+from gpuio.checkpoints._catalog import Contents, TensorInfo
 from gpuio.checkpoints._launch import launch_inspect, launch_load, launch_save
-from gpuio.checkpoints._lists import resolve
-from gpuio.checkpoints._load import load
-from gpuio.checkpoints._load_args import LoadArgs
-from gpuio.checkpoints._save import save
+from gpuio.checkpoints._part_futures import PartFuture
+from gpuio.checkpoints._requests import Loading, Saving
 
 __all__ = [
-    "CheckpointLayout",
     "Contents",
-    "Inspection",
-    "Load",
-    "LoadArgs",
     "Loading",
-    "Save",
+    "PartFuture",
     "Saving",
     "TensorInfo",
-    "inspect",
     "launch_inspect",
     "launch_load",
     "launch_save",
-    "load",
-    "resolve",
-    "save",
 ]

@@ -1,8 +1,8 @@
-"""Which tensor is where: from a file, a list of files, an index of shards, or a model's folder."""
+"""Finds which file holds each tensor, given a file, a list of files, an index or a folder."""
 
 import errno
 import posixpath
-from collections.abc import Collection, Container
+from collections.abc import Awaitable, Callable, Collection, Container, Mapping
 from typing import Any, NamedTuple
 from urllib.parse import quote
 
@@ -10,178 +10,231 @@ import numpy as np
 
 from gpuio._base.errors import FormatError
 from gpuio._core import Operation, OperationGroup, io_ops
-from gpuio.checkpoints._arrays import native
 from gpuio.checkpoints._composite_op import CompositeOp
+from gpuio.checkpoints._file_list import FileList
 from gpuio.checkpoints._files import CheckpointFiles
-from gpuio.checkpoints._lists import FileList
-from gpuio.checkpoints._shard import Kind, Shard, read_header
-from gpuio.formats import naming, quoted, sharded, state
+from gpuio.checkpoints._shard import Shard, read_shard
+from gpuio.checkpoints._tensor_ref import native_order
+from gpuio.formats import FileFormat, naming, quoted, safetensors, sharded, state
 from gpuio.transports import Source, Transport
 
-HEADERS_AT_ONCE = 16
+MAX_INFLIGHT_HEADERS = 16
 
 
 class TensorInfo(NamedTuple):
+    """One tensor of a file, as `Context.inspect` describes it.
+
+    Attributes:
+        shape: Its shape. For packed elements, such as fp4, the last axis counts bytes.
+        dtype: Its NumPy dtype, in the host's byte order. For packed elements that is uint8.
+        nbytes: Its size once it is loaded.
+    """
+
     shape: tuple[int, ...]
     dtype: np.dtype[Any]
-    """NumPy's, in the host's byte order."""
     nbytes: int
 
 
 class Contents(NamedTuple):
-    """What `Context.inspect` gives."""
+    """The result of `Context.inspect`: what a load would find, by the headers alone.
+
+    Attributes:
+        tensors: Each tensor, by its name in the file. That of a .npy file's array is "arr_0".
+        metadata: The text that the files hold, without the keys that gpuio keeps for itself.
+
+    Example:
+        contents = await ctx.inspect("model.safetensors")
+        total_bytes = sum(tensor.nbytes for tensor in contents.tensors.values())
+    """
 
     tensors: dict[str, TensorInfo]
     metadata: dict[str, str]
 
 
 class Catalog(NamedTuple):
-    kind: Kind
-    shards: dict[str, Shard]
-    """Of each tensor. Those that were not wanted may be left out."""
-    metadata: dict[str, str]
-    unwanted: Collection[str] = ()
+    """The tensors of a model, which may have several files."""
+
+    shard_of: dict[str, Shard]
+    """The file that holds each tensor."""
+    metadata: Mapping[str, str]
+    skipped: Collection[str]
+    """The names that the model has, but that `shard_of` lacks because they were not wanted."""
+    format: FileFormat | None = None
+    """The format of a model that is one file. It is None for an index, shards or a list."""
+
+    @property
+    def shards(self) -> Collection[Shard]:
+        """Each file that holds a tensor, once."""
+        return dict.fromkeys(self.shard_of.values())
 
 
-async def inspect(job: CompositeOp, transport: Transport, source: Source | FileList) -> Contents:
-    with job.running():
-        async with CheckpointFiles(job, transport) as files:
-            _, shards, metadata, _ = await find(job, files, source, None)
-    tensors = ((name, shard.tensors[name]) for name, shard in shards.items())
+async def run_inspect(op: CompositeOp, transport: Transport, source: Source | FileList) -> Contents:
+    """The coroutine of an inspection."""
+    with op.running():
+        async with CheckpointFiles(op, transport) as files:
+            catalog = await read_catalog(op, files, source, None)
+    tensors = ((name, shard.header.tensors[name]) for name, shard in catalog.shard_of.items())
     return Contents(
-        {name: TensorInfo(t.shape, native(t.dtype), t.nbytes) for name, t in tensors},
-        {key: text for key, text in metadata.items() if key not in state.RESERVED_KEYS},
+        {name: TensorInfo(t.shape, native_order(t.dtype), t.nbytes) for name, t in tensors},
+        {key: text for key, text in catalog.metadata.items() if key not in state.RESERVED_KEYS},
     )
 
 
-async def find(
-    job: CompositeOp,
+async def read_catalog(
+    parent: CompositeOp,
     files: CheckpointFiles,
     source: Source | FileList,
     wanted: Container[str] | None,
 ) -> Catalog:
+    """Read a model's headers. Tensors and shards that are not `wanted` may be left out."""
     if isinstance(source, FileList):
-        return _joined(await _listed(job, files, source, wanted))
+        return _join(await _read_list(parent, files, source, wanted))
 
-    async def header_of(source: Source) -> Shard:
-        shard: Shard = await job.delegate("read", source, read_header, job, files, source, wanted)
+    async def read_one(source: Source) -> Shard:
+        args = parent, files, source, wanted
+        shard: Shard = await parent.run_child("read", source, read_shard, *args)
         return shard
 
     try:
-        first = await header_of(source)
+        shard = await read_one(source)
     except IsADirectoryError:
-        transport, folder = files.transport, source
-        names = await job.delegate(
-            "list",
-            folder,
-            io_ops.metadata_op,
-            transport,
-            folder,
-            lambda on: transport.list(on, folder),
-        )
-        with naming(folder.text):
-            chosen = sharded.choose_files(names)
-        if len(chosen) > 1:
-            return _joined((await _shards(job, files, folder, chosen)).values())
+        folder = source
+        names = await _choose_in_folder(parent, files.transport, folder)
+        if len(names) > 1:
+            return _join((await _read_shards(parent, files, folder, names)).values())
         try:
-            first = await header_of(source := _within(folder, chosen[0]))
+            shard = await read_one(_file_in(folder, names[0]))
         except FileNotFoundError:
-            raise _missing(folder, chosen[0]) from None
-    if first.kind != "index":
-        return Catalog(
-            first.kind, dict.fromkeys(first.tensors, first), first.metadata, first.unwanted
-        )
+            raise _missing_shard(folder, names[0]) from None
+    header = shard.header
+    if header.shard_index is not None:
+        return await _follow_index(parent, files, shard.source, header.shard_index, wanted)
+    shard_of = dict.fromkeys(header.tensors, shard)
+    return Catalog(shard_of, header.metadata, header.skipped, shard.format)
 
-    index = {name: file for name, file in first.index.items() if wanted is None or name in wanted}
-    shards = await _shards(job, files, _folder_of(source), dict.fromkeys(index.values()))
-    for name, file in index.items():
-        if name not in shards[file].tensors:
+
+async def _choose_in_folder(parent: CompositeOp, transport: Transport, folder: Source) -> list[str]:
+    """Return the names of the files that make up a folder's model."""
+    names = await parent.run_child(
+        "list",
+        folder,
+        io_ops.metadata_op,
+        transport,
+        folder,
+        lambda target: transport.list(target, folder),
+    )
+    with naming(folder.text):
+        return sharded.choose_files(names)
+
+
+async def _follow_index(
+    parent: CompositeOp,
+    files: CheckpointFiles,
+    source: Source,
+    index: Mapping[str, str],
+    wanted: Container[str] | None,
+) -> Catalog:
+    """Read the headers of the shards in which an index has the wanted tensors."""
+    file_of = {name: file for name, file in index.items() if wanted is None or name in wanted}
+    shards = await _read_shards(parent, files, _folder_of(source), dict.fromkeys(file_of.values()))
+    for name, file in file_of.items():
+        if name not in shards[file].header.tensors:
             raise FormatError(
                 f"{source.text}: it has {quoted(name)} in {quoted(file)}, which lacks that: "
                 "are they of different versions of the model?"
             )
-    places = {name: shards[file] for name, file in index.items()}
-    unwanted = dict.fromkeys(name for name in first.index if name not in index)
-    return Catalog("index", places, _metadata_of(shards.values()), unwanted)
+    shard_of = {name: shards[file] for name, file in file_of.items()}
+    skipped = dict.fromkeys(name for name in index if name not in file_of)
+    return Catalog(shard_of, _join_metadata(shards.values()), skipped)
 
 
-async def _shards(
-    job: CompositeOp, files: CheckpointFiles, folder: Source, names: Collection[str]
+async def _read_shards(
+    parent: CompositeOp, files: CheckpointFiles, folder: Source, names: Collection[str]
 ) -> dict[str, Shard]:
-    async def steps(op: Operation, name: str, source: Source) -> None:
+    """Read the headers of these safetensors files of a folder. Return them by their names."""
+
+    async def read(op: Operation, source: Source, name: str) -> Shard:
         try:
-            shards[name] = await read_header(op, job, files, source, None, "safetensors")
-        except (FileNotFoundError, NotADirectoryError, IsADirectoryError):
-            raise _missing(folder, name) from None
+            return await read_shard(op, parent, files, source, None, safetensors.FORMAT)
         except OSError as error:
-            if error.errno == errno.ENAMETOOLONG:
-                raise _missing(folder, name) from None
+            if error.errno in (errno.ENOENT, errno.ENOTDIR, errno.EISDIR, errno.ENAMETOOLONG):
+                raise _missing_shard(folder, name) from None
             raise
 
-    shards: dict[str, Shard] = {}
-    async with OperationGroup(job) as crew:
-        for name in names:
-            source = _within(folder, name)
-            crew.start("read", (), steps, name, source, source=source.text)
-            await crew.wait(HEADERS_AT_ONCE - 1)
-    return {name: shards[name] for name in names}
+    sources = [(_file_in(folder, name), name) for name in names]
+    return dict(zip(names, await _read_concurrently(parent, files, read, sources), strict=True))
 
 
-async def _listed(
-    job: CompositeOp, files: CheckpointFiles, listed: FileList, wanted: Container[str] | None
+async def _read_list(
+    parent: CompositeOp, files: CheckpointFiles, listed: FileList, wanted: Container[str] | None
 ) -> list[Shard]:
-    async def steps(op: Operation, number: int, source: Source, transport: Transport) -> None:
-        shards[number] = await read_header(op, job, files, source, wanted, transport=transport)
-        if shards[number].kind == "index":
+    async def read(op: Operation, source: Source, transport: Transport) -> Shard:
+        shard = await read_shard(op, parent, files, source, wanted, transport=transport)
+        if shard.header.shard_index is not None:
             raise FormatError(f"{source.text}: it is an index: pass it alone, and not in a list")
+        return shard
+
+    return await _read_concurrently(parent, files, read, listed.files)
+
+
+async def _read_concurrently(
+    parent: CompositeOp,
+    files: CheckpointFiles,
+    read: Callable[[Operation, Source, Any], Awaitable[Shard]],
+    sources: Collection[tuple[Source, object]],
+) -> list[Shard]:
+    """Run `read(child, source, argument)` for each pair. Return the shards in that order."""
+
+    async def read_and_keep(op: Operation, number: int, source: Source, argument: object) -> None:
+        shards[number] = await read(op, source, argument)
 
     shards: dict[int, Shard] = {}
-    async with OperationGroup(job) as crew:
-        for number, (source, transport) in enumerate(listed.files):
-            crew.start("read", (), steps, number, source, transport, source=source.text)
-            # `CheckpointFiles` requires that its first open has no other beside it.
-            await crew.wait(HEADERS_AT_ONCE - 1 if number else 0)
-    return [shards[number] for number in sorted(shards)]
+    async with OperationGroup(parent) as group:
+        for number, (source, argument) in enumerate(sources):
+            group.start("read", (), read_and_keep, number, source, argument, source=source.text)
+            await group.wait(MAX_INFLIGHT_HEADERS - 1 if files.has_permit else 0)
+    return [shards[number] for number in range(len(sources))]
 
 
-def _joined(shards: Collection[Shard]) -> Catalog:
-    """The catalog of files that have no index to say which of them holds a tensor."""
-    places: dict[str, Shard] = {}
+def _join(shards: Collection[Shard]) -> Catalog:
+    """Return the catalog of files that have no index to say which of them holds a tensor."""
+    shard_of: dict[str, Shard] = {}
     for shard in shards:
-        for name in shard.tensors:
-            if (other := places.setdefault(name, shard)) is not shard:
+        for name in shard.header.tensors:
+            if (other := shard_of.setdefault(name, shard)) is not shard:
                 raise FormatError(
                     f"{shard.source.text}: {quoted(name)} is in two shards, this one and "
                     f"{other.source.text}, and no index says which to use"
                 )
-    unwanted = dict.fromkeys(name for shard in shards for name in shard.unwanted)
-    return Catalog("index", places, _metadata_of(shards), unwanted)
+    skipped = dict.fromkeys(name for shard in shards for name in shard.header.skipped)
+    return Catalog(shard_of, _join_metadata(shards), skipped)
 
 
-def _metadata_of(shards: Collection[Shard]) -> dict[str, str]:
-    return {key: text for shard in shards for key, text in shard.metadata.items()}
+def _join_metadata(shards: Collection[Shard]) -> dict[str, str]:
+    return {key: text for shard in shards for key, text in shard.header.metadata.items()}
 
 
-def _missing(folder: Source, name: str) -> FormatError:
+def _missing_shard(folder: Source, name: str) -> FormatError:
     return FormatError(
         f"{folder.text}: {quoted(name)} is missing, or a broken link: was a download cut short?"
     )
 
 
-def _within(folder: Source, name: str) -> Source:
+def _file_in(folder: Source, name: str) -> Source:
+    """Return the source of a file in a folder. Its name is never parsed as a URI."""
     path = posixpath.join(folder.path or "/", name)
     if not _is_uri(folder):
         return folder._replace(text=posixpath.join(folder.text, name), path=path)
-    place, mark, query = folder.text.partition("?")
-    spelled = quote(name, errors="surrogateescape")
-    return folder._replace(text=f"{place.removesuffix('/')}/{spelled}{mark}{query}", path=path)
+    base, separator, query = folder.text.partition("?")
+    escaped = quote(name, errors="surrogateescape")
+    return folder._replace(text=f"{base.removesuffix('/')}/{escaped}{separator}{query}", path=path)
 
 
 def _folder_of(file: Source) -> Source:
-    """Not of the file behind a link: in a Hugging Face cache, only the links have names."""
-    place, mark, query = file.text.partition("?") if _is_uri(file) else (file.text, "", "")
-    folder = place[: place.rfind("/") + 1] or "./"
-    return file._replace(text=f"{folder}{mark}{query}", path=posixpath.dirname(file.path))
+    """Return a file's folder. Links are not resolved: a Hugging Face cache's blobs are unnamed."""
+    base, separator, query = file.text.partition("?") if _is_uri(file) else (file.text, "", "")
+    folder = base[: base.rfind("/") + 1] or "./"
+    return file._replace(text=f"{folder}{separator}{query}", path=posixpath.dirname(file.path))
 
 
 def _is_uri(source: Source) -> bool:

@@ -1,72 +1,101 @@
-"""The files that a job has open. Only its members touch them, so it can outlast one that hangs."""
+"""The files that a load or a save has open, and the transfers to and from them.
+
+Only its children touch a file, so the parent can end even if a file hangs.
+"""
 
 import errno
-from collections.abc import Iterable, Sequence
-from typing import Any, Self, cast
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any, Self, TypeVar, cast
 
 import numpy as np
 from numpy.typing import NDArray
 
 from gpuio._core import OpenKind, OpenSemaphore, Operation, close_file, io_ops
-from gpuio.checkpoints._strides import Table
+from gpuio.checkpoints._strides import PieceTable
 from gpuio.device import HOST
 from gpuio.transports import File, Mode, Source, Stat, Transfer, Transport
 
+SizedPart = TypeVar("SizedPart", bound=tuple[Any, ...])
+"""A tuple whose last item is a size in bytes."""
 
-def transfer_of(write: bool, device: int, table: Table, keep: Iterable[object]) -> Transfer:
-    """As `read_many` or `write_many` would make it. It takes the table for its own."""
+
+def make_transfer(write: bool, device: int, table: PieceTable, keep: Iterable[object]) -> Transfer:
+    """Make a transfer as `read_many` or `write_many` would. This changes and keeps the table."""
     kept = [(each,) for each in keep]
     if table.shape[1] == 1:
         offset, address, nbytes = table[:, 0].tolist()
         return Transfer(write, device, kept, nbytes, offset, address)
     table = np.ascontiguousarray(table)
-    np.add.accumulate(table[2], out=table[2])
+    np.add.accumulate(table[2], out=table[2])  # A transfer wants running totals of the sizes.
     return Transfer(write, device, kept, int(table[2, -1]), table=table)
 
 
+def group_into_reads(parts: Iterable[SizedPart], max_bytes: int) -> Iterator[list[SizedPart]]:
+    """Yield runs of parts, so that small ones share a read. A larger part is a run by itself."""
+    group: list[SizedPart] = []
+    total = 0
+    for part in parts:
+        if group and total + part[-1] > max_bytes:
+            yield group
+            group, total = [], 0
+        group.append(part)
+        total += part[-1]
+    if group:
+        yield group
+
+
 class CheckpointFile:
+    """One open file."""
+
     stat: Stat
+    """It is set only if the file was opened for reading."""
 
     def __init__(self, transport: Transport, source: Source, file: File) -> None:
         self.transport, self.source, self.file = transport, source, file
         self.users: dict[Operation, None] = {}
-        """Forgotten at its close: they refer back to it, a cycle that would hold the tensors."""
+        """The children that have used it. A close clears this cycle, which holds the tensors."""
 
-    async def move(self, op: Operation, transfers: Sequence[Transfer]) -> None:
-        """An operation may call this many times, and its `nbytes` adds up."""
+    async def transfer(self, op: Operation, transfers: Sequence[Transfer]) -> None:
+        """Run transfers as `op`. It may do so many times, and its `nbytes` then adds up."""
         self.users[op] = None
         op.transfers = transfers
-        op.nbytes += sum(part.nbytes for part in transfers)
+        op.nbytes += sum(each.nbytes for each in transfers)
         await io_ops.transfer(op, self.transport, self.file, self.source, False, False)
-        for part in transfers:
-            part.keep = None
+        for each in transfers:
+            each.keep = None
 
     async def read(self, op: Operation, ranges: Sequence[tuple[int, int]]) -> list[NDArray[Any]]:
-        """The bytes at each offset, of each size."""
+        """Read ranges, each an offset and a size, to the host. Return an array for each."""
         offsets, sizes = np.array(ranges, np.int64).T
-        data = np.empty(int((ends := sizes.cumsum())[-1]), np.uint8)
+        ends = sizes.cumsum()
+        data = np.empty(int(ends[-1]), np.uint8)
         if data.size:
             table = np.stack((offsets, data.ctypes.data + ends - sizes, sizes))[:, sizes > 0]
-            await self.move(op, [transfer_of(False, HOST, table, [data])])
+            await self.transfer(op, [make_transfer(False, HOST, table, [data])])
         return np.split(data, ends[:-1])
 
 
 class CheckpointFiles:
-    """Its `async with` closes those that are still open, once the job's members are concluded.
+    """The open files of one parent. Leaving its `async with` closes those that are still open.
 
-    From its first open until then it holds one place at a gate, however many files it has: a job
-    that waited for a second place could wait for ever. That open must have no other beside it.
+    From its first open until then it holds one permit, however many files it has, because parents
+    that each waited for a second permit could deadlock. So while `has_permit` is false, only one
+    child may be opening a file.
     """
 
-    def __init__(self, job: Operation, transport: Transport) -> None:
+    def __init__(self, parent: Operation, transport: Transport) -> None:
         self.transport = transport
-        self._job = job
+        self._parent = parent
         self._open: dict[CheckpointFile, None] = {}
-        self._is_left = False
-        self._gate: OpenSemaphore | None = None
+        self._is_closed = False
+        self._semaphore: OpenSemaphore | None = None
 
     def __len__(self) -> int:
         return len(self._open)
+
+    @property
+    def has_permit(self) -> bool:
+        return self._semaphore is not None
 
     async def open(
         self,
@@ -76,15 +105,16 @@ class CheckpointFiles:
         size: int = 0,
         transport: Transport | None = None,
     ) -> CheckpointFile:
-        """`transport` is for a file of a list, whose transport need not be the job's."""
+        """Open a file as the child `op`. A file of a list may have a `transport` of its own."""
         transport = transport or self.transport
         op.target = target = await op.wait_for(transport.locate(source))
-        if not self._gate:
-            self._gate = await io_ops.acquire_permit(op, target, cast(OpenKind, self._job.verb))
+        if not self._semaphore:
+            kind = cast(OpenKind, self._parent.verb)
+            self._semaphore = await io_ops.acquire_permit(op, target, kind)
         file = await io_ops.metadata_op_on(
-            op, target, lambda on: transport.open(on, source, mode, size)
+            op, target, lambda located: transport.open(located, source, mode, size)
         )
-        if self._is_left:  # it hung, and the job has given it up
+        if self._is_closed:  # The open hung, and the parent has ended without this child.
             await op.wait_for(file.close(), shield=True)
             op.raise_if_stopped()
         opened = CheckpointFile(transport, source, file)
@@ -96,7 +126,7 @@ class CheckpointFiles:
         return opened
 
     async def close(self, op: Operation, opened: CheckpointFile) -> None:
-        """For the last member that uses it."""
+        """Close a file early. `op` is the last child that uses it."""
         if opened in self._open:
             del self._open[opened]
             opened.users.clear()
@@ -106,18 +136,20 @@ class CheckpointFiles:
         return self
 
     async def __aexit__(self, kind: object, failure: BaseException | None, _: object) -> None:
-        if kind is GeneratorExit:  # the context was dropped, and nothing will be stepped again
+        if kind is GeneratorExit:  # The context was dropped, and nothing will be stepped again.
             return
-        self._is_left, left, self._open = True, list(self._open), {}
+        self._is_closed, remaining, self._open = True, list(self._open), {}
+        # A file with a stuck user goes last, because its close waits for that user.
+        remaining.sort(key=lambda opened: any(user.coroutine for user in opened.users))
         try:
-            for opened in sorted(left, key=lambda each: any(user.coroutine for user in each.users)):
+            for opened in remaining:
                 users, opened.users = list(opened.users), {}
                 try:
-                    await close_file(self._job, opened.file, users, failure)
+                    await close_file(self._parent, opened.file, users, failure)
                 except OSError as error:
                     failure = failure or error
         finally:
-            if self._gate:
-                self._gate.release(self._job.core.clock())
+            if self._semaphore:
+                self._semaphore.release(self._parent.core.clock())
         if failure and not kind:
             raise failure

@@ -10,13 +10,14 @@ from typing import Any
 from gpuio._base.errors import ARGUMENT_ERRORS, with_source_name
 from gpuio._base.source import SourceLike
 from gpuio._core import Core, Outcome, Progress
-from gpuio.checkpoints._catalog import inspect
+from gpuio.checkpoints._catalog import run_inspect
 from gpuio.checkpoints._checkpoint_layout import CheckpointLayout
-from gpuio.checkpoints._composite_op import CompositeOp, Load, Save
-from gpuio.checkpoints._lists import resolve
-from gpuio.checkpoints._load import load
+from gpuio.checkpoints._composite_op import CompositeOp
+from gpuio.checkpoints._file_list import resolve_model
+from gpuio.checkpoints._load import run_load
 from gpuio.checkpoints._load_args import LoadArgs
-from gpuio.checkpoints._save import save
+from gpuio.checkpoints._requests import LoadOp, SaveOp
+from gpuio.checkpoints._save import run_save
 from gpuio.device._placement import Placement
 
 
@@ -35,31 +36,34 @@ def launch_load(
     options: Mapping[str, Any],
 ) -> Outcome:
     """Launch a load, whose request is a `Loading`."""
-    parsed, transport = resolve(core, source)
-    op = Load(core, "load", parsed.text, progress, options)
+    parsed, transport = resolve_model(core, source)
+    op = LoadOp(core, parsed.text, progress, options)
     try:
+        placement = None
+        if into is None:
+            placement = Placement.choose(framework, device, core.options.device)
         args = LoadArgs.of(
-            op,
             names=names,
             slices=slices,
             into=into,
             strict=strict,
             cast=cast,
-            home=Placement.choose(framework, device, core.options.device) if into is None else None,
+            placement=placement,
             may_stay_on_host=device is None,
         )
+        op.follow_tensors(args.destinations.tensors if args.destinations else ())
     except ARGUMENT_ERRORS as error:
         raise with_source_name(parsed.text, error) from None
-    return core.launch(op, load, transport, parsed, args)
+    return core.launch(op, run_load, transport, parsed, args)
 
 
 def launch_inspect(
     core: Core, source: SourceLike | Iterable[SourceLike], *, options: Mapping[str, Any]
 ) -> Outcome:
     """Launch the reading of a model's headers, whose result is a `Contents`."""
-    parsed, transport = resolve(core, source)
+    parsed, transport = resolve_model(core, source)
     op = CompositeOp(core, "inspect", parsed.text, None, options)
-    return core.launch(op, inspect, transport, parsed)
+    return core.launch(op, run_inspect, transport, parsed)
 
 
 def launch_save(
@@ -74,13 +78,13 @@ def launch_save(
 ) -> Outcome:
     """Launch a save, whose request is a `Saving`."""
     parsed, transport = core.resolve(target)
-    op = Save(core, "save", parsed.text, progress, options)
-    op.overwrite = overwrite
+    op = SaveOp(core, parsed.text, progress, options)
     op.raise_earlier_failure()
     try:
-        layout = CheckpointLayout.of(op, parsed, state, metadata)
+        layout = CheckpointLayout.of(parsed.path, state, metadata)
+        op.follow_tensors(layout.tensors)
     except ARGUMENT_ERRORS as error:
         raise with_source_name(parsed.text, error) from None
     for gpu in transport.backing_gpus(parsed):  # Kernels may still be using an exposed array.
         op.follow_gpu(gpu)
-    return core.launch(op, save, parsed, layout)
+    return core.launch(op, run_save, transport, parsed, layout, overwrite)

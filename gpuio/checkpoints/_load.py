@@ -1,7 +1,6 @@
-"""Reads tensors, batch by batch. While one batch is on its way, the next is being allocated.
+"""The steps of a load: read the headers, make a plan, and read the tensors batch by batch.
 
-A tensor whose bytes can lie in its destination as they do in the file is read straight there. Any
-other goes through the host, in chunks. So does every member of a .npz file, for its checksum.
+Each batch is a child operation. While some batches are in flight, the next is being allocated.
 """
 
 import collections
@@ -11,129 +10,140 @@ import functools
 from collections.abc import Iterator
 from typing import Any
 
-import numpy as np
-
 from gpuio._core import Operation, OperationGroup, io_ops
-from gpuio.checkpoints import _strides
-from gpuio.checkpoints._catalog import Catalog, find
-from gpuio.checkpoints._comparison import compare
-from gpuio.checkpoints._composite_op import CompositeOp, Load
-from gpuio.checkpoints._files import CheckpointFile, CheckpointFiles, transfer_of
-from gpuio.checkpoints._lists import FileList, backing_gpus
-from gpuio.checkpoints._load_args import LoadArgs, Plan, catalog_files
-from gpuio.checkpoints._members import read_members
+from gpuio.checkpoints._catalog import Catalog, read_catalog
+from gpuio.checkpoints._file_list import FileList, backing_gpus
+from gpuio.checkpoints._files import CheckpointFiles
+from gpuio.checkpoints._fill import fill
+from gpuio.checkpoints._load_args import LoadArgs, LoadPlan
+from gpuio.checkpoints._overlap_check import check_equal_where_shared
+from gpuio.checkpoints._requests import LoadOp
 from gpuio.checkpoints._shard import Shard
-from gpuio.checkpoints._strides import Grid, Key, Pairing
-from gpuio.checkpoints._tensor_read import Item, finish, needs_finish
-from gpuio.device import HOST, _buffers
-from gpuio.transports import Source, Transfer, Transport
+from gpuio.checkpoints._tensor_read import TensorRead, finish, needs_finish
+from gpuio.device import _buffers
+from gpuio.transports import Source, Transport
 
-BATCH_BYTES, BATCH_TENSORS = 64 << 20, 2048
-LEAD_BYTES, LEAD_BATCHES = 512 << 20, 16
-"""In flight. A tensor that is asked for by `ready` may have to wait for so much."""
-CHUNK_BYTES = 16 << 20
-PLANNED_AT_ONCE = 1000  # more tensors are planned on the job's thread
-METADATA_AT_ONCE_BYTES = 64 << 10  # and so is more metadata
+MAX_BATCH_BYTES, MAX_BATCH_TENSORS = 64 << 20, 2048
+READ_AHEAD_BYTES, MAX_INFLIGHT_BATCHES = 512 << 20, 16
+"""The limits on the batches in flight. A tensor that `ready` asks for may wait behind these."""
+MAX_QUICK_PLAN_TENSORS, MAX_QUICK_PLAN_METADATA_BYTES = 1000, 64 << 10
+"""A load with more than this is planned on its thread, so as not to hold up the event loop."""
 
 
-async def load(job: Load, transport: Transport, source: Source | FileList, order: LoadArgs) -> Any:
-    with job.running():
+async def run_load(
+    op: LoadOp, transport: Transport, source: Source | FileList, args: LoadArgs
+) -> Any:
+    """The coroutine of a load."""
+    with op.running():
         for gpu in backing_gpus(source, transport):
-            job.follow_gpu(gpu)
-        await io_ops.follow_streams(job)
-        async with CheckpointFiles(job, transport) as files:
-            catalog = await find(job, files, source, order.wanted)
-            planning = functools.partial(order.plan, job, source.text, catalog)
-            is_short = _is_quick_to_plan(catalog)
-            plan = planning() if is_short else await job.offload(job, planning)
-            await _Reading(job, files, order, plan).run()
-        finishing = functools.partial(order.result, catalog, plan)
-        return await job.offload(job, finishing) if plan.layout and not is_short else finishing()
+            op.follow_gpu(gpu)
+        await io_ops.follow_streams(op)
+        async with CheckpointFiles(op, transport) as files:
+            catalog = await read_catalog(op, files, source, args.wanted)
+            make_plan = functools.partial(args.plan, op, source.text, catalog)
+            is_quick = _is_quick_to_plan(catalog)
+            plan = make_plan() if is_quick else await op.offload(op, make_plan)
+            await _BatchReader(op, files, args, plan).run()
+        make_result = functools.partial(args.result, catalog, plan)
+        return await op.offload(op, make_result) if plan.tree and not is_quick else make_result()
 
 
 def _is_quick_to_plan(catalog: Catalog) -> bool:
-    if len(catalog.shards) > PLANNED_AT_ONCE:
+    if len(catalog.shard_of) > MAX_QUICK_PLAN_TENSORS:
         return False
-    metadata = [shard.metadata for shard in catalog_files(catalog)] or [catalog.metadata]
-    return sum(len(text) for each in metadata for text in each.values()) <= METADATA_AT_ONCE_BYTES
+    metadata = [shard.header.metadata for shard in catalog.shards] or [catalog.metadata]
+    metadata_bytes = sum(len(text) for each in metadata for text in each.values())
+    return metadata_bytes <= MAX_QUICK_PLAN_METADATA_BYTES
 
 
 @dataclasses.dataclass(eq=False)
-class _Batch:
-    """Tensors of one file, which become ready together."""
+class _TensorBatch:
+    """Tensors of one file, which are read by one child and become ready together."""
 
     shard: Shard
-    items: list[Item] = dataclasses.field(default_factory=list)
+    reads: list[TensorRead] = dataclasses.field(default_factory=list)
     nbytes: int = 0
 
 
-class _Reading:
+class _BatchReader:
+    """Carries out the plan of one load."""
+
     def __init__(
-        self, job: CompositeOp, files: CheckpointFiles, order: LoadArgs, plan: Plan
+        self, parent: LoadOp, files: CheckpointFiles, args: LoadArgs, plan: LoadPlan
     ) -> None:
-        self._job, self._files, self._order, self._tied = job, files, order, plan.tied
-        self._to_compare = plan.to_compare
-        self._waiting = collections.OrderedDict.fromkeys(_in_batches(plan.items))
+        self._parent, self._files, self._args = parent, files, args
+        self._tied, self._to_compare = plan.tied, plan.to_compare
+        self._pending = collections.OrderedDict.fromkeys(_in_batches(plan.reads))
+        """The batches that have not been started."""
         self._batch_of = {
             name: batch
-            for batch in self._waiting
-            for item in batch.items
-            for name, _ in self._names_of(item)
+            for batch in self._pending
+            for read in batch.reads
+            for name, _ in self._results_of(read)
         }
-        self._left = collections.Counter(batch.shard for batch in self._waiting)
+        self._batches_left = collections.Counter(batch.shard for batch in self._pending)
 
     async def run(self) -> None:
-        job, sizes = self._job, collections.deque[int]()
-        job.begin_moving(sum(batch.nbytes for batch in self._waiting), set(self._batch_of))
+        parent, files = self._parent, self._files
+        parent.parts.set_names(set(self._batch_of))
+        parent.start_progress(sum(batch.nbytes for batch in self._pending))
         for pair in self._to_compare:
-            arguments = job, self._files, self._fill, pair, CHUNK_BYTES
-            await job.delegate("read", pair[0].shard.source, compare, *arguments)
-        async with OperationGroup(job) as crew:
-            while self._waiting:
-                shard = (batch := self._next()).shard
-                if not shard.opened:
-                    await job.delegate("open", shard.source, shard.reopen, self._files)
-                crew.start("read", (), self._read, batch, source=shard.source.text)
-                sizes.append(batch.nbytes)
-                while len(sizes) >= LEAD_BATCHES or sum(sizes) - sizes[0] >= LEAD_BYTES:
-                    sizes.popleft()
-                    await crew.wait(len(sizes))
+            source = pair[0].shard.source
+            await parent.run_child("read", source, check_equal_where_shared, parent, files, pair)
 
-    def _next(self) -> _Batch:
-        wanted = (self._batch_of[name] for name in self._job.milestones)
-        batch = next((b for b in wanted if b in self._waiting), None) or next(iter(self._waiting))
-        del self._waiting[batch]
+        sizes = collections.deque[int]()  # These are of the batches in flight, oldest first.
+        async with OperationGroup(parent) as group:
+            while self._pending:
+                batch = self._take_next()
+                shard = batch.shard
+                if not shard.opened:
+                    await parent.run_child("open", shard.source, shard.reopen, files)
+                group.start("read", (), self._read_batch, batch, source=shard.source.text)
+                sizes.append(batch.nbytes)
+                while (
+                    len(sizes) >= MAX_INFLIGHT_BATCHES or sum(sizes) - sizes[0] >= READ_AHEAD_BYTES
+                ):
+                    sizes.popleft()
+                    await group.wait(len(sizes))
+
+    def _take_next(self) -> _TensorBatch:
+        """Take a batch for which the application is waiting, or else the next in order."""
+        awaited = (self._batch_of[name] for name in self._parent.parts.awaited)
+        batch = next((b for b in awaited if b in self._pending), None) or next(iter(self._pending))
+        del self._pending[batch]
         return batch
 
-    def _names_of(self, item: Item) -> list[tuple[str, Any]]:
-        return [(item.name, item.result), *self._tied.get(item, ())]
+    def _results_of(self, read: TensorRead) -> list[tuple[str, Any]]:
+        """Return each name and array that a read fills: its own, and those tied to it."""
+        return [(read.name, read.result), *self._tied.get(read, ())]
 
-    async def _read(self, op: Operation, batch: _Batch) -> None:
-        job, shard, items, allocator = self._job, batch.shard, batch.items, self._order.allocator
-        opened = shard.opened
+    async def _read_batch(self, op: Operation, batch: _TensorBatch) -> None:
+        parent, allocator = self._parent, self._args.allocator
+        shard, reads, opened = batch.shard, batch.reads, batch.shard.opened
         assert opened
-        with job.counting(op, batch.nbytes), self._modifying(items):
+        with parent.counting(op, batch.nbytes), self._modifying(reads):
             if allocator:
-                await job.offload(op, lambda: allocator.provide(op.core, items))
+                await parent.offload(op, lambda: allocator.allocate(op.core, reads))
                 op.sync_points = allocator.sync_points
                 await io_ops.follow_streams(op)
-            await self._fill(op, opened, items)
-            if allocator and any(map(needs_finish, items)):
-                await job.offload(op, lambda: list(map(finish, items)))
-        job.route = op.route or job.route
-        for item in items:
-            item.out = None
-            for name, result in self._names_of(item):
-                job.reach(name, result)
-        self._left[shard] -= 1
-        if not self._left[shard]:
+            await fill(op, parent, opened, reads)
+            if allocator and any(map(needs_finish, reads)):
+                await parent.offload(op, lambda: list(map(finish, reads)))
+        parent.route = op.route or parent.route
+        is_abandoned = parent.is_complete  # This child was stuck, and the load ended without it.
+        for read in reads:
+            read.destination = None
+            for name, result in () if is_abandoned else self._results_of(read):
+                parent.parts.set_result(name, result)
+        self._batches_left[shard] -= 1
+        if not self._batches_left[shard]:
             await self._files.close(op, opened)
 
     @contextlib.contextmanager
-    def _modifying(self, items: list[Item]) -> Iterator[None]:
+    def _modifying(self, reads: list[TensorRead]) -> Iterator[None]:
         """Make autograd refuse a graph that used the application's tensors before or meanwhile."""
-        filled = items if self._order.destinations else []
-        arrays = [array for item in filled for _, array in self._names_of(item)]
+        in_place = reads if self._args.destinations else []
+        arrays = [array for read in in_place for _, array in self._results_of(read)]
         for array in arrays:
             _buffers.mark_modified(array)
         try:
@@ -142,95 +152,21 @@ class _Reading:
             for array in arrays:
                 _buffers.mark_modified(array)
 
-    async def _fill(self, op: Operation, opened: CheckpointFile, items: list[Item]) -> None:
-        """Read items of one file into their destinations."""
-        if items[0].shard.kind == "npz":
-            await read_members(self._job, op, opened, items, CHUNK_BYTES)
-            return
-        indirect: list[Item] = []
-        for transfer in _direct_transfers(items, indirect):
-            await opened.move(op, [transfer])
-        for chunks in _in_chunks(indirect):
-            await self._through_the_host(op, opened, chunks)
 
-    async def _through_the_host(
-        self, op: Operation, opened: CheckpointFile, chunks: list[tuple[Item, Key, int]]
-    ) -> None:
-        data = np.empty(sum(nbytes for *_, nbytes in chunks), np.uint8)
-        base = address = data.ctypes.data
-        tables: list[Any] = []
-        landings: list[tuple[Item, Key, Grid]] = []
-        for item, key, nbytes in chunks:
-            pairing, landing = _strides.stretches(item.source.at(key), address)
-            tables += pairing.tables()
-            landings.append((item, key, landing))
-            address += nbytes
-        await opened.move(op, [transfer_of(False, HOST, np.concatenate(tables, axis=1), [data])])
-
-        def assign() -> None:
-            for item, key, landing in landings:
-                assert item.out
-                item.out.assign(key, landing.view(data, item.tensor.dtype, base))
-
-        await self._job.offload(op, assign)
-
-
-def _in_batches(items: list[Item]) -> Iterator[_Batch]:
-    """In the order that they were named, but file by file."""
-    by_shard: dict[Shard, list[Item]] = collections.defaultdict(list)
-    for item in items:
-        by_shard[item.shard].append(item)
-    for shard, its_items in by_shard.items():
-        batch = _Batch(shard)
-        for item in its_items:
-            nbytes = item.source.nbytes
-            if batch.items and (
-                batch.nbytes + nbytes > BATCH_BYTES or len(batch.items) == BATCH_TENSORS
+def _in_batches(reads: list[TensorRead]) -> Iterator[_TensorBatch]:
+    """Yield the reads in batches, file by file, and within a file in the order given."""
+    by_shard: dict[Shard, list[TensorRead]] = collections.defaultdict(list)
+    for read in reads:
+        by_shard[read.shard].append(read)
+    for shard, shard_reads in by_shard.items():
+        batch = _TensorBatch(shard)
+        for read in shard_reads:
+            nbytes = read.in_file.nbytes
+            if batch.reads and (
+                batch.nbytes + nbytes > MAX_BATCH_BYTES or len(batch.reads) == MAX_BATCH_TENSORS
             ):
                 yield batch
-                batch = _Batch(shard)
-            batch.items.append(item)
+                batch = _TensorBatch(shard)
+            batch.reads.append(read)
             batch.nbytes += nbytes
         yield batch
-
-
-def _direct_transfers(items: list[Item], indirect: list[Item]) -> Iterator[Transfer]:
-    """The items that cannot go straight to their places are put in `indirect`."""
-    whole: dict[int, list[tuple[int, int, int]]] = collections.defaultdict(list)
-    kept = [item.out.keep for item in items if item.out]
-    for item in items:
-        out = item.out
-        assert out
-        if not item.source.nbytes:
-            continue
-        is_as_stored = out.dtype == item.tensor.dtype
-        if is_as_stored and out.is_contiguous and item.source.strides == out.grid.strides:
-            whole[out.device].append((item.source.start, out.grid.start, out.grid.nbytes))
-            continue
-        pairing = Pairing.of(item.source, out.grid)
-        if not is_as_stored or not pairing.is_worthwhile():
-            indirect.append(item)
-        elif pairing.axes:
-            for table in pairing.tables():
-                yield transfer_of(False, out.device, table, [out.keep])
-        else:
-            whole[out.device].append((*pairing.starts, pairing.run_bytes))
-    for device, pieces in whole.items():
-        yield transfer_of(False, device, np.array(sorted(pieces), np.int64).T, kept)
-
-
-def _in_chunks(items: list[Item]) -> Iterator[list[tuple[Item, Key, int]]]:
-    """Parts of items, each with the room that it takes, in groups that are one read."""
-    group: list[tuple[Item, Key, int]] = []
-    total = 0
-    for item in items:
-        for key in _strides.chunks(item.source, CHUNK_BYTES):
-            nbytes = _strides.stretched_bytes(item.source.at(key))
-            nbytes += -nbytes % 16
-            if group and total + nbytes > CHUNK_BYTES:
-                yield group
-                group, total = [], 0
-            group.append((item, key, nbytes))
-            total += nbytes
-    if group:
-        yield group

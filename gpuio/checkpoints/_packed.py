@@ -4,16 +4,17 @@ No framework but PyTorch has a dtype for packed fp4, none has one for packed fp6
 for fp8. Such a tensor is loaded as uint8.
 """
 
-import weakref
+import functools
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
+from gpuio._runtime.finalizers import on_drop
 from gpuio.formats import TensorLayout
 
 _stored_by_id: dict[int, TensorLayout] = {}
-"""For the arrays of other frameworks than NumPy, which can neither be hashed nor hold a mark."""
+"""The marks of other frameworks' arrays, which can neither be hashed nor take an attribute."""
 
 
 class PackedArray(np.ndarray[Any, Any]):
@@ -28,7 +29,7 @@ class PackedArray(np.ndarray[Any, Any]):
         self.stored = getattr(original, "stored", None) if self.dtype == np.uint8 else None
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """NumPy's own pickle would drop `stored`, as on the way to another process."""
+        # NumPy's own pickle would drop `stored`, as on the way to another process.
         plain = np.asarray(self)
         return (mark, (plain, self.stored)) if self.stored else (np.asarray, (plain,))
 
@@ -41,13 +42,13 @@ class PackedArray(np.ndarray[Any, Any]):
 
 
 def mark(result: Any, stored: TensorLayout) -> Any:
-    """Return the result, of which `stored_as` will know what the file had."""
+    """Return the result, marked so that `stored_as` gives the file's entry for it."""
     if isinstance(result, np.ndarray):
         packed = result.view(PackedArray)
         packed.stored = stored
         return packed
     _stored_by_id[id(result)] = stored
-    weakref.finalize(result, _stored_by_id.pop, id(result)).atexit = False
+    on_drop(result, functools.partial(_stored_by_id.pop, id(result), None))
     return result
 
 

@@ -5,7 +5,9 @@ a mount that hangs. So a save waits only for earlier ones that are known to have
 those whose path is spelled alike, and those that have opened the same name.
 
 An earlier save that is spelled differently and slow to open can therefore be overtaken. It learns
-of that from `Turn.overtaken_by`, and then must leave the later save's checkpoint in place.
+of that from `overtaken_by`, and then must leave the later save's checkpoint in place.
+
+A *key* below is either a spelling or the identity of a name, and each key has a queue of saves.
 """
 
 import bisect
@@ -22,14 +24,14 @@ from gpuio._core import Operation, OperationGroup
 from gpuio.transports import Source
 
 
-class _Result(NamedTuple):
-    """Of a save that has tried to take a name."""
+class _CommitRecord(NamedTuple):
+    """A save's attempt to give a name to its file."""
 
     number: int
     identity: int
-    """Its file's."""
+    """The identity of that file."""
     succeeded: bool
-    """If not, its file may have the name all the same, as after a cancel that came too late."""
+    """Even if not, the file may have the name, as after a cancel that came too late."""
 
 
 class _SaveOrder:
@@ -37,57 +39,61 @@ class _SaveOrder:
 
     def __init__(self) -> None:
         self.numbers = itertools.count()
-        self.turns = collections.OrderedDict[int, "Turn"]()
+        self.entries = collections.OrderedDict[int, "SaveOrderEntry"]()
         self.queues: dict[Hashable, list[int]] = {}
-        """The sorted numbers of the saves to each spelling, and to each name that was opened."""
-        self.writers: dict[Hashable, Turn] = {}
-        """The save that is changing each of those now."""
-        self.results: dict[Hashable, collections.deque[_Result]] = {}
-        """For each name, in the order in which the saves ended."""
-        self._result_names = collections.deque[Hashable]()
+        """For each key, the sorted numbers of its saves."""
+        self.writers: dict[Hashable, SaveOrderEntry] = {}
+        """For each key, the save that is changing the target now."""
+        self.commits: dict[Hashable, collections.deque[_CommitRecord]] = {}
+        """For each name, the commits in the order in which they ended."""
+        self._commit_names = collections.deque[Hashable]()
+        """The name of every commit, oldest first."""
 
-    def add_result(self, name: Hashable, result: _Result) -> None:
-        self.results.setdefault(name, collections.deque()).append(result)
-        self._result_names.append(name)
+    def add_commit(self, name: Hashable, commit: _CommitRecord) -> None:
+        self.commits.setdefault(name, collections.deque()).append(commit)
+        self._commit_names.append(name)
 
-    def forget_results(self) -> None:
-        """Drop the results of saves that cannot have overtaken any that is still under way."""
-        oldest = next(iter(self.turns), None)
-        while self._result_names:
-            results = self.results[self._result_names[0]]
-            if oldest is not None and oldest < results[0].number:
+    def forget_commits(self) -> None:
+        """Drop the commits of saves that cannot have overtaken any that is still under way."""
+        oldest = next(iter(self.entries), None)
+        while self._commit_names:
+            commits = self.commits[self._commit_names[0]]
+            if oldest is not None and oldest < commits[0].number:
                 return
-            results.popleft()
-            name = self._result_names.popleft()
-            if not results:
-                del self.results[name]
+            commits.popleft()
+            name = self._commit_names.popleft()
+            if not commits:
+                del self.commits[name]
 
 
 _orders = weakref.WeakValueDictionary[int, _SaveOrder]()
-"""By the `id` of the core, since a reference would keep a dropped context alive."""
+"""Each context's order, by the `id` of its core. A reference would keep a dropped one alive."""
 
 
-class Turn:
-    """One save's place in the order. It must be entered within the call, and left only when
-    nothing of the save can touch the target any more."""
+class SaveOrderEntry:
+    """One save's position in the order.
 
-    def __init__(self, job: Operation, target: Source) -> None:
-        self._job = job
-        self._order = _orders.setdefault(id(job.core), _SaveOrder())
+    Its `with` block must begin within the application's call, and end only when nothing of the
+    save can touch the target any more.
+    """
+
+    def __init__(self, op: Operation, target: Source) -> None:
+        self.op = op
+        self._order = _orders.setdefault(id(op.core), _SaveOrder())
         self._number = next(self._order.numbers)
         self._spelling = target.host, os.path.normpath(target.path), target.options.get("region")
         self._name: Hashable = None
         self._keys: list[Hashable] = []
-        self._has_opened = False
+        self.has_opened = False
 
     def __enter__(self) -> Self:
-        self._order.turns[self._number] = self
-        self._join(self._spelling)
+        self._order.entries[self._number] = self
+        self._enqueue(self._spelling)
         return self
 
     def __exit__(self, *_: object) -> None:
         order = self._order
-        del order.turns[self._number]
+        del order.entries[self._number]
         for key in self._keys:
             queue = order.queues[key]
             del queue[bisect.bisect_left(queue, self._number)]
@@ -95,75 +101,79 @@ class Turn:
                 del order.queues[key]
             if order.writers.get(key) is self:
                 del order.writers[key]
-        order.forget_results()
+        order.forget_commits()
 
     async def wait_to_open(self, alone: bool) -> None:
         """Wait until the earlier saves of this spelling have opened, or with `alone`, have ended.
 
-        An open save holds a place at a gate, which one that it waits for must not still need.
+        An open save holds a permit. It would deadlock if it waited for one that still needs that.
         """
         while earlier := self._nearest_earlier(self._spelling):
-            if earlier._has_opened and not alone:
+            if earlier.has_opened and not alone:
                 return
-            await self._wait_for(earlier, or_its_open=not alone)
+            await self._wait_for(earlier, or_until_open=not alone)
 
-    def opened(self, name: Hashable) -> None:
-        """Tell which name the target has turned out to be, or None if its transport cannot say."""
-        self._has_opened, self._name = True, name
+    def mark_opened(self, name: Hashable) -> None:
+        """Say which name the target has turned out to be, or None if its transport cannot say."""
+        self.has_opened, self._name = True, name
         if name is not None:
-            self._join(name)
-        self._job.wake_watchers()
+            self._enqueue(name)
+        self.op.wake_watchers()
 
-    async def take(self) -> None:
+    async def acquire(self) -> None:
         """Wait until this save may change its target. No other does so until it has ended."""
-        while other := self._in_the_way():
-            if other._job.is_complete:
+        while other := self._blocker():
+            if other.op.is_complete:
                 raise StalledError(
-                    f"{self._job.source}: a save to {other._job.source} has stalled, "
+                    f"{self.op.source}: a save to {other.op.source} has stalled, "
                     "and may yet change the same target"
                 )
             await self._wait_for(other)
         self._order.writers.update(dict.fromkeys(self._keys, self))
 
     def overtaken_by(self) -> set[int]:
-        """If a later save has succeeded already: the identities of the files of later saves, one of
-        which has the name now."""
-        results = self._order.results.get(self._name, ())
-        later = [result for result in results if result.number > self._number]
-        if any(result.succeeded for result in later):
-            return {result.identity for result in later}
+        """Return the identities of later saves' files, if one of those saves has succeeded.
+
+        One of these files then has the name.
+        """
+        commits = self._order.commits.get(self._name, ())
+        later = [commit for commit in commits if commit.number > self._number]
+        if any(commit.succeeded for commit in later):
+            return {commit.identity for commit in later}
         return set()
 
     @contextlib.contextmanager
-    def taking_the_name(self, identity: int) -> Iterator[None]:
-        """Enter this for the step that gives the name to the file with this identity."""
+    def committing(self, identity: int) -> Iterator[None]:
+        """Enclose the step that gives the name to the file with this identity."""
         succeeded = False
         try:
             yield
             succeeded = True
         finally:
             if self._name is not None:
-                self._order.add_result(self._name, _Result(self._number, identity, succeeded))
+                self._order.add_commit(self._name, _CommitRecord(self._number, identity, succeeded))
 
-    async def _wait_for(self, other: "Turn", or_its_open: bool = False) -> None:
-        await OperationGroup(self._job).watch(
-            [other._job], lambda _: or_its_open and other._has_opened
+    async def _wait_for(self, other: "SaveOrderEntry", or_until_open: bool = False) -> None:
+        await OperationGroup(self.op).watch(
+            [other.op], lambda _: or_until_open and other.has_opened
         )
 
-    def _join(self, key: Hashable) -> None:
+    def _enqueue(self, key: Hashable) -> None:
         bisect.insort(self._order.queues.setdefault(key, []), self._number)
         self._keys.append(key)
 
-    def _in_the_way(self) -> "Turn | None":
+    def _blocker(self) -> "SaveOrderEntry | None":
+        """Return an earlier save with one of these keys, or any that is changing the target."""
         earlier = map(self._nearest_earlier, self._keys)
         writers = map(self._order.writers.get, self._keys)
         return next(filter(None, itertools.chain(earlier, writers)), None)
 
-    def _nearest_earlier(self, key: Hashable) -> "Turn | None":
-        """It stands for all the earlier ones, since it waits for them likewise."""
+    def _nearest_earlier(self, key: Hashable) -> "SaveOrderEntry | None":
+        """Return the save before this one. It stands for all earlier ones, as it waits for them."""
         queue = self._order.queues[key]
         for index in reversed(range(bisect.bisect_left(queue, self._number))):
-            turn = self._order.turns[queue[index]]
-            if not turn._job.is_complete:  # one that has stalled stays, but begins nothing more
-                return turn
+            entry = self._order.entries[queue[index]]
+            # A save that has stalled stays in the queue, but begins nothing more.
+            if not entry.op.is_complete:
+                return entry
         return None

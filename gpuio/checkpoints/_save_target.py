@@ -1,8 +1,8 @@
 """The target of a save: how it is opened, and how the new checkpoint takes the old one's place.
 
 A checkpoint is built beside the old one wherever the transport can do that, and then committed.
-Elsewhere it is written in place. Its first bytes, the *seal*, are then zeros until the rest is
-durable, so that no load accepts a part of it.
+Elsewhere it is written in place. Its first bytes, the *commit marker*, are then zeros until the
+rest is durable, so that no load accepts a part of it.
 """
 
 import errno
@@ -13,68 +13,76 @@ from numpy.typing import NDArray
 
 from gpuio._core import Operation, io_ops, syncs
 from gpuio.checkpoints._checkpoint_layout import CheckpointLayout
-from gpuio.checkpoints._composite_op import Save
+from gpuio.checkpoints._composite_op import CompositeOp
 from gpuio.checkpoints._files import CheckpointFile, CheckpointFiles
-from gpuio.checkpoints._save_order import Turn
+from gpuio.checkpoints._save_order import SaveOrderEntry
 from gpuio.device import HOST
-from gpuio.formats import npy, npz
+from gpuio.formats import PREFIX_BYTES, starts_like_tensors
 from gpuio.transports import Capability, Mode, Source, Transfer
-
-_NO_ROOM = (errno.ENOSPC, errno.ENOMEM)
-_START_BYTES = 64
-"""Enough of a target to tell whether it holds a checkpoint."""
 
 
 class SaveTarget:
+    """The parent calls `open`, writes the checkpoint, and calls `commit`.
+
+    The private methods that take an `op` are the coroutines of its children.
+    """
+
     _opened: CheckpointFile
 
     def __init__(
-        self, job: Save, turn: Turn, files: CheckpointFiles, source: Source, image: CheckpointLayout
+        self,
+        parent: CompositeOp,
+        entry: SaveOrderEntry,
+        files: CheckpointFiles,
+        source: Source,
+        layout: CheckpointLayout,
+        overwrite: bool,
     ) -> None:
-        self._job, self._turn, self._files, self._source = job, turn, files, source
-        self._nbytes = image.nbytes
-        # The header is captured before it is known whether the save will be in place.
-        self._seal = image.take_seal() if files.transport.fixed_size else None
+        """`overwrite` allows a save in place to write over a checkpoint."""
+        self._parent, self._entry, self._files, self._source = parent, entry, files, source
+        self._nbytes, self._overwrite = layout.nbytes, overwrite
+        # The header may be captured before it is known whether the save will be in place.
+        self._marker = layout.take_commit_marker() if files.transport.fixed_size else None
         self._is_in_place = False
         self._no_room: OSError | None = None
         """Why no checkpoint could be built beside the old one, if that was a lack of memory."""
 
     async def open(self) -> CheckpointFile | None:
-        """Return the file to write the checkpoint to, or None if a later save has overtaken this
-        one and nothing is to be written."""
-        job, source, transport = self._job, self._source, self._files.transport
+        """Return the file to write to, or None if a later save has made the writing needless."""
+        parent, source = self._parent, self._source
         # Saves to a region go one at a time, so that it never needs more than twice its memory.
-        await self._turn.wait_to_open(alone=transport.fixed_size)
-        opened: CheckpointFile = await job.delegate("open", source, self._open)
-        self._opened = opened
-        self._turn.opened(self._name())
+        await self._entry.wait_to_open(alone=self._files.transport.fixed_size)
+        self._opened = await parent.run_child("open", source, self._open)
+        self._entry.mark_opened(self._name_identity())
         if self._is_in_place:
-            await self._turn.take()
-            if not job.overwrite and await job.delegate("read", source, self._holds_a_checkpoint):
-                raise self._refusal()
+            await self._entry.acquire()
+            if not self._overwrite and await parent.run_child("read", source, self._is_occupied):
+                raise self._occupied_error()
             if await self._is_overtaken():
                 return None
-            await job.delegate("write", source, self._write_seal, np.zeros_like(self._seal))
-        return opened
+            await parent.run_child("write", source, self._write_marker, np.zeros_like(self._marker))
+        return self._opened
 
-    async def finish(self) -> None:
-        """Make what was written the target's checkpoint. A save that was overtaken counts as having
-        had the name just before the later one."""
-        job, source, identity = self._job, self._source, self._opened.file.identity()
+    async def commit(self) -> None:
+        """Make what was written the target's checkpoint.
+
+        A save that was overtaken succeeds, as if it had had the name just before the later one.
+        """
+        parent, source, identity = self._parent, self._source, self._opened.file.identity()
         if self._is_in_place:
-            await job.delegate("sync", source, self._sync)
-            with self._turn.taking_the_name(identity):
-                await job.delegate("write", source, self._write_seal, self._seal)
+            await parent.run_child("sync", source, self._sync)
+            with self._entry.committing(identity):
+                await parent.run_child("write", source, self._write_marker, self._marker)
             return
-        if self._seal is not None:
-            await job.delegate("write", source, self._write_seal, self._seal)
-        await self._turn.take()
+        if self._marker is not None:
+            await parent.run_child("write", source, self._write_marker, self._marker)
+        await self._entry.acquire()
         if not await self._is_overtaken():
-            with self._turn.taking_the_name(identity):
-                await job.delegate("sync", source, self._commit)
+            with self._entry.committing(identity):
+                await parent.run_child("sync", source, self._sync_and_commit)
 
-    def _name(self) -> Hashable:
-        """What the target is, however it is spelled; or None if its transport cannot tell."""
+    def _name_identity(self) -> Hashable:
+        """Return what the target is, however it is spelled, or None if its transport cannot say."""
         file = self._opened.file
         if name := file.name_identity():
             return name
@@ -90,34 +98,37 @@ class SaveTarget:
             try:
                 return await files.open(op, source, Mode.REWRITE, nbytes)
             except OSError as error:
-                if error.errno in _NO_ROOM:
-                    self._no_room = OSError(error.errno, error.strerror)
+                if error.errno in (errno.ENOSPC, errno.ENOMEM):
+                    self._no_room = OSError(error.errno, error.strerror)  # This has no traceback.
                 elif error.errno != errno.ENOTSUP:
                     raise
         self._is_in_place = True
         return await files.open(op, source, Mode.PATCH, nbytes)
 
     async def _is_overtaken(self) -> bool:
-        """Two names may share an identity by accident, so look at the file that has this one."""
-        later = self._turn.overtaken_by()
-        return bool(later) and await self._job.delegate("open", self._source, self._holder) in later
+        """Return whether the target now holds the file of a later save."""
+        if not (later_files := self._entry.overtaken_by()):
+            return False
+        # Two names may share an identity by accident, so look at the file that has this name.
+        current = await self._parent.run_child("open", self._source, self._current_identity)
+        return current in later_files
 
-    async def _holder(self, op: Operation) -> int | None:
+    async def _current_identity(self, op: Operation) -> int | None:
         try:
             return (await self._files.open(op, self._source)).file.identity()
         except FileNotFoundError:
             return None
 
-    async def _holds_a_checkpoint(self, op: Operation) -> bool:
-        """Its start is enough: one that this version cannot load is still worth keeping."""
-        opened = await self._files.open(op, self._source)
-        (array,) = await opened.read(op, [(0, min(opened.stat.size, _START_BYTES))])
-        start = array.tobytes()
-        header_bytes = int.from_bytes(start[:8], "little")
-        is_safetensors = 0 < header_bytes < opened.stat.size and start[8:].lstrip()[:1] == b"{"
-        return is_safetensors or start.startswith((npy.MAGIC, *npz.MAGICS))
+    async def _is_occupied(self, op: Operation) -> bool:
+        """Return whether the target starts like a checkpoint.
 
-    def _refusal(self) -> OSError:
+        Its header is not parsed, because one that this version cannot load is still worth keeping.
+        """
+        opened = await self._files.open(op, self._source)
+        (prefix,) = await opened.read(op, [(0, min(opened.stat.size, PREFIX_BYTES))])
+        return starts_like_tensors(prefix.tobytes(), opened.stat.size)
+
+    def _occupied_error(self) -> OSError:
         last_resort = (
             "overwrite=True gives up the old checkpoint, which is then lost even if the save fails"
         )
@@ -134,21 +145,19 @@ class SaveTarget:
             f"checkpoint at all times, save to another target. {last_resort}",
         )
 
-    async def _write_seal(self, op: Operation, seal: NDArray[np.uint8]) -> None:
-        await self._opened.move(op, [Transfer(True, HOST, seal, seal.size, 0, seal.ctypes.data)])
+    async def _write_marker(self, op: Operation, marker: NDArray[np.uint8]) -> None:
+        transfer = Transfer(True, HOST, marker, marker.size, 0, marker.ctypes.data)
+        await self._opened.transfer(op, [transfer])
         await self._sync(op)
 
     async def _sync(self, op: Operation) -> None:
         file = self._opened.file
-        self._opened.users[op], op.target, op.started_at = (
-            None,
-            file.target.name,
-            op.core.clock(),
-        )
+        self._opened.users[op] = None
+        op.target, op.started_at = file.target.name, op.core.clock()
         if self._is_durable():
             await syncs.sync(op, file)
 
-    async def _commit(self, op: Operation) -> None:
+    async def _sync_and_commit(self, op: Operation) -> None:
         await self._sync(op)
         await io_ops.commit(op, self._opened.file, self._is_durable())
 

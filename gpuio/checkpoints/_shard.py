@@ -2,28 +2,17 @@
 
 import dataclasses
 import errno
-import posixpath
-from collections.abc import Collection, Container
-from typing import Any, Literal
+import functools
+from collections.abc import Container
 
 from gpuio._core import Operation
 from gpuio.checkpoints._composite_op import CompositeOp
 from gpuio.checkpoints._files import CheckpointFile, CheckpointFiles
-from gpuio.formats import PREFIX_BYTES, TensorLayout, naming, npy, npz, safetensors, sharded
+from gpuio.formats import PREFIX_BYTES, FileFormat, Header, HeaderParser, identify, naming
 from gpuio.transports import Source, Stat, Transport
 
-Kind = Literal["npy", "npz", "safetensors", "index"]
-
-ONLY_ARRAY = "arr_0"
-"""The name of a .npy file's array, as `numpy.savez` would have it."""
-INLINE_BYTES = 64 << 10  # more is parsed on the job's thread
-FILES_KEPT_OPEN = 32
-_SUFFIXES: dict[str, Kind] = {
-    ".npy": "npy",
-    ".npz": "npz",
-    ".safetensors": "safetensors",
-    ".json": "index",
-}
+MAX_SHARDS_KEPT_OPEN = 32
+"""Any further shard is closed after its header is read, and opened again for its tensors."""
 
 
 @dataclasses.dataclass(eq=False)
@@ -32,70 +21,48 @@ class Shard:
 
     source: Source
     transport: Transport
-    kind: Kind
+    format: FileFormat
+    header: Header
     version: tuple[int, Stat]
+    """The file's identity and its stat, by which `reopen` knows that the header still holds."""
     opened: CheckpointFile | None
-    tensors: dict[str, TensorLayout] = dataclasses.field(default_factory=dict)
-    metadata: dict[str, str] = dataclasses.field(default_factory=dict)
-    members: dict[str, Any] = dataclasses.field(default_factory=dict)
-    index: dict[str, str] = dataclasses.field(default_factory=dict)
-    unwanted: Collection[str] = ()
 
     async def reopen(self, op: Operation, files: CheckpointFiles) -> None:
         self.opened = await files.open(op, self.source, transport=self.transport)
         if (self.opened.file.identity(), self.opened.stat) != self.version:
             raise OSError(errno.ESTALE, "The file has changed since its header was read")
 
+    async def close(self, op: Operation, files: CheckpointFiles) -> None:
+        """Close the file until `reopen`."""
+        opened, self.opened = self.opened, None
+        assert opened
+        await files.close(op, opened)
 
-async def read_header(
+
+async def read_shard(
     op: Operation,
-    job: CompositeOp,
+    parent: CompositeOp,
     files: CheckpointFiles,
     source: Source,
     wanted: Container[str] | None,
-    kind: Kind | None = None,
+    file_format: FileFormat | None = None,
     transport: Transport | None = None,
 ) -> Shard:
+    """Open a file and parse its header, as the child `op`. Tensors not `wanted` may be left out."""
     opened = await files.open(op, source, transport=transport)
-    (prefix,) = map(bytes, await opened.read(op, [(0, min(opened.stat.size, PREFIX_BYTES))]))
-    kind = kind or _kind_of(source, prefix)
-    shard = Shard(source, opened.transport, kind, (opened.file.identity(), opened.stat), opened)
-    scan = _scan(shard, prefix, opened.stat.size, wanted)
+    size = opened.stat.size
+    (prefix,) = map(bytes, await opened.read(op, [(0, min(size, PREFIX_BYTES))]))
+    file_format = file_format or identify(source.path, prefix)
+    version = opened.file.identity(), opened.stat
     with naming(source.text):
-        ranges = next(scan, None)
-        while ranges:
-            parts = await opened.read(op, ranges)
-
-            def go_on(parts: list[Any] = parts) -> list[tuple[int, int]] | None:
-                try:
-                    return list(scan.send([part.tobytes() for part in parts]))
-                except StopIteration:
-                    return None
-
-            # A few compressed bytes can hold a long header, so no part of a .npz is short.
-            is_short = kind != "npz" and sum(part.size for part in parts) <= INLINE_BYTES
-            ranges = go_on() if is_short else await job.offload(op, go_on)
-    if kind == "index" or len(files) > FILES_KEPT_OPEN:
-        shard.opened = None
-        await files.close(op, opened)
+        parser = HeaderParser(file_format, prefix, size, wanted)
+        while parser.ranges:
+            parts = await opened.read(op, parser.ranges)
+            if parser.is_quick:
+                parser.feed(parts)
+            else:
+                await parent.offload(op, functools.partial(parser.feed, parts))
+    shard = Shard(source, opened.transport, file_format, parser.header, version, opened)
+    if shard.header.shard_index is not None or len(files) > MAX_SHARDS_KEPT_OPEN:
+        await shard.close(op, files)
     return shard
-
-
-def _kind_of(source: Source, prefix: bytes) -> Kind:
-    """A Hugging Face cache's blobs, and regions, have no suffix."""
-    if kind := _SUFFIXES.get(posixpath.splitext(source.path)[1].lower()):
-        if kind == "safetensors" and prefix.startswith(npz.MAGICS) and b"data.pkl" in prefix:
-            return "npz"  # whose parser tells the user that torch.save wrote it
-        return kind
-    if prefix.startswith(npy.MAGIC):
-        return "npy"
-    # A safetensors file begins with its header's length, which can spell a zip's magic.
-    if prefix.startswith(npz.MAGICS) and prefix[4:9] != b"\0\0\0\0{":
-        return "npz"
-    return "index" if sharded.matches(prefix) else "safetensors"
-
-
-def _scan(shard: Shard, prefix: bytes, size: int, wanted: Container[str] | None) -> Any:
-    module = {"npy": npy, "npz": npz, "safetensors": safetensors, "index": sharded}[shard.kind]
-    header = yield from module.scan(prefix, size, wanted)
-    shard.tensors, shard.metadata, shard.unwanted, shard.members, shard.index = header

@@ -9,49 +9,58 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-Table = NDArray[np.int64]
-"""Three rows: offsets, addresses and sizes. No size is 0."""
-Key = tuple[slice, ...]
-"""A slice of each axis, with no step."""
-Axis = tuple[int, int, int]
-"""A length, and the strides of two grids."""
+PieceTable = NDArray[np.int64]
+"""A column for each piece, in three rows: offsets, addresses and sizes. No size is 0."""
+Box = tuple[slice, ...]
+"""A part of a tensor: a slice of each axis, with a start, a stop and no step."""
+CopyAxis = tuple[int, int, int]
+"""An axis of a copy: its length, its stride in the source, and its stride in the destination."""
 
-PIECES_AT_ONCE = 1 << 16
+MAX_PIECES_PER_TABLE = 1 << 16
 PIECE_COST_BYTES = 256
-"""Reading this much that nobody wants is cheaper than another piece."""
+"""Reading a gap that is shorter than this is cheaper than another piece."""
 FEW_PIECES = 4096
+"""So many pieces are read one by one, however small they are."""
 
 
-class Grid(NamedTuple):
+class StridedLayout(NamedTuple):
+    """Where the elements of a tensor are."""
+
     start: int
+    """The address, or the offset in a file, of the element whose indices are all 0."""
     shape: tuple[int, ...]
     strides: tuple[int, ...]
+    """They count bytes, and may be negative."""
     itemsize: int
 
     @classmethod
-    def packed(cls, start: int, shape: tuple[int, ...], itemsize: int) -> "Grid":
-        """In C's order."""
-        return cls(start, shape, _packed_strides(shape, itemsize), itemsize)
+    def contiguous(cls, start: int, shape: tuple[int, ...], itemsize: int) -> "StridedLayout":
+        """Return the layout in C's order, with no gaps."""
+        return cls(start, shape, _contiguous_strides(shape, itemsize), itemsize)
 
     @property
     def nbytes(self) -> int:
         return math.prod(self.shape) * self.itemsize
 
+    @property
+    def whole_box(self) -> Box:
+        return tuple(slice(0, length) for length in self.shape)
+
     def bounds(self) -> tuple[int, int]:
-        """Of one that is not empty: its lowest byte, and the one past its highest."""
+        """Return the lowest byte, and the one past the highest. The layout must not be empty."""
         reaches = [(n - 1) * stride for n, stride in zip(self.shape, self.strides, strict=True)]
         low = self.start + sum(reach for reach in reaches if reach < 0)
         return low, low + sum(map(abs, reaches)) + self.itemsize
 
-    def at(self, key: Sequence[Any]) -> "Grid":
-        """By a key that `basic_key` has passed."""
-        spare = len(self.shape) - sum(item is not ... for item in key)
-        if spare < 0:
+    def select(self, key: Sequence[Any]) -> "StridedLayout":
+        """Index the layout as NumPy would, by a `Box` or by a result of `checked_key`."""
+        spare_axes = len(self.shape) - sum(item is not ... for item in key)
+        if spare_axes < 0:
             raise IndexError(
-                f"it has {len(self.shape)} axes, and the key has {len(self.shape) - spare}"
+                f"it has {len(self.shape)} axes, and the key has {len(self.shape) - spare_axes}"
             )
-        place = key.index(...) if ... in key else len(key)
-        items = [*key[:place], *[slice(None)] * spare, *key[place + 1 :]]
+        ellipsis_at = key.index(...) if ... in key else len(key)
+        items = [*key[:ellipsis_at], *[slice(None)] * spare_axes, *key[ellipsis_at + 1 :]]
         start, shape, strides = self.start, [], []
         for axis, (item, length, stride) in enumerate(
             zip(items, self.shape, self.strides, strict=True)
@@ -67,15 +76,15 @@ class Grid(NamedTuple):
                 raise IndexError(
                     f"index {item} is out of bounds for axis {axis} with size {length}"
                 )
-        return Grid(start, tuple(shape), tuple(strides), self.itemsize)
+        return StridedLayout(start, tuple(shape), tuple(strides), self.itemsize)
 
-    def view(self, data: Any, dtype: np.dtype[Any], base: int = 0) -> NDArray[Any]:
-        """Of bytes that begin at `base`."""
-        return np.ndarray(self.shape, dtype, data, self.start - base, self.strides)
+    def view(self, buffer: Any, dtype: np.dtype[Any], base: int = 0) -> NDArray[Any]:
+        """Return the elements as a view of a buffer, whose first byte is at `base`."""
+        return np.ndarray(self.shape, dtype, buffer, self.start - base, self.strides)
 
 
 @functools.lru_cache(256)  # A model has many tensors, of few shapes.
-def _packed_strides(shape: tuple[int, ...], itemsize: int) -> tuple[int, ...]:
+def _contiguous_strides(shape: tuple[int, ...], itemsize: int) -> tuple[int, ...]:
     strides, step = [], itemsize
     for length in reversed(shape):
         strides.append(step)
@@ -83,10 +92,12 @@ def _packed_strides(shape: tuple[int, ...], itemsize: int) -> tuple[int, ...]:
     return tuple(reversed(strides))
 
 
-def basic_key(key: Any) -> tuple[Any, ...]:
+def checked_key(key: Any) -> tuple[Any, ...]:
+    """Return a key of a load's `slices` as a tuple of integers, slices and at most one `...`."""
+
     def checked(item: Any) -> Any:
         if isinstance(item, slice):
-            range(0)[item]  # raises for a step of 0, or a bound that is no integer
+            range(0)[item]  # This raises for a step of 0, or a bound that is no integer.
             return item
         if item is ...:
             return item
@@ -102,105 +113,107 @@ def basic_key(key: Any) -> tuple[Any, ...]:
     return items
 
 
-class Pairing(NamedTuple):
-    """Two grids of one shape, as runs that are contiguous in both."""
+class CopyPlan(NamedTuple):
+    """A copy between two layouts of one shape, as equal pieces that are contiguous in both."""
 
     starts: tuple[int, int]
-    axes: list[Axis]
-    """The first grid's longest stride is first."""
-    run_bytes: int
+    """Where the first piece is, in the source and in the destination."""
+    axes: list[CopyAxis]
+    """The axes along which the pieces repeat, with the source's longest stride first."""
+    piece_bytes: int
 
     @classmethod
-    def of(cls, first: Grid, second: Grid) -> "Pairing":
-        axes, run_bytes = _axes(first.shape, first.strides, second.strides), first.itemsize
-        while axes and axes[-1][1] == axes[-1][2] == run_bytes:
-            run_bytes *= axes.pop()[0]
-        return cls((first.start, second.start), axes, run_bytes)
+    def of(cls, source: StridedLayout, destination: StridedLayout) -> "CopyPlan":
+        every_axis = zip(source.shape, source.strides, destination.strides, strict=True)
+        axes = sorted((axis for axis in every_axis if axis[0] > 1), key=lambda axis: -abs(axis[1]))
+        piece_bytes = source.itemsize
+        while axes and axes[-1][1] == axes[-1][2] == piece_bytes:
+            piece_bytes *= axes.pop()[0]
+        return cls((source.start, destination.start), axes, piece_bytes)
 
     @property
-    def runs(self) -> int:
+    def piece_count(self) -> int:
         return math.prod(length for length, *_ in self.axes)
 
-    def is_worthwhile(self) -> bool:
-        """Whether to read it run by run, rather than whole stretches that are then picked from."""
-        if not self.axes or self.run_bytes >= PIECE_COST_BYTES or self.runs <= FEW_PIECES:
+    def is_worth_reading_by_piece(self) -> bool:
+        """Return False if it is cheaper to read the gaps too, and pick the elements on the host."""
+        if not self.axes or self.piece_bytes >= PIECE_COST_BYTES or self.piece_count <= FEW_PIECES:
             return True
         return abs(self.axes[-1][1]) >= PIECE_COST_BYTES
 
-    def tables(self) -> Iterator[Table]:
-        for first in range(0, self.runs, PIECES_AT_ONCE):
-            rest = np.arange(first, min(first + PIECES_AT_ONCE, self.runs))
-            table = np.empty((3, rest.size), np.int64)
-            table[0], table[1], table[2] = *self.starts, self.run_bytes
+    def tables(self) -> Iterator[PieceTable]:
+        count = self.piece_count
+        for first in range(0, count, MAX_PIECES_PER_TABLE):
+            numbers = np.arange(first, min(first + MAX_PIECES_PER_TABLE, count))
+            table = np.empty((3, numbers.size), np.int64)
+            table[0], table[1], table[2] = *self.starts, self.piece_bytes
             for length, *strides in reversed(self.axes):
-                rest, index = np.divmod(rest, length)
-                table[:2] += np.array(strides)[:, None] * index
+                numbers, indices = np.divmod(numbers, length)
+                table[:2] += np.array(strides)[:, None] * indices
             yield table
 
 
-def stretches(grid: Grid, address: int) -> tuple[Pairing, Grid]:
-    """What to read to have a grid's elements in memory at an address, and where they then are.
+def plan_host_read(in_file: StridedLayout, address: int) -> tuple[CopyPlan, StridedLayout]:
+    """Plan to read elements to a buffer at an address, together with the short gaps between them.
 
-    Small gaps are read too."""
-    order = sorted(range(len(grid.shape)), key=lambda axis: abs(grid.strides[axis]))
-    strides, outer = list(grid.strides), list[Axis]()
-    lead, run_bytes, step = 0, grid.itemsize, 0
-    for axis in order:
-        length, stride = grid.shape[axis], grid.strides[axis]
-        if length > 1 and not outer and abs(stride) - run_bytes < PIECE_COST_BYTES:
-            run_bytes += (length - 1) * abs(stride)
-            lead += (length - 1) * max(-stride, 0)
-        elif length > 1:
-            strides[axis] = step = step or run_bytes
-            outer.insert(0, (length, stride, step))
+    Return the pieces to read, and where the elements will then be.
+    """
+    finest_first = sorted(range(len(in_file.shape)), key=lambda axis: abs(in_file.strides[axis]))
+    strides, outer_axes = list(in_file.strides), list[CopyAxis]()
+    piece_bytes, step = in_file.itemsize, 0
+    bytes_before_start = 0  # A piece has some if one of its axes runs backwards.
+    for axis in finest_first:
+        length, stride = in_file.shape[axis], in_file.strides[axis]
+        if length > 1 and not outer_axes and abs(stride) - piece_bytes < PIECE_COST_BYTES:
+            piece_bytes += (length - 1) * abs(stride)
+            bytes_before_start += (length - 1) * max(-stride, 0)
+        elif length > 1:  # The pieces lie end to end in the buffer.
+            strides[axis] = step = step or piece_bytes
+            outer_axes.insert(0, (length, stride, step))
             step *= length
-    pairing = Pairing((grid.start - lead, address), outer, run_bytes)
-    return pairing, Grid(address + lead, grid.shape, tuple(strides), grid.itemsize)
+    copy = CopyPlan((in_file.start - bytes_before_start, address), outer_axes, piece_bytes)
+    return copy, in_file._replace(start=address + bytes_before_start, strides=tuple(strides))
 
 
-def stretched_bytes(grid: Grid) -> int:
-    pairing = stretches(grid, 0)[0]
-    return pairing.runs * pairing.run_bytes
+def host_read_bytes(in_file: StridedLayout) -> int:
+    """Return the size of the buffer that `plan_host_read` needs."""
+    copy = plan_host_read(in_file, 0)[0]
+    return copy.piece_count * copy.piece_bytes
 
 
-def chunks(grid: Grid, most_bytes: int) -> Iterator[Key]:
-    """Parts that cover it, whose stretches are of at most about so many bytes."""
-    left = [tuple(slice(0, length) for length in grid.shape)]
-    while left:
-        part = grid.at(key := left.pop())
-        if max(part.shape, default=1) <= 1 or stretched_bytes(part) <= most_bytes:
-            yield key
+def split_for_host(in_file: StridedLayout, max_bytes: int) -> Iterator[Box]:
+    """Yield boxes that cover a layout. Each needs a buffer of `max_bytes`, or is one element."""
+    stack = [in_file.whole_box]
+    while stack:
+        part = in_file.select(box := stack.pop())
+        if max(part.shape, default=1) <= 1 or host_read_bytes(part) <= max_bytes:
+            yield box
         else:
-            left += reversed(halves(key, part))
+            stack += reversed(halves(box, part))
 
 
-def halves(key: Key, part: Grid) -> list[Key]:
-    """Split a key, which selects this part of several elements, along its longest stride."""
+def halves(box: Box, part: StridedLayout) -> list[Box]:
+    """Split a box of several elements along its longest stride. `part` is the box's layout."""
     axes = [axis for axis, length in enumerate(part.shape) if length > 1]
     axis = max(axes, key=lambda axis: abs(part.strides[axis]))
-    whole, middle = key[axis], key[axis].start + part.shape[axis] // 2
+    whole, middle = box[axis], box[axis].start + part.shape[axis] // 2
     both = slice(whole.start, middle), slice(middle, whole.stop)
-    return [(*key[:axis], half, *key[axis + 1 :]) for half in both]
+    return [(*box[:axis], half, *box[axis + 1 :]) for half in both]
 
 
-def boxes(shape: tuple[int, ...], first: int, end: int) -> Iterator[Key]:
-    """Parts that hold just the elements from `first` to `end` of C's order, in that order."""
+def boxes_between(shape: tuple[int, ...], first: int, end: int) -> Iterator[Box]:
+    """Yield boxes that hold just the elements from `first` to `end` of C's order, in that order."""
     if not shape:
         yield ()
         return
-    row = math.prod(shape[1:])
+    row_length = math.prod(shape[1:])
     while first < end:
-        index, within = divmod(first, row)
-        if not within and (rows := (end - first) // row):
-            yield slice(index, index + rows), *(slice(0, length) for length in shape[1:])
-            first += rows * row
+        row, within = divmod(first, row_length)
+        if not within and (rows := (end - first) // row_length):
+            yield slice(row, row + rows), *(slice(0, length) for length in shape[1:])
+            first += rows * row_length
         else:
-            count = min(row - within, end - first)
-            for key in boxes(shape[1:], within, within + count):
-                yield slice(index, index + 1), *key
+            count = min(row_length - within, end - first)
+            for box in boxes_between(shape[1:], within, within + count):
+                yield slice(row, row + 1), *box
             first += count
-
-
-def _axes(shape: tuple[int, ...], first: tuple[int, ...], second: tuple[int, ...]) -> list[Axis]:
-    axes = [axis for axis in zip(shape, first, second, strict=True) if axis[0] > 1]
-    return sorted(axes, key=lambda axis: -abs(axis[1]))

@@ -1,76 +1,70 @@
-"""Names of `into` that share their memory."""
+"""Finds the names of `into` that share their memory, so that the memory is filled only once."""
 
 import bisect
 import collections
 import itertools
-from collections.abc import Mapping
-from typing import Any, NamedTuple
+from typing import Any
 
-from gpuio.checkpoints._arrays import Placed
-from gpuio.checkpoints._overlaps import overlapping_pairs
-from gpuio.checkpoints._strides import Grid
-from gpuio.checkpoints._tensor_read import Item
+from gpuio.checkpoints._destinations import NamedDestinations
+from gpuio.checkpoints._overlaps import DestinationSpan, overlapping_pairs
+from gpuio.checkpoints._strides import StridedLayout
+from gpuio.checkpoints._tensor_read import TensorRead
 
-Tied = dict[Item, list[tuple[str, Any]]]
-"""The names and tensors that are ready when an item is, besides its own."""
-
-
-class _Span(NamedTuple):
-    low: int
-    high: int
-    item: Item
+Tied = dict[TensorRead, list[tuple[str, Any]]]
+"""The reads to make. Each has the other names and arrays that it fills, besides its own."""
 
 
 def tie(
-    items: list[Item], missing: list[str], outs: Mapping[str, tuple[Any, Placed]]
-) -> tuple[list[Item], Tied, list[str]]:
-    """Gives the items with each memory once, their ties, and the names that none of them fills."""
-    sharing: dict[Grid, list[Item]] = collections.defaultdict(list)
-    for item in items:
-        sharing[outs[item.name][1].grid].append(item)
+    reads: list[TensorRead], missing: list[str], destinations: NamedDestinations
+) -> tuple[Tied, list[str]]:
+    """Keep one read for each memory. Return those, and the `missing` names that none fills."""
+    sharing: dict[StridedLayout, list[TensorRead]] = collections.defaultdict(list)
+    for read in reads:
+        sharing[destinations[read.name][1].layout].append(read)
     # Only the last is read into the memory, once the others have been found to equal it.
     tied = {
         last: [(other.name, other.result) for other in others] for *others, last in sharing.values()
     }
     if not missing:
-        return list(tied), tied, []
+        return tied, []
 
     # A missing name is also filled if it lies within a tensor that has no gaps.
     spans = (
-        (grid, _Span(*grid.bounds(), group[-1])) for grid, group in sharing.items() if grid.nbytes
+        DestinationSpan(*layout.bounds(), layout, group[-1])
+        for layout, group in sharing.items()
+        if layout.nbytes
     )
-    solid = sorted((s for grid, s in spans if s.high - s.low == grid.nbytes), key=lambda s: s.low)
-    lows = [span.low for span in solid]
-    furthest = list(itertools.accumulate(solid, _further))
+    gapless = sorted((s for s in spans if s.high - s.low == s.layout.nbytes), key=lambda s: s.low)
+    lows = [span.low for span in gapless]
+    # Of the spans up to each index, this is the one that reaches highest.
+    highest = list(itertools.accumulate(gapless, lambda a, b: a if a.high >= b.high else b))
 
-    def filler_of(grid: Grid) -> Item | None:
-        if not grid.nbytes:
+    def read_that_fills(layout: StridedLayout) -> TensorRead | None:
+        if not layout.nbytes:
             return None
-        if grid in sharing:
-            return sharing[grid][-1]
-        low, high = grid.bounds()
+        if layout in sharing:
+            return sharing[layout][-1]
+        low, high = layout.bounds()
         below = bisect.bisect_right(lows, low)
-        return furthest[below - 1].item if below and furthest[below - 1].high >= high else None
+        return highest[below - 1].read if below and highest[below - 1].high >= high else None
 
-    untied = []
+    unfilled = []
     for name in missing:
-        array, out = outs[name]
-        if filler := filler_of(out.grid):
-            tied[filler].append((name, array))
+        array, tensor = destinations[name]
+        if filling := read_that_fills(tensor.layout):
+            tied[filling].append((name, array))
         else:
-            untied.append(name)
-    return list(tied), tied, untied
+            unfilled.append(name)
+    return tied, unfilled
 
 
-def pairs_to_compare(items: list[Item], kept: list[Item]) -> list[tuple[Item, Item]]:
-    """Return the pairs that must agree, of all the items and those that `tie` has kept."""
+def pairs_to_compare(
+    reads: list[TensorRead], kept: list[TensorRead]
+) -> list[tuple[TensorRead, TensorRead]]:
+    """Return the pairs that must agree, given all the reads and those that `tie` has kept."""
     pairs = list(overlapping_pairs(kept))
-    if len(kept) < len(items):
-        kept_for = {item.out.grid: item for item in kept if item.out}
-        twins = ((item, kept_for[item.out.grid]) for item in items if item.out)
-        pairs += [(item, twin) for item, twin in twins if item is not twin and item.source.nbytes]
+    if len(kept) < len(reads):
+        kept_for = {read.destination.layout: read for read in kept if read.destination}
+        twins = ((read, kept_for[read.destination.layout]) for read in reads if read.destination)
+        pairs += [(read, twin) for read, twin in twins if read is not twin and read.in_file.nbytes]
     return pairs
-
-
-def _further(first: _Span, second: _Span) -> _Span:
-    return first if first.high >= second.high else second

@@ -20,10 +20,10 @@ from gpuio.formats._collisions import CollisionBudget
 from gpuio.formats._errors import quoted
 from gpuio.formats._json import check_depth
 
-KEY = "gpuio.state"
+TREE_KEY = "gpuio.state"
 MODULES_KEY = "gpuio.modules"
-RESERVED_KEYS = (KEY, MODULES_KEY)
-VERSION = 1
+RESERVED_KEYS = (TREE_KEY, MODULES_KEY)
+TREE_VERSION = 1
 MODULES_VERSION = 1
 MAX_STATE_DEPTH = 100
 
@@ -84,8 +84,8 @@ class FlatState:
             self.tree = self._encode(state, ())
 
     def tree_text(self, on_host: list[str]) -> str:
-        """Return the value for `KEY`. A load keeps the tensors in `on_host` off the GPU."""
-        stored = {"version": VERSION, "tree": self.tree, "host": on_host}
+        """Return the value for `TREE_KEY`. A load keeps the tensors in `on_host` off the GPU."""
+        stored = {"version": TREE_VERSION, "tree": self.tree, "host": on_host}
         return json.dumps(stored, separators=(",", ":"), allow_nan=False)
 
     def modules_text(self) -> str | None:
@@ -173,7 +173,7 @@ class StateTree:
     def __init__(
         self, text: str, names: Container[str], modules: ModuleMetadata | None = None
     ) -> None:
-        with _parsing(KEY, text, VERSION) as stored:
+        with _parsing(TREE_KEY, text, TREE_VERSION) as stored:
             if not all(isinstance(name, str) for name in stored["host"]):
                 raise TypeError
             self.on_host = frozenset(stored["host"])

@@ -1,4 +1,4 @@
-"""Reads the members of a .npz file into their tensors, and verifies their checksums.
+"""Reads the members of a zip archive, such as a .npz file, and verifies their checksums.
 
 A checksum covers a whole member, and is computed on the host. So every member that a load uses is
 read from its first byte to its last, in chunks, even for a slice of it or for a tensor on a GPU.
@@ -15,61 +15,68 @@ from numpy.typing import NDArray
 
 from gpuio._core import Operation
 from gpuio.checkpoints._composite_op import CompositeOp
-from gpuio.checkpoints._files import CheckpointFile
-from gpuio.checkpoints._strides import Grid, Key, halves
-from gpuio.checkpoints._tensor_read import Item
+from gpuio.checkpoints._files import CheckpointFile, group_into_reads
+from gpuio.checkpoints._strides import Box, StridedLayout, halves
+from gpuio.checkpoints._tensor_read import TensorRead
 from gpuio.formats import naming, npz, quoted
 
 
 async def read_members(
-    job: CompositeOp, op: Operation, opened: CheckpointFile, items: Iterable[Item], chunk_bytes: int
+    op: Operation,
+    parent: CompositeOp,
+    opened: CheckpointFile,
+    reads: Iterable[TensorRead],
+    chunk_bytes: int,
 ) -> None:
-    """Fill each item's `out`. Raises FormatError if a member fails its checksum."""
-    readers = (_MemberReader(item, chunk_bytes) for item in items)
-    for chunk in _in_chunks(readers, chunk_bytes):
+    """Fill the destination of each read. Raise FormatError if a member fails its checksum."""
+    ranges = (each for read in reads for each in _MemberReader(read, chunk_bytes).ranges())
+    for chunk in group_into_reads(ranges, chunk_bytes):
         parts = await opened.read(op, [(each.offset, each.nbytes) for each in chunk])
-        await job.offload(op, functools.partial(_feed_all, chunk, parts))
+        await parent.offload(op, functools.partial(_feed_all, chunk, parts))
 
 
-class _Block(NamedTuple):
-    """A part of a tensor, whose elements all lie between two positions in the member."""
+class _MemberBlock(NamedTuple):
+    """A box of a tensor, whose elements all lie between two positions in the member."""
 
     start: int
     end: int
-    key: Key
+    box: Box
 
 
 class _MemberReader:
     """Takes a member's bytes in order, and copies each block to the tensor once it has arrived."""
 
-    def __init__(self, item: Item, chunk_bytes: int) -> None:
-        self._item, self._member = item, item.shard.members[item.name]
+    def __init__(self, read: TensorRead, chunk_bytes: int) -> None:
+        self._read, self._member = read, read.shard.header.members[read.name]
+        self._chunk_bytes = chunk_bytes
         self._decoder = npz.MemberDecoder(self._member)
-        self._blocks = collections.deque(sorted(_blocks_of(item.source, chunk_bytes)))
+        self._blocks = collections.deque(sorted(_blocks_of(read.in_file, chunk_bytes)))
         # The tensor's offset is in the file if the member is stored, and else in the member.
         self._position = 0 if self._member.is_deflated else self._member.offset
         self._partial: NDArray[np.uint8] | None = None
         """The next block's bytes, while only some of them have arrived."""
 
-    def ranges(self, chunk_bytes: int) -> Iterator["_Range"]:
-        """The ranges of the file to read. They avoid splitting a block, which costs a copy."""
+    def ranges(self) -> Iterator["_MemberRange"]:
+        """Yield the ranges of the file to read. They avoid splitting a block, which costs a copy."""
         member = self._member
         offset, end = member.offset, member.offset + member.stored_bytes
         blocks = [] if member.is_deflated else list(self._blocks)
         while offset < end:
-            stop = min(offset + chunk_bytes, end)
-            index = bisect.bisect_right(blocks, stop, key=lambda block: block.end)
+            stop = min(offset + self._chunk_bytes, end)
+            index = bisect.bisect_right(blocks, stop, box=lambda block: block.end)
             if index < len(blocks) and offset < blocks[index].start < stop:
                 stop = blocks[index].start
-            yield _Range(self, offset, stop - offset)
+            yield _MemberRange(self, offset, stop - offset)
             offset = stop
 
     def feed(self, stored: NDArray[Any]) -> None:
-        with naming(f"{self._item.shard.source.text}: its member {quoted(self._item.name)}"):
+        """Take the bytes of the next range."""
+        with naming(f"{self._read.shard.source.text}: its member {quoted(self._read.name)}"):
             for data in self._decoder.decode(stored.data):
                 self._take(np.frombuffer(data, np.uint8))
 
     def _take(self, data: NDArray[np.uint8]) -> None:
+        """Take the next inflated bytes, and assign the blocks that they complete."""
         start, end = self._position, self._position + data.size
         self._position = end
         while self._blocks and (block := self._blocks[0]).start < end:
@@ -87,48 +94,37 @@ class _MemberReader:
                 self._partial = None
             self._blocks.popleft()
 
-    def _assign(self, block: _Block, data: NDArray[np.uint8], start: int) -> None:
-        item = self._item
-        assert item.out
-        item.out.assign(block.key, item.source.at(block.key).view(data, item.tensor.dtype, start))
+    def _assign(self, block: _MemberBlock, data: NDArray[np.uint8], start: int) -> None:
+        read = self._read
+        assert read.destination
+        read.destination.assign(
+            block.box, read.in_file.select(block.box).view(data, read.stored.dtype, start)
+        )
 
 
-class _Range(NamedTuple):
+class _MemberRange(NamedTuple):
+    """A range of the file, and the reader that is to be fed with it."""
+
     reader: _MemberReader
     offset: int
     nbytes: int
 
 
-def _in_chunks(readers: Iterable[_MemberReader], chunk_bytes: int) -> Iterator[list[_Range]]:
-    """Groups of ranges that are each one read, so that small members share a read."""
-    chunk: list[_Range] = []
-    total = 0
-    for reader in readers:
-        for each in reader.ranges(chunk_bytes):
-            if chunk and total + each.nbytes > chunk_bytes:
-                yield chunk
-                chunk, total = [], 0
-            chunk.append(each)
-            total += each.nbytes
-    if chunk:
-        yield chunk
-
-
-def _feed_all(chunk: list[_Range], parts: list[NDArray[Any]]) -> None:
+def _feed_all(chunk: list[_MemberRange], parts: list[NDArray[Any]]) -> None:
     for each, part in zip(chunk, parts, strict=True):
         each.reader.feed(part)
 
 
-def _blocks_of(grid: Grid, most_bytes: int) -> Iterator[_Block]:
-    """Blocks that cover the grid, and span at most so many bytes unless one element is larger.
+def _blocks_of(layout: StridedLayout, max_bytes: int) -> Iterator[_MemberBlock]:
+    """Yield blocks that cover a layout. Each spans at most `max_bytes`, or is one element.
 
     They do not overlap, since each split is along the axis with the longest stride.
     """
-    left = [(tuple(slice(0, length) for length in grid.shape), grid)] if grid.nbytes else []
-    while left:
-        key, part = left.pop()
+    stack = [(layout.whole_box, layout)] if layout.nbytes else []
+    while stack:
+        box, part = stack.pop()
         start, end = part.bounds()
-        if end - start <= max(most_bytes, part.itemsize):
-            yield _Block(start, end, key)
+        if end - start <= max(max_bytes, part.itemsize):
+            yield _MemberBlock(start, end, box)
         else:
-            left += ((half, grid.at(half)) for half in halves(key, part))
+            stack += ((half, layout.select(half)) for half in halves(box, part))

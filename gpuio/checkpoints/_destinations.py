@@ -11,23 +11,22 @@ import re
 from collections.abc import Collection, Container, Mapping
 from typing import Any, NamedTuple
 
-from gpuio.checkpoints._arrays import Placed
-from gpuio.checkpoints._shard import ONLY_ARRAY
-from gpuio.formats import quoted, state
+from gpuio.checkpoints._tensor_ref import TensorRef
+from gpuio.formats import ONLY_ARRAY, quoted, state
 
-Outs = dict[str, tuple[Any, Placed]]
+NamedDestinations = dict[str, tuple[Any, TensorRef]]
 """The arrays to fill and their memory, by the name that the file has or would have for each."""
 
 
-class Leaf(NamedTuple):
+class _IntoLeaf(NamedTuple):
     """One array of `into`."""
 
     path: state.Path
     name: str
     """The path joined with dots. Several leaves may have the same one."""
     array: Any
-    out: Placed | None
-    """Its memory, or None if `names` leaves the array out."""
+    tensor: TensorRef | None
+    """Its memory, or None if `names` leaves the array tensor."""
 
 
 class Destinations:
@@ -39,25 +38,29 @@ class Destinations:
             raise TypeError(
                 f"into takes an array, or arrays by name, not {type(into).__name__}{hint}"
             )
-        flattening = state.FlatState({ONLY_ARRAY: into} if state.is_tensor(into) else into, True)
-        if strict and names is None and flattening.skipped:
+        flat = state.FlatState(
+            {ONLY_ARRAY: into} if state.is_tensor(into) else into, tensors_only=True
+        )
+        if strict and names is None and flat.skipped:
             raise TypeError(
-                f"into holds {quoted(state.name_of(flattening.skipped[0]))}, which is no tensor, "
+                f"into holds {quoted(state.name_of(flat.skipped[0]))}, which is no tensor, "
                 "and so cannot be filled: load without into=, or skip it with strict=False"
             )
         self._names = names
-        self.wanted: Container[str] = flattening.tensors.keys() if names is None else names
+        self.wanted: Container[str] = flat.tensors.keys() if names is None else names
         """The names in the file that may be needed."""
 
         chosen = None if names is None else {*names, *map(_without_suffix, names)}
-        self._leaves: list[Leaf] = []
-        for unique_name, array in flattening.tensors.items():
-            name = state.name_of(path := flattening.paths[unique_name])
+        self._leaves: list[_IntoLeaf] = []
+        for unique_name, array in flat.tensors.items():
+            name = state.name_of(path := flat.paths[unique_name])
             try:
-                out = Placed.of(array, True) if chosen is None or name in chosen else None
+                tensor = (
+                    TensorRef.of(array, writable=True) if chosen is None or name in chosen else None
+                )
             except (TypeError, ValueError) as error:
                 raise type(error)(f"{quoted(name)}: {error}") from None
-            self._leaves.append(Leaf(path, name, array, out))
+            self._leaves.append(_IntoLeaf(path, name, array, tensor))
 
         known = {leaf.name for leaf in self._leaves}
         for name in names or ():
@@ -65,33 +68,36 @@ class Destinations:
                 raise ValueError(_not_in_into(name))
 
     @property
-    def memory(self) -> list[Placed]:
-        return [leaf.out for leaf in self._leaves if leaf.out]
+    def tensors(self) -> list[TensorRef]:
+        """The memory of each array that the load may fill."""
+        return [leaf.tensor for leaf in self._leaves if leaf.tensor]
 
-    def match(self, source: str, present: Container[str], layouts: list[state.StateTree]) -> Outs:
-        """Name each array, given the file's names and the layouts of its nested state.
+    def match(
+        self, source: str, present: Container[str], trees: list[state.StateTree]
+    ) -> NamedDestinations:
+        """Name each array, given the file's names and the trees of its nested state.
 
         An array that matches no tensor gets a name that is not among `present`.
         """
-        leaves = dict(zip(_names_for(self._leaves, present, layouts), self._leaves, strict=True))
-        outs: Outs = {}
+        leaves = dict(zip(_names_for(self._leaves, present, trees), self._leaves, strict=True))
+        destinations: NamedDestinations = {}
         for name in leaves if self._names is None else self._names:
             leaf = leaves.get(name)
-            if not leaf or not leaf.out:
+            if not leaf or not leaf.tensor:
                 raise ValueError(f"{source}: {_not_in_into(name)}")
-            outs[name] = leaf.array, leaf.out
-        return outs
+            destinations[name] = leaf.array, leaf.tensor
+        return destinations
 
 
 def _names_for(
-    leaves: list[Leaf], present: Container[str], layouts: list[state.StateTree]
+    leaves: list[_IntoLeaf], present: Container[str], trees: list[state.StateTree]
 ) -> list[str]:
     """Return a different name for each leaf."""
     is_flat = all(map(_is_plain_name, leaves))
-    if is_flat and not layouts:
+    if is_flat and not trees:
         return [leaf.name for leaf in leaves]
 
-    names: dict[int, str] = {}  # by the leaf's index
+    names: dict[int, str] = {}  # The key is the leaf's index.
     taken: set[str] = set()
 
     def assign(index: int, name: str | None) -> None:
@@ -99,33 +105,37 @@ def _names_for(
             names[index] = name
             taken.add(name)
 
-    def unnamed() -> list[tuple[int, Leaf]]:
+    def unnamed() -> list[tuple[int, _IntoLeaf]]:
         return [(index, leaf) for index, leaf in enumerate(leaves) if index not in names]
 
-    for layout in layouts:
+    # First, a leaf gets the tensor that was saved at the same path.
+    for tree in trees:
         for index, leaf in unnamed():
-            assign(index, layout.name_at(leaf.path))
+            assign(index, tree.name_at(leaf.path))
     if is_flat and any(leaf.name in taken for _, leaf in unnamed()):
         # A key such as "a.b~1" is no path of the file, so `into` uses the file's own names.
         return [leaf.name for leaf in leaves]
 
+    # Then a key at the top of `into` gets the tensor of that name.
     for index, leaf in unnamed():
         if _is_plain_name(leaf):
             assign(index, leaf.name)
 
-    rivals = collections.Counter(leaf.name for _, leaf in unnamed())
+    # Then a nested leaf gets its dotted name, unless that could mean several things.
+    leaves_named = collections.Counter(leaf.name for _, leaf in unnamed())
     for index, leaf in unnamed():
-        is_ambiguous_in_file = bool(layouts) and f"{leaf.name}~1" in present
-        if leaf.name not in present or (rivals[leaf.name] == 1 and not is_ambiguous_in_file):
+        is_ambiguous_in_file = bool(trees) and f"{leaf.name}~1" in present
+        if leaf.name not in present or (leaves_named[leaf.name] == 1 and not is_ambiguous_in_file):
             assign(index, leaf.name)
 
+    # The rest get names that the file lacks, and so they count as missing.
     for index, leaf in unnamed():
         suffixed = (f"{leaf.name}~{number}" for number in itertools.count(1))
         assign(index, next(name for name in suffixed if name not in present and name not in taken))
     return [names[index] for index in range(len(leaves))]
 
 
-def _is_plain_name(leaf: Leaf) -> bool:
+def _is_plain_name(leaf: _IntoLeaf) -> bool:
     return len(leaf.path) == 1 and isinstance(leaf.path[0], str) and leaf.path[0] == leaf.name
 
 

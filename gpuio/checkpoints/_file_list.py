@@ -2,14 +2,11 @@
 
 import os
 from collections.abc import Iterable
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 from gpuio._base.source import Source, SourceLike
 from gpuio._core import Core
 from gpuio.transports import Transport
-
-if TYPE_CHECKING:
-    pass
 
 
 class FileList(NamedTuple):
@@ -24,10 +21,10 @@ class FileList(NamedTuple):
         return f"{first} (and {others} more)" if others else first
 
 
-def resolve(
+def resolve_model(
     core: Core, given: SourceLike | Iterable[SourceLike]
 ) -> tuple[Source | FileList, Transport]:
-    """Like `Core.resolve`, but it takes a list too. The transport is then the first file's."""
+    """Do as `Core.resolve`, but take a list too. The transport is then the first file's."""
     if isinstance(given, str | bytes | os.PathLike) or not isinstance(given, Iterable):
         return core.resolve(given)
     files = [core.resolve(each) for each in given]
@@ -37,6 +34,6 @@ def resolve(
 
 
 def backing_gpus(source: Source | FileList, transport: Transport) -> set[int]:
-    """The GPUs whose memory holds the source, or any file of the list."""
+    """Return the GPUs whose memory holds the source, or any file of the list."""
     files = source.files if isinstance(source, FileList) else [(source, transport)]
-    return {gpu for file, its_transport in files for gpu in its_transport.backing_gpus(file)}
+    return {gpu for file, file_transport in files for gpu in file_transport.backing_gpus(file)}
