@@ -20,7 +20,8 @@ Loading and inspecting:
 - _file_list.py          a list of files, given in place of one source
 - _catalog.py            which file holds each tensor, and the result of an inspection
 - _shard.py              one of those files, and the reading of its header
-- _load_args.py          a load's arguments, and the plan that is made from them and the catalog
+- _load_args.py          a load's arguments
+- _load_plan.py          what to read, given those and the catalog
 - _destinations.py       which tensor of the file belongs in which array of `into`
 - _tied_weights.py       names of `into` that share their memory
 - _overlaps.py           destinations that have some bytes in common

@@ -156,8 +156,10 @@ async def _read_shards(
     async def read(op: Operation, source: Source, name: str) -> Shard:
         try:
             return await read_shard(op, parent, files, source, None, safetensors.FORMAT)
+        except (FileNotFoundError, NotADirectoryError, IsADirectoryError):
+            raise _missing_shard(folder, name) from None
         except OSError as error:
-            if error.errno in (errno.ENOENT, errno.ENOTDIR, errno.EISDIR, errno.ENAMETOOLONG):
+            if error.errno == errno.ENAMETOOLONG:
                 raise _missing_shard(folder, name) from None
             raise
 

@@ -72,12 +72,12 @@ class CheckpointLayout:
         pieces_on: dict[int, list[tuple[int, int, int]]] = collections.defaultdict(list)
         kept = []
         for part, first, last in self._parts_between(start, end):
-            device, address, keep = part.device, part.layout.start + first, part.keep
+            device, address, owner = part.device, part.layout.start + first, part.owner
             if not self._is_direct(part):
-                keep = copy = self._copy_to_host(part, first, last)
+                owner = copy = self._copy_to_host(part, first, last)
                 device, address = HOST, copy.ctypes.data
             pieces_on[device].append((offset, address, last - first))
-            kept.append(keep)
+            kept.append(owner)
             offset += last - first
         return [
             make_transfer(True, device, np.array(pieces, np.int64).T, kept)

@@ -26,7 +26,7 @@ class _IntoLeaf(NamedTuple):
     """The path joined with dots. Several leaves may have the same one."""
     array: Any
     tensor: TensorRef | None
-    """Its memory, or None if `names` leaves the array tensor."""
+    """Its memory, or None if `names` leaves the array out."""
 
 
 class Destinations:
@@ -54,10 +54,9 @@ class Destinations:
         self._leaves: list[_IntoLeaf] = []
         for unique_name, array in flat.tensors.items():
             name = state.name_of(path := flat.paths[unique_name])
+            is_chosen = chosen is None or name in chosen
             try:
-                tensor = (
-                    TensorRef.of(array, writable=True) if chosen is None or name in chosen else None
-                )
+                tensor = TensorRef.of(array, writable=True) if is_chosen else None
             except (TypeError, ValueError) as error:
                 raise type(error)(f"{quoted(name)}: {error}") from None
             self._leaves.append(_IntoLeaf(path, name, array, tensor))

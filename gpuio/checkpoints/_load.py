@@ -15,7 +15,8 @@ from gpuio.checkpoints._catalog import Catalog, read_catalog
 from gpuio.checkpoints._file_list import FileList, backing_gpus
 from gpuio.checkpoints._files import CheckpointFiles
 from gpuio.checkpoints._fill import fill
-from gpuio.checkpoints._load_args import LoadArgs, LoadPlan
+from gpuio.checkpoints._load_args import LoadArgs
+from gpuio.checkpoints._load_plan import LoadPlan, LoadPlanner
 from gpuio.checkpoints._overlap_check import check_equal_where_shared
 from gpuio.checkpoints._requests import LoadOp
 from gpuio.checkpoints._shard import Shard
@@ -40,11 +41,10 @@ async def run_load(
         await io_ops.follow_streams(op)
         async with CheckpointFiles(op, transport) as files:
             catalog = await read_catalog(op, files, source, args.wanted)
-            make_plan = functools.partial(args.plan, op, source.text, catalog)
-            is_quick = _is_quick_to_plan(catalog)
-            plan = make_plan() if is_quick else await op.offload(op, make_plan)
+            planner, is_quick = LoadPlanner(op, args, catalog), _is_quick_to_plan(catalog)
+            plan = planner.plan() if is_quick else await op.offload(op, planner.plan)
             await _BatchReader(op, files, args, plan).run()
-        make_result = functools.partial(args.result, catalog, plan)
+        make_result = functools.partial(planner.result, plan)
         return await op.offload(op, make_result) if plan.tree and not is_quick else make_result()
 
 

@@ -48,7 +48,7 @@ class PartFuture(Generic[T]):
 
 
 class _RetrievingFuture(PartFuture[Any]):
-    """Retrieving the request's failure from this future counts as retrieving it from the request."""
+    """A failure that is retrieved from this future counts as retrieved from the request too."""
 
     failed_request: Request[Any] | None = None
     """It is kept until then, because dropping it would report its failure as unretrieved."""

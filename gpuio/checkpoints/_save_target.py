@@ -52,7 +52,8 @@ class SaveTarget:
         parent, source = self._parent, self._source
         # Saves to a region go one at a time, so that it never needs more than twice its memory.
         await self._entry.wait_to_open(alone=self._files.transport.fixed_size)
-        self._opened = await parent.run_child("open", source, self._open)
+        opened: CheckpointFile = await parent.run_child("open", source, self._open)
+        self._opened = opened
         self._entry.mark_opened(self._name_identity())
         if self._is_in_place:
             await self._entry.acquire()
@@ -61,7 +62,7 @@ class SaveTarget:
             if await self._is_overtaken():
                 return None
             await parent.run_child("write", source, self._write_marker, np.zeros_like(self._marker))
-        return self._opened
+        return opened
 
     async def commit(self) -> None:
         """Make what was written the target's checkpoint.

@@ -37,7 +37,7 @@ def tie(
     gapless = sorted((s for s in spans if s.high - s.low == s.layout.nbytes), key=lambda s: s.low)
     lows = [span.low for span in gapless]
     # Of the spans up to each index, this is the one that reaches highest.
-    highest = list(itertools.accumulate(gapless, lambda a, b: a if a.high >= b.high else b))
+    highest = list(itertools.accumulate(gapless, _higher))
 
     def read_that_fills(layout: StridedLayout) -> TensorRead | None:
         if not layout.nbytes:
@@ -68,3 +68,7 @@ def pairs_to_compare(
         twins = ((read, kept_for[read.destination.layout]) for read in reads if read.destination)
         pairs += [(read, twin) for read, twin in twins if read is not twin and read.in_file.nbytes]
     return pairs
+
+
+def _higher(first: DestinationSpan, second: DestinationSpan) -> DestinationSpan:
+    return first if first.high >= second.high else second

@@ -57,13 +57,13 @@ class _MemberReader:
         """The next block's bytes, while only some of them have arrived."""
 
     def ranges(self) -> Iterator["_MemberRange"]:
-        """Yield the ranges of the file to read. They avoid splitting a block, which costs a copy."""
+        """Yield the ranges of the file to read. They avoid the copy that a split block costs."""
         member = self._member
         offset, end = member.offset, member.offset + member.stored_bytes
         blocks = [] if member.is_deflated else list(self._blocks)
         while offset < end:
             stop = min(offset + self._chunk_bytes, end)
-            index = bisect.bisect_right(blocks, stop, box=lambda block: block.end)
+            index = bisect.bisect_right(blocks, stop, key=lambda block: block.end)
             if index < len(blocks) and offset < blocks[index].start < stop:
                 stop = blocks[index].start
             yield _MemberRange(self, offset, stop - offset)

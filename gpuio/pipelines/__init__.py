@@ -1,12 +1,15 @@
 """Iterators whose IO runs ahead of their consumer: `Context.stream` and `gpuio.batches`.
 
-They make ordinary requests, on the consumer's thread, each time that it asks for an item.
+A pipeline has no thread or task. It makes ordinary requests, on the consumer's thread, each time
+that the consumer asks for an item. The package may import the `__init__` of the core and of
+`arrays`, the transport protocol, `device`, `_runtime` and `_base`.
 
-- _pipeline.py     the iteration, async or blocking, and its end
-- _buffer_recycler.py       the memory of what is yielded
-- _stream.py       chunks of sources
-- _batches.py      rows of arrays, for one rank
-- _permutation.py  the order of a shuffled epoch
+- _pipeline.py         the base class of both
+- _iterator.py         one pass over a pipeline, driven by `for` or by `async for`
+- _stream.py           the chunks of sources
+- _batches.py          the rows of arrays, for one rank
+- _permutation.py      the order of a shuffled epoch
+- _buffer_recycler.py  the memory of what is yielded
 """
 
 from gpuio.pipelines._batches import Batches, batches

@@ -1,53 +1,37 @@
-"""The rows of arrays, batch by batch, for one rank."""
+"""The rows of arrays, batch by batch, for one rank.
+
+A request costs as much as reading hundreds of rows. So while that cost holds the consumer up, ever
+more batches are read together, as a *group*, and are then views of one array.
+"""
 
 import collections
 import functools
 import math
 import operator
-from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple, Unpack
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from gpuio._core import Core, PipelineOptions, Request
+from gpuio._base.priority import Priority
+from gpuio._core import Core, Request
 from gpuio.arrays import Array, Generation, access_to
-from gpuio.pipelines._buffer_recycler import Lender
+from gpuio.pipelines._buffer_recycler import BufferRecycler
+from gpuio.pipelines._iterator import ItemWithShortcut, Pass, WaitStep
 from gpuio.pipelines._permutation import Permutation
-from gpuio.pipelines._pipeline import Pass, Pipeline, Shortcut, Wait, abandon, at_least
+from gpuio.pipelines._pipeline import Pipeline, checked_int, discard_requests
 
 MAX_GROUP_BYTES, MAX_GROUP_ROWS = 16 << 20, 1 << 16
-MOST_OVERHEAD = 1 / 16
-"""Of the consumer's own time, that it should spend here."""
+MAX_OVERHEAD_SHARE = 1 / 16
+"""Groups grow while the pipeline takes more than this share of the consumer's own time."""
 
-
-class Deal(NamedTuple):
-    """Which positions of an epoch's order are one rank's."""
-
-    length: int
-    size: int
-    rank: int
-    world_size: int
-
-    def batches(self, drop_last: bool) -> int:
-        full, tail = divmod(self.length, self.size * self.world_size)
-        return full + (tail > 0 and not drop_last)
-
-    def positions(self, first: int, end: int) -> NDArray[np.int64]:
-        """Of these batches, end to end. Only an epoch's last may be short."""
-        stride = self.size * self.world_size
-        full, tail = divmod(self.length, stride)
-        parts = []
-        if first < full:
-            starts = np.arange(first, min(end, full)) * stride + self.rank * self.size
-            parts.append((starts[:, None] + np.arange(self.size)).reshape(-1))
-        if end > full:
-            parts.append(full * stride + np.arange(self.rank % tail, tail, self.world_size))
-        return np.concatenate(parts)
+_Recyclers = list[BufferRecycler | None]
+"""One for each of the arrays, or None for an array that is in memory."""
 
 
 def batches(
-    arrays: Any,
+    arrays: object,
     size: int,
     *,
     shuffle: bool = False,
@@ -58,147 +42,234 @@ def batches(
     drop_last: bool = False,
     start: int = 0,
     depth: int = 4,
-    **options: Unpack[PipelineOptions],
+    priority: Priority | str = "normal",
+    timeout: float | None = None,
+    deadline: float | None = None,
+    user_data: object = None,
 ) -> "Batches":
-    """One epoch over the rows of an on-demand array, or of a tuple of them, `size` at a time.
+    """Iterate over the rows of on-demand arrays for one epoch, while the next rows are being read.
 
-    Iterate with `async for`, or `for` if their context is blocking. Every rank gets as many
-    batches. `start` skips so many, to resume. A tuple may hold arrays in memory too.
+    The call itself reads nothing. Leaving a loop over the result, or cancelling its task, cancels
+    the reads that are ahead. The batches that you have taken stay valid.
+
+    Args:
+        arrays: An array from `gpuio.open` or `Context.array`, or a tuple of arrays with equally
+            many rows. A tuple may also hold arrays that are in memory, such as labels.
+        size: The rows in one batch of one rank. The last batch may have fewer.
+        shuffle: Whether to take the rows in a random order, which is the same in every release.
+        seed: With `epoch`, this decides that order. Give every rank the same one.
+        epoch: The number of the epoch. It is required with `shuffle`.
+        rank: Which of the ranks this is, from 0.
+        world_size: How many ranks share the epoch. Each gets equally many batches. So a rank for
+            which no row is left in the last batch repeats one.
+        drop_last: Whether to leave out a last batch that some rank cannot fill.
+        start: How many batches to skip, to resume an epoch.
+        depth: How many reads to keep ahead. Small batches share a read.
+        priority: The class of every read.
+        timeout: The seconds from this call after which a loop raises DeadlineError.
+        deadline: The same, as a time on the clock of `Context.time`.
+        user_data: Any value, which every request carries.
+
+    Returns:
+        The `Batches`. Iterate with `async for`, or with `for` if the arrays' context is blocking.
+        One array yields arrays, and a tuple yields tuples.
+
+    Raises:
+        TypeError: No array is on-demand, or the arrays mix async and blocking contexts.
+        ValueError: The arrays differ in their rows, a number is out of range, or `shuffle` has no
+            `epoch`.
+        ClosedError: An array is not open.
+
+    Example:
+        with gpuio.open("images.npy") as images:
+            for epoch in range(10):
+                for x, y in gpuio.batches((images, labels), 256, shuffle=True, epoch=epoch):
+                    train(x, y)
     """
-    is_one = not isinstance(arrays, tuple | list)
-    members = (arrays,) if is_one else tuple(arrays)
-    members = tuple(each if hasattr(each, "shape") else np.asarray(each) for each in members)
+    given = tuple(arrays) if isinstance(arrays, tuple | list) else (arrays,)
+    members = tuple(each if hasattr(each, "shape") else np.asarray(each) for each in given)
     on_demand = [member for member in members if isinstance(member, Array)]
     if not on_demand:
         raise TypeError("batches needs an array from gpuio.open or Context.array")
-    if len({bool(access_to(array).core.is_blocking) for array in on_demand}) > 1:
+    if len({access_to(array).core.is_blocking for array in on_demand}) > 1:
         raise TypeError("the arrays' contexts must be all async, or all blocking")
-    if len(lengths := set(map(len, members))) > 1:
-        raise ValueError(f"the arrays differ in their counts of rows: {list(map(len, members))}")
-    world_size = at_least(1, "world_size", world_size)
-    deal = Deal(lengths.pop(), at_least(1, "size", size), at_least(0, "rank", rank), world_size)
-    if deal.rank >= world_size:
-        raise ValueError(f"there is no rank {rank} in a world of {world_size}")
-    if (start := at_least(0, "start", start)) > (count := deal.batches(drop_last)):
+    if len(set(lengths := list(map(len, members)))) > 1:
+        raise ValueError(f"the arrays differ in their counts of rows: {lengths}")
+
+    share = _RankShare(
+        length=lengths[0],
+        world_size=checked_int("world_size", world_size, minimum=1),
+        batch_size=checked_int("size", size, minimum=1),
+        rank=checked_int("rank", rank, minimum=0),
+    )
+    if share.rank >= share.world_size:
+        raise ValueError(f"there is no rank {rank} in a world of {share.world_size}")
+    start, count = checked_int("start", start, minimum=0), share.count_batches(drop_last)
+    if start > count:
         raise ValueError(f"an epoch has {count} batches, so it cannot start at {start}")
+
     order = None
     if shuffle:
         if epoch is None:
             raise ValueError("shuffle=True needs epoch=, or every epoch would have the same order")
-        order = Permutation(
-            deal.length, at_least(-(1 << 64), "seed", seed), at_least(0, "epoch", epoch)
-        )
-    return Batches(members, is_one, deal, order, range(start, count), depth, options)
+        seed = checked_int("seed", seed, minimum=-(1 << 64))
+        order = Permutation(share.length, seed, checked_int("epoch", epoch, minimum=0))
+    yields_tuples = isinstance(arrays, tuple | list)
+    options = dict(priority=priority, timeout=timeout, deadline=deadline, user_data=user_data)
+    return Batches(members, yields_tuples, share, order, range(start, count), depth, options)
 
 
-class _Group(NamedTuple):
-    """Batches that are read together."""
+class _RankShare(NamedTuple):
+    """Which positions of an epoch's order are one rank's.
+
+    The ranks take `batch_size` positions in turn. The tail that cannot fill a batch for every rank
+    goes round-robin.
+    """
+
+    length: int
+    batch_size: int
+    rank: int
+    world_size: int
+
+    def count_batches(self, drop_last: bool) -> int:
+        full, tail = divmod(self.length, self.batch_size * self.world_size)
+        return full + (tail > 0 and not drop_last)
+
+    def positions(self, first: int, end: int) -> NDArray[np.int64]:
+        """Return the positions of the batches from `first` to `end`, one batch after another."""
+        stride = self.batch_size * self.world_size
+        full, tail = divmod(self.length, stride)
+        parts = []
+        if first < full:
+            starts = np.arange(first, min(end, full)) * stride + self.rank * self.batch_size
+            parts.append((starts[:, None] + np.arange(self.batch_size)).reshape(-1))
+        if end > full:  # With `rank % tail`, a rank beyond the tail repeats one of its rows.
+            parts.append(full * stride + np.arange(self.rank % tail, tail, self.world_size))
+        return np.concatenate(parts)
+
+
+class _BatchGroup(NamedTuple):
+    """Batches that are read together, with one request for each on-demand array."""
 
     numbers: range
     rows: NDArray[np.int64]
-    outs: list[Any]
+    buffers: list[Any]
+    """One for each of the arrays, or None for an array that is in memory."""
     requests: list[Request[Any]]
     generations: list[Generation | None]
-    """Of the arrays, when these batches were asked for."""
+    """The generation that each on-demand array had when the requests were made."""
 
 
 class Batches(Pipeline[Any]):
-    """What `batches` gives.
+    """The batches of one epoch, for one rank. `gpuio.batches` makes it.
 
-    A request costs as much as reading hundreds of rows. So while that holds the consumer up, ever
-    more batches are read as one, and are views of one array.
+    Iterate with `async for`, or with `for` if the arrays' context is blocking. Each loop yields the
+    same batches. Leaving the loop, or cancelling its task, cancels the reads that are ahead.
+
+    A batch is yours: keep it, change it, or use it on any GPU stream. Small batches are views of
+    an array of up to 16 MiB, so copy one that you will keep for long.
+
+    The loop raises a read's error only when it gets to that batch. If another process changes a
+    file, the batches that were read ahead are read again.
     """
 
     def __init__(
         self,
         members: tuple[Any, ...],
-        is_one: bool,
-        deal: Deal,
+        yields_tuples: bool,
+        share: _RankShare,
         order: Permutation | None,
         numbers: range,
         depth: int,
-        options: PipelineOptions,
+        options: Mapping[str, Any],
     ) -> None:
-        arrays = [member for member in members if isinstance(member, Array)]
-        self._accesses = list(map(access_to, arrays))
-        super().__init__(self._accesses[0].core, self._accesses[0].source_text, options)
-        self._members, self._is_one, self._deal, self._order = members, is_one, deal, order
-        self._numbers, self._depth = numbers, at_least(1, "depth", depth)
-        row_bytes = sum(math.prod(array.shape[1:]) * array.dtype.itemsize for array in arrays)
-        most_rows = min(MAX_GROUP_BYTES // max(row_bytes, 1), MAX_GROUP_ROWS)
-        has_views = all(access.placement.framework != "jax" for access in self._accesses)
-        self._most_grouped = max(most_rows // deal.size, 1) if has_views else 1
+        """Do not call this. Use `gpuio.batches`."""
+        on_demand = [member for member in members if isinstance(member, Array)]
+        self._accesses = accesses = [access_to(array) for array in on_demand]
+        super().__init__(accesses[0].core, accesses[0].source_text, options)
+        self._members, self._yields_tuples = members, yields_tuples
+        self._share, self._order, self._numbers = share, order, numbers
+        self._depth = checked_int("depth", depth, minimum=1)
+        row_bytes = sum(math.prod(array.shape[1:]) * array.dtype.itemsize for array in on_demand)
+        max_rows = min(MAX_GROUP_BYTES // max(row_bytes, 1), MAX_GROUP_ROWS)
+        has_views = all(access.placement.framework != "jax" for access in accesses)
+        self._max_group_size = max(max_rows // share.batch_size, 1) if has_views else 1
 
     def __len__(self) -> int:
-        """How many it yields."""
+        """Return how many batches a loop yields. Those before `start` do not count."""
         return len(self._numbers)
 
     def _current_core(self) -> Core:
         return self._accesses[0].core
 
-    def _pass(self) -> Pass[Any]:
-        lenders = [
-            Lender((a := access_to(each)).core, a.placement) if isinstance(each, Array) else None
-            for each in self._members
-        ]
-        groups: collections.deque[_Group] = collections.deque()
-        left, grouped = self._numbers, 1
+    def _run_pass(self) -> Pass[Any]:
+        recyclers = list(map(_recycler_for, self._members))
+        groups: collections.deque[_BatchGroup] = collections.deque()
+        unread, group_size = self._numbers, 1
 
-        def top_up() -> None:
-            """Nothing is read ahead of files that have just changed, and may change unnoticed."""
-            nonlocal left
-            while left and len(groups) < self._depth and None not in self._generations():
-                if _are_overdrawn(lenders):
+        def read_ahead() -> None:
+            nonlocal unread
+            # A generation is None while its file has just changed, and may change again unnoticed.
+            while unread and len(groups) < self._depth and None not in self._generations():
+                if _are_over_budget(recyclers):
                     return
-                self._ask(left[:grouped], lenders, groups)
-                left = left[grouped:]
+                self._start_group(unread[:group_size], recyclers, groups)
+                unread = unread[group_size:]
 
         clock, consumer_s = self._core.clock, 0.0
         try:
-            while left or groups:
-                began = clock()
-                if was_not_read_ahead := not groups:
-                    yield from self._check_arrays()
-                top_up()
-                if not groups and _are_overdrawn(lenders):
-                    yield Wait(None)
+            while unread or groups:
+                # Get the next group, and wait until it has been read.
+                began_at = clock()
+                was_read_ahead = bool(groups)
+                if not was_read_ahead:
+                    yield from self._check_for_changes()
+                read_ahead()
+                if not groups and _are_over_budget(recyclers):
+                    yield WaitStep(None)
                     continue
                 if not groups:
-                    self._ask(left[:1], lenders, groups)
-                    left = left[1:]
+                    self._start_group(unread[:1], recyclers, groups)
+                    unread = unread[1:]
                 for request in groups[0].requests:
                     if not request.done():
-                        yield Wait(request)
+                        yield WaitStep(request)
                     request.result()
-                numbers, rows, outs, _, generations = groups.popleft()
-                top_up()
-                if (given_at := clock()) - began > consumer_s * MOST_OVERHEAD:
+                numbers, rows, buffers, _, generations = groups.popleft()
+                read_ahead()
+
+                ready_at = clock()
+                if ready_at - began_at > consumer_s * MAX_OVERHEAD_SHARE:
                     # A loop that ends early must not have read much more than it took.
-                    asked = len(self._numbers) - len(left)
-                    grouped = min(2 * grouped, self._most_grouped, max(asked // 8, 1))
-                indices = iter(range(len(numbers)))  # a shortcut takes from these too
-                make = functools.partial(self._batch, rows, outs, lenders)
+                    started = len(self._numbers) - len(unread)
+                    group_size = min(2 * group_size, self._max_group_size, max(started // 8, 1))
+
+                # Yield its batches, for as long as no file changes.
+                indices = iter(range(len(numbers)))  # A shortcut takes from this iterator too.
+                make_batch = functools.partial(self._make_batch, rows, buffers, recyclers)
                 for index in indices:
-                    if index or not was_not_read_ahead:
-                        yield from self._check_arrays()
+                    if index or was_read_ahead:
+                        yield from self._check_for_changes()
                         if None in generations or generations != self._generations():
-                            _discard(groups)  # a file has changed since these were read
-                            left, grouped = range(numbers[index], self._numbers.stop), 1
+                            _discard_groups(groups)
+                            unread, group_size = range(numbers[index], self._numbers.stop), 1
                             break
                     if index + 1 < len(numbers) and (checks := self._lock_free_checks(generations)):
-                        yield Shortcut(make(index), functools.partial(_take, checks, indices, make))
+                        shortcut = functools.partial(_next_in_group, checks, indices, make_batch)
+                        yield ItemWithShortcut(make_batch(index), shortcut)
+                        del shortcut
                     else:
-                        yield make(index)
-                consumer_s = clock() - given_at
-                del outs, request, make
+                        yield make_batch(index)
+                consumer_s = clock() - ready_at
+                del buffers, request, make_batch  # The consumer decides when the memory is freed.
         finally:
-            _discard(groups)
+            _discard_groups(groups)
 
     def _generations(self) -> list[Generation | None]:
         return [access.generation for access in self._accesses]
 
     def _lock_free_checks(self, generations: list[Generation | None]) -> list[Callable[[], bool]]:
-        """For each array, one that passes while it has this generation. Empty if any has none."""
+        """Return a check of each array's generation, or an empty list if one has no such check."""
         checks = []
         for access, generation in zip(self._accesses, generations, strict=True):
             if not (check := access.lock_free_check(generation)):
@@ -206,55 +277,64 @@ class Batches(Pipeline[Any]):
             checks.append(check)
         return checks
 
-    def _check_arrays(self) -> Iterator[Wait]:
-        """Notice changes to their files, which for a local file is one system call."""
+    def _check_for_changes(self) -> Iterator[WaitStep]:
+        """Bring the generations up to date. For a local file, that is one system call."""
         for access in self._accesses:
-            if request := access.check_for_changes(self._options):
+            if request := access.check_for_changes(self._request_options):
                 try:
                     if not request.done():
-                        yield Wait(request)
+                        yield WaitStep(request)
                     request.result()
                 finally:
-                    abandon([request])
+                    discard_requests([request])
 
-    def _ask(
-        self, numbers: range, lenders: list[Lender | None], groups: collections.deque[_Group]
+    def _start_group(
+        self, numbers: range, recyclers: _Recyclers, groups: collections.deque[_BatchGroup]
     ) -> None:
-        rows = self._deal.positions(numbers.start, numbers.stop)
-        ordered = self._order(rows) if self._order else rows
-        groups.append(group := _Group(numbers, ordered, [], [], self._generations()))
-        key: Any = group.rows
+        positions = self._share.positions(numbers.start, numbers.stop)
+        rows = self._order(positions) if self._order else positions
+        group = _BatchGroup(numbers, rows, [], [], self._generations())
+        groups.append(group)  # If a fetch raises, those before it are discarded with the rest.
+        key: Any = rows
         if not self._order and rows[-1] - rows[0] == len(rows) - 1:
             key = slice(int(rows[0]), int(rows[-1]) + 1)
-        for array, lender in zip(self._members, lenders, strict=True):
-            out = lender.empty((len(rows), *array.shape[1:]), array.dtype) if lender else None
-            group.outs.append(out)
-            if lender:
-                group.requests.append(array.fetch(key, out, cache=False, **self._options))
+        for array, recycler in zip(self._members, recyclers, strict=True):
+            out = recycler.empty((len(rows), *array.shape[1:]), array.dtype) if recycler else None
+            group.buffers.append(out)
+            if recycler:
+                group.requests.append(array.fetch(key, out, cache=False, **self._request_options))
 
-    def _batch(self, rows: Any, outs: list[Any], lenders: list[Lender | None], index: int) -> Any:
-        part = slice(index * self._deal.size, (index + 1) * self._deal.size)
+    def _make_batch(self, rows: Any, buffers: list[Any], recyclers: _Recyclers, index: int) -> Any:
+        """Return the batch at an index within a group that has been read."""
+        part = slice(index * self._share.batch_size, (index + 1) * self._share.batch_size)
         batch = tuple(
-            lender.part_of(out, part, member.dtype) if lender else member[rows[part]]
-            for member, out, lender in zip(self._members, outs, lenders, strict=True)
+            recycler.result_from(buffer, part, member.dtype) if recycler else member[rows[part]]
+            for member, buffer, recycler in zip(self._members, buffers, recyclers, strict=True)
         )
-        return batch[0] if self._is_one else batch
+        return batch if self._yields_tuples else batch[0]
 
 
-def _take(
-    checks: list[Callable[[], bool]], indices: Iterator[int], make: Callable[[int], Any]
+def _recycler_for(member: object) -> BufferRecycler | None:
+    if not isinstance(member, Array):
+        return None
+    access = access_to(member)
+    return BufferRecycler(access.core, access.placement)
+
+
+def _next_in_group(
+    checks: list[Callable[[], bool]], indices: Iterator[int], make_batch: Callable[[int], Any]
 ) -> Any:
-    """The next batch of a group. None if it has no more, or if a file may have changed."""
+    """Return the next batch of a group, or None if it has no more or a file may have changed."""
     if not operator.length_hint(indices) or not all(check() for check in checks):
         return None
     index = next(indices, None)
-    return None if index is None else make(index)
+    return None if index is None else make_batch(index)
 
 
-def _are_overdrawn(lenders: list[Lender | None]) -> bool:
-    return any(lender and lender.is_overdrawn for lender in lenders)
+def _are_over_budget(recyclers: _Recyclers) -> bool:
+    return any(recycler and recycler.is_over_budget for recycler in recyclers)
 
 
-def _discard(groups: collections.deque[_Group]) -> None:
-    abandon([request for group in groups for request in group.requests])
+def _discard_groups(groups: collections.deque[_BatchGroup]) -> None:
+    discard_requests([request for group in groups for request in group.requests])
     groups.clear()

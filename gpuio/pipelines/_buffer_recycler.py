@@ -1,7 +1,8 @@
 """The memory of what a pipeline yields.
 
-Frameworks reuse an array's memory behind the work on its own stream alone, and a consumer may have
-used it on any. So once it is dropped we hold it until the whole GPU has passed that moment.
+A framework reuses a dropped array's memory after the work on that array's own stream, but the
+consumer may have used the array on any stream. So the memory of a dropped array is held back until
+all the work that the GPU had at that moment is done.
 """
 
 import functools
@@ -17,43 +18,47 @@ from gpuio.device._arrays import spec_of
 from gpuio.device._placement import Placement
 from gpuio.device._release import behind_all_streams
 
-MAX_HELD_BYTES = 1 << 30
+MAX_PENDING_BYTES = 1 << 30
+"""While more dropped memory than this is waiting for the GPU, a pipeline starts no read."""
 
 
-class Lender:
-    def __init__(self, core: Core, home: Placement) -> None:
-        self.home = home
-        self._core = core
-        self._held: dict[object, int] = {}  # finalisers change it, so each use must be atomic
-        self._behind = behind_all_streams(home.device) if home.device != HOST else None
+class BufferRecycler:
+    """Allocates one pass's results, and delays the reuse of their memory."""
+
+    def __init__(self, core: Core, placement: Placement) -> None:
+        self._core, self._placement = core, placement
+        self._pending: dict[object, int] = {}
+        """The size of each dropped buffer. Finalizers change this, so each use must be atomic."""
+        gpu = placement.device
+        self._call_after_gpu_work = behind_all_streams(gpu) if gpu != HOST else None
 
     @property
-    def is_overdrawn(self) -> bool:
+    def is_over_budget(self) -> bool:
         """Whether the consumer is so far ahead of the GPU that the pipeline must wait."""
-        return sum(self._held.copy().values()) > MAX_HELD_BYTES
+        return sum(self._pending.copy().values()) > MAX_PENDING_BYTES
 
     def empty(self, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Any:
-        """On the consumer's stream, whose work a read into it must follow."""
-        framework, device = self.home
+        """Allocate an array on the consumer's stream. A read into it must follow that stream."""
+        framework, device = placement = self._placement
         nbytes = math.prod(shape) * dtype.itemsize
         if device == HOST or not nbytes:
-            return self.home.empty(self._core.gpus.pool, shape, dtype)
-        form = spec_of(
-            shape, self.home.fillable(dtype), "torch" if framework == "torch" else "cupy"
-        )
-        return self._core.gpus.pool.on_gpu(form, device, functools.partial(self._hold, nbytes))
+            return placement.empty(self._core.gpus.pool, shape, dtype)
+        allocator = "torch" if framework == "torch" else "cupy"
+        spec = spec_of(shape, placement.fillable(dtype), allocator)
+        return self._core.gpus.pool.on_gpu(spec, device, functools.partial(self._on_drop, nbytes))
 
-    def part_of(self, array: Any, rows: slice, dtype: np.dtype[Any]) -> Any:
-        """Autograd must not take a change to one part for a change to the others."""
-        return self.home.finish(
-            array[rows].data if self.home.framework == "torch" else array[rows], dtype
+    def result_from(self, array: Any, rows: slice, dtype: np.dtype[Any]) -> Any:
+        """Return some rows of a filled array as a result."""
+        # With `.data`, autograd does not take a change to one result for a change to the others.
+        return self._placement.finish(
+            array[rows].data if self._placement.framework == "torch" else array[rows], dtype
         )
 
-    def _hold(self, nbytes: int, release: Callable[[], object]) -> None:
-        def let_go() -> None:
+    def _on_drop(self, nbytes: int, release: Callable[[], object]) -> None:
+        def release_now() -> None:
             release()
-            del self._held[release]
+            del self._pending[release]
 
-        assert self._behind
-        self._held[release] = nbytes
-        self._behind(let_go)
+        assert self._call_after_gpu_work
+        self._pending[release] = nbytes
+        self._call_after_gpu_work(release_now)

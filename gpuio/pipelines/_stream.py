@@ -1,4 +1,4 @@
-"""Sources, chunk by chunk."""
+"""The bytes of sources, chunk by chunk."""
 
 import asyncio
 import collections
@@ -6,7 +6,7 @@ import dataclasses
 import errno
 import itertools
 import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -18,7 +18,6 @@ from gpuio._core import (
     ContextRef,
     Core,
     OpenFile,
-    PipelineOptions,
     Progress,
     ProgressReporter,
     Request,
@@ -28,31 +27,50 @@ from gpuio._core import (
 )
 from gpuio._runtime.signals import DeferSignals
 from gpuio.device._placement import Placement
-from gpuio.pipelines._buffer_recycler import Lender
-from gpuio.pipelines._pipeline import Pass, Pipeline, Wait, abandon, at_least
+from gpuio.pipelines._buffer_recycler import BufferRecycler
+from gpuio.pipelines._iterator import Pass, WaitStep
+from gpuio.pipelines._pipeline import Pipeline, checked_int, discard_requests
 from gpuio.transports import Mode
 
 MAX_OPENED_AHEAD = 32
-LEAST_OPEN_FILES = 2
+MIN_STREAM_FILES = 2
 """However low the limit on descriptors, a stream opens one file while it reads another."""
-UINT8 = np.dtype(np.uint8)
+_UINT8 = np.dtype(np.uint8)
 
 _Sources = Iterator[tuple[SourceLike, Source | None]]
-"""Each as it was given, and parsed if it has been."""
+"""Each source as it was given, and its parsed form if it has been parsed already."""
 
 
 class Chunk(NamedTuple):
-    """What a `Stream` yields."""
+    """One item of a `Stream`: consecutive bytes of one source.
+
+    Attributes:
+        data: The bytes, as a one-dimensional uint8 array of the stream's framework and device.
+            It is yours: keep it, change it, or use it on any GPU stream.
+        source: The source, as you gave it.
+        offset: Where the bytes begin in the source.
+    """
 
     data: Any
-    """Bytes, which are the consumer's own."""
-    source: Any
-    """As it was given."""
+    source: SourceLike
     offset: int
 
 
 class Stream(Pipeline[Chunk]):
-    """What `Context.stream` gives."""
+    """The bytes of some sources, in order, as `Chunk`s. `Context.stream` makes it.
+
+    Iterate with `async for`, or with `for` if the context is blocking. Each loop starts from the
+    first source, and keeps `depth` reads ahead of you. Leaving the loop, or cancelling its task,
+    cancels those reads. The chunks that you have taken stay valid.
+
+    The loop raises a source's error, such as FileNotFoundError, only when it gets to that source.
+    It raises DeadlineError once the stream's deadline has passed. If the sources were given as an
+    iterator, a second loop raises RuntimeError.
+
+    Example:
+        async for chunk in ctx.stream(["a.bin", "b.bin"], chunk_bytes="16MiB"):
+            print(chunk.source, chunk.offset, len(chunk.data))
+    """
 
     def __init__(
         self,
@@ -60,69 +78,86 @@ class Stream(Pipeline[Chunk]):
         sources: SourceLike | Iterable[SourceLike],
         chunk_bytes: int | str,
         depth: int,
-        home: Placement,
+        placement: Placement,
         progress: Progress,
-        options: PipelineOptions,
+        options: Mapping[str, Any],
     ) -> None:
+        """Do not call this. Use `Context.stream`."""
         if isinstance(sources, str | bytes | os.PathLike):
             sources = [sources]
         elif not isinstance(sources, Iterable):
             raise TypeError(f"a source is a path or a URI, not {type(sources).__name__}")
-        listed = (
-            [ctx.core.resolve(s)[0] for s in sources] if isinstance(sources, list | tuple) else []
-        )
-        super().__init__(ctx.core, listed[0].text if len(listed) == 1 else "a stream", options)
+        # A list is parsed now, so that its errors come from the call, and no chdir changes it.
+        is_list = isinstance(sources, list | tuple)
+        parsed = [ctx.core.resolve(source)[0] for source in sources] if is_list else []
+        super().__init__(ctx.core, parsed[0].text if len(parsed) == 1 else "a stream", options)
         if isinstance(chunk_bytes, str):
             chunk_bytes = parse_size(chunk_bytes)
-        self._chunk_bytes = at_least(1, "chunk_bytes", chunk_bytes)
-        self._depth = at_least(1, "depth", depth)
-        self._ctx, self._home, self._progress = ctx, home, progress
-        self._sources = list(sources) if listed else sources
-        self._listed = listed  # as they were resolved at the call, whatever chdir comes later
+        self._args = _StreamArgs(
+            self._name,
+            checked_int("chunk_bytes", chunk_bytes, minimum=1),
+            checked_int("depth", depth, minimum=1),
+            placement,
+            self._request_options,
+        )
+        self._ctx, self._progress = ctx, progress
+        self._sources, self._parsed = list(sources) if parsed else sources, parsed
         self._has_begun = False
         check_progress(progress, self._name)
 
     def _current_core(self) -> Core:
         return self._ctx.core
 
-    def _pass(self) -> Pass[Chunk]:
+    def _run_pass(self) -> Pass[Chunk]:
         if self._has_begun and isinstance(self._sources, Iterator):
             raise RuntimeError("a stream's sources were an iterator, and are used up: pass a list")
         self._has_begun = True
-        meter, done = ProgressReporter(self._progress, self._name), 0
-        parsed = self._listed or itertools.repeat(None)
-        reading = _Reading(self, zip(self._sources, parsed, strict=False))
+        progress, done_bytes = ProgressReporter(self._progress, self._name), 0
+        sources = zip(self._sources, self._parsed or itertools.repeat(None), strict=False)
+        reader = _ChunkReader(self._core, self._args, sources)
         try:
-            while reading.top_up() or not reading.is_at_its_end:
-                if not reading.chunks:
-                    yield reading.obstacle()
+            while reader.read_ahead() or not reader.is_exhausted:
+                if not reader.chunks:
+                    yield reader.next_wait()
                     continue
-                request, chunk = reading.chunks[0]
+                request, chunk = reader.chunks[0]
                 if not request.done():
-                    yield Wait(request)
+                    yield WaitStep(request)
                 request.result()
-                reading.chunks.popleft()
-                reading.top_up()
-                meter.report(done := done + len(chunk.data), reading.total_bytes)
-                yield chunk._replace(data=self._home.finish(chunk.data, UINT8))
-                del request, chunk
-            if reading.bad_source:
-                raise reading.bad_source
-            meter.report(done, done)
+                reader.chunks.popleft()
+                reader.read_ahead()
+                done_bytes += len(chunk.data)
+                progress.report(done_bytes, reader.total_bytes)
+                yield chunk._replace(data=self._args.placement.finish(chunk.data, _UINT8))
+                del request, chunk  # The consumer alone decides when the memory is freed.
+            if reader.source_error:
+                raise reader.source_error
+            progress.report(done_bytes, done_bytes)
         finally:
-            meter.close()
-            reading.stop()
+            progress.close()
+            reader.stop()
+
+
+class _StreamArgs(NamedTuple):
+    name: str
+    chunk_bytes: int
+    depth: int
+    placement: Placement
+    request_options: Mapping[str, Any]
 
 
 @dataclasses.dataclass(eq=False)
-class _File:
-    given: object
+class _StreamFile:
+    """One source of a pass, from its open until its close."""
+
+    given: SourceLike
     handle: OpenFile
     opening: Request[int]
+    """Its result is the file's size."""
     offset: int = 0
-    """Of its next chunk."""
+    """Where the next chunk begins."""
     reads: collections.deque[Request[int]] = dataclasses.field(default_factory=collections.deque)
-    """Those that were not yet done when it was last looked at."""
+    """The reads that may not be done yet, oldest first."""
 
     def forget_finished_reads(self) -> None:
         while self.reads and self.reads[0].done():
@@ -137,116 +172,117 @@ class _File:
         return self.opening.result()
 
 
-class _Reading:
-    """One pass's requests."""
+class _ChunkReader:
+    """Makes the requests of one pass: it opens files, reads their chunks, and closes them."""
 
-    def __init__(self, stream: Stream, sources: _Sources) -> None:
-        self.files: collections.deque[_File] = collections.deque()
-        """Those of which a chunk is yet to be asked for."""
+    def __init__(self, core: Core, args: _StreamArgs, sources: _Sources) -> None:
         self.chunks: collections.deque[tuple[Request[int], Chunk]] = collections.deque()
-        self.bad_source: Exception | None = None
-        """What the iterable raised, or why its item is no source. It is raised in its turn."""
-        self._stream, self._lender = stream, Lender(stream._core, stream._home)
+        """The chunks whose reads have been started, and that the consumer has not taken."""
+        self.source_error: Exception | None = None
+        """What the iterable raised, or why its item is no source. It comes after the chunks."""
+        self._core, self._args = core, args
+        self._recycler = BufferRecycler(core, args.placement)
         self._sources: _Sources | None = sources
-        self._open: dict[_File, None] = {}
-        self._being_read: collections.deque[_File] = collections.deque()  # but wholly asked for
+        """It is None once the iterable has ended."""
+        self._unread: collections.deque[_StreamFile] = collections.deque()
+        """The files that are opening, or that have a chunk whose read has not been started."""
+        self._draining: collections.deque[_StreamFile] = collections.deque()
+        """The files whose reads have all been started, and that are closed once those are done."""
         self._closings: list[Request[None]] = []
-        self._most_open = max(max_open_files(stream._core.runtime), LEAST_OPEN_FILES)
-        self._asked_bytes = 0
+        self._max_files = max(max_open_files(core.runtime), MIN_STREAM_FILES)
+        self._started_bytes = 0
 
     @property
-    def is_at_its_end(self) -> bool:
-        """Whether no chunk is left to ask for."""
-        return self._sources is None and not self.files
+    def is_exhausted(self) -> bool:
+        """Whether no read is left to start."""
+        return self._sources is None and not self._unread
 
     @property
     def total_bytes(self) -> int | None:
-        if self._sources is not None or self.bad_source:
+        """The size of all the sources, or None until the last is open."""
+        if self._sources is not None or self.source_error:
             return None
-        if not all(file.is_open for file in self.files):
+        if not all(file.is_open for file in self._unread):
             return None
-        return self._asked_bytes + sum(file.size - file.offset for file in self.files)
+        return self._started_bytes + sum(file.size - file.offset for file in self._unread)
 
-    def top_up(self) -> bool:
-        """Gives whether any chunk is on its way."""
-        self._leave_finished_files()
+    def read_ahead(self) -> bool:
+        """Start whatever requests the limits allow. Return whether `chunks` has any."""
+        self._close_drained_files()
         self._open_ahead()
-        while self.files and (file := self.files[0]).is_open:
+        while self._unread and (file := self._unread[0]).is_open:
             if file.offset == file.size:
-                self._being_read.append(self.files.popleft())
-                self._leave_finished_files()
+                self._draining.append(self._unread.popleft())
+                self._close_drained_files()
                 self._open_ahead()
-            elif len(self.chunks) < self._stream._depth and not self._lender.is_overdrawn:
-                self._ask(file)
+            elif len(self.chunks) < self._args.depth and not self._recycler.is_over_budget:
+                self._start_read(file)
             else:
                 break
         return bool(self.chunks)
 
-    def obstacle(self) -> Wait:
-        """What to wait for when no chunk is on its way."""
-        if self.files:
-            return Wait(None if self.files[0].is_open else self.files[0].opening)
-        deadline = self._stream._options["deadline"]
-        if deadline is not None and self._stream._core.clock() >= deadline:
-            raise DeadlineError(errno.ETIMEDOUT, "The deadline passed", self._stream._name)
-        return Wait(None)  # a moment, for files that are being closed
+    def next_wait(self) -> WaitStep:
+        """Return what to wait for, when no read is in flight and none can be started."""
+        if self._unread:  # If the file is open, then it is memory that is lacking.
+            return WaitStep(None if self._unread[0].is_open else self._unread[0].opening)
+        # Files that are closing hold all the descriptors. No request would notice the deadline.
+        deadline = self._args.request_options["deadline"]
+        if deadline is not None and self._core.clock() >= deadline:
+            raise DeadlineError(errno.ETIMEDOUT, "The deadline passed", self._args.name)
+        return WaitStep(None)
 
-    def _leave_finished_files(self) -> None:
-        """A file is closed once it has been read, though the consumer may be far behind."""
-        while self._being_read:
-            self._being_read[0].forget_finished_reads()
-            if self._being_read[0].reads:
+    def stop(self) -> None:
+        """Cancel every request, and close every file."""
+        discard_requests([request for request, _ in self.chunks])
+        discard_requests([file.opening for file in self._unread])
+        for file in (*self._draining, *self._unread):
+            self._close(file)
+
+    def _open_ahead(self) -> None:
+        max_ahead = min(self._args.depth, MAX_OPENED_AHEAD)
+        while self._sources is not None and len(self._unread) <= max_ahead:
+            if not self._has_room_for_a_file():
                 return
-            self.leave(self._being_read.popleft())
+            try:
+                with DeferSignals.letting_through():  # The application's iterable may block.
+                    given, parsed = next(self._sources)
+                source, transport = self._core.resolve(parsed or given)
+            except Exception as error:
+                self._sources = None
+                self.source_error = None if isinstance(error, StopIteration) else error
+                return
+            handle = OpenFile(self._core, transport, source, Mode.READ)
+            op = handle.new_operation("open", **self._args.request_options)
+            self._unread.append(_StreamFile(given, handle, handle.open(op, with_size=True)))
 
     def _has_room_for_a_file(self) -> bool:
         self._closings = [closing for closing in self._closings if not closing.done()]
-        return len(self._open) + len(self._closings) < self._most_open
+        return len(self._unread) + len(self._draining) + len(self._closings) < self._max_files
 
-    def leave(self, file: _File) -> None:
-        del self._open[file]
-        core = self._stream._core
-        is_driven = core.is_blocking or asyncio._get_running_loop()  # else its context closes it
-        if (
-            is_driven
-            and not core.is_closing
-            and (closing := file.handle.close(abandon=True, wait=False))
-        ):
-            closing.add_done_callback(mark_retrieved)
-            self._closings.append(closing)
-
-    def stop(self) -> None:
-        abandon([request for request, *_ in self.chunks])
-        abandon([file.opening for file in self.files])
-        for file in list(self._open):
-            self.leave(file)
-
-    def _ask(self, file: _File) -> None:
-        nbytes = min(self._stream._chunk_bytes, file.size - file.offset)
-        data = self._lender.empty((nbytes,), UINT8)
-        op = file.handle.new_operation("read", **self._stream._options)
+    def _start_read(self, file: _StreamFile) -> None:
+        nbytes = min(self._args.chunk_bytes, file.size - file.offset)
+        data = self._recycler.empty((nbytes,), _UINT8)
+        op = file.handle.new_operation("read", **self._args.request_options)
         request = file.handle.read(op, data, file.offset, partial=False)
         self.chunks.append((request, Chunk(data, file.given, file.offset)))
         file.forget_finished_reads()
         file.reads.append(request)
         file.offset += nbytes
-        self._asked_bytes += nbytes
+        self._started_bytes += nbytes
 
-    def _open_ahead(self) -> None:
-        ctx, options = self._stream._ctx, self._stream._options
-        most_ahead = min(self._stream._depth, MAX_OPENED_AHEAD)
-        while self._sources is not None and len(self.files) <= most_ahead:
-            if not self._has_room_for_a_file():
+    def _close_drained_files(self) -> None:
+        """Close each file as soon as it has been read, though the consumer may be far behind."""
+        while self._draining:
+            self._draining[0].forget_finished_reads()
+            if self._draining[0].reads:
                 return
-            try:
-                with DeferSignals.letting_through():  # the application's iterable may block
-                    given, parsed = next(self._sources)
-                source, transport = ctx.core.resolve(parsed or given)
-            except Exception as error:
-                self._sources = None
-                self.bad_source = None if isinstance(error, StopIteration) else error
-                return
-            handle = OpenFile(ctx.core, transport, source, Mode.READ)
-            opening = handle.open(handle.new_operation("open", **options), with_size=True)
-            self.files.append(file := _File(given, handle, opening))
-            self._open[file] = None
+            self._close(self._draining.popleft())
+
+    def _close(self, file: _StreamFile) -> None:
+        core = self._core
+        # Without a running loop no request can be made. The context then closes the file itself.
+        if core.is_closing or not (core.is_blocking or asyncio._get_running_loop()):
+            return
+        if closing := file.handle.close(abandon=True, wait=False):
+            closing.add_done_callback(mark_retrieved)
+            self._closings.append(closing)

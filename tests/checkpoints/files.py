@@ -16,8 +16,8 @@ def weights(count=6, shape=(64, 300), dtype=np.float32):
     return {f"layers.{n}.weight": random.standard_normal(shape).astype(dtype) for n in range(count)}
 
 
-def filled(shape, dtype, seed=0):
-    """With any bits at all."""
+def random_array(shape, dtype, seed=0):
+    """Return an array of random bits, which may be NaNs."""
     dtype = np.dtype(dtype)
     data = noise(int(np.prod(shape, dtype=int)) * dtype.itemsize, seed)
     return (data & 1 if dtype.kind == "b" else data).view(dtype).reshape(shape)
@@ -35,14 +35,14 @@ def archive(**members):
     return file.getvalue()
 
 
-def by_hand(path, entries, data=b"", padding=0):
+def write_safetensors(path, entries, data=b"", padding=0):
     text = json.dumps(entries).encode() + b" " * padding
     path.write_bytes(len(text).to_bytes(8, "little") + text + bytes(data))
     return path
 
 
-def in_shards(folder, tensors, count=3):
-    """Gives the index."""
+def write_shards(folder, tensors, count=3):
+    """Write the tensors as shards with an index, and return the index's path."""
     folder.mkdir(exist_ok=True)
     files = {
         name: f"model-{n % count + 1:05}-of-{count:05}.safetensors"
@@ -67,7 +67,7 @@ def bytes_read(ctx):
 
 
 def entry_of(path, name):
-    """The dtype, shape and bytes that a safetensors file has under a name."""
+    """Return the dtype, shape and bytes that a safetensors file has under a name."""
     content = path.read_bytes()
     data_start = 8 + int.from_bytes(content[:8], "little")
     entry = json.loads(content[8:data_start])[name]

@@ -1,4 +1,4 @@
-"""Each is refused at once, by its name and with the likely cause."""
+"""A bad file is refused at once, with its name and the likely cause."""
 
 import contextlib
 import json
@@ -14,7 +14,14 @@ from safetensors.numpy import save
 import gpuio
 from gpuio import FormatError
 from gpuio.formats import sharded, state
-from tests.checkpoints.files import archive, by_hand, filled, in_shards, saved, weights
+from tests.checkpoints.files import (
+    archive,
+    random_array,
+    saved,
+    weights,
+    write_safetensors,
+    write_shards,
+)
 from tests.support import MiB
 
 POINTER = b"version https://git-lfs.github.com/spec/v1\noid sha256:00\nsize 9\n"
@@ -27,12 +34,6 @@ GOOD = {
     "x.npz": saved(np.savez, a=np.arange(9), b=np.eye(2)),
     "y.npz": saved(np.savez_compressed, a=np.arange(90), b=np.eye(2)),
 }
-
-
-@pytest.fixture
-def blocking():
-    with gpuio.Context(device="cpu") as ctx:
-        yield ctx
 
 
 def refused(ctx, source, words):
@@ -71,9 +72,9 @@ def test_a_download_that_is_cut_short_says_so(blocking, tmp_path, name):
 
 def test_absurd_sizes_and_overlaps_allocate_nothing(blocking, tmp_path):
     path, entry = tmp_path / "x.safetensors", {"dtype": "U8", "shape": [4], "data_offsets": [0, 4]}
-    refused(blocking, by_hand(path, {"a": entry, "b": entry}, b"1234"), "overlap")
+    refused(blocking, write_safetensors(path, {"a": entry, "b": entry}, b"1234"), "overlap")
     huge = {"dtype": "U8", "shape": [1 << 40], "data_offsets": [0, 1 << 40]}
-    refused(blocking, by_hand(path, {"a": huge}), "cut short")
+    refused(blocking, write_safetensors(path, {"a": huge}), "cut short")
     path.write_bytes((1 << 50).to_bytes(8, "little") + b"{}")
     refused(blocking, path, "the limit is")
 
@@ -85,7 +86,7 @@ def test_absurd_sizes_and_overlaps_allocate_nothing(blocking, tmp_path):
 
 
 def test_compressed_bytes_that_are_damaged_are_not_returned(blocking, tmp_path):
-    data = bytearray(saved(np.savez_compressed, a=filled(50_000, "u1")))
+    data = bytearray(saved(np.savez_compressed, a=random_array(50_000, "u1")))
     data[30_000] ^= 1
     (tmp_path / "x.npz").write_bytes(data)
     with pytest.raises(FormatError, match=r"x\.npz: its member 'a': .*damaged"):
@@ -93,7 +94,7 @@ def test_compressed_bytes_that_are_damaged_are_not_returned(blocking, tmp_path):
 
 
 def test_a_shard_that_is_missing_or_wrong_is_named_before_any_data_is_read(blocking, tmp_path):
-    index, shard = in_shards(tmp_path, weights()), tmp_path / "model-00002-of-00003.safetensors"
+    index, shard = write_shards(tmp_path, weights()), tmp_path / "model-00002-of-00003.safetensors"
     shard.write_bytes(save({"other": np.zeros(1)}))
     refused(blocking, index, "'layers.1.weight' in 'model-00002.*lacks")
     shard.write_bytes(POINTER)
@@ -114,7 +115,7 @@ def test_an_index_cannot_name_a_file_outside_its_folder(blocking, tmp_path, file
 
 
 @pytest.mark.parametrize("file", ["rdma://127.0.0.1:1/x", "..%2Fx", "x?via=tcp"])
-def test_nor_is_a_name_in_it_taken_for_a_uri(blocking, tmp_path, file):
+def test_a_name_in_an_index_is_not_taken_for_a_uri(blocking, tmp_path, file):
     (tmp_path / "x").write_bytes(GOOD["x.safetensors"])
     (index := tmp_path / "m/index.json").parent.mkdir()
     index.write_text(json.dumps({"weight_map": {"layers.0.weight": file}}))

@@ -13,18 +13,18 @@ from numpy.testing import assert_array_equal
 
 import gpuio
 from gpuio import FormatError
-from gpuio.checkpoints import _load
-from tests.checkpoints.files import assert_same, bytes_read, filled, saved
+from gpuio.checkpoints import _fill
+from tests.checkpoints.files import assert_same, bytes_read, random_array, saved
 from tests.support import KiB, MiB
 
 both_kinds = pytest.mark.parametrize("save", [np.savez, np.savez_compressed])
-ARRAY = filled((200, 100), "i4")
+ARRAY = random_array((200, 100), "i4")
 
 
 @pytest.fixture(params=[np.savez, np.savez_compressed])
 def damaged(request, tmp_path, monkeypatch):
     """A file with one bit flipped in the middle rows of its member `a`, which is several chunks."""
-    monkeypatch.setattr(_load, "CHUNK_BYTES", 16 * KiB)
+    monkeypatch.setattr(_fill, "HOST_CHUNK_BYTES", 16 * KiB)
     data = bytearray(saved(request.param, a=ARRAY, b=np.arange(5)))
     data[ARRAY.nbytes // 2] ^= 1
     (path := tmp_path / "x.npz").write_bytes(data)
@@ -88,7 +88,7 @@ def test_any_slice_of_a_member_matches_numpy(sim, monkeypatch, save):
         st.sampled_from(["<i2", ">f8", "S40"]),
     )
     def check(data, shape, order, dtype):
-        monkeypatch.setattr(_load, "CHUNK_BYTES", data.draw(st.sampled_from([31, 100, MiB])))
+        monkeypatch.setattr(_fill, "HOST_CHUNK_BYTES", data.draw(st.sampled_from([31, 100, MiB])))
         array = np.arange(np.prod(shape)).reshape(shape).astype(dtype, order=order)
         sim.put("/data/x.npz", saved(save, a=array, b=array))
         key = data.draw(hnp.basic_indices(shape))
@@ -102,7 +102,7 @@ def test_any_slice_of_a_member_matches_numpy(sim, monkeypatch, save):
 
 @both_kinds
 def test_a_slice_of_a_member_takes_memory_for_chunks_only(tmp_path, monkeypatch, save):
-    monkeypatch.setattr(_load, "CHUNK_BYTES", 256 * KiB)
+    monkeypatch.setattr(_fill, "HOST_CHUNK_BYTES", 256 * KiB)
     save(path := tmp_path / "x.npz", a=np.ones((16, MiB), "u1"))
     with gpuio.Context(device="cpu") as ctx:
         tracemalloc.start()

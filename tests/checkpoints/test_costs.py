@@ -25,15 +25,9 @@ from tests.support import MiB
 MAX_SECONDS, MAX_BYTES = 1, 100_000_000
 
 
-@pytest.fixture
-def blocking():
-    with gpuio.Context(device="cpu") as ctx:
-        yield ctx
-
-
 @contextlib.contextmanager
 def within_the_limits():
-    """The time is the processor's, and what is run here needs a tenth of the limit or less."""
+    """Limit the block's CPU time and memory. Each case here needs a tenth of that or less."""
     tracemalloc.start()
     try:
         began = time.process_time()
@@ -150,12 +144,12 @@ EXTREMES = [0, 1, 255, 2**16 - 1, 2**31 - 1, 2**32 - 1, 2**63 - 1, 2**64 - 1]
 PIECES = [*(bytes([c]) for c in b"()[]{},:'\"\\ -.0"), b"[],", b"(0,)", b"('a', ", b"./", b"null"]
 
 
-def mutated(data, generator, most_repeats):
-    """With a few bytes, numbers or lengths changed, or with a part repeated many times."""
+def mutated(data, generator, max_repeats):
+    """Change a few bytes, numbers or lengths, or repeat a part many times."""
     data = bytearray(data)
     for _ in range(generator.randint(1, 2)):
         at = generator.randrange(len(data))
-        repeats = int(most_repeats ** generator.random())
+        repeats = int(max_repeats ** generator.random())
         match generator.randrange(5):
             case 0:
                 data[at] = generator.randrange(256)
@@ -172,11 +166,11 @@ def mutated(data, generator, most_repeats):
     return bytes(data)
 
 
-def fuzzed_file(suffix, generator, most_repeats=2000):
+def fuzzed_file(suffix, generator, max_repeats=2000):
     """Lengths and checksums are mostly made to fit, so that a change reaches the parsers."""
 
     def change(data):
-        return mutated(data, generator, most_repeats)
+        return mutated(data, generator, max_repeats)
 
     def npy_changed():
         descr = generator.choice(

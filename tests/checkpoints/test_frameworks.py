@@ -10,10 +10,10 @@ from numpy.testing import assert_array_equal
 from safetensors.numpy import load_file, save_file
 
 import gpuio
-from gpuio.checkpoints import _load
+from gpuio.checkpoints import _fill
 from gpuio.formats import safetensors
 from tests import gpu
-from tests.checkpoints.files import assert_same, by_hand, entry_of, filled, weights
+from tests.checkpoints.files import assert_same, entry_of, random_array, weights, write_safetensors
 from tests.support import KiB, MiB, run_python
 
 DEVICES = [
@@ -35,7 +35,9 @@ def test_every_dtype_of_torch_goes_both_ways_with_the_library(
     library, tensors = pytest.importorskip("safetensors.torch"), {}
     for name in (*safetensors.DTYPES.values(), "float4_e2m1fn_x2"):
         dtype = getattr(torch, name)
-        data = torch.from_numpy(filled((40, 24 * dtype.itemsize), "?" if name == "bool" else "u1"))
+        data = torch.from_numpy(
+            random_array((40, 24 * dtype.itemsize), "?" if name == "bool" else "u1")
+        )
         whole = tensors[name] = data.to(device).view(dtype)
         tensors[f"{name} transposed"], tensors[f"{name} empty"] = whole.T, whole[:0]
         if "float4" not in name:
@@ -60,7 +62,7 @@ def test_every_dtype_of_torch_goes_both_ways_with_the_library(
 
 @pytest.mark.parametrize("device", DEVICES)
 def test_a_model_is_filled_with_casts_views_and_ties(torch, tmp_path, monkeypatch, device):
-    monkeypatch.setattr(_load, "CHUNK_BYTES", 16 * KiB)
+    monkeypatch.setattr(_fill, "HOST_CHUNK_BYTES", 16 * KiB)
     save_file(tensors := weights(4), path := tmp_path / "x.safetensors")
     fused = torch.nn.Parameter(torch.zeros(64, 600, device=device))
     with torch.inference_mode():
@@ -107,9 +109,10 @@ def test_a_result_waits_for_the_work_on_the_memory_that_it_reuses(tmp_path, fram
 
 def test_cupy_has_exotic_dtypes_and_strides(tmp_path, monkeypatch):
     cupy = gpu.framework_on_a_real_gpu("cupy")
-    monkeypatch.setattr(_load, "CHUNK_BYTES", 16 * KiB)
+    monkeypatch.setattr(_fill, "HOST_CHUNK_BYTES", 16 * KiB)
     arrays = {
-        name: filled((90, 70), getattr(ml_dtypes, name)) for name in ("bfloat16", "float8_e4m3fn")
+        name: random_array((90, 70), getattr(ml_dtypes, name))
+        for name in ("bfloat16", "float8_e4m3fn")
     }
     with gpuio.Context() as ctx:
         ctx.save(path := tmp_path / "x.safetensors", arrays)
@@ -163,14 +166,14 @@ def test_chunks_that_are_dropped_on_a_busy_side_stream_keep_their_bytes(tmp_path
     cupy = gpu.framework_on_a_real_gpu("cupy")
     gpu.framework_on_a_real_gpu(framework)
     (content := np.arange(32, dtype=np.uint8).repeat(MiB)).tofile(path := tmp_path / "x")
-    aside, copies, busy = cupy.cuda.Stream(non_blocking=True), [], cupy.ones(64 * MiB)
+    side_stream, copies, busy = cupy.cuda.Stream(non_blocking=True), [], cupy.ones(64 * MiB)
     with gpuio.Context() as ctx:
         for chunk in ctx.stream(path, chunk_bytes=MiB, framework=framework):
-            with aside:
+            with side_stream:
                 for _ in range(20):
                     busy *= 1
                 copies.append(cupy.asarray(chunk.data).copy())
-    aside.synchronize()
+    side_stream.synchronize()
     assert_array_equal(cupy.concatenate(copies).get(), content)
 
 
@@ -204,7 +207,7 @@ def test_jax_gets_no_infinity_for_a_finite_number_and_keeps_fp4(tmp_path, device
     arrays = {"fits": [np.inf, np.nan, 1e-300, 3e38], "real": [-1e300], "imag": [np.inf + 1e300j]}
     np.savez(tmp_path / "x.npz", **arrays)
     entry = {"dtype": "F4", "shape": [2, 4], "data_offsets": [0, 4]}
-    by_hand(tmp_path / "fp4", {"w": entry}, b"abcd")
+    write_safetensors(tmp_path / "fp4", {"w": entry}, b"abcd")
     program = """
         import sys, gpuio
         folder, device = sys.argv[1:]
@@ -227,7 +230,7 @@ def test_jax_gets_no_infinity_for_a_finite_number_and_keeps_fp4(tmp_path, device
 @pytest.mark.parametrize(("code", "shape"), [("F4", [8, 3]), ("F6_E2M3", [2, 8])])
 def test_torch_saves_a_packed_tensor_as_it_was_stored(torch, tmp_path, device, code, shape):
     entry = {"dtype": code, "shape": shape, "data_offsets": [0, 12]}
-    path = by_hand(tmp_path / "x", {"w": entry}, data := bytes(range(12)))
+    path = write_safetensors(tmp_path / "x", {"w": entry}, data := bytes(range(12)))
     with gpuio.Context(device=device) as ctx:
         ctx.save(tmp_path / "y", ctx.load(path, framework="torch"))
     assert entry_of(tmp_path / "y", "w") == (code, shape, data)
@@ -251,7 +254,7 @@ def test_a_module_gets_its_version_back(torch, tmp_path, is_nested):
 def test_a_load_in_place_makes_autograd_refuse_the_old_graph(torch, tmp_path, device, dtype):
     save_file({"w": np.ones(3, dtype)}, path := tmp_path / "x.safetensors")
     weight = torch.nn.Parameter(torch.zeros(3, device=device))
-    alias = weight.data.requires_grad_()  # the same memory, with a version of its own
+    alias = weight.data.requires_grad_()  # It has the same memory, but its own version.
     losses = (weight * weight).sum(), (alias * alias).sum()
     into = {"w": weight.detach(), "tied": alias}
     with gpuio.Context() as ctx:

@@ -12,9 +12,9 @@ from numpy.testing import assert_array_equal
 from safetensors.numpy import save, save_file
 
 import gpuio
-from gpuio.checkpoints import _load
+from gpuio.checkpoints import _fill, _load
 from tests import gpu
-from tests.checkpoints.files import assert_same, in_shards, weights
+from tests.checkpoints.files import assert_same, weights, write_shards
 from tests.support import KiB, MiB, until
 
 PATH = "/data/model.safetensors"
@@ -29,8 +29,8 @@ def model(tmp_path):
 @pytest.fixture
 def slow(sim, monkeypatch):
     """Twelve tensors, of which each takes a second to come."""
-    monkeypatch.setattr(_load, "BATCH_BYTES", 5 * MiB)
-    monkeypatch.setattr(_load, "LEAD_BYTES", 5 * MiB)
+    monkeypatch.setattr(_load, "MAX_BATCH_BYTES", 5 * MiB)
+    monkeypatch.setattr(_load, "READ_AHEAD_BYTES", 5 * MiB)
     sim.put(PATH, save(tensors := {f"t{n}": np.full(5 * MiB, n, np.uint8) for n in range(12)}))
     sim.target("/data", bandwidth=5 * MiB)
     return tensors
@@ -104,7 +104,7 @@ def any_model(request, model, tmp_path):
     if request.param == "npz":
         np.savez(path := tmp_path / "model.npz", **tensors)
     elif request.param == "index":
-        path = in_shards(tmp_path / "shards", tensors)
+        path = write_shards(tmp_path / "shards", tensors)
     elif request.param == "nested":
         with gpuio.Context() as ctx:
             ctx.save(path, {"layers": [{"weight": array} for array in tensors.values()]})
@@ -161,7 +161,7 @@ def test_a_name_that_only_lies_between_loaded_elements_is_not_tied(model):
 
 @pytest.mark.parametrize("dtype", [np.float16, np.float64, np.int8])
 def test_cast_converts_as_numpy_does(side, model, monkeypatch, dtype):
-    monkeypatch.setattr(_load, "CHUNK_BYTES", 20 * KiB)
+    monkeypatch.setattr(_fill, "HOST_CHUNK_BYTES", 20 * KiB)
     expected = {name: array.astype(dtype) for name, array in model[0].items()}
     with side.context() as ctx:
         found = ctx.load(model[1], into=zeros_like(expected, side.put), cast=True)
@@ -198,7 +198,7 @@ async def test_tensors_are_ready_in_the_order_of_into_unless_one_is_asked_for(si
     assert loading.ready("t3").done()
 
 
-async def test_ready_hears_of_a_failure_or_a_cancel_once_the_load_is_over(sim, slow):
+async def test_ready_ends_with_the_load_s_failure_or_cancel(sim, slow):
     async with gpuio.Context(device="cpu") as ctx:
         loading = ctx.load(PATH)
         unknown, last = loading.ready("t99"), loading.ready("t9")
@@ -216,7 +216,7 @@ async def test_ready_hears_of_a_failure_or_a_cancel_once_the_load_is_over(sim, s
                 await future
 
 
-def milestone_that_fails(ctx, verb, folder, **options):
+def request_that_fails(ctx, verb, folder, **options):
     if verb == "load":
         return (request := ctx.load(folder / "missing", **options)), lambda: request.ready("t0")
     request = ctx.save(folder / "missing/x.npy", np.ones(3), **options)
@@ -225,14 +225,14 @@ def milestone_that_fails(ctx, verb, folder, **options):
 
 @pytest.mark.parametrize("verb", ["load", "save"])
 @pytest.mark.parametrize("when", ["pending", "failed", "asked late", "gathered"])
-async def test_a_failure_that_a_milestone_has_raised_is_seen(tmp_path, caplog, verb, when):
+async def test_a_failure_that_a_part_future_has_raised_is_retrieved(tmp_path, caplog, verb, when):
     async with gpuio.Context(device="cpu", capture_bytes=0) as ctx:
-        request, ask = milestone_that_fails(ctx, verb, tmp_path)
-        future = None if when == "asked late" else ask()
+        request, get_future = request_that_fails(ctx, verb, tmp_path)
+        future = None if when == "asked late" else get_future()
         if when in ("failed", "asked late"):
             await until(request.done)
-        future = future or ask()
-        del request, ask
+        future = future or get_future()
+        del request, get_future
         with pytest.raises(FileNotFoundError):
             await (asyncio.gather(future) if when == "gathered" else future)
     del future
@@ -241,14 +241,14 @@ async def test_a_failure_that_a_milestone_has_raised_is_seen(tmp_path, caplog, v
 
 
 @pytest.mark.parametrize("verb", ["load", "save"])
-def test_a_failure_that_a_blocking_milestone_has_raised_is_seen(tmp_path, verb):
+def test_a_failure_that_a_blocking_part_future_has_raised_is_retrieved(tmp_path, verb):
     with gpuio.Context(device="cpu", capture_bytes=0) as ctx:
-        _, ask = milestone_that_fails(ctx, verb, tmp_path, wait=False)
+        _, get_future = request_that_fails(ctx, verb, tmp_path, wait=False)
         with pytest.raises(FileNotFoundError):
-            ask().result()
+            get_future().result()
 
 
-async def test_a_failure_is_not_seen_by_a_milestone_that_nobody_awaits(tmp_path):
+async def test_a_failure_is_not_retrieved_by_a_part_future_that_nobody_awaits(tmp_path):
     with pytest.raises(FileNotFoundError):
         async with gpuio.Context(device="cpu") as ctx:
             future = ctx.load(tmp_path / "missing").ready("t0")
@@ -256,7 +256,7 @@ async def test_a_failure_is_not_seen_by_a_milestone_that_nobody_awaits(tmp_path)
 
 
 @pytest.mark.usefixtures("no_collector")
-async def test_a_milestone_that_has_raised_keeps_no_frame_alive(ctx, tmp_path):
+async def test_a_part_future_that_has_raised_keeps_no_frame_alive(ctx, tmp_path):
     async def load(array):
         with contextlib.suppress(FileNotFoundError):
             await ctx.load(tmp_path / "missing", into={"t0": array}).ready("t0")
@@ -265,6 +265,13 @@ async def test_a_milestone_that_has_raised_keeps_no_frame_alive(ctx, tmp_path):
     await load(array)
     del array
     await until(lambda: given() is None)
+
+
+async def test_a_load_and_a_save_are_running_once_they_move_bytes(sim, slow):
+    async with gpuio.Context(device="cpu") as ctx:
+        requests = ctx.load(PATH), ctx.save("/data/copy", slow)
+        await asyncio.sleep(2)
+        assert [request.state for request in requests] == ["running", "running"]
 
 
 async def test_a_deadline_stops_a_load_and_nothing_changes_afterwards(sim, slow):

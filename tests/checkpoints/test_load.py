@@ -18,9 +18,16 @@ from numpy.testing import assert_array_equal
 from safetensors.numpy import load_file, save_file
 
 import gpuio
-from gpuio.checkpoints import _load, _shard, _strides
+from gpuio.checkpoints import _fill, _shard, _strides
 from gpuio.formats import safetensors
-from tests.checkpoints.files import assert_same, by_hand, bytes_read, filled, in_shards, weights
+from tests.checkpoints.files import (
+    assert_same,
+    bytes_read,
+    random_array,
+    weights,
+    write_safetensors,
+    write_shards,
+)
 from tests.support import KiB, MiB, evict, same, threads_and_descriptors
 
 
@@ -42,7 +49,7 @@ def test_each_tensor_is_aligned_and_its_own(side, model):
 
 def test_every_dtype_arrives_with_scalars_and_empty_tensors(tmp_path):
     arrays = {
-        f"{name} {shape}": filled(shape, getattr(ml_dtypes, name, name))
+        f"{name} {shape}": random_array(shape, getattr(ml_dtypes, name, name))
         for name in safetensors.DTYPES.values()
         for shape in ((), (0,), (3, 0, 2), (7, 5))
     }
@@ -55,8 +62,10 @@ def test_every_dtype_arrives_with_scalars_and_empty_tensors(tmp_path):
             "data_offsets": span,
         }
     entries["fp4"] = {"dtype": "F4", "shape": [2, 6], "data_offsets": [end, end + 6]}
-    arrays["fp4"] = filled((2, 3), np.uint8)
-    path = by_hand(tmp_path / "x", entries, b"".join(array.tobytes() for array in arrays.values()))
+    arrays["fp4"] = random_array((2, 3), np.uint8)
+    path = write_safetensors(
+        tmp_path / "x", entries, b"".join(array.tobytes() for array in arrays.values())
+    )
     with gpuio.Context(device="cpu") as ctx:
         found, info = ctx.load(path), ctx.inspect(path).tensors
         with pytest.raises(IndexError, match="counts bytes, and has 3"):
@@ -72,7 +81,7 @@ def test_every_dtype_arrives_with_scalars_and_empty_tensors(tmp_path):
 def test_a_header_of_any_length_misaligns_nothing(side, tmp_path, padding, scheme):
     array = np.arange(5000.0)
     entries = {"x": {"dtype": "F64", "shape": [5000], "data_offsets": [0, 40_000]}}
-    path = by_hand(tmp_path / "x.safetensors", entries, array.tobytes(), padding)
+    path = write_safetensors(tmp_path / "x.safetensors", entries, array.tobytes(), padding)
     with side.context() as ctx:
         assert_same(ctx.load(f"{scheme}://{path}"), load_file(path), side.get)
 
@@ -80,7 +89,7 @@ def test_a_header_of_any_length_misaligns_nothing(side, tmp_path, padding, schem
 @pytest.mark.parametrize("length", [123, 0x7B20, 0x0280, 0x4B50])
 def test_a_header_s_length_is_not_taken_for_another_format_s_magic(tmp_path, length):
     entries = {"x": {"dtype": "U8", "shape": [1], "data_offsets": [0, 1]}}
-    path = by_hand(tmp_path / "blob", entries, b"\7", length - len(json.dumps(entries)))
+    path = write_safetensors(tmp_path / "blob", entries, b"\7", length - len(json.dumps(entries)))
     with gpuio.Context(device="cpu") as ctx:
         assert ctx.load(path)["x"] == 7
 
@@ -109,7 +118,7 @@ def test_any_npy_gives_its_values(side, tmp_path, version, dtype, order):
 
 
 @pytest.mark.parametrize("dtype", ["<U3", "S5", ">M8[s]", [("a", ">i4"), ("é", "<f8", (2,))]])
-def test_so_do_text_dates_and_records(tmp_path, dtype):
+def test_an_npy_of_text_dates_or_records_gives_its_values(tmp_path, dtype):
     np.save(path := tmp_path / "x.npy", array := np.arange(6).astype(dtype))
     with gpuio.Context(device="cpu") as ctx:
         assert_array_equal(ctx.load(path), array)
@@ -123,9 +132,13 @@ def test_a_record_s_array_field_comes_in_the_host_s_byte_order(tmp_path):
 
 @pytest.mark.parametrize("save", [np.savez, np.savez_compressed])
 def test_an_npz_gives_its_arrays(side, tmp_path, monkeypatch, save):
-    monkeypatch.setattr(_load, "CHUNK_BYTES", 16 * KiB)
-    arrays = {"a/é": filled((300, 70), "u4"), "zeros": np.zeros(MiB), "one": np.array(1.5)}
-    arrays |= {"f": filled((30, 70), "i2").T, "none": np.empty((0, 2)), "n" * 900: np.arange(3)}
+    monkeypatch.setattr(_fill, "HOST_CHUNK_BYTES", 16 * KiB)
+    arrays = {"a/é": random_array((300, 70), "u4"), "zeros": np.zeros(MiB), "one": np.array(1.5)}
+    arrays |= {
+        "f": random_array((30, 70), "i2").T,
+        "none": np.empty((0, 2)),
+        "n" * 900: np.arange(3),
+    }
     save(path := tmp_path / "x.npz", **arrays)
     with side.context() as ctx:
         assert_same(ctx.load(path), arrays, side.get)
@@ -157,7 +170,7 @@ def test_a_pickle_in_an_npz_is_refused_only_if_it_is_wanted(tmp_path):
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
 def test_an_index_or_its_folder_gives_the_shards_tensors(side, tmp_path, encoding):
-    index = in_shards(tmp_path / "a model?", tensors := weights())
+    index = write_shards(tmp_path / "a model?", tensors := weights())
     index.write_bytes(index.read_text().replace("\n", "\r\n").encode(encoding))
     with side.context() as ctx:
         for source in (index, index.parent, f"nvme://{tmp_path}/a%20model%3F/"):
@@ -168,7 +181,7 @@ def test_an_index_or_its_folder_gives_the_shards_tensors(side, tmp_path, encodin
 
 
 def test_the_index_wins_over_a_stale_tensor_in_a_shard(tmp_path):
-    index = in_shards(tmp_path, tensors := weights())
+    index = write_shards(tmp_path, tensors := weights())
     for shard in tmp_path.glob("*.safetensors"):
         stale = {name: np.zeros(1) for name in (*tensors, "forgotten")}
         save_file(stale | load_file(shard), shard)
@@ -177,7 +190,7 @@ def test_the_index_wins_over_a_stale_tensor_in_a_shard(tmp_path):
 
 
 def test_a_hugging_face_cache_s_links_are_followed(tmp_path, monkeypatch):
-    in_shards(blobs := tmp_path / "blobs", tensors := weights())
+    write_shards(blobs := tmp_path / "blobs", tensors := weights())
     (snapshot := tmp_path / "snapshots/main").mkdir(parents=True)
     for number, file in enumerate(list(blobs.iterdir())):
         file.rename(blobs / str(number))
@@ -192,7 +205,7 @@ def test_a_hugging_face_cache_s_links_are_followed(tmp_path, monkeypatch):
 
 
 def test_more_shards_than_descriptors_load(tmp_path):
-    index = in_shards(tmp_path, tensors := weights(300, (2,)), count=300)
+    index = write_shards(tmp_path, tensors := weights(300, (2,)), count=300)
     before = resource.getrlimit(resource.RLIMIT_NOFILE)
     with gpuio.Context(device="cpu") as ctx:
         resource.setrlimit(resource.RLIMIT_NOFILE, (threads_and_descriptors()[1] + 100, before[1]))
@@ -203,7 +216,7 @@ def test_more_shards_than_descriptors_load(tmp_path):
 
 
 async def test_a_shard_that_is_replaced_after_its_header_was_read_is_refused(sim, monkeypatch):
-    monkeypatch.setattr(_shard, "FILES_KEPT_OPEN", 0)
+    monkeypatch.setattr(_shard, "MAX_SHARDS_KEPT_OPEN", 0)
     async with gpuio.Context(device="cpu") as ctx:
         await ctx.save("/data/x", weights())
         sim.target("/data", latency=1)
@@ -216,7 +229,7 @@ async def test_a_shard_that_is_replaced_after_its_header_was_read_is_refused(sim
 
 
 def test_names_and_inspect_read_only_their_bytes(tmp_path):
-    index = in_shards(tmp_path, tensors := weights(shape=(512, 512)))
+    index = write_shards(tmp_path, tensors := weights(shape=(512, 512)))
     with gpuio.Context(device="cpu") as ctx:
         assert ctx.inspect(index).tensors["layers.2.weight"].shape == (512, 512)
         assert (headers := bytes_read(ctx)) <= 16 * KiB
@@ -231,7 +244,7 @@ def test_names_and_inspect_read_only_their_bytes(tmp_path):
     "key", [np.s_[:, 1024:2048], np.s_[100:200], np.s_[::4], np.s_[..., 7], np.s_[:, 8:40]]
 )
 def test_a_slice_reads_little_else(side, tmp_path, key):
-    save_file({"w": (array := filled((512, 4096), "u4"))}, path := tmp_path / "x.safetensors")
+    save_file({"w": (array := random_array((512, 4096), "u4"))}, path := tmp_path / "x.safetensors")
     with side.context() as ctx:
         assert_array_equal(side.get(ctx.load(path, slices={"w": key})["w"]), array[key])
         assert bytes_read(ctx) <= array[key].nbytes + 4 * KiB
@@ -241,8 +254,8 @@ def test_a_slice_reads_little_else(side, tmp_path, key):
 def test_any_slice_of_any_layout_into_any_view_matches_numpy(tmp_path, monkeypatch, few_pieces):
     monkeypatch.setattr(_strides, "FEW_PIECES", few_pieces)
     monkeypatch.setattr(_strides, "PIECE_COST_BYTES", 16)
-    monkeypatch.setattr(_strides, "PIECES_AT_ONCE", 7)
-    monkeypatch.setattr(_load, "CHUNK_BYTES", 64)
+    monkeypatch.setattr(_strides, "MAX_PIECES_PER_TABLE", 7)
+    monkeypatch.setattr(_fill, "HOST_CHUNK_BYTES", 64)
     path = tmp_path / "x.npy"
 
     @settings(max_examples=150)
@@ -270,7 +283,7 @@ def test_any_slice_of_any_layout_into_any_view_matches_numpy(tmp_path, monkeypat
 
 
 async def test_every_transport_serves_a_model(ctx, tmp_path, remote, via, shm):
-    in_shards(tmp_path / "m", tensors := weights())
+    write_shards(tmp_path / "m", tensors := weights())
     assert_same(await ctx.load(f"{remote}/m?{via}", device="cpu"), tensors)
     for target in (f"{remote}/x.safetensors?{via}", "mem://localhost/x"):
         await ctx.save(target, tensors)

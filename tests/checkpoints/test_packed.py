@@ -9,14 +9,14 @@ import numpy as np
 import pytest
 
 import gpuio
-from tests.checkpoints.files import by_hand, entry_of
+from tests.checkpoints.files import entry_of, write_safetensors
 
 DATA = bytes(range(12))
 
 
 def packed_file(folder, code, shape):
     entry = {"dtype": code, "shape": shape, "data_offsets": [0, len(DATA)]}
-    return by_hand(folder / "x.safetensors", {"w": entry}, DATA)
+    return write_safetensors(folder / "x.safetensors", {"w": entry}, DATA)
 
 
 @pytest.mark.parametrize(

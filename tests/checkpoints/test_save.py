@@ -26,7 +26,7 @@ from gpuio._core import open_limit
 from gpuio.checkpoints import _save
 from gpuio.transports.local import LocalTransport
 from tests import gpu
-from tests.checkpoints.files import assert_same, filled, weights
+from tests.checkpoints.files import assert_same, random_array, weights
 from tests.support import ROOT, KiB, MiB, run_python, until
 
 PATH = "/data/step.safetensors"
@@ -34,8 +34,10 @@ PATH = "/data/step.safetensors"
 
 @pytest.mark.parametrize("capture_bytes", [0, "100KiB", None])
 def test_the_library_reads_any_tensors_that_we_save(side, tmp_path, monkeypatch, capture_bytes):
-    monkeypatch.setattr(_save, "PART_BYTES", 12 * KiB)
-    arrays = {f"é {dtype}": filled((33, 101), dtype) for dtype in ("u1", "i8", "?", "i2", "u4")}
+    monkeypatch.setattr(_save, "UNCAPTURED_WRITE_BYTES", 12 * KiB)
+    arrays = {
+        f"é {dtype}": random_array((33, 101), dtype) for dtype in ("u1", "i8", "?", "i2", "u4")
+    }
     arrays |= {"scalar": np.array(2.5), "empty": np.empty((0, 3), "f2"), "c": np.ones(3, "c8")}
     given = {name: side.put(array)[...] for name, array in arrays.items()}
     given["scalar"], given["tied"] = arrays["scalar"], given["é i8"]
@@ -64,7 +66,7 @@ def test_numpy_reads_any_array_that_we_save(tmp_path):
     @given(st.data(), hnp.array_shapes(min_dims=0, min_side=0, max_side=20))
     def check(data, shape):
         dtype = data.draw(st.sampled_from(["u1", ">i4", "S7", "<c16", "M8[s]"]))
-        array = filled(shape, dtype).transpose(data.draw(st.permutations(range(len(shape)))))
+        array = random_array(shape, dtype).transpose(data.draw(st.permutations(range(len(shape)))))
         array = array[(*(data.draw(st.slices(n)) for n in array.shape), ...)]
         ctx.save(path := tmp_path / "x.NPY", array)
         found = np.load(path)
@@ -83,7 +85,7 @@ def test_nested_state_comes_back_as_it_went_in(side, tmp_path):
     state = {
         "state": {0: {"step": step, "m": side.put(moment)}, "0": {"m": side.put(-moment)}},
         "groups": [{"lr": 1e-3, "betas": (0.9, 0.999), "fused": None, "on": True, "ids": [0, 1]}],
-        "milestones": collections.Counter([3, 3, 9]),
+        "part_futures": collections.Counter([3, 3, 9]),
         "odd": [float("inf"), -0.0, 2**80, "\ud800", np.float16(1.5), np.int64(4), {}, [], ()],
         "tensor": collections.OrderedDict({(1, "a"): 2, None: 3, 1.5: 4, False: {"tuple": 5}}),
     }
@@ -95,7 +97,7 @@ def test_nested_state_comes_back_as_it_went_in(side, tmp_path):
         found_part = ctx.load(path, names=["state.0.m"], into=into)
         assert_array_equal(found_part["state"][0]["m"], moment)
     moments = found.pop("state")
-    assert_array_equal(moments[0]["step"], step, strict=True)  # on the host, as it was
+    assert_array_equal(moments[0]["step"], step, strict=True)  # It is on the host, as it was.
     assert_equal([side.get(moments[key]["m"]) for key in (0, "0")], [moment, -moment])
     del state["state"]
     assert repr(found) == repr(state)
@@ -201,23 +203,23 @@ def gpu_stream(stream):
 
 
 @pytest.mark.parametrize("capture_bytes", [0, None])
-@pytest.mark.parametrize("mishap", ["full", "cancel", "deadline", "power", "hang"])
-async def test_a_save_that_does_not_end_well_leaves_the_old_file(sim, mishap, capture_bytes):
+@pytest.mark.parametrize("fault", ["full", "cancel", "deadline", "power", "hang"])
+async def test_a_save_that_does_not_end_well_leaves_the_old_file(sim, fault, capture_bytes):
     sim.put(PATH, b"old")
     sim.target("/data", bandwidth=MiB)
     async with gpuio.Context(capture_bytes=capture_bytes, stall_timeout=2) as ctx:
         saving = ctx.save(
-            PATH, weights(shape=(MiB,)), timeout=10 if mishap in ("deadline", "hang") else None
+            PATH, weights(shape=(MiB,)), timeout=10 if fault in ("deadline", "hang") else None
         )
         captured = saving.captured
-        if mishap == "hang":
+        if fault == "hang":
             sim.stall(PATH, at=MiB, seconds=50)
-        elif mishap == "full":
+        elif fault == "full":
             sim.fail(PATH, errno.ENOSPC, at=20 * MiB)
         await asyncio.sleep(5)
-        if mishap == "cancel":
+        if fault == "cancel":
             saving.cancel()
-        elif mishap == "power":
+        elif fault == "power":
             sim.cut_power()
         (outcome,) = await asyncio.gather(saving, return_exceptions=True)
         assert isinstance(outcome, OSError | asyncio.CancelledError | gpuio.StalledError)
@@ -257,7 +259,7 @@ def test_kill_9_leaves_a_whole_file_and_nothing_else(tmp_path, delay_s):
         with pytest.raises(subprocess.TimeoutExpired):
             child.wait(delay_s)
         child.send_signal(signal.SIGKILL)
-    for file in tmp_path.iterdir():  # a hidden name exists only for a moment, once all is written
+    for file in tmp_path.iterdir():  # A temporary name exists only once all is written.
         assert len(np.unique(np.concatenate(list(load_file(file).values())))) == 1
     assert path.exists()
 
@@ -297,27 +299,27 @@ def test_hundreds_of_saves_and_loads_at_once_fit_a_low_limit_on_descriptors(tmp_
     assert run_python(program, tmp_path) == "[1400]"
 
 
-async def test_a_save_never_takes_the_place_that_an_earlier_one_to_its_name_needs(
+async def test_a_save_never_takes_the_permit_that_an_earlier_one_to_its_name_needs(
     sim, ctx, monkeypatch
 ):
     monkeypatch.setattr(open_limit, "MAX_PERMITS", 1)
     await asyncio.gather(
         ctx.save("/data/other", {"step": 0}),
         ctx.save(PATH, {"step": 1}),
-        ctx.save(PATH, {"step": 2}, timeout=100),  # which puts it first in the line
+        ctx.save(PATH, {"step": 2}, timeout=100),  # Its deadline puts it first in the queue.
     )
     assert await ctx.load(PATH) == {"step": 2}
 
 
 def test_saves_to_one_name_go_in_the_order_in_which_they_were_launched(tmp_path, monkeypatch):
-    """One that was called first, and was slow to start, must not be waited for."""
-    image_of, target, later = _save.CheckpointLayout.of, tmp_path / "x.npy", []
+    """A save that was called first, but is slow to launch, must not be waited for."""
+    lay_out, target, later = _save.CheckpointLayout.of, tmp_path / "x.npy", []
 
-    def slowly(job, *arguments):
-        monkeypatch.setattr(_save.CheckpointLayout, "of", image_of)
+    def slowly(*arguments):
+        monkeypatch.setattr(_save.CheckpointLayout, "of", lay_out)
         later.append(ctx.save(target, np.zeros(32 * MiB, np.uint8), wait=False))
         later[0].captured.result()
-        return image_of(job, *arguments)
+        return lay_out(*arguments)
 
     monkeypatch.setattr(gpuio._core.open_limit, "MAX_PERMITS", 1)
     monkeypatch.setattr(_save.CheckpointLayout, "of", slowly)

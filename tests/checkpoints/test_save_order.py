@@ -50,7 +50,7 @@ class HeldCall:
 
 @pytest.fixture
 def run_folder(tmp_path):
-    """It has the links `latest`, to itself, and `link`, to its file `c`."""
+    """A folder beside the links `latest`, to the folder, and `link`, to its file `c`."""
     (folder := tmp_path / "run").mkdir()
     (folder / "inner").mkdir()
     (tmp_path / "latest").symlink_to("run")
@@ -228,6 +228,6 @@ async def test_the_order_forgets_saves_that_have_ended(sim, ctx):
     order = _save_order._orders[id(ctx._dispatcher)]
     for step in range(1, 50):
         last, _ = ctx.save(f"/data/{step}", {"x": np.ones(1)}), await last
-        assert len(order.results) <= 2 and len(order.queues) <= 4
+        assert len(order.commits) <= 2 and len(order.queues) <= 4
     await last
-    assert not (order.turns or order.queues or order.writers or order.results)
+    assert not (order.entries or order.queues or order.writers or order.commits)

@@ -23,7 +23,7 @@ from tests.transports.memory.test_regions import KV, in_another_process
 pytestmark = pytest.mark.usefixtures("shm")
 
 SIZE = 256 * KiB
-"""Of a region. A checkpoint takes about half of that."""
+"""The size of a region. A checkpoint takes about half of that."""
 
 
 def state(value, size=SIZE // 2):
@@ -41,21 +41,21 @@ def halfway(action):
 
     async def write_half(self, op, opened, start, end):
         await write(self, op, opened, start, end // 2)
-        action(self._job)
+        action(self._parent)
         op.raise_if_stopped()
 
-    write = _save._Writing._write_tensors
+    write = _save._CheckpointWriter._write_tensors
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(_save._Writing, "_write_tensors", write_half)
+        patch.setattr(_save._CheckpointWriter, "_write_tensors", write_half)
         yield
 
 
-def fail(job):
+def fail(op):
     raise OSError(errno.EIO, "Cut short")
 
 
-def cancel(job):
-    job.core.cancel(job)
+def cancel(op):
+    op.core.cancel(op)
 
 
 @pytest.fixture
@@ -96,12 +96,12 @@ async def region(request):
         yield uri
 
 
-@pytest.mark.parametrize("mishap", [fail, cancel])
+@pytest.mark.parametrize("fault", [fail, cancel])
 async def test_a_save_to_a_region_that_does_not_end_well_leaves_the_old_checkpoint(
-    region, saver, mishap
+    region, saver, fault
 ):
     await saver.save(region, state(1))
-    with halfway(mishap), pytest.raises((OSError, asyncio.CancelledError)):
+    with halfway(fault), pytest.raises((OSError, asyncio.CancelledError)):
         await saver.save(region, state(2))
     assert await value_in(saver, region) == 1
     await saver.save(region, {"x": gpu.GpuArray(state(3)["x"])})
@@ -146,7 +146,7 @@ async def test_a_process_that_is_killed_while_it_saves_leaves_the_old_checkpoint
     program = """
         from gpuio.checkpoints._save_target import SaveTarget
         if not (child := os.fork()):
-            SaveTarget.finish = lambda _: os.kill(os.getpid(), signal.SIGKILL)
+            SaveTarget.commit = lambda _: os.kill(os.getpid(), signal.SIGKILL)
             ctx.save(KV, {"x": numpy.uint8([2])})
         print(os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]))
     """
@@ -310,7 +310,7 @@ async def test_a_save_in_place_that_is_cut_short_cannot_be_loaded(in_place, save
         await saver.save(target, new, overwrite=True)
     with pytest.raises(gpuio.FormatError):
         await saver.load(target)
-    await saver.save(target, state(3))  # its remains need no keyword
+    await saver.save(target, state(3))  # The remains of a failed save need no keyword.
     assert await value_in(saver, target) == 3
 
 

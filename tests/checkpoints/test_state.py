@@ -24,12 +24,6 @@ MODULUS = sys.hash_info.modulus
 
 
 @pytest.fixture
-def blocking():
-    with gpuio.Context(device="cpu") as ctx:
-        yield ctx
-
-
-@pytest.fixture
 def file(tmp_path):
     return tmp_path / "x.safetensors"
 
@@ -41,7 +35,7 @@ def state_dict(version=2, **tensors):
     return made
 
 
-def layout_of(tree, host=()):
+def tree_text(tree, host=()):
     return json.dumps({"version": 1, "tree": tree, "host": host}, separators=(",", ":"))
 
 
@@ -196,7 +190,7 @@ SLOW_KEYS = {
 @pytest.mark.parametrize("keys", SLOW_KEYS)
 def test_keys_that_collide_in_a_dict_are_refused(blocking, file, keys):
     tree = {"dict": [[key, 0] for key in SLOW_KEYS[keys]()]}
-    save_file({"w": np.ones(1)}, file, {"gpuio.state": layout_of(tree)})
+    save_file({"w": np.ones(1)}, file, {"gpuio.state": tree_text(tree)})
     with pytest.raises(gpuio.FormatError, match=r"x\.safetensors: .*hashes collide.*names="):
         blocking.load(file)
     assert blocking.load(file, names=["w"], into={"w": np.zeros(1)})["w"] == 1
@@ -204,12 +198,12 @@ def test_keys_that_collide_in_a_dict_are_refused(blocking, file, keys):
 
 def test_many_small_dicts_share_one_limit():
     with pytest.raises(gpuio.FormatError, match="hashes collide"):
-        state.StateTree(layout_of([{"dict": [[n * MODULUS, 0] for n in range(200)]}] * 200), ())
+        state.StateTree(tree_text([{"dict": [[n * MODULUS, 0] for n in range(200)]}] * 200), ())
 
 
 def test_the_names_on_the_host_are_text():
     with pytest.raises(gpuio.FormatError, match="damaged"):
-        state.StateTree(layout_of([], host=[0, MODULUS]), ())
+        state.StateTree(tree_text([], host=[0, MODULUS]), ())
 
 
 def test_a_save_refuses_the_keys_that_a_load_would(blocking, file):
@@ -234,7 +228,7 @@ def test_many_regular_keys_are_no_collision(blocking, file, key_of):
 
 
 @pytest.mark.parametrize("shift", [33, 42])
-def test_nor_are_very_many_that_differ_in_their_high_bits(shift):
+def test_very_many_keys_that_differ_in_their_high_bits_are_no_collision(shift):
     assert CollisionBudget().admits([n << shift for n in range(100_000)])
 
 
@@ -262,7 +256,7 @@ def test_any_repeated_node_costs_in_proportion_to_its_size(node, step, place, de
     ][place]
     for _ in range(depth):
         tree = [tree]
-    texts = layout_of(tree), json.dumps({"version": 1, "dicts": [[0, {"dict": [["", tree]]}]]})
+    texts = tree_text(tree), json.dumps({"version": 1, "dicts": [[0, {"dict": [["", tree]]}]]})
 
     def parse():
         with contextlib.suppress(gpuio.FormatError):

@@ -4,9 +4,9 @@ import numpy as np
 import pytest
 
 import gpuio
-from gpuio.checkpoints import _load
+from gpuio.checkpoints import _fill
 from tests import gpu
-from tests.checkpoints.files import assert_same, filled, saved
+from tests.checkpoints.files import assert_same, random_array, saved
 from tests.support import KiB
 
 DEVICES = [
@@ -27,8 +27,8 @@ def test_both_formats_of_torch_save_are_named(tmp_path, is_zip):
 @pytest.mark.parametrize("device", DEVICES)
 def test_members_reach_torch_s_tensors_and_are_verified(tmp_path, monkeypatch, device):
     torch = pytest.importorskip("torch")
-    monkeypatch.setattr(_load, "CHUNK_BYTES", 16 * KiB)
-    arrays = {dtype: filled((300, 70), dtype) for dtype in ("?", "u2", "u4", "i8", "u8")}
+    monkeypatch.setattr(_fill, "HOST_CHUNK_BYTES", 16 * KiB)
+    arrays = {dtype: random_array((300, 70), dtype) for dtype in ("?", "u2", "u4", "i8", "u8")}
     arrays |= {"scalar": np.array(1.5), "empty": np.ones((0, 2)), "turned": arrays["i8"].T}
     data = bytearray(saved(np.savez, **arrays))
     (path := tmp_path / "x.npz").write_bytes(data)

@@ -269,7 +269,7 @@ ANYTHING = st.recursive(
 
 @settings(max_examples=300)
 @given(ANYTHING, ANYTHING, ANYTHING)
-def test_so_is_one_whose_fields_hold_anything(a, b, c):
+def test_a_header_with_any_fields_is_refused_or_stays_within_the_file(a, b, c):
     text = repr({"descr": a, "shape": b, "fortran_order": bool(c)})
     assert _lies_within(npy, npy_with(text, bytes(64)))
     for header in ({"x": entry(a, b, c)}, {"x": a, "__metadata__": b}):

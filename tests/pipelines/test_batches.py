@@ -14,7 +14,7 @@ from gpuio.pipelines._permutation import Permutation
 from tests.support import KiB, MiB
 
 
-def test_arrays_are_dealt_together_and_batches_are_safe_to_keep(side, tmp_path):
+def test_arrays_are_shuffled_alike_and_batches_are_safe_to_keep(side, tmp_path):
     images = np.arange(1000 * 6, dtype=">f4").reshape(1000, 2, 3)
     np.save(tmp_path / "images.npy", images)
     np.save(tmp_path / "labels.npy", np.arange(1000))
@@ -62,7 +62,7 @@ def test_ranks_get_as_many_batches_and_every_row_comes_once(tmp_path):
         check()
 
 
-def by_the_manual(position, length, seed, epoch):
+def documented_row(position, length, seed, epoch):
     width = math.isqrt(length - 1) + 1
     sides = -(-length // width), width
     digest = hashlib.blake2b(f"{seed} {epoch} {length}".encode()).digest()
@@ -80,9 +80,9 @@ def by_the_manual(position, length, seed, epoch):
 
 
 @pytest.mark.parametrize("length", [1, 2, 10, 1001, 10**9, 2**63 - 1])
-def test_the_order_is_the_manual_s_for_ever(length):
+def test_the_order_is_the_documented_one(length):
     positions = [*range(min(length, 20)), length - 1]
-    expected = [by_the_manual(position, length, -5, 2) for position in positions]
+    expected = [documented_row(position, length, -5, 2) for position in positions]
     assert Permutation(length, -5, 2)(np.array(positions)).tolist() == expected
     assert Permutation(10, 0, 0)(np.arange(10)).tolist() == [2, 7, 0, 5, 4, 9, 3, 8, 1, 6]
 
@@ -116,7 +116,7 @@ def test_a_billion_rows_take_no_memory(tmp_path):
     assert shapes == [(32, 16)] * 3 and peak < MiB
 
 
-async def test_io_keeps_a_bounded_lead_and_stops_with_the_loop(sim):
+async def test_io_reads_a_bounded_way_ahead_and_stops_with_the_loop(sim):
     sim.put("/data/x", size=64 * MiB)
 
     def batches_read():
@@ -170,7 +170,7 @@ def test_batches_that_were_read_ahead_are_read_again_after_a_change(tmp_path, by
         taken = []
         for batch in gpuio.batches(data, 10):
             taken.append(batch)
-            if len(taken) == 203:  # by now, many batches are read as one
+            if len(taken) == 203:  # By now, many batches are read as one.
                 np.save(tmp_path / "new.npy" if by_a_rename else path, -rows)
                 if by_a_rename:
                     (tmp_path / "new.npy").replace(path)

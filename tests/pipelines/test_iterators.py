@@ -8,7 +8,8 @@ import numpy as np
 import pytest
 
 import gpuio
-from gpuio.pipelines import _batches, _pipeline
+from gpuio.pipelines import _batches
+from gpuio.pipelines._iterator import PipelineIterator
 from tests.support import run_python, until
 
 
@@ -83,13 +84,11 @@ async def test_close_on_another_thread_leaves_the_cancels_to_the_loop(sim):
         await until(lambda: "cancelled" in [record.state for record in sim.requests])
 
 
-def test_batches_that_were_read_together_are_taken_without_holding_signals_back(
-    tmp_path, monkeypatch
-):
+def test_batches_that_were_read_together_are_taken_without_deferring_signals(tmp_path, monkeypatch):
     np.save(path := tmp_path / "x.npy", rows := np.arange(40000))
-    resumed, resume = [], _pipeline._Iterator._resume
-    monkeypatch.setattr(_batches, "MOST_OVERHEAD", 0)
-    monkeypatch.setattr(_pipeline._Iterator, "_resume", lambda it: resumed.append(1) or resume(it))
+    resumed, resume = [], PipelineIterator._resume
+    monkeypatch.setattr(_batches, "MAX_OVERHEAD_SHARE", 0)
+    monkeypatch.setattr(PipelineIterator, "_resume", lambda it: resumed.append(1) or resume(it))
     with gpuio.open(path, device="cpu") as data:
         assert (np.concatenate(list(gpuio.batches(data, 10))) == rows).all()
     assert len(resumed) < 1000
@@ -103,7 +102,7 @@ def test_an_error_within_a_group_of_batches_ends_the_pass(tmp_path, monkeypatch)
             return rows
 
     np.save(path := tmp_path / "x.npy", rows := np.arange(4000))
-    monkeypatch.setattr(_batches, "MOST_OVERHEAD", 0)
+    monkeypatch.setattr(_batches, "MAX_OVERHEAD_SHARE", 0)
     with gpuio.open(path, device="cpu") as data:
         iterator = iter(gpuio.batches((data, rows.view(Labels)), 10))
         with pytest.raises(KeyError):

@@ -170,22 +170,22 @@ def test_an_iterator_of_sources_is_never_asked_for_its_length(path):
 async def test_memory_in_use_on_any_stream_is_not_read_into_and_is_bounded(
     cuda, on_gpu, path, content, monkeypatch
 ):
-    monkeypatch.setattr(_buffer_recycler, "MAX_HELD_BYTES", 2 * MiB)
+    monkeypatch.setattr(_buffer_recycler, "MAX_PENDING_BYTES", 2 * MiB)
     copies = []
 
     async def run():
         async for chunk in ctx.stream(path, chunk_bytes=MiB, depth=1):
             copies.append(gpu.pinned(blank(len(chunk.data))))
-            aside.download(copies[-1], chunk.data)
+            side_stream.download(copies[-1], chunk.data)
 
     async with on_gpu.context() as ctx:
-        with gpu.Stream() as aside:
-            aside.hold()
+        with gpu.Stream() as side_stream:
+            side_stream.hold()
             running = asyncio.create_task(run())
             await until(lambda: len(copies) > 2)
             await asyncio.sleep(0.1)
             assert len(copies) <= 6
-            aside.release()
+            side_stream.release()
             await running
     assert same(np.concatenate(copies), content)
 
@@ -220,7 +220,7 @@ async def test_a_pass_that_was_cut_off_never_seems_complete(disk):
 def test_ctrl_c_at_any_moment_leaves_the_context_working(path):
     program = """
         import os, random, signal, sys, gpuio
-        sys.unraisablehook = lambda _: None  # Python drops one that strikes in a finaliser
+        sys.unraisablehook = lambda _: None  # Python drops a Ctrl-C in a finalizer.
         signal.signal(signal.SIGALRM, lambda *_: os.kill(os.getpid(), signal.SIGINT))
         with gpuio.Context(device="cpu") as ctx:
             for _ in range(300):

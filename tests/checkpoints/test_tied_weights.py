@@ -8,8 +8,8 @@ from numpy.testing import assert_array_equal
 from safetensors.numpy import save_file
 
 import gpuio
-from gpuio.checkpoints import _load, _overlaps, _shard
-from tests.checkpoints.files import bytes_read, in_shards
+from gpuio.checkpoints import _fill, _overlaps, _shard
+from tests.checkpoints.files import bytes_read, write_shards
 from tests.support import KiB
 
 WEIGHT = np.arange(1, 1 + 40 * 50, dtype=np.float32).reshape(40, 50)
@@ -19,7 +19,7 @@ DIFFER = "'embed' and 'head' .*share their memory|'head' and 'embed' .*share the
 def write(kind, folder, tensors):
     tensors = {name: array.copy() for name, array in tensors.items()}
     if kind == "shards":
-        return in_shards(folder, tensors, len(tensors))
+        return write_shards(folder, tensors, len(tensors))
     if kind == "npz":
         np.savez_compressed(path := folder / "x.npz", **tensors)
     else:
@@ -30,8 +30,8 @@ def write(kind, folder, tensors):
 @pytest.mark.parametrize("kind", ["safetensors", "shards", "npz"])
 @pytest.mark.parametrize("key", [np.s_[:], np.s_[7:], np.s_[::-2, 1::3]])
 def test_tied_tensors_load_only_if_they_are_equal(side, tmp_path, monkeypatch, kind, key):
-    monkeypatch.setattr(_load, "CHUNK_BYTES", KiB)
-    monkeypatch.setattr(_shard, "FILES_KEPT_OPEN", 0)
+    monkeypatch.setattr(_fill, "HOST_CHUNK_BYTES", KiB)
+    monkeypatch.setattr(_shard, "MAX_SHARDS_KEPT_OPEN", 0)
     embed, other = side.put(np.zeros_like(WEIGHT)), side.put(np.zeros(3))
     into = {"other": other, "embed": embed, "head": embed[key]}
     tensors = {"other": np.ones(3), "embed": WEIGHT, "head": WEIGHT[key].copy()}
@@ -103,7 +103,7 @@ def test_a_destination_that_overlaps_itself_is_refused(tmp_path):
 
 
 def test_any_views_raise_just_when_one_would_overwrite_another(tmp_path, monkeypatch):
-    monkeypatch.setattr(_load, "CHUNK_BYTES", 32)
+    monkeypatch.setattr(_fill, "HOST_CHUNK_BYTES", 32)
     shapes = st.sampled_from([(6, 8), (8, 6), (4, 12), (48, 1)])
     views = st.tuples(shapes, st.slices(6), st.slices(8), st.booleans())
 

@@ -4,20 +4,13 @@ import numpy as np
 import pytest
 from safetensors.numpy import save, save_file
 
-import gpuio
 from gpuio import FormatError
 from gpuio.checkpoints import _shard
 from tests.checkpoints.files import assert_same, weights
 
 
-@pytest.fixture
-def blocking():
-    with gpuio.Context(device="cpu") as ctx:
-        yield ctx
-
-
 def numbered(folder, numbers, total, pattern="model-{:05}-of-{:05}.safetensors"):
-    """Writes a shard of one tensor for each number. Gives their paths, and the tensors."""
+    """Write a shard of one tensor for each number. Return their paths, and the tensors."""
     tensors = weights(len(numbers), (3,))
     paths = [folder / pattern.format(number, total) for number in numbers]
     for path, name in zip(paths, tensors, strict=True):
@@ -61,7 +54,7 @@ def test_a_list_gives_the_tensors_of_its_files_in_order(side, tmp_path):
 
 
 def test_a_list_may_mix_formats_and_transports(blocking, tmp_path, monkeypatch):
-    monkeypatch.setattr(_shard, "FILES_KEPT_OPEN", 0)
+    monkeypatch.setattr(_shard, "MAX_SHARDS_KEPT_OPEN", 0)
     np.savez(path := tmp_path / "x.npz", a=np.arange(3), b=np.arange(4))
     blocking.expose("mem://localhost/c", np.frombuffer(bytearray(save({"c": np.arange(5)})), "u1"))
     found = blocking.load(
