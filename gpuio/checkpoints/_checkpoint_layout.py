@@ -72,12 +72,12 @@ class CheckpointLayout:
         pieces_on: dict[int, list[tuple[int, int, int]]] = collections.defaultdict(list)
         kept = []
         for part, first, last in self._parts_between(start, end):
-            device, address, owner = part.device, part.layout.start + first, part.owner
+            device, address, keep = part.device, part.layout.start + first, part.keep
             if not self._is_direct(part):
-                owner = copy = self._copy_to_host(part, first, last)
+                keep = copy = self._copy_to_host(part, first, last)
                 device, address = HOST, copy.ctypes.data
             pieces_on[device].append((offset, address, last - first))
-            kept.append(owner)
+            kept.append(keep)
             offset += last - first
         return [
             make_transfer(True, device, np.array(pieces, np.int64).T, kept)

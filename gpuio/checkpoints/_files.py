@@ -19,11 +19,9 @@ SizedPart = TypeVar("SizedPart", bound=tuple[Any, ...])
 """A tuple whose last item is a size in bytes."""
 
 
-def make_transfer(
-    write: bool, device: int, table: PieceTable, owners: Iterable[object]
-) -> Transfer:
+def make_transfer(write: bool, device: int, table: PieceTable, keep: Iterable[object]) -> Transfer:
     """Make a transfer as `read_many` or `write_many` would. This changes and keeps the table."""
-    kept = [(each,) for each in owners]
+    kept = [(each,) for each in keep]
     if table.shape[1] == 1:
         offset, address, nbytes = table[:, 0].tolist()
         return Transfer(write, device, kept, nbytes, offset, address)

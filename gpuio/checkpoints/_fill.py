@@ -43,7 +43,7 @@ def _direct_transfers(reads: list[TensorRead], indirect: list[TensorRead]) -> It
     """Yield the transfers straight to the destinations. Add every other read to `indirect`."""
     # The tensors that are one piece each share one transfer for each device.
     pieces_on: dict[int, list[tuple[int, int, int]]] = collections.defaultdict(list)
-    kept = [read.destination.owner for read in reads if read.destination]
+    kept = [read.destination.keep for read in reads if read.destination]
     for read in reads:
         in_file, destination = read.in_file, read.destination
         assert destination
@@ -58,7 +58,7 @@ def _direct_transfers(reads: list[TensorRead], indirect: list[TensorRead]) -> It
             indirect.append(read)
         elif copy.axes:
             for table in copy.tables():
-                yield make_transfer(False, destination.device, table, [destination.owner])
+                yield make_transfer(False, destination.device, table, [destination.keep])
         else:
             pieces_on[destination.device].append((*copy.starts, copy.piece_bytes))
     for device, pieces in pieces_on.items():

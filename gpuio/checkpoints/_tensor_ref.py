@@ -39,7 +39,7 @@ class TensorRef(NamedTuple):
     stream: int | None
     """A stream on which the array says that it has work pending."""
     array: Any
-    owner: object
+    keep: object
     """While this is referenced, the memory stays where it is."""
     packed_shape: tuple[int, ...] | None = None
     """This too is as in `TensorLayout`."""
@@ -71,7 +71,7 @@ class TensorRef(NamedTuple):
         elif not writable and len(getattr(array, "addressable_shards", ())) > 1:
             array = np.asarray(array)  # It is a JAX array on several devices.
         memory, shape, strides = _buffers.strided(array, writable)
-        address, _, device, stream_device, stream, owner = memory
+        address, _, device, stream_device, stream, keep = memory
         dtype = _buffers.dtype_of(array)
         assert dtype is not None
         layout = (
@@ -83,7 +83,7 @@ class TensorRef(NamedTuple):
             raise ValueError(
                 "it is broadcast or overlaps itself, so its elements share their memory"
             )
-        return cls(layout, dtype, packed, not strides, device, stream_device, stream, array, owner)
+        return cls(layout, dtype, packed, not strides, device, stream_device, stream, array, keep)
 
     def assign(self, box: Box, values: NDArray[Any]) -> None:
         """Copy values from the host to a box of the tensor, and cast them to its dtype."""
@@ -233,7 +233,7 @@ def _cupy_side_stream(gpu: int) -> Iterator[Any]:
 
 @functools.cache
 def _side_stream_of(framework: str, gpu: int) -> Any:
-    """Return the same stream each time, because allocators owner a cache for every stream."""
+    """Return the same stream each time, because allocators keep a cache for every stream."""
     cuda = sys.modules[framework].cuda
     if framework == "torch":
         return cuda.ExternalStream(side_stream(gpu), index_of(gpu))

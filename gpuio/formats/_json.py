@@ -10,7 +10,9 @@ MAX_JSON_DEPTH = 500
 
 # A *mark* is a quote or a bracket. Each changes the depth by one step, unless it is in a string.
 _OTHER_BYTES = bytes(set(range(256)) - set(b'"[]{}'))
-_STEPS = bytes.maketrans(b'"[{]}', b"\x00\x01\x01\xff\xff")  # As int8, these are 0, 1, 1, -1, -1.
+_DEPTH_STEPS = bytes.maketrans(
+    b'"[{]}', b"\x00\x01\x01\xff\xff"
+)  # As int8, these are 0, 1, 1, -1, -1.
 _MARKS_PER_CHUNK = 1 << 16
 
 
@@ -23,7 +25,7 @@ def check_depth(text: str) -> str:
     marks = data.translate(None, _OTHER_BYTES).replace(b'""', b"")
     if len(marks) <= MAX_JSON_DEPTH:
         return text
-    all_steps = np.frombuffer(marks.translate(_STEPS), np.int8)
+    all_steps = np.frombuffer(marks.translate(_DEPTH_STEPS), np.int8)
     quotes = depth = 0
     for start in range(0, all_steps.size, _MARKS_PER_CHUNK):
         steps = all_steps[start : start + _MARKS_PER_CHUNK]

@@ -120,7 +120,7 @@ class _NeedBytes(Exception):
     """Its arguments are the offset and the size of bytes that have not been read yet."""
 
 
-class _SparseFile(io.RawIOBase):
+class _PartlyReadFile(io.RawIOBase):
     """The parts of a file that have been read. A read of any other part raises `_NeedBytes`."""
 
     def __init__(self, size: int) -> None:
@@ -149,7 +149,7 @@ def _directory(size: int) -> Scan[list["ZipInfo"]]:
         import encodings.cp437  # noqa: F401
         import zipfile
 
-    file, at = _SparseFile(size), max(size - (1 << 12), 0)
+    file, at = _PartlyReadFile(size), max(size - (1 << 12), 0)
     nbytes = size - at
     while nbytes <= MAX_DIRECTORY_BYTES:
         (file.ranges[at],) = yield [(at, nbytes)]

@@ -23,7 +23,7 @@ from gpuio.formats._tensor_layout import (
 
 MAX_JSON_BYTES = 100_000_000
 """The format's own library has the same limit."""
-METADATA = "__metadata__"
+METADATA_KEY = "__metadata__"
 
 DTYPES = {
     "BOOL": "bool",
@@ -82,7 +82,7 @@ def parse(header: bytes, size: int) -> Header:
         raise
     except (ValueError, RecursionError) as error:
         raise damaged(f"it is not JSON in UTF-8 ({error})") from None
-    metadata = entries.pop(METADATA, None) or {}
+    metadata = entries.pop(METADATA_KEY, None) or {}
     if not isinstance(metadata, dict) or any(type(text) is not str for text in metadata.values()):
         raise damaged("its metadata is not all text")
 
@@ -96,10 +96,10 @@ def parse(header: bytes, size: int) -> Header:
 
 def header_for(tensors: dict[str, TensorLayout], metadata: dict[str, str]) -> bytes:
     """Return the header to write for these tensors, whose offsets count from the header's end."""
-    entries: dict[str, object] = {METADATA: metadata} if metadata else {}
+    entries: dict[str, object] = {METADATA_KEY: metadata} if metadata else {}
     for name, tensor in tensors.items():
-        if name == METADATA:
-            raise ValueError(f"safetensors keeps the name {METADATA} for itself")
+        if name == METADATA_KEY:
+            raise ValueError(f"safetensors keeps the name {METADATA_KEY} for itself")
         shape, code = tensor.shape, tensor.packed or _code_of(tensor.dtype)
         if not code or (tensor.packed and not shape):
             raise ValueError(f"safetensors cannot hold {quoted(name)}, of the dtype {tensor.dtype}")

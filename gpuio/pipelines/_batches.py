@@ -42,7 +42,7 @@ def batches(
     drop_last: bool = False,
     start: int = 0,
     depth: int = 4,
-    priority: Priority | str = "normal",
+    priority: Priority | str = Priority.NORMAL,
     timeout: float | None = None,
     deadline: float | None = None,
     user_data: object = None,
@@ -115,7 +115,12 @@ def batches(
         seed = checked_int("seed", seed, minimum=-(1 << 64))
         order = Permutation(share.length, seed, checked_int("epoch", epoch, minimum=0))
     yields_tuples = isinstance(arrays, tuple | list)
-    options = dict(priority=priority, timeout=timeout, deadline=deadline, user_data=user_data)
+    options = {
+        "priority": priority,
+        "timeout": timeout,
+        "deadline": deadline,
+        "user_data": user_data,
+    }
     return Batches(members, yields_tuples, share, order, range(start, count), depth, options)
 
 

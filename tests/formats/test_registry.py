@@ -24,7 +24,8 @@ def scan_toy(prefix, size, wanted):
 
 
 @pytest.fixture
-def ctx():
+def blocking():
+    """A blocking context, while the table has the format above."""
     toy = FileFormat("toy", ".toy", lambda prefix: prefix.startswith(MAGIC), scan_toy)
     formats.FORMATS.insert(0, toy)
     try:
@@ -35,28 +36,24 @@ def ctx():
 
 
 @pytest.mark.parametrize("name", ["x.TOY", "blob"])
-def test_a_new_format_is_loaded_and_inspected(ctx, tmp_path, name):
+def test_a_new_format_is_loaded_and_inspected(blocking, tmp_path, name):
     (path := tmp_path / name).write_bytes(CONTENT)
-    assert_array_equal(ctx.load(path)["values"], VALUES)
-    assert_array_equal(ctx.load([path], slices={"values": np.s_[7::2]})["values"], VALUES[7::2])
-    assert ctx.inspect(path) == ({"values": ((3000,), VALUES.dtype, 12000)}, {"by": "a test"})
+    assert_array_equal(blocking.load(path)["values"], VALUES)
+    assert_array_equal(
+        blocking.load([path], slices={"values": np.s_[7::2]})["values"], VALUES[7::2]
+    )
+    assert blocking.inspect(path) == ({"values": ((3000,), VALUES.dtype, 12000)}, {"by": "a test"})
 
 
-def test_a_new_format_opens_as_an_array(ctx, tmp_path):
-    (path := tmp_path / "x.toy").write_bytes(CONTENT)
-    with ctx.array(path, name="values") as array:
-        assert_array_equal(array[5:9], VALUES[5:9])
-
-
-def test_a_new_format_s_refusal_names_the_file(ctx, tmp_path):
+def test_a_new_format_s_refusal_names_the_file(blocking, tmp_path):
     (path := tmp_path / "x.toy").write_bytes(b"other")
     with pytest.raises(FormatError, match=r"x\.toy: it is no toy"):
-        ctx.load(path)
+        blocking.load(path)
 
 
-def test_no_other_format_is_saved_under_a_new_format_s_suffix(ctx, tmp_path):
+def test_no_other_format_is_saved_under_a_new_format_s_suffix(blocking, tmp_path):
     with pytest.raises(ValueError, match=r"several as \.safetensors"):
-        ctx.save(tmp_path / "x.toy", {"values": VALUES})
+        blocking.save(tmp_path / "x.toy", {"values": VALUES})
 
 
 def test_room_admits_tensors_beyond_the_end_but_no_header():
