@@ -1,23 +1,36 @@
-"""Files: plain paths, file:// and nvme://.
+"""The transport of files: plain paths, file://, and nvme:// where that names a file.
 
-- _transport.py    names: opening, stat, list, rename, remove
-- _devices.py      which nvme:// sources are raw drives, and so another transport's
-- _mounts.py       which mount a path is on
-- _mount_lookup.py        which mount a path's symlinks lead to
-- _resolve_beneath.py     the way to a file that must not lead out of a server's root
-- _mount_state.py         a mount's workers
-- _file.py         an open file
-- _router.py       which engine moves a transfer, and why not a faster one
-- _atomic_file.py  a file that takes its name only when it is whole
-- _metadata.py     the owner, mode and extended attributes that a replacement keeps
-- _temporaries.py  a replacement's temporary name, and the removal of leftovers
-- _mmap_cache.py     mappings that are kept between gathers
-- _native.py       files on the native engine
-- _kvikio.py       KvikIO's calls
-- _kvikio_pool.py  the KvikIO engine's threads
-- _gds.py          whether GPUDirect Storage really works
+file:// goes through the page cache, and nvme:// bypasses it. Each mount is one target. A transfer
+runs on the native engine, or on KvikIO where GPUDirect Storage (GDS) works: see docs/routes.md.
+
+This package may import `posix`, the native engine, the transport protocol and the layers below
+them, but no other transport. Besides the transport, it exports what `gpuio doctor` reports on.
+
+Names and open files:
+- _transport.py        open, stat, list, rename and remove
+- _file.py             an open file
+- _mount_state.py      the threads and caches of one mount
+- _mount_lookup.py     which mount a path's symlinks lead to
+- _resolve_beneath.py  the lookup of a path that must stay within a server's root
+- _mmap_cache.py       the mappings that are kept from one gather to the next
+- _observer.py         the revisions by which an array notices that its file has changed
+
+Replacing a file:
+- _atomic_file.py      a file that takes its name only when it is whole
+- _metadata.py         the owner, mode and extended attributes that a replacement keeps
+- _temporaries.py      a replacement's temporary name, and the removal of leftovers
+
+Moving the bytes:
+- _router.py           which engine moves a transfer, and why not a faster one
+- _native.py           the routes of the native engine
+- _kvikio.py           the calls of KvikIO
+- _kvikio_pool.py      the threads that make those calls
+- _gds.py              whether GDS really works
+- _gds_mounts.py       the file systems on which it can work
+- _cufile_json.py      cuFile's settings
 """
 
+from gpuio.transports.local._router import NOT_FOR_AMD
 from gpuio.transports.local._transport import LocalTransport
 
-__all__ = ["LocalTransport"]
+__all__ = ["NOT_FOR_AMD", "LocalTransport"]

@@ -14,117 +14,133 @@ from gpuio._base.linux import O_PATH, O_TMPFILE
 from gpuio.device import status_error
 from gpuio.transports.engine import _engine
 from gpuio.transports.local import _metadata
-from gpuio.transports.local._mount_lookup import MAX_LINKS
+from gpuio.transports.local._mount_lookup import MAX_SYMLINKS
 from gpuio.transports.local._resolve_beneath import Way
 from gpuio.transports.local._temporaries import Temporaries, unlock
 
-_NO_NAMELESS_FILES = (errno.EOPNOTSUPP, errno.EISDIR, errno.EINVAL, errno.ENOSYS)
+# A kernel or a file system that lacks O_TMPFILE says so in any of these ways.
+_NO_TMPFILE_ERRORS = (errno.EOPNOTSUPP, errno.EISDIR, errno.EINVAL, errno.ENOSYS)
 
 
-class Replacement:
-    """It has no name at all where the file system allows, so that not even a crash leaves it."""
+class AtomicFile:
+    """A new file that replaces whatever is at a path on `commit`, and vanishes otherwise.
+
+    Where the file system has O_TMPFILE, it has no name while it is written, so that not even a
+    crash leaves it behind. Elsewhere it has a temporary name.
+    """
 
     def __init__(
-        self, path: str, direct: bool, temporaries: Temporaries, way: Way | None = None
+        self, path: str, direct: bool, temporaries: Temporaries, resolved: Way | None = None
     ) -> None:
-        """With a way, which it closes in the end, it goes there and follows no link."""
-        self._way = way
-        self._temporaries = temporaries
-        self.path = way.name if way else _follow_links(path)
-        self._old_at_open = old = self._old()
-        if old and not os.access(self.path, os.W_OK, effective_ids=True):
-            raise status_error(errno.EACCES)
-        self._folder = folder = os.path.dirname(self.path)
-        found = os.stat(folder)
-        # The case is ignored because some file systems ignore it. Two names that share an identity
-        # by accident are only saved one after the other.
-        self.name_parts = found.st_dev, found.st_ino, os.path.basename(self.path).casefold()
-        temporaries.remove_leftovers(folder, found)  # first, since they may be what fills the disk
+        """A server passes `resolved`, which is then used in place of `path`, and closed by `close`.
 
-        self._temporary: str | None = None
-        """The path that the file has for now, if it has one."""
-        mode = _metadata.PRIVATE if old else 0o666
+        No further symlink is followed in that case.
+        """
+        self._resolved = resolved
+        self._temporaries = temporaries
+        self._path = resolved.entry_path if resolved else _follow_symlinks(path)
+        self._old_at_open = old = self._read_old_metadata()
+        if old and not os.access(self._path, os.W_OK, effective_ids=True):
+            raise status_error(errno.EACCES)
+        self._folder = folder = os.path.dirname(self._path)
+        status = os.stat(folder)
+        self.name_parts = status.st_dev, status.st_ino, os.path.basename(self._path).casefold()
+        """The input to `File.name_identity`. It ignores case, as some file systems do. If two names
+        share an identity by accident, the only effect is that they are saved one at a time."""
+        # This comes before the new file, since leftovers may be what fills the disk.
+        temporaries.remove_leftovers(folder, status)
+
+        self._temporary_path: str | None = None
+        mode = _metadata.PRIVATE_MODE if old else 0o666
         try:
-            self.raw = _engine.open(os.fsencode(folder), O_TMPFILE | os.O_RDWR, mode, direct)
+            self.native = _engine.open(os.fsencode(folder), O_TMPFILE | os.O_RDWR, mode, direct)
         except OSError as error:
-            if error.errno not in _NO_NAMELESS_FILES:
+            if error.errno not in _NO_TMPFILE_ERRORS:
                 raise
-            self.raw, self._temporary = temporaries.create(folder, mode, direct)
+            self.native, self._temporary_path = temporaries.create(folder, mode, direct)
 
     def commit(self, durable: bool) -> None:
-        """With `durable`, the caller has synced the bytes."""
-        os.close(os.dup(self.raw.fd))  # a network file system reports a failed write only now
+        """Give the file its name. With `durable`, the caller has already synced the bytes."""
+        # A network file system reports a failed write only when a descriptor is closed.
+        os.close(os.dup(self.native.fd))
         if self._old_at_open or not self._take_free_name(durable):
-            self._replace()
+            self._replace_old_file()
         if durable:
-            sync_folder_of(self.path)
+            sync_folder_of(self._path)
 
     def close(self) -> None:
-        with self._way or contextlib.nullcontext(), contextlib.suppress(FileNotFoundError):
-            if self._temporary:
-                os.unlink(self._temporary)
+        """Remove the temporary name, if there still is one. The caller closes `native`."""
+        with self._resolved or contextlib.nullcontext(), contextlib.suppress(FileNotFoundError):
+            if self._temporary_path:
+                os.unlink(self._temporary_path)
 
     def _take_free_name(self, durable: bool) -> bool:
-        """False if another file has taken the name since this one was opened."""
-        if self._temporary:
-            if os.path.lexists(self.path):
+        """Take the name, or return False if another file has taken it since this one was opened."""
+        if self._temporary_path:
+            if os.path.lexists(self._path):
                 return False
-            self._rename()
+            self._rename_into_place()
             return True
         try:
-            self._link(self.path)  # which, unlike a rename, never replaces a file
+            self._link_as(self._path)  # Unlike a rename, a link never replaces a file.
         except FileExistsError:
             return False
         if durable:
-            os.fsync(self.raw.fd)  # for its count of links
+            os.fsync(self.native.fd)  # The link has changed the inode's link count.
         return True
 
-    def _replace(self) -> None:
-        fd = self.raw.fd
-        if old := self._old() or self._old_at_open:
-            if not self._old_at_open:
-                with contextlib.suppress(PermissionError):  # some file systems have no modes
-                    os.fchmod(fd, _metadata.PRIVATE)
+    def _replace_old_file(self) -> None:
+        fd = self.native.fd
+        if old := self._read_old_metadata() or self._old_at_open:
+            if not self._old_at_open:  # Then the new file was not created private.
+                with contextlib.suppress(PermissionError):  # Some file systems have no modes.
+                    os.fchmod(fd, _metadata.PRIVATE_MODE)
             _metadata.copy(old, fd)
         _sync_if_supported(fd)
-        if not self._temporary:
-            temporary = self._temporaries.path_for(self.raw, self._folder)
-            self._link(temporary)
-            self._temporary = temporary
-            _sync_if_supported(fd)  # for its count of links
-        self._rename()
+        if not self._temporary_path:  # Only a rename can replace a file, and it needs a name.
+            temporary_path = self._temporaries.path_for(self.native, self._folder)
+            self._link_as(temporary_path)
+            self._temporary_path = temporary_path
+            _sync_if_supported(fd)  # The link has changed the inode's link count.
+        self._rename_into_place()
 
-    def _link(self, path: str) -> None:
-        with _opened_folder("/proc/self/fd") as descriptors:
-            os.link(str(self.raw.fd), path, src_dir_fd=descriptors, follow_symlinks=True)
+    def _link_as(self, path: str) -> None:
+        with _open_folder("/proc/self/fd") as descriptors:
+            os.link(str(self.native.fd), path, src_dir_fd=descriptors, follow_symlinks=True)
 
-    def _rename(self) -> None:
-        assert self._temporary
-        os.rename(self._temporary, self.path)
-        self._temporary = None
-        unlock(self.raw)
+    def _rename_into_place(self) -> None:
+        assert self._temporary_path
+        os.rename(self._temporary_path, self._path)
+        self._temporary_path = None
+        unlock(self.native)
 
-    def _old(self) -> _metadata.Metadata | None:
-        return _metadata.read(self.path, follow_symlinks=not self._way)
+    def _read_old_metadata(self) -> _metadata.FileMetadata | None:
+        return _metadata.read(self._path, follow_symlinks=not self._resolved)
 
 
 def rename(path: str, new_path: str) -> None:
-    """As `os.rename`, but a crash leaves the file that had the new name, or all of this one."""
+    """Rename a file so that a crash leaves either the old file or all of this one at `new_path`."""
     if os.path.lexists(new_path):
         _sync_by_name(path)
     os.rename(path, new_path)
 
 
+def sync_folder_of(path: str) -> None:
+    """Make a file's name survive a power cut."""
+    with _open_folder(os.path.dirname(path)) as folder:
+        _sync_if_supported(folder)
+
+
 def _sync_by_name(path: str) -> None:
-    """Only a regular file is opened, and no last link is followed."""
+    """Sync the path if it is a regular file. A symlink or a FIFO is not opened for IO."""
     with contextlib.ExitStack() as stack:
-        stack.callback(os.close, found := os.open(path, O_PATH | os.O_NOFOLLOW))
-        if not stat.S_ISREG(os.fstat(found).st_mode):
+        stack.callback(os.close, path_fd := os.open(path, O_PATH | os.O_NOFOLLOW))
+        if not stat.S_ISREG(os.fstat(path_fd).st_mode):
             return
         # A rename needs no permission on the file itself, so it goes ahead if neither is granted.
         for access in (os.O_RDONLY, os.O_WRONLY):
             try:
-                fd = os.open(f"/proc/self/fd/{found}", access)
+                fd = os.open(f"/proc/self/fd/{path_fd}", access)
             except PermissionError:
                 continue
             stack.callback(os.close, fd)
@@ -136,20 +152,18 @@ def _sync_if_supported(fd: int) -> None:
     try:
         os.fsync(fd)
     except OSError as error:
-        if error.errno not in (errno.EINVAL, errno.ENOTSUP):  # this file system has no such call
+        if error.errno not in (errno.EINVAL, errno.ENOTSUP):  # These mean that there is no fsync.
             raise
 
 
-def sync_folder_of(path: str) -> None:
-    with _opened_folder(os.path.dirname(path)) as folder:
-        _sync_if_supported(folder)
+def _follow_symlinks(path: str) -> str:
+    """Follow the symlinks in the last component of a path.
 
-
-def _follow_links(path: str) -> str:
-    """Unlike realpath, this leaves it to the kernel to refuse "missing/../x" and "file/"."""
+    `os.path.realpath` would accept "missing/../x" and "file/", which the kernel should refuse.
+    """
     if not path:
         raise status_error(errno.ENOENT)
-    for _ in range(MAX_LINKS + 1):
+    for _ in range(MAX_SYMLINKS + 1):
         if not os.path.islink(path):
             return path
         path = os.path.join(os.path.dirname(path), os.readlink(path))
@@ -157,7 +171,7 @@ def _follow_links(path: str) -> str:
 
 
 @contextlib.contextmanager
-def _opened_folder(path: str) -> Iterator[int]:
+def _open_folder(path: str) -> Iterator[int]:
     fd = os.open(path, os.O_RDONLY | os.O_DIRECTORY | os.O_CLOEXEC)
     try:
         yield fd

@@ -1,4 +1,4 @@
-"""cufile.json, the file of cuFile's settings."""
+"""Reads cufile.json, the file of cuFile's settings, in the way that cuFile does."""
 
 import json
 import os
@@ -8,11 +8,12 @@ from pathlib import Path
 from typing import Any
 
 MAX_SETTINGS_BYTES = 1 << 20
-SWITCHES = {  # in cufile.json, and the variables that override them
+SWITCHES = {
     "allow_compat_mode": "CUFILE_ALLOW_COMPAT_MODE",
     "force_compat_mode": "CUFILE_FORCE_COMPAT_MODE",
     "use_pci_p2pdma": "CUFILE_USE_PCIP2PDMA",
 }
+"""The switches that matter here, and the environment variables that override them."""
 
 _STRING_OR_COMMENT = re.compile(r'("(?:\\.|[^"\\])*")|//[^\r\n]*|/\*.*?\*/', re.DOTALL)
 
@@ -22,7 +23,7 @@ def settings_path() -> Path:
 
 
 def read_settings(path: Path) -> dict[str, Any]:
-    """Empty if it cannot be read."""
+    """Return the file's properties, or none if it cannot be read or parsed."""
     try:
         return parse_settings(path)
     except (OSError, ValueError):
@@ -30,17 +31,20 @@ def read_settings(path: Path) -> dict[str, Any]:
 
 
 def parse_settings(path: Path) -> dict[str, Any]:
-    """The properties in cufile.json, as cuFile reads it: comments, and text after the end, pass."""
+    """Return the file's properties, or raise OSError or ValueError.
+
+    Like cuFile, this accepts comments, and any text after the end of the JSON.
+    """
     if not stat.S_ISREG(path.stat().st_mode):
         raise ValueError("it is not a regular file")
     with path.open("rb") as file:
-        raw = file.read(MAX_SETTINGS_BYTES + 1)
-    if len(raw) > MAX_SETTINGS_BYTES:
+        content = file.read(MAX_SETTINGS_BYTES + 1)
+    if len(content) > MAX_SETTINGS_BYTES:
         raise ValueError(f"it is longer than {MAX_SETTINGS_BYTES >> 20} MiB")
-    if json.detect_encoding(raw) != "utf-8":
+    if json.detect_encoding(content) != "utf-8":
         raise ValueError("cuFile reads only UTF-8 without a byte order mark")
-    text = raw.decode(errors="replace")
-    # A comment leaves its line breaks, so that an error names the right line.
+    text = content.decode(errors="replace")
+    # A comment's line breaks are kept, so that an error gives the right line number.
     text = _STRING_OR_COMMENT.sub(lambda match: match[1] or " " + "\n" * match[0].count("\n"), text)
     try:
         start = len(text) - len(text.lstrip())
@@ -54,5 +58,6 @@ def parse_settings(path: Path) -> dict[str, Any]:
 
 
 def is_on(settings: dict[str, Any], name: str) -> bool:
+    """Return whether one of `SWITCHES` is on, by its environment variable or else the settings."""
     value = os.environ.get(SWITCHES[name]) or settings.get(name)
     return str(value).lower() in ("true", "1")

@@ -7,6 +7,7 @@ from collections.abc import Callable
 from gpuio.transports import (
     INLINE_BYTES,
     SOCKET,
+    FaultServer,
     File,
     Mode,
     Route,
@@ -19,140 +20,147 @@ from gpuio.transports import (
     name_identity_of,
 )
 from gpuio.transports.engine import _engine
-from gpuio.transports.local._atomic_file import Replacement, sync_folder_of
-from gpuio.transports.local._kvikio_pool import Task
+from gpuio.transports.local._atomic_file import AtomicFile, sync_folder_of
+from gpuio.transports.local._kvikio_pool import KvikioJob
 from gpuio.transports.local._mount_state import MountState
-from gpuio.transports.local._native import PAGE_CACHE
+from gpuio.transports.local._native import PAGE_CACHE_ROUTE
 from gpuio.transports.local._observer import LocalObserver
-from gpuio.transports.local._router import Router
+from gpuio.transports.local._router import FileRouter
 
-SENDFILE = Route("file", "native", "sendfile")
+SENDFILE_ROUTE = Route("file", "native", "sendfile")
 
 
-def as_stat(found: os.stat_result) -> Stat:
-    return Stat(found.st_size, found.st_mtime_ns, stat.S_ISDIR(found.st_mode))
+def as_stat(status: os.stat_result) -> Stat:
+    return Stat(status.st_size, status.st_mtime_ns, stat.S_ISDIR(status.st_mode))
 
 
 class LocalFile(File):
+    """A regular file. The native engine holds its descriptors, whichever engine moves its bytes."""
+
     def __init__(
         self,
-        disk: MountState,
+        mount: MountState,
         source: Source,
         mode: Mode,
-        raw: _engine.File,
-        replacement: Replacement | None = None,
+        native: _engine.File,
+        replacement: AtomicFile | None = None,
     ) -> None:
-        self.target = disk.target
-        self._disk = disk
+        self.target = mount.target
+        self._mount = mount
         self._source = source
         self._mode = mode
-        self._raw = raw
+        self._native = native
         self._replacement = replacement
         if mode is Mode.READ:
-            disk.mappings.lend(raw)
-        self._router = Router(disk, source, raw, mode is not Mode.READ)
-        self._uses_page_cache = source.scheme == "file" and disk.host.options.engine != "kvikio"
+            mount.mmap_cache.restore(native)
+        self._router = FileRouter(mount, source, native, mode is not Mode.READ)
+        self._uses_page_cache = source.scheme == "file" and mount.host.options.engine != "kvikio"
 
     def prepare(self, transfer: Transfer) -> Soon[Route]:
         if transfer.device == SOCKET:
-            return SENDFILE
-        return self._router.known(transfer) or self._disk.run(self._router.examine, transfer)
+            return SENDFILE_ROUTE
+        return self._router.try_route(transfer) or self._mount.run(self._router.route, transfer)
 
     def try_transfer(self, transfer: Transfer) -> Route | None:
-        done = (
+        is_done = (
             transfer.nbytes <= INLINE_BYTES
             and self._uses_page_cache
             and not transfer.write
             and transfer.table is None
-            and self._raw.read_cached(transfer.address, transfer.nbytes, transfer.offset)
+            and self._native.read_cached(transfer.address, transfer.nbytes, transfer.offset)
         )
-        return PAGE_CACHE if done else None
+        return PAGE_CACHE_ROUTE if is_done else None
 
     def try_start(self, piece: Slice) -> bool:
-        transfer, disk, raw = piece.transfer, self._disk, self._raw
+        transfer, mount, native = piece.transfer, self._mount, self._native
         if (
             not self._uses_page_cache
-            or not (route := self._router.known(transfer))
-            or not raw.has_cached(transfer.offset, transfer.nbytes)
+            or not (route := self._router.try_route(transfer))
+            or not native.has_cached(transfer.offset, transfer.nbytes)
         ):
             return False
         transfer.route = route
-        disk.native.submit(disk.native_pool, raw, self._source, piece, transfer.device)
+        mount.engine.submit(mount.transfer_pool, native, self._source, piece, transfer.device)
         return True
 
     def start(self, piece: Slice) -> None:
-        disk, kvikio = self._disk, self._router.kvikio
-        if kvikio and piece.transfer.route.engine == "kvikio":
-            piece.state = disk.kvikio_pool.submit(piece, kvikio, self._report)
+        mount, kvikio_file = self._mount, self._router.kvikio_file
+        if kvikio_file and piece.transfer.route.engine == "kvikio":
+            piece.state = mount.kvikio_pool.submit(piece, kvikio_file, self._on_kvikio_done)
         else:
-            disk.native.start(disk.native_pool, self._raw, self._source, piece)
+            mount.engine.start(mount.transfer_pool, self._native, self._source, piece)
 
     def stop(self, piece: Slice) -> None:
-        if isinstance(piece.state, Task | _engine.Job):
+        if isinstance(piece.state, KvikioJob | _engine.Job):
             piece.state.stop()
 
     def moved(self, piece: Slice) -> int:
-        state = piece.state
-        return state.moved() if isinstance(state, Task | _engine.Job) else 0
+        job = piece.state
+        return job.moved() if isinstance(job, KvikioJob | _engine.Job) else 0
 
     def can_send(self) -> bool:
-        return self._uses_page_cache and self._raw.local
+        return self._uses_page_cache and self._native.local
 
-    def fault_server(self) -> Callable[[_engine.Desk], None]:
-        return lambda desk: desk.serve(self._disk.fault_pool, self._raw)
+    def fault_server(self) -> Callable[[FaultServer], None]:
+        return lambda server: self._mount.fault_pool.serve_faults(server, self._native)
 
     def identity(self) -> int:
-        return identity_of(self._raw.device, self._raw.inode)
+        return identity_of(self._native.device, self._native.inode)
 
-    def observer(self, path: str, starts_locally: bool) -> LocalObserver:
-        """A path that starts on a network file system may still lead to a local file."""
-        is_local = starts_locally and self._raw.local
-        return LocalObserver(path, self._raw.fd, self._disk, is_local)
+    def observer(self, path: str, path_is_local: bool) -> LocalObserver:
+        """Return the observer of this file, which was opened by that path.
+
+        Both must be local for a `stat` to be sure not to hang: a path on a network file system may
+        lead to a local file, by a symlink.
+        """
+        is_local = path_is_local and self._native.local
+        return LocalObserver(path, self._native.fd, self._mount, is_local)
 
     def name_identity(self) -> bytes:
         return name_identity_of(*self._replacement.name_parts) if self._replacement else b""
 
     def stat(self) -> Soon[Stat]:
-        if self._raw.local:
-            size, seconds, nanoseconds = self._raw.stat()
+        if self._native.local:
+            size, seconds, nanoseconds = self._native.stat()
             return Stat(size, seconds * 10**9 + nanoseconds, False)
-        return self._disk.run(lambda: as_stat(os.fstat(self._raw.fd)))
+        return self._mount.run(lambda: as_stat(os.fstat(self._native.fd)))
 
     def sync(self) -> Soon[None]:
-        return self._disk.run_sync(self._sync)
+        return self._mount.run_sync(self._sync)
 
     def commit(self, durable: bool) -> Soon[None]:
         assert self._replacement
-        return self._disk.run_sync(self._replacement.commit, durable)
+        return self._mount.run_sync(self._replacement.commit, durable)
 
     def close(self) -> Soon[None]:
-        raw, kvikio = self._raw, self._router.kvikio
-        quick = self._mode is Mode.READ and raw.local and not self._router.uses_cufile
-        if quick and kvikio:
-            kvikio.close()
-        if not (quick and raw.close_if_quick()):
-            return self._disk.run(self._close)
-        if raw.mapped_bytes:
-            self._disk.mappings.keep(raw)
+        native, kvikio_file = self._native, self._router.kvikio_file
+        # A close may block if it flushes writes, waits for a server, or deregisters from cuFile.
+        is_quick = self._mode is Mode.READ and native.local and not self._router.uses_cufile
+        if is_quick and kvikio_file:
+            kvikio_file.close()
+        if not (is_quick and native.close_if_quick()):
+            return self._mount.run(self._close)
+        if native.mapped_bytes:
+            self._mount.mmap_cache.keep(native)
         return None
 
-    def _report(self, task: Task) -> None:
-        piece = task.piece
+    def _on_kvikio_done(self, job: KvikioJob) -> None:
+        piece = job.piece
         piece.state = None
-        moved, at_end, failure = task.outcome()
+        moved, at_end, failure = job.outcome()
         error = self._router.fall_back(piece.transfer, failure) if failure else None
-        self._disk.host.finished(piece, moved, at_end, error)
+        self._mount.host.finished(piece, moved, at_end, error)
 
     def _sync(self) -> None:
-        os.fsync(self._raw.fd)
-        if self._mode is Mode.PATCH:  # which may have created the file
-            sync_folder_of(os.readlink(f"/proc/self/fd/{self._raw.fd}"))
+        os.fsync(self._native.fd)
+        if self._mode is Mode.PATCH:  # The open may have created the file, so its name is synced.
+            sync_folder_of(os.readlink(f"/proc/self/fd/{self._native.fd}"))
 
     def _close(self) -> None:
         try:
-            if self._router.kvikio:
-                self._router.kvikio.close()
-            self._raw.close()
+            if self._router.kvikio_file:
+                self._router.kvikio_file.close()
+            self._native.close()
         finally:
             if self._replacement:
                 self._replacement.close()

@@ -1,8 +1,9 @@
-"""Whether GPUDirect Storage really works.
+"""Finds out whether GPUDirect Storage (GDS) really works. Everything here may block.
 
-That cuFile loads says little: KvikIO and cuFile each have a compatibility mode in which they
-quietly copy through the host, and cuFile may refuse a file only at its first IO. Everything here
-may block.
+It proves little that cuFile loads. KvikIO and cuFile each have a compatibility mode in which they
+silently copy through the host, and cuFile may refuse a file only at its first IO.
+
+A *refusal* here is the text that says why GDS cannot be used. It becomes the reason of a route.
 """
 
 import ctypes
@@ -15,42 +16,45 @@ from typing import Any
 
 from gpuio.transports.local import _gds_mounts, _kvikio
 from gpuio.transports.local._cufile_json import is_on, read_settings, settings_path
-from gpuio.transports.posix.mounts import Mounts
+from gpuio.transports.posix import Mounts
 
 NVIDIA_FS = Path("/proc/driver/nvidia-fs")
-REFUSAL_S = 10.0
+REFUSAL_TTL_S = 10.0
 
-# Bits of cuFile's driver properties, with their names in cufile.h.
+# These are bits of cuFile's driver properties, with their names in cufile.h.
 _P2P_FEATURE = 1 << 4  # CU_FILE_P2P_SUPPORTED, among the feature flags
 _NVME_P2P_STATUS = 1 << 11  # CU_FILE_NVME_P2P_SUPPORTED, among the status flags
 _POSIX_IO_CONTROL = 1 << 2  # CU_FILE_POSIX_IO_MODE, among the control flags
-_FIRST_VERSION_WITH_P2P_FEATURE = 1160  # cuFile 1.16, which deprecates the status flag for it
+_FIRST_VERSION_WITH_P2P_FEATURE = 1160  # cuFile 1.16 deprecates the status flag in its favour.
 
-_OPAQUE_FD = 1
+_OPAQUE_FD = 1  # CU_FILE_HANDLE_TYPE_OPAQUE_FD
 
 
 class GdsSupport:
-    """What has been learnt of GDS on this machine."""
+    """What one context has found out about GDS on this machine."""
 
     def __init__(self) -> None:
         self.kvikio: Any = None
+        """The KvikIO module, once `ensure_kvikio` has imported it."""
         self.refusal: str | None = None
-        self._checked = False
+        """The result of `check`. It is also None before the first check."""
+        self._is_checked = False
         self._lock = threading.Lock()
         self._mounts = Mounts()
 
-    def load_kvikio(self) -> Any:
+    def ensure_kvikio(self) -> Any:
         self.kvikio = self.kvikio or _kvikio.load()
         return self.kvikio
 
     def check(self) -> str | None:
+        """Return why no file on this machine can use GDS, or None. This is found out only once."""
         with self._lock:
-            if not self._checked:
-                self.refusal, self._checked = _system_refusal(), True
+            if not self._is_checked:
+                self.refusal, self._is_checked = _machine_refusal(), True
         return self.refusal
 
     def mount_refusal(self, point: str) -> str | None:
-        """Why no file on the mount at this point can use GDS."""
+        """Return why no file under this mount point can use GDS, or None."""
         with self._lock:
             self._mounts.refresh(0)
             mount = self._mounts.holding(point)
@@ -59,25 +63,32 @@ class GdsSupport:
 
 
 class MountGdsStatus:
-    """What has been learnt of GDS on one mount. A refusal is kept briefly, as it may pass."""
+    """What one context has found out about GDS on one mount."""
 
     def __init__(self) -> None:
-        self.proven = False
-        self._refusal, self._refused_at = "", -REFUSAL_S
+        self.is_proven = False
+        """Whether a probe has read a block from this mount into GPU memory."""
+        self._refusal, self._refused_at = "", -REFUSAL_TTL_S
 
     def refusal(self) -> str | None:
-        return self._refusal if time.monotonic() - self._refused_at < REFUSAL_S else None
+        """Return the last refusal, if it is recent. It expires because its cause may pass."""
+        return self._refusal if time.monotonic() - self._refused_at < REFUSAL_TTL_S else None
 
     def refuse(self, reason: str) -> str:
-        self.proven, self._refusal, self._refused_at = False, reason, time.monotonic()
+        """Record a refusal, and return it."""
+        self.is_proven, self._refusal, self._refused_at = False, reason, time.monotonic()
         return reason
 
 
-class _Error(ctypes.Structure):
+class _CuFileError(ctypes.Structure):
+    """CUfileError_t."""
+
     _fields_ = (("code", ctypes.c_int), ("cuda", ctypes.c_int))
 
 
-class _Properties(ctypes.Structure):
+class _CuFileProperties(ctypes.Structure):
+    """The start of CUfileDrvProps_t, with room for the rest. The version is that of nvidia-fs."""
+
     _fields_ = (
         ("major", ctypes.c_uint),
         ("minor", ctypes.c_uint),
@@ -90,12 +101,14 @@ class _Properties(ctypes.Structure):
     )
 
 
-class _Descriptor(ctypes.Structure):
+class _CuFileDescriptor(ctypes.Structure):
+    """CUfileDescr_t."""
+
     _fields_ = (("kind", ctypes.c_int), ("fd", ctypes.c_long), ("operations", ctypes.c_void_p))
 
 
-def _system_refusal() -> str | None:
-    """Why no file on this machine can use GDS. The cheap checks go first, and load nothing."""
+def _machine_refusal() -> str | None:
+    """Check the machine. The cheap checks go first, and load no library."""
     settings = read_settings(settings_path())
     if not NVIDIA_FS.exists() and not is_on(settings, "use_pci_p2pdma"):
         return _no_gds("nvidia-fs is not loaded, and PCI P2P DMA is not enabled")
@@ -104,8 +117,8 @@ def _system_refusal() -> str | None:
     try:
         if _kvikio.load().defaults.is_compat_mode_preferred():
             return _no_gds("KvikIO is in compatibility mode")
-        cufile, properties = _cufile(), _Properties()
-    except (ImportError, OSError, ValueError) as error:  # the last, for a bad KVIKIO_ variable
+        cufile, properties = _cufile(), _CuFileProperties()
+    except (ImportError, OSError, ValueError) as error:  # A bad KVIKIO_ variable is a ValueError.
         return _no_gds(_kvikio.summary(error))
     code = cufile.cuFileDriverOpen().code
     if code := code or cufile.cuFileDriverGetProperties(ctypes.byref(properties)).code:
@@ -117,10 +130,10 @@ def _system_refusal() -> str | None:
     return None
 
 
-def _has_p2p_dma(properties: _Properties) -> bool:
+def _has_p2p_dma(properties: _CuFileProperties) -> bool:
     version = ctypes.c_int()
-    if get_version := getattr(_cufile(), "cuFileGetVersion", None):  # cuFile has it from 1.8 on
-        get_version.restype = _Error
+    if get_version := getattr(_cufile(), "cuFileGetVersion", None):  # It is new in cuFile 1.8.
+        get_version.restype = _CuFileError
         get_version(ctypes.byref(version))
     if version.value >= _FIRST_VERSION_WITH_P2P_FEATURE:
         return bool(properties.feature_flags & _P2P_FEATURE)
@@ -128,20 +141,20 @@ def _has_p2p_dma(properties: _Properties) -> bool:
 
 
 def registration_refusal(fd: int) -> str | None:
-    """Asked of cuFile itself, because KvikIO hides the answer."""
+    """Return why cuFile does not register the file, or None. KvikIO would hide the answer."""
     try:
-        direct = os.open(f"/proc/self/fd/{fd}", os.O_RDONLY | os.O_DIRECT | os.O_CLOEXEC)
+        direct_fd = os.open(f"/proc/self/fd/{fd}", os.O_RDONLY | os.O_DIRECT | os.O_CLOEXEC)
     except OSError as error:
         return _no_gds(f"O_DIRECT is refused ({error.strerror})")
     try:
         cufile, handle = _cufile(), ctypes.c_void_p()
-        descriptor = _Descriptor(_OPAQUE_FD, direct)
+        descriptor = _CuFileDescriptor(_OPAQUE_FD, direct_fd)
         if code := cufile.cuFileHandleRegister(ctypes.byref(handle), ctypes.byref(descriptor)).code:
             return _no_gds(f"cuFile refuses to register the file (error {code})")
         cufile.cuFileHandleDeregister(handle)
         return None
     finally:
-        os.close(direct)
+        os.close(direct_fd)
 
 
 def failure_reason(error: Exception) -> str:
@@ -154,7 +167,7 @@ def _no_gds(why: str) -> str:
 
 @functools.cache
 def _cufile() -> ctypes.CDLL:
-    cufile = ctypes.CDLL("libcufile.so.0")  # the one that KvikIO has loaded
+    cufile = ctypes.CDLL("libcufile.so.0")  # This finds the copy that KvikIO has loaded.
     for name in ("cuFileDriverOpen", "cuFileDriverGetProperties", "cuFileHandleRegister"):
-        getattr(cufile, name).restype = _Error
+        getattr(cufile, name).restype = _CuFileError
     return cufile

@@ -1,4 +1,8 @@
-"""KvikIO's synchronous calls. For GPU memory they skip its pool; none changes its settings."""
+"""The calls of KvikIO.
+
+Only its synchronous calls are used. For GPU memory they bypass its thread pool. Its settings belong
+to the whole process, so nothing here changes them.
+"""
 
 import collections
 import ctypes
@@ -11,14 +15,13 @@ import threading
 from typing import Any
 
 from gpuio._runtime import lazy_import
-from gpuio.device import _gpu, status_error
+from gpuio.device import _gpu, copy_out, status_error
 from gpuio.device._buffers import span
-from gpuio.device._copies import copy_out
 from gpuio.device._streams import LEGACY_STREAM
 from gpuio.transports.engine import _engine
 
-PROBE_BYTES = 4096
-DIRECT_IO_BYTES = 4096  # the least that KvikIO and cuFile read or write directly
+GDS_PROBE_BYTES = 4096
+KVIKIO_DIRECT_IO_BYTES = 4096  # This is the smallest unit of KvikIO's and cuFile's direct IO.
 
 # These come from the file system or the drive, and so say nothing about GDS.
 _DISK_ERRORS = (
@@ -38,6 +41,7 @@ _errno_location.restype = ctypes.POINTER(ctypes.c_int)
 
 
 def load() -> Any:
+    """Import KvikIO and return it, or raise an ImportError that says what is missing."""
     try:
         ctypes.CDLL("libcuda.so.1")
     except OSError:
@@ -52,13 +56,13 @@ def load() -> Any:
 
 
 def summary(error: Exception) -> str:
-    """KvikIO's message, without the place in its source."""
+    """Return an error's message, without the place in KvikIO's source that it names."""
     message = error.strerror if isinstance(error, OSError) and error.strerror else str(error)
     return re.sub(r"\s*at:? \S+:\d+", "", message).strip()
 
 
-def as_os_error(error: Exception) -> OSError | None:
-    """The disk's error behind a failure, if any. KvikIO's own RuntimeError has it only as text."""
+def as_disk_error(error: Exception) -> OSError | None:
+    """Return the disk's error that caused a failure, if any. A RuntimeError has it only as text."""
     if isinstance(error, OSError):
         return error if error.errno in _DISK_ERRORS else None
     codes = (code for code in _DISK_ERRORS if os.strerror(code) in str(error))
@@ -73,90 +77,99 @@ def _take_errno() -> int:
     return code
 
 
-class _Handle:
-    """KvikIO's handle on a file, shared by all who have that file open."""
+class _SharedCuFile:
+    """A `kvikio.CuFile`, which is shared by every `KvikioFile` of the same file and access mode."""
 
     def __init__(self) -> None:
         self.cufile: Any = None
         self.size = 0
+        """The file's size when it was last looked up."""
         self.users = 0
-        self.opening = threading.Lock()
+        self.open_lock = threading.Lock()
 
 
-class Handles:
-    """One mount's. Opening and registering a file costs KvikIO more than a small read does."""
+class CuFileTable:
+    """The files that KvikIO has open on one mount.
+
+    They are shared, because opening and registering a file costs more than a small read does.
+    """
 
     def __init__(self) -> None:
-        self._handles: dict[object, _Handle] = collections.defaultdict(_Handle)
+        self._files: dict[object, _SharedCuFile] = collections.defaultdict(_SharedCuFile)
         self._lock = threading.Lock()
 
-    def take(self, key: object) -> _Handle:
+    def acquire(self, key: object) -> _SharedCuFile:
         with self._lock:
-            self._handles[key].users += 1
-            return self._handles[key]
+            self._files[key].users += 1
+            return self._files[key]
 
-    def give_back(self, key: object) -> None:
+    def release(self, key: object) -> None:
         with self._lock:
-            handle = self._handles[key]
-            handle.users -= 1
-            if handle.users:
+            shared = self._files[key]
+            shared.users -= 1
+            if shared.users:
                 return
-            del self._handles[key]
-        if handle.cufile:
-            handle.cufile.close()
+            del self._files[key]
+        if shared.cufile:
+            shared.cufile.close()
 
 
 class KvikioFile:
-    """A file that we have open, for KvikIO, which opens it on first use. Methods may block."""
+    """Reads and writes an open file through KvikIO, which opens it again on first use.
 
-    def __init__(self, kvikio: Any, handles: Handles, raw: _engine.File, writable: bool) -> None:
+    Its methods may block.
+    """
+
+    def __init__(
+        self, kvikio: Any, table: CuFileTable, native: _engine.File, writable: bool
+    ) -> None:
         self._kvikio = kvikio
-        self._handles = handles
-        self._raw = raw
-        self._fd = raw.fd
-        self._write_alignment = raw.write_alignment
-        self._flags = "r+" if writable else "r"
-        # Elsewhere than on a local disk, two files may give the same number.
-        self._key: object = (raw.device, raw.inode, writable) if raw.local else object()
-        self._handle = handles.take(self._key)
+        self._table = table
+        self._native = native
+        self._fd = native.fd
+        self._write_alignment = native.write_alignment
+        self._open_flags = "r+" if writable else "r"
+        # On a file system that is not local, two files may report the same inode number.
+        self._key: object = (native.device, native.inode, writable) if native.local else object()
+        self._shared = table.acquire(self._key)
 
     def open(self) -> Any:
-        handle = self._handle
-        if not handle.cufile:
-            with handle.opening:
+        """Return the `kvikio.CuFile`, which is opened by the first call."""
+        shared = self._shared
+        if not shared.cufile:
+            with shared.open_lock:
                 path = f"/proc/self/fd/{self._fd}"
-                handle.cufile = handle.cufile or self._kvikio.CuFile(path, self._flags)
-        return handle.cufile
+                shared.cufile = shared.cufile or self._kvikio.CuFile(path, self._open_flags)
+        return shared.cufile
 
     def read(self, device: int, offset: int, address: int, nbytes: int) -> int:
-        """Return the number of bytes that were read, which is smaller only if the file ended."""
+        """Read a range, and return the number of bytes. That is short only if the file ended."""
         done = 0
-        # To KvikIO the end of the file is an error, so it is asked only for bytes that are there.
-        while there := self.available(offset + done, nbytes - done):
-            moved = self._call(False, device, offset + done, address + done, there)
+        # To KvikIO the end of the file is an error, so only bytes that exist are read.
+        while wanted := self._bytes_in_file(offset + done, nbytes - done):
+            moved = self._call(False, device, offset + done, address + done, wanted)
             done += moved
-            if moved < there:  # the file may have been truncated
-                self._handle.size = 0
-                if not moved and self.available(offset + done, 1):
+            if moved < wanted:  # The file may have been truncated, so its size is looked up again.
+                self._shared.size = 0
+                if not moved and self._bytes_in_file(offset + done, 1):
                     raise RuntimeError("the transfer came short")
         # A read that races a truncation can give its full count, with zeros past the new end.
-        return max(min(done, self._raw.end_after_read() - offset), 0)
+        return max(min(done, self._native.end_after_read() - offset), 0)
 
     def write(self, device: int, offset: int, address: int, nbytes: int) -> int:
         """Write all the bytes, and return their number."""
         start, end = offset, offset + nbytes
         # KvikIO and cuFile may write any whole 4 KiB directly. Where the page cache works in
         # larger units, they get only whole units, so that none is written both ways at once.
-        if (unit := self._write_alignment) > DIRECT_IO_BYTES:
+        if (unit := self._write_alignment) > KVIKIO_DIRECT_IO_BYTES:
             start = min(offset + -offset % unit, end)
             end = max(end - end % unit, start)
             self._write_buffered(device, offset, address, start - offset)
             self._write_buffered(device, end, address + end - offset, offset + nbytes - end)
-        # A disk that fills up first takes a part, and names the error only at the next call.
+        # When a disk fills up, one call writes a part, and only the next call reports the error.
         while start < end:
-            if not (
-                moved := self._call(True, device, start, address + start - offset, end - start)
-            ):
+            moved = self._call(True, device, start, address + start - offset, end - start)
+            if not moved:
                 raise RuntimeError("the transfer came short")
             start += moved
         return nbytes
@@ -164,7 +177,7 @@ class KvikioFile:
     def _write_buffered(self, device: int, offset: int, address: int, nbytes: int) -> None:
         if not nbytes:
             return
-        hand_over(device)
+        wait_for_default_stream(device)
         data, done = copy_out(device, address, nbytes), 0
         while done < nbytes:
             done += os.pwrite(self._fd, data[done:], offset + done)
@@ -185,20 +198,20 @@ class KvikioFile:
                 raise status_error(code) from None
             raise
 
-    def available(self, offset: int, nbytes: int) -> int:
-        """How much of a range the file holds."""
-        size = self._handle.size
+    def _bytes_in_file(self, offset: int, nbytes: int) -> int:
+        """Return how many bytes of a range lie before the end of the file."""
+        size = self._shared.size
         if offset + nbytes > size:
-            size = self._handle.size = os.fstat(self._fd).st_size
+            size = self._shared.size = os.fstat(self._fd).st_size
         return max(min(nbytes, size - offset), 0)
 
     def probe(self, device: int) -> bool:
-        """Read a block into GPU memory. Raises if cuFile cannot.
+        """Read the first block into GPU memory, and return True. Raise if cuFile cannot do that.
 
-        Returns False if that proves nothing: the file is empty, or the disk cannot read the block.
+        Return False if the probe proves nothing: the file is empty, or the disk cannot read it.
         """
         try:
-            return bool(self.read(device, 0, _scratch(device), PROBE_BYTES))
+            return bool(self.read(device, 0, _probe_buffer(device), GDS_PROBE_BYTES))
         except OSError:
             # A DMA that cannot reach the GPU gives EIO too, so a plain read tells which it is.
             if self._is_readable_by_the_host():
@@ -206,10 +219,10 @@ class KvikioFile:
             return False
 
     def _is_readable_by_the_host(self) -> bool:
-        """Whether the disk itself, and not the page cache, gives the probe's block."""
+        """Return whether the probe's block can be read from the disk, past the page cache."""
         try:
             direct = os.open(f"/proc/self/fd/{self._fd}", os.O_RDONLY | os.O_DIRECT)
-            with open(direct, "rb", buffering=0) as file, mmap.mmap(-1, PROBE_BYTES) as aligned:
+            with open(direct, "rb", buffering=0) as file, mmap.mmap(-1, GDS_PROBE_BYTES) as aligned:
                 file.readinto(aligned)
         except OSError:
             return False
@@ -218,13 +231,13 @@ class KvikioFile:
     def close(self) -> None:
         if self._key:
             key, self._key = self._key, None
-            self._handles.give_back(key)
+            self._table.release(key)
 
 
-def enter(device: int) -> None:
-    """KvikIO's synchronous functions need the GPU's context to be current.
+def enter_device(device: int) -> None:
+    """Make the GPU's context current on this thread, as KvikIO's synchronous calls need.
 
-    This waits for the end of a graph's capture that KvikIO would invalidate.
+    If a CUDA graph is being captured that KvikIO would invalidate, wait for the capture to end.
     """
     if device >= 0 and (status := _gpu.enter(device)):
         raise status_error(status)
@@ -237,14 +250,17 @@ def would_break_a_capture(device: int) -> bool:
     return device >= 0 and _gpu.is_capturing(device, (LEGACY_STREAM,))
 
 
-def hand_over(device: int) -> None:
-    """Before another engine takes a transfer: wait for the default stream, as KvikIO would have."""
+def wait_for_default_stream(device: int) -> None:
+    """Wait for the default stream, as KvikIO would have, before bytes are moved without KvikIO.
+
+    The transfer may have no fence of its own: see `LocalTransport.follows_default_stream`.
+    """
     if device >= 0:
         _gpu.await_default_stream()
 
 
 @functools.cache
-def _scratch(device: int) -> int:
-    if address := _gpu.allocate(PROBE_BYTES):
+def _probe_buffer(device: int) -> int:
+    if address := _gpu.allocate(GDS_PROBE_BYTES):
         return address
     raise RuntimeError("no GPU memory for the probe read")

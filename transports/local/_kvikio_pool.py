@@ -1,8 +1,9 @@
-"""The KvikIO engine's threads.
+"""The threads of the KvikIO engine.
 
-KvikIO's own pool is one FIFO for the whole process, and its futures can be neither cancelled nor
-called back. So threads of ours call it, a chunk at a time. They share the GIL thousands of times a
-second, so they take no lock: each step that they share is one call into C.
+KvikIO's own pool is one FIFO for the whole process, and its futures have neither a cancel nor a
+callback. So our own threads make its synchronous calls, one chunk at a time. They hand the GIL over
+thousands of times a second, so they take no lock besides. Each step on shared state is instead one
+call into C, such as `deque.popleft`, which the GIL makes atomic.
 """
 
 import collections
@@ -12,6 +13,7 @@ import itertools
 import queue
 import threading
 from collections.abc import Callable
+from typing import TypeAlias
 
 from gpuio._runtime import threads
 from gpuio.device import _gpu
@@ -19,62 +21,71 @@ from gpuio.transports import Host, Slice
 from gpuio.transports.local import _kvikio
 from gpuio.transports.local._kvikio import KvikioFile
 
-CHUNK_BYTES = 8 << 20  # twice KvikIO's own best, which halves the hand-overs of the GIL
-CHUNK_PIECES = 64
+# This is twice the size that is best for KvikIO alone, which halves the hand-overs of the GIL.
+KVIKIO_CHUNK_BYTES = 8 << 20
+KVIKIO_CHUNK_PIECES = 64
 
 
-class Task:
-    """A slice, as chunks. Workers take them from the front, and `stop` from the back."""
+class KvikioJob:
+    """A slice, cut into chunks. Workers take them from the front, and `stop` from the back."""
 
     def __init__(
         self,
         piece: Slice,
         file: KvikioFile,
-        near: _gpu.Staging | None,
-        report: Callable[["Task"], None],
+        staging: _gpu.Staging | None,
+        on_done: Callable[["KvikioJob"], None],
     ) -> None:
+        """`staging` serves only to move workers to the cores of its GPU's NUMA node.
+
+        `on_done` is called once, by whichever thread retires the last chunk.
+        """
         transfer = piece.transfer
         self.piece = piece
         self._file = file
-        self._near = near
-        self._report = report
-        self._step = CHUNK_BYTES
+        self._staging = staging
+        self._on_done = on_done
+        self._chunk_bytes = KVIKIO_CHUNK_BYTES
         if transfer.count > 1:
-            self._step = min(transfer.nbytes // transfer.count * CHUNK_PIECES, CHUNK_BYTES)
-        self._starts = collections.deque(range(piece.start, piece.end, self._step))
-        self.chunks = len(self._starts)
+            mean_piece_bytes = transfer.nbytes // transfer.count
+            self._chunk_bytes = min(mean_piece_bytes * KVIKIO_CHUNK_PIECES, KVIKIO_CHUNK_BYTES)
+        self._chunk_starts = collections.deque(range(piece.start, piece.end, self._chunk_bytes))
+        self.chunk_count = len(self._chunk_starts)
         self._retired = itertools.count(1)
-        self._sizes: list[int] = []
-        # Each place where it stopped short, and whether the file ended there, or else any error.
+        self._moved_by_chunk: list[int] = []
         self._gaps: list[tuple[int, bool, Exception | None]] = []
+        """Where each incomplete chunk stopped, whether the file ended there, and any error."""
 
     def moved(self) -> int:
-        return sum(self._sizes)
+        return sum(self._moved_by_chunk)
 
     def outcome(self) -> tuple[int, bool, Exception | None]:
-        """As `Host.finished` takes it."""
-        whole = self.piece.end, False, None
-        position, at_end, error = min(self._gaps, key=lambda gap: gap[0], default=whole)
+        """Return the arguments of `Host.finished`. Only the bytes before the first gap count."""
+        no_gap = self.piece.end, False, None
+        position, at_end, error = min(self._gaps, key=lambda gap: gap[0], default=no_gap)
         return position - self.piece.start, at_end, error
 
     def stop(self) -> None:
+        """Retire every chunk that no worker has taken."""
         with contextlib.suppress(IndexError):
             while True:
-                self._gaps.append((self._starts.pop(), False, None))
-                self._retire()
+                self._gaps.append((self._chunk_starts.pop(), False, None))
+                self._retire_chunk()
 
-    def do_next_chunk(self) -> None:
+    def run_next_chunk(self) -> None:
         try:
-            position = start = self._starts.popleft()
-        except IndexError:
+            position = start = self._chunk_starts.popleft()
+        except IndexError:  # The job has been stopped.
             return
         transfer, file = self.piece.transfer, self._file
-        end = min(start + self._step, self.piece.end)
+        end = min(start + self._chunk_bytes, self.piece.end)
         error = None
         try:
-            _kvikio.enter(transfer.device)
-            file.open()  # first: the threads that KvikIO starts then would inherit our cores
-            _gpu.settle(self._near)
+            _kvikio.enter_device(transfer.device)
+            # KvikIO may start threads as it opens a file, and they would inherit this thread's CPU
+            # affinity. So the file is opened before this thread moves to the GPU's cores.
+            file.open()
+            _gpu.settle(self._staging)
             move = file.write if transfer.write else file.read
             for offset, address, nbytes in transfer.pieces(start, end):
                 moved = move(transfer.device, offset, address, nbytes)
@@ -83,97 +94,109 @@ class Task:
                     break
         except Exception as raised:
             error = raised.with_traceback(None)
-            _kvikio.hand_over(transfer.device)
-        self._sizes.append(position - start)
+            _kvikio.wait_for_default_stream(transfer.device)
+        self._moved_by_chunk.append(position - start)
         if position < end:
             self._gaps.append((position, error is None, error))
             self.stop()
-        self._retire()
+        self._retire_chunk()
 
-    def _retire(self) -> None:
-        if next(self._retired) == self.chunks:
-            self._report(self)
+    def _retire_chunk(self) -> None:
+        if next(self._retired) == self.chunk_count:
+            self._on_done(self)
 
 
-class _Crew:
-    """Threads that wake once for each call, and take a chunk from the first lane that has one."""
+_Lane: TypeAlias = collections.deque[KvikioJob]
+"""A job stands in its lane once for each of its chunks."""
 
-    def __init__(self, limit: int, lanes: tuple[collections.deque[Task], ...]) -> None:
-        self._limit = limit
+
+class _ThreadGroup:
+    """For each wake-up, one of these threads takes a chunk from the first lane that has any."""
+
+    def __init__(self, max_threads: int, lanes: tuple[_Lane, ...]) -> None:
+        self._max_threads = max_threads
         self._lanes = lanes
-        self._calls: queue.SimpleQueue[bool] = queue.SimpleQueue()
+        self._wakeups: queue.SimpleQueue[bool] = queue.SimpleQueue()  # False ends a thread.
         self._threads: list[threading.Thread] = []
 
-    def hire(self, wanted: int) -> None:
-        while len(self._threads) < min(wanted, self._limit):
+    def grow_to(self, count: int) -> None:
+        while len(self._threads) < min(count, self._max_threads):
             self._threads.append(threads.spawn("gpuio-kvikio", self._work))
 
-    def call(self, times: int) -> None:
+    def wake(self, times: int) -> None:
         for _ in range(times):
-            self._calls.put(True)
+            self._wakeups.put(True)
 
-    def dismiss(self, wait: bool) -> None:
+    def shutdown(self, wait: bool) -> None:
         for _ in self._threads:
-            self._calls.put(False)
+            self._wakeups.put(False)
         for thread in self._threads if wait else ():
             thread.join()
 
     def _work(self) -> None:
-        while self._calls.get():
-            while self._do_chunk() is self._lanes[0]:  # this call may have been for a later lane
+        while self._wakeups.get():
+            # The wake-up may have been meant for a bulk chunk, so an urgent one does not use it up.
+            while self._run_chunk() is self._lanes[0]:
                 pass
 
-    def _do_chunk(self) -> collections.deque[Task] | None:
+    def _run_chunk(self) -> _Lane | None:
+        """Run one chunk, and return the lane that it came from."""
         for lane in self._lanes:
             try:
-                task = lane.popleft()
+                job = lane.popleft()
             except IndexError:
                 continue
-            task.do_next_chunk()
+            job.run_next_chunk()
             return lane
         return None
 
 
 class KvikioPool:
-    """A mount's threads, started as they are needed: a crew for both lanes, and one for the urgent.
+    """A mount's threads: a group that serves both lanes, and one reserved for the urgent lane.
 
-    KvikIO pins 16 MiB whenever more calls run at once than ever before, and every copy waits for
-    that. So a burst of small reads must be served by threads that are already at work.
+    They start as they are needed. KvikIO pins 16 MiB whenever more calls run at once than ever
+    before, and every copy waits for that. So a burst of small reads must be served by threads that
+    are already at work.
     """
 
     def __init__(self, host: Host) -> None:
         self._host = host
-        self._lanes: dict[bool, collections.deque[Task]]  # a task is there once for each chunk
-        self._lanes = {True: collections.deque(), False: collections.deque()}
-        self._chunks = {True: 0, False: 0}
+        # The keys of both are the values of `Slice.urgent`.
+        self._lanes: dict[bool, _Lane] = {True: collections.deque(), False: collections.deque()}
+        self._chunks_in_flight = {True: 0, False: 0}
         # These threads spin in the driver, and a small read needs the GIL several times over. So
-        # they leave it more cores than the native engine's do.
-        threads = host.options.threads - host.options.threads // 6
-        self._crew = _Crew(threads, (self._lanes[True], self._lanes[False]))
-        self._runner = _Crew(1, (self._lanes[True],))
+        # they leave more cores free than the native engine's do.
+        max_threads = host.options.threads - host.options.threads // 6
+        self._shared = _ThreadGroup(max_threads, (self._lanes[True], self._lanes[False]))
+        self._reserved = _ThreadGroup(1, (self._lanes[True],))
 
-    def submit(self, piece: Slice, file: KvikioFile, on_done: Callable[[Task], None]) -> Task:
-        """`on_done` is called under the context's lock."""
+    def submit(
+        self, piece: Slice, file: KvikioFile, on_done: Callable[[KvikioJob], None]
+    ) -> KvikioJob:
+        """Queue a slice in its lane. `on_done` is called under the context's lock."""
         host, urgent, device = self._host, piece.urgent, piece.transfer.device
+        in_flight = self._chunks_in_flight
 
-        def finish(task: Task) -> None:
-            self._chunks[urgent] -= task.chunks
-            on_done(task)
+        def finish(job: KvikioJob) -> None:
+            in_flight[urgent] -= job.chunk_count
+            on_done(job)
 
-        near = host.gpus.staging(device) if device >= 0 else None
-        task = Task(piece, file, near, lambda task: host.post(functools.partial(finish, task)))
-        for_runner = int(urgent and not self._chunks[True])
-        self._runner.hire(urgent)
-        self._crew.hire(sum(self._chunks.values()) + task.chunks - for_runner)
-        self._chunks[urgent] += task.chunks
-        self._lanes[urgent].extend([task] * task.chunks)
-        self._runner.call(urgent)
-        self._crew.call(task.chunks - for_runner)
-        return task
+        staging = host.gpus.staging(device) if device >= 0 else None
+        job = KvikioJob(piece, file, staging, lambda job: host.post(functools.partial(finish, job)))
+        # If the reserved thread is idle, it takes the first chunk of a job in the urgent lane.
+        shared_chunks = job.chunk_count - (urgent and not in_flight[True])
+        self._reserved.grow_to(urgent)
+        self._shared.grow_to(sum(in_flight.values()) + shared_chunks)
+        in_flight[urgent] += job.chunk_count
+        self._lanes[urgent].extend([job] * job.chunk_count)
+        self._reserved.wake(urgent)
+        self._shared.wake(shared_chunks)
+        return job
 
     def is_busy(self) -> bool:
-        return any(self._chunks.values())
+        return any(self._chunks_in_flight.values())
 
     def close(self) -> None:
-        for crew in (self._crew, self._runner):
-            crew.dismiss(wait=not self.is_busy())  # else one is stuck
+        # If a chunk is still in flight now, its thread is stuck, and must not be waited for.
+        for group in (self._shared, self._reserved):
+            group.shutdown(wait=not self.is_busy())

@@ -1,7 +1,8 @@
-"""Keeps a gather's mapping of a file for a moment, for the next request that names that file.
+"""Keeps a file's mapping for a moment after its close, for the next request that names the file.
 
-Filling a mapping's page tables costs a gather a third of its time. A mapping holds its file, so
-none is kept for long: a deleted file's space must come back, and its disk must unmount.
+The native engine maps a file to gather many small pieces from it, and filling that mapping's page
+tables takes a third of the gather's time. A mapping holds its file, so none is kept for long: a
+deleted file's space must come back, and its disk must be able to unmount.
 """
 
 import threading
@@ -9,55 +10,60 @@ import threading
 from gpuio.transports import Errands, identity_of
 from gpuio.transports.engine import _engine
 
-KEEP_S = 0.5
-MAX_KEPT = 16
+SWEEP_INTERVAL_S = 0.5
+MAX_YOUNG_MAPPINGS = 16
 
 
-class Mappings:
-    def __init__(self, errands: Errands) -> None:
-        self._errands = errands
+class MmapCache:
+    """One mount's closed files that are still mapped, in two generations.
+
+    Each sweep unmaps the old generation, and the young one becomes the old.
+    """
+
+    def __init__(self, threads: Errands) -> None:
+        self._threads = threads
         self._lock = threading.Lock()
         self._closing = threading.Event()
-        # Closed files, by identity. At each sweep the old are unmapped, and the young become old.
-        self._young: dict[int, _engine.File] = {}
+        self._young: dict[int, _engine.File] = {}  # The keys are the files' identities.
         self._old: dict[int, _engine.File] = {}
-        self._sweeping = False
+        self._is_sweeping = False
 
-    def keep(self, raw: _engine.File) -> None:
-        """Take over a file whose descriptors are closed."""
-        identity = identity_of(raw.device, raw.inode)
+    def keep(self, native: _engine.File) -> None:
+        """Take over a file whose descriptors are closed, and unmap it later."""
+        identity = identity_of(native.device, native.inode)
         with self._lock:
-            kept = len(self._young) < MAX_KEPT and self._young.setdefault(identity, raw) is raw
-            idle, self._sweeping = not self._sweeping, True
-        if not kept:
-            self._errands.run(raw.close)
-        if idle:
-            self._errands.run(self._sweep)
+            has_room = len(self._young) < MAX_YOUNG_MAPPINGS
+            is_kept = has_room and self._young.setdefault(identity, native) is native
+            was_sweeping, self._is_sweeping = self._is_sweeping, True
+        if not is_kept:
+            self._threads.run(native.close)
+        if not was_sweeping:
+            self._threads.run(self._sweep_until_empty)
 
-    def lend(self, raw: _engine.File) -> None:
+    def restore(self, native: _engine.File) -> None:
         """Give a file that was just opened its earlier mapping, if it has not changed since."""
-        if not self._sweeping:
+        if not self._is_sweeping:  # Then the cache is empty.
             return
-        identity = identity_of(raw.device, raw.inode)
+        identity = identity_of(native.device, native.inode)
         with self._lock:
-            for kept in (self._young, self._old):
-                if identity in kept and raw.take_mapping(kept[identity]):
-                    del kept[identity]
+            for generation in (self._young, self._old):
+                if identity in generation and native.take_mapping(generation[identity]):
+                    del generation[identity]
 
     def close(self) -> None:
         self._closing.set()
-        while self._unmap_old():
+        while self._sweep():
             pass
 
-    def _sweep(self) -> None:
-        while not self._closing.wait(KEEP_S) and self._unmap_old():
+    def _sweep_until_empty(self) -> None:
+        while not self._closing.wait(SWEEP_INTERVAL_S) and self._sweep():
             pass
 
-    def _unmap_old(self) -> bool:
-        """Says whether any are left."""
+    def _sweep(self) -> bool:
+        """Unmap the old generation, and return whether any mappings are left."""
         with self._lock:
             expired, self._old, self._young = self._old, self._young, {}
-            left = self._sweeping = bool(self._old)
-        for raw in expired.values():
-            raw.close()
-        return left
+            are_any_left = self._is_sweeping = bool(self._old)
+        for native in expired.values():
+            native.close()
+        return are_any_left

@@ -1,37 +1,41 @@
 """Which mount a path leads to, once its symlinks are followed.
 
-A request must wait for its own mount's gate and threads, or one mount that hangs would use up
-another's. The answer serves only for that: the path that is opened is always the one given.
+A request must wait for the permits and the threads of its own mount, or one mount that hangs would
+use up those of another. The answer serves only to choose them: the path that is opened is always
+the one that was given.
 """
 
 import os
 import stat
 
-from gpuio.transports.posix.mounts import Mounts
+from gpuio.transports.posix import Mounts
 
-MAX_LINKS = 40  # as many as the kernel follows
+MAX_SYMLINKS = 40  # The kernel follows this many in one lookup.
 
 
-def mount_behind(path: str, mounts: Mounts) -> str:
-    """This may block, but it looks up nothing on a mount that needs a daemon or a server."""
-    reached, links = "", 0  # what is reached holds no link
-    ahead = path.split("/")[::-1]
-    while ahead and links <= MAX_LINKS:
-        name = ahead.pop()
+def resolve_mount_point(path: str, mounts: Mounts) -> str:
+    """Follow symlinks as far as the first mount that could hang, and return the mount point.
+
+    This may block on a local disk, but it never waits for a daemon or a server.
+    """
+    resolved, symlinks = "", 0  # The path in `resolved` holds no symlink.
+    remaining = path.split("/")[::-1]
+    while remaining and symlinks <= MAX_SYMLINKS:
+        name = remaining.pop()
         if name == "..":
-            reached = reached.rpartition("/")[0]
+            resolved = resolved.rpartition("/")[0]
         elif name not in ("", "."):
-            step = f"{reached}/{name}"
-            if not mounts.is_local(mounts.point_of(step)):
-                return mounts.point_of("/".join([step, *reversed(ahead)]))
+            child = f"{resolved}/{name}"
+            if not mounts.is_local(mounts.point_of(child)):
+                return mounts.point_of("/".join([child, *reversed(remaining)]))
             try:
-                if not stat.S_ISLNK(os.lstat(step).st_mode):
-                    reached = step
+                if not stat.S_ISLNK(os.lstat(child).st_mode):
+                    resolved = child
                     continue
-                target = os.readlink(step)
+                link = os.readlink(child)
             except OSError:
                 break
-            reached = "" if target.startswith("/") else reached
-            ahead += target.split("/")[::-1]
-            links += 1
-    return mounts.point_of(reached)
+            resolved = "" if link.startswith("/") else resolved
+            remaining += link.split("/")[::-1]
+            symlinks += 1
+    return mounts.point_of(resolved)

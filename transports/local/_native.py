@@ -1,4 +1,4 @@
-"""Files on the native engine: their routes, and the handing of their slices to its workers."""
+"""Files on the native engine: their routes, and how their slices are submitted to its workers."""
 
 import functools
 import os
@@ -7,40 +7,45 @@ from gpuio.device._vendors import AMD
 from gpuio.transports import Host, Route, Slice, Source
 from gpuio.transports.engine import WorkerPool, WorkerPools, _engine, why_no_ring
 
-# With few cores, copying out of the page cache is slower than pinning it where it lies.
+# With few cores, copying a large read out of the page cache is slower than pinning its pages in
+# place, from where the GPU fetches them by DMA.
 IN_PLACE_MAX_CORES = 6
 IN_PLACE_MIN_BYTES = 64 << 20
 
-PAGE_CACHE = Route("file", "native", "page-cache")
+PAGE_CACHE_ROUTE = Route("file", "native", "page-cache")
 
 
 class NativeEngine(WorkerPools):
+    """The native engine's pools for all the mounts of one context."""
+
     def __init__(self, host: Host) -> None:
         super().__init__(host)
-        self._few_cores = host.options.cores <= IN_PLACE_MAX_CORES
+        self._has_few_cores = host.options.cores <= IN_PLACE_MAX_CORES
 
-    def route(self, source: Source, raw: _engine.File) -> Route:
+    def route(self, source: Source, native: _engine.File) -> Route:
+        """Return the route that the file's transfers take if this engine moves them."""
         if source.scheme == "file":
-            return PAGE_CACHE
-        if raw.direct_errno:
-            why = f"O_DIRECT is refused ({os.strerror(raw.direct_errno)})"
+            return PAGE_CACHE_ROUTE
+        if native.direct_errno:
+            why = f"O_DIRECT is refused ({os.strerror(native.direct_errno)})"
             return Route("nvme", "native", "page-cache", why)
         if reason := self._why_no_ring:
             return Route("nvme", "native", "direct-threads", reason)
         return Route("nvme", "native", "io_uring")
 
-    def start(self, pool: WorkerPool, raw: _engine.File, source: Source, piece: Slice) -> None:
+    def start(self, pool: WorkerPool, native: _engine.File, source: Source, piece: Slice) -> None:
+        """Submit a slice, and let the engine pin the page cache in place where that is faster."""
         transfer = piece.transfer
         in_place = (
-            self._few_cores
-            and 0 <= transfer.device < AMD  # HIP cannot pin pages for reading alone
+            self._has_few_cores
+            and 0 <= transfer.device < AMD  # HIP cannot pin pages that are read-only.
             and transfer.nbytes >= IN_PLACE_MIN_BYTES
             and not transfer.write
             and transfer.table is None
-            and raw.local
+            and native.local
             and source.scheme == "file"
         )
-        self.submit(pool, raw, source, piece, transfer.device, in_place)
+        self.submit(pool, native, source, piece, transfer.device, in_place)
 
     @functools.cached_property
     def _why_no_ring(self) -> str | None:

@@ -4,40 +4,40 @@ import contextlib
 import os
 from concurrent.futures import Future
 
-from gpuio.transports._observer import Revision
+from gpuio.transports import Revision
 from gpuio.transports.local._mount_state import MountState
 
-TICK_S = 0.02
+TIMESTAMP_TICK_S = 0.02
 """Linux takes timestamps from a clock that advances every 10 ms or less. This leaves a margin."""
 
 
 class LocalObserver:
-    """A file system that answers without a daemon or a server is asked on the calling thread.
+    """Calls `stat` on the calling thread if the file system is local.
 
-    Any other may hang, so it is asked on its mount's threads.
+    Any other file system may hang, so there the calls run on the mount's threads.
     """
 
-    tick_s = TICK_S
+    tick_s = TIMESTAMP_TICK_S
 
-    def __init__(self, path: str, fd: int, disk: MountState, is_local: bool) -> None:
+    def __init__(self, path: str, fd: int, mount: MountState, is_local: bool) -> None:
         self.shares_our_clock = self._is_local = is_local
-        self._path, self._fd, self._disk = os.fsencode(path), fd, disk
+        self._path, self._fd, self._mount = os.fsencode(path), fd, mount
 
     def of_file(self) -> Revision | Future[Revision]:
         if self._is_local:
             return _revision(self._fd)
-        return self._disk.run(_revision, self._fd)
+        return self._mount.run(_revision, self._fd)
 
     def of_name(self) -> Revision | Future[Revision]:
         if self._is_local:
             return _revision(self._path)
-        return self._disk.run(self._revision_on_opening)
+        return self._mount.run(self._revision_by_opening)
 
     def wait_for_writes(self) -> Future[None]:
-        return self._disk.run(self._take_inode_lock)
+        return self._mount.run(self._take_inode_lock)
 
-    def _revision_on_opening(self) -> Revision:
-        """NFS answers `stat` from its attribute cache, and asks the server only at an `open`."""
+    def _revision_by_opening(self) -> Revision:
+        """NFS answers `stat` from its attribute cache, and goes to the server only at an `open`."""
         fd = os.open(self._path, os.O_RDONLY | os.O_NONBLOCK | os.O_NOCTTY)
         try:
             return _revision(fd)
@@ -55,6 +55,8 @@ class LocalObserver:
 
 
 def _revision(path_or_fd: bytes | int) -> Revision:
-    found = os.stat(path_or_fd)
-    identity = found.st_dev, found.st_ino
-    return Revision(identity, found.st_size, found.st_mtime_ns, found.st_ctime_ns, found.st_nlink)
+    status = os.stat(path_or_fd)
+    identity = status.st_dev, status.st_ino
+    return Revision(
+        identity, status.st_size, status.st_mtime_ns, status.st_ctime_ns, status.st_nlink
+    )

@@ -1,8 +1,9 @@
-"""The way to a file that must not lead out of a server's root. Everything here may block.
+"""Looks up a path that must not lead out of a server's root. Everything here may block.
 
-The kernel is given one name at a time, in a folder that we hold open, and follows no link. So what
-was checked is what is used, whatever is renamed meanwhile. Nothing is opened for IO until it is
-known to be a regular file.
+This does in user space what `openat2` does with RESOLVE_BENEATH. The kernel is given one name at a
+time, in a folder that we hold open, and follows no symlink by itself. So what was checked is what
+is used, whatever is renamed meanwhile. Nothing is opened for IO until it is known to be a regular
+file.
 """
 
 import contextlib
@@ -16,44 +17,49 @@ from gpuio._base.linux import O_PATH
 from gpuio.device import status_error
 from gpuio.transports import Source
 from gpuio.transports.engine import _engine
-from gpuio.transports.local._mount_lookup import MAX_LINKS
+from gpuio.transports.local._mount_lookup import MAX_SYMLINKS
 
-_ONLY_FIND = O_PATH | os.O_NOFOLLOW | os.O_CLOEXEC
+_LOOKUP_FLAGS = O_PATH | os.O_NOFOLLOW | os.O_CLOEXEC
 
 
 class Way:
-    """Its paths are good until it is closed."""
+    """The result of a lookup: an open folder, the last name, and the object of that name, if any.
+
+    It offers them as paths in /proc/self/fd, which are valid until it is closed.
+    """
 
     def __init__(self, source: Source, follow_last: bool = True) -> None:
+        """`follow_last` says whether to follow a symlink in the last component of the path."""
         assert source.root
         self._root = source.root
-        self._folder = os.open(self._root.path or "/", _ONLY_FIND | os.O_DIRECTORY)
-        self._above: list[os.stat_result] = []  # the folders between the root and that one
-        self._found: int | None = None
-        self._last = "."
+        self._folder_fd = os.open(self._root.path or "/", _LOOKUP_FLAGS | os.O_DIRECTORY)
+        self._ancestors: list[os.stat_result] = []
+        """The folders from the root down to the parent of the open folder."""
+        self._object_fd: int | None = None
+        self._last_name = "."
         try:
             path = source.path[len(self._root.path) :]
             self._walk(path if follow_last else path.rstrip("/"), follow_last)
             if not follow_last and path.endswith("/"):
-                self._last += "/"
+                self._last_name += "/"
         except BaseException:
             self.close()
             raise
 
     @property
-    def name(self) -> str:
-        """The last name in its folder, for calls that follow no link."""
-        return f"/proc/self/fd/{self._folder}/{self._last}"
+    def entry_path(self) -> str:
+        """The path of the last name in its folder. Use it only in calls that follow no symlink."""
+        return f"/proc/self/fd/{self._folder_fd}/{self._last_name}"
 
     def target(self) -> str:
-        """The very object that was found."""
-        if self._found is None:
+        """Return a path to the very object that was found, whatever has its name by now."""
+        if self._object_fd is None:
             raise status_error(errno.ENOENT)
-        return f"/proc/self/fd/{self._found}"
+        return f"/proc/self/fd/{self._object_fd}"
 
     def close(self) -> None:
-        self._forget()
-        os.close(self._folder)
+        self._close_object()
+        os.close(self._folder_fd)
 
     def __enter__(self) -> Self:
         return self
@@ -62,91 +68,99 @@ class Way:
         self.close()
 
     def _walk(self, path: str, follow_last: bool) -> None:
-        ahead, links = _names(path), 0
-        while ahead:
-            self._last = ahead.pop()
-            if self._last == "..":
-                self._go_up()
-                ahead = ahead or ["."]
+        remaining, symlinks = _reversed_components(path), 0
+        while remaining:
+            self._last_name = remaining.pop()
+            if self._last_name == "..":
+                self._enter_parent()
+                remaining = remaining or ["."]
                 continue
             try:
-                self._found = os.open(self._last, _ONLY_FIND, dir_fd=self._folder)
+                self._object_fd = os.open(self._last_name, _LOOKUP_FLAGS, dir_fd=self._folder_fd)
             except FileNotFoundError:
-                if ahead:
+                if remaining:
                     raise
-                return
-            if stat.S_ISLNK(os.fstat(self._found).st_mode) and (ahead or follow_last):
-                if (links := links + 1) > MAX_LINKS:
+                return  # Only the last name is missing, and the caller may want to create it.
+            if stat.S_ISLNK(os.fstat(self._object_fd).st_mode) and (remaining or follow_last):
+                if (symlinks := symlinks + 1) > MAX_SYMLINKS:
                     raise status_error(errno.ELOOP)
-                ahead += _names(self._follow(os.readlink("", dir_fd=self._found)))
-                self._forget()
-            elif ahead:
-                if self._last != ".":
-                    self._above.append(os.fstat(self._folder))
-                folder, self._found = self._found, None
-                self._enter(folder)
+                link = os.readlink("", dir_fd=self._object_fd)
+                remaining += _reversed_components(self._follow(link))
+                self._close_object()
+            elif remaining:
+                if self._last_name != ".":
+                    self._ancestors.append(os.fstat(self._folder_fd))
+                folder_fd, self._object_fd = self._object_fd, None
+                self._enter(folder_fd)
 
     def _follow(self, link: str) -> str:
+        """Enter the folder that a symlink's text starts from, and return the path from there."""
         if not link.startswith("/"):
             return link
         start = "" if self._root.lets_links_out else self._root.path
         if not f"{link}/".startswith(f"{start}/"):
-            raise _outside()
-        self._enter(os.open(start or "/", _ONLY_FIND | os.O_DIRECTORY))
-        self._above.clear()
+            raise _escape_error()
+        self._enter(os.open(start or "/", _LOOKUP_FLAGS | os.O_DIRECTORY))
+        self._ancestors.clear()
         return link[len(start) :]
 
-    def _go_up(self) -> None:
-        self._enter(os.open("..", _ONLY_FIND, dir_fd=self._folder))
-        came_back = self._above and os.path.samestat(self._above.pop(), os.fstat(self._folder))
-        if not came_back and not self._root.lets_links_out:
-            raise _outside()
+    def _enter_parent(self) -> None:
+        """Go up, and check that the walk came from there. A rename may have changed the parent."""
+        self._enter(os.open("..", _LOOKUP_FLAGS, dir_fd=self._folder_fd))
+        ancestors = self._ancestors
+        is_expected = ancestors and os.path.samestat(ancestors.pop(), os.fstat(self._folder_fd))
+        if not is_expected and not self._root.lets_links_out:
+            raise _escape_error()
 
-    def _enter(self, folder: int) -> None:
-        os.close(self._folder)
-        self._folder = folder
+    def _enter(self, folder_fd: int) -> None:
+        os.close(self._folder_fd)
+        self._folder_fd = folder_fd
 
-    def _forget(self) -> None:
-        if self._found is not None:
-            os.close(self._found)
-        self._found = None
+    def _close_object(self) -> None:
+        if self._object_fd is not None:
+            os.close(self._object_fd)
+        self._object_fd = None
 
 
 def require_regular(mode: int) -> None:
-    """Raises as `_engine.open` would."""
+    """Raise what `_engine.open` would raise for anything but a regular file."""
     if not stat.S_ISREG(mode):
         raise status_error(errno.EISDIR if stat.S_ISDIR(mode) else errno.ESPIPE)
 
 
 def open_file(source: Source, flags: int, direct: bool) -> _engine.File:
+    """Open or create a regular file beneath the source's root."""
     if flags & os.O_CREAT and source.path.endswith("/"):
-        Way(source, follow_last=False).close()  # an error on the way there comes first
+        Way(source, follow_last=False).close()  # An error of the lookup goes before EISDIR.
         raise status_error(errno.EISDIR)
-    while True:
-        with Way(source) as way:
-            if flags & os.O_CREAT and not os.path.lexists(way.name):
-                with contextlib.suppress(FileExistsError):  # another was quicker
-                    return _engine.open(os.fsencode(way.name), flags | os.O_EXCL, 0o666, direct)
+    while True:  # The lookup is repeated if another process creates the file meanwhile.
+        with Way(source) as resolved:
+            if flags & os.O_CREAT and not os.path.lexists(resolved.entry_path):
+                with contextlib.suppress(FileExistsError):
+                    path = os.fsencode(resolved.entry_path)
+                    return _engine.open(path, flags | os.O_EXCL, 0o666, direct)
                 continue
             try:
-                mode = os.stat(way.target()).st_mode
+                mode = os.stat(resolved.target()).st_mode
             except FileNotFoundError:
                 if flags & os.O_CREAT:
                     continue
                 raise
             require_regular(mode)
-            return _engine.open(os.fsencode(way.target()), flags & ~os.O_CREAT, 0, direct)
+            return _engine.open(os.fsencode(resolved.target()), flags & ~os.O_CREAT, 0, direct)
 
 
-def on_names(call: Callable[..., None], *sources: Source) -> None:
-    with contextlib.ExitStack() as ways:
-        call(*(ways.enter_context(Way(each, follow_last=False)).name for each in sources))
+def call_on_entries(function: Callable[..., None], *sources: Source) -> None:
+    """Call a function that follows no symlink, such as `os.unlink`, with a path for each source."""
+    with contextlib.ExitStack() as stack:
+        resolved = [stack.enter_context(Way(source, follow_last=False)) for source in sources]
+        function(*(each.entry_path for each in resolved))
 
 
-def _outside() -> OSError:
+def _escape_error() -> OSError:
     return OSError(errno.EACCES, "The path leads out of the exported folder")
 
 
-def _names(path: str) -> list[str]:
-    """The last first. A path that ends in a slash ends in ".", which only a folder has."""
+def _reversed_components(path: str) -> list[str]:
+    """Return a path's names, last first. A final slash becomes ".", which only a folder has."""
     return [name or "." for name in reversed(path.lstrip("/").split("/"))]

@@ -1,4 +1,8 @@
-"""The names of local files. Any lookup may hang, so it runs on its mount's errand threads."""
+"""Opens, examines, lists, renames and removes files.
+
+Any lookup may hang, so it runs on a thread of its mount. The one exception is a file whose name the
+kernel has cached on a local disk, which is opened for reading at once.
+"""
 
 import array
 import contextlib
@@ -11,42 +15,51 @@ from typing import TypeVar
 
 from gpuio.transports import Capability, File, Host, Mode, Soon, Source, Stat, Transport
 from gpuio.transports.engine import _engine
-from gpuio.transports.local import _gds, _resolve_beneath
-from gpuio.transports.local._atomic_file import Replacement, rename
+from gpuio.transports.local import _resolve_beneath
+from gpuio.transports.local._atomic_file import AtomicFile, rename
 from gpuio.transports.local._file import LocalFile, as_stat
-from gpuio.transports.local._mount_lookup import mount_behind
+from gpuio.transports.local._gds import GdsSupport
+from gpuio.transports.local._mount_lookup import resolve_mount_point
 from gpuio.transports.local._mount_state import MountState
 from gpuio.transports.local._native import NativeEngine
 from gpuio.transports.local._observer import LocalObserver
+from gpuio.transports.local._resolve_beneath import Way
 from gpuio.transports.local._temporaries import Temporaries
-from gpuio.transports.posix.mounts import FRESH_S, Mounts
+from gpuio.transports.posix import MOUNT_TABLE_TTL_S, Mounts
 
 T = TypeVar("T")
 
-_FLAGS = {Mode.READ: os.O_RDONLY, Mode.UPDATE: os.O_RDWR, Mode.PATCH: os.O_WRONLY | os.O_CREAT}
+_OPEN_FLAGS = {Mode.READ: os.O_RDONLY, Mode.UPDATE: os.O_RDWR, Mode.PATCH: os.O_WRONLY | os.O_CREAT}
 
 
 class LocalTransport(Transport):
+    """The transport of files. The name of a target is a mount point."""
+
     capabilities = frozenset(Capability) - {Capability.MAP}
 
     def __init__(self, host: Host) -> None:
         super().__init__(host)
         self._mounts = Mounts()
         self._temporaries = Temporaries(self._mounts)
-        self._native = NativeEngine(host)
-        self._system = _gds.GdsSupport()
+        self._engine = NativeEngine(host)
+        self._gds_support = GdsSupport()
         self._lock = threading.Lock()
-        self._disks: dict[str, MountState] = {}
-        # Devices that have been seen to answer without a daemon or a server. A name that the
-        # kernel has cached on one of them can be opened on the spot.
-        self._quick: dict[int, tuple[MountState, int]] = {}  # with its files' `cache_kind`
-        self._quick_arguments = b"", b""  # their numbers and kinds, which must change together
-        self._quick_version = 0
+        self._mount_states: dict[str, MountState] = {}
+        self._seen_devices: set[int] = set()
+
+        self._local_devices: dict[int, tuple[MountState, int]] = {}
+        """The mount and the `cache_kind` of each `st_dev` on which a local file has been opened."""
+        self._packed_local_devices = b"", b""
+        """The same, as `_engine.open_cached` takes it. One tuple lets both parts change at once."""
+        self._local_devices_version = 0
+        """The version of the mount table for which those two hold."""
+
         self._located: dict[str, str] = {}
-        self._located_at = 0.0
-        self._seen: set[int] = set()
+        """The mount point of each recent path. It expires as often as the mount table does."""
+        self._located_since = 0.0
 
     def uncached(self, source: Source) -> Source:
+        # Under nvme://, a path in /dev or an option could mean something else.
         if source.scheme != "file" or source.options or source.path.startswith("/dev/"):
             return source
         return source._replace(scheme="nvme")
@@ -60,143 +73,158 @@ class LocalTransport(Transport):
             )
 
     def follows_default_stream(self) -> bool:
-        # KvikIO copies on streams that the default one synchronises with. While it does, a fence
-        # there is needless, and is a barrier across them all that halves their rate.
+        # KvikIO copies on streams that synchronize with the default stream. While it is copying, a
+        # fence on that stream is needless, and is a barrier across them all that halves their rate.
         return self.host.options.engine == "kvikio" and any(
-            disk.kvikio_pool.is_busy() for disk in list(self._disks.values())
+            mount.kvikio_pool.is_busy() for mount in list(self._mount_states.values())
         )
 
     def try_open(self, source: Source) -> File | None:
         if source.scheme != "file" or source.options or self.host.options.engine == "kvikio":
             return None
-        self._mounts.refresh(FRESH_S)
+        self._mounts.refresh(MOUNT_TABLE_TTL_S)
         return self._open_cached(source, source.path)
 
     def observe(self, source: Source, file: File) -> LocalObserver:
         assert isinstance(file, LocalFile)
-        path = self._path(source)
+        path = self._path_of(source)
         return file.observer(path, self._mounts.is_local(self._mounts.point_of(path)))
 
     def locate(self, source: Source) -> Soon[str]:
-        path, mounts = self._path(source), self._mounts
-        if (now := time.monotonic()) - self._located_at > FRESH_S:
-            self._located, self._located_at = {}, now
+        path, mounts = self._path_of(source), self._mounts
+        if (now := time.monotonic()) - self._located_since > MOUNT_TABLE_TTL_S:
+            self._located, self._located_since = {}, now
         if point := self._located.get(path):
             return point
         point = mounts.point_of(path)
         if mounts.is_local(point) and not _engine.is_plain(os.fsencode(path)):
-            return self._disk(point).run(self._follow, path)
+            return self._mount_at(point).run(self._locate_through_symlinks, path)
         self._located[path] = point
         return point
 
     def open(self, target: str, source: Source, mode: Mode, size: int) -> Soon[File]:
-        path = self._path(source)
+        path = self._path_of(source)
         if mode is Mode.READ and (file := self._open_cached(source, path)):
             return file
-        return self._disk(target).run(self._open, source, path, mode, size)
+        return self._mount_at(target).run(self._open, source, path, mode, size)
 
     def stat(self, target: str, source: Source) -> Soon[Stat]:
-        path = self._path(source)
-        return self._disk(target).run(_reach, source, path, lambda x: as_stat(os.stat(x)))
+        path, mount = self._path_of(source), self._mount_at(target)
+        return mount.run(_call_on_object, lambda found: as_stat(os.stat(found)), source, path)
 
     def list(self, target: str, source: Source) -> Soon[list[str]]:
-        path = self._path(source)
-        return self._disk(target).run(_reach, source, path, lambda x: sorted(os.listdir(x)))
+        path, mount = self._path_of(source), self._mount_at(target)
+        return mount.run(_call_on_object, lambda found: sorted(os.listdir(found)), source, path)
 
     def rename(self, target: str, source: Source, new: Source) -> Soon[None]:
-        disk = self._disk(target)
+        mount = self._mount_at(target)
         if source.root:
-            return disk.run_sync(_resolve_beneath.on_names, rename, source, new)
-        return disk.run_sync(rename, self._path(source), self._path(new))
+            return mount.run_sync(_resolve_beneath.call_on_entries, rename, source, new)
+        return mount.run_sync(rename, self._path_of(source), self._path_of(new))
 
     def remove(self, target: str, source: Source) -> Soon[None]:
-        disk = self._disk(target)
+        mount = self._mount_at(target)
         if source.root:
-            return disk.run(_resolve_beneath.on_names, os.unlink, source)
-        return disk.run(os.unlink, self._path(source))
+            return mount.run(_resolve_beneath.call_on_entries, os.unlink, source)
+        return mount.run(os.unlink, self._path_of(source))
 
     def close(self) -> None:
-        for disk in list(self._disks.values()):
-            disk.close()
-        self._native.close()
+        for mount in list(self._mount_states.values()):
+            mount.close()
+        self._engine.close()
         self._temporaries.close()
 
-    def _path(self, source: Source) -> str:
-        return self._mounts.through_device(source.path) if source.scheme == "nvme" else source.path
+    def _path_of(self, source: Source) -> str:
+        if source.scheme == "nvme":
+            return self._mounts.through_device(source.path)
+        return source.path
 
-    def _follow(self, path: str) -> str:
-        point = self._located[path] = mount_behind(path, self._mounts)
+    def _locate_through_symlinks(self, path: str) -> str:
+        point = self._located[path] = resolve_mount_point(path, self._mounts)
         return point
 
-    def _disk(self, point: str) -> MountState:
+    def _mount_at(self, point: str) -> MountState:
         with self._lock:
-            if point not in self._disks:
-                self._disks[point] = MountState(point, self.host, self._native, self._system)
-            return self._disks[point]
+            states = self._mount_states
+            if point not in states:
+                states[point] = MountState(point, self.host, self._engine, self._gds_support)
+            return states[point]
 
     def _open_cached(self, source: Source, path: str) -> File | None:
-        if self._quick_version != self._mounts.version:
+        """Open a file for reading if that cannot block, or else return None."""
+        if self._local_devices_version != self._mounts.version:
             return None
-        quick, direct, plain = self._quick, source.scheme == "nvme", source.root is not None
-        raw = _engine.open_cached(os.fsencode(path), direct, plain, *self._quick_arguments)
-        if raw and raw.device in quick:
-            return LocalFile(quick[raw.device][0], source, Mode.READ, raw)
+        devices, direct = self._local_devices, source.scheme == "nvme"
+        no_symlinks = source.root is not None  # A symlink could lead out of a server's root.
+        native = _engine.open_cached(
+            os.fsencode(path), direct, no_symlinks, *self._packed_local_devices
+        )
+        if native and native.device in devices:
+            return LocalFile(devices[native.device][0], source, Mode.READ, native)
         return None
 
     def _open(self, source: Source, path: str, mode: Mode, size: int) -> File:
         direct, replacement = source.scheme == "nvme", None
         try:
             if mode is Mode.REPLACE:
-                replacement = _replace(source, path, direct, self._temporaries)
-                raw = replacement.raw
+                replacement = _open_replacement(source, path, direct, self._temporaries)
+                native = replacement.native
             elif source.root:
-                raw = _resolve_beneath.open_file(source, _FLAGS[mode], direct)
+                native = _resolve_beneath.open_file(source, _OPEN_FLAGS[mode], direct)
             else:
-                raw = _engine.open(os.fsencode(path), _FLAGS[mode], 0o666, direct)
+                native = _engine.open(os.fsencode(path), _OPEN_FLAGS[mode], 0o666, direct)
         except OSError as error:
             if error.errno in (errno.ESPIPE, errno.ENXIO):
                 raise OSError(errno.ESPIPE, "Not a regular file") from None
             raise
         try:
-            # Direct writes that extend a file take turns, and those within it run side by side.
+            # The kernel runs direct writes in parallel only if they do not extend the file.
             if replacement and direct and size:
-                raw.reserve(size)
-            return LocalFile(self._real_disk(raw, path), source, mode, raw, replacement)
+                native.reserve(size)
+            mount = self._mount_of_open_file(native, path)
+            if native.local:
+                self._add_local_device(native, mount)
+            return LocalFile(mount, source, mode, native, replacement)
         except BaseException:
-            raw.close()
+            native.close()
             if replacement:
                 replacement.close()
             raise
 
-    def _real_disk(self, raw: _engine.File, path: str) -> MountState:
-        """Where the file is, now that the kernel has followed the symlinks."""
-        if raw.device not in self._seen:
-            self._seen.add(raw.device)
+    def _mount_of_open_file(self, native: _engine.File, path: str) -> MountState:
+        """Return the mount that a file really is on, now that the kernel has followed the path."""
+        if native.device not in self._seen_devices:  # It may have been mounted just now.
+            self._seen_devices.add(native.device)
             self._mounts.refresh(0)
         with contextlib.suppress(OSError):
-            path = os.readlink(f"/proc/self/fd/{raw.fd}")
-        disk = self._disk(self._mounts.point_of(path))
-        if raw.local:
-            with self._lock:
-                # The number of a device that was unmounted may be given to another.
-                kept = self._quick if self._quick_version == self._mounts.version else {}
-                self._quick = {**kept, raw.device: (disk, raw.cache_kind)}
-                kinds = bytes(kind for _, kind in self._quick.values())
-                self._quick_arguments = array.array("Q", self._quick).tobytes(), kinds
-                self._quick_version = self._mounts.version
-        return disk
+            path = os.readlink(f"/proc/self/fd/{native.fd}")
+        return self._mount_at(self._mounts.point_of(path))
+
+    def _add_local_device(self, native: _engine.File, mount: MountState) -> None:
+        """Let `_open_cached` open the files of this file's device from now on."""
+        with self._lock:
+            # A change of the table voids the others: an unmounted device's number may be reused.
+            is_current = self._local_devices_version == self._mounts.version
+            others = self._local_devices if is_current else {}
+            self._local_devices = devices = {**others, native.device: (mount, native.cache_kind)}
+            cache_kinds = bytes(cache_kind for _, cache_kind in devices.values())
+            self._packed_local_devices = array.array("Q", devices).tobytes(), cache_kinds
+            self._local_devices_version = self._mounts.version
 
 
-def _reach(source: Source, path: str, ask: Callable[[str], T]) -> T:
+def _call_on_object(function: Callable[[str], T], source: Source, path: str) -> T:
+    """Call a function that follows symlinks, without letting it leave the source's root."""
     if not source.root:
-        return ask(path)
-    with _resolve_beneath.Way(source) as way:
-        return ask(way.target())
+        return function(path)
+    with Way(source) as resolved:
+        return function(resolved.target())
 
 
-def _replace(source: Source, path: str, direct: bool, temporaries: Temporaries) -> Replacement:
+def _open_replacement(
+    source: Source, path: str, direct: bool, temporaries: Temporaries
+) -> AtomicFile:
     with contextlib.ExitStack() as on_failure:
-        way = on_failure.enter_context(_resolve_beneath.Way(source)) if source.root else None
-        replacement = Replacement(path, direct, temporaries, way)
+        resolved = on_failure.enter_context(Way(source)) if source.root else None
+        replacement = AtomicFile(path, direct, temporaries, resolved)
         on_failure.pop_all()
     return replacement

@@ -7,18 +7,20 @@ from gpuio.device import copy_in, copy_out
 from gpuio.transports import Errands, Host, Slice
 from gpuio.transports.memory._region import Region
 
-CHUNK_BYTES = 4 << 20
+CROSS_VENDOR_CHUNK_BYTES = 4 << 20
 
 
-class Relay:
-    """One slice, which goes by way of the host a chunk at a time."""
+class CrossVendorCopy:
+    """Copies one slice through host memory, a chunk at a time, on the one thread of its lane."""
 
     def __init__(self, host: Host, lane: Errands, region: Region, piece: Slice) -> None:
         self._host, self._region, self._piece = host, region, piece
         self._moved = 0
         self._is_stopped = False
-        self._future = lane.run(self._run)
-        self._future.add_done_callback(lambda done: host.post(functools.partial(self._end, done)))
+        self._future = lane.run(self._copy)
+        self._future.add_done_callback(
+            lambda future: host.post(functools.partial(self._report, future))
+        )
 
     def moved(self) -> int:
         return self._moved
@@ -27,30 +29,30 @@ class Relay:
         self._is_stopped = True
         self._future.cancel()
 
-    def _run(self) -> bool:
-        """Whether the region ended before the slice did."""
+    def _copy(self) -> bool:
+        """Copy the slice, and return whether the region ended before the slice did."""
         region, piece, transfer = self._region, self._piece, self._piece.transfer
-        base = region.address_on(region.home)
+        base = region.address_on(region.device)
         for offset, address, nbytes in transfer.pieces(piece.start, piece.end):
-            there = min(nbytes, region.nbytes - offset)
-            for at in range(0, there, CHUNK_BYTES):
+            in_region = min(nbytes, region.nbytes - offset)
+            for done in range(0, in_region, CROSS_VENDOR_CHUNK_BYTES):
                 if self._is_stopped:
                     return False
-                ends = (region.home, base + offset + at), (transfer.device, address + at)
-                to, origin = ends if transfer.write else ends[::-1]
-                chunk = copy_out(*origin, min(CHUNK_BYTES, there - at))
-                copy_in(*to, chunk)
+                sides = (region.device, base + offset + done), (transfer.device, address + done)
+                destination, origin = sides if transfer.write else sides[::-1]
+                chunk = copy_out(*origin, min(CROSS_VENDOR_CHUNK_BYTES, in_region - done))
+                copy_in(*destination, chunk)
                 self._moved += len(chunk)
-            if there < nbytes:
+            if in_region < nbytes:
                 return True
         return False
 
-    def _end(self, done: Future[bool]) -> None:
+    def _report(self, future: Future[bool]) -> None:
         at_end, error = False, None
         try:
-            at_end = not done.cancelled() and done.result()
+            at_end = not future.cancelled() and future.result()
         except Exception as failure:
             error = failure.with_traceback(None)
         self._piece.state = None
-        del self._future  # its callback refers to this, which would keep the region alive
+        del self._future  # Its callback refers to this object, a cycle that would hold the region.
         self._host.finished(self._piece, self._moved, at_end, error)

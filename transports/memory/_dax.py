@@ -1,7 +1,7 @@
 """DAX devices: CXL or persistent memory that can only be mapped.
 
-The kernel lets a mapping run past the device's end, and then raises SIGBUS; and one at an offset
-that is not aligned shows other bytes. So we map a device whole, once, and never in part.
+The kernel lets a mapping run past the device's end, where a touch raises SIGBUS. And a mapping at
+an offset that is not aligned shows the wrong bytes. So a device is only ever mapped whole.
 """
 
 import errno
@@ -9,37 +9,37 @@ import os
 import stat
 from pathlib import Path
 
-from gpuio.device import Pages
 from gpuio.transports import Stat
 from gpuio.transports.memory._region import Region
 
+DEFAULT_DAX_ALIGNMENT_BYTES = 2 << 20
+
 
 def stat_of(path: str) -> Stat:
-    found = os.stat(path)
-    return Stat(_size_of(found), found.st_mtime_ns, False)
+    status = os.stat(path)
+    return Stat(_mappable_bytes(status), status.st_mtime_ns, False)
 
 
 def attach(path: str) -> Region:
-    stat_of(path)  # before opening what may be some other device
+    """Map a DAX device."""
+    stat_of(path)  # This refuses any other kind of device, whose opening could have effects.
     fd = os.open(path, os.O_RDWR)
     try:
-        found = os.fstat(fd)
-        if not (nbytes := _size_of(found)):
+        if not (nbytes := _mappable_bytes(os.fstat(fd))):
             raise OSError(errno.ENXIO, "The DAX device has no memory assigned to it")
-        region = Region.of(Pages(nbytes, fd))
+        return Region.from_file(fd, nbytes)
     finally:
         os.close(fd)
-    region.file_device, region.inode = found.st_dev, found.st_ino
-    return region
 
 
-def _size_of(found: os.stat_result) -> int:
-    """As much as its alignment lets us map."""
-    folder = Path(f"/sys/dev/char/{os.major(found.st_rdev)}:{os.minor(found.st_rdev)}")
-    if not stat.S_ISCHR(found.st_mode) or (folder / "subsystem").resolve().name != "dax":
+def _mappable_bytes(status: os.stat_result) -> int:
+    """Return the device's size, rounded down to its alignment. Raise if it is no DAX device."""
+    folder = Path(f"/sys/dev/char/{os.major(status.st_rdev)}:{os.minor(status.st_rdev)}")
+    if not stat.S_ISCHR(status.st_mode) or (folder / "subsystem").resolve().name != "dax":
         raise OSError(errno.ENODEV, "Not a DAX device")
     size = int((folder / "size").read_text())
-    # Before Linux 5.10 the alignment was the region's.
+    # Before Linux 5.10, the alignment was an attribute of the device's parent.
     places = (folder / "align", folder / "../dax_region/align", folder / "device/align")
-    alignment = next((int(place.read_text()) for place in places if place.exists()), 2 << 20)
+    alignments = (int(place.read_text()) for place in places if place.exists())
+    alignment = next(alignments, DEFAULT_DAX_ALIGNMENT_BYTES)
     return size - size % alignment

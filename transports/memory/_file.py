@@ -1,74 +1,38 @@
 """An open region."""
 
-from collections.abc import Callable
-from concurrent.futures import Future
-from typing import TypeVar
-
 from gpuio.device._vendors import AMD
 from gpuio.transports import (
     INLINE_BYTES,
-    Errands,
     File,
-    Host,
     MappedRegion,
     Route,
     Slice,
     Soon,
     Source,
     Stat,
-    Target,
     Transfer,
     check_fit,
     identity_of,
 )
-from gpuio.transports.engine import WorkerPool, WorkerPools, _engine
-from gpuio.transports.memory._cross_vendor_copy import Relay
-from gpuio.transports.memory._region import Region, Way
+from gpuio.transports.engine import _engine
+from gpuio.transports.memory._cross_vendor_copy import CrossVendorCopy
+from gpuio.transports.memory._region import AccessPath, Region
+from gpuio.transports.memory._workers import MEMORY_TARGET, MemoryWorkers
 
-DMA_SLICE_BYTES = 256 << 20
-ERRAND_THREADS = 16
-URGENT_WINDOW_BYTES = 64 << 20
-BULK_WINDOW_BYTES = 1 << 30
+DMA_SLICE_BYTES = 256 << 20  # DMA is so fast that slices of the usual size would slow it.
 
-T = TypeVar("T")
-Moving = _engine.Job | Relay
-
-
-class Workers(WorkerPools):
-    """One context's, for all its regions. No thread starts until it is needed."""
-
-    def __init__(self, host: Host) -> None:
-        super().__init__(host)
-        self.target = Target("mem://localhost", URGENT_WINDOW_BYTES, BULK_WINDOW_BYTES)
-        self.errands = Errands(ERRAND_THREADS)
-        self._pool: WorkerPool | None = None
-        self._relay_lanes = {urgent: Errands(1) for urgent in (True, False)}
-
-    def run(self, function: Callable[..., T], *args: object) -> Future[T]:
-        """Make a blocking call for the current request, by its class and deadline."""
-        return self.errands.run_for(self._host.caller, function, *args)
-
-    def relay(self, piece: Slice, region: Region) -> None:
-        piece.state = Relay(self._host, self._relay_lanes[piece.urgent], region, piece)
-
-    def start(self, piece: Slice, source: Source, way: Way) -> None:
-        assert way.file
-        self._pool = self._pool or self.new_pool()
-        self.submit(self._pool, way.file, source, piece, way.gpu)
-
-    def close(self) -> None:
-        for threads in (self.errands, *self._relay_lanes.values()):
-            threads.close()
-        super().close()
+_JOB_TYPES = _engine.Job | CrossVendorCopy
 
 
 class RegionFile(File):
-    def __init__(self, workers: Workers, source: Source, region: Region) -> None:
-        self.target = workers.target
+    """An open region. It keeps the region's memory alive, even if the name is removed."""
+
+    def __init__(self, workers: MemoryWorkers, source: Source, region: Region) -> None:
+        self.target = MEMORY_TARGET
         self._workers = workers
         self._source = source
         self._region: Region | None = region
-        self._pin = source.flag("pin", False)
+        self._wants_pinning = source.flag("pin", False)
 
     @property
     def region(self) -> Region:
@@ -76,11 +40,11 @@ class RegionFile(File):
         return self._region
 
     def backing_gpus(self) -> tuple[int, ...]:
-        region = self._region  # which another thread may be closing
-        return region.users if region else ()
+        region = self._region  # It is read only once, since another thread may be closing the file.
+        return region.backing_gpus if region else ()
 
     def prepare(self, transfer: Transfer) -> Soon[Route]:
-        self.region.check_in_place()
+        self.region.check_not_resized()
         if self.region.overlaps(transfer):
             raise ValueError(
                 f"{self._source.text}: the buffer overlaps its own place in the region"
@@ -88,57 +52,61 @@ class RegionFile(File):
         if transfer.write:
             check_fit(self.region.nbytes, transfer.reach(), self.region.writable)
             self.region.mark_modified()
-        if way := self._known_way(transfer):
-            return self._take(transfer, way)
-        return self._workers.run(self._arrange, transfer)
+        if path := self._ready_path(transfer):
+            return self._use_path(transfer, path)
+        return self._workers.run(self._set_up_path, transfer)
 
     def try_transfer(self, transfer: Transfer) -> Route | None:
         region = self.region
-        way = not region.users and self._is_small(transfer) and region.known_way(transfer)
-        if not way or way.route.reason:
+        is_eligible = not region.backing_gpus and self._is_small_and_valid(transfer)
+        path = is_eligible and region.ready_path(transfer)
+        # A route with a reason is left to the slow path, which enforces `fallback=false`.
+        if not path or path.route.reason:
             return None
         if transfer.write:
             region.mark_modified()
-        ends = region.address + transfer.offset, transfer.address
-        _engine.move(*(ends if transfer.write else ends[::-1]), transfer.nbytes)
-        return way.route
+        sides = region.address + transfer.offset, transfer.address
+        _engine.move(*(sides if transfer.write else sides[::-1]), transfer.nbytes)
+        return path.route
 
     def try_start(self, piece: Slice) -> bool:
         transfer = piece.transfer
-        follows = self.region.users in ((), (transfer.device,))
-        way = follows and self._is_small(transfer) and self._known_way(transfer)
-        if not way or way.route.reason:
+        # The transfer follows the work of its own GPU, but not that of any other.
+        is_ordered = self.region.backing_gpus in ((), (transfer.device,))
+        path = is_ordered and self._is_small_and_valid(transfer) and self._ready_path(transfer)
+        if not path or path.route.reason:
             return False
         if transfer.write:
             self.region.mark_modified()
-        transfer.route = self._take(transfer, way)
-        self._workers.start(piece, self._source, way)
+        transfer.route = self._use_path(transfer, path)
+        self._workers.start(piece, self._source, path)
         return True
 
     def start(self, piece: Slice) -> None:
-        way = piece.transfer.state
-        assert isinstance(way, Way)
-        if way.file:
-            self._workers.start(piece, self._source, way)
+        path = piece.transfer.state
+        assert isinstance(path, AccessPath)
+        if path.native:
+            self._workers.start(piece, self._source, path)
         else:
-            self._workers.relay(piece, self.region)
+            self._workers.start_cross_vendor(piece, self.region)
 
     def stop(self, piece: Slice) -> None:
-        if isinstance(piece.state, Moving):
+        if isinstance(piece.state, _JOB_TYPES):
             piece.state.stop()
 
     def moved(self, piece: Slice) -> int:
-        return piece.state.moved() if isinstance(piece.state, Moving) else 0
+        return piece.state.moved() if isinstance(piece.state, _JOB_TYPES) else 0
 
     def memory(self) -> MappedRegion | None:
         region = self.region
-        region.check_in_place()
-        if not region.address and region.home >= AMD:  # out of UCXX's reach, so served as a file is
+        region.check_not_resized()
+        # UCXX cannot reach an AMD GPU's memory, so a server treats such a region as it does a file.
+        if not region.address and region.device >= AMD:
             return None
         route = Route("mem", "native", "mapped")
-        on_gpu = 0 if region.address else region.address_on(region.home)
+        on_gpu = 0 if region.address else region.address_on(region.device)
         return MappedRegion(
-            region.address, on_gpu, region.nbytes, region.home, region.writable, route, region
+            region.address, on_gpu, region.nbytes, region.device, region.writable, route, region
         )
 
     def identity(self) -> int:
@@ -148,32 +116,33 @@ class RegionFile(File):
         return self.region.stat()
 
     def close(self) -> None:
-        self._region = None  # a handle that was left must not keep a removed region's memory
+        self._region = None  # A closed handle must not keep a removed region's memory alive.
 
-    def _is_small(self, transfer: Transfer) -> bool:
+    def _is_small_and_valid(self, transfer: Transfer) -> bool:
+        """Return whether a transfer is one small piece that would pass every check of `prepare`."""
         region = self.region
         return (
             transfer.nbytes <= INLINE_BYTES
             and transfer.table is None
             and transfer.offset + transfer.nbytes <= region.nbytes
             and (region.writable or not transfer.write)
-            and region.is_in_place()
+            and not region.was_resized()
             and not region.overlaps(transfer)
         )
 
-    def _known_way(self, transfer: Transfer) -> Way | None:
-        return None if self._must_pin(transfer) else self.region.known_way(transfer)
+    def _ready_path(self, transfer: Transfer) -> AccessPath | None:
+        return None if self._must_pin(transfer) else self.region.ready_path(transfer)
 
     def _must_pin(self, transfer: Transfer) -> bool:
-        return self._pin and transfer.device in self.region.pinnable
+        return self._wants_pinning and transfer.device in self.region.pinnable_gpus
 
-    def _arrange(self, transfer: Transfer) -> Route:
+    def _set_up_path(self, transfer: Transfer) -> Route:
         if self._must_pin(transfer):
             self.region.pin(transfer.device)
-        return self._take(transfer, self.region.arrange(transfer))
+        return self._use_path(transfer, self.region.set_up_path(transfer))
 
-    def _take(self, transfer: Transfer, way: Way) -> Route:
-        transfer.state = way
-        if way.route.path == "dma":
+    def _use_path(self, transfer: Transfer, path: AccessPath) -> Route:
+        transfer.state = path
+        if path.route.path == "dma":
             transfer.slice_bytes = DMA_SLICE_BYTES
-        return way.route
+        return path.route

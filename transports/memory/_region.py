@@ -1,6 +1,7 @@
-"""One region, and the way to it from each device."""
+"""One region, and the access path to it from each device."""
 
 import errno
+import os
 import threading
 import time
 from typing import Any, NamedTuple
@@ -13,108 +14,131 @@ from gpuio.transports import Route, Stat, Transfer
 from gpuio.transports.engine import _engine, memlock_hint, with_reason
 
 NOT_PINNED = "the region is not pinned: add ?pin=true"
-MAX_PREFETCHES = 64
-GPUS_OF = {vendor: frozenset(range(vendor, vendor + AMD)) for vendor in (NVIDIA, AMD)}
-ALL_GPUS = GPUS_OF[NVIDIA] | GPUS_OF[AMD]
+MAX_PREFETCHED_PIECES = 64  # For more pieces than this, page faults are cheaper than prefetches.
+
+# A vendor is the number of its first GPU, so AMD is also how many numbers each vendor has.
+GPUS_BY_VENDOR = {vendor: frozenset(range(vendor, vendor + AMD)) for vendor in (NVIDIA, AMD)}
+ALL_GPUS = GPUS_BY_VENDOR[NVIDIA] | GPUS_BY_VENDOR[AMD]
 
 
-class Way(NamedTuple):
+class AccessPath(NamedTuple):
+    """How bytes move between a region and the buffers on one device."""
+
     route: Route
-    file: _engine.File | None
-    """None where the engine cannot move the bytes, and a `Relay` must."""
+    native: _engine.File | None
+    """The region as the native engine sees it, or None if it takes a `CrossVendorCopy`."""
     gpu: int
-    """Whose streams and staging it uses, or HOST."""
+    """The GPU whose streams and staging the engine uses, or HOST."""
 
 
 class Region:
-    """Host memory. It stays valid while this is referenced."""
+    """A region in host memory, and the base class of the other kinds.
+
+    Its memory stays valid for as long as this object is referenced.
+    """
 
     def __init__(self, address: int, nbytes: int, keep: object, writable: bool = True) -> None:
+        """`keep` is the object that owns the memory."""
         self.address = address
-        """On the host, or 0 if the host cannot touch it."""
-        self.on_gpus: dict[int, int] = {}
-        """Its address for each vendor whose GPUs can reach it. For AMD's it is not the host's."""
+        """The address on the host, or 0 if the host cannot touch the memory."""
+        self.gpu_addresses: dict[int, int] = {}
+        """The address for each vendor whose GPUs can reach it. AMD's differs from the host's."""
         self.nbytes = nbytes
         self.writable = writable
-        self.home = HOST
-        """The GPU that it was allocated on."""
-        self.users: tuple[int, ...] = ()
-        """The GPUs whose streams the application may have at work on it."""
+        self.device = HOST
+        """The GPU that the memory was allocated on, or HOST."""
+        self.backing_gpus: tuple[int, ...] = ()
+        """The GPUs on which the application may have queued work that touches the memory."""
         self.inode = 0
-        """Of the file that gives it its name, if one does."""
+        """The inode of a shared region's file, or 0 for a private region."""
         self.file_device = 0
         """The `st_dev` of that file."""
         self.reason: str | None = None
-        """Why it is not the memory that was asked for."""
-        self.why_not_pinned = dict.fromkeys(GPUS_OF, NOT_PINNED)
-        """By vendor."""
-        self.pinnable = ALL_GPUS if isinstance(keep, Pages) else frozenset()
-        """The GPUs that it has been neither pinned nor refused for."""
-        self.ways: dict[int, Way] = {}
+        """Why this is not the kind of memory that the source asked for. Routes repeat it."""
+        self.why_not_pinned = dict.fromkeys(GPUS_BY_VENDOR, NOT_PINNED)
+        """For each vendor, the reason that the route of a staged transfer gives."""
+        self.pinnable_gpus = ALL_GPUS if isinstance(keep, Pages) else frozenset()
+        """The GPUs for which pinning is possible, and has not been tried yet."""
+        self._paths: dict[int, AccessPath] = {}
         self._keep = keep
         self._pins: list[Pinned] = []
         self._base = address
-        self.tensor: Any = keep if hasattr(keep, "untyped_storage") else None
+        """The address that a buffer would have if it were a view of the region's first byte."""
+        self._tensor: Any = keep if hasattr(keep, "untyped_storage") else None
         """The PyTorch tensor that was exposed, if one was."""
-        self._storage: Any = None if self.tensor is None else self.tensor.untyped_storage()
-        self._storage_was = None if self._storage is None else self._storage_now()
-        self._made_ns = time.time_ns()
+        self._storage: Any = None if self._tensor is None else self._tensor.untyped_storage()
+        self._exposed_extent = None if self._storage is None else self._storage_extent()
+        self._created_ns = time.time_ns()
         self._lock = threading.Lock()
 
     @classmethod
-    def of(cls, pages: Pages) -> "Region":
+    def from_pages(cls, pages: Pages) -> "Region":
         return cls(pages.address, pages.nbytes, pages)
 
+    @classmethod
+    def from_file(cls, fd: int, nbytes: int) -> "Region":
+        """Map a file as a shared region. The region does not keep the descriptor."""
+        region, status = cls.from_pages(Pages(nbytes, fd)), os.fstat(fd)
+        region.file_device, region.inode = status.st_dev, status.st_ino
+        return region
+
     def address_on(self, gpu: int) -> int:
-        """Or 0 if it is out of that GPU's reach."""
-        return self.on_gpus.get(vendor_of(gpu), 0)
+        """Return the address at which a GPU reaches the region, or 0 if it cannot."""
+        return self.gpu_addresses.get(vendor_of(gpu), 0)
 
     def stat(self) -> Stat:
-        return Stat(self.nbytes, self._made_ns, False)
+        return Stat(self.nbytes, self._created_ns, False)
 
-    def add_user(self, gpu: int) -> None:
+    def add_backing_gpu(self, gpu: int) -> None:
         with self._lock:
-            self.users = tuple({*self.users, gpu})
+            self.backing_gpus = tuple({*self.backing_gpus, gpu})
 
-    def is_in_place(self) -> bool:
-        """Holding a tensor's storage does not keep PyTorch from moving its bytes."""
-        return self._storage is None or self._storage_now() == self._storage_was
+    def was_resized(self) -> bool:
+        """Return whether an exposed tensor's bytes have moved, which no reference can prevent."""
+        return self._storage is not None and self._storage_extent() != self._exposed_extent
 
-    def _storage_now(self) -> tuple[int, int]:
-        """The size counts too, since a smaller storage may be given the same address."""
-        return self._storage.data_ptr(), self._storage.nbytes()
-
-    def mark_modified(self) -> None:
-        if self.tensor is not None:
-            _buffers.mark_modified(self.tensor)
-
-    def check_in_place(self) -> None:
-        if not self.is_in_place():
+    def check_not_resized(self) -> None:
+        if self.was_resized():
             raise OSError(errno.ESTALE, "The exposed tensor was resized: expose it again")
 
+    def mark_modified(self) -> None:
+        """Raise an exposed tensor's autograd version."""
+        if self._tensor is not None:
+            _buffers.mark_modified(self._tensor)
+
     def overlaps(self, transfer: Transfer) -> bool:
-        """Whether the transfer would change bytes that it has yet to copy."""
+        """Return whether the transfer would overwrite bytes that it has yet to copy.
+
+        That can happen if its buffer is a view of the region.
+        """
         base, table = self._base, transfer.table
         if transfer.device >= AMD:
-            base = self.on_gpus.get(AMD, base)
+            base = self.gpu_addresses.get(AMD, base)
         if table is None:
-            there = min(transfer.nbytes, self.nbytes - transfer.offset)
-            return 0 < abs(base + transfer.offset - transfer.address) < there
-        if transfer.device not in (HOST, self.home) and base == self._base:
+            in_region = min(transfer.nbytes, self.nbytes - transfer.offset)
+            return 0 < abs(base + transfer.offset - transfer.address) < in_region
+        if transfer.device not in (HOST, self.device) and base == self._base:
             return False
-        nearest = base - transfer.nbytes  # a piece that starts before this cannot reach the region
-        if not ((table[1] - nearest).view(np.uint64) < transfer.nbytes + self.nbytes).any():
+        # A piece that starts below `lowest` cannot reach the region. The unsigned comparison checks
+        # both bounds at once.
+        lowest = base - transfer.nbytes
+        if not ((table[1] - lowest).view(np.uint64) < transfer.nbytes + self.nbytes).any():
             return False
-        sizes, ours, theirs = np.diff(table[2], prepend=0), table[0] + base, table[1]
-        to, origin = (ours, theirs) if transfer.write else (theirs, ours)
-        starts, ends = np.sort(to), np.sort(to + sizes)  # which lie apart
-        met = np.searchsorted(starts, origin + sizes) > np.searchsorted(ends, origin, "right")
-        return bool(met.any())
+        sizes, here, in_buffer = np.diff(table[2], prepend=0), table[0] + base, table[1]
+        destination, origin = (here, in_buffer) if transfer.write else (in_buffer, here)
+        # The destinations are disjoint. An origin meets one of them if more of them start before
+        # its end than end by its start.
+        starts, ends = np.sort(destination), np.sort(destination + sizes)
+        meets = np.searchsorted(starts, origin + sizes) > np.searchsorted(ends, origin, "right")
+        return bool(meets.any())
 
-    def pin(self, gpu: int, again: bool = False) -> None:
-        """Blocks. Without `again`, a refusal is final, so that transfers do not keep asking."""
+    def pin(self, gpu: int, retry: bool = False) -> None:
+        """Pin the region for all GPUs of this one's vendor, or record why not. This blocks.
+
+        Without `retry`, an earlier refusal is final, so that transfers do not keep trying.
+        """
         with self._lock:
-            is_wanted = gpu in self.pinnable or (again and not self.address_on(gpu))
+            is_wanted = gpu in self.pinnable_gpus or (retry and not self.address_on(gpu))
             if is_wanted and isinstance(self._keep, Pages):
                 vendor = vendor_of(gpu)
                 try:
@@ -123,92 +147,108 @@ class Region:
                     why = f"the region cannot be pinned ({error.strerror}{memlock_hint()})"
                     self.why_not_pinned[vendor] = why
                 else:
-                    self.on_gpus[vendor] = self._pins[-1].address
-                self.ways, self.pinnable = {}, self.pinnable - GPUS_OF[vendor]
+                    self.gpu_addresses[vendor] = self._pins[-1].address
+                self._paths, self.pinnable_gpus = {}, self.pinnable_gpus - GPUS_BY_VENDOR[vendor]
 
-    def known_way(self, transfer: Transfer) -> Way | None:
-        """If it can be told, and taken, without blocking."""
-        return self.ways.get(transfer.device)
+    def ready_path(self, transfer: Transfer) -> AccessPath | None:
+        """Return the transfer's access path, or None if `set_up_path` must be called first."""
+        return self._paths.get(transfer.device)
 
-    def arrange(self, transfer: Transfer) -> Way:
-        """Blocks."""
+    def set_up_path(self, transfer: Transfer) -> AccessPath:
+        """Return the transfer's access path, after any blocking calls that it needs."""
+        device = transfer.device
         with self._lock:
-            if transfer.device not in self.ways:
-                way = self._find_way(transfer.device)
-                self.ways[transfer.device] = way._replace(route=with_reason(way.route, self.reason))
-            return self.ways[transfer.device]
+            if device not in self._paths:
+                path = self._choose_path(device)
+                self._paths[device] = path._replace(route=with_reason(path.route, self.reason))
+            return self._paths[device]
 
-    def _find_way(self, device: int) -> Way:
+    def _choose_path(self, device: int) -> AccessPath:
+        """Choose the access path for buffers on a device. Each kind of region overrides this."""
         if device == HOST:
-            return self._way("copy", _engine.BY_CPU, HOST)
+            return self._new_path("copy", _engine.BY_CPU, HOST)
         if self.address_on(device):
-            return self._way("dma", _engine.BY_GPU, device)
-        return self._way("staged", _engine.BY_CPU, device, self.why_not_pinned[vendor_of(device)])
+            return self._new_path("dma", _engine.BY_GPU, device)
+        reason = self.why_not_pinned[vendor_of(device)]
+        return self._new_path("staged", _engine.BY_CPU, device, reason)
 
-    def _way(self, path: str, reach: int, gpu: int, reason: str | None = None) -> Way:
-        address = self.address if reach == _engine.BY_CPU else self.address_on(gpu)
-        file = _engine.open_memory(address, self.nbytes, reach)
-        return Way(Route("mem", "native", path, reason), file, gpu)
+    def _new_path(self, name: str, access: int, gpu: int, reason: str | None = None) -> AccessPath:
+        address = self.address if access == _engine.BY_CPU else self.address_on(gpu)
+        native = _engine.open_memory(address, self.nbytes, access)
+        return AccessPath(Route("mem", "native", name, reason), native, gpu)
+
+    def _storage_extent(self) -> tuple[int, int]:
+        """Return the storage's address and size. A smaller storage may get the same address."""
+        return self._storage.data_ptr(), self._storage.nbytes()
 
 
-class Scratch(Region):
-    """gpuio's own memory, which is staged by choice: pinning it would stall the application."""
+class StagedRegion(Region):
+    """Host memory that gpuio uses for a save. Pinning it would stall the application.
 
-    def _find_way(self, device: int) -> Way:
-        return self._way("copy" if device == HOST else "staged", _engine.BY_CPU, device)
+    So its transfers are staged on purpose, and their routes give no reason.
+    """
+
+    def _choose_path(self, device: int) -> AccessPath:
+        return self._new_path("copy" if device == HOST else "staged", _engine.BY_CPU, device)
 
 
 class GpuRegion(Region):
+    """An exposed array in a GPU's memory."""
+
     def __init__(self, address: int, nbytes: int, keep: object, writable: bool, gpu: int) -> None:
         super().__init__(0, nbytes, keep, writable)
         self._base = address
-        self.on_gpus, self.home, self.users = {vendor_of(gpu): address}, gpu, (gpu,)
+        self.gpu_addresses, self.device, self.backing_gpus = {vendor_of(gpu): address}, gpu, (gpu,)
 
-    def _find_way(self, device: int) -> Way:
+    def _choose_path(self, device: int) -> AccessPath:
         if device == HOST:
-            return self._way("staged", _engine.BY_STAGING, self.home)
-        if device == self.home:
-            return self._way("dma", _engine.BY_GPU, device)
+            return self._new_path("staged", _engine.BY_STAGING, self.device)
+        if device == self.device:
+            return self._new_path("dma", _engine.BY_GPU, device)
         if not self.address_on(device):
-            reason = f"{name_of(device)} and {name_of(self.home)} are of different vendors"
-            return Way(Route("mem", "native", "through-host", reason), None, device)
-        reason = f"GPU {index_of(device)} has no peer access to GPU {index_of(self.home)}"
-        if _gpu.enable_peer(device, self.home):
+            reason = f"{name_of(device)} and {name_of(self.device)} are of different vendors"
+            return AccessPath(Route("mem", "native", "through-host", reason), None, device)
+        reason = f"GPU {index_of(device)} has no peer access to GPU {index_of(self.device)}"
+        if _gpu.enable_peer(device, self.device):
             if _gpu.peer_can_access(device, self._base, self.nbytes):
-                return self._way("peer", _engine.BY_GPU, device)
+                return self._new_path("peer", _engine.BY_GPU, device)
             reason += "'s memory pool or expandable segment, which only its allocator can grant"
-        return self._way("through-host", _engine.BY_ENGINE, device, reason)
+        return self._new_path("through-host", _engine.BY_ENGINE, device, reason)
 
 
 class ManagedRegion(Region):
-    """Its pages move to whoever touches them, but fault by fault. So a read moves them first."""
+    """Unified memory, whose pages migrate to the device that touches them.
+
+    They would do so one fault at a time, so each read first prefetches its pages.
+    """
 
     def __init__(self, address: int, nbytes: int, keep: object, gpu: int) -> None:
         super().__init__(address, nbytes, keep)
-        self.on_gpus, self.home, self.users = {vendor_of(gpu): address}, gpu, (gpu,)
+        self.gpu_addresses, self.device, self.backing_gpus = {vendor_of(gpu): address}, gpu, (gpu,)
 
-    def known_way(self, transfer: Transfer) -> Way | None:
-        return super().known_way(transfer) if transfer.write else None
+    def ready_path(self, transfer: Transfer) -> AccessPath | None:
+        return super().ready_path(transfer) if transfer.write else None
 
-    def arrange(self, transfer: Transfer) -> Way:
-        way = super().arrange(transfer)
-        if not transfer.write and transfer.count <= MAX_PREFETCHES:  # else the faults are cheaper
-            gpu, to = (way.gpu, way.gpu) if self._is_shared_with(way.gpu) else (self.home, HOST)
+    def set_up_path(self, transfer: Transfer) -> AccessPath:
+        path = super().set_up_path(transfer)
+        if not transfer.write and transfer.count <= MAX_PREFETCHED_PIECES:
+            is_for_gpu = self._is_unified_with(path.gpu)
+            gpu, destination = (path.gpu, path.gpu) if is_for_gpu else (self.device, HOST)
             for offset, _, nbytes in transfer.pieces(0, transfer.nbytes):
-                if (there := min(nbytes, self.nbytes - offset)) > 0:
+                if (in_region := min(nbytes, self.nbytes - offset)) > 0:
                     with driver_errors():
-                        _gpu.prefetch(gpu, self.address + offset, there, to)
-        return way
+                        _gpu.prefetch(gpu, self.address + offset, in_region, destination)
+        return path
 
-    def _find_way(self, device: int) -> Way:
+    def _choose_path(self, device: int) -> AccessPath:
         if device == HOST:
-            return self._way("managed", _engine.BY_CPU, HOST)
-        if not self._is_shared_with(device):
-            reason = f"the region is unified with {name_of(self.home)}, which is another vendor's"
-            return self._way("staged", _engine.BY_CPU, device, reason)
+            return self._new_path("managed", _engine.BY_CPU, HOST)
+        if not self._is_unified_with(device):
+            reason = f"the region is unified with {name_of(self.device)}, which is another vendor's"
+            return self._new_path("staged", _engine.BY_CPU, device, reason)
         with driver_errors():
             _gpu.advise_access(device, self.address, max(self.nbytes, 1))
-        return self._way("managed", _engine.BY_GPU, device)
+        return self._new_path("managed", _engine.BY_GPU, device)
 
-    def _is_shared_with(self, device: int) -> bool:
+    def _is_unified_with(self, device: int) -> bool:
         return device != HOST and bool(self.address_on(device))

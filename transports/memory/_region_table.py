@@ -1,4 +1,9 @@
-"""The process's regions. However many contexts and views use one, it is mapped and pinned once."""
+"""The process's regions by name. However many contexts use one, it is mapped and pinned once.
+
+A new region begins as a draft, which has all its memory and no name. Publishing gives it the name,
+atomically. The context that creates a name *owns* it, and removes it when it closes. By then the
+name may stand for somebody else's region, so the owner keeps a token that tells the two apart.
+"""
 
 import contextlib
 import ctypes
@@ -7,7 +12,7 @@ import os
 import threading
 import weakref
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import NamedTuple, TypeAlias
 
 from gpuio._base.errors import UnavailableError
 from gpuio._runtime.fork import after_fork
@@ -16,150 +21,147 @@ from gpuio.device._vendors import name_of
 from gpuio.transports import Stat, check_fit, copy_in, name_identity_of
 from gpuio.transports.engine import _engine
 from gpuio.transports.memory import _dax, _shm
-from gpuio.transports.memory._region import ManagedRegion, Region, Scratch
+from gpuio.transports.memory._capacity import check_memory
+from gpuio.transports.memory._region import ManagedRegion, Region, StagedRegion
 
 DAX_PREFIX = "dev/"
+"""A name that starts like this is the path of a DAX device, without its first slash."""
 
 
-class Recipe(NamedTuple):
-    """For a region that may have to be made."""
+class RegionSpec(NamedTuple):
+    """How to create a region."""
 
     nbytes: int
     node: int | None
+    """The NUMA node to bind it to."""
     managed_on: int | UnavailableError | None
-    """For unified memory: a GPU, or why there is none."""
-    vet: Callable[[Region], object]
-    """Raises if the new region will not do, which then never gets its name."""
+    """For unified memory, the GPU, or why there is none. None means a shared region."""
+    validate: Callable[[Region], object]
+    """This raises if the new region will not do. The region then never gets its name."""
 
 
-class Draft(NamedTuple):
+class RegionDraft(NamedTuple):
     """A region that has no name yet."""
 
     region: Region
-    file: _shm.NewFile | None = None
-    """If it is to be shared. It must be closed."""
+    file: _shm.ShmFile | None = None
+    """The file of a shared region. Whoever holds the draft must close it."""
     copy_to: Region | None = None
-    """An exposed array, which keeps its name and gets these bytes."""
+    """An exposed array that keeps the name. Publishing copies the draft's bytes into it."""
 
 
-class PrivateClaim:
-    """Stands for a private region and for those that inherit its name."""
+class PrivateToken:
+    """Stands for a private region, and for the regions that inherit its name."""
 
     def __init__(self, is_exposed: bool) -> None:
         self.is_exposed = is_exposed
 
 
-Claim = int | PrivateClaim
-"""What the maker of a region keeps, to remove it in the end. For a shared one it is an inode."""
+OwnerToken: TypeAlias = int | PrivateToken
+"""What the owner of a name gives to `remove_owned`. For a shared region it is the first inode."""
+
+OnCreated: TypeAlias = Callable[[OwnerToken], None]
+"""A callback that makes its caller the owner of a name that has just been created."""
 
 
-class _Turn:
+class RegionTable:
+    """Any thread may use this. All but `try_open`, `name_identity` and `add_private` may block."""
+
     def __init__(self) -> None:
-        self.lock = threading.Lock()
-
-
-class Regions:
-    def __init__(self) -> None:
-        # Never held while blocking. The collector may drop a context, and so disown, under it.
         self._lock = threading.RLock()
+        """This is never held while blocking. It is reentrant because the garbage collector may drop
+        a context while it is held, which calls `remove_owned`."""
         self._private: dict[str, Region] = {}
-        self._claims: dict[str, PrivateClaim] = {}
-        """One for each private region."""
-        self._process = os.urandom(16)  # containers on one machine may have the same pids
-        self._mapped = weakref.WeakValueDictionary[str, Region]()
-        self._turns = weakref.WeakValueDictionary[str, _Turn]()
+        self._private_tokens: dict[str, PrivateToken] = {}
+        self._shared = weakref.WeakValueDictionary[str, Region]()
+        """The shared regions that are mapped. Another process may have taken their names since."""
+        self._name_locks = weakref.WeakValueDictionary[str, "threading.Lock"]()
+        self._process_id = os.urandom(16)  # A pid would not do, since containers repeat them.
 
     def try_open(self, name: str) -> Region | None:
-        """The region that has the name now, if that can be told without blocking."""
+        """Return the region that has the name now, if that can be told without blocking."""
         if region := self._private.get(name):
             return region
-        region = self._mapped.get(name)
+        region = self._shared.get(name)
         return region if region and region.inode == _engine.inode_of(_path_of(name)) else None
 
     def name_identity(self, name: str, region: Region) -> bytes:
-        scope = (region.file_device, _shm.folder()) if region.inode else self._process
+        scope = (region.file_device, _shm.folder()) if region.inode else self._process_id
         return name_identity_of(scope, name)
 
-    def find(self, name: str, recipe: Recipe | None, on_made: Callable[[Claim], None]) -> Region:
-        turn = self._turn_of(name)
-        with turn.lock:
+    def open(self, name: str, spec: RegionSpec | None, on_created: OnCreated) -> Region:
+        """Return the region that has the name. If there is none, create it by `spec`, or raise."""
+        with self._name_lock(name):
             while not (region := self.try_open(name)):
                 try:
-                    self._mapped[name] = region = self._attach(name)
+                    self._shared[name] = region = _attach(name)
                     return region
                 except FileNotFoundError:
-                    if not recipe or name.startswith(DAX_PREFIX):
+                    if not spec or name.startswith(DAX_PREFIX):
                         raise
-                with contextlib.suppress(FileExistsError):  # another process was quicker
-                    return self._make(name, recipe, on_made)
+                with contextlib.suppress(FileExistsError):  # Another process has just created it.
+                    return self._create(name, spec, on_created)
             return region
 
-    def add_private(self, name: str, region: Region, is_exposed: bool) -> Claim:
+    def add_private(self, name: str, region: Region, is_exposed: bool) -> OwnerToken:
+        """Give a private region a name, which must be free."""
         is_shared = _engine.inode_of(_path_of(name))
         with self._lock:
             if is_shared or self._private.setdefault(name, region) is not region:
                 raise OSError(errno.EEXIST, "A region has that name")
-            claim = self._claims[name] = PrivateClaim(is_exposed)
-        return claim
+            token = self._private_tokens[name] = PrivateToken(is_exposed)
+        return token
 
-    def draft(self, name: str, recipe: Recipe) -> Draft:
-        """A new region of zeros for this name."""
+    def draft(self, name: str, spec: RegionSpec) -> RegionDraft:
+        """Allocate a region of zeros, which is meant for this name."""
         if name.startswith(DAX_PREFIX):
             raise OSError(errno.ENOTSUP, 'A DAX device cannot be made anew: open it with "r+"')
-        if recipe.managed_on is not None:
-            region = _managed(recipe.nbytes, recipe.managed_on)
-            recipe.vet(region)
-            return Draft(region)
-        file = _shm.NewFile(recipe.nbytes, recipe.node)
+        if spec.managed_on is not None:
+            region = _allocate_managed(spec.nbytes, spec.managed_on)
+            spec.validate(region)
+            return RegionDraft(region)
+        file = _shm.ShmFile(spec.nbytes, spec.node)
         try:
-            recipe.vet(file.region)
+            spec.validate(file.region)
         except BaseException:
             file.close()
             raise
-        return Draft(file.region, file)
+        return RegionDraft(file.region, file)
 
-    def draft_beside(self, name: str, old: Region, recipe: Recipe) -> Draft:
-        """Room for the first `recipe.nbytes` of a region, which keeps its size and its kind."""
-        old.check_in_place()
-        check_fit(old.nbytes, recipe.nbytes, old.writable)
+    def draft_beside(self, name: str, old: Region, spec: RegionSpec) -> RegionDraft:
+        """Allocate a draft for a rewrite of the first `spec.nbytes` of a region.
+
+        Once the draft is published, the name stands for a region of the old size and kind.
+        """
+        old.check_not_resized()
+        check_fit(old.nbytes, spec.nbytes, old.writable)
         if old.inode:
             node = _shm.node_of(old)
-            node = recipe.node if node is None else node
-            return self.draft(name, Recipe(old.nbytes, node, None, recipe.vet))
-        if (claim := self._claims.get(name)) and claim.is_exposed:
-            _shm.check_memory(recipe.nbytes, None)
-            return Draft(Scratch.of(Pages(recipe.nbytes)), copy_to=old)
-        if old.home != HOST:
-            return self.draft(name, Recipe(old.nbytes, None, old.home, recipe.vet))
-        _shm.check_memory(old.nbytes, None)  # it was to be unified memory, and could not be
-        region = Region.of(Pages(old.nbytes))
+            node = spec.node if node is None else node
+            return self.draft(name, RegionSpec(old.nbytes, node, None, spec.validate))
+        if (token := self._private_tokens.get(name)) and token.is_exposed:
+            check_memory(spec.nbytes, None)
+            return RegionDraft(StagedRegion.from_pages(Pages(spec.nbytes)), copy_to=old)
+        if old.device != HOST:
+            return self.draft(name, RegionSpec(old.nbytes, None, old.device, spec.validate))
+        # The old region is the plain memory that `_allocate_managed` falls back to.
+        check_memory(old.nbytes, None)
+        region = Region.from_pages(Pages(old.nbytes))
         region.reason = old.reason
-        return Draft(region)
+        return RegionDraft(region)
 
-    def publish(
-        self, name: str, draft: Draft, inherits: bool, on_made: Callable[[Claim], None]
-    ) -> None:
-        """Give the name the draft's bytes. If that `inherits`, the region stays its maker's."""
-        turn = self._turn_of(name)
-        with turn.lock:
+    def publish(self, name: str, draft: RegionDraft, inherits: bool, on_created: OnCreated) -> None:
+        """Make the name stand for the draft's bytes. With `inherits`, the name keeps its owner."""
+        with self._name_lock(name):
             if draft.copy_to:
                 self._copy_to_exposed(name, draft.region, draft.copy_to)
             elif draft.file:
                 if not draft.file.replace(name, inherits):
-                    on_made(draft.region.inode)
-                self._mapped[name] = draft.region
+                    on_created(draft.region.inode)
+                self._shared[name] = draft.region
                 self._pop_private(name)
             else:
-                with self._lock:
-                    old = self._claims.get(name)
-                    claim = old if old and inherits and not old.is_exposed else PrivateClaim(False)
-                    replaced = self._private.get(name)
-                    self._private[name], self._claims[name] = draft.region, claim
-                del replaced  # outside the lock, since an array's finalizer may do anything
-                if claim is not old:
-                    on_made(claim)
-                if _engine.inode_of(_path_of(name)):
-                    _shm.remove(name)
+                self._publish_private(name, draft.region, inherits, on_created)
 
     def stat(self, name: str) -> Stat:
         if region := self._private.get(name):
@@ -175,55 +177,76 @@ class Regions:
         if not self._pop_private(name):
             _shm.remove(name)
 
-    def disown(self, name: str, claim: Claim) -> None:
-        """Take the name from a region, if it or one that inherited it still has it."""
-        if isinstance(claim, PrivateClaim):
-            self._pop_private(name, claim)
+    def remove_owned(self, name: str, token: OwnerToken) -> None:
+        """Remove a name if it still stands for the token's region, or for one that inherited it."""
+        if isinstance(token, PrivateToken):
+            self._pop_private(name, token)
             return
         with contextlib.suppress(OSError):
-            _shm.remove(name, claim)
+            _shm.remove(name, token)
 
-    def _turn_of(self, name: str) -> _Turn:
+    def _name_lock(self, name: str) -> threading.Lock:
+        """Return the lock that lets one thread at a time map, create or replace this name."""
         with self._lock:
-            return self._turns.setdefault(name, _Turn())
+            return self._name_locks.setdefault(name, threading.Lock())
 
-    def _pop_private(self, name: str, claim: PrivateClaim | None = None) -> Region | None:
-        with self._lock:
-            if claim and self._claims.get(name) is not claim:
-                return None
-            self._claims.pop(name, None)
-            return self._private.pop(name, None)
-
-    def _copy_to_exposed(self, name: str, staged: Region, array: Region) -> None:
-        """Nothing interrupts this copy, and the array does not outlive a crash of the process."""
-        if self._private.get(name) is not array:
-            raise OSError(errno.ESTALE, "The exposed array lost its name before it was written")
-        array.check_in_place()
-        array.mark_modified()
-        data = (ctypes.c_char * staged.nbytes).from_address(staged.address)
-        copy_in(array.home, array.address or array.address_on(array.home), data)
-
-    def _attach(self, name: str) -> Region:
-        return _dax.attach(f"/{name}") if name.startswith(DAX_PREFIX) else _shm.attach(name)
-
-    def _make(self, name: str, recipe: Recipe, on_made: Callable[[Claim], None]) -> Region:
-        region, file, _ = self.draft(name, recipe)
+    def _create(self, name: str, spec: RegionSpec, on_created: OnCreated) -> Region:
+        region, file, _ = self.draft(name, spec)
         if not file:
-            on_made(self.add_private(name, region, is_exposed=False))
+            on_created(self.add_private(name, region, is_exposed=False))
             return region
         with contextlib.closing(file):
             file.take_free_name(name)
-        self._mapped[name] = region
-        on_made(region.inode)
+        self._shared[name] = region
+        on_created(region.inode)
         return region
 
+    def _publish_private(
+        self, name: str, region: Region, inherits: bool, on_created: OnCreated
+    ) -> None:
+        with self._lock:
+            old = self._private_tokens.get(name)
+            token = old if old and inherits and not old.is_exposed else PrivateToken(False)
+            replaced = self._private.get(name)
+            self._private[name], self._private_tokens[name] = region, token
+        del replaced  # It is freed outside the lock, since an array's finalizer may do anything.
+        if token is not old:
+            on_created(token)
+        if _engine.inode_of(_path_of(name)):
+            _shm.remove(name)
 
-def _managed(nbytes: int, gpu: int | UnavailableError) -> Region:
-    _shm.check_memory(nbytes, None)
+    def _copy_to_exposed(self, name: str, staged: Region, array: Region) -> None:
+        """Copy a draft into an exposed array.
+
+        This is as good as atomic: no cancel stops the copy, and a crash takes the array with it.
+        """
+        if self._private.get(name) is not array:
+            raise OSError(errno.ESTALE, "The exposed array lost its name before it was written")
+        array.check_not_resized()
+        array.mark_modified()
+        data = (ctypes.c_char * staged.nbytes).from_address(staged.address)
+        copy_in(array.device, array.address or array.address_on(array.device), data)
+
+    def _pop_private(self, name: str, token: PrivateToken | None = None) -> Region | None:
+        """Remove and return a private region. Given a token, do so only if it is the region's."""
+        with self._lock:
+            if token and self._private_tokens.get(name) is not token:
+                return None
+            self._private_tokens.pop(name, None)
+            return self._private.pop(name, None)
+
+
+def _attach(name: str) -> Region:
+    return _dax.attach(f"/{name}") if name.startswith(DAX_PREFIX) else _shm.attach(name)
+
+
+def _allocate_managed(nbytes: int, gpu: int | UnavailableError) -> Region:
+    """Allocate unified memory, or else plain host memory whose `reason` says why."""
+    check_memory(nbytes, None)
     if isinstance(gpu, int) and (managed := Managed(nbytes, gpu)).address:
         return ManagedRegion(managed.address, nbytes, managed, gpu)
     why = f"the host cannot use it beside {name_of(gpu)}" if isinstance(gpu, int) else str(gpu)
-    region = Region.of(Pages(nbytes))
+    region = Region.from_pages(Pages(nbytes))
     region.reason = f"it is not unified memory, as {why}"
     return region
 
@@ -232,5 +255,5 @@ def _path_of(name: str) -> bytes:
     return os.fsencode(f"/{name}") if name.startswith(DAX_PREFIX) else _shm.path_of(name)
 
 
-regions = Regions()
+regions = RegionTable()
 after_fork(regions.__init__)  # type: ignore[misc]

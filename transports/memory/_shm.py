@@ -1,7 +1,7 @@
-"""Regions that processes share: files in a folder of the user's own, in /dev/shm.
+"""Regions that processes share. They are files in a folder of the user's own, in /dev/shm.
 
-Touching a page that tmpfs cannot supply is SIGBUS. So a region gets all its pages when it is made,
-and its name only after that.
+Touching a page that tmpfs cannot supply raises SIGBUS. So a region gets all its pages when it is
+created, and its name only after that.
 """
 
 import contextlib
@@ -9,22 +9,22 @@ import errno
 import fcntl
 import os
 import stat
-import weakref
 from collections.abc import Iterator
 
-from gpuio._base import cgroup
 from gpuio._base.linux import O_TMPFILE
-from gpuio.device import Pages, _gpu, _numa
+from gpuio._runtime.finalizers import on_drop
+from gpuio.device import _gpu
 from gpuio.transports import Stat
 from gpuio.transports.memory import _lineage
+from gpuio.transports.memory._capacity import check_memory as check_memory
+from gpuio.transports.memory._capacity import format_mib
 from gpuio.transports.memory._lineage import Lineage
 from gpuio.transports.memory._region import Region
 
 ROOT = "/dev/shm"
-MAX_BYTES = 1 << 56
-LARGE_BYTES = 16 << 20
-_TEMPORARY = "new"
-"""In the folder of lineages: a file's name on its way to a name that is taken."""
+LARGE_REGION_BYTES = 16 << 20
+_NAME_BEFORE_RENAME = "new"
+"""Only a rename can replace a file, so a new file briefly has this name in the lineage folder."""
 
 
 def folder() -> str:
@@ -36,132 +36,145 @@ def path_of(name: str) -> bytes:
 
 
 def names() -> list[str]:
-    with _in_folder() as where:
-        return os.listdir(where)
+    with _open_folder() as folder_fd:
+        return os.listdir(folder_fd)
 
 
 def stat_of(name: str) -> Stat:
-    with _in_folder() as where:
-        found = os.stat(name, dir_fd=where, follow_symlinks=False)
-    return Stat(found.st_size, found.st_mtime_ns, False)
+    with _open_folder() as folder_fd:
+        status = os.stat(name, dir_fd=folder_fd, follow_symlinks=False)
+    return Stat(status.st_size, status.st_mtime_ns, False)
 
 
 def attach(name: str) -> Region:
-    with _in_folder() as where:
-        fd = os.open(name, os.O_RDWR | os.O_NOFOLLOW | os.O_NONBLOCK, dir_fd=where)
+    """Map a region that exists."""
+    with _open_folder() as folder_fd:
+        fd = os.open(name, os.O_RDWR | os.O_NOFOLLOW | os.O_NONBLOCK, dir_fd=folder_fd)
     try:
-        found = os.fstat(fd)
-        if not stat.S_ISREG(found.st_mode):
+        status = os.fstat(fd)
+        if not stat.S_ISREG(status.st_mode):
             raise OSError(errno.ESPIPE, "Not a region")
-        if (missing := found.st_size - found.st_blocks * 512) > 0:  # another program made it
-            _check_room(fd, missing, None)
-            _fill(fd, found.st_size)
-        return _region(fd, Pages(found.st_size, fd))
+        # A file that another program has created may have holes.
+        if (missing_bytes := status.st_size - status.st_blocks * 512) > 0:
+            _check_space(fd, missing_bytes, None)
+            _allocate_pages(fd, status.st_size)
+        return Region.from_file(fd, status.st_size)
     finally:
         os.close(fd)
 
 
-class NewFile:
-    """A region that has all its pages, and no name yet. Without one it vanishes once it is closed
-    and unmapped, also if the process is killed."""
+class ShmFile:
+    """A new region that has all its pages, and no name yet.
+
+    Without a name it vanishes once it is closed and unmapped, even if the process is killed.
+    """
 
     def __init__(self, nbytes: int, node: int | None) -> None:
         self._node = node
-        with _in_folder() as where, contextlib.ExitStack() as stack:
-            if node is not None or nbytes >= LARGE_BYTES:
-                # One at a time, or two could each find room that only one can have.
-                stack.enter_context(_locked(where))
-            self._fd = fd = os.open(".", os.O_RDWR | O_TMPFILE, 0o600, dir_fd=where)
-            self.close = weakref.finalize(self, os.close, fd)
-            self.close.atexit = False  # a save may still be finished while the program ends
+        self._cleanup = contextlib.ExitStack()
+        on_drop(self, self._cleanup.close)
+        with _open_folder() as folder_fd, contextlib.ExitStack() as stack:
+            if node is not None or nbytes >= LARGE_REGION_BYTES:
+                # These are created one at a time, or two could each find space that only one gets.
+                stack.enter_context(_flock(folder_fd))
+            self._fd = fd = os.open(".", os.O_RDWR | O_TMPFILE, 0o600, dir_fd=folder_fd)
+            self._cleanup.callback(os.close, fd)
             try:
-                os.fchmod(fd, 0o600)  # whatever the umask
-                _check_room(fd, nbytes, node)
+                os.fchmod(fd, 0o600)  # The umask may have taken some of these bits away.
+                _check_space(fd, nbytes, node)
                 os.ftruncate(fd, nbytes)
-                self.region = region = _region(fd, Pages(nbytes, fd))
+                self.region = region = Region.from_file(fd, nbytes)
                 if node is not None and (code := _gpu.bind_to_node(region.address, nbytes, node)):
                     why = os.strerror(code)
                     region.reason = f"it cannot be bound to node {node} (mbind: {why})"
-                _fill(fd, nbytes)
+                _allocate_pages(fd, nbytes)
             except BaseException:
                 self.close()
                 raise
 
+    def close(self) -> None:
+        """Close the descriptor, unless that has been done. The region stays mapped."""
+        self._cleanup.close()
+
     def take_free_name(self, name: str) -> None:
-        """Raises FileExistsError if another process was quicker."""
-        with _in_folder() as where, contextlib.ExitStack() as stack:
+        """Take the name, or raise FileExistsError if another file has it."""
+        with _open_folder() as folder_fd, contextlib.ExitStack() as stack:
             if self._node is not None:
-                lineages = stack.enter_context(_in_lineages())
-                stack.enter_context(self._recorded(lineages, self.region.inode))
-            self._link(name, where)
+                lineage_fd = stack.enter_context(_lock_lineage_folder())
+                stack.enter_context(self._record_lineage(lineage_fd, self.region.inode))
+            self._link_as(name, folder_fd)
 
     def replace(self, name: str, inherits: bool) -> bool:
-        """Take the name, atomically, from any file that has it. If this `inherits`, it becomes the
-        region of whoever made that one. Return whether it did."""
-        with _in_folder() as where, _in_lineages() as lineages:
-            old = _inode_of(name, where)
-            origin = _lineage.read(lineages, old).origin if old and inherits else self.region.inode
-            with contextlib.suppress(FileNotFoundError):  # a process was killed just here
-                os.unlink(_TEMPORARY, dir_fd=lineages)
-            with self._recorded(lineages, origin):
-                self._link(_TEMPORARY, lineages)
+        """Take the name, atomically, from any file that has it.
+
+        With `inherits`, this file gets the old file's owner. Return whether that has happened.
+        """
+        with _open_folder() as folder_fd, _lock_lineage_folder() as lineage_fd:
+            old_inode, origin = _inode_or_zero(name, folder_fd), self.region.inode
+            if old_inode and inherits:
+                origin = _lineage.read(lineage_fd, old_inode).origin
+            with contextlib.suppress(FileNotFoundError):  # A killed process may have left it.
+                os.unlink(_NAME_BEFORE_RENAME, dir_fd=lineage_fd)
+            with self._record_lineage(lineage_fd, origin):
+                self._link_as(_NAME_BEFORE_RENAME, lineage_fd)
                 try:
-                    os.rename(_TEMPORARY, name, src_dir_fd=lineages, dst_dir_fd=where)
+                    os.rename(
+                        _NAME_BEFORE_RENAME, name, src_dir_fd=lineage_fd, dst_dir_fd=folder_fd
+                    )
                 except OSError:
-                    os.unlink(_TEMPORARY, dir_fd=lineages)
+                    os.unlink(_NAME_BEFORE_RENAME, dir_fd=lineage_fd)
                     raise
-            _lineage.forget(lineages, old)
+            _lineage.remove(lineage_fd, old_inode)
         return origin != self.region.inode
 
     @contextlib.contextmanager
-    def _recorded(self, lineages: int, origin: int) -> Iterator[None]:
-        """The record comes before the name, so that no named file ever lacks it."""
-        _lineage.write(lineages, self.region.inode, Lineage(origin, self._node))
+    def _record_lineage(self, lineage_fd: int, origin: int) -> Iterator[None]:
+        """Write the record before the block names the file, so that no named file ever lacks it."""
+        _lineage.write(lineage_fd, self.region.inode, Lineage(origin, self._node))
         try:
             yield
         except OSError:
-            _lineage.forget(lineages, self.region.inode)
+            _lineage.remove(lineage_fd, self.region.inode)
             raise
 
-    def _link(self, name: str, where: int) -> None:
-        os.link(f"/proc/self/fd/{self._fd}", name, dst_dir_fd=where, follow_symlinks=True)
+    def _link_as(self, name: str, folder_fd: int) -> None:
+        os.link(f"/proc/self/fd/{self._fd}", name, dst_dir_fd=folder_fd, follow_symlinks=True)
 
 
 def node_of(region: Region) -> int | None:
-    """The NUMA node that it was made on, if one was asked for."""
-    with _in_lineages_if_any() as lineages:
-        return _lineage.read(lineages, region.inode).node
+    """Return the NUMA node that was named when the region was created, if one was."""
+    with _lock_lineage_folder_if_any() as lineage_fd:
+        return _lineage.read(lineage_fd, region.inode).node
 
 
 def remove(name: str, origin: int | None = None) -> None:
-    """Given an inode, only if the name is still that file's, or that of one which inherited it."""
-    with _in_folder() as where, _in_lineages_if_any() as lineages:
-        inode = os.stat(name, dir_fd=where, follow_symlinks=False).st_ino
-        if origin is None or origin == _lineage.read(lineages, inode).origin:
-            os.unlink(name, dir_fd=where)
-            _lineage.forget(lineages, inode)
+    """Remove a name. Given an `origin`, do so only if the file's lineage starts with that inode."""
+    with _open_folder() as folder_fd, _lock_lineage_folder_if_any() as lineage_fd:
+        inode = os.stat(name, dir_fd=folder_fd, follow_symlinks=False).st_ino
+        if origin is None or origin == _lineage.read(lineage_fd, inode).origin:
+            os.unlink(name, dir_fd=folder_fd)
+            _lineage.remove(lineage_fd, inode)
 
 
-def _inode_of(name: str, where: int) -> int:
-    """Or 0 if there is no such file."""
+def _inode_or_zero(name: str, folder_fd: int) -> int:
     try:
-        return os.stat(name, dir_fd=where, follow_symlinks=False).st_ino
+        return os.stat(name, dir_fd=folder_fd, follow_symlinks=False).st_ino
     except FileNotFoundError:
         return 0
 
 
 @contextlib.contextmanager
-def _in_folder(suffix: str = "", make: bool = True) -> Iterator[int]:
-    """Anyone may make a name in /dev/shm, so one that is there must prove to be ours alone."""
+def _open_folder(suffix: str = "", create: bool = True) -> Iterator[int]:
+    """Open the user's folder. Anyone may create a name in /dev/shm, so check that it is ours."""
     path = folder() + suffix
-    if make:
+    if create:
         with contextlib.suppress(FileExistsError):
             os.mkdir(path, 0o700)
-            os.chmod(path, 0o700)
+            os.chmod(path, 0o700)  # The umask may have taken some of these bits away.
     fd = os.open(path, os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW)
     try:
-        found = os.fstat(fd)
-        if found.st_uid != os.geteuid() or found.st_mode & 0o077:
+        status = os.fstat(fd)
+        if status.st_uid != os.geteuid() or status.st_mode & 0o077:
             raise OSError(errno.EACCES, f"{path} is another user's, or open to others")
         yield fd
     finally:
@@ -169,77 +182,52 @@ def _in_folder(suffix: str = "", make: bool = True) -> Iterator[int]:
 
 
 @contextlib.contextmanager
-def _in_lineages(make: bool = True) -> Iterator[int]:
-    """The folder of lineages. Its lock lets a name and its record change as one."""
-    with _in_folder(".lineage", make) as where, _locked(where):
-        yield where
+def _lock_lineage_folder(create: bool = True) -> Iterator[int]:
+    """Open and lock the lineage folder. The lock lets a name and its record change together."""
+    with _open_folder(".lineage", create) as lineage_fd, _flock(lineage_fd):
+        yield lineage_fd
 
 
 @contextlib.contextmanager
-def _in_lineages_if_any() -> Iterator[int | None]:
-    """A folder that is missing or not ours holds no record of ours."""
+def _lock_lineage_folder_if_any() -> Iterator[int | None]:
+    """Yield None if the folder is missing or is not ours, since it then holds no record of ours."""
     with contextlib.ExitStack() as stack:
-        where = None
+        lineage_fd = None
         with contextlib.suppress(FileNotFoundError, NotADirectoryError, PermissionError):
-            where = stack.enter_context(_in_lineages(make=False))
-        yield where
+            lineage_fd = stack.enter_context(_lock_lineage_folder(create=False))
+        yield lineage_fd
 
 
 @contextlib.contextmanager
-def _locked(where: int) -> Iterator[None]:
-    fcntl.flock(where, fcntl.LOCK_EX)
+def _flock(fd: int) -> Iterator[None]:
+    fcntl.flock(fd, fcntl.LOCK_EX)
     try:
         yield
     finally:
-        fcntl.flock(where, fcntl.LOCK_UN)  # closing would not do: a forked child may share it
+        fcntl.flock(fd, fcntl.LOCK_UN)  # A close would not unlock, if a forked child has a copy.
 
 
-def _region(fd: int, pages: Pages) -> Region:
-    region, found = Region.of(pages), os.fstat(fd)
-    region.file_device, region.inode = found.st_dev, found.st_ino
-    return region
-
-
-def _check_room(fd: int, nbytes: int, node: int | None) -> None:
-    """Before any is taken: filling up and failing could starve others, or wake the OOM killer."""
-    disk = os.fstatvfs(fd)
-    if disk.f_blocks and nbytes > disk.f_bavail * disk.f_frsize:
-        raise _no_room(fd, nbytes)
+def _check_space(fd: int, nbytes: int, node: int | None) -> None:
+    """Raise unless both the tmpfs and the memory behind it have room for this many more bytes."""
+    tmpfs = os.fstatvfs(fd)
+    if tmpfs.f_blocks and nbytes > tmpfs.f_bavail * tmpfs.f_frsize:
+        raise _no_space_error(fd, nbytes)
     check_memory(nbytes, node)
 
 
-def check_memory(nbytes: int, node: int | None) -> None:
-    free = list(map(_numa.available_bytes, _numa.nodes_with_memory() if node is None else [node]))
-    rooms = {
-        "this machine" if node is None else f"NUMA node {node}": (
-            MAX_BYTES if None in free else sum(filter(None, free))
-        ),
-        "this container's memory limit": cgroup.available_bytes(),
-    }
-    for where, room in rooms.items():
-        if nbytes > room:
-            raise OSError(
-                errno.ENOMEM, f"It needs {_mib(nbytes)}, but {where} has {_mib(room)} free"
-            )
-
-
-def _fill(fd: int, nbytes: int) -> None:
+def _allocate_pages(fd: int, nbytes: int) -> None:
     try:
         if nbytes:
             os.posix_fallocate(fd, 0, nbytes)
     except OSError as error:
-        raise _no_room(fd, nbytes) if error.errno == errno.ENOSPC else error from None
+        raise _no_space_error(fd, nbytes) if error.errno == errno.ENOSPC else error from None
 
 
-def _no_room(fd: int, nbytes: int) -> OSError:
-    disk = os.fstatvfs(fd)
-    free, limit = (_mib(blocks * disk.f_frsize) for blocks in (disk.f_bavail, disk.f_blocks))
+def _no_space_error(fd: int, nbytes: int) -> OSError:
+    tmpfs = os.fstatvfs(fd)
+    free, limit = (format_mib(count * tmpfs.f_frsize) for count in (tmpfs.f_bavail, tmpfs.f_blocks))
     return OSError(
         errno.ENOSPC,
-        f"It needs {_mib(nbytes)}, but {ROOT} is limited to {limit} and has {free} free "
+        f"It needs {format_mib(nbytes)}, but {ROOT} is limited to {limit} and has {free} free "
         "(in Docker, raise --shm-size)",
     )
-
-
-def _mib(nbytes: int) -> str:
-    return f"{nbytes / (1 << 20):,.1f} MiB".replace(".0 ", " ")

@@ -1,4 +1,4 @@
-"""The names of regions."""
+"""Opens, maps, exposes, examines, lists and removes regions, for one context."""
 
 import contextlib
 import ctypes
@@ -11,7 +11,6 @@ import threading
 import weakref
 from collections import OrderedDict
 from collections.abc import Callable
-from typing import TypeVar
 
 from gpuio._base.errors import UnavailableError
 from gpuio._runtime.worker_exit import at_worker_exit
@@ -31,16 +30,20 @@ from gpuio.transports import (
     Transport,
     check_fit,
 )
-from gpuio.transports.memory._file import RegionFile, Workers
-from gpuio.transports.memory._region import GpuRegion, ManagedRegion, Region, Scratch
-from gpuio.transports.memory._region_table import DAX_PREFIX, Claim, Draft, Recipe, regions
-from gpuio.transports.memory._replacement import RegionReplacement, WritableRegionFile
+from gpuio.transports.memory._file import RegionFile
+from gpuio.transports.memory._region import GpuRegion, ManagedRegion, Region, StagedRegion
+from gpuio.transports.memory._region_table import (
+    DAX_PREFIX,
+    OwnerToken,
+    RegionDraft,
+    RegionSpec,
+    regions,
+)
+from gpuio.transports.memory._workers import MEMORY_TARGET, MemoryWorkers
+from gpuio.transports.memory._writable_file import DraftRegionFile, WritableRegionFile
 
-T = TypeVar("T")
-Owned = dict[str, Claim]
-
-MAX_NAME_BYTES = 255
-SWEPT_AT_ONCE = 16
+MAX_REGION_NAME_BYTES = 255
+REGIONS_PER_SWEEP = 16
 
 
 class MemoryTransport(Transport):
@@ -53,13 +56,16 @@ class MemoryTransport(Transport):
 
     def __init__(self, host: Host) -> None:
         super().__init__(host)
-        self._workers = Workers(host)
+        self._workers = MemoryWorkers(host)
         self._lock = threading.Lock()
-        # So that each stays mapped and pinned between requests.
-        self._used: OrderedDict[str, Region] = OrderedDict()
-        self._owned: Owned = {}
-        self._disown = weakref.finalize(self, _disown, self._owned, os.getpid())
-        self._cancel_at_end = at_worker_exit(self._disown)
+        self._held: OrderedDict[str, Region] = OrderedDict()
+        """The shared regions that this context has used. Holding them keeps them mapped and
+        pinned between requests. Those whose names were checked longest ago come first."""
+        self._owned: dict[str, OwnerToken] = {}
+        """The names that this context has created, and must remove in the end."""
+        # `on_drop` would not do, because this must also run if the program exits without a close.
+        self._remove_owned = weakref.finalize(self, _remove_owned, self._owned, os.getpid())
+        self._cancel_exit_hook = at_worker_exit(self._remove_owned)
 
     def check(self, source: Source) -> None:
         self.check_spelling(source)
@@ -72,7 +78,8 @@ class MemoryTransport(Transport):
 
     @staticmethod
     def check_spelling(source: Source) -> None:
-        name, given = _name_of(source), source.options
+        """Make those checks of a source that do not depend on the machine."""
+        name, options = _name_of(source), source.options
         is_dax = re.fullmatch(rf"{DAX_PREFIX}dax\d+\.\d+", name)
         pin, managed = source.flag("pin", False), source.flag("managed", False)
         problem = None
@@ -80,56 +87,56 @@ class MemoryTransport(Transport):
             problem = "a region is on this machine, as in mem://localhost/name"
         elif not is_dax and ("/" in name or name in (".", "..")):
             problem = 'a region\'s name cannot hold "/", or be "." or ".."'
-        elif len(os.fsencode(name)) > MAX_NAME_BYTES:
-            problem = f"a region's name is at most {MAX_NAME_BYTES} bytes long"
-        elif managed and (pin or is_dax or "numa" in given):
+        elif len(os.fsencode(name)) > MAX_REGION_NAME_BYTES:
+            problem = f"a region's name is at most {MAX_REGION_NAME_BYTES} bytes long"
+        elif managed and (pin or is_dax or "numa" in options):
             problem = "unified memory moves about, so it cannot be pinned, on a node or a device"
-        elif is_dax and "numa" in given:
+        elif is_dax and "numa" in options:
             problem = "a DAX device is on the node that it is on"
-        elif "numa" in given and not (given["numa"].isascii() and given["numa"].isdigit()):
-            problem = f"numa must be a node's number, not {given['numa']!r}"
+        elif "numa" in options and not (options["numa"].isascii() and options["numa"].isdigit()):
+            problem = f"numa must be a node's number, not {options['numa']!r}"
         if problem:
             raise ValueError(f"{source.text}: {problem}")
 
     def locate(self, source: Source) -> str:
-        return self._workers.target.name
+        return MEMORY_TARGET.name
 
     def backing_gpus(self, source: Source) -> tuple[int, ...]:
         region = regions.try_open(_name_of(source))
-        return region.users if region else ()
+        return region.backing_gpus if region else ()
 
     def try_open(self, source: Source) -> File | None:
-        region = self._region_at_hand(source)
+        region = self._try_open_region(source)
         return RegionFile(self._workers, source, region) if region else None
 
     def open(self, target: str, source: Source, mode: Mode, size: int) -> Soon[File]:
-        def opened(region: Region) -> File:
+        def file_for(region: Region) -> File:
             if mode is Mode.READ:
                 return RegionFile(self._workers, source, region)
             check_fit(region.nbytes, size, region.writable)
             return WritableRegionFile(self._workers, source, region, _name_of(source))
 
         if mode in (Mode.REPLACE, Mode.REWRITE):
-            recipe = self._recipe_for_write(source, size)
-            return self._run(self._open_beside, source, mode, recipe)
-        if region := self._region_at_hand(source):
-            return opened(region)
-        if_missing = self._recipe_for_write(source, size) if mode is Mode.PATCH else None
-        return self._run(lambda: opened(self._find(source, if_missing)))
+            spec = self._spec_for_write(source, size)
+            return self._workers.run(self._open_draft, source, mode, spec)
+        if region := self._try_open_region(source):
+            return file_for(region)
+        if_missing = self._spec_for_write(source, size) if mode is Mode.PATCH else None
+        return self._workers.run(lambda: file_for(self._open_region(source, if_missing)))
 
     def needs_current_gpu(self, source: Source, for_map: bool) -> bool:
         return source.flag("managed", False) or (for_map and source.flag("pin", False))
 
     def open_pages(self, source: Source, pages: Pages) -> File:
-        return RegionFile(self._workers, source, Scratch.of(pages))
+        return RegionFile(self._workers, source, StagedRegion.from_pages(pages))
 
     def map(self, target: str, source: Source, size: int | None) -> Soon[MappedRegion]:
-        mapping_of = functools.partial(_mapping, source)
-        recipe = None if size is None else _recipe(source, size, mapping_of)
-        return self._run(lambda: mapping_of(self._find(source, recipe)))
+        map_region = functools.partial(_map_region, source)
+        spec = None if size is None else _spec_for(source, size, map_region)
+        return self._workers.run(lambda: map_region(self._open_region(source, spec)))
 
     def expose(self, source: Source, memory: Memory, writable: bool) -> None:
-        address, nbytes, device, user, _, keep = memory
+        address, nbytes, device, stream_device, _, keep = memory
         name = _name_of(source)
         if not name or name.startswith(DAX_PREFIX) or source.options.keys() - {"fallback"}:
             raise ValueError(
@@ -142,10 +149,13 @@ class MemoryTransport(Transport):
             region = Region(address, nbytes, keep, writable)
             why = 'the array is not pinned: make it with ctx.empty(..., device="pinned")'
             region.why_not_pinned = dict.fromkeys(region.why_not_pinned, why)
-            if user != HOST and _gpu.locate(address + nbytes - 1)[1] != HOST:
+            # The array counts as pinned only if its last byte is pinned too.
+            if stream_device != HOST and _gpu.locate(address + nbytes - 1)[1] != HOST:
                 with driver_errors():
-                    on_gpu = _gpu.pinned_at(user, address) if user >= AMD else address
-                region.on_gpus, region.users = {vendor_of(user): on_gpu}, (user,)
+                    is_amd = stream_device >= AMD
+                    on_gpu = _gpu.pinned_at(stream_device, address) if is_amd else address
+                region.gpu_addresses = {vendor_of(stream_device): on_gpu}
+                region.backing_gpus = (stream_device,)
         self._own(name, regions.add_private(name, region, is_exposed=True))
 
     def stat(self, target: str, source: Source) -> Soon[Stat]:
@@ -153,135 +163,139 @@ class MemoryTransport(Transport):
             self._sweep(name := _name_of(source))
             return regions.stat(name) if name else Stat(0, 0, True)
 
-        return self._run(stat)
+        return self._workers.run(stat)
 
     def list(self, target: str, source: Source) -> Soon[list[str]]:
         def names() -> list[str]:
             self._sweep(name := _name_of(source))
             if name:
-                regions.stat(name)
+                regions.stat(name)  # This raises ENOENT if there is no such region.
                 raise OSError(errno.ENOTDIR, os.strerror(errno.ENOTDIR))
             return regions.names()
 
-        return self._run(names)
+        return self._workers.run(names)
 
     def remove(self, target: str, source: Source) -> Soon[None]:
         def remove() -> None:
             name = _region_name(source)
             with self._lock:
-                self._used.pop(name, None)
+                self._held.pop(name, None)
                 self._owned.pop(name, None)
             regions.remove(name)
 
-        return self._run(remove)
+        return self._workers.run(remove)
 
     def close(self) -> None:
         self._workers.close()
-        self._disown()
-        self._cancel_at_end()
-        self._used.clear()
+        self._remove_owned()
+        self._cancel_exit_hook()
+        self._held.clear()
 
-    def _run(self, blocking: Callable[..., T], *arguments: object) -> Soon[T]:
-        return self._workers.errands.run_for(self.host.caller, blocking, *arguments)
-
-    def _region_at_hand(self, source: Source) -> Region | None:
+    def _try_open_region(self, source: Source) -> Region | None:
+        """Return the region without blocking, if it is private or this context already holds it."""
         name = _name_of(source)
         region = regions.try_open(name)
-        return region if region and (self._used.get(name) is region or not region.inode) else None
+        return region if region and (self._held.get(name) is region or not region.inode) else None
 
-    def _find(self, source: Source, recipe: Recipe | None) -> Region:
+    def _open_region(self, source: Source, spec: RegionSpec | None) -> Region:
+        """Return the region, and hold it. If there is none, create it by `spec`, or raise."""
         name = _region_name(source)
         self._sweep(name)
-        region = regions.find(name, recipe, lambda made: self._own(name, made))
+        region = regions.open(name, spec, functools.partial(self._own, name))
         if region.inode:
             with self._lock:
-                self._used[name] = region
+                self._held[name] = region
         return region
 
-    def _find_if_any(self, source: Source) -> Region | None:
+    def _open_region_if_any(self, source: Source) -> Region | None:
         with contextlib.suppress(FileNotFoundError):
-            return self._find(source, None)
+            return self._open_region(source, None)
         return None
 
-    def _recipe_for_write(self, source: Source, size: int) -> Recipe:
+    def _spec_for_write(self, source: Source, size: int) -> RegionSpec:
         gpu = max((transfer.device for transfer in self.host.caller.transfers), default=HOST)
-        return _recipe(source, size, lambda new: _check_fallback(source, new.reason), gpu)
+        return _spec_for(source, size, lambda new: _check_fallback(source, new.reason), gpu)
 
-    def _open_beside(self, source: Source, mode: Mode, recipe: Recipe) -> File:
+    def _open_draft(self, source: Source, mode: Mode, spec: RegionSpec) -> File:
+        """Open a draft beside any region that has the name. Its `commit` takes the name."""
         name, is_rewrite = _region_name(source), mode is Mode.REWRITE
 
-        def publish(draft: Draft) -> None:
-            if is_rewrite and not draft.copy_to and (current := self._find_if_any(source)):
-                _copy_the_rest(current, draft.region, recipe.nbytes)
+        def publish(draft: RegionDraft) -> None:
+            if is_rewrite and not draft.copy_to and (current := self._open_region_if_any(source)):
+                _copy_tail(current, draft.region, spec.nbytes)
             regions.publish(name, draft, is_rewrite, functools.partial(self._own, name))
             with self._lock:
-                self._used.pop(name, None)
+                self._held.pop(name, None)
                 if draft.file:
-                    self._used[name] = draft.region
+                    self._held[name] = draft.region
 
-        def new_draft() -> Draft:
-            old = self._find_if_any(source) if is_rewrite else None
-            return regions.draft_beside(name, old, recipe) if old else regions.draft(name, recipe)
+        def new_draft() -> RegionDraft:
+            old = self._open_region_if_any(source) if is_rewrite else None
+            return regions.draft_beside(name, old, spec) if old else regions.draft(name, spec)
 
         try:
             draft = new_draft()
         except OSError as error:
             if error.errno not in (errno.ENOSPC, errno.ENOMEM):
                 raise
-            _reclaimer.catch_up()  # the region that the last save replaced may not be unmapped yet
+            # The region that the last save replaced may not have been unmapped yet.
+            _reclaimer.catch_up()
             draft = new_draft()
-        commit = functools.partial(self._run, publish)
-        return RegionReplacement(self._workers, source, draft, name, commit)
+        return DraftRegionFile(self._workers, source, draft, name, publish)
 
     def _sweep(self, name: str) -> None:
-        """Let go of regions that others have removed, whose memory we would else hold for ever:
-        of this one, and of those that were longest ago looked at."""
+        """Stop holding regions that others have removed, or their memory would never be freed.
+
+        Each call checks this name, and a few of those that were checked longest ago.
+        """
         with self._lock:
-            for each in [name, *itertools.islice(self._used, SWEPT_AT_ONCE)]:
-                if (region := self._used.pop(each, None)) and regions.try_open(each) is region:
-                    self._used[each] = region
+            for each in [name, *itertools.islice(self._held, REGIONS_PER_SWEEP)]:
+                if (region := self._held.pop(each, None)) and regions.try_open(each) is region:
+                    self._held[each] = region
 
-    def _own(self, name: str, claim: Claim) -> None:
+    def _own(self, name: str, token: OwnerToken) -> None:
         with self._lock:
-            self._owned[name] = claim
+            self._owned[name] = token
 
 
-def _copy_the_rest(old: Region, new: Region, start: int) -> None:
-    """The bytes that a rewrite does not cover stay as they are."""
+def _copy_tail(old: Region, new: Region, start: int) -> None:
+    """Copy the bytes from `start` on, which a rewrite does not cover and must keep."""
     if old.address and (nbytes := min(old.nbytes, new.nbytes) - start) > 0:
-        old.check_in_place()
+        old.check_not_resized()
         ctypes.memmove(new.address + start, old.address + start, nbytes)
 
 
-def _recipe(
-    source: Source, nbytes: int, vet: Callable[[Region], object], gpu: int = HOST
-) -> Recipe:
-    """A GPU that is given goes before the caller's."""
+def _spec_for(
+    source: Source, nbytes: int, validate: Callable[[Region], object], gpu: int = HOST
+) -> RegionSpec:
+    """Say how to create the source's region. Unified memory is for `gpu`, or else `source.gpu`."""
     node = int(source.options["numa"]) if "numa" in source.options else None
-    wanted = source.gpu if gpu <= HOST else gpu
-    return Recipe(nbytes, node, wanted if source.flag("managed", False) else None, vet)
+    wanted_gpu = source.gpu if gpu <= HOST else gpu
+    return RegionSpec(nbytes, node, wanted_gpu if source.flag("managed", False) else None, validate)
 
 
-def _mapping(source: Source, region: Region) -> MappedRegion:
-    """A view is for a GPU only if it was asked to be, or its memory is a GPU's."""
-    region.check_in_place()
-    reason, gpu, wanted = region.reason, HOST, source.gpu
+def _map_region(source: Source, region: Region) -> MappedRegion:
+    """Return the result of `map`. It is for a GPU if the memory is a GPU's, or with `?pin=true`."""
+    region.check_not_resized()
+    reason, gpu, wanted_gpu = region.reason, HOST, source.gpu
     if isinstance(region, GpuRegion):
-        gpu = region.home
+        gpu = region.device
     elif isinstance(region, ManagedRegion):
-        gpu = wanted if isinstance(wanted, int) and region.address_on(wanted) else region.home
+        gpu = region.device
+        if isinstance(wanted_gpu, int) and region.address_on(wanted_gpu):
+            gpu = wanted_gpu
     elif source.flag("managed", False):
         reason = reason or "it is not unified memory, as it was made without ?managed=true"
-    elif isinstance(wanted, UnavailableError):
-        reason = f"it is not pinned, as {wanted}"
-    elif wanted is not None:
-        region.pin(gpu := wanted, again=True)
+    elif isinstance(wanted_gpu, UnavailableError):
+        reason = f"it is not pinned, as {wanted_gpu}"
+    elif wanted_gpu is not None:
+        region.pin(gpu := wanted_gpu, retry=True)
         if not region.address_on(gpu):
             why = region.why_not_pinned[vendor_of(gpu)]
             raise UnavailableError(f"{source.text}: {why}: for a host array, leave out ?pin=true")
     _check_fallback(source, reason)
     if gpu != HOST:
-        region.add_user(gpu)
+        region.add_backing_gpu(gpu)
     route = Route("mem", "native", "mapped", reason)
     on_gpu = 0 if gpu == HOST else region.address_on(gpu)
     return MappedRegion(region.address, on_gpu, region.nbytes, gpu, region.writable, route, region)
@@ -297,12 +311,13 @@ def _name_of(source: Source) -> str:
 
 
 def _region_name(source: Source) -> str:
+    """Return the region's name, or raise if the source is the folder of all regions."""
     if name := _name_of(source):
         return name
     raise OSError(errno.EISDIR, os.strerror(errno.EISDIR))
 
 
-def _disown(owned: Owned, pid: int) -> None:
-    """Also when the program ends with the context open, but not when a forked child does."""
+def _remove_owned(owned: dict[str, OwnerToken], pid: int) -> None:
+    """Remove a context's names. A forked child leaves them alone, since they are its parent's."""
     while owned and os.getpid() == pid:
-        regions.disown(*owned.popitem())
+        regions.remove_owned(*owned.popitem())

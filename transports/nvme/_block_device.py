@@ -1,4 +1,4 @@
-"""The devices in /dev."""
+"""The transport of the drives in /dev."""
 
 import contextlib
 import errno
@@ -11,19 +11,23 @@ import sys
 from gpuio.transports import Host, Route, Source
 from gpuio.transports.engine import why_no_ring
 from gpuio.transports.nvme import _passthrough
-from gpuio.transports.nvme._transport import Drive, DriveTransport
-from gpuio.transports.nvme._write_lock import claim_block_device
-from gpuio.transports.posix.devices import device_at
+from gpuio.transports.nvme._drive import Drive
+from gpuio.transports.nvme._transport import DriveTransport
+from gpuio.transports.nvme._write_lock import lock_block_device
+from gpuio.transports.posix import device_at
 
-BLKSSZGET = 0x1268
-COMMAND_BYTES = 1 << 20
+BLKSSZGET = 0x1268  # This ioctl gives the size of a logical sector.
+BLOCK_COMMAND_BYTES = 1 << 20
 
 
 class BlockDeviceTransport(DriveTransport):
+    """Opens a block device for direct IO, or an NVMe character device for passthrough commands."""
+
     options = selecting_options = ("write",)
 
     @classmethod
     def accepts(cls, source: Source) -> bool:
+        # Only a server's sources have a root, and a server exports no drive.
         return not source.root and ("write" in source.options or bool(device_at(source.path)))
 
     def __init__(self, host: Host) -> None:
@@ -41,35 +45,36 @@ class BlockDeviceTransport(DriveTransport):
     def locate(self, source: Source) -> str:
         return device_at(source.path) or source.path
 
-    def attach(self, source: Source, write: bool, undo: contextlib.ExitStack) -> Drive:
+    def open_drive(self, source: Source, write: bool, cleanup: contextlib.ExitStack) -> Drive:
+        # The kind of device is checked first, because opening any other kind could have effects.
         path = source.path
         try:
-            found = os.stat(path)  # before opening what may be some other device
+            status = os.stat(path)
         except NotADirectoryError:
             raise OSError(errno.ENOTDIR, "A file on a device needs no write=true") from None
-        is_block = stat.S_ISBLK(found.st_mode)
-        twin = None if is_block else _passthrough.twin_of(found)
+        is_block = stat.S_ISBLK(status.st_mode)
+        sibling = None if is_block else _passthrough.block_sibling_of(status)
         if write:
-            undo.enter_context(claim_block_device(twin.node() if twin else path))
+            cleanup.enter_context(lock_block_device(sibling.device_path() if sibling else path))
         flags = (os.O_RDWR if write else os.O_RDONLY) | (os.O_DIRECT if is_block else 0)
-        undo.callback(os.close, fd := os.open(path, flags))
-        if os.fstat(fd).st_rdev != found.st_rdev:
+        cleanup.callback(os.close, fd := os.open(path, flags))
+        if os.fstat(fd).st_rdev != status.st_rdev:
             raise OSError(errno.ESTALE, "The name has just become another device's")
-        if not twin:
-            return self._block_drive(fd, found.st_rdev)
-        drive = _passthrough.drive(fd, twin, self._why_no_ring(for_commands=True))
+        if not sibling:
+            return self._describe_block_device(fd, status.st_rdev)
+        drive = _passthrough.describe(fd, sibling, self._why_no_ring(for_commands=True))
         if write:
-            undo.callback(twin.forget_cached_pages)
+            cleanup.callback(sibling.drop_cached_pages)
         return drive
 
-    def _block_drive(self, fd: int, number: int) -> Drive:
+    def _describe_block_device(self, fd: int, device_number: int) -> Drive:
         engine, reason = self.host.options.engine, self._why_no_ring()
         sector_bytes = int.from_bytes(fcntl.ioctl(fd, BLKSSZGET, bytes(4)), sys.byteorder)
         return Drive(
             nbytes=os.lseek(fd, 0, os.SEEK_END) // sector_bytes * sector_bytes,
             sector_bytes=sector_bytes,
-            command_bytes=COMMAND_BYTES,
-            identity=number,
+            command_bytes=BLOCK_COMMAND_BYTES,
+            identity=device_number,
             route=Route("nvme", "native", "direct-threads" if reason else "io_uring", reason),
             flush=lambda: os.fsync(fd),
             fd=fd,

@@ -1,4 +1,4 @@
-"""/dev/ng0n1, a namespace's character device, which takes NVMe commands."""
+"""Opens a namespace's character device, such as /dev/ng0n1, which takes NVMe commands."""
 
 import ctypes
 import errno
@@ -12,85 +12,93 @@ from pathlib import Path
 from typing import NamedTuple
 
 from gpuio.transports import Route
-from gpuio.transports.nvme._transport import Drive
-from gpuio.transports.posix.devices import device_number
+from gpuio.transports.nvme._drive import Drive
+from gpuio.transports.posix import device_number
 
 NVME_IOCTL_ID, NVME_IOCTL_ADMIN_CMD, NVME_IOCTL_IO_CMD = 0x4E40, 0xC0484E41, 0xC0484E43
-FLUSH, IDENTIFY = 0, 6
-MAX_COMMAND_BYTES = 1 << 20
-PASSTHRU_CMD = struct.Struct("=B3xI16xQ4xI32x")  # its opcode, nsid, addr and data_len
+FLUSH_OPCODE, IDENTIFY_OPCODE = 0, 6
+MAX_PASSTHROUGH_COMMAND_BYTES = 1 << 20
+PASSTHRU_CMD = struct.Struct("=B3xI16xQ4xI32x")
+"""The fields opcode, nsid, addr and data_len of the kernel's `struct nvme_passthru_cmd`."""
 
 
-class Twin(NamedTuple):
-    """The block device of the same namespace, which knows its limits and its users."""
+class BlockSibling(NamedTuple):
+    """The block device of the same namespace. Only it shows the limits, and who uses the drive."""
 
-    folder: Path
+    sysfs_folder: Path
 
     @property
     def number(self) -> int:
-        return device_number(self.folder)
+        return device_number(self.sysfs_folder)
 
-    def node(self) -> str:
-        path = f"/dev/{self.folder.name}"
+    def device_path(self) -> str:
+        path = f"/dev/{self.sysfs_folder.name}"
         if not Path(path).is_block_device() or os.stat(path).st_rdev != self.number:
             raise OSError(errno.ENODEV, f"A write needs {path} too, to tell whether it is in use")
         return path
 
     def command_bytes(self) -> int:
-        """The kernel splits no command, and each page may be a segment."""
-        kib, segments = (
-            int((self.folder / "queue" / name).read_text())
+        """Return the most that one command may move.
+
+        The kernel does not split a passthrough command, and each page may take up one segment.
+        """
+        max_kib, max_segments = (
+            int((self.sysfs_folder / "queue" / name).read_text())
             for name in ("max_hw_sectors_kb", "max_segments")
         )
-        pages = min(min(kib << 10, MAX_COMMAND_BYTES) // mmap.PAGESIZE, segments - 1)
-        return max(pages, 1) * mmap.PAGESIZE
+        max_bytes = min(max_kib << 10, MAX_PASSTHROUGH_COMMAND_BYTES)
+        return max(min(max_bytes // mmap.PAGESIZE, max_segments - 1), 1) * mmap.PAGESIZE
 
-    def forget_cached_pages(self) -> None:
-        """Commands go past them, so its buffered readers would see old bytes."""
-        with open(self.node(), "rb", buffering=0) as file:
+    def drop_cached_pages(self) -> None:
+        """Drop the block device's page cache, which passthrough writes have left stale."""
+        with open(self.device_path(), "rb", buffering=0) as file:
             os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
 
 
-def twin_of(found: os.stat_result) -> Twin:
-    folder = Path(f"/sys/dev/char/{os.major(found.st_rdev)}:{os.minor(found.st_rdev)}").resolve()
-    if not stat.S_ISCHR(found.st_mode) or not re.fullmatch(r"ng\d+n\d+", folder.name):
+def block_sibling_of(status: os.stat_result) -> BlockSibling:
+    """Return the sibling of a namespace's character device. Raise for any other file."""
+    folder = Path(f"/sys/dev/char/{os.major(status.st_rdev)}:{os.minor(status.st_rdev)}").resolve()
+    if not stat.S_ISCHR(status.st_mode) or not re.fullmatch(r"ng\d+n\d+", folder.name):
         raise OSError(errno.ENOTBLK, "Neither a block device nor an NVMe namespace")
-    twin = folder.with_name(folder.name.replace("ng", "nvme"))
-    if not (twin / "dev").exists():
+    sibling_folder = folder.with_name(folder.name.replace("ng", "nvme"))
+    if not (sibling_folder / "dev").exists():
         raise OSError(errno.ENOTSUP, "The kernel finds no sectors in this namespace")
-    return Twin(twin)
+    return BlockSibling(sibling_folder)
 
 
-def drive(fd: int, twin: Twin, why_no_ring: str | None) -> Drive:
+def describe(fd: int, sibling: BlockSibling, why_no_ring: str | None) -> Drive:
+    """Describe an open character device, by the NVMe command Identify Namespace."""
     nsid = fcntl.ioctl(fd, NVME_IOCTL_ID)
-    identified = ctypes.create_string_buffer(4096)
-    _command(fd, NVME_IOCTL_ADMIN_CMD, IDENTIFY, nsid, identified)
-    sectors, chosen = struct.unpack_from("<Q18xB", identified)
-    its_format = chosen & 0x0F | chosen >> 1 & 0x30
-    metadata_bytes, shift = struct.unpack_from("<HB", identified, 128 + 4 * its_format)
+    answer = ctypes.create_string_buffer(4096)
+    _run_command(fd, NVME_IOCTL_ADMIN_CMD, IDENTIFY_OPCODE, nsid, answer)
+    # The specification calls these fields NSZE and FLBAS. Bits 0 to 3, 5 and 6 of FLBAS are an
+    # index into the table of sector formats, which starts at byte 128.
+    sectors, flbas = struct.unpack_from("<Q18xB", answer)
+    format_index = flbas & 0x0F | flbas >> 1 & 0x30
+    metadata_bytes, sector_shift = struct.unpack_from("<HB", answer, 128 + 4 * format_index)
     if metadata_bytes:
-        why = f"Its sectors carry metadata, which only /dev/{twin.folder.name} provides"
+        why = f"Its sectors carry metadata, which only /dev/{sibling.sysfs_folder.name} provides"
         raise OSError(errno.ENOTSUP, why)
     path = "passthrough-threads" if why_no_ring else "passthrough"
     return Drive(
-        nbytes=sectors << shift,
-        sector_bytes=1 << shift,
-        command_bytes=twin.command_bytes(),
-        identity=twin.number,
+        nbytes=sectors << sector_shift,
+        sector_bytes=1 << sector_shift,
+        command_bytes=sibling.command_bytes(),
+        identity=sibling.number,
         route=Route("nvme", "native", path, why_no_ring),
-        flush=lambda: _command(fd, NVME_IOCTL_IO_CMD, FLUSH, nsid),
+        flush=lambda: _run_command(fd, NVME_IOCTL_IO_CMD, FLUSH_OPCODE, nsid),
         fd=fd,
         nsid=nsid,
     )
 
 
-def _command(
-    fd: int, request: int, opcode: int, nsid: int, data: ctypes.Array[ctypes.c_char] | None = None
+def _run_command(
+    fd: int, ioctl: int, opcode: int, nsid: int, data: ctypes.Array[ctypes.c_char] | None = None
 ) -> None:
     address, nbytes = (ctypes.addressof(data), len(data)) if data else (0, 0)
     command = bytearray(PASSTHRU_CMD.pack(opcode, nsid, address, nbytes))
     try:
-        status = fcntl.ioctl(fd, request, command)
+        status = fcntl.ioctl(fd, ioctl, command)
     except PermissionError as error:
         raise OSError(error.errno, "Before Linux 6.2, NVMe commands need CAP_SYS_ADMIN") from None
     if status:

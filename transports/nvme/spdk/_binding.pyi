@@ -6,25 +6,28 @@ VERSION: str
 COMMAND_BYTES: int
 
 def start(has_huge_pages: bool, /) -> None:
-    """Once for the process, whether it succeeds or not."""
+    """Start SPDK. This may be called only once in a process, even if it fails."""
 
 @final
 class Controller:
-    """It must be closed. The text of an OSError from making it is SPDK's own, and may be empty.
+    """An attached controller, which must be closed.
 
-    Making it raises EHOSTDOWN if a controller on a fabric is not ready within `timeout_s`.
+    The constructor raises EHOSTDOWN if a controller on a fabric is not ready within `timeout_s`.
+    The text of an OSError from the constructor is SPDK's own, and may be empty.
     """
 
     def __new__(
         cls, transport_id: str, hostnqn: str, hostaddr: str, hostsvcid: str, timeout_s: float, /
     ) -> Controller: ...
     def namespace(self, nsid: int, /) -> tuple[int, int, int, bytes] | None:
-        """Its bytes, those of a sector and of that's metadata, and its subsystem's name. It must
-        not be called during `close`."""
+        """Return the sizes of a namespace, a sector and its metadata, and the subsystem's name.
+
+        Return None if there is no such namespace. This must not be called during `close`.
+        """
     def driver(self) -> object:
-        """The capsule for the native engine."""
+        """Return the capsule by which the native engine sends commands to this controller."""
     def flush(self, nsid: int, /) -> None: ...
     def has_failed(self) -> bool:
-        """Its connection broke, or it was silent for `timeout_s`. It does not recover."""
+        """Return whether the connection broke, or was silent for `timeout_s`. That is final."""
     def close(self) -> None:
-        """Commands that are running end with an error, as do all later ones."""
+        """Detach. Commands that are running end with an error, as do all later ones."""

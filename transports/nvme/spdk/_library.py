@@ -1,7 +1,7 @@
-"""Loading and starting SPDK, which is for the whole process and cannot be undone."""
+"""Loads and starts SPDK. Both affect the whole process, and neither can be undone."""
 
 import ctypes
-import importlib
+import importlib.util
 import mmap
 import os
 import re
@@ -12,22 +12,29 @@ from pathlib import Path
 from gpuio._base.errors import UnavailableError
 from gpuio._runtime import lazy_import
 
+BINDING_MODULE = "gpuio.transports.nvme.spdk._binding"
 MIN_HUGE_BYTES = 128 << 20
-SIGACTION_BYTES = mmap.PAGESIZE
+SIGACTION_BYTES = mmap.PAGESIZE  # This is more than any `struct sigaction` needs.
 
 _lock = threading.Lock()
-_started_in: int | None = None
+_started_in_pid: int | None = None
 _failure: str | None = None
 
 
+def is_spdk_built() -> bool:
+    """Return whether gpuio was built with SPDK, without loading it."""
+    return bool(importlib.util.find_spec(BINDING_MODULE))
+
+
 def load() -> str:
-    """Gives SPDK's version."""
-    # As it is loaded it takes SIGBUS, and with its handler a real one would repeat for ever.
-    sigaction, before = ctypes.CDLL(None).sigaction, ctypes.create_string_buffer(SIGACTION_BYTES)
+    """Load SPDK without starting it, and return its version."""
+    # Loading SPDK installs a handler for SIGBUS, under which a real SIGBUS would repeat for ever.
+    # So the previous handler is put back.
+    sigaction, previous = ctypes.CDLL(None).sigaction, ctypes.create_string_buffer(SIGACTION_BYTES)
     with lazy_import.importing("spdk"), _lock:
-        sigaction(signal.SIGBUS, None, before)
+        sigaction(signal.SIGBUS, None, previous)
         try:
-            return str(importlib.import_module("gpuio.transports.nvme.spdk._binding").VERSION)
+            return str(importlib.import_module(BINDING_MODULE).VERSION)
         except ModuleNotFoundError:
             raise UnavailableError(
                 "gpuio was built without SPDK: install that, put its lib/pkgconfig in "
@@ -36,24 +43,28 @@ def load() -> str:
         except ImportError as error:
             raise UnavailableError(f"SPDK cannot be loaded ({error}): install it") from None
         finally:
-            sigaction(signal.SIGBUS, before, None)
+            sigaction(signal.SIGBUS, previous, None)
 
 
 def start(for_pci: bool) -> None:
-    global _started_in, _failure
-    if _started_in not in (None, os.getpid()):
-        raise UnavailableError("SPDK was started before this process was forked: spawn it instead")
-    if not _started_in:
+    """Start SPDK, unless that has been tried. A failure is final, and each later call raises it."""
+    global _started_in_pid, _failure
+    if _started_in_pid not in (None, os.getpid()):
+        raise UnavailableError(
+            "SPDK was started previous this process was forked: spawn it instead"
+        )
+    if not _started_in_pid:
         load()
     from gpuio.transports.nvme.spdk import _binding
 
     with _lock:
-        if not _started_in:
-            _started_in = os.getpid()
-            try:  # huge pages take privileges that fabrics otherwise do not
-                _binding.start(
-                    free_huge_bytes() >= MIN_HUGE_BYTES and (for_pci or not os.geteuid())
-                )
+        if not _started_in_pid:
+            _started_in_pid = os.getpid()
+            # Huge pages need privileges, and a fabric works without them. So for a fabric they are
+            # used only by root.
+            may_use_huge_pages = for_pci or not os.geteuid()
+            try:
+                _binding.start(may_use_huge_pages and free_huge_bytes() >= MIN_HUGE_BYTES)
             except OSError:
                 _failure = "SPDK does not start: its reason is on standard error"
     if _failure:
@@ -61,10 +72,10 @@ def start(for_pci: bool) -> None:
 
 
 def free_huge_bytes(root: Path = Path("/")) -> int:
-    """Those of the default size, if they are mounted."""
+    """Return the bytes in free huge pages of the default size, or 0 if no hugetlbfs is mounted."""
     try:
         memory, mounts = (root / "proc/meminfo").read_text(), (root / "proc/mounts").read_bytes()
     except OSError:
         return 0
-    found = re.search(r"HugePages_Free: *(\d+).*Hugepagesize: *(\d+) kB", memory, re.DOTALL)
-    return int(found[1]) * int(found[2]) << 10 if found and b" hugetlbfs " in mounts else 0
+    match = re.search(r"HugePages_Free: *(\d+).*Hugepagesize: *(\d+) kB", memory, re.DOTALL)
+    return int(match[1]) * int(match[2]) << 10 if match and b" hugetlbfs " in mounts else 0

@@ -1,4 +1,4 @@
-"""A namespace of an SPDK controller, as a drive."""
+"""Opens a namespace of an SPDK controller as a drive."""
 
 import contextlib
 import errno
@@ -9,22 +9,27 @@ from pathlib import Path
 
 from gpuio._base.errors import UnavailableError
 from gpuio.transports import Host, Route, Source
-from gpuio.transports.nvme import Drive, DriveTransport, claim_block_device, shared_claim
+from gpuio.transports.nvme._drive import Drive
+from gpuio.transports.nvme._transport import DriveTransport
+from gpuio.transports.nvme._write_lock import hold_write_lock, lock_block_device
 from gpuio.transports.nvme.spdk import _address
-from gpuio.transports.nvme.spdk._connections import Connection, connection_to
+from gpuio.transports.nvme.spdk._connections import ControllerConnection, connection_to
 
 
 class SpdkTransport(DriveTransport):
-    options = ("driver", "write", *_address.Address._fields)
+    """Each controller is one target. The transport stays connected to it until `close`."""
+
+    options = ("driver", "write", *_address.ControllerAddress._fields)
     selecting_options = ("driver",)
 
     @classmethod
     def accepts(cls, source: Source) -> bool:
+        # Only a server's sources have a root, and a server exports no drive.
         return not source.root and "driver" in source.options
 
     def __init__(self, host: Host) -> None:
         super().__init__(host)
-        self._connections: set[Connection] = set()
+        self._connections: set[ControllerConnection] = set()
         self._is_closed = False
 
     def check(self, source: Source) -> None:
@@ -34,70 +39,73 @@ class SpdkTransport(DriveTransport):
     def locate(self, source: Source) -> str:
         return f"spdk:{_address.parse(source)[0]}"
 
-    def attach(self, source: Source, write: bool, undo: contextlib.ExitStack) -> Drive:
+    def open_drive(self, source: Source, write: bool, cleanup: contextlib.ExitStack) -> Drive:
         address, nsid = _address.parse(source)
         self._connections.add(connection := connection_to(address))
         try:
-            found = connection.namespace(self, nsid)
+            namespace = connection.namespace(self, nsid)
         except UnavailableError as error:
             raise UnavailableError(f"{source.text}: {error}") from None
         finally:
-            if self._is_closed:  # while this was stuck
-                connection.leave(self)
-        if found.metadata_bytes:
+            if self._is_closed:  # The transport was closed while this call was connecting.
+                connection.release(self)
+        if namespace.metadata_bytes:
             raise OSError(
                 errno.ENOTSUP, "Its sectors carry metadata, which only the kernel provides"
             )
         from gpuio.transports.nvme.spdk._binding import COMMAND_BYTES
 
-        name = b"%d %s" % (nsid, found.subsystem or address.traddr.encode())
-        identity = int.from_bytes(hashlib.sha256(name).digest()[:8]) | 1 << 63  # as no st_rdev is
+        # The top bit keeps the identity apart from every block device's, which is its `st_rdev`.
+        name = b"%d %s" % (nsid, namespace.subsystem or address.traddr.encode())
+        identity = int.from_bytes(hashlib.sha256(name).digest()[:8]) | 1 << 63
         if write:
-            undo.enter_context(shared_claim(identity, lambda: _claim(identity)))
-            for path in _block_devices_of(found.subsystem, nsid):
-                undo.enter_context(claim_block_device(path, key=(identity, path)))
+            cleanup.enter_context(hold_write_lock(identity, lambda: _bind_lock_socket(identity)))
+            for path in _block_devices_of(namespace.subsystem, nsid):
+                cleanup.enter_context(lock_block_device(path, key=(identity, path)))
         return Drive(
-            nbytes=found.nbytes,
-            sector_bytes=found.sector_bytes,
+            nbytes=namespace.nbytes,
+            sector_bytes=namespace.sector_bytes,
             command_bytes=COMMAND_BYTES,
             identity=identity,
             route=Route("nvme", "spdk", address.trtype.lower()),
-            flush=lambda: found.controller.flush(nsid),
+            flush=lambda: namespace.controller.flush(nsid),
             nsid=nsid,
-            driver=found.controller.driver(),
+            driver=namespace.controller.driver(),
             is_local=address.is_pci,
         )
 
     def close(self) -> None:
         self._is_closed = True
         for connection in self._connections.copy():
-            connection.leave(self)
+            connection.release(self)
         super().close()
 
 
-def _claim(identity: int) -> int:
-    """A name that nothing can connect to, and that goes with its process."""
-    with socket.socket(socket.AF_UNIX) as holder:
+def _bind_lock_socket(identity: int) -> int:
+    """Shut other processes out by binding an abstract socket name, and return the descriptor.
+
+    The kernel frees the name however the process ends. The socket never listens, so nothing can
+    connect to it.
+    """
+    with socket.socket(socket.AF_UNIX) as lock_socket:
         try:
-            holder.bind(b"\0gpuio-spdk-%x" % identity)
+            lock_socket.bind(b"\0gpuio-spdk-%x" % identity)
         except OSError as error:
             if error.errno != errno.EADDRINUSE:
                 raise
             raise OSError(
                 errno.EBUSY, "It is not written while another program writes it"
             ) from None
-        return holder.detach()
+        return lock_socket.detach()
 
 
 def _block_devices_of(subsystem: bytes, nsid: int) -> Iterator[str]:
-    """This machine's kernel may be connected to the same namespace."""
+    """Yield the block devices by which this machine's kernel reaches the same namespace."""
     for folder in Path("/sys/block").glob("nvme*"):
         try:
-            its = (
-                (folder / "device/subsysnqn").read_bytes().strip(),
-                int((folder / "nsid").read_text()),
-            )
+            its_subsystem = (folder / "device/subsysnqn").read_bytes().strip()
+            its_nsid = int((folder / "nsid").read_text())
         except OSError:
             continue
-        if its == (subsystem, nsid) and Path("/dev", folder.name).exists():
+        if (its_subsystem, its_nsid) == (subsystem, nsid) and Path("/dev", folder.name).exists():
             yield f"/dev/{folder.name}"
