@@ -1,4 +1,4 @@
-"""What every driver of raw drives must do. A subclass gives the fixtures `disks` and `folder`."""
+"""What every driver of raw drives must do. A subclass defines the fixtures `disks` and `folder`."""
 
 import asyncio
 import dataclasses
@@ -21,25 +21,27 @@ DISK_BYTES = 40 * MiB
 
 @dataclasses.dataclass
 class Disk:
-    """One that the test made."""
+    """A drive that the test has made."""
 
     uri: str
     behind: os.PathLike
-    """The same bytes, by a way that is not gpuio's."""
+    """A file or a device by which the test reaches the same bytes without gpuio."""
     sector_bytes: int
     path: str
-    """That of its route."""
+    """The `path` that its routes should have."""
 
     @property
     def writable(self):
         return self.uri + ("&" if "?" in self.uri else "?") + "write=true"
 
     def peek(self, nbytes, offset=0):
+        """Read from the drive without gpuio."""
         evict(self.behind)
         with open(self.behind, "rb") as file:
             return os.pread(file.fileno(), nbytes, offset)
 
     def poke(self, data):
+        """Write to the start of the drive without gpuio, and return a copy of the bytes."""
         with open(self.behind, "r+b") as file:
             file.write(data)
         evict(self.behind)
@@ -47,6 +49,7 @@ class Disk:
 
 
 async def refusal(request):
+    """Await a request that must fail with an OSError, and return the error."""
     with pytest.raises(OSError) as caught:
         await request
     return caught.value
@@ -65,11 +68,11 @@ class DriveBehaviour:
 
     @pytest.mark.parametrize("put", [np.array, gpu.GpuArray], ids=["host", "gpu"])
     async def test_a_write_changes_just_its_own_bytes(self, ctx, disk, put):
-        model, dice, sector = disk.poke(noise(3 * MiB)), random.Random(0), disk.sector_bytes
+        model, rng, sector = disk.poke(noise(3 * MiB)), random.Random(0), disk.sector_bytes
         edges = [0, 1, sector - 1, sector, sector + 1, 3 * sector, 2 * MiB + 7]
         async with ctx.open(disk.writable, "r+") as handle:
             for nbytes in edges[1:]:
-                for offset in (8 * KiB * dice.randrange(99) + edge for edge in edges[:4]):
+                for offset in (8 * KiB * rng.randrange(99) + edge for edge in edges[:4]):
                     data = noise(nbytes, seed=offset)
                     await (request := handle.write(put(data), offset, durable=nbytes == 1))
                     model[offset : offset + nbytes] = bytes(data)
@@ -93,8 +96,8 @@ class DriveBehaviour:
 
     async def test_a_patch_undoes_no_whole_sector_that_is_written_meanwhile(self, ctx, disk):
         async with ctx.open(disk.writable, "r+") as handle:
-            for turn in range(60):
-                whole = noise(disk.sector_bytes, seed=turn)
+            for seed in range(60):
+                whole = noise(disk.sector_bytes, seed=seed)
                 await asyncio.gather(handle.write(b"!", 0), handle.write(whole, 0))
                 assert same(disk.peek(whole.size)[1:], whole[1:])
 

@@ -10,7 +10,7 @@ import pytest
 
 
 def system(*command):
-    """Skips the test where this machine does not allow the command."""
+    """Run a command and return its output. Skip the test if this machine does not allow it."""
     done = subprocess.run(list(map(str, command)), capture_output=True, text=True)
     if done.returncode:
         pytest.skip(f"{command[0]} failed: {done.stderr.strip()}")
@@ -19,7 +19,7 @@ def system(*command):
 
 @pytest.fixture
 def mount(tmp_path):
-    """Mounts a file system for the test, and gives the place."""
+    """Return a function that mounts a file system for the test, and returns the mount point."""
     with contextlib.ExitStack() as stack:
 
         def mount(*arguments):

@@ -1,7 +1,7 @@
 """A FUSE file system of one file, "x", that stops answering while a flag file exists.
 
-python slow_fs.py MOUNT CONTENT FLAGS. A file FLAGS/<call> holds that call up. Reads come short,
-and one of the last byte fails.
+python slow_fs.py MOUNT CONTENT FLAGS. A file FLAGS/<call> makes that call hang. Reads return
+at most 5000 bytes, and a read of the last byte fails.
 """
 
 import errno

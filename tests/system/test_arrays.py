@@ -15,7 +15,7 @@ pytestmark = pytest.mark.system
 
 def test_changes_within_one_second_are_seen_where_timestamps_are_whole_seconds(mount, tmp_path):
     system("truncate", "--size=16M", image := tmp_path / "image")
-    system("mkfs.ext4", "-q", "-I", 128, image)  # such inodes have no room for nanoseconds
+    system("mkfs.ext4", "-q", "-I", 128, image)  # Such inodes have no room for nanoseconds.
     np.save(path := mount("-o", "loop", image) / "x.npy", np.zeros((1000, 128), "f4"))
     assert not path.stat().st_ctime_ns % 10**9
     with gpuio.Context(device="cpu") as ctx, ctx.array(path, mode="r+") as data:

@@ -25,7 +25,7 @@ from tests.drives import (
 )
 from tests.support import MiB, blank, noise, run_python, same
 from tests.system.conftest import system
-from tests.transports.local.test_refusals import IO_URING_SETUP, REFUSING
+from tests.transports.local.seccomp import IO_URING_SETUP, REFUSING
 
 pytestmark = pytest.mark.system
 
@@ -50,7 +50,7 @@ def disks(request, make_disk):
     return [make_disk(request.param), make_disk(request.param)]
 
 
-def node(disk):
+def device_path(disk):
     return disk.uri.removeprefix("nvme://")
 
 
@@ -75,9 +75,9 @@ async def test_a_mounted_device_is_read_and_not_written(ctx, loop_device, mount)
 
 async def test_a_device_is_not_written_while_a_partition_is_in_use(ctx, make_disk, mount):
     disk = make_disk(512, "--partscan")
-    system("addpart", node(disk), 1, 2048, 32768)
-    system("addpart", node(disk), 2, 40960, 32768)
-    system("mkfs.ext4", "-q", first := f"{node(disk)}p1")
+    system("addpart", device_path(disk), 1, 2048, 32768)
+    system("addpart", device_path(disk), 2, 40960, 32768)
+    system("mkfs.ext4", "-q", first := f"{device_path(disk)}p1")
     mount(first)
     assert f"{first} is mounted" in str(await refusal(ctx.write(disk.writable, b"x")))
     await ctx.write(f"{disk.uri}p2?write=true", b"second", 1)
@@ -86,8 +86,8 @@ async def test_a_device_is_not_written_while_a_partition_is_in_use(ctx, make_dis
 
 async def test_a_device_and_its_partition_are_not_written_at_once(ctx, make_disk):
     disk = make_disk(512, "--partscan")
-    system("addpart", node(disk), 1, 2048, 32768)
-    names = [node(disk), f"{node(disk)}p1"]
+    system("addpart", device_path(disk), 1, 2048, 32768)
+    names = [device_path(disk), f"{device_path(disk)}p1"]
     for held, other in (names, names[::-1]):
         async with ctx.open(f"nvme://{held}?write=true", "r+"):
             error = await refusal(ctx.write(f"nvme://{other}?write=true", b"x"))
@@ -99,11 +99,13 @@ async def test_only_the_first_of_many_refusals_waits(ctx, make_disk, monkeypatch
     disk, pauses = make_disk(), []
     monkeypatch.setattr(_write_lock, "time", types.SimpleNamespace(sleep=pauses.append))
     await ctx.write(disk.writable, b"x")
-    with open(os.open(node(disk), os.O_RDONLY | os.O_EXCL), "rb"):
+    with open(os.open(device_path(disk), os.O_RDONLY | os.O_EXCL), "rb"):
         pauses.clear()
         for _ in range(3):
             assert (await refusal(ctx.write(disk.writable, b"x"))).errno == errno.EBUSY
-    assert len(pauses) == _write_lock.TRIES - 1 and await ctx.write(disk.writable, b"x") == 1
+    assert (
+        len(pauses) == _write_lock.LOCK_ATTEMPTS - 1 and await ctx.write(disk.writable, b"x") == 1
+    )
 
 
 async def test_a_writer_shuts_out_other_programs_until_it_closes(ctx, make_disk):
@@ -119,11 +121,13 @@ async def test_a_writer_shuts_out_other_programs_until_it_closes(ctx, make_disk)
     async with ctx.open(disk.writable, "r+"):
         await ctx.write(disk.writable, b"ours")
         assert "another program has it" in run_python(program, disk.writable)
-        assert subprocess.run(["mkfs.ext4", "-q", node(disk)], capture_output=True).returncode
+        assert subprocess.run(
+            ["mkfs.ext4", "-q", device_path(disk)], capture_output=True
+        ).returncode
     assert run_python(program, disk.writable) == "1" and disk.peek(4) == b"xurs"
 
 
-def test_a_forked_child_neither_shares_its_parent_s_right_nor_keeps_it(make_disk):
+def test_a_forked_child_neither_shares_its_parent_s_write_lock_nor_keeps_it(make_disk):
     program = """
         import os, sys, gpuio
         def attempt():
@@ -174,7 +178,7 @@ def test_without_io_uring_threads_do_it_and_the_route_says_why(make_disk):
 
 
 async def test_a_server_exports_no_device_that_lies_in_its_root(ctx, server, make_disk, tmp_path):
-    os.mknod(tmp_path / "disk", 0o60600, os.stat(node(make_disk())).st_rdev)
+    os.mknod(tmp_path / "disk", 0o60600, os.stat(device_path(make_disk())).st_rdev)
     assert (await refusal(ctx.read(f"{server.url}/disk", blank(1)))).errno == errno.ESPIPE
 
 

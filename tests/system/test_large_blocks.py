@@ -22,7 +22,7 @@ def xfs(tmp_path_factory):
     point.mkdir()
     system("truncate", "--size=320M", image)
     system("mkfs.xfs", "-q", "-b", f"size={64 * KiB}", image)
-    system("mount", "-o", "loop", image, point)  # which needs Linux 6.12
+    system("mount", "-o", "loop", image, point)  # This needs Linux 6.12.
     yield point
     subprocess.run(["umount", "--lazy", point], check=True)
     image.unlink()

@@ -35,12 +35,13 @@ async def test_a_full_disk_is_enospc_and_a_replaced_file_stays_whole(way, mount,
 
 
 async def test_values_that_a_full_disk_has_dropped_are_never_reported_as_synced(ctx, mount):
-    # A thin disk: ext4 has room, but the tmpfs that holds its image fills up during write-back.
+    # The disk is thinly provisioned: ext4 has room, but the tmpfs that holds its image fills up
+    # during write-back.
     root = mount("-t", "tmpfs", "-o", "size=8m", "tmpfs")
     system("truncate", "--size=64M", image := root / "image")
     system("mkfs.ext4", "-q", "-O", "^has_journal", image)
     (folder := root / "disk").mkdir()
-    system("mount", "-o", "loop", image, folder)  # unmounted together with the root
+    system("mount", "-o", "loop", image, folder)  # It is unmounted together with the root.
     data = await ctx.array(folder / "x", 4 * MiB, np.uint8, mode="w+")
     with pytest.raises(OSError, match="No space"):
         (root / "filler").write_bytes(bytes(8 * MiB))
@@ -56,7 +57,7 @@ async def test_values_that_a_full_disk_has_dropped_are_never_reported_as_synced(
 
 @pytest.fixture
 async def mirrors(tmp_path):
-    """Two FUSE mounts of one folder. As two hosts may, they do not see each other's locks."""
+    """Two FUSE mounts of one folder. Like some hosts, they do not see each other's locks."""
     if not os.access("/dev/fuse", os.W_OK):
         pytest.skip("needs /dev/fuse")
     (folder := tmp_path / "folder").mkdir()
@@ -103,7 +104,7 @@ async def test_files_on_two_devices_are_told_apart_though_they_have_one_inode_nu
     paths = [root / "first/x.npy", root / "second/x.npy"]
     for value, path in enumerate(paths):
         path.parent.mkdir()
-        system("mount", "-t", "tmpfs", "tmpfs", path.parent)  # unmounted together with the root
+        system("mount", "-t", "tmpfs", "tmpfs", path.parent)  # It is unmounted with the root.
         np.save(path, np.full(4, value))
     if paths[0].stat().st_ino != paths[1].stat().st_ino:
         pytest.skip("before Linux 5.9, all tmpfs mounts share one series of inode numbers")
@@ -236,7 +237,7 @@ async def test_a_hang_ends_in_a_stall_and_the_mount_is_used_again(
 async def test_leaving_a_context_does_not_hang_and_leaks_nothing_once_the_mount_answers(
     slow, call, blocking
 ):
-    gpuio.Context(blocking=True).close()  # libuv keeps a pipe from its first loop on
+    gpuio.Context(blocking=True).close()  # libuv opens a pipe with its first loop, for good.
     out = GpuArray(blank(300, 100))
     before = threads_and_descriptors()
     ctx = gpuio.Context(blocking=blocking, stall_timeout=0.2, engine="native")
@@ -266,5 +267,5 @@ async def test_a_region_too_large_for_shm_fails_when_it_is_made_and_names_the_li
         await ctx.map("mem://localhost/sparse")
 
     await ctx.map("mem://localhost/rest", 24 * MiB, create=True)
-    first[:] = 1  # with the mount full
+    first[:] = 1  # This must not raise SIGBUS, though the mount is now full.
     assert await ctx.list("mem://localhost/") == ["first", "rest", "sparse"]

@@ -12,11 +12,11 @@ import pytest
 
 import gpuio
 from gpuio.transports.engine import _engine
-from gpuio.transports.posix.mounts import Mounts
+from gpuio.transports.posix import Mounts
 from tests.gpu import GpuArray, fetch
 from tests.support import KiB, MiB, blank, evict, noise, run_python, same
 from tests.system.conftest import system
-from tests.transports.local.test_refusals import CACHESTAT, REFUSING
+from tests.transports.local.seccomp import CACHESTAT, REFUSING
 
 pytestmark = pytest.mark.system
 
@@ -31,7 +31,7 @@ def overlay(tmp_path, mount, path):
     for folder in layers.values():
         folder.mkdir()
     with open(shutil.copy(path, layers["lowerdir"] / "x")) as lower:
-        os.fsync(lower)  # so that its pages can be evicted
+        os.fsync(lower)  # Only clean pages can be evicted.
     options = ",".join(f"{name}={folder}" for name, folder in layers.items())
     return mount("-t", "overlay", "-o", options, "overlay") / "x"
 
@@ -46,14 +46,14 @@ def file(request):
     return request.getfixturevalue(request.param)
 
 
-def open_raw(path):
+def open_native(path):
     return contextlib.closing(_engine.open(os.fsencode(path), os.O_RDONLY, 0, False))
 
 
-def reads_at_once(raw, offset=0):
+def reads_without_blocking(native, offset=0):
     out = blank(PAGE)
-    done = raw.read_cached(out.ctypes.data, out.size, offset)
-    assert done == raw.has_cached(offset, out.size)
+    done = native.read_cached(out.ctypes.data, out.size, offset)
+    assert done == native.has_cached(offset, out.size)
     return done
 
 
@@ -76,11 +76,11 @@ async def test_a_read_past_the_end_is_short(ctx, file, content):
 
 
 def test_a_file_that_grows_while_it_is_open_is_cached_to_its_new_end(file, content):
-    with open_raw(file) as raw:
-        assert reads_at_once(raw)
+    with open_native(file) as native:
+        assert reads_without_blocking(native)
         with file.open("ab") as appending:
             appending.write(bytes(4 * MiB))
-        assert reads_at_once(raw, content.size + 3 * MiB)
+        assert reads_without_blocking(native, content.size + 3 * MiB)
 
 
 async def test_a_cold_page_of_an_overlay_is_left_to_a_worker(ctx, overlay, content):
@@ -91,15 +91,15 @@ async def test_a_cold_page_of_an_overlay_is_left_to_a_worker(ctx, overlay, conte
     assert ctx.stats()["cache"]["hits"] == 0
 
 
-def test_after_a_copy_up_it_is_the_upper_layer_that_is_asked(overlay):
-    with open_raw(overlay) as raw:
-        assert reads_at_once(raw)
+def test_after_a_copy_up_it_is_the_upper_layer_that_is_checked(overlay):
+    with open_native(overlay) as native:
+        assert reads_without_blocking(native)
         with overlay.open("r+b") as writing:
             writing.write(b"new")
-        evict(overlay)  # which leaves the lower layer's pages in the cache
-        assert not reads_at_once(raw)
+        evict(overlay)  # This leaves the lower layer's pages in the cache.
+        assert not reads_without_blocking(native)
         overlay.read_bytes()
-        assert reads_at_once(raw)
+        assert reads_without_blocking(native)
 
 
 async def test_after_a_copy_up_scattered_rows_have_the_new_bytes(ctx, overlay, content):
@@ -122,37 +122,37 @@ def test_a_swapped_page_of_tmpfs_is_left_to_a_worker(tmpfs, tmp_path):
         with tmpfs.open("r+b") as opened, mmap.mmap(opened.fileno(), 0) as pages:
             pages.read()
             pages.madvise(MADV_PAGEOUT)
-        with open_raw(tmpfs) as raw:
-            assert not reads_at_once(raw, MiB)
+        with open_native(tmpfs) as native:
+            assert not reads_without_blocking(native, MiB)
             tmpfs.read_bytes()
-            assert reads_at_once(raw, MiB)
+            assert reads_without_blocking(native, MiB)
     finally:
         subprocess.run(["swapoff", swap], check=True)
 
 
-ASK = """
+PRINT_IS_CACHED = """
     import os, sys
     from gpuio.transports.engine import _engine
-    raw = _engine.open(os.fsencode(sys.argv[1]), os.O_RDONLY, 0, False)
-    if os.getenv("STRANGER"):
+    native = _engine.open(os.fsencode(sys.argv[1]), os.O_RDONLY, 0, False)
+    if os.getenv("AS_NOBODY"):
         os.setuid(65534)
-    print(raw.has_cached(0, 4096))
+    print(native.has_cached(0, 4096))
 """
 
 
 def test_tmpfs_counts_as_cached_without_cachestat(tmpfs):
-    assert run_python(REFUSING + ASK, tmpfs, CACHESTAT) == "True"
+    assert run_python(REFUSING + PRINT_IS_CACHED, tmpfs, CACHESTAT) == "True"
 
 
 def test_a_cold_page_is_not_taken_for_cached_where_the_kernel_hides_the_answer(overlay):
     """For a file that the caller neither owns nor may write, mincore calls every page cached."""
     evict(overlay)
-    assert run_python(ASK, overlay, STRANGER="yes") == "False"
+    assert run_python(PRINT_IS_CACHED, overlay, AS_NOBODY="yes") == "False"
 
 
 @pytest.mark.parametrize(("kind", "is_local"), [("tmpfs", True), ("ramfs", False)])
 def test_the_mount_table_and_an_open_file_agree_on_what_is_local(mount, kind, is_local):
     (path := mount("-t", kind, kind) / "x").touch()
     mounts = Mounts()
-    with open_raw(path) as raw:
-        assert raw.local == mounts.is_local(mounts.point_of(str(path))) == is_local
+    with open_native(path) as native:
+        assert native.local == mounts.is_local(mounts.point_of(str(path))) == is_local

@@ -8,7 +8,7 @@ from gpuio.transports.engine import _engine
 
 @pytest.fixture(params=["nameless", "named"])
 def temporaries(request, monkeypatch):
-    """Both with O_TMPFILE, and as on a file system that has none."""
+    """Run the test with O_TMPFILE, and again as on a file system that lacks it."""
     real_open = _engine.open
 
     def refusing(path, flags, *rest):

@@ -33,6 +33,7 @@ async def test_a_file_of_many_slices_comes_back_as_it_was_written(way, tmp_path)
 
 
 def near_edges(most):
+    """Return a strategy for sizes that are small, or close to where the engines split IO."""
     edges = [edge for edge in (0, 512, 4 * KiB, 64 * KiB, 2 * MiB, 4 * MiB) if edge <= most]
     close = st.builds(
         lambda edge, by: max(edge + by, 0), st.sampled_from(edges), st.integers(-2, 2)
@@ -60,9 +61,9 @@ def test_reads_and_writes_agree_with_a_bytearray(way, tmp_path, content, steps):
             buffer, data = whole[lead : lead + size], bytes(before[lead : lead + size])
             expected = bytearray(before)
             if verb == "read":
-                there = model[offset : offset + size]
-                assert ctx.read(way.uri(path), buffer, offset, partial=True) == len(there)
-                expected[lead : lead + len(there)] = there
+                in_file = model[offset : offset + size]
+                assert ctx.read(way.uri(path), buffer, offset, partial=True) == len(in_file)
+                expected[lead : lead + len(in_file)] = in_file
             elif verb == "patch":
                 assert ctx.write(way.uri(path), buffer, offset) == size
                 model += bytes(max(offset - len(model), 0) if size else 0)
@@ -234,7 +235,7 @@ async def test_a_write_with_no_room_gives_the_errno_and_keeps_the_old_file(
     assert os.listdir(path.parent) == [path.name]
 
 
-async def test_large_reads_that_recall_each_other_all_get_their_bytes(way, tmp_path):
+async def test_large_reads_that_preempt_each_other_all_get_their_bytes(way, tmp_path):
     data, path = noise(40 * MiB), tmp_path / "x"
     data.tofile(path)
     outs = [way.put(blank(data.size)) for _ in range(4)]

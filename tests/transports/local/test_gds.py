@@ -10,15 +10,16 @@ import pytest
 
 import gpuio
 from gpuio.transports.local import _cufile_json, _gds, _kvikio
-from gpuio.transports.posix import mounts
+from gpuio.transports.posix import Mounts
 from tests import gpu
 from tests.gpu import GpuArray
 from tests.support import MiB, blank, evict, noise, run_python, same
 
-MOUNT_REFUSAL = _gds.GdsSupport.mount_refusal  # which the fixture `gds` replaces
+MOUNT_REFUSAL = _gds.GdsSupport.mount_refusal  # The fixture `gds` replaces this method.
 
 
 async def read_cold(path, content, source=None, **options):
+    """Read an uncached file to the GPU in a new context, check it, and return the route."""
     evict(path)
     out = GpuArray(blank(content.size))
     async with gpuio.Context(**options) as ctx:
@@ -65,21 +66,23 @@ async def test_host_buffers_and_the_native_engine_never_ask_cufile(gds, ctx, pat
 
 
 @pytest.mark.parametrize(
-    ("dial", "value", "why"),
+    ("control", "value", "why"),
     [
         ("refuse_registration", 1, "refuses to register"),
-        ("ios_left", 0, "cuFile failed"),  # at the probe
-        ("ios_left", 2, "cuFile failed"),  # in the middle
+        ("ios_left", 0, "cuFile failed"),  # The probe fails.
+        ("ios_left", 2, "cuFile failed"),  # The probe passes, and the read fails midway.
         ("no_dma", 1, "neither nvidia-fs nor PCI P2P DMA"),
     ],
 )
-async def test_a_refusal_falls_back_with_its_reason_or_raises(gds, path, content, dial, value, why):
-    setattr(gds, dial, value)
+async def test_a_refusal_falls_back_with_its_reason_or_raises(
+    gds, path, content, control, value, why
+):
+    setattr(gds, control, value)
     route = await read_cold(path, content)
     assert (route.engine, route.path) == ("native", "page-cache")
     assert why in route.reason
 
-    setattr(gds, dial, value)
+    setattr(gds, control, value)
     with pytest.raises(gpuio.UnavailableError, match=rf"data\.bin.*{why}"):
         await read_cold(path, content, f"file://{path}?fallback=false")
 
@@ -175,14 +178,14 @@ async def test_cufile_s_posix_io_mode_rules_gds_out(gds, path, content):
 
 @pytest.fixture
 def mounted_as(gds, monkeypatch):
-    """Has the check for GDS see another kind of file system than the temporary folder's."""
+    """Return a function that makes the check for GDS see another type of file system."""
 
     def mounted_as(kind, *options):
-        class Mounts(mounts.Mounts):
+        class DisguisedMounts(Mounts):
             def holding(self, path):
                 return super().holding(path)._replace(kind=kind, options=options)
 
-        monkeypatch.setattr(_gds, "Mounts", Mounts)
+        monkeypatch.setattr(_gds, "Mounts", DisguisedMounts)
 
     monkeypatch.setattr(_gds.GdsSupport, "mount_refusal", MOUNT_REFUSAL)
     return mounted_as

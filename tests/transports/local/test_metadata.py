@@ -10,19 +10,19 @@ import pytest
 
 ACL, DEFAULT_ACL = "system.posix_acl_access", "system.posix_acl_default"
 OWNER, USER, OWNING_GROUP, GROUP, MASK, OTHERS = 1, 2, 4, 8, 16, 32
-NO_ID, STRANGER = 0xFFFF_FFFF, 4321
+NO_ID, OTHER_ID = 0xFFFF_FFFF, 4321
 
 
 def acl(user=6, owning_group=0, group=None, mask=6, others=0):
-    """It names one user, and perhaps one group."""
-    entries = [(OWNER, 6, NO_ID), (USER, user, STRANGER), (OWNING_GROUP, owning_group, NO_ID)]
-    entries += [] if group is None else [(GROUP, group, STRANGER)]
+    """Pack an ACL that names one user, and perhaps one group."""
+    entries = [(OWNER, 6, NO_ID), (USER, user, OTHER_ID), (OWNING_GROUP, owning_group, NO_ID)]
+    entries += [] if group is None else [(GROUP, group, OTHER_ID)]
     entries += [(MASK, mask, NO_ID), (OTHERS, others, NO_ID)]
     return struct.pack("<I", 2) + b"".join(struct.pack("<HHI", *entry) for entry in entries)
 
 
 def metadata(file):
-    """Its mode and its attributes, but for a label that a security module gives every file."""
+    """Return a file's mode and attributes, without the label that SELinux gives every file."""
     names = set(os.listxattr(file)) - {"security.selinux"}
     return stat.S_IMODE(os.stat(file).st_mode), {name: os.getxattr(file, name) for name in names}
 
@@ -145,11 +145,11 @@ async def test_a_file_system_without_attributes_keeps_the_mode(ctx, old, monkeyp
 @pytest.mark.skipif(os.geteuid() != 0, reason="only root may give a file away")
 class TestAsRoot:
     async def test_the_owner_is_kept_but_not_the_old_content_s_capabilities(self, ctx, old):
-        os.chown(old, STRANGER, STRANGER)
+        os.chown(old, OTHER_ID, OTHER_ID)
         os.setxattr(old, ACL, acl())
         os.setxattr(old, "security.capability", struct.pack("<5I", 0x0200_0001, 1 << 13, 0, 0, 0))
         await ctx.write(old, b"new")
-        assert (old.stat().st_uid, old.stat().st_gid) == (STRANGER, STRANGER)
+        assert (old.stat().st_uid, old.stat().st_gid) == (OTHER_ID, OTHER_ID)
         assert metadata(old) == (0o660, {ACL: acl()})
 
     @pytest.mark.parametrize(
@@ -166,7 +166,7 @@ class TestAsRoot:
     async def test_a_group_that_cannot_be_kept_passes_no_rights_to_the_new_one(
         self, ctx, old, monkeypatch, before, after
     ):
-        os.chown(old, STRANGER, STRANGER)
+        os.chown(old, OTHER_ID, OTHER_ID)
         old.chmod(before[0])
         for name, value in before[1].items():
             os.setxattr(old, name, value)

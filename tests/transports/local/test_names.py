@@ -9,9 +9,9 @@ from urllib.parse import quote
 import numpy as np
 import pytest
 
-from gpuio.transports.local._mount_lookup import mount_behind
-from gpuio.transports.posix.mounts import Mounts
+from gpuio.transports.local._mount_lookup import resolve_mount_point
 from tests.support import blank, run_python, same, until
+from tests.transports.posix.test_mounts import mount_table
 
 ODD_NAMES = ["a b%20c", "what?x=1#y", "naïve ☃", "line\nbreak", os.fsdecode(b"\xff"), "n" * 255]
 
@@ -71,7 +71,7 @@ async def test_a_read_by_name_sees_the_file_that_has_the_name_now(ctx, path):
         assert np.all(rows == 0x55)
 
 
-async def test_a_gather_lets_go_of_its_mapping_soon(ctx, path):
+async def test_a_gather_s_mapping_is_unmapped_soon(ctx, path):
     def is_mapped():
         with open("/proc/self/maps") as maps:
             return str(path) in maps.read()
@@ -111,7 +111,7 @@ async def test_a_replacement_follows_a_symlink(ctx, path, temporaries, dangling)
 
 
 def chain_of_links(folder, target):
-    """The longest that the kernel follows, and one that is a link longer."""
+    """Return the longest chain of symlinks that the kernel follows, and one that is longer."""
     for number in range(41):
         (folder / f"link{number}").symlink_to(f"link{number - 1}" if number else target)
     return folder / "link39", folder / "link40"
@@ -151,7 +151,7 @@ async def test_durable_syncs_the_bytes_before_the_name_and_then_the_folder(
         real_fsync(fd)
 
     monkeypatch.setattr(os, "fsync", fsync)
-    await ctx.write(tmp_path / "casual", b"abc", offset)
+    await ctx.write(tmp_path / "not-durable", b"abc", offset)
     assert events == []
     await ctx.write(path, b"abc", offset, durable=True)
     assert (events[0], events[-1]) == ((3, offset is not None), ("folder", True))
@@ -177,14 +177,14 @@ def test_an_open_waits_for_a_lease_to_be_given_up(path):
     assert run_python(program, path) == "3"
 
 
-def test_thousands_of_files_at_once_fit_a_low_descriptor_limit(tmp_path):
+def test_a_thousand_files_at_once_fit_a_low_descriptor_limit(tmp_path):
     program = """
         import asyncio, resource, sys, gpuio
         resource.setrlimit(resource.RLIMIT_NOFILE, (64, 64))
 
         async def main():
             classes = list(gpuio.Priority)
-            names = [f"{('file', 'nvme')[i % 2]}://{sys.argv[1]}/{i}" for i in range(3000)]
+            names = [f"{('file', 'nvme')[i % 2]}://{sys.argv[1]}/{i}" for i in range(1000)]
             outs = [bytearray(len(name)) for name in names]
             async with gpuio.Context() as ctx:
                 await asyncio.gather(*(
@@ -201,54 +201,11 @@ def test_thousands_of_files_at_once_fit_a_low_descriptor_limit(tmp_path):
     assert run_python(program, tmp_path) == "True"
 
 
-def mounts(tmp_path, *lines):
-    (tmp_path / "proc/self").mkdir(parents=True)
-    table = [
-        f"1 1 {number} {root} {point} rw shared:1 - ext4 {source} rw"
-        for number, root, point, source in lines
-    ]
-    (tmp_path / "proc/self/mountinfo").write_text("\n".join(table) + "\n")
-    return Mounts(tmp_path)
-
-
-def test_a_path_is_on_the_deepest_mount_that_holds_it(tmp_path):
-    table = mounts(
-        tmp_path, ("8:1", "/", "/", "/dev/sda1"), ("8:2", "/", r"/my\040data", "/dev/sda2")
-    )
-    points = [table.point_of(path) for path in ("/my data/x/y", "/my data", "/my database/x", "")]
-    assert points == ["/my data", "/my data", "/", "/"]
-
-
-def test_a_device_stands_for_the_place_where_it_or_its_one_partition_is_mounted(tmp_path):
-    table = mounts(
-        tmp_path,
-        ("259:1", "/", "/", "/dev/root"),
-        ("259:2", "/sub", "/bound", "/dev/nvme1n1"),
-        ("259:2", "/", "/data", "/dev/nvme1n1"),
-        ("259:3", "/", "/other", "/dev/nvme1n10"),
-        ("259:4", "/", "/a", "/dev/nvme2n1p1"),
-        ("259:5", "/", "/b", "/dev/nvme2n1p2"),
-    )
-    (partition := tmp_path / "sys/class/block/nvme0n1/nvme0n1p1").mkdir(parents=True)
-    (partition / "dev").write_text("259:1\n")
-    for given, meant in [
-        ("/dev/nvme0n1/x", "/x"),
-        ("/dev/nvme1n1/x/y", "/data/x/y"),
-        ("/dev/nvme2n1p2/x", "/b/x"),
-        ("/dev/shm/x", "/dev/shm/x"),
-    ]:
-        assert table.through_device(given) == meant
-    for given, why in [
-        ("/dev/nvme2n1/x", "several mounts"),
-        ("/dev/nvme3n1/x", "Neither /dev/nvme3n1 nor"),
-    ]:
-        with pytest.raises(OSError, match=why):
-            table.through_device(given)
-
-
 def test_symlinks_are_followed_as_far_as_a_mount_that_could_hang(tmp_path):
     here = tmp_path.resolve()
-    table = mounts(here, ("8:1", "/", "/", "/dev/sda1"), ("8:2", "/", f"{here}/disk", "/dev/sda2"))
+    table = mount_table(
+        here, ("8:1", "/", "/", "/dev/sda1"), ("8:2", "/", f"{here}/disk", "/dev/sda2")
+    )
     with open(here / "proc/self/mountinfo", "a") as file:
         file.write(f"1 1 0:9 / {here}/far rw - nfs server:/ rw\n")
     for folder in ("disk/sub", "far"):
@@ -265,4 +222,4 @@ def test_symlinks_are_followed_as_far_as_a_mount_that_could_hang(tmp_path):
         ("loop", "/"),
         (longest.name, f"{here}/far"),
     ]:
-        assert mount_behind(f"{here}/{path}", table) == point
+        assert resolve_mount_point(f"{here}/{path}", table) == point

@@ -1,33 +1,20 @@
-"""The native engine where the kernel refuses its quick ways, as container runtimes do."""
+"""The native engine where the kernel refuses its fastest system calls."""
 
 import platform
 
 import pytest
 
 from tests.support import run_python
+from tests.transports.local.seccomp import (
+    CACHESTAT,
+    IO_URING_SETUP,
+    OPENAT2,
+    PROCESS_VM_WRITEV,
+    REFUSING,
+)
 
 pytestmark = pytest.mark.skipif(platform.machine() != "x86_64", reason="uses x86-64's call numbers")
 
-IO_URING_SETUP, PROCESS_VM_WRITEV, OPENAT2, CACHESTAT = 425, 311, 437, 451
-
-REFUSING = """
-    import ctypes, os, resource, struct, sys, numpy, gpuio
-
-    # Older kernels charge io_uring to the memlock limit, and answer ENOMEM.
-    answer = 12 if os.getenv("MEMLOCK") else 1
-    if os.getenv("MEMLOCK"):
-        resource.setrlimit(resource.RLIMIT_MEMLOCK, (4096, 4096))
-
-    # A seccomp filter for this process: load the call's number, and refuse those given.
-    rules = [(0x20, 0, 0, 0)]
-    for number in sys.argv[2:]:
-        rules += [(0x15, 0, 1, int(number)), (0x06, 0, 0, 0x50000 | answer)]
-    rules += [(0x06, 0, 0, 0x7FFF0000)]
-    code = ctypes.create_string_buffer(b"".join(struct.pack("HBBI", *rule) for rule in rules))
-    libc = ctypes.CDLL(None)
-    assert libc.prctl(38, 1, 0, 0, 0) == 0
-    assert libc.prctl(22, 2, struct.pack("HP", len(rules), ctypes.addressof(code))) == 0
-"""
 PROGRAM = """
     path = sys.argv[1]
     data = numpy.fromfile(path, numpy.uint8)
@@ -69,7 +56,7 @@ def test_with_no_lockable_memory_the_bytes_arrive_and_any_slower_path_is_explain
         from tests import gpu
         resource.setrlimit(resource.RLIMIT_MEMLOCK, (0, 0))
         header = ctypes.create_string_buffer(struct.pack("Ii", 0x20080522, 0))
-        assert ctypes.CDLL(None).capset(header, bytes(24)) == 0  # which root could lock by
+        assert ctypes.CDLL(None).capset(header, bytes(24)) == 0  # This drops root's CAP_IPC_LOCK.
         if not gpu.IS_REAL:
             gpu.cuda_controls.refuse_pinning = 1
 

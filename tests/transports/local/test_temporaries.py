@@ -14,7 +14,7 @@ import pytest
 import gpuio
 from gpuio.transports.engine import _engine
 from gpuio.transports.local import _temporaries
-from gpuio.transports.posix.mounts import Mount, Mounts
+from gpuio.transports.posix import Mount, Mounts
 from tests.support import ROOT, until
 
 WRITER = """if True:
@@ -27,14 +27,14 @@ WRITER = """if True:
             raise OSError(errno.EOPNOTSUPP, "Operation not supported")
         return real_open(path, flags, *rest)
 
-    def rename_when_told(*names):
+    def rename_after_input(*names):
         print(flush=True)
         sys.stdin.readline()
         real_rename(*names)
 
     if sys.argv[2] == "named":
         _engine.open = refusing
-    os.rename = rename_when_told
+    os.rename = rename_after_input
     with gpuio.Context() as ctx:
         ctx.write(sys.argv[1], b"new")
 """
@@ -55,14 +55,14 @@ def writer_about_to_rename(path, kind):
         yield child
 
 
-def hidden(folder):
+def temporary_names(folder):
     return sorted(name for name in os.listdir(folder) if name.startswith(".gpuio-"))
 
 
 def leave_a_temporary(folder):
-    """As a writer does that dies: its descriptor is closed, and nothing else happens."""
-    raw, path = _temporaries.Temporaries(Mounts()).create(str(folder), 0o600, False)
-    raw.close()
+    """Act as a writer that dies: create a temporary file, and only close its descriptor."""
+    native, path = _temporaries.Temporaries(Mounts()).create(str(folder), 0o600, False)
+    native.close()
     return path
 
 
@@ -70,21 +70,21 @@ def leave_a_temporary(folder):
 async def test_a_temporary_file_is_removed_once_its_writer_is_killed(ctx, tmp_path, kind):
     (path := tmp_path / "x").write_bytes(b"old")
     with writer_about_to_rename(path, kind) as child:
-        (name,) = hidden(tmp_path)
+        (name,) = temporary_names(tmp_path)
         os.utime(tmp_path / name, (0, 0))
         child.send_signal(signal.SIGSTOP)
         await ctx.write(tmp_path / "other", b"1")
-        names_while_alive = hidden(tmp_path)
+        names_while_alive = temporary_names(tmp_path)
         child.kill()
-    assert names_while_alive == hidden(tmp_path) == [name]
+    assert names_while_alive == temporary_names(tmp_path) == [name]
     await ctx.write(tmp_path / "other", b"2")
-    assert (hidden(tmp_path), path.read_bytes()) == ([], b"old")
+    assert (temporary_names(tmp_path), path.read_bytes()) == ([], b"old")
 
 
 async def test_this_process_s_own_replacement_is_left_alone(ctx, tmp_path, temporaries):
     async with ctx.open(tmp_path / "x", "w") as handle:
         await handle.write(b"slow")
-        for _ in range(2):  # closing a second descriptor must not release the writer's lock
+        for _ in range(2):  # Closing a second descriptor must not release the writer's lock.
             await ctx.write(tmp_path / "other", b"1")
     assert (tmp_path / "x").read_bytes() == b"slow"
 
@@ -139,7 +139,7 @@ async def test_a_leftover_on_a_local_disk_is_removed_after_a_reboot(ctx, shm, mo
     leave_a_temporary(folder)
     monkeypatch.setattr(_temporaries, "_boot_id", lambda: "after the reboot")
     await ctx.write(folder / "x", b"1")
-    assert hidden(folder) == []
+    assert temporary_names(folder) == []
 
 
 async def test_a_writer_that_could_not_lock_is_never_taken_for_dead(
@@ -156,7 +156,7 @@ async def test_a_writer_that_could_not_lock_is_never_taken_for_dead(
     await ctx.write(tmp_path / "other", b"1")
     await handle.write(b"newer")
     await handle.aclose()
-    assert (path.read_bytes(), hidden(tmp_path)) == (b"newer", [])
+    assert (path.read_bytes(), temporary_names(tmp_path)) == (b"newer", [])
 
 
 def test_a_writer_whose_file_is_removed_before_it_is_locked_makes_another(tmp_path, monkeypatch):
@@ -164,16 +164,16 @@ def test_a_writer_whose_file_is_removed_before_it_is_locked_makes_another(tmp_pa
 
     def open_and_be_overtaken(*arguments):
         monkeypatch.setattr(_engine, "open", real_open)
-        raw = real_open(*arguments)
+        native = real_open(*arguments)
         temporaries.remove_leftovers(str(tmp_path), tmp_path.stat())
-        assert hidden(tmp_path) == []
-        return raw
+        assert temporary_names(tmp_path) == []
+        return native
 
     monkeypatch.setattr(_engine, "open", open_and_be_overtaken)
-    raw, path = temporaries.create(str(tmp_path), 0o600, False)
-    with contextlib.closing(raw):
+    native, path = temporaries.create(str(tmp_path), 0o600, False)
+    with contextlib.closing(native):
         temporaries.remove_leftovers(str(tmp_path), tmp_path.stat())
-        assert os.stat(path).st_ino == raw.inode
+        assert os.stat(path).st_ino == native.inode
 
 
 async def test_a_large_folder_is_listed_once_and_no_write_waits_for_that(tmp_path, monkeypatch):
@@ -195,13 +195,13 @@ async def test_a_large_folder_is_listed_once_and_no_write_waits_for_that(tmp_pat
             yield slow_entries(sorted(entries, key=lambda entry: entry.name, reverse=True))
 
     monkeypatch.setattr(os, "scandir", scandir)
-    monkeypatch.setattr(_temporaries, "ENTRIES_AT_ONCE", 10)
+    monkeypatch.setattr(_temporaries, "INLINE_ENTRIES", 10)
     monkeypatch.setattr(_temporaries, "PAUSE_PER_ENTRY_S", 10)
     async with gpuio.Context() as ctx:
         await ctx.write(tmp_path / "first", b"1")
-        assert hidden(tmp_path)
+        assert temporary_names(tmp_path)
         may_go_on.set()
-        await until(lambda: not hidden(tmp_path))
+        await until(lambda: not temporary_names(tmp_path))
     for number in range(10):
         async with gpuio.Context() as ctx:
             await ctx.write(tmp_path / f"new{number}", b"1")

@@ -4,7 +4,7 @@ import pytest
 
 from tests.support import run_python
 from tests.transports.local.preloading import preloading
-from tests.transports.local.test_refusals import IO_URING_SETUP, REFUSING
+from tests.transports.local.seccomp import IO_URING_SETUP, REFUSING
 
 NEW_SIZE = 1000
 PROGRAM = """
@@ -21,7 +21,7 @@ PROGRAM = """
                     path.write_bytes(b"x" * MiB)
                     async with ctx.open(path) as handle:
                         await handle.read(put(blank(1)))
-                        await asyncio.sleep(0.002)  # A lone small read takes a way of its own.
+                        await asyncio.sleep(0.002)  # A lone small read takes the fast path.
                         print(await handle.read(put(blank(nbytes)), partial=True))
                 path.write_bytes(b"x" * MiB)
                 try:

@@ -7,10 +7,10 @@ from tests.transports.local.preloading import preloading
 
 BLOCK = 64 * KiB
 WRITES = [
-    (5000, 3 * BLOCK),  # both ends are partial blocks
-    (5 * BLOCK + 4 * KiB, 8 * KiB),  # whole pages, within one block
-    (7 * BLOCK - 4 * KiB, 8 * KiB),  # whole pages, across the edge of two blocks
-    (9 * BLOCK, 2 * BLOCK),  # whole blocks
+    (5000, 3 * BLOCK),  # Both ends are partial blocks.
+    (5 * BLOCK + 4 * KiB, 8 * KiB),  # These are whole pages within one block.
+    (7 * BLOCK - 4 * KiB, 8 * KiB),  # These are whole pages in two blocks.
+    (9 * BLOCK, 2 * BLOCK),  # These are whole blocks.
 ]
 PARTIAL_BLOCKS = [
     (5000, BLOCK - 5000),
@@ -41,7 +41,7 @@ def test_exactly_the_partial_blocks_of_a_write_go_through_the_page_cache(tmp_pat
     said = run_python(PROGRAM, path, engine, KVIKIO_COMPAT_MODE="ON", **environment)
 
     buffered = [tuple(map(int, line.split())) for line in said.splitlines()]
-    assert sorted(buffered) == sorted(2 * PARTIAL_BLOCKS)  # from the host, and from the GPU
+    assert sorted(buffered) == sorted(2 * PARTIAL_BLOCKS)  # The host and the GPU each write once.
     for offset, nbytes in WRITES:
         expected[offset : offset + nbytes] = noise(MiB)[offset : offset + nbytes].tobytes()
     assert same(path.read_bytes(), expected)

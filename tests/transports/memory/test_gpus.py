@@ -40,7 +40,7 @@ async def test_it_is_registered_once_for_all_and_until_the_last_view_goes(cuda):
         view = await one.map(PINNED, MiB, create=True, framework="numpy")
         assert cuda.registrations == before + 1
         await asyncio.gather(*(each.read(PINNED, out[i]) for i, each in enumerate((one, two) * 10)))
-        assert cuda.registrations == before + 3  # each context's tables for the copy kernel
+        assert cuda.registrations == before + 3  # Each context pins its copy kernel's tables.
     view[:] = 1
     assert cuda.registrations == before + 1
     del view
@@ -60,7 +60,7 @@ async def test_blocks_far_apart_in_a_region_of_over_4_gib_are_exact(ctx):
     content, offsets = noise(3 * 4096).reshape(3, -1), [(4 << 30) + 8192, 16, (2 << 30) + 1]
     if gpu.IS_REAL:
         await ctx.map(PINNED, (4 << 30) + MiB, create=True, framework="numpy")
-    else:  # whose pages need not exist
+    else:  # The stand-in driver pins pages that have never been touched.
         ctx.expose(KV, gpu.pinned_untouched((4 << 30) + MiB))
     await ctx.write_many(KV, GpuArray(content), offsets)
     await (request := ctx.read_many(KV, out := GpuArray(blank(3, 4096)), offsets))
@@ -77,7 +77,7 @@ async def test_an_urgent_request_does_not_wait_for_a_gpu_that_is_full(ctx, cuda,
     cuda.gpu_is_full = 1
     await (ctx.write if write else ctx.read)(PINNED, buffer, priority="urgent")
     assert same(view, content) and same(buffer.get(), content)
-    view[:] = 9  # which the kernel must not copy, or undo, when it finally runs
+    view[:] = 9  # The kernel must neither copy nor overwrite this when it finally runs.
     cuda.gpu_is_full = 0
     await ctx.aclose()
     assert (view == 9).all() and same(buffer.get(), content)
@@ -237,7 +237,7 @@ async def test_kernels_load_from_and_store_to_a_mapped_region(ctx, framework):
 
 
 @pytest.mark.parametrize("put", [GpuArray, np.array])
-async def test_an_urgent_read_by_name_keeps_every_promise_on_its_short_way(ctx, content, put):
+async def test_an_urgent_read_by_name_keeps_every_promise_on_the_fast_path(ctx, content, put):
     await ctx.write(PINNED, GpuArray(content[:MiB]))
     out = put(blank(KiB))
     for offset in (0, 77):
@@ -272,7 +272,9 @@ def test_requests_that_have_to_wait_keep_to_the_caller_s_gpu(cuda):
         for request in requests:
             request.result()
         names = ctx.list("mem://localhost/")
-        assert len(names) == 301 and {regions.try_open(name).users for name in names} == {(1,)}
+        assert len(names) == 301 and {regions.try_open(name).backing_gpus for name in names} == {
+            (1,)
+        }
     del elsewhere
 
 
@@ -288,5 +290,5 @@ def test_a_managed_region_that_is_made_after_a_wait_is_on_the_caller_s_gpu(
                 ctx.array(source, 8, mode="w+", device="cpu").close()
         else:
             futures.wait([getattr(ctx, maker)(x, np.ones(3), wait=False) for x in sources])
-        assert {regions.try_open(f"kv{n}").home for n in range(20)} == {1}
+        assert {regions.try_open(f"kv{n}").device for n in range(20)} == {1}
     del elsewhere

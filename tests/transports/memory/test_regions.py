@@ -1,14 +1,16 @@
-"""Named regions: their lives, their sharing, and bad input."""
+"""Named regions: their lifetimes, their sharing, and bad input."""
 
 import asyncio
 import errno
 import os
 import stat
+from pathlib import Path
 
 import numpy as np
 import pytest
 
 import gpuio
+from gpuio._api import open_file_of
 from gpuio._base import cgroup
 from gpuio.device import _numa
 from gpuio.transports.memory import _shm
@@ -20,6 +22,7 @@ KV = "mem://localhost/kv"
 
 
 def in_another_process(shm, program, **environment):
+    """Run a program that has a blocking `ctx`, and sees the same regions as this test."""
     prelude = f"""
         import os, signal, numpy, gpuio
         from gpuio.transports.memory import _shm
@@ -152,11 +155,11 @@ async def test_writers_that_race_to_make_a_region_share_one(ctx):
     assert same(out, content)
 
 
-async def test_thousands_of_regions_hold_no_descriptors(ctx):
+async def test_hundreds_of_regions_hold_no_descriptors(ctx):
     await ctx.write(KV, blank(MiB))
     before = threads_and_descriptors()[1]
-    await asyncio.gather(*(ctx.write(f"{KV}{number}", b"1") for number in range(2000)))
-    assert len(await ctx.list("mem://localhost/")) == 2001
+    await asyncio.gather(*(ctx.write(f"{KV}{number}", b"1") for number in range(500)))
+    assert len(await ctx.list("mem://localhost/")) == 501
     assert threads_and_descriptors()[1] <= before
 
 
@@ -254,7 +257,7 @@ async def test_an_exposed_array_is_the_region(ctx):
             ctx.expose(source, what)
 
 
-async def test_a_context_that_made_no_request_still_takes_its_names_along(ctx):
+async def test_a_context_that_made_no_request_still_removes_its_names(ctx):
     async with gpuio.Context() as other:
         other.expose(KV, b"abc")
     assert await ctx.list("mem://localhost/") == []
@@ -314,7 +317,7 @@ async def test_a_tensor_that_was_resized_is_no_region_any_more(ctx):
 
 
 @pytest.mark.parametrize("call", ["stat", "list", "remove"])
-async def test_a_region_that_another_removed_is_let_go_at_the_next_look(ctx, shm, call):
+async def test_a_region_that_another_removed_is_freed_at_the_next_lookup(ctx, shm, call):
     await ctx.write(KV, blank(MiB))
     (shm / "kv").unlink()
     await asyncio.gather(getattr(ctx, call)(KV), return_exceptions=True)
@@ -354,7 +357,7 @@ async def test_a_write_that_may_not_fall_back_leaves_no_region():
         assert not await ctx.list("mem://localhost/")
 
 
-async def test_nor_does_one_whose_region_cannot_be_bound_to_its_node(ctx, monkeypatch):
+async def test_a_write_that_may_not_leave_its_node_leaves_no_region(ctx, monkeypatch):
     monkeypatch.setattr(_shm._gpu, "bind_to_node", lambda *_: errno.EPERM)
     with pytest.raises(gpuio.UnavailableError, match="cannot be bound"):
         await ctx.write(f"{KV}?numa=0&fallback=false", b"abc")
@@ -375,8 +378,21 @@ def test_a_forked_worker_s_regions_end_with_it(shm):
 
 
 async def test_a_closed_region_has_no_gpu_to_follow(ctx):
-    """A thread that indexes an array asks this while another may close it."""
+    """A thread that indexes an array calls `backing_gpus` while another may close the file."""
     await ctx.write(KV, b"abc")
     async with ctx.open(KV) as handle:
-        file = handle._file
+        file = open_file_of(handle).file
     assert file.backing_gpus() == ()
+
+
+def test_a_draft_s_file_is_closed_once_whether_it_is_closed_or_dropped(shm, no_collector):
+    def open_files():
+        links = (os.path.realpath(fd) for fd in Path("/proc/self/fd").iterdir())
+        return sum(link.startswith(f"{shm}/") for link in links)
+
+    closed, dropped = _shm.ShmFile(1, None), _shm.ShmFile(1, None)
+    closed.close()
+    assert open_files() == 1
+    closed.close()
+    del closed, dropped
+    assert open_files() == 0

@@ -8,7 +8,6 @@ import pytest
 
 from gpuio.transports import Route
 from gpuio.transports.nvme import BlockDeviceTransport, Drive
-from gpuio.transports.posix.devices import device_at
 from tests import gpu
 from tests.drives import (
     DISK_BYTES,
@@ -23,13 +22,13 @@ from tests.support import blank, run_python
 
 @pytest.fixture(params=[512, 4096])
 def disks(request, tmp_path, monkeypatch):
-    def attach(_, source, write, undo):
+    def open_drive(_, source, write, cleanup):
         image = tmp_path / os.path.basename(source.path)
-        undo.callback(os.close, fd := os.open(image, os.O_RDWR if write else os.O_RDONLY))
+        cleanup.callback(os.close, fd := os.open(image, os.O_RDWR if write else os.O_RDONLY))
         route, identity = Route("nvme", "native", "io_uring"), image.stat().st_ino
         return Drive(DISK_BYTES, request.param, 64 << 10, identity, route, lambda: None, fd)
 
-    monkeypatch.setattr(BlockDeviceTransport, "attach", attach)
+    monkeypatch.setattr(BlockDeviceTransport, "open_drive", open_drive)
     for name in (names := ["nvme900n1", "nvme900n2"]):
         with open(tmp_path / name, "wb") as file:
             file.truncate(DISK_BYTES)
@@ -52,7 +51,7 @@ class TestBehaviour(DriveBehaviour, KernelsOnADrive):
         assert (await refusal(ctx.read(disk.uri, blank(8192), partial=True))).errno == errno.ENODEV
 
 
-async def test_a_file_on_a_device_takes_no_leave_to_write(ctx):
+async def test_a_file_on_a_device_takes_no_write_option(ctx):
     with pytest.raises(NotADirectoryError, match="needs no write=true"):
         await ctx.write("nvme:///dev/null/x?write=true", b"x", 0)
 
@@ -85,19 +84,15 @@ async def test_only_a_drive_is_opened_and_none_is_made(ctx):
     assert not os.path.exists("/dev/ng900n1")
 
 
-def test_udev_s_links_lead_to_their_drives_and_other_names_are_files(shm):
-    shm.mkdir(exist_ok=True)
-    (link := shm / "by-id").symlink_to(os.path.relpath("/dev/nvme900n1p2", shm))
-    assert device_at(str(link)) == "/dev/nvme900n1p2"
-    for path in (str(shm), "/dev/shm", "/dev/nvme900n1/", "/dev/nvme900n1/.", "/dev/nvme900n1/x"):
-        assert device_at(path) is None
-
-
-def test_files_load_none_of_this(path):
+def test_a_plain_path_imports_no_drive_transport_and_no_file_loads_spdk(path):
+    """An nvme:// file imports the transports that it is offered to, but not SPDK's library."""
     program = """
         import sys, gpuio
+        sys.modules["gpuio.transports.nvme.spdk._binding"] = None  # Loading SPDK would now fail.
+        before = set(sys.modules)
         with gpuio.Context() as ctx:
-            ctx.read("nvme://" + sys.argv[1], bytearray(1))
-        print([name for name in sys.modules if name.endswith((".raw", ".spdk"))])
+            ctx.read(sys.argv[1], bytearray(1))
+            print([name for name in sys.modules.keys() - before if ".nvme" in name])
+            print(ctx.read("nvme://" + sys.argv[1], bytearray(1)))
     """
-    assert run_python(program, path) == "[]"
+    assert run_python(program, path).split() == ["[]", "1"]

@@ -43,8 +43,8 @@ pytestmark = [
 ]
 
 
-class Target:
-    """Each namespace is a file, under a layer that can be told to fail."""
+class NvmfTarget:
+    """SPDK's NVMe/TCP target. Each namespace is a file, under a layer that can inject errors."""
 
     def __init__(self, folder, **transport):
         self.folder, self.transport = folder, transport
@@ -78,11 +78,11 @@ class Target:
         self.call("nvmf_subsystem_add_listener", nqn=NQN, listen_address=where)
 
     def call(self, method, **params):
-        with socket.socket(socket.AF_UNIX) as line:
-            line.connect(str(self.folder / "rpc"))
+        with socket.socket(socket.AF_UNIX) as rpc:
+            rpc.connect(str(self.folder / "rpc"))
             request = {"jsonrpc": "2.0", "id": 1, "method": method, "params": params}
-            line.sendall(json.dumps(request).encode())
-            answer = json.loads(line.makefile().readline())
+            rpc.sendall(json.dumps(request).encode())
+            answer = json.loads(rpc.makefile().readline())
         assert "error" not in answer, answer
         return answer["result"]
 
@@ -98,7 +98,7 @@ class Target:
 @pytest.fixture
 def target(request, tmp_path_factory):
     folder, settings = tmp_path_factory.mktemp("target"), getattr(request, "param", {})
-    with contextlib.closing(Target(folder, **settings)) as running:
+    with contextlib.closing(NvmfTarget(folder, **settings)) as running:
         yield running
 
 
@@ -106,7 +106,7 @@ class OnOneTarget:
     @pytest.fixture(scope="class")
     @staticmethod
     def target(tmp_path_factory):
-        with contextlib.closing(Target(tmp_path_factory.mktemp("target"))) as running:
+        with contextlib.closing(NvmfTarget(tmp_path_factory.mktemp("target"))) as running:
             yield running
 
     @pytest.fixture(params=[(1, 2), (3, 4)], ids=["512", "4096"])
@@ -141,18 +141,18 @@ def test_nothing_polls_while_there_is_no_work_and_the_connection_lasts(target):
             handle.read(bytearray(20 << 20))
             time.sleep(0.5)
             before = resource.getrusage(resource.RUSAGE_SELF)
-            time.sleep(12)  # longer than a target's usual wait for a keep-alive
+            time.sleep(12)  # This is longer than a target's usual wait for a keep-alive.
             after = resource.getrusage(resource.RUSAGE_SELF)
             print(after.ru_nvcsw - before.ru_nvcsw, after.ru_utime - before.ru_utime)
             handle.read(bytearray(1))
     """
-    wakings, seconds = map(float, run_python(program, target.disk().uri).split())
-    assert wakings < 20 and seconds < 0.1
+    wakeups, seconds = map(float, run_python(program, target.disk().uri).split())
+    assert wakeups < 20 and seconds < 0.1
 
 
 @pytest.mark.parametrize("fate", ["killed", "frozen"])
 async def test_a_lost_target_is_an_error_and_is_found_again(target, ctx, monkeypatch, fate):
-    monkeypatch.setattr(_connections, "TIMEOUT_S", 2)
+    monkeypatch.setattr(_connections, "CONTROLLER_TIMEOUT_S", 2)
     disk, out = target.disk(), blank(30 * MiB)
     content = disk.poke(noise(out.size))
     async with ctx.open(disk.uri) as handle:
@@ -172,7 +172,7 @@ async def test_a_lost_target_is_an_error_and_is_found_again(target, ctx, monkeyp
 
 
 async def test_a_connect_to_a_frozen_target_ends_and_the_next_succeeds(target, ctx, monkeypatch):
-    monkeypatch.setattr(_connections, "TIMEOUT_S", 1)
+    monkeypatch.setattr(_connections, "CONTROLLER_TIMEOUT_S", 1)
     target.process.send_signal(signal.SIGSTOP)
     os.waitid(os.P_PID, target.process.pid, os.WSTOPPED)
     assert (await refusal(ctx.stat(target.disk().uri))).errno == errno.EHOSTDOWN

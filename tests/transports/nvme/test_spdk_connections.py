@@ -13,11 +13,11 @@ from gpuio.transports.nvme.spdk import _address, _connections, _library
 
 
 def test_a_context_closes_while_it_is_still_connecting_and_leaves_no_controller(monkeypatch):
-    asked, answered, closed = threading.Event(), threading.Event(), threading.Event()
+    is_connecting, may_connect, closed = threading.Event(), threading.Event(), threading.Event()
 
     def connect(_):
-        asked.set()
-        answered.wait()
+        is_connecting.set()
+        may_connect.wait()
         return types.SimpleNamespace(namespace=lambda _: None, close=closed.set)
 
     monkeypatch.setattr(_library, "start", lambda _: None)
@@ -26,14 +26,14 @@ def test_a_context_closes_while_it_is_still_connecting_and_leaves_no_controller(
     def use():
         with pytest.raises(gpuio.StalledError), gpuio.Context(stall_timeout=0.2) as ctx:
             request = ctx.stat("nvme:///1?driver=spdk&traddr=ffff:ff:1f.7", wait=False)
-            asked.wait()
+            is_connecting.wait()
             request.cancel()
 
     with ThreadPoolExecutor() as pool:
         try:
             pool.submit(use).result(timeout=10)
         finally:
-            answered.set()
+            may_connect.set()
     assert closed.wait(10)
 
 
@@ -54,19 +54,19 @@ class CountedLock:
 def test_callers_that_wait_for_one_attempt_share_its_failure_and_a_later_one_tries_again(
     monkeypatch,
 ):
-    attempts, turn, callers = [], CountedLock(), 5
+    attempts, lock, callers = [], CountedLock(), 5
 
     def connect(address):
         if not attempts:
-            assert all(turn.arrivals.acquire(timeout=10) for _ in range(callers))
+            assert all(lock.arrivals.acquire(timeout=10) for _ in range(callers))
         attempts.append(address)
         raise OSError(errno.EHOSTDOWN, "It did not answer")
 
     monkeypatch.setattr(_library, "start", lambda _: None)
     monkeypatch.setattr(_connections, "_connect", connect)
     address, nsid = _address.parse(parse("nvme:///1?driver=spdk&traddr=ffff:ff:1f.7"))
-    connection = _connections.Connection(address)
-    connection._turn = turn
+    connection = _connections.ControllerConnection(address)
+    connection._connect_lock = lock
 
     with ThreadPoolExecutor(callers) as pool:
         calls = [pool.submit(connection.namespace, None, nsid) for _ in range(callers)]

@@ -25,12 +25,12 @@ async def by_rename(ctx, source):
     await ctx.rename(f"{source}.next", source)
 
 
-each_way = pytest.mark.parametrize("replace", [by_write, by_handle, by_array, by_rename])
+each_method = pytest.mark.parametrize("replace", [by_write, by_handle, by_array, by_rename])
 
 
 @pytest.fixture
 def syncs(tmp_path, monkeypatch):
-    """For each fsync: the inode, its size, and what the file "x" held at that moment."""
+    """Record each fsync's inode and size, and what the file "x" held at that moment."""
     calls, path, real_fsync = [], tmp_path / "x", os.fsync
 
     def fsync(fd):
@@ -42,7 +42,7 @@ def syncs(tmp_path, monkeypatch):
     return calls
 
 
-@each_way
+@each_method
 @pytest.mark.parametrize("remotely", [False, True])
 async def test_the_bytes_are_synced_before_they_take_another_file_s_name(
     ctx, server, tmp_path, temporaries, syncs, replace, remotely
@@ -95,7 +95,7 @@ async def test_a_link_or_a_fifo_is_renamed_without_being_opened(ctx, tmp_path, s
     assert path.is_fifo() and syncs == []
 
 
-@each_way
+@each_method
 @pytest.mark.parametrize("folder", ["/run", "rdma://store/run"])
 async def test_a_simulated_power_cut_leaves_the_old_file_or_the_new(sim, ctx, replace, folder):
     sim.put(source := f"{folder}/x", b"old")

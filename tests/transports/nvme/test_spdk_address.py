@@ -1,4 +1,4 @@
-"""What driver=spdk does with no SPDK at hand."""
+"""The parsing of driver=spdk, and its error where SPDK is missing. These need no SPDK."""
 
 import pytest
 
