@@ -131,7 +131,8 @@ def require_regular(mode: int) -> None:
 def open_file(source: Source, flags: int, direct: bool) -> _engine.File:
     """Open or create a regular file beneath the source's root."""
     if flags & os.O_CREAT and source.path.endswith("/"):
-        Way(source, follow_last=False).close()  # An error of the lookup goes before EISDIR.
+        # An error of the lookup goes before EISDIR.
+        Way(source, follow_last=False).close()
         raise status_error(errno.EISDIR)
     while True:  # The lookup is repeated if another process creates the file meanwhile.
         with Way(source) as resolved:
@@ -153,8 +154,8 @@ def open_file(source: Source, flags: int, direct: bool) -> _engine.File:
 def call_on_entries(function: Callable[..., None], *sources: Source) -> None:
     """Call a function that follows no symlink, such as `os.unlink`, with a path for each source."""
     with contextlib.ExitStack() as stack:
-        resolved = [stack.enter_context(Way(source, follow_last=False)) for source in sources]
-        function(*(each.entry_path for each in resolved))
+        paths = (Way(source, follow_last=False) for source in sources)
+        function(*(stack.enter_context(resolved).entry_path for resolved in paths))
 
 
 def _escape_error() -> OSError:

@@ -295,7 +295,8 @@ def test_the_variables_are_cufile_s_own(monkeypatch):
         code = file.read()
     for name, variable in _cufile_json.SWITCHES.items():
         monkeypatch.setenv(variable, "true")
-        assert f"\0{variable}\0".encode() in code and _cufile_json.is_on({name: False}, name)
+        assert f"\0{variable}\0".encode() in code
+        assert _cufile_json.is_on({name: False}, name)
 
 
 @pytest.mark.parametrize("text", ["", "[]", "{", '{"properties": 3}'])
