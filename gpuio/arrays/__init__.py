@@ -1,22 +1,50 @@
-"""Arrays whose bytes are fetched as they are indexed, through a cache beside their results.
+"""Arrays whose bytes are fetched as they are indexed, through a cache on the results' device.
 
-    _array      what the application holds           _values     the keys and values that it gives
-    _indexing   a NumPy key becomes runs of bytes    _readahead  which runs come next
-    _fetch      they come from the cache, or a read  _store      and go back by a write
-    _cache      a device's lines, and room for reads _flights    the reads under way
-    _backing    an array's file, while it is open    _shelf      what a context's arrays share
-    _monitor    notices changes to that file         _tasks      the cache's work, by priority
-    _consistency  repeats a fetch until it holds one version of the file
+This package may import the core's `__init__`, the transport protocol, `device`, `formats`,
+`_runtime` and `_base`. A pipeline may use `access_to` and the two types that go with it.
 
-A fetch or a store is one request, whose reads and writes are requests of their own.
-The package `kernels` lets running kernels use an array.
+A fetch or a store is one operation, and its reads and writes are its children. A key first becomes
+a *selection* of bytes, and that is cut into tables of *pieces*. Pieces that lie near each other are
+joined into *runs*, which is what a transport moves. The cache holds *lines* of 512 bytes. A *fill*
+is a read whose lines the cache will keep.
+
+    What the application holds
+    _array            `Array`: the public methods and their documentation
+    _array_state      its inside, which turns a call into an operation
+    _convert          checks and converts the application's keys, values and buffers
+    kernels/          lets running kernels index an array
+
+    Arithmetic, with no IO
+    _indexing         turns a NumPy key into a selection, and that into pieces
+    _coalesce         joins pieces into runs
+    _readahead        predicts the next selections
+    _range_allocator  hands out parts of a range
+
+    The coroutines
+    _fetch            fetches and prefetches
+    _gather           brings one selection from the cache, or from the file
+    _consistency      repeats a fetch until it holds one version of the file
+    _store            stores
+
+    The file
+    _array_file       keeps it open, and follows its name to a new file
+    _file_snapshot    one file that the name has led to
+    _opening          creates the file, or finds the array in it
+    _monitor          notices other writers
+
+    The cache
+    _cache_manager    a context's caches, which it tells of the context's writes
+    _cache            one device's cache
+    _task_queue       runs that cache's tasks, one at a time and by priority
+    _inflight_reads   the fills in flight, so that fetches can share them
 """
 
-from gpuio.arrays._access import ArrayAccess, access_to
-from gpuio.arrays._array import Array
+from gpuio.arrays._array import Array, access_to
 from gpuio.arrays._array_file import Generation
+from gpuio.arrays._array_state import ArrayAccess
 from gpuio.arrays.kernels import KernelView, get_include
 
 __all__ = ["Array", "ArrayAccess", "Generation", "KernelView", "access_to", "get_include"]
 
+# Tracebacks and `help` then show the public names.
 Array.__module__ = get_include.__module__ = "gpuio"

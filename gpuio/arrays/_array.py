@@ -1,47 +1,40 @@
-"""What the application holds of an on-demand array."""
+"""`Array`, as the application sees it. `_array_state` does the work."""
 
-import asyncio
 import functools
-import io
 import math
 import operator
-import threading
+import pkgutil
 from collections.abc import Callable, Iterator
-from typing import Any, NoReturn, Unpack
+from typing import Any, NoReturn
 
 import numpy as np
 
-from gpuio._base.errors import ClosedError, FormatError
+from gpuio._base.errors import ClosedError
 from gpuio._base.priority import Priority
 from gpuio._base.source import SourceLike
-from gpuio._core import Closable, ContextRef, Operation, Outcome, RequestOptions, TransferOptions
-from gpuio._runtime.finalizers import on_drop
-from gpuio._runtime.fork import after_fork
-from gpuio._runtime.signals import DeferSignals
-from gpuio.arrays import _convert, _fetch, _store
-from gpuio.arrays._array_file import ArrayFile
-from gpuio.arrays._fetch import Rows
-from gpuio.arrays._indexing import Selection, select
-from gpuio.arrays._opening import OpenArgs, check_alike
-from gpuio.arrays.kernels import KernelView, ViewArgs
-from gpuio.device import HOST, Memory, _buffers
-from gpuio.device._placement import Placement
-from gpuio.device._streams import current_sync_points
-from gpuio.device._vendors import AMD
+from gpuio._core import Closable, ContextRef, Outcome, Request, RequestOptions
+from gpuio.arrays._array_state import ArrayAccess, ArrayState
+from gpuio.arrays._opening import OpenArgs
+from gpuio.arrays.kernels import KernelView
 from gpuio.formats import TensorLayout
-from gpuio.transports import iovec
-
-Call = Callable[[], Outcome]
-"""A request that has been prepared on the caller's thread, whose streams it follows."""
-
-_reopening = threading.RLock()  # a signal's handler may index an array while this is held
 
 
 class Array(Closable):
-    """What `gpuio.open` and `Context.array` give. It is indexed as a NumPy array is.
+    """A file, a region or a remote object that is indexed as a NumPy array is.
 
-    A result is the caller's own: nothing changes it later. Its methods block or give a `Request`,
-    as those of its context do.
+    `gpuio.open` and `Context.array` return one. It reads only the bytes that a key selects, and
+    keeps them in the context's cache. Every result is a new array, which nothing changes later.
+
+    In an async context, `fetch`, `store` and `sync` return a `Request`, which is to be awaited. In
+    a blocking context they return the result itself. `data[key]` and `data[key] = value` always
+    block.
+
+    An array can be pickled, or inherited by a forked child. The other process opens the source
+    again, and raises `FormatError` if that holds another shape, dtype or order by then.
+
+    Example:
+        with gpuio.open("features.npy") as data:
+            rows = data[[999_999, 12]]
     """
 
     def __init__(
@@ -58,314 +51,373 @@ class Array(Closable):
         options: RequestOptions,
         check_changes: bool = True,
     ) -> None:
-        wish = OpenArgs.of(shape, dtype, offset, name, mode, check_changes)
-        parsed, transport = ctx.core.resolve(source)
-        core = ctx.core
-        self._ctx = ctx  # a context that is dropped closes itself
-        self._home = Placement.choose(framework, device, core.options.device)
-        new_file = wish.new_file(parsed) if wish.mode == "w+" else None
-        self._own = backing = ArrayFile(core, transport, parsed, wish)
-        self._cancel_finalizer = on_drop(self, functools.partial(_close_dropped, backing))
-        op = Operation(core, "open", parsed.text, **options)
-        op.blocks_caller, op.inflight = True, backing.operations
-        self._opening = core.launch(op, backing.open, new_file)
+        """Do not call this. Use `gpuio.open` or `Context.array`."""
+        args = OpenArgs.checked(shape, dtype, offset, name, mode, check_changes)
+        self._state = ArrayState(ctx, source, args, framework, device, options)
+        self._opening = self._state.opening
 
     @property
     def shape(self) -> tuple[int, ...]:
-        return self._tensor.shape
+        """The length of each axis."""
+        return self._state.layout.shape
 
     @functools.cached_property
     def dtype(self) -> np.dtype[Any]:
-        """NumPy's, whatever the framework, and in the host's byte order."""
-        stored = self._tensor.dtype
-        return stored.newbyteorder("=") if _fetch.swap_width(stored) else stored
+        """The NumPy dtype of the results, whatever their framework.
+
+        It is in the host's byte order, unless it is a record's.
+        """
+        return self._state.dtype
 
     @property
     def ndim(self) -> int:
+        """The number of axes."""
         return len(self.shape)
 
     @property
     def size(self) -> int:
+        """The number of elements."""
         return math.prod(self.shape)
 
     @property
     def nbytes(self) -> int:
-        return self._tensor.nbytes
+        """The size of all the elements in bytes, without the file's header."""
+        return self._state.layout.nbytes
 
     @property
     def closed(self) -> bool:
-        return self._own.operations.closed
+        """Whether a close of the array has begun."""
+        return self._state.file.closed
 
     def fetch(
-        self, key: Any, out: Any = None, *, cache: bool = True, **options: Unpack[TransferOptions]
-    ) -> Outcome:
-        """`data[key]`, in a new array or in `out`. Without `cache`, it is read straight there."""
-        return self._fetching(key, out, options, cache)()
+        self,
+        key: Any,
+        out: Any = None,
+        *,
+        cache: bool = True,
+        priority: Priority | str = Priority.NORMAL,
+        timeout: float | None = None,
+        deadline: float | None = None,
+        after: object = None,
+        user_data: object = None,
+        wait: bool = True,
+    ) -> Request[Any]:
+        """Read `data[key]` into a new array, or into `out`.
 
-    def store(self, key: Any, value: Any, **options: Unpack[TransferOptions]) -> Outcome:
-        """`data[key] = value`. Once it is done, the value may change, and every fetch sees it."""
-        return self._storing(key, value, options)()
+        The fetch sees every change to the file that had ended before it began, and never mixes the
+        bytes of two versions. If it is cancelled, it ends once nothing touches `out` any more, and
+        `out` may hold a part of the result.
 
-    def prefetch(self, start: int, count: int, **options: Unpack[RequestOptions]) -> Outcome:
-        """Begin to bring some rows into the cache. It gives its `Request`, and never blocks."""
+        Args:
+            key: A NumPy key: an integer, a slice, `...`, `None`, an array of integers, a mask, or a
+                tuple of those. It may change once the call returns, unless it is on a GPU and
+                `after` is given.
+            out: A contiguous array of the result's shape and dtype, on any device, or a plain
+                buffer of the result's size. By default a new array is made.
+            cache: If false, the bytes are read straight into the result, and are not kept.
+            priority: The class of the request: "urgent", "normal" or "background".
+            timeout: The seconds from now after which the request fails.
+            deadline: The time, on the clock of `Context.time`, at which the request fails.
+            after: The GPU work that must be done before `key` and `out` are touched: a stream, an
+                event, or "idle" for none. By default it is the work of the current stream.
+            user_data: Any object, which the request and its trace record will hold.
+            wait: In a blocking context, false returns the `Request` at once.
+
+        Returns:
+            `out`, or else a new array of this array's framework and device.
+
+        Raises:
+            IndexError: The key is invalid or out of bounds.
+            ValueError: `out` does not fit the result, or the array is closed.
+            FormatError: The file now holds another shape, dtype or order.
+            ShortReadError: The file has been cut short before these bytes.
+            DeadlineError: The timeout or the deadline has passed.
+            StalledError: The target does not answer, and may still write to `out`.
+            OSError: A read failed. It is ESTALE if another writer kept changing these bytes.
+
+        Example:
+            rows = await data.fetch(ids, priority="urgent", timeout=0.05)
+        """
+        request: Request[Any] = self._state.prepare_fetch(
+            key, out, cache, priority, timeout, deadline, after, user_data, wait
+        )()
+        return request
+
+    def store(
+        self,
+        key: Any,
+        value: Any,
+        *,
+        priority: Priority | str = Priority.NORMAL,
+        timeout: float | None = None,
+        deadline: float | None = None,
+        after: object = None,
+        user_data: object = None,
+        wait: bool = True,
+    ) -> Request[None]:
+        """Write `data[key] = value` through to the source.
+
+        Once the request is done, the value may change, and every fetch sees what was stored. That
+        is durable after `sync` or a close. A store that is cancelled ends once nothing reads the
+        value any more. Like one that fails, it may have written a part.
+
+        Args:
+            key: A NumPy key, as for `fetch`. Of an index that is repeated, the last value is kept.
+            value: An array on any device, or anything that NumPy takes for one. It is converted and
+                broadcast by NumPy's rules.
+            priority: The class of the request: "urgent", "normal" or "background".
+            timeout: The seconds from now after which the request fails.
+            deadline: The time, on the clock of `Context.time`, at which the request fails.
+            after: The GPU work that must be done before `key` and `value` are read: a stream, an
+                event, or "idle" for none. By default it is the work of the current stream.
+            user_data: Any object, which the request and its trace record will hold.
+            wait: In a blocking context, false returns the `Request` at once.
+
+        Returns:
+            A request whose result is None.
+
+        Raises:
+            io.UnsupportedOperation: The array was opened with `mode="r"`.
+            IndexError: The key is invalid or out of bounds.
+            ValueError: The value cannot be broadcast to the key's shape, or the array is closed.
+            DeadlineError: The timeout or the deadline has passed.
+            StalledError: The target does not answer, and may still read the value.
+            OSError: A write failed. It is ESTALE if the file has been removed, was replaced during
+                the store, or now holds another shape, dtype or order.
+
+        Example:
+            await data.store(slice(10, 20), 1.0)
+        """
+        request: Request[None] = self._state.prepare_store(
+            key,
+            value,
+            priority=priority,
+            timeout=timeout,
+            deadline=deadline,
+            after=after,
+            user_data=user_data,
+            wait=wait,
+        )()
+        return request
+
+    def prefetch(
+        self,
+        start: int,
+        count: int,
+        *,
+        priority: Priority | str = Priority.BACKGROUND,
+        timeout: float | None = None,
+        deadline: float | None = None,
+        after: object = None,
+        user_data: object = None,
+        wait: bool = True,
+    ) -> Request[None]:
+        """Begin to read some rows into the cache. This never blocks.
+
+        If the rows do not all fit, the first of them are read. A fetch that needs them meanwhile
+        shares the read, and promotes it. A cancel stops the reads, and the rows that have arrived
+        stay cached. Closing the array cancels its prefetches.
+
+        Args:
+            start: The first row. A negative one counts from the end.
+            count: The number of rows. Those beyond the end of the array are left out.
+            priority: The class of the request: "urgent", "normal" or "background".
+            timeout: The seconds from now after which the request fails.
+            deadline: The time, on the clock of `Context.time`, at which the request fails.
+            after: For a source in a GPU's memory, the work that must be done before it is read: a
+                stream, an event, or "idle" for none. By default it is that of the current stream.
+            user_data: Any object, which the request and its trace record will hold.
+            wait: It is accepted as on every request, but has no effect.
+
+        Returns:
+            A request whose result is None, in a blocking context too. If it fails and nobody
+            retrieves the failure, the next `sync` or close raises that.
+
+        Raises:
+            IndexError: `start` is out of bounds, or `count` is negative.
+            ValueError: The array is closed.
+
+        Example:
+            data.prefetch(start + 1024, 1024)
+            train(data[start : start + 1024])
+        """
         start, count = operator.index(start), operator.index(count)
-        op = self._operation("prefetch", {"priority": Priority.BACKGROUND, **options})
-        if count < 0 or not -len(self) <= start <= len(self):
-            raise IndexError(f"{op.source} has {len(self)} rows, and not {count} from {start} on")
-        start += len(self) if start < 0 else 0
-        op.blocks_caller, rows = False, range(len(self))[start : start + count]
-        self._backing.version.follow_its_gpus(op)
-        return op.core.launch(op, _fetch.prefetch, self._own, self._home.device, rows)
+        op = self._state.require_open().new_operation(
+            "prefetch",
+            priority=priority,
+            timeout=timeout,
+            deadline=deadline,
+            after=after,
+            user_data=user_data,
+            wait=False,
+        )
+        length = len(self)
+        if count < 0 or not -length <= start <= length:
+            raise IndexError(f"{op.source} has {length} rows, and not {count} from {start} on")
+        start += length if start < 0 else 0
+        request: Request[None] = self._state.prefetch(op, range(length)[start : start + count])
+        return request
 
-    def sync(self, **options: Unpack[RequestOptions]) -> Outcome:
-        """Wait for the prefetches and stores so far, make those durable, and raise any failure
-        that nobody saw."""
-        op = self._operation("sync", options)
-        return op.core.launch(op, self._own.sync)
+    def sync(
+        self,
+        *,
+        priority: Priority | str = Priority.NORMAL,
+        timeout: float | None = None,
+        deadline: float | None = None,
+        user_data: object = None,
+        wait: bool = True,
+    ) -> Request[None]:
+        """Wait for the earlier prefetches and stores, and make what was stored durable.
+
+        A cancel does not stop those requests, and leaves it unknown whether they are durable.
+
+        Args:
+            priority: The class of the request, to which those that it waits for are promoted.
+            timeout: The seconds from now after which the request fails.
+            deadline: The time, on the clock of `Context.time`, at which the request fails.
+            user_data: Any object, which the request and its trace record will hold.
+            wait: In a blocking context, false returns the `Request` at once.
+
+        Returns:
+            A request whose result is None.
+
+        Raises:
+            OSError: The sync failed, and so will every later sync and the close. Or an earlier
+                request of this array failed, and nobody has retrieved its error, of whatever type.
+            DeadlineError: The timeout or the deadline has passed.
+            ValueError: The array is closed.
+        """
+        file = self._state.require_open()
+        op = file.new_operation(
+            "sync",
+            priority=priority,
+            timeout=timeout,
+            deadline=deadline,
+            user_data=user_data,
+            wait=wait,
+        )
+        request: Request[None] = file.core.launch(op, file.sync)
+        return request
 
     def kernel_view(
         self, *, cache_bytes: int | str | None = None, timeout: float | None = None
     ) -> KernelView:
-        """Enter it, to have an argument for kernels that take a `gpuio::array`.
+        """Return a view through which running kernels can index this array.
 
-        It borrows `cache_bytes` of the context's cache, by default up to half of what is not lent.
-        A kernel waits for a page for `timeout` seconds at most, by default `stall_timeout`.
+        Nothing happens until the view is entered. Within its block, pass it to any kernel that
+        takes a `gpuio::array`. `KernelView` says what entering and leaving do.
+
+        Args:
+            cache_bytes: The most that the view borrows of the context's cache, such as "256MiB".
+                By default it is half of what no other view has.
+            timeout: The seconds that a kernel waits for one page, up to a day. By default it is
+                the context's `stall_timeout`.
+
+        Returns:
+            A context manager: for `with` in a blocking context, and else for `async with`.
+
+        Raises:
+            UnavailableError: The array's device is not an NVIDIA GPU.
+            ValueError: The array is big-endian, in Fortran order or closed, or an argument is bad.
+
+        Example:
+            with data.kernel_view() as view:
+                kernel(grid, block, (view, ids, out))
         """
-        terms = ViewArgs.of(self._open_backing(), self._home.device, cache_bytes, timeout)
-        return KernelView(self, terms)
+        return KernelView(self._state, cache_bytes, timeout)
 
     def invalidate(self) -> None:
-        """Forget what is cached, so that later fetches see even writes that set no timestamp."""
-        backing = self._open_backing()
-        # Not `core.call`, which would settle an event loop's futures on this thread.
-        with DeferSignals(), backing.core.lock:
-            backing.invalidate()
+        """Forget what is cached of this array, and have its header read again.
+
+        Later fetches then see even the writes that set no timestamp, such as those through a memory
+        map. Any thread may call this, and it does no IO.
+
+        Raises:
+            ValueError: The array is closed.
+        """
+        self._state.invalidate()
 
     def __len__(self) -> int:
-        if not self.shape:
+        """Return the length of the first axis."""
+        if not (shape := self.shape):
             raise TypeError("len() of unsized object")
-        return self.shape[0]
+        return shape[0]
 
     def __iter__(self) -> Iterator[Any]:
+        """Fetch the rows one by one, as `data[row]` does."""
         return map(self.__getitem__, range(len(self)))
 
     def __eq__(self, other: object) -> NoReturn:
-        """Or `data != 0` would be plain True, which as a key selects everything."""
+        """Raise TypeError. Otherwise `data != 0` would be True, which as a key selects all."""
         raise TypeError("an on-demand array cannot be compared: index it first, as in data[:] == 0")
 
     __contains__ = __eq__
     __hash__ = object.__hash__
 
     def __getitem__(self, key: Any) -> Any:
-        self._refuse_on_the_loop()
-        return self._block_on(self._fetching(key, None, {}))
+        """Do `fetch(key)`, and block until it is done.
+
+        Raises:
+            RuntimeError: The context is async, and its event loop is not running on another thread.
+        """
+        state = self._state
+        state.check_may_block()
+        return state.block_on(state.prepare_fetch(key))
 
     def __setitem__(self, key: Any, value: Any) -> None:
-        self._refuse_on_the_loop()
-        self._block_on(self._storing(key, value, {}))
+        """Do `store(key, value)`, and block until it is done.
+
+        Raises:
+            RuntimeError: The context is async, and its event loop is not running on another thread.
+        """
+        state = self._state
+        state.check_may_block()
+        state.block_on(state.prepare_store(key, value))
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> Any:
-        """Or NumPy would fetch it element by element."""
+        """Fetch the whole array to the host. Without this, NumPy would fetch each element alone."""
         if copy is False:
             raise ValueError("an on-demand array cannot be had without a copy")
-        self._refuse_on_the_loop()
-        whole = self._block_on(self._fetching(..., np.empty(self.shape, self.dtype), {}))
+        state = self._state
+        state.check_may_block()
+        whole = state.block_on(state.prepare_fetch(..., np.empty(self.shape, self.dtype)))
         return np.asarray(whole, dtype)
 
     def __reduce__(self) -> tuple[Any, ...]:
+        """Pickle the array as a call of `gpuio.open`, and the layout that this must find.
+
+        That public name is the only one of gpuio's in the pickle, so no move of a module breaks it.
+        """
+        state = self._state
         if self.closed:
-            raise ClosedError(f"{self._own.source.text}: the array is closed")
-        return _open_again, (self._ctx, self._arguments(), self._tensor)
+            raise ClosedError(f"{state.source_text}: the array is closed")
+        source, args = state.how_to_reopen()
+        reopen = functools.partial(
+            pkgutil.resolve_name("gpuio:open"),
+            source,
+            **args._asdict(),
+            framework=state.placement.framework,
+            device=state.placement.device_name,
+        )
+        return reopen, (), (state.layout.shape, state.layout.dtype, state.layout.fortran_order)
+
+    def __setstate__(self, pickled: tuple[tuple[int, ...], np.dtype[Any], bool]) -> None:
+        """Check that an unpickled array has the layout that the pickled one had."""
+        shape, dtype, fortran_order = pickled
+        self._state.expect_layout(TensorLayout(shape, dtype, 0, fortran_order))
 
     def __repr__(self) -> str:
-        form = f" {self.shape} {self.dtype}" if self._own.tensor else ""
-        return f"<gpuio.Array {self._own.source.text!r}{form}{' closed' * self.closed}>"
-
-    @property
-    def _tensor(self) -> TensorLayout:
-        if not self._own.tensor:
-            why = "not open yet: await it, or use `async with`"
-            raise ClosedError(f"{self._own.source.text}: the array is {why}")
-        return self._own.tensor
-
-    @property
-    def _backing(self) -> ArrayFile:
-        """A forked child opens the file again."""
-        if self._own.core.is_inherited and not self.closed:
-            with _reopening:
-                if self._own.core.is_inherited:
-                    ctx = self._ctx if self._own.core.is_blocking else self._ctx.default()
-                    self._twin = _open_again(ctx, self._arguments(), self._tensor)
-                    self._own = self._twin._own
-        return self._own
-
-    def _open_backing(self) -> ArrayFile:
-        backing = self._backing
-        if self.closed or not self._tensor:
-            raise ClosedError(f"{backing.source.text}: the array is closed")
-        return backing
-
-    def _arguments(self) -> dict[str, Any]:
-        """With which another process finds the same array."""
-        source, wish = self._own.source, self._own.wish.narrowed_to(self._tensor)
-        is_uri = source.text.lower().startswith(f"{source.scheme}://")
-        return {
-            "source": source.text if is_uri else source.path,
-            **wish._asdict(),
-            "mode": "r" if wish.mode == "r" else "r+",
-            "framework": self._home.framework,
-            "device": self._home.device_name,
-        }
-
-    def _operation(self, verb: str, options: Any) -> Operation:
-        backing = self._open_backing()
-        return backing.new_operation(verb, **options)
-
-    def _check(self, options: Any) -> Outcome:
-        """For a pipeline: a request that looks for changes to the file, or None if it has none."""
-        backing = self._open_backing()
-        with backing.core.lock:
-            if backing.is_current():
-                return None
-        op = self._operation("stat", options)
-        return op.core.launch(op, backing.check)
-
-    def _select(self, key: Any, after: object = None) -> Selection:
-        to_numpy = functools.partial(_convert.to_numpy, after)
-        return select(self._tensor, key, to_numpy)
-
-    def _fetching(self, key: Any, out: Any, options: TransferOptions, cache: bool = True) -> Call:
-        backing, home = self._open_backing(), self._home
-        core, after = backing.core, options.get("after")
-        blocks = core.is_blocking and options.get("wait", True)
-        memory = None if out is None else _buffers.whole(out, True)
-        is_left_alone = blocks or after is not None
-        rows = self._as_rows(key, memory, is_left_alone) if cache else None
-        wanted = rows or self._select(key, after)
-
-        if out is None:
-            result = home.empty(core.gpus.pool, wanted.shape, self.dtype)
-        else:
-            _convert.check_out(result := out, wanted.shape, self.dtype, home)
-        if memory and memory[1] != (nbytes := math.prod(wanted.shape) * self.dtype.itemsize):
-            raise ValueError(f"out has {memory[1]} bytes, but the result has {nbytes}")
-
-        def finish() -> Any:
-            return home.finish(result, self.dtype, wanted.is_scalar) if out is None else out
-
-        if rows and blocks and not options and _fetch.rows_at_once(backing, rows, result):
-            return finish
-
-        op = self._operation("fetch", options)
-        op.plan(iovec.plan_contiguous, False, result, 0)
-        if after is None and rows:
-            op.sync_points = list({*op.sync_points, *current_sync_points(rows.device, rows.stream)})
-        elif after is not None and out is None and home.device != HOST:  # it was allocated there
-            op.sync_points = list({*op.sync_points, *current_sync_points(home.device, None)})
-        backing.version.follow_its_gpus(op)
-        steps = (
-            functools.partial(_fetch.fetch, is_ours=out is None) if cache else _fetch.fetch_directly
-        )
-        return functools.partial(core.launch, op, steps, backing, wanted, finish)
-
-    def _as_rows(self, key: Any, out: Memory | None, is_left_alone: bool) -> Rows | None:
-        """If the GPU can look the key up by itself, which takes a kernel."""
-        at, size, device = out[:3] if out else (0, 0, self._home.device)
-        tensor = self._tensor
-        if not HOST < device < AMD or isinstance(key, slice | tuple | np.ndarray):
-            return None
-        if not tensor.shape or tensor.fortran_order or not tensor.nbytes:
-            return None
-        ids = _buffers.indices(key)
-        if ids and not is_left_alone:
-            ids = _buffers.indices(key := _convert.copy_of(key))
-        if not ids:
-            return None
-        (address, nbytes, its_device, _, stream, _), shape, id_bytes = ids
-        if its_device != device or not nbytes or (address < at + size and at < address + nbytes):
-            return None
-        on_the_host = functools.partial(self._select, key, "idle")
-        shape += tensor.shape[1:]
-        return Rows(address, id_bytes, nbytes // id_bytes, device, stream, shape, on_the_host)
-
-    def _storing(self, key: Any, value: Any, options: TransferOptions) -> Call:
-        op, backing = self._operation("store", options), self._own
-        if backing.wish.mode == "r":
-            raise io.UnsupportedOperation(f'{op.source} is read-only: open it with mode="r+"')
-        wanted = self._select(key, op.after)
-        buffer, layout = _convert.laid_out(op.after, value, wanted.shape, self._tensor.dtype)
-        op.plan(iovec.plan_contiguous, True, buffer, 0)
-        op.nbytes = wanted.nbytes
-        backing.version.follow_its_gpus(op)
-        return functools.partial(op.core.launch, op, _store.store, backing, wanted, layout)
-
-    def _refuse_on_the_loop(self) -> None:
-        core = self._backing.core
-        loop = core.loop
-        is_elsewhere = loop and loop.is_running() and loop is not asyncio._get_running_loop()
-        if not is_elsewhere and not core.is_blocking and not self.closed:
-            raise RuntimeError(
-                f"{self._own.source.text}: indexing would block the context's event loop: "
-                "use `await data.fetch(key)` and `await data.store(key, value)`"
-            )
-
-    def _block_on(self, call: Call) -> Any:
-        core = self._own.core
-        if core.is_blocking:
-            return call()
-
-        async def on_the_loop() -> Any:
-            return await call()
-
-        assert core.loop
-        return asyncio.run_coroutine_threadsafe(on_the_loop(), core.loop).result()
+        return self._state.describe()
 
     def _check_kind(self, blocking: bool) -> None:
-        core = self._own.core
+        core = self._state.file.core
         if blocking != core.is_blocking and not core.is_inherited:
             how = "`async with` or `aclose`" if blocking else "`with` or `close`"
-            raise TypeError(f"{self._own.source.text}: an array of this context takes {how}")
+            raise TypeError(f"{self._state.source_text}: an array of this context takes {how}")
 
     def _close(self, abandon: bool) -> Outcome:
-        backing = self._own
-        if backing.core.is_inherited:
-            backing.operations.closed = True
-        try:
-            return backing.close(abandon)
-        finally:
-            # The finalizer holds the backing, whose errors may hold this array by their tracebacks.
-            if backing.closing:
-                self._cancel_finalizer()
+        return self._state.close(abandon)
 
 
-def _open_again(ctx: ContextRef, arguments: dict[str, Any], tensor: TensorLayout) -> Array:
-    """In another process, by which time the name may hold an array of another kind."""
-    with DeferSignals():
-        array = Array(ctx, **arguments, options={})
-    try:
-        check_alike(array._own.source, tensor, array._tensor)
-    except FormatError:
-        array.close()
-        raise
-    return array
-
-
-def _close_dropped(backing: ArrayFile) -> None:
-    """A finaliser may run on any thread, even under one of our locks."""
-
-    def close() -> None:
-        if not backing.closing and not core.is_closing:
-            backing.close_detached()
-
-    core = backing.core
-    loop = core.loop
-    if loop and not loop.is_closed() and not core.is_closing and not backing.closing:
-        loop.call_soon_threadsafe(core.call, close)
-
-
-def _in_child() -> None:
-    global _reopening
-    _reopening = threading.RLock()
-
-
-after_fork(_in_child)
+access_to: Callable[[Array], ArrayAccess] = operator.attrgetter("_state")
+"""Return what a pipeline may know of an array, beyond its public methods."""

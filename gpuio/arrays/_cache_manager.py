@@ -1,4 +1,4 @@
-"""What a context's arrays share: a cache on each device, and word of the context's writes."""
+"""What a context's arrays share: a cache on each device, and notice of the context's writes."""
 
 from collections.abc import Hashable, Sequence
 from typing import Protocol
@@ -6,50 +6,61 @@ from typing import Protocol
 from gpuio._core import ANY_NAME, Core, Operation, OperationInfo
 from gpuio.arrays._cache import Cache, NoCache
 from gpuio.arrays._file_snapshot import FileSnapshot
-from gpuio.arrays._range_allocator import Extents
+from gpuio.arrays._range_allocator import RangeAllocator
 from gpuio.device._gpu import KEY_BITS
 from gpuio.device._vendors import has_kernels
-from gpuio.transports import Transfer
 
-TICKS = 1 << 32
+TICK_MODULUS = 1 << 32
 
 
 class OpenView(Protocol):
-    op: Operation
+    """A kernel view that has been entered. `kernels.ViewLifetime` implements this."""
 
-    def end(self) -> None: ...
-    def update_stats(self) -> None: ...
-    def has_written_to(self, key: Hashable) -> bool: ...
+    op: Operation
+    """It runs until the view has ended."""
+
+    def end(self) -> None:
+        """Ask the view to end."""
+
+    def update_stats(self) -> None:
+        """Add its faults so far to the context's `stats`."""
+
+    def has_written_to(self, file_key: Hashable) -> bool:
+        """Return whether any of its kernels' stores may have reached this file."""
 
 
 class CacheManager:
-    """It is the dispatcher's `Listener`, and is used under its lock."""
+    """It is the core's `CacheObserver`, and is used under the context's lock."""
 
     def __init__(self, core: Core) -> None:
-        self.now = 0
-        """A tick passes with each fetch."""
-        self.renamings = self.changes = 0
-        """How many operations have ended that may have changed a name; or anything."""
+        self.tick = 0
+        """The caches' logical clock, by which they age their lines. Each fetch advances it."""
+        self.name_changes = self.changes = 0
+        """How many operations have ended that may have changed a name, and how many that may have
+        changed anything."""
         self.prefetches: set[Operation] = set()
         self.views: dict[OpenView, None] = {}
         self._core = core
         self._caches: dict[int, Cache] = {}
-        self._keys = Extents(0, 1 << KEY_BITS)
-        self._versions: dict[Hashable, list[FileSnapshot]] = {}
-        self._written: dict[OperationInfo, list[FileSnapshot]] = {}  # by writes that are under way
+        self._cache_keys = RangeAllocator(0, 1 << KEY_BITS)
+        self._snapshots: dict[Hashable, list[FileSnapshot]] = {}
+        # This has each write in flight, with the snapshots whose monitors have been told of it.
+        self._writes: dict[OperationInfo, list[FileSnapshot]] = {}
 
     @classmethod
     def of(cls, core: Core) -> "CacheManager":
+        """Return the context's manager, and make it if there is none yet."""
         with core.lock:
             if not isinstance(core.cache_observer, cls):
                 core.cache_observer = cls(core)
             return core.cache_observer
 
-    def tick(self) -> int:
-        self.now = (self.now + 1) % TICKS
-        return self.now
+    def next_tick(self) -> int:
+        self.tick = (self.tick + 1) % TICK_MODULUS
+        return self.tick
 
     def cache(self, device: int) -> Cache:
+        """Return a device's cache. It has no memory until it is opened."""
         if device not in self._caches:
             nbytes, core = self._core.options.cache_bytes, self._core
             self._caches[device] = (
@@ -57,46 +68,48 @@ class CacheManager:
             )
         return self._caches[device]
 
-    def add(self, version: FileSnapshot) -> None:
-        if version.is_cacheable:
-            version.base = self._keys.take(version.lines)
-        self._versions.setdefault(version.key, []).append(version)
+    def add(self, snapshot: FileSnapshot) -> None:
+        """Give a new snapshot its cache keys. If too few are left, it is never cached."""
+        if snapshot.is_cacheable:
+            snapshot.base_key = self._cache_keys.allocate(snapshot.line_count)
+        self._snapshots.setdefault(snapshot.file_key, []).append(snapshot)
 
-    def remove(self, version: FileSnapshot) -> None:
-        self._versions[version.key].remove(version)
-        if not self._versions[version.key]:
-            del self._versions[version.key]
-        if version.base is not None:
-            version.forget()
-            self._keys.give(version.base, version.lines)
-        version.base = None
-        version.flights.clear()
+    def remove(self, snapshot: FileSnapshot) -> None:
+        """Drop a closed snapshot's lines, so that another snapshot can have its keys."""
+        self._snapshots[snapshot.file_key].remove(snapshot)
+        if not self._snapshots[snapshot.file_key]:
+            del self._snapshots[snapshot.file_key]
+        if snapshot.base_key is not None:
+            snapshot.forget()
+            self._cache_keys.free(snapshot.base_key, snapshot.line_count)
+        snapshot.base_key = None
+        snapshot.inflight_reads.clear()
 
-    def versions_of(self, key: Hashable) -> Sequence[FileSnapshot]:
-        return self._versions.get(key, ())
+    def snapshots_of(self, file_key: Hashable) -> Sequence[FileSnapshot]:
+        """Return the snapshots of one file, of all the context's arrays."""
+        return self._snapshots.get(file_key, ())
 
-    def before_write(self, operation: OperationInfo) -> None:
-        for version in self.versions_of(operation.invalidates):
-            if not version.is_closed:
-                self._written.setdefault(operation, []).append(version)
-                version.monitor.begin_own_write()
+    # `CacheObserver` documents the rest.
 
-    def on_change(self, operation: OperationInfo) -> None:
-        for version in self._written.pop(operation, ()):
-            if not version.is_closed:
-                version.monitor.end_own_write()
+    def before_write(self, op: OperationInfo) -> None:
+        for snapshot in self.snapshots_of(op.invalidates):
+            if not snapshot.is_closed:
+                self._writes.setdefault(op, []).append(snapshot)
+                snapshot.monitor.begin_own_write()
+
+    def on_change(self, op: OperationInfo) -> None:
+        for snapshot in self._writes.pop(op, ()):
+            if not snapshot.is_closed:
+                snapshot.monitor.end_own_write()
         self.changes += 1
-        self.renamings += operation.invalidates is ANY_NAME
-        if operation.nbytes:
-            self.forget(operation.invalidates, operation.transfers)
-
-    def forget(self, key: Hashable, written: Sequence[Transfer] = ()) -> None:
-        for version in self.versions_of(key):
-            version.forget(written)
+        self.name_changes += op.invalidates is ANY_NAME
+        if op.nbytes:
+            for snapshot in self.snapshots_of(op.invalidates):
+                snapshot.forget(op.transfers)
 
     def on_new_name(self) -> None:
         self.changes += 1
-        self.renamings += 1
+        self.name_changes += 1
 
     def on_closing(self) -> None:
         for prefetch in self.prefetches:

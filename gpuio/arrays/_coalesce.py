@@ -1,27 +1,25 @@
-"""Turns pieces into what is read or written for them.
-
-*Runs* are a table as a `Transfer` has it: offsets, addresses, and ends when laid end to end.
-"""
+"""Joins pieces into the runs that are read or written for them, and splits tables of either."""
 
 from collections.abc import Iterator
 
 import numpy as np
 
-from gpuio.arrays._indexing import Axis, Integers, Pieces, Selection
+from gpuio.arrays._indexing import Axis, ByteSelection, Integers, Pieces
 from gpuio.device import _gpu
 from gpuio.device._gpu import LINE_BYTES, PIECE_BYTES
 from gpuio.formats import TensorLayout
 
 Runs = Integers
+"""A table as a `Transfer` has it. Its rows are offsets, addresses and running totals of sizes."""
 
 GAP_LINES = 4
-"""Reading this many that nobody wants is cheaper than another read."""
+"""Reading this many lines that nobody wants is cheaper than another read."""
 LINE_BITS = LINE_BYTES.bit_length() - 1
 _SPAN_BITS = (PIECE_BYTES // LINE_BYTES + 1).bit_length()
 
 
-def joined(pieces: Pieces) -> Runs:
-    """Just their bytes, in their places. Those that follow each other at both ends are one."""
+def join_adjacent(pieces: Pieces) -> Runs:
+    """Return runs of just these bytes. Pieces that are adjacent in file and in memory share one."""
     if pieces.shape[1] == 1:
         return pieces.copy()
     begins = np.ones(pieces.shape[1], np.bool_)
@@ -32,8 +30,11 @@ def joined(pieces: Pieces) -> Runs:
 
 
 def lines_around(pieces: Pieces) -> Runs:
-    """The lines that hold them, in order, for a place at address 0. Near pieces share a run."""
-    if pieces.shape[1] == 1:  # as for a fetch of one row, where NumPy's calls would be most of it
+    """Return the lines that hold these pieces, as sorted runs for a buffer at address 0.
+
+    Pieces that lie near each other share a run.
+    """
+    if pieces.shape[1] == 1:  # For a single row, the NumPy calls below would be most of the cost.
         offset, _, size = pieces[:, 0].tolist()
         start = offset // LINE_BYTES * LINE_BYTES
         end = -(-(offset + size) // LINE_BYTES) * LINE_BYTES
@@ -57,37 +58,37 @@ def lines_around(pieces: Pieces) -> Runs:
     return runs
 
 
-def set_apart(pieces: Pieces) -> tuple[Pieces, Pieces]:
-    """Most of those that would be a run of whole lines to themselves; and the others."""
+def split_isolated(pieces: Pieces) -> tuple[Pieces, Pieces]:
+    """Return most of the pieces that would each be a run of whole lines, and then the others."""
     if np.bitwise_or.reduce(pieces[0::2], axis=None) % LINE_BYTES:
         return pieces[:, :0], pieces
     both = np.empty_like(pieces)
     count = _gpu.set_apart(pieces, GAP_LINES * LINE_BYTES, both)
-    alone, rest = np.split(both.reshape(-1), [3 * count])
-    return alone.reshape(3, -1), rest.reshape(3, -1)
+    isolated, rest = np.split(both.reshape(-1), [3 * count])
+    return isolated.reshape(3, -1), rest.reshape(3, -1)
 
 
-def in_loads(pieces: Pieces, most_bytes: int) -> Iterator[tuple[Pieces, Runs]]:
-    """The pieces in groups, each with lines of at most so many bytes."""
+def group_into_fills(pieces: Pieces, max_bytes: int) -> Iterator[tuple[Pieces, Runs]]:
+    """Yield the pieces in groups, each with the runs of its lines, of at most `max_bytes`."""
     runs = lines_around(pieces)
-    if runs[2, -1] <= most_bytes:
+    if runs[2, -1] <= max_bytes:
         yield pieces, runs
         return
-    groups = min(int(runs[2, -1]) // most_bytes + 1, pieces.shape[1])
+    groups = min(int(runs[2, -1]) // max_bytes + 1, pieces.shape[1])
     for group in np.array_split(pieces[0].argsort(), groups):
-        yield from in_loads(pieces.take(group, axis=1), most_bytes)
+        yield from group_into_fills(pieces.take(group, axis=1), max_bytes)
 
 
-def pieces_in_steps(pieces: Pieces, nbytes: int, step_bytes: int) -> list[Pieces]:
-    """The pieces, which have `nbytes` in all, in order and in groups of about `step_bytes`."""
+def split_pieces(pieces: Pieces, nbytes: int, step_bytes: int) -> list[Pieces]:
+    """Split pieces, which have `nbytes` in all, into consecutive tables of about `step_bytes`."""
     if nbytes <= step_bytes:
         return [pieces]
     count = min(-(-nbytes // step_bytes), pieces.shape[1])
     return [group.copy() for group in np.array_split(pieces, count, axis=1)]
 
 
-def runs_in_steps(runs: Runs, step_bytes: int) -> list[Runs]:
-    """The runs, cut into tables of `step_bytes`."""
+def split_runs(runs: Runs, step_bytes: int) -> list[Runs]:
+    """Split runs into consecutive tables of `step_bytes`, cutting a run where that is needed."""
     ends, parts = runs[2], []
     if ends[-1] <= step_bytes:
         return [runs]
@@ -102,27 +103,31 @@ def runs_in_steps(runs: Runs, step_bytes: int) -> list[Runs]:
     return parts
 
 
-def first_rows(tensor: TensorLayout, rows: range, most_bytes: int) -> Selection:
-    """As many of these as fit with the lines around them, or else the start of the first."""
-    if not rows or not tensor.nbytes:
-        return Selection.of(0, [], 0)
-    height, step = tensor.shape[0], tensor.strides[0]
-    columns = tensor.nbytes // (height * step)  # in C's order, one
+def rows_that_fit(layout: TensorLayout, rows: range, max_bytes: int) -> ByteSelection:
+    """Select as many of these rows as fit in `max_bytes`, with the lines around them.
+
+    If not even the first row fits, select its beginning.
+    """
+    if not rows or not layout.nbytes:
+        return ByteSelection.of(0, [], 0)
+    height, step = layout.shape[0], layout.strides[0]
+    columns = layout.nbytes // (height * step)  # In C order this is 1.
     if columns == 1:
-        return Selection.of(rows.start * step, [], min(len(rows) * step, most_bytes))
-    run_bytes = min(max((most_bytes // columns - LINE_BYTES) // step, 1), len(rows)) * step
+        return ByteSelection.of(rows.start * step, [], min(len(rows) * step, max_bytes))
+    run_bytes = min(max((max_bytes // columns - LINE_BYTES) // step, 1), len(rows)) * step
     cost = run_bytes + LINE_BYTES
-    if height * step - cost <= GAP_LINES * LINE_BYTES:  # what lies between is read too
+    if height * step - cost <= GAP_LINES * LINE_BYTES:  # The gaps between the runs are read too.
         cost = height * step
-    axis = Axis(min(columns, most_bytes // cost), height * step)
-    return Selection.of(rows.start * step, [axis], run_bytes)
+    axis = Axis(min(columns, max_bytes // cost), height * step)
+    return ByteSelection.of(rows.start * step, [axis], run_bytes)
 
 
-def bytes_in(pieces: Pieces) -> int:
+def total_bytes(pieces: Pieces) -> int:
     return int(pieces.item(2) if pieces.shape[1] == 1 else pieces[2].sum())
 
 
 def sizes_of(runs: Runs) -> Integers:
+    """Return the size of each run."""
     sizes: Integers = runs[2].copy()
     sizes[1:] -= runs[2, :-1]
     return sizes

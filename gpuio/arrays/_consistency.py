@@ -1,8 +1,8 @@
 """Keeps a fetch from mixing the bytes of two versions of a file that is rewritten in place.
 
-Usually the file's timestamps show that it did not change during the fetch. While they cannot, since
-it has only just changed or goes on changing, the fetch reads its bytes twice, past the cache. If
-both reads agree, the file held exactly those bytes at a moment between them.
+Usually the file's timestamps show that it did not change during the fetch. They cannot show that if
+the file has only just changed, or goes on changing. The fetch then reads its bytes twice, bypassing
+the cache. If both reads agree, the file held exactly those bytes at a moment between them.
 """
 
 import errno
@@ -17,70 +17,72 @@ from gpuio._core import Operation, OperationGroup
 from gpuio.arrays import _coalesce
 from gpuio.arrays._array_file import ArrayFile
 from gpuio.arrays._file_snapshot import FileSnapshot
-from gpuio.arrays._indexing import Selection
+from gpuio.arrays._indexing import ByteSelection
 from gpuio.device import HOST, copy_out
 from gpuio.device._gpu import MAX_PIECES
 from gpuio.transports import Transfer
 
-ATTEMPTS = 10
-FIRST_PAUSE_S = 0.002
-"""It doubles after each attempt, so that a fetch goes on trying for about a second."""
-COMPARED_BYTES = 16 << 20
-COMPARED_PIECE_BYTES = 1 << 20
+MAX_FETCH_ATTEMPTS = 10
+FIRST_BACKOFF_S = 0.002
+"""The pause doubles after each attempt, so that a fetch goes on trying for about a second."""
+REREAD_BATCH_BYTES = 16 << 20
+REREAD_PIECE_BYTES = 1 << 20
 
-Read = Callable[[FileSnapshot, bool], Awaitable[Selection | None]]
-"""Fills the result from a version. If the flag is true, it must pass the cache by, and give the
-selection that it read. If not, it must have the monitor check whatever it reads from the file."""
+FillResult = Callable[[FileSnapshot, bool], Awaitable[ByteSelection | None]]
+"""Fills a fetch's result from a snapshot. If the flag is true, it must bypass the cache and return
+the selection that it read. If not, it must have the monitor check the file after any read of it."""
 
 
-async def read_one_version(op: Operation, backing: ArrayFile, read: Read) -> FileSnapshot:
-    """Fill the operation's one transfer, as often as it takes. Gives the version that it holds."""
-    for attempt in range(ATTEMPTS):
-        is_last, generation = attempt == ATTEMPTS - 1, backing.generation
+async def read_one_version(op: Operation, file: ArrayFile, read: FillResult) -> FileSnapshot:
+    """Call `read` until the result holds one version of the file. Return that one's snapshot."""
+    for attempt in range(MAX_FETCH_ATTEMPTS):
+        is_last, generation = attempt == MAX_FETCH_ATTEMPTS - 1, file.generation
         try:
-            if version := await _attempt(op, backing, read, is_first=not attempt):
-                return version
+            if snapshot := await _attempt(op, file, read, is_first=not attempt):
+                return snapshot
         except (FormatError, ShortReadError):
             # A writer such as `np.save` first empties the file, which is whole again soon after.
-            await backing.version.monitor.check(op)
-            if is_last or (generation and generation == backing.generation):
+            await file.snapshot.monitor.check(op)
+            if is_last or (generation and generation == file.generation):
                 raise
         op.moved = 0
         if attempt and not is_last:
-            await op.sleep_until(op.core.clock() + FIRST_PAUSE_S * 2**attempt)
+            await op.sleep_until(op.core.clock() + FIRST_BACKOFF_S * 2**attempt)
     raise OSError(errno.ESTALE, "Another writer kept changing these bytes while they were read")
 
 
 async def _attempt(
-    op: Operation, backing: ArrayFile, read: Read, is_first: bool
+    op: Operation, file: ArrayFile, read: FillResult, is_first: bool
 ) -> FileSnapshot | None:
-    version = await backing.current(op)
-    if is_first and not version.monitor.is_settled and backing.is_worth_waiting_for(op):
-        version = await backing.settled(op)
-    monitor, changes = version.monitor, version.monitor.changes
+    """Fill the result once. Return None if it may hold parts of two versions."""
+    snapshot = await file.current_snapshot(op)
+    if is_first and not snapshot.monitor.is_settled and file.should_wait_to_settle(op):
+        snapshot = await file.settled_snapshot(op)
+    monitor, changes = snapshot.monitor, snapshot.monitor.changes
     if is_first and monitor.is_settled:
-        await read(version, False)
-        return version if changes == monitor.changes else None
+        await read(snapshot, False)
+        return snapshot if changes == monitor.changes else None
 
-    wanted = await read(version, True)
+    wanted = await read(snapshot, True)
     assert wanted
     await monitor.wait_for_writes(op)
-    if not await _reads_the_same(op, version, wanted):
+    if not await _second_read_agrees(op, snapshot, wanted):
         return None
-    # The header is read again too. A file that has been replaced since was not changed by that.
-    latest = await backing.current(op)
-    return version if latest is version or not latest.is_same_file(version) else None
+    # This checks the header again. A new snapshot of the same file means that the header changed.
+    # If it is of another file, then the file that was read has only lost its name.
+    latest = await file.current_snapshot(op)
+    return snapshot if latest is snapshot or not latest.is_same_file(snapshot) else None
 
 
-async def _reads_the_same(op: Operation, version: FileSnapshot, wanted: Selection) -> bool:
-    count = min(COMPARED_BYTES // min(wanted.run_bytes, COMPARED_PIECE_BYTES), MAX_PIECES)
-    for pieces in wanted.batches(0, COMPARED_PIECE_BYTES, count):
+async def _second_read_agrees(op: Operation, snapshot: FileSnapshot, wanted: ByteSelection) -> bool:
+    count = min(REREAD_BATCH_BYTES // min(wanted.run_bytes, REREAD_PIECE_BYTES), MAX_PIECES)
+    for pieces in wanted.batches(0, REREAD_PIECE_BYTES, count):
         start, end = int(pieces[1, 0]), int(pieces[1:, -1].sum())
         again = np.empty(end - start, np.uint8)
         pieces[1] += again.ctypes.data - start
-        transfer = version.transfer(False, HOST, again, _coalesce.joined(pieces))
-        async with OperationGroup(op, version.transfers) as crew:
-            crew.start("read", [transfer], version.move)
+        transfer = snapshot.make_transfer(False, HOST, again, _coalesce.join_adjacent(pieces))
+        async with OperationGroup(op, snapshot.operations) as group:
+            group.start("read", [transfer], snapshot.transfer)
         if not await op.run_in_thread(functools.partial(_holds, op.transfers[0], start, again)):
             return False
     return True

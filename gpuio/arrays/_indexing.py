@@ -12,33 +12,43 @@ from gpuio.formats import TensorLayout
 
 Integers = NDArray[np.int64]
 Pieces = Integers
-"""Three rows: offsets in the array, addresses, and sizes."""
+"""A table with a column for each piece. Its rows are offsets in the array, addresses and sizes."""
 
-_NO_INDEX = (
+_IndexArray = tuple[int | None, NDArray[Any]]
+"""An array of indices, after the axis that it indexes. A scalar True or False indexes none."""
+
+_INVALID_INDEX = (
     "only integers, slices (`:`), ellipsis (`...`), numpy.newaxis (`None`) "
     "and integer or boolean arrays are valid indices"
 )
 
 
 class Axis(NamedTuple):
+    """One axis of a selection's grid."""
+
     length: int
     step: int
+    """The bytes from one point to the next."""
     offsets: Integers | None = None
-    """In the place of a step."""
+    """For an array of indices, the offset of each point. The step is then 0."""
 
 
-class Selection(NamedTuple):
-    """The bytes of a result, in its order: a run of `run_bytes` at each point of a grid."""
+class ByteSelection(NamedTuple):
+    """The bytes that a key selects, in the result's order.
+
+    They are one run of `run_bytes` at each point of a grid, which has `axes` and begins at `start`.
+    """
 
     shape: tuple[int, ...]
+    """The shape of the result."""
     start: int
     axes: tuple[Axis, ...]
     run_bytes: int
     is_scalar: bool = False
 
     @classmethod
-    def of(cls, start: int, axes: list[Axis], run_bytes: int) -> "Selection":
-        """With runs that are as long as they can be."""
+    def of(cls, start: int, axes: list[Axis], run_bytes: int) -> "ByteSelection":
+        """Return a selection with no shape, whose runs are as long as they can be."""
         if any(not axis.length for axis in axes):
             return cls((), 0, (), 0)
         axes = [axis for axis in axes if axis.length > 1 or axis.offsets is not None]
@@ -47,32 +57,36 @@ class Selection(NamedTuple):
         return cls((), start, tuple(axes), run_bytes)
 
     @property
-    def runs(self) -> int:
+    def run_count(self) -> int:
         return math.prod(axis.length for axis in self.axes)
 
     @property
     def nbytes(self) -> int:
-        return self.runs * self.run_bytes if self.axes else self.run_bytes
+        return self.run_count * self.run_bytes if self.axes else self.run_bytes
 
     @property
     def is_regular(self) -> bool:
+        """Whether every axis has a step, and none an array of indices."""
         return not self.axes or all(axis.offsets is None for axis in self.axes)
 
     def bounds(self) -> tuple[int, int]:
-        """Of a regular one: where its lowest run starts, and its highest ends."""
+        """Return where a regular selection's lowest run starts, and where its highest ends."""
         if not self.axes:
             return self.start, self.start + self.run_bytes
-        reaches = [(axis.length - 1) * axis.step for axis in self.axes]
-        low = self.start + sum(reach for reach in reaches if reach < 0)
-        return low, low + sum(map(abs, reaches)) + self.run_bytes
+        spans = [(axis.length - 1) * axis.step for axis in self.axes]
+        low = self.start + sum(span for span in spans if span < 0)
+        return low, low + sum(map(abs, spans)) + self.run_bytes
 
     def batches(self, address: int, piece_bytes: int, count: int) -> Iterator[Pieces]:
-        """`count` pieces at a time, for a result at this address. Longer runs are cut up."""
+        """Yield tables of `count` pieces, for a result at this address.
+
+        A run that is longer than `piece_bytes` is cut into several pieces.
+        """
         if not self.run_bytes:
             return
         parts = -(-self.run_bytes // piece_bytes)
-        total = self.runs * parts if self.axes else parts
-        if total == 1:  # as for one row, where NumPy's calls would be most of the cost
+        total = self.run_count * parts if self.axes else parts
+        if total == 1:  # For a single row, the NumPy calls below would be most of the cost.
             lists = [axis.offsets for axis in self.axes if axis.offsets is not None]
             start = self.start + sum(offsets.item() for offsets in lists)
             yield np.array((start, address, self.run_bytes), np.int64).reshape(3, 1)
@@ -93,6 +107,7 @@ class Selection(NamedTuple):
             yield pieces
 
     def _offsets(self, runs: Integers) -> Any:
+        """Return the offsets from `start` of the runs with these numbers."""
         total: Any = 0
         for depth, axis in reversed(list(enumerate(self.axes))):
             runs, index = np.divmod(runs, axis.length) if depth else (runs, runs)
@@ -100,59 +115,64 @@ class Selection(NamedTuple):
         return total
 
 
-def select(tensor: TensorLayout, key: Any, to_numpy: Callable[[Any], NDArray[Any]]) -> Selection:
-    if type(key) is int and tensor.shape and not tensor.fortran_order and tensor.nbytes:
+def select(
+    layout: TensorLayout, key: Any, to_numpy: Callable[[Any], NDArray[Any]]
+) -> ByteSelection:
+    """Return what a key selects, or raise NumPy's IndexError. `to_numpy` converts an index."""
+    if type(key) is int and layout.shape and not layout.fortran_order and layout.nbytes:
         # One row is the commonest key, and the general way costs as much as reading it.
-        row_bytes, rest = tensor.strides[0], tensor.shape[1:]
-        start = _checked(key, 0, tensor.shape[0]) * row_bytes
-        return Selection(rest, start, (), row_bytes, is_scalar=not rest)
-    items = [_item(item, to_numpy) for item in (key if isinstance(key, tuple) else (key,))]
-    shape, strides = tensor.shape, tensor.strides
-    spare = len(shape) - sum(map(_axes_taken, items))
+        row_bytes, rest = layout.strides[0], layout.shape[1:]
+        start = _checked_index(key, 0, layout.shape[0]) * row_bytes
+        return ByteSelection(rest, start, (), row_bytes, is_scalar=not rest)
+    items = [_normalize(item, to_numpy) for item in (key if isinstance(key, tuple) else (key,))]
+    shape, strides = layout.shape, layout.strides
+    unindexed = len(shape) - sum(map(_axes_taken, items))
     ellipses = sum(item is ... for item in items)
     if ellipses > 1:
         raise IndexError("an index can only have a single ellipsis ('...')")
-    if spare < 0:
+    if unindexed < 0:
         raise IndexError(
             f"too many indices for array: array is {len(shape)}-dimensional, "
-            f"but {len(shape) - spare} were indexed"
+            f"but {len(shape) - unindexed} were indexed"
         )
 
-    start = at = 0
+    start = at = 0  # `at` is the array's next axis.
     axes: list[Axis] = []
-    arrays: list[tuple[int | None, NDArray[Any]]] = []  # each with its axis, if it has one
-    places = set()  # where each integer and array stands: after how many axes, and other items
+    arrays: list[_IndexArray] = []
+    # NumPy puts the axes of the index arrays where those stand, if they and the integers all stand
+    # together. So this set has, for each, the axes before it and its side of the ellipsis.
+    places, is_after_ellipsis = set(), False
     for item in items if ellipses else [*items, ...]:
         if item is None:
             axes.append(Axis(1, 0))
         elif item is ...:
-            axes += map(Axis, shape[at : at + spare], strides[at : at + spare])
-            at, ellipses = at + spare, -1
+            axes += map(Axis, shape[at : at + unindexed], strides[at : at + unindexed])
+            at, is_after_ellipsis = at + unindexed, True
         elif isinstance(item, slice):
             chosen = range(shape[at])[item]
             start += chosen.start * strides[at]
             axes.append(Axis(len(chosen), chosen.step * strides[at]))
         else:
-            places.add((len(axes), ellipses))
+            places.add((len(axes), is_after_ellipsis))
             if isinstance(item, int):
-                start += _checked(item, at, shape[at]) * strides[at]
+                start += _checked_index(item, at, shape[at]) * strides[at]
             else:
                 arrays += _from_mask(item, at, shape) if item.dtype == bool else [(at, item)]
         at += _axes_taken(item)
 
     lengths = [axis.length for axis in axes]
     if arrays:
-        place = places.pop()[0] if len(places) == 1 else 0  # those that stand apart go first
+        place = places.pop()[0] if len(places) == 1 else 0  # Otherwise they come first.
         offsets = _offsets_of(arrays, shape, strides)
         lengths[place:place] = offsets.shape
         axes.insert(place, Axis(offsets.size, 0, offsets.reshape(-1)))
     is_scalar = not lengths and all(isinstance(item, int) for item in items)
-    selection = Selection.of(start, axes, tensor.dtype.itemsize)
+    selection = ByteSelection.of(start, axes, layout.dtype.itemsize)
     return selection._replace(shape=tuple(lengths), is_scalar=is_scalar)
 
 
-def _item(item: Any, to_numpy: Callable[[Any], NDArray[Any]]) -> Any:
-    """None, an ellipsis, a slice, an int, an array of integers, or a mask."""
+def _normalize(item: Any, to_numpy: Callable[[Any], NDArray[Any]]) -> Any:
+    """Return a key's item as None, an ellipsis, a slice, an int, an integer array or a mask."""
     if item is None or item is ... or type(item) in (int, slice):
         return item
     if not isinstance(item, bool) and not hasattr(item, "shape") and hasattr(item, "__index__"):
@@ -161,7 +181,7 @@ def _item(item: Any, to_numpy: Callable[[Any], NDArray[Any]]) -> Any:
     if not array.size and isinstance(item, list | tuple | range):
         array = array.astype(np.int64)
     if array.dtype.kind not in "biu":
-        raise IndexError(_NO_INDEX)
+        raise IndexError(_INVALID_INDEX)
     return array if array.ndim or array.dtype == bool else int(array)
 
 
@@ -171,15 +191,14 @@ def _axes_taken(item: Any) -> int:
     return item is not None and item is not ...
 
 
-def _checked(index: int, axis: int, length: int) -> int:
+def _checked_index(index: int, axis: int, length: int) -> int:
     if not -length <= index < length:
         raise IndexError(f"index {index} is out of bounds for axis {axis} with size {length}")
     return index % length
 
 
-def _from_mask(
-    mask: NDArray[Any], first: int, shape: tuple[int, ...]
-) -> list[tuple[int | None, NDArray[Any]]]:
+def _from_mask(mask: NDArray[Any], first: int, shape: tuple[int, ...]) -> list[_IndexArray]:
+    """Return an array of indices for each axis of a mask, which indexes from axis `first` on."""
     if not mask.ndim:
         return [(None, np.zeros(int(mask), np.int64))]
     for axis, length in enumerate(mask.shape, first):
@@ -192,8 +211,9 @@ def _from_mask(
 
 
 def _offsets_of(
-    arrays: list[tuple[int | None, NDArray[Any]]], shape: tuple[int, ...], strides: tuple[int, ...]
+    arrays: list[_IndexArray], shape: tuple[int, ...], strides: tuple[int, ...]
 ) -> Integers:
+    """Broadcast arrays of indices together, and return the byte offset of each point."""
     shapes = [array.shape for _, array in arrays]
     try:
         offsets = np.broadcast_to(np.int64(0), np.broadcast_shapes(*shapes))
@@ -204,8 +224,8 @@ def _offsets_of(
         ) from None
     for axis, array in arrays:
         if axis is not None and offsets.size:
-            _checked(least := int(array.min()), axis, shape[axis])
-            _checked(int(array.max()), axis, shape[axis])
+            _checked_index(least := int(array.min()), axis, shape[axis])
+            _checked_index(int(array.max()), axis, shape[axis])
             indices = array.astype(np.int64, copy=False)
             part = (indices % shape[axis] if least < 0 else indices) * strides[axis]
             offsets = part if len(arrays) == 1 else offsets + part

@@ -1,8 +1,8 @@
-"""The parts of an array that are being read into a cache, so that no line is read twice at once.
+"""The fills in flight from one snapshot into one cache, so that no line is read twice at once.
 
 Their runs are kept in a few sorted tables, each much smaller than the one before. New runs join the
-smallest, and it is merged into the next only when it has grown. So a run is sorted a few times in
-all, however many loads are under way. A short load, as of one row, is also kept in a dict by its
+smallest table, which is merged into the next only when it has grown. So a run is sorted a few times
+in all, however many fills are in flight. A short fill, as of one row, is also kept in a dict by its
 lines, so that fetches of single rows need no table at all.
 """
 
@@ -14,101 +14,110 @@ from gpuio.arrays._coalesce import Runs, sizes_of
 from gpuio.arrays._indexing import Integers, Pieces
 from gpuio.device._gpu import LINE_BYTES, PIECE_BYTES
 
-GROWTH = 8
+TABLE_SIZE_RATIO = 8
 """Each table has at least this many times the runs of the next."""
 SMALL_TABLE_RUNS = 256
-"""Sorting this many takes no longer than searching one more table."""
+"""Sorting this many runs takes no longer than searching one more table."""
 
 
-class Flights:
+class InflightReads:
+    """Within it, a fill is known by the id of its operation."""
+
     def __init__(self) -> None:
-        self.loads: dict[int, Operation] = {}
+        self.fills: dict[int, Operation] = {}
         self._runs: dict[int, Runs] = {}
-        self._spoiled: set[int] = set()
-        self._tables: list[Integers] = []  # each run's start, end and load, by start
-        self._unlisted: dict[int, Runs] = {}  # most loads end before anyone asks about them
-        self._unlisted_long: set[int] = set()
+        self._stale: set[int] = set()
+        # A table's three rows hold each run's start, end and fill. It is sorted by the starts.
+        self._tables: list[Integers] = []
+        # These count the runs in the tables: all of them, and those of fills that have ended.
+        self._indexed_runs = self._ended_runs = 0
+        # A fill enters a table only at the next search, because most fills end before that.
+        self._unindexed: dict[int, Runs] = {}
+        self._unindexed_long: set[int] = set()
         self._short_by_line: dict[int, int] = {}
         self._lines_of_short: dict[int, range] = {}
-        self._listed_runs = self._ended_runs = 0  # in the tables: all, and those of ended loads
 
-    def add(self, load: Operation, runs: Runs) -> None:
-        self.loads[load.id] = load
-        self._runs[load.id] = self._unlisted[load.id] = runs
+    def add(self, fill: Operation, runs: Runs) -> None:
+        self.fills[fill.id] = fill
+        self._runs[fill.id] = self._unindexed[fill.id] = runs
         if runs.shape[1] == 1 and (nbytes := runs.item(2)) <= PIECE_BYTES + LINE_BYTES:
-            self._lines_of_short[load.id] = lines = _lines_of(runs.item(0), nbytes)
-            self._short_by_line.update(dict.fromkeys(lines, load.id))
+            self._lines_of_short[fill.id] = lines = _lines_of(runs.item(0), nbytes)
+            self._short_by_line.update(dict.fromkeys(lines, fill.id))
         else:
-            self._unlisted_long.add(load.id)
+            self._unindexed_long.add(fill.id)
 
-    def remove(self, load: Operation) -> None:
-        """Its runs stay in their table, until most of those in the tables have ended."""
-        del self.loads[load.id]
-        self._spoiled.discard(load.id)
-        self._unlisted_long.discard(load.id)
-        for line in self._lines_of_short.pop(load.id, ()):
-            if self._short_by_line.get(line) == load.id:
+    def remove(self, fill: Operation) -> None:
+        """Forget a fill. Its runs stay in their table until most runs in the tables have ended."""
+        del self.fills[fill.id]
+        self._stale.discard(fill.id)
+        self._unindexed_long.discard(fill.id)
+        for line in self._lines_of_short.pop(fill.id, ()):
+            if self._short_by_line.get(line) == fill.id:
                 del self._short_by_line[line]
-        runs = self._runs.pop(load.id)
-        if self._unlisted.pop(load.id, None) is None:
+        runs = self._runs.pop(fill.id)
+        if self._unindexed.pop(fill.id, None) is None:
             self._ended_runs += runs.shape[1]
-        if 2 * self._ended_runs > self._listed_runs:
-            self._tables, self._unlisted = [], dict(self._runs)
-            self._unlisted_long = self._runs.keys() - self._lines_of_short.keys()
-            self._listed_runs = self._ended_runs = 0
+        if 2 * self._ended_runs > self._indexed_runs:
+            self._tables, self._unindexed = [], dict(self._runs)
+            self._unindexed_long = self._runs.keys() - self._lines_of_short.keys()
+            self._indexed_runs = self._ended_runs = 0
 
-    def bringing(self, pieces: Pieces) -> tuple[NDArray[np.bool_], list[Operation]]:
-        """Which pieces a load has some of, and those loads. Where runs overlap it may miss one."""
+    def overlapping(self, pieces: Pieces) -> tuple[NDArray[np.bool_], list[Operation]]:
+        """Return a mask of the pieces that a fill overlaps, and those fills.
+
+        Where the fills' own runs overlap, this may overlook one, which costs only a second read.
+        """
         if pieces.shape[1] == 1:
-            load = self._bringing_one(pieces.item(0), pieces.item(2))
-            return np.array([load is not None]), [load] if load else []
-        shared, numbers = np.zeros(pieces.shape[1], np.bool_), set[int]()
+            fill = self._overlapping_one(pieces.item(0), pieces.item(2))
+            return np.array([fill is not None]), [fill] if fill else []
+        mask, ids = np.zeros(pieces.shape[1], np.bool_), set[int]()
         piece_ends = pieces[0] + pieces[2]
-        for starts, ends, owners in self._listed():
+        for starts, ends, owners in self._updated_tables():
             nearest = starts.searchsorted(piece_ends) - 1
             found = (nearest >= 0) & (ends[nearest] > pieces[0])
             if not found.any():
                 continue
-            theirs = set(owners[nearest[found]].tolist())  # np.unique would first import for 9 ms
-            if ended := [number for number in theirs if number not in self.loads]:
+            # The first call of `np.unique` would spend 9 ms on an import.
+            found_ids = set(owners[nearest[found]].tolist())
+            if ended := [fill_id for fill_id in found_ids if fill_id not in self.fills]:
                 found &= ~np.isin(owners[nearest], ended)
-            shared |= found
-            numbers |= theirs.difference(ended)
-        return shared, [self.loads[number] for number in sorted(numbers)]
+            mask |= found
+            ids |= found_ids.difference(ended)
+        return mask, [self.fills[fill_id] for fill_id in sorted(ids)]
 
-    def spoil(self, start: int, end: int) -> None:
-        """These bytes have been written, so what is being read of them must not be kept."""
-        for starts, ends, owners in self._listed():
+    def mark_stale(self, start: int, end: int) -> None:
+        """Note that these bytes have been written, so the fills of them must not be cached."""
+        for starts, ends, owners in self._updated_tables():
             overlapping = owners[(starts < end) & (ends > start)].tolist()
-            self._spoiled.update(number for number in overlapping if number in self.loads)
+            self._stale.update(fill_id for fill_id in overlapping if fill_id in self.fills)
 
-    def is_spoiled(self, load: Operation) -> bool:
-        """The cache's thread may ask this too."""
-        return load.id in self._spoiled
+    def is_stale(self, fill: Operation) -> bool:
+        """Return whether a write has overlapped a fill. The cache's thread may ask this too."""
+        return fill.id in self._stale
 
-    def _bringing_one(self, offset: int, nbytes: int) -> Operation | None:
+    def _overlapping_one(self, offset: int, nbytes: int) -> Operation | None:
         for line in _lines_of(offset, nbytes):
             if line in self._short_by_line:
-                return self.loads[self._short_by_line[line]]
-        for table in self._listed(long_only=True):
+                return self.fills[self._short_by_line[line]]
+        for table in self._updated_tables(long_only=True):
             nearest = int(table[0].searchsorted(offset + nbytes)) - 1
             overlaps = nearest >= 0 and table.item(1, nearest) > offset
-            if overlaps and (load := self.loads.get(table.item(2, nearest))):
-                return load
+            if overlaps and (fill := self.fills.get(table.item(2, nearest))):
+                return fill
         return None
 
-    def _listed(self, long_only: bool = False) -> list[Integers]:
-        """The tables, once the loads that were not yet in them have been added."""
-        if numbers := self._unlisted_long if long_only else self._unlisted.keys():
-            parts = [_table_of(number, self._unlisted.pop(number)) for number in sorted(numbers)]
-            self._unlisted_long.clear()
+    def _updated_tables(self, long_only: bool = False) -> list[Integers]:
+        """Add to the tables the fills that are not yet in them, and return the tables."""
+        if ids := self._unindexed_long if long_only else self._unindexed.keys():
+            parts = [_table_of(fill_id, self._unindexed.pop(fill_id)) for fill_id in sorted(ids)]
+            self._unindexed_long.clear()
             count = sum(part.shape[1] for part in parts)
-            self._listed_runs += count
+            self._indexed_runs += count
             tables = self._tables
-            while tables and tables[-1].shape[1] < max(GROWTH * count, SMALL_TABLE_RUNS):
+            while tables and tables[-1].shape[1] < max(TABLE_SIZE_RATIO * count, SMALL_TABLE_RUNS):
                 parts.insert(0, tables.pop())
                 count += parts[0].shape[1]
-            tables.append(_sorted(parts))
+            tables.append(_merged(parts))
         return self._tables
 
 
@@ -116,12 +125,12 @@ def _lines_of(offset: int, nbytes: int) -> range:
     return range(offset // LINE_BYTES, -(-(offset + nbytes) // LINE_BYTES))
 
 
-def _table_of(number: int, runs: Runs) -> Integers:
-    return np.stack((runs[0], runs[0] + sizes_of(runs), np.full_like(runs[0], number)))
+def _table_of(fill_id: int, runs: Runs) -> Integers:
+    return np.stack((runs[0], runs[0] + sizes_of(runs), np.full_like(runs[0], fill_id)))
 
 
-def _sorted(parts: list[Integers]) -> Integers:
-    """Of runs with one start, the newest comes last, and is the one that a search finds."""
-    table = np.concatenate(parts, axis=1)
+def _merged(tables: list[Integers]) -> Integers:
+    """Return one sorted table. Of runs with the same start, a search finds the newest."""
+    table = np.concatenate(tables, axis=1)
     ordered: Integers = table.take(table[0].argsort(kind="stable"), axis=1)
     return ordered

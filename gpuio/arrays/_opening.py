@@ -1,28 +1,29 @@
-"""Finds an array in its file, or makes the file."""
+"""Creates an array's file, or opens it and finds where the array lies in it."""
 
 import contextlib
 import errno
+import functools
 import operator
-from types import ModuleType
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from gpuio import formats
 from gpuio._base.errors import FormatError
 from gpuio._core import InflightSet, Operation, OperationGroup, close_file, io_ops
 from gpuio.arrays._file_snapshot import FileSnapshot
-from gpuio.arrays._monitor import Monitor
+from gpuio.arrays._monitor import ChangeMonitor
 from gpuio.device import HOST
 from gpuio.device._arrays import numpy_dtype, shape_from
-from gpuio.formats import PREFIX_BYTES, TensorLayout, known_format, naming, npy, quoted, safetensors
+from gpuio.formats import FileFormat, TensorLayout, npy
 from gpuio.transports import Capability, File, Mode, Source, Transfer, Transport, iovec
 
-MODES = ("r", "r+", "w+")
-INLINE_BYTES = 64 << 10  # a longer header is parsed on a thread
+ARRAY_MODES = ("r", "r+", "w+")
 
 
 class OpenArgs(NamedTuple):
-    """What the caller said of an array."""
+    """The arguments of `gpuio.open` that describe the array. The members have their names."""
 
     shape: tuple[int, ...] | None
     dtype: np.dtype[Any] | None
@@ -32,13 +33,14 @@ class OpenArgs(NamedTuple):
     check_changes: bool
 
     @classmethod
-    def of(
+    def checked(
         cls, shape: Any, dtype: Any, offset: Any, name: str | None, mode: str, check_changes: bool
     ) -> "OpenArgs":
+        """Check and convert what the application gave."""
         if not isinstance(check_changes, bool):
             raise TypeError(f"check_changes must be True or False, not {check_changes!r}")
-        if mode not in MODES:
-            raise ValueError(f"unknown mode {mode!r}: use {', '.join(MODES)}")
+        if mode not in ARRAY_MODES:
+            raise ValueError(f"unknown mode {mode!r}: use {', '.join(ARRAY_MODES)}")
         if offset is not None and not 0 <= (offset := operator.index(offset)) <= iovec.MAX_OFFSET:
             raise ValueError(f"the offset {offset} is {'negative' if offset < 0 else 'too large'}")
         if name is not None and offset is not None:
@@ -48,22 +50,21 @@ class OpenArgs(NamedTuple):
         dtype = None if dtype is None else numpy_dtype(dtype)
         return cls(shape_from(shape), dtype, offset, name, mode, check_changes)
 
-    def format_of(self, source: Source) -> ModuleType | None:
-        """As far as the arguments and the suffix tell."""
-        path = source.path.lower()
+    def format_of(self, source: Source) -> FileFormat | None:
+        """Return the format that the arguments and the suffix imply, if they imply one."""
         if self.offset is not None:
             return None
-        if self.name is not None or path.endswith(".safetensors"):
-            return safetensors
-        return npy if path.endswith(".npy") else None
+        return formats.array_format(source.path, has_name=self.name is not None)
 
-    def narrowed_to(self, tensor: TensorLayout) -> "OpenArgs":
-        """One that finds these raw bytes again, whatever they start with or are followed by."""
-        if tensor.offset != (self.offset or 0):  # there is a header
+    def narrowed_to(self, layout: TensorLayout) -> "OpenArgs":
+        """Return arguments that find a raw array again, whatever its file starts or ends with."""
+        has_header = layout.offset != (self.offset or 0)
+        if has_header:
             return self
-        return self._replace(shape=tensor.shape, dtype=tensor.dtype, offset=tensor.offset)
+        return self._replace(shape=layout.shape, dtype=layout.dtype, offset=layout.offset)
 
-    def raw(self, size: int) -> TensorLayout:
+    def raw_layout(self, size: int) -> TensorLayout:
+        """Return the array's layout in a file of this size that has no header."""
         dtype, offset = np.dtype(np.uint8) if self.dtype is None else self.dtype, self.offset or 0
         count, rest = divmod(max(size - offset, 0), dtype.itemsize)
         if self.shape is None and rest:
@@ -71,45 +72,49 @@ class OpenArgs(NamedTuple):
         return TensorLayout((count,) if self.shape is None else self.shape, dtype, offset)
 
     def new_file(self, source: Source) -> tuple[bytes, int]:
-        """Its header and its size."""
-        kind, tensor = self.format_of(source), self.raw(0)
-        if kind is safetensors:
-            raise ValueError(f'{source.text}: "w+" makes raw and .npy files, not safetensors')
-        header = npy.header_for(tensor.shape, tensor.dtype) if kind else b""
-        size = len(header) + tensor.offset + tensor.nbytes
+        """Return the header and the size of the file that "w+" creates."""
+        file_format, layout = self.format_of(source), self.raw_layout(0)
+        if file_format and file_format is not npy.FORMAT:
+            why = f'"w+" makes raw and .npy files, not {file_format.name}'
+            raise ValueError(f"{source.text}: {why}")
+        header = npy.header_for(layout.shape, layout.dtype) if file_format else b""
+        size = len(header) + layout.offset + layout.nbytes
         if size > iovec.MAX_OFFSET:
-            raise ValueError(f"{source.text}: no file can hold the shape {tensor.shape}")
+            raise ValueError(f"{source.text}: no file can hold the shape {layout.shape}")
         return header, size
 
 
 async def create(
     op: Operation, transport: Transport, source: Source, header: bytes, size: int
 ) -> None:
-    """Its zeros are a hole, where the file system has those."""
+    """Replace the source with a header and zeros. Those are a hole, where holes are supported."""
     ends = [(header, 0), (b"\0", size - 1)] if size > len(header) else [(header, 0)]
-    parts = [part for data, at in ends for part in iovec.plan_contiguous(True, data, at, "idle")[0]]
+    writes = [t for data, at in ends for t in iovec.plan_contiguous(True, data, at, "idle")[0]]
     mode, durable = Mode.REPLACE, Capability.DURABLE in transport.capabilities
-    if transport.fixed_size:
-        if Capability.REMOVE not in transport.capabilities:
-            raise OSError(errno.ENOTSUP, 'It cannot be made anew, as "w+" asks: open it with "r+"')
-        if transport.builds_beside:
-            async with OperationGroup(op) as crew:
-                crew.start("write", parts, _replace_region, transport, source, size)
-            return
-        mode = Mode.PATCH
-        with contextlib.suppress(FileNotFoundError):
-            async with OperationGroup(op) as crew:
-                remove = lambda target: transport.remove(target, source)  # noqa: E731
-                crew.start("remove", (), io_ops.metadata_op, transport, source, remove)
-    async with OperationGroup(op) as crew:
-        crew.start("write", parts, io_ops.transfer_by_name, transport, source, mode, False, durable)
+    async with OperationGroup(op) as group:
+        if transport.fixed_size:
+            if Capability.REMOVE not in transport.capabilities:
+                why = 'It cannot be made anew, as "w+" asks: open it with "r+"'
+                raise OSError(errno.ENOTSUP, why)
+            if transport.builds_beside:
+                group.start("write", writes, _replace_region, transport, source, size)
+                return
+            mode = Mode.PATCH
+            await _remove_if_present(op, transport, source)
+        arguments = transport, source, mode, False, durable
+        group.start("write", writes, io_ops.transfer_by_name, *arguments)
+
+
+async def _remove_if_present(op: Operation, transport: Transport, source: Source) -> None:
+    with contextlib.suppress(FileNotFoundError):
+        async with OperationGroup(op) as group:
+            remove = lambda target: transport.remove(target, source)  # noqa: E731
+            group.start("remove", (), io_ops.metadata_op, transport, source, remove)
 
 
 async def _replace_region(op: Operation, transport: Transport, source: Source, size: int) -> None:
     """Build a region of this size beside the old one, which a failure therefore leaves alone."""
-    file = await io_ops.metadata_op(
-        op, transport, source, lambda target: transport.open(target, source, Mode.REPLACE, size)
-    )
+    file = await open_file(op, transport, source, Mode.REPLACE, size)
     try:
         await io_ops.transfer(op, transport, file, source, False, False)
         await io_ops.commit(op, file, False)
@@ -117,61 +122,66 @@ async def _replace_region(op: Operation, transport: Transport, source: Source, s
         await op.wait_for(file.close(), shield=True)
 
 
-async def open_file(op: Operation, transport: Transport, source: Source, mode: Mode) -> File:
+async def open_file(
+    op: Operation, transport: Transport, source: Source, mode: Mode, size: int = 0
+) -> File:
     return await io_ops.metadata_op(
-        op, transport, source, lambda target: transport.open(target, source, mode, 0)
+        op, transport, source, lambda target: transport.open(target, source, mode, size)
     )
 
 
-async def open_version(
-    op: Operation, transport: Transport, source: Source, wish: OpenArgs
+async def open_snapshot(
+    op: Operation, transport: Transport, source: Source, args: OpenArgs
 ) -> FileSnapshot:
-    """The array that the name has now."""
-    mode = Mode.READ if wish.mode == "r" else Mode.UPDATE
+    """Open the file that the name leads to now, and find the array in it."""
+    mode = Mode.READ if args.mode == "r" else Mode.UPDATE
     if mode is Mode.UPDATE:
         io_ops.check_can_write(transport, mode, durable=False)
     file = await open_file(op, transport, source, mode)
-    reads, core = _Reads(op, transport, source, file), op.core
+    reader = _LayoutReader(op, transport, source, file)
     try:
-        monitor = Monitor(core, transport, source, file, wish.check_changes)
+        monitor = ChangeMonitor(op.core, transport, source, file, args.check_changes)
         await monitor.start(op)
-        is_at_rest = await monitor.has_come_to_rest(op)
-        with naming(source.text):
-            tensor = await _find(reads, wish, monitor.size, monitor.size)
-        version = FileSnapshot(transport, source, file, tensor, monitor)
+        can_settle = await monitor.can_settle(op)
+        with formats.naming(source.text):
+            layout = await reader.find(args, monitor.size, monitor.size)
+        snapshot = FileSnapshot(transport, source, file, layout, monitor)
     except Exception as error:
-        await reads.close(error)
+        await close_file(op, file, reader.reads, error)
         raise
-    if is_at_rest:
+    if can_settle:
         monitor.settle(changes=0)
-    return version
+    return snapshot
 
 
-async def is_in_place(op: Operation, version: FileSnapshot, wish: OpenArgs) -> bool:
-    """Whether the open file still has the array where it was, by its header if that is in doubt.
+async def has_same_layout(op: Operation, snapshot: FileSnapshot, args: OpenArgs) -> bool:
+    """Return whether a snapshot's file still has the array where it was.
 
-    A file that has only been cut short does. It is the reads beyond its end that fail.
+    The header is read again if it may have changed. A file that has only been cut short passes:
+    the reads beyond its end will fail.
     """
-    monitor = version.monitor
+    monitor, file = snapshot.monitor, snapshot.file
     await monitor.check(op)
-    changes, doubts = monitor.changes, version.doubts
-    is_at_rest = await monitor.has_come_to_rest(op)
-    if doubts != version.doubts_settled or not monitor.is_settled:
-        wish = wish.narrowed_to(version.tensor)
-        if wish.offset is None:
-            reads = _Reads(op, version.transport, version.source, version.file, version.transfers)
-            size = monitor.size if monitor.is_on else (await op.wait_for(version.file.stat())).size
-            with naming(op.source):
-                if await _find(reads, wish, size, max(size, version.size)) != version.tensor:
-                    return False
-    version.doubts_settled = doubts
-    if is_at_rest:
+    changes, epoch = monitor.changes, snapshot.header_epoch
+    can_settle = await monitor.can_settle(op)
+    if epoch != snapshot.checked_epoch or not monitor.is_settled:
+        args = args.narrowed_to(snapshot.layout)
+        if args.offset is None:
+            source = snapshot.source
+            reader = _LayoutReader(op, snapshot.transport, source, file, snapshot.operations)
+            size = monitor.size if monitor.is_enabled else (await op.wait_for(file.stat())).size
+            with formats.naming(op.source):
+                found = await reader.find(args, size, max(size, snapshot.opened_size))
+            if found != snapshot.layout:
+                return False
+    snapshot.checked_epoch = epoch
+    if can_settle:
         monitor.settle(changes)
     return True
 
 
-def check_alike(source: Source, old: TensorLayout, new: TensorLayout) -> None:
-    """The bytes of another dtype, shape or order must not be taken for those of the old."""
+def check_same_layout(source: Source, old: TensorLayout, new: TensorLayout) -> None:
+    """Raise unless two layouts differ at most in their offsets."""
     if new._replace(offset=0) != old._replace(offset=0):
         raise FormatError(
             f"{source.text} has been replaced, and now holds the shape {new.shape} "
@@ -179,8 +189,8 @@ def check_alike(source: Source, old: TensorLayout, new: TensorLayout) -> None:
         )
 
 
-class _Reads:
-    """Of a header."""
+class _LayoutReader:
+    """Finds an array in an open file, by its header if it has one."""
 
     def __init__(
         self,
@@ -188,74 +198,84 @@ class _Reads:
         transport: Transport,
         source: Source,
         file: File,
-        group: InflightSet[Operation] | None = None,
+        inflight: InflightSet[Operation] | None = None,
     ) -> None:
-        self.op, self.source, self.file = op, source, file
-        self._transport, self._group = transport, group
-        self._last: Operation | None = None
+        self.reads: list[Operation] = []
+        """The reads so far. If one has stalled, the file must stay open until it ends."""
+        self._op, self._transport, self._source, self._file = op, transport, source, file
+        self._inflight = inflight
 
-    async def first(self, nbytes: int) -> bytes:
+    async def find(self, args: OpenArgs, size: int, room: int) -> TensorLayout:
+        """The file is `size` bytes long, and a header may place its array within `room` bytes."""
+        file_format = args.format_of(self._source)
+        # An application that gave neither a dtype nor an offset may not expect raw bytes.
+        prefix, may_have_format = b"", args.dtype is None and args.offset is None
+        if file_format or (may_have_format and args.shape is None):
+            prefix = await self._read(0, min(size, formats.PREFIX_BYTES))
+        if not file_format and may_have_format:
+            file_format = _recognize(prefix, self._source)
+        if not file_format:
+            layout = args.raw_layout(size)
+            if (end := layout.offset + layout.nbytes) > size:
+                raise FormatError(
+                    f"it is {size} bytes long, but the shape {layout.shape} of {layout.dtype} "
+                    f"from offset {layout.offset} goes on to byte {end}"
+                )
+            return layout
+
+        tensors = await self._parse(formats.HeaderParser(file_format, prefix, size, room=room))
+        if file_format.is_single_array:
+            layout = tensors[formats.ONLY_ARRAY]
+        else:
+            layout = _tensor_named(tensors, args.name, self._source)
+        dtypes = layout.dtype, layout.dtype.newbyteorder("=")
+        dtype_fits = args.dtype is None or args.dtype in dtypes
+        if not dtype_fits or args.shape not in (None, layout.shape):
+            raise FormatError(
+                f"it holds the shape {layout.shape} of {layout.dtype}, not what was asked for. "
+                "To take it as raw bytes, give an offset"
+            )
+        return layout
+
+    async def _parse(self, parser: formats.HeaderParser) -> Mapping[str, TensorLayout]:
+        while parser.ranges:
+            parts = [await self._read(offset, nbytes) for offset, nbytes in parser.ranges]
+            if parser.is_quick:
+                parser.feed(parts)
+            else:
+                await self._op.run_in_thread(functools.partial(parser.feed, parts))
+        return parser.header.tensors
+
+    async def _read(self, offset: int, nbytes: int) -> bytes:
         if not nbytes:
             return b""
         data = np.empty(nbytes, np.uint8)
-        table = np.array([[0], [data.ctypes.data], [nbytes]], np.int64)
-        part = Transfer(False, HOST, data, nbytes, table=table)
-        async with OperationGroup(self.op, self._group) as crew:
-            arguments = self._transport, self.file, self.source, False, False
-            self._last = crew.start("read", [part], io_ops.transfer, *arguments)
+        table = np.array([[offset], [data.ctypes.data], [nbytes]], np.int64)
+        transfer = Transfer(False, HOST, data, nbytes, table=table)
+        async with OperationGroup(self._op, self._inflight) as group:
+            arguments = self._transport, self._file, self._source, False, False
+            self.reads.append(group.start("read", [transfer], io_ops.transfer, *arguments))
         return data.tobytes()
 
-    async def close(self, failure: Exception | None) -> None:
-        await close_file(self.op, self.file, [self._last] if self._last else [], failure)
 
+def _recognize(prefix: bytes, source: Source) -> FileFormat | None:
+    """Return the format that a file starts like. Raise for a known one that holds no array.
 
-async def _find(reads: _Reads, wish: OpenArgs, size: int, room: int) -> TensorLayout:
-    """The file is `size` bytes long, and a header may place its array within `room` bytes."""
-    kind = wish.format_of(reads.source)
-    prefix, may_have_a_format = b"", wish.dtype is None and wish.offset is None
-    if kind or (may_have_a_format and wish.shape is None):
-        prefix = await reads.first(min(size, PREFIX_BYTES))
-    if not kind and may_have_a_format:
-        kind = _recognize(prefix, reads.source)
-    if not kind:
-        tensor = wish.raw(size)
-        if tensor.offset + tensor.nbytes > size:
-            raise FormatError(
-                f"it is {size} bytes long, but the shape {tensor.shape} of {tensor.dtype} "
-                f"from offset {tensor.offset} goes on to byte {tensor.offset + tensor.nbytes}"
-            )
-        return tensor
-
-    length = kind.header_bytes(prefix, size)
-    header = prefix[:length] if length <= len(prefix) else await reads.first(length)
-    if length <= INLINE_BYTES:
-        found = kind.parse(header, room)
-    else:
-        found = await reads.op.run_in_thread(lambda: kind.parse(header, room))
-    tensor = found if kind is npy else _named(found.tensors, wish.name, reads.source)
-    fits = wish.dtype is None or wish.dtype in (tensor.dtype, tensor.dtype.newbyteorder("="))
-    if not fits or wish.shape not in (None, tensor.shape):
-        raise FormatError(
-            f"it holds the shape {tensor.shape} of {tensor.dtype}, not what was asked for. "
-            "To take it as raw bytes, give an offset"
-        )
-    return tensor
-
-
-def _recognize(prefix: bytes, source: Source) -> ModuleType | None:
-    """For a caller who gave no dtype, and so may not expect raw bytes. With an empty prefix, only
-    the name counts."""
-    if prefix.startswith(npy.MAGIC):
-        return npy
-    if known := known_format(prefix, source.path):
+    If the prefix is empty, only the file's name counts.
+    """
+    if file_format := formats.recognize_array(prefix):
+        return file_format
+    if known := formats.known_format(prefix, source.path):
         raise FormatError(f"it is {known}. To take it as raw bytes, give a dtype")
     return None
 
 
-def _named(tensors: dict[str, TensorLayout], name: str | None, source: Source) -> TensorLayout:
+def _tensor_named(
+    tensors: Mapping[str, TensorLayout], name: str | None, source: Source
+) -> TensorLayout:
     if name is not None and name in tensors:
         return tensors[name]
-    has = f"It has {len(tensors)}: {quoted(sorted(tensors))}"
+    has = f"It has {len(tensors)}: {formats.quoted(sorted(tensors))}"
     if name is None:
         raise ValueError(f"{source.text}: say which tensor, with name=. {has}")
     raise KeyError(f"{source.text} has no tensor {name!r}. {has}")

@@ -1,19 +1,20 @@
-"""Hands out parts of a range."""
+"""Hands out parts of a range of integers, such as addresses or cache keys."""
 
 import bisect
 
 
-class Extents:
-    """First fit."""
+class RangeAllocator:
+    """It allocates by first fit, and merges free parts that touch."""
 
     def __init__(self, start: int, size: int) -> None:
         self.used = 0
-        self._free = [(start, start + size)]
+        self._free = [(start, start + size)]  # Each part's start and end are here, in order.
 
-    def largest(self) -> int:
+    def largest_free(self) -> int:
         return max((end - start for start, end in self._free), default=0)
 
-    def take(self, size: int) -> int | None:
+    def allocate(self, size: int) -> int | None:
+        """Return the start of a part of this size, or None if no free part is large enough."""
         for index, (start, end) in enumerate(self._free):
             if end - start >= size:
                 self._free[index : index + 1] = [(start + size, end)] if start + size < end else []
@@ -21,7 +22,7 @@ class Extents:
                 return start
         return None
 
-    def give(self, start: int, size: int) -> None:
+    def free(self, start: int, size: int) -> None:
         self.used -= size
         free, end = self._free, start + size
         first = last = bisect.bisect(free, (start,))

@@ -1,8 +1,9 @@
-"""Guesses what an array will be asked for next. It does no IO, and has no clock of its own.
+"""Predicts what an array will be asked for next. It does no IO, and has no clock of its own.
 
-A *stream* is a window that moves through the array by a steady stride: forward or backward, with
-gaps or overlapping itself. Two accesses that touch begin one, and so do three that are evenly
-spaced, whatever others come between. Each access that continues a stream doubles how far it is read
+The *window* of an access is the range from its lowest byte to its highest. A *pattern* is a window
+that moves through the array by a steady stride: forward or backward, with gaps or overlapping
+itself. A pattern starts after two adjacent accesses, or after three that are evenly spaced,
+whatever others come between. Each access that continues a pattern doubles how far that is read
 ahead. An access that continues none causes no read, so random access is left alone.
 """
 
@@ -10,13 +11,15 @@ import collections
 import dataclasses
 from typing import NamedTuple
 
-from gpuio.arrays._indexing import Axis, Selection
+from gpuio.arrays._indexing import Axis, ByteSelection
 
-MAX_STREAMS = 16
-STRAYS_KEPT = 32
-"""Accesses that may yet begin a stream. One that sees this many go by has ended."""
-FIRST_DEPTH, MAX_DEPTH = 2, 1 << 16
-LEAST_COST = 512  # of a run, however short
+MAX_PATTERNS = 16
+ACCESSES_REMEMBERED = 32
+"""How many accesses are kept that may yet start a pattern. A pattern has ended once this many
+accesses have gone by without continuing it."""
+FIRST_WINDOWS_AHEAD, MAX_WINDOWS_AHEAD = 2, 1 << 16
+MIN_RUN_COST_BYTES = 512
+"""A run takes this much of the cache, however short it is."""
 
 
 class _Window(NamedTuple):
@@ -26,118 +29,136 @@ class _Window(NamedTuple):
 
 
 @dataclasses.dataclass(eq=False)
-class _Stream:
+class _AccessPattern:
     last: _Window
     stride: int
     front: int
     """The trailing edge of the first window that has not been read ahead."""
-    depth: int = FIRST_DEPTH
+    depth: int = FIRST_WINDOWS_AHEAD
+    """How many windows should be read ahead."""
     seen_at: int = 0
+    """The number of the last access that continued it."""
 
 
 class Advice(NamedTuple):
     since: int
-    """The tick of this stream's last access. To meet the same lines again is no reuse of them."""
-    ahead: Selection | None = None
+    """The tick of this pattern's previous access, or else of this access. A line that two windows
+    of a scan share has not been reused, and must not turn hot."""
+    ahead: ByteSelection | None = None
+    """What to prefetch."""
 
 
 class ReadAhead:
+    """The patterns of one array, which has `nbytes`."""
+
     def __init__(self, nbytes: int) -> None:
         self._nbytes = nbytes
-        self._streams: list[_Stream] = []  # the one that was last used is last
-        self._strays: collections.deque[_Window] = collections.deque(maxlen=STRAYS_KEPT)
+        self._patterns: list[_AccessPattern] = []  # The most recently used one is last.
+        self._unmatched: collections.deque[_Window] = collections.deque(maxlen=ACCESSES_REMEMBERED)
         self._accesses = 0
 
-    def note(self, access: Selection, tick: int, budget_bytes: int, most_bytes: int) -> Advice:
-        """Streams share the budget, but each may have one window of up to `most_bytes`."""
+    def note_access(
+        self, access: ByteSelection, tick: int, budget_bytes: int, max_bytes: int
+    ) -> Advice:
+        """Record an access, and say what to read ahead.
+
+        The patterns share `budget_bytes`. Each may have one window ahead even beyond that, as long
+        as a window for every pattern would fit in `max_bytes`.
+        """
         if not access.run_bytes or not access.is_regular:
             return Advice(tick)
         self._accesses += 1
-        self._streams = [s for s in self._streams if s.seen_at + STRAYS_KEPT >= self._accesses]
+        oldest = self._accesses - ACCESSES_REMEMBERED
+        self._patterns = [pattern for pattern in self._patterns if pattern.seen_at >= oldest]
         window = _Window(*access.bounds(), tick)
-        stream = self._continued_by(window) or self._begun_by(window)
-        if not stream:
-            self._strays.append(window)
+        pattern = self._take_continued(window) or self._start_pattern(window)
+        if not pattern:
+            self._unmatched.append(window)
             return Advice(tick)
-        since, stream.last, stream.seen_at = stream.last.tick, window, self._accesses
-        self._streams = [*self._streams[1 - MAX_STREAMS :], stream]
+        since, pattern.last, pattern.seen_at = pattern.last.tick, window, self._accesses
+        self._patterns = [*self._patterns[1 - MAX_PATTERNS :], pattern]
 
-        cost = _cost_of_a_step(access, stream.stride)
-        if cost * len(self._streams) > most_bytes:
+        cost = _cost_of_window(access, pattern.stride)
+        if cost * len(self._patterns) > max_bytes:
             return Advice(since)
-        stream.depth = min(stream.depth, max(budget_bytes // len(self._streams) // cost, 1))
-        return Advice(since, self._next_windows(stream, access))
+        pattern.depth = min(pattern.depth, max(budget_bytes // len(self._patterns) // cost, 1))
+        return Advice(since, self._next_windows(pattern, access))
 
-    def _continued_by(self, window: _Window) -> _Stream | None:
-        for stream in self._streams:
-            last, stride = stream.last, stream.stride
+    def _take_continued(self, window: _Window) -> _AccessPattern | None:
+        """Remove the pattern that a window continues, if there is one, and return it."""
+        for pattern in self._patterns:
+            last, stride = pattern.last, pattern.stride
             if (window.low - last.low, window.high - last.high) != (stride, stride):
-                stride = _stride_if_touching(last, window)
-            if stride * stream.stride > 0:
-                self._streams.remove(stream)
-                stream.stride, stream.depth = stride, min(2 * stream.depth, MAX_DEPTH)
-                return stream
+                stride = _stride_if_adjacent(last, window)
+            if stride * pattern.stride > 0:
+                self._patterns.remove(pattern)
+                pattern.stride, pattern.depth = stride, min(2 * pattern.depth, MAX_WINDOWS_AHEAD)
+                return pattern
         return None
 
-    def _begun_by(self, window: _Window) -> _Stream | None:
-        if not self._may_begin_a_stream(window):
+    def _start_pattern(self, window: _Window) -> _AccessPattern | None:
+        """Return a new pattern, if the window forms one with one or two unmatched windows."""
+        if not self._may_start_pattern(window):
             return None
         width = window.high - window.low
-        alike = {stray.low: stray for stray in self._strays if stray.high - stray.low == width}
-        for stray in reversed(self._strays):
-            stride, step = _stride_if_touching(stray, window), window.low - stray.low
-            if not stride and step and alike.get(stray.low) is stray and stray.low - step in alike:
+        as_wide = {old.low: old for old in self._unmatched if old.high - old.low == width}
+        for old in reversed(self._unmatched):
+            stride, step = _stride_if_adjacent(old, window), window.low - old.low
+            if not stride and step and as_wide.get(old.low) is old and old.low - step in as_wide:
                 stride = step
-                self._strays.remove(alike[stray.low - step])
+                self._unmatched.remove(as_wide[old.low - step])
             if stride:
-                self._strays.remove(stray)
-                return _Stream(stray, stride, stray.low if stride > 0 else stray.high)
+                self._unmatched.remove(old)
+                return _AccessPattern(old, stride, old.low if stride > 0 else old.high)
         return None
 
-    def _may_begin_a_stream(self, window: _Window) -> bool:
-        """A quick test, which nearly every random access fails."""
-        if not self._strays:
+    def _may_start_pattern(self, window: _Window) -> bool:
+        """Make a quick test, which nearly every random access fails."""
+        if not self._unmatched:
             return False
-        lows, highs, _ = zip(*self._strays, strict=True)
+        lows, highs, _ = zip(*self._unmatched, strict=True)
         low = window.low
         if low in highs or window.high in lows:
             return True
         return not set(lows).isdisjoint([2 * middle - low for middle in lows])
 
-    def _next_windows(self, stream: _Stream, access: Selection) -> Selection | None:
-        """Only once half of the lead is used up, so that reads are few and long."""
-        (low, high, _), stride = stream.last, stream.stride
+    def _next_windows(self, pattern: _AccessPattern, access: ByteSelection) -> ByteSelection | None:
+        """Return the windows to read, once half of the lead is used up. So reads are few."""
+        (low, high, _), stride = pattern.last, pattern.stride
         edge, width = low if stride > 0 else high, high - low
-        lead = max((stream.front - edge) // stride - 1, 0)
-        if 2 * lead > stream.depth:
+        lead = max((pattern.front - edge) // stride - 1, 0)
+        if 2 * lead > pattern.depth:
             return None
-        front = stream.front if lead else edge + stride
-        count = stream.depth - lead
-        stream.front = front + count * stride
+        front = pattern.front if lead else edge + stride
+        count = pattern.depth - lead
+        pattern.front = front + count * stride
         first = front if stride > 0 else front - width
 
-        if not access.axes and abs(stride) <= width:  # one range, less what the last window has
+        if not access.axes and abs(stride) <= width:
+            # The windows form one range. What the window before them covers is left out.
             last = first + (count - 1) * stride
             start, end = (
                 (first + width - stride, last + width) if stride > 0 else (last, first - stride)
             )
             start, end = max(start, 0), min(end, self._nbytes)
-            return Selection.of(start, [], end - start) if start < end else None
+            return ByteSelection.of(start, [], end - start) if start < end else None
         room = self._nbytes - width - first if stride > 0 else first
         windows = Axis(min(count, room // abs(stride) + 1), stride)
         if windows.length <= 0:
             return None
-        return Selection.of(access.start + first - low, [windows, *access.axes], access.run_bytes)
+        start = access.start + first - low
+        return ByteSelection.of(start, [windows, *access.axes], access.run_bytes)
 
 
-def _stride_if_touching(last: _Window, window: _Window) -> int:
+def _stride_if_adjacent(last: _Window, window: _Window) -> int:
     width = window.high - window.low
     return width if window.low == last.high else -width if window.high == last.low else 0
 
 
-def _cost_of_a_step(access: Selection, stride: int) -> int:
-    """About how much of the cache one more window takes."""
+def _cost_of_window(access: ByteSelection, stride: int) -> int:
+    """Return about how many bytes of the cache one more window takes."""
     if not access.axes and abs(stride) <= access.run_bytes:
         return abs(stride)
     low, high = access.bounds()
-    return min(access.runs * max(access.run_bytes, LEAST_COST), max(high - low, LEAST_COST))
+    runs_bytes = access.run_count * max(access.run_bytes, MIN_RUN_COST_BYTES)
+    return min(runs_bytes, max(high - low, MIN_RUN_COST_BYTES))

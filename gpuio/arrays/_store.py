@@ -1,4 +1,4 @@
-"""How a value reaches an array's file. It is written through: the cache only hears of it."""
+"""The coroutine of a store. It writes through to the file, and the caches drop those lines."""
 
 import functools
 from typing import Any
@@ -10,78 +10,82 @@ from gpuio._core import Operation, OperationGroup, io_ops
 from gpuio.arrays import _coalesce
 from gpuio.arrays._array_file import ArrayFile
 from gpuio.arrays._file_snapshot import FileSnapshot
-from gpuio.arrays._indexing import Pieces, Selection
+from gpuio.arrays._indexing import ByteSelection, Pieces
 from gpuio.device import HOST
 from gpuio.device._gpu import MAX_PIECES
 from gpuio.transports import Transfer
 
 REPEATED_PIECE_BYTES = 1 << 20
-"""A value that repeats is laid out for this much more than one period, so any piece fits in it."""
-SPREAD_BYTES = 16 << 20
-"""One that is broadcast in another way is laid out this much at a time."""
+"""The buffer of a value that repeats is this much longer than one period, so any piece fits."""
+BROADCAST_BATCH_BYTES = 16 << 20
+"""A value that is broadcast along an inner axis is expanded this much at a time."""
 
-Layout = int | NDArray[Any]
-"""After how many bytes a value's buffer repeats; or else the value, broadcast."""
+Repeat = int | NDArray[Any]
+"""How a value covers its selection. An int is the period, in bytes, of the operation's buffer. An
+array is the value itself, broadcast but not expanded, and the buffer is then empty."""
 
 
-async def store(op: Operation, backing: ArrayFile, wanted: Selection, layout: Layout) -> None:
+async def store(op: Operation, file: ArrayFile, wanted: ByteSelection, repeat: Repeat) -> None:
     await io_ops.follow_streams(op)
     if not wanted.nbytes:
         return
-    version = await backing.writable(op)
+    snapshot = await file.writable_snapshot(op)
     op.started_at = op.core.clock()
-    await _write_value(op, version, wanted, layout)
-    await backing.confirm_written(op, version)
+    await _write_value(op, snapshot, wanted, repeat)
+    await file.check_not_replaced(op, snapshot)
+
+
+async def write(op: Operation, snapshot: FileSnapshot) -> None:
+    """Carry out the operation's transfers. Even a write that fails leaves something to sync."""
+    try:
+        await snapshot.transfer(op)
+    finally:
+        snapshot.writes += 1
 
 
 async def _write_value(
-    op: Operation, version: FileSnapshot, wanted: Selection, layout: Layout
+    op: Operation, snapshot: FileSnapshot, wanted: ByteSelection, repeat: Repeat
 ) -> None:
-    if isinstance(layout, int):
-        piece_bytes = REPEATED_PIECE_BYTES if layout < wanted.nbytes else wanted.run_bytes
+    if isinstance(repeat, int):
+        piece_bytes = REPEATED_PIECE_BYTES if repeat < wanted.nbytes else wanted.run_bytes
         for pieces in wanted.batches(0, piece_bytes, MAX_PIECES):
-            pieces[1] %= layout
-            await _write_pieces(op, version, wanted, pieces, op.transfers[0])
+            pieces[1] %= repeat
+            await _write_pieces(op, snapshot, wanted, pieces, op.transfers[0])
         return
-    count = min(SPREAD_BYTES // min(wanted.run_bytes, REPEATED_PIECE_BYTES), MAX_PIECES)
+    count = min(BROADCAST_BATCH_BYTES // min(wanted.run_bytes, REPEATED_PIECE_BYTES), MAX_PIECES)
     for pieces in wanted.batches(0, REPEATED_PIECE_BYTES, count):
         start, end = int(pieces[1, 0]), int(pieces[1:, -1].sum())
-        data = await op.run_in_thread(functools.partial(_bytes_of, layout, start, end))
+        data = await op.run_in_thread(functools.partial(_expand, repeat, start, end))
         pieces[1] -= start
-        part = Transfer(True, HOST, data, data.nbytes, 0, data.ctypes.data)
-        await _write_pieces(op, version, wanted, pieces, part)
+        value = Transfer(True, HOST, data, data.nbytes, 0, data.ctypes.data)
+        await _write_pieces(op, snapshot, wanted, pieces, value)
 
 
 async def _write_pieces(
-    op: Operation, version: FileSnapshot, wanted: Selection, pieces: Pieces, value: Transfer
+    op: Operation, snapshot: FileSnapshot, wanted: ByteSelection, pieces: Pieces, value: Transfer
 ) -> None:
+    """Write pieces whose addresses count from the start of `value`, and wait for that.
+
+    Only one batch is in flight at a time, so that the last value of a repeated index is kept.
+    """
     pieces[1] += value.address
-    runs = _coalesce.joined(pieces if wanted.is_regular else _last_of_each(pieces))
-    transfer = version.transfer(True, value.device, value.keep, runs)
-    async with OperationGroup(
-        op, version.transfers
-    ) as crew:  # one at a time, so that the last one wins
-        crew.start("write", [transfer], write, version)
+    runs = _coalesce.join_adjacent(pieces if wanted.is_regular else _without_repeats(pieces))
+    transfer = snapshot.make_transfer(True, value.device, value.keep, runs)
+    async with OperationGroup(op, snapshot.operations) as group:
+        group.start("write", [transfer], write, snapshot)
     op.moved += int(pieces[2].sum())
 
 
-async def write(op: Operation, version: FileSnapshot) -> None:
-    try:
-        await version.move(op)
-    finally:
-        version.writes += 1
-
-
-def _last_of_each(pieces: Pieces) -> Pieces:
-    """In the order of the file."""
+def _without_repeats(pieces: Pieces) -> Pieces:
+    """Return the last piece for each offset, in the order of the file."""
     backwards = pieces[:, ::-1]
     return backwards.take(np.unique(backwards[0], return_index=True)[1], axis=1)
 
 
-def _bytes_of(spread: NDArray[Any], start: int, end: int) -> NDArray[np.uint8]:
-    """Of what a contiguous copy would be."""
-    first, lead = divmod(start, spread.itemsize)
-    elements = np.nditer(spread, ["buffered", "external_loop", "ranged"], order="C")
-    elements.iterrange = first, -(-end // spread.itemsize)  # type: ignore[misc]
+def _expand(broadcast: NDArray[Any], start: int, end: int) -> NDArray[np.uint8]:
+    """Return these bytes of what a contiguous copy of a broadcast array would be."""
+    first, skipped = divmod(start, broadcast.itemsize)
+    elements = np.nditer(broadcast, ["buffered", "external_loop", "ranged"], order="C")
+    elements.iterrange = first, -(-end // broadcast.itemsize)  # type: ignore[misc]
     data = np.concatenate([np.array(part).view(np.uint8) for part in elements])
-    return data[lead : lead + end - start]
+    return data[skipped : skipped + end - start]

@@ -1,7 +1,9 @@
 """An array's life: its requests, threads, streams and processes."""
 
 import asyncio
+import functools
 import gc
+import io
 import json
 import pickle
 import threading
@@ -106,13 +108,13 @@ async def test_a_closed_array_is_freed_though_the_error_of_its_close_refers_to_i
     async with gpuio.Context(device="cpu") as ctx:
         reference = await use(ctx)
         await asyncio.sleep(0)
-        ctx._dispatcher.stalls._check()  # which forgets the operations that have ended
+        ctx._dispatcher.stalls._check()  # This forgets the operations that have ended.
         gc.collect()
         assert reference() is None
 
 
 async def test_leaving_a_context_does_not_wait_for_a_cache_s_task_that_is_stuck(table, monkeypatch):
-    monkeypatch.setattr(_cache, "CLOSE_PATIENCE_S", 60)
+    monkeypatch.setattr(_cache, "THREAD_JOIN_TIMEOUT_S", 60)
     begun, answer, ended = threading.Event(), threading.Event(), threading.Event()
 
     def stuck(*_):
@@ -124,7 +126,7 @@ async def test_leaving_a_context_does_not_wait_for_a_cache_s_task_that_is_stuck(
         data = await ctx.array(table[1])
         await data.fetch(slice(None))
         monkeypatch.setattr(_cache.Cache, "do_now", stuck)
-        monkeypatch.setattr(_cache, "INLINE_BYTES", -1)
+        monkeypatch.setattr(_cache, "INLINE_TASK_BYTES", -1)
         fetching = data.fetch(slice(None))
         assert await asyncio.to_thread(begun.wait, 20)
         fetching.cancel()
@@ -134,7 +136,7 @@ async def test_leaving_a_context_does_not_wait_for_a_cache_s_task_that_is_stuck(
     answer.set()
 
 
-def test_a_finaliser_at_the_very_end_may_close_a_context_that_has_an_array(table):
+def test_a_finalizer_at_the_very_end_may_close_a_context_that_has_an_array(table):
     program = """
         import asyncio, os, sys, gpuio
 
@@ -218,7 +220,7 @@ def test_ids_may_be_their_own_out(on_gpu, tmp_path):
 def test_a_key_waits_for_no_work_that_was_queued_after_the_call(on_gpu, table, monkeypatch):
     rows, path = table
     ids, waits, wait_for = on_gpu.put(np.array([3, 9])), [], _convert.wait_for
-    monkeypatch.setattr(_convert, "wait_for", lambda markers: waits.append(1) or wait_for(markers))
+    monkeypatch.setattr(_convert, "wait_for", lambda points: waits.append(1) or wait_for(points))
     with (
         gpuio.Context(blocking=True, cache_bytes="1MiB") as ctx,
         ctx.array(path) as data,
@@ -301,6 +303,32 @@ def test_a_pickle_is_small_and_does_not_make_the_file_anew(tmp_path, monkeypatch
         assert len(pickled := pickle.dumps(data)) < 1000
     program = "import pickle, sys; d = pickle.loads(bytes.fromhex(sys.argv[1])); print(d[7].sum())"
     assert run_python(program, pickled.hex()) == "300.0"
+
+
+def test_a_pickle_names_nothing_of_gpuio_but_open(table):
+    names = []
+
+    class Unpickler(pickle.Unpickler):
+        def find_class(self, module, name):
+            names.append(f"{module}.{name}")
+            return super().find_class(module, name)
+
+    with gpuio.Context(device="cpu") as ctx, ctx.array(table[1]) as data:
+        pickled = pickle.dumps(data)
+    with Unpickler(io.BytesIO(pickled)).load() as copy:
+        assert_array_equal(copy[5], table[0][5])
+    assert [name for name in names if name.startswith("gpuio")] == ["gpuio.open"]
+
+
+def test_a_pickle_that_version_0_1_0_made_still_loads(table):
+    class OldArray:
+        def __reduce__(self):
+            arguments = dict.fromkeys(("shape", "dtype", "offset", "name"))
+            arguments.update(source=str(table[1]), mode="r", framework="numpy", device="cpu")
+            return functools.partial(gpuio.open, **arguments), ()
+
+    with pickle.loads(pickle.dumps(OldArray())) as data:
+        assert_array_equal(data[5], table[0][5])
 
 
 @pytest.mark.parametrize("method", ["fork", "spawn"])

@@ -1,4 +1,4 @@
-"""What is read, what is kept, and in how much memory."""
+"""What the cache reads, what it keeps, and how much memory it takes."""
 
 import asyncio
 import errno
@@ -11,8 +11,8 @@ from hypothesis import strategies as st
 from numpy.testing import assert_array_equal
 
 import gpuio
-from gpuio.arrays import _fetch, _file_snapshot
-from gpuio.arrays._range_allocator import Extents
+from gpuio.arrays import _file_snapshot, _gather
+from gpuio.arrays._range_allocator import RangeAllocator
 from tests import gpu
 from tests.support import GiB, KiB, MiB, run_python, same
 
@@ -34,10 +34,10 @@ async def test_a_row_is_read_once(side, disk):
 
 async def test_near_rows_share_a_read_and_far_ones_bring_only_their_lines(disk, monkeypatch):
     tables = []
-    transfer = _file_snapshot.FileSnapshot.transfer
+    transfer = _file_snapshot.FileSnapshot.make_transfer
     monkeypatch.setattr(
         _file_snapshot.FileSnapshot,
-        "transfer",
+        "make_transfer",
         lambda *arguments: tables.append(arguments[-1].copy()) or transfer(*arguments),
     )
     async with gpuio.Context(device="cpu") as ctx, disk.open(ctx) as data:
@@ -54,7 +54,7 @@ async def test_concurrent_misses_make_one_read(side, disk):
     assert [read.nbytes for read in disk.reads()] == [1024]
 
 
-async def test_concurrent_misses_make_one_read_when_they_take_many_loads(side, disk):
+async def test_concurrent_misses_make_one_read_when_they_take_many_fills(side, disk):
     ids = some_rows(500, len(disk.rows) // 8) * 8
     async with side.context(cache_bytes="1MiB") as ctx, disk.open(ctx) as data:
         results = await asyncio.gather(*(data.fetch(ids) for _ in range(8)))
@@ -82,7 +82,7 @@ async def test_a_scan_leaves_the_rows_that_are_in_use(side, disk, window):
     async with side.context(cache_bytes="1MiB") as ctx, disk.open(ctx) as data:
         for _ in range(2):
             await data.fetch(hot)
-        for start in range(0, 8000, window // 2):  # each row twice, as windows that overlap do
+        for start in range(0, 8000, window // 2):  # The windows overlap, so each row comes twice.
             await data.fetch(slice(start, start + window))
         before = ctx.stats()["cache"]["misses"]
         assert same(side.get(await data.fetch(hot)), disk.rows[hot])
@@ -90,7 +90,7 @@ async def test_a_scan_leaves_the_rows_that_are_in_use(side, disk, window):
 
 
 @pytest.mark.parametrize("rows", [1800, 2300])
-async def test_so_does_a_loop_over_a_little_more_than_fits(disk, rows):
+async def test_a_loop_over_a_little_more_than_fits_leaves_the_rows_that_are_in_use(disk, rows):
     hot = some_rows(400, 20_000) + 10_000
     async with gpuio.Context(device="cpu", cache_bytes="1MiB") as ctx, disk.open(ctx) as data:
         for _ in range(2):
@@ -223,21 +223,21 @@ def test_a_tebibyte_costs_no_more_memory_than_its_cache(tmp_path):
 
 
 @given(st.lists(st.integers(-8, 30).filter(bool)))
-def test_extents_never_overlap_and_merge_again(steps):
-    extents, taken = Extents(100, 64), []
+def test_allocated_ranges_never_overlap_and_merge_again(steps):
+    allocator, taken = RangeAllocator(100, 64), []
     for step in steps:
-        if step > 0 and (start := extents.take(step)):
+        if step > 0 and (start := allocator.allocate(step)):
             taken.append((start, step))
         elif step < 0 and taken:
-            extents.give(*taken.pop(step % len(taken)))
+            allocator.free(*taken.pop(step % len(taken)))
         cells = [cell for start, size in taken for cell in range(start, start + size)]
-        assert len(set(cells) & set(range(100, 164))) == len(cells) == extents.used
-    for extent in taken:
-        extents.give(*extent)
-    assert extents.take(64) == 100
+        assert len(set(cells) & set(range(100, 164))) == len(cells) == allocator.used
+    for part in taken:
+        allocator.free(*part)
+    assert allocator.allocate(64) == 100
 
 
-def test_a_fetch_past_the_cache_sees_stores_and_leaves_nothing_there(side, table):
+def test_a_fetch_that_bypasses_the_cache_sees_stores_and_leaves_nothing_there(side, table):
     rows, ids = table[0].copy(), [7, 4000, 7, 8]
     with side.context() as ctx, ctx.array(table[1], mode="r+") as data:
         data[7] = rows[7] = -1
@@ -247,10 +247,10 @@ def test_a_fetch_past_the_cache_sees_stores_and_leaves_nothing_there(side, table
 
 
 @pytest.mark.parametrize("row_bytes", [512, 4608])
-async def test_many_lone_rows_skip_the_landing_and_are_still_read_once_and_kept(
+async def test_many_isolated_rows_skip_the_fill_buffer_and_are_still_read_once_and_kept(
     side, path, content, monkeypatch, row_bytes
 ):
-    monkeypatch.setattr(_fetch, "MANY_PIECES", 8)
+    monkeypatch.setattr(_gather, "MIN_ISOLATED_PIECES", 8)
     rows = content[: 2000 * row_bytes].reshape(2000, -1).copy()
     ids = np.random.default_rng(0).permutation([*range(0, 1800, 9), 1900, 1901, 1901, 1903])
     async with (
@@ -267,7 +267,7 @@ async def test_many_lone_rows_skip_the_landing_and_are_still_read_once_and_kept(
         assert_array_equal(side.get(await data.fetch(ids)), rows[ids])
 
 
-async def test_an_urgent_row_waits_for_just_a_part_of_a_gather_of_lone_rows(sim):
+async def test_an_urgent_row_waits_for_just_a_part_of_a_gather_of_isolated_rows(sim):
     sim.put("/data/table", size=GiB)
     sim.target("/data", bandwidth="1GB")
     ids = some_rows(4096, 1 << 17) * 2

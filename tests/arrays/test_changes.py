@@ -54,22 +54,22 @@ def overwrite(path, rows):
 
 @pytest.fixture
 def after_each_read(monkeypatch):
-    """Takes a function, which is called whenever a read of an array's values has ended."""
-    move = FileSnapshot.move
+    """Install a function that is called whenever a read of an array's values has ended."""
+    transfer = FileSnapshot.transfer
 
     def install(action):
-        async def move_and_act(version, op):
-            await move(version, op)
+        async def transfer_and_act(snapshot, op):
+            await transfer(snapshot, op)
             action()
 
-        monkeypatch.setattr(FileSnapshot, "move", move_and_act)
+        monkeypatch.setattr(FileSnapshot, "transfer", transfer_and_act)
 
     return install
 
 
 @pytest.fixture
 def whole_seconds(monkeypatch):
-    """A file system whose clock is within one and the same second for the whole test."""
+    """Give every file the same timestamp, in whole seconds, for the whole test."""
     revision, second = _observer._revision, (time.time_ns() // 10**9 + 1) * 10**9
     monkeypatch.setattr(
         _observer, "_revision", lambda x: revision(x)._replace(mtime_ns=second, ctime_ns=second)
@@ -147,7 +147,7 @@ def test_rows_can_be_fetched_while_another_process_keeps_writing_others(
 
 def test_rows_that_never_stop_changing_are_estale(table, after_each_read, monkeypatch):
     rows, path = table
-    monkeypatch.setattr(_consistency, "FIRST_PAUSE_S", 0)
+    monkeypatch.setattr(_consistency, "FIRST_BACKOFF_S", 0)
     numbers = itertools.count(1)
     with gpuio.open(path, device="cpu") as data:
         after_each_read(lambda: overwrite(path, rows[-1] + next(numbers)))
@@ -251,7 +251,7 @@ async def test_a_change_during_the_context_s_own_write_is_seen_within_a_second(d
 @pytest.mark.parametrize("change", [in_place, by_a_rename, by_a_new_file])
 def test_a_remote_file_is_checked_at_an_interval(remote, table, change, monkeypatch):
     rows, path = table
-    monkeypatch.setattr(_monitor, "POLL_S", 0)
+    monkeypatch.setattr(_monitor, "CHECK_INTERVAL_S", 0)
     with gpuio.open(f"{remote}/{path.name}", device="cpu") as data:
         data[5]
         change(path, -rows)
@@ -260,7 +260,7 @@ def test_a_remote_file_is_checked_at_an_interval(remote, table, change, monkeypa
 
 def test_a_remote_fetch_never_mixes_versions_even_within_the_interval(remote, table, monkeypatch):
     rows, path = table
-    monkeypatch.setattr(_monitor, "POLL_S", 60)
+    monkeypatch.setattr(_monitor, "CHECK_INTERVAL_S", 60)
     with gpuio.Context(device="cpu") as ctx, ctx.array(f"{remote}/{path.name}") as data:
         data[5]
         requests = ctx.stats()["requests"]
@@ -386,7 +386,7 @@ def test_a_store_reaches_a_renamed_file_but_is_estale_for_a_removed_one(table):
 async def test_invalidate_on_another_thread_leaves_requests_to_their_loop(ctx, table):
     async with ctx.array(table[1], device="cpu") as data:
         await data.fetch(5)
-        request = data.fetch(5)  # it is concluded, and waits for the loop to settle it
+        request = data.fetch(5)  # Its operation is complete, and the loop has yet to deliver it.
         thread = threading.Thread(target=data.invalidate)
         thread.start()
         thread.join()

@@ -1,4 +1,4 @@
-"""NumPy is the oracle."""
+"""Keys select what they select in NumPy, and raise what they raise there."""
 
 import hypothesis.extra.numpy as hnp
 import numpy as np
@@ -18,7 +18,7 @@ SHAPES = hnp.array_shapes(min_dims=0, max_dims=4, min_side=0, max_side=6)
 
 @st.composite
 def keys(draw, shape, slack=0):
-    """Any mixture. With `slack`, some are out of range."""
+    """Draw a key of any mixture of items. With `slack`, some are out of range."""
     items, axis = [], 0
     while axis < len(shape) + slack and draw(st.integers(0, 5)):
         length = shape[axis] if axis < len(shape) else 1
@@ -60,9 +60,9 @@ def outcome(index):
 def test_a_key_selects_the_bytes_that_numpy_would(data, shape, order, slack, piece_bytes):
     stored = np.arange(int(np.prod(shape)), dtype=np.int32)
     array, key = stored.reshape(shape, order=order), data.draw(keys(shape, slack))
-    tensor = TensorLayout(shape, stored.dtype, 0, order == "F")
+    layout = TensorLayout(shape, stored.dtype, 0, order == "F")
     expected = outcome(lambda: array[key])
-    selection = outcome(lambda: select(tensor, key, np.asarray))
+    selection = outcome(lambda: select(layout, key, np.asarray))
     if isinstance(expected, IndexError) or isinstance(selection, IndexError):
         assert type(selection) is type(expected)
         return
@@ -76,7 +76,7 @@ def test_a_key_selects_the_bytes_that_numpy_would(data, shape, order, slack, pie
 
 @pytest.mark.parametrize("cache_bytes", [0, 64 * KiB, 4 * MiB])
 def test_reads_and_writes_of_any_key_match_numpy(side, tmp_path, cache_bytes):
-    shape = (23, 9, 171)  # rows that keep to no line
+    shape = (23, 9, 171)  # These rows are not aligned to cache lines.
     model = noise(2 * int(np.prod(shape))).view(np.int16).reshape(shape)
     model.tofile(path := tmp_path / "raw")
     with (
@@ -89,14 +89,14 @@ def test_reads_and_writes_of_any_key_match_numpy(side, tmp_path, cache_bytes):
         def check(key, verb, moves_key):
             if isinstance(expected := outcome(lambda: model[key]), IndexError):
                 return
-            its_key = key
+            given_key = key
             if moves_key and isinstance(key, np.ndarray) and key.ndim:
-                its_key = side.put(key)
+                given_key = side.put(key)
             if verb != "read":
                 value = expected + 1 if verb == "write" else np.int16(expected.size % 999)
                 model[key] = value
-                data[its_key] = side.put(value) if value.ndim else value
-            assert_array_equal(side.get(data[its_key]), model[key], strict=True)
+                data[given_key] = side.put(value) if value.ndim else value
+            assert_array_equal(side.get(data[given_key]), model[key], strict=True)
 
         check()
     assert path.read_bytes() == model.tobytes()

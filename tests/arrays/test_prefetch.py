@@ -28,7 +28,7 @@ def windows(starts, length=16):
     return [slice(start, start + length) for start in starts]
 
 
-def in_turns(*patterns):
+def interleaved(*patterns):
     return [key for keys in zip(*patterns, strict=True) for key in keys]
 
 
@@ -43,7 +43,7 @@ PATTERNS = {
     "tiles": [(rows, slice(64, 128)) for rows in windows(range(0, 1600, 16))],
     "stepped slices": [slice(start, start + 160, 10) for start in range(0, 16_000, 160)],
     "uneven": [slice(n * n, (n + 1) ** 2) for n in range(100)],
-    "interleaved": in_turns(
+    "interleaved": interleaved(
         windows(range(0, 1600, 16)),
         windows(range(9600, 8000, -16)),
         windows(range(12_000, 32_000, 200), 8),
@@ -66,8 +66,8 @@ async def test_a_pattern_is_learnt_and_read_ahead_in_the_background(ctx, disk, d
 
 
 async def test_a_pattern_is_found_among_random_accesses(ctx, disk, data):
-    strays = np.random.default_rng(0).integers(4000, 30_000, 100).tolist()
-    for key in in_turns(PATTERNS["forward"], strays):
+    random_rows = np.random.default_rng(0).integers(4000, 30_000, 100).tolist()
+    for key in interleaved(PATTERNS["forward"], random_rows):
         await data.fetch(key)
         await asyncio.sleep(0.05)
     assert ctx.stats()["cache"]["miss_bytes"] <= (100 + 3 * 16) * 512
@@ -187,7 +187,7 @@ async def test_in_fortran_order_too_a_prefetch_keeps_its_first_rows(ctx, disk, c
         await data.prefetch(0, count)
         assert disk.bytes_read() <= 8 * MiB
         assert same(await data.fetch(0), rows[0])
-        assert ctx.stats()["cache"]["hits"] > 0.98 * rows.shape[1]  # some sets overflow
+        assert ctx.stats()["cache"]["hits"] > 0.98 * rows.shape[1]  # Some sets overflow.
 
 
 @pytest.mark.parametrize(("height", "count"), [(512, 1), (512, 512), (4096, 1), (4096, 4096)])

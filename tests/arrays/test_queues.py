@@ -6,14 +6,12 @@ import types
 
 import numpy as np
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
 from numpy.testing import assert_array_equal
 
 import gpuio
 from gpuio._base.priority import Priority
 from gpuio._runtime.runtime import Runtime
-from gpuio.arrays import _cache, _coalesce, _inflight_reads, _tasks
+from gpuio.arrays import _cache, _inflight_reads, _task_queue
 from tests.support import KiB, MiB, until
 
 
@@ -30,7 +28,7 @@ def held_cache(monkeypatch):
 
     state.going.set()
     monkeypatch.setattr(_cache.Cache, "do_now", held)
-    monkeypatch.setattr(_cache, "INLINE_BYTES", -1)
+    monkeypatch.setattr(_cache, "INLINE_TASK_BYTES", -1)
     monkeypatch.setattr(_cache, "HOST_STEP_BYTES", 64 * KiB)
     yield state
     state.going.set()
@@ -47,7 +45,7 @@ async def test_an_urgent_fetch_passes_background_ones_in_the_cache(table, held_c
         urgent.promote("urgent")
         before, took, hit = held_cache.steps, [], rows[7].tobytes()
         result = urgent._operation.transfers[0]
-        set_result = _tasks.Task.set_result
+        set_result = _task_queue.CacheTask.set_result
 
         def note(task, results):
             if gpuio.transports.copy_out(-1, result.address, 512) == hit:
@@ -55,17 +53,17 @@ async def test_an_urgent_fetch_passes_background_ones_in_the_cache(table, held_c
             set_result(task, results)
 
         with pytest.MonkeyPatch.context() as patch:
-            patch.setattr(_tasks.Task, "set_result", note)
+            patch.setattr(_task_queue.CacheTask, "set_result", note)
             held_cache.going.set()
             assert_array_equal(await urgent, rows[[7]])
             for result_of_bulk in await asyncio.gather(*bulk):
                 assert_array_equal(result_of_bulk, rows)
-    assert took[0] <= 2  # the step that had begun, and its own
+    assert took[0] <= 2  # These are the step that had begun, and its own.
 
 
 def test_a_lower_class_gets_every_ninth_turn_of_the_cache():
     tasks, order, going = (
-        _tasks.Tasks(types.SimpleNamespace(runtime=Runtime())),
+        _task_queue.TaskQueue(types.SimpleNamespace(runtime=Runtime())),
         [],
         threading.Event(),
     )
@@ -80,45 +78,45 @@ def test_a_lower_class_gets_every_ninth_turn_of_the_cache():
     going.set()
     for task in waiting:
         task.result(60)
-    tasks.thread.close()
+    tasks.pool.close()
     assert order[:18] == [*[Priority.URGENT] * 8, Priority.BACKGROUND] * 2
 
 
-async def test_a_store_that_overtakes_a_background_load_leaves_no_stale_line(table, held_cache):
+async def test_a_store_that_overtakes_a_background_fill_leaves_no_stale_line(table, held_cache):
     async with gpuio.Context(device="cpu") as ctx, ctx.array(table[1], mode="r+") as data:
         await data.fetch(4000)
-        cache = data._own.shelf.cache(-1)
-        loading = data.prefetch(0, 100)
+        cache = data._state.file.cache_manager.cache(-1)
+        prefetch = data.prefetch(0, 100)
         held_cache.going.clear()
         cache.post(lambda _: None, 1)
         held_cache.going.set()
-        await until(lambda: cache.loads or loading.done())
+        await until(lambda: cache.fills or prefetch.done())
         held_cache.going.clear()
-        cache.post(lambda _: None, 1)  # so that the load's own task stays queued
+        cache.post(lambda _: None, 1)  # This keeps the fill's own task in the queue.
         await data.store(5, 7)
         held_cache.going.set()
-        await loading
+        await prefetch
         assert (await data.fetch(5) == 7).all()
 
 
-async def test_an_urgent_fetch_does_not_wait_for_a_long_background_load(disk):
+async def test_an_urgent_fetch_does_not_wait_for_a_long_background_fill(disk):
     disk.sim.target(disk.path, bandwidth=MiB, latency=0)
     async with gpuio.Context(device="cpu", cache_bytes="256MiB") as ctx, disk.open(ctx) as data:
         bulk = data.fetch(..., priority="background")
         await asyncio.sleep(0.1)
         began = ctx.time()
         assert_array_equal(await data.fetch([9000], priority="urgent"), disk.rows[[9000]])
-        assert ctx.time() - began < 4  # the load that has this row takes 14 s
+        assert ctx.time() - began < 4  # The fill that has this row takes 14 s.
         bulk.cancel()
 
 
 @pytest.mark.parametrize("rows", [1, 2])
 async def test_many_misses_at_once_sort_each_run_only_a_few_times(disk, monkeypatch, rows):
-    count, sizes, sort = 500, [], _inflight_reads._sorted
+    count, sizes, sort = 500, [], _inflight_reads._merged
     monkeypatch.setattr(_inflight_reads, "SMALL_TABLE_RUNS", 1)
     monkeypatch.setattr(
         _inflight_reads,
-        "_sorted",
+        "_merged",
         lambda parts: sizes.append(sum(p.shape[1] for p in parts)) or sort(parts),
     )
     ids = np.random.default_rng(0).permutation(count * rows).reshape(count, rows) * 8
@@ -129,28 +127,12 @@ async def test_many_misses_at_once_sort_each_run_only_a_few_times(disk, monkeypa
     assert sum(sizes) <= (30 * ids.size if rows > 1 else 0)
 
 
-@given(st.lists(st.integers(1, 9), min_size=1, max_size=9), st.integers(1, 12))
-def test_runs_that_are_cut_into_steps_cover_the_same_bytes(sizes, step_bytes):
-    def places(runs):
-        return [
-            (offset + at, address + at)
-            for offset, address, size in zip(*runs[:2], _coalesce.sizes_of(runs), strict=True)
-            for at in range(size)
-        ]
-
-    numbers = np.arange(len(sizes))
-    runs = np.stack((numbers * 100, numbers * -50, np.cumsum(sizes)))
-    parts = _coalesce.runs_in_steps(runs, step_bytes)
-    assert [place for part in parts for place in places(part)] == places(runs)
-    assert max(part[2, -1] for part in parts) <= step_bytes
-
-
 async def test_a_row_that_is_in_the_page_cache_needs_no_worker_and_counts_as_a_miss(table):
     rows, path = table
     async with gpuio.Context(device="cpu") as ctx, ctx.array(path) as data:
         await data.fetch(0)
         read = ctx.read(path, bytearray(8))
-        is_possible = read.done()  # not every file system can say what it has cached
+        is_possible = read.done()  # Not every file system can say what it has cached.
         await read
         before = ctx.stats()["cache"]
         for hits in range(2):

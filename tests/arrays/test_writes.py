@@ -103,7 +103,7 @@ def test_another_writer_is_seen_after_invalidate(side, table):
         assert (side.get(data[5]) == 1).all()
         np.save(path.with_name("new.npy"), -rows)
         path.with_name("new.npy").replace(path)
-        assert_array_equal(side.get(data[900]), rows[900])  # it stays on its version
+        assert_array_equal(side.get(data[900]), rows[900])  # It still reads the replaced file.
         data.invalidate()
         assert_array_equal(side.get(data[[5, 900]]), -rows[[5, 900]])
 
@@ -299,7 +299,7 @@ async def test_what_was_stored_survives_a_power_cut_after(sim, ending):
 
 @pytest.mark.parametrize("step", ["write", "sync"])
 @pytest.mark.parametrize("ending", ["sync", "aclose"])
-async def test_a_failure_that_nobody_saw_is_raised_by(disk, step, ending):
+async def test_an_unretrieved_failure_is_raised_by(disk, step, ending):
     async with gpuio.Context(device="cpu") as ctx:
         data = await disk.open(ctx, mode="r+")
         with disk.sim.fail(disk.path, errno.ENOSPC, on=step):
@@ -319,7 +319,7 @@ async def test_a_failed_sync_fails_every_later_sync_and_the_close(disk, is_repla
         await data.store(0, 1)
         with disk.sim.fail(disk.path, errno.ENOSPC, on="sync"), pytest.raises(OSError):
             await data.sync()
-        if is_replaced:  # so that the array opens its file again
+        if is_replaced:  # The array then opens its file again.
             disk.sim.put(disk.path, disk.rows)
             await data.fetch(0)
         for call in (data.sync, data.sync, data.aclose):
@@ -350,7 +350,7 @@ async def test_a_repeated_value_is_laid_out_without_an_object_for_each_repeat(ct
 
 @pytest.mark.parametrize("step", ["write", "sync"])
 @pytest.mark.parametrize("dropped", [False, True])
-async def test_or_by_the_context_if_the_array_is_never_closed(disk, step, dropped):
+async def test_the_context_raises_the_failure_of_an_array_left_open(disk, step, dropped):
     ctx = gpuio.Context(device="cpu")
     data = await disk.open(ctx, mode="r+")
     with disk.sim.fail(disk.path, errno.ENOSPC, on=step):
@@ -378,8 +378,8 @@ async def test_a_store_that_fails_half_way_leaves_no_stale_line(disk):
 async def test_a_value_that_is_broadcast_inside_is_laid_out_in_parts(
     ctx, tmp_path, monkeypatch, dtype, key
 ):
-    monkeypatch.setattr(_convert, "SPREAD_BYTES", 0)
-    monkeypatch.setattr(_store, "SPREAD_BYTES", 200)
+    monkeypatch.setattr(_convert, "BROADCAST_BATCH_BYTES", 0)
+    monkeypatch.setattr(_store, "BROADCAST_BATCH_BYTES", 200)
     monkeypatch.setattr(_store, "REPEATED_PIECE_BYTES", 100)
     model = np.zeros((4, 5, 60), dtype)
     rows, _, columns = model[key].shape

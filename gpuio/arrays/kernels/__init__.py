@@ -1,20 +1,29 @@
 """Kernel views, by which a running kernel reads and writes an on-demand array.
 
-_view     what the application enters, and passes to its kernels
-_terms    its arguments, checked against the array
-_session  a view's life: it borrows frames, has faults served, and writes stores back
-_frames   those frames and their table, which the kernels keep (gpuio/include/gpuio/detail)
-_porter   the thread that serves faults, by the native engine or by a scheduler
+A view borrows *frames* from the cache, each of which holds one page of the array. The kernels keep
+the page table themselves (gpuio/include/gpuio/detail). A warp that misses posts a *fault* in a slot
+of the fault queue, which is pinned host memory, and the host answers with the page.
+
+This package may import what `gpuio.arrays` may, and any module of that package but `_array`.
+
+    _view           `KernelView`, which the application enters and passes to its kernels
+    _view_args      its arguments, checked against the array
+    _view_lifetime  the operation that borrows frames, has faults served, and writes stores back
+    _frames         the memory that the host and the kernels share
+    _fault_handler  the thread that serves faults
 """
 
 from pathlib import Path
 
 from gpuio.arrays.kernels._view import KernelView
-from gpuio.arrays.kernels._view_args import ViewArgs
 
-__all__ = ["KernelView", "ViewArgs", "get_include"]
+__all__ = ["KernelView", "get_include"]
 
 
 def get_include() -> str:
-    """The folder to give a compiler, so that it finds `<gpuio.h>` and `<gpuio/device.cuh>`."""
+    """Return the folder in which a compiler finds `<gpuio.h>` and `<gpuio/device.cuh>`.
+
+    Example:
+        kernel = cupy.RawKernel(source, "sum", options=(f"-I{gpuio.get_include()}",))
+    """
     return str(Path(__file__).parents[2] / "include")

@@ -1,4 +1,12 @@
-"""The thread that serves a view's faults. `transports/engine/csrc/desk.h` has its inner loop."""
+"""The thread that serves a view's faults. Its inner loop is a `FaultServer`.
+
+The thread serves them in the first of these ways that applies:
+
+- The file's transport reads and writes the pages itself, and runs no Python.
+- Each batch of faults becomes an urgent operation of the view's context, if that is blocking.
+- Each batch becomes an urgent operation of a new blocking context, which opens the file again. An
+  async context cannot do that work, because its loop may be the thread that waits for the kernel.
+"""
 
 import contextlib
 import errno
@@ -17,105 +25,113 @@ from gpuio._core import Core, Operation
 from gpuio._runtime.thread_pool import run_in_thread
 from gpuio.arrays._array_file import ArrayFile
 from gpuio.arrays._file_snapshot import FileSnapshot
-from gpuio.arrays.kernels._frames import Mail
+from gpuio.arrays.kernels._frames import FaultQueue
 from gpuio.device import HOST, status_error
-from gpuio.transports import Transfer
-from gpuio.transports.engine._engine import Desk
+from gpuio.transports import FaultServer, Transfer
+from gpuio.transports.registry import new_fault_server
 
 Reopen = Callable[[FileSnapshot], AbstractContextManager[ArrayFile]]
-"""Opens the same bytes on a blocking context of their own."""
+"""Opens a snapshot's bytes on a blocking context of their own."""
 
 
 class FaultHandler:
-    """An async context's loop may be the very thread that waits for a kernel. So for a file that
-    the native engine cannot serve by itself, such a context's porter has a scheduler of its own."""
+    """Making one starts its thread."""
 
     def __init__(
-        self, core: Core, version: FileSnapshot, writable: bool, mail: Mail, reopen: Reopen
+        self, core: Core, snapshot: FileSnapshot, writable: bool, queue: FaultQueue, reopen: Reopen
     ) -> None:
-        self.desk = Desk(mail.pages.address, version.tensor.offset, version.tensor.nbytes, writable)
-        self.ready: Future[Any] = Future()
-        self._core, self._version, self.mail = core, version, mail
-        self._scheduler: Core | None = None
-        self._under_way: set[Operation] = set()
+        layout = snapshot.layout
+        self.queue = queue
+        self.server = new_fault_server(queue.pages.address, layout.offset, layout.nbytes, writable)
+        self.started: Future[Any] = Future()
+        """It is done once faults are being served, or has the reason why they cannot be."""
+        self._core, self._snapshot = core, snapshot
+        # This is the core that runs the batches. It stays None if the transport serves them.
+        self._serving_core: Core | None = None
+        self._inflight: set[Operation] = set()
         self._error: BaseException | None = None
         self._counted = (0, 0, 0, 0)
-        work = functools.partial(self._work, version.file.fault_server(), reopen)
-        self.gone: Future[Any] = run_in_thread(work)
+        self.ended: Future[Any] = run_in_thread(self._work, snapshot.file.fault_server(), reopen)
+        """It is done once the thread, and all its reads and writes, have ended."""
 
     @property
     def has_written(self) -> bool:
-        *_, writes, _ = self.desk.report()
+        *_, writes, _ = self.server.report()
         return writes > 0
 
-    def failure(self) -> BaseException:
-        """Why an ask was refused."""
-        status = self.desk.report()[0]
+    def refusal_error(self) -> BaseException:
+        """Return the error for which a fault was refused."""
+        status = self.server.report()[0]
         if status == errno.ERANGE:
-            return ShortReadError(f"{self._version.source.text} ends before its array does")
+            return ShortReadError(f"{self._snapshot.source.text} ends before its array does")
         return self._error or status_error(status)
 
-    def dismiss(self) -> None:
-        """Once no kernel is waiting. It is `gone` when its reads and writes have ended."""
-        self.desk.close()
-        if scheduler := self._scheduler:
-            scheduler.post(self._withdraw)
+    def stop(self) -> None:
+        """Ask the thread to end. Call this once no kernel is waiting for a page."""
+        self.server.close()
+        if core := self._serving_core:
+            core.post(self._cancel_batches)
 
     def update_stats(self) -> None:
-        stats, counts = self._core.stats, self.desk.report()[1:]
+        """Add to the context's `stats` what has been served since the last call."""
+        stats, counts = self._core.stats, self.server.report()[1:]
         reads, read_bytes, writes, written_bytes = map(operator.sub, counts, self._counted)
         self._counted = counts
         stats.faults += reads
         stats.fault_bytes += read_bytes
         stats.written_back_bytes += written_bytes
-        if self._scheduler is not self._core and (reads or writes or written_bytes):
-            target = self._version.file.target.name
+        # The context's own operations have been counted for their target already.
+        if self._serving_core is not self._core and (reads or writes or written_bytes):
+            target = self._snapshot.file.target.name
             stats.record_unscheduled(target, reads + writes, read_bytes + written_bytes)
 
-    def _work(self, serve: Callable[[Desk], None] | None, reopen: Reopen) -> None:
+    def _work(self, serve: Callable[[FaultServer], None] | None, reopen: Reopen) -> None:
         try:
             if serve:
-                self.ready.set_result(None)
-                serve(self.desk)
+                self.started.set_result(None)
+                serve(self.server)
             elif self._core.is_blocking:
-                self._relay(self._core, self._version)
+                self._serve_by_operations(self._core, self._snapshot)
             else:
-                with reopen(self._version) as backing:
-                    self._relay(backing.core, backing.version)
+                with reopen(self._snapshot) as file:
+                    self._serve_by_operations(file.core, file.snapshot)
         except Exception as error:
             with contextlib.suppress(InvalidStateError):
-                self.ready.set_exception(error)
+                self.started.set_exception(error)
 
-    def _relay(self, scheduler: Core, version: FileSnapshot) -> None:
-        self._scheduler = scheduler
-        self.ready.set_result(None)
-        while errand := self.desk.next():
-            number, write, rows = errand
+    def _serve_by_operations(self, core: Core, snapshot: FileSnapshot) -> None:
+        self._serving_core = core
+        self.started.set_result(None)
+        while batch := self.server.next_batch():
+            number, write, rows = batch
             table = np.stack([np.frombuffer(row, np.int64) for row in rows])
-            transfer = Transfer(write, HOST, self.mail, int(table[2, -1]), table=table)
-            scheduler.call(functools.partial(self._begin, scheduler, version, number, transfer))
+            transfer = Transfer(write, HOST, self.queue, int(table[2, -1]), table=table)
+            core.call(functools.partial(self._start_batch, core, snapshot, number, transfer))
 
-    def _begin(self, scheduler: Core, version: FileSnapshot, number: int, part: Transfer) -> None:
-        async def steps() -> None:
-            self._under_way.add(op)
-            try:
-                if version.is_closed and scheduler.is_closing:  # its own, as the program exits
-                    raise ClosedError(f"{op.source}: the context is closed")
-                await version.move(op)
-            except Exception as error:
-                self._error = self._error or error
-                self.desk.settle(number, False)
-                raise
-            else:
-                self.desk.settle(number, True)
-            finally:
-                self._under_way.discard(op)
+    def _start_batch(
+        self, core: Core, snapshot: FileSnapshot, number: int, transfer: Transfer
+    ) -> None:
+        verb = "write" if transfer.write else "read"
+        op = Operation(core, verb, snapshot.source.text, Priority.URGENT)
+        op.transfers, op.nbytes, op.inflight = [transfer], transfer.nbytes, snapshot.operations
+        core.start(op, self._serve_batch(op, snapshot, number))
 
-        verb = "write" if part.write else "read"
-        op = Operation(scheduler, verb, version.source.text, Priority.URGENT)
-        op.transfers, op.nbytes, op.inflight = [part], part.nbytes, version.transfers
-        scheduler.start(op, steps())
+    async def _serve_batch(self, op: Operation, snapshot: FileSnapshot, number: int) -> None:
+        self._inflight.add(op)
+        try:
+            # As the program exits, the handler's own context may be closed before the view's.
+            if snapshot.is_closed and op.core.is_closing:
+                raise ClosedError(f"{op.source}: the context is closed")
+            await snapshot.transfer(op)
+        except Exception as error:
+            self._error = self._error or error
+            self.server.complete(number, False)
+            raise
+        else:
+            self.server.complete(number, True)
+        finally:
+            self._inflight.discard(op)
 
-    def _withdraw(self) -> None:
-        for op in list(self._under_way):
+    def _cancel_batches(self) -> None:
+        for op in list(self._inflight):
             op.core.cancel(op)

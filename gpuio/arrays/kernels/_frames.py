@@ -1,4 +1,9 @@
-"""A view's memory, as `gpuio/detail/view.h` lays it out. Every call that touches it blocks."""
+"""The memory that the host and a view's kernels share. Every call that touches it blocks.
+
+This file mirrors gpuio/include/gpuio/detail/view.h, which explains each field. On the GPU, a view's
+memory holds the frames, the state, a tag for each frame, and a word for each set of frames. A
+writable view then has a mask for each frame, with a bit for each byte that a kernel has stored.
+"""
 
 import enum
 import math
@@ -13,11 +18,11 @@ from gpuio.arrays._cache import prime_up_to
 from gpuio.arrays._coalesce import Runs
 from gpuio.device import HOST, Pages, Pinned, copy_in, copy_out
 
-VERSION = 1
-PAGE_BYTES, WAYS, BOXES = 4096, 8, 1024
-MASK_BYTES = PAGE_BYTES // 8
-DIRTY, PAGE_SHIFT = 1 << 23, 24
-MAX_ARRAY_BYTES = ((1 << 64 - PAGE_SHIFT) - 1) * PAGE_BYTES
+VIEW_VERSION = 1
+FRAME_BYTES, FRAMES_PER_SET, FAULT_SLOTS = 4096, 8, 1024
+MASK_BYTES = FRAME_BYTES // 8
+TAG_DIRTY, TAG_PAGE_SHIFT = 1 << 23, 24
+MAX_ARRAY_BYTES = ((1 << 64 - TAG_PAGE_SHIFT) - 1) * FRAME_BYTES
 MAX_FRAMES = 1 << 31
 
 ARGUMENT = np.dtype(
@@ -30,23 +35,28 @@ ARGUMENT = np.dtype(
         ("reciprocal", "u8"),
     ]
 )
-STATE = np.dtype(
+"""`struct gpuio_view`, which a kernel takes by value."""
+VIEW_STATE = np.dtype(
     [
         ("failure", "u8"),
         ("range", "i8", 3),
         ("progress", "u8"),
         ("timeout_ns", "u8"),
-        ("mail", "u8"),
-        ("turns", "u8", BOXES),
+        ("queue", "u8"),
+        ("sequences", "u8", FAULT_SLOTS),
     ]
 )
+"""`struct gpuio_state`."""
 
-FRAMES_PER_LOOK = 1 << 14
-WORDS_PER_WRITE = 1 << 15
-"""Of masks, at which runs begin or end. Each word has 32 runs at most."""
+FRAMES_PER_SCAN = 1 << 14
+"""The masks of this many frames are copied to the host at a time."""
+EDGE_WORDS_PER_WRITE = 1 << 15
+"""One write covers this many mask words in which a run begins or ends. Each has at most 32 runs."""
 
 
-class Failure(enum.IntEnum):
+class KernelFailure(enum.IntEnum):
+    """The values of the state's `failure`."""
+
     NONE = 0
     REFUSED = 1
     TIMED_OUT = 2
@@ -55,99 +65,114 @@ class Failure(enum.IntEnum):
     WRONG_VERSION = 5
 
 
-class Mail:
-    """The boxes, in pinned memory."""
+class FaultQueue:
+    """A `struct gpuio_fault_queue`, in pinned memory."""
 
-    _WORDS_BYTES = 2 * BOXES * 8
+    _FAULTS_AND_ANSWERS_BYTES = 2 * FAULT_SLOTS * 8
 
     def __init__(self, gpu: int) -> None:
-        self.pages = Pages(self._WORDS_BYTES + BOXES * (MASK_BYTES + PAGE_BYTES))
+        self.pages = Pages(
+            self._FAULTS_AND_ANSWERS_BYTES + FAULT_SLOTS * (MASK_BYTES + FRAME_BYTES)
+        )
         try:
             self.on_gpu = Pinned(self.pages, gpu)
         except OSError as error:
             why = f"A kernel view's memory cannot be pinned. {error.strerror}"
             raise OSError(error.errno, why) from None
 
-    def empty(self) -> None:
-        copy_in(HOST, self.pages.address, bytes(self._WORDS_BYTES))
+    def clear(self) -> None:
+        copy_in(HOST, self.pages.address, bytes(self._FAULTS_AND_ANSWERS_BYTES))
 
 
-class Plan(NamedTuple):
+class FrameLayout(NamedTuple):
+    """The size of a view's memory on the GPU."""
+
     frame_count: int
     writable: bool
 
     @classmethod
-    def within(cls, budget_bytes: int, array_bytes: int, writable: bool) -> "Plan":
-        """It has one set even if the budget is too small for that."""
-        set_bytes = WAYS * (PAGE_BYTES + 8 + MASK_BYTES * writable) + 8
-        affordable = (budget_bytes // PAGE_BYTES * PAGE_BYTES - STATE.itemsize) // set_bytes
-        affordable = min(affordable, MAX_FRAMES // WAYS)
-        needed = -(-array_bytes // (WAYS * PAGE_BYTES))
-        # A prime, so that no stride keeps to a few of them.
+    def within(cls, budget_bytes: int, array_bytes: int, writable: bool) -> "FrameLayout":
+        """Return a layout that holds as much of an array as the budget allows.
+
+        It has one set of frames even if the budget is too small for that.
+        """
+        set_bytes = FRAMES_PER_SET * (FRAME_BYTES + 8 + MASK_BYTES * writable) + 8
+        affordable = (budget_bytes // FRAME_BYTES * FRAME_BYTES - VIEW_STATE.itemsize) // set_bytes
+        affordable = min(affordable, MAX_FRAMES // FRAMES_PER_SET)
+        needed = -(-array_bytes // (FRAMES_PER_SET * FRAME_BYTES))
+        # If pages must share sets, their number is a prime, so that no stride uses only a few.
         sets = needed if needed <= affordable else prime_up_to(max(affordable, 1))
-        return cls(max(sets, 1) * WAYS, writable)
+        return cls(max(sets, 1) * FRAMES_PER_SET, writable)
 
     @property
     def table_bytes(self) -> int:
-        """The state, the tags and the sets' words."""
-        return STATE.itemsize + 8 * (self.frame_count + self.frame_count // WAYS)
+        """The size of the state, the tags and the sets' words."""
+        return VIEW_STATE.itemsize + 8 * (self.frame_count + self.frame_count // FRAMES_PER_SET)
 
     @property
     def nbytes(self) -> int:
-        total = self.frame_count * (PAGE_BYTES + MASK_BYTES * self.writable) + self.table_bytes
-        return -(-total // PAGE_BYTES) * PAGE_BYTES
+        total = self.frame_count * (FRAME_BYTES + MASK_BYTES * self.writable) + self.table_bytes
+        return -(-total // FRAME_BYTES) * FRAME_BYTES
 
 
 class Frames:
-    def __init__(self, gpu: int, address: int, plan: Plan) -> None:
-        self._gpu, self._address, self._plan = gpu, address, plan
-        self._state = address + plan.frame_count * PAGE_BYTES
+    """A view's memory on the GPU."""
 
-    def empty(self, mail: Mail, timeout_s: float) -> None:
-        table = np.zeros(self._plan.table_bytes, np.uint8)
-        state = table[: STATE.itemsize].view(STATE)
-        state["timeout_ns"], state["mail"] = math.ceil(timeout_s * 1e9), mail.on_gpu.address
-        copy_in(self._gpu, self._state, table)
+    def __init__(self, gpu: int, address: int, layout: FrameLayout) -> None:
+        self._gpu, self._address, self._layout = gpu, address, layout
+        self._state_address = address + layout.frame_count * FRAME_BYTES
 
-    def argument(self, array_bytes: int) -> tuple[int, ...]:
-        count, writable = self._plan
-        return self._state, VERSION, writable, count, array_bytes, (2**64 - 1) // (count // WAYS)
+    def clear(self, queue: FaultQueue, timeout_s: float) -> None:
+        """Write a state with no failure, and a page table with no page."""
+        table = np.zeros(self._layout.table_bytes, np.uint8)
+        state = table[: VIEW_STATE.itemsize].view(VIEW_STATE)
+        state["timeout_ns"], state["queue"] = math.ceil(timeout_s * 1e9), queue.on_gpu.address
+        copy_in(self._gpu, self._state_address, table)
 
-    def failure(self) -> tuple[Failure, list[int]]:
-        """With the first index, count and size of what was out of range."""
-        state = self._read(self._state, STATE, 1)[0]
-        return Failure(int(state["failure"])), state["range"].tolist()
+    def kernel_argument(self, array_bytes: int) -> tuple[int, ...]:
+        """Return the fields of `ARGUMENT`."""
+        count, writable = self._layout
+        reciprocal = (2**64 - 1) // (count // FRAMES_PER_SET)
+        return self._state_address, VIEW_VERSION, writable, count, array_bytes, reciprocal
 
-    def stored(self) -> Iterator[Runs]:
-        """What kernels have stored, and has not been written back."""
-        tags = self._read(self._state + STATE.itemsize, np.dtype(np.uint64), self._plan.frame_count)
-        for first in range(0, tags.size, FRAMES_PER_LOOK):
-            frames = np.flatnonzero(tags[first : first + FRAMES_PER_LOOK] & DIRTY) + first
+    def read_failure(self) -> tuple[KernelFailure, list[int]]:
+        """Return the first failure, and a bad range's start, its count and the array's size."""
+        state = self._read(self._state_address, VIEW_STATE, 1)[0]
+        return KernelFailure(int(state["failure"])), state["range"].tolist()
+
+    def dirty_runs(self) -> Iterator[Runs]:
+        """Yield tables of the bytes that kernels have stored, and that are not yet written back."""
+        tags_address = self._state_address + VIEW_STATE.itemsize
+        masks_address = self._state_address + self._layout.table_bytes
+        mask_dtype = np.dtype((np.uint64, MASK_BYTES // 8))
+        tags = self._read(tags_address, np.dtype(np.uint64), self._layout.frame_count)
+        for first in range(0, tags.size, FRAMES_PER_SCAN):
+            frames = np.flatnonzero(tags[first : first + FRAMES_PER_SCAN] & TAG_DIRTY) + first
             if not frames.size:
                 continue
             low, high = int(frames[0]), int(frames[-1]) + 1
-            pages = (tags[frames] >> PAGE_SHIFT).astype(np.int64) - 1
+            pages = (tags[frames] >> TAG_PAGE_SHIFT).astype(np.int64) - 1
             frames, pages = frames[order := pages.argsort()], pages[order]
-            at = self._state + self._plan.table_bytes + low * MASK_BYTES
-            masks = self._read(at, np.dtype((np.uint64, MASK_BYTES // 8)), high - low)
-            for rows, starts, ends in runs_of(masks[frames - low]):
-                offsets = pages[rows] * PAGE_BYTES + starts
-                addresses = self._address + frames[rows] * PAGE_BYTES + starts
-                yield _coalesce.joined(np.stack((offsets, addresses, ends - starts)))
+            masks = self._read(masks_address + low * MASK_BYTES, mask_dtype, high - low)
+            for rows, starts, ends in runs_of_set_bits(masks[frames - low]):
+                offsets = pages[rows] * FRAME_BYTES + starts
+                addresses = self._address + frames[rows] * FRAME_BYTES + starts
+                yield _coalesce.join_adjacent(np.stack((offsets, addresses, ends - starts)))
 
     def _read(self, address: int, dtype: np.dtype[Any], count: int) -> NDArray[Any]:
         return np.frombuffer(copy_out(self._gpu, address, count * dtype.itemsize), dtype)
 
 
-def runs_of(masks: NDArray[np.uint64]) -> Iterator[tuple[NDArray[np.int64], ...]]:
-    """The row, start and end of each run of set bits, some rows at a time."""
+def runs_of_set_bits(masks: NDArray[np.uint64]) -> Iterator[tuple[NDArray[np.int64], ...]]:
+    """Yield the row, start and end of each run of set bits in some masks, some rows at a time."""
+    # An edge is a bit that differs from the one before it. So starts and ends alternate.
     edges = np.pad(masks, ((0, 0), (0, 1)))
     edges ^= edges << np.uint64(1) | np.pad(masks >> np.uint64(63), ((0, 0), (1, 0)))
-    batches = np.count_nonzero(edges, axis=1).cumsum() // WORDS_PER_WRITE
+    batches = np.count_nonzero(edges, axis=1).cumsum() // EDGE_WORDS_PER_WRITE
     for rows in np.split(np.arange(len(masks)), np.flatnonzero(np.diff(batches)) + 1):
         row, word = edges[rows].nonzero()
         words = edges[rows[row], word].view(np.uint8)
         which, bit = np.unpackbits(words, bitorder="little").reshape(-1, 64).nonzero()
-        places = word[which] * 64 + bit
-        if places.size:
-            yield rows[row[which[::2]]], places[::2], places[1::2]
+        positions = word[which] * 64 + bit
+        if positions.size:
+            yield rows[row[which[::2]]], positions[::2], positions[1::2]

@@ -1,50 +1,77 @@
-"""What the application holds of a kernel view."""
+"""`KernelView`, as the application sees it. `_view_lifetime` does the work."""
 
 import asyncio
-import contextlib
-from collections.abc import Iterator
 from types import TracebackType
-from typing import TYPE_CHECKING, Any, Self
+from typing import Any, Self
 
 import numpy as np
 
-from gpuio._base.errors import ClosedError, FormatError
+from gpuio._base.errors import ClosedError
 from gpuio._core import Operation, Outcome
-from gpuio.arrays._array_file import ArrayFile
-from gpuio.arrays._file_snapshot import FileSnapshot
+from gpuio.arrays._array_state import ArrayState
 from gpuio.arrays.kernels._frames import ARGUMENT
 from gpuio.arrays.kernels._view_args import ViewArgs
-from gpuio.arrays.kernels._view_lifetime import Session
-
-if TYPE_CHECKING:
-    from gpuio.arrays._array import Array
+from gpuio.arrays.kernels._view_lifetime import ViewLifetime
 
 
 class KernelView(np.ndarray[Any, Any]):
-    """While it is entered, its bytes are a `gpuio::array`.
+    """The argument for a kernel that takes a `gpuio::array`. `Array.kernel_view` returns one.
 
-    It is a NumPy array of one record, since CuPy passes those to a kernel by value.
+    It is valid only while it is entered: by `with` in a blocking context, or else by `async with`.
+    Any number of kernels, on any streams, may use it meanwhile. It can be entered again later.
+
+    It is a NumPy array of one record, because CuPy passes those to a kernel by value. A launcher in
+    C++ takes `view.ctypes.data` as a pointer to a `gpuio::array`.
+
+    Example:
+        async with data.kernel_view(cache_bytes="256MiB") as view:
+            kernel(grid, block, (view, ids, out))
     """
 
-    _array: "Array"
-    _terms: ViewArgs
-    _fields: np.ndarray[Any, Any]
-    _session: Session | None = None
+    _array: ArrayState
+    _args: ViewArgs
+    _record: np.ndarray[Any, Any]
+    _lifetime: ViewLifetime | None = None
 
-    def __new__(cls, array: "Array", terms: ViewArgs) -> Self:
-        self = super().__new__(cls, (), ARGUMENT, buffer=(fields := np.zeros((), ARGUMENT)))
-        self._array, self._terms, self._fields = array, terms, fields
+    def __new__(
+        cls, array: ArrayState, cache_bytes: int | str | None, timeout: float | None
+    ) -> Self:
+        """Do not call this. Use `Array.kernel_view`."""
+        args = ViewArgs.checked(array.require_open(), array.placement.device, cache_bytes, timeout)
+        self = super().__new__(cls, (), ARGUMENT, buffer=(record := np.zeros((), ARGUMENT)))
+        self._array, self._args, self._record = array, args, record
         return self
 
     @property
     def size(self) -> int:
-        """CuPy asks this at each launch, so one outside the `with` never reaches the GPU."""
+        """The number of records, which is 1.
+
+        CuPy reads this at each launch, so a launch outside the block never reaches the GPU.
+
+        Raises:
+            RuntimeError: The view is not entered.
+        """
         if not np.asarray(self)["state"]:
             raise ClosedError("the kernel view is not open: launch inside its `with`")
         return 1
 
     def __enter__(self) -> Self:
-        self._expect(blocking=True)
+        """Open the view, in a blocking context.
+
+        This waits for the array's earlier stores, and borrows a part of the cache. If it is
+        interrupted, the view holds nothing.
+
+        Returns:
+            The view itself.
+
+        Raises:
+            TypeError: The context is async.
+            RuntimeError: The view is open already, or the array is closed.
+            ValueError: The view's `cache_bytes` is too small for one set of frames.
+            OSError: The cache has too little to lend (ENOMEM), or memory cannot be pinned.
+            FormatError: The file now holds another shape, dtype or order.
+        """
+        self._check_may_enter(blocking=True)
         try:
             self._enter()
         except BaseException:
@@ -58,11 +85,33 @@ class KernelView(np.ndarray[Any, Any]):
         error: BaseException | None,
         traceback: TracebackType | None,
     ) -> None:
-        self._leave(abandon := _is_an_interruption(error))
-        self._conclude(abandon)
+        """Wait for all the GPU's work so far, write the kernels' stores back, and end the view.
+
+        If Ctrl-C or a cancel ends the block, further faults are refused, so that the kernels end
+        soon, and none of the errors below is raised. Any other exception lets the kernels finish,
+        and keeps their stores.
+
+        Raises:
+            IndexError: A kernel's index or range was out of bounds.
+            io.UnsupportedOperation: A kernel stored to a read-only array.
+            DeadlineError: A kernel waited longer than the view's `timeout` for a page.
+            ShortReadError: The file has been cut short.
+            UnavailableError: A kernel was compiled with another version of the header.
+            OSError: A read or write failed. It is ESTALE if kernels stored to a file that has been
+                replaced, or may have read two versions of one that another process wrote to.
+        """
+        self._leave(abandon := _is_interruption(error))
+        self._raise_failure(abandon)
 
     async def __aenter__(self) -> Self:
-        self._expect(blocking=False)
+        """Open the view, in an async context, as `__enter__` does in a blocking one.
+
+        If this is cancelled, the view holds nothing.
+
+        Raises:
+            TypeError: The context is blocking. The other errors are those of `__enter__`.
+        """
+        self._check_may_enter(blocking=False)
         try:
             await self._enter()
         except BaseException:
@@ -76,60 +125,52 @@ class KernelView(np.ndarray[Any, Any]):
         error: BaseException | None,
         traceback: TracebackType | None,
     ) -> None:
-        if leaving := self._leave(abandon := _is_an_interruption(error)):
+        """End the view as `__exit__` does, with the same errors.
+
+        If this is cancelled, further faults are refused, and it still waits for the kernels.
+        """
+        if leaving := self._leave(abandon := _is_interruption(error)):
             await leaving
-        self._conclude(abandon)
+        self._raise_failure(abandon)
 
     def __repr__(self) -> str:
-        return f"<gpuio kernel view of {getattr(self, '_array', 'an array')!r}>"
+        # NumPy makes views and copies of this class without `__new__`, and those have no array.
+        array = self._array.describe() if hasattr(self, "_array") else "an array"
+        return f"<gpuio kernel view of {array}>"
 
     __str__ = __repr__
 
-    def _expect(self, blocking: bool) -> None:
-        backing = self._array._open_backing()
-        if blocking != backing.core.is_blocking:
+    def _check_may_enter(self, blocking: bool) -> None:
+        file = self._array.require_open()
+        if blocking != file.core.is_blocking:
             how = "`async with`" if blocking else "`with`"
-            raise TypeError(f"{backing.source.text}: a kernel view of this context takes {how}")
-        if self._session and self._session.op.coroutine:
-            raise RuntimeError(f"{backing.source.text}: this kernel view is open already")
+            raise TypeError(f"{file.source.text}: a kernel view of this context takes {how}")
+        if self._lifetime and self._lifetime.op.coroutine:
+            raise RuntimeError(f"{file.source.text}: this kernel view is open already")
 
     def _enter(self) -> Outcome:
-        op = self._array._operation("open", {})
-        self._session = Session(self._array._own, self._terms, self._fields, self._reopen)
-        return op.core.launch(op, self._session.enter)
+        file, reopen = self._array.require_open(), self._array.reopen_on_new_context
+        op = file.new_operation("open")
+        self._lifetime = ViewLifetime(file, self._args, self._record, reopen)
+        return file.core.launch(op, self._lifetime.enter)
 
     def _leave(self, abandon: bool) -> Outcome:
-        session = self._session
-        if not session or not session.op.coroutine or session.op.is_complete:
+        """Launch the end of the view. Return None if there is nothing to end."""
+        lifetime = self._lifetime
+        if not lifetime or not lifetime.op.coroutine or lifetime.op.is_complete:
             return None
-        if (core := session.op.core).is_inherited:
+        if (core := lifetime.op.core).is_inherited:
             return None
-        op = Operation(core, "close", session.op.source)
-        return core.launch(op, session.leave, abandon, cleanup=True)
+        # This is not one of the array's operations, which are refused once it begins to close.
+        op = Operation(core, "close", lifetime.op.source)
+        return core.launch(op, lifetime.leave, abandon, cleanup=True)
 
-    def _conclude(self, abandon: bool) -> None:
-        session, self._session = self._session, None
-        if session and session.failure and not abandon:
-            raise session.failure
-
-    @contextlib.contextmanager
-    def _reopen(self, version: FileSnapshot) -> Iterator[ArrayFile]:
-        array, tensor = self._array, version.tensor
-        options, arguments = array._own.core.options, array._arguments()
-        context = array._ctx.new_blocking(
-            device="cpu",
-            threads=options.threads,
-            stall_timeout=options.stall_timeout,
-            token=options.token,
-        )
-        source, mode = arguments["source"], arguments["mode"]
-        raw = (source, tensor.nbytes, None, tensor.offset, None, mode, None, None)
-        with context as ctx, type(array)(ctx, *raw, {}, check_changes=False) as twin:
-            if twin._own.version.file.identity() != version.file.identity():
-                raise FormatError(f"{source} has been replaced: call invalidate(), and enter again")
-            yield twin._own
+    def _raise_failure(self, abandon: bool) -> None:
+        lifetime, self._lifetime = self._lifetime, None
+        if lifetime and lifetime.failure and not abandon:
+            raise lifetime.failure
 
 
-def _is_an_interruption(error: BaseException | None) -> bool:
-    """One that must neither wait for long nor be replaced."""
+def _is_interruption(error: BaseException | None) -> bool:
+    """Return whether an exception must neither be delayed for long nor be replaced by another."""
     return isinstance(error, asyncio.CancelledError | KeyboardInterrupt)

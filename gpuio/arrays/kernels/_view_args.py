@@ -13,17 +13,18 @@ MAX_TIMEOUT_S = 86_400.0
 
 
 class ViewArgs(NamedTuple):
-    """What the caller said of a view."""
+    """The arguments of `Array.kernel_view`, and the array's GPU."""
 
     gpu: int
     cache_bytes: int | None
     timeout_s: float
 
     @classmethod
-    def of(
-        cls, backing: ArrayFile, device: int, cache_bytes: Any, timeout: float | None
+    def checked(
+        cls, file: ArrayFile, device: int, cache_bytes: Any, timeout: float | None
     ) -> "ViewArgs":
-        tensor, name = backing.version.tensor, backing.source.text
+        """Check what the application gave, and that a kernel can index this array."""
+        layout, name = file.snapshot.layout, file.source.text
         if device == HOST:
             raise UnavailableError(f"{name}: a kernel view needs an array whose device is a GPU")
         if not has_kernels(device):
@@ -31,16 +32,16 @@ class ViewArgs(NamedTuple):
                 f"{name}: a kernel view needs an NVIDIA GPU, and the array is on "
                 f"{name_of(device)}: fetch the rows, and give those to the kernel"
             )
-        is_transposed = tensor.fortran_order and sum(length > 1 for length in tensor.shape) > 1
-        if is_transposed or not tensor.dtype.isnative:
+        is_transposed = layout.fortran_order and sum(length > 1 for length in layout.shape) > 1
+        if is_transposed or not layout.dtype.isnative:
             raise ValueError(
                 f"{name} is {'in Fortran order' if is_transposed else 'big-endian'}, and a kernel "
-                f"sees bytes as they are stored. For those, open it with offset={tensor.offset}"
+                f"sees bytes as they are stored. For those, open it with offset={layout.offset}"
             )
-        if tensor.nbytes > MAX_ARRAY_BYTES:
+        if layout.nbytes > MAX_ARRAY_BYTES:
             raise ValueError(f"{name}: a kernel view covers less than 4 PiB")
         if timeout is None:
-            timeout = min(backing.core.options.stall_timeout, MAX_TIMEOUT_S)
+            timeout = min(file.core.options.stall_timeout, MAX_TIMEOUT_S)
         if not 0 < timeout <= MAX_TIMEOUT_S:
             raise ValueError(f"timeout must be above 0 and at most a day, not {timeout} s")
         return cls(device, None if cache_bytes is None else parse_size(cache_bytes), timeout)

@@ -1,4 +1,15 @@
-"""A view's life, which is one operation from its entry to its end."""
+"""The life of a kernel view, which is one operation from its entry to its end.
+
+That operation, `ViewLifetime.op`, has no request. It takes these steps:
+
+1. It waits for the array's earlier stores, borrows frames from the cache, and starts the thread
+   that serves faults. The view is then *open*, and entering it returns.
+2. It sleeps until the application leaves the view, or closes the array or the context.
+3. It waits for the GPU's kernels, and raises the failure of any.
+4. It writes back what they stored, and gives the frames back.
+
+Entering and leaving are two short operations of their own, which only wait for that one.
+"""
 
 import errno
 import io
@@ -8,97 +19,110 @@ from typing import Any
 from numpy.typing import NDArray
 
 from gpuio._base.errors import ClosedError, DeadlineError, UnavailableError
-from gpuio._core import PAUSE, Operation, OperationGroup, WaitingFor, join_all
+from gpuio._core import PAUSE, CoroutineFunction, Operation, OperationGroup, WaitingFor, join_all
 from gpuio._runtime.thread_pool import run_in_thread
 from gpuio.arrays import _store
 from gpuio.arrays._array_file import ArrayFile
 from gpuio.arrays._cache import Cache
 from gpuio.arrays._file_snapshot import FileSnapshot
 from gpuio.arrays.kernels._fault_handler import FaultHandler, Reopen
-from gpuio.arrays.kernels._frames import Failure, Frames, Mail, Plan
+from gpuio.arrays.kernels._frames import FaultQueue, FrameLayout, Frames, KernelFailure
 from gpuio.arrays.kernels._view_args import ViewArgs
 from gpuio.device import HOST, synchronize
 from gpuio.device._gpu import Lines
 from gpuio.transports import Transfer
 
 
-class Session:
-    """All but the constructor runs under the context's lock."""
+class ViewLifetime:
+    """All but the constructor and `failure` runs under the context's lock."""
 
-    def __init__(self, backing: ArrayFile, terms: ViewArgs, argument: NDArray[Any], reopen: Reopen):
-        self.op = Operation(backing.core, "view", backing.source.text)
-        self.op.inflight = backing.operations
-        self._backing, self._terms, self._argument, self._reopen = backing, terms, argument, reopen
-        self._writable = backing.wish.mode != "r"
-        self._porter: FaultHandler | None = None
-        self._entered_at: tuple[
-            FileSnapshot, int, int
-        ]  # with its counts of changes and of views' writes
-        self._is_open = self._is_ending = self._may_be_in_use = False
+    # These two are set in step 1.
+    _snapshot: FileSnapshot
+    _cache: Cache
+
+    def __init__(
+        self, file: ArrayFile, args: ViewArgs, record: NDArray[Any], reopen: Reopen
+    ) -> None:
+        """`record` is the kernels' argument. It is zeros except while the view is open."""
+        self.op = file.new_operation("view")
+        self._file, self._args, self._record, self._reopen = file, args, record, reopen
+        self._writable = file.args.mode != "r"
+        self._handler: FaultHandler | None = None
+        self._changes_at_entry = self._views_that_wrote_at_entry = 0
+        self._has_opened = self._is_ending = self._kernels_may_run = False
         self._failure: BaseException | None = None
 
     @property
     def failure(self) -> BaseException | None:
         return self._failure or self.op.error
 
-    async def enter(self, op: Operation) -> None:
-        op.core.start(self.op, self._live(self.op))
-        op.waiting_for = WaitingFor.OPERATIONS
-        while not self._is_open and not self.op.is_complete:
-            if op.stop_reason:
+    async def enter(self, entering: Operation) -> None:
+        """Start the view's operation, and wait until the view is open."""
+        entering.core.start(self.op, self._run())
+        entering.waiting_for = WaitingFor.OPERATIONS
+        while not self._has_opened and not self.op.is_complete:
+            if entering.stop_reason:
                 self.end()
-            await op.watch(self.op)
-        if not self._is_open:
-            raise self.op.error or ClosedError(f"{op.source}: the array was closed")
+            await entering.watch(self.op)
+        if not self._has_opened:
+            raise self.op.error or ClosedError(f"{entering.source}: the array was closed")
+        # If the application never leaves the view, a close of the array raises its failure.
         self.op.is_detached = True
 
-    async def leave(self, op: Operation, abandon: bool) -> None:
-        """With `abandon`, no more faults are served, so that the kernels end soon."""
+    async def leave(self, leaving: Operation, abandon: bool) -> None:
+        """End the view, and wait. With `abandon`, faults are refused, so that kernels end soon."""
         self.op.is_detached = False
-        if abandon and self._porter:
-            self._porter.desk.refuse()
+        if abandon and self._handler:
+            self._handler.server.refuse()
         self.end()
-        await join_all(op, [self.op])
+        await join_all(leaving, [self.op])
+
+    # `OpenView` documents these three.
 
     def end(self) -> None:
         self._is_ending = True
-        if self._is_open:
+        if self._has_opened:
             self.op.wake()
         else:
             self.op.core.cancel(self.op)
 
     def update_stats(self) -> None:
-        if self._porter:
-            self._porter.update_stats()
+        if self._handler:
+            self._handler.update_stats()
 
-    def has_written_to(self, key: Hashable) -> bool:
-        return bool(self._porter and self._porter.has_written and self._entered_at[0].key == key)
+    def has_written_to(self, file_key: Hashable) -> bool:
+        handler = self._handler
+        return bool(handler and handler.has_written and self._snapshot.file_key == file_key)
 
-    async def _live(self, op: Operation) -> None:
-        backing, shelf = self._backing, self._backing.shelf
-        shelf.views[self] = None
+    # The view's operation
+
+    async def _run(self) -> None:
+        op, file, manager = self.op, self._file, self._file.cache_manager
+        manager.views[self] = None
         try:
-            stores = [o for o in backing.operations if o.verb == "store" and o.id < op.id]
+            stores = [o for o in file.operations if o.verb == "store" and o.id < op.id]
             await OperationGroup(op).watch(stores)
-            version, cache = await backing.settled(op), shelf.cache(self._terms.gpu)
-            self._entered_at = version, version.monitor.foreign_changes, version.views_that_wrote
-            await self._note_route(op, version)
+            self._snapshot = snapshot = await file.settled_snapshot(op)
+            self._cache = cache = manager.cache(self._args.gpu)
+            self._changes_at_entry = snapshot.monitor.certain_changes
+            self._views_that_wrote_at_entry = snapshot.views_that_wrote
+            await self._check_route()
             await cache.open(op)
-            address, plan = self._borrow(cache, version)
+            address, layout = self._borrow_frames()
             try:
-                await self._use(op, version, cache, Frames(cache.device, address, plan))
+                await self._use_frames(Frames(cache.device, address, layout))
             finally:
-                if not self._may_be_in_use:
-                    cache.give_back(address)
-                if self._porter:
-                    await self._dismiss(op, version, cache, self._porter)
+                if not self._kernels_may_run:
+                    cache.end_loan(address)
+                if self._handler:
+                    await self._stop_handler(self._handler)
         finally:
             self.update_stats()
-            del shelf.views[self]
+            del manager.views[self]
 
-    async def _note_route(self, op: Operation, version: FileSnapshot) -> None:
-        """The native engine's faults are no requests, and so would not tell of a fallback."""
-        source, file = version.source, version.file
+    async def _check_route(self) -> None:
+        """Report a fallback now, because the faults that a transport serves itself report none."""
+        op, source, file = self.op, self._snapshot.source, self._snapshot.file
         if not file.fault_server():
             return
         op.target = file.target.name
@@ -111,146 +135,144 @@ class Session:
         if route.reason:
             op.core.stats.record_fallback(source.text, route)
 
-    def _borrow(self, cache: Cache, version: FileSnapshot) -> tuple[int, Plan]:
-        asked, free = self._terms.cache_bytes, cache.lendable.largest()
-        budget_bytes = free // 2 if asked is None else asked
-        plan = Plan.within(budget_bytes, version.tensor.nbytes, self._writable)
-        if asked is not None and asked < plan.nbytes:
-            raise ValueError(f"{self.op.source}: the view's cache_bytes is under {plan.nbytes}")
-        if (address := cache.borrow(plan.nbytes)) is None:
+    def _borrow_frames(self) -> tuple[int, FrameLayout]:
+        wanted_bytes, free = self._args.cache_bytes, self._cache.lendable.largest_free()
+        budget_bytes = free // 2 if wanted_bytes is None else wanted_bytes
+        layout = FrameLayout.within(budget_bytes, self._snapshot.layout.nbytes, self._writable)
+        if wanted_bytes is not None and wanted_bytes < layout.nbytes:
+            raise ValueError(f"{self.op.source}: the view's cache_bytes is under {layout.nbytes}")
+        if (address := self._cache.borrow(layout.nbytes)) is None:
             raise OSError(
                 errno.ENOMEM,
-                f"The view needs {plan.nbytes} bytes of the cache, which has {free} to lend. "
+                f"The view needs {layout.nbytes} bytes of the cache, which has {free} to lend. "
                 "Raise the context's cache_bytes, or give its views less",
             )
-        return address, plan
+        return address, layout
 
-    async def _use(
-        self, op: Operation, version: FileSnapshot, cache: Cache, frames: Frames
-    ) -> None:
-        cache.vacate()
-        spare = cache.spare_mail.pop() if cache.spare_mail else None
+    async def _use_frames(self, frames: Frames) -> None:
+        op, snapshot, cache = self.op, self._snapshot, self._cache
+        cache.update_lent_ways()
+        spare = cache.spare_fault_queues.pop() if cache.spare_fault_queues else None
 
-        def prepare(_: Lines) -> Mail:
-            (mail := spare or Mail(cache.device)).empty()
-            frames.empty(mail, self._terms.timeout_s)
-            return mail
+        # This is a task of the cache, so that it runs after the lines have left the frames.
+        def prepare(_: Lines) -> FaultQueue:
+            (queue := spare or FaultQueue(cache.device)).clear()
+            frames.clear(queue, self._args.timeout_s)
+            return queue
 
-        mail = await cache.do(op, prepare, 0)
-        self._porter = porter = FaultHandler(op.core, version, self._writable, mail, self._reopen)
+        queue = await cache.run(op, prepare, 0)
+        handler = FaultHandler(op.core, snapshot, self._writable, queue, self._reopen)
+        self._handler = handler
         try:
-            await op.wait_for(porter.ready, shield=True)
+            await op.wait_for(handler.started, shield=True)
             op.raise_if_stopped()
-            self._argument[()] = frames.argument(version.tensor.nbytes)
-            await self._stay_open(op, porter)
-            await self._finish(op, version, cache, frames, porter)
+            self._record[()] = frames.kernel_argument(snapshot.layout.nbytes)
+            await self._stay_open(handler)
+            failure, bounds = await op.run_in_thread(frames.read_failure)
+            if failure:
+                raise self._error_for(failure, bounds, handler)
+            await self._write_back(frames, handler)
         except Exception as error:
-            if not self._is_open:
+            if not self._has_opened:
                 raise
             self._fail(error)
 
-    async def _stay_open(self, op: Operation, porter: FaultHandler) -> None:
-        """Until it is ended, and the GPU has done all that was launched by then."""
-        self._is_open = self._may_be_in_use = True
+    async def _stay_open(self, handler: FaultHandler) -> None:
+        """Wait until the view is ended, and the GPU has done all that was launched by then."""
+        op = self.op
+        self._has_opened = self._kernels_may_run = True
         op.waiting_for = WaitingFor.OPERATIONS
         op.wake_watchers()
         while not self._is_ending and not op.stop_reason:
             await PAUSE
-        self._argument[()] = 0
-        idle = run_in_thread(synchronize, self._terms.gpu)
-        idle.add_done_callback(lambda _: op.core.post(op.wake))
-        while not idle.done():
+        self._record[()] = 0
+        # `op.run_in_thread` would not do, because a stop during this wait must refuse the faults.
+        synchronizing = run_in_thread(synchronize, self._args.gpu)
+        synchronizing.add_done_callback(lambda _: op.core.post(op.wake))
+        while not synchronizing.done():
             if op.stop_reason:
-                porter.desk.refuse()
+                handler.server.refuse()
             await PAUSE
-        idle.result()  # if it fails, kernels may still be running, and the memory stays theirs
-        self._may_be_in_use = False
+        synchronizing.result()  # If this raises, kernels may still run, and keep their memory.
+        self._kernels_may_run = False
 
-    async def _finish(
-        self,
-        op: Operation,
-        version: FileSnapshot,
-        cache: Cache,
-        frames: Frames,
-        porter: FaultHandler,
-    ) -> None:
-        failure, details = await op.run_in_thread(frames.failure)
-        if failure:
-            raise self._error_for(failure, details, porter)
-        stored = frames.stored() if self._writable else iter(())
-        runs = await op.run_in_thread(lambda: next(stored, None)) if self._writable else None
-        if runs is None and not porter.has_written:
-            return await self._check_unchanged(op, version)
-        await self._confirm_written(op, version)  # or the stores could land in another array
+    async def _write_back(self, frames: Frames, handler: FaultHandler) -> None:
+        """Write the stores that are still in the frames, and check that the file is the same."""
+        op, snapshot, cache = self.op, self._snapshot, self._cache
+        dirty = frames.dirty_runs()
+        runs = await op.run_in_thread(lambda: next(dirty, None)) if self._writable else None
+        if runs is None and not handler.has_written:
+            return await self._check_unchanged()
+        # Without this first check, the stores could be written into another array.
+        await self._run_shielded("stat", self._file.check_not_replaced)
         while runs is not None:
-            # Not by a crew, since what was stored is written even if the view was cancelled.
-            write = Operation(op.core, "write", op.source)
-            write.transfers = [version.transfer(True, cache.device, cache, runs)]
-            write.nbytes, write.inflight = write.transfers[0].nbytes, version.transfers
-            op.core.start(write, _store.write(write, version))
-            op.core.stop_if_idle([write])
-            while write.coroutine:  # even if it is stuck, the frames are its own
-                if write.error:
-                    self._fail(write.error)
-                await op.watch(write)
-            if write.error or write.is_cancelled:
-                raise write.error or ClosedError(f"{op.source}: the context is closed")
-            op.core.stats.written_back_bytes += write.nbytes
-            runs = await op.run_in_thread(lambda: next(stored, None))
-        await self._confirm_written(op, version)
+            transfer = snapshot.make_transfer(True, cache.device, cache, runs)
+            await self._run_shielded("write", _store.write, transfer)
+            op.core.stats.written_back_bytes += transfer.nbytes
+            runs = await op.run_in_thread(lambda: next(dirty, None))
+        await self._run_shielded("stat", self._file.check_not_replaced)
 
-    async def _confirm_written(self, op: Operation, version: FileSnapshot) -> None:
-        """By an operation of its own, since stores are written even if the view was cancelled."""
-        check = Operation(op.core, "stat", op.source)
-        check.inflight = version.transfers
-        op.core.start(check, self._backing.confirm_written(check, version))
-        op.core.stop_if_idle([check])
-        while not check.is_complete:
-            await op.watch(check)
-        if check.error:
-            raise check.error
+    async def _run_shielded(
+        self, verb: str, function: CoroutineFunction, transfer: Transfer | None = None
+    ) -> None:
+        """Run `function(step, snapshot)` as an operation, and raise its failure.
 
-    async def _check_unchanged(self, op: Operation, version: FileSnapshot) -> None:
+        It is no child of the view's, because stores are written even if the view is cancelled.
+        """
+        op = self.op
+        step = Operation(op.core, verb, op.source)
+        step.inflight = self._snapshot.operations
+        if transfer:
+            step.transfers, step.nbytes = [transfer], transfer.nbytes
+        op.core.start(step, function(step, self._snapshot))
+        await join_all(op, [step], shield=True)
+        if step.error or (transfer and step.is_cancelled):
+            self._fail(error := step.error or ClosedError(f"{op.source}: the context is closed"))
+            # A write that has stalled may still read the frames, so they cannot be given back yet.
+            while transfer and step.coroutine:
+                await op.watch(step)
+            raise error
+
+    async def _check_unchanged(self) -> None:
         """Raise if kernels may have read pages from before and after another writer's change.
 
-        What views write reaches the file past the context, and looks like such a change.
+        A view's writes bypass the context, and look like such a change. So nothing is raised if any
+        view has written to the file.
         """
-        if op.stop_reason:
+        snapshot = self._snapshot
+        if self.op.stop_reason:
             return
-        await version.monitor.check(op)
-        _, changes, views_that_wrote = self._entered_at
-        views = self._backing.shelf.views
-        if version.views_that_wrote != views_that_wrote:
+        await snapshot.monitor.check(self.op)
+        if snapshot.views_that_wrote != self._views_that_wrote_at_entry:
             return
-        if any(view.has_written_to(version.key) for view in views):
+        if any(view.has_written_to(snapshot.file_key) for view in self._file.cache_manager.views):
             return
-        if version.monitor.foreign_changes != changes:
+        if snapshot.monitor.certain_changes != self._changes_at_entry:
             raise OSError(
                 errno.ESTALE,
                 "Another writer changed the file while the view was open, "
                 "so kernels may have read parts of two versions",
             )
 
-    async def _dismiss(
-        self, op: Operation, version: FileSnapshot, cache: Cache, porter: FaultHandler
-    ) -> None:
-        porter.dismiss()
-        self._tell_of_writes(version, porter)
-        await op.wait_for(porter.gone, shield=True)
-        if self._failure:  # a write that hung may have landed only now
-            self._tell_of_writes(version, porter)
-        if not self._may_be_in_use:
-            cache.spare_mail.append(porter.mail)
+    async def _stop_handler(self, handler: FaultHandler) -> None:
+        handler.stop()
+        self._record_writes(handler)
+        await self.op.wait_for(handler.ended, shield=True)
+        if self._failure:  # A write that hung may have reached the file only now.
+            self._record_writes(handler)
+        if not self._kernels_may_run:
+            self._cache.spare_fault_queues.append(handler.queue)
 
-    def _tell_of_writes(self, version: FileSnapshot, porter: FaultHandler) -> None:
-        if porter.has_written:
-            version.writes += 1
-            for each in self._backing.shelf.versions_of(version.key):
-                each.views_that_wrote += 1
-                each.forget()
+    def _record_writes(self, handler: FaultHandler) -> None:
+        """If the handler has written evicted pages, have them synced, and drop the file's lines."""
+        if handler.has_written:
+            self._snapshot.writes += 1
+            for snapshot in self._file.cache_manager.snapshots_of(self._snapshot.file_key):
+                snapshot.views_that_wrote += 1
+                snapshot.forget()
 
     def _fail(self, error: BaseException) -> None:
-        """It is told at once, since a read that has timed out may never end."""
+        """Complete the view's operation now, because a read that has timed out may never end."""
         op, self._failure = self.op, self._failure or error
         if isinstance(error, OSError) and error.errno is not None:
             error.filename = op.source
@@ -258,21 +280,21 @@ class Session:
             op.core.complete(op, None, error)
 
     def _error_for(
-        self, failure: Failure, details: list[int], porter: FaultHandler
+        self, failure: KernelFailure, bounds: list[int], handler: FaultHandler
     ) -> BaseException:
-        name, (first, count, size) = self.op.source, details
+        name, (first, count, size) = self.op.source, bounds
         match failure:
-            case Failure.TIMED_OUT:
-                why = f"A kernel waited {self._terms.timeout_s:g} s for a page"
+            case KernelFailure.TIMED_OUT:
+                why = f"A kernel waited {self._args.timeout_s:g} s for a page"
                 return DeadlineError(errno.ETIMEDOUT, why)
-            case Failure.OUT_OF_RANGE:
+            case KernelFailure.OUT_OF_RANGE:
                 what = f"index {first} is" if count == 1 else f"{count} elements from {first} are"
                 return IndexError(f"{name}: in a kernel, {what} out of bounds for size {size}")
-            case Failure.READ_ONLY:
+            case KernelFailure.READ_ONLY:
                 return io.UnsupportedOperation(f'{name} is read-only: open it with mode="r+"')
-            case Failure.WRONG_VERSION:
+            case KernelFailure.WRONG_VERSION:
                 return UnavailableError(
                     f"{name}: a kernel was compiled with another version of gpuio/device.cuh. "
                     "Compile it again; CuPy keeps old ones in ~/.cupy/kernel_cache"
                 )
-        return porter.failure()
+        return handler.refusal_error()

@@ -11,9 +11,9 @@ from tests.support import KiB, MiB, noise
 PAGE = 4096
 SOURCE = Path(__file__).with_name("kernels.cu").read_text()
 GRID = (2000, 256) if gpu.IS_REAL else (7, 72)
-"""More blocks than run at once. The stand-in's last warp is short."""
+"""It has more blocks than can run at once. With the stand-in driver, its last warp is short."""
 SMALL = 128 * KiB
-"""A view with 24 frames, or with 16 to 24 if it is writable."""
+"""The `cache_bytes` of a view with 24 frames, or with 16 to 24 if it is writable."""
 
 
 @dataclasses.dataclass
@@ -22,14 +22,14 @@ class Kernels:
     kept: list = dataclasses.field(default_factory=list)
 
     def __call__(self, name, *arguments, grid=GRID, stream=None):
-        """A NumPy array goes to the GPU. Gives the last argument, as it was passed."""
+        """Launch a kernel, with NumPy arrays copied to the GPU. Return its last argument."""
         arguments = [gpu.GpuArray(x) if type(x) is np.ndarray else x for x in arguments]
         self.kept.append(arguments)
         self.launch(name, *grid, *arguments, stream=stream)
         return arguments[-1]
 
     def gather(self, view, ids, dtype=np.uint32, **options):
-        """Gives the result's array on the GPU, which is filled once the kernel has ended."""
+        """Return an array on the GPU, which holds these elements once the kernel has ended."""
         ids, size = np.asarray(ids, np.int64), np.dtype(dtype).itemsize
         out = np.full(ids.size * size, 0xEE, np.uint8).view(dtype)
         return self(f"gather_{size}", view, ids, ids.size, out, **options)
@@ -39,15 +39,15 @@ class Kernels:
         self(f"scatter_{values.itemsize}", view, ids, ids.size, values, **options)
 
     def wait(self):
-        """As the application's own synchronize does, it blocks this thread."""
+        """Block this thread until the kernels end, as an application's synchronize would."""
         with gpu.Stream(default=True):
             pass
 
 
 @pytest.fixture
 def run(on_gpu):
-    yield (them := Kernels(kernels.compiled(SOURCE)))
-    them.wait()
+    yield (runner := Kernels(kernels.compiled(SOURCE)))
+    runner.wait()
 
 
 @pytest.fixture

@@ -83,7 +83,7 @@ def test_a_launcher_that_nvcc_builds_takes_the_view_by_its_address(tmp_path, blo
 
 @pytest.mark.parametrize("name", SOURCES)
 def test_nvrtc_compiles_it_with_no_other_header_and_no_warning(name):
-    """In a process of its own, since NVRTC would take the stand-in for a whole driver."""
+    """It runs in a new process, because NVRTC would take the stand-in for a whole driver."""
     program = """
         import ctypes, sys
         from cuda import pathfinder

@@ -12,7 +12,7 @@ import pytest
 from numpy.testing import assert_array_equal
 
 import gpuio
-from gpuio.arrays.kernels._frames import BOXES
+from gpuio.arrays.kernels._frames import FAULT_SLOTS
 from gpuio.transports.local import _native
 from tests import gpu
 from tests.arrays.kernels.conftest import PAGE, SMALL, faults_of, some
@@ -32,7 +32,7 @@ def test_an_index_out_of_range_gives_zero_and_is_raised(blocking, run, words, ba
 
 
 @pytest.mark.parametrize(("first", "count"), [(MiB, 101), (-1, 5), (5, -1), (2**63 - 1, 2)])
-def test_so_is_a_range(blocking, run, words, first, count):
+def test_a_range_out_of_bounds_copies_nothing_and_is_raised(blocking, run, words, first, count):
     with pytest.raises(IndexError, match=f"{count} elements from {first} are out of bounds"):
         with blocking.array(words[1]).kernel_view() as view:
             out = run("read_ranges", view, np.array([first, count, 0]), 1, np.ones(200, np.uint8))
@@ -73,24 +73,30 @@ def stall_s():
 
 
 @pytest.fixture
-def simulated(sim, on_gpu, stall_s):
-    """It runs in real time, since the context is blocking."""
-    gc.collect()  # a later one could free GPU memory on the loop's thread, and so wait for a kernel
+def simulated_ctx(sim, on_gpu, stall_s):
+    """The simulator runs in real time, because this context is blocking."""
+    # A later collection could free GPU memory on the loop's thread, and so wait for a kernel.
+    gc.collect()
     sim.put("/data/words", np.arange(MiB // 4, dtype=np.uint32))
     with gpuio.Context(blocking=True, cache_bytes="8MiB", stall_timeout=stall_s) as ctx:
-        yield ctx.array("/data/words", dtype=np.uint32, mode="r+")
+        yield ctx
+
+
+@pytest.fixture
+def simulated(simulated_ctx):
+    return simulated_ctx.array("/data/words", dtype=np.uint32, mode="r+")
 
 
 @pytest.mark.parametrize("mode", ["r", "r+"])
-def test_a_kernel_that_scribbles_in_a_box_writes_only_as_the_mode_allows(blocking, shm, mode):
+def test_a_kernel_that_scribbles_in_a_slot_writes_only_as_the_mode_allows(blocking, shm, mode):
     region = blocking.map("mem://localhost/kv", PAGE, create=True, framework="numpy")
     region[:], write = 7, 1 << 23
     with blocking.array("mem://localhost/kv", mode=mode).kernel_view() as view:
-        address = view._session._porter.mail.pages.address
-        mail = (ctypes.c_int64 * (2 * BOXES + 1)).from_address(address)
-        mail[2 * BOXES], mail[0] = 1, write  # the first byte of the first page, which is 0
-        wait_until(lambda: mail[BOXES])
-        assert mail[BOXES] == (~write if mode == "r" else write)
+        address = view._lifetime._handler.queue.pages.address
+        queue = (ctypes.c_int64 * (2 * FAULT_SLOTS + 1)).from_address(address)
+        queue[2 * FAULT_SLOTS], queue[0] = 1, write  # This stores a 0 to the array's first byte.
+        wait_until(lambda: queue[FAULT_SLOTS])
+        assert queue[FAULT_SLOTS] == (~write if mode == "r" else write)
     assert region[:2].tolist() == [7 if mode == "r" else 0, 7]
 
 
@@ -122,13 +128,15 @@ def test_a_read_that_hangs_times_out_and_harms_no_later_view(sim, simulated, run
 
 
 @pytest.mark.parametrize(("closed", "stall_s"), [("array", 30), ("context", 1)])
-def test_a_close_tells_of_a_view_whose_read_still_hangs(sim, simulated, run, closed):
+def test_a_close_raises_for_a_view_whose_read_still_hangs(
+    sim, simulated_ctx, simulated, run, closed
+):
     with sim.stall("/data/words"):
         run.gather(simulated.kernel_view(timeout=0.2).__enter__(), [0])
         with pytest.raises(gpuio.DeadlineError, match="for a page"):
-            (simulated if closed == "array" else simulated._ctx).close()
-    wait_until(lambda: not simulated._ctx._dispatcher.stuck)
-    simulated._ctx.close()  # and only once
+            (simulated if closed == "array" else simulated_ctx).close()
+    wait_until(lambda: not simulated_ctx._dispatcher.stuck)
+    simulated_ctx.close()  # The failure is raised only once.
 
 
 def test_a_long_queue_for_frames_is_no_timeout(sim, simulated, run):
@@ -140,7 +148,7 @@ def test_a_long_queue_for_frames_is_no_timeout(sim, simulated, run):
 
 @pytest.fixture
 def frees_wait(request):
-    """For running kernels, as a real driver's do."""
+    """Make the stand-in driver's frees wait for running kernels, as a real driver's do."""
     if not gpu.IS_REAL:
         request.getfixturevalue("cuda").frees_wait = 1
 
@@ -157,8 +165,8 @@ def test_local_faults_need_neither_the_gil_nor_the_driver(blocking, run, words, 
         assert_array_equal(out.get(), words[ids])
 
 
-def test_nor_the_workers_of_other_reads(run, words, frees_wait, monkeypatch):
-    """Those unpin the page cache after such a read, which waits for the kernel."""
+def test_local_faults_do_not_need_the_workers_of_other_reads(run, words, frees_wait, monkeypatch):
+    """Such a worker unpins the page cache after a read, and that waits for the kernel."""
     monkeypatch.setattr(_native, "IN_PLACE_MAX_CORES", 1 << 20)
     words, path = words
     path.with_name("large").write_bytes(bytes(128 * MiB))
@@ -168,7 +176,7 @@ def test_nor_the_workers_of_other_reads(run, words, frees_wait, monkeypatch):
             ctx.array(path).kernel_view(cache_bytes=SMALL, timeout=5) as view,
             gpu.Stream() as ours,
         ):
-            run.gather(view, [0], stream=ours)  # which loads the kernel
+            run.gather(view, [0], stream=ours)  # This loads the kernel.
             ours.hold()
             out = run.gather(view, ids := some(500, words.size), stream=ours)
             ctx.read(path.with_name("large"), large, after="idle")
@@ -185,7 +193,7 @@ async def test_a_cancel_ends_a_long_kernel_and_is_not_replaced(run, words):
             await asyncio.sleep(pause_s)
 
     async with gpuio.Context(cache_bytes="8MiB") as ctx, ctx.array(words[1]) as data:
-        for pause_s in (0, 100):  # noqa: B007 (on its way out, and in its body)
+        for pause_s in (0, 100):  # noqa: B007 (It is cancelled as it leaves, then in its body.)
             counts, before = [], faults_of(ctx)
             task = asyncio.create_task(use())
             while faults_of(ctx) < before + 10:
@@ -237,7 +245,7 @@ def test_frames_stay_a_kernel_s_if_the_gpu_cannot_be_waited_for(blocking, words,
 
 @pytest.mark.parametrize("closed", ["array", "context"])
 @pytest.mark.parametrize("index", [3, -1])
-def test_a_close_ends_the_view_and_tells_of_its_failure(run, words, closed, index):
+def test_a_close_ends_the_view_and_raises_its_failure(run, words, closed, index):
     ctx = gpuio.Context(blocking=True, cache_bytes="8MiB")
     view = (data := ctx.array(words[1], mode="r+")).kernel_view().__enter__()
     run.scatter(view, [index], np.array([7], np.uint32))
@@ -382,7 +390,7 @@ def test_a_view_whose_file_is_rewritten_in_place_is_estale(blocking, run, words)
     words, path = words
     with blocking.array(path) as data:
         with data.kernel_view() as view:
-            path.chmod(0o600)  # which changes no value
+            path.chmod(0o600)  # This changes no value.
         with pytest.raises(OSError, match="two versions") as caught, data.kernel_view() as view:
             run.gather(view, [9])
             run.wait()

@@ -91,7 +91,7 @@ def test_sync_makes_a_kernel_s_stores_durable(blocking, run, words, monkeypatch)
     with blocking.array(words[1], mode="r+") as data:
         with data.kernel_view(cache_bytes=48 * KiB) as view:
             run.scatter(view, [0], np.ones(1, np.uint32))
-            run.gather(view, np.arange(1, 100) * 1024)  # so that none is left for the end
+            run.gather(view, np.arange(1, 100) * 1024)  # This evicts the stored page.
         assert not synced
         data.sync()
         assert len(synced) == 1
@@ -118,7 +118,7 @@ def test_a_view_borrows_from_the_cache_and_gives_it_back(blocking, run, words, c
     words, path = words
     ids, rows = some(200, words.size), slice(0, 200_000)
 
-    def misses_in_a_second_look():
+    def misses_of_a_second_fetch():
         for _ in range(2):
             before = blocking.stats()["cache"]["misses"]
             assert_array_equal(data[rows].get(), words[rows])
@@ -128,17 +128,17 @@ def test_a_view_borrows_from_the_cache_and_gives_it_back(blocking, run, words, c
         blocking.array(path) as data,
         blocking.array(path.with_name("big"), 64 * MiB, mode="w+") as big,
     ):
-        assert misses_in_a_second_look() == 0
+        assert misses_of_a_second_fetch() == 0
         held = blocking.stats()["memory"]["cache_bytes"]
         for cache_bytes, has_room in ((3 * MiB, True), (5800 * KiB, False)):
             allocations = cuda.allocations
             with big.kernel_view(cache_bytes=cache_bytes) as view:
                 assert cuda.allocations == allocations
                 zeros = run.gather(view, ids * 50)
-                assert (misses_in_a_second_look() == 0) == has_room
+                assert (misses_of_a_second_fetch() == 0) == has_room
                 again = run.gather(view, ids * 50)
             assert not zeros.get().any() and not again.get().any()
-        assert misses_in_a_second_look() == 0
+        assert misses_of_a_second_fetch() == 0
         assert blocking.stats()["memory"]["cache_bytes"] == held <= 8 * MiB
 
 
@@ -156,11 +156,11 @@ def test_a_view_that_the_cache_cannot_afford_says_so(blocking, run, words):
 
 
 @given(st.integers(0, 2**36), st.integers(0, 2**52), st.booleans())
-def test_a_plan_keeps_to_its_budget_and_wastes_little(budget, array_bytes, writable):
-    plan = _frames.Plan.within(budget, array_bytes, writable)
-    assert plan.nbytes <= budget or plan.frame_count == _frames.WAYS
-    assert plan.frame_count * PAGE >= array_bytes or plan.nbytes > budget // 2
-    assert plan.frame_count * PAGE <= array_bytes + _frames.WAYS * PAGE
+def test_a_frame_layout_keeps_to_its_budget_and_wastes_little(budget, array_bytes, writable):
+    layout = _frames.FrameLayout.within(budget, array_bytes, writable)
+    assert layout.nbytes <= budget or layout.frame_count == _frames.FRAMES_PER_SET
+    assert layout.frame_count * PAGE >= array_bytes or layout.nbytes > budget // 2
+    assert layout.frame_count * PAGE <= array_bytes + _frames.FRAMES_PER_SET * PAGE
 
 
 @given(
@@ -169,8 +169,8 @@ def test_a_plan_keeps_to_its_budget_and_wastes_little(budget, array_bytes, writa
 def test_the_runs_of_a_mask_are_just_its_bits(masks):
     bits = np.zeros((5, PAGE + 1), np.uint8)
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(_frames, "WORDS_PER_WRITE", 20)
-        for batch in _frames.runs_of(masks):
+        patch.setattr(_frames, "EDGE_WORDS_PER_WRITE", 20)
+        for batch in _frames.runs_of_set_bits(masks):
             for row, start, end in zip(*batch, strict=True):
                 assert not bits[row, max(start - 1, 0) : end + 1].any()
                 bits[row, start:end] = 1
