@@ -9,12 +9,13 @@ import enum
 import errno
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
-from typing import Any, ClassVar, NamedTuple, Protocol, TypeAlias, TypeVar
+from typing import ClassVar, NamedTuple, Protocol, TypeAlias, TypeVar
 
 from gpuio._base.options import Options
 from gpuio._base.priority import Priority
 from gpuio._base.source import Source
 from gpuio.device import DeviceResources, Memory, Pages
+from gpuio.transports._fault_server import FaultServer
 from gpuio.transports._observer import Observer
 from gpuio.transports._transfer import Route, Slice, Transfer
 
@@ -327,7 +328,7 @@ class File(abc.ABC):
         """
         return False
 
-    def fault_server(self) -> Callable[[Any], None] | None:
+    def fault_server(self) -> Callable[[FaultServer], None] | None:
         """Return a function that drives a `FaultServer` on this file without the GIL, or None.
 
         A kernel view calls the function on a thread of its own, and it returns when the server is

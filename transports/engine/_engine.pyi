@@ -4,7 +4,7 @@ A status is 0, an errno, or a CUresult negated. A call holds the GIL unless it s
 """
 
 from collections.abc import Callable
-from typing import Any, Generic, TypeVar, final
+from typing import Generic, TypeVar, final
 
 from gpuio.device._gpu import Staging
 from gpuio.transports import _fault_server
@@ -166,8 +166,6 @@ class Pool(Generic[T]):
 
 FaultServer: Callable[[int, int, int, bool], _fault_server.FaultServer]
 """The class that implements that protocol. `registry.new_fault_server` explains its arguments."""
-
-Desk = Any
 
 def open(path: bytes, flags: int, mode: int, direct: bool, /) -> File:
     """Open a regular file, and with `direct` try to bypass the page cache. This may block.

@@ -28,14 +28,6 @@ static void FaultServer_dealloc(FaultServerObject *self) {
     free_object(self);
 }
 
-static PyObject *FaultServer_serve(FaultServerObject *self, PyObject *args) {
-    PoolObject *pool;
-    FileObject *file;
-    if (!PyArg_ParseTuple(args, "O!O!", pool_type, &pool, file_type, &file)) return NULL;
-    WITHOUT_GIL(fault_server_run(self->server, &pool->pool, &file->file));
-    Py_RETURN_NONE;
-}
-
 PyObject *Pool_serve_faults(PoolObject *pool, PyObject *args) {
     FaultServerObject *self;
     FileObject *file;
@@ -85,9 +77,6 @@ static PyObject *FaultServer_report(FaultServerObject *self, PyObject *Py_UNUSED
 }
 
 static PyMethodDef fault_server_methods[] = {
-    METHOD("serve", FaultServer_serve, METH_VARARGS),
-    METHOD("next", FaultServer_next_batch, METH_NOARGS),
-    METHOD("settle", FaultServer_complete, METH_VARARGS),
     METHOD("next_batch", FaultServer_next_batch, METH_NOARGS),
     METHOD("complete", FaultServer_complete, METH_VARARGS),
     METHOD("refuse", FaultServer_refuse, METH_NOARGS),
@@ -104,6 +93,5 @@ static PyType_Slot fault_server_slots[] = {
 
 bool add_fault_server_type(PyObject *module) {
     return (fault_server_type = add_type(module, MODULE ".FaultServer", sizeof(FaultServerObject),
-                                         fault_server_slots)) &&
-           !PyModule_AddObjectRef(module, "Desk", (PyObject *)fault_server_type);
+                                         fault_server_slots));
 }
