@@ -27,7 +27,7 @@ from gpuio.device._vendors import name_of
 
 # These mirror the enums of gpuio.h.
 DURABLE, PARTIAL, IDLE, WRITABLE, UNCHECKED = 1, 2, 4, 8, 16
-PRIORITIES = dict(enumerate(["normal", "urgent", "background"]))
+C_PRIORITIES = dict(enumerate(["normal", "urgent", "background"]))
 
 
 def init(new_handle: int, *config: Any) -> None:
@@ -86,7 +86,7 @@ def close(context: int, handle: int, discard: bool) -> None:
 
 
 def size(context: int, handle: int) -> int:
-    return int(CFile.lookup_in(context, handle).reader.stat().size)
+    return CFile.lookup_in(context, handle).reader.stat().size
 
 
 def note_refused_write(context: int, handle: int, code: int, why: bytes) -> None:
@@ -111,7 +111,7 @@ def _noting_refused_writes(call: Callable[..., int | None]) -> Callable[..., int
 @_noting_refused_writes
 def transfer(context: int, handle: int, write: bool, offset: int, address: int, nbytes: int) -> int:
     file, buffer = CFile.lookup_in(context, handle), _as_buffer(address, nbytes)
-    return int(file.writer.write(buffer, offset) if write else file.reader.read(buffer, offset))
+    return file.writer.write(buffer, offset) if write else file.reader.read(buffer, offset)
 
 
 @_noting_refused_writes
@@ -128,9 +128,9 @@ def submit(
     """Queue a read or a write. `c_options` has the fields of gpuio_options_t after its size."""
     file, buffer = CFile.lookup_in(context, handle), _as_buffer(address, nbytes)
     priority, flags, deadline, stream, callback, user_data = c_options
-    if priority not in PRIORITIES:
+    if priority not in C_PRIORITIES:
         raise ValueError(f"the priority {priority} is not GPUIO_NORMAL, _URGENT or _BACKGROUND")
-    options: dict[str, Any] = {"priority": PRIORITIES[priority], "deadline": deadline or None}
+    options: dict[str, Any] = {"priority": C_PRIORITIES[priority], "deadline": deadline or None}
     if _check_flags(flags, IDLE | (DURABLE if write else PARTIAL)) & IDLE:
         options["after"] = "idle"
     elif stream:
@@ -260,7 +260,7 @@ def _as_buffer(address: int, *shape: int, typestr: str = "|u1") -> Any:
         raise ErrnoError(errno.EFAULT, "the pointer is NULL")
     if math.prod(shape) >> 63:
         raise ValueError(f"no memory is {math.prod(shape)} long: was the size negative?")
-    # This is true of pinned host memory too.
+    # Pinned host memory counts as CUDA's too.
     is_cuda_memory = all(shape) and _gpu.locate(address)[1] != HOST
     return span(address, shape, is_cuda_memory, typestr, stream=LEGACY_STREAM)
 

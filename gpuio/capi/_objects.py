@@ -8,7 +8,7 @@ import contextlib
 import errno
 import threading
 from collections.abc import Callable, Iterable
-from typing import Any, ClassVar, Self
+from typing import Any, ClassVar, Self, cast
 
 import gpuio
 from gpuio._api import core_of, open_file_of
@@ -75,7 +75,7 @@ class CContext(CObject):
 
     kind_name = "context"
 
-    def __init__(self, ctx: gpuio.Context, device: str | None) -> None:
+    def __init__(self, ctx: gpuio.BlockingContext, device: str | None) -> None:
         self.owner = self
         self.ctx = ctx
         self.device = device
@@ -126,7 +126,7 @@ class CFile(CObject):
 
     kind_name = "handle"
 
-    def __init__(self, owner: CContext, reader: gpuio.Handle, is_writable: bool) -> None:
+    def __init__(self, owner: CContext, reader: gpuio.BlockingHandle, is_writable: bool) -> None:
         self.owner = owner
         self.reader = reader
         self.refused_write: tuple[int, str] | None = None
@@ -143,7 +143,7 @@ class CFile(CObject):
         return file
 
     @property
-    def writer(self) -> gpuio.Handle:
+    def writer(self) -> gpuio.BlockingHandle:
         """The handle for writes. Opening it fails with ESTALE if the name is another file's now."""
         with self._lock:
             if not self._writer:
@@ -169,11 +169,9 @@ class CFile(CObject):
                     for file in files:
                         stack.callback(file.close, abandon=discard or bool(refused))
             except ClosedError as error:
-                raise (
-                    ErrnoError(errno.ECANCELED, str(error))
-                    if inflight.first_failed_write
-                    else error
-                ) from None
+                if inflight.first_failed_write:  # A write was cancelled.
+                    raise ErrnoError(errno.ECANCELED, str(error)) from None
+                raise
             finally:
                 self.owner.raise_if_stalled(file.operations for file in files)
         if refused:
@@ -194,12 +192,12 @@ class CRequest(CObject):
         self._callback = callback
         self._user_data = user_data
 
-    def start(self, submit: Callable[[], BlockingRequest[int]]) -> None:
+    def start(self, submit: Callable[[], gpuio.Request[int]]) -> None:
         owner = self.owner
         # A close of the context must see the request fully registered, or not at all.
         with owner.lock:
             owner.check_open()
-            self.request = submit()
+            self.request = cast("BlockingRequest[int]", submit())
             if self._handle:
                 _objects[self._handle] = self
             if self._callback:
@@ -238,7 +236,7 @@ class CProxy(CObject):
 
     kind_name = "proxy"
 
-    def __init__(self, owner: CContext, array: gpuio.Array, is_writable: bool) -> None:
+    def __init__(self, owner: CContext, array: gpuio.BlockingArray, is_writable: bool) -> None:
         self.owner = owner
         self.is_writable = is_writable
         self.array = array

@@ -1,3 +1,5 @@
+"""`gpuio bench`, on the smallest file. These check that the rows run, and not how fast."""
+
 import json
 import subprocess
 import sys
@@ -12,6 +14,24 @@ from gpuio.cli.bench._load_generator import measure_latencies, percentile
 from gpuio.cli.bench._report import RowResults
 
 QUICK = ["--size", "16MiB", "--runs", "1", "--samples", "20"]
+# Most of the time would go to the baselines' own programs, so they do as little as they can.
+MAIN_WITH_SHORT_BASELINES = """
+import sys
+from gpuio.cli import main
+from gpuio.cli.bench import _libfabric, _raw_device
+
+_libfabric.MIN_ROUND_TRIPS = 1
+_raw_device.FIO_SETTINGS = [("io_uring", "1m", 8), ("libaio", "1m", 8)]
+sys.exit(main())
+"""
+
+
+def measure_on_the_host(key, folder):
+    """Run one row on host memory, and return its figures."""
+    fixture = BenchFixture(BenchSettings(folder, MIN_FILE_BYTES, 1, 1, gpu=False))
+    fixture.make_file()
+    gpuio.run(bench.ROWS[key].measure(fixture, results := RowResults("")))
+    return results.figures
 
 
 @pytest.fixture
@@ -20,10 +40,11 @@ def no_gpu(monkeypatch):
 
 
 def test_every_row_that_can_run_gives_its_figures_as_json_and_cleans_up(tmp_path):
-    command = [sys.executable, "-m", "gpuio", "bench", "--json", "--dir", tmp_path, *QUICK]
-    done = subprocess.run(command, capture_output=True, text=True, check=True)
+    command = [sys.executable, "-c", MAIN_WITH_SHORT_BASELINES, "bench", "--json", *QUICK]
+    done = subprocess.run([*command, "--dir", tmp_path], capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
     report = json.loads(done.stdout)
-    optional = {"J1", "O1", "P", *(key for key, row in bench.ROWS.items() if row.peers)}
+    optional = {"J1", "O1", "P", *(key for key, row in bench.ROWS.items() if row.packages)}
     rows = "".join(key for key in report["rows"] if key not in optional)
     assert rows == (
         "AA1BCDEFGHIJKLMNOQRSTUVWXYZ4Z5" if report["machine"]["gpu"] else "A1JKOQRUVZ4Z5"
@@ -37,53 +58,34 @@ def test_every_row_that_can_run_gives_its_figures_as_json_and_cleans_up(tmp_path
 @pytest.mark.ucx
 def test_the_row_for_ucx_works_on_host_memory_too(tmp_path):
     pytest.importorskip("libucx")
-    fixture, results = (
-        BenchFixture(BenchSettings(tmp_path, MIN_FILE_BYTES, 1, 1, gpu=False)),
-        RowResults(""),
-    )
-    fixture.make_file()
-    gpuio.run(bench.ROWS["P"].measure(fixture, results))
-    shares = [figure["value"] for figure in results.figures if figure["name"].endswith("/ UCXX")]
+    figures = measure_on_the_host("P", tmp_path)
+    shares = [figure["value"] for figure in figures if figure["name"].endswith("/ UCXX")]
     assert len(shares) == 2 and min(shares) > 0
 
 
 @pytest.mark.libfabric
-def test_the_row_for_libfabric_holds_a_region_and_a_file_to_fi_pingpong(tmp_path):
-    if obstacle := bench.ROWS["O1"].why_unavailable(None):
-        pytest.skip(obstacle)
-    fixture, results = (
-        BenchFixture(BenchSettings(tmp_path, MIN_FILE_BYTES, 1, 1, gpu=False)),
-        RowResults(""),
-    )
-    fixture.make_file()
-    gpuio.run(bench.ROWS["O1"].measure(fixture, results))
-    shares = [figure["value"] for figure in results.figures if figure.get("at_least") == 80]
+def test_the_row_for_libfabric_holds_a_region_and_a_file_to_fi_pingpong(tmp_path, monkeypatch):
+    monkeypatch.setattr(bench._libfabric, "MIN_ROUND_TRIPS", 1)
+    if reason := bench.ROWS["O1"].why_unavailable(None):
+        pytest.skip(reason)
+    figures = measure_on_the_host("O1", tmp_path)
+    shares = [figure["value"] for figure in figures if figure.get("at_least") == 80]
     assert len(shares) == 2 and min(shares) > 0
 
 
 @pytest.mark.parametrize("key", ["Z1", "Z2", "Z3", "Z6"])
 def test_the_rows_for_pytorch_work_on_host_memory_too(tmp_path, key):
     pytest.importorskip("torch")
-    fixture, results = (
-        BenchFixture(BenchSettings(tmp_path, MIN_FILE_BYTES, 1, 1, gpu=False)),
-        RowResults(""),
-    )
-    fixture.make_file()
-    gpuio.run(bench.ROWS[key].measure(fixture, results))
-    assert any(figure.get("at_least") and figure["value"] > 0 for figure in results.figures)
+    figures = measure_on_the_host(key, tmp_path)
+    assert any(figure.get("at_least") and figure["value"] > 0 for figure in figures)
 
 
 @pytest.mark.parametrize("key", "ST")
 def test_the_rows_for_lookups_work_on_host_memory_too(tmp_path, key):
-    fixture, results = (
-        BenchFixture(BenchSettings(tmp_path, MIN_FILE_BYTES, 1, 1, gpu=False)),
-        RowResults(""),
-    )
-    fixture.make_file()
-    gpuio.run(bench.ROWS[key].measure(fixture, results))
-    figures = {figure["name"]: figure["value"] for figure in results.figures}
-    assert figures["512 B: gpuio / that"] > 0 < figures["4096 B: gpuio / that"]
-    assert not figures.get("not cached")
+    figures = measure_on_the_host(key, tmp_path)
+    values = {figure["name"]: figure["value"] for figure in figures}
+    assert values["512 B: gpuio / that"] > 0 < values["4096 B: gpuio / that"]
+    assert not values.get("not cached")
 
 
 def test_the_table_shows_the_peer_and_the_bar(tmp_path, capsys, no_gpu):
@@ -101,7 +103,7 @@ def test_the_table_shows_the_peer_and_the_bar(tmp_path, capsys, no_gpu):
         (["--dir", "missing"], "not a folder"),
     ],
 )
-def test_a_mistake_is_one_line(capsys, no_gpu, arguments, why):
+def test_a_bad_argument_is_one_line(capsys, no_gpu, arguments, why):
     assert main(["bench", *arguments]) == 1
     (line,) = capsys.readouterr().err.splitlines()
     assert why in line
@@ -117,14 +119,14 @@ def test_one_wrong_bit_fails_a_run(tmp_path):
         fixture.verify_start(data)
 
 
-async def test_the_pacer_times_from_when_a_request_was_due(ctx, path):
-    dues = []
+async def test_a_latency_counts_from_when_its_request_was_due(ctx, path):
+    due_times = []
 
     def send(index, due):
-        dues.append(due)
+        due_times.append(due)
         assert ctx.time() >= due
         return ctx.read(path, bytearray(1), timeout=0 if index == 2 else None)
 
-    taken = await measure_latencies([-1, 0.002, 0.004], send)
-    assert dues[1] - dues[0] == pytest.approx(1.002)
-    assert taken[0] > 0.9 and taken[2] == percentile(taken, 99) == float("inf")
+    latencies = await measure_latencies([-1, 0.002, 0.004], send)
+    assert due_times[1] - due_times[0] == pytest.approx(1.002)
+    assert latencies[0] > 0.9 and latencies[2] == percentile(latencies, 99) == float("inf")

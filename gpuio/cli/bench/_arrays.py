@@ -23,7 +23,7 @@ MEMMAP_SPEEDUP_BARS = {512: 3, 4 * KiB: 10}
 CACHED_CALLS = 20
 AIO_QUEUES = ((1, 32), (1, 256), (4, 128))
 """The settings of `AioReader` to try: the threads, and the depth of each one's queue."""
-SCAN_BYTES, WINDOW_BYTES = 2 * GiB, 16 * MiB
+SCAN_BYTES, SCAN_WINDOW_BYTES = 2 * GiB, 16 * MiB
 
 
 async def warm_rows(fixture: BenchFixture, results: RowResults) -> None:
@@ -96,7 +96,7 @@ async def cold_rows(fixture: BenchFixture, results: RowResults) -> None:
 async def cold_scan(fixture: BenchFixture, results: RowResults) -> None:
     """Scan a cold array window by window, with as much compute as IO (row V)."""
     nbytes = min(fixture.size, SCAN_BYTES)
-    window = min(WINDOW_BYTES, nbytes // 4)
+    window = min(SCAN_WINDOW_BYTES, nbytes // 4)
     whole, compute = fixture.buffer[:nbytes], make_compute_step(fixture)
 
     async def read() -> float:
@@ -132,7 +132,7 @@ async def cold_scan(fixture: BenchFixture, results: RowResults) -> None:
         results.add(f"{name}: time with compute / IO alone", ratio, "x", at_most=1.2)
 
 
-def _empty_cache(data: gpuio.Array) -> None:
+def _empty_cache(data: gpuio.BlockingArray) -> None:
     data.invalidate()
     data[[0]]  # A lookup waits for the invalidation.
 

@@ -99,9 +99,10 @@ class BenchFixture:
         limits = self.xp.cuda.Device().attributes
         return int(limits["MultiProcessorCount"] * limits["MaxThreadsPerMultiProcessor"] // threads)
 
-    def blocking_context(self, **options: Any) -> gpuio.Context:
+    def blocking_context(self, **options: Any) -> gpuio.BlockingContext:
         device = "cuda" if self.settings.gpu else "cpu"
-        return gpuio.Context(blocking=True, device=device, **options)
+        ctx: gpuio.BlockingContext = gpuio.Context(blocking=True, device=device, **options)
+        return ctx
 
     def verify(self, rows: Any, offsets: Any) -> None:
         """Raise WrongBytesError unless each row holds the file's bytes from its offset on."""

@@ -121,8 +121,8 @@ def _kernel(cupy: Any, name: str) -> Any:
 
 async def _run_faults(
     fixture: BenchFixture,
-    ctx: gpuio.Context,
-    data: gpuio.Array,
+    ctx: gpuio.BlockingContext,
+    data: gpuio.BlockingArray,
     count: int,
     blocks: int,
     threads: int,

@@ -19,7 +19,7 @@ PINGPONG_MODES = ("-e rdm -m tagged", "-e rdm -m msg", "-e msg -m msg")
 """gpuio uses the first of these, but is compared with the fastest."""
 MIN_ROUND_TRIPS = 64
 """fi_pingpong's time includes connecting, so a shorter run would understate its rate."""
-CONNECT_ATTEMPTS, CONNECT_RETRY_S = 100, 0.05
+PINGPONG_ATTEMPTS, PINGPONG_RETRY_S = 100, 0.05
 PINGPONG_TIMEOUT_S = 300
 
 
@@ -51,8 +51,8 @@ async def _pingpong(mode: str, round_trips: int) -> float:
     command = f"fi_pingpong -p tcp -d lo {mode} -S {MESSAGE_BYTES} -I {round_trips}".split()
     with subprocess.Popen([*command, "-B", port], stdout=subprocess.DEVNULL) as server:
         try:
-            for _ in range(CONNECT_ATTEMPTS):
-                await asyncio.sleep(CONNECT_RETRY_S)
+            for _ in range(PINGPONG_ATTEMPTS):
+                await asyncio.sleep(PINGPONG_RETRY_S)
                 client = subprocess.run(
                     [*command, "-P", port, "127.0.0.1"],
                     capture_output=True,

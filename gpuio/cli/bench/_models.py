@@ -87,7 +87,9 @@ class _LlamaModel:
         finally:
             delete_and_sync(self.path)
 
-    def gpuio_loader(self, ctx: gpuio.Context, to_uri: Callable[[str], str] = str) -> Loader:
+    def gpuio_loader(
+        self, ctx: gpuio.BlockingContext, to_uri: Callable[[str], str] = str
+    ) -> Loader:
         return lambda path: ctx.load(to_uri(path), framework="torch", device=self.device)
 
     def time_load(self, load: Loader) -> float:

@@ -75,6 +75,7 @@ async def exposed_array_by_ucx(fixture: BenchFixture, results: RowResults) -> No
     async with remote_source(fixture, exposed=True) as (ctx, region):
         source = f"{region}&via=ucx&fallback=false"
         await (first := ctx.read(source, fixture.buffer))
+        assert first.route
         if fixture.settings.gpu and first.route.path != "cuda_ipc":
             raise gpuio.UnavailableError(f"UCX took {first.route.path}, and not CUDA IPC")
 

@@ -73,14 +73,10 @@ class Destination:
     def write(self, buffer: Any) -> gpuio.Request[int]:
         replaces = self._is_new and self.supports(Capability.REPLACE)
         offset = 0 if self.supports(Capability.PATCH) and not replaces else None
-        request: gpuio.Request[int] = self._ctx.write(
-            self.uri, buffer, offset, durable=self.supports(Capability.DURABLE)
-        )
-        return request
+        return self._ctx.write(self.uri, buffer, offset, durable=self.supports(Capability.DURABLE))
 
     def read(self, buffer: Any) -> gpuio.Request[int]:
-        request: gpuio.Request[int] = self._ctx.read(self.uri, buffer)
-        return request
+        return self._ctx.read(self.uri, buffer)
 
     def drop_from_cache(self, nbytes: int) -> str | None:
         """Drop the file from the page cache, which even nvme:// may fall back to.
@@ -104,10 +100,9 @@ class Destination:
 
 async def _stat_or_none(ctx: gpuio.Context, source: str) -> Stat | None:
     try:
-        found: Stat = await ctx.stat(source)
+        return await ctx.stat(source)
     except FileNotFoundError:
         return None
-    return found
 
 
 async def _is_listed(ctx: gpuio.Context, source: Source) -> bool:

@@ -32,7 +32,7 @@ def examine(findings: Findings) -> None:
     namespaces = [node for node in nodes if "p" not in node.name]
     readable = [node.name for node in (*namespaces, *generic) if os.access(node, os.R_OK)]
     spdk, no_commands = result.get("spdk"), result.get("why_no_commands")
-    huge_bytes = _library.free_huge_bytes(_sysfs.ROOT)
+    huge_bytes = _library.free_huge_bytes(_sysfs.SYSTEM_ROOT)
     findings.facts["nvme"] = {
         "namespaces": [node.name for node in namespaces],
         "passthrough": [node.name for node in generic],

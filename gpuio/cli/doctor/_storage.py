@@ -14,7 +14,7 @@ MAX_BLOCK_LAYERS = 8
 
 def examine(findings: Findings) -> None:
     result = findings.results["storage"]
-    mount = Mounts(_sysfs.ROOT).holding(result["path"]) if "path" in result else None
+    mount = Mounts(_sysfs.SYSTEM_ROOT).holding(result["path"]) if "path" in result else None
     drives = _drives_under(mount) if mount else []
     direct_errno, ring_errno = result.get("direct_errno"), _engine.ring_errno()
     findings.facts["storage"] = {

@@ -1,18 +1,18 @@
 """Reads /sys and /proc. A container or an unprivileged user may see any part of them, or none.
 
-So nothing here raises for a file that is missing or forbidden. Names are relative to `ROOT`.
+So nothing here raises for a file that is missing or forbidden. Names start at `SYSTEM_ROOT`.
 """
 
 import os
 import re
 from pathlib import Path
 
-ROOT = Path("/")
+SYSTEM_ROOT = Path("/")
 """The tests point this at a made-up machine."""
 
 
 def rooted(name: str | Path) -> Path:
-    return ROOT / name
+    return SYSTEM_ROOT / name
 
 
 def exists(name: str | Path) -> bool:

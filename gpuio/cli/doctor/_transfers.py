@@ -22,7 +22,7 @@ from gpuio.transports.local import LocalTransport
 from gpuio.transports.posix.mounts import Mounts
 
 # nvme:// comes first, because a read by file:// may fill the page cache.
-LOCAL_SCHEMES = ("nvme", "file")
+PROBED_SCHEMES = ("nvme", "file")
 MAX_NAMES_TRIED = 256
 
 
@@ -46,7 +46,7 @@ def probe(given: str, device_name: str | None) -> Iterator[Facts]:
             yield {"failure": getattr(error, "strerror", None) or str(error)}
 
 
-def _probe_local(ctx: gpuio.Context, source: Source, device: int) -> Iterator[Facts]:
+def _probe_local(ctx: gpuio.BlockingContext, source: Source, device: int) -> Iterator[Facts]:
     path = Mounts().through_device(source.path) if source.scheme == "nvme" else source.path
     # Report the path now, because following its links may hang on a dead mount.
     yield {"path": path}
@@ -56,7 +56,7 @@ def _probe_local(ctx: gpuio.Context, source: Source, device: int) -> Iterator[Fa
         with contextlib.closing(_engine.open(os.fsencode(sample), os.O_RDONLY, 0, True)) as file:
             yield {"direct_errno": file.direct_errno}
         nbytes, routes = min(PROBE_BYTES, os.stat(sample).st_size), []
-        for scheme in LOCAL_SCHEMES:
+        for scheme in PROBED_SCHEMES:
             uri = uri_of(source._replace(scheme=scheme, path=sample, options={}))
             routes.append(_read(ctx, uri, device, nbytes))
         with open(sample, "rb") as plain:
@@ -64,7 +64,7 @@ def _probe_local(ctx: gpuio.Context, source: Source, device: int) -> Iterator[Fa
     yield {"routes": [{**route, "intact": found == expected} for route, found in routes]}
 
 
-def _probe_other(ctx: gpuio.Context, source: Source, device: int) -> Iterator[Facts]:
+def _probe_other(ctx: gpuio.BlockingContext, source: Source, device: int) -> Iterator[Facts]:
     """Read a source that is not local. It is never written, so compare two reads of it."""
     candidates = [source.text]
     if ctx.stat(source.text).is_dir:
@@ -83,10 +83,11 @@ def _probe_other(ctx: gpuio.Context, source: Source, device: int) -> Iterator[Fa
     yield {"routes": [{**route, "intact": first == _read(ctx, uri, HOST, nbytes)[1]}]}
 
 
-def _read(ctx: gpuio.Context, uri: str, device: int, nbytes: int) -> tuple[Facts, bytes]:
+def _read(ctx: gpuio.BlockingContext, uri: str, device: int, nbytes: int) -> tuple[Facts, bytes]:
     memory = Patterned(nbytes, device)
     request = ctx.read(uri, memory.buffer(), wait=False)
     request.result()
+    assert request.route
     return {"device": name_of(device), **request.route._asdict()}, memory.found(0, nbytes)
 
 

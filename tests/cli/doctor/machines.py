@@ -21,7 +21,7 @@ class Machine:
 
     def __init__(self, root, monkeypatch):
         self.root = root
-        monkeypatch.setattr(_sysfs, "ROOT", root)
+        monkeypatch.setattr(_sysfs, "SYSTEM_ROOT", root)
         monkeypatch.setattr(hardware, "ROOT", root)
         monkeypatch.setattr(ucx, "why_missing", lambda: self.results["network"].get("missing"))
         monkeypatch.setattr(doctor._storage._engine, "ring_errno", lambda: self.ring_errno)
