@@ -31,7 +31,8 @@ INFLATE_STEP_BYTES = 256 << 10
 MAX_TRAILING_BYTES = 4096
 """The limit on what follows a deflated member's array, which must be inflated for the CRC."""
 
-_LOCAL_HEADER = struct.Struct("<6xH18xHH")  # It gives the flags, and two lengths.
+_LOCAL_HEADER = struct.Struct("<6xH18xHH")
+"""A member's zip header. It gives the flags, the name's length and the extra fields' length."""
 _ENCRYPTED, _UTF_8 = 0x1, 0x800
 _STORED, _DEFLATED = 0, 8
 

@@ -45,6 +45,12 @@ def test_a_new_format_is_loaded_and_inspected(blocking, tmp_path, name):
     assert blocking.inspect(path) == ({"values": ((3000,), VALUES.dtype, 12000)}, {"by": "a test"})
 
 
+def test_a_new_format_opens_as_an_array(blocking, tmp_path):
+    (path := tmp_path / "x.toy").write_bytes(CONTENT)
+    with blocking.array(path, name="values") as array:
+        assert_array_equal(array[5:9], VALUES[5:9])
+
+
 def test_a_new_format_s_refusal_names_the_file(blocking, tmp_path):
     (path := tmp_path / "x.toy").write_bytes(b"other")
     with pytest.raises(FormatError, match=r"x\.toy: it is no toy"):
