@@ -63,7 +63,7 @@ test-wheel: $(VENV)/.tools
 # HIP's real headers and libraries, which need no GPU: ROCm 5 from Debian's libamdhip64-dev, which
 # .ci/run installs, and ROCm 6 from conda-forge, which takes micromamba.
 test-rocm: $(VENV)/.tools build/rocm/.installed
-	GPUIO_TEST_ROCM=$(abspath build/rocm) $(BIN)/python -m pytest -m rocm
+	GPUIO_TEST_ROCM=$(abspath build/rocm) $(BIN)/python -m pytest -n $(WORKERS) -m rocm
 
 build/rocm/.installed:
 	micromamba create --yes --quiet --prefix $(abspath $(@D)) --override-channels --channel conda-forge \

@@ -3,7 +3,7 @@
 import asyncio
 import concurrent.futures
 import functools
-from collections.abc import Callable, Generator
+from collections.abc import Callable, Coroutine, Generator
 from typing import TYPE_CHECKING, Any, Generic, Self, TypeVar
 
 from gpuio._base.priority import Priority, as_priority
@@ -23,7 +23,18 @@ T = TypeVar("T")
 _NO_MESSAGE = object()
 
 
-class Request(Generic[T]):
+if TYPE_CHECKING:  # `create_task` takes a request, and a type checker must know that.
+
+    class _RequestBase(Coroutine[Any, Any, T]):
+        def send(self, value: Any, /) -> Any: ...
+        def throw(self, error: Any, /, *_: Any) -> Any: ...
+        def close(self) -> None: ...
+        def __await__(self) -> Generator[Any, None, T]: ...
+else:
+    _RequestBase = Generic
+
+
+class Request(_RequestBase[T]):
     """A call that is under way. Once it is done, nothing touches its buffer.
 
     A request of an async context is an asyncio future: await it for its result. A request of a
@@ -40,33 +51,57 @@ class Request(Generic[T]):
 
     _operation: Operation
 
-    if TYPE_CHECKING:
+    # Each subclass inherits these from its kind of future, or defines them.
 
-        def done(self) -> bool:
-            """Return whether the request has ended, so that nothing touches its buffer."""
+    def done(self) -> bool:
+        """Return whether the request has ended, so that nothing touches its buffer."""
+        raise NotImplementedError
 
-        def cancel(self) -> bool:
-            """Ask the request to stop. Return False if it is too late for that."""
+    def cancel(self) -> bool:
+        """Ask the request to stop, and return without waiting for that.
 
-        def cancelled(self) -> bool:
-            """Return whether the request has ended as cancelled."""
+        Returns:
+            False if it is too late, because the request has ended in another way.
+        """
+        raise NotImplementedError
 
-        def result(self, timeout: float | None = None) -> T:
-            """Return the result, or raise the failure. Only a blocking context's waits for it."""
+    def cancelled(self) -> bool:
+        """Return whether the request has ended as cancelled."""
+        raise NotImplementedError
 
-        def exception(self) -> BaseException | None:
-            """Return the failure, or None if the request has succeeded."""
+    def result(self, timeout: float | None = None) -> T:
+        """Return the request's result, or raise its failure.
 
-        def add_done_callback(self, callback: Callable[[Self], object], /) -> None:
-            """Call back with the request once it is done."""
+        Args:
+            timeout: The most seconds to wait, in a blocking context. The request goes on if they
+                pass. An async context's request takes no timeout, and must be done already.
 
-        def __await__(self) -> Generator[Any, None, T]: ...
+        Raises:
+            CancelledError: The request was cancelled.
+            TimeoutError: The timeout has passed.
+        """
+        raise NotImplementedError
 
-        def _deliver(self) -> None:
-            """Take the outcome of the complete operation, and run the done callbacks."""
+    def exception(self) -> BaseException | None:
+        """Return the request's failure, or None if it has succeeded. It waits as `result` does."""
+        raise NotImplementedError
 
-        def _is_unretrieved(self) -> bool:
-            """Whether nobody has retrieved the failure, and nobody is waiting for it."""
+    def add_done_callback(self, callback: Callable[[Self], object], /) -> None:
+        """Call back with the request once it is done.
+
+        Args:
+            callback: It runs on the context's event loop, or in a blocking context on any thread.
+                It must not wait for a request.
+        """
+        raise NotImplementedError
+
+    def _deliver(self) -> None:
+        """Take the outcome of the complete operation, and run the done callbacks."""
+        raise NotImplementedError
+
+    def _is_unretrieved(self) -> bool:
+        """Whether nobody has retrieved the failure, and nobody is waiting for it."""
+        raise NotImplementedError
 
     @property
     def id(self) -> int:
@@ -126,13 +161,15 @@ class Request(Generic[T]):
         return f"<gpuio.Request {self.id} {self._operation.source!r} {self.state}>"
 
 
-class AsyncRequest(Request[T], asyncio.Future[T]):  # type: ignore[misc]
+class AsyncRequest(asyncio.Future[T], Request[T]):  # type: ignore[misc]
     """A future whose `cancel` only asks, so that a cancelled task waits until its buffer is free.
 
     With `send`, `throw` and `close` it is a coroutine too, which `create_task` demands.
     """
 
     __slots__ = ("_message", "_operation")
+
+    __repr__ = Request.__repr__
 
     _waiter_was_cancelled = False
 
@@ -229,8 +266,10 @@ class CancelledError(concurrent.futures.CancelledError, asyncio.CancelledError):
     """What a cancelled blocking request raises, whichever of the two the caller catches."""
 
 
-class BlockingRequest(Request[T], BlockingFuture[T]):
+class BlockingRequest(BlockingFuture[T], Request[T]):
     """A request of a blocking context."""
+
+    __repr__ = Request.__repr__
 
     _retrievers = 0
     """How many calls have retrieved the outcome, or are waiting for it."""

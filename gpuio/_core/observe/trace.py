@@ -80,6 +80,7 @@ class Trace:
         self.stop()
 
     def _attach(self, dispatcher: Traceable) -> None:
+        """Begin to record a context's requests. A simulator attaches one trace to many."""
         with DeferSignals(), dispatcher.lock:
             dispatcher.recorders += (self._add,)
             self._dispatchers.add(dispatcher)
