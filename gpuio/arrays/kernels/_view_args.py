@@ -9,7 +9,7 @@ from gpuio.arrays.kernels._frames import MAX_ARRAY_BYTES
 from gpuio.device import HOST
 from gpuio.device._vendors import has_kernels, name_of
 
-MAX_TIMEOUT_S = 86_400.0
+MAX_VIEW_TIMEOUT_S = 86_400.0
 
 
 class ViewArgs(NamedTuple):
@@ -41,7 +41,7 @@ class ViewArgs(NamedTuple):
         if layout.nbytes > MAX_ARRAY_BYTES:
             raise ValueError(f"{name}: a kernel view covers less than 4 PiB")
         if timeout is None:
-            timeout = min(file.core.options.stall_timeout, MAX_TIMEOUT_S)
-        if not 0 < timeout <= MAX_TIMEOUT_S:
+            timeout = min(file.core.options.stall_timeout, MAX_VIEW_TIMEOUT_S)
+        if not 0 < timeout <= MAX_VIEW_TIMEOUT_S:
             raise ValueError(f"timeout must be above 0 and at most a day, not {timeout} s")
         return cls(device, None if cache_bytes is None else parse_size(cache_bytes), timeout)
