@@ -13,7 +13,7 @@ from urllib.parse import urlsplit
 
 from gpuio.transports import Mode
 from gpuio.transports.remote import handshake, wire
-from gpuio.transports.remote.connection import Connection
+from gpuio.transports.remote.connection import FrameConnection
 from gpuio.transports.remote.wire import Frame, Kind
 from tests.support import ROOT
 
@@ -168,7 +168,7 @@ class RawClient:
             connection.close()
 
     def connect(self):
-        self._all.append(Connection(socket.create_connection(("127.0.0.1", self._port))))
+        self._all.append(FrameConnection(socket.create_connection(("127.0.0.1", self._port))))
         return self._all[-1]
 
     async def authenticate(self, session):
@@ -190,7 +190,7 @@ class RawClient:
         return await self.control.receive()
 
     async def open(self, name, mode=Mode.READ):
-        reply = await self.request(Kind.OPEN, flags=wire.MODES.index(mode), body=name + b"\0")
+        reply = await self.request(Kind.OPEN, flags=wire.OPEN_MODES.index(mode), body=name + b"\0")
         assert reply.kind is Kind.DONE, reply
         return reply.id
 

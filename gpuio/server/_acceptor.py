@@ -15,7 +15,7 @@ from gpuio.server._client import ClientSession
 from gpuio.server._state import ServerState
 from gpuio.server._tcp_handler import serve_data_connection
 from gpuio.transports.remote import handshake, wire
-from gpuio.transports.remote.connection import Connection
+from gpuio.transports.remote.connection import FrameConnection
 from gpuio.transports.remote.handshake import AuthenticatedClient
 
 log = GuardedLogger(logging.getLogger("gpuio.server"))
@@ -75,7 +75,7 @@ class Acceptor:
                 self._loop.remove_reader(self._listener.fileno())
                 self._retry_timer = self._loop.call_later(ACCEPT_RETRY_S, self._listen)
                 return
-            connection = Connection(sock)
+            connection = FrameConnection(sock)
             if len(self._tasks) >= self._limit:
                 connection.post(handshake.greeting(), wire.encode_error(0, self._limit_error()))
                 connection.close()
@@ -86,7 +86,7 @@ class Acceptor:
             task.add_done_callback(self._tasks.discard)
             task.add_done_callback(lambda _, connection=connection: connection.close())  # type: ignore[misc]
 
-    async def _serve_connection(self, connection: Connection, origin: str) -> None:
+    async def _serve_connection(self, connection: FrameConnection, origin: str) -> None:
         try:
             async with asyncio.timeout(HANDSHAKE_TIMEOUT_S):
                 peer = await handshake.authenticate_client(connection, self._token)
@@ -100,7 +100,7 @@ class Acceptor:
             if isinstance(error, wire.ProtocolError | _RefusedError | PermissionError):
                 connection.post(wire.encode_error(0, error))
 
-    async def _serve_session(self, connection: Connection, peer: AuthenticatedClient) -> None:
+    async def _serve_session(self, connection: FrameConnection, peer: AuthenticatedClient) -> None:
         if self.state.is_draining:
             raise _RefusedError(errno.ECONNREFUSED, "The server is shutting down")
         session = secrets.token_bytes(handshake.SESSION_BYTES)
@@ -117,7 +117,7 @@ class Acceptor:
             await client.close()
 
     async def _serve_data_connection(
-        self, connection: Connection, peer: AuthenticatedClient
+        self, connection: FrameConnection, peer: AuthenticatedClient
     ) -> None:
         client, task = self.clients.get(peer.session), asyncio.current_task()
         assert task

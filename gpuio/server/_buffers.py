@@ -18,8 +18,7 @@ from gpuio.transports.remote.wire import MAX_CHUNK_BYTES
 Buffer = NDArray[np.uint8]
 
 RESERVED_SLOTS, SHARED_SLOTS = 4, 52
-"""Each priority has its own few slots, so none starves. A shared slot goes to the highest waiter.
-"""
+"""Each priority has its own slots, so none starves. A shared slot goes to the highest priority."""
 UNPOOLED_BYTES = 64 << 10
 """A request of up to this size needs no slot, because a connection has only one at a time."""
 
@@ -28,8 +27,7 @@ class ChunkBufferPool:
     def __init__(self) -> None:
         self._idle: dict[int, list[Buffer]] = collections.defaultdict(list)
         """The idle buffers, by how many slots they take. Only libfabric needs more than one."""
-        # One request at a time collects several slots. Otherwise two could deadlock, each with
-        # half.
+        # One request at a time collects several slots, or two could deadlock with half each.
         self._multi_slot_locks = [asyncio.Lock() for _ in Priority]
         self._taken = [0 for _ in Priority]
         self._waiters: list[collections.deque[asyncio.Future[None]]]

@@ -14,22 +14,22 @@ from gpuio.server._requests import as_os_error, awaitable_of, options_of
 from gpuio.server._state import ServerState
 from gpuio.transports import Mode, Stat, check_fit
 from gpuio.transports.remote import backends, wire
-from gpuio.transports.remote.connection import Connection
+from gpuio.transports.remote.connection import FrameConnection
 from gpuio.transports.remote.loops import ShieldedFuture
 from gpuio.transports.remote.wire import Flag, Frame, Kind
 
 MAX_HANDLES_PER_CLIENT = 4096
 MAX_REQUESTS_IN_ALL = 8192
 
-_DONE = Frame(Kind.DONE)
+_EMPTY_DONE = Frame(Kind.DONE)
 
 
 class ClientSession:
     """One client's requests, handles, links and data connections. Each request is a task."""
 
-    def __init__(self, state: ServerState, connection: Connection) -> None:
+    def __init__(self, state: ServerState, connection: FrameConnection) -> None:
         self.state = state
-        self.data_connections: dict[asyncio.Task[Any], tuple[int, Connection]] = {}
+        self.data_connections: dict[asyncio.Task[Any], tuple[int, FrameConnection]] = {}
         """Each connection and its ID, by the task that serves it."""
         self.handles: dict[int, ClientHandle] = {}
         """The open handles, by the ID of the OPEN that made each."""
@@ -75,7 +75,7 @@ class ClientSession:
             self._cancel(request_id)
         await _wait_for_all(list(self._closings))
 
-    def live_data_connections(self) -> list[tuple[int, Connection]]:
+    def live_data_connections(self) -> list[tuple[int, FrameConnection]]:
         """Return each ID and connection, unless the client has closed it to stop a request."""
         return [entry for task, entry in self.data_connections.items() if not task.cancelling()]
 
@@ -152,7 +152,7 @@ class ClientSession:
         return options_of(self.state.core, frame)
 
     async def _open(self, frame: Frame) -> Frame:
-        mode, options = wire.MODES[frame.flags & wire.MODE_MASK], self._options(frame)
+        mode, options = wire.OPEN_MODES[frame.flags & wire.MODE_MASK], self._options(frame)
         (source,) = self.state.sources(frame, 1, mode is not Mode.READ)
         is_region = bool(frame.flags & Flag.REGION)
         if is_region and mode is Mode.PATCH:  # A client may not create a region.
@@ -193,17 +193,17 @@ class ClientSession:
             for body in wire.encode_list(names):
                 self._connection.post(Frame(Kind.MORE, id=frame.id, body=body))
                 await self._connection.drain()
-        return _DONE
+        return _EMPTY_DONE
 
     async def _rename(self, frame: Frame) -> Frame:
         old, new = self.state.sources(frame, 2, to_change=True)
         await awaitable_of(self.state.ctx.rename(old, new, **self._options(frame)))
-        return _DONE
+        return _EMPTY_DONE
 
     async def _remove(self, frame: Frame) -> Frame:
         (source,) = self.state.sources(frame, 1, to_change=True)
         await awaitable_of(self.state.ctx.remove(source, **self._options(frame)))
-        return _DONE
+        return _EMPTY_DONE
 
     async def _fstat(self, frame: Frame) -> Frame:
         stat = await self.get_handle(frame.handle).stat(self._options(frame))
@@ -213,7 +213,7 @@ class ClientSession:
         (handle := self.get_handle(frame.handle)).check_usable(write=True)
         # A durable write of nothing syncs all that was written before it.
         await awaitable_of(handle.open_file.write(b"", 0, durable=True, **self._options(frame)))
-        return _DONE
+        return _EMPTY_DONE
 
     async def _close(self, frame: Frame) -> Frame:
         handle, commit = self.get_handle(frame.handle), frame.kind is Kind.COMMIT
@@ -222,7 +222,7 @@ class ClientSession:
         self._remove_handle(frame.handle)
         abandon = handle.mode is Mode.REPLACE and not commit
         await handle.close(abandon, commit and bool(frame.flags & Flag.DURABLE), frame.priority)
-        return _DONE
+        return _EMPTY_DONE
 
     async def _link(self, frame: Frame) -> Frame:
         fabric = self._fabrics[backend := backends.backend_of(frame)]

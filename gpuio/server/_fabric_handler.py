@@ -18,7 +18,7 @@ from gpuio.server._state import ServerState
 from gpuio.transports import MappedRegion, check_fit
 from gpuio.transports.remote import wire
 from gpuio.transports.remote.backends import FabricBackend
-from gpuio.transports.remote.connection import Connection
+from gpuio.transports.remote.connection import FrameConnection
 from gpuio.transports.remote.endpoint import (
     BackendMissingError,
     FabricEndpoint,
@@ -31,13 +31,15 @@ from gpuio.transports.remote.wire import Flag, Frame, Kind, Pieces
 
 T = TypeVar("T")
 
-MAX_LINKS = 64
+MAX_FABRIC_LINKS = 64
 
 
 class FabricHandler:
     """Serves one client's reads and writes over one UCX or libfabric endpoint."""
 
-    def __init__(self, state: ServerState, connection: Connection, backend: FabricBackend) -> None:
+    def __init__(
+        self, state: ServerState, connection: FrameConnection, backend: FabricBackend
+    ) -> None:
         self._state, self._connection, self._backend = state, connection, backend
         self._endpoint: FabricEndpoint | None = None
         self._is_counted = self.is_linked = self.is_closed = False
@@ -49,8 +51,8 @@ class FabricHandler:
             raise OSError(errno.ENOTSUP, f"The server offers no {self._backend.name}")
         if self._is_counted:
             raise OSError(errno.EISCONN, f"A session has one {self._backend.name} link")
-        if state.links >= MAX_LINKS:
-            raise OSError(errno.EBUSY, f"The server has its limit of {MAX_LINKS} links")
+        if state.links >= MAX_FABRIC_LINKS:
+            raise OSError(errno.EBUSY, f"The server has its limit of {MAX_FABRIC_LINKS} links")
         state.links, self._is_counted = state.links + 1, True
         try:
             opening = self._open_endpoint(self._connection.local_address, frame.body)

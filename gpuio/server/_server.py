@@ -23,6 +23,8 @@ from gpuio.transports.remote.loops import LoopThread
 
 if TYPE_CHECKING:
     from gpuio._api.blocking import BlockingContext
+else:
+    BlockingContext = Context  # The two differ only for a type checker.
 
 DRAIN_QUIET_S = 1.0
 """A draining server takes a client that has been quiet for this long to have no transfer left."""
@@ -30,7 +32,7 @@ DRAIN_POLL_S = 0.01
 
 
 def serve(
-    ctx: "Context | BlockingContext",
+    ctx: Context | BlockingContext,
     root: StrPath | None = None,
     *,
     regions: Iterable[str] = (),

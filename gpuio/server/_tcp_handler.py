@@ -20,7 +20,7 @@ from gpuio.server._client_handle import ClientHandle
 from gpuio.server._requests import as_os_error, awaitable_of, options_of
 from gpuio.server._state import ServerState
 from gpuio.transports.remote import wire
-from gpuio.transports.remote.connection import Connection, silence_error
+from gpuio.transports.remote.connection import FrameConnection, silence_error
 from gpuio.transports.remote.wire import Frame, Kind, Pieces
 
 T = TypeVar("T")
@@ -29,10 +29,10 @@ SLOW_CLIENT_S = 0.1
 """A slow client may keep a pooled buffer for longer than this only while nobody waits for one."""
 INLINE_SEND_BYTES = 512 << 10
 """The loop sends this much itself, because that is quicker than waking a thread."""
-_ZEROS = memoryview(bytes(UNPOOLED_BYTES))
+_PADDING = memoryview(bytes(UNPOOLED_BYTES))
 
 
-async def serve_data_connection(client: ClientSession, connection: Connection) -> None:
+async def serve_data_connection(client: ClientSession, connection: FrameConnection) -> None:
     while True:
         frame = await connection.receive()
         if frame.kind not in (Kind.READ, Kind.WRITE):
@@ -48,7 +48,9 @@ async def serve_data_connection(client: ClientSession, connection: Connection) -
             client.state.activity.end()
 
 
-async def _serve_oneshot_read(state: ServerState, connection: Connection, frame: Frame) -> None:
+async def _serve_oneshot_read(
+    state: ServerState, connection: FrameConnection, frame: Frame
+) -> None:
     """Serve a small READ that has a name in place of a handle."""
     piece_bytes, name = frame.body[: Pieces.ROW_BYTES], frame.body[Pieces.ROW_BYTES :]
     piece = Pieces.decode(frame._replace(body=piece_bytes), wire.MAX_ONESHOT_BYTES)
@@ -67,7 +69,7 @@ async def _serve_oneshot_read(state: ServerState, connection: Connection, frame:
 class _TcpRequest:
     """One READ or WRITE on a handle."""
 
-    def __init__(self, client: ClientSession, connection: Connection, frame: Frame) -> None:
+    def __init__(self, client: ClientSession, connection: FrameConnection, frame: Frame) -> None:
         self._state, self._connection, self._frame = client.state, connection, frame
         self._pieces = Pieces.decode(frame, wire.MAX_TCP_BYTES)
         self._options = options_of(client.state.core, frame)
@@ -119,8 +121,8 @@ class _TcpRequest:
         while self._moved < pieces.nbytes and not self._failure and await self._read_some():
             pass
         # If the source has failed or shrunk, zeros make up what was announced.
-        for at in range(self._moved, self._announced, len(_ZEROS)):
-            self._connection.post(_ZEROS[: self._announced - at])
+        for at in range(self._moved, self._announced, len(_PADDING)):
+            self._connection.post(_PADDING[: self._announced - at])
             await self._connection.drain()
 
     async def _read_some(self) -> bool:

@@ -178,7 +178,7 @@ async def test_a_connection_that_never_authenticates_is_ended(server, monkeypatc
 async def test_a_later_version_speaks_ours_and_an_earlier_one_is_told(server, monkeypatch):
     async with RawClient(server.url) as raw:
         for version, code in ((2, "DONE"), (0, "EPROTONOSUPPORT")):
-            greeting = handshake.GREETING.pack(handshake.MAGIC, version, bytes(32))
+            greeting = handshake.GREETING.pack(handshake.GREETING_MAGIC, version, bytes(32))
             (connection := raw.connect()).post(greeting, Frame(Kind.PROOF, body=bytes(48)))
             assert await connection.receive_bytes(8) == b"gpuio\0\x01\x00"
             await connection.receive_bytes(32)
@@ -381,10 +381,10 @@ async def test_opens_that_wait_for_handles_leave_room_to_free_them(server, monke
 async def test_a_client_that_found_no_link_free_asks_again(ctx, server, path, monkeypatch, backend):
     monkeypatch.setattr(_fabric_engine, "RETRY_WHEN_FULL_S", 0.05)
     source, state = f"{server.url}/{path.name}?via={backend}", server._acceptor.state
-    state.links += _fabric_handler.MAX_LINKS
+    state.links += _fabric_handler.MAX_FABRIC_LINKS
     await (request := ctx.read(source, blank(100 * KiB)))
     assert "limit" in request.route.reason
-    state.links -= _fabric_handler.MAX_LINKS
+    state.links -= _fabric_handler.MAX_FABRIC_LINKS
     await asyncio.sleep(0.2)
     await (request := ctx.read(source, blank(100 * KiB)))
     assert request.route.engine == backend

@@ -22,7 +22,7 @@ from gpuio.transports.remote import _router, wire
 from gpuio.transports.remote._bounce import BounceBufferPool
 from gpuio.transports.remote._pending_requests import PendingRequest
 from gpuio.transports.remote._rpc import RpcCall
-from gpuio.transports.remote._session import Session
+from gpuio.transports.remote._session import RemoteSession
 from gpuio.transports.remote.backends import EndpointCandidate, FabricBackend
 from gpuio.transports.remote.endpoint import (
     BackendMissingError,
@@ -59,8 +59,7 @@ class _SlicePart:
         self.spans = spans
         self.nbytes = sum(size for *_, size in spans)
         self.outcome: asyncio.Future[int | Exception] = asyncio.Future()
-        """The count or the error. It is set once the buffer is free, even if the request goes on.
-        """
+        """The count or the error. It is set once the buffer is free, perhaps before DONE."""
         self.request: PendingRequest | None = None
         self.is_committed = False
         """Whether a cancel must wait: the link has the buffer, or the object may yet change."""
@@ -145,7 +144,7 @@ class _FabricLane(NamedTuple):
 class FabricEngine:
     """One session's link by one backend. Nothing is loaded until `connect`."""
 
-    def __init__(self, session: Session, backend: FabricBackend) -> None:
+    def __init__(self, session: RemoteSession, backend: FabricBackend) -> None:
         self.link_info: _router.Linked | None = None
         self.why_no_link: str | None = None
         self._session, self._backend = session, backend

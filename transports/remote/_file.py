@@ -20,7 +20,7 @@ from gpuio.transports.remote._fabric_engine import FabricSlice
 from gpuio.transports.remote._peer import Peer, RemoteHandle, RemoteName
 from gpuio.transports.remote._recheck import TruncationChecks
 from gpuio.transports.remote._rpc import RpcCall
-from gpuio.transports.remote._session import Session
+from gpuio.transports.remote._session import RemoteSession
 from gpuio.transports.remote._tcp import TcpEngine
 from gpuio.transports.remote.wire import Flag, Kind
 
@@ -35,7 +35,7 @@ class RemoteEngines:
         self.tcp = TcpEngine(host)
         self.bounce_buffers = BounceBufferPool(host)
 
-    def features_of(self, session: Session) -> _router.Ends:
+    def features_of(self, session: RemoteSession) -> _router.Ends:
         features, why_no_ucx = self._local_features
         return _router.Ends(features, session.features, why_no_ucx, session.is_loopback)
 
@@ -45,6 +45,8 @@ class RemoteEngines:
 
 
 class RemoteFile(File):
+    """A file or region that the server has open. In `Mode.READ` it outlives a lost session."""
+
     def __init__(
         self,
         engines: RemoteEngines,

@@ -12,7 +12,7 @@ from gpuio.transports import Mode, Stat, Target
 from gpuio.transports.remote import backends, wire
 from gpuio.transports.remote._fabric_engine import FabricEngine
 from gpuio.transports.remote._rpc import RpcCall
-from gpuio.transports.remote._session import Session
+from gpuio.transports.remote._session import RemoteSession
 from gpuio.transports.remote.loops import LoopThread
 from gpuio.transports.remote.wire import Kind
 
@@ -32,7 +32,7 @@ class RemoteName(NamedTuple):
 class RemoteHandle(NamedTuple):
     """An object that the server has open for us. It is valid for as long as its session."""
 
-    session: Session
+    session: RemoteSession
     fabrics: dict[backends.FabricBackend, FabricEngine]
     id: int
     flags: int
@@ -48,16 +48,16 @@ class Peer:
         self.target = Target(name, PEER_SMALL_WINDOW_BYTES, PEER_LARGE_WINDOW_BYTES)
         self.thread = thread
         self._host, self._port, self._token = host, port, token
-        self.session: Session | None = None
+        self.session: RemoteSession | None = None
         self._fabrics: dict[backends.FabricBackend, FabricEngine]
-        self._connecting: asyncio.Task[Session | OSError] | None = None
+        self._connecting: asyncio.Task[RemoteSession | OSError] | None = None
         self._last_silence: tuple[float, OSError | None] = -math.inf, None
         """When a server that did not answer was last given up on, and with what error."""
 
     async def open(self, call: RpcCall, name: RemoteName, mode: Mode, size: int) -> RemoteHandle:
-        flags, body = name.flags | wire.MODES.index(mode), wire.encode_names(name.text)
+        flags, body = name.flags | wire.OPEN_MODES.index(mode), wire.encode_names(name.text)
 
-        async def attempt(session: Session) -> RemoteHandle:
+        async def attempt(session: RemoteSession) -> RemoteHandle:
             fabrics = self._fabrics
             if mode is Mode.PATCH:  # This mode may create the file.
                 call.make_uncancellable()
@@ -71,14 +71,14 @@ class Peer:
         return await self._with_one_retry(call, attempt)
 
     async def stat(self, call: RpcCall, name: RemoteName) -> Stat:
-        async def attempt(session: Session) -> Stat:
+        async def attempt(session: RemoteSession) -> Stat:
             reply = await session.request(_frame_with_names(call, Kind.STAT, name))
             return wire.decode_stat(reply.body)[0]
 
         return await self._with_one_retry(call, attempt)
 
     async def list(self, call: RpcCall, name: RemoteName) -> list[str]:
-        async def attempt(session: Session) -> list[str]:
+        async def attempt(session: RemoteSession) -> list[str]:
             names = []
             async with session.start_request(_frame_with_names(call, Kind.LIST, name)) as pending:
                 while not pending.has_ended:
@@ -99,7 +99,9 @@ class Peer:
         if self.session:
             self.session.fail(OSError(errno.ESHUTDOWN, "The context was closed"))
 
-    async def _with_one_retry(self, call: RpcCall, attempt: Callable[[Session], Awaitable[T]]) -> T:
+    async def _with_one_retry(
+        self, call: RpcCall, attempt: Callable[[RemoteSession], Awaitable[T]]
+    ) -> T:
         """Make a request that is safe to repeat. Retry if the session had died unnoticed."""
         old = self.session
         session = await self._live_session(call)
@@ -110,7 +112,7 @@ class Peer:
                 raise
         return await attempt(await self._live_session(call))
 
-    async def _live_session(self, call: RpcCall) -> Session:
+    async def _live_session(self, call: RpcCall) -> RemoteSession:
         if self.session and not self.session.failure:
             return self.session
         # A request that was queued when the server fell silent fails with it. Otherwise a long
@@ -123,10 +125,10 @@ class Peer:
             raise copy.copy(outcome)
         return outcome
 
-    async def _connect(self) -> Session | OSError:
+    async def _connect(self) -> RemoteSession | OSError:
         """Start a session. A failure is returned, because every waiter may have been cancelled."""
         try:
-            session = await Session.connect(self.thread, self._host, self._port, self._token)
+            session = await RemoteSession.connect(self.thread, self._host, self._port, self._token)
         except OSError as error:
             self._remember_silence(error, time.monotonic())
             return error

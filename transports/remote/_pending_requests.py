@@ -6,7 +6,7 @@ import errno
 import itertools
 
 from gpuio.transports.remote import wire
-from gpuio.transports.remote.connection import Connection
+from gpuio.transports.remote.connection import FrameConnection
 from gpuio.transports.remote.wire import Flag, Frame, Kind
 
 BUSY_RETRY_DELAYS_S = (0.005, 0.02, 0.05, *[0.1] * 100)
@@ -16,7 +16,7 @@ BUSY_RETRY_DELAYS_S = (0.005, 0.02, 0.05, *[0.1] * 100)
 class PendingRequests(dict[int, "PendingRequest"]):
     """One session's pending requests, by their IDs."""
 
-    def __init__(self, connection: Connection) -> None:
+    def __init__(self, connection: FrameConnection) -> None:
         self.connection = connection
         self.ids = itertools.count(1)
 

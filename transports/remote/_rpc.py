@@ -15,7 +15,7 @@ from gpuio.transports.remote.wire import Frame, Kind
 
 T = TypeVar("T")
 
-MAX_TIMEOUT_S = 1e9
+NO_DEADLINE_S = 1e9
 """A deadline that is further away than this is sent as no deadline."""
 
 
@@ -36,7 +36,7 @@ class RpcCall:
     def frame(self, kind: Kind, **fields: Any) -> Frame:
         """Return a frame that carries the call's priority and the time that it has left."""
         left_s = self.deadline - time.monotonic()
-        timeout_us = math.ceil(max(left_s * 1e6, 1)) if left_s < MAX_TIMEOUT_S else 0
+        timeout_us = math.ceil(max(left_s * 1e6, 1)) if left_s < NO_DEADLINE_S else 0
         return Frame(kind, priority=self.priority, timeout_us=timeout_us, **fields)
 
     def make_uncancellable(self) -> None:

@@ -20,7 +20,7 @@ from gpuio.transports.engine import _engine
 from gpuio.transports.remote import handshake, wire
 from gpuio.transports.remote._pending_requests import PendingRequest, PendingRequests
 from gpuio.transports.remote.connection import (
-    Connection,
+    FrameConnection,
     is_loopback,
     silence_error,
     spare_pacing,
@@ -40,13 +40,15 @@ CONNECT_ATTEMPTS = 3
 ServerAddress = tuple[socket.AddressFamily, Any]
 
 
-class Session:
+class RemoteSession:
+    """Sends requests on the control connection, and keeps the data connections open."""
+
     def __init__(
         self,
         thread: LoopThread,
         address: ServerAddress,
         token: str | None,
-        connection: Connection,
+        connection: FrameConnection,
         accepted: handshake.HandshakeReply,
     ) -> None:
         self.thread = thread
@@ -220,11 +222,11 @@ async def _resolve_host(host: str, port: int) -> list[ServerAddress]:
 
 async def _connect(
     address: ServerAddress, token: str | None, session: bytes = handshake.NEW_SESSION
-) -> tuple[Connection, handshake.HandshakeReply]:
+) -> tuple[FrameConnection, handshake.HandshakeReply]:
     """Connect and authenticate, to start a session or to add a data connection to one."""
     with contextlib.ExitStack() as on_failure:
         sock = on_failure.enter_context(socket.socket(address[0], socket.SOCK_STREAM))
-        connection = Connection(sock, MAX_MISSED_HEARTBEATS * BEAT_S)
+        connection = FrameConnection(sock, MAX_MISSED_HEARTBEATS * BEAT_S)
         on_failure.callback(connection.close)
         spare_pacing(sock, address[1][0])
         if (code := sock.connect_ex(address[1])) == errno.EINPROGRESS:

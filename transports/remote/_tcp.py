@@ -9,8 +9,8 @@ import errno
 from gpuio.transports import Host, Slice, Source
 from gpuio.transports.engine import Report, WorkerPool, WorkerPools, _engine
 from gpuio.transports.remote import wire
-from gpuio.transports.remote._rpc import MAX_TIMEOUT_S
-from gpuio.transports.remote._session import Session
+from gpuio.transports.remote._rpc import NO_DEADLINE_S
+from gpuio.transports.remote._session import RemoteSession
 
 MAX_BULK_CONNECTIONS = 12
 BYTES_PER_CONNECTION = 1 << 20
@@ -23,14 +23,14 @@ class TcpEngine(WorkerPools):
         super().__init__(host)
         self._threads = min(host.options.threads, MAX_BULK_CONNECTIONS)
         self._by_target: dict[str, WorkerPool] = {}
-        self._in_flight: dict[Slice, tuple[Session, int, Report]] = {}
-        self._demand: dict[Session, int] = {}
+        self._in_flight: dict[Slice, tuple[RemoteSession, int, Report]] = {}
+        self._demand: dict[RemoteSession, int] = {}
         """How many connections each session's slices in flight could use."""
 
     def start(
         self,
         target: str,
-        session: Session,
+        session: RemoteSession,
         file: _engine.File,
         source: Source,
         piece: Slice,
@@ -39,7 +39,7 @@ class TcpEngine(WorkerPools):
         if target not in self._by_target:
             self._by_target[target] = self.new_pool(self._threads)
         pool, caller, transfer = self._by_target[target], self._host.caller, piece.transfer
-        deadline_s = caller.deadline if caller.deadline - caller.submitted_at < MAX_TIMEOUT_S else 0
+        deadline_s = caller.deadline if caller.deadline - caller.submitted_at < NO_DEADLINE_S else 0
         deadline_ns = int(deadline_s * 1e9)
         self.submit(
             pool,
@@ -70,7 +70,7 @@ class TcpEngine(WorkerPools):
                 error = wire.decode_error(wire.DEADLINE_PASSED)
         report(piece, moved, at_end, error)
 
-    def _change_demand(self, session: Session, change: int) -> None:
+    def _change_demand(self, session: RemoteSession, change: int) -> None:
         if demand := self._demand.pop(session, 0) + change:
             self._demand[session] = demand
         spare = demand > 1  # With a spare connection, a small read need not wait for a handshake.

@@ -33,8 +33,7 @@ UCX_DEFAULTS = {
 UCX_SOFT_ROCE_DEFAULTS = {"UCX_IB_ASYNC_EVENTS": "n"}
 # The buffer guarantee depends on these, so no environment variable overrides them.
 UCX_FORCED_SETTINGS = {
-    # Only a receiver may write to its buffer. With `put`, a stopped peer could write when it
-    # resumes.
+    # Only a receiver may write to its buffer. With `put`, a frozen peer could write later.
     "PROTOS": "^rndv/put/*",
     # Longer messages wait for their receive (rendezvous). Only those can be aborted half way.
     "RNDV_THRESH": str(EAGER_BYTES),

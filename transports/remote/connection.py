@@ -25,7 +25,7 @@ _SOCKET_OPTIONS = (
 )
 
 
-class Connection:
+class FrameConnection:
     """A non-blocking socket on the running loop. Any task may post, but only one may receive."""
 
     def __init__(self, sock: socket.socket, timeout_s: float = PEER_TIMEOUT_S) -> None:

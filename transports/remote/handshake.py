@@ -11,11 +11,11 @@ import struct
 from typing import NamedTuple
 
 from gpuio.transports.remote import wire
-from gpuio.transports.remote.connection import Connection
+from gpuio.transports.remote.connection import FrameConnection
 from gpuio.transports.remote.users import is_own_user
 from gpuio.transports.remote.wire import Flag, Frame, Kind, protocol_error
 
-MAGIC = b"gpuio\0"
+GREETING_MAGIC = b"gpuio\0"
 GREETING = struct.Struct("<6sH32s")  # Its layout is the same in every version.
 OLDEST_VERSION = 1
 PROOF_BYTES, SESSION_BYTES = 32, 16
@@ -53,11 +53,11 @@ class AuthenticatedClient(NamedTuple):
 
 
 def greeting() -> bytes:
-    return GREETING.pack(MAGIC, wire.VERSION, secrets.token_bytes(32))
+    return GREETING.pack(GREETING_MAGIC, wire.PROTOCOL_VERSION, secrets.token_bytes(32))
 
 
 async def authenticate_to_server(
-    connection: Connection, token: str | None, session: bytes
+    connection: FrameConnection, token: str | None, session: bytes
 ) -> HandshakeReply:
     """Do the client's side, to start a session or to add a data connection to one."""
     connection.post(ours := greeting())
@@ -89,7 +89,9 @@ async def authenticate_to_server(
     return HandshakeReply(session, reply.flags, reply.count)
 
 
-async def authenticate_client(connection: Connection, token: str | None) -> AuthenticatedClient:
+async def authenticate_client(
+    connection: FrameConnection, token: str | None
+) -> AuthenticatedClient:
     """Do the server's side. If this raises OSError, the caller need only send that error."""
     connection.post(ours := greeting())
     theirs = await _receive_greeting(connection, "This is a gpuio server")
@@ -108,14 +110,15 @@ async def authenticate_client(connection: Connection, token: str | None) -> Auth
     return AuthenticatedClient(session, theirs + ours)
 
 
-async def _receive_greeting(connection: Connection, error_message: str) -> bytes:
-    if await connection.receive_bytes(len(MAGIC)) != MAGIC:
+async def _receive_greeting(connection: FrameConnection, error_message: str) -> bytes:
+    if await connection.receive_bytes(len(GREETING_MAGIC)) != GREETING_MAGIC:
         raise protocol_error(error_message)
-    theirs = MAGIC + await connection.receive_bytes(GREETING.size - len(MAGIC))
+    theirs = GREETING_MAGIC + await connection.receive_bytes(GREETING.size - len(GREETING_MAGIC))
     # A newer peer is fine, because both sides speak the lower of the two versions.
     if (version := GREETING.unpack(theirs)[1]) < OLDEST_VERSION:
         raise protocol_error(
-            f"The peer speaks version {version} of the protocol, and this gpuio {wire.VERSION}",
+            f"The peer speaks version {version} of the protocol, "
+            f"and this gpuio {wire.PROTOCOL_VERSION}",
             errno.EPROTONOSUPPORT,
         )
     return theirs

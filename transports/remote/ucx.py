@@ -51,8 +51,7 @@ class UcxEndpoint(FabricEndpoint):
 
     def __init__(self, context: Any) -> None:
         super().__init__()
-        # `cuda_support` is true even with no GPU, where UCX would take a GPU address for a host
-        # one.
+        # `cuda_support` is true even with no GPU, where UCX would treat GPU memory as the host's.
         self.has_cuda = context.cuda_support and "cuda_copy/" in context.info
         self.transports = []
         self._worker = _ucxx.library().UCXWorker(context)

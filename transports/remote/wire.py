@@ -18,11 +18,11 @@ from gpuio._base.priority import Priority
 from gpuio.transports import Mode, Stat
 from gpuio.transports.iovec import MAX_OFFSET
 
-VERSION = 1
+PROTOCOL_VERSION = 1
 DEFAULT_PORT = 7470
 
 MAX_BODY_BYTES = 64 << 10
-MAX_NAME_BYTES = 4095
+MAX_REMOTE_NAME_BYTES = 4095
 MAX_MESSAGE_BYTES = 1024
 MAX_FRAME_PIECES = 4096
 MAX_CHUNK_BYTES = 4 << 20
@@ -30,8 +30,7 @@ MAX_CHUNK_BYTES = 4 << 20
 MAX_DIRECT_BYTES = 2 << 30
 """The largest read or write over UCX that goes straight to or from a region."""
 MAX_FABRIC_BYTES = 16 << 20
-"""The largest read or write over libfabric. It is large because each costs both ends some Python.
-"""
+"""The largest read or write over libfabric. It is large because each one costs some Python."""
 FABRIC_MESSAGE_BYTES = 4 << 20
 """Over libfabric, a longer piece is sent as several messages."""
 MAX_TCP_BYTES = 16 << 20
@@ -48,7 +47,7 @@ MAX_SESSION_REQUESTS = 1024
 HEADER = struct.Struct("<BBBBIQQQQ")
 _STAT_BODY = struct.Struct("<QqQ?")
 
-MODES = (Mode.READ, Mode.UPDATE, Mode.PATCH, Mode.REPLACE)
+OPEN_MODES = (Mode.READ, Mode.UPDATE, Mode.PATCH, Mode.REPLACE)
 """The low bits of an OPEN's flags are an index into this tuple."""
 MODE_MASK = 0x03
 DEADLINE_PASSED = errno.ETIME
@@ -136,18 +135,18 @@ class Frame(NamedTuple):
 
 
 _KINDS = {kind.value: kind for kind in Kind}
-_PRIORITIES = tuple(Priority)
+_PRIORITY_BY_NUMBER = tuple(Priority)
 
 
 def decode_header(header: bytes) -> tuple[Frame, int]:
     """Return the frame without its body, and the length of that body."""
     kind, flags, priority, reserved, length, *numbers = HEADER.unpack(header)
-    if kind not in _KINDS or priority >= len(_PRIORITIES) or reserved:
+    if kind not in _KINDS or priority >= len(_PRIORITY_BY_NUMBER) or reserved:
         raise protocol_error("The peer sent something that is no frame of gpuio's protocol")
     if length > MAX_BODY_BYTES:
         limit = f"A frame's body is at most {MAX_BODY_BYTES} bytes long, not {length}"
         raise protocol_error(limit, errno.EMSGSIZE)
-    return Frame(_KINDS[kind], flags, _PRIORITIES[priority], *numbers), length
+    return Frame(_KINDS[kind], flags, _PRIORITY_BY_NUMBER[priority], *numbers), length
 
 
 # Errors
@@ -197,7 +196,7 @@ def decode_names(body: bytes, expected: int | None = None) -> list[str]:
 
 
 def check_lengths(*names: bytes) -> None:
-    if any(len(name) > MAX_NAME_BYTES for name in names):
+    if any(len(name) > MAX_REMOTE_NAME_BYTES for name in names):
         raise OSError(errno.ENAMETOOLONG, os.strerror(errno.ENAMETOOLONG))
 
 

@@ -13,7 +13,7 @@ import pytest
 import gpuio
 from gpuio.transports import Stat
 from gpuio.transports.remote import _session, handshake, wire
-from gpuio.transports.remote.connection import Connection
+from gpuio.transports.remote.connection import FrameConnection
 from gpuio.transports.remote.wire import Frame, Kind
 from tests.remote import ServerProcess, TcpProxy
 from tests.support import MiB, blank, noise, same, until
@@ -141,11 +141,11 @@ async def test_a_network_that_falls_silent_is_an_error(ctx, process, big, impati
 async def test_an_immediate_retry_after_a_silence_connects_again(
     ctx, process, big, impatient, monkeypatch
 ):
-    def fail(session, failure, fail=_session.Session.fail):
+    def fail(session, failure, fail=_session.RemoteSession.fail):
         fail(session, failure)
         time.sleep(0.3)  # The request fails before the session's cleanup has run.
 
-    monkeypatch.setattr(_session.Session, "fail", fail)
+    monkeypatch.setattr(_session.RemoteSession, "fail", fail)
     with TcpProxy(process.port, lambda number, inbound, so_far: so_far < MiB) as proxy:
         with pytest.raises(ConnectionAbortedError):
             await ctx.read(f"{proxy.url}/x", blank(SIZE))
@@ -255,7 +255,7 @@ def done(count):
 )
 async def test_a_server_that_is_out_of_step_gets_no_success_and_no_byte_too_many(ctx, reply):
     async def fake_server(sock):
-        with contextlib.closing(Connection(sock)) as connection, contextlib.suppress(OSError):
+        with contextlib.closing(FrameConnection(sock)) as connection, contextlib.suppress(OSError):
             client = await handshake.authenticate_client(connection, None)
             connection.post(client.acceptance(None, b"s" * 16, 0))
             while frame := await connection.receive():

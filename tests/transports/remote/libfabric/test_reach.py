@@ -37,7 +37,7 @@ class LinkedClient(RawClient):
         self.offer = await self.request(Kind.LINK, flags=Flag.LIBFABRIC, body=endpoint.address)
         await endpoint.connect(self.offer.body)
         assert (await self.control.receive()).kind is Kind.DONE
-        flags = Flag.REGION | wire.MODES.index(mode)
+        flags = Flag.REGION | wire.OPEN_MODES.index(mode)
         self.handle = (await self.request(Kind.OPEN, flags=flags, body=b"kv\0")).id
 
     async def transfer(self, kind, *pieces):
