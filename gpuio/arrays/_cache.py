@@ -1,8 +1,8 @@
 """One device's cache: its memory, and the one thread that works on it.
 
-The C class `Lines` holds the lines, and decides which to evict. No read goes straight into a line.
-It goes into a result, or into the *fill buffer*, which is a part of the cache's memory, and is
-copied from there. So only the cache's own tasks touch a line. They run one at a time, so no line
+The C class `Lines` holds the lines, and decides which to evict. No read goes straight into a
+line. It goes into a result, or into the *fill buffer*, which is a part of the cache's memory, and
+is copied from there. So only the cache's own tasks touch a line. They run one at a time, so no line
 needs a lock or a count of its users.
 
 The memory holds the fill buffer, then on a GPU some scratch space, then the lines and their index.

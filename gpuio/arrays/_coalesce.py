@@ -58,7 +58,7 @@ def lines_around(pieces: Pieces) -> Runs:
     return runs
 
 
-def split_isolated(pieces: Pieces) -> tuple[Pieces, Pieces]:
+def partition_by_isolation(pieces: Pieces) -> tuple[Pieces, Pieces]:
     """Return most of the pieces that would each be a run of whole lines, and then the others."""
     if np.bitwise_or.reduce(pieces[0::2], axis=None) % LINE_BYTES:
         return pieces[:, :0], pieces

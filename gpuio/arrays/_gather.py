@@ -181,7 +181,7 @@ class Gather:
         Some isolated pieces go first, so that they are read while the other fills are planned. The
         rest go last, so that the fill buffer is emptied while they are read.
         """
-        isolated, clustered = _coalesce.split_isolated(pieces)
+        isolated, clustered = _coalesce.partition_by_isolation(pieces)
         if isolated.shape[1] < MIN_ISOLATED_PIECES:
             return self._start_buffered_fills(pieces)
         fill_count = max(-(-int(isolated[2].sum()) // self._max_fill_bytes), 2)

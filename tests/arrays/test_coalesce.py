@@ -20,7 +20,7 @@ def test_pieces_are_isolated_only_if_they_would_be_a_run_to_themselves(count, sp
     random = np.random.default_rng(count)
     firsts = random.integers(0, spacing * count + 1, count)
     pieces = pieces_at(firsts, random.integers(1, 9, count))
-    isolated, rest = _coalesce.split_isolated(pieces)
+    isolated, rest = _coalesce.partition_by_isolation(pieces)
 
     starts = _coalesce.lines_around(pieces)[0] if count else firsts
     run = starts.searchsorted(pieces[0], side="right") - 1
@@ -34,7 +34,7 @@ def test_pieces_are_isolated_only_if_they_would_be_a_run_to_themselves(count, sp
 def test_none_is_isolated_if_any_is_not_whole_lines(row):
     pieces = pieces_at(np.array([0, 100]), np.array([1, 1]))
     pieces[row, 1] += 8
-    isolated, rest = _coalesce.split_isolated(pieces)
+    isolated, rest = _coalesce.partition_by_isolation(pieces)
     assert not isolated.size
     assert_array_equal(rest, pieces)
 
