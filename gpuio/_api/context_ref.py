@@ -37,9 +37,6 @@ class ContextReference:
         with context:
             yield ContextReference(context)
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        return default_reference, (type(self.context),)
-
 
 def default_reference(context_class: type[BaseContext]) -> ContextReference:
     """Return the process's default context, and make it of this class if there is none yet."""

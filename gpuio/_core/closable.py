@@ -8,7 +8,10 @@ from gpuio._core.interface import Outcome
 
 
 class Closable(abc.ABC):
-    """It is entered as its context was: by `with` if that is blocking, or else by `async with`."""
+    """A handle or an array, which is entered as its context was: by `with` or by `async with`.
+
+    In an async context it can be awaited instead, which waits until it is open.
+    """
 
     _opening: Outcome
     """In an async context, the request that opens it."""

@@ -1,5 +1,6 @@
 """The types of results in an async context."""
 
+import asyncio
 from typing import Any, assert_type
 
 import numpy as np
@@ -17,6 +18,8 @@ async def transfers(ctx: gpuio.Context) -> None:
     assert_type(await request, int)
     assert_type(request.result(), int)
     assert_type(request.route, gpuio.Route | None)
+    assert_type(await asyncio.create_task(ctx.read("x", buffer)), int)
+    assert_type(await asyncio.wait_for(ctx.read("x", buffer), 60), int)
 
 
 async def names(ctx: gpuio.Context) -> None:
