@@ -18,7 +18,7 @@ from aiohttp import ClientSession, web
 
 import gpuio
 
-USERS, WIDTH, LAYERS = 4096, 1024, 32  # a model of 128 MiB
+USERS, WIDTH, LAYERS = 4096, 1024, 32  # The model has 128 MiB.
 
 
 class Service:

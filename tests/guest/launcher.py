@@ -51,7 +51,7 @@ mkdir /host/dev/shm /host/run/tmp /host{job}
 mount -t tmpfs shm /host/dev/shm
 mount -t 9p -o $options job /host{job}
 chroot /host /bin/sh -e {job}/script
-stty onlcr  # waits for the console to drain
+stty onlcr  # This waits for the console to drain.
 """
 
 

@@ -67,7 +67,8 @@ def configure(parser: _arguments.CommandParser) -> None:
 def run(arguments: argparse.Namespace) -> int:
     if not arguments.size:
         raise ValueError("--size must be at least one byte")
-    os.environ.setdefault("CUFILE_LOGFILE_PATH", os.devnull)  # or it drops cufile.log here
+    # Without this, cuFile leaves a cufile.log in the current folder.
+    os.environ.setdefault("CUFILE_LOGFILE_PATH", os.devnull)
     report = gpuio.run(_check(arguments))
     if arguments.json:
         _output.print_json(report)

@@ -124,7 +124,7 @@ def test_a_gpu_that_fails_its_probe_does_not_count(tmp_path, cuda):
 
 @pytest.mark.ucx
 def test_ucx_sends_to_itself_and_tells_by_which_transports():
-    """On loopback, which stands in for the RDMA ports that the probe would use."""
+    """Loopback stands in for the RDMA ports that the probe would use."""
     assert asyncio.run(_network._probe_loopback(_ucxx.new_context("lo")))["link"].transports
 
 
