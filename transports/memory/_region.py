@@ -244,7 +244,8 @@ class ManagedRegion(Region):
         if device == HOST:
             return self._new_path("managed", _engine.BY_CPU, HOST)
         if not self._is_unified_with(device):
-            reason = f"the region is unified with {name_of(self.device)}, which is another vendor's"
+            its_gpu = name_of(self.device)
+            reason = f"the region is unified with {its_gpu}, which is another vendor's"
             return self._new_path("staged", _engine.BY_CPU, device, reason)
         with driver_errors():
             _gpu.advise_access(device, self.address, max(self.nbytes, 1))
