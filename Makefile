@@ -95,9 +95,9 @@ test-frameworks: $(VENV)/.tools
 test-sanitizers: sanitize-asan sanitize-tsan
 sanitize-asan: SANITIZE = -fsanitize=address,undefined -fno-sanitize-recover=all
 sanitize-tsan: SANITIZE = -fsanitize=thread
-# TSan cannot follow a fork or the asks that NumPy posts for a crowd, a backlog's reads share one
+# TSan cannot follow a fork or the faults that NumPy posts in a burst, a backlog's reads share one
 # buffer on purpose, and it swells a server.
-sanitize-tsan: EXCEPT = or fork or a_program_that_ends or crowd or backlog or go_in_the_order or hold_little
+sanitize-tsan: EXCEPT = or fork or a_program_that_ends or test_fault_server or backlog or go_in_the_order or hold_little
 sanitize-%: $(VENV)/.tools
 	$(PIP) 'setuptools>=77'
 	rm -rf build/$* && mkdir -p build/$*
@@ -114,7 +114,7 @@ sanitize-%: $(VENV)/.tools
 		tests/transports/memory tests/transports/remote tests/server \
 		tests/arrays/test_indexing.py tests/arrays/test_cache.py \
 		tests/arrays/kernels/test_reads.py tests/arrays/kernels/test_stores.py \
-		tests/arrays/kernels/test_crowds.py
+		tests/transports/engine
 
 # Needs a GPU and the CUDA toolkit.
 test-compute-sanitizer: $(VENV)/.tools

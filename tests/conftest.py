@@ -14,7 +14,7 @@ import pytest
 
 import gpuio
 from gpuio._runtime import callbacks
-from gpuio.device import _reclaimer, _vendors
+from gpuio.device import _vendors, flush_reclaimer
 from gpuio.testing import Simulator
 from gpuio.transports import registry
 from gpuio.transports.memory import _shm
@@ -93,7 +93,7 @@ async def ctx(device):
 def shm(monkeypatch):
     """A namespace of regions for this test alone. Yields its folder."""
     with tempfile.TemporaryDirectory(dir="/dev/shm", prefix="gpuio-test-") as root:
-        monkeypatch.setattr(_shm, "ROOT", root)
+        monkeypatch.setattr(_shm, "SHM_ROOT", root)
         yield Path(_shm.folder())
 
 
@@ -129,7 +129,7 @@ def cuda():
     """The stand-in driver's controls."""
     if gpu.IS_REAL:
         pytest.skip("needs the stand-in driver: set GPUIO_TEST_STANDIN=1")
-    _reclaimer.catch_up()  # Otherwise the driver's counts could fall during the test.
+    flush_reclaimer()  # Otherwise the driver's counts could fall during the test.
     yield gpu.cuda_controls
     gpu.cuda_controls.reset()
 
@@ -139,10 +139,10 @@ def hip(_nvidia_alone):
     """A process that has initialised the stand-in for HIP. Yields its controls."""
     _vendors.expect_amd()
     amd.current_device()
-    _reclaimer.catch_up()
-    yield amd.dials()
+    flush_reclaimer()
+    yield amd.controls()
     gc.collect()
-    amd.dials().reset()
+    amd.controls().reset()
 
 
 @pytest.fixture(scope="session")
@@ -183,10 +183,10 @@ def gds(cuda, kvikio, cufile_json, monkeypatch):
     # The temporary folder may be on any file system, and the stand-in serves them all.
     refusal = "gpuio.transports.local._gds.GdsSupport.mount_refusal"
     monkeypatch.setattr(refusal, lambda *_: None, raising=False)
-    gpu.cufile_dials.reads = gpu.cufile_dials.writes = 0
+    gpu.cufile_controls.reads = gpu.cufile_controls.writes = 0
     with kvikio.defaults.set("compat_mode", kvikio.CompatMode.OFF):
-        yield gpu.cufile_dials
-    gpu.cufile_dials.reset()
+        yield gpu.cufile_controls
+    gpu.cufile_controls.reset()
 
 
 @dataclasses.dataclass
@@ -256,7 +256,7 @@ def remote(_shared_server, tmp_path):
 @pytest.fixture
 def impatient(monkeypatch):
     """Clients give up on a silent server in a second."""
-    monkeypatch.setattr(_session, "BEAT_S", 0.125)
+    monkeypatch.setattr(_session, "HEARTBEAT_S", 0.125)
 
 
 @pytest.fixture(params=["tcp", pytest.param("ucx", marks=pytest.mark.ucx), fabric.VIA])

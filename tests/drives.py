@@ -24,7 +24,7 @@ class Disk:
     """A drive that the test has made."""
 
     uri: str
-    behind: os.PathLike
+    backing_path: os.PathLike
     """A file or a device by which the test reaches the same bytes without gpuio."""
     sector_bytes: int
     path: str
@@ -36,19 +36,19 @@ class Disk:
 
     def peek(self, nbytes, offset=0):
         """Read from the drive without gpuio."""
-        evict(self.behind)
-        with open(self.behind, "rb") as file:
+        evict(self.backing_path)
+        with open(self.backing_path, "rb") as file:
             return os.pread(file.fileno(), nbytes, offset)
 
     def poke(self, data):
         """Write to the start of the drive without gpuio, and return a copy of the bytes."""
-        with open(self.behind, "r+b") as file:
+        with open(self.backing_path, "r+b") as file:
             file.write(data)
-        evict(self.behind)
+        evict(self.backing_path)
         return bytearray(data)
 
 
-async def refusal(request):
+async def raised_by(request):
     """Await a request that must fail with an OSError, and return the error."""
     with pytest.raises(OSError) as caught:
         await request
@@ -114,7 +114,7 @@ class DriveBehaviour:
     async def test_its_size_is_known_and_its_last_byte_can_be_written(self, ctx, disk):
         assert await ctx.stat(disk.uri) == (DISK_BYTES, 0, False)
         await ctx.write(disk.writable, b"end", DISK_BYTES - 3)
-        error = await refusal(ctx.write(disk.writable, b"over", DISK_BYTES - 3))
+        error = await raised_by(ctx.write(disk.writable, b"over", DISK_BYTES - 3))
         assert error.errno == errno.EFBIG and disk.peek(3, DISK_BYTES - 3) == b"end"
 
     async def test_nothing_is_written_without_the_option(self, ctx, disk):
@@ -141,7 +141,7 @@ class DriveBehaviour:
         async def use():
             async with gpuio.Context() as ctx:
                 await ctx.write(disk.writable, b"x", 1, durable=True)
-                await refusal(ctx.write(disk.writable, b"x", DISK_BYTES))
+                await raised_by(ctx.write(disk.writable, b"x", DISK_BYTES))
                 await ctx.stat(disk.uri)
 
         await use()

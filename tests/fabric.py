@@ -7,6 +7,6 @@ from gpuio.transports.remote import backends
 ONLY = "via=libfabric&fallback=false"
 NEEDED = [
     pytest.mark.libfabric,
-    pytest.mark.skipif(not backends.shim_path(), reason=backends.NO_SHIM),
+    pytest.mark.skipif(not backends.binding_path(), reason=backends.NO_BINDING),
 ]
 VIA = pytest.param("libfabric", marks=NEEDED)

@@ -24,7 +24,7 @@ def _real_driver():
 IS_PRESENT = os.path.exists("/dev/nvidiactl")
 driver = _real_driver()
 IS_REAL = driver is not None
-cuda_controls, cufile_dials = (None, None) if IS_REAL else fakes.load()
+cuda_controls, cufile_controls = (None, None) if IS_REAL else fakes.load()
 driver = driver or cuda_controls.library
 
 

@@ -111,7 +111,7 @@ class Transfer:
         self.slice_bytes = SLICE_BYTES
         self.count = 1 if table is None else table.shape[1]
 
-    def reach(self) -> int:
+    def end_offset(self) -> int:
         """Return the offset at which the furthest piece ends."""
         if self.table is None:
             return self.offset + self.nbytes

@@ -11,9 +11,16 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from gpuio.device import _buffers
-from gpuio.device._buffers import TENSOR_CLASSES, BufferRows
-from gpuio.device._streams import SyncPoint, current_sync_points, named_sync_points
+from gpuio.device import (
+    TENSOR_CLASSES,
+    BufferRows,
+    SyncPoint,
+    current_sync_points,
+    mark_modified,
+    memory_of,
+    named_sync_points,
+    rows_of,
+)
 from gpuio.transports import Transfer
 
 Integers = NDArray[np.int64]
@@ -28,7 +35,7 @@ FLAGS_PER_ROW = 256
 
 def plan_contiguous(write: bool, buffer: Any, offset: int, after: Any) -> Plan:
     """Plan a `read` or a `write` of one whole buffer. An empty buffer needs no transfer."""
-    address, nbytes, device, stream_device, stream, keep = _buffers.whole(buffer, not write)
+    address, nbytes, device, stream_device, stream, keep = memory_of(buffer, not write)
     if type(offset) is not int:
         offset = _as_offset(offset)
     if not 0 <= offset <= MAX_OFFSET - nbytes:
@@ -39,7 +46,7 @@ def plan_contiguous(write: bool, buffer: Any, offset: int, after: Any) -> Plan:
     elif stream_device >= 0:
         points = current_sync_points(stream_device, stream)
     if type(buffer) in TENSOR_CLASSES and not write:
-        _buffers.mark_modified(buffer)
+        mark_modified(buffer)
     return (Transfer(write, device, keep, nbytes, offset, address),) if nbytes else (), points
 
 
@@ -54,13 +61,13 @@ def plan_vectored(write: bool, buffers: Any, where: tuple[Any, Any], after: Any)
     is_list = isinstance(buffers, list | tuple)
     if is_list and offsets.ndim == 1 and rows is None:
         _expect_shape(offsets, (len(buffers),), f"{len(buffers)} buffers")
-        layers = [BufferRows(_buffers.whole(buffer, not write), 1, 0) for buffer in buffers]
+        layers = [BufferRows(memory_of(buffer, not write), 1, 0) for buffer in buffers]
         ids = np.zeros(1, np.int64)
     else:
         count = offsets.shape[-1]
         shape, what = ((len(buffers), count), "the layers") if is_list else ((count,), "the rows")
         _expect_shape(offsets, shape, what)
-        layers = [_buffers.rows(array, not write) for array in (buffers if is_list else [buffers])]
+        layers = [rows_of(array, not write) for array in (buffers if is_list else [buffers])]
         ids = _row_ids(rows, count, min((layer.length for layer in layers), default=count))
     if not offsets.size:
         return (), []
@@ -106,7 +113,7 @@ def plan_vectored(write: bool, buffers: Any, where: tuple[Any, Any], after: Any)
     if TENSOR_CLASSES and not write:
         for buffer in buffers if is_list else [buffers]:
             if type(buffer) in TENSOR_CLASSES:
-                _buffers.mark_modified(buffer)
+                mark_modified(buffer)
     return transfers, points
 
 

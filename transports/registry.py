@@ -10,7 +10,7 @@ import threading
 from gpuio._base.errors import UnavailableError
 from gpuio._base.source import Source, SourceLike, parse
 from gpuio._runtime import lazy_import
-from gpuio.device import gpu_named
+from gpuio.device import resolve_gpu
 from gpuio.transports._fault_server import FaultServer
 from gpuio.transports.base import Host, Transport
 
@@ -125,7 +125,7 @@ def new_fault_server(queue: int, offset: int, nbytes: int, writable: bool) -> Fa
 def with_current_gpu(source: Source, device: str | None, framework: str | None = None) -> Source:
     """Set `source.gpu` to the named device, or else to the calling thread's current GPU."""
     try:
-        return source._replace(gpu=gpu_named(device, framework))
+        return source._replace(gpu=resolve_gpu(device, framework))
     except UnavailableError as error:
         # The new error has no traceback, which would keep the caller's frames alive.
         return source._replace(gpu=UnavailableError(str(error)))

@@ -7,9 +7,7 @@ from gpuio._base.errors import UnavailableError
 from gpuio._base.options import GPU_NAME
 from gpuio._core import Core, Operation, io_ops
 from gpuio._runtime.callbacks import log
-from gpuio.device import HOST, _buffers
-from gpuio.device._arrays import ArraySpec, array_at
-from gpuio.device._driver import gpu_named
+from gpuio.device import HOST, ArraySpec, array_at, exposed_memory_of, is_writable, resolve_gpu
 from gpuio.transports import MappedRegion, Source, Transport
 from gpuio.transports.registry import with_current_gpu
 
@@ -24,9 +22,9 @@ def empty(core: Core, spec: ArraySpec, device: object) -> Any:
         raise ValueError(f'unknown device {device!r}: use "cpu", "pinned", "cuda:N" or "rocm:N"')
 
     if name == "pinned":
-        spec = spec.settled(HOST)
+        spec = spec.for_device(HOST)
         try:
-            gpu = gpu_named(None if default == "cpu" else default, spec.framework)
+            gpu = resolve_gpu(None if default == "cpu" else default, spec.framework)
             return pool.on_host(spec, pin_for=gpu)
         except UnavailableError:
             pass
@@ -34,13 +32,13 @@ def empty(core: Core, spec: ArraySpec, device: object) -> Any:
             log.info("An array could not be pinned, so its copies will be slower: %s", error)
     elif name != "cpu":
         try:
-            gpu = gpu_named(name, spec.framework)
+            gpu = resolve_gpu(name, spec.framework)
         except UnavailableError:
             if name or spec.framework == "cupy":
                 raise
         else:
-            return pool.on_gpu(spec.settled(gpu), gpu)
-    return pool.on_host(spec.settled(HOST))
+            return pool.on_gpu(spec.for_device(gpu), gpu)
+    return pool.on_host(spec.for_device(HOST))
 
 
 async def map_region(
@@ -65,7 +63,7 @@ async def map_region(
 def expose(core: Core, source: Source, transport: Transport, array: Any) -> None:
     """Have the transport name an array as a region."""
     try:
-        transport.expose(source, _buffers.exposed(array), _buffers.is_writable(array))
+        transport.expose(source, exposed_memory_of(array), is_writable(array))
     except OSError as error:
         error.filename = source.text
         raise
@@ -94,7 +92,7 @@ def _view(region: MappedRegion, spec: ArraySpec) -> Any:
     if spec.framework == "cupy" and not on_gpu:
         raise UnavailableError(region.route.reason or "for a CuPy array, add ?pin=true")
     address = region.gpu_address if on_gpu else region.address
-    spec = spec.settled(region.gpu if on_gpu else HOST)
+    spec = spec.for_device(region.gpu if on_gpu else HOST)
     if not region.writable and spec.framework != "numpy":
         raise ValueError(f"the region is read-only, which no {spec.framework} array can be")
     release = [region.keep].clear  # This keeps the region mapped until the array is freed.

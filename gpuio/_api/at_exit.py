@@ -18,13 +18,13 @@ import os
 import weakref
 from collections.abc import Callable, Sequence
 
+import gpuio.device  # noqa: F401 (Its exit hook must be registered first.)
 from gpuio._api.run import run
 from gpuio._core import join_all, protection
 from gpuio._core.dispatcher import Dispatcher, all_dispatchers
 from gpuio._core.operation import Operation
 from gpuio._core.operation_info import SHUTDOWN
 from gpuio._runtime.worker_exit import at_worker_exit
-from gpuio.device import _reclaimer  # noqa: F401 (Its exit hook must be registered first.)
 
 MAX_LOOP_WAIT_S = 3600
 """This bounds a wait for another thread's loop, because `stall_timeout` may be infinite."""

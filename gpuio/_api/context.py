@@ -27,8 +27,7 @@ from gpuio._core import OpenFile, Operation, Outcome, Progress, Request, fast_pa
 from gpuio._core.observe.trace import Trace
 from gpuio._runtime.signals import DeferSignals, defers_signals
 from gpuio.checkpoints import Contents, Loading, Saving
-from gpuio.device import _arrays
-from gpuio.device._placement import Placement
+from gpuio.device import Placement, parse_spec
 from gpuio.transports import Mode, Stat, Transport, iovec
 
 if TYPE_CHECKING:
@@ -485,7 +484,7 @@ class Context(BaseContext):
             UnavailableError: The device or the framework that was asked for is missing.
         """
         self._check_open()
-        return allocation.empty(self._dispatcher, _arrays.spec_of(shape, dtype, framework), device)
+        return allocation.empty(self._dispatcher, parse_spec(shape, dtype, framework), device)
 
     @defers_signals
     def map(
@@ -533,7 +532,7 @@ class Context(BaseContext):
         parsed, transport = dispatcher.resolve(source)
         if create and shape is None:
             raise ValueError(f"{parsed.text}: to create a region, give its shape")
-        spec = _arrays.spec_of(shape, dtype, framework)
+        spec = parse_spec(shape, dtype, framework)
         op = Operation(dispatcher, "map", parsed.text, priority, timeout, deadline, user_data, wait)
         return dispatcher.launch(op, allocation.map_region, transport, parsed, spec, create)
 
@@ -897,6 +896,6 @@ def _keywords(
     deadline: float | None,
     user_data: object,
     **others: object,
-) -> Any:
+) -> dict[str, Any]:
     """Gather the keywords of `Operation` in a dict, for a feature that makes its own operation."""
     return dict(others, priority=priority, timeout=timeout, deadline=deadline, user_data=user_data)

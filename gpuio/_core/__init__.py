@@ -19,7 +19,6 @@ from gpuio._core.open_limit import OpenKind, OpenSemaphore, max_open_files
 from gpuio._core.operation import PAUSE, Operation, Protection, WaitingFor
 from gpuio._core.operation_info import ANY_NAME, OperationInfo
 from gpuio._core.request import Request, request_classes_for
-from gpuio._core.request_options import PipelineOptions, RequestOptions, TransferOptions
 from gpuio._core.resource import Resource, close_file
 from gpuio._core.task_group import OperationGroup, join_all
 from gpuio._core.unretrieved import UnretrievedErrors, mark_retrieved
@@ -40,15 +39,12 @@ __all__ = [
     "OperationGroup",
     "OperationInfo",
     "Outcome",
-    "PipelineOptions",
     "Progress",
     "ProgressReporter",
     "Protection",
     "Request",
-    "RequestOptions",
     "Resource",
     "Stats",
-    "TransferOptions",
     "UnretrievedErrors",
     "WaitingFor",
     "check_progress",

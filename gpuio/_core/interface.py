@@ -157,8 +157,7 @@ class Core(Protocol):
 class ContextRef(Protocol):
     """A context, as held by an object that may outlive a fork, such as an array or a stream.
 
-    It keeps the context from being dropped, which would close it. It is unpickled as the default
-    context of its process.
+    It keeps the context from being dropped, which would close it.
     """
 
     @property

@@ -11,9 +11,7 @@ from gpuio._core.open_limit import OpenKind, OpenSemaphore, PermitWaiter
 from gpuio._core.operation import PAUSE, Operation, ScheduledTransfer, WaitingFor
 from gpuio._core.operation_info import ANY_NAME
 from gpuio._core.stalls import target_stalled_error
-from gpuio.device._resources import Fence
-from gpuio.device._streams import LEGACY_STREAM
-from gpuio.device._vendors import AMD
+from gpuio.device import AMD, LEGACY_STREAM, Fence
 from gpuio.transports import SOCKET, Capability, File, Mode, Soon, Source, Transfer, Transport
 
 T = TypeVar("T")
@@ -37,7 +35,7 @@ async def transfer_by_name(
         op.raise_if_stopped()
         size = op.nbytes if mode is Mode.REPLACE else 0
         if mode is Mode.PATCH and transport.fixed_size:
-            size = max((part.reach() for part in op.transfers), default=0)
+            size = max((part.end_offset() for part in op.transfers), default=0)
         file = await op.wait_for(transport.open(target, source, mode, size))
         try:
             count = await transfer(op, transport, file, source, partial, durable)
@@ -73,7 +71,7 @@ async def transfer(
         _announce_write(op, file)
     parts = op.transfers
     if len(parts) > 1:  # The furthest goes first, so that a write that is too long changes nothing.
-        parts = sorted(parts, key=Transfer.reach, reverse=True)
+        parts = sorted(parts, key=Transfer.end_offset, reverse=True)
     for part in parts:
         if part.device >= 0:
             if Capability.GPU not in transport.capabilities:
@@ -273,8 +271,8 @@ def _preempt_fast_reads(dispatcher: Dispatcher, scheduled: ScheduledTransfer) ->
 
 
 def _short_read_error(op: Operation, part: Transfer, count: int, size: int) -> ShortReadError:
-    if size >= part.reach():  # The file has grown again since the read reached its end.
+    if size >= part.end_offset():  # The file has grown again since the read reached its end.
         return ShortReadError(f"{op.source} ended after {count} of the {part.nbytes} bytes to read")
     return ShortReadError(
-        f"{op.source} is {size} bytes long, but the read goes on to byte {part.reach()}"
+        f"{op.source} is {size} bytes long, but the read goes on to byte {part.end_offset()}"
     )

@@ -26,7 +26,7 @@ from gpuio._core.operation_info import OperationInfo
 from gpuio._core.states import ACTIVE, TRANSITIONS, Event
 from gpuio._core.unretrieved import RequestFuture, UnretrievedErrors
 from gpuio._runtime import callbacks, thread_pool
-from gpuio.device._streams import SyncPoint, current_sync_points
+from gpuio.device import SyncPoint, current_sync_points
 from gpuio.transports import Errands, File, Slice, Soon
 from gpuio.transports.iovec import Plan
 

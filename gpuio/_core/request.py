@@ -299,7 +299,7 @@ class BlockingRequest(BlockingFuture[T], Request[T]):
                 self._unretrieved_report.cancel()
             return error
 
-    def _count_as_retrieved(self) -> None:
+    def promise_retrieval(self) -> None:
         """Promise that the outcome will be retrieved, so that a close does not raise it."""
         self._retrievers += 1
 

@@ -21,10 +21,10 @@ NEVER_OPEN = 2**31 - 1
 def grow() -> None:
     """Grow the table on another thread. Only a call that needs the new room waits for that."""
     limit = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
-    run_in_thread(_reach, min(limit, DESCRIPTORS) - 1)
+    run_in_thread(_grow_to, min(limit, DESCRIPTORS) - 1)
 
 
-def _reach(fd: int) -> None:
+def _grow_to(fd: int) -> None:
     with contextlib.suppress(OSError):
         os.dup2(NEVER_OPEN, fd)  # This grows the table and then fails, so `fd` is left alone.
 

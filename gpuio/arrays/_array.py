@@ -4,7 +4,7 @@ import functools
 import math
 import operator
 import pkgutil
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NoReturn
 
 import numpy as np
@@ -12,7 +12,7 @@ import numpy as np
 from gpuio._base.errors import ClosedError
 from gpuio._base.priority import Priority
 from gpuio._base.source import SourceLike
-from gpuio._core import Closable, ContextRef, Outcome, Request, RequestOptions
+from gpuio._core import Closable, ContextRef, Outcome, Request
 from gpuio.arrays._array_state import ArrayAccess, ArrayState
 from gpuio.arrays._opening import OpenArgs
 from gpuio.arrays.kernels import KernelView
@@ -48,7 +48,7 @@ class Array(Closable):
         mode: str,
         framework: str | None,
         device: object,
-        options: RequestOptions,
+        options: Mapping[str, Any],
         check_changes: bool = True,
     ) -> None:
         """Do not call this. Use `gpuio.open` or `Context.array`."""

@@ -23,7 +23,6 @@ from gpuio._core import (
     Operation,
     Outcome,
     Request,
-    RequestOptions,
 )
 from gpuio._runtime.finalizers import on_drop
 from gpuio._runtime.fork import after_fork
@@ -34,10 +33,15 @@ from gpuio.arrays._fetch import GpuRows
 from gpuio.arrays._file_snapshot import FileSnapshot
 from gpuio.arrays._indexing import ByteSelection, select
 from gpuio.arrays._opening import OpenArgs, check_same_layout
-from gpuio.device import HOST, Memory, _buffers
-from gpuio.device._placement import Placement
-from gpuio.device._streams import current_sync_points
-from gpuio.device._vendors import AMD
+from gpuio.device import (
+    AMD,
+    HOST,
+    Memory,
+    Placement,
+    current_sync_points,
+    gpu_indices_of,
+    memory_of,
+)
 from gpuio.formats import TensorLayout
 from gpuio.transports import iovec
 
@@ -92,7 +96,7 @@ class ArrayState:
         args: OpenArgs,
         framework: str | None,
         device: object,
-        options: RequestOptions,
+        options: Mapping[str, Any],
     ) -> None:
         core = ctx.core
         parsed, transport = core.resolve(source)
@@ -156,7 +160,7 @@ class ArrayState:
         file, placement, dtype = self.require_open(), self.placement, self.dtype
         core = file.core
         blocks = core.is_blocking and wait
-        memory = None if out is None else _buffers.whole(out, True)
+        memory = None if out is None else memory_of(out, True)
         rows = self._as_gpu_rows(key, memory, blocks or after is not None) if cache else None
         wanted = rows or self._select(key, after)
 
@@ -231,9 +235,9 @@ class ArrayState:
             return None
         if not layout.shape or layout.fortran_order or not layout.nbytes:
             return None
-        ids = _buffers.indices(key)
+        ids = gpu_indices_of(key)
         if ids and not is_key_stable:
-            ids = _buffers.indices(key := _convert.copy_of(key))
+            ids = gpu_indices_of(key := _convert.copy_of(key))
         if not ids:
             return None
         (address, nbytes, ids_device, _, stream, _), shape, id_bytes = ids

@@ -1,6 +1,6 @@
 """One device's cache: its memory, and the one thread that works on it.
 
-The C class `Lines` holds the lines, and decides which to evict. No read goes straight into a
+The C class `LineCache` holds the lines, and decides which to evict. No read goes straight into a
 line. It goes into a result, or into the *fill buffer*, which is a part of the cache's memory, and
 is copied from there. So only the cache's own tasks touch a line. They run one at a time, so no line
 needs a lock or a count of its users.
@@ -16,7 +16,6 @@ import math
 import threading
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
-from pathlib import Path
 from typing import Any, TypeVar
 
 import numpy as np
@@ -25,9 +24,21 @@ from gpuio._core import PAUSE, Core, Operation, WaitingFor
 from gpuio.arrays._indexing import Integers
 from gpuio.arrays._range_allocator import RangeAllocator
 from gpuio.arrays._task_queue import TaskQueue
-from gpuio.device import HOST, Pages, _gpu, copy_in, copy_out, driver_errors
-from gpuio.device._allocations import OnGpu
-from gpuio.device._gpu import FRAME_COST, LINE_BYTES, MAX_PIECES, SCRATCH_BYTES, WAYS, Lines
+from gpuio.device import (
+    FRAME_COST,
+    HOST,
+    LINE_BYTES,
+    MAX_TABLE_PIECES,
+    SCRATCH_BYTES,
+    WAYS,
+    GpuMemory,
+    LineCache,
+    Pages,
+    copy_in,
+    copy_out,
+    driver_errors,
+    read_ptx,
+)
 
 T = TypeVar("T")
 
@@ -47,7 +58,7 @@ FRAMES_PER_LOOKUP = 16
 
 
 class Cache:
-    """It is used under the context's lock, but for `do_now`."""
+    """It is used under the context's lock, but for `run_now`."""
 
     # These two are set when its memory is allocated.
     fill_buffer: RangeAllocator
@@ -61,7 +72,7 @@ class Cache:
         self.spare_fault_queues: list[Any] = []
         """The pinned memory of kernel views that have ended, which later views use again."""
         self._loans: dict[int, int] = {}
-        self._lines: Lines | None = None
+        self._lines: LineCache | None = None
         self._core = core
         self._tasks = TaskQueue(core)
         self._lines_lock = threading.Lock()
@@ -100,27 +111,27 @@ class Cache:
 
     # Tasks
 
-    async def run(self, op: Operation, task: Callable[[Lines], T], nbytes: int) -> T:
+    async def run(self, op: Operation, task: Callable[[LineCache], T], nbytes: int) -> T:
         """Run a task that copies about `nbytes`, and wait for it even if `op` is stopped."""
         return (await self.run_steps(op, [task], nbytes))[0]
 
     async def run_steps(
-        self, op: Operation, steps: Sequence[Callable[[Lines], T]], nbytes: int
+        self, op: Operation, steps: Sequence[Callable[[LineCache], T]], nbytes: int
     ) -> list[T]:
         """Do as `run` does, but let other tasks run between the steps."""
         if self._can_run_inline(nbytes):
-            return list(map(self.do_now, steps))
-        calls = [functools.partial(self.do_now, step) for step in steps]
+            return list(map(self.run_now, steps))
+        calls = [functools.partial(self.run_now, step) for step in steps]
         return await self._queue_and_wait(op, calls, nbytes)
 
-    def post(self, task: Callable[[Lines], object], nbytes: int) -> None:
+    def post(self, task: Callable[[LineCache], object], nbytes: int) -> None:
         """Have a task run before any later one, whatever its class. Do not wait for it."""
         if self._can_run_inline(nbytes):
-            self.do_now(task)
+            self.run_now(task)
         else:
-            self._last_posted = self._tasks.run_first(functools.partial(self.do_now, task))
+            self._last_posted = self._tasks.run_first(functools.partial(self.run_now, task))
 
-    def do_now(self, task: Callable[[Lines], T]) -> T:
+    def run_now(self, task: Callable[[LineCache], T]) -> T:
         """Run a task on this thread. A caller that is not the queue must have seen `is_idle`."""
         assert self._lines
         with self._lines_lock:
@@ -132,7 +143,7 @@ class Cache:
     async def swap_bytes(self, op: Operation, address: int, nbytes: int, width: int) -> None:
         """Change the byte order of the numbers, of `width` bytes each, in its device's memory."""
 
-        def swap(start: int, lines: Lines) -> None:
+        def swap(start: int, lines: LineCache) -> None:
             lines.swap(address + start, min(self.step_bytes, nbytes - start) // width, width)
 
         steps = [functools.partial(swap, start) for start in range(0, nbytes, self.step_bytes)]
@@ -143,12 +154,12 @@ class Cache:
         sweep_lines = self._sets * WAYS // FRAMES_PER_LOOKUP
         is_long = counts > sweep_lines
 
-        def forget(lines: Lines) -> None:
+        def forget(lines: LineCache) -> None:
             for first, count in zip(firsts[is_long], counts[is_long], strict=True):
                 lines.sweep(base_key + first, count)
             short = np.stack((firsts, firsts, counts)).compress(~is_long, axis=1) * LINE_BYTES
-            for at in range(0, short.shape[1], MAX_PIECES):
-                runs = short[:, at : at + MAX_PIECES].copy()
+            for at in range(0, short.shape[1], MAX_TABLE_PIECES):
+                runs = short[:, at : at + MAX_TABLE_PIECES].copy()
                 runs[2] = runs[2].cumsum()
                 lines.forget(base_key, runs)
 
@@ -224,7 +235,7 @@ class Cache:
         while True:
             try:
                 total = scratch_bytes + self.nbytes
-                self._memory = OnGpu(total, self.device) if on_gpu else Pages(total)
+                self._memory = GpuMemory(total, self.device) if on_gpu else Pages(total)
                 break
             except OSError as error:
                 if not self.capacity:
@@ -238,9 +249,9 @@ class Cache:
         scratch = self._memory.address + self.fill_buffer_bytes
         self._lines_address = scratch + scratch_bytes
         self.lendable = RangeAllocator(self._lines_address, self._lines_bytes)
-        ptx = Path(_gpu.__file__).with_name("cache_kernel.ptx").read_bytes() if on_gpu else b""
+        ptx = read_ptx("cache_kernel") if on_gpu else b""
         with driver_errors():
-            self._lines = Lines(self.device, self._lines_address, self._sets, scratch, ptx)
+            self._lines = LineCache(self.device, self._lines_address, self._sets, scratch, ptx)
 
 
 class NoCache(Cache):

@@ -7,8 +7,7 @@ from gpuio._core import ANY_NAME, Core, Operation, OperationInfo
 from gpuio.arrays._cache import Cache, NoCache
 from gpuio.arrays._file_snapshot import FileSnapshot
 from gpuio.arrays._range_allocator import RangeAllocator
-from gpuio.device._gpu import KEY_BITS
-from gpuio.device._vendors import has_kernels
+from gpuio.device import KEY_BITS, has_kernels
 
 TICK_MODULUS = 1 << 32
 

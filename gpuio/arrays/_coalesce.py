@@ -5,8 +5,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from gpuio.arrays._indexing import Axis, ByteSelection, Integers, Pieces
-from gpuio.device import _gpu
-from gpuio.device._gpu import LINE_BYTES, PIECE_BYTES
+from gpuio.device import LINE_BYTES, MAX_PIECE_BYTES, split_isolated
 from gpuio.formats import TensorLayout
 
 Runs = Integers
@@ -15,7 +14,7 @@ Runs = Integers
 GAP_LINES = 4
 """Reading this many lines that nobody wants is cheaper than another read."""
 LINE_BITS = LINE_BYTES.bit_length() - 1
-_SPAN_BITS = (PIECE_BYTES // LINE_BYTES + 1).bit_length()
+_SPAN_BITS = (MAX_PIECE_BYTES // LINE_BYTES + 1).bit_length()
 
 
 def join_adjacent(pieces: Pieces) -> Runs:
@@ -63,7 +62,7 @@ def partition_by_isolation(pieces: Pieces) -> tuple[Pieces, Pieces]:
     if np.bitwise_or.reduce(pieces[0::2], axis=None) % LINE_BYTES:
         return pieces[:, :0], pieces
     both = np.empty_like(pieces)
-    count = _gpu.set_apart(pieces, GAP_LINES * LINE_BYTES, both)
+    count = split_isolated(pieces, GAP_LINES * LINE_BYTES, both)
     isolated, rest = np.split(both.reshape(-1), [3 * count])
     return isolated.reshape(3, -1), rest.reshape(3, -1)
 

@@ -18,8 +18,7 @@ from gpuio.arrays import _coalesce
 from gpuio.arrays._array_file import ArrayFile
 from gpuio.arrays._file_snapshot import FileSnapshot
 from gpuio.arrays._indexing import ByteSelection
-from gpuio.device import HOST, copy_out
-from gpuio.device._gpu import MAX_PIECES
+from gpuio.device import HOST, MAX_TABLE_PIECES, copy_out
 from gpuio.transports import Transfer
 
 MAX_FETCH_ATTEMPTS = 10
@@ -75,7 +74,7 @@ async def _attempt(
 
 
 async def _second_read_agrees(op: Operation, snapshot: FileSnapshot, wanted: ByteSelection) -> bool:
-    count = min(REREAD_BATCH_BYTES // min(wanted.run_bytes, REREAD_PIECE_BYTES), MAX_PIECES)
+    count = min(REREAD_BATCH_BYTES // min(wanted.run_bytes, REREAD_PIECE_BYTES), MAX_TABLE_PIECES)
     for pieces in wanted.batches(0, REREAD_PIECE_BYTES, count):
         start, end = int(pieces[1, 0]), int(pieces[1:, -1].sum())
         again = np.empty(end - start, np.uint8)

@@ -8,11 +8,23 @@ import numpy as np
 from numpy.typing import NDArray
 
 from gpuio.arrays._store import BROADCAST_BATCH_BYTES, REPEATED_PIECE_BYTES, Repeat
-from gpuio.device import Memory, RelaxedCapture, _buffers
-from gpuio.device._arrays import cupy_on
-from gpuio.device._driver import usual_vendor
-from gpuio.device._placement import Placement
-from gpuio.device._streams import current_sync_points, named_sync_points, wait_for
+from gpuio.device import (
+    Memory,
+    Placement,
+    RelaxedCapture,
+    check_bounds,
+    copy_to_host,
+    cupy_on,
+    current_sync_points,
+    default_vendor,
+    dtype_of,
+    has_adapter,
+    is_contiguous,
+    is_gpu_array,
+    named_sync_points,
+    shape_of,
+    wait_for_sync_points,
+)
 
 
 def check_out(out: Any, shape: tuple[int, ...], dtype: np.dtype[Any], placement: Placement) -> None:
@@ -20,12 +32,12 @@ def check_out(out: Any, shape: tuple[int, ...], dtype: np.dtype[Any], placement:
 
     A buffer of plain bytes has neither, and passes. The caller checks its size.
     """
-    out_dtype = _buffers.dtype_of(out)
+    out_dtype = dtype_of(out)
     if out_dtype is None:
         return
-    if _buffers.shape_of(out) != shape or out_dtype not in (dtype, placement.fillable(dtype)):
+    if shape_of(out) != shape or out_dtype not in (dtype, placement.storage_dtype(dtype)):
         raise ValueError(
-            f"out has the shape {_buffers.shape_of(out)} of {out_dtype}, "
+            f"out has the shape {shape_of(out)} of {out_dtype}, "
             f"but the result has {shape} of {dtype}"
         )
 
@@ -36,10 +48,10 @@ def to_numpy(after: object, value: Any) -> NDArray[Any]:
     def wait(memory: Memory) -> None:
         *_, stream_device, stream, _ = memory
         points = [] if stream_device < 0 else current_sync_points(stream_device, stream)
-        wait_for(points if after is None else named_sync_points(after, stream_device))
+        wait_for_sync_points(points if after is None else named_sync_points(after, stream_device))
 
-    _buffers.check(value)
-    return _buffers.download(value, wait) if _is_foreign(value) else np.asarray(value)
+    check_bounds(value)
+    return copy_to_host(value, wait) if _is_foreign(value) else np.asarray(value)
 
 
 def copy_of(ids: Any) -> Any:
@@ -48,7 +60,7 @@ def copy_of(ids: Any) -> Any:
         with cupy_on(_gpu_of(ids)):  # Otherwise the copy would be on the current GPU.
             return ids.copy()
     copy = getattr(ids, "clone", None) or getattr(ids, "copy", None)
-    with RelaxedCapture(usual_vendor("torch")):
+    with RelaxedCapture(default_vendor("torch")):
         return copy and copy()
 
 
@@ -56,13 +68,13 @@ def lay_out(
     after: object, value: Any, shape: tuple[int, ...], dtype: np.dtype[Any]
 ) -> tuple[Any, Repeat]:
     """Return a buffer with a value's bytes in this dtype, and how they repeat to fill a shape."""
-    _buffers.check(value)
+    check_bounds(value)
     nbytes = math.prod(shape) * dtype.itemsize
     # An array of another framework that needs no broadcasting is written from where it is.
-    if _is_foreign(value) and _left_trimmed(_buffers.shape_of(value)) == _left_trimmed(shape):
+    if _is_foreign(value) and _left_trimmed(shape_of(value)) == _left_trimmed(shape):
         if after is None and dtype.isnative:  # A conversion runs on the current stream.
             value = _converted(value, dtype)
-        if _buffers.dtype_of(value) == dtype and _buffers.is_contiguous(value):
+        if dtype_of(value) == dtype and is_contiguous(value):
             return value, nbytes
 
     if isinstance(value, np.number):
@@ -90,11 +102,11 @@ def _is_foreign(value: Any) -> bool:
     """Return whether a value is an array of another framework than NumPy."""
     if isinstance(value, np.ndarray | np.generic):
         return False
-    return _buffers.is_on_a_gpu(value) or _buffers.has_adapter(value)
+    return is_gpu_array(value) or has_adapter(value)
 
 
 def _gpu_of(cupy_array: Any) -> int:
-    return usual_vendor("cupy") + int(cupy_array.device.id)
+    return default_vendor("cupy") + int(cupy_array.device.id)
 
 
 def _left_trimmed(shape: tuple[int, ...]) -> tuple[int, ...]:
@@ -108,7 +120,7 @@ def _converted(value: Any, dtype: np.dtype[Any]) -> Any:
     """Convert a value on its own device if its framework can, or else return it unchanged."""
     torch, cupy = sys.modules.get("torch"), sys.modules.get("cupy")
     if torch and isinstance(value, torch.Tensor) and hasattr(torch, dtype.name):
-        with RelaxedCapture(usual_vendor("torch")):
+        with RelaxedCapture(default_vendor("torch")):
             converted = value.detach().to(getattr(torch, dtype.name))
             return converted.resolve_conj().resolve_neg().contiguous()
     if cupy and isinstance(value, cupy.ndarray):

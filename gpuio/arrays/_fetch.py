@@ -21,9 +21,14 @@ from gpuio.arrays._consistency import read_one_version
 from gpuio.arrays._file_snapshot import FileSnapshot
 from gpuio.arrays._gather import Gather
 from gpuio.arrays._indexing import ByteSelection
-from gpuio.device import _buffers
-from gpuio.device._gpu import PIECE_BYTES, Lines
-from gpuio.device._streams import current_sync_points, wait_for
+from gpuio.device import (
+    MAX_PIECE_BYTES,
+    LineCache,
+    current_sync_points,
+    mark_modified,
+    memory_of,
+    wait_for_sync_points,
+)
 
 
 @dataclasses.dataclass
@@ -45,7 +50,7 @@ class GpuRows:
 
     def copy_from_cache(
         self,
-        lines: Lines,
+        lines: LineCache,
         snapshot: FileSnapshot,
         address: int,
         check: Callable[[], bool] | None = None,
@@ -94,7 +99,7 @@ async def fetch(
         if isinstance(rows := wanted, GpuRows):
             rows.has_missed |= bypass_cache
 
-            def copy_or_select(lines: Lines) -> ByteSelection | GpuRows:
+            def copy_or_select(lines: LineCache) -> ByteSelection | GpuRows:
                 is_hit = rows.copy_from_cache(lines, snapshot, result.address)
                 return rows if is_hit else rows.select_on_host()
 
@@ -156,12 +161,12 @@ def try_fetch_rows_inline(file: ArrayFile, rows: GpuRows, result: Any) -> bool:
     loop's. The file is checked while the kernel runs, which hides the time of that system call.
     """
     core = file.core
-    address, nbytes, _, _, stream, _ = _buffers.whole(result, True)
-    wait_for(current_sync_points(rows.device, rows.stream))
+    address, nbytes, _, _, stream, _ = memory_of(result, True)
+    wait_for_sync_points(current_sync_points(rows.device, rows.stream))
     if stream is not None:
-        wait_for([(rows.device, stream, False)])
+        wait_for_sync_points([(rows.device, stream, False)])
     for gpu in file.snapshot.file.backing_gpus():
-        wait_for(current_sync_points(gpu, None))
+        wait_for_sync_points(current_sync_points(gpu, None))
     with DeferSignals():
         with core.lock:
             snapshot, cache = file.snapshot, file.cache_manager.cache(rows.device)
@@ -173,9 +178,9 @@ def try_fetch_rows_inline(file: ArrayFile, rows: GpuRows, result: Any) -> bool:
             if not check and not (file.is_current() and cache.is_idle):
                 return False
             rows.tick = file.cache_manager.next_tick()
-        if not cache.do_now(lambda lines: rows.copy_from_cache(lines, snapshot, address, check)):
+        if not cache.run_now(lambda lines: rows.copy_from_cache(lines, snapshot, address, check)):
             return False
-        _buffers.mark_modified(result)
+        mark_modified(result)
         with core.lock:
             _count_hits(core.stats, rows, nbytes)
     return True
@@ -199,7 +204,7 @@ async def _to_host_byte_order(op: Operation, snapshot: FileSnapshot, cache: Cach
 
 
 def _count_hits(stats: Stats, rows: GpuRows, nbytes: int) -> None:
-    stats.hits += rows.length * -(-nbytes // rows.length // PIECE_BYTES)
+    stats.hits += rows.length * -(-nbytes // rows.length // MAX_PIECE_BYTES)
     stats.hit_bytes += nbytes
 
 

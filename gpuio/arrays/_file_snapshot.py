@@ -11,8 +11,7 @@ from gpuio.arrays._coalesce import Runs, sizes_of
 from gpuio.arrays._indexing import Integers
 from gpuio.arrays._inflight_reads import InflightReads
 from gpuio.arrays._monitor import ChangeMonitor
-from gpuio.device import HOST
-from gpuio.device._gpu import LINE_BYTES
+from gpuio.device import HOST, LINE_BYTES
 from gpuio.formats import TensorLayout
 from gpuio.transports import File, Source, Transfer, Transport
 

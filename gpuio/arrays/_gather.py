@@ -24,7 +24,7 @@ from gpuio.arrays._cache_manager import TICK_MODULUS, CacheManager
 from gpuio.arrays._coalesce import Runs
 from gpuio.arrays._file_snapshot import FileSnapshot
 from gpuio.arrays._indexing import ByteSelection, Pieces
-from gpuio.device._gpu import LINE_BYTES, MAX_PIECES, PIECE_BYTES, Lines
+from gpuio.device import LINE_BYTES, MAX_PIECE_BYTES, MAX_TABLE_PIECES, LineCache
 
 PIPELINED_READS = 2
 """A fetch leaves this many reads in flight while it prepares the next batch."""
@@ -60,7 +60,7 @@ class Gather:
         # A read that stalls may outlast the operation, and must keep the result's memory alive.
         self._keep = self._result and self._result.keep
         self._group = OperationGroup(op, snapshot.operations)
-        self._max_fill_bytes = max(cache.fill_buffer_bytes // 4, 2 * PIECE_BYTES)
+        self._max_fill_bytes = max(cache.fill_buffer_bytes // 4, 2 * MAX_PIECE_BYTES)
         if not self._result:
             self._max_fill_bytes = min(self._max_fill_bytes, PREFETCH_FILL_BYTES)
         self._is_too_large = self._may_fill_in_place = self._has_read_uncached = False
@@ -78,7 +78,9 @@ class Gather:
         result, snapshot = self._result, self._snapshot
         async with self._group as group:
             if result and (bypass_cache or not self._cache.capacity or snapshot.base_key is None):
-                for pieces in wanted.batches(result.address, UNCACHED_PIECE_BYTES, MAX_PIECES):
+                for pieces in wanted.batches(
+                    result.address, UNCACHED_PIECE_BYTES, MAX_TABLE_PIECES
+                ):
                     self._start_uncached_read(pieces)
                     await group.wait(PIPELINED_READS)
             else:
@@ -87,13 +89,15 @@ class Gather:
             await snapshot.monitor.check(self._op)
 
     async def _bring_through_cache(self, wanted: ByteSelection) -> None:
-        result, count = self._result, MAX_PIECES
+        result, count = self._result, MAX_TABLE_PIECES
         is_large = wanted.run_bytes >= LINE_BYTES and wanted.nbytes > self._cache.capacity // 2
         self._is_too_large = bool(result) and is_large
         if not self._is_too_large and not self._may_fill_in_place:
             # A batch should fit in one fill, with an eighth to spare for partial lines and gaps.
-            count = min(count, self._max_fill_bytes * 7 // 8 // min(wanted.run_bytes, PIECE_BYTES))
-        for pieces in wanted.batches(result.address if result else 0, PIECE_BYTES, count):
+            count = min(
+                count, self._max_fill_bytes * 7 // 8 // min(wanted.run_bytes, MAX_PIECE_BYTES)
+            )
+        for pieces in wanted.batches(result.address if result else 0, MAX_PIECE_BYTES, count):
             if not result:
                 pieces[1] = 0
             await self._bring(pieces, MAX_SHARED_WAITS)
@@ -128,7 +132,7 @@ class Gather:
         op.raise_if_stopped()
         nbytes = _coalesce.total_bytes(pieces) if self._result else 0
 
-        def look_up(part: Pieces, lines: Lines) -> bytes:
+        def look_up(part: Pieces, lines: LineCache) -> bytes:
             return lines.fetch(base_key, part, self._tick, self._recent_ticks)
 
         parts = _coalesce.split_pieces(pieces, nbytes, self._cache.step_bytes)
@@ -256,10 +260,10 @@ class Gather:
             is_unchanged = self._monitor_at_start == (True, snapshot.monitor.changes)
             base_key = snapshot.base_key if is_unchanged else None
 
-            def copy_out(part: Pieces, lines: Lines) -> None:
+            def copy_out(part: Pieces, lines: LineCache) -> None:
                 lines.deliver(runs, part)
 
-            def admit(part: Runs, lines: Lines) -> None:
+            def admit(part: Runs, lines: LineCache) -> None:
                 # Staleness is checked only here, because a write's `forget` may overtake this task.
                 if base_key is not None and not inflight.is_stale(fill):
                     lines.admit(base_key, part, self._manager.tick, self._recent_ticks, has_result)

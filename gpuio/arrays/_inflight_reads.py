@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from gpuio._core import Operation
 from gpuio.arrays._coalesce import Runs, sizes_of
 from gpuio.arrays._indexing import Integers, Pieces
-from gpuio.device._gpu import LINE_BYTES, PIECE_BYTES
+from gpuio.device import LINE_BYTES, MAX_PIECE_BYTES
 
 TABLE_SIZE_RATIO = 8
 """Each table has at least this many times the runs of the next."""
@@ -40,7 +40,7 @@ class InflightReads:
     def add(self, fill: Operation, runs: Runs) -> None:
         self.fills[fill.id] = fill
         self._runs[fill.id] = self._unindexed[fill.id] = runs
-        if runs.shape[1] == 1 and (nbytes := runs.item(2)) <= PIECE_BYTES + LINE_BYTES:
+        if runs.shape[1] == 1 and (nbytes := runs.item(2)) <= MAX_PIECE_BYTES + LINE_BYTES:
             self._lines_of_short[fill.id] = lines = _lines_of(runs.item(0), nbytes)
             self._short_by_line.update(dict.fromkeys(lines, fill.id))
         else:

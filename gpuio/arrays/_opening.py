@@ -14,8 +14,7 @@ from gpuio._base.errors import FormatError
 from gpuio._core import InflightSet, Operation, OperationGroup, close_file, io_ops
 from gpuio.arrays._file_snapshot import FileSnapshot
 from gpuio.arrays._monitor import ChangeMonitor
-from gpuio.device import HOST
-from gpuio.device._arrays import numpy_dtype, shape_from
+from gpuio.device import HOST, numpy_dtype, parse_shape
 from gpuio.formats import FileFormat, TensorLayout, npy
 from gpuio.transports import Capability, File, Mode, Source, Transfer, Transport, iovec
 
@@ -48,7 +47,7 @@ class OpenArgs(NamedTuple):
         if mode == "w+" and shape is None:
             raise ValueError("to create an array, give its shape")
         dtype = None if dtype is None else numpy_dtype(dtype)
-        return cls(shape_from(shape), dtype, offset, name, mode, check_changes)
+        return cls(parse_shape(shape), dtype, offset, name, mode, check_changes)
 
     def format_of(self, source: Source) -> FileFormat | None:
         """Return the format that the arguments and the suffix imply, if they imply one."""

@@ -11,8 +11,7 @@ from gpuio.arrays import _coalesce
 from gpuio.arrays._array_file import ArrayFile
 from gpuio.arrays._file_snapshot import FileSnapshot
 from gpuio.arrays._indexing import ByteSelection, Pieces
-from gpuio.device import HOST
-from gpuio.device._gpu import MAX_PIECES
+from gpuio.device import HOST, MAX_TABLE_PIECES
 from gpuio.transports import Transfer
 
 REPEATED_PIECE_BYTES = 1 << 20
@@ -48,11 +47,13 @@ async def _write_value(
 ) -> None:
     if isinstance(repeat, int):
         piece_bytes = REPEATED_PIECE_BYTES if repeat < wanted.nbytes else wanted.run_bytes
-        for pieces in wanted.batches(0, piece_bytes, MAX_PIECES):
+        for pieces in wanted.batches(0, piece_bytes, MAX_TABLE_PIECES):
             pieces[1] %= repeat
             await _write_pieces(op, snapshot, wanted, pieces, op.transfers[0])
         return
-    count = min(BROADCAST_BATCH_BYTES // min(wanted.run_bytes, REPEATED_PIECE_BYTES), MAX_PIECES)
+    count = min(
+        BROADCAST_BATCH_BYTES // min(wanted.run_bytes, REPEATED_PIECE_BYTES), MAX_TABLE_PIECES
+    )
     for pieces in wanted.batches(0, REPEATED_PIECE_BYTES, count):
         start, end = int(pieces[1, 0]), int(pieces[1:, -1].sum())
         data = await op.run_in_thread(functools.partial(_expand, repeat, start, end))

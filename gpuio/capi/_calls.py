@@ -20,10 +20,7 @@ from gpuio._api import core_of, open_file_of
 from gpuio._base.errors import ClosedError
 from gpuio.capi._errors import ErrnoError, errno_and_message
 from gpuio.capi._objects import CContext, CFile, CProxy, CRequest, is_callback_thread
-from gpuio.device import HOST, _gpu, gpu_named
-from gpuio.device._buffers import span
-from gpuio.device._streams import LEGACY_STREAM
-from gpuio.device._vendors import name_of
+from gpuio.device import HOST, LEGACY_STREAM, format_device, locate, resolve_gpu, wrap_address
 
 # These mirror the enums of gpuio.h.
 DURABLE, PARTIAL, IDLE, WRITABLE, UNCHECKED = 1, 2, 4, 8, 16
@@ -134,8 +131,8 @@ def submit(
     if _check_flags(flags, IDLE | (DURABLE if write else PARTIAL)) & IDLE:
         options["after"] = "idle"
     elif stream:
-        gpu = _gpu.locate(address)[1]
-        device = gpu if gpu != HOST else gpu_named(None)
+        gpu = locate(address)[1]
+        device = gpu if gpu != HOST else resolve_gpu(None)
         options["after"] = types.SimpleNamespace(
             __cuda_stream__=lambda: (0, stream), device_id=device
         )
@@ -170,7 +167,7 @@ def proxy_create(
     if not element_bytes:
         raise ValueError("an element must have at least one byte")
     try:  # A context's own default is the host if CuPy is absent, but C has GPUs without CuPy.
-        device = owner.device or name_of(gpu_named(None))
+        device = owner.device or format_device(resolve_gpu(None))
     except gpuio.UnavailableError:
         device = "cpu"
     mode: Any = "r+" if _check_flags(flags, WRITABLE | UNCHECKED) & WRITABLE else "r"
@@ -261,8 +258,8 @@ def _as_buffer(address: int, *shape: int, typestr: str = "|u1") -> Any:
     if math.prod(shape) >> 63:
         raise ValueError(f"no memory is {math.prod(shape)} long: was the size negative?")
     # Pinned host memory counts as CUDA's too.
-    is_cuda_memory = all(shape) and _gpu.locate(address)[1] != HOST
-    return span(address, shape, is_cuda_memory, typestr, stream=LEGACY_STREAM)
+    is_cuda_memory = all(shape) and locate(address)[1] != HOST
+    return wrap_address(address, shape, is_cuda_memory, typestr, stream=LEGACY_STREAM)
 
 
 def _copy_to(address: int, data: bytes) -> None:

@@ -19,7 +19,7 @@ from gpuio._runtime.fork import after_fork
 from gpuio._runtime.thread_pool import Errands
 from gpuio.arrays import KernelView
 from gpuio.capi._errors import ErrnoError, call_for_c
-from gpuio.device import _reclaimer
+from gpuio.device import flush_reclaimer
 
 _objects: dict[int, "CObject"] = {}
 _thread_state = threading.local()
@@ -103,7 +103,7 @@ class CContext(CObject):
             for handle in handles_of(CObject, self):
                 _objects.pop(handle, None)
             # C's `exit` must not tear the driver down while GPU memory is being freed.
-            _reclaimer.catch_up()
+            flush_reclaimer()
             self.raise_if_stalled(core_of(self.ctx).stalls.targets.values())
 
     def raise_if_stalled(self, operation_sets: Iterable[set[Operation]]) -> None:
@@ -202,7 +202,7 @@ class CRequest(CObject):
                 _objects[self._handle] = self
             if self._callback:
                 owner.awaiting_callback.add(self)
-                self.request._count_as_retrieved()
+                self.request.promise_retrieval()
                 self.request.add_done_callback(lambda _: owner.callback_thread.run(self._call_back))
 
     def wait(self, seconds: float | None) -> int:

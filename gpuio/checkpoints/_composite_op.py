@@ -19,8 +19,7 @@ from gpuio._core import (
 )
 from gpuio._runtime.thread_pool import Errands
 from gpuio.checkpoints._tensor_ref import TensorRef
-from gpuio.device import HOST
-from gpuio.device._streams import current_sync_points, named_sync_points
+from gpuio.device import HOST, current_sync_points, named_sync_points
 from gpuio.transports import Source
 
 T = TypeVar("T")

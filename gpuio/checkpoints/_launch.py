@@ -18,7 +18,7 @@ from gpuio.checkpoints._load import run_load
 from gpuio.checkpoints._load_args import LoadArgs
 from gpuio.checkpoints._requests import LoadOp, SaveOp
 from gpuio.checkpoints._save import run_save
-from gpuio.device._placement import Placement
+from gpuio.device import Placement
 
 
 def launch_load(

@@ -21,7 +21,7 @@ from gpuio.checkpoints._overlap_check import check_equal_where_shared
 from gpuio.checkpoints._requests import LoadOp
 from gpuio.checkpoints._shard import Shard
 from gpuio.checkpoints._tensor_read import TensorRead, finish, needs_finish
-from gpuio.device import _buffers
+from gpuio.device import mark_modified
 from gpuio.transports import Source, Transport
 
 MAX_BATCH_BYTES, MAX_BATCH_TENSORS = 64 << 20, 2048
@@ -145,12 +145,12 @@ class _BatchReader:
         in_place = reads if self._args.destinations else []
         arrays = [array for read in in_place for _, array in self._results_of(read)]
         for array in arrays:
-            _buffers.mark_modified(array)
+            mark_modified(array)
         try:
             yield
         finally:
             for array in arrays:
-                _buffers.mark_modified(array)
+                mark_modified(array)
 
 
 def _in_batches(reads: list[TensorRead]) -> Iterator[_TensorBatch]:

@@ -7,7 +7,7 @@ from typing import Any
 from gpuio.checkpoints._destinations import Destinations
 from gpuio.checkpoints._strides import checked_key
 from gpuio.checkpoints._tensor_read import ResultAllocator
-from gpuio.device._placement import Placement
+from gpuio.device import Placement
 from gpuio.formats import ONLY_ARRAY
 
 

@@ -23,9 +23,7 @@ from gpuio.checkpoints._strides import StridedLayout
 from gpuio.checkpoints._tensor_read import TensorRead
 from gpuio.checkpoints._tensor_ref import TensorRef, native_order
 from gpuio.checkpoints._tied_weights import Tied, pairs_to_compare, tie
-from gpuio.device import HOST
-from gpuio.device._arrays import spec_of
-from gpuio.device._placement import Placement
+from gpuio.device import HOST, Placement, parse_spec
 from gpuio.formats import ONLY_ARRAY, TensorLayout, naming, quoted, state
 
 MAX_NAMES_COMPARED = 2000
@@ -173,7 +171,7 @@ class LoadPlanner:
         placement = self._args.allocator.placement
         framework = placement.framework
         if framework == "torch":
-            spec_of((), native_order(stored.dtype), "torch")  # This refuses an unknown dtype.
+            parse_spec((), native_order(stored.dtype), "torch")  # This refuses an unknown dtype.
         if was_on_host and self._args.may_stay_on_host:
             return Placement("numpy" if framework == "cupy" else framework, HOST)
         return placement

@@ -58,7 +58,7 @@ class _CheckpointWriter:
 
     def __init__(self, parent: SaveOp, layout: CheckpointLayout) -> None:
         self._parent, self._layout = parent, layout
-        self._pool = parent.core.gpus.segments
+        self._pool = parent.core.gpus.snapshot_pool
         _, self._memory_transport = parent.core.resolve(HOST_MEMORY)
         self._ranges: list[_CapturedRange] = []
         self._users: dict[Pages, list[Operation]] = {}

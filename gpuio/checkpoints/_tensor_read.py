@@ -11,12 +11,15 @@ from gpuio.checkpoints import _packed
 from gpuio.checkpoints._shard import Shard
 from gpuio.checkpoints._strides import StridedLayout
 from gpuio.checkpoints._tensor_ref import TORCH_FP4, TensorRef, native_order
-from gpuio.device import HOST
-from gpuio.device._arrays import cupy_on
-from gpuio.device._framework_vendor import imported_for
-from gpuio.device._placement import Placement
-from gpuio.device._streams import LEGACY_STREAM, SyncPoint
-from gpuio.device._vendors import index_of
+from gpuio.device import (
+    HOST,
+    LEGACY_STREAM,
+    Placement,
+    SyncPoint,
+    cupy_on,
+    imported_for,
+    vendor_index,
+)
 from gpuio.formats import TensorLayout
 
 
@@ -54,9 +57,9 @@ class ResultAllocator(NamedTuple):
         stream, handle, gpu = None, 0, placement.device
         if placement.framework != "torch":
             if cupy := imported_for("cupy", gpu):
-                handle = (stream := cupy.cuda.get_current_stream(index_of(gpu))).ptr
+                handle = (stream := cupy.cuda.get_current_stream(vendor_index(gpu))).ptr
         elif (torch := imported_for("torch", gpu)) and torch.cuda.is_initialized():
-            handle = (stream := torch.cuda.current_stream(index_of(gpu))).cuda_stream
+            handle = (stream := torch.cuda.current_stream(vendor_index(gpu))).cuda_stream
         return cls(placement, stream if handle else None, [(gpu, handle or LEGACY_STREAM, False)])
 
     def allocate(self, core: Core, reads: list[TensorRead]) -> None:
@@ -74,7 +77,7 @@ class ResultAllocator(NamedTuple):
             yield
         elif self.placement.framework == "torch":
             cuda = sys.modules["torch"].cuda
-            with cuda.device(index_of(self.placement.device)), cuda.stream(self.stream):
+            with cuda.device(vendor_index(self.placement.device)), cuda.stream(self.stream):
                 yield
         else:
             with cupy_on(self.placement.device), self.stream:
@@ -104,5 +107,7 @@ def _comes_as_bytes(read: TensorRead) -> bool:
     """Return whether the result's dtype and shape may not say what the file had."""
     assert read.placement
     dtype = read.stored.dtype
-    is_cupys_fp8 = read.placement.framework == "cupy" and read.placement.fillable(dtype) != dtype
+    is_cupys_fp8 = (
+        read.placement.framework == "cupy" and read.placement.storage_dtype(dtype) != dtype
+    )
     return bool(read.stored.packed) or is_cupys_fp8

@@ -15,9 +15,19 @@ import numpy as np
 from numpy.typing import NDArray
 
 from gpuio.checkpoints._strides import Box, CopyPlan, StridedLayout
-from gpuio.device import HOST, RelaxedCapture, _buffers, _gpu, copy_in, copy_out, side_stream
-from gpuio.device._arrays import cupy_on
-from gpuio.device._vendors import index_of
+from gpuio.device import (
+    HOST,
+    RelaxedCapture,
+    check_bounds,
+    copy_in,
+    copy_out,
+    cupy_on,
+    dtype_of,
+    locate,
+    side_stream,
+    strided_memory_of,
+    vendor_index,
+)
 
 TORCH_FP4 = "float4_e2m1fn_x2"
 _TORCH_MODULES = ("torch", "torch.nn.parameter")
@@ -57,10 +67,10 @@ class TensorRef(NamedTuple):
             is_fp4 = str(array.dtype).endswith(TORCH_FP4)
             if is_lazy or is_fp4 or type(array).__module__ not in _TORCH_MODULES:
                 # Its storage may be freed, so check before PyTorch or a subclass touches it.
-                _buffers.check(array)
+                check_bounds(array)
             array = array.detach()  # This keeps these bytes even if the parameter is rebound.
             if is_lazy and not writable:
-                with RelaxedCapture(_gpu.locate(array.data_ptr())[0]):
+                with RelaxedCapture(locate(array.data_ptr())[0]):
                     array = array.resolve_conj().resolve_neg()
             if is_fp4:
                 array, packed = array.view(sys.modules["torch"].uint8), "F4"
@@ -70,9 +80,9 @@ class TensorRef(NamedTuple):
             raise ValueError("it is spread over several processes: gather it first")
         elif not writable and len(getattr(array, "addressable_shards", ())) > 1:
             array = np.asarray(array)  # It is a JAX array on several devices.
-        memory, shape, strides = _buffers.strided(array, writable)
+        memory, shape, strides = strided_memory_of(array, writable)
         address, _, device, stream_device, stream, keep = memory
-        dtype = _buffers.dtype_of(array)
+        dtype = dtype_of(array)
         assert dtype is not None
         layout = (
             StridedLayout(address, shape, strides, dtype.itemsize)
@@ -207,7 +217,7 @@ def _contiguous_bytes(tensor: Any, torch: Any) -> Any:
 @contextlib.contextmanager
 def _torch_side_stream(gpu: int) -> Iterator[Any]:
     """Yield PyTorch, with gpuio's own stream current. Wait for that stream at the end."""
-    torch, index = sys.modules["torch"], index_of(gpu)
+    torch, index = sys.modules["torch"], vendor_index(gpu)
     stream = _side_stream_of("torch", gpu)
     with (
         RelaxedCapture(gpu),
@@ -236,5 +246,5 @@ def _side_stream_of(framework: str, gpu: int) -> Any:
     """Return the same stream each time, because allocators keep a cache for every stream."""
     cuda = sys.modules[framework].cuda
     if framework == "torch":
-        return cuda.ExternalStream(side_stream(gpu), index_of(gpu))
+        return cuda.ExternalStream(side_stream(gpu), vendor_index(gpu))
     return cuda.Stream(non_blocking=True)

@@ -2,7 +2,7 @@
 
 from gpuio._base.errors import UnavailableError
 from gpuio._base.options import resolve_options
-from gpuio.device import HOST, _vendors, gpu_named
+from gpuio.device import HOST, expects_amd, resolve_gpu
 
 
 def choose_device(given: str | None) -> tuple[int, str | None]:
@@ -14,12 +14,12 @@ def choose_device(given: str | None) -> tuple[int, str | None]:
     if name == "cpu":
         return HOST, None
     if name:
-        return gpu_named(name), None
+        return resolve_gpu(name), None
     reasons = []
     # A command imports no framework that would have loaded HIP, so "rocm" is tried explicitly.
-    for kind in ("cuda", "rocm") if _vendors.amd_is_expected else ("cuda",):
+    for kind in ("cuda", "rocm") if expects_amd() else ("cuda",):
         try:
-            return gpu_named(kind), None
+            return resolve_gpu(kind), None
         except UnavailableError as error:
             reasons.append(str(error))
     return HOST, "; ".join(dict.fromkeys(reasons))

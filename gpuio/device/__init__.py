@@ -35,7 +35,7 @@ Compiled code
 """
 
 from gpuio._runtime import fork
-from gpuio.device import _gpu
+from gpuio.device import _gpu, numa
 from gpuio.device._adapters import TENSOR_CLASSES, has_adapter, register_adapter
 from gpuio.device._allocations import GpuMemory, ManagedMemory, Pages, PinnedPages, aligned_empty
 from gpuio.device._array_spec import ArraySpec, numpy_dtype, parse_shape, parse_spec
@@ -65,21 +65,21 @@ from gpuio.device._gpu import (
     FRAME_COST,
     KEY_BITS,
     LINE_BYTES,
-    MAX_PIECES,
-    PIECE_BYTES,
+    MAX_PIECE_BYTES,
+    MAX_TABLE_PIECES,
     SCRATCH_BYTES,
     WAYS,
-    Lines,
+    LineCache,
     RelaxedCapture,
     Staging,
-    bus_id,
     can_reach_peer,
-    describe,
+    describe_gpu,
     driver_version,
     has_hip,
     is_capturing,
     locate,
-    set_apart,
+    pci_bus_id,
+    split_isolated,
 )
 from gpuio.device._gpu_lookup import count_gpus, default_vendor, resolve_gpu
 from gpuio.device._kernels import has_kernels, read_ptx
@@ -113,9 +113,9 @@ __all__ = [
     "KEY_BITS",
     "LEGACY_STREAM",
     "LINE_BYTES",
-    "MAX_PIECES",
+    "MAX_PIECE_BYTES",
+    "MAX_TABLE_PIECES",
     "NVIDIA",
-    "PIECE_BYTES",
     "SCRATCH_BYTES",
     "TENSOR_CLASSES",
     "WAYS",
@@ -124,7 +124,7 @@ __all__ = [
     "DeviceResources",
     "Fence",
     "GpuMemory",
-    "Lines",
+    "LineCache",
     "ManagedMemory",
     "Memory",
     "MemoryPool",
@@ -137,7 +137,6 @@ __all__ = [
     "SyncPoint",
     "aligned_empty",
     "array_at",
-    "bus_id",
     "can_reach_peer",
     "check_bounds",
     "copy_in",
@@ -147,7 +146,7 @@ __all__ = [
     "cupy_on",
     "current_sync_points",
     "default_vendor",
-    "describe",
+    "describe_gpu",
     "driver_errors",
     "driver_version",
     "dtype_of",
@@ -168,17 +167,19 @@ __all__ = [
     "mark_modified",
     "memory_of",
     "named_sync_points",
+    "numa",
     "numpy_dtype",
     "parse_shape",
     "parse_spec",
+    "pci_bus_id",
     "read_ptx",
     "register_adapter",
     "release_after_all_streams",
     "resolve_gpu",
     "rows_of",
-    "set_apart",
     "shape_of",
     "side_stream",
+    "split_isolated",
     "status_error",
     "strided_memory_of",
     "synchronize_gpu",
@@ -190,12 +191,3 @@ __all__ = [
 
 fork.before_fork(_gpu.before_fork)
 fork.after_fork(_gpu.after_fork)
-
-
-# Old names, until their users have been switched.
-# isort: off
-
-Pinned = PinnedPages
-Managed = ManagedMemory
-gpu_named = resolve_gpu
-synchronize = synchronize_gpu

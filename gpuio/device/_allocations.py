@@ -94,12 +94,3 @@ class ManagedMemory:
 def _free_on_drop(owner: object, free: Callable[[], object]) -> None:
     """Have the reclaimer call `free` once the owner has been dropped."""
     on_drop(owner, functools.partial(running_reclaimer().defer, free))
-
-
-# Old names, until their users have been switched.
-# isort: off
-
-aligned = aligned_empty
-OnGpu = GpuMemory
-Pinned = PinnedPages
-Managed = ManagedMemory

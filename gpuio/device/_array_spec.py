@@ -26,7 +26,7 @@ class ArraySpec(NamedTuple):
     def nbytes(self) -> int | None:
         return None if self.shape is None else math.prod(self.shape) * int(self.dtype.itemsize)
 
-    def settled(self, device: int) -> "ArraySpec":
+    def for_device(self, device: int) -> "ArraySpec":
         """Return a copy whose framework can make arrays on `device`, or raise if none can."""
         on_gpu = device >= 0
         if self.framework == ("numpy" if on_gpu else "cupy"):

@@ -90,14 +90,3 @@ def wrap_address(
     if 0 in shape:
         return np.empty(shape, typestr)
     return np.asarray(types.SimpleNamespace(__array_interface__=interface, keep=keep))
-
-
-# Old names, until their users have been switched.
-# isort: off
-from gpuio.device import _array_spec  # noqa: E402
-
-spec_of = _array_spec.parse_spec
-shape_from = _array_spec.parse_shape
-numpy_dtype = _array_spec.numpy_dtype
-load = import_framework
-__all__ = ["ArraySpec", "cupy_on"]

@@ -264,21 +264,3 @@ def _locate_on_amd(address: int) -> tuple[int, int]:
         if why := _gpu.hip_error():
             raise UnavailableError(f"the buffer may be on an AMD GPU, but {why}")
     raise ValueError("the buffer has no memory that the host or a GPU's driver knows")
-
-
-# Old names, until their users have been switched.
-# isort: off
-from gpuio.device import _adapters, _arrays  # noqa: E402
-
-whole = memory_of
-rows = rows_of
-strided = strided_memory_of
-indices = gpu_indices_of
-exposed = exposed_memory_of
-check = check_bounds
-is_on_a_gpu = is_gpu_array
-download = copy_to_host
-span = _arrays.wrap_address
-has_adapter = _adapters.has_adapter
-register_adapter = _adapters.register_adapter
-__all__ = ["HOST", "TENSOR_CLASSES"]

@@ -97,7 +97,7 @@ def has_context() -> bool:
 def clear_context() -> None:
     """Leave this thread with no current CUDA context."""
 
-def settle(staging: Staging | None, /) -> None:
+def bind_thread(staging: Staging | None, /) -> None:
     """Bind this thread to the cores for that GPU's workers. None restores its affinity."""
 
 def await_default_stream() -> None:
@@ -137,7 +137,7 @@ def device_count(vendor: int, /) -> int:
 def current_device(vendor: int, /) -> int:
     """Return this thread's GPU, or else the first on which the process has a context, or else 0."""
 
-def bus_id(device: int, /) -> str:
+def pci_bus_id(device: int, /) -> str:
     """Return the GPU's PCI address."""
 
 def driver_version(vendor: int = 0, /) -> int:
@@ -146,7 +146,7 @@ def driver_version(vendor: int = 0, /) -> int:
     For AMD, return HIP's version, such as 60342134 for 6.3.
     """
 
-def describe(device: int, /) -> tuple[str, int]:
+def describe_gpu(device: int, /) -> tuple[str, int]:
     """Return the GPU's name, and the size of its memory in bytes."""
 
 def can_reach_peer(device: int, other: int, /) -> bool:
@@ -217,9 +217,9 @@ def bind_to_node(address: int, nbytes: int, node: int, /) -> int:
 # csrc/py_line_cache.c. csrc/line_cache.h explains the cache, and its tables of pieces and runs.
 
 LINE_BYTES: int
-PIECE_BYTES: int
+MAX_PIECE_BYTES: int
 """One piece has at most this many bytes."""
-MAX_PIECES: int
+MAX_TABLE_PIECES: int
 """One table has at most this many pieces or runs."""
 WAYS: int
 KEY_BITS: int
@@ -230,14 +230,14 @@ SCRATCH_BYTES: int
 
 _Table: TypeAlias = NDArray[np.int64]
 
-def set_apart(pieces: _Table, gap_bytes: int, out: _Table, /) -> int:
+def split_isolated(pieces: _Table, gap_bytes: int, out: _Table, /) -> int:
     """Separate the pieces that have no neighbour, as csrc/isolated_pieces.h explains.
 
     `out` must be as large as `pieces`.
     """
 
 @final
-class Lines:
+class LineCache:
     """A cache of lines, in memory that the caller owns.
 
     Its methods block, and the caller must not call two at once. `base` is the key of an array's
@@ -245,7 +245,9 @@ class Lines:
     make it hot.
     """
 
-    def __new__(cls, device: int, address: int, sets: int, scratch: int, ptx: bytes, /) -> Lines:
+    def __new__(
+        cls, device: int, address: int, sets: int, scratch: int, ptx: bytes, /
+    ) -> LineCache:
         """On the host, the memory must be zeroed, and `scratch` and `ptx` are not used."""
     def fetch(self, base: int, pieces: _Table, tick: int, recent: int, /) -> bytes:
         """Copy out the pieces that are cached. Return a flag for each piece that is missing."""

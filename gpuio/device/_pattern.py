@@ -101,9 +101,3 @@ class PatternBuffer:
     def _host_steps(self) -> Iterator[tuple[int, int]]:
         for start in range(0, self.nbytes, PATTERN_STEP_BYTES):
             yield start, min(PATTERN_STEP_BYTES, self.nbytes - start)
-
-
-# Old names, until their users have been switched.
-# isort: off
-
-Patterned = PatternBuffer

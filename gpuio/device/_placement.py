@@ -72,7 +72,7 @@ class Placement(NamedTuple):
     def device_name(self) -> str:
         return _vendors.format_device(self.device)
 
-    def fillable(self, dtype: np.dtype[Any]) -> np.dtype[Any]:
+    def storage_dtype(self, dtype: np.dtype[Any]) -> np.dtype[Any]:
         """Return the dtype of the array that `empty` makes for elements of `dtype`.
 
         CuPy has no fp8, and cannot pass bfloat16 on to JAX. It holds those as unsigned integers.
@@ -97,7 +97,7 @@ class Placement(NamedTuple):
             with RelaxedCapture(self.device):
                 return import_framework("torch").empty(shape, dtype=torch_dtype, device=device)
         if index != HOST:
-            dtype = self.fillable(dtype)
+            dtype = self.storage_dtype(dtype)
             if (cupy := import_framework("cupy")).cuda.runtime.getDevice() == index:
                 # This avoids `cupy_on`, whose switch of device costs as much as the allocation.
                 with RelaxedCapture(self.device):

@@ -141,9 +141,3 @@ def _reset_after_fork() -> None:
 
 
 after_fork(_reset_after_fork)
-
-
-# Old names, until their users have been switched.
-# isort: off
-
-catch_up = flush_reclaimer

@@ -118,9 +118,3 @@ class _Releaser:
             release()
         else:
             self._reclaimer.retry(functools.partial(self.after_all_streams, known, release, keep))
-
-
-# Old names, until their users have been switched.
-# isort: off
-
-behind_all_streams = release_after_all_streams

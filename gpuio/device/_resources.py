@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable
 
 from gpuio._base.errors import UnavailableError
 from gpuio._base.options import Options
-from gpuio.device import _gpu, _numa
+from gpuio.device import _gpu, numa
 from gpuio.device._errors import status_error
 from gpuio.device._kernels import read_ptx
 from gpuio.device._pool import MemoryPool
@@ -38,7 +38,7 @@ class DeviceResources:
 
     def __init__(self, options: Options, add_reader: Callable[[int, Callable[[], None]], None]):
         self.pool = MemoryPool()
-        self.segments = SnapshotPool(options.capture_bytes)
+        self.snapshot_pool = SnapshotPool(options.capture_bytes)
         self._options = options
         self._add_reader = add_reader
         self._stagings: dict[int, _gpu.Staging] = {}
@@ -49,7 +49,7 @@ class DeviceResources:
     def staging(self, device: int) -> _gpu.Staging:
         """Return a GPU's staging, which is created on first use."""
         if device not in self._stagings:
-            node, cores = _numa.affinity_of(device, self._options.threads)
+            node, cores = numa.affinity_of(device, self._options.threads)
             flags = bytes(core in cores for core in range(max(cores, default=-1) + 1))
             self._stagings[device] = _gpu.Staging(device, self._options.staging_bytes, node, flags)
         return self._stagings[device]
@@ -92,13 +92,13 @@ class DeviceResources:
             "staging_bytes": sum(slots for slots, _ in usages),
             "pinned_page_cache_bytes": sum(in_place for _, in_place in usages),
             **self.pool.usage(),
-            **self.segments.usage(),
+            **self.snapshot_pool.usage(),
         }
 
     def close(self) -> None:
         """Free everything. This blocks until the GPUs' running kernels have ended."""
         self.pool.close()
-        self.segments.close()
+        self.snapshot_pool.close()
         if self._watcher:
             self._watcher.close()
         for staging in self._stagings.values():

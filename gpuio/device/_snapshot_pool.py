@@ -64,9 +64,3 @@ class SnapshotPool:
 
     def close(self) -> None:
         self._is_closed, self._idle = True, []
-
-
-# Old names, until their users have been switched.
-# isort: off
-
-Segments = SnapshotPool

@@ -100,9 +100,3 @@ def _vendor_of_library(after: Any) -> int | None:
         if "hip" in packages or "cuda" in packages:  # It is a vendor's binding, or Numba.
             return AMD if "hip" in packages else NVIDIA
     return None
-
-
-# Old names, until their users have been switched.
-# isort: off
-
-wait_for = wait_for_sync_points

@@ -53,14 +53,3 @@ def format_device(device: int) -> str:
 
 if any(map(os.path.exists, AMD_DEVICE_FILES)):
     expect_amd()
-
-
-# Old names, until their users have been switched.
-# isort: off
-
-name_of = format_device
-index_of = vendor_index
-
-
-def has_kernels(gpu: int) -> bool:
-    return gpu < AMD

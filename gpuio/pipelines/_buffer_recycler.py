@@ -13,10 +13,7 @@ from typing import Any
 import numpy as np
 
 from gpuio._core import Core
-from gpuio.device import HOST
-from gpuio.device._arrays import spec_of
-from gpuio.device._placement import Placement
-from gpuio.device._release import behind_all_streams
+from gpuio.device import HOST, Placement, parse_spec, release_after_all_streams
 
 MAX_PENDING_BYTES = 1 << 30
 """While more dropped memory than this is waiting for the GPU, a pipeline starts no read."""
@@ -30,7 +27,7 @@ class BufferRecycler:
         self._pending: dict[object, int] = {}
         """The size of each dropped buffer. Finalizers change this, so each use must be atomic."""
         gpu = placement.device
-        self._call_after_gpu_work = behind_all_streams(gpu) if gpu != HOST else None
+        self._call_after_gpu_work = release_after_all_streams(gpu) if gpu != HOST else None
 
     @property
     def is_over_budget(self) -> bool:
@@ -44,7 +41,7 @@ class BufferRecycler:
         if device == HOST or not nbytes:
             return placement.empty(self._core.gpus.pool, shape, dtype)
         allocator = "torch" if framework == "torch" else "cupy"
-        spec = spec_of(shape, placement.fillable(dtype), allocator)
+        spec = parse_spec(shape, placement.storage_dtype(dtype), allocator)
         return self._core.gpus.pool.on_gpu(spec, device, functools.partial(self._on_drop, nbytes))
 
     def result_from(self, array: Any, rows: slice, dtype: np.dtype[Any]) -> Any:

@@ -26,7 +26,7 @@ from gpuio._core import (
     max_open_files,
 )
 from gpuio._runtime.signals import DeferSignals
-from gpuio.device._placement import Placement
+from gpuio.device import Placement
 from gpuio.pipelines._buffer_recycler import BufferRecycler
 from gpuio.pipelines._iterator import Pass, WaitStep
 from gpuio.pipelines._pipeline import Pipeline, checked_int, discard_requests

@@ -12,7 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from gpuio._base.priority import Priority
-from gpuio.device._allocations import aligned
+from gpuio.device import aligned_empty
 from gpuio.transports.remote.wire import MAX_CHUNK_BYTES
 
 Buffer = NDArray[np.uint8]
@@ -63,7 +63,7 @@ class ChunkBufferPool:
         for size, idle in self._idle.items():
             del idle[room // size :]
             room -= size * len(idle)
-        return aligned(slots * MAX_CHUNK_BYTES)
+        return aligned_empty(slots * MAX_CHUNK_BYTES)
 
     def _has_room(self, priority: Priority) -> bool:
         shared = sum(max(taken - RESERVED_SLOTS, 0) for taken in self._taken)

@@ -18,7 +18,7 @@ from gpuio.server._exports import Exports, StrPath
 from gpuio.server._state import ServerState, share_of_descriptors
 from gpuio.transports.remote import backends
 from gpuio.transports.remote import ucx as _ucx
-from gpuio.transports.remote.connection import is_loopback, spare_pacing
+from gpuio.transports.remote.connection import disable_pacing_on_loopback, is_loopback
 from gpuio.transports.remote.loops import LoopThread
 
 if TYPE_CHECKING:
@@ -245,7 +245,7 @@ class Server:
         listener = _listen(*self._address)
         self._bound = listener.getsockname()[:2]
         features = _ucx.features() if self._offers_ucx else 0
-        if self._offers_libfabric and backends.shim_path():
+        if self._offers_libfabric and backends.binding_path():
             features |= backends.LIBFABRIC.feature
         state = ServerState(self._ctx, self._exports, features)
         self._acceptor = Acceptor(state, listener, self._token, self._connection_limit)
@@ -298,6 +298,6 @@ def _listen(family: socket.AddressFamily, address: Any) -> socket.socket:
     except OSError as error:
         code = error.errno or errno.EIO
         raise OSError(code, os.strerror(code), f"{address[0]}:{address[1]}") from None
-    spare_pacing(listener, address[0])
+    disable_pacing_on_loopback(listener, address[0])
     listener.setblocking(False)
     return listener

@@ -14,8 +14,10 @@ class SocketWorkers:
     """A pool of the native engine's workers, for the running loop."""
 
     def __init__(self, threads: int) -> None:
-        self._completions: _engine.Mailbox[tuple[ShieldedFuture[int], Buffer]] = _engine.Mailbox()
-        self._pool = _engine.Pool(self._completions, threads)
+        self._completions: _engine.CompletionQueue[tuple[ShieldedFuture[int], Buffer]] = (
+            _engine.CompletionQueue()
+        )
+        self._pool = _engine.WorkerPool(self._completions, threads)
         self._loop = asyncio.get_running_loop()
         self._fd = os.dup(self._completions.fileno())
         self._loop.add_reader(self._fd, self._on_completions)

@@ -6,7 +6,7 @@ from typing import Any, NoReturn, Self, final
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
-from gpuio.device import _buffers
+from gpuio.device import register_adapter
 from gpuio.testing._borrow_checker import BorrowTable, Run, check_every_request
 
 UNWRITTEN = 0xA5
@@ -152,4 +152,4 @@ def _runs(array: NDArray[Any], key: Any) -> list[Run]:
     return list(zip(firsts.tolist(), lasts.tolist(), strict=True))
 
 
-_buffers.register_adapter(FakeGpuBuffer, lambda buffer: (buffer._array, buffer._borrows))
+register_adapter(FakeGpuBuffer, lambda buffer: (buffer._array, buffer._borrows))

@@ -30,8 +30,7 @@ from gpuio.transports import (
     copy_in,
     copy_out,
 )
-from gpuio.transports.memory import MemoryTransport
-from gpuio.transports.memory._region_table import DAX_PREFIX
+from gpuio.transports.memory import DAX_PREFIX, MemoryTransport
 from gpuio.transports.registry import check_options
 
 
@@ -71,7 +70,7 @@ class SimulatedMemory(SimulatedTransport):
 
     def check(self, source: Source) -> None:
         check_options(source, MemoryTransport.options)
-        MemoryTransport.check_spelling(source)
+        MemoryTransport.check_syntax(source)
 
     def map(self, target: str, source: Source, size: int | None) -> Soon[MappedRegion]:
         path = path_of(source)

@@ -14,7 +14,7 @@ from gpuio._base.options import parse_size
 from gpuio._base.source import SourceLike
 from gpuio._core.observe.trace import Trace
 from gpuio._core.observe.trace_record import Record
-from gpuio.device import _buffers
+from gpuio.device import memory_of
 from gpuio.testing import _borrow_checker, _faults
 from gpuio.testing._device import TargetModel
 from gpuio.testing._fake_gpu import FakeGpuBuffer
@@ -243,7 +243,7 @@ class Simulator:
 def _bytes_of(data: Any) -> bytes:
     if isinstance(data, FakeGpuBuffer):
         data = data.get()
-    address, nbytes, device, *_keep = _buffers.whole(data, False)
+    address, nbytes, device, *_keep = memory_of(data, False)
     return copy_out(device, address, nbytes) if nbytes else b""
 
 

@@ -149,7 +149,7 @@ class SimulatedFile(File):
 
     def prepare(self, transfer: Transfer) -> Route:
         if transfer.write:
-            self._content.check_write(transfer.reach())
+            self._content.check_write(transfer.end_offset())
         self._update_target()
         call, timeline = "write" if transfer.write else "read", self._transport.timeline()
         transfer.state = SimIO(self._sim, timeline, self._path, call, transfer, self._content)

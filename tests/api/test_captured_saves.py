@@ -217,7 +217,7 @@ def test_the_first_ctrl_c_waits_for_it_and_the_second_stops_it(main, presses):
 
 
 @pytest.mark.parametrize("is_kept", [True, False])
-async def test_the_next_save_raises_a_failure_that_nobody_saw(slow, ctx, is_kept):
+async def test_the_next_save_raises_an_unretrieved_failure(slow, ctx, is_kept):
     slow.fail(PATH, errno.ENOSPC, at=MiB)
     await (saving := ctx.save(PATH, WEIGHTS)).captured
     if not is_kept:

@@ -116,7 +116,7 @@ async def test_a_write_that_failed_unretrieved_is_raised_by_the_exit_and_keeps_t
 
 
 @pytest.mark.parametrize("failure", ["error", "deadline", "cancel", "argument"])
-async def test_a_replacement_with_a_write_that_failed_keeps_the_old_file_though_that_was_seen(
+async def test_a_replacement_keeps_the_old_file_even_if_its_failed_write_was_retrieved(
     ctx, path, content, limit_file_size, failure
 ):
     async def second_write():

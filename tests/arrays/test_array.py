@@ -125,7 +125,7 @@ async def test_leaving_a_context_does_not_wait_for_a_cache_s_task_that_is_stuck(
     async with gpuio.Context(device="cpu", stall_timeout=0.05) as ctx:
         data = await ctx.array(table[1])
         await data.fetch(slice(None))
-        monkeypatch.setattr(_cache.Cache, "do_now", stuck)
+        monkeypatch.setattr(_cache.Cache, "run_now", stuck)
         monkeypatch.setattr(_cache, "INLINE_TASK_BYTES", -1)
         fetching = data.fetch(slice(None))
         assert await asyncio.to_thread(begun.wait, 20)
@@ -219,8 +219,10 @@ def test_ids_may_be_their_own_out(on_gpu, tmp_path):
 
 def test_a_key_waits_for_no_work_that_was_queued_after_the_call(on_gpu, table, monkeypatch):
     rows, path = table
-    ids, waits, wait_for = on_gpu.put(np.array([3, 9])), [], _convert.wait_for
-    monkeypatch.setattr(_convert, "wait_for", lambda points: waits.append(1) or wait_for(points))
+    ids, waits, wait_for = on_gpu.put(np.array([3, 9])), [], _convert.wait_for_sync_points
+    monkeypatch.setattr(
+        _convert, "wait_for_sync_points", lambda points: waits.append(1) or wait_for(points)
+    )
     with (
         gpuio.Context(blocking=True, cache_bytes="1MiB") as ctx,
         ctx.array(path) as data,

@@ -199,7 +199,7 @@ def test_a_cached_fetch_makes_one_stat_call(side, table, monkeypatch):
 
 def test_a_file_system_that_may_hang_is_checked_at_each_fetch_too(table, monkeypatch):
     rows, path = table
-    monkeypatch.setattr("gpuio.transports.posix.mounts.Mounts.is_local", lambda *_: False)
+    monkeypatch.setattr("gpuio.transports.posix._mounts.MountTable.is_local", lambda *_: False)
     with gpuio.Context(device="cpu") as ctx, ctx.array(path, mode="r+") as data:
         for number, change in enumerate(CHANGES):
             data[5]

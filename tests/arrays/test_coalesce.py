@@ -7,15 +7,15 @@ from hypothesis import strategies as st
 from numpy.testing import assert_array_equal
 
 from gpuio.arrays import _coalesce
-from gpuio.device._gpu import KEY_BITS, LINE_BYTES, MAX_PIECES
+from gpuio.device import KEY_BITS, LINE_BYTES, MAX_TABLE_PIECES
 
 
 def pieces_at(firsts, lines):
     return np.stack((firsts * LINE_BYTES, np.arange(len(firsts)), lines * LINE_BYTES))
 
 
-@pytest.mark.parametrize("count", [0, 1, 2, 300, MAX_PIECES])
-@pytest.mark.parametrize("spacing", [16, 1000, (1 << KEY_BITS) // MAX_PIECES - 1])
+@pytest.mark.parametrize("count", [0, 1, 2, 300, MAX_TABLE_PIECES])
+@pytest.mark.parametrize("spacing", [16, 1000, (1 << KEY_BITS) // MAX_TABLE_PIECES - 1])
 def test_pieces_are_isolated_only_if_they_would_be_a_run_to_themselves(count, spacing):
     random = np.random.default_rng(count)
     firsts = random.integers(0, spacing * count + 1, count)

@@ -19,15 +19,15 @@ from tests.support import KiB, MiB, until
 def held_cache(monkeypatch):
     """Clear `going` to stop the cache's thread before its next step. `steps` counts those done."""
     state = types.SimpleNamespace(going=threading.Event(), steps=0)
-    do_now = _cache.Cache.do_now
+    run_now = _cache.Cache.run_now
 
     def held(cache, task):
         assert state.going.wait(60)
         state.steps += 1
-        return do_now(cache, task)
+        return run_now(cache, task)
 
     state.going.set()
-    monkeypatch.setattr(_cache.Cache, "do_now", held)
+    monkeypatch.setattr(_cache.Cache, "run_now", held)
     monkeypatch.setattr(_cache, "INLINE_TASK_BYTES", -1)
     monkeypatch.setattr(_cache, "HOST_STEP_BYTES", 64 * KiB)
     yield state

@@ -485,8 +485,8 @@ def test_a_context_s_end_gives_its_gpu_memory_back_before_it_returns(cuda, path,
     freed, free = [], _gpu.free
     monkeypatch.setattr(_gpu, "free", lambda *where: (time.sleep(0.1), freed.append(free(*where))))
     # With this delay, a task that nobody awaits is still running when the context closes.
-    do_now = Cache.do_now
-    monkeypatch.setattr(Cache, "do_now", lambda *task: (time.sleep(0.3), do_now(*task))[1])
+    run_now = Cache.run_now
+    monkeypatch.setattr(Cache, "run_now", lambda *task: (time.sleep(0.3), run_now(*task))[1])
     context = c.make("init", Config(cache_bytes=16 * MiB))
     proxy = c.make("proxy_create", context, path, 4, 1000)
     assert c.proxy_read(proxy, 0, 10, gpu.GpuArray(blank(40))) == 0

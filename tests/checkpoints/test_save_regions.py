@@ -11,7 +11,7 @@ import pytest
 
 import gpuio
 from gpuio.checkpoints import _save
-from gpuio.device import _numa
+from gpuio.device import numa
 from gpuio.testing import Simulator
 from gpuio.transports.memory import MemoryTransport, _shm
 from gpuio.transports.memory._region_table import regions
@@ -240,7 +240,7 @@ async def test_a_client_makes_no_region_by_saving(ctx):
 async def test_room_for_two_checkpoints_is_enough_for_any_number_of_saves(tmp_path, monkeypatch):
     system("mount", "-t", "tmpfs", "-o", "size=9M", "tmpfs", tmp_path)
     try:
-        monkeypatch.setattr(_shm, "ROOT", str(tmp_path))
+        monkeypatch.setattr(_shm, "SHM_ROOT", str(tmp_path))
         async with gpuio.Context() as ctx:
             await asyncio.gather(*(ctx.save(KV, state(value, 4 * MiB)) for value in range(20)))
             assert await value_in(ctx, KV) == 19
@@ -272,7 +272,7 @@ async def in_place(request, tmp_path, monkeypatch):
             maker = await stack.enter_async_context(gpuio.Context())
             await maker.write(KV, noise(SIZE))
             if request.param == "region with no room":
-                monkeypatch.setattr(_numa, "available_bytes", lambda node: KiB)
+                monkeypatch.setattr(numa, "available_bytes", lambda node: KiB)
                 yield KV, errno.ENOMEM
             else:
                 monkeypatch.setattr(MemoryTransport, "builds_beside", False)

@@ -22,9 +22,10 @@ from gpuio.device import (
     _gpu,
     _reclaimer,
     flush_reclaimer,
+    release_after_all_streams,
     synchronize_gpu,
 )
-from gpuio.device._release import release_after_all_streams, release_after_current_streams
+from gpuio.device._release import release_after_current_streams
 from tests import gpu
 from tests.device.rocm import amd
 from tests.support import KiB, MiB, blank, same, until

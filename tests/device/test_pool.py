@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 import gpuio
-from gpuio.device import _gpu, _numa, _pool
+from gpuio.device import _gpu, _pool, numa
 from gpuio.transports.local._kvikio import KvikioFile
 from tests import gpu
 from tests.support import KiB, MiB, blank, run_python, same, until
@@ -169,7 +169,7 @@ def near(cuda, monkeypatch, tmp_path):
     }.items():
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(f"{text}\n")
-    monkeypatch.setattr(_numa, "SYSFS", tmp_path)
+    monkeypatch.setattr(numa, "SYSFS", tmp_path)
     return near
 
 
@@ -188,7 +188,7 @@ async def test_workers_and_staging_sit_on_their_gpu_s_node(near, path):
         await ctx.read(path, gpu.GpuArray(blank(5 * MiB), device=1))
         assert [near] in workers_cores() and os.sched_getaffinity(0) == set(cores)
         assert " prefer:0 " in Path("/proc/self/numa_maps").read_text()
-    assert _numa.affinity_of(1, threads=3) == (0, set())
+    assert numa.affinity_of(1, threads=3) == (0, set())
 
 
 async def test_kvikio_is_called_from_the_node_of_each_buffer_s_gpu(near, kvikio, monkeypatch, path):
@@ -244,7 +244,7 @@ def test_cupy_s_arrays_for_another_gpu_make_no_context_on_the_first(shm):
             UnownedMemory=lambda *given: given,
             MemoryPointer=lambda *given: given,
         )
-        _shm.ROOT = {str(shm.parent)!r}
+        _shm.SHM_ROOT = {str(shm.parent)!r}
         with gpuio.Context(device="cuda:1") as ctx:
             print(ctx.empty(8), ctx.map("mem://localhost/a?pin=true", 8, create=True))
         print(bin(gpu.cuda_controls.contexts), gpu.current_device())

@@ -10,7 +10,6 @@ import pytest
 import gpuio
 from gpuio.cli.doctor import _libfabric
 from gpuio.transports.remote import _session
-from gpuio.transports.remote.libfabric import _endpoint
 from tests import fabric
 from tests.gpu import GpuArray
 from tests.guest.launcher import ADDRESS
@@ -24,9 +23,9 @@ pytestmark = fabric.NEEDED
 VERBS = gpuio.Route("rdma", "libfabric", "verbs")
 SERVER_WITH_LONG_TIMEOUT = f"""
     import sys, gpuio.cli
-    from gpuio.transports.remote.libfabric import _endpoint
+    from gpuio.transports.remote import endpoint
 
-    _endpoint.PROBE_S = {PROBE_S}
+    endpoint.PROBE_TIMEOUT_S = {PROBE_S}
     sys.exit(gpuio.cli.main())
 """
 
@@ -34,8 +33,8 @@ SERVER_WITH_LONG_TIMEOUT = f"""
 @pytest.fixture(autouse=True)
 def _client(_default_options, monkeypatch):
     monkeypatch.setenv("GPUIO_TOKEN", TOKEN)
-    monkeypatch.setattr(_session, "BEAT_S", 4.0)
-    monkeypatch.setattr(_endpoint, "PROBE_S", PROBE_S)
+    monkeypatch.setattr(_session, "HEARTBEAT_S", 4.0)
+    monkeypatch.setattr("gpuio.transports.remote.endpoint.PROBE_TIMEOUT_S", PROBE_S)
 
 
 def serve(root, *arguments, **environment):
@@ -142,14 +141,14 @@ async def test_a_lost_server_gives_an_error_and_never_touches_a_buffer_again(
             requests += [ctx.read(source, out), ctx.write(source.replace("?", "2?"), content, 0)]
         await asyncio.gather(*requests[:2])
         getattr(server, how)()
-        monkeypatch.setattr(_session, "BEAT_S", 0.125)
+        monkeypatch.setattr(_session, "HEARTBEAT_S", 0.125)
         results = await asyncio.gather(*requests, return_exceptions=True)
         out[:] = 0
         assert all(isinstance(result, int | ConnectionError) for result in results)
         assert isinstance(results[-1], ConnectionError)
         await until(lambda: locked_bytes() <= before)
         if how == "freeze":
-            monkeypatch.setattr(_session, "BEAT_S", 4.0)
+            monkeypatch.setattr(_session, "HEARTBEAT_S", 4.0)
             server.thaw()
             assert await route_of(ctx.read(source, again := blank(8 * MiB))) == VERBS
             assert same(again, content[: 8 * MiB])

@@ -10,10 +10,10 @@ from pathlib import Path
 
 import pytest
 
-from tests.drives import Disk, DriveBehaviour, DriveConformance, refusal
+from tests.drives import Disk, DriveBehaviour, DriveConformance, raised_by
 from tests.gpu import GpuArray
 from tests.support import KiB, MiB, blank, noise, run_python, same
-from tests.transports.local.test_refusals import IO_URING_SETUP, REFUSING
+from tests.transports.local.seccomp import IO_URING_SETUP, REFUSE_SYSCALLS
 
 PATHS = {"nvme": "io_uring", "ng": "passthrough"}
 NAMESPACES = {512: (1, 2), 4096: (3, 4)}
@@ -76,10 +76,10 @@ async def test_a_medium_error_is_that_request_s_alone(ctx, kind):
 @both_drivers
 async def test_a_mounted_namespace_is_not_written_and_its_files_are_reached(ctx, kind, tmp_path):
     disk = disk_of(kind, 1)
-    subprocess.run(["mkfs.ext4", "-qF", disk.behind], check=True)
-    subprocess.run(["mount", disk.behind, tmp_path], check=True)
+    subprocess.run(["mkfs.ext4", "-qF", disk.backing_path], check=True)
+    subprocess.run(["mount", disk.backing_path, tmp_path], check=True)
     try:
-        error = await refusal(ctx.write(disk.writable, b"x"))
+        error = await raised_by(ctx.write(disk.writable, b"x"))
         assert error.errno == errno.EBUSY and f"mounted on {tmp_path}" in error.strerror
         await ctx.write(f"{disk.uri}/x", b"a file")
         assert (tmp_path / "x").read_bytes() == b"a file"
@@ -112,9 +112,9 @@ async def test_writers_by_both_ways_lose_nothing_of_each_other_s(ctx):
 async def test_passthrough_goes_past_the_block_layer_and_leaves_it_no_stale_page(ctx):
     disk = disk_of("ng", 2)
     disk.poke(b"old")
-    with open(disk.behind, "rb", buffering=0) as cached:
+    with open(disk.backing_path, "rb", buffering=0) as cached:
         assert cached.read(3) == b"old"
-        counts = Path("/sys/block", os.path.basename(disk.behind), "stat")
+        counts = Path("/sys/block", os.path.basename(disk.backing_path), "stat")
         before = counts.read_text()
         await ctx.write(disk.writable, b"new", durable=True)
         assert counts.read_text() == before and os.pread(cached.fileno(), 3, 0) == b"new"
@@ -122,15 +122,15 @@ async def test_passthrough_goes_past_the_block_layer_and_leaves_it_no_stale_page
 
 async def test_passthrough_heeds_the_read_only_flag(ctx):
     disk = disk_of("ng", 2)
-    subprocess.run(["blockdev", "--setro", disk.behind], check=True)
+    subprocess.run(["blockdev", "--setro", disk.backing_path], check=True)
     try:
-        assert (await refusal(ctx.write(disk.writable, b"x"))).errno == errno.EROFS
+        assert (await raised_by(ctx.write(disk.writable, b"x"))).errno == errno.EROFS
     finally:
-        subprocess.run(["blockdev", "--setrw", disk.behind], check=True)
+        subprocess.run(["blockdev", "--setrw", disk.backing_path], check=True)
 
 
 async def test_sectors_with_metadata_are_left_to_the_block_layer(ctx):
-    error = await refusal(ctx.read(disk_of("ng", WITH_METADATA).uri, blank(1)))
+    error = await raised_by(ctx.read(disk_of("ng", WITH_METADATA).uri, blank(1)))
     assert error.errno == errno.ENOTSUP and "metadata" in error.strerror
     await ctx.write((block := disk_of("nvme", WITH_METADATA)).writable, data := noise(9 * KiB), 5)
     assert same(block.peek(data.size, 5), data)
@@ -142,6 +142,8 @@ def test_without_io_uring_commands_go_by_ioctl_and_the_route_says_why():
         request = ctx.write(sys.argv[1], b"abc" * 500_000, 511, wait=False)
     print(request.route.path, request.route.reason)
     """
-    output = run_python(REFUSING + program, (disk := disk_of("ng", 2)).writable, IO_URING_SETUP)
+    output = run_python(
+        REFUSE_SYSCALLS + program, (disk := disk_of("ng", 2)).writable, IO_URING_SETUP
+    )
     assert output.startswith("passthrough-threads io_uring is refused")
     assert same(disk.peek(1_500_000, 511), b"abc" * 500_000)

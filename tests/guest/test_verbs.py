@@ -15,7 +15,7 @@ import numpy as np
 import pytest
 
 import gpuio
-from gpuio.transports.remote import _session, ucx
+from gpuio.transports.remote import _session
 from tests.cli import commands
 from tests.gpu import GpuArray, fetch
 from tests.guest.launcher import ADDRESS
@@ -32,9 +32,9 @@ PACKET_BYTES = 4 * KiB
 PROBE_S = 30.0
 SERVER_WITH_LONG_TIMEOUT = f"""
     import sys, gpuio.cli
-    from gpuio.transports.remote import ucx
+    from gpuio.transports.remote import endpoint
 
-    ucx.PROBE_S = {PROBE_S}
+    endpoint.PROBE_TIMEOUT_S = {PROBE_S}
     sys.exit(gpuio.cli.main())
 """
 
@@ -42,8 +42,8 @@ SERVER_WITH_LONG_TIMEOUT = f"""
 @pytest.fixture(autouse=True)
 def _client(_default_options, monkeypatch):
     monkeypatch.setenv("GPUIO_TOKEN", TOKEN)
-    monkeypatch.setattr(_session, "BEAT_S", 4.0)  # An emulated server takes long to load UCX.
-    monkeypatch.setattr(ucx, "PROBE_S", PROBE_S)
+    monkeypatch.setattr(_session, "HEARTBEAT_S", 4.0)  # An emulated server takes long to load UCX.
+    monkeypatch.setattr("gpuio.transports.remote.endpoint.PROBE_TIMEOUT_S", PROBE_S)
 
 
 def serve(root, *arguments, host=ADDRESS, **environment):
@@ -181,7 +181,7 @@ def test_a_client_with_the_wheels_ucx_falls_back_and_says_why(source, path):
         import sys, gpuio
         from gpuio.transports.remote import _session
 
-        _session.BEAT_S = 4.0
+        _session.HEARTBEAT_S = 4.0
 
         async def main():
             async with gpuio.Context() as ctx:
@@ -243,13 +243,13 @@ async def test_a_stopped_server_gives_an_error_and_touches_no_buffer_when_it_wak
 ):
     def stop():
         server.freeze()
-        monkeypatch.setattr(_session, "BEAT_S", 0.125)
+        monkeypatch.setattr(_session, "HEARTBEAT_S", 0.125)
 
     with serve(path.parent) as server:
         source, out = f"{server.url}/{path.name}?{ONLY_UCX}", blank(8 * MiB)
         assert await interrupted(ctx, source, out, stop) == {ConnectionAbortedError}
         out[:] = 0
-        monkeypatch.setattr(_session, "BEAT_S", 4.0)
+        monkeypatch.setattr(_session, "HEARTBEAT_S", 4.0)
         server.thaw()
         assert await route_of(ctx.read(source, again := blank(8 * MiB))) == VERBS
     assert same(again, content[: 8 * MiB])

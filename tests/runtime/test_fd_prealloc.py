@@ -26,7 +26,7 @@ def test_the_table_of_descriptors_is_grown_ahead_and_none_is_touched(limit):
             os._exit(0)
         assert os.waitpid(child, 0)[1] == 0
         os.dup2(1, limit - 1)
-        gpuio._runtime.fd_prealloc._reach(limit - 1)
+        gpuio._runtime.fd_prealloc._grow_to(limit - 1)
         os.write(limit - 1, b"still open")
     """
     assert run_python(program, limit, PYTHONWARNINGS="ignore") == "still open"

@@ -92,7 +92,7 @@ def test_no_feature_imports_without_the_lock(tmp_path, with_a_gpu, via):
             async with gpuio.Context(engine="kvikio") as ctx:
                 await ctx.read(path, bytearray(1 << 20))
                 with contextlib.suppress(gpuio.UnavailableError):  # Searching for it is enough.
-                    gpuio.device._arrays.load("torch")
+                    gpuio.device._frameworks.import_framework("torch")
             print("done")
 
         gpuio.run(tour(*sys.argv[1:], np.ones((4096, 64), "f4")))

@@ -95,7 +95,7 @@ def slow_syncs(monkeypatch):
             held.append(fd)
             release.wait(PATIENCE_S)
 
-    monkeypatch.setattr(_mount_state, "ERRAND_THREADS", 2)
+    monkeypatch.setattr(_mount_state, "MAX_CALLS_PER_MOUNT", 2)
     monkeypatch.setattr(os, "fsync", fsync)
     yield types.SimpleNamespace(held=held, release=release.set)
     release.set()

@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 
 import gpuio
 from gpuio._base.source import Root, Source
-from gpuio.transports.local._resolve_beneath import Way
+from gpuio.transports.local._resolve_beneath import ResolvedPath
 from tests.support import blank
 
 
@@ -200,8 +200,10 @@ def test_a_confined_lookup_finds_what_the_kernel_does_or_refuses_to_leave(
 ):
     path = "/".join([str(root), *names, ""]).removesuffix("/" if names else "")
     try:
-        with Way(Source(path, "file", "", path, {}, Root(str(root), lets_links_out))) as way:
-            found = os.path.realpath(way.target())
+        with ResolvedPath(
+            Source(path, "file", "", path, {}, Root(str(root), lets_links_out))
+        ) as way:
+            found = os.path.realpath(way.object_path())
     except PermissionError:
         assert not lets_links_out and {"up", "relative", "chain"} & set(names)
     except OSError as error:

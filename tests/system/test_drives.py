@@ -21,11 +21,11 @@ from tests.drives import (
     DriveBehaviour,
     DriveConformance,
     KernelsOnADrive,
-    refusal,
+    raised_by,
 )
 from tests.support import MiB, blank, noise, run_python, same
 from tests.system.conftest import system
-from tests.transports.local.seccomp import IO_URING_SETUP, REFUSING
+from tests.transports.local.seccomp import IO_URING_SETUP, REFUSE_SYSCALLS
 
 pytestmark = pytest.mark.system
 
@@ -67,7 +67,7 @@ class TestBehaviour(DriveBehaviour, KernelsOnADrive):
 
 async def test_a_mounted_device_is_read_and_not_written(ctx, loop_device, mount):
     point, uri = mount(loop_device), f"nvme://{loop_device}"
-    error = await refusal(ctx.write(f"{uri}?write=true", bytes(2000)))
+    error = await raised_by(ctx.write(f"{uri}?write=true", bytes(2000)))
     assert error.errno == errno.EBUSY and f"{loop_device} is mounted on {point}" in str(error)
     await ctx.read(uri, magic := bytearray(2), 1080)
     assert magic == b"\x53\xef" and await ctx.list(f"{uri}/") == ["lost+found"]
@@ -79,7 +79,7 @@ async def test_a_device_is_not_written_while_a_partition_is_in_use(ctx, make_dis
     system("addpart", device_path(disk), 2, 40960, 32768)
     system("mkfs.ext4", "-q", first := f"{device_path(disk)}p1")
     mount(first)
-    assert f"{first} is mounted" in str(await refusal(ctx.write(disk.writable, b"x")))
+    assert f"{first} is mounted" in str(await raised_by(ctx.write(disk.writable, b"x")))
     await ctx.write(f"{disk.uri}p2?write=true", b"second", 1)
     assert disk.peek(6, 20 * MiB + 1) == b"second"
 
@@ -90,7 +90,7 @@ async def test_a_device_and_its_partition_are_not_written_at_once(ctx, make_disk
     names = [device_path(disk), f"{device_path(disk)}p1"]
     for held, other in (names, names[::-1]):
         async with ctx.open(f"nvme://{held}?write=true", "r+"):
-            error = await refusal(ctx.write(f"nvme://{other}?write=true", b"x"))
+            error = await raised_by(ctx.write(f"nvme://{other}?write=true", b"x"))
         assert error.errno == errno.EBUSY
         assert error.strerror.endswith(f"this process has {held} open for writing")
 
@@ -102,7 +102,7 @@ async def test_only_the_first_of_many_refusals_waits(ctx, make_disk, monkeypatch
     with open(os.open(device_path(disk), os.O_RDONLY | os.O_EXCL), "rb"):
         pauses.clear()
         for _ in range(3):
-            assert (await refusal(ctx.write(disk.writable, b"x"))).errno == errno.EBUSY
+            assert (await raised_by(ctx.write(disk.writable, b"x"))).errno == errno.EBUSY
     assert (
         len(pauses) == _write_lock.LOCK_ATTEMPTS - 1 and await ctx.write(disk.writable, b"x") == 1
     )
@@ -148,7 +148,7 @@ def test_a_forked_child_neither_shares_its_parent_s_write_lock_nor_keeps_it(make
 
 
 async def test_a_read_only_device_says_so(ctx, make_disk):
-    assert (await refusal(ctx.write(make_disk(512, "-r").writable, b"x"))).errno == errno.EROFS
+    assert (await raised_by(ctx.write(make_disk(512, "-r").writable, b"x"))).errno == errno.EROFS
 
 
 async def test_a_last_sector_that_fills_no_page_is_served(ctx, make_disk):
@@ -172,14 +172,14 @@ def test_without_io_uring_threads_do_it_and_the_route_says_why(make_disk):
         request = ctx.write(sys.argv[1], b"abc" * 1000, 511, wait=False)
     print(request.route.path, request.route.reason)
     """
-    said = run_python(REFUSING + program, (disk := make_disk()).writable, IO_URING_SETUP)
+    said = run_python(REFUSE_SYSCALLS + program, (disk := make_disk()).writable, IO_URING_SETUP)
     assert said.startswith("direct-threads io_uring is refused")
     assert disk.peek(3002, 510) == b"\0" + b"abc" * 1000 + b"\0"
 
 
 async def test_a_server_exports_no_device_that_lies_in_its_root(ctx, server, make_disk, tmp_path):
     os.mknod(tmp_path / "disk", 0o60600, os.stat(device_path(make_disk())).st_rdev)
-    assert (await refusal(ctx.read(f"{server.url}/disk", blank(1)))).errno == errno.ESPIPE
+    assert (await raised_by(ctx.read(f"{server.url}/disk", blank(1)))).errno == errno.ESPIPE
 
 
 def test_the_doctor_reads_it_and_a_check_overwrites_only_when_told_to(make_disk, capsys):

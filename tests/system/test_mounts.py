@@ -254,7 +254,7 @@ async def test_leaving_a_context_does_not_hang_and_leaks_nothing_once_the_mount_
 async def test_a_region_too_large_for_shm_fails_when_it_is_made_and_names_the_limit(
     ctx, mount, monkeypatch
 ):
-    monkeypatch.setattr(_shm, "ROOT", str(mount("-t", "tmpfs", "-o", "size=64m", "tmpfs")))
+    monkeypatch.setattr(_shm, "SHM_ROOT", str(mount("-t", "tmpfs", "-o", "size=64m", "tmpfs")))
     first = await ctx.map("mem://localhost/first", 40 * MiB, create=True)
     with pytest.raises(
         OSError, match=r"needs 40 MiB, .* limited to 64 MiB and has 24 MiB"

@@ -12,11 +12,11 @@ import pytest
 
 import gpuio
 from gpuio.transports.engine import _engine
-from gpuio.transports.posix import Mounts
+from gpuio.transports.posix import MountTable
 from tests.gpu import GpuArray, fetch
 from tests.support import KiB, MiB, blank, evict, noise, run_python, same
 from tests.system.conftest import system
-from tests.transports.local.seccomp import CACHESTAT, REFUSING
+from tests.transports.local.seccomp import CACHESTAT, REFUSE_SYSCALLS
 
 pytestmark = pytest.mark.system
 
@@ -53,7 +53,7 @@ def open_native(path):
 def reads_without_blocking(native, offset=0):
     out = blank(PAGE)
     done = native.read_cached(out.ctypes.data, out.size, offset)
-    assert done == native.has_cached(offset, out.size)
+    assert done == native.is_cached_nowait(offset, out.size)
     return done
 
 
@@ -136,12 +136,12 @@ PRINT_IS_CACHED = """
     native = _engine.open(os.fsencode(sys.argv[1]), os.O_RDONLY, 0, False)
     if os.getenv("AS_NOBODY"):
         os.setuid(65534)
-    print(native.has_cached(0, 4096))
+    print(native.is_cached_nowait(0, 4096))
 """
 
 
 def test_tmpfs_counts_as_cached_without_cachestat(tmpfs):
-    assert run_python(REFUSING + PRINT_IS_CACHED, tmpfs, CACHESTAT) == "True"
+    assert run_python(REFUSE_SYSCALLS + PRINT_IS_CACHED, tmpfs, CACHESTAT) == "True"
 
 
 def test_a_cold_page_is_not_taken_for_cached_where_the_kernel_hides_the_answer(overlay):
@@ -153,6 +153,6 @@ def test_a_cold_page_is_not_taken_for_cached_where_the_kernel_hides_the_answer(o
 @pytest.mark.parametrize(("kind", "is_local"), [("tmpfs", True), ("ramfs", False)])
 def test_the_mount_table_and_an_open_file_agree_on_what_is_local(mount, kind, is_local):
     (path := mount("-t", kind, kind) / "x").touch()
-    mounts = Mounts()
+    mounts = MountTable()
     with open_native(path) as native:
         assert native.local == mounts.is_local(mounts.point_of(str(path))) == is_local

@@ -12,7 +12,7 @@ import of a name from inside it.
 """
 
 from gpuio.transports.engine._pools import (
-    Report,
+    FinishedCallback,
     WorkerPool,
     WorkerPools,
     memlock_hint,
@@ -20,4 +20,11 @@ from gpuio.transports.engine._pools import (
     with_reason,
 )
 
-__all__ = ["Report", "WorkerPool", "WorkerPools", "memlock_hint", "why_no_ring", "with_reason"]
+__all__ = [
+    "FinishedCallback",
+    "WorkerPool",
+    "WorkerPools",
+    "memlock_hint",
+    "why_no_ring",
+    "with_reason",
+]

@@ -6,7 +6,7 @@ A status is 0, an errno, or a CUresult negated. A call holds the GIL unless it s
 from collections.abc import Callable
 from typing import Generic, TypeVar, final
 
-from gpuio.device._gpu import Staging
+from gpuio.device import Staging
 from gpuio.transports import _fault_server
 
 T = TypeVar("T")
@@ -20,11 +20,11 @@ PINNING_REFUSED: int
 # The access modes of `open_memory`. `AccessMode` in csrc/engine.h explains each.
 BY_CPU: int
 BY_STAGING: int
-BY_ENGINE: int
+BY_COPY_ENGINE: int
 BY_GPU: int
 
 @final
-class Lanes:
+class ConnectionPool:
     """A client's TCP data connections to one server. A worker takes one for each RPC."""
 
     def add(self, fd: int, number: int, /) -> None:
@@ -39,7 +39,7 @@ class Lanes:
         """Return the number and the bytes moved of each connection that waits for the server."""
 
 @final
-class File:
+class NativeFile:
     """An open regular file, drive, remote file or range of memory.
 
     It must not be closed while a job uses it. But for `local`, the attributes and methods are
@@ -66,7 +66,7 @@ class File:
 
     def read_cached(self, address: int, nbytes: int, offset: int, /) -> bool:
         """Read the range into host memory if that cannot block, and return whether it was read."""
-    def has_cached(self, offset: int, nbytes: int, /) -> bool:
+    def is_cached_nowait(self, offset: int, nbytes: int, /) -> bool:
         """Return whether a small range is cached, or False where finding out might block."""
     def is_cached(self, offset: int, nbytes: int, /) -> bool:
         """Return whether a range is in the page cache. This may block."""
@@ -74,7 +74,7 @@ class File:
         """Return the size, and the mtime's seconds and nanoseconds. The file must be `local`."""
     def end_after_read(self) -> int:
         """Return the offset from which bytes that were just read may be a truncation's zeros."""
-    def take_mapping(self, other: File, /) -> bool:
+    def take_mapping(self, other: NativeFile, /) -> bool:
         """Take another's mapping if that is of the same file, unchanged. Return whether it was."""
     def reserve(self, nbytes: int, /) -> None:
         """Allocate the file's blocks where that is supported, or raise if there is no room.
@@ -90,7 +90,7 @@ class File:
         """
 
 @final
-class Mailbox(Generic[T]):
+class CompletionQueue(Generic[T]):
     """Where pools post their finished jobs, for an event loop to collect."""
 
     def drain(self) -> list[tuple[T, int, int, int, int]]:
@@ -116,14 +116,14 @@ class Job:
         """Return how many bytes are done so far."""
 
 @final
-class Pool(Generic[T]):
+class WorkerPool(Generic[T]):
     """A target's workers: up to `threads` for both lanes, and one more for the urgent lane."""
 
-    def __new__(cls, completions: Mailbox[T], threads: int, /) -> Pool[T]: ...
+    def __new__(cls, completions: CompletionQueue[T], threads: int, /) -> WorkerPool[T]: ...
     def submit(
         self,
         token: T,
-        file: File,
+        file: NativeFile,
         staging: Staging | None,
         write: bool,
         urgent: bool,
@@ -152,7 +152,7 @@ class Pool(Generic[T]):
         ends, as at the end of a file, once the socket keeps it waiting. `priority` and
         `deadline_ns` are passed on to the server of a remote file.
         """
-    def serve_faults(self, server: _fault_server.FaultServer, file: File, /) -> None:
+    def serve_faults(self, server: _fault_server.FaultServer, file: NativeFile, /) -> None:
         """Drive a fault server on this thread, with the pool's urgent lane moving its batches.
 
         This blocks until the server is closed and every batch is complete. The pool must do nothing
@@ -167,7 +167,7 @@ class Pool(Generic[T]):
 FaultServer: Callable[[int, int, int, bool], _fault_server.FaultServer]
 """The class that implements that protocol. `registry.new_fault_server` explains its arguments."""
 
-def open(path: bytes, flags: int, mode: int, direct: bool, /) -> File:
+def open(path: bytes, flags: int, mode: int, direct: bool, /) -> NativeFile:
     """Open a regular file, and with `direct` try to bypass the page cache. This may block.
 
     Raise EISDIR for a directory, and ESPIPE for anything else that is not a regular file.
@@ -175,20 +175,20 @@ def open(path: bytes, flags: int, mode: int, direct: bool, /) -> File:
 
 def open_cached(
     path: bytes, direct: bool, plain: bool, devices: bytes, cache_kinds: bytes, /
-) -> File | None:
+) -> NativeFile | None:
     """Open a regular file for reading, or return None if that might block or fails.
 
     With `plain`, the path must hold no symlink. The file must be on one of `devices`, which packs
     the `st_dev`s of local file systems as uint64. `cache_kinds` has the `cache_kind` of each.
     """
 
-def open_remote(connections: Lanes, handle: int, name: bytes, /) -> File:
+def open_remote(connections: ConnectionPool, handle: int, name: bytes, /) -> NativeFile:
     """Return a file for jobs to use, which a server knows by `handle`, or if that is 0 by `name`.
 
     The name may be empty. It is sent after the pieces in each RPC.
     """
 
-def open_memory(address: int, nbytes: int, access: int, /) -> File:
+def open_memory(address: int, nbytes: int, access: int, /) -> NativeFile:
     """Return a file for jobs to use, whose bytes are this memory. It does not keep that alive."""
 
 def open_drive(
@@ -201,7 +201,7 @@ def open_drive(
     identity: int,
     local: bool,
     /,
-) -> File:
+) -> NativeFile:
     """Return a file for jobs to use, on a raw drive. The descriptor stays the caller's.
 
     `driver` is a capsule from another extension, or None. With None, the descriptor is an NVMe
@@ -209,7 +209,7 @@ def open_drive(
     other arguments.
     """
 
-def move(to: int, source: int, nbytes: int, /) -> None:
+def memmove(to: int, source: int, nbytes: int, /) -> None:
     """Copy host memory. Unlike `ctypes.memmove`, this does not release the GIL."""
 
 def inode_of(path: bytes, /) -> int:

@@ -17,10 +17,10 @@ USUAL_MEMLOCK_BYTES = 8 << 20
 PATHS_WITHOUT_RING = {"io_uring": "direct-threads", "passthrough": "passthrough-threads"}
 """What each route's path becomes where io_uring is refused."""
 
-Report = Callable[[Slice, int, bool, Exception | None], None]
+FinishedCallback = Callable[[Slice, int, bool, Exception | None], None]
 """A function that takes what `Host.finished` does."""
-WorkerPool: TypeAlias = "_engine.Pool[tuple[Slice, Source]]"
-_Completions: TypeAlias = "_engine.Mailbox[tuple[Slice, Source]]"
+WorkerPool: TypeAlias = "_engine.WorkerPool[tuple[Slice, Source]]"
+_Completions: TypeAlias = "_engine.CompletionQueue[tuple[Slice, Source]]"
 
 
 class WorkerPools:
@@ -38,16 +38,18 @@ class WorkerPools:
     def new_pool(self, threads: int | None = None) -> WorkerPool:
         """Make the pool for one target. By default its size is the context's `threads`."""
         if self._completions is None:
-            completions: _Completions = _engine.Mailbox()
+            completions: _Completions = _engine.CompletionQueue()
             self._host.watch(completions.fileno(), functools.partial(self._collect, completions))
             self._completions = completions
-        self._pools.append(_engine.Pool(self._completions, threads or self._host.options.threads))
+        self._pools.append(
+            _engine.WorkerPool(self._completions, threads or self._host.options.threads)
+        )
         return self._pools[-1]
 
     def submit(
         self,
         pool: WorkerPool,
-        file: _engine.File,
+        file: _engine.NativeFile,
         source: Source,
         piece: Slice,
         gpu: int,
@@ -89,7 +91,7 @@ class WorkerPools:
         if self._completions and all_idle:
             self._completions.close()
 
-    def _reporter(self) -> Report:
+    def _reporter(self) -> FinishedCallback:
         """Return the function that finished slices are reported to. A subclass may add a step."""
         return self._host.finished
 

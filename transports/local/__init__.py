@@ -30,7 +30,24 @@ Moving the bytes:
 - _cufile_json.py      cuFile's settings
 """
 
+from gpuio.transports.local._cufile_json import (
+    cufile_json_path,
+    is_cufile_switch_on,
+    parse_cufile_json,
+)
+from gpuio.transports.local._gds_mounts import GDS_STORAGE_ADVICE, gds_obstacle
+from gpuio.transports.local._kvikio import kvikio_error_text, load_kvikio
 from gpuio.transports.local._router import NOT_FOR_AMD
 from gpuio.transports.local._transport import LocalTransport
 
-__all__ = ["NOT_FOR_AMD", "LocalTransport"]
+__all__ = [
+    "GDS_STORAGE_ADVICE",
+    "NOT_FOR_AMD",
+    "LocalTransport",
+    "cufile_json_path",
+    "gds_obstacle",
+    "is_cufile_switch_on",
+    "kvikio_error_text",
+    "load_kvikio",
+    "parse_cufile_json",
+]

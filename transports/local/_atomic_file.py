@@ -15,7 +15,7 @@ from gpuio.device import status_error
 from gpuio.transports.engine import _engine
 from gpuio.transports.local import _metadata
 from gpuio.transports.local._mount_lookup import MAX_SYMLINKS
-from gpuio.transports.local._resolve_beneath import Way
+from gpuio.transports.local._resolve_beneath import ResolvedPath
 from gpuio.transports.local._temporaries import Temporaries, unlock
 
 # A kernel or a file system that lacks O_TMPFILE says so in any of these ways.
@@ -30,7 +30,11 @@ class AtomicFile:
     """
 
     def __init__(
-        self, path: str, direct: bool, temporaries: Temporaries, resolved: Way | None = None
+        self,
+        path: str,
+        direct: bool,
+        temporaries: Temporaries,
+        resolved: ResolvedPath | None = None,
     ) -> None:
         """A server passes `resolved`, which is then used in place of `path`, and closed by `close`.
 

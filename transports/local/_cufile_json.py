@@ -18,19 +18,19 @@ SWITCHES = {
 _STRING_OR_COMMENT = re.compile(r'("(?:\\.|[^"\\])*")|//[^\r\n]*|/\*.*?\*/', re.DOTALL)
 
 
-def settings_path() -> Path:
+def cufile_json_path() -> Path:
     return Path(os.environ.get("CUFILE_ENV_PATH_JSON") or "/etc/cufile.json")
 
 
-def read_settings(path: Path) -> dict[str, Any]:
+def read_cufile_json(path: Path) -> dict[str, Any]:
     """Return the file's properties, or none if it cannot be read or parsed."""
     try:
-        return parse_settings(path)
+        return parse_cufile_json(path)
     except (OSError, ValueError):
         return {}
 
 
-def parse_settings(path: Path) -> dict[str, Any]:
+def parse_cufile_json(path: Path) -> dict[str, Any]:
     """Return the file's properties, or raise OSError or ValueError.
 
     Like cuFile, this accepts comments, and any text after the end of the JSON.
@@ -57,7 +57,7 @@ def parse_settings(path: Path) -> dict[str, Any]:
     return settings
 
 
-def is_on(settings: dict[str, Any], name: str) -> bool:
+def is_cufile_switch_on(settings: dict[str, Any], name: str) -> bool:
     """Return whether one of `SWITCHES` is on, by its environment variable or else the settings."""
     value = os.environ.get(SWITCHES[name]) or settings.get(name)
     return str(value).lower() in ("true", "1")

@@ -42,7 +42,7 @@ class LocalFile(File):
         mount: MountState,
         source: Source,
         mode: Mode,
-        native: _engine.File,
+        native: _engine.NativeFile,
         replacement: AtomicFile | None = None,
     ) -> None:
         self.target = mount.target
@@ -76,7 +76,7 @@ class LocalFile(File):
         if (
             not self._uses_page_cache
             or not (route := self._router.try_route(transfer))
-            or not native.has_cached(transfer.offset, transfer.nbytes)
+            or not native.is_cached_nowait(transfer.offset, transfer.nbytes)
         ):
             return False
         transfer.route = route

@@ -14,9 +14,14 @@ import time
 from pathlib import Path
 from typing import Any
 
-from gpuio.transports.local import _gds_mounts, _kvikio
-from gpuio.transports.local._cufile_json import is_on, read_settings, settings_path
-from gpuio.transports.posix import Mounts
+from gpuio.transports.local import _gds_mounts
+from gpuio.transports.local._cufile_json import (
+    cufile_json_path,
+    is_cufile_switch_on,
+    read_cufile_json,
+)
+from gpuio.transports.local._kvikio import kvikio_error_text, load_kvikio
+from gpuio.transports.posix import MountTable
 
 NVIDIA_FS = Path("/proc/driver/nvidia-fs")
 REFUSAL_TTL_S = 10.0
@@ -40,10 +45,10 @@ class GdsSupport:
         """The result of `check`. It is also None before the first check."""
         self._is_checked = False
         self._lock = threading.Lock()
-        self._mounts = Mounts()
+        self._mounts = MountTable()
 
     def ensure_kvikio(self) -> Any:
-        self.kvikio = self.kvikio or _kvikio.load()
+        self.kvikio = self.kvikio or load_kvikio()
         return self.kvikio
 
     def check(self) -> str | None:
@@ -57,8 +62,8 @@ class GdsSupport:
         """Return why no file under this mount point can use GDS, or None."""
         with self._lock:
             self._mounts.refresh(0)
-            mount = self._mounts.holding(point)
-        obstacle = _gds_mounts.obstacle(mount.kind, mount.options) if mount else None
+            mount = self._mounts.mount_of(point)
+        obstacle = _gds_mounts.gds_obstacle(mount.fs_type, mount.options) if mount else None
         return _no_gds(obstacle.what) if obstacle else None
 
 
@@ -109,17 +114,17 @@ class _CuFileDescriptor(ctypes.Structure):
 
 def _machine_refusal() -> str | None:
     """Check the machine. The cheap checks go first, and load no library."""
-    settings = read_settings(settings_path())
-    if not NVIDIA_FS.exists() and not is_on(settings, "use_pci_p2pdma"):
+    settings = read_cufile_json(cufile_json_path())
+    if not NVIDIA_FS.exists() and not is_cufile_switch_on(settings, "use_pci_p2pdma"):
         return _no_gds("nvidia-fs is not loaded, and PCI P2P DMA is not enabled")
-    if is_on(settings, "force_compat_mode"):
+    if is_cufile_switch_on(settings, "force_compat_mode"):
         return _no_gds("cuFile is in compatibility mode")
     try:
-        if _kvikio.load().defaults.is_compat_mode_preferred():
+        if load_kvikio().defaults.is_compat_mode_preferred():
             return _no_gds("KvikIO is in compatibility mode")
         cufile, properties = _cufile(), _CuFileProperties()
     except (ImportError, OSError, ValueError) as error:  # A bad KVIKIO_ variable is a ValueError.
-        return _no_gds(_kvikio.summary(error))
+        return _no_gds(kvikio_error_text(error))
     code = cufile.cuFileDriverOpen().code
     if code := code or cufile.cuFileDriverGetProperties(ctypes.byref(properties)).code:
         return _no_gds(f"cuFile's driver does not open (error {code})")
@@ -158,7 +163,7 @@ def registration_refusal(fd: int) -> str | None:
 
 
 def failure_reason(error: Exception) -> str:
-    return _no_gds(f"cuFile failed ({_kvikio.summary(error)})")
+    return _no_gds(f"cuFile failed ({kvikio_error_text(error)})")
 
 
 def _no_gds(why: str) -> str:

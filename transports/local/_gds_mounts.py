@@ -22,7 +22,7 @@ DISTRIBUTED_FILE_SYSTEMS = (
 )
 FILE_SYSTEMS_WITHOUT_DMA = ("tmpfs", "devtmpfs", "ramfs", "overlay", "squashfs", "zfs", "btrfs")
 
-MOVE_THE_DATA = "keep the data on ext4 or XFS on NVMe, or on a file system over RDMA"
+GDS_STORAGE_ADVICE = "keep the data on ext4 or XFS on NVMe, or on a file system over RDMA"
 
 
 class GdsObstacle(NamedTuple):
@@ -32,7 +32,7 @@ class GdsObstacle(NamedTuple):
     fix: str
 
 
-def obstacle(fs_type: str, options: Sequence[str]) -> GdsObstacle | None:
+def gds_obstacle(fs_type: str, options: Sequence[str]) -> GdsObstacle | None:
     """Return what rules out DMA on a mount with this entry in the mount table, or None."""
     uses_rdma = any(option.startswith("proto=rdma") for option in options)
     if fs_type in NFS_FILE_SYSTEMS and not uses_rdma:
@@ -44,4 +44,4 @@ def obstacle(fs_type: str, options: Sequence[str]) -> GdsObstacle | None:
     is_experimental = os.environ.get("CUFILE_EXPERIMENTAL_FS", "").lower() in ("1", "true")
     if is_experimental and fs_type not in FILE_SYSTEMS_WITHOUT_DMA:
         return None
-    return GdsObstacle(f"cuFile does not support {fs_type} for DMA", MOVE_THE_DATA)
+    return GdsObstacle(f"cuFile does not support {fs_type} for DMA", GDS_STORAGE_ADVICE)

@@ -15,9 +15,7 @@ import threading
 from typing import Any
 
 from gpuio._runtime import lazy_import
-from gpuio.device import _gpu, copy_out, status_error
-from gpuio.device._buffers import span
-from gpuio.device._streams import LEGACY_STREAM
+from gpuio.device import LEGACY_STREAM, _gpu, copy_out, status_error, wrap_address
 from gpuio.transports.engine import _engine
 
 GDS_PROBE_BYTES = 4096
@@ -40,7 +38,7 @@ _errno_location = ctypes.CDLL(None)["__errno_location"]
 _errno_location.restype = ctypes.POINTER(ctypes.c_int)
 
 
-def load() -> Any:
+def load_kvikio() -> Any:
     """Import KvikIO and return it, or raise an ImportError that says what is missing."""
     try:
         ctypes.CDLL("libcuda.so.1")
@@ -55,7 +53,7 @@ def load() -> Any:
         ) from None
 
 
-def summary(error: Exception) -> str:
+def kvikio_error_text(error: Exception) -> str:
     """Return an error's message, without the place in KvikIO's source that it names."""
     message = error.strerror if isinstance(error, OSError) and error.strerror else str(error)
     return re.sub(r"\s*at:? \S+:\d+", "", message).strip()
@@ -121,7 +119,7 @@ class KvikioFile:
     """
 
     def __init__(
-        self, kvikio: Any, table: CuFileTable, native: _engine.File, writable: bool
+        self, kvikio: Any, table: CuFileTable, native: _engine.NativeFile, writable: bool
     ) -> None:
         self._kvikio = kvikio
         self._table = table
@@ -185,7 +183,7 @@ class KvikioFile:
     def _call(self, write: bool, device: int, offset: int, address: int, nbytes: int) -> int:
         """Make one call of KvikIO's, and return the number of bytes that it moved."""
         file = self.open()
-        array = span(address, (nbytes,), device >= 0)
+        array = wrap_address(address, (nbytes,), device >= 0)
         if device < 0:
             return int((file.write if write else file.read)(array, nbytes, offset, nbytes))
         try:

@@ -85,7 +85,7 @@ class KvikioJob:
             # KvikIO may start threads as it opens a file, and they would inherit this thread's CPU
             # affinity. So the file is opened before this thread moves to the GPU's cores.
             file.open()
-            _gpu.settle(self._staging)
+            _gpu.bind_thread(self._staging)
             move = file.write if transfer.write else file.read
             for offset, address, nbytes in transfer.pieces(start, end):
                 moved = move(transfer.device, offset, address, nbytes)

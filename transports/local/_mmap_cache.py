@@ -24,11 +24,11 @@ class MmapCache:
         self._threads = threads
         self._lock = threading.Lock()
         self._closing = threading.Event()
-        self._young: dict[int, _engine.File] = {}  # The keys are the files' identities.
-        self._old: dict[int, _engine.File] = {}
+        self._young: dict[int, _engine.NativeFile] = {}  # The keys are the files' identities.
+        self._old: dict[int, _engine.NativeFile] = {}
         self._is_sweeping = False
 
-    def keep(self, native: _engine.File) -> None:
+    def keep(self, native: _engine.NativeFile) -> None:
         """Take over a file whose descriptors are closed, and unmap it later."""
         identity = identity_of(native.device, native.inode)
         with self._lock:
@@ -40,7 +40,7 @@ class MmapCache:
         if not was_sweeping:
             self._threads.run(self._sweep_until_empty)
 
-    def restore(self, native: _engine.File) -> None:
+    def restore(self, native: _engine.NativeFile) -> None:
         """Give a file that was just opened its earlier mapping, if it has not changed since."""
         if not self._is_sweeping:  # Then the cache is empty.
             return

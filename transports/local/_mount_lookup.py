@@ -8,12 +8,12 @@ the one that was given.
 import os
 import stat
 
-from gpuio.transports.posix import Mounts
+from gpuio.transports.posix import MountTable
 
 MAX_SYMLINKS = 40  # The kernel follows this many in one lookup.
 
 
-def resolve_mount_point(path: str, mounts: Mounts) -> str:
+def resolve_mount_point(path: str, mounts: MountTable) -> str:
     """Follow symlinks as far as the first mount that could hang, and return the mount point.
 
     This may block on a local disk, but it never waits for a daemon or a server.

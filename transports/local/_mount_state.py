@@ -8,7 +8,7 @@ from gpuio.transports.local._mmap_cache import MmapCache
 from gpuio.transports.local._native import NativeEngine
 from gpuio.transports.posix import DiskWorkers
 
-ERRAND_THREADS = 32
+MAX_CALLS_PER_MOUNT = 32
 
 
 class MountState(DiskWorkers):
@@ -17,7 +17,7 @@ class MountState(DiskWorkers):
     def __init__(
         self, point: str, host: Host, engine: NativeEngine, gds_support: GdsSupport
     ) -> None:
-        super().__init__(point, host, engine, ERRAND_THREADS)
+        super().__init__(point, host, engine, MAX_CALLS_PER_MOUNT)
         self.engine = engine
         self.mmap_cache = MmapCache(self._call_threads)
         self.kvikio_pool = KvikioPool(host)

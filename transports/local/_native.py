@@ -3,7 +3,7 @@
 import functools
 import os
 
-from gpuio.device._vendors import AMD
+from gpuio.device import AMD
 from gpuio.transports import Host, Route, Slice, Source
 from gpuio.transports.engine import WorkerPool, WorkerPools, _engine, why_no_ring
 
@@ -22,7 +22,7 @@ class NativeEngine(WorkerPools):
         super().__init__(host)
         self._has_few_cores = host.options.cores <= IN_PLACE_MAX_CORES
 
-    def route(self, source: Source, native: _engine.File) -> Route:
+    def route(self, source: Source, native: _engine.NativeFile) -> Route:
         """Return the route that the file's transfers take if this engine moves them."""
         if source.scheme == "file":
             return PAGE_CACHE_ROUTE
@@ -33,7 +33,9 @@ class NativeEngine(WorkerPools):
             return Route("nvme", "native", "direct-threads", reason)
         return Route("nvme", "native", "io_uring")
 
-    def start(self, pool: WorkerPool, native: _engine.File, source: Source, piece: Slice) -> None:
+    def start(
+        self, pool: WorkerPool, native: _engine.NativeFile, source: Source, piece: Slice
+    ) -> None:
         """Submit a slice, and let the engine pin the page cache in place where that is faster."""
         transfer = piece.transfer
         in_place = (

@@ -22,7 +22,7 @@ from gpuio.transports.local._mount_lookup import MAX_SYMLINKS
 _LOOKUP_FLAGS = O_PATH | os.O_NOFOLLOW | os.O_CLOEXEC
 
 
-class Way:
+class ResolvedPath:
     """The result of a lookup: an open folder, the last name, and the object of that name, if any.
 
     It offers them as paths in /proc/self/fd, which are valid until it is closed.
@@ -51,7 +51,7 @@ class Way:
         """The path of the last name in its folder. Use it only in calls that follow no symlink."""
         return f"/proc/self/fd/{self._folder_fd}/{self._last_name}"
 
-    def target(self) -> str:
+    def object_path(self) -> str:
         """Return a path to the very object that was found, whatever has its name by now."""
         if self._object_fd is None:
             raise status_error(errno.ENOENT)
@@ -128,33 +128,33 @@ def require_regular(mode: int) -> None:
         raise status_error(errno.EISDIR if stat.S_ISDIR(mode) else errno.ESPIPE)
 
 
-def open_file(source: Source, flags: int, direct: bool) -> _engine.File:
+def open_file(source: Source, flags: int, direct: bool) -> _engine.NativeFile:
     """Open or create a regular file beneath the source's root."""
     if flags & os.O_CREAT and source.path.endswith("/"):
         # An error of the lookup goes before EISDIR.
-        Way(source, follow_last=False).close()
+        ResolvedPath(source, follow_last=False).close()
         raise status_error(errno.EISDIR)
     while True:  # The lookup is repeated if another process creates the file meanwhile.
-        with Way(source) as resolved:
+        with ResolvedPath(source) as resolved:
             if flags & os.O_CREAT and not os.path.lexists(resolved.entry_path):
                 with contextlib.suppress(FileExistsError):
                     path = os.fsencode(resolved.entry_path)
                     return _engine.open(path, flags | os.O_EXCL, 0o666, direct)
                 continue
             try:
-                mode = os.stat(resolved.target()).st_mode
+                mode = os.stat(resolved.object_path()).st_mode
             except FileNotFoundError:
                 if flags & os.O_CREAT:
                     continue
                 raise
             require_regular(mode)
-            return _engine.open(os.fsencode(resolved.target()), flags & ~os.O_CREAT, 0, direct)
+            return _engine.open(os.fsencode(resolved.object_path()), flags & ~os.O_CREAT, 0, direct)
 
 
 def call_on_entries(function: Callable[..., None], *sources: Source) -> None:
     """Call a function that follows no symlink, such as `os.unlink`, with a path for each source."""
     with contextlib.ExitStack() as stack:
-        paths = (Way(source, follow_last=False) for source in sources)
+        paths = (ResolvedPath(source, follow_last=False) for source in sources)
         function(*(stack.enter_context(resolved).entry_path for resolved in paths))
 
 

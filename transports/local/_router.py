@@ -11,11 +11,11 @@ The context's option `engine` decides how:
 import threading
 
 from gpuio._base.errors import UnavailableError
-from gpuio.device._vendors import AMD
+from gpuio.device import AMD
 from gpuio.transports import Route, Source, Transfer
 from gpuio.transports.engine import _engine, with_reason
 from gpuio.transports.local import _gds, _kvikio
-from gpuio.transports.local._kvikio import KvikioFile
+from gpuio.transports.local._kvikio import KvikioFile, kvikio_error_text
 from gpuio.transports.local._mount_state import MountState
 
 MAX_CACHE_SAMPLES = 16
@@ -31,7 +31,7 @@ class FileRouter:
     """Routes the transfers of one open file."""
 
     def __init__(
-        self, mount: MountState, source: Source, native: _engine.File, writable: bool
+        self, mount: MountState, source: Source, native: _engine.NativeFile, writable: bool
     ) -> None:
         self.kvikio_file: KvikioFile | None = None
         """This is set before any transfer is routed to KvikIO. The file must close it."""
@@ -84,7 +84,7 @@ class FileRouter:
         a disk's error falls back: the native engine meets it too, and reports its errno.
         """
         disk_error = _kvikio.as_disk_error(failure)
-        reason = f"KvikIO failed ({_kvikio.summary(disk_error or failure)})"
+        reason = f"KvikIO failed ({kvikio_error_text(disk_error or failure)})"
         if transfer.route.path == "gds" and not disk_error:
             reason = self._mount.gds_status.refuse(_gds.failure_reason(failure))
             self._fixed_routes.clear()

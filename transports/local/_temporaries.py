@@ -24,7 +24,7 @@ from collections.abc import Iterator
 
 from gpuio.transports import Errands
 from gpuio.transports.engine import _engine
-from gpuio.transports.posix import Mount, Mounts
+from gpuio.transports.posix import Mount, MountTable
 
 # A folder is listed again only after a pause that grows with its size. So listing takes a small,
 # fixed share of the time, however large the folder is and however often it is written to.
@@ -50,11 +50,11 @@ a program that makes a context for each write does not list the folder for each 
 class Temporaries:
     """Makes temporary names and removes leftovers, for one transport."""
 
-    def __init__(self, mounts: Mounts) -> None:
+    def __init__(self, mounts: MountTable) -> None:
         self._mounts = mounts
         self._listing_threads = Errands(4)
 
-    def create(self, folder: str, mode: int, direct: bool) -> tuple[_engine.File, str]:
+    def create(self, folder: str, mode: int, direct: bool) -> tuple[_engine.NativeFile, str]:
         """Create and lock a file under a temporary name. Return the file and its path."""
         flags, scope = os.O_CREAT | os.O_EXCL | os.O_RDWR, self._scopes(folder)[0]
         for _ in range(CREATE_ATTEMPTS):
@@ -71,7 +71,7 @@ class Temporaries:
         path = _new_path(folder, scope=None)
         return _engine.open(os.fsencode(path), flags, mode, direct), path
 
-    def path_for(self, native: _engine.File, folder: str) -> str:
+    def path_for(self, native: _engine.NativeFile, folder: str) -> str:
         """Lock a file that has no name yet, and return a temporary path to link it to."""
         with contextlib.suppress(OSError):  # This file system has no locks.
             if _set_lock(native.fd, fcntl.F_WRLCK):
@@ -114,9 +114,9 @@ class Temporaries:
         """Return the scopes in which our locks in a folder are visible, the widest first."""
         device = os.stat(folder).st_dev
         scopes = [f"device {device} of kernel {_boot_id()}"]
-        mount = self._mounts.holding(os.path.realpath(folder))
+        mount = self._mounts.mount_of(os.path.realpath(folder))
         # The table may be out of date, or name a mount that another one covers.
-        if mount and mount.number == f"{os.major(device)}:{os.minor(device)}":
+        if mount and mount.major_minor == f"{os.major(device)}:{os.minor(device)}":
             if self._mounts.is_local(mount.point):
                 scopes.insert(0, _LOCAL_DISK)
             elif protocol := lock_protocol(mount):
@@ -127,16 +127,16 @@ class Temporaries:
 def lock_protocol(mount: Mount) -> str | None:
     """Return the protocol by which a server keeps this mount's locks, if it is known to do so."""
     options = set(mount.options)
-    if mount.kind in ("nfs", "nfs4") and options & {"local_lock=none", "local_lock=flock"}:
+    if mount.fs_type in ("nfs", "nfs4") and options & {"local_lock=none", "local_lock=flock"}:
         return "nfs"
-    if mount.kind in ("cifs", "smb3") and "nobrl" not in options:
+    if mount.fs_type in ("cifs", "smb3") and "nobrl" not in options:
         return "smb"
-    if mount.kind == "ceph" or (mount.kind == "lustre" and "flock" in options):
-        return mount.kind
+    if mount.fs_type == "ceph" or (mount.fs_type == "lustre" and "flock" in options):
+        return mount.fs_type
     return None
 
 
-def unlock(native: _engine.File) -> None:
+def unlock(native: _engine.NativeFile) -> None:
     """Unlock a file that has its final name. A close would not, if a forked child has it open."""
     with contextlib.suppress(OSError):
         _set_lock(native.fd, fcntl.F_UNLCK)
@@ -182,7 +182,7 @@ def _set_lock(fd: int, lock_type: int) -> bool:
     return True
 
 
-def _discard(native: _engine.File, path: str) -> None:
+def _discard(native: _engine.NativeFile, path: str) -> None:
     with contextlib.suppress(OSError):
         native.close()
     with contextlib.suppress(FileNotFoundError):

@@ -23,9 +23,9 @@ from gpuio.transports.local._mount_lookup import resolve_mount_point
 from gpuio.transports.local._mount_state import MountState
 from gpuio.transports.local._native import NativeEngine
 from gpuio.transports.local._observer import LocalObserver
-from gpuio.transports.local._resolve_beneath import Way
+from gpuio.transports.local._resolve_beneath import ResolvedPath
 from gpuio.transports.local._temporaries import Temporaries
-from gpuio.transports.posix import MOUNT_TABLE_TTL_S, Mounts
+from gpuio.transports.posix import MOUNT_TABLE_TTL_S, MountTable
 
 T = TypeVar("T")
 
@@ -39,7 +39,7 @@ class LocalTransport(Transport):
 
     def __init__(self, host: Host) -> None:
         super().__init__(host)
-        self._mounts = Mounts()
+        self._mounts = MountTable()
         self._temporaries = Temporaries(self._mounts)
         self._engine = NativeEngine(host)
         self._gds_support = GdsSupport()
@@ -136,7 +136,7 @@ class LocalTransport(Transport):
 
     def _path_of(self, source: Source) -> str:
         if source.scheme == "nvme":
-            return self._mounts.through_device(source.path)
+            return self._mounts.resolve_device_path(source.path)
         return source.path
 
     def _locate_through_symlinks(self, path: str) -> str:
@@ -191,7 +191,7 @@ class LocalTransport(Transport):
                 replacement.close()
             raise
 
-    def _mount_of_open_file(self, native: _engine.File, path: str) -> MountState:
+    def _mount_of_open_file(self, native: _engine.NativeFile, path: str) -> MountState:
         """Return the mount that a file really is on, now that the kernel has followed the path."""
         if native.device not in self._seen_devices:  # It may have been mounted just now.
             self._seen_devices.add(native.device)
@@ -200,7 +200,7 @@ class LocalTransport(Transport):
             path = os.readlink(f"/proc/self/fd/{native.fd}")
         return self._mount_at(self._mounts.point_of(path))
 
-    def _add_local_device(self, native: _engine.File, mount: MountState) -> None:
+    def _add_local_device(self, native: _engine.NativeFile, mount: MountState) -> None:
         """Let `_open_cached` open the files of this file's device from now on."""
         with self._lock:
             # A change of the table voids the others: an unmounted device's number may be reused.
@@ -216,15 +216,15 @@ def _call_on_object(function: Callable[[str], T], source: Source, path: str) -> 
     """Call a function that follows symlinks, without letting it leave the source's root."""
     if not source.root:
         return function(path)
-    with Way(source) as resolved:
-        return function(resolved.target())
+    with ResolvedPath(source) as resolved:
+        return function(resolved.object_path())
 
 
 def _open_replacement(
     source: Source, path: str, direct: bool, temporaries: Temporaries
 ) -> AtomicFile:
     with contextlib.ExitStack() as on_failure:
-        resolved = on_failure.enter_context(Way(source)) if source.root else None
+        resolved = on_failure.enter_context(ResolvedPath(source)) if source.root else None
         replacement = AtomicFile(path, direct, temporaries, resolved)
         on_failure.pop_all()
     return replacement

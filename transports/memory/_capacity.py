@@ -6,7 +6,7 @@ Allocating until that fails could starve other programs, or wake the OOM killer.
 import errno
 
 from gpuio._base import cgroup
-from gpuio.device import _numa
+from gpuio.device import numa
 
 UNKNOWN_FREE_BYTES = 1 << 56
 """This stands in if the kernel does not say what is free. No address space is larger."""
@@ -14,8 +14,8 @@ UNKNOWN_FREE_BYTES = 1 << 56
 
 def check_memory(nbytes: int, node: int | None) -> None:
     """Raise ENOMEM if the NUMA node, or else the machine, or the container has too little free."""
-    nodes = _numa.nodes_with_memory() if node is None else [node]
-    free_by_node = list(map(_numa.available_bytes, nodes))
+    nodes = numa.nodes_with_memory() if node is None else [node]
+    free_by_node = list(map(numa.available_bytes, nodes))
     free_by_limit = {
         "this machine" if node is None else f"NUMA node {node}": (
             UNKNOWN_FREE_BYTES if None in free_by_node else sum(filter(None, free_by_node))

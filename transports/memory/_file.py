@@ -1,6 +1,6 @@
 """An open region."""
 
-from gpuio.device._vendors import AMD
+from gpuio.device import AMD
 from gpuio.transports import (
     INLINE_BYTES,
     File,
@@ -50,7 +50,7 @@ class RegionFile(File):
                 f"{self._source.text}: the buffer overlaps its own place in the region"
             )
         if transfer.write:
-            check_fit(self.region.nbytes, transfer.reach(), self.region.writable)
+            check_fit(self.region.nbytes, transfer.end_offset(), self.region.writable)
             self.region.mark_modified()
         if path := self._ready_path(transfer):
             return self._use_path(transfer, path)
@@ -66,7 +66,7 @@ class RegionFile(File):
         if transfer.write:
             region.mark_modified()
         sides = region.address + transfer.offset, transfer.address
-        _engine.move(*(sides if transfer.write else sides[::-1]), transfer.nbytes)
+        _engine.memmove(*(sides if transfer.write else sides[::-1]), transfer.nbytes)
         return path.route
 
     def try_start(self, piece: Slice) -> bool:

@@ -8,8 +8,19 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from gpuio.device import HOST, Pages, Pinned, _buffers, _gpu, driver_errors
-from gpuio.device._vendors import AMD, NVIDIA, index_of, name_of, vendor_of
+from gpuio.device import (
+    AMD,
+    HOST,
+    NVIDIA,
+    Pages,
+    PinnedPages,
+    _gpu,
+    driver_errors,
+    format_device,
+    mark_modified,
+    vendor_index,
+    vendor_of,
+)
 from gpuio.transports import Route, Stat, Transfer
 from gpuio.transports.engine import _engine, memlock_hint, with_reason
 
@@ -25,7 +36,7 @@ class AccessPath(NamedTuple):
     """How bytes move between a region and the buffers on one device."""
 
     route: Route
-    native: _engine.File | None
+    native: _engine.NativeFile | None
     """The region as the native engine sees it, or None if it takes a `CrossVendorCopy`."""
     gpu: int
     """The GPU whose streams and staging the engine uses, or HOST."""
@@ -61,7 +72,7 @@ class Region:
         """The GPUs for which pinning is possible, and has not been tried yet."""
         self._paths: dict[int, AccessPath] = {}
         self._keep = keep
-        self._pins: list[Pinned] = []
+        self._pins: list[PinnedPages] = []
         self._base = address
         """The address that a buffer would have if it were a view of the region's first byte."""
         self._tensor: Any = keep if hasattr(keep, "untyped_storage") else None
@@ -104,7 +115,7 @@ class Region:
     def mark_modified(self) -> None:
         """Raise an exposed tensor's autograd version."""
         if self._tensor is not None:
-            _buffers.mark_modified(self._tensor)
+            mark_modified(self._tensor)
 
     def overlaps(self, transfer: Transfer) -> bool:
         """Return whether the transfer would overwrite bytes that it has yet to copy.
@@ -142,7 +153,7 @@ class Region:
             if is_wanted and isinstance(self._keep, Pages):
                 vendor = vendor_of(gpu)
                 try:
-                    self._pins.append(Pinned(self._keep, gpu))
+                    self._pins.append(PinnedPages(self._keep, gpu))
                 except OSError as error:
                     why = f"the region cannot be pinned ({error.strerror}{memlock_hint()})"
                     self.why_not_pinned[vendor] = why
@@ -206,14 +217,16 @@ class GpuRegion(Region):
         if device == self.device:
             return self._new_path("dma", _engine.BY_GPU, device)
         if not self.address_on(device):
-            reason = f"{name_of(device)} and {name_of(self.device)} are of different vendors"
+            reason = (
+                f"{format_device(device)} and {format_device(self.device)} are of different vendors"
+            )
             return AccessPath(Route("mem", "native", "through-host", reason), None, device)
-        reason = f"GPU {index_of(device)} has no peer access to GPU {index_of(self.device)}"
+        reason = f"GPU {vendor_index(device)} has no peer access to GPU {vendor_index(self.device)}"
         if _gpu.enable_peer(device, self.device):
             if _gpu.peer_can_access(device, self._base, self.nbytes):
                 return self._new_path("peer", _engine.BY_GPU, device)
             reason += "'s memory pool or expandable segment, which only its allocator can grant"
-        return self._new_path("through-host", _engine.BY_ENGINE, device, reason)
+        return self._new_path("through-host", _engine.BY_COPY_ENGINE, device, reason)
 
 
 class ManagedRegion(Region):
@@ -244,7 +257,7 @@ class ManagedRegion(Region):
         if device == HOST:
             return self._new_path("managed", _engine.BY_CPU, HOST)
         if not self._is_unified_with(device):
-            its_gpu = name_of(self.device)
+            its_gpu = format_device(self.device)
             reason = f"the region is unified with {its_gpu}, which is another vendor's"
             return self._new_path("staged", _engine.BY_CPU, device, reason)
         with driver_errors():

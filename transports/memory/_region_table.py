@@ -16,8 +16,7 @@ from typing import NamedTuple, TypeAlias
 
 from gpuio._base.errors import UnavailableError
 from gpuio._runtime.fork import after_fork
-from gpuio.device import HOST, Managed, Pages
-from gpuio.device._vendors import name_of
+from gpuio.device import HOST, ManagedMemory, Pages, format_device
 from gpuio.transports import Stat, check_fit, copy_in, name_identity_of
 from gpuio.transports.engine import _engine
 from gpuio.transports.memory import _dax, _shm
@@ -243,9 +242,11 @@ def _attach(name: str) -> Region:
 def _allocate_managed(nbytes: int, gpu: int | UnavailableError) -> Region:
     """Allocate unified memory, or else plain host memory whose `reason` says why."""
     check_memory(nbytes, None)
-    if isinstance(gpu, int) and (managed := Managed(nbytes, gpu)).address:
+    if isinstance(gpu, int) and (managed := ManagedMemory(nbytes, gpu)).address:
         return ManagedRegion(managed.address, nbytes, managed, gpu)
-    why = f"the host cannot use it beside {name_of(gpu)}" if isinstance(gpu, int) else str(gpu)
+    why = (
+        f"the host cannot use it beside {format_device(gpu)}" if isinstance(gpu, int) else str(gpu)
+    )
     region = Region.from_pages(Pages(nbytes))
     region.reason = f"it is not unified memory, as {why}"
     return region

@@ -16,19 +16,18 @@ from gpuio._runtime.finalizers import on_drop
 from gpuio.device import _gpu
 from gpuio.transports import Stat
 from gpuio.transports.memory import _lineage
-from gpuio.transports.memory._capacity import check_memory as check_memory
-from gpuio.transports.memory._capacity import format_mib
+from gpuio.transports.memory._capacity import check_memory, format_mib
 from gpuio.transports.memory._lineage import Lineage
 from gpuio.transports.memory._region import Region
 
-ROOT = "/dev/shm"
+SHM_ROOT = "/dev/shm"
 LARGE_REGION_BYTES = 16 << 20
 _NAME_BEFORE_RENAME = "new"
 """Only a rename can replace a file, so a new file briefly has this name in the lineage folder."""
 
 
 def folder() -> str:
-    return f"{ROOT}/gpuio-{os.geteuid()}"
+    return f"{SHM_ROOT}/gpuio-{os.geteuid()}"
 
 
 def path_of(name: str) -> bytes:
@@ -228,6 +227,6 @@ def _no_space_error(fd: int, nbytes: int) -> OSError:
     free, limit = (format_mib(count * tmpfs.f_frsize) for count in (tmpfs.f_bavail, tmpfs.f_blocks))
     return OSError(
         errno.ENOSPC,
-        f"It needs {format_mib(nbytes)}, but {ROOT} is limited to {limit} and has {free} free "
+        f"It needs {format_mib(nbytes)}, but {SHM_ROOT} is limited to {limit} and has {free} free "
         "(in Docker, raise --shm-size)",
     )

@@ -14,8 +14,7 @@ from collections.abc import Callable
 
 from gpuio._base.errors import UnavailableError
 from gpuio._runtime.worker_exit import at_worker_exit
-from gpuio.device import HOST, Pages, _gpu, _numa, _reclaimer, driver_errors
-from gpuio.device._vendors import AMD, vendor_of
+from gpuio.device import AMD, HOST, Pages, _gpu, driver_errors, flush_reclaimer, numa, vendor_of
 from gpuio.transports import (
     Capability,
     File,
@@ -68,16 +67,16 @@ class MemoryTransport(Transport):
         self._cancel_exit_hook = at_worker_exit(self._remove_owned)
 
     def check(self, source: Source) -> None:
-        self.check_spelling(source)
+        self.check_syntax(source)
         node = source.options.get("numa")
-        if node and int(node) not in (nodes := _numa.nodes_with_memory()):
+        if node and int(node) not in (nodes := numa.nodes_with_memory()):
             known = ", ".join(map(str, nodes))
             raise ValueError(
                 f"{source.text}: there is no NUMA node {node} with memory, only {known}"
             )
 
     @staticmethod
-    def check_spelling(source: Source) -> None:
+    def check_syntax(source: Source) -> None:
         """Make those checks of a source that do not depend on the machine."""
         name, options = _name_of(source), source.options
         is_dax = re.fullmatch(rf"{DAX_PREFIX}dax\d+\.\d+", name)
@@ -239,7 +238,7 @@ class MemoryTransport(Transport):
             if error.errno not in (errno.ENOSPC, errno.ENOMEM):
                 raise
             # The region that the last save replaced may not have been unmapped yet.
-            _reclaimer.catch_up()
+            flush_reclaimer()
             draft = new_draft()
         return DraftRegionFile(self._workers, source, draft, name, publish)
 

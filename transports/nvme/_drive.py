@@ -6,7 +6,7 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from gpuio.transports import FaultServer, File, Route, Slice, Soon, Source, Stat, Transfer
-from gpuio.transports.engine import Report, WorkerPools, _engine, with_reason
+from gpuio.transports.engine import FinishedCallback, WorkerPools, _engine, with_reason
 from gpuio.transports.posix import DiskWorkers
 
 
@@ -44,7 +44,7 @@ class Drive(NamedTuple):
 class DrivePools(WorkerPools):
     """The engine's pools for drives. They reword ENODATA, whose usual text would mislead."""
 
-    def _reporter(self) -> Report:
+    def _reporter(self) -> FinishedCallback:
         def report(piece: Slice, moved: int, at_end: bool, error: Exception | None) -> None:
             if isinstance(error, OSError) and error.errno == errno.ENODATA:
                 error = OSError(errno.ENODATA, "The drive reports a medium error")
@@ -84,7 +84,7 @@ class DriveFile(File):
     def prepare(self, transfer: Transfer) -> Route:
         drive = self._drive
         if transfer.write:
-            drive.check_write_fits(transfer.reach())
+            drive.check_write_fits(transfer.end_offset())
         return with_reason(drive.route, drive.why_staged) if transfer.device >= 0 else drive.route
 
     def start(self, piece: Slice) -> None:

@@ -15,7 +15,7 @@ from collections.abc import Callable, Hashable, Iterator
 from pathlib import Path
 
 from gpuio._runtime.fork import after_fork
-from gpuio.transports.posix import Mounts, device_number
+from gpuio.transports.posix import MountTable, device_number
 
 BLKROGET = 0x125E  # This ioctl says whether a block device is read-only.
 LOCK_ATTEMPTS = 10
@@ -99,7 +99,7 @@ def _acquire_with_retries(acquire: Callable[[], int]) -> int:
 def _why_busy(number: int) -> str:
     """Say who is using the block device that has this number, as far as that can be found out."""
     folder = Path(f"/sys/dev/block/{os.major(number)}:{os.minor(number)}").resolve()
-    if mounts := Mounts().on_device(folder.name):
+    if mounts := MountTable().on_device(folder.name):
         return f"{mounts[0].source} is mounted on {mounts[0].point}"
     for holder in (*folder.glob("holders/*"), *folder.glob(f"{folder.name}*/holders/*")):
         return f"{holder.name} is built on it"

@@ -9,7 +9,7 @@ layers below them.
 """
 
 from gpuio.transports.posix._devices import device_at, device_number
+from gpuio.transports.posix._mounts import MOUNT_TABLE_TTL_S, Mount, MountTable
 from gpuio.transports.posix._workers import DiskWorkers
-from gpuio.transports.posix.mounts import MOUNT_TABLE_TTL_S, Mount, Mounts
 
-__all__ = ["MOUNT_TABLE_TTL_S", "DiskWorkers", "Mount", "Mounts", "device_at", "device_number"]
+__all__ = ["MOUNT_TABLE_TTL_S", "DiskWorkers", "Mount", "MountTable", "device_at", "device_number"]

@@ -12,7 +12,7 @@ import numpy as np
 
 from gpuio.device import Pages
 from gpuio.transports import Host, Slice, Source, Transfer
-from gpuio.transports.engine import Report, WorkerPool, WorkerPools, _engine, with_reason
+from gpuio.transports.engine import FinishedCallback, WorkerPool, WorkerPools, _engine, with_reason
 from gpuio.transports.remote.wire import MAX_FABRIC_BYTES
 
 MAX_IDLE_BOUNCE_BUFFERS = 8
@@ -73,7 +73,7 @@ class BounceBufferPool(WorkerPools):
         except Exception as error:
             self._finished(copy, 0, False, error)
 
-    def _reporter(self) -> Report:
+    def _reporter(self) -> FinishedCallback:
         return self._finished
 
     def _finished(self, copy: Slice, moved: int, at_end: bool, error: Exception | None) -> None:

@@ -14,8 +14,7 @@ import numpy as np
 
 from gpuio._base.errors import StalledError, UnavailableError
 from gpuio._runtime.fork import leak
-from gpuio.device import HOST, Pages
-from gpuio.device._vendors import AMD
+from gpuio.device import AMD, HOST, Pages
 from gpuio.transports import Slice, Source
 from gpuio.transports.engine import with_reason
 from gpuio.transports.remote import _router, wire
@@ -145,7 +144,7 @@ class FabricEngine:
     """One session's link by one backend. Nothing is loaded until `connect`."""
 
     def __init__(self, session: RemoteSession, backend: FabricBackend) -> None:
-        self.link_info: _router.Linked | None = None
+        self.link_info: _router.LinkInfo | None = None
         self.why_no_link: str | None = None
         self._session, self._backend = session, backend
         self._endpoint: FabricEndpoint
@@ -188,7 +187,7 @@ class FabricEngine:
                 None if candidate.hardware == candidates[0].hardware else str(failures[0])
             )
             self._endpoint, self.why_no_link = endpoint, None
-            self.link_info = _router.Linked(
+            self.link_info = _router.LinkInfo(
                 endpoint.transports, endpoint.has_cuda, server_has_cuda, why_not_faster
             )
             session.ended.add_done_callback(lambda _: self._endpoint.close(session.failure))

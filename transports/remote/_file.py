@@ -11,9 +11,9 @@ from typing import TypeVar
 import numpy as np
 
 from gpuio._base.errors import UnavailableError
-from gpuio.device._vendors import AMD
+from gpuio.device import AMD
 from gpuio.transports import File, Host, Mode, Route, Slice, Soon, Source, Stat, Transfer, check_fit
-from gpuio.transports.engine import Report, _engine
+from gpuio.transports.engine import FinishedCallback, _engine
 from gpuio.transports.remote import _router, backends, ucx, wire
 from gpuio.transports.remote._bounce import BounceBufferPool
 from gpuio.transports.remote._fabric_engine import FabricSlice
@@ -35,9 +35,9 @@ class RemoteEngines:
         self.tcp = TcpEngine(host)
         self.bounce_buffers = BounceBufferPool(host)
 
-    def features_of(self, session: RemoteSession) -> _router.Ends:
+    def features_of(self, session: RemoteSession) -> _router.PeerFeatures:
         features, why_no_ucx = self._local_features
-        return _router.Ends(features, session.features, why_no_ucx, session.is_loopback)
+        return _router.PeerFeatures(features, session.features, why_no_ucx, session.is_loopback)
 
     @functools.cached_property
     def _local_features(self) -> tuple[int, str | None]:
@@ -59,7 +59,7 @@ class RemoteFile(File):
         self.target = peer.target
         self._engines, self._peer = engines, peer
         self._source, self._name, self._mode = source, name, mode
-        self._route_options = _router.Wishes.of(source)
+        self._route_options = _router.RouteOptions.of(source)
         self._backend = (
             backends.LIBFABRIC if self._route_options.via == "libfabric" else backends.UCX
         )
@@ -74,7 +74,7 @@ class RemoteFile(File):
 
     def prepare(self, transfer: Transfer) -> Soon[Route]:
         if transfer.write and self._name.flags & Flag.REGION:
-            check_fit(self._handle.version[0].size, transfer.reach())
+            check_fit(self._handle.version[0].size, transfer.end_offset())
         if not self._handle.session.failure and (route := self._route(transfer, self._handle)):
             return route
 
@@ -112,7 +112,7 @@ class RemoteFile(File):
     def start_on_tcp(self, piece: Slice, handle: RemoteHandle | None = None) -> None:
         handle = handle or self._handle
         session = handle.session
-        report: Report = self._engines.host.finished
+        report: FinishedCallback = self._engines.host.finished
         if not self._name.flags & Flag.REGION:  # A region never shrinks.
             report = self._truncation_checks.callback_for(piece, handle)
         file = _engine.open_remote(session.data_connections, handle.id, b"")
@@ -202,7 +202,7 @@ class RemoteFile(File):
     def _route(self, transfer: Transfer, handle: RemoteHandle) -> Route | None:
         """Return the transfer's route, or None if a link must be tried first."""
         features, fabric = self._engines.features_of(handle.session), handle.fabrics[self._backend]
-        traits = _router.Cargo(
+        traits = _router.TransferTraits(
             transfer.device >= 0,
             bool(handle.flags & Flag.ON_GPU),
             _mean_piece_bytes(transfer),

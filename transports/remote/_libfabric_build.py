@@ -7,10 +7,10 @@ HOW_TO_INSTALL = (
     "install libfabric with its headers (libfabric-dev, libfabric-devel, or your cluster's own) "
     "and pkg-config, and then install gpuio again from source"
 )
-NO_SHIM = f"gpuio was built without libfabric: {HOW_TO_INSTALL}"
+NO_BINDING = f"gpuio was built without libfabric: {HOW_TO_INSTALL}"
 
 
-def shim_path() -> str | None:
+def binding_path() -> str | None:
     """Return the path of the compiled binding, or None if it was not built."""
     spec = PathFinder.find_spec("_binding", [str(Path(__file__).with_name("libfabric"))])
     return spec.origin if spec else None

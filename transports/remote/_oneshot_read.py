@@ -28,8 +28,10 @@ def try_oneshot_read(
     (transfer,) = transfers
     if transfer.write or transfer.count > 1 or transfer.nbytes > wire.MAX_ONESHOT_BYTES:
         return None
-    traits = _router.Cargo(transfer.device >= 0, False, transfer.nbytes, False, False)
-    route = _router.choose(_router.Wishes.of(source), engines.features_of(session), traits, None)
+    traits = _router.TransferTraits(transfer.device >= 0, False, transfer.nbytes, False, False)
+    route = _router.choose(
+        _router.RouteOptions.of(source), engines.features_of(session), traits, None
+    )
     # With no link given, the router returns either a TCP route or None.
     return route and OneShotFile(engines, peer, source, name, open_handle, route)
 

@@ -14,7 +14,7 @@ from concurrent.futures import Future
 import numpy as np
 
 from gpuio.transports import Host, Slice
-from gpuio.transports.engine import Report
+from gpuio.transports.engine import FinishedCallback
 from gpuio.transports.remote import wire
 from gpuio.transports.remote._peer import RemoteHandle
 from gpuio.transports.remote._rpc import RpcCall
@@ -30,7 +30,7 @@ class TruncationChecks:
         """The handle on which the server has reported a change."""
         self._checks: dict[Slice, _TruncationCheck] = {}
 
-    def callback_for(self, piece: Slice, handle: RemoteHandle) -> Report:
+    def callback_for(self, piece: Slice, handle: RemoteHandle) -> FinishedCallback:
         """Return what the engine must call when a slice ends, in place of `Host.finished`."""
         if handle is self._changed or not _may_use_sendfile(piece, handle):
             return self._host.finished

@@ -20,14 +20,14 @@ SHARED_MEMORY_TRANSPORTS = ("xpmem", "knem", "cma")
 NO_GPU = "neither the buffer nor the source is on a GPU"
 
 
-class Wishes(NamedTuple):
+class RouteOptions(NamedTuple):
     """A URI's `via` and `use_gdr`. Each is None if it was not given."""
 
     via: str | None
     gdr: bool | None
 
     @classmethod
-    def of(cls, source: Source) -> "Wishes":
+    def of(cls, source: Source) -> "RouteOptions":
         via = source.options.get("via")
         if via is not None and via not in DATA_PATHS:
             raise ValueError(
@@ -36,7 +36,7 @@ class Wishes(NamedTuple):
         return cls(via, source.flag("use_gdr", False) if "use_gdr" in source.options else None)
 
 
-class Ends(NamedTuple):
+class PeerFeatures(NamedTuple):
     """What is known about both machines before a link is made."""
 
     ours: int
@@ -46,7 +46,7 @@ class Ends(NamedTuple):
     is_loopback: bool
 
 
-class Cargo(NamedTuple):
+class TransferTraits(NamedTuple):
     """What the route depends on in a transfer. "Here" is the buffer, and "there" the object."""
 
     here_on_gpu: bool
@@ -57,7 +57,7 @@ class Cargo(NamedTuple):
     here_on_amd: bool = False
 
 
-class Linked(NamedTuple):
+class LinkInfo(NamedTuple):
     """What is known about a link once it is made."""
 
     transports: list[str]
@@ -68,10 +68,10 @@ class Linked(NamedTuple):
 
 
 def choose(
-    options: Wishes,
-    features: Ends,
-    traits: Cargo,
-    link: Linked | str | None,
+    options: RouteOptions,
+    features: PeerFeatures,
+    traits: TransferTraits,
+    link: LinkInfo | str | None,
 ) -> Route | None:
     """Return the route, or None if the caller must first try to make a link.
 
@@ -104,7 +104,7 @@ def choose(
     return _ucx_route(options, traits, link, why_no_gdr)
 
 
-def prefers_staging(options: Wishes, piece_bytes: int) -> bool:
+def prefers_staging(options: RouteOptions, piece_bytes: int) -> bool:
     """Return whether to copy GPU memory through the host even if libfabric could use it.
 
     That is the default for small pieces, because libfabric would register each one.
@@ -116,7 +116,7 @@ def as_staged(route: Route) -> Route:
     return route._replace(path=f"{route.path.partition('+')[0]}+staged")
 
 
-def _libfabric_route(options: Wishes, traits: Cargo, link: Linked) -> Route:
+def _libfabric_route(options: RouteOptions, traits: TransferTraits, link: LinkInfo) -> Route:
     (provider,), reason = link.transports, link.why_not_faster
     # Without a card, staging is no fallback, because there is no faster way.
     has_card = provider.startswith(RDMA_TRANSPORTS)
@@ -143,7 +143,9 @@ def _libfabric_route(options: Wishes, traits: Cargo, link: Linked) -> Route:
     return _with_reason(as_staged(route), options, reason, why_no_gdr)
 
 
-def _ucx_route(options: Wishes, traits: Cargo, link: Linked, why_no_gdr: str | None) -> Route:
+def _ucx_route(
+    options: RouteOptions, traits: TransferTraits, link: LinkInfo, why_no_gdr: str | None
+) -> Route:
     path = _ucx_path(traits, link.transports)
     is_rdma, is_short = path.startswith(RDMA_TRANSPORTS), traits.piece_bytes < EAGER_BYTES
     problem = None
@@ -173,7 +175,7 @@ def _ucx_route(options: Wishes, traits: Cargo, link: Linked, why_no_gdr: str | N
 
 
 def _with_reason(
-    route: Route, options: Wishes, reason: str | None, why_no_gdr: str | None
+    route: Route, options: RouteOptions, reason: str | None, why_no_gdr: str | None
 ) -> Route:
     """Set a route's reason. If the URI asks for GDR, the reason also says why that is not used."""
     if options.gdr and why_no_gdr:
@@ -182,7 +184,7 @@ def _with_reason(
     return route._replace(reason=reason)
 
 
-def _ucx_path(traits: Cargo, transports: list[str]) -> str:
+def _ucx_path(traits: TransferTraits, transports: list[str]) -> str:
     """Return the transport that UCX will use for this kind of memory and size of piece."""
     preferred: tuple[str, ...] = RDMA_TRANSPORTS
     if traits.here_on_gpu == traits.there_on_gpu:
@@ -197,13 +199,13 @@ def _ucx_path(traits: Cargo, transports: list[str]) -> str:
     return transports[0] if transports else "unknown"
 
 
-def _why_no_ucx(features: Ends) -> str | None:
+def _why_no_ucx(features: PeerFeatures) -> str | None:
     return features.why_no_ucx or (
         None if features.theirs & Flag.UCX else "the server offers no UCX"
     )
 
 
-def _why_no_rdma(features: Ends) -> str | None:
+def _why_no_rdma(features: PeerFeatures) -> str | None:
     if not features.ours & Flag.RDMA:
         return "this machine has no RDMA device"
     if features.is_loopback:
@@ -211,7 +213,7 @@ def _why_no_rdma(features: Ends) -> str | None:
     return None if features.theirs & Flag.RDMA else "the server has no RDMA device"
 
 
-def _why_no_gdr(features: Ends, traits: Cargo) -> str | None:
+def _why_no_gdr(features: PeerFeatures, traits: TransferTraits) -> str | None:
     missing = [_why_no_rdma(features), _why_no_ucx(features)]
     if not traits.here_on_gpu and not traits.there_on_gpu:
         missing.append(NO_GPU)
@@ -224,6 +226,6 @@ def _why_no_gdr(features: Ends, traits: Cargo) -> str | None:
     return ", and ".join(filter(None, missing)) or None
 
 
-def _only_for_gpu(traits: Cargo, why_no_gdr: str | None) -> str | None:
+def _only_for_gpu(traits: TransferTraits, why_no_gdr: str | None) -> str | None:
     """A lack of GDR rules UCX out for GPU memory, which it stages more slowly than TCP does."""
     return why_no_gdr if traits.here_on_gpu or traits.there_on_gpu else None

@@ -21,14 +21,14 @@ from gpuio.transports.remote import handshake, wire
 from gpuio.transports.remote._pending_requests import PendingRequest, PendingRequests
 from gpuio.transports.remote.connection import (
     FrameConnection,
+    disable_pacing_on_loopback,
     is_loopback,
     silence_error,
-    spare_pacing,
 )
 from gpuio.transports.remote.loops import LoopThread
 from gpuio.transports.remote.wire import Frame, Kind
 
-BEAT_S = 0.5
+HEARTBEAT_S = 0.5
 MAX_MISSED_HEARTBEATS = 8
 """We count heartbeats instead of time, so that a delay of our own is not blamed on the server."""
 MAX_MISSED_WHILE_LINKING = 40
@@ -59,7 +59,7 @@ class RemoteSession:
         self.failed_at = 0.0
         self.ended = asyncio.get_running_loop().create_future()
         """It is done once the session has failed or been closed."""
-        self.data_connections = _engine.Lanes()
+        self.data_connections = _engine.ConnectionPool()
         """The native engine's workers take their connections from this pool."""
         self.connections_wanted = 0
         """How many data connections `TcpEngine` has work for."""
@@ -152,7 +152,7 @@ class RemoteSession:
                     # The server may still be counting a connection that we have just closed.
                     if not tries_left or self.data_connections.count():
                         raise
-                    await asyncio.sleep(BEAT_S / 10)
+                    await asyncio.sleep(HEARTBEAT_S / 10)
         except OSError as error:
             self._reconnect_at = time.monotonic() + RECONNECT_DELAY_S
             self.connect_error = copy.copy(error)
@@ -198,13 +198,13 @@ class RemoteSession:
             if expects_reply := bool(self._pending or waiting):
                 self._control.post(Frame(Kind.PING))
             self.add_connections()
-            await asyncio.sleep(BEAT_S)
+            await asyncio.sleep(HEARTBEAT_S)
             # Each key is a connection's ID and its byte count, so any progress restarts its count.
             silent: list[object] = [each for each in waiting if each[0] not in self._busy_on_server]
             if expects_reply and not self._has_replied:
                 silent.append(self)
             missed = {each: missed.get(each, 0) + 1 for each in silent}
-        self.fail(silence_error(max(missed.values()) * BEAT_S))
+        self.fail(silence_error(max(missed.values()) * HEARTBEAT_S))
 
 
 async def _resolve_host(host: str, port: int) -> list[ServerAddress]:
@@ -226,9 +226,9 @@ async def _connect(
     """Connect and authenticate, to start a session or to add a data connection to one."""
     with contextlib.ExitStack() as on_failure:
         sock = on_failure.enter_context(socket.socket(address[0], socket.SOCK_STREAM))
-        connection = FrameConnection(sock, MAX_MISSED_HEARTBEATS * BEAT_S)
+        connection = FrameConnection(sock, MAX_MISSED_HEARTBEATS * HEARTBEAT_S)
         on_failure.callback(connection.close)
-        spare_pacing(sock, address[1][0])
+        disable_pacing_on_loopback(sock, address[1][0])
         if (code := sock.connect_ex(address[1])) == errno.EINPROGRESS:
             await connection.wait(writing=True)
             code = sock.getsockopt(socket.SOL_SOCKET, socket.SO_ERROR)

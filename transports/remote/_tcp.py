@@ -7,7 +7,7 @@ import copy
 import errno
 
 from gpuio.transports import Host, Slice, Source
-from gpuio.transports.engine import Report, WorkerPool, WorkerPools, _engine
+from gpuio.transports.engine import FinishedCallback, WorkerPool, WorkerPools, _engine
 from gpuio.transports.remote import wire
 from gpuio.transports.remote._rpc import NO_DEADLINE_S
 from gpuio.transports.remote._session import RemoteSession
@@ -23,7 +23,7 @@ class TcpEngine(WorkerPools):
         super().__init__(host)
         self._threads = min(host.options.threads, MAX_BULK_CONNECTIONS)
         self._by_target: dict[str, WorkerPool] = {}
-        self._in_flight: dict[Slice, tuple[RemoteSession, int, Report]] = {}
+        self._in_flight: dict[Slice, tuple[RemoteSession, int, FinishedCallback]] = {}
         self._demand: dict[RemoteSession, int] = {}
         """How many connections each session's slices in flight could use."""
 
@@ -31,10 +31,10 @@ class TcpEngine(WorkerPools):
         self,
         target: str,
         session: RemoteSession,
-        file: _engine.File,
+        file: _engine.NativeFile,
         source: Source,
         piece: Slice,
-        report: Report,
+        report: FinishedCallback,
     ) -> None:
         if target not in self._by_target:
             self._by_target[target] = self.new_pool(self._threads)
@@ -55,7 +55,7 @@ class TcpEngine(WorkerPools):
         self._in_flight[piece] = session, connections, report
         self._change_demand(session, connections)
 
-    def _reporter(self) -> Report:
+    def _reporter(self) -> FinishedCallback:
         return self._finished
 
     def _finished(self, piece: Slice, moved: int, at_end: bool, error: Exception | None) -> None:

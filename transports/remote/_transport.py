@@ -15,7 +15,7 @@ from gpuio.transports.remote import wire
 from gpuio.transports.remote._file import RemoteEngines, RemoteFile
 from gpuio.transports.remote._oneshot_read import try_oneshot_read
 from gpuio.transports.remote._peer import Peer, RemoteName
-from gpuio.transports.remote._router import Wishes
+from gpuio.transports.remote._router import RouteOptions
 from gpuio.transports.remote._rpc import RpcCall
 from gpuio.transports.remote.loops import LoopThread
 from gpuio.transports.remote.wire import Flag, Kind
@@ -73,7 +73,7 @@ class _RemoteBase(Transport):
                 f"{source.text}: an rdma:// URI takes a host, and a port from 1 to 65535 unless "
                 f"that is {wire.DEFAULT_PORT}, as in rdma://server:7000/path"
             ) from None
-        Wishes.of(source)
+        RouteOptions.of(source)
         if "region" in source.options and source.path not in ("", "/"):
             raise ValueError(f"{source.text}: a region has no path, as in rdma://server/?region=kv")
         if "\0" in source.options.get("region", ""):

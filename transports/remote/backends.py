@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from gpuio._runtime import lazy_import
 from gpuio.transports.remote import ucx, wire
-from gpuio.transports.remote._libfabric_build import HOW_TO_INSTALL, NO_SHIM, shim_path
+from gpuio.transports.remote._libfabric_build import HOW_TO_INSTALL, NO_BINDING, binding_path
 from gpuio.transports.remote.endpoint import BackendMissingError, FabricEndpoint
 from gpuio.transports.remote.loops import to_thread
 from gpuio.transports.remote.wire import Flag, Frame
@@ -16,12 +16,12 @@ __all__ = [
     "ALL",
     "HOW_TO_INSTALL",
     "LIBFABRIC",
-    "NO_SHIM",
+    "NO_BINDING",
     "UCX",
     "EndpointCandidate",
     "FabricBackend",
     "backend_of",
-    "shim_path",
+    "binding_path",
 ]
 
 
@@ -77,8 +77,8 @@ class _LibfabricBackend(FabricBackend):
     large_lane_parts, can_stage = 4, True
 
     async def candidates(self, local_address: str, server_features: int) -> list[EndpointCandidate]:
-        if not shim_path():
-            raise BackendMissingError(NO_SHIM)
+        if not binding_path():
+            raise BackendMissingError(NO_BINDING)
         if not server_features & self.feature:
             raise BackendMissingError(
                 f"the server offers no libfabric: on its machine, {HOW_TO_INSTALL}; "

@@ -155,7 +155,7 @@ def silence_error(seconds: float = PEER_TIMEOUT_S) -> OSError:
     return OSError(errno.ECONNABORTED, f"The peer has not answered for {seconds:g} s")
 
 
-def spare_pacing(sock: socket.socket, address: str) -> None:
+def disable_pacing_on_loopback(sock: socket.socket, address: str) -> None:
     """Use Reno on a loopback socket. Call this before it connects or accepts.
 
     Loopback has no congestion. Where the default is BBR, its timers cost as much as the copying.

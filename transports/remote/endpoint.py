@@ -10,7 +10,6 @@ import asyncio
 import copy
 import errno
 import itertools
-import sys
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -20,6 +19,7 @@ from gpuio.transports.remote.loops import ShieldedFuture
 
 PROBE_TAG = 0
 """A new link is tested by a probe: one byte each way on each lane, under this tag."""
+PROBE_TIMEOUT_S = 3.0
 
 
 class Messages(NamedTuple):
@@ -84,7 +84,7 @@ class FabricEndpoint(abc.ABC):
         UnavailableError.
         """
         peer = self._check_address(address)
-        timeout_s = timeout_s or sys.modules[type(self).__module__].PROBE_S
+        timeout_s = timeout_s or PROBE_TIMEOUT_S
         timer = self._loop.call_later(timeout_s, self.close, silence_error(timeout_s))
         try:
             await self._connect_and_probe(peer)

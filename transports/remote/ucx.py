@@ -18,8 +18,7 @@ import numpy as np
 
 from gpuio._base.errors import UnavailableError
 from gpuio._runtime.fork import leak
-from gpuio.device import HOST, _gpu, status_error
-from gpuio.device._buffers import span
+from gpuio.device import HOST, _gpu, status_error, wrap_address
 from gpuio.transports.remote import _ucxx, hardware
 from gpuio.transports.remote._ucxx import why_missing
 from gpuio.transports.remote.connection import PEER_TIMEOUT_S, silence_error
@@ -29,7 +28,6 @@ from gpuio.transports.remote.wire import Flag, protocol_error
 
 __all__ = ["UcxEndpoint", "features", "why_missing"]
 
-PROBE_S = 3.0
 UCX_POLL_S = 0.001
 """The worker is polled while messages are pending, since not every event wakes its descriptor."""
 CLOSE_WAIT_S, CLOSE_WAIT_ON_GPU_S = 0.2, 20.0
@@ -92,7 +90,7 @@ class UcxEndpoint(FabricEndpoint):
             lane, ucx_tag = self._lanes[small_lane], _ucxx.library().UCXXTag(tag)
             start = lane.tag_send if sending else lane.tag_recv
             for address, nbytes in spans:
-                array = _ucxx.array_of(span(address, (nbytes,), device != HOST))
+                array = _ucxx.array_of(wrap_address(address, (nbytes,), device != HOST))
                 pending.held.append(start(array, ucx_tag))
         except Exception as error:  # Closing keeps the peer from waiting for the other messages.
             self.close(OSError(errno.ECONNRESET, f"UCX failed ({error})"))

@@ -2,7 +2,7 @@
 
 import copy
 import math
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from gpuio._base.priority import Priority
 from gpuio._core.operation_info import OperationInfo, Status
@@ -34,7 +34,7 @@ class Record(NamedTuple):
     missed_deadline: bool
     route: Route | None
     error: BaseException | None
-    user_data: Any
+    user_data: object
     id: int
 
 

@@ -16,7 +16,7 @@ from numpy.typing import NDArray
 from gpuio.arrays import _coalesce
 from gpuio.arrays._cache import prime_up_to
 from gpuio.arrays._coalesce import Runs
-from gpuio.device import HOST, Pages, Pinned, copy_in, copy_out
+from gpuio.device import HOST, Pages, PinnedPages, copy_in, copy_out
 
 VIEW_VERSION = 1
 FRAME_BYTES, FRAMES_PER_SET, FAULT_SLOTS = 4096, 8, 1024
@@ -75,7 +75,7 @@ class FaultQueue:
             self._FAULTS_AND_ANSWERS_BYTES + FAULT_SLOTS * (MASK_BYTES + FRAME_BYTES)
         )
         try:
-            self.on_gpu = Pinned(self.pages, gpu)
+            self.on_gpu = PinnedPages(self.pages, gpu)
         except OSError as error:
             why = f"A kernel view's memory cannot be pinned. {error.strerror}"
             raise OSError(error.errno, why) from None

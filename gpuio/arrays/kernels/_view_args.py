@@ -6,8 +6,7 @@ from gpuio._base.errors import UnavailableError
 from gpuio._base.options import parse_size
 from gpuio.arrays._array_file import ArrayFile
 from gpuio.arrays.kernels._frames import MAX_ARRAY_BYTES
-from gpuio.device import HOST
-from gpuio.device._vendors import has_kernels, name_of
+from gpuio.device import HOST, format_device, has_kernels
 
 MAX_VIEW_TIMEOUT_S = 86_400.0
 
@@ -30,7 +29,7 @@ class ViewArgs(NamedTuple):
         if not has_kernels(device):
             raise UnavailableError(
                 f"{name}: a kernel view needs an NVIDIA GPU, and the array is on "
-                f"{name_of(device)}: fetch the rows, and give those to the kernel"
+                f"{format_device(device)}: fetch the rows, and give those to the kernel"
             )
         is_transposed = layout.fortran_order and sum(length > 1 for length in layout.shape) > 1
         if is_transposed or not layout.dtype.isnative:

@@ -28,8 +28,7 @@ from gpuio.arrays._file_snapshot import FileSnapshot
 from gpuio.arrays.kernels._fault_handler import FaultHandler, Reopen
 from gpuio.arrays.kernels._frames import FaultQueue, FrameLayout, Frames, KernelFailure
 from gpuio.arrays.kernels._view_args import ViewArgs
-from gpuio.device import HOST, synchronize
-from gpuio.device._gpu import Lines
+from gpuio.device import HOST, LineCache, synchronize_gpu
 from gpuio.transports import Transfer
 
 
@@ -155,7 +154,7 @@ class ViewLifetime:
         spare = cache.spare_fault_queues.pop() if cache.spare_fault_queues else None
 
         # This is a task of the cache, so that it runs after the lines have left the frames.
-        def prepare(_: Lines) -> FaultQueue:
+        def prepare(_: LineCache) -> FaultQueue:
             (queue := spare or FaultQueue(cache.device)).clear()
             frames.clear(queue, self._args.timeout_s)
             return queue
@@ -187,7 +186,7 @@ class ViewLifetime:
             await PAUSE
         self._record[()] = 0
         # `op.run_in_thread` would not do, because a stop during this wait must refuse the faults.
-        synchronizing = run_in_thread(synchronize, self._args.gpu)
+        synchronizing = run_in_thread(synchronize_gpu, self._args.gpu)
         synchronizing.add_done_callback(lambda _: op.core.post(op.wake))
         while not synchronizing.done():
             if op.stop_reason:

@@ -84,7 +84,7 @@ class BenchRow(NamedTuple):
             return f"needs a GPU: {no_gpu}"
         if missing := [name for name in self.packages if not importlib.util.find_spec(name)]:
             return f"needs its peers: pip install {' '.join(missing)}"
-        if self.needs_libfabric and not backends.shim_path():
+        if self.needs_libfabric and not backends.binding_path():
             return f"needs libfabric: {backends.HOW_TO_INSTALL}"
         if missing := [name for name in self.programs if not shutil.which(name)]:
             return f"needs the program {missing[0]}"

@@ -15,7 +15,7 @@ from gpuio.cli.bench._compute import make_compute_step
 from gpuio.cli.bench._direct_io import cached_fraction, evict, nvme_uri
 from gpuio.cli.bench._fixture import WORD_BYTES, BenchFixture, GiB, KiB, MiB, Trial, timed
 from gpuio.cli.bench._report import RowResults
-from gpuio.device._allocations import aligned
+from gpuio.device import aligned_empty
 
 LOOKUP_ROWS = 65536
 MEMMAP_SPEEDUP_BARS = {512: 3, 4 * KiB: 10}
@@ -194,12 +194,12 @@ def _direct_read_trial(
     It reads 4 KiB for each row if the disk refuses a direct read as small as a row.
     """
     try:
-        reader.read(fixture.path, aligned(nbytes).reshape(1, -1), nbytes)
+        reader.read(fixture.path, aligned_empty(nbytes).reshape(1, -1), nbytes)
     except OSError as error:
         if error.errno != errno.EINVAL:
             raise
         nbytes = 4 * KiB
-    memory = aligned(LOOKUP_ROWS * nbytes).reshape(LOOKUP_ROWS, -1)
+    memory = aligned_empty(LOOKUP_ROWS * nbytes).reshape(LOOKUP_ROWS, -1)
 
     async def trial() -> float:
         offsets = np.sort(_lookup_offsets(fixture, nbytes))

@@ -17,7 +17,7 @@ from gpuio.cli.bench._direct_io import (
 )
 from gpuio.cli.bench._fixture import BenchFixture, GiB, MiB, Trial, timed
 from gpuio.cli.bench._report import RowResults
-from gpuio.device._allocations import aligned
+from gpuio.device import aligned_empty
 
 MAX_DISK_BYTES = GiB
 
@@ -26,7 +26,7 @@ async def cold_read_and_durable_write(fixture: BenchFixture, results: RowResults
     """Read a cold file on nvme:// and write one durably, beside direct IO and KvikIO (row J)."""
     nbytes = min(fixture.size, MAX_DISK_BYTES)
     buffer, copy = fixture.buffer[:nbytes], f"{fixture.path}-copy"
-    host = aligned(nbytes) if fixture.settings.gpu else buffer
+    host = aligned_empty(nbytes) if fixture.settings.gpu else buffer
     cached_fractions: list[float] = []
 
     def cold_trial(into: Any, read: Callable[[], Any]) -> Trial:

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 import gpuio
-from gpuio.device._allocations import aligned
+from gpuio.device import aligned_empty
 
 KiB, MiB, GiB = 1 << 10, 1 << 20, 1 << 30
 MIN_FILE_BYTES = 16 * MiB
@@ -64,7 +64,7 @@ class BenchFixture:
     @functools.cached_property
     def buffer(self) -> Any:
         """A buffer as large as the file, on the GPU if there is one."""
-        return self.xp.empty(self.size, np.uint8) if self.settings.gpu else aligned(self.size)
+        return self.xp.empty(self.size, np.uint8) if self.settings.gpu else aligned_empty(self.size)
 
     def make_file(self) -> None:
         with open(self.path, "wb") as file:

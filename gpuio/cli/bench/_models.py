@@ -39,8 +39,7 @@ from gpuio.cli.bench._fixture import (
 from gpuio.cli.bench._loader_baselines import Loader
 from gpuio.cli.bench._report import RowResults
 from gpuio.cli.bench._trials import bus_trial
-from gpuio.device._allocations import aligned
-from gpuio.device._arrays import numpy_dtype
+from gpuio.device import aligned_empty, numpy_dtype
 from gpuio.formats import TensorLayout, safetensors
 
 # These give 3.6 GB of bfloat16. With a file under 4 GiB, the model is made narrower.
@@ -195,7 +194,7 @@ async def save(fixture: BenchFixture, results: RowResults) -> None:
         with _LlamaModel(fixture).written() as model:
             tensors = model.gpuio_loader(ctx)(model.path)
         host, capture_times_s = (
-            aligned(
+            aligned_empty(
                 model.nbytes - model.nbytes % DIRECT_IO_SETTINGS[0][1] or DIRECT_IO_SETTINGS[0][1]
             ),
             [],

@@ -13,7 +13,7 @@ import numpy as np
 
 from gpuio.cli.bench._fixture import BenchFixture, BenchSettings, MiB
 from gpuio.cli.bench._subprocesses import peer_process
-from gpuio.transports.remote.connection import spare_pacing
+from gpuio.transports.remote.connection import disable_pacing_on_loopback
 
 CONNECTIONS = 8
 PINNED_CHUNK_BYTES = 2 * MiB
@@ -51,7 +51,7 @@ def _send_shares(pipe: Connection, path: str, share_bytes: int) -> None:
         socket.create_server(("127.0.0.1", 0)) as listener,
         ThreadPoolExecutor(CONNECTIONS) as pool,
     ):
-        spare_pacing(listener, "127.0.0.1")  # gpuio's server does the same.
+        disable_pacing_on_loopback(listener, "127.0.0.1")  # gpuio's server does the same.
         pipe.send(listener.getsockname()[1])
         list(pool.map(serve, [listener.accept()[0] for _ in range(CONNECTIONS)]))
 

@@ -11,7 +11,7 @@ import gpuio
 from gpuio.cli.bench._direct_io import DIRECT_IO_SETTINGS, direct_io, evict
 from gpuio.cli.bench._fixture import BenchFixture, GiB, Trial, timed
 from gpuio.cli.bench._report import RowResults
-from gpuio.device._allocations import aligned
+from gpuio.device import aligned_empty
 
 MAX_DEVICE_BYTES = GiB
 FIO_SETTINGS = list(itertools.product(("io_uring", "libaio"), ("1m", "4m", "16m"), (8, 32)))
@@ -23,7 +23,7 @@ each request, and fio can be four times slower.
 
 async def sequential_read_and_write(fixture: BenchFixture, results: RowResults) -> None:
     """Read the device and write it durably, beside fio at its best settings (row J1)."""
-    buffer, image = aligned(min(fixture.size, MAX_DEVICE_BYTES)), f"{fixture.path}-image"
+    buffer, image = aligned_empty(min(fixture.size, MAX_DEVICE_BYTES)), f"{fixture.path}-image"
     direct_io(fixture.path, buffer, False, *DIRECT_IO_SETTINGS[0])
     direct_io(image, buffer, True, *DIRECT_IO_SETTINGS[0])
     evict(image)

@@ -19,11 +19,9 @@ import gpuio
 from gpuio.cli import _arguments, _device, _output
 from gpuio.cli.check import _render
 from gpuio.cli.check._destination import Destination
-from gpuio.device import HOST
-from gpuio.device._pattern import Patterned
-from gpuio.device._vendors import name_of
+from gpuio.device import HOST, PatternBuffer, format_device
 from gpuio.transports import Capability
-from gpuio.transports.memory._shm import check_memory
+from gpuio.transports.memory import check_memory
 
 WARM_UP_BYTES = 1 << 20
 SHOWN_BYTES = 8
@@ -91,7 +89,7 @@ async def _check(arguments: argparse.Namespace) -> dict[str, Any]:
     return {
         "source": destination.uri,
         "bytes": memory.nbytes,
-        "device": name_of(device),
+        "device": format_device(device),
         "why_no_gpu": why_no_gpu,
         **timings,
         "mismatch": mismatch,
@@ -99,7 +97,7 @@ async def _check(arguments: argparse.Namespace) -> dict[str, Any]:
     }
 
 
-async def _round_trip(destination: Destination, memory: Patterned) -> dict[str, Any]:
+async def _round_trip(destination: Destination, memory: PatternBuffer) -> dict[str, Any]:
     """Write the pattern and read it back into `memory`. Return the timings for the report."""
     if not destination.has_fixed_size:
         # A first write loads libraries and connects, so that those are not timed. It is left out
@@ -114,7 +112,7 @@ async def _round_trip(destination: Destination, memory: Patterned) -> dict[str, 
     return {"write": write, "read": read, "why_maybe_cached": why_maybe_cached}
 
 
-async def _fill(memory: Patterned, inverted: bool = False) -> None:
+async def _fill(memory: PatternBuffer, inverted: bool = False) -> None:
     for _ in memory.fill_in_steps(inverted):
         await asyncio.sleep(0)  # This lets a signal cancel the task.
 
@@ -147,17 +145,17 @@ async def _timed(verb: str, started: float, request: gpuio.Request[int]) -> dict
     return {"seconds": seconds, "bytes_per_second": request.nbytes / seconds, "route": route}
 
 
-def _allocate(nbytes: int, device: int) -> Patterned:
+def _allocate(nbytes: int, device: int) -> PatternBuffer:
     try:
         if device == HOST:
             check_memory(nbytes, None)
-        return Patterned(nbytes, device)
+        return PatternBuffer(nbytes, device)
     except OSError as error:
-        what = f"{_output.format_size(nbytes)} on {name_of(device)}"
+        what = f"{_output.format_size(nbytes)} on {format_device(device)}"
         raise OSError(error.errno, f"Cannot set up {what}: {error.strerror}") from None
 
 
-def _find_mismatch(memory: Patterned) -> dict[str, Any] | None:
+def _find_mismatch(memory: PatternBuffer) -> dict[str, Any] | None:
     if not (found := memory.mismatch()):
         return None
     shown = min(SHOWN_BYTES, memory.nbytes - found.offset)

@@ -15,7 +15,7 @@ from gpuio.transports import Capability, Stat, Transport
 from gpuio.transports.engine import _engine
 from gpuio.transports.local import LocalTransport
 from gpuio.transports.nvme import DriveTransport
-from gpuio.transports.posix.mounts import Mounts
+from gpuio.transports.posix import MountTable
 
 
 class Destination:
@@ -95,7 +95,7 @@ class Destination:
         if not isinstance(self._transport, LocalTransport):
             return None
         path = self._source.path
-        return Mounts().through_device(path) if self._source.scheme == "nvme" else path
+        return MountTable().resolve_device_path(path) if self._source.scheme == "nvme" else path
 
 
 async def _stat_or_none(ctx: gpuio.Context, source: str) -> Stat | None:

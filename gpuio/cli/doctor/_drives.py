@@ -1,6 +1,5 @@
 """Examines the raw NVMe namespaces, and whether passthrough and SPDK can reach them."""
 
-import importlib.util
 import os
 from collections.abc import Iterator
 
@@ -9,21 +8,17 @@ from gpuio.cli import _output
 from gpuio.cli.doctor import _sysfs
 from gpuio.cli.doctor._findings import Facts, Findings
 from gpuio.transports.engine import why_no_ring
-from gpuio.transports.nvme.spdk import _library
+from gpuio.transports.nvme.spdk import free_huge_bytes, is_spdk_built, load_spdk
 
 
 def probe() -> Iterator[Facts]:
     """Try io_uring commands, and load SPDK. Starting SPDK would take memory and devices."""
     yield {"why_no_commands": why_no_ring(for_commands=True)}
-    if _has_spdk():
+    if is_spdk_built():
         try:
-            yield {"spdk": _library.load()}
+            yield {"spdk": load_spdk()}
         except gpuio.UnavailableError as error:
             yield {"failure": str(error)}
-
-
-def _has_spdk() -> bool:
-    return bool(importlib.util.find_spec("gpuio.transports.nvme.spdk._binding"))
 
 
 def examine(findings: Findings) -> None:
@@ -32,7 +27,7 @@ def examine(findings: Findings) -> None:
     namespaces = [node for node in nodes if "p" not in node.name]
     readable = [node.name for node in (*namespaces, *generic) if os.access(node, os.R_OK)]
     spdk, no_commands = result.get("spdk"), result.get("why_no_commands")
-    huge_bytes = _library.free_huge_bytes(_sysfs.SYSTEM_ROOT)
+    huge_bytes = free_huge_bytes(_sysfs.SYSTEM_ROOT)
     findings.facts["nvme"] = {
         "namespaces": [node.name for node in namespaces],
         "passthrough": [node.name for node in generic],
@@ -49,6 +44,6 @@ def examine(findings: Findings) -> None:
         f"passthrough by {mechanism}" if generic else "no passthrough",
         f"{spdk}, with {_output.format_size(huge_bytes)} of huge pages" if spdk else "no SPDK",
     )
-    if "failure" in result and _has_spdk():
+    if "failure" in result and is_spdk_built():
         fix = "put SPDK's lib in LD_LIBRARY_PATH, or install gpuio again"
         findings.add_problem("spdk", f"SPDK does not work: {result['failure']}", fix)

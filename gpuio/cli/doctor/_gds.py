@@ -5,7 +5,15 @@ from collections.abc import Iterator
 
 from gpuio.cli.doctor import _sysfs
 from gpuio.cli.doctor._findings import Facts, Findings, why_unusable
-from gpuio.transports.local import _cufile_json, _gds_mounts, _kvikio
+from gpuio.transports.local import (
+    GDS_STORAGE_ADVICE,
+    cufile_json_path,
+    gds_obstacle,
+    is_cufile_switch_on,
+    kvikio_error_text,
+    load_kvikio,
+    parse_cufile_json,
+)
 
 IOMMU_MODES = {"identity": "pass-through", "DMA": "translating", "DMA-FQ": "translating"}
 
@@ -16,7 +24,7 @@ Causes = Iterator[tuple[str, str]]
 def probe() -> Iterator[Facts]:
     """Load KvikIO, through which gpuio reaches cuFile."""
     try:
-        library = _kvikio.load()
+        library = load_kvikio()
     except ImportError as error:
         yield {"missing": str(error)}
         return
@@ -24,7 +32,7 @@ def probe() -> Iterator[Facts]:
     try:
         yield {"compat_mode": library.defaults.is_compat_mode_preferred()}
     except ValueError as error:
-        yield {"failure": _kvikio.summary(error)}
+        yield {"failure": kvikio_error_text(error)}
 
 
 def examine(findings: Findings) -> None:
@@ -67,23 +75,21 @@ def _module_facts() -> Facts:
 
 
 def _cufile_json_facts() -> Facts:
-    path, is_named = _cufile_json.settings_path(), bool(os.environ.get("CUFILE_ENV_PATH_JSON"))
+    path, is_named = cufile_json_path(), bool(os.environ.get("CUFILE_ENV_PATH_JSON"))
     settings, error, is_absent = {}, None, False
     try:
-        settings = _cufile_json.parse_settings(
-            path if is_named else _sysfs.rooted(path.relative_to("/"))
-        )
+        settings = parse_cufile_json(path if is_named else _sysfs.rooted(path.relative_to("/")))
     except (OSError, ValueError) as failure:
         is_absent = isinstance(failure, FileNotFoundError) and not is_named
         if not is_absent:
             error = getattr(failure, "strerror", None) or str(failure)
-    allowed = _cufile_json.is_on({"allow_compat_mode": True, **settings}, "allow_compat_mode")
-    forced = _cufile_json.is_on(settings, "force_compat_mode")
+    allowed = is_cufile_switch_on({"allow_compat_mode": True, **settings}, "allow_compat_mode")
+    forced = is_cufile_switch_on(settings, "force_compat_mode")
     return {
         "cufile_json": None if is_absent else str(path),
         "cufile_json_from_environment": is_named,
         "cufile_json_error": error,
-        "use_pci_p2pdma": _cufile_json.is_on(settings, "use_pci_p2pdma"),
+        "use_pci_p2pdma": is_cufile_switch_on(settings, "use_pci_p2pdma"),
         "cufile_compat_mode": "forced" if forced else "allowed" if allowed else "forbidden",
     }
 
@@ -192,9 +198,9 @@ def _fix_for_kvikio(setting: str) -> str:
 def _file_system_causes(storage: Facts) -> Causes:
     kind, options = storage["file_system"], storage["options"]
     others = [drive["name"] for drive in storage["drives"] if not drive["name"].startswith("nvme")]
-    if kind and (obstacle := _gds_mounts.obstacle(kind, options)):
+    if kind and (obstacle := gds_obstacle(kind, options)):
         yield obstacle
     elif others:
-        yield f"{others[0]} is not an NVMe drive", _gds_mounts.MOVE_THE_DATA
+        yield f"{others[0]} is not an NVMe drive", GDS_STORAGE_ADVICE
     elif kind == "ext4" and "data=ordered" not in options:
         yield "cuFile wants ext4 mounted with data=ordered", "add that to the options in /etc/fstab"

@@ -7,23 +7,21 @@ from pathlib import Path
 from gpuio.cli._output import format_size
 from gpuio.cli.doctor import _sysfs
 from gpuio.cli.doctor._findings import PROBE_BYTES, Facts, Findings
-from gpuio.device import _gpu
-from gpuio.device._pattern import Patterned
-from gpuio.device._vendors import name_of
+from gpuio.device import PatternBuffer, describe_gpu, format_device, pci_bus_id
 
 PCI_DEVICES = Path("sys/bus/pci/devices")
 PCIE_GENERATIONS = {2: 1, 5: 2, 8: 3, 16: 4, 32: 5, 64: 6}  # The keys are GT/s, rounded down.
 
 
 def describe(gpu: int) -> Facts:
-    name, nbytes = _gpu.describe(gpu)
-    bus_id = _gpu.bus_id(gpu).lower()
-    return {"device": name_of(gpu), "name": name, "memory_bytes": nbytes, "bus_id": bus_id}
+    name, nbytes = describe_gpu(gpu)
+    bus_id = pci_bus_id(gpu).lower()
+    return {"device": format_device(gpu), "name": name, "memory_bytes": nbytes, "bus_id": bus_id}
 
 
 def probe_memory(gpu: int) -> Iterator[Facts]:
-    yield {"tried": name_of(gpu)}
-    memory = Patterned(PROBE_BYTES, gpu)
+    yield {"tried": format_device(gpu)}
+    memory = PatternBuffer(PROBE_BYTES, gpu)
     memory.fill()
     if memory.found(0, PROBE_BYTES) != memory.expected(0, PROBE_BYTES):
         yield {"failure": "the GPU gave back wrong bytes"}

@@ -15,8 +15,8 @@ if TYPE_CHECKING:
 
 def probe() -> Iterator[Facts]:
     """Send bytes through an RDMA card, or else on loopback, so no TCP port opens to a network."""
-    if not backends.shim_path():
-        yield {"missing": backends.NO_SHIM}
+    if not backends.binding_path():
+        yield {"missing": backends.NO_BINDING}
         return
     from gpuio.transports.remote import libfabric
 

@@ -4,7 +4,7 @@ import asyncio
 import os
 from typing import TYPE_CHECKING, TypeAlias
 
-from gpuio.device import HOST, _gpu
+from gpuio.device import HOST, memory_of
 from gpuio.transports.remote.endpoint import Messages
 
 if TYPE_CHECKING:
@@ -25,7 +25,9 @@ async def arrives_intact(receiver: AnyEndpoint, sender: AnyEndpoint, nbytes: int
             sender.connect(receiver.address, LOOPBACK_CONNECT_S),
         )
         transfers = [
-            endpoint.move(Messages(endpoint is sender, False, 1, HOST, [_gpu.inspect(data)[:2]]))
+            endpoint.move(
+                Messages(endpoint is sender, False, 1, HOST, [memory_of(data, False)[:2]])
+            )
             for endpoint, data in ((receiver, received), (sender, sent))
         ]
         for transfer in transfers:

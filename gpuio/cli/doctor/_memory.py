@@ -7,7 +7,7 @@ from pathlib import Path
 from gpuio.cli._output import format_size
 from gpuio.cli.doctor import _sysfs
 from gpuio.cli.doctor._findings import Facts, Findings
-from gpuio.device._numa import numbers_in
+from gpuio.device.numa import parse_list
 from gpuio.transports.engine._pools import USUAL_MEMLOCK_BYTES
 
 DOCKER_SHM_BYTES = 64 << 20
@@ -61,8 +61,8 @@ def _shm_facts() -> Facts:
 
 
 def _examine_nodes_and_dax(findings: Findings) -> None:
-    nodes = numbers_in(_sysfs.read_text(f"{NUMA_NODES}/has_memory")) or [0]
-    with_cpus = numbers_in(_sysfs.read_text(f"{NUMA_NODES}/has_cpu")) or nodes
+    nodes = parse_list(_sysfs.read_text(f"{NUMA_NODES}/has_memory")) or [0]
+    with_cpus = parse_list(_sysfs.read_text(f"{NUMA_NODES}/has_cpu")) or nodes
     without_cpus = [node for node in nodes if node not in with_cpus]
     devices = list(map(_describe_dax, _sysfs.glob("sys/bus/dax/devices")))
     findings.facts["memory"] = {"nodes": nodes, "nodes_without_cpus": without_cpus, "dax": devices}

@@ -65,7 +65,7 @@ async def _probe_loopback(context: Any) -> Facts:
     receiver, sender = ucx.UcxEndpoint(context), ucx.UcxEndpoint(context)
     if not await _loopback.arrives_intact(receiver, sender, PROBE_BYTES):
         return {"failure": "UCX delivered wrong bytes"}
-    return {"link": _router.Linked(receiver.transports, receiver.has_cuda, sender.has_cuda)}
+    return {"link": _router.LinkInfo(receiver.transports, receiver.has_cuda, sender.has_cuda)}
 
 
 def _has_verbs(transports: list[str]) -> bool:

@@ -8,9 +8,15 @@ from gpuio._base.errors import UnavailableError
 from gpuio.cli import _device
 from gpuio.cli.doctor import _gpus, _sysfs
 from gpuio.cli.doctor._findings import Facts, Findings, why_unusable
-from gpuio.device import HOST, _gpu, driver_errors
-from gpuio.device._driver import count_gpus
-from gpuio.device._vendors import AMD, name_of
+from gpuio.device import (
+    AMD,
+    HOST,
+    can_reach_peer,
+    count_gpus,
+    driver_errors,
+    driver_version,
+    format_device,
+)
 
 NVIDIA_PCI_VENDOR, NVIDIA_PCI_CLASSES = "0x10de", ("0x03",)  # This class is display controllers.
 
@@ -19,7 +25,7 @@ def probe(device: str | None) -> Iterator[Facts]:
     try:
         gpus = range(count_gpus())
         with driver_errors():
-            version = _gpu.driver_version()
+            version = driver_version()
             yield {
                 "cuda": f"{version // 1000}.{version % 1000 // 10}",
                 "devices": [_describe(gpu, gpus) for gpu in gpus],
@@ -72,8 +78,8 @@ def examine(findings: Findings) -> None:
 
 
 def _describe(gpu: int, gpus: range) -> Facts:
-    peers = [other for other in gpus if other != gpu and _gpu.can_reach_peer(gpu, other)]
-    return {**_gpus.describe(gpu), "peers": list(map(name_of, peers))}
+    peers = [other for other in gpus if other != gpu and can_reach_peer(gpu, other)]
+    return {**_gpus.describe(gpu), "peers": list(map(format_device, peers))}
 
 
 def _format_peer_access(devices: list[Facts]) -> str | None:

@@ -7,10 +7,8 @@ from gpuio._base.errors import UnavailableError
 from gpuio.cli import _device
 from gpuio.cli.doctor import _gpus, _sysfs
 from gpuio.cli.doctor._findings import Facts, Findings, why_unusable
-from gpuio.device import _gpu, driver_errors
-from gpuio.device._driver import count_gpus
-from gpuio.device._vendors import AMD
-from gpuio.transports.local._router import NOT_FOR_AMD
+from gpuio.device import AMD, count_gpus, driver_errors, driver_version, has_hip
+from gpuio.transports.local import NOT_FOR_AMD
 
 # The classes are display controllers and processing accelerators.
 AMD_PCI_VENDOR, AMD_PCI_CLASSES = "0x1002", ("0x03", "0x12")
@@ -21,13 +19,13 @@ def probe(device: str | None) -> Iterator[Facts]:
     try:
         gpus = range(AMD, AMD + count_gpus(AMD))
         with driver_errors():
-            major, minor = divmod(_gpu.driver_version(AMD) // 100_000, 100)
+            major, minor = divmod(driver_version(AMD) // 100_000, 100)
             yield {"hip": f"{major}.{minor}", "devices": list(map(_gpus.describe, gpus))}
         may_be_amd = not device or device.startswith("rocm")
         if may_be_amd and (gpu := _device.choose_device(device)[0]) >= AMD:
             yield from _gpus.probe_memory(gpu)
     except UnavailableError as error:
-        yield {"missing": str(error), "has_runtime": _gpu.has_hip()}
+        yield {"missing": str(error), "has_runtime": has_hip()}
     except OSError as error:
         yield {"failure": error.strerror}
 

@@ -7,20 +7,20 @@ from pathlib import Path
 from gpuio.cli.doctor import _sysfs
 from gpuio.cli.doctor._findings import Facts, Findings
 from gpuio.transports.engine import _engine
-from gpuio.transports.posix.mounts import Mount, Mounts
+from gpuio.transports.posix import Mount, MountTable
 
 MAX_BLOCK_LAYERS = 8
 
 
 def examine(findings: Findings) -> None:
     result = findings.results["storage"]
-    mount = Mounts(_sysfs.SYSTEM_ROOT).holding(result["path"]) if "path" in result else None
+    mount = MountTable(_sysfs.SYSTEM_ROOT).mount_of(result["path"]) if "path" in result else None
     drives = _drives_under(mount) if mount else []
     direct_errno, ring_errno = result.get("direct_errno"), _engine.ring_errno()
     findings.facts["storage"] = {
         "path": result.get("path"),
         "mount": mount and mount.point,
-        "file_system": mount and mount.kind,
+        "file_system": mount and mount.fs_type,
         "device": mount and mount.source,
         "options": list(mount.options) if mount else [],
         "drives": drives,
@@ -29,7 +29,7 @@ def examine(findings: Findings) -> None:
     }
     findings.add_row(
         "Storage",
-        mount and f"{mount.kind} on {mount.source}, at {mount.point}",
+        mount and f"{mount.fs_type} on {mount.source}, at {mount.point}",
         None if direct_errno is None else f"O_DIRECT {'is refused' if direct_errno else 'works'}",
         f"io_uring {'is refused' if ring_errno else 'works'}",
     )
@@ -87,7 +87,7 @@ def _compare_sockets(findings: Findings, gpu: Facts, drives: list[Facts]) -> Non
 
 
 def _drives_under(mount: Mount) -> list[Facts]:
-    top = _sysfs.rooted(f"sys/dev/block/{mount.number}")
+    top = _sysfs.rooted(f"sys/dev/block/{mount.major_minor}")
     # Btrfs reports a device number that no block device has, so go by the name.
     if not _sysfs.exists(top) and mount.source.startswith("/dev/"):
         top = _sysfs.rooted("sys/class/block") / _sysfs.realpath(mount.source.lstrip("/")).name

@@ -13,13 +13,11 @@ from gpuio._api import core_of
 from gpuio._base.source import Source, uri_of
 from gpuio.cli import _device
 from gpuio.cli.doctor._findings import PROBE_BYTES, Facts
-from gpuio.device import HOST
-from gpuio.device._pattern import Patterned
-from gpuio.device._vendors import name_of
+from gpuio.device import HOST, PatternBuffer, format_device
 from gpuio.transports import Capability
 from gpuio.transports.engine import _engine
 from gpuio.transports.local import LocalTransport
-from gpuio.transports.posix.mounts import Mounts
+from gpuio.transports.posix import MountTable
 
 # nvme:// comes first, because a read by file:// may fill the page cache.
 PROBED_SCHEMES = ("nvme", "file")
@@ -47,7 +45,7 @@ def probe(given: str, device_name: str | None) -> Iterator[Facts]:
 
 
 def _probe_local(ctx: gpuio.BlockingContext, source: Source, device: int) -> Iterator[Facts]:
-    path = Mounts().through_device(source.path) if source.scheme == "nvme" else source.path
+    path = MountTable().resolve_device_path(source.path) if source.scheme == "nvme" else source.path
     # Report the path now, because following its links may hang on a dead mount.
     yield {"path": path}
     path = os.path.realpath(path, strict=True)
@@ -84,11 +82,11 @@ def _probe_other(ctx: gpuio.BlockingContext, source: Source, device: int) -> Ite
 
 
 def _read(ctx: gpuio.BlockingContext, uri: str, device: int, nbytes: int) -> tuple[Facts, bytes]:
-    memory = Patterned(nbytes, device)
+    memory = PatternBuffer(nbytes, device)
     request = ctx.read(uri, memory.buffer(), wait=False)
     request.result()
     assert request.route
-    return {"device": name_of(device), **request.route._asdict()}, memory.found(0, nbytes)
+    return {"device": format_device(device), **request.route._asdict()}, memory.found(0, nbytes)
 
 
 @contextlib.contextmanager

@@ -75,12 +75,12 @@ def _route_to_a_like_machine(findings: Findings) -> Facts:
         amd_gpu or findings.facts["gpu"]["tried"] or "cpu",
     )
     features = ucx.features()
-    link = _router.Linked(*result["link"]) if "link" in result else None
+    link = _router.LinkInfo(*result["link"]) if "link" in result else None
     why_not = findings.facts["rdma"]["why_no_ucx"] or "UCX has no verbs transport"
     chosen = _router.choose(
-        _router.Wishes(None, None),
-        _router.Ends(features, features, result.get("missing"), is_loopback=False),
-        _router.Cargo(on_gpu, False, PROBE_BYTES, False, False, bool(amd_gpu)),
+        _router.RouteOptions(None, None),
+        _router.PeerFeatures(features, features, result.get("missing"), is_loopback=False),
+        _router.TransferTraits(on_gpu, False, PROBE_BYTES, False, False, bool(amd_gpu)),
         link or why_not,
     )
     assert chosen

@@ -21,7 +21,7 @@
  * where PyArg_ParseTuple would cost more than the work. It checks that there are `expected`
  * arguments, and stores the last `wanted` of them, modulo 2^64. On failure it sets an exception and
  * returns false. */
-static inline bool take_integers(PyObject *const *args, Py_ssize_t count, Py_ssize_t expected,
+static inline bool parse_integers(PyObject *const *args, Py_ssize_t count, Py_ssize_t expected,
                                  Py_ssize_t wanted, uint64_t *integers) {
     if (count != expected) {
         PyErr_Format(PyExc_TypeError, "expected %zd arguments, not %zd", expected, count);

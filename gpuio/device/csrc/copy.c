@@ -65,7 +65,7 @@ static int record_done(StagingSlot *slot, CUstream stream, int status) {
  * A few are enough to keep the bus full. */
 static _Atomic(CUevent) *wait_for_backlog(StagingSlot *slot) {
     Backlog *backlog = &slot->staging->backlogs[slot->to_gpu];
-    for (;; nap(POLL_NS)) {
+    for (;; sleep_ns(POLL_NS)) {
         unsigned next = backlog->next;
         _Atomic(CUevent) *entry = &backlog->ends[next % BACKLOG_COPIES];
         CUevent earlier = *entry;
@@ -95,7 +95,7 @@ static int start_peer_copy(const StagingSlot *slot, Copy copy, CUstream stream) 
 
 static int start_copy(const StagingSlot *slot, Copy copy, CUstream stream) {
     const Driver *gpu = slot->staging->gpu;
-    if (!slot->public.data && slot->public.engine_only)
+    if (!slot->public.data && slot->public.copy_engine_only)
         return start_peer_copy(slot, copy, stream);
     if (!slot->public.data)
         return slot->to_gpu ? gpu->MemcpyAsync(copy.address, copy.at, copy.bytes, stream)
@@ -174,7 +174,7 @@ int copy_start(Slot *public, size_t count, bool to_gpu, bool urgent) {
 
     size_t bytes = 0;
     for (size_t i = 0; i < count; i++) bytes += public->copies[i].bytes;
-    bool kernel_can_reach = public->data ? slot->data_on_gpu != 0 : !public->engine_only;
+    bool kernel_can_reach = public->data ? slot->data_on_gpu != 0 : !public->copy_engine_only;
     bool by_kernel = kernel_can_reach && slot->table_on_gpu &&
                      bytes / count <= MAX_KERNEL_PIECE_BYTES &&
                      (urgent ? !gpu_is_full(slot->staging) : count > 1);
@@ -195,7 +195,7 @@ static int wait_until_done(StagingSlot *slot, bool only_if_started) {
             slot->table->started != slot->ticket)
             break;
         if (slot->urgent && waited < SPIN_NS) spin_briefly();
-        else nap(POLL_NS);
+        else sleep_ns(POLL_NS);
     }
     /* A query that fails says nothing about the copy, which may still be running. */
     if (!status || status == CUDA_ERROR_NOT_READY || driver_is_fatal(status)) return status;

@@ -28,15 +28,15 @@ typedef struct Slot {
     /* This is false if the driver refused to pin. Copies are then slower, but correct. */
     bool pinned;
     /* The owner of a bare slot sets this if the GPU's kernels cannot reach the other memory. */
-    bool engine_only;
+    bool copy_engine_only;
 } Slot;
 
 /* How many slots may be in use once an `acquire` has succeeded. */
 typedef enum {
-    CLAIM_SPARE, /* Half of them. This is for IO that may hang, and so hold its slot for ever. */
-    CLAIM_BULK, /* All but one, which is kept for urgent copies. */
-    CLAIM_URGENT,
-} Claim;
+    QUOTA_HALF, /* Half of them. This is for IO that may hang, and so hold its slot for ever. */
+    QUOTA_BULK, /* All but one, which is kept for urgent copies. */
+    QUOTA_URGENT,
+} SlotQuota;
 
 typedef struct {
     /* Returns the Staging in a Python `Staging` object, or NULL with an exception. Needs the
@@ -48,22 +48,22 @@ typedef struct {
     size_t (*slot_bytes)(const Staging *);
     /* Returns whether an urgent copy has begun recently. If so, callers should keep their copies
      * short, so that the next urgent one does not queue behind long ones. */
-    bool (*is_hurried)(const Staging *);
+    bool (*recently_urgent)(const Staging *);
 
     /* Binds the calling thread to the cores of the GPU's NUMA node. NULL restores its affinity. */
-    void (*settle)(const Staging *);
+    void (*bind_thread)(const Staging *);
 
     /* Prepares a thread on which another library will call the driver, as `_gpu.enter` does. */
     int (*enter)(int device);
 
     /* Acquires a slot. If none is free, it waits, or without `wait` returns EAGAIN. A thread must
      * never wait while it holds a slot, because that could deadlock. */
-    int (*acquire)(Staging *, Claim, bool wait, Slot **);
-    int (*acquire_bare)(Staging *, Claim, bool wait, Slot **);
+    int (*acquire)(Staging *, SlotQuota, bool wait, Slot **);
+    int (*acquire_bare)(Staging *, SlotQuota, bool wait, Slot **);
     /* Pins the caller's read-only memory where it lies, as a slot with room for one copy. It does
      * not count against the budget. Releasing it waits for the GPU's running kernels, as cudaFree
      * does. */
-    int (*borrow)(Staging *, void *data, size_t bytes, Slot **);
+    int (*pin_in_place)(Staging *, void *data, size_t bytes, Slot **);
     void (*release)(Slot *);
 
     /* Starts the slot's first `count` copies. If this fails, none of them is in flight. */

@@ -136,6 +136,6 @@ bool driver_is_fatal(int result) {
 int driver_drain(const Driver *gpu, CUstream stream) {
     int status;
     while ((status = gpu->StreamSynchronize(stream)) && !driver_is_fatal(status))
-        nap(RETRY_NS);
+        sleep_ns(RETRY_NS);
     return status;
 }

@@ -12,12 +12,12 @@ bool watcher_open(FenceWatcher *watcher) {
     pthread_mutex_init(&watcher->mutex, NULL);
     pthread_cond_init(&watcher->changed, NULL);
     watcher->new_fences_end = &watcher->new_fences;
-    return mailbox_open(&watcher->passed);
+    return completion_queue_open(&watcher->passed);
 }
 
 /* Posts the fences that have passed, and returns the end of the list of the others. Once a fence of
  * a stream is found waiting, the later ones of that stream are not queried. */
-static Letter **poll_fences(FenceWatcher *watcher, Letter **link) {
+static Completion **poll_fences(FenceWatcher *watcher, Completion **link) {
     Fence *blocked[REMEMBERED_STREAMS];
     size_t blocked_count = 0;
     for (Fence *fence; (fence = (Fence *)*link);) {
@@ -31,7 +31,7 @@ static Letter **poll_fences(FenceWatcher *watcher, Letter **link) {
             if (fence->status != CUDA_ERROR_NOT_READY) {
                 *link = fence->completion.next;
                 driver_of(fence->device)->EventDestroy(fence->event);
-                mailbox_post(&watcher->passed, &fence->completion);
+                completion_queue_post(&watcher->passed, &fence->completion);
                 continue;
             }
             if (fence->ordered && blocked_count < REMEMBERED_STREAMS)
@@ -44,8 +44,8 @@ static Letter **poll_fences(FenceWatcher *watcher, Letter **link) {
 
 static void *watch(void *argument) {
     FenceWatcher *watcher = argument;
-    settle_in_thread("gpuio-fences");
-    Letter *waiting = NULL, **end = &waiting;
+    init_thread("gpuio-fences");
+    Completion *waiting = NULL, **end = &waiting;
     long poll_ns = MIN_POLL_NS;
     for (bool closing = false; !closing;) {
         pthread_mutex_lock(&watcher->mutex);
@@ -58,7 +58,7 @@ static void *watch(void *argument) {
         pthread_mutex_unlock(&watcher->mutex);
 
         end = poll_fences(watcher, &waiting);
-        if (waiting) nap(poll_ns);
+        if (waiting) sleep_ns(poll_ns);
         poll_ns = MIN(poll_ns + poll_ns / 8, MAX_POLL_NS);
     }
     for (Fence *fence; (fence = (Fence *)waiting); free(fence)) {
@@ -131,10 +131,10 @@ void watcher_close(FenceWatcher *watcher) {
     pthread_cond_signal(&watcher->changed);
     pthread_mutex_unlock(&watcher->mutex);
     if (running) pthread_join(watcher->thread, NULL);
-    for (Letter *completion = mailbox_take_all(&watcher->passed), *next; completion;
+    for (Completion *completion = completion_queue_take_all(&watcher->passed), *next; completion;
          completion = next) {
         next = completion->next;
         free(completion);
     }
-    mailbox_close(&watcher->passed);
+    completion_queue_close(&watcher->passed);
 }

@@ -3,10 +3,11 @@
 #pragma once
 
 #include "driver.h"
+#include "completion_queue.h"
 #include "threads.h"
 
 typedef struct Fence {
-    Letter completion;
+    Completion completion;
     long number;
     int device, status;
     CUstream stream; /* If `ordered`, the event was recorded on this stream. */
@@ -15,10 +16,10 @@ typedef struct Fence {
 } Fence;
 
 typedef struct {
-    Mailbox passed;
+    CompletionQueue passed;
     pthread_mutex_t mutex; /* This guards the members below. */
     pthread_cond_t changed;
-    Letter *new_fences, **new_fences_end;
+    Completion *new_fences, **new_fences_end;
     pthread_t thread;
     bool running, closing;
 } FenceWatcher;

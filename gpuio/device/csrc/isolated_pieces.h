@@ -3,7 +3,7 @@
 #include "line_cache.h"
 
 /* A table has at most this many columns. */
-enum { MAX_PIECES = 1 << 16 };
+enum { MAX_TABLE_PIECES = 1 << 16 };
 
 /* Splits pieces of whole lines into two tables, which it writes to `out` one after the other. The
  * first has most of the pieces that have no other within `gap_bytes`, and the second has the rest.

@@ -31,7 +31,7 @@
 #define POINTER(address) ((char *)(address))
 #endif
 
-enum { LINE_BYTES = 512, PIECE_BYTES = 4096, WAYS = 16, HOT_WAYS = 12, TASK_THREADS = 256 };
+enum { LINE_BYTES = 512, MAX_PIECE_BYTES = 4096, WAYS = 16, HOT_WAYS = 12, TASK_THREADS = 256 };
 
 /* A frame's tag packs its line's key, the tick of the line's last use, and its state. A line is
  * UNREAD if it was read ahead and has not been used yet. UNREAD and READ_ONCE lines are on

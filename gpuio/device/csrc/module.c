@@ -112,7 +112,7 @@ static PyObject *FenceWatcher_add(FenceWatcherObject *self, PyObject *const *arg
                                   Py_ssize_t count) {
     enum { DEVICE, HANDLE, IS_EVENT, NUMBER, ALL };
     uint64_t values[ALL];
-    if (!take_integers(args, count, ALL, ALL, values) || !require_driver(values[DEVICE]))
+    if (!parse_integers(args, count, ALL, ALL, values) || !require_driver(values[DEVICE]))
         return NULL;
     int status = watcher_add(&self->watcher, values[DEVICE], (void *)values[HANDLE],
                              values[IS_EVENT], values[NUMBER]);
@@ -121,7 +121,7 @@ static PyObject *FenceWatcher_add(FenceWatcherObject *self, PyObject *const *arg
 
 static PyObject *FenceWatcher_drain(FenceWatcherObject *self, PyObject *Py_UNUSED(args)) {
     PyObject *passed = PyList_New(0);
-    for (Letter *completion = mailbox_take_all(&self->watcher.passed); completion;) {
+    for (Completion *completion = completion_queue_take_all(&self->watcher.passed); completion;) {
         Fence *fence = (Fence *)completion;
         completion = completion->next;
         append_or_drop(&passed, Py_BuildValue("li", fence->number, -fence->status));
@@ -223,7 +223,7 @@ static PyObject *clear_context(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(
     Py_RETURN_NONE;
 }
 
-static PyObject *settle(PyObject *Py_UNUSED(module), PyObject *object) {
+static PyObject *bind_thread(PyObject *Py_UNUSED(module), PyObject *object) {
     if (object != Py_None && Py_TYPE(object) != staging_type)
         return PyErr_Format(PyExc_TypeError, "a Staging or None is needed");
     staging_bind_thread(object == Py_None ? NULL : ((StagingObject *)object)->staging);
@@ -233,7 +233,7 @@ static PyObject *settle(PyObject *Py_UNUSED(module), PyObject *object) {
 static PyObject *await_default_stream(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(args)) {
     if (!require_driver(0)) return NULL;
     WITHOUT_GIL({
-        while (is_capture_error(capture_check(&cu, NULL))) nap(CAPTURE_POLL_NS);
+        while (is_capture_error(capture_check(&cu, NULL))) sleep_ns(CAPTURE_POLL_NS);
         cu.StreamSynchronize(NULL);
     });
     Py_RETURN_NONE;
@@ -304,12 +304,12 @@ static DeviceApi api = {
     .unwrap = unwrap,
     .chunk_bytes = staging_chunk_bytes,
     .slot_bytes = staging_slot_bytes,
-    .is_hurried = staging_recently_urgent,
-    .settle = staging_bind_thread,
+    .recently_urgent = staging_recently_urgent,
+    .bind_thread = staging_bind_thread,
     .enter = enter_device,
     .acquire = staging_acquire,
     .acquire_bare = staging_acquire_bare,
-    .borrow = staging_pin_in_place,
+    .pin_in_place = staging_pin_in_place,
     .release = staging_release,
     .start = copy_start,
     .finish = copy_finish,
@@ -323,7 +323,7 @@ static PyMethodDef functions[] = {
     METHOD("enter", enter, METH_VARARGS),
     METHOD("has_context", has_context, METH_NOARGS),
     METHOD("clear_context", clear_context, METH_NOARGS),
-    METHOD("settle", settle, METH_O),
+    METHOD("bind_thread", bind_thread, METH_O),
     METHOD("await_default_stream", await_default_stream, METH_NOARGS),
     METHOD("allocate", allocate, METH_VARARGS),
     METHOD("error_name", error_name, METH_VARARGS),

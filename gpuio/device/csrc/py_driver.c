@@ -62,7 +62,7 @@ static PyObject *current_device(PyObject *Py_UNUSED(module), PyObject *args) {
     return PyLong_FromLong(0);
 }
 
-static PyObject *bus_id(PyObject *Py_UNUSED(module), PyObject *args) {
+static PyObject *pci_bus_id(PyObject *Py_UNUSED(module), PyObject *args) {
     char id[32] = "";
     PARSE("i");
     int status = gpu->DeviceGetPCIBusId(id, sizeof id, device);
@@ -76,7 +76,7 @@ static PyObject *driver_version(PyObject *Py_UNUSED(module), PyObject *args) {
     return result_or_raise(status, PyLong_FromLong(version));
 }
 
-static PyObject *describe(PyObject *Py_UNUSED(module), PyObject *args) {
+static PyObject *describe_gpu(PyObject *Py_UNUSED(module), PyObject *args) {
     char name[256] = "";
     size_t bytes = 0;
     PARSE("i");
@@ -342,7 +342,7 @@ static int poll_until_signal_check(const Driver *gpu, CUevent event) {
         uint64_t waited_ns = now_ns() - start_ns;
         if (status != CUDA_ERROR_NOT_READY || waited_ns > SIGNAL_CHECK_NS) return status;
         if (waited_ns < SPIN_NS) spin_briefly();
-        else nap(POLL_NS);
+        else sleep_ns(POLL_NS);
     }
 }
 
@@ -382,9 +382,9 @@ static PyObject *bind_to_node(PyObject *Py_UNUSED(module), PyObject *args) {
 static PyMethodDef functions[] = {
     METHOD("device_count", device_count, METH_VARARGS),
     METHOD("current_device", current_device, METH_VARARGS),
-    METHOD("bus_id", bus_id, METH_VARARGS),
+    METHOD("pci_bus_id", pci_bus_id, METH_VARARGS),
     METHOD("driver_version", driver_version, METH_VARARGS),
-    METHOD("describe", describe, METH_VARARGS),
+    METHOD("describe_gpu", describe_gpu, METH_VARARGS),
     METHOD("can_reach_peer", can_reach_peer, METH_VARARGS),
     METHOD("copy", copy, METH_VARARGS),
     METHOD("load_kernel", load_kernel, METH_VARARGS),

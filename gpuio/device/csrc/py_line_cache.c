@@ -8,9 +8,9 @@
 
 enum {
     MAX_BLOCKS = 1 << 20,
-    TABLE_BYTES = MAX_PIECES * 3 * sizeof(int64_t),
+    TABLE_BYTES = MAX_TABLE_PIECES * 3 * sizeof(int64_t),
     /* A GPU's scratch memory holds a task's pieces, then its runs, then its miss flags. */
-    SCRATCH_BYTES = 2 * TABLE_BYTES + MAX_PIECES,
+    SCRATCH_BYTES = 2 * TABLE_BYTES + MAX_TABLE_PIECES,
     FRAME_COST = LINE_BYTES + sizeof(Tag) + sizeof(uint32_t),
     PREFETCH_DISTANCE = 8, /* The host prefetches a piece's set this many pieces ahead. */
 };
@@ -117,7 +117,7 @@ static int as_table(PyObject *array, void *out) {
     bool is_valid =
         view.ndim == 2 && view.shape[0] == 3 && view.itemsize == 8 && view.len <= TABLE_BYTES;
     if (is_valid) *(Table *)out = (Table){(uint64_t)view.buf, view.shape[1]};
-    else PyErr_SetString(PyExc_ValueError, "a table is 3 rows of at most MAX_PIECES int64");
+    else PyErr_SetString(PyExc_ValueError, "a table is 3 rows of at most MAX_TABLE_PIECES int64");
     PyBuffer_Release(&view);
     return is_valid;
 }
@@ -265,12 +265,12 @@ static PyType_Slot slots[] = {
     {Py_tp_new, LineCache_new}, {Py_tp_dealloc, LineCache_dealloc}, {Py_tp_methods, methods}, {0},
 };
 
-static PyMethodDef functions[] = {METHOD("set_apart", py_split_isolated, METH_VARARGS), {0}};
+static PyMethodDef functions[] = {METHOD("split_isolated", py_split_isolated, METH_VARARGS), {0}};
 
 bool add_line_cache(PyObject *module) {
 #define ADD(name) !PyModule_AddIntMacro(module, name)
-    return add_type(module, "gpuio.device._gpu.Lines", sizeof(LineCacheObject), slots) &&
+    return add_type(module, "gpuio.device._gpu.LineCache", sizeof(LineCacheObject), slots) &&
            !PyModule_AddFunctions(module, functions) && ADD(LINE_BYTES) &&
-           ADD(PIECE_BYTES) && ADD(WAYS) && ADD(KEY_BITS) && ADD(MAX_PIECES) &&
+           ADD(MAX_PIECE_BYTES) && ADD(WAYS) && ADD(KEY_BITS) && ADD(MAX_TABLE_PIECES) &&
            ADD(SCRATCH_BYTES) && ADD(FRAME_COST);
 }

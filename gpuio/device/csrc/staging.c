@@ -25,7 +25,7 @@ Staging *staging_new(int device, size_t budget_bytes) {
     buffered->slot_bytes = MIN(share, 2 * HUGE_PAGE);
     buffered->limit = MIN(budget_bytes / (buffered->slot_bytes + sizeof(CopyTable)), MAX_SLOTS);
     staging->bare.limit = BARE_SLOTS;
-    mutex_init_brief(&staging->mutex);
+    mutex_init_adaptive(&staging->mutex);
     pthread_cond_init(&staging->released, NULL);
     return staging;
 }
@@ -122,9 +122,9 @@ static StagingSlot *take(Staging *staging, SlotPool *pool) {
     return slot;
 }
 
-static int acquire(Staging *staging, SlotPool *pool, Claim quota, bool wait, Slot **out) {
+static int acquire(Staging *staging, SlotPool *pool, SlotQuota quota, bool wait, Slot **out) {
     size_t limit = pool->limit;
-    limit = quota == CLAIM_SPARE ? limit / 2 : quota == CLAIM_BULK ? limit - 1 : limit;
+    limit = quota == QUOTA_HALF ? limit / 2 : quota == QUOTA_BULK ? limit - 1 : limit;
     pthread_mutex_lock(&staging->mutex);
     int status = set_up(staging, pool);
     while (!status && pool->in_use >= limit) {
@@ -139,11 +139,11 @@ static int acquire(Staging *staging, SlotPool *pool, Claim quota, bool wait, Slo
     return status;
 }
 
-int staging_acquire(Staging *staging, Claim quota, bool wait, Slot **out) {
+int staging_acquire(Staging *staging, SlotQuota quota, bool wait, Slot **out) {
     return acquire(staging, &staging->buffered, quota, wait, out);
 }
 
-int staging_acquire_bare(Staging *staging, Claim quota, bool wait, Slot **out) {
+int staging_acquire_bare(Staging *staging, SlotQuota quota, bool wait, Slot **out) {
     return acquire(staging, &staging->bare, quota, wait, out);
 }
 

@@ -73,8 +73,8 @@ Staging *staging_new(int device, size_t budget_bytes);
 void staging_close(Staging *);
 
 /* The functions below implement the members of DeviceApi, where they are documented. */
-int staging_acquire(Staging *, Claim, bool wait, Slot **);
-int staging_acquire_bare(Staging *, Claim, bool wait, Slot **);
+int staging_acquire(Staging *, SlotQuota, bool wait, Slot **);
+int staging_acquire_bare(Staging *, SlotQuota, bool wait, Slot **);
 Slot *staging_try_acquire(Staging *, bool bare);
 bool staging_recently_urgent(const Staging *);
 void staging_bind_thread(const Staging *);

@@ -6,7 +6,6 @@
 #include <stdatomic.h>
 #include <stdbool.h>
 #include <stdint.h>
-#include <sys/eventfd.h>
 #include <sys/param.h>
 #include <sys/prctl.h>
 #include <sys/syscall.h>
@@ -19,7 +18,7 @@ static inline uint64_t now_ns(void) {
     return now.tv_sec * UINT64_C(1000000000) + now.tv_nsec;
 }
 
-static inline void nap(long ns) { nanosleep(&(struct timespec){.tv_nsec = ns}, NULL); }
+static inline void sleep_ns(long ns) { nanosleep(&(struct timespec){.tv_nsec = ns}, NULL); }
 
 /* Spins for a few microseconds. sched_yield could cost a whole time slice on a busy core. */
 static inline void spin_briefly(void) {
@@ -28,7 +27,7 @@ static inline void spin_briefly(void) {
 
 /* Initialises a mutex that spins before it sleeps. Use it for a mutex that is held for far less
  * time than it takes to sleep and be woken. */
-static inline void mutex_init_brief(pthread_mutex_t *mutex) {
+static inline void mutex_init_adaptive(pthread_mutex_t *mutex) {
     pthread_mutexattr_t attributes;
     pthread_mutexattr_init(&attributes);
 #ifdef __GLIBC__
@@ -49,7 +48,7 @@ static inline int start_thread(pthread_t *thread, void *(*run)(void *), void *ar
 }
 
 /* Names the calling thread, and makes its sleeps precise. A new thread calls this first. */
-static inline void settle_in_thread(const char *name) {
+static inline void init_thread(const char *name) {
     prctl(PR_SET_NAME, name);
     prctl(PR_SET_TIMERSLACK, 5000); /* The default slack would triple a short sleep. */
 }
@@ -70,54 +69,4 @@ static inline void set_time_slice(uint64_t ns) {
         return;
     attributes.runtime_ns = ns;
     syscall(SYS_sched_setattr, 0, &attributes, 0);
-}
-
-/* A node of the queue. It is the first member of whatever is posted, so that a cast finds that. */
-typedef struct Letter {
-    struct Letter *next;
-} Letter;
-
-/* A FIFO whose descriptor is readable while it holds anything. It lets a thread without the GIL
- * report to an event loop. */
-typedef struct {
-    int fd;
-    pthread_mutex_t mutex;
-    Letter *first, **last;
-    atomic_bool unread; /* This is a hint for threads that do not hold the mutex. */
-} Mailbox;
-
-static inline bool mailbox_open(Mailbox *queue) {
-    mutex_init_brief(&queue->mutex);
-    queue->first = NULL;
-    queue->last = &queue->first;
-    return (queue->fd = eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK)) >= 0;
-}
-
-static inline void mailbox_post(Mailbox *queue, Letter *completion) {
-    completion->next = NULL;
-    pthread_mutex_lock(&queue->mutex);
-    bool was_empty = !queue->first;
-    *queue->last = completion;
-    queue->last = &completion->next;
-    queue->unread = true;
-    pthread_mutex_unlock(&queue->mutex);
-    if (was_empty) eventfd_write(queue->fd, 1);
-}
-
-static inline Letter *mailbox_take_all(Mailbox *queue) {
-    eventfd_t ignored;
-    eventfd_read(queue->fd, &ignored);
-    pthread_mutex_lock(&queue->mutex);
-    Letter *completions = queue->first;
-    queue->unread = false;
-    queue->first = NULL;
-    queue->last = &queue->first;
-    pthread_mutex_unlock(&queue->mutex);
-    return completions;
-}
-
-/* The caller must ensure that no thread can post any more. */
-static inline void mailbox_close(Mailbox *queue) {
-    if (queue->fd >= 0) close(queue->fd);
-    queue->fd = -1;
 }

@@ -5,9 +5,7 @@ import errno
 import pytest
 
 from gpuio._base.errors import UnavailableError
-from gpuio.device import gpu_named
-from gpuio.device._allocations import OnGpu
-from gpuio.device._buffers import span
+from gpuio.device import GpuMemory, resolve_gpu, wrap_address
 from gpuio.testing.conformance._harness import (
     BLANK,
     ConformanceFixtures,
@@ -28,7 +26,7 @@ class GpuTests(ConformanceFixtures):
     ) -> None:
         named = harness.ctx._dispatcher.options.device
         try:
-            gpu = gpu_named("cuda:0" if named in (None, "cpu") else named)
+            gpu = resolve_gpu("cuda:0" if named in (None, "cpu") else named)
         except UnavailableError as error:
             pytest.skip(f"needs a GPU: {error}")
         ctx, source, margin = (
@@ -36,9 +34,9 @@ class GpuTests(ConformanceFixtures):
             await harness.put("x", noise(SIZE)),
             bytes([BLANK]) * MARGIN,
         )
-        memory = OnGpu(SIZE + 2 * MARGIN, gpu)
+        memory = GpuMemory(SIZE + 2 * MARGIN, gpu)
         copy_in(gpu, memory.address, margin + bytes(SIZE) + margin)
-        buffer = span(memory.address + MARGIN, (SIZE,), on_gpu=True, keep=memory)
+        buffer = wrap_address(memory.address + MARGIN, (SIZE,), on_gpu=True, keep=memory)
         if not harness.can(Capability.GPU):
             return await harness.expect(errno.ENOTSUP, source, lambda: ctx.read(source, buffer))
         await ctx.read(source, buffer)

@@ -72,7 +72,7 @@ __global__ void gather_from_either(gpuio::array<unsigned> even, gpuio::array<uns
 
 // All warps but the first keep eight pages busy, until the first has read four other pages. done[1]
 // counts the threads that gave up waiting for that.
-__global__ void pass_a_crowd(gpuio::array<unsigned> data, Id most, unsigned *done) {
+__global__ void compete_for_frames(gpuio::array<unsigned> data, Id most, unsigned *done) {
     if (blockIdx.x == 0 && threadIdx.x < 32) {
         for (Id page = 8; page < 12; page++) data[page * 1024];
         atomicAdd(done, 1u);

@@ -46,7 +46,7 @@ def test_lanes_of_a_warp_may_use_different_views(blocking, run, words, cache_byt
 
 def test_a_miss_is_served_though_every_frame_is_always_in_use(blocking, run, words):
     with blocking.array(words[1], mode="r+").kernel_view(cache_bytes=48 * KiB) as view:
-        done = run("pass_a_crowd", view, 20_000, np.zeros(2, np.uint32), grid=(3, 256))
+        done = run("compete_for_frames", view, 20_000, np.zeros(2, np.uint32), grid=(3, 256))
     assert done.get().tolist() == [32, 0]
     assert_array_equal(np.load(words[1]), words[0])
 

@@ -9,7 +9,7 @@ from tests.cli import commands
 
 
 def test_its_absence_is_no_problem_and_the_facts_say_what_to_install(machine, monkeypatch):
-    monkeypatch.setattr(backends, "shim_path", lambda: None)
+    monkeypatch.setattr(backends, "binding_path", lambda: None)
     (machine.results["libfabric"],) = _libfabric.probe()
     findings = machine.examine()
     assert dict(findings.rows)["Fabric"].startswith("no libfabric") and not findings.problems

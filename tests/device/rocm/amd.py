@@ -17,12 +17,12 @@ DL_ROCM, DL_ROCM_HOST = 10, 11
 
 
 @functools.cache
-def dials():
+def controls():
     return fakes.load_hip(int(os.environ.get("GPUIO_TEST_HIP", 6)))
 
 
 def call(name, *arguments):
-    status = getattr(dials().library, name)(*arguments)
+    status = getattr(controls().library, name)(*arguments)
     assert status == 0, f"{name} gave {status}"
 
 

@@ -62,14 +62,14 @@ def test_hip_has_every_function_and_answers_that_there_is_no_device(library):
 def test_host_io_works_beside_hip_and_does_not_initialise_it(library, path):
     program = """
         import ctypes, os, sys, gpuio
-        from gpuio.device import _gpu, _vendors
+        from gpuio.device import _gpu, AMD, _vendors
         ctypes.CDLL(sys.argv[1])
         _vendors.expect_amd()
         with gpuio.Context() as ctx:
             print(ctx.read(sys.argv[2], bytearray(100)), _gpu.has_hip(), flush=True)
         if not os.fork():  # The child can use HIP only if its parent did not initialise it.
             try:
-                _gpu.device_count(_vendors.AMD)
+                _gpu.device_count(AMD)
             except _gpu.DriverError as error:
                 print(_gpu.error_name(-error.args[0]))
     """

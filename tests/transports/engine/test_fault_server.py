@@ -41,8 +41,11 @@ class FakeKernel:
 
     @contextlib.contextmanager
     def served(self):
-        completions, file = _engine.Mailbox(), _engine.open(bytes(self.path), os.O_RDWR, 0, False)
-        pool = _engine.Pool(completions, self.threads)
+        completions, file = (
+            _engine.CompletionQueue(),
+            _engine.open(bytes(self.path), os.O_RDWR, 0, False),
+        )
+        pool = _engine.WorkerPool(completions, self.threads)
         (thread := threading.Thread(target=pool.serve_faults, args=(self.server, file))).start()
         try:
             yield self

@@ -2,7 +2,7 @@
 
 IO_URING_SETUP, PROCESS_VM_WRITEV, OPENAT2, CACHESTAT = 425, 311, 437, 451
 
-REFUSING = """
+REFUSE_SYSCALLS = """
     import ctypes, os, resource, struct, sys, numpy, gpuio
 
     # Older kernels charge io_uring to the memlock limit, and answer ENOMEM.

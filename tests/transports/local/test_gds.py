@@ -10,7 +10,7 @@ import pytest
 
 import gpuio
 from gpuio.transports.local import _cufile_json, _gds, _kvikio
-from gpuio.transports.posix import Mounts
+from gpuio.transports.posix import MountTable
 from tests import gpu
 from tests.gpu import GpuArray
 from tests.support import MiB, blank, evict, noise, run_python, same
@@ -181,11 +181,11 @@ def mounted_as(gds, monkeypatch):
     """Return a function that makes the check for GDS see another type of file system."""
 
     def mounted_as(kind, *options):
-        class DisguisedMounts(Mounts):
-            def holding(self, path):
-                return super().holding(path)._replace(kind=kind, options=options)
+        class DisguisedMounts(MountTable):
+            def mount_of(self, path):
+                return super().mount_of(path)._replace(fs_type=kind, options=options)
 
-        monkeypatch.setattr(_gds, "Mounts", DisguisedMounts)
+        monkeypatch.setattr(_gds, "MountTable", DisguisedMounts)
 
     monkeypatch.setattr(_gds.GdsSupport, "mount_refusal", MOUNT_REFUSAL)
     return mounted_as
@@ -276,7 +276,7 @@ def test_cufile_json_is_read_as_people_save_it(tmp_path, newline):
         "properties": { "use_pci_p2pdma": true // "on"
     }} and a note"""
     (tmp_path / "x").write_text(text, "utf-8", newline=newline)
-    assert _cufile_json.read_settings(tmp_path / "x") == {"use_pci_p2pdma": True}
+    assert _cufile_json.read_cufile_json(tmp_path / "x") == {"use_pci_p2pdma": True}
 
 
 @pytest.mark.parametrize(
@@ -286,7 +286,7 @@ def test_cufile_json_is_read_as_people_save_it(tmp_path, newline):
 def test_what_cufile_cannot_read_is_an_error(tmp_path, value, encoding, why):
     (tmp_path / "x").write_text(f'{{"properties": {{"use_pci_p2pdma": {value}}}}}', encoding)
     with pytest.raises(ValueError, match=why):
-        _cufile_json.parse_settings(tmp_path / "x")
+        _cufile_json.parse_cufile_json(tmp_path / "x")
 
 
 def test_the_variables_are_cufile_s_own(monkeypatch):
@@ -296,10 +296,10 @@ def test_the_variables_are_cufile_s_own(monkeypatch):
     for name, variable in _cufile_json.SWITCHES.items():
         monkeypatch.setenv(variable, "true")
         assert f"\0{variable}\0".encode() in code
-        assert _cufile_json.is_on({name: False}, name)
+        assert _cufile_json.is_cufile_switch_on({name: False}, name)
 
 
 @pytest.mark.parametrize("text", ["", "[]", "{", '{"properties": 3}'])
 def test_a_broken_cufile_json_sets_nothing(tmp_path, text):
     (tmp_path / "x").write_text(text)
-    assert _cufile_json.read_settings(tmp_path / "x") == {}
+    assert _cufile_json.read_cufile_json(tmp_path / "x") == {}

@@ -10,7 +10,7 @@ from tests.transports.local.seccomp import (
     IO_URING_SETUP,
     OPENAT2,
     PROCESS_VM_WRITEV,
-    REFUSING,
+    REFUSE_SYSCALLS,
 )
 
 pytestmark = pytest.mark.skipif(platform.machine() != "x86_64", reason="uses x86-64's call numbers")
@@ -35,18 +35,18 @@ PROGRAM = """
 
 
 def test_without_io_uring_threads_do_direct_io_and_the_route_says_why(path):
-    assert run_python(REFUSING + PROGRAM, path, IO_URING_SETUP).splitlines() == [
+    assert run_python(REFUSE_SYSCALLS + PROGRAM, path, IO_URING_SETUP).splitlines() == [
         "raised",
         "direct-threads io_uring is refused (Operation not permitted)",
     ]
 
 
 def test_the_bytes_are_right_without_the_newer_system_calls(path):
-    assert run_python(REFUSING + PROGRAM, path, PROCESS_VM_WRITEV, OPENAT2, CACHESTAT)
+    assert run_python(REFUSE_SYSCALLS + PROGRAM, path, PROCESS_VM_WRITEV, OPENAT2, CACHESTAT)
 
 
 def test_a_tiny_memlock_limit_is_named_when_io_uring_finds_no_memory(path):
-    said = run_python(REFUSING + PROGRAM, path, IO_URING_SETUP, MEMLOCK="tiny")
+    said = run_python(REFUSE_SYSCALLS + PROGRAM, path, IO_URING_SETUP, MEMLOCK="tiny")
     assert said.endswith("memory), and the memlock limit is just 4 KiB: see ulimit -l")
 
 

@@ -14,7 +14,7 @@ import pytest
 import gpuio
 from gpuio.transports.engine import _engine
 from gpuio.transports.local import _temporaries
-from gpuio.transports.posix import Mount, Mounts
+from gpuio.transports.posix import Mount, MountTable
 from tests.support import ROOT, until
 
 WRITER = """if True:
@@ -61,7 +61,7 @@ def temporary_names(folder):
 
 def leave_a_temporary(folder):
     """Act as a writer that dies: create a temporary file, and only close its descriptor."""
-    native, path = _temporaries.Temporaries(Mounts()).create(str(folder), 0o600, False)
+    native, path = _temporaries.Temporaries(MountTable()).create(str(folder), 0o600, False)
     native.close()
     return path
 
@@ -125,7 +125,7 @@ async def test_another_host_s_file_is_removed_only_if_its_lock_would_be_seen(
     device = tmp_path.stat().st_dev
     number = f"{os.major(device)}:{os.minor(device)}"
     mount = Mount("/far", number, "/", kind, "server:/", tuple(options.split(",")))
-    monkeypatch.setattr(Mounts, "holding", lambda *_: mount)
+    monkeypatch.setattr(MountTable, "mount_of", lambda *_: mount)
     with monkeypatch.context() as on_another_host:
         on_another_host.setattr(_temporaries, "_boot_id", lambda: "another kernel")
         theirs = leave_a_temporary(tmp_path)
@@ -160,7 +160,7 @@ async def test_a_writer_that_could_not_lock_is_never_taken_for_dead(
 
 
 def test_a_writer_whose_file_is_removed_before_it_is_locked_makes_another(tmp_path, monkeypatch):
-    real_open, temporaries = _engine.open, _temporaries.Temporaries(Mounts())
+    real_open, temporaries = _engine.open, _temporaries.Temporaries(MountTable())
 
     def open_and_be_overtaken(*arguments):
         monkeypatch.setattr(_engine, "open", real_open)

@@ -4,7 +4,7 @@ import pytest
 
 from tests.support import run_python
 from tests.transports.local.preloading import preloading
-from tests.transports.local.seccomp import IO_URING_SETUP, REFUSING
+from tests.transports.local.seccomp import IO_URING_SETUP, REFUSE_SYSCALLS
 
 NEW_SIZE = 1000
 PROGRAM = """
@@ -51,5 +51,5 @@ def test_a_direct_read_does_not_count_the_zeros_either(tmp_path):
         print(ctx.read("nvme://" + sys.argv[1], numpy.empty(8192, "u1"), partial=True))
     """
     environment = preloading("truncating", tmp_path, f"-DNEW_SIZE={NEW_SIZE}")
-    said = run_python(REFUSING + program, tmp_path / "racing", IO_URING_SETUP, **environment)
+    said = run_python(REFUSE_SYSCALLS + program, tmp_path / "racing", IO_URING_SETUP, **environment)
     assert said == str(NEW_SIZE)

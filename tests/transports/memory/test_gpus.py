@@ -189,7 +189,7 @@ def test_a_gpu_that_no_buffer_is_on_gets_no_context(shm):
         import numpy, gpuio
         from gpuio.transports.memory import _shm
         from tests import gpu
-        _shm.ROOT, out = {str(shm.parent)!r}, gpu.GpuArray(numpy.zeros(1 << 20), device=1)
+        _shm.SHM_ROOT, out = {str(shm.parent)!r}, gpu.GpuArray(numpy.zeros(1 << 20), device=1)
         with gpuio.Context() as ctx:
             ctx.write("mem://localhost/a?pin=true", out)
             ctx.write("mem://localhost/b?managed=true", out)

@@ -12,7 +12,7 @@ import pytest
 import gpuio
 from gpuio._api import open_file_of
 from gpuio._base import cgroup
-from gpuio.device import _numa
+from gpuio.device import numa
 from gpuio.transports.memory import _shm
 from tests.support import MiB, blank, noise, run_python, same, threads_and_descriptors, until
 
@@ -26,7 +26,7 @@ def in_another_process(shm, program, **environment):
     prelude = f"""
         import os, signal, numpy, gpuio
         from gpuio.transports.memory import _shm
-        _shm.ROOT, KV = {str(shm.parent)!r}, {KV!r}
+        _shm.SHM_ROOT, KV = {str(shm.parent)!r}, {KV!r}
         ctx = gpuio.Context(blocking=True)
     """
     return run_python(prelude + program, **environment)
@@ -226,7 +226,7 @@ async def test_a_region_is_on_the_node_that_it_names_if_there_is_one(ctx, shm):
 
 
 async def test_a_node_that_is_too_full_or_a_refused_binding_is_named(ctx, monkeypatch):
-    monkeypatch.setattr(_numa, "available_bytes", lambda node: MiB)
+    monkeypatch.setattr(numa, "available_bytes", lambda node: MiB)
     with pytest.raises(OSError, match="needs 2 MiB, but NUMA node 0 has 1 MiB free"):
         await ctx.write(f"{KV}?numa=0", blank(2 * MiB))
     monkeypatch.setattr(_shm._gpu, "bind_to_node", lambda *_: errno.EPERM)

@@ -15,7 +15,7 @@ from tests.drives import (
     DriveBehaviour,
     DriveConformance,
     KernelsOnADrive,
-    refusal,
+    raised_by,
 )
 from tests.support import blank, run_python
 
@@ -47,8 +47,10 @@ class TestConformance(DriveConformance):
 
 class TestBehaviour(DriveBehaviour, KernelsOnADrive):
     async def test_a_drive_that_shrinks_is_an_error_and_no_short_read(self, ctx, disk):
-        os.truncate(disk.behind, 4096)
-        assert (await refusal(ctx.read(disk.uri, blank(8192), partial=True))).errno == errno.ENODEV
+        os.truncate(disk.backing_path, 4096)
+        assert (
+            await raised_by(ctx.read(disk.uri, blank(8192), partial=True))
+        ).errno == errno.ENODEV
 
 
 async def test_a_file_on_a_device_takes_no_write_option(ctx):
@@ -78,9 +80,11 @@ async def test_a_malformed_uri_is_refused_at_the_call(ctx, uri, why):
 
 
 async def test_only_a_drive_is_opened_and_none_is_made(ctx):
-    assert (await refusal(ctx.write("nvme:///dev/null?write=true", b"x"))).errno == errno.ENOTBLK
-    assert (await refusal(ctx.write("nvme:///dev/ng900n1?write=true", b"x"))).errno == errno.ENOENT
-    assert (await refusal(ctx.write("nvme:///dev/ng900n1", b"x"))).errno == errno.EPERM
+    assert (await raised_by(ctx.write("nvme:///dev/null?write=true", b"x"))).errno == errno.ENOTBLK
+    assert (
+        await raised_by(ctx.write("nvme:///dev/ng900n1?write=true", b"x"))
+    ).errno == errno.ENOENT
+    assert (await raised_by(ctx.write("nvme:///dev/ng900n1", b"x"))).errno == errno.EPERM
     assert not os.path.exists("/dev/ng900n1")
 
 

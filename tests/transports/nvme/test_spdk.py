@@ -24,7 +24,7 @@ from tests.drives import (
     DriveBehaviour,
     DriveConformance,
     KernelsOnADrive,
-    refusal,
+    raised_by,
 )
 from tests.support import MiB, blank, noise, run_python, same, wait_until
 
@@ -130,7 +130,7 @@ async def test_a_medium_error_is_that_request_s_alone(target, ctx):
     failure = {"error_type": "nvme_failure", "nvme_sct": 2, "nvme_sc": 0x81, "num": 1}
     async with ctx.open(disk.uri) as handle:
         target.call("bdev_error_inject_error", name="EE_n1", io_type="read", **failure)
-        assert "medium error" in (await refusal(handle.read(out))).strerror
+        assert "medium error" in (await raised_by(handle.read(out))).strerror
         assert set(out) == {0xEE} and await handle.read(out) == 1000 and not out.any()
 
 
@@ -164,10 +164,10 @@ async def test_a_lost_target_is_an_error_and_is_found_again(target, ctx, monkeyp
         if fate == "killed":
             target.close()
         code = errno.ECONNRESET if fate == "killed" else errno.EHOSTDOWN
-        assert (await refusal(request)).errno == code
+        assert (await raised_by(request)).errno == code
         target.start() if fate == "killed" else target.process.send_signal(signal.SIGCONT)
         await ctx.read(disk.uri, again := blank(out.size))
-        assert (await refusal(handle.read(out))).errno == errno.ECONNRESET
+        assert (await raised_by(handle.read(out))).errno == errno.ECONNRESET
     assert same(again, content) and same(out, blank(out.size))
 
 
@@ -175,7 +175,7 @@ async def test_a_connect_to_a_frozen_target_ends_and_the_next_succeeds(target, c
     monkeypatch.setattr(_connections, "CONTROLLER_TIMEOUT_S", 1)
     target.process.send_signal(signal.SIGSTOP)
     os.waitid(os.P_PID, target.process.pid, os.WSTOPPED)
-    assert (await refusal(ctx.stat(target.disk().uri))).errno == errno.EHOSTDOWN
+    assert (await raised_by(ctx.stat(target.disk().uri))).errno == errno.EHOSTDOWN
     target.process.send_signal(signal.SIGCONT)
     assert (await ctx.stat(target.disk().uri)).size == DISK_BYTES
 
@@ -200,15 +200,15 @@ async def test_workers_take_turns_on_a_controller_with_one_short_queue(target):
 
 async def test_each_wrong_address_says_what_is_wrong(target, ctx):
     uri = target.disk().uri
-    assert "no namespace 9" in (await refusal(ctx.stat(target.disk(9).uri))).strerror
-    assert "cannot attach" in (await refusal(ctx.stat(f"{uri}-not"))).strerror
+    assert "no namespace 9" in (await raised_by(ctx.stat(target.disk(9).uri))).strerror
+    assert "cannot attach" in (await raised_by(ctx.stat(f"{uri}-not"))).strerror
     assert "no PCI device" in str(
-        await refusal(ctx.stat("nvme:///1?driver=spdk&traddr=ffff:ff:1f.7"))
+        await raised_by(ctx.stat("nvme:///1?driver=spdk&traddr=ffff:ff:1f.7"))
     )
     with pytest.raises(gpuio.UnavailableError, match="no transport FC"):
         await ctx.stat(uri.replace("=tcp", "=fc"))
     target.close()
-    assert (await refusal(ctx.stat(uri.replace("gpuio-test", "x")))).errno == errno.ECONNREFUSED
+    assert (await raised_by(ctx.stat(uri.replace("gpuio-test", "x")))).errno == errno.ECONNREFUSED
 
 
 async def test_a_writer_shuts_out_another_process(target, ctx):

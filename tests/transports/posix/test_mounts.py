@@ -2,7 +2,7 @@
 
 import pytest
 
-from gpuio.transports.posix import Mounts
+from gpuio.transports.posix import MountTable
 
 
 def mount_table(tmp_path, *entries):
@@ -13,7 +13,7 @@ def mount_table(tmp_path, *entries):
         for number, root, point, source in entries
     ]
     (tmp_path / "proc/self/mountinfo").write_text("\n".join(table) + "\n")
-    return Mounts(tmp_path)
+    return MountTable(tmp_path)
 
 
 def test_a_path_is_on_the_deepest_mount_that_holds_it(tmp_path):
@@ -42,10 +42,10 @@ def test_a_device_stands_for_the_place_where_it_or_its_one_partition_is_mounted(
         ("/dev/nvme2n1p2/x", "/b/x"),
         ("/dev/shm/x", "/dev/shm/x"),
     ]:
-        assert table.through_device(given) == meant
+        assert table.resolve_device_path(given) == meant
     for given, why in [
         ("/dev/nvme2n1/x", "several mounts"),
         ("/dev/nvme3n1/x", "Neither /dev/nvme3n1 nor"),
     ]:
         with pytest.raises(OSError, match=why):
-            table.through_device(given)
+            table.resolve_device_path(given)

@@ -298,7 +298,7 @@ async def test_a_server_that_drains_waits_for_bytes_on_a_slow_network(ctx, proce
         await ctx.stat(proxy.url)
         request = ctx.read(f"{proxy.url}/x", out := blank(nbytes))
         await until(lambda: proxy.is_holding)
-        await asyncio.sleep(1.5 * _session.BEAT_S)
+        await asyncio.sleep(1.5 * _session.HEARTBEAT_S)
         process.process.terminate()
         flows_at = time.monotonic() + 2
         await request

@@ -7,10 +7,10 @@ import pytest
 import gpuio
 from gpuio.transports.remote import hardware
 from gpuio.transports.remote._router import (
-    Cargo,
-    Ends,
-    Linked,
-    Wishes,
+    LinkInfo,
+    PeerFeatures,
+    RouteOptions,
+    TransferTraits,
     choose,
 )
 from gpuio.transports.remote.wire import Flag
@@ -100,7 +100,12 @@ NO_CARD = EFA | {"transports": ["tcp"], "here_has_cuda": False, "there_has_cuda"
 )
 def test_the_fastest_path_is_taken_or_the_reason_given(differences, path, reason):
     facts = CLUSTER | differences
-    route = choose(*(x(*map(facts.get, x._fields)) for x in (Wishes, Ends, Cargo, Linked)))
+    route = choose(
+        *(
+            x(*map(facts.get, x._fields))
+            for x in (RouteOptions, PeerFeatures, TransferTraits, LinkInfo)
+        )
+    )
     assert f"{route.engine} {route.path}" == path
     assert reason in route.reason if reason else route.reason is None
 

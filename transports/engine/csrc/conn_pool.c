@@ -15,7 +15,7 @@
 enum { POLL_NS = 4000000 };
 
 void conn_pool_init(ConnPool *conns) {
-    mutex_init_brief(&conns->mutex);
+    mutex_init_adaptive(&conns->mutex);
     pthread_cond_init(&conns->changed, NULL);
 }
 

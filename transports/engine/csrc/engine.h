@@ -38,6 +38,7 @@
 #include "conn_pool.h"
 #include "device.h"
 #include "drive.h"
+#include "completion_queue.h"
 #include "threads.h"
 #include "uring.h"
 
@@ -68,7 +69,7 @@ typedef enum {
     /* They are on the job's GPU and the buffer is on the host, so they go through staging. */
     BY_STAGING,
     /* The copy engine of the buffer's GPU moves them by DMA. */
-    BY_ENGINE,
+    BY_COPY_ENGINE,
     /* The buffer's GPU moves them, with either its copy engine or a kernel. */
     BY_GPU,
 } AccessMode;
@@ -132,7 +133,7 @@ typedef struct {
 static inline bool is_direct(const File *file) {
     return file->direct_fd >= 0 || file->drive.driver;
 }
-static inline bool is_dma(AccessMode access) { return access >= BY_ENGINE; }
+static inline bool is_dma(AccessMode access) { return access >= BY_COPY_ENGINE; }
 
 /* On overlayfs, a mapping goes on showing the lower layer's bytes after a write has copied the
  * file up. */
@@ -145,7 +146,7 @@ static inline bool can_read_by_mapping(const File *file) {
 /* A slice in the engine: the positions from `cursor` to `end` of a transfer.
  * transports/_transfer.py explains pieces and positions. */
 typedef struct Job {
-    Letter completion;           /* This must come first, since `drain` casts it to the job. */
+    Completion completion;           /* This must come first, since `drain` casts it to the job. */
     struct Job *next, *previous; /* These link it into its lane. */
     File *file;
     Staging *staging; /* This is NULL if no GPU takes part. */
@@ -235,7 +236,7 @@ typedef struct {
 } Lane;
 
 struct Pool {
-    Mailbox *completions;
+    CompletionQueue *completions;
     size_t bulk_limit;    /* The pool may have one more thread than this, for the urgent lane. */
     atomic_uint arrivals; /* Each job adds one, which a spinning worker sees without the mutex. */
     uint64_t throttled_until_ns; /* Until then, `bulk_limit` is halved. The mutex guards this. */
@@ -261,7 +262,7 @@ struct Pool {
 
 /* pool.c */
 
-void pool_init(Pool *, Mailbox *completions, size_t bulk_limit);
+void pool_init(Pool *, CompletionQueue *completions, size_t bulk_limit);
 /* Queue a job. Return an errno if the pool is closed, or has no thread and cannot start one. */
 int pool_submit(Pool *, Job *);
 /* Leave the unclaimed part of a job undone. The job is reported as usual. */

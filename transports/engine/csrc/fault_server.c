@@ -129,7 +129,7 @@ FaultBatch *fault_server_next_batch(FaultServer *server, size_t max_in_flight, s
             return batch;
         }
         uint64_t idle_ns = now_ns() - busy_ns;
-        if (idle_ns > IDLE_SPIN_NS) nap(MIN(idle_ns / IDLE_NS_PER_SLEEP_NS, MAX_IDLE_SLEEP_NS));
+        if (idle_ns > IDLE_SPIN_NS) sleep_ns(MIN(idle_ns / IDLE_NS_PER_SLEEP_NS, MAX_IDLE_SLEEP_NS));
     }
 }
 
@@ -152,7 +152,7 @@ static bool try_read_inline(FaultServer *server, FaultBatch *batch, File *file) 
 }
 
 void fault_server_run(FaultServer *server, Pool *pool, File *file) {
-    settle_in_thread("gpuio-faults");
+    init_thread("gpuio-faults");
     /* With two batches for each of the pool's workers, a worker that ends one finds its next. */
     size_t max_in_flight = MIN(2 * pool->bulk_limit, MAX_FAULT_BATCHES);
     for (FaultBatch *batch;

@@ -48,7 +48,7 @@ static void serve_burst(FaultWorker *worker) {
 static void *run_worker(void *argument) {
     FaultWorker *worker = argument;
     FaultServer *server = worker->server;
-    settle_in_thread("gpuio-burst");
+    init_thread("gpuio-burst");
     while (!server->closing) {
         if (sem_wait(&worker->wakeup)) continue;
         serve_burst(worker);

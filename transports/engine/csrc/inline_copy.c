@@ -26,7 +26,7 @@ static bool prepare_slot(Job *job, Slot *slot) {
     File *file = job->file;
     uint64_t offset = job->offsets[0];
     slot->copies[0] = (Copy){job->addresses[0], file->access ? file->base + offset : 0, job->end};
-    slot->engine_only = false;
+    slot->copy_engine_only = false;
     if (file->access) return offset + job->end <= file->size;
     return file_read_cached(file, slot->data, job->end, offset);
 }

@@ -22,7 +22,7 @@ static PyModuleDef definition = {
 };
 
 static bool add_constants(PyObject *module) {
-    return !(PyModule_AddIntMacro(module, BY_CPU) || PyModule_AddIntMacro(module, BY_ENGINE) ||
+    return !(PyModule_AddIntMacro(module, BY_CPU) || PyModule_AddIntMacro(module, BY_COPY_ENGINE) ||
              PyModule_AddIntMacro(module, BY_STAGING) || PyModule_AddIntMacro(module, BY_GPU) ||
              PyModule_AddIntMacro(module, READ_IN_PLACE) ||
              PyModule_AddIntMacro(module, RING_REFUSED) ||

@@ -14,7 +14,7 @@
 static bool pin(Batch *batch, PinnedRange *range, char *map) {
     Piece *piece = &batch->pieces[0];
     madvise(map, range->bytes, MADV_POPULATE_READ);
-    if (device->borrow(batch->staging, map, range->bytes, &range->slot)) return false;
+    if (device->pin_in_place(batch->staging, map, range->bytes, &range->slot)) return false;
     /* The last page reads as zeros past the end of the file, so the piece must lie within it. */
     if (file_size(piece->job->file) >= piece->offset + piece->bytes) return true;
     device->release(range->slot);

@@ -37,9 +37,9 @@ enum {
 };
 #define MAX_PINNED_BYTES (UINT64_C(4) << 30)
 
-void pool_init(Pool *pool, Mailbox *completions, size_t bulk_limit) {
+void pool_init(Pool *pool, CompletionQueue *completions, size_t bulk_limit) {
     *pool = (Pool){.completions = completions, .bulk_limit = bulk_limit};
-    mutex_init_brief(&pool->mutex);
+    mutex_init_adaptive(&pool->mutex);
     pthread_cond_init(&pool->wakeup, NULL);
 }
 
@@ -58,7 +58,7 @@ static void post_if_finished(Pool *pool, Job *job) {
     pool->jobs--;
     /* The job's owner may reuse it as soon as the flag is set. */
     if (job->is_finished) *job->is_finished = true;
-    else mailbox_post(pool->completions, &job->completion);
+    else completion_queue_post(pool->completions, &job->completion);
 }
 
 static int spawn_worker(Pool *pool) {
@@ -209,7 +209,7 @@ static size_t chunk_bytes(const Pool *pool, const Batch *batch, const Job *job) 
     size_t bytes = batch->staging ? device->chunk_bytes(batch->staging) : CHUNK_BYTES;
     if (batch->urgent) return MIN(bytes, URGENT_CHUNK_BYTES);
     if (is_dma(batch->access))
-        return device->is_hurried(batch->staging) ? MAX_CHUNK_BYTES : DMA_CHUNK_BYTES;
+        return device->recently_urgent(batch->staging) ? MAX_CHUNK_BYTES : DMA_CHUNK_BYTES;
     if (batch->staging || !batch->direct) return bytes;
     size_t share = DISK_QUEUE_BYTES / pool->bulk_limit / CHUNK_BYTES * CHUNK_BYTES;
     return MAX(MIN(share, MAX_CHUNK_BYTES), bytes);
@@ -298,7 +298,7 @@ static void set_batching(Worker *worker, bool is_batching) {
  * which the loop needs for each read. The caller does not hold the mutex. */
 static void wait_for_more_reads(Pool *pool) {
     for (uint64_t until = now_ns() + BATCH_WAIT_NS;
-         pool->completions->unread && now_ns() < until;) {}
+         pool->completions->has_entries && now_ns() < until;) {}
 }
 
 void pool_may_block(Worker *worker) {

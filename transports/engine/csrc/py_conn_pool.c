@@ -75,5 +75,5 @@ static PyType_Slot conn_pool_slots[] = {
 
 bool add_conn_pool_type(PyObject *module) {
     return (conn_pool_type =
-                add_type(module, MODULE ".Lanes", sizeof(ConnPoolObject), conn_pool_slots));
+                add_type(module, MODULE ".ConnectionPool", sizeof(ConnPoolObject), conn_pool_slots));
 }

@@ -90,7 +90,7 @@ static PyObject *open_drive(PyObject *Py_UNUSED(module), PyObject *args) {
     return (PyObject *)self;
 }
 
-static PyObject *move(PyObject *Py_UNUSED(module), PyObject *args) {
+static PyObject *move_memory(PyObject *Py_UNUSED(module), PyObject *args) {
     unsigned long long to, from, bytes;
     if (!PyArg_ParseTuple(args, "KKK", &to, &from, &bytes)) return NULL;
     memmove((void *)to, (void *)from, bytes);
@@ -159,15 +159,15 @@ static PyObject *File_take_mapping(FileObject *self, PyObject *args) {
 static PyObject *File_read_cached(FileObject *self, PyObject *const *args, Py_ssize_t count) {
     enum { ADDRESS, BYTES, OFFSET, COUNT };
     uint64_t values[COUNT];
-    if (!take_integers(args, count, COUNT, COUNT, values)) return NULL;
+    if (!parse_integers(args, count, COUNT, COUNT, values)) return NULL;
     return PyBool_FromLong(
         file_read_cached(&self->file, (void *)values[ADDRESS], values[BYTES], values[OFFSET]));
 }
 
-static PyObject *File_has_cached(FileObject *self, PyObject *const *args, Py_ssize_t count) {
+static PyObject *File_is_cached_nowait(FileObject *self, PyObject *const *args, Py_ssize_t count) {
     enum { OFFSET, BYTES, COUNT };
     uint64_t values[COUNT];
-    if (!take_integers(args, count, COUNT, COUNT, values)) return NULL;
+    if (!parse_integers(args, count, COUNT, COUNT, values)) return NULL;
     return PyBool_FromLong(self->file.local &&
                            file_is_cached(&self->file, values[OFFSET], values[BYTES]));
 }
@@ -191,7 +191,7 @@ static PyObject *File_reserve(FileObject *self, PyObject *args) {
 
 static PyMethodDef file_methods[] = {
     METHOD("read_cached", File_read_cached, METH_FASTCALL),
-    METHOD("has_cached", File_has_cached, METH_FASTCALL),
+    METHOD("is_cached_nowait", File_is_cached_nowait, METH_FASTCALL),
     METHOD("is_cached", File_is_cached, METH_VARARGS),
     METHOD("stat", File_stat, METH_NOARGS),
     METHOD("end_after_read", File_end_after_read, METH_NOARGS),
@@ -225,7 +225,7 @@ static PyMethodDef functions[] = {
     METHOD("open_memory", open_memory, METH_VARARGS),
     METHOD("open_remote", open_remote, METH_VARARGS),
     METHOD("open_drive", open_drive, METH_VARARGS),
-    METHOD("move", move, METH_VARARGS),
+    METHOD("memmove", move_memory, METH_VARARGS),
     METHOD("inode_of", inode_of, METH_VARARGS),
     METHOD("is_plain", is_plain, METH_VARARGS),
     METHOD("local_file_systems", local_file_system_names, METH_NOARGS),
@@ -233,6 +233,6 @@ static PyMethodDef functions[] = {
 };
 
 bool add_file_type(PyObject *module) {
-    return (file_type = add_type(module, MODULE ".File", sizeof(FileObject), file_slots)) &&
+    return (file_type = add_type(module, MODULE ".NativeFile", sizeof(FileObject), file_slots)) &&
            !PyModule_AddFunctions(module, functions);
 }

@@ -9,7 +9,7 @@ static PyTypeObject *completion_queue_type, *job_type;
 
 typedef struct {
     PyObject_HEAD
-    Mailbox completions;
+    CompletionQueue completions;
 } CompletionQueueObject;
 
 /* From `submit` to `drain` the engine owns a reference to this object, and so to everything that
@@ -26,7 +26,7 @@ typedef struct {
 static PyObject *CompletionQueue_new(PyTypeObject *type, PyObject *Py_UNUSED(args),
                                      PyObject *Py_UNUSED(keywords)) {
     CompletionQueueObject *self = (CompletionQueueObject *)PyType_GenericAlloc(type, 0);
-    if (self && !mailbox_open(&self->completions)) {
+    if (self && !completion_queue_open(&self->completions)) {
         raise_errno(errno);
         Py_CLEAR(self);
     }
@@ -34,12 +34,12 @@ static PyObject *CompletionQueue_new(PyTypeObject *type, PyObject *Py_UNUSED(arg
 }
 
 static void CompletionQueue_dealloc(CompletionQueueObject *self) {
-    mailbox_close(&self->completions);
+    completion_queue_close(&self->completions);
     free_object(self);
 }
 
 static PyObject *CompletionQueue_close(CompletionQueueObject *self, PyObject *Py_UNUSED(args)) {
-    mailbox_close(&self->completions);
+    completion_queue_close(&self->completions);
     Py_RETURN_NONE;
 }
 
@@ -59,7 +59,7 @@ static void clip_in_place_job(Job *job) {
 
 static PyObject *CompletionQueue_drain(CompletionQueueObject *self, PyObject *Py_UNUSED(args)) {
     PyObject *reports = PyList_New(0);
-    for (Letter *completion = mailbox_take_all(&self->completions); completion;) {
+    for (Completion *completion = completion_queue_take_all(&self->completions); completion;) {
         Job *job = (Job *)completion;
         JobObject *owner = (JobObject *)((char *)job - offsetof(JobObject, job));
         completion = completion->next;
@@ -167,9 +167,9 @@ static PyObject *Pool_submit(PoolObject *self, PyObject *const *args, Py_ssize_t
         INTEGERS
     };
     uint64_t values[INTEGERS];
-    if (!take_integers(args, count, 3 + INTEGERS, INTEGERS, values)) return NULL;
+    if (!parse_integers(args, count, 3 + INTEGERS, INTEGERS, values)) return NULL;
     PyObject *token = args[0], *file = args[1], *staging = args[2];
-    if (!Py_IS_TYPE(file, file_type)) return PyErr_Format(PyExc_TypeError, "%R is no File", file);
+    if (!Py_IS_TYPE(file, file_type)) return PyErr_Format(PyExc_TypeError, "%R is not a NativeFile", file);
     int socket = values[SOCKET];
     Staging *gpu = staging == Py_None ? NULL : device->unwrap(staging);
     JobObject *owner = PyErr_Occurred() ? NULL : (JobObject *)PyType_GenericAlloc(job_type, 0);
@@ -225,8 +225,8 @@ static PyType_Slot pool_slots[] = {
 
 bool add_pool_types(PyObject *module) {
     return (completion_queue_type =
-                add_type(module, MODULE ".Mailbox", sizeof(CompletionQueueObject),
+                add_type(module, MODULE ".CompletionQueue", sizeof(CompletionQueueObject),
                          completion_queue_slots)) &&
            (job_type = add_type(module, MODULE ".Job", sizeof(JobObject), job_slots)) &&
-           (pool_type = add_type(module, MODULE ".Pool", sizeof(PoolObject), pool_slots));
+           (pool_type = add_type(module, MODULE ".WorkerPool", sizeof(PoolObject), pool_slots));
 }

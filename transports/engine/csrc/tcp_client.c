@@ -107,7 +107,7 @@ static int release_slot(Rpc *rpc) {
 static int copy_by_bounce(Rpc *rpc, const Copy *copies, size_t count, size_t bytes) {
     Job *job = rpc->job;
     int status =
-        device->acquire(job->staging, job->urgent ? CLAIM_URGENT : CLAIM_BULK, true, &rpc->slot);
+        device->acquire(job->staging, job->urgent ? QUOTA_URGENT : QUOTA_BULK, true, &rpc->slot);
     if (status) return status;
     if (!job->write) memcpy(rpc->slot->data, rpc->worker->bounce, bytes);
     if (!(status = start_copying(rpc, copies, count))) status = finish_copying(rpc);
@@ -120,7 +120,7 @@ static int copy_by_bounce(Rpc *rpc, const Copy *copies, size_t count, size_t byt
  * spare, and otherwise uses the bounce buffer. */
 static int step_on_gpu(Rpc *rpc, uint64_t until) {
     Job *job = rpc->job;
-    int status = rpc->slot ? 0 : device->acquire(job->staging, CLAIM_SPARE, false, &rpc->slot);
+    int status = rpc->slot ? 0 : device->acquire(job->staging, QUOTA_HALF, false, &rpc->slot);
     if (status && status != EAGAIN) return status;
     bool is_staged = rpc->slot;
     if (!is_staged && !worker_allocate_bounce(rpc->worker)) return ENOMEM;

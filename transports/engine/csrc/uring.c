@@ -121,7 +121,7 @@ void ring_run(Ring *ring, RingOp *ops, size_t count) {
             in_flight -= *tail - *head;
             *tail = *head;
             next = count;
-            if (in_flight) nap(100000);
+            if (in_flight) sleep_ns(100000);
         }
     }
 }

@@ -57,7 +57,7 @@ static int start_copies(Batch *batch) {
 /* Get a staging slot for the batch. A worker must not wait while it holds a slot, so if none is
  * free, it first retires the batch that it has in flight. */
 static int acquire_slot(Worker *worker, Batch *batch) {
-    Claim quota = batch->urgent ? CLAIM_URGENT : CLAIM_BULK;
+    SlotQuota quota = batch->urgent ? QUOTA_URGENT : QUOTA_BULK;
     __auto_type take = is_dma(batch->access) ? device->acquire_bare : device->acquire;
     int status = take(batch->staging, quota, false, &batch->slot);
     if (status != EAGAIN) return status;
@@ -114,7 +114,7 @@ static int move_through_staging(Worker *worker, Batch *batch) {
     /* Every mount shares the staging memory, so those that can hang may not hold all of it. */
     int status = batch->pieces[0].job->file->local
                      ? acquire_slot(worker, batch)
-                     : device->acquire(batch->staging, CLAIM_SPARE, false, &batch->slot);
+                     : device->acquire(batch->staging, QUOTA_HALF, false, &batch->slot);
     if (status) return status == EAGAIN ? move_through_bounce(worker, batch) : status;
     set_piece_memory(batch, batch->slot->data);
     if (batch->write && (status = copy_staged(batch))) return status;
@@ -126,7 +126,7 @@ static int move_through_staging(Worker *worker, Batch *batch) {
 static int move_by_dma(Worker *worker, Batch *batch) {
     int status = acquire_slot(worker, batch);
     if (status) return status;
-    batch->slot->engine_only = batch->access == BY_ENGINE;
+    batch->slot->copy_engine_only = batch->access == BY_COPY_ENGINE;
     FOR_EACH_PIECE(piece, batch) piece->done = piece_bytes_in_bounds(piece);
     return start_copies(batch);
 }
@@ -201,7 +201,7 @@ static void run_batch(Worker *worker, Batch *batch) {
         !batch->urgent)
         retire_in_flight(worker);
 
-    device->settle(batch->staging);
+    device->bind_thread(batch->staging);
     if (batch->in_place) {
         bool pinned = pagecache_dma_start(batch);
         pool_end_pinning(worker->pool, batch, pinned);
@@ -220,7 +220,7 @@ static void run_batch(Worker *worker, Batch *batch) {
 
 void *worker_run(void *argument) {
     Worker *worker = argument;
-    settle_in_thread("gpuio-worker");
+    init_thread("gpuio-worker");
     set_time_slice(0); /* This thread may have inherited a bulk worker's long time slices. */
     for (bool was_urgent = false;;) {
         Batch *batch = &worker->batches[worker->in_flight == &worker->batches[0]];

@@ -11,7 +11,7 @@ not load SPDK. Besides the transport, it exports what `gpuio doctor` reports on.
 - csrc/            that extension, which is a driver for the native engine
 """
 
-from gpuio.transports.nvme.spdk._library import free_huge_bytes, is_spdk_built
+from gpuio.transports.nvme.spdk._library import free_huge_bytes, is_spdk_built, load_spdk
 from gpuio.transports.nvme.spdk._transport import SpdkTransport
 
-__all__ = ["SpdkTransport", "free_huge_bytes", "is_spdk_built"]
+__all__ = ["SpdkTransport", "free_huge_bytes", "is_spdk_built", "load_spdk"]

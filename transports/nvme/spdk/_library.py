@@ -26,7 +26,7 @@ def is_spdk_built() -> bool:
     return bool(importlib.util.find_spec(BINDING_MODULE))
 
 
-def load() -> str:
+def load_spdk() -> str:
     """Load SPDK without starting it, and return its version."""
     # Loading SPDK installs a handler for SIGBUS, under which a real SIGBUS would repeat for ever.
     # So the previous handler is put back.
@@ -54,7 +54,7 @@ def start(for_pci: bool) -> None:
             "SPDK was started previous this process was forked: spawn it instead"
         )
     if not _started_in_pid:
-        load()
+        load_spdk()
     from gpuio.transports.nvme.spdk import _binding
 
     with _lock:

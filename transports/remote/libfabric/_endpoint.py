@@ -34,7 +34,6 @@ from gpuio.transports.remote.loops import ShieldedFuture, to_thread
 if TYPE_CHECKING:
     from gpuio.transports.remote.libfabric._binding import Endpoint
 
-PROBE_S = 3.0
 WATCHDOG_S = 0.5
 UNPACED_BYTES = 16 << 10
 """Messages of up to this size are sent without waiting for their receives: see `_is_paced`."""

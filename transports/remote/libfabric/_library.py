@@ -14,7 +14,7 @@ from gpuio._base.errors import UnavailableError
 from gpuio._runtime import lazy_import
 from gpuio._runtime.fork import after_fork
 from gpuio.transports.remote import hardware, wire
-from gpuio.transports.remote._libfabric_build import HOW_TO_INSTALL, NO_SHIM, shim_path
+from gpuio.transports.remote._libfabric_build import HOW_TO_INSTALL, NO_BINDING, binding_path
 from gpuio.transports.remote.endpoint import BackendMissingError
 
 if TYPE_CHECKING:
@@ -81,8 +81,8 @@ def _load() -> None:
         raise UnavailableError(
             "a forked child cannot use the libfabric that its parent loaded: start it with spawn"
         )
-    if not (path := shim_path()):
-        raise BackendMissingError(NO_SHIM)
+    if not (path := binding_path()):
+        raise BackendMissingError(NO_BINDING)
     with _lock, lazy_import.importing("libfabric"):
         if _is_loaded:
             return

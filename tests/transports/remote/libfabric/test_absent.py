@@ -8,7 +8,7 @@ from tests.support import blank, run_python
 
 
 async def test_without_the_binding_a_request_says_what_to_install(ctx, remote, path, monkeypatch):
-    monkeypatch.setattr(backends, "shim_path", lambda: None)
+    monkeypatch.setattr(backends, "binding_path", lambda: None)
     source, before = f"{remote}/{path.name}?via=libfabric", path.read_bytes()
     for call in (ctx.read, ctx.write):
         with pytest.raises(gpuio.UnavailableError, match=r"built without libfabric.*libfabric-dev"):
@@ -17,7 +17,7 @@ async def test_without_the_binding_a_request_says_what_to_install(ctx, remote, p
 
 
 async def test_a_request_says_what_to_install_on_a_server_without_libfabric(ctx, path, monkeypatch):
-    monkeypatch.setattr(backends, "shim_path", lambda: "wherever")
+    monkeypatch.setattr(backends, "binding_path", lambda: "wherever")
     async with gpuio.serve(ctx, path.parent, libfabric=False) as server:
         with pytest.raises(gpuio.UnavailableError, match=r"server offers no libfabric.*install"):
             await ctx.read(f"{server.url}/{path.name}?via=libfabric", blank(9))

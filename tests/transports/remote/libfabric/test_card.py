@@ -22,7 +22,7 @@ from tests.testing.test_conformance import Conformance
 pytestmark = fabric.NEEDED
 
 # The fake card is loaded as tests are collected, because it must come before the binding.
-CARD = fakes.load_card() if backends.shim_path() and not gpu.IS_REAL else None
+CARD = fakes.load_card() if backends.binding_path() and not gpu.IS_REAL else None
 SIZE = 9 * MiB
 
 

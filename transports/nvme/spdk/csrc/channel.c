@@ -82,6 +82,6 @@ int channel_run(Channel *channel, Controller *controller, struct spdk_nvme_ns *n
         if (silent_ns > controller->timeout_ns)
             return fail_controller(channel, controller, EHOSTDOWN);
         if (silent_ns > SILENT_SPIN_NS)
-            nap(MIN(silent_ns / SILENT_NS_PER_SLEEP_NS, MAX_SILENT_SLEEP_NS));
+            sleep_ns(MIN(silent_ns / SILENT_NS_PER_SLEEP_NS, MAX_SILENT_SLEEP_NS));
     }
 }

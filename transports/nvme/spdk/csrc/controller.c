@@ -49,7 +49,7 @@ static bool await_attempt(struct spdk_nvme_probe_ctx *probe, bool is_pci, uint64
     uint64_t until = now_ns() + timeout_ns;
     while (spdk_nvme_probe_poll_async(probe) == -EAGAIN) {
         if (!is_pci && now_ns() > until) return false;
-        nap(CONNECT_POLL_NS);
+        sleep_ns(CONNECT_POLL_NS);
     }
     return true;
 }
@@ -122,7 +122,7 @@ static void detach(Controller *controller) {
     if (spdk_nvme_detach_async(controller->spdk, &detaching) || !detaching) return;
     while (spdk_nvme_detach_poll_async(detaching) == -EAGAIN) {
         if (now_ns() > until) spdk_nvme_ctrlr_fail(controller->spdk), until = UINT64_MAX;
-        nap(DETACH_POLL_NS);
+        sleep_ns(DETACH_POLL_NS);
     }
 }
 

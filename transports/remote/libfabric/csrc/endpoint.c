@@ -78,7 +78,7 @@ static bool reaches_gpu(Endpoint *self) {
 int endpoint_open(Endpoint *self, const ProviderQuery *query, const char **step) {
     *self = (Endpoint){.wait_fd = -1, .submitted.fd = -1, .completed.fd = -1};
     struct fi_av_attr table = {.type = FI_AV_TABLE, .count = 1};
-    STEP("eventfd", mailbox_open(&self->submitted) && mailbox_open(&self->completed) ? 0 : -errno,
+    STEP("eventfd", completion_queue_open(&self->submitted) && completion_queue_open(&self->completed) ? 0 : -errno,
          (void)0);
     STEP("fi_getinfo", choose_provider(self, query), (void)0);
     STEP("fi_fabric", fi_fabric(self->info->fabric_attr, &self->fabric, NULL), self->fabric = NULL);
@@ -130,8 +130,8 @@ static void drop_completions(Endpoint *self) {
 bool endpoint_close(Endpoint *self) {
     bool is_connected = self->has_progress_thread;
     progress_stop(self);
-    mailbox_close(&self->submitted);
-    mailbox_close(&self->completed);
+    completion_queue_close(&self->submitted);
+    completion_queue_close(&self->completed);
     if (is_connected && !self->failure) drop_completions(self);
     if (!release_memory(self)) return false;
     while (self->live) batch_free(self->live);

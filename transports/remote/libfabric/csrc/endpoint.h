@@ -17,6 +17,7 @@
 #include <rdma/fi_errno.h>
 
 #include "device.h"
+#include "completion_queue.h"
 #include "threads.h"
 
 enum { HOST = -1 };
@@ -41,7 +42,7 @@ typedef struct {
 /* Messages under consecutive tags. The progress thread owns a batch from when it is put in
  * `Endpoint.submitted` until it is put in `Endpoint.completed`. */
 typedef struct Batch {
-    Letter node;
+    Completion node;
     struct Batch *next_live, **link_to_live;
     uint64_t number, first_tag;
     bool sending;
@@ -63,7 +64,7 @@ typedef struct {
     uint64_t last_key;
     Batch *live; /* The list of all batches that have not been freed. */
 
-    Mailbox submitted, completed;
+    CompletionQueue submitted, completed;
     pthread_t progress_thread;
     bool has_progress_thread;
     atomic_bool stopping;

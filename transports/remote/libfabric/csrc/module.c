@@ -121,7 +121,7 @@ static PyObject *Endpoint_submit(EndpointObject *self, PyObject *args) {
         if (!batch_unregister(batch)) batch_free(batch); /* Otherwise the close tries again. */
         return raise_status(status, "fi_mr_regattr");
     }
-    mailbox_post(&endpoint->submitted, &batch->node);
+    completion_queue_post(&endpoint->submitted, &batch->node);
     return Py_NewRef(Py_None);
 }
 
@@ -129,7 +129,7 @@ static PyObject *Endpoint_drain(EndpointObject *self, PyObject *Py_UNUSED(args))
     Endpoint *endpoint = endpoint_or_raise(self);
     if (!endpoint) return NULL;
     PyObject *numbers = PyList_New(0);
-    for (Letter *node = mailbox_take_all(&endpoint->completed), *next; node; node = next) {
+    for (Completion *node = completion_queue_take_all(&endpoint->completed), *next; node; node = next) {
         next = node->next;
         append_or_drop(&numbers, PyLong_FromUnsignedLongLong(((Batch *)node)->number));
         batch_free((Batch *)node);

@@ -17,7 +17,7 @@ enum {
 
 /* Batches that have messages yet to be posted. */
 typedef struct {
-    Letter *first, **last;
+    Completion *first, **last;
 } BatchQueue;
 
 typedef struct {
@@ -34,7 +34,7 @@ static atomic_int threads_in_provider;
 static pid_t owner;
 
 static void take_submitted(ProgressState *self) {
-    for (Letter *node = mailbox_take_all(&self->endpoint->submitted), *next; node; node = next) {
+    for (Completion *node = completion_queue_take_all(&self->endpoint->submitted), *next; node; node = next) {
         BatchQueue *queue = ((Batch *)node)->sending ? &self->sends : &self->receives;
         /* The provider may call CUDA on this thread. `enter` keeps that from breaking a capture. */
         if (((Batch *)node)->device != HOST) device_api->enter(((Batch *)node)->device);
@@ -73,7 +73,7 @@ static int complete_message(ProgressState *self, const struct fi_cq_msg_entry *c
     int status = batch_unregister(batch);
     if (status) return status;
     self->batches--;
-    mailbox_post(&self->endpoint->completed, &batch->node);
+    completion_queue_post(&self->endpoint->completed, &batch->node);
     return 0;
 }
 
@@ -94,7 +94,7 @@ static int read_completions(ProgressState *self) {
 /* Return 1 or more if there is more to do, 0 if it is safe to sleep, or a negative status. */
 static int make_progress(ProgressState *self) {
     Endpoint *endpoint = self->endpoint;
-    if (endpoint->submitted.unread) take_submitted(self);
+    if (endpoint->submitted.has_entries) take_submitted(self);
     if (self->batches) self->busy_ns = now_ns();
     int status = post(endpoint, &self->receives);
     if (!status) status = post(endpoint, &self->sends);
@@ -117,7 +117,7 @@ static void wait_for_events(ProgressState *self) {
 static void *run(void *argument) {
     Endpoint *endpoint = argument;
     ProgressState self = {.endpoint = endpoint};
-    settle_in_thread("gpuio-fabric");
+    init_thread("gpuio-fabric");
     int status = 0;
     while (status >= 0 && !endpoint->stopping) {
         threads_in_provider++;
@@ -147,7 +147,7 @@ void progress_stop(Endpoint *self) {
 static void stop_all(void) {
     is_exiting = true;
     uint64_t deadline = now_ns() + EXIT_TIMEOUT_NS;
-    while (getpid() == owner && threads_in_provider && now_ns() < deadline) nap(POLL_NS);
+    while (getpid() == owner && threads_in_provider && now_ns() < deadline) sleep_ns(POLL_NS);
 }
 
 /* libfabric's destructor unloads its providers, even while a thread is inside one. An exit handler

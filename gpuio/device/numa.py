@@ -31,7 +31,7 @@ def affinity_of(gpu: int, threads: int) -> tuple[int, set[int]]:
     The node is -1 if it is unknown or makes no difference. An empty set means any cores.
     """
     try:
-        node = int(_read(f"bus/pci/devices/{_gpu.bus_id(gpu).lower()}/numa_node") or -1)
+        node = int(_read(f"bus/pci/devices/{_gpu.pci_bus_id(gpu).lower()}/numa_node") or -1)
     except _gpu.DriverError:
         node = -1
     if node < 0 or len(nodes_with_memory()) < 2:
@@ -54,9 +54,3 @@ def parse_list(text: str) -> list[int]:
     """Parse a list in the kernel's format, such as "0-3,8"."""
     spans = re.findall(r"(\d+)(?:-(\d+))?", text)
     return [number for low, high in spans for number in range(int(low), int(high or low) + 1)]
-
-
-# Old names, until their users have been switched.
-# isort: off
-
-numbers_in = parse_list

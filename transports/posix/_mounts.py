@@ -20,17 +20,17 @@ class Mount(NamedTuple):
     """One entry of /proc/self/mountinfo."""
 
     point: str
-    number: str
-    """The device number, as "major:minor"."""
+    major_minor: str
+    """The device number, such as "259:1"."""
     root: str
     """The folder of the file system that appears at `point`. A bind mount's need not be "/"."""
-    kind: str
+    fs_type: str
     source: str
     options: tuple[str, ...]
     """The options of the file system, and not those of this one mount."""
 
 
-class Mounts:
+class MountTable:
     """A copy of the mount table, which is read again when it is `MOUNT_TABLE_TTL_S` old."""
 
     def __init__(self, root: Path = Path("/")) -> None:
@@ -49,7 +49,7 @@ class Mounts:
             path = path.rpartition("/")[0]
         return path or "/"
 
-    def holding(self, path: str) -> Mount | None:
+    def mount_of(self, path: str) -> Mount | None:
         """Return the mount at `point_of(path)`, or None if the table does not show it."""
         point = self.point_of(path)
         return self._by_point.get(point)
@@ -57,9 +57,9 @@ class Mounts:
     def is_local(self, point: str) -> bool:
         """Return whether a mount works without a daemon or a server, either of which could hang."""
         mount = self._by_point.get(point)
-        return mount is not None and mount.kind in LOCAL_FILE_SYSTEMS
+        return mount is not None and mount.fs_type in LOCAL_FILE_SYSTEMS
 
-    def through_device(self, path: str) -> str:
+    def resolve_device_path(self, path: str) -> str:
         """Turn /dev/nvme0n1/x into x under that device's mount. Return any other path as it is."""
         match = _DEVICE_PATH.fullmatch(path)
         if not match or not is_device_name(match[1], self._root):  # /dev/shm/x is a plain path.
@@ -71,7 +71,7 @@ class Mounts:
         # A container sees folders of its host's disk at several places. A mount of the whole file
         # system is preferred to those.
         whole = [mount for mount in mounts if mount.root == "/"]
-        if len({mount.number for mount in mounts}) > 1 or (not whole and len(mounts) > 1):
+        if len({mount.major_minor for mount in mounts}) > 1 or (not whole and len(mounts) > 1):
             places = ", ".join(f"{mount.source} on {mount.point}" for mount in mounts)
             raise OSError(errno.EINVAL, f"/dev/{name} has several mounts ({places}): name one")
         return (whole or mounts)[0].point.rstrip("/") + rest
@@ -87,7 +87,7 @@ class Mounts:
         return [
             mount
             for mount in self._by_point.values()
-            if mount.number in numbers or device_or_partition.fullmatch(mount.source)
+            if mount.major_minor in numbers or device_or_partition.fullmatch(mount.source)
         ]
 
     def refresh(self, max_age_s: float) -> None:
