@@ -224,7 +224,7 @@ def way(request):
 @pytest.fixture
 def device(monkeypatch):
     """The device behind manual://, which moves nothing until the test says so."""
-    monkeypatch.setitem(registry.BUILT_IN, "manual", ["tests.manual:ManualTransport"])
+    monkeypatch.setitem(registry.BUILT_IN, "manual", "tests.manual:ManualTransport")
     monkeypatch.setattr(manual.ManualTransport, "device", manual.Device(), raising=False)
     return manual.ManualTransport.device
 

@@ -360,8 +360,6 @@ class Transport(abc.ABC):
     """
     options: ClassVar[tuple[str, ...]] = ()
     """What a URI may set after its "?", besides `fallback`. Any other option is a ValueError."""
-    selecting_options: ClassVar[tuple[str, ...]] = ()
-    """The options that `accepts` looks at. Any source of the scheme may have them."""
 
     def __init__(self, host: Host) -> None:
         """Make the transport, when a context first meets a source for it.
@@ -378,7 +376,7 @@ class Transport(abc.ABC):
     def accepts(cls, source: Source) -> bool:
         """Return whether to take a source, where several built-in transports share its scheme.
 
-        The first in `registry.BUILT_IN` that accepts gets the source. The last is not asked.
+        Only a transport in `registry.ALTERNATIVES` is asked.
         """
         return True
 

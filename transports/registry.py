@@ -6,6 +6,8 @@ entry point does, so a transport is imported only when a source first needs it.
 
 import contextlib
 import threading
+from collections.abc import Sequence
+from typing import NamedTuple
 
 from gpuio._base.errors import UnavailableError
 from gpuio._base.source import Source, SourceLike, parse
@@ -15,16 +17,33 @@ from gpuio.transports._fault_server import FaultServer
 from gpuio.transports.base import Host, Transport
 
 BUILT_IN = {
-    "file": ["gpuio.transports.local:LocalTransport"],
-    "mem": ["gpuio.transports.memory:MemoryTransport"],
-    "nvme": [
-        "gpuio.transports.nvme.spdk:SpdkTransport",
-        "gpuio.transports.nvme:BlockDeviceTransport",
-        "gpuio.transports.local:LocalTransport",
-    ],
-    "rdma": ["gpuio.transports.remote:RemoteTransport"],
+    "file": "gpuio.transports.local:LocalTransport",
+    "mem": "gpuio.transports.memory:MemoryTransport",
+    "nvme": "gpuio.transports.local:LocalTransport",
+    "rdma": "gpuio.transports.remote:RemoteTransport",
 }
-"""Each scheme's transports, in the order in which they are offered a source."""
+"""Each scheme's usual transport."""
+
+
+class Alternative(NamedTuple):
+    """A transport that takes some sources of a scheme in place of the usual one.
+
+    It is imported, and asked whether it `accepts` a source, only if that source has the option, or
+    if the source's path starts with one of the prefixes.
+    """
+
+    transport: str
+    option: str
+    prefixes: tuple[str, ...] = ()
+
+
+ALTERNATIVES = {
+    "nvme": [
+        Alternative("gpuio.transports.nvme.spdk:SpdkTransport", "driver"),
+        Alternative("gpuio.transports.nvme:BlockDeviceTransport", "write", ("/dev/",)),
+    ],
+}
+"""By scheme, in the order in which they are offered a source."""
 
 ENTRY_POINTS = "gpuio.transports"
 """The entry point group in which other packages name their transports."""
@@ -45,7 +64,7 @@ class Registry:
     def __init__(self, host: Host) -> None:
         self._host = host
         self._lock = threading.RLock()  # A signal handler may resolve a source within `resolve`.
-        self._classes: dict[str, list[type[Transport]]] = {}
+        self._classes: dict[str, type[Transport]] = {}
         self._transports: dict[type[Transport], Transport] = {}
         self._resolved: dict[str, tuple[Source, Transport]] = {}
 
@@ -67,20 +86,18 @@ class Registry:
 
     def find_transport(self, source: Source) -> Transport:
         """Return the transport that takes a source. Raise ValueError if the source is malformed."""
+        alternatives = ALTERNATIVES.get(source.scheme, ())
         with self._lock:
-            classes = self._classes.get(source.scheme)
-            classes = classes or self._classes.setdefault(source.scheme, _import_classes(source))
-            for chosen in classes:
-                if chosen is classes[-1] or chosen.accepts(source):
-                    break
+            chosen = _accepting_class(alternatives, source) if alternatives else None
+            chosen = chosen or self._classes.get(source.scheme)
+            chosen = chosen or self._classes.setdefault(source.scheme, _usual_class(source))
             if chosen not in self._transports:
                 self._transports.setdefault(chosen, chosen(self._host))
         transport = self._transports[chosen].for_source(source)
         # The transport checks first, since the source may hold a secret that no error may repeat.
         transport.check(source)
         if source.options:
-            selecting = [option for each in classes for option in each.selecting_options]
-            check_options(source, (*selecting, *transport.options))
+            check_options(source, (*(each.option for each in alternatives), *transport.options))
         return transport
 
     def close(self) -> None:
@@ -90,16 +107,23 @@ class Registry:
                 closing.callback(transport.close)
 
 
-def _import_classes(source: Source) -> list[type[Transport]]:
-    """Import the transports of a source's scheme. A built-in scheme hides an entry point's."""
-    names = BUILT_IN.get(source.scheme)
-    if names is None:
-        installed = _installed_transports()
-        if source.scheme not in installed:
-            known = ", ".join(f"{scheme}://" for scheme in sorted({*BUILT_IN, *installed}))
-            raise ValueError(f"{source.text}: unknown scheme {source.scheme!r}: use {known}")
-        names = [installed[source.scheme]]
-    return [lazy_import.attribute(name) for name in names]
+def _accepting_class(alternatives: Sequence[Alternative], source: Source) -> type[Transport] | None:
+    for name, option, prefixes in alternatives:
+        if option in source.options or source.path.startswith(prefixes):
+            candidate: type[Transport] = lazy_import.attribute(name)
+            if candidate.accepts(source):
+                return candidate
+    return None
+
+
+def _usual_class(source: Source) -> type[Transport]:
+    """Import the transport of a source's scheme. A built-in scheme hides an entry point's."""
+    names = BUILT_IN if source.scheme in BUILT_IN else _installed_transports() | BUILT_IN
+    if source.scheme not in names:
+        known = ", ".join(f"{scheme}://" for scheme in sorted(names))
+        raise ValueError(f"{source.text}: unknown scheme {source.scheme!r}: use {known}")
+    usual: type[Transport] = lazy_import.attribute(names[source.scheme])
+    return usual
 
 
 def _installed_transports() -> dict[str, str]:

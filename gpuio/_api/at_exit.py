@@ -80,8 +80,7 @@ def _cancel_on_another_thread(dispatcher: Dispatcher, loop: asyncio.AbstractEven
 
 async def _cancel_and_wait(dispatcher: Dispatcher) -> None:
     dispatcher.move_to(asyncio.get_running_loop())
-    if protection.ctrl_c_count() > 1:
-        protection.cancel_all(dispatcher)
+    protection.cancel_all_if_pressed_twice(dispatcher)
     op = Operation(dispatcher, SHUTDOWN, "gpuio.Context")
     cancel_and_join = functools.partial(join_all, cancel=True)
     await dispatcher.launch(op, cancel_and_join, list(dispatcher.live), cleanup=True)

@@ -32,7 +32,17 @@ from gpuio._core.operation_info import OperationCancelled, OperationInfo
 from gpuio._core.reactor import Reactor
 from gpuio._core.request import AsyncRequest, BlockingRequest
 from gpuio._core.stalls import StallMonitor
-from gpuio._core.states import CANCEL, CANCELLED, COMPLETE, RAISE, RETURN, STALL, STALLING, STOP
+from gpuio._core.states import (
+    CANCEL,
+    CANCELLED,
+    COMPLETE,
+    RAISE,
+    RETURN,
+    STALL,
+    STALLING,
+    STOP,
+    TRANSITIONS,
+)
 from gpuio._core.timers import TimerHeap
 from gpuio._core.unretrieved import UnretrievedErrors
 from gpuio._runtime import callbacks, fork
@@ -344,7 +354,7 @@ class Dispatcher:
 
     def complete_inline(self, op: Operation) -> None:
         """Complete an operation that has succeeded within its call, and was never registered."""
-        op.apply(RETURN)
+        op.state = TRANSITIONS[op.state][RETURN]  # This is `apply`, without the cost of a call.
         self._record(op)
         if not self._is_delivery_scheduled:
             self._deliver_soon()

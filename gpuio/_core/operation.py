@@ -169,7 +169,7 @@ class Operation(OperationInfo):
     # Its state
 
     def apply(self, event: Event) -> None:
-        """Make a transition. Nothing else changes `state`."""
+        """Change `state` as the table of transitions says."""
         self.state = TRANSITIONS[self.state][event]
 
     @property

@@ -51,6 +51,12 @@ def cancel_all(core: Core) -> None:
         core.call_from_application(functools.partial(core.cancel, op))
 
 
+def cancel_all_if_pressed_twice(core: Core) -> None:
+    """Cancel a context's protected operations if this thread is handling a second Ctrl-C."""
+    if _ctrl_c_count() > 1:
+        cancel_all(core)
+
+
 def cancel_unless_protected(op: Operation) -> None:
     """Handle the interruption of whoever waits for an operation.
 
@@ -66,7 +72,7 @@ def cancel_unless_protected(op: Operation) -> None:
     op.core.call_from_application(cancel)
 
 
-def ctrl_c_count() -> int:
+def _ctrl_c_count() -> int:
     """Return how many presses of Ctrl-C this thread is handling, or the program is ending with."""
     errors = [sys.exception()]
     if not threading.main_thread().is_alive():
@@ -101,7 +107,5 @@ async def _wait(op: Operation, ended: asyncio.Event) -> None:
         with contextlib.suppress(asyncio.CancelledError):
             await ended.wait()
             return
-        if ctrl_c_count() > 1:
-            op.core.call_from_application(functools.partial(op.core.cancel, op))
-        else:
-            cancel_unless_protected(op)
+        cancel_unless_protected(op)
+        cancel_all_if_pressed_twice(op.core)

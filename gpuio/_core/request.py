@@ -316,8 +316,8 @@ class BlockingRequest(BlockingFuture[T], Request[T]):
         except BaseException:
             self._retrievers = 0  # If the request stalls, closing the context must raise that.
             protection.cancel_unless_protected(op)
-            if protection.ctrl_c_count() > 1:  # An earlier Ctrl-C led to this call, as to a close.
-                protection.cancel_all(op.core)
+            # An earlier Ctrl-C may have led to this call, as it does to the close of a context.
+            protection.cancel_all_if_pressed_twice(op.core)
             try:
                 self._wait(signals)
             except BaseException:

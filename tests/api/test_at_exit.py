@@ -60,7 +60,7 @@ def test_no_slice_is_in_flight_by_the_time_that_libraries_are_torn_down(start):
         import asyncio, threading, gpuio
         from gpuio.transports import registry
         from tests import manual
-        registry.BUILT_IN["manual"] = ["tests.manual:ManualTransport"]
+        registry.BUILT_IN["manual"] = "tests.manual:ManualTransport"
         manual.ManualTransport.device = device = manual.Device()
         device.stops_at_once, ready = True, threading.Event()
 

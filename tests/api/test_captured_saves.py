@@ -177,7 +177,7 @@ def test_the_first_ctrl_c_waits_for_it_and_the_second_stops_it(main, presses):
         from gpuio.transports import registry
         from tests import manual
         from tests.support import wait_until
-        registry.BUILT_IN["manual"] = ["tests.manual:ManualTransport"]
+        registry.BUILT_IN["manual"] = "tests.manual:ManualTransport"
         manual.ManualTransport.device = device = manual.Device()
         logging.disable()  # The second press waits for nothing, so the save may end as stalled.
         device.stops_at_once, named = True, []

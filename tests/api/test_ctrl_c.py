@@ -38,7 +38,7 @@ def test_a_second_ctrl_c_ends_a_program_whose_target_hangs(main):
         from tests import manual
         from tests.support import wait_until
         logging.disable()
-        registry.BUILT_IN["manual"] = ["tests.manual:ManualTransport"]
+        registry.BUILT_IN["manual"] = "tests.manual:ManualTransport"
         manual.ManualTransport.device = device = manual.Device()
 
         def press_twice():

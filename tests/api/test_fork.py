@@ -48,7 +48,7 @@ def test_a_part_of_a_save_that_was_made_before_a_fork_raises_in_the_child():
         import os, signal, numpy, gpuio
         from gpuio.transports import registry
         from tests import manual
-        registry.BUILT_IN["manual"] = ["tests.manual:ManualTransport"]
+        registry.BUILT_IN["manual"] = "tests.manual:ManualTransport"
         manual.ManualTransport.device = device = manual.Device()
         device.stops_at_once = True
         with gpuio.Context(capture_bytes=0) as ctx:

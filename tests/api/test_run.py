@@ -20,7 +20,7 @@ def test_ctrl_c_stops_run_and_cancels_its_requests():
         import asyncio, signal, gpuio
         from gpuio.transports import registry
         from tests import manual
-        registry.BUILT_IN["manual"] = ["tests.manual:ManualTransport"]
+        registry.BUILT_IN["manual"] = "tests.manual:ManualTransport"
         manual.ManualTransport.device = device = manual.Device()
         device.stops_at_once = True
 

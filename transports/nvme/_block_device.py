@@ -23,7 +23,7 @@ BLOCK_COMMAND_BYTES = 1 << 20
 class BlockDeviceTransport(DriveTransport):
     """Opens a block device for direct IO, or an NVMe character device for passthrough commands."""
 
-    options = selecting_options = ("write",)
+    options = ("write",)
 
     @classmethod
     def accepts(cls, source: Source) -> bool:

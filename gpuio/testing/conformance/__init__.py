@@ -6,6 +6,7 @@ class TestMyTransport(TransportConformance):
         return f"myscheme://localhost{tmp_path}"
 
 `_harness.py` has what a subclass may override. Each other file has one group of tests.
+The tests import gpuio's public names, and the device layer for GPU memory.
 """
 
 import pytest

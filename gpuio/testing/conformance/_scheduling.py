@@ -162,9 +162,7 @@ class SchedulingTests(ConformanceFixtures):
 
         assert await wins_once(harness, race), "most of it was moved all the same"
 
-    async def test_a_request_that_has_expired_is_never_wait_until_started(
-        self, harness: Harness
-    ) -> None:
+    async def test_a_request_that_has_expired_is_never_begun(self, harness: Harness) -> None:
         source, out = await harness.put("x", bytes(100)), harness.blank(100)
         with pytest.raises(gpuio.DeadlineError):
             await harness.ctx.read(source, out, timeout=0)

@@ -88,15 +88,11 @@ async def test_only_a_drive_is_opened_and_none_is_made(ctx):
     assert not os.path.exists("/dev/ng900n1")
 
 
-def test_a_plain_path_imports_no_drive_transport_and_no_file_loads_spdk(path):
-    """An nvme:// file imports the transports that it is offered to, but not SPDK's library."""
+def test_a_file_imports_no_transport_of_drives(path):
     program = """
         import sys, gpuio
-        sys.modules["gpuio.transports.nvme.spdk._binding"] = None  # Loading SPDK would now fail.
-        before = set(sys.modules)
         with gpuio.Context() as ctx:
-            ctx.read(sys.argv[1], bytearray(1))
-            print([name for name in sys.modules.keys() - before if ".nvme" in name])
-            print(ctx.read("nvme://" + sys.argv[1], bytearray(1)))
+            ctx.read("nvme://" + sys.argv[1], bytearray(1))
+        print([name for name in sys.modules if name.endswith((".nvme", ".spdk"))])
     """
-    assert run_python(program, path).split() == ["[]", "1"]
+    assert run_python(program, path) == "[]"

@@ -20,7 +20,6 @@ class SpdkTransport(DriveTransport):
     """Each controller is one target. The transport stays connected to it until `close`."""
 
     options = ("driver", "write", *_address.ControllerAddress._fields)
-    selecting_options = ("driver",)
 
     @classmethod
     def accepts(cls, source: Source) -> bool:
