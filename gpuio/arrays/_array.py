@@ -399,12 +399,11 @@ class Array(Closable):
             framework=state.placement.framework,
             device=state.placement.device_name,
         )
-        return reopen, (), (state.layout.shape, state.layout.dtype, state.layout.fortran_order)
+        return reopen, (), state.layout._asdict()
 
-    def __setstate__(self, pickled: tuple[tuple[int, ...], np.dtype[Any], bool]) -> None:
+    def __setstate__(self, layout: dict[str, Any]) -> None:
         """Check that an unpickled array has the layout that the pickled one had."""
-        shape, dtype, fortran_order = pickled
-        self._state.expect_layout(TensorLayout(shape, dtype, 0, fortran_order))
+        self._state.expect_layout(TensorLayout(**layout))
 
     def __repr__(self) -> str:
         return self._state.describe()

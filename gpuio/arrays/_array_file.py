@@ -76,7 +76,8 @@ class ArrayFile(Resource):
         self.cache_manager.add(snapshot)
         self.snapshot, self.readahead = snapshot, ReadAhead(snapshot.layout.nbytes)
         self.layout = snapshot.layout
-        self._register()
+        if not self.closed:  # A close that began meanwhile has unregistered the file already.
+            self._register()
 
     # Whether the snapshot is current
 

@@ -96,6 +96,12 @@ def test_a_dropped_array_closes_its_file(table):
         assert not ctx._dispatcher.resources
 
 
+async def test_the_context_forgets_an_array_that_was_closed_while_it_opened(table):
+    async with gpuio.Context(device="cpu") as ctx:
+        await ctx.array(table[1]).aclose()
+        assert not ctx._dispatcher.resources
+
+
 async def test_a_closed_array_is_freed_though_the_error_of_its_close_refers_to_it(table):
     async def use(ctx):
         array = await ctx.array(table[1])
@@ -320,6 +326,15 @@ def test_a_pickle_names_nothing_of_gpuio_but_open(table):
     with Unpickler(io.BytesIO(pickled)).load() as copy:
         assert_array_equal(copy[5], table[0][5])
     assert [name for name in names if name.startswith("gpuio")] == ["gpuio.open"]
+
+
+@pytest.mark.parametrize("shape", [[4, 8], [32, 1]], ids=["whole rows", "rows of half a byte"])
+def test_an_array_of_packed_elements_can_be_pickled(tmp_path, shape):
+    header = json.dumps({"w": {"dtype": "F4", "shape": shape, "data_offsets": [0, 16]}}).encode()
+    path = tmp_path / "packed.safetensors"
+    path.write_bytes(len(header).to_bytes(8, "little") + header + bytes(range(16)))
+    with gpuio.open(path, name="w", device="cpu") as data, pickle.loads(pickle.dumps(data)) as copy:
+        assert copy[:].tobytes() == bytes(range(16))
 
 
 def test_a_pickle_that_version_0_1_0_made_still_loads(table):
