@@ -4,7 +4,7 @@ import functools
 import math
 import operator
 import pkgutil
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any, NoReturn
 
 import numpy as np
@@ -418,5 +418,6 @@ class Array(Closable):
         return self._state.close(abandon)
 
 
-access_to: Callable[[Array], ArrayAccess] = operator.attrgetter("_state")
-"""Return what a pipeline may know of an array, beyond its public methods."""
+def access_to(array: Array) -> ArrayAccess:
+    """Return what a pipeline may know of an array, beyond its public methods."""
+    return array._state

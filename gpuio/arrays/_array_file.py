@@ -44,7 +44,10 @@ class StaleFormatError(OSError, FormatError):
 
 
 class ArrayFile(Resource):
-    """Its coroutines and `is_current` run under the context's lock."""
+    """The file behind one array, whichever snapshot of it is current.
+
+    Its coroutines and `is_current` run under the context's lock.
+    """
 
     # These two are set once the file is open.
     snapshot: FileSnapshot

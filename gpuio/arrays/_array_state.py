@@ -17,13 +17,7 @@ import numpy as np
 from gpuio._base.errors import ClosedError, FormatError
 from gpuio._base.priority import Priority
 from gpuio._base.source import SourceLike
-from gpuio._core import (
-    ContextRef,
-    Core,
-    Operation,
-    Outcome,
-    Request,
-)
+from gpuio._core import ContextRef, Core, Operation, Outcome, Request
 from gpuio._runtime.finalizers import on_drop
 from gpuio._runtime.fork import after_fork
 from gpuio._runtime.signals import DeferSignals
@@ -87,7 +81,11 @@ class ArrayAccess(Protocol):
 
 
 class ArrayState:
-    """An array and its kernel views share one. When the last of them is dropped, it closes."""
+    """The state that an array shares with its kernel views.
+
+    The file is closed when the last of them is dropped. A request in flight does not count as a
+    holder, but that close waits for it.
+    """
 
     def __init__(
         self,

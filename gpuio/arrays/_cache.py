@@ -5,6 +5,9 @@ line. It goes into a result, or into the *fill buffer*, which is a part of the c
 is copied from there. So only the cache's own tasks touch a line. They run one at a time, so no line
 needs a lock or a count of its users.
 
+Eviction is a segmented LRU, which gpuio/device/csrc/line_cache.h describes: a new line is on
+*probation*, and becomes *hot* when it is used again. A scan evicts no hot line.
+
 The memory holds the fill buffer, then on a GPU some scratch space, then the lines and their index.
 A kernel view borrows a part of the lines' memory.
 """
@@ -58,7 +61,10 @@ FRAMES_PER_LOOKUP = 16
 
 
 class Cache:
-    """It is used under the context's lock, but for `run_now`."""
+    """The cache of one context on one device.
+
+    Every method but `run_now` and `close` needs the context's lock.
+    """
 
     # These two are set when its memory is allocated.
     fill_buffer: RangeAllocator
@@ -76,7 +82,7 @@ class Cache:
         self._core = core
         self._tasks = TaskQueue(core)
         self._lines_lock = threading.Lock()
-        # This counts the operations whose task is queued, or who have not yet seen its outcome.
+        # This counts the operations that have queued a task, and have not yet seen its outcome.
         self._waiting = 0
         self._last_posted: Future[Any] | None = None
         self._budget_bytes = nbytes

@@ -29,7 +29,10 @@ class OpenView(Protocol):
 
 
 class CacheManager:
-    """It is the core's `CacheObserver`, and is used under the context's lock."""
+    """Owns a context's caches, and knows every snapshot that its arrays have open.
+
+    It is the core's `CacheObserver`, and is used under the context's lock.
+    """
 
     def __init__(self, core: Core) -> None:
         self.tick = 0

@@ -17,7 +17,7 @@ from gpuio.transports import File, Source, Transfer, Transport
 
 
 class FileSnapshot:
-    """The file and the array's layout in it are fixed. The array's values may still change."""
+    """One open file, and the array's layout in it. Those are fixed, but the values may change."""
 
     def __init__(
         self,

@@ -53,7 +53,10 @@ class Gather:
         tick: int,
         since: int,
     ) -> None:
-        """`tick` is this access's. A line that was last used after `since` does not turn hot."""
+        """`tick` is the logical time of this access, from `CacheManager.next_tick`.
+
+        A hit on a line that was last used after the tick `since` does not make that line hot.
+        """
         self._op, self._manager, self._snapshot, self._cache = op, manager, snapshot, cache
         self._tick, self._recent_ticks = tick, (tick - since) % TICK_MODULUS
         self._result = op.transfers[0] if op.transfers else None

@@ -21,7 +21,7 @@ SMALL_TABLE_RUNS = 256
 
 
 class InflightReads:
-    """Within it, a fill is known by the id of its operation."""
+    """An index of fills by the bytes that they read. A fill is known by its operation's id."""
 
     def __init__(self) -> None:
         self.fills: dict[int, Operation] = {}

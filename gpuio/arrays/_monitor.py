@@ -33,7 +33,7 @@ OLD_CHANGE_S = 60.0
 
 
 class ChangeMonitor:
-    """It watches one open file, and is used under the context's lock."""
+    """Watches one open file for other writers. It is used under the context's lock."""
 
     _revision: Revision
 

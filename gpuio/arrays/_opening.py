@@ -205,7 +205,10 @@ class _LayoutReader:
         self._inflight = inflight
 
     async def find(self, args: OpenArgs, size: int, room: int) -> TensorLayout:
-        """The file is `size` bytes long, and a header may place its array within `room` bytes."""
+        """Return the array's layout in a file of `size` bytes.
+
+        A header may place the array within `room` bytes, which is more if the file was cut short.
+        """
         file_format = args.format_of(self._source)
         # An application that gave neither a dtype nor an offset may not expect raw bytes.
         prefix, may_have_format = b"", args.dtype is None and args.offset is None

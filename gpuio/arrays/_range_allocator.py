@@ -4,7 +4,7 @@ import bisect
 
 
 class RangeAllocator:
-    """It allocates by first fit, and merges free parts that touch."""
+    """A first-fit allocator, which merges free parts that touch."""
 
     def __init__(self, start: int, size: int) -> None:
         self.used = 0

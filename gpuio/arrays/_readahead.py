@@ -43,7 +43,7 @@ class _AccessPattern:
 class Advice(NamedTuple):
     since: int
     """The tick of this pattern's previous access, or else of this access. A line that two windows
-    of a scan share has not been reused, and must not turn hot."""
+    of a scan share has not been reused, and must not become hot."""
     ahead: ByteSelection | None = None
     """What to prefetch."""
 

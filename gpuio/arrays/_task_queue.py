@@ -2,9 +2,9 @@
 
 A task is a list of short steps, so that an urgent task waits for one step at most.
 
-The thread comes from an `Errands`, but the order cannot. That pool runs each class on threads of
-its own. A cache needs one order across the classes, so that an invalidation runs before every later
-lookup, and so that a lower class takes only its share of the cache's time.
+An `Errands` pool supplies the thread, but this module orders the tasks, because that pool runs each
+class on threads of its own. A cache needs one order across the classes, so that an invalidation
+runs before every later lookup, and so that a lower class takes only its share of the cache's time.
 """
 
 import collections

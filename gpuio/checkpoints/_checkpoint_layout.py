@@ -19,18 +19,18 @@ COMMIT_MARKER_BYTES = 8
 
 
 class CheckpointLayout:
-    """A file that is yet to be written, as a row of *parts*: the header, and then each tensor."""
+    """A file that is yet to be written. Its *sections* are the header, and then each tensor."""
 
     def __init__(self, header: bytes, tensors: list[TensorRef], keeps_byte_order: bool) -> None:
         """Unless `keeps_byte_order`, the tensors are written in the host's byte order."""
         self.tensors = tensors
         self._header = np.frombuffer(header, np.uint8).copy()
-        self._parts = [TensorRef.of(self._header, writable=False)]
-        self._parts += (tensor for tensor in tensors if tensor.layout.nbytes)
+        self._sections = [TensorRef.of(self._header, writable=False)]
+        self._sections += (tensor for tensor in tensors if tensor.layout.nbytes)
         self._starts = [0]
-        """The offset of each part, and then the file's size."""
-        for part in self._parts:
-            self._starts.append(self._starts[-1] + part.layout.nbytes)
+        """The offset of each section, and then the file's size."""
+        for section in self._sections:
+            self._starts.append(self._starts[-1] + section.layout.nbytes)
         self.nbytes = self._starts[-1]
         self._keeps_byte_order = keeps_byte_order
 
@@ -58,23 +58,23 @@ class CheckpointLayout:
 
     def close(self) -> None:
         """Drop the references to the application's tensors."""
-        self.tensors, self._parts = [], []
+        self.tensors, self._sections = [], []
 
     def is_direct(self, start: int, end: int) -> bool:
         """Return whether a range lies in memory as it will in the file, and so needs no copy."""
-        return all(self._is_direct(part) for part, *_ in self._parts_between(start, end))
+        return all(self._is_direct(section) for section, *_ in self._sections_between(start, end))
 
     def transfers(self, start: int, end: int, offset: int) -> list[Transfer]:
         """Return the transfers that write a range to an offset, one for each device.
 
-        Unless the range `is_direct`, this copies parts to the host, and so it blocks.
+        Unless the range `is_direct`, this copies sections to the host, and so it blocks.
         """
         pieces_on: dict[int, list[tuple[int, int, int]]] = collections.defaultdict(list)
         kept = []
-        for part, first, last in self._parts_between(start, end):
-            device, address, keep = part.device, part.layout.start + first, part.keep
-            if not self._is_direct(part):
-                keep = copy = self._copy_to_host(part, first, last)
+        for section, first, last in self._sections_between(start, end):
+            device, address, keep = section.device, section.layout.start + first, section.keep
+            if not self._is_direct(section):
+                keep = copy = self._copy_to_host(section, first, last)
                 device, address = HOST, copy.ctypes.data
             pieces_on[device].append((offset, address, last - first))
             kept.append(keep)
@@ -84,26 +84,26 @@ class CheckpointLayout:
             for device, pieces in pieces_on.items()
         ]
 
-    def _parts_between(self, start: int, end: int) -> list[tuple[TensorRef, int, int]]:
-        """Return each part that a range touches, with the start and end of the range within it."""
+    def _sections_between(self, start: int, end: int) -> list[tuple[TensorRef, int, int]]:
+        """Return each section that a range touches, with the range's start and end within it."""
         starts = self._starts
         first, last = bisect.bisect_right(starts, start) - 1, bisect.bisect_left(starts, end)
         return [
-            (self._parts[i], max(start - starts[i], 0), min(end, starts[i + 1]) - starts[i])
+            (self._sections[i], max(start - starts[i], 0), min(end, starts[i + 1]) - starts[i])
             for i in range(first, last)
         ]
 
-    def _is_direct(self, part: TensorRef) -> bool:
-        return part.is_contiguous and (self._keeps_byte_order or part.dtype.isnative)
+    def _is_direct(self, section: TensorRef) -> bool:
+        return section.is_contiguous and (self._keeps_byte_order or section.dtype.isnative)
 
-    def _copy_to_host(self, part: TensorRef, first: int, last: int) -> NDArray[np.uint8]:
-        """Return a part's stored bytes from `first` to the end of the element that has `last`."""
-        itemsize = part.dtype.itemsize
+    def _copy_to_host(self, section: TensorRef, first: int, last: int) -> NDArray[np.uint8]:
+        """Return a section's stored bytes, from `first` to the end of the element at `last`."""
+        itemsize = section.dtype.itemsize
         first_element, end_element = first // itemsize, -(-last // itemsize)
-        dtype = part.dtype if self._keeps_byte_order else native_order(part.dtype)
+        dtype = section.dtype if self._keeps_byte_order else native_order(section.dtype)
         elements, filled = np.empty(end_element - first_element, dtype), 0
-        for box in _strides.boxes_between(part.layout.shape, first_element, end_element):
-            values = part.gather(box)
+        for box in _strides.boxes_between(section.layout.shape, first_element, end_element):
+            values = section.gather(box)
             elements[filled : filled + values.size].reshape(values.shape)[...] = values
             filled += values.size
         return elements.view(np.uint8)[first % itemsize :]

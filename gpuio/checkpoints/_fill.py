@@ -10,10 +10,17 @@ from collections.abc import Iterator
 import numpy as np
 
 from gpuio._core import Operation
-from gpuio.checkpoints import _strides
 from gpuio.checkpoints._composite_op import CompositeOp
 from gpuio.checkpoints._files import CheckpointFile, group_into_reads, make_transfer
-from gpuio.checkpoints._strides import Box, CopyPlan, PieceTable, StridedLayout
+from gpuio.checkpoints._strides import (
+    Box,
+    CopyPlan,
+    PieceTable,
+    StridedLayout,
+    host_read_bytes,
+    plan_host_read,
+    split_into_boxes,
+)
 from gpuio.checkpoints._tensor_read import TensorRead
 from gpuio.checkpoints._zip_members import read_members
 from gpuio.device import HOST
@@ -67,8 +74,8 @@ def _direct_transfers(reads: list[TensorRead], indirect: list[TensorRead]) -> It
 
 def _host_chunks(reads: list[TensorRead]) -> Iterator[_HostChunk]:
     for read in reads:
-        for box in _strides.split_for_host(read.in_file, HOST_CHUNK_BYTES):
-            nbytes = _strides.host_read_bytes(read.in_file.select(box))
+        for box, part in split_into_boxes(read.in_file, host_read_bytes, HOST_CHUNK_BYTES):
+            nbytes = host_read_bytes(part)
             yield read, box, nbytes + -nbytes % 16  # The padding aligns the next chunk.
 
 
@@ -81,7 +88,7 @@ async def _read_through_host(
     tables: list[PieceTable] = []
     in_buffer: list[StridedLayout] = []
     for read, box, nbytes in chunks:
-        copy, layout = _strides.plan_host_read(read.in_file.select(box), address)
+        copy, layout = plan_host_read(read.in_file.select(box), address)
         tables += copy.tables()
         in_buffer.append(layout)
         address += nbytes

@@ -13,7 +13,7 @@ from gpuio.formats import ONLY_ARRAY
 
 @dataclasses.dataclass
 class LoadArgs:
-    """There are `destinations` if `into` was given, and otherwise there is an `allocator`."""
+    """The arguments of `Context.load`. With `into` it has `destinations`, else an `allocator`."""
 
     names: dict[str, None] | None
     slices: dict[str, tuple[Any, ...]]

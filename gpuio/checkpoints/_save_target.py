@@ -22,9 +22,10 @@ from gpuio.transports import Capability, Mode, Source, Transfer
 
 
 class SaveTarget:
-    """The parent calls `open`, writes the checkpoint, and calls `commit`.
+    """The file, region or drive that one save writes to.
 
-    The private methods that take an `op` are the coroutines of its children.
+    The save calls `open`, writes the checkpoint, and calls `commit`. The private methods that take
+    an `op` are the coroutines of the save's children.
     """
 
     _opened: CheckpointFile

@@ -3,7 +3,7 @@
 import functools
 import math
 import operator
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -51,6 +51,11 @@ class StridedLayout(NamedTuple):
         reaches = [(n - 1) * stride for n, stride in zip(self.shape, self.strides, strict=True)]
         low = self.start + sum(reach for reach in reaches if reach < 0)
         return low, low + sum(map(abs, reaches)) + self.itemsize
+
+    def span_bytes(self) -> int:
+        """Return the size of the range that `bounds` gives, which includes any gaps."""
+        low, high = self.bounds()
+        return high - low
 
     def select(self, key: Sequence[Any]) -> "StridedLayout":
         """Index the layout as NumPy would, by a `Box` or by a result of `checked_key`."""
@@ -181,13 +186,19 @@ def host_read_bytes(in_file: StridedLayout) -> int:
     return copy.piece_count * copy.piece_bytes
 
 
-def split_for_host(in_file: StridedLayout, max_bytes: int) -> Iterator[Box]:
-    """Yield boxes that cover a layout. Each needs a buffer of `max_bytes`, or is one element."""
-    stack = [in_file.whole_box]
+def split_into_boxes(
+    layout: StridedLayout, size_of: Callable[[StridedLayout], int], max_bytes: int
+) -> Iterator[tuple[Box, StridedLayout]]:
+    """Yield boxes that cover a layout, each with its own layout. The layout must not be empty.
+
+    Each box is one element, or its `size_of` is at most `max_bytes`. The boxes' ranges of bytes do
+    not overlap, since each split is along the axis with the longest stride.
+    """
+    stack = [layout.whole_box]
     while stack:
-        part = in_file.select(box := stack.pop())
-        if max(part.shape, default=1) <= 1 or host_read_bytes(part) <= max_bytes:
-            yield box
+        part = layout.select(box := stack.pop())
+        if max(part.shape, default=1) <= 1 or size_of(part) <= max_bytes:
+            yield box, part
         else:
             stack += reversed(halves(box, part))
 

@@ -176,8 +176,7 @@ def _overlaps_itself(layout: StridedLayout) -> bool:
     """Return True if an axis is broadcast, or the elements are more than their range can hold."""
     if any(n > 1 and not step for n, step in zip(layout.shape, layout.strides, strict=True)):
         return True
-    low, high = layout.bounds()
-    return layout.nbytes > high - low
+    return layout.nbytes > layout.span_bytes()
 
 
 def _cupy_can_cast(stored: np.dtype[Any], wanted: np.dtype[Any]) -> bool:

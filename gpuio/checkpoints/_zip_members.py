@@ -16,7 +16,7 @@ from numpy.typing import NDArray
 from gpuio._core import Operation
 from gpuio.checkpoints._composite_op import CompositeOp
 from gpuio.checkpoints._files import CheckpointFile, group_into_reads
-from gpuio.checkpoints._strides import Box, StridedLayout, halves
+from gpuio.checkpoints._strides import Box, StridedLayout, split_into_boxes
 from gpuio.checkpoints._tensor_read import TensorRead
 from gpuio.formats import naming, npz, quoted
 
@@ -50,7 +50,7 @@ class _MemberReader:
         self._read, self._member = read, read.shard.header.members[read.name]
         self._chunk_bytes = chunk_bytes
         self._decoder = npz.MemberDecoder(self._member)
-        self._blocks = collections.deque(sorted(_blocks_of(read.in_file, chunk_bytes)))
+        self._blocks = collections.deque(_blocks_of(read.in_file, chunk_bytes))
         # The tensor's offset is in the file if the member is stored, and else in the member.
         self._position = 0 if self._member.is_deflated else self._member.offset
         self._partial: NDArray[np.uint8] | None = None
@@ -115,16 +115,7 @@ def _feed_all(chunk: list[_MemberRange], parts: list[NDArray[Any]]) -> None:
         each.reader.feed(part)
 
 
-def _blocks_of(layout: StridedLayout, max_bytes: int) -> Iterator[_MemberBlock]:
-    """Yield blocks that cover a layout. Each spans at most `max_bytes`, or is one element.
-
-    They do not overlap, since each split is along the axis with the longest stride.
-    """
-    stack = [(layout.whole_box, layout)] if layout.nbytes else []
-    while stack:
-        box, part = stack.pop()
-        start, end = part.bounds()
-        if end - start <= max(max_bytes, part.itemsize):
-            yield _MemberBlock(start, end, box)
-        else:
-            stack += ((half, layout.select(half)) for half in halves(box, part))
+def _blocks_of(layout: StridedLayout, max_bytes: int) -> list[_MemberBlock]:
+    """Return blocks that cover a layout, in the order of their bytes."""
+    boxes = split_into_boxes(layout, StridedLayout.span_bytes, max_bytes) if layout.nbytes else ()
+    return sorted(_MemberBlock(*part.bounds(), box) for box, part in boxes)

@@ -10,9 +10,8 @@ MAX_JSON_DEPTH = 500
 
 # A *mark* is a quote or a bracket. Each changes the depth by one step, unless it is in a string.
 _OTHER_BYTES = bytes(set(range(256)) - set(b'"[]{}'))
-_DEPTH_STEPS = bytes.maketrans(
-    b'"[{]}', b"\x00\x01\x01\xff\xff"
-)  # As int8, these are 0, 1, 1, -1, -1.
+_DEPTH_STEPS = bytes.maketrans(b'"[{]}', b"\x00\x01\x01\xff\xff")
+"""As int8, the steps are 0 for a quote, 1 for an opening bracket and -1 for a closing one."""
 _MARKS_PER_CHUNK = 1 << 16
 
 

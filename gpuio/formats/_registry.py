@@ -40,8 +40,7 @@ def recognize_array(prefix: bytes) -> FileFormat | None:
 
 def starts_like_tensors(prefix: bytes, size: int) -> bool:
     """Return whether a file of this size seems to hold tensors, without parsing its header."""
-    found = next((each for each in FORMATS if each.matches(prefix)), None)
-    if found in (None, sharded.FORMAT, safetensors.FORMAT):
-        # The length is the best evidence here. Its first byte can be a brace, as in an index.
-        return safetensors.matches(prefix) and 0 < safetensors.json_bytes(prefix) < size
-    return True
+    # An index holds no tensors. Safetensors has no magic number, so its length must fit too.
+    with_magic = (each for each in FORMATS if each not in (sharded.FORMAT, safetensors.FORMAT))
+    is_safetensors = safetensors.matches(prefix) and 0 < safetensors.json_bytes(prefix) < size
+    return is_safetensors or any(each.matches(prefix) for each in with_magic)

@@ -76,9 +76,8 @@ def batches(
 
     Raises:
         TypeError: No array is on-demand, or the arrays mix async and blocking contexts.
-        ValueError: The arrays differ in their rows, a number is out of range, or `shuffle` has no
-            `epoch`.
-        ClosedError: An array is not open.
+        ValueError: An array is not open, the arrays differ in their rows, a number is out of range,
+            or `shuffle` has no `epoch`.
 
     Example:
         with gpuio.open("images.npy") as images:

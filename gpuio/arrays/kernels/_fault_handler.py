@@ -35,7 +35,7 @@ Reopen = Callable[[FileSnapshot], AbstractContextManager[ArrayFile]]
 
 
 class FaultHandler:
-    """Making one starts its thread."""
+    """Serves the faults of one view. The constructor starts its thread."""
 
     def __init__(
         self, core: Core, snapshot: FileSnapshot, writable: bool, queue: FaultQueue, reopen: Reopen

@@ -33,7 +33,10 @@ from gpuio.transports import Transfer
 
 
 class ViewLifetime:
-    """All but the constructor and `failure` runs under the context's lock."""
+    """One use of a view, from its entry to its end.
+
+    All but the constructor and `failure` runs under the context's lock.
+    """
 
     # These two are set in step 1.
     _snapshot: FileSnapshot
