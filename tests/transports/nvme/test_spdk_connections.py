@@ -1,6 +1,7 @@
 """The sharing of controllers, with a stand-in for SPDK's."""
 
 import errno
+import os
 import threading
 import types
 from concurrent.futures import ThreadPoolExecutor
@@ -76,3 +77,9 @@ def test_callers_that_wait_for_one_attempt_share_its_failure_and_a_later_one_tri
     with pytest.raises(OSError, match="did not answer"):
         connection.namespace(None, nsid)
     assert len(attempts) == 2
+
+
+def test_a_child_is_told_that_its_parent_has_started_spdk(monkeypatch):
+    monkeypatch.setattr(_library, "_started_in_pid", os.getppid())
+    with pytest.raises(gpuio.UnavailableError, match="started before this process was forked"):
+        _library.start(for_pci=False)

@@ -50,9 +50,7 @@ def start(for_pci: bool) -> None:
     """Start SPDK, unless that has been tried. A failure is final, and each later call raises it."""
     global _started_in_pid, _failure
     if _started_in_pid not in (None, os.getpid()):
-        raise UnavailableError(
-            "SPDK was started previous this process was forked: spawn it instead"
-        )
+        raise UnavailableError("SPDK was started before this process was forked: spawn it instead")
     if not _started_in_pid:
         load_spdk()
     from gpuio.transports.nvme.spdk import _binding
