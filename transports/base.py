@@ -320,6 +320,9 @@ class File(abc.ABC):
         """Return the object's own bytes if they are in memory, for a server to send in place."""
         return None
 
+    def mark_modified(self) -> None:  # noqa: B027
+        """Note that a server is about to write to `memory`, which no transfer will show."""
+
     def can_send(self) -> bool:
         """Tell a server whether a read's device may be `SOCKET`, and `stat` needs no future.
 

@@ -11,7 +11,6 @@ from gpuio._base.errors import ShortReadError
 from gpuio._base.priority import Priority
 from gpuio._base.source import Source
 from gpuio._core import Core, OpenFile, Operation, Request, io_ops, mark_retrieved
-from gpuio.device import mark_modified
 from gpuio.server._buffers import Buffer
 from gpuio.server._requests import FrameOptions, awaitable_of
 from gpuio.server._rewriting import RewritingTransport
@@ -112,8 +111,8 @@ class ClientHandle:
         for gpu in file.backing_gpus():
             op.follow_gpu(gpu)
         op.route = memory.route if (memory := file.memory()) else None
-        if write and memory:  # The region of an exposed tensor holds that tensor.
-            mark_modified(getattr(memory.keep, "tensor", None))
+        if write:
+            file.mark_modified()
         request: Request[None] = open_file.core.launch(
             op, io_ops.external_transfer, open_file.transport, file, start
         )

@@ -109,6 +109,9 @@ class RegionFile(File):
             region.address, on_gpu, region.nbytes, region.device, region.writable, route, region
         )
 
+    def mark_modified(self) -> None:
+        self.region.mark_modified()
+
     def identity(self) -> int:
         return identity_of(self.region.file_device, self.region.inode)
 

@@ -130,3 +130,13 @@ async def test_ucx_reads_straight_from_the_region(ctx, regions):
     reads = [record for record in trace.requests if record.verb == "read"]
     assert {record.route.path for record in reads} == {"mapped"}
     assert sum(record.transferred for record in reads) == outs.size and (outs == array).all()
+
+
+async def test_a_write_raises_the_autograd_version_of_an_exposed_tensor(ctx, regions, via):
+    torch = pytest.importorskip("torch")
+    start, theirs = regions
+    theirs.expose("mem://localhost/kv", tensor := torch.ones(64, dtype=torch.uint8))
+    await ctx.read(f"{start}kv&{via}", bytearray(64))
+    assert tensor._version == 0
+    await ctx.write(f"{start}kv&{via}", bytes(64), 0)
+    assert tensor._version > 0 and not tensor.any()
