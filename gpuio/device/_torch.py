@@ -5,9 +5,7 @@ from typing import Any
 
 
 def storage_of(tensor: Any) -> Any:
-    """Return the storage whose bytes are a tensor's values, or raise a ValueError that says why
-    not.
-    """
+    """Return the storage whose bytes are a tensor's values. Raise ValueError if there is none."""
     if not (tensor.is_cuda or tensor.is_cpu):
         raise ValueError(f"the buffer is on the device {tensor.device}, which gpuio cannot reach")
     if tensor.is_nested:

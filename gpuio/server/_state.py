@@ -49,7 +49,8 @@ class ServerState:
     """Only the server's loop may use it, except for `call`."""
 
     def __init__(self, ctx: Context, exports: Exports, features: int) -> None:
-        self.ctx, self.exports, self.features = ctx, exports, features
+        self.ctx, self.exports = ctx, exports
+        self.features = features
         """The `Flag`s that the handshake tells each client."""
         self.core = core_of(ctx)
         self.buffers = ChunkBufferPool()

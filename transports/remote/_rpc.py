@@ -26,11 +26,9 @@ class RpcCall:
     """
 
     def __init__(self, caller: Caller) -> None:
-        self.priority, self.deadline, self.submitted_at = (
-            caller.priority,
-            caller.deadline,
-            caller.submitted_at,
-        )
+        self.priority = caller.priority
+        self.deadline = caller.deadline
+        self.submitted_at = caller.submitted_at
         self._future: Future[Any] = Future()
 
     def frame(self, kind: Kind, **fields: Any) -> Frame:

@@ -87,7 +87,7 @@ class FrameConnection:
                 await self.wait(writing=False)
                 continue
             if not part:
-                raise OSError(errno.ECONNRESET, "The peer has closed the connection")
+                raise peer_closed_error()
             count -= len(part)
         return b"".join(parts)
 
@@ -151,6 +151,10 @@ class FrameConnection:
         self._all_sent.set()
 
 
+def peer_closed_error() -> OSError:
+    return OSError(errno.ECONNRESET, "The peer has closed the connection")
+
+
 def silence_error(seconds: float = PEER_TIMEOUT_S) -> OSError:
     return OSError(errno.ECONNABORTED, f"The peer has not answered for {seconds:g} s")
 
@@ -166,8 +170,13 @@ def disable_pacing_on_loopback(sock: socket.socket, address: str) -> None:
 
 
 def is_loopback(address: str) -> bool:
+    return parse_ip(address).is_loopback
+
+
+def parse_ip(address: str) -> ipaddress.IPv4Address | ipaddress.IPv6Address:
+    """Parse an address without its zone. An IPv4 address that is mapped into IPv6 is unmapped."""
     parsed = ipaddress.ip_address(address.partition("%")[0])
-    return (getattr(parsed, "ipv4_mapped", None) or parsed).is_loopback
+    return getattr(parsed, "ipv4_mapped", None) or parsed
 
 
 def _time_out_soon(is_ready: asyncio.Future[bool]) -> None:

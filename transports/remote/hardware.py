@@ -2,12 +2,11 @@
 
 import contextlib
 import fcntl
-import ipaddress
 import socket
 import struct
 from pathlib import Path
 
-from gpuio.transports.remote.connection import is_loopback
+from gpuio.transports.remote.connection import is_loopback, parse_ip
 
 ROOT = Path("/")
 SIOCGIFADDR = 0x8915
@@ -51,8 +50,7 @@ def devices_for(address: str) -> str:
 
 
 def _interfaces_with(address: str) -> list[str]:
-    parsed = ipaddress.ip_address(address.partition("%")[0])
-    packed = (getattr(parsed, "ipv4_mapped", None) or parsed).packed
+    packed = parse_ip(address).packed
     if len(packed) == 16:
         rows = map(str.split, (ROOT / "proc/net/if_inet6").read_text().splitlines())
         return [row[-1] for row in rows if row[0] == packed.hex()]

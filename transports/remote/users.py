@@ -12,6 +12,8 @@ import socket
 import struct
 from typing import NamedTuple
 
+from gpuio.transports.remote.connection import parse_ip, peer_closed_error
+
 # These are from linux/netlink.h, linux/sock_diag.h and linux/inet_diag.h.
 _NETLINK_SOCK_DIAG = 4
 _SOCK_DIAG_BY_FAMILY = 20
@@ -52,7 +54,7 @@ def is_own_user(sock: socket.socket) -> bool:
         return False
     # Its process has closed the socket, which the kernel then reports as root's.
     if not found.inode:
-        raise _peer_closed_error()
+        raise peer_closed_error()
     return found.owner == os.geteuid() and not _is_overflow_uid(found.owner)
 
 
@@ -60,11 +62,7 @@ def _peer_of(sock: socket.socket) -> _SocketAddress:
     try:
         return _socket_address(*sock.getpeername()[:2])
     except OSError:
-        raise _peer_closed_error() from None
-
-
-def _peer_closed_error() -> OSError:
-    return OSError(errno.ECONNRESET, "The peer has closed the connection")
+        raise peer_closed_error() from None
 
 
 def _find_socket(local: _SocketAddress, remote: _SocketAddress) -> _SocketInfo | None:
@@ -76,8 +74,7 @@ def _find_socket(local: _SocketAddress, remote: _SocketAddress) -> _SocketInfo |
 
 
 def _socket_address(address: str, port: int) -> _SocketAddress:
-    parsed = ipaddress.ip_address(address.partition("%")[0])
-    return _SocketAddress(getattr(parsed, "ipv4_mapped", None) or parsed, port)
+    return _SocketAddress(parse_ip(address), port)
 
 
 def _query_netlink(local: _SocketAddress, remote: _SocketAddress) -> _SocketInfo:

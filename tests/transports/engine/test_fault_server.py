@@ -62,7 +62,7 @@ class FakeKernel:
     def post(self, pages, flags=0):
         """Post a fault in every slot, wait for the answers, and return which faults succeeded."""
         self.sequence += 1
-        # A ufunc stores whole words, as a kernel does. Under a sanitizer, a copy tears kernel.
+        # A ufunc stores whole words, as a kernel does. Under a sanitizer, a copy tears them.
         faults = np.bitwise_or(pages << PAGE_SHIFT, flags | self.sequence, out=self.queue["faults"])
         answers, until = self.queue["answers"], time.monotonic() + 20
         while not ((answers == faults) | (answers == ~faults)).all():
