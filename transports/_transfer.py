@@ -154,10 +154,10 @@ class Slice:
     end: int
     """The position just past the last byte."""
     urgent: bool
-    """Which of the transport's two lanes the slice takes.
+    """Whether the slice takes the transport's small lane, as opposed to its large lane.
 
-    Each lane is first in, first out, and a slice in the urgent lane must not wait for the bulk
-    lane. This is not the request's class: small requests of every class take the urgent lane.
+    Each lane is first in, first out, and a slice in the small lane must not wait for the large
+    lane. This is not the request's class: small requests of every class take the small lane.
     """
     state: object
     """The transport's own. It is unset until the transport sets it, usually in `File.start`."""

@@ -50,9 +50,9 @@ class Target(NamedTuple):
     name: str
     """What `Transport.locate` returns for it. Statistics and errors show this name."""
     urgent_window_bytes: int
-    """The window of the urgent lane."""
+    """The window of the small lane."""
     bulk_window_bytes: int
-    """The window of the bulk lane."""
+    """The window of the large lane."""
     depth: int = 1 << 30
     """The most slices that each lane takes at once, however small they are."""
 

@@ -117,7 +117,7 @@ class Job:
 
 @final
 class WorkerPool(Generic[T]):
-    """A target's workers: up to `threads` for both lanes, and one more for the urgent lane."""
+    """A target's workers: up to `threads` for both lanes, and one more for the small lane."""
 
     def __new__(cls, completions: CompletionQueue[T], threads: int, /) -> WorkerPool[T]: ...
     def submit(
@@ -153,7 +153,7 @@ class WorkerPool(Generic[T]):
         `deadline_ns` are passed on to the server of a remote file.
         """
     def serve_faults(self, server: _fault_server.FaultServer, file: NativeFile, /) -> None:
-        """Drive a fault server on this thread, with the pool's urgent lane moving its batches.
+        """Drive a fault server on this thread, with the pool's small lane moving its batches.
 
         This blocks until the server is closed and every batch is complete. The pool must do nothing
         on a GPU, since that could wait for the kernel whose faults it serves.

@@ -135,7 +135,7 @@ class _ThreadGroup:
 
     def _work(self) -> None:
         while self._wakeups.get():
-            # The wake-up may have been meant for a bulk chunk, so an urgent one does not use it up.
+            # The wake-up may be the large lane's, so a chunk of the small lane does not use it up.
             while self._run_chunk() is self._lanes[0]:
                 pass
 
@@ -152,7 +152,7 @@ class _ThreadGroup:
 
 
 class KvikioPool:
-    """A mount's threads: a group that serves both lanes, and one reserved for the urgent lane.
+    """A mount's threads: a group that serves both lanes, and one reserved for the small lane.
 
     They start as they are needed. KvikIO pins 16 MiB whenever more calls run at once than ever
     before, and every copy waits for that. So a burst of small reads must be served by threads that
@@ -183,7 +183,7 @@ class KvikioPool:
 
         staging = host.gpus.staging(device) if device >= 0 else None
         job = KvikioJob(piece, file, staging, lambda job: host.post(functools.partial(finish, job)))
-        # If the reserved thread is idle, it takes the first chunk of a job in the urgent lane.
+        # If the reserved thread is idle, it takes the first chunk of a job in the small lane.
         shared_chunks = job.chunk_count - (urgent and not in_flight[True])
         self._reserved.grow_to(urgent)
         self._shared.grow_to(sum(in_flight.values()) + shared_chunks)

@@ -9,8 +9,8 @@ from gpuio.transports.engine import WorkerPools
 
 T = TypeVar("T")
 
-DISK_URGENT_WINDOW_BYTES_PER_THREAD = 4 << 20
-DISK_BULK_WINDOW_BYTES = 1 << 30  # The PCIe bus moves this much in twenty milliseconds.
+DISK_SMALL_WINDOW_BYTES_PER_THREAD = 4 << 20
+DISK_LARGE_WINDOW_BYTES = 1 << 30  # The PCIe bus moves this much in twenty milliseconds.
 
 
 class DiskWorkers:
@@ -21,8 +21,8 @@ class DiskWorkers:
 
     def __init__(self, name: str, host: Host, pools: WorkerPools, max_calls: int) -> None:
         """Each class may run `max_calls` calls at once by `run`, and as many by `run_sync`."""
-        urgent_window_bytes = host.options.threads * DISK_URGENT_WINDOW_BYTES_PER_THREAD
-        self.target = Target(name, urgent_window_bytes, DISK_BULK_WINDOW_BYTES)
+        small_window_bytes = host.options.threads * DISK_SMALL_WINDOW_BYTES_PER_THREAD
+        self.target = Target(name, small_window_bytes, DISK_LARGE_WINDOW_BYTES)
         self.host = host
         self.transfer_pool = pools.new_pool()
         """The native engine's workers that move slices."""

@@ -5,6 +5,9 @@
  * been reported, the job goes to a completion queue that the event loop watches. A "file" here is a
  * regular file, a raw drive, a file on a server, or memory.
  *
+ * A pool has a small lane and a large lane. After `Slice.urgent`, work from the small lane is
+ * called *urgent* here, whatever its request's class is. Work from the large lane is *bulk*.
+ *
  *   pool.c            a target's two lanes, and which worker takes what
  *   worker.c          moves a batch between file, staging and buffer
  *   inline_copy.c     does an isolated small job on the caller's own thread
@@ -237,7 +240,7 @@ typedef struct {
 
 struct Pool {
     CompletionQueue *completions;
-    size_t bulk_limit;    /* The pool may have one more thread than this, for the urgent lane. */
+    size_t bulk_limit;    /* The pool may have one more thread than this, for the small lane. */
     atomic_uint arrivals; /* Each job adds one, which a spinning worker sees without the mutex. */
     uint64_t throttled_until_ns; /* Until then, `bulk_limit` is halved. The mutex guards this. */
     uint64_t small_job_ns;       /* The last small job came at this time. The GIL guards this. */

@@ -99,7 +99,7 @@ FaultServer *fault_server_new(struct gpuio_fault_queue *, uint64_t offset, uint6
 /* Answer the batches that have finished, and wait for the next batch of faults. Return NULL once
  * the server is closing and no batch is in flight. */
 FaultBatch *fault_server_next_batch(FaultServer *, size_t max_in_flight, size_t max_faults);
-/* Submit each batch to the pool's urgent lane, until the server is closing and no batch is in
+/* Submit each batch to the pool's small lane, until the server is closing and no batch is in
  * flight. The pool must do nothing on a GPU, since that could wait for the faulting kernel. */
 void fault_server_run(FaultServer *, Pool *, File *);
 

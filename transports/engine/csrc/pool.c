@@ -1,5 +1,5 @@
-/* A target's workers and its two FIFO lanes. The urgent lane always goes first, and the
- * scheduler keeps it from starving the bulk lane. Threads start when they are needed, and sleep
+/* A target's workers and its two FIFO lanes. The small lane always goes first, and the
+ * scheduler keeps it from starving the large lane. Threads start when they are needed, and sleep
  * when idle.
  *
  * A worker claims a batch from the head of a lane, moves it without the mutex, and reports it.
@@ -32,7 +32,7 @@ enum {
     /* With long time slices, a bulk worker yields its core at once to the event loop or an
      * urgent worker. */
     BULK_TIME_SLICE_NS = 20000000,
-    /* The bulk lane is throttled for this long after an urgent request to a server. */
+    /* The large lane is throttled for this long after a server's job of the urgent class. */
     THROTTLE_NS = 200000000,
 };
 #define MAX_PINNED_BYTES (UINT64_C(4) << 30)
