@@ -10,7 +10,8 @@ The calls of one read
     Transport.open(...)         returns a `File`
     File.prepare(transfer)      chooses the `Route`
     File.start(slice)           queues a slice, and is called for each slice
-    File.stop(slice)            comes only on a preemption, a cancel, a deadline or a failure
+    File.stop(slice)            comes only if the slice is preempted
+    File.abandon(slice)         comes on a cancel, a deadline or a failure, and by default stops
     Host.finished(slice, ...)   is the transport's own call, once for each slice
     File.close()
 

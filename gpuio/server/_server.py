@@ -102,8 +102,9 @@ def serve(
 class Server:
     """A server of files and regions. `gpuio.serve` makes one.
 
-    Entering it starts to listen. That raises OSError if the address cannot be bound, TypeError if
-    the context is of the other kind, and ClosedError if the server or its context is closed.
+    Entering it starts to listen. That raises OSError if the address cannot be bound, and
+    ClosedError if the server or its context is closed. It raises TypeError for `with` on an async
+    context, or `async with` on a blocking one.
 
     Leaving its block *drains* it: it refuses new clients and new names, and waits up to
     `drain_timeout` for the transfers in flight. If the block raises or is cancelled, those

@@ -58,7 +58,11 @@ def cards(node: str | None = None) -> list[Provider]:
 
 
 def _available(queries: Iterable[Provider]) -> list[Provider]:
-    """Return the first query that libfabric can satisfy for each provider, with the full name."""
+    """Return, for each provider, the first of the queries that libfabric can satisfy.
+
+    A query names only the core provider, such as "verbs". In the result that is replaced by the
+    name that libfabric gives, which includes any utility layer, as in "verbs;ofi_rxm".
+    """
     found: dict[str, Provider] = {}
     for query in queries:
         for name in sorted(_library.providers(*query)):
