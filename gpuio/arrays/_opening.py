@@ -15,7 +15,7 @@ from gpuio._core import InflightSet, Operation, OperationGroup, close_file, io_o
 from gpuio.arrays._file_snapshot import FileSnapshot
 from gpuio.arrays._monitor import ChangeMonitor
 from gpuio.device import HOST, numpy_dtype, parse_shape
-from gpuio.formats import FileFormat, TensorLayout, npy
+from gpuio.formats import FileFormat, TensorLayout, npy, safetensors
 from gpuio.transports import Capability, File, Mode, Source, Transfer, Transport, iovec
 
 ARRAY_MODES = ("r", "r+", "w+")
@@ -50,10 +50,8 @@ class OpenArgs(NamedTuple):
         return cls(parse_shape(shape), dtype, offset, name, mode, check_changes)
 
     def format_of(self, source: Source) -> FileFormat | None:
-        """Return the format that the arguments and the suffix imply, if they imply one."""
-        if self.offset is not None:
-            return None
-        return formats.array_format(source.path, has_name=self.name is not None)
+        """Return the format that the suffix implies, unless an offset asks for raw bytes."""
+        return formats.array_format(source.path) if self.offset is None else None
 
     def narrowed_to(self, layout: TensorLayout) -> "OpenArgs":
         """Return arguments that find a raw array again, whatever its file starts or ends with."""
@@ -72,7 +70,8 @@ class OpenArgs(NamedTuple):
 
     def new_file(self, source: Source) -> tuple[bytes, int]:
         """Return the header and the size of the file that "w+" creates."""
-        file_format, layout = self.format_of(source), self.raw_layout(0)
+        file_format = self.format_of(source) if self.name is None else safetensors.FORMAT
+        layout = self.raw_layout(0)
         if file_format and file_format is not npy.FORMAT:
             why = f'"w+" makes raw and .npy files, not {file_format.name}'
             raise ValueError(f"{source.text}: {why}")
@@ -212,9 +211,11 @@ class _LayoutReader:
         file_format = args.format_of(self._source)
         # An application that gave neither a dtype nor an offset may not expect raw bytes.
         prefix, may_have_format = b"", args.dtype is None and args.offset is None
-        if file_format or (may_have_format and args.shape is None):
+        if file_format or args.name is not None or (may_have_format and args.shape is None):
             prefix = await self._read(0, min(size, formats.PREFIX_BYTES))
-        if not file_format and may_have_format:
+        if args.name is not None:
+            file_format = formats.identify_for_name(self._source.path, prefix)
+        elif not file_format and may_have_format:
             file_format = _recognize(prefix, self._source)
         if not file_format:
             layout = args.raw_layout(size)

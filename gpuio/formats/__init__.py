@@ -30,6 +30,7 @@ from gpuio.formats._registry import (
     array_format,
     format_by_suffix,
     identify,
+    identify_for_name,
     recognize_array,
     starts_like_tensors,
 )
@@ -47,6 +48,7 @@ __all__ = [
     "array_format",
     "format_by_suffix",
     "identify",
+    "identify_for_name",
     "known_format",
     "naming",
     "npy",

@@ -1,5 +1,6 @@
 """The table of the formats that gpuio reads, and the choice of one for a file."""
 
+from gpuio._base.errors import FormatError
 from gpuio.formats import npy, npz, safetensors, sharded
 from gpuio.formats._format import FileFormat
 
@@ -24,12 +25,30 @@ def identify(path: str, prefix: bytes) -> FileFormat:
     return by_suffix or next((each for each in FORMATS if each.matches(prefix)), safetensors.FORMAT)
 
 
-def array_format(path: str, has_name: bool) -> FileFormat | None:
-    """Return the format of an on-demand array's file, if its suffix or a tensor's name tells."""
+def array_format(path: str) -> FileFormat | None:
+    """Return the format that a file's suffix gives, if an on-demand array can have it."""
     found = format_by_suffix(path)
-    if found and found.is_plain and not (has_name and found.is_single_array):
-        return found
-    return safetensors.FORMAT if has_name else None
+    return found if found and found.is_plain else None
+
+
+def identify_for_name(path: str, prefix: bytes) -> FileFormat:
+    """Return the format in which to find an on-demand array by its name, or raise FormatError.
+
+    As in `identify`, the suffix decides, then the first bytes, and safetensors is the last resort.
+    But only a plain format of named tensors is chosen.
+    """
+    by_suffix = format_by_suffix(path)
+    if by_suffix and by_suffix.is_plain and not by_suffix.is_single_array:
+        return by_suffix
+    if by_suffix and not by_suffix.is_plain and by_suffix.matches(prefix):
+        raise FormatError(
+            f"only load() reads the {by_suffix.name} format: an on-demand array needs a file "
+            "that holds the tensor's bytes as they are, such as safetensors"
+        )
+    found = next((f for f in FORMATS if f.is_plain and f.matches(prefix)), safetensors.FORMAT)
+    if found.is_single_array:
+        raise FormatError(f"it is a {found.name} file, which holds one array: leave out name=")
+    return found
 
 
 def recognize_array(prefix: bytes) -> FileFormat | None:

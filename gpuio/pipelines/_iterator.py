@@ -29,7 +29,11 @@ class WaitStep(NamedTuple):
 
 
 class ItemWithShortcut(NamedTuple):
-    """A pass yields this to give an item, and a cheaper way than resuming it to the next ones."""
+    """A pass yields this in place of an item when it has further items ready.
+
+    The iterator returns `item`, and then calls `shortcut` for the next ones. That is cheaper than
+    resuming the pass.
+    """
 
     item: Any
     shortcut: Callable[[], Any]

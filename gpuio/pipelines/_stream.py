@@ -223,9 +223,12 @@ class _ChunkReader:
 
     def next_wait(self) -> WaitStep:
         """Return what to wait for, when no read is in flight and none can be started."""
-        if self._unread:  # If the file is open, then it is memory that is lacking.
+        if self._unread:
+            # If the next file is open, the recycler is over its budget. No request ends when the
+            # GPU frees that memory, so the pass polls.
             return WaitStep(None if self._unread[0].is_open else self._unread[0].opening)
-        # Files that are closing hold all the descriptors. No request would notice the deadline.
+        # The stream is at its limit of open files, so it polls until one of them has closed. Those
+        # closes have no deadline, so the stream's own is checked here.
         deadline = self._args.request_options["deadline"]
         if deadline is not None and self._core.clock() >= deadline:
             raise DeadlineError(errno.ETIMEDOUT, "The deadline passed", self._args.name)

@@ -45,10 +45,35 @@ def test_a_new_format_is_loaded_and_inspected(blocking, tmp_path, name):
     assert blocking.inspect(path) == ({"values": ((3000,), VALUES.dtype, 12000)}, {"by": "a test"})
 
 
-def test_a_new_format_opens_as_an_array(blocking, tmp_path):
-    (path := tmp_path / "x.toy").write_bytes(CONTENT)
+@pytest.mark.parametrize("name", ["x.toy", "blob"])
+def test_a_new_format_opens_as_an_array(blocking, tmp_path, name):
+    (path := tmp_path / name).write_bytes(CONTENT)
     with blocking.array(path, name="values") as array:
         assert_array_equal(array[5:9], VALUES[5:9])
+
+
+@pytest.mark.parametrize("name", ["blob", "x.npy", "x.npz", "x.json"])
+def test_a_tensor_of_safetensors_opens_as_an_array_under_any_suffix(blocking, tmp_path, name):
+    blocking.save(tmp_path / "saved", {"values": VALUES})
+    with blocking.array((tmp_path / "saved").rename(tmp_path / name), name="values") as array:
+        assert_array_equal(array[5:9], VALUES[5:9])
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "why"),
+    [
+        ("x.npy", saved(np.save, VALUES), "holds one array: leave out name="),
+        ("blob", saved(np.save, VALUES), "holds one array: leave out name="),
+        ("x.npz", saved(np.savez, VALUES), r"only load\(\) reads the \.npz format"),
+        ("x.json", b'{"weight_map": {}}', r"only load\(\) reads the index format"),
+        ("blob", bytes(100), "not a safetensors file"),
+    ],
+    ids=["npy", "npy with no suffix", "npz", "index", "zeros"],
+)
+def test_an_array_s_name_is_refused_with_the_real_cause(blocking, tmp_path, name, content, why):
+    (path := tmp_path / name).write_bytes(content)
+    with pytest.raises(FormatError, match=f"{name}: .*{why}"):
+        blocking.array(path, name="arr_0")
 
 
 def test_a_new_format_s_refusal_names_the_file(blocking, tmp_path):
