@@ -70,7 +70,7 @@ class Dispatcher:
 
     # Without slots, CPython looks up the methods of an object with this many attributes slowly.
     __slots__ = (
-        *("options", "gpus", "runtime", "registry", "registries", "clock", "resolve"),
+        *("options", "gpus", "runtime", "registry", "clock", "resolve"),
         *("lock", "reactor", "timers", "stats", "log", "recorders", "cache_observer"),
         *("unretrieved", "unretrieved_saves", "resources", "stalls", "open_limits", "caller"),
         *("is_blocking", "is_closing", "is_inherited"),
@@ -115,8 +115,6 @@ class Dispatcher:
         self._deferred: list[Callable[[], object]] = []
         self._is_running = self._is_delivery_scheduled = False
         self._callback_state = threading.local()
-        self.registries: dict[Registry, None] = {}
-        """Every registry that it has used. Their transports are closed with the context."""
         self.use_environment(*environment(self))
         all_dispatchers.add(self)
         fork.after_fork(self._after_fork)
@@ -124,10 +122,12 @@ class Dispatcher:
     # Setting it up
 
     def use_environment(self, runtime: Runtime, registry: Registry) -> None:
-        """Take time and threads from this runtime, and transports from this registry."""
+        """Take time and threads from this runtime, and transports from this registry.
+
+        The context will close this registry, and not the one that it had before.
+        """
         self.runtime, self.clock = runtime, runtime.clock
         self.registry, self.resolve = registry, registry.resolve
-        self.registries[registry] = None
         self._timer_at = math.inf
         # Queues remember times of the old clock. A transfer that is under way keeps its own queue.
         self.queues.clear()

@@ -75,5 +75,4 @@ class Shutdown:
             closing.callback(dispatcher.gpus.close)
             if dispatcher.cache_observer:
                 closing.callback(dispatcher.cache_observer.on_closed)
-            for registry in dispatcher.registries:
-                closing.callback(registry.close)
+            closing.callback(dispatcher.registry.close)

@@ -32,8 +32,12 @@ class SimulatedRuntime(Runtime):
 class SimulatedRegistry(Registry):
     """Gives mem:// to the simulated memory, and every other scheme to the simulated files."""
 
-    def __init__(self, host: Host, sim: SimState, timeline: Callable[[], Timeline]) -> None:
+    def __init__(
+        self, host: Host, sim: SimState, timeline: Callable[[], Timeline], real: Registry
+    ) -> None:
         super().__init__(host)
+        self.real = real
+        """The context gets this registry back when the simulation ends."""
         self._files = SimulatedTransport(host, sim, timeline)
         self._memory = SimulatedMemory(host, sim, timeline)
 
@@ -44,3 +48,4 @@ class SimulatedRegistry(Registry):
 
     def close(self) -> None:
         self._memory.close()
+        self.real.close()

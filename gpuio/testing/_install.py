@@ -46,7 +46,7 @@ class Installation:
         for dispatcher in dispatchers:
             if not dispatcher.is_closing and not dispatcher.live:
                 with dispatcher.lock:
-                    dispatcher.use_environment(*self._environment(dispatcher))
+                    dispatcher.use_environment(*self._environment(dispatcher, dispatcher.registry))
 
     def end(self) -> None:
         Installation.active, environment.default = None, environment.system
@@ -62,14 +62,17 @@ class Installation:
                 # Otherwise the requests that the end of the simulation has failed might never end.
                 dispatcher.reactor.flush()
             with dispatcher.lock:
-                # A context that was made during a simulation has no real registry yet.
-                real = (each for each in dispatcher.registries if type(each) is Registry)
-                dispatcher.use_environment(Runtime(), next(real, None) or Registry(dispatcher))
+                assert isinstance(dispatcher.registry, SimulatedRegistry)
+                dispatcher.use_environment(Runtime(), dispatcher.registry.real)
 
     def _timeline_of(self, loop: asyncio.AbstractEventLoop | None) -> Timeline:
         return self.sim.virtual if self._loops and loop in self._loops.taken else self.sim.real
 
-    def _environment(self, dispatcher: Dispatcher) -> tuple[Runtime, Registry]:
+    def _environment(
+        self, dispatcher: Dispatcher, real: Registry | None = None
+    ) -> tuple[Runtime, Registry]:
+        """Simulate a context. `real` is the registry that it has, unless it is a new context."""
+
         def timeline() -> Timeline:
             loop = dispatcher.loop
             if not loop or loop.is_closed():
@@ -79,7 +82,8 @@ class Installation:
         self._trace._attach(dispatcher)
         self._dispatchers.add(dispatcher)
         runtime = SimulatedRuntime(lambda: timeline().now())
-        return runtime, SimulatedRegistry(dispatcher, self.sim, timeline)
+        real = real or Registry(dispatcher)
+        return runtime, SimulatedRegistry(dispatcher, self.sim, timeline, real)
 
     def _is_busy(self) -> bool:
         """Whether a request waits for a real GPU, or is another thread's."""

@@ -2,6 +2,8 @@
 
 import asyncio
 import errno
+import gc
+import weakref
 
 import numpy as np
 import pytest
@@ -47,6 +49,27 @@ def test_a_context_from_before_is_served_and_is_real_again_afterwards(path, cont
         ctx.read(str(path), out, timeout=60)
         assert same(out, content[:3])
     assert len(sim.requests) == 1
+
+
+def test_a_context_that_outlives_a_simulation_does_not_keep_its_files():
+    with gpuio.Context() as ctx:
+        with Simulator() as sim:
+            ctx.write("/data/x", b"simulated")
+        files = weakref.ref(sim._sim.files)
+        del sim
+        gc.collect()
+        assert files() is None
+
+
+def test_a_context_that_closes_in_a_simulation_closes_its_real_transports_too():
+    ctx = gpuio.Context(blocking=True)
+    ctx.expose("mem://localhost/from-before", array := np.zeros(4))
+    exposed = weakref.ref(array)
+    del array
+    with Simulator():
+        ctx.close()
+    gc.collect()
+    assert exposed() is None
 
 
 async def test_it_refuses_to_begin_under_a_real_request_or_twice(ctx, device):
