@@ -32,7 +32,6 @@ class Handle(Closable):
         self._context = context  # This keeps the context alive, since a dropped one closes itself.
         self._file, self._core, self._source = file, file.core, file.source.text
         file.operations.needs_every_write = file.mode is Mode.REPLACE
-        self._priority = opening.priority  # The final sync and commit have the opening's priority.
         self._opening = file.open(opening)
 
     @property
@@ -244,7 +243,7 @@ class Handle(Closable):
             raise TypeError(f"{self._source}: a handle of this context takes {how}")
 
     def _close(self, abandon: bool) -> Outcome:
-        return self._file.close(abandon, priority=self._priority)
+        return self._file.close(abandon)
 
 
 def open_file_of(handle: "Handle | BlockingHandle") -> OpenFile:

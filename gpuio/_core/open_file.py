@@ -43,7 +43,9 @@ class OpenFile(Resource):
         """Open the file by an operation from `new_operation`.
 
         The result is None. With `with_size` it is the file's size, and a folder is refused.
+        The close, with its final sync and commit, has this operation's priority by default.
         """
+        self._close_priority = op.priority
         return self.core.launch(op, self._open, with_size)
 
     def read(self, op: Operation, buffer: Any, offset: int, partial: bool) -> Outcome:

@@ -4,6 +4,7 @@ import abc
 from collections.abc import Collection
 from typing import Any
 
+from gpuio._base.priority import Priority
 from gpuio._core.inflight import InflightSet
 from gpuio._core.interface import Core, Outcome
 from gpuio._core.operation import Operation
@@ -28,6 +29,7 @@ class Resource(abc.ABC):
         self.operations = InflightSet[Operation]()
         self.closing: Operation | None = None
         """The operation of the first close."""
+        self._close_priority = Priority.NORMAL
 
     @property
     def closed(self) -> bool:
@@ -39,13 +41,14 @@ class Resource(abc.ABC):
         op.inflight = self.operations
         return op
 
-    def close(self, abandon: bool, **options: Any) -> Outcome:
+    def close(self, abandon: bool, priority: Priority | None = None, wait: bool = True) -> Outcome:
         """Close it for the application. Return None if there is nothing to wait for."""
         if self.core.is_inherited:  # The file is the parent's to commit or to discard.
             return None
         if self.closing and self.closing.is_complete:
             return self._on_second_close(abandon)
-        op = Operation(self.core, "close", self.source.text, **options)
+        priority = self._close_priority if priority is None else priority
+        op = Operation(self.core, "close", self.source.text, priority, wait=wait)
         return self.core.launch(op, self._close, abandon, cleanup=True)
 
     def close_detached(self) -> Operation:

@@ -288,3 +288,13 @@ def test_a_handle_of_a_blocking_context_blocks(path):
         with ctx.open(path) as handle:
             assert handle.read(out := bytearray(9), partial=True) == 6
     assert out == b"abcdef\0\0\0"
+
+
+async def test_a_handle_and_a_stream_close_their_files_in_the_class_of_the_opening(ctx, path):
+    with ctx.trace() as trace:
+        async with ctx.open(path, priority="urgent"):
+            pass
+        async for _ in ctx.stream(path, device="cpu", priority="background"):
+            pass
+    closes = [record.priority for record in trace.requests if record.verb == "close"]
+    assert closes == [gpuio.Priority.URGENT, gpuio.Priority.BACKGROUND]
