@@ -21,8 +21,9 @@ _methods = weakref.WeakKeyDictionary[object, Callable[..., object]]()
 def after_fork(reset: Callable[[], object]) -> None:
     """Call `reset` in every forked child.
 
-    Functions are called first, and then methods, each in the order in which they were registered.
-    An object may register one method, which does not keep the object alive.
+    Methods are called first, and then functions, each in the order in which they were registered.
+    So when a function drops what the child has inherited, finalizers find their contexts marked as
+    the parent's. An object may register one method, which does not keep the object alive.
     """
     if isinstance(reset, types.MethodType):
         _methods[reset.__self__] = reset.__func__
@@ -46,7 +47,7 @@ def _prepare_all() -> None:
 
 
 def _reset_all() -> None:
-    resets = _functions + [types.MethodType(method, owner) for owner, method in _methods.items()]
+    resets = [types.MethodType(method, owner) for owner, method in _methods.items()] + _functions
     with contextlib.ExitStack() as stack:  # Each runs even if an earlier one raises.
         for reset in reversed(resets):
             stack.callback(reset)

@@ -64,3 +64,16 @@ def test_a_part_of_a_save_that_was_made_before_a_fork_raises_in_the_child():
             saving.cancel()
     """
     assert run_python(program, PYTHONWARNINGS="ignore") == "0"
+
+
+def test_a_context_is_marked_as_the_parent_s_before_a_child_drops_what_it_has_inherited():
+    """Otherwise the finalizer of an array of the C API would wake the parent's event loop."""
+    program = """
+        import os, gpuio
+        from gpuio._runtime.fork import after_fork
+        with gpuio.Context() as ctx:
+            core = ctx._dispatcher
+            after_fork(lambda: os._exit(core.is_inherited))
+            print(os.waitstatus_to_exitcode(os.waitpid(os.fork(), 0)[1]))
+    """
+    assert run_python(program, PYTHONWARNINGS="ignore") == "1"
