@@ -16,7 +16,7 @@ import errno
 import math
 import threading
 import weakref
-from collections.abc import Callable, Container, Iterable
+from collections.abc import Callable
 from typing import Any, TypeAlias
 
 from gpuio._base.errors import ClosedError, DeadlineError, Error, StalledError
@@ -74,6 +74,7 @@ class Dispatcher:
         *("lock", "reactor", "timers", "stats", "log", "recorders", "cache_observer"),
         *("unretrieved", "unretrieved_saves", "resources", "stalls", "open_limits", "caller"),
         *("is_blocking", "is_closing", "is_inherited"),
+        *("post", "watch", "stop_if_idle", "stalled_targets"),
         *("live", "stuck", "ready", "queues", "changed_queues", "_completed", "_deferred"),
         *("_is_running", "_is_delivery_scheduled", "_timer_at", "_callback_state"),
         *("__dict__", "__weakref__"),
@@ -86,7 +87,8 @@ class Dispatcher:
         self.options = options
         self.lock = threading.RLock()
         self.reactor = Reactor(self.call, self._callback_failed)
-        self.gpus = DeviceResources(options, self.reactor.watch)
+        self.post, self.watch = self.reactor.post, self.reactor.watch
+        self.gpus = DeviceResources(options, self.watch)
         self.timers = TimerHeap()
         self.log = DeferredLog()
         self.stats = Stats(self.log)
@@ -110,6 +112,7 @@ class Dispatcher:
         self.ready: collections.deque[Operation] = collections.deque()
         self.queues = _Queues()
         self.stalls = StallMonitor(self, self.live, self.request_stop)
+        self.stop_if_idle, self.stalled_targets = self.stalls.stop_if_idle, self.stalls.targets
 
         self._completed: list[Operation] = []
         self._deferred: list[Callable[[], object]] = []
@@ -147,10 +150,6 @@ class Dispatcher:
     @property
     def loop(self) -> asyncio.AbstractEventLoop | None:
         return self.reactor.loop
-
-    @property
-    def stalled_targets(self) -> Container[str | None]:
-        return self.stalls.targets
 
     def _after_fork(self) -> None:
         fork.leak(self)
@@ -191,12 +190,6 @@ class Dispatcher:
         if not self.is_inherited:
             with DeferSignals() if self.is_blocking else contextlib.nullcontext():
                 self.call(callback)
-
-    def post(self, callback: Callable[[], None]) -> None:
-        self.reactor.post(callback)
-
-    def watch(self, fd: int, callback: Callable[[], None]) -> None:
-        self.reactor.watch(fd, callback)
 
     def _submit(
         self, op: Operation, function: CoroutineFunction, args: tuple[object, ...], cleanup: bool
@@ -284,9 +277,6 @@ class Dispatcher:
         self.timers.cancel(op.timer)
         self.stalls.give_up_later(op)
         op.wake()
-
-    def stop_if_idle(self, ops: Iterable[Operation]) -> None:
-        self.stalls.stop_if_idle(ops)
 
     def give_up_on_stopping(self) -> None:
         def is_late(op: Operation) -> bool:
