@@ -118,7 +118,8 @@ class Dispatcher:
         self._deferred: list[Callable[[], object]] = []
         self._is_running = self._is_delivery_scheduled = False
         self._callback_state = threading.local()
-        self.use_environment(*environment(self))
+        with self.lock:  # The environment may show this dispatcher to other threads.
+            self.use_environment(*environment(self))
         all_dispatchers.add(self)
         fork.after_fork(self._after_fork)
 

@@ -62,8 +62,8 @@ class Installation:
                 # Otherwise the requests that the end of the simulation has failed might never end.
                 dispatcher.reactor.flush()
             with dispatcher.lock:
-                assert isinstance(dispatcher.registry, SimulatedRegistry)
-                dispatcher.use_environment(Runtime(), dispatcher.registry.real)
+                if isinstance(dispatcher.registry, SimulatedRegistry):
+                    dispatcher.use_environment(Runtime(), dispatcher.registry.real)
 
     def _timeline_of(self, loop: asyncio.AbstractEventLoop | None) -> Timeline:
         return self.sim.virtual if self._loops and loop in self._loops.taken else self.sim.real
