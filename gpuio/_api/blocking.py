@@ -7,8 +7,9 @@ At run time, `gpuio.BlockingContext` is just another name for `Context`, and so 
 tests import this module.
 
 A call that makes a request has three overloads: `wait` is true, it is false, or it is a variable.
-The call's other keywords are listed once, in a TypedDict. The real classes have the docstrings, and
-tests/typing/test_signatures.py fails if a signature here differs from theirs.
+The call's other keywords are listed once, in a TypedDict. The first overload has a docstring for
+editors to show, which points to the full one in the real class. tests/typing/test_signatures.py
+fails if a signature here differs from the real one.
 """
 
 from collections.abc import Iterable, Iterator, Mapping
@@ -101,7 +102,9 @@ class FetchKeywords(TransferKeywords, total=False):
 class BlockingClosable(Protocol):
     """What the three types have in common."""
 
-    def close(self) -> None: ...
+    def close(self) -> None:
+        """Wait for its requests and close it, as the end of its `with` block would."""
+
     def __enter__(self) -> Self: ...
     def __exit__(
         self,
@@ -118,7 +121,8 @@ class BlockingContext(BlockingClosable, Protocol):
 
     @overload
     def read(self, source: SourceLike, buffer: Any, offset: int = 0, *,
-        wait: Literal[True] = True, **keywords: Unpack[ReadKeywords]) -> int: ...
+        wait: Literal[True] = True, **keywords: Unpack[ReadKeywords]) -> int:
+        """Fill a buffer from a source, and return the count of bytes. See `Context.read`."""
     @overload
     def read(self, source: SourceLike, buffer: Any, offset: int = 0, *,
         wait: Literal[False], **keywords: Unpack[ReadKeywords]) -> Request[int]: ...
@@ -128,7 +132,8 @@ class BlockingContext(BlockingClosable, Protocol):
 
     @overload
     def write(self, source: SourceLike, buffer: Any, offset: int | None = None, *,
-        wait: Literal[True] = True, **keywords: Unpack[WriteKeywords]) -> int: ...
+        wait: Literal[True] = True, **keywords: Unpack[WriteKeywords]) -> int:
+        """Replace or patch a source, and return the count of bytes. See `Context.write`."""
     @overload
     def write(self, source: SourceLike, buffer: Any, offset: int | None = None, *,
         wait: Literal[False], **keywords: Unpack[WriteKeywords]) -> Request[int]: ...
@@ -138,7 +143,8 @@ class BlockingContext(BlockingClosable, Protocol):
 
     @overload
     def read_many(self, source: SourceLike, buffers: Any, offsets: Any, *,
-        wait: Literal[True] = True, **keywords: Unpack[ReadManyKeywords]) -> int: ...
+        wait: Literal[True] = True, **keywords: Unpack[ReadManyKeywords]) -> int:
+        """Read many pieces of one source in one request. See `Context.read_many`."""
     @overload
     def read_many(self, source: SourceLike, buffers: Any, offsets: Any, *,
         wait: Literal[False], **keywords: Unpack[ReadManyKeywords]) -> Request[int]: ...
@@ -148,7 +154,8 @@ class BlockingContext(BlockingClosable, Protocol):
 
     @overload
     def write_many(self, source: SourceLike, buffers: Any, offsets: Any, *,
-        wait: Literal[True] = True, **keywords: Unpack[WriteManyKeywords]) -> int: ...
+        wait: Literal[True] = True, **keywords: Unpack[WriteManyKeywords]) -> int:
+        """Patch many pieces of one source in one request. See `Context.write_many`."""
     @overload
     def write_many(self, source: SourceLike, buffers: Any, offsets: Any, *,
         wait: Literal[False], **keywords: Unpack[WriteManyKeywords]) -> Request[int]: ...
@@ -158,11 +165,13 @@ class BlockingContext(BlockingClosable, Protocol):
 
     def open(self, source: SourceLike, mode: Literal["r", "r+", "w"] = "r", *,
         durable: bool = False, wait: bool = True,
-        **keywords: Unpack[RequestKeywords]) -> "BlockingHandle": ...
+        **keywords: Unpack[RequestKeywords]) -> "BlockingHandle":
+        """Open a source for many requests. See `Context.open`."""
 
     @overload
     def stat(self, source: SourceLike, *,
-        wait: Literal[True] = True, **keywords: Unpack[RequestKeywords]) -> Stat: ...
+        wait: Literal[True] = True, **keywords: Unpack[RequestKeywords]) -> Stat:
+        """Look up a source's size and its time of change. See `Context.stat`."""
     @overload
     def stat(self, source: SourceLike, *,
         wait: Literal[False], **keywords: Unpack[RequestKeywords]) -> Request[Stat]: ...
@@ -172,7 +181,8 @@ class BlockingContext(BlockingClosable, Protocol):
 
     @overload
     def list(self, folder: SourceLike, *,
-        wait: Literal[True] = True, **keywords: Unpack[RequestKeywords]) -> Names: ...
+        wait: Literal[True] = True, **keywords: Unpack[RequestKeywords]) -> Names:
+        """List the names in a folder. See `Context.list`."""
     @overload
     def list(self, folder: SourceLike, *,
         wait: Literal[False], **keywords: Unpack[RequestKeywords]) -> Request[Names]: ...
@@ -182,7 +192,8 @@ class BlockingContext(BlockingClosable, Protocol):
 
     @overload
     def rename(self, source: SourceLike, target: SourceLike, *,
-        wait: Literal[True] = True, **keywords: Unpack[RequestKeywords]) -> None: ...
+        wait: Literal[True] = True, **keywords: Unpack[RequestKeywords]) -> None:
+        """Give a source another name, atomically. See `Context.rename`."""
     @overload
     def rename(self, source: SourceLike, target: SourceLike, *,
         wait: Literal[False], **keywords: Unpack[RequestKeywords]) -> Request[None]: ...
@@ -192,7 +203,8 @@ class BlockingContext(BlockingClosable, Protocol):
 
     @overload
     def remove(self, source: SourceLike, *,
-        wait: Literal[True] = True, **keywords: Unpack[RequestKeywords]) -> None: ...
+        wait: Literal[True] = True, **keywords: Unpack[RequestKeywords]) -> None:
+        """Remove a file or a region. See `Context.remove`."""
     @overload
     def remove(self, source: SourceLike, *,
         wait: Literal[False], **keywords: Unpack[RequestKeywords]) -> Request[None]: ...
@@ -202,11 +214,13 @@ class BlockingContext(BlockingClosable, Protocol):
 
     def empty(self, shape: Any, dtype: Any = np.uint8, *,
         device: object = None, framework: Literal["cupy", "numpy", "torch"] | None = None,
-        ) -> Any: ...
+        ) -> Any:
+        """Allocate an array that is aligned for direct IO. See `Context.empty`."""
 
     @overload
     def map(self, source: SourceLike, shape: Any = None, dtype: Any = np.uint8, *,
-        wait: Literal[True] = True, **keywords: Unpack[MapKeywords]) -> Any: ...
+        wait: Literal[True] = True, **keywords: Unpack[MapKeywords]) -> Any:
+        """Make an array that is a view of a region of memory. See `Context.map`."""
     @overload
     def map(self, source: SourceLike, shape: Any = None, dtype: Any = np.uint8, *,
         wait: Literal[False], **keywords: Unpack[MapKeywords]) -> Request[Any]: ...
@@ -214,20 +228,24 @@ class BlockingContext(BlockingClosable, Protocol):
     def map(self, source: SourceLike, shape: Any = None, dtype: Any = np.uint8, *,
         wait: bool, **keywords: Unpack[MapKeywords]) -> Any | Request[Any]: ...
 
-    def expose(self, source: SourceLike, array: Any) -> None: ...
+    def expose(self, source: SourceLike, array: Any) -> None:
+        """Make an array a region of this process. See `Context.expose`."""
 
     def array(self, source: SourceLike, shape: Any = None, dtype: Any = None,
         offset: int | None = None, *, name: str | None = None, mode: Literal["r", "r+", "w+"] = "r",
         check_changes: bool = True, wait: bool = True,
-        **keywords: Unpack[PlacementKeywords]) -> "BlockingArray": ...
+        **keywords: Unpack[PlacementKeywords]) -> "BlockingArray":
+        """Open a source as an array that is fetched as it is indexed. See `Context.array`."""
 
     def stream(self, sources: SourceLike | Iterable[SourceLike], *,
         chunk_bytes: int | str = 64 << 20, depth: int = 4, progress: Progress = None,
-        **keywords: Unpack[PlacementKeywords]) -> Stream: ...
+        **keywords: Unpack[PlacementKeywords]) -> Stream:
+        """Make an iterable of the sources' bytes, which reads ahead. See `Context.stream`."""
 
     @overload
     def load(self, source: SourceLike | Iterable[SourceLike], *,
-        wait: Literal[True] = True, **keywords: Unpack[LoadKeywords]) -> Any: ...
+        wait: Literal[True] = True, **keywords: Unpack[LoadKeywords]) -> Any:
+        """Load the tensors of a checkpoint. See `Context.load`."""
     @overload
     def load(self, source: SourceLike | Iterable[SourceLike], *,
         wait: Literal[False], **keywords: Unpack[LoadKeywords]) -> Loading: ...
@@ -237,7 +255,8 @@ class BlockingContext(BlockingClosable, Protocol):
 
     @overload
     def inspect(self, source: SourceLike | Iterable[SourceLike], *,
-        wait: Literal[True] = True, **keywords: Unpack[RequestKeywords]) -> Contents: ...
+        wait: Literal[True] = True, **keywords: Unpack[RequestKeywords]) -> Contents:
+        """Describe a checkpoint's tensors, from its headers alone. See `Context.inspect`."""
     @overload
     def inspect(self, source: SourceLike | Iterable[SourceLike], *,
         wait: Literal[False], **keywords: Unpack[RequestKeywords]) -> Request[Contents]: ...
@@ -247,7 +266,8 @@ class BlockingContext(BlockingClosable, Protocol):
 
     @overload
     def save(self, target: SourceLike, state: Any, *,
-        wait: Literal[True] = True, **keywords: Unpack[SaveKeywords]) -> int: ...
+        wait: Literal[True] = True, **keywords: Unpack[SaveKeywords]) -> int:
+        """Write a checkpoint durably, and either whole or not at all. See `Context.save`."""
     @overload
     def save(self, target: SourceLike, state: Any, *,
         wait: Literal[False], **keywords: Unpack[SaveKeywords]) -> Saving: ...
@@ -255,9 +275,14 @@ class BlockingContext(BlockingClosable, Protocol):
     def save(self, target: SourceLike, state: Any, *,
         wait: bool, **keywords: Unpack[SaveKeywords]) -> int | Saving: ...
 
-    def time(self) -> float: ...
-    def stats(self) -> ContextStats: ...
-    def trace(self, *, limit: int = 100_000) -> Trace: ...
+    def time(self) -> float:
+        """Read the clock that `deadline` and traces use. See `Context.time`."""
+
+    def stats(self) -> ContextStats:
+        """Take a snapshot of the context's counters and memory. See `Context.stats`."""
+
+    def trace(self, *, limit: int = 100_000) -> Trace:
+        """Record the context's requests. See `Context.trace`."""
 
 
 class BlockingHandle(BlockingClosable, Protocol):
@@ -268,7 +293,8 @@ class BlockingHandle(BlockingClosable, Protocol):
 
     @overload
     def read(self, buffer: Any, offset: int = 0, *,
-        wait: Literal[True] = True, **keywords: Unpack[ReadKeywords]) -> int: ...
+        wait: Literal[True] = True, **keywords: Unpack[ReadKeywords]) -> int:
+        """Fill a buffer from the file, and return the count of bytes. See `Handle.read`."""
     @overload
     def read(self, buffer: Any, offset: int = 0, *,
         wait: Literal[False], **keywords: Unpack[ReadKeywords]) -> Request[int]: ...
@@ -278,7 +304,8 @@ class BlockingHandle(BlockingClosable, Protocol):
 
     @overload
     def write(self, buffer: Any, offset: int = 0, *,
-        wait: Literal[True] = True, **keywords: Unpack[WriteKeywords]) -> int: ...
+        wait: Literal[True] = True, **keywords: Unpack[WriteKeywords]) -> int:
+        """Write a buffer at an offset, and return the count of bytes. See `Handle.write`."""
     @overload
     def write(self, buffer: Any, offset: int = 0, *,
         wait: Literal[False], **keywords: Unpack[WriteKeywords]) -> Request[int]: ...
@@ -288,7 +315,8 @@ class BlockingHandle(BlockingClosable, Protocol):
 
     @overload
     def read_many(self, buffers: Any, offsets: Any, *,
-        wait: Literal[True] = True, **keywords: Unpack[ReadManyKeywords]) -> int: ...
+        wait: Literal[True] = True, **keywords: Unpack[ReadManyKeywords]) -> int:
+        """Read many pieces of the file in one request. See `Handle.read_many`."""
     @overload
     def read_many(self, buffers: Any, offsets: Any, *,
         wait: Literal[False], **keywords: Unpack[ReadManyKeywords]) -> Request[int]: ...
@@ -298,7 +326,8 @@ class BlockingHandle(BlockingClosable, Protocol):
 
     @overload
     def write_many(self, buffers: Any, offsets: Any, *,
-        wait: Literal[True] = True, **keywords: Unpack[WriteManyKeywords]) -> int: ...
+        wait: Literal[True] = True, **keywords: Unpack[WriteManyKeywords]) -> int:
+        """Write many pieces of the file in one request. See `Handle.write_many`."""
     @overload
     def write_many(self, buffers: Any, offsets: Any, *,
         wait: Literal[False], **keywords: Unpack[WriteManyKeywords]) -> Request[int]: ...
@@ -308,7 +337,8 @@ class BlockingHandle(BlockingClosable, Protocol):
 
     @overload
     def stat(self, *,
-        wait: Literal[True] = True, **keywords: Unpack[RequestKeywords]) -> Stat: ...
+        wait: Literal[True] = True, **keywords: Unpack[RequestKeywords]) -> Stat:
+        """Look up the version of the file that is open. See `Handle.stat`."""
     @overload
     def stat(self, *,
         wait: Literal[False], **keywords: Unpack[RequestKeywords]) -> Request[Stat]: ...
@@ -335,7 +365,8 @@ class BlockingArray(BlockingClosable, Protocol):
 
     @overload
     def fetch(self, key: Any, out: Any = None, *,
-        wait: Literal[True] = True, **keywords: Unpack[FetchKeywords]) -> Any: ...
+        wait: Literal[True] = True, **keywords: Unpack[FetchKeywords]) -> Any:
+        """Read `data[key]` into a new array, or into `out`. See `Array.fetch`."""
     @overload
     def fetch(self, key: Any, out: Any = None, *,
         wait: Literal[False], **keywords: Unpack[FetchKeywords]) -> Request[Any]: ...
@@ -345,7 +376,8 @@ class BlockingArray(BlockingClosable, Protocol):
 
     @overload
     def store(self, key: Any, value: Any, *,
-        wait: Literal[True] = True, **keywords: Unpack[TransferKeywords]) -> None: ...
+        wait: Literal[True] = True, **keywords: Unpack[TransferKeywords]) -> None:
+        """Write `data[key] = value` through to the source. See `Array.store`."""
     @overload
     def store(self, key: Any, value: Any, *,
         wait: Literal[False], **keywords: Unpack[TransferKeywords]) -> Request[None]: ...
@@ -354,11 +386,13 @@ class BlockingArray(BlockingClosable, Protocol):
         wait: bool, **keywords: Unpack[TransferKeywords]) -> Request[None] | None: ...
 
     def prefetch(self, start: int, count: int, *,
-        wait: bool = True, **keywords: Unpack[TransferKeywords]) -> Request[None]: ...
+        wait: bool = True, **keywords: Unpack[TransferKeywords]) -> Request[None]:
+        """Begin to read some rows into the cache, without blocking. See `Array.prefetch`."""
 
     @overload
     def sync(self, *,
-        wait: Literal[True] = True, **keywords: Unpack[RequestKeywords]) -> None: ...
+        wait: Literal[True] = True, **keywords: Unpack[RequestKeywords]) -> None:
+        """Wait for earlier requests, and make what was stored durable. See `Array.sync`."""
     @overload
     def sync(self, *,
         wait: Literal[False], **keywords: Unpack[RequestKeywords]) -> Request[None]: ...
@@ -367,9 +401,12 @@ class BlockingArray(BlockingClosable, Protocol):
         wait: bool, **keywords: Unpack[RequestKeywords]) -> Request[None] | None: ...
 
     def kernel_view(self, *,
-        cache_bytes: int | str | None = None, timeout: float | None = None) -> KernelView: ...
+        cache_bytes: int | str | None = None, timeout: float | None = None) -> KernelView:
+        """Return a view through which kernels can index the array. See `Array.kernel_view`."""
 
-    def invalidate(self) -> None: ...
+    def invalidate(self) -> None:
+        """Forget what is cached of the array. See `Array.invalidate`."""
+
     def __len__(self) -> int: ...
     def __iter__(self) -> Iterator[Any]: ...
     def __getitem__(self, key: Any) -> Any: ...

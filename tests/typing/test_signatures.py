@@ -109,6 +109,9 @@ def test_a_blocking_type_has_the_members_and_the_parameters_of_its_class(class_n
 
     for name, real in members.items():
         overloads = typing.get_overloads(stub_named(protocol, name))
+        if name != "close" and inspect.isfunction(getattr(cls, name)):
+            first = overloads[0] if overloads else getattr(protocol, name)
+            assert f"See `{class_name}.{name}`." in first.__doc__
         for declared in overloads or [members_of(protocol)[name]]:
             expect_same_parameters(declared, real, has_own_wait=bool(overloads))
         if overloads:
