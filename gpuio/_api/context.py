@@ -100,8 +100,8 @@ class Context(BaseContext):
     ) -> Request[int]:
         """Fill a buffer with a source's bytes, from an offset on.
 
-        A cancel, a deadline or Ctrl-C only asks the read to stop. It ends once nothing touches the
-        buffer any more, and the buffer's content is then unspecified.
+        A cancel, a deadline or Ctrl-C only asks the read to stop. A read that is stopped ends once
+        nothing touches the buffer, whose content is then unspecified.
 
         Args:
             source: A path, or a URI such as "nvme:///data/x", "mem://localhost/name" or
@@ -113,8 +113,8 @@ class Context(BaseContext):
             priority: "urgent", "normal" or "background", or that `Priority`. On a busy target,
                 each class gets about eight times the share of the next.
             timeout: After how many seconds from now the request is stopped.
-            deadline: The value of `time()` at which the request is stopped. Within a class, the
-                earliest deadline or timeout goes first.
+            deadline: When the request is stopped, by `Context.time()` and not by `time.time()`.
+                Within a class, the earliest deadline or timeout goes first.
             after: The stream or event whose GPU work must be done before the buffer is touched, or
                 "idle" if nothing is using the buffer. The default is the caller's current streams.
             user_data: Any value. It becomes the request's `user_data`, and shows in traces.
@@ -393,7 +393,7 @@ class Context(BaseContext):
             A request for the names, sorted, and without the folder's own path.
 
         Raises:
-            OSError: The folder is missing, or is none. For the other errors, see `Context.read`.
+            OSError: There is no such folder. For the other errors, see `Context.read`.
         """
         return self._metadata_op("list", [folder], priority, timeout, deadline, user_data, wait)
 
@@ -697,10 +697,12 @@ class Context(BaseContext):
         Args:
             source: A .npy, .npz or safetensors file, an index of shards, a model's folder, or a
                 list of files.
-            names: The only tensors to read. The default is all of them.
-            slices: A key for some of the names, such as `{"w": np.s_[:, :1024]}`, so that only that
-                part of the tensor is read.
-            into: Arrays by name, to fill in place. They must have the file's shapes and dtypes.
+            names: The only tensors to read. The default is all of them. With `into`, only these
+                of its arrays are filled.
+            slices: A NumPy index for some of the names, such as `{"w": np.s_[:, :1024]}`, so that
+                only that part of the tensor is read. It may hold integers, slices and `...`.
+            into: Arrays by name, to fill in place. Each must have its tensor's dtype, and the shape
+                of that tensor or of the part that `slices` chooses.
             strict: Whether the file and `into` must have the same names, unless `names` chooses a
                 part. If not, the request's `missing` and `unexpected` list the differences.
             cast: Whether to convert to the dtypes of `into`.
@@ -823,7 +825,7 @@ class Context(BaseContext):
             options=_keywords(priority, timeout, deadline, user_data, wait=wait, after=after),
         )
 
-    # Seeing what happened
+    # Time, statistics and traces
 
     def time(self) -> float:
         """Read the clock that `deadline` and traces use.

@@ -54,8 +54,8 @@ class Handle(Closable):
     ) -> Request[int]:
         """Fill a buffer with the file's bytes, from an offset on.
 
-        A cancel, a deadline or Ctrl-C only asks the read to stop. It ends once nothing touches the
-        buffer any more, and the buffer's content is then unspecified.
+        A cancel, a deadline or Ctrl-C only asks the read to stop. A read that is stopped ends once
+        nothing touches the buffer, whose content is then unspecified.
 
         Args:
             buffer: A writable, C-contiguous array on a GPU or the host. Its size is how much is

@@ -10,7 +10,7 @@ class DeadlineError(Error, TimeoutError):
 
 
 class ShortReadError(Error, EOFError):
-    """The object ends before the buffer is full."""
+    """The source ends before the buffer is full."""
 
 
 class StalledError(Error):

@@ -20,7 +20,8 @@ class BlockingFuture(concurrent.futures.Future[T]):
     """A `concurrent.futures.Future` that cannot hang its context or its caller.
 
     - A wait that could never end raises RuntimeError.
-    - Whatever a done callback raises is logged, even SystemExit.
+    - Whatever a done callback raises is logged, even SystemExit. But a callback that is added to a
+      future that is done runs at once, and its SystemExit or KeyboardInterrupt reaches the caller.
     - A signal's handler never runs while the future's lock is held. If that handler made a blocking
       call, it would wait for the context's thread, which might be waiting for the lock.
     """
@@ -38,7 +39,7 @@ class BlockingFuture(concurrent.futures.Future[T]):
         return self._state in _CANCELLED
 
     def add_done_callback(self, callback: Callable[[Self], object]) -> None:
-        if self.done():  # It runs on the caller's thread, so the caller gets what it raises.
+        if self.done():  # The callback runs now, so it holds up no other request.
             super().add_done_callback(callback)  # type: ignore[arg-type]
             return
         with DeferSignals():

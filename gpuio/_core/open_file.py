@@ -49,7 +49,7 @@ class OpenFile(Resource):
         return self.core.launch(op, self._open, with_size)
 
     def read(self, op: Operation, buffer: Any, offset: int, partial: bool) -> Outcome:
-        """The caller makes the operation, since passing its keywords on would slow a small read."""
+        """Read by an operation of the caller's. Passing its keywords on would slow a small read."""
         op.plan(iovec.plan_contiguous, False, buffer, offset)
         dispatcher: Any = self.core
         if (

@@ -222,7 +222,10 @@ class AsyncRequest(asyncio.Future[T], Request[T]):  # type: ignore[misc]
             self._fail()
 
     def _fail_and_cancel_waiters_again(self) -> None:
-        """StalledError takes the place of a task's CancelledError, which must not be lost."""
+        """Fail with StalledError, and renew the cancel of each task that awaits this request.
+
+        That error takes the place of the task's CancelledError, so the cancel would be lost.
+        """
         loop = self.get_loop()
         tasks = [t for t in asyncio.all_tasks(loop) if getattr(t, "_fut_waiter", None) is self]
         self._fail()

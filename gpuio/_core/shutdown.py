@@ -13,6 +13,8 @@ from gpuio._runtime.signals import DeferSignals
 
 
 class Shutdown:
+    """Waits for a context's operations, closes its resources, and then releases its transports."""
+
     def __init__(self, dispatcher: Dispatcher) -> None:
         self.cancel_exit_hook: Callable[[], object] = lambda: None
         """This is called once the context no longer needs to be closed at exit."""
@@ -42,7 +44,7 @@ class Shutdown:
             thread.join()
 
     def close_in_background(self) -> None:
-        """This is safe in a finalizer, which may run on any thread, even under one of our locks."""
+        """Have the loop begin the close. A finalizer may call this even under one of our locks."""
         loop = self._dispatcher.loop
         if loop and not self._dispatcher.is_closing:
             loop.call_soon_threadsafe(self.begin, False, False)

@@ -19,7 +19,7 @@ CHECKS_PER_TIMEOUT = 4
 
 
 class StallMonitor:
-    """It is used under the context's lock."""
+    """Takes those two steps for one context. It is used under the context's lock."""
 
     def __init__(
         self,
@@ -35,6 +35,7 @@ class StallMonitor:
         self._timer = 0
 
     def stop_if_idle(self, ops: Iterable[Operation]) -> None:
+        """Stop each of these operations once its target has made no progress for the timeout."""
         for op in ops:
             self._watched.setdefault(op)
         self._check_later()
@@ -44,6 +45,7 @@ class StallMonitor:
         self._watched, self._timer = {}, 0
 
     def give_up_later(self, op: Operation) -> None:
+        """Set the timer that gives up an operation, which has just been asked to stop."""
         # A context's close gets more time while a protected operation is under way, because the
         # program may end as soon as the close has. That operation is watched by `stop_if_idle`.
         gets_more_time = op.verb == SHUTDOWN and any(other.is_protected for other in self._live)

@@ -28,7 +28,10 @@ def mark_retrieved(request: RequestFuture) -> None:
 
 
 class UnretrievedErrors:
-    """The requests are held weakly, because an error that was raised holds its caller's buffers."""
+    """The unretrieved failures of one context, or of one resource.
+
+    It holds their requests weakly, because an error that was raised holds its caller's buffers.
+    """
 
     def __init__(self) -> None:
         self._requests: dict[int, weakref.ref[RequestFuture]] = {}

@@ -40,22 +40,27 @@ class FakeGpuBuffer:
 
     @property
     def shape(self) -> tuple[int, ...]:
+        """The length of each axis."""
         return self._array.shape
 
     @property
     def dtype(self) -> np.dtype[Any]:
+        """The NumPy dtype of its elements."""
         return self._array.dtype
 
     @property
     def ndim(self) -> int:
+        """The number of axes."""
         return self._array.ndim
 
     @property
     def size(self) -> int:
+        """The number of elements."""
         return self._array.size
 
     @property
     def nbytes(self) -> int:
+        """The size of all the elements in bytes."""
         return self._array.nbytes
 
     def get(self) -> NDArray[Any]:
@@ -65,20 +70,24 @@ class FakeGpuBuffer:
         return self._array.copy()
 
     def set(self, values: Any) -> None:
+        """Overwrite every element with an array of values, or with one value."""
         __tracebackhide__ = True
         self[...] = values
 
     fill = set
 
     def copy(self) -> Self:
+        """Return a new buffer with the same values."""
         __tracebackhide__ = True
         return self.of(self.get())
 
     def reshape(self, *shape: Any) -> Self:
+        """Return a view with this shape, or a copy if no view can have it."""
         __tracebackhide__ = True
         return self._view_or_copy(self._array.reshape(*shape), ...)
 
     def view(self, dtype: DTypeLike) -> Self:
+        """Return a view of the same bytes with another dtype."""
         return self._view_or_copy(self._array.view(dtype), ...)
 
     def __getitem__(self, key: Any) -> Self:

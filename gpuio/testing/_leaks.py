@@ -6,6 +6,7 @@ from gpuio._core.operation_info import SHUTDOWN
 
 
 def mark() -> int:
+    """Return a mark of the present, for `since`."""
     return next_operation_id()
 
 

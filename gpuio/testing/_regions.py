@@ -52,8 +52,8 @@ class SimRegion(SparseFile):
     def write(self, offset: int, data: bytes) -> None:
         copy_in(self.device, self.address + offset, data)
 
-    def check_write(self, reach: int) -> None:
-        check_fit(self.size, reach, self.writable)
+    def check_write(self, end_offset: int) -> None:
+        check_fit(self.size, end_offset, self.writable)
 
     def roll_back(self) -> None:
         """A power cut removes only its name, since a view keeps the bytes."""

@@ -134,7 +134,7 @@ class Simulator:
             self._sim.files.parent_for(path).set_durably(path.parts[-1], content)
 
     def get(self, source: SourceLike, offset: int = 0, nbytes: int | None = None) -> bytes:
-        """Return what a file holds now: `nbytes` from `offset` on, or by default all of it."""
+        """Return what the source holds now: `nbytes` from `offset` on, or by default all of it."""
         if offset < 0 or (nbytes or 0) < 0:
             raise ValueError("the offset and the count cannot be negative")
         with self._at(source) as path:
@@ -172,11 +172,17 @@ class Simulator:
         return self._add(_faults.Errno(code), source, when)
 
     def short_read(self, source: SourceLike | None = None, **when: Unpack[Conditions]) -> Fault:
-        """Make reads find the end of the file at the byte that `at` names, or else half way."""
+        """Make reads find the end of the file at the byte that `at` names, or else half way.
+
+        The source, the conditions in `when` and the result are as for `fail`.
+        """
         return self._add(_faults.ShortRead(), source, when)
 
     def delay(self, source: SourceLike | None, seconds: float, **when: Unpack[Conditions]) -> Fault:
-        """Make requests take this much longer. They can be stopped meanwhile."""
+        """Make requests take `seconds` longer. They can be stopped meanwhile.
+
+        The source, the conditions in `when` and the result are as for `fail`.
+        """
         return self._add(_faults.Delay(_seconds("seconds", seconds)), source, when)
 
     def stall(
@@ -185,13 +191,19 @@ class Simulator:
         seconds: float = math.inf,
         **when: Unpack[Conditions],
     ) -> Fault:
-        """Make requests hang, unable to stop, for this long or until the fault is cleared."""
+        """Make requests hang, unable to stop, for `seconds` or until the fault is cleared.
+
+        The source, the conditions in `when` and the result are as for `fail`.
+        """
         return self._add(_faults.Stall(_seconds("seconds", seconds, math.inf)), source, when)
 
     def fill_disk(
         self, source: SourceLike | None = None, room: int | str = 0, **when: Unpack[Conditions]
     ) -> Fault:
-        """Let files grow by `room` bytes in all, and then fail writes. A removal makes room."""
+        """Let files grow by `room` bytes in all, and then fail writes. A removal makes room.
+
+        The source, the conditions in `when` and the result are as for `fail`.
+        """
         return self._add(_faults.FullDisk(_size("room", room)), source, when)
 
     def disconnect(
@@ -200,6 +212,7 @@ class Simulator:
         """Reset the target's requests, and refuse new ones for `seconds`.
 
         That happens now. With conditions it happens when a request meets them, by default once.
+        The source, the conditions in `when` and the result are as for `fail`.
         """
         return self._outage(False, source, seconds, when)
 
@@ -210,6 +223,7 @@ class Simulator:
 
         Its requests and handles fail, and new ones do too for `seconds`.
         That happens now. With conditions it happens when a request meets them, by default once.
+        The source, the conditions in `when` and the result are as for `fail`.
         """
         return self._outage(True, source, seconds, when)
 

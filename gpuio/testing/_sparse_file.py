@@ -5,9 +5,8 @@ import random
 from collections.abc import Iterator
 
 PAGE = 64 << 10
-NOISE_PERIOD = (
-    1_000_003  # It is a prime, so that a wrong offset is unlikely to find the same bytes.
-)
+NOISE_PERIOD = 1_000_003
+"""It is a prime, so that a wrong offset is unlikely to find the same bytes."""
 
 _ZEROS = memoryview(bytes(PAGE))
 
@@ -41,7 +40,7 @@ class SparseFile:
             offset += len(part)
             self.size = max(self.size, offset)
 
-    def check_write(self, reach: int) -> None:
+    def check_write(self, end_offset: int) -> None:
         """Raise if the file cannot take a write that goes on to this byte."""
 
     def sync(self) -> None:

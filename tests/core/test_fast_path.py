@@ -31,7 +31,7 @@ def hits(ctx):
     return ctx.stats()["cache"]["hits"]
 
 
-def passing(ctx):
+def bypassing(ctx):
     return sum(len(queue.bypassing) for queue in ctx._dispatcher.queues.values())
 
 
@@ -76,7 +76,7 @@ async def test_one_follows_its_stream(ctx, path, content):
 async def test_one_in_flight_ends_as_any_request_does(ctx, path, content, cuda, how):
     out, cuda.lag_us = GpuArray(blank(KiB)), 200_000
     request = ctx.read(path, out, 9, timeout=0.05 if how == "deadline" else None)
-    assert passing(ctx) == 1 and not request.done()
+    assert bypassing(ctx) == 1 and not request.done()
     if how == "delete":
         path.unlink()
     elif how == "cancel":
@@ -128,7 +128,7 @@ async def test_beside_a_large_read_one_goes_at_a_time(ctx, path, content, cuda):
     large, outs = GpuArray(blank(content.size)), [GpuArray(blank(KiB)) for _ in range(5)]
     cuda.lag_us = 50_000
     requests = [ctx.read(path, out) for out in (large, *outs)]
-    assert passing(ctx) == 1
+    assert bypassing(ctx) == 1
     cuda.lag_us = 0
     await asyncio.gather(*requests)
 
@@ -141,7 +141,7 @@ async def test_those_that_are_cancelled_before_their_turn_are_never_read(path, c
         for out in outs:  # They go one by one, until every worker is busy.
             requests.append(handle.read(out))
             await asyncio.sleep(0.01)
-        assert passing(ctx) == len(outs)
+        assert bypassing(ctx) == len(outs)
         requests[-1].cancel()
         cuda.lag_us = 0
         await asyncio.gather(*requests, return_exceptions=True)
@@ -185,7 +185,7 @@ async def test_one_follows_the_work_on_its_region(ctx, shm, content, by_name):
             default.hold()
             default.upload(region, new)
             request = read(out)
-            assert request.state == "queued" and not passing(ctx)
+            assert request.state == "queued" and not bypassing(ctx)
     assert await request and same(out.get(), content[:KiB])
 
 
@@ -222,8 +222,8 @@ async def test_none_writes_late_or_leaks_whatever_befalls_it(path, content, cuda
                         raise KeyError
         cuda.lag_us = 0
         await asyncio.sleep(0.02)
-        assert len(ends) == len(outs) and not passing(ctx) and not is_open(path)
-        assert {gate.free for gate in ctx._dispatcher.open_limits.values()} == {
+        assert len(ends) == len(outs) and not bypassing(ctx) and not is_open(path)
+        assert {each.free for each in ctx._dispatcher.open_limits.values()} == {
             open_limit.max_open_files(ctx._dispatcher.runtime)
         }
         for at, request, at_the_end in ends:
@@ -241,7 +241,7 @@ async def test_one_that_stalls_keeps_its_file_until_it_answers(path, cuda, by_na
         cuda.lag_us = 3_000_000
         with pytest.raises(gpuio.StalledError):
             await read(out, timeout=0.5)
-        assert passing(ctx) == 1
+        assert bypassing(ctx) == 1
     assert is_open(path)
     cuda.lag_us = 0
     await until(lambda: not is_open(path) and threads_and_descriptors()[1] <= before[1])

@@ -282,7 +282,7 @@ async def test_cached_reads_in_a_row_let_other_tasks_run(ctx, path):
             await request
 
 
-def test_a_blocking_request_that_failed_unseen_is_freed_from_a_cycle(tmp_path, caplog):
+def test_a_blocking_request_whose_failure_is_unretrieved_is_freed_from_a_cycle(tmp_path, caplog):
     with pytest.raises(FileNotFoundError), gpuio.Context() as ctx:
         owner = []
         owner.append(ctx.read(tmp_path / "missing", blank(8), wait=False, user_data=owner))

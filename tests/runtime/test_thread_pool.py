@@ -108,7 +108,7 @@ async def test_background_fsyncs_hold_up_no_other_class_and_no_lookup(
 ):
     folder = server.url if remotely else tmp_path
     for number in range(8):
-        (tmp_path / str(number)).touch()  # so that a replacement is synced when it is committed
+        (tmp_path / str(number)).touch()  # A replacement of a file is synced at its commit.
     backlog = [
         ctx.write(f"{folder}/{number}", b"1", durable=durable, priority="background")
         for number in range(8)

@@ -13,7 +13,7 @@ BREAKS = {
         "outranks and small",
     ),
     "no stop": ("piece.state.set()", "pass", "cancel_stops"),
-    "no recall": ("piece.state.set()", "pass", "earlier-deadline"),
+    "no preemption": ("piece.state.set()", "pass", "earlier-deadline"),
     "reports before it stops": (
         "piece.state.set()",
         "host = self._transport.host; report = host.finished; "
@@ -56,7 +56,7 @@ def conform(pytester):
 def test_the_suite_catches_a_transport_that_is_broken(conform, old, new, tests):
     source = (EXAMPLE / "gpuio_tar.py").read_text()
     assert source.count(old) == 1
-    if "nothing_touches" in tests:  # so that the cancel comes between a read and its copy
+    if "nothing_touches" in tests:  # The cancel must come between a read and its copy.
         source = source.replace("copy_in(transfer", "threading.Event().wait(0.1); copy_in(transfer")
     outcomes = conform(source.replace(old, new), "-k", tests).parseoutcomes()
     assert outcomes.get("failed", 0) + outcomes.get("errors", 0) == 1

@@ -30,7 +30,7 @@ class TestSimulator(Conformance):
         time, memory = request.param.split("-")
         self.to_buffer = GpuArray if memory == "gpu" else np.array
         with Simulator(real_time=time == "real") as sim:
-            sim.target("rdma://server", bandwidth="10GB")  # more than real time can keep up with
+            sim.target("rdma://server", bandwidth="10GB")  # Real copies cannot keep up with this.
             yield "rdma://server/data?use_gdr=true"
 
 
@@ -59,7 +59,7 @@ class TestExposedArrays(Conformance):
     async def put(self, ctx, source, data):
         ctx.expose(source, GpuArray(np.frombuffer(data, np.uint8)))
 
-    test_a_view_is_the_object_itself_and_outlives_it = None  # the host can have no view of one
+    test_a_view_is_the_object_itself_and_outlives_it = None  # The host has no view of a GPU.
 
 
 class TestSimulatedRegions(Conformance):

@@ -100,7 +100,7 @@ async def test_also_at_the_edge_of_a_slice(sim, ctx, at):
 async def test_a_fault_reaches_a_request_that_is_under_way(sim, ctx):
     request = ctx.write("/data/x", bytes(1000), 0)
     await asyncio.sleep(0.25)
-    sim.fail(at=range(100))  # which it has passed
+    sim.fail(at=range(100))  # The write has passed these bytes.
     await asyncio.sleep(0.25)
     sim.fail(code=errno.EROFS)
     assert (await end_of(request), ctx.time()) == ("EROFS", 0.5)

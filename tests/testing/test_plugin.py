@@ -16,7 +16,7 @@ BOTH_LOOPS = """
 
 @pytest.fixture
 def project(pytester, monkeypatch):
-    monkeypatch.delenv("PYTEST_XDIST_WORKER", raising=False)  # other plugins warn of it
+    monkeypatch.delenv("PYTEST_XDIST_WORKER", raising=False)  # Other plugins would warn of it.
 
     def run(tests, *arguments):
         pytester.makepyfile(tests)
@@ -65,7 +65,7 @@ def test_the_fixtures_work_on_both_loops_and_in_plain_tests(pytester, project, m
     result.assert_outcomes(passed=10)
 
 
-def test_a_leak_an_unseen_failure_and_a_swallowed_misuse_each_fail_their_own_test(
+def test_a_leak_an_unretrieved_failure_and_a_swallowed_misuse_each_fail_their_own_test(
     pytester, project
 ):
     pytester.makeconftest(BOTH_LOOPS)
@@ -93,7 +93,7 @@ def test_a_leak_an_unseen_failure_and_a_swallowed_misuse_each_fail_their_own_tes
         async def test_allowed(slow, gpuio_ctx):
             gpuio_ctx.read("/x", bytearray(1))
 
-        async def test_unseen(gpuio_sim, gpuio_ctx):
+        async def test_unretrieved(gpuio_sim, gpuio_ctx):
             gpuio_ctx.read("/missing", bytearray(1))
             await asyncio.sleep(0)
 
@@ -111,7 +111,7 @@ def test_a_leak_an_unseen_failure_and_a_swallowed_misuse_each_fail_their_own_tes
     result.assert_outcomes(failed=7, errors=2, passed=6)
     output = result.stdout.str()
     assert len(re.findall(r"^  request \d+, the read of '/x', is running", output, re.M)) >= 5
-    result.stdout.fnmatch_lines(["ERROR *test_unseen*", "FAILED *test_swallowed*"])
+    result.stdout.fnmatch_lines(["ERROR *test_unretrieved*", "FAILED *test_swallowed*"])
     result.stdout.fnmatch_lines(["E *BufferInUseError: a GPU buffer was written while*"])
 
 

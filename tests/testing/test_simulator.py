@@ -213,23 +213,23 @@ EDGES = EDGES.map(abs)
 
 
 @given(EDGES, st.lists(st.tuples(EDGES, EDGES) | st.sampled_from(["sync", "cut"]), max_size=8))
-def test_a_blob_agrees_with_two_bytearrays(noise_bytes, steps):
-    blob = SparseFile(0, noise_bytes, 5)
-    durable = b"".join(blob.read(0, 1 << 30))
+def test_a_sparse_file_agrees_with_two_bytearrays(noise_bytes, steps):
+    file = SparseFile(0, noise_bytes, 5)
+    durable = b"".join(file.read(0, 1 << 30))
     model = bytearray(durable)
     for number, step in enumerate(steps, 1):
         if step == "sync":
-            blob.sync()
+            file.sync()
             durable = bytes(model)
         elif step == "cut":
-            blob.roll_back()
+            file.roll_back()
             model = bytearray(durable)
         elif data := bytes([number]) * step[1]:
-            blob.write(step[0], data)
+            file.write(step[0], data)
             model = model.ljust(step[0], b"\0")
             model[step[0] : step[0] + len(data)] = data
-        assert same(b"".join(blob.read(0, 1 << 30)), model)
-        assert same(b"".join(blob.read(PAGE - 3, PAGE)), model[PAGE - 3 :][:PAGE])
+        assert same(b"".join(file.read(0, 1 << 30)), model)
+        assert same(b"".join(file.read(PAGE - 3, PAGE)), model[PAGE - 3 :][:PAGE])
 
 
 async def test_regions_can_be_put_mapped_and_exposed_and_go_with_their_context(sim):

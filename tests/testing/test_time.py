@@ -258,7 +258,8 @@ async def test_a_context_that_has_had_real_alarms_forgets_them(ctx, path):
         sim.stall()
         request = ctx.stat("/")
         await asyncio.gather(ctx.aclose(), request, return_exceptions=True)
-    assert sim.time() == 67.5  # a look, the timeout to see no progress, and again to give up
+    # The first check comes after 7.5 s. It takes 30 s to see no progress, and 30 more to give up.
+    assert sim.time() == 67.5
 
 
 async def test_a_new_queue_depth_holds_for_open_handles_too(sim, ctx):

@@ -1,4 +1,4 @@
-"""Records as the Trace Event Format's JSON, which Perfetto reads.
+"""Turns records into the JSON of the Trace Event Format, which Perfetto reads.
 
 Each target is a process. A request is an async slice, named for its class, because Perfetto lays
 slices of one name out on one track. Inside it are "queued" and "moving", and a mark for its end.
@@ -15,7 +15,7 @@ Event = dict[str, Any]
 
 
 def events(records: Sequence[Record], now: float) -> Iterator[Event]:
-    """Requests that have not ended are drawn up to `now`."""
+    """Yield the events of a trace. Requests that have not ended are drawn up to `now`."""
     by_target: dict[str, list[Record]] = collections.defaultdict(list)
     for record in records:
         by_target[record.target or "no target"].append(record)
@@ -57,7 +57,7 @@ def _details(record: Record) -> dict[str, object]:
 
 
 def _depths(pid: int, records: list[Record]) -> Iterator[Event]:
-    """A counter for each class, of the requests that are not yet done."""
+    """Yield a counter for each class, of the requests that are not yet done."""
     changes = [(record.priority, record.queued_at, 1) for record in records]
     changes += [(r.priority, r.done_at, -1) for r in records if r.done_at is not None]
     depths: collections.Counter[int] = collections.Counter()
@@ -72,5 +72,5 @@ def _microseconds(seconds: float) -> float:
 
 
 def _text(name: str) -> str:
-    """A file's name need not be UTF-8."""
+    """Escape the bytes of a file's name that are not UTF-8."""
     return name.encode(errors="backslashreplace").decode()

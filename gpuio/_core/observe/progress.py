@@ -35,7 +35,7 @@ class ProgressReporter:
         return self._callback is not None
 
     def report(self, done: int, total: int | None) -> None:
-        """A callback that raises is logged and dropped, since it must not lose a checkpoint."""
+        """Call back. A callback that raises is logged and dropped, so that it fails no request."""
         with self._lock:
             if self._callback and done >= self._last[0] and (done, total) != self._last:
                 self._last = done, total

@@ -56,6 +56,7 @@ class Stats:
         counters.nbytes += op.moved
         if now >= op.deadline and op.has_missed_deadline(now):
             counters.missed += 1
+        # An operation that was given up after a cancel counts as cancelled, and so as no activity.
         if op.state is CANCELLED or (op.error and isinstance(op.stop_reason, OperationCancelled)):
             counters.cancelled += 1
         elif op.error:
