@@ -46,7 +46,7 @@ test-ucx: $(VENV)/.ucx
 # The libfabric data path on the tcp provider. gpuio must have been built where libfabric's headers
 # are, so after installing those, run `make clean`. Its benchmark needs fi_pingpong.
 test-libfabric: $(VENV)/.tools
-	$(BIN)/python -c 'from gpuio.transports import libfabric; print("libfabric", libfabric.version())'
+	$(BIN)/python -c 'from gpuio.transports.remote import libfabric; print("libfabric", libfabric.version())'
 	$(BIN)/python -m pytest -n $(WORKERS) -m libfabric
 
 # DAX devices, NUMA nodes, NVMe and Soft-RoCE, on a real kernel in QEMU. .ci/run installs the system

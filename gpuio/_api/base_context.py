@@ -12,7 +12,6 @@ from gpuio._base.options import Options, resolve_options
 from gpuio._core.dispatcher import Dispatcher
 from gpuio._core.shutdown import Shutdown
 from gpuio._runtime import fd_prealloc, fork
-from gpuio._runtime.finalizers import on_drop
 from gpuio._runtime.signals import DeferSignals
 
 if TYPE_CHECKING:
@@ -144,6 +143,7 @@ class BaseContext:
         at_exit.register_worker_exit()
         dispatcher = Dispatcher(options, environment.default)
         shutdown = Shutdown(dispatcher)
+        shutdown.close_when_dropped(self)
         if blocking:
             self._become_blocking(dispatcher, shutdown)
         # These are set last, because in a forked child another thread may use them at once.
@@ -152,7 +152,6 @@ class BaseContext:
     def _become_blocking(self, dispatcher: Dispatcher, shutdown: Shutdown) -> None:
         dispatcher.become_blocking()
         shutdown.cancel_exit_hook = at_exit.close_at_exit(shutdown.close_blocking)
-        on_drop(self, shutdown.close_in_background)
 
     def _after_fork(self) -> None:
         """Forget the parent's dispatcher. `__getattr__` makes a new one when it is first needed."""
@@ -162,7 +161,6 @@ class BaseContext:
             if "kvikio" in sys.modules:  # KvikIO's threads are not in this process.
                 options = dataclasses.replace(options, engine="native")
             self._restart_args = options, self._dispatcher.is_blocking
-            fork.leak(self._shutdown)
             del self._dispatcher, self._shutdown
 
     if not TYPE_CHECKING:  # A type checker would otherwise accept every misspelled method.

@@ -37,8 +37,9 @@ if TYPE_CHECKING:
 class _NoDeferral:
     """Does nothing, as `contextlib.nullcontext` would, but without calling any Python function."""
 
+    # Any two builtins would do, if the second takes three arguments and returns a false value.
     __enter__: Any = tuple
-    __exit__: Any = "".format  # This takes any arguments, and its result is false.
+    __exit__: Any = "".format
 
 
 _NO_DEFERRAL = _NoDeferral()
@@ -147,13 +148,7 @@ class Context(BaseContext):
             )
             op.plan(iovec.plan_contiguous, False, buffer, offset)
             if fast_path.is_eligible(dispatcher, op) and (
-                request := fast_path.read_by_name(
-                    dispatcher,
-                    op,
-                    transport,
-                    parsed,
-                    lambda op, file: io_ops.transfer(op, transport, file, parsed, partial, False),
-                )
+                request := fast_path.read_by_name(dispatcher, op, transport, parsed, partial)
             ):
                 return request
             return _launch_transfer(op, transport, parsed, Mode.READ, partial=partial)

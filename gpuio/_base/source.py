@@ -39,6 +39,11 @@ class Source(NamedTuple):
     """The GPU that was current at the call, or why there was none. It is set only if the transport
     `needs_current_gpu`."""
 
+    @property
+    def is_uri(self) -> bool:
+        """Whether the user gave a URI, and not a plain path."""
+        return self.text.lower().startswith(f"{self.scheme}://")
+
     def flag(self, name: str, default: bool) -> bool:
         """Return the value of an option that is true or false."""
         value = self.options.get(name)

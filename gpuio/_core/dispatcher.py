@@ -73,6 +73,7 @@ class Dispatcher:
         *("options", "gpus", "runtime", "registry", "clock", "resolve"),
         *("lock", "reactor", "timers", "stats", "log", "recorders", "cache_observer"),
         *("unretrieved", "unretrieved_saves", "resources", "stalls", "open_limits", "caller"),
+        "shutdown",
         *("is_blocking", "is_closing", "is_inherited"),
         *("post", "watch", "stop_if_idle", "stalled_targets"),
         *("live", "stuck", "ready", "queues", "changed_queues", "_completed", "_deferred"),
@@ -98,6 +99,8 @@ class Dispatcher:
         self.unretrieved = UnretrievedErrors()
         self.unretrieved_saves = UnretrievedErrors()
         self.resources: dict[Any, None] = {}
+        self.shutdown: object = None
+        """This keeps the context's `Shutdown` alive, to close a context that was dropped."""
         self.caller: Any = None
         """The operation that is being stepped, or whose slice is being started."""
         self.is_blocking = self.is_closing = self.is_inherited = False
@@ -343,10 +346,15 @@ class Dispatcher:
             op.wake_watchers()
         self._record(op)
 
-    def complete_inline(self, op: Operation) -> None:
+    def complete_inline(self, op: Operation, target: str) -> None:
         """Complete an operation that has succeeded within its call, and was never registered."""
-        op.state = TRANSITIONS[op.state][RETURN]  # This is `apply`, without the cost of a call.
-        self._record(op)
+        # This repeats `apply` and `_record`, because each call adds 1% to a small read.
+        op.state = TRANSITIONS[op.state][RETURN]
+        now = self.clock()
+        self.stats.record(op, target, now)
+        for recorder in self.recorders:
+            recorder(op, now)
+        self._completed.append(op)
         if not self._is_delivery_scheduled:
             self._deliver_soon()
 

@@ -9,8 +9,8 @@ function here returns None, the caller makes the same read by the slow path, in 
 """
 
 import asyncio
-from collections.abc import Awaitable, Callable
 
+from gpuio._core import io_ops
 from gpuio._core.dispatcher import Dispatcher
 from gpuio._core.fair_queue import FairQueue
 from gpuio._core.open_limit import OpenSemaphore
@@ -18,18 +18,16 @@ from gpuio._core.operation import Operation, report_later
 from gpuio._core.request import AsyncRequest
 from gpuio.transports import INLINE_BYTES, File, Slice, Source, Transport
 
-SlowPath = Callable[[Operation, File], Awaitable[int]]
-"""Returns the coroutine that makes the same read from an open file, through the queue."""
-
 
 class FastRead(Slice):
     """A read into a GPU that has bypassed the queue. It stands in for its operation's coroutine."""
 
-    __slots__ = ("dispatcher", "file", "operation", "queue", "semaphore", "slow_path")
+    __slots__ = ("dispatcher", "file", "operation", "origin", "queue", "semaphore")
 
     dispatcher: Dispatcher
     operation: Operation
-    slow_path: SlowPath
+    origin: tuple[Transport, Source, bool]
+    """The transport, the source and `partial`, in case the read must take the slow path."""
     file: File
     queue: FairQueue
     semaphore: OpenSemaphore | None
@@ -61,8 +59,9 @@ class FastRead(Slice):
 
     async def _take_slow_path(self) -> int:
         """Read again from the file that is open, since its name may be another file's by now."""
+        transport, source, partial = self.origin
         try:
-            return await self.slow_path(self.operation, self.file)
+            return await io_ops.transfer(self.operation, transport, self.file, source, partial)
         finally:
             if self.semaphore is not None:
                 self._close(self.semaphore)
@@ -83,7 +82,7 @@ def is_eligible(dispatcher: Dispatcher, op: Operation) -> bool:
 
 
 def read_by_name(
-    dispatcher: Dispatcher, op: Operation, transport: Transport, source: Source, slow_path: SlowPath
+    dispatcher: Dispatcher, op: Operation, transport: Transport, source: Source, partial: bool
 ) -> AsyncRequest[int] | None:
     """As `read`, if the source can be opened without blocking."""
     if not (file := transport.try_open(source)):
@@ -91,7 +90,7 @@ def read_by_name(
     semaphore, request = dispatcher.open_limits[file.target.name, op.priority, "small"], None
     try:
         if semaphore.free:
-            request = read(dispatcher, op, file, slow_path, semaphore)
+            request = read(dispatcher, op, transport, file, source, partial, semaphore)
     finally:
         if request and op.coroutine:  # The slice is in flight, and will close the file.
             semaphore.free -= 1
@@ -103,8 +102,10 @@ def read_by_name(
 def read(
     dispatcher: Dispatcher,
     op: Operation,
+    transport: Transport,
     file: File,
-    slow_path: SlowPath,
+    source: Source,
+    partial: bool = False,
     semaphore: OpenSemaphore | None = None,
 ) -> AsyncRequest[int] | None:
     """Do or start a read that `is_eligible`, and return its request."""
@@ -127,7 +128,7 @@ def read(
             piece.urgent = True
             piece.dispatcher = dispatcher
             piece.operation = op
-            piece.slow_path = slow_path
+            piece.origin = transport, source, partial
             piece.file = file
             piece.queue = queue
             piece.semaphore = semaphore
@@ -142,7 +143,7 @@ def read(
     op.request = request
     op.sync_points = ()
     op.route = route
-    op.target = file.target.name
+    op.target = target = file.target.name
     if op.started_at is None:  # The slice is in flight.
         op.started_at, op.coroutine = op.submitted_at, piece
         queue.bypassing[piece] = rank, file
@@ -153,7 +154,7 @@ def read(
         op.result, transfer.keep = op.moved, None
         dispatcher.stats.hits += 1
         dispatcher.stats.hit_bytes += op.nbytes
-        dispatcher.complete_inline(op)
+        dispatcher.complete_inline(op, target)
     return request
 
 

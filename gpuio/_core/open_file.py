@@ -2,7 +2,6 @@
 
 import errno
 import io
-from collections.abc import Awaitable
 from typing import Any
 
 from gpuio._base.errors import ClosedError
@@ -59,7 +58,7 @@ class OpenFile(Resource):
             and fast_path.is_eligible(dispatcher, op)
         ):
             op.inflight = self.operations
-            if request := fast_path.read(dispatcher, op, file, self._read_slowly):
+            if request := fast_path.read(dispatcher, op, self.transport, file, self.source):
                 return request
         return self.transfer(op, partial=partial)
 
@@ -109,9 +108,6 @@ class OpenFile(Resource):
             raise
         self._was_written = True
         return self.transfer(op, durable=durable)
-
-    def _read_slowly(self, op: Operation, file: File) -> Awaitable[int]:
-        return io_ops.transfer(op, self.transport, file, self.source)
 
     async def _stat(self, op: Operation, file: File) -> Stat:
         op.target, op.started_at = file.target.name, self.core.clock()

@@ -88,6 +88,31 @@ class Operation(OperationInfo):
         *("waiting_for", "watchers", "joining"),
     )
 
+    sync_points: Sequence[SyncPoint]
+    """The application's GPU work that must be done before the buffers are touched."""
+    has_buffer: bool
+    """Whether the application must be told of a child's stall. A prefetch has no buffer."""
+    is_detached: bool
+    """Whether nobody will ask for its outcome, so that a failure counts as unretrieved."""
+
+    coroutine: Steppable | None
+    """It is set while the coroutine runs, and so while the operation may touch its buffers."""
+    request: RequestFuture | None
+    """It is set until the request has been told the outcome."""
+    inflight: "InflightSet[Operation] | None"
+    """The set of the resource that it uses."""
+    protection: Protection | None
+    timer: int
+    """The timer of its deadline. Once it is stopping, the timer that gives it up as stalled."""
+    scheduled: ScheduledTransfer | None
+    """The transfer that it has in a queue."""
+
+    waiting_for: WaitingFor
+    watchers: "dict[Operation, None] | tuple[()]"
+    """The operations to wake when this one is completed, and when its coroutine ends."""
+    joining: Collection["Operation"]
+    """The operations that this one is waiting for, and cannot end without."""
+
     request_classes: ClassVar[tuple[type, type] | None] = None
     """A subclass may name its own classes of request here: see `request_classes_for`."""
 
@@ -118,35 +143,13 @@ class Operation(OperationInfo):
         self.blocks_caller = wait
         self.after = after
 
-        self.transfers = ()
-        self.nbytes = self.moved = 0
-        self.sync_points: Sequence[SyncPoint] = ()
-        """The application's GPU work that must be done before the buffers are touched."""
-        self.has_buffer = True
-        """Whether the application must be told of a child's stall. A prefetch has no buffer."""
-        self.is_detached = False
-        """Whether nobody will ask for its outcome, so that a failure counts as unretrieved."""
-
-        self.state = ACTIVE
+        self.transfers = self.sync_points = self.watchers = self.joining = ()
+        self.nbytes = self.moved = self.timer = 0
+        self.state, self.waiting_for = ACTIVE, _TARGET
+        self.has_buffer, self.is_detached = True, False
         self.stop_reason = self.result = self.error = None
         self.started_at = self.target = self.route = self.invalidates = None
-
-        self.coroutine: Steppable | None = None
-        """It is set while that runs, and so while the operation may touch its buffers."""
-        self.request: RequestFuture | None = None
-        """It is set until the request has been told the outcome."""
-        self.inflight: InflightSet[Operation] | None = None
-        """The set of the resource that it uses."""
-        self.protection: Protection | None = None
-        self.timer = 0
-        """The timer of its deadline. Once it is stopping, the timer that gives it up as stalled."""
-        self.scheduled: ScheduledTransfer | None = None
-
-        self.waiting_for = _TARGET
-        self.watchers: dict[Operation, None] | tuple[()] = ()
-        """The operations to wake when this one is completed, and when its coroutine ends."""
-        self.joining: Collection[Operation] = ()
-        """The operations that this one is waiting for, and cannot end without."""
+        self.coroutine = self.request = self.inflight = self.protection = self.scheduled = None
 
     # Before it is launched
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import threading
+import weakref
 from collections.abc import Callable
 
 from gpuio._core.dispatcher import Dispatcher
@@ -9,6 +10,7 @@ from gpuio._core.interface import Outcome
 from gpuio._core.operation import Operation
 from gpuio._core.operation_info import SHUTDOWN
 from gpuio._core.task_group import join_all, join_stuck
+from gpuio._runtime.finalizers import on_drop
 from gpuio._runtime.signals import DeferSignals
 
 
@@ -20,6 +22,7 @@ class Shutdown:
         """This is called once the context no longer needs to be closed at exit."""
         self._dispatcher = dispatcher
         self._first: Operation | None = None
+        dispatcher.shutdown = self
 
     def begin(self, cancel: bool, wait: bool = True) -> Outcome:
         """Close the context, and with `cancel` its requests. Return None if it is closed now."""
@@ -43,11 +46,19 @@ class Shutdown:
         if thread and thread is not threading.current_thread() and not is_stuck:
             thread.join()
 
-    def close_in_background(self) -> None:
+    def close_when_dropped(self, context: object) -> None:
+        """Begin the close when the context is freed."""
+        # The finalizer is global. If it held the dispatcher, whose errors may refer to the context
+        # by their tracebacks, neither would ever be freed.
+        reference = weakref.ref(self)
+        on_drop(context, lambda: (shutdown := reference()) and shutdown._close_in_background())
+
+    def _close_in_background(self) -> None:
         """Have the loop begin the close. A finalizer may call this even under one of our locks."""
         loop = self._dispatcher.loop
         if loop and not self._dispatcher.is_closing:
-            loop.call_soon_threadsafe(self.begin, False, False)
+            with contextlib.suppress(RuntimeError):  # The loop has been closed.
+                loop.call_soon_threadsafe(self.begin, False, False)
 
     async def _close(self, op: Operation, cancel: bool) -> None:
         dispatcher = self._dispatcher

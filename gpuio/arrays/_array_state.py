@@ -303,9 +303,8 @@ class ArrayState:
     def how_to_reopen(self) -> tuple[str, OpenArgs]:
         """Return the source and the arguments with which another process finds the same array."""
         source, args = self.file.source, self.file.args.narrowed_to(self.layout)
-        is_uri = source.text.lower().startswith(f"{source.scheme}://")
         mode = "r" if args.mode == "r" else "r+"  # "w+" would replace the file.
-        return source.text if is_uri else source.path, args._replace(mode=mode)
+        return source.text if source.is_uri else source.path, args._replace(mode=mode)
 
     def expect_layout(self, expected: TensorLayout) -> None:
         """Close an array that was just reopened, and raise, if its source holds another kind."""

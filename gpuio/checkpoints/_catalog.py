@@ -225,7 +225,7 @@ def _missing_shard(folder: Source, name: str) -> FormatError:
 def _file_in(folder: Source, name: str) -> Source:
     """Return the source of a file in a folder. Its name is never parsed as a URI."""
     path = posixpath.join(folder.path or "/", name)
-    if not _is_uri(folder):
+    if not folder.is_uri:
         return folder._replace(text=posixpath.join(folder.text, name), path=path)
     base, separator, query = folder.text.partition("?")
     escaped = quote(name, errors="surrogateescape")
@@ -234,10 +234,6 @@ def _file_in(folder: Source, name: str) -> Source:
 
 def _folder_of(file: Source) -> Source:
     """Return a file's folder. Links are not resolved: a Hugging Face cache's blobs are unnamed."""
-    base, separator, query = file.text.partition("?") if _is_uri(file) else (file.text, "", "")
+    base, separator, query = file.text.partition("?") if file.is_uri else (file.text, "", "")
     folder = base[: base.rfind("/") + 1] or "./"
     return file._replace(text=f"{folder}{separator}{query}", path=posixpath.dirname(file.path))
-
-
-def _is_uri(source: Source) -> bool:
-    return source.text.lower().startswith(f"{source.scheme}://")

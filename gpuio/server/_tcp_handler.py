@@ -36,7 +36,9 @@ async def serve_data_connection(client: ClientSession, connection: FrameConnecti
     while True:
         frame = await connection.receive()
         if frame.kind not in (Kind.READ, Kind.WRITE):
-            raise wire.protocol_error(f"A lane takes READ and WRITE, not {frame.kind.name}")
+            raise wire.protocol_error(
+                f"A data connection takes READ and WRITE, not {frame.kind.name}"
+            )
         client.state.activity.begin()
         try:
             if frame.kind is Kind.READ and not frame.handle:

@@ -275,3 +275,27 @@ async def test_an_unknown_keyword_is_named_with_the_method(ctx, path):
         ):
             with pytest.raises(TypeError, match=rf"{name}\(\) got an unexpected keyword .* 'size'"):
                 call(*arguments, size=1)
+
+
+async def test_an_async_context_that_is_dropped_finishes_its_requests_and_closes(path, shm, device):
+    ctx = gpuio.Context()
+    await ctx.write("mem://localhost/region", b"1")
+    await ctx.open("manual://disk/forgotten")
+    request, dispatcher = ctx.read("manual://disk/x", blank(10)), ctx._dispatcher
+    del ctx
+    await until(lambda: dispatcher.is_closing)
+    device.finish()
+    assert await request == 10
+    await until(lambda: not dispatcher.live)
+    assert device.open_files == 0 and not (shm / "region").exists()
+
+
+async def test_a_closed_context_is_freed_though_its_dispatcher_refers_to_it(path):
+    async with gpuio.Context() as ctx:
+        await ctx.read(path, blank(10))
+        ctx._dispatcher.caller = ctx  # An error's traceback can do this.
+    reference = weakref.ref(ctx)
+    del ctx
+    await asyncio.sleep(0)
+    gc.collect()
+    assert reference() is None

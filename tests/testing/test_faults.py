@@ -178,7 +178,7 @@ async def test_leaving_a_context_does_not_wait_for_a_stall(sim):
 
 
 @pytest.mark.parametrize("nbytes", [1, 5 * MiB])
-async def test_one_file_that_hangs_holds_up_no_other_though_it_was_recalled(sim, ctx, nbytes):
+async def test_one_file_that_hangs_holds_up_no_other_though_it_was_preempted(sim, ctx, nbytes):
     sim.target("/", bandwidth=1e9)
     for name in ("/hung", "/fine"):
         sim.put(name, size=nbytes)

@@ -8,7 +8,7 @@ from typing import Any
 from gpuio._base.priority import Priority
 from gpuio._core.observe.log_buffer import DeferredLog
 from gpuio._core.operation_info import OperationCancelled, OperationInfo
-from gpuio._core.states import CANCELLED
+from gpuio._core.states import CANCELLED, DONE
 from gpuio.transports import Route
 
 LATENCIES_KEPT = 4096
@@ -57,12 +57,12 @@ class Stats:
         if now >= op.deadline and op.has_missed_deadline(now):
             counters.missed += 1
         # An operation that was given up after a cancel counts as cancelled, and so as no activity.
-        if op.state is CANCELLED or (op.error and isinstance(op.stop_reason, OperationCancelled)):
-            counters.cancelled += 1
-        elif op.error:
-            counters.failed += 1
-        else:
+        if op.state is DONE:
             counters.latencies_s.append(now - op.submitted_at)
+        elif op.state is CANCELLED or isinstance(op.stop_reason, OperationCancelled):
+            counters.cancelled += 1  # That includes one that has stalled after its cancel.
+        else:
+            counters.failed += 1
         if (route := op.route) and (reason := route.reason):
             if reason in self._fallbacks:
                 self._fallbacks[reason] += 1
