@@ -18,13 +18,13 @@ class Device:
 
     def finish(self, index=0, error=None, moved=None):
         """End a slice, from any thread. It writes the buffer at the last possible moment."""
-        piece = self.in_flight.pop(index)
-        moved = piece.end - piece.start if moved is None else moved
-        if moved and not piece.transfer.write:
-            for _, address, nbytes in piece.transfer.pieces(piece.start, piece.start + moved):
+        slice_ = self.in_flight.pop(index)
+        moved = slice_.end - slice_.start if moved is None else moved
+        if moved and not slice_.transfer.write:
+            for _, address, nbytes in slice_.transfer.pieces(slice_.start, slice_.start + moved):
                 ctypes.memset(address, FILL, nbytes)
-        host = piece.state
-        host.post(lambda: host.finished(piece, moved, False, error))
+        host = slice_.state
+        host.post(lambda: host.finished(slice_, moved, False, error))
 
 
 class ManualFile(File):
@@ -36,16 +36,16 @@ class ManualFile(File):
     def prepare(self, transfer):
         return Route("manual", "manual", "by-hand")
 
-    def start(self, piece):
-        piece.state = self.host
-        self.device.in_flight.append(piece)
+    def start(self, slice_):
+        slice_.state = self.host
+        self.device.in_flight.append(slice_)
         self.device.started.append(self.name)
         self.device.arrived.release()
 
-    def stop(self, piece):
+    def stop(self, slice_):
         self.device.stopped.append(self.name)
-        if self.device.stops_at_once and piece in self.device.in_flight:
-            self.device.finish(self.device.in_flight.index(piece), moved=0)
+        if self.device.stops_at_once and slice_ in self.device.in_flight:
+            self.device.finish(self.device.in_flight.index(slice_), moved=0)
 
     def stat(self):
         return Stat(1 << 40, 0, False)

@@ -141,8 +141,7 @@ class Transfer:
 class Slice:
     """A range of a transfer's positions, which the scheduler hands to `File.start`.
 
-    A reference to a slice keeps its buffers alive. Variables that hold one are called `piece`,
-    because `slice` is a builtin, but a slice may span any number of the transfer's pieces.
+    It may span any number of the transfer's pieces. A reference to it keeps its buffers alive.
     """
 
     __slots__ = ("end", "start", "state", "transfer", "urgent")

@@ -177,7 +177,7 @@ class Host(Protocol):
         This is the only method of the host that a transport's own threads may call.
         """
 
-    def finished(self, piece: Slice, moved: int, at_end: bool, error: Exception | None) -> None:
+    def finished(self, slice_: Slice, moved: int, at_end: bool, error: Exception | None) -> None:
         """Report that a slice is over, and that nothing will touch its memory again.
 
         Call this once for each slice that was started. The call must be under the context's lock:
@@ -211,15 +211,15 @@ class File(abc.ABC):
         """
 
     @abc.abstractmethod
-    def start(self, piece: Slice) -> None:
-        """Queue a slice in the lane that `piece.urgent` names, and return without waiting.
+    def start(self, slice_: Slice) -> None:
+        """Queue a slice in the lane that `slice_.urgent` names, and return without waiting.
 
         If this returns, `Host.finished` must follow exactly once, however the slice ends. If this
         raises, the request fails, and the slice must be neither moved nor reported.
         """
 
     @abc.abstractmethod
-    def stop(self, piece: Slice) -> None:
+    def stop(self, slice_: Slice) -> None:
         """Begin no further chunk of a slice that is in flight, and return without waiting.
 
         The scheduler calls this to preempt a slice, and may call it more than once. The slice must
@@ -257,15 +257,15 @@ class File(abc.ABC):
 
     # For slices in flight
 
-    def abandon(self, piece: Slice) -> None:
+    def abandon(self, slice_: Slice) -> None:
         """Stop a slice whose request is over, as by a cancel or a deadline.
 
         Unlike with `stop`, a chunk that has begun need not be finished. The slice must still be
         reported, and only once nothing touches its memory.
         """
-        self.stop(piece)
+        self.stop(slice_)
 
-    def moved(self, piece: Slice) -> int:
+    def moved(self, slice_: Slice) -> int:
         """Return how many bytes of a slice in flight are done, or 0 if that is not known.
 
         The context uses this to report progress, and to tell a slow target from a stalled one.
@@ -282,11 +282,11 @@ class File(abc.ABC):
         """
         return None
 
-    def try_start(self, piece: Slice) -> bool:
+    def try_start(self, slice_: Slice) -> bool:
         """Start a small read into a GPU that needs nothing from the target, such as a cached one.
 
         The slice is a whole transfer of one piece, and has bypassed the scheduler. To take it, set
-        `piece.transfer.route`, do as `start` does, and return True. It may be reported from within
+        `slice_.transfer.route`, do as `start` does, and return True. It may be reported from within
         this call only if every byte has been moved. Return False to have it scheduled as usual.
         """
         return False

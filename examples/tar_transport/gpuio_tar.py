@@ -88,13 +88,13 @@ class Member(File):
     def prepare(self, transfer: Transfer) -> Route:
         return Route("tar", "threads", "page-cache")
 
-    def start(self, piece: Slice) -> None:
-        piece.state = stopped = threading.Event()
-        self._transport.lanes[piece.urgent].run(self._move, piece, stopped)
+    def start(self, slice_: Slice) -> None:
+        slice_.state = stopped = threading.Event()
+        self._transport.lanes[slice_.urgent].run(self._move, slice_, stopped)
 
-    def stop(self, piece: Slice) -> None:
-        assert isinstance(piece.state, threading.Event)
-        piece.state.set()
+    def stop(self, slice_: Slice) -> None:
+        assert isinstance(slice_.state, threading.Event)
+        slice_.state.set()
 
     def stat(self) -> Stat:
         return Stat(self._info.size, int(self._info.mtime * 10**9), False)
@@ -102,12 +102,12 @@ class Member(File):
     def close(self) -> None:
         os.close(self._fd)
 
-    def _move(self, piece: Slice, stopped: threading.Event) -> None:
+    def _move(self, slice_: Slice, stopped: threading.Event) -> None:
         """Move a slice, on its lane's thread, and report it to the host however it ends."""
-        transfer, position, at_end, error = piece.transfer, piece.start, False, None
+        transfer, position, at_end, error = slice_.transfer, slice_.start, False, None
         try:
-            while position < piece.end and not at_end and not stopped.is_set():
-                end = min(position + CHUNK_BYTES, piece.end)
+            while position < slice_.end and not at_end and not stopped.is_set():
+                end = min(position + CHUNK_BYTES, slice_.end)
                 offset, address, nbytes = next(transfer.pieces(position, end))
                 available = max(min(nbytes, self._info.size - offset), 0)
                 data = os.pread(self._fd, available, self._info.offset_data + offset)
@@ -117,7 +117,7 @@ class Member(File):
             error = raised
         host = self._transport.host
         # `finished` needs the context's lock, which `post` gets for it.
-        host.post(lambda: host.finished(piece, position - piece.start, at_end, error))
+        host.post(lambda: host.finished(slice_, position - slice_.start, at_end, error))
 
 
 @functools.lru_cache(64)

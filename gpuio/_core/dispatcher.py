@@ -417,22 +417,22 @@ class Dispatcher:
     def _start_slices(self, queue: FairQueue, now: float) -> None:
         if queue.preempted:
             self._stop_preempted(queue, now)
-        while not self.ready and (piece := queue.take(now)):
-            self.start_slice(piece, now)
+        while not self.ready and (slice_ := queue.take(now)):
+            self.start_slice(slice_, now)
 
-    def start_slice(self, piece: ScheduledSlice, now: float) -> None:
-        scheduled: Any = piece.owner
+    def start_slice(self, slice_: ScheduledSlice, now: float) -> None:
+        scheduled: Any = slice_.owner
         if scheduled.operation.started_at is None:
             scheduled.operation.started_at = now
         outer, self.caller = self.caller, scheduled.operation
         try:
-            scheduled.file.start(piece)
+            scheduled.file.start(slice_)
         except Exception as error:
-            self.finished(piece, 0, False, error)
+            self.finished(slice_, 0, False, error)
         finally:
             self.caller = outer
 
-    def stop_slice(self, file: File, piece: Slice, abandon: bool = False) -> None:
+    def stop_slice(self, file: File, slice_: Slice, abandon: bool = False) -> None:
         """Ask a transport to stop a slice.
 
         If that raises, the slice may still be running. So its operation goes on waiting for the
@@ -440,28 +440,28 @@ class Dispatcher:
         """
         try:
             if abandon:
-                file.abandon(piece)
+                file.abandon(slice_)
             else:
-                file.stop(piece)
+                file.stop(slice_)
         except BaseException as error:
             report_later(self, "A transport's stop", error)
 
-    def finished(self, piece: Any, moved: int, at_end: bool, error: Exception | None) -> None:
+    def finished(self, slice_: Any, moved: int, at_end: bool, error: Exception | None) -> None:
         """Take a transport's report that nothing touches a slice's memory any more."""
-        if type(piece) is not ScheduledSlice:  # It is a `FastRead`, which no queue has handed out.
-            piece.finish(moved, error)
+        if type(slice_) is not ScheduledSlice:  # It is a `FastRead`, which no queue has handed out.
+            slice_.finish(moved, error)
             return
-        scheduled: ScheduledTransfer = piece.owner  # type: ignore[assignment]
+        scheduled: ScheduledTransfer = slice_.owner  # type: ignore[assignment]
         op, queue = scheduled.operation, scheduled.queue
         op.moved += moved
-        queue.finish(piece, moved)
+        queue.finish(slice_, moved)
         if error:
             self.request_stop(op, error)
             if isinstance(error, StalledError):  # Any other end would say that the buffer is free.
                 op.apply(STALL)
                 op.stop_reason = error
         elif at_end:
-            scheduled.end = min(scheduled.end, piece.start + moved)
+            scheduled.end = min(scheduled.end, slice_.start + moved)
             queue.truncate(scheduled, scheduled.end if scheduled.partial else 0)
         if not scheduled.slices and not scheduled.todo:
             self.ready.append(op)
@@ -469,15 +469,15 @@ class Dispatcher:
 
     def _stop_preempted(self, queue: FairQueue, now: float) -> None:
         # The oldest is stopped first, because its transport is the nearest to beginning it.
-        pieces: list[Any] = queue.preempted[::-1]
+        slices: list[Any] = queue.preempted[::-1]
         queue.preempted.clear()
-        for piece in pieces:
-            if piece in piece.owner.slices:
-                self.stop_slice(piece.owner.file, piece)
+        for slice_ in slices:
+            if slice_ in slice_.owner.slices:
+                self.stop_slice(slice_.owner.file, slice_)
 
         def stop_waiting() -> None:
-            for piece in pieces:
-                queue.stop_awaiting(piece)
+            for slice_ in slices:
+                queue.stop_awaiting(slice_)
             self.changed_queues[queue] = None
 
         self.timers.set(now + PREEMPTION_WAIT_S, stop_waiting)

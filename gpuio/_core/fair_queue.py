@@ -86,8 +86,8 @@ class QueueEntry(EdfEntry):
         start, end = self.todo[0]
         nbytes, count, most = self.transfer.nbytes, self.transfer.count, self.transfer.slice_bytes
         if self.cost > most:
-            pieces = most * count // self.cost
-            end = min(end, start + (pieces * (nbytes // count) if pieces else most))
+            slices = most * count // self.cost
+            end = min(end, start + (slices * (nbytes // count) if slices else most))
         return start, end, min(self.cost * (end - start) // nbytes, MAX_SLICE_COST)
 
 
@@ -201,8 +201,8 @@ class FairQueue:
         """Remove and return the bypassing reads that a new or promoted transfer preempts."""
         rank, bypassing, outranked = (entry.priority, entry.key[0]), self.bypassing, []
         while entry.is_small and bypassing and next(reversed(bypassing.values()))[0] > rank:
-            piece, (_, file) = bypassing.popitem()
-            outranked.append((piece, file))
+            slice_, (_, file) = bypassing.popitem()
+            outranked.append((slice_, file))
         return outranked[::-1]
 
     def promote(self, entry: QueueEntry, priority: Priority, now: float) -> None:
@@ -217,42 +217,42 @@ class FairQueue:
         entry.todo = sorted((start, min(end, limit)) for start, end in entry.todo if start < limit)
         self._requeue(entry)
 
-    def stop_awaiting(self, piece: ScheduledSlice) -> None:
+    def stop_awaiting(self, slice_: ScheduledSlice) -> None:
         """Stop waiting for a preempted slice, so that one hung file holds up no others."""
-        entry = piece.owner
-        if piece.is_awaited and piece in entry.slices:
-            piece.is_awaited = False
+        entry = slice_.owner
+        if slice_.is_awaited and slice_ in entry.slices:
+            slice_.is_awaited = False
             entry.awaited_slices -= 1
             self._requeue(entry)
 
     def take(self, now: float) -> ScheduledSlice | None:
         """Hand out the slice that goes next, if its lane has room."""
         small, large = self._small, self._large
-        piece = None
+        slice_ = None
         if small.waiting and small.free_slots and small.in_flight < small.window:
-            piece = self._take_from(small, now, bool(large.in_flight or large.waiting))
-        if not piece and large.waiting and large.free_slots and large.in_flight < large.window:
-            piece = self._take_from(large, now, False)
-        return piece
+            slice_ = self._take_from(small, now, bool(large.in_flight or large.waiting))
+        if not slice_ and large.waiting and large.free_slots and large.in_flight < large.window:
+            slice_ = self._take_from(large, now, False)
+        return slice_
 
-    def finish(self, piece: ScheduledSlice, moved: int) -> None:
+    def finish(self, slice_: ScheduledSlice, moved: int) -> None:
         """Take back a slice whose first `moved` bytes are done, and queue the rest again."""
-        entry, flow = piece.owner, piece.flow
-        del entry.slices[piece]
-        if piece.is_preempted:
-            entry.awaited_slices -= piece.is_awaited
+        entry, flow = slice_.owner, slice_.flow
+        del entry.slices[slice_]
+        if slice_.is_preempted:
+            entry.awaited_slices -= slice_.is_awaited
         else:
-            self._release(piece)
+            self._release(slice_)
 
         # The flow pays only for the bytes that were moved.
-        spent, reached = piece.cost, piece.start + moved
-        if reached < piece.end:
-            spent = spent * moved // (piece.end - piece.start)
+        spent, reached = slice_.cost, slice_.start + moved
+        if reached < slice_.end:
+            spent = spent * moved // (slice_.end - slice_.start)
             if reached < entry.limit:
-                heappush(entry.todo, (reached, min(piece.end, entry.limit)))
-        elif not piece.is_preempted and piece.tag > flow.lane.virtual_time:
-            flow.lane.virtual_time = piece.tag
-        flow.tag += (spent if piece.is_preempted else spent - piece.cost) * flow.stride
+                heappush(entry.todo, (reached, min(slice_.end, entry.limit)))
+        elif not slice_.is_preempted and slice_.tag > flow.lane.virtual_time:
+            flow.lane.virtual_time = slice_.tag
+        flow.tag += (spent if slice_.is_preempted else spent - slice_.cost) * flow.stride
         if not flow.lane.is_small:
             for other in self._small.flows:
                 earned = spent * flow.stride // other.stride
@@ -279,12 +279,12 @@ class FairQueue:
 
         _, entry, start, end, cost = best
         won_by_age = entry.flow.take_turn(entry)
-        piece = self._hand_out(entry, start, end, cost, is_preemptible=not won_by_age)
+        slice_ = self._hand_out(entry, start, end, cost, is_preemptible=not won_by_age)
         if end < (range_end := heappop(entry.todo)[1]):
             heappush(entry.todo, (end, range_end))
         elif not entry.todo:
             self._unqueue(entry)
-        return piece
+        return slice_
 
     def _hand_out(
         self, entry: QueueEntry, start: int, end: int, cost: int, is_preemptible: bool
@@ -298,48 +298,48 @@ class FairQueue:
         if lane.is_small:
             flow.credit = flow.credit - cost if large.in_flight or large.waiting else CREDIT
 
-        piece = ScheduledSlice()
-        piece.transfer = entry.transfer
-        piece.start = start
-        piece.end = end
-        piece.urgent = lane.is_small
-        piece.owner = entry
-        piece.flow = flow
-        piece.cost = cost
-        piece.tag = flow.tag
-        piece.is_preempted = False
-        entry.slices[piece] = None
+        slice_ = ScheduledSlice()
+        slice_.transfer = entry.transfer
+        slice_.start = start
+        slice_.end = end
+        slice_.urgent = lane.is_small
+        slice_.owner = entry
+        slice_.flow = flow
+        slice_.cost = cost
+        slice_.tag = flow.tag
+        slice_.is_preempted = False
+        entry.slices[slice_] = None
         if is_preemptible and (not lane.is_small or entry.preemptions < MAX_SMALL_PREEMPTIONS):
-            flow.preemptible[piece] = None
-        return piece
+            flow.preemptible[slice_] = None
+        return slice_
 
     def _preempt_for(self, entry: QueueEntry) -> None:
         """Preempt its flow's slices with later deadlines, and lower flows' with greater tags."""
         flow = entry.flow
-        pieces = flow.preemptible
-        while pieces and (last := next(reversed(pieces))).owner.key > entry.key:
+        slices = flow.preemptible
+        while slices and (last := next(reversed(slices))).owner.key > entry.key:
             self._preempt(last)
         if flow.in_flight < flow.lane.in_flight:
             tag = flow.tag + min(entry.cost, entry.transfer.slice_bytes) * flow.stride
             for lower in flow.lane.flows[entry.priority + 1 :]:
-                pieces = lower.preemptible
-                while pieces and (last := next(reversed(pieces))).tag > tag:
+                slices = lower.preemptible
+                while slices and (last := next(reversed(slices))).tag > tag:
                     self._preempt(last)
 
-    def _preempt(self, piece: ScheduledSlice) -> None:
-        self._release(piece)
-        piece.flow.tag -= piece.cost * piece.flow.stride
-        piece.is_preempted = piece.is_awaited = True
-        piece.owner.preemptions += 1
-        piece.owner.awaited_slices += 1
-        self._requeue(piece.owner)
-        self.preempted.append(piece)
+    def _preempt(self, slice_: ScheduledSlice) -> None:
+        self._release(slice_)
+        slice_.flow.tag -= slice_.cost * slice_.flow.stride
+        slice_.is_preempted = slice_.is_awaited = True
+        slice_.owner.preemptions += 1
+        slice_.owner.awaited_slices += 1
+        self._requeue(slice_.owner)
+        self.preempted.append(slice_)
 
-    def _release(self, piece: ScheduledSlice) -> None:
-        flow = piece.flow
-        flow.preemptible.pop(piece, None)
-        flow.in_flight -= piece.cost
-        flow.lane.in_flight -= piece.cost
+    def _release(self, slice_: ScheduledSlice) -> None:
+        flow = slice_.flow
+        flow.preemptible.pop(slice_, None)
+        flow.in_flight -= slice_.cost
+        flow.lane.in_flight -= slice_.cost
         flow.lane.free_slots += 1
 
     def _requeue(self, entry: QueueEntry) -> None:

@@ -121,18 +121,18 @@ def read(
             op.started_at, op.moved = op.submitted_at, op.nbytes
         else:
             queue, rank = dispatcher.queues[file.target], (op.priority, op.deadline)
-            piece = FastRead()
-            piece.transfer = transfer
-            piece.start = 0
-            piece.end = transfer.nbytes
-            piece.urgent = True
-            piece.dispatcher = dispatcher
-            piece.operation = op
-            piece.origin = transport, source, partial
-            piece.file = file
-            piece.queue = queue
-            piece.semaphore = semaphore
-            if not (queue.may_bypass(rank) and file.try_start(piece)):
+            slice_ = FastRead()
+            slice_.transfer = transfer
+            slice_.start = 0
+            slice_.end = transfer.nbytes
+            slice_.urgent = True
+            slice_.dispatcher = dispatcher
+            slice_.operation = op
+            slice_.origin = transport, source, partial
+            slice_.file = file
+            slice_.queue = queue
+            slice_.semaphore = semaphore
+            if not (queue.may_bypass(rank) and file.try_start(slice_)):
                 return None
             route = transfer.route
     except Exception:  # The slow path will meet the same error, and make it the request's failure.
@@ -145,8 +145,8 @@ def read(
     op.route = route
     op.target = target = file.target.name
     if op.started_at is None:  # The slice is in flight.
-        op.started_at, op.coroutine = op.submitted_at, piece
-        queue.bypassing[piece] = rank, file
+        op.started_at, op.coroutine = op.submitted_at, slice_
+        queue.bypassing[slice_] = rank, file
         dispatcher.register(op)
         if op.timer:
             dispatcher.arm_timer()

@@ -244,8 +244,8 @@ def _enqueue(
     if queue.bypassing:
         _preempt_fast_reads(dispatcher, scheduled)
     now = dispatcher.clock()
-    if piece := queue.add_and_take(scheduled, now):
-        dispatcher.start_slice(piece, now)
+    if slice_ := queue.add_and_take(scheduled, now):
+        dispatcher.start_slice(slice_, now)
     else:
         dispatcher.changed_queues[queue] = None
     return scheduled
@@ -253,8 +253,8 @@ def _enqueue(
 
 def _stop_slices(dispatcher: Dispatcher, scheduled: ScheduledTransfer) -> None:
     scheduled.queue.truncate(scheduled, 0)
-    for piece in scheduled.slices:
-        dispatcher.stop_slice(scheduled.file, piece, abandon=True)
+    for slice_ in scheduled.slices:
+        dispatcher.stop_slice(scheduled.file, slice_, abandon=True)
     dispatcher.changed_queues[scheduled.queue] = None
 
 
@@ -266,8 +266,8 @@ def _promote(dispatcher: Dispatcher, scheduled: ScheduledTransfer) -> None:
 
 def _preempt_fast_reads(dispatcher: Dispatcher, scheduled: ScheduledTransfer) -> None:
     """Stop the reads that have bypassed the queue, and that this transfer outranks."""
-    for piece, file in scheduled.queue.take_outranked(scheduled):
-        dispatcher.stop_slice(file, piece)
+    for slice_, file in scheduled.queue.take_outranked(scheduled):
+        dispatcher.stop_slice(file, slice_)
 
 
 def _short_read_error(op: Operation, part: Transfer, count: int, size: int) -> ShortReadError:

@@ -179,7 +179,7 @@ class Operation(OperationInfo):
     def transferred(self) -> int:
         if not (scheduled := self.scheduled):
             return self.moved
-        return self.moved + sum(self._moved(scheduled.file, piece) for piece in scheduled.slices)
+        return self.moved + sum(self._moved(scheduled.file, slice_) for slice_ in scheduled.slices)
 
     @property
     def is_protected(self) -> bool:
@@ -261,9 +261,9 @@ class Operation(OperationInfo):
         finally:
             self.waiting_for = before
 
-    def _moved(self, file: File, piece: Slice) -> int:
+    def _moved(self, file: File, slice_: Slice) -> int:
         try:
-            return file.moved(piece)
+            return file.moved(slice_)
         except Exception as error:
             report_later(self.core, "A transport's count of moved bytes", error)
             return 0

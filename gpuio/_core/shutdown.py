@@ -51,7 +51,12 @@ class Shutdown:
         # The finalizer is global. If it held the dispatcher, whose errors may refer to the context
         # by their tracebacks, neither would ever be freed.
         reference = weakref.ref(self)
-        on_drop(context, lambda: (shutdown := reference()) and shutdown._close_in_background())
+
+        def close() -> None:
+            if shutdown := reference():
+                shutdown._close_in_background()
+
+        on_drop(context, close)
 
     def _close_in_background(self) -> None:
         """Have the loop begin the close. A finalizer may call this even under one of our locks."""

@@ -252,9 +252,8 @@ class ArrayFile(Resource):
             raise failure
 
     def _on_closing(self) -> None:
-        for prefetch in sorted(
-            self.operations & self.cache_manager.prefetches, key=lambda op: op.id
-        ):
+        prefetches = self.operations & self.cache_manager.prefetches
+        for prefetch in sorted(prefetches, key=lambda op: op.id):
             self.core.cancel(prefetch)
         for view in self.cache_manager.views:
             if view.op in self.operations:

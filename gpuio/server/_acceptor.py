@@ -144,9 +144,7 @@ class Acceptor:
             self._data_tasks[fd].cancel()
 
     def _limit_error(self) -> OSError:
-        limits = (
-            f"{self._limit} connections, and {MAX_DATA_CONNECTIONS} data connections of a client"
-        )
+        limits = f"{self._limit} connections, and {MAX_DATA_CONNECTIONS} for a client's data"
         return _RefusedError(errno.ECONNREFUSED, f"The server takes at most {limits}")
 
 

@@ -170,13 +170,13 @@ class _PagesFile(File):
     def prepare(self, transfer: Transfer) -> Route:
         return Route("mem", "simulator", "simulated")
 
-    def start(self, piece: Slice) -> None:
-        for offset, address, nbytes in piece.transfer.pieces(piece.start, piece.end):
-            data = copy_out(piece.transfer.device, address, nbytes)
+    def start(self, slice_: Slice) -> None:
+        for offset, address, nbytes in slice_.transfer.pieces(slice_.start, slice_.end):
+            data = copy_out(slice_.transfer.device, address, nbytes)
             copy_in(HOST, self._pages.address + offset, data)
-        self._host.finished(piece, piece.end - piece.start, False, None)
+        self._host.finished(slice_, slice_.end - slice_.start, False, None)
 
-    def stop(self, piece: Slice) -> None:
+    def stop(self, slice_: Slice) -> None:
         """Every slice has ended within `start`."""
 
     def stat(self) -> Stat:

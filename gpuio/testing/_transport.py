@@ -155,31 +155,31 @@ class SimulatedFile(File):
         transfer.state = SimIO(self._sim, timeline, self._path, call, transfer, self._content)
         return self._route
 
-    def start(self, piece: Slice) -> None:
-        host, io = self._transport.host, piece.transfer.state
+    def start(self, slice_: Slice) -> None:
+        host, io = self._transport.host, slice_.transfer.state
         assert isinstance(io, SimIO)
 
         def on_done(command: Command, error: OSError | None) -> None:
-            at_end = not error and command.copied < piece.end and io.is_at_end(command.copied)
-            host.post(lambda: host.finished(piece, command.copied - piece.start, at_end, error))
+            at_end = not error and command.copied < slice_.end and io.is_at_end(command.copied)
+            host.post(lambda: host.finished(slice_, command.copied - slice_.start, at_end, error))
 
         with self._sim.lock:
             self._check_alive()
-            lane = SMALL if piece.urgent else LARGE
+            lane = SMALL if slice_.urgent else LARGE
             device = self._sim.device(io)
-            command = Command(io, lane, piece.start, piece.end, on_done)
-            piece.state = device, command
+            command = Command(io, lane, slice_.start, slice_.end, on_done)
+            slice_.state = device, command
             device.submit(command)
 
-    def stop(self, piece: Slice) -> None:
-        device, command = self._state_of(piece)
+    def stop(self, slice_: Slice) -> None:
+        device, command = self._state_of(slice_)
         with self._sim.lock:
             device.stop(command)
 
-    def moved(self, piece: Slice) -> int:
-        device, command = self._state_of(piece)
+    def moved(self, slice_: Slice) -> int:
+        device, command = self._state_of(slice_)
         with self._sim.lock:
-            return device.position(command) - piece.start
+            return device.position(command) - slice_.start
 
     def identity(self) -> int:
         return id(self._content)
@@ -230,8 +230,8 @@ class SimulatedFile(File):
             raise OSError(errno.EIO, "The power was cut after it was opened")
 
     @staticmethod
-    def _state_of(piece: Slice) -> tuple[SimDevice, Command]:
-        return piece.state  # type: ignore[return-value]
+    def _state_of(slice_: Slice) -> tuple[SimDevice, Command]:
+        return slice_.state  # type: ignore[return-value]
 
 
 def _stat(node: SparseFile | Folder) -> Stat:

@@ -30,52 +30,52 @@ class Device:
         self.ended_at = {}
         self.numbers = itertools.count()
 
-    def submit(self, nbytes, priority=NORMAL, due_in=math.inf, pieces=1):
-        table = np.empty((3, pieces), np.int64) if pieces > 1 else None
+    def submit(self, nbytes, priority=NORMAL, due_in=math.inf, slices=1):
+        table = np.empty((3, slices), np.int64) if slices > 1 else None
         transfer = Transfer(False, -1, None, nbytes, table=table)
         entry = QueueEntry(transfer, priority, self.now + due_in, next(self.numbers), self.now)
-        if piece := self.queue.add_and_take(entry, self.now):
-            self.start(piece)
+        if slice_ := self.queue.add_and_take(entry, self.now):
+            self.start(slice_)
         return entry
 
     def cancel(self, entry):
         self.queue.truncate(entry, 0)
-        for piece in list(entry.slices):
-            self.report(piece)
+        for slice_ in list(entry.slices):
+            self.report(slice_)
 
     def step(self):
         """Serve one chunk. Return False if there is nothing to do."""
         while self.queue.preempted:
-            if (piece := self.queue.preempted.pop()) in self.moved:
-                self.report(piece)
-        while piece := self.queue.take(self.now):
-            self.start(piece)
+            if (slice_ := self.queue.preempted.pop()) in self.moved:
+                self.report(slice_)
+        while slice_ := self.queue.take(self.now):
+            self.start(slice_)
         if not (lane := self.lanes[True] or self.lanes[False]):
             return False
-        piece = lane[0]
-        start = piece.start + self.moved[piece]
-        nbytes = min(CHUNK, piece.end - start)
+        slice_ = lane[0]
+        start = slice_.start + self.moved[slice_]
+        nbytes = min(CHUNK, slice_.end - start)
         self.now += nbytes / BYTES_PER_S
-        self.moved[piece] += nbytes
-        self.served[piece.owner].append((start, start + nbytes))
-        if start + nbytes == piece.end:
-            self.report(piece)
+        self.moved[slice_] += nbytes
+        self.served[slice_.owner].append((start, start + nbytes))
+        if start + nbytes == slice_.end:
+            self.report(slice_)
         return True
 
     def run(self):
         while self.step():
             pass
 
-    def start(self, piece):
-        assert piece.start < piece.end
-        self.lanes[piece.urgent].append(piece)
-        self.moved[piece] = 0
+    def start(self, slice_):
+        assert slice_.start < slice_.end
+        self.lanes[slice_.urgent].append(slice_)
+        self.moved[slice_] = 0
 
-    def report(self, piece):
-        self.lanes[piece.urgent].remove(piece)
-        self.queue.finish(piece, self.moved.pop(piece))
-        if not piece.owner.todo and not piece.owner.slices:
-            self.ended_at[piece.owner] = self.now
+    def report(self, slice_):
+        self.lanes[slice_.urgent].remove(slice_)
+        self.queue.finish(slice_, self.moved.pop(slice_))
+        if not slice_.owner.todo and not slice_.owner.slices:
+            self.ended_at[slice_.owner] = self.now
 
     def bytes_of(self, entry):
         return sum(end - start for start, end in self.served[entry])
@@ -100,8 +100,8 @@ def test_every_byte_is_served_once_and_the_device_never_idles_with_work_left(eve
     for verb, *arguments in events:
         open_transfers = [entry for entry in entries if entry.todo or entry.slices]
         if verb == "submit":
-            nbytes, priority, due_in, pieces = arguments
-            entries.append(device.submit(nbytes, priority, due_in, min(pieces, nbytes)))
+            nbytes, priority, due_in, slices = arguments
+            entries.append(device.submit(nbytes, priority, due_in, min(slices, nbytes)))
         elif verb == "serve":
             for _ in range(arguments[0]):
                 assert device.step() or not any(entry.todo or entry.slices for entry in entries)

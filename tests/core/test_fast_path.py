@@ -101,9 +101,9 @@ async def test_a_flood_is_stopped_for_one_that_outranks_it(
     """Reads that a worker has taken go on, so the order of their ends would show nothing."""
     outs, stopped, stop = [GpuArray(blank(KiB)) for _ in range(count + 1)], set(), LocalFile.stop
 
-    def note(file, piece):
-        stopped.add(piece.transfer.offset)
-        stop(file, piece)
+    def note(file, slice_):
+        stopped.add(slice_.transfer.offset)
+        stop(file, slice_)
 
     monkeypatch.setattr(LocalFile, "stop", note)
     async with ctx.open(path) as handle:

@@ -8,28 +8,28 @@ EXAMPLE = ROOT / "examples/tar_transport"
 
 BREAKS = {
     "one lane": (
-        "self._transport.lanes[piece.urgent]",
+        "self._transport.lanes[slice_.urgent]",
         "self._transport.lanes[False]",
         "outranks and small",
     ),
-    "no stop": ("piece.state.set()", "pass", "cancel_stops"),
-    "no preemption": ("piece.state.set()", "pass", "earlier-deadline"),
+    "no stop": ("slice_.state.set()", "pass", "cancel_stops"),
+    "no preemption": ("slice_.state.set()", "pass", "earlier-deadline"),
     "reports before it stops": (
-        "piece.state.set()",
+        "slice_.state.set()",
         "host = self._transport.host; report = host.finished; "
-        "host.finished = lambda other, *how: other is piece or report(other, *how); "
-        "host.post(lambda: report(piece, 0, False, None))",
+        "host.finished = lambda other, *how: other is slice_ or report(other, *how); "
+        "host.post(lambda: report(slice_, 0, False, None))",
         "nothing_touches and cancel and 16777216",
     ),
     "reports twice": (
-        "host.post(lambda: host.finished(piece, position - piece.start, at_end, error))",
-        "host.post(lambda: [host.finished(piece, position - piece.start, at_end, error) "
+        "host.post(lambda: host.finished(slice_, position - slice_.start, at_end, error))",
+        "host.post(lambda: [host.finished(slice_, position - slice_.start, at_end, error) "
         "for _ in 'ab'])",
         "stat_tells",
     ),
     "reports from its thread": (
-        "host.post(lambda: host.finished(piece, position - piece.start, at_end, error))",
-        "host.finished(piece, position - piece.start, at_end, error)",
+        "host.post(lambda: host.finished(slice_, position - slice_.start, at_end, error))",
+        "host.finished(slice_, position - slice_.start, at_end, error)",
         "stat_tells",
     ),
     "reads past the end": ("self._info.size - offset", "nbytes", "past_the_end and 1000"),

@@ -26,7 +26,7 @@ _Completions: TypeAlias = "_engine.CompletionQueue[tuple[Slice, Source]]"
 class WorkerPools:
     """One transport's pools of workers, and the completion queue that they share.
 
-    `submit` puts the slice's `_engine.Job` in `piece.state`, for the transport to stop it by.
+    `submit` puts the slice's `_engine.Job` in `slice_.state`, for the transport to stop it by.
     """
 
     def __init__(self, host: Host) -> None:
@@ -51,7 +51,7 @@ class WorkerPools:
         pool: WorkerPool,
         file: _engine.NativeFile,
         source: Source,
-        piece: Slice,
+        slice_: Slice,
         gpu: int,
         in_place: bool = False,
         priority: int = 0,
@@ -62,16 +62,16 @@ class WorkerPools:
         A small slice may be moved and reported within this call. That report goes straight to the
         host, and not through `_reporter`.
         """
-        transfer, table = piece.transfer, piece.transfer.table
-        piece.state = pool.submit(
-            (piece, source),
+        transfer, table = slice_.transfer, slice_.transfer.table
+        slice_.state = pool.submit(
+            (slice_, source),
             file,
             None if gpu <= HOST else self._host.gpus.staging(gpu),
             transfer.write,
-            piece.urgent,
+            slice_.urgent,
             in_place,
-            piece.start,
-            piece.end,
+            slice_.start,
+            slice_.end,
             transfer.offset,
             transfer.address,
             0 if table is None else table.ctypes.data,
@@ -80,8 +80,8 @@ class WorkerPools:
             priority,
             deadline_ns,
         )
-        if piece.state is None:
-            self._host.finished(piece, piece.end - piece.start, False, None)
+        if slice_.state is None:
+            self._host.finished(slice_, slice_.end - slice_.start, False, None)
 
     def close(self) -> None:
         """End the workers. If a job is stuck, the completion queue stays open until it is back."""
@@ -97,15 +97,15 @@ class WorkerPools:
 
     def _collect(self, completions: _Completions) -> None:
         finished = self._reporter()
-        for (piece, source), moved, end, status, flags in completions.drain():
+        for (slice_, source), moved, end, status, flags in completions.drain():
             error: Exception | None = status_error(status) if status else None
             if (
                 flags
-                and (reason := _amend_route(piece, flags))
+                and (reason := _amend_route(slice_, flags))
                 and not source.flag("fallback", True)
             ):
                 error = error or UnavailableError(f"{source.text}: {reason}")
-            finished(piece, moved if end < 0 else max(end - piece.start, 0), end >= 0, error)
+            finished(slice_, moved if end < 0 else max(end - slice_.start, 0), end >= 0, error)
         if self._is_close_pending:
             self.close()
 
@@ -118,9 +118,9 @@ def with_reason(route: Route, reason: str | None) -> Route:
     return route._replace(reason=f"{route.reason}; {reason}" if route.reason else reason)
 
 
-def _amend_route(piece: Slice, flags: int) -> str | None:
+def _amend_route(slice_: Slice, flags: int) -> str | None:
     """Record the way that the bytes really took, and return the reason if it was a slower one."""
-    route, reason = piece.transfer.route, None
+    route, reason = slice_.transfer.route, None
     if flags & _engine.READ_IN_PLACE:
         route = route._replace(path="page-cache-in-place")
     if flags & _engine.RING_REFUSED and route.path in PATHS_WITHOUT_RING:
@@ -131,7 +131,7 @@ def _amend_route(piece: Slice, flags: int) -> str | None:
     if flags & _engine.PINNING_REFUSED:
         reason = f"the driver refuses to pin staging memory{memlock_hint()}"
         route = with_reason(route, reason)
-    piece.transfer.route = route
+    slice_.transfer.route = route
     return reason
 
 

@@ -71,8 +71,8 @@ class LocalFile(File):
         )
         return PAGE_CACHE_ROUTE if is_done else None
 
-    def try_start(self, piece: Slice) -> bool:
-        transfer, mount, native = piece.transfer, self._mount, self._native
+    def try_start(self, slice_: Slice) -> bool:
+        transfer, mount, native = slice_.transfer, self._mount, self._native
         if (
             not self._uses_page_cache
             or not (route := self._router.try_route(transfer))
@@ -80,22 +80,22 @@ class LocalFile(File):
         ):
             return False
         transfer.route = route
-        mount.engine.submit(mount.transfer_pool, native, self._source, piece, transfer.device)
+        mount.engine.submit(mount.transfer_pool, native, self._source, slice_, transfer.device)
         return True
 
-    def start(self, piece: Slice) -> None:
+    def start(self, slice_: Slice) -> None:
         mount, kvikio_file = self._mount, self._router.kvikio_file
-        if kvikio_file and piece.transfer.route.engine == "kvikio":
-            piece.state = mount.kvikio_pool.submit(piece, kvikio_file, self._on_kvikio_done)
+        if kvikio_file and slice_.transfer.route.engine == "kvikio":
+            slice_.state = mount.kvikio_pool.submit(slice_, kvikio_file, self._on_kvikio_done)
         else:
-            mount.engine.start(mount.transfer_pool, self._native, self._source, piece)
+            mount.engine.start(mount.transfer_pool, self._native, self._source, slice_)
 
-    def stop(self, piece: Slice) -> None:
-        if isinstance(piece.state, KvikioJob | _engine.Job):
-            piece.state.stop()
+    def stop(self, slice_: Slice) -> None:
+        if isinstance(slice_.state, KvikioJob | _engine.Job):
+            slice_.state.stop()
 
-    def moved(self, piece: Slice) -> int:
-        job = piece.state
+    def moved(self, slice_: Slice) -> int:
+        job = slice_.state
         return job.moved() if isinstance(job, KvikioJob | _engine.Job) else 0
 
     def can_send(self) -> bool:
@@ -145,11 +145,11 @@ class LocalFile(File):
         return None
 
     def _on_kvikio_done(self, job: KvikioJob) -> None:
-        piece = job.piece
-        piece.state = None
+        slice_ = job.slice_
+        slice_.state = None
         moved, at_end, failure = job.outcome()
-        error = self._router.fall_back(piece.transfer, failure) if failure else None
-        self._mount.host.finished(piece, moved, at_end, error)
+        error = self._router.fall_back(slice_.transfer, failure) if failure else None
+        self._mount.host.finished(slice_, moved, at_end, error)
 
     def _sync(self) -> None:
         os.fsync(self._native.fd)

@@ -31,7 +31,7 @@ class KvikioJob:
 
     def __init__(
         self,
-        piece: Slice,
+        slice_: Slice,
         file: KvikioFile,
         staging: _gpu.Staging | None,
         on_done: Callable[["KvikioJob"], None],
@@ -40,8 +40,8 @@ class KvikioJob:
 
         `on_done` is called once, by whichever thread retires the last chunk.
         """
-        transfer = piece.transfer
-        self.piece = piece
+        transfer = slice_.transfer
+        self.slice_ = slice_
         self._file = file
         self._staging = staging
         self._on_done = on_done
@@ -49,7 +49,7 @@ class KvikioJob:
         if transfer.count > 1:
             mean_piece_bytes = transfer.nbytes // transfer.count
             self._chunk_bytes = min(mean_piece_bytes * KVIKIO_CHUNK_PIECES, KVIKIO_CHUNK_BYTES)
-        self._chunk_starts = collections.deque(range(piece.start, piece.end, self._chunk_bytes))
+        self._chunk_starts = collections.deque(range(slice_.start, slice_.end, self._chunk_bytes))
         self.chunk_count = len(self._chunk_starts)
         self._retired = itertools.count(1)
         self._moved_by_chunk: list[int] = []
@@ -61,9 +61,9 @@ class KvikioJob:
 
     def outcome(self) -> tuple[int, bool, Exception | None]:
         """Return the arguments of `Host.finished`. Only the bytes before the first gap count."""
-        no_gap = self.piece.end, False, None
+        no_gap = self.slice_.end, False, None
         position, at_end, error = min(self._gaps, key=lambda gap: gap[0], default=no_gap)
-        return position - self.piece.start, at_end, error
+        return position - self.slice_.start, at_end, error
 
     def stop(self) -> None:
         """Retire every chunk that no worker has taken."""
@@ -77,8 +77,8 @@ class KvikioJob:
             position = start = self._chunk_starts.popleft()
         except IndexError:  # The job has been stopped.
             return
-        transfer, file = self.piece.transfer, self._file
-        end = min(start + self._chunk_bytes, self.piece.end)
+        transfer, file = self.slice_.transfer, self._file
+        end = min(start + self._chunk_bytes, self.slice_.end)
         error = None
         try:
             _kvikio.enter_device(transfer.device)
@@ -171,10 +171,10 @@ class KvikioPool:
         self._reserved = _ThreadGroup(1, (self._lanes[True],))
 
     def submit(
-        self, piece: Slice, file: KvikioFile, on_done: Callable[[KvikioJob], None]
+        self, slice_: Slice, file: KvikioFile, on_done: Callable[[KvikioJob], None]
     ) -> KvikioJob:
         """Queue a slice in its lane. `on_done` is called under the context's lock."""
-        host, urgent, device = self._host, piece.urgent, piece.transfer.device
+        host, urgent, device = self._host, slice_.urgent, slice_.transfer.device
         in_flight = self._chunks_in_flight
 
         def finish(job: KvikioJob) -> None:
@@ -182,7 +182,9 @@ class KvikioPool:
             on_done(job)
 
         staging = host.gpus.staging(device) if device >= 0 else None
-        job = KvikioJob(piece, file, staging, lambda job: host.post(functools.partial(finish, job)))
+        job = KvikioJob(
+            slice_, file, staging, lambda job: host.post(functools.partial(finish, job))
+        )
         # If the reserved thread is idle, it takes the first chunk of a job in the small lane.
         shared_chunks = job.chunk_count - (urgent and not in_flight[True])
         self._reserved.grow_to(urgent)

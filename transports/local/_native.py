@@ -34,10 +34,10 @@ class NativeEngine(WorkerPools):
         return Route("nvme", "native", "io_uring")
 
     def start(
-        self, pool: WorkerPool, native: _engine.NativeFile, source: Source, piece: Slice
+        self, pool: WorkerPool, native: _engine.NativeFile, source: Source, slice_: Slice
     ) -> None:
         """Submit a slice, and let the engine pin the page cache in place where that is faster."""
-        transfer = piece.transfer
+        transfer = slice_.transfer
         in_place = (
             self._has_few_cores
             and 0 <= transfer.device < AMD  # HIP cannot pin pages that are read-only.
@@ -47,7 +47,7 @@ class NativeEngine(WorkerPools):
             and native.local
             and source.scheme == "file"
         )
-        self.submit(pool, native, source, piece, transfer.device, in_place)
+        self.submit(pool, native, source, slice_, transfer.device, in_place)
 
     @functools.cached_property
     def _why_no_ring(self) -> str | None:

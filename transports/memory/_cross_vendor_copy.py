@@ -13,8 +13,8 @@ CROSS_VENDOR_CHUNK_BYTES = 4 << 20
 class CrossVendorCopy:
     """Copies one slice through host memory, a chunk at a time, on the one thread of its lane."""
 
-    def __init__(self, host: Host, lane: Errands, region: Region, piece: Slice) -> None:
-        self._host, self._region, self._piece = host, region, piece
+    def __init__(self, host: Host, lane: Errands, region: Region, slice_: Slice) -> None:
+        self._host, self._region, self._slice = host, region, slice_
         self._moved = 0
         self._is_stopped = False
         self._future = lane.run(self._copy)
@@ -31,9 +31,9 @@ class CrossVendorCopy:
 
     def _copy(self) -> bool:
         """Copy the slice, and return whether the region ended before the slice did."""
-        region, piece, transfer = self._region, self._piece, self._piece.transfer
+        region, slice_, transfer = self._region, self._slice, self._slice.transfer
         base = region.address_on(region.device)
-        for offset, address, nbytes in transfer.pieces(piece.start, piece.end):
+        for offset, address, nbytes in transfer.pieces(slice_.start, slice_.end):
             in_region = min(nbytes, region.nbytes - offset)
             for done in range(0, in_region, CROSS_VENDOR_CHUNK_BYTES):
                 if self._is_stopped:
@@ -53,6 +53,6 @@ class CrossVendorCopy:
             at_end = not future.cancelled() and future.result()
         except Exception as failure:
             error = failure.with_traceback(None)
-        self._piece.state = None
+        self._slice.state = None
         del self._future  # Its callback refers to this object, a cycle that would hold the region.
-        self._host.finished(self._piece, self._moved, at_end, error)
+        self._host.finished(self._slice, self._moved, at_end, error)

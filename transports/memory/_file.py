@@ -69,8 +69,8 @@ class RegionFile(File):
         _engine.memmove(*(sides if transfer.write else sides[::-1]), transfer.nbytes)
         return path.route
 
-    def try_start(self, piece: Slice) -> bool:
-        transfer = piece.transfer
+    def try_start(self, slice_: Slice) -> bool:
+        transfer = slice_.transfer
         # The transfer follows the work of its own GPU, but not that of any other.
         is_ordered = self.region.backing_gpus in ((), (transfer.device,))
         path = is_ordered and self._is_small_and_valid(transfer) and self._ready_path(transfer)
@@ -79,23 +79,23 @@ class RegionFile(File):
         if transfer.write:
             self.region.mark_modified()
         transfer.route = self._use_path(transfer, path)
-        self._workers.start(piece, self._source, path)
+        self._workers.start(slice_, self._source, path)
         return True
 
-    def start(self, piece: Slice) -> None:
-        path = piece.transfer.state
+    def start(self, slice_: Slice) -> None:
+        path = slice_.transfer.state
         assert isinstance(path, AccessPath)
         if path.native:
-            self._workers.start(piece, self._source, path)
+            self._workers.start(slice_, self._source, path)
         else:
-            self._workers.start_cross_vendor(piece, self.region)
+            self._workers.start_cross_vendor(slice_, self.region)
 
-    def stop(self, piece: Slice) -> None:
-        if isinstance(piece.state, _JOB_TYPES):
-            piece.state.stop()
+    def stop(self, slice_: Slice) -> None:
+        if isinstance(slice_.state, _JOB_TYPES):
+            slice_.state.stop()
 
-    def moved(self, piece: Slice) -> int:
-        return piece.state.moved() if isinstance(piece.state, _JOB_TYPES) else 0
+    def moved(self, slice_: Slice) -> int:
+        return slice_.state.moved() if isinstance(slice_.state, _JOB_TYPES) else 0
 
     def memory(self) -> MappedRegion | None:
         region = self.region

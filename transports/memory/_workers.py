@@ -28,15 +28,15 @@ class MemoryWorkers(WorkerPools):
         """Run a blocking call on a thread, by the class and deadline of the current request."""
         return self._call_threads.run_for(self._host.caller, function, *args)
 
-    def start(self, piece: Slice, source: Source, path: AccessPath) -> None:
+    def start(self, slice_: Slice, source: Source, path: AccessPath) -> None:
         """Submit a slice to the native engine."""
         assert path.native
         self._transfer_pool = self._transfer_pool or self.new_pool()
-        self.submit(self._transfer_pool, path.native, source, piece, path.gpu)
+        self.submit(self._transfer_pool, path.native, source, slice_, path.gpu)
 
-    def start_cross_vendor(self, piece: Slice, region: Region) -> None:
-        lane = self._cross_vendor_lanes[piece.urgent]
-        piece.state = CrossVendorCopy(self._host, lane, region, piece)
+    def start_cross_vendor(self, slice_: Slice, region: Region) -> None:
+        lane = self._cross_vendor_lanes[slice_.urgent]
+        slice_.state = CrossVendorCopy(self._host, lane, region, slice_)
 
     def close(self) -> None:
         for threads in (self._call_threads, *self._cross_vendor_lanes.values()):

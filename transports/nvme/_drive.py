@@ -45,10 +45,10 @@ class DrivePools(WorkerPools):
     """The engine's pools for drives. They reword ENODATA, whose usual text would mislead."""
 
     def _reporter(self) -> FinishedCallback:
-        def report(piece: Slice, moved: int, at_end: bool, error: Exception | None) -> None:
+        def report(slice_: Slice, moved: int, at_end: bool, error: Exception | None) -> None:
             if isinstance(error, OSError) and error.errno == errno.ENODATA:
                 error = OSError(errno.ENODATA, "The drive reports a medium error")
-            self._host.finished(piece, moved, at_end, error)
+            self._host.finished(slice_, moved, at_end, error)
 
         return report
 
@@ -87,16 +87,16 @@ class DriveFile(File):
             drive.check_write_fits(transfer.end_offset())
         return with_reason(drive.route, drive.why_staged) if transfer.device >= 0 else drive.route
 
-    def start(self, piece: Slice) -> None:
+    def start(self, slice_: Slice) -> None:
         pool = self._workers.transfer_pool
-        self._pools.submit(pool, self._native, self._source, piece, piece.transfer.device)
+        self._pools.submit(pool, self._native, self._source, slice_, slice_.transfer.device)
 
-    def stop(self, piece: Slice) -> None:
-        if isinstance(piece.state, _engine.Job):
-            piece.state.stop()
+    def stop(self, slice_: Slice) -> None:
+        if isinstance(slice_.state, _engine.Job):
+            slice_.state.stop()
 
-    def moved(self, piece: Slice) -> int:
-        return piece.state.moved() if isinstance(piece.state, _engine.Job) else 0
+    def moved(self, slice_: Slice) -> int:
+        return slice_.state.moved() if isinstance(slice_.state, _engine.Job) else 0
 
     def fault_server(self) -> Callable[[FaultServer], None]:
         return lambda server: self._workers.fault_pool.serve_faults(server, self._native)

@@ -36,15 +36,15 @@ class BounceBufferPool(WorkerPools):
             self._idle.append(bounce)
 
     async def copy(
-        self, source: Source, piece: Slice, spans: list[tuple[int, int]], bounce: Pages
+        self, source: Source, slice_: Slice, spans: list[tuple[int, int]], bounce: Pages
     ) -> None:
         """Copy between spans of a slice's buffer and the start of `bounce`, in its direction."""
-        original = piece.transfer
+        original = slice_.transfer
         addresses, sizes = np.array(spans, np.int64).T
         ends = np.cumsum(sizes)
         table = np.array([ends - sizes, addresses, ends]) if len(spans) > 1 else None
         copy = Slice()
-        copy.start, copy.end, copy.urgent = 0, int(ends[-1]), piece.urgent
+        copy.start, copy.end, copy.urgent = 0, int(ends[-1]), slice_.urgent
         copy.transfer = Transfer(
             original.write, original.device, (original, bounce), copy.end, 0, spans[0][0], table
         )

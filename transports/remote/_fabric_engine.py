@@ -75,7 +75,7 @@ class FabricSlice:
 
     def __init__(
         self,
-        piece: Slice,
+        slice_: Slice,
         call: RpcCall,
         source: Source,
         handle_id: int,
@@ -83,7 +83,7 @@ class FabricSlice:
         prefers_staging: bool,
         bounce_buffers: BounceBufferPool,
     ) -> None:
-        self.piece, self.call, self.source, self.handle_id = piece, call, source, handle_id
+        self.slice_, self.call, self.source, self.handle_id = slice_, call, source, handle_id
         self.part_bytes, self.prefers_staging = part_bytes, prefers_staging
         self.bounce_buffers = bounce_buffers
         self.moved = 0
@@ -111,7 +111,7 @@ class FabricSlice:
 
     def note_unplanned_staging(self, reason: str) -> None:
         """Amend the route. The bytes move even with `fallback=false`, as the peer expects them."""
-        transfer, source = self.piece.transfer, self.source
+        transfer, source = self.slice_.transfer, self.source
         transfer.route = with_reason(_router.as_staged(transfer.route), reason)
         if not source.flag("fallback", True):
             self.fallback_error = UnavailableError(f"{source.text}: {reason}")
@@ -119,7 +119,9 @@ class FabricSlice:
     def split(self) -> Iterator[_SlicePart]:
         spans: list[PieceSpan] = []
         room = self.part_bytes
-        for offset, address, size in self.piece.transfer.pieces(self.piece.start, self.piece.end):
+        for offset, address, size in self.slice_.transfer.pieces(
+            self.slice_.start, self.slice_.end
+        ):
             while size:
                 spans.append((offset, address, taken := min(size, room)))
                 offset += taken
@@ -165,7 +167,7 @@ class FabricEngine:
         return missing
 
     def start(self, job: FabricSlice, report: SliceCallback) -> None:
-        if self._backend.can_stage and (device := job.piece.transfer.device) != HOST:
+        if self._backend.can_stage and (device := job.slice_.transfer.device) != HOST:
             job.is_staged = job.prefers_staging or not self._endpoint.has_cuda or device >= AMD
         job.sender = self._session.thread.spawn(self._send_parts(job))
         self._session.thread.spawn(self._report_when_done(job, report))
@@ -253,7 +255,7 @@ class FabricEngine:
         return endpoint, bool(reply.flags & Flag.CUDA)
 
     async def _send_parts(self, job: FabricSlice) -> None:
-        lane = self._lanes[job.piece.urgent]
+        lane = self._lanes[job.slice_.urgent]
         async with lane.order:
             for part in job.split():
                 await lane.slots.acquire()
@@ -280,9 +282,9 @@ class FabricEngine:
         report(moved, False, None)
 
     async def _run_part(self, job: FabricSlice, part: _SlicePart) -> None:
-        write = job.piece.transfer.write
+        write = job.slice_.transfer.write
         pieces = wire.Pieces(np.array(part.spans, np.int64)[:, ::2], part.nbytes)
-        flags = Flag.SMALL_LANE * job.piece.urgent | Flag.STAGED * job.prefers_staging
+        flags = Flag.SMALL_LANE * job.slice_.urgent | Flag.STAGED * job.prefers_staging
         frame = job.call.frame(
             Kind.WRITE if write else Kind.READ,
             flags=self._backend.flag | flags,
@@ -316,8 +318,8 @@ class FabricEngine:
 
     async def _transfer(self, job: FabricSlice, part: _SlicePart, request: PendingRequest) -> int:
         """Read a part's replies, move its bytes when the server is ready, and return the count."""
-        piece, nbytes = job.piece, 0
-        write = piece.transfer.write
+        slice_, nbytes = job.slice_, 0
+        write = slice_.transfer.write
         reply = await request.next_reply(Kind.DATA)
         if reply.kind is Kind.DATA:
             if not 0 < (nbytes := reply.count) <= part.nbytes:
@@ -329,7 +331,7 @@ class FabricEngine:
                 self._endpoint.close(error if isinstance(error, OSError) else None)
                 raise
             if part.bounce and not write:
-                await job.bounce_buffers.copy(job.source, piece, spans, part.bounce)
+                await job.bounce_buffers.copy(job.source, slice_, spans, part.bounce)
             reply = await request.next_reply()
         if reply.count != nbytes or (write and nbytes != part.nbytes):
             raise wire.protocol_error("The server's counts do not add up")
@@ -340,7 +342,7 @@ class FabricEngine:
     async def _move(
         self, job: FabricSlice, part: _SlicePart, tag: int, spans: list[tuple[int, int]]
     ) -> None:
-        transfer, small_lane = job.piece.transfer, job.piece.urgent
+        transfer, small_lane = job.slice_.transfer, job.slice_.urgent
         sizes = [size for _, size in spans]
         if part.outcome.done():  # The read was abandoned, and its buffer given back.
             return await self._endpoint.discard(small_lane, tag, sizes)
@@ -363,9 +365,9 @@ class FabricEngine:
 async def _stage(job: FabricSlice, part: _SlicePart) -> Pages:
     """Give a part a bounce buffer, and fill that if the part is a write."""
     part.bounce = bounce = job.bounce_buffers.acquire()
-    if job.piece.transfer.write:
+    if job.slice_.transfer.write:
         await job.bounce_buffers.copy(
-            job.source, job.piece, [span[1:] for span in part.spans], bounce
+            job.source, job.slice_, [span[1:] for span in part.spans], bounce
         )
     return bounce
 

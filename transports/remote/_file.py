@@ -87,16 +87,16 @@ class RemoteFile(File):
 
         return self._run(connect_and_route)
 
-    def start(self, piece: Slice) -> None:
-        host, transfer = self._engines.host, piece.transfer
+    def start(self, slice_: Slice) -> None:
+        host, transfer = self._engines.host, slice_.transfer
         handle = transfer.state
         assert isinstance(handle, RemoteHandle)
         if transfer.route.engine == "tcp":
-            return self.start_on_tcp(piece, handle)
+            return self.start_on_tcp(slice_, handle)
 
         def report(moved: int, at_end: bool, error: Exception | None) -> None:
-            piece.state = None
-            host.post(lambda: host.finished(piece, moved, at_end, error))
+            slice_.state = None
+            host.post(lambda: host.finished(slice_, moved, at_end, error))
 
         is_ipc = transfer.route.path == "cuda_ipc"
         part_bytes = wire.MAX_DIRECT_BYTES if is_ipc else self._backend.part_bytes
@@ -104,39 +104,39 @@ class RemoteFile(File):
             self._route_options, _mean_piece_bytes(transfer)
         )
         call, bounce_buffers = RpcCall(host.caller), self._engines.bounce_buffers
-        piece.state = job = FabricSlice(
-            piece, call, self._source, handle.id, part_bytes, prefers_staging, bounce_buffers
+        slice_.state = job = FabricSlice(
+            slice_, call, self._source, handle.id, part_bytes, prefers_staging, bounce_buffers
         )
         self._peer.thread.call(functools.partial(handle.fabrics[self._backend].start, job, report))
 
-    def start_on_tcp(self, piece: Slice, handle: RemoteHandle | None = None) -> None:
+    def start_on_tcp(self, slice_: Slice, handle: RemoteHandle | None = None) -> None:
         handle = handle or self._handle
         session = handle.session
         report: FinishedCallback = self._engines.host.finished
         if not self._name.flags & Flag.REGION:  # A region never shrinks.
-            report = self._truncation_checks.callback_for(piece, handle)
+            report = self._truncation_checks.callback_for(slice_, handle)
         file = _engine.open_remote(session.data_connections, handle.id, b"")
-        self._engines.tcp.start(self.target.name, session, file, self._source, piece, report)
+        self._engines.tcp.start(self.target.name, session, file, self._source, slice_, report)
 
-    def stop(self, piece: Slice) -> None:
-        if isinstance(state := piece.state, _engine.Job):
+    def stop(self, slice_: Slice) -> None:
+        if isinstance(state := slice_.state, _engine.Job):
             state.stop()
         elif isinstance(state, FabricSlice):
             self._peer.thread.call(state.stop)
 
-    def abandon(self, piece: Slice) -> None:
-        self._truncation_checks.abandon(piece)
-        if isinstance(state := piece.state, _engine.Job):
+    def abandon(self, slice_: Slice) -> None:
+        self._truncation_checks.abandon(slice_)
+        if isinstance(state := slice_.state, _engine.Job):
             state.abandon()
         elif isinstance(state, FabricSlice):
             self._peer.thread.call(state.abandon)
 
-    def moved(self, piece: Slice) -> int:
-        if isinstance(state := piece.state, _engine.Job):
+    def moved(self, slice_: Slice) -> int:
+        if isinstance(state := slice_.state, _engine.Job):
             return state.moved()
         if isinstance(state, FabricSlice):
             return state.moved
-        return self._truncation_checks.moved(piece)
+        return self._truncation_checks.moved(slice_)
 
     def stat(self) -> Soon[Stat]:
         async def work(call: RpcCall) -> Stat:

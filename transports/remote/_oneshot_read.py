@@ -60,24 +60,24 @@ class OneShotFile(File):
     def prepare(self, transfer: Transfer) -> Route:
         return self._route
 
-    def start(self, piece: Slice) -> None:
+    def start(self, slice_: Slice) -> None:
         if self._file:
-            return self._file.start_on_tcp(piece)
+            return self._file.start_on_tcp(slice_)
         file = _engine.open_remote(
             self._session.data_connections, 0, wire.encode_names(self._name.text)
         )
         self._engines.tcp.start(
-            self.target.name, self._session, file, self._source, piece, self._on_finished
+            self.target.name, self._session, file, self._source, slice_, self._on_finished
         )
 
-    def stop(self, piece: Slice) -> None:
-        if isinstance(piece.state, _engine.Job):
-            piece.state.stop()
+    def stop(self, slice_: Slice) -> None:
+        if isinstance(slice_.state, _engine.Job):
+            slice_.state.stop()
 
-    def abandon(self, piece: Slice) -> None:
+    def abandon(self, slice_: Slice) -> None:
         self._is_abandoned = True
-        if isinstance(piece.state, _engine.Job):
-            piece.state.abandon()
+        if isinstance(slice_.state, _engine.Job):
+            slice_.state.abandon()
         elif self._opening:
             self._opening.cancel()
 
@@ -88,18 +88,20 @@ class OneShotFile(File):
     def close(self) -> Soon[None]:
         return self._file.close() if self._file else None
 
-    def _on_finished(self, piece: Slice, moved: int, at_end: bool, error: Exception | None) -> None:
+    def _on_finished(
+        self, slice_: Slice, moved: int, at_end: bool, error: Exception | None
+    ) -> None:
         host = self._engines.host
         if not isinstance(error, OSError) or isinstance(error, DeadlineError) or self._is_abandoned:
-            return host.finished(piece, moved, at_end, error)
-        piece.state, self._opening = None, self._open_handle(self._call)
-        self._opening.add_done_callback(lambda _: host.post(lambda: self._on_opened(piece)))
+            return host.finished(slice_, moved, at_end, error)
+        slice_.state, self._opening = None, self._open_handle(self._call)
+        self._opening.add_done_callback(lambda _: host.post(lambda: self._on_opened(slice_)))
 
-    def _on_opened(self, piece: Slice) -> None:
+    def _on_opened(self, slice_: Slice) -> None:
         assert self._opening
         opening, self._opening, error = self._opening, None, None
         try:
             self._file = opening.result()
         except Exception as raised:
             error = raised
-        self._engines.host.finished(piece, 0, False, error)  # The slice will be offered again.
+        self._engines.host.finished(slice_, 0, False, error)  # The slice will be offered again.

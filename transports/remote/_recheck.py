@@ -30,42 +30,44 @@ class TruncationChecks:
         """The handle on which the server has reported a change."""
         self._checks: dict[Slice, _TruncationCheck] = {}
 
-    def callback_for(self, piece: Slice, handle: RemoteHandle) -> FinishedCallback:
+    def callback_for(self, slice_: Slice, handle: RemoteHandle) -> FinishedCallback:
         """Return what the engine must call when a slice ends, in place of `Host.finished`."""
-        if handle is self._changed or not _may_use_sendfile(piece, handle):
+        if handle is self._changed or not _may_use_sendfile(slice_, handle):
             return self._host.finished
-        self._checks[piece] = _TruncationCheck(handle, RpcCall(self._host.caller))
+        self._checks[slice_] = _TruncationCheck(handle, RpcCall(self._host.caller))
         return self._on_received
 
-    def abandon(self, piece: Slice) -> None:
+    def abandon(self, slice_: Slice) -> None:
         """Drop a slice's check. Its request is over, so nobody will use its bytes."""
-        if (check := self._checks.pop(piece, None)) and check.reply:
+        if (check := self._checks.pop(slice_, None)) and check.reply:
             check.reply.cancel()
 
-    def moved(self, piece: Slice) -> int:
-        check = self._checks.get(piece)
+    def moved(self, slice_: Slice) -> int:
+        check = self._checks.get(slice_)
         return check.moved if check else 0
 
-    def _on_received(self, piece: Slice, moved: int, at_end: bool, error: Exception | None) -> None:
-        if error or not moved or piece not in self._checks:
-            self._checks.pop(piece, None)
-            return self._host.finished(piece, moved, at_end, error)
-        check, piece.state = self._checks[piece], None
+    def _on_received(
+        self, slice_: Slice, moved: int, at_end: bool, error: Exception | None
+    ) -> None:
+        if error or not moved or slice_ not in self._checks:
+            self._checks.pop(slice_, None)
+            return self._host.finished(slice_, moved, at_end, error)
+        check, slice_.state = self._checks[slice_], None
         check.moved, check.at_end = moved, at_end
         check.reply = check.call.run(check.handle.session.thread, check.is_unchanged)
-        check.reply.add_done_callback(lambda _: self._host.post(lambda: self._on_reply(piece)))
+        check.reply.add_done_callback(lambda _: self._host.post(lambda: self._on_reply(slice_)))
 
-    def _on_reply(self, piece: Slice) -> None:
-        if not (check := self._checks.pop(piece, None)):
-            return self._host.finished(piece, 0, False, None)
+    def _on_reply(self, slice_: Slice) -> None:
+        if not (check := self._checks.pop(slice_, None)):
+            return self._host.finished(slice_, 0, False, None)
         assert check.reply
         if isinstance(error := check.reply.exception(), Exception):
-            self._host.finished(piece, 0, False, error)
+            self._host.finished(slice_, 0, False, error)
         elif check.reply.result():
-            self._host.finished(piece, check.moved, check.at_end, None)
+            self._host.finished(slice_, check.moved, check.at_end, None)
         else:
             self._changed = check.handle
-            self._host.finished(piece, 0, False, None)  # The whole slice will be offered again.
+            self._host.finished(slice_, 0, False, None)  # The whole slice will be offered again.
 
 
 @dataclasses.dataclass
@@ -82,16 +84,19 @@ class _TruncationCheck:
         return wire.decode_stat(reply.body)[0] == self.handle.version[0]
 
 
-def _may_use_sendfile(piece: Slice, handle: RemoteHandle) -> bool:
+def _may_use_sendfile(slice_: Slice, handle: RemoteHandle) -> bool:
     """Return whether the server may send some of a slice by `sendfile`.
 
     It does so only for a large piece, and only within the size that it reported at first.
     """
-    transfer = piece.transfer
-    if transfer.write or min(piece.end - piece.start, handle.version[0].size) < wire.SENDFILE_BYTES:
+    transfer = slice_.transfer
+    if (
+        transfer.write
+        or min(slice_.end - slice_.start, handle.version[0].size) < wire.SENDFILE_BYTES
+    ):
         return False
     if transfer.table is None:
         return True
     ends = transfer.table[2]
-    first, last = np.searchsorted(ends, [piece.start + 1, piece.end]).tolist()
-    return bool(np.diff(ends[first : last + 1], prepend=piece.start).max() >= wire.SENDFILE_BYTES)
+    first, last = np.searchsorted(ends, [slice_.start + 1, slice_.end]).tolist()
+    return bool(np.diff(ends[first : last + 1], prepend=slice_.start).max() >= wire.SENDFILE_BYTES)

@@ -33,33 +33,33 @@ class TcpEngine(WorkerPools):
         session: RemoteSession,
         file: _engine.NativeFile,
         source: Source,
-        piece: Slice,
+        slice_: Slice,
         report: FinishedCallback,
     ) -> None:
         if target not in self._by_target:
             self._by_target[target] = self.new_pool(self._threads)
-        pool, caller, transfer = self._by_target[target], self._host.caller, piece.transfer
+        pool, caller, transfer = self._by_target[target], self._host.caller, slice_.transfer
         deadline_s = caller.deadline if caller.deadline - caller.submitted_at < NO_DEADLINE_S else 0
         deadline_ns = int(deadline_s * 1e9)
         self.submit(
             pool,
             file,
             source,
-            piece,
+            slice_,
             transfer.device,
             priority=caller.priority,
             deadline_ns=deadline_ns,
         )
-        by_size = (piece.end - piece.start - 1) // BYTES_PER_CONNECTION
+        by_size = (slice_.end - slice_.start - 1) // BYTES_PER_CONNECTION
         connections = 1 + max(by_size, (transfer.count - 1) // wire.MAX_FRAME_PIECES)
-        self._in_flight[piece] = session, connections, report
+        self._in_flight[slice_] = session, connections, report
         self._change_demand(session, connections)
 
     def _reporter(self) -> FinishedCallback:
         return self._finished
 
-    def _finished(self, piece: Slice, moved: int, at_end: bool, error: Exception | None) -> None:
-        session, connections, report = self._in_flight.pop(piece)
+    def _finished(self, slice_: Slice, moved: int, at_end: bool, error: Exception | None) -> None:
+        session, connections, report = self._in_flight.pop(slice_)
         self._change_demand(session, -connections)
         if isinstance(error, OSError):  # The engine gives only an errno, so find the full error.
             if session.failure and error.errno in (errno.ECONNRESET, session.failure.errno):
@@ -68,7 +68,7 @@ class TcpEngine(WorkerPools):
                 error = copy.copy(session.connect_error)
             elif error.errno == wire.DEADLINE_PASSED:
                 error = wire.decode_error(wire.DEADLINE_PASSED)
-        report(piece, moved, at_end, error)
+        report(slice_, moved, at_end, error)
 
     def _change_demand(self, session: RemoteSession, change: int) -> None:
         if demand := self._demand.pop(session, 0) + change:

@@ -128,19 +128,21 @@ class Harness:
         assert caught.value.filename == source
 
     def _check_report(
-        self, piece: Slice, moved: int, at_end: bool, error: Exception | None
+        self, slice_: Slice, moved: int, at_end: bool, error: Exception | None
     ) -> None:
         # A slice that was given to `try_start` has no owner, and is reported without the lock.
-        owner = getattr(piece, "owner", None)
+        owner = getattr(slice_, "owner", None)
         if owner and not self.ctx._dispatcher.lock._is_owned():  # type: ignore[attr-defined]
             self.violations.append("Host.finished was called outside a callback of post or watch")
-            self.ctx._dispatcher.post(lambda: self._finished(piece, moved, at_end, error))
-        elif owner and piece not in owner.slices:
+            self.ctx._dispatcher.post(lambda: self._finished(slice_, moved, at_end, error))
+        elif owner and slice_ not in owner.slices:
             self.violations.append("Host.finished was called twice for one slice")
         else:
-            if not 0 <= moved <= piece.end - piece.start:
-                self.violations.append(f"{moved} bytes were reported of {piece.end - piece.start}")
-            self._finished(piece, moved, at_end, error)
+            if not 0 <= moved <= slice_.end - slice_.start:
+                self.violations.append(
+                    f"{moved} bytes were reported of {slice_.end - slice_.start}"
+                )
+            self._finished(slice_, moved, at_end, error)
 
 
 class DeviceHarness(Harness):
