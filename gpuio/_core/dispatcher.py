@@ -333,7 +333,7 @@ class Dispatcher:
             op.wake_watchers()
 
     def complete(self, op: Operation, result: object, error: BaseException | None) -> None:
-        op.apply(RAISE if error else RETURN)
+        op.state = TRANSITIONS[op.state][RAISE if error else RETURN]
         op.result = result
         del self.live[op]
         if op.coroutine:
@@ -348,8 +348,8 @@ class Dispatcher:
 
     def complete_inline(self, op: Operation, target: str) -> None:
         """Complete an operation that has succeeded within its call, and was never registered."""
-        # This repeats `apply` and `_record`, because each call adds 1% to a small read.
         op.state = TRANSITIONS[op.state][RETURN]
+        # This repeats `_record`, because a call would add 1% to a small read.
         now = self.clock()
         self.stats.record(op, target, now)
         for recorder in self.recorders:

@@ -105,6 +105,14 @@ class ScheduledSlice(Slice):
     """Once it is preempted: whether its owner keeps its place in the flow until it is reported."""
 
 
+class BypassingSlice(Slice):
+    """A whole small read that was started without being queued."""
+
+    __slots__ = ("file",)
+
+    file: File
+
+
 def cost_of(transfer: Transfer) -> int:
     return transfer.nbytes + TRANSFER_COST + PIECE_COST * (transfer.count - 1)
 
@@ -143,7 +151,7 @@ class FairQueue:
 
     def __init__(self, target: Target) -> None:
         self.preempted: list[ScheduledSlice] = []
-        self.bypassing: dict[Slice, tuple[Rank, File]] = {}
+        self.bypassing: dict[BypassingSlice, Rank] = {}
         """The fast path's reads that are in flight. They are in the order of their ranks."""
         self._last_bypass: Rank = Priority.URGENT, 0
         self._small = _Lane(True, target.urgent_window_bytes, target.depth)
@@ -197,12 +205,11 @@ class FairQueue:
         self._last_bypass = rank
         return True
 
-    def take_outranked(self, entry: QueueEntry) -> list[tuple[Slice, File]]:
+    def take_outranked(self, entry: QueueEntry) -> list[BypassingSlice]:
         """Remove and return the bypassing reads that a new or promoted transfer preempts."""
         rank, bypassing, outranked = (entry.priority, entry.key[0]), self.bypassing, []
-        while entry.is_small and bypassing and next(reversed(bypassing.values()))[0] > rank:
-            slice_, (_, file) = bypassing.popitem()
-            outranked.append((slice_, file))
+        while entry.is_small and bypassing and next(reversed(bypassing.values())) > rank:
+            outranked.append(bypassing.popitem()[0])
         return outranked[::-1]
 
     def promote(self, entry: QueueEntry, priority: Priority, now: float) -> None:

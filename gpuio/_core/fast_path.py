@@ -12,23 +12,23 @@ import asyncio
 
 from gpuio._core import io_ops
 from gpuio._core.dispatcher import Dispatcher
-from gpuio._core.fair_queue import FairQueue
+from gpuio._core.fair_queue import BypassingSlice, FairQueue
 from gpuio._core.open_limit import OpenSemaphore
 from gpuio._core.operation import Operation, report_later
 from gpuio._core.request import AsyncRequest
-from gpuio.transports import INLINE_BYTES, File, Slice, Source, Transport
+from gpuio.transports import INLINE_BYTES, File, Source, Transport
 
 
-class FastRead(Slice):
+class FastRead(BypassingSlice):
     """A read into a GPU that has bypassed the queue. It stands in for its operation's coroutine."""
 
-    __slots__ = ("dispatcher", "file", "operation", "origin", "queue", "semaphore")
+    __slots__ = ("dispatcher", "operation", "partial", "queue", "semaphore", "source", "transport")
 
     dispatcher: Dispatcher
     operation: Operation
-    origin: tuple[Transport, Source, bool]
-    """The transport, the source and `partial`, in case the read must take the slow path."""
-    file: File
+    transport: Transport
+    source: Source
+    partial: bool
     queue: FairQueue
     semaphore: OpenSemaphore | None
     """If the file was opened for this read alone, the read holds a permit of this semaphore."""
@@ -59,9 +59,10 @@ class FastRead(Slice):
 
     async def _take_slow_path(self) -> int:
         """Read again from the file that is open, since its name may be another file's by now."""
-        transport, source, partial = self.origin
         try:
-            return await io_ops.transfer(self.operation, transport, self.file, source, partial)
+            return await io_ops.transfer(
+                self.operation, self.transport, self.file, self.source, self.partial
+            )
         finally:
             if self.semaphore is not None:
                 self._close(self.semaphore)
@@ -128,7 +129,9 @@ def read(
             slice_.urgent = True
             slice_.dispatcher = dispatcher
             slice_.operation = op
-            slice_.origin = transport, source, partial
+            slice_.transport = transport
+            slice_.source = source
+            slice_.partial = partial
             slice_.file = file
             slice_.queue = queue
             slice_.semaphore = semaphore
@@ -146,7 +149,7 @@ def read(
     op.target = target = file.target.name
     if op.started_at is None:  # The slice is in flight.
         op.started_at, op.coroutine = op.submitted_at, slice_
-        queue.bypassing[slice_] = rank, file
+        queue.bypassing[slice_] = rank
         dispatcher.register(op)
         if op.timer:
             dispatcher.arm_timer()

@@ -266,8 +266,8 @@ def _promote(dispatcher: Dispatcher, scheduled: ScheduledTransfer) -> None:
 
 def _preempt_fast_reads(dispatcher: Dispatcher, scheduled: ScheduledTransfer) -> None:
     """Stop the reads that have bypassed the queue, and that this transfer outranks."""
-    for slice_, file in scheduled.queue.take_outranked(scheduled):
-        dispatcher.stop_slice(file, slice_)
+    for slice_ in scheduled.queue.take_outranked(scheduled):
+        dispatcher.stop_slice(slice_.file, slice_)
 
 
 def _short_read_error(op: Operation, part: Transfer, count: int, size: int) -> ShortReadError:
