@@ -40,10 +40,11 @@ class FastRead(BypassingSlice):
 
     def finish(self, moved: int, error: Exception | None) -> None:
         """Take the transport's report."""
-        op, dispatcher = self.operation, self.dispatcher
+        op = self.operation
         if op.started_at is None:  # A transport reports within the call only if all went well.
             op.started_at, op.moved = op.submitted_at, moved
             return
+        dispatcher = self.dispatcher
         self.queue.bypassing.pop(self, None)
         if not (failure := op.stop_reason or error):
             if moved < self.end:  # It was preempted, or the file has changed meanwhile.
@@ -127,14 +128,7 @@ def read(
             slice_.start = 0
             slice_.end = transfer.nbytes
             slice_.urgent = True
-            slice_.dispatcher = dispatcher
             slice_.operation = op
-            slice_.transport = transport
-            slice_.source = source
-            slice_.partial = partial
-            slice_.file = file
-            slice_.queue = queue
-            slice_.semaphore = semaphore
             if not (queue.may_bypass(rank) and file.try_start(slice_)):
                 return None
             route = transfer.route
@@ -147,7 +141,14 @@ def read(
     op.sync_points = ()
     op.route = route
     op.target = target = file.target.name
-    if op.started_at is None:  # The slice is in flight.
+    if op.started_at is None:  # The slice is in flight, so `finish` will need these.
+        slice_.dispatcher = dispatcher
+        slice_.transport = transport
+        slice_.source = source
+        slice_.partial = partial
+        slice_.file = file
+        slice_.queue = queue
+        slice_.semaphore = semaphore
         op.started_at, op.coroutine = op.submitted_at, slice_
         queue.bypassing[slice_] = rank
         dispatcher.register(op)
