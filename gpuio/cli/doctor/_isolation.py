@@ -66,7 +66,7 @@ def child_main() -> None:
 
 
 def _memory_file() -> BinaryIO:
-    libc = ctypes.CDLL(None, use_errno=True)  # conda's Python has no `os.memfd_create`.
+    libc = ctypes.CDLL(None, use_errno=True)  # The `os` module of conda's Python lacks this call.
     if (fd := libc.memfd_create(b"gpuio", MFD_CLOEXEC)) < 0:
         raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
     # cuFile opens the log a second time, so every write must append.
