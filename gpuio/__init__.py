@@ -28,7 +28,7 @@ from gpuio._core.observe.trace_record import Record
 from gpuio._core.request import Request
 from gpuio._runtime import lazy_import
 from gpuio.checkpoints import Contents, Loading, Saving, TensorInfo
-from gpuio.transports import Route, Stat
+from gpuio.transports import DirEntry, Route, Stat
 
 __version__ = "0.1.0"
 
@@ -43,6 +43,7 @@ __all__ = [
     "Context",
     "ContextStats",
     "DeadlineError",
+    "DirEntry",
     "Error",
     "FormatError",
     "Handle",

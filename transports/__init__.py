@@ -52,6 +52,7 @@ from gpuio.transports._transfer import INLINE_BYTES, SOCKET, Route, Slice, Trans
 from gpuio.transports.base import (
     Caller,
     Capability,
+    DirEntry,
     File,
     Host,
     MappedRegion,
@@ -68,6 +69,7 @@ __all__ = [
     "SOCKET",
     "Caller",
     "Capability",
+    "DirEntry",
     "Errands",
     "FaultServer",
     "File",

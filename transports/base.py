@@ -5,6 +5,7 @@ A method here follows those rules unless its docstring says otherwise.
 """
 
 import abc
+import builtins
 import enum
 import errno
 from collections.abc import Callable, Sequence
@@ -37,6 +38,19 @@ class Stat(NamedTuple):
     """The time of the last change, in nanoseconds since the epoch."""
     is_dir: bool
     """Whether the object is a folder."""
+
+
+class DirEntry(NamedTuple):
+    """One entry of a folder, with its `Stat`'s fields, as `Context.scandir` returns it."""
+
+    name: str
+    """The name, without the folder's own path."""
+    size: int
+    """The length in bytes."""
+    mtime_ns: int
+    """The time of the last change, in nanoseconds since the epoch."""
+    is_dir: bool
+    """Whether the entry is a folder."""
 
 
 class Target(NamedTuple):
@@ -87,6 +101,10 @@ class Capability(enum.StrEnum):
     """Files implement `sync`, and `commit` takes `durable=True`."""
     LIST = "listing"
     """The transport implements `list`."""
+    SCAN = "listing with sizes"
+    """The transport implements `scandir`."""
+    FOLDERS = "making or removing folders"
+    """The transport implements `mkdir` and `rmdir`."""
     RENAME = "renaming"
     """The transport implements `rename`."""
     REMOVE = "removal"
@@ -447,6 +465,18 @@ class Transport(abc.ABC):
     def list(self, target: str, source: Source) -> Soon[list[str]]:
         """Return the sorted names of a folder's entries, without the folder's own path."""
         raise Capability.LIST.refusal()
+
+    def scandir(self, target: str, source: Source) -> Soon[builtins.list[DirEntry]]:
+        """Return a folder's entries, sorted by name. Leave out any that vanish meanwhile."""
+        raise Capability.SCAN.refusal()
+
+    def mkdir(self, target: str, source: Source, parents: bool, exist_ok: bool) -> Soon[None]:
+        """Make a folder durably. The flags and the errors are those of `pathlib.Path.mkdir`."""
+        raise Capability.FOLDERS.refusal()
+
+    def rmdir(self, target: str, source: Source) -> Soon[None]:
+        """Remove an empty folder."""
+        raise Capability.FOLDERS.refusal()
 
     def rename(self, target: str, source: Source, new: Source) -> Soon[None]:
         """Give an object a new name, atomically, in place of any object that has that name.

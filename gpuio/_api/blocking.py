@@ -26,9 +26,10 @@ from gpuio._core.observe.trace import Trace
 from gpuio.arrays.kernels import KernelView
 from gpuio.checkpoints import Contents, Loading, Saving
 from gpuio.pipelines import Stream
-from gpuio.transports import Stat
+from gpuio.transports import DirEntry, Stat
 
 Names = list[str]
+Entries = list[DirEntry]
 """Within `BlockingContext`, the name `list` is taken by a method."""
 
 
@@ -189,6 +190,39 @@ class BlockingContext(BlockingClosable, Protocol):
     @overload
     def list(self, folder: SourceLike, *,
         wait: bool, **keywords: Unpack[RequestKeywords]) -> Names | Request[Names]: ...
+
+    @overload
+    def scandir(self, folder: SourceLike, *,
+        wait: Literal[True] = True, **keywords: Unpack[RequestKeywords]) -> Entries:
+        """List a folder with each entry's size, time and kind. See `Context.scandir`."""
+    @overload
+    def scandir(self, folder: SourceLike, *,
+        wait: Literal[False], **keywords: Unpack[RequestKeywords]) -> Request[Entries]: ...
+    @overload
+    def scandir(self, folder: SourceLike, *,
+        wait: bool, **keywords: Unpack[RequestKeywords]) -> Entries | Request[Entries]: ...
+
+    @overload
+    def mkdir(self, folder: SourceLike, *, parents: bool = False, exist_ok: bool = False,
+        wait: Literal[True] = True, **keywords: Unpack[RequestKeywords]) -> None:
+        """Make a folder. See `Context.mkdir`."""
+    @overload
+    def mkdir(self, folder: SourceLike, *, parents: bool = False, exist_ok: bool = False,
+        wait: Literal[False], **keywords: Unpack[RequestKeywords]) -> Request[None]: ...
+    @overload
+    def mkdir(self, folder: SourceLike, *, parents: bool = False, exist_ok: bool = False,
+        wait: bool, **keywords: Unpack[RequestKeywords]) -> Request[None] | None: ...
+
+    @overload
+    def rmdir(self, folder: SourceLike, *,
+        wait: Literal[True] = True, **keywords: Unpack[RequestKeywords]) -> None:
+        """Remove an empty folder. See `Context.rmdir`."""
+    @overload
+    def rmdir(self, folder: SourceLike, *,
+        wait: Literal[False], **keywords: Unpack[RequestKeywords]) -> Request[None]: ...
+    @overload
+    def rmdir(self, folder: SourceLike, *,
+        wait: bool, **keywords: Unpack[RequestKeywords]) -> Request[None] | None: ...
 
     @overload
     def rename(self, source: SourceLike, target: SourceLike, *,

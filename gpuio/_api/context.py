@@ -28,7 +28,7 @@ from gpuio._core.observe.trace import Trace
 from gpuio._runtime.signals import DeferSignals, defers_signals
 from gpuio.checkpoints import Contents, Loading, Saving
 from gpuio.device import Placement, parse_spec
-from gpuio.transports import Mode, Stat, Transport, iovec
+from gpuio.transports import DirEntry, Mode, Stat, Transport, iovec
 
 if TYPE_CHECKING:
     from gpuio._api.blocking import BlockingContext, ContextKeywords
@@ -391,6 +391,99 @@ class Context(BaseContext):
             OSError: There is no such folder. For the other errors, see `Context.read`.
         """
         return self._metadata_op("list", [folder], priority, timeout, deadline, user_data, wait)
+
+    def scandir(
+        self,
+        folder: SourceLike,
+        *,
+        priority: Priority | str = Priority.NORMAL,
+        timeout: float | None = None,
+        deadline: float | None = None,
+        user_data: object = None,
+        wait: bool = True,
+    ) -> Request[builtins.list[DirEntry]]:
+        """List a folder with each entry's size, time and kind. A cancel only drops the answer.
+
+        It is one request, however many entries there are. A symlink is followed, as by `stat`. One
+        that is broken, or that leads out of a server's folder, shows as an empty file.
+
+        Args:
+            folder: The path or URI of the folder.
+            priority, timeout, deadline, user_data, wait: As for `Context.read`.
+
+        Returns:
+            A request for a `DirEntry` of each name that `list` would give, in the same order.
+
+        Raises:
+            OSError: There is no such folder. For the other errors, see `Context.read`.
+
+        Example:
+            nbytes = sum(entry.size for entry in await ctx.scandir("/cache") if not entry.is_dir)
+        """
+        return self._metadata_op("scandir", [folder], priority, timeout, deadline, user_data, wait)
+
+    def mkdir(
+        self,
+        folder: SourceLike,
+        *,
+        parents: bool = False,
+        exist_ok: bool = False,
+        priority: Priority | str = Priority.NORMAL,
+        timeout: float | None = None,
+        deadline: float | None = None,
+        user_data: object = None,
+        wait: bool = True,
+    ) -> Request[None]:
+        """Make a folder, as `pathlib.Path.mkdir` does. Its name then survives a power cut.
+
+        A call that has begun cannot be stopped, so folders may have been made despite a cancel.
+
+        Args:
+            folder: The path or URI of the new folder.
+            parents: Whether to make the missing folders above it too.
+            exist_ok: Whether a folder that has this name already counts as success.
+            priority, timeout, deadline, user_data, wait: As for `Context.read`.
+
+        Returns:
+            A request for None.
+
+        Raises:
+            FileExistsError: The name is taken by a file, or by a folder and `exist_ok` is false.
+            FileNotFoundError: The folder above it is missing, and `parents` is false. For the other
+                errors, see `Context.read`.
+
+        Example:
+            await ctx.mkdir("/checkpoints/run-7/step-100", parents=True, exist_ok=True)
+        """
+        keywords = priority, timeout, deadline, user_data, wait
+        return self._metadata_op("mkdir", [folder], *keywords, flags=(parents, exist_ok))
+
+    def rmdir(
+        self,
+        folder: SourceLike,
+        *,
+        priority: Priority | str = Priority.NORMAL,
+        timeout: float | None = None,
+        deadline: float | None = None,
+        user_data: object = None,
+        wait: bool = True,
+    ) -> Request[None]:
+        """Remove an empty folder.
+
+        A removal that has begun cannot be stopped, so it may have happened despite a cancel.
+
+        Args:
+            folder: The path or URI of the folder.
+            priority, timeout, deadline, user_data, wait: As for `Context.read`.
+
+        Returns:
+            A request for None.
+
+        Raises:
+            OSError: The folder is missing, is not empty, or is a file or a symlink. For the other
+                errors, see `Context.read`.
+        """
+        return self._metadata_op("rmdir", [folder], priority, timeout, deadline, user_data, wait)
 
     def rename(
         self,
@@ -860,8 +953,13 @@ class Context(BaseContext):
         return trace
 
     @defers_signals
-    def _metadata_op(self, verb: str, given: Iterable[SourceLike], *keywords: Any) -> Outcome:
-        """Call the transport's method `verb`. The keywords are in the order of `Operation`'s."""
+    def _metadata_op(
+        self, verb: str, given: Iterable[SourceLike], *keywords: Any, flags: tuple[bool, ...] = ()
+    ) -> Outcome:
+        """Call the transport's method `verb` with the target, the sources and the `flags`.
+
+        The keywords are in the order of `Operation`'s.
+        """
         sources, transports = zip(*map(self._dispatcher.resolve, given), strict=True)
         source, transport = sources[0], transports[0]
         if transports[-1] is not transport:
@@ -869,7 +967,11 @@ class Context(BaseContext):
         op = Operation(self._dispatcher, verb, source.text, *keywords)
         method = getattr(transport, verb)
         return self._dispatcher.launch(
-            op, io_ops.metadata_op, transport, source, lambda target: method(target, *sources)
+            op,
+            io_ops.metadata_op,
+            transport,
+            source,
+            lambda target: method(target, *sources, *flags),
         )
 
 

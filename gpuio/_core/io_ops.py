@@ -16,7 +16,15 @@ from gpuio.transports import SOCKET, Capability, File, Mode, Soon, Source, Trans
 
 T = TypeVar("T")
 
-_CAPABILITY_OF = {verb: Capability[verb.upper()] for verb in ("list", "rename", "remove", "map")}
+_CAPABILITY_OF = {
+    "list": Capability.LIST,
+    "scandir": Capability.SCAN,
+    "mkdir": Capability.FOLDERS,
+    "rmdir": Capability.FOLDERS,
+    "rename": Capability.RENAME,
+    "remove": Capability.REMOVE,
+    "map": Capability.MAP,
+}
 
 
 async def transfer_by_name(

@@ -4,7 +4,7 @@ import asyncio
 import errno
 import functools
 import time
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Iterable
 from typing import Any, ClassVar
 
 from gpuio._base.priority import Priority
@@ -190,9 +190,36 @@ class ClientSession:
             else:
                 (source,) = self.state.sources(frame, 1, to_change=False)
                 names = await awaitable_of(ctx.list(source, **options))
-            for body in wire.encode_list(names):
-                self._connection.post(Frame(Kind.MORE, id=frame.id, body=body))
-                await self._connection.drain()
+            await self._send_parts(frame, wire.encode_list(names))
+        return _EMPTY_DONE
+
+    async def _scan(self, frame: Frame) -> Frame:
+        ctx, options = self.state.ctx, self._options(frame)
+        async with self._listing_locks[frame.priority]:
+            if _is_about_all_regions(frame):
+                existing = await awaitable_of(ctx.scandir("mem://localhost/", **options))
+                entries = [each for each in existing if each.name in self.state.exports.regions]
+            else:
+                (source,) = self.state.sources(frame, 1, to_change=False)
+                entries = await awaitable_of(ctx.scandir(source, **options))
+            await self._send_parts(frame, wire.encode_entries(entries))
+        return _EMPTY_DONE
+
+    async def _send_parts(self, request: Frame, bodies: Iterable[bytes]) -> None:
+        for body in bodies:
+            self._connection.post(Frame(Kind.MORE, id=request.id, body=body))
+            await self._connection.drain()
+
+    async def _mkdir(self, frame: Frame) -> Frame:
+        (source,) = self.state.sources(frame, 1, to_change=True)
+        parents, exist_ok = bool(frame.flags & Flag.PARENTS), bool(frame.flags & Flag.EXIST_OK)
+        ctx, options = self.state.ctx, self._options(frame)
+        await awaitable_of(ctx.mkdir(source, parents=parents, exist_ok=exist_ok, **options))
+        return _EMPTY_DONE
+
+    async def _rmdir(self, frame: Frame) -> Frame:
+        (source,) = self.state.sources(frame, 1, to_change=True)
+        await awaitable_of(self.state.ctx.rmdir(source, **self._options(frame)))
         return _EMPTY_DONE
 
     async def _rename(self, frame: Frame) -> Frame:
@@ -240,6 +267,9 @@ class ClientSession:
         Kind.OPEN: _open,
         Kind.STAT: _stat,
         Kind.LIST: _list,
+        Kind.SCAN: _scan,
+        Kind.MKDIR: _mkdir,
+        Kind.RMDIR: _rmdir,
         Kind.RENAME: _rename,
         Kind.REMOVE: _remove,
         Kind.FSTAT: _fstat,

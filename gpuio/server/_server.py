@@ -20,6 +20,7 @@ from gpuio.transports.remote import backends
 from gpuio.transports.remote import ucx as _ucx
 from gpuio.transports.remote.connection import disable_pacing_on_loopback, is_loopback
 from gpuio.transports.remote.loops import LoopThread
+from gpuio.transports.remote.wire import Flag
 
 if TYPE_CHECKING:
     from gpuio._api.blocking import BlockingContext
@@ -245,7 +246,7 @@ class Server:
             raise ClosedError("the context is closed")
         listener = _listen(*self._address)
         self._bound = listener.getsockname()[:2]
-        features = _ucx.features() if self._offers_ucx else 0
+        features = Flag.FOLDERS | (_ucx.features() if self._offers_ucx else 0)
         if self._offers_libfabric and backends.binding_path():
             features |= backends.LIBFABRIC.feature
         state = ServerState(self._ctx, self._exports, features)

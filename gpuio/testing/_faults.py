@@ -12,7 +12,7 @@ from gpuio._base.source import SourceLike
 from gpuio.testing._sim_path import PathFilter, SimPath
 from gpuio.transports import Transfer
 
-REQUESTS = ("read", "write", "stat", "list", "rename", "remove")
+REQUESTS = ("read", "write", "stat", "list", "mkdir", "rmdir", "rename", "remove")
 """Every request by name makes one of these calls."""
 CALLS = (*REQUESTS, "open", "map", "sync", "commit")
 

@@ -107,7 +107,7 @@ class FileSystem:
 
     def parent_for(self, path: SimPath) -> Folder:
         """Return the folder in which a file can be given this name."""
-        folder = self.folder(_parent(path))
+        folder = self.folder(path.parent)
         if not path.parts or isinstance(folder.entries.get(path.parts[-1]), Folder):
             raise os_error(errno.EISDIR)
         return folder
@@ -118,6 +118,13 @@ class FileSystem:
     def remove(self, path: SimPath) -> None:
         self.content(path)
         self._set(self.parent_for(path), path, None)
+
+    def remove_folder(self, path: SimPath) -> None:
+        if isinstance(folder := self.find(path), SparseFile):
+            raise os_error(errno.ENOTDIR)
+        if not path.parts or folder.entries:
+            raise os_error(errno.ENOTEMPTY if path.parts else errno.EBUSY)
+        self._set(self.folder(path.parent), path, None)
 
     def rename(self, old: SimPath, new: SimPath) -> None:
         node = self.find(old)
@@ -130,13 +137,13 @@ class FileSystem:
         elif old.contains(new) or not new.parts:
             raise os_error(errno.EINVAL)
         else:
-            into = self.folder(_parent(new))
+            into = self.folder(new.parent)
             existing = into.entries.get(new.parts[-1])
             if isinstance(existing, SparseFile) or (existing and existing.entries):
                 raise os_error(
                     errno.ENOTDIR if isinstance(existing, SparseFile) else errno.ENOTEMPTY
                 )
-        out_of = self.folder(_parent(old))
+        out_of = self.folder(old.parent)
         out_of.set(old.parts[-1], None, self.timestamp())
         self._set(into, new, node)
         if into is not out_of:
@@ -171,7 +178,3 @@ class FileSystem:
         if existing := folder.entries.get(path.parts[-1]):
             self._on_freed(path, existing.size)
         folder.set(path.parts[-1], node, self.timestamp())
-
-
-def _parent(path: SimPath) -> SimPath:
-    return SimPath(path.machine, path.parts[:-1])

@@ -18,6 +18,10 @@ class SimPath(NamedTuple):
     """A scheme and a host, or "" for local files."""
     parts: tuple[str, ...]
 
+    @property
+    def parent(self) -> "SimPath":
+        return SimPath(self.machine, self.parts[:-1])
+
     def contains(self, other: "SimPath") -> bool:
         return self.machine == other.machine and other.parts[: len(self.parts)] == self.parts
 

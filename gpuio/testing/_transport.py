@@ -1,5 +1,6 @@
 """The simulator as one context sees it: a transport for every scheme."""
 
+import builtins
 import errno
 from collections.abc import Callable
 from concurrent.futures import Future
@@ -15,6 +16,7 @@ from gpuio.testing._sparse_file import SparseFile
 from gpuio.testing._time import Timeline
 from gpuio.transports import (
     Capability,
+    DirEntry,
     File,
     Host,
     Mode,
@@ -71,13 +73,34 @@ class SimulatedTransport(Transport):
 
     def list(self, target: str, source: Source) -> Soon[list[str]]:
         path = path_of(source)
+        return self.metadata_call(path, "list", lambda: sorted(self._folder_at(path).entries))
 
-        def names() -> list[str]:
-            if isinstance(folder := self.sim.find(path), SparseFile):
-                raise os_error(errno.ENOTDIR)
-            return sorted(folder.entries)
+    def scandir(self, target: str, source: Source) -> Soon[builtins.list[DirEntry]]:
+        path = path_of(source)
 
-        return self.metadata_call(path, "list", names)
+        def scan() -> builtins.list[DirEntry]:
+            nodes = self._folder_at(path).entries
+            return [DirEntry(name, *_stat(nodes[name])) for name in sorted(nodes)]
+
+        return self.metadata_call(path, "list", scan)
+
+    def mkdir(self, target: str, source: Source, parents: bool, exist_ok: bool) -> Soon[None]:
+        path, files = path_of(source), self.sim.files
+
+        def make() -> None:
+            if files.exists(path):
+                if not (exist_ok and isinstance(files.find(path), Folder)):
+                    raise os_error(errno.EEXIST)
+                return
+            if not parents:
+                self._folder_at(path.parent)  # This raises if the parent is no folder.
+            files.folder(path)
+
+        return self.metadata_call(path, "mkdir", make)
+
+    def rmdir(self, target: str, source: Source) -> Soon[None]:
+        path = path_of(source)
+        return self.metadata_call(path, "rmdir", lambda: self.sim.files.remove_folder(path))
 
     def rename(self, target: str, source: Source, new: Source) -> Soon[None]:
         path, new_path = path_of(source), path_of(new)
@@ -92,6 +115,11 @@ class SimulatedTransport(Transport):
     def remove(self, target: str, source: Source) -> Soon[None]:
         path = path_of(source)
         return self.metadata_call(path, "remove", lambda: self.sim.files.remove(path))
+
+    def _folder_at(self, path: SimPath) -> Folder:
+        if isinstance(folder := self.sim.find(path), SparseFile):
+            raise os_error(errno.ENOTDIR)
+        return folder
 
     def _open(self, source: Source, path: SimPath, mode: Mode, size: int) -> File:
         return SimulatedFile(self, source, path, mode)

@@ -79,6 +79,8 @@ async def test_no_path_leads_out(ctx, url, tmp_path, name):
         ),
         *(ctx.write(source, b"mine"), ctx.write(source, b"mine", 0), ctx.remove(source)),
         *(ctx.rename(source, inside), ctx.rename(inside, source)),
+        *(ctx.mkdir(source), ctx.mkdir(f"{source}/a/b", parents=True, exist_ok=True)),
+        *(ctx.rmdir(source), ctx.scandir(source)),
     ) == {"EACCES"}
     assert is_untouched(tmp_path)
 
@@ -95,6 +97,14 @@ async def test_a_final_symlink_does_not_lead_out_and_is_itself_what_is_removed(
     await ctx.rename(source, f"{url}/moved")
     await ctx.remove(f"{url}/moved")
     assert is_untouched(tmp_path)
+
+
+async def test_a_scan_tells_nothing_of_what_a_symlink_leads_to_outside(ctx, url, root):
+    entries = {entry.name: entry for entry in await ctx.scandir(url)}
+    for name in ("relative", "absolute", "file", "dangling", "prefix", "chain", "proc", "loop"):
+        assert entries[name] == (name, 0, (root / name).lstat().st_mtime_ns, False)
+    assert entries["inner"].size == 6 and entries["inner-absolute"].is_dir
+    assert await codes(ctx.mkdir(f"{url}/relative", exist_ok=True)) == {"EACCES"}
 
 
 async def test_an_absolute_path_is_taken_from_the_root(ctx, url, tmp_path):

@@ -191,7 +191,9 @@ def test_the_frames_of_version_1_stay_as_they_are():
         "1083020002000000 0100000000000000 0200000000000000 0300000000000000 0400000000000000 7800"
     )
     numbers = [1, 2, 3, 4, 8, 9, 10, 11, 16, 17, 18, 19, 20, 24, 25, 26, 27, 28, 29]
-    assert list(Kind) == numbers
+    offered_by_a_flag = {Kind.MKDIR: 21, Kind.RMDIR: 22, Kind.SCAN: 23}
+    assert [kind for kind in Kind if kind not in offered_by_a_flag] == numbers
+    assert all(kind == number for kind, number in offered_by_a_flag.items())
 
 
 async def test_clients_that_do_not_read_or_write_hold_little_and_hold_up_nobody(

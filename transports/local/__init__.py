@@ -8,6 +8,7 @@ them, but no other transport. Besides the transport, it exports what `gpuio doct
 
 Names and open files:
 - _transport.py        open, stat, list, rename and remove
+- _folders.py          the making and the scanning of folders
 - _file.py             an open file
 - _mount_state.py      the threads and caches of one mount
 - _mount_lookup.py     which mount a path's symlinks lead to

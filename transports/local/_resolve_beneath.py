@@ -11,13 +11,15 @@ import errno
 import os
 import stat
 from collections.abc import Callable
-from typing import Self
+from typing import Self, TypeVar
 
 from gpuio._base.linux import O_PATH
 from gpuio.device import status_error
 from gpuio.transports import Source
 from gpuio.transports.engine import _engine
 from gpuio.transports.local._mount_lookup import MAX_SYMLINKS
+
+T = TypeVar("T")
 
 _LOOKUP_FLAGS = O_PATH | os.O_NOFOLLOW | os.O_CLOEXEC
 
@@ -28,9 +30,18 @@ class ResolvedPath:
     It offers them as paths in /proc/self/fd, which are valid until it is closed.
     """
 
-    def __init__(self, source: Source, follow_last: bool = True) -> None:
-        """`follow_last` says whether to follow a symlink in the last component of the path."""
+    def __init__(
+        self,
+        source: Source,
+        follow_last: bool = True,
+        make_parent: Callable[[str], None] | None = None,
+    ) -> None:
+        """`follow_last` says whether to follow a symlink in the last component of the path.
+
+        `make_parent` is called with the `entry_path` of each folder on the way that is missing.
+        """
         assert source.root
+        self._make_parent = make_parent
         self._root = source.root
         self._folder_fd = os.open(self._root.path or "/", _LOOKUP_FLAGS | os.O_DIRECTORY)
         self._ancestors: list[os.stat_result] = []
@@ -69,14 +80,17 @@ class ResolvedPath:
 
     def _walk(self, path: str, follow_last: bool) -> None:
         remaining, symlinks = _reversed_components(path), 0
+        given_left = len(remaining)
         while remaining:
             self._last_name = remaining.pop()
+            # A symlink's names are pushed on top of the given ones. None of those may be made.
+            may_make, given_left = 0 < len(remaining) < given_left, min(given_left, len(remaining))
             if self._last_name == "..":
                 self._enter_parent()
                 remaining = remaining or ["."]
                 continue
             try:
-                self._object_fd = os.open(self._last_name, _LOOKUP_FLAGS, dir_fd=self._folder_fd)
+                self._object_fd = self._open_last_name(may_make)
             except FileNotFoundError:
                 if remaining:
                     raise
@@ -92,6 +106,11 @@ class ResolvedPath:
                     self._ancestors.append(os.fstat(self._folder_fd))
                 folder_fd, self._object_fd = self._object_fd, None
                 self._enter(folder_fd)
+
+    def _open_last_name(self, may_make: bool) -> int:
+        if may_make and self._make_parent and not os.path.lexists(self.entry_path):
+            self._make_parent(self.entry_path)
+        return os.open(self._last_name, _LOOKUP_FLAGS, dir_fd=self._folder_fd)
 
     def _follow(self, link: str) -> str:
         """Enter the folder that a symlink's text starts from, and return the path from there."""
@@ -149,6 +168,14 @@ def open_file(source: Source, flags: int, direct: bool) -> _engine.NativeFile:
                 raise
             require_regular(mode)
             return _engine.open(os.fsencode(resolved.object_path()), flags & ~os.O_CREAT, 0, direct)
+
+
+def call_on_object(function: Callable[[str], T], source: Source, path: str) -> T:
+    """Call a function that follows symlinks, without letting it leave the source's root."""
+    if not source.root:
+        return function(path)
+    with ResolvedPath(source) as resolved:
+        return function(resolved.object_path())
 
 
 def call_on_entries(function: Callable[..., None], *sources: Source) -> None:

@@ -5,29 +5,28 @@ kernel has cached on a local disk, which is opened for reading at once.
 """
 
 import array
+import builtins
 import contextlib
 import errno
 import os
 import threading
 import time
 from collections.abc import Callable
-from typing import TypeVar
 
-from gpuio.transports import Capability, File, Host, Mode, Soon, Source, Stat, Transport
+from gpuio.transports import Capability, DirEntry, File, Host, Mode, Soon, Source, Stat, Transport
 from gpuio.transports.engine import _engine
 from gpuio.transports.local import _resolve_beneath
 from gpuio.transports.local._atomic_file import AtomicFile, rename
 from gpuio.transports.local._file import LocalFile, as_stat
+from gpuio.transports.local._folders import make_folder, scan_folder
 from gpuio.transports.local._gds import GdsSupport
 from gpuio.transports.local._mount_lookup import resolve_mount_point
 from gpuio.transports.local._mount_state import MountState
 from gpuio.transports.local._native import NativeEngine
 from gpuio.transports.local._observer import LocalObserver
-from gpuio.transports.local._resolve_beneath import ResolvedPath
+from gpuio.transports.local._resolve_beneath import ResolvedPath, call_on_object
 from gpuio.transports.local._temporaries import Temporaries
 from gpuio.transports.posix import MOUNT_TABLE_TTL_S, MountTable
-
-T = TypeVar("T")
 
 _OPEN_FLAGS = {Mode.READ: os.O_RDONLY, Mode.UPDATE: os.O_RDWR, Mode.PATCH: os.O_WRONLY | os.O_CREAT}
 
@@ -110,11 +109,21 @@ class LocalTransport(Transport):
 
     def stat(self, target: str, source: Source) -> Soon[Stat]:
         path, mount = self._path_of(source), self._mount_at(target)
-        return mount.run(_call_on_object, lambda found: as_stat(os.stat(found)), source, path)
+        return mount.run(call_on_object, lambda found: as_stat(os.stat(found)), source, path)
 
     def list(self, target: str, source: Source) -> Soon[list[str]]:
         path, mount = self._path_of(source), self._mount_at(target)
-        return mount.run(_call_on_object, lambda found: sorted(os.listdir(found)), source, path)
+        return mount.run(call_on_object, lambda found: sorted(os.listdir(found)), source, path)
+
+    def scandir(self, target: str, source: Source) -> Soon[builtins.list[DirEntry]]:
+        return self._mount_at(target).run(scan_folder, source, self._path_of(source))
+
+    def mkdir(self, target: str, source: Source, parents: bool, exist_ok: bool) -> Soon[None]:
+        path, mount = self._path_of(source), self._mount_at(target)
+        return mount.run_sync(make_folder, source, path, parents, exist_ok)
+
+    def rmdir(self, target: str, source: Source) -> Soon[None]:
+        return self._remove_with(os.rmdir, target, source)
 
     def rename(self, target: str, source: Source, new: Source) -> Soon[None]:
         mount = self._mount_at(target)
@@ -123,16 +132,19 @@ class LocalTransport(Transport):
         return mount.run_sync(rename, self._path_of(source), self._path_of(new))
 
     def remove(self, target: str, source: Source) -> Soon[None]:
-        mount = self._mount_at(target)
-        if source.root:
-            return mount.run(_resolve_beneath.call_on_entries, os.unlink, source)
-        return mount.run(os.unlink, self._path_of(source))
+        return self._remove_with(os.unlink, target, source)
 
     def close(self) -> None:
         for mount in list(self._mount_states.values()):
             mount.close()
         self._engine.close()
         self._temporaries.close()
+
+    def _remove_with(self, call: Callable[[str], None], target: str, source: Source) -> Soon[None]:
+        mount = self._mount_at(target)
+        if source.root:
+            return mount.run(_resolve_beneath.call_on_entries, call, source)
+        return mount.run(call, self._path_of(source))
 
     def _path_of(self, source: Source) -> str:
         if source.scheme == "nvme":
@@ -210,14 +222,6 @@ class LocalTransport(Transport):
             cache_kinds = bytes(cache_kind for _, cache_kind in devices.values())
             self._packed_local_devices = array.array("Q", devices).tobytes(), cache_kinds
             self._local_devices_version = self._mounts.version
-
-
-def _call_on_object(function: Callable[[str], T], source: Source, path: str) -> T:
-    """Call a function that follows symlinks, without letting it leave the source's root."""
-    if not source.root:
-        return function(path)
-    with ResolvedPath(source) as resolved:
-        return function(resolved.object_path())
 
 
 def _open_replacement(

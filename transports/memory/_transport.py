@@ -1,5 +1,6 @@
 """Opens, maps, exposes, examines, lists and removes regions, for one context."""
 
+import builtins
 import contextlib
 import ctypes
 import errno
@@ -17,6 +18,7 @@ from gpuio._runtime.worker_exit import at_worker_exit
 from gpuio.device import AMD, HOST, Pages, _gpu, driver_errors, flush_reclaimer, numa, vendor_of
 from gpuio.transports import (
     Capability,
+    DirEntry,
     File,
     Host,
     MappedRegion,
@@ -47,7 +49,14 @@ REGIONS_PER_SWEEP = 16
 
 class MemoryTransport(Transport):
     capabilities = frozenset(
-        {Capability.GPU, Capability.PATCH, Capability.LIST, Capability.REMOVE, Capability.MAP}
+        {
+            Capability.GPU,
+            Capability.PATCH,
+            Capability.LIST,
+            Capability.SCAN,
+            Capability.REMOVE,
+            Capability.MAP,
+        }
     )
     fixed_size = True
     builds_beside = True
@@ -165,14 +174,24 @@ class MemoryTransport(Transport):
         return self._workers.run(stat)
 
     def list(self, target: str, source: Source) -> Soon[list[str]]:
-        def names() -> list[str]:
-            self._sweep(name := _name_of(source))
-            if name:
-                regions.stat(name)  # This raises ENOENT if there is no such region.
-                raise OSError(errno.ENOTDIR, os.strerror(errno.ENOTDIR))
-            return regions.names()
+        return self._workers.run(self._names_in, source)
 
-        return self._workers.run(names)
+    def scandir(self, target: str, source: Source) -> Soon[builtins.list[DirEntry]]:
+        def scan() -> builtins.list[DirEntry]:
+            entries = []
+            for name in self._names_in(source):
+                with contextlib.suppress(FileNotFoundError):  # It has just been removed.
+                    entries.append(DirEntry(name, *regions.stat(name)))
+            return entries
+
+        return self._workers.run(scan)
+
+    def _names_in(self, folder: Source) -> builtins.list[str]:
+        self._sweep(name := _name_of(folder))
+        if name:
+            regions.stat(name)  # This raises ENOENT if there is no such region.
+            raise OSError(errno.ENOTDIR, os.strerror(errno.ENOTDIR))
+        return regions.names()
 
     def remove(self, target: str, source: Source) -> Soon[None]:
         def remove() -> None:

@@ -1,20 +1,21 @@
 """A server, across reconnections. The coroutines here run on the transport's own thread."""
 
 import asyncio
+import builtins
 import copy
 import errno
 import math
 import time
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Iterable
 from typing import NamedTuple, TypeVar
 
-from gpuio.transports import Mode, Stat, Target
+from gpuio.transports import DirEntry, Mode, Stat, Target
 from gpuio.transports.remote import backends, wire
 from gpuio.transports.remote._fabric_engine import FabricEngine
 from gpuio.transports.remote._rpc import RpcCall
 from gpuio.transports.remote._session import RemoteSession
 from gpuio.transports.remote.loops import LoopThread
-from gpuio.transports.remote.wire import Kind
+from gpuio.transports.remote.wire import Flag, Kind
 
 T = TypeVar("T")
 
@@ -78,18 +79,14 @@ class Peer:
         return await self._with_one_retry(call, attempt)
 
     async def list(self, call: RpcCall, name: RemoteName) -> list[str]:
-        async def attempt(session: RemoteSession) -> list[str]:
-            names = []
-            async with session.start_request(_frame_with_names(call, Kind.LIST, name)) as pending:
-                while not pending.has_ended:
-                    names += wire.decode_names((await pending.next_reply(Kind.MORE)).body)
-            return sorted(names)
+        return sorted(await self._collect(call, Kind.LIST, name, wire.decode_names))
 
-        return await self._with_one_retry(call, attempt)
+    async def scandir(self, call: RpcCall, name: RemoteName) -> builtins.list[DirEntry]:
+        return sorted(await self._collect(call, Kind.SCAN, name, wire.decode_entries))
 
     async def change(self, call: RpcCall, kind: Kind, *names: RemoteName) -> None:
-        """Rename or remove. Once it is sent, the call is neither cancelled nor repeated."""
-        session = await self._live_session(call)
+        """Make, rename or remove. Once it is sent, the call is neither cancelled nor repeated."""
+        _check_knows(session := await self._live_session(call), kind)
         call.make_uncancellable()
         await session.request(_frame_with_names(call, kind, *names))
 
@@ -98,6 +95,21 @@ class Peer:
             self._connecting.cancel()
         if self.session:
             self.session.fail(OSError(errno.ESHUTDOWN, "The context was closed"))
+
+    async def _collect(
+        self, call: RpcCall, kind: Kind, name: RemoteName, decode: Callable[[bytes], Iterable[T]]
+    ) -> builtins.list[T]:
+        """Make a request whose answer comes in MORE frames, and return the items of them all."""
+
+        async def attempt(session: RemoteSession) -> builtins.list[T]:
+            _check_knows(session, kind)
+            items: builtins.list[T] = []
+            async with session.start_request(_frame_with_names(call, kind, name)) as pending:
+                while not pending.has_ended:
+                    items += decode((await pending.next_reply(Kind.MORE)).body)
+            return items
+
+        return await self._with_one_retry(call, attempt)
 
     async def _with_one_retry(
         self, call: RpcCall, attempt: Callable[[RemoteSession], Awaitable[T]]
@@ -144,6 +156,12 @@ class Peer:
     def _remember_silence(self, failure: OSError | None, at: float) -> None:
         if failure and failure.errno == errno.ECONNABORTED:
             self._last_silence = at, copy.copy(failure)
+
+
+def _check_knows(session: RemoteSession, kind: Kind) -> None:
+    """Refuse a request that the server does not know. Sending it would end the whole session."""
+    if kind in (Kind.MKDIR, Kind.RMDIR, Kind.SCAN) and not session.features & Flag.FOLDERS:
+        raise OSError(errno.ENOTSUP, "The server lacks this call: upgrade gpuio on the server")
 
 
 def _frame_with_names(call: RpcCall, kind: Kind, *names: RemoteName) -> wire.Frame:

@@ -1,6 +1,7 @@
 """The transport of rdma://. It parses URIs, and passes calls about names to a `Peer`."""
 
 import asyncio
+import builtins
 import errno
 import functools
 import os
@@ -10,7 +11,7 @@ from concurrent.futures import Future
 from typing import Any, TypeVar
 
 from gpuio._runtime.finalizers import on_drop
-from gpuio.transports import Capability, File, Host, Mode, Soon, Source, Stat, Transport
+from gpuio.transports import Capability, DirEntry, File, Host, Mode, Soon, Source, Stat, Transport
 from gpuio.transports.remote import wire
 from gpuio.transports.remote._file import RemoteEngines, RemoteFile
 from gpuio.transports.remote._oneshot_read import try_oneshot_read
@@ -109,6 +110,10 @@ class _RemoteBase(Transport):
         peer, name = self._peers.get(target, source), _name_of(source)
         return self._run(peer, lambda call: peer.list(call, name))
 
+    def scandir(self, target: str, source: Source) -> Soon[builtins.list[DirEntry]]:
+        peer, name = self._peers.get(target, source), _name_of(source)
+        return self._run(peer, lambda call: peer.scandir(call, name))
+
     def _run(self, peer: Peer, work: Callable[[RpcCall], Awaitable[T]]) -> Future[T]:
         return RpcCall(self.host.caller).run(peer.thread, work)
 
@@ -116,7 +121,7 @@ class _RemoteBase(Transport):
 class RemoteRegionTransport(_RemoteBase):
     """The transport of sources that have `?region=`."""
 
-    capabilities = frozenset({Capability.GPU, Capability.PATCH, Capability.LIST})
+    capabilities = frozenset({Capability.GPU, Capability.PATCH, Capability.LIST, Capability.SCAN})
     fixed_size = True
     builds_beside = True
 
@@ -137,6 +142,15 @@ class RemoteTransport(_RemoteBase):
 
     def for_source(self, source: Source) -> Transport:
         return self._regions if "region" in source.options else self
+
+    def mkdir(self, target: str, source: Source, parents: bool, exist_ok: bool) -> Soon[None]:
+        flags = (Flag.PARENTS if parents else 0) | (Flag.EXIST_OK if exist_ok else 0)
+        peer, name = self._peers.get(target, source), _name_of(source)._replace(flags=flags)
+        return self._run(peer, lambda call: peer.change(call, Kind.MKDIR, name))
+
+    def rmdir(self, target: str, source: Source) -> Soon[None]:
+        peer, name = self._peers.get(target, source), _name_of(source)
+        return self._run(peer, lambda call: peer.change(call, Kind.RMDIR, name))
 
     def rename(self, target: str, source: Source, new: Source) -> Soon[None]:
         if self.locate(new) != target:

@@ -28,7 +28,7 @@ class HandshakeReply(NamedTuple):
 
     session: bytes
     features: int
-    """The server's `Flag.UCX`, `RDMA`, `GDR` and `LIBFABRIC`."""
+    """The server's `Flag.UCX`, `RDMA`, `GDR`, `LIBFABRIC` and `FOLDERS`."""
     connection_id: int
     """The server's number for a data connection. It is 0 for a control connection."""
 

@@ -7,7 +7,7 @@ import enum
 import errno
 import os
 import struct
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import NamedTuple, Self
 
 import numpy as np
@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 
 from gpuio._base.errors import DeadlineError
 from gpuio._base.priority import Priority
-from gpuio.transports import Mode, Stat
+from gpuio.transports import DirEntry, Mode, Stat
 from gpuio.transports.iovec import MAX_OFFSET
 
 PROTOCOL_VERSION = 1
@@ -73,6 +73,9 @@ class Kind(enum.IntEnum):
     LIST = 18
     RENAME = 19
     REMOVE = 20
+    MKDIR = 21
+    RMDIR = 22
+    SCAN = 23
     # These are about handles.
     READ = 24
     WRITE = 25
@@ -89,6 +92,8 @@ class Flag:
     """On a request with a name: the name is a region's, and not a path."""
     DURABLE = 0x01
     """On COMMIT: the new file must survive a power cut."""
+    PARENTS, EXIST_OK = 0x01, 0x02
+    """On MKDIR: make the missing folders above it; accept a folder that exists."""
     SMALL_LANE = 0x01
     """On READ and WRITE over a link: use the lane for small transfers."""
     ON_GPU = 0x01
@@ -101,6 +106,8 @@ class Flag:
     """On the reply to PROOF: the server has a token, so its proof is a real one."""
     UCX, RDMA, GDR = 0x01, 0x02, 0x04
     """On the reply to PROOF: the server offers UCX, has an RDMA device, has GPUDirect RDMA."""
+    FOLDERS = 0x20
+    """On the reply to PROOF: the server knows MKDIR, RMDIR and SCAN."""
     CUDA = 0x08
     """On the DATA that replies to LINK: the server's endpoint can use GPU memory."""
     LIBFABRIC = 0x10
@@ -178,13 +185,34 @@ def encode_names(*names: str) -> bytes:
 
 def encode_list(names: list[str]) -> Iterator[bytes]:
     """Pack names into as many frame bodies as they need."""
+    return _pack(map(encode_names, names))
+
+
+def encode_entries(entries: list[DirEntry]) -> Iterator[bytes]:
+    """Pack entries into as many frame bodies as they need. Each is a status and then a name."""
+    return _pack(encode_stat(Stat(*entry[1:])) + encode_names(entry.name) for entry in entries)
+
+
+def _pack(items: Iterable[bytes]) -> Iterator[bytes]:
     body = bytearray()
-    for name in names:
-        if len(body) + len(encoded := encode_names(name)) > MAX_BODY_BYTES:
+    for item in items:
+        if len(body) + len(item) > MAX_BODY_BYTES:
             yield bytes(body)
             body.clear()
-        body += encoded
+        body += item
     yield bytes(body)
+
+
+def decode_entries(body: bytes) -> list[DirEntry]:
+    entries, start = [], 0
+    while start < len(body):
+        name_start = start + _STAT_BODY.size
+        if (name_end := body.find(b"\0", name_start)) < 0:
+            raise protocol_error("The entries in a frame are malformed")
+        check_lengths(name := body[name_start:name_end])
+        entries.append(DirEntry(os.fsdecode(name), *decode_stat(body[start:name_start])[0]))
+        start = name_end + 1
+    return entries
 
 
 def decode_names(body: bytes, expected: int | None = None) -> list[str]:

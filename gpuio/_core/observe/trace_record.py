@@ -16,8 +16,7 @@ class Record(NamedTuple):
     """
 
     verb: str
-    """It is read, write, open, close, map, stat, list, rename or remove. An array's request may
-    also be fetch, prefetch, store, sync or view."""
+    """The name of the call, such as "read", "open" or "fetch". docs/observing.md lists them all."""
     source: str
     target: str | None
     priority: Priority

@@ -166,6 +166,9 @@ class ByteTests(ConformanceFixtures):
             (Capability.PATCH, source, lambda: ctx.write(source, b"new", 0)),
             (Capability.DURABLE, source, lambda: ctx.write(source, b"new", durable=True)),
             (Capability.LIST, harness.folder, lambda: ctx.list(harness.folder)),
+            (Capability.SCAN, harness.folder, lambda: ctx.scandir(harness.folder)),
+            (Capability.FOLDERS, source, lambda: ctx.mkdir(source)),
+            (Capability.FOLDERS, source, lambda: ctx.rmdir(source)),
             (Capability.RENAME, source, lambda: ctx.rename(source, harness.uri("y"))),
             (Capability.REMOVE, source, lambda: ctx.remove(source)),
         ):

@@ -45,6 +45,33 @@ class NameTests(ConformanceFixtures):
         await harness.expect(errno.ENOTDIR, harness.uri("a"), lambda: ctx.list(harness.uri("a")))
         await harness.expect(errno.ENOENT, harness.uri("z"), lambda: ctx.list(harness.uri("z")))
 
+    async def test_a_scan_gives_what_list_and_stat_give(self, harness: Harness) -> None:
+        harness.need(Capability.SCAN)
+        ctx, names = harness.ctx, ["b", AWKWARD, "C", "a"]
+        for size, name in enumerate(names, 1):
+            await harness.put(name, bytes(size))
+        expected = [(name, *await ctx.stat(harness.uri(name))) for name in sorted(names)]
+        assert [tuple(entry) for entry in await ctx.scandir(harness.folder)] == expected
+        file, missing = harness.uri("a"), harness.uri("z")
+        await harness.expect(errno.ENOTDIR, file, lambda: ctx.scandir(file))
+        await harness.expect(errno.ENOENT, missing, lambda: ctx.scandir(missing))
+
+    async def test_a_folder_is_made_once_and_removed_only_if_empty(self, harness: Harness) -> None:
+        harness.need(Capability.FOLDERS)
+        ctx, file = harness.ctx, await harness.put("x", b"1")
+        outer, inner = harness.uri(AWKWARD), harness.uri(f"{AWKWARD}/inner")
+        await harness.expect(errno.ENOENT, inner, lambda: ctx.mkdir(inner))
+        await ctx.mkdir(inner, parents=True)
+        assert (await ctx.stat(inner)).is_dir
+        await harness.expect(errno.EEXIST, inner, lambda: ctx.mkdir(inner, parents=True))
+        await ctx.mkdir(inner, exist_ok=True)
+        await harness.expect(errno.EEXIST, file, lambda: ctx.mkdir(file, exist_ok=True))
+        await harness.expect(errno.ENOTDIR, file, lambda: ctx.rmdir(file))
+        await harness.expect(errno.ENOTEMPTY, outer, lambda: ctx.rmdir(outer))
+        await ctx.rmdir(inner)
+        await ctx.rmdir(outer)
+        await harness.expect(errno.ENOENT, outer, lambda: ctx.rmdir(outer))
+
     async def test_a_rename_takes_the_name_from_any_holder(self, harness: Harness) -> None:
         harness.need(Capability.RENAME)
         ctx, old, new = harness.ctx, await harness.put("old", b"1"), await harness.put("new", b"22")

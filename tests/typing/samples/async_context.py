@@ -26,6 +26,9 @@ async def names(ctx: gpuio.Context) -> None:
     await ctx.write("a", b"a")
     assert_type(await ctx.stat("a"), gpuio.Stat)
     assert_type(await ctx.list("."), list[str])
+    assert_type(await ctx.scandir("."), list[gpuio.DirEntry])
+    assert_type(await ctx.mkdir("folder", parents=True, exist_ok=True), None)
+    assert_type(await ctx.rmdir("folder"), None)
     assert_type(await ctx.rename("a", "b"), None)
     assert_type(await ctx.remove("b"), None)
 

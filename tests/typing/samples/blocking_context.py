@@ -25,6 +25,9 @@ def names(ctx: gpuio.BlockingContext) -> None:
     ctx.write("a", b"a")
     assert_type(ctx.stat("a"), gpuio.Stat)
     assert_type(ctx.list("."), list[str])
+    assert_type(ctx.scandir("."), list[gpuio.DirEntry])
+    assert_type(ctx.mkdir("folder", parents=True, wait=False), gpuio.Request[None]).result()
+    assert_type(ctx.rmdir("folder", wait=False), gpuio.Request[None]).result()
     assert_type(ctx.rename("a", "b"), None)
     assert_type(ctx.remove("b", wait=False), gpuio.Request[None]).result()
 

@@ -1,0 +1,156 @@
+"""Making, removing and scanning folders: local, on a server and simulated, beside pathlib."""
+
+import asyncio
+import errno
+import os
+import stat
+
+import pytest
+
+import gpuio
+from gpuio.testing import Simulator
+from gpuio.transports.remote.wire import Flag
+
+
+def populate(folder):
+    (folder / "full/sub").mkdir(parents=True)
+    (folder / "file").write_bytes(b"12345")
+    for name, target in {"to-file": "file", "to-folder": "full", "broken": "gone/away"}.items():
+        (folder / name).symlink_to(target)
+    return folder
+
+
+def tree(folder):
+    return sorted(str(path.relative_to(folder)) for path in folder.rglob("*"))
+
+
+async def outcome(call):
+    try:
+        result = call()
+        return await result if isinstance(result, gpuio.Request) else result
+    except OSError as error:
+        return errno.errorcode[error.errno]
+
+
+@pytest.fixture(params=["local", "remote"])
+def top(request, tmp_path, server):
+    """The source of the folder `tmp_path / "ours"`."""
+    return f"{tmp_path}/ours" if request.param == "local" else f"{server.url}/ours"
+
+
+NAMES = ["new", "new/", "a/b/c", "a//b/./c/", "full", "full/sub", "file", "file/x", "file/x/y"]
+LINKS = ["to-file", "to-folder", "to-folder/x/y", "broken"]
+
+
+@pytest.mark.parametrize("exist_ok", [False, True])
+@pytest.mark.parametrize("parents", [False, True])
+async def test_mkdir_does_what_pathlib_does(ctx, tmp_path, top, parents, exist_ok):
+    ours, theirs = populate(tmp_path / "ours"), populate(tmp_path / "theirs")
+    keywords = {"parents": parents, "exist_ok": exist_ok}
+    for name in NAMES + LINKS:
+        expected = await outcome(lambda name=name: (theirs / name).mkdir(**keywords))
+        found = await outcome(lambda name=name: ctx.mkdir(f"{top}/{name}", **keywords))
+        assert (name, found, tree(ours)) == (name, expected, tree(theirs))
+
+
+async def test_mkdir_makes_nothing_through_a_broken_symlink(ctx, tmp_path, top):
+    before = tree(populate(tmp_path / "ours"))
+    with pytest.raises(FileNotFoundError):
+        await ctx.mkdir(f"{top}/broken/x", parents=True)
+    assert tree(tmp_path / "ours") == before
+
+
+async def test_rmdir_does_what_pathlib_does(ctx, tmp_path, top):
+    ours, theirs = populate(tmp_path / "ours"), populate(tmp_path / "theirs")
+    for name in [*LINKS, "missing", "file", "full", "full/sub", "full"]:
+        expected = await outcome((theirs / name).rmdir)
+        found = await outcome(lambda name=name: ctx.rmdir(f"{top}/{name}"))
+        assert (name, found, tree(ours)) == (name, expected, tree(theirs))
+
+
+async def test_many_requests_may_make_the_same_parents_at_once(ctx, tmp_path, top):
+    await asyncio.gather(*(ctx.mkdir(f"{top}/a/b/{n}", parents=True) for n in range(40)))
+    assert len(os.listdir(tmp_path / "ours/a/b")) == 40
+
+
+async def test_each_new_folder_is_synced_in_its_parent(ctx, tmp_path, top, monkeypatch):
+    synced = []
+    monkeypatch.setattr(os, "fsync", lambda fd: synced.append(os.readlink(f"/proc/self/fd/{fd}")))
+    await ctx.mkdir(f"{top}/a/b/", parents=True)
+    assert synced == [str(tmp_path / name) for name in ("", "ours", "ours/a")]
+
+
+async def test_a_scan_follows_symlinks_and_shows_a_broken_one_as_empty(ctx, tmp_path, top):
+    folder = populate(tmp_path / "ours")
+    os.mkfifo(folder / "fifo")
+    (folder / os.fsdecode(b"\xff\n")).touch()
+    expected = [gpuio.DirEntry("broken", 0, (folder / "broken").lstat().st_mtime_ns, False)]
+    for path in set(folder.iterdir()) - {folder / "broken"}:
+        status = path.stat()
+        expected += [(path.name, status.st_size, status.st_mtime_ns, stat.S_ISDIR(status.st_mode))]
+    assert await ctx.scandir(top) == sorted(expected)
+
+
+async def test_a_scan_of_many_frames_is_one_request_on_each_side(ctx, tmp_path, server):
+    names = sorted(f"{number:0200}" for number in range(1000))
+    for size, name in enumerate(names):
+        (tmp_path / name).write_bytes(bytes(size))
+    entries = await ctx.scandir(server.url)
+    assert [(each.name, each.size) for each in entries] == [(x, n) for n, x in enumerate(names)]
+    assert ctx.stats()["requests"] == server.ctx.stats()["requests"] == 1
+
+
+async def test_a_server_shows_only_the_regions_that_it_exports(ctx, shm):
+    for name in ("shared", "private"):
+        await ctx.write(f"mem://localhost/{name}", b"123")
+    async with gpuio.serve(ctx, regions=["shared", "missing"]) as server:
+        (entry,) = await ctx.scandir(f"{server.url}/?region=")
+    assert (entry.name, entry.size, entry.is_dir) == ("shared", 3, False)
+
+
+async def test_a_read_only_server_makes_and_removes_no_folder(ctx, tmp_path):
+    (tmp_path / "old").mkdir()
+    async with gpuio.serve(ctx, tmp_path) as server:
+        assert await outcome(lambda: ctx.mkdir(f"{server.url}/new")) == "EROFS"
+        assert await outcome(lambda: ctx.rmdir(f"{server.url}/old")) == "EROFS"
+    assert tree(tmp_path) == ["old"]
+
+
+async def test_a_server_s_root_cannot_be_removed(ctx, tmp_path, server):
+    for name in ("", "/", "/.", "//"):
+        assert await outcome(lambda name=name: ctx.rmdir(server.url + name)) == "EINVAL"
+    assert tmp_path.is_dir()
+
+
+async def test_an_older_server_is_sent_no_frame_that_would_end_its_session(
+    ctx, path, monkeypatch, tmp_path
+):
+    with monkeypatch.context() as patch:
+        patch.setattr(Flag, "FOLDERS", 0)
+        server = await gpuio.serve(ctx, tmp_path, writable=True)
+    async with server, ctx.open(f"{server.url}/{path.name}") as handle:
+        for call in (ctx.mkdir, ctx.rmdir, ctx.scandir):
+            with pytest.raises(OSError, match="upgrade gpuio on the server") as caught:
+                await call(f"{server.url}/x")
+            assert caught.value.errno == errno.ENOTSUP
+        assert await handle.read(bytearray(3)) == 3
+
+
+def test_a_simulated_power_cut_keeps_a_new_folder_and_undoes_a_removal():
+    with Simulator() as sim, gpuio.Context() as ctx:
+        ctx.mkdir("/run/old", parents=True)
+        ctx.mkdir("/run/new")
+        ctx.rmdir("/run/old")
+        sim.cut_power()
+        assert [(each.name, each.is_dir) for each in ctx.scandir("/run")] == [
+            ("new", True),
+            ("old", True),
+        ]
+
+
+@pytest.mark.parametrize(("call", "on"), [("mkdir",) * 2, ("rmdir",) * 2, ("scandir", "list")])
+def test_a_simulated_fault_can_pick_each_call(call, on):
+    with Simulator() as sim, gpuio.Context() as ctx:
+        sim.fail("/run", errno.EACCES, on=on)
+        with pytest.raises(PermissionError):
+            getattr(ctx, call)("/run/x")
