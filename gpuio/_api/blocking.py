@@ -29,8 +29,8 @@ from gpuio.pipelines import Stream
 from gpuio.transports import DirEntry, Stat
 
 Names = list[str]
-Entries = list[DirEntry]
 """Within `BlockingContext`, the name `list` is taken by a method."""
+Entries = list[DirEntry]
 
 
 class ContextKeywords(TypedDict, total=False):

@@ -405,7 +405,8 @@ class Context(BaseContext):
         """List a folder with each entry's size, time and kind. A cancel only drops the answer.
 
         It is one request, however many entries there are. A symlink is followed, as by `stat`. One
-        that is broken, or that leads out of a server's folder, shows as an empty file.
+        that is broken, or leads to a forbidden place or out of a server's folder, shows as an empty
+        file.
 
         Args:
             folder: The path or URI of the folder.
@@ -434,7 +435,7 @@ class Context(BaseContext):
         user_data: object = None,
         wait: bool = True,
     ) -> Request[None]:
-        """Make a folder, as `pathlib.Path.mkdir` does. Its name then survives a power cut.
+        """Make a folder, as `pathlib.Path.mkdir` does, and sync its name against a power cut.
 
         A call that has begun cannot be stopped, so folders may have been made despite a cancel.
 

@@ -51,11 +51,17 @@ class Folder:
             folder._undo, folder.tied = {}, []
 
     def roll_back(self) -> None:
-        for name, node in self._undo.items():
-            self._assign(name, node)
-        self._undo, self.tied = {}, []
-        for node in self.entries.values():
-            node.roll_back()
+        folders = [self]  # Folders may be nested too deeply for recursion.
+        while folders:
+            folder = folders.pop()
+            for name, node in folder._undo.items():
+                folder._assign(name, node)
+            folder._undo, folder.tied = {}, []
+            for node in folder.entries.values():
+                if isinstance(node, Folder):
+                    folders.append(node)
+                else:
+                    node.roll_back()
 
     def _assign(self, name: str, node: "SparseFile | Folder | None") -> None:
         if node is None:
@@ -94,11 +100,17 @@ class FileSystem:
             raise os_error(errno.EISDIR)
         return node
 
-    def folder(self, path: SimPath) -> Folder:
-        """Return a folder, and make it if need be, since `os.makedirs` does not reach us."""
+    def folder(self, path: SimPath, sync: bool = False) -> Folder:
+        """Return a folder, and make it if need be, since `os.makedirs` does not reach us.
+
+        With `sync`, each new folder changes and syncs its parent, as a real `Context.mkdir` does.
+        """
         folder = self._root(path.machine)
         for name in path.parts:
-            if name not in folder.entries:
+            if name not in folder.entries and sync:
+                folder.set(name, Folder(self.timestamp()), self.timestamp())
+                folder.sync()
+            elif name not in folder.entries:
                 folder.make_folder(name, self.timestamp())
             if isinstance(node := folder.entries[name], SparseFile):
                 raise os_error(errno.ENOTDIR)
@@ -120,10 +132,9 @@ class FileSystem:
         self._set(self.parent_for(path), path, None)
 
     def remove_folder(self, path: SimPath) -> None:
-        if isinstance(folder := self.find(path), SparseFile):
-            raise os_error(errno.ENOTDIR)
-        if not path.parts or folder.entries:
-            raise os_error(errno.ENOTEMPTY if path.parts else errno.EBUSY)
+        """Remove a folder that exists, and that is no machine's root."""
+        if self.folder(path).entries:
+            raise os_error(errno.ENOTEMPTY)
         self._set(self.folder(path.parent), path, None)
 
     def rename(self, old: SimPath, new: SimPath) -> None:

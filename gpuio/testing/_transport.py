@@ -85,22 +85,29 @@ class SimulatedTransport(Transport):
         return self.metadata_call(path, "list", scan)
 
     def mkdir(self, target: str, source: Source, parents: bool, exist_ok: bool) -> Soon[None]:
-        path, files = path_of(source), self.sim.files
+        path, sim = _folder_path(source), self.sim
 
         def make() -> None:
-            if files.exists(path):
-                if not (exist_ok and isinstance(files.find(path), Folder)):
+            if sim.files.exists(path) or path in sim.models:
+                if not (exist_ok and isinstance(sim.find(path), Folder)):
                     raise os_error(errno.EEXIST)
                 return
             if not parents:
                 self._folder_at(path.parent)  # This raises if the parent is no folder.
-            files.folder(path)
+            sim.files.folder(path, sync=True)
 
         return self.metadata_call(path, "mkdir", make)
 
     def rmdir(self, target: str, source: Source) -> Soon[None]:
-        path = path_of(source)
-        return self.metadata_call(path, "rmdir", lambda: self.sim.files.remove_folder(path))
+        path = _folder_path(source)
+
+        def remove() -> None:
+            self._folder_at(path)  # This raises if it is no folder.
+            if not path.parts or path in self.sim.models:  # A target stands for a mount.
+                raise os_error(errno.EBUSY)
+            self.sim.files.remove_folder(path)
+
+        return self.metadata_call(path, "rmdir", remove)
 
     def rename(self, target: str, source: Source, new: Source) -> Soon[None]:
         path, new_path = path_of(source), path_of(new)
@@ -132,6 +139,13 @@ class SimulatedTransport(Transport):
             if call == "open" and io.is_clear():
                 return act()
             return _after(io, self.sim.device(io), act)
+
+
+def _folder_path(source: Source) -> SimPath:
+    """Return the path of a folder to make or remove. A server's region can be no folder."""
+    if source.scheme == "rdma" and "region" in source.options:
+        raise Capability.FOLDERS.refusal()
+    return path_of(source)
 
 
 def _after(io: SimIO, device: SimDevice, act: Callable[[], T]) -> Future[T]:

@@ -9,13 +9,16 @@ import pytest
 
 import gpuio
 from gpuio.testing import Simulator
+from gpuio.transports.remote import wire
 from gpuio.transports.remote.wire import Flag
+
+BROKEN = {"broken": "gone/away", "loop": "loop", "through-file": "file/x"}
 
 
 def populate(folder):
     (folder / "full/sub").mkdir(parents=True)
     (folder / "file").write_bytes(b"12345")
-    for name, target in {"to-file": "file", "to-folder": "full", "broken": "gone/away"}.items():
+    for name, target in {"to-file": "file", "to-folder": "full", **BROKEN}.items():
         (folder / name).symlink_to(target)
     return folder
 
@@ -39,7 +42,8 @@ def top(request, tmp_path, server):
 
 
 NAMES = ["new", "new/", "a/b/c", "a//b/./c/", "full", "full/sub", "file", "file/x", "file/x/y"]
-LINKS = ["to-file", "to-folder", "to-folder/x/y", "broken"]
+NAMES += ["dot/.", "two/dots/./", "file/", "file/."]
+LINKS = ["to-file", "to-folder", "to-folder/x/y", *BROKEN]
 
 
 @pytest.mark.parametrize("exist_ok", [False, True])
@@ -58,6 +62,12 @@ async def test_mkdir_makes_nothing_through_a_broken_symlink(ctx, tmp_path, top):
     with pytest.raises(FileNotFoundError):
         await ctx.mkdir(f"{top}/broken/x", parents=True)
     assert tree(tmp_path / "ours") == before
+
+
+async def test_a_path_that_is_too_long_makes_no_parents(ctx, tmp_path, top):
+    with pytest.raises(OSError, match="too long"):
+        await ctx.mkdir(top + f"/{'a' * 200}" * 30, parents=True)
+    assert tree(tmp_path) == []
 
 
 async def test_rmdir_does_what_pathlib_does(ctx, tmp_path, top):
@@ -84,11 +94,44 @@ async def test_a_scan_follows_symlinks_and_shows_a_broken_one_as_empty(ctx, tmp_
     folder = populate(tmp_path / "ours")
     os.mkfifo(folder / "fifo")
     (folder / os.fsdecode(b"\xff\n")).touch()
-    expected = [gpuio.DirEntry("broken", 0, (folder / "broken").lstat().st_mtime_ns, False)]
-    for path in set(folder.iterdir()) - {folder / "broken"}:
+    expected = [(name, 0, (folder / name).lstat().st_mtime_ns, False) for name in BROKEN]
+    for path in set(folder.iterdir()) - {folder / name for name in BROKEN}:
         status = path.stat()
         expected += [(path.name, status.st_size, status.st_mtime_ns, stat.S_ISDIR(status.st_mode))]
     assert await ctx.scandir(top) == sorted(expected)
+
+
+async def test_a_scan_takes_entries_whose_whole_paths_are_too_long(ctx, tmp_path, monkeypatch):
+    folder = tmp_path
+    while len(str(folder)) < 3900:
+        folder /= "a" * 100
+    folder.mkdir(parents=True)
+    monkeypatch.chdir(folder)
+    os.mkdir("b" * 250)
+    os.symlink("b" * 250, "c" * 250)
+    assert [entry.is_dir for entry in await ctx.scandir(folder)] == [True, True]
+
+
+async def test_a_failure_to_follow_a_symlink_is_no_empty_file(ctx, tmp_path, server, monkeypatch):
+    def readlink(*_, **__):
+        raise OSError(errno.EIO, "Input/output error")
+
+    populate(tmp_path)
+    await ctx.scandir(server.url)
+    with monkeypatch.context() as patch:
+        patch.setattr(os, "readlink", readlink)
+        assert await outcome(lambda: ctx.scandir(server.url)) == "EIO"
+
+
+@pytest.mark.parametrize(
+    "tail", [b"", b"x", b"\0", b"..\0", b"../x\0", b"/x\0", b"x\0y\0", b"x" * 5000 + b"\0"], ids=len
+)
+async def test_a_malformed_scan_fails_that_request_alone(ctx, server, monkeypatch, tail):
+    body = wire.encode_stat(gpuio.Stat(1, 2, False)) + tail
+    with monkeypatch.context() as patch:
+        patch.setattr(wire, "encode_entries", lambda _: [body] * 3)
+        assert await outcome(lambda: ctx.scandir(server.url)) == "EPROTO"
+    assert await ctx.scandir(server.url) == []
 
 
 async def test_a_scan_of_many_frames_is_one_request_on_each_side(ctx, tmp_path, server):
@@ -146,6 +189,43 @@ def test_a_simulated_power_cut_keeps_a_new_folder_and_undoes_a_removal():
             ("new", True),
             ("old", True),
         ]
+
+
+def test_a_simulated_mkdir_changes_and_syncs_the_parent():
+    with Simulator() as sim, gpuio.Context() as ctx:
+        ctx.write("/run/x", b"1", durable=True)
+        ctx.remove("/run/x")
+        before = ctx.stat("/run").mtime_ns
+        ctx.mkdir("/run/x")
+        assert ctx.stat("/run").mtime_ns > before
+        sim.cut_power()
+        assert ctx.stat("/run/x").is_dir
+
+
+def test_a_simulated_power_cut_takes_folders_of_any_depth():
+    with Simulator() as sim, gpuio.Context() as ctx:
+        ctx.mkdir("/a" * 1500, parents=True)
+        sim.cut_power()
+        assert ctx.stat("/a" * 1500).is_dir
+
+
+def test_a_simulated_target_is_a_folder_that_exists_and_stays():
+    with Simulator() as sim, gpuio.Context() as ctx:
+        sim.target("/mnt/disk")
+        with pytest.raises(FileExistsError):
+            ctx.mkdir("/mnt/disk", parents=True)
+        ctx.mkdir("/mnt/disk", exist_ok=True)
+        ctx.mkdir("/mnt/disk/x")
+        ctx.rmdir("/mnt/disk/x")
+        with pytest.raises(OSError, match="busy"):
+            ctx.rmdir("/mnt/disk")
+
+
+@pytest.mark.parametrize("call", ["mkdir", "rmdir"])
+def test_a_simulated_server_s_region_can_be_no_folder(call):
+    with Simulator(), gpuio.Context() as ctx, pytest.raises(OSError, match="folders") as caught:
+        getattr(ctx, call)("rdma://simulated/?region=x")
+    assert caught.value.errno == errno.ENOTSUP
 
 
 @pytest.mark.parametrize(("call", "on"), [("mkdir",) * 2, ("rmdir",) * 2, ("scandir", "list")])

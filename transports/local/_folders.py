@@ -1,17 +1,24 @@
 """Makes and scans folders, within a server's root if the source has one. All of this may block."""
 
 import contextlib
+import errno
 import operator
 import os
+import stat
+from pathlib import PurePosixPath
 
 from gpuio.transports import DirEntry, Source
 from gpuio.transports.local._atomic_file import sync_folder_of
 from gpuio.transports.local._file import as_stat
 from gpuio.transports.local._resolve_beneath import ResolvedPath, call_on_object
 
+_BROKEN_LINK_ERRORS = (errno.ENOENT, errno.ENOTDIR, errno.ELOOP, errno.ENAMETOOLONG)
+
 
 def make_folder(source: Source, path: str, parents: bool, exist_ok: bool) -> None:
     """Make a folder, by the rules of `pathlib.Path.mkdir`."""
+    path = path and str(PurePosixPath(path))  # This drops a final "/" or "/.".
+    source = source._replace(path=path)
     try:
         if source.root:
             make_parent = _make_parent if parents else None
@@ -31,40 +38,59 @@ def scan_folder(source: Source, path: str) -> list[DirEntry]:
 
     def scan(folder: str) -> list[DirEntry]:
         entries = []
-        with os.scandir(folder) as found:
-            for each in found:
+        with contextlib.ExitStack() as stack:
+            # Entries are looked up from a descriptor, because their whole paths may be too long.
+            stack.callback(os.close, fd := os.open(folder, os.O_RDONLY | os.O_DIRECTORY))
+            for each in stack.enter_context(os.scandir(fd)):
                 with contextlib.suppress(FileNotFoundError):  # It has just been removed.
-                    entries.append(_entry_of(each, source, path))
+                    entries.append(_entry_of(each, source))
         return sorted(entries, key=operator.attrgetter("name"))
 
     return call_on_object(scan, source, path)
 
 
-def _entry_of(found: os.DirEntry[str], folder: Source, folder_path: str) -> DirEntry:
-    if not found.is_symlink():
-        return DirEntry(found.name, *as_stat(found.stat(follow_symlinks=False)))
-    path = f"{folder_path}/{found.name}"
+def _entry_of(found: os.DirEntry[str], folder: Source) -> DirEntry:
+    own = found.stat(follow_symlinks=False)
+    if not stat.S_ISLNK(own.st_mode):
+        return DirEntry(found.name, *as_stat(own))
     try:
-        status = call_on_object(os.stat, folder._replace(path=path), path)
-    except OSError:  # The link is broken, or leads out of the root.
-        # Its own size is the length of its text, which a server must not reveal.
-        return DirEntry(found.name, 0, found.stat(follow_symlinks=False).st_mtime_ns, False)
-    return DirEntry(found.name, *as_stat(status))
+        if not folder.root:
+            return DirEntry(found.name, *as_stat(found.stat()))
+        link = folder._replace(path=f"{folder.path}/{found.name}")
+        return DirEntry(found.name, *as_stat(call_on_object(os.stat, link, link.path)))
+    except OSError as error:
+        # A link that leads out of the root gives EACCES. A failure such as EIO must not be hidden.
+        if error.errno not in (*_BROKEN_LINK_ERRORS, errno.EACCES):
+            raise
+    # Its own size is the length of its text, which a server must not reveal.
+    return DirEntry(found.name, 0, own.st_mtime_ns, False)
 
 
 def _is_folder(source: Source, path: str) -> bool:
     try:
         return as_stat(call_on_object(os.stat, source, path)).is_dir
-    except FileNotFoundError:  # The name is that of a broken symlink.
+    except OSError as error:
+        if error.errno not in _BROKEN_LINK_ERRORS:
+            raise
         return False
 
 
 def _missing_parents(path: str) -> list[str]:
     """Return the folders above a path that do not exist, from the top down."""
-    missing, path = [], path.rstrip("/")
-    while (path := os.path.dirname(path)).strip("/") and not os.path.lexists(path):
+    missing = []
+    while _is_missing(path):
         missing.append(path)
-    return missing[::-1]
+        path = os.path.dirname(path)
+    return missing[:0:-1]
+
+
+def _is_missing(path: str) -> bool:
+    """Raise if the path could never be made, such as one that is too long."""
+    try:
+        os.lstat(path)
+    except FileNotFoundError:
+        return bool(path)
+    return False
 
 
 def _make_parent(path: str) -> None:
@@ -76,4 +102,4 @@ def _make_durably(path: str) -> None:
     """Make one folder, and sync its name. Otherwise a power cut could lose a durable file in it."""
     os.mkdir(path)
     with contextlib.suppress(PermissionError):  # A folder that we may not read cannot be synced.
-        sync_folder_of(path.rstrip("/"))
+        sync_folder_of(path)

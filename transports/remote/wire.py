@@ -209,10 +209,17 @@ def decode_entries(body: bytes) -> list[DirEntry]:
         name_start = start + _STAT_BODY.size
         if (name_end := body.find(b"\0", name_start)) < 0:
             raise protocol_error("The entries in a frame are malformed")
-        check_lengths(name := body[name_start:name_end])
-        entries.append(DirEntry(os.fsdecode(name), *decode_stat(body[start:name_start])[0]))
+        name = _entry_name(body[name_start:name_end])
+        entries.append(DirEntry(name, *decode_stat(body[start:name_start])[0]))
         start = name_end + 1
     return entries
+
+
+def _entry_name(name: bytes) -> str:
+    """Refuse what no folder can hold, because the application will join it to paths of its own."""
+    if name in (b"", b".", b"..") or b"/" in name or len(name) > MAX_REMOTE_NAME_BYTES:
+        raise protocol_error("The name of an entry in a frame is malformed")
+    return os.fsdecode(name)
 
 
 def decode_names(body: bytes, expected: int | None = None) -> list[str]:
