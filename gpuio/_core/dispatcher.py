@@ -333,6 +333,7 @@ class Dispatcher:
             op.wake_watchers()
 
     def complete(self, op: Operation, result: object, error: BaseException | None) -> None:
+        # This is `op.apply`, written out to save each small read a call.
         op.state = TRANSITIONS[op.state][RAISE if error else RETURN]
         op.result = result
         del self.live[op]
@@ -348,8 +349,8 @@ class Dispatcher:
 
     def complete_inline(self, op: Operation, target: str) -> None:
         """Complete an operation that has succeeded within its call, and was never registered."""
+        # This is `op.apply` and `_record`, written out to save each small read two calls.
         op.state = TRANSITIONS[op.state][RETURN]
-        # This repeats `_record`, because a call would add 1% to a small read.
         now = self.clock()
         self.stats.record(op, target, now)
         for recorder in self.recorders:

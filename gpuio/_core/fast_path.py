@@ -75,7 +75,7 @@ class FastRead(BypassingSlice):
 
 def is_eligible(dispatcher: Dispatcher, op: Operation) -> bool:
     """Whether a read of one buffer may try the fast path."""
-    if dispatcher.is_blocking or dispatcher.is_closing or dispatcher.stalls.targets:
+    if dispatcher.is_blocking or dispatcher.is_closing or dispatcher.stalled_targets:
         return False
     loop = dispatcher.reactor.loop
     if loop is None or loop is not asyncio._get_running_loop():

@@ -69,7 +69,7 @@ async def transfer(
     op.target = file.target.name
     if op.sync_points and (fence := _make_fence(op, transport)):
         await _wait_for_fence(op, fence)
-    if op.target in dispatcher.stalls.targets:
+    if op.target in dispatcher.stalled_targets:
         raise target_stalled_error(op)
     op.raise_if_stopped()
     if durable and Capability.DURABLE not in transport.capabilities:
@@ -179,7 +179,7 @@ async def follow_streams(op: Operation) -> None:
 async def acquire_permit(op: Operation, target: str, kind: OpenKind) -> OpenSemaphore:
     """Wait until the operation may open a file. The caller must release the semaphore."""
     dispatcher: Dispatcher = op.core  # type: ignore[assignment]
-    if target in dispatcher.stalls.targets:
+    if target in dispatcher.stalled_targets:
         raise target_stalled_error(op)
     while True:  # A promotion moves the operation to the semaphore of its new class.
         op.raise_if_stopped()

@@ -5,7 +5,7 @@ context's lock, so a request starts without a trip through the event loop.
 
 It waits as a thread waits on a condition variable: every event only wakes it, and it checks again
 what it is waiting for. No exception is ever thrown into it. So a cancel cannot make it leave while
-a device is still using its buffer. `states` has the rest of that story.
+a device is still using its buffer. `states` describes how it is stopped.
 """
 
 import contextlib

@@ -81,11 +81,12 @@ def _missing_parents(path: str) -> list[str]:
     while _is_missing(path):
         missing.append(path)
         path = os.path.dirname(path)
-    return missing[:0:-1]
+    parents = missing[1:]  # The first is the path itself.
+    return parents[::-1]
 
 
 def _is_missing(path: str) -> bool:
-    """Raise if the path could never be made, such as one that is too long."""
+    """Return whether a path could be made and is not there. One that is too long raises."""
     try:
         os.lstat(path)
     except FileNotFoundError:
