@@ -26,7 +26,7 @@ demo: $(VENV)/.installed
 
 test: lint
 	$(BIN)/python -m pytest -n $(WORKERS) \
-		-m 'not (system or scale or ucx or wheel or rocm or spdk or libfabric or objects)'
+		-m 'not (system or scale or ucx or wheel or rocm or spdk or libfabric or objects or frameworks)'
 
 lint: $(VENV)/.tools
 	$(BIN)/ruff check .
@@ -126,7 +126,7 @@ sanitize-%: $(VENV)/.tools
 	cd build/$* && setarch -R env CC='gcc $(SANITIZE)' GPUIO_TEST_STANDIN=1 \
 		ASAN_OPTIONS=detect_leaks=0 TSAN_OPTIONS=halt_on_error=1:suppressions=$$PWD/tests/fakes/tsan.supp \
 		LD_PRELOAD="$$(gcc -print-file-name=lib$*.so)" $(abspath $(BIN))/python -m pytest \
-		-n $(WORKERS) --capture=sys -m 'not system and not ucx and not libfabric and not objects' -k 'not (kvikio or gds or cuda or cupy or tensor $(EXCEPT))' \
+		-n $(WORKERS) --capture=sys -m 'not system and not ucx and not libfabric and not objects and not frameworks' -k 'not (kvikio or gds or cuda or cupy or tensor $(EXCEPT))' \
 		tests/transports/local/test_engines.py tests/device/test_st*.py tests/api/test_handle.py \
 		tests/transports/nvme/test_on_files.py tests/core/test_races.py \
 		tests/device/rocm/test_transfers.py tests/device/rocm/test_streams.py \
