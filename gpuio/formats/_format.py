@@ -6,13 +6,16 @@ their bytes, and returns a `Header`. So one parser serves every transport, on an
 
 from collections.abc import Callable, Collection, Container, Generator, Iterable, Mapping
 from types import MappingProxyType
-from typing import Any, NamedTuple, TypeAlias, TypeVar
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias, TypeVar
 
 from gpuio._runtime.gil import paced
 from gpuio.formats import _scanner
 from gpuio.formats._errors import truncated
 from gpuio.formats._tensor_layout import TensorLayout
 from gpuio.formats._tensor_table import TensorTable
+
+if TYPE_CHECKING:
+    from gpuio.formats.state import StateTree
 
 T = TypeVar("T")
 Scan: TypeAlias = Generator[list[tuple[int, int]], list[bytes], T]
@@ -40,6 +43,21 @@ class ZipMember(NamedTuple):
     crc: int
 
 
+class StorageView(NamedTuple):
+    """What makes a tensor of PyTorch's more than an array with memory of its own."""
+
+    storage_number: int
+    """The tensors of a file that share their memory have the same number."""
+    storage_offset: int
+    """Where that memory starts. It counts from the same place as the tensor's offset."""
+    storage_bytes: int
+    tensor_number: int
+    """Names that have the same number stand for one object."""
+    torch_dtype: str
+    requires_grad: bool
+    is_parameter: bool
+
+
 class Header(NamedTuple):
     """What a parser has found in a file. Most formats fill in only the first two fields.
 
@@ -50,21 +68,28 @@ class Header(NamedTuple):
     """Where each tensor lies, by name. The parser has checked that each is within the file.
 
     A dict will do. A parser that can fill the columns of a `TensorTable` saves a step."""
-    metadata: Mapping[str, str] = MappingProxyType({})
+    metadata: Mapping[str, Any] = MappingProxyType({})
+    """The values are text, except in GGUF. There, looking one up can take long."""
     skipped: Collection[str] = ()
     """The names that are missing from `tensors` because the caller did not want them."""
     members: Mapping[str, ZipMember] = MappingProxyType({})
     """For a zip archive, the member of every tensor. A load inflates it and verifies its CRC."""
     shard_index: Mapping[str, str] | None = None
     """For an index of shards, the relative path of the file that holds each tensor."""
+    state: "StateTree | None" = None
+    """The nested state, for a format that does not keep it in the metadata."""
+    views: Mapping[str, StorageView] = MappingProxyType({})
+    """The tensors that a load makes as views of a storage, unless it has `into` or a slice."""
+    split: tuple[int, int] | None = None
+    """For one of the files of a split GGUF model, its number from 0, and how many there are."""
 
 
 class FileFormat(NamedTuple):
     """One row of the table of formats."""
 
     name: str
-    suffix: str
-    """A file whose name ends with this has the format. It is in lower case, and has its dot."""
+    suffix: str | tuple[str, ...]
+    """A file whose name ends with one has the format. Each is in lower case, and has its dot."""
     matches: Callable[[bytes], bool]
     """Return whether a file with this prefix has the format, though its name does not say so."""
     scan: Callable[[bytes, int, Container[str] | None], Scan[Header]]
@@ -78,6 +103,8 @@ class FileFormat(NamedTuple):
     """Whether the file itself holds its tensors' bytes, with no compression and no checksum.
 
     Only such a file can be opened as an on-demand array."""
+    suffix_decides: bool = True
+    """If False, a file with the suffix has any other format that its first bytes match."""
 
 
 def read_start(prefix: bytes, nbytes: int) -> Scan[bytes]:

@@ -17,7 +17,7 @@ MAX_LENGTH = 2**63 - 1
 
 
 class TensorLayout(NamedTuple):
-    """A tensor whose elements follow one another in a file, from `offset` on."""
+    """A tensor whose first element is at `offset` in a file. Mostly the others follow that."""
 
     shape: tuple[int, ...]
     dtype: np.dtype[Any]
@@ -25,9 +25,25 @@ class TensorLayout(NamedTuple):
     offset: int
     fortran_order: bool = False
     packed: str | None = None
-    """For elements of less than a byte, their safetensors name. `shape` then counts bytes."""
+    """The format's name for elements that NumPy cannot hold, such as "F4" or "Q4_K".
+
+    They come as unsigned integers, and the last axis of `shape` counts those."""
     packed_shape: tuple[int, ...] | None = None
     """If packed rows are not whole bytes, `shape` is flat, and this is the shape in elements."""
+    view_strides: tuple[int, ...] | None = None
+    """The strides in bytes of a view that is in neither order. They may be 0, but not negative."""
+    is_conjugated: bool = False
+    is_negated: bool = False
+    """With either of these, the tensor's values follow from the stored ones by that operation."""
+
+    @property
+    def is_c_order(self) -> bool:
+        return not self.fortran_order and self.view_strides is None
+
+    @property
+    def is_lazy(self) -> bool:
+        """Whether the stored elements are not yet the values."""
+        return self.is_conjugated or self.is_negated
 
     @property
     def nbytes(self) -> int:
@@ -35,6 +51,8 @@ class TensorLayout(NamedTuple):
 
     @property
     def strides(self) -> tuple[int, ...]:
+        if self.view_strides is not None:
+            return self.view_strides
         shape, size = self.shape, self.dtype.itemsize
         return tuple(
             size * math.prod(shape[:axis] if self.fortran_order else shape[axis + 1 :])
