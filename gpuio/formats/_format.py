@@ -6,16 +6,14 @@ their bytes, and returns a `Header`. So one parser serves every transport, on an
 
 from collections.abc import Callable, Collection, Container, Generator, Iterable, Mapping
 from types import MappingProxyType
-from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias, TypeVar
+from typing import Any, NamedTuple, TypeAlias, TypeVar
 
 from gpuio._runtime.gil import paced
 from gpuio.formats import _scanner
 from gpuio.formats._errors import truncated
 from gpuio.formats._tensor_layout import TensorLayout
 from gpuio.formats._tensor_table import TensorTable
-
-if TYPE_CHECKING:
-    from gpuio.formats.state import StateTree
+from gpuio.formats.trees import Tree
 
 T = TypeVar("T")
 Scan: TypeAlias = Generator[list[tuple[int, int]], list[bytes], T]
@@ -76,7 +74,7 @@ class Header(NamedTuple):
     """For a zip archive, the member of every tensor. A load inflates it and verifies its CRC."""
     shard_index: Mapping[str, str] | None = None
     """For an index of shards, the relative path of the file that holds each tensor."""
-    state: "StateTree | None" = None
+    tree: Tree | None = None
     """The nested state, for a format that does not keep it in the metadata."""
     views: Mapping[str, StorageView] = MappingProxyType({})
     """The tensors that a load makes as views of a storage, unless it has `into` or a slice."""

@@ -35,6 +35,8 @@ class TensorLayout(NamedTuple):
     is_conjugated: bool = False
     is_negated: bool = False
     """With either of these, the tensor's values follow from the stored ones by that operation."""
+    unknown_dtype: str | None = None
+    """The name of a dtype that gpuio lacks. The tensor is then described as a row of bytes."""
 
     @property
     def is_c_order(self) -> bool:
