@@ -37,6 +37,8 @@ Loading and inspecting:
 Saving:
 - _save.py               the steps of a save: capture and writing
 - _save_table.py         the application's tensors, as the call notes them
+- _frame.py              what a save needs from a format
+- _safetensors_draft.py  that for safetensors
 - _checkpoint_layout.py  where each byte of the file comes from
 - _save_target.py        where the bytes go: beside the old checkpoint, or in place
 - _save_order.py         the order of a context's saves to one file

@@ -1,26 +1,26 @@
-"""Where each byte of a checkpoint comes from: its header, or one of the application's tensors.
+"""Where each byte of a checkpoint comes from: its frame, or one of the application's tensors.
 
-The application's call takes the state apart and checks it. The header and the order of the tensors
+The application's call takes the state apart and checks it. The frame and the order of the tensors
 follow from what that has noted, so for a large state they are left to the save's thread.
 """
 
-import functools
 import math
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from gpuio._base.errors import with_source_name
-from gpuio._runtime.gil import clear_paced, paced, share_gil
+from gpuio._runtime.gil import paced, share_gil
 from gpuio.checkpoints import _strides
 from gpuio.checkpoints._files import make_transfer
+from gpuio.checkpoints._frame import NOT_WRITTEN, FileDraft, Frame
+from gpuio.checkpoints._safetensors_draft import SafetensorsState
 from gpuio.checkpoints._save_table import SaveTable
 from gpuio.checkpoints._tensor_ref import TensorRef, native_order
 from gpuio.device import HOST
-from gpuio.formats import format_by_suffix, npy, safetensors, safetensors_writer, state
-from gpuio.formats.state_writer import EncodedState
+from gpuio.formats import Column, column_of, format_by_suffix, npy, safetensors, state
 from gpuio.transports import Transfer
 
 COMMIT_MARKER_BYTES = 8
@@ -31,33 +31,34 @@ MAX_QUICK_SECTIONS = 4096
 MAX_TRANSFER_PIECES = 8192
 """A transfer's table is made in one turn, and a transport looks at all of it on the event loop."""
 
-Integers = NDArray[np.int64]
-MakeHeader = Callable[[Integers, Integers], bytearray]
-"""Makes a header, given where each tensor starts and ends, counted from the header's end."""
-
 
 class CheckpointLayout:
-    """A file that is yet to be written. Its *sections* are the header, and then each tensor that
-    is not empty. They are known once it `is_arranged`."""
+    """A file that is yet to be written. Its *sections* are the tensors that are not empty, and the
+    runs of the frame around them. They are known once it `is_arranged`."""
 
-    _header: NDArray[np.uint8]
-    _starts: Integers
+    frame: NDArray[np.uint8]
+    """This is `Frame.data`. Its bytes may be changed until they are captured or written."""
+    offsets: Column
+    """This is `Frame.offsets`."""
+    sizes: Column
+    """The size of each row of the table."""
+    starts: Column
     """The offset of each section, and then the file's size."""
-    _addresses: Integers
-    _devices: Integers
-    _rows: Integers
+    _addresses: Column
+    _devices: Column
+    _rows: Column
     """Each section's row in the table, if it is one of the `indirect` tensors, and otherwise -1."""
 
-    def __init__(self, table: SaveTable, make_header: MakeHeader, text_length: int = 0) -> None:
-        """`text_length` is about that of the header's metadata."""
+    def __init__(self, draft: FileDraft) -> None:
+        table, make_frame, text_length = draft
         self.streams = table.streams
         self.nbytes = table.nbytes
-        """The file's size. It lacks the header's until the layout is arranged."""
+        """The file's size. It lacks the frame's until the layout is arranged."""
         self.is_arranged = False
         self.is_small = len(table) <= MAX_SMALL_TENSORS and text_length <= MAX_SMALL_TEXT_LENGTH
         """Whether `arrange` and `close` are quick enough for the event loop."""
         self._table: SaveTable | None = table
-        self._make_header: MakeHeader | None = make_header
+        self._make_frame: Callable[[Column], Frame] | None = make_frame
         if self.is_small:
             self._arrange()
 
@@ -74,10 +75,12 @@ class CheckpointLayout:
                 "a .npy file takes one array, and a .safetensors file a dict or a list, "
                 f"not {type(given).__name__}"
             )
-        return (_as_npy if is_one_array else _as_safetensors)(given, metadata or {})
+        if is_one_array:
+            return cls(_npy_draft(given, metadata or {}))
+        return cls(SafetensorsState(given, metadata or {}).as_one_file())
 
     def arrange(self, source: str) -> None:
-        """Order the tensors, and make the header. This blocks. `source` is only for an error."""
+        """Order the tensors, and make the frame. This blocks. `source` is only for an error."""
         try:
             self._arrange()
         except ValueError as error:
@@ -85,20 +88,21 @@ class CheckpointLayout:
 
     def take_commit_marker(self) -> NDArray[np.uint8]:
         """Return the first bytes, without which no reader accepts the file, and zero them here."""
-        marker = self._header[:COMMIT_MARKER_BYTES].copy()
-        self._header[:COMMIT_MARKER_BYTES] = 0
+        marker = self.frame[:COMMIT_MARKER_BYTES].copy()
+        self.frame[:COMMIT_MARKER_BYTES] = 0
         return marker
 
     def close(self) -> None:
         """Drop the references to the application's tensors. A transfer has its own."""
-        self._table = self._make_header = None
+        self._table = self._make_frame = None
 
     def free(self) -> None:
         """Close the layout a few tensors at a time. This blocks, and no transfer may be running."""
         if table := self._table:
             table.free()
         self.close()
-        del self._header, self._starts, self._addresses, self._devices, self._rows
+        del self.frame, self.offsets, self.sizes, self.starts
+        del self._addresses, self._devices, self._rows
 
     def is_quick(self, start: int, end: int) -> bool:
         """Return whether `transfers` may be called for a range on the event loop."""
@@ -120,7 +124,7 @@ class CheckpointLayout:
         """Do as `transfers` does for some of the range's sections, with one for each device."""
         table = self._table
         assert table is not None
-        starts, ends = self._starts[:-1][sections], self._starts[1:][sections]
+        starts, ends = self.starts[:-1][sections], self.starts[1:][sections]
         firsts = np.maximum(starts, start)
         skipped, sizes = firsts - starts, np.minimum(ends, end) - firsts
         pieces = np.array((firsts + (offset - start), self._addresses[sections] + skipped, sizes))
@@ -129,41 +133,44 @@ class CheckpointLayout:
             tensor, first = table.indirect[int(rows[index])], int(skipped[index])
             copies.append(_copy_to_host(tensor, first, int(sizes[index]), table.keeps_byte_order))
             pieces[1, index] = copies[-1].ctypes.data
-        keep = self._header, table.keep, copies
+        keep = self.frame, table.keep, copies
         return [
             make_transfer(True, device, pieces.compress(devices == device, axis=1), keep)
             for device in sorted(set(devices.tolist()))
         ]
 
     def _arrange(self) -> None:
-        table, make_header, self._make_header = self._table, self._make_header, None
-        assert table is not None and make_header
-        numbers = np.frombuffer(table.kind_numbers, np.int64)
-        widths = np.fromiter((kind.itemsize for kind in paced(table.kinds)), np.int64)
-        lengths = np.fromiter((math.prod(kind.shape) for kind in paced(table.kinds)), np.int64)
-        sizes = (widths * lengths)[numbers]
-        # The format allows no gaps, so the widest dtypes go first. Then every tensor is aligned.
-        order = np.argsort(-widths[numbers], kind="stable")
-        share_gil()
-        ends = np.empty_like(sizes)
-        ends[order] = sizes[order].cumsum()
-        self._header = header = np.frombuffer(make_header(ends - sizes, ends), np.uint8)
+        table, make_frame, self._make_frame = self._table, self._make_frame, None
+        assert table is not None and make_frame
+        kind_sizes = column_of(kind.itemsize * math.prod(kind.shape) for kind in paced(table.kinds))
+        self.sizes = sizes = kind_sizes[np.frombuffer(table.kind_numbers, np.int64)]
+        data, self.offsets = make_frame(sizes)
+        self.frame = np.frombuffer(data, np.uint8)
 
+        order = np.flatnonzero((sizes > 0) & (self.offsets != NOT_WRITTEN))
+        order = order[self.offsets[order].argsort(kind="stable")]
+        share_gil()
         rows, devices = np.full(sizes.size, -1), np.array(table.devices, np.int64)
-        indirect = np.fromiter(paced(table.indirect), np.int64)
+        indirect = column_of(paced(table.indirect))
         rows[indirect], devices[indirect] = indirect, HOST
-        order = order[sizes[order] > 0]
+
+        # A run of the frame may come before each tensor, and after the last.
+        tensor_bytes = np.concatenate(([0], sizes[order].cumsum()))
+        self.nbytes = int(tensor_bytes[-1]) + self.frame.size
+        starts = np.append(self.offsets[order], self.nbytes)
+        frame_bytes = np.concatenate(([0], starts - tensor_bytes))
+        runs = np.flatnonzero(np.diff(frame_bytes))
         share_gil()
+        self.starts = np.insert(starts, runs, frame_bytes[runs] + tensor_bytes[runs])
         addresses = np.frombuffer(table.addresses, np.int64)[order]
-        self._addresses = np.concatenate(([header.ctypes.data], addresses))
-        self._devices = np.concatenate(([HOST], devices[order]))
+        self._addresses = np.insert(addresses, runs, self.frame.ctypes.data + frame_bytes[runs])
         share_gil()
-        self._rows = np.concatenate(([-1], rows[order]))
-        self._starts = np.concatenate(([0, header.size], ends[order] + header.size))
-        self.nbytes, self.is_arranged = int(self._starts[-1]), True
+        self._devices = np.insert(devices[order], runs, HOST)
+        self._rows = np.insert(rows[order], runs, -1)
+        self.is_arranged = True
 
     def _sections_between(self, start: int, end: int) -> slice:
-        after_first, last = self._starts.searchsorted((start + 1, end)).tolist()
+        after_first, last = self.starts.searchsorted((start + 1, end)).tolist()
         return slice(after_first - 1, last)
 
 
@@ -182,7 +189,7 @@ def _copy_to_host(
     return elements.view(np.uint8)[first % itemsize :]
 
 
-def _as_npy(array: Any, metadata: Mapping[str, str]) -> CheckpointLayout:
+def _npy_draft(array: Any, metadata: Mapping[str, str]) -> FileDraft:
     if metadata:
         raise ValueError("a .npy file has no metadata")
     table = SaveTable(keeps_byte_order=True)
@@ -193,54 +200,4 @@ def _as_npy(array: Any, metadata: Mapping[str, str]) -> CheckpointLayout:
             "save the tensor in a dict, as .safetensors"
         )
     header = npy.header_for(tensor.layout.shape, tensor.dtype)
-    return CheckpointLayout(table, lambda *_: bytearray(header))
-
-
-def _as_safetensors(given: Any, metadata: Mapping[str, str]) -> CheckpointLayout:
-    if not isinstance(metadata, Mapping) or not all(
-        isinstance(text, str) for pair in metadata.items() for text in pair
-    ):
-        raise TypeError("metadata maps text to text")
-    for key in state.RESERVED_KEYS:
-        if key in metadata:
-            raise ValueError(f"gpuio keeps the metadata {key} for itself")
-
-    encoded, table = EncodedState(given), SaveTable(keeps_byte_order=False)
-    table.add_all(encoded.names, encoded.tensors)
-    clear_paced(encoded.tensors)
-    safetensors_writer.check_text(encoded.names, metadata)
-    descriptions = [
-        safetensors_writer.describe(encoded.names[row], kind)
-        for row, kind in paced(zip(table.first_rows, table.kinds, strict=True))
-    ]
-    make_header = functools.partial(
-        _safetensors_header, encoded, table, descriptions, dict(metadata)
-    )
-    text_length = encoded.text_length + sum(map(len, metadata.values()))
-    return CheckpointLayout(table, make_header, text_length)
-
-
-def _safetensors_header(
-    encoded: EncodedState,
-    table: SaveTable,
-    descriptions: list[str],
-    given_metadata: dict[str, str],
-    starts: Integers,
-    ends: Integers,
-) -> bytearray:
-    """`descriptions` has an item for each of the table's kinds."""
-    metadata: dict[str, Iterable[str]] = {
-        key: [text] for key, text in paced(given_metadata.items())
-    }
-    if encoded.has_modules:
-        # Hugging Face's libraries accept a file with no metadata, but not one with no "format".
-        metadata = {**(metadata or {"format": ["pt"]}), state.MODULES_KEY: encoded.modules_text()}
-    if not encoded.is_flat:
-        has_bytes, is_on_host = ends > starts, np.frombuffer(table.devices, np.int64) == HOST
-        has_gpu_tensors = (has_bytes & ~is_on_host).any()
-        rows = np.flatnonzero(has_bytes & is_on_host & has_gpu_tensors)
-        metadata[state.TREE_KEY] = encoded.tree_text(map(encoded.names.__getitem__, rows))
-    by_row = map(descriptions.__getitem__, table.kind_numbers)
-    header = safetensors_writer.header_for(encoded.names, by_row, starts, ends, metadata)
-    encoded.free()
-    return header
+    return FileDraft(table, lambda _: Frame(bytearray(header), np.array([len(header)])))

@@ -62,7 +62,7 @@ def check_text(names: Sequence[str], metadata: Mapping[str, str]) -> None:
 
 
 def header_for(
-    names: Sequence[str],
+    names: Iterator[str],
     descriptions: Iterator[str],
     starts: NDArray[np.int64],
     ends: NDArray[np.int64],
@@ -83,11 +83,11 @@ def header_for(
                     header += encode_basestring(text[part])[1:-1].encode()
             header += b'",'
         header[-1:] = b"},"
-    for part in paced_slices(len(names)):
-        columns = names[part], starts[part].tolist(), ends[part].tolist()
+    for part in paced_slices(starts.size):
         entries = [
-            f'{encode_basestring(name)}:{{{next(descriptions)},"data_offsets":[{start},{end}]}},'
-            for name, start, end in zip(*columns, strict=True)
+            f"{encode_basestring(next(names))}:"
+            f'{{{next(descriptions)},"data_offsets":[{start},{end}]}},'
+            for start, end in zip(starts[part].tolist(), ends[part].tolist(), strict=True)
         ]
         header += "".join(entries).encode()
     if header.endswith(b","):

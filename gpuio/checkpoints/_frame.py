@@ -1,0 +1,28 @@
+"""What a save needs from a file format: the file's tensors, and the bytes around them."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+from gpuio.checkpoints._save_table import SaveTable
+from gpuio.formats import Column
+
+NOT_WRITTEN = -1
+
+
+class Frame(NamedTuple):
+    """All the bytes of a file that are not a tensor's, and where the tensors go between those."""
+
+    data: bytearray
+    """The bytes in the file's order. They fill whatever the tensors leave, such as a header."""
+    offsets: Column
+    """For each row of the table, its offset in the file, or `NOT_WRITTEN`. No two overlap."""
+
+
+class FileDraft(NamedTuple):
+    """A file as the application's call has noted it. Its frame may be made later, on a thread."""
+
+    table: SaveTable
+    make_frame: Callable[[Column], Frame]
+    """This is given the size of each row. It raises ValueError if the file would pass a limit."""
+    text_length: int = 0
+    """About how much text the frame has besides the tensors' entries."""

@@ -1,0 +1,87 @@
+"""Checks a state within the application's call, and later makes its safetensors header."""
+
+import functools
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import numpy as np
+
+from gpuio._runtime.gil import clear_paced, paced, share_gil
+from gpuio.checkpoints._frame import FileDraft, Frame
+from gpuio.checkpoints._save_table import SaveTable
+from gpuio.device import HOST
+from gpuio.formats import Column, column_of, safetensors_writer, state
+from gpuio.formats.state_writer import EncodedState
+
+Metadata = dict[str, Iterable[str]]
+"""The metadata of a header. Each value is given in parts."""
+
+
+class SafetensorsState:
+    """A state that has been taken apart, and that safetensors files can hold."""
+
+    def __init__(self, given: Any, metadata: Mapping[str, str]) -> None:
+        """Raise TypeError or ValueError if the state or the metadata cannot be saved."""
+        if not isinstance(metadata, Mapping) or not all(
+            isinstance(text, str) for pair in metadata.items() for text in pair
+        ):
+            raise TypeError("metadata maps text to text")
+        for key in state.RESERVED_KEYS:
+            if key in metadata:
+                raise ValueError(f"gpuio keeps the metadata {key} for itself")
+
+        self.encoded = encoded = EncodedState(given)
+        self.table = table = SaveTable(keeps_byte_order=False)
+        table.add_all(encoded.names, encoded.tensors)
+        clear_paced(encoded.tensors)
+        safetensors_writer.check_text(encoded.names, metadata)
+        self._descriptions = [
+            safetensors_writer.describe(encoded.names[row], kind)
+            for row, kind in paced(zip(table.first_rows, table.kinds, strict=True))
+        ]
+        self._metadata = dict(metadata)
+        self.text_length = encoded.text_length + sum(map(len, metadata.values()))
+
+    def as_one_file(self) -> FileDraft:
+        return FileDraft(self.table, self._frame_of_one_file, self.text_length)
+
+    def given_metadata(self) -> Metadata:
+        return {key: [text] for key, text in paced(self._metadata.items())}
+
+    def state_metadata(self, sizes: Column) -> Metadata:
+        """Return the metadata that holds whatever the state has besides its tensors."""
+        encoded, metadata = self.encoded, Metadata()
+        if encoded.has_modules:
+            metadata[state.MODULES_KEY] = encoded.modules_text()
+        if not encoded.is_flat:
+            has_bytes, is_on_host = sizes > 0, np.frombuffer(self.table.devices, np.int64) == HOST
+            has_gpu_tensors = (has_bytes & ~is_on_host).any()
+            rows = np.flatnonzero(has_bytes & is_on_host & has_gpu_tensors)
+            metadata[state.TREE_KEY] = encoded.tree_text(map(encoded.names.__getitem__, rows))
+        return metadata
+
+    def frame_of(self, rows: slice, sizes: Column, metadata: Metadata) -> Frame:
+        """Return the frame of a file that holds these rows. `sizes` has every row of the table."""
+        numbers, sizes = np.frombuffer(self.table.kind_numbers, np.int64)[rows], sizes[rows]
+        # The format allows no gaps, so the widest dtypes go first. Then every tensor is aligned.
+        order = np.argsort(-self._widths[numbers], kind="stable")
+        share_gil()
+        ends = np.empty_like(sizes)
+        ends[order] = sizes[order].cumsum()
+        starts, by_row = ends - sizes, map(self._descriptions.__getitem__, numbers)
+        names = map(self.encoded.names.__getitem__, range(rows.start, rows.stop))
+        header = safetensors_writer.header_for(names, by_row, starts, ends, metadata)
+        return Frame(header, starts + len(header))
+
+    @functools.cached_property
+    def _widths(self) -> Column:
+        return column_of(kind.itemsize for kind in paced(self.table.kinds))
+
+    def _frame_of_one_file(self, sizes: Column) -> Frame:
+        metadata = self.given_metadata()
+        if self.encoded.has_modules and not metadata:
+            # Hugging Face's libraries accept a file with no metadata, but not one with no "format".
+            metadata["format"] = ["pt"]
+        frame = self.frame_of(slice(0, sizes.size), sizes, metadata | self.state_metadata(sizes))
+        self.encoded.free()
+        return frame
