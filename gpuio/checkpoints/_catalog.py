@@ -10,32 +10,35 @@ import numpy as np
 
 from gpuio._base.errors import FormatError
 from gpuio._base.source import file_in, folder_of
-from gpuio._core import Operation, OperationGroup, io_ops
+from gpuio._core import Operation, OperationGroup
 from gpuio._runtime.gil import paced, untracked
 from gpuio.checkpoints._composite_op import CompositeOp
-from gpuio.checkpoints._file_list import FileList, pinned
+from gpuio.checkpoints._file_list import FileList, Model, ModelFolder, pinned
 from gpuio.checkpoints._files import CheckpointFiles
+from gpuio.checkpoints._model_folder import FolderSearch
 from gpuio.checkpoints._shard import Shard, read_shard
 from gpuio.checkpoints._tensor_ref import native_order
 from gpuio.formats import (
     Column,
-    FileFormat,
     TensorTable,
     column_of,
     distinct_kinds,
     first_repeat,
     items_at,
-    naming,
     quoted,
     rows_by_name,
-    safetensors,
-    sharded,
     state,
 )
 from gpuio.transports import Source, Transport
 
 MAX_INFLIGHT_HEADERS = 16
+MAX_RETRIES = 8
+"""A model's headers are read again so many times, if its files keep changing meanwhile."""
 _TREE_BYTES_PER_ITEM = 16
+
+
+class _MissingShardError(FormatError):
+    """A file that an index or a listing names is not there."""
 
 
 class TensorInfo(NamedTuple):
@@ -73,14 +76,14 @@ class Catalog(NamedTuple):
 
     tensors: TensorTable
     shards: list[Shard]
-    """Each file that holds a tensor, once."""
+    """Each file whose header has been read, once."""
     shard_numbers: Column
     """For each tensor, the index in `shards` of its file."""
     metadata: Mapping[str, str]
     skipped: Collection[str]
     """The names that the model has, but that `tensors` lacks because they were not wanted."""
-    format: FileFormat | None = None
-    """The format of a model that is one file. It is None for an index, shards or a list."""
+    head: Shard | None = None
+    """The file that describes the whole model: its only file, or its index."""
 
     @property
     def item_count(self) -> int:
@@ -89,7 +92,7 @@ class Catalog(NamedTuple):
         return len(self.tensors) + len(self.metadata) + nested_state
 
 
-async def run_inspect(op: CompositeOp, transport: Transport, source: Source | FileList) -> Contents:
+async def run_inspect(op: CompositeOp, transport: Transport, source: Model) -> Contents:
     """The coroutine of an inspection."""
     with op.running():
         async with CheckpointFiles(op, transport) as files:
@@ -108,66 +111,82 @@ def _contents_of(catalog: Catalog) -> Contents:
 
 
 async def read_catalog(
-    parent: CompositeOp,
-    files: CheckpointFiles,
-    source: Source | FileList,
-    wanted: Container[str] | None,
+    parent: CompositeOp, files: CheckpointFiles, model: Model, wanted: Collection[str] | None
 ) -> Catalog:
     """Read a model's headers. Tensors and shards that are not `wanted` may be left out."""
-    if isinstance(source, FileList):
-        listed = FileList(await pinned(parent, source.files))
+    if isinstance(model, FileList):
+        listed = FileList(await pinned(parent, model.files))
         return await _join(parent, await _read_list(parent, files, listed, wanted))
+    source, variant = model if isinstance(model, ModelFolder) else (model, None)
     source = (await pinned(parent, [(source, files.transport)]))[0][0]
-
-    async def read_one(source: Source) -> Shard:
-        args = parent, files, source, wanted
-        shard: Shard = await parent.run_child("read", source, read_shard, *args)
-        return shard
-
-    try:
-        shard = await read_one(source)
-    except IsADirectoryError:
-        folder = source
-        names = await _choose_in_folder(parent, files.transport, folder)
-        if len(names) > 1:
-            return await _join(parent, await _read_shards(parent, files, folder, names))
+    earlier_failures: list[str] = []
+    while True:
         try:
-            shard = await read_one(file_in(folder, names[0]))
-        except FileNotFoundError:
-            raise _missing_shard(folder, names[0]) from None
+            if isinstance(model, ModelFolder):
+                return await _read_folder(parent, files, source, variant, wanted)
+            return await _read_file_or_folder(parent, files, source, wanted)
+        except _MissingShardError as error:
+            # A save may have replaced the index, and removed the files that the old one named.
+            if str(error) in earlier_failures or len(earlier_failures) == MAX_RETRIES:
+                raise FormatError(*error.args) from None
+            earlier_failures.append(str(error))
+
+
+async def _read_file_or_folder(
+    parent: CompositeOp, files: CheckpointFiles, source: Source, wanted: Collection[str] | None
+) -> Catalog:
+    try:
+        shard = await parent.run_child("read", source, read_shard, parent, files, source, wanted)
+    except IsADirectoryError:
+        pass
+    else:
+        return await _catalog_from(parent, files, shard, wanted)
+    return await _read_folder(parent, files, source, None, wanted)
+
+
+async def _read_folder(
+    parent: CompositeOp,
+    files: CheckpointFiles,
+    folder: Source,
+    variant: str | None,
+    wanted: Collection[str] | None,
+) -> Catalog:
+    search = FolderSearch(parent, files.transport, folder)
+    names, fallback = await search.choose(variant)
+    if len(names) > 1:
+        return await _join(parent, await _read_shards(parent, files, folder, names))
+    (shard,) = await _read_shards(parent, files, folder, names, wanted)
+    index = shard.header.shard_index
+    if fallback and index is not None and not await search.has_any(index.values()):
+        (shard,) = await _read_shards(parent, files, folder, [fallback], wanted)
+    return await _catalog_from(parent, files, shard, wanted)
+
+
+async def _catalog_from(
+    parent: CompositeOp, files: CheckpointFiles, shard: Shard, wanted: Collection[str] | None
+) -> Catalog:
+    """Return the catalog of the model that this file is, or that it leads to."""
     header = shard.header
     if header.shard_index is not None:
-        return await _follow_index(parent, files, shard.source, header.shard_index, wanted)
-    shards, numbers = [shard] if shard.tensors else [], np.zeros(len(shard.tensors), np.int64)
-    return Catalog(shard.tensors, shards, numbers, header.metadata, header.skipped, shard.format)
-
-
-async def _choose_in_folder(parent: CompositeOp, transport: Transport, folder: Source) -> list[str]:
-    """Return the names of the files that make up a folder's model."""
-    names = await parent.run_child(
-        "list",
-        folder,
-        io_ops.metadata_op,
-        transport,
-        folder,
-        lambda target: transport.list(target, folder),
-    )
-    with naming(folder.text):
-        return sharded.choose_files(names)
+        return await _follow_index(parent, files, shard, wanted)
+    shards, numbers = [shard], np.zeros(len(shard.tensors), np.int64)
+    return Catalog(shard.tensors, shards, numbers, header.metadata, header.skipped, shard)
 
 
 async def _follow_index(
-    parent: CompositeOp,
-    files: CheckpointFiles,
-    source: Source,
-    index: Mapping[str, str],
-    wanted: Container[str] | None,
+    parent: CompositeOp, files: CheckpointFiles, head: Shard, wanted: Collection[str] | None
 ) -> Catalog:
-    """Read the headers of the shards in which an index has the wanted tensors."""
+    """Read the headers of the shards in which an index has the wanted tensors.
+
+    If the index omits a wanted name, every shard is searched for that.
+    """
+    source, index = head.source, head.header.shard_index or {}
     names: list[str] = untracked([])
+    omitted: list[str] = untracked([])
     skipped: dict[str, None] = {}
     number_of: dict[str, int] = {}  # This numbers the files that are needed.
-    parent.free_later(names, skipped)
+    other_files: dict[str, None] = {}
+    parent.free_later(names, omitted, skipped)
 
     def choose() -> None:
         for name, file in paced(index.items()):
@@ -175,10 +194,14 @@ async def _follow_index(
                 names.append(name)
                 number_of.setdefault(file, len(number_of))
             else:
-                skipped[name] = None
+                skipped[name] = other_files[file] = None
+        omitted.extend(name for name in paced(wanted or ()) if name not in index)
 
     def make_catalog() -> Catalog:
         numbers = column_of(map(number_of.__getitem__, map(index.__getitem__, names)))
+        if found := _find_omitted(source, shards, omitted):
+            names.extend(found)
+            numbers = np.append(numbers, column_of(found.values()))
         tables = [shard.tensors.row_of for shard in shards]
         rows = column_of(map(dict.get, items_at(tables, numbers), names, itertools.repeat(-1)))
         for name in items_at(names, np.flatnonzero(rows < 0)[:1]):
@@ -187,27 +210,52 @@ async def _follow_index(
                 "are they of different versions of the model?"
             )
         tensors = _select(parent, shards, names, numbers, rows)
-        return Catalog(tensors, shards, numbers, _join_metadata(shards), skipped)
+        return Catalog(tensors, shards, numbers, _join_metadata([*shards, head]), skipped, head)
 
-    await parent.compute(parent, choose, len(index))
-    shards = await _read_shards(parent, files, folder_of(source), number_of)
+    await parent.compute(parent, choose, len(index) + len(wanted or ()))
+    searched = {file: None for file in other_files if file not in number_of} if omitted else {}
+    folder, every_file = folder_of(source), [*number_of, *searched]
+    shards = await _read_shards(parent, files, folder, every_file, optional=searched)
     return await parent.offload(parent, make_catalog)
 
 
-async def _read_shards(
-    parent: CompositeOp, files: CheckpointFiles, folder: Source, names: Collection[str]
-) -> list[Shard]:
-    """Read the headers of these safetensors files of a folder."""
+def _find_omitted(index: Source, shards: list[Shard], omitted: list[str]) -> dict[str, int]:
+    """Return the number of the shard that has each of these names, where one has."""
+    found: dict[str, int] = {}
+    asked = set(paced(omitted))
+    for number, shard in enumerate(shards if asked else ()):
+        for name in filter(asked.__contains__, paced(shard.tensors.names)):
+            if found.setdefault(name, number) != number:
+                raise FormatError(
+                    f"{index.text}: it omits {quoted(name)}, which is in two shards, "
+                    f"{shards[found[name]].source.text} and {shard.source.text}: load one of those"
+                )
+    return found
 
-    async def read(op: Operation, source: Source, name: str) -> Shard:
+
+async def _read_shards(
+    parent: CompositeOp,
+    files: CheckpointFiles,
+    folder: Source,
+    names: Iterable[str],
+    wanted: Container[str] | None = None,
+    optional: Container[str] = (),
+) -> list[Shard]:
+    """Read the headers of these files of a folder. Leave out `optional` ones that are missing."""
+
+    async def read(op: Operation, source: Source, name: str) -> Shard | None:
         try:
-            return await read_shard(op, parent, files, source, None, safetensors.FORMAT)
+            return await read_shard(op, parent, files, source, wanted)
         except (FileNotFoundError, NotADirectoryError, IsADirectoryError):
-            raise _missing_shard(folder, name) from None
+            pass
         except OSError as error:
-            if error.errno == errno.ENAMETOOLONG:
-                raise _missing_shard(folder, name) from None
-            raise
+            if error.errno != errno.ENAMETOOLONG:
+                raise
+        if name in optional:
+            return None
+        raise _MissingShardError(
+            f"{folder.text}: {quoted(name)} is missing, or a broken link: was a download cut short?"
+        )
 
     sources = ((file_in(folder, name), name) for name in names)
     return await _read_concurrently(parent, files, read, sources)
@@ -228,7 +276,7 @@ async def _read_list(
 async def _read_concurrently(
     parent: CompositeOp,
     files: CheckpointFiles,
-    read: Callable[[Operation, Source, Any], Awaitable[Shard]],
+    read: Callable[[Operation, Source, Any], Awaitable[Shard | None]],
     sources: Iterable[tuple[Source, object]],
 ) -> list[Shard]:
     """Run `read(child, source, argument)` for each pair. Return the shards in that order."""
@@ -236,12 +284,12 @@ async def _read_concurrently(
     async def read_and_keep(op: Operation, number: int, source: Source, argument: object) -> None:
         shards[number] = await read(op, source, argument)
 
-    shards: dict[int, Shard] = {}
+    shards: dict[int, Shard | None] = {}
     async with OperationGroup(parent) as group:
         for number, (source, argument) in enumerate(sources):
             group.start("read", (), read_and_keep, number, source, argument, source=source.text)
             await group.wait(MAX_INFLIGHT_HEADERS - 1 if files.has_permit else 0)
-    return [shards[number] for number in range(len(shards))]
+    return [shard for number in range(len(shards)) if (shard := shards[number])]
 
 
 async def _join(parent: CompositeOp, every_shard: list[Shard]) -> Catalog:
@@ -288,9 +336,3 @@ def _select(
 
 def _join_metadata(shards: Collection[Shard]) -> dict[str, str]:
     return {key: text for shard in shards for key, text in paced(shard.header.metadata.items())}
-
-
-def _missing_shard(folder: Source, name: str) -> FormatError:
-    return FormatError(
-        f"{folder.text}: {quoted(name)} is missing, or a broken link: was a download cut short?"
-    )

@@ -9,7 +9,7 @@ import array
 import collections
 import itertools
 import re
-from collections.abc import Container, Iterator, Mapping, Sequence
+from collections.abc import Collection, Container, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -59,7 +59,7 @@ class Destinations:
         self._paths: dict[int, state.Path] = {}
         """The path of each leaf for which that is more than its name."""
         self._table_rows = array.array("q")
-        self.wanted: Container[str] = self._leaf_of if names is None else names
+        self.wanted: Collection[str] = self._leaf_of if names is None else names
         """The names in the file that may be needed."""
         self.temporaries: list[Any] = [
             *(self._chosen, self._leaf_names, self._leaf_of, self._paths),

@@ -1,14 +1,15 @@
-"""What `load` and `inspect` are given: one source, or a list of files that make up one model."""
+"""What `load` and `inspect` are given: one source, a model's folder, or a list of its files."""
 
 import functools
 import os
+import posixpath
 from collections.abc import Iterable
-from typing import NamedTuple
+from typing import NamedTuple, TypeAlias
 
-from gpuio._base.source import Source, SourceLike
+from gpuio._base.source import Source, SourceLike, file_in
 from gpuio._core import Core, io_ops
 from gpuio.checkpoints._composite_op import CompositeOp
-from gpuio.transports import Transport
+from gpuio.transports import Capability, Transport
 
 
 class FileList(NamedTuple):
@@ -23,16 +24,50 @@ class FileList(NamedTuple):
         return f"{first} (and {others} more)" if others else first
 
 
+class ModelFolder(NamedTuple):
+    """A source that is known to be a folder without opening it."""
+
+    source: Source
+    variant: str | None
+
+    @property
+    def text(self) -> str:
+        return self.source.text
+
+
+Model: TypeAlias = Source | FileList | ModelFolder
+
+
 def resolve_model(
-    core: Core, given: SourceLike | Iterable[SourceLike]
-) -> tuple[Source | FileList, Transport]:
+    core: Core,
+    given: SourceLike | Iterable[SourceLike],
+    variant: str | None = None,
+    subfolder: str | os.PathLike[str] | None = None,
+) -> tuple[Model, Transport]:
     """Do as `Core.resolve`, but take a list too. The transport is then the first file's."""
+    if not isinstance(variant, str | None):
+        raise TypeError(f'variant is text, such as "fp16", not {type(variant).__name__}')
     if isinstance(given, str | bytes | os.PathLike) or not isinstance(given, Iterable):
-        return core.resolve(given)
+        source, transport = core.resolve(given)
+        if subfolder:
+            source = _below(source, os.fsdecode(subfolder))
+        # A web server cannot say that a name is a folder's, so there a final slash says it.
+        has_slash = source.path.endswith("/") and Capability.LIST not in transport.capabilities
+        is_folder = variant or subfolder or has_slash
+        return ModelFolder(source, variant or None) if is_folder else source, transport
+    if variant or subfolder:
+        raise ValueError("variant= and subfolder= choose from a folder, and not from a list")
     files = [core.resolve(each) for each in given]
     if not files:
         raise ValueError("the list of files is empty: did a pattern match nothing?")
     return FileList(files), files[0][1]
+
+
+def _below(folder: Source, subfolder: str) -> Source:
+    path = posixpath.normpath(subfolder)
+    if path.partition("/")[0] in ("", "..") or "\0" in path:
+        raise ValueError(f"{folder.text}: subfolder={subfolder!r} is no path within the folder")
+    return folder if path == "." else file_in(folder, path)
 
 
 async def pinned(
@@ -47,7 +82,9 @@ async def pinned(
     return files
 
 
-def backing_gpus(source: Source | FileList, transport: Transport) -> set[int]:
+def backing_gpus(source: Model, transport: Transport) -> set[int]:
     """Return the GPUs whose memory holds the source, or any file of the list."""
+    if isinstance(source, ModelFolder):
+        source = source.source
     files = source.files if isinstance(source, FileList) else [(source, transport)]
     return {gpu for file, file_transport in files for gpu in file_transport.backing_gpus(file)}

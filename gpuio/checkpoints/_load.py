@@ -18,7 +18,7 @@ from gpuio._runtime.gil import paced
 from gpuio.checkpoints._allocator import Targets, finish, needs_finish
 from gpuio.checkpoints._batches import TensorBatch
 from gpuio.checkpoints._catalog import read_catalog
-from gpuio.checkpoints._file_list import FileList, backing_gpus
+from gpuio.checkpoints._file_list import Model, backing_gpus
 from gpuio.checkpoints._files import CheckpointFiles
 from gpuio.checkpoints._fill import fill, in_file_order
 from gpuio.checkpoints._load_args import LoadArgs
@@ -29,15 +29,13 @@ from gpuio.checkpoints._requests import LoadOp
 from gpuio.checkpoints._tensor_ref import TensorRef, native_order
 from gpuio.device import mark_tensors_modified
 from gpuio.formats import Column, items_at, runs_of
-from gpuio.transports import Source, Target, Transfer, Transport
+from gpuio.transports import Target, Transfer, Transport
 
 READ_AHEAD_BYTES, MAX_INFLIGHT_BATCHES = 512 << 20, 16
 """The limits on the batches in flight. A tensor that `ready` asks for may wait behind these."""
 
 
-async def run_load(
-    op: LoadOp, transport: Transport, source: Source | FileList, args: LoadArgs
-) -> Any:
+async def run_load(op: LoadOp, transport: Transport, source: Model, args: LoadArgs) -> Any:
     """The coroutine of a load."""
     with op.running(), _ending(op, args):
         for gpu in backing_gpus(source, transport):

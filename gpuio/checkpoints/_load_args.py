@@ -5,7 +5,7 @@ The call itself checks the first of their items. If there are more, the load's t
 
 import itertools
 import operator
-from collections.abc import Container, Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from typing import Any
 
 from gpuio._base.errors import ARGUMENT_ERRORS, with_source_name
@@ -30,16 +30,21 @@ class LoadArgs:
         into: Any,
         strict: bool,
         cast: bool,
-        placement: Placement | None,
-        may_stay_on_host: bool,
+        framework: str | None = None,
+        device: object = None,
+        default_device: str | None = None,
+        placement: Placement | None = None,
+        may_stay_on_host: bool = True,
     ) -> None:
-        """This runs on the caller's thread. `placement` is None if `into` is given."""
+        """This runs on the caller's thread. `default_device` is the context's."""
+        if into is None and not placement:
+            placement = Placement.choose(framework, device, default_device)
         if placement and cast:
             raise ValueError("cast=True converts to the dtypes of into=: give that")
         if not isinstance(slices, Mapping):
             slices = {} if slices is None else {ONLY_ARRAY: slices}
         self.into, self.strict, self.cast = into, strict, cast
-        self.may_stay_on_host = may_stay_on_host
+        self.may_stay_on_host = may_stay_on_host and device is None
         """Whether tensors that were saved from the host, beside others on a GPU, stay there."""
         self.names: dict[str, int] | None = None if names is None else {}
         """The index of each of `names`, without repeats."""
@@ -78,7 +83,7 @@ class LoadArgs:
             raise with_source_name(source, error) from None
 
     @property
-    def wanted(self) -> Container[str] | None:
+    def wanted(self) -> Collection[str] | None:
         """The names of the tensors that may be needed, or None for all."""
         return self.destinations.wanted if self.destinations else self.names
 

@@ -103,8 +103,8 @@ class LoadPlanner:
         """Return what the application gets, given the array of every name that has been read."""
         if self._args.destinations:
             return self._args.into
-        file_format = self._catalog.format
-        if file_format and file_format.is_single_array and self._args.names is None:
+        head = self._catalog.head
+        if head and head.format.is_single_array and self._args.names is None:
             return arrays[ONLY_ARRAY]
         if plan.tree:
             return plan.tree.rebuild(arrays)
@@ -188,7 +188,7 @@ class LoadPlanner:
     def _tree_of_result(self) -> state.StateTree | None:
         """Return the nested state of a model that is one file, and is loaded whole."""
         catalog, text = self._catalog, self._catalog.metadata.get(state.TREE_KEY)
-        if text is None or not catalog.format or self._args.names is not None:
+        if text is None or not catalog.head or self._args.names is not None:
             return None
         with naming(self._source):
             modules_text = catalog.metadata.get(state.MODULES_KEY)

@@ -1,9 +1,8 @@
-"""A model in several safetensors files: its index, and what a model's folder may hold."""
+"""The index of a model that has several files, which says which of them holds each tensor."""
 
 import json
 import os
 import posixpath
-import re
 from collections.abc import Container
 from typing import Any
 
@@ -16,10 +15,7 @@ from gpuio.formats._json import JsonObject, check_depth
 MAX_INDEX_BYTES = 100_000_000
 MAX_PATH_LENGTH = 4096  # This is Linux's PATH_MAX.
 
-_INDEX = ".safetensors.index.json"
 _NO_WEIGHT_MAP = 'it is JSON, but has no "weight_map" from tensors to files'
-_NUMBERED = re.compile(r"(.*\D|)(\d{1,9})([-_]of[-_])(\d{1,9})(\D.*)", re.IGNORECASE | re.DOTALL)
-_PICKLES = (".bin", ".pt", ".pth", ".ckpt", ".pkl", ".bin.index.json")
 
 
 def matches(prefix: bytes) -> bool:
@@ -32,20 +28,21 @@ def scan(prefix: bytes, size: int, wanted: Container[str] | None) -> Scan[Header
     if not matches(prefix):
         start = prefix.decode(json.detect_encoding(prefix), "replace").lstrip()[:20]
         why = f'it starts with {quoted(start)}, and a JSON object starts with "{{"'
-        raise wrong_format(prefix, "an index of safetensors files", why)
+        raise wrong_format(prefix, "an index of shards", why)
     if size > MAX_INDEX_BYTES:
         raise FormatError(f"it has {size} bytes, and the limit for an index is {MAX_INDEX_BYTES}")
     data = yield from read_start(prefix, size)
-    return Header({}, shard_index=parse_index(data))
+    index, metadata = parse_index(data)
+    return Header({}, metadata, shard_index=index)
 
 
 FORMAT = FileFormat("index", ".json", matches, scan, is_plain=False)
 
 
-def parse_index(data: bytes) -> dict[str, str]:
-    """Return each tensor's file, as a path below the index's folder."""
+def parse_index(data: bytes) -> tuple[dict[str, str], dict[str, str]]:
+    """Return each tensor's file, as a path below the index's folder, and the metadata's texts."""
     try:
-        names, files = _weight_map(data)
+        names, files, metadata = _members(data)
     except (ValueError, RecursionError) as error:
         raise FormatError(f"it is not valid JSON ({error}): was it edited, or cut short?") from None
     if names is None:
@@ -61,78 +58,26 @@ def parse_index(data: bytes) -> dict[str, str]:
             # One shard may be spelled in many ways, such as "./a" and ".//a", but is read once.
             paths[file] = posixpath.normpath(file)
         index[name] = paths[file]
-    return index
+    return index, metadata
 
 
-def _weight_map(data: bytes) -> tuple[list[str] | None, list[Any]]:
-    """Return the keys of an index's "weight_map", or None if it has none, and their values."""
+def _members(data: bytes) -> tuple[list[str] | None, list[Any], dict[str, str]]:
+    """Return the keys of "weight_map", or None if there is none, their values and the metadata."""
     if (encoding := json.detect_encoding(data)) != "utf-8":
         data = data.decode(encoding, "surrogatepass").encode("utf-8", "surrogatepass")
     check_depth(data)
     top, names, files = JsonObject(data, errors="surrogatepass"), None, []
+    metadata: dict[str, str] = {}
     for row, key in enumerate(paced(top.keys())):
         if key == "weight_map" and (members := top.object_at(row)):
             names, files = members.keys(), members.values()
+        elif key == "metadata" and (members := top.object_at(row)):
+            pairs = paced(zip(members.keys(), members.values(), strict=True))
+            metadata = {name: value for name, value in pairs if type(value) is str}
         else:
             top.value(row)  # It must be valid, though nothing needs it.
             names = None if key == "weight_map" else names
-    return names, files
-
-
-def choose_files(names: list[str]) -> list[str]:
-    """Pick a folder's model from its names: one file, one index, or numbered shards."""
-    names = [name for name in names if not name.startswith(".")]  # macOS adds "._model" files.
-    for usual in ("model.safetensors", f"model{_INDEX}"):
-        if found := [name for name in names if name.lower() == usual]:
-            return found[:1]
-    indexes = [name for name in names if name.lower().endswith(_INDEX)]
-    files = [name for name in names if name.lower().endswith(".safetensors")]
-    if not indexes and (shards := _complete_series(files)):
-        return shards
-    if len(found := indexes or files) == 1:
-        return found
-    if found:
-        raise FormatError(
-            f"it holds several models: name one of {quoted(found)}, or pass a list of files"
-        )
-    if pickles := [name for name in names if name.lower().endswith(_PICKLES)]:
-        raise FormatError(
-            f"it holds no safetensors file, and {quoted(pickles[0])} is likely a pickle, "
-            "which gpuio never loads"
-        )
-    raise FormatError("it is a folder with no safetensors file or index in it")
-
-
-def _complete_series(files: list[str]) -> list[str] | None:
-    """Return the files if they are one series of numbered shards. Raise if one may be missing.
-
-    Most writers number the shards "of 2" as 1 and 2. Some number them 0 and 1, and others, for
-    which "of 2" is the last number, write 0, 1 and 2.
-    """
-    numbered = [match for name in files if (match := _NUMBERED.fullmatch(name))]
-    if len(numbered) < len(files) or len({match.group(1, 3, 4, 5) for match in numbered}) != 1:
-        return None
-    stem, digits, of, total, suffix = numbered[0].groups()
-    numbers, last = {int(match[2]) for match in numbered}, int(total)
-
-    def name_of(number: int) -> str:
-        return quoted(f"{stem}{number:0{len(digits)}}{of}{total}{suffix}")
-
-    missing = next((number for number in range(1, last + 1) if number not in numbers), None)
-    remedy = "If these shards are the whole model, pass them as a list of files"
-    if missing == last and 0 in numbers:
-        raise FormatError(
-            f"its shards are ambiguous: they are numbered from 0, so {name_of(last)} may be "
-            f"missing, and there is no index to tell. {remedy}"
-        )
-    if missing is not None:
-        raise FormatError(f"its shard {name_of(missing)} is missing: was its download cut short?")
-    if max(numbers) > last:
-        raise FormatError(
-            f"its shards are ambiguous: {name_of(max(numbers))} is beyond their count, so more "
-            f"may be missing, and there is no index to tell. {remedy}"
-        )
-    return sorted(files)
+    return names, files, metadata
 
 
 def _is_below(file: str) -> bool:

@@ -126,7 +126,7 @@ def test_a_name_in_an_index_is_not_taken_for_a_uri(blocking, tmp_path, file):
     ("names", "words"),
     [
         ([], "no safetensors file"),
-        (["pytorch_model.bin"], "pickle"),
+        (["training_args.bin", "optimizer.pt"], "no safetensors file"),
         (["a.safetensors", "b.safetensors"], "several models"),
     ],
 )
@@ -183,7 +183,7 @@ JSON = st.recursive(
 @given(JSON)
 def test_any_json_is_an_index_and_a_tree_or_is_refused(value):
     with contextlib.suppress(FormatError):
-        files = sharded.parse_index(json.dumps({"weight_map": value}).encode())
+        files, _ = sharded.parse_index(json.dumps({"weight_map": value}).encode())
         assert all(file and not file.startswith("/") for file in files.values())
     with contextlib.suppress(FormatError):
         layout = state.StateTree(json.dumps({"version": 1, "host": [], "tree": value}), {"w": 0})

@@ -95,7 +95,7 @@ def test_a_fuzzed_index_means_what_json_says(short_parts, rounds=2000):
             with pytest.raises(FormatError):
                 sharded.parse_index(text)
         else:
-            assert list(sharded.parse_index(text).items()) == list(expected.items()), text
+            assert list(sharded.parse_index(text)[0].items()) == list(expected.items()), text
 
 
 def header_of(count, shape_of, start_of=lambda number: 100 * number):
