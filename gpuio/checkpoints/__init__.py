@@ -14,6 +14,7 @@ Shared:
 - _tensor_ref_table.py   many of those tensors, as columns
 - _strides.py            the arithmetic of strided elements
 - _packed.py             the stored dtype of a result that comes as its bytes
+- _checksums.py          the CRC-32 of memory, on whichever device it is
 - _errors.py             the error for a missing tensor
 
 Loading and inspecting:

@@ -32,6 +32,7 @@ Streams and copies
     _capture        Waits for a whole GPU without breaking a graph capture.
     _copies         Simple blocking copies.
     _permute        Copies between permuted rows and scratch memory.
+    _crc32          Checksums, which are computed where the bytes are.
     _pattern        A buffer that holds a test pattern.
 Compiled code
     _gpu.pyi        Documents the C extension. csrc/module.c lists its source files.
@@ -67,6 +68,7 @@ from gpuio.device._buffers import (
 from gpuio.device._caller_streams import CallerStreams
 from gpuio.device._capture import side_stream, synchronize_gpu
 from gpuio.device._copies import copy_in, copy_out
+from gpuio.device._crc32 import Crc32Pieces, crc32_parts, uses_crc32_kernel
 from gpuio.device._errors import driver_errors, status_error
 from gpuio.device._frameworks import cupy_on, imported_for
 from gpuio.device._gpu import (
@@ -141,6 +143,7 @@ __all__ = [
     "WAYS",
     "ArraySpec",
     "CallerStreams",
+    "Crc32Pieces",
     "DeviceResources",
     "Fence",
     "GpuMemory",
@@ -169,6 +172,7 @@ __all__ = [
     "copy_out",
     "copy_to_host",
     "count_gpus",
+    "crc32_parts",
     "cupy_on",
     "current_sync_points",
     "default_vendor",
@@ -216,6 +220,7 @@ __all__ = [
     "status_error",
     "strided_memory_of",
     "synchronize_gpu",
+    "uses_crc32_kernel",
     "vendor_index",
     "vendor_of",
     "wait_for_sync_points",

@@ -90,6 +90,18 @@ def allocation_of(address: int, /) -> tuple[int, int] | None:
 def permute_on_host(task: bytes, /) -> None:
     """Carry out a `PermuteTask` of csrc/permutation.h, all of whose memory is the host's."""
 
+CRC32_TABLE_BYTES: int
+
+def crc32_on_host(pieces: bytes, /) -> bytes:
+    """Return a 32-bit term for each `Crc32Piece` of csrc/crc32.h. This releases the GIL."""
+
+def crc32_on_gpu(device: int, handles: tuple[int, int, int, int], pieces: bytes, /) -> bytes:
+    """Do as `crc32_on_host` does for a GPU's memory, and wait for the kernels.
+
+    `handles` has the kernel, its stream, and the address of `CRC32_TABLE_BYTES` of pinned memory,
+    for the host and for the GPU. Nothing else may use that memory during the call.
+    """
+
 def enter(device: int, /) -> int:
     """Make the device's primary context current on this thread, and return a status.
 

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterable, Sequence
 from gpuio._base.errors import UnavailableError
 from gpuio._base.options import Options
 from gpuio.device import _gpu, numa
+from gpuio.device._crc32 import Crc32Pool
 from gpuio.device._errors import status_error
 from gpuio.device._kernels import read_ptx
 from gpuio.device._pool import MemoryPool
@@ -40,6 +41,7 @@ class DeviceResources:
         self.pool = MemoryPool()
         self.snapshot_pool = SnapshotPool(options.capture_bytes)
         self.scratch_pool = ScratchPool(options.threads)
+        self.crc32_pool = Crc32Pool(options.threads)
         self._options = options
         self._add_reader = add_reader
         self._stagings: dict[int, _gpu.Staging] = {}
@@ -93,6 +95,7 @@ class DeviceResources:
         """Free everything. This blocks until the GPUs' running kernels have ended."""
         self.pool.close()
         self.scratch_pool.close()
+        self.crc32_pool.close()
         self.snapshot_pool.close()
         if self._watcher:
             self._watcher.close()

@@ -1,6 +1,7 @@
 /* A stand-in CUDA driver, with the two GPUs of gpus.h. It runs gpuio's own kernels on the host. */
 #define _GNU_SOURCE
 #include "copy_table.h"
+#include "crc32.h"
 #include "gpus.h"
 #include "pattern.h"
 #include "permutation.h"
@@ -21,7 +22,8 @@ atomic_int standin_refuse_pinning, standin_gpu_is_full, standin_no_peer_access,
 /* Tests read these. */
 atomic_int standin_initialised, standin_contexts, standin_launches, standin_copies, standin_streams,
     standin_events, standin_registrations, standin_allocations, standin_managed, standin_advised,
-    standin_prefetches, standin_prefetched_to, standin_prefetched_bytes, standin_peers;
+    standin_prefetches, standin_prefetched_to, standin_prefetched_bytes, standin_peers,
+    standin_checksummed_pieces;
 
 /* Contexts */
 
@@ -348,7 +350,7 @@ int cuMemsetD8_v2(char *to, unsigned char value, size_t size) {
     return bytes && memset(bytes, value, size) ? 0 : INVALID_VALUE;
 }
 
-/* Kernels. Only gpuio's own three exist, and each is imitated by a function here. */
+/* Kernels. Only gpuio's own exist, and each is imitated by a function here. */
 
 static int run_copy_kernel(Work *work) {
     while (standin_gpu_is_full) usleep(100);
@@ -430,6 +432,30 @@ static int run_permute_kernel(Work *work) {
     return 0;
 }
 
+static Crc32Tables crc32_tables;
+__attribute__((constructor)) static void fill_tables(void) { crc32_fill_tables(&crc32_tables); }
+
+static int run_crc32_kernel(Work *work) {
+    while (standin_gpu_is_full) usleep(100);
+    Crc32Task task = *(Crc32Task *)work->to;
+    free(work->to);
+    const Crc32Piece *pieces = (Crc32Piece *)task.pieces;
+    uint32_t *terms = (uint32_t *)task.terms;
+    if (standin_fail_copies || !find_region(pieces, task.count * sizeof *pieces).start ||
+        !find_region(terms, task.count * sizeof *terms).start)
+        return ILLEGAL_ADDRESS;
+    for (uint64_t i = 0; i < task.count; i++) {
+        const char *address = (char *)pieces[i].address;
+        const void *bytes = standin_device_bytes(address, pieces[i].nbytes);
+        if (!bytes || !can_access(work->device, find_region(address, 1))) return ILLEGAL_ADDRESS;
+        terms[i] = 0;
+        for (int lane = 0; lane < CRC32_LANES; lane++)
+            terms[i] ^= crc32_share(&crc32_tables, crc32_tables.stride, pieces[i], bytes, lane);
+    }
+    standin_checksummed_pieces += task.count;
+    return 0;
+}
+
 int cuModuleLoadData(void **module, const char *ptx) {
     UNSAFE_IN_CAPTURE;
     *module = (void *)ptx;
@@ -439,6 +465,7 @@ int cuModuleGetFunction(void **function, void *module, const char *name) {
     *function = !strcmp(name, "gpuio_cache")     ? run_cache_kernel
                 : !strcmp(name, "gpuio_pattern") ? run_pattern_kernel
                 : !strcmp(name, "gpuio_permute") ? run_permute_kernel
+                : !strcmp(name, "gpuio_crc32")   ? run_crc32_kernel
                                                  : run_copy_kernel;
     return strstr(module, name) ? 0 : INVALID_VALUE;
 }
@@ -449,6 +476,7 @@ int cuLaunchKernel(void *function, unsigned grid_x, unsigned grid_y, unsigned gr
     if (function != run_copy_kernel) {
         size_t size = function == run_cache_kernel     ? sizeof(CacheTask)
                       : function == run_pattern_kernel ? sizeof(PatternTask)
+                      : function == run_crc32_kernel   ? sizeof(Crc32Task)
                                                        : sizeof(PermuteTask);
         char *task = memcpy(malloc(size), arguments[0], size);
         return enqueue(stream, (Work){.run = function, .to = task, .device = CURRENT->device});

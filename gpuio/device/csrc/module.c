@@ -9,8 +9,8 @@
  * - staging.c manages pinned slots, and copy.c copies between them and a GPU.
  * - fence.c waits for the application's GPU work.
  * - line_cache.h is the cache of on-demand arrays, and isolated_pieces.c helps to plan its reads.
- * - copy_table.h, pattern.h and permutation.h are shared with the kernels in the folder above.
- *   host_permute.c does on the host what the last one's kernel does.
+ * - copy_table.h, pattern.h, permutation.h and crc32.h are shared with the kernels in the folder
+ *   above. host_permute.c and host_crc32.c do on the host what the last two's kernels do.
  * - This file and py_*.c are the Python bindings. */
 #include "binding.h"
 
@@ -19,6 +19,7 @@
 #include "host_permute.h"
 #include "locate.h"
 #include "py_buffers.h"
+#include "py_crc32.h"
 #include "py_line_cache.h"
 #include "py_dlpack.h"
 #include "py_driver.h"
@@ -341,7 +342,7 @@ PyMODINIT_FUNC PyInit__gpu(void) {
     PyObject *module = PyModule_Create(&definition);
     if (module && add_driver_functions(module) && add_line_cache(module) && add_extents(module) &&
         add_capture(module) && add_array_readers(module) && add_buffers(module) &&
-        add_streams(module) && add_dlpack(module) &&
+        add_streams(module) && add_dlpack(module) && add_crc32(module) &&
         (staging_type =
              add_type(module, "gpuio.device._gpu.Staging", sizeof(StagingObject), staging_slots)) &&
         add_type(module, "gpuio.device._gpu.FenceWatcher", sizeof(FenceWatcherObject),
