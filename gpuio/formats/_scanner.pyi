@@ -14,3 +14,9 @@ def split_object(text: bytes, start: int, end: int, range_key: bytes, /) -> tupl
     Return the table of its members, and the text of their keys. Raise ValueError if the text does
     not have the outline of one object.
     """
+
+def skip_strings(data: bytes, start: int, count: int, is_big_endian: bool, /) -> tuple[int, int]:
+    """Skip up to `count` strings of a GGUF header, as far as they lie wholly within the data.
+
+    Return the offset after the last of those, and how many strings remain.
+    """

@@ -1,10 +1,11 @@
 /* The extension module gpuio.formats._scanner. _scanner.pyi documents it.
  *
- * This file has the Python bindings, and json_split.c does the work. */
+ * This file has the Python bindings, and json_split.c and gguf_strings.h do the work. */
 #include "binding.h"
 
 #include <string.h>
 
+#include "gguf_strings.h"
 #include "json_split.h"
 
 /* Shorter work keeps the GIL, because getting it back from a busy thread takes 5 ms. */
@@ -70,10 +71,26 @@ static PyObject *split_object(PyObject *Py_UNUSED(module), PyObject *args) {
     return result;
 }
 
+static PyObject *skip_strings(PyObject *Py_UNUSED(module), PyObject *args) {
+    PyObject *data;
+    Py_ssize_t start, count;
+    int is_big_endian;
+    if (!PyArg_ParseTuple(args, "Snnp", &data, &start, &count, &is_big_endian)) return NULL;
+    Py_ssize_t size = PyBytes_Size(data);
+    if (start < 0 || start > size || count < 0)
+        return PyErr_Format(PyExc_IndexError, "the data has no %zd strings at %zd", count, start);
+
+    const char *bytes = PyBytes_AsString(data);
+    size_t at = start, left; /* A string takes about as long to skip as a byte of JSON. */
+    RUN(count, left = gguf_skip_strings(bytes, size, &at, count, is_big_endian));
+    return Py_BuildValue("nn", (Py_ssize_t)at, (Py_ssize_t)left);
+}
+
 static PyMethodDef functions[] = {
     METHOD("join", join, METH_VARARGS),
     METHOD("depth", depth, METH_O),
     METHOD("split_object", split_object, METH_VARARGS),
+    METHOD("skip_strings", skip_strings, METH_VARARGS),
     {0},
 };
 static PyModuleDef definition = {
