@@ -12,6 +12,7 @@ editors to show, which points to the full one in the real class. tests/typing/te
 fails if a signature here differs from the real one.
 """
 
+import os
 from collections.abc import Iterable, Iterator, Mapping
 from types import TracebackType
 from typing import Any, Literal, Protocol, Self, TypedDict, Unpack, overload
@@ -84,7 +85,16 @@ class PlacementKeywords(RequestKeywords, total=False):
     device: object
 
 
-class LoadKeywords(PlacementKeywords, TransferKeywords, total=False):
+class FolderKeywords(TypedDict, total=False):
+    variant: str | None
+    subfolder: str | os.PathLike[str] | None
+
+
+class InspectKeywords(FolderKeywords, RequestKeywords, total=False):
+    pass
+
+
+class LoadKeywords(FolderKeywords, PlacementKeywords, TransferKeywords, total=False):
     names: Iterable[str] | None
     slices: Any
     into: Any
@@ -292,14 +302,14 @@ class BlockingContext(BlockingClosable, Protocol):
 
     @overload
     def inspect(self, source: SourceLike | Iterable[SourceLike], *,
-        wait: Literal[True] = True, **keywords: Unpack[RequestKeywords]) -> Contents:
+        wait: Literal[True] = True, **keywords: Unpack[InspectKeywords]) -> Contents:
         """Describe a checkpoint's tensors, from its headers alone. See `Context.inspect`."""
     @overload
     def inspect(self, source: SourceLike | Iterable[SourceLike], *,
-        wait: Literal[False], **keywords: Unpack[RequestKeywords]) -> Request[Contents]: ...
+        wait: Literal[False], **keywords: Unpack[InspectKeywords]) -> Request[Contents]: ...
     @overload
     def inspect(self, source: SourceLike | Iterable[SourceLike], *,
-        wait: bool, **keywords: Unpack[RequestKeywords]) -> Contents | Request[Contents]: ...
+        wait: bool, **keywords: Unpack[InspectKeywords]) -> Contents | Request[Contents]: ...
 
     @overload
     def save(self, target: SourceLike, state: Any, *,

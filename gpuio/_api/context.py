@@ -10,6 +10,7 @@ The results are annotated for an async context. `blocking` has the types for a b
 # mypy: warn-return-any=False
 
 import builtins
+import os
 from collections.abc import Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Literal, Self, Unpack, overload
 
@@ -787,6 +788,8 @@ class Context(BaseContext):
         into: Any = None,
         strict: bool = True,
         cast: bool = False,
+        variant: str | None = None,
+        subfolder: str | os.PathLike[str] | None = None,
         framework: Literal["cupy", "numpy", "torch", "jax"] | None = None,
         device: object = None,
         progress: Progress = None,
@@ -809,12 +812,17 @@ class Context(BaseContext):
                 of its arrays are filled.
             slices: A NumPy index for some of the names, such as `{"w": np.s_[:, :1024]}`, so that
                 only that part of the tensor is read. It may hold integers, slices and `...`.
-            into: Arrays by name, to fill in place. Each must have its tensor's dtype, and the shape
-                of that tensor or of the part that `slices` chooses.
+            into: A PyTorch module, or dicts and lists of arrays, modules, optimizers and plain
+                values. Each array is filled in place, and must have its tensor's dtype, and the
+                shape of that tensor or of the part that `slices` chooses. Plain values and meta
+                tensors are replaced.
             strict: Whether the file and `into` must have the same names, unless `names` chooses a
                 part. If not, the request's `missing` and `unexpected` list the differences.
             cast: Whether to convert to the dtypes of `into`.
-            framework, device: The kind of the new arrays, as for `Context.array`.
+            variant: Which copy of a folder's weights to read, such as "fp16".
+            subfolder: The folder within `source` that holds the model, such as "unet".
+            framework, device: The kind of the new arrays, as for `Context.array`. With `into`,
+                `device` is where its meta tensors get real ones.
             progress: True for a bar, or a function of the bytes that are done and of their total.
             priority, timeout, deadline, after, user_data, wait: As for `Context.read`.
 
@@ -829,7 +837,7 @@ class Context(BaseContext):
             OSError: A file cannot be read. For the other errors, see `Context.read`.
 
         Example:
-            await ctx.load("model.safetensors", into=model.state_dict())
+            await ctx.load("model.safetensors", into=model)
         """
         return checkpoints.launch_load(
             self._dispatcher,
@@ -839,6 +847,8 @@ class Context(BaseContext):
             into=into,
             strict=strict,
             cast=cast,
+            variant=variant,
+            subfolder=subfolder,
             framework=framework,
             device=device,
             progress=progress,
@@ -850,6 +860,8 @@ class Context(BaseContext):
         self,
         source: SourceLike | Iterable[SourceLike],
         *,
+        variant: str | None = None,
+        subfolder: str | os.PathLike[str] | None = None,
         priority: Priority | str = Priority.NORMAL,
         timeout: float | None = None,
         deadline: float | None = None,
@@ -860,6 +872,7 @@ class Context(BaseContext):
 
         Args:
             source: Anything that `Context.load` takes.
+            variant, subfolder: As for `Context.load`.
             priority, timeout, deadline, user_data, wait: As for `Context.read`.
 
         Returns:
@@ -870,7 +883,9 @@ class Context(BaseContext):
             OSError: A file cannot be read. For the other errors, see `Context.read`.
         """
         options = _keywords(priority, timeout, deadline, user_data, wait=wait)
-        return checkpoints.launch_inspect(self._dispatcher, source, options=options)
+        return checkpoints.launch_inspect(
+            self._dispatcher, source, variant=variant, subfolder=subfolder, options=options
+        )
 
     @defers_signals
     def save(

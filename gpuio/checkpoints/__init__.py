@@ -19,7 +19,8 @@ Shared:
 
 Loading and inspecting:
 - _load.py               the steps of a load
-- _file_list.py          a list of files, given in place of one source
+- _file_list.py          what a load is given: a source, a folder or a list of files
+- _model_folder.py       the search of a folder for its model
 - _catalog.py            which file holds each tensor, and the result of an inspection
 - _shard.py              one of those files, and the reading of its header
 - _load_args.py          a load's arguments

@@ -5,6 +5,7 @@ request takes, as `Operation` names them. The caller defers signals.
 """
 
 import contextlib
+import os
 from collections.abc import Iterable, Mapping
 from typing import Any
 
@@ -20,7 +21,6 @@ from gpuio.checkpoints._load import run_load
 from gpuio.checkpoints._load_args import LoadArgs
 from gpuio.checkpoints._requests import LoadOp, SaveOp
 from gpuio.checkpoints._save import run_save
-from gpuio.device import Placement
 
 
 def launch_load(
@@ -32,26 +32,26 @@ def launch_load(
     into: Any,
     strict: bool,
     cast: bool,
+    variant: str | None,
+    subfolder: str | os.PathLike[str] | None,
     framework: str | None,
     device: object,
     progress: Progress,
     options: Mapping[str, Any],
 ) -> Outcome:
     """Launch a load, whose request is a `Loading`."""
-    parsed, transport = resolve_model(core, source)
+    parsed, transport = resolve_model(core, source, variant, subfolder)
     op = LoadOp(core, parsed.text, progress, options)
     try:
-        placement = None
-        if into is None:
-            placement = Placement.choose(framework, device, core.options.device)
         args = LoadArgs(
             names=names,
             slices=slices,
             into=into,
             strict=strict,
             cast=cast,
-            placement=placement,
-            may_stay_on_host=device is None,
+            framework=framework,
+            device=device,
+            default_device=core.options.device,
         )
         op.follow_streams(args.destinations.table.streams if args.destinations else ())
     except ARGUMENT_ERRORS as error:
@@ -60,10 +60,15 @@ def launch_load(
 
 
 def launch_inspect(
-    core: Core, source: SourceLike | Iterable[SourceLike], *, options: Mapping[str, Any]
+    core: Core,
+    source: SourceLike | Iterable[SourceLike],
+    *,
+    variant: str | None,
+    subfolder: str | os.PathLike[str] | None,
+    options: Mapping[str, Any],
 ) -> Outcome:
     """Launch the reading of a model's headers, whose result is a `Contents`."""
-    parsed, transport = resolve_model(core, source)
+    parsed, transport = resolve_model(core, source, variant, subfolder)
     op = CompositeOp(core, "inspect", parsed.text, None, options)
     return core.launch(op, run_inspect, transport, parsed)
 
