@@ -1,9 +1,8 @@
 """Object storage and the web, over HTTP.
 
 One transport class serves every scheme, through a *store*, which knows only its vendor's protocol.
-To add a scheme, subclass `ObjectStore`, name the class in `_transport.STORES`, and give the scheme
-to `ObjectTransport` in `registry.BUILT_IN`. If the store is slow to import, put its `Scheme` in a
-module of its own, as the Hub's is.
+To add a scheme, subclass `Scheme` in a small module and `ObjectStore` in another, name both in
+`_transport.STORES`, and give the scheme to `ObjectTransport` in `registry.BUILT_IN`.
 
 Files
 -----
@@ -13,6 +12,7 @@ Files
     _web            the store of http:// and https://
     _web_uri        checks its sources
     _bucket_store   what s3://, gs:// and az:// share: keys, folders and listings
+    _bucket_uri     checks their sources
     _s3, _google, _azure                            each vendor's protocol
     _s3_session, _google_session, _azure_session    what each vendor's library is asked for
     _credentials    gets credentials on another thread, and renews them

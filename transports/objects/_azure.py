@@ -5,21 +5,22 @@ An account with a hierarchical namespace shows its real folders in the same way.
 """
 
 import errno
-import re
 import time
+from email.utils import formatdate
 from typing import TYPE_CHECKING
 from urllib.parse import quote, unquote
 
 from gpuio._base.store_settings import AzureSettings
 from gpuio.device import status_error
-from gpuio.transports import Host, Source, Stat
+from gpuio.transports import Host, Stat
 from gpuio.transports.objects import _errors
 from gpuio.transports.objects._azure_session import AzureAccess, AzureSession
-from gpuio.transports.objects._bucket_store import FOLDER, BucketStore, error_code, key_of, query_of
+from gpuio.transports.objects._bucket_store import FOLDER, BucketStore, error_code, query_of
+from gpuio.transports.objects._bucket_uri import AzureScheme
 from gpuio.transports.objects._credentials import Renewable
 from gpuio.transports.objects._listing import ListingPage, listed, xml_records
 from gpuio.transports.objects._messages import HttpRequest, HttpResponse
-from gpuio.transports.objects._versions import ObjectVersion, format_http_date, parse_http_date
+from gpuio.transports.objects._versions import ObjectVersion, parse_http_date
 
 if TYPE_CHECKING:
     from gpuio.transports.objects._call import StoreCall
@@ -43,22 +44,10 @@ ERRNO_OF_CODE = {
 """The errors whose status would give another errno."""
 
 
-class AzureStore(BucketStore):
-    upload_protocol = "AzureProtocol"
-    bucket_name = re.compile(r"\$?[a-z0-9][a-z0-9-]{0,62}")
-
+class AzureStore(AzureScheme, BucketStore):
     def __init__(self, host: Host) -> None:
         super().__init__(host)
         self._containers: dict[str, tuple[AzureSession, Renewable[AzureAccess]]] = {}
-
-    def check(self, source: Source) -> None:
-        super().check(source)
-        # A server may resolve such a part, and so reach another blob or another container.
-        if {".", ".."} & set(re.split(r"[/\\]", key_of(source))):
-            raise ValueError(f'{source.text}: no part of a blob\'s name can be "." or ".."')
-
-    def key_length(self, key: str) -> int:
-        return len(key)
 
     # Addresses and credentials
 
@@ -72,7 +61,7 @@ class AzureStore(BucketStore):
         access, headers = await renewable.get(call), {"x-ms-version": API_VERSION}
         if access.token:
             headers["Authorization"] = f"Bearer {access.token}"
-            headers["x-ms-date"] = format_http_date(time.time() + session.clock_error_s)
+            headers["x-ms-date"] = formatdate(time.time() + session.clock_error_s, usegmt=True)
         elif access.sas and access.sas not in request.url:  # A redirect may have kept it.
             mark = "&" if "?" in request.url else "?"
             request = request.replace(url=request.url + mark + access.sas)

@@ -1,15 +1,13 @@
 """What s3://, gs:// and az:// share: buckets, keys, and folders that are made of keys.
 
-A source's host is the bucket, and its path without the first slash is the key, with nothing
-tidied. A *folder* exists while some key starts with its name and a slash. A *folder marker* is an
-empty object that keeps a folder in being, such as the vendors' consoles make.
+A *folder* exists while some key starts with its name and a slash. A *folder marker* is an empty
+object that keeps a folder in being, such as the vendors' consoles make.
 """
 
 import abc
 import builtins
 import contextlib
 import errno
-import os
 import re
 from collections.abc import AsyncGenerator, Mapping
 from typing import TYPE_CHECKING, ClassVar
@@ -17,7 +15,8 @@ from urllib.parse import quote, urlencode
 
 from gpuio._base.store_settings import SETTINGS_OF_SCHEME, StoreSettings, scope_of
 from gpuio.device import status_error
-from gpuio.transports import Capability, DirEntry, Source, Stat
+from gpuio.transports import DirEntry, Source, Stat
+from gpuio.transports.objects._bucket_uri import MAX_KEY_LENGTH, BucketScheme, key_of, names_folder
 from gpuio.transports.objects._listing import FolderEntries, ListingPage, names_of, parse_answer
 from gpuio.transports.objects._messages import HttpRequest, HttpResponse
 from gpuio.transports.objects._store import ObjectStore
@@ -28,19 +27,13 @@ if TYPE_CHECKING:
 FOLDER = Stat(0, 0, True)
 PAGE_KEYS = 1000
 """S3 and Google give no more than this in a page."""
-MAX_KEY_LENGTH = 1024
 
 _ERROR_CODE = re.compile(rb"<Code>([\w.]+)</Code>")
 
 
-class BucketStore(ObjectStore):
+class BucketStore(BucketScheme, ObjectStore):
     """A subclass speaks its vendor's protocol for one key or one page, and this does the rest."""
 
-    capabilities = frozenset(
-        {Capability.LIST, Capability.SCAN, Capability.REMOVE, Capability.FOLDERS}
-    )
-    bucket_name: ClassVar[re.Pattern[str]]
-    """Every name that the store has ever allowed. None can change the meaning of a URL."""
     read_headers: ClassVar[Mapping[str, str]] = {"Accept-Encoding": "identity"}
 
     # What a vendor's protocol supplies
@@ -81,31 +74,7 @@ class BucketStore(ObjectStore):
         """Delete an object. A missing one is no error, since an earlier attempt may have worked."""
         await call.send(HttpRequest("DELETE", await self.object_url(call, key)), accept=(404,))
 
-    def key_length(self, key: str) -> int:
-        """Return the length of a key, in the unit of the store's limit."""
-        return len(key.encode())
-
-    # Sources
-
-    def check(self, source: Source) -> None:
-        scheme = source.scheme
-        if not self.bucket_name.fullmatch(source.host):
-            # The message must not repeat the source, which may have a password in it.
-            raise ValueError(
-                f"{scheme}:// takes a bucket's name and then a key, as in {scheme}://bucket/a/b. "
-                "An endpoint and credentials go in the context's option `stores`"
-            )
-        try:
-            length = self.key_length(key_of(source).encode().decode())
-        except UnicodeError:
-            raise ValueError(
-                f"{source.text!r}: a key must be valid UTF-8. Write a percent sign as %25"
-            ) from None
-        if length > MAX_KEY_LENGTH:
-            raise ValueError(f"{source.text}: a key's length is at most {MAX_KEY_LENGTH}")
-
-    def locate(self, source: Source) -> str:
-        return f"{source.scheme}://{source.host}"
+    # Settings
 
     def settings_of(self, source: Source) -> tuple[str, StoreSettings]:
         """Return the settings for a source's bucket, after the key that they are shared under."""
@@ -244,16 +213,6 @@ class BucketStore(ObjectStore):
                 raise OSError(errno.EPROTO, "The server's listing repeats a page")
             seen.add(token)
             limit = PAGE_KEYS  # A short page may have been taken up by deleted keys.
-
-
-def key_of(source: Source) -> str:
-    """Return a source's key. It is empty for the bucket itself."""
-    return os.fsencode(source.path[1:]).decode(errors="surrogateescape")
-
-
-def names_folder(source: Source) -> bool:
-    """Return whether a source can only be a folder, by its spelling."""
-    return not source.path or source.path.endswith("/")
 
 
 def query_of(fields: Mapping[str, object]) -> str:

@@ -13,9 +13,10 @@ from urllib.parse import quote
 
 from gpuio._base.store_settings import GoogleSettings
 from gpuio._runtime import gil
-from gpuio.transports import DirEntry, Host, Source, Stat
+from gpuio.transports import DirEntry, Host, Stat
 from gpuio.transports.objects import _errors
-from gpuio.transports.objects._bucket_store import BucketStore, key_of, query_of
+from gpuio.transports.objects._bucket_store import BucketStore, query_of
+from gpuio.transports.objects._bucket_uri import GoogleScheme
 from gpuio.transports.objects._credentials import Renewable
 from gpuio.transports.objects._google_session import GoogleAccess, GoogleSession
 from gpuio.transports.objects._listing import ListingPage, listed, parse_answer, whole_seconds_ns
@@ -30,9 +31,7 @@ OBJECT_FIELDS = "name,size,updated"
 _DETAILS = re.compile(rb"<Details>([^<]+)<")
 
 
-class GoogleStore(BucketStore):
-    upload_protocol = "GoogleProtocol"
-    bucket_name = re.compile(r"[a-z0-9][a-z0-9_.-]{0,221}")
+class GoogleStore(GoogleScheme, BucketStore):
     read_headers: ClassVar[Mapping[str, str]] = {"Accept-Encoding": "gzip"}
     """Without it, Google inflates an object that is stored with gzip. It compresses no other."""
     version_headers = (*BucketStore.version_headers, "x-goog-generation")
@@ -40,12 +39,6 @@ class GoogleStore(BucketStore):
     def __init__(self, host: Host) -> None:
         super().__init__(host)
         self._accesses: dict[str, Renewable[GoogleAccess]] = {}
-
-    def check(self, source: Source) -> None:
-        super().check(source)
-        key = key_of(source)
-        if key in (".", "..") or "\n" in key or "\r" in key:
-            raise ValueError(f'{source.text!r}: Google has no key "." or "..", or with a line end')
 
     # Addresses and credentials
 

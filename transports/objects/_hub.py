@@ -106,16 +106,18 @@ class HubStore(HubScheme, ObjectStore):
 
     # Operations
 
-    async def pin(self, call: StoreCall, sources: Sequence[Source]) -> builtins.list[Source]:
+    async def resolve_versions(
+        self, call: StoreCall, sources: Sequence[Source]
+    ) -> builtins.list[Source]:
         commits: dict[tuple[HubRepository, str], str] = {}
-        pinned = []
+        resolved = []
         for source in sources:
             await asyncio.sleep(0)  # A long list must not hold up the client's other work.
             key = address_of(source)[:2]
             if key not in commits:
                 commits[key] = await self._commit_of(call, *key, since=time.monotonic())
-            pinned.append(source._replace(version=commits[key]))
-        return pinned
+            resolved.append(source._replace(version=commits[key]))
+        return resolved
 
     def open(self, client: HttpClient, target: str, source: Source) -> Soon[File]:
         caller = self.host.caller
@@ -123,13 +125,13 @@ class HubStore(HubScheme, ObjectStore):
 
         async def find_file(call: StoreCall) -> File:
             settings, address = await self._find(call)
-            call.source = pinned = source._replace(version=address.revision)
+            call.source = source._replace(version=address.revision)
             if address.is_folder:
                 raise status_error(errno.EISDIR)
             if path := await self._cached_path(call, settings, address):
                 call.make_uncancellable()
                 return await open_local_copy(self.host, caller, path)
-            file = ObjectFile(client, self, target, pinned, is_for_one_read=len(sizes) == 1)
+            file = ObjectFile(client, self, target, call.source, is_for_one_read=len(sizes) == 1)
             if not file.is_for_one_read or sizes[0] > SLICE_BYTES:
                 try:
                     await file.probe(call)

@@ -60,7 +60,7 @@ class HubScheme(Scheme):
 
 
 def address_of(source: Source) -> HubAddress:
-    """Parse a source, or raise ValueError. The revision of a pinned one is its commit."""
+    """Parse a source, or raise ValueError. Its `version`, if set, replaces its revision."""
     text = source.full_text[len("hf://") :].partition("?")[0]
     kind, _, rest = text.partition("/")
     if kind == "buckets":

@@ -101,7 +101,7 @@ class ObjectFile(File):
     @property
     def is_sequential(self) -> bool:
         """Whether a read must take as few responses as it can."""
-        return self.ignores_ranges or bool(self.version and not self.version.is_pinned)
+        return self.ignores_ranges or bool(self.version and not self.version.has_validator)
 
     def prepare(self, transfer: Transfer) -> Soon[Route]:
         count = max(transfer.nbytes // (SLICES_AT_ONCE * SLICE_BYTES), 1)
@@ -171,18 +171,18 @@ class ObjectFile(File):
         request = await self.store.read_request(call)
         response = await self.store.probe(call, request)
         version = self.store.version_of(response)
-        if not version.is_pinned and version.mtime_ns and not self.is_for_one_read:
+        if not version.has_validator and version.mtime_ns and not self.is_for_one_read:
             await asyncio.sleep(1)  # The object has only just changed.
             response = await self.store.probe(call, request)
             version = self.store.version_of(response)
-        if not version.is_pinned and version.size and not self.is_for_one_read:
+        if not version.has_validator and version.size and not self.is_for_one_read:
             raise _no_validator_error()
 
         # The store may have learnt of another address meanwhile, as of a bucket's region.
         request = await self.store.read_request(call)
         if encoding := response.request.headers.get("Accept-Encoding"):
             request = request.with_headers({"Accept-Encoding": encoding})
-        self.pin(request, version)
+        self.set_version(request, version)
         self.location = response.url if response.redirects else None
         self.ignores_ranges = response.status == 200 and version.size > 1
         if call.is_for_header:
@@ -193,7 +193,7 @@ class ObjectFile(File):
         async with self.finding_version:
             return (self.version or await self.probe(call)).stat()
 
-    def pin(self, request: HttpRequest, version: ObjectVersion) -> HttpRequest:
+    def set_version(self, request: HttpRequest, version: ObjectVersion) -> HttpRequest:
         """Stay on this version from now on. Return the request with its conditions."""
         self.request, self.signed = request.with_headers(version.conditions), None
         self.version = version
@@ -282,7 +282,8 @@ class _SliceRead:
                 if inflated_from(response):
                     await file.probe(self.call)
                     return await self._read()
-                attempts.change_request(file.pin(attempts.request, file.store.version_of(response)))
+                found = file.store.version_of(response)
+                attempts.change_request(file.set_version(attempts.request, found))
             self._keep_bytes(report, version)
             if self._missing_bytes() < missing_before:
                 attempts.note_progress()
@@ -361,7 +362,7 @@ class _SliceRead:
         self.is_unpinned |= report.is_unpinned
         if report.status:
             return
-        if file.version and not file.version.is_pinned:
+        if file.version and not file.version.has_validator:
             if (report.responses > 1 and version) or (report.responses and file.has_given_bytes):
                 raise _no_validator_error()
             if report.responses > 1 or any(self._is_in_object(start) for start, _ in report.spans):

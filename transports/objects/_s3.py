@@ -12,6 +12,7 @@ from gpuio._runtime import gil, lazy_import
 from gpuio.transports import Host, Stat
 from gpuio.transports.objects import _errors
 from gpuio.transports.objects._bucket_store import BucketStore, error_code, query_of
+from gpuio.transports.objects._bucket_uri import S3Scheme
 from gpuio.transports.objects._credentials import Renewable, vendor_module
 from gpuio.transports.objects._listing import ListingPage, listed, whole_seconds_ns, xml_records
 from gpuio.transports.objects._messages import HttpRequest, HttpResponse
@@ -97,10 +98,7 @@ class S3Bucket:
         return await self._by_region[region].get(call)
 
 
-class S3Store(BucketStore):
-    upload_protocol = "S3Protocol"
-    bucket_name = re.compile(r"[A-Za-z0-9][\w.-]{0,254}", re.ASCII)
-
+class S3Store(S3Scheme, BucketStore):
     def __init__(self, host: Host) -> None:
         super().__init__(host)
         self._accounts: dict[str, S3Account] = {}

@@ -84,7 +84,9 @@ class ObjectStore(Scheme):
         """
         return None
 
-    async def pin(self, call: "StoreCall", sources: Sequence[Source]) -> builtins.list[Source]:
+    async def resolve_versions(
+        self, call: "StoreCall", sources: Sequence[Source]
+    ) -> builtins.list[Source]:
         """As `Transport.pin`."""
         return list(sources)
 

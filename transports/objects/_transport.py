@@ -25,21 +25,22 @@ if TYPE_CHECKING:
 T = TypeVar("T")
 
 STORES = {
-    "az": ("_azure:AzureStore", "_azure:AzureStore"),
-    "gs": ("_google:GoogleStore", "_google:GoogleStore"),
+    "az": ("_bucket_uri:AzureScheme", "_azure:AzureStore"),
+    "gs": ("_bucket_uri:GoogleScheme", "_google:GoogleStore"),
     "hf": ("_hub_uri:HubScheme", "_hub:HubStore"),
     "http": ("_web_uri:WebScheme", "_web:WebStore"),
     "https": ("_web_uri:WebScheme", "_web:WebStore"),
-    "s3": ("_s3:S3Store", "_s3:S3Store"),
+    "s3": ("_bucket_uri:S3Scheme", "_s3:S3Store"),
 }
 """Each scheme's `Scheme` and its store, in this package. The first is imported within the call that
-first needs it. A store that is in another module must be named in `CLIENT_IMPORT`."""
+first needs it. The module of the second must be named in `CLIENT_IMPORT`."""
 
 WRITING = {Capability.REPLACE, Capability.DURABLE}
 IDLE_THREAD_WAIT_S = 1.0
 
 CLIENT_IMPORT = BackgroundImport(
     *("calendar", "glob", "html", "random"),
+    *("email.errors", "email.encoders", "email.charset", "email.utils"),
     *(
         f"{__package__}.{name}"
         for name in (
@@ -47,8 +48,9 @@ CLIENT_IMPORT = BackgroundImport(
             *("_environment", "_tuner", "_lanes", "_client", "_attempts", "_call", "_reader"),
             *("_web_uri", "_web", "_local_copy", "_hub_uri", "_hub_cache", "_hub_errors"),
             *("_hub_settings", "_hub", "_part_layout", "_parts", "_upload_call"),
-            *("_upload_protocols", "_upload", "_listing", "_bucket_store", "_write_order"),
-            "_writer",
+            *("_upload_protocols", "_upload", "_listing", "_bucket_uri", "_bucket_store"),
+            *("_write_order", "_writer", "_credentials", "_s3", "_google_session", "_google"),
+            *("_azure_session", "_azure"),
         )
     ),
 )
@@ -128,7 +130,7 @@ class ObjectTransport(Transport):
         return store.open(client, target, source) or open_object(client, store, target, source)
 
     def pin(self, target: str, sources: Sequence[Source]) -> Soon[list[Source]]:
-        return self._call(sources[0], lambda call: self.store.pin(call, sources))
+        return self._call(sources[0], lambda call: self.store.resolve_versions(call, sources))
 
     def describe(self, source: Source) -> Soon[dict[str, str]]:
         """Return what `ObjectStore.describe` does. Call it as `stat` is called."""

@@ -1,18 +1,15 @@
 """Works out from a response which version of an object it is of."""
 
 import calendar
+import email.utils
 import errno
 import re
-import time
 from collections.abc import Mapping
 from typing import NamedTuple
 
 from gpuio.transports import Stat
 from gpuio.transports.objects._messages import HttpResponse
 
-MONTHS = "JanFebMarAprMayJunJulAugSepOctNovDec"
-
-_DATE = re.compile(r"(\d\d?) (\w{3}) (\d{4}) (\d\d):(\d\d):(\d\d) (?:GMT|UTC|\+0000)", re.ASCII)
 _CONTENT_RANGE = re.compile(r"bytes \d+-\d+/(\d{1,18})", re.ASCII | re.IGNORECASE)
 _LENGTH = re.compile(r"\d{1,18}", re.ASCII)
 
@@ -28,7 +25,7 @@ class ObjectVersion(NamedTuple):
     empty value stands for a header that it must not have."""
     conditions: Mapping[str, str]
     """Headers for each request, such as If-Match, by which the server refuses another version."""
-    is_pinned: bool = True
+    has_validator: bool = True
     """Whether any change would show. If not, all the bytes of a read come from one response."""
 
     def stat(self) -> Stat:
@@ -50,7 +47,7 @@ def standard_version(response: HttpResponse) -> ObjectVersion:
     # only until that second is over.
     if modified is None or modified == parse_http_date(headers.get("date", "")):
         del fingerprint["etag"]
-        return ObjectVersion(size, mtime_ns, fingerprint, {}, is_pinned=False)
+        return ObjectVersion(size, mtime_ns, fingerprint, {}, has_validator=False)
     fingerprint["last-modified"] = headers["last-modified"]
     return ObjectVersion(size, mtime_ns, fingerprint, {})
 
@@ -66,19 +63,10 @@ def inflated_from(response: HttpResponse) -> str | None:
 
 def parse_http_date(text: str) -> int | None:
     """Return the seconds since the epoch of a date such as "Sun, 06 Nov 1994 08:49:37 GMT"."""
-    if not (found := _DATE.search(text)):
+    try:
+        return calendar.timegm(email.utils.parsedate_to_datetime(text).utctimetuple())
+    except (ValueError, OverflowError):
         return None
-    day, month_name, year, *clock = found.groups()
-    month, misplaced = divmod(MONTHS.find(month_name), 3)
-    if misplaced or not int(year):
-        return None
-    return calendar.timegm((int(year), month + 1, int(day), *map(int, clock)))
-
-
-def format_http_date(seconds: float) -> str:
-    """Return a time as `parse_http_date` takes it. `strftime` would use the locale's names."""
-    weekday, month, day, clock, year = time.asctime(time.gmtime(seconds)).split()
-    return f"{weekday}, {day:0>2} {month} {year} {clock} GMT"
 
 
 def _size_of(response: HttpResponse) -> int:

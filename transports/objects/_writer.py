@@ -19,7 +19,7 @@ from numpy.typing import NDArray
 from gpuio.device import status_error
 from gpuio.transports import File, Route, Slice, Soon, Source, Stat, Target, Transfer
 from gpuio.transports.objects import _upload_protocols
-from gpuio.transports.objects._bucket_store import names_folder
+from gpuio.transports.objects._bucket_uri import names_folder
 from gpuio.transports.objects._call import StoreCall
 from gpuio.transports.objects._client import HttpClient
 from gpuio.transports.objects._part_layout import PartLayout

@@ -14,9 +14,9 @@ import re
 import threading
 import time
 import uuid
+from email.utils import formatdate
 from urllib.parse import parse_qsl, quote, unquote, urlsplit
 
-from gpuio.transports.objects._versions import format_http_date
 from tests.transports.objects.proxy import FaultProxy, Reply, Seen
 
 MIN_PART_BYTES = 5 << 20
@@ -81,7 +81,7 @@ class GoogleFront(FaultProxy):
             return _failure(416, "InvalidRange")
         reply = self._forward(dataclasses.replace(seen, method="GET"))
         updated = calendar.timegm(time.strptime(item["updated"][:19], "%Y-%m-%dT%H:%M:%S"))
-        reply.headers["last-modified"] = format_http_date(updated)
+        reply.headers["last-modified"] = formatdate(updated, usegmt=True)
         reply.headers["x-goog-generation"] = generation
         reply.headers |= self._metadata.get((bucket, unquote(key)), {})
         return reply

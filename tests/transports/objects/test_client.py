@@ -264,3 +264,23 @@ def test_connections_fit_a_low_limit_on_descriptors(proxy, url):
                 read.result()
     """
     run_python(program, url)
+
+
+def test_a_first_call_imports_only_its_scheme_on_the_caller_s_thread(no_cloud, proxy):
+    program = """
+        import sys, threading, gpuio
+        class Witness:
+            def find_spec(name, *_):
+                if threading.current_thread() is threading.main_thread():
+                    print(name)
+        stores = {"s3://": gpuio.S3Settings(endpoint=sys.argv[1], anonymous=True)}
+        with gpuio.Context(blocking=True, device="cpu", stores=stores) as ctx:
+            sys.meta_path.insert(0, Witness)
+            ctx.read("s3://bucket/key", bytearray(1))
+    """
+    proxy.put("/bucket/key", b"x")
+    imported = {name.rpartition(".")[2] for name in run_python(program, proxy.url).split()}
+    assert imported <= {
+        *("objects", "_transport", "_scheme", "_bucket_uri"),
+        *("background_import", "reserved_thread"),
+    }

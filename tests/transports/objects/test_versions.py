@@ -1,7 +1,6 @@
 """A read gives the stored bytes of one version, or an error."""
 
 import dataclasses
-import email.utils
 import errno
 import gzip
 
@@ -250,8 +249,8 @@ async def test_a_range_of_an_inflated_object_is_not_kept(ctx, proxy, url, conten
     assert same(out, content[5:105])
 
 
-def test_dates_are_parsed_as_the_standard_library_writes_them():
-    for seconds in np.random.default_rng(0).integers(0, 2**33, 200).tolist():
-        assert parse_http_date(email.utils.formatdate(seconds, usegmt=True)) == seconds
-    for bad in ("", "soon", "06 anF 1994 08:49:37 GMT", "06 Nov 0000 08:49:37 GMT"):
+def test_a_date_may_have_any_of_the_three_forms_of_http():
+    forms = "Sun, 06 Nov 1994 {} GMT", "Sunday, 06-Nov-94 {} GMT", "Sun Nov  6 {} 1994"
+    assert {parse_http_date(form.format("08:49:37")) for form in forms} == {784111777}
+    for bad in ("", "soon", "06 anF 1994 08:49:37 GMT", f"06 Nov {10**30} 08:49:37 GMT"):
         assert parse_http_date(bad) is None
