@@ -32,6 +32,7 @@ Files
     _upload         sends one object's parts, and commits or aborts them
     _upload_protocols   each vendor's requests for that
     _upload_call    how far a request of an upload has got, and so what it may have done
+    _unfinished_uploads aborts the uploads that a killed process has left
     _parts          the memory of parts, the copies into it, and the limit on it
     _part_layout    where an object is cut into parts
     _call           `StoreCall`, through which a store sends its requests

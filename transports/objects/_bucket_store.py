@@ -105,7 +105,7 @@ class BucketStore(BucketScheme, ObjectStore):
         return await self._stat(call, key_of(call.source))
 
     async def scandir(self, call: "StoreCall") -> builtins.list[DirEntry]:
-        prefix = _prefix_of(key_of(call.source))
+        prefix = prefix_of(key_of(call.source))
         folder = FolderEntries(prefix)
         async with contextlib.aclosing(self._pages(call, prefix, PAGE_KEYS)) as pages:
             async for page in pages:
@@ -145,7 +145,7 @@ class BucketStore(BucketScheme, ObjectStore):
             await self.put_marker(call, key)
 
     async def rmdir(self, call: "StoreCall") -> None:
-        prefix = _prefix_of(key_of(call.source))
+        prefix = prefix_of(key_of(call.source))
         if not prefix:
             raise OSError(errno.ENOTSUP, "gpuio neither makes nor removes buckets")
         keys = await self._first_keys(call, prefix, 2)
@@ -179,7 +179,7 @@ class BucketStore(BucketScheme, ObjectStore):
         if self.key_length(key) >= MAX_KEY_LENGTH:
             return False
         try:
-            return bool(await self._first_keys(call, _prefix_of(key), 1))
+            return bool(await self._first_keys(call, prefix_of(key), 1))
         except PermissionError:
             return False
 
@@ -226,5 +226,6 @@ def error_code(response: HttpResponse) -> str:
     return found[1].decode() if found else response.headers.get("x-ms-error-code", "")
 
 
-def _prefix_of(key: str) -> str:
+def prefix_of(key: str) -> str:
+    """Return what every key in the folder of this name starts with."""
     return key if not key or key.endswith("/") else f"{key}/"

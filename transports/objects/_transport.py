@@ -49,8 +49,8 @@ CLIENT_IMPORT = BackgroundImport(
             *("_web_uri", "_web", "_local_copy", "_hub_uri", "_hub_cache", "_hub_errors"),
             *("_hub_settings", "_hub", "_part_layout", "_parts", "_upload_call"),
             *("_upload_protocols", "_upload", "_listing", "_bucket_uri", "_bucket_store"),
-            *("_write_order", "_writer", "_credentials", "_s3", "_google_session", "_google"),
-            *("_azure_session", "_azure"),
+            *("_unfinished_uploads", "_write_order", "_writer", "_credentials", "_s3"),
+            *("_google_session", "_google", "_azure_session", "_azure"),
         )
     ),
 )
@@ -93,6 +93,15 @@ class ObjectTransport(Transport):
         assert self._store
         return self._store
 
+    @property
+    def uploader(self) -> "Uploader":
+        """The uploader of a store that takes writes. Use it as `client` is used."""
+        if not self._uploader:
+            from gpuio.transports.objects._writer import Uploader
+
+            self._uploader = Uploader(self.client, self.store)
+        return self._uploader
+
     def for_source(self, source: Source) -> Transport:
         if source.scheme not in self._by_scheme:
             transport = ObjectTransport(self.host, self)
@@ -120,10 +129,7 @@ class ObjectTransport(Transport):
 
     def open(self, target: str, source: Source, mode: Mode, size: int) -> Soon[File]:
         if mode is Mode.REPLACE:
-            from gpuio.transports.objects._writer import Uploader
-
-            self._uploader = self._uploader or Uploader(self.client, self.store)
-            return self._uploader.open(target, source, size)
+            return self.uploader.open(target, source, size)
         from gpuio.transports.objects._reader import open_object
 
         client, store = self.client, self.store
@@ -131,6 +137,13 @@ class ObjectTransport(Transport):
 
     def pin(self, target: str, sources: Sequence[Source]) -> Soon[list[Source]]:
         return self._call(sources[0], lambda call: self.store.resolve_versions(call, sources))
+
+    def discard_unfinished(
+        self, target: str, folder: Source, is_leftover: Callable[[str], bool]
+    ) -> Soon[None]:
+        if not self._scheme.upload_protocol:
+            return None
+        return self.uploader.discard_unfinished(target, folder, is_leftover)
 
     def describe(self, source: Source) -> Soon[dict[str, str]]:
         """Return what `ObjectStore.describe` does. Call it as `stat` is called."""

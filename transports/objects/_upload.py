@@ -93,6 +93,7 @@ class Upload:
     ) -> None:
         """Call this under the context's lock. `size` is as for `Transport.open`."""
         self.layout = PartLayout(protocol.limits, size)
+        self.token = protocol.token
         self.size = size
         """The object's size, if it were committed now."""
         self.failure: Exception | None = None

@@ -16,16 +16,19 @@ from concurrent.futures import Future
 import numpy as np
 from numpy.typing import NDArray
 
+from gpuio._base.source import file_in
 from gpuio.device import status_error
 from gpuio.transports import File, Route, Slice, Soon, Source, Stat, Target, Transfer
 from gpuio.transports.objects import _upload_protocols
+from gpuio.transports.objects._bucket_store import BucketStore
 from gpuio.transports.objects._bucket_uri import names_folder
-from gpuio.transports.objects._call import StoreCall
+from gpuio.transports.objects._call import StoreCall, start_call
 from gpuio.transports.objects._client import HttpClient
 from gpuio.transports.objects._part_layout import PartLayout
 from gpuio.transports.objects._parts import Part
 from gpuio.transports.objects._reader import SORT_AT_ONCE_PIECES, UNPINNED, by_offset
 from gpuio.transports.objects._store import ObjectStore
+from gpuio.transports.objects._unfinished_uploads import abort_unfinished
 from gpuio.transports.objects._upload import Upload, UploadResources
 from gpuio.transports.objects._write_order import WriteOrder
 
@@ -45,6 +48,8 @@ class Uploader:
         """For each name, the files that take turns because they would discard each other's parts.
 
         A handle takes no turn, since it may stay open for as long as it likes."""
+        self.open_tokens: dict[tuple[str, str], set[str]] = {}
+        """For each name, the tokens of the uploads that have not been closed."""
         self._protocol: type[_upload_protocols.UploadProtocol]
         self._protocol = getattr(_upload_protocols, store.upload_protocol)
         self._resources = UploadResources(client.host.options.threads)
@@ -55,10 +60,29 @@ class Uploader:
         protocol = self._protocol(self.store)
         upload = Upload(self.client, self.store, protocol, self._resources, target, source, size)
         file = UploadFile(self, upload, target, source)
+        self.open_tokens.setdefault(file.name, set()).add(upload.token)
         if protocol.shares_parts and size:
             queue = self.queues.setdefault(file.name, {})
             file.order.is_paused, queue[file] = bool(queue), None
         return file
+
+    def discard_unfinished(
+        self, target: str, folder: Source, is_leftover: Callable[[str], bool]
+    ) -> Soon[None]:
+        """As `Transport.discard_unfinished`."""
+        store = self.store
+        if not issubclass(self._protocol, _upload_protocols.MultipartProtocol):
+            return None
+        assert isinstance(store, BucketStore)
+
+        def may_abort(name: str) -> bool:
+            return (target, file_in(folder, name).path) not in self.open_tokens and is_leftover(
+                name
+            )
+
+        return start_call(
+            self.client, store, folder, lambda call: abort_unfinished(store, call, may_abort)
+        )
 
     def close(self) -> None:
         """Call this without the lock, once the client has been closed."""
@@ -133,7 +157,10 @@ class UploadFile(File):
     def close(self) -> Soon[None]:
         self.order.clear()
         self._end_turn()
-        upload = self._upload
+        upload, open_tokens = self._upload, self._uploader.open_tokens
+        open_tokens.get(self.name, set()).discard(upload.token)
+        if not open_tokens.get(self.name):
+            open_tokens.pop(self.name, None)
         if upload.is_committed:
             return None
         client, store = self._uploader.client, self._uploader.store

@@ -44,6 +44,8 @@ class GoogleFront(FaultProxy):
             return _failure(401 if token else 403, "AccessDenied", f"<Details>{reason}</Details>")
 
         with self.one_at_a_time:
+            if seen.method == "GET" and "uploads" in query:
+                return self._list_uploads(bucket, query)
             if not is_json and seen.method in ("GET", "HEAD"):
                 return self._read(seen, bucket, key)
             if not is_json:
@@ -68,6 +70,16 @@ class GoogleFront(FaultProxy):
     def _ask(self, method, target, body=b"", kind="application/octet-stream"):
         headers = {"content-type": kind, "content-length": str(len(body))}
         return self._forward(Seen(method, target, headers, body, 0))
+
+    def _list_uploads(self, bucket, query):
+        """Give pages of one upload."""
+        after = query.get("key-marker", ""), query.get("upload-id-marker", "")
+        rest = sorted(
+            (key, upload_id)
+            for upload_id, (its_bucket, key, *_) in self.uploads.items()
+            if its_bucket == bucket and key.startswith(query["prefix"]) and (key, upload_id) > after
+        )
+        return uploads_page(rest[:1], is_truncated=len(rest) > 1)
 
     def _read(self, seen, bucket, key):
         found = self._ask("GET", f"/storage/v1/b/{bucket}/o/{key}")
@@ -120,6 +132,20 @@ class GoogleFront(FaultProxy):
         del self.uploads[query["uploadId"]]
         done = b"<CompleteMultipartUploadResult></CompleteMultipartUploadResult>"
         return Reply(200, {}, done) if seen.method == "POST" else Reply(204)
+
+
+def uploads_page(uploads, is_truncated=False):
+    """Answer a request for the unfinished uploads by these pairs of a key and an ID."""
+    pairs = [(quote(key), upload_id) for key, upload_id in uploads]
+    text = "".join(f"<Upload><Key>{k}</Key><UploadId>{i}</UploadId></Upload>" for k, i in pairs)
+    text += (
+        f"<EncodingType>url</EncodingType><IsTruncated>{str(is_truncated).lower()}</IsTruncated>"
+    )
+    if is_truncated:
+        text += f"<NextKeyMarker>{pairs[-1][0]}</NextKeyMarker>"
+        text += f"<NextUploadIdMarker>{pairs[-1][1]}</NextUploadIdMarker>"
+    root = "ListMultipartUploadsResult"
+    return Reply(200, {}, f"<{root}>{text}</{root}>".encode())
 
 
 def _failure(status, code, more=""):
