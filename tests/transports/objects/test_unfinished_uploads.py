@@ -32,13 +32,12 @@ async def test_only_the_folder_s_leftovers_are_aborted(bucket):
     def unfinished():
         return sorted(key for name, key, *_ in list(uploads.values()) if name == bucket.name)
 
-    async with gpuio.Context(**bucket.options) as ctx:
-        async with ctx.open(bucket.uri("run/open"), "w") as handle:
-            await handle.write(data, 0)
-            await until(lambda: "run/open" in unfinished())
-            await discard(ctx, bucket.uri("run"), lambda name: name != "keep")
+    async with gpuio.Context(**bucket.options) as ctx, ctx.open(bucket.uri("run/x"), "w") as handle:
+        await handle.write(data, 0)
+        await until(lambda: "run/x" in unfinished())
+        await discard(ctx, bucket.uri("run"), lambda name: name != "keep")
     assert unfinished() == sorted(kept)
-    assert bucket.get("run/open") == data.tobytes()
+    assert bucket.get("run/x") == data.tobytes()
 
 
 @pytest.mark.parametrize("bucket", ["s3"], indirect=True)
