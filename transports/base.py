@@ -225,6 +225,12 @@ class Host(Protocol):
         of the bytes again in a new slice, unless the request has been stopped.
         """
 
+    def is_pacing(self) -> bool:
+        """Return whether the loop's turns should be short, because urgent requests are being made.
+
+        If so, a callback that has many slices to report should leave most for later turns.
+        """
+
     def note_progress(self, target: str) -> None:
         """Report that a target has moved bytes which no slice counts, as during a long commit.
 

@@ -16,6 +16,11 @@ SMALL_COST: int
 """A transfer that costs no more than this takes the small lane."""
 CREDIT: int
 """The credit that a flow of the small lane has while the large lane is idle."""
+SHARE: int
+"""Each class gets this many times the share of the next."""
+RECENT_S: int
+"""For this long after a class was seen, lower classes may fill only an eighth of the window. Its
+next arrival then has little to preempt."""
 
 def cost_of(transfer: Transfer, /) -> int:
     """Return a transfer's bytes, plus 64 KiB for itself and 4 KiB for each further piece."""
@@ -114,6 +119,9 @@ class ScheduledSlice(Slice):
 
 class FlowAccount:
     """The base of a flow: what it has in flight, and what it has been served."""
+
+    def room(self, now: float, /) -> int:
+        """Return how much of its lane's window the flow may fill."""
 
 class LaneAccount:
     """The base of a lane: what it has in flight, and how many transfers wait in it."""

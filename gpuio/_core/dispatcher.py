@@ -26,8 +26,8 @@ from typing import Any, NoReturn, TypeAlias
 from gpuio._base.errors import ClosedError, DeadlineError, Error, ShortReadError, StalledError
 from gpuio._base.options import Options
 from gpuio._base.source import Source, SourceLike
-from gpuio._core._records import Executor, ScheduledSlice
-from gpuio._core.fair_queue import PREEMPTION_WAIT_S, RECENT_S, FairQueue
+from gpuio._core._records import RECENT_S, Executor, ScheduledSlice
+from gpuio._core.fair_queue import PREEMPTION_WAIT_S, FairQueue
 from gpuio._core.interface import CacheObserver, CoroutineFunction, Outcome
 from gpuio._core.observe.log_buffer import DeferredLog
 from gpuio._core.observe.stats import Stats
@@ -394,8 +394,7 @@ class Dispatcher(Executor):
 
     # After the lock
 
-    def _is_pacing(self) -> bool:
-        """Whether to keep the loop's turns short, because urgent requests are being made."""
+    def is_pacing(self) -> bool:
         is_on_its_loop = not self.is_blocking and asyncio._get_running_loop() is self.loop
         return is_on_its_loop and self.clock() - self._urgent_at < RECENT_S
 
@@ -404,7 +403,7 @@ class Dispatcher(Executor):
         assert self.loop
         self.loop.call_soon(self._deliver_on_turn)
         self._is_delivery_scheduled = True
-        self._early_deliveries = PACED_DELIVERIES if self._is_pacing() else EARLY_DELIVERIES
+        self._early_deliveries = PACED_DELIVERIES if self.is_pacing() else EARLY_DELIVERIES
         self._early_until = self.clock() + EARLY_S
 
     def _deliver_on_turn(self) -> None:
@@ -417,7 +416,7 @@ class Dispatcher(Executor):
         with self.lock:
             if self._is_running:
                 return
-            is_paced = len(self._outcomes) > PACED_DELIVERIES and self._is_pacing()
+            is_paced = len(self._outcomes) > PACED_DELIVERIES and self.is_pacing()
             ops = self._take_outcomes(PACED_DELIVERIES if is_paced else None)
             completed, self._completed = self._completed, []
             deferred, self._deferred = self._deferred, []

@@ -27,6 +27,7 @@ from gpuio._base.edf_queue import EdfQueue
 from gpuio._base.priority import Priority
 from gpuio._core._records import (
     CREDIT,
+    SHARE,
     FlowAccount,
     LaneAccount,
     QueueAccounts,
@@ -37,11 +38,6 @@ from gpuio.transports import Target
 
 MAX_SLICE_COST = 512 << 20
 """Only the fastest routes have longer slices, and a window must hold several of them."""
-SHARE = 8
-"""Each class gets this many times the share of the next."""
-RECENT_S = 1.0
-"""For this long after a class was seen, lower classes may fill only an eighth of the window. Its
-next arrival then has little to preempt."""
 PREEMPTION_WAIT_S = 0.1
 """A preempted slice that takes longer than this to be reported is stuck, or on a slow target."""
 
@@ -62,6 +58,7 @@ class _Flow(FlowAccount, EdfQueue[QueueEntry]):
     def __init__(self, lane: "_Lane", priority: Priority) -> None:
         EdfQueue.__init__(self)
         self.lane = lane
+        self.priority = priority
         self.stride: int = SHARE**priority
         self.tag = 0.0
         self.in_flight = 0
@@ -70,16 +67,6 @@ class _Flow(FlowAccount, EdfQueue[QueueEntry]):
         self.last_seen = -math.inf
         self.preemptible: dict[ScheduledSlice, None] = {}
         """The slices that an arrival may preempt, oldest first."""
-        self.least_room = max(lane.window // self.stride, 1)
-        self._priority = priority
-
-    def room(self, now: float) -> int:
-        """Return how much of the lane's window it may fill, which is at least `least_room`."""
-        room = self.lane.window
-        for higher in self.lane.flows[: self._priority]:
-            if now - higher.last_seen < RECENT_S:
-                room = max(room // SHARE, 1)
-        return room
 
 
 class _Lane(LaneAccount):

@@ -53,7 +53,7 @@ async def transfer_by_name(
     fence = _make_fence(op, transport) if op.sync_points else None
     # `wait_for` takes a plain value too, but awaiting it would slow every small read.
     found = transport.locate(source)
-    target: str = await op.wait_for(found) if isinstance(found, Future) else found
+    target: str = found if type(found) is str else await op.wait_for(found)
     op.target = target
     if fence:
         await _wait_for_fence(op, fence)
@@ -117,7 +117,7 @@ async def transfer(
                 dispatcher.stats.hit_bytes += part.nbytes
             continue
         chosen = file.prepare(part)
-        route: Route = await op.wait_for(chosen) if isinstance(chosen, Future) else chosen
+        route: Route = chosen if type(chosen) is Route else await op.wait_for(chosen)
         if op.stop_reason:
             raise op.stop_reason
         op.route = part.route = route

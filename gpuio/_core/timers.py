@@ -7,6 +7,8 @@ from heapq import heapify, heappop, heappush
 
 
 class TimerHeap:
+    __slots__ = ("_callbacks", "_heap", "_numbers", "due")
+
     def __init__(self) -> None:
         self.due = math.inf
         """No timer is due before this time."""

@@ -13,9 +13,19 @@ import pytest
 import gpuio
 from gpuio._core import open_limit
 from gpuio.device import DeviceResources
+from gpuio.transports.engine._pools import PACED_REPORTS
 from gpuio.transports.local._file import LocalFile
 from tests.gpu import GpuArray, Stream, fetch, pinned
-from tests.support import KiB, blank, evict, run_python, same, threads_and_descriptors, until
+from tests.support import (
+    KiB,
+    blank,
+    evict,
+    run_python,
+    same,
+    threads_and_descriptors,
+    until,
+    wait_until,
+)
 
 
 @pytest.fixture
@@ -233,15 +243,17 @@ async def test_one_that_stalls_keeps_its_file_until_it_answers(path, cuda, by_na
     await until(lambda: not is_open(path) and threads_and_descriptors()[1] <= before[1])
 
 
-async def test_a_failure_to_start_is_the_request_s(ctx, path, monkeypatch):
+async def test_a_failure_to_start_is_the_request_s(path, monkeypatch):
     def refuse(self, gpu):
         raise OSError(errno.ENOMEM, "No staging")
 
     monkeypatch.setattr(DeviceResources, "staging", refuse)
-    request = ctx.read(path, GpuArray(blank(KiB)))
-    with pytest.raises(OSError, match="No staging"):
-        await request
-    assert not is_open(path)
+    async with gpuio.Context() as ctx:
+        await ctx.read(path, blank(KiB))
+        request = ctx.read(path, GpuArray(blank(KiB)))
+        with pytest.raises(OSError, match="No staging"):
+            await request
+        assert not is_open(path)
 
 
 async def test_another_thread_may_ask_for_the_statistics_and_a_trace_meanwhile(ctx, path):
@@ -377,6 +389,23 @@ async def test_beside_urgent_reads_few_other_tasks_are_woken_in_each_turn(ctx, p
 
     assert await woken_before_an_urgent_read() < 50
     assert woken == [100, *range(100)]
+
+
+async def test_beside_urgent_reads_finished_jobs_are_reported_a_few_at_a_time(ctx, path, content):
+    size = 128 * KiB  # A worker reads this, even from the page cache.
+    outs = blank(41, size)
+    await ctx.read(path, blank(KiB), priority="urgent")
+    async with ctx.open(path) as handle:
+        requests = [handle.read(out, at) for at, out in enumerate(outs[:-1])]
+        requests.append(handle.read(outs[-1], 40, priority="urgent"))
+        wait_until(lambda: all(request.transferred == size for request in requests))
+        ended = set()
+        while len(ended) < len(requests):
+            await asyncio.sleep(0)
+            before, ended = ended, {r for r in requests if r._operation.is_complete}
+            assert len(ended - before - {requests[-1]}) <= PACED_REPORTS
+            assert not ended or requests[-1] in ended
+    assert all(same(out, content[at : at + size]) for at, out in enumerate(outs))
 
 
 async def test_beside_urgent_reads_a_close_is_still_done_after_its_requests(ctx, path):

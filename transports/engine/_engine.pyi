@@ -4,13 +4,13 @@ A status is 0, an errno, or a CUresult negated. A call holds the GIL unless it s
 """
 
 from collections.abc import Callable
-from typing import Generic, TypeVar, final
+from typing import Any, Generic, TypeVar, final
 
 import numpy as np
 from numpy.typing import NDArray
 
 from gpuio.device import Staging
-from gpuio.transports import _fault_server
+from gpuio.transports import Slice, Source, _fault_server
 
 T = TypeVar("T")
 
@@ -212,6 +212,32 @@ class WorkerPool(Generic[T]):
 
         If a job is unfinished, return False without waiting. That job may still be posted.
         """
+
+class SliceJobs:
+    """The base of `WorkerPools`, which has the other attributes that these methods use."""
+
+    def submit(
+        self,
+        pool: WorkerPool[Any],
+        file: NativeFile,
+        source: Source,
+        slice_: Slice,
+        gpu: int,
+        in_place: bool = False,
+        priority: int = 0,
+        deadline_ns: int = 0,
+        /,
+    ) -> None:
+        """Start a slice, and put its `Job` in `slice_.state`, for the transport to stop it by.
+
+        `gpu` is the GPU whose streams and staging it uses, or HOST or SOCKET. The arguments after
+        that are as for `WorkerPool.submit`. A small slice may be moved and reported within this
+        call. That report goes straight to the host, and not through `_reporter`.
+        """
+    def _report_finished(
+        self, completions: CompletionQueue[Any], finished: Callable[..., None], most: int, /
+    ) -> None:
+        """Report the finished jobs of the urgent class, and the first `most` of the others."""
 
 FaultServer: Callable[[int, int, int, bool], _fault_server.FaultServer]
 """The class that implements that protocol. `registry.new_fault_server` explains its arguments."""

@@ -4,18 +4,22 @@ import errno
 import functools
 import os
 import resource
+import sys
 from collections.abc import Callable
-from typing import TypeAlias, cast
+from typing import TypeAlias
 
 from gpuio._base.errors import UnavailableError
-from gpuio.device import HOST, status_error
-from gpuio.transports import SOCKET, Host, Route, Slice, Source
+from gpuio.device import status_error
+from gpuio.transports import Host, Route, Slice, Source
 from gpuio.transports.engine import _engine
 
 USUAL_MEMLOCK_BYTES = 8 << 20
 """The kernel's default limit on locked memory. A lower one is a likely cause of a refusal."""
 PATHS_WITHOUT_RING = {"io_uring": "direct-threads", "passthrough": "passthrough-threads"}
 """What each route's path becomes where io_uring is refused."""
+PACED_REPORTS = 16
+"""Beside urgent requests, only this many jobs of other classes are reported in each of the loop's
+turns. Each report resumes an operation, which may then close a file or commit one."""
 
 FinishedCallback = Callable[[Slice, int, bool, Exception | None], None]
 """A function that takes what `Host.finished` does."""
@@ -23,14 +27,15 @@ WorkerPool: TypeAlias = "_engine.WorkerPool[tuple[Slice, Source]]"
 _Completions: TypeAlias = "_engine.CompletionQueue[tuple[Slice, Source]]"
 
 
-class WorkerPools:
+class WorkerPools(_engine.SliceJobs):
     """One transport's pools of workers, and the completion queue that they share.
 
-    `submit` puts the slice's `_engine.Job` in `slice_.state`, for the transport to stop it by.
+    The base class has `submit`, which starts a slice on one of the pools.
     """
 
     def __init__(self, host: Host) -> None:
         self._host = host
+        self._staging_of = functools.cache(host.gpus.staging)
         self._completions: _Completions | None = None
         self._pools: list[WorkerPool] = []
         self._is_close_pending = False
@@ -46,43 +51,6 @@ class WorkerPools:
         )
         return self._pools[-1]
 
-    def submit(
-        self,
-        pool: WorkerPool,
-        file: _engine.NativeFile,
-        source: Source,
-        slice_: Slice,
-        gpu: int,
-        in_place: bool = False,
-        priority: int = 0,
-        deadline_ns: int = 0,
-    ) -> None:
-        """Start a slice. `gpu` is the GPU whose streams and staging it uses, or HOST or SOCKET.
-
-        A small slice may be moved and reported within this call. That report goes straight to the
-        host, and not through `_reporter`.
-        """
-        transfer = slice_.transfer
-        slice_.state = pool.submit(
-            (slice_, source),
-            file,
-            None if gpu <= HOST else self._host.gpus.staging(gpu),
-            transfer.table,
-            cast("_engine.TlsStream | None", transfer.keep) if gpu == SOCKET else None,
-            transfer.write,
-            slice_.urgent,
-            in_place,
-            slice_.start,
-            slice_.end,
-            transfer.offset,
-            transfer.address,
-            transfer.address if gpu == SOCKET else -1,
-            priority,
-            deadline_ns,
-        )
-        if slice_.state is None:
-            self._host.finished(slice_, slice_.end - slice_.start, False, None)
-
     def close(self) -> None:
         """End the workers. If a job is stuck, the completion queue stays open until it is back."""
         # This is a list and not a generator, so that every pool is closed.
@@ -96,18 +64,26 @@ class WorkerPools:
         return self._host.finished
 
     def _collect(self, completions: _Completions) -> None:
-        finished = self._reporter()
-        for (slice_, source), moved, end, status, flags in completions.drain():
-            error: Exception | None = status_error(status) if status else None
-            if (
-                flags
-                and (reason := _amend_route(slice_, flags))
-                and not source.flag("fallback", True)
-            ):
-                error = error or UnavailableError(f"{source.text}: {reason}")
-            finished(slice_, moved if end < 0 else max(end - slice_.start, 0), end >= 0, error)
+        is_paced = self._host.is_pacing() and not self._is_close_pending
+        most = PACED_REPORTS if is_paced else sys.maxsize
+        self._report_finished(completions, self._reporter(), most)
         if self._is_close_pending:
             self.close()
+
+    # The base class calls these two.
+
+    def _report_inline(self, slice_: Slice) -> None:
+        self._host.finished(slice_, slice_.end - slice_.start, False, None)
+
+    def _report_unusual(
+        self, finished: FinishedCallback, job: tuple[tuple[Slice, Source], int, int, int, int]
+    ) -> None:
+        """Report a job that has failed, has met the end of its file, or has taken another way."""
+        (slice_, source), moved, end, status, flags = job
+        error: Exception | None = status_error(status) if status else None
+        if flags and (reason := _amend_route(slice_, flags)) and not source.flag("fallback", True):
+            error = error or UnavailableError(f"{source.text}: {reason}")
+        finished(slice_, moved if end < 0 else max(end - slice_.start, 0), end >= 0, error)
 
 
 @functools.lru_cache(256)  # Every file that is opened asks for the same few routes.

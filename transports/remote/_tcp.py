@@ -42,13 +42,7 @@ class TcpEngine(WorkerPools):
         deadline_s = caller.deadline if caller.deadline - caller.submitted_at < NO_DEADLINE_S else 0
         deadline_ns = int(deadline_s * 1e9)
         self.submit(
-            pool,
-            file,
-            source,
-            slice_,
-            transfer.device,
-            priority=caller.priority,
-            deadline_ns=deadline_ns,
+            pool, file, source, slice_, transfer.device, False, caller.priority, deadline_ns
         )
         by_size = (slice_.end - slice_.start - 1) // BYTES_PER_CONNECTION
         connections = 1 + max(by_size, (transfer.count - 1) // wire.MAX_FRAME_PIECES)

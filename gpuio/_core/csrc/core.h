@@ -15,9 +15,7 @@
  * A function that returns a bool returns false with an exception set. */
 #pragma once
 
-#include "binding.h"
-
-#include <structmember.h>
+#include "attributes.h"
 
 #define MODULE "gpuio._core._records"
 
@@ -73,11 +71,11 @@
 /* The attributes and methods that the C code names. `names.x` is the string "x". */
 #define NAMES(X)                                                                                   \
     X(_adopt_loop) X(_deliver) X(_deliver_soon) X(_end_late) X(_keep_failure) X(_on_change)        \
-    X(_operation) X(_refuse) X(_report_undelivered) X(_run) X(_set_deadline) X(_set_timer)         \
-    X(_make_blocking_request) X(cancel) X(clock) X(closed) X(due) X(keep) X(popleft) X(reason)     \
+    X(_refuse) X(_report_undelivered) X(_run) X(_set_deadline) X(_set_timer)                       \
+    X(_make_blocking_request) X(cancel) X(popleft) X(reason)                                       \
     X(record_fallback) X(record_setback) X(request_classes) X(set_result) X(wake_watchers)         \
-    X(_on_end_of_file) X(_on_slice_error) X(_settle) X(add) X(append) X(count) X(device)           \
-    X(finished) X(nbytes) X(room) X(start) X(target) X(_callbacks)
+    X(_on_end_of_file) X(_on_slice_error) X(_settle) X(add) X(append)                              \
+    X(finished) X(start) X(target) X(_callbacks)
 
 /* What module.c imports from Python. */
 #define IMPORTS(X)                                                                                 \
@@ -160,6 +158,12 @@ static inline bool has_count(Py_ssize_t count, Py_ssize_t expected) {
 /* Call a method, and return whether it succeeded. */
 #define CALL(object, method, ...)                                                                  \
     succeeded(PyObject_CallMethodObjArgs((PyObject *)(object), names.method, ##__VA_ARGS__, NULL))
+
+/* Return `dict[key]`, for a dict that makes missing values. Its own `__getitem__` is slow. */
+static inline PyObject *get_or_make(PyObject *dict, PyObject *key) {
+    PyObject *value = PyDict_GetItemWithError(dict, key);
+    return value || PyErr_Occurred() ? Py_XNewRef(value) : PyObject_GetItem(dict, key);
+}
 
 /* Return the truth of a builtin container or of a flag, which cannot fail. */
 static inline bool is_true(PyObject *value) { return PyObject_IsTrue(value) > 0; }

@@ -10,6 +10,8 @@
  * never let the loop run. */
 #include "core.h"
 
+DECLARE_ATTRIBUTE(_operation)
+
 /* This is `asyncio.Future.__await__`. */
 static unaryfunc await_future;
 
@@ -90,7 +92,7 @@ static bool deliver_early(Operation *op) {
 }
 
 static PyObject *Request_await(PyObject *request) {
-    PyObject *op = PyObject_GetAttr(request, names._operation);
+    PyObject *op = get_attribute(request, &attribute__operation);
     bool ok = op && as_operation(op) && deliver_early((Operation *)op);
     Py_XDECREF(op);
     if (ok && !PyObject_TypeCheck(request, (PyTypeObject *)python.Future))

@@ -7,6 +7,11 @@
 PyTypeObject *executor_type;
 PyObject *usual_request_class;
 
+DECLARE_ATTRIBUTE(_operation)
+DECLARE_ATTRIBUTE(closed)
+DECLARE_ATTRIBUTE(due)
+DECLARE_ATTRIBUTE(keep)
+
 /* Completing */
 
 static bool record(Executor *self, Operation *op) {
@@ -41,7 +46,7 @@ static bool release_buffers(Operation *op) {
     PyObject *transfers = PySequence_Tuple(op->transfers);
     bool ok = transfers != NULL;
     for (Py_ssize_t i = 0; ok && i < PyTuple_Size(transfers); i++)
-        ok = !PyObject_SetAttr(PyTuple_GetItem(transfers, i), names.keep, Py_None);
+        ok = !set_attribute(PyTuple_GetItem(transfers, i), &attribute_keep, Py_None);
     Py_XDECREF(transfers);
     return ok;
 }
@@ -96,7 +101,7 @@ static bool start(Executor *self, Operation *op, PyObject *coroutine) {
 /* Have the dispatcher raise its error if the context or the operation's resource is closed. */
 static bool check_open(Executor *self, Operation *op, bool is_cleanup) {
     PyObject *closed = op->inflight == Py_None ? Py_NewRef(Py_False)
-                                               : PyObject_GetAttr(op->inflight, names.closed);
+                                               : get_attribute(op->inflight, &attribute_closed);
     if (!closed) return false;
     bool is_refused = is_true(closed) || (is_true(self->is_closing) && !is_cleanup);
     Py_DECREF(closed);
@@ -128,7 +133,7 @@ static PyObject *make_coroutine(PyObject *const *args, Py_ssize_t count) {
 
 /* Have the dispatcher do whatever a new operation has woken, queued or timed. */
 static bool run_if_needed(Executor *self) {
-    PyObject *due = PyObject_GetAttr(self->timers, names.due);
+    PyObject *due = get_attribute(self->timers, &attribute_due);
     if (!due) return false;
     bool has_new_timer = PyFloat_AsDouble(due) < PyFloat_AsDouble(self->_timer_at);
     Py_DECREF(due);
@@ -145,7 +150,7 @@ static PyObject *submit_locked(Executor *self, Operation *op, PyObject *const *a
             : new_async_request(self, op);
     if (!request) return NULL;
     set_field(&op->request, request);
-    PyObject *coroutine = PyObject_SetAttr(request, names._operation, (PyObject *)op)
+    PyObject *coroutine = set_attribute(request, &attribute__operation, (PyObject *)op)
                               ? NULL
                               : make_coroutine(args, count);
     bool ok = coroutine && start(self, op, coroutine) && run_if_needed(self);

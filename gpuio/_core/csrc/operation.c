@@ -4,6 +4,9 @@
 
 PyTypeObject *operation_type;
 
+DECLARE_ATTRIBUTE(clock)
+DECLARE_ATTRIBUTE(nbytes)
+
 static unsigned long long last_id;
 
 static PyObject *next_operation_id(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(args)) {
@@ -60,7 +63,7 @@ static int Operation_init(Operation *op, PyObject *args, PyObject *keywords) {
               Py_IS_TYPE(priority, (PyTypeObject *)python.Priority)
                   ? Py_NewRef(priority)
                   : PyObject_CallFunctionObjArgs(python.as_priority, priority, source, NULL));
-    PyObject *clock = op->priority ? PyObject_GetAttr(core, names.clock) : NULL;
+    PyObject *clock = op->priority ? get_attribute(core, &attribute_clock) : NULL;
     if (!clock) return -1;
     move_into(&op->submitted_at, PyObject_CallNoArgs(clock));
     Py_DECREF(clock);
@@ -85,7 +88,7 @@ static bool add_sizes(Operation *op) {
     PyObject *transfers = PySequence_Tuple(op->transfers);
     bool ok = transfers != NULL;
     for (Py_ssize_t i = 0; ok && i < PyTuple_Size(transfers); i++) {
-        PyObject *nbytes = PyObject_GetAttr(PyTuple_GetItem(transfers, i), names.nbytes);
+        PyObject *nbytes = get_attribute(PyTuple_GetItem(transfers, i), &attribute_nbytes);
         PyObject *total = nbytes ? PyNumber_Add(op->nbytes, nbytes) : NULL;
         Py_XDECREF(nbytes);
         if ((ok = total != NULL)) move_into(&op->nbytes, total);

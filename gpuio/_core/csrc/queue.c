@@ -7,18 +7,16 @@ PyTypeObject *entry_type, *slice_type, *queue_type;
 
 /* Entries */
 
-static long long integer_attribute(PyObject *object, PyObject *name) {
-    PyObject *value = PyObject_GetAttr(object, name);
-    long long integer = value ? PyLong_AsLongLong(value) : -1;
-    Py_XDECREF(value);
-    return integer;
-}
+DECLARE_ATTRIBUTE(count)
+DECLARE_ATTRIBUTE(device)
+DECLARE_ATTRIBUTE(nbytes)
 
 /* Return what a transfer costs, or -1 with an exception. */
 static long long cost_of(PyObject *transfer) {
-    long long nbytes = integer_attribute(transfer, names.nbytes);
-    long long count = PyErr_Occurred() ? 0 : integer_attribute(transfer, names.count);
-    return PyErr_Occurred() ? -1 : nbytes + TRANSFER_COST + PIECE_COST * (count - 1);
+    int64_t nbytes, count;
+    const bool is_read = get_integer(transfer, &attribute_nbytes, &nbytes) &&
+                         get_integer(transfer, &attribute_count, &count);
+    return is_read ? nbytes + TRANSFER_COST + PIECE_COST * (count - 1) : -1;
 }
 
 static PyObject *py_cost_of(PyObject *Py_UNUSED(module), PyObject *transfer) {
@@ -29,8 +27,9 @@ static PyObject *py_cost_of(PyObject *Py_UNUSED(module), PyObject *transfer) {
 Entry *new_entry(PyObject *transfer, PyObject *priority, PyObject *deadline, PyObject *number,
                  PyObject *arrived) {
     long long cost = cost_of(transfer);
-    long long device = cost < 0 ? 0 : integer_attribute(transfer, names.device);
-    Entry *entry = PyErr_Occurred() ? NULL : (Entry *)PyType_GenericAlloc(entry_type, 0);
+    int64_t device;
+    if (cost < 0 || !get_integer(transfer, &attribute_device, &device)) return NULL;
+    Entry *entry = (Entry *)PyType_GenericAlloc(entry_type, 0);
     if (!entry) return NULL;
     entry->cost = cost;
     /* What a server sends to a socket is always a part of a client's large read. */
@@ -41,7 +40,7 @@ Entry *new_entry(PyObject *transfer, PyObject *priority, PyObject *deadline, PyO
     entry->entry = Py_NewRef(Py_None);
     if (!(entry->key = PyTuple_Pack(2, deadline, number)) || !(entry->todo = PyList_New(0)) ||
         !(entry->slices = PyDict_New()) ||
-        !(entry->limit = PyObject_GetAttr(transfer, names.nbytes)))
+        !(entry->limit = get_attribute(transfer, &attribute_nbytes)))
         Py_CLEAR(entry);
     return entry;
 }
@@ -94,27 +93,35 @@ static Slice *hand_out(Queue *queue, Entry *entry, PyObject *start, PyObject *en
     return slice;
 }
 
+/* Return how much of its lane's window a flow may fill. */
+static long long room_of(const Flow *flow, double now) {
+    const Lane *lane = (Lane *)flow->lane;
+    long long room = lane->window;
+    for (Py_ssize_t i = 0; i < flow->priority; i++)
+        if (now - ((Flow *)PyList_GetItem(lane->flows, i))->last_seen < RECENT_S) room /= SHARE;
+    return room ? room : 1;
+}
+
+static PyObject *Flow_room(Flow *self, PyObject *now) {
+    const double now_s = PyFloat_AsDouble(now);
+    return PyErr_Occurred() ? NULL : PyLong_FromLongLong(room_of(self, now_s));
+}
+
 /* Return whether a small transfer may go at once: nothing waits, it would preempt nothing, and its
- * flow has credit and room. Return -1 with an exception. */
-static int competes_with_nothing(Entry *entry, Flow *flow, PyObject *now) {
+ * flow has credit and room. */
+static bool competes_with_nothing(Entry *entry, Flow *flow, double now) {
     Lane *lane = (Lane *)flow->lane;
-    if (!entry->is_small || lane->waiting || !lane->free_slots || flow->credit <= 0 ||
-        flow->in_flight != lane->in_flight ||
-        (flow->in_flight && deadline_of(entry) < flow->last_deadline))
-        return false;
-    if (flow->in_flight < flow->least_room) return true;
-    PyObject *room = PyObject_CallMethodObjArgs((PyObject *)flow, names.room, now, NULL);
-    int has_room = room ? flow->in_flight < PyLong_AsLongLong(room) : -1;
-    Py_XDECREF(room);
-    return has_room;
+    return entry->is_small && !lane->waiting && lane->free_slots && flow->credit > 0 &&
+           flow->in_flight == lane->in_flight &&
+           (!flow->in_flight || deadline_of(entry) >= flow->last_deadline) &&
+           flow->in_flight < room_of(flow, now);
 }
 
 PyObject *queue_add_and_take(Queue *queue, Entry *entry, PyObject *now) {
     Lane *lane = (Lane *)queue->_small;
     Flow *flow = (Flow *)PyList_GetItem(lane->flows, PyLong_AsLong(entry->priority));
-    int goes_at_once = flow ? competes_with_nothing(entry, flow, now) : -1;
-    if (goes_at_once < 0) return NULL;
-    if (!goes_at_once)
+    if (!flow) return NULL;
+    if (!competes_with_nothing(entry, flow, PyFloat_AsDouble(now)))
         return PyObject_CallMethodObjArgs((PyObject *)queue, names.add, entry, now, NULL);
 
     set_field(&entry->flow, flow);
@@ -192,16 +199,18 @@ static PyMemberDef slice_members[] = {
 };
 #define FLOW_MEMBER(name) FIELD_MEMBER(Flow, name)
 static PyMemberDef flow_members[] = {
-    NUMBER(Flow, stride, T_LONGLONG), NUMBER(Flow, least_room, T_LONGLONG),
+    NUMBER(Flow, stride, T_LONGLONG), NUMBER(Flow, priority, T_LONGLONG),
     NUMBER(Flow, credit, T_LONGLONG), NUMBER(Flow, in_flight, T_LONGLONG),
     NUMBER(Flow, tag, T_DOUBLE),      NUMBER(Flow, last_seen, T_DOUBLE),
     FLOW_FIELDS(FLOW_MEMBER){0},
 };
+static PyMethodDef flow_methods[] = {METHOD("room", Flow_room, METH_O), {0}};
 #define LANE_MEMBER(name) FIELD_MEMBER(Lane, name)
 static PyMemberDef lane_members[] = {
     NUMBER(Lane, free_slots, T_LONGLONG), NUMBER(Lane, in_flight, T_LONGLONG),
     NUMBER(Lane, waiting, T_LONGLONG),    NUMBER(Lane, virtual_time, T_DOUBLE),
-    NUMBER(Lane, is_small, T_BOOL),       LANE_FIELDS(LANE_MEMBER){0},
+    NUMBER(Lane, window, T_LONGLONG),     NUMBER(Lane, is_small, T_BOOL),
+    LANE_FIELDS(LANE_MEMBER){0},
 };
 #define QUEUE_MEMBER(name) FIELD_MEMBER(Queue, name)
 static PyMemberDef queue_members[] = {QUEUE_FIELDS(QUEUE_MEMBER){0}};
@@ -228,10 +237,11 @@ DEFINE_LIFETIME(Queue, QUEUE_FIELDS)
 bool add_queue_types(PyObject *module) {
     return (entry_type = ADD_TYPE("QueueEntry", Entry, entry_members, {Py_tp_new, Entry_new})) &&
            (slice_type = ADD_TYPE("ScheduledSlice", Slice, slice_members)) &&
-           ADD_TYPE("FlowAccount", Flow, flow_members) &&
+           ADD_TYPE("FlowAccount", Flow, flow_members, {Py_tp_methods, flow_methods}) &&
            ADD_TYPE("LaneAccount", Lane, lane_members) &&
            (queue_type =
                 ADD_TYPE("QueueAccounts", Queue, queue_members, {Py_tp_methods, queue_methods})) &&
            !PyModule_AddFunctions(module, functions) && !PyModule_AddIntMacro(module, SMALL_COST) &&
-           !PyModule_AddIntMacro(module, CREDIT);
+           !PyModule_AddIntMacro(module, CREDIT) && !PyModule_AddIntMacro(module, SHARE) &&
+           !PyModule_AddIntMacro(module, RECENT_S);
 }

@@ -3,12 +3,14 @@
 
 #include "core.h"
 
-/* fair_queue.py explains costs and credit. */
+/* fair_queue.py explains costs and credit, and _records.pyi the constants that Python uses. */
 enum {
     TRANSFER_COST = 64 << 10,
     PIECE_COST = 4 << 10,
     SMALL_COST = (4 << 20) + TRANSFER_COST,
     CREDIT = 64 << 20,
+    SHARE = 8,
+    RECENT_S = 1,
     /* Preempting a small transfer costs about as much as doing it, so that has a limit. */
     MAX_SMALL_PREEMPTIONS = 2,
 };
@@ -44,7 +46,7 @@ typedef struct {
 typedef struct {
     PyObject_HEAD
     FLOW_FIELDS(DECLARE_FIELD)
-    long long stride, least_room, credit, in_flight;
+    long long priority, stride, credit, in_flight;
     double tag, last_seen;
     double last_deadline; /* No slice in flight has a later deadline than this. */
 } Flow;
@@ -52,7 +54,7 @@ typedef struct {
 typedef struct {
     PyObject_HEAD
     LANE_FIELDS(DECLARE_FIELD)
-    long long free_slots, in_flight, waiting;
+    long long window, free_slots, in_flight, waiting;
     double virtual_time;
     bool is_small;
 } Lane;

@@ -33,7 +33,7 @@ PyObject *Executor_start_slice(Executor *self, PyObject *const *args, Py_ssize_t
 /* Return the queue of a file's target. */
 static PyObject *queue_of(Executor *self, PyObject *file) {
     PyObject *target = PyObject_GetAttr(file, names.target);
-    PyObject *queue = target ? PyObject_GetItem(self->queues, target) : NULL;
+    PyObject *queue = target ? get_or_make(self->queues, target) : NULL;
     Py_XDECREF(target);
     return queue;
 }

@@ -23,7 +23,7 @@ static bool add_latency(Counters *counters, double seconds) {
 }
 
 static bool count_request(StatsTables *stats, Operation *op, PyObject *now) {
-    PyObject *classes = PyObject_GetItem(stats->_targets, op->target);
+    PyObject *classes = get_or_make(stats->_targets, op->target);
     PyObject *found = classes ? PyObject_GetItem(classes, op->priority) : NULL;
     Py_XDECREF(classes);
     if (!found) return false;

@@ -25,18 +25,29 @@ static inline bool completion_queue_open(CompletionQueue *queue) {
     return (queue->fd = eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK)) >= 0;
 }
 
-/* Posts a list of completions that ends with NULL. */
-static inline void completion_queue_post_all(CompletionQueue *queue, Completion *first) {
+/* Inserts a list of completions that ends with NULL, at either end of the queue. */
+static inline void completion_queue_insert(CompletionQueue *queue, Completion *first,
+                                           bool at_front) {
     size_t count = 1;
     Completion *last = first;
     for (; last->next; last = last->next) count++;
     pthread_mutex_lock(&queue->mutex);
     bool was_empty = !queue->first;
-    *queue->last = first;
-    queue->last = &last->next;
+    Completion **link = at_front ? &queue->first : queue->last;
+    if (!(last->next = *link)) queue->last = &last->next;
+    *link = first;
     queue->length += count;
     pthread_mutex_unlock(&queue->mutex);
     if (was_empty) eventfd_write(queue->fd, 1);
+}
+
+static inline void completion_queue_post_all(CompletionQueue *queue, Completion *first) {
+    completion_queue_insert(queue, first, false);
+}
+
+/* Returns completions that were taken, so that they are the first to be taken again. */
+static inline void completion_queue_put_back(CompletionQueue *queue, Completion *first) {
+    completion_queue_insert(queue, first, true);
 }
 
 static inline void completion_queue_post(CompletionQueue *queue, Completion *completion) {

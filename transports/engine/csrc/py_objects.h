@@ -6,6 +6,7 @@
 
 #include "binding.h"
 #include "engine.h"
+#include "py_completion_queue.h"
 
 #define MODULE "gpuio.transports.engine._engine"
 
@@ -35,7 +36,20 @@ typedef struct {
     PyObject *completions;
 } PoolObject;
 
-extern PyTypeObject *conn_pool_type, *file_type, *pool_type;
+extern PyTypeObject *completion_queue_type, *conn_pool_type, *file_type, *pool_type;
+
+/* These are the arguments of `WorkerPool.submit`, in their order. */
+typedef struct {
+    PyObject *token, *file, *staging, *table, *tls;
+    int64_t write, urgent, in_place, start, end, offset, address, socket, priority, deadline_ns;
+} JobArguments;
+
+/* Do what `WorkerPool.submit` does. */
+PyObject *submit_job(PoolObject *, const JobArguments *);
+/* Each of these takes a finished job from the engine, which must not be used afterwards. The first
+ * returns its token, and the second what `CompletionQueue.drain` gives for it. */
+PyObject *release_job(Job *);
+PyObject *report_of(Job *);
 
 static inline PyObject *raise_errno(int status) {
     errno = status;
@@ -53,6 +67,7 @@ PyObject *Pool_serve_faults(PoolObject *, PyObject *args);
 bool add_conn_pool_type(PyObject *module);
 bool add_file_type(PyObject *module);
 bool add_pool_types(PyObject *module);
+bool add_slice_jobs_type(PyObject *module);
 bool add_fault_server_type(PyObject *module);
 bool add_folder_functions(PyObject *module);
 bool add_tls_type(PyObject *module);

@@ -4,10 +4,8 @@
 
 #include <fcntl.h>
 
-#include "py_completion_queue.h"
-
-PyTypeObject *pool_type;
-static PyTypeObject *completion_queue_type, *job_type;
+PyTypeObject *completion_queue_type, *pool_type;
+static PyTypeObject *job_type;
 
 /* From `submit` to `drain` the engine owns a reference to this object, and so to everything that
  * a worker touches. `token` keeps the buffer and the table of pieces alive. */
@@ -30,18 +28,28 @@ static void clip_in_place_job(Job *job) {
     if (job->eof < 0 || position < job->eof) job->eof = position;
 }
 
+PyObject *release_job(Job *job) {
+    JobObject *owner = (JobObject *)((char *)job - offsetof(JobObject, job));
+    PyObject *token = owner->token;
+    owner->token = NULL;
+    Py_DECREF(owner);
+    return token;
+}
+
+PyObject *report_of(Job *job) {
+    if (job->flags & READ_IN_PLACE) clip_in_place_job(job);
+    const unsigned long long moved = job->moved;
+    const long long eof = job->eof;
+    const int status = job->status, flags = job->flags;
+    return Py_BuildValue("NKLii", release_job(job), moved, eof, status, flags);
+}
+
 static PyObject *CompletionQueue_drain(CompletionQueueObject *self, PyObject *Py_UNUSED(args)) {
     PyObject *reports = PyList_New(0);
     for (Completion *completion = completion_queue_take_all(&self->completions); completion;) {
         Job *job = (Job *)completion;
-        JobObject *owner = (JobObject *)((char *)job - offsetof(JobObject, job));
         completion = completion->next;
-        if (job->flags & READ_IN_PLACE) clip_in_place_job(job);
-        append_or_drop(&reports,
-                       Py_BuildValue("NKLii", owner->token, (unsigned long long)job->moved,
-                                     (long long)job->eof, job->status, job->flags));
-        owner->token = NULL;
-        Py_DECREF(owner);
+        append_or_drop(&reports, report_of(job));
     }
     return reports;
 }
@@ -134,56 +142,42 @@ static bool find_table(PyObject *array, const int64_t **rows, size_t *pieces) {
     return true;
 }
 
-static PyObject *Pool_submit(PoolObject *self, PyObject *const *args, Py_ssize_t count) {
-    enum {
-        WRITE,
-        URGENT,
-        IN_PLACE,
-        START,
-        END,
-        OFFSET,
-        ADDRESS,
-        SOCKET,
-        PRIORITY,
-        DEADLINE_NS,
-        INTEGERS
-    };
-    uint64_t values[INTEGERS];
-    if (!parse_integers(args, count, 5 + INTEGERS, INTEGERS, values)) return NULL;
-    PyObject *token = args[0], *file = args[1], *staging = args[2];
-    if (!Py_IS_TYPE(file, file_type)) return PyErr_Format(PyExc_TypeError, "%R is not a NativeFile", file);
+PyObject *submit_job(PoolObject *self, const JobArguments *given) {
+    if (!Py_IS_TYPE(given->file, file_type))
+        return PyErr_Format(PyExc_TypeError, "%R is not a NativeFile", given->file);
+    File *file = &((FileObject *)given->file)->file;
     const int64_t *table = NULL;
     size_t pieces = 1;
-    if (args[3] != Py_None && !find_table(args[3], &table, &pieces)) return NULL;
-    int socket = values[SOCKET];
+    if (given->table != Py_None && !find_table(given->table, &table, &pieces)) return NULL;
+    int socket = given->socket;
     SharedTls *tls;
-    if (!parse_tls(args[4], &tls)) return NULL;
-    Staging *gpu = staging == Py_None ? NULL : device->unwrap(staging);
+    if (!parse_tls(given->tls, &tls)) return NULL;
+    Staging *gpu = given->staging == Py_None ? NULL : device->unwrap(given->staging);
     JobObject *owner = PyErr_Occurred() ? NULL : (JobObject *)PyType_GenericAlloc(job_type, 0);
     if (!owner) return NULL;
     owner->pool = (PoolObject *)Py_NewRef((PyObject *)self);
-    owner->token = Py_NewRef(token);
-    owner->file = Py_NewRef(file);
-    owner->staging = Py_NewRef(staging);
-    owner->tls = Py_NewRef(args[4]);
+    owner->token = Py_NewRef(given->token);
+    owner->file = Py_NewRef(given->file);
+    owner->staging = Py_NewRef(given->staging);
+    owner->tls = Py_NewRef(given->tls);
 
     Job *job = &owner->job;
     const int64_t *rows = table ? table : job->only_piece;
     *job = (Job){
-        .file = &((FileObject *)file)->file,
+        .file = file,
         .staging = gpu,
-        .write = values[WRITE],
-        .urgent = values[URGENT],
-        .in_place = values[IN_PLACE] && can_read_by_mapping(&((FileObject *)file)->file),
+        .write = given->write,
+        .urgent = given->urgent,
+        .in_place = given->in_place && can_read_by_mapping(file),
         .offsets = rows,
         .addresses = rows + pieces,
         .ends = rows + 2 * pieces,
-        .only_piece = {values[OFFSET], values[ADDRESS], values[END]},
+        .only_piece = {given->offset, given->address, given->end},
         .piece_count = pieces,
-        .cursor = values[START],
-        .end = values[END],
-        .priority = MIN(values[PRIORITY], PRIORITIES - 1),
-        .deadline_ns = values[DEADLINE_NS],
+        .cursor = given->start,
+        .end = given->end,
+        .priority = MIN((uint64_t)given->priority, PRIORITIES - 1),
+        .deadline_ns = given->deadline_ns,
         /* If the job got stuck, the caller might close its descriptor, and the number might come
          * to mean another client. So the job has its own. */
         .socket = socket < 0 ? -1 : fcntl(socket, F_DUPFD_CLOEXEC, 0),
@@ -197,6 +191,14 @@ static PyObject *Pool_submit(PoolObject *self, PyObject *const *args, Py_ssize_t
     if (!status && !(status = pool_submit(&self->pool, job))) return Py_NewRef((PyObject *)owner);
     Py_DECREF(owner);
     return raise_errno(status);
+}
+
+static PyObject *Pool_submit(PoolObject *self, PyObject *const *args, Py_ssize_t count) {
+    enum { OBJECTS = 5, INTEGERS = 10 };
+    uint64_t n[INTEGERS];
+    if (!parse_integers(args, count, OBJECTS + INTEGERS, INTEGERS, n)) return NULL;
+    return submit_job(self, &(JobArguments){args[0], args[1], args[2], args[3], args[4], n[0], n[1],
+                                            n[2], n[3], n[4], n[5], n[6], n[7], n[8], n[9]});
 }
 
 static PyMethodDef pool_methods[] = {
