@@ -13,6 +13,7 @@ from gpuio._api.context import Context
 from gpuio._api.context_stats import ContextStats
 from gpuio._api.default_context import open
 from gpuio._api.handle import Handle
+from gpuio._api.locations import join, masked
 from gpuio._api.run import run
 from gpuio._base.errors import (
     DeadlineError,
@@ -70,6 +71,8 @@ __all__ = [
     "UnavailableError",
     "batches",
     "get_include",
+    "join",
+    "masked",
     "open",
     "run",
     "serve",

@@ -12,6 +12,7 @@ the public classes, and reach the core behind them through the two functions bel
 - context_stats.py    the result of `Context.stats`
 - context_ref.py      the reference to a context that arrays and streams hold
 - default_context.py  `gpuio.open`
+- locations.py        `gpuio.join` and `gpuio.masked`
 - environment.py      the runtime and the transports that a new context gets
 - run.py              `gpuio.run`
 - at_exit.py          the hook that ends the contexts that a program leaves open

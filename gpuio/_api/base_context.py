@@ -87,6 +87,11 @@ class BaseContext:
         fork.after_fork(self._after_fork)
         self._start(options, blocking)
 
+    @property
+    def blocking(self) -> bool:
+        """Whether the context's calls wait, and return their results in place of requests."""
+        return self._dispatcher.is_blocking
+
     def close(self) -> None:
         """Close a blocking context, as the end of its `with` block would.
 

@@ -133,6 +133,9 @@ class BlockingClosable(Protocol):
 class BlockingContext(BlockingClosable, Protocol):
     """A `Context` whose calls wait and return their results. `Context` documents each call."""
 
+    @property
+    def blocking(self) -> bool: ...
+
     @overload
     def read(self, source: SourceLike, buffer: Any, offset: int = 0, *,
         wait: Literal[True] = True, **keywords: Unpack[ReadKeywords]) -> int:

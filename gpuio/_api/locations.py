@@ -1,0 +1,33 @@
+"""Helpers for programs that are given paths or URIs, and need not know which."""
+
+from gpuio._base.source import SourceLike, file_in, parse
+
+
+def join(folder: SourceLike, name: str) -> str:
+    """Return the source of a file in a folder. This does no IO.
+
+    A URI keeps its query, and the name is escaped in it.
+
+    Args:
+        folder: A path or a URI.
+        name: The file's name, or its path below the folder. It is taken literally.
+
+    Raises:
+        ValueError: The folder is not a well-formed source.
+
+    Example:
+        gpuio.join("rdma://host:7000/run?via=tcp", "50%.bin")  # ".../run/50%25.bin?via=tcp"
+    """
+    return str(file_in(parse(folder), name).full_text)
+
+
+def masked(source: SourceLike) -> str:
+    """Return a source as gpuio's own errors show it, with anything that may be secret masked.
+
+    Args:
+        source: A path or a URI.
+
+    Raises:
+        ValueError: The source is not well formed.
+    """
+    return parse(source).text
