@@ -14,6 +14,7 @@ from gpuio._core import Operation, OperationGroup
 from gpuio._runtime.gil import paced, untracked
 from gpuio.checkpoints._composite_op import CompositeOp
 from gpuio.checkpoints._file_list import FileList, Model, ModelFolder, pinned
+from gpuio.checkpoints._file_ranges import FileRange, RangeReader, by_file
 from gpuio.checkpoints._files import CheckpointFiles
 from gpuio.checkpoints._model_folder import FolderSearch
 from gpuio.checkpoints._shard import Shard, read_shard
@@ -116,6 +117,8 @@ async def read_catalog(
     """Read a model's headers. Tensors and shards that are not `wanted` may be left out."""
     if isinstance(model, FileList):
         listed = FileList(await pinned(parent, model.files))
+        if model.ranges is not None:
+            return await _read_ranges(parent, files, listed, model.ranges, wanted)
         return await _join(parent, await _read_list(parent, files, listed, wanted))
     source, variant = model if isinstance(model, ModelFolder) else (model, None)
     source = (await pinned(parent, [(source, files.transport)]))[0][0]
@@ -271,6 +274,21 @@ async def _read_list(
         return shard
 
     return await _read_concurrently(parent, files, read, listed.files)
+
+
+async def _read_ranges(
+    parent: CompositeOp,
+    files: CheckpointFiles,
+    listed: FileList,
+    ranges: Mapping[str, FileRange],
+    wanted: Container[str] | None,
+) -> Catalog:
+    grouping = functools.partial(by_file, ranges, wanted)
+    of_files, skipped = await parent.compute(parent, grouping, len(ranges))
+    pairs = zip(listed.files, of_files, strict=True)
+    sources = ((source, (transport, some)) for (source, transport), some in pairs if some)
+    shards = await _read_concurrently(parent, files, RangeReader(parent, files).read_shard, sources)
+    return (await _join(parent, shards))._replace(skipped=skipped)
 
 
 async def _read_concurrently(

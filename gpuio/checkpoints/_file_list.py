@@ -3,12 +3,13 @@
 import functools
 import os
 import posixpath
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import NamedTuple, TypeAlias
 
 from gpuio._base.source import Source, SourceLike, file_in
 from gpuio._core import Core, io_ops
 from gpuio.checkpoints._composite_op import CompositeOp
+from gpuio.checkpoints._file_ranges import FileRange, sources_of
 from gpuio.transports import Capability, Transport
 
 
@@ -16,6 +17,8 @@ class FileList(NamedTuple):
     """Files that are loaded together. There is at least one, and each has its own transport."""
 
     files: list[tuple[Source, Transport]]
+    ranges: Mapping[str, FileRange] | None = None
+    """If this is given, the tensors are these ranges, and `files` is their `sources_of`."""
 
     @property
     def text(self) -> str:
@@ -57,10 +60,11 @@ def resolve_model(
         return ModelFolder(source, variant or None) if is_folder else source, transport
     if variant or subfolder:
         raise ValueError("variant= and subfolder= choose from a folder, and not from a list")
-    files = [core.resolve(each) for each in given]
+    ranges = dict(given) if isinstance(given, Mapping) else None
+    files = [core.resolve(each) for each in (given if ranges is None else sources_of(ranges))]
     if not files:
         raise ValueError("the list of files is empty: did a pattern match nothing?")
-    return FileList(files), files[0][1]
+    return FileList(files, ranges), files[0][1]
 
 
 def _below(folder: Source, subfolder: str) -> Source:
