@@ -174,6 +174,7 @@ def check_options(source: Source, known: tuple[str, ...]) -> None:
     if unknown := source.options.keys() - options:
         raise ValueError(
             f"{source.text}: unknown option {min(unknown)!r}: "
-            f"{source.scheme}:// takes {', '.join(options)}"
+            f"{source.scheme}:// takes {', '.join(options)}. "
+            "Write a question mark in a name as %3F"
         )
     source.flag("fallback", True)  # This raises if the value is neither true nor false.

@@ -391,14 +391,17 @@ async def test_beside_urgent_reads_few_other_tasks_are_woken_in_each_turn(ctx, p
     assert woken == [100, *range(100)]
 
 
-async def test_beside_urgent_reads_finished_jobs_are_reported_a_few_at_a_time(ctx, path, content):
+async def test_beside_urgent_reads_finished_jobs_are_reported_a_few_at_a_time(path, content):
     size = 128 * KiB  # A worker reads this, even from the page cache.
     outs = blank(41, size)
-    await ctx.read(path, blank(KiB), priority="urgent")
-    async with ctx.open(path) as handle:
+    # So many threads give the lane a window that holds all of these reads.
+    async with gpuio.Context(threads=32) as ctx, ctx.open(path) as handle:
+        await handle.read(blank(KiB), priority="urgent")
         requests = [handle.read(out, at) for at, out in enumerate(outs[:-1])]
-        requests.append(handle.read(outs[-1], 40, priority="urgent"))
         wait_until(lambda: all(request.transferred == size for request in requests))
+        requests.append(handle.read(outs[-1], 40, priority="urgent"))
+        wait_until(lambda: requests[-1].transferred == size)
+        ctx.read(path, blank(KiB), priority="urgent")  # A slow host must still be pacing.
         ended = set()
         while len(ended) < len(requests):
             await asyncio.sleep(0)
