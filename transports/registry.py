@@ -173,8 +173,7 @@ def check_options(source: Source, known: tuple[str, ...]) -> None:
     options = dict.fromkeys(("fallback", *known))
     if unknown := source.options.keys() - options:
         raise ValueError(
-            f"{source.text}: unknown option {min(unknown)!r}: "
-            f"{source.scheme}:// takes {', '.join(options)}. "
-            "Write a question mark in a name as %3F"
+            f"{source.text}: a question mark in a name must be written as %3F, or else this is an "
+            f"unknown option {min(unknown)!r}: {source.scheme}:// takes {', '.join(options)}"
         )
     source.flag("fallback", True)  # This raises if the value is neither true nor false.
