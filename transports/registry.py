@@ -172,8 +172,10 @@ def check_options(source: Source, known: tuple[str, ...]) -> None:
     """Raise ValueError if the source has an option that is neither known nor `fallback`."""
     options = dict.fromkeys(("fallback", *known))
     if unknown := source.options.keys() - options:
+        name = min(unknown)
+        hint = "" if source.options[name] else ". Write a question mark in a name as %3F"
         raise ValueError(
-            f"{source.text}: a question mark in a name must be written as %3F, or else this is an "
-            f"unknown option {min(unknown)!r}: {source.scheme}:// takes {', '.join(options)}"
+            f"{source.text}: unknown option {name!r}: "
+            f"{source.scheme}:// takes {', '.join(options)}{hint}"
         )
     source.flag("fallback", True)  # This raises if the value is neither true nor false.

@@ -83,6 +83,7 @@ async def test_nothing_to_move_still_needs_the_file(ctx, path):
     ("source", "why"),
     [
         ("nope://bucket/x", "unknown scheme 'nope': use .*file://, .*nvme://"),
+        ("file:///what?.bin", "Write a question mark in a name as %3F"),
         ("file:///x?direct=true", "unknown option 'direct': file:// takes fallback"),
         ("file:///x?fallback=maybe", "true or false"),
         ("file:///x?fallback=true&fallback=false", "given twice"),
