@@ -807,7 +807,7 @@ class Context(BaseContext):
 
         Args:
             source: A .npy, .npz or safetensors file, an index of shards, a model's folder, or a
-                list of files.
+                list of files. Or a dict with a `FileRange` for each tensor.
             names: The only tensors to read. The default is all of them. With `into`, only these
                 of its arrays are filled.
             slices: A NumPy index for some of the names, such as `{"w": np.s_[:, :1024]}`, so that

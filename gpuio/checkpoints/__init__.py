@@ -21,6 +21,7 @@ Loading and inspecting:
 - _load.py               the steps of a load
 - _file_list.py          what a load is given: a source, a folder or a list of files
 - _model_folder.py       the search of a folder for its model
+- _file_ranges.py        tensors that are files within larger files
 - _catalog.py            which file holds each tensor, and the result of an inspection
 - _shard.py              one of those files, and the reading of its header
 - _load_args.py          a load's arguments
@@ -47,12 +48,14 @@ Saving:
 """
 
 from gpuio.checkpoints._catalog import Contents, TensorInfo
+from gpuio.checkpoints._file_ranges import FileRange
 from gpuio.checkpoints._launch import launch_inspect, launch_load, launch_save
 from gpuio.checkpoints._part_futures import PartFuture
 from gpuio.checkpoints._requests import Loading, Saving
 
 __all__ = [
     "Contents",
+    "FileRange",
     "Loading",
     "PartFuture",
     "Saving",
