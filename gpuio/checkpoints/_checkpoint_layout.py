@@ -40,6 +40,8 @@ class CheckpointLayout:
     """This is `Frame.data`. Its bytes may be changed until they are captured or written."""
     offsets: Column
     """This is `Frame.offsets`."""
+    crc_positions: Column | None
+    """This is `Frame.crc_positions`."""
     sizes: Column
     """The size of each row of the table."""
     starts: Column
@@ -144,7 +146,7 @@ class CheckpointLayout:
         assert table is not None and make_frame
         kind_sizes = column_of(kind.itemsize * math.prod(kind.shape) for kind in paced(table.kinds))
         self.sizes = sizes = kind_sizes[np.frombuffer(table.kind_numbers, np.int64)]
-        data, self.offsets = make_frame(sizes)
+        data, self.offsets, self.crc_positions = make_frame(sizes)
         self.frame = np.frombuffer(data, np.uint8)
 
         order = np.flatnonzero((sizes > 0) & (self.offsets != NOT_WRITTEN))

@@ -16,6 +16,9 @@ class Frame(NamedTuple):
     """The bytes in the file's order. They fill whatever the tensors leave, such as a header."""
     offsets: Column
     """For each row of the table, its offset in the file, or `NOT_WRITTEN`. No two overlap."""
+    crc_positions: Column | None = None
+    """If the format has checksums, this has two columns. For each row of the table that is written,
+    they are the positions in `data` that get its CRC-32, as 4 bytes in little-endian order."""
 
 
 class FileDraft(NamedTuple):

@@ -6,15 +6,18 @@ from typing import Any
 
 import numpy as np
 
-from gpuio._runtime.gil import clear_paced, paced, share_gil
+from gpuio._runtime.gil import paced, share_gil
 from gpuio.checkpoints._frame import FileDraft, Frame
 from gpuio.checkpoints._save_table import SaveTable
 from gpuio.device import HOST
-from gpuio.formats import Column, column_of, safetensors_writer, state
+from gpuio.formats import Column, column_of, complex128, items_at, safetensors_writer, state
+from gpuio.formats.safetensors_writer import SavedKind
 from gpuio.formats.state_writer import EncodedState
 
 Metadata = dict[str, Iterable[str]]
 """The metadata of a header. Each value is given in parts."""
+PYTORCH_FORMAT: Metadata = {"format": ["pt"]}
+"""Hugging Face's libraries accept a file with no metadata, but not one with no "format"."""
 
 
 class SafetensorsState:
@@ -32,13 +35,11 @@ class SafetensorsState:
 
         self.encoded = encoded = EncodedState(given)
         self.table = table = SaveTable(keeps_byte_order=False)
-        table.add_all(encoded.names, encoded.tensors)
-        clear_paced(encoded.tensors)
-        safetensors_writer.check_text(encoded.names, metadata)
-        self._descriptions = [
-            safetensors_writer.describe(encoded.names[row], kind)
-            for row, kind in paced(zip(table.first_rows, table.kinds, strict=True))
-        ]
+        table.add_all(encoded)
+        safetensors_writer.check_text(
+            encoded.names if encoded.may_have_bad_names() else (), metadata
+        )
+        self._descriptions = list(map(self._describe, paced(table.kinds), table.first_rows))
         self._metadata = dict(metadata)
         self.text_length = encoded.text_length + sum(map(len, metadata.values()))
 
@@ -54,10 +55,8 @@ class SafetensorsState:
         if encoded.has_modules:
             metadata[state.MODULES_KEY] = encoded.modules_text()
         if not encoded.is_flat:
-            has_bytes, is_on_host = sizes > 0, np.frombuffer(self.table.devices, np.int64) == HOST
-            has_gpu_tensors = (has_bytes & ~is_on_host).any()
-            rows = np.flatnonzero(has_bytes & is_on_host & has_gpu_tensors)
-            metadata[state.TREE_KEY] = encoded.tree_text(map(encoded.names.__getitem__, rows))
+            is_on_host = np.frombuffer(self.table.devices, np.int64) == HOST
+            metadata[state.TREE_KEY] = encoded.tree_text(is_on_host, sizes == 0)
         return metadata
 
     def frame_of(self, rows: slice, sizes: Column, metadata: Metadata) -> Frame:
@@ -70,8 +69,18 @@ class SafetensorsState:
         ends[order] = sizes[order].cumsum()
         starts, by_row = ends - sizes, map(self._descriptions.__getitem__, numbers)
         names = map(self.encoded.names.__getitem__, range(rows.start, rows.stop))
+        if (complex_rows := np.flatnonzero(self._is_complex128[numbers]) + rows.start).size:
+            text = complex128.metadata_text(items_at(self.encoded.names, complex_rows))
+            metadata = {**(metadata or PYTORCH_FORMAT), complex128.DTYPES_KEY: [text]}
         header = safetensors_writer.header_for(names, by_row, starts, ends, metadata)
         return Frame(header, starts + len(header))
+
+    def _describe(self, kind: SavedKind, first_row: int) -> str:
+        return safetensors_writer.describe(kind, lambda: self.encoded.names[first_row])
+
+    @functools.cached_property
+    def _is_complex128(self) -> Column:
+        return column_of(kind.dtype_name == "complex128" for kind in paced(self.table.kinds))
 
     @functools.cached_property
     def _widths(self) -> Column:
@@ -80,8 +89,7 @@ class SafetensorsState:
     def _frame_of_one_file(self, sizes: Column) -> Frame:
         metadata = self.given_metadata()
         if self.encoded.has_modules and not metadata:
-            # Hugging Face's libraries accept a file with no metadata, but not one with no "format".
-            metadata["format"] = ["pt"]
+            metadata = PYTORCH_FORMAT
         frame = self.frame_of(slice(0, sizes.size), sizes, metadata | self.state_metadata(sizes))
         self.encoded.free()
         return frame

@@ -17,6 +17,7 @@ from gpuio.checkpoints._tensor_ref import TORCH_FP4, TensorRef, native_order
 from gpuio.device import memories_of
 from gpuio.formats import quoted
 from gpuio.formats.safetensors_writer import CODES, SavedKind
+from gpuio.formats.state_writer import EncodedState
 
 _USUAL_CLASSES = {
     ("numpy", "ndarray"),
@@ -77,16 +78,17 @@ class SaveTable:
             self.streams.add((found.stream_device, found.stream))
         return found
 
-    def add_all(self, names: Sequence[str], tensors: Sequence[Any]) -> None:
-        """Add many tensors. An error names the one that has caused it."""
-        for part in paced_slices(len(tensors), _TENSORS_PER_SLICE):
-            if self._add_usual(tensors[part]):
+    def add_all(self, state: EncodedState) -> None:
+        """Add a state's rows. An error names the tensor that has caused it."""
+        for part in paced_slices(len(state.tensors), _TENSORS_PER_SLICE):
+            if self._add_usual(state.tensors[part]):
                 continue
-            for name, tensor in paced(zip(names[part], tensors[part], strict=True)):
+            for index in paced(range(part.start, part.stop)):
                 try:
-                    self.add(tensor)
+                    for tensor in state.split(index):
+                        self.add(tensor)
                 except (TypeError, ValueError) as error:
-                    raise type(error)(f"{quoted(name)}: {error}") from None
+                    raise type(error)(f"{quoted(state.names[len(self)])}: {error}") from None
 
     def free(self) -> None:
         """Let go of the tensors, a few at a time. Nothing may be using their memory."""

@@ -4,9 +4,13 @@ import sys
 from collections.abc import Callable, Sequence
 from typing import Any
 
+DISTRIBUTED_ADVICE = "For a checkpoint of distributed tensors, use gpuio.integrations.dcp"
+
 
 def storage_of(tensor: Any) -> Any:
     """Return the storage whose bytes are a tensor's values. Raise ValueError if there is none."""
+    if type(tensor).__name__ == "ShardedTensor":  # It refuses most methods of a tensor.
+        raise ValueError(f"the buffer is a ShardedTensor. {DISTRIBUTED_ADVICE}")
     if not (tensor.is_cuda or tensor.is_cpu):
         raise ValueError(f"the buffer is on the device {tensor.device}, which gpuio cannot reach")
     if tensor.is_nested:
@@ -20,7 +24,9 @@ def storage_of(tensor: Any) -> Any:
             return storage
     except RuntimeError:  # A wrapper subclass has no storage, or one without an address.
         pass
-    advice = "to_local() or full_tensor()" if hasattr(tensor, "to_local") else "a plain tensor"
+    advice = "a plain tensor"
+    if hasattr(tensor, "to_local"):
+        advice = f"to_local() or full_tensor(). {DISTRIBUTED_ADVICE}"
     raise ValueError(
         f"the buffer is a {type(tensor).__name__} that has no storage of its own: pass {advice}"
     )

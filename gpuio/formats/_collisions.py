@@ -1,4 +1,4 @@
-"""Finds keys that would make a dict take quadratic time to build.
+"""Finds keys that would make a dict or a set take quadratic time to build.
 
 Python randomizes the hash of text, but not of numbers. So a file can hold keys that all have one
 hash, which a dict must compare with each other. It can also hold keys whose different hashes all
@@ -8,19 +8,23 @@ lead a dict to probe the same slots. This module counts both kinds of work, up t
 import itertools
 import math
 import operator
-from collections.abc import Collection, Hashable
+from collections.abc import Hashable, Iterator, Sequence
 
 import numpy as np
 from numpy.typing import NDArray
 
-from gpuio._runtime.gil import paced
+from gpuio._runtime.gil import paced, paced_slices, share_gil
 
 SPARE_WORK = 500_000
 """The probes that a whole state has in reserve, so that a few hundred keys may collide freely."""
 COMPARISON_WORK = 8
 """Comparing two keys takes about as long as this many probes."""
 
-_FEW_KEYS = 8
+FEW_KEYS = 8
+"""Fewer keys than this need no check."""
+_KEYS_PER_SLICE = 2048
+_SET_RUN = 10
+"""A set probes so many neighbouring slots before it jumps. That costs about as much as one jump."""
 _SMALL_TABLE_SLOTS = 2048
 """No sequence of probes in a table of this size is long enough to matter."""
 _MIN_ROUND_WORK = 200
@@ -33,26 +37,60 @@ class CollisionBudget:
     def __init__(self) -> None:
         self._spare = SPARE_WORK
 
-    def admits(self, keys: Collection[Hashable]) -> bool:
-        """Return whether a dict of these keys, inserted in this order, stays within the budget."""
-        if len(keys) < _FEW_KEYS or all(type(key) is str for key in paced(keys)):
+    def admits(self, keys: Sequence[Hashable], is_set: bool = False) -> bool:
+        """Return whether a dict or a set of these keys, in this order, stays within the budget."""
+        if len(keys) < FEW_KEYS or are_all_text(keys) or _is_a_count(keys):
             return True
         if not self._charge(_comparison_work(keys), len(keys)):
             return False
-        # A dict doubles its table when that is two thirds full, and inserts every key again.
-        slots = _SMALL_TABLE_SLOTS
-        while slots * 2 // 3 < len(keys):
-            slots *= 2
-            hashes = np.fromiter(map(hash, itertools.islice(keys, slots * 2 // 3)), np.int64)
-            limit = self._spare + _allowance(hashes.size)
-            if not self._charge(_count_probes(hashes.view(np.uint64), slots, limit), hashes.size):
-                return False
+        # Each time that a table grows, it inserts every key again.
+        hashes = np.fromiter(map(hash, paced(keys)), np.int64).view(np.uint64)
+        run, inserted = _SET_RUN if is_set else 1, hashes[:0]
+        for slots, capacity in _set_tables() if is_set else _dict_tables():
+            inserted = np.concatenate((inserted, hashes[inserted.size : capacity]))
+            if slots > _SMALL_TABLE_SLOTS:
+                limit = run * (self._spare + _allowance(inserted.size))
+                probes, owners = _count_probes(inserted, slots, run, limit)
+                if not self._charge(-(-probes // run), inserted.size):
+                    return False
+                if is_set:  # A set grows in the order of its slots, and a dict in that of its keys.
+                    inserted = inserted[owners[owners < inserted.size]]
+            if capacity >= len(keys):
+                break
         return True
 
     def _charge(self, work: int, keys: int) -> bool:
         # An unused allowance is not carried over, or harmless keys could pay for colliding ones.
         self._spare -= max(work - _allowance(keys), 0)
         return self._spare >= 0
+
+
+def are_all_text(keys: Sequence[Hashable]) -> bool:
+    parts = paced_slices(len(keys), _KEYS_PER_SLICE)
+    return all(all(map(str.__instancecheck__, keys[part])) for part in parts)
+
+
+def _is_a_count(keys: Sequence[Hashable]) -> bool:
+    """Return whether the keys are 0, 1, 2 and so on, as those of an optimizer's state are."""
+    return all(
+        {int}.issuperset(map(type, some := keys[part]))
+        and some == list(range(part.start, part.stop))
+        for part in paced_slices(len(keys), _KEYS_PER_SLICE)
+    )
+
+
+def _dict_tables() -> Iterator[tuple[int, int]]:
+    """Yield the slots of each table that a growing dict has, and how many keys that gets."""
+    for shift in itertools.count():
+        yield _SMALL_TABLE_SLOTS << shift, (_SMALL_TABLE_SLOTS << shift) * 2 // 3
+
+
+def _set_tables() -> Iterator[tuple[int, int]]:
+    """Do as `_dict_tables` does for a set."""
+    slots = _SMALL_TABLE_SLOTS
+    while True:
+        yield slots, (capacity := -(-(slots - 1) * 3 // 5))
+        slots = 1 << (capacity * (2 if capacity > 50_000 else 4)).bit_length()
 
 
 def _allowance(keys: int) -> int:
@@ -63,7 +101,7 @@ def _allowance(keys: int) -> int:
     return keys * (24 + math.isqrt(keys) // 8)
 
 
-def _comparison_work(keys: Collection[Hashable]) -> int:
+def _comparison_work(keys: Sequence[Hashable]) -> int:
     """Return the work of comparing each key with every earlier one of the same hash."""
     # The hashes are sorted, since a set or a Counter of them would suffer from the same collisions.
     hashes = sorted(map(hash, keys))
@@ -77,28 +115,38 @@ def _comparison_work(keys: Collection[Hashable]) -> int:
 
 
 def _cost_of_comparing(key: Hashable) -> int:
-    if isinstance(key, tuple):
+    if isinstance(key, tuple | frozenset):
         return COMPARISON_WORK + sum(map(_cost_of_comparing, key))
     return COMPARISON_WORK
 
 
-def _count_probes(hashes: NDArray[np.uint64], slots: int, limit: int) -> int:
-    """Count the slots that CPython's dict probes to insert these hashes, or stop past `limit`.
+def _count_probes(
+    hashes: NDArray[np.uint64], slots: int, run: int, limit: int
+) -> tuple[int, NDArray[np.int64]]:
+    """Count the slots that CPython probes to insert these hashes, or stop past `limit`.
+
+    It probes `run` neighbouring slots, if the table has them, and then jumps. Also return the index
+    of each slot's hash, or the number of hashes for a slot that is empty.
 
     In each round, every key that has no slot probes its next one. An earlier key takes a slot from
     a later one, so each ends where it would if they were inserted one by one.
     """
     no_owner, mask = hashes.size, np.uint64(slots - 1)
     owners = np.full(slots, no_owner)
-    positions, perturbations = hashes & mask, hashes.copy()
+    starts, perturbations = hashes & mask, hashes.copy()
+    steps = np.zeros(hashes.size, np.int64)
     unplaced, probes = np.arange(hashes.size), 0
     while unplaced.size and probes <= limit:
-        probes += max(unplaced.size, _MIN_ROUND_WORK)
-        probed = positions[unplaced].view(np.int64)
+        probes += max(unplaced.size, _MIN_ROUND_WORK * run)
+        probed = starts[unplaced].view(np.int64) + steps[unplaced]
         previous = owners[probed]
         np.minimum.at(owners, probed, unplaced)
         has_won = owners[probed] == unplaced
         unplaced = np.concatenate((unplaced[~has_won], previous[has_won & (previous != no_owner)]))
-        perturbations[unplaced] >>= 5
-        positions[unplaced] = (5 * positions[unplaced] + perturbations[unplaced] + 1) & mask
-    return probes
+        steps[unplaced] += 1
+        jumping = unplaced[(steps[unplaced] == run) | (starts[unplaced] > slots - run)]
+        steps[jumping] = 0
+        perturbations[jumping] >>= 5
+        starts[jumping] = (5 * starts[jumping] + perturbations[jumping] + 1) & mask
+        share_gil()
+    return probes, owners

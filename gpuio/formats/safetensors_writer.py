@@ -4,7 +4,7 @@ The text is what `json.dumps` would give without spaces. That function would hol
 long as it ran, and would need a dict for each tensor.
 """
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from json.encoder import encode_basestring
 from typing import NamedTuple
 
@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 
 from gpuio._runtime.gil import paced, paced_slices
 from gpuio.formats._errors import quoted
-from gpuio.formats._tensor_layout import DATA_ALIGNMENT
+from gpuio.formats._tensor_layout import DATA_ALIGNMENT, MAX_DIMENSIONS
 from gpuio.formats.safetensors import DTYPES, MAX_JSON_BYTES, METADATA_KEY, PACKED_BITS
 
 CODES = {dtype_name: code for code, dtype_name in DTYPES.items()}
@@ -31,17 +31,19 @@ class SavedKind(NamedTuple):
     packed_shape: tuple[int, ...] | None = None
 
 
-def describe(name: str, tensor: SavedKind) -> str:
+def describe(tensor: SavedKind, name: Callable[[], str]) -> str:
     """Return a tensor's dtype and shape as a header has them. Its name is only for an error."""
     shape, code = tensor.shape, tensor.packed or CODES.get(tensor.dtype_name)
-    if not code or (tensor.packed and not shape):
+    if tensor.dtype_name == "complex128":  # See the module of that name.
+        shape, code = (*shape, 2), "F64"
+    if not code or len(shape) > MAX_DIMENSIONS or (tensor.packed and not shape):
         raise ValueError(
-            f"safetensors cannot hold {quoted(name)}, of the dtype {tensor.dtype_name}"
+            f"safetensors cannot hold {quoted(name())}, of the dtype {tensor.dtype_name}"
         )
     if tensor.packed:
         length, spare_bits = divmod(shape[-1] * 8, PACKED_BITS[code])
         if spare_bits:
-            raise ValueError(f"the rows of {quoted(name)} end within an element of {code}")
+            raise ValueError(f"the rows of {quoted(name())} end within an element of {code}")
         shape = tensor.packed_shape or (*shape[:-1], length)
     return f'"dtype":"{code}","shape":[{",".join(map(str, shape))}]'
 

@@ -1,4 +1,4 @@
-"""Nested state, as flat tensors and a tree in a file's metadata. docs/models.md has the format.
+"""Nested state, as flat tensors and a tree in a file's metadata. docs/saving.md has the format.
 
 PyTorch's `state_dict()` also has an attribute `_metadata`, which tells each module what version of
 it wrote the checkpoint. This *module metadata* is stored under a key of its own, so that a plain
@@ -7,28 +7,32 @@ state dict needs no tree. `state_writer` writes both.
 
 import collections
 import contextlib
+import functools
 import json
 import re
-from collections.abc import Container, Iterator, Mapping
+from collections.abc import Callable, Container, Iterator, Mapping
 from typing import Any
 
 import numpy as np
 
 from gpuio._base.errors import FormatError
 from gpuio._runtime.gil import ITEMS_PER_SLICE, paced, share_gil
-from gpuio.formats._collisions import CollisionBudget
+from gpuio.formats import python_values, torch_values
+from gpuio.formats._collisions import CollisionBudget, are_all_text
 from gpuio.formats._errors import quoted
 from gpuio.formats._json import check_depth
+from gpuio.formats.complex128 import DTYPES_KEY
+from gpuio.formats.trees import Composed, Origin, Tree, name_in, placeholder
+from gpuio.formats.trees import Path as Path
 
 TREE_KEY = "gpuio.state"
 MODULES_KEY = "gpuio.modules"
-RESERVED_KEYS = (TREE_KEY, MODULES_KEY)
-TREE_VERSION = 1
-MODULES_VERSION = 1
+RESERVED_KEYS = (TREE_KEY, MODULES_KEY, DTYPES_KEY)
+NEWEST_VERSION = 2
+"""Version 2 has more kinds of nodes, and each tensor's framework."""
 MAX_STATE_DEPTH = 100
+FRAMEWORKS = ("cupy", "jax", "numpy", "torch")
 
-Path = tuple[object, ...]
-"""The keys and indices that lead from the top of a state to one of its values."""
 ModuleMetadata = dict[int, dict[str, Any]]
 """The `_metadata` of each dict that has one, by that dict's number.
 
@@ -37,7 +41,13 @@ TOP = 0
 """The number of the outermost dict, list or tuple."""
 
 COLLIDING_KEYS = "so many keys whose hashes collide that it would take very long to load"
-_MUTABLE = (list, dict)
+MANY_NAMED_TUPLES = (
+    "named tuples whose classes have more than about "
+    f"{python_values.MAX_NAMED_TUPLE_FIELDS} fields in all"
+)
+_MAKERS = python_values.MAKERS | torch_values.MAKERS
+_DAMAGE = (ValueError, TypeError, KeyError, OverflowError, RecursionError, SyntaxError)
+_NEEDS_NUMPY = Origin("numpy", on_host=True, is_required=True)
 _NUMPY_SCALAR = re.compile(r"[<>|][biufc]\d+")
 MAPPINGS: dict[str, Any] = {
     "dict": dict,
@@ -47,8 +57,11 @@ MAPPINGS: dict[str, Any] = {
 
 
 def is_tensor(value: object) -> bool:
-    if hasattr(value, "dtype") and hasattr(value, "shape") and not isinstance(value, np.generic):
-        return True
+    # The class is asked first, because the shape of a nested tensor raises RuntimeError.
+    if hasattr(value, "dtype") and (hasattr(type(value), "shape") or hasattr(value, "shape")):
+        # A named tuple or a namespace of settings may have fields of those names.
+        is_other = isinstance(value, np.generic | tuple | Mapping)
+        return not is_other and not type(value).__name__.endswith("Namespace")
     return hasattr(value, "__cuda_array_interface__")
 
 
@@ -56,43 +69,49 @@ def name_of(path: Path) -> str:
     return ".".join(map(str, path))
 
 
-class StateTree:
-    """The tree that `EncodedState.tree_text` wrote. It may refer only to tensors among `names`."""
+def tree_of(metadata: Mapping[str, str], names: Container[str]) -> Tree | None:
+    """Return the nested state in a file's metadata. It may refer only to tensors among `names`."""
+    if (text := metadata.get(TREE_KEY)) is None:
+        return None
+    modules_text = metadata.get(MODULES_KEY)
+    return StateTree(text, names, module_metadata(modules_text) if modules_text else None)
+
+
+class StateTree(Tree):
+    """The tree that `EncodedState.tree_text` wrote."""
 
     def __init__(
         self, text: str, names: Container[str], modules: ModuleMetadata | None = None
     ) -> None:
-        with _parsing(TREE_KEY, text, TREE_VERSION) as stored:
+        with _parsing(TREE_KEY, text) as stored:
             if not all(isinstance(name, str) for name in paced(stored["host"])):
                 raise TypeError
-            self.on_host = frozenset(stored["host"])
-            decoder = _TreeDecoder(names, modules or {})
-            self._state = decoder.value(stored["tree"], 0)
-        self.containers = decoder.long_containers
-        """The state's long dicts and lists. If it is not rebuilt, they take long to free."""
+            self.on_host = frozenset(paced(stored["host"]))
+            decoder = _TreeDecoder(names, modules or {}, _origin_finder(stored, self.on_host))
+            top = decoder.value(stored["tree"], 0)
+        super().__init__(top, decoder.origins, [*decoder.long_containers, decoder.origins])
 
-    def name_at(self, path: Path) -> str | None:
-        """Return the name of the tensor that was saved at a path, if one was."""
-        value = self._state
-        for key in path:
-            if isinstance(value, dict):
-                value = value.get(key)
-            elif isinstance(value, list | tuple) and type(key) is int and 0 <= key < len(value):
-                value = value[key]
-            else:
-                return None
-        return _name_in(value) if type(value) is bytes else None
 
-    def rebuild(self, tensors: Mapping[str, Any]) -> Any:
-        """Return the state with these tensors in it. It is not copied, so call this only once."""
-        return _fill(self._state, tensors)
+def _origin_finder(stored: dict[str, Any], on_host: Container[str]) -> "_OriginFinder":
+    if stored["version"] == 1:
+        origin = Origin(None, on_host=True)
+        return lambda name: origin if name in on_host else None
+    usual, others = stored["framework"], dict.copy(stored["others"])
+    origins = {
+        (framework, is_on_host): Origin(framework, is_on_host)
+        for framework in (*FRAMEWORKS, None)
+        for is_on_host in (False, True)
+    }
+    return lambda name: origins[others.get(name, usual), name in on_host]
 
 
 def module_metadata(text: str) -> ModuleMetadata:
     """Parse what `EncodedState.modules_text` wrote."""
-    with _parsing(MODULES_KEY, text, MODULES_VERSION) as stored:
-        decoder = _TreeDecoder((), {})
+    with _parsing(MODULES_KEY, text) as stored:
+        decoder = _TreeDecoder((), {}, lambda _: None)
         modules: ModuleMetadata = decoder.value({"dict": stored["dicts"]}, -1)
+        if decoder.has_composed:
+            modules = Tree(modules).rebuild({})
         if not all(map(is_module_metadata, modules.values())):
             raise TypeError
         return modules
@@ -106,23 +125,37 @@ def with_module_metadata(items: Mapping[Any, Any], metadata: Mapping[str, Any]) 
 
 
 @contextlib.contextmanager
-def _parsing(key: str, text: str, known_version: int) -> Iterator[dict[str, Any]]:
+def _parsing(key: str, text: str) -> Iterator[dict[str, Any]]:
     """Yield the JSON object under a key of the metadata, and turn failures into FormatError."""
-    try:
+    with _reporting_damage(key):
         check_depth(text.encode("utf-8", "surrogatepass"))
         stored = json.loads(text, object_hook=_sharing_gil)
-        if (version := stored["version"]) != known_version:
+        if (version := stored["version"]) not in range(1, NEWEST_VERSION + 1):
             raise FormatError(
                 f"its metadata {key} has the version {quoted(version)}, and this gpuio knows "
-                f"{known_version}: upgrade it"
+                f"up to {NEWEST_VERSION}: upgrade it"
             )
         yield stored
+
+
+@contextlib.contextmanager
+def _reporting_damage(key: str) -> Iterator[None]:
+    try:
+        yield
     except FormatError:
         raise
-    except (ValueError, TypeError, KeyError, OverflowError, RecursionError):
+    except _DAMAGE:
         raise FormatError(
             f"its metadata {key} is damaged. With names=, its tensors still load"
         ) from None
+
+
+def _make(kind: str, *parts: Any) -> Any:
+    with _reporting_damage(TREE_KEY):
+        return _MAKERS[kind](*parts)
+
+
+_MAKER_OF = {kind: functools.partial(_make, kind) for kind in _MAKERS}
 
 
 def _sharing_gil(node: dict[str, Any]) -> dict[str, Any]:
@@ -131,61 +164,120 @@ def _sharing_gil(node: dict[str, Any]) -> dict[str, Any]:
     return node
 
 
-def _placeholder(name: str) -> bytes:
-    """Return what stands for a tensor in a decoded state, until that has been read.
-
-    A state holds no other bytes, and the garbage collector does not have to track them.
-    """
-    return name.encode("utf-8", "surrogatepass")
-
-
-def _name_in(placeholder: bytes) -> str:
-    return placeholder.decode("utf-8", "surrogatepass")
+_OriginFinder = Callable[[str], Origin | None]
 
 
 class _TreeDecoder:
-    """Turns the nodes of one tree into values. It reuses the tree's lists, to save memory."""
+    """Turns JSON into the nodes of a `Tree`. It reuses the JSON's lists, to save memory."""
 
-    def __init__(self, names: Container[str], modules: ModuleMetadata) -> None:
-        self._names, self._modules = names, modules
+    def __init__(
+        self, names: Container[str], modules: ModuleMetadata, origin_of: _OriginFinder
+    ) -> None:
+        self._names, self._modules, self._origin_of = names, modules, origin_of
         self._containers = 0
         self._budget = CollisionBudget()
+        self._named_tuples = python_values.NamedTupleClasses()
+        self.origins: dict[str, Origin] = {}
         self.long_containers: list[Any] = []
+        self.has_composed = False
 
     def value(self, node: Any, depth: int) -> Any:
         if depth > MAX_STATE_DEPTH:
             raise ValueError
         if type(node) is list:
             self._containers += 1
-            for index, item in enumerate(paced(node)):
-                if type(item) in (list, dict):
-                    node[index] = self.value(item, depth + 1)
-            return self._noted(node)
+            return self._noted(self._values(node, depth + 1))
         if type(node) is not dict:
             return node
         ((kind, content),) = node.items()
         if kind == "tensor" and type(content) is str and content in self._names:
-            return _placeholder(content)
-        if kind == "tuple" and type(content) is list:
-            return tuple(self.value(content, depth))
-        if kind in MAPPINGS and type(content) is list:
-            return self._mapping(kind, content, depth)
-        return _decode_number(kind, content)
+            if origin := self._origin_of(content):
+                self.origins[content] = origin
+            return placeholder(content)
+        if type(content) is list:
+            if kind in MAPPINGS:
+                return self._mapping(kind, content, depth)
+            if kind == "tuple":
+                items = self.value(content, depth)
+                if len(items) == 5 and items[0] == "MT19937":  # NumPy's global random state.
+                    self._require_numpy(items[1])
+                return tuple(items)
+            if kind == "named_tuple":
+                return self._named_tuple(self.value(content, depth))
+            if kind in _MAKERS:
+                # The parts of a tensor are no deeper in the state than the tensor itself.
+                return self._composed(kind, self._values(content, depth))
+        return self._hashable(node)
+
+    def _values(self, nodes: list[Any], depth: int) -> list[Any]:
+        for index, item in enumerate(paced(nodes)):
+            if type(item) in (list, dict):
+                nodes[index] = self.value(item, depth)
+        return nodes
 
     def _mapping(self, kind: str, pairs: list[Any], depth: int) -> Any:
         metadata = self._modules.get(self._containers)
         self._containers += 1
-        keys = [_decode_key(key) for key, _ in paced(pairs)]
-        if not self._budget.admits(keys):
-            raise FormatError(
-                f"its nested state has {COLLIDING_KEYS}. With names=, its tensors still load"
-            )
+        keys = [self._hashable(key) for key, _ in paced(pairs)]
+        self._check_collisions(keys, is_set=False)
         items = MAPPINGS[kind]() if metadata is None else with_module_metadata({}, metadata)
         for index, key in enumerate(paced(keys)):
             # Each pair is freed as it is used, so that they are not all freed in one step.
             pair, pairs[index] = pairs[index], None
             items[key] = self.value(pair[1], depth + 1)
+        # The state of one of NumPy's random generators has this form.
+        if type(items.get("bit_generator")) is str and type(items.get("state")) is dict:
+            for node in paced([*items.values(), *items["state"].values()]):
+                self._require_numpy(node)
         return self._noted(items)
+
+    def _composed(self, kind: str, parts: list[Any]) -> Composed:
+        if kind in python_values.BYTES_KINDS and parts:
+            self._require_numpy(parts[0])
+        elif kind in torch_values.TENSOR_KINDS:
+            for part in parts:
+                if (name := name_in(part)) is not None:
+                    on_host = self.origins[name].on_host
+                    self.origins[name] = Origin("torch", on_host, is_required=True)
+        elif kind in torch_values.WRAPPER_KINDS and not parts:
+            raise ValueError
+        self.has_composed = True
+        return Composed(_MAKER_OF[kind], parts, wraps_tensor=kind in torch_values.WRAPPER_KINDS)
+
+    def _require_numpy(self, node: Any) -> None:
+        if (name := name_in(node)) is not None:
+            self.origins[name] = _NEEDS_NUMPY
+
+    def _hashable(self, node: Any) -> Any:
+        """Return the value of a key, a set or a number. None of those may hold a tensor."""
+        if type(node) is list:
+            raise TypeError
+        if type(node) is not dict:
+            return node
+        ((kind, content),) = node.items()
+        if kind in ("float", "numpy") or type(content) is not list:
+            return _decode_number(kind, content)
+        items = list(map(self._hashable, paced(content)))
+        if kind == "tuple":
+            return tuple(items)
+        if kind == "named_tuple":
+            return self._named_tuple(items)
+        if kind in ("set", "frozenset"):
+            self._check_collisions(items, is_set=True)
+            return set(paced(items)) if kind == "set" else frozenset(paced(items))
+        return _MAKERS[kind](*items)
+
+    def _named_tuple(self, parts: list[Any]) -> Any:
+        text, *items = parts
+        if type(text) is not str or text.count(" ") != len(items) + 1:
+            raise ValueError
+        if not self._named_tuples.admits(text):
+            raise _past_limit(MANY_NAMED_TUPLES)
+        return tuple.__new__(self._named_tuples.class_of(text), items)
+
+    def _check_collisions(self, keys: list[Any], is_set: bool) -> None:
+        if not self._budget.admits(keys, is_set):
+            raise _past_limit(COLLIDING_KEYS)
 
     def _noted(self, container: Any) -> Any:
         if len(container) > ITEMS_PER_SLICE:
@@ -193,15 +285,8 @@ class _TreeDecoder:
         return container
 
 
-def _decode_key(node: Any) -> Any:
-    if type(node) is list:
-        raise TypeError
-    if type(node) is not dict:
-        return node
-    ((kind, content),) = node.items()
-    if kind == "tuple" and type(content) is list:
-        return tuple(map(_decode_key, content))
-    return _decode_number(kind, content)
+def _past_limit(what: str) -> FormatError:
+    return FormatError(f"its nested state has {what}. With names=, its tensors still load")
 
 
 def _decode_number(kind: str, content: Any) -> Any:
@@ -214,19 +299,5 @@ def _decode_number(kind: str, content: Any) -> Any:
     raise ValueError
 
 
-def _fill(value: Any, tensors: Mapping[str, Any]) -> Any:
-    """Replace each placeholder with its tensor. Lists and dicts are changed in place."""
-    if type(value) is bytes:
-        return tensors[_name_in(value)]
-    if type(value) is tuple:
-        return tuple(_fill(item, tensors) for item in paced(value))
-    if isinstance(value, _MUTABLE):
-        for key in paced(range(len(value)) if isinstance(value, list) else value):
-            item = value[key]
-            if (filled := _fill(item, tensors)) is not item:
-                value[key] = filled
-    return value
-
-
 def is_module_metadata(value: object) -> bool:
-    return isinstance(value, dict) and all(isinstance(prefix, str) for prefix in paced(value))
+    return isinstance(value, dict) and are_all_text(list(value))

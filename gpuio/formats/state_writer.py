@@ -1,238 +1,292 @@
-"""Takes nested state apart for a save: into its tensors, and a tree that `state` reads back.
+"""Turns nested state into tensors by name, and the text of a tree that `state` reads back.
 
-This runs in the application's call, since the state may change as soon as that returns. It writes
-the tree's JSON as it goes. A copy of the tree would take several containers for each value, and
-those would set off full garbage collections.
+The application's call only takes a snapshot of the state. The names and the text are made from that
+when they are first needed, which for a large state is on the save's thread.
 """
 
 import collections
+import functools
 import itertools
-import math
-from collections.abc import Iterable, Iterator, Mapping
+import sys
+from collections.abc import Iterable, Iterator, Sequence
 from json.encoder import encode_basestring_ascii as _quote
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
-from gpuio._runtime.gil import clear_paced, paced_slices, share_gil
-from gpuio.formats._collisions import CollisionBudget
-from gpuio.formats._errors import quoted
-from gpuio.formats.state import (
-    COLLIDING_KEYS,
-    MAPPINGS,
-    MAX_STATE_DEPTH,
-    MODULES_VERSION,
-    TREE_VERSION,
-    is_module_metadata,
-    is_tensor,
+from gpuio._runtime.gil import clear_paced, paced, paced_slices, share_gil
+from gpuio.formats import torch_values
+from gpuio.formats._state_snapshot import (
+    SCALAR_TYPES,
+    Opening,
+    StateSnapshot,
+    Written,
+    scalar_text,
 )
+from gpuio.formats.python_values import Parts
+from gpuio.formats.safetensors import METADATA_KEY
+from gpuio.formats.state import FRAMEWORKS, MAPPINGS
 
 _PARTS_PER_CHUNK = 256
-_NAMES_PER_SLICE = 2048
+_TENSORS_PER_SLICE = 2048
 _NAME_SETS = 61
 """A set finds its slots by the low bits of a hash, so this is no power of two."""
-_MAPPING_KINDS = {cls: kind for kind, cls in MAPPINGS.items()}
+_TEXT_PER_VALUE = 32
+"""Writing a value takes about as long as copying this many characters into a header."""
+_MAX_VALUES_MEASURED = 4096
 
 
 class EncodedState:
     """A state's tensors, and the text of everything else.
 
-    A tensor's name is its path, joined with dots. A value that a checkpoint cannot hold raises
-    TypeError or ValueError.
+    The constructor raises TypeError or ValueError for a value that a checkpoint cannot hold. Then,
+    still within the application's call, `split` must be called for each of `tensors` that may be
+    sparse or the like. The tensors that result are the file's *rows*.
     """
 
     def __init__(self, state: object) -> None:
+        self._snapshot = snapshot = StateSnapshot(state)
+        self.tensors = snapshot.tensors()
+        self.is_flat = snapshot.is_flat
+        """Whether the state is a dict of plain tensors by name, which needs no tree."""
+        self.has_modules = bool(snapshot.modules)
+        self._splits: dict[int, Parts] = {}
+        """The parts of each of `tensors` that has been split, by its index."""
+        self._requires_grad = [] if self.is_flat else _which_require_grad(self.tensors)
+
+    def split(self, index: int) -> Sequence[Any]:
+        """Return the plain tensors that hold one of `tensors`. That is usually just itself."""
+        if not (parts := torch_values.take_tensor_apart(self.tensors[index])):
+            return (self.tensors[index],)
+        if self.is_flat:
+            self.is_flat, self._requires_grad = False, _which_require_grad(self.tensors)
+        self._splits[index] = parts
+        return list(filter(_is_tensor_part, parts.parts.values()))
+
+    @property
+    def names(self) -> list[str]:
+        """The name of each row, which is its path joined with dots."""
+        return self._snapshot.keys if self._has_keys_as_names else self._tree.names
+
+    def may_have_bad_names(self) -> bool:
+        """Return False if no name can be other than Unicode, or be reserved. This is quick."""
+        reserved = METADATA_KEY.encode()
+        try:
+            return any(reserved in keys.encode() for keys in self._snapshot.key_texts())
+        except UnicodeEncodeError:
+            return True
+
+    @property
+    def text_length(self) -> int:
+        """A measure of the work of writing the names and the text."""
+        snapshots = [*self._snapshot.modules.values(), *[self._snapshot] * (not self.is_flat)]
+        return sum(map(_text_length_of, snapshots))
+
+    def tree_text(
+        self, is_on_host: NDArray[np.bool_], is_empty: NDArray[np.bool_]
+    ) -> Iterator[str]:
+        """Yield the value for `TREE_KEY` in parts. The arguments have an item for each row.
+
+        A state that version 1 can hold whole is written in that, which an older gpuio reads.
+        """
+        tree, is_on_host = self._tree, is_on_host.copy()
+        for row in paced(np.flatnonzero(is_empty)):  # It has no address that would tell.
+            is_on_host[row] = _says_host(tree.tensors[row])
+        frameworks = [_framework_of(tensor.__class__) for tensor in paced(tree.tensors)]
+        counts = collections.Counter(paced(frameworks))
+        is_mixed = len(counts) > 1 or (is_on_host.any() and not is_on_host.all())
+        if not (is_mixed or tree.has_new_kinds):
+            yield from ('{"version":1,"tree":', *tree.chunks, ',"host":[]}')
+            return
+        usual = max(counts, key=counts.__getitem__, default=None)
+        yield from ('{"version":2,"tree":', *tree.chunks, ',"host":[')
+        yield from _joined(_quote(tree.names[row]) for row in np.flatnonzero(is_on_host))
+        yield f'],"framework":{scalar_text(usual)},"others":{{'
+        rows = paced(zip(tree.names, frameworks, strict=True))
+        yield from _joined(f"{_quote(name)}:{scalar_text(of)}" for name, of in rows if of != usual)
+        yield "}}"
+
+    def modules_text(self) -> Iterator[str]:
+        """Yield the value for `MODULES_KEY` in parts."""
+        modules = self._snapshot.modules
+        version = 2 if any(each.has_new_kinds for each in modules.values()) else 1
+        yield f'{{"version":{version},"dicts":['
+        for index, (opening, snapshot) in enumerate(modules.items()):
+            number = 0 if self.is_flat else self._tree.number_of_dict[opening]
+            yield from (f"{',' if index else ''}[{number},", *_TreeText(snapshot).chunks, "]")
+        yield "]}"
+
+    def free(self) -> None:
+        """Drop the tensors, the names and the text, a few at a time."""
+        if tree := vars(self).pop("_tree", None):
+            tree.free()
+        self._snapshot.free()
+        clear_paced(self.tensors)
+        clear_paced(self._splits)
+
+    @functools.cached_property
+    def _has_keys_as_names(self) -> bool:
+        keys = self._snapshot.keys
+        parts = paced_slices(len(keys), _TENSORS_PER_SLICE)
+        return self.is_flat and not any(Written in map(type, keys[part]) for part in parts)
+
+    @functools.cached_property
+    def _tree(self) -> "_TreeText":
+        return _TreeText(self._snapshot, self._splits, self._requires_grad)
+
+
+class _TreeText:
+    """The JSON of a snapshot, and its rows."""
+
+    def __init__(
+        self,
+        snapshot: StateSnapshot,
+        splits: dict[int, Parts] | None = None,
+        requires_grad: Iterable[bool] = (),
+    ) -> None:
+        self.chunks: list[str] = []
         self.names: list[str] = []
         self.tensors: list[Any] = []
         """The tensor of each name."""
-        self.is_flat = isinstance(state, Mapping)
-        """Whether the state is a dict of tensors by name, which needs no tree."""
-        self._chunks: list[str] = []
-        """The tree's text, but for the `_parts` that have yet to be joined."""
+        self.number_of_dict: dict[int, int] = {}
+        """As in `ModuleMetadata`, for each key of the snapshot's `modules`."""
+        self.has_new_kinds = snapshot.has_new_kinds or bool(splits)
+        self._values, self._keys = iter(snapshot.values), iter(snapshot.keys)
+        self._lengths, self._modules = enumerate(snapshot.lengths), snapshot.modules
+        self._given = enumerate(itertools.chain(requires_grad, itertools.repeat(False)))
+        self._splits = splits or {}
         self._parts: list[str] = []
-        self._modules: list[str] = []
-        """The text of each dict's module metadata, with that dict's number."""
-        self._path: list[object] = []
-        """The keys that lead to the container that is being written."""
+        """The text that has yet to be joined into a chunk."""
         self._containers = 0
         self._taken_names = collections.defaultdict[int, set[str]](set)
         """The names so far, spread by their hashes. One set would hold the GIL long as it grew."""
         self._last_suffix = collections.Counter[str]()
-        self._tensor_types: set[type] = set()
-        self._budget = CollisionBudget()
-        if not self._take_plain_dict(state):
-            self._write_container(state, "")
-            self._end_chunk()
-
-    @property
-    def has_modules(self) -> bool:
-        return bool(self._modules)
-
-    @property
-    def text_length(self) -> int:
-        return sum(map(len, self._chunks)) + sum(map(len, self._modules))
-
-    def tree_text(self, on_host: Iterable[str]) -> Iterator[str]:
-        """Yield the value for `TREE_KEY` in parts. A load keeps `on_host` off the GPU."""
-        yield f'{{"version":{TREE_VERSION},"tree":'
-        yield from self._chunks
-        yield ',"host":['
-        for index, name in enumerate(on_host):
-            yield f",{_quote(name)}" if index else _quote(name)
-        yield "]}"
-
-    def modules_text(self) -> Iterator[str]:
-        """Yield the value for `MODULES_KEY` in parts."""
-        yield f'{{"version":{MODULES_VERSION},"dicts":['
-        yield from self._modules
-        yield "]}"
+        self._write_container(next(self._values), "")
+        self._end_chunk()
 
     def free(self) -> None:
-        """Drop the names and the text, a few at a time."""
         for names in self._taken_names.values():
             clear_paced(names)
-        for texts in (self.names, self._chunks, self._modules):
-            clear_paced(texts)
+        for items in (self.names, self.tensors, self.chunks):
+            clear_paced(items)
 
-    def _take_plain_dict(self, state: Any) -> bool:
-        """Take the usual dict of tensors by name without a step for each. Refuse anything else."""
-        if type(state) not in _MAPPING_KINDS:
-            return False
-        keys, values = iter(state), iter(state.values())
-        for _ in paced_slices(len(state), _NAMES_PER_SLICE):
-            names = list(itertools.islice(keys, _NAMES_PER_SLICE))
-            tensors = list(itertools.islice(values, _NAMES_PER_SLICE))
-            is_known = self._tensor_types.issuperset(map(type, tensors))
-            if set(map(type, names)) != {str} or not (
-                is_known or all(map(self._is_tensor, tensors))
-            ):
-                self.names, self.tensors = [], []
-                return False
-            self.names += names
-            self.tensors += tensors
-        self._keep_module_metadata(state)
-        return True
-
-    def _is_tensor(self, value: object) -> bool:
-        if (kind := type(value)) in self._tensor_types:
-            return True
-        if not is_tensor(value):
-            return False
-        if hasattr(kind, "dtype") and hasattr(kind, "shape"):  # Then all its instances are tensors.
-            self._tensor_types.add(kind)
-        return True
-
-    def _write_container(self, container: Any, prefix: str) -> None:
-        """Write a mapping, a list or a tuple. The names of its tensors begin with `prefix`."""
-        parts, kind = self._parts, type(container)
-        is_mapping = kind is dict or isinstance(container, Mapping)
-        if is_mapping:
-            if not self._budget.admits(container):
-                raise ValueError(f"{self._where()} has {COLLIDING_KEYS}: use text for its keys")
-            if kind is not dict:
-                self._keep_module_metadata(container)
-            items, closing = container.items(), "]}"
-            parts.append(f'{{"{_MAPPING_KINDS.get(kind, "dict")}":[')
-        else:
-            items, closing = enumerate(container), "]" if isinstance(container, list) else "]}"
-            parts.append("[" if closing == "]" else '{"tuple":[')
-        self._containers += 1
-        if len(self._path) == MAX_STATE_DEPTH and len(container):
-            raise ValueError(
-                f"the state holds itself, or is more than {MAX_STATE_DEPTH} levels deep"
-            )
-
-        comma, after = "", "]" if is_mapping else ""
-        for key, value in items:
-            before, comma = comma, ","
-            if is_mapping:
-                before = f"{before}[{_quote(key) if type(key) is str else self._key(key)},"
-            if (kind := type(value)) is int:
-                parts.append(f"{before}{value}{after}")
-                self.is_flat = False
-            elif kind is not dict and (kind in self._tensor_types or self._is_tensor(value)):
-                parts.append(
-                    f'{before}{{"tensor":{_quote(self._name(value, prefix, key))}}}{after}'
-                )
-            elif kind is dict or isinstance(value, list | tuple | Mapping):
-                self.is_flat = False
+    def _write_container(self, opening: Opening, prefix: str) -> None:
+        """The names of the container's tensors begin with `prefix`."""
+        parts, kind, (index, length) = self._parts, opening.kind, next(self._lengths)
+        if index in self._modules:
+            self.number_of_dict[index] = self._containers
+        is_mapping = kind in MAPPINGS
+        self._containers += is_mapping or kind in ("list", "tuple", "named_tuple")
+        parts.append("[" if kind == "list" else f'{{"{kind}":[')
+        after = "]" if is_mapping else ""
+        for position in range(length):
+            before = "," if position else ""
+            key = next(self._keys) if opening.has_keys else position
+            if type(key) is Written:
+                before, key = f"{before}[{key.text},", key.name
+            elif is_mapping:
+                before = f"{before}[{_quote(key) if type(key) is str else key},"
+            value = next(self._values)
+            if (cls := type(value)) is Opening:
                 parts.append(before)
-                self._path.append(key)
-                self._write_container(value, f"{prefix}{key!s}.")
-                self._path.pop()
+                self._write_container(value, f"{prefix}{key}.")
                 parts.append(after)
+            elif cls in SCALAR_TYPES:
+                parts.append(f"{before}{value if cls is int else scalar_text(value)}{after}")
+            elif cls is Written:
+                parts.append(f"{before}{value.text}{after}")
             else:
-                parts.append(f"{before}{self._scalar(value, key)}{after}")
-                self.is_flat = False
+                parts.append(f"{before}{self._tensor_text(value, f'{prefix}{key}')}{after}")
             if len(parts) >= _PARTS_PER_CHUNK:
                 self._end_chunk()
-        parts.append(closing)
+        parts.append("]" if kind == "list" else "]}")
 
     def _end_chunk(self) -> None:
-        self._chunks.append("".join(self._parts))
+        self.chunks.append("".join(self._parts))
         self._parts.clear()
         share_gil()
 
-    def _keep_module_metadata(self, mapping: Mapping[Any, Any]) -> None:
-        # Other libraries' mappings have a `_metadata` too, but not one of this form.
-        metadata = getattr(mapping, "__dict__", {}).get("_metadata")
-        if not is_module_metadata(metadata):
-            return
-        try:
-            encoded = _EncodedTree(metadata)
-        except TypeError as error:
-            raise TypeError(
-                f"{self._where()}._metadata{str(error).removeprefix('state')}"
-            ) from None
-        if encoded.tensors:
-            raise TypeError(f"{self._where()}._metadata holds a tensor, which cannot be kept there")
-        self._modules.append(f"{',' if self._modules else ''}[{self._containers},")
-        self._modules += (*encoded._chunks, "]")
+    def _tensor_text(self, tensor: Any, name: str) -> str:
+        index, requires_grad = next(self._given)
+        if split := self._splits.get(index):
+            texts = (self._part_text(part, f"{name}.{key}") for key, part in split.parts.items())
+            text = f'{{"{split.kind}":[{",".join(texts)}]}}'
+        else:
+            text = self._row_text(tensor, name)
+        if _is_parameter(tensor.__class__):
+            text = f'{{"parameter":[{text},{scalar_text(requires_grad)}]}}'
+        elif requires_grad:
+            text = f'{{"requires_grad":[{text}]}}'
+        else:
+            return text
+        self.has_new_kinds = True
+        return text
 
-    def _key(self, key: object) -> str:
-        if not isinstance(key, str):
-            self.is_flat = False
-        if isinstance(key, tuple):
-            return f'{{"tuple":[{",".join(map(self._key, key))}]}}'
-        return self._scalar(key, key)
+    def _part_text(self, part: Any, name: str) -> str:
+        if _is_tensor_part(part):
+            return self._row_text(part, name)
+        if type(part) is list:  # It is a shape.
+            self._containers += 1
+            return f"[{','.join(map(str, part))}]"
+        return scalar_text(part)
 
-    def _scalar(self, value: Any, key: object) -> str:
-        """Return the text of a value. Its key is only for an error."""
-        if isinstance(value, np.number | np.bool_) and value.dtype.kind != "m":
-            return f'{{"numpy":["{value.dtype.str}","{value.tobytes().hex()}"]}}'
-        if isinstance(value, str):
-            return _quote(value)
-        if value is None or isinstance(value, bool):
-            return "null" if value is None else "true" if value else "false"
-        if isinstance(value, int):  # The text of a subclass, such as an enum, may be no number.
-            return int.__repr__(value)
-        if isinstance(value, float):
-            return (
-                float.__repr__(value)
-                if math.isfinite(value)
-                else f'{{"float":{_quote(repr(value))}}}'
-            )
-        raise TypeError(
-            f"{self._where()}[{quoted(key)}] is of the type {type(value).__name__}, and a "
-            "checkpoint holds only tensors, dicts, lists, tuples, text, numbers and None"
-        )
-
-    def _name(self, tensor: object, prefix: str, key: object) -> str:
-        name = joined = f"{prefix}{key!s}"
+    def _row_text(self, tensor: Any, joined: str) -> str:
+        name = joined
         while name in (taken := self._taken_names[hash(name) % _NAME_SETS]):
             self._last_suffix[joined] += 1
             name = f"{joined}~{self._last_suffix[joined]}"
         taken.add(name)
         self.names.append(name)
         self.tensors.append(tensor)
-        return name
-
-    def _where(self) -> str:
-        return "state" + "".join(f"[{quoted(key)}]" for key in self._path)
+        return f'{{"tensor":{_quote(name)}}}'
 
 
-class _EncodedTree(EncodedState):
-    """Module metadata, whose tree is stored even if it is an empty dict."""
+def _which_require_grad(tensors: list[Any]) -> list[bool]:
+    found: list[bool] = []
+    if "torch" in sys.modules:
+        name, default = itertools.repeat("requires_grad"), itertools.repeat(False)
+        for part in paced_slices(len(tensors), _TENSORS_PER_SLICE):
+            found += map(getattr, tensors[part], name, default)
+    return found
 
-    def _take_plain_dict(self, state: Any) -> bool:
-        return False
+
+def _text_length_of(snapshot: StateSnapshot) -> int:
+    length = len(snapshot.values) * _TEXT_PER_VALUE
+    if len(snapshot.values) > _MAX_VALUES_MEASURED:
+        return length
+    items = snapshot.values + snapshot.keys
+    length += sum(map(len, filter(str.__instancecheck__, items)))
+    return length + sum(len(each.text) for each in filter(Written.__instancecheck__, items))
+
+
+def _is_tensor_part(part: Any) -> bool:
+    return hasattr(part, "dtype")
+
+
+def _says_host(tensor: Any) -> bool:
+    if _framework_of(tensor.__class__) == "jax":
+        return all(device.platform == "cpu" for device in tensor.devices())
+    return bool(getattr(tensor, "is_cpu", isinstance(tensor, np.ndarray)))
+
+
+@functools.lru_cache(64)
+def _framework_of(cls: type) -> str | None:
+    packages = (base.__module__.partition(".")[0].removesuffix("lib") for base in cls.__mro__)
+    return next(filter(FRAMEWORKS.__contains__, packages), None)
+
+
+@functools.lru_cache(64)
+def _is_parameter(cls: type) -> bool:
+    return any(
+        (base.__module__, base.__name__) == ("torch.nn.parameter", "Parameter")
+        for base in cls.__mro__
+    )
+
+
+def _joined(texts: Iterable[str]) -> Iterator[str]:
+    """Yield the texts with commas between them, many at a time."""
+    rest, comma = iter(texts), ""
+    while some := list(itertools.islice(rest, _PARTS_PER_CHUNK)):
+        yield comma + ",".join(some)
+        comma = ","

@@ -21,7 +21,7 @@ from safetensors.numpy import load, load_file
 import gpuio
 from gpuio.checkpoints import _checkpoint_layout, _save, _save_table
 from gpuio.device import _snapshot_pool
-from gpuio.formats import safetensors_writer, state_writer
+from gpuio.formats import _state_snapshot, safetensors_writer, state_writer
 from tests import gpu
 from tests.checkpoints.files import assert_same
 from tests.support import KiB, MiB, run_python, until
@@ -48,7 +48,7 @@ def dumps(value, **options):
 
 
 def expected_file(state, metadata):
-    """Make the file as docs/models.md describes it, by the standard library's JSON."""
+    """Make the file as docs/saving.md describes it, by the standard library's JSON."""
     tensors, modules, numbers = {}, [], iter(range(1 << 30))
 
     def node(value, path, counts=True):
@@ -127,7 +127,8 @@ def test_any_state_is_stored_byte_for_byte_as_documented(sim, monkeypatch, is_sm
         monkeypatch.setattr(_save_table, "_TENSORS_PER_SLICE", 2)
         monkeypatch.setattr(safetensors_writer, "_CHARACTERS_PER_SLICE", 5)
         monkeypatch.setattr(state_writer, "_PARTS_PER_CHUNK", 2)
-        monkeypatch.setattr(state_writer, "_NAMES_PER_SLICE", 2)
+        monkeypatch.setattr(state_writer, "_TENSORS_PER_SLICE", 2)
+        monkeypatch.setattr(_state_snapshot, "_VALUES_PER_SLICE", 2)
 
     @settings(max_examples=60, derandomize=True, deadline=None)
     @given(
@@ -157,9 +158,9 @@ def test_many_tensors_of_every_kind_are_saved_together(side, tmp_path, monkeypat
     ("name", "value", "words"),
     [
         ("bad", np.array([None]), "'bad'.*Python objects"),
-        ("bad", np.ones(1, "c16"), "cannot hold 'bad'"),
+        ("bad", np.ones(1, "U2"), "cannot hold 'bad'"),
         ("bad", np.lib.stride_tricks.as_strided(np.ones(1), (4,), (8,)), "'bad'.*has only 8"),
-        ("bad", {1}, r"state\['bad'\] is of the type set"),
+        ("bad", object(), r"state\['bad'\] is of the type object"),
         ("__metadata__", np.ones(1), "keeps the name"),
         ("\ud800", np.ones(1), "must be Unicode"),
     ],
@@ -200,7 +201,7 @@ async def test_all_but_the_tensors_bytes_may_change_once_the_call_returns(
     ctx, tmp_path, held_header
 ):
     torch = pytest.importorskip("torch")
-    weights = [torch.nn.Parameter(torch.full((3,), float(n))) for n in range(MANY)]
+    weights = [torch.full((3,), float(n)) for n in range(MANY)]
     state, metadata = with_modules({"w": weights, "step": [1]}), {"a": "b"}
     arrays = with_modules({**state, "w": [each.detach().numpy() for each in weights]})
     expected = expected_file(arrays, dict(metadata))
@@ -208,7 +209,7 @@ async def test_all_but_the_tensors_bytes_may_change_once_the_call_returns(
     saving = ctx.save(tmp_path / "x", state, metadata=metadata)
     assert saving.nbytes == 12 * MANY
     for each in weights:
-        each.data = torch.zeros(3)
+        each.requires_grad_().data = torch.zeros(3)
     for container in (weights, state["step"], state._metadata[""], state, metadata):
         container.clear()
     held_header.go.set()

@@ -76,14 +76,14 @@ def test_the_first_version_of_module_metadata_is_written_and_opens(blocking, fil
     save_file(dict(saved), file, {"gpuio.modules": text})
     assert blocking.load(file)._metadata == saved._metadata
 
-    for wrong, words in (('{"version":2}', "version 2.*upgrade"), (text[:-9], "damaged")):
+    for wrong, words in (('{"version":3}', "version 3.*upgrade"), (text[:-9], "damaged")):
         save_file(dict(saved), file, {"gpuio.modules": wrong})
         with pytest.raises(gpuio.FormatError, match=words):
             blocking.load(file)
         assert blocking.load(file, names=["w"])["w"].tolist() == [1, 1]
 
 
-@pytest.mark.parametrize("value", [{1}, np.ones(1)])
+@pytest.mark.parametrize("value", [object(), np.ones(1)])
 def test_module_metadata_that_cannot_be_kept_is_refused(blocking, file, value):
     with pytest.raises(TypeError, match=r"state\['model'\]\._metadata"):
         blocking.save(file, {"model": state_dict(value)})
