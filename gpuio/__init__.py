@@ -31,7 +31,7 @@ from gpuio._core.request import Request
 from gpuio._runtime import lazy_import
 from gpuio._runtime.signals import DeferSignals
 from gpuio.arrays import Array, get_include
-from gpuio.checkpoints import Contents, Loading, Saving, TensorInfo
+from gpuio.checkpoints import Contents, FileRange, Loading, Saving, TensorInfo
 from gpuio.pipelines import Batches, Chunk, Stream, batches
 from gpuio.transports import DirEntry, Route, Stat
 
@@ -51,6 +51,7 @@ __all__ = [
     "DeadlineError",
     "DirEntry",
     "Error",
+    "FileRange",
     "FormatError",
     "GoogleSettings",
     "Handle",

@@ -130,6 +130,7 @@ def test_a_dtensor_is_refused_and_its_local_tensor_is_saved(tmp_path, torch):
     """
     output = run_python(program, tmp_path / "x.safetensors", GLOO_SOCKET_IFNAME="lo")
     assert "DTensor that has no storage of its own: pass to_local()" in output
+    assert "gpuio.integrations.dcp" in output
 
 
 async def test_an_exposed_tensor_that_has_shrunk_is_stale(ctx, shm, torch):
