@@ -35,6 +35,7 @@ Loading and inspecting:
 - _allocator.py          the allocation of results
 - _slab_plan.py          which small results share an allocation
 - _fill.py               the reading of tensors that are not one piece each
+- _verification.py       the verification of a step's checksums, on the bytes that were read
 - _zip_members.py        the same for the members of a .npz file, whose checksums are verified
 
 Saving:
@@ -43,6 +44,7 @@ Saving:
 - _frame.py              what a save needs from a format
 - _safetensors_draft.py  that for safetensors
 - _checkpoint_layout.py  where each byte of the file comes from
+- _save_checksums.py     the checksums of a run's step, which describe what was captured
 - _save_target.py        where the bytes go: beside the old checkpoint, or in place
 - _save_order.py         the order of a context's saves to one file
 """

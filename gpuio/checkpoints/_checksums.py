@@ -3,15 +3,17 @@
 import collections
 import contextlib
 import functools
+from collections.abc import Mapping
 from concurrent.futures import Future
 
 import numpy as np
 from numpy.typing import NDArray
 
 from gpuio._core import Operation, WaitingFor
+from gpuio._runtime.gil import paced
 from gpuio.checkpoints._strides import PieceTable
 from gpuio.device import HOST, Crc32Pieces, crc32_parts
-from gpuio.formats import Column
+from gpuio.formats import Column, TensorLayout, quoted
 from gpuio.transports import Transfer
 
 Checksums = NDArray[np.uint32]
@@ -83,11 +85,18 @@ def pieces_of(transfer: Transfer) -> PieceTable:
     return table
 
 
-def in_messages(table: PieceTable, ends: Column) -> tuple[Column, Crc32Pieces]:
+def in_messages(table: PieceTable, ends: Column, start: int = 0) -> tuple[Column, Crc32Pieces]:
     """Place pieces of a file in the messages that end at these sorted offsets.
 
-    Return the number of each piece's message, and the pieces as `terms_of` takes them.
+    The table's offsets count from `start`. Return the number of each piece's message, and the
+    pieces as `terms_of` takes them.
     """
-    offsets, addresses, sizes = table
+    offsets, addresses, sizes = table[0] + start, table[1], table[2]
     numbers = np.minimum(ends.searchsorted(offsets, "right"), ends.size - 1)
     return numbers, np.stack((addresses, sizes, ends[numbers] - offsets - sizes), axis=1)
+
+
+def name_at(tensors: Mapping[str, TensorLayout], offset: int) -> str:
+    """Return the quoted name of the tensor whose bytes start at an offset, for a message."""
+    names = (name for name, each in paced(tensors.items()) if each.offset == offset and each.nbytes)
+    return quoted(next(names, f"at byte {offset}"))

@@ -35,6 +35,9 @@ class CompositeOp(Operation):
     Only its constructor, `free_later` and its `follow_` methods may be used without the lock.
     """
 
+    verifies = True
+    """Whether the checksums of the files that it reads are verified."""
+
     def __init__(
         self, core: Core, verb: str, source: str, progress: Progress, options: Mapping[str, Any]
     ) -> None:

@@ -6,7 +6,7 @@ Only its children touch a file, so the parent can end even if a file hangs.
 import errno
 import itertools
 from collections.abc import Iterable, Iterator, Sequence
-from typing import Any, Self, TypeVar, cast
+from typing import Any, Protocol, Self, TypeVar, cast
 
 import numpy as np
 from numpy.typing import NDArray
@@ -60,6 +60,12 @@ def group_into_reads(parts: Iterable[SizedPart], max_bytes: int) -> Iterator[lis
         total += part[-1]
     if group:
         yield group
+
+
+class TransferTarget(Protocol):
+    """What a save's bytes are written to. The usual one is a `CheckpointFile`."""
+
+    async def transfer(self, op: Operation, transfers: Sequence[Transfer]) -> None: ...
 
 
 class CheckpointFile:
@@ -124,7 +130,8 @@ class CheckpointFiles:
         transport = transport or self.transport
         op.target = target = await op.wait_for(transport.locate(source))
         if not self._semaphore:
-            kind = cast(OpenKind, self._parent.verb)
+            verb = self._parent.verb
+            kind = cast(OpenKind, verb if verb in ("load", "save") else "inspect")
             self._semaphore = await io_ops.acquire_permit(op, target, kind)
         file = await io_ops.metadata_op_on(
             op, target, lambda located: transport.open(located, source, mode, size)

@@ -157,6 +157,8 @@ class SaveOp(CompositeOp):
     """The operation of a save."""
 
     request_classes = request_classes_for(Saving)
+    captures = True
+    """Whether it may copy the tensors to host memory before it writes them."""
 
     def __init__(
         self, core: Core, source: str, progress: Progress, options: Mapping[str, Any]

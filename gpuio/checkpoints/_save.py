@@ -5,19 +5,24 @@ from there. That part is the end of the file. The rest is written first, straigh
 
     0                        uncaptured_bytes                       nbytes
     | from the tensors ...   | segment | segment | ...  | segment |
+
+A header that holds checksums belongs to neither part. It is written last.
 """
 
 import collections
 import contextlib
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import Protocol
 
 from gpuio._core import CoroutineFunction, Operation, OperationGroup, io_ops
 from gpuio.checkpoints._checkpoint_layout import CheckpointLayout
-from gpuio.checkpoints._files import CheckpointFile, CheckpointFiles
+from gpuio.checkpoints._files import CheckpointFile, CheckpointFiles, TransferTarget
 from gpuio.checkpoints._requests import SaveOp
+from gpuio.checkpoints._save_checksums import SaveChecksums
 from gpuio.checkpoints._save_order import SaveOrderEntry
 from gpuio.checkpoints._save_target import SaveTarget
+from gpuio.checkpoints._strides import PieceTable
 from gpuio.device import HOST, Segment
 from gpuio.transports import Mode, Source, Transfer, Transport
 from gpuio.transports.registry import HOST_MEMORY
@@ -34,6 +39,13 @@ MIN_UNCACHED_SAVE_BYTES = 64 << 20
 """A checkpoint of this size is durable sooner by direct IO, and then evicts no cached pages."""
 
 
+class SaveDestination(Protocol):
+    """Where a `CheckpointWriter` writes. `SaveTarget` documents these methods."""
+
+    async def open(self) -> TransferTarget | None: ...
+    async def commit(self) -> None: ...
+
+
 class _CapturedRange:
     """A range of the file, and the segment to which it is copied."""
 
@@ -44,13 +56,31 @@ class _CapturedRange:
         self.is_captured = False
         self.filled_by = HOST
         """As for `SnapshotPool.give_back`."""
+        self.to_checksum: list[PieceTable] = []
+        """The pieces whose checksums are to be computed from the segment."""
 
 
 async def run_save(
     op: SaveOp, transport: Transport, target: Source, layout: CheckpointLayout, overwrite: bool
 ) -> int:
     """The coroutine of a save."""
-    with op.running(), SaveOrderEntry(op, target) as entry, contextlib.closing(layout):
+    with op.running():
+        await write_file(op, transport, target, layout, SaveTarget, overwrite=overwrite)
+    return layout.nbytes
+
+
+async def write_file(
+    op: SaveOp,
+    transport: Transport,
+    target: Source,
+    layout: CheckpointLayout,
+    target_class: Callable[..., SaveTarget],
+    *,
+    overwrite: bool = False,
+    has_checksums: bool = False,
+) -> None:
+    """Write and commit one file. This must begin within the application's call."""
+    with SaveOrderEntry(op, target) as entry, contextlib.closing(layout):
         mode = Mode.PATCH if transport.fixed_size else Mode.REPLACE
         io_ops.check_can_write(transport, mode, durable=False)
         op.nbytes = layout.nbytes
@@ -63,27 +93,32 @@ async def run_save(
         if layout.nbytes >= MIN_UNCACHED_SAVE_BYTES:
             target, transport = op.core.resolve(transport.uncached(target))
         async with CheckpointFiles(op, transport) as files:
-            destination = SaveTarget(op, entry, files, target, layout, overwrite)
-            await _CheckpointWriter(op, layout).run(destination)
-    return layout.nbytes
+            destination = target_class(op, entry, files, target, layout, overwrite)
+            await CheckpointWriter(op, layout, has_checksums).run(destination)
 
 
-class _CheckpointWriter:
-    """Captures and writes the bytes of one save."""
+class CheckpointWriter:
+    """Captures and writes the bytes of one save, whose layout is arranged."""
 
-    def __init__(self, parent: SaveOp, layout: CheckpointLayout) -> None:
+    def __init__(self, parent: SaveOp, layout: CheckpointLayout, has_checksums: bool = False):
+        """With `has_checksums`, the layout's header must have a placeholder for them."""
         self._parent, self._layout = parent, layout
+        self._checksums = SaveChecksums(parent, layout) if has_checksums else None
+        self._start = self._checksums.header_bytes if self._checksums else 0
+        """The offset from which the file is written in order."""
         self._pool = parent.core.gpus.snapshot_pool
         _, self._memory_transport = parent.core.resolve(HOST_MEMORY)
-        self._ranges = self._take_segments()
+        self._ranges = self._take_segments() if parent.captures else []
         self._to_capture = collections.deque(self._ranges)
         self._inflight_captures = self._writes_started = 0
         self._unwritten = dict.fromkeys(self._ranges)
         """The ranges whose segments have yet to be given back."""
-        self._bytes_only_in_tensors = layout.nbytes
+        self._bytes_only_in_tensors = layout.nbytes - self._start
 
-    async def run(self, target: SaveTarget) -> None:
+    async def run(self, target: SaveDestination) -> None:
         parent = self._parent
+        if not self._bytes_only_in_tensors:
+            await self._release_tensor_bytes(parent, 0)
         try:
             async with OperationGroup(parent) as captures:
                 self._start_captures(captures, 1)
@@ -109,17 +144,17 @@ class _CheckpointWriter:
     def _take_segments(self) -> list[_CapturedRange]:
         """Take segments for as much of the file's end as possible."""
         nbytes, step = self._layout.nbytes, self._pool.segment_bytes
-        starts = range(0, nbytes, step)
+        starts = range(self._start, nbytes, step)
         segments = self._pool.take(len(starts))
         return [
             _CapturedRange(start, min(start + step, nbytes), segment)
             for start, segment in zip(starts[len(starts) - len(segments) :], segments, strict=True)
         ]
 
-    async def _write_all(self, opened: CheckpointFile, captures: OperationGroup) -> None:
+    async def _write_all(self, opened: TransferTarget, captures: OperationGroup) -> None:
         uncaptured_bytes = self._ranges[0].start if self._ranges else self._layout.nbytes
         async with OperationGroup(self._parent) as writes:
-            for start in range(0, uncaptured_bytes, UNCAPTURED_WRITE_BYTES):
+            for start in range(self._start, uncaptured_bytes, UNCAPTURED_WRITE_BYTES):
                 end = min(start + UNCAPTURED_WRITE_BYTES, uncaptured_bytes)
                 writes.start("write", (), self._write_tensors, opened, start, end)
                 await self._wait_for_room(writes)
@@ -132,6 +167,9 @@ class _CheckpointWriter:
                 else:  # There was no memory for the segment.
                     writes.start("write", (), self._write_tensors, opened, each.start, each.end)
                 await self._wait_for_room(writes)
+            if self._checksums:
+                await writes.wait()
+                writes.start("write", (), self._write_header, self._checksums, opened)
 
     async def _wait_for_room(self, writes: OperationGroup) -> None:
         """Wait until another write may start."""
@@ -174,7 +212,11 @@ class _CheckpointWriter:
         assert pages
         file = self._memory_transport.open_pages(HOST_MEMORY, pages, captured.segment.pinned)
         to = CheckpointFile(self._memory_transport, HOST_MEMORY, file)
-        await self._copy_from_tensors(op, to, start, end, 0)
+        transfers = await self._plan(op, start, end, 0)
+        if self._checksums:
+            captured.to_checksum = await self._checksums.capture(op, to, transfers, start)
+        else:
+            await to.transfer(op, transfers)
         captured.is_captured = True
         if end - start == pages.nbytes:
             captured.filled_by = _main_device(op.transfers)
@@ -184,30 +226,40 @@ class _CheckpointWriter:
         await self._release_tensor_bytes(op, end - start)
 
     async def _write_tensors(
-        self, op: Operation, opened: CheckpointFile, start: int, end: int
+        self, op: Operation, opened: TransferTarget, start: int, end: int
     ) -> None:
         with self._parent.counting(op, end - start):
-            await self._copy_from_tensors(op, opened, start, end, start)
+            transfers = await self._plan(op, start, end, start)
+            if self._checksums:
+                await self._checksums.write_tensors(op, opened, transfers)
+            else:
+                await opened.transfer(op, transfers)
         await self._release_tensor_bytes(op, end - start)
 
     async def _write_segment(
-        self, op: Operation, captured: _CapturedRange, opened: CheckpointFile
+        self, op: Operation, captured: _CapturedRange, opened: TransferTarget
     ) -> None:
         start, nbytes, pages = captured.start, captured.end - captured.start, captured.segment.pages
         assert pages
+        if self._checksums:
+            tables, captured.to_checksum = captured.to_checksum, []
+            await self._checksums.add_from_segment(op, tables, start, pages.address, pages)
         with self._parent.counting(op, nbytes):
             await opened.transfer(op, [Transfer(True, HOST, pages, nbytes, start, pages.address)])
         if captured in self._unwritten:  # Otherwise `run` has given up on this child.
             del self._unwritten[captured]
             self._pool.give_back(captured.segment, captured.filled_by)
 
-    async def _copy_from_tensors(
-        self, op: Operation, to: CheckpointFile, start: int, end: int, offset: int
+    async def _write_header(
+        self, op: Operation, checksums: SaveChecksums, opened: TransferTarget
     ) -> None:
-        """Write a range of the checkpoint to a file or a segment, at an offset."""
+        with self._parent.counting(op, checksums.header_bytes):
+            await checksums.write_header(op, opened)
+
+    async def _plan(self, op: Operation, start: int, end: int, offset: int) -> list[Transfer]:
+        """Return the transfers that write a range of the checkpoint to an offset."""
         plan = functools.partial(self._layout.transfers, start, end, offset)
-        is_quick = self._layout.is_quick(start, end)
-        await to.transfer(op, plan() if is_quick else await self._parent.offload(op, plan))
+        return plan() if self._layout.is_quick(start, end) else await self._parent.offload(op, plan)
 
     async def _release_tensor_bytes(self, op: Operation, nbytes: int) -> None:
         """Count bytes that no longer depend on the tensors. After the last, let go of those."""

@@ -67,14 +67,19 @@ def are_in(prefix: bytes) -> bool:
     return prefix.startswith(_START, _LENGTH_BYTES)
 
 
-def parse(header: bytes) -> SectionChecksums:
-    """Verify a whole header that has checksums, and return those."""
-    version = re.match(rb"([1-9][0-9]{0,8}):", header[_VERSION_AT : _VERSION_AT + 10])
+def check_version(prefix: bytes) -> None:
+    """Raise FormatError if a file's checksums are of a version that is not known."""
+    version = re.match(rb"([1-9][0-9]{0,8}):", prefix[_VERSION_AT : _VERSION_AT + 10])
     if version and int(version[1]) != VERSION:
         raise FormatError(
             f"its checksums are of version {int(version[1])}, and this gpuio knows only {VERSION}: "
             "upgrade gpuio, or pass verify=False"
         )
+
+
+def parse(header: bytes) -> SectionChecksums:
+    """Verify a whole header that has checksums, and return those."""
+    check_version(header)
     view = memoryview(header)
     if view[_HEADER_CRC] != _header_crc(view):
         raise damaged("it does not match its checksum")
