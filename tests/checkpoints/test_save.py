@@ -118,8 +118,8 @@ def test_the_first_version_of_the_layout_is_written_and_opens(tmp_path):
         save_file({"w": state["w"]}, path, {"gpuio.state": text})
         assert repr(ctx.load(path)) == repr(state)
 
-        save_file({"w": state["w"]}, path, {"gpuio.state": json.dumps({"version": 2})})
-        with pytest.raises(gpuio.FormatError, match=r"version 2.*upgrade"):
+        save_file({"w": state["w"]}, path, {"gpuio.state": json.dumps({"version": 3})})
+        with pytest.raises(gpuio.FormatError, match=r"version 3.*upgrade"):
             ctx.load(path)
         assert ctx.load(path, names=["w"])["w"].tolist() == [1, 1]
 
@@ -132,8 +132,8 @@ def _holding_itself():
 @pytest.mark.parametrize(
     ("name", "state", "options", "words"),
     [
-        ("x.safetensors", {"a": [{1, 2}]}, {}, r"state\['a'\]\[0\] is of the type set"),
-        ("x.safetensors", {"a": np.ones(1, "c16")}, {}, "cannot hold 'a'"),
+        ("x.safetensors", {"a": [object()]}, {}, r"state\['a'\]\[0\] is of the type object"),
+        ("x.safetensors", {"a": np.ones(1, "U2")}, {}, "cannot hold 'a'"),
         ("x.safetensors", {"a": np.array([None])}, {}, "'a'.*Python objects"),
         ("x.safetensors", {"__metadata__": np.ones(1)}, {}, "keeps the name"),
         ("x.safetensors", {"\ud800": np.ones(1)}, {}, "must be Unicode"),
