@@ -43,7 +43,7 @@ class OpenArgs(NamedTuple):
         if offset is not None and not 0 <= (offset := operator.index(offset)) <= iovec.MAX_OFFSET:
             raise ValueError(f"the offset {offset} is {'negative' if offset < 0 else 'too large'}")
         if name is not None and offset is not None:
-            raise ValueError("an offset is for raw bytes, and a name for safetensors: give one")
+            raise ValueError("an offset is for raw bytes, and a name for a tensor: give one")
         if mode == "w+" and shape is None:
             raise ValueError("to create an array, give its shape")
         dtype = None if dtype is None else numpy_dtype(dtype)
@@ -229,10 +229,15 @@ class _LayoutReader:
 
         begin = functools.partial(formats.HeaderParser, file_format, prefix, size, room=room)
         if file_format.is_single_array:
-            layout = (await self._parse(begin(), may_import=False))[formats.ONLY_ARRAY]
+            layout = (await self._parse(begin(), may_import=False)).tensors[formats.ONLY_ARRAY]
         else:  # A tensor of a dtype such as bfloat16 makes the parser import `ml_dtypes`.
-            tensors = await self._parse(await self._op.run_in_thread(begin), may_import=True)
-            layout = _tensor_named(tensors, args.name, self._source)
+            header = await self._parse(await self._op.run_in_thread(begin), may_import=True)
+            layout = _as_plain(_tensor_named(header.tensors, args.name, self._source), header)
+            if args.mode != "r" and file_format is formats.pytorch.FORMAT:
+                raise FormatError(
+                    "it is a file of torch.save, whose checksums a write would make wrong: "
+                    'open it with the mode "r", or save the tensor as .safetensors or .npy'
+                )
         dtypes = layout.dtype, layout.dtype.newbyteorder("=")
         dtype_fits = args.dtype is None or args.dtype in dtypes
         if not dtype_fits or args.shape not in (None, layout.shape):
@@ -242,16 +247,14 @@ class _LayoutReader:
             )
         return layout
 
-    async def _parse(
-        self, parser: formats.HeaderParser, may_import: bool
-    ) -> Mapping[str, TensorLayout]:
+    async def _parse(self, parser: formats.HeaderParser, may_import: bool) -> formats.Header:
         while parser.ranges:
             parts = [await self._read(offset, nbytes) for offset, nbytes in parser.ranges]
             if parser.is_quick and not may_import:
                 parser.feed(parts)
             else:
                 await self._op.run_in_thread(functools.partial(parser.feed, parts))
-        return parser.header.tensors
+        return parser.header
 
     async def _read(self, offset: int, nbytes: int) -> bytes:
         if not nbytes:
@@ -282,7 +285,25 @@ def _tensor_named(
 ) -> TensorLayout:
     if name is not None and name in tensors:
         return tensors[name]
+    if name is None and len(tensors) == 1 and formats.ONLY_ARRAY in tensors:
+        return tensors[formats.ONLY_ARRAY]
     has = f"It has {len(tensors)}: {formats.quoted(sorted(tensors))}"
     if name is None:
         raise ValueError(f"{source.text}: say which tensor, with name=. {has}")
     raise KeyError(f"{source.text} has no tensor {name!r}. {has}")
+
+
+def _as_plain(layout: TensorLayout, header: formats.Header) -> TensorLayout:
+    """Return a tensor's layout in C's or Fortran's order, or raise FormatError."""
+    if layout.unknown_dtype:
+        raise FormatError(f"the tensor has the dtype {layout.unknown_dtype!r}, which gpuio lacks")
+    if not header.members and not layout.is_lazy:
+        if layout.view_strides is None:
+            return layout
+        for is_fortran in (False, True):
+            plain = layout._replace(view_strides=None, fortran_order=is_fortran)
+            axes = zip(layout.shape, layout.strides, plain.strides, strict=True)
+            if not layout.nbytes or all(n == 1 or has == needs for n, has, needs in axes):
+                return plain
+    what = "is compressed" if header.members else "is a view whose bytes are not just its values"
+    raise FormatError(f"the tensor {what}, so only load() reads it")

@@ -95,7 +95,8 @@ def _direct_pieces(
             continue
         destination = first.destination
         copy = CopyPlan.of(first.in_file, destination.layout)._replace(starts=(0, 0))
-        if destination.dtype != first.stored.dtype or not copy.is_worth_reading_by_piece():
+        is_converted = destination.dtype != first.stored.dtype or first.stored.is_lazy
+        if is_converted or not copy.is_worth_reading_by_piece():
             indirect.append(group)
             continue
         for pattern in copy.tables():
@@ -115,11 +116,16 @@ def _repeated(pattern: PieceTable, offsets: Column, addresses: Column) -> PieceT
 def _host_chunks(groups: list[ReadGroup]) -> Iterator[_HostChunk]:
     for group in groups:
         in_file = group.read_at(0).in_file._replace(start=0)
-        for box, part in split_into_boxes(in_file, host_read_bytes, HOST_CHUNK_BYTES):
+        for box, part in split_into_boxes(in_file, _bytes_on_host, HOST_CHUNK_BYTES):
             stride = host_read_bytes(part)
             stride += -stride % 16  # The padding aligns the next box.
             for some in paced_slices(group.starts.size, max(HOST_CHUNK_BYTES // stride, 1)):
                 yield _HostChunk(group, some, box, part, stride, (some.stop - some.start) * stride)
+
+
+def _bytes_on_host(in_file: StridedLayout) -> int:
+    """The elements of a broadcast view take more memory than is read, once they are copied."""
+    return max(host_read_bytes(in_file), in_file.nbytes)
 
 
 def _through_host(chunks: list[_HostChunk]) -> Iterator[Transfer]:
@@ -138,4 +144,5 @@ def _through_host(chunks: list[_HostChunk]) -> Iterator[Transfer]:
     for (group, indices, box, _, stride, _), layout in zip(chunks, in_buffer, strict=True):
         for number, index in enumerate(paced(range(indices.start, indices.stop))):
             read = group.read_at(index)
-            read.destination.assign(box, layout.view(buffer, read.stored.dtype, -number * stride))
+            stored = layout.view(buffer, read.stored.dtype, -number * stride)
+            read.destination.assign(box, read.stored.values_of(stored))

@@ -191,8 +191,8 @@ def split_into_boxes(
 ) -> Iterator[tuple[Box, StridedLayout]]:
     """Yield boxes that cover a layout, each with its own layout. The layout must not be empty.
 
-    Each box is one element, or its `size_of` is at most `max_bytes`. The boxes' ranges of bytes do
-    not overlap, since each split is along the axis with the longest stride.
+    Each box is one element, or its `size_of` is at most `max_bytes`. Each split is along the axis
+    with the longest stride, so the boxes' ranges of bytes overlap only if the layout's rows do.
     """
     stack = [layout.whole_box]
     while stack:

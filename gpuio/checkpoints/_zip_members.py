@@ -1,4 +1,4 @@
-"""Reads the members of a zip archive, such as a .npz file, and verifies their checksums.
+"""Reads the members of a .npz file, or of a compressed .pt file, and verifies their checksums.
 
 A checksum covers a whole member, and is computed on the host. So every member that a load uses is
 read from its first byte to its last, in chunks, even for a slice of it or for a tensor on a GPU.
@@ -16,7 +16,7 @@ from gpuio._runtime.gil import paced
 from gpuio.checkpoints._files import group_into_reads, plan_host_ranges
 from gpuio.checkpoints._read_table import TensorRead
 from gpuio.checkpoints._strides import Box, StridedLayout, split_into_boxes
-from gpuio.formats import naming, npz, quoted
+from gpuio.formats import MemberDecoder, naming, quoted
 from gpuio.transports import Transfer
 
 
@@ -47,12 +47,13 @@ class _MemberReader:
     def __init__(self, read: TensorRead, chunk_bytes: int) -> None:
         self._read, self._member = read, read.shard.header.members[read.name]
         self._chunk_bytes = chunk_bytes
-        self._decoder = npz.MemberDecoder(self._member)
+        self._decoder = MemberDecoder(self._member)
         self._blocks = collections.deque(_blocks_of(read.in_file, chunk_bytes))
         # The tensor's offset is in the file if the member is stored, and else in the member.
         self._position = 0 if self._member.is_deflated else self._member.offset
-        self._partial: NDArray[np.uint8] | None = None
-        """The next block's bytes, while only some of them have arrived."""
+        self._partial: list[tuple[_MemberBlock, NDArray[np.uint8]]] = []
+        """The blocks of which only some bytes have arrived, each with its bytes. There are several
+        only for a view whose elements overlap or interleave."""
 
     def ranges(self) -> Iterator["_MemberRange"]:
         """Yield the ranges of the file to read. They avoid the copy that a split block costs."""
@@ -77,26 +78,22 @@ class _MemberReader:
         """Take the next inflated bytes, and assign the blocks that they complete."""
         start, end = self._position, self._position + data.size
         self._position = end
-        while self._blocks and (block := self._blocks[0]).start < end:
-            if start <= block.start and block.end <= end:
+        while self._blocks and self._blocks[0].start < end:
+            if (block := self._blocks.popleft()).end <= end:
                 self._assign(block, data, start)
             else:
-                if self._partial is None:
-                    self._partial = np.empty(block.end - block.start, np.uint8)
-                low, high = max(start, block.start), min(end, block.end)
-                arrived = data[low - start : high - start]
-                self._partial[low - block.start : high - block.start] = arrived
-                if end < block.end:
-                    return
-                self._assign(block, self._partial, block.start)
-                self._partial = None
-            self._blocks.popleft()
+                self._partial.append((block, np.empty(block.end - block.start, np.uint8)))
+        for block, buffer in self._partial:
+            low, high = max(start, block.start), min(end, block.end)
+            buffer[low - block.start : high - block.start] = data[low - start : high - start]
+            if block.end <= end:
+                self._assign(block, buffer, block.start)
+        self._partial = [each for each in self._partial if end < each[0].end]
 
     def _assign(self, block: _MemberBlock, data: NDArray[np.uint8], start: int) -> None:
         read = self._read
-        read.destination.assign(
-            block.box, read.in_file.select(block.box).view(data, read.stored.dtype, start)
-        )
+        stored = read.in_file.select(block.box).view(data, read.stored.dtype, start)
+        read.destination.assign(block.box, read.stored.values_of(stored))
 
 
 class _MemberRange(NamedTuple):
@@ -109,5 +106,9 @@ class _MemberRange(NamedTuple):
 
 def _blocks_of(layout: StridedLayout, max_bytes: int) -> list[_MemberBlock]:
     """Return blocks that cover a layout, in the order of their bytes."""
-    boxes = split_into_boxes(layout, StridedLayout.span_bytes, max_bytes) if layout.nbytes else ()
+
+    def size_of(part: StridedLayout) -> int:
+        return max(part.span_bytes(), part.nbytes)
+
+    boxes = split_into_boxes(layout, size_of, max_bytes) if layout.nbytes else ()
     return sorted(_MemberBlock(*part.bounds(), box) for box, part in boxes)

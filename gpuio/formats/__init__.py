@@ -1,4 +1,4 @@
-"""Parsers for the headers of files that hold arrays. Nothing here does IO or unpickles anything.
+"""Parsers for the headers of files that hold arrays. Nothing here does IO or runs a file's code.
 
 Loads, inspections and arrays all choose a `FileFormat` from one table, `FORMATS`, and run its
 parser through `HeaderParser`. To add a format, write a module with a `FORMAT` as `npy` does, and
@@ -13,6 +13,10 @@ The package may import `_runtime` and `_base`.
 - _tensor_table.py   the same for all of a file's tensors, as columns
 - npy.py             NumPy's .npy
 - npz.py             NumPy's .npz
+- gguf.py            GGUF
+- pytorch.py         the files of torch.save
+- pytorch_writer.py  the writing of such a file's archive
+- pickle_writer.py   the writing of its pickle
 - safetensors.py     safetensors
 - safetensors_writer.py  the writing of a safetensors header
 - sharded.py         the index and the folder of a model that has several files
@@ -21,14 +25,20 @@ The package may import `_runtime` and `_base`.
 - _errors.py         the messages with which a file is refused
 - _signatures.py     well-known formats, so that such a message can name one
 - _literals.py       the Python literal in a .npy header
+- _zip.py            the structure of a zip archive
+- _pickle.py         a pickle's instructions, parsed without calling anything
+- _torch_state.py    what the calls in a pickle of torch.save stand for, and which are allowed
+- _torch_tensors.py  the storages and dense tensors among those
+- _torch_objects.py  the making of the values that only such a file can hold
+- _pickled_numpy.py  NumPy's arrays and scalars in a pickle
 - _json.py           long JSON, parsed a part at a time, and a limit on its depth
 - _scanner.pyi       the C extension that splits that JSON, whose sources are in csrc/
 - _collisions.py     a limit on the hash collisions among the keys of nested state
 """
 
-from gpuio.formats import npy, npz, safetensors, safetensors_writer, sharded, state, state_writer
+from gpuio.formats import gguf, npy, npz, pytorch, safetensors, safetensors_writer, sharded, state, state_writer
 from gpuio.formats._errors import naming, quoted
-from gpuio.formats._format import ONLY_ARRAY, PREFIX_BYTES, FileFormat, Header, HeaderParser
+from gpuio.formats._format import ONLY_ARRAY, PREFIX_BYTES, FileFormat, Header, HeaderParser, StorageView
 from gpuio.formats._registry import (
     FORMATS,
     array_format,
@@ -51,6 +61,8 @@ from gpuio.formats._tensor_table import (
     rows_by_name,
     runs_of,
 )
+from gpuio.formats._torch_tensors import contiguous_steps
+from gpuio.formats._zip import MemberDecoder
 
 __all__ = [
     "FORMATS",
@@ -60,15 +72,19 @@ __all__ = [
     "FileFormat",
     "Header",
     "HeaderParser",
+    "MemberDecoder",
+    "StorageView",
     "TensorLayout",
     "TensorTable",
     "array_format",
     "column_of",
+    "contiguous_steps",
     "distinct_kinds",
     "distinct_rows",
     "dtype_key",
     "first_repeat",
     "format_by_suffix",
+    "gguf",
     "identify",
     "identify_for_name",
     "items_at",
@@ -76,6 +92,7 @@ __all__ = [
     "naming",
     "npy",
     "npz",
+    "pytorch",
     "quoted",
     "recognize_array",
     "rows_by_name",

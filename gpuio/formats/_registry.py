@@ -1,10 +1,17 @@
 """The table of the formats that gpuio reads, and the choice of one for a file."""
 
 from gpuio._base.errors import FormatError
-from gpuio.formats import npy, npz, safetensors, sharded
+from gpuio.formats import gguf, npy, npz, pytorch, safetensors, sharded
 from gpuio.formats._format import FileFormat
 
-FORMATS: list[FileFormat] = [npy.FORMAT, npz.FORMAT, sharded.FORMAT, safetensors.FORMAT]
+FORMATS: list[FileFormat] = [
+    npy.FORMAT,
+    pytorch.FORMAT,
+    npz.FORMAT,  # This matches any zip archive, so it follows PyTorch's.
+    gguf.FORMAT,
+    sharded.FORMAT,
+    safetensors.FORMAT,
+]
 """Add a new format here, before safetensors, which has no magic number and so is tried last."""
 
 
@@ -20,15 +27,15 @@ def identify(path: str, prefix: bytes) -> FileFormat:
     taken for safetensors, whose parser then says what the file seems to be.
     """
     by_suffix = format_by_suffix(path)
-    if by_suffix is safetensors.FORMAT and prefix.startswith(npz.MAGICS) and b"data.pkl" in prefix:
-        return npz.FORMAT  # That parser tells the user that torch.save wrote the file.
-    return by_suffix or next((each for each in FORMATS if each.matches(prefix)), safetensors.FORMAT)
+    if by_suffix and by_suffix.suffix_decides:
+        return by_suffix
+    return next((f for f in FORMATS if f.matches(prefix)), by_suffix or safetensors.FORMAT)
 
 
 def array_format(path: str) -> FileFormat | None:
     """Return the format that a file's suffix gives, if an on-demand array can have it."""
     found = format_by_suffix(path)
-    return found if found and found.is_plain else None
+    return found if found and found.is_plain and found.suffix_decides else None
 
 
 def identify_for_name(path: str, prefix: bytes) -> FileFormat:
@@ -38,22 +45,25 @@ def identify_for_name(path: str, prefix: bytes) -> FileFormat:
     But only a plain format of named tensors is chosen.
     """
     by_suffix = format_by_suffix(path)
-    if by_suffix and by_suffix.is_plain and not by_suffix.is_single_array:
+    holds_named = by_suffix and by_suffix.is_plain and not by_suffix.is_single_array
+    last_resort = by_suffix if by_suffix and holds_named else safetensors.FORMAT
+    if last_resort is by_suffix and by_suffix.suffix_decides:
         return by_suffix
     if by_suffix and not by_suffix.is_plain and by_suffix.matches(prefix):
         raise FormatError(
             f"only load() reads the {by_suffix.name} format: an on-demand array needs a file "
             "that holds the tensor's bytes as they are, such as safetensors"
         )
-    found = next((f for f in FORMATS if f.is_plain and f.matches(prefix)), safetensors.FORMAT)
+    found = next((f for f in FORMATS if f.is_plain and f.matches(prefix)), last_resort)
     if found.is_single_array:
         raise FormatError(f"it is a {found.name} file, which holds one array: leave out name=")
     return found
 
 
 def recognize_array(prefix: bytes) -> FileFormat | None:
-    """Return the format of a file that starts like one array with a header, if it does."""
-    candidates = (each for each in FORMATS if each.is_single_array and each.is_plain)
+    """Return the format of a file that may hold just one array, if it starts like one."""
+    # `torch.save` takes one tensor too.
+    candidates = (f for f in FORMATS if f is pytorch.FORMAT or (f.is_single_array and f.is_plain))
     return next((each for each in candidates if each.matches(prefix)), None)
 
 

@@ -34,12 +34,12 @@ _NPZ = KnownFormat(
     "load() reads it, under that suffix",
 )
 _HDF5 = KnownFormat("an HDF5 file (as NetCDF-4 and MATLAB 7.3 files are)", "read it with h5py")
-_GGUF = KnownFormat("a GGUF file", "read it with the gguf package")
+_GGUF = KnownFormat("a GGUF file", "load() reads it, under the suffix .gguf")
 _PARQUET = KnownFormat("a Parquet file", "read it with pyarrow")
-_PICKLE = KnownFormat("a pickle, which gpuio never loads", _NO_PICKLES)
-TORCH_SAVE = KnownFormat(
-    "what torch.save writes: a pickle, which gpuio never loads",
-    "read it with torch.load, and save it as safetensors",
+_PICKLE = KnownFormat("a pickle that torch.save did not write", _NO_PICKLES)
+TORCH_SAVE = KnownFormat("a file of torch.save", "load() reads it, under the suffix .pt")
+_TORCH_TAR = KnownFormat(
+    "a tar archive of PyTorch 0.1", "if you trust it, read it with torch.load and save it again"
 )
 
 _PICKLE_SUFFIXES = (".pkl", ".pickle", ".joblib", ".pt", ".pth", ".ckpt", ".pdparams")
@@ -94,6 +94,7 @@ _SIGNATURES = (
     _FileSignature(rb"\xfd7zXZ\0", KnownFormat("compressed with xz", _UNPACK)),
     _FileSignature(rb"BZh[1-9]1AY&SY", KnownFormat("compressed with bzip2", _UNPACK)),
     _FileSignature(rb"\x04\x22\x4d\x18", KnownFormat("compressed with LZ4", _UNPACK)),
+    _FileSignature(rb"(\./\./@PaxHeader.{1010})?sys_info\0", _TORCH_TAR),
     _FileSignature(rb".{257}ustar(\x0000|  \0)", KnownFormat("a tar archive", _UNPACK)),
 )
 

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple, cast
 import numpy as np
 from numpy.typing import NDArray
 
+from gpuio._runtime import lazy_import
 from gpuio.formats._errors import damaged, quoted
 
 DATA_ALIGNMENT = 4096
@@ -52,6 +53,14 @@ class TensorLayout(NamedTuple):
         return math.prod(self.shape) * self.dtype.itemsize
 
     @property
+    def span_bytes(self) -> int:
+        """How far the elements reach from `offset`, with any gaps between them."""
+        if self.view_strides is None or not self.nbytes:
+            return self.nbytes
+        steps = zip(self.shape, self.view_strides, strict=True)
+        return sum((length - 1) * stride for length, stride in steps) + self.dtype.itemsize
+
+    @property
     def strides(self) -> tuple[int, ...]:
         if self.view_strides is not None:
             return self.view_strides
@@ -60,6 +69,12 @@ class TensorLayout(NamedTuple):
             size * math.prod(shape[:axis] if self.fortran_order else shape[axis + 1 :])
             for axis in range(len(shape))
         )
+
+    def values_of(self, stored: Any) -> Any:
+        """Return the values of some stored elements, which are in an array of NumPy's or CuPy's."""
+        values = stored.conj() if self.is_conjugated else stored
+        values = -values if self.is_negated else values
+        return np.asarray(values) if isinstance(values, np.generic) else values
 
 
 def checked_shape(lengths: object) -> tuple[int, ...]:
@@ -78,6 +93,14 @@ def checked_shape(lengths: object) -> tuple[int, ...]:
 def _is_possible(shape: tuple[int, ...]) -> bool:
     is_in_range = all(0 <= length <= MAX_LENGTH for length in shape)
     return is_in_range and math.prod(filter(None, shape)) <= MAX_LENGTH // 32
+
+
+@functools.cache
+def dtype_named(name: str) -> np.dtype[Any]:
+    """Return the dtype with one of NumPy's names, or with one of the library `ml_dtypes`."""
+    if name.startswith(("bfloat", "float8")):
+        lazy_import.module("ml_dtypes")  # Importing it registers those names with NumPy.
+    return np.dtype(name)
 
 
 def dtype_key(dtype: Any) -> Hashable:
