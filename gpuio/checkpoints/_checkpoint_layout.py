@@ -19,8 +19,9 @@ from gpuio.checkpoints._frame import NOT_WRITTEN, FileDraft, Frame
 from gpuio.checkpoints._safetensors_draft import SafetensorsState
 from gpuio.checkpoints._save_table import SaveTable
 from gpuio.checkpoints._tensor_ref import TensorRef, native_order
+from gpuio.checkpoints._torch_draft import torch_draft
 from gpuio.device import HOST
-from gpuio.formats import Column, column_of, format_by_suffix, npy, safetensors, state
+from gpuio.formats import Column, column_of, format_by_suffix, npy, pytorch, safetensors, state
 from gpuio.transports import Transfer
 
 COMMIT_MARKER_BYTES = 8
@@ -66,10 +67,14 @@ class CheckpointLayout:
 
     @classmethod
     def of(cls, path: str, given: Any, metadata: Mapping[str, str] | None) -> "CheckpointLayout":
-        """Lay out one array as .npy, or any other state as safetensors. A suffix must agree."""
+        """Lay out a state as the suffix says, or else one array as .npy and more as safetensors."""
         is_one_array, by_suffix = state.is_tensor(given), format_by_suffix(path)
-        if by_suffix not in (None, npy.FORMAT, safetensors.FORMAT):
-            raise ValueError("gpuio saves one array as .npy, and several as .safetensors")
+        if by_suffix is pytorch.FORMAT:
+            # PyTorch's libraries give the suffix .bin to a model's weights, but not to one array.
+            if not (is_one_array and path.lower().endswith(".bin")):
+                return cls(torch_draft(given, metadata or {}))
+        elif by_suffix not in (None, npy.FORMAT, safetensors.FORMAT):
+            raise ValueError("gpuio saves one array as .npy, and several as .safetensors or .pt")
         if by_suffix is (safetensors.FORMAT if is_one_array else npy.FORMAT) or not (
             is_one_array or isinstance(given, Mapping | list | tuple)
         ):
@@ -87,6 +92,17 @@ class CheckpointLayout:
             self._arrange()
         except ValueError as error:
             raise with_source_name(source, error) from None
+
+    @property
+    def table(self) -> SaveTable:
+        """The application's tensors, until the layout is closed."""
+        assert self._table is not None
+        return self._table
+
+    def copy_of(self, row: int, first: int, nbytes: int) -> NDArray[np.uint8]:
+        """Return a range of the stored bytes of one of the `indirect` tensors. This blocks."""
+        table = self.table
+        return _copy_to_host(table.indirect[row], first, nbytes, table.keeps_byte_order)[:nbytes]
 
     def take_commit_marker(self) -> NDArray[np.uint8]:
         """Return the first bytes, without which no reader accepts the file, and zero them here."""
@@ -124,16 +140,14 @@ class CheckpointLayout:
 
     def _transfers_of(self, sections: slice, start: int, end: int, offset: int) -> list[Transfer]:
         """Do as `transfers` does for some of the range's sections, with one for each device."""
-        table = self._table
-        assert table is not None
+        table = self.table
         starts, ends = self.starts[:-1][sections], self.starts[1:][sections]
         firsts = np.maximum(starts, start)
         skipped, sizes = firsts - starts, np.minimum(ends, end) - firsts
         pieces = np.array((firsts + (offset - start), self._addresses[sections] + skipped, sizes))
         devices, rows, copies = self._devices[sections], self._rows[sections], []
         for index in paced(np.flatnonzero(rows >= 0)):
-            tensor, first = table.indirect[int(rows[index])], int(skipped[index])
-            copies.append(_copy_to_host(tensor, first, int(sizes[index]), table.keeps_byte_order))
+            copies.append(self.copy_of(rows.item(index), skipped.item(index), sizes.item(index)))
             pieces[1, index] = copies[-1].ctypes.data
         keep = self.frame, table.keep, copies
         return [

@@ -6,7 +6,7 @@ within another, as a tied weight does, is written as a view of that one's storag
 
 import sys
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
@@ -39,13 +39,13 @@ class _TorchState:
         self.pickle = pickle = PickleDraft(given)
         self._metadata = metadata
         self._axes: dict[int, list[int]] = {}
-        """For a row whose axes have been reordered, the axis of the row for each of the tensor's."""
+        """For a row whose axes have been reordered, which of them each of the tensor's is."""
         torch_tensor = getattr(sys.modules.get("torch"), "Tensor", ())
         for row, tensor in enumerate(paced(pickle.tensors)):
             if isinstance(tensor, torch_tensor) and not tensor.is_contiguous():
                 self._reorder(row, tensor)
         self.table = table = SaveTable(keeps_byte_order=False)
-        table.add_all(pickle.names, pickle.tensors)
+        table.add_all(cast(Any, pickle))
         self._dtypes = []
         for row, kind in paced(zip(table.first_rows, table.kinds, strict=True)):
             if not (dtype := torch_dtype_of(kind.dtype_name, kind.packed)):
@@ -101,7 +101,7 @@ class _TorchState:
             is_direct[row] = False
             may_share[row] &= tensor.dtype.isnative and _is_torch_view(tensor.layout)
             highs[row] = tensor.layout.bounds()[1] if may_share[row] else 0
-        # PyTorch gives a storage one dtype. Quantized and packed tensors hide theirs from the table.
+        # PyTorch gives a storage one dtype. The table does not know a quantized tensor's.
         may_share[column_of(self.pickle.rows_of_bits)] = False
         kinds = np.frombuffer(table.kind_numbers, np.int64)
         dtypes = column_of(map(self._dtype_numbers.__getitem__, self._dtypes))[kinds]

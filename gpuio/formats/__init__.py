@@ -22,6 +22,10 @@ The package may import `_runtime` and `_base`.
 - sharded.py         the index and the folder of a model that has several files
 - state.py           nested state, as flat tensors and a tree in the metadata
 - state_writer.py    the writing of that tree
+- _state_snapshot.py the copy of the state that a save's call takes
+- python_values.py   the values of Python and NumPy that such a tree may hold
+- torch_values.py    the same for PyTorch: sparse and quantized tensors, dtypes and the like
+- complex128.py      that dtype, which safetensors lacks
 - _errors.py         the messages with which a file is refused
 - _signatures.py     well-known formats, so that such a message can name one
 - _literals.py       the Python literal in a .npy header
@@ -36,9 +40,26 @@ The package may import `_runtime` and `_base`.
 - _collisions.py     a limit on the hash collisions among the keys of nested state
 """
 
-from gpuio.formats import gguf, npy, npz, pytorch, safetensors, safetensors_writer, sharded, state, state_writer
+from gpuio.formats import (
+    gguf,
+    npy,
+    npz,
+    pytorch,
+    safetensors,
+    safetensors_writer,
+    sharded,
+    state,
+    state_writer,
+)
 from gpuio.formats._errors import naming, quoted
-from gpuio.formats._format import ONLY_ARRAY, PREFIX_BYTES, FileFormat, Header, HeaderParser, StorageView
+from gpuio.formats._format import (
+    ONLY_ARRAY,
+    PREFIX_BYTES,
+    FileFormat,
+    Header,
+    HeaderParser,
+    StorageView,
+)
 from gpuio.formats._registry import (
     FORMATS,
     array_format,

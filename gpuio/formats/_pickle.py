@@ -100,7 +100,7 @@ class PickleParser:
                 after = at + _LENGTHS[code]
                 if after > size:
                     raise IncompletePickle
-                if code == _LONG_BINPUT or code == _BINPUT:
+                if code in (_LONG_BINPUT, _BINPUT):
                     index = data[at + 1] if code == _BINPUT else _uint32(data, at + 1)[0]
                     if index == len(memo):
                         memo.append(stack[-1])
@@ -117,7 +117,7 @@ class PickleParser:
                     items, stack = stack, self._outer_stacks.pop()
                     stack.append(tuple(items))
                     self._stack = stack
-                elif code == _REDUCE or code == _NEWOBJ:
+                elif code in (_REDUCE, _NEWOBJ):
                     arguments = stack.pop()
                     if type(stack[-1]) is not Global or type(arguments) is not tuple:
                         raise TypeError
@@ -163,7 +163,7 @@ class PickleParser:
             stack.append(self._memo[number])
         elif code == _EMPTY_LIST:
             stack.append([])
-        elif code == _EMPTY_DICT or code == _EMPTY_SET:
+        elif code in (_EMPTY_DICT, _EMPTY_SET):
             stack.append(Call(DICT if code == _EMPTY_DICT else SET, ()))
         elif code == _APPEND:
             self._add([stack.pop()], is_mapping=False)
@@ -179,7 +179,7 @@ class PickleParser:
             if type(stack[-1]) is not Call:
                 raise TypeError
             stack[-1].state = state
-        elif code == _GLOBAL or code == _INST:
+        elif code in (_GLOBAL, _INST):
             module, end = _line(data, end)
             name, end = _line(data, end)
             stack.append(self._global(module, name))
@@ -192,7 +192,7 @@ class PickleParser:
             stack.append(int(digits))
         elif code == _POP and stack:
             stack.pop()
-        elif code == _POP or code == _POP_MARK:
+        elif code in (_POP, _POP_MARK):
             self._pop_mark()
         elif code == _PROTO:
             if not 2 <= number <= 5:

@@ -54,7 +54,8 @@ def _dtype_of(call: Call) -> np.dtype[Any]:
                     f"its pickle has NumPy's dtype {quoted(code)}, and gpuio understands only "
                     "those of numbers and of text"
                 )
-            return np.dtype(order + code)
+            dtype: np.dtype[Any] = np.dtype(order + code)
+            return dtype
     raise ValueError
 
 

@@ -13,6 +13,10 @@ from gpuio._runtime.gil import paced
 from gpuio.formats.torch_values import making
 
 
+def is_torch_tensor(value: Any) -> bool:
+    return isinstance(value, getattr(sys.modules.get("torch"), "Tensor", ()))
+
+
 def with_attributes(owner: Any, attributes: Any) -> Any:
     """Give a tensor or a mapping the attributes that it had, if its class can have any.
 
@@ -30,7 +34,7 @@ def with_attributes(owner: Any, attributes: Any) -> Any:
 
 def storage_of(tensor: Any, is_typed: bool) -> Any:
     """Return the storage of a flat tensor of PyTorch's. Another framework's array stands for it."""
-    if not isinstance(tensor, getattr(sys.modules.get("torch"), "Tensor", ())):
+    if not is_torch_tensor(tensor):
         return tensor
     # The public method for a typed storage warns that those are deprecated.
     return tensor._typed_storage() if is_typed else tensor.untyped_storage()
@@ -51,7 +55,7 @@ def from_numpy(array: NDArray[Any], dtype: str, requires_grad: bool) -> Any:
 def nested_tensor(values: Any, sizes: Any, strides: Any, offsets: Any) -> Any:
     """Return a nested tensor. The last three have a row for each of its tensors."""
     with making("a nested tensor") as torch:
-        tables = [each.contiguous() for each in (sizes, strides, offsets)]
+        tables = [each.cpu().contiguous() for each in (sizes, strides, offsets)]
         # PyTorch would follow any strides, also beyond the values.
         for lengths, steps, first in paced(zip(*(t.tolist() for t in tables), strict=True)):
             last = first + sum((n - 1) * step for n, step in zip(lengths, steps, strict=True))

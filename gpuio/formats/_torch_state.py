@@ -18,7 +18,15 @@ from gpuio.formats import _torch_tensors as dense
 from gpuio.formats._collisions import CollisionBudget
 from gpuio.formats._errors import quoted
 from gpuio.formats._format import ONLY_ARRAY
-from gpuio.formats._pickle import DICT, FROZENSET, MAX_INSTRUCTIONS, PERSISTENT_ID, SET, Call, Global
+from gpuio.formats._pickle import (
+    DICT,
+    FROZENSET,
+    MAX_INSTRUCTIONS,
+    PERSISTENT_ID,
+    SET,
+    Call,
+    Global,
+)
 from gpuio.formats._tensor_layout import checked_shape
 from gpuio.formats._torch_tensors import PickledStorages, PickledTensor
 from gpuio.formats.state import COLLIDING_KEYS, MAX_STATE_DEPTH
@@ -52,8 +60,8 @@ _SPARSE_INDICES = {
     **dict.fromkeys(("sparse_csc", "sparse_bsc"), ("ccol_indices", "row_indices")),
 }
 _ELEMENTS_PER_BYTE = {"quint4x2": 2, "quint2x4": 4}
-_ON_HOST = Origin(None, True)
-_TORCH, _TORCH_ON_HOST = (Origin("torch", on_host, is_required=True) for on_host in (False, True))
+_ON_HOST = Origin(None, on_host=True)
+_PART, _PART_ON_HOST = (Origin("torch", on_host, is_required=True) for on_host in (False, True))
 
 
 class PickledState:
@@ -83,7 +91,7 @@ class PickledState:
         if not all(storage.is_on_host for storage in paced(self.storages.values())):
             for name, tensor in paced(self.tensors.items()):
                 if tensor.storage.is_on_host:
-                    self._origins.setdefault(name, _ON_HOST)
+                    self._origins[name] = _PART_ON_HOST if name in self._origins else _ON_HOST
         self.tree = Tree(node, self._origins, self._long_containers)
 
     def _node(self, value: Any) -> Any:
@@ -183,7 +191,7 @@ class PickledState:
             self._origins[name] = origin
         return placeholder(name)
 
-    def _part(self, key: str, value: Any, origin: Origin = _TORCH) -> bytes:
+    def _part(self, key: str, value: Any, origin: Origin = _PART) -> bytes:
         """Name a dense tensor that is a part of another, as the indices of a sparse one are."""
         tensor = value if type(value) is PickledTensor else self._dense_tensor(value)
         if not tensor:
@@ -359,7 +367,7 @@ class PickledState:
         if per_byte := _ELEMENTS_PER_BYTE.get(dtype):
             lengths, strides = dense.packed_view(offset, shape, strides, per_byte)
         tensor = self._storages.view(reference, offset, lengths, strides)
-        parts = [dtype, list(shape), self._part("integers", tensor)]
+        parts: list[Any] = [dtype, list(shape), self._part("integers", tensor)]
         if not axis:
             parts += float(scale), int(zero_point), None
         elif type(scale) is list:  # PyTorch 1.3 wrote lists.
@@ -383,7 +391,7 @@ class PickledState:
         values, *tables = call.arguments
         keys = "sizes", "strides", "offsets"
         parts = [self._part("values", values)]
-        parts += (self._part(*pair, _TORCH_ON_HOST) for pair in zip(keys, tables, strict=True))
+        parts += (self._part(*pair, _PART_ON_HOST) for pair in zip(keys, tables, strict=True))
         return Composed(_torch_objects.nested_tensor, parts)
 
 

@@ -228,5 +228,7 @@ def _with_lazy_bits(layout: TensorLayout, bits: Any) -> TensorLayout:
     if any(type(name) is not str or name not in ("conj", "neg") for name in names):
         raise ValueError
     if names and (layout.packed or layout.dtype.kind not in ("c" if "conj" in names else "cfV")):
-        raise FormatError(f"a tensor of {layout.packed or layout.dtype} is a lazy {names[0]}() view")
+        raise FormatError(
+            f"a tensor of {layout.packed or layout.dtype} is a lazy {names[0]}() view"
+        )
     return layout._replace(is_conjugated="conj" in names, is_negated="neg" in names)

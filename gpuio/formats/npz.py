@@ -20,7 +20,6 @@ MAX_TRAILING_BYTES = 4096
 """The limit on what follows a deflated member's array, which must be inflated for the CRC."""
 
 
-
 def matches(prefix: bytes) -> bool:
     # A safetensors file begins with its header's length, which can spell a zip's magic.
     return prefix.startswith(_zip.MAGICS) and prefix[4:9] != b"\0\0\0\0{"

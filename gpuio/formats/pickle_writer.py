@@ -22,6 +22,7 @@ from gpuio.formats._collisions import CollisionBudget
 from gpuio.formats._errors import quoted
 from gpuio.formats._format import ONLY_ARRAY
 from gpuio.formats._pickle import MAX_INSTRUCTIONS
+from gpuio.formats._torch_objects import is_torch_tensor
 from gpuio.formats.state import COLLIDING_KEYS, MAX_STATE_DEPTH, is_module_metadata, is_tensor
 
 # The instructions have the names that Python's module `pickletools` documents.
@@ -36,7 +37,10 @@ _MAX_INTEGER_BYTES = 255
 _INSTRUCTIONS_PER_CONTAINER, _INSTRUCTIONS_PER_OBJECT = 6, 32
 """These bound the instructions of a value that is no number or text. An axis adds two."""
 _ORDERED_DICT = "collections.OrderedDict"
-_MAPPING_CLASSES = {collections.OrderedDict: _ORDERED_DICT, collections.Counter: "collections.Counter"}
+_MAPPING_CLASSES = {
+    collections.OrderedDict: _ORDERED_DICT,
+    collections.Counter: "collections.Counter",
+}
 
 
 class TensorHole(NamedTuple):
@@ -74,7 +78,7 @@ class PickleDraft:
         self.tensors: list[Any] = []
         """Each tensor once, by row. Its name is for errors."""
         self.rows_of_bits: list[int] = []
-        """The rows that hold only the bits of a tensor of another dtype, such as a quantized one."""
+        """The rows that hold only the bits of a tensor of another dtype, such as qint8."""
         self.nbytes = 0
         """About how many bytes the pickle has, without the tensors."""
         self._parts: list[bytearray | int | TensorHole] = []
@@ -89,6 +93,10 @@ class PickleDraft:
         self._data += _STOP
         self._end_part()
         self._row_of = {}
+
+    def split(self, index: int) -> list[Any]:
+        """Return the rows that a tensor takes, for `SaveTable`. Each is one row already."""
+        return [self.tensors[index]]
 
     def finish(self, view_of: Callable[[int], StoredView]) -> bytes:
         """Return the pickle, given a function that says where each row is stored."""
@@ -200,12 +208,12 @@ class PickleDraft:
         self._data += instructions
 
     def _write_tensor(self, tensor: Any) -> None:
-        torch = sys.modules.get("torch")
-        if not torch or not isinstance(tensor, getattr(torch, "Tensor", ())):
+        if not is_torch_tensor(tensor):
             self._add_hole(tensor)
             return
         self._tensor_types.add(type(tensor))
-        is_parameter, requires_grad = isinstance(tensor, torch.nn.Parameter), tensor.requires_grad
+        is_parameter = isinstance(tensor, sys.modules["torch"].nn.Parameter)
+        requires_grad = tensor.requires_grad
         parts = torch_values.take_tensor_apart(tensor)
         if parts and parts.kind == "torch_bits":
             dtype, bits = parts.parts.values()

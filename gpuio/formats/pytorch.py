@@ -40,7 +40,9 @@ MAX_HEADERS_PER_READ = 4096
 _MAX_EXTRA_BYTES = 28 + _zip.EXTRA_FIELD.size + STORAGE_ALIGNMENT
 """In a local header of PyTorch's, a zip64 field and the padding are shorter than this."""
 _MEMBER_NAME = re.compile(rb"[^/]*/(data\.pkl|data/\w*|version|byteorder|\.data/.*|\.\w+)")
-_OLD_START = re.compile(rb"\x80[\x02-\x05](\x95.{8})?\x8a\x0a\x6c\xfc\x9c\x46\xf9\x20\x6a\xa8", re.S)
+_OLD_START = re.compile(
+    rb"\x80[\x02-\x05](\x95.{8})?\x8a\x0a\x6c\xfc\x9c\x46\xf9\x20\x6a\xa8", re.S
+)
 """A pickle of the number with which the format before PyTorch 1.6 starts."""
 _OLD_VERSION, _OLD_COUNT_BYTES, _OLD_MIN_READ_BYTES = 1001, 8, 256 << 10
 
@@ -242,7 +244,7 @@ class _OldFileScanner:
         yield from self._next_pickle()  # This is the magic number.
         if (version := (yield from self._next_pickle())) != _OLD_VERSION:
             raise damaged(f"its version is {quoted(version)}, and not {_OLD_VERSION}")
-        yield from self._next_pickle()  # This describes the host. Storages are little-endian anyway.
+        yield from self._next_pickle()  # This describes the host, which does not matter.
         top = yield from self._next_pickle()
         state = PickledState(top, self._at)
         keys = yield from self._next_pickle()

@@ -13,6 +13,7 @@ import numpy as np
 
 from gpuio._runtime.gil import paced
 from gpuio.formats import _zip, pytorch
+from gpuio.formats._pickle import MAX_PICKLE_BYTES
 from gpuio.formats._tensor_table import Column, column_of
 
 FOLDER = "archive/"
@@ -53,17 +54,18 @@ class TorchArchive:
             for place in self._add_member(f"{pytorch.STORAGE_FOLDER}{key}", nbytes)
         ).reshape(-1, 3)
         self._add_record("version", ARCHIVE_VERSION)
-        self.offsets, self.crc_positions = places[:, 0], places[:, 1:] + [0, len(self.frame)]
+        self.offsets, self.crc_positions = places[:, 0], places[:, 1:]
+        self.crc_positions[:, 1] += len(self.frame)
         # An empty member has no descriptor.
         is_empty = np.flatnonzero(self.crc_positions[:, 0] < 0)
         self.crc_positions[is_empty, 0] = self.crc_positions[is_empty, 1]
         self._end()
 
     def _add_record(self, name: str, content: bytes) -> None:
-        if len(content) > pytorch.MAX_PICKLE_BYTES:
+        if len(content) > MAX_PICKLE_BYTES:
             raise ValueError(
                 f"its {name} would have {len(content)} bytes, and the limit is "
-                f"{pytorch.MAX_PICKLE_BYTES}: keep large values as tensors"
+                f"{MAX_PICKLE_BYTES}: keep large values as tensors"
             )
         self._add_member(name, len(content), content)
 

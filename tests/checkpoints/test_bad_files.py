@@ -57,10 +57,10 @@ def test_another_kind_of_file_is_named(blocking, tmp_path, name, data, cause):
     refused(blocking, tmp_path / name, f"{name}: .*{cause}")
 
 
-@pytest.mark.parametrize("name", ["x.pt", "x.safetensors", "x.npz"])
-def test_what_torch_saves_is_called_a_pickle(blocking, tmp_path, name):
+@pytest.mark.parametrize("name", ["x.safetensors", "x.npz"])
+def test_what_torch_saves_is_named_under_another_format_s_suffix(blocking, tmp_path, name):
     (tmp_path / name).write_bytes(archive(**{"x/data.pkl": pickle.dumps({})}))
-    refused(blocking, tmp_path / name, "torch.save writes: a pickle")
+    refused(blocking, tmp_path / name, r"torch.save.*under the suffix \.pt")
 
 
 @pytest.mark.parametrize("name", GOOD)

@@ -1,4 +1,4 @@
-"""Files that the real PyTorch writes, and .npz members that it receives."""
+"""The members of a .npz file, as the real PyTorch receives them."""
 
 import numpy as np
 import pytest
@@ -13,15 +13,6 @@ DEVICES = [
     "cpu",
     pytest.param("cuda:0", marks=pytest.mark.skipif(not gpu.IS_REAL, reason="needs a GPU")),
 ]
-
-
-@pytest.mark.parametrize("is_zip", [True, False])
-def test_both_formats_of_torch_save_are_named(tmp_path, is_zip):
-    torch = pytest.importorskip("torch")
-    path = tmp_path / "pytorch_model.bin"
-    torch.save({"w": torch.ones(2)}, path, _use_new_zipfile_serialization=is_zip)
-    with gpuio.Context(device="cpu") as ctx, pytest.raises(gpuio.FormatError, match=r"torch\.save"):
-        ctx.load(path)
 
 
 @pytest.mark.parametrize("device", DEVICES)
