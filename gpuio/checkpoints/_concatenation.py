@@ -1,0 +1,102 @@
+"""A file that is other files end to end, as the data file of a distributed checkpoint is."""
+
+import functools
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import numpy as np
+
+from gpuio._runtime.gil import paced, paced_slices
+from gpuio.checkpoints._frame import FileDraft, Frame
+from gpuio.checkpoints._save_table import SaveTable
+from gpuio.formats import Column
+from gpuio.formats._tensor_layout import DATA_ALIGNMENT
+from gpuio.formats.pickle_writer import pickle_of_tensor, torch_dtype_of
+from gpuio.formats.pytorch_writer import TorchArchive
+
+MIN_ALIGNED_BYTES = 1 << 20
+"""A tensor of this size starts on a sector, so that direct IO can move it without a copy."""
+_BYTES = bytes, bytearray, memoryview
+_COPY_BYTES = 256 << 10
+_TEXT_PER_ITEM = 1024
+"""An item's part of the frame takes about as long to make as this much of a safetensors header."""
+
+
+class Concatenation:
+    """What `Context.save` takes to write several files end to end, as one.
+
+    Bytes are written as they are, and each tensor as `torch.save` would write it alone. There may
+    be zeros between two items. To load a tensor again, give `Context.load` its `FileRange`.
+
+    Such a file has no commit marker, so a save in place that fails may leave some items loadable.
+
+    Args:
+        items: Tensors of any framework, and `bytes`, `bytearray` or `memoryview` objects.
+
+    Attributes:
+        ranges: The offset and the size of each item in the file, once a save has succeeded.
+
+    Example:
+        await ctx.save("items.bin", file := gpuio.Concatenation([weights, b"notes"]))
+        await ctx.load({"weights": gpuio.FileRange("items.bin", *file.ranges[0])})
+    """
+
+    ranges: list[tuple[int, int]]
+
+    def __init__(self, items: Iterable[Any]) -> None:
+        self._items, self.ranges = list(items), []
+
+
+def concatenation_draft(given: Concatenation, metadata: Mapping[str, str] | None) -> FileDraft:
+    """Raise TypeError or ValueError if an item cannot be saved."""
+    if metadata:
+        raise ValueError("a Concatenation has no metadata")
+    contents = [
+        memoryview(item).cast("B") if isinstance(item, _BYTES) else None
+        for item in paced(given._items)
+    ]
+    numbers = [number for number, content in enumerate(paced(contents)) if content is None]
+    table = SaveTable(keeps_byte_order=False)
+    table.add_all([f"item {n}" for n in paced(numbers)], [given._items[n] for n in paced(numbers)])
+    dtypes = []
+    for row, kind in paced(zip(table.first_rows, table.kinds, strict=True)):
+        if not (dtype := torch_dtype_of(kind.dtype_name, kind.packed)):
+            name = kind.packed or kind.dtype_name
+            raise ValueError(f"PyTorch cannot hold item {numbers[row]}, of {name}")
+        dtypes.append(dtype)
+    text_length = _TEXT_PER_ITEM * len(contents) + sum(map(len, filter(None, contents)))
+    return FileDraft(table, functools.partial(_frame, given, contents, table, dtypes), text_length)
+
+
+def _frame(
+    given: Concatenation,
+    contents: list[memoryview | None],
+    table: SaveTable,
+    dtypes: list[str],
+    sizes: Column,
+) -> Frame:
+    """Make the frame, and set `given.ranges`. `contents` has None for each tensor."""
+    archives = [  # Tensors of one kind differ only in their bytes and their checksums.
+        TorchArchive(pickle_of_tensor(dtype, kind.shape), [sizes.item(row)])
+        for dtype, kind, row in paced(zip(dtypes, table.kinds, table.first_rows, strict=True))
+    ]
+    offsets, crc_positions = np.empty_like(sizes), np.empty((sizes.size, 2), np.int64)
+    data, ranges, end, row = bytearray(), [], 0, 0
+    for content in paced(contents):
+        if content is not None:
+            start, nbytes = end, len(content)
+            for part in paced_slices(nbytes, _COPY_BYTES):
+                data += content[part]
+        else:
+            archive = archives[table.kind_numbers[row]]
+            before = archive.offsets.item(0)
+            is_aligned = sizes.item(row) >= MIN_ALIGNED_BYTES
+            data += bytes(gap := -(end + before) % DATA_ALIGNMENT if is_aligned else 0)
+            start, nbytes = end + gap, archive.nbytes
+            offsets[row], crc_positions[row] = start + before, archive.crc_positions[0] + len(data)
+            data += archive.frame
+            row += 1
+        ranges.append((start, nbytes))
+        end = start + nbytes
+    given.ranges = ranges
+    return Frame(data, offsets, crc_positions)
