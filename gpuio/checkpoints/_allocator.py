@@ -2,7 +2,7 @@
 
 import contextlib
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -10,7 +10,7 @@ import numpy as np
 from gpuio.checkpoints import _packed
 from gpuio.checkpoints._read_table import ReadKind, ReadTable
 from gpuio.checkpoints._slab_plan import OWN_MEMORY, SlabPlan
-from gpuio.checkpoints._tensor_ref import TORCH_FP4, native_order
+from gpuio.checkpoints._tensor_ref import TORCH_FP4
 from gpuio.device import (
     HOST,
     LEGACY_STREAM,
@@ -34,28 +34,21 @@ class Targets(NamedTuple):
 
 
 class ResultAllocator:
-    """Allocates results on any thread. They belong to the stream that was current at the call."""
+    """Allocates results on any thread. They belong to the streams that were current at the call."""
 
-    def __init__(self, placement: Placement, stream: Any, sync_points: list[SyncPoint]) -> None:
-        self.placement = placement
-        self._stream = stream
-        """The framework's object for that stream, or None for the default stream."""
-        self.sync_points = sync_points
-        """A framework reuses memory that this stream may still be using, so reads wait for it."""
+    def __init__(self, gpus: Iterable[int]) -> None:
+        """Note the current streams of these GPUs. This must run on the caller's thread."""
+        self._streams: dict[Placement, tuple[Any, int]] = {}
+        """The framework's object and the handle of each of those that is not a default stream."""
+        for gpu in gpus:
+            index, torch = vendor_index(gpu), imported_for("torch", gpu)
+            if hasattr(cupy := imported_for("cupy", gpu), "cuda"):
+                stream = cupy.cuda.get_current_stream(index)
+                self._note(Placement("cupy", gpu), stream, stream.ptr)
+            if hasattr(torch, "cuda") and torch.cuda.is_initialized():
+                stream = torch.cuda.current_stream(index)
+                self._note(Placement("torch", gpu), stream, stream.cuda_stream)
         self._slabs: dict[int, Slab] = {}
-
-    @classmethod
-    def for_caller(cls, placement: Placement) -> "ResultAllocator":
-        """Note the current stream. This must run on the caller's thread."""
-        if placement.device == HOST:
-            return cls(placement, None, [])
-        stream, handle, gpu = None, 0, placement.device
-        if placement.framework != "torch":
-            if cupy := imported_for("cupy", gpu):
-                handle = (stream := cupy.cuda.get_current_stream(vendor_index(gpu))).ptr
-        elif (torch := imported_for("torch", gpu)) and torch.cuda.is_initialized():
-            handle = (stream := torch.cuda.current_stream(vendor_index(gpu))).cuda_stream
-        return cls(placement, stream if handle else None, [(gpu, handle or LEGACY_STREAM, False)])
 
     def allocate(
         self, pool: MemoryPool, table: ReadTable, slabs: SlabPlan, rows: Column
@@ -63,42 +56,52 @@ class ResultAllocator:
         """Make an array for each of these rows."""
         targets = Targets([], *np.empty((2, rows.size), np.int64))
         slab_numbers, offsets = slabs.slab_numbers[rows], slabs.offsets[rows]
-        with self._on_callers_stream():
+        with self.on_callers_streams():
             for run in runs_of(table.kind_numbers[rows], slab_numbers):
-                stored, in_file, placement, _ = table.kind_at(rows.item(run.start))
-                shape, dtype = in_file.shape, native_order(stored.dtype)
+                kind = table.kind_at(rows.item(run.start))
+                placement, shape, dtype = kind.placement, kind.in_file.shape, kind.result_dtype
                 assert placement
                 if (number := slab_numbers.item(run.start)) == OWN_MEMORY:
                     made = placement.empty_many(pool, shape, dtype, run.stop - run.start)
                     arrays, targets.addresses[run], targets.devices[run] = made
                 else:
-                    slab = self._slab(pool, slabs, number)
+                    if not (slab := self._slabs.get(number)):
+                        slab = self._slabs[number] = Slab(placement, pool, slabs.sizes[number])
                     arrays = slab.arrays_at(offsets[run].tolist(), shape, dtype)
                     targets.addresses[run] = slab.address + offsets[run]
                     targets.devices[run] = slab.device
                 targets.arrays.extend(arrays)
         return targets
 
+    def sync_points(self, placements: Iterable[Placement]) -> list[SyncPoint]:
+        """A framework reuses memory that its stream may still be using, so reads wait for these."""
+        points = set()
+        for framework, gpu in placements:
+            if gpu != HOST:
+                allocator = Placement("torch" if framework == "torch" else "cupy", gpu)
+                points.add((gpu, self._streams.get(allocator, (None, LEGACY_STREAM))[1], False))
+        return list(points)
+
     def close(self) -> None:
         """Leave each slab to its arrays."""
         self._slabs = {}
 
-    def _slab(self, pool: MemoryPool, slabs: SlabPlan, number: int) -> Slab:
-        if not (slab := self._slabs.get(number)):
-            slab = self._slabs[number] = Slab(self.placement, pool, slabs.sizes[number])
-        return slab
-
     @contextlib.contextmanager
-    def _on_callers_stream(self) -> Iterator[None]:
-        if self._stream is None:
+    def on_callers_streams(self) -> Iterator[None]:
+        with contextlib.ExitStack() as stack:
+            for (framework, gpu), (stream, _) in self._streams.items():
+                if framework == "torch":
+                    cuda = sys.modules["torch"].cuda
+                    stack.enter_context(cuda.device(vendor_index(gpu)))
+                    stack.enter_context(cuda.stream(stream))
+                else:
+                    stack.enter_context(cupy_on(gpu))
+                    stack.enter_context(stream)
             yield
-        elif self.placement.framework == "torch":
-            cuda = sys.modules["torch"].cuda
-            with cuda.device(vendor_index(self.placement.device)), cuda.stream(self._stream):
-                yield
-        else:
-            with cupy_on(self.placement.device), self._stream:
-                yield
+
+    def _note(self, placement: Placement, stream: Any, handle: int) -> None:
+        if handle:
+            self._streams[placement] = stream, handle
 
 
 def needs_finish(kind: ReadKind) -> bool:
@@ -111,7 +114,7 @@ def needs_finish(kind: ReadKind) -> bool:
 def finish(kind: ReadKind, array: Any) -> Any:
     """Turn a filled array into its result: convert it for JAX, or note that it is packed."""
     assert kind.placement
-    result = kind.placement.finish(array, native_order(kind.stored.dtype))
+    result = kind.placement.finish(array, kind.result_dtype)
     if kind.stored.packed == "F4" and kind.placement.framework == "torch":
         result = result.view(getattr(sys.modules["torch"], TORCH_FP4, result.dtype))
     return _packed.mark(result, kind.stored) if _comes_as_bytes(kind) else result

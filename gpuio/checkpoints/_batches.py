@@ -12,7 +12,10 @@ MAX_BATCH_BYTES, MAX_BATCH_TENSORS = 64 << 20, 2048
 
 
 class TensorBatch(NamedTuple):
-    """Tensors of one file, which are read by one child and become ready together."""
+    """Tensors of one file, which are read by one child and become ready together.
+
+    Either all of their arrays are new, or none is.
+    """
 
     shard: Shard
     rows: Column
@@ -28,13 +31,13 @@ def read_order(table: ReadTable, filled_by: Column) -> Column:
     rows: Column = filled_by[(filled_by != UNFILLED) & (table.kind_numbers != ABSENT)]
     rows = rows[distinct_rows(rows)[0]]
     _, files = distinct_rows(table.shard_numbers[rows])
-    return rows[files.argsort(kind="stable")]
+    return rows[(2 * files + table.is_new[rows]).argsort(kind="stable")]
 
 
 def in_batches(table: ReadTable, order: Column) -> list[TensorBatch]:
     shard_numbers, ends = table.shard_numbers[order], table.sizes[order].cumsum()
     batches, first, start = [], 0, 0
-    for in_shard in runs_of(shard_numbers):
+    for in_shard in runs_of(shard_numbers, table.is_new[order]):
         while first < in_shard.stop:
             fitting = int(ends.searchsorted(start + MAX_BATCH_BYTES, "right"))
             last = min(max(fitting, first + 1), first + MAX_BATCH_TENSORS, in_shard.stop)

@@ -1,8 +1,10 @@
 """Finds which file holds each tensor, given a file, a list of files, an index or a folder."""
 
+import collections
 import errno
 import functools
 import itertools
+import sys
 from collections.abc import Awaitable, Callable, Collection, Container, Iterable, Mapping
 from typing import Any, NamedTuple
 
@@ -21,6 +23,7 @@ from gpuio.checkpoints._shard import Shard, read_shard
 from gpuio.checkpoints._tensor_ref import native_order
 from gpuio.formats import (
     Column,
+    TensorLayout,
     TensorTable,
     column_of,
     distinct_kinds,
@@ -28,6 +31,7 @@ from gpuio.formats import (
     items_at,
     quoted,
     rows_by_name,
+    safetensors,
     state,
 )
 from gpuio.transports import Source, Transport
@@ -35,25 +39,32 @@ from gpuio.transports import Source, Transport
 MAX_INFLIGHT_HEADERS = 16
 MAX_RETRIES = 8
 """A model's headers are read again so many times, if its files keep changing meanwhile."""
-_TREE_BYTES_PER_ITEM = 16
 
 
 class _MissingShardError(FormatError):
     """A file that an index or a listing names is not there."""
 
 
-class TensorInfo(NamedTuple):
-    """One tensor of a file, as `Context.inspect` describes it.
+class _TensorFields(NamedTuple):
+    shape: tuple[int, ...]
+    dtype: np.dtype[Any]
+    nbytes: int
+
+
+class TensorInfo(_TensorFields):
+    """One tensor of a file, as `Context.inspect` describes it. As a tuple it has the first three.
 
     Attributes:
         shape: Its shape. For packed elements, such as fp4, the last axis counts bytes.
         dtype: Its NumPy dtype, in the host's byte order. For packed elements that is uint8.
         nbytes: Its size once it is loaded.
+        packed: For elements that are described as bytes, the file's name for their type, such as
+            "F4", "Q4_K", or one that gpuio cannot load. Otherwise None.
+        packed_shape: The shape in those elements, or None.
     """
 
-    shape: tuple[int, ...]
-    dtype: np.dtype[Any]
-    nbytes: int
+    packed: str | None = None
+    packed_shape: tuple[int, ...] | None = None
 
 
 class Contents(NamedTuple):
@@ -61,7 +72,8 @@ class Contents(NamedTuple):
 
     Attributes:
         tensors: Each tensor, by its name in the file. That of a .npy file's array is "arr_0".
-        metadata: The text that the files hold, without the keys that gpuio keeps for itself.
+        metadata: What the files say of themselves, without the keys that gpuio keeps for itself.
+            The values are text, but those of GGUF may also be numbers and lists.
 
     Example:
         contents = await ctx.inspect("model.safetensors")
@@ -69,7 +81,7 @@ class Contents(NamedTuple):
     """
 
     tensors: dict[str, TensorInfo]
-    metadata: dict[str, str]
+    metadata: dict[str, Any]
 
 
 class Catalog(NamedTuple):
@@ -80,7 +92,7 @@ class Catalog(NamedTuple):
     """Each file whose header has been read, once."""
     shard_numbers: Column
     """For each tensor, the index in `shards` of its file."""
-    metadata: Mapping[str, str]
+    metadata: Mapping[str, Any]
     skipped: Collection[str]
     """The names that the model has, but that `tensors` lacks because they were not wanted."""
     head: Shard | None = None
@@ -88,9 +100,8 @@ class Catalog(NamedTuple):
 
     @property
     def item_count(self) -> int:
-        """A measure of the work of going through it. Nested state is parsed from the metadata."""
-        nested_state = len(self.metadata.get(state.TREE_KEY, "")) // _TREE_BYTES_PER_ITEM
-        return len(self.tensors) + len(self.metadata) + nested_state
+        """A measure of the work of going through it."""
+        return len(self.tensors) + sum(len(shard.header.metadata) for shard in self.shards)
 
 
 async def run_inspect(op: CompositeOp, transport: Transport, source: Model) -> Contents:
@@ -98,17 +109,27 @@ async def run_inspect(op: CompositeOp, transport: Transport, source: Model) -> C
     with op.running():
         async with CheckpointFiles(op, transport) as files:
             catalog = await read_catalog(op, files, source, None)
-        return await op.conclude(functools.partial(_contents_of, catalog), catalog.item_count)
+        # Even a few values of the metadata can take long to decode.
+        return await op.conclude(functools.partial(_contents_of, catalog), sys.maxsize)
 
 
 def _contents_of(catalog: Catalog) -> Contents:
     tensors = catalog.tensors
-    infos = [TensorInfo(t.shape, native_order(t.dtype), t.nbytes) for t in paced(tensors.kinds)]
+    infos = [_info_of(kind) for kind in paced(tensors.kinds)]
     metadata = paced(catalog.metadata.items())
     return Contents(
         dict(paced(zip(tensors.names, items_at(infos, tensors.kind_numbers), strict=True))),
         {key: text for key, text in metadata if key not in state.RESERVED_KEYS},
     )
+
+
+def _info_of(stored: TensorLayout) -> TensorInfo:
+    info = TensorInfo(stored.shape, native_order(stored.dtype), stored.nbytes)
+    if packed := stored.packed or stored.unknown_dtype:
+        info.packed, info.packed_shape = packed, stored.packed_shape
+        if stored.packed_shape is None and (bits := safetensors.PACKED_BITS.get(packed)):
+            info.packed_shape = (*stored.shape[:-1], stored.shape[-1] * 8 // bits)
+    return info
 
 
 async def read_catalog(
@@ -352,5 +373,8 @@ def _select(
     return TensorTable(names, row_of, *columns, kinds)
 
 
-def _join_metadata(shards: Collection[Shard]) -> dict[str, str]:
-    return {key: text for shard in shards for key, text in paced(shard.header.metadata.items())}
+def _join_metadata(shards: Collection[Shard]) -> Mapping[str, Any]:
+    """Join the files' metadata without looking up any value, which can take long in GGUF."""
+    maps: list[Any] = [shard.header.metadata for shard in shards if shard.header.metadata]
+    is_split = any(shard.header.split for shard in shards)  # Its first file describes the model.
+    return collections.ChainMap(*(maps if is_split else reversed(maps)))

@@ -15,12 +15,16 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from gpuio._runtime.gil import ITEMS_PER_SLICE, clear_paced, paced, untracked
+from gpuio.checkpoints._module_state import ModuleHolder, is_module
+from gpuio.checkpoints._slots import CopySlot, Holder, Slot, StatefulSlot, ValueSlot, is_stateful
 from gpuio.checkpoints._tensor_ref_table import TensorRefTable
 from gpuio.device import has_adapter
 from gpuio.formats import ONLY_ARRAY, Column, column_of, quoted, rows_by_name, state
+from gpuio.formats.trees import Path, Tree
 
 _LEFT_OUT = -1
 _LEAVES_PER_STEP = 64
+_CONTAINERS = (Mapping, list, tuple)
 
 
 class NamedDestinations(NamedTuple):
@@ -32,55 +36,91 @@ class NamedDestinations(NamedTuple):
     """For each name, the row of its array in `Destinations.table`."""
 
 
+class _AnyName(Collection[str]):
+    """The wanted names of a load with slots. These are certain, but a slot may need any other."""
+
+    def __init__(self, certain: Collection[str]) -> None:
+        self._certain = certain
+
+    def __contains__(self, name: object) -> bool:
+        return True
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._certain)
+
+    def __len__(self) -> int:
+        return len(self._certain)
+
+
 class Destinations:
     """The arrays of `into`, which are its *leaves*. They are known once `find` has ended."""
 
-    def __init__(self, into: Any, names: dict[str, int] | None, strict: bool) -> None:
+    def __init__(self, into: Any, names: dict[str, int] | None) -> None:
         """`names` has the index of each name. It may still be empty, until `find` begins."""
-        if state.is_tensor(into):
+        self.is_one_array = state.is_tensor(into) and not is_module(into)
+        if self.is_one_array:
             into = {ONLY_ARRAY: into}
-        elif not isinstance(into, Mapping | list | tuple):
-            hint = ": pass its state_dict()" if hasattr(into, "state_dict") else ""
+        elif not isinstance(into, Mapping | list | tuple) and not is_stateful(into):
             raise TypeError(
-                f"into takes an array, or arrays by name, not {type(into).__name__}{hint}"
+                f"into takes an array, a module, or arrays by name, not {type(into).__name__}"
             )
         self.table = TensorRefTable()
         """The leaves that the load may fill."""
-        self._top, self._names = _keys_and_values(into), names
-        self._takes_only_tensors = strict and names is None
+        self.slots: list[Slot] = []
+        """The other places that it may fill."""
+        self.meta_leaves: list[tuple[int, Holder, Any]] = []
+        """For each leaf that is a meta tensor, its row in the table, its holder and its key."""
+        self.modules: list[ModuleHolder] = []
+        self._top = (ModuleHolder if is_module(into) else Holder)(into)
+        self._top_items = _keys_and_values(into) if isinstance(into, _CONTAINERS) else None
+        self._names = names
         self._chosen: set[str] = set()
         self._array_types: set[type] = set()
+        self._tensor_holders = 0
+        """How many modules, optimizers and sparse tensors have been found, which are no leaves."""
 
         self._leaf_names: list[str] = untracked([])
         """Each leaf's path, joined with dots. Several leaves may have the same one."""
         self._leaf_of: dict[str, int] = {}
         """Each leaf, by the name that a save of `into` would give it."""
         self._last_suffix = collections.Counter[str]()
-        self._paths: dict[int, state.Path] = {}
+        self._paths: dict[int, Path] = {}
         """The path of each leaf for which that is more than its name."""
         self._table_rows = array.array("q")
-        self.wanted: Collection[str] = self._leaf_of if names is None else names
-        """The names in the file that may be needed."""
         self.temporaries: list[Any] = [
             *(self._chosen, self._leaf_names, self._leaf_of, self._paths),
-            *(self.table.arrays, self.table.keeps),
+            *(self.table.arrays, self.table.keeps, self.meta_leaves),
         ]
         """The containers that grow with the number of leaves."""
+
+    @property
+    def result(self) -> Any:
+        """What the load returns. That is `into`, unless that is a tuple with a replaced item."""
+        return self._top.container[ONLY_ARRAY] if self.is_one_array else self._top.container
+
+    @property
+    def wanted(self) -> Collection[str]:
+        """The names in the file that may be needed."""
+        names = self._leaf_of if self._names is None else self._names
+        return _AnyName(names) if self.slots else names
 
     def find(self) -> Iterator[int]:
         """Look at every leaf, and yield now and then how many more items have been looked at."""
         for name in self._names or ():
             self._chosen.update((name, _without_suffix(name)))
             yield 1
-        yield from self._walk(*self._top, ())
+        if self._top_items:
+            yield from self._walk(self._top, *self._top_items)
+        else:
+            yield from self._walk_object(self._top)
+        slot_names = {slot.name for slot in paced(self.slots)} if self._names else ()
         for name in self._names or ():
-            if name not in self._leaf_of and _without_suffix(name) not in self._leaf_of:
+            is_leaf = name in self._leaf_of or _without_suffix(name) in self._leaf_of
+            if not is_leaf and name not in slot_names:
                 raise ValueError(_not_in_into(name))
             yield 1
 
-    def match(
-        self, source: str, present: Container[str], trees: list[state.StateTree]
-    ) -> NamedDestinations:
+    def match(self, source: str, present: Container[str], trees: list[Tree]) -> NamedDestinations:
         """Name each array, given the file's names and the trees of its nested state.
 
         An array that matches no tensor gets a name that is not among `present`.
@@ -93,29 +133,45 @@ class Destinations:
         table_rows = np.frombuffer(self._table_rows, np.int64)
         if self._names is None:
             return NamedDestinations(names, index_of, table_rows)
-        names = list(self._names)
+        chosen, slot_names = self._names, {slot.name for slot in paced(self.slots)}
+        names = [name for name in paced(chosen) if name not in slot_names or name in index_of]
         leaves = column_of(map(index_of.get, names, itertools.repeat(len(table_rows))))
         table_rows = np.append(table_rows, _LEFT_OUT)[leaves]
         for index in np.flatnonzero(table_rows == _LEFT_OUT)[:1]:
             raise ValueError(f"{source}: {_not_in_into(names[index])}")
-        return NamedDestinations(names, self._names, table_rows)
+        return NamedDestinations(names, rows_by_name(names) if slot_names else chosen, table_rows)
 
-    def _walk(self, keys: Sequence[Any], values: list[Any], path: state.Path) -> Iterator[int]:
-        if values and len(path) >= state.MAX_STATE_DEPTH:
+    def _walk(self, holder: Holder, keys: Sequence[Any], values: list[Any]) -> Iterator[int]:
+        if values and len(holder.path) >= state.MAX_STATE_DEPTH:
             raise ValueError(
                 f"the state holds itself, or is more than {state.MAX_STATE_DEPTH} levels deep"
             )
         for start in range(0, len(values), _LEAVES_PER_STEP):
             part = slice(start, start + _LEAVES_PER_STEP)
-            if len(values) > _LEAVES_PER_STEP and self._add_usual(keys[part], values[part], path):
-                yield _LEAVES_PER_STEP
-            else:
-                yield from self._walk_each(keys[part], values[part], path)
+            yield from self._walk_some(holder, keys[part], values[part])
         for copied in (keys, values):
             if isinstance(copied, list) and len(copied) > ITEMS_PER_SLICE:
                 clear_paced(copied)
 
-    def _add_usual(self, keys: Sequence[Any], values: list[Any], parent: state.Path) -> bool:
+    def _walk_object(self, holder: Holder) -> Iterator[int]:
+        """Look at a module, or at another object that has a state dict."""
+        self._tensor_holders += 1
+        if not isinstance(holder, ModuleHolder):
+            self._add_slot(StatefulSlot(holder, None, holder.container))
+            return
+        self.modules.append(holder)
+        items = holder.items()
+        while some := list(itertools.islice(items, _LEAVES_PER_STEP)):
+            keys, values = zip(*some, strict=True)
+            yield from self._walk_some(holder, keys, list(values))
+
+    def _walk_some(self, holder: Holder, keys: Sequence[Any], values: list[Any]) -> Iterator[int]:
+        if len(values) == _LEAVES_PER_STEP and self._add_usual(keys, values, holder.path):
+            yield _LEAVES_PER_STEP
+        else:
+            yield from self._walk_each(holder, keys, values)
+
+    def _add_usual(self, keys: Sequence[Any], values: list[Any], parent: Path) -> bool:
         """Do what `_walk_each` does in one step, if these are leaves like earlier ones."""
         if not self._array_types.issuperset(map(type, values)) or set(map(type, keys)) != {str}:
             return False
@@ -134,25 +190,50 @@ class Destinations:
             self._paths.update(enumerate(((*parent, key) for key in keys), first_leaf))
         return True
 
-    def _walk_each(self, keys: Sequence[Any], values: list[Any], path: state.Path) -> Iterator[int]:
+    def _walk_each(self, holder: Holder, keys: Sequence[Any], values: list[Any]) -> Iterator[int]:
         for key, value in zip(keys, values, strict=True):
             if type(value) in self._array_types:
-                self._add_leaf(value, path, key)
+                self._add_tensor(holder, key, value)
+            elif is_module(value):
+                yield from self._walk_object(ModuleHolder(value, holder, key))
             elif state.is_tensor(value):
                 if has_adapter(value) and hasattr(value, "dtype") and hasattr(value, "shape"):
                     self._array_types.add(type(value))
-                self._add_leaf(value, path, key)
-            elif isinstance(value, Mapping | list | tuple):
-                yield from self._walk(*_keys_and_values(value), (*path, key))
-            elif value is not None and self._takes_only_tensors:
-                raise TypeError(
-                    f"into holds {quoted(state.name_of((*path, key)))}, which is no tensor, "
-                    "and so cannot be filled: load without into=, or skip it with strict=False"
-                )
+                self._add_tensor(holder, key, value)
+            elif isinstance(value, Slot):
+                self._add_slot(value)
+            elif isinstance(value, _CONTAINERS):
+                yield from self._walk_inner(Holder(value, holder, key))
+            elif is_stateful(value):
+                yield from self._walk_object(Holder(value, holder, key))
+            else:
+                self._add_value(holder, key, value, is_required=value is not None)
             yield 1
 
-    def _add_leaf(self, tensor: Any, parent: state.Path, key: Any) -> None:
-        leaf, name = len(self._leaf_names), key
+    def _walk_inner(self, holder: Holder) -> Iterator[int]:
+        """Look into a container. An empty one, or a sequence of plain values, is a single value."""
+        first_slot, before = len(self.slots), (len(self._leaf_names), self._tensor_holders)
+        yield from self._walk(holder, *_keys_and_values(container := holder.container))
+        has_tensors = before != (len(self._leaf_names), self._tensor_holders)
+        if not container or not (has_tensors or isinstance(container, Mapping)):
+            is_required = any(slot.is_required for slot in paced(self.slots[first_slot:]))
+            del self.slots[first_slot:]
+            assert holder.parent
+            self._add_value(holder.parent, holder.key, container, is_required)
+
+    def _add_value(self, holder: Holder, key: Any, value: Any, is_required: bool) -> None:
+        self._add_slot(ValueSlot(holder, key, value, is_required))
+
+    def _add_slot(self, slot: Slot) -> None:
+        if self._names is None or slot.name in self._chosen:
+            self.slots.append(slot)
+
+    def _add_tensor(self, holder: Holder, key: Any, tensor: Any) -> None:
+        if getattr(tensor, "is_quantized", False) or _is_sparse(tensor):
+            self._tensor_holders += 1
+            self._add_slot(CopySlot(holder, key, tensor))
+            return
+        leaf, name, parent = len(self._leaf_names), key, holder.path
         if parent or type(key) is not str:
             name = state.name_of((*parent, key))
             if parent or not isinstance(key, str) or key != name:
@@ -163,12 +244,18 @@ class Destinations:
             self._last_suffix[name] += 1
             unique = f"{name}~{self._last_suffix[name]}"
         try:
-            is_chosen = self._names is None or name in self._chosen
-            self._table_rows.append(self.table.append(tensor) if is_chosen else _LEFT_OUT)
+            if self._names is not None and name not in self._chosen:
+                self._table_rows.append(_LEFT_OUT)
+            elif getattr(tensor, "is_meta", False) and not hasattr(tensor, "to_local"):
+                self._table_rows.append(row := self.table.append_meta(tensor))
+                self.meta_leaves.append((row, holder, key))
+                holder.check_changeable(key)
+            else:
+                self._table_rows.append(self.table.append(tensor))
         except (TypeError, ValueError) as error:
             raise type(error)(f"{quoted(name)}: {error}") from None
 
-    def _names_in_file(self, present: Container[str], trees: list[state.StateTree]) -> list[str]:
+    def _names_in_file(self, present: Container[str], trees: list[Tree]) -> list[str]:
         """Return a different name for each leaf."""
         dotted, paths = self._leaf_names, self._paths
         names: list[Any] = [None] * len(dotted)
@@ -222,6 +309,10 @@ def _keys_and_values(container: Any) -> tuple[Sequence[Any], list[Any]]:
     if isinstance(container, Mapping):
         return list(container), list(container.values())
     return range(len(container)), list(container)
+
+
+def _is_sparse(tensor: Any) -> bool:
+    return str(getattr(tensor, "layout", "")).startswith("torch.sparse")
 
 
 def _without_suffix(name: str) -> str:

@@ -8,6 +8,7 @@ column at once.
 import collections
 import contextlib
 import functools
+import sys
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
@@ -23,10 +24,10 @@ from gpuio.checkpoints._files import CheckpointFiles
 from gpuio.checkpoints._fill import fill, in_file_order
 from gpuio.checkpoints._load_args import LoadArgs
 from gpuio.checkpoints._load_plan import LoadPlan, LoadPlanner
-from gpuio.checkpoints._overlap_check import check_equal_where_shared
+from gpuio.checkpoints._overlap_check import check_equal_where_shared, is_one_tensor
 from gpuio.checkpoints._read_table import ReadGroup, TensorRead
 from gpuio.checkpoints._requests import LoadOp
-from gpuio.checkpoints._tensor_ref import TensorRef, native_order
+from gpuio.checkpoints._tensor_ref import TensorRef
 from gpuio.device import mark_tensors_modified
 from gpuio.formats import Column, items_at, runs_of
 from gpuio.transports import Target, Transfer, Transport
@@ -51,7 +52,9 @@ async def run_load(op: LoadOp, transport: Transport, source: Model, args: LoadAr
         op.parts.set_names(op.parts.results)
         op.free_later(*args.temporaries)
         make_result = functools.partial(planner.result, plan, op.parts.results)
-        return await op.conclude(make_result, catalog.item_count + len(plan.table.names))
+        # Making a slot's value, or a tree's, may run the code of a framework or the application.
+        items = sys.maxsize if plan.slots or plan.tree else len(plan.table.names)
+        return await op.conclude(make_result, max(items, catalog.item_count))
 
 
 @contextlib.contextmanager
@@ -64,8 +67,7 @@ def _ending(op: LoadOp, args: LoadArgs) -> Iterator[None]:
         op.free_later(*args.temporaries)
         raise
     finally:
-        if args.allocator:
-            args.allocator.close()
+        args.allocator.close()
 
 
 async def _check_rest(op: LoadOp, args: LoadArgs) -> None:
@@ -111,6 +113,8 @@ class _BatchReader:
         self._pending = collections.OrderedDict.fromkeys(range(len(plan.batches)))
         """The numbers of the batches that have not been started."""
         self._batches_left = collections.Counter(batch.shard for batch in plan.batches)
+        placements = {kind.placement for kind in plan.table.kinds if kind.placement}
+        self._sync_points = args.allocator.sync_points(placements)
 
     async def run(self) -> None:
         parent, files, plan = self._parent, self._files, self._plan
@@ -118,6 +122,8 @@ class _BatchReader:
         parent.start_progress(sum(batch.nbytes for batch in plan.batches))
         for rows in plan.ties.to_compare:
             pair = [self._read_of(row, None) for row in rows]
+            if is_one_tensor(*pair):
+                continue
             source = pair[0].shard.source
             await parent.run_child("read", source, check_equal_where_shared, parent, files, *pair)
 
@@ -144,13 +150,13 @@ class _BatchReader:
         return self._plan.batches[number]
 
     async def _read_batch(self, op: Operation, batch: TensorBatch) -> None:
-        parent, args, opened = self._parent, self._args, batch.shard.opened
+        parent, opened = self._parent, batch.shard.opened
         assert opened
         with parent.counting(op, batch.nbytes):
             prepare = functools.partial(self._prepare, batch)
-            if args.allocator:
+            if self._plan.table.is_new.item(batch.rows.item(0)):
                 prepared = await parent.offload(op, prepare)
-                op.sync_points = args.allocator.sync_points
+                op.sync_points = self._sync_points
                 await io_ops.follow_streams(op)
             else:
                 prepared = await parent.compute(op, prepare, batch.rows.size)
@@ -164,6 +170,8 @@ class _BatchReader:
                 mark_tensors_modified(modified)  # A graph may have used them meanwhile.
             if self._plan.needs_finish[batch.rows].any():
                 arrays = await parent.offload(op, functools.partial(self._finish, batch, arrays))
+            if len(arrays) < len(names):
+                arrays = self._with_tied(batch.rows, arrays)
         parent.route = op.route or parent.route
         if not parent.is_complete:  # Otherwise this child was stuck, and the load ended without it.
             parent.parts.set_results(names, arrays)
@@ -175,19 +183,20 @@ class _BatchReader:
         """Allocate or look up a batch's arrays, and make the transfers of its simple tensors."""
         plan, table, rows = self._plan, self._plan.table, batch.rows
         tied = np.array(plan.rows_tied_to(rows), np.int64)
-        if allocator := self._args.allocator:
-            targets = allocator.allocate(self._parent.core.gpus.pool, table, plan.slabs, rows)
-            keep = targets.arrays
+        if table.is_new.item(rows.item(0)):
+            pool = self._parent.core.gpus.pool
+            targets = self._args.allocator.allocate(pool, table, plan.slabs, rows)
+            keep, modified = targets.arrays, []
         else:
+            assert self._args.destinations
             targets, keep = self._look_up(rows, tied)
-
-        destinations = self._args.destinations
-        modified = destinations.table.torch_tensors_among(targets.arrays) if destinations else []
-        mark_tensors_modified(modified)  # Autograd must refuse a graph that used the old values.
+            modified = self._args.destinations.table.torch_tensors_among(targets.arrays)
+            mark_tensors_modified(modified)  # Autograd must refuse a graph of the old values.
 
         sizes = table.sizes[rows]
         # Even an empty member of an archive has a checksum to verify.
         is_direct = (table.is_one_piece[rows] | (sizes == 0)) & (not batch.shard.header.members)
+        is_direct |= (sizes == 0) & self._args.places.is_meta
         pieces, is_read = np.stack((table.starts[rows], targets.addresses, sizes)), sizes > 0
         is_read &= is_direct
         transfers = [
@@ -196,6 +205,12 @@ class _BatchReader:
         ]
         names = items_at(table.names, np.concatenate((rows, tied)))
         return _PreparedBatch(names, targets, keep, modified, transfers, np.flatnonzero(~is_direct))
+
+    def _with_tied(self, rows: Column, arrays: list[Any]) -> list[Any]:
+        """Return the rows' new arrays, followed by the array of each row that is tied to one."""
+        others_of = self._plan.ties.others_of
+        pairs = zip(rows.tolist(), arrays, strict=True)
+        return arrays + [array for row, array in pairs for _ in others_of.get(row, ())]
 
     def _look_up(self, rows: Column, tied: Column) -> tuple[Targets, list[Any]]:
         """Return the arrays of `into` for these rows, and what keeps their memory in place."""
@@ -218,11 +233,13 @@ class _BatchReader:
             yield ReadGroup(starts, addresses[indices], functools.partial(read_at, indices))
 
     def _read_of(self, row: int, result: Any) -> TensorRead:
-        """Return a row as an object. `result` is its new array, unless the load has `into`."""
+        """Return a row as an object. `result` is its new array, if it has one yet."""
         table = self._plan.table
-        if destinations := self._args.destinations:
+        if (destinations := self._args.destinations) and (
+            result is None or not table.is_new.item(row)
+        ):
             return table.read(row, destinations.table.ref(self._plan.ref_rows.item(row)))
-        dtype = native_order(table.kind_at(row).stored.dtype)
+        dtype = table.kind_at(row).result_dtype
         return table.read(row, TensorRef.of(result, writable=True)._replace(dtype=dtype))
 
     def _finish(self, batch: TensorBatch, arrays: list[Any]) -> list[Any]:

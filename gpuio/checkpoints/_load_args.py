@@ -12,15 +12,16 @@ from gpuio._base.errors import ARGUMENT_ERRORS, with_source_name
 from gpuio._runtime.gil import paced
 from gpuio.checkpoints._allocator import ResultAllocator
 from gpuio.checkpoints._destinations import Destinations
+from gpuio.checkpoints._result_places import ResultPlaces
 from gpuio.checkpoints._strides import checked_key
-from gpuio.device import CallerStreams, Placement
+from gpuio.device import HOST, CallerStreams, Placement
 from gpuio.formats import ONLY_ARRAY
 
 MAX_ITEMS_IN_CALL = 128
 
 
 class LoadArgs:
-    """The arguments of `Context.load`. With `into` it has `destinations`, else an `allocator`."""
+    """The arguments of `Context.load`. With `into` it has `destinations`."""
 
     def __init__(
         self,
@@ -30,30 +31,26 @@ class LoadArgs:
         into: Any,
         strict: bool,
         cast: bool,
-        framework: str | None = None,
-        device: object = None,
-        default_device: str | None = None,
-        placement: Placement | None = None,
-        may_stay_on_host: bool = True,
+        framework: str | None,
+        device: object,
+        default_device: str | None,
     ) -> None:
         """This runs on the caller's thread. `default_device` is the context's."""
-        if into is None and not placement:
-            placement = Placement.choose(framework, device, default_device)
-        if placement and cast:
+        self.places = ResultPlaces(framework, device, default_device)
+        gpus = Placement.torch_gpus() if into is not None else [self.places.usual.device]
+        self.allocator = ResultAllocator(gpu for gpu in gpus if gpu != HOST)
+        if into is None and cast:
             raise ValueError("cast=True converts to the dtypes of into=: give that")
         if not isinstance(slices, Mapping):
             slices = {} if slices is None else {ONLY_ARRAY: slices}
-        self.into, self.strict, self.cast = into, strict, cast
-        self.may_stay_on_host = may_stay_on_host and device is None
-        """Whether tensors that were saved from the host, beside others on a GPU, stay there."""
+        self.strict, self.cast = strict, cast
         self.names: dict[str, int] | None = None if names is None else {}
         """The index of each of `names`, without repeats."""
         self.keys: list[tuple[Any, ...]] = []
         """The different keys of `slices`."""
         self.key_number_of: dict[str, int] = {}
         """For each name in `slices`, the index of its key."""
-        self.destinations = None if placement else Destinations(into, self.names, strict)
-        self.allocator = ResultAllocator.for_caller(placement) if placement else None
+        self.destinations = None if into is None else Destinations(into, self.names)
 
         listed = [names] if isinstance(names, str) else [] if names is None else list(names)
         checks = itertools.chain(

@@ -3,31 +3,29 @@
 Every wrong name, shape or dtype is raised here, before any tensor has been changed.
 """
 
-import collections
-import contextlib
+import functools
 import itertools
-from collections.abc import Container, Iterator, Mapping, Sequence
+from collections.abc import Container, Mapping
 from typing import Any
 
 import numpy as np
 
 from gpuio._base.errors import FormatError
-from gpuio._runtime import lazy_import
 from gpuio._runtime.gil import paced, paced_slices
 from gpuio.checkpoints._allocator import needs_finish
 from gpuio.checkpoints._batches import TensorBatch, in_batches, read_order
 from gpuio.checkpoints._catalog import Catalog
 from gpuio.checkpoints._destinations import Destinations
-from gpuio.checkpoints._errors import MissingTensorError
+from gpuio.checkpoints._errors import mismatch
 from gpuio.checkpoints._load_args import LoadArgs
-from gpuio.checkpoints._read_table import ABSENT, ReadKind, ReadTable, is_one_piece
+from gpuio.checkpoints._read_kinds import kind_for, new_kind
+from gpuio.checkpoints._read_table import ABSENT, ReadKind, ReadTable
 from gpuio.checkpoints._requests import LoadOp
-from gpuio.checkpoints._shard import Shard
+from gpuio.checkpoints._saved_state import SavedState
 from gpuio.checkpoints._slab_plan import plan_slabs
-from gpuio.checkpoints._strides import StridedLayout
-from gpuio.checkpoints._tensor_ref import TensorRef, native_order
+from gpuio.checkpoints._slot_plan import SlotPlan
 from gpuio.checkpoints._tied_weights import UNFILLED, Ties, find_ties
-from gpuio.device import HOST, Placement, parse_spec
+from gpuio.device import Placement
 from gpuio.formats import (
     ONLY_ARRAY,
     Column,
@@ -37,13 +35,11 @@ from gpuio.formats import (
     items_at,
     naming,
     quoted,
+    rows_by_name,
     state,
 )
+from gpuio.formats.trees import Tree
 
-MAX_NAMES_COMPARED = 2000
-"""An error about a missing name suggests the nearest among so many of the file's names."""
-_MAX_NAMES_QUOTED = 100
-"""So many are more than `quoted` shows, and so it says that there are more."""
 _WHOLE = -1
 """The key number of a tensor that has no slice."""
 
@@ -51,14 +47,20 @@ _WHOLE = -1
 class LoadPlan:
     """What a load reads, and what it needs to build its result. It contains the names it fills."""
 
-    tree: state.StateTree | None = None
+    tree: Tree | None = None
     """The nested state to put the tensors in, if the result is not flat."""
     module_metadata: dict[str, Any] | None = None
     """The `_metadata` for a result that is a flat dict."""
     ref_rows: Column
-    """With `into`, the row in `Destinations.table` of each row's array."""
+    """With `into`, the row in `Destinations.table` of each row's array.
+
+    Any further rows of the load are the tensors of slots."""
     devices: Column
-    """With `into`, the device of each row's array."""
+    """With `into`, the device of each of those arrays."""
+    slots: SlotPlan | None = None
+    """What is replaced in `into` at the end, if anything is."""
+    in_place: tuple[list[str], Column]
+    """With `slots`, the names of the leaves that are filled, and their `ref_rows`."""
 
     def __init__(self, table: ReadTable, ties: Ties) -> None:
         self.table, self.ties = table, ties
@@ -88,26 +90,32 @@ class LoadPlanner:
     def __init__(self, op: LoadOp, args: LoadArgs, catalog: Catalog) -> None:
         self._op, self._args, self._catalog = op, args, catalog
         self._source = op.source
+        self._saved = SavedState(catalog, skips_damage=args.names is not None)
+        self._placements: dict[tuple[Placement, bool], int] = {}
+        """The number of each placement of new results, and whether it is a meta one."""
 
     def plan(self) -> LoadPlan:
         """Plan the reads, and set the operation's `missing` and `unexpected`."""
-        args = self._args
-        is_for_one_array = ONLY_ARRAY in args.key_number_of or state.is_tensor(args.into)
+        args, destinations = self._args, self._args.destinations
+        has_one_array = destinations and destinations.is_one_array
+        is_for_one_array = ONLY_ARRAY in args.key_number_of or has_one_array
         if is_for_one_array and ONLY_ARRAY not in self._catalog.tensors:
             raise TypeError(f"{self._source} has tensors by name, so into= and slices= take dicts")
-        if args.destinations:
-            return self._plan_in_place(args.destinations)
-        return self._plan_new_results()
+        return self._plan_in_place(destinations) if destinations else self._plan_new_results()
 
     def result(self, plan: LoadPlan, arrays: Mapping[str, Any]) -> Any:
         """Return what the application gets, given the array of every name that has been read."""
-        if self._args.destinations:
-            return self._args.into
+        if destinations := self._args.destinations:
+            if plan.slots:
+                with self._args.allocator.on_callers_streams():
+                    self._fill_slots(plan, arrays)
+            return destinations.result
         head = self._catalog.head
         if head and head.format.is_single_array and self._args.names is None:
             return arrays[ONLY_ARRAY]
         if plan.tree:
-            return plan.tree.rebuild(arrays)
+            with self._args.allocator.on_callers_streams(), naming(self._source):
+                return plan.tree.rebuild(arrays)
         metadata = plan.module_metadata
         result = {} if metadata is None else state.with_module_metadata({}, metadata)
         for rows in paced_slices(len(plan.table.names)):
@@ -115,44 +123,76 @@ class LoadPlanner:
             result.update(zip(names, map(arrays.__getitem__, names), strict=True))
         return result
 
+    def _fill_slots(self, plan: LoadPlan, arrays: Mapping[str, Any]) -> None:
+        assert plan.slots
+        op, changes = self._op, plan.slots.fill(self._source, arrays, plan.in_place)
+        op.missing = [*op.missing, *changes.missing]
+        op.unexpected = [*op.unexpected, *changes.unexpected]
+        if self._args.strict and (changes.missing or changes.unexpected):
+            raise mismatch(self._source, op.missing, op.unexpected, self._catalog.tensors)
+
     def _plan_new_results(self) -> LoadPlan:
-        op, args, tensors = self._op, self._args, self._catalog.tensors
-        tree = self._tree_of_result()
+        op, args, tensors, head = self._op, self._args, self._catalog.tensors, self._catalog.head
+        tree = self._saved.tree_of(head) if head and args.names is None else None
         if args.names is None:
             names, row_of, in_catalog = tensors.names, tensors.row_of, np.arange(len(tensors))
         else:
             names, row_of, in_catalog = list(args.names), args.names, tensors.rows_of(args.names)
-        was_on_host = np.zeros(len(names), np.int64)
-        if tree and tree.on_host:
-            was_on_host = column_of(map(tree.on_host.__contains__, names))
-        table = self._table(names, row_of, in_catalog, was_on_host)
+        bound_for = np.full(len(names), self._bound_for(args.places.usual))
+        if tree and tree.origins:
+            of_origin = functools.cache(lambda each: self._bound_for(args.places.of(each)))
+            bound_for = column_of(map(of_origin, map(tree.origins.get, names)))
+        table = self._table(names, row_of, in_catalog, bound_for)
         op.missing = items_at(names, np.flatnonzero(in_catalog < 0)) + self._unknown_slices(row_of)
         if op.missing and args.strict:
-            raise MissingTensorError(_describe_mismatch(self._source, op, tensors))
+            raise mismatch(self._source, op.missing, (), tensors)
         plan = LoadPlan(table, Ties.none(in_catalog >= 0))
-        plan.tree, plan.module_metadata = tree, None if tree else self._module_metadata()
+        plan.tree, plan.module_metadata = tree, None if tree else self._saved.top_module_metadata
         return plan
 
     def _plan_in_place(self, destinations: Destinations) -> LoadPlan:
         op, args, tensors, refs = self._op, self._args, self._catalog.tensors, destinations.table
-        names, row_of, ref_rows = destinations.match(self._source, tensors, self._trees())
-        in_catalog, ref_kinds = tensors.rows_of(names), refs.kind_numbers[ref_rows]
-        table, is_in_file = self._table(names, row_of, in_catalog, ref_kinds), in_catalog >= 0
+        trees = self._saved.trees
+        names, row_of, ref_rows = destinations.match(self._source, tensors, trees)
+        bound_for = ref_kinds = refs.kind_numbers[ref_rows]
+        slots = SlotPlan(destinations, self._saved, args.places)
+        if slots.facing_tensors and args.strict:
+            raise TypeError(
+                f"{self._source}: into holds {quoted(slots.facing_tensors[0])}, which is no "
+                "tensor, where the file has one: put a tensor there, or skip it with strict=False"
+            )
+        if for_slots := {n: each for n, each in paced(slots.tensors.items()) if n not in row_of}:
+            names = [*names, *for_slots]
+            bound_for = np.append(bound_for, column_of(map(self._bound_for, for_slots.values())))
+            op.free_later(names, row_of := rows_by_name(names))
+        in_catalog = tensors.rows_of(names)
+        table, is_in_file = self._table(names, row_of, in_catalog, bound_for), in_catalog >= 0
         ties = find_ties(refs, ref_rows, is_in_file)
         unfilled = items_at(names, np.flatnonzero(ties.filled_by == UNFILLED))
-        op.missing = unfilled + self._unknown_slices(row_of)
+        op.missing = unfilled + slots.missing + self._unknown_slices(row_of)
         if args.names is None:
             is_unread = np.ones(len(tensors), np.bool_)
             is_unread[in_catalog[is_in_file]] = False
             skipped = [name for name in paced(self._catalog.skipped) if name not in row_of]
-            op.unexpected = items_at(tensors.names, np.flatnonzero(is_unread)) + skipped
-        fills_nothing = not is_in_file.any()
+            unread = items_at(tensors.names, np.flatnonzero(is_unread))
+            op.unexpected = unread + skipped + slots.unexpected()
+        fills_nothing = not is_in_file.any() and not slots.fills_any
         if (op.missing or op.unexpected) and (args.strict or fills_nothing):
-            raise MissingTensorError(_describe_mismatch(self._source, op, tensors, fills_nothing))
+            raise mismatch(self._source, op.missing, op.unexpected, tensors, fills_nothing)
         plan = LoadPlan(table, ties)
         plan.ref_rows = ref_rows
         plan.devices = column_of(kind.device for kind in refs.kinds)[ref_kinds]
+        if slots.has_work:
+            is_filled = ties.filled_by[: ref_rows.size] != UNFILLED
+            names_filled = items_at(names, np.flatnonzero(is_filled))
+            plan.slots, plan.in_place = slots, (names_filled, ref_rows[is_filled])
+        else:
+            op.free_later(*(each for tree in trees for each in tree.containers))
         return plan
+
+    def _bound_for(self, placement: Placement) -> int:
+        """Return what stands for a new result in the column `bound_for` of `_table`."""
+        return ~self._placements.setdefault((placement, placement.is_meta), len(self._placements))
 
     def _table(
         self, names: list[str], row_of: dict[str, int], in_catalog: Column, bound_for: Column
@@ -160,7 +200,7 @@ class LoadPlanner:
         """Check the first tensor of each kind, and return the table of all.
 
         `in_catalog` has each name's row in the catalog, or -1. `bound_for` has the kind of its
-        array in `into`, or without that, whether it was saved from the host.
+        array in `into`, or else the negative number that `_bound_for` gives.
         """
         catalog, tensors = self._catalog, self._catalog.tensors
         keys = np.full(len(names), _WHOLE)
@@ -185,148 +225,23 @@ class LoadPlanner:
         others = (name for name in paced(self._args.key_number_of) if name not in names)
         return [name for name in others if name not in tensors and name not in skipped]
 
-    def _tree_of_result(self) -> state.StateTree | None:
-        """Return the nested state of a model that is one file, and is loaded whole."""
-        catalog, text = self._catalog, self._catalog.metadata.get(state.TREE_KEY)
-        if text is None or not catalog.head or self._args.names is not None:
-            return None
-        with naming(self._source):
-            modules_text = catalog.metadata.get(state.MODULES_KEY)
-            modules = state.module_metadata(modules_text) if modules_text else None
-            return state.StateTree(text, catalog.tensors.row_of, modules)
-
-    def _trees(self) -> list[state.StateTree]:
-        """Return the tree of each file that holds nested state."""
-        trees = []
-        for shard in self._catalog.shards:
-            if (text := shard.header.metadata.get(state.TREE_KEY)) is not None:
-                with self._parsing_metadata(shard):
-                    trees.append(state.StateTree(text, shard.tensors.row_of))
-        self._op.free_later(*(each for tree in trees for each in tree.containers))
-        return trees
-
-    def _module_metadata(self) -> dict[str, Any] | None:
-        """Join the module metadata of the state dicts that the files hold at their top."""
-        joined = None
-        for shard in self._catalog.shards:
-            if text := shard.header.metadata.get(state.MODULES_KEY):
-                with self._parsing_metadata(shard):
-                    if (top := state.module_metadata(text).get(state.TOP)) is not None:
-                        joined = joined or collections.OrderedDict[str, Any]()
-                        joined.update(paced(top.items()))
-        return joined
-
-    @contextlib.contextmanager
-    def _parsing_metadata(self, shard: Shard) -> Iterator[None]:
-        """Name the file in a FormatError. With `names`, ignore the error, so that tensors load."""
-        try:
-            with naming(shard.source.text):
-                yield
-        except FormatError:
-            if self._args.names is None:
-                raise
-
     def _plan_kind(
         self, name: str, stored: TensorLayout, key_number: int, bound_for: int
     ) -> ReadKind:
         """Plan the kind whose first tensor has this name. The arguments are as in `_table`."""
-        in_file = whole = StridedLayout.contiguous(0, stored.shape, stored.dtype.itemsize)
-        if stored.fortran_order:
-            in_file = whole = whole._replace(strides=stored.strides)
+        args = self._args
+        if stored.unknown_dtype:
+            raise FormatError(
+                f"{self._source}: {quoted(name)} has the dtype {quoted(stored.unknown_dtype)}, "
+                "which gpuio does not know. With names=, the other tensors still load"
+            )
+        key = None if key_number == _WHOLE else args.keys[key_number]
         try:
-            if key_number != _WHOLE:
-                in_file = whole.select(key := self._args.keys[key_number])
-                if stored.packed:
-                    _check_packed_slice(whole, key)
-            if self._args.destinations:
-                destination = self._args.destinations.table.kinds[bound_for]
-                self._check_fit(stored, in_file.shape, key_number != _WHOLE, destination)
-                placement, layout, dtype = None, destination.layout, destination.dtype
-            else:
-                placement = self._placement_for(stored, bool(bound_for))
-                dtype = native_order(stored.dtype)
-                layout = StridedLayout.contiguous(0, in_file.shape, dtype.itemsize)
+            if bound_for < 0:
+                return new_kind(stored, key, list(self._placements)[~bound_for][0])
+            assert args.destinations
+            refs = args.destinations.table
+            placement = args.places.for_meta_tensors if bound_for in refs.meta_kinds else None
+            return kind_for(stored, key, refs.kinds[bound_for], args.cast, placement)
         except (IndexError, TypeError, ValueError) as error:
             raise type(error)(f"{self._source}: {quoted(name)}: {error}") from None
-        is_direct = is_one_piece(in_file, stored.dtype, layout, dtype)
-        return ReadKind(stored, in_file, placement, is_direct)
-
-    def _placement_for(self, stored: TensorLayout, was_on_host: bool) -> Placement:
-        assert self._args.allocator
-        placement = self._args.allocator.placement
-        framework = placement.framework
-        if framework == "torch":
-            parse_spec((), native_order(stored.dtype), "torch")  # This refuses an unknown dtype.
-        if was_on_host and self._args.may_stay_on_host:
-            return Placement("numpy" if framework == "cupy" else framework, HOST)
-        return placement
-
-    def _check_fit(
-        self, stored: TensorLayout, shape: tuple[int, ...], is_sliced: bool, destination: TensorRef
-    ) -> None:
-        """Raise ValueError unless the destination has the right shape and an allowed dtype."""
-        dtype, packed = native_order(stored.dtype), stored.packed
-        if shape != destination.layout.shape:
-            whose = "its slice" if is_sliced else "the file"
-            raise ValueError(
-                f"{whose} has the shape {shape}, and into has {destination.layout.shape}"
-            )
-        if destination.packed not in (None, packed) or (packed and dtype != destination.dtype):
-            raise ValueError("packed elements cannot be cast")
-        if dtype != native_order(destination.dtype):
-            problem = f"the file has the dtype {dtype}, and into has {destination.dtype}"
-            if not self._args.cast:
-                raise ValueError(f"{problem}: to convert it, pass cast=True")
-            if not _can_cast(dtype, destination):
-                raise ValueError(f"{problem}, to which it cannot be cast")
-
-
-def _check_packed_slice(layout: StridedLayout, key: tuple[Any, ...]) -> None:
-    """Refuse a slice that seems to count packed elements, which would be clipped silently."""
-    last = key[-1] if key and (... in key or len(key) == len(layout.shape)) else None
-    if isinstance(last, slice) and max(last.start or 0, last.stop or 0) > layout.shape[-1]:
-        raise IndexError(f"it is packed, so its last axis counts bytes, and has {layout.shape[-1]}")
-
-
-def _can_cast(stored: np.dtype[Any], destination: TensorRef) -> bool:
-    wanted = destination.dtype
-    are_numbers = all(
-        dtype.kind in "biufc" or dtype.type.__module__ == "ml_dtypes" for dtype in (stored, wanted)
-    )
-    loses_imaginary_part = stored.kind == "c" and wanted.kind != "c"
-    has_cast = destination.is_torch or np.can_cast(stored, wanted, "unsafe")
-    return are_numbers and not loses_imaginary_part and has_cast
-
-
-def _describe_mismatch(
-    source: str, op: LoadOp, present: Mapping[str, object], fills_nothing: bool = False
-) -> str:
-    """Describe the names that a load's request reports as missing or unexpected."""
-    sentences = [_describe_missing(source, op.missing, present)] if op.missing else []
-    if unexpected := op.unexpected:
-        whose = "the file's" if sentences else "its"
-        text = f"into lacks {whose} tensor {quoted(unexpected[0])}"
-        if len(unexpected) > 1:
-            text += f", and {len(unexpected) - 1} more: {quoted(unexpected[1:20])}"
-        sentences.append(f"Also, {text}" if sentences else f"{source}: {text}")
-    if fills_nothing:
-        sentences.append("The load would fill nothing")
-    elif op.missing:
-        sentences.append("To skip what is missing, pass strict=False")
-    else:
-        sentences.append("To load only a part of the file, choose it with names=")
-    return ". ".join(sentences)
-
-
-def _describe_missing(source: str, missing: Sequence[str], present: Mapping[str, object]) -> str:
-    with lazy_import.importing("difflib"):
-        import difflib
-
-    text = f"{source} has no tensor {quoted(missing[0])}"
-    if len(missing) > 1:
-        text += f", nor {len(missing) - 1} more: {quoted(missing[1:_MAX_NAMES_QUOTED])}"
-    # The comparison takes quadratic time, so long names are left out.
-    candidates = [name for name in itertools.islice(present, MAX_NAMES_COMPARED) if len(name) < 200]
-    if close := difflib.get_close_matches(str(missing[0])[:200], paced(candidates), 1):
-        text += f". The nearest is {quoted(close[0])}"
-    return text

@@ -27,6 +27,16 @@ _BoxValues = tuple[TensorRef, Box, NDArray[Any]]
 """A destination, a box of it, and the file's values for that box."""
 
 
+def is_one_tensor(first: TensorRead, second: TensorRead) -> bool:
+    """Return whether both put the same bytes of a file in the same place, and so agree."""
+    return (
+        first.shard is second.shard
+        and not first.shard.header.members
+        and (first.stored, first.in_file) == (second.stored, second.in_file)
+        and first.destination[:2] == second.destination[:2]
+    )
+
+
 async def check_equal_where_shared(
     op: Operation, parent: CompositeOp, files: CheckpointFiles, *pair: TensorRead
 ) -> None:

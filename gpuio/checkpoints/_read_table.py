@@ -5,6 +5,7 @@ Tensors that are read in the same way, but from other offsets and to other addre
 """
 
 import dataclasses
+import math
 from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
@@ -13,7 +14,7 @@ import numpy as np
 from gpuio._runtime.gil import paced
 from gpuio.checkpoints._shard import Shard
 from gpuio.checkpoints._strides import CopyPlan, StridedLayout
-from gpuio.checkpoints._tensor_ref import TensorRef
+from gpuio.checkpoints._tensor_ref import TensorRef, native_order
 from gpuio.device import Placement
 from gpuio.formats import Column, TensorLayout, column_of
 
@@ -32,6 +33,21 @@ class ReadKind(NamedTuple):
     """Where to allocate the result, unless the tensor is read into an array of `into`."""
     is_one_piece: bool
     """Whether those elements are one run of bytes, which its destination takes as they are."""
+    cast_to: np.dtype[Any] | None = None
+    """The dtype of a new result that replaces a meta tensor of another dtype."""
+
+    @property
+    def result_dtype(self) -> np.dtype[Any]:
+        """The dtype of a new result."""
+        return native_order(self.stored.dtype) if self.cast_to is None else self.cast_to
+
+    @property
+    def result_bytes(self) -> int:
+        return math.prod(self.in_file.shape) * self.result_dtype.itemsize
+
+    @property
+    def bytes_to_read(self) -> int:
+        return 0 if self.placement and self.placement.is_meta else self.in_file.nbytes
 
 
 def is_one_piece(
@@ -84,11 +100,13 @@ class ReadTable:
         self.shards, self.shard_numbers = shards, shard_numbers
         self.kinds, self.kind_numbers = kinds, kind_numbers
         self._offsets = offsets
-        self.sizes = self.by_kind(kind.in_file.nbytes for kind in paced(kinds))
+        self.sizes = self.by_kind(kind.bytes_to_read for kind in paced(kinds))
         """How many bytes each row has to read."""
         self.starts = offsets + self.by_kind(kind.in_file.start for kind in paced(kinds))
         """The offset of each row's first element."""
         self.is_one_piece = self.by_kind(kind.is_one_piece for kind in paced(kinds)) != 0
+        self.is_new = self.by_kind(kind.placement is not None for kind in paced(kinds))
+        """For each row, 1 if its array is to be allocated, and 0 if it is one of `into`."""
 
     def by_kind(self, values: Iterable[int]) -> Column:
         """Turn a value for each kind into a column. An absent row gets 0."""

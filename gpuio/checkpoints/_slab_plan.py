@@ -47,7 +47,7 @@ def plan_slabs(table: ReadTable, order: Column) -> SlabPlan:
 
     _, groups = distinct_rows(groups[rows])
     rows, group_ends = rows[groups.argsort(kind="stable")], np.bincount(groups).cumsum()
-    sizes = table.sizes[rows]
+    sizes = table.by_kind(kind.result_bytes for kind in paced(table.kinds))[rows]
     ends = (sizes + -sizes % SLAB_ALIGNMENT).cumsum()
     starts, first = np.append(0, ends), 0
     for group_end in group_ends.tolist():
@@ -67,12 +67,13 @@ def _may_share(kind: ReadKind) -> bool:
         kind.placement is not None
         and kind.placement.device != HOST
         and kind.placement.framework != "jax"
-        and 0 < kind.in_file.nbytes <= MAX_SHARING_TENSOR_BYTES
+        and 0 < kind.result_bytes <= MAX_SHARING_TENSOR_BYTES
     )
 
 
 def _group_of(kind: ReadKind) -> object:
-    return dtype_key(kind.stored.dtype), kind.in_file.nbytes.bit_length() // SIZE_CLASS_BITS
+    size_class = kind.result_bytes.bit_length() // SIZE_CLASS_BITS
+    return kind.placement, dtype_key(kind.result_dtype), size_class
 
 
 def _tensors_for_a_slab(ends: Column, start: int) -> int:

@@ -8,9 +8,13 @@ from typing import Any
 
 import numpy as np
 
-from gpuio.checkpoints._tensor_ref import TensorRef
-from gpuio.device import dtype_of, memories_of, strided_memory_of
+from gpuio.checkpoints._strides import StridedLayout
+from gpuio.checkpoints._tensor_ref import TORCH_FP4, TensorRef
+from gpuio.device import HOST, dtype_of, memories_of, numpy_dtype, strided_memory_of
 from gpuio.formats import Column, dtype_key
+
+FIRST_META_ADDRESS = 1 << 60
+"""No real memory is at such an address."""
 
 _dtype_of, _shape_of = operator.attrgetter("dtype"), operator.attrgetter("shape")
 
@@ -31,6 +35,10 @@ class TensorRefTable:
         self._addresses, self._kind_numbers = array.array("Q"), array.array("q")
         self._number_of: dict[tuple[Any, ...], int] = {}
         self._torch_types: set[type] = set()
+        self.meta_kinds: set[int] = set()
+        """The numbers of the kinds that are PyTorch's meta tensors, which have no memory."""
+        self._meta_address_of: dict[tuple[Any, ...], int] = {}
+        self._next_meta_address = FIRST_META_ADDRESS
 
     def append(self, tensor: Any) -> int:
         """Add a tensor, and return its row. This raises as `TensorRef.of` does."""
@@ -52,6 +60,28 @@ class TensorRefTable:
                 self._torch_types.add(type(tensor))
         self.arrays.append(tensor)
         self.keeps.append(keep)
+        self._addresses.append(address)
+        self._kind_numbers.append(number)
+        return len(self.arrays) - 1
+
+    def append_meta(self, tensor: Any) -> int:
+        """Add a meta tensor, and return its row. It gets an address, so that ties can be found."""
+        dtype, shape, storage = tensor.dtype, tuple(tensor.shape), tensor.untyped_storage()
+        if (number := self._number_of.get((dtype, shape))) is None:
+            number = self._number_of[dtype, shape] = len(self.kinds)
+            packed = "F4" if str(dtype).endswith(TORCH_FP4) else None
+            in_numpy = np.dtype(np.uint8) if packed else numpy_dtype(dtype)
+            layout = StridedLayout.contiguous(0, shape, in_numpy.itemsize)
+            self.kinds.append(
+                TensorRef(layout, in_numpy, packed, True, HOST, HOST, None, tensor, None)
+            )
+            self.meta_kinds.add(number)
+        elements = id(storage), tensor.storage_offset(), number, *tensor.stride()
+        address = self._meta_address_of.setdefault(elements, self._next_meta_address)
+        if address == self._next_meta_address:
+            self._next_meta_address += tensor.numel() * dtype.itemsize + 1
+        self.arrays.append(tensor)
+        self.keeps.append(storage)
         self._addresses.append(address)
         self._kind_numbers.append(number)
         return len(self.arrays) - 1
@@ -105,7 +135,7 @@ class TensorRefTable:
         """Return a row as it was when it was added."""
         kind, tensor, keep = self.kinds[self._kind_numbers[row]], self.arrays[row], self.keeps[row]
         layout = kind.layout._replace(start=self._addresses[row])
-        if kind.is_torch and layout.nbytes:
+        if kind.is_torch and layout.nbytes and self._kind_numbers[row] not in self.meta_kinds:
             # The application may have given its parameter another storage since.
             storage: Any = keep
             offset = (layout.start - storage.data_ptr()) // layout.itemsize

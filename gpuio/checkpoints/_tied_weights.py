@@ -35,7 +35,10 @@ class Ties(NamedTuple):
 
 
 def find_ties(table: TensorRefTable, table_rows: Column, is_in_file: NDArray[np.bool_]) -> Ties:
-    """Keep one read for each memory. Row `i` of the load goes to `table_rows[i]` of the table."""
+    """Keep one read for each memory. Row `i` of the load goes to `table_rows[i]` of the table.
+
+    The load may have further rows, which share nothing.
+    """
     ties = Ties.none(is_in_file)
     for spans in _intersecting_spans(table, table_rows):
         present = [span for span in paced(spans) if is_in_file[span.row]]

@@ -16,6 +16,7 @@ from gpuio.device import _vendors
 from gpuio.device._array_spec import ArraySpec, parse_spec
 from gpuio.device._buffers import memory_of
 from gpuio.device._frameworks import (
+    built_for,
     cupy_on,
     framework_for,
     framework_index,
@@ -28,6 +29,7 @@ from gpuio.device._pool import MemoryPool
 from gpuio.device._vendors import HOST
 
 RESULT_FRAMEWORKS = ("cupy", "numpy", "torch", "jax")
+META = "meta"
 MIN_POOLED_BYTES = 1 << 20
 """A host result of at least this size comes from the pool, whose pages are already faulted in."""
 
@@ -50,9 +52,9 @@ class Placement(NamedTuple):
             raise ValueError(f"unknown framework {framework!r}: use one of {known}")
         if framework:
             import_framework(framework)
-        name = str(device) if device is not None else "cpu" if framework == "numpy" else default
-        if name is not None and not re.fullmatch(f"cpu|{GPU_NAME}", name):
-            raise ValueError(f'unknown device {device!r}: use "cpu", "cuda:N" or "rocm:N"')
+        name = "cpu" if framework == "numpy" else default
+        if device is not None and (name := cls.name_of(device)) == META:
+            raise ValueError('only a load can make new tensors on the device "meta"')
         if framework == ("cupy" if name == "cpu" else "numpy"):
             raise ValueError(f"a {framework} array cannot be on the device {name}")
 
@@ -71,9 +73,46 @@ class Placement(NamedTuple):
                     raise
         return cls(framework or "numpy", HOST)
 
+    @staticmethod
+    def name_of(device: object) -> str:
+        """Return gpuio's name for a device, which may be given in any way that PyTorch takes."""
+        is_index = isinstance(device, int | np.integer) and not isinstance(device, bool)
+        name = f"cuda:{device}" if is_index else str(device)
+        if without_index := re.fullmatch(rf"(cpu|{META})(:\d+)?", name):
+            return without_index[1]
+        if not re.fullmatch(GPU_NAME, name):
+            raise ValueError(f'unknown device {device!r}: use "cpu", "cuda:N" or "rocm:N"')
+        return name
+
+    @staticmethod
+    def on_meta(framework: str | None) -> "Placement":
+        """Return the placement of PyTorch tensors that have no memory."""
+        if framework not in (None, "torch"):
+            raise ValueError(f"a {framework} array cannot be on the device {META}")
+        import_framework("torch")
+        return _MetaPlacement("torch", HOST)
+
+    @staticmethod
+    def torch_gpus() -> list[int]:
+        """Return PyTorch's GPUs, this thread's current one first, or none if it has not started."""
+        vendor = built_for("torch")
+        if vendor is None or not (cuda := sys.modules["torch"].cuda).is_initialized():
+            return []
+        indices = dict.fromkeys([cuda.current_device(), *range(cuda.device_count())])
+        return [vendor + index for index in indices]
+
+    @property
+    def is_meta(self) -> bool:
+        return False
+
     @property
     def device_name(self) -> str:
         return _vendors.format_device(self.device)
+
+    @property
+    def torch_device(self) -> str:
+        """PyTorch's name for the device."""
+        return "cpu" if self.device == HOST else f"cuda:{framework_index('torch', self.device)}"
 
     def storage_dtype(self, dtype: np.dtype[Any]) -> np.dtype[Any]:
         """Return the dtype of the array that `empty` makes for elements of `dtype`.
@@ -91,15 +130,13 @@ class Placement(NamedTuple):
 
     def empty(self, pool: MemoryPool, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Any:
         """Return an array to read into. JAX's are immutable, so for JAX it is CuPy's or NumPy's."""
-        index = self.device
-        if _vendors.amd_is_expected and index != HOST:
-            index = framework_index("torch" if self.framework == "torch" else "cupy", index)
         if self.framework == "torch":
-            torch_dtype = parse_spec((), dtype, "torch").dtype
-            device = "cpu" if index == HOST else f"cuda:{index}"
+            torch_dtype, device = parse_spec((), dtype, "torch").dtype, self.torch_device
             with RelaxedCapture(self.device):
                 return import_framework("torch").empty(shape, dtype=torch_dtype, device=device)
-        if index != HOST:
+        if (index := self.device) != HOST:
+            if _vendors.amd_is_expected:
+                index = framework_index("cupy", index)
             dtype = self.storage_dtype(dtype)
             if (cupy := import_framework("cupy")).cuda.runtime.getDevice() == index:
                 # This avoids `cupy_on`, whose switch of device costs as much as the allocation.
@@ -147,6 +184,18 @@ class Placement(NamedTuple):
                 return jax.device_put(result, jax.devices("cpu")[0])
             bits = jax.numpy.from_dlpack(result)
             return bits if result.dtype == dtype else jax.lax.bitcast_convert_type(bits, dtype)
+
+
+class _MetaPlacement(Placement):
+    __slots__ = ()
+
+    @property
+    def is_meta(self) -> bool:
+        return True
+
+    @property
+    def torch_device(self) -> str:
+        return META
 
 
 def _check_range(integers: Any, narrowed: np.dtype[Any]) -> None:

@@ -11,6 +11,7 @@ import numpy as np
 from gpuio._base.errors import FormatError
 from gpuio._runtime import lazy_import
 from gpuio._runtime.gil import paced
+from gpuio.formats import complex128
 from gpuio.formats._errors import damaged, quoted, truncated, wrong_format
 from gpuio.formats._format import FileFormat, Header, Scan, read_start
 from gpuio.formats._json import JsonObject, check_depth
@@ -90,7 +91,8 @@ def parse(header: bytes, size: int) -> Header:
         if (row := _index_of_metadata(names)) is not None:
             del names[row]
             rows, metadata = np.delete(rows, row), _metadata(entries, row)
-        return Header(_tensors(entries, rows, names, len(header), size), metadata)
+        tensors = _tensors(entries, rows, names, len(header), size)
+        return Header(complex128.restore(tensors, metadata), metadata)
     except FormatError:
         raise
     except (ValueError, RecursionError) as error:
@@ -148,7 +150,10 @@ def _tensors(
     starts, ends = entries.range_starts[rows], entries.range_ends[rows]
     has_range, sizes = starts >= 0, kind_sizes[kind_numbers]
     for index in np.flatnonzero(has_range & (ends - starts != sizes.view(np.int64)))[:1]:
-        parse_entry(index)  # This raises, since the range does not fit the shape.
+        parse_entry(index)  # This raises, unless the dtype is unknown.
+        raise damaged(
+            f"{quoted(names[index])} differs in size from a tensor of its shape and dtype"
+        )
     offsets = np.where(
         has_range, (starts + data_offset).view(np.uint64), kind_offsets[kind_numbers]
     )
@@ -166,9 +171,11 @@ def _tensor(name: str, entry: Any, data_offset: int) -> TensorLayout:
             shape = checked_shape(lengths)
         case _:
             raise damaged(f"{quoted(name)} lacks a dtype, a shape or its two data_offsets")
-    if code not in DTYPES and code not in PACKED_BITS:
-        raise FormatError(f"{quoted(name)} has the dtype {quoted(code)}, which gpuio does not know")
-    dtype = _dtype(DTYPES.get(code, "uint8"))
+    if (dtype := _dtype_of(code)) is None:
+        if not 0 <= start <= end <= MAX_LENGTH:
+            raise damaged(f"the data_offsets of {quoted(name)} are no range of bytes")
+        as_bytes = TensorLayout((end - start,), np.dtype(np.uint8), data_offset + start)
+        return as_bytes._replace(packed_shape=shape, unknown_dtype=code or repr(code))
     bits = PACKED_BITS.get(code, 8 * dtype.itemsize)
     if not 0 <= start <= MAX_LENGTH or math.prod(shape) * bits != 8 * (end - start):
         raise damaged(f"the data_offsets of {quoted(name)} do not fit its shape {shape} of {code}")
@@ -179,6 +186,14 @@ def _tensor(name: str, entry: Any, data_offset: int) -> TensorLayout:
     if spare_bits:
         return TensorLayout((end - start,), dtype, offset, packed=code, packed_shape=shape)
     return TensorLayout((*shape[:-1], row_bytes), dtype, offset, packed=code)
+
+
+def _dtype_of(code: str) -> np.dtype[Any] | None:
+    """Return the dtype that holds such elements, or None if gpuio or ml_dtypes has none."""
+    try:
+        return _dtype("uint8" if code in PACKED_BITS else DTYPES[code])
+    except (KeyError, TypeError):
+        return None
 
 
 @functools.cache

@@ -115,12 +115,12 @@ class Tree:
                 item = node[key]
                 if (filled := self.build(item, tensors)) is not item:
                     node[key] = filled
+        elif isinstance(node, Composed):
+            value = node.make(*[self.build(part, tensors) for part in paced(node.parts)])
         else:
-            items = [self.build(item, tensors) for item in paced(_children(node))]
-            if type(node) is Composed:
-                value = node.make(*items)
-            elif any(new is not old for new, old in zip(items, node, strict=True)):
-                value = getattr(node, "_make", tuple)(items)  # A named tuple keeps its class.
+            items = [self.build(item, tensors) for item in paced(node)]
+            if any(new is not old for new, old in zip(items, node, strict=True)):
+                value = tuple.__new__(type(node), items)  # A named tuple keeps its class.
         self._built[id(node)] = node, value
         return value
 

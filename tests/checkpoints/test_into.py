@@ -78,7 +78,7 @@ def test_views_of_a_fused_weight_are_filled_and_nothing_beside_them(side, model)
         ({}, {"slices": {"layers.2.weight": np.s_[64]}}, IndexError, "out of bounds"),
         ({}, {"slices": {"layers.2.weight": [1, 2]}}, TypeError, "integers, slices"),
         ({}, {"slices": {"layers.2.wait": np.s_[:]}}, KeyError, "no tensor 'layers.2.wait'"),
-        ({"step": 0}, {}, TypeError, "'step', which is no tensor"),
+        ({"step": 0}, {}, KeyError, "no tensor 'step'"),
         ({}, {"slices": np.s_[:1]}, TypeError, "take dicts"),
         ({}, {"names": ["x"]}, ValueError, "not in into"),
     ],

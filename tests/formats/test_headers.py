@@ -230,7 +230,7 @@ def test_a_file_that_is_cut_anywhere_is_refused(kind):
         (safetensors, safetensors_with({"a": entry(span=(0, 5))}, bytes(5)), "do not fit"),
         (safetensors, safetensors_with({"a": entry(span=(-4, 0))}), "do not fit"),
         (safetensors, safetensors_with({"a": entry(shape=(1 << 40, 1 << 40))}), "shape"),
-        (safetensors, safetensors_with({"a": entry("F128")}), "does not know"),
+        (safetensors, safetensors_with({"a": entry("F128", span=(4, 0))}), "no range of bytes"),
         (safetensors, safetensors_with('{"a": {}, "a": {}}'), "twice"),
         (safetensors, safetensors_with('{"a":' + "[" * 100_000), "not JSON"),
         (safetensors, safetensors_with({"__metadata__": {"a": 1}}), "metadata"),

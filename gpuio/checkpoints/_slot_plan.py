@@ -1,0 +1,106 @@
+"""Matches the slots of `into` with what the files hold, and fills them at the end of the load."""
+
+import functools
+import sys
+from collections.abc import Mapping
+from typing import Any
+
+from gpuio._runtime.gil import paced
+from gpuio.checkpoints._destinations import Destinations
+from gpuio.checkpoints._result_places import ResultPlaces
+from gpuio.checkpoints._saved_state import SavedState
+from gpuio.checkpoints._slots import Changes, Slot, StatefulSlot
+from gpuio.device import HOST, Placement
+from gpuio.formats import Column, items_at, naming, state
+from gpuio.formats.trees import NOTHING, Tree, name_in
+
+_TORCH_ON_HOST = Placement("torch", HOST)
+
+
+class SlotPlan:
+    """What each slot gets. Making this changes nothing in `into`."""
+
+    def __init__(self, destinations: Destinations, saved: SavedState, places: ResultPlaces) -> None:
+        self._destinations, self._saved, self._places = destinations, saved, places
+        self._builder = Tree(None)
+        self._nodes: list[tuple[Slot, Any]] = []
+        self.missing: list[str] = []
+        """The names of the slots for which the files have nothing."""
+        self.facing_tensors: list[str] = []
+        """Those of them for which the files have a tensor, which a plain value cannot take."""
+        self.tensors: dict[str, Placement] = {}
+        """The tensors that the slots need, and where each is to be made."""
+        has_meta_tensors = bool(destinations.meta_leaves)
+        for slot in paced(destinations.slots):
+            if (node := slot.find(saved)) is NOTHING:
+                if slot.is_required:
+                    self.missing.append(slot.name)
+                    self.facing_tensors += [slot.name] if name_in(saved.at(slot.path)) else []
+                continue
+            slot.check_changeable()
+            self._nodes.append((slot, node))
+            has_meta_tensors |= slot.has_meta_tensors
+            for name in paced(self._builder.names_below(node)):
+                self.tensors[name] = self._placement_of(name, slot)
+        self._meta_placement = places.for_meta_tensors if has_meta_tensors else None
+
+    @property
+    def fills_any(self) -> bool:
+        """Whether any slot gets more than an empty dict."""
+        return any(not isinstance(node, dict) or node for _, node in self._nodes)
+
+    @property
+    def has_work(self) -> bool:
+        return bool(self._nodes or self._destinations.meta_leaves)
+
+    def unexpected(self) -> list[str]:
+        """Return the names of the values, such as extra state, that a module has no place for."""
+        names = []
+        for module in self._destinations.modules:
+            if keys := list(module.values_in(self._saved)):
+                taken = {slot.key for slot, _ in paced(self._nodes) if slot.holder is module}
+                others = (key for key in paced(keys) if not module.is_among(key, taken))
+                names += [state.name_of((*module.path, key)) for key in others]
+        return names
+
+    def fill(
+        self, source: str, arrays: Mapping[str, Any], leaves: tuple[list[str], Column]
+    ) -> Changes:
+        """Change `into`. `leaves` has the name and the row of each leaf that has been read."""
+        refs, changes = self._destinations.table, Changes(self._meta_placement)
+        with naming(source):
+            values = [self._builder.build(node, arrays) for _, node in paced(self._nodes)]
+        names, rows = leaves
+        name_of_row = dict(paced(zip(rows.tolist(), names, strict=True)))
+        for row, holder, key in paced(self._destinations.meta_leaves):
+            if (name := name_of_row.get(row)) is not None:
+                changes.add(holder, key, real := changes.real_for(refs.arrays[row], arrays[name]))
+                changes.filled_ids.add(id(real))
+        # A module must have its tensors before it or an optimizer runs any code of its own.
+        changes.apply()
+        changes.filled_ids.update(paced(map(id, items_at(refs.arrays, rows))))
+        pairs = list(zip(self._nodes, values, strict=True))
+        for are_objects in (False, True):
+            for (slot, _), value in paced(pairs):
+                if isinstance(slot, StatefulSlot) == are_objects:
+                    slot.fill(value, changes)
+            changes.apply()
+        return changes
+
+    def _placement_of(self, name: str, slot: Slot) -> Placement:
+        origin = self._saved.origin_of(name)
+        if slot.stays_on_host:
+            return self._places.of(
+                origin if origin and origin.is_required else None, _TORCH_ON_HOST
+            )
+        return self._places.of(origin, self._beside_arrays)
+
+    @functools.cached_property
+    def _beside_arrays(self) -> Placement:
+        """New arrays are like the first array of `into`, unless the keywords say otherwise."""
+        refs = self._destinations.table
+        if not refs.kinds or 0 in refs.meta_kinds:
+            return self._places.beside("torch" if "torch" in sys.modules else None, None)
+        first = refs.kinds[0]
+        framework = "torch" if first.is_torch else "numpy" if first.device == HOST else None
+        return self._places.beside(framework, first.device)
