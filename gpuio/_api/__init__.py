@@ -7,7 +7,9 @@ the public classes, and reach the core behind them through the two functions bel
 - context.py          `Context`: every call that makes a request
 - base_context.py     how a context starts, is entered, closes, and starts again after a fork
 - handle.py           `Handle`, an open file
-- blocking.py         the types of a blocking context and of its handles and arrays
+- training_run.py     `Checkpoints`, the steps of a training run
+- blocking.py         the types of a blocking context and of its handles, arrays and runs
+- keywords.py         the keywords that every request takes, as a dict
 - allocation.py       the work of `Context.empty`, `map` and `expose`
 - context_stats.py    the result of `Context.stats`
 - context_ref.py      the reference to a context that arrays and streams hold

@@ -1,4 +1,4 @@
-"""The types of a blocking context, and of its handles and arrays.
+"""The types of a blocking context, and of its handles, arrays and training runs.
 
 One class serves both kinds of context. `Context.read` returns a `Request[int]` in an async context
 and an `int` in a blocking one, but it can have only one annotation, which is the async one. So
@@ -15,7 +15,7 @@ fails if a signature here differs from the real one.
 import os
 from collections.abc import Iterable, Iterator, Mapping
 from types import TracebackType
-from typing import Any, Literal, Protocol, Self, TypedDict, Unpack, overload
+from typing import Any, Literal, Protocol, Self, SupportsIndex, TypedDict, Unpack, overload
 
 import numpy as np
 
@@ -94,19 +94,28 @@ class InspectKeywords(FolderKeywords, RequestKeywords, total=False):
     pass
 
 
-class LoadKeywords(FolderKeywords, PlacementKeywords, TransferKeywords, total=False):
+class StepLoadKeywords(PlacementKeywords, TransferKeywords, total=False):
     names: Iterable[str] | None
     slices: Any
     into: Any
     strict: bool
     cast: bool
+    verify: bool
     progress: Progress
 
 
-class SaveKeywords(TransferKeywords, total=False):
+class LoadKeywords(FolderKeywords, StepLoadKeywords, total=False):
+    pass
+
+
+class StepSaveKeywords(TransferKeywords, total=False):
     metadata: Mapping[str, str] | None
-    overwrite: bool
+    capture: bool
     progress: Progress
+
+
+class SaveKeywords(StepSaveKeywords, total=False):
+    overwrite: bool
 
 
 class FetchKeywords(TransferKeywords, total=False):
@@ -325,6 +334,9 @@ class BlockingContext(BlockingClosable, Protocol):
     def save(self, target: SourceLike, state: Any, *,
         wait: bool, **keywords: Unpack[SaveKeywords]) -> int | Saving: ...
 
+    def checkpoints(self, folder: SourceLike, *, keep: int | None = 3) -> "BlockingCheckpoints":
+        """Take a folder as the checkpoints of a training run. See `Context.checkpoints`."""
+
     def time(self) -> float:
         """Read the clock that `deadline` and traces use. See `Context.time`."""
 
@@ -462,4 +474,66 @@ class BlockingArray(BlockingClosable, Protocol):
     def __getitem__(self, key: Any) -> Any: ...
     def __setitem__(self, key: Any, value: Any) -> None: ...
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray[Any, Any]: ...
+
+
+class BlockingCheckpoints(Protocol):
+    """The `Checkpoints` of a blocking context. `Checkpoints` documents each call."""
+
+    @overload
+    def save(self, step: SupportsIndex, state: Any, *,
+        wait: Literal[True] = True, **keywords: Unpack[StepSaveKeywords]) -> int:
+        """Save a step, and then remove those beyond `keep`. See `Checkpoints.save`."""
+    @overload
+    def save(self, step: SupportsIndex, state: Any, *,
+        wait: Literal[False], **keywords: Unpack[StepSaveKeywords]) -> Saving: ...
+    @overload
+    def save(self, step: SupportsIndex, state: Any, *,
+        wait: bool, **keywords: Unpack[StepSaveKeywords]) -> int | Saving: ...
+
+    @overload
+    def load(self, step: SupportsIndex | None = None, *,
+        wait: Literal[True] = True, **keywords: Unpack[StepLoadKeywords]) -> Any:
+        """Load a step, or the latest, and verify it. See `Checkpoints.load`."""
+    @overload
+    def load(self, step: SupportsIndex | None = None, *,
+        wait: Literal[False], **keywords: Unpack[StepLoadKeywords]) -> Loading: ...
+    @overload
+    def load(self, step: SupportsIndex | None = None, *,
+        wait: bool, **keywords: Unpack[StepLoadKeywords]) -> Any | Loading: ...
+
+    @overload
+    def latest(self, *,
+        wait: Literal[True] = True, **keywords: Unpack[RequestKeywords]) -> int | None:
+        """Return the highest whole step, or None. See `Checkpoints.latest`."""
+    @overload
+    def latest(self, *,
+        wait: Literal[False], **keywords: Unpack[RequestKeywords]) -> Request[int | None]: ...
+    @overload
+    def latest(self, *,
+        wait: bool, **keywords: Unpack[RequestKeywords]) -> Request[int | None] | int | None: ...
+
+    @overload
+    def steps(self, *,
+        wait: Literal[True] = True, **keywords: Unpack[RequestKeywords]) -> list[int]:
+        """List the whole steps, lowest first. See `Checkpoints.steps`."""
+    @overload
+    def steps(self, *,
+        wait: Literal[False], **keywords: Unpack[RequestKeywords]) -> Request[list[int]]: ...
+    @overload
+    def steps(self, *,
+        wait: bool, **keywords: Unpack[RequestKeywords]) -> list[int] | Request[list[int]]: ...
+
+    @overload
+    def remove(self, step: SupportsIndex, *,
+        wait: Literal[True] = True, **keywords: Unpack[RequestKeywords]) -> None:
+        """Remove a step. See `Checkpoints.remove`."""
+    @overload
+    def remove(self, step: SupportsIndex, *,
+        wait: Literal[False], **keywords: Unpack[RequestKeywords]) -> Request[None]: ...
+    @overload
+    def remove(self, step: SupportsIndex, *,
+        wait: bool, **keywords: Unpack[RequestKeywords]) -> Request[None] | None: ...
+
+    def source(self, step: SupportsIndex) -> str:
+        """Return the path or URI of a step. See `Checkpoints.source`."""
 # fmt: on

@@ -22,6 +22,8 @@ from gpuio._api.base_context import BaseContext
 from gpuio._api.context_ref import ContextReference
 from gpuio._api.context_stats import ContextStats
 from gpuio._api.handle import MODES, Handle
+from gpuio._api.keywords import request_keywords
+from gpuio._api.training_run import Checkpoints
 from gpuio._base.priority import Priority
 from gpuio._base.source import Source, SourceLike, Sources
 from gpuio._core import (
@@ -726,7 +728,7 @@ class Context(BaseContext):
             mode,
             framework,
             device,
-            _keywords(priority, timeout, deadline, user_data),
+            request_keywords(priority, timeout, deadline, user_data),
             check_changes,
         )
 
@@ -771,7 +773,7 @@ class Context(BaseContext):
         """
         self._check_open()
         placement = Placement.choose(framework, device, self._dispatcher.options.device)
-        options = _keywords(priority, timeout, deadline, user_data)
+        options = request_keywords(priority, timeout, deadline, user_data)
         return Stream(
             ContextReference(self), sources, chunk_bytes, depth, placement, progress, options
         )
@@ -788,6 +790,7 @@ class Context(BaseContext):
         into: Any = None,
         strict: bool = True,
         cast: bool = False,
+        verify: bool = True,
         variant: str | None = None,
         subfolder: str | os.PathLike[str] | None = None,
         framework: Literal["cupy", "numpy", "torch", "jax"] | None = None,
@@ -819,6 +822,8 @@ class Context(BaseContext):
             strict: Whether the file and `into` must have the same names, unless `names` chooses a
                 part. If not, the request's `missing` and `unexpected` list the differences.
             cast: Whether to convert to the dtypes of `into`.
+            verify: Whether to verify the checksums of a step that `Checkpoints.save` has written.
+                All of a tensor is then read, even for a slice of it.
             variant: Which copy of a folder's weights to read, such as "fp16".
             subfolder: The folder within `source` that holds the model, such as "unet".
             framework, device: The kind of the new arrays, as for `Context.array`. With `into`,
@@ -847,12 +852,15 @@ class Context(BaseContext):
             into=into,
             strict=strict,
             cast=cast,
+            verify=verify,
             variant=variant,
             subfolder=subfolder,
             framework=framework,
             device=device,
             progress=progress,
-            options=_keywords(priority, timeout, deadline, user_data, wait=wait, after=after),
+            options=request_keywords(
+                priority, timeout, deadline, user_data, wait=wait, after=after
+            ),
         )
 
     @defers_signals
@@ -882,7 +890,7 @@ class Context(BaseContext):
             FormatError: The file is damaged, or has another format.
             OSError: A file cannot be read. For the other errors, see `Context.read`.
         """
-        options = _keywords(priority, timeout, deadline, user_data, wait=wait)
+        options = request_keywords(priority, timeout, deadline, user_data, wait=wait)
         return checkpoints.launch_inspect(
             self._dispatcher, source, variant=variant, subfolder=subfolder, options=options
         )
@@ -895,6 +903,7 @@ class Context(BaseContext):
         *,
         metadata: Mapping[str, str] | None = None,
         overwrite: bool = False,
+        capture: bool = True,
         progress: Progress = None,
         priority: Priority | str = Priority.NORMAL,
         timeout: float | None = None,
@@ -919,6 +928,8 @@ class Context(BaseContext):
             overwrite: Whether to write over a checkpoint where nothing can be built beside it, as
                 on a raw drive. The old one is then lost even if the save fails. Elsewhere this
                 changes nothing.
+            capture: If this is false, the tensors are written from where they are, and `captured`
+                waits for those writes. That suits tensors that are copies already.
             progress: True for a bar, or a function of the bytes that are done and of their total.
             priority, timeout, deadline, after, user_data, wait: As for `Context.read`.
 
@@ -944,9 +955,34 @@ class Context(BaseContext):
             state,
             metadata=metadata,
             overwrite=overwrite,
+            capture=capture,
             progress=progress,
-            options=_keywords(priority, timeout, deadline, user_data, wait=wait, after=after),
+            options=request_keywords(
+                priority, timeout, deadline, user_data, wait=wait, after=after
+            ),
         )
+
+    @defers_signals
+    def checkpoints(self, folder: SourceLike, *, keep: int | None = 3) -> Checkpoints:
+        """Take a folder as the checkpoints of a training run. This is no request, and does no IO.
+
+        Args:
+            folder: Its path or URI. The first save makes it. Other files in it are left alone.
+            keep: How many whole steps to keep, or None for all.
+
+        Returns:
+            The `Checkpoints`, which has `save`, `latest` and `load`.
+
+        Raises:
+            ValueError: `keep` is less than 1, or the context is closed.
+
+        Example:
+            run = ctx.checkpoints("/checkpoints/run-7", keep=3)
+            await run.save(100, {"weights": weights, "step": 100})
+            state = await run.load()
+        """
+        self._check_open()
+        return Checkpoints(ContextReference(self), folder, keep)
 
     # Time, statistics and traces
 
@@ -1043,14 +1079,3 @@ def _launch_list(
     for gpu in sources.backing_gpus:
         op.follow_gpu(gpu)
     return core.launch(op, list_ops.transfer, sources, durable)
-
-
-def _keywords(
-    priority: Priority | str,
-    timeout: float | None,
-    deadline: float | None,
-    user_data: object,
-    **others: object,
-) -> dict[str, Any]:
-    """Gather the keywords of `Operation` in a dict, for a feature that makes its own operation."""
-    return dict(others, priority=priority, timeout=timeout, deadline=deadline, user_data=user_data)

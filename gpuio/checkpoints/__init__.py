@@ -1,4 +1,4 @@
-"""Files of tensors: the inside of `Context.load`, `inspect` and `save`.
+"""Files of tensors: the inside of `Context.load`, `inspect`, `save` and `checkpoints`.
 
 Each is one operation whose children move the bytes. Start at `_launch.py`, and go on to `_load.py`
 or `_save.py`. The package may import the core's `__init__`, the transport protocol, `device`,
@@ -47,22 +47,42 @@ Saving:
 - _save_checksums.py     the checksums of a run's step, which describe what was captured
 - _save_target.py        where the bytes go: beside the old checkpoint, or in place
 - _save_order.py         the order of a context's saves to one file
+
+A training run:
+- _run.py                the saving, finding, loading and removing of its steps
+- _run_folder.py         the names of the steps, and which files are whole ones
+- _run_activity.py       the steps that a context is using, and so must not remove
 """
 
 from gpuio.checkpoints._catalog import Contents, TensorInfo
 from gpuio.checkpoints._file_ranges import FileRange
-from gpuio.checkpoints._launch import launch_inspect, launch_load, launch_save
+from gpuio.checkpoints._launch import (
+    launch_inspect,
+    launch_latest,
+    launch_load,
+    launch_save,
+    launch_step_removal,
+    launch_step_save,
+    launch_steps,
+)
 from gpuio.checkpoints._part_futures import PartFuture
 from gpuio.checkpoints._requests import Loading, Saving
+from gpuio.checkpoints._run_folder import RunFolder, checked_step
 
 __all__ = [
     "Contents",
     "FileRange",
     "Loading",
     "PartFuture",
+    "RunFolder",
     "Saving",
     "TensorInfo",
+    "checked_step",
     "launch_inspect",
+    "launch_latest",
     "launch_load",
     "launch_save",
+    "launch_step_removal",
+    "launch_step_save",
+    "launch_steps",
 ]

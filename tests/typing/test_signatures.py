@@ -99,12 +99,12 @@ def test_the_calls_hints_resolve_though_their_classes_are_imported_late():
     assert result_of(gpuio.Context.__enter__) is typing.Self
 
 
-@pytest.mark.parametrize("class_name", ["Context", "Handle", "Array"])
+@pytest.mark.parametrize("class_name", ["Context", "Handle", "Array", "Checkpoints"])
 def test_a_blocking_type_has_the_members_and_the_parameters_of_its_class(class_name):
     cls, protocol = getattr(gpuio, class_name), getattr(blocking, f"Blocking{class_name}")
     assert getattr(gpuio, protocol.__name__) is cls
     members = members_of(cls)
-    del members["aclose"]
+    members.pop("aclose", None)
     assert {name for name in dir(protocol) if not name.startswith("_")} == members.keys()
 
     for name, real in members.items():
@@ -118,7 +118,7 @@ def test_a_blocking_type_has_the_members_and_the_parameters_of_its_class(class_n
             waited, request, either = map(result_of, overloads)
             assert request == result_of(real) and either == waited | request, name
             assert waited == awaited_type(request), name
-        elif (result := result_of(real)) in (gpuio.Handle, gpuio.Array):
+        elif (result := result_of(real)) in (gpuio.Handle, gpuio.Array, gpuio.Checkpoints):
             assert result_of(declared) is getattr(blocking, f"Blocking{result.__name__}"), name
         else:
             assert result_of(declared) == result, name
@@ -127,6 +127,12 @@ def test_a_blocking_type_has_the_members_and_the_parameters_of_its_class(class_n
 def test_the_keywords_of_a_new_context_are_those_of_its_constructor():
     real = {name: each.annotation for name, each in parameters_of(gpuio.Context.__init__).items()}
     assert {"blocking": bool, **typing.get_type_hints(blocking.ContextKeywords)} == real
+
+
+def test_a_run_s_load_takes_the_keywords_of_a_load_of_one_file():
+    of_run, plain = parameters_of(gpuio.Checkpoints.load), parameters_of(gpuio.Context.load)
+    del of_run["step"], plain["source"], plain["variant"], plain["subfolder"]
+    assert of_run == plain
 
 
 def stub_named(protocol, name):
