@@ -2,10 +2,11 @@
 
 import asyncio
 import contextlib
+import functools
 import importlib
 import threading
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import gpuio
@@ -62,23 +63,37 @@ class _TrainingState:
             raise WrongBytesError("the tensors that were saved are not those of the call")
 
 
+async def time_until_captured(
+    save: Callable[[], gpuio.Saving], stopwatch: Stopwatch = timed
+) -> float:
+    """Return the seconds until a save is captured. Then cancel it, so as not to await the disk."""
+    seconds, saving = await _capture(save, stopwatch)
+    ended = asyncio.Event()
+    saving.add_done_callback(lambda _: ended.set())
+    saving.cancel()
+    await ended.wait()
+    return seconds
+
+
+async def _capture(
+    save: Callable[[], gpuio.Saving], stopwatch: Stopwatch
+) -> tuple[float, gpuio.Saving]:
+    savings: list[gpuio.Saving] = []
+
+    def work() -> Any:
+        savings.append(save())
+        return savings[0].captured
+
+    return await stopwatch(work), savings[0]
+
+
 async def save_until_captured(fixture: BenchFixture, results: RowResults) -> None:
     """Time a save until it is captured, beside PyTorch's `async_save` (row Z9)."""
     state = _TrainingState(fixture, results.scale(fixture, TENSORS, "tensors", 2 * GiB))
     path = str(fixture.settings.folder / "checkpoint.safetensors")
 
-    async def capture(stopwatch: Stopwatch) -> tuple[float, Any]:
-        saving: Any = None
-
-        def work() -> Any:
-            nonlocal saving
-            saving = ctx.save(path, state.tensors)
-            return saving.captured
-
-        return await stopwatch(work), saving
-
     async def until_captured() -> float:
-        seconds, saving = await capture(timed)
+        seconds, saving = await _capture(save, timed)
         state.step()
         await saving
         state.verify(await ctx.load(path, framework="torch"))
@@ -86,17 +101,13 @@ async def save_until_captured(fixture: BenchFixture, results: RowResults) -> Non
         return state.nbytes / seconds
 
     async def cancelled_once_captured(stopwatch: Stopwatch = timed) -> float:
-        """Enough samples take dozens of captures, so these do not wait for the disk."""
-        seconds, saving = await capture(stopwatch)
-        ended = asyncio.Event()
-        saving.add_done_callback(lambda _: ended.set())
-        saving.cancel()
-        await ended.wait()
+        seconds = await time_until_captured(save, stopwatch)
         with contextlib.suppress(FileNotFoundError):
             delete_and_sync(path)
         return state.nbytes / seconds
 
     async with gpuio.Context(device=state.device) as ctx:
+        save = functools.partial(ctx.save, path, state.tensors)
         with _async_save_trials(fixture, state) as peers:
             bus = bus_if_gpu(fixture, to_gpu=False)
             rates = await fixture.median_rates({"captured": until_captured, **peers, **bus})
