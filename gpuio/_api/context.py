@@ -923,7 +923,8 @@ class Context(BaseContext):
         Args:
             target: The path or URI to write to.
             state: One array, which is written as .npy. Or a dict or list of arrays, which may be
-                nested and hold numbers and text too, and is written as safetensors.
+                nested and hold numbers and text too, and is written as safetensors. Or a
+                `Concatenation`.
             metadata: Text by name, for the safetensors header.
             overwrite: Whether to write over a checkpoint where nothing can be built beside it, as
                 on a raw drive. The old one is then lost even if the save fails. Elsewhere this

@@ -45,7 +45,10 @@ Saving:
 - _safetensors_draft.py  that for safetensors
 - _checkpoint_layout.py  where each byte of the file comes from
 - _save_checksums.py     the checksums of a run's step, which describe what was captured
+- _concatenation.py      the frame of a file that is other files end to end
 - _save_target.py        where the bytes go: beside the old checkpoint, or in place
+- _torch_draft.py        the same as `_safetensors_draft.py` for a file of torch.save
+- _frame_checksums.py    the CRC-32s that such a file keeps between its tensors
 - _save_order.py         the order of a context's saves to one file
 
 A training run:
@@ -55,6 +58,7 @@ A training run:
 """
 
 from gpuio.checkpoints._catalog import Contents, TensorInfo
+from gpuio.checkpoints._concatenation import Concatenation
 from gpuio.checkpoints._file_ranges import FileRange
 from gpuio.checkpoints._launch import (
     launch_inspect,
@@ -70,6 +74,7 @@ from gpuio.checkpoints._requests import Loading, Saving
 from gpuio.checkpoints._run_folder import RunFolder, checked_step
 
 __all__ = [
+    "Concatenation",
     "Contents",
     "FileRange",
     "Loading",

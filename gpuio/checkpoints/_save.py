@@ -18,6 +18,7 @@ from typing import Protocol
 from gpuio._core import CoroutineFunction, Operation, OperationGroup, io_ops
 from gpuio.checkpoints._checkpoint_layout import CheckpointLayout
 from gpuio.checkpoints._files import CheckpointFile, CheckpointFiles, TransferTarget
+from gpuio.checkpoints._frame_checksums import fill_in_checksums
 from gpuio.checkpoints._requests import SaveOp
 from gpuio.checkpoints._save_checksums import SaveChecksums
 from gpuio.checkpoints._save_order import SaveOrderEntry
@@ -90,6 +91,7 @@ async def write_file(
         if not layout.is_arranged:
             await op.offload(op, functools.partial(layout.arrange, target.text))
             op.start_progress(layout.nbytes)
+        await fill_in_checksums(op, layout)
         if layout.nbytes >= MIN_UNCACHED_SAVE_BYTES:
             target, transport = op.core.resolve(transport.uncached(target))
         async with CheckpointFiles(op, transport) as files:
