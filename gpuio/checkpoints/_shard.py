@@ -10,15 +10,18 @@ from gpuio._core import Operation
 from gpuio._runtime.gil import clear_paced
 from gpuio.checkpoints._composite_op import CompositeOp
 from gpuio.checkpoints._files import CheckpointFile, CheckpointFiles, plan_host_ranges
+from gpuio.checkpoints._verification import read_verified_header
 from gpuio.formats import (
     PREFIX_BYTES,
     FileFormat,
     Header,
     HeaderParser,
     TensorTable,
+    checksums,
     identify,
     naming,
 )
+from gpuio.formats.checksums import SectionChecksums
 from gpuio.transports import Source, Stat, Transport
 
 MAX_SHARDS_KEPT_OPEN = 32
@@ -37,6 +40,8 @@ class Shard:
     version: tuple[int, Stat]
     """The file's identity and its stat, by which `reopen` knows that the header still holds."""
     opened: CheckpointFile | None
+    checksums: SectionChecksums | None = None
+    """These are set if the file has them, and the load is to verify them."""
 
     async def reopen(self, op: Operation, files: CheckpointFiles) -> None:
         self.opened = await files.open(op, self.source, transport=self.transport)
@@ -69,6 +74,9 @@ async def read_shard(
     version = opened.file.identity(), opened.stat
     # Even a short header is parsed on the thread, because its format may need a slow import.
     with naming(source.text):
+        sums = None
+        if parent.verifies and checksums.are_in(prefix):
+            prefix, sums = await read_verified_header(op, parent, opened, prefix)
         begin = functools.partial(HeaderParser, file_format, prefix, size, wanted)
         parser = await parent.offload(op, begin)
         while parser.ranges:
@@ -78,7 +86,7 @@ async def read_shard(
                 await opened.transfer(op, transfers)
             await parent.offload(op, functools.partial(_feed, parser, parts))
     header, tensors = parser.header, parser.tensors
-    shard = Shard(source, opened.transport, file_format, header, tensors, version, opened)
+    shard = Shard(source, opened.transport, file_format, header, tensors, version, opened, sums)
     held = header.tensors, header.skipped, header.members, header.shard_index
     parent.free_later(tensors.row_of, tensors.names, *(d for d in held if isinstance(d, dict)))
     if shard.header.shard_index is not None or len(files) > MAX_SHARDS_KEPT_OPEN:

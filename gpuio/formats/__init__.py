@@ -19,7 +19,10 @@ The package may import `_runtime` and `_base`.
 - pickle_writer.py   the writing of its pickle
 - safetensors.py     safetensors
 - safetensors_writer.py  the writing of a safetensors header
-- sharded.py         the index and the folder of a model that has several files
+- checksums.py       the checksums that such a header has in a training run
+- folders.py         the choice of a model's files from those of a folder
+- sharded.py         the index of a model that has several files
+- trees.py           the nested state around a file's tensors, whatever the format
 - state.py           nested state, as flat tensors and a tree in the metadata
 - state_writer.py    the writing of that tree
 - _state_snapshot.py the copy of the state that a save's call takes
@@ -41,6 +44,7 @@ The package may import `_runtime` and `_base`.
 """
 
 from gpuio.formats import (
+    checksums,
     gguf,
     npy,
     npz,
@@ -98,6 +102,7 @@ __all__ = [
     "TensorLayout",
     "TensorTable",
     "array_format",
+    "checksums",
     "column_of",
     "contiguous_steps",
     "distinct_kinds",
