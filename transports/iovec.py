@@ -14,15 +14,14 @@ from numpy.typing import NDArray
 from gpuio.device import (
     HOST,
     LAYER,
-    Layers,
     Pages,
     SyncPoint,
     current_sync_points,
-    layers_of,
     mark_tensors_modified,
     named_sync_points,
     wrap_address,
 )
+from gpuio.device._buffers import Layers, layers_of
 from gpuio.transports import _iovec
 from gpuio.transports._row_transfer import PieceGrid, RowTransfer
 from gpuio.transports._transfer import SLICE_BYTES, Transfer
