@@ -14,6 +14,7 @@ from numpy.typing import NDArray
 from gpuio._base.errors import with_source_name
 from gpuio._runtime.gil import paced, share_gil
 from gpuio.checkpoints import _strides
+from gpuio.checkpoints._concatenation import Concatenation, concatenation_draft
 from gpuio.checkpoints._files import make_transfer
 from gpuio.checkpoints._frame import NOT_WRITTEN, FileDraft, Frame
 from gpuio.checkpoints._safetensors_draft import SafetensorsState
@@ -68,6 +69,8 @@ class CheckpointLayout:
     @classmethod
     def of(cls, path: str, given: Any, metadata: Mapping[str, str] | None) -> "CheckpointLayout":
         """Lay out a state as the suffix says, or else one array as .npy and more as safetensors."""
+        if isinstance(given, Concatenation):
+            return cls(concatenation_draft(given, metadata))
         is_one_array, by_suffix = state.is_tensor(given), format_by_suffix(path)
         if by_suffix is pytorch.FORMAT:
             # PyTorch's libraries give the suffix .bin to a model's weights, but not to one array.

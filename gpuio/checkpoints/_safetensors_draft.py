@@ -10,7 +10,15 @@ from gpuio._runtime.gil import paced, share_gil
 from gpuio.checkpoints._frame import FileDraft, Frame
 from gpuio.checkpoints._save_table import SaveTable
 from gpuio.device import HOST
-from gpuio.formats import Column, column_of, complex128, items_at, safetensors_writer, state
+from gpuio.formats import (
+    Column,
+    checksums,
+    column_of,
+    complex128,
+    items_at,
+    safetensors_writer,
+    state,
+)
 from gpuio.formats.safetensors_writer import SavedKind
 from gpuio.formats.state_writer import EncodedState
 
@@ -43,8 +51,10 @@ class SafetensorsState:
         self._metadata = dict(metadata)
         self.text_length = encoded.text_length + sum(map(len, metadata.values()))
 
-    def as_one_file(self) -> FileDraft:
-        return FileDraft(self.table, self._frame_of_one_file, self.text_length)
+    def as_one_file(self, has_checksums: bool = False) -> FileDraft:
+        """With `has_checksums`, the header gets a placeholder for them."""
+        make_frame = functools.partial(self._frame_of_one_file, has_checksums)
+        return FileDraft(self.table, make_frame, self.text_length)
 
     def given_metadata(self) -> Metadata:
         return {key: [text] for key, text in paced(self._metadata.items())}
@@ -86,10 +96,13 @@ class SafetensorsState:
     def _widths(self) -> Column:
         return column_of(kind.itemsize for kind in paced(self.table.kinds))
 
-    def _frame_of_one_file(self, sizes: Column) -> Frame:
+    def _frame_of_one_file(self, has_checksums: bool, sizes: Column) -> Frame:
         metadata = self.given_metadata()
-        if self.encoded.has_modules and not metadata:
+        if (self.encoded.has_modules or has_checksums) and not metadata:
             metadata = PYTORCH_FORMAT
+        if has_checksums:
+            count = int(np.count_nonzero(sizes))
+            metadata = {checksums.KEY: [checksums.placeholder(count)], **metadata}
         frame = self.frame_of(slice(0, sizes.size), sizes, metadata | self.state_metadata(sizes))
         self.encoded.free()
         return frame

@@ -9,7 +9,7 @@ import array
 import functools
 import operator
 from collections.abc import Sequence
-from typing import Any, cast
+from typing import Any, NamedTuple, Protocol, cast
 
 from gpuio._runtime.gil import clear_paced, paced, paced_slices, share_gil
 from gpuio.checkpoints import _packed
@@ -17,7 +17,6 @@ from gpuio.checkpoints._tensor_ref import TORCH_FP4, TensorRef, native_order
 from gpuio.device import memories_of
 from gpuio.formats import quoted
 from gpuio.formats.safetensors_writer import CODES, SavedKind
-from gpuio.formats.state_writer import EncodedState
 
 _USUAL_CLASSES = {
     ("numpy", "ndarray"),
@@ -30,6 +29,26 @@ _TENSORS_PER_SLICE = 192
 """A slice makes up to three containers for each tensor, and 700 set off a garbage collection."""
 
 _dtype_and_shape = operator.attrgetter("dtype", "shape")
+
+
+class TensorsToSave(Protocol):
+    """A state that has been taken apart. `EncodedState` documents the members."""
+
+    @property
+    def names(self) -> Sequence[str]: ...
+    @property
+    def tensors(self) -> list[Any]: ...
+    def split(self, index: int, /) -> Sequence[Any]: ...
+
+
+class UnsplitTensors(NamedTuple):
+    """Tensors that are one row each, so a sparse one is refused. The names are for errors."""
+
+    names: Sequence[str]
+    tensors: list[Any]
+
+    def split(self, index: int) -> Sequence[Any]:
+        return (self.tensors[index],)
 
 
 class SaveTable:
@@ -78,7 +97,7 @@ class SaveTable:
             self.streams.add((found.stream_device, found.stream))
         return found
 
-    def add_all(self, state: EncodedState) -> None:
+    def add_all(self, state: TensorsToSave) -> None:
         """Add a state's rows. An error names the tensor that has caused it."""
         for part in paced_slices(len(state.tensors), _TENSORS_PER_SLICE):
             if self._add_usual(state.tensors[part]):
