@@ -5,6 +5,7 @@ copies references into a few flat lists, most of them without a step of Python f
 the shape of the state would have many containers, and those would set off garbage collections.
 """
 
+import functools
 import itertools
 import math
 from collections.abc import Iterator, Mapping
@@ -25,10 +26,11 @@ from gpuio.formats.state import (
     MAX_STATE_DEPTH,
     is_module_metadata,
     is_tensor,
+    only_looks_like_tensor,
 )
 
 SCALAR_TYPES = frozenset((int, float, str, bool, type(None)))
-_VALUES_PER_SLICE = 2048
+_VALUES_PER_SLICE = 1024
 _CONTAINERS_PER_TURN = 64
 _PLAIN_KEY_TYPES = frozenset((str, int))
 _ADVICE = {
@@ -36,6 +38,8 @@ _ADVICE = {
     "RandomState": "its get_state()",
     "Random": "its getstate()",
 }
+
+_chain = itertools.chain.from_iterable
 
 
 class Opening:
@@ -85,7 +89,6 @@ class StateSnapshot:
         self._named_tuples = NamedTupleClasses()
         self._openings: dict[str, Opening] = {}
         self._add_any(state)
-        self.is_flat = self.is_flat and len(self.lengths) == 1 and self._has_only_tensors()
 
     def tensors(self) -> list[Any]:
         if self.is_flat:
@@ -108,12 +111,6 @@ class StateSnapshot:
         for items in (self.values, self.keys, self.lengths):
             clear_paced(items)
 
-    def _has_only_tensors(self) -> bool:
-        return all(
-            _NO_TENSORS.isdisjoint(map(type, self.values[part.start + 1 : part.stop + 1]))
-            for part in paced_slices(len(self.keys), _VALUES_PER_SLICE)
-        )
-
     def _add_any(self, value: Any) -> None:
         kind = type(value)
         if kind is list or kind is tuple:
@@ -126,10 +123,9 @@ class StateSnapshot:
         elif isinstance(value, list | tuple):
             self._add_container(LIST if isinstance(value, list) else TUPLE, (), list(value))
         elif is_tensor(value):
-            if hasattr(kind, "dtype") and hasattr(kind, "shape"):  # Then all its instances are.
-                self._leaf_types.add(kind)
             self.values.append(value)
         else:
+            self.is_flat = False
             self.values.append(Written(self._text_of_hashable(value, len(self._path))))
 
     def _add_mapping(self, mapping: Mapping[Any, Any]) -> None:
@@ -145,8 +141,10 @@ class StateSnapshot:
     def _add_container(self, opening: Opening, keys: Any, values: Any) -> None:
         self.values.append(opening)
         self.lengths.append(len(values))
-        if len(self._path) >= MAX_STATE_DEPTH and values:
-            raise _too_deep()
+        if self._path:
+            self.is_flat = False
+            if len(self._path) >= MAX_STATE_DEPTH and values:
+                raise _too_deep()
         if len(values) > _VALUES_PER_SLICE:
             for part in paced_slices(len(values), _VALUES_PER_SLICE):
                 self._add_items(keys[part], values[part], part.start)
@@ -158,14 +156,17 @@ class StateSnapshot:
     def _add_items(self, keys: Any, values: Any, first_index: int) -> None:
         """`keys` is empty for a sequence."""
         leaf_types, path, stored_keys = self._leaf_types, self._path, keys
-        key_types = set(map(type, keys))
-        if not path and key_types != {str}:
-            self.is_flat = self.is_flat and all(isinstance(key, str) for key in keys)
+        key_types, value_types = set(map(type, keys)), set(map(type, values))
+        if self.is_flat:
+            has_names = all(issubclass(kind, str) for kind in key_types)
+            self.is_flat = has_names and value_types.isdisjoint(SCALAR_TYPES)
         if not key_types <= _PLAIN_KEY_TYPES:
             stored_keys = list(map(self._stored_key, paced(keys)))
-        if leaf_types.issuperset(map(type, values)):
+        if value_types <= leaf_types or self._are_leaves(value_types):
             self.keys += stored_keys
             self.values += values
+            return
+        if value_types == {dict} and self._add_small_dicts(stored_keys, values):
             return
         for index, value in enumerate(values):
             if keys:
@@ -180,6 +181,26 @@ class StateSnapshot:
                 self._add_any(value)
                 share_gil()
             path.pop()
+
+    def _are_leaves(self, classes: set[type]) -> bool:
+        """Return whether all instances of these classes are scalars or tensors."""
+        self._leaf_types.update(filter(_is_tensor_class, classes - self._leaf_types))
+        return classes <= self._leaf_types
+
+    def _add_small_dicts(self, keys: Any, dicts: Any) -> bool:
+        """Add items in one step if each is a dict of a few leaves, as in an optimizer's state."""
+        lengths = list(map(len, dicts))
+        if max(lengths) >= FEW_KEYS or len(self._path) + 1 >= MAX_STATE_DEPTH:
+            return False
+        if not _PLAIN_KEY_TYPES.issuperset(map(type, _chain(dicts))):
+            return False
+        if not self._are_leaves(set(map(type, _chain(map(dict.values, dicts))))):
+            return False
+        self.is_flat = False
+        self.lengths += lengths
+        self.keys += _chain(_chain(zip(zip(keys), dicts, strict=True)) if keys else dicts)
+        self.values += _chain(_chain(zip(itertools.repeat((DICT,)), map(dict.values, dicts))))
+        return True
 
     def _add_module_metadata(self, mapping: Mapping[Any, Any]) -> None:
         # Other libraries' mappings have a `_metadata` too, but not one of this form.
@@ -251,6 +272,11 @@ class StateSnapshot:
 
     def _where(self) -> str:
         return "state" + "".join(f"[{quoted(key)}]" for key in self._path)
+
+
+@functools.lru_cache(64)
+def _is_tensor_class(cls: type) -> bool:
+    return hasattr(cls, "dtype") and hasattr(cls, "shape") and not only_looks_like_tensor(cls)
 
 
 def scalar_text(value: str | int | float | None) -> str:

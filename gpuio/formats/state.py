@@ -17,17 +17,16 @@ import numpy as np
 
 from gpuio._base.errors import FormatError
 from gpuio._runtime.gil import ITEMS_PER_SLICE, paced, share_gil
-from gpuio.formats import python_values, torch_values
+from gpuio.formats import checksums, python_values, torch_values
 from gpuio.formats._collisions import CollisionBudget, are_all_text
 from gpuio.formats._errors import quoted
 from gpuio.formats._json import check_depth
 from gpuio.formats.complex128 import DTYPES_KEY
-from gpuio.formats.trees import Composed, Origin, Tree, name_in, placeholder
-from gpuio.formats.trees import Path as Path
+from gpuio.formats.trees import Composed, Origin, Path, Tree, name_in, placeholder
 
 TREE_KEY = "gpuio.state"
 MODULES_KEY = "gpuio.modules"
-RESERVED_KEYS = (TREE_KEY, MODULES_KEY, DTYPES_KEY)
+RESERVED_KEYS = (TREE_KEY, MODULES_KEY, DTYPES_KEY, checksums.KEY)
 NEWEST_VERSION = 2
 """Version 2 has more kinds of nodes, and each tensor's framework."""
 MAX_STATE_DEPTH = 100
@@ -59,10 +58,13 @@ MAPPINGS: dict[str, Any] = {
 def is_tensor(value: object) -> bool:
     # The class is asked first, because the shape of a nested tensor raises RuntimeError.
     if hasattr(value, "dtype") and (hasattr(type(value), "shape") or hasattr(value, "shape")):
-        # A named tuple or a namespace of settings may have fields of those names.
-        is_other = isinstance(value, np.generic | tuple | Mapping)
-        return not is_other and not type(value).__name__.endswith("Namespace")
+        return not only_looks_like_tensor(type(value))
     return hasattr(value, "__cuda_array_interface__")
+
+
+def only_looks_like_tensor(cls: type) -> bool:
+    """Return whether a class is known to be no tensor, even if it has a dtype and a shape."""
+    return issubclass(cls, np.generic | np.dtype | tuple | Mapping) or "Namespace" in cls.__name__
 
 
 def name_of(path: Path) -> str:
@@ -73,26 +75,17 @@ def tree_of(metadata: Mapping[str, str], names: Container[str]) -> Tree | None:
     """Return the nested state in a file's metadata. It may refer only to tensors among `names`."""
     if (text := metadata.get(TREE_KEY)) is None:
         return None
-    modules_text = metadata.get(MODULES_KEY)
-    return StateTree(text, names, module_metadata(modules_text) if modules_text else None)
+    modules = module_metadata(metadata[MODULES_KEY]) if metadata.get(MODULES_KEY) else {}
+    with _parsing(TREE_KEY, text) as stored:
+        decoder = _TreeDecoder(names, modules, _origin_finder(stored))
+        top = decoder.value(stored["tree"], 0)
+    return Tree(top, decoder.origins, [*decoder.long_containers, decoder.origins])
 
 
-class StateTree(Tree):
-    """The tree that `EncodedState.tree_text` wrote."""
-
-    def __init__(
-        self, text: str, names: Container[str], modules: ModuleMetadata | None = None
-    ) -> None:
-        with _parsing(TREE_KEY, text) as stored:
-            if not all(isinstance(name, str) for name in paced(stored["host"])):
-                raise TypeError
-            self.on_host = frozenset(paced(stored["host"]))
-            decoder = _TreeDecoder(names, modules or {}, _origin_finder(stored, self.on_host))
-            top = decoder.value(stored["tree"], 0)
-        super().__init__(top, decoder.origins, [*decoder.long_containers, decoder.origins])
-
-
-def _origin_finder(stored: dict[str, Any], on_host: Container[str]) -> "_OriginFinder":
+def _origin_finder(stored: dict[str, Any]) -> "_OriginFinder":
+    if not are_all_text(stored["host"]):
+        raise TypeError
+    on_host = frozenset(paced(stored["host"]))
     if stored["version"] == 1:
         origin = Origin(None, on_host=True)
         return lambda name: origin if name in on_host else None

@@ -186,5 +186,6 @@ def test_any_json_is_an_index_and_a_tree_or_is_refused(value):
         files, _ = sharded.parse_index(json.dumps({"weight_map": value}).encode())
         assert all(file and not file.startswith("/") for file in files.values())
     with contextlib.suppress(FormatError):
-        layout = state.StateTree(json.dumps({"version": 1, "host": [], "tree": value}), {"w": 0})
+        text = json.dumps({"version": 1, "host": [], "tree": value})
+        layout = state.tree_of({"gpuio.state": text}, {"w": 0})
         layout.rebuild({"w": np.zeros(1)})

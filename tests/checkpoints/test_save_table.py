@@ -277,9 +277,9 @@ async def test_a_call_starts_one_capture_and_makes_no_container_for_each_tensor(
     ctx, tmp_path, monkeypatch
 ):
     monkeypatch.setattr(_snapshot_pool, "MAX_SEGMENT_BYTES", 128 * KiB)
-    capture, started = _save._CheckpointWriter._capture, []
+    capture, started = _save.CheckpointWriter._capture, []
     monkeypatch.setattr(
-        _save._CheckpointWriter, "_capture", lambda *how: started.append(1) or capture(*how)
+        _save.CheckpointWriter, "_capture", lambda *how: started.append(1) or capture(*how)
     )
     saving = ctx.save(tmp_path / "x.npy", np.ones(MiB))
     assert len(started) == 1

@@ -39,6 +39,10 @@ def tree_text(tree, host=()):
     return json.dumps({"version": 1, "tree": tree, "host": host}, separators=(",", ":"))
 
 
+def tree_of(text, names):
+    return state.tree_of({"gpuio.state": text}, names)
+
+
 def test_a_state_dict_keeps_its_module_metadata(blocking, file):
     blocking.save(file, saved := state_dict(b=np.ones(1, "u1"), a=np.ones(2)))
     found = blocking.load(file)
@@ -198,12 +202,12 @@ def test_keys_that_collide_in_a_dict_are_refused(blocking, file, keys):
 
 def test_many_small_dicts_share_one_limit():
     with pytest.raises(gpuio.FormatError, match="hashes collide"):
-        state.StateTree(tree_text([{"dict": [[n * MODULUS, 0] for n in range(200)]}] * 200), ())
+        tree_of(tree_text([{"dict": [[n * MODULUS, 0] for n in range(200)]}] * 200), ())
 
 
 def test_the_names_on_the_host_are_text():
     with pytest.raises(gpuio.FormatError, match="damaged"):
-        state.StateTree(tree_text([], host=[0, MODULUS]), ())
+        tree_of(tree_text([], host=[0, MODULUS]), ())
 
 
 def test_a_save_refuses_the_keys_that_a_load_would(blocking, file):
@@ -260,7 +264,7 @@ def test_any_repeated_node_costs_in_proportion_to_its_size(node, step, place, de
 
     def parse():
         with contextlib.suppress(gpuio.FormatError):
-            state.StateTree(texts[0], {"w"}).rebuild({"w": np.zeros(1)})
+            tree_of(texts[0], {"w"}).rebuild({"w": np.zeros(1)})
         with contextlib.suppress(gpuio.FormatError):
             state.module_metadata(texts[1])
 

@@ -261,6 +261,21 @@ def test_the_list_of_complex128_tensors_is_checked(blocking, file):
             blocking.load(file)
 
 
+def test_numpy_s_random_states_stay_on_the_host_wherever_the_rest_goes(on_gpu, file):
+    legacy, philox = np.random.RandomState(1), np.random.Philox(2)
+    saved = {"w": on_gpu.put(np.ones(2)), "python": random.Random(3).getstate()}
+    saved |= {"legacy": legacy.get_state(), "philox": philox.state, "mean": np.ones(2)}
+    with on_gpu.context() as ctx:
+        ctx.save(file, saved)
+        assert type(ctx.load(file)["mean"]) is np.ndarray
+        found = ctx.load(file, device="cuda:0")
+    assert on_gpu.get(found["w"]).all() and on_gpu.get(found["mean"]).all()
+    (new_legacy := np.random.RandomState()).set_state(found["legacy"])
+    (new_philox := np.random.Philox()).state = found["philox"]
+    assert new_legacy.rand() == legacy.rand() and new_philox.random_raw() == philox.random_raw()
+    assert found["python"] == saved["python"]
+
+
 def state_of_version(version):
     model = collections.OrderedDict(w=np.arange(6, dtype="f4").reshape(2, 3))
     model._metadata = collections.OrderedDict({"": {"version": 1}})
