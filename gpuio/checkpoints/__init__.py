@@ -26,9 +26,15 @@ Loading and inspecting:
 - _shard.py              one of those files, and the reading of its header
 - _load_args.py          a load's arguments
 - _load_plan.py          what to read, given those and the catalog
-- _read_table.py         the tensors of that plan, as columns
+- _saved_state.py        the nested state of the catalog's files, by path
+- _result_places.py      the framework and the device of each new array
+- _read_kinds.py         how a kind of tensor is read, and whether it fits
+- _read_table.py         the tensors of the plan, as columns
 - _batches.py            the order in which they are read, and their batches
 - _destinations.py       which tensor of the file belongs in which array of `into`
+- _module_state.py       what a PyTorch module in `into` has to load
+- _slots.py              the places in `into` that get a new value
+- _slot_plan.py          what each of those gets
 - _tied_weights.py       names of `into` that share their memory
 - _overlaps.py           destinations that have some bytes in common
 - _overlap_check.py      the check that the file has equal values for those bytes

@@ -11,7 +11,9 @@ Devices
     numa            Reads NUMA nodes from sysfs.
 From arrays to addresses
     _buffers        Finds the `Memory` of any buffer. Start here.
+    _array_table    Does so for many arrays at once, and numbers their kinds.
     _adapters       Reads each framework's arrays, with the help of `_dlpack` and `_torch`.
+    _tensor_state   Finds the bytes that show whether a tensor has changed.
     _extents        Checks that an array lies within its memory.
 From addresses to arrays
     _array_spec     Parses a shape, a dtype and a framework.
@@ -44,10 +46,10 @@ from gpuio.device import _gpu, numa
 from gpuio.device._adapters import has_adapter, register_adapter
 from gpuio.device._allocations import GpuMemory, ManagedMemory, Pages, PinnedPages, aligned_empty
 from gpuio.device._array_spec import ArraySpec, numpy_dtype, parse_shape, parse_spec
+from gpuio.device._array_table import array_table
 from gpuio.device._arrays import array_at, wrap_address
 from gpuio.device._buffers import (
     LAYER,
-    Layers,
     Memory,
     check_bounds,
     copy_to_host,
@@ -57,7 +59,6 @@ from gpuio.device._buffers import (
     is_contiguous,
     is_gpu_array,
     is_writable,
-    layers_of,
     mark_modified,
     mark_tensors_modified,
     memories_of,
@@ -147,7 +148,6 @@ __all__ = [
     "DeviceResources",
     "Fence",
     "GpuMemory",
-    "Layers",
     "LineCache",
     "ManagedMemory",
     "Memory",
@@ -166,6 +166,7 @@ __all__ = [
     "SyncPoint",
     "aligned_empty",
     "array_at",
+    "array_table",
     "can_reach_peer",
     "check_bounds",
     "copy_in",
@@ -193,7 +194,6 @@ __all__ = [
     "is_contiguous",
     "is_gpu_array",
     "is_writable",
-    "layers_of",
     "load_permute_kernel",
     "locate",
     "mark_modified",

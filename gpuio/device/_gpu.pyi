@@ -156,6 +156,9 @@ def set_describer(
 ) -> None:
     """Provide the function that reads any array which C does not."""
 
+def set_state_finder(find_state: Callable[[int, int], object], /) -> None:
+    """Provide the function that says where PyTorch keeps the state of a tensor."""
+
 def add_cupy_class(kind: type, /) -> None:
     """From now on, read the arrays of this class in C."""
 
@@ -173,11 +176,15 @@ def strided_memory_of(array: Any, writable: bool, /) -> tuple[_Memory, _Axes, _A
     """
 
 def memories_of(arrays: tuple[Any, ...], writable: bool, /) -> tuple[bytearray, list[object]]: ...
-def layers_of(
-    arrays: tuple[Any, ...], writable: bool, has_rows: bool, /
-) -> tuple[
-    bytes, int, list[object], set[int | None], set[tuple[int, int | None]], list[Any], bytearray
-]: ...
+def array_table(
+    arrays: list[Any],
+    start: int,
+    stop: int,
+    classes: set[type],
+    number_of_kind: Callable[[Any, int], int],
+    keep: list[object],
+    /,
+) -> bytes: ...
 def set_framework_finder(imported_for: Callable[[str, int], Any], /) -> None:
     """Provide the function that finds a framework for a GPU, once an AMD GPU is expected."""
 

@@ -4,6 +4,7 @@
  * - device.h is the interface for the C code of transports. They also include binding.h, threads.h,
  *   completion_queue.h and py_completion_queue.h. buffers.h is the interface for the planners.
  * - array_readers.c reads the layouts of arrays, and locate.c asks the drivers where they are.
+ *   tensor_cache.c remembers those of tensors, and layers.c reads a list of arrays as rows.
  * - driver.c loads libcuda, and rocm/ gives HIP the same interface. capture.h keeps calls of either
  *   from invalidating a graph capture.
  * - staging.c manages pinned slots, and copy.c copies between them and a GPU.
@@ -18,6 +19,7 @@
 #include "fence.h"
 #include "host_permute.h"
 #include "locate.h"
+#include "py_array_table.h"
 #include "py_buffers.h"
 #include "py_crc32.h"
 #include "py_line_cache.h"
@@ -342,7 +344,7 @@ PyMODINIT_FUNC PyInit__gpu(void) {
     PyObject *module = PyModule_Create(&definition);
     if (module && add_driver_functions(module) && add_line_cache(module) && add_extents(module) &&
         add_capture(module) && add_array_readers(module) && add_buffers(module) &&
-        add_streams(module) && add_dlpack(module) && add_crc32(module) &&
+        add_streams(module) && add_dlpack(module) && add_crc32(module) && add_array_table(module) &&
         (staging_type =
              add_type(module, "gpuio.device._gpu.Staging", sizeof(StagingObject), staging_slots)) &&
         add_type(module, "gpuio.device._gpu.FenceWatcher", sizeof(FenceWatcherObject),
