@@ -9,7 +9,7 @@ import collections
 import contextlib
 import functools
 import sys
-from collections.abc import Iterator
+from collections.abc import Awaitable, Callable, Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -18,7 +18,7 @@ from gpuio._core import Operation, OperationGroup, io_ops
 from gpuio._runtime.gil import paced
 from gpuio.checkpoints._allocator import Targets, finish, needs_finish
 from gpuio.checkpoints._batches import TensorBatch
-from gpuio.checkpoints._catalog import read_catalog
+from gpuio.checkpoints._catalog import Catalog, read_catalog
 from gpuio.checkpoints._file_list import Model, backing_gpus
 from gpuio.checkpoints._files import CheckpointFiles
 from gpuio.checkpoints._fill import fill, in_file_order
@@ -28,6 +28,7 @@ from gpuio.checkpoints._overlap_check import check_equal_where_shared, is_one_te
 from gpuio.checkpoints._read_table import ReadGroup, TensorRead
 from gpuio.checkpoints._requests import LoadOp
 from gpuio.checkpoints._tensor_ref import TensorRef
+from gpuio.checkpoints._verification import verifying
 from gpuio.device import mark_tensors_modified
 from gpuio.formats import Column, items_at, runs_of
 from gpuio.transports import Target, Transfer, Transport
@@ -36,8 +37,14 @@ READ_AHEAD_BYTES, MAX_INFLIGHT_BATCHES = 512 << 20, 16
 """The limits on the batches in flight. A tensor that `ready` asks for may wait behind these."""
 
 
-async def run_load(op: LoadOp, transport: Transport, source: Model, args: LoadArgs) -> Any:
-    """The coroutine of a load."""
+async def run_load(
+    op: LoadOp,
+    transport: Transport,
+    source: Model,
+    args: LoadArgs,
+    find_catalog: Callable[[CheckpointFiles], Awaitable[Catalog]] | None = None,
+) -> Any:
+    """The coroutine of a load. A training run chooses its step in `find_catalog`."""
     with op.running(), _ending(op, args):
         for gpu in backing_gpus(source, transport):
             op.follow_gpu(gpu)
@@ -45,7 +52,10 @@ async def run_load(op: LoadOp, transport: Transport, source: Model, args: LoadAr
         if not args.is_checked:
             await _check_rest(op, args)
         async with CheckpointFiles(op, transport) as files:
-            catalog = await read_catalog(op, files, source, args.wanted)
+            if find_catalog:
+                catalog = await find_catalog(files)
+            else:
+                catalog = await read_catalog(op, files, source, args.wanted)
             planner = LoadPlanner(op, args, catalog)
             plan = await op.offload(op, planner.plan)
             await _BatchReader(op, files, args, plan).run()
@@ -150,7 +160,7 @@ class _BatchReader:
         return self._plan.batches[number]
 
     async def _read_batch(self, op: Operation, batch: TensorBatch) -> None:
-        parent, opened = self._parent, batch.shard.opened
+        parent, shard, opened = self._parent, batch.shard, batch.shard.opened
         assert opened
         with parent.counting(op, batch.nbytes):
             prepare = functools.partial(self._prepare, batch)
@@ -162,10 +172,11 @@ class _BatchReader:
                 prepared = await parent.compute(op, prepare, batch.rows.size)
             names, (arrays, _, _), keep, modified, transfers, others = prepared
             try:
-                if transfers:
-                    await opened.transfer(op, transfers)
-                if others.size:
-                    await fill(op, parent, opened, self._groups(batch, prepared), keep)
+                async with verifying(op, parent, opened, shard.checksums, shard.tensors) as file:
+                    if transfers:
+                        await file.transfer(op, transfers)
+                    if others.size:
+                        await fill(op, parent, file, self._groups(batch, prepared), keep)
             finally:
                 mark_tensors_modified(modified)  # A graph may have used them meanwhile.
             if self._plan.needs_finish[batch.rows].any():

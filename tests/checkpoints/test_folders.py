@@ -165,6 +165,9 @@ def test_a_folder_gives_what_its_library_loads_from_it(blocking, tmp_path, libra
         return module.GPT2LMHeadModel(module.GPT2Config(**sizes))
 
     saves = {None: {}, "a": {"max_shard_size": 5000}, "b": {}}
+    if library == "diffusers":
+        saves["c"] = {"safe_serialization": False}
+        saves["d"] = {"safe_serialization": False, "max_shard_size": 5000}
     for variant, keywords in saves.items():
         new_model().save_pretrained(tmp_path / "part", variant=variant, **keywords)
     for variant in saves:
