@@ -577,6 +577,16 @@ class Transport(abc.ABC):
         """
         return builtins.list(sources)
 
+    def discard_unfinished(
+        self, target: str, folder: Source, is_leftover: Callable[[str], bool]
+    ) -> Soon[None]:
+        """Discard the replacements that dead writers have left in a folder, such as uploads.
+
+        Take only those for whose names `is_leftover` is true, and none that this context has open.
+        A training run calls this after each save.
+        """
+        return None
+
     def try_open(self, source: Source) -> File | None:
         """Open an object for reading within this call, or return None if that might block.
 
