@@ -4,7 +4,7 @@ Each base class here holds the fields that `core.h` lists for it, and calls some
 subclass, which documents both. The subclass must set every field before it calls a method.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Generator
 from typing import Any
 
 from gpuio._base.edf_queue import EdfEntry
@@ -50,6 +50,11 @@ class OperationFields:
         self, build: Callable[[bool, Any, Any, Any], Plan], write: bool, buffers: Any, where: Any, /
     ) -> None:
         """Check the buffers and turn them into transfers. `build` is a function of `iovec`."""
+
+class Pause:
+    """An awaitable that yields once."""
+
+    def __await__(self) -> Generator[None, None, None]: ...
 
 class Executor:
     def submit(self, op: Any, function: Any, /, *args: object, cleanup: bool = False) -> Any:

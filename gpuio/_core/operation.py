@@ -11,12 +11,12 @@ a device is still using its buffer. `states` describes how it is stopped.
 import contextlib
 import functools
 import math
-from collections.abc import Callable, Collection, Generator, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from concurrent.futures import Future
-from typing import TYPE_CHECKING, ClassVar, TypeVar
+from typing import ClassVar, TypeVar
 
 from gpuio._base.priority import Priority
-from gpuio._core._records import QueueEntry
+from gpuio._core._records import Pause, QueueEntry
 from gpuio._core.inflight import InflightSet
 from gpuio._core.interface import Core, Steppable
 from gpuio._core.operation_info import OperationInfo
@@ -29,15 +29,7 @@ from gpuio.transports import Errands, File, Slice, Soon
 T = TypeVar("T")
 
 
-class _Pause:
-    if TYPE_CHECKING:
-
-        def __await__(self) -> Generator[None, None, None]: ...
-    else:
-        __await__ = (None,).__iter__  # This yields once, and is quicker than a generator.
-
-
-PAUSE = _Pause()
+PAUSE = Pause()
 """A coroutine awaits this to sleep until its operation is next woken, for whatever reason."""
 
 

@@ -113,7 +113,7 @@ extern struct Names {
 
 extern struct Imports {
     IMPORTS(DECLARE_IMPORT)
-    PyObject *zero, *empty_tuple;
+    PyObject *zero, *empty_tuple, *one_none; /* The last is `(None,)`. */
 } python;
 
 extern PyTypeObject *operation_type, *executor_type, *stats_type;

@@ -72,6 +72,9 @@ static bool end(Executor *self, Operation *op, PyObject *result, PyObject *error
 
 /* Stepping */
 
+/* This is `Pause.__await__`, which is several times quicker than a generator. */
+static PyObject *Pause_await(PyObject *Py_UNUSED(self)) { return PyObject_GetIter(python.one_none); }
+
 /* Run an operation's coroutine up to its next wait, or to its end. */
 static bool step(Executor *self, Operation *op) {
     if (op->coroutine == Py_None) return true;
@@ -246,5 +249,7 @@ static PyMethodDef functions[] = {
 
 bool add_executor_type(PyObject *module) {
     executor_type = add_record_type(module, MODULE ".Executor", sizeof(Executor), slots);
-    return executor_type && !PyModule_AddFunctions(module, functions);
+    static PyType_Slot pause_slots[] = {{Py_am_await, Pause_await}, {0}};
+    return executor_type && add_type(module, MODULE ".Pause", sizeof(PyObject), pause_slots) &&
+           !PyModule_AddFunctions(module, functions);
 }

@@ -15,7 +15,7 @@ static bool look_up_objects(void) {
 #define INTERN(name) (names.name = PyUnicode_InternFromString(#name)) &&
 #define IMPORT(module, name) (python.name = import_name(module, #name)) &&
     return NAMES(INTERN) IMPORTS(IMPORT)(python.zero = PyLong_FromLong(0)) &&
-           (python.empty_tuple = PyTuple_New(0));
+           (python.empty_tuple = PyTuple_New(0)) && (python.one_none = PyTuple_Pack(1, Py_None));
 }
 
 PyTypeObject *add_record_type(PyObject *module, const char *name, size_t size, PyType_Slot *slots) {

@@ -24,7 +24,7 @@ static bool add_latency(Counters *counters, double seconds) {
 
 static bool count_request(StatsTables *stats, Operation *op, PyObject *now) {
     PyObject *classes = get_or_make(stats->_targets, op->target);
-    PyObject *found = classes ? PyObject_GetItem(classes, op->priority) : NULL;
+    PyObject *found = classes ? PySequence_GetItem(classes, PyLong_AsLong(op->priority)) : NULL;
     Py_XDECREF(classes);
     if (!found) return false;
     bool ok = Py_IS_TYPE(found, counters_type) || PyErr_Format(PyExc_TypeError, "no Counters");
