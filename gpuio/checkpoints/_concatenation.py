@@ -8,7 +8,7 @@ import numpy as np
 
 from gpuio._runtime.gil import paced, paced_slices
 from gpuio.checkpoints._frame import FileDraft, Frame
-from gpuio.checkpoints._save_table import SaveTable
+from gpuio.checkpoints._save_table import SaveTable, UnsplitTensors
 from gpuio.formats import Column
 from gpuio.formats._tensor_layout import DATA_ALIGNMENT
 from gpuio.formats.pickle_writer import pickle_of_tensor, torch_dtype_of
@@ -57,7 +57,8 @@ def concatenation_draft(given: Concatenation, metadata: Mapping[str, str] | None
     ]
     numbers = [number for number, content in enumerate(paced(contents)) if content is None]
     table = SaveTable(keeps_byte_order=False)
-    table.add_all([f"item {n}" for n in paced(numbers)], [given._items[n] for n in paced(numbers)])
+    names = [f"item {number}" for number in paced(numbers)]
+    table.add_all(UnsplitTensors(names, [given._items[number] for number in paced(numbers)]))
     dtypes = []
     for row, kind in paced(zip(table.first_rows, table.kinds, strict=True)):
         if not (dtype := torch_dtype_of(kind.dtype_name, kind.packed)):

@@ -1,0 +1,121 @@
+"""Reads the pickles of a checkpoint, which are `.metadata` and every value that is no tensor.
+
+PyTorch's own reader lets both call any function. Here they may name only allowed globals.
+"""
+
+import collections
+import io
+import pathlib
+import pickle
+import re
+import uuid
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch.distributed.checkpoint import filesystem, metadata
+
+import gpuio
+
+_HOW_TO_ALLOW = (
+    "If you trust it, allow that with torch.serialization.add_safe_globals, "
+    "or give the reader weights_only=False"
+)
+_RECORDS = {
+    (cls.__module__, cls.__name__): cls
+    for cls in (
+        metadata.BytesStorageMetadata,
+        metadata.ChunkStorageMetadata,
+        metadata.Metadata,
+        metadata.MetadataIndex,
+        metadata.StorageMeta,
+        metadata.TensorProperties,
+        metadata.TensorStorageMetadata,
+        filesystem._StorageInfo,
+    )
+}
+"""A pickle makes an empty instance of each of these classes, and then sets its attributes."""
+_CONSTRUCTORS: dict[tuple[str, str], Callable[..., Any]] = {
+    ("torch", "Size"): torch.Size,
+    ("torch.serialization", "_get_layout"): torch.serialization._get_layout,
+    (metadata.__name__, "_MEM_FORMAT_ENCODING"): metadata._MEM_FORMAT_ENCODING,
+    ("collections", "OrderedDict"): collections.OrderedDict,
+    # The checkpoint's id is a path. Python 3.13 keeps those classes in a module of their own.
+    **{
+        (module, name): cls
+        for module in ("pathlib", "pathlib._local")
+        for name, cls in (("PosixPath", pathlib.Path), ("WindowsPath", pathlib.PureWindowsPath))
+    },
+}
+
+
+class _MetadataUnpickler(pickle.Unpickler):
+    """A pickle can set attributes of the globals that it names, so it is given wrappers of them."""
+
+    def find_class(self, module: str, name: str) -> Any:
+        if record := _RECORDS.get((module, name)):
+            return type(name, (), {"__new__": lambda _: object.__new__(record)})
+        if constructor := _CONSTRUCTORS.get((module, name)):
+            return lambda *arguments: constructor(*arguments)
+        if module == "torch" and isinstance(dtype := vars(torch).get(name), torch.dtype):
+            return dtype
+        for entry in torch.serialization.get_safe_globals():
+            allowed, path = entry if isinstance(entry, tuple) else (entry, None)
+            if (path or f"{allowed.__module__}.{allowed.__qualname__}") == f"{module}.{name}":
+                return allowed
+        raise gpuio.FormatError(
+            f"it names the global {f'{module}.{name}'[:200]!r}, which is not allowed. "
+            + _HOW_TO_ALLOW
+        )
+
+
+def load_metadata(source: str, content: bytes | bytearray, weights_only: bool) -> Any:
+    """Return the `Metadata` in a file's content, or raise FormatError. `source` is for errors."""
+    unpickler = _MetadataUnpickler if weights_only else pickle.Unpickler
+    try:
+        found = unpickler(io.BytesIO(content)).load()
+    except gpuio.FormatError as error:
+        raise gpuio.FormatError(f"{source}: {error}") from None
+    except Exception as error:  # A damaged pickle can raise nearly anything.
+        raise gpuio.FormatError(f"{source}: it is damaged, or cut short: {error!r:.200}") from None
+    tables = (getattr(found, name, None) for name in ("state_dict_metadata", "storage_data"))
+    if not isinstance(found, metadata.Metadata) or not all(isinstance(t, dict) for t in tables):
+        raise gpuio.FormatError(f"{source}: it is not the metadata of a distributed checkpoint")
+    return found
+
+
+def load_item(what: str, content: io.BytesIO, weights_only: bool) -> Any:
+    """Return what `torch.save` wrote, on the host, or raise FormatError. This rewinds `content`."""
+    try:
+        return torch.load(content, map_location="cpu", weights_only=weights_only)
+    except Exception as error:
+        if named := re.search(r"GLOBAL (\S{1,200})", str(error)):
+            problem = f"it names the global {named[1]!r}, which is not allowed. {_HOW_TO_ALLOW}"
+        else:
+            problem = "it is damaged, or is not what torch.load(weights_only=True) reads"
+        raise gpuio.FormatError(f"{what}: {problem}") from error
+    finally:
+        content.seek(0)
+
+
+def harmless(what: str, content: io.BytesIO, context: gpuio.BlockingContext) -> io.BytesIO:
+    """Return a saved value in a form that a planner may unpickle freely, or raise FormatError."""
+    try:
+        load_item(what, content, weights_only=True)
+        return content
+    except gpuio.FormatError as error:
+        refusal = error
+    # gpuio's own parser also knows NumPy's arrays and BytesIO, which random states and modules'
+    # extra state hold. It reads only from a source, so the bytes go through a region.
+    context.write(
+        region := f"mem://localhost/dcp-{uuid.uuid4().hex}.pt", content.getvalue() or b" "
+    )
+    try:
+        value = context.load(region, framework="torch", device="cpu")
+    except gpuio.FormatError:
+        raise refusal from refusal.__cause__
+    finally:
+        context.remove(region)
+    torch.save(value, content := io.BytesIO())
+    content.seek(0)
+    return content

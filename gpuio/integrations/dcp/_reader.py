@@ -1,0 +1,224 @@
+"""The storage reader of `dcp.load`."""
+
+import functools
+import io
+import os
+import uuid
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch.distributed.checkpoint as dcp
+from torch.distributed.checkpoint._extension import ExtensionRegistry
+from torch.distributed.checkpoint.metadata import StorageMeta
+from torch.distributed.checkpoint.planner import LoadItemType
+
+import gpuio
+from gpuio.integrations.dcp._pickles import harmless, load_item, load_metadata
+from gpuio.integrations.dcp._storage import (
+    METADATA,
+    CheckpointFolder,
+    completed,
+    is_plain,
+    is_plain_dtype,
+    memory_key,
+)
+
+
+class StorageReader(CheckpointFolder, dcp.StorageReader):
+    """Reads a distributed checkpoint straight into its tensors, and only this rank's part of it.
+
+    It reads what `StorageWriter` and PyTorch's `FileSystemWriter` write.
+
+    Args:
+        uri: The checkpoint's folder, as a path or a URI.
+        context: A blocking context to read with. The default is one that the process shares, which
+            takes its options from the variables `GPUIO_<NAME>`.
+        weights_only: Whether the checkpoint's pickles may name only allowed globals, as with
+            `torch.load`. If this is false, a checkpoint can run any code.
+        extensions: PyTorch's `ExtensionRegistry`, if the checkpoint was written with an extension
+            of your own. The default knows Zstandard.
+
+    Example:
+        dcp.load(state, storage_reader=StorageReader("/data/step-100"))
+    """
+
+    def __init__(
+        self,
+        uri: str | os.PathLike[str],
+        *,
+        context: gpuio.BlockingContext | None = None,
+        weights_only: bool = True,
+        extensions: Any = None,
+    ) -> None:
+        super().__init__(uri, context)
+        self._weights_only, self._extensions = weights_only, extensions or ExtensionRegistry()
+        self.reset()
+
+    def reset(self, checkpoint_id: str | os.PathLike[str] | None = None) -> None:
+        self._uri, self.load_id = checkpoint_id or self._uri, str(uuid.uuid4())
+        self._metadata: Any = None
+        self._sources: dict[str, str] = {}
+        """The source of each data file, by the name that the metadata has for it."""
+
+    def read_metadata(self, *args: Any, **kwargs: Any) -> Any:
+        """Return the `Metadata`. With `rank=`, it is that which one rank has saved by itself."""
+        rank = kwargs.get("rank")
+        source = self._file(METADATA if rank is None else f"__{rank}{METADATA}")
+        with self._context.open(source) as handle:
+            handle.read(content := bytearray(handle.stat().size))
+        metadata = load_metadata(gpuio.masked(source), content, self._weights_only)
+        metadata.storage_meta = metadata.storage_meta or StorageMeta()
+        metadata.storage_meta.load_id = self.load_id
+        return metadata
+
+    def set_up_storage_reader(
+        self, metadata: Any, is_coordinator: bool, *args: Any, **kwargs: Any
+    ) -> None:
+        self._metadata = metadata
+
+    def prepare_local_plan(self, plan: Any) -> Any:
+        return plan
+
+    def prepare_global_plan(self, plans: list[Any]) -> list[Any]:
+        return plans
+
+    def read_data(self, plan: Any, planner: Any) -> Any:
+        """Read the plan's items. Plain values come first, so a refused one changes no tensor."""
+        values = [item for item in plan.items if item.type == LoadItemType.BYTE_IO]
+        contents = self._read_whole(values)
+        if self._weights_only:
+            names = map(self._describe, values)
+            contents = [
+                harmless(*pair, self._context) for pair in zip(names, contents, strict=True)
+            ]
+        for item, content in zip(values, contents, strict=True):
+            planner.load_bytes(item, content)
+
+        tensors = [item for item in plan.items if item.type != LoadItemType.BYTE_IO]
+        # A planner with its own commit may hand out temporary tensors, or the same one each time.
+        is_in_place = type(planner).commit_tensor is dcp.DefaultLoadPlanner.commit_tensor
+        for batch in [tensors] if is_in_place else ([item] for item in tensors):
+            pairs = [(item, planner.resolve_tensor(item).detach()) for item in batch]
+            self._fill(pairs)
+            for item, tensor in pairs:
+                planner.commit_tensor(item, tensor)
+        return completed(None)
+
+    def _fill(self, pairs: list[tuple[Any, Any]]) -> None:
+        """Fill each tensor from its item. Of tied weights only the last is read, since it wins."""
+        direct: dict[tuple[Any, ...], tuple[Any, Any]] = {}
+        for item, tensor in pairs:
+            if not self._is_direct(item, tensor):
+                self._fill_by_torch(item, tensor)
+            elif tensor.numel():
+                direct[memory_key(tensor)] = item, tensor
+        ranges: dict[str, gpuio.FileRange] = {}
+        into, slices = {}, {}
+        for item, tensor in direct.values():
+            name = item.storage_index.fqn
+            name = f"{name} (part {len(into)})" if name in into else name
+            ranges[name], into[name], slices[name] = self._range_of(item), tensor, _part_of(item)
+        try:
+            if into:
+                self._context.load(ranges, into=into, slices=slices, cast=True)
+        except gpuio.FormatError:
+            if not self._has_no_archive(pairs[0][0]):
+                raise
+            raise self._bad_metadata(
+                "it was saved with SerializationFormat.SAFETENSORS, and so does not say where its "
+                "tensors are. PyTorch's FileSystemReader cannot read that either"
+            ) from None
+
+    def _has_no_archive(self, item: Any) -> bool:
+        """Return whether an item's record has room for its elements, and for nothing else."""
+        index = item.storage_index
+        stored = self._metadata.state_dict_metadata[index.fqn]
+        counts = [chunk.sizes.numel() for chunk in stored.chunks if chunk.offsets == index.offset]
+        return self._info_of(item).length in [n * stored.properties.dtype.itemsize for n in counts]
+
+    def _is_direct(self, item: Any, tensor: Any) -> bool:
+        """Return whether gpuio can read an item into a tensor without PyTorch's help."""
+        stored = self._metadata.state_dict_metadata[item.storage_index.fqn].properties.dtype
+        return (
+            is_plain(tensor)
+            and is_plain_dtype(stored)
+            and (tensor.dtype.is_complex or not stored.is_complex)
+            and not self._info_of(item).transform_descriptors
+        )
+
+    def _fill_by_torch(self, item: Any, tensor: Any) -> None:
+        (content,) = self._read_whole([item])
+        stored = load_item(self._describe(item), content, self._weights_only)
+        for axis, (start, length) in enumerate(
+            zip(item.storage_offsets, item.lengths, strict=True)
+        ):
+            if length < stored.size(axis):
+                stored = stored.narrow(axis, start, length)
+        if stored.shape != tensor.shape:
+            raise ValueError(
+                f"{self._describe(item)}: it has the shape {tuple(stored.shape)}, "
+                f"and its destination has {tuple(tensor.shape)}"
+            )
+        tensor.copy_(stored.detach())
+
+    def _read_whole(self, items: Sequence[Any]) -> list[io.BytesIO]:
+        """Read the bytes of some items in one request, and undo what any extension did to them."""
+        if not items:
+            return []
+        sources, offsets, sizes = zip(*map(self._range_of, items), strict=True)
+        try:
+            buffers = [np.empty(nbytes, np.uint8) for nbytes in sizes]
+            self._context.read_many(list(sources), buffers, offsets)
+        except (gpuio.ShortReadError, MemoryError):
+            stat = functools.cache(self._context.stat)
+            for item, source, offset, nbytes in zip(items, sources, offsets, sizes, strict=True):
+                if offset + nbytes > stat(source).size:
+                    problem = "the file is cut short, and ends before this item does"
+                    raise gpuio.FormatError(f"{self._describe(item)}: {problem}") from None
+            raise
+        return [self._decoded(item, buffer) for item, buffer in zip(items, buffers, strict=True)]
+
+    def _decoded(self, item: Any, buffer: Any) -> io.BytesIO:
+        content = stream = io.BytesIO(buffer)
+        if not (descriptors := self._info_of(item).transform_descriptors):
+            return content
+        try:
+            extensions = self._extensions.from_descriptor_list(descriptors)
+        except ValueError as error:
+            raise gpuio.FormatError(
+                f"{self._describe(item)}: it needs the extensions {list(descriptors)}: {error}"
+            ) from None
+        for extension in extensions:
+            stream = extension.transform_from(stream)
+        return io.BytesIO(stream.read(-1))
+
+    def _info_of(self, item: Any) -> Any:
+        """Return the metadata's record of where an item lies."""
+        if (info := self._metadata.storage_data.get(item.storage_index)) is None:
+            raise self._bad_metadata(f"it does not say where {item.storage_index.fqn!r} is")
+        return info
+
+    def _range_of(self, item: Any) -> gpuio.FileRange:
+        info = self._info_of(item)
+        if not hasattr(info, "offset") or not all(
+            type(number) is int and 0 <= number < 1 << 60 for number in (info.offset, info.length)
+        ):
+            raise self._bad_metadata(f"its record of {item.storage_index.fqn!r} is damaged")
+        if (name := info.relative_path) not in self._sources:
+            if not isinstance(name, str) or name.startswith("/") or ".." in name.split("/"):
+                raise self._bad_metadata(f"it names {name!r}, which is not in its folder")
+            self._sources[name] = self._file(name)
+        return gpuio.FileRange(self._sources[name], info.offset, info.length)
+
+    def _describe(self, item: Any) -> str:
+        return f"{gpuio.masked(self._range_of(item).source)}: {item.storage_index.fqn!r}"
+
+    def _bad_metadata(self, problem: str) -> gpuio.FormatError:
+        return gpuio.FormatError(f"{gpuio.masked(self._file(METADATA))}: {problem}")
+
+
+def _part_of(item: Any) -> tuple[slice, ...]:
+    """Return the index that selects an item from the stored shard."""
+    pairs = zip(item.storage_offsets, item.lengths, strict=True)
+    return tuple(slice(start, start + length) for start, length in pairs)

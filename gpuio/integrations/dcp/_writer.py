@@ -1,0 +1,211 @@
+"""The storage writer of `dcp.save` and `dcp.async_save`.
+
+A save never writes over a file that a `.metadata` names. It writes new data files, replaces
+`.metadata` once all are durable, and only then removes the old ones. So whatever fails, the folder
+holds one whole checkpoint, or none.
+"""
+
+import contextlib
+import errno
+import io
+import itertools
+import logging
+import os
+import pickle
+import re
+import threading
+import uuid
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+import torch.distributed.checkpoint as dcp
+from torch.distributed.checkpoint.filesystem import _StorageInfo
+from torch.distributed.checkpoint.metadata import StorageMeta
+from torch.distributed.checkpoint.staging import AsyncStager
+from torch.distributed.checkpoint.storage import WriteResult
+
+import gpuio
+from gpuio.integrations.dcp import _staging
+from gpuio.integrations.dcp._storage import METADATA, CheckpointFolder, completed, is_plain
+
+FORMAT_VERSION = "1.0.0"
+"""The version of PyTorch's format that this writes."""
+MAX_COPIED_BYTES = 1 << 30
+"""A rank starts another file once it holds so many bytes that were made just for the save."""
+
+_DATA_FILE = re.compile(r"__\d+_\d+(\.[0-9a-f]+)?\.distcp")
+_RANK_METADATA = re.compile(r"__\d+\.metadata")
+_PLANNER_HOOKS = "resolve_data", "lookup_object", "transform_object"
+
+_log = logging.getLogger("gpuio")
+_publishing = threading.Lock()
+"""This keeps one save of the process from removing the files that another is publishing."""
+_being_written: dict[str, object] = {}
+"""The first file of each of the process's saves that is writing under PyTorch's usual names."""
+
+
+class StorageWriter(CheckpointFolder, dcp.StorageWriter, AsyncStager):
+    """Writes a distributed checkpoint durably, and either whole or not at all.
+
+    `StorageReader` and PyTorch's `FileSystemReader` read it. For `dcp.async_save` this is also the
+    stager, unless you give another. A writer serves one save at a time.
+
+    Args:
+        uri: The checkpoint's folder, as a path or a URI. It is made if it is missing.
+        context: A blocking context to write with. The default is one that the process shares, which
+            takes its options from the variables `GPUIO_<NAME>`.
+        overwrite: Whether to replace a checkpoint that the folder holds. That stays loadable until
+            the new one is whole.
+        pin_memory: Whether `dcp.async_save` copies GPU tensors to pinned memory, which PyTorch then
+            keeps for the next save. Otherwise the copy is slower, and is freed after each save.
+
+    Example:
+        saving = dcp.async_save(state, storage_writer=StorageWriter("/data/step-100"))
+        train_some_more()
+        saving.result()
+    """
+
+    _synchronize_after_execute = False
+
+    def __init__(
+        self,
+        uri: str | os.PathLike[str],
+        *,
+        context: gpuio.BlockingContext | None = None,
+        overwrite: bool = True,
+        pin_memory: bool = True,
+    ) -> None:
+        super().__init__(uri, context)
+        self._overwrite, self._pin_memory = overwrite, pin_memory
+        self._rank = 0
+        self._older_files: list[str] = []
+        """On the coordinator, the files that earlier saves have left in the folder."""
+        self._own_files: list[str] = []
+        self.reset()
+
+    def reset(self, checkpoint_id: str | os.PathLike[str] | None = None) -> None:
+        self._uri, self.save_id = checkpoint_id or self._uri, str(uuid.uuid4())
+
+    def storage_meta(self) -> Any:
+        return StorageMeta(checkpoint_id=self.checkpoint_id, save_id=self.save_id)
+
+    def stage(self, state_dict: dict[str, Any]) -> dict[str, Any]:
+        """Return a copy of the state on the host. `dcp.async_save` calls this."""
+        return _staging.stage(state_dict, self._pin_memory)
+
+    def set_up_storage_writer(self, is_coordinator: bool, *args: Any, **kwargs: Any) -> None:
+        if not kwargs.get("use_collectives", True):
+            raise ValueError(
+                "gpuio's StorageWriter does not take use_collectives=False: each rank would "
+                "publish its own part, and a failure could leave the parts of different saves"
+            )
+        self._rank = kwargs["rank"]
+
+    def prepare_local_plan(self, plan: Any) -> Any:
+        return plan
+
+    def prepare_global_plan(self, plans: list[Any]) -> list[Any]:
+        """Note what the folder holds. The plans stay as they are, as a planner may cache them."""
+        self._context.mkdir(self._uri, parents=True, exist_ok=True)
+        names = self._context.list(self._uri)
+        of_ranks = list(filter(_RANK_METADATA.fullmatch, names))
+        if not self._overwrite and (METADATA in names or of_ranks):
+            raise FileExistsError(
+                errno.EEXIST, "It holds a checkpoint, and overwrite is false", self.checkpoint_id
+            )
+        self._older_files = [*of_ranks, *filter(_DATA_FILE.fullmatch, names)]
+        return plans
+
+    def write_data(self, plan: Any, planner: Any) -> Any:
+        """Write this rank's items durably, to files that no checkpoint names."""
+        results, self._own_files = [], []
+        self._context.mkdir(self._uri, parents=True, exist_ok=True)  # Each node may have its own.
+        with self._unused_suffix() as suffix:
+            files = _contents_of_files(plan.items, planner)
+            for number in itertools.count():
+                name = f"__{self._rank}_{number}{suffix}"
+                if not (written := self._write_file(name, next(files, []))):
+                    return completed(results)
+                results += written
+                self._own_files.append(name)
+
+    def finish(self, metadata: Any, results: list[list[Any]]) -> None:
+        """Publish the checkpoint, and remove the one that it replaces."""
+        metadata.storage_data = {each.index: each.storage_data for part in results for each in part}
+        metadata.storage_meta, metadata.version = self.storage_meta(), FORMAT_VERSION
+        content = pickle.dumps(metadata)
+        with _publishing:
+            for name in self._own_files:  # A later save that has finished first has removed them.
+                self._context.stat(self._file(name))
+            self._context.write(self._file(METADATA), content, durable=True)
+            in_use = {info.relative_path for info in metadata.storage_data.values()}
+            self._remove([name for name in self._older_files if name not in in_use])
+
+    @contextlib.contextmanager
+    def _unused_suffix(self) -> Iterator[str]:
+        """Yield the end of this rank's file names: PyTorch's, unless that could meet another save.
+
+        A name is never used again for a later checkpoint, so a load that has read an older
+        `.metadata` fails, and does not read the newer tensors.
+        """
+        first, claim = self._file(f"__{self._rank}_0.distcp"), object()
+        is_claimed = _being_written.setdefault(first, claim) is claim
+        try:
+            is_unused = is_claimed and not any(map(self._is_file, (first, self._file(METADATA))))
+            yield ".distcp" if is_unused else f".{uuid.uuid4().hex[:16]}.distcp"
+        finally:
+            if is_claimed:
+                del _being_written[first]
+
+    def _is_file(self, source: str) -> bool:
+        try:
+            return not self._context.stat(source).is_dir
+        except FileNotFoundError:
+            return False
+
+    def _write_file(self, name: str, contents: list[tuple[Any, Any]]) -> list[Any]:
+        """Write items, each with its tensor or its bytes, as one file. With none, write nothing."""
+        if not contents:
+            return []
+        file = gpuio.Concatenation([data for _, data in contents])
+        self._context.save(self._file(name), file, capture=False)
+        return [
+            WriteResult(item.index, nbytes, _StorageInfo(name, offset, nbytes))
+            for (item, _), (offset, nbytes) in zip(contents, file.ranges, strict=True)
+        ]
+
+    def _remove(self, names: list[str]) -> None:
+        """The new checkpoint is whole by now, so a failure here does not fail the save."""
+        for request in [self._context.remove(self._file(name), wait=False) for name in names]:
+            if (error := request.exception()) and not isinstance(error, FileNotFoundError):
+                _log.warning("A file of an older checkpoint could not be removed: %s", error)
+
+
+def _contents_of_files(items: list[Any], planner: Any) -> Iterator[list[tuple[Any, Any]]]:
+    """Yield the items of each file, with their data. That is one file, unless copies are many."""
+    may_copy = any(
+        getattr(type(planner), hook, None) is not getattr(dcp.DefaultSavePlanner, hook)
+        for hook in _PLANNER_HOOKS
+    )
+    contents, copied_bytes = [], 0
+    for item in items:
+        data = _writable(planner.resolve_data(item))
+        contents.append((item, data))
+        if may_copy or isinstance(data, memoryview):
+            copied_bytes += data.nbytes
+        if copied_bytes >= MAX_COPIED_BYTES:
+            yield contents
+            contents, copied_bytes = [], 0
+    yield contents
+
+
+def _writable(data: Any) -> Any:
+    """Return a planner's data as a plain tensor, or else as the bytes to store."""
+    if isinstance(data, io.BytesIO):
+        return memoryview(data.getvalue())
+    if is_plain(data):
+        return data.detach()
+    # Without a copy, a view would be saved with all of its storage.
+    torch.save(data.detach().to("cpu", copy=True), stream := io.BytesIO())
+    return stream.getbuffer()
