@@ -15,6 +15,7 @@ from gpuio._api.default_context import open
 from gpuio._api.handle import Handle
 from gpuio._api.locations import join, masked
 from gpuio._api.run import run
+from gpuio._api.training_run import Checkpoints
 from gpuio._base.errors import (
     DeadlineError,
     Error,
@@ -31,7 +32,7 @@ from gpuio._core.request import Request
 from gpuio._runtime import lazy_import
 from gpuio._runtime.signals import DeferSignals
 from gpuio.arrays import Array, get_include
-from gpuio.checkpoints import Contents, FileRange, Loading, Saving, TensorInfo
+from gpuio.checkpoints import Concatenation, Contents, FileRange, Loading, Saving, TensorInfo
 from gpuio.pipelines import Batches, Chunk, Stream, batches
 from gpuio.transports import DirEntry, Route, Stat
 
@@ -42,9 +43,12 @@ __all__ = [
     "AzureSettings",
     "Batches",
     "BlockingArray",
+    "BlockingCheckpoints",
     "BlockingContext",
     "BlockingHandle",
+    "Checkpoints",
     "Chunk",
+    "Concatenation",
     "Contents",
     "Context",
     "ContextStats",
@@ -80,11 +84,17 @@ __all__ = [
 ]
 
 if TYPE_CHECKING:
-    from gpuio._api.blocking import BlockingArray, BlockingContext, BlockingHandle
+    from gpuio._api.blocking import (
+        BlockingArray,
+        BlockingCheckpoints,
+        BlockingContext,
+        BlockingHandle,
+    )
     from gpuio.server import Server, serve
 else:
     # The blocking types differ from the real classes only for a type checker.
     BlockingContext, BlockingHandle, BlockingArray = Context, Handle, Array
+    BlockingCheckpoints = Checkpoints
 
     def __getattr__(name: str) -> object:
         """Import the server at its first use, so that other programs do not pay for it."""

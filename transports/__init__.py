@@ -33,6 +33,7 @@ Files
     _fault_server   how a running kernel's faults reach a file
     registry        finds the transport for a source
     iovec           turns the arguments of a read or a write into transfers
+    _vectored       the steps of planning many pieces that C leaves to Python
     _row_transfer   a transfer of rows that are too many for the call to list, or are permuted
     _iovec.pyi      documents the C extension of `iovec`, whose sources are in csrc/
     engine/         the C worker threads that the built-in transports share

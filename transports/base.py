@@ -508,6 +508,14 @@ class Transport(abc.ABC):
         """
         return ()
 
+    def all_backing_gpus(self) -> tuple[int, ...] | None:
+        """Return every GPU that `backing_gpus` might for any source, or None if that is unknown.
+
+        A long list of sources then follows all those GPUs, and its call need not ask about each
+        source. `needs_current_gpu` must then depend only on a source's options.
+        """
+        return None
+
     # Required
 
     @abc.abstractmethod

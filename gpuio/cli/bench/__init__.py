@@ -25,6 +25,8 @@ The rows:
 - _pipelines.py     streams and batches (Z4 to Z6)
 - _many_tensors.py  loading tens of thousands of tensors (Z7 and Z8)
 - _capture.py       a save, until its tensors may change again (Z9)
+- _torch_load.py    loading a file of torch.save (Z11)
+- _checksums.py     what a training run's checksums cost (Z14)
 
 What they share:
 
@@ -57,6 +59,7 @@ from gpuio.cli.bench import (
     _arrays,
     _bulk_reads,
     _capture,
+    _checksums,
     _disk,
     _from_c,
     _kernels,
@@ -72,6 +75,7 @@ from gpuio.cli.bench import (
     _remote,
     _small_files,
     _small_reads,
+    _torch_load,
 )
 from gpuio.cli.bench._fixture import MIN_FILE_BYTES, BenchFixture, BenchSettings, GiB, why_no_gpu
 from gpuio.cli.bench._report import BenchReport, RowResults
@@ -214,6 +218,10 @@ ROWS = {
     ),
     "Z9": BenchRow(
         "A save of 2 GB, until it is captured", _capture.save_until_captured, packages=("torch",)
+    ),
+    "Z11": BenchRow("A warm .pt file to GPU", _torch_load.load_warm, packages=("torch",)),
+    "Z14": BenchRow(
+        "A run's step, with and without checksums", _checksums.checksum_costs, packages=("torch",)
     ),
 }
 

@@ -2,8 +2,8 @@
  * every request runs.
  *
  * PyObject_GetAttr takes about 200 instructions to find a slot. So an `Attribute` remembers where
- * the last class that it saw keeps the slot, as the interpreter does for Python code. Any other
- * kind of attribute works too, at the usual cost. */
+ * the last class that it saw keeps the slot, as the interpreter does for Python code. It remembers
+ * a getter that is defined in C too. Any other kind of attribute works, at the usual cost. */
 #pragma once
 
 #include "binding.h"
@@ -16,14 +16,14 @@ typedef struct {
     PyObject *name;     /* This is made from `text` at the first use. */
     PyTypeObject *type; /* This is the last class seen, or NULL. */
     Py_ssize_t offset;  /* This is 0 if the attribute is no slot of that class. */
+    PyObject *getter;   /* This is NULL unless the attribute is a getset descriptor of it. */
 } Attribute;
 
 /* Declares `attribute_x`, for the attribute "x". */
 #define DECLARE_ATTRIBUTE(x) static Attribute attribute_##x = {.text = #x};
 
 /* Return the offset of the slot that an attribute of a class stands for, or else 0. */
-static inline Py_ssize_t offset_of_slot(PyTypeObject *type, const Attribute *attribute) {
-    PyObject *descriptor = PyObject_GetAttr((PyObject *)type, attribute->name);
+static inline Py_ssize_t offset_of_slot(PyObject *descriptor, const Attribute *attribute) {
     PyObject *owner = descriptor && Py_IS_TYPE(descriptor, &PyMemberDescr_Type)
                           ? PyObject_GetAttrString(descriptor, "__objclass__")
                           : NULL;
@@ -33,7 +33,6 @@ static inline Py_ssize_t offset_of_slot(PyTypeObject *type, const Attribute *att
     for (; member && member->name; member++)
         if (member->type == T_OBJECT_EX && !member->flags && !strcmp(member->name, attribute->text))
             offset = member->offset;
-    Py_XDECREF(descriptor);
     Py_XDECREF(owner);
     return offset;
 }
@@ -43,10 +42,14 @@ static __attribute__((noinline, unused)) bool learn_class(Attribute *attribute,
                                                           PyTypeObject *type) {
     if (!attribute->name && !(attribute->name = PyUnicode_InternFromString(attribute->text)))
         return false;
-    const Py_ssize_t offset = offset_of_slot(type, attribute);
-    PyObject *before = (PyObject *)attribute->type;
+    PyObject *descriptor = PyObject_GetAttr((PyObject *)type, attribute->name);
+    const Py_ssize_t offset = offset_of_slot(descriptor, attribute);
+    if (descriptor && !Py_IS_TYPE(descriptor, &PyGetSetDescr_Type)) Py_CLEAR(descriptor);
+    PyObject *before = (PyObject *)attribute->type, *getter_before = attribute->getter;
+    attribute->getter = descriptor;
     attribute->type = (PyTypeObject *)Py_NewRef((PyObject *)type);
     attribute->offset = offset;
+    Py_XDECREF(getter_before);
     Py_XDECREF(before);
     return true;
 }
@@ -64,6 +67,11 @@ static inline PyObject **find_slot(PyObject *object, Attribute *attribute) {
 static inline PyObject *get_attribute(PyObject *object, Attribute *attribute) {
     PyObject **slot = find_slot(object, attribute);
     if (slot && *slot) return Py_NewRef(*slot);
+    if (attribute->getter && Py_IS_TYPE(object, attribute->type)) {
+        static descrgetfunc get;
+        if (!get) get = (descrgetfunc)PyType_GetSlot(&PyGetSetDescr_Type, Py_tp_descr_get);
+        return get(attribute->getter, object, NULL);
+    }
     return attribute->name ? PyObject_GetAttr(object, attribute->name) : NULL;
 }
 
