@@ -1,6 +1,7 @@
-"""The C extension of `iovec`, which does the work for each piece. csrc/pieces.h has the details."""
+"""The C extension of `iovec`. In both planners, `after` is the request's keyword of that name."""
 
 from collections.abc import Callable, Sequence
+from types import ModuleType
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -10,8 +11,6 @@ from gpuio.device import SyncPoint
 from gpuio.transports._transfer import Transfer
 
 _Integers: TypeAlias = NDArray[np.int64]
-_Grid: TypeAlias = tuple[bytes, int, bool]
-"""A `PieceGrid`, with at least one piece."""
 
 MAX_OFFSET: int
 """No piece may end past this offset, which leaves room to round its end up to a block."""
@@ -22,35 +21,38 @@ def configure(
     named_sync_points: Callable[[Any, int], Sequence[SyncPoint]],
     /,
 ) -> None:
-    """Provide what `plan_contiguous` needs from Python."""
+    """Provide what the planners need from Python."""
+
+def set_helpers(module: ModuleType, /) -> None:
+    """Provide the module `_vectored`."""
 
 def plan_contiguous(
     write: bool, buffer: Any, offset: int, after: Any, /
 ) -> tuple[Sequence[Transfer], Sequence[SyncPoint]]:
     """Plan a `read` or a `write` of one whole buffer. An empty buffer needs no transfer."""
 
-def copy_offsets(
-    grid: _Grid, offsets: _Integers, bases: _Integers | None, table: _Integers, /
-) -> int:
-    """Fill the first row of a `Transfer.table`.
+def plan_vectored(
+    write: bool, buffers: Any, where: tuple[Any, ...], after: Any, /
+) -> tuple[Sequence[Transfer], Sequence[SyncPoint]]:
+    """Plan a `read_many` or a `write_many`. `where` holds its `offsets` and its `rows`.
 
-    Return the offset at which the furthest piece ends, or -1 if an offset is out of range.
+    `buffers` is one array with a piece in each row, a list of such arrays, or a list of buffers
+    that are one piece each. All three are treated as *layers* with the same rows in each: the
+    first is one layer, and the last is layers of one row.
+
+    For a list of sources, `where` also holds their number and `window_bits`. Each source has a
+    column of `offsets`, and `i << window_bits` is added to those of source `i`. The pieces are then
+    ordered column by column, not layer by layer.
     """
 
-def copy_rows(rows: _Integers, length: int, out: _Integers, /) -> bool:
-    """Copy the numbers of the rows, and return whether an array of this length has them all."""
+def fill_table(
+    grid: tuple[bytes, int, bool],
+    rows: _Integers | None,
+    terms: _Integers | None,
+    table: _Integers,
+    /,
+) -> None:
+    """Fill in the addresses and the positions of a `Transfer.table`, for a `PieceGrid`.
 
-def fill_addresses(grid: _Grid, rows: _Integers | None, table: _Integers, /) -> None:
-    """Fill the other two rows of a `Transfer.table`."""
-
-def are_apart_in_file(grid: _Grid, table: _Integers, /) -> bool:
-    """Return True if no two pieces overlap in the file, and False if a sort must decide."""
-
-def are_apart_in_memory(grid: _Grid, rows: _Integers | None, /) -> bool:
-    """Return True if no two pieces overlap in memory, and False if a sort must decide."""
-
-def copy_list(values: list[Any], out: _Integers, /) -> bool:
-    """Copy a list of ints, or of lists of them. Return False unless it is that, of this shape."""
-
-def column_bytes(grid: _Grid, /) -> int:
-    """Return the size of one row of every layer."""
+    If the offsets are sums, which csrc/pieces.h explains, fill them in too from their `terms`.
+    """

@@ -19,7 +19,7 @@ class PieceGrid(NamedTuple):
     """A piece for each layer and column. A column is the same row of every layer."""
 
     layers: bytes
-    """This is a `Layers.table`."""
+    """This has a `LAYER` for each."""
     column_count: int
     by_column: bool
     """Whether a table has the pieces column by column, as opposed to layer by layer."""
@@ -28,12 +28,10 @@ class PieceGrid(NamedTuple):
 class RowTransfer(Transfer):
     """Its table may be unfinished. Reading `table` then finishes it, on the reader's thread."""
 
-    __slots__ = ("_unfinished", "offsets", "permutation_ids", "permutations")
+    __slots__ = ("_unfinished", "permutation_ids", "permutations")
 
-    offsets: NDArray[np.int64]
-    """The table's first row, which is filled from the start."""
     permutations: bytearray | None
-    """This is `Layers.permutations`, or None if every piece is C-contiguous.
+    """This is `Layers.permutations` of buffers.h, or None if every piece is C-contiguous.
 
     The table has the lowest address of each piece, since a permuted row is dense too.
     """
@@ -44,10 +42,10 @@ class RowTransfer(Transfer):
     def defer_table(
         self, grid: PieceGrid, permutations: bytearray | None, fill: Callable[[], None]
     ) -> None:
-        """Take the table to have only its offsets so far. `fill` writes its other two rows."""
+        """Take the table to be unfinished. `fill` finishes it."""
         assert self.table is not None
         self._unfinished = self.table, grid, fill
-        self.offsets, self.permutations = self.table[0], permutations
+        self.permutations = permutations
         del self.table
 
     @property
@@ -55,7 +53,7 @@ class RowTransfer(Transfer):
         return self._unfinished is None
 
     def finish_table(self) -> None:
-        """Fill in the addresses and the positions. For many pieces, this releases the GIL."""
+        """Fill in the rest of the table. For many pieces, this releases the GIL."""
         if not (unfinished := self._unfinished):
             return
         table, grid, fill = unfinished
@@ -70,7 +68,7 @@ class RowTransfer(Transfer):
         if not self.permutations:
             return Transfer(*arguments, table=table)
         part = RowTransfer(*arguments, table=table)
-        part.offsets, part.permutations, part._unfinished = table[0], self.permutations, None
+        part.permutations, part._unfinished = self.permutations, None
         part.permutation_ids = self.permutation_ids[pieces]
         return part
 

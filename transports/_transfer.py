@@ -101,7 +101,7 @@ class Transfer:
         table: NDArray[np.int64] | None = None,
         end_offset: int | None = None,
     ) -> None:
-        # csrc/contiguous.c sets the same attributes, without calling this.
+        # csrc/plan.c sets the same attributes, without calling this.
         self._end_offset = end_offset
         self.write = write
         self.device = device

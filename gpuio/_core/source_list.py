@@ -77,28 +77,18 @@ class SourceList:
             self.label += f" and {self.count - 1} more"
         self._resolved: dict[str, tuple[Source, Transport]] = {}
         """The URIs that had to be resolved within the call."""
+        self._gpus: dict[tuple[str, str], Any] = {}
+        """For the other URIs, the `Source.gpu` that the call found for each scheme and query."""
         self.backing_gpus: set[int] = set()
         """The GPUs whose kernels may be using the memory of a source."""
         self._resolve_what_depends_on_the_caller()
 
     def plan(self, write: bool, buffers: Any, where: tuple[Any, Any], after: Any) -> iovec.Plan:
         """Do as `iovec.plan_vectored` does, with a window for each column."""
-        offsets, rows = iovec.as_integers(where[0], "offsets"), where[1]
-        if (shape := offsets.shape)[-1] != self.count:
-            raise ValueError(
-                f"offsets has the shape {shape}, but {self.count} sources need a column each"
-            )
-        # This comes first, or a piece in the next column's window might be taken for an overlap.
-        self._check_window(furthest := int(offsets.max(initial=0)), 1)
-        bases = np.arange(self.count, dtype=np.int64) << self.window_bits
-        self.transfers, points = iovec.plan_vectored(write, buffers, (offsets, rows, bases), after)
+        windows = (*where, self.count, self.window_bits)
+        self.transfers, points = iovec.plan_vectored(write, buffers, windows, after)
         self._piece_count = sum(part.count for part in self.transfers)
-        self._check_window(furthest, sum(part.nbytes for part in self.transfers))
         return self.transfers, points
-
-    def _check_window(self, offset: int, nbytes: int) -> None:
-        if offset + nbytes > 1 << self.window_bits:
-            raise ValueError(f"the offset {offset} is too large for {self.count} sources")
 
     @property
     def is_short(self) -> bool:
@@ -161,7 +151,10 @@ class SourceList:
         given = self._given[column]
         if isinstance(given, str) and (known := self._resolved.get(given)):
             return known
-        return self._core.resolve(parse(given, self._cwd))
+        source, transport = self._core.resolve(parse(given, self._cwd))
+        if source.gpu is not None and isinstance(given, str):  # It must be the caller's GPU.
+            source = source._replace(gpu=self._gpus.get(_scheme_and_query(given), source.gpu))
+        return source, transport
 
     def transfers_of(self, column: int) -> list[Transfer]:
         """Return all that is to be moved of this column's source, at its own offsets."""
@@ -225,10 +218,27 @@ class SourceList:
         examples = _examples_of_schemes(texts)
         self._has_uris = bool(examples)
         for prefix, example in examples.items():
-            if _depends_on_the_caller(self._core.resolve(example)[1]):
-                for text in dict.fromkeys(text for text in texts if text.startswith(prefix)):
-                    source, transport = self._resolved[text] = self._core.resolve(text)
-                    self.backing_gpus.update(transport.backing_gpus(source))
+            transport = self._core.resolve(example)[1]
+            if _depends_on_the_caller(transport):
+                self._resolve_in_call(
+                    transport, [text for text in texts if text.startswith(prefix)]
+                )
+
+    def _resolve_in_call(self, transport: Transport, uris: list[str]) -> None:
+        """Resolve the URIs of one scheme, or if they are many, just one for each query."""
+        gpus = transport.all_backing_gpus() if len(uris) > MAX_SHORT_SOURCES else None
+        if gpus is None:
+            for uri in dict.fromkeys(uris):
+                source, transport = self._resolved[uri] = self._core.resolve(uri)
+                self.backing_gpus.update(transport.backing_gpus(source))
+            return
+        self.backing_gpus.update(gpus)
+        for uri in {uri.partition("?")[2]: uri for uri in uris}.values():
+            self._gpus[_scheme_and_query(uri)] = self._core.resolve(uri)[0].gpu
+
+
+def _scheme_and_query(uri: str) -> tuple[str, str]:
+    return uri.partition("://")[0], uri.partition("?")[2]
 
 
 def _examples_of_schemes(texts: Sequence[str]) -> dict[str, str]:

@@ -6,13 +6,13 @@ read-only. An object that is no buffer at all causes a TypeError.
 
 import math
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from gpuio._base.errors import UnavailableError
-from gpuio.device import _extents, _gpu, _torch, _vendors
+from gpuio.device import _extents, _gpu, _tensor_state, _torch, _vendors
 from gpuio.device._adapters import (
     ADAPTERS,
     BufferLayout,
@@ -44,51 +44,12 @@ It is a plain tuple because every request makes one, and a NamedTuple is slower 
 """
 
 
-LAYER = np.dtype(
-    [(name, np.int64) for name in ("address", "row_bytes", "stride", "device", "permutation")]
-)
-"""An entry of `Layers.table`. csrc/buffers.h explains the fields."""
-
-
-class Layers(NamedTuple):
-    """Some arrays, each seen as the rows along its first axis."""
-
-    table: bytes
-    """A `LAYER` for each array."""
-    length: int
-    """Every array has at least this many rows."""
-    keep: list[object]
-    """The bytes stay where they are for as long as this is referenced."""
-    devices: set[int | None]
-    """The arrays' devices. None stands for any array that is empty."""
-    streams: set[tuple[int, int | None]]
-    """The `stream_device` and the `stream` of each array that a GPU may be using."""
-    tensors: list[Any]
-    """The arrays that are PyTorch's."""
-    permutations: bytearray
-    """The orders of the rows' axes, as the structures of csrc/permutation.h end to end.
-
-    A layer's `permutation` is an index in 64-bit words. Index 0 is for C-contiguous rows.
-    """
-
-    @property
-    def is_permuted(self) -> bool:
-        return len(self.permutations) > _UNPERMUTED_BYTES
-
-
-_UNPERMUTED_BYTES = 16
+_LAYER_FIELDS = "address", "row_bytes", "stride", "device", "permutation", "number"
+LAYER = np.dtype([(name, np.int64) for name in _LAYER_FIELDS])
+"""An array seen as the rows along its first axis. csrc/buffers.h explains the fields."""
 
 memory_of = _gpu.memory_of
 strided_memory_of = _gpu.strided_memory_of
-
-
-def layers_of(arrays: Iterable[Any], writable: bool, has_rows: bool) -> Layers:
-    """Return the rows of some arrays. Without `has_rows`, each is one C-contiguous row.
-
-    There may be gaps between an array's rows. Each row must be a dense block, whose axes may be in
-    any order.
-    """
-    return Layers._make(_gpu.layers_of(tuple(arrays), writable, has_rows))
 
 
 def memories_of(arrays: Iterable[Any], writable: bool) -> tuple[NDArray[np.int64], list[object]]:
@@ -233,6 +194,7 @@ def _describe(
 
 
 _gpu.set_describer(_describe)
+_gpu.set_state_finder(_tensor_state.find_state)
 
 
 def _is_contiguous(shape: tuple[int, ...], strides: tuple[int, ...] | None, step: int) -> bool:

@@ -12,7 +12,7 @@ import pytest
 from numpy.lib.stride_tricks import as_strided
 
 from gpuio.device import _gpu, _torch, memories_of, memory_of
-from gpuio.transports import RowTransfer, Transfer, iovec
+from gpuio.transports import RowTransfer, Transfer, _vectored, iovec
 from tests import gpu
 from tests.support import blank, run_python, same
 
@@ -34,13 +34,13 @@ def overlap(ranges):
 
 @pytest.fixture
 def no_sort(monkeypatch):
-    monkeypatch.setattr(iovec, "_overlap", None)
-    monkeypatch.setattr(iovec, "_overlap_at_size", None)
+    monkeypatch.setattr(_vectored, "_overlap", None)
+    monkeypatch.setattr(_vectored, "_overlap_at_size", None)
 
 
 @pytest.mark.parametrize("limit", [0, iovec.MAX_PIECES_IN_CALL])
 def test_random_plans_agree_with_a_model(monkeypatch, limit):
-    monkeypatch.setattr(iovec, "MAX_PIECES_IN_CALL", limit)
+    monkeypatch.setattr(_vectored, "MAX_PIECES_IN_CALL", limit)
     rng, memory, outcomes = np.random.default_rng(0), blank(4096), set()
     for _ in range(3000):
         write, count, size, pitch = rng.random() < 0.5, *rng.integers(1, [6, 7, 30]).tolist()
@@ -52,21 +52,24 @@ def test_random_plans_agree_with_a_model(monkeypatch, limit):
             layers.append(as_strided(memory[start:], (8, row_bytes), (stride, 1)))
         rows = rng.choice(8, count, replace=rng.random() < 0.2)
         offsets = rng.integers(0, 40, (count, len(layers))).T * int(rng.choice([1, size, pitch]))
-        bases = rng.integers(0, 9, count) * 1000 if rng.random() < 0.5 else None
+        if rng.random() < 0.4:  # The offsets are sums, or all but one are.
+            offsets = rng.integers(0, 4, (len(layers), 1)).cumsum(0) * size + offsets[0]
+            offsets[-1, -1] += rng.random() < 0.2
+        windows = (count, 12) if rng.random() < 0.5 else ()
 
         cells = [(j, i) for j in range(len(layers)) for i in range(count) if layers[j].size]
-        if bases is not None:
+        if windows:
             cells.sort(key=lambda cell: cell[::-1])
-        in_file = offsets if bases is None else offsets + bases
+        in_file = offsets + (np.arange(count) << 12) if windows else offsets
         expected = [
             (in_file[j, i], layers[j][rows[i]].ctypes.data, layers[j].shape[1]) for j, i in cells
         ]
         outcomes.add((write, clash := overlap((piece[not write], piece[2]) for piece in expected)))
         if clash:
             with pytest.raises(ValueError, match="named twice"):
-                pieces_of(write, layers, offsets, rows, bases)
+                pieces_of(write, layers, offsets, rows, *windows)
         else:
-            assert pieces_of(write, layers, offsets, rows, bases) == expected
+            assert pieces_of(write, layers, offsets, rows, *windows) == expected
     assert len(outcomes) == 4
 
 
@@ -92,49 +95,81 @@ def test_the_usual_shapes_need_no_sort(no_sort, write):
     apart, interleaved = [blank(500, 24) for _ in range(8)], list(blank(500, 8, 24).swapaxes(0, 1))
     for layers in (apart, apart[::-1], interleaved, interleaved[::-1]):
         pieces_of(write, layers, in_block + blocks * 8 * 24, rows)
-        pieces_of(write, layers, in_block, rows, np.arange(100) << 40)
+        pieces_of(write, layers, in_block, rows, 100, 40)
     pieces_of(write, apart[0], blocks * 1000 + 17, rows)
 
 
 @pytest.mark.parametrize("offset", [-1, -(2**63), 2**63 - 1, iovec.MAX_OFFSET - 7])
-@pytest.mark.parametrize("bases", [None, np.array([0, 1 << 40])])
-def test_an_offset_is_checked_with_and_without_its_base(offset, bases):
-    with pytest.raises(ValueError, match=f"{offset} is (negative|too large)"):
-        pieces_of(False, blank(2, 8), [0, offset], None, bases)
+@pytest.mark.parametrize("windows", [(), (2, 40)])
+@pytest.mark.parametrize("limit", [0, iovec.MAX_PIECES_IN_CALL])
+def test_an_offset_is_checked_with_and_without_windows(monkeypatch, offset, windows, limit):
+    monkeypatch.setattr(_vectored, "MAX_PIECES_IN_CALL", limit)
+    for offsets in ([[0, offset]] * 2, [[0, 0], [offset, offset]], [[0, 0], [0, offset]]):
+        with pytest.raises(ValueError, match=f"{offset} is (negative|too large)"):
+            pieces_of(False, [blank(2, 8), blank(2, 8)], offsets, None, *windows)
+
+
+@pytest.mark.parametrize("limit", [0, iovec.MAX_PIECES_IN_CALL])
+def test_a_piece_may_end_where_its_window_does_and_no_later(monkeypatch, limit):
+    monkeypatch.setattr(_vectored, "MAX_PIECES_IN_CALL", limit)
+    layers, offsets = [blank(2, 8), blank(2, 8)], np.array([[0, 40], [16, 56]])
+    assert [each[0] for each in pieces_of(True, layers, offsets, None, 2, 6)] == [0, 16, 104, 120]
+    with pytest.raises(ValueError, match="57 is too large for 2 sources"):
+        pieces_of(True, layers, offsets + 1, None, 2, 6)
+
+
+@pytest.mark.parametrize("write", [False, True])
+def test_the_call_writes_no_table_for_many_offsets_that_are_sums(monkeypatch, no_sort, write):
+    monkeypatch.setattr(_vectored, "empty", lambda *shape: np.full(shape, -1))
+    count, layers = 1 << 16, [blank(1 << 16, 2) for _ in range(4)]
+    offsets = np.arange(4)[:, None] * 2 + np.random.default_rng(0).permutation(count) * 8
+    (transfer,), _ = iovec.plan_vectored(write, layers, (offsets, None), None)
+    assert (transfer._unfinished[0] == -1).all()
+    expected, offsets[:] = offsets.flatten(), 0
+    assert same(transfer.table[0], expected) and transfer.end_offset() == 8 * count
 
 
 @pytest.mark.parametrize(
     "values",
     [
-        [1, -1],
+        [1, 0],
         [[1, 2], [3, 4]],
         [[], []],
         [1, np.int32(2)],
         [[1, 2], (3, 4)],
-        [2**63 - 1],
+        [2**62],
         [0, True],
+        range(2),
+        np.array([[1, 2], [3, 4]], ">i8"),
+        np.array([[1, 2], [3, 4]], np.uint8).T,
+        np.arange(9)[::-5],
+        np.ndarray(2, np.int64, bytes(range(17)), 1),
     ],
 )
-def test_a_list_is_converted_as_numpy_would(values):
-    assert same(iovec.as_integers(values, "offsets"), np.array(values, np.int64))
+def test_offsets_are_converted_as_numpy_would(values):
+    expected = np.array(values, np.int64)
+    layers = [blank(2, 1) for _ in expected] if expected.ndim > 1 else blank(2, 1)
+    assert [each[0] for each in pieces_of(False, layers, values, None)] == list(expected.flat)
 
 
-@pytest.mark.parametrize("values", [[1, 2.0], [[1], 2], [[1], [2, 3]], [1, [2]], [0, 2**64]])
+@pytest.mark.parametrize(
+    "values", [[1, 2.0], [[1], 2], [[1], [2, 3]], [1, [2]], [0, 2**64], np.array(1)]
+)
 def test_a_list_of_other_things_is_refused(values):
     with pytest.raises((TypeError, ValueError)):
-        iovec.as_integers(values, "offsets")
+        pieces_of(False, blank(2, 1), values, None)
 
 
 def test_a_list_of_buffers_has_a_base_for_each():
     buffers = [blank(3), gpu.GpuArray(blank(4)), blank(0), blank(5)]
-    pieces = pieces_of(True, buffers, [1, 2, 3, 4], None, np.arange(4) * 100)
-    assert [(offset, size) for offset, _, size in pieces] == [(1, 3), (304, 5), (102, 4)]
+    pieces = pieces_of(True, buffers, [1, 2, 3, 4], None, 4, 7)
+    assert [(offset, size) for offset, _, size in pieces] == [(1, 3), (388, 5), (130, 4)]
 
 
 @pytest.mark.parametrize("limit", [0, iovec.MAX_PIECES_IN_CALL])
 async def test_the_arguments_may_change_after_the_call(ctx, path, content, monkeypatch, limit):
-    monkeypatch.setattr(iovec, "MAX_PIECES_IN_CALL", limit)
-    monkeypatch.setattr(iovec, "MAX_HEAP_INTEGERS", limit)
+    monkeypatch.setattr(_vectored, "MAX_PIECES_IN_CALL", limit)
+    monkeypatch.setattr(_vectored, "MAX_HEAP_INTEGERS", limit)
     layers, offsets, rows = [blank(3, 8)], np.array([[8, 80]]), np.array([2, 0])
     kept, request = layers[0], ctx.read_many(path, layers, offsets, rows=rows)
     layers[0], offsets[:], rows[:] = None, -1, 1 << 40
@@ -284,6 +319,9 @@ def test_a_gpu_array_s_location_is_remembered_while_it_lives(cuda):
             __module__ = "cupy"
             shape, strides, itemsize, nbytes, _c_contiguous = (4, 8), (8, 1), 1, 32, True
             device = types.SimpleNamespace(id=0)
+
+            def __len__(self):
+                return 4
 
             def __init__(self, kind):
                 self.data = types.SimpleNamespace(ptr=held.base, mem=kind(ptr=held.base, size=32))

@@ -69,21 +69,30 @@ static inline __attribute__((always_inline)) bool mark_slots(const int64_t *star
     return i == count && !clashes;
 }
 
+/* Returns true if the ranges begin at different multiples of this pitch, counted from the least. */
+static bool take_slots(const int64_t *starts, int64_t count, Summary summary, uint64_t pitch) {
+    const Slots slots = {summary.least, pitch, (summary.greatest - summary.least) / pitch};
+    if (slots.last / MAX_SLOTS_PER_PIECE >= (uint64_t)count) return false;
+    return slots.last < MAX_BYTE_FLAGS ? mark_slots(starts, count, slots, 1)
+                                       : mark_slots(starts, count, slots, CHAR_BIT);
+}
+
 /* Returns true if ranges of `size` bytes begin at different slots of an evenly spaced series, as
  * the rows of an array and the blocks of a file do. */
 static bool take_distinct_slots(const int64_t *starts, int64_t count, Summary summary,
                                 uint64_t size) {
-    const uint64_t least = summary.least, span = summary.greatest - least;
-    uint64_t pitch = span;
-    for (int64_t i = 0; i < count; i += count / PITCH_SAMPLES + 1)
-        pitch = gcd(starts[i] - least, pitch);
+    uint64_t pitch = summary.greatest - summary.least;
+    for (int64_t i = 0; i < count && pitch != size; i += count / PITCH_SAMPLES + 1)
+        pitch = gcd(starts[i] - summary.least, pitch);
+    if (pitch < size) return false;
     /* The samples may all happen to lie on a coarser series than the other ranges do. */
-    if (pitch % size == 0 && span / size / MAX_SLOTS_PER_PIECE < (uint64_t)count) pitch = size;
-    if (pitch < size || span / pitch / MAX_SLOTS_PER_PIECE >= (uint64_t)count) return false;
+    return take_slots(starts, count, summary, pitch) ||
+           (pitch > size && pitch % size == 0 && take_slots(starts, count, summary, size));
+}
 
-    const Slots slots = {least, pitch, span / pitch};
-    return slots.last < MAX_BYTE_FLAGS ? mark_slots(starts, count, slots, 1)
-                                       : mark_slots(starts, count, slots, CHAR_BIT);
+static bool ranges_are_apart(const int64_t *starts, int64_t count, int64_t size) {
+    const Summary summary = summarise(starts, count, size);
+    return summary.is_ascending || take_distinct_slots(starts, count, summary, size);
 }
 
 /* Returns whether each piece begins at or after the end of the one before it in the table. */
@@ -104,19 +113,30 @@ bool are_apart_in_file(const PieceGrid *grid, const int64_t *offsets) {
     const int64_t count = grid->layer_count * grid->column_count;
     int64_t size = 0;
     for (int64_t i = 0; i < grid->layer_count; i++) size = MAX(size, grid->layers[i].row_bytes);
-    return !size || take_distinct_slots(offsets, count, summarise(offsets, count, size), size);
+    return !size || ranges_are_apart(offsets, count, size);
+}
+
+bool are_sums_apart(const PieceGrid *grid, const int64_t *terms) {
+    int64_t end = 0;
+    for (int64_t i = 0; i < grid->layer_count; i++) {
+        if (terms[i] < end) return false;
+        end = terms[i] + grid->layers[i].row_bytes;
+    }
+    return end == terms[0] ||
+           ranges_are_apart(terms + grid->layer_count, grid->column_count, end - terms[0]);
 }
 
 /* The memory from a layer's lowest row that is moved to its highest. */
 typedef struct {
-    int64_t low, high, row_bytes, pitch;
+    int64_t low, high, row_bytes, pitch, index;
 } LayerSpan;
 
-static LayerSpan span_of(const Layer *layer, Summary rows) {
+static LayerSpan span_of(const PieceGrid *grid, int64_t index, Summary rows) {
+    const Layer *layer = &grid->layers[index];
     const int64_t first = layer->address + rows.least * layer->stride;
     const int64_t last = layer->address + rows.greatest * layer->stride;
     return (LayerSpan){MIN(first, last), MAX(first, last) + layer->row_bytes, layer->row_bytes,
-                       first == last ? 0 : llabs(layer->stride)};
+                       first == last ? 0 : llabs(layer->stride), index};
 }
 
 static int by_low(const void *a, const void *b) {
@@ -139,17 +159,40 @@ static bool are_interleaved(LayerSpan *spans, int64_t count) {
     return true;
 }
 
+/* The order in memory of the layers that this thread has last sorted. The next call usually has the
+ * same layers. If it has others, they fail the check of this order, and are sorted. */
+static _Thread_local struct {
+    int64_t count;
+    uint8_t indices[MAX_SORTED_LAYERS];
+} last_order;
+
+static bool are_in_last_order(const PieceGrid *grid, Summary rows) {
+    if (grid->layer_count != last_order.count) return false;
+    const uint8_t *indices = last_order.indices;
+    for (int64_t i = 0, end = 0; i < grid->layer_count; i++) {
+        const LayerSpan span = span_of(grid, indices[i], rows);
+        if (span.low < end) return false;
+        end = span.high;
+    }
+    return true;
+}
+
+static void remember_order(const LayerSpan *spans, int64_t count) {
+    last_order.count = count;
+    for (int64_t i = 0; i < count; i++) last_order.indices[i] = spans[i].index;
+}
+
 static bool layers_are_apart(const PieceGrid *grid, Summary rows) {
     bool is_ascending = true;
     int64_t end = 0;
     for (int64_t i = 0; i < grid->layer_count; i++) {
-        const LayerSpan span = span_of(&grid->layers[i], rows);
+        const LayerSpan span = span_of(grid, i, rows);
         if (!span.row_bytes) continue;
         if (grid->column_count > 1 && span.pitch < span.row_bytes) return false;
         is_ascending &= span.low >= end;
         end = span.high;
     }
-    if (is_ascending) return true;
+    if (is_ascending || are_in_last_order(grid, rows)) return true;
     /* With one column, the layers are the pieces. */
     if (grid->column_count == 1 && grid->layer_count > MAX_SORTED_LAYERS) return false;
 
@@ -157,8 +200,9 @@ static bool layers_are_apart(const PieceGrid *grid, Summary rows) {
     if (!spans) return false;
     int64_t count = 0;
     for (int64_t i = 0; i < grid->layer_count; i++)
-        if (grid->layers[i].row_bytes) spans[count++] = span_of(&grid->layers[i], rows);
+        if (grid->layers[i].row_bytes) spans[count++] = span_of(grid, i, rows);
     qsort(spans, count, sizeof *spans, by_low);
+    if (count == grid->layer_count && count <= MAX_SORTED_LAYERS) remember_order(spans, count);
     bool are_apart = true;
     for (int64_t first = 0, next; are_apart && first < count; first = next) {
         end = spans[first].high;

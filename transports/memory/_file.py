@@ -32,7 +32,6 @@ class RegionFile(File):
         self._workers = workers
         self._source = source
         self._region: Region | None = region
-        self._wants_pinning = source.flag("pin", False)
 
     @property
     def region(self) -> Region:
@@ -44,15 +43,16 @@ class RegionFile(File):
         return region.backing_gpus if region else ()
 
     def prepare(self, transfer: Transfer) -> Soon[Route]:
-        self.region.check_not_resized()
-        if self.region.overlaps(transfer):
+        region = self.region
+        region.check_not_resized()
+        if region.overlaps(transfer):
             raise ValueError(
                 f"{self._source.text}: the buffer overlaps its own place in the region"
             )
         if transfer.write:
-            check_fit(self.region.nbytes, transfer.end_offset(), self.region.writable)
-            self.region.mark_modified()
-        if path := self._ready_path(transfer):
+            check_fit(region.nbytes, transfer.end_offset(), region.writable)
+            region.mark_modified()
+        if not self._must_pin(region, transfer) and (path := region.ready_path(transfer)):
             return self._use_path(transfer, path)
         return self._workers.run(self._set_up_path, transfer)
 
@@ -120,14 +120,11 @@ class RegionFile(File):
             and not region.overlaps(transfer)
         )
 
-    def _ready_path(self, transfer: Transfer) -> AccessPath | None:
-        return None if self._must_pin(transfer) else self.region.ready_path(transfer)
-
-    def _must_pin(self, transfer: Transfer) -> bool:
-        return self._wants_pinning and transfer.device in self.region.pinnable_gpus
+    def _must_pin(self, region: Region, transfer: Transfer) -> bool:
+        return transfer.device in region.pinnable_gpus and self._source.flag("pin", False)
 
     def _set_up_path(self, transfer: Transfer) -> Route:
-        if self._must_pin(transfer):
+        if self._must_pin(self.region, transfer):
             self.region.pin(transfer.device)
         return self._use_path(transfer, self.region.set_up_path(transfer))
 

@@ -31,6 +31,9 @@ MAX_PREFETCHED_PIECES = 64  # For more pieces than this, page faults are cheaper
 GPUS_BY_VENDOR = {vendor: frozenset(range(vendor, vendor + AMD)) for vendor in (NVIDIA, AMD)}
 ALL_GPUS = GPUS_BY_VENDOR[NVIDIA] | GPUS_BY_VENDOR[AMD]
 
+all_backing_gpus: set[int] = set()
+"""The `backing_gpus` of every region that this process has had."""
+
 
 class AccessPath(NamedTuple):
     """How bytes move between a region and the buffers on one device."""
@@ -101,6 +104,7 @@ class Region:
         return Stat(self.nbytes, self._created_ns, False)
 
     def add_backing_gpu(self, gpu: int) -> None:
+        all_backing_gpus.add(gpu)
         with self._lock:
             self.backing_gpus = tuple({*self.backing_gpus, gpu})
 
@@ -109,7 +113,7 @@ class Region:
         return self._storage is not None and self._storage_extent() != self._exposed_extent
 
     def check_not_resized(self) -> None:
-        if self.was_resized():
+        if self._storage is not None and self.was_resized():
             raise OSError(errno.ESTALE, "The exposed tensor was resized: expose it again")
 
     def mark_modified(self) -> None:
@@ -226,7 +230,8 @@ class GpuRegion(Region):
     def __init__(self, address: int, nbytes: int, keep: object, writable: bool, gpu: int) -> None:
         super().__init__(0, nbytes, keep, writable)
         self._base = address
-        self.gpu_addresses, self.device, self.backing_gpus = {vendor_of(gpu): address}, gpu, (gpu,)
+        self.gpu_addresses, self.device = {vendor_of(gpu): address}, gpu
+        self.add_backing_gpu(gpu)
 
     def _choose_path(self, device: int) -> AccessPath:
         if device == HOST:
@@ -254,7 +259,8 @@ class ManagedRegion(Region):
 
     def __init__(self, address: int, nbytes: int, keep: object, gpu: int) -> None:
         super().__init__(address, nbytes, keep)
-        self.gpu_addresses, self.device, self.backing_gpus = {vendor_of(gpu): address}, gpu, (gpu,)
+        self.gpu_addresses, self.device = {vendor_of(gpu): address}, gpu
+        self.add_backing_gpu(gpu)
 
     def ready_path(self, transfer: Transfer) -> AccessPath | None:
         return super().ready_path(transfer) if transfer.write else None

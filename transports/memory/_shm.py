@@ -7,6 +7,7 @@ created, and its name only after that.
 import contextlib
 import errno
 import fcntl
+import functools
 import os
 import stat
 from collections.abc import Iterator
@@ -27,11 +28,20 @@ _NAME_BEFORE_RENAME = "new"
 
 
 def folder() -> str:
-    return f"{SHM_ROOT}/gpuio-{os.geteuid()}"
+    return _folder_of(SHM_ROOT, os.geteuid())
 
 
 def path_of(name: str) -> bytes:
-    return os.fsencode(f"{folder()}/{name}")
+    return _encoded_path(SHM_ROOT, os.geteuid(), name)
+
+
+@functools.lru_cache(256)  # Every request by name checks its region's path.
+def _encoded_path(root: str, user: int, name: str) -> bytes:
+    return os.fsencode(f"{_folder_of(root, user)}/{name}")
+
+
+def _folder_of(root: str, user: int) -> str:
+    return f"{root}/gpuio-{user}"
 
 
 def names() -> list[str]:

@@ -42,7 +42,13 @@ from gpuio.transports import (
     check_fit,
 )
 from gpuio.transports.memory._file import RegionFile
-from gpuio.transports.memory._region import GpuRegion, ManagedRegion, Region, StagedRegion
+from gpuio.transports.memory._region import (
+    GpuRegion,
+    ManagedRegion,
+    Region,
+    StagedRegion,
+    all_backing_gpus,
+)
 from gpuio.transports.memory._region_table import (
     DAX_PREFIX,
     OwnerToken,
@@ -55,6 +61,7 @@ from gpuio.transports.memory._writable_file import DraftRegionFile, WritableRegi
 
 MAX_REGION_NAME_BYTES = 255
 REGIONS_PER_SWEEP = 16
+_DRAFT_MODES = Mode.REPLACE, Mode.REWRITE
 
 
 class MemoryTransport(Transport):
@@ -122,24 +129,30 @@ class MemoryTransport(Transport):
     def backing_gpus(self, source: Source) -> tuple[int, ...]:
         return regions.backing_gpus(_name_of(source))
 
+    def all_backing_gpus(self) -> tuple[int, ...]:
+        return tuple(all_backing_gpus)
+
     def try_open(self, source: Source) -> File | None:
         region = self._try_open_region(source)
         return RegionFile(self._workers, source, region) if region else None
 
     def open(self, target: str, source: Source, mode: Mode, size: int) -> Soon[File]:
-        def file_for(region: Region) -> File:
-            if mode is Mode.READ:
-                return RegionFile(self._workers, source, region)
-            check_fit(region.nbytes, size, region.writable)
-            return WritableRegionFile(self._workers, source, region, _name_of(source))
-
-        if mode in (Mode.REPLACE, Mode.REWRITE):
+        if mode in _DRAFT_MODES:
             spec = self._spec_for_write(source, size)
             return self._workers.run(self._open_draft, source, mode, spec)
         if region := self._try_open_region(source):
-            return file_for(region)
+            return self._file_for(region, source, mode, size)
         if_missing = self._spec_for_write(source, size) if mode is Mode.PATCH else None
-        return self._workers.run(lambda: file_for(self._open_region(source, if_missing)))
+        return self._workers.run(self._open_file, source, mode, size, if_missing)
+
+    def _open_file(self, source: Source, mode: Mode, size: int, spec: RegionSpec | None) -> File:
+        return self._file_for(self._open_region(source, spec), source, mode, size)
+
+    def _file_for(self, region: Region, source: Source, mode: Mode, size: int) -> File:
+        if mode is Mode.READ:
+            return RegionFile(self._workers, source, region)
+        check_fit(region.nbytes, size, region.writable)
+        return WritableRegionFile(self._workers, source, region, _name_of(source))
 
     def needs_current_gpu(self, source: Source, for_map: bool) -> bool:
         return source.flag("managed", False) or (for_map and source.flag("pin", False))
@@ -172,7 +185,7 @@ class MemoryTransport(Transport):
                     is_amd = stream_device >= AMD
                     on_gpu = _gpu.pinned_at(stream_device, address) if is_amd else address
                 region.gpu_addresses = {vendor_of(stream_device): on_gpu}
-                region.backing_gpus = (stream_device,)
+                region.add_backing_gpu(stream_device)
         self._own(name, regions.add_private(name, region, is_exposed=True))
 
     def stat(self, target: str, source: Source) -> Soon[Stat]:

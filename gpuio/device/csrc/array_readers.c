@@ -2,26 +2,36 @@
 
 #include <string.h>
 
+#include "attributes.h"
 #include "driver.h"
 #include "locate.h"
 #include "py_extents.h"
+#include "tensor_cache.h"
 
-#define NAMES(X)                                                                                  \
-    X(_c_contiguous) X(data) X(data_ptr) X(element_size) X(hasobject) X(is_conj) X(is_cpu)        \
-    X(is_cuda) X(is_neg) X(is_nested) X(itemsize) X(mem) X(nbytes) X(ptr) X(resizable) X(shape)   \
-    X(size) X(stride) X(strides) X(untyped_storage)
+/* Each attribute is named for the variable that holds its object. */
+#define ATTRIBUTES(X)                                                                             \
+    X(dtype, hasobject) X(dtype, itemsize)                                                        \
+    X(array, _c_contiguous) X(array, data) X(array, itemsize) X(array, nbytes) X(array, shape)    \
+    X(array, strides) X(pointer, mem) X(pointer, ptr) X(allocation, ptr) X(allocation, size)      \
+    X(tensor, is_cpu) X(tensor, is_cuda) X(tensor, is_nested) X(tensor, shape)
+#define METHODS(X)                                                                                \
+    X(data_ptr) X(element_size) X(is_conj) X(is_neg) X(nbytes) X(resizable) X(stride)             \
+    X(untyped_storage)
+
+#define X(object, name) static Attribute object##_##name = {.text = #name};
+ATTRIBUTES(X)
+#undef X
 
 static struct {
 #define X(name) PyObject *name;
-    NAMES(X)
+    METHODS(X)
 #undef X
-} names;
+} methods;
+
+#define GET(object, name) get_attribute(object, &object##_##name)
+#define CALL(object, name) PyObject_CallMethodObjArgs(object, methods.name, NULL)
 
 /* Helpers. Each `take_` function consumes a new reference, or the NULL of a call that failed. */
-
-static PyObject *call_method(PyObject *object, PyObject *name) {
-    return PyObject_CallMethodObjArgs(object, name, NULL);
-}
 
 static bool take_integer(PyObject *value, Py_ssize_t *integer) {
     if (!value) return false;
@@ -86,12 +96,29 @@ static void set_axis_of_bytes(ArrayLayout *layout, Py_ssize_t nbytes) {
     layout->shape[0] = nbytes;
 }
 
+/* Turns one axis of bytes into this many rows of bytes. Returns false if there is no row. */
+static bool split_into_rows(ArrayLayout *layout, Py_ssize_t count) {
+    if (count <= 0) return false;
+    layout->ndim = 2;
+    layout->strides[0] = layout->shape[1] = layout->shape[0] / count;
+    layout->shape[0] = count, layout->strides[1] = 1;
+    return true;
+}
+
 bool is_contiguous_from(const ArrayLayout *layout, int first_axis) {
     if (!layout->memory.nbytes) return true;
     Py_ssize_t step = layout->itemsize;
     for (int axis = layout->ndim; axis-- > first_axis; step *= layout->shape[axis])
         if (layout->shape[axis] > 1 && layout->strides[axis] != step) return false;
     return true;
+}
+
+static bool is_used_again(ReadPurpose purpose) {
+    return purpose == FOR_REQUEST || purpose == FOR_ROWS;
+}
+
+static bool is_for_bytes(ReadPurpose purpose) {
+    return purpose == FOR_BYTES || purpose == FOR_REQUEST;
 }
 
 /* NumPy */
@@ -124,8 +151,8 @@ static Py_ssize_t itemsize_of(PyObject *dtype) {
         if (recent[i].dtype == dtype) return recent[i].itemsize;
 
     Py_ssize_t itemsize;
-    if (!take_is(PyObject_GetAttr(dtype, names.hasobject), Py_False) ||
-        !take_integer(PyObject_GetAttr(dtype, names.itemsize), &itemsize))
+    if (!take_is(GET(dtype, hasobject), Py_False) ||
+        !take_integer(GET(dtype, itemsize), &itemsize))
         return 0;
     const unsigned i = next++ % RECENT;
     PyObject *evicted = recent[i].dtype;
@@ -189,26 +216,31 @@ static bool read_bytes(PyObject *object, bool writable, ArrayLayout *layout) {
 /* CuPy */
 
 static bool read_cupy_axes(PyObject *array, ReadPurpose purpose, ArrayLayout *layout) {
-    const bool is_contiguous = take_is(PyObject_GetAttr(array, names._c_contiguous), Py_True);
+    const bool is_contiguous = take_is(GET(array, _c_contiguous), Py_True);
     if (PyErr_Occurred()) return false;
-    if (is_contiguous && purpose == FOR_BYTES) {
-        set_axis_of_bytes(layout, 0);
-        return take_integer(PyObject_GetAttr(array, names.nbytes), &layout->shape[0]);
+    if (is_contiguous && purpose != FOR_SHAPE) { /* CuPy is slow to make the tuple of a shape. */
+        Py_ssize_t nbytes;
+        if (!take_integer(GET(array, nbytes), &nbytes)) return false;
+        set_axis_of_bytes(layout, nbytes);
+        return is_for_bytes(purpose) || split_into_rows(layout, PyObject_Length(array));
     }
-    if (!take_integer(PyObject_GetAttr(array, names.itemsize), &layout->itemsize) ||
-        (layout->ndim = take_axes(PyObject_GetAttr(array, names.shape), layout->shape)) < 0)
+    if (!take_integer(GET(array, itemsize), &layout->itemsize) ||
+        (layout->ndim = take_axes(GET(array, shape), layout->shape)) < 0)
         return false;
     if (is_contiguous) set_contiguous_strides(layout);
     return is_contiguous ||
-           take_axes(PyObject_GetAttr(array, names.strides), layout->strides) == layout->ndim;
+           take_axes(GET(array, strides), layout->strides) == layout->ndim;
 }
 
 /* Returns whether CuPy allocated a memory object's bytes, as opposed to wrapping another's. */
 static bool is_cupy_s_own(PyObject *allocation) {
+    static PyTypeObject *known_class;
+    if (Py_TYPE(allocation) == known_class) return true;
     PyObject *name = PyType_GetName(Py_TYPE(allocation));
     const bool is_own = name && (!PyUnicode_CompareWithASCIIString(name, "PooledMemory") ||
                                  !PyUnicode_CompareWithASCIIString(name, "Memory"));
     Py_XDECREF(name);
+    if (is_own && !known_class) Py_INCREF((PyObject *)(known_class = Py_TYPE(allocation)));
     return is_own;
 }
 
@@ -230,19 +262,20 @@ static bool locate_cupy(PyObject *array, PyObject *allocation, ReadPurpose purpo
     /* For an AMD GPU's view of pinned memory, the adapter must ask CuPy which GPU that is. */
     if (memory->stream_device == HOST || memory->stream_device >= FIRST_AMD) return false;
     if (purpose == FOR_BYTES) return true;
-    if (!is_cupy_s_own(allocation)) return !PyErr_Occurred() && is_in_gpu_allocation(span);
-    if (purpose == FOR_ROWS && memory->device != HOST)
+    if (!is_cupy_s_own(allocation))
+        return !PyErr_Occurred() && (purpose == FOR_REQUEST || is_in_gpu_allocation(span));
+    if (is_used_again(purpose) && memory->device != HOST)
         remember_location(array, memory->address, memory->device);
     return true;
 }
 
 static bool read_cupy(PyObject *array, ReadPurpose purpose, ArrayLayout *layout) {
-    PyObject *pointer = PyObject_GetAttr(array, names.data);
-    PyObject *allocation = pointer ? PyObject_GetAttr(pointer, names.mem) : NULL;
+    PyObject *pointer = GET(array, data);
+    PyObject *allocation = pointer ? GET(pointer, mem) : NULL;
     Py_ssize_t address = 0, start, nbytes;
-    bool is_usual = allocation && take_integer(PyObject_GetAttr(pointer, names.ptr), &address) &&
-                    take_integer(PyObject_GetAttr(allocation, names.ptr), &start) &&
-                    take_integer(PyObject_GetAttr(allocation, names.size), &nbytes) &&
+    bool is_usual = allocation && take_integer(GET(pointer, ptr), &address) &&
+                    take_integer(GET(allocation, ptr), &start) &&
+                    take_integer(GET(allocation, size), &nbytes) &&
                     read_cupy_axes(array, purpose, layout);
     layout->memory.address = address;
     layout->memory.keep = Py_NewRef(array);
@@ -293,56 +326,70 @@ static bool read_tensor_by_dlpack(PyObject *tensor, const DlpackExchangeApi *dlp
         layout->shape[axis] = found.shape[axis], layout->strides[axis] = found.strides[axis];
     *on_gpu = found.device_type == DLPACK_CUDA || found.device_type == DLPACK_ROCM;
     return (*on_gpu || found.device_type == DLPACK_CPU) &&
-           (found.code != DLPACK_COMPLEX || take_is(call_method(tensor, names.is_conj), Py_False));
+           (found.code != DLPACK_COMPLEX || take_is(CALL(tensor, is_conj), Py_False));
 }
 
 /* This is for versions of PyTorch that lack DLPack's table of C functions. */
 static bool read_tensor_by_methods(PyObject *tensor, ArrayLayout *layout, bool *on_gpu) {
     Py_ssize_t address;
-    if (!take_is(PyObject_GetAttr(tensor, names.is_nested), Py_False) ||
-        !take_is(call_method(tensor, names.is_conj), Py_False) ||
-        !take_integer(call_method(tensor, names.data_ptr), &address) ||
-        !take_integer(call_method(tensor, names.element_size), &layout->itemsize) ||
-        (layout->ndim = take_axes(PyObject_GetAttr(tensor, names.shape), layout->shape)) < 0 ||
-        take_axes(call_method(tensor, names.stride), layout->strides) != layout->ndim)
+    if (!take_is(GET(tensor, is_nested), Py_False) ||
+        !take_is(CALL(tensor, is_conj), Py_False) ||
+        !take_integer(CALL(tensor, data_ptr), &address) ||
+        !take_integer(CALL(tensor, element_size), &layout->itemsize) ||
+        (layout->ndim = take_axes(GET(tensor, shape), layout->shape)) < 0 ||
+        take_axes(CALL(tensor, stride), layout->strides) != layout->ndim)
         return false;
     layout->memory.address = address;
-    *on_gpu = take_is(PyObject_GetAttr(tensor, names.is_cuda), Py_True);
+    *on_gpu = take_is(GET(tensor, is_cuda), Py_True);
     return *on_gpu ||
-           (!PyErr_Occurred() && take_is(PyObject_GetAttr(tensor, names.is_cpu), Py_True));
+           (!PyErr_Occurred() && take_is(GET(tensor, is_cpu), Py_True));
 }
 
 static bool locate_tensor(bool on_gpu, ReadPurpose purpose, Memory *memory) {
-    memory->device = memory->stream_device = recall_location(memory->keep, memory->address);
+    PyObject *storage = memory->keep;
+    memory->device = memory->stream_device = recall_location(storage, memory->address);
     if (memory->device != HOST) return true;
     locate_address(memory->address, &memory->device, &memory->stream_device);
     /* Only a storage that PyTorch allocated can be resized. */
-    if (purpose == FOR_ROWS && memory->device != HOST && memory->device < FIRST_AMD &&
-        take_is(call_method(memory->keep, names.resizable), Py_True))
-        remember_location(memory->keep, memory->address, memory->device);
+    if (is_used_again(purpose) && memory->device != HOST && memory->device < FIRST_AMD &&
+        take_is(CALL(storage, resizable), Py_True))
+        remember_location(storage, memory->address, memory->device);
     return !PyErr_Occurred() && (!on_gpu || memory->stream_device != HOST);
 }
 
-static bool read_tensor(PyObject *tensor, const ArrayClass *class, ReadPurpose purpose,
-                        ArrayLayout *layout) {
-    bool on_gpu;
-    if (!take_is(call_method(tensor, names.is_neg), Py_False) ||
-        !(class->dlpack ? read_tensor_by_dlpack(tensor, class->dlpack, layout, &on_gpu)
-                        : read_tensor_by_methods(tensor, layout, &on_gpu)))
+/* Asks PyTorch for a tensor's layout, and checks it against the storage in `memory.keep`. */
+static bool ask_for_layout(PyObject *tensor, const ArrayClass *class, ArrayLayout *layout,
+                           bool *on_gpu) {
+    if (!take_is(CALL(tensor, is_neg), Py_False) ||
+        !(class->dlpack ? read_tensor_by_dlpack(tensor, class->dlpack, layout, on_gpu)
+                        : read_tensor_by_methods(tensor, layout, on_gpu)))
         return false;
     for (int axis = 0; axis < layout->ndim; axis++)
         if (__builtin_mul_overflow(layout->strides[axis], layout->itemsize, &layout->strides[axis]))
             return false;
 
-    /* The storage is what must be kept, because a tensor drops it on `tensor.data = ...`. */
-    Memory *memory = &layout->memory;
-    memory->increment_versions = Py_NewRef(class->increment_versions);
+    PyObject *storage = layout->memory.keep;
     Py_ssize_t start, nbytes;
     Span span;
-    return measure(layout, &span) && (memory->keep = call_method(tensor, names.untyped_storage)) &&
-           take_integer(call_method(memory->keep, names.data_ptr), &start) &&
-           take_integer(call_method(memory->keep, names.nbytes), &nbytes) &&
-           lies_within(span, start, nbytes) && locate_tensor(on_gpu, purpose, memory);
+    return measure(layout, &span) && take_integer(CALL(storage, data_ptr), &start) &&
+           take_integer(CALL(storage, nbytes), &nbytes) && lies_within(span, start, nbytes);
+}
+
+static bool read_tensor(PyObject *tensor, const ArrayClass *class, ReadPurpose purpose,
+                        ArrayLayout *layout) {
+    Memory *memory = &layout->memory;
+    memory->increment_versions = Py_NewRef(class->increment_versions);
+    bool on_gpu;
+    if (!recall_tensor(tensor, layout, &on_gpu)) {
+        /* The storage is what must be kept, because a tensor drops it on `tensor.data = ...`. */
+        if (!(memory->keep = CALL(tensor, untyped_storage))) return false;
+        TensorState state;
+        const bool has_state =
+            is_used_again(purpose) && copy_tensor_state(tensor, memory->keep, &state);
+        if (PyErr_Occurred() || !ask_for_layout(tensor, class, layout, &on_gpu)) return false;
+        if (has_state) remember_tensor(tensor, &state, layout, on_gpu);
+    }
+    return locate_tensor(on_gpu, purpose, memory);
 }
 
 /* Any array */
@@ -403,10 +450,29 @@ bool read_array(PyObject *array, bool writable, ReadPurpose purpose, ArrayLayout
     return read_by_adapter(array, writable, layout);
 }
 
+bool refuse_memory(Memory *memory, const char *why) {
+    memory_release(memory);
+    PyErr_SetString(PyExc_ValueError, why);
+    return false;
+}
+
+bool read_contiguous(PyObject *buffer, bool writable, ReadPurpose purpose, Memory *memory) {
+    ArrayLayout layout;
+    if (!read_array(buffer, writable, purpose, &layout)) return false;
+    *memory = layout.memory;
+    return is_contiguous_from(&layout, 0) ||
+           refuse_memory(memory, "the buffer is strided: it must be C-contiguous");
+}
+
 /* Registration */
 
 static PyObject *set_describer(PyObject *Py_UNUSED(module), PyObject *function) {
     describer = Py_NewRef(function);
+    Py_RETURN_NONE;
+}
+
+static PyObject *py_set_state_finder(PyObject *Py_UNUSED(module), PyObject *function) {
+    set_state_finder(function);
     Py_RETURN_NONE;
 }
 
@@ -439,6 +505,7 @@ static PyObject *add_tensor_class(PyObject *Py_UNUSED(module), PyObject *args) {
 
 static PyMethodDef functions[] = {
     METHOD("set_describer", set_describer, METH_O),
+    METHOD("set_state_finder", py_set_state_finder, METH_O),
     METHOD("add_cupy_class", add_cupy_class, METH_O),
     METHOD("add_tensor_class", add_tensor_class, METH_VARARGS),
     {0},
@@ -457,8 +524,8 @@ static bool find_numpy_class(void) {
 
 bool add_array_readers(PyObject *module) {
 #define X(name)                                                                                   \
-    if (!(names.name = PyUnicode_InternFromString(#name))) return false;
-    NAMES(X)
+    if (!(methods.name = PyUnicode_InternFromString(#name))) return false;
+    METHODS(X)
 #undef X
     return find_numpy_class() && !PyModule_AddFunctions(module, functions);
 }

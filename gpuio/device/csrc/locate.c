@@ -49,8 +49,10 @@ void remember_location(PyObject *owner, uint64_t address, int gpu) {
 int recall_location(PyObject *owner, uint64_t address) {
     const Location *entry = entry_for(address);
     if (!entry->weak_owner || entry->address != address || driver_lost_to_fork) return HOST;
-    PyObject *remembered = PyObject_CallNoArgs(entry->weak_owner);
-    if (!remembered) PyErr_Clear();
-    Py_XDECREF(remembered);
-    return remembered == owner ? entry->gpu : HOST;
+    /* CPython shares one weak reference to an object, and finding it is quicker than calling it. */
+    PyObject *weak_owner = PyWeakref_NewRef(owner, NULL);
+    if (!weak_owner) PyErr_Clear();
+    const bool is_same = weak_owner == entry->weak_owner && entry->address == address;
+    Py_XDECREF(weak_owner);
+    return is_same ? entry->gpu : HOST;
 }

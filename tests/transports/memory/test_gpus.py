@@ -10,6 +10,7 @@ import pytest
 import gpuio
 from gpuio._core import open_limit
 from gpuio.transports.memory._region_table import regions
+from gpuio.transports.memory._transport import MemoryTransport
 from tests import gpu
 from tests.gpu import GpuArray, fetch
 from tests.support import KiB, MiB, blank, noise, run_python, same, until
@@ -211,6 +212,32 @@ async def test_a_read_follows_every_gpu_that_has_a_view(cuda):
                 request = ctx.read(KV, out := blank(3))
             await request
             assert (out == device + 1).all()
+
+
+async def test_a_long_list_follows_its_regions_gpus_and_its_call_resolves_few(ctx, monkeypatch):
+    sources, out = [f"{KV}{number}" for number in range(100)], blank(100, 3)
+    for source in sources[:-1]:
+        ctx.expose(source, np.zeros(3, np.uint8))
+    ctx.expose(sources[-1], array := GpuArray(blank(3), device=0))
+    origin, checked = gpu.pinned(np.full(3, 7, np.uint8)), []
+    monkeypatch.setattr(MemoryTransport, "check", lambda _, source: checked.append(source))
+    with gpu.Stream(default=True) as stream:
+        stream.hold()
+        stream.upload(array, origin)
+        request = ctx.read_many(sources, out, [0] * 100)
+        assert len(checked) <= 2
+        await asyncio.sleep(0.05)
+    await request
+    assert (out[-1] == 7).all() and not out[:-1].any()
+
+
+async def test_a_long_list_makes_unified_memory_on_the_gpu_that_was_current_at_the_call(ctx, cuda):
+    sources = [f"{KV}{number}{'?managed=true' * (number % 2)}" for number in range(70)]
+    with gpu.on_device(1):
+        request = ctx.write_many(sources, blank(70, 8), [0] * 70)
+    with gpu.on_device(0):
+        await request
+    assert [regions.try_open(f"kv{number}").device for number in range(70)] == [-1, 1] * 35
 
 
 async def test_a_write_from_two_devices_that_is_too_long_changes_nothing(ctx):

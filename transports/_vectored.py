@@ -1,0 +1,98 @@
+"""The steps that `plan_vectored` leaves to Python, since they are rare or are for long lists.
+
+csrc/vectored.c and csrc/integers.c look up this module's public names.
+"""
+
+import functools
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from gpuio.device import LAYER, Pages, SyncPoint, current_sync_points, wrap_address
+from gpuio.transports import _iovec
+from gpuio.transports._row_transfer import PieceGrid, RowTransfer
+from gpuio.transports._transfer import Transfer
+
+Integers = NDArray[np.int64]
+
+MAX_PIECES_IN_CALL = 1 << 17
+"""The call finishes a table of up to this many pieces, which takes about half a millisecond."""
+MAX_HEAP_INTEGERS = 1 << 22
+"""NumPy would hold the GIL for too long while it unmapped a larger array."""
+
+
+def as_integers(values: Any, name: str) -> Integers:
+    """Return the argument of this name as an array of int64, which may be the caller's own."""
+    try:
+        array = np.asarray(values)
+    except TypeError:
+        raise TypeError(f"{name} must be integers on the host: copy them there first") from None
+    if not array.ndim or (array.size and array.dtype.kind not in "iu"):
+        raise TypeError(f"{name} must be a sequence of 64-bit integers")
+    if array.size and array.dtype == np.uint64 and array.max() > _iovec.MAX_OFFSET:
+        raise ValueError(f"{array.max()} in {name} is too large")
+    return array.astype(np.int64, copy=False)
+
+
+def empty(rows: int, columns: int) -> Integers:
+    if rows * columns <= MAX_HEAP_INTEGERS:
+        return np.empty((rows, columns), np.int64)
+    pages = Pages(8 * rows * columns)  # The reclaimer's thread unmaps these.
+    array: Integers = wrap_address(pages.address, (rows, columns), False, "=i8", keep=pages)
+    return array
+
+
+def row_transfer(
+    fields: tuple[bool, int, object, int, Integers, int],
+    grid: tuple[bytes, int, bool],
+    rows: Integers | None,
+    terms: Integers | None,
+    permutations: bytearray | None,
+) -> RowTransfer:
+    """Return a transfer of very many rows, or of permuted ones. See `_iovec.fill_table`."""
+    write, device, keep, nbytes, table, end_offset = fields
+    transfer = RowTransfer(write, device, keep, nbytes, table=table, end_offset=end_offset)
+    fill = functools.partial(_iovec.fill_table, grid, rows, terms, table)
+    transfer.defer_table(PieceGrid(*grid), permutations, fill)
+    if transfer.count <= MAX_PIECES_IN_CALL:
+        transfer.finish_table()
+    return transfer
+
+
+def sync_points_of(streams: set[tuple[int, int | None]]) -> list[SyncPoint]:
+    """Return the sync points of buffers with these GPUs and declared streams."""
+    return list({point for stream in streams for point in current_sync_points(*stream)})
+
+
+def refuse_overlaps(transfer: Transfer, layers: bytes) -> None:
+    """Sort the pieces of these layers, and raise ValueError if two have the same destination."""
+    table, row_bytes = transfer.table, np.frombuffer(layers, LAYER)["row_bytes"]
+    assert table is not None
+    starts = table[0 if transfer.write else 1]
+    if (
+        _overlap_at_size(starts, int(row_bytes[0]))
+        if (row_bytes == row_bytes[0]).all()
+        else _overlap(starts, np.diff(table[2], prepend=0))
+    ):
+        what = "bytes of the file" if transfer.write else "memory"
+        raise ValueError(f"a destination is named twice: two pieces would write the same {what}")
+
+
+def _overlap_at_size(starts: Integers, size: int) -> bool:
+    """Return whether any two ranges overlap, where all have the same size."""
+    ordered = starts.flatten()
+    ordered.sort()
+    return ordered.size > 1 and int(np.minimum.reduce(ordered[1:] - ordered[:-1])) < size
+
+
+def _overlap(starts: Integers, sizes: Integers) -> bool:
+    """Return whether any two ranges overlap. An empty range overlaps nothing."""
+    not_empty = sizes > 0
+    starts = starts[not_empty]
+    ends = starts + sizes[not_empty]
+    if (starts[1:] >= ends[:-1]).all():
+        return False
+    starts.sort()
+    ends.sort()
+    return bool((starts[1:] < ends[:-1]).any())
