@@ -22,7 +22,7 @@ from gpuio.device import (
     imported_for,
     vendor_index,
 )
-from gpuio.formats import Column, runs_of
+from gpuio.formats import Column, runs_of, safetensors
 
 
 class Targets(NamedTuple):
@@ -121,10 +121,10 @@ def finish(kind: ReadKind, array: Any) -> Any:
 
 
 def _comes_as_bytes(kind: ReadKind) -> bool:
-    """Return whether the result's dtype and shape may not say what the file had."""
+    """Return whether the result may not show a dtype of safetensors that a save could restore."""
     assert kind.placement
     dtype = kind.stored.dtype
     is_cupys_fp8 = (
         kind.placement.framework == "cupy" and kind.placement.storage_dtype(dtype) != dtype
     )
-    return bool(kind.stored.packed) or is_cupys_fp8
+    return kind.stored.packed in safetensors.PACKED_BITS or is_cupys_fp8

@@ -4,6 +4,7 @@ import collections
 import errno
 import functools
 import itertools
+import posixpath
 import sys
 from collections.abc import Awaitable, Callable, Collection, Container, Iterable, Mapping
 from typing import Any, NamedTuple
@@ -28,7 +29,9 @@ from gpuio.formats import (
     column_of,
     distinct_kinds,
     first_repeat,
+    gguf,
     items_at,
+    naming,
     quoted,
     rows_by_name,
     safetensors,
@@ -193,8 +196,28 @@ async def _catalog_from(
     header = shard.header
     if header.shard_index is not None:
         return await _follow_index(parent, files, shard, wanted)
+    if header.split:
+        return await _join(parent, await _read_split(parent, files, shard, header.split))
     shards, numbers = [shard], np.zeros(len(shard.tensors), np.int64)
     return Catalog(shard.tensors, shards, numbers, header.metadata, header.skipped, shard)
+
+
+async def _read_split(
+    parent: CompositeOp, files: CheckpointFiles, shard: Shard, split: tuple[int, int]
+) -> list[Shard]:
+    """Return all the files of a split GGUF model, given one of them."""
+    with naming(shard.source.text):
+        names = gguf.split_names(posixpath.basename(shard.source.path), split)
+    del names[split[0]]
+    shards = await _read_shards(parent, files, folder_of(shard.source), names)
+    shards.insert(split[0], shard)
+    for number, each in enumerate(shards):
+        if each.header.split != (number, split[1]):
+            raise FormatError(
+                f"{each.source.text}: its header does not call it file {number + 1} of "
+                f"{split[1]}: are the files of different models?"
+            )
+    return shards
 
 
 async def _follow_index(

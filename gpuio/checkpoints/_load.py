@@ -179,7 +179,7 @@ class _BatchReader:
                         await fill(op, parent, file, self._groups(batch, prepared), keep)
             finally:
                 mark_tensors_modified(modified)  # A graph may have used them meanwhile.
-            if self._plan.needs_finish[batch.rows].any():
+            if self._plan.views or self._plan.needs_finish[batch.rows].any():
                 arrays = await parent.offload(op, functools.partial(self._finish, batch, arrays))
             if len(arrays) < len(names):
                 arrays = self._with_tied(batch.rows, arrays)
@@ -254,6 +254,9 @@ class _BatchReader:
         return table.read(row, TensorRef.of(result, writable=True)._replace(dtype=dtype))
 
     def _finish(self, batch: TensorBatch, arrays: list[Any]) -> list[Any]:
+        if self._plan.views:
+            with self._args.allocator.on_callers_streams():
+                return self._plan.views.results(batch.rows, arrays)
         kinds = map(self._plan.table.kind_at, batch.rows.tolist())
         pairs = paced(zip(kinds, arrays, strict=True))
         return [finish(kind, array) if needs_finish(kind) else array for kind, array in pairs]

@@ -24,6 +24,7 @@ from gpuio.checkpoints._requests import LoadOp
 from gpuio.checkpoints._saved_state import SavedState
 from gpuio.checkpoints._slab_plan import plan_slabs
 from gpuio.checkpoints._slot_plan import SlotPlan
+from gpuio.checkpoints._storage_views import StorageViews
 from gpuio.checkpoints._tied_weights import UNFILLED, Ties, find_ties
 from gpuio.device import Placement
 from gpuio.formats import (
@@ -51,6 +52,8 @@ class LoadPlan:
     """The nested state to put the tensors in, if the result is not flat."""
     module_metadata: dict[str, Any] | None = None
     """The `_metadata` for a result that is a flat dict."""
+    views: StorageViews | None = None
+    """The new results that are views of a storage, if any are."""
     ref_rows: Column
     """With `into`, the row in `Destinations.table` of each row's array.
 
@@ -146,7 +149,10 @@ class LoadPlanner:
         op.missing = items_at(names, np.flatnonzero(in_catalog < 0)) + self._unknown_slices(row_of)
         if op.missing and args.strict:
             raise mismatch(self._source, op.missing, (), tensors)
-        plan = LoadPlan(table, Ties.none(in_catalog >= 0))
+        ties = Ties.none(in_catalog >= 0)
+        views = StorageViews.plan(table, ties, args.key_number_of, is_whole=args.names is None)
+        plan = LoadPlan(views.table, views.ties) if views else LoadPlan(table, ties)
+        plan.views = views
         plan.tree, plan.module_metadata = tree, None if tree else self._saved.top_module_metadata
         return plan
 

@@ -99,7 +99,7 @@ class ReadTable:
         self.names, self.row_of = names, row_of
         self.shards, self.shard_numbers = shards, shard_numbers
         self.kinds, self.kind_numbers = kinds, kind_numbers
-        self._offsets = offsets
+        self.offsets = offsets
         self.sizes = self.by_kind(kind.bytes_to_read for kind in paced(kinds))
         """How many bytes each row has to read."""
         self.starts = offsets + self.by_kind(kind.in_file.start for kind in paced(kinds))
@@ -117,6 +117,6 @@ class ReadTable:
 
     def read(self, row: int, destination: TensorRef) -> TensorRead:
         kind, shard = self.kind_at(row), self.shards[self.shard_numbers.item(row)]
-        stored = kind.stored._replace(offset=self._offsets.item(row))
+        stored = kind.stored._replace(offset=self.offsets.item(row))
         in_file = kind.in_file._replace(start=self.starts.item(row))
         return TensorRead(self.names[row], shard, stored, in_file, destination)
