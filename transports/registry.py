@@ -63,6 +63,9 @@ FAULT_SERVER = "gpuio.transports.engine._engine:FaultServer"
 
 MAX_CACHED_SOURCES = 4096
 """The cache of resolved sources is emptied when it holds this many."""
+MAX_CACHED_PATHS = 256
+"""A plain path empties it at this size already. Such a path is quick to resolve again, and entries
+that outlive the young generations bring on the garbage collector's full collections."""
 
 
 class Registry:
@@ -92,7 +95,7 @@ class Registry:
 
         # A relative path is not cached, because it means something else after a chdir.
         if type(given) is str and given.startswith(("/", f"{source.scheme}://")):
-            if len(self._resolved) >= MAX_CACHED_SOURCES:
+            if len(self._resolved) >= (MAX_CACHED_PATHS if given[0] == "/" else MAX_CACHED_SOURCES):
                 self._resolved.clear()
             self._resolved[given] = source, transport
         return source, transport

@@ -7,6 +7,7 @@ import functools
 import os
 import random
 import sys
+import weakref
 
 import pytest
 
@@ -318,6 +319,14 @@ async def test_a_task_of_cached_reads_seldom_waits_but_lets_the_loop_run(
         now += work_s
     counting.cancel()
     assert fewest <= turns <= most
+
+
+async def test_a_request_that_is_done_keeps_no_table_of_pieces(ctx, path):
+    request = ctx.read_many(path, blank(100, KiB), range(0, 100 * KiB, KiB), rows=range(100))
+    table = weakref.ref(request._operation.transfers[0].table)
+    await request
+    await asyncio.sleep(0)
+    assert table() is None and request.nbytes == 100 * KiB
 
 
 async def test_a_request_s_callbacks_run_before_the_task_that_awaits_it_later(ctx, path):

@@ -66,6 +66,8 @@ static bool end(Executor *self, Operation *op, PyObject *result, PyObject *error
         /* A watcher's error would keep its caller's frames alive. */
         set_field(&op->watchers, python.empty_tuple);
     }
+    /* The application may keep the request, which should not keep a table of pieces. */
+    set_field(&op->transfers, python.empty_tuple);
     Py_DECREF(error);
     return ok;
 }
