@@ -107,7 +107,7 @@ async def remove_step(op: CompositeOp, folder: RunFolder, step: int) -> None:
     with op.running(), activity.removers.including(op, step):
         await OperationGroup(op).watch(earlier)
         async with CheckpointFiles(op, folder.transport) as files:
-            state = await StepSearch(op, files, folder).state_of(step)
+            state = await StepSearch(op, files, folder).state_of(op, step)
         if state is not StepState.MISSING and not state.is_ours:
             raise FormatError(f"{op.source}: {NOT_A_STEP}, and it is not removed")
         await op.run_child("remove", folder.file_of(step), _remove, folder, step)
@@ -152,7 +152,7 @@ async def _remove_old_steps(
         for step in reversed(steps):
             if len(kept) < keep or step >= kept[-1] or not all(map(activity.is_durable, kept)):
                 return
-            if activity.may_remove(step) and (await search.state_of(step)).is_ours:
+            if activity.may_remove(step) and (await search.state_of(op, step)).is_ours:
                 await op.run_child("remove", folder.file_of(step), remove, step)
 
 
@@ -175,8 +175,10 @@ class _StepTarget(SaveTarget):
 
     async def _open(self, op: Operation) -> CheckpointFile:
         files, folder = self._files, self._folder
-        state, _ = await StepSearch(self._parent, files, folder).examine(op, self._step)
-        if state is StepState.FOREIGN:
+        if (
+            await StepSearch(self._parent, files, folder).state_of(op, self._step)
+            is StepState.FOREIGN
+        ):
             raise OSError(errno.EEXIST, "A file that no run has written has this step's name")
         try:
             return await files.open(op, self._source, Mode.REPLACE, self._nbytes)

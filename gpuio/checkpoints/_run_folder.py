@@ -134,13 +134,15 @@ class StepSearch:
                 return found[0] if found else None
             steps = listed
 
-    async def state_of(self, step: int) -> StepState:
-        source = self._folder.file_of(step)
-        state, _ = await self._parent.run_child("read", source, self.examine, step)
-        assert isinstance(state, StepState)
+    async def state_of(self, op: Operation, step: int) -> StepState:
+        """Examine a step in a child of `op`, which is the parent or one of its children."""
+        source = self._folder.file_of(step).text
+        async with OperationGroup(op) as group:
+            child = group.start("read", (), self._examine, step, source=source)
+        state: StepState = child.result[0]
         return state
 
-    async def examine(self, op: Operation, step: int) -> tuple[StepState, str]:
+    async def _examine(self, op: Operation, step: int) -> tuple[StepState, str]:
         """As the child `op`, return a step's state, and why it is not whole.
 
         A failure of IO is raised, because to skip the step would silently resume an older one.
@@ -175,7 +177,7 @@ class StepSearch:
         return StepState.WHOLE, ""
 
     async def _is_whole(self, op: Operation, step: int) -> bool:
-        state, why = await self.examine(op, step)
+        state, why = await self._examine(op, step)
         if why:
             op.core.log.add(logging.WARNING, "%r does not count as a step: %s", op.source, why)
         return state is StepState.WHOLE
