@@ -27,6 +27,7 @@ The rows:
 - _capture.py       a save, until its tensors may change again (Z9)
 - _torch_load.py    loading a file of torch.save (Z11)
 - _checksums.py     what a training run's checksums cost (Z14)
+- _distributed.py   distributed checkpoints (Z12 and Z13)
 
 What they share:
 
@@ -61,6 +62,7 @@ from gpuio.cli.bench import (
     _capture,
     _checksums,
     _disk,
+    _distributed,
     _from_c,
     _kernels,
     _kv_cache,
@@ -223,6 +225,8 @@ ROWS = {
     "Z14": BenchRow(
         "A run's step, with and without checksums", _checksums.checksum_costs, packages=("torch",)
     ),
+    "Z12": BenchRow("dcp.load of Z1's model, warm", _distributed.load, packages=("torch",)),
+    "Z13": BenchRow("dcp.save and dcp.async_save of it", _distributed.save, packages=("torch",)),
 }
 
 
