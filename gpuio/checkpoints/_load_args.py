@@ -39,6 +39,8 @@ class LoadArgs:
         self.places = ResultPlaces(framework, device, default_device)
         gpus = Placement.torch_gpus() if into is not None else [self.places.usual.device]
         self.allocator = ResultAllocator(gpu for gpu in gpus if gpu != HOST)
+        if into is not None and self.places.is_meta:
+            raise ValueError('device="meta" reads no tensor, and so cannot fill into=')
         if into is None and cast:
             raise ValueError("cast=True converts to the dtypes of into=: give that")
         if not isinstance(slices, Mapping):

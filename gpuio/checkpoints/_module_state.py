@@ -152,8 +152,12 @@ class _ConvertingSlot(Slot):
         for owner, name, meta in paced(metas):
             setattr(owner, name, changes.real_for(meta))
         load = torch.nn.Module.load_state_dict if self.key else type(module).load_state_dict
+        is_inference = any(
+            not is_lazy(each) and each.is_inference() for *_, each in self._tensors()
+        )
         try:
-            missing, unexpected = load(module, value, strict=False) or ((), ())
+            with torch.inference_mode(is_inference):
+                missing, unexpected = load(module, value, strict=False) or ((), ())
         except RuntimeError as error:
             raise ValueError(str(error)) from error
 

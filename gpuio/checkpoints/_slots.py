@@ -79,6 +79,10 @@ class Changes:
             self._real_of[id(meta)] = meta, tensor
         return self._real_of[id(meta)][1]
 
+    def replacement_of(self, tensor: Any) -> Any:
+        """Return what `real_for` has given for a tensor, or else that tensor."""
+        return self._real_of.get(id(tensor), (None, tensor))[1]
+
     def apply(self) -> None:
         """Put the values in place, from the inside out, since a new tuple changes its parent."""
         while self._by_depth:
@@ -173,12 +177,12 @@ class CopySlot(Slot):
             assert changes.meta_placement
             value = value.to(changes.meta_placement.torch_device, tensor.dtype)
             super().fill(changes.real_for(tensor, value), changes)
-        elif tensor.layout not in (torch.strided, torch.sparse_coo):
-            with torch.no_grad():  # A compressed tensor takes only as many elements as it has.
-                tensor.resize_as_sparse_(value := value.to(tensor.device)).copy_(value)
-        else:
-            with torch.no_grad():
-                tensor.copy_(value)
+            return
+        with torch.inference_mode(tensor.is_inference()), torch.no_grad():
+            if tensor.layout not in (torch.strided, torch.sparse_coo):
+                # A compressed tensor takes only as many elements as it has.
+                tensor.resize_as_sparse_(value := value.to(tensor.device))
+            tensor.copy_(value)
 
 
 class StatefulSlot(Slot):
@@ -196,6 +200,12 @@ class StatefulSlot(Slot):
         return saved.entries(self.path) or NOTHING
 
     def fill(self, value: Any, changes: Changes) -> None:
+        # An optimizer that was made for a meta model would otherwise never train the real one.
+        if changes.meta_placement and isinstance(
+            self.current, sys.modules["torch"].optim.Optimizer
+        ):
+            for group in self.current.param_groups:
+                group["params"][:] = paced(map(changes.replacement_of, group["params"]))
         self.current.load_state_dict(value)
 
 

@@ -55,7 +55,9 @@ class Slab:
     ) -> list[Any]:
         # Each tensor gets a storage of just its own bytes. Of a view, `torch.save` would write the
         # whole slab, and `resize_` would grow it into its neighbours.
-        from_dlpack = import_framework("torch").from_dlpack
+        torch = import_framework("torch")
+        # The public function only wraps this one, and would double its cost.
+        from_dlpack = getattr(torch._C, "_from_dlpack", torch.from_dlpack)
         wanted = parse_spec((), dtype, "torch").dtype
         code, is_exact = _dlpack_code(wanted)
         fields = (*self._bytes.__dlpack_device__(), code, 8 * dtype.itemsize, *shape)

@@ -80,8 +80,16 @@ def test_a_module_is_filled_in_place(ctx, file, device):
     assert addresses == [each.data_ptr() for each in model.parameters()]
 
 
+def test_a_module_that_was_made_in_inference_mode_is_filled(ctx, file):
+    ctx.save(file, (saved := trained()[0]).state_dict())
+    with torch.inference_mode():
+        (model := Network()).counting.register_load_state_dict_pre_hook(lambda *_: None)
+        assert_same_state(ctx.load(file, into=model), saved)
+
+
 @on_each_device
-def test_training_resumes_in_one_call(ctx, file, device):
+@pytest.mark.parametrize("on_meta", [False, True])
+def test_training_resumes_in_one_call(ctx, file, device, on_meta):
     saved, its_optimizer = trained(device)
     (its_schedule := torch.optim.lr_scheduler.MultiStepLR(its_optimizer, [1, 5])).last_epoch = 4
     objects = {"model": saved, "optimizer": its_optimizer, "schedule": its_schedule}
@@ -89,10 +97,13 @@ def test_training_resumes_in_one_call(ctx, file, device):
     ctx.save(file, {name: each.state_dict() for name, each in objects.items()} | rest)
     draw = torch.rand(1)
 
-    optimizer = torch.optim.AdamW((model := Network().to(device)).parameters(), lr=1)
+    with torch.device("meta" if on_meta else device):
+        optimizer = torch.optim.AdamW((model := Network()).parameters(), lr=1)
     schedule = torch.optim.lr_scheduler.MultiStepLR(optimizer, [9])
     state = {"optimizer": optimizer, "model": model, "schedule": schedule}
-    ctx.load(file, into=(state := state | {"epoch": 0, "rng": torch.get_rng_state()}))
+    ctx.load(
+        file, into=(state := state | {"epoch": 0, "rng": torch.get_rng_state()}), device=device
+    )
     torch.set_rng_state(state["rng"])
     assert state["epoch"] == 4 and torch.rand(1) == draw
     assert schedule.state_dict() == its_schedule.state_dict()
