@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from gpuio.device import LAYER, Pages, SyncPoint, current_sync_points, wrap_address
-from gpuio.transports import _iovec
+from gpuio.transports._iovec import MAX_OFFSET, fill_table
 from gpuio.transports._row_transfer import PieceGrid, RowTransfer
 from gpuio.transports._transfer import Transfer
 
@@ -30,7 +30,7 @@ def as_integers(values: Any, name: str) -> Integers:
         raise TypeError(f"{name} must be integers on the host: copy them there first") from None
     if not array.ndim or (array.size and array.dtype.kind not in "iu"):
         raise TypeError(f"{name} must be a sequence of 64-bit integers")
-    if array.size and array.dtype == np.uint64 and array.max() > _iovec.MAX_OFFSET:
+    if array.size and array.dtype == np.uint64 and array.max() > MAX_OFFSET:
         raise ValueError(f"{array.max()} in {name} is too large")
     return array.astype(np.int64, copy=False)
 
@@ -53,7 +53,7 @@ def row_transfer(
     """Return a transfer of very many rows, or of permuted ones. See `_iovec.fill_table`."""
     write, device, keep, nbytes, table, end_offset = fields
     transfer = RowTransfer(write, device, keep, nbytes, table=table, end_offset=end_offset)
-    fill = functools.partial(_iovec.fill_table, grid, rows, terms, table)
+    fill = functools.partial(fill_table, grid, rows, terms, table)
     transfer.defer_table(PieceGrid(*grid), permutations, fill)
     if transfer.count <= MAX_PIECES_IN_CALL:
         transfer.finish_table()
