@@ -5,7 +5,7 @@ for fp8. Such a tensor is loaded as uint8.
 """
 
 import functools
-from collections.abc import Iterable
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -53,9 +53,14 @@ def mark(result: Any, stored: TensorLayout) -> Any:
     return result
 
 
-def is_any_marked(arrays: Iterable[Any]) -> bool:
-    """Return whether `mark` has returned any of these arrays, none of which is a `PackedArray`."""
-    return bool(_stored_by_id) and any(map(_stored_by_id.__contains__, map(id, arrays)))
+def first_marked(arrays: Sequence[Any], start: int, stop: int) -> int:
+    """Return the first index in a range whose array `mark` has returned, or else `stop`.
+
+    This overlooks a `PackedArray`, which its class gives away.
+    """
+    if not _stored_by_id:
+        return stop
+    return next((at for at in range(start, stop) if id(arrays[at]) in _stored_by_id), stop)
 
 
 def stored_as(array: Any) -> TensorLayout | None:

@@ -7,14 +7,13 @@ read many at a time, and get no object of their own.
 
 import array
 import functools
-import operator
 from collections.abc import Sequence
-from typing import Any, NamedTuple, Protocol, cast
+from typing import Any, NamedTuple, Protocol
 
-from gpuio._runtime.gil import clear_paced, paced, paced_slices, share_gil
+from gpuio._runtime.gil import clear_paced, share_gil
 from gpuio.checkpoints import _packed
 from gpuio.checkpoints._tensor_ref import TORCH_FP4, TensorRef, native_order
-from gpuio.device import memories_of
+from gpuio.device import array_table
 from gpuio.formats import quoted
 from gpuio.formats.safetensors_writer import CODES, SavedKind
 
@@ -25,10 +24,8 @@ _USUAL_CLASSES = {
     ("torch.nn.parameter", "Parameter"),
 }
 """The kind of each of these follows from its `dtype` and `shape`, unless `_packed` has a mark."""
-_TENSORS_PER_SLICE = 192
-"""A slice makes up to three containers for each tensor, and 700 set off a garbage collection."""
-
-_dtype_and_shape = operator.attrgetter("dtype", "shape")
+_TENSORS_PER_SLICE = 1024
+"""Reading so many usual tensors takes about 0.4 ms."""
 
 
 class TensorsToSave(Protocol):
@@ -70,6 +67,7 @@ class SaveTable:
         """The GPUs that may be using the tensors, each with a stream that one declares, or None."""
         self.keep: list[object] = []
         """While these are referenced, the tensors' bytes stay where they are."""
+        self._usual_classes: set[type] = set()
         self._number_of_kind: dict[SavedKind, int] = {}
         self._number_of_usual: dict[tuple[Any, Any], int] = {}
         """The number of the kind for each `dtype` and `shape` that a usual tensor has had."""
@@ -99,67 +97,64 @@ class SaveTable:
 
     def add_all(self, state: TensorsToSave) -> None:
         """Add a state's rows. An error names the tensor that has caused it."""
-        for part in paced_slices(len(state.tensors), _TENSORS_PER_SLICE):
-            if self._add_usual(state.tensors[part]):
-                continue
-            for index in paced(range(part.start, part.stop)):
+        tensors, index = state.tensors, 0
+        while index < len(tensors):
+            if self._is_usual(tensors[index]) and (count := self._add_usual(tensors, index)):
+                index += count
+            else:
                 try:
                     for tensor in state.split(index):
                         self.add(tensor)
                 except (TypeError, ValueError) as error:
                     raise type(error)(f"{quoted(state.names[len(self)])}: {error}") from None
+                index += 1
+            share_gil()
 
     def free(self) -> None:
         """Let go of the tensors, a few at a time. Nothing may be using their memory."""
         clear_paced(self.keep)
         clear_paced(self.indirect)
 
-    def _add_usual(self, tensors: Sequence[Any]) -> bool:
-        """Add the tensors if all are usual, and lie in memory as they will in the file.
+    def _is_usual(self, tensor: Any) -> bool:
+        if ((cls := type(tensor)).__module__, cls.__name__) in _USUAL_CLASSES:
+            self._usual_classes.add(cls)
+        return cls in self._usual_classes
 
-        Otherwise add none, and leave it to `add` to raise any error.
+    def _add_usual(self, tensors: list[Any], start: int) -> int:
+        """Add a run of usual tensors that lie in memory as they will in the file.
+
+        Return its length. This leaves it to `add` to raise any error.
         """
-        if not all(map(_is_usual, set(map(type, tensors)))) or _packed.is_any_marked(tensors):
-            return False
-        (addresses, sizes, devices, stream_devices), keep = memories_of(tensors, False)
-        if sizes.min() < 0:
-            return False
-        keys = list(map(_dtype_and_shape, tensors))
-        try:
-            numbers = list(map(self._number_of_usual.get, keys))
-        except TypeError:  # A record's dtype may have no hash.
-            return False
-        if None in numbers:
-            if not self._learn_kinds(tensors, keys):
-                return False
-            numbers = list(map(self._number_of_usual.get, keys))
-        self.nbytes += sum(sizes.tolist())
-        self.addresses.frombytes(addresses.tobytes())
-        self.devices.frombytes(devices.tobytes())
-        self.kind_numbers.fromlist(cast(list[int], numbers))
-        self.keep += keep
-        self.streams.update((gpu, None) for gpu in set(stream_devices.tolist()) if gpu >= 0)
-        return True
+        stop = _packed.first_marked(tensors, start, min(start + _TENSORS_PER_SLICE, len(tensors)))
+        addresses, sizes, devices, stream_devices, numbers = array_table(
+            tensors, slice(start, stop), self._usual_classes, self._usual_number, self.keep
+        )
+        if numbers.size:
+            self.nbytes += sum(sizes.tolist())  # NumPy's sum could overflow.
+            self.addresses.frombytes(addresses.tobytes())
+            self.devices.frombytes(devices.tobytes())
+            self.kind_numbers.frombytes(numbers.tobytes())
+            self.streams.update((gpu, None) for gpu in set(stream_devices.tolist()) if gpu >= 0)
+        return len(numbers)
 
-    def _learn_kinds(self, tensors: Sequence[Any], keys: Sequence[tuple[Any, Any]]) -> bool:
-        """Find the kind for each new key of these usual tensors. Return False if in doubt."""
-        for index, key in enumerate(keys):
-            if key not in self._number_of_usual:
-                if not (kind := _usual_kind(tensors[index])):
-                    return False
-                self._number_of_usual[key] = self._number_of(kind, len(self) + index)
-                share_gil()
-        return True
+    def _usual_number(self, tensor: Any, index: int) -> int:
+        """Return the number of a usual tensor's kind, or -1 if in doubt. It is `index` rows on."""
+        try:
+            number = self._number_of_usual.get(key := (tensor.dtype, tensor.shape))
+        except TypeError:  # A record's dtype may have no hash.
+            return -1
+        if number is None:
+            kind = _usual_kind(tensor)
+            number = self._number_of(kind, len(self) + index) if kind else -1
+            self._number_of_usual[key] = number
+        share_gil()
+        return number
 
     def _number_of(self, kind: SavedKind, row: int) -> int:
         if (number := self._number_of_kind.setdefault(kind, len(self.kinds))) == len(self.kinds):
             self.kinds.append(kind)
             self.first_rows.append(row)
         return number
-
-
-def _is_usual(cls: type) -> bool:
-    return (cls.__module__, cls.__name__) in _USUAL_CLASSES
 
 
 def _usual_kind(tensor: Any) -> SavedKind | None:
@@ -170,7 +165,8 @@ def _usual_kind(tensor: Any) -> SavedKind | None:
     name, shape = _name_of(tensor.dtype), tuple(tensor.shape)
     if name == TORCH_FP4:
         return SavedKind(shape, "uint8", 1, "F4")
-    return SavedKind(shape, name, tensor.dtype.itemsize) if name in CODES else None
+    is_stored = name in CODES or name == "complex128"
+    return SavedKind(shape, name, tensor.dtype.itemsize) if is_stored else None
 
 
 @functools.lru_cache(64)
