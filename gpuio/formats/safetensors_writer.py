@@ -78,12 +78,7 @@ def header_for(
     header = bytearray(8) + b"{"
     if metadata:
         header += f'"{METADATA_KEY}":{{'.encode()
-        for key, parts in metadata.items():
-            header += f'{encode_basestring(key)}:"'.encode()
-            for text in parts:
-                for part in paced_slices(len(text), _CHARACTERS_PER_SLICE):
-                    header += encode_basestring(text[part])[1:-1].encode()
-            header += b'",'
+        add_metadata(header, metadata)
         header[-1:] = b"},"
     for part in paced_slices(starts.size):
         entries = [
@@ -100,3 +95,13 @@ def header_for(
         raise ValueError(f"its header would have {length} bytes: the limit is {MAX_JSON_BYTES}")
     header[:8] = length.to_bytes(8, "little")
     return header
+
+
+def add_metadata(text: bytearray, metadata: Mapping[str, Iterable[str]]) -> None:
+    """Add members to a JSON object, each with a comma after it. Each value is given in parts."""
+    for key, parts in metadata.items():
+        text += f'{encode_basestring(key)}:"'.encode()
+        for each in parts:
+            for part in paced_slices(len(each), _CHARACTERS_PER_SLICE):
+                text += encode_basestring(each[part])[1:-1].encode()
+        text += b'",'
