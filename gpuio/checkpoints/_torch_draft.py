@@ -6,13 +6,13 @@ within another, as a tied weight does, is written as a view of that one's storag
 
 import sys
 from collections.abc import Mapping
-from typing import Any, cast
+from typing import Any
 
 import numpy as np
 
 from gpuio._runtime.gil import clear_paced, paced
 from gpuio.checkpoints._frame import NOT_WRITTEN, FileDraft, Frame
-from gpuio.checkpoints._save_table import SaveTable
+from gpuio.checkpoints._save_table import SaveTable, UnsplitTensors
 from gpuio.checkpoints._strides import StridedLayout
 from gpuio.device import HOST, vendor_index
 from gpuio.formats import Column, column_of, contiguous_steps, quoted
@@ -45,7 +45,7 @@ class _TorchState:
             if isinstance(tensor, torch_tensor) and not tensor.is_contiguous():
                 self._reorder(row, tensor)
         self.table = table = SaveTable(keeps_byte_order=False)
-        table.add_all(cast(Any, pickle))
+        table.add_all(UnsplitTensors(pickle.names, pickle.tensors))
         self._dtypes = []
         for row, kind in paced(zip(table.first_rows, table.kinds, strict=True)):
             if not (dtype := torch_dtype_of(kind.dtype_name, kind.packed)):

@@ -94,10 +94,6 @@ class PickleDraft:
         self._end_part()
         self._row_of = {}
 
-    def split(self, index: int) -> list[Any]:
-        """Return the rows that a tensor takes, for `SaveTable`. Each is one row already."""
-        return [self.tensors[index]]
-
     def finish(self, view_of: Callable[[int], StoredView]) -> bytes:
         """Return the pickle, given a function that says where each row is stored."""
         data, writer = bytearray(), _TensorWriter()
@@ -166,7 +162,7 @@ class PickleDraft:
             self._data += _BUILD
 
     def _check_keys(self, keys: Any) -> None:
-        if not self._collisions.admits(keys):
+        if not self._collisions.admits(list(keys)):
             raise ValueError(f"{self._where()} has {COLLIDING_KEYS}: use text for its keys")
 
     def _write_other(self, value: Any) -> None:
