@@ -23,6 +23,7 @@ The package may import `_runtime` and `_base`.
 - folders.py         the choice of a model's files from those of a folder
 - sharded.py         the index of a model that has several files
 - trees.py           the nested state around a file's tensors, whatever the format
+- index_writer.py    the writing of an index, and the names of its shards
 - state.py           nested state, as flat tensors and a tree in the metadata
 - state_writer.py    the writing of that tree
 - _state_snapshot.py the copy of the state that a save's call takes
