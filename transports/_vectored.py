@@ -18,6 +18,8 @@ Integers = NDArray[np.int64]
 
 MAX_PIECES_IN_CALL = 1 << 17
 """The call finishes a table of up to this many pieces, which takes about half a millisecond."""
+MAX_LIST_PIECES_IN_CALL = 8192
+"""This is the limit for a list of sources. With more, its request needs several turns anyway."""
 MAX_HEAP_INTEGERS = 1 << 22
 """NumPy would hold the GIL for too long while it unmapped a larger array."""
 
@@ -49,13 +51,14 @@ def row_transfer(
     rows: Integers | None,
     terms: Integers | None,
     permutations: bytearray | None,
+    is_deferred: bool,
 ) -> RowTransfer:
     """Return a transfer of very many rows, or of permuted ones. See `_iovec.fill_table`."""
     write, device, keep, nbytes, table, end_offset = fields
     transfer = RowTransfer(write, device, keep, nbytes, table=table, end_offset=end_offset)
     fill = functools.partial(fill_table, grid, rows, terms, table)
     transfer.defer_table(PieceGrid(*grid), permutations, fill)
-    if transfer.count <= MAX_PIECES_IN_CALL:
+    if not is_deferred:
         transfer.finish_table()
     return transfer
 

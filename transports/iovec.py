@@ -15,6 +15,7 @@ Plan = tuple[Sequence[Transfer], Sequence[SyncPoint]]
 
 MAX_OFFSET = _iovec.MAX_OFFSET
 MAX_PIECES_IN_CALL = _vectored.MAX_PIECES_IN_CALL
+MAX_LIST_PIECES_IN_CALL = _vectored.MAX_LIST_PIECES_IN_CALL
 
 _iovec.configure(Transfer, SLICE_BYTES, named_sync_points)
 _iovec.set_helpers(_vectored)

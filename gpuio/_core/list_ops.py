@@ -47,7 +47,9 @@ async def transfer(op: ListOperation, sources: SourceList, durable: bool) -> int
             await op.next_turn()
             op.raise_if_stopped()
         if sources.is_quick_to_index:
+            await op.next_turn()
             sources.index()
+            await op.next_turn()
         else:
             await op.run_in_thread(sources.index)
     op.raise_if_stopped()

@@ -24,7 +24,7 @@ Flags = NDArray[np.bool_]
 OFFSET_BITS = 62
 """The windows share this many bits of offsets."""
 MAX_SHORT_SOURCES = 64
-MAX_SHORT_PIECES = 8192
+MAX_SHORT_PIECES = iovec.MAX_LIST_PIECES_IN_CALL
 """A list within both of these limits is checked within the application's call."""
 PATHS_PER_STEP = 256
 URIS_PER_STEP = 64

@@ -14,7 +14,7 @@ from numpy.lib.stride_tricks import as_strided
 from gpuio.device import _gpu, _torch, memories_of, memory_of
 from gpuio.transports import RowTransfer, Transfer, _vectored, iovec
 from tests import gpu
-from tests.support import blank, run_python, same
+from tests.support import blank, noise, run_python, same
 
 needs_gpu = pytest.mark.skipif(not gpu.IS_REAL, reason="needs a GPU")
 
@@ -32,15 +32,21 @@ def overlap(ranges):
     return any(b[0] < a[0] + a[1] for a, b in itertools.pairwise(ranges))
 
 
+@pytest.fixture(params=[0, iovec.MAX_PIECES_IN_CALL])
+def limit(request, monkeypatch):
+    """The most pieces whose table the call finishes."""
+    monkeypatch.setattr(_vectored, "MAX_PIECES_IN_CALL", request.param)
+    monkeypatch.setattr(_vectored, "MAX_LIST_PIECES_IN_CALL", request.param)
+    return request.param
+
+
 @pytest.fixture
 def no_sort(monkeypatch):
     monkeypatch.setattr(_vectored, "_overlap", None)
     monkeypatch.setattr(_vectored, "_overlap_at_size", None)
 
 
-@pytest.mark.parametrize("limit", [0, iovec.MAX_PIECES_IN_CALL])
-def test_random_plans_agree_with_a_model(monkeypatch, limit):
-    monkeypatch.setattr(_vectored, "MAX_PIECES_IN_CALL", limit)
+def test_random_plans_agree_with_a_model(limit):
     rng, memory, outcomes = np.random.default_rng(0), blank(4096), set()
     for _ in range(3000):
         write, count, size, pitch = rng.random() < 0.5, *rng.integers(1, [6, 7, 30]).tolist()
@@ -101,17 +107,13 @@ def test_the_usual_shapes_need_no_sort(no_sort, write):
 
 @pytest.mark.parametrize("offset", [-1, -(2**63), 2**63 - 1, iovec.MAX_OFFSET - 7])
 @pytest.mark.parametrize("windows", [(), (2, 40)])
-@pytest.mark.parametrize("limit", [0, iovec.MAX_PIECES_IN_CALL])
-def test_an_offset_is_checked_with_and_without_windows(monkeypatch, offset, windows, limit):
-    monkeypatch.setattr(_vectored, "MAX_PIECES_IN_CALL", limit)
+def test_an_offset_is_checked_with_and_without_windows(offset, windows, limit):
     for offsets in ([[0, offset]] * 2, [[0, 0], [offset, offset]], [[0, 0], [0, offset]]):
         with pytest.raises(ValueError, match=f"{offset} is (negative|too large)"):
             pieces_of(False, [blank(2, 8), blank(2, 8)], offsets, None, *windows)
 
 
-@pytest.mark.parametrize("limit", [0, iovec.MAX_PIECES_IN_CALL])
-def test_a_piece_may_end_where_its_window_does_and_no_later(monkeypatch, limit):
-    monkeypatch.setattr(_vectored, "MAX_PIECES_IN_CALL", limit)
+def test_a_piece_may_end_where_its_window_does_and_no_later(limit):
     layers, offsets = [blank(2, 8), blank(2, 8)], np.array([[0, 40], [16, 56]])
     assert [each[0] for each in pieces_of(True, layers, offsets, None, 2, 6)] == [0, 16, 104, 120]
     with pytest.raises(ValueError, match="57 is too large for 2 sources"):
@@ -166,10 +168,7 @@ def test_a_list_of_buffers_has_a_base_for_each():
     assert [(offset, size) for offset, _, size in pieces] == [(1, 3), (388, 5), (130, 4)]
 
 
-@pytest.mark.parametrize("limit", [0, iovec.MAX_PIECES_IN_CALL])
-async def test_the_arguments_may_change_after_the_call(ctx, path, content, monkeypatch, limit):
-    monkeypatch.setattr(_vectored, "MAX_PIECES_IN_CALL", limit)
-    monkeypatch.setattr(_vectored, "MAX_HEAP_INTEGERS", limit)
+async def test_the_arguments_may_change_after_the_call(ctx, path, content, limit):
     layers, offsets, rows = [blank(3, 8)], np.array([[8, 80]]), np.array([2, 0])
     kept, request = layers[0], ctx.read_many(path, layers, offsets, rows=rows)
     layers[0], offsets[:], rows[:] = None, -1, 1 << 40
@@ -178,6 +177,7 @@ async def test_the_arguments_may_change_after_the_call(ctx, path, content, monke
 
 
 async def test_a_long_table_is_finished_off_the_loop(ctx, path, content, monkeypatch):
+    monkeypatch.setattr(_vectored, "MAX_HEAP_INTEGERS", 0)
     threads, finish = [], RowTransfer.finish_table
 
     def note_thread(transfer):
@@ -185,10 +185,25 @@ async def test_a_long_table_is_finished_off_the_loop(ctx, path, content, monkeyp
         finish(transfer)
 
     monkeypatch.setattr(RowTransfer, "finish_table", note_thread)
-    out = blank(count := iovec.MAX_PIECES_IN_CALL + 1, 2)
+    out = blank(count := 2 * iovec.MAX_PIECES_IN_CALL, 2)
     await ctx.read_many(path, out, np.arange(count) * 2)
     assert same(out.ravel(), content[: 2 * count])
     assert threads and threading.current_thread() not in threads
+
+
+@pytest.mark.parametrize("are_sums", [False, True])
+async def test_a_list_s_table_is_finished_after_the_call(ctx, tmp_path, are_sums):
+    paths, rows = [tmp_path / str(number) for number in range(130)], np.arange(130)[::-1]
+    layers, out = list(noise(64 * 130 * 2).reshape(64, 130, 2)), list(blank(64, 130, 2))
+    offsets = np.repeat(np.arange(64)[:, None] * 2, 130, axis=1)
+    offsets[-1, -1] += not are_sums
+    for call, arrays in ((ctx.write_many, layers), (ctx.read_many, out)):
+        request = call(paths, arrays, given := offsets.copy(), rows=rows)
+        assert not request._operation.transfers[0].has_table
+        given[:] = -1
+        await request
+    assert same(np.array(out), np.array(layers))
+    assert paths[1].read_bytes() == np.array(layers)[:, 128].tobytes()
 
 
 def test_a_contiguous_plan_makes_what_the_constructor_makes():

@@ -15,7 +15,7 @@ enum { MAX_PIECES_WITH_GIL = 1 << 17 };
         else statement;                                                                           \
     } while (0)
 
-static PyObject *max_pieces_name;
+static PyObject *max_pieces_name, *max_list_pieces_name;
 
 /* What has been read of one call's arguments. */
 typedef struct {
@@ -203,19 +203,21 @@ static bool take_offsets(const Call *call, const PieceGrid *grid, Draft *draft) 
 
 static PyObject *or_none(PyObject *object) { return object ? object : Py_None; }
 
-/* Returns a `RowTransfer`, whose table has its offsets at most. */
-static PyObject *new_row_transfer(const Call *call, const PieceGrid *grid, const Draft *draft) {
+/* Returns a `RowTransfer`. If it is deferred, its table has no more than its offsets. */
+static PyObject *new_row_transfer(const Call *call, const PieceGrid *grid, const Draft *draft,
+                                  bool is_deferred) {
     const TransferFields *fields = &draft->fields;
     return PyObject_CallMethod(
-        helpers, "row_transfer", "(OiOLOL)NOOO", call->write ? Py_True : Py_False, fields->device,
+        helpers, "row_transfer", "(OiOLOL)NOOOO", call->write ? Py_True : Py_False, fields->device,
         fields->keep, (long long)fields->nbytes, fields->table, (long long)fields->end_offset,
         grid_as_tuple(grid), or_none(call->rows_copy), or_none(draft->terms),
-        or_none(call->layers.permutations));
+        or_none(call->layers.permutations), is_deferred ? Py_True : Py_False);
 }
 
 /* Returns how many pieces a table may have for the call to finish it, or -1 with an exception. */
-static int64_t max_pieces_in_call(void) {
-    PyObject *number = PyObject_GetAttr(helpers, max_pieces_name);
+static int64_t max_pieces_in_call(const Call *call) {
+    PyObject *name = call->source_count < 0 ? max_pieces_name : max_list_pieces_name;
+    PyObject *number = PyObject_GetAttr(helpers, name);
     const int64_t most = number ? PyLong_AsLongLong(number) : -1;
     Py_XDECREF(number);
     return most;
@@ -224,7 +226,7 @@ static int64_t max_pieces_in_call(void) {
 /* Checks and copies the offsets, and returns a transfer of all the grid's pieces. */
 static PyObject *transfer_of(const Call *call, const PieceGrid *grid, int device,
                              bool *is_apart_in_file) {
-    const int64_t count = piece_count(grid), most = max_pieces_in_call();
+    const int64_t count = piece_count(grid), most = max_pieces_in_call(call);
     Draft draft = {.fields = {call->write, device, call->layers.keep, .count = count}};
     if (most < 0) return NULL;
     if ((draft.fields.nbytes = total_bytes(grid)) < 0)
@@ -236,7 +238,7 @@ static PyObject *transfer_of(const Call *call, const PieceGrid *grid, int device
     if ((!may_be_sums || take_terms(call, grid, &draft)) &&
         (draft.terms || take_offsets(call, grid, &draft))) {
         if (count > most || call->layers.permutations) {
-            transfer = new_row_transfer(call, grid, &draft);
+            transfer = new_row_transfer(call, grid, &draft, count > most);
         } else {
             fill_addresses(grid, call->rows, draft.table + count, draft.table + 2 * count);
             transfer = new_transfer(&draft.fields);
@@ -369,5 +371,6 @@ bool add_vectored(PyObject *module) {
     };
     return init_integers() &&
            (max_pieces_name = PyUnicode_InternFromString("MAX_PIECES_IN_CALL")) &&
+           (max_list_pieces_name = PyUnicode_InternFromString("MAX_LIST_PIECES_IN_CALL")) &&
            !PyModule_AddFunctions(module, functions);
 }
