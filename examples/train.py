@@ -1,7 +1,7 @@
 """A plain PyTorch training loop, fed by `gpuio.batches`, that checkpoints in the background.
 
-It trains once to the end. It then resumes from a checkpoint in the middle of an epoch, and must
-reach the very same loss. It needs `pip install torch`.
+One run trains to the end. Another stops in the middle of an epoch, resumes from its latest
+checkpoint, and must reach the very same loss. It needs `pip install torch`.
 
     python examples/train.py
 """
@@ -15,21 +15,21 @@ import torch
 import gpuio
 
 ROWS, FEATURES, BATCH = 8192, 64, 128
-EPOCHS, CHECKPOINT_EVERY = 3, 50
+EPOCHS, CHECKPOINT_EVERY, STOP_AT = 3, 50, 120
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 
 
-def train(ctx: gpuio.Context, folder: Path, resume_from: Path | None = None) -> float:
+def train(ctx: gpuio.BlockingContext, folder: Path, name: str, stop_at: int | None = None) -> float:
+    """Train from the run's latest checkpoint, or from the start if it has none."""
+    torch.manual_seed(0)
     model = torch.nn.Sequential(
         torch.nn.Linear(FEATURES, 128), torch.nn.ReLU(), torch.nn.Linear(128, 1)
     ).to(DEVICE)
     optimizer = torch.optim.AdamW(model.parameters(), lr=3e-3)
-    step, saving = 0, None
-    if resume_from:
-        state = ctx.load(resume_from, framework="torch")
-        model.load_state_dict(state["model"])
-        optimizer.load_state_dict(state["optimizer"])
-        step = state["step"]
+    run, step, saving = ctx.checkpoints(folder / name, keep=2), 0, None
+    if run.latest() is not None:
+        step = run.load(into={"model": model, "optimizer": optimizer, "step": 0})["step"]
+        print(f"Resumed from step {step}.")
 
     arrays = tuple(ctx.array(folder / name, framework="torch") for name in ("x.npy", "y.npy"))
     first_epoch, start = divmod(step, len(gpuio.batches(arrays, BATCH)))
@@ -48,8 +48,9 @@ def train(ctx: gpuio.Context, folder: Path, resume_from: Path | None = None) -> 
                     "optimizer": optimizer.state_dict(),
                     "step": step,
                 }
-                path = folder / f"step-{step}.safetensors"
-                saving = ctx.save(path, state, priority="background", wait=False)
+                saving = run.save(step, state, priority="background", wait=False)
+            if step == stop_at:
+                return loss.item()
         start = 0
     return loss.item()
 
@@ -61,9 +62,10 @@ def main(folder: Path) -> None:
     np.save(folder / "y.npy", np.sin(x[:, :1]) + x[:, 1:2] * x[:, 2:3])
 
     with gpuio.Context(device=DEVICE) as ctx:  # Leaving the context waits for the last checkpoint.
-        loss = train(ctx, folder)
+        loss = train(ctx, folder, "whole")
+        train(ctx, folder, "restarted", stop_at=STOP_AT)
     with gpuio.Context(device=DEVICE) as ctx:
-        resumed = train(ctx, folder, folder / f"step-{2 * CHECKPOINT_EVERY}.safetensors")
+        resumed = train(ctx, folder, "restarted")
     if resumed != loss:
         raise SystemExit(f"The loss was {loss}, but after resuming it is {resumed}.")
     print(f"The last loss is {loss:.6f}, with and without the restart.")

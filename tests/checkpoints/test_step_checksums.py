@@ -303,3 +303,30 @@ def test_checksums_follow_the_application_s_stream(on_gpu, tmp_path):
         stream.release()
         saving.result()
         assert_array_equal(run.load(device="cpu")["w"], W)
+
+
+@pytest.mark.frameworks
+def test_a_model_and_its_optimizer_resume_from_a_verified_step(tmp_path):
+    torch = pytest.importorskip("torch")
+    device = "cuda" if gpu.IS_REAL and torch.cuda.is_available() else "cpu"
+
+    def new():
+        layers = torch.nn.Embedding(99, 8), torch.nn.BatchNorm1d(8), torch.nn.Linear(8, 99)
+        model = torch.nn.Sequential(*layers).to(device, torch.bfloat16)
+        model[2].weight = model[0].weight
+        return model, torch.optim.AdamW(model.parameters())
+
+    model, optimizer = new()
+    model(torch.arange(9, device=device)).sum().backward()
+    optimizer.step()
+    state = {"model": model.state_dict(), "optimizer": optimizer.state_dict(), "step": 1}
+    with gpuio.Context(device=device) as ctx:
+        (run := ctx.checkpoints(tmp_path)).save(torch.tensor(1), state)
+        assert_checksums_as_documented(run.source(1))
+        model, optimizer = new()
+        assert run.load(into={"model": model, "optimizer": optimizer, "step": 0})["step"] == 1
+        torch.testing.assert_close(model.state_dict(), state["model"], rtol=0, atol=0)
+        torch.testing.assert_close(optimizer.state_dict(), state["optimizer"], rtol=0, atol=0)
+        flip(run.source(1), "optimizer.state.0.exp_avg", 5)
+        with pytest.raises(gpuio.FormatError, match=r"optimizer\.state\.0\.exp_avg"):
+            run.load(framework="torch")

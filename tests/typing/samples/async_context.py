@@ -69,6 +69,11 @@ async def checkpoints(ctx: gpuio.Context) -> None:
     assert_type(loading.missing, list[str])
     contents = assert_type(await ctx.inspect("x.safetensors"), gpuio.Contents)
     assert_type(contents.tensors["w"], gpuio.TensorInfo)
+    run = assert_type(ctx.checkpoints("run", keep=None), gpuio.Checkpoints)
+    assert_type(await assert_type(run.save(1, {"step": 1}), gpuio.Saving), int)
+    assert_type(await run.latest(), int | None)
+    assert_type(await run.steps(), list[int])
+    await assert_type(run.load(), gpuio.Loading)
 
 
 async def main() -> int:

@@ -71,6 +71,13 @@ def checkpoints(ctx: gpuio.BlockingContext) -> None:
     loading = assert_type(ctx.load("x.safetensors", wait=False), gpuio.Loading)
     assert_type(loading.ready("w").result(timeout=60), Any)
     assert_type(ctx.inspect("x.safetensors"), gpuio.Contents)
+    run = assert_type(ctx.checkpoints("run", keep=1), gpuio.BlockingCheckpoints)
+    assert_type(run.save(np.int64(1), state), int)
+    assert_type(run.save(2, state, wait=False), gpuio.Saving).result()
+    assert_type(run.latest(), int | None)
+    assert_type(run.steps(), list[int])
+    assert_type(run.load(wait=False), gpuio.Loading).result()
+    assert_type(run.remove(2), None)
 
 
 def statistics(ctx: gpuio.Context | gpuio.BlockingContext) -> None:
