@@ -115,6 +115,7 @@ class StepSaveKeywords(TransferKeywords, total=False):
 
 
 class SaveKeywords(StepSaveKeywords, total=False):
+    max_shard_bytes: int | str | None
     overwrite: bool
 
 

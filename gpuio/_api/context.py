@@ -902,6 +902,7 @@ class Context(BaseContext):
         state: Any,
         *,
         metadata: Mapping[str, str] | None = None,
+        max_shard_bytes: int | str | None = None,
         overwrite: bool = False,
         capture: bool = True,
         progress: Progress = None,
@@ -926,6 +927,10 @@ class Context(BaseContext):
                 nested and hold numbers and text too, and is written as safetensors. Or a
                 `Concatenation`.
             metadata: Text by name, for the safetensors header.
+            max_shard_bytes: A size, such as "5GB". With it, `target` is a folder, which is made if
+                need be. It gets safetensors files with at most so many bytes of tensors each, and
+                an index, as transformers writes them. They replace the folder's old weights at
+                once. A larger tensor gets a file to itself.
             overwrite: Whether to write over a checkpoint where nothing can be built beside it, as
                 on a raw drive. The old one is then lost even if the save fails. Elsewhere this
                 changes nothing.
@@ -936,7 +941,7 @@ class Context(BaseContext):
 
         Returns:
             A `Saving`, whose `captured` is done once the tensors may change. Its result is the
-            file's size.
+            size of the file, or of all the files.
 
         Raises:
             TypeError: `state` holds something that cannot be saved.
@@ -955,6 +960,7 @@ class Context(BaseContext):
             target,
             state,
             metadata=metadata,
+            max_shard_bytes=max_shard_bytes,
             overwrite=overwrite,
             capture=capture,
             progress=progress,

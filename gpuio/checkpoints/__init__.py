@@ -55,6 +55,9 @@ Saving:
 - _save_target.py        where the bytes go: beside the old checkpoint, or in place
 - _torch_draft.py        the same as `_safetensors_draft.py` for a file of torch.save
 - _frame_checksums.py    the CRC-32s that such a file keeps between its tensors
+- _sharded_save.py       the steps of a save to a folder, as shards and an index
+- _sharded_draft.py      which tensors each of those shards holds
+- _shard_writer.py       the writing of the shards
 - _save_order.py         the order of a context's saves to one file
 
 A training run:

@@ -24,6 +24,7 @@ from gpuio.checkpoints._requests import LoadOp, SaveOp
 from gpuio.checkpoints._run_folder import RunFolder
 from gpuio.checkpoints._safetensors_draft import SafetensorsState
 from gpuio.checkpoints._save import run_save
+from gpuio.checkpoints._sharded_save import ShardedState, run_sharded_save
 from gpuio.transports import Transport
 
 
@@ -95,6 +96,7 @@ def launch_save(
     state: Any,
     *,
     metadata: Mapping[str, str] | None,
+    max_shard_bytes: int | str | None,
     overwrite: bool,
     capture: bool,
     progress: Progress,
@@ -104,6 +106,11 @@ def launch_save(
     parsed, transport = core.resolve(target)
     op = SaveOp(core, parsed.text, progress, options)
     op.captures = capture
+    if max_shard_bytes is not None:
+        with _noting_state(op, parsed, transport):
+            shards = ShardedState.of(parsed, transport, state, metadata, max_shard_bytes)
+            op.follow_streams(shards.layout.streams)
+        return core.launch(op, run_sharded_save, transport, shards)
     with _noting_state(op, parsed, transport):
         layout = CheckpointLayout.of(parsed.path, state, metadata)
         op.follow_streams(layout.streams)
