@@ -2,4 +2,15 @@
 
 Each module imports its library, and this package imports none of them. They use only gpuio's public
 API, so each is also an example of how to write another.
+
+- dcp/             a writer and a reader for torch.distributed.checkpoint
+- lightning/       a plugin with which a Trainer saves in the background
+- transformers.py  from_pretrained
+- vllm.py          vLLM's --load-format gpuio
+
+What they share:
+
+- _shared_context.py  the context of an adapter that is given none
+- _tensor_reader.py   reads ahead of a library that takes one tensor at a time
+- _folder_mirror.py   a local stand-in for a model's folder that is at a URI
 """

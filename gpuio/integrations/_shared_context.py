@@ -1,6 +1,7 @@
-"""The context that an adapter uses."""
+"""The context that an adapter uses, and shares with others."""
 
 import functools
+from typing import Any
 
 import gpuio
 
@@ -12,6 +13,12 @@ def context_or_shared(context: gpuio.BlockingContext | None) -> gpuio.BlockingCo
     if not context.blocking:
         raise TypeError("context= takes a blocking context: gpuio.Context(blocking=True)")
     return context
+
+
+def retrieved(request: Any) -> Any:
+    """Keep the context from raising a request's failure later, whether or not its caller does."""
+    request.add_done_callback(lambda done: done.cancelled() or done.exception())
+    return request
 
 
 @functools.cache

@@ -1,0 +1,277 @@
+"""`from_pretrained` for Hugging Face transformers, with gpuio reading the weights.
+
+transformers has no hook for a loader. To give the same model in every case, this module lets the
+real `from_pretrained` do everything but the reading, and wraps four of the functions that it
+calls. Outside a call of this module's `from_pretrained`, each wrapper only calls the original.
+"""
+
+import contextlib
+import contextvars
+import os
+import warnings
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+import transformers
+from transformers import core_model_loading, modeling_utils
+from transformers.integrations import is_deepspeed_zero3_enabled
+from transformers.integrations.accelerate import check_and_set_device_map, expand_device_map
+
+import gpuio
+from gpuio.integrations._folder_mirror import FolderMirror, is_uri
+from gpuio.integrations._shared_context import context_or_shared
+from gpuio.integrations._tensor_reader import HOST, TensorReader, readable_device, torch_dtype
+
+__all__ = ["from_pretrained"]
+
+if not hasattr(modeling_utils, "LoadStateDictConfig"):
+    raise gpuio.UnavailableError(f"gpuio needs transformers 5, not {transformers.__version__}")
+
+MIN_READ_AHEAD_BYTES, MAX_READ_AHEAD_BYTES = 128 << 20, 4 << 30
+READ_AHEAD_SHARE = 1 / 16
+"""Within those limits, this share of a GPU's free memory may hold tensors that await their turn."""
+_STOCK_KEYWORDS = ("gguf_file", "distributed_config", "tp_plan", "tp_size", "device_mesh")
+"""With any of these, transformers must read the files by itself."""
+
+
+def from_pretrained(
+    cls: Any,
+    name_or_uri: str | os.PathLike[str],
+    /,
+    *model_args: Any,
+    context: gpuio.BlockingContext | None = None,
+    **kwargs: Any,
+) -> Any:
+    """Return what `cls.from_pretrained` returns, reading the weights with gpuio.
+
+    The reading begins before the model is built. A few features make transformers read the files
+    by itself: see docs/integrations.md. A local model then loads as usual, with a warning.
+
+    Args:
+        cls: A model's class, or an `Auto` class.
+        name_or_uri: A name on the Hub, a local folder, or the URI of a folder on any transport.
+        model_args, kwargs: As for `cls.from_pretrained`.
+        context: A blocking context. The default is one that the adapters share.
+
+    Raises:
+        NotImplementedError: The model is at a URI, and needs a feature that takes local files.
+        gpuio.FormatError: A file of weights is damaged.
+        OSError: A file cannot be read, or was replaced during the load.
+
+    Example:
+        model = from_pretrained(AutoModelForCausalLM, "s3://models/llama", device_map="cuda")
+    """
+    ctx = context_or_shared(context)
+    with contextlib.ExitStack() as stack:
+        mirror = None
+        if is_uri(name_or_uri):
+            mirror = stack.enter_context(FolderMirror(ctx, str(name_or_uri)))
+        call = _PretrainedCall(ctx, mirror, kwargs)
+        stack.callback(call.close)
+        if feature := _feature_that_reads_files(kwargs):
+            call.leave_to_transformers(feature)
+            return cls.from_pretrained(name_or_uri, *model_args, **kwargs)
+        if mirror:
+            _fill_mirror(mirror, kwargs)
+        stack.callback(_current_call.reset, _current_call.set(call))
+        result = cls.from_pretrained(
+            str(mirror.path) if mirror else name_or_uri, *model_args, **kwargs
+        )
+        if mirror:
+            _restore_name(result[0] if isinstance(result, tuple) else result, mirror)
+        return result
+
+
+def _feature_that_reads_files(kwargs: Mapping[str, Any]) -> str | None:
+    given = (f"{keyword}=" for keyword in _STOCK_KEYWORDS if kwargs.get(keyword) is not None)
+    return next(given, "DeepSpeed ZeRO-3" if is_deepspeed_zero3_enabled() else None)
+
+
+def _fill_mirror(mirror: FolderMirror, kwargs: Mapping[str, Any]) -> None:
+    """Fetch what transformers parses, and refuse what it would take from the other files."""
+    if kwargs.get("revision") not in (None, "main"):
+        raise ValueError(
+            f"{mirror.name}: revision= is for a name on the Hub. A URI has it in the form "
+            "hf://org/name@revision"
+        )
+    subfolder, has_code = kwargs.get("subfolder") or "", kwargs.get("trust_remote_code")
+    variant = f".{kwargs['variant']}" if kwargs.get("variant") else ""
+    settings = ["config.json", "generation_config.json", "adapter_config.json"]
+    weights = [f"model{variant}.safetensors", f"model.safetensors.index{variant}.json"]
+    weights += [f"pytorch_model{variant}.bin", f"pytorch_model.bin.index{variant}.json"]
+    generate = "custom_generate/generate.py"
+    for folder in {subfolder, ""} if has_code else {subfolder}:
+        mirror.fill(folder, [*settings, *["*.py"] * bool(has_code)], [*settings, *weights])
+    if has_code and mirror.has(generate):
+        raise _needs_local_files(mirror, generate)
+    if mirror.has("adapter_config.json", subfolder) and transformers.utils.is_peft_available():
+        raise _needs_local_files(mirror, "a PEFT adapter")
+
+
+def _needs_local_files(mirror: FolderMirror, feature: str) -> Exception:
+    return NotImplementedError(
+        f"{mirror.name}: for {feature}, transformers must read the files by itself. Copy the model "
+        "to a local folder"
+    )
+
+
+def _restore_name(model: torch.nn.Module, mirror: FolderMirror) -> None:
+    """Put the URI wherever transformers has recorded the path of the mirror."""
+    holders = [each for each in model.modules() if isinstance(each, transformers.PreTrainedModel)]
+    for holder in [*holders, *(each.config for each in holders)]:
+        if holder.name_or_path == str(mirror.path):
+            holder.name_or_path = mirror.name
+
+
+class _LazyTensor:
+    """Stands in a state dict for a tensor. transformers reads one by indexing it with `...`."""
+
+    def __init__(self, reader: TensorReader, name: str) -> None:
+        self._reader, self._name = reader, name
+
+    def __getitem__(self, key: Any) -> torch.Tensor:
+        return self._reader.take(self._name)[key]
+
+    def is_floating_point(self) -> bool:
+        return bool(torch_dtype(self._reader.tensors[self._name]).is_floating_point)
+
+
+class _PretrainedCall:
+    """One call of `from_pretrained`. It has several checkpoints if the model loads others."""
+
+    def __init__(
+        self, ctx: gpuio.BlockingContext, mirror: FolderMirror | None, kwargs: Mapping[str, Any]
+    ) -> None:
+        self._ctx, self._mirror = ctx, mirror
+        self._device_map = kwargs.get("device_map")
+        self._readers: dict[tuple[str, ...], TensorReader] = {}
+        """The reader of each checkpoint, by the paths that transformers has for its files."""
+        self.is_loading = False
+
+    def close(self) -> None:
+        while self._readers:
+            self._readers.popitem()[1].close()
+
+    def leave_to_transformers(self, feature: str) -> None:
+        if self._mirror:
+            raise _needs_local_files(self._mirror, feature)
+        warnings.warn(
+            f"For {feature}, transformers reads the weights by itself, without gpuio", stacklevel=3
+        )
+
+    def open(self, files: list[str], quantizer: Any) -> TensorReader | None:
+        """Read a checkpoint's headers, and start on its tensors if their device is known."""
+        if self._mirror and quantizer and quantizer.quantization_config.quant_method == "torchao":
+            raise _needs_local_files(self._mirror, "torchao")
+        sources = list(map(self._mirror.source_of if self._mirror else os.fspath, files))
+        try:
+            reader = self._readers[tuple(files)] = TensorReader(self._ctx, sources, reserve=True)
+        except gpuio.FormatError as error:
+            if self._mirror or sources[0].endswith(".safetensors"):
+                raise
+            self.leave_to_transformers(f"a pickle that gpuio refuses ({error})")
+            return None
+        # "auto" must not see the weights' memory as used, and a quantizer may choose the device.
+        device_map = check_and_set_device_map(self._device_map) or (not quantizer and {"": HOST})
+        if isinstance(device_map, dict) and len(devices := set(device_map.values())) == 1:
+            names = sorted(reader.tensors, key=core_model_loading.dot_natural_key)
+            _schedule(reader, dict.fromkeys(names, readable_device(*devices)))
+        return reader
+
+    def load(self, model: Any, files: list[str], config: Any, *args: Any, **kwargs: Any) -> Any:
+        """Have transformers put the checkpoint's tensors into the model."""
+        reader, state_dict = self._readers.get(tuple(files)), None
+        if reader and "disk" in (config.device_map or {}).values():
+            reader.close()
+            self.leave_to_transformers("offloading to the disk")
+        elif reader:
+            _schedule(reader, _destinations(reader, model, config))
+            state_dict = {name: _LazyTensor(reader, name) for name in reader.tensors}
+        self.is_loading = state_dict is not None
+        try:
+            result = _stock_load(model, state_dict, files, config, *args, **kwargs)
+        finally:
+            self.is_loading = False
+        if reader:
+            reader.close()
+            reader.check_unchanged()
+        return result
+
+
+def _destinations(reader: TensorReader, model: Any, config: Any) -> dict[str, torch.device]:
+    """Return the device of each tensor that the model will take, in the order of their taking.
+
+    This only steers the reading ahead. transformers gets every tensor that it asks for, and moves
+    it to its device.
+    """
+    rules, keys = config.weight_mapping or [], model.state_dict()
+    renamings = [each for each in rules if isinstance(each, core_model_loading.WeightRenaming)]
+    converters = [each for each in rules if isinstance(each, core_model_loading.WeightConverter)]
+    on_host = {pattern for each in converters if each.force_cpu for pattern in each.source_patterns}
+    device_of = expand_device_map(config.device_map or {"": HOST}, list(keys))
+    # transformers fills one parameter after another, and takes its sources pattern by pattern.
+    groups: dict[str, dict[str | None, dict[str, torch.device]]] = {}
+    for name in sorted(reader.tensors, key=core_model_loading.dot_natural_key):
+        key, pattern = core_model_loading.rename_source_key(
+            name, renamings, converters, model.base_model_prefix, keys
+        )
+        if (device := device_of.get(key, device_of.get(name))) is not None:
+            group = groups.setdefault(key, {}).setdefault(pattern, {})
+            group[name] = HOST if pattern in on_host else readable_device(device)
+    in_order = (group for patterns in groups.values() for group in patterns.values())
+    return {name: device for group in in_order for name, device in group.items()}
+
+
+def _schedule(reader: TensorReader, devices: Mapping[str, torch.device]) -> None:
+    free = [torch.cuda.mem_get_info(gpu)[0] for gpu in set(devices.values()) - {HOST}]
+    max_bytes = min([MAX_READ_AHEAD_BYTES, *(int(nbytes * READ_AHEAD_SHARE) for nbytes in free)])
+    reader.schedule(devices, max(max_bytes, MIN_READ_AHEAD_BYTES))
+
+
+_current_call = contextvars.ContextVar[_PretrainedCall | None]("current_call", default=None)
+_stock_get_dtype = modeling_utils._get_dtype
+_stock_load = transformers.PreTrainedModel._load_pretrained_model
+_stock_spawn = core_model_loading.spawn_materialize
+_stock_warm_up = modeling_utils.caching_allocator_warmup
+
+
+def _get_dtype(*args: Any, **kwargs: Any) -> Any:
+    """This is the last step before the model is built, and the first that is given its files."""
+    if not (call := _current_call.get()):
+        return _stock_get_dtype(*args, **kwargs)
+    dtype, files, config, sharded_metadata, state_dict, weights_only, quantizer = args
+    if files and (reader := call.open(files, quantizer)):
+        # transformers may take the dtype from the first file, which must not be a placeholder.
+        tensors = reader.contents[0].tensors
+        names = sorted(tensors) if os.fspath(files[0]).endswith(".safetensors") else tensors
+        dtypes = dict.fromkeys(torch_dtype(tensors[name]) for name in names)
+        state_dict = {str(each): torch.empty(0, dtype=each, device="meta") for each in dtypes}
+    return _stock_get_dtype(
+        dtype, files, config, sharded_metadata, state_dict, weights_only, quantizer, **kwargs
+    )
+
+
+def _load_pretrained_model(*args: Any, **kwargs: Any) -> Any:
+    # PEFT's adapters come by keywords, and transformers reads those by itself.
+    if (call := _current_call.get()) and len(args) >= 4 and args[1] is None:
+        return call.load(args[0], *args[2:], **kwargs)
+    return _stock_load(*args, **kwargs)
+
+
+def _spawn_materialize(thread_pool: Any, tensor: Any, *args: Any, **kwargs: Any) -> Any:
+    """gpuio reads ahead by itself. transformers' threads would only compete for the GIL."""
+    thread_pool = None if isinstance(tensor, _LazyTensor) else thread_pool
+    return _stock_spawn(thread_pool, tensor, *args, **kwargs)
+
+
+def _warm_up(*args: Any, **kwargs: Any) -> None:
+    """The original reserves the whole model's memory, of which the reads already have a part."""
+    if not ((call := _current_call.get()) and call.is_loading):
+        _stock_warm_up(*args, **kwargs)
+
+
+core_model_loading.spawn_materialize = _spawn_materialize
+modeling_utils._get_dtype = _get_dtype
+modeling_utils.caching_allocator_warmup = _warm_up
+transformers.PreTrainedModel._load_pretrained_model = staticmethod(_load_pretrained_model)
