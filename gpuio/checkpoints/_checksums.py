@@ -5,6 +5,7 @@ import contextlib
 import functools
 from collections.abc import Mapping
 from concurrent.futures import Future
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -50,7 +51,7 @@ async def terms_of(op: Operation, device: int, pieces: Crc32Pieces, keep: object
 
     async def add_oldest() -> None:
         first, future = running[0]
-        found = await op.wait_for(future)
+        found: Checksums = await op.wait_for(future)
         running.popleft()
         terms[first : first + found.size] ^= found
 
@@ -68,9 +69,10 @@ async def terms_of(op: Operation, device: int, pieces: Crc32Pieces, keep: object
             while running:
                 await add_oldest()
         except Exception:
-            for future in [future for _, future in running if not future.cancel()]:
+            begun: list[Any] = [future for _, future in running if not future.cancel()]
+            for each in begun:
                 with contextlib.suppress(Exception):
-                    await op.wait_for(future, shield=True)
+                    await op.wait_for(each, shield=True)
             raise
     op.raise_if_stopped()
     return terms

@@ -12,7 +12,7 @@ import operator
 import posixpath
 import re
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 from gpuio._base.errors import FormatError
 from gpuio._base.source import Source, file_in, folder_of
@@ -139,8 +139,7 @@ class StepSearch:
         source = self._folder.file_of(step).text
         async with OperationGroup(op) as group:
             child = group.start("read", (), self._examine, step, source=source)
-        state: StepState = child.result[0]
-        return state
+        return cast(tuple[StepState, str], child.result)[0]
 
     async def _examine(self, op: Operation, step: int) -> tuple[StepState, str]:
         """As the child `op`, return a step's state, and why it is not whole.

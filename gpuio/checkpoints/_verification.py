@@ -119,8 +119,9 @@ class _SummingFile(CheckpointFile):
         order = sections.argsort(kind="stable")
         sections = sections[order]
         firsts = np.flatnonzero(np.diff(sections, prepend=-1))
-        begun: Column = sections[firsts]
-        return begun[np.bitwise_xor.reduceat(terms[order], firsts) != expected[begun]]
+        begun, sums = sections[firsts], np.bitwise_xor.reduceat(terms[order], firsts)
+        differing: Column = begun[sums != expected[begun]]
+        return differing
 
     def _unread(self, sections: Column) -> Crc32Pieces:
         """Return the ranges that the sums of these sections lack, with offsets for addresses.
