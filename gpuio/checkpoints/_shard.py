@@ -87,7 +87,7 @@ async def read_shard(
             await parent.offload(op, functools.partial(_feed, parser, parts))
     header, tensors = parser.header, parser.tensors
     shard = Shard(source, opened.transport, file_format, header, tensors, version, opened, sums)
-    held = header.tensors, header.skipped, header.members, header.shard_index
+    held = header.tensors, header.skipped, header.members, header.shard_index, header.views
     parent.free_later(tensors.row_of, tensors.names, *(d for d in held if isinstance(d, dict)))
     if shard.header.shard_index is not None or len(files) > MAX_SHARDS_KEPT_OPEN:
         await shard.close(op, files)

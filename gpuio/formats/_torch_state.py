@@ -12,7 +12,7 @@ from collections.abc import Callable
 from typing import Any
 
 from gpuio._base.errors import FormatError
-from gpuio._runtime.gil import ITEMS_PER_SLICE, paced, share_gil
+from gpuio._runtime.gil import ITEMS_PER_SLICE, clear_paced, paced, share_gil
 from gpuio.formats import _pickled_numpy, _torch_objects, torch_values
 from gpuio.formats import _torch_tensors as dense
 from gpuio.formats._collisions import CollisionBudget
@@ -93,6 +93,11 @@ class PickledState:
                 if tensor.storage.is_on_host:
                     self._origins[name] = _PART_ON_HOST if name in self._origins else _ON_HOST
         self.tree = Tree(node, self._origins, self._long_containers)
+
+    def free(self) -> None:
+        """Drop all but the tree, a few objects at a time."""
+        for each in (self._dense, self._nodes, self.tensors, self.storages):
+            clear_paced(each)
 
     def _node(self, value: Any) -> Any:
         """Return the tree's node for any value of the pickle."""

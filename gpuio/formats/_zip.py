@@ -10,14 +10,13 @@ import zlib
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-import numpy as np
-
 from gpuio._base.errors import FormatError
 from gpuio._runtime import lazy_import
-from gpuio._runtime.gil import paced, share_gil, sort_paced, untracked
+from gpuio._runtime.gil import clear_paced, paced, share_gil, sort_paced, untracked
 from gpuio.formats._errors import damaged, quoted, truncated
 from gpuio.formats._format import Scan, ZipMember
 from gpuio.formats._tensor_layout import check_no_overlap
+from gpuio.formats._tensor_table import column_of
 
 MAX_DIRECTORY_BYTES = 100_000_000
 MAX_DEFLATE_RATIO = 1032  # Deflate cannot compress better than this.
@@ -89,10 +88,15 @@ class ZipDirectory:
         starts = [each.header_offset for each in paced(entries)]
         sizes = [LOCAL_HEADER.size + each.stored_bytes for each in paced(entries)]
         names = [each.name for each in paced(entries)]
-        check_no_overlap("members", names, np.array(starts, np.int64), np.array(sizes, np.int64))
+        check_no_overlap("members", names, column_of(starts), column_of(sizes))
         sort_paced(starts)
         self.ends = dict(paced(itertools.pairwise([*starts, offset])))
         """By the offset of each member, the offset of what follows it."""
+
+    def free(self) -> None:
+        """Drop the entries, a few at a time."""
+        clear_paced(self.entries)
+        clear_paced(self.ends)
 
     def range_of(self, entry: ZipEntry, length: int) -> tuple[int, int]:
         """Return the range of the member's first `length` bytes, or of all if it has fewer."""

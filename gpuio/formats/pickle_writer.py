@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from gpuio._runtime.gil import paced, share_gil
+from gpuio._runtime.gil import clear_paced, paced, share_gil
 from gpuio.formats import _torch_tensors as dense
 from gpuio.formats import torch_values
 from gpuio.formats._collisions import CollisionBudget
@@ -95,7 +95,7 @@ class PickleDraft:
         self._row_of = {}
 
     def finish(self, view_of: Callable[[int], StoredView]) -> bytes:
-        """Return the pickle, given a function that says where each row is stored."""
+        """Return the pickle, given a function that says where each row is stored. Call it once."""
         data, writer = bytearray(), _TensorWriter()
         for part in paced(self._parts):
             if not isinstance(part, bytearray):
@@ -103,6 +103,8 @@ class PickleDraft:
                 data += writer.tensor(hole, view_of(hole.row))
             else:
                 data += part
+        clear_paced(self._parts)
+        writer.free()
         return bytes(data)
 
     def _end_part(self) -> None:
@@ -325,6 +327,9 @@ class _TensorWriter:
             data += _scalar(hole.requires_grad) + self._global(_ORDERED_DICT)
             data += _EMPTY_TUPLE + _REDUCE + _TUPLE + _REDUCE
         return data + self._put(hole)
+
+    def free(self) -> None:
+        clear_paced(self._getters)
 
     def _view(self, dtype: str, view: StoredView) -> bytes:
         """Return the instructions for a storage, an offset, a shape and strides."""

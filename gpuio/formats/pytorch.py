@@ -14,7 +14,7 @@ from collections.abc import Container, Mapping
 from typing import Any
 
 from gpuio._base.errors import FormatError
-from gpuio._runtime.gil import paced, paced_slices
+from gpuio._runtime.gil import clear_paced, paced, paced_slices
 from gpuio.formats import _scanner, _zip
 from gpuio.formats._errors import damaged, naming, quoted, truncated, wrong_format
 from gpuio.formats._format import FileFormat, Header, Scan, StorageView, ZipMember
@@ -107,12 +107,15 @@ class _ArchiveScanner:
         header = _header_of(state, offsets, order == b"big")
         if METADATA_NAME in records:
             header = header._replace(metadata=_metadata_in(records[METADATA_NAME]))
-        if not any(entry.method for entry in paced(entries.values())):
-            return header
         members = {}
-        for name, tensor in paced(header.tensors.items()):
-            entry = entries[key := state.tensors[name].storage.key]
-            members[name] = _member_of(entry, starts[key], tensor)
+        if any(entry.method for entry in paced(entries.values())):
+            for name, tensor in paced(header.tensors.items()):
+                entry = entries[key := state.tensors[name].storage.key]
+                members[name] = _member_of(entry, starts[key], tensor)
+        state.free()
+        for each in (entries, starts, offsets, self._entries, self._known_starts or {}):
+            clear_paced(each)
+        self._directory.free()
         return header._replace(members=members)
 
     def _entry_of(self, storage: PickledStorage) -> ZipEntry:
@@ -245,8 +248,7 @@ class _OldFileScanner:
         if (version := (yield from self._next_pickle())) != _OLD_VERSION:
             raise damaged(f"its version is {quoted(version)}, and not {_OLD_VERSION}")
         yield from self._next_pickle()  # This describes the host, which does not matter.
-        top = yield from self._next_pickle()
-        state = PickledState(top, self._at)
+        state = PickledState((yield from self._next_pickle()), self._at)
         keys = yield from self._next_pickle()
         if type(keys) is not list or any(type(key) is not str for key in paced(keys)):
             raise damaged("it has no list of its storages")
@@ -264,7 +266,9 @@ class _OldFileScanner:
             raise truncated(end, self._size)
         if end < self._size and starts:
             yield from self._check_counts(starts, state.storages)
-        return _header_of(state, starts, is_big_endian=False)
+        header = _header_of(state, starts, is_big_endian=False)
+        state.free()
+        return header
 
     def _next_pickle(self) -> Scan[Any]:
         parser = PickleParser(ALLOWED_GLOBALS, self._at)
