@@ -131,7 +131,7 @@ def read_directory(prefix: bytes, size: int) -> Scan[ZipDirectory]:
     """Within a parser, `yield from` this to get the directory of the file."""
     tail = prefix
     if len(prefix) < size:
-        (tail,) = yield [(size - FIRST_TAIL_BYTES, FIRST_TAIL_BYTES)]
+        (tail,) = yield [(max(size - FIRST_TAIL_BYTES, 0), min(FIRST_TAIL_BYTES, size))]
     found = _find_directory(tail, size)
     if not found and len(tail) < size:  # A long comment may follow the directory.
         (tail,) = yield [(max(size - _MAX_TAIL_BYTES, 0), min(_MAX_TAIL_BYTES, size))]

@@ -7,6 +7,7 @@ of that list, each after 8 bytes that count its elements.
 """
 
 import collections
+import contextlib
 import json
 import re
 import zlib
@@ -33,6 +34,8 @@ METADATA_NAME, METADATA_VERSION = ".gpuio/metadata.json", 1
 STORAGE_ALIGNMENT = 64
 PADDING_TAG = b"FB"
 """PyTorch aligns a member's bytes with an extra field that has this tag."""
+SIZE_MARK, SIZE_MARK_OFFSET, SIZE_OFFSET = b"gpuio1", 50, 56
+"""gpuio puts this mark, and then the archive's size in 8 bytes, in the first member's padding."""
 MAX_PICKLE_RATIO = 100
 """A compressed pickle may inflate to this many times the file's size, or to 1 MiB."""
 MAX_HEADERS_PER_READ = 4096
@@ -56,7 +59,7 @@ def matches(prefix: bytes) -> bool:
 
 def scan(prefix: bytes, size: int, wanted: Container[str] | None) -> Scan[Header]:
     if prefix.startswith(_zip.LOCAL_MAGIC):
-        directory = yield from _zip.read_directory(prefix, size)
+        directory = yield from _directory_of(prefix, size)
         return (yield from _ArchiveScanner(prefix, size, directory).scan())
     if _OLD_START.match(prefix):
         return (yield from _OldFileScanner(prefix, size).scan())
@@ -64,6 +67,16 @@ def scan(prefix: bytes, size: int, wanted: Container[str] | None) -> Scan[Header
 
 
 FORMAT = FileFormat("PyTorch", SUFFIXES, matches, scan, suffix_decides=False)
+
+
+def _directory_of(prefix: bytes, size: int) -> Scan[ZipDirectory]:
+    """An archive is found from its end, which in a region need not be the end of the source."""
+    if prefix.startswith(SIZE_MARK, SIZE_MARK_OFFSET) and len(prefix) >= STORAGE_ALIGNMENT:
+        stated = int.from_bytes(prefix[SIZE_OFFSET:STORAGE_ALIGNMENT], "little")
+        if stated < size:
+            with contextlib.suppress(FormatError):  # A zip tool may have added members.
+                return (yield from _zip.read_directory(prefix[:stated], stated))
+    return (yield from _zip.read_directory(prefix, size))
 
 
 class _ArchiveScanner:

@@ -17,6 +17,7 @@ from gpuio.formats._pickle import MAX_PICKLE_BYTES
 from gpuio.formats._tensor_table import Column, column_of
 
 FOLDER = "archive/"
+"""With a name of this length, the first member's padding starts at `SIZE_MARK_OFFSET`."""
 ARCHIVE_VERSION = b"3\n"
 """Every PyTorch since 1.6 reads this version."""
 
@@ -60,6 +61,8 @@ class TorchArchive:
         is_empty = np.flatnonzero(self.crc_positions[:, 0] < 0)
         self.crc_positions[is_empty, 0] = self.crc_positions[is_empty, 1]
         self._end()
+        size = pytorch.SIZE_MARK + self.nbytes.to_bytes(8, "little")
+        self.frame[pytorch.SIZE_MARK_OFFSET : pytorch.STORAGE_ALIGNMENT] = size
 
     def _add_record(self, name: str, content: bytes) -> None:
         if len(content) > MAX_PICKLE_BYTES:

@@ -400,6 +400,20 @@ async def test_every_transport_serves_and_takes_a_file(ctx, remote, via, shm):
         await ctx.load("mem://localhost/y.pt")
 
 
+def test_a_region_serves_a_save_that_is_smaller_than_the_one_before(blocking, shm):
+    for tensors in (weights(6), weights(2), weights(1, (2,))):
+        blocking.save("mem://localhost/x.pt", tensors)
+        assert_same(blocking.load("mem://localhost/x.pt"), tensors)
+
+
+def test_a_save_still_loads_after_a_zip_tool_has_added_to_it(blocking, tmp_path):
+    blocking.save(path := tmp_path / "x.pt", tensors := weights(2))
+    with zipfile.ZipFile(path, "a") as archive:
+        archive.writestr("archive/notes.txt", "x" * 999)
+        archive.comment = b"y" * 3000
+    assert_same(blocking.load(path), tensors)
+
+
 def test_the_simulator_serves_and_takes_a_file(sim):
     with gpuio.Context(device="cpu") as ctx:
         ctx.save("rdma://store/x.pt", tensors := weights(2))
