@@ -690,11 +690,11 @@ class Context(BaseContext):
         Only a header is read now. If the opening is cancelled, the array is closed again.
 
         Args:
-            source: The path or URI of raw bytes, of a .npy file or of a safetensors file.
+            source: The path or URI of raw bytes, or of a .npy, safetensors, .pt or GGUF file.
             shape: The shape of raw bytes, or of a new array. The default is all the rest, flat.
             dtype: The dtype of raw bytes, or of a new array. The default is uint8.
             offset: Where raw bytes begin. If this is given, any file is taken as raw.
-            name: The tensor to open, in a safetensors file.
+            name: The tensor to open, in a file that has several.
             mode: "r" reads, "r+" allows writes too, and "w+" replaces the source with zeros first.
             framework: Whose arrays the results are. The default is CuPy on a GPU and NumPy on the
                 host.
@@ -809,8 +809,9 @@ class Context(BaseContext):
         failure, or a cancel, the content of those arrays is unspecified.
 
         Args:
-            source: A .npy, .npz or safetensors file, an index of shards, a model's folder, or a
-                list of files. Or a dict with a `FileRange` for each tensor.
+            source: A .npy, .npz, safetensors or GGUF file, one of `torch.save`, an index of
+                shards, a model's folder, or a list of files.
+                Or a dict with a `FileRange` for each tensor.
             names: The only tensors to read. The default is all of them. With `into`, only these
                 of its arrays are filled.
             slices: A NumPy index for some of the names, such as `{"w": np.s_[:, :1024]}`, so that
@@ -922,11 +923,12 @@ class Context(BaseContext):
         A task that is cancelled while it awaits the save first waits for the save to finish.
 
         Args:
-            target: The path or URI to write to.
+            target: The path or URI to write to. With the suffix .pt, .pth or .ckpt, the file is
+                as `torch.save` writes it. So is a dict or a list with the suffix .bin.
             state: One array, which is written as .npy. Or a dict or list of arrays, which may be
                 nested and hold numbers and text too, and is written as safetensors. Or a
                 `Concatenation`.
-            metadata: Text by name, for the safetensors header.
+            metadata: Text by name, which `inspect` gives back.
             max_shard_bytes: A size, such as "5GB". With it, `target` is a folder, which is made if
                 need be. It gets safetensors files with at most so many bytes of tensors each, and
                 an index, as transformers writes them. They replace the folder's old weights at

@@ -39,10 +39,11 @@ Loading and inspecting:
 - _overlaps.py           destinations that have some bytes in common
 - _overlap_check.py      the check that the file has equal values for those bytes
 - _allocator.py          the allocation of results
+- _storage_views.py      results that are views of a storage, as with torch.load
 - _slab_plan.py          which small results share an allocation
 - _fill.py               the reading of tensors that are not one piece each
 - _verification.py       the verification of a step's checksums, on the bytes that were read
-- _zip_members.py        the same for the members of a .npz file, whose checksums are verified
+- _zip_members.py        the reading of a zip archive's members, whose checksums are verified
 
 Saving:
 - _save.py               the steps of a save: capture and writing
