@@ -105,8 +105,19 @@ def _fill_mirror(mirror: FolderMirror, kwargs: Mapping[str, Any]) -> None:
         mirror.fill(folder, [*settings, *["*.py"] * bool(has_code)], [*settings, *weights])
     if has_code and mirror.has(generate):
         raise _needs_local_files(mirror, generate)
-    if mirror.has("adapter_config.json", subfolder) and transformers.utils.is_peft_available():
+    if transformers.utils.is_peft_available() and mirror.has("adapter_config.json", subfolder):
         raise _needs_local_files(mirror, "a PEFT adapter")
+
+
+def _check_mirror_suffices(
+    mirror: FolderMirror, files: list[str], config: Any, quantizer: Any
+) -> None:
+    if quantizer and quantizer.quantization_config.quant_method == "torchao":
+        raise _needs_local_files(mirror, "torchao")
+    # A few models have further files of weights, which a web server has not listed.
+    for name in getattr(config, "extra_files", ()):
+        if name not in map(os.path.basename, files) and mirror.has(name):
+            raise _needs_local_files(mirror, name)
 
 
 def _needs_local_files(mirror: FolderMirror, feature: str) -> Exception:
@@ -160,10 +171,10 @@ class _PretrainedCall:
             f"For {feature}, transformers reads the weights by itself, without gpuio", stacklevel=3
         )
 
-    def open(self, files: list[str], quantizer: Any) -> TensorReader | None:
+    def open(self, files: list[str], config: Any, quantizer: Any) -> TensorReader | None:
         """Read a checkpoint's headers, and start on its tensors if their device is known."""
-        if self._mirror and quantizer and quantizer.quantization_config.quant_method == "torchao":
-            raise _needs_local_files(self._mirror, "torchao")
+        if self._mirror:
+            _check_mirror_suffices(self._mirror, files, config, quantizer)
         sources = list(map(self._mirror.source_of if self._mirror else os.fspath, files))
         try:
             reader = self._readers[tuple(files)] = TensorReader(self._ctx, sources, reserve=True)
@@ -241,7 +252,7 @@ def _get_dtype(*args: Any, **kwargs: Any) -> Any:
     if not (call := _current_call.get()):
         return _stock_get_dtype(*args, **kwargs)
     dtype, files, config, sharded_metadata, state_dict, weights_only, quantizer = args
-    if files and (reader := call.open(files, quantizer)):
+    if files and (reader := call.open(files, config, quantizer)):
         # transformers may take the dtype from the first file, which must not be a placeholder.
         tensors = reader.contents[0].tensors
         names = sorted(tensors) if os.fspath(files[0]).endswith(".safetensors") else tensors

@@ -328,14 +328,18 @@ TWO_RANKS = """
     trainer_for(CheckpointIO(), keep, look, **options).fit(model := Model(), BATCHES)
     saved = Model.load_from_checkpoint(keep.best_model_path)
     assert torch.equal(saved.net[0].weight, model.net[0].weight)
+
+    # The program ends with a save and a removal in flight, and with no teardown.
+    (plugin := CheckpointIO()).save_checkpoint({"w": torch.ones(1 << 22)}, f"{sys.argv[1]}/end.ckpt")
+    plugin.remove_checkpoint(keep.last_model_path)
 """
 
 
-def test_two_ranks_find_the_last_checkpoint_when_training_ends(tmp_path):
-    variables = {"CUDA_VISIBLE_DEVICES": "", "GLOO_SOCKET_IFNAME": "lo"}
+def test_two_ranks_find_the_last_checkpoint_and_the_exit_waits_for_a_save(tmp_path):
+    variables = {"CUDA_VISIBLE_DEVICES": "", "GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1"}
     command = [sys.executable, "-c", textwrap.dedent(TWO_RANKS), tmp_path]
     subprocess.run(command, cwd=ROOT, env={**os.environ, **variables}, check=True, timeout=100)
-    assert sorted(os.listdir(tmp_path)) == ["epoch=2.ckpt", "last.ckpt"]
+    assert sorted(os.listdir(tmp_path)) == ["end.ckpt", "epoch=2.ckpt"]
 
 
 def test_the_example(tmp_path, capsys):

@@ -142,8 +142,7 @@ class CheckpointIO(plugins.CheckpointIO):
         if path.endswith(_TORCH_SUFFIXES) and _is_plain(checkpoint):
             # gpuio refuses a few kinds of tensors, and state that is nested very deeply.
             with contextlib.suppress(TypeError, ValueError):
-                request = saving = self._ctx.save(path, checkpoint, wait=False)
-                saving.captured.exception()
+                request = _captured(self._ctx.save(path, checkpoint, wait=False))
         if request is None:
             torch.save(checkpoint, file := io.BytesIO())
             durable = not path.startswith("mem://")
@@ -156,6 +155,15 @@ class CheckpointIO(plugins.CheckpointIO):
             self._ctx.remove(path)
 
 
+def _captured(saving: gpuio.Saving) -> gpuio.Saving:
+    try:
+        saving.captured.exception()
+    except BaseException:  # After Ctrl-C the tensors may change, and the file would be a mixture.
+        saving.cancel()
+        raise
+    return saving
+
+
 def _source_of(path: str | os.PathLike[str]) -> str:
     """Return a URI as it is, and a local path as an absolute one."""
     text = os.fspath(path).removeprefix("file://")
@@ -163,7 +171,7 @@ def _source_of(path: str | os.PathLike[str]) -> str:
 
 
 def _name_beside(path: str) -> str:
-    return os.path.join(os.path.dirname(path), f".gpuio-new-{secrets.token_hex(8)}.ckpt")
+    return os.path.join(os.path.dirname(path), f".new-{secrets.token_hex(8)}.ckpt")
 
 
 def _point_link(path: str, link: str) -> None:
