@@ -25,7 +25,11 @@ def member_transfers(reads: Iterable[TensorRead], chunk_bytes: int) -> Iterator[
 
     Each transfer that this yields must be complete before the next is asked for.
     """
-    ranges = (each for read in reads for each in _MemberReader(read, chunk_bytes).ranges())
+    by_member = collections.defaultdict[int, list[TensorRead]](list)
+    for read in paced(reads):  # Several tensors may be views of one member.
+        by_member[read.shard.header.members[read.name].offset].append(read)
+    readers = (_MemberReader(some, chunk_bytes) for some in by_member.values())
+    ranges = (each for reader in readers for each in reader.ranges())
     for chunk in group_into_reads(paced(ranges), chunk_bytes):
         transfers, parts = plan_host_ranges([(each.offset, each.nbytes) for each in chunk])
         yield from transfers
@@ -39,21 +43,24 @@ class _MemberBlock(NamedTuple):
     start: int
     end: int
     box: Box
+    read: TensorRead
 
 
 class _MemberReader:
-    """Takes a member's bytes in order, and copies each block to the tensor once it has arrived."""
+    """Takes a member's bytes in order, and copies each block to its tensor once it has arrived."""
 
-    def __init__(self, read: TensorRead, chunk_bytes: int) -> None:
-        self._read, self._member = read, read.shard.header.members[read.name]
+    def __init__(self, reads: list[TensorRead], chunk_bytes: int) -> None:
+        self._read = read = reads[0]
+        self._member = read.shard.header.members[read.name]
         self._chunk_bytes = chunk_bytes
         self._decoder = MemberDecoder(self._member)
-        self._blocks = collections.deque(_blocks_of(read.in_file, chunk_bytes))
+        blocks = [block for each in paced(reads) for block in _blocks_of(each, chunk_bytes)]
+        self._blocks = collections.deque(sorted(blocks, key=lambda block: block.start))
         # The tensor's offset is in the file if the member is stored, and else in the member.
         self._position = 0 if self._member.is_deflated else self._member.offset
         self._partial: list[tuple[_MemberBlock, NDArray[np.uint8]]] = []
         """The blocks of which only some bytes have arrived, each with its bytes. There are several
-        only for a view whose elements overlap or interleave."""
+        only for views whose elements overlap or interleave."""
 
     def ranges(self) -> Iterator["_MemberRange"]:
         """Yield the ranges of the file to read. They avoid the copy that a split block costs."""
@@ -91,7 +98,7 @@ class _MemberReader:
         self._partial = [each for each in self._partial if end < each[0].end]
 
     def _assign(self, block: _MemberBlock, data: NDArray[np.uint8], start: int) -> None:
-        read = self._read
+        read = block.read
         stored = read.in_file.select(block.box).view(data, read.stored.dtype, start)
         read.destination.assign(block.box, read.stored.values_of(stored))
 
@@ -104,11 +111,12 @@ class _MemberRange(NamedTuple):
     nbytes: int
 
 
-def _blocks_of(layout: StridedLayout, max_bytes: int) -> list[_MemberBlock]:
-    """Return blocks that cover a layout, in the order of their bytes."""
+def _blocks_of(read: TensorRead, max_bytes: int) -> list[_MemberBlock]:
+    """Return blocks that cover the elements of a read."""
+    layout = read.in_file
 
     def size_of(part: StridedLayout) -> int:
         return max(part.span_bytes(), part.nbytes)
 
     boxes = split_into_boxes(layout, size_of, max_bytes) if layout.nbytes else ()
-    return sorted(_MemberBlock(*part.bounds(), box) for box, part in boxes)
+    return [_MemberBlock(*part.bounds(), box, read) for box, part in boxes]

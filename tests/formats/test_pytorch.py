@@ -150,7 +150,14 @@ def test_lazy_views_get_their_values(blocking, put, write):
     state = {bit: view(Storage(values), 0, (2,), (1,), {bit: True}) for bit in ("conj", "neg")}
     path, expected = put(write(state)), {"conj": values.conj(), "neg": -values}
     assert_same(blocking.load(path), expected)
-    assert_same(blocking.load(path, into={bit: values * 0 for bit in state}), expected)
+    assert_same(blocking.load(path, into={"conj": values * 0, "neg": values * 0}), expected)
+
+
+def test_a_compressed_storage_is_inflated_once_for_many_views(blocking, put):
+    storage = Storage(values := random_array((100, 1000), "i4"))
+    path = put(deflated_file([view(storage, 1000 * n, (1000,), (1,)) for n in range(100)]))
+    assert_array_equal(blocking.load(path, into=list(np.zeros_like(values))), values)
+    assert bytes_read(blocking) < 2 * values.nbytes
 
 
 def test_a_big_endian_file_is_swapped(blocking, put):
