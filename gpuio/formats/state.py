@@ -77,7 +77,7 @@ def tree_of(metadata: Mapping[str, str], names: Container[str]) -> Tree | None:
         return None
     modules = module_metadata(metadata[MODULES_KEY]) if metadata.get(MODULES_KEY) else {}
     with _parsing(TREE_KEY, text) as stored:
-        decoder = _TreeDecoder(names, modules, _origin_finder(stored))
+        decoder = _TreeDecoder(stored["version"], names, modules, _origin_finder(stored))
         top = decoder.value(stored["tree"], 0)
     return Tree(top, decoder.origins, [*decoder.long_containers, decoder.origins])
 
@@ -101,7 +101,7 @@ def _origin_finder(stored: dict[str, Any]) -> "_OriginFinder":
 def module_metadata(text: str) -> ModuleMetadata:
     """Parse what `EncodedState.modules_text` wrote."""
     with _parsing(MODULES_KEY, text) as stored:
-        decoder = _TreeDecoder((), {}, lambda _: None)
+        decoder = _TreeDecoder(stored["version"], (), {}, lambda _: None)
         modules: ModuleMetadata = decoder.value({"dict": stored["dicts"]}, -1)
         if decoder.has_composed:
             modules = Tree(modules).rebuild({})
@@ -164,9 +164,10 @@ class _TreeDecoder:
     """Turns JSON into the nodes of a `Tree`. It reuses the JSON's lists, to save memory."""
 
     def __init__(
-        self, names: Container[str], modules: ModuleMetadata, origin_of: _OriginFinder
+        self, version: int, names: Container[str], modules: ModuleMetadata, origin_of: _OriginFinder
     ) -> None:
-        self._names, self._modules, self._origin_of = names, modules, origin_of
+        self._version, self._names = version, names
+        self._modules, self._origin_of = modules, origin_of
         self._containers = 0
         self._budget = CollisionBudget()
         self._named_tuples = python_values.NamedTupleClasses()
@@ -184,6 +185,8 @@ class _TreeDecoder:
             return node
         ((kind, content),) = node.items()
         if kind == "tensor" and type(content) is str and content in self._names:
+            if self._version > 1 and content in self.origins:
+                raise ValueError  # A small file could have it copied or checked without end.
             if origin := self._origin_of(content):
                 self.origins[content] = origin
             return placeholder(content)
@@ -197,7 +200,7 @@ class _TreeDecoder:
                 return tuple(items)
             if kind == "named_tuple":
                 return self._named_tuple(self.value(content, depth))
-            if kind in _MAKERS:
+            if kind in _MAKERS and self._version > 1:
                 # The parts of a tensor are no deeper in the state than the tensor itself.
                 return self._composed(kind, self._values(content, depth))
         return self._hashable(node)

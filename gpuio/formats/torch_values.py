@@ -14,6 +14,7 @@ from typing import Any
 from gpuio._base.errors import FormatError, UnavailableError
 from gpuio._runtime import lazy_import
 from gpuio.formats._errors import quoted
+from gpuio.formats._tensor_layout import checked_shape
 from gpuio.formats.python_values import Parts
 from gpuio.formats.safetensors import DTYPES
 
@@ -130,6 +131,11 @@ def _require(holds: Any, otherwise: str) -> None:
         raise ValueError(otherwise)
 
 
+def _require_dense(*tensors: Any) -> None:
+    are_dense = all(_name_of(each.layout) == "strided" for each in tensors)
+    _require(are_dense and not any(each.is_quantized for each in tensors), "a part is not dense")
+
+
 def constant(name: str) -> Any:
     """Return a dtype, a layout, a quantization scheme or a memory format, such as "float16"."""
     with making("a constant") as torch:
@@ -146,12 +152,14 @@ def device(kind: str, index: int | None = None) -> Any:
 
 def size(lengths: Sequence[int]) -> Any:
     with making("a size") as torch:
+        _require(isinstance(lengths, list | tuple), "its lengths are no list")
         return torch.Size(lengths)
 
 
 def bits(dtype: str, integers: Any) -> Any:
     """Return a tensor of a dtype that the file's format lacks, given integers of the same size."""
     with making("a tensor"):
+        _require_dense(integers)
         wanted = constant(dtype)
         _require(dtype not in _QUANTIZED, "it has no scale")
         _require(wanted.itemsize == integers.element_size(), "its dtype has another size")
@@ -179,7 +187,8 @@ def sparse(
 ) -> Any:
     """Return a sparse tensor. A compressed layout has its compressed indices first."""
     with making("a sparse tensor") as torch:
-        parts = [*(each.to(values.device) for each in indices), values, tuple(shape)]
+        _require_dense(values, *indices)
+        parts = [*(each.to(values.device) for each in indices), values, tuple(size(shape))]
         options = {"device": values.device}
         if layout == "sparse_coo":
             options |= {"check_invariants": True, "is_coalesced": is_coalesced}
@@ -227,7 +236,8 @@ def quantized(
     With an axis, `scale` and `zero_point` are tensors that have an item for each channel.
     """
     with making("a quantized tensor") as torch:
-        (integer_dtype, per_integer), shape = _QUANTIZED[dtype], tuple(shape)
+        _require_dense(integers, *(() if axis is None else (scale, zero_point)))
+        (integer_dtype, per_integer), shape = _QUANTIZED[dtype], checked_shape(shape)
         stored_shape = shape if per_integer == 1 else (-(-math.prod(shape) // per_integer),)
         _require(
             integers.shape == stored_shape and _name_of(integers.dtype) == integer_dtype,

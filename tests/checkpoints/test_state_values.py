@@ -120,7 +120,7 @@ def test_a_named_tuple_is_filled_in_place_by_position(blocking, file):
 
 def test_a_named_tuple_whose_class_is_not_imported_keeps_its_fields(blocking, file, monkeypatch):
     monkeypatch.delitem(sys.modules, "this", raising=False)
-    nodes = [{"named_tuple": ["this Outer.Pair a b", 1, {"tensor": "w"}]}] * 2
+    nodes = [{"named_tuple": ["this Outer.Pair a b", 1, b]} for b in ({"tensor": "w"}, 2)]
     first, second = blocking.load(with_tree(file, nodes, w=np.ones(1)))
     assert (first.a, first.b, first._fields) == (1, 1, ("a", "b")) and type(first) is type(second)
     assert repr(first).startswith("Pair(a=1") and "this" not in sys.modules
@@ -170,6 +170,11 @@ def test_anything_else_is_refused_by_name(blocking, tmp_path, value, words):
     with pytest.raises((TypeError, ValueError), match=words):
         blocking.save(tmp_path / "x", {"a": [value]})
     assert not os.listdir(tmp_path)
+
+
+def test_a_small_file_cannot_have_a_tensor_copied_many_times(blocking, file):
+    with pytest.raises(gpuio.FormatError, match="damaged"):
+        blocking.load(with_tree(file, [{"bytes": [{"tensor": "w"}]}] * 2, w=np.ones(1, "u1")))
 
 
 def test_the_deepest_state_that_is_saved_loads(blocking, file):

@@ -198,10 +198,21 @@ def test_parts_that_disagree_are_refused(plain, file, device, name, change):
         plain.load(file)
 
 
+def with_tree(file, tree, **tensors):
+    stored = {"version": 2, "tree": tree, "host": list(tensors), "framework": None, "others": {}}
+    save_file(tensors, file, {"gpuio.state": json.dumps(stored)})
+
+
+def test_a_quantized_tensor_is_no_part_of_another(plain, file):
+    quantized = {"quantized": ["qint32", [2], {"tensor": "w"}, 0.5, 0, None]}
+    with_tree(file, [{"torch_bits": ["complex32", quantized]}], w=np.ones(2, "i4"))
+    with pytest.raises(gpuio.FormatError, match="a part is not dense"):
+        plain.load(file)
+
+
 @pytest.mark.parametrize("name", ["load", "_dynamo", "float999"])
 def test_a_constant_is_nothing_else_of_pytorch_s(plain, file, name):
-    stored = {"version": 2, "tree": [{"torch_constant": [name]}], "host": []}
-    save_file({}, file, {"gpuio.state": json.dumps(stored | {"framework": None, "others": {}})})
+    with_tree(file, [{"torch_constant": [name]}])
     with pytest.raises(gpuio.FormatError, match=f"'{name}', which this PyTorch lacks"):
         plain.load(file)
 
