@@ -82,7 +82,8 @@ class _BoxReader:
         values, opened = np.empty(in_file.shape, native_order(dtype)), shard.opened
         assert opened
         on_host = TensorRef.of(values, writable=True)
-        if not shard.header.members and is_one_piece(in_file, dtype, on_host.layout, values.dtype):
+        is_plain = not shard.header.members and not self._read.stored.is_lazy
+        if is_plain and is_one_piece(in_file, dtype, on_host.layout, values.dtype):
             piece = np.array([[in_file.start], [on_host.layout.start], [values.nbytes]], np.int64)
             await opened.transfer(self._op, [make_transfer(False, HOST, piece, [values])])
         else:

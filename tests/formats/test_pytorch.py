@@ -151,6 +151,8 @@ def test_lazy_views_get_their_values(blocking, put, write):
     path, expected = put(write(state)), {"conj": values.conj(), "neg": -values}
     assert_same(blocking.load(path), expected)
     assert_same(blocking.load(path, into={"conj": values * 0, "neg": values * 0}), expected)
+    with pytest.raises(ValueError, match="differ in the file"):
+        blocking.load(path, into=dict.fromkeys(state, values * 0))
 
 
 def test_a_compressed_storage_is_inflated_once_for_many_views(blocking, put):
