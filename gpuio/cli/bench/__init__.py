@@ -25,6 +25,7 @@ The rows:
 - _pipelines.py     streams and batches (Z4 to Z6)
 - _many_tensors.py  loading tens of thousands of tensors (Z7 and Z8)
 - _capture.py       a save, until its tensors may change again (Z9)
+- _save_call.py     the call of a save of very many tensors (Z15)
 - _torch_load.py    loading a file of torch.save (Z11)
 - _checksums.py     what a training run's checksums cost (Z14)
 - _distributed.py   distributed checkpoints (Z12 and Z13)
@@ -75,6 +76,7 @@ from gpuio.cli.bench import (
     _raw_device,
     _regions,
     _remote,
+    _save_call,
     _small_files,
     _small_reads,
     _torch_load,
@@ -227,6 +229,11 @@ ROWS = {
     ),
     "Z12": BenchRow("dcp.load of Z1's model, warm", _distributed.load, packages=("torch",)),
     "Z13": BenchRow("dcp.save and dcp.async_save of it", _distributed.save, packages=("torch",)),
+    "Z15": BenchRow(
+        "The call of a save of 18,432 tensors",
+        _save_call.save_call,
+        packages=("torch",),
+    ),
 }
 
 
