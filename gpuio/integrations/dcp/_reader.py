@@ -18,6 +18,7 @@ from gpuio.integrations.dcp._pickles import harmless, load_item, load_metadata
 from gpuio.integrations.dcp._storage import (
     METADATA,
     CheckpointFolder,
+    check_dense,
     completed,
     is_plain,
     is_plain_dtype,
@@ -148,6 +149,7 @@ class StorageReader(CheckpointFolder, dcp.StorageReader):
         )
 
     def _fill_by_torch(self, item: Any, tensor: Any) -> None:
+        check_dense(item.dest_index.fqn, tensor)
         (content,) = self._read_whole([item])
         stored = load_item(self._describe(item), content, self._weights_only)
         for axis, (start, length) in enumerate(

@@ -63,6 +63,15 @@ def is_plain(tensor: Any) -> bool:
     )
 
 
+def check_dense(name: str, tensor: Any) -> None:
+    """Raise TypeError for a sparse tensor, since a load could not fill it in place."""
+    if tensor.layout is not torch.strided:
+        raise TypeError(
+            f"{name!r} has the layout {tensor.layout}, and a distributed checkpoint holds only "
+            "dense tensors"
+        )
+
+
 def memory_key(tensor: Any) -> tuple[Any, ...]:
     """Return what is equal for plain tensors that are the same memory, as tied weights are."""
     return tensor.device, tensor.data_ptr(), tensor.dtype, tensor.shape, tensor.stride()

@@ -27,7 +27,7 @@ from torch.distributed.checkpoint.storage import WriteResult
 
 import gpuio
 from gpuio.integrations.dcp import _staging
-from gpuio.integrations.dcp._storage import METADATA, CheckpointFolder, completed, is_plain
+from gpuio.integrations.dcp._storage import METADATA, CheckpointFolder, check_dense, completed, is_plain
 
 FORMAT_VERSION = "1.0.0"
 """The version of PyTorch's format that this writes."""
@@ -190,7 +190,7 @@ def _contents_of_files(items: list[Any], planner: Any) -> Iterator[list[tuple[An
     )
     contents, copied_bytes = [], 0
     for item in items:
-        data = _writable(planner.resolve_data(item))
+        data = _writable(item.index.fqn, planner.resolve_data(item))
         contents.append((item, data))
         if may_copy or isinstance(data, memoryview):
             copied_bytes += data.nbytes
@@ -200,12 +200,13 @@ def _contents_of_files(items: list[Any], planner: Any) -> Iterator[list[tuple[An
     yield contents
 
 
-def _writable(data: Any) -> Any:
+def _writable(name: str, data: Any) -> Any:
     """Return a planner's data as a plain tensor, or else as the bytes to store."""
     if isinstance(data, io.BytesIO):
         return memoryview(data.getvalue())
     if is_plain(data):
         return data.detach()
+    check_dense(name, data)
     # Without a copy, a view would be saved with all of its storage.
     torch.save(data.detach().to("cpu", copy=True), stream := io.BytesIO())
     return stream.getbuffer()

@@ -88,6 +88,16 @@ def test_its_metadata_is_the_stock_writer_s_and_each_item_is_a_whole_archive(tmp
             assert archive.testzip() is None  # This verifies the checksums.
 
 
+@pytest.mark.filterwarnings("ignore:torch.quantize_per_tensor")
+def test_a_quantized_tensor_is_kept_and_a_sparse_one_refused(tmp_path):
+    zeros, ones = (torch.quantize_per_tensor(torch.ones(3) * n, 0.5, 0, torch.qint8) for n in (0, 1))
+    save({"q": ones, "dense": numbered(3)}, tmp_path)
+    assert torch.equal(load({"q": zeros}, tmp_path)["q"], ones)
+    for call in (save, load):
+        with fails_with(TypeError, r"'dense' has the layout torch\.sparse_coo"):
+            call({"dense": torch.zeros(3).to_sparse()}, tmp_path)
+
+
 def test_an_empty_state_is_a_checkpoint_too(tmp_path):
     save({}, tmp_path)
     assert stock_load({}, tmp_path) == load({}, tmp_path) == {}
