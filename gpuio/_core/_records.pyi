@@ -14,6 +14,8 @@ from gpuio.transports.iovec import Plan
 
 SMALL_COST: int
 """A transfer that costs no more than this takes the small lane."""
+MAX_SLICE_COST: int
+"""Only the fastest routes have longer slices, and a window must hold several of them."""
 CREDIT: int
 """The credit that a flow of the small lane has while the large lane is idle."""
 SHARE: int
@@ -133,7 +135,7 @@ class LaneAccount:
 
 class QueueAccounts:
     def add_and_take(self, entry: QueueEntry, now: float, /) -> ScheduledSlice | None:
-        """Hand out a small transfer that competes with nothing, or else `add` the transfer."""
+        """Hand out a transfer of one slice that competes with nothing, or else `add` it."""
 
     def finish(self, slice_: ScheduledSlice, moved: int, /) -> None:
         """Take back a slice whose first `moved` bytes are done, and `_settle` it if need be."""
@@ -142,6 +144,9 @@ class QueueAccounts:
         self, entry: QueueEntry, start: int, end: int, cost: int, is_preemptible: bool, /
     ) -> ScheduledSlice:
         """Make a slice, and charge the entry's flow for it."""
+
+    def _earn_credit(self, slice_: ScheduledSlice, spent: int, /) -> None:
+        """If a slice is large, give the small lane the credit for this much of its cost."""
 
     def _release(self, slice_: ScheduledSlice, /) -> None:
         """Give a slice's room back to its flow and its lane."""

@@ -27,6 +27,7 @@ from gpuio._base.edf_queue import EdfQueue
 from gpuio._base.priority import Priority
 from gpuio._core._records import (
     CREDIT,
+    MAX_SLICE_COST,
     SHARE,
     FlowAccount,
     LaneAccount,
@@ -36,8 +37,6 @@ from gpuio._core._records import (
 )
 from gpuio.transports import Target
 
-MAX_SLICE_COST = 512 << 20
-"""Only the fastest routes have longer slices, and a window must hold several of them."""
 PREEMPTION_WAIT_S = 0.1
 """A preempted slice that takes longer than this to be reported is stuck, or on a slow target."""
 
@@ -149,10 +148,7 @@ class FairQueue(QueueAccounts):
             if reached < entry.limit:
                 heappush(entry.todo, (reached, min(slice_.end, entry.limit)))
         flow.tag += (spent if slice_.is_preempted else spent - slice_.cost) * flow.stride
-        if not flow.lane.is_small:
-            for other in self._small.flows:
-                earned = spent * flow.stride // other.stride
-                other.credit = max(other.credit, min(other.credit + earned, max(earned, CREDIT)))
+        self._earn_credit(slice_, spent)
         if entry.todo or entry.entry:
             self._requeue(entry)
 

@@ -3,6 +3,8 @@
  * file hands out only a transfer that competes with nothing. */
 #include "queue.h"
 
+#include <sys/param.h>
+
 PyTypeObject *entry_type, *slice_type, *queue_type;
 
 /* Entries */
@@ -10,6 +12,7 @@ PyTypeObject *entry_type, *slice_type, *queue_type;
 DECLARE_ATTRIBUTE(count)
 DECLARE_ATTRIBUTE(device)
 DECLARE_ATTRIBUTE(nbytes)
+DECLARE_ATTRIBUTE(slice_bytes)
 
 /* Return what a transfer costs, or -1 with an exception. */
 static long long cost_of(PyObject *transfer) {
@@ -107,18 +110,28 @@ static PyObject *Flow_room(Flow *self, PyObject *now) {
     return PyErr_Occurred() ? NULL : PyLong_FromLongLong(room_of(self, now_s));
 }
 
-/* Return whether a small transfer may go at once: nothing waits, it would preempt nothing, and its
- * flow has credit and room. */
+static bool is_one_slice(const Entry *entry) {
+    int64_t slice_bytes;
+    if (get_integer(entry->transfer, &attribute_slice_bytes, &slice_bytes))
+        return entry->cost <= slice_bytes && entry->cost <= MAX_SLICE_COST;
+    PyErr_Clear(); /* fair_queue.py will raise it again. */
+    return false;
+}
+
+/* Return whether a transfer may go at once, and whole. A large one must be one slice, and have its
+ * lane to itself. For a small one nothing may wait, it must preempt nothing, and its flow must have
+ * credit and room. */
 static bool competes_with_nothing(Entry *entry, Flow *flow, double now) {
     Lane *lane = (Lane *)flow->lane;
-    return entry->is_small && !lane->waiting && lane->free_slots && flow->credit > 0 &&
-           flow->in_flight == lane->in_flight &&
+    if (lane->waiting || !lane->free_slots) return false;
+    if (!entry->is_small) return !lane->in_flight && is_one_slice(entry);
+    return flow->credit > 0 && flow->in_flight == lane->in_flight &&
            (!flow->in_flight || deadline_of(entry) >= flow->last_deadline) &&
            flow->in_flight < room_of(flow, now);
 }
 
 PyObject *queue_add_and_take(Queue *queue, Entry *entry, PyObject *now) {
-    Lane *lane = (Lane *)queue->_small;
+    Lane *lane = (Lane *)(entry->is_small ? queue->_small : queue->_large);
     Flow *flow = (Flow *)PyList_GetItem(lane->flows, PyLong_AsLong(entry->priority));
     if (!flow) return NULL;
     if (!competes_with_nothing(entry, flow, PyFloat_AsDouble(now)))
@@ -143,6 +156,17 @@ static bool release(Slice *slice) {
            !PyDict_DelItem(flow->preemptible, (PyObject *)slice);
 }
 
+/* Give the small lane's flows the credit that a flow has earned for them, if it is a large one. */
+static void earn_credit(Queue *queue, const Flow *flow, long long spent) {
+    if (((Lane *)flow->lane)->is_small) return;
+    PyObject *small_flows = ((Lane *)queue->_small)->flows;
+    for (Py_ssize_t i = 0; i < PyList_Size(small_flows); i++) {
+        Flow *other = (Flow *)PyList_GetItem(small_flows, i);
+        const long long earned = spent * flow->stride / other->stride;
+        other->credit = MAX(other->credit, MIN(other->credit + earned, MAX(earned, CREDIT)));
+    }
+}
+
 bool queue_finish(Queue *queue, Slice *slice, PyObject *moved) {
     Entry *entry = (Entry *)slice->owner;
     Lane *lane = (Lane *)((Flow *)slice->flow)->lane;
@@ -152,9 +176,11 @@ bool queue_finish(Queue *queue, Slice *slice, PyObject *moved) {
         return false;
     bool went_as_planned = !slice->is_preempted && reached >= PyLong_AsLongLong(slice->end);
     if (went_as_planned && slice->tag > lane->virtual_time) lane->virtual_time = slice->tag;
-    /* A small transfer that has gone as planned leaves nothing to refund, to credit or to queue. */
-    return (went_as_planned && lane->is_small && entry->entry == Py_None) ||
-           CALL(queue, _settle, slice, moved);
+    if (!went_as_planned || entry->entry != Py_None || PyList_Size(entry->todo))
+        return CALL(queue, _settle, slice, moved);
+    /* A slice that has gone as planned leaves nothing to refund, and here nothing to queue. */
+    earn_credit(queue, (Flow *)slice->flow, slice->cost);
+    return true;
 }
 
 /* The types */
@@ -183,6 +209,14 @@ static PyObject *Queue_finish(Queue *self, PyObject *args) {
 static PyObject *Queue_release(Queue *Py_UNUSED(self), PyObject *args) {
     PyObject *slice;
     return none_if(PyArg_ParseTuple(args, "O!", slice_type, &slice) && release((Slice *)slice));
+}
+
+static PyObject *Queue_earn_credit(Queue *self, PyObject *args) {
+    PyObject *slice;
+    long long spent;
+    if (!PyArg_ParseTuple(args, "O!L", slice_type, &slice, &spent)) return NULL;
+    earn_credit(self, (Flow *)((Slice *)slice)->flow, spent);
+    Py_RETURN_NONE;
 }
 
 #define ENTRY_MEMBER(name) FIELD_MEMBER(Entry, name)
@@ -217,6 +251,7 @@ static PyMemberDef queue_members[] = {QUEUE_FIELDS(QUEUE_MEMBER){0}};
 static PyMethodDef queue_methods[] = {
     METHOD("add_and_take", Queue_add_and_take, METH_VARARGS),
     METHOD("finish", Queue_finish, METH_VARARGS),
+    METHOD("_earn_credit", Queue_earn_credit, METH_VARARGS),
     METHOD("_hand_out", Queue_hand_out, METH_VARARGS),
     METHOD("_release", Queue_release, METH_VARARGS),
     {0},
@@ -243,5 +278,5 @@ bool add_queue_types(PyObject *module) {
                 ADD_TYPE("QueueAccounts", Queue, queue_members, {Py_tp_methods, queue_methods})) &&
            !PyModule_AddFunctions(module, functions) && !PyModule_AddIntMacro(module, SMALL_COST) &&
            !PyModule_AddIntMacro(module, CREDIT) && !PyModule_AddIntMacro(module, SHARE) &&
-           !PyModule_AddIntMacro(module, RECENT_S);
+           !PyModule_AddIntMacro(module, RECENT_S) && !PyModule_AddIntMacro(module, MAX_SLICE_COST);
 }

@@ -8,6 +8,7 @@ enum {
     TRANSFER_COST = 64 << 10,
     PIECE_COST = 4 << 10,
     SMALL_COST = (4 << 20) + TRANSFER_COST,
+    MAX_SLICE_COST = 512 << 20,
     CREDIT = 64 << 20,
     SHARE = 8,
     RECENT_S = 1,
