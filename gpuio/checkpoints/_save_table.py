@@ -25,7 +25,7 @@ _USUAL_CLASSES = {
 }
 """The kind of each of these follows from its `dtype` and `shape`, unless `_packed` has a mark."""
 _TENSORS_PER_SLICE = 1024
-"""Reading so many usual tensors takes about 0.4 ms."""
+"""Reading so many usual tensors takes about half a millisecond."""
 
 
 class TensorsToSave(Protocol):
@@ -130,11 +130,13 @@ class SaveTable:
             tensors, slice(start, stop), self._usual_classes, self._usual_number, self.keep
         )
         if numbers.size:
-            self.nbytes += sum(sizes.tolist())  # NumPy's sum could overflow.
+            self.nbytes += int(sizes.sum())
             self.addresses.frombytes(addresses.tobytes())
             self.devices.frombytes(devices.tobytes())
             self.kind_numbers.frombytes(numbers.tobytes())
-            self.streams.update((gpu, None) for gpu in set(stream_devices.tolist()) if gpu >= 0)
+            changes = stream_devices[1:][stream_devices[1:] != stream_devices[:-1]]
+            gpus = {stream_devices.item(0), *changes.tolist()}
+            self.streams.update((gpu, None) for gpu in gpus if gpu >= 0)
         return len(numbers)
 
     def _usual_number(self, tensor: Any, index: int) -> int:

@@ -16,7 +16,7 @@ import numpy as np
 
 from gpuio._runtime.gil import clear_paced, paced, paced_slices, share_gil
 from gpuio.formats import python_values, torch_values
-from gpuio.formats._collisions import FEW_KEYS, CollisionBudget
+from gpuio.formats._collisions import FEW_KEYS, CollisionBudget, are_all_text
 from gpuio.formats._errors import quoted
 from gpuio.formats.python_values import NamedTupleClasses, Parts
 from gpuio.formats.state import (
@@ -60,7 +60,7 @@ class Written:
         """For a key, what it adds to the names of tensors."""
 
 
-LIST, TUPLE = Opening("list", False), Opening("tuple", False)
+LIST, TUPLE, SET = Opening("list", False), Opening("tuple", False), Opening("set", False)
 _MAPPINGS = {cls: Opening(kind, True) for kind, cls in MAPPINGS.items()}
 DICT = _MAPPINGS[dict]
 _NO_TENSORS = SCALAR_TYPES | {Opening, Written}
@@ -86,6 +86,8 @@ class StateSnapshot:
         self._path: list[object] = []
         """The keys that lead to the value that is being added."""
         self._budget = CollisionBudget()
+        self._unchecked: list[tuple[list[Any], bool, str]] = []
+        """The arguments of `_check_collisions` for each long dict and set."""
         self._named_tuples = NamedTupleClasses()
         self._openings: dict[str, Opening] = {}
         self._add_any(state)
@@ -107,7 +109,14 @@ class StateSnapshot:
                 yield "".join(filter(str.__instancecheck__, keys))
                 yield "".join(key.name for key in filter(Written.__instancecheck__, keys))
 
+    def finish_checks(self) -> None:
+        """Make the checks that would take the application's call too long."""
+        for arguments in self._unchecked:
+            self._check_collisions(*arguments)
+
     def free(self) -> None:
+        for keys, _, _ in self._unchecked:
+            clear_paced(keys)
         for items in (self.values, self.keys, self.lengths):
             clear_paced(items)
 
@@ -117,6 +126,10 @@ class StateSnapshot:
             self._add_container(LIST if kind is list else TUPLE, (), value)
         elif isinstance(value, Mapping):
             self._add_mapping(value)
+        elif kind is set and SCALAR_TYPES.issuperset(map(type, value)):
+            self.has_new_kinds = True
+            self._note_hashed(members := list(value), is_set=True)
+            self._add_container(SET, (), members)
         elif parts := self._parts_of(value):
             opening = self._openings.setdefault(parts.kind, Opening(parts.kind, True))
             self._add_container(opening, list(parts.parts), list(parts.parts.values()))
@@ -130,13 +143,24 @@ class StateSnapshot:
 
     def _add_mapping(self, mapping: Mapping[Any, Any]) -> None:
         keys = list(mapping)
-        if len(keys) >= FEW_KEYS and not self._budget.admits(keys):
-            raise ValueError(f"{self._where()} has {COLLIDING_KEYS}: use text for its keys")
+        if len(keys) >= FEW_KEYS:
+            self._note_hashed(keys, is_set=False)
         if type(mapping) is not dict:
             self._add_module_metadata(mapping)
         if len(keys) > _VALUES_PER_SLICE:
             share_gil()
         self._add_container(_MAPPINGS.get(type(mapping), DICT), keys, list(mapping.values()))
+
+    def _note_hashed(self, keys: list[Any], is_set: bool) -> None:
+        if len(keys) > _VALUES_PER_SLICE:
+            self._unchecked.append((keys, is_set, self._where()))
+        elif not are_all_text(keys):
+            self._check_collisions(keys, is_set, self._where())
+
+    def _check_collisions(self, keys: list[Any], is_set: bool, where: str) -> None:
+        if not self._budget.admits(keys, is_set):
+            advice = "a list" if is_set else "text for its keys"
+            raise ValueError(f"{where} has {COLLIDING_KEYS}: use {advice}")
 
     def _add_container(self, opening: Opening, keys: Any, values: Any) -> None:
         self.values.append(opening)
@@ -251,8 +275,7 @@ class StateSnapshot:
         elif isinstance(value, set | frozenset):
             kind, items = "set" if isinstance(value, set) else "frozenset", list(value)
             self.has_new_kinds = True
-            if not self._budget.admits(items, is_set=True):
-                raise ValueError(f"{self._where()} has {COLLIDING_KEYS}: use a list")
+            self._note_hashed(items, is_set=True)
         else:
             raise self._refusal(value)
         if depth >= MAX_STATE_DEPTH:

@@ -145,6 +145,7 @@ class _TreeText:
         splits: dict[int, Parts] | None = None,
         requires_grad: Iterable[bool] = (),
     ) -> None:
+        snapshot.finish_checks()
         self.chunks: list[str] = []
         self.names: list[str] = []
         self.tensors: list[Any] = []

@@ -188,8 +188,9 @@ def test_the_deepest_state_that_is_saved_loads(blocking, file):
         assert blocking.load(file) == [deepest]
 
 
-def test_members_that_collide_in_a_set_are_refused_in_both_directions(blocking, file):
-    members = [n * sys.hash_info.modulus for n in range(1000)]
+@pytest.mark.parametrize("count", [1000, 2100])
+def test_members_that_collide_in_a_set_are_refused_in_both_directions(blocking, file, count):
+    members = [n * sys.hash_info.modulus for n in range(count)]
     with pytest.raises(gpuio.FormatError, match="hashes collide"):
         blocking.load(with_tree(file, [{"set": members}]))
     with pytest.raises(ValueError, match=r"state\['ids'\].*hashes collide"):
