@@ -7,13 +7,13 @@ lead a dict to probe the same slots. This module counts both kinds of work, up t
 
 import itertools
 import math
-import operator
 from collections.abc import Hashable, Iterator, Sequence
 
 import numpy as np
 from numpy.typing import NDArray
 
 from gpuio._runtime.gil import paced, paced_slices, share_gil
+from gpuio.formats._tensor_table import column_of
 
 SPARE_WORK = 500_000
 """The probes that a whole state has in reserve, so that a few hundred keys may collide freely."""
@@ -41,10 +41,10 @@ class CollisionBudget:
         """Return whether a dict or a set of these keys, in this order, stays within the budget."""
         if len(keys) < FEW_KEYS or are_all_text(keys) or _is_a_count(keys):
             return True
-        if not self._charge(_comparison_work(keys), len(keys)):
+        hashes = column_of(map(hash, keys)).view(np.uint64)
+        if not self._charge(_comparison_work(keys, hashes), len(keys)):
             return False
         # Each time that a table grows, it inserts every key again.
-        hashes = np.fromiter(map(hash, paced(keys)), np.int64).view(np.uint64)
         run, inserted = _SET_RUN if is_set else 1, hashes[:0]
         for slots, capacity in _set_tables() if is_set else _dict_tables():
             inserted = np.concatenate((inserted, hashes[inserted.size : capacity]))
@@ -101,16 +101,15 @@ def _allowance(keys: int) -> int:
     return keys * (24 + math.isqrt(keys) // 8)
 
 
-def _comparison_work(keys: Sequence[Hashable]) -> int:
+def _comparison_work(keys: Sequence[Hashable], hashes: NDArray[np.uint64]) -> int:
     """Return the work of comparing each key with every earlier one of the same hash."""
     # The hashes are sorted, since a set or a Counter of them would suffer from the same collisions.
-    hashes = sorted(map(hash, keys))
-    if not any(map(operator.eq, hashes, hashes[1:])):
-        return 0
+    order = hashes.argsort(kind="stable")
+    in_order = hashes[order]
+    earlier = np.arange(order.size) - in_order.searchsorted(in_order)
     return sum(
-        earlier * _cost_of_comparing(key)
-        for _, group in itertools.groupby(sorted(keys, key=hash), hash)
-        for earlier, key in enumerate(group)
+        earlier.item(at) * _cost_of_comparing(keys[order.item(at)])
+        for at in paced(np.flatnonzero(earlier))
     )
 
 
