@@ -38,11 +38,13 @@ def test_a_load_and_a_training_loop_run_beside_urgent_reads():
     ]
 
 
+@pytest.mark.frameworks
 def test_training_resumes_to_the_same_loss():
     pytest.importorskip("torch")
     assert float(re.search(r"loss is ([\d.]+), with and without", run("train"))[1]) < 0.5
 
 
+@pytest.mark.frameworks
 @pytest.mark.timeout(500)
 def test_a_real_model_gives_the_stock_loader_s_logits():
     """GPUIO_TEST_MODEL is a model's name, which is downloaded, or its folder."""

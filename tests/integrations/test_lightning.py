@@ -331,7 +331,7 @@ TWO_RANKS = """
 
     # The program ends with a save and a removal in flight, and with no teardown.
     (plugin := CheckpointIO()).save_checkpoint({"w": torch.ones(1 << 22)}, f"{sys.argv[1]}/end.ckpt")
-    plugin.remove_checkpoint(keep.last_model_path)
+    plugin.remove_checkpoint(f"{sys.argv[1]}/last.ckpt")
 """
 
 
