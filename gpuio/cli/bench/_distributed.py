@@ -20,7 +20,8 @@ from gpuio.cli.bench._report import RowResults
 from gpuio.cli.bench._trials import bus_if_gpu
 from gpuio.device import aligned_empty
 
-STOCK_THREAD_COUNTS = 1, 4, 16
+STOCK_THREAD_COUNTS = 4, 16
+"""The default, which is one thread, is slower than these."""
 
 
 class _CheckpointedModel:
@@ -58,7 +59,12 @@ class _CheckpointedModel:
 
     async def time(self, work: Callable[[], object]) -> float:
         """Return the seconds until the call has returned and the GPU is idle."""
-        return await timed(lambda: (work(), self._synchronize()))
+
+        def until_idle() -> None:
+            work()
+            self._synchronize()
+
+        return await timed(until_idle)
 
     def delete(self) -> None:
         shutil.rmtree(self.folder, ignore_errors=True)
@@ -117,15 +123,15 @@ async def save(fixture: BenchFixture, results: RowResults) -> None:
             model.delete()
             return model.nbytes / seconds
 
-        stock_saves: list[Trial] = [
-            functools.partial(by_save, functools.partial(dcp.FileSystemWriter, thread_count=count))
+        # The stock class is far behind and slow to run, so its best single run stands for it.
+        stock_rates = [
+            await by_save(functools.partial(dcp.FileSystemWriter, thread_count=count))
             for count in STOCK_THREAD_COUNTS
         ]
         rates = await fixture.median_rates(
             {
                 "save": functools.partial(by_save, model.adapter.StorageWriter, verifies=True),
                 "async_save": by_async_save,
-                "stock save": await fixture.fastest(stock_saves),
                 "stock staging": _stock_staging_trial(model, fixture.settings.gpu),
                 "disk": await fixture.fastest(_disk_trials(fixture, model.nbytes)),
             }
@@ -135,7 +141,7 @@ async def save(fixture: BenchFixture, results: RowResults) -> None:
         results.add(f"{call}: durable", rates[call], "GB/s")
         results.add(f"{call}: durable / the disk", rates[call] / rates["disk"], "%", at_least=90)
     held = {
-        "save": (model.nbytes / rates["save"], model.nbytes / rates["stock save"]),
+        "save": (model.nbytes / rates["save"], model.nbytes / max(stock_rates)),
         "async_save": (statistics.median(held_s[1:]), model.nbytes / rates["stock staging"]),
     }
     for call, (ours_s, stock_s) in held.items():

@@ -13,6 +13,7 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+from torch.distributed._shard.sharded_tensor import metadata as older_metadata
 from torch.distributed.checkpoint import filesystem, metadata
 
 import gpuio
@@ -32,6 +33,7 @@ _RECORDS = {
         metadata.TensorProperties,
         metadata.TensorStorageMetadata,
         filesystem._StorageInfo,
+        older_metadata.TensorProperties,  # The checkpoints of early releases have this one.
     )
 }
 """A pickle makes an empty instance of each of these classes, and then sets its attributes."""
@@ -39,6 +41,7 @@ _CONSTRUCTORS: dict[tuple[str, str], Callable[..., Any]] = {
     ("torch", "Size"): torch.Size,
     ("torch.serialization", "_get_layout"): torch.serialization._get_layout,
     (metadata.__name__, "_MEM_FORMAT_ENCODING"): metadata._MEM_FORMAT_ENCODING,
+    (older_metadata.__name__, "MEM_FORMAT_ENCODING"): older_metadata.MEM_FORMAT_ENCODING,
     ("collections", "OrderedDict"): collections.OrderedDict,
     # The checkpoint's id is a path. Python 3.13 keeps those classes in a module of their own.
     **{

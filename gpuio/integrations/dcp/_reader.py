@@ -5,7 +5,7 @@ import io
 import os
 import uuid
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NoReturn
 
 import numpy as np
 import torch.distributed.checkpoint as dcp
@@ -24,6 +24,16 @@ from gpuio.integrations.dcp._storage import (
     is_plain_dtype,
     memory_key,
 )
+
+
+class _FailedMetadata:
+    """Stands for metadata that could not be read. Any use of it raises the cause."""
+
+    def __init__(self, cause: Exception) -> None:
+        self._cause = cause
+
+    def __getattr__(self, name: str) -> NoReturn:
+        raise self._cause
 
 
 class StorageReader(CheckpointFolder, dcp.StorageReader):
@@ -59,13 +69,35 @@ class StorageReader(CheckpointFolder, dcp.StorageReader):
     def reset(self, checkpoint_id: str | os.PathLike[str] | None = None) -> None:
         self._uri, self.load_id = checkpoint_id or self._uri, str(uuid.uuid4())
         self._metadata: Any = None
+        self._infos: dict[Any, Any] = {}
+        """The record of where each item lies."""
+        self._failure: Exception | None = None
+        """Why the last call of `read_metadata` could not read `.metadata`."""
         self._sources: dict[str, str] = {}
         """The source of each data file, by the name that the metadata has for it."""
 
     def read_metadata(self, *args: Any, **kwargs: Any) -> Any:
         """Return the `Metadata`. With `rank=`, it is that which one rank has saved by itself."""
-        rank = kwargs.get("rank")
-        source = self._file(METADATA if rank is None else f"__{rank}{METADATA}")
+        rank, failure, self._failure = kwargs.get("rank"), self._failure, None
+        if rank is None:
+            try:
+                return self._read_metadata(METADATA)
+            except Exception as error:
+                self._failure = error
+                raise
+        # After any failure, `dcp.load` asks for this rank's metadata. If that fails too, it raises
+        # an AssertionError that may lack the cause. So the cause is raised from its next step.
+        if failure and not isinstance(failure, FileNotFoundError):
+            return _FailedMetadata(failure)
+        try:
+            return self._read_metadata(f"__{rank}{METADATA}")
+        except Exception as error:
+            if not failure:
+                raise
+            return _FailedMetadata(failure if isinstance(error, FileNotFoundError) else error)
+
+    def _read_metadata(self, name: str) -> Any:
+        source = self._file(name)
         with self._context.open(source) as handle:
             handle.read(content := bytearray(handle.stat().size))
         metadata = load_metadata(gpuio.masked(source), content, self._weights_only)
@@ -76,7 +108,7 @@ class StorageReader(CheckpointFolder, dcp.StorageReader):
     def set_up_storage_reader(
         self, metadata: Any, is_coordinator: bool, *args: Any, **kwargs: Any
     ) -> None:
-        self._metadata = metadata
+        self._metadata, self._infos = metadata, metadata.storage_data
 
     def prepare_local_plan(self, plan: Any) -> Any:
         return plan
@@ -115,11 +147,14 @@ class StorageReader(CheckpointFolder, dcp.StorageReader):
             elif tensor.numel():
                 direct[memory_key(tensor)] = item, tensor
         ranges: dict[str, gpuio.FileRange] = {}
-        into, slices = {}, {}
+        into: dict[str, Any] = {}
+        slices = {}
         for item, tensor in direct.values():
             name = item.storage_index.fqn
             name = f"{name} (part {len(into)})" if name in into else name
-            ranges[name], into[name], slices[name] = self._range_of(item), tensor, _part_of(item)
+            ranges[name], into[name] = self._range_of(item), tensor
+            if item.lengths != self._stored(item).size or any(item.storage_offsets):
+                slices[name] = _part_of(item)
         try:
             if into:
                 self._context.load(ranges, into=into, slices=slices, cast=True)
@@ -133,14 +168,13 @@ class StorageReader(CheckpointFolder, dcp.StorageReader):
 
     def _has_no_archive(self, item: Any) -> bool:
         """Return whether an item's record has room for its elements, and for nothing else."""
-        index = item.storage_index
-        stored = self._metadata.state_dict_metadata[index.fqn]
+        index, stored = item.storage_index, self._stored(item)
         counts = [chunk.sizes.numel() for chunk in stored.chunks if chunk.offsets == index.offset]
         return self._info_of(item).length in [n * stored.properties.dtype.itemsize for n in counts]
 
     def _is_direct(self, item: Any, tensor: Any) -> bool:
         """Return whether gpuio can read an item into a tensor without PyTorch's help."""
-        stored = self._metadata.state_dict_metadata[item.storage_index.fqn].properties.dtype
+        stored = self._stored(item).properties.dtype
         return (
             is_plain(tensor)
             and is_plain_dtype(stored)
@@ -195,9 +229,13 @@ class StorageReader(CheckpointFolder, dcp.StorageReader):
             stream = extension.transform_from(stream)
         return io.BytesIO(stream.read(-1))
 
+    def _stored(self, item: Any) -> Any:
+        """Return the metadata of the whole tensor that an item is a part of."""
+        return self._metadata.state_dict_metadata[item.storage_index.fqn]
+
     def _info_of(self, item: Any) -> Any:
         """Return the metadata's record of where an item lies."""
-        if (info := self._metadata.storage_data.get(item.storage_index)) is None:
+        if (info := self._infos.get(item.storage_index)) is None:
             raise self._bad_metadata(f"it does not say where {item.storage_index.fqn!r} is")
         return info
 

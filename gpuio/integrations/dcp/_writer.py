@@ -27,7 +27,13 @@ from torch.distributed.checkpoint.storage import WriteResult
 
 import gpuio
 from gpuio.integrations.dcp import _staging
-from gpuio.integrations.dcp._storage import METADATA, CheckpointFolder, check_dense, completed, is_plain
+from gpuio.integrations.dcp._storage import (
+    METADATA,
+    CheckpointFolder,
+    check_dense,
+    completed,
+    is_plain,
+)
 
 FORMAT_VERSION = "1.0.0"
 """The version of PyTorch's format that this writes."""
@@ -119,7 +125,8 @@ class StorageWriter(CheckpointFolder, dcp.StorageWriter, AsyncStager):
 
     def write_data(self, plan: Any, planner: Any) -> Any:
         """Write this rank's items durably, to files that no checkpoint names."""
-        results, self._own_files = [], []
+        results: list[Any] = []
+        self._own_files = []
         self._context.mkdir(self._uri, parents=True, exist_ok=True)  # Each node may have its own.
         with self._unused_suffix() as suffix:
             files = _contents_of_files(plan.items, planner)

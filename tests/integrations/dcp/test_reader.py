@@ -18,6 +18,7 @@ torch = pytest.importorskip("torch")
 pytestmark = pytest.mark.frameworks
 
 import torch.distributed.checkpoint as dcp
+from torch.distributed._shard.sharded_tensor import TensorProperties
 from torch.distributed.checkpoint import _extension
 from torch.distributed.checkpoint.filesystem import SerializationFormat
 
@@ -88,6 +89,16 @@ def test_it_reads_what_the_stock_writer_wrote(tmp_path, where, options):
 def test_it_reads_a_checkpoint_that_a_rank_saved_without_collectives(tmp_path):
     state = {"w": numbered(3, 4), "step": 3}
     dcp.save(state, storage_writer=dcp.FileSystemWriter(tmp_path), use_collectives=False)
+    assert_same(load(blanked(state), tmp_path), state)
+
+
+def test_it_reads_the_metadata_of_early_releases(tmp_path):
+    def as_it_was(metadata):
+        del metadata.storage_meta, metadata.version
+        metadata.state_dict_metadata["w"].properties = TensorProperties(torch.float32)
+
+    stock_save(state := {"w": numbered(3, 4)}, tmp_path)
+    edit_metadata(tmp_path, as_it_was)
     assert_same(load(blanked(state), tmp_path), state)
 
 
@@ -201,7 +212,7 @@ def test_nothing_in_the_metadata_is_run(tmp_path):
     )
     with pytest.raises(gpuio.FormatError, match=r"\.metadata: it names the global 'posix\.mkdir'"):
         StorageReader(folder).read_metadata()
-    with pytest.raises(dcp.CheckpointException, match=r"posix\.mkdir"):
+    with fails_with(gpuio.FormatError, r"posix\.mkdir"):
         load(blanked(state), folder)
     assert not (tmp_path / "ran").exists()
 
@@ -262,7 +273,9 @@ def test_a_wrong_record_is_refused(tmp_path, change, message, value):
 
 
 def test_a_missing_or_short_file_is_named(tmp_path):
-    stock_save(state := {"w": numbered(3000)}, tmp_path)
+    with fails_with(FileNotFoundError, r"/\.metadata"):
+        load(state := {"w": numbered(3000)}, tmp_path)
+    stock_save(state, tmp_path)
     os.truncate(tmp_path / "__0_0.distcp", 9000)
     with fails_with(gpuio.FormatError, r"__0_0\.distcp: it is cut short: 'w'"):
         load(blanked(state), tmp_path)

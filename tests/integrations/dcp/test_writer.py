@@ -17,6 +17,7 @@ from tests.transports.objects.conftest import (  # noqa: F401 (These are fixture
     az_server,
     bucket,
     gs_server,
+    hub,
     no_cloud,
     plain_network,
     proxy,
@@ -88,9 +89,11 @@ def test_its_metadata_is_the_stock_writer_s_and_each_item_is_a_whole_archive(tmp
             assert archive.testzip() is None  # This verifies the checksums.
 
 
-@pytest.mark.filterwarnings("ignore:torch.quantize_per_tensor")
+@pytest.mark.filterwarnings("ignore:torch.quantize_per_tensor", "ignore:TypedStorage")
 def test_a_quantized_tensor_is_kept_and_a_sparse_one_refused(tmp_path):
-    zeros, ones = (torch.quantize_per_tensor(torch.ones(3) * n, 0.5, 0, torch.qint8) for n in (0, 1))
+    zeros, ones = (
+        torch.quantize_per_tensor(torch.ones(3) * n, 0.5, 0, torch.qint8) for n in (0, 1)
+    )
     save({"q": ones, "dense": numbered(3)}, tmp_path)
     assert torch.equal(load({"q": zeros}, tmp_path)["q"], ones)
     for call in (save, load):
@@ -137,6 +140,12 @@ def test_a_web_server_s_checkpoint_loads_and_its_secret_stays_hidden(tmp_path, p
     dcp.load(found := blanked(state), storage_reader=reader)
     assert_same(found, state)
     assert "hunter2" not in reader.checkpoint_id
+
+
+def test_a_checkpoint_on_the_hub_loads(tmp_path, hub, blocking):  # noqa: F811
+    save(state := small_state(1), folder := tmp_path / "run")
+    hub.push("org/name", {f"run/{file.name}": file.read_bytes() for file in folder.iterdir()})
+    assert_same(load(blanked(state), "hf://org/name/run", context=blocking), state)
 
 
 def test_a_region_cannot_be_a_folder(shm):
