@@ -15,7 +15,8 @@
 enum {
     INLINE_BYTES = 64 << 10,
     MIN_GAP_NS = 500000,
-    FIRST_LAUNCH_BYTES = 8 << 20, /* The bus takes longer for this than a worker takes to wake. */
+    /* The bus takes 0.3 ms for this. A worker on a busy host takes 0.2 to wake and launch more. */
+    FIRST_LAUNCH_BYTES = 16 << 20,
 };
 
 /* Note the time of this small job, and return whether no other of its class or a higher one is
@@ -49,7 +50,8 @@ static bool prepare_slot(Job *job, Slot *slot) {
  * how many there are. */
 static size_t describe_first_pieces(const Job *job, Slot *slot) {
     size_t count = 0;
-    uint64_t limit = MIN(job->end, FIRST_LAUNCH_BYTES), position = 0;
+    uint64_t most = device->recently_urgent(job->staging) ? MAX_CHUNK_BYTES : FIRST_LAUNCH_BYTES;
+    uint64_t limit = MIN(job->end, most), position = 0;
     for (; count < MIN(job->piece_count, MAX_COPIES); position = job->ends[count++]) {
         uint64_t end = job->ends[count], offset = job->offsets[count];
         if (end > limit || offset + (end - position) > job->file->size) break;
