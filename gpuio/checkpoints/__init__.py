@@ -8,6 +8,7 @@ Shared:
 - _launch.py             the entry points
 - _requests.py           `Loading` and `Saving`, and their operations
 - _composite_op.py       the base of those operations: children, one thread, and progress
+- _loop_turns.py         the short turns in which a save uses the event loop
 - _part_futures.py       the futures of `ready` and `captured`
 - _files.py              the files that an operation has open, and its transfers
 - _tensor_ref.py         the application's tensors, and copies that change a layout or a dtype

@@ -28,7 +28,9 @@ from gpuio.transports import Transfer
 COMMIT_MARKER_BYTES = 8
 MAX_SMALL_TENSORS = 512
 MAX_SMALL_TEXT_LENGTH = 1 << 16
-"""Within these two limits, a header takes less than a millisecond, and is made in the call."""
+"""Within these two limits, a header takes less than a millisecond, and is made on the loop."""
+MAX_CALL_TENSORS = 32
+"""The header for so few is even made in the call."""
 MAX_QUICK_SECTIONS = 4096
 MAX_TRANSFER_PIECES = 8192
 """A transfer's table is made in one turn, and a transport looks at all of it on the event loop."""
@@ -63,7 +65,7 @@ class CheckpointLayout:
         """Whether `arrange` and `close` are quick enough for the event loop."""
         self._table: SaveTable | None = table
         self._make_frame: Callable[[Column], Frame] | None = make_frame
-        if self.is_small:
+        if self.is_small and len(table) <= MAX_CALL_TENSORS:
             self._arrange()
 
     @classmethod
@@ -140,6 +142,15 @@ class CheckpointLayout:
             some = slice(first, min(first + MAX_TRANSFER_PIECES, sections.stop))
             transfers += self._transfers_of(some, start, end, offset)
         return transfers
+
+    def direct_pieces(self, start: int, end: int) -> tuple[Column, _strides.PieceTable]:
+        """Return the device and the piece of each section in a range that needs no copying."""
+        sections = self._sections_between(start, end)
+        starts, ends = self.starts[:-1][sections], self.starts[1:][sections]
+        firsts, is_direct = np.maximum(starts, start), self._rows[sections] < 0
+        addresses = self._addresses[sections] + firsts - starts
+        pieces = np.array((firsts, addresses, np.minimum(ends, end) - firsts))
+        return self._devices[sections][is_direct], pieces[:, is_direct]
 
     def _transfers_of(self, sections: slice, start: int, end: int, offset: int) -> list[Transfer]:
         """Do as `transfers` does for some of the range's sections, with one for each device."""

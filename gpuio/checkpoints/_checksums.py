@@ -87,13 +87,12 @@ def pieces_of(transfer: Transfer) -> PieceTable:
     return table
 
 
-def in_messages(table: PieceTable, ends: Column, start: int = 0) -> tuple[Column, Crc32Pieces]:
+def in_messages(table: PieceTable, ends: Column) -> tuple[Column, Crc32Pieces]:
     """Place pieces of a file in the messages that end at these sorted offsets.
 
-    The table's offsets count from `start`. Return the number of each piece's message, and the
-    pieces as `terms_of` takes them.
+    Return the number of each piece's message, and the pieces as `terms_of` takes them.
     """
-    offsets, addresses, sizes = table[0] + start, table[1], table[2]
+    offsets, addresses, sizes = table
     numbers = np.minimum(ends.searchsorted(offsets, "right"), ends.size - 1)
     return numbers, np.stack((addresses, sizes, ends[numbers] - offsets - sizes), axis=1)
 

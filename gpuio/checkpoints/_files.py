@@ -29,8 +29,9 @@ def make_transfer(write: bool, device: int, table: PieceTable, keep: Iterable[ob
         offset, address, nbytes = table[:, 0].tolist()
         return Transfer(write, device, kept, nbytes, offset, address)
     table = np.ascontiguousarray(table)
+    end_offset = int((table[0] + table[2]).max()) if write else None  # It is quicker found now.
     np.add.accumulate(table[2], out=table[2])  # A transfer wants running totals of the sizes.
-    return Transfer(write, device, kept, int(table[2, -1]), table=table)
+    return Transfer(write, device, kept, int(table[2, -1]), table=table, end_offset=end_offset)
 
 
 def plan_host_ranges(

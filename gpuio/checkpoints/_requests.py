@@ -15,6 +15,7 @@ from gpuio._core import (
 )
 from gpuio._runtime.signals import DeferSignals
 from gpuio.checkpoints._composite_op import CompositeOp
+from gpuio.checkpoints._loop_turns import LoopTurns
 from gpuio.checkpoints._part_futures import PartFuture, PartTable
 
 T = TypeVar("T")
@@ -166,6 +167,7 @@ class SaveOp(CompositeOp):
         super().__init__(core, "save", source, progress, options)
         self.parts = PartTable(core, source)
         self.protection = Protection()
+        self.turns = LoopTurns(core)
 
     @property
     def unretrieved(self) -> UnretrievedErrors:

@@ -12,6 +12,7 @@ A header that holds checksums belongs to neither part. It is written last.
 import collections
 import contextlib
 import functools
+import itertools
 from collections.abc import Callable, Sequence
 from typing import Protocol
 
@@ -20,7 +21,7 @@ from gpuio.checkpoints._checkpoint_layout import CheckpointLayout
 from gpuio.checkpoints._files import CheckpointFile, CheckpointFiles, TransferTarget
 from gpuio.checkpoints._frame_checksums import fill_in_checksums
 from gpuio.checkpoints._requests import SaveOp
-from gpuio.checkpoints._save_checksums import SaveChecksums
+from gpuio.checkpoints._save_checksums import RANGES_PER_SPAN, ChecksumSpan, SaveChecksums
 from gpuio.checkpoints._save_order import SaveOrderEntry
 from gpuio.checkpoints._save_target import SaveTarget
 from gpuio.checkpoints._strides import PieceTable
@@ -31,9 +32,9 @@ from gpuio.transports.registry import HOST_MEMORY
 UNCAPTURED_WRITE_BYTES = 32 << 20
 """How much one child writes straight from the tensors."""
 MAX_INFLIGHT_WRITES = 16
-CHILDREN_PER_TURN = 3
-"""Starting a child takes up to 0.3 ms, so the loop gets a turn after so many of the first ones."""
-MAX_INFLIGHT_CAPTURES = 16
+WRITES_BESIDE_CAPTURES = 4
+"""Only so many segments are written until every capture has begun, since those need the loop."""
+FIRST_CAPTURES, MAX_INFLIGHT_CAPTURES = 4, 16
 """So many keep the bus busy while the application holds the GIL. Each that ends starts two more,
 until the limit is reached."""
 MIN_UNCACHED_SAVE_BYTES = 64 << 20
@@ -54,11 +55,17 @@ class _CapturedRange:
         self.start, self.end, self.segment = start, end, segment
         self.users: list[Operation] = []
         """The children that have used the segment."""
-        self.is_captured = False
+        self.is_settled = False
+        """Whether it has been copied, or has turned out to have no memory."""
         self.filled_by = HOST
         """As for `SnapshotPool.give_back`."""
-        self.to_checksum: list[PieceTable] = []
-        """The pieces whose checksums are to be computed from the segment."""
+        self.span: ChecksumSpan | None = None
+        self.pieces: list[tuple[int, PieceTable]] = []
+        """What was copied from each device. Only a save with checksums has these two."""
+
+    @property
+    def may_be_written(self) -> bool:
+        return self.is_settled and (not self.span or self.span.is_checked)
 
 
 async def run_save(
@@ -89,7 +96,7 @@ async def write_file(
             op.start_progress(layout.nbytes)
         await io_ops.follow_streams(op)
         if not layout.is_arranged:
-            await op.offload(op, functools.partial(layout.arrange, target.text))
+            await arrange(op, layout)
             op.start_progress(layout.nbytes)
         await fill_in_checksums(op, layout)
         if layout.nbytes >= MIN_UNCACHED_SAVE_BYTES:
@@ -97,6 +104,16 @@ async def write_file(
         async with CheckpointFiles(op, transport) as files:
             destination = target_class(op, entry, files, target, layout, overwrite)
             await CheckpointWriter(op, layout, has_checksums).run(destination)
+
+
+async def arrange(op: SaveOp, layout: CheckpointLayout) -> None:
+    """Arrange a layout that the call has not, on the save's thread or in a turn of its own."""
+    if not layout.is_small:
+        return await op.offload(op, functools.partial(layout.arrange, op.source))
+    await op.turns.end_turn(op)
+    layout.arrange(op.source)
+    await op.turns.end_turn(op)
+    op.raise_if_stopped()
 
 
 class CheckpointWriter:
@@ -112,7 +129,7 @@ class CheckpointWriter:
         _, self._memory_transport = parent.core.resolve(HOST_MEMORY)
         self._ranges = self._take_segments() if parent.captures else []
         self._to_capture = collections.deque(self._ranges)
-        self._inflight_captures = self._writes_started = 0
+        self._inflight_captures = 0
         self._unwritten = dict.fromkeys(self._ranges)
         """The ranges whose segments have yet to be given back."""
         self._bytes_only_in_tensors = layout.nbytes - self._start
@@ -123,11 +140,8 @@ class CheckpointWriter:
             await self._release_tensor_bytes(parent, 0)
         try:
             async with OperationGroup(parent) as captures:
-                self._start_captures(captures, 1)
-                if self._to_capture:
-                    await parent.next_turn()
-                    self._start_captures(captures, CHILDREN_PER_TURN)
-                    await parent.next_turn()
+                await self._start_captures(parent, captures, FIRST_CAPTURES)
+                await parent.turns.share(parent)
                 if opened := await target.open():
                     await self._write_all(opened, captures)
         finally:
@@ -154,46 +168,61 @@ class CheckpointWriter:
         ]
 
     async def _write_all(self, opened: TransferTarget, captures: OperationGroup) -> None:
+        parent = self._parent
         uncaptured_bytes = self._ranges[0].start if self._ranges else self._layout.nbytes
-        async with OperationGroup(self._parent) as writes:
+        async with OperationGroup(parent) as writes:
             for start in range(self._start, uncaptured_bytes, UNCAPTURED_WRITE_BYTES):
                 end = min(start + UNCAPTURED_WRITE_BYTES, uncaptured_bytes)
+                await writes.wait(MAX_INFLIGHT_WRITES - 1)
+                await parent.turns.share(parent)
                 writes.start("write", (), self._write_tensors, opened, start, end)
-                await self._wait_for_room(writes)
             # The application is waiting for those writes, so no segment's write competes with them.
             await writes.wait()
             for each in self._ranges:
+                most = WRITES_BESIDE_CAPTURES if self._to_capture else MAX_INFLIGHT_WRITES
+                await writes.wait(most - 1)
+                await _wait_until_captured(each, captures)
+                await parent.turns.share(parent)
                 if each.segment.pages:
-                    await _wait_until_captured(each, captures)
                     self._start_on(each, writes, "write", self._write_segment, opened)
                 else:  # There was no memory for the segment.
                     writes.start("write", (), self._write_tensors, opened, each.start, each.end)
-                await self._wait_for_room(writes)
             if self._checksums:
                 await writes.wait()
                 writes.start("write", (), self._write_header, self._checksums, opened)
 
-    async def _wait_for_room(self, writes: OperationGroup) -> None:
-        """Wait until another write may start."""
-        self._writes_started += 1
-        # Later writes replace those that have ended. If they took turns too, an application that
-        # keeps the loop busy would leave the disk idle.
-        if (
-            self._writes_started < MAX_INFLIGHT_WRITES
-            and not self._writes_started % CHILDREN_PER_TURN
-        ):
-            await self._parent.next_turn()
-        await writes.wait(MAX_INFLIGHT_WRITES - 1)
-
-    def _start_captures(self, captures: OperationGroup, count: int) -> None:
-        """Start up to this many more, in the order of the file."""
-        while count and self._to_capture and self._inflight_captures < MAX_INFLIGHT_CAPTURES:
+    async def _start_captures(self, op: Operation, captures: OperationGroup, count: int) -> None:
+        """Start up to this many more, in the order of the file. `op` is the caller."""
+        while count and self._may_start_capture():
+            await self._parent.turns.share(op)
+            op.raise_if_stopped()
+            if not self._may_start_capture():
+                return
             self._pool.map((each := self._to_capture.popleft()).segment)
-            if each.segment.pages:
-                count -= 1
-                self._inflight_captures += 1
-                self._start_on(each, captures, "capture", self._capture, captures)
-                self._parent.core.start_queued_slices()  # The bus need not wait for the others.
+            if not each.segment.pages:
+                each.is_settled = True
+                continue
+            if self._checksums and not each.span:
+                self._begin_span(each)
+            count -= 1
+            self._inflight_captures += 1
+            self._start_on(each, captures, "capture", self._capture, captures)
+            self._parent.core.start_queued_slices()  # The bus need not wait for the others.
+
+    def _may_start_capture(self) -> bool:
+        return bool(self._to_capture) and self._inflight_captures < MAX_INFLIGHT_CAPTURES
+
+    def _begin_span(self, first: _CapturedRange) -> None:
+        """Have a range and the next few checksummed together."""
+        ranges = [first]
+        for each in itertools.islice(self._to_capture, RANGES_PER_SPAN - 1):
+            self._pool.map(each.segment)
+            if not each.segment.pages:
+                break
+            ranges.append(each)
+        span = ChecksumSpan(first.start, ranges[-1].end)
+        for each in ranges:
+            each.span = span
 
     def _start_on(
         self,
@@ -214,18 +243,22 @@ class CheckpointWriter:
         assert pages
         file = self._memory_transport.open_pages(HOST_MEMORY, pages, captured.segment.pinned)
         to = CheckpointFile(self._memory_transport, HOST_MEMORY, file)
+        checksums, span = self._checksums, captured.span
         transfers = await self._plan(op, start, end, 0)
-        if self._checksums:
-            captured.to_checksum = await self._checksums.capture(op, to, transfers, start)
-        else:
-            await to.transfer(op, transfers)
-        captured.is_captured = True
+        if checksums and span:
+            captured.pieces = await checksums.before_capture(op, span, transfers)
+        await to.transfer(op, transfers)
+        captured.is_settled = True
         if end - start == pages.nbytes:
             captured.filled_by = _main_device(op.transfers)
         op.raise_if_stopped()
         self._inflight_captures -= 1
-        self._start_captures(captures, 2)
-        await self._release_tensor_bytes(op, end - start)
+        await self._start_captures(op, captures, 2)
+        nbytes = end - start
+        if checksums and span:
+            nbytes = await checksums.after_capture(op, span, nbytes)
+        if nbytes:
+            await self._release_tensor_bytes(op, nbytes)
 
     async def _write_tensors(
         self, op: Operation, opened: TransferTarget, start: int, end: int
@@ -243,9 +276,9 @@ class CheckpointWriter:
     ) -> None:
         start, nbytes, pages = captured.start, captured.end - captured.start, captured.segment.pages
         assert pages
-        if self._checksums:
-            tables, captured.to_checksum = captured.to_checksum, []
-            await self._checksums.add_from_segment(op, tables, start, pages.address, pages)
+        if self._checksums and captured.span:
+            pieces, captured.pieces = captured.pieces, []
+            await self._checksums.add_from_segment(op, captured.span, pieces, start, pages)
         with self._parent.counting(op, nbytes):
             await opened.transfer(op, [Transfer(True, HOST, pages, nbytes, start, pages.address)])
         if captured in self._unwritten:  # Otherwise `run` has given up on this child.
@@ -278,11 +311,11 @@ class CheckpointWriter:
 async def _wait_until_captured(captured: _CapturedRange, captures: OperationGroup) -> None:
     """Raise any capture's failure. Those that have ended leave the group, which keeps it short."""
     children = captures.children
-    while children and (children[0].is_complete or not captured.is_captured):
+    while children and (children[0].is_complete or not captured.may_be_written):
         # The group grows during a wait, so the child to wait for is named first.
         await captures.watch([children[0]])
         await captures.wait_for_oldest()
-    assert captured.is_captured  # Each capture has started the next before it ends.
+    assert captured.may_be_written  # Each capture has started the next before it ends.
 
 
 def _main_device(transfers: Sequence[Transfer]) -> int:

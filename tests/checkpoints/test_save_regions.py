@@ -44,9 +44,9 @@ def halfway(action):
         action(self._parent)
         op.raise_if_stopped()
 
-    write = _save._CheckpointWriter._write_tensors
+    write = _save.CheckpointWriter._write_tensors
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(_save._CheckpointWriter, "_write_tensors", write_half)
+        patch.setattr(_save.CheckpointWriter, "_write_tensors", write_half)
         yield
 
 
