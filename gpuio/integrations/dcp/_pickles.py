@@ -7,6 +7,7 @@ import collections
 import io
 import pathlib
 import pickle
+import pickletools
 import re
 import uuid
 from collections.abc import Callable
@@ -50,6 +51,23 @@ _CONSTRUCTORS: dict[tuple[str, str], Callable[..., Any]] = {
         for name, cls in (("PosixPath", pathlib.Path), ("WindowsPath", pathlib.PureWindowsPath))
     },
 }
+_ZIP_MAGIC = b"PK\3\4"
+
+
+def _pattern_of_opcodes(argument_bytes: int) -> bytes:
+    codes = (
+        opcode.code
+        for opcode in pickletools.opcodes
+        if (opcode.arg.n if opcode.arg else 0) == argument_bytes
+        and opcode.name not in ("LONG_BINPUT", "STOP")
+    )
+    return b"[%b].{%d}" % (re.escape("".join(codes).encode("latin-1")), argument_bytes)
+
+
+_SIMPLE_OPCODES = re.compile(
+    b"(?:%b)*+" % b"|".join(map(_pattern_of_opcodes, (0, 1, 2, 4, 8))), re.S
+)
+"""A run of opcodes of fixed sizes, which `_check_memo` need not look at. Most are such."""
 
 
 class _MetadataUnpickler(pickle.Unpickler):
@@ -76,6 +94,7 @@ def load_metadata(source: str, content: bytes | bytearray, weights_only: bool) -
     """Return the `Metadata` in a file's content, or raise FormatError. `source` is for errors."""
     unpickler = _MetadataUnpickler if weights_only else pickle.Unpickler
     try:
+        _check_memo(content)
         found = unpickler(io.BytesIO(content)).load()
     except gpuio.FormatError as error:
         raise gpuio.FormatError(f"{source}: {error}") from None
@@ -87,38 +106,47 @@ def load_metadata(source: str, content: bytes | bytearray, weights_only: bool) -
     return found
 
 
-def load_item(what: str, content: io.BytesIO, weights_only: bool) -> Any:
-    """Return what `torch.save` wrote, on the host, or raise FormatError. This rewinds `content`."""
+def _check_memo(content: bytes | bytearray) -> None:
+    """Raise ValueError for a memo index so large that the unpickler would run out of memory."""
+    stream, end = io.BytesIO(content), 0
+    while run := _SIMPLE_OPCODES.match(content, end):
+        stream.seek(run.end())
+        opcode, argument, _ = next(pickletools.genops(stream))
+        if opcode.name == "STOP":
+            return
+        if opcode.name.endswith("PUT") and (argument or 0) > len(content):
+            raise ValueError(f"its memo index {argument} is out of range")
+        end = stream.tell()
+
+
+def load_item(what: str, content: io.BytesIO, weights_only: bool, device: str | None) -> Any:
+    """Return what `torch.save` wrote, or raise FormatError. `what` is for errors."""
     try:
-        return torch.load(content, map_location="cpu", weights_only=weights_only)
+        return torch.load(content, map_location=device, weights_only=weights_only)
     except Exception as error:
         if named := re.search(r"GLOBAL (\S{1,200})", str(error)):
             problem = f"it names the global {named[1]!r}, which is not allowed. {_HOW_TO_ALLOW}"
         else:
-            problem = "it is damaged, or is not what torch.load(weights_only=True) reads"
+            problem = f"torch.load(weights_only={weights_only}) cannot read it: {error!r:.300}"
         raise gpuio.FormatError(f"{what}: {problem}") from error
-    finally:
-        content.seek(0)
 
 
 def harmless(what: str, content: io.BytesIO, context: gpuio.BlockingContext) -> io.BytesIO:
-    """Return a saved value in a form that a planner may unpickle freely, or raise FormatError."""
+    """Read a saved value safely, and return it saved anew, which a planner may unpickle freely."""
     try:
-        load_item(what, content, weights_only=True)
-        return content
-    except gpuio.FormatError as error:
-        refusal = error
-    # gpuio's own parser also knows NumPy's arrays and BytesIO, which random states and modules'
-    # extra state hold. It reads only from a source, so the bytes go through a region.
-    context.write(
-        region := f"mem://localhost/dcp-{uuid.uuid4().hex}.pt", content.getvalue() or b" "
-    )
-    try:
-        value = context.load(region, framework="torch", device="cpu")
-    except gpuio.FormatError:
-        raise refusal from refusal.__cause__
-    finally:
-        context.remove(region)
-    torch.save(value, content := io.BytesIO())
-    content.seek(0)
-    return content
+        value = load_item(what, content, weights_only=True, device=None)
+    except gpuio.FormatError as refusal:
+        # gpuio's own parser also knows NumPy's arrays and BytesIO, which random states and
+        # modules' extra state hold. It reads only from a source, so the bytes go through a region.
+        if not content.getvalue().startswith(_ZIP_MAGIC):
+            raise
+        context.write(region := f"mem://localhost/dcp-{uuid.uuid4().hex}.pt", content.getvalue())
+        try:
+            value = context.load(region, framework="torch", device="cpu")
+        except gpuio.FormatError:
+            raise refusal from refusal.__cause__
+        finally:
+            context.remove(region)
+    torch.save(value, saved := io.BytesIO())
+    saved.seek(0)
+    return saved

@@ -185,7 +185,7 @@ class StorageReader(CheckpointFolder, dcp.StorageReader):
     def _fill_by_torch(self, item: Any, tensor: Any) -> None:
         check_dense(item.dest_index.fqn, tensor)
         (content,) = self._read_whole([item])
-        stored = load_item(self._describe(item), content, self._weights_only)
+        stored = load_item(self._describe(item), content, self._weights_only, "cpu")
         for axis, (start, length) in enumerate(
             zip(item.storage_offsets, item.lengths, strict=True)
         ):
@@ -241,15 +241,14 @@ class StorageReader(CheckpointFolder, dcp.StorageReader):
 
     def _range_of(self, item: Any) -> gpuio.FileRange:
         info = self._info_of(item)
-        if not hasattr(info, "offset") or not all(
-            type(number) is int and 0 <= number < 1 << 60 for number in (info.offset, info.length)
-        ):
-            raise self._bad_metadata(f"its record of {item.storage_index.fqn!r} is damaged")
-        if (name := info.relative_path) not in self._sources:
-            if not isinstance(name, str) or name.startswith("/") or ".." in name.split("/"):
-                raise self._bad_metadata(f"it names {name!r}, which is not in its folder")
-            self._sources[name] = self._file(name)
-        return gpuio.FileRange(self._sources[name], info.offset, info.length)
+        match [getattr(info, field, None) for field in ("relative_path", "offset", "length")]:
+            case str(name), int(offset), int(nbytes) if offset >= 0 and 0 <= nbytes < 1 << 60:
+                if name not in self._sources:
+                    if name.startswith("/") or ".." in name.split("/"):
+                        raise self._bad_metadata(f"it names {name!r}, which is not in its folder")
+                    self._sources[name] = self._file(name)
+                return gpuio.FileRange(self._sources[name], offset, nbytes)
+        raise self._bad_metadata(f"its record of {item.storage_index.fqn!r} is damaged")
 
     def _describe(self, item: Any) -> str:
         return f"{gpuio.masked(self._range_of(item).source)}: {item.storage_index.fqn!r}"

@@ -22,7 +22,7 @@ from torch.distributed._shard.sharded_tensor import TensorProperties
 from torch.distributed.checkpoint import _extension
 from torch.distributed.checkpoint.filesystem import SerializationFormat
 
-from gpuio.integrations.dcp import StorageReader
+from gpuio.integrations.dcp import StorageReader, _pickles
 from tests.integrations.dcp.states import (
     Shards,
     assert_same,
@@ -270,6 +270,20 @@ def test_a_wrong_record_is_refused(tmp_path, change, message, value):
     )
     with fails_with(gpuio.FormatError, message):
         load(blanked({"x": value}), tmp_path)
+
+
+def test_damaged_metadata_gives_a_format_error_or_metadata(tmp_path):
+    stock_save({"w": numbered(3, 4), "step": 1}, tmp_path)
+    content, rng, refused = (tmp_path / ".metadata").read_bytes(), random.Random(0), 0
+    for _ in range(1000):
+        (damaged := bytearray(content))[rng.randrange(len(content))] = rng.randrange(256)
+        try:
+            assert isinstance(_pickles.load_metadata("x", damaged, True), dcp.Metadata)
+        except gpuio.FormatError:
+            refused += 1
+    assert refused > 300
+    with pytest.raises(gpuio.FormatError, match="memo index"):
+        _pickles.load_metadata("x", b"\x80\x04Nr\xff\xff\xff\x01.", True)
 
 
 def test_a_missing_or_short_file_is_named(tmp_path):
