@@ -1,6 +1,7 @@
 """Computes the CRC-32s that a format keeps between its tensors, as a zip archive does.
 
-That is done before any byte is captured or written, so the file is written once, in any order.
+A checksum lies after its tensor, and is filled in before its place is captured or written. So the
+file is written once, and a save that does not capture computes most of them while it is writing.
 """
 
 import functools
@@ -18,28 +19,42 @@ from gpuio.formats import Column, column_of
 
 CRC_BYTES = 4
 HOST_CHUNK_BYTES = 16 << 20
+STEP_BYTES, MAX_STEPS = 128 << 20, 64
+"""A step takes less time than the writes that are in flight, and looks at every row."""
 
 
-async def fill_in_checksums(op: CompositeOp, layout: CheckpointLayout) -> None:
-    """Put each tensor's CRC-32 into the frame of an arranged layout, if the frame has places."""
-    if layout.crc_positions is None:
-        return
-    table, positions, is_written = layout.table, layout.crc_positions, layout.offsets != NOT_WRITTEN
-    indirect = column_of(table.indirect)
-    sizes = layout.sizes * is_written
-    sizes[indirect] = 0
-    devices, addresses = (np.array(each, np.int64) for each in (table.devices, table.addresses))
-    checksums = await checksums_of(op, devices, addresses, sizes, table.keep)
-    if indirect.size:
-        chunks = _add_indirect(layout, indirect[is_written[indirect]], checksums)
-        while await op.offload(op, functools.partial(next, chunks, False)):
-            pass
+class FrameChecksums:
+    """Puts the tensors' CRC-32s into the frame of an arranged layout, if the frame has places."""
 
-    def store() -> None:
-        places = positions[is_written, :, None] + np.arange(CRC_BYTES)
-        layout.frame[places] = checksums[is_written, None, None].astype("<u4").view(np.uint8)
+    def __init__(self, op: CompositeOp, layout: CheckpointLayout) -> None:
+        self._op, self._layout = op, layout
+        self._final_bytes = layout.nbytes if layout.crc_positions is None else -1
+        """The tensors that end at or before this offset have their checksums."""
 
-    await op.compute(op, store, sizes.size // 64)
+    async def fill_in(self, end: int) -> None:
+        """Make the file final up to this offset, and a step further."""
+        if end <= self._final_bytes:
+            return
+        op, layout, first = self._op, self._layout, self._final_bytes
+        self._final_bytes = end + max(STEP_BYTES, layout.nbytes // MAX_STEPS)
+        table, positions, ends = layout.table, layout.crc_positions, layout.offsets + layout.sizes
+        assert positions is not None
+        is_due = (layout.offsets != NOT_WRITTEN) & (first < ends) & (ends <= self._final_bytes)
+        indirect = column_of(table.indirect)
+        sizes = layout.sizes * is_due
+        sizes[indirect] = 0
+        devices, addresses = (np.array(each, np.int64) for each in (table.devices, table.addresses))
+        checksums = await checksums_of(op, devices, addresses, sizes, table.keep)
+        if indirect.size:
+            chunks = _add_indirect(layout, indirect[is_due[indirect]], checksums)
+            while await op.offload(op, functools.partial(next, chunks, False)):
+                pass
+
+        def store() -> None:
+            places = positions[is_due, :, None] + np.arange(CRC_BYTES)
+            layout.frame[places] = checksums[is_due, None, None].astype("<u4").view(np.uint8)
+
+        await op.compute(op, store, sizes.size // 64)
 
 
 def _add_indirect(layout: CheckpointLayout, rows: Column, checksums: Checksums) -> Iterator[bool]:
