@@ -14,11 +14,12 @@ from gpuio._api import blocking
 USER_ARRAYS = {
     "Array.fetch",
     "Chunk.data",
+    "Contents.metadata",
     "Context.empty",
     "Context.map",
     "Loading.ready",
 }
-"""The results that are the user's own kind of array, and so may be Any."""
+"""The results that are the user's own kind of array, or a file's own values, and so may be Any."""
 
 PUBLIC = {name: getattr(gpuio, name) for name in gpuio.__all__ if not name.startswith("Blocking")}
 CLASSES = {name: each for name, each in PUBLIC.items() if inspect.isclass(each)}
