@@ -2,6 +2,7 @@
 
 import ast
 import collections
+import os
 import re
 import sys
 from pathlib import Path
@@ -25,7 +26,8 @@ def section(title):
 
 
 async def test_a_read_takes_the_way_that_the_page_describes(ctx, path):
-    out, called = blank(5 * MiB), collections.defaultdict(set)
+    out, called = blank(40 * MiB), collections.defaultdict(set)  # This takes two slices.
+    os.truncate(path, out.nbytes)
     await ctx.read(path, out)
 
     def note_call(frame, event, _):

@@ -32,7 +32,7 @@ def nvcc(folder, source, *flags):
 
 
 @needs_nvcc
-@pytest.mark.parametrize("name", ["copy_kernel.ptx", "cache_kernel.ptx", "pattern_kernel.ptx"])
+@pytest.mark.parametrize("name", sorted(ptx.name for ptx in ROOT.glob("gpuio/device/*.ptx")))
 def test_our_own_kernels_assemble_in_the_version_that_they_declare(tmp_path, name):
     command = ["nvcc", "-arch=sm_90", "-cubin", ROOT / "gpuio/device" / name]
     done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
