@@ -62,8 +62,10 @@ class HttpLane(Generic[_Token]):
     """A FIFO of jobs. It begins none until it has been configured."""
 
     def __init__(self, pool: HttpPool[_Token], /) -> None: ...
-    def configure(self, connections: int, range_bytes: int, gap_bytes: int, /) -> None:
-        """Set the most exchanges at once, the longest range, and the longest gap within one."""
+    def configure(
+        self, connections: int, range_bytes: int, last_range_bytes: int, gap_bytes: int, /
+    ) -> None:
+        """Take the settings of `_tuner.LinkTuner` that have these names."""
     def totals(self) -> tuple[float, ...]:
         """Return the fields of `_tuner.LaneTotals`."""
     def send(

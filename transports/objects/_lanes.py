@@ -130,4 +130,7 @@ class OriginLane:
         return LaneTotals(*self.native.totals())
 
     def _configure(self) -> None:
-        self.native.configure(self.tuner.connections, self.tuner.range_bytes, self.tuner.gap_bytes)
+        tuner = self.tuner
+        self.native.configure(
+            tuner.connections, tuner.range_bytes, tuner.last_range_bytes, tuner.gap_bytes
+        )

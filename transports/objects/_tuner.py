@@ -83,7 +83,10 @@ class LinkTuner:
     def __init__(self, max_connections: int, totals: LaneTotals) -> None:
         self.max_connections = max_connections
         self.connections = min(FIRST_CONNECTIONS, max_connections)
-        self.range_bytes, self.gap_bytes = FIRST_RANGE_BYTES, FIRST_GAP_BYTES
+        self.range_bytes = self.last_range_bytes = FIRST_RANGE_BYTES
+        """Ranges shrink from the first of these to the second as the work runs out."""
+        self.gap_bytes = FIRST_GAP_BYTES
+        """Pieces that are at most this far apart share a range."""
         self._trial = DOUBLE
         self._before: _Round | None = None  # This is set during a trial.
         self._latency_s, self._response_bytes = 0.0, float(FIRST_RANGE_BYTES)
@@ -136,7 +139,7 @@ class LinkTuner:
         if before and not self._has_paid(before, now):
             self._change(before.connections, totals)
             return self._change_direction(totals)
-        self._size_ranges(now)
+        self._size_ranges(now, totals.least_latency_s)
         if has_backlog and totals.time_s >= self._rests_until:
             is_fast = now.throughput(self._response_bytes) > FAST_LINK_BYTES_PER_S
             least = min(FIRST_CONNECTIONS, self.connections) if is_fast else 0
@@ -169,12 +172,18 @@ class LinkTuner:
         self._awaited_responses = 0.75 * (self.connections - before)
         self._is_settling = True
 
-    def _size_ranges(self, now: _Round) -> None:
-        # A power of two divides a slice evenly.
-        longest = now.bytes_per_s * max(RANGE_LATENCIES * now.latency_s, MIN_RANGE_S)
-        self.range_bytes = 1 << round(math.log2(_clamp(longest, MIN_RANGE_BYTES, MAX_RANGE_BYTES)))
+    def _size_ranges(self, now: _Round, least_latency_s: float) -> None:
+        longest_s = max(RANGE_LATENCIES * now.latency_s, MIN_RANGE_S)
+        self.range_bytes = _range_bytes(now.bytes_per_s * longest_s)
+        # The mean latency includes waits behind other ranges, which end as the work runs out.
+        self.last_range_bytes = _range_bytes(now.bytes_per_s * RANGE_LATENCIES * least_latency_s)
         # It pays to receive a gap and drop it, if that is quicker than another request.
         self.gap_bytes = _clamp(now.bytes_per_s * now.latency_s, MIN_GAP_BYTES, MAX_GAP_BYTES)
+
+
+def _range_bytes(nbytes: float) -> int:
+    """Return the nearest length that is allowed. A power of two divides a slice evenly."""
+    return 1 << round(math.log2(_clamp(nbytes, MIN_RANGE_BYTES, MAX_RANGE_BYTES)))
 
 
 def _clamp(value: float, least: int, most: int) -> int:

@@ -102,6 +102,14 @@ def test_ranges_and_gaps_suit_the_link():
     assert (slow.tuner.range_bytes, slow.tuner.gap_bytes) == (MiB, 32 * KiB)
 
 
+def test_the_last_ranges_are_short_only_where_a_request_costs_little():
+    near, far = Link(0.0002, 2e9, 25e9), Link(0.03, 90e6, 50e9)
+    near.run(0.2)
+    far.run(1)
+    assert (near.tuner.range_bytes, near.tuner.last_range_bytes) == (16 * MiB, MiB)
+    assert far.tuner.last_range_bytes == far.tuner.range_bytes
+
+
 def test_a_burst_of_refusals_halves_the_connections_once():
     link = Link(0.03, 90e6, 50e9)
     link.run(1)

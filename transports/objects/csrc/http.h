@@ -12,6 +12,7 @@
  *     exchange.c   one request and its response, on an easy handle
  *     worker.c     a thread, with its multi handle and its sockets
  *     staged.c     gathers the bytes of a worker's connections in staging, for copies to a GPU
+ *     read_ahead.c has OpenSSL take several records from a socket at once
  *     libcurl.c    loads the library
  *     module.c     the Python types
  *
@@ -87,7 +88,9 @@ typedef struct {
     Job *first, *last;
     size_t connections, exchanges, receiving;
     uint64_t range_bytes; /* No range is longer than this. */
-    uint64_t gap_bytes;   /* Pieces that are at most this far apart share a range. */
+    /* As the queue runs out, ranges shrink to this, so that all connections finish together. */
+    uint64_t last_range_bytes;
+    uint64_t gap_bytes; /* Pieces that are at most this far apart share a range. */
     LaneTotals totals;
 } Lane;
 
@@ -142,7 +145,8 @@ struct Exchange {
     struct curl_slist *headers;
     Outcome outcome;
     int status;
-    bool has_head, is_receiving, is_over;
+    int socket; /* The one that libcurl last waited to read from. */
+    bool has_head, is_receiving, is_over, reads_ahead;
     uint64_t started_ns, active_ns;
     bool was_active;
     size_t sent;
@@ -185,6 +189,7 @@ struct Worker {
     CURLM *multi;
     uint64_t timer_ns; /* When libcurl wants to be called, or 0. */
     Exchange *running;
+    bool has_records; /* Whether OpenSSL may hold records for one of those. */
     CURL *spare_handles[MAX_SPARE_HANDLES];
     size_t spare_count;
     Stage *stages;
@@ -194,7 +199,8 @@ struct Worker {
 /* lane.c. Each of these takes the pool's mutex. */
 void lane_submit(Job *);
 void lane_stop(Job *, bool abandon);
-void lane_configure(Lane *, size_t connections, uint64_t range_bytes, uint64_t gap_bytes);
+void lane_configure(Lane *, size_t connections, uint64_t range_bytes, uint64_t last_range_bytes,
+                    uint64_t gap_bytes);
 void lane_read_totals(Lane *, LaneTotals *);
 /* Compares a response's version with the job's, or makes it the job's. */
 Refusal lane_accept(Exchange *, const Bytes *fingerprint, int64_t size, uint64_t latency_ns);
@@ -220,6 +226,14 @@ bool exchange_begin(Exchange *);
 void exchange_end(Exchange *, int curl_code);
 /* Adds what has arrived to the totals of the job and the lane. */
 void exchange_count(Exchange *);
+
+/* read_ahead.c */
+/* Looks for the OpenSSL of a libcurl that `dlopen` has returned. */
+void read_ahead_load(void *libcurl, const char *libcurl_version);
+/* Has a new connection of this exchange read ahead, if it is for large reads. */
+void read_ahead_enable(Exchange *);
+/* Returns whether libcurl may be able to read for the exchange, even if its socket is empty. */
+bool read_ahead_has_records(const Exchange *);
 
 /* worker.c */
 /* Adds a worker to the pool, and returns an errno. The caller holds the pool's mutex. */

@@ -110,10 +110,12 @@ void lane_stop(Job *job, bool abandon) {
     unlock(lane);
 }
 
-void lane_configure(Lane *lane, size_t connections, uint64_t range_bytes, uint64_t gap_bytes) {
+void lane_configure(Lane *lane, size_t connections, uint64_t range_bytes, uint64_t last_range_bytes,
+                    uint64_t gap_bytes) {
     lock(lane);
     lane->connections = connections;
     lane->range_bytes = range_bytes;
+    lane->last_range_bytes = last_range_bytes;
     lane->gap_bytes = gap_bytes;
     dispatch(lane, NULL);
     unlock(lane);

@@ -187,11 +187,12 @@ static void Lane_dealloc(LaneObject *self) {
 }
 
 static PyObject *Lane_configure(LaneObject *self, PyObject *args) {
-    Py_ssize_t connections, range_bytes, gap_bytes;
-    if (!PyArg_ParseTuple(args, "nnn", &connections, &range_bytes, &gap_bytes)) return NULL;
-    if (connections < 1 || range_bytes < 1 || gap_bytes < 0)
+    Py_ssize_t connections, range_bytes, last_range_bytes, gap_bytes;
+    if (!PyArg_ParseTuple(args, "nnnn", &connections, &range_bytes, &last_range_bytes, &gap_bytes))
+        return NULL;
+    if (connections < 1 || range_bytes < 1 || last_range_bytes < 1 || gap_bytes < 0)
         return PyErr_Format(PyExc_ValueError, "a lane needs a connection, and a range a byte");
-    lane_configure(&self->lane, connections, range_bytes, gap_bytes);
+    lane_configure(&self->lane, connections, range_bytes, last_range_bytes, gap_bytes);
     Py_RETURN_NONE;
 }
 

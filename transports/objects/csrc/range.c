@@ -28,6 +28,22 @@ static size_t piece_at(const Job *job, uint64_t position) {
     return low;
 }
 
+/* Returns how long the next range of the lane's first job may be. That is half of a connection's
+ * share of the queue, within the limits. It is a multiple of the lower one, which leaves no short
+ * remainder of a slice. */
+static uint64_t next_range_bytes(const Job *first) {
+    const Lane *lane = first->lane;
+    uint64_t most = MIN(first->range_bytes, lane->range_bytes), least = lane->last_range_bytes;
+    uint64_t shares = 2 * lane->connections, queued = 0;
+    if (most <= least) return most;
+    for (const Job *job = first; job; job = job->next) {
+        for (size_t i = 0; i < job->span_count; i++)
+            queued += job->spans[i].end - job->spans[i].start;
+        if (queued / shares >= most) return most;
+    }
+    return MAX(queued / shares / least, 1) * least;
+}
+
 bool range_cut(Job *job, Exchange *exchange) {
     Span *span = &job->spans[job->span_count - 1];
     size_t piece = piece_at(job, span->start);
@@ -40,8 +56,7 @@ bool range_cut(Job *job, Exchange *exchange) {
         return false;
     }
     uint64_t gap = job->is_sequential ? UINT64_MAX : job->lane->gap_bytes;
-    if (!job->is_sequential)
-        limit = MIN(limit, first + MIN(job->range_bytes, job->lane->range_bytes));
+    if (!job->is_sequential) limit = MIN(limit, first + next_range_bytes(job));
 
     exchange->piece = piece;
     uint64_t reached = first;
