@@ -11,6 +11,7 @@ from urllib.parse import urljoin
 
 from gpuio.device import status_error
 from gpuio.transports.objects import _errors
+from gpuio.transports.objects._environment import NetworkSettings
 from gpuio.transports.objects._lanes import JobReport, OriginLane
 from gpuio.transports.objects._messages import HttpRequest, HttpResponse
 from gpuio.transports.objects._urls import as_sent, origin_of
@@ -55,7 +56,12 @@ class Attempts:
     """
 
     def __init__(
-        self, store: StoreHooks, deadline: float, request: HttpRequest, location: str | None
+        self,
+        store: StoreHooks,
+        settings: NetworkSettings,
+        deadline: float,
+        request: HttpRequest,
+        location: str | None,
     ) -> None:
         self.request = request
         self.url = location or request.url
@@ -64,7 +70,8 @@ class Attempts:
         """What the next attempt sends. The caller may set it and `signed_at`, to reuse one."""
         self.signed_at = 0.0
         self.has_reached_server = False
-        self._store, self._deadline = store, deadline
+        self._store, self._settings, self._deadline = store, settings, deadline
+        self._untrusted_origins: set[str] = set()
         self.note_progress()
 
     def note_progress(self) -> None:
@@ -92,7 +99,12 @@ class Attempts:
             raise status_error(report.status)
         if 300 <= report.tunnel_status < 500 and report.tunnel_status not in (408, 429):
             raise _errors.tunnel_refusal(report.tunnel_status, sent)
-        code = report.curl_code
+        code, origin = report.curl_code, origin_of(sent.url)
+        is_untrusted = code in (_errors.NOT_TRUSTED, _errors.BAD_AUTHORITIES)
+        if is_untrusted and origin not in self._untrusted_origins:
+            self._untrusted_origins.add(origin)
+            if self._settings.use_bundle(sent):
+                return
         error = _errors.curl_failure(code, report.os_errno, report.message, sent)
         self._silences += code == _errors.TIMED_OUT
         if code in _errors.NOT_REACHED:

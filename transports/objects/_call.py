@@ -128,7 +128,7 @@ class StoreCall:
         store = self.store
         sign, recover = functools.partial(store.sign, self), functools.partial(store.recover, self)
         hooks = StoreHooks(sign, recover, store.is_transient, store.error)
-        return Attempts(hooks, self.deadline, request, location)
+        return Attempts(hooks, self.client.settings, self.deadline, request, location)
 
     async def _exchange(self, lane: OriginLane, request: HttpRequest) -> JobReport:
         encoded = self.client.encode(request)

@@ -4,6 +4,7 @@ import asyncio
 import collections
 import contextlib
 import errno
+import functools
 import re
 import threading
 from collections.abc import Callable, Coroutine
@@ -34,7 +35,6 @@ class HttpClient:
     def __init__(self, host: Host, thread: ReservedThread) -> None:
         self.host = host
         self.errands = Errands(BLOCKING_CALLS)
-        self._settings: NetworkSettings | None = None
         self._pools: dict[Traffic, _http.HttpPool[JobFuture]] = {}
         self._lanes: dict[tuple[str, Traffic], OriginLane] = {}
         self._direct_origins: set[str] = set()
@@ -70,6 +70,10 @@ class HttpClient:
         self.errands.close()
 
     # On the client's thread
+
+    @functools.cached_property
+    def settings(self) -> NetworkSettings:
+        return NetworkSettings.read(has_openssl=" OpenSSL/" in load_libcurl())
 
     def spawn(self, coroutine: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
         """Start a task. A close gives it a little time, and then cancels it."""
@@ -109,7 +113,6 @@ class HttpClient:
                 name = line.partition(":")[0]
                 raise OSError(errno.EINVAL, f"The header {name!r} holds a forbidden character")
 
-        self._settings = self._settings or NetworkSettings.read()
         # A read is retried twice before the context takes its target for stalled. A body may lie
         # in the kernel's buffers for long, and a store may take long to join an upload's parts.
         patience_s = self.host.options.stall_timeout * (1 / 3 if request.body is None else 2)
@@ -117,7 +120,7 @@ class HttpClient:
             request.method.encode(),
             as_sent(request.url).encode(errors="surrogateescape"),
             "".join(f"{line}\n" for line in lines).encode("latin-1"),
-            *self._settings.of(request),
+            *self.settings.of(request),
             request.patience_s or patience_s,
             MAX_ERROR_BYTES if is_read else request.max_response_bytes,
         )

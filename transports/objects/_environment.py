@@ -18,6 +18,8 @@ SYSTEM_BUNDLES = (
     "/etc/ssl/cert.pem",
 )
 """A libcurl from a wheel knows only where the system that built it kept its bundle."""
+FOLDER_OF_BUNDLE = {SYSTEM_BUNDLES[0]: "/etc/ssl/certs"}
+"""A system that has this bundle keeps the same certificates here, one in each file."""
 
 
 class NetworkSettings(NamedTuple):
@@ -28,13 +30,20 @@ class NetworkSettings(NamedTuple):
     no_proxy: bytes
     authorities: tuple[bytes, bytes]
     """A file and a folder. Either may be empty."""
+    first_folder: bytes
+    """A folder of authorities to try by itself first, if this is not empty. OpenSSL reads only the
+    one certificate that it needs from a folder, and takes tens of milliseconds for a bundle."""
+    bundle_origins: set[str]
+    """The origins for which that folder was not enough."""
 
     @classmethod
-    def read(cls) -> "NetworkSettings":
+    def read(cls, has_openssl: bool) -> "NetworkSettings":
         proxies = {
             scheme: _variable(f"{scheme}_proxy", "all_proxy") for scheme in ("http", "https")
         }
-        return cls(proxies, _variable("no_proxy"), _authorities())
+        file, folder, first_folder = map(os.fsencode, _authorities())
+        first_folder = first_folder if has_openssl else b""
+        return cls(proxies, _variable("no_proxy"), (file, folder), first_folder, set())
 
     def of(self, request: HttpRequest) -> tuple[bytes, bytes, bytes, bytes]:
         """Return the request's target, its proxy, and the authorities' file and folder."""
@@ -45,8 +54,20 @@ class NetworkSettings(NamedTuple):
             proxy = b""
         if proxy and scheme == "http" and not proxy.lower().startswith(b"socks"):
             target = origin + target  # Any other request goes through a tunnel.
-        authorities = _file_or_folder(request.ca_bundle) if request.ca_bundle else self.authorities
+        authorities = self.authorities
+        if request.ca_bundle:
+            file, folder = _file_or_folder(request.ca_bundle)
+            authorities = os.fsencode(file), os.fsencode(folder)
+        elif self.first_folder and origin not in self.bundle_origins:
+            authorities = b"", self.first_folder
         return target.encode(), proxy, *authorities
+
+    def use_bundle(self, request: HttpRequest) -> bool:
+        """Use all the authorities for a request's origin. Return False if it never used fewer."""
+        if request.ca_bundle or not self.first_folder:
+            return False
+        self.bundle_origins.add(origin_of(request.url))
+        return True
 
 
 @functools.lru_cache(256)
@@ -82,15 +103,18 @@ def _variable(*names: str) -> bytes:
     return b""
 
 
-def _authorities() -> tuple[bytes, bytes]:
+def _authorities() -> tuple[str, str, str]:
+    """Return the file and the folder of the authorities, and any folder to try first."""
     for name in BUNDLE_VARIABLES:
         if path := os.environ.get(name):
-            return _file_or_folder(path)
+            return *_file_or_folder(path), ""
     file, folder = os.environ.get("SSL_CERT_FILE", ""), os.environ.get("SSL_CERT_DIR", "")
+    if file:
+        return file, folder, folder
     # Given a file alone, libcurl parses it once for each thread, and not for each connection.
-    file = file or next(filter(os.path.exists, SYSTEM_BUNDLES), "")
-    return os.fsencode(file), os.fsencode(folder)
+    file = next(filter(os.path.exists, SYSTEM_BUNDLES), "")
+    return file, folder, folder or FOLDER_OF_BUNDLE.get(file, "")
 
 
-def _file_or_folder(path: str) -> tuple[bytes, bytes]:
-    return (b"", os.fsencode(path)) if os.path.isdir(path) else (os.fsencode(path), b"")
+def _file_or_folder(path: str) -> tuple[str, str]:
+    return ("", path) if os.path.isdir(path) else (path, "")

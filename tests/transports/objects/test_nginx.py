@@ -1,5 +1,6 @@
 """Reads from a real nginx."""
 
+import asyncio
 import dataclasses
 import errno
 import itertools
@@ -14,6 +15,7 @@ import pytest
 
 import gpuio
 from gpuio.testing.conformance import TransportConformance
+from gpuio.transports.objects import _environment
 from tests.gpu import GpuArray
 from tests.support import MiB, blank, run_python, same
 from tests.transports.objects.nginx import make_certificate
@@ -145,6 +147,34 @@ async def test_each_usual_variable_names_the_authorities(ctx, nginx, path, monke
     subprocess.run(["openssl", "rehash", path.parent], check=True)
     monkeypatch.setenv(variable, str(path.parent if variable.endswith("DIR") else bundle))
     await ctx.read(f"{nginx.tls_url}/{path.parent.name}/{path.name}", blank(9))
+
+
+@pytest.mark.parametrize("is_default", [False, True])
+@pytest.mark.parametrize("holder", ["folder", "bundle", "neither"])
+async def test_a_bundle_is_read_only_if_the_folder_is_not_enough(
+    ctx, nginx, path, monkeypatch, holder, is_default
+):
+    (folder := path.with_name("folder")).mkdir()
+    bundle = make_certificate(path.parent)[0]
+    if holder == "folder":
+        bundle.write_text("Reading this would be an error.")
+    if holder != "neither":
+        shutil.copy(nginx.certificate, folder if holder == "folder" else bundle)
+    subprocess.run(["openssl", "rehash", folder], check=True)
+    if is_default:
+        monkeypatch.delenv("SSL_CERT_FILE")
+        monkeypatch.setattr(_environment, "SYSTEM_BUNDLES", [str(bundle)])
+        monkeypatch.setattr(_environment, "FOLDER_OF_BUNDLE", {str(bundle): str(folder)})
+    else:
+        monkeypatch.setenv("SSL_CERT_FILE", str(bundle))
+        monkeypatch.setenv("SSL_CERT_DIR", str(folder))
+    url = f"{nginx.tls_url}/{path.parent.name}/{path.name}"
+    reads = (ctx.read(url, blank(size)) for size in (9, 9, 6 * MiB))
+    outcomes = await asyncio.gather(*reads, return_exceptions=True)
+    if holder == "neither":
+        assert [error.errno for error in outcomes] == [errno.EPROTO] * 3
+    else:
+        assert outcomes == [9, 9, 6 * MiB]
 
 
 async def test_a_redirect_from_https_to_http_is_refused(ctx, proxy, tmp_path, monkeypatch):
