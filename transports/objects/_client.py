@@ -129,11 +129,12 @@ class HttpClient:
         if traffic not in self._pools:
             load_libcurl()
             is_bulk = traffic in (Traffic.BULK, Traffic.UPLOAD)
+            is_urgent = traffic is Traffic.URGENT
             count = self.host.options.threads
             count = min(count, traffic.value.threads or count)
             idle_connections = -(-traffic.max_connections // count) + 4
             self._pools[traffic] = _http.HttpPool(
-                self._reports, count, 1 if is_bulk else 2, idle_connections, is_bulk
+                self._reports, count, 1 if is_bulk else 2, idle_connections, is_bulk, is_urgent
             )
         return self._pools[traffic]
 

@@ -43,7 +43,8 @@ class HttpReports(Generic[_Token]):
 class HttpPool(Generic[_Token]):
     """Up to `threads` workers. Another starts once each has `exchanges_per_worker`.
 
-    Each keeps up to `idle_connections` open. Bulk workers yield their cores to other threads.
+    Each keeps up to `idle_connections` open. Bulk workers yield their cores to other threads, and
+    do so often while an urgent pool has work.
     """
 
     def __init__(
@@ -53,6 +54,7 @@ class HttpPool(Generic[_Token]):
         exchanges_per_worker: int,
         idle_connections: int,
         is_bulk: bool,
+        is_urgent: bool,
         /,
     ) -> None: ...
     def close(self) -> None:

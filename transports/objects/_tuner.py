@@ -83,10 +83,8 @@ class LinkTuner:
     def __init__(self, max_connections: int, totals: LaneTotals) -> None:
         self.max_connections = max_connections
         self.connections = min(FIRST_CONNECTIONS, max_connections)
-        self.range_bytes = self.last_range_bytes = FIRST_RANGE_BYTES
-        """Ranges shrink from the first of these to the second as the work runs out."""
-        self.gap_bytes = FIRST_GAP_BYTES
-        """Pieces that are at most this far apart share a range."""
+        self.range_bytes, self.gap_bytes = FIRST_RANGE_BYTES, FIRST_GAP_BYTES
+        self._is_nearby = False
         self._trial = DOUBLE
         self._before: _Round | None = None  # This is set during a trial.
         self._latency_s, self._response_bytes = 0.0, float(FIRST_RANGE_BYTES)
@@ -94,6 +92,11 @@ class LinkTuner:
         self._start = self._last = totals
         self._awaited_responses = 0.0
         self._is_settling = True
+
+    @property
+    def last_range_bytes(self) -> int:
+        """Ranges shrink to this as the work runs out. That pays only if a request costs little."""
+        return MIN_RANGE_BYTES if self._is_nearby else self.range_bytes
 
     def resume(self, totals: LaneTotals) -> None:
         """Begin afresh after a time without work, since the next work may be of another kind."""
@@ -109,13 +112,14 @@ class LinkTuner:
 
     def observe(self, totals: LaneTotals) -> None:
         work = totals.since(self._start)
+        self._is_nearby = 0 < totals.least_latency_s < NEARBY_LATENCY_S
         if self._is_settling:
             tick, self._last = totals.since(self._last), totals
             has_shrunk = tick.busy_s <= 1.05 * self.connections * tick.time_s
             if has_shrunk and (work.responses >= self._awaited_responses or work.time_s > REST_S):
                 self._note_responses(work)
                 self._start, self._is_settling = totals, False
-                if self._trial is DOUBLE and 0 < totals.least_latency_s < NEARBY_LATENCY_S:
+                if self._trial is DOUBLE and self._is_nearby:
                     self._trial, self._rests_until = MORE, totals.time_s + REST_S / 4
             return
         length_s = max(MIN_ROUND_S, self._latency_s / 2)
@@ -139,7 +143,7 @@ class LinkTuner:
         if before and not self._has_paid(before, now):
             self._change(before.connections, totals)
             return self._change_direction(totals)
-        self._size_ranges(now, totals.least_latency_s)
+        self._size_ranges(now)
         if has_backlog and totals.time_s >= self._rests_until:
             is_fast = now.throughput(self._response_bytes) > FAST_LINK_BYTES_PER_S
             least = min(FIRST_CONNECTIONS, self.connections) if is_fast else 0
@@ -172,18 +176,12 @@ class LinkTuner:
         self._awaited_responses = 0.75 * (self.connections - before)
         self._is_settling = True
 
-    def _size_ranges(self, now: _Round, least_latency_s: float) -> None:
-        longest_s = max(RANGE_LATENCIES * now.latency_s, MIN_RANGE_S)
-        self.range_bytes = _range_bytes(now.bytes_per_s * longest_s)
-        # The mean latency includes waits behind other ranges, which end as the work runs out.
-        self.last_range_bytes = _range_bytes(now.bytes_per_s * RANGE_LATENCIES * least_latency_s)
+    def _size_ranges(self, now: _Round) -> None:
+        # A power of two divides a slice evenly.
+        longest = now.bytes_per_s * max(RANGE_LATENCIES * now.latency_s, MIN_RANGE_S)
+        self.range_bytes = 1 << round(math.log2(_clamp(longest, MIN_RANGE_BYTES, MAX_RANGE_BYTES)))
         # It pays to receive a gap and drop it, if that is quicker than another request.
         self.gap_bytes = _clamp(now.bytes_per_s * now.latency_s, MIN_GAP_BYTES, MAX_GAP_BYTES)
-
-
-def _range_bytes(nbytes: float) -> int:
-    """Return the nearest length that is allowed. A power of two divides a slice evenly."""
-    return 1 << round(math.log2(_clamp(nbytes, MIN_RANGE_BYTES, MAX_RANGE_BYTES)))
 
 
 def _clamp(value: float, least: int, most: int) -> int:

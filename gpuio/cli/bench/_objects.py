@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import gc
 import importlib
 import itertools
 import json
@@ -178,6 +179,7 @@ async def urgent_beside_slow_store(fixture: BenchFixture, results: RowResults) -
                 return ctx.read(f"{url}/data", buffer, offset, priority="urgent")
 
             bulk = functools.partial(ctx.read, f"{url}/data", fixture.buffer)
+            gc.collect()  # A collection of what earlier rows have left would delay many reads.
             found = await measure_mixed_load(fixture, fixture.buffer, bulk, read, fixture.size)
     results.add("p50", found.p50_s, "ms")
     results.add("p99", found.p99_s, "ms")

@@ -53,6 +53,7 @@ static size_t on_send(char *data, size_t size, size_t count, Exchange *exchange)
     const Job *job = exchange->job;
     size_t bytes = MIN(size * count, job->body_bytes - exchange->sent);
     memcpy(data, job->body + exchange->sent, bytes);
+    worker_share_core(exchange->worker);
     exchange->sent += bytes;
     exchange->was_active = true;
     return bytes;
@@ -98,6 +99,7 @@ static size_t on_body(const char *data, size_t size, size_t count, Exchange *exc
     size_t bytes = size * count;
     Outcome *outcome = &exchange->outcome;
     exchange->was_active = true;
+    worker_share_core(exchange->worker);
     if (exchange->job->is_abandoned) return 0;
     if (exchange->is_receiving) return range_receive(exchange, data, bytes) ? bytes : 0;
 

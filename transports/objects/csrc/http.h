@@ -67,7 +67,7 @@ typedef struct {
     /* A further worker starts once each has this many exchanges. */
     size_t exchanges_per_worker;
     long idle_connections; /* Each worker keeps at most this many. */
-    bool is_bulk;
+    bool is_bulk, is_urgent;
     atomic_bool is_closing;
 } Pool;
 
@@ -188,6 +188,7 @@ struct Worker {
 
     CURLM *multi;
     uint64_t timer_ns; /* When libcurl wants to be called, or 0. */
+    uint64_t yield_due_ns;
     Exchange *running;
     bool has_records; /* Whether OpenSSL may hold records for one of those. */
     CURL *spare_handles[MAX_SPARE_HANDLES];
@@ -239,6 +240,8 @@ bool read_ahead_has_records(const Exchange *);
 /* Adds a worker to the pool, and returns an errno. The caller holds the pool's mutex. */
 int worker_start(Pool *);
 void worker_wake(Worker *);
+/* A worker calls this for each chunk of a body. It may let other threads have the core. */
+void worker_share_core(Worker *);
 /* Ends the workers. The pool must have no jobs. */
 void pool_close(Pool *);
 

@@ -124,9 +124,9 @@ static PyObject *Pool_new(PyTypeObject *type, PyObject *args, PyObject *Py_UNUSE
     PyObject *reports;
     Py_ssize_t threads, exchanges_per_worker;
     long idle_connections;
-    int is_bulk;
-    if (!PyArg_ParseTuple(args, "O!nnlp", reports_type, &reports, &threads, &exchanges_per_worker,
-                          &idle_connections, &is_bulk))
+    int is_bulk, is_urgent;
+    if (!PyArg_ParseTuple(args, "O!nnlpp", reports_type, &reports, &threads, &exchanges_per_worker,
+                          &idle_connections, &is_bulk, &is_urgent))
         return NULL;
     if (!curl.version || threads < 1)
         return PyErr_Format(PyExc_ValueError, "a pool needs libcurl, and at least one thread");
@@ -140,6 +140,7 @@ static PyObject *Pool_new(PyTypeObject *type, PyObject *args, PyObject *Py_UNUSE
     pool->exchanges_per_worker = exchanges_per_worker;
     pool->idle_connections = idle_connections;
     pool->is_bulk = is_bulk;
+    pool->is_urgent = is_urgent;
     if ((pool->workers = calloc(threads, sizeof(Worker *)))) return (PyObject *)self;
     Py_DECREF(self);
     return PyErr_NoMemory();

@@ -2,6 +2,7 @@
  * ready. */
 #define _GNU_SOURCE
 #include <errno.h>
+#include <sched.h>
 #include <stdlib.h>
 #include <sys/epoll.h>
 
@@ -15,7 +16,26 @@ enum {
     HOLD_SLOT_MS = 4,
     CHECK_PATIENCE_MS = 100,
     BULK_TIME_SLICE_NS = 20000000,
+    YIELD_INTERVAL_NS = 100000,
+    RECENT_URGENT_NS = 1000000000,
 };
+
+/* When any pool of the process last began an urgent exchange. */
+static _Atomic uint64_t urgent_ns;
+
+/* An urgent request wakes three threads, twice each. Linux often queues one behind a bulk worker,
+ * even while other cores are idle, and leaves it there until the next tick, which may be 4 ms away.
+ * So while there are urgent requests, a bulk worker yields often. After each yield it goes on for as
+ * long as that took, or else a busy application would starve it. */
+void worker_share_core(Worker *worker) {
+    uint64_t before = now_ns();
+    if (!worker->pool->is_bulk || before < worker->yield_due_ns ||
+        before > urgent_ns + RECENT_URGENT_NS)
+        return;
+    sched_yield();
+    uint64_t after = now_ns();
+    worker->yield_due_ns = after + MAX(after - before, YIELD_INTERVAL_NS);
+}
 
 static int on_socket(CURL *easy, int fd, int what, Worker *worker, void *unused) {
     (void)unused;
@@ -57,6 +77,7 @@ static void begin_exchanges(Worker *worker) {
         if (exchange && !(worker->inbox = exchange->next)) worker->inbox_end = &worker->inbox;
         pthread_mutex_unlock(&worker->pool->mutex);
         if (!exchange) return;
+        if (worker->pool->is_urgent) urgent_ns = now_ns();
         if (!worker->multi) open_multi(worker);
         if (exchange->job->is_abandoned) {
             exchange_end(exchange, CURLE_ABORTED_BY_CALLBACK);
