@@ -49,14 +49,14 @@ Loading and inspecting:
 Saving:
 - _save.py               the steps of a save: capture and writing
 - _save_table.py         the application's tensors, as the call notes them
-- _frame.py              what a save needs from a format
+- _file_draft.py         what a save needs from a format
 - _safetensors_draft.py  that for safetensors
 - _checkpoint_layout.py  where each byte of the file comes from
 - _save_checksums.py     the checksums of a run's step, which describe what was captured
-- _concatenation.py      the frame of a file that is other files end to end
+- _concatenation.py      the framing of a file that is other files end to end
 - _save_target.py        where the bytes go: beside the old checkpoint, or in place
 - _torch_draft.py        the same as `_safetensors_draft.py` for a file of torch.save
-- _frame_checksums.py    the CRC-32s that such a file keeps between its tensors
+- _framing_checksums.py  the CRC-32s that such a file keeps between its tensors
 - _sharded_save.py       the steps of a save to a folder, as shards and an index
 - _sharded_draft.py      which tensors each of those shards holds
 - _shard_writer.py       the writing of the shards

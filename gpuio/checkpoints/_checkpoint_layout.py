@@ -1,6 +1,6 @@
-"""Where each byte of a checkpoint comes from: its frame, or one of the application's tensors.
+"""Where each byte of a checkpoint comes from: its framing, or one of the application's tensors.
 
-The application's call takes the state apart and checks it. The frame and the order of the tensors
+The application's call takes the state apart and checks it. The framing and the order of the tensors
 follow from what that has noted, so for a large state they are left to the save's thread.
 """
 
@@ -15,8 +15,8 @@ from gpuio._base.errors import with_source_name
 from gpuio._runtime.gil import paced, share_gil
 from gpuio.checkpoints import _strides
 from gpuio.checkpoints._concatenation import Concatenation, concatenation_draft
+from gpuio.checkpoints._file_draft import NOT_WRITTEN, FileDraft, Framing
 from gpuio.checkpoints._files import make_transfer
-from gpuio.checkpoints._frame import NOT_WRITTEN, FileDraft, Frame
 from gpuio.checkpoints._safetensors_draft import SafetensorsState
 from gpuio.checkpoints._save_table import SaveTable
 from gpuio.checkpoints._tensor_ref import TensorRef, native_order
@@ -38,14 +38,14 @@ MAX_TRANSFER_PIECES = 8192
 
 class CheckpointLayout:
     """A file that is yet to be written. Its *sections* are the tensors that are not empty, and the
-    runs of the frame around them. They are known once it `is_arranged`."""
+    runs of the framing around them. They are known once it `is_arranged`."""
 
-    frame: NDArray[np.uint8]
-    """This is `Frame.data`. Its bytes may be changed until they are captured or written."""
+    framing: NDArray[np.uint8]
+    """This is `Framing.data`. Its bytes may be changed until they are captured or written."""
     offsets: Column
-    """This is `Frame.offsets`."""
+    """This is `Framing.offsets`."""
     crc_positions: Column | None
-    """This is `Frame.crc_positions`."""
+    """This is `Framing.crc_positions`."""
     sizes: Column
     """The size of each row of the table."""
     starts: Column
@@ -56,15 +56,15 @@ class CheckpointLayout:
     """Each section's row in the table, if it is one of the `indirect` tensors, and otherwise -1."""
 
     def __init__(self, draft: FileDraft) -> None:
-        table, make_frame, text_length = draft
+        table, make_framing, text_length = draft
         self.streams = table.streams
         self.nbytes = table.nbytes
-        """The file's size. It lacks the frame's until the layout is arranged."""
+        """The file's size. It lacks the framing's until the layout is arranged."""
         self.is_arranged = False
         self.is_small = len(table) <= MAX_SMALL_TENSORS and text_length <= MAX_SMALL_TEXT_LENGTH
         """Whether `arrange` and `close` are quick enough for the event loop."""
         self._table: SaveTable | None = table
-        self._make_frame: Callable[[Column], Frame] | None = make_frame
+        self._make_framing: Callable[[Column], Framing] | None = make_framing
         if self.is_small and len(table) <= MAX_CALL_TENSORS:
             self._arrange()
 
@@ -92,7 +92,7 @@ class CheckpointLayout:
         return cls(SafetensorsState(given, metadata or {}).as_one_file())
 
     def arrange(self, source: str) -> None:
-        """Order the tensors, and make the frame. This blocks. `source` is only for an error."""
+        """Order the tensors, and make the framing. This blocks. `source` is only for an error."""
         try:
             self._arrange()
         except ValueError as error:
@@ -111,20 +111,20 @@ class CheckpointLayout:
 
     def take_commit_marker(self) -> NDArray[np.uint8]:
         """Return the first bytes, without which no reader accepts the file, and zero them here."""
-        marker = self.frame[:COMMIT_MARKER_BYTES].copy()
-        self.frame[:COMMIT_MARKER_BYTES] = 0
+        marker = self.framing[:COMMIT_MARKER_BYTES].copy()
+        self.framing[:COMMIT_MARKER_BYTES] = 0
         return marker
 
     def close(self) -> None:
         """Drop the references to the application's tensors. A transfer has its own."""
-        self._table = self._make_frame = None
+        self._table = self._make_framing = None
 
     def free(self) -> None:
         """Close the layout a few tensors at a time. This blocks, and no transfer may be running."""
         if table := self._table:
             table.free()
         self.close()
-        del self.frame, self.offsets, self.sizes, self.starts
+        del self.framing, self.offsets, self.sizes, self.starts
         del self._addresses, self._devices, self._rows
 
     def is_quick(self, start: int, end: int) -> bool:
@@ -163,19 +163,19 @@ class CheckpointLayout:
         for index in paced(np.flatnonzero(rows >= 0)):
             copies.append(self.copy_of(rows.item(index), skipped.item(index), sizes.item(index)))
             pieces[1, index] = copies[-1].ctypes.data
-        keep = self.frame, table.keep, copies
+        keep = self.framing, table.keep, copies
         return [
             make_transfer(True, device, pieces.compress(devices == device, axis=1), keep)
             for device in sorted(set(devices.tolist()))
         ]
 
     def _arrange(self) -> None:
-        table, make_frame, self._make_frame = self._table, self._make_frame, None
-        assert table is not None and make_frame
+        table, make_framing, self._make_framing = self._table, self._make_framing, None
+        assert table is not None and make_framing
         kind_sizes = column_of(kind.itemsize * math.prod(kind.shape) for kind in paced(table.kinds))
         self.sizes = sizes = kind_sizes[np.frombuffer(table.kind_numbers, np.int64)]
-        data, self.offsets, self.crc_positions = make_frame(sizes)
-        self.frame = np.frombuffer(data, np.uint8)
+        data, self.offsets, self.crc_positions = make_framing(sizes)
+        self.framing = np.frombuffer(data, np.uint8)
 
         order = np.flatnonzero((sizes > 0) & (self.offsets != NOT_WRITTEN))
         order = order[self.offsets[order].argsort(kind="stable")]
@@ -184,16 +184,16 @@ class CheckpointLayout:
         indirect = column_of(paced(table.indirect))
         rows[indirect], devices[indirect] = indirect, HOST
 
-        # A run of the frame may come before each tensor, and after the last.
+        # A run of the framing may come before each tensor, and after the last.
         tensor_bytes = np.concatenate(([0], sizes[order].cumsum()))
-        self.nbytes = int(tensor_bytes[-1]) + self.frame.size
+        self.nbytes = int(tensor_bytes[-1]) + self.framing.size
         starts = np.append(self.offsets[order], self.nbytes)
-        frame_bytes = np.concatenate(([0], starts - tensor_bytes))
-        runs = np.flatnonzero(np.diff(frame_bytes))
+        framing_bytes = np.concatenate(([0], starts - tensor_bytes))
+        runs = np.flatnonzero(np.diff(framing_bytes))
         share_gil()
-        self.starts = np.insert(starts, runs, frame_bytes[runs] + tensor_bytes[runs])
+        self.starts = np.insert(starts, runs, framing_bytes[runs] + tensor_bytes[runs])
         addresses = np.frombuffer(table.addresses, np.int64)[order]
-        self._addresses = np.insert(addresses, runs, self.frame.ctypes.data + frame_bytes[runs])
+        self._addresses = np.insert(addresses, runs, self.framing.ctypes.data + framing_bytes[runs])
         share_gil()
         self._devices = np.insert(devices[order], runs, HOST)
         self._rows = np.insert(rows[order], runs, -1)
@@ -230,4 +230,4 @@ def _npy_draft(array: Any, metadata: Mapping[str, str]) -> FileDraft:
             "save the tensor in a dict, as .safetensors"
         )
     header = npy.header_for(tensor.layout.shape, tensor.dtype)
-    return FileDraft(table, lambda _: Frame(bytearray(header), np.array([len(header)])))
+    return FileDraft(table, lambda _: Framing(bytearray(header), np.array([len(header)])))

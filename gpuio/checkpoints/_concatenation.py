@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from gpuio._runtime.gil import paced, paced_slices
-from gpuio.checkpoints._frame import FileDraft, Frame
+from gpuio.checkpoints._file_draft import FileDraft, Framing
 from gpuio.checkpoints._save_table import SaveTable, UnsplitTensors
 from gpuio.formats import Column
 from gpuio.formats._tensor_layout import DATA_ALIGNMENT
@@ -19,7 +19,7 @@ MIN_ALIGNED_BYTES = 1 << 20
 _BYTES = bytes, bytearray, memoryview
 _COPY_BYTES = 256 << 10
 _TEXT_PER_ITEM = 1024
-"""An item's part of the frame takes about as long to make as this much of a safetensors header."""
+"""An item's part of the framing takes about as long to make as this much of a header."""
 
 
 class Concatenation:
@@ -66,17 +66,19 @@ def concatenation_draft(given: Concatenation, metadata: Mapping[str, str] | None
             raise ValueError(f"PyTorch cannot hold item {numbers[row]}, of {name}")
         dtypes.append(dtype)
     text_length = _TEXT_PER_ITEM * len(contents) + sum(map(len, filter(None, contents)))
-    return FileDraft(table, functools.partial(_frame, given, contents, table, dtypes), text_length)
+    return FileDraft(
+        table, functools.partial(_framing, given, contents, table, dtypes), text_length
+    )
 
 
-def _frame(
+def _framing(
     given: Concatenation,
     contents: list[memoryview | None],
     table: SaveTable,
     dtypes: list[str],
     sizes: Column,
-) -> Frame:
-    """Make the frame, and set `given.ranges`. `contents` has None for each tensor."""
+) -> Framing:
+    """Make the framing, and set `given.ranges`. `contents` has None for each tensor."""
     archives = [  # Tensors of one kind differ only in their bytes and their checksums.
         TorchArchive(pickle_of_tensor(dtype, kind.shape), [sizes.item(row)])
         for dtype, kind, row in paced(zip(dtypes, table.kinds, table.first_rows, strict=True))
@@ -95,9 +97,9 @@ def _frame(
             data += bytes(gap := -(end + before) % DATA_ALIGNMENT if is_aligned else 0)
             start, nbytes = end + gap, archive.nbytes
             offsets[row], crc_positions[row] = start + before, archive.crc_positions[0] + len(data)
-            data += archive.frame
+            data += archive.framing
             row += 1
         ranges.append((start, nbytes))
         end = start + nbytes
     given.ranges = ranges
-    return Frame(data, offsets, crc_positions)
+    return Framing(data, offsets, crc_positions)

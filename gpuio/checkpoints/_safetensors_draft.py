@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from gpuio._runtime.gil import paced, share_gil
-from gpuio.checkpoints._frame import FileDraft, Frame
+from gpuio.checkpoints._file_draft import FileDraft, Framing
 from gpuio.checkpoints._save_table import SaveTable
 from gpuio.device import HOST
 from gpuio.formats import (
@@ -53,8 +53,8 @@ class SafetensorsState:
 
     def as_one_file(self, has_checksums: bool = False) -> FileDraft:
         """With `has_checksums`, the header gets a placeholder for them."""
-        make_frame = functools.partial(self._frame_of_one_file, has_checksums)
-        return FileDraft(self.table, make_frame, self.text_length)
+        make_framing = functools.partial(self._framing_of_one_file, has_checksums)
+        return FileDraft(self.table, make_framing, self.text_length)
 
     def given_metadata(self) -> Metadata:
         return {key: [text] for key, text in paced(self._metadata.items())}
@@ -69,8 +69,8 @@ class SafetensorsState:
             metadata[state.TREE_KEY] = encoded.tree_text(is_on_host, sizes == 0)
         return metadata
 
-    def frame_of(self, rows: slice, sizes: Column, metadata: Metadata) -> Frame:
-        """Return the frame of a file that holds these rows. `sizes` has every row of the table."""
+    def framing_of(self, rows: slice, sizes: Column, metadata: Metadata) -> Framing:
+        """Return the framing of a file that holds these rows. `sizes` has every row."""
         numbers, sizes = np.frombuffer(self.table.kind_numbers, np.int64)[rows], sizes[rows]
         # The format allows no gaps, so the widest dtypes go first. Then every tensor is aligned.
         order = np.argsort(-self._widths[numbers], kind="stable")
@@ -83,7 +83,7 @@ class SafetensorsState:
             text = complex128.metadata_text(items_at(self.encoded.names, complex_rows))
             metadata = {**(metadata or PYTORCH_FORMAT), complex128.DTYPES_KEY: [text]}
         header = safetensors_writer.header_for(names, by_row, starts, ends, metadata)
-        return Frame(header, starts + len(header))
+        return Framing(header, starts + len(header))
 
     def _describe(self, kind: SavedKind, first_row: int) -> str:
         return safetensors_writer.describe(kind, lambda: self.encoded.names[first_row])
@@ -96,13 +96,15 @@ class SafetensorsState:
     def _widths(self) -> Column:
         return column_of(kind.itemsize for kind in paced(self.table.kinds))
 
-    def _frame_of_one_file(self, has_checksums: bool, sizes: Column) -> Frame:
+    def _framing_of_one_file(self, has_checksums: bool, sizes: Column) -> Framing:
         metadata = self.given_metadata()
         if (self.encoded.has_modules or has_checksums) and not metadata:
             metadata = PYTORCH_FORMAT
         if has_checksums:
             count = int(np.count_nonzero(sizes))
             metadata = {checksums.KEY: [checksums.placeholder(count)], **metadata}
-        frame = self.frame_of(slice(0, sizes.size), sizes, metadata | self.state_metadata(sizes))
+        framing = self.framing_of(
+            slice(0, sizes.size), sizes, metadata | self.state_metadata(sizes)
+        )
         self.encoded.free()
-        return frame
+        return framing

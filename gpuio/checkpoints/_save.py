@@ -19,7 +19,7 @@ from typing import Protocol
 from gpuio._core import CoroutineFunction, Operation, OperationGroup, io_ops
 from gpuio.checkpoints._checkpoint_layout import CheckpointLayout
 from gpuio.checkpoints._files import CheckpointFile, CheckpointFiles, TransferTarget
-from gpuio.checkpoints._frame_checksums import FrameChecksums
+from gpuio.checkpoints._framing_checksums import FramingChecksums
 from gpuio.checkpoints._requests import SaveOp
 from gpuio.checkpoints._save_checksums import RANGES_PER_SPAN, ChecksumSpan, SaveChecksums
 from gpuio.checkpoints._save_order import SaveOrderEntry
@@ -124,7 +124,7 @@ class CheckpointWriter:
         self._checksums = SaveChecksums(parent, layout) if has_checksums else None
         self._start = self._checksums.header_bytes if self._checksums else 0
         """The offset from which the file is written in order."""
-        self._frame_checksums = FrameChecksums(parent, layout)
+        self._framing_checksums = FramingChecksums(parent, layout)
         self._pool = parent.core.gpus.snapshot_pool
         _, self._memory_transport = parent.core.resolve(HOST_MEMORY)
         self._ranges = self._take_segments() if parent.captures else []
@@ -140,7 +140,7 @@ class CheckpointWriter:
             await self._release_tensor_bytes(parent, 0)
         try:
             if self._ranges:
-                await self._frame_checksums.fill_in(self._layout.nbytes)
+                await self._framing_checksums.fill_in(self._layout.nbytes)
             async with OperationGroup(parent) as captures:
                 await self._start_captures(parent, captures, FIRST_CAPTURES)
                 await parent.turns.share(parent)
@@ -175,7 +175,7 @@ class CheckpointWriter:
         async with OperationGroup(parent) as writes:
             for start in range(self._start, uncaptured_bytes, UNCAPTURED_WRITE_BYTES):
                 end = min(start + UNCAPTURED_WRITE_BYTES, uncaptured_bytes)
-                await self._frame_checksums.fill_in(end)
+                await self._framing_checksums.fill_in(end)
                 await writes.wait(MAX_INFLIGHT_WRITES - 1)
                 await parent.turns.share(parent)
                 writes.start("write", (), self._write_tensors, opened, start, end)

@@ -62,8 +62,8 @@ class SaveChecksums:
 
     def __init__(self, parent: CompositeOp, layout: CheckpointLayout) -> None:
         self._parent, self._layout = parent, layout
-        self._header, self._ends = layout.frame, layout.starts[1:]
-        self.header_bytes = layout.frame.size
+        self._header, self._ends = layout.framing, layout.starts[1:]
+        self.header_bytes = layout.framing.size
         self._sums: Checksums = np.zeros(self._ends.size, np.uint32)
         self._has_warned = False
 

@@ -10,7 +10,7 @@ from typing import NamedTuple
 import numpy as np
 
 from gpuio._runtime.gil import paced
-from gpuio.checkpoints._frame import FileDraft, Frame
+from gpuio.checkpoints._file_draft import FileDraft, Framing
 from gpuio.checkpoints._safetensors_draft import PYTORCH_FORMAT, SafetensorsState
 from gpuio.formats import Column, index_writer
 from gpuio.formats._tensor_layout import DATA_ALIGNMENT
@@ -37,14 +37,14 @@ class ShardPlan:
         # Any two neighbouring shards have more than the limit between them.
         most_shards = min(len(state.table), 2 * state.table.nbytes // self._max_bytes + 1)
         text_length = state.text_length + most_shards * DATA_ALIGNMENT
-        return FileDraft(state.table, lambda sizes: self._make_frame(state, sizes), text_length)
+        return FileDraft(state.table, lambda sizes: self._make_framing(state, sizes), text_length)
 
     @property
     def nbytes(self) -> int:
         """The size of all the files."""
         return len(self.index) + sum(shard.end - shard.start for shard in self.shards)
 
-    def _make_frame(self, state: SafetensorsState, sizes: Column) -> Frame:
+    def _make_framing(self, state: SafetensorsState, sizes: Column) -> Framing:
         rows_of_shards = list(paced(_divide(sizes, self._max_bytes)))
         names = index_writer.shard_names(self._stem, len(rows_of_shards))
         metadata = PYTORCH_FORMAT | state.given_metadata()
@@ -53,10 +53,10 @@ class ShardPlan:
         for name, rows in paced(zip(names, rows_of_shards, strict=True)):
             # The padding keeps captured bytes aligned as their offsets are, for direct IO.
             start = end + -end % DATA_ALIGNMENT
-            frame = state.frame_of(rows, sizes, metadata)
-            data += bytes(start - end) + frame.data
-            offsets[rows] = start + frame.offsets
-            end = start + len(frame.data) + int(sizes[rows].sum())
+            framing = state.framing_of(rows, sizes, metadata)
+            data += bytes(start - end) + framing.data
+            offsets[rows] = start + framing.offsets
+            end = start + len(framing.data) + int(sizes[rows].sum())
             self.shards.append(ShardRange(name, start, end))
 
         counts = (rows.stop - rows.start for rows in rows_of_shards)
@@ -66,7 +66,7 @@ class ShardPlan:
         weight_map = zip(state.encoded.names, files, strict=True)
         self.index = index_writer.index_for(weight_map, int(sizes.sum()), in_index)
         state.encoded.free()
-        return Frame(data, offsets)
+        return Framing(data, offsets)
 
 
 def _divide(sizes: Column, max_bytes: int) -> Iterator[slice]:

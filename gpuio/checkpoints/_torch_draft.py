@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from gpuio._runtime.gil import clear_paced, paced
-from gpuio.checkpoints._frame import NOT_WRITTEN, FileDraft, Frame
+from gpuio.checkpoints._file_draft import NOT_WRITTEN, FileDraft, Framing
 from gpuio.checkpoints._save_table import SaveTable, UnsplitTensors
 from gpuio.checkpoints._strides import StridedLayout
 from gpuio.device import HOST, vendor_index
@@ -20,7 +20,7 @@ from gpuio.formats.pickle_writer import PickleDraft, StoredView, torch_dtype_of
 from gpuio.formats.pytorch_writer import TorchArchive
 
 _TEXT_PER_TENSOR = 1024
-"""A tensor's part of the frame takes about as long to make as this much of a safetensors header."""
+"""A tensor's part of the framing takes about as long to make as this much of a header."""
 
 
 def torch_draft(given: Any, metadata: Mapping[str, str]) -> FileDraft:
@@ -31,7 +31,7 @@ def torch_draft(given: Any, metadata: Mapping[str, str]) -> FileDraft:
         raise TypeError("metadata maps text to text")
     state = _TorchState(given, dict(metadata))
     text_length = state.pickle.nbytes + sum(map(len, metadata.values()))
-    return FileDraft(state.table, state.frame, text_length + _TEXT_PER_TENSOR * len(state.table))
+    return FileDraft(state.table, state.framing, text_length + _TEXT_PER_TENSOR * len(state.table))
 
 
 class _TorchState:
@@ -64,7 +64,7 @@ class _TorchState:
             self.pickle.tensors[row] = reordered
             self._axes[row] = [order.index(axis) for axis in range(len(order))]
 
-    def frame(self, sizes: Column) -> Frame:
+    def framing(self, sizes: Column) -> Framing:
         table = self.table
         owners = self._owners(sizes)
         written = np.flatnonzero(owners == np.arange(owners.size))
@@ -90,7 +90,7 @@ class _TorchState:
 
         archive = TorchArchive(self.pickle.finish(view_of), sizes[written].tolist(), self._metadata)
         offsets = np.where(owners == np.arange(owners.size), archive.offsets[keys], NOT_WRITTEN)
-        return Frame(archive.frame, offsets, archive.crc_positions[keys])
+        return Framing(archive.framing, offsets, archive.crc_positions[keys])
 
     def _owners(self, sizes: Column) -> Column:
         """Return for each row the one whose storage holds it. Mostly that is the row itself."""

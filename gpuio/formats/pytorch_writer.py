@@ -30,19 +30,19 @@ _DESCRIPTORS = {16: struct.Struct("<4sIII"), 24: struct.Struct("<4sIQQ")}
 class TorchArchive:
     """An archive whose storages have these sizes, and the keys "0", "1" and so on."""
 
-    frame: bytearray
+    framing: bytearray
     """All the bytes of the archive but the storages', in order. The storages' CRCs are 0."""
     offsets: Column
     """The offset of each storage."""
     crc_positions: Column
-    """For each storage, the two positions in `frame` where its CRC-32 belongs."""
+    """For each storage, the two positions in `framing` where its CRC-32 belongs."""
     nbytes: int
 
     def __init__(
         self, pickled: bytes, sizes: Sequence[int], metadata: Mapping[str, str] | None = None
     ) -> None:
         """Raise ValueError if the archive would pass a limit of the reader's."""
-        self.frame, self.nbytes = bytearray(), 0
+        self.framing, self.nbytes = bytearray(), 0
         self._directory, self._count = bytearray(), 0
         self._add_record(pytorch.PICKLE_NAME, pickled)
         self._add_record(pytorch.BYTE_ORDER_NAME, b"little")
@@ -56,13 +56,13 @@ class TorchArchive:
         ).reshape(-1, 3)
         self._add_record("version", ARCHIVE_VERSION)
         self.offsets, self.crc_positions = places[:, 0], places[:, 1:]
-        self.crc_positions[:, 1] += len(self.frame)
+        self.crc_positions[:, 1] += len(self.framing)
         # An empty member has no descriptor.
         is_empty = np.flatnonzero(self.crc_positions[:, 0] < 0)
         self.crc_positions[is_empty, 0] = self.crc_positions[is_empty, 1]
         self._end()
         size = pytorch.SIZE_MARK + self.nbytes.to_bytes(8, "little")
-        self.frame[pytorch.SIZE_MARK_OFFSET : pytorch.STORAGE_ALIGNMENT] = size
+        self.framing[pytorch.SIZE_MARK_OFFSET : pytorch.STORAGE_ALIGNMENT] = size
 
     def _add_record(self, name: str, content: bytes) -> None:
         if len(content) > MAX_PICKLE_BYTES:
@@ -73,9 +73,9 @@ class TorchArchive:
         self._add_member(name, len(content), content)
 
     def _add_member(self, name: str, nbytes: int, content: bytes = b"") -> tuple[int, int, int]:
-        """Add a member. Without `content`, its bytes are left out of the frame.
+        """Add a member. Without `content`, its bytes are left out of the framing.
 
-        Return their offset, and where its CRC is in the frame, or -1, and in the directory.
+        Return their offset, and where its CRC is in the framing, or -1, and in the directory.
         """
         path, offset, crc = (FOLDER + name).encode(), self.nbytes, zlib.crc32(content)
         is_wide = max(offset, nbytes) >= _zip.ZIP64_MARK
@@ -89,11 +89,11 @@ class TorchArchive:
         extra += pytorch.PADDING_TAG + padding.to_bytes(2, "little") + bytes(padding)
         fields = _zip.LOCAL_MAGIC, *common, 0, size, size, len(path), len(extra)
         self._append(_zip.LOCAL_HEADER.pack(*fields) + path + extra)
-        start, in_frame = self.nbytes, -1
-        self.frame += content
+        start, in_framing = self.nbytes, -1
+        self.framing += content
         self.nbytes += nbytes
         if descriptor := _DESCRIPTORS.get(pytorch.descriptor_bytes(offset, nbytes)):
-            in_frame = len(self.frame) + _CRC_IN_DESCRIPTOR
+            in_framing = len(self.framing) + _CRC_IN_DESCRIPTOR
             self._append(descriptor.pack(_zip.DESCRIPTOR_MAGIC, crc, nbytes, nbytes))
 
         extra = _zip64_field(nbytes, nbytes, offset) if is_wide else b""
@@ -102,7 +102,7 @@ class TorchArchive:
         in_directory = len(self._directory) + _CRC_IN_ENTRY
         self._directory += _zip.ENTRY.pack(*entry, 0, 0, 0, 0, offset) + path + extra
         self._count += 1
-        return start, in_frame, in_directory
+        return start, in_framing, in_directory
 
     def _end(self) -> None:
         offset, nbytes, count = self.nbytes, len(self._directory), self._count
@@ -121,7 +121,7 @@ class TorchArchive:
         self._append(_zip.END.pack(_zip.END_MAGIC, 0, 0, count, count, nbytes, offset, 0))
 
     def _append(self, data: bytes | bytearray) -> None:
-        self.frame += data
+        self.framing += data
         self.nbytes += len(data)
 
 

@@ -100,7 +100,7 @@ def _pickle_seeds():
 def _archive_seeds():
     state = {"w": t.view(STORAGES[0], 1, (2, 2), (4, 1))}
     ours = TorchArchive(pickle_of_tensor("uint8", (0,)), [0], {"key": "value"})
-    return [t.new_file(state), t.deflated_file(state), bytes(ours.frame)]
+    return [t.new_file(state), t.deflated_file(state), bytes(ours.framing)]
 
 
 def _gguf_seeds():

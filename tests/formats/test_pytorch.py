@@ -17,7 +17,7 @@ from numpy.testing import assert_array_equal
 
 import gpuio
 from gpuio import FormatError, UnavailableError
-from gpuio.checkpoints import _fill, _frame_checksums
+from gpuio.checkpoints import _fill, _framing_checksums
 from gpuio.formats import _pickle, pytorch
 from gpuio.formats.pickle_writer import pickle_of_tensor
 from gpuio.formats.pytorch_writer import TorchArchive
@@ -314,7 +314,7 @@ class Colour(enum.IntEnum):
 
 @pytest.mark.parametrize("capture_bytes", [0, None])
 def test_a_save_is_a_sound_archive_that_loads_again(side, tmp_path, capture_bytes, monkeypatch):
-    monkeypatch.setattr(_frame_checksums, "HOST_CHUNK_BYTES", 1001)
+    monkeypatch.setattr(_framing_checksums, "HOST_CHUNK_BYTES", 1001)
     arrays = weights(3) | {"empty": np.ones((0, 2))}
     on_host = {"strided": arrays["layers.0.weight"][::2, ::-3], "big": np.arange(9, dtype=">i4")}
     on_host["fp8"] = np.ones(3, ml_dtypes.float8_e5m2)
@@ -385,11 +385,11 @@ def test_an_archive_of_over_4_gib_is_read_by_both_readers(tmp_path):
     sizes = [5 << 30, 8]
     archive = TorchArchive(pickle_of_tensor("uint8", (sizes[0],)), sizes)
     with open(path := tmp_path / "x.pt", "wb") as file:  # The storages are holes.
-        frame = io.BytesIO(archive.frame)
+        framing = io.BytesIO(archive.framing)
         for offset, nbytes in zip(archive.offsets.tolist(), sizes, strict=True):
-            file.write(frame.read(offset - file.tell()))
+            file.write(framing.read(offset - file.tell()))
             file.seek(nbytes, io.SEEK_CUR)
-        file.write(frame.read())
+        file.write(framing.read())
     with zipfile.ZipFile(path) as other, gpuio.Context(device="cpu") as ctx:
         assert other.read("archive/version") == b"3\n"
         assert [other.getinfo(f"archive/data/{key}").file_size for key in (0, 1)] == sizes

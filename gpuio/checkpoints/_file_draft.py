@@ -9,7 +9,7 @@ from gpuio.formats import Column
 NOT_WRITTEN = -1
 
 
-class Frame(NamedTuple):
+class Framing(NamedTuple):
     """All the bytes of a file that are not a tensor's, and where the tensors go between those."""
 
     data: bytearray
@@ -22,10 +22,10 @@ class Frame(NamedTuple):
 
 
 class FileDraft(NamedTuple):
-    """A file as the application's call has noted it. Its frame may be made later, on a thread."""
+    """A file as the application's call has noted it. Its framing may be made later, on a thread."""
 
     table: SaveTable
-    make_frame: Callable[[Column], Frame]
+    make_framing: Callable[[Column], Framing]
     """This is given the size of each row. It raises ValueError if the file would pass a limit."""
     text_length: int = 0
-    """About how much text the frame has besides the tensors' entries."""
+    """About how much text the framing has besides the tensors' entries."""

@@ -14,7 +14,7 @@ from gpuio._runtime.gil import paced
 from gpuio.checkpoints._checkpoint_layout import CheckpointLayout
 from gpuio.checkpoints._checksums import Checksums, checksums_of
 from gpuio.checkpoints._composite_op import CompositeOp
-from gpuio.checkpoints._frame import NOT_WRITTEN
+from gpuio.checkpoints._file_draft import NOT_WRITTEN
 from gpuio.formats import Column, column_of
 
 CRC_BYTES = 4
@@ -23,8 +23,8 @@ STEP_BYTES, MAX_STEPS = 128 << 20, 64
 """A step takes less time than the writes that are in flight, and looks at every row."""
 
 
-class FrameChecksums:
-    """Puts the tensors' CRC-32s into the frame of an arranged layout, if the frame has places."""
+class FramingChecksums:
+    """Puts the tensors' CRC-32s into the framing of an arranged layout, if that has places."""
 
     def __init__(self, op: CompositeOp, layout: CheckpointLayout) -> None:
         self._op, self._layout = op, layout
@@ -52,7 +52,7 @@ class FrameChecksums:
 
         def store() -> None:
             places = positions[is_due, :, None] + np.arange(CRC_BYTES)
-            layout.frame[places] = checksums[is_due, None, None].astype("<u4").view(np.uint8)
+            layout.framing[places] = checksums[is_due, None, None].astype("<u4").view(np.uint8)
 
         await op.compute(op, store, sizes.size // 64)
 
