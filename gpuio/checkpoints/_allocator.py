@@ -53,24 +53,23 @@ class ResultAllocator:
     def allocate(
         self, pool: MemoryPool, table: ReadTable, slabs: SlabPlan, rows: Column
     ) -> Targets:
-        """Make an array for each of these rows."""
+        """Make an array for each of these rows. Call this within `on_callers_streams`."""
         targets = Targets([], *np.empty((2, rows.size), np.int64))
         slab_numbers, offsets = slabs.slab_numbers[rows], slabs.offsets[rows]
-        with self.on_callers_streams():
-            for run in runs_of(table.kind_numbers[rows], slab_numbers):
-                kind = table.kind_at(rows.item(run.start))
-                placement, shape, dtype = kind.placement, kind.in_file.shape, kind.result_dtype
-                assert placement
-                if (number := slab_numbers.item(run.start)) == OWN_MEMORY:
-                    made = placement.empty_many(pool, shape, dtype, run.stop - run.start)
-                    arrays, targets.addresses[run], targets.devices[run] = made
-                else:
-                    if not (slab := self._slabs.get(number)):
-                        slab = self._slabs[number] = Slab(placement, pool, slabs.sizes[number])
-                    arrays = slab.arrays_at(offsets[run].tolist(), shape, dtype)
-                    targets.addresses[run] = slab.address + offsets[run]
-                    targets.devices[run] = slab.device
-                targets.arrays.extend(arrays)
+        for run in runs_of(table.kind_numbers[rows], slab_numbers):
+            kind = table.kind_at(rows.item(run.start))
+            placement, shape, dtype = kind.placement, kind.in_file.shape, kind.result_dtype
+            assert placement
+            if (number := slab_numbers.item(run.start)) == OWN_MEMORY:
+                made = placement.empty_many(pool, shape, dtype, run.stop - run.start)
+                arrays, targets.addresses[run], targets.devices[run] = made
+            else:
+                if not (slab := self._slabs.get(number)):
+                    slab = self._slabs[number] = Slab(placement, pool, slabs.sizes[number])
+                arrays = slab.arrays_at(offsets[run].tolist(), shape, dtype)
+                targets.addresses[run] = slab.address + offsets[run]
+                targets.devices[run] = slab.device
+            targets.arrays.extend(arrays)
         return targets
 
     def sync_points(self, placements: Iterable[Placement]) -> list[SyncPoint]:

@@ -9,6 +9,9 @@ from gpuio.checkpoints._tied_weights import UNFILLED
 from gpuio.formats import Column, distinct_rows, runs_of
 
 MAX_BATCH_BYTES, MAX_BATCH_TENSORS = 64 << 20, 2048
+SLAB_BATCH_SCALE = 4
+"""Making thousands of tensors needs the GIL for most of the time that reading them takes, and every
+batch interrupts that. So their batches are this many times as large, but for the first and last."""
 
 
 class TensorBatch(NamedTuple):
@@ -34,12 +37,16 @@ def read_order(table: ReadTable, filled_by: Column) -> Column:
     return rows[(2 * files + table.is_new[rows]).argsort(kind="stable")]
 
 
-def in_batches(table: ReadTable, order: Column) -> list[TensorBatch]:
+def in_batches(table: ReadTable, order: Column, has_slabs: bool) -> list[TensorBatch]:
     shard_numbers, ends = table.shard_numbers[order], table.sizes[order].cumsum()
     batches, first, start = [], 0, 0
     for in_shard in runs_of(shard_numbers, table.is_new[order]):
         while first < in_shard.stop:
-            fitting = int(ends.searchsorted(start + MAX_BATCH_BYTES, "right"))
+            nbytes = MAX_BATCH_BYTES
+            if has_slabs and batches:
+                left = ends.item(-1) - start
+                nbytes = max(nbytes, min(SLAB_BATCH_SCALE * nbytes, left - nbytes))
+            fitting = int(ends.searchsorted(start + nbytes, "right"))
             last = min(max(fitting, first + 1), first + MAX_BATCH_TENSORS, in_shard.stop)
             shard, end = table.shards[shard_numbers.item(first)], ends.item(last - 1)
             rows = order[first:last]

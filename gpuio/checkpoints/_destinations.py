@@ -23,7 +23,7 @@ from gpuio.formats import ONLY_ARRAY, Column, column_of, quoted, rows_by_name, s
 from gpuio.formats.trees import Path, Tree
 
 _LEFT_OUT = -1
-_LEAVES_PER_STEP = 64
+_MIN_LEAVES_PER_STEP, _MAX_LEAVES_PER_STEP = 16, 256
 _CONTAINERS = (Mapping, list, tuple)
 
 
@@ -76,6 +76,8 @@ class Destinations:
         self._names = names
         self._chosen: set[str] = set()
         self._array_types: set[type] = set()
+        self._step = _MIN_LEAVES_PER_STEP
+        """How many values to look at next. It grows while they are like earlier ones."""
         self._tensor_holders = 0
         """How many modules, optimizers and sparse tensors have been found, which are no leaves."""
 
@@ -141,13 +143,19 @@ class Destinations:
             raise ValueError(f"{source}: {_not_in_into(names[index])}")
         return NamedDestinations(names, rows_by_name(names) if slot_names else chosen, table_rows)
 
+    def let_go(self) -> None:
+        """Drop the references to the leaves, which the application may want to free."""
+        for each in (self.table.arrays, self.table.keeps, self.meta_leaves):
+            clear_paced(each)
+
     def _walk(self, holder: Holder, keys: Sequence[Any], values: list[Any]) -> Iterator[int]:
         if values and len(holder.path) >= state.MAX_STATE_DEPTH:
             raise ValueError(
                 f"the state holds itself, or is more than {state.MAX_STATE_DEPTH} levels deep"
             )
-        for start in range(0, len(values), _LEAVES_PER_STEP):
-            part = slice(start, start + _LEAVES_PER_STEP)
+        start = 0
+        while start < len(values):
+            part = slice(start, start := start + self._step)
             yield from self._walk_some(holder, keys[part], values[part])
         for copied in (keys, values):
             if isinstance(copied, list) and len(copied) > ITEMS_PER_SLICE:
@@ -161,14 +169,16 @@ class Destinations:
             return
         self.modules.append(holder)
         items = holder.items()
-        while some := list(itertools.islice(items, _LEAVES_PER_STEP)):
+        while some := list(itertools.islice(items, self._step)):
             keys, values = zip(*some, strict=True)
             yield from self._walk_some(holder, keys, list(values))
 
     def _walk_some(self, holder: Holder, keys: Sequence[Any], values: list[Any]) -> Iterator[int]:
-        if len(values) == _LEAVES_PER_STEP and self._add_usual(keys, values, holder.path):
-            yield _LEAVES_PER_STEP
+        if len(values) >= _MIN_LEAVES_PER_STEP and self._add_usual(keys, values, holder.path):
+            self._step = min(self._step + self._step // 2, _MAX_LEAVES_PER_STEP)
+            yield len(values)
         else:
+            self._step = _MIN_LEAVES_PER_STEP
             yield from self._walk_each(holder, keys, values)
 
     def _add_usual(self, keys: Sequence[Any], values: list[Any], parent: Path) -> bool:

@@ -61,10 +61,17 @@ async def run_load(
             await _BatchReader(op, files, args, plan).run()
         op.parts.set_names(op.parts.results)
         op.free_later(*args.temporaries)
-        make_result = functools.partial(planner.result, plan, op.parts.results)
+
+        def last_step() -> Any:
+            result = planner.result(plan, op.parts.results)
+            # The names are freed after the result has been given, but nothing of the application's.
+            if args.destinations:
+                args.destinations.let_go()
+            return result
+
         # Making a slot's value, or a tree's, may run the code of a framework or the application.
         items = sys.maxsize if plan.slots or plan.tree else len(plan.table.names)
-        return await op.conclude(make_result, max(items, catalog.item_count))
+        return await op.compute(op, last_step, max(items, catalog.item_count))
 
 
 @contextlib.contextmanager
@@ -196,7 +203,9 @@ class _BatchReader:
         tied = np.array(plan.rows_tied_to(rows), np.int64)
         if table.is_new.item(rows.item(0)):
             pool = self._parent.core.gpus.pool
-            targets = self._args.allocator.allocate(pool, table, plan.slabs, rows)
+            with self._args.allocator.on_callers_streams():
+                plan.reservations.reserve_for(rows)
+                targets = self._args.allocator.allocate(pool, table, plan.slabs, rows)
             keep, modified = targets.arrays, []
         else:
             assert self._args.destinations

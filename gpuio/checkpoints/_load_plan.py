@@ -21,6 +21,7 @@ from gpuio.checkpoints._load_args import LoadArgs
 from gpuio.checkpoints._read_kinds import kind_for, new_kind
 from gpuio.checkpoints._read_table import ABSENT, ReadKind, ReadTable
 from gpuio.checkpoints._requests import LoadOp
+from gpuio.checkpoints._reservations import Reservations
 from gpuio.checkpoints._saved_state import SavedState
 from gpuio.checkpoints._slab_plan import plan_slabs
 from gpuio.checkpoints._slot_plan import SlotPlan
@@ -68,8 +69,9 @@ class LoadPlan:
     def __init__(self, table: ReadTable, ties: Ties) -> None:
         self.table, self.ties = table, ties
         order = read_order(table, ties.filled_by)
-        self.batches: list[TensorBatch] = in_batches(table, order)
         self.slabs = plan_slabs(table, order)
+        self.batches: list[TensorBatch] = in_batches(table, order, bool(self.slabs.sizes))
+        self.reservations = Reservations(table, self.slabs, self.batches)
         self.needs_finish = table.by_kind(map(needs_finish, paced(table.kinds))) != 0
         self._batch_numbers = np.empty_like(table.sizes)
         counts = column_of(batch.rows.size for batch in self.batches)
@@ -122,7 +124,9 @@ class LoadPlanner:
         metadata = plan.module_metadata
         result = {} if metadata is None else state.with_module_metadata({}, metadata)
         for rows in paced_slices(len(plan.table.names)):
-            names = list(filter(arrays.__contains__, plan.table.names[rows]))
+            names = plan.table.names[rows]
+            if self._op.missing:
+                names = list(filter(arrays.__contains__, names))
             result.update(zip(names, map(arrays.__getitem__, names), strict=True))
         return result
 

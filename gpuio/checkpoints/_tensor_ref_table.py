@@ -91,6 +91,9 @@ class TensorRefTable:
 
         Otherwise add none, and return False. This is several times quicker than `append`.
         """
+        # PyTorch takes milliseconds to say that a meta tensor has no address.
+        if any(map(getattr, tensors, itertools.repeat("is_meta"), itertools.repeat(False))):
+            return False
         (addresses, sizes, devices, stream_devices), keeps = memories_of(tensors, True)
         if sizes.min() < 0:
             return False

@@ -55,7 +55,7 @@ class JsonObject:
         decoder: json.JSONDecoder = _PLAIN_DECODER,
         errors: str = "strict",
     ) -> None:
-        """`text` is UTF-8 that has passed `check_depth`. `errors` is as for `bytes.decode`."""
+        """`text` is UTF-8. `errors` is as for `bytes.decode`."""
         self._text, self._decoder, self._errors = text, decoder, errors
         quoted_key = f'"{range_key}"'.encode() if range_key else b""
         end = len(text) if end is None else end
@@ -79,7 +79,10 @@ class JsonObject:
         start, end = self._span(row)
         if end - start > STRING_BYTES_PER_PARSE and self._text[start] == ord('"'):
             return self._long_string(start, end)
-        return self._parse(self._text[start:end], f"the value at byte {start}")
+        text = self._text[start:end]
+        if len(text) > MAX_JSON_DEPTH:
+            check_depth(text)
+        return self._parse(text, f"the value at byte {start}")
 
     def values(self) -> list[Any]:
         """Return the value of each row, where none has a range. Equal ones may be one object."""

@@ -114,6 +114,10 @@ def distinct_rows(*columns: Column) -> tuple[Column, Column]:
 
     Return the first row that has each number, and the number of each row.
     """
+    count = columns[0].size
+    columns = tuple(each for each in columns if count and each.min() != each.max()) or columns[:1]
+    if len(columns) == 1 and count and int(columns[0].max()) - int(columns[0].min()) < 4 * count:
+        return _distinct_values(columns[0] - columns[0].min())
     order = np.lexsort(columns)
     is_new = np.zeros(order.size, np.bool_)
     is_new[:1] = True
@@ -126,6 +130,15 @@ def distinct_rows(*columns: Column) -> tuple[Column, Column]:
     numbers = np.empty(order.size, np.int64)
     numbers[order] = first_rows.searchsorted(first_of_run)[is_new.cumsum() - 1]
     return first_rows, numbers
+
+
+def _distinct_values(values: Column) -> tuple[Column, Column]:
+    """Do as `distinct_rows` does without sorting the rows, for small values that start at 0."""
+    first_of_value = np.full(values.max() + 1, values.size)
+    np.minimum.at(first_of_value, values, np.arange(values.size))
+    firsts = first_of_value[values]
+    is_first = firsts == np.arange(values.size)
+    return np.flatnonzero(is_first), (is_first.cumsum() - 1)[firsts]
 
 
 def runs_of(*columns: Column) -> Iterator[slice]:

@@ -10,11 +10,11 @@ import numpy as np
 
 from gpuio._base.errors import FormatError
 from gpuio._runtime import lazy_import
-from gpuio._runtime.gil import paced
+from gpuio._runtime.gil import paced, paced_slices
 from gpuio.formats import complex128
 from gpuio.formats._errors import damaged, quoted, truncated, wrong_format
 from gpuio.formats._format import FileFormat, Header, Scan, read_start
-from gpuio.formats._json import JsonObject, check_depth
+from gpuio.formats._json import JsonObject
 from gpuio.formats._tensor_layout import (
     MAX_LENGTH,
     TensorLayout,
@@ -24,7 +24,6 @@ from gpuio.formats._tensor_layout import (
 from gpuio.formats._tensor_table import (
     Column,
     TensorTable,
-    column_of,
     distinct_rows,
     first_repeat,
     rows_by_name,
@@ -84,7 +83,6 @@ def header_bytes(prefix: bytes, size: int) -> int:
 def parse(header: bytes, size: int) -> Header:
     """Parse the whole header of a file of this size."""
     try:
-        check_depth(header, 8)
         entries = JsonObject(header, 8, range_key="data_offsets", decoder=_DECODER)
         names = entries.keys()
         rows, metadata = np.arange(len(names)), {}
@@ -112,10 +110,16 @@ _DECODER = json.JSONDecoder(object_pairs_hook=_without_duplicates)
 
 
 def _index_of_metadata(names: list[str]) -> int | None:
-    indices = np.flatnonzero(column_of(map(METADATA_KEY.__eq__, names)))
-    if indices.size > 1:
+    parts = (part for part in paced_slices(len(names), 1024) if METADATA_KEY in names[part])
+    indices = [
+        index
+        for part in parts
+        for index in range(part.start, part.stop)
+        if names[index] == METADATA_KEY
+    ]
+    if len(indices) > 1:
         raise damaged(f"it names {quoted(METADATA_KEY)} twice")
-    return int(indices[0]) if indices.size else None
+    return indices[0] if indices else None
 
 
 def _metadata(entries: JsonObject, row: int) -> dict[str, str]:
@@ -135,25 +139,21 @@ def _tensors(
     if len(row_of := rows_by_name(names)) < len(names):
         raise damaged(f"it names {quoted(names[first_repeat(names)[1]])} twice")
 
-    def parse_entry(index: int) -> TensorLayout:
-        return _tensor(names[index], entries.value(rows[index]), data_offset)
-
     # Only the first entry of each kind is parsed. The others differ from it in their range at most.
-    firsts, kind_numbers = distinct_rows(entries.first_alike[rows])
+    alike, starts = entries.first_alike[rows], entries.range_starts[rows]
+    has_range, lengths = starts >= 0, entries.range_ends[rows] - starts
+    firsts, kind_numbers = distinct_rows(alike)
+    if (lengths != lengths[firsts][kind_numbers]).any():
+        # Unless the dtype is unknown, some range does not fit its shape, and parsing will say so.
+        firsts, kind_numbers = distinct_rows(alike, lengths)
     kinds: list[TensorLayout] = []
     kind_offsets, kind_sizes = np.empty((2, firsts.size), np.uint64)
     for number, index in enumerate(paced(firsts)):
-        tensor = parse_entry(index)
+        tensor = _tensor(names[index], entries.value(rows[index]), data_offset)
         kind_offsets[number], kind_sizes[number] = tensor.offset, tensor.nbytes
         kinds.append(tensor._replace(offset=0))
 
-    starts, ends = entries.range_starts[rows], entries.range_ends[rows]
-    has_range, sizes = starts >= 0, kind_sizes[kind_numbers]
-    for index in np.flatnonzero(has_range & (ends - starts != sizes.view(np.int64)))[:1]:
-        parse_entry(index)  # This raises, unless the dtype is unknown.
-        raise damaged(
-            f"{quoted(names[index])} differs in size from a tensor of its shape and dtype"
-        )
+    sizes = kind_sizes[kind_numbers]
     offsets = np.where(
         has_range, (starts + data_offset).view(np.uint64), kind_offsets[kind_numbers]
     )

@@ -10,7 +10,7 @@ from gpuio._base.errors import FormatError
 from gpuio._runtime.gil import paced
 from gpuio.formats._errors import quoted, wrong_format
 from gpuio.formats._format import FileFormat, Header, Scan, read_start
-from gpuio.formats._json import JsonObject, check_depth
+from gpuio.formats._json import JsonObject
 
 MAX_INDEX_BYTES = 100_000_000
 MAX_PATH_LENGTH = 4096  # This is Linux's PATH_MAX.
@@ -65,7 +65,6 @@ def _members(data: bytes) -> tuple[list[str] | None, list[Any], dict[str, str]]:
     """Return the keys of "weight_map", or None if there is none, their values and the metadata."""
     if (encoding := json.detect_encoding(data)) != "utf-8":
         data = data.decode(encoding, "surrogatepass").encode("utf-8", "surrogatepass")
-    check_depth(data)
     top, names, files = JsonObject(data, errors="surrogatepass"), None, []
     metadata: dict[str, str] = {}
     for row, key in enumerate(paced(top.keys())):

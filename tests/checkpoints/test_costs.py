@@ -133,7 +133,7 @@ with gpuio.Context(device="cpu") as ctx:
 
 
 def test_deep_json_is_refused_whatever_the_recursion_limit(tmp_path):
-    text = b'{"a":' + b"[" * MiB
+    text = b'{"a":' + b"[" * MiB + b"]" * MiB + b"}"
     (tmp_path / "x.json").write_bytes(text)
     (tmp_path / "x.safetensors").write_bytes(len(text).to_bytes(8, "little") + text)
     command = [sys.executable, "-c", DEEP_JSON, *tmp_path.iterdir()]

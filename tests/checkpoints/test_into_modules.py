@@ -6,7 +6,7 @@ import warnings
 import pytest
 
 import gpuio
-from gpuio.checkpoints import _slab_plan
+from gpuio.checkpoints import _slab_plan, _tensor_ref_table
 from tests.checkpoints.test_frameworks import DEVICES
 
 torch = pytest.importorskip("torch")
@@ -259,6 +259,17 @@ def test_a_module_of_many_tensors_is_looked_at_in_steps(ctx, file, device):
     with torch.device(device):
         model = network()
     assert_same_state(ctx.load(file, into=model, device="cpu"), saved)
+
+
+def test_no_meta_tensor_is_asked_for_its_address(ctx, file, monkeypatch):
+    def look(tensors, writable, memories_of=_tensor_ref_table.memories_of):
+        assert not any(each.is_meta for each in tensors)
+        return memories_of(tensors, writable)
+
+    monkeypatch.setattr(_tensor_ref_table, "memories_of", look)
+    ctx.save(file, saved := {str(n): torch.rand(2) for n in range(200)})
+    into = {name: torch.empty(2, device="meta" if int(name) > 70 else "cpu") for name in saved}
+    torch.testing.assert_close(ctx.load(file, into=into, device="cpu"), saved, rtol=0, atol=0)
 
 
 def test_the_meta_device_gives_tensors_and_reads_none(ctx, file):

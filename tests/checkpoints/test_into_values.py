@@ -134,8 +134,9 @@ def test_an_unknown_dtype_fails_by_name_and_only_if_it_is_asked_for(blocking, fi
     entries = {
         "odd": {"dtype": "F3_E1M1", "shape": [2, 4], "data_offsets": [0, 3]},
         "w": {"dtype": "U8", "shape": [2], "data_offsets": [3, 5]},
+        "longer": {"dtype": "F3_E1M1", "shape": [2, 4], "data_offsets": [5, 9]},
     }
-    write_safetensors(file, entries, range(5))
+    write_safetensors(file, entries, range(9))
     assert blocking.load(file, names=["w"])["w"].tolist() == [3, 4]
     assert blocking.load(file, into={"w": np.zeros(2, "u1")}, strict=False)["w"].tolist() == [3, 4]
     infos = blocking.inspect(file).tensors

@@ -4,6 +4,7 @@ Without a GPU, PyTorch's tensors on the host are made to share in the same way.
 """
 
 import copy
+import gc
 import io
 import pickle
 import threading
@@ -12,6 +13,7 @@ import weakref
 import ml_dtypes
 import numpy as np
 import pytest
+from safetensors.numpy import save_file
 
 import gpuio
 from gpuio.checkpoints import _allocator, _slab_plan
@@ -236,3 +238,20 @@ def test_memory_is_released_at_once_only_if_every_stream_is_done(monkeypatch, is
     assert released.wait(0 if is_idle else 0.02) == is_idle
     done.set()
     assert released.wait(10)
+
+
+@pytest.mark.skipif(not gpu.IS_REAL, reason="needs a GPU")
+@pytest.mark.parametrize("tensor_bytes", [7 * MiB, 11 * MiB])
+def test_larger_tensors_waste_little_memory_and_are_pytorch_s_own(tmp_path, tensor_bytes):
+    torch = pytest.importorskip("torch")
+    saved = {str(n): np.full(tensor_bytes, n, np.uint8) for n in range(20)}
+    save_file(saved, path := tmp_path / "x.safetensors")
+    # The results belong to the current stream, and so must the block that is reserved for them.
+    with gpuio.Context(device="cuda:0") as ctx, torch.cuda.stream(torch.cuda.Stream()):
+        gc.collect()
+        torch.cuda.empty_cache()
+        before = torch.cuda.memory_reserved()
+        found = ctx.load(path, framework="torch")
+        assert torch.cuda.memory_reserved() - before <= 20 * tensor_bytes + 2 * MiB
+        assert all((tensor == int(name)).all() for name, tensor in found.items())
+        assert found["3"].resize_(tensor_bytes + 1)[:-1].eq(3).all()

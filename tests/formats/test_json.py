@@ -34,7 +34,7 @@ def dumped(value, generator):
 
 def random_header(generator):
     entries, end = [], 0
-    for number in range(generator.randrange(6)):
+    for number in range(generator.randrange(10)):
         code, shape = generator.choice([("U8", [4]), ("U8", [4]), ("F32", [0]), ("F4", [2, 3])])
         span = [end, end := end + math.prod(shape) // (2 if code == "F4" else 1)]
         fields = [("dtype", code), ("shape", shape), ("data_offsets", span)]
@@ -148,8 +148,10 @@ def test_a_table_of_a_dict_gives_its_tensors_back():
 
 
 @pytest.mark.parametrize("count", [0, 1, 300])
-def test_distinct_rows_are_numbered_as_they_appear(count):
-    columns, number_of = np.random.default_rng(0).integers(-2, 3, (3, count)), {}
+@pytest.mark.parametrize("scales", [(1, 1, 1), (0, 1, 0), (1 << 40,), (0, 0)])
+def test_distinct_rows_are_numbered_as_they_appear(count, scales):
+    columns = np.random.default_rng(0).integers(-2, 3, (len(scales), count)) * np.c_[list(scales)]
+    number_of = {}
     expected = [number_of.setdefault(tuple(row), len(number_of)) for row in columns.T]
     firsts, numbers = distinct_rows(*columns)
     assert numbers.tolist() == expected

@@ -12,6 +12,7 @@ enum {
     MAX_PROBES = 8,
     MAX_SLOTS = 1 << 14,
     TEXT_BYTES_PER_SLOT = 16,
+    MAX_GUESSED_BYTES = 256, /* This bounds what a wrong guess at a value costs. */
 };
 
 /* The part of the text that has yet to be read. */
@@ -25,10 +26,11 @@ typedef struct {
 } Value;
 
 /* An entry in the hash table of the different values. It is free while `value.before.at` is NULL. */
-typedef struct {
+typedef struct Slot {
     Value value;
     uint64_t hash;
     size_t member;
+    struct Slot *next; /* The value that last came after this one, or NULL. */
 } Slot;
 
 static size_t length_of(Cursor text) { return text.end - text.at; }
@@ -49,11 +51,13 @@ static bool take(Cursor *text, char wanted) {
 
 /* Moves from just after a string's opening quote to just after its closing one, if it has one. */
 static bool finish_string(Cursor *text) {
-    while (text->at < text->end) {
-        char c = *text->at++;
-        if (c == '"') return true;
-        if (c == '\\' && text->at < text->end) text->at++;
+    for (const char *quote; (quote = memchr(text->at, '"', length_of(*text)));) {
+        const char *backslashes = quote;
+        while (backslashes > text->at && backslashes[-1] == '\\') backslashes--;
+        text->at = quote + 1;
+        if ((quote - backslashes) % 2 == 0) return true;
     }
+    text->at = text->end;
     return false;
 }
 
@@ -81,6 +85,8 @@ static bool take_range(Cursor *text, JsonMember *member) {
     return true;
 }
 
+static bool ends_value(char c) { return c == ',' || c == '}' || c == ']' || is_space(c); }
+
 /* Moves past a value. Returns false if it is empty, or if the text ends within it. */
 static bool take_value(const JsonSplit *split, Cursor *text, JsonMember *member, Value *value) {
     const char *first = text->at, *range_at = NULL, *after_range = NULL;
@@ -88,7 +94,7 @@ static bool take_value(const JsonSplit *split, Cursor *text, JsonMember *member,
     while (text->at < text->end) {
         const char *token = text->at;
         char c = *token;
-        if (!depth && (c == ',' || c == '}' || c == ']' || is_space(c))) break;
+        if (!depth && ends_value(c)) break;
         text->at++;
         if (c == '{' || c == '[') depth++;
         else if (c == '}' || c == ']') depth--;
@@ -108,6 +114,29 @@ static bool take_value(const JsonSplit *split, Cursor *text, JsonMember *member,
     return !depth && text->at > first;
 }
 
+/* Skips this text if it is next. Returns whether it was. */
+static bool take_text(Cursor *text, Cursor wanted) {
+    if (length_of(*text) < length_of(wanted) || memcmp(text->at, wanted.at, length_of(wanted)))
+        return false;
+    text->at += length_of(wanted);
+    return true;
+}
+
+/* Does what `take_value` does, but more quickly, if the value is like an earlier one. Otherwise
+ * this returns false, and nothing changes. */
+static bool take_alike(const Value *earlier, Cursor *text, JsonMember *member) {
+    Cursor rest = *text;
+    JsonMember found = *member;
+    bool has_range = earlier->before.end != earlier->after.at;
+    if (length_of(earlier->before) + length_of(earlier->after) > MAX_GUESSED_BYTES ||
+        !take_text(&rest, earlier->before) || (has_range && !take_range(&rest, &found)) ||
+        !take_text(&rest, earlier->after) || rest.at == rest.end || !ends_value(*rest.at))
+        return false;
+    *text = rest;
+    *member = found;
+    return true;
+}
+
 /* Mixes text into a hash, eight bytes at a time. */
 static uint64_t add_to_hash(uint64_t hash, Cursor text) {
     while (text.at < text.end) {
@@ -125,17 +154,17 @@ static bool is_same_text(Cursor a, Cursor b) {
     return length_of(a) == length_of(b) && !memcmp(a.at, b.at, length_of(a));
 }
 
-/* Returns an earlier member that has this value, or else remembers it and returns `member`. */
-static size_t find_alike(Slot *slots, size_t slot_count, Value value, size_t member) {
+/* Returns the slot of this value, which `member` gets if it is new, or NULL if there is no room. */
+static Slot *find_alike(Slot *slots, size_t slot_count, Value value, size_t member) {
     uint64_t hash = add_to_hash(add_to_hash(0, value.before), value.after);
     for (size_t probe = 0; probe < MAX_PROBES; probe++) {
         Slot *slot = &slots[(hash + probe) % slot_count];
-        if (!slot->value.before.at) *slot = (Slot){value, hash, member};
+        if (!slot->value.before.at) *slot = (Slot){value, hash, member, NULL};
         if (slot->hash == hash && is_same_text(slot->value.before, value.before) &&
             is_same_text(slot->value.after, value.after))
-            return slot->member;
+            return slot;
     }
-    return member;
+    return NULL;
 }
 
 /* Returns memory for at least `needed` bytes, or NULL if there is none. `memory` is freed then. */
@@ -155,6 +184,7 @@ static int refuse(JsonSplit *split, const char *at, const char *expected) {
 /* Reads the members of an object that has some, and its closing brace. */
 static int take_members(JsonSplit *split, Cursor *text, Slot *slots, size_t slot_count) {
     size_t members_capacity = 0, keys_capacity = 0;
+    Slot *previous = NULL;
     do {
         if (!take(text, '"')) return refuse(split, text->at, "a name in double quotes");
         const char *key = text->at - 1;
@@ -165,12 +195,19 @@ static int take_members(JsonSplit *split, Cursor *text, Slot *slots, size_t slot
 
         const char *value_at = text->at;
         JsonMember member = {.range_start = -1, .range_end = -1};
-        Value value;
-        if (!take_value(split, text, &member, &value))
-            return refuse(split, value_at, "a value that has an end");
+        /* A model's layers repeat, so a value is mostly followed by the same one as last time. */
+        Slot *slot = previous ? previous->next : NULL;
+        if (!slot || !take_alike(&slot->value, text, &member)) {
+            Value value;
+            if (!take_value(split, text, &member, &value))
+                return refuse(split, value_at, "a value that has an end");
+            slot = find_alike(slots, slot_count, value, split->count);
+            if (previous) previous->next = slot;
+        }
+        previous = slot;
         member.value_start = value_at - split->text;
         member.value_end = text->at - split->text;
-        member.first_alike = find_alike(slots, slot_count, value, split->count);
+        member.first_alike = slot ? slot->member : split->count;
         member.key_end = split->keys_bytes + key_bytes + 1;
 
         split->keys = grow(split->keys, &keys_capacity, member.key_end);
