@@ -6,7 +6,7 @@ within another, as a tied weight does, is written as a view of that one's storag
 
 import sys
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
@@ -53,6 +53,12 @@ class _TorchState:
                 raise ValueError(f"PyTorch cannot hold {quoted(pickle.names[row])}, of {name}")
             self._dtypes.append(dtype)
         self._dtype_numbers = {dtype: number for number, dtype in enumerate(set(self._dtypes))}
+        is_empty = column_of(0 in kind.shape for kind in paced(table.kinds))
+        empty_rows = np.flatnonzero(is_empty[np.frombuffer(table.kind_numbers, np.int64)]).tolist()
+        self._empty_locations = {
+            row: _location_of(pickle.tensors[row]) for row in paced(empty_rows)
+        }
+        """The table knows a tensor's device by its address, and an empty tensor has none."""
         clear_paced(pickle.tensors)
         clear_paced(pickle.names)
 
@@ -78,10 +84,11 @@ class _TorchState:
             if axes := self._axes.get(row):
                 shape, strides = (tuple(map(each.__getitem__, axes)) for each in (shape, strides))
             device = table.devices[owner]
+            location = "cpu" if device == HOST else f"cuda:{vendor_index(device)}"
             return StoredView(
                 self._dtypes[number],
                 keys.item(row),
-                "cpu" if device == HOST else f"cuda:{vendor_index(device)}",
+                self._empty_locations.get(row, location),
                 sizes.item(owner) // kind.itemsize,
                 (table.addresses[row] - table.addresses[owner]) // kind.itemsize,
                 shape,
@@ -119,6 +126,14 @@ class _TorchState:
             elif can_own:
                 group, owner, reach = key, row, high
         return owners
+
+
+def _location_of(tensor: Any) -> str:
+    """Return the device that a tensor of PyTorch's or CuPy's says it is on, or else "cpu"."""
+    if getattr(tensor, "is_cuda", False):
+        return str(tensor.device)
+    is_cupy_s = isinstance(tensor, getattr(sys.modules.get("cupy"), "ndarray", ()))
+    return f"cuda:{cast(Any, tensor).device.id}" if is_cupy_s else "cpu"
 
 
 def _is_torch_view(layout: StridedLayout) -> bool:

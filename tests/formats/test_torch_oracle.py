@@ -26,6 +26,8 @@ pytestmark = [
 
 ON_GPU = pytest.mark.skipif(not gpu.IS_REAL, reason="needs a GPU")
 DEVICES = ["cpu", pytest.param("cuda:0", marks=ON_GPU)]
+WHERE_SAVED = {"cpu": {"device": "cpu"}, "cuda:0": {}}
+"""With these keywords, a load puts each tensor on the device that it was saved from."""
 OLD_DTYPES = [
     *("float64", "float32", "float16", "bfloat16", "complex64", "complex128"),
     *("int64", "int32", "int16", "int8", "uint8"),
@@ -166,7 +168,7 @@ def test_a_load_gives_what_torch_load_gives(blocking, tmp_path, device, is_zip, 
     state["parameters"]["1.bias"].note = state["a.b"].note = {"shard": torch.ones(2)}
     options = {"pickle_protocol": protocol, "_use_new_zipfile_serialization": is_zip}
     torch.save(state, path := tmp_path / "last.ckpt", **options)
-    found = blocking.load(path, framework="torch")
+    found = blocking.load(path, framework="torch", **WHERE_SAVED[device])
     assert_alike(found, torch.load(path, weights_only=False))
     assert found["parameters"]["0.weight"] is found["parameters"]["2.weight"]
 
@@ -178,7 +180,9 @@ def test_torch_load_reads_a_save(tmp_path, device, mmap, capture_bytes):
     state, path = {**training_state(device), **unusual_tensors(device)}, tmp_path / "x.pt"
     with gpuio.Context(blocking=True, capture_bytes=capture_bytes) as ctx:
         assert ctx.save(path, state, metadata={"note": "é"}) == path.stat().st_size
-        assert_alike(ctx.load(path, framework="torch"), state, has_views=False)
+        assert_alike(
+            ctx.load(path, framework="torch", **WHERE_SAVED[device]), state, has_views=False
+        )
         assert ctx.inspect(path).metadata == {"note": "é"}
     found = torch.load(path, weights_only=True, mmap=mmap)
     assert_alike(found, state, has_views=False)
