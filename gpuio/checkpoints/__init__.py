@@ -42,6 +42,7 @@ Loading and inspecting:
 - _allocator.py          the allocation of results
 - _storage_views.py      results that are views of a storage, as with torch.load
 - _slab_plan.py          which small results share an allocation
+- _reservations.py       the blocks that PyTorch's allocator takes for larger ones
 - _fill.py               the reading of tensors that are not one piece each
 - _verification.py       the verification of a step's checksums, on the bytes that were read
 - _zip_members.py        the reading of a zip archive's members, whose checksums are verified
