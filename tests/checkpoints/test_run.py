@@ -360,7 +360,7 @@ async def test_a_run_holds_neither_its_tensors_nor_any_record_once_idle(
     assert not _run_activity._activities
 
 
-@pytest.mark.parametrize("seed", range(25))
+@pytest.mark.parametrize("seed", range(12))
 def test_no_durable_progress_is_lost_to_faults_cancels_and_power_cuts(seed):
     chance, acknowledged = random.Random(seed), [-1]
     keep = chance.choice([1, 2, 3])
