@@ -39,7 +39,7 @@ def read_order(table: ReadTable, filled_by: Column) -> Column:
 
 def in_batches(table: ReadTable, order: Column, has_slabs: bool) -> list[TensorBatch]:
     shard_numbers, ends = table.shard_numbers[order], table.sizes[order].cumsum()
-    batches, first, start = [], 0, 0
+    batches, first, start = list[TensorBatch](), 0, 0
     for in_shard in runs_of(shard_numbers, table.is_new[order]):
         while first < in_shard.stop:
             nbytes = MAX_BATCH_BYTES
