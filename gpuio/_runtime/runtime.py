@@ -1,5 +1,6 @@
 """What a context takes from the machine besides its transports: time, threads and descriptors."""
 
+import os
 import resource
 import time
 from collections.abc import Callable
@@ -25,3 +26,7 @@ class Runtime:
         """Return how many descriptors the process may have open, or None if there is no limit."""
         limit = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
         return None if limit < 0 else limit
+
+    def random_bytes(self, count: int) -> bytes:
+        """Return bytes for a name that no other process is to choose."""
+        return os.urandom(count)

@@ -16,6 +16,13 @@ T = TypeVar("T")
 
 
 class SimulatedRuntime(Runtime):
+    def __init__(self, clock: Callable[[], float], sim: SimState) -> None:
+        super().__init__(clock)
+        self._sim = sim
+
+    def random_bytes(self, count: int) -> bytes:
+        return self._sim.names.randbytes(count)
+
     def run_in_thread(self, function: Callable[[], T], pool: Errands | None = None) -> Future[T]:
         """Make the call at once, because virtual time would not wait for a thread."""
         future: Future[T] = Future()

@@ -81,7 +81,7 @@ class Installation:
 
         self._trace._attach(dispatcher)
         self._dispatchers.add(dispatcher)
-        runtime = SimulatedRuntime(lambda: timeline().now())
+        runtime = SimulatedRuntime(lambda: timeline().now(), self.sim)
         real = real or Registry(dispatcher)
         return runtime, SimulatedRegistry(dispatcher, self.sim, timeline, real)
 

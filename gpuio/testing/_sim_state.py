@@ -36,6 +36,8 @@ class SimState:
         self.power_cuts: collections.Counter[str] = collections.Counter()
         self.closed = False
         self._random = random.Random(seed)
+        self.names = random.Random(seed)
+        """The source of random names. It needs no lock."""
         # The faults in force, by the path that they name. They are numbered from 1 as they came.
         self._faults: dict[SimPath | None, dict[Fault, int]] = {}
         self._faults_added = 0
