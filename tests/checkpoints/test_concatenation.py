@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 
 import gpuio
+from gpuio.checkpoints import _frame_checksums, _save
 from tests.support import MiB, noise
 
 
@@ -30,6 +31,19 @@ async def test_each_item_is_a_whole_file_at_its_range(side, tmp_path, shm, schem
             loaded = await ctx.load({"x": gpuio.FileRange(target, offset, nbytes)})
             np.testing.assert_array_equal(side.get(loaded["x"]), item, strict=True)
     assert content.find(items[3].tobytes()) % 4096 == 0
+
+
+@pytest.mark.parametrize("write_bytes", [1000, 4099])
+async def test_checksums_that_are_computed_during_the_writing_are_the_same(
+    ctx, tmp_path, monkeypatch, write_bytes
+):
+    items = [noise(nbytes) for nbytes in (0, 5000, 1, 30_000, 700, 0, 2500)]
+    file = gpuio.Concatenation([*items, items[3][::2]])
+    await ctx.save(tmp_path / "captured", file)
+    monkeypatch.setattr(_save, "UNCAPTURED_WRITE_BYTES", write_bytes)
+    monkeypatch.setattr(_frame_checksums, "STEP_BYTES", 0)
+    await ctx.save(tmp_path / "direct", file, capture=False)
+    assert (tmp_path / "direct").read_bytes() == (tmp_path / "captured").read_bytes()
 
 
 @pytest.mark.parametrize("items", [[], [b""], [b"only bytes"], [b"x"] * 3000 + [np.ones(2)] * 600])
