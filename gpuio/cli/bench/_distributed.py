@@ -128,11 +128,14 @@ async def save(fixture: BenchFixture, results: RowResults) -> None:
             await by_save(functools.partial(dcp.FileSystemWriter, thread_count=count))
             for count in STOCK_THREAD_COUNTS
         ]
+        # This goes first, or it would take and keep the pinned memory that gpuio's last save used.
+        stock_staging = _stock_staging_trial(model, fixture.settings.gpu)
+        await stock_staging()
         rates = await fixture.median_rates(
             {
                 "save": functools.partial(by_save, model.adapter.StorageWriter, verifies=True),
                 "async_save": by_async_save,
-                "stock staging": _stock_staging_trial(model, fixture.settings.gpu),
+                "stock staging": stock_staging,
                 "disk": await fixture.fastest(_disk_trials(fixture, model.nbytes)),
             }
         )

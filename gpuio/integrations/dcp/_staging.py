@@ -1,7 +1,8 @@
 """Copies a state to the host, so that training may go on while `async_save` writes the copy."""
 
 import copy
-from collections.abc import Mapping
+import threading
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import torch
@@ -10,20 +11,64 @@ from torch.distributed.tensor import DTensor
 
 from gpuio.integrations.dcp._storage import is_plain, memory_key
 
+RELEASE_TIMEOUT_S = 0.05
+"""PyTorch's thread drops a staged state just after it has reported the end of the save. The next
+save waits so long for that memory, because pinning more would take far longer."""
 
-def stage(state: dict[str, Any], pin_memory: bool) -> dict[str, Any]:
-    """Return a deep copy of the state, with its tensors on the host.
+_last = threading.local()
+"""Of this thread's last staging: the `streams` that copy, and the `in_use` lock of its state."""
+
+
+class StagedState(Mapping[str, Any]):
+    """A copy of a state. Looking up a value waits until the copies from GPUs are complete."""
+
+    def __init__(self, state: dict[str, Any], streams: list[Any]) -> None:
+        self._state = state
+        self.in_use = threading.Lock()
+        """This is held until the copy has been freed."""
+        self.in_use.acquire()
+        self._events = [each.record_event(torch.cuda.Event(blocking=True)) for each in streams]
+
+    def __getitem__(self, key: str) -> Any:
+        for event in self._events:
+            event.synchronize()
+        self._events = []
+        return self._state[key]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._state)
+
+    def __len__(self) -> int:
+        return len(self._state)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return dict, (dict(self),)
+
+    def __del__(self) -> None:
+        del self._state
+        self.in_use.release()
+
+
+def stage(state: dict[str, Any], pin_memory: bool) -> StagedState:
+    """Start a deep copy of the state to the host. The state may change after `wait_until_staged`.
 
     Every copy from a GPU is queued first, so all other work is done while the bus is busy.
     """
+    if pin_memory and getattr(_last, "streams", None):
+        _last.in_use.acquire(timeout=RELEASE_TIMEOUT_S)
     copies = _HostCopies(pin_memory)
-    try:
-        with torch.no_grad():
-            copies.queue_all(state)
-            return copy.deepcopy(state, copies.by_id)
-    finally:
-        for device in copies.gpus:
-            torch.cuda.current_stream(device).synchronize()
+    with torch.no_grad():
+        copies.queue_all(state)
+        streams = list(map(torch.cuda.current_stream, copies.gpus))
+        staged = StagedState(copy.deepcopy(state, copies.by_id), streams)
+    _last.streams, _last.in_use = streams, staged.in_use
+    return staged
+
+
+def wait_until_staged() -> None:
+    """Wait for the copies that this thread's last `stage` has queued."""
+    for stream in getattr(_last, "streams", ()):
+        stream.synchronize()
 
 
 class _HostCopies:

@@ -15,7 +15,7 @@ import pickle
 import re
 import threading
 import uuid
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import torch
@@ -72,8 +72,6 @@ class StorageWriter(CheckpointFolder, dcp.StorageWriter, AsyncStager):
         saving.result()
     """
 
-    _synchronize_after_execute = False
-
     def __init__(
         self,
         uri: str | os.PathLike[str],
@@ -96,9 +94,13 @@ class StorageWriter(CheckpointFolder, dcp.StorageWriter, AsyncStager):
     def storage_meta(self) -> Any:
         return StorageMeta(checkpoint_id=self.checkpoint_id, save_id=self.save_id)
 
-    def stage(self, state_dict: dict[str, Any]) -> dict[str, Any]:
-        """Return a copy of the state on the host. `dcp.async_save` calls this."""
+    def stage(self, state_dict: dict[str, Any]) -> Mapping[str, Any]:
+        """Start to copy the state to the host, and return the copy. `dcp.async_save` calls this."""
         return _staging.stage(state_dict, self._pin_memory)
+
+    def synchronize_staging(self) -> None:
+        """Wait until the state may change. `dcp.async_save` calls this last."""
+        _staging.wait_until_staged()
 
     def set_up_storage_writer(self, is_coordinator: bool, *args: Any, **kwargs: Any) -> None:
         if not kwargs.get("use_collectives", True):

@@ -270,9 +270,10 @@ def test_another_stager_works_with_it(tmp_path, where):
     assert_same(stock_load(blanked(state), tmp_path), state)
 
 
-def test_a_writer_can_be_sent_to_a_checkpointing_process(tmp_path):
+def test_a_writer_and_its_staged_state_can_be_sent_to_a_checkpointing_process(tmp_path):
     dcp.save(small_state(1), storage_writer=(writer := StorageWriter(tmp_path)))
-    dcp.save(small_state(2), storage_writer=pickle.loads(pickle.dumps(writer)))
+    state, writer = pickle.loads(pickle.dumps((writer.stage(small_state(2)), writer)))
+    dcp.save(state, storage_writer=writer)
     assert_same(stock_load(small_state(0), tmp_path), small_state(2))
 
 
@@ -288,10 +289,24 @@ def test_saves_follow_the_current_stream(tmp_path):
             assert (stock_load({"w": torch.zeros(1 << 24)}, tmp_path)["w"] == step + 1).all()
 
 
+def test_async_save_returns_only_once_another_stream_may_change_the_state(tmp_path):
+    gpu.framework_on_a_real_gpu("torch")
+    state, other = {"w": torch.ones(1 << 22, device="cuda")}, torch.cuda.Stream()
+    for _ in range(2):  # The first save pins memory, which may wait for the GPU by itself.
+        state["w"].fill_(1)
+        torch.cuda._sleep(200_000_000)
+        saving = dcp.async_save(state, storage_writer=StorageWriter(tmp_path))
+        with torch.cuda.stream(other):
+            state["w"].zero_()
+        saving.result()
+        other.synchronize()
+        assert stock_load({"w": torch.zeros(1 << 22)}, tmp_path)["w"].all()
+
+
 def test_repeated_async_saves_pin_no_more_memory(tmp_path, no_collector):
     gpu.framework_on_a_real_gpu("torch")
     state, pinned = {"model": {"w": torch.zeros(1 << 22, device="cuda")}}, []
-    for _ in range(4):
+    for _ in range(20):
         dcp.async_save(state, storage_writer=StorageWriter(tmp_path)).result()
         pinned.append(torch.cuda.host_memory_stats()["num_host_alloc"])
     assert pinned[0] == pinned[-1]
