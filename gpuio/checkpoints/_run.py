@@ -79,17 +79,25 @@ async def load_step(
 
     async def read_step(files: CheckpointFiles, file: Source) -> Catalog:
         catalog = await read_catalog(op, files, file, args.wanted)
-        if op.verifies and not (catalog.head and catalog.head.checksums):
+        head = catalog.head
+        if op.verifies and not (head and head.checksums and head.source.path == file.path):
             raise FormatError(f"{file.text}: {NOT_A_STEP}. To load it anyway, pass verify=False")
         return catalog
 
+    async def read_chosen(files: CheckpointFiles, chosen: int) -> Catalog:
+        in_use.enter_context(activity.loaders.including(op, chosen))
+        op.source = (file := folder.file_of(chosen)).text
+        return await read_step(files, file)
+
     async def read_latest(files: CheckpointFiles) -> Catalog:
         search, vanished = StepSearch(op, files, folder), None
+        # The highest name is nearly always a whole step's, and then its header is read only once.
+        if op.verifies and (named := await search.named_steps()):
+            with contextlib.suppress(FileNotFoundError, FormatError):
+                return await read_chosen(files, named[0])
         while (latest := await search.latest()) is not None and latest != vanished:
-            in_use.enter_context(activity.loaders.including(op, latest))
-            op.source = (file := folder.file_of(latest)).text
             with contextlib.suppress(FileNotFoundError):  # A newer step has just displaced it.
-                return await read_step(files, file)
+                return await read_chosen(files, latest)
             vanished = latest
         raise FileNotFoundError(errno.ENOENT, "The run has no whole step", source.text)
 

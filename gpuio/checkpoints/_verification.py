@@ -115,6 +115,9 @@ class _SummingFile(CheckpointFile):
         return np.stack((table[0], table[0] + table[2])), sections, pieces
 
     def _differing(self, expected: Checksums) -> Column:
+        _, sections, terms = self._reads[0]
+        if len(self._reads) == 1 and (terms == expected[sections]).all():
+            return sections[:0]  # As is usual, each piece was a whole tensor.
         _, sections, terms = (np.concatenate(each, -1) for each in zip(*self._reads, strict=True))
         order = sections.argsort(kind="stable")
         sections = sections[order]

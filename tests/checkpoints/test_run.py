@@ -149,7 +149,9 @@ def test_files_that_are_not_ours_are_neither_counted_nor_removed(blocking, tmp_p
     ):
         (tmp_path / name).write_bytes(ours)
     (tmp_path / "step-1.safetensors").write_text("notes")
-    (tmp_path / "step-2.safetensors").mkdir()
+    for name in names(2, 100):
+        (tmp_path / name).mkdir()
+        (tmp_path / name / "model.safetensors").write_bytes(ours)
     blocking.save(tmp_path / "step-3.safetensors", state_of(3))
     save_file({"w": np.zeros(3)}, tmp_path / "step-99.safetensors")
     others = set(os.listdir(tmp_path)) - set(names(5))
@@ -162,6 +164,7 @@ def test_files_that_are_not_ours_are_neither_counted_nor_removed(blocking, tmp_p
         with pytest.raises(gpuio.FormatError, match="no run has written"):
             call(3)
     assert_is(run.load(3, verify=False), 3)
+    assert_is(run.load(), 6)
     assert set(os.listdir(tmp_path)) == others | set(names(6))
 
 
@@ -284,15 +287,15 @@ async def test_a_step_is_not_removed_under_its_load(sim, simulated, step):
     await removal
 
 
-@pytest.mark.parametrize("opens_before", [0, 1])
+@pytest.mark.parametrize(("verify", "opens_before"), [(True, 0), (False, 0), (False, 1)])
 async def test_a_load_finds_the_new_step_if_another_process_removes_the_old(
-    sim, simulated, opens_before
+    sim, simulated, verify, opens_before
 ):
     async with gpuio.Context(device="cpu") as other:
         writer = other.checkpoints("/run", keep=1)
         await writer.save(1, state_of(1))
         sim.delay("/run/step-1*", 10, on="open", skip=opens_before, count=1)
-        loading = simulated.checkpoints("/run").load()
+        loading = simulated.checkpoints("/run").load(verify=verify)
         await asyncio.sleep(1)
         await writer.save(2, state_of(2))
         assert_is(await loading, 2)
