@@ -108,7 +108,7 @@ def launch_save(
     op.captures = capture
     if max_shard_bytes is not None:
         with _noting_state(op, parsed, transport):
-            shards = ShardedState.of(parsed, transport, state, metadata, max_shard_bytes)
+            shards = ShardedState.of(op, parsed, transport, state, metadata, max_shard_bytes)
             op.follow_streams(shards.layout.streams)
         return core.launch(op, run_sharded_save, transport, shards)
     with _noting_state(op, parsed, transport):

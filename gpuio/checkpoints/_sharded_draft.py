@@ -30,8 +30,8 @@ class ShardPlan:
     shards: list[ShardRange]
     index: bytearray
 
-    def __init__(self, stem: str, max_shard_bytes: int) -> None:
-        self._stem, self._max_bytes = stem, max_shard_bytes
+    def __init__(self, stem: str, tag: bytes, max_shard_bytes: int) -> None:
+        self._stem, self._tag, self._max_bytes = stem, tag, max_shard_bytes
 
     def draft(self, state: SafetensorsState) -> FileDraft:
         # Any two neighbouring shards have more than the limit between them.
@@ -46,7 +46,7 @@ class ShardPlan:
 
     def _make_framing(self, state: SafetensorsState, sizes: Column) -> Framing:
         rows_of_shards = list(paced(_divide(sizes, self._max_bytes)))
-        names = index_writer.shard_names(self._stem, len(rows_of_shards))
+        names = index_writer.shard_names(self._stem, self._tag, len(rows_of_shards))
         metadata = PYTORCH_FORMAT | state.given_metadata()
         data, offsets, end = bytearray(), np.empty_like(sizes), 0
         self.shards = []

@@ -70,6 +70,7 @@ class ShardedState(NamedTuple):
     @classmethod
     def of(
         cls,
+        op: SaveOp,
         target: Source,
         transport: Transport,
         state: Any,
@@ -85,7 +86,7 @@ class ShardedState(NamedTuple):
         if not isinstance(state, Mapping | list | tuple):
             raise ValueError(f"shards take a dict or a list, not {type(state).__name__}")
         names = FolderNames.of(target, transport)
-        plan = ShardPlan(names.stem, limit)
+        plan = ShardPlan(names.stem, op.core.runtime.random_bytes(index_writer.TAG_BYTES), limit)
         layout = CheckpointLayout(plan.draft(SafetensorsState(state, metadata or {})))
         return cls(names, plan, layout)
 

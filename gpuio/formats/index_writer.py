@@ -4,7 +4,6 @@ The name of each shard has a *tag*, which is random and belongs to one save. So 
 file that an earlier index names, and the index alone decides which save a reader gets.
 """
 
-import os
 import re
 from collections.abc import Iterable, Mapping
 from json.encoder import encode_basestring
@@ -13,14 +12,14 @@ from gpuio._runtime.gil import paced
 from gpuio.formats.safetensors_writer import add_metadata
 from gpuio.formats.sharded import MAX_INDEX_BYTES
 
-_TAG_BYTES = 6
+TAG_BYTES = 6
 _NUMBERS = r"-\d{5,}-of-\d{5,}\.safetensors"
-_TAGGED = re.compile(rf"(.+)-save-[0-9a-f]{{{2 * _TAG_BYTES}}}{_NUMBERS}", re.DOTALL)
+_TAGGED = re.compile(rf"(.+)-save-[0-9a-f]{{{2 * TAG_BYTES}}}{_NUMBERS}", re.DOTALL)
 
 
-def shard_names(stem: str, count: int) -> list[str]:
-    """Return the names for a new save's shards."""
-    start = f"{stem}-save-{os.urandom(_TAG_BYTES).hex()}"
+def shard_names(stem: str, tag: bytes, count: int) -> list[str]:
+    """Return the names for a new save's shards, given `TAG_BYTES` random bytes."""
+    start = f"{stem}-save-{tag.hex()}"
     return [f"{start}-{number:05}-of-{count:05}.safetensors" for number in range(1, count + 1)]
 
 

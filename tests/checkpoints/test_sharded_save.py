@@ -172,6 +172,15 @@ def test_a_fault_at_any_step_leaves_one_whole_save(old, fault):
     assert versions == {1, 2} and skip > 12
 
 
+def test_a_simulation_s_seed_decides_the_names():
+    def names(seed):
+        with Simulator(seed=seed) as sim, gpuio.Context() as ctx:
+            ctx.save("/m", state_of(1), max_shard_bytes=10_000)
+            return sim.files()
+
+    assert names(1) == names(1) != names(2)
+
+
 @pytest.mark.parametrize("fault", ["cancel", "deadline", "full"])
 async def test_a_save_that_fails_removes_its_own_shards(sim, fault):
     async with gpuio.Context(device="cpu", capture_bytes="64KiB") as ctx:
