@@ -18,7 +18,7 @@ unexport PYTHONDONTWRITEBYTECODE
 BARE_KVIKIO := 'kvikio-cu12==26.10.*' 'libkvikio-cu12==26.10.*' 'rapids-logger==0.3.*' \
 	nvidia-cufile-cu12 cuda-pathfinder packaging
 
-.PHONY: demo test lint test-system test-ucx test-guest test-scale test-example test-frameworks test-sanitizers \
+.PHONY: demo test lint test-system test-ucx test-guest test-scale test-example test-frameworks test-vllm test-sanitizers \
 	test-wheel test-rocm test-spdk test-libfabric test-objects test-compute-sanitizer bench ptx clean
 
 demo: $(VENV)/.installed
@@ -109,6 +109,16 @@ test-frameworks: $(VENV)/.tools
 	GPUIO_TEST_MODEL=distilbert/distilgpt2 $(BIN)/python -m pytest tests/*/test_frameworks.py \
 		tests/arrays/kernels/test_compilers.py tests/test_examples.py \
 		tests/cli/test_bench.py::test_the_rows_for_pytorch_work_on_host_memory_too
+
+# vLLM's official wheel, of 217 MB, without its CUDA packages. Its loaders run on a CPU.
+test-vllm: $(VENV)/.tools build/vllm/.installed
+	$(PIP) torch==2.13.0 'transformers==5.27.*'
+	PYTHONPATH=build/vllm $(BIN)/python -m pytest tests/integrations/test_vllm.py
+
+build/vllm/.installed: tests/integrations/vllm-requirements.txt | $(BIN)/python
+	rm -rf $(@D)
+	$(PIP) --no-deps --no-compile --only-binary :all: --target $(@D) --requirement $<
+	@touch $@
 
 # The C code under GCC's sanitizers, built in a copy of the tree. TSan needs fixed addresses.
 test-sanitizers: sanitize-asan sanitize-tsan

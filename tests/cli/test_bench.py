@@ -100,9 +100,9 @@ def test_the_row_for_libfabric_holds_a_region_and_a_file_to_fi_pingpong(tmp_path
     assert len(shares) == 2 and min(shares) > 0
 
 
-@pytest.mark.parametrize("key", ["Z1", "Z2", "Z3", "Z6"])
+@pytest.mark.parametrize("key", ["Z1", "Z2", "Z3", "Z6", "Z10"])
 def test_the_rows_for_pytorch_work_on_host_memory_too(tmp_path, key):
-    pytest.importorskip("torch")
+    pytest.importorskip("accelerate" if key == "Z10" else "torch")
     figures = measure_on_the_host(key, tmp_path)
     assert any(figure.get("at_least") and figure["value"] > 0 for figure in figures)
 

@@ -26,6 +26,7 @@ The rows:
 - _many_tensors.py  loading tens of thousands of tensors (Z7 and Z8)
 - _capture.py       a save, until its tensors may change again (Z9)
 - _save_call.py     the call of a save of very many tensors (Z15)
+- _transformers.py  transformers' from_pretrained (Z10)
 - _torch_load.py    loading a file of torch.save (Z11)
 - _checksums.py     what a training run's checksums cost (Z14)
 - _distributed.py   distributed checkpoints (Z12 and Z13)
@@ -80,6 +81,7 @@ from gpuio.cli.bench import (
     _small_files,
     _small_reads,
     _torch_load,
+    _transformers,
 )
 from gpuio.cli.bench._fixture import MIN_FILE_BYTES, BenchFixture, BenchSettings, GiB, why_no_gpu
 from gpuio.cli.bench._report import BenchReport, RowResults
@@ -222,6 +224,11 @@ ROWS = {
     ),
     "Z9": BenchRow(
         "A save of 2 GB, until it is captured", _capture.save_until_captured, packages=("torch",)
+    ),
+    "Z10": BenchRow(
+        "The model of Z1, by transformers' from_pretrained",
+        _transformers.from_pretrained,
+        packages=("torch", "transformers", "accelerate"),
     ),
     "Z11": BenchRow("A warm .pt file to GPU", _torch_load.load_warm, packages=("torch",)),
     "Z14": BenchRow(
