@@ -40,11 +40,11 @@ def open(
     opening.
 
     Args:
-        source: The path or URI of raw bytes, of a .npy file or of a safetensors file.
+        source: The path or URI of raw bytes, or of a .npy, safetensors, .pt or GGUF file.
         shape: The shape of raw bytes, or of a new array. The default is all the rest, flat.
         dtype: The dtype of raw bytes, or of a new array. The default is uint8.
         offset: Where raw bytes begin. If this is given, any file is taken as raw.
-        name: The tensor to open, in a safetensors file.
+        name: The tensor to open, in a file that has several.
         mode: "r" reads, "r+" allows writes too, and "w+" replaces the source with zeros first.
         framework: Whose arrays the results are. The default is CuPy on a GPU and NumPy on the host.
         device: Where the results are: "cuda:N", "rocm:N" or "cpu". The default is `GPUIO_DEVICE`,
