@@ -10,6 +10,9 @@ of a connection while it receives. From those follows the throughput that the la
 
 The number doubles for as long as that pays. After that, the tuner tries more and fewer in turn,
 with a rest between the tries, and goes on in a direction for as long as that pays.
+
+A *nearby* server is one that can answer very soon. Its limit is a CPU or a disk, where connections
+wait for each other in ways that this model does not see. So there a round measures the throughput.
 """
 
 import math
@@ -27,6 +30,8 @@ REST_S = 1.0
 NEARBY_LATENCY_S = 0.002
 """The number never doubles for a server that can answer this soon. The first connections fill such
 a link, and the first rounds would only measure how the CPUs warm up."""
+MAX_NEARBY_RANGE_BYTES = 4 << 20
+"""A longer range would save nothing there, and one slow connection would finish long after all."""
 FAST_LINK_BYTES_PER_S = 1e9
 """On a faster link, the first connections do no harm, and fewer would leave threads idle."""
 
@@ -72,6 +77,7 @@ class _Round(NamedTuple):
     latency_s: float
     bytes_per_s: float
     """The rate of one connection while it receives."""
+    lane_bytes_per_s: float
 
     def throughput(self, range_bytes: float) -> float:
         return self.connections * range_bytes / (self.latency_s + range_bytes / self.bytes_per_s)
@@ -100,7 +106,7 @@ class LinkTuner:
 
     def resume(self, totals: LaneTotals) -> None:
         """Begin afresh after a time without work, since the next work may be of another kind."""
-        self._before = None
+        self._drop_trial(totals)
         self._await_effect(totals, 0)
 
     def throttle(self, totals: LaneTotals) -> None:
@@ -128,7 +134,8 @@ class LinkTuner:
         if work.time_s >= length_s and work.nbytes and work.receiving_s:
             self._note_responses(work)
             self._start = totals
-            now = _Round(self.connections, self._latency_s, work.nbytes / work.receiving_s)
+            rates = work.nbytes / work.receiving_s, work.nbytes / work.time_s
+            now = _Round(self.connections, self._latency_s, *rates)
             self._end_round(now, work.backlog_s >= work.time_s / 2, totals)
 
     def _note_responses(self, work: LaneTotals) -> None:
@@ -137,15 +144,15 @@ class LinkTuner:
             self._response_bytes = work.response_bytes / work.responses
 
     def _end_round(self, now: _Round, has_backlog: bool, totals: LaneTotals) -> None:
+        if self._before and not has_backlog:
+            return self._drop_trial(totals)
         before, self._before = self._before, None
-        if before and not has_backlog:  # The work has run out, so the trial shows nothing.
-            return self._change(max(before.connections, self.connections), totals)
         if before and not self._has_paid(before, now):
             self._change(before.connections, totals)
             return self._change_direction(totals)
         self._size_ranges(now)
         if has_backlog and totals.time_s >= self._rests_until:
-            is_fast = now.throughput(self._response_bytes) > FAST_LINK_BYTES_PER_S
+            is_fast = self._throughput(now) > FAST_LINK_BYTES_PER_S
             least = min(FIRST_CONNECTIONS, self.connections) if is_fast else 0
             self._change(max(math.ceil(self.connections * self._trial.factor), least), totals)
             if self.connections == now.connections:
@@ -153,8 +160,26 @@ class LinkTuner:
             else:
                 self._before = now
 
+    def _drop_trial(self, totals: LaneTotals) -> None:
+        """End any trial, because the work has run out before it could show anything.
+
+        More connections stay, so that many short reads fill a link too. On a nearby server they do
+        not, because the number would grow with each read, and each new one costs a handshake.
+        """
+        before, self._before = self._before, None
+        if before and self._is_nearby:
+            self._change(before.connections, totals)
+            self._change_direction(totals)
+        elif before:
+            self._change(max(before.connections, self.connections), totals)
+
+    def _throughput(self, round_: _Round) -> float:
+        return (
+            round_.lane_bytes_per_s if self._is_nearby else round_.throughput(self._response_bytes)
+        )
+
     def _has_paid(self, before: _Round, now: _Round) -> bool:
-        gain = now.throughput(self._response_bytes) / before.throughput(self._response_bytes)
+        gain = self._throughput(now) / self._throughput(before)
         # A change that a limit has cut short needs to gain less.
         share = min((now.connections / before.connections - 1) / (self._trial.factor - 1), 1)
         return gain >= 1 + (self._trial.least_gain - 1) * share
@@ -179,7 +204,8 @@ class LinkTuner:
     def _size_ranges(self, now: _Round) -> None:
         # A power of two divides a slice evenly.
         longest = now.bytes_per_s * max(RANGE_LATENCIES * now.latency_s, MIN_RANGE_S)
-        self.range_bytes = 1 << round(math.log2(_clamp(longest, MIN_RANGE_BYTES, MAX_RANGE_BYTES)))
+        most = MAX_NEARBY_RANGE_BYTES if self._is_nearby else MAX_RANGE_BYTES
+        self.range_bytes = 1 << round(math.log2(_clamp(longest, MIN_RANGE_BYTES, most)))
         # It pays to receive a gap and drop it, if that is quicker than another request.
         self.gap_bytes = _clamp(now.bytes_per_s * now.latency_s, MIN_GAP_BYTES, MAX_GAP_BYTES)
 

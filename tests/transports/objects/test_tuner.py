@@ -77,6 +77,21 @@ def test_a_nearby_server_keeps_the_first_connections():
     assert Link(0.0002, 2e9, 15e9, noise=0.3).run(5)[1] == 32
 
 
+@pytest.mark.parametrize("seconds", [0.1, 0.15, 0.2])
+def test_reads_that_end_during_a_trial_add_no_connections(seconds):
+    link = Link(0.0002, 2e9, 10e9, noise=0.3)
+    for _ in range(30):
+        link.run(seconds)
+        link.tuner.resume(LaneTotals(**link.totals))
+    assert link.tuner.connections == 32
+
+
+def test_a_nearby_server_that_limits_each_connection_gets_more():
+    link = Link(0.0002, 50e6, 5e9)
+    link.run(2)
+    assert link.run(1)[0] > 4.5e9
+
+
 def test_small_ranges_get_every_connection():
     link = Link(0.03, 90e6, 1e9, range_bytes=16 * KiB)
     link.run(0.5)
@@ -106,7 +121,7 @@ def test_the_last_ranges_are_short_only_where_a_request_costs_little():
     near, far = Link(0.0002, 2e9, 25e9), Link(0.03, 90e6, 50e9)
     near.run(0.2)
     far.run(1)
-    assert (near.tuner.range_bytes, near.tuner.last_range_bytes) == (16 * MiB, MiB)
+    assert (near.tuner.range_bytes, near.tuner.last_range_bytes) == (4 * MiB, MiB)
     assert far.tuner.last_range_bytes == far.tuner.range_bytes
 
 

@@ -9,6 +9,27 @@
 
 #include "http.h"
 
+#ifdef __SSE2__
+#include <emmintrin.h>
+#endif
+
+enum { MIN_UNCACHED_BYTES = 8 << 10 };
+
+/* Copies without filling the core's cache, which the sockets' data and the cipher need. The CPU
+ * never reads these bytes again. */
+static void copy_past_cache(char *to, const char *from, size_t bytes) {
+    size_t done = 0;
+#ifdef __SSE2__
+    done = MIN(-(uintptr_t)to % CACHE_LINE_BYTES, bytes);
+    memcpy(to, from, done);
+    for (; done + CACHE_LINE_BYTES <= bytes; done += CACHE_LINE_BYTES)
+        for (size_t at = done; at < done + CACHE_LINE_BYTES; at += sizeof(__m128i))
+            _mm_stream_si128((__m128i *)(to + at), _mm_loadu_si128((const __m128i *)(from + at)));
+    _mm_sfence();
+#endif
+    memcpy(to + done, from + done, bytes - done);
+}
+
 /* Releases the batch's slot, and settles the exchanges that were waiting only for this batch. */
 static void release(Worker *worker, Batch *batch, int status) {
     device->release(batch->slot);
@@ -91,7 +112,9 @@ int staged_append(Exchange *exchange, uint64_t address, const char *data, size_t
         Batch *batch = stage->filling;
         if (!batch->slot->pinned) job->is_unpinned = true;
         size_t count = MIN(bytes, batch->capacity - batch->bytes);
-        memcpy(batch->slot->data + batch->bytes, data, count);
+        char *to = batch->slot->data + batch->bytes;
+        if (count >= MIN_UNCACHED_BYTES) copy_past_cache(to, data, count);
+        else memcpy(to, data, count);
 
         Copy *last = batch->count ? &batch->slot->copies[batch->count - 1] : NULL;
         if (last && batch->owners[batch->count - 1] == exchange &&
