@@ -102,17 +102,18 @@ test-example: $(VENV)/.tools
 	$(PIP) --no-deps --target build/example/site build/example/src
 	PYTHONPATH=build/example/site $(BIN)/python -m pytest --import-mode=importlib examples/tar_transport
 
-# Installs PyTorch and JAX, which are large, to try their arrays too. NVRTC comes with them.
-# One example downloads a model of 350 MB from Hugging Face.
-test-frameworks: $(VENV)/.tools
-	$(PIP) torch==2.13.0 jax transformers
-	GPUIO_TEST_MODEL=distilbert/distilgpt2 $(BIN)/python -m pytest tests/*/test_frameworks.py \
-		tests/arrays/kernels/test_compilers.py tests/test_examples.py \
-		tests/cli/test_bench.py::test_the_rows_for_pytorch_work_on_host_memory_too
+# Installs PyTorch, JAX and the libraries that gpuio has adapters for, which are large. NVRTC comes
+# with them. Some tests download a model of 350 MB from Hugging Face.
+FRAMEWORKS := torch==2.13.0 'transformers==5.27.*' 'lightning==2.6.*' accelerate diffusers peft gguf jax
+$(VENV)/.frameworks: $(VENV)/.tools
+	$(PIP) $(FRAMEWORKS)
+	@touch $@
+
+test-frameworks: $(VENV)/.frameworks
+	GPUIO_TEST_MODEL=distilbert/distilgpt2 $(BIN)/python -m pytest -n $(WORKERS) -m frameworks
 
 # vLLM's official wheel, of 217 MB, without its CUDA packages. Its loaders run on a CPU.
-test-vllm: $(VENV)/.tools build/vllm/.installed
-	$(PIP) torch==2.13.0 'transformers==5.27.*'
+test-vllm: $(VENV)/.frameworks build/vllm/.installed
 	PYTHONPATH=build/vllm $(BIN)/python -m pytest tests/integrations/test_vllm.py
 
 build/vllm/.installed: tests/integrations/vllm-requirements.txt | $(BIN)/python
