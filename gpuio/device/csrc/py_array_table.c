@@ -70,6 +70,20 @@ static bool read_row(KindCache *cache, PyObject *array, Py_ssize_t index, int64_
     return is_plain;
 }
 
+/* Most of a tensor's time goes to cache misses. Its first member points to PyTorch's own object,
+ * which is about this large. A prefetch cannot fault, whatever that member of another class is. */
+enum { PREFETCH_DISTANCE = 4, TENSOR_OBJECT_BYTES = 256, CACHE_LINE_BYTES = 64 };
+
+static void prefetch_arrays(PyObject *arrays, Py_ssize_t index, const PyTypeObject *class) {
+    if (index + 2 * PREFETCH_DISTANCE >= PyList_Size(arrays)) return;
+    __builtin_prefetch(PyList_GetItem(arrays, index + 2 * PREFETCH_DISTANCE));
+    PyObject *array = PyList_GetItem(arrays, index + PREFETCH_DISTANCE);
+    if (Py_TYPE(array) != class) return;
+    const char *first_member = *(const char **)(array + 1);
+    for (int at = 0; at < TENSOR_OBJECT_BYTES; at += CACHE_LINE_BYTES)
+        __builtin_prefetch(first_member + at);
+}
+
 static PyObject *array_table(PyObject *Py_UNUSED(module), PyObject *args) {
     PyObject *arrays, *classes, *keep;
     Py_ssize_t start, stop;
@@ -82,6 +96,7 @@ static PyObject *array_table(PyObject *Py_UNUSED(module), PyObject *args) {
 
     Py_ssize_t count = 0;
     for (const PyTypeObject *last_class = NULL; start + count < stop; count++) {
+        prefetch_arrays(arrays, start + count, last_class);
         PyObject *array = Py_XNewRef(PyList_GetItem(arrays, start + count));
         const bool is_plain = array &&
                               (Py_TYPE(array) == last_class ||
