@@ -47,8 +47,9 @@ async def transfer(op: ListOperation, sources: SourceList, durable: bool) -> int
             await op.next_turn()
             op.raise_if_stopped()
         if sources.is_quick_to_index:
-            await op.next_turn()
-            sources.index()
+            for step in (sources.finish_tables, sources.index):
+                await op.next_turn()
+                step()
             await op.next_turn()
         else:
             await op.run_in_thread(sources.index)
@@ -80,7 +81,10 @@ async def _move_sets(op: ListOperation, group: OperationGroup, sources: SourceLi
     for target, is_on_target in (await _locate(op, transport, sources.folders)).items():
         columns = sources.columns_in(is_on_target)
         if columns.size == sources.count:  # Then statistics and traces show just one operation.
-            await _move_set(op, transport, folder, target, sources, sources.set_of(columns)[0])
+            paths = sources.set_of(columns)[0]
+            if not sources.is_short:
+                await op.next_turn()
+            await _move_set(op, transport, folder, target, sources, paths)
             return
         cut = functools.partial(sources.set_of, columns)
         paths, part = cut() if sources.is_short else await op.run_in_thread(cut)

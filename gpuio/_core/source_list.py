@@ -129,6 +129,11 @@ class SourceList:
             and self._piece_count <= iovec.MAX_PIECES_IN_CALL
         )
 
+    def finish_tables(self) -> None:
+        """Do the first part of `index` in advance, so that the rest is quicker."""
+        for part in self.transfers:
+            _table(part)
+
     def index(self) -> None:
         """After `parse`, find each source's pieces. This is slow for a long list."""
         edges = np.arange(self.count + 1, dtype=np.int64) << self.window_bits
