@@ -7,6 +7,7 @@ import contextlib
 import errno
 import functools
 import itertools
+import time
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -17,6 +18,7 @@ from gpuio.integrations._shared_context import retrieved
 
 HOST = torch.device("cpu")
 MAX_BATCHES, MAX_BATCH_TENSORS = 4, 4096
+MAX_BEGIN_S, BEGIN_POLL_S = 0.01, 0.0005
 SMALL_POOL_BYTES = 1 << 20
 """PyTorch's allocator keeps tensors of up to this size apart from the larger ones."""
 
@@ -76,14 +78,34 @@ class TensorReader:
         unwanted.clear()
         self._read_ahead()
 
+    @property
+    def is_reading_all(self) -> bool:
+        """Whether every tensor of the files has been read ahead, or is being read."""
+        return sum(len(batch.untaken) for batch in self._batches) == len(self.tensors)
+
+    def wait_until_begun(self) -> None:
+        """Wait briefly for the first bytes to move.
+
+        A load needs the GIL many times until then, and seldom afterwards. Beside a thread that
+        runs Python, those first steps would take several times as long.
+        """
+        loadings, limit = self._loadings(), time.monotonic() + MAX_BEGIN_S
+        while loadings and time.monotonic() < limit:
+            if any(loading.transferred or loading.done() for loading in loadings):
+                return
+            time.sleep(BEGIN_POLL_S)
+
     def take(self, name: str) -> torch.Tensor:
         """Wait for a tensor and return it. One that is not scheduled is read to the host."""
         self._read_ahead()  # By now the caller has dropped the last tensor, if it ever will.
         batch = next((each for each in self._batches if name in each.untaken), None)
         batch = batch or self._start({name: self._waiting.pop(name, HOST)})
         loading, tensor = batch.untaken[name]
-        loading.promote("normal")
-        loading.ready(name).result()
+        if loading.done():
+            loading.result()
+        else:
+            loading.promote("normal")
+            loading.ready(name).result()
         del batch.untaken[name]
         return tensor
 

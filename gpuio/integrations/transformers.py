@@ -142,7 +142,8 @@ class _LazyTensor:
         self._reader, self._name = reader, name
 
     def __getitem__(self, key: Any) -> torch.Tensor:
-        return self._reader.take(self._name)[key]
+        tensor = self._reader.take(self._name)
+        return tensor if key is ... else tensor[key]
 
     def is_floating_point(self) -> bool:
         return bool(torch_dtype(self._reader.tensors[self._name]).is_floating_point)
@@ -188,6 +189,7 @@ class _PretrainedCall:
         if isinstance(device_map, dict) and len(devices := set(device_map.values())) == 1:
             names = sorted(reader.tensors, key=core_model_loading.dot_natural_key)
             _schedule(reader, dict.fromkeys(names, readable_device(*devices)))
+            reader.wait_until_begun()
         return reader
 
     def load(self, model: Any, files: list[str], config: Any, *args: Any, **kwargs: Any) -> Any:
@@ -197,7 +199,8 @@ class _PretrainedCall:
             reader.close()
             self.leave_to_transformers("offloading to the disk")
         elif reader:
-            _schedule(reader, _destinations(reader, model, config))
+            if not reader.is_reading_all:
+                _schedule(reader, _destinations(reader, model, config))
             state_dict = {name: _LazyTensor(reader, name) for name in reader.tensors}
         self.is_loading = state_dict is not None
         try:
@@ -252,8 +255,8 @@ def _get_dtype(*args: Any, **kwargs: Any) -> Any:
     if not (call := _current_call.get()):
         return _stock_get_dtype(*args, **kwargs)
     dtype, files, config, sharded_metadata, state_dict, weights_only, quantizer = args
-    if files and (reader := call.open(files, config, quantizer)):
-        # transformers may take the dtype from the first file, which must not be a placeholder.
+    if files and (reader := call.open(files, config, quantizer)) and config.dtype is None:
+        # transformers would take the dtype from the first file, which may be a placeholder.
         tensors = reader.contents[0].tensors
         names = sorted(tensors) if os.fspath(files[0]).endswith(".safetensors") else tensors
         dtypes = dict.fromkeys(torch_dtype(tensors[name]) for name in names)
