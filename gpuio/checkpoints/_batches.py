@@ -9,7 +9,7 @@ from gpuio.checkpoints._tied_weights import UNFILLED
 from gpuio.formats import Column, distinct_rows, runs_of
 
 MAX_BATCH_BYTES, MAX_BATCH_TENSORS = 64 << 20, 2048
-SLAB_BATCH_SCALE = 4
+SLAB_BATCH_SCALE = 3
 """Making thousands of tensors needs the GIL for most of the time that reading them takes, and every
 batch interrupts that. So their batches are this many times as large, but for the first and last."""
 

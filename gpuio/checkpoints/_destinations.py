@@ -24,6 +24,8 @@ from gpuio.formats.trees import Path, Tree
 
 _LEFT_OUT = -1
 _MIN_LEAVES_PER_STEP, _MAX_LEAVES_PER_STEP = 16, 256
+_MAX_ITEMS_CLEARED_AT_ONCE = 20_000
+"""Dropping references that free nothing takes under a millisecond for so many."""
 _CONTAINERS = (Mapping, list, tuple)
 
 
@@ -72,7 +74,7 @@ class Destinations:
         """For each leaf that is a meta tensor, its row in the table, its holder and its key."""
         self.modules: list[ModuleHolder] = []
         self._top = (ModuleHolder if is_module(into) else Holder)(into)
-        self._top_items = _keys_and_values(into) if isinstance(into, _CONTAINERS) else None
+        self._top_items = _Items(into) if isinstance(into, _CONTAINERS) else None
         self._names = names
         self._chosen: set[str] = set()
         self._array_types: set[type] = set()
@@ -112,7 +114,7 @@ class Destinations:
             self._chosen.update((name, _without_suffix(name)))
             yield 1
         if self._top_items:
-            yield from self._walk(self._top, *self._top_items)
+            yield from self._walk(self._top, self._top_items)
         else:
             yield from self._walk_object(self._top)
         slot_names = {slot.name for slot in paced(self.slots)} if self._names else ()
@@ -148,18 +150,15 @@ class Destinations:
         for each in (self.table.arrays, self.table.keeps, self.meta_leaves):
             clear_paced(each)
 
-    def _walk(self, holder: Holder, keys: Sequence[Any], values: list[Any]) -> Iterator[int]:
-        if values and len(holder.path) >= state.MAX_STATE_DEPTH:
+    def _walk(self, holder: Holder, items: "_Items") -> Iterator[int]:
+        if items.count and len(holder.path) >= state.MAX_STATE_DEPTH:
             raise ValueError(
                 f"the state holds itself, or is more than {state.MAX_STATE_DEPTH} levels deep"
             )
-        start = 0
-        while start < len(values):
-            part = slice(start, start := start + self._step)
-            yield from self._walk_some(holder, keys[part], values[part])
-        for copied in (keys, values):
-            if isinstance(copied, list) and len(copied) > ITEMS_PER_SLICE:
-                clear_paced(copied)
+        while keys := list(itertools.islice(items.keys, self._step)):
+            values = list(itertools.islice(items.values, len(keys)))
+            yield from self._walk_some(holder, keys, values)
+        items.clear()
 
     def _walk_object(self, holder: Holder) -> Iterator[int]:
         """Look at a module, or at another object that has a state dict."""
@@ -183,13 +182,14 @@ class Destinations:
 
     def _add_usual(self, keys: Sequence[Any], values: list[Any], parent: Path) -> bool:
         """Do what `_walk_each` does in one step, if these are leaves like earlier ones."""
-        if not self._array_types.issuperset(map(type, values)) or set(map(type, keys)) != {str}:
+        if type(values[0]) not in self._array_types or set(map(type, keys)) != {str}:
             return False
         prefix = f"{state.name_of(parent)}."
         names = [prefix + key for key in keys] if parent else keys
         is_chosen = self._names is None or self._chosen.issuperset(names)
         first_leaf, first_row = len(self._leaf_names), len(self.table.arrays)
-        if not is_chosen or not self._leaf_of.keys().isdisjoint(names):
+        may_repeat = parent or self._paths  # Otherwise all names are keys of one mapping.
+        if not is_chosen or (may_repeat and not self._leaf_of.keys().isdisjoint(names)):
             return False
         if not self.table.extend_known(values):
             return False
@@ -223,7 +223,7 @@ class Destinations:
     def _walk_inner(self, holder: Holder) -> Iterator[int]:
         """Look into a container. An empty one, or a sequence of plain values, is a single value."""
         first_slot, before = len(self.slots), (len(self._leaf_names), self._tensor_holders)
-        yield from self._walk(holder, *_keys_and_values(container := holder.container))
+        yield from self._walk(holder, _Items(container := holder.container))
         has_tensors = before != (len(self._leaf_names), self._tensor_holders)
         if not container or not (has_tensors or isinstance(container, Mapping)):
             is_required = any(slot.is_required for slot in paced(self.slots[first_slot:]))
@@ -308,17 +308,39 @@ class Destinations:
         return names
 
 
-def _keys_and_values(container: Any) -> tuple[Sequence[Any], list[Any]]:
-    """Copy a mapping or a sequence, which the application may change before it is looked at."""
-    if type(container) is collections.OrderedDict and len(container) > ITEMS_PER_SLICE:
+class _Items:
+    """A copy of a mapping or a sequence, which the application may change before it is read."""
+
+    def __init__(self, container: Any) -> None:
+        keys: Collection[Any]
+        values: Collection[Any]
+        self._copies: list[Any]
+        if type(container) is dict:  # This is the quickest copy of all.
+            self._copies = [copy := untracked(container.copy())]
+            keys, values = copy, copy.values()
+        elif isinstance(container, Mapping):
+            self._copies = list(map(untracked, _keys_and_values(container)))
+            keys, values = self._copies
+        else:
+            self._copies = [values := untracked(list(container))]
+            keys = range(len(values))
+        self.count, self.keys, self.values = len(values), iter(keys), iter(values)
+
+    def clear(self) -> None:
+        for copy in self._copies:
+            if len(copy) > _MAX_ITEMS_CLEARED_AT_ONCE:
+                clear_paced(copy)
+            copy.clear()
+
+
+def _keys_and_values(mapping: Any) -> tuple[list[Any], list[Any]]:
+    if type(mapping) is collections.OrderedDict and len(mapping) > ITEMS_PER_SLICE:
         # As a plain dict, a state dict is copied four times as quickly. The two orders differ only
         # after `move_to_end`, and then only the order in which the tensors arrive is at stake.
-        keys = list(dict.keys(container))
-        if keys[0] is next(iter(container)) and keys[-1] is next(reversed(container)):
-            return keys, list(dict.values(container))
-    if isinstance(container, Mapping):
-        return list(container), list(container.values())
-    return range(len(container)), list(container)
+        keys = list(dict.keys(mapping))
+        if keys[0] is next(iter(mapping)) and keys[-1] is next(reversed(mapping)):
+            return keys, list(dict.values(mapping))
+    return list(mapping), list(mapping.values())
 
 
 def _is_sparse(tensor: Any) -> bool:

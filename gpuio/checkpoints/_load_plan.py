@@ -144,7 +144,7 @@ class LoadPlanner:
         if args.names is None:
             names, row_of, in_catalog = tensors.names, tensors.row_of, np.arange(len(tensors))
         else:
-            names, row_of, in_catalog = list(args.names), args.names, tensors.rows_of(args.names)
+            in_catalog, row_of = tensors.rows_of(names := list(args.names)), args.names
         bound_for = np.full(len(names), self._bound_for(args.places.usual))
         if tree and tree.origins:
             of_origin = functools.cache(lambda each: self._bound_for(args.places.of(each)))

@@ -8,15 +8,18 @@ from typing import Any
 
 import numpy as np
 
+from gpuio._runtime.gil import untracked
 from gpuio.checkpoints._strides import StridedLayout
 from gpuio.checkpoints._tensor_ref import TORCH_FP4, TensorRef
-from gpuio.device import HOST, dtype_of, memories_of, numpy_dtype, strided_memory_of
+from gpuio.device import HOST, array_table, dtype_of, numpy_dtype, strided_memory_of
 from gpuio.formats import Column, dtype_key
 
 FIRST_META_ADDRESS = 1 << 60
 """No real memory is at such an address."""
 
-_dtype_of, _shape_of = operator.attrgetter("dtype"), operator.attrgetter("shape")
+_USUAL_CLASSES = ("numpy.ndarray", "cupy.ndarray", "torch.Tensor", "torch.nn.parameter.Parameter")
+"""Of the arrays of these classes, only NumPy's can be read-only."""
+_is_writable = operator.attrgetter("flags.writeable")
 
 
 class TensorRefTable:
@@ -27,14 +30,15 @@ class TensorRefTable:
     """
 
     def __init__(self) -> None:
-        self.arrays: list[Any] = []
-        self.keeps: list[object] = []
+        self.arrays: list[Any] = untracked([])
+        self.keeps: list[object] = untracked([])
         """For each row, its `TensorRef.keep`."""
         self.kinds: list[TensorRef] = []
         """The first tensor of each kind, as if its address were 0."""
         self._addresses, self._kind_numbers = array.array("Q"), array.array("q")
         self._number_of: dict[tuple[Any, ...], int] = {}
         self._torch_types: set[type] = set()
+        self._usual_types: set[type] = set()
         self.meta_kinds: set[int] = set()
         """The numbers of the kinds that are PyTorch's meta tensors, which have no memory."""
         self._meta_address_of: dict[tuple[Any, ...], int] = {}
@@ -58,6 +62,8 @@ class TensorRefTable:
             self.kinds.append(first._replace(layout=first.layout._replace(start=0)))
             if first.is_torch:
                 self._torch_types.add(type(tensor))
+            if f"{type(tensor).__module__}.{type(tensor).__name__}" in _USUAL_CLASSES:
+                self._usual_types.add(type(tensor))
         self.arrays.append(tensor)
         self.keeps.append(keep)
         self._addresses.append(address)
@@ -87,28 +93,37 @@ class TensorRefTable:
         return len(self.arrays) - 1
 
     def extend_known(self, tensors: list[Any]) -> bool:
-        """Add arrays that have a `dtype` and a `shape`, if all are contiguous and of known kinds.
+        """Add arrays if all are contiguous, of known kinds, and on the device of the last one.
 
         Otherwise add none, and return False. This is several times quicker than `append`.
         """
-        # PyTorch takes milliseconds to say that a meta tensor has no address.
-        if any(map(getattr, tensors, itertools.repeat("is_meta"), itertools.repeat(False))):
+        # PyTorch is slow to say that a meta tensor has no address, so it is asked once.
+        is_meta = map(getattr, tensors, itertools.repeat("is_meta"), itertools.repeat(False))
+        if not self._usual_types or (self.meta_kinds and any(is_meta)):
             return False
-        (addresses, sizes, devices, stream_devices), keeps = memories_of(tensors, True)
-        if sizes.min() < 0:
+        last = self.kinds[self._kind_numbers[-1]]
+        place = None, last.device, last.stream_device, None
+
+        def number_of(tensor: Any, _: int) -> int:
+            """Look up the key that `append` would make for a tensor in that place."""
+            try:
+                return self._number_of.get((type(tensor), tensor.dtype, tensor.shape, *place), -1)
+            except TypeError:  # The dtype has no hash.
+                return -1
+
+        keeps: list[object] = []
+        found = array_table(tensors, slice(0, len(tensors)), self._usual_types, number_of, keeps)
+        addresses, _, devices, stream_devices, numbers = found
+        is_elsewhere = (devices != last.device) | (stream_devices != last.stream_device)
+        if len(keeps) < len(tensors) or is_elsewhere.any():
             return False
-        # These are the keys that `append` makes. None of the arrays has strides or names a stream.
-        nones = itertools.repeat(None)
-        layouts = map(type, tensors), map(_dtype_of, tensors), map(_shape_of, tensors), nones
-        kinds = zip(*layouts, devices.tolist(), stream_devices.tolist(), nones, strict=False)
-        try:
-            numbers = list(map(self._number_of.__getitem__, kinds))
-        except (KeyError, TypeError):  # A kind is new, or its dtype has no hash.
+        in_numpy = (each for each in tensors if type(each) is np.ndarray)
+        if np.ndarray in self._usual_types and not all(map(_is_writable, in_numpy)):
             return False
         self.arrays += tensors
         self.keeps += keeps
         self._addresses.frombytes(addresses.tobytes())
-        self._kind_numbers.fromlist(numbers)
+        self._kind_numbers.frombytes(numbers.tobytes())
         return True
 
     # No row may be added while one of these two columns is in use.

@@ -56,8 +56,12 @@ class TensorTable(Mapping[str, TensorLayout]):
     def __len__(self) -> int:
         return len(self.names)
 
-    def rows_of(self, names: Iterable[str]) -> Column:
+    def rows_of(self, names: list[str]) -> Column:
         """Return the row of each name, or -1 for one that the table lacks."""
+        # A state is often loaded into one like it, and comparing is quicker than looking up.
+        parts = paced_slices(len(names), _VALUES_PER_SLICE)
+        if all(names[part] == self.names[part] for part in parts):
+            return np.arange(len(names))
         return column_of(map(self.row_of.get, names, itertools.repeat(-1)))
 
 

@@ -261,15 +261,17 @@ def test_a_module_of_many_tensors_is_looked_at_in_steps(ctx, file, device):
     assert_same_state(ctx.load(file, into=model, device="cpu"), saved)
 
 
-def test_no_meta_tensor_is_asked_for_its_address(ctx, file, monkeypatch):
-    def look(tensors, writable, memories_of=_tensor_ref_table.memories_of):
-        assert not any(each.is_meta for each in tensors)
-        return memories_of(tensors, writable)
+def test_meta_tensors_are_not_asked_for_their_addresses_again_and_again(ctx, file, monkeypatch):
+    def look(tensors, *rest, array_table=_tensor_ref_table.array_table):
+        asked.append(any(each.is_meta for each in tensors))
+        return array_table(tensors, *rest)
 
-    monkeypatch.setattr(_tensor_ref_table, "memories_of", look)
+    asked = []
+    monkeypatch.setattr(_tensor_ref_table, "array_table", look)
     ctx.save(file, saved := {str(n): torch.rand(2) for n in range(200)})
     into = {name: torch.empty(2, device="meta" if int(name) > 70 else "cpu") for name in saved}
     torch.testing.assert_close(ctx.load(file, into=into, device="cpu"), saved, rtol=0, atol=0)
+    assert sum(asked) == 1
 
 
 def test_the_meta_device_gives_tensors_and_reads_none(ctx, file):

@@ -154,6 +154,7 @@ def test_a_mixed_model_matches_numpy(side, tmp_path, monkeypatch, seed):
     ("wrong", "kind", "words"),
     [
         (np.broadcast_to(np.float32(0), (2, 4)), ValueError, "read-only"),
+        (np.frombuffer(bytes(32), "f4").reshape(2, 4), ValueError, "read-only"),
         (np.ma.zeros((2, 4), "f4"), ValueError, "masked"),
         (np.zeros((4, 2), "f4"), ValueError, "has the shape"),
         ("text", TypeError, "no tensor"),
