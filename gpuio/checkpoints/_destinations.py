@@ -1,9 +1,4 @@
-"""Finds the arrays of `into`, and decides which tensor of a file belongs in each.
-
-A tensor's name is its path joined with dots, so `{"a.b": x}` and `{"a": {"b": y}}` would have the
-same one. A file tells them apart with a suffix such as `~1`, which depends on the order in which
-they were saved. So paths are compared first, and names only where they can mean just one thing.
-"""
+"""Looks through `into` for the arrays to fill, and for the other places that take a value."""
 
 import array
 import collections
@@ -15,6 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from gpuio._runtime.gil import ITEMS_PER_SLICE, clear_paced, paced, untracked
+from gpuio.checkpoints._leaf_names import names_in_file
 from gpuio.checkpoints._module_state import ModuleHolder, is_module
 from gpuio.checkpoints._slots import CopySlot, Holder, Slot, StatefulSlot, ValueSlot, is_stateful
 from gpuio.checkpoints._tensor_ref_table import TensorRefTable
@@ -131,7 +127,7 @@ class Destinations:
         """
         names, index_of = self._leaf_names, self._leaf_of
         if self._paths or trees:
-            names = self._names_in_file(present, trees)
+            names = names_in_file(self._leaf_names, self._paths, present, trees)
             index_of = rows_by_name(names)
             self.temporaries += names, index_of
         table_rows = np.frombuffer(self._table_rows, np.int64)
@@ -264,48 +260,6 @@ class Destinations:
                 self._table_rows.append(self.table.append(tensor))
         except (TypeError, ValueError) as error:
             raise type(error)(f"{quoted(name)}: {error}") from None
-
-    def _names_in_file(self, present: Container[str], trees: list[Tree]) -> list[str]:
-        """Return a different name for each leaf."""
-        dotted, paths = self._leaf_names, self._paths
-        names: list[Any] = [None] * len(dotted)
-        taken: set[str] = set()
-        self.temporaries.append(taken)
-
-        def assign(leaf: int, name: str | None) -> None:
-            if name is not None and name not in taken:
-                names[leaf] = name
-                taken.add(name)
-
-        def unnamed() -> Iterator[int]:
-            return (leaf for leaf, name in enumerate(paced(names)) if name is None)
-
-        # First, a leaf gets the tensor that was saved at the same path.
-        for tree in trees:
-            for leaf in unnamed():
-                assign(leaf, tree.name_at(paths.get(leaf) or (dotted[leaf],)))
-        if not paths and any(dotted[leaf] in taken for leaf in unnamed()):
-            # A key such as "a.b~1" is no path of the file, so `into` uses the file's own names.
-            return dotted
-
-        # Then a key at the top of `into` gets the tensor of that name.
-        for leaf in unnamed():
-            if leaf not in paths:
-                assign(leaf, dotted[leaf])
-
-        # Then a nested leaf gets its dotted name, unless that could mean several things.
-        leaves_named = collections.Counter(dotted[leaf] for leaf in unnamed())
-        for leaf in unnamed():
-            name = dotted[leaf]
-            is_ambiguous_in_file = bool(trees) and f"{name}~1" in present
-            if name not in present or (leaves_named[name] == 1 and not is_ambiguous_in_file):
-                assign(leaf, name)
-
-        # The rest get names that the file lacks, and so they count as missing.
-        for leaf in unnamed():
-            suffixed = (f"{dotted[leaf]}~{number}" for number in itertools.count(1))
-            assign(leaf, next(n for n in suffixed if n not in present and n not in taken))
-        return names
 
 
 class _Items:

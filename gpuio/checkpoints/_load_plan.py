@@ -162,7 +162,7 @@ class LoadPlanner:
 
     def _plan_in_place(self, destinations: Destinations) -> LoadPlan:
         op, args, tensors, refs = self._op, self._args, self._catalog.tensors, destinations.table
-        trees = self._saved.trees
+        trees = self._saved.nested_trees
         names, row_of, ref_rows = destinations.match(self._source, tensors, trees)
         bound_for = ref_kinds = refs.kind_numbers[ref_rows]
         slots = SlotPlan(destinations, self._saved, args.places)
@@ -197,7 +197,7 @@ class LoadPlanner:
             names_filled = items_at(names, np.flatnonzero(is_filled))
             plan.slots, plan.in_place = slots, (names_filled, ref_rows[is_filled])
         else:
-            op.free_later(*(each for tree in trees for each in tree.containers))
+            op.free_later(*(each for tree in self._saved.trees for each in tree.containers))
         return plan
 
     def _bound_for(self, placement: Placement) -> int:

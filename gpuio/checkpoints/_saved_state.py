@@ -12,7 +12,7 @@ from gpuio._runtime.gil import paced, sort_paced
 from gpuio.checkpoints._catalog import Catalog
 from gpuio.checkpoints._shard import Shard
 from gpuio.formats import naming, state
-from gpuio.formats.trees import NOTHING, Origin, Path, Tree, placeholder
+from gpuio.formats.trees import NOTHING, Origin, Path, Tree, name_in, placeholder
 
 
 class SavedState:
@@ -24,11 +24,22 @@ class SavedState:
         head = [catalog.head] if catalog.head else []
         self._files = list(dict.fromkeys(head + catalog.shards))
         self._sorted_entries: dict[Path, tuple[list[str], dict[str, Any]]] = {}
+        self._module_metadata: dict[Path, dict[str, Any] | None] = {}
 
     @functools.cached_property
     def trees(self) -> list[Tree]:
         """The tree of each file that has one."""
         return [tree for tree in map(self.tree_of, self._files) if tree]
+
+    @property
+    def nested_trees(self) -> list[Tree]:
+        """Those trees that are more than a dict of tensors by their names."""
+        return [
+            tree
+            for tree in self.trees
+            if not isinstance(tree.top, dict)
+            or any(name_in(node) != key or key is None for key, node in paced(tree.top.items()))
+        ]
 
     def tree_of(self, file: Shard) -> Tree | None:
         header = file.header
@@ -72,7 +83,10 @@ class SavedState:
         """Return the `_metadata` of the state dict at a path, if it was saved with any."""
         if not path:
             return self.top_module_metadata
-        return _joined([getattr(each, "_metadata", None) for each in self.dicts_at(path)])
+        if path not in self._module_metadata:
+            found = [getattr(each, "_metadata", None) for each in self.dicts_at(path)]
+            self._module_metadata[path] = _joined(found)
+        return self._module_metadata[path]
 
     @functools.cached_property
     def top_module_metadata(self) -> dict[str, Any] | None:

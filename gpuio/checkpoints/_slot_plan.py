@@ -1,5 +1,6 @@
 """Matches the slots of `into` with what the files hold, and fills them at the end of the load."""
 
+import collections
 import functools
 import sys
 from collections.abc import Mapping
@@ -9,7 +10,7 @@ from gpuio._runtime.gil import paced
 from gpuio.checkpoints._destinations import Destinations
 from gpuio.checkpoints._result_places import ResultPlaces
 from gpuio.checkpoints._saved_state import SavedState
-from gpuio.checkpoints._slots import Changes, Slot, StatefulSlot
+from gpuio.checkpoints._slots import Changes, Holder, Slot, StatefulSlot
 from gpuio.device import HOST, Placement
 from gpuio.formats import Column, items_at, naming, state
 from gpuio.formats.trees import NOTHING, Tree, name_in
@@ -55,12 +56,13 @@ class SlotPlan:
 
     def unexpected(self) -> list[str]:
         """Return the names of the values, such as extra state, that a module has no place for."""
-        names = []
-        for module in self._destinations.modules:
-            if keys := list(module.values_in(self._saved)):
-                taken = {slot.key for slot, _ in paced(self._nodes) if slot.holder is module}
-                others = (key for key in paced(keys) if not module.is_among(key, taken))
-                names += [state.name_of((*module.path, key)) for key in others]
+        names, taken = [], collections.defaultdict[Holder, set[object]](set)
+        for slot, _ in paced(self._nodes):
+            taken[slot.holder].add(slot.key)
+        for module in paced(self._destinations.modules):
+            keys = module.values_in(self._saved)
+            others = (key for key in keys if not module.is_among(key, taken[module]))
+            names += [state.name_of((*module.path, key)) for key in others]
         return names
 
     def fill(
