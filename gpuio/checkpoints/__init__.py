@@ -23,7 +23,8 @@ Loading and inspecting:
 - _file_list.py          what a load is given: a source, a folder or a list of files
 - _model_folder.py       the search of a folder for its model
 - _file_ranges.py        tensors that are files within larger files
-- _catalog.py            which file holds each tensor, and the result of an inspection
+- _inspect.py            an inspection, and its result
+- _catalog.py            which file holds each tensor
 - _shard.py              one of those files, and the reading of its header
 - _load_args.py          a load's arguments
 - _load_plan.py          what to read, given those and the catalog
@@ -32,7 +33,8 @@ Loading and inspecting:
 - _read_kinds.py         how a kind of tensor is read, and whether it fits
 - _read_table.py         the tensors of the plan, as columns
 - _batches.py            the order in which they are read, and their batches
-- _destinations.py       which tensor of the file belongs in which array of `into`
+- _destinations.py       the arrays of `into`
+- _leaf_names.py         which tensor of the file belongs in each of those
 - _module_state.py       what a PyTorch module in `into` has to load
 - _slots.py              the places in `into` that get a new value
 - _slot_plan.py          what each of those gets
@@ -69,9 +71,9 @@ A training run:
 - _run_activity.py       the steps that a context is using, and so must not remove
 """
 
-from gpuio.checkpoints._catalog import Contents, TensorInfo
 from gpuio.checkpoints._concatenation import Concatenation
 from gpuio.checkpoints._file_ranges import FileRange
+from gpuio.checkpoints._inspect import Contents, TensorInfo
 from gpuio.checkpoints._launch import (
     launch_inspect,
     launch_latest,

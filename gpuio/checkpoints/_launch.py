@@ -14,10 +14,10 @@ from gpuio._base.source import Source, SourceLike
 from gpuio._core import Core, Outcome, Progress
 from gpuio._runtime.gil import taking_turns
 from gpuio.checkpoints import _run
-from gpuio.checkpoints._catalog import run_inspect
 from gpuio.checkpoints._checkpoint_layout import CheckpointLayout
 from gpuio.checkpoints._composite_op import CompositeOp
 from gpuio.checkpoints._file_list import Model, resolve_model
+from gpuio.checkpoints._inspect import run_inspect
 from gpuio.checkpoints._load import run_load
 from gpuio.checkpoints._load_args import LoadArgs
 from gpuio.checkpoints._requests import LoadOp, SaveOp
