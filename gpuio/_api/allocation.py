@@ -4,7 +4,7 @@ import re
 from typing import Any
 
 from gpuio._base.errors import UnavailableError
-from gpuio._base.options import GPU_NAME
+from gpuio._base.options import GPU_NAME, device_text
 from gpuio._core import Core, Operation, io_ops
 from gpuio._runtime.callbacks import log
 from gpuio.device import HOST, ArraySpec, array_at, exposed_memory_of, is_writable, resolve_gpu
@@ -17,7 +17,7 @@ def empty(core: Core, spec: ArraySpec, device: object) -> Any:
     pool, default = core.gpus.pool, core.options.device
     if device is None and spec.framework == "numpy":
         device = "cpu"
-    name = default if device is None else str(device)
+    name = default if device is None else device_text(device)
     if name is not None and not re.fullmatch(f"cpu|pinned|{GPU_NAME}", name):
         raise ValueError(f'unknown device {device!r}: use "cpu", "pinned", "cuda:N" or "rocm:N"')
 

@@ -3,6 +3,7 @@
 import codecs
 import dataclasses
 import math
+import numbers
 import operator
 import os
 import re
@@ -82,10 +83,18 @@ def _engine(value: Any) -> str:
     return str(value)
 
 
+def device_text(device: object) -> str:
+    """Return a device in gpuio's spelling. PyTorch also takes a GPU's index, and "cpu:0"."""
+    text = str(device)
+    if isinstance(device, numbers.Integral) and text.isdecimal():
+        return f"cuda:{text}"
+    return re.sub(r"\A(cpu|meta):\d+\Z", r"\1", text)
+
+
 def _device(value: Any) -> str:
-    if not re.fullmatch(f"cpu|{GPU_NAME}", str(value)):
+    if not re.fullmatch(f"cpu|{GPU_NAME}", name := device_text(value)):
         raise ValueError(f'unknown device {value!r}: use "cpu", "cuda:N" or "rocm:N"')
-    return str(value)
+    return name
 
 
 def _threads(value: Any) -> int:

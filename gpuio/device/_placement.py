@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from gpuio._base.errors import UnavailableError
-from gpuio._base.options import GPU_NAME
+from gpuio._base.options import GPU_NAME, device_text
 from gpuio._runtime.gil import ITEMS_PER_SLICE, paced, paced_slices
 from gpuio._runtime.signals import DeferSignals
 from gpuio.device import _vendors
@@ -76,11 +76,7 @@ class Placement(NamedTuple):
     @staticmethod
     def name_of(device: object) -> str:
         """Return gpuio's name for a device, which may be given in any way that PyTorch takes."""
-        is_index = isinstance(device, int | np.integer) and not isinstance(device, bool)
-        name = f"cuda:{device}" if is_index else str(device)
-        if without_index := re.fullmatch(rf"(cpu|{META})(:\d+)?", name):
-            return without_index[1]
-        if not re.fullmatch(GPU_NAME, name):
+        if not re.fullmatch(f"cpu|{META}|{GPU_NAME}", name := device_text(device)):
             raise ValueError(f'unknown device {device!r}: use "cpu", "cuda:N" or "rocm:N"')
         return name
 

@@ -149,8 +149,9 @@ def test_an_unknown_dtype_fails_by_name_and_only_if_it_is_asked_for(blocking, fi
 
 def test_a_device_may_be_spelled_as_in_pytorch(on_gpu, file):
     save_file({"w": np.ones(2)}, file)
-    with gpuio.Context() as ctx:
+    with gpuio.Context(device="cpu:0") as ctx:
         assert type(ctx.load(file, device="cpu:0")["w"]) is np.ndarray
+        assert type(ctx.empty(1, device="cpu:0")) is np.ndarray
         assert on_gpu.get(ctx.load(file, device=0)["w"]).all()
         for wrong in (True, -1, "mps", "cpu:", 0.0):
             with pytest.raises(ValueError, match="unknown device"):
