@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import gpuio
-from gpuio.checkpoints import _frame_checksums, _save
+from gpuio.checkpoints import _framing_checksums, _save
 from tests.support import MiB, noise
 
 
@@ -41,7 +41,7 @@ async def test_checksums_that_are_computed_during_the_writing_are_the_same(
     file = gpuio.Concatenation([*items, items[3][::2]])
     await ctx.save(tmp_path / "captured", file)
     monkeypatch.setattr(_save, "UNCAPTURED_WRITE_BYTES", write_bytes)
-    monkeypatch.setattr(_frame_checksums, "STEP_BYTES", 0)
+    monkeypatch.setattr(_framing_checksums, "STEP_BYTES", 0)
     await ctx.save(tmp_path / "direct", file, capture=False)
     assert (tmp_path / "direct").read_bytes() == (tmp_path / "captured").read_bytes()
 
