@@ -28,6 +28,9 @@ from gpuio.formats import Column, TensorLayout, checksums, safetensors
 from gpuio.formats.checksums import SectionChecksums
 from gpuio.transports import Transfer
 
+HEADER_BYTES_PER_ITEM = 8 << 10
+"""Verifying this much of a header takes about 3 us, as an item of `CompositeOp.compute` does."""
+
 
 async def read_verified_header(
     op: Operation, parent: CompositeOp, opened: CheckpointFile, prefix: bytes
@@ -40,7 +43,7 @@ async def read_verified_header(
         header = b"".join((prefix[:nbytes], rest.data))
         return header, checksums.parse(header)
 
-    return await parent.compute(op, parse, nbytes >> 10)
+    return await parent.compute(op, parse, nbytes // HEADER_BYTES_PER_ITEM)
 
 
 @contextlib.asynccontextmanager

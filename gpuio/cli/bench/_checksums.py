@@ -1,15 +1,15 @@
 """The benchmark of what a training run's checksums cost its loads and its saves."""
 
 import functools
+import importlib
 import os
-from typing import Any
 
 import gpuio
 from gpuio.cli.bench._capture import time_until_captured
 from gpuio.cli.bench._fixture import BenchFixture, GiB, MiB
 from gpuio.cli.bench._load_generator import add_urgent_latency
 from gpuio.cli.bench._many_tensors import SCALE, WEIGHT, WEIGHTS
-from gpuio.cli.bench._model_file import ModelFile
+from gpuio.cli.bench._model_file import ModelFile, pattern_tensor
 from gpuio.cli.bench._models import llama
 from gpuio.cli.bench._report import RowResults
 
@@ -29,10 +29,14 @@ async def checksum_costs(fixture: BenchFixture, results: RowResults) -> None:
 
 
 async def _measure(model: ModelFile, results: RowResults, label: str) -> None:
-    fixture = model.fixture
+    fixture, torch = model.fixture, importlib.import_module("torch")
+    state = {
+        name: pattern_tensor(torch, start, end, model.device)
+        .view(getattr(torch, dtype))
+        .view(shape)
+        for name, (dtype, shape, start, end) in model.tensors.items()
+    }
     async with gpuio.Context(device=model.device) as ctx:
-        with model.written():
-            state: Any = await ctx.load(model.path, framework="torch")
         run = ctx.checkpoints(fixture.settings.folder / "run", keep=None)
         await run.save(1, state)
         with open(run.source(1), "rb", buffering=0) as file:  # The save has bypassed the cache.
