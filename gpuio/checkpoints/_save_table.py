@@ -25,7 +25,7 @@ _USUAL_CLASSES = {
 }
 """The kind of each of these follows from its `dtype` and `shape`, unless `_packed` has a mark."""
 _TENSORS_PER_SLICE = 1024
-"""Reading so many usual tensors takes about half a millisecond."""
+"""Reading so many usual tensors takes less than a millisecond."""
 
 
 class TensorsToSave(Protocol):
