@@ -1,6 +1,9 @@
 """Benchmarks of loading models that have tens of thousands of tensors."""
 
+import contextlib
+import gc
 import importlib
+from collections.abc import Iterator
 from typing import Any
 
 import gpuio
@@ -54,6 +57,9 @@ async def load_experts(fixture: BenchFixture, results: RowResults) -> None:
             for name, trial in ours.items():
                 results.add(f"{name} / the fastest peer", rates[name] / fastest, "x", at_least=1.2)
                 await add_urgent_latency(fixture, results, ctx, name, trial)
+            with _frozen_heap():
+                name = "new tensors, after gc.freeze()"
+                await add_urgent_latency(fixture, results, ctx, name, ours["new tensors"])
 
 
 async def load_tiny_tensors(fixture: BenchFixture, results: RowResults) -> None:
@@ -73,6 +79,19 @@ async def load_tiny_tensors(fixture: BenchFixture, results: RowResults) -> None:
             fastest = max(rates[name] for name in peers)
             results.add("gpuio's time / the quickest", fastest / rates["gpuio"], "x", at_most=1)
             await add_urgent_latency(fixture, results, ctx, "gpuio", ours)
+
+
+@contextlib.contextmanager
+def _frozen_heap() -> Iterator[None]:
+    """Do as a server is advised to, so that a full collection skips what has been imported."""
+    was_frozen = gc.get_freeze_count()
+    gc.collect()
+    gc.freeze()
+    try:
+        yield
+    finally:
+        if not was_frozen:
+            gc.unfreeze()
 
 
 def _experts(fixture: BenchFixture, stem: str, weights: int) -> ModelFile:
