@@ -55,8 +55,6 @@ class Reply:
     """Only this much of the body is sent at first. With -1, not even the head is."""
     then: object = "close"
     """What follows that: "close", "reset", "stall", or an Event after which the rest is sent."""
-    write_bytes: int | None = None
-    """The size of each write, and so of each TLS record. They leave together."""
 
 
 def status(code, headers=(), body=b""):
@@ -228,12 +226,6 @@ class _Handler(http.server.BaseHTTPRequestHandler):
         lines += [f"{name}: {value}" for name, value in fields.items()]
         head = "\r\n".join([*lines, "", ""]).encode("latin-1")
         whole = head + (b"" if self.command == "HEAD" else reply.body)
-        if reply.write_bytes:
-            self.connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_CORK, 1)
-            for start in range(0, len(whole), reply.write_bytes):
-                self.wfile.write(whole[start : start + reply.write_bytes])
-            self.connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_CORK, 0)
-            return
         if reply.sent_bytes is None:
             self.wfile.write(whole)
             return

@@ -184,24 +184,18 @@ def test_the_library_of_pycurl_stands_in_for_the_systems(proxy, content):
     assert run_python(READ_WITHOUT_THE_SYSTEMS_LIBRARY, url, "wheel") == str(5 * MiB)
 
 
-@pytest.mark.parametrize(
-    ("ours", "theirs", "is_recent"),
-    [
-        ("libcurl.h", "curl/curl.h", "LIBCURL_VERSION_NUM >= 0x075700"),
-        ("read_ahead.c", "openssl/ssl.h", "OPENSSL_VERSION_MAJOR >= 3"),
-    ],
-)
-def test_the_numbers_are_those_of_the_real_headers(ours, theirs, is_recent):
-    def holds(*claims):
-        code = f"#include <{theirs}>\n" + "".join(f"_Static_assert({each});" for each in claims)
+def test_the_numbers_are_those_of_the_real_headers():
+    def compiles(code):
         command = ["cc", "-fsyntax-only", "-w", "-xc", "-"]
-        return not subprocess.run(command, input=code, text=True).returncode
+        done = subprocess.run(command, input=f"#include <curl/curl.h>\n{code}", text=True)
+        return not done.returncode
 
-    if not holds(is_recent):
-        pytest.skip(f"needs {theirs}, with {is_recent}")
-    text = (ROOT / "transports/objects/csrc" / ours).read_text()
-    numbers = re.findall(r"^    (\w+) = (\S+),$", text, re.MULTILINE)
-    assert numbers and holds(*(f"{name} == {value}" for name, value in numbers))
+    if not compiles("_Static_assert(LIBCURL_VERSION_NUM >= 0x075700);"):
+        pytest.skip("needs the headers of libcurl 7.87 or later")
+    text = (ROOT / "transports/objects/csrc/libcurl.h").read_text()
+    numbers = re.findall(r"(CURL\w+) = (\S+),", text)
+    assert len(numbers) > 50
+    assert compiles("".join(f"_Static_assert({name} == {value});" for name, value in numbers))
     assert _libcurl.load_libcurl().startswith("libcurl/")
 
 

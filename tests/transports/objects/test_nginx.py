@@ -1,7 +1,6 @@
 """Reads from a real nginx."""
 
 import asyncio
-import dataclasses
 import errno
 import itertools
 import os
@@ -13,7 +12,6 @@ from urllib.parse import unquote
 import numpy as np
 import pytest
 
-import gpuio
 from gpuio.testing.conformance import TransportConformance
 from gpuio.transports.objects import _environment
 from tests.gpu import GpuArray
@@ -92,21 +90,6 @@ async def test_an_empty_file_is_read_as_empty(ctx, nginx, tmp_path):
     (tmp_path / "empty").touch()
     url = f"{nginx.url}/{tmp_path.name}/empty"
     assert (await ctx.stat(url)).size == await ctx.read(url, blank(9), partial=True) == 0
-
-
-@pytest.mark.parametrize("record_bytes", [300, 5000, 16384])
-async def test_no_record_is_left_waiting_in_the_tls_library(
-    plain_network, tmp_path, monkeypatch, content, record_bytes
-):
-    files = make_certificate(tmp_path)
-    monkeypatch.setenv("SSL_CERT_FILE", str(files[0]))
-    with FaultProxy(certificate=files) as server:
-        server.inject(lambda _, get: dataclasses.replace(get(), write_bytes=record_bytes), None)
-        async with gpuio.Context() as ctx, ctx.open(server.put("/x", content)) as handle:
-            await handle.read(out := blank(6 * MiB))
-    assert same(out, content[: out.size])
-    # A range that had stalled would have been asked for again.
-    assert sum(seen.range[1] + 1 - seen.range[0] for seen in server.seen[1:]) == out.size
 
 
 async def test_a_large_read_verifies_the_certificates_of_its_own_connections(

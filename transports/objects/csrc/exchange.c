@@ -185,7 +185,6 @@ bool exchange_begin(Exchange *exchange) {
     exchange->started_ns = exchange->active_ns = now_ns();
     if (!easy || !worker->multi || !add_headers(exchange)) return false;
     set_preferences(easy);
-    read_ahead_enable(exchange);
     return set_request(easy, exchange) && set_method(easy, exchange) &&
            set_authorities(easy, exchange->job) && !curl.multi_add_handle(worker->multi, easy);
 }

@@ -12,7 +12,6 @@
  *     exchange.c   one request and its response, on an easy handle
  *     worker.c     a thread, with its multi handle and its sockets
  *     staged.c     gathers the bytes of a worker's connections in staging, for copies to a GPU
- *     read_ahead.c has OpenSSL take several records from a socket at once
  *     libcurl.c    loads the library
  *     module.c     the Python types
  *
@@ -145,8 +144,7 @@ struct Exchange {
     struct curl_slist *headers;
     Outcome outcome;
     int status;
-    int socket; /* The one that libcurl last waited to read from. */
-    bool has_head, is_receiving, is_over, reads_ahead;
+    bool has_head, is_receiving, is_over;
     uint64_t started_ns, active_ns;
     bool was_active;
     size_t sent;
@@ -190,7 +188,6 @@ struct Worker {
     uint64_t timer_ns; /* When libcurl wants to be called, or 0. */
     uint64_t yield_due_ns;
     Exchange *running;
-    bool has_records; /* Whether OpenSSL may hold records for one of those. */
     CURL *spare_handles[MAX_SPARE_HANDLES];
     size_t spare_count;
     Stage *stages;
@@ -227,14 +224,6 @@ bool exchange_begin(Exchange *);
 void exchange_end(Exchange *, int curl_code);
 /* Adds what has arrived to the totals of the job and the lane. */
 void exchange_count(Exchange *);
-
-/* read_ahead.c */
-/* Looks for the OpenSSL of a libcurl that `dlopen` has returned. */
-void read_ahead_load(void *libcurl, const char *libcurl_version);
-/* Has a new connection of this exchange read ahead, if it is for large reads. */
-void read_ahead_enable(Exchange *);
-/* Returns whether libcurl may be able to read for the exchange, even if its socket is empty. */
-bool read_ahead_has_records(const Exchange *);
 
 /* worker.c */
 /* Adds a worker to the pool, and returns an errno. The caller holds the pool's mutex. */

@@ -1,8 +1,10 @@
 /* Loads libcurl, and keeps a fork from copying its state while a thread is changing that. */
 #define _GNU_SOURCE
+#include "libcurl.h"
+
 #include <dlfcn.h>
 
-#include "http.h"
+#include "threads.h"
 
 enum { FORK_WAITS_S = 2 };
 
@@ -55,7 +57,6 @@ static const char *load(const char *path) {
     if (!(found.name = dlsym(library, "curl_" #name))) return "it has no curl_" #name;
     CURL_FUNCTIONS(FIND)
     if (found.global_init(CURL_GLOBAL_DEFAULT)) return "curl_global_init failed";
-    read_ahead_load(library, found.version());
     curl = found;
     return NULL;
 }

@@ -21,12 +21,6 @@ typedef struct {
     int family, type, protocol;
 } CurlAddress;
 
-/* This is `struct curl_tlssessioninfo`. */
-typedef struct {
-    int backend;
-    void *connection;
-} CurlTlsSession;
-
 /* An option's number tells the type of its value: a long, then from 10000 a pointer, from 20000 a
  * function, and from 30000 an int64_t. */
 enum {
@@ -61,7 +55,6 @@ enum {
     CURLOPT_WRITEFUNCTION = 20011,
     CURLOPT_READFUNCTION = 20012,
     CURLOPT_HEADERFUNCTION = 20079,
-    CURLOPT_SSL_CTX_FUNCTION = 20108,
     CURLOPT_OPENSOCKETFUNCTION = 20163,
     CURLOPT_SEEKFUNCTION = 20167,
     CURLOPT_CLOSESOCKETFUNCTION = 20208,
@@ -77,7 +70,6 @@ enum {
     CURLINFO_HTTP_CONNECTCODE = 0x200016,
     CURLINFO_OS_ERRNO = 0x200019,
     CURLINFO_PRETRANSFER_TIME = 0x300006,
-    CURLINFO_TLS_SSL_PTR = 0x40002d,
 
     CURLE_PARTIAL_FILE = 18,
     CURLE_OUT_OF_MEMORY = 27,

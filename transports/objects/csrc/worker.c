@@ -10,7 +10,6 @@
 
 enum {
     MAX_EVENTS = 64,
-    MAX_BUFFERED_READS = 8, /* After this many of one connection, the others get their turns. */
     NS_PER_MS = 1000000,
     /* A slot that is not full by then is copied anyway, since others may be waiting for it. */
     HOLD_SLOT_MS = 4,
@@ -25,8 +24,8 @@ static _Atomic uint64_t urgent_ns;
 
 /* An urgent request wakes three threads, twice each. Linux often queues one behind a bulk worker,
  * even while other cores are idle, and leaves it there until the next tick, which may be 4 ms away.
- * So while there are urgent requests, a bulk worker yields often. After each yield it goes on for as
- * long as that took, or else a busy application would starve it. */
+ * So while there are urgent requests, a bulk worker yields often. After each yield it goes on for
+ * as long as that took, or else a busy application would starve it. */
 void worker_share_core(Worker *worker) {
     uint64_t before = now_ns();
     if (!worker->pool->is_bulk || before < worker->yield_due_ns ||
@@ -38,10 +37,7 @@ void worker_share_core(Worker *worker) {
 }
 
 static int on_socket(CURL *easy, int fd, int what, Worker *worker, void *unused) {
-    (void)unused;
-    Exchange *exchange = NULL; /* It stays NULL for a handle of libcurl's own. */
-    curl.easy_getinfo(easy, CURLINFO_PRIVATE, &exchange);
-    if (exchange && what & CURL_POLL_IN) exchange->socket = fd;
+    (void)easy, (void)unused;
     struct epoll_event event = {
         .events = (what & CURL_POLL_IN ? EPOLLIN : 0) | (what & CURL_POLL_OUT ? EPOLLOUT : 0),
         .data.fd = fd,
@@ -123,17 +119,6 @@ static void check_exchanges(Worker *worker, uint64_t polled_ns) {
     }
 }
 
-/* Lets libcurl take the records that OpenSSL has read ahead, since epoll cannot report those. */
-static void serve_buffered_records(Worker *worker) {
-    worker->has_records = false;
-    for (Exchange *exchange = worker->running; exchange; exchange = exchange->next) {
-        int left = MAX_BUFFERED_READS;
-        for (; left && read_ahead_has_records(exchange); left--)
-            curl.multi_socket_action(worker->multi, exchange->socket, CURL_CSELECT_IN, &(int){0});
-        worker->has_records |= !left;
-    }
-}
-
 static void serve(Worker *worker, const struct epoll_event *events, int count) {
     uint64_t polled_ns = now_ns();
     int running;
@@ -149,14 +134,13 @@ static void serve(Worker *worker, const struct epoll_event *events, int count) {
         worker->timer_ns = 0;
         curl.multi_socket_action(worker->multi, CURL_SOCKET_TIMEOUT, 0, &running);
     }
-    serve_buffered_records(worker);
     if (worker->multi) end_finished_exchanges(worker);
     check_exchanges(worker, polled_ns);
     begin_exchanges(worker);
 }
 
 static int wait_ms(const Worker *worker, bool holds_slot) {
-    if (worker->unsettled || worker->has_records) return 0;
+    if (worker->unsettled) return 0;
     uint64_t longest = holds_slot ? 1 : CHECK_PATIENCE_MS, now = now_ns();
     if (!worker->timer_ns) return holds_slot || worker->running ? (int)longest : -1;
     if (worker->timer_ns <= now) return 0;
