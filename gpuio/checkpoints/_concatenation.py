@@ -14,8 +14,6 @@ from gpuio.formats._tensor_layout import DATA_ALIGNMENT
 from gpuio.formats.pickle_writer import pickle_of_tensor, torch_dtype_of
 from gpuio.formats.pytorch_writer import TorchArchive
 
-MIN_ALIGNED_BYTES = 1 << 20
-"""A tensor of this size starts on a sector, so that direct IO can move it without a copy."""
 _BYTES = bytes, bytearray, memoryview
 _COPY_BYTES = 256 << 10
 _TEXT_PER_ITEM = 1024
@@ -93,7 +91,8 @@ def _framing(
         else:
             archive = archives[table.kind_numbers[row]]
             before = archive.offsets.item(0)
-            is_aligned = sizes.item(row) >= MIN_ALIGNED_BYTES
+            # Direct IO writes a partial block through the page cache, which holds up the rest.
+            is_aligned = sizes.item(row) >= DATA_ALIGNMENT
             data += bytes(gap := -(end + before) % DATA_ALIGNMENT if is_aligned else 0)
             start, nbytes = end + gap, archive.nbytes
             offsets[row], crc_positions[row] = start + before, archive.crc_positions[0] + len(data)

@@ -9,13 +9,13 @@ import pytest
 
 import gpuio
 from gpuio.checkpoints import _framing_checksums, _save
-from tests.support import MiB, noise
+from tests.support import noise
 
 
 @pytest.mark.parametrize("scheme", ["file", "mem"])
 async def test_each_item_is_a_whole_file_at_its_range(side, tmp_path, shm, scheme):
     table = np.arange(24, dtype=np.int16).reshape(4, 6)
-    items = [b"abc", table, -table, noise(MiB + 1), bytearray(), table[:0], memoryview(table)]
+    items = [b"abc", table, -table, noise(4096), bytearray(), table[:0], memoryview(table)]
     given = [side.put(item) if isinstance(item, np.ndarray) else item for item in items]
     file = gpuio.Concatenation([*given, table.T])
     target = tmp_path / "all" if scheme == "file" else "mem://localhost/all"
