@@ -330,7 +330,8 @@ TWO_RANKS = """
     assert torch.equal(saved.net[0].weight, model.net[0].weight)
 
     # The program ends with a save and a removal in flight, and with no teardown.
-    (plugin := CheckpointIO()).save_checkpoint({"w": torch.ones(1 << 22)}, f"{sys.argv[1]}/end.ckpt")
+    plugin = CheckpointIO()
+    plugin.save_checkpoint({"w": torch.ones(1 << 22)}, f"{sys.argv[1]}/end.ckpt")
     plugin.remove_checkpoint(f"{sys.argv[1]}/last.ckpt")
 """
 
