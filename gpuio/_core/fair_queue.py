@@ -37,6 +37,8 @@ from gpuio._core._records import (
 )
 from gpuio.transports import Target
 
+BLOCK_BYTES = 4096
+"""Pieces of one size are cut between two. Others are cut at a multiple of this, for direct IO."""
 PREEMPTION_WAIT_S = 0.1
 """A preempted slice that takes longer than this to be reported is stuck, or on a slow target."""
 
@@ -47,7 +49,10 @@ def _next_slice(entry: QueueEntry) -> tuple[int, int, int]:
     nbytes, count, most = entry.transfer.nbytes, entry.transfer.count, entry.transfer.slice_bytes
     if entry.cost > most:
         pieces = most * count // entry.cost
-        end = min(end, start + (pieces * (nbytes // count) if pieces else most))
+        length = pieces * (nbytes // count) if pieces else most
+        if nbytes % count and length > BLOCK_BYTES:
+            length -= length % BLOCK_BYTES
+        end = min(end, start + length)
     return start, end, min(entry.cost * (end - start) // nbytes, MAX_SLICE_COST)
 
 

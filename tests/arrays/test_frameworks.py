@@ -10,6 +10,8 @@ import gpuio
 from tests import gpu
 from tests.support import run_python
 
+pytestmark = pytest.mark.frameworks
+
 needs_gpu = pytest.mark.skipif(not gpu.IS_REAL, reason="needs a GPU")
 DEVICES = ["cpu", pytest.param("cuda:0", marks=needs_gpu)]
 

@@ -16,6 +16,8 @@ from tests import gpu
 from tests.checkpoints.files import assert_same, entry_of, random_array, weights, write_safetensors
 from tests.support import KiB, MiB, run_python
 
+pytestmark = pytest.mark.frameworks
+
 DEVICES = [
     "cpu",
     pytest.param("cuda:0", marks=pytest.mark.skipif(not gpu.IS_REAL, reason="needs a GPU")),

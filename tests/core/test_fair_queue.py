@@ -235,3 +235,13 @@ def test_timers_run_in_order_when_due_unless_cancelled(plans, now):
     kept = sorted((when, index) for index, (when, cancelled) in enumerate(plans) if not cancelled)
     assert rung == [entry for entry in kept if entry[0] <= now]
     assert timers.due == min((when for when, _ in kept if when > now), default=math.inf)
+
+
+@pytest.mark.parametrize(("piece_count", "unit"), [(7, 4096), (1001, 4096), (80_000, 1000)])
+def test_slices_end_between_equal_pieces_or_else_on_a_block(piece_count, unit):
+    queue, table = FairQueue(Target("disk", GiB, GiB)), np.empty((3, piece_count), np.int64)
+    transfer = Transfer(True, -1, None, 80_000_000, table=table)
+    assert not queue.add_and_take(QueueEntry(transfer, NORMAL, math.inf, 0, 0), 0)
+    ends = [slice_.end for slice_ in iter(lambda: queue.take(0), None)]
+    assert len(ends) > 2 and ends[-1] == transfer.nbytes
+    assert [end % unit for end in ends[:-1]] == [0] * (len(ends) - 1)

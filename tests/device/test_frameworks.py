@@ -9,6 +9,8 @@ from tests import gpu
 from tests.device.buffer_calls import CALLS, READING_CALLS, REGION, WRITING_CALLS
 from tests.support import MiB, run_python, same
 
+pytestmark = pytest.mark.frameworks
+
 needs_gpu = pytest.mark.skipif(not gpu.IS_REAL, reason="needs a GPU")
 DEVICES = ["cpu", pytest.param("cuda", marks=needs_gpu)]
 
@@ -102,6 +104,8 @@ def claiming_more(torch):
     ],
 )
 async def test_a_tensor_without_its_bytes_is_refused(ctx, shm, tmp_path, torch, call, make, why):
+    if (call, why) == ("load", "meta"):
+        pytest.skip("a load puts a real tensor in its place")
     with pytest.raises(ValueError, match=why):
         await CALLS[call](ctx, tmp_path, make(torch))
 

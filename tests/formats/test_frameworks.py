@@ -9,6 +9,8 @@ from tests import gpu
 from tests.checkpoints.files import assert_same, random_array, saved
 from tests.support import KiB
 
+pytestmark = pytest.mark.frameworks
+
 DEVICES = [
     "cpu",
     pytest.param("cuda:0", marks=pytest.mark.skipif(not gpu.IS_REAL, reason="needs a GPU")),

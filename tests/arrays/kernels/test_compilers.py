@@ -16,6 +16,8 @@ from tests import gpu, kernels
 from tests.arrays.kernels.conftest import SMALL, SOURCE, Kernels, faults_of
 from tests.support import ROOT, run_python
 
+pytestmark = pytest.mark.frameworks
+
 EXAMPLE = runpy.run_path(ROOT / "examples/graph_search.py")
 MANUAL = re.findall(r"```cpp\n(.*?)```", (ROOT / "docs/kernels.md").read_text(), re.S)
 SOURCES = {"tests": SOURCE, "example": EXAMPLE["KERNEL"], "bench": _kernels.SOURCE}
