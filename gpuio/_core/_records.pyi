@@ -56,7 +56,7 @@ class OperationFields:
 class Pause:
     """An awaitable that yields once."""
 
-    def __await__(self) -> Generator[None, None, None]: ...
+    def __await__(self) -> Generator[None]: ...
 
 class Executor:
     def submit(self, op: Any, function: Any, /, *args: object, cleanup: bool = False) -> Any:
