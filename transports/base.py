@@ -445,8 +445,8 @@ class Transport(abc.ABC):
     """What a URI may set after its "?", besides `fallback`. Any other option is a ValueError."""
     opens_sets = False
     """Whether the context should try `open_set`. Only the transport of plain paths is asked."""
-    pins_sources = False
-    """Whether a load should call `pin` first."""
+    has_branches = False
+    """Whether a load should call `resolve_versions` first."""
     version_check_s: float | None = None
     """Set this if an object never changes in place, and its `File.identity` tells its versions
     apart. An array then stays on the version that it opened, and fails with ESTALE once that has
@@ -577,7 +577,9 @@ class Transport(abc.ABC):
 
     # Optional
 
-    def pin(self, target: str, sources: Sequence[Source]) -> Soon[builtins.list[Source]]:
+    def resolve_versions(
+        self, target: str, sources: Sequence[Source]
+    ) -> Soon[builtins.list[Source]]:
         """Return the sources with their `version` set, as to the commit that a branch has now.
 
         A load calls this once with all of its sources on this transport, so that their files belong

@@ -49,7 +49,7 @@ class Source(NamedTuple):
     unmasked: SecretText | None = None
     """The source as the user gave it, if `text` hides a part of that."""
     version: str | None = None
-    """The version to which `Transport.pin` has fixed it, such as a commit."""
+    """The version to which `Transport.resolve_versions` has fixed it, such as a commit."""
 
     def __repr__(self) -> str:
         return f"<Source {self.text!r}>"

@@ -15,7 +15,7 @@ from gpuio._base.source import file_in, folder_of
 from gpuio._core import Operation, OperationGroup
 from gpuio._runtime.gil import paced, untracked
 from gpuio.checkpoints._composite_op import CompositeOp
-from gpuio.checkpoints._file_list import FileList, Model, ModelFolder, pinned
+from gpuio.checkpoints._file_list import FileList, Model, ModelFolder, with_versions
 from gpuio.checkpoints._file_ranges import FileRange, RangeReader, by_file
 from gpuio.checkpoints._files import CheckpointFiles
 from gpuio.checkpoints._model_folder import FolderSearch
@@ -68,12 +68,12 @@ async def read_catalog(
 ) -> Catalog:
     """Read a model's headers. Tensors and shards that are not `wanted` may be left out."""
     if isinstance(model, FileList):
-        listed = FileList(await pinned(parent, model.files))
+        listed = FileList(await with_versions(parent, model.files))
         if model.ranges is not None:
             return await _read_ranges(parent, files, listed, model.ranges, wanted)
         return await _join(parent, await _read_list(parent, files, listed, wanted))
     source, variant = model if isinstance(model, ModelFolder) else (model, None)
-    source = (await pinned(parent, [(source, files.transport)]))[0][0]
+    source = (await with_versions(parent, [(source, files.transport)]))[0][0]
     earlier_failures: list[str] = []
     while True:
         try:

@@ -74,13 +74,14 @@ def _below(folder: Source, subfolder: str) -> Source:
     return folder if path == "." else file_in(folder, path)
 
 
-async def pinned(
+async def with_versions(
     parent: CompositeOp, files: list[tuple[Source, Transport]]
 ) -> list[tuple[Source, Transport]]:
     """Return the files, with any branch that they name fixed to the one commit that it has now."""
-    for transport in dict.fromkeys(each for _, each in files if each.pins_sources):
+    for transport in dict.fromkeys(each for _, each in files if each.has_branches):
         sources = [source for source, each in files if each is transport]
-        arguments = transport, sources[0], functools.partial(transport.pin, sources=sources)
+        resolve = functools.partial(transport.resolve_versions, sources=sources)
+        arguments = transport, sources[0], resolve
         fixed = iter(await parent.run_child("stat", sources[0], io_ops.metadata_op, *arguments))
         files = [(next(fixed) if each is transport else source, each) for source, each in files]
     return files

@@ -45,7 +45,7 @@ class Shard:
 
     async def reopen(self, op: Operation, files: CheckpointFiles) -> None:
         self.opened = await files.open(op, self.source, transport=self.transport)
-        # A pinned file cannot change, though it may have been downloaded to a cache meanwhile.
+        # A file of a fixed version cannot change, though it may have been cached meanwhile.
         is_same = (self.opened.file.identity(), self.opened.stat) == self.version
         if not is_same and not self.source.version:
             raise OSError(errno.ESTALE, "The file has changed since its header was read")

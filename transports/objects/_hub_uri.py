@@ -50,7 +50,7 @@ class HubScheme(Scheme):
 
     capabilities = frozenset({Capability.LIST, Capability.SCAN})
     version_check_s = math.inf
-    pins_sources = True
+    has_branches = True
 
     def check(self, source: Source) -> None:
         address_of(source)

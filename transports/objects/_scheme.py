@@ -22,8 +22,8 @@ class Scheme(abc.ABC):
     capabilities `REPLACE` and `DURABLE`, and derives an upload's requests from `read_request`."""
     version_check_s: ClassVar[float] = 10.0
     """As `Transport.version_check_s`. Any read of another version fails by itself meanwhile."""
-    pins_sources: ClassVar[bool] = False
-    """As `Transport.pins_sources`."""
+    has_branches: ClassVar[bool] = False
+    """As `Transport.has_branches`."""
 
     def __init__(self, host: Host) -> None:
         self.host = host

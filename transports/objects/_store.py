@@ -87,7 +87,7 @@ class ObjectStore(Scheme):
     async def resolve_versions(
         self, call: "StoreCall", sources: Sequence[Source]
     ) -> builtins.list[Source]:
-        """As `Transport.pin`."""
+        """As `Transport.resolve_versions`."""
         return list(sources)
 
     async def probe(self, call: "StoreCall", request: HttpRequest) -> HttpResponse:

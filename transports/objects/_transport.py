@@ -112,7 +112,7 @@ class ObjectTransport(Transport):
             # These are a class's in other transports, where they are the same for every scheme.
             vars(transport).update(capabilities=capabilities, options=scheme.options)
             transport.version_check_s = scheme.version_check_s
-            transport.pins_sources = scheme.pins_sources
+            transport.has_branches = scheme.has_branches
             self._by_scheme.setdefault(source.scheme, transport)
         return self._by_scheme[source.scheme]
 
@@ -135,7 +135,7 @@ class ObjectTransport(Transport):
         client, store = self.client, self.store
         return store.open(client, target, source) or open_object(client, store, target, source)
 
-    def pin(self, target: str, sources: Sequence[Source]) -> Soon[list[Source]]:
+    def resolve_versions(self, target: str, sources: Sequence[Source]) -> Soon[list[Source]]:
         return self._call(sources[0], lambda call: self.store.resolve_versions(call, sources))
 
     def discard_unfinished(
