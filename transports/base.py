@@ -500,6 +500,13 @@ class Transport(abc.ABC):
         """
         return source
 
+    def local_path(self, source: Source) -> str | None:
+        """Return the path by which this process's own system calls reach a source, if it has one.
+
+        A block store needs that for file locks and permissions. Any thread may call this.
+        """
+        return None
+
     def backing_gpus(self, source: Source) -> tuple[int, ...]:
         """Return the GPUs whose kernels may be using the object's own memory.
 

@@ -10,6 +10,7 @@ The names below are all that a feature may use, and `interface` explains how it 
 from gpuio._core import io_ops, protection, syncs
 from gpuio._core.blocking_future import BlockingFuture
 from gpuio._core.closable import Closable
+from gpuio._core.crc32 import Checksums, terms_of
 from gpuio._core.inflight import InflightSet
 from gpuio._core.interface import ContextRef, Core, CoroutineFunction, Outcome
 from gpuio._core.observe.progress import Progress, ProgressReporter, check_progress
@@ -18,6 +19,7 @@ from gpuio._core.open_file import OpenFile
 from gpuio._core.open_limit import OpenKind, OpenSemaphore, max_open_files
 from gpuio._core.operation import PAUSE, Operation, Protection
 from gpuio._core.operation_info import ANY_NAME, OperationInfo
+from gpuio._core.part_futures import PartFuture, PartTable
 from gpuio._core.request import Request, request_classes_for
 from gpuio._core.resource import Resource, close_file
 from gpuio._core.states import WaitingFor
@@ -28,6 +30,7 @@ __all__ = [
     "ANY_NAME",
     "PAUSE",
     "BlockingFuture",
+    "Checksums",
     "Closable",
     "ContextRef",
     "Core",
@@ -40,6 +43,8 @@ __all__ = [
     "OperationGroup",
     "OperationInfo",
     "Outcome",
+    "PartFuture",
+    "PartTable",
     "Progress",
     "ProgressReporter",
     "Protection",
@@ -57,4 +62,5 @@ __all__ = [
     "protection",
     "request_classes_for",
     "syncs",
+    "terms_of",
 ]

@@ -9,7 +9,6 @@ Shared:
 - _requests.py           `Loading` and `Saving`, and their operations
 - _composite_op.py       the base of those operations: children, one thread, and progress
 - _loop_turns.py         the short turns in which a save uses the event loop
-- _part_futures.py       the futures of `ready` and `captured`
 - _files.py              the files that an operation has open, and its transfers
 - _tensor_ref.py         the application's tensors, and copies that change a layout or a dtype
 - _tensor_ref_table.py   many of those tensors, as columns
@@ -83,7 +82,6 @@ from gpuio.checkpoints._launch import (
     launch_step_save,
     launch_steps,
 )
-from gpuio.checkpoints._part_futures import PartFuture
 from gpuio.checkpoints._requests import Loading, Saving
 from gpuio.checkpoints._run_folder import RunFolder, checked_step
 
@@ -92,7 +90,6 @@ __all__ = [
     "Contents",
     "FileRange",
     "Loading",
-    "PartFuture",
     "RunFolder",
     "Saving",
     "TensorInfo",

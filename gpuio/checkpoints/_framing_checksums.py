@@ -10,9 +10,10 @@ from collections.abc import Iterator
 
 import numpy as np
 
+from gpuio._core import Checksums
 from gpuio._runtime.gil import paced
 from gpuio.checkpoints._checkpoint_layout import CheckpointLayout
-from gpuio.checkpoints._checksums import Checksums, checksums_of
+from gpuio.checkpoints._checksums import checksums_of
 from gpuio.checkpoints._composite_op import CompositeOp
 from gpuio.checkpoints._file_draft import NOT_WRITTEN
 from gpuio.formats import Column, column_of

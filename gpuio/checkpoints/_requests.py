@@ -6,6 +6,8 @@ from typing import Any, TypeVar
 
 from gpuio._core import (
     Core,
+    PartFuture,
+    PartTable,
     Progress,
     Protection,
     Request,
@@ -15,8 +17,8 @@ from gpuio._core import (
 )
 from gpuio._runtime.signals import DeferSignals
 from gpuio.checkpoints._composite_op import CompositeOp
+from gpuio.checkpoints._errors import MissingTensorError
 from gpuio.checkpoints._loop_turns import LoopTurns
-from gpuio.checkpoints._part_futures import PartFuture, PartTable
 
 T = TypeVar("T")
 
@@ -140,6 +142,11 @@ class Saving(_CompositeRequest[int]):
             super()._deliver()
 
 
+class _TensorParts(PartTable):
+    def _no_such_part(self, name: str) -> Exception:
+        return MissingTensorError(f"{self._source}: {name!r} is not among the tensors being loaded")
+
+
 class LoadOp(CompositeOp):
     """The operation of a load. Its parts are the tensors, by name."""
 
@@ -151,7 +158,7 @@ class LoadOp(CompositeOp):
         self, core: Core, source: str, progress: Progress, options: Mapping[str, Any]
     ) -> None:
         super().__init__(core, "load", source, progress, options)
-        self.parts = PartTable(core, source)
+        self.parts = _TensorParts(core, source)
 
 
 class SaveOp(CompositeOp):

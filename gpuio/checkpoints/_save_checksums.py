@@ -13,15 +13,13 @@ from typing import NamedTuple
 
 import numpy as np
 
-from gpuio._core import Operation, WaitingFor
+from gpuio._core import Checksums, Operation, WaitingFor, terms_of
 from gpuio.checkpoints._checkpoint_layout import CheckpointLayout
 from gpuio.checkpoints._checksums import (
     PIECES_PER_ITEM,
-    Checksums,
     in_messages,
     name_at,
     pieces_of,
-    terms_of,
 )
 from gpuio.checkpoints._composite_op import CompositeOp
 from gpuio.checkpoints._files import TransferTarget

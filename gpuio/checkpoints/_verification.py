@@ -12,14 +12,12 @@ from collections.abc import AsyncIterator, Mapping, Sequence
 import numpy as np
 
 from gpuio._base.errors import FormatError
-from gpuio._core import Operation
+from gpuio._core import Checksums, Operation, terms_of
 from gpuio.checkpoints._checksums import (
     PIECES_PER_ITEM,
-    Checksums,
     in_messages,
     name_at,
     pieces_of,
-    terms_of,
 )
 from gpuio.checkpoints._composite_op import CompositeOp
 from gpuio.checkpoints._files import CheckpointFile, make_transfer

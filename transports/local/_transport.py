@@ -78,6 +78,9 @@ class LocalTransport(Transport):
             return source
         return source._replace(scheme="nvme")
 
+    def local_path(self, source: Source) -> str | None:
+        return None if source.root else self._path_of(source)
+
     @staticmethod
     def check(source: Source) -> None:
         if source.host not in ("", "localhost") or (not source.path and source.text):

@@ -1,4 +1,4 @@
-"""Futures for the parts of a request: one tensor of a load, or the capture of a save."""
+"""Futures for the parts of a request, such as one tensor of a load, or the capture of a save."""
 
 import asyncio
 import concurrent.futures
@@ -7,8 +7,10 @@ import functools
 from collections.abc import Callable, Container, Generator
 from typing import TYPE_CHECKING, Any, Generic, Self, TypeAlias, TypeVar
 
-from gpuio._core import BlockingFuture, Core, Request, mark_retrieved
-from gpuio.checkpoints._errors import MissingTensorError
+from gpuio._core.blocking_future import BlockingFuture
+from gpuio._core.interface import Core
+from gpuio._core.request import Request
+from gpuio._core.unretrieved import mark_retrieved
 
 T = TypeVar("T")
 
@@ -149,7 +151,7 @@ class PartTable:
         _fail_or_cancel([each for futures in awaited.values() for each in futures], request, error)
 
     def _no_such_part(self, name: str) -> Exception:
-        return MissingTensorError(f"{self._source}: {name!r} is not among the tensors being loaded")
+        return KeyError(f"{self._source}: the request has no part {name!r}")
 
 
 def _fail_or_cancel(
