@@ -53,11 +53,12 @@ class Reservations:
         if not self._placement or nbytes < MIN_BLOCK_BYTES:
             return
         torch, device = sys.modules["torch"], self._placement.torch_device
-        if _cached_bytes(torch, device) < nbytes:
-            # If memory is short, the tensors may still fit one by one.
-            short = torch.cuda.OutOfMemoryError
-            with contextlib.suppress(short), RelaxedCapture(self._placement.device):
-                torch.empty(nbytes, dtype=torch.uint8, device=device)
+        # If memory is short, the tensors may still fit one by one. An allocator that has replaced
+        # PyTorch's, such as RMM's, raises when it is asked for statistics.
+        with contextlib.suppress(RuntimeError):
+            if _cached_bytes(torch, device) < nbytes:
+                with RelaxedCapture(self._placement.device):
+                    torch.empty(nbytes, dtype=torch.uint8, device=device)
 
 
 def _is_large(kind: ReadKind) -> bool:

@@ -16,7 +16,7 @@ import pytest
 from safetensors.numpy import save_file
 
 import gpuio
-from gpuio.checkpoints import _allocator, _slab_plan
+from gpuio.checkpoints import _allocator, _reservations, _slab_plan
 from gpuio.device import _dlpack, _gpu, _slab, flush_reclaimer, release_after_all_streams
 from gpuio.formats import safetensors
 from tests import gpu
@@ -255,3 +255,19 @@ def test_larger_tensors_waste_little_memory_and_are_pytorch_s_own(tmp_path, tens
         assert torch.cuda.memory_reserved() - before <= 20 * tensor_bytes + 2 * MiB
         assert all((tensor == int(name)).all() for name, tensor in found.items())
         assert found["3"].resize_(tensor_bytes + 1)[:-1].eq(3).all()
+
+
+def test_no_block_is_reserved_with_an_allocator_that_has_no_statistics(
+    blocking, tmp_path, torch, monkeypatch
+):
+    def refuse(device):
+        asked.append(device)
+        raise RuntimeError("this allocator has no statistics")
+
+    asked = []
+    monkeypatch.setattr(torch.cuda, "memory_stats_as_nested_dict", refuse)
+    monkeypatch.setattr(_reservations, "_is_large", lambda _: True)
+    monkeypatch.setattr(_reservations, "MIN_BLOCK_BYTES", 1)
+    monkeypatch.setattr(_reservations, "_SETTINGS", ())
+    save_file({"w": np.ones(3)}, path := tmp_path / "x.safetensors")
+    assert blocking.load(path, framework="torch", device=DEVICE)["w"].sum() == 3 and asked
