@@ -64,7 +64,8 @@ class Checkpoints:
         """Save a step as `Context.save` would. Once it is durable, remove the steps beyond `keep`.
 
         The highest whole steps are kept, and so is the one that was saved last. Saves may overlap.
-        A failure or a cancel removes nothing. A step that cannot be removed is only logged.
+        A failure or a cancel removes nothing. A step that cannot be removed is only logged. So is a
+        save below a higher step, which stays the latest until it is removed.
 
         Args:
             step: Its number, from 0 up. A step that exists is replaced, atomically.

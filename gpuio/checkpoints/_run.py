@@ -43,11 +43,15 @@ async def save_step(
             target = functools.partial(_StepTarget, folder, step, activity.removers.of(step))
             await write_file(op, transport, source, layout, target, has_checksums=True)
         route = op.route
-        if keep:
-            with _only_logging(op, logging.WARNING, "older steps"):
-                await _remove_old_steps(op, folder, activity, keep)
+        problem = "older steps could not be removed" if keep else "the run could not be read"
+        with _only_logging(op, logging.WARNING, problem):
+            async with CheckpointFiles(op, folder.transport) as files:
+                steps = await (search := StepSearch(op, files, folder)).named_steps()
+                await _warn_of_higher_steps(op, search, activity, steps, step)
+                if keep and len(steps) > keep:
+                    await _remove_old_steps(op, search, activity, steps, keep)
         # An identity that may write a run often lacks the permission to list uploads.
-        with _only_logging(op, logging.INFO, "unfinished uploads"):
+        with _only_logging(op, logging.INFO, "unfinished uploads could not be removed"):
             await _discard_unfinished(op, folder)
         op.route = route
     return layout.nbytes
@@ -122,13 +126,12 @@ async def remove_step(op: CompositeOp, folder: RunFolder, step: int) -> None:
 
 
 @contextlib.contextmanager
-def _only_logging(op: SaveOp, level: int, what: str) -> Iterator[None]:
+def _only_logging(op: SaveOp, level: int, problem: str) -> Iterator[None]:
     """Keep a removal's failure, or the deadline, from hiding that the step is durable."""
     try:
         yield
     except (OSError, Error) as error:
-        text = "%r is saved, but %s could not be removed: %s"
-        op.core.log.add(level, text, op.source, what, repr(error))
+        op.core.log.add(level, "%r is saved, but %s: %s", op.source, problem, repr(error))
 
 
 async def _discard_unfinished(op: SaveOp, folder: RunFolder) -> None:
@@ -141,10 +144,29 @@ async def _discard_unfinished(op: SaveOp, folder: RunFolder) -> None:
     await op.run_child("discard", source, io_ops.metadata_op, transport, source, discard)
 
 
+async def _warn_of_higher_steps(
+    op: SaveOp, search: StepSearch, activity: RunActivity, steps: list[int], saved: int
+) -> None:
+    """Warn if the run would not resume from the step that was saved last, as after a rollback.
+
+    The higher steps are not removed, since a job that has merely failed to resume looks the same.
+    """
+    if not steps or steps[0] <= saved or not activity.is_last_saved(saved):
+        return
+    higher = [step for step in steps if step > saved and activity.is_durable(step)]
+    if (found := await search.whole_steps(higher, 1)) and activity.is_last_saved(saved):
+        text = (
+            "%r is saved, but the run would resume from the higher step %d. After a rollback, "
+            "remove the abandoned steps with run.remove, and for a new run, use another folder"
+        )
+        op.core.log.add(logging.WARNING, text, op.source, found[0])
+
+
 async def _remove_old_steps(
-    op: SaveOp, folder: RunFolder, activity: RunActivity, keep: int
+    op: SaveOp, search: StepSearch, activity: RunActivity, steps: list[int], keep: int
 ) -> None:
     """Remove the run's own files below the highest `keep` steps that are whole and durable."""
+    folder = search.folder
 
     async def remove(child: Operation, step: int) -> None:
         # This is asked only now, since a load or a save of the step may have begun meanwhile.
@@ -152,16 +174,12 @@ async def _remove_old_steps(
             with activity.removers.including(child, step), contextlib.suppress(FileNotFoundError):
                 await _remove(child, folder, step)
 
-    async with CheckpointFiles(op, folder.transport) as files:
-        search = StepSearch(op, files, folder)
-        if len(steps := await search.named_steps()) <= keep:
+    kept = await search.whole_steps(list(filter(activity.is_durable, steps)), keep)
+    for step in reversed(steps):
+        if len(kept) < keep or step >= kept[-1] or not all(map(activity.is_durable, kept)):
             return
-        kept = await search.whole_steps(list(filter(activity.is_durable, steps)), keep)
-        for step in reversed(steps):
-            if len(kept) < keep or step >= kept[-1] or not all(map(activity.is_durable, kept)):
-                return
-            if activity.may_remove(step) and (await search.state_of(op, step)).is_ours:
-                await op.run_child("remove", folder.file_of(step), remove, step)
+        if activity.may_remove(step) and (await search.state_of(op, step)).is_ours:
+            await op.run_child("remove", folder.file_of(step), remove, step)
 
 
 async def _remove(op: Operation, folder: RunFolder, step: int) -> None:

@@ -70,4 +70,7 @@ class RunActivity:
     def may_remove(self, step: int) -> bool:
         """The step that was saved last stays, even if a rollback has left higher ones."""
         is_in_use = step in self.loaders or step in self.writers or step in self.removers
-        return not is_in_use and step != self._last_saved[1]
+        return not is_in_use and not self.is_last_saved(step)
+
+    def is_last_saved(self, step: int) -> bool:
+        return step == self._last_saved[1]

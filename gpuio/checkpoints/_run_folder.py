@@ -86,11 +86,11 @@ class StepSearch:
     """Looks at a run's folder for one operation."""
 
     def __init__(self, parent: CompositeOp, files: CheckpointFiles, folder: RunFolder) -> None:
-        self._parent, self._files, self._folder = parent, files, folder
+        self._parent, self._files, self.folder = parent, files, folder
 
     async def named_steps(self) -> list[int]:
         """Return the steps whose names are taken, highest first. A missing folder has none."""
-        source, transport, _ = self._folder
+        source, transport, _ = self.folder
         call = functools.partial(transport.list, source=source)
         try:
             names: list[str] = await self._parent.run_child(
@@ -100,7 +100,7 @@ class StepSearch:
             return []
 
         def parse() -> list[int]:
-            steps = [step for step in map(self._folder.step_of, paced(names)) if step is not None]
+            steps = [step for step in map(self.folder.step_of, paced(names)) if step is not None]
             sort_paced(steps)
             return steps[::-1]
 
@@ -116,7 +116,7 @@ class StepSearch:
             some, children = steps[checked : checked + count], []
             async with OperationGroup(self._parent) as group:
                 for step in some:
-                    source = self._folder.file_of(step).text
+                    source = self.folder.file_of(step).text
                     children.append(group.start("read", (), self._is_whole, step, source=source))
             whole += (step for step, child in zip(some, children, strict=True) if child.result)
             checked += count
@@ -136,7 +136,7 @@ class StepSearch:
 
     async def state_of(self, op: Operation, step: int) -> StepState:
         """Examine a step in a child of `op`, which is the parent or one of its children."""
-        source = self._folder.file_of(step).text
+        source = self.folder.file_of(step).text
         async with OperationGroup(op) as group:
             child = group.start("read", (), self._examine, step, source=source)
         return cast(tuple[StepState, str], child.result)[0]
@@ -147,7 +147,7 @@ class StepSearch:
         A failure of IO is raised, because to skip the step would silently resume an older one.
         """
         try:
-            opened = await self._files.open(op, self._folder.file_of(step))
+            opened = await self._files.open(op, self.folder.file_of(step))
         except FileNotFoundError:
             return StepState.MISSING, ""
         except IsADirectoryError:

@@ -212,6 +212,22 @@ def test_a_latest_step_with_a_bad_tensor_fails_and_the_run_can_go_back(blocking,
     assert_is(run.load(), 1)
 
 
+@pytest.mark.parametrize("keep", [3, None])
+def test_a_save_below_a_higher_step_warns_until_that_is_removed(blocking, tmp_path, keep, caplog):
+    run = blocking.checkpoints(tmp_path, keep=keep)
+    for step in (10, 20, 20):
+        run.save(step, state_of(step))
+    assert not caplog.text
+    run.save(11, state_of(11))
+    assert "step-11.safetensors' is saved, but the run would resume from the higher step 20" in (
+        caplog.text
+    )
+    caplog.clear()
+    run.remove(20)
+    run.save(12, state_of(12))
+    assert run.latest() == 12 and not caplog.text
+
+
 def test_a_rollback_loses_neither_the_higher_steps_nor_the_one_just_saved(blocking, tmp_path):
     run = blocking.checkpoints(tmp_path, keep=2)
     for step, kept in [
@@ -255,13 +271,13 @@ async def test_a_step_that_has_its_name_but_has_failed_displaces_none(sim, simul
     assert "/run/step-1.safetensors" in sim.files()
 
 
-async def test_a_lower_step_that_finishes_late_is_not_kept(sim, simulated):
+async def test_a_lower_step_that_finishes_late_is_not_kept(sim, simulated, caplog):
     run = simulated.checkpoints("/run", keep=1)
     sim.delay("/run/step-1*", 10, on="write")
     slow = run.save(1, state_of(1))
     await simulated.checkpoints("/run/", keep=1).save(2, state_of(2))
     await slow
-    assert sim.files() == ["/run/step-2.safetensors"]
+    assert sim.files() == ["/run/step-2.safetensors"] and not caplog.text
 
 
 async def test_of_two_saves_of_a_step_the_later_call_wins(sim, simulated):
