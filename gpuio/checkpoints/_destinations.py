@@ -73,6 +73,11 @@ class Destinations:
         self._top_items = _Items(into) if isinstance(into, _CONTAINERS) else None
         self._names = names
         self._chosen: set[str] = set()
+        self._chosen_parts: set[str] = set()
+        """Those names that are of a module or a container, and so choose all that is in it."""
+        self._is_in_chosen_part = False
+        self._implied_leaves = array.array("q")
+        """The leaves that are in such a part."""
         self._array_types: set[type] = set()
         self._step = _MIN_LEAVES_PER_STEP
         """How many values to look at next. It grows while they are like earlier ones."""
@@ -101,7 +106,7 @@ class Destinations:
     @property
     def wanted(self) -> Collection[str]:
         """The names in the file that may be needed."""
-        names = self._leaf_of if self._names is None else self._names
+        names = self._leaf_of if self._names is None or self._chosen_parts else self._names
         return _AnyName(names) if self.slots else names
 
     def find(self) -> Iterator[int]:
@@ -113,10 +118,10 @@ class Destinations:
             yield from self._walk(self._top, self._top_items)
         else:
             yield from self._walk_object(self._top)
-        slot_names = {slot.name for slot in paced(self.slots)} if self._names else ()
+        other_names = self._other_names() if self._names else ()
         for name in self._names or ():
             is_leaf = name in self._leaf_of or _without_suffix(name) in self._leaf_of
-            if not is_leaf and name not in slot_names:
+            if not is_leaf and name not in other_names:
                 raise ValueError(_not_in_into(name))
             yield 1
 
@@ -133,18 +138,38 @@ class Destinations:
         table_rows = np.frombuffer(self._table_rows, np.int64)
         if self._names is None:
             return NamedDestinations(names, index_of, table_rows)
-        chosen, slot_names = self._names, {slot.name for slot in paced(self.slots)}
-        names = [name for name in paced(chosen) if name not in slot_names or name in index_of]
+        chosen, others = self._names, self._other_names()
+        if self._implied_leaves:
+            implied = map(names.__getitem__, self._implied_leaves)
+            chosen = dict.fromkeys(paced(itertools.chain(chosen, implied)), 0)
+        names = [name for name in paced(chosen) if name not in others or name in index_of]
         leaves = column_of(map(index_of.get, names, itertools.repeat(len(table_rows))))
         table_rows = np.append(table_rows, _LEFT_OUT)[leaves]
         for index in np.flatnonzero(table_rows == _LEFT_OUT)[:1]:
             raise ValueError(f"{source}: {_not_in_into(names[index])}")
-        return NamedDestinations(names, rows_by_name(names) if slot_names else chosen, table_rows)
+        return NamedDestinations(names, rows_by_name(names) if others else chosen, table_rows)
 
     def let_go(self) -> None:
         """Drop the references to the leaves, which the application may want to free."""
         for each in (self.table.arrays, self.table.keeps, self.meta_leaves):
             clear_paced(each)
+
+    def _other_names(self) -> set[str]:
+        """Return what may be among the names without being a leaf's."""
+        return {slot.name for slot in paced(self.slots)} | self._chosen_parts
+
+    def _is_chosen(self, name: str) -> bool:
+        return self._is_in_chosen_part or name in self._chosen
+
+    def _walk_part(self, holder: Holder) -> Iterator[int]:
+        """Look at a container, a module or another object that is within `into`."""
+        was_in_chosen_part = self._is_in_chosen_part
+        if self._names and (name := state.name_of(holder.path)) in self._names:
+            self._chosen_parts.add(name)
+            self._is_in_chosen_part = True
+        is_container = type(holder) is Holder and isinstance(holder.container, _CONTAINERS)
+        yield from self._walk_inner(holder) if is_container else self._walk_object(holder)
+        self._is_in_chosen_part = was_in_chosen_part
 
     def _walk(self, holder: Holder, items: "_Items") -> Iterator[int]:
         if items.count and len(holder.path) >= state.MAX_STATE_DEPTH:
@@ -182,7 +207,7 @@ class Destinations:
             return False
         prefix = f"{state.name_of(parent)}."
         names = [prefix + key for key in keys] if parent else keys
-        is_chosen = self._names is None or self._chosen.issuperset(names)
+        is_chosen = self._names is None or self._is_in_chosen_part or self._chosen.issuperset(names)
         first_leaf, first_row = len(self._leaf_names), len(self.table.arrays)
         may_repeat = parent or self._paths  # Otherwise all names are keys of one mapping.
         if not is_chosen or (may_repeat and not self._leaf_of.keys().isdisjoint(names)):
@@ -192,6 +217,8 @@ class Destinations:
         self._leaf_names += names
         self._leaf_of.update(zip(names, itertools.count(first_leaf)))
         self._table_rows.extend(range(first_row, first_row + len(names)))
+        if self._is_in_chosen_part:
+            self._implied_leaves.extend(range(first_leaf, first_leaf + len(names)))
         if parent:
             self._paths.update(enumerate(((*parent, key) for key in keys), first_leaf))
         return True
@@ -201,17 +228,15 @@ class Destinations:
             if type(value) in self._array_types:
                 self._add_tensor(holder, key, value)
             elif is_module(value):
-                yield from self._walk_object(ModuleHolder(value, holder, key))
+                yield from self._walk_part(ModuleHolder(value, holder, key))
             elif state.is_tensor(value):
                 if has_adapter(value) and hasattr(value, "dtype") and hasattr(value, "shape"):
                     self._array_types.add(type(value))
                 self._add_tensor(holder, key, value)
             elif isinstance(value, Slot):
                 self._add_slot(value)
-            elif isinstance(value, _CONTAINERS):
-                yield from self._walk_inner(Holder(value, holder, key))
-            elif is_stateful(value):
-                yield from self._walk_object(Holder(value, holder, key))
+            elif isinstance(value, _CONTAINERS) or is_stateful(value):
+                yield from self._walk_part(Holder(value, holder, key))
             else:
                 self._add_value(holder, key, value, is_required=value is not None)
             yield 1
@@ -231,7 +256,7 @@ class Destinations:
         self._add_slot(ValueSlot(holder, key, value, is_required))
 
     def _add_slot(self, slot: Slot) -> None:
-        if self._names is None or slot.name in self._chosen:
+        if self._names is None or self._is_chosen(slot.name):
             self.slots.append(slot)
 
     def _add_tensor(self, holder: Holder, key: Any, tensor: Any) -> None:
@@ -249,8 +274,10 @@ class Destinations:
         while self._leaf_of.setdefault(unique, leaf) != leaf:
             self._last_suffix[name] += 1
             unique = f"{name}~{self._last_suffix[name]}"
+        if self._is_in_chosen_part:
+            self._implied_leaves.append(leaf)
         try:
-            if self._names is not None and name not in self._chosen:
+            if self._names is not None and not self._is_chosen(name):
                 self._table_rows.append(_LEFT_OUT)
             elif getattr(tensor, "is_meta", False) and not hasattr(tensor, "to_local"):
                 self._table_rows.append(row := self.table.append_meta(tensor))

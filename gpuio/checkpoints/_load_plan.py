@@ -1,6 +1,7 @@
 """Plans a load from its arguments and its catalog.
 
-Every wrong name, shape or dtype is raised here, before any tensor has been changed.
+A wrong name, shape or dtype is raised here, before any tensor has been changed. Only a mistake that
+an object's own `load_state_dict` has to find, or one in a sparse tensor, is raised at the end.
 """
 
 import functools
@@ -113,7 +114,7 @@ class LoadPlanner:
         if destinations := self._args.destinations:
             if plan.slots:
                 with self._args.allocator.on_callers_streams():
-                    self._fill_slots(plan, arrays)
+                    plan.slots.fill(arrays, plan.in_place, self._add_mismatches)
             return destinations.result
         head = self._catalog.head
         if head and head.format.is_single_array and self._args.names is None:
@@ -130,12 +131,10 @@ class LoadPlanner:
             result.update(zip(names, map(arrays.__getitem__, names), strict=True))
         return result
 
-    def _fill_slots(self, plan: LoadPlan, arrays: Mapping[str, Any]) -> None:
-        assert plan.slots
-        op, changes = self._op, plan.slots.fill(self._source, arrays, plan.in_place)
-        op.missing = [*op.missing, *changes.missing]
-        op.unexpected = [*op.unexpected, *changes.unexpected]
-        if self._args.strict and (changes.missing or changes.unexpected):
+    def _add_mismatches(self, missing: list[str], unexpected: list[str]) -> None:
+        op = self._op
+        op.missing, op.unexpected = [*op.missing, *missing], [*op.unexpected, *unexpected]
+        if self._args.strict and (missing or unexpected):
             raise mismatch(self._source, op.missing, op.unexpected, self._catalog.tensors)
 
     def _plan_new_results(self) -> LoadPlan:
@@ -165,7 +164,7 @@ class LoadPlanner:
         trees = self._saved.nested_trees
         names, row_of, ref_rows = destinations.match(self._source, tensors, trees)
         bound_for = ref_kinds = refs.kind_numbers[ref_rows]
-        slots = SlotPlan(destinations, self._saved, args.places)
+        slots = SlotPlan(self._source, destinations, self._saved, args.places)
         if slots.facing_tensors and args.strict:
             raise TypeError(
                 f"{self._source}: into holds {quoted(slots.facing_tensors[0])}, which is no "
@@ -178,7 +177,11 @@ class LoadPlanner:
         in_catalog = tensors.rows_of(names)
         table, is_in_file = self._table(names, row_of, in_catalog, bound_for), in_catalog >= 0
         ties = find_ties(refs, ref_rows, is_in_file)
-        unfilled = items_at(names, np.flatnonzero(ties.filled_by == UNFILLED))
+        unfilled = items_at(names, rows := np.flatnonzero(ties.filled_by == UNFILLED))
+        if slots.has_work and rows.size and rows[-1] < ref_rows.size:
+            unfilled = slots.put_off(
+                dict(paced(zip(unfilled, ref_rows[rows].tolist(), strict=True)))
+            )
         op.missing = unfilled + slots.missing + self._unknown_slices(row_of)
         if args.names is None:
             is_unread = np.ones(len(tensors), np.bool_)

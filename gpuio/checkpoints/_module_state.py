@@ -6,6 +6,7 @@ Such a *converting* module gets its part of the file through its `load_state_dic
 """
 
 import functools
+import inspect
 import sys
 from collections.abc import Container, Iterator, Mapping
 from typing import Any
@@ -106,6 +107,15 @@ def _has_hooks(module: Any) -> bool:
     )
 
 
+def _call_leniently(load: Any, module: Any, entries: Any) -> Any:
+    """Call a `load_state_dict` with `strict=False`, unless it is an override that lacks that."""
+    try:
+        inspect.signature(load).bind(module, entries, strict=False)
+    except TypeError:
+        return load(module, entries)
+    return load(module, entries, strict=False)
+
+
 class _CounterSlot(CopySlot):
     """A norm's count of batches. A file may lack it, unless that says that its norm had one."""
 
@@ -134,7 +144,10 @@ class _ConvertingSlot(Slot):
 
     @property
     def has_meta_tensors(self) -> bool:
-        return any(tensor.is_meta for _, _, tensor in self._tensors())
+        return any(tensor.is_meta for tensor in self.tensors())
+
+    def tensors(self) -> Iterator[Any]:
+        return (tensor for _, _, tensor in self._attributes())
 
     def find(self, saved: SavedState) -> Any:
         entries = saved.entries(self.holder.path, self.key)
@@ -148,35 +161,26 @@ class _ConvertingSlot(Slot):
     def fill(self, value: Any, changes: Changes) -> None:
         module, torch = self.current, sys.modules["torch"]
         is_lazy = torch.nn.parameter.is_lazy
-        metas = [each for each in self._tensors() if each[2].is_meta and not is_lazy(each[2])]
+        metas = [each for each in self._attributes() if each[2].is_meta and not is_lazy(each[2])]
         for owner, name, meta in paced(metas):
             setattr(owner, name, changes.real_for(meta))
+        changes.made_real += metas
         load = torch.nn.Module.load_state_dict if self.key else type(module).load_state_dict
-        is_inference = any(
-            not is_lazy(each) and each.is_inference() for *_, each in self._tensors()
-        )
+        is_inference = any(not is_lazy(each) and each.is_inference() for each in self.tensors())
         try:
             with torch.inference_mode(is_inference):
-                missing, unexpected = load(module, value, strict=False) or ((), ())
+                missing, unexpected = _call_leniently(load, module, value) or ((), ())
         except RuntimeError as error:
             raise ValueError(str(error)) from error
 
-        # A key may be missing if its tensor is tied to one that has been filled.
-        live = module.state_dict(keep_vars=True) if missing else {}
-        absent = set(missing)
-        changes.filled_ids.update(
-            id(each) for key, each in paced(live.items()) if key not in absent
-        )
-        missing = [key for key in missing if id(live.get(key, self)) not in changes.filled_ids]
-        unfilled = {id(live[key]) for key in missing if key in live}
-        for owner, name, meta in paced(metas):
-            if id(changes.real_for(meta)) in unfilled:
-                setattr(owner, name, meta)
-        parent = self.holder.path
-        changes.missing += (state.name_of((*parent, self.key + key)) for key in missing)
+        parent, absent = self.holder.path, set(missing)
+        live = module.state_dict(keep_vars=True) if missing else dict(enumerate(self.tensors()))
+        filled = (each for key, each in paced(live.items()) if key not in absent)
+        changes.filled_ids.update(map(id, filled))
+        changes.absent += ((state.name_of((*parent, self.key + k)), live.get(k)) for k in missing)
         changes.unexpected += (state.name_of((*parent, self.key + key)) for key in unexpected)
 
-    def _tensors(self) -> Iterator[tuple[Any, str, Any]]:
+    def _attributes(self) -> Iterator[tuple[Any, str, Any]]:
         """Yield each parameter and persistent buffer, after its module and its name there."""
         for owner in paced(self.current.modules()):
             for name, tensor in (*owner._parameters.items(), *owner._buffers.items()):

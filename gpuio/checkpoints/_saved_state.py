@@ -52,6 +52,11 @@ class SavedState:
     def origin_of(self, name: str) -> Origin | None:
         return next((tree.origins[name] for tree in self.trees if name in tree.origins), None)
 
+    def shape_of(self, node: Any) -> tuple[int, ...] | None:
+        """Return the shape of the tensor for which a node stands, if it stands for one."""
+        name, tensors = name_in(node), self._catalog.tensors
+        return tensors[name].shape if name is not None and name in tensors else None
+
     def at(self, path: Path) -> Any:
         """Return the node that was saved at a path, or `NOTHING`."""
         name = state.name_of(path)

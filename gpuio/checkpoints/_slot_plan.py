@@ -3,14 +3,15 @@
 import collections
 import functools
 import sys
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
+from gpuio._base.errors import with_source_name
 from gpuio._runtime.gil import paced
 from gpuio.checkpoints._destinations import Destinations
 from gpuio.checkpoints._result_places import ResultPlaces
 from gpuio.checkpoints._saved_state import SavedState
-from gpuio.checkpoints._slots import Changes, Holder, Slot, StatefulSlot
+from gpuio.checkpoints._slots import Changes, Holder, Slot, Stage
 from gpuio.device import HOST, Placement
 from gpuio.formats import Column, items_at, naming, state
 from gpuio.formats.trees import NOTHING, Tree, name_in
@@ -21,14 +22,19 @@ _TORCH_ON_HOST = Placement("torch", HOST)
 class SlotPlan:
     """What each slot gets. Making this changes nothing in `into`."""
 
-    def __init__(self, destinations: Destinations, saved: SavedState, places: ResultPlaces) -> None:
+    def __init__(
+        self, source: str, destinations: Destinations, saved: SavedState, places: ResultPlaces
+    ) -> None:
+        self._source = source
         self._destinations, self._saved, self._places = destinations, saved, places
         self._builder = Tree(None)
         self._nodes: list[tuple[Slot, Any]] = []
+        self._tied: dict[str, int] = {}
+        """The leaves that `put_off` has left to the slots."""
         self.missing: list[str] = []
         """The names of the slots for which the files have nothing."""
         self.facing_tensors: list[str] = []
-        """Those of them for which the files have a tensor, which a plain value cannot take."""
+        """The slots for which the files have a tensor, which a plain value cannot take."""
         self.tensors: dict[str, Placement] = {}
         """The tensors that the slots need, and where each is to be made."""
         has_meta_tensors = bool(destinations.meta_leaves)
@@ -36,9 +42,13 @@ class SlotPlan:
             if (node := slot.find(saved)) is NOTHING:
                 if slot.is_required:
                     self.missing.append(slot.name)
-                    self.facing_tensors += [slot.name] if name_in(saved.at(slot.path)) else []
+                if name_in(saved.at(slot.path)):
+                    self.facing_tensors.append(slot.name)
                 continue
-            slot.check_changeable()
+            try:
+                slot.check(node, saved)
+            except (TypeError, ValueError) as error:
+                raise with_source_name(source, error) from None
             self._nodes.append((slot, node))
             has_meta_tensors |= slot.has_meta_tensors
             for name in paced(self._builder.names_below(node)):
@@ -65,13 +75,37 @@ class SlotPlan:
             names += [state.name_of((*module.path, key)) for key in others]
         return names
 
+    def put_off(self, unfilled: dict[str, int]) -> list[str]:
+        """Return those of these names, of leaves by their rows, that no slot can fill either.
+
+        The others are tied to a tensor of a slot, and whether they are missing is decided later.
+        """
+        arrays = self._destinations.table.arrays
+        ids = {id(each) for slot, _ in paced(self._nodes) for each in slot.tensors()}
+        self._tied = {name: row for name, row in paced(unfilled.items()) if id(arrays[row]) in ids}
+        return [name for name in paced(unfilled) if name not in self._tied]
+
     def fill(
-        self, source: str, arrays: Mapping[str, Any], leaves: tuple[list[str], Column]
-    ) -> Changes:
-        """Change `into`. `leaves` has the name and the row of each leaf that has been read."""
+        self,
+        arrays: Mapping[str, Any],
+        leaves: tuple[list[str], Column],
+        report: Callable[[list[str], list[str]], None],
+    ) -> None:
+        """Change `into`. `leaves` has the name and the row of each leaf that has been read.
+
+        `report` gets the missing and the unexpected names that only the modules could find. If it
+        raises, no optimizer or plain value has changed.
+        """
         refs, changes = self._destinations.table, Changes(self._meta_placement)
-        with naming(source):
+        with naming(self._source):
             values = [self._builder.build(node, arrays) for _, node in paced(self._nodes)]
+
+        def fill_stage(stage: Stage) -> None:
+            for (slot, _), value in paced(zip(self._nodes, values, strict=True)):
+                if slot.stage is stage:
+                    slot.fill(value, changes)
+            changes.apply()
+
         names, rows = leaves
         name_of_row = dict(paced(zip(rows.tolist(), names, strict=True)))
         for row, holder, key in paced(self._destinations.meta_leaves):
@@ -81,13 +115,15 @@ class SlotPlan:
         # A module must have its tensors before it or an optimizer runs any code of its own.
         changes.apply()
         changes.filled_ids.update(paced(map(id, items_at(refs.arrays, rows))))
-        pairs = list(zip(self._nodes, values, strict=True))
-        for are_objects in (False, True):
-            for (slot, _), value in paced(pairs):
-                if isinstance(slot, StatefulSlot) == are_objects:
-                    slot.fill(value, changes)
-            changes.apply()
-        return changes
+        changes.absent += ((name, refs.arrays[row]) for name, row in paced(self._tied.items()))
+        fill_stage(Stage.MODULES)
+        for row, holder, key in paced(self._destinations.meta_leaves if self._tied else ()):
+            if row not in name_of_row and changes.is_filled(meta := refs.arrays[row]):
+                changes.add(holder, key, changes.replacement_of(meta))
+        changes.apply()
+        report(changes.settle_missing(), changes.unexpected)
+        fill_stage(Stage.OBJECTS)
+        fill_stage(Stage.VALUES)
 
     def _placement_of(self, name: str, slot: Slot) -> Placement:
         origin = self._saved.origin_of(name)

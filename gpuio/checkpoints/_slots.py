@@ -5,8 +5,9 @@ reads their tensors as new ones, and changes no slot until every read has succee
 """
 
 import collections
+import enum
 import sys
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 from gpuio._runtime.gil import paced
@@ -14,6 +15,14 @@ from gpuio.checkpoints._saved_state import SavedState
 from gpuio.device import Placement
 from gpuio.formats import quoted, state
 from gpuio.formats.trees import NOTHING, Path, name_in
+
+
+class Stage(enum.Enum):
+    """Slots are filled in this order, so a failure leaves the later kinds as they were."""
+
+    MODULES = enum.auto()
+    OBJECTS = enum.auto()
+    VALUES = enum.auto()
 
 
 class Holder:
@@ -50,9 +59,12 @@ class Changes:
     def __init__(self, meta_placement: Placement | None) -> None:
         self.meta_placement = meta_placement
         """Where meta tensors get real ones, if `into` has any."""
-        self.missing: list[str] = []
+        self.absent: list[tuple[str, Any]] = []
+        """Names that the file lacks, with their tensors, which a tied name may yet fill."""
         self.unexpected: list[str] = []
-        """These two list what the `load_state_dict` of a module has reported."""
+        """The names that the `load_state_dict` of a module has reported as such."""
+        self.made_real: list[tuple[Any, str, Any]] = []
+        """The module and the attribute of each meta tensor that was replaced before its load."""
         self.filled_ids: set[int] = set()
         """The ids of the tensors of modules that have got their values."""
         self._real_of: dict[int, tuple[Any, Any]] = {}
@@ -83,6 +95,18 @@ class Changes:
         """Return what `real_for` has given for a tensor, or else that tensor."""
         return self._real_of.get(id(tensor), (None, tensor))[1]
 
+    def is_filled(self, tensor: Any) -> bool:
+        return id(self.replacement_of(tensor)) in self.filled_ids
+
+    def settle_missing(self) -> list[str]:
+        """Return the absent names that nothing has filled. Their meta tensors are put back."""
+        missing = [(name, each) for name, each in paced(self.absent) if not self.is_filled(each)]
+        unfilled_ids = {id(each) for _, each in paced(missing)}
+        for module, attribute, meta in paced(self.made_real):
+            if id(self.replacement_of(meta)) in unfilled_ids:
+                setattr(module, attribute, meta)
+        return [name for name, _ in missing]
+
     def apply(self) -> None:
         """Put the values in place, from the inside out, since a new tuple changes its parent."""
         while self._by_depth:
@@ -98,6 +122,7 @@ class Slot:
 
     __slots__ = ("current", "holder", "is_required", "key")
 
+    stage = Stage.MODULES
     stays_on_host = False
     """Whether the slot's tensors are read to the host, because it only copies from them."""
 
@@ -122,8 +147,12 @@ class Slot:
         """Return the node for this slot, or `NOTHING`."""
         return saved.at(self.path)
 
-    def check_changeable(self) -> None:
-        """Raise TypeError if `fill` could not put its value in the holder."""
+    def tensors(self) -> Iterator[Any]:
+        """Yield the tensors that `fill` may copy to, and to which a leaf may be tied."""
+        return iter(())
+
+    def check(self, node: Any, saved: SavedState) -> None:
+        """Raise TypeError or ValueError if it is already clear that `fill` would fail."""
 
     def fill(self, value: Any, changes: Changes) -> None:
         changes.add(self.holder, self.key, value)
@@ -133,12 +162,13 @@ class ValueSlot(Slot):
     """A plain value, such as a number or None, or a list of them. It never takes a bare tensor."""
 
     __slots__ = ()
+    stage = Stage.VALUES
 
     def find(self, saved: SavedState) -> Any:
         node = saved.at(self.path)
         return node if name_in(node) is None else NOTHING
 
-    def check_changeable(self) -> None:
+    def check(self, node: Any, saved: SavedState) -> None:
         self.holder.check_changeable(self.key)
 
     def fill(self, value: Any, changes: Changes) -> None:
@@ -162,17 +192,17 @@ class CopySlot(Slot):
     def has_meta_tensors(self) -> bool:
         return bool(self.current.is_meta)
 
+    def check(self, node: Any, saved: SavedState) -> None:
+        if (shape := saved.shape_of(node)) is not None:
+            self._check_shape(shape)
+
     def fill(self, value: Any, changes: Changes) -> None:
         torch, tensor = sys.modules["torch"], self.current
         if not isinstance(value, torch.Tensor) or value.layout != tensor.layout:
             raise ValueError(f"{quoted(self.name)}: the file has another kind of value than into")
-        if not tensor.shape and value.shape == (1,):
-            value = value[0]
+        self._check_shape(tuple(value.shape))
         if value.shape != tensor.shape:
-            raise ValueError(
-                f"{quoted(self.name)}: the file has the shape {tuple(value.shape)}, "
-                f"and into has {tuple(tensor.shape)}"
-            )
+            value = value[0]
         if tensor.is_meta:
             assert changes.meta_placement
             value = value.to(changes.meta_placement.torch_device, tensor.dtype)
@@ -184,11 +214,19 @@ class CopySlot(Slot):
                 tensor.resize_as_sparse_(value := value.to(tensor.device))
             tensor.copy_(value)
 
+    def _check_shape(self, shape: tuple[int, ...]) -> None:
+        wanted = tuple(self.current.shape)
+        if shape != wanted and (shape, wanted) != ((1,), ()):
+            raise ValueError(
+                f"{quoted(self.name)}: the file has the shape {shape}, and into has {wanted}"
+            )
+
 
 class StatefulSlot(Slot):
     """An object with a `load_state_dict`, such as an optimizer. The holder is the object itself."""
 
     __slots__ = ()
+    stage = Stage.OBJECTS
 
     @property
     def path(self) -> Path:
@@ -199,14 +237,36 @@ class StatefulSlot(Slot):
             return node
         return saved.entries(self.path) or NOTHING
 
+    def check(self, node: Any, saved: SavedState) -> None:
+        """Check an optimizer's groups as PyTorch will, unless it may convert what it is given."""
+        optimizer, base = self.current, _optimizer_class()
+        if not isinstance(optimizer, base) or not isinstance(node, dict):
+            return
+        has_hooks = getattr(optimizer, "_optimizer_load_state_dict_pre_hooks", None)
+        if has_hooks or optimizer.__class__.load_state_dict is not base.load_state_dict:
+            return
+        wanted = [len(group["params"]) for group in optimizer.param_groups]
+        try:
+            found = [len(group["params"]) for group in node.get("param_groups", ())]
+        except (LookupError, TypeError):
+            return
+        if found != wanted:
+            raise ValueError(
+                f"{quoted(self.name or 'into')}: the file has parameter groups of the sizes "
+                f"{found}, and the optimizer has {wanted}"
+            )
+
     def fill(self, value: Any, changes: Changes) -> None:
         # An optimizer that was made for a meta model would otherwise never train the real one.
-        if changes.meta_placement and isinstance(
-            self.current, sys.modules["torch"].optim.Optimizer
-        ):
+        if changes.meta_placement and isinstance(self.current, _optimizer_class()):
             for group in self.current.param_groups:
                 group["params"][:] = paced(map(changes.replacement_of, group["params"]))
         self.current.load_state_dict(value)
+
+
+def _optimizer_class() -> Any:
+    """Return PyTorch's class of optimizers, or an empty tuple if that has not been imported."""
+    return getattr(sys.modules.get("torch.optim"), "Optimizer", ())
 
 
 def is_stateful(value: Any) -> bool:

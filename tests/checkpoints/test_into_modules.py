@@ -234,6 +234,77 @@ def test_a_converting_module_gets_its_version_and_may_lack_a_tied_weight(ctx, fi
         assert model[1].version_seen == 5 and model[1].weight is model[0].weight
 
 
+@pytest.mark.parametrize("device", ["cpu", "meta"])
+@pytest.mark.parametrize("hooked", [[0], [1], [0, 1]])
+def test_the_file_may_lack_either_name_of_a_weight_tied_to_a_converting_module(
+    ctx, file, hooked, device
+):
+    def network():
+        model = nn.Sequential(nn.Embedding(3, 2), nn.Linear(2, 3))
+        model[1].weight = model[0].weight
+        for index in hooked:
+            model[index].register_load_state_dict_pre_hook(lambda *_: None)
+        return model
+
+    saved = network()
+    for lacking in (["0.weight"], ["1.weight"], ["0.weight", "1.weight"]):
+        ctx.save(
+            file, {key: each for key, each in saved.state_dict().items() if key not in lacking}
+        )
+        with torch.device(device):
+            model = network()
+        loading = ctx.load(file, into=model, device="cpu", strict=len(lacking) == 1, wait=False)
+        assert loading.result()[1].weight is model[0].weight
+        if len(lacking) == 1:
+            assert_same_state(model, saved)
+        else:
+            assert sorted(loading.missing) == lacking and model[0].weight.device.type == device
+
+
+@pytest.mark.parametrize("wrong", ["groups", "no groups", "counter"])
+def test_a_wrong_optimizer_or_counter_is_found_before_anything_changes(ctx, file, wrong):
+    state = dict(zip(("model", "optimizer"), (e.state_dict() for e in trained()), strict=True))
+    if wrong == "groups":
+        state["optimizer"]["param_groups"][0]["params"].pop()
+    elif wrong == "no groups":
+        del state["optimizer"]["param_groups"]
+    else:
+        state["model"]["norm.num_batches_tracked"] = torch.zeros(3)
+    ctx.save(file, state | {"step": 5})
+    before = copy.deepcopy(model := Network())
+    into = {"step": 0, "model": model, "optimizer": torch.optim.AdamW(model.parameters())}
+    with pytest.raises(ValueError, match=r"x\.safetensors: '(optimizer|model\.norm\.num_\w+)': "):
+        ctx.load(file, into=into)
+    assert_same_state(model, before)
+    assert into["step"] == 0
+
+
+@pytest.mark.parametrize("bias", [{}, {"bias": torch.ones(9)}])
+def test_a_converting_module_s_mistake_leaves_the_step_and_the_optimizer(ctx, file, bias):
+    (model := nn.Linear(2, 2)).register_load_state_dict_pre_hook(lambda *_: None)
+    other, optimizer = (torch.optim.SGD(model.parameters(), lr=lr) for lr in (1, 2))
+    weights = {"weight": torch.ones(2, 2)} | bias
+    ctx.save(file, {"step": 5, "optimizer": other.state_dict(), "model": weights})
+    with pytest.raises(ValueError, match="bias"):
+        ctx.load(file, into=(into := {"step": 0, "optimizer": optimizer, "model": model}))
+    assert (into["step"], optimizer.param_groups[0]["lr"]) == (0, 2)
+
+
+def test_a_module_s_own_load_state_dict_need_not_take_strict(ctx, file):
+    class Doubling(nn.Linear):
+        def load_state_dict(self, state):
+            super().load_state_dict({key: 2 * each for key, each in state.items()})
+
+    ctx.save(file, {"weight": torch.ones(1, 1), "bias": torch.ones(1)})
+    assert ctx.load(file, into=Doubling(1, 1)).weight.item() == 2
+
+
+def test_a_model_alone_is_loaded_from_a_training_state_by_its_name(ctx, file):
+    saved, optimizer = trained()
+    ctx.save(file, {"model": saved.state_dict(), "optimizer": optimizer.state_dict()})
+    assert_same_state(ctx.load(file, into={"model": Network()}, names=["model"])["model"], saved)
+
+
 def test_a_lazy_module_takes_its_shapes_from_the_file(ctx, file):
     ctx.save(file, (saved := nn.Sequential(nn.Linear(5, 2))).state_dict())
     assert_same_state(ctx.load(file, into=nn.Sequential(nn.LazyLinear(2))), saved)

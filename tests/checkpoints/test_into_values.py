@@ -88,6 +88,7 @@ def test_in_a_flat_file_an_object_gets_the_names_that_start_with_its_own(blockin
         ({"lacking": 0}, KeyError, "'lacking'"),
         ({"lacking": Stateful()}, KeyError, "'lacking'"),
         ({"v": 0}, TypeError, "'v', which is no tensor, where the file has one"),
+        ({"v": None}, TypeError, "'v', which is no tensor, where the file has one"),
         ({"v": np.zeros(9)}, ValueError, "shape"),
         ({"c": types.MappingProxyType({"n": 0})}, TypeError, "'c.n'.*cannot be changed"),
     ],
@@ -118,6 +119,24 @@ def test_names_and_strictness_choose_among_values(blocking, file):
     assert (into["epoch"], into["step"]) == (0, 4) and not into["w"].any()
     (loading := blocking.load(file, into=into, strict=False, wait=False)).result()
     assert (loading.missing, into["epoch"], into["new"]) == (["new"], 3, 5)
+
+
+@pytest.mark.parametrize("count", [2, 200])
+def test_the_name_of_a_container_chooses_all_that_is_in_it(blocking, file, count):
+    def state(fill):
+        weights = {f"w{number}": np.full(2, fill) for number in range(count)}
+        return {"model": {"layers": weights, "version": fill}, "other": np.full(2, fill), "n": fill}
+
+    blocking.save(file, state(1))
+    blocking.load(file, into=(into := state(0)), names=["model", "model.layers.w1", "n"])
+    np.testing.assert_equal(into, state(1) | {"other": np.zeros(2)})
+    part = {"model": state(0)["model"]}
+    np.testing.assert_equal(
+        blocking.load(file, into=part, names=list(part))["model"], into["model"]
+    )
+    part["model"]["layers"]["new"] = np.zeros(2)
+    with pytest.raises(KeyError, match=r"no tensor 'model\.layers\.new'"):
+        blocking.load(file, into=part, names=list(part))
 
 
 def test_one_element_fits_a_scalar(side, file):
