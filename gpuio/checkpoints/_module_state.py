@@ -161,7 +161,7 @@ class _ConvertingSlot(Slot):
     def fill(self, value: Any, changes: Changes) -> None:
         module, torch = self.current, sys.modules["torch"]
         is_lazy = torch.nn.parameter.is_lazy
-        metas = [each for each in self._attributes() if each[2].is_meta and not is_lazy(each[2])]
+        metas = [each for each in self._attributes() if each[2].is_meta]
         for owner, name, meta in paced(metas):
             setattr(owner, name, changes.real_for(meta))
         changes.made_real += metas

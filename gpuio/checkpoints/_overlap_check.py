@@ -20,6 +20,7 @@ from gpuio.checkpoints._files import CheckpointFiles, make_transfer
 from gpuio.checkpoints._read_table import ReadGroup, TensorRead, is_one_piece
 from gpuio.checkpoints._strides import Box, StridedLayout, halves
 from gpuio.checkpoints._tensor_ref import TensorRef, native_order
+from gpuio.checkpoints._verification import verifying
 from gpuio.device import HOST
 from gpuio.formats import quoted
 
@@ -50,6 +51,8 @@ async def check_equal_where_shared(
     for first_box, second_box in _intersecting_boxes(*layouts, _fill.HOST_CHUNK_BYTES):
         values = await first.read(first_box), await second.read(second_box)
         if not await parent.offload(op, functools.partial(_agree, *values)):
+            for read in pair:
+                await _verify(op, parent, read)
             raise ValueError(
                 f"{parent.source}: {quoted(pair[0].name)} and {quoted(pair[1].name)} differ in the "
                 "file, but share their memory in into, so one would overwrite the other: "
@@ -58,6 +61,14 @@ async def check_equal_where_shared(
 
     for shard in closed:
         await shard.close(op, files)
+
+
+async def _verify(op: Operation, parent: CompositeOp, read: TensorRead) -> None:
+    """Raise FormatError if the tensor has a checksum, and does not match it."""
+    shard = read.shard
+    if shard.checksums and shard.opened:
+        async with verifying(op, parent, shard.opened, shard.checksums, shard.tensors) as file:
+            await file.read(op, [(read.in_file.start, 1)])  # The rest is read for the checksum.
 
 
 class _BoxReader:

@@ -79,16 +79,8 @@ class Changes:
         One meta tensor always gets the same object, so tied parameters stay tied.
         """
         if id(meta) not in self._real_of:
-            torch = sys.modules["torch"]
-            if tensor is None:
-                assert self.meta_placement
-                tensor = torch.zeros_like(meta, device=self.meta_placement.torch_device)
-            if isinstance(meta, torch.nn.Parameter):
-                tensor = torch.nn.Parameter(tensor, meta.requires_grad)
-                vars(tensor).update(vars(meta))
-            elif meta.requires_grad:
-                tensor = tensor.detach().requires_grad_()
-            self._real_of[id(meta)] = meta, tensor
+            assert self.meta_placement
+            self._real_of[id(meta)] = meta, _like(meta, tensor, self.meta_placement.torch_device)
         return self._real_of[id(meta)][1]
 
     def replacement_of(self, tensor: Any) -> Any:
@@ -262,6 +254,20 @@ class StatefulSlot(Slot):
             for group in self.current.param_groups:
                 group["params"][:] = paced(map(changes.replacement_of, group["params"]))
         self.current.load_state_dict(value)
+
+
+def _like(meta: Any, tensor: Any, device: str) -> Any:
+    """Return a real tensor of a meta one's kind, with the memory of `tensor` if that is given."""
+    torch = sys.modules["torch"]
+    if torch.nn.parameter.is_lazy(meta):  # Its module gives it a shape when that loads.
+        return type(meta)(meta.requires_grad, device, meta.dtype)
+    if tensor is None:
+        tensor = torch.zeros_like(meta, device=device)
+    if not isinstance(meta, torch.nn.Parameter):
+        return tensor.detach().requires_grad_() if meta.requires_grad else tensor
+    parameter = torch.nn.Parameter(tensor, meta.requires_grad)
+    vars(parameter).update(vars(meta))
+    return parameter
 
 
 def _optimizer_class() -> Any:

@@ -305,9 +305,11 @@ def test_a_model_alone_is_loaded_from_a_training_state_by_its_name(ctx, file):
     assert_same_state(ctx.load(file, into={"model": Network()}, names=["model"])["model"], saved)
 
 
-def test_a_lazy_module_takes_its_shapes_from_the_file(ctx, file):
-    ctx.save(file, (saved := nn.Sequential(nn.Linear(5, 2))).state_dict())
-    assert_same_state(ctx.load(file, into=nn.Sequential(nn.LazyLinear(2))), saved)
+@pytest.mark.parametrize("device", ["cpu", "meta"])
+def test_a_lazy_module_takes_its_shapes_from_the_file(ctx, file, device):
+    ctx.save(file, (saved := nn.Sequential(nn.Linear(5, 2), nn.BatchNorm1d(2))).state_dict())
+    model = nn.Sequential(nn.LazyLinear(2, device=device), nn.LazyBatchNorm1d(device=device))
+    assert_same_state(ctx.load(file, into=model, device="cpu"), saved)
 
 
 @pytest.mark.filterwarnings("ignore:Sparse")

@@ -138,6 +138,18 @@ def test_damage_is_found_however_a_tensor_is_loaded(side, tmp_path, way, monkeyp
             flip(run.source(5), "w", index)
 
 
+@pytest.mark.parametrize("name", ["embed", "head"])
+def test_damage_to_a_tied_weight_is_not_blamed_on_the_tie(blocking, tmp_path, name):
+    run, tied = blocking.checkpoints(tmp_path), W * 0
+    run.save(1, {"embed": W, "head": W})
+    flip(run.source(1), name, -1)
+    with pytest.raises(gpuio.FormatError, match=f"the tensor '{name}' does not match"):
+        run.load(into={"embed": tied, "head": tied})
+    run.save(1, {"embed": W, "head": W + 1})
+    with pytest.raises(ValueError, match="share their memory"):
+        run.load(into={"embed": tied, "head": tied})
+
+
 def test_verifying_reads_no_byte_twice(blocking, tmp_path):
     run = blocking.checkpoints(tmp_path)
     size = run.save(1, {"w": W})
