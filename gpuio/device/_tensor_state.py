@@ -1,7 +1,8 @@
 """Finds the bytes in which PyTorch keeps the layout of a tensor, for csrc/tensor_cache.h.
 
-Their number and order differ between versions of PyTorch. So they are found by changing a small
-tensor in each way that matters. If any change does not show, no tensor is ever remembered.
+Those bytes are private to PyTorch, so nothing is read unless its release is in `KNOWN_RELEASES`.
+Their offsets depend on the build too, and are found by changing a small tensor in each way that
+matters. If any change does not show, no tensor is ever remembered.
 """
 
 import ctypes
@@ -9,6 +10,12 @@ import sys
 import weakref
 from collections.abc import Callable
 from typing import Any, NamedTuple
+
+KNOWN_RELEASES = ("2.11.0", "2.13.0")
+"""To add a release, run tests/device/test_tensor_cache.py with it, and check two things in the
+headers of c10/core. All that decides a tensor's layout must be in `TensorImpl` itself, no later
+than `key_set_`. All that decides where its memory is, and whether that may be written, must be in
+`StorageImpl`, no later than the word after `size_bytes_`."""
 
 WORD_BYTES = 8
 SHAPE, STRIDES = (3, 2, 2, 2, 2), (1, 1, 1, 1, 1)
@@ -25,19 +32,36 @@ class StatePlace(NamedTuple):
     """The state is this many bytes at the start of that C++ object."""
 
 
-def find_state(max_tensor_bytes: int, max_storage_bytes: int) -> tuple[StatePlace, ...] | None:
-    """Return the places of a tensor's state and of a storage's, or None if they cannot be told."""
+class StatePlaces(NamedTuple):
+    of_tensor: StatePlace
+    of_storage: StatePlace
+    storage_class: type
+    """Only an object of exactly this class has a storage's state."""
+
+
+def find_state(max_tensor_bytes: int, max_storage_bytes: int) -> StatePlaces | None:
+    """Return where the states are, or None if that cannot be told."""
     try:
         return _find_state(sys.modules["torch"], max_tensor_bytes, max_storage_bytes)
     except Exception:  # This PyTorch is built differently, or a mode has replaced its operations.
         return None
 
 
-def _find_state(
-    torch: Any, max_tensor_bytes: int, max_storage_bytes: int
-) -> tuple[StatePlace, ...]:
+def is_known_release(version: str) -> bool:
+    """Return whether this is a build of a known release, such as "2.13.0+cu130".
+
+    A nightly build, or one from a branch, has a version such as "2.13.0a0+git1234567".
+    """
+    return version.partition("+")[0] in KNOWN_RELEASES
+
+
+def _find_state(torch: Any, max_tensor_bytes: int, max_storage_bytes: int) -> StatePlaces | None:
+    if not is_known_release(torch.__version__):
+        return None
     tensor = torch.empty(64, dtype=torch.int32, device="cpu").as_strided_(SHAPE, STRIDES)
     storage = tensor.untyped_storage()
+    if type(tensor) is not torch.Tensor or type(storage) is not torch.UntypedStorage:
+        return None
 
     def negate() -> None:
         torch._C._set_neg(tensor, not tensor.is_neg())
@@ -65,11 +89,11 @@ def _find_state(
         _expect(_state(tensor, of_tensor) != before)
 
     # The cache reaches a storage by a weak reference. That is safe only if the Python object goes
-    # on owning the C++ object while nothing but the tensor holds it, as from PyTorch 2.10 on.
+    # on owning the C++ object while nothing but the tensor holds it.
     before, reference = _state(storage, of_storage), weakref.ref(storage)
     del storage
     _expect(_state(reference(), of_storage) == before)
-    return of_tensor, of_storage
+    return StatePlaces(of_tensor, of_storage, torch.UntypedStorage)
 
 
 def _pointer_offset(wrapper: Any) -> int:

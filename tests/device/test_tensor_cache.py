@@ -1,6 +1,7 @@
 """Tensors whose layouts are remembered, and which then change."""
 
 import random
+import types
 import weakref
 
 import pytest
@@ -49,8 +50,8 @@ class Questions(torch.overrides.TorchFunctionMode):
 
 @pytest.mark.parametrize("device", DEVICES)
 def test_pytorch_is_asked_nothing_about_tensors_that_have_not_changed(device):
-    if torch.__version__ < (2, 10):
-        pytest.skip("an older PyTorch's tensors are read anew each time")
+    if not _tensor_state.is_known_release(torch.__version__):
+        pytest.skip("this PyTorch's tensors are read anew each time")
     layers = [torch.zeros(4, 2, 3, 2, 5, device=device) for _ in range(8)]
     for is_first in (True, False):
         with Questions() as questions:
@@ -163,3 +164,37 @@ def test_no_tensor_is_remembered_if_a_change_does_not_show(monkeypatch):
     assert _tensor_state.find_state(64, 96) is None
     monkeypatch.setattr(torch.Tensor, "as_strided_", lambda tensor, *_: tensor)
     assert _tensor_state.find_state(224, 96) is None
+
+
+@pytest.mark.parametrize(
+    "version", ["2.9.1", "2.13.1+cpu", "2.13.0a0+git1234567", "2.13.0.dev20260101+cu130", "3.0.0"]
+)
+def test_the_memory_of_an_unknown_pytorch_is_never_read(monkeypatch, version):
+    reads = []
+    monkeypatch.setattr(torch, "__version__", version)
+    monkeypatch.setattr(_tensor_state.ctypes, "string_at", lambda *place: reads.append(place))
+    assert _tensor_state.find_state(224, 96) is None and not reads
+
+
+def test_an_object_that_only_stands_for_a_storage_is_not_read_as_one():
+    plan(torch.zeros(4, 8))
+    tensor = torch.zeros(4, 8)
+    storage = tensor.untyped_storage()
+    stand_in = types.SimpleNamespace(data_ptr=storage.data_ptr, nbytes=storage.nbytes, _cdata=0)
+    tensor.untyped_storage = object
+    with pytest.raises(AttributeError):
+        plan(tensor)
+    tensor.untyped_storage = lambda: stand_in
+    assert plan(tensor)[1][1] == [tensor[3].data_ptr()]
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_a_new_tensor_at_the_address_of_a_freed_one_has_its_own_layout(device):
+    shared, choose, addresses = torch.empty(64, device=device), random.Random(0).choice, set()
+    for _ in range(300):
+        base = choose([shared, torch.empty(64, device=device)])
+        tensor = base.as_strided((choose([2, 3]), choose([4, 8])), (8, 1), choose([0, 8]))
+        addresses.add(tensor._cdata)
+        assert plan(tensor) == plan_anew(tensor)
+        del base, tensor
+    assert len(addresses) < 300

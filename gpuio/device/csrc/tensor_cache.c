@@ -15,7 +15,7 @@ typedef struct {
 } StatePlace;
 
 static StatePlace of_tensors, of_storages; /* These are zero unless tensors can be remembered. */
-static PyObject *state_finder;
+static PyObject *storage_class, *state_finder;
 
 typedef struct {
     PyObject *weak_storage;
@@ -97,17 +97,19 @@ static void find_state(void) {
     PyObject *found = PyObject_CallFunction(finder, "ii", MAX_TENSOR_STATE_BYTES,
                                             MAX_STORAGE_STATE_BYTES);
     StatePlace tensors, storages;
+    PyObject *class;
     if (found && found != Py_None &&
-        PyArg_ParseTuple(found, "(nn)(nn)", &tensors.pointer_offset, &tensors.nbytes,
-                         &storages.pointer_offset, &storages.nbytes))
-        of_tensors = tensors, of_storages = storages;
+        PyArg_ParseTuple(found, "(nn)(nn)O", &tensors.pointer_offset, &tensors.nbytes,
+                         &storages.pointer_offset, &storages.nbytes, &class))
+        of_tensors = tensors, of_storages = storages, storage_class = Py_NewRef(class);
     Py_XDECREF(found);
     Py_DECREF(finder);
 }
 
 bool copy_tensor_state(PyObject *tensor, PyObject *storage, TensorState *state) {
     if (state_finder) find_state();
-    if (!of_tensors.nbytes) return false;
+    /* A mode, or an attribute of the tensor, can make `untyped_storage` return any object. */
+    if ((PyObject *)Py_TYPE(storage) != storage_class) return false;
     state->tensor_object = object_of(tensor, of_tensors);
     state->storage_object = object_of(storage, of_storages);
     memcpy(state->tensor, state->tensor_object, of_tensors.nbytes);

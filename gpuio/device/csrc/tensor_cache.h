@@ -4,7 +4,12 @@
  * answers from two C++ objects, one for the tensor and one for its storage. Their bytes are the
  * tensor's *state*. The cache keeps a copy of the state beside the layout, and gives that layout
  * only while the state is the same. It interprets none of those bytes. _tensor_state.py finds out
- * where they are, and checks that each kind of change shows in them.
+ * where they are, and checks that each kind of change shows in them. It turns the cache on only for
+ * the releases of PyTorch that it lists.
+ *
+ * An address that is reused does no harm. The cache reads only the objects of a tensor that it is
+ * given, and of a storage that a weak reference has just shown to be alive. If a new tensor has the
+ * address and the state of an old one, and the same storage, then it has the same layout too.
  *
  * The cache keeps no tensor or storage alive. All of this needs the GIL. */
 #pragma once
