@@ -14,7 +14,7 @@ import pytest
 import gpuio
 from gpuio._core import open_limit
 from gpuio.device import DeviceResources
-from gpuio.transports.engine._pools import PACED_REPORTS
+from gpuio.transports.engine._pools import PACED_REPORTS, WorkerPools
 from gpuio.transports.local._file import LocalFile
 from tests.gpu import GpuArray, Stream, fetch, pinned
 from tests.support import (
@@ -418,6 +418,27 @@ async def test_beside_urgent_reads_finished_jobs_are_reported_a_few_at_a_time(pa
             assert len(ended - before - {requests[-1]}) <= PACED_REPORTS
             assert not ended or requests[-1] in ended
     assert all(same(out, content[at : at + size]) for at, out in enumerate(outs))
+
+
+async def test_jobs_that_wait_to_be_reported_survive_the_close_of_their_queue(path, monkeypatch):
+    def closing_reporter(pools):
+        def report(*outcome):
+            pools.close()  # The thread that closes a context may do this during any report.
+            pools._host.finished(*outcome)
+
+        return report
+
+    size = 128 * KiB
+    async with gpuio.Context(threads=32) as ctx, ctx.open(path) as handle:
+        requests = [handle.read(out) for out in blank(40, size)]
+        wait_until(lambda: all(request.transferred == size for request in requests))
+        with monkeypatch.context() as patch:
+            patch.setattr(WorkerPools, "_reporter", closing_reporter)
+            patch.setattr(type(ctx._dispatcher), "is_pacing", lambda _: True)
+            await asyncio.sleep(0)
+            await asyncio.sleep(0)
+            assert all(request._operation.is_complete for request in requests)
+        assert await asyncio.gather(*requests) == [size] * 40
 
 
 async def test_beside_urgent_reads_a_close_is_still_done_after_its_requests(ctx, path):

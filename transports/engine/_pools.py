@@ -67,6 +67,9 @@ class WorkerPools(_engine.SliceJobs):
         is_paced = self._host.is_pacing() and not self._is_close_pending
         most = PACED_REPORTS if is_paced else sys.maxsize
         self._report_finished(completions, self._reporter(), most)
+        # Another thread may have closed the queue meanwhile. It would then not wake the loop again.
+        if is_paced and completions.fileno() < 0:
+            self._report_finished(completions, self._reporter(), sys.maxsize)
         if self._is_close_pending:
             self.close()
 
