@@ -3,7 +3,10 @@
  *
  * PyObject_GetAttr takes about 200 instructions to find a slot. So an `Attribute` remembers where
  * the last class that it saw keeps the slot, as the interpreter does for Python code. It remembers
- * a getter that is defined in C too. Any other kind of attribute works, at the usual cost. */
+ * a getter that is defined in C too. Any other kind of attribute works, at the usual cost.
+ *
+ * A class's own `__getattribute__` or `__setattr__` is not called for those two kinds, and a later
+ * change to the class goes unnoticed. So use this only with classes that gpuio knows. */
 #pragma once
 
 #include "binding.h"
@@ -23,13 +26,16 @@ typedef struct {
 #define DECLARE_ATTRIBUTE(x) static Attribute attribute_##x = {.text = #x};
 
 /* Return the offset of the slot that an attribute of a class stands for, or else 0. */
-static inline Py_ssize_t offset_of_slot(PyObject *descriptor, const Attribute *attribute) {
+static inline Py_ssize_t offset_of_slot(PyTypeObject *type, PyObject *descriptor,
+                                        const Attribute *attribute) {
     PyObject *owner = descriptor && Py_IS_TYPE(descriptor, &PyMemberDescr_Type)
                           ? PyObject_GetAttrString(descriptor, "__objclass__")
                           : NULL;
     PyErr_Clear();
     Py_ssize_t offset = 0;
-    const PyMemberDef *member = owner ? PyType_GetSlot((PyTypeObject *)owner, Py_tp_members) : NULL;
+    const PyMemberDef *member = owner && PyType_IsSubtype(type, (PyTypeObject *)owner)
+                                    ? PyType_GetSlot((PyTypeObject *)owner, Py_tp_members)
+                                    : NULL;
     for (; member && member->name; member++)
         if (member->type == T_OBJECT_EX && !member->flags && !strcmp(member->name, attribute->text))
             offset = member->offset;
@@ -43,7 +49,7 @@ static __attribute__((noinline, unused)) bool learn_class(Attribute *attribute,
     if (!attribute->name && !(attribute->name = PyUnicode_InternFromString(attribute->text)))
         return false;
     PyObject *descriptor = PyObject_GetAttr((PyObject *)type, attribute->name);
-    const Py_ssize_t offset = offset_of_slot(descriptor, attribute);
+    const Py_ssize_t offset = offset_of_slot(type, descriptor, attribute);
     if (descriptor && !Py_IS_TYPE(descriptor, &PyGetSetDescr_Type)) Py_CLEAR(descriptor);
     PyObject *before = (PyObject *)attribute->type, *getter_before = attribute->getter;
     attribute->getter = descriptor;
