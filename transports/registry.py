@@ -5,6 +5,7 @@ entry point does, so a transport is imported only when a source first needs it.
 """
 
 import contextlib
+import re
 import threading
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -150,6 +151,15 @@ def _installed_transports() -> dict[str, str]:
 
         entries = list(importlib.metadata.entry_points(group=ENTRY_POINTS))
     return {entry.name: entry.value for entry in reversed(entries)}
+
+
+def mangled_scheme(path: str) -> str | None:
+    """Return the scheme of the URI that a path seems to have been, as "s3" for "s3:/bucket/x".
+
+    `pathlib.Path` and `os.path.abspath` drop one of a URI's two slashes.
+    """
+    found = re.search(rf"(?:^|/)({'|'.join(BUILT_IN)}):/", path)
+    return found[1] if found and "://" not in path else None
 
 
 def new_fault_server(queue: int, offset: int, nbytes: int, writable: bool) -> FaultServer:

@@ -45,7 +45,7 @@ from gpuio._runtime.runtime import Runtime
 from gpuio._runtime.signals import DeferSignals
 from gpuio.device import DeviceResources
 from gpuio.transports import File, Slice, Target, Transport
-from gpuio.transports.registry import Registry
+from gpuio.transports.registry import Registry, mangled_scheme
 
 EARLY_DELIVERIES = 256
 """In each turn of the loop, this many awaits may take an outcome without waiting for the next."""
@@ -455,6 +455,16 @@ def _for_the_application(error: BaseException, source: str) -> BaseException:
         error.__traceback__ = error.__context__ = None
     if isinstance(error, OSError) and error.errno is not None:
         error.filename = source
+        if (
+            error.errno == errno.ENOENT
+            and "://" not in source
+            and (scheme := mangled_scheme(source))
+        ):
+            error.strerror = (
+                f"No such local file. Give a URI that starts with {scheme}:// as a str, because "
+                "pathlib.Path drops one of its slashes"
+            )
+            error.args = error.errno, error.strerror
     elif isinstance(error, ShortReadError):
         error.filename = error.filename or source
     return error

@@ -6,7 +6,9 @@ import gc
 import os
 import stat
 import threading
+from pathlib import Path
 
+import numpy as np
 import pytest
 
 import gpuio
@@ -63,6 +65,29 @@ async def test_mkdir_makes_nothing_through_a_broken_symlink(ctx, tmp_path, top):
     with pytest.raises(FileNotFoundError):
         await ctx.mkdir(f"{top}/broken/x", parents=True)
     assert tree(tmp_path / "ours") == before
+
+
+@pytest.mark.parametrize("mangle", [Path, os.path.abspath])
+@pytest.mark.parametrize("scheme", ["s3", "https", "mem"])
+async def test_a_uri_that_has_lost_a_slash_says_so(ctx, tmp_path, monkeypatch, scheme, mangle):
+    monkeypatch.chdir(tmp_path)
+    path = mangle(f"{scheme}://bucket/x.safetensors")
+    for call in (
+        lambda: ctx.read(path, bytearray(1)),
+        lambda: ctx.read_many([path], [bytearray(1)], [0]),
+        lambda: ctx.write(path, b"x"),
+        lambda: ctx.stat(path),
+        lambda: ctx.load(path, framework="numpy"),
+        lambda: ctx.save(path, {"x": np.zeros(1)}),
+        lambda: ctx.mkdir(path, parents=True),
+    ):
+        with pytest.raises(FileNotFoundError, match=f"starts with {scheme}:// as a str"):
+            await call()
+    assert tree(tmp_path) == []
+
+    await ctx.mkdir(f"{scheme}:")  # A folder that really has this name works as any other does.
+    await ctx.mkdir(path, parents=True)
+    assert os.path.isdir(path)
 
 
 async def test_a_path_that_is_too_long_makes_no_parents(ctx, tmp_path, top):

@@ -15,6 +15,7 @@ from gpuio.transports.engine import _engine
 from gpuio.transports.local._atomic_file import sync_folder_of
 from gpuio.transports.local._file import as_stat
 from gpuio.transports.local._resolve_beneath import ResolvedPath, call_on_object
+from gpuio.transports.registry import mangled_scheme
 
 _BROKEN_LINK_ERRORS = (errno.ENOENT, errno.ENOTDIR, errno.ELOOP, errno.ENAMETOOLONG)
 
@@ -100,11 +101,15 @@ def _make_parents(path: str) -> None:
     """Make the missing folders above an absolute path.
 
     Each is looked up from the one before, since whole paths would take the square of the depth.
+    One that is named like a scheme, as "s3:" is, is never made.
     """
     fd = os.open("/", O_PATH)
     try:
         for name in PurePosixPath(path).parts[1:-1]:
             if _is_missing(entry_path := f"/proc/self/fd/{fd}/{name}"):
+                # Otherwise a checkpoint that was meant for a bucket would go to the local disk.
+                if mangled_scheme(f"{name}/"):
+                    raise FileNotFoundError(errno.ENOENT, os.strerror(errno.ENOENT))
                 _make_parent(entry_path)
             parent_fd, fd = fd, os.open(name, O_PATH | os.O_DIRECTORY, dir_fd=fd)
             os.close(parent_fd)
