@@ -67,14 +67,21 @@ async def _beside_kvikio(fixture: BenchFixture, results: RowResults, tls: bool) 
         # This process is the row's own.
         os.environ.pop("REQUESTS_CA_BUNDLE", None)
         os.environ.update(CURL_CA_BUNDLE=certificate, no_proxy="127.0.0.1")
-        async with gpuio.Context() as ctx:
-            ours = fixture.read_trial(fixture.buffer, lambda: ctx.read(url, fixture.buffer))
-            await ours()
+        # The handle is opened before the clock starts, as KvikIO's file is. A read by name first
+        # asks for the object's version.
+        async with gpuio.Context() as ctx, ctx.open(url) as handle:
+            on_handle = fixture.read_trial(fixture.buffer, lambda: handle.read(fixture.buffer))
+            by_name = fixture.read_trial(fixture.buffer, lambda: ctx.read(url, fixture.buffer))
+            await on_handle()
             name, peer = await _best_kvikio(fixture, url)
-            rates = await fixture.median_rates({"gpuio": ours, name: peer})
-    for key, rate in rates.items():
+            # With three trials in a round, one of gpuio's would follow the other, and be warmer.
+            rates = await fixture.median_rates({"gpuio, on a handle": on_handle, name: peer})
+            named = await fixture.median_rates({"gpuio, by name": by_name, name: peer})
+    for key, rate in (rates | {"gpuio, by name": named["gpuio, by name"]}).items():
         results.add(key, rate, "GB/s")
-    results.add("gpuio / KvikIO", rates["gpuio"] / rates[name], "x", at_least=1.05 if tls else 1)
+    ratio = rates["gpuio, on a handle"] / rates[name]
+    results.add("gpuio on a handle / KvikIO", ratio, "x", at_least=1.05 if tls else 1)
+    results.add("gpuio by name / KvikIO", named["gpuio, by name"] / named[name], "x")
 
 
 async def _best_kvikio(fixture: BenchFixture, url: str) -> tuple[str, Trial]:
