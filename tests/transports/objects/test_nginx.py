@@ -160,6 +160,23 @@ async def test_a_bundle_is_read_only_if_the_folder_is_not_enough(
         assert outcomes == [9, 9, 6 * MiB]
 
 
+@pytest.mark.parametrize("variable", ["REQUESTS_CA_BUNDLE", "CURL_CA_BUNDLE", "SSL_CERT_FILE"])
+async def test_a_bundle_that_is_named_shuts_out_the_system_s_authorities(
+    ctx, nginx, path, monkeypatch, variable
+):
+    (folder := path.with_name("folder")).mkdir()
+    shutil.copy(nginx.certificate, folder)
+    subprocess.run(["openssl", "rehash", folder], check=True)
+    monkeypatch.setattr(_environment, "SYSTEM_BUNDLES", [str(nginx.certificate)])
+    monkeypatch.setattr(_environment, "FOLDER_OF_BUNDLE", {str(nginx.certificate): str(folder)})
+    if variable != "SSL_CERT_FILE":
+        monkeypatch.setenv("SSL_CERT_DIR", str(folder))
+    monkeypatch.setenv(variable, str(make_certificate(path.parent)[0]))
+    with pytest.raises(OSError, match="certificate") as caught:
+        await ctx.read(f"{nginx.tls_url}/{path.parent.name}/{path.name}", blank(9))
+    assert caught.value.errno == errno.EPROTO
+
+
 async def test_a_redirect_from_https_to_http_is_refused(ctx, proxy, tmp_path, monkeypatch):
     files = make_certificate(tmp_path)
     monkeypatch.setenv("SSL_CERT_FILE", str(files[0]))
