@@ -13,11 +13,13 @@ def join(folder: SourceLike, name: str) -> str:
         name: The file's name, or its path below the folder. It is taken literally.
 
     Raises:
-        ValueError: The folder is not a well-formed source.
+        ValueError: The folder is not a well-formed source, or the name starts with a slash.
 
     Example:
         gpuio.join("rdma://host:7000/run?via=tcp", "50%.bin")  # ".../run/50%25.bin?via=tcp"
     """
+    if name.startswith("/"):
+        raise ValueError(f"a name in a folder cannot start with a slash: {name[:200]!r}")
     return str(file_in(parse(folder), name).full_text)
 
 

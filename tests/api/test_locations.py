@@ -19,6 +19,12 @@ def test_join_takes_the_name_literally_and_keeps_the_query(folder, expected):
     assert gpuio.join(folder, "50% ?.bin") == expected
 
 
+@pytest.mark.parametrize("folder", ["/data/run", "s3://bucket/run"])
+def test_join_does_not_drop_the_folder_for_an_absolute_name(folder):
+    with pytest.raises(ValueError, match="cannot start with a slash"):
+        gpuio.join(folder, "/other")
+
+
 def test_masked_hides_what_may_be_secret():
     assert gpuio.masked("https://me:pw@host/run?sig=1") == "https://***@host/run?***"
     assert gpuio.masked(Path("/data/run")) == "/data/run"
