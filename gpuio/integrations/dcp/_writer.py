@@ -15,6 +15,7 @@ import pickle
 import re
 import threading
 import uuid
+import weakref
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -47,6 +48,8 @@ _PLANNER_HOOKS = "resolve_data", "lookup_object", "transform_object"
 _log = logging.getLogger("gpuio")
 _publishing = threading.Lock()
 """This keeps one save of the process from removing the files that another is publishing."""
+_coordinators = weakref.WeakSet["StorageWriter"]()
+"""The writers of the process that have planned a save, and have yet to publish it."""
 _being_written: dict[str, object] = {}
 """The first file of each of the process's saves that is writing under PyTorch's usual names."""
 
@@ -86,6 +89,8 @@ class StorageWriter(CheckpointFolder, dcp.StorageWriter, AsyncStager):
         self._older_files: list[str] = []
         """On the coordinator, the files that earlier saves have left in the folder."""
         self._own_files: list[str] = []
+        self._removed_by_others: set[str] = set()
+        """On the coordinator, the sources that other saves have removed since this one's plan."""
         self.reset()
 
     def reset(self, checkpoint_id: str | os.PathLike[str] | None = None) -> None:
@@ -123,6 +128,9 @@ class StorageWriter(CheckpointFolder, dcp.StorageWriter, AsyncStager):
                 errno.EEXIST, "It holds a checkpoint, and overwrite is false", self.checkpoint_id
             )
         self._older_files = [*of_ranks, *filter(_DATA_FILE.fullmatch, names)]
+        with _publishing:
+            self._removed_by_others = set()
+            _coordinators.add(self)
         return plans
 
     def write_data(self, plan: Any, planner: Any) -> Any:
@@ -144,12 +152,23 @@ class StorageWriter(CheckpointFolder, dcp.StorageWriter, AsyncStager):
         metadata.storage_data = {each.index: each.storage_data for part in results for each in part}
         metadata.storage_meta, metadata.version = self.storage_meta(), FORMAT_VERSION
         content = pickle.dumps(metadata)
+        in_use = {info.relative_path for info in metadata.storage_data.values()}
         with _publishing:
-            for name in self._own_files:  # A later save that has finished first has removed them.
-                self._context.stat(self._file(name))
+            _coordinators.discard(self)
+            self._check_not_removed(in_use)
             self._context.write(self._file(METADATA), content, durable=True)
-            in_use = {info.relative_path for info in metadata.storage_data.values()}
             self._remove([name for name in self._older_files if name not in in_use])
+
+    def _check_not_removed(self, names: set[str]) -> None:
+        """A later save that has finished first has taken this one's files for leftovers.
+
+        Only this rank's files can be looked for, as each node may have a folder of its own.
+        """
+        if lost := self._removed_by_others.intersection(map(self._file, names)):
+            problem = "A later save to the folder has finished first, and has removed this file"
+            raise FileNotFoundError(errno.ENOENT, problem, gpuio.masked(min(lost)))
+        for name in self._own_files:
+            self._context.stat(self._file(name))
 
     @contextlib.contextmanager
     def _unused_suffix(self) -> Iterator[str]:
@@ -186,7 +205,10 @@ class StorageWriter(CheckpointFolder, dcp.StorageWriter, AsyncStager):
 
     def _remove(self, names: list[str]) -> None:
         """The new checkpoint is whole by now, so a failure here does not fail the save."""
-        for request in [self._context.remove(self._file(name), wait=False) for name in names]:
+        sources = list(map(self._file, names))
+        for other in _coordinators:
+            other._removed_by_others.update(sources)
+        for request in [self._context.remove(source, wait=False) for source in sources]:
             if (error := request.exception()) and not isinstance(error, FileNotFoundError):
                 _log.warning("A file of an older checkpoint could not be removed: %s", error)
 

@@ -228,6 +228,19 @@ def test_saves_that_overlap_leave_one_whole_checkpoint(tmp_path, step):
     assert_same(stock_load(small_state(0), tmp_path), small_state(last_to_publish))
 
 
+def test_a_save_whose_other_rank_s_file_was_removed_publishes_nothing(tmp_path):
+    slow, other_rank = PausedWriter(tmp_path, "finish"), StorageWriter(tmp_path)
+    other_rank.set_up_storage_writer(False, rank=1)
+    slow.write_data = other_rank.write_data
+    first = dcp.async_save(small_state(1), storage_writer=slow)
+    assert slow.is_paused.wait(60)
+    save(small_state(2), tmp_path)
+    slow.resume.set()
+    with fails_with(FileNotFoundError, r"A later save.*__1_0\.distcp"):
+        first.result()
+    assert_same(stock_load(small_state(0), tmp_path), small_state(2))
+
+
 def test_a_planner_s_copies_are_written_a_few_at_a_time(tmp_path, where, monkeypatch):
     class Halving(dcp.DefaultSavePlanner):
         def transform_object(self, item, value):
