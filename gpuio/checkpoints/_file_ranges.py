@@ -134,14 +134,15 @@ class RangeReader:
         for first in range(0, len(ranges), RANGES_PER_STEP):
             some = ranges[first : first + RANGES_PER_STEP]
             prefixes = yield [(each.offset, min(each.nbytes, PREFIX_BYTES)) for each in paced(some)]
-            left = list(self._not_yet_parsed(zip(some, prefixes, strict=True), tensors))
-            one_of_each = {_key(each, prefix): (each, prefix) for each, prefix in paced(left)}
-            yield from self._parse(source, list(one_of_each.values()), tensors)
-            yield from self._parse(source, list(self._not_yet_parsed(iter(left), tensors)), tensors)
+            pairs = list(zip(some, prefixes, strict=True))
+            one_of_each = {_key(*pair): pair for pair in paced(pairs)}
+            unknown = [pair for key, pair in paced(one_of_each.items()) if key not in self._parsed]
+            yield from self._parse(source, unknown, tensors)
+            yield from self._parse(source, list(self._not_yet_parsed(pairs, tensors)), tensors)
         return TensorTable.of({each.name: tensors[each.name] for each in paced(ranges)})
 
     def _not_yet_parsed(
-        self, pairs: Iterator[tuple[NamedRange, bytes]], tensors: dict[str, TensorLayout]
+        self, pairs: list[tuple[NamedRange, bytes]], tensors: dict[str, TensorLayout]
     ) -> Iterator[tuple[NamedRange, bytes]]:
         """Add the ranges whose header is known to `tensors`. Yield the other pairs."""
         for each, prefix in paced(pairs):

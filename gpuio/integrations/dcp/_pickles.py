@@ -83,11 +83,17 @@ class _MetadataUnpickler(pickle.Unpickler):
         for entry in torch.serialization.get_safe_globals():
             allowed, path = entry if isinstance(entry, tuple) else (entry, None)
             if (path or f"{allowed.__module__}.{allowed.__qualname__}") == f"{module}.{name}":
-                return allowed
+                return _stand_in_for(allowed)
         raise gpuio.FormatError(
             f"it names the global {f'{module}.{name}'[:200]!r}, which is not allowed. "
             + _HOW_TO_ALLOW
         )
+
+
+def _stand_in_for(allowed: Any) -> Any:
+    """Return a new class that makes what an allowed class or function makes, in either way."""
+    calling = type("Calling", (type,), {"__call__": lambda _, *args: allowed(*args)})
+    return calling("StandIn", (), {"__new__": lambda _, *a, **k: allowed.__new__(allowed, *a, **k)})
 
 
 def load_metadata(source: str, content: bytes | bytearray, weights_only: bool) -> Any:
@@ -110,7 +116,11 @@ def _check_memo(content: bytes | bytearray) -> None:
     """Raise ValueError for a memo index so large that the unpickler would run out of memory."""
     stream, end = io.BytesIO(content), 0
     while run := _SIMPLE_OPCODES.match(content, end):
-        stream.seek(run.end())
+        start = run.end()
+        if content.startswith(pickle.SHORT_BINUNICODE, start):  # Nearly all the others are this.
+            end = start + 2 + content[start + 1]
+            continue
+        stream.seek(start)
         opcode, argument, _ = next(pickletools.genops(stream))
         if opcode.name == "STOP":
             return

@@ -140,20 +140,21 @@ class StorageReader(CheckpointFolder, dcp.StorageReader):
 
     def _fill(self, pairs: list[tuple[Any, Any]]) -> None:
         """Fill each tensor from its item. Of tied weights only the last is read, since it wins."""
-        direct: dict[tuple[Any, ...], tuple[Any, Any]] = {}
+        direct: dict[tuple[Any, ...], tuple[Any, ...]] = {}
         for item, tensor in pairs:
-            if not self._is_direct(item, tensor):
+            stored, info = self._stored(item), self._info_of(item)
+            if info.transform_descriptors or not _is_direct(stored.properties.dtype, tensor):
                 self._fill_by_torch(item, tensor)
             elif tensor.numel():
-                direct[memory_key(tensor)] = item, tensor
+                direct[memory_key(tensor)] = item, tensor, stored, info
         ranges: dict[str, gpuio.FileRange] = {}
         into: dict[str, Any] = {}
         slices = {}
-        for item, tensor in direct.values():
+        for item, tensor, stored, info in direct.values():
             name = item.storage_index.fqn
             name = f"{name} (part {len(into)})" if name in into else name
-            ranges[name], into[name] = self._range_of(item), tensor
-            if item.lengths != self._stored(item).size or any(item.storage_offsets):
+            ranges[name], into[name] = self._range_in(info, item), tensor
+            if item.lengths != stored.size or any(item.storage_offsets):
                 slices[name] = _part_of(item)
         try:
             if into:
@@ -171,16 +172,6 @@ class StorageReader(CheckpointFolder, dcp.StorageReader):
         index, stored = item.storage_index, self._stored(item)
         counts = [chunk.sizes.numel() for chunk in stored.chunks if chunk.offsets == index.offset]
         return self._info_of(item).length in [n * stored.properties.dtype.itemsize for n in counts]
-
-    def _is_direct(self, item: Any, tensor: Any) -> bool:
-        """Return whether gpuio can read an item into a tensor without PyTorch's help."""
-        stored = self._stored(item).properties.dtype
-        return (
-            is_plain(tensor)
-            and is_plain_dtype(stored)
-            and (tensor.dtype.is_complex or not stored.is_complex)
-            and not self._info_of(item).transform_descriptors
-        )
 
     def _fill_by_torch(self, item: Any, tensor: Any) -> None:
         check_dense(item.dest_index.fqn, tensor)
@@ -240,21 +231,38 @@ class StorageReader(CheckpointFolder, dcp.StorageReader):
         return info
 
     def _range_of(self, item: Any) -> gpuio.FileRange:
-        info = self._info_of(item)
-        match [getattr(info, field, None) for field in ("relative_path", "offset", "length")]:
-            case str(name), int(offset), int(nbytes) if offset >= 0 and 0 <= nbytes < 1 << 60:
-                if name not in self._sources:
-                    if name.startswith("/") or ".." in name.split("/"):
-                        raise self._bad_metadata(f"it names {name!r}, which is not in its folder")
-                    self._sources[name] = self._file(name)
-                return gpuio.FileRange(self._sources[name], offset, nbytes)
-        raise self._bad_metadata(f"its record of {item.storage_index.fqn!r} is damaged")
+        return self._range_in(self._info_of(item), item)
+
+    def _range_in(self, info: Any, item: Any) -> gpuio.FileRange:
+        """Return the range in an item's record, which may hold anything."""
+        name = getattr(info, "relative_path", None)
+        offset, nbytes = getattr(info, "offset", None), getattr(info, "length", None)
+        if not (
+            isinstance(name, str)
+            and (isinstance(offset, int) and offset >= 0)
+            and (isinstance(nbytes, int) and 0 <= nbytes < 1 << 60)
+        ):
+            raise self._bad_metadata(f"its record of {item.storage_index.fqn!r} is damaged")
+        if name not in self._sources:
+            if name.startswith("/") or ".." in name.split("/"):
+                raise self._bad_metadata(f"it names {name!r}, which is not in its folder")
+            self._sources[name] = self._file(name)
+        return gpuio.FileRange(self._sources[name], offset, nbytes)
 
     def _describe(self, item: Any) -> str:
         return f"{gpuio.masked(self._range_of(item).source)}: {item.storage_index.fqn!r}"
 
     def _bad_metadata(self, problem: str) -> gpuio.FormatError:
         return gpuio.FormatError(f"{gpuio.masked(self._file(METADATA))}: {problem}")
+
+
+def _is_direct(stored: Any, tensor: Any) -> bool:
+    """Return whether gpuio can read elements of a dtype into a tensor without PyTorch's help."""
+    return (
+        is_plain(tensor)
+        and is_plain_dtype(stored)
+        and (not stored.is_complex or tensor.dtype.is_complex)
+    )
 
 
 def _part_of(item: Any) -> tuple[slice, ...]:

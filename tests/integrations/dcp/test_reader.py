@@ -225,6 +225,16 @@ def test_the_metadata_cannot_change_a_class(tmp_path):
     assert dcp.Metadata.version is None
 
 
+def test_the_metadata_cannot_change_a_class_that_the_user_has_allowed(tmp_path):
+    set_on_class = b"c%b\nPosition\nN}Vchanged\nVx\ns\x86b." % __name__.encode()
+    with torch.serialization.safe_globals([Position]):
+        with pytest.raises(gpuio.FormatError, match="not the metadata"):
+            _pickles.load_metadata("x", set_on_class, True)
+        metadata = dcp.Metadata({}, planner_data=Position(), storage_data={})
+        found = _pickles.load_metadata("x", pickle.dumps(metadata), True)
+    assert type(found.planner_data) is Position and not hasattr(Position, "changed")
+
+
 def test_nothing_in_a_value_is_run_and_no_tensor_changes(tmp_path):
     state = {"w": numbered(3), "x": MakesFolder(tmp_path / "ran")}
     stock_save(state, folder := tmp_path / "checkpoint")
