@@ -11,6 +11,7 @@ API, so each is also an example of how to write another.
 What they share:
 
 - _shared_context.py  the context of an adapter that is given none
+- _internals.py       checks a library's internals before an adapter relies on them
 - _tensor_reader.py   reads ahead of a library that takes one tensor at a time
 - _folder_mirror.py   a local stand-in for a model's folder that is at a URI
 """

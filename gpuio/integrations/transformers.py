@@ -3,36 +3,45 @@
 transformers has no hook for a loader. To give the same model in every case, this module lets the
 real `from_pretrained` do everything but the reading, and wraps four of the functions that it
 calls. Outside a call of this module's `from_pretrained`, each wrapper only calls the original.
+If the release of transformers has other internals, the import fails before anything is wrapped.
 """
 
 import contextlib
 import contextvars
+import functools
 import os
+import re
 import warnings
 from collections.abc import Mapping
 from typing import Any
 
 import torch
 import transformers
+
+import gpuio
+from gpuio.integrations._folder_mirror import FolderMirror, is_uri
+from gpuio.integrations._internals import checked_function, unsupported
+from gpuio.integrations._shared_context import context_or_shared
+from gpuio.integrations._tensor_reader import HOST, TensorReader, readable_device, torch_dtype
+
+if tuple(map(int, transformers.__version__.split(".")[:2])) < (5, 17):
+    raise unsupported(transformers, "it needs 5.17 or later")
+
 from transformers import core_model_loading, modeling_utils
 from transformers.integrations import is_deepspeed_zero3_enabled
 from transformers.integrations.accelerate import check_and_set_device_map, expand_device_map
 
-import gpuio
-from gpuio.integrations._folder_mirror import FolderMirror, is_uri
-from gpuio.integrations._shared_context import context_or_shared
-from gpuio.integrations._tensor_reader import HOST, TensorReader, readable_device, torch_dtype
-
 __all__ = ["from_pretrained"]
-
-if not hasattr(modeling_utils, "LoadStateDictConfig"):
-    raise gpuio.UnavailableError(f"gpuio needs transformers 5, not {transformers.__version__}")
 
 MIN_READ_AHEAD_BYTES, MAX_READ_AHEAD_BYTES = 128 << 20, 4 << 30
 READ_AHEAD_SHARE = 1 / 16
 """Within those limits, this share of a GPU's free memory may hold tensors that await their turn."""
 _STOCK_KEYWORDS = ("gguf_file", "distributed_config", "tp_plan", "tp_size", "device_mesh")
 """With any of these, transformers must read the files by itself."""
+_CODE_AND_TEXT = [f"*.{end}" for end in ("py", "json", "txt", "yaml", "yml", "toml", "csv", "tsv")]
+"""A model's own code may read such files, and would take a placeholder for an empty one."""
+_RANK_SHARD = re.compile(r"shard-\d{5}-model-\d{5}-of-\d{5}\.safetensors")
+"""Such a file has one rank's parts of the tensors, which transformers has PyTorch put together."""
 
 
 def from_pretrained(
@@ -102,7 +111,7 @@ def _fill_mirror(mirror: FolderMirror, kwargs: Mapping[str, Any]) -> None:
     weights += [f"pytorch_model{variant}.bin", f"pytorch_model.bin.index{variant}.json"]
     generate = "custom_generate/generate.py"
     for folder in {subfolder, ""} if has_code else {subfolder}:
-        mirror.fill(folder, [*settings, *["*.py"] * bool(has_code)], [*settings, *weights])
+        mirror.fill(folder, _CODE_AND_TEXT if has_code else settings, [*settings, *weights])
     if has_code and mirror.has(generate):
         raise _needs_local_files(mirror, generate)
     if transformers.utils.is_peft_available() and mirror.has("adapter_config.json", subfolder):
@@ -174,6 +183,9 @@ class _PretrainedCall:
 
     def open(self, files: list[str], config: Any, quantizer: Any) -> TensorReader | None:
         """Read a checkpoint's headers, and start on its tensors if their device is known."""
+        if any(_RANK_SHARD.fullmatch(os.path.basename(file)) for file in files):
+            self.leave_to_transformers("a distributed checkpoint")
+            return None
         if self._mirror:
             _check_mirror_suffices(self._mirror, files, config, quantizer)
         sources = list(map(self._mirror.source_of if self._mirror else os.fspath, files))
@@ -192,24 +204,26 @@ class _PretrainedCall:
             reader.wait_until_begun()
         return reader
 
+    def is_open(self, files: list[str] | None) -> bool:
+        return tuple(files or ()) in self._readers
+
     def load(self, model: Any, files: list[str], config: Any, *args: Any, **kwargs: Any) -> Any:
-        """Have transformers put the checkpoint's tensors into the model."""
-        reader, state_dict = self._readers.get(tuple(files)), None
-        if reader and "disk" in (config.device_map or {}).values():
-            reader.close()
-            self.leave_to_transformers("offloading to the disk")
-        elif reader:
-            if not reader.is_reading_all:
-                _schedule(reader, _destinations(reader, model, config))
-            state_dict = {name: _LazyTensor(reader, name) for name in reader.tensors}
-        self.is_loading = state_dict is not None
-        try:
-            result = _stock_load(model, state_dict, files, config, *args, **kwargs)
-        finally:
-            self.is_loading = False
-        if reader:
-            reader.close()
-            reader.check_unchanged()
+        """Have transformers put the tensors of a checkpoint that is open into the model."""
+        with contextlib.closing(self._readers.pop(tuple(files))) as reader:
+            state_dict = None
+            if "disk" in (config.device_map or {}).values():
+                reader.close()
+                self.leave_to_transformers("offloading to the disk")
+            else:
+                if not reader.is_reading_all:
+                    _schedule(reader, _destinations(reader, model, config))
+                state_dict = {name: _LazyTensor(reader, name) for name in reader.tensors}
+            self.is_loading = state_dict is not None
+            try:
+                result = _stock_load(model, state_dict, files, config, *args, **kwargs)
+            finally:
+                self.is_loading = False
+        reader.check_unchanged()
         return result
 
 
@@ -243,42 +257,58 @@ def _schedule(reader: TensorReader, devices: Mapping[str, torch.device]) -> None
     reader.schedule(devices, max(max_bytes, MIN_READ_AHEAD_BYTES))
 
 
+_checked = functools.partial(checked_function, transformers)
 _current_call = contextvars.ContextVar[_PretrainedCall | None]("current_call", default=None)
-_stock_get_dtype = modeling_utils._get_dtype
-_stock_load = transformers.PreTrainedModel._load_pretrained_model
-_stock_spawn = core_model_loading.spawn_materialize
-_stock_warm_up = modeling_utils.caching_allocator_warmup
+_DTYPE_PARAMETERS = (
+    *("dtype", "checkpoint_files", "config", "sharded_metadata"),
+    *("state_dict", "weights_only", "hf_quantizer"),
+)
+_stock_get_dtype = _checked(modeling_utils, "_get_dtype", _DTYPE_PARAMETERS)
+_stock_load = _checked(
+    transformers.PreTrainedModel,
+    "_load_pretrained_model",
+    ["model", "state_dict", "checkpoint_files", "load_config"],
+)
+_stock_spawn = _checked(core_model_loading, "spawn_materialize", ["thread_pool", "tensor"])
+_stock_warm_up = _checked(modeling_utils, "caching_allocator_warmup", [])
 
 
+@functools.wraps(_stock_get_dtype)
 def _get_dtype(*args: Any, **kwargs: Any) -> Any:
     """This is the last step before the model is built, and the first that is given its files."""
     if not (call := _current_call.get()):
         return _stock_get_dtype(*args, **kwargs)
-    dtype, files, config, sharded_metadata, state_dict, weights_only, quantizer = args
-    if files and (reader := call.open(files, config, quantizer)) and config.dtype is None:
+    given = dict(zip(_DTYPE_PARAMETERS, args, strict=False)) | kwargs
+    files, config = given["checkpoint_files"], given["config"]
+    reader = call.open(files, config, given.get("hf_quantizer")) if files else None
+    if reader and config.dtype is None:
         # transformers would take the dtype from the first file, which may be a placeholder.
         tensors = reader.contents[0].tensors
         names = sorted(tensors) if os.fspath(files[0]).endswith(".safetensors") else tensors
         dtypes = dict.fromkeys(torch_dtype(tensors[name]) for name in names)
-        state_dict = {str(each): torch.empty(0, dtype=each, device="meta") for each in dtypes}
-    return _stock_get_dtype(
-        dtype, files, config, sharded_metadata, state_dict, weights_only, quantizer, **kwargs
-    )
+        given["state_dict"] = {str(d): torch.empty(0, dtype=d, device="meta") for d in dtypes}
+    leading = [given.pop(name) for name in _DTYPE_PARAMETERS if name in given]
+    return _stock_get_dtype(*leading, *args[len(_DTYPE_PARAMETERS) :], **given)
 
 
-def _load_pretrained_model(*args: Any, **kwargs: Any) -> Any:
-    # PEFT's adapters come by keywords, and transformers reads those by itself.
-    if (call := _current_call.get()) and len(args) >= 4 and args[1] is None:
-        return call.load(args[0], *args[2:], **kwargs)
-    return _stock_load(*args, **kwargs)
+@functools.wraps(_stock_load)
+def _load_pretrained_model(
+    model: Any, state_dict: Any, checkpoint_files: Any, load_config: Any, *args: Any, **kwargs: Any
+) -> Any:
+    # The files of a PEFT adapter are not open, so transformers reads those by itself.
+    if (call := _current_call.get()) and state_dict is None and call.is_open(checkpoint_files):
+        return call.load(model, checkpoint_files, load_config, *args, **kwargs)
+    return _stock_load(model, state_dict, checkpoint_files, load_config, *args, **kwargs)
 
 
+@functools.wraps(_stock_spawn)
 def _spawn_materialize(thread_pool: Any, tensor: Any, *args: Any, **kwargs: Any) -> Any:
     """gpuio reads ahead by itself. transformers' threads would only compete for the GIL."""
     thread_pool = None if isinstance(tensor, _LazyTensor) else thread_pool
     return _stock_spawn(thread_pool, tensor, *args, **kwargs)
 
 
+@functools.wraps(_stock_warm_up)
 def _warm_up(*args: Any, **kwargs: Any) -> None:
     """The original reserves the whole model's memory, of which the reads already have a part."""
     if not ((call := _current_call.get()) and call.is_loading):

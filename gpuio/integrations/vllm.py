@@ -13,12 +13,13 @@ from collections.abc import Iterator
 from typing import Any
 
 import torch
+import vllm
 from vllm.model_executor.model_loader import register_model_loader, weight_utils
 from vllm.model_executor.model_loader.default_loader import DefaultModelLoader
-from vllm.model_executor.model_loader.ep_weight_filter import should_skip_weight
 
 import gpuio
 from gpuio.integrations._folder_mirror import FolderMirror, is_uri
+from gpuio.integrations._internals import unsupported
 from gpuio.integrations._tensor_reader import HOST, TensorReader, readable_device
 
 __all__ = ["GpuioModelLoader", "register"]
@@ -26,6 +27,8 @@ __all__ = ["GpuioModelLoader", "register"]
 DEFAULT_BUFFER_BYTES = 2 << 30
 _OWN_KEYS = ("uri", "uri_for", "buffer_bytes", "device")
 _VLLM_KEYS = ("enable_weights_track",)
+_OVERRIDDEN = ("get_all_weights", "_get_weights_iterator")
+_INHERITED = ("_prepare_weights", "_encoder_only_lm_prefixes", "local_expert_ids")
 _NAMES_ON_THE_WEB = (
     *(f"{stem}.safetensors" for stem in ("model", "consolidated")),
     *(f"{stem}.safetensors.index.json" for stem in ("model", "consolidated")),
@@ -54,6 +57,10 @@ class GpuioModelLoader(DefaultModelLoader):
         stock_config.load_format = "auto"
         stock_config.model_loader_extra_config = {k: options[k] for k in _VLLM_KEYS if k in options}
         super().__init__(stock_config)
+        # If vLLM did not call the overriding methods, it would load the model's own weights.
+        missing = [name for name in _OVERRIDDEN if not hasattr(DefaultModelLoader, name)]
+        if missing := missing or [name for name in _INHERITED if not hasattr(self, name)]:
+            raise unsupported(vllm, f"its default loader has no {missing[0]}")
         self._device = HOST
 
     def download_model(self, model_config: Any) -> None:
@@ -111,6 +118,9 @@ class GpuioModelLoader(DefaultModelLoader):
 
     def _names_in_order(self, source: Any, files: list[str], reader: TensorReader) -> list[str]:
         """Return the names of the tensors that this rank needs."""
+        # Every vLLM process imports this module, and older releases lack that one.
+        from vllm.model_executor.model_loader.ep_weight_filter import should_skip_weight
+
         names: dict[str, None] = {}
         for file, contents in zip(files, reader.contents, strict=True):
             is_sorted = file.partition("?")[0].endswith(".safetensors")
@@ -131,7 +141,8 @@ def _check_options(options: Any) -> None:
         raise ValueError(f"{where}: buffer_bytes must be a positive integer, not {nbytes!r}")
     uri = options.get("uri")
     if "uri" in options and not (is_uri(uri) or (isinstance(uri, str) and os.path.isdir(uri))):
-        raise ValueError(f"{where}: uri must be a URI or a local folder, not {uri!r}")
+        shown = repr(gpuio.masked(uri)) if isinstance(uri, str) else type(uri).__name__
+        raise ValueError(f"{where}: uri must be a URI or a local folder, not {shown}")
 
 
 def _natural_order(path: str) -> list[int | str]:

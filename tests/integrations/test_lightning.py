@@ -25,6 +25,7 @@ from tests.support import ROOT
 torch = pytest.importorskip("torch")
 lightning = pytest.importorskip("lightning")
 from lightning.pytorch.callbacks import LambdaCallback, ModelCheckpoint  # noqa: E402
+from lightning.pytorch.loggers.logger import DummyLogger  # noqa: E402
 from lightning.pytorch.plugins import TorchCheckpointIO  # noqa: E402
 
 from gpuio.integrations.lightning import CheckpointIO  # noqa: E402
@@ -228,6 +229,34 @@ def test_a_save_after_training_or_before_a_requeue_is_there_on_return(tmp_path, 
     trainer = fit(plugin, enable_checkpointing=False, epochs=1)
     trainer.save_checkpoint(tmp_path / "new/final.pt")
     assert Model.load_from_checkpoint(tmp_path / "new/final.pt").hparams.width == 4
+
+
+@pytest.mark.parametrize(("log_model", "top_k"), [("all", 1), (True, -1)])
+def test_a_logger_that_uploads_each_checkpoint_finds_it(tmp_path, slow_disk, log_model, top_k):
+    class Uploading(DummyLogger):
+        _log_model = log_model
+
+        def after_save_checkpoint(self, callback):
+            found.append(os.path.exists(callback.best_model_path))
+
+    found, keep = [], ModelCheckpoint(tmp_path, save_top_k=top_k)
+    fit(CheckpointIO(), keep, logger=Uploading(), epochs=2)
+    assert found == [True, True]
+
+
+def test_without_symlinks_the_last_checkpoint_is_a_copy(tmp_path, monkeypatch):
+    def refuse(*_):
+        raise OSError(errno.EPERM, "Operation not permitted")
+
+    monkeypatch.setattr(os, "symlink", refuse)
+    fit(CheckpointIO(), ModelCheckpoint(tmp_path, "{epoch}", save_last="link"), epochs=2)
+    found = take_folder(tmp_path)
+    assert found == dict.fromkeys(["epoch=1.ckpt", "last.ckpt"], found["epoch=1.ckpt"])
+
+
+def test_a_callback_still_works_without_a_trainer():
+    (callback := ModelCheckpoint()).on_train_start(None, pl_module=None)
+    assert callback._last_time_checked
 
 
 def test_a_save_replaces_a_link_and_not_the_checkpoint_behind_it(tmp_path):

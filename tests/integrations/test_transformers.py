@@ -7,6 +7,7 @@ import pickle
 import runpy
 import shutil
 import sys
+from pathlib import Path
 
 import pytest
 
@@ -260,6 +261,33 @@ def test_a_model_s_own_code_runs_only_if_it_is_trusted(llama, scheme, monkeypatc
     torch.testing.assert_close(own.state_dict(), stock.state_dict(), rtol=0, atol=0)
 
 
+def test_a_model_s_own_code_finds_the_text_files_at_a_uri(llama):
+    class Own(transformers.LlamaModel):
+        def __init__(self, config):
+            super().__init__(config)
+            self.labels = Path(config.name_or_path, "labels.txt").read_text()
+
+    (llama / "labels.txt").write_text("cat dog")
+    assert from_pretrained(Own, f"nvme://{llama}", trust_remote_code=True).labels == "cat dog"
+
+
+def test_the_shards_of_ranks_are_left_to_transformers(llama):
+    if not hasattr(transformers.modeling_utils, "get_distributed_checkpoint_dir"):
+        pytest.skip("this release does not load them")
+    import torch.distributed.checkpoint as dcp
+
+    state = AutoModel.from_pretrained(llama).state_dict()
+    state = {name: tensor.clone() for name, tensor in state.items()}
+    pop_weights(llama)
+    writer = dcp.HuggingFaceStorageWriter(str(llama), save_distributed=True)
+    dcp.save(state, storage_writer=writer, no_dist=True)
+    with pytest.warns(UserWarning, match="For a distributed checkpoint"):
+        model = from_pretrained(AutoModel, llama)
+    torch.testing.assert_close(model.state_dict(), state, rtol=0, atol=0)
+    with pytest.raises(NotImplementedError, match="a distributed checkpoint"):
+        from_pretrained(AutoModel, f"nvme://{llama}")
+
+
 def test_a_peft_adapter_is_applied_to_a_local_model_and_refused_at_a_uri(llama, tmp_path):
     peft = pytest.importorskip("peft")
     lora = peft.LoraConfig(target_modules=["q_proj"], init_lora_weights=False)
@@ -352,6 +380,22 @@ def test_a_shard_that_is_cut_short_is_named(llama):
 def test_transformers_own_calls_do_not_use_gpuio(llama, monkeypatch):
     monkeypatch.setattr(adapter, "TensorReader", None)
     assert AutoModel.from_pretrained(llama).embed_tokens.weight.shape == (128, 32)
+
+
+@pytest.mark.parametrize(
+    ("name", "value", "text"),
+    [
+        ("__version__", "4.57.1", r"transformers 4\.57\.1: it needs 5\.17"),
+        ("modeling_utils._get_dtype", lambda cls, dtype: None, "_get_dtype does not take"),
+        ("modeling_utils.caching_allocator_warmup", None, "no function caching_allocator_warmup"),
+    ],
+)
+def test_another_release_is_refused_and_left_unchanged(monkeypatch, name, value, text):
+    monkeypatch.setattr(f"transformers.{name}", value)
+    before = transformers.core_model_loading.spawn_materialize
+    with pytest.raises(gpuio.UnavailableError, match=text):
+        runpy.run_path(adapter.__file__)
+    assert transformers.core_model_loading.spawn_materialize is before
 
 
 @on_a_gpu

@@ -163,11 +163,18 @@ def test_reading_ahead_stays_within_the_buffer(llama, monkeypatch):
         ({"url": "s3://bucket"}, "no key 'url'. Its keys are uri"),
         ({"buffer_bytes": "1GB"}, "buffer_bytes must be a positive integer"),
         ({"uri": "org/name"}, "uri must be a URI or a local folder"),
+        ({"uri": ["https://host/model?sig=hunter2"]}, "folder, not list$"),
     ],
 )
 def test_bad_options_are_named(extra, text):
     with pytest.raises(ValueError, match=text):
         loader_for(**extra)
+
+
+def test_a_release_that_would_not_call_the_loader_is_refused(monkeypatch):
+    monkeypatch.delattr(type(loader_for("auto")), "_get_weights_iterator")
+    with pytest.raises(gpuio.UnavailableError, match="has no _get_weights_iterator"):
+        loader_for()
 
 
 def test_a_folder_without_weights_is_named(tmp_path):

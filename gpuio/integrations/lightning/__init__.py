@@ -16,5 +16,5 @@ from gpuio.integrations.lightning._plugin import CheckpointIO
 __all__ = ["CheckpointIO"]
 
 CheckpointIO.__module__ = __name__
-_file_system.register()
 _model_checkpoint.install()
+_file_system.register()

@@ -5,54 +5,63 @@ this module wraps some of its methods. For a trainer with another plugin, each c
 """
 
 import functools
-import inspect
 import os
 from collections.abc import Callable
 from typing import Any
 
+import lightning
 from lightning.pytorch.callbacks import ModelCheckpoint
 
 from gpuio.integrations._folder_mirror import is_uri
+from gpuio.integrations._internals import checked_function
 from gpuio.integrations.lightning._plugin import CheckpointIO
 
 
 def install() -> None:
-    _wrap("on_train_start", _start_saving_in_background)
-    _wrap("on_train_end", _finish_on_every_rank)
-    _wrap("file_exists", _exists_once_saved)
-    _wrap("_link_checkpoint", _link_once_saved)
-    _wrap("_find_last_checkpoints", _find_last_by_uri)
+    """Wrap every method, or else raise UnavailableError and wrap none."""
+    methods = [
+        _wrapped("on_train_start", ["self", "trainer"], _start_saving_in_background),
+        _wrapped("on_train_end", ["self", "trainer"], _finish_on_every_rank),
+        _wrapped("file_exists", ["self", "filepath", "trainer"], _exists_once_saved),
+        _wrapped("_link_checkpoint", ["trainer", "filepath", "linkpath"], _link_once_saved),
+        _wrapped("_find_last_checkpoints", ["self", "trainer"], _find_last_by_uri),
+    ]
+    for name, method in methods:
+        setattr(ModelCheckpoint, name, method)
 
 
-def _wrap(name: str, wrapper: Callable[..., Any]) -> None:
-    """`wrapper` takes the plugin, a function that makes the original call, and its arguments."""
-    original = getattr(ModelCheckpoint, name)
-    signature = inspect.signature(original)
+def _wrapped(name: str, parameters: list[str], wrapper: Callable[..., Any]) -> tuple[str, Any]:
+    """`wrapper` takes the plugin, a function that makes the original call, and `parameters`."""
+    original = checked_function(lightning, ModelCheckpoint, name, parameters)
 
     @functools.wraps(original)
     def method(*args: Any, **kwargs: Any) -> Any:
-        arguments = signature.bind(*args, **kwargs).arguments
-        plugin = getattr(arguments["trainer"].strategy, "_checkpoint_io", None)
+        given = dict(zip(parameters, args, strict=False)) | kwargs
+        plugin = getattr(getattr(given.get("trainer"), "strategy", None), "_checkpoint_io", None)
         call = functools.partial(original, *args, **kwargs)
-        return (
-            wrapper(plugin, call, *arguments.values())
-            if isinstance(plugin, CheckpointIO)
-            else call()
-        )
+        if not isinstance(plugin, CheckpointIO):
+            return call()
+        return wrapper(plugin, call, *(given[each] for each in parameters))
 
-    is_static = isinstance(inspect.getattr_static(ModelCheckpoint, name), staticmethod)
-    setattr(ModelCheckpoint, name, staticmethod(method) if is_static else method)
+    return name, method if parameters[0] == "self" else staticmethod(method)
 
 
 def _start_saving_in_background(
-    plugin: CheckpointIO, original: Callable[[], None], *_: Any
+    plugin: CheckpointIO, original: Callable[[], None], _: Any, trainer: Any
 ) -> None:
-    plugin.in_background = True
+    plugin.in_background = not _uploads_after_each_save(trainer)
     original()
 
 
+def _uploads_after_each_save(trainer: Any) -> bool:
+    """W&B's and MLflow's loggers can, and would pass over a file that is not there yet."""
+    keeps_all = any(getattr(each, "save_top_k", 0) == -1 for each in trainer.checkpoint_callbacks)
+    modes = [getattr(logger, "_log_model", None) for logger in trainer.loggers]
+    return "all" in modes or (keeps_all and True in modes)
+
+
 def _finish_on_every_rank(
-    plugin: CheckpointIO, original: Callable[[], None], _: Any, trainer: Any, *__: Any
+    plugin: CheckpointIO, original: Callable[[], None], _: Any, trainer: Any
 ) -> None:
     """Only rank 0 saves, but any rank may open `best_model_path` once training has ended."""
     original()

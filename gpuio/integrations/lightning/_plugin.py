@@ -7,6 +7,7 @@ import io
 import os
 import re
 import secrets
+import shutil
 from collections.abc import Callable
 from typing import Any
 
@@ -176,8 +177,18 @@ def _name_beside(path: str) -> str:
 
 def _point_link(path: str, link: str) -> None:
     if os.path.exists(path) and os.path.abspath(path) != os.path.abspath(link):
-        os.symlink(os.path.relpath(path, os.path.dirname(link)), beside := _name_beside(link))
-        os.replace(beside, link)
+        beside = _name_beside(link)
+        try:
+            try:
+                os.symlink(os.path.relpath(path, os.path.dirname(link)), beside)
+            except OSError:  # Where a file system has no symlinks, Lightning copies too.
+                shutil.copy(path, beside)
+                with open(beside, "rb") as file:
+                    os.fsync(file.fileno())
+            os.replace(beside, link)
+        finally:
+            with contextlib.suppress(FileNotFoundError):
+                os.remove(beside)
 
 
 def _is_plain(checkpoint: Any) -> bool:
