@@ -1,7 +1,7 @@
 """Arrays whose bytes are fetched as they are indexed, through a cache on the results' device.
 
 This package may import the core's `__init__`, the transport protocol, `device`, `formats`,
-`_runtime` and `_base`. A pipeline may use `access_to` and the two types that go with it.
+`_runtime` and `_base`. A pipeline may use what this file exports.
 
 A fetch or a store is one operation, and its reads and writes are its children. A key first becomes
 a *selection* of bytes, and that is cut into tables of *pieces*. Pieces that lie near each other are
@@ -14,8 +14,14 @@ is a read whose lines the cache will keep.
     _convert          checks and converts the application's keys, values and buffers
     kernels/          lets running kernels index an array
 
+    Where the values come from
+    _storage          `Storage`: what an array asks of any kind of source
+    _kinds            chooses the kind
+    _file_storage     the kind for one plain file
+
     Arithmetic, with no IO
     _indexing         turns a NumPy key into a selection, and that into pieces
+    _views            where the rows of a reshaped array, a range or windows lie
     _coalesce         joins pieces into runs
     _readahead        predicts the next selections
     _range_allocator  hands out parts of a range
@@ -39,9 +45,8 @@ is a read whose lines the cache will keep.
     _inflight_reads   the fills in flight, so that fetches can share them
 """
 
-from gpuio.arrays._array import Array, access_to
-from gpuio.arrays._array_file import Generation
-from gpuio.arrays._array_state import ArrayAccess
+from gpuio.arrays._array import Array, access_to, chunk_rows_of
+from gpuio.arrays._storage import ChunkRows, Generation
 from gpuio.arrays.kernels import get_include
 
-__all__ = ["Array", "ArrayAccess", "Generation", "access_to", "get_include"]
+__all__ = ["Array", "ChunkRows", "Generation", "access_to", "chunk_rows_of", "get_include"]

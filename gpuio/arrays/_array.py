@@ -1,21 +1,24 @@
 """`Array`, as the application sees it. `_array_state` does the work."""
 
 import functools
+import io
 import math
 import operator
 import pkgutil
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NoReturn
 
 import numpy as np
 
 from gpuio._base.errors import ClosedError
 from gpuio._base.priority import Priority
-from gpuio._base.source import SourceLike
+from gpuio._base.source import Sources
 from gpuio._core import Closable, ContextRef, Outcome, Request
 from gpuio.arrays import kernels
-from gpuio.arrays._array_state import ArrayAccess, ArrayState
+from gpuio.arrays._array_state import ArrayState
 from gpuio.arrays._opening import OpenArgs
+from gpuio.arrays._storage import ChunkRows
+from gpuio.arrays._views import View
 from gpuio.formats import TensorLayout
 
 
@@ -37,10 +40,14 @@ class Array(Closable):
             rows = data[[999_999, 12]]
     """
 
+    _view: View | None = None
+    _made_by: tuple[Callable[["Array"], "Array"], "Array"] | None = None
+    """For a view, the call that made it, and the array that this was called on."""
+
     def __init__(
         self,
         ctx: ContextRef,
-        source: SourceLike,
+        source: Sources,
         shape: Any,
         dtype: Any,
         offset: int | None,
@@ -59,7 +66,7 @@ class Array(Closable):
     @property
     def shape(self) -> tuple[int, ...]:
         """The length of each axis."""
-        return self._state.layout.shape
+        return (self._view or self._state.layout).shape
 
     @functools.cached_property
     def dtype(self) -> np.dtype[Any]:
@@ -82,7 +89,12 @@ class Array(Closable):
     @property
     def nbytes(self) -> int:
         """The size of all the elements in bytes, without the file's header."""
-        return self._state.layout.nbytes
+        return self.size * self.dtype.itemsize
+
+    @property
+    def attrs(self) -> Mapping[str, Any]:
+        """The attributes that the file has for this array. Most formats have none."""
+        return self._state.require_open().attrs
 
     @property
     def closed(self) -> bool:
@@ -139,7 +151,7 @@ class Array(Closable):
             rows = await data.fetch(ids, priority="urgent", timeout=0.05)
         """
         request: Request[Any] = self._state.prepare_fetch(
-            key, out, cache, priority, timeout, deadline, after, user_data, wait
+            self._view, key, out, cache, priority, timeout, deadline, after, user_data, wait
         )()
         return request
 
@@ -177,7 +189,7 @@ class Array(Closable):
             A request whose result is None.
 
         Raises:
-            io.UnsupportedOperation: The array was opened with `mode="r"`.
+            io.UnsupportedOperation: The array was opened with `mode="r"`, or is a view.
             IndexError: The key is invalid or out of bounds.
             ValueError: The value cannot be broadcast to the key's shape, or the array is closed.
             DeadlineError: The timeout or the deadline has passed.
@@ -188,6 +200,7 @@ class Array(Closable):
         Example:
             await data.store(slice(10, 20), 1.0)
         """
+        self._check_not_view()
         request: Request[None] = self._state.prepare_store(
             key,
             value,
@@ -255,7 +268,10 @@ class Array(Closable):
         if count < 0 or not -length <= start <= length:
             raise IndexError(f"{op.source} has {length} rows, and not {count} from {start} on")
         start += length if start < 0 else 0
-        request: Request[None] = self._state.prefetch(op, range(length)[start : start + count])
+        rows = range(length)[start : start + count]
+        if self._view:
+            rows = self._view.stored_rows(rows, self._state.layout)
+        request: Request[None] = self._state.prefetch(op, rows)
         return request
 
     def sync(
@@ -318,13 +334,77 @@ class Array(Closable):
 
         Raises:
             UnavailableError: The array's device is not an NVIDIA GPU.
-            ValueError: The array is big-endian, in Fortran order or closed, or an argument is bad.
+            ValueError: The array is big-endian, in Fortran order, closed, or not the whole of one
+                plain file. Or an argument is bad.
 
         Example:
             with data.kernel_view() as view:
                 kernel(grid, block, (view, ids, out))
         """
+        if self._view:
+            raise ValueError(f"{self._state.source_text}: a kernel view needs the whole array")
         return kernels.KernelView(self._state, cache_bytes, timeout)
+
+    def reshape(self, *shape: Any) -> "Array":
+        """Return a view of the same elements in another shape, in C order. This reads nothing.
+
+        A view is a read-only `Array`. It shares this array's source and cache, so closing either
+        closes both.
+
+        Args:
+            shape: The lengths of the axes, one by one or in a tuple. One of them may be -1.
+
+        Raises:
+            ValueError: The shape has another size, or NumPy would need a copy: for example, to
+                flatten windows that overlap. Or the array is closed.
+
+        Example:
+            images = gpuio.open("images.bin", dtype="uint8").reshape(-1, 28, 28)
+        """
+        lengths = tuple(shape[0]) if len(shape) == 1 and np.iterable(shape[0]) else shape
+        view = self._as_view(may_add_axis=True).reshaped(lengths)
+        return self._derive(view, "reshape", view.shape)
+
+    def rows(self, start: int | None, stop: int | None) -> "Array":
+        """Return a view of `data[start:stop]`. This reads nothing: see `reshape`.
+
+        Args:
+            start: The first row, as in a slice. It may be negative or None.
+            stop: The row after the last, as in a slice.
+
+        Raises:
+            ValueError: The array is closed.
+
+        Example:
+            train, test = data.rows(0, -1000), data.rows(-1000, None)
+        """
+        view = self._as_view()
+        chosen = range(view.length)[start:stop]
+        return self._derive(view.rows(chosen), "rows", chosen.start, chosen.stop)
+
+    def windows(self, length: int, step: int | None = None) -> "Array":
+        """Return a view whose row `i` is `data[i * step : i * step + length]`.
+
+        This reads nothing: see `reshape`. Rows that fill no window are left out. No window spans
+        two shards, so the windows begin anew at the start of each shard.
+
+        Args:
+            length: The rows in one window.
+            step: The rows from the start of one window to that of the next. The default is
+                `length`, with which windows do not overlap.
+
+        Raises:
+            ValueError: `length` or `step` is less than 1, or the array is closed.
+
+        Example:
+            samples = tokens.windows(2049, 2048)  # The inputs are [:-1], and the targets [1:].
+        """
+        length = operator.index(length)
+        step = length if step is None else operator.index(step)
+        if min(length, step) < 1:
+            raise ValueError(f"a window's length and step must be positive, not {length}, {step}")
+        view = self._as_view().windows(length, step, self._state.file.shard_starts)
+        return self._derive(view, "windows", length, step)
 
     def invalidate(self) -> None:
         """Forget what is cached of this array, and have its header read again.
@@ -362,7 +442,11 @@ class Array(Closable):
         """
         state = self._state
         state.check_may_block()
-        return state.block_on(state.prepare_fetch(key))
+        return state.block_on(state.prepare_fetch(self._view, key))
+
+    def __getitems__(self, rows: Sequence[int]) -> list[Any]:
+        """Fetch some rows at once, and return a list of them. PyTorch's DataLoader calls this."""
+        return list(self[rows if isinstance(rows, list) else list(rows)])
 
     def __setitem__(self, key: Any, value: Any) -> None:
         """Do `store(key, value)`, and block until it is done.
@@ -370,6 +454,7 @@ class Array(Closable):
         Raises:
             RuntimeError: The context is async, and its event loop is not running on another thread.
         """
+        self._check_not_view()
         state = self._state
         state.check_may_block()
         state.block_on(state.prepare_store(key, value))
@@ -380,19 +465,24 @@ class Array(Closable):
             raise ValueError("an on-demand array cannot be had without a copy")
         state = self._state
         state.check_may_block()
-        whole = state.block_on(state.prepare_fetch(..., np.empty(self.shape, self.dtype)))
+        out = np.empty(self.shape, self.dtype)
+        whole = state.block_on(state.prepare_fetch(self._view, ..., out))
         return np.asarray(whole, dtype)
 
     def __reduce__(self) -> tuple[Any, ...]:
         """Pickle the array as a call of `gpuio.open`, and the layout that this must find.
 
+        A view is pickled as its array and the call that made it.
         The pickle has only public names of gpuio's, so no move of a module breaks it.
         A source that may hold a secret refuses to be pickled, by a TypeError.
         """
         state = self._state
         if self.closed:
             raise ClosedError(f"{state.source_text}: the array is closed")
-        source, args = state.how_to_reopen()
+        if self._made_by:
+            method, parent = self._made_by
+            return method, (parent,)
+        source, args = state.file.how_to_reopen()
         reopen = functools.partial(
             pkgutil.resolve_name("gpuio:open"),
             source,
@@ -408,7 +498,26 @@ class Array(Closable):
         self._state.expect_layout(TensorLayout(**layout))
 
     def __repr__(self) -> str:
-        return self._state.describe()
+        return self._state.describe(self._view)
+
+    def _as_view(self, may_add_axis: bool = False) -> View:
+        state = self._state
+        if self.closed:
+            raise ClosedError(f"{state.source_text}: the array is closed")
+        if not self.shape and not may_add_axis:
+            raise ValueError(f"{state.source_text}: an array of no axes has no rows")
+        return self._view or View.whole(state.layout._replace(shape=self.shape or (1,)))
+
+    def _derive(self, view: View, method: str, *args: object) -> "Array":
+        derived = object.__new__(Array)
+        derived._state, derived._opening, derived._view = self._state, self._opening, view
+        derived._made_by = operator.methodcaller(method, *args), self
+        return derived
+
+    def _check_not_view(self) -> None:
+        if self._view:
+            why = "a view is read-only: store through the array that it was made from"
+            raise io.UnsupportedOperation(f"{self._state.source_text}: {why}")
 
     def _check_kind(self, blocking: bool) -> None:
         core = self._state.file.core
@@ -420,6 +529,16 @@ class Array(Closable):
         return self._state.close(abandon)
 
 
-def access_to(array: Array) -> ArrayAccess:
-    """Return what a pipeline may know of an array, beyond its public methods."""
+def access_to(array: Array) -> ArrayState:
+    """Return an array's inside, of which a pipeline uses the part that is meant for it."""
     return array._state
+
+
+def chunk_rows_of(array: Array) -> ChunkRows | None:
+    """Return how the rows of an array or a view fall into chunks, if it is stored in chunks."""
+    stored, view = array._state.file.chunk_rows, array._view
+    if not stored or not view or not view.row_step or not stored.nbytes:
+        return stored
+    rows = max(stored.nbytes // view.row_step, 1)
+    skipped = view.offsets.item(0) % stored.nbytes // view.row_step
+    return ChunkRows(rows, stored.nbytes, skipped % rows)

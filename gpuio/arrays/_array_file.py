@@ -15,13 +15,13 @@ from typing import NamedTuple
 
 from gpuio._base.errors import FormatError
 from gpuio._base.priority import Priority
-from gpuio._core import Core, Operation, OperationGroup, Resource, close_file, join_all, syncs
+from gpuio._core import Core, Operation, OperationGroup, close_file, join_all, syncs
 from gpuio.arrays import _opening
 from gpuio.arrays._cache_manager import CacheManager
 from gpuio.arrays._file_snapshot import FileSnapshot
 from gpuio.arrays._opening import OpenArgs
 from gpuio.arrays._readahead import ReadAhead
-from gpuio.formats import TensorLayout
+from gpuio.arrays._storage import Storage
 from gpuio.transports import Capability, File, Mode, Source, Transport
 
 _VERBS_THAT_USE_A_SNAPSHOT = ("fetch", "prefetch", "store", "view", "stat")
@@ -33,7 +33,7 @@ READ_TWICE_BYTES = 1 << 20
 """Reading this much twice is quicker than waiting for a file's timestamps to settle."""
 
 
-class Generation(NamedTuple):
+class FileGeneration(NamedTuple):
     """While this stays the same, no other writer has changed what an array holds."""
 
     snapshot: FileSnapshot
@@ -44,7 +44,7 @@ class StaleFormatError(OSError, FormatError):
     """The `ESTALE` of a store, when the cause is one for which a fetch raises `FormatError`."""
 
 
-class ArrayFile(Resource):
+class ArrayFile(Storage):
     """The file behind one array, whichever snapshot of it is current.
 
     Its coroutines and `is_current` run under the context's lock.
@@ -55,11 +55,8 @@ class ArrayFile(Resource):
     readahead: ReadAhead
 
     def __init__(self, core: Core, transport: Transport, source: Source, args: OpenArgs) -> None:
-        super().__init__(core, source)
-        self.args = args
+        super().__init__(core, source, args)
         self.cache_manager = CacheManager.of(core)
-        self.layout: TensorLayout | None = None
-        """The array's layout when it was opened. It is None until then."""
         self._transport = transport
         # These are the cache manager's `name_changes` and `changes` at the last revalidation.
         self._validated_at = (0, 0)
@@ -67,7 +64,7 @@ class ArrayFile(Resource):
         self._revalidation: Operation | None = None
         self._files_whose_sync_failed: dict[File, None] = {}
 
-    async def open(self, op: Operation, new_file: tuple[bytes, int] | None) -> None:
+    async def open_file(self, op: Operation, new_file: tuple[bytes, int] | None) -> None:
         """Open the file. Given a header and a size in `new_file`, create it first."""
         try:
             if new_file:
@@ -86,10 +83,10 @@ class ArrayFile(Resource):
     # Whether the snapshot is current
 
     @property
-    def generation(self) -> Generation | None:
+    def generation(self) -> FileGeneration | None:
         """It is None while the file has changed so lately that a change might go unnoticed."""
         monitor = self.snapshot.monitor
-        return Generation(self.snapshot, monitor.changes) if monitor.is_settled else None
+        return FileGeneration(self.snapshot, monitor.changes) if monitor.is_settled else None
 
     def is_current(self, for_store: bool = False) -> bool:
         """Return whether the snapshot is known to be current, without a revalidation."""
@@ -261,14 +258,11 @@ class ArrayFile(Resource):
     # Syncing and closing
 
     async def sync(self, op: Operation) -> None:
-        earlier = [o for o in self.operations if o.verb in ("store", "prefetch") and o.id < op.id]
-        self.core.stop_if_idle(earlier)
-        await OperationGroup(op).watch(earlier)
+        await self._wait_for_earlier(op)
         await self._make_durable(op, self.snapshot)
         # Each replaced snapshot is synced by its close.
         await OperationGroup(op).watch([o for o in self.operations if o.verb == "close"])
-        if self.operations.unretrieved and (failure := self.operations.unretrieved.take()):
-            raise failure
+        self._raise_unretrieved()
 
     def _on_closing(self) -> None:
         prefetches = self.operations & self.cache_manager.prefetches

@@ -9,25 +9,28 @@ import functools
 import io
 import math
 import threading
+import weakref
 from collections.abc import Callable, Iterator, Mapping
-from typing import Any, Protocol
+from typing import Any, cast
 
 import numpy as np
 
 from gpuio._base.errors import ClosedError, FormatError
 from gpuio._base.priority import Priority
-from gpuio._base.source import SourceLike
+from gpuio._base.source import Sources
 from gpuio._base.store_settings import StoreSettings, settings_for
-from gpuio._core import ContextRef, Core, Operation, Outcome, Request
+from gpuio._core import ContextRef, Core, Operation, Outcome, Request, io_ops
 from gpuio._runtime.finalizers import on_drop
 from gpuio._runtime.fork import after_fork
 from gpuio._runtime.signals import DeferSignals
-from gpuio.arrays import _convert, _fetch, _store
-from gpuio.arrays._array_file import ArrayFile, Generation
+from gpuio.arrays import _convert, _fetch, _kinds, _store
+from gpuio.arrays._array_file import ArrayFile
 from gpuio.arrays._fetch import GpuRows
 from gpuio.arrays._file_snapshot import FileSnapshot
 from gpuio.arrays._indexing import ByteSelection, select
 from gpuio.arrays._opening import OpenArgs, check_same_layout
+from gpuio.arrays._storage import Generation, Selection, Storage
+from gpuio.arrays._views import View
 from gpuio.device import (
     AMD,
     HOST,
@@ -49,66 +52,38 @@ _NORMAL = Priority.NORMAL
 _reopen_lock = threading.RLock()
 
 
-class ArrayAccess(Protocol):
-    """What a pipeline may know of an array. `access_to` returns it."""
-
-    placement: Placement
-    """The device and the framework of the array's results."""
-    source_text: str
-    """The array's source, as the application gave it."""
-
-    @property
-    def core(self) -> Core:
-        """The core of the array's context. This raises ClosedError unless the array is open."""
-
-    @property
-    def generation(self) -> Generation | None:
-        """A value that stays equal until another writer is found to have changed the array.
-
-        It is None while the file has changed so lately that another change might go unnoticed.
-        """
-
-    def check_for_changes(self, options: Mapping[str, Any]) -> Request[None] | None:
-        """Bring `generation` up to date. Return a request for that, or None if it is up to date.
-
-        `options` has the keywords of the request. They must not let it block.
-        """
-
-    def lock_free_check(self, generation: Generation | None) -> Callable[[], bool] | None:
-        """Return a function that returns True only while the array has this generation.
-
-        Any thread may call it. If it returns False, or there is none, use `check_for_changes`.
-        """
-
-
 class ArrayState:
-    """The state that an array shares with its kernel views.
+    """The state that an array shares with its views and its kernel views.
 
-    The file is closed when the last of them is dropped. A request in flight does not count as a
+    The storage is closed when the last of them is dropped. A request in flight does not count as a
     holder, but that close waits for it.
     """
 
     def __init__(
         self,
         ctx: ContextRef,
-        source: SourceLike,
+        source: Sources,
         args: OpenArgs,
         framework: str | None,
         device: object,
         options: Mapping[str, Any],
     ) -> None:
         core = ctx.core
-        parsed, transport = core.resolve(source)
         self._ctx = ctx  # A context that nothing refers to would close itself.
-        self.source_text = parsed.text
-        self.placement = Placement.choose(framework, device, core.options.device)
-        new_file = args.new_file(parsed) if args.mode == "w+" else None
-        self.file = file = ArrayFile(core, transport, parsed, args)
+        self.file = file = _kinds.first_storage(core, source, args)
         """In a forked child this is the parent's, until `require_open` has replaced it."""
+        self.source_text = file.source.text
+        self.placement = Placement.choose(framework, device, core.options.device)
         self._cancel_finalizer = on_drop(self, functools.partial(_close_dropped, file))
         op = file.new_operation("open", **options)
         op.blocks_caller = True
-        self.opening = core.launch(op, file.open, new_file)
+        self.opening = core.launch(op, _open, file, weakref.ref(self))
+
+    def replace_storage(self, storage: Storage) -> None:
+        """Go on with another kind of storage, after the opening of the first has failed."""
+        self._cancel_finalizer()
+        self.file = storage
+        self._cancel_finalizer = on_drop(self, functools.partial(_close_dropped, storage))
 
     @property
     def layout(self) -> TensorLayout:
@@ -122,13 +97,13 @@ class ArrayState:
         stored = self.layout.dtype
         return stored.newbyteorder("=") if _fetch.swap_width(stored) else stored
 
-    def describe(self) -> str:
+    def describe(self, view: View | None = None) -> str:
         file = self.file
-        form = f" {file.layout.shape} {self.dtype}" if file.layout else ""
+        form = f" {(view or file.layout).shape} {self.dtype}" if file.layout else ""
         return f"<gpuio.Array {file.source.text!r}{form}{' closed' * file.closed}>"
 
-    def require_open(self) -> ArrayFile:
-        """Return the array's file in this process, or raise ClosedError."""
+    def require_open(self) -> Storage:
+        """Return the array's storage in this process, or raise ClosedError."""
         if self.file.core.is_inherited:
             self._reopen_after_fork()
         file = self.file
@@ -136,6 +111,12 @@ class ArrayState:
             raise ClosedError(f"{file.source.text}: the array is closed")
         if not file.layout:
             raise self._not_open_yet()
+        return file
+
+    def require_file(self, what: str) -> ArrayFile:
+        """Do as `require_open`, for something that only an array in one plain file has."""
+        if not isinstance(file := self.require_open(), ArrayFile):
+            raise ValueError(f"{self.source_text}: {what} needs an array in one plain file")
         return file
 
     def _not_open_yet(self) -> ClosedError:
@@ -146,6 +127,7 @@ class ArrayState:
 
     def prepare_fetch(
         self,
+        view: View | None,
         key: Any,
         out: Any = None,
         cache: bool = True,
@@ -160,8 +142,11 @@ class ArrayState:
         core = file.core
         blocks = core.is_blocking and wait
         memory = None if out is None else memory_of(out, True)
-        rows = self._as_gpu_rows(key, memory, blocks or after is not None) if cache else None
-        wanted = rows or self._select(key, after)
+        rows = None
+        if cache and not view and isinstance(file, ArrayFile):
+            rows = self._as_gpu_rows(key, memory, blocks or after is not None)
+        to_numpy = functools.partial(_convert.to_numpy, after)
+        wanted: Selection = rows or (view or file).select(key, to_numpy)
 
         if out is None:
             result = placement.empty(core.gpus.pool, wanted.shape, dtype)
@@ -177,6 +162,7 @@ class ArrayState:
         if (
             rows
             and blocks
+            and isinstance(file, ArrayFile)
             and priority is _NORMAL
             and timeout is deadline is after is user_data is None
             and _fetch.try_fetch_rows_inline(file, rows, result)
@@ -193,14 +179,15 @@ class ArrayState:
         elif after is not None and out is None and placement.device != HOST:
             # The result was allocated on the current stream, whatever `after` says.
             op.sync_points = list({*op.sync_points, *current_sync_points(placement.device, None)})
-        file.snapshot.follow_backing_gpus(op)
-        if not cache:
-            return functools.partial(core.launch, op, _fetch.fetch_uncached, file, wanted, finish)
-        return functools.partial(core.launch, op, _fetch.fetch, file, wanted, finish, out is None)
+        file.follow_backing_gpus(op)
+        stored = file.select_bytes(cast(ByteSelection, wanted)) if view else wanted
+        return functools.partial(core.launch, op, _fill, file, stored, cache, out is None, finish)
 
     def prepare_store(self, key: Any, value: Any, **options: Any) -> PreparedCall:
         file = self.require_open()
         op = file.new_operation("store", **options)
+        if not isinstance(file, ArrayFile):
+            raise io.UnsupportedOperation(f"{op.source} is read-only: it is not one plain file")
         if file.args.mode == "r":
             raise io.UnsupportedOperation(f'{op.source} is read-only: open it with mode="r+"')
         wanted = self._select(key, op.after)
@@ -211,14 +198,14 @@ class ArrayState:
         return functools.partial(file.core.launch, op, _store.store, file, wanted, repeat)
 
     def prefetch(self, op: Operation, rows: range) -> Outcome:
-        self.file.snapshot.follow_backing_gpus(op)
-        return op.core.launch(op, _fetch.prefetch, self.file, self.placement.device, rows)
+        self.file.follow_backing_gpus(op)
+        return op.core.launch(op, self.file.prefetch, self.placement.device, rows)
 
     def invalidate(self) -> None:
         file = self.require_open()
         # `core.call` would deliver an event loop's requests on this thread.
         with DeferSignals(), file.core.lock:
-            file.snapshot.invalidate()
+            file.invalidate()
 
     def _select(self, key: Any, after: object) -> ByteSelection:
         return select(self.layout, key, functools.partial(_convert.to_numpy, after))
@@ -274,17 +261,23 @@ class ArrayState:
         assert core.loop
         return asyncio.run_coroutine_threadsafe(call_on_loop(), core.loop).result()
 
-    # The rest of `ArrayAccess`
+    # For pipelines
 
     @property
     def core(self) -> Core:
+        """The core of the array's context. This raises ClosedError unless the array is open."""
         return self.require_open().core
 
     @property
     def generation(self) -> Generation | None:
+        """As `Storage.generation`."""
         return self.file.generation
 
     def check_for_changes(self, options: Mapping[str, Any]) -> Request[None] | None:
+        """Bring `generation` up to date. Return a request for that, or None if it is up to date.
+
+        `options` has the keywords of the request. They must not let it block.
+        """
         file = self.require_open()
         with file.core.lock:
             if file.is_current():
@@ -294,6 +287,10 @@ class ArrayState:
         return request
 
     def lock_free_check(self, generation: Generation | None) -> Callable[[], bool] | None:
+        """Return a function that returns True only while the array has this generation.
+
+        Any thread may call it. If it returns False, or there is none, use `check_for_changes`.
+        """
         file = self.file
         with file.core.lock:
             check = file.lock_free_check()
@@ -306,12 +303,6 @@ class ArrayState:
         """The settings of its bucket. Without them, its name might lead to another store."""
         return settings_for(self.file.core.options.stores, self.file.source)
 
-    def how_to_reopen(self) -> tuple[str, OpenArgs]:
-        """Return the source and the arguments with which another process finds the same array."""
-        source, args = self.file.source, self.file.args.narrowed_to(self.layout)
-        mode = "r" if args.mode == "r" else "r+"  # "w+" would replace the file.
-        return source.full_text if source.is_uri else source.path, args._replace(mode=mode)
-
     def expect_layout(self, expected: TensorLayout) -> None:
         """Close an array that was just reopened, and raise, if its source holds another kind."""
         try:
@@ -323,7 +314,7 @@ class ArrayState:
     @contextlib.contextmanager
     def reopen_on_new_context(self, snapshot: FileSnapshot) -> Iterator[ArrayFile]:
         """Open a snapshot's bytes, as a raw array, on a blocking context of their own."""
-        (source, args), options = self.how_to_reopen(), self.file.core.options
+        (source, args), options = self.file.how_to_reopen(), self.file.core.options
         layout = snapshot.layout
         raw = OpenArgs((layout.nbytes,), None, layout.offset, None, args.mode, check_changes=False)
         with self._ctx.new_blocking(
@@ -336,10 +327,11 @@ class ArrayState:
         ) as ctx:
             copy, abandon = ArrayState(ctx, source, raw, None, None, {}), True
             try:
-                if copy.file.snapshot.file.identity() != snapshot.file.identity():
+                file = copy.require_file("a kernel view")
+                if file.snapshot.file.identity() != snapshot.file.identity():
                     why = "has been replaced: call invalidate(), and enter again"
                     raise FormatError(f"{self.source_text} {why}")
-                yield copy.file
+                yield file
                 abandon = False
             finally:
                 copy.close(abandon)
@@ -350,10 +342,9 @@ class ArrayState:
             if not inherited.core.is_inherited or inherited.closed:
                 return
             ctx = self._ctx if inherited.core.is_blocking else self._ctx.default(self.store)
+            source, args = inherited.how_to_reopen()
             with DeferSignals():
-                copy = ArrayState(
-                    ctx, *self.how_to_reopen(), placement.framework, placement.device_name, {}
-                )
+                copy = ArrayState(ctx, source, args, placement.framework, placement.device_name, {})
             copy.expect_layout(self.layout)
             # The copy is kept because its finalizer closes the new file.
             self._reopened, self.file = copy, copy.file
@@ -370,7 +361,41 @@ class ArrayState:
                 self._cancel_finalizer()
 
 
-def _close_dropped(file: ArrayFile) -> None:
+async def _open(op: Operation, storage: Storage, state_ref: weakref.ref[ArrayState]) -> None:
+    """Open the storage, or one of another kind if the source turns out to need that."""
+    try:
+        return await storage.open(op)
+    except Exception as error:
+        if storage.closed or op.stop_reason or not (other := _kinds.next_storage(storage, error)):
+            raise
+    if not (state := state_ref()):
+        return None
+    state.replace_storage(other)
+    del state  # Dropping the array must close it.
+    other.operations.add(op)  # A close waits for the opening.
+    try:
+        await other.open(op)
+    finally:
+        other.operations.discard(op)
+
+
+async def _fill(
+    op: Operation,
+    storage: Storage,
+    wanted: Selection,
+    use_cache: bool,
+    owns_result: bool,
+    finish: Callable[[], Any],
+) -> Any:
+    """Fill a fetch's result, and return `finish()`."""
+    if op.transfers:
+        planned = storage.begin_fetch(op, wanted, use_cache)
+        await io_ops.follow_streams(op)
+        await storage.fetch(op, planned, use_cache, owns_result)
+    return finish()
+
+
+def _close_dropped(file: Storage) -> None:
     """Have the loop close the file. A finalizer may run on any thread, even under our locks."""
 
     def close() -> None:

@@ -6,7 +6,7 @@ kernel copies the rows out of the cache, and only a miss brings the key to the h
 """
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -76,26 +76,31 @@ class GpuRows:
         return not self.has_missed
 
 
-async def fetch(
-    op: Operation,
-    file: ArrayFile,
-    wanted: ByteSelection | GpuRows,
-    finish: Callable[[], Any],
-    owns_result: bool,
-) -> Any:
-    """Fill the result through the cache, and return `finish()`.
+class Access(NamedTuple):
+    """A fetch through the cache. `Gather` explains the two ticks."""
+
+    wanted: ByteSelection | GpuRows
+    tick: int
+    since: int
+
+
+def note_access(file: ArrayFile, device: int, wanted: ByteSelection | GpuRows) -> Access:
+    """Give a fetch its ticks, and prefetch what is likely to follow it."""
+    manager = file.cache_manager
+    if isinstance(wanted, GpuRows):
+        wanted.tick = manager.next_tick() if wanted.tick is None else wanted.tick
+        return Access(wanted, wanted.tick, wanted.tick)
+    tick = manager.next_tick()
+    return Access(wanted, tick, _read_ahead(file, manager.cache(device), wanted, tick))
+
+
+async def fetch(op: Operation, file: ArrayFile, access: Access, owns_result: bool) -> None:
+    """Fill the result through the cache.
 
     `owns_result` is false for the application's `out`, from which the cache must copy nothing.
     """
-    if not op.transfers:
-        return finish()
-    manager, (result,) = file.cache_manager, op.transfers
+    manager, (result,), (wanted, tick, since) = file.cache_manager, op.transfers, access
     cache = manager.cache(result.device)
-    if isinstance(wanted, GpuRows):
-        since = tick = wanted.tick = manager.next_tick() if wanted.tick is None else wanted.tick
-    else:
-        since = _read_ahead(file, cache, wanted, tick := manager.next_tick())
-    await io_ops.follow_streams(op)
 
     async def read(snapshot: FileSnapshot, bypass_cache: bool) -> ByteSelection | None:
         nonlocal wanted
@@ -118,25 +123,19 @@ async def fetch(
         await gather.run(wanted, bypass_cache, owns_result)
         return wanted
 
-    await _to_host_byte_order(op, await read_one_version(op, file, read), cache)
-    return finish()
+    await to_host_byte_order(op, (await read_one_version(op, file, read)).layout.dtype, cache)
 
 
-async def fetch_uncached(
-    op: Operation, file: ArrayFile, wanted: ByteSelection, finish: Callable[[], Any]
-) -> Any:
-    """Read straight into the result, and return `finish()`."""
+async def fetch_uncached(op: Operation, file: ArrayFile, wanted: ByteSelection) -> None:
+    """Read straight into the result."""
 
     async def read(snapshot: FileSnapshot, _: bool) -> ByteSelection:
         op.started_at = op.core.clock()
         await Gather(op, file.cache_manager, snapshot, cache, 0, 0).run(wanted, bypass_cache=True)
         return wanted
 
-    if op.transfers:
-        await io_ops.follow_streams(op)
-        cache = file.cache_manager.cache(op.transfers[0].device)
-        await _to_host_byte_order(op, await read_one_version(op, file, read), cache)
-    return finish()
+    cache = file.cache_manager.cache(op.transfers[0].device)
+    await to_host_byte_order(op, (await read_one_version(op, file, read)).layout.dtype, cache)
 
 
 async def prefetch(
@@ -202,8 +201,8 @@ def swap_width(dtype: np.dtype[Any]) -> int:
     return {"c": dtype.itemsize // 2, "U": 4}.get(dtype.kind, dtype.itemsize)
 
 
-async def _to_host_byte_order(op: Operation, snapshot: FileSnapshot, cache: Cache) -> None:
-    if width := swap_width(snapshot.layout.dtype):
+async def to_host_byte_order(op: Operation, stored: np.dtype[Any], cache: Cache) -> None:
+    if width := swap_width(stored):
         await cache.open(op)
         op.raise_if_stopped()
         await cache.swap_bytes(op, op.transfers[0].address, op.nbytes, width)

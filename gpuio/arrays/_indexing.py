@@ -106,6 +106,14 @@ class ByteSelection(NamedTuple):
             pieces[2] = np.minimum(self.run_bytes - within, piece_bytes)
             yield pieces
 
+    def run_offsets(self) -> Integers:
+        """Return where each run begins, in the result's order."""
+        offsets = np.array([self.start])
+        for axis in self.axes:
+            points = np.arange(axis.length) * axis.step if axis.offsets is None else axis.offsets
+            offsets = (offsets[:, None] + points).reshape(-1)
+        return offsets
+
     def _offsets(self, runs: Integers) -> Any:
         """Return the offsets from `start` of the runs with these numbers."""
         total: Any = 0
@@ -119,7 +127,7 @@ def select(
     layout: TensorLayout, key: Any, to_numpy: Callable[[Any], NDArray[Any]]
 ) -> ByteSelection:
     """Return what a key selects, or raise NumPy's IndexError. `to_numpy` converts an index."""
-    if type(key) is int and layout.shape and not layout.fortran_order and layout.nbytes:
+    if type(key) is int and layout.shape and layout.is_c_order and layout.nbytes:
         # One row is the commonest key, and the general way costs as much as reading it.
         row_bytes, rest = layout.strides[0], layout.shape[1:]
         start = _checked_index(key, 0, layout.shape[0]) * row_bytes
@@ -169,6 +177,22 @@ def select(
     is_scalar = not lengths and all(isinstance(item, int) for item in items)
     selection = ByteSelection.of(start, axes, layout.dtype.itemsize)
     return selection._replace(shape=tuple(lengths), is_scalar=is_scalar)
+
+
+def key_for(layout: TensorLayout, wanted: ByteSelection) -> Any:
+    """Return a key for the same elements of a C-order array, in the same order but in any shape.
+
+    The key has an array of indices for as few leading axes as it can, and takes the others whole.
+    """
+    if not wanted.nbytes:
+        return slice(0, 0)
+    starts, run_bytes = wanted.run_offsets(), wanted.run_bytes
+    unit = math.gcd(int(np.gcd.reduce(starts)), run_bytes)
+    axis, step = next(each for each in enumerate(layout.strides) if not unit % each[1])
+    if not axis and starts.size == 1:
+        return slice(starts.item() // step, (starts.item() + run_bytes) // step)
+    points = starts[:, None] // step + np.arange(run_bytes // step)
+    return np.unravel_index(points.reshape(-1), layout.shape[: axis + 1])
 
 
 def _normalize(item: Any, to_numpy: Callable[[Any], NDArray[Any]]) -> Any:

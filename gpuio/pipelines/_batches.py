@@ -16,7 +16,7 @@ from numpy.typing import NDArray
 
 from gpuio._base.priority import Priority
 from gpuio._core import Core, Request
-from gpuio.arrays import Array, Generation, access_to
+from gpuio.arrays import Array, Generation, access_to, chunk_rows_of
 from gpuio.pipelines._buffer_recycler import BufferRecycler
 from gpuio.pipelines._iterator import NEXT_TURN, ItemWithShortcut, Pass, WaitStep
 from gpuio.pipelines._permutation import Permutation
@@ -28,6 +28,8 @@ MAX_OVERHEAD_SHARE = 1 / 16
 ROWS_PER_TURN, GROUPS_PER_TURN = 8192, 8
 """Planning this many rows, or starting this many small groups, takes under a millisecond."""
 
+_Order = Callable[[NDArray[np.int64]], NDArray[np.int64]]
+"""Gives the row at each of some positions of an epoch."""
 _Recyclers = list[BufferRecycler | None]
 """One for each of the arrays, or None for an array that is in memory."""
 
@@ -114,7 +116,7 @@ def batches(
         if epoch is None:
             raise ValueError("shuffle=True needs epoch=, or every epoch would have the same order")
         seed = checked_int("seed", seed, minimum=-(1 << 64))
-        order = Permutation(share.length, seed, checked_int("epoch", epoch, minimum=0))
+        order = _order_for(on_demand, seed, checked_int("epoch", epoch, minimum=0))
     yields_tuples = isinstance(arrays, tuple | list)
     options = {
         "priority": priority,
@@ -123,6 +125,11 @@ def batches(
         "user_data": user_data,
     }
     return Batches(members, yields_tuples, share, order, range(start, count), depth, options)
+
+
+def _order_for(arrays: list[Array], seed: int, epoch: int) -> _Order:
+    """Return the order of a shuffled epoch."""
+    return Permutation(len(arrays[0]), seed, epoch)
 
 
 class _RankShare(NamedTuple):
@@ -184,7 +191,7 @@ class Batches(Pipeline[Any]):
         members: tuple[Any, ...],
         yields_tuples: bool,
         share: _RankShare,
-        order: Permutation | None,
+        order: _Order | None,
         numbers: range,
         depth: int,
         options: Mapping[str, Any],
@@ -320,7 +327,8 @@ class Batches(Pipeline[Any]):
             out = recycler.empty((len(rows), *array.shape[1:]), array.dtype) if recycler else None
             group.buffers.append(out)
             if recycler:
-                group.requests.append(array.fetch(key, out, cache=False, **self._request_options))
+                cache = chunk_rows_of(array) is not None  # Other batches need the same chunks.
+                group.requests.append(array.fetch(key, out, cache=cache, **self._request_options))
 
     def _make_batch(self, rows: Any, buffers: list[Any], recyclers: _Recyclers, index: int) -> Any:
         """Return the batch at an index within a group that has been read."""

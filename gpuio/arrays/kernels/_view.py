@@ -37,7 +37,8 @@ class KernelView(np.ndarray[Any, Any]):
         cls, array: ArrayState, cache_bytes: int | str | None, timeout: float | None
     ) -> Self:
         """Do not call this. Use `Array.kernel_view`."""
-        args = ViewArgs.checked(array.require_open(), array.placement.device, cache_bytes, timeout)
+        file = array.require_file("a kernel view")
+        args = ViewArgs.checked(file, array.placement.device, cache_bytes, timeout)
         self = super().__new__(cls, (), ARGUMENT, buffer=(record := np.zeros((), ARGUMENT)))
         self._array, self._args, self._record = array, args, record
         return self
@@ -141,7 +142,7 @@ class KernelView(np.ndarray[Any, Any]):
     __str__ = __repr__
 
     def _check_may_enter(self, blocking: bool) -> None:
-        file = self._array.require_open()
+        file = self._array.require_file("a kernel view")
         if blocking != file.core.is_blocking:
             how = "`async with`" if blocking else "`with`"
             raise TypeError(f"{file.source.text}: a kernel view of this context takes {how}")
@@ -149,7 +150,8 @@ class KernelView(np.ndarray[Any, Any]):
             raise RuntimeError(f"{file.source.text}: this kernel view is open already")
 
     def _enter(self) -> Outcome:
-        file, reopen = self._array.require_open(), self._array.reopen_on_new_context
+        file = self._array.require_file("a kernel view")
+        reopen = self._array.reopen_on_new_context
         op = file.new_operation("open")
         self._lifetime = ViewLifetime(file, self._args, self._record, reopen)
         return file.core.launch(op, self._lifetime.enter)
