@@ -5,6 +5,10 @@ atomic step then makes them the folder's checkpoint. That is the replacement of 
 the folder had a single file, which readers prefer to an index, the removal of that file afterwards.
 
 The old shards are removed last. What a killed save has left is removed by the next one.
+
+Nothing tells those leftovers from the shards of another process's save that is under way. So a save
+checks that its shards are there, both before and after it replaces the index. If they have gone in
+between, it puts the old index back.
 """
 
 import contextlib
@@ -131,6 +135,7 @@ class _FolderTarget:
         self._commits = OperationGroup(parent)
         self._shards = ShardWriter(parent, files, self._folder, plan.shards, self._commits)
         self._old_shards: list[str] = []
+        self._old_index: Any = None
         self._may_be_visible = self._is_visible = False
 
     async def save(self, layout: CheckpointLayout) -> None:
@@ -150,16 +155,17 @@ class _FolderTarget:
         parent, entry, index = self._parent, self._entry, self._names.index_file
         # Saves to a folder go one at a time, since each would take another's shards for leftovers.
         await entry.wait_to_open(alone=True)
-        self._index = await parent.run_child("open", index, self._open_index)
+        self._index = await parent.run_child("open", index, self._open_index, len(self._plan.index))
         entry.mark_opened(self._index.file.name_identity() or None)
         await entry.acquire()
-        identity, in_old_index = await parent.run_child("read", index, self._read_old_index)
+        # In this order, the shards of a save that ends in between do not look like leftovers.
+        listed = await parent.run_child("list", self._folder, self._list)
+        identity, self._old_index = await parent.run_child("read", index, self._read_index)
         if identity in entry.overtaken_by():
             return None
 
-        listed = await self._list()
-        sort = functools.partial(_old_files, self._names.stem, listed, in_old_index)
-        leftovers, self._old_shards = await parent.compute(parent, sort, 4 * len(listed))
+        sort = functools.partial(_old_files, self._names.stem, listed, self._old_index)
+        leftovers, self._old_shards = await parent.offload(parent, sort)
         await self._clear(leftovers)  # This comes first, since they may be what fills the disk.
         await parent.run_child("discard", self._folder, self._discard_unfinished)
         return self._shards
@@ -167,12 +173,7 @@ class _FolderTarget:
     async def commit(self) -> None:
         parent, names = self._parent, self._names
         await self._commits.wait()
-        listed = await self._list()
-        for name in (name for name in self._shards.committed if name not in listed):
-            raise OSError(
-                errno.ESTALE,
-                f"Its new shard {quoted(name)} has been removed: is another process saving here?",
-            )
+        self._check_own_shards(listed := await parent.run_child("list", self._folder, self._list))
         single_file = names.single_file if names.single_file in listed else None
         self._may_be_visible, route = True, parent.route
         try:
@@ -185,27 +186,36 @@ class _FolderTarget:
                 raise
         parent.route = route
 
-    async def _open_index(self, op: Operation) -> CheckpointFile:
-        files, index, nbytes = self._files, self._names.index_file, len(self._plan.index)
+    def _check_own_shards(self, listed: set[str]) -> None:
+        for name in (name for name in self._shards.committed if name not in listed):
+            raise OSError(
+                errno.ESTALE,
+                f"Its new shard {quoted(name)} has been removed: is another process saving here?",
+            )
+
+    async def _open_index(self, op: Operation, nbytes: int) -> CheckpointFile:
+        files, index = self._files, self._names.index_file
         if Capability.FOLDERS in files.transport.capabilities:
             transport, folder = files.transport, self._folder
             mkdir = functools.partial(transport.mkdir, source=folder, parents=True, exist_ok=True)
             await io_ops.metadata_op(op, transport, folder, mkdir)
         return await files.open(op, index, Mode.REPLACE, nbytes)
 
-    async def _read_old_index(self, op: Operation) -> tuple[int | None, set[str] | None]:
-        """Return the index's identity and the files that it names, or None if it is unreadable."""
+    async def _read_index(self, op: Operation) -> tuple[int | None, Any]:
+        """Return the index's identity and its bytes, which are empty if the file is no index.
+
+        Both are None if there is no such file.
+        """
         try:
             opened = await self._files.open(op, self._names.index_file)
         except FileNotFoundError:
-            return None, set()
-        identity, size, named = opened.file.identity(), opened.stat.size, None
+            return None, None
+        identity, size, data = opened.file.identity(), opened.stat.size, np.empty(0, np.uint8)
         (prefix,) = await opened.read(op, [(0, min(size, PREFIX_BYTES))])
         if size <= sharded.MAX_INDEX_BYTES and sharded.matches(prefix.tobytes()):
             (data,) = await opened.read(op, [(0, size)])
-            named = await self._parent.offload(op, functools.partial(_files_named_by, data))
         await self._files.close(op, opened)
-        return identity, named
+        return identity, data
 
     async def _discard_unfinished(self, op: Operation) -> None:
         """Discard the shards that killed saves were writing, where those outlive the process."""
@@ -221,24 +231,44 @@ class _FolderTarget:
             await io_ops.metadata_op(op, transport, folder, discard)
 
     async def _publish(self, op: Operation, single_file: str | None) -> None:
-        await self._write_index(op, self._index)
+        index = self._plan.index
+        await self._write_index(op, self._index, index)
+        self._is_visible = not single_file
+        listed = await self._list(op)
+        try:
+            self._check_own_shards(listed)
+        except OSError:
+            self._is_visible = False
+            await self._restore_old_index(op)
+            raise
         if single_file:
             await self._remove(op, file_in(self._folder, single_file))
             if Capability.DURABLE in self._files.transport.capabilities:
                 # A removal is durable only once its folder is synced, which a commit does.
-                await self._write_index(op, await self._open_index(op))
+                await self._write_index(op, await self._open_index(op, len(index)), index)
         self._is_visible = True
 
-    async def _write_index(self, op: Operation, opened: CheckpointFile) -> None:
-        data = np.frombuffer(self._plan.index, np.uint8)
+    async def _restore_old_index(self, op: Operation) -> None:
+        """Take this save's index back, unless another save has replaced it already."""
+        _, current = await self._read_index(op)
+        if current is None or current.tobytes() != self._plan.index:
+            return
+        if (old := self._old_index) is not None and len(old):
+            await self._write_index(op, await self._open_index(op, len(old)), old)
+        else:
+            await self._remove(op, self._names.index_file)
+        self._may_be_visible = False
+
+    async def _write_index(self, op: Operation, opened: CheckpointFile, content: Any) -> None:
+        data = np.frombuffer(content, np.uint8)
         await opened.transfer(op, [Transfer(True, HOST, data, data.size, 0, data.ctypes.data)])
         await commit_and_close(op, self._files, opened)
 
-    async def _list(self) -> set[str]:
+    async def _list(self, op: Operation) -> set[str]:
         parent, transport, folder = self._parent, self._files.transport, self._folder
         call = functools.partial(transport.list, source=folder)
-        names = await parent.run_child("list", folder, io_ops.metadata_op, transport, folder, call)
-        return await parent.compute(parent, lambda: set(paced(names)), len(names) // 16)
+        names = await io_ops.metadata_op(op, transport, folder, call)
+        return await parent.compute(op, lambda: set(paced(names)), len(names) // 16)
 
     async def _clear(self, names: Iterable[str]) -> None:
         """Remove files that no reader needs. A failure only leaves them for the next save."""
@@ -281,15 +311,18 @@ def _only_logging(op: Operation, level: int) -> Iterator[None]:
 
 
 def _files_named_by(index: Any) -> set[str] | None:
+    """Return None if the index cannot be parsed."""
+    if index is None:
+        return set()
     try:
         return set(paced(sharded.parse_index(index.tobytes())[0].values()))
     except FormatError:
         return None
 
 
-def _old_files(stem: str, listed: set[str], in_index: set[str] | None) -> tuple[list[str], ...]:
+def _old_files(stem: str, listed: set[str], index: Any) -> tuple[list[str], ...]:
     """Return the files that killed saves have left, and the shards of the old checkpoint."""
-    leftovers, shards = [], []
+    leftovers, shards, in_index = [], [], _files_named_by(index)
     for name in paced(listed):
         if in_index is not None and name in in_index:
             shards += [name] if name.endswith(".safetensors") else []
