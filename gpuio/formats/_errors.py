@@ -6,14 +6,30 @@ from collections.abc import Iterator
 from gpuio._base.errors import FormatError
 from gpuio.formats._signatures import likely_format
 
+MAX_QUOTED_LENGTH = 200
+
 
 def quoted(value: object) -> str:
     """Return a short, printable form of a value from a file, for a message."""
+    text = ""
     try:
-        text = repr(value)
+        for part in _repr_in_parts(value):
+            if len(text := text + part) > MAX_QUOTED_LENGTH:
+                return f"{text[:MAX_QUOTED_LENGTH]}..."
     except (ValueError, RecursionError):
         return "what it holds"
-    return text if len(text) <= 200 else f"{text[:200]}..."
+    return text
+
+
+def _repr_in_parts(value: object) -> Iterator[str]:
+    """A pickle's lists and tuples can share their items, so that a whole `repr` would never end."""
+    if not (type(value) is list or type(value) is tuple) or not value:
+        yield repr(value)
+        return
+    for index, item in enumerate(value):
+        yield ", " if index else "[" if type(value) is list else "("
+        yield from _repr_in_parts(item)
+    yield "]" if type(value) is list else ",)" if len(value) == 1 else ")"
 
 
 @contextlib.contextmanager

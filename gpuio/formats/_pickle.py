@@ -17,6 +17,8 @@ from gpuio.formats._errors import quoted
 MAX_PICKLE_BYTES = 100_000_000
 MAX_INSTRUCTIONS = 32_000_000
 """A tensor takes about 32, and a number in a list takes one."""
+MAX_ARGUMENTS = 8
+"""No call needs more. Many calls can share one long tuple, so a caller copies at most so many."""
 MAX_INTEGER_BYTES = 1024
 MAX_LINE_BYTES = 1024
 

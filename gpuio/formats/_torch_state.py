@@ -8,6 +8,7 @@ stands for a method here, which checks the arguments and makes the value itself.
 import collections
 import functools
 import io
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -21,6 +22,7 @@ from gpuio.formats._format import ONLY_ARRAY
 from gpuio.formats._pickle import (
     DICT,
     FROZENSET,
+    MAX_ARGUMENTS,
     MAX_INSTRUCTIONS,
     PERSISTENT_ID,
     SET,
@@ -36,6 +38,9 @@ SPARE_WORK, WORK_PER_BYTE = 1_000_000, 2
 """A pickle can use one value many times. So the work of decoding it has a limit, which grows with
 its size. A value takes one unit, and so do `BYTES_PER_WORK` bytes that are copied."""
 BYTES_PER_WORK, WORK_PER_TENSOR = 32, 16
+SPARE_PART_BYTES, PART_BYTES_PER_STORED_BYTE = 16 << 20, 64
+"""A load checks or copies the parts of sparse, quantized and nested tensors. Those are views, which
+can repeat a storage's bytes without end. So their total size has a limit too."""
 
 _PLAIN_TYPES = frozenset((str, int, float, bool, type(None)))
 _MAPPINGS = {
@@ -87,7 +92,14 @@ class PickledState:
         self._last_suffix = collections.Counter[str]()
         self._collisions = CollisionBudget()
         self._work_left = min(SPARE_WORK + WORK_PER_BYTE * pickle_bytes, MAX_INSTRUCTIONS)
+        self._part_bytes = 0
         node = self._node(top)
+        stored_bytes = sum(storage.nbytes for storage in paced(self.storages.values()))
+        if self._part_bytes > SPARE_PART_BYTES + PART_BYTES_PER_STORED_BYTE * stored_bytes:
+            raise FormatError(
+                "its sparse, quantized or nested tensors use the same bytes so often that it "
+                "would take very long to load"
+            )
         if not all(storage.is_on_host for storage in paced(self.storages.values())):
             for name, tensor in paced(self.tensors.items()):
                 if tensor.storage.is_on_host:
@@ -102,7 +114,7 @@ class PickledState:
     def _node(self, value: Any) -> Any:
         """Return the tree's node for any value of the pickle."""
         if type(value) in _PLAIN_TYPES:
-            self._charge(1 + (len(value) // BYTES_PER_WORK if self._is_text_key(value) else 0))
+            self._charge(1 + (_work_of_key(value) if self._is_in_key else 0))
             return value
         if not self._is_in_key and (known := self._nodes.get(id(value))):
             self._charge(1)
@@ -120,12 +132,11 @@ class PickledState:
         share_gil()
         return node
 
-    def _is_text_key(self, value: Any) -> bool:
-        return self._is_in_key and type(value) is str
-
     def _new_node(self, value: Any) -> Any:
         if type(value) is Call:
             try:
+                if len(value.arguments) > MAX_ARGUMENTS:
+                    raise ValueError
                 if tensor := self._dense_tensor(value):
                     return self._placeholder(tensor)
                 return _DECODERS[value.function](self, value)
@@ -196,11 +207,19 @@ class PickledState:
             self._origins[name] = origin
         return placeholder(name)
 
-    def _part(self, key: str, value: Any, origin: Origin = _PART) -> bytes:
-        """Name a dense tensor that is a part of another, as the indices of a sparse one are."""
+    def _part(
+        self, key: str, value: Any, origin: Origin = _PART, is_passed_on: bool = False
+    ) -> bytes:
+        """Name a dense tensor that is a part of another, as the indices of a sparse one are.
+
+        With `is_passed_on`, a load neither looks at its elements nor copies them.
+        """
         tensor = value if type(value) is PickledTensor else self._dense_tensor(value)
         if not tensor:
             raise ValueError
+        if not is_passed_on:  # Even a table with no columns is gone through row by row.
+            lengths = (length or 1 for length in tensor.layout.shape)
+            self._part_bytes += math.prod(lengths) * tensor.layout.dtype.itemsize
         self._path.append(key)
         node = self._placeholder(tensor, origin)
         self._path.pop()
@@ -229,19 +248,26 @@ class PickledState:
         labels = keys if has_plain_keys else map(_label_of, items[::2], keys, range(len(keys)))
         values = [self._at(*pair) for pair in paced(zip(labels, items[1::2], strict=True))]
         make = functools.partial(_mapping_of, _MAPPINGS[call.function], self._collisions)
-        attributes = None if call.state is None else self._node(call.state)
+        attributes = None if call.state is None else self._attributes(call.state)
         if has_plain_keys and not (attributes and self._has_nodes_to_build(attributes)):
             return self._noted(make(keys, values, attributes))
         return Composed(make, [keys, values, attributes])
+
+    def _attributes(self, value: Any) -> Any:
+        """Return the node for an object's dict of attributes, which is copied for each object."""
+        if value.function != DICT or value.arguments:
+            raise ValueError
+        self._charge(len(value.items or ()))
+        return self._node(value)
 
     def _has_nodes_to_build(self, node: Any) -> bool:
         """Return whether a node is not yet its own value."""
         stack = [node]
         while stack:
-            self._charge(1)
             if type(node := stack.pop()) in (bytes, Composed):
                 return True
             if isinstance(node, dict | list | tuple):
+                self._charge(len(node))
                 stack += node.values() if isinstance(node, dict) else node
                 share_gil()
         return False
@@ -336,7 +362,7 @@ class PickledState:
     def _with_attributes(self, node: Any, attributes: Any) -> Any:
         if attributes is None:
             return node
-        parts = [node, self._node(attributes)]
+        parts = [node, self._attributes(attributes)]
         return Composed(_torch_objects.with_attributes, parts, wraps_tensor=True)
 
     def _old_tensor(self, call: Call) -> bytes:
@@ -358,13 +384,16 @@ class PickledState:
     def _sparse(self, call: Call) -> Composed:
         layout, data = call.arguments
         keys = _SPARSE_INDICES[name := _layout_name(layout)]
-        values, shape, *is_coalesced = data[len(keys) :]
-        parts = [name, list(checked_shape(dense.items_of(shape))), is_coalesced == [True]]
+        values, shape, *is_coalesced = data[len(keys) : MAX_ARGUMENTS]
+        lengths = list(checked_shape(dense.items_of(shape)))
+        parts: list[Any] = [name, lengths, is_coalesced == [True]]
         indices = [self._part(key, each) for key, each in zip(keys, data, strict=False)]
-        return Composed(torch_values.sparse, [*parts, self._part("values", values), *indices])
+        parts.append(self._part("values", values, is_passed_on=True))
+        return Composed(torch_values.sparse, [*parts, *indices])
 
     def _quantized(self, call: Call) -> Composed:
-        reference, offset, lengths, strides, (scheme, scale, zero_point, *axis), *_ = call.arguments
+        reference, offset, lengths, strides, quantizer, *_ = call.arguments
+        scheme, scale, zero_point, *axis = quantizer[:MAX_ARGUMENTS]
         shape = checked_shape(dense.items_of(lengths))
         dtype = self._storages.whole(reference).torch_dtype
         if dtype not in dense.INTEGERS_OF_QUANTIZED or scheme.name not in _CONSTANTS:
@@ -374,15 +403,14 @@ class PickledState:
         tensor = self._storages.view(reference, offset, lengths, strides)
         parts: list[Any] = [dtype, list(shape), self._part("integers", tensor)]
         if not axis:
-            parts += float(scale), int(zero_point), None
+            parts += *_numbers([scale, zero_point]), None
         elif type(scale) is list:  # PyTorch 1.3 wrote lists.
             self._charge(len(scale) + len(zero_point))
-            columns = (list(map(float, scale)), "float64"), (list(map(int, zero_point)), "int64")
-            parts += *(Composed(_torch_objects.from_list, each) for each in columns), int(axis[0])
+            columns = (_numbers(scale), "float64"), (_numbers(zero_point), "int64")
+            parts += (Composed(_torch_objects.from_list, each) for each in columns)
         else:
             parts += self._part("scales", scale), self._part("zero_points", zero_point)
-            parts.append(int(axis[0]))
-        return Composed(torch_values.quantized, parts)
+        return Composed(torch_values.quantized, parts + _numbers(axis[:1]))
 
     def _meta(self, call: Call) -> Composed:
         dtype, lengths, strides, requires_grad = call.arguments
@@ -438,6 +466,19 @@ def _layout_name(call: Call) -> str:
     if name not in (*_SPARSE_INDICES, "strided", "jagged"):
         raise ValueError
     return str(name)
+
+
+def _numbers(values: list[Any]) -> list[Any]:
+    if not all(type(value) in (int, float) for value in paced(values)):
+        raise ValueError
+    return values
+
+
+def _work_of_key(value: Any) -> int:
+    """Return the work of hashing a plain value, and of writing it into the name of a tensor."""
+    if type(value) is int:  # Its digits are slow to compute.
+        return value.bit_length() // 32
+    return len(value) // BYTES_PER_WORK if type(value) is str else 0
 
 
 def _is_plain(node: Any) -> bool:

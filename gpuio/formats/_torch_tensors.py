@@ -12,7 +12,7 @@ import numpy as np
 
 from gpuio._base.errors import FormatError
 from gpuio.formats._errors import quoted
-from gpuio.formats._pickle import DICT, PERSISTENT_ID, Call, Global
+from gpuio.formats._pickle import DICT, MAX_ARGUMENTS, PERSISTENT_ID, Call, Global
 from gpuio.formats._tensor_layout import MAX_LENGTH, TensorLayout, checked_shape, dtype_named
 
 STORAGE_KINDS = {
@@ -35,6 +35,8 @@ STORAGE_KINDS = {
     "quint2x4": "QUInt2x4",
 }
 """The dtypes that have a class of storage, such as `torch.FloatStorage`. Others use bytes."""
+MAX_KEY_LENGTH = 255
+"""A key is compared at each use. PyTorch's are numbers, of at most 20 digits."""
 UNTYPED_STORAGE = "torch.storage.UntypedStorage"
 INTEGERS_OF_QUANTIZED = {
     "qint8": "int8",
@@ -111,7 +113,7 @@ class PickledStorages:
 
     def rebuilt(self, call: Call) -> PickledTensor:
         """Return the tensor of a call of one of `REBUILDERS`."""
-        reference, offset, shape, strides, *rest = call.arguments
+        reference, offset, shape, strides, *rest = call.arguments[:MAX_ARGUMENTS]
         dtype = dtype_name(rest.pop(2)) if call.function == REBUILD_V3 else None
         tensor = self.view(reference, offset, shape, strides, dtype)
         if rest and rest[0] is True:
@@ -134,7 +136,9 @@ class PickledStorages:
         if type(reference) is not Call or reference.function != PERSISTENT_ID:
             raise ValueError
         match reference.arguments:
-            case "storage", Global(kind), str(key), str(location), int(count), *rest if count >= 0:
+            case "storage", Global(kind), str(key), str(location), int(count), *rest if (
+                count >= 0 and len(key) <= MAX_KEY_LENGTH
+            ):
                 dtype = DTYPE_OF_STORAGE_CLASS[kind]
             case _:
                 raise ValueError
