@@ -44,6 +44,8 @@ class SafetensorsState:
         self.encoded = encoded = EncodedState(given)
         self.table = table = SaveTable(keeps_byte_order=False)
         table.add_all(encoded)
+        self._is_on_host = np.frombuffer(table.devices, np.int64) == HOST
+        encoded.finish(self._is_on_host)
         safetensors_writer.check_text(
             encoded.names if encoded.may_have_bad_names() else (), metadata
         )
@@ -64,9 +66,8 @@ class SafetensorsState:
         encoded, metadata = self.encoded, Metadata()
         if encoded.has_modules:
             metadata[state.MODULES_KEY] = encoded.modules_text()
-        if not encoded.is_flat:
-            is_on_host = np.frombuffer(self.table.devices, np.int64) == HOST
-            metadata[state.TREE_KEY] = encoded.tree_text(is_on_host, sizes == 0)
+        if encoded.has_tree:
+            metadata[state.TREE_KEY] = encoded.tree_text(self._is_on_host, sizes == 0)
         return metadata
 
     def framing_of(self, rows: slice, sizes: Column, metadata: Metadata) -> Framing:
@@ -97,8 +98,9 @@ class SafetensorsState:
         return column_of(kind.itemsize for kind in paced(self.table.kinds))
 
     def _framing_of_one_file(self, has_checksums: bool, sizes: Column) -> Framing:
-        metadata = self.given_metadata()
-        if (self.encoded.has_modules or has_checksums) and not metadata:
+        metadata, encoded = self.given_metadata(), self.encoded
+        is_mixed_and_flat = encoded.is_flat and encoded.has_tree
+        if (encoded.has_modules or has_checksums or is_mixed_and_flat) and not metadata:
             metadata = PYTORCH_FORMAT
         if has_checksums:
             count = int(np.count_nonzero(sizes))

@@ -82,6 +82,7 @@ class StateSnapshot:
         """Whether the state holds any kind of value that came with version 2."""
         self.is_flat = isinstance(state, Mapping)
         """Whether the state is a dict of tensors by name."""
+        self.tensor_classes: set[type] = set()
         self._leaf_types = set(SCALAR_TYPES)
         self._path: list[object] = []
         """The keys that lead to the value that is being added."""
@@ -136,6 +137,7 @@ class StateSnapshot:
         elif isinstance(value, list | tuple):
             self._add_container(LIST if isinstance(value, list) else TUPLE, (), list(value))
         elif is_tensor(value):
+            self.tensor_classes.add(kind)
             self.values.append(value)
         else:
             self.is_flat = False
@@ -208,7 +210,9 @@ class StateSnapshot:
 
     def _are_leaves(self, classes: set[type]) -> bool:
         """Return whether all instances of these classes are scalars or tensors."""
-        self._leaf_types.update(filter(_is_tensor_class, classes - self._leaf_types))
+        for cls in filter(_is_tensor_class, classes - self._leaf_types):
+            self._leaf_types.add(cls)
+            self.tensor_classes.add(cls)
         return classes <= self._leaf_types
 
     def _add_small_dicts(self, keys: Any, dicts: Any) -> bool:

@@ -42,27 +42,42 @@ class EncodedState:
 
     The constructor raises TypeError or ValueError for a value that a checkpoint cannot hold. Then,
     still within the application's call, `split` must be called for each of `tensors` that may be
-    sparse or the like. The tensors that result are the file's *rows*.
+    sparse or the like, and after that `finish`. The tensors that result are the file's *rows*.
     """
 
     def __init__(self, state: object) -> None:
         self._snapshot = snapshot = StateSnapshot(state)
         self.tensors = snapshot.tensors()
         self.is_flat = snapshot.is_flat
-        """Whether the state is a dict of plain tensors by name, which needs no tree."""
+        """Whether the state is a dict of plain tensors by name."""
+        self.has_tree = True
+        """Whether the file needs `tree_text`."""
         self.has_modules = bool(snapshot.modules)
         self._splits: dict[int, Parts] = {}
         """The parts of each of `tensors` that has been split, by its index."""
-        self._requires_grad = [] if self.is_flat else _which_require_grad(self.tensors)
+        self._requires_grad: list[bool] = []
 
     def split(self, index: int) -> Sequence[Any]:
         """Return the plain tensors that hold one of `tensors`. That is usually just itself."""
         if not (parts := torch_values.take_tensor_apart(self.tensors[index])):
             return (self.tensors[index],)
-        if self.is_flat:
-            self.is_flat, self._requires_grad = False, _which_require_grad(self.tensors)
+        self.is_flat = False
         self._splits[index] = parts
         return list(filter(_is_tensor_part, parts.parts.values()))
+
+    def finish(self, is_on_host: NDArray[np.bool_]) -> None:
+        """Decide `has_tree`. A flat dict needs one only to say where its tensors differ."""
+        self.has_tree = not self.is_flat or self._is_mixed(is_on_host)
+        if self.has_tree:
+            self._requires_grad = _which_require_grad(self.tensors)
+
+    def _is_mixed(self, is_on_host: NDArray[np.bool_]) -> bool:
+        """Return whether a flat dict has several frameworks, or both the host and a GPU."""
+        if len(set(map(_framework_of, self._snapshot.tensor_classes))) > 1:
+            return True
+        # An empty tensor has no address, so it may only seem to be on the host.
+        rows = () if is_on_host.all() else np.flatnonzero(is_on_host)
+        return any(_says_host(self.tensors[row]) for row in paced(rows))
 
     @property
     def names(self) -> list[str]:
@@ -80,7 +95,7 @@ class EncodedState:
     @property
     def text_length(self) -> int:
         """A measure of the work of writing the names and the text."""
-        snapshots = [*self._snapshot.modules.values(), *[self._snapshot] * (not self.is_flat)]
+        snapshots = [*self._snapshot.modules.values(), *[self._snapshot] * self.has_tree]
         return sum(map(_text_length_of, snapshots))
 
     def tree_text(

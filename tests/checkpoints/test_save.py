@@ -58,7 +58,9 @@ def test_the_library_reads_any_tensors_that_we_save(side, tmp_path, monkeypatch,
         assert ctx.stats()["memory"]["capture_bytes"] == 0
     assert_same(load_file(path), arrays)
     with safe_open(path, "np") as file:
-        assert file.metadata() == {"step": "1"}
+        metadata = file.metadata()
+    assert bool(metadata.pop("gpuio.state", None)) == (side.device != "cpu")  # It is mixed.
+    assert metadata == {"step": "1"}
 
 
 def test_numpy_reads_any_array_that_we_save(tmp_path):

@@ -16,6 +16,7 @@ import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from safetensors import safe_open
 from safetensors.numpy import load, load_file
 
 import gpuio
@@ -151,7 +152,10 @@ def test_many_tensors_of_every_kind_are_saved_together(side, tmp_path, monkeypat
     state = arrays | {name: side.put(arrays[name]) for name in ("t.1", "t.403", "t.404")}
     with side.context(capture_bytes=capture_bytes) as ctx:
         ctx.save(tmp_path / "x", state)
-    assert (tmp_path / "x").read_bytes() == expected_file(arrays, {})
+    with safe_open(tmp_path / "x", "np") as opened:
+        metadata = dict(sorted((opened.metadata() or {}).items()))
+    assert list(metadata) == ([] if side.device == "cpu" else ["format", "gpuio.state"])
+    assert (tmp_path / "x").read_bytes() == expected_file(arrays, metadata)
 
 
 @pytest.mark.parametrize(

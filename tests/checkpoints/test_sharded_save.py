@@ -50,13 +50,14 @@ def test_the_library_reads_the_shards_that_the_index_names(side, tmp_path, captu
         given = saved | {name: side.put(saved[name]) for name in ("t1", "t4")}
         options = {"metadata": {"a": "b"}, "progress": lambda *report: reports.append(report)}
         nbytes = ctx.save(folder, given, max_shard_bytes="40kB", **options)
-        assert_same(found := ctx.load(folder), saved, side.get)
+        assert_same(found := ctx.load(folder, device=side.device), saved, side.get)
         assert list(found) == list(saved)
         assert ctx.inspect(folder).metadata == {"format": "pt", "a": "b"}
 
     assert nbytes == sum(file.stat().st_size for file in folder.iterdir())
     assert reports[-1] == (nbytes, nbytes) and all(n <= total == nbytes for n, total in reports)
     index, shards = json.loads((folder / INDEX).read_text()), sorted(shards_in(os.listdir(folder)))
+    assert bool(index["metadata"].pop("gpuio.state", None)) == (side.device != "cpu")
     assert index["metadata"] == {"total_size": sum(each.nbytes for each in saved.values())}
     contents = [load_file(folder / name) for name in shards]
     assert list(map(len, contents)) == [4, 1, 3, 1, 3]
@@ -248,6 +249,36 @@ async def test_a_save_whose_shards_another_process_has_cleared_fails(sim):
             await slow
         assert raised.value.errno == errno.ESTALE
         assert version_of(await ours.load("/m")) == 2 and len(sim.files()) == 3
+
+
+@pytest.mark.parametrize("old", ["m", "m/model.safetensors"])
+async def test_a_save_whose_shards_go_during_its_commit_leaves_the_old_checkpoint(sim, old):
+    async with gpuio.Context(device="cpu") as ours, gpuio.Context(device="cpu") as theirs:
+        sim.put("/m/config.json", b"{}")
+        await ours.save(f"/{old}", state_of(0), max_shard_bytes=10_000 if old == "m" else None)
+        with sim.delay(f"/m/{INDEX}", 10, on="write"):
+            first = ours.save("/m", state_of(1), max_shard_bytes=10_000)
+            await asyncio.sleep(1)
+        sim.delay("*-of-00002.safetensors", 100, on="write")
+        second = theirs.save("/m", state_of(2, 3), max_shard_bytes=10_000)
+        with pytest.raises(OSError, match="is another process saving here"):
+            await first
+        assert version_of(await ours.load("/m")) == 0
+        await second
+        assert version_of(await ours.load("/m")) == 2 and len(sim.files()) == 4
+
+
+async def test_a_save_that_begins_as_another_ends_does_not_clear_that_one(sim):
+    async with gpuio.Context(device="cpu") as ours, gpuio.Context(device="cpu") as theirs:
+        await ours.save("/m", state_of(0), max_shard_bytes=10_000)
+        with sim.delay("/m", 10, on="list"):
+            second = theirs.save("/m", state_of(2, 3), max_shard_bytes=10_000)
+            await asyncio.sleep(1)
+        await ours.save("/m", state_of(1), max_shard_bytes=10_000)
+        sim.fail("*-of-00002.safetensors", on="write")
+        with pytest.raises(OSError):
+            await second
+        assert version_of(await ours.load("/m")) == 1
 
 
 async def test_few_files_are_open_however_many_shards_there_are(sim, monkeypatch):

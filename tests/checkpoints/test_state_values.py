@@ -241,7 +241,7 @@ def test_complex128_is_a_dtype_like_any_other(side, file):
     saved = {"a": values, "strided": values[:, ::2], "one": np.array(3j), "pairs": np.ones((4, 2))}
     with side.context() as ctx:
         ctx.save(file, saved | {"a": side.put(values)})
-        for name, found in ctx.load(file).items():
+        for name, found in ctx.load(file, device=side.device).items():
             np.testing.assert_array_equal(side.get(found), saved[name], strict=True)
         assert ctx.inspect(file) == (
             {name: (a.shape, a.dtype, a.nbytes) for name, a in saved.items()},
@@ -280,6 +280,22 @@ def test_numpy_s_random_states_stay_on_the_host_wherever_the_rest_goes(on_gpu, f
     (new_philox := np.random.Philox()).state = found["philox"]
     assert new_legacy.rand() == legacy.rand() and new_philox.random_raw() == philox.random_raw()
     assert found["python"] == saved["python"]
+
+
+@pytest.mark.parametrize("options", [{}, {"max_shard_bytes": 1}])
+def test_a_flat_dict_keeps_what_was_on_the_host_there(on_gpu, tmp_path, options):
+    with on_gpu.context() as ctx:
+        ctx.save(tmp_path / "x", {"w": on_gpu.put(np.ones(2)), "rng": np.arange(3)}, **options)
+        found = ctx.load(tmp_path / "x")
+        assert ctx.inspect(tmp_path / "x").metadata["format"] == "pt"
+    assert type(found["rng"]) is np.ndarray and found["rng"].tolist() == [0, 1, 2]
+    assert type(found["w"]) is not np.ndarray and on_gpu.get(found["w"]).all()
+
+
+def test_an_empty_tensor_does_not_make_a_flat_dict_mixed(on_gpu, file):
+    with on_gpu.context() as ctx:
+        ctx.save(file, {"w": on_gpu.put(np.ones(2)), "empty": on_gpu.put(np.ones(0))})
+        assert not ctx.inspect(file).metadata
 
 
 def state_of_version(version):

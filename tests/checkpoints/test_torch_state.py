@@ -246,6 +246,18 @@ def test_random_states_beside_weights_come_back_as_they_were(plain, file, device
     torch.cuda.set_rng_state_all(found["cuda"])
 
 
+def test_random_states_in_a_flat_dict_come_back_as_they_were(plain, file, device):
+    state = dict(torch.nn.Linear(2, 2, device=device).named_parameters())
+    state |= {"torch": torch.get_rng_state(), "numpy": np.random.get_state()[1]}
+    torch.set_rng_state(assert_kept(plain, file, state)["torch"])
+
+
+@pytest.mark.parametrize("name", ["last.ckpt", "pytorch_model.bin"])
+def test_a_tensor_of_pytorch_s_gives_a_shared_suffix_its_format(plain, tmp_path, name):
+    plain.save(tmp_path / name, {"model": {"w": torch.ones(1)}, "mean": np.ones(1)})
+    assert torch.load(tmp_path / name, weights_only=True)["model"]["w"].item() == 1
+
+
 @needs_gpu
 def test_each_tensor_comes_back_in_its_own_framework(plain, file):
     cupy, jax = pytest.importorskip("cupy"), pytest.importorskip("jax")
