@@ -55,7 +55,9 @@ Saving:
 - _safetensors_draft.py  that for safetensors
 - _checkpoint_layout.py  where each byte of the file comes from
 - _save_checksums.py     the checksums of a run's step, which describe what was captured
-- _concatenation.py      the framing of a file that is other files end to end
+- _concatenation.py      a file that is other files end to end
+- _concatenation_draft.py  the framing of such a file
+- _format_choice.py      which format a save writes
 - _save_target.py        where the bytes go: beside the old checkpoint, or in place
 - _torch_draft.py        the same as `_safetensors_draft.py` for a file of torch.save
 - _framing_checksums.py  the CRC-32s that such a file keeps between its tensors

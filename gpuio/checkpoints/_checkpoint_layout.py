@@ -14,15 +14,13 @@ from numpy.typing import NDArray
 from gpuio._base.errors import with_source_name
 from gpuio._runtime.gil import paced, share_gil
 from gpuio.checkpoints import _strides
-from gpuio.checkpoints._concatenation import Concatenation, concatenation_draft
 from gpuio.checkpoints._file_draft import NOT_WRITTEN, FileDraft, Framing
 from gpuio.checkpoints._files import make_transfer
-from gpuio.checkpoints._safetensors_draft import SafetensorsState
+from gpuio.checkpoints._format_choice import draft_for
 from gpuio.checkpoints._save_table import SaveTable
 from gpuio.checkpoints._tensor_ref import TensorRef, native_order
-from gpuio.checkpoints._torch_draft import torch_draft
 from gpuio.device import HOST
-from gpuio.formats import Column, column_of, format_by_suffix, npy, pytorch, safetensors, state
+from gpuio.formats import Column, column_of
 from gpuio.transports import Transfer
 
 COMMIT_MARKER_BYTES = 8
@@ -70,26 +68,8 @@ class CheckpointLayout:
 
     @classmethod
     def of(cls, path: str, given: Any, metadata: Mapping[str, str] | None) -> "CheckpointLayout":
-        """Lay out a state as the suffix says, or else one array as .npy and more as safetensors."""
-        if isinstance(given, Concatenation):
-            return cls(concatenation_draft(given, metadata))
-        is_one_array, by_suffix = state.is_tensor(given), format_by_suffix(path)
-        if by_suffix is pytorch.FORMAT:
-            # PyTorch's libraries give the suffix .bin to a model's weights, but not to one array.
-            if not (is_one_array and path.lower().endswith(".bin")):
-                return cls(torch_draft(given, metadata or {}))
-        elif by_suffix not in (None, npy.FORMAT, safetensors.FORMAT):
-            raise ValueError("gpuio saves one array as .npy, and several as .safetensors or .pt")
-        if by_suffix is (safetensors.FORMAT if is_one_array else npy.FORMAT) or not (
-            is_one_array or isinstance(given, Mapping | list | tuple)
-        ):
-            raise ValueError(
-                "a .npy file takes one array, and a .safetensors file a dict or a list, "
-                f"not {type(given).__name__}"
-            )
-        if is_one_array:
-            return cls(_npy_draft(given, metadata or {}))
-        return cls(SafetensorsState(given, metadata or {}).as_one_file())
+        """Lay out a state in the format that suits it and its path."""
+        return cls(draft_for(path, given, metadata or {}))
 
     def arrange(self, source: str) -> None:
         """Order the tensors, and make the framing. This blocks. `source` is only for an error."""
@@ -217,17 +197,3 @@ def _copy_to_host(
         elements[filled : filled + values.size].reshape(values.shape)[...] = values
         filled += values.size
     return elements.view(np.uint8)[first % itemsize :]
-
-
-def _npy_draft(array: Any, metadata: Mapping[str, str]) -> FileDraft:
-    if metadata:
-        raise ValueError("a .npy file has no metadata")
-    table = SaveTable(keeps_byte_order=True)
-    tensor = table.add(array)
-    if tensor.packed:
-        raise ValueError(
-            f"a .npy file cannot hold packed {tensor.packed} elements: "
-            "save the tensor in a dict, as .safetensors"
-        )
-    header = npy.header_for(tensor.layout.shape, tensor.dtype)
-    return FileDraft(table, lambda _: Framing(bytearray(header), np.array([len(header)])))

@@ -15,7 +15,8 @@ from gpuio.checkpoints._file_draft import NOT_WRITTEN, FileDraft, Framing
 from gpuio.checkpoints._save_table import SaveTable, UnsplitTensors
 from gpuio.checkpoints._strides import StridedLayout
 from gpuio.device import HOST, vendor_index
-from gpuio.formats import Column, column_of, contiguous_steps, quoted
+from gpuio.formats import Column, column_of, quoted
+from gpuio.formats._torch_tensors import contiguous_steps
 from gpuio.formats.pickle_writer import PickleDraft, StoredView, torch_dtype_of
 from gpuio.formats.pytorch_writer import TorchArchive
 

@@ -34,6 +34,7 @@ The package may import `_runtime` and `_base`.
 - _signatures.py     well-known formats, so that such a message can name one
 - _literals.py       the Python literal in a .npy header
 - _zip.py            the structure of a zip archive
+- _torch_files.py    where the pickle and the storages are in a file of torch.save
 - _pickle.py         a pickle's instructions, parsed without calling anything
 - _torch_state.py    what the calls in a pickle of torch.save stand for, and which are allowed
 - _torch_tensors.py  the storages and dense tensors among those
@@ -87,7 +88,6 @@ from gpuio.formats._tensor_table import (
     rows_by_name,
     runs_of,
 )
-from gpuio.formats._torch_tensors import contiguous_steps
 from gpuio.formats._zip import MemberDecoder
 
 __all__ = [
@@ -105,7 +105,6 @@ __all__ = [
     "array_format",
     "checksums",
     "column_of",
-    "contiguous_steps",
     "distinct_kinds",
     "distinct_rows",
     "dtype_key",

@@ -14,6 +14,7 @@ import numpy as np
 import pytest
 from numpy.lib.stride_tricks import as_strided
 from numpy.testing import assert_array_equal
+from safetensors.numpy import load_file
 
 import gpuio
 from gpuio import FormatError, UnavailableError
@@ -36,7 +37,7 @@ from tests.formats.torch_files import (
     view,
     zipped,
 )
-from tests.support import MiB
+from tests.support import MiB, run_python
 from tests.transports.objects.proxy import FaultProxy
 
 
@@ -217,6 +218,19 @@ def test_safetensors_still_loads_under_these_suffixes(blocking, tmp_path, name):
     assert blocking.array(path, name="layers.0.weight").shape == (64, 300)
 
 
+@pytest.mark.parametrize("name", ["x.bin", "x.CKPT"])
+def test_a_suffix_that_others_use_too_changes_nothing_for_their_arrays(blocking, tmp_path, name):
+    moments = collections.namedtuple("Moments", "mean")(np.ones(2))
+    blocking.save(path := tmp_path / name, {"moments": moments, "best": np.float32(0.5)})
+    assert list(load_file(path)) == ["moments.0"]
+    found = blocking.load(path)
+    assert found["moments"].mean.tolist() == [1, 1] and type(found["best"]) is np.float32
+    blocking.save(path, np.ones(2))
+    assert np.load(path).tolist() == [1, 1]
+    blocking.save(path, {"epoch": 3})  # Lightning may save a model that has no tensors.
+    assert zipfile.is_zipfile(path)
+
+
 @pytest.mark.parametrize("write", [new_file, old_file])
 @pytest.mark.parametrize("protocol", [2, 4])
 def test_nothing_in_a_file_is_run(blocking, put, tmp_path, write, protocol):
@@ -262,6 +276,32 @@ def test_a_bad_state_is_refused_with_its_cause(blocking, put, why, monkeypatch):
     monkeypatch.setattr("gpuio.formats._torch_state.SPARE_WORK", 10_000)
     with pytest.raises(FormatError, match=rf"x\.pt: .*{why}"):
         blocking.load(put(new_file(BAD_STATES[why])))
+
+
+def sparse_with(indices):
+    layout = Named("torch.serialization._get_layout")("torch.sparse_coo")
+    return Named("torch._utils._rebuild_sparse_tensor")(layout, (indices, indices, (1,)))
+
+
+def many_calls(*reduction):
+    return [Reduced(*reduction) for _ in range(2000)]
+
+
+NAMES = dict.fromkeys(map(str, range(2000)))
+COSTLY_STATES = {
+    "a shape to quote": lambda: view(FOUR, 0, doubled(1, 60), ()),
+    "shared arguments": lambda: many_calls(collections.OrderedDict, ((),) * 2000),
+    "shared attributes": lambda: many_calls(collections.OrderedDict, (), NAMES | {"z": b"z"}),
+    "repeated indices": lambda: sparse_with(view(FOUR, 0, (1, 2**33), (0, 0))),
+    "rows with no columns": lambda: sparse_with(view(FOUR, 0, (2**33, 0), (0, 0))),
+    "long numbers in a name": lambda: {doubled(2**8000, 14): tensor(np.ones(1))},
+}
+
+
+@pytest.mark.parametrize("kind", COSTLY_STATES)
+def test_a_small_file_that_would_take_long_is_refused(kind):
+    with pytest.raises(FormatError, match=r"so often|no array's shape|in a way that"):
+        parse(pytorch.FORMAT, new_file(COSTLY_STATES[kind]()))
 
 
 GOOD = members_of({"w": tensor(np.ones(4))})
@@ -323,7 +363,7 @@ def test_a_save_is_a_sound_archive_that_loads_again(side, tmp_path, capture_byte
     converted = {"to": [np.float32(0.5), np.bool_(1), Colour.RED, collections.defaultdict(list)]}
     state = {"tensors": tensors | on_host, "tied": tensors["layers.1.weight"], **plain, **converted}
     with side.context(capture_bytes=capture_bytes) as ctx:
-        size = ctx.save(path := tmp_path / "x.ckpt", state, metadata={"by": "a test"})
+        size = ctx.save(path := tmp_path / "x.pth", state, metadata={"by": "a test"})
         found = ctx.load(path, device="cpu")
         assert ctx.inspect(path).metadata == {"by": "a test"}
     assert size == path.stat().st_size < sum(a.nbytes for a in (arrays | on_host).values()) + 4096
@@ -435,3 +475,10 @@ def test_a_header_takes_a_few_requests_however_many_storages_there_are(blocking,
         url = server.put("/x.pt", path.read_bytes())
         assert len(blocking.inspect(url).tensors) == 200 and len(server.seen) <= 6
         assert_same(blocking.load(url), tensors)
+
+
+def test_importing_gpuio_leaves_out_the_parser_and_the_writer():
+    program = "import sys, gpuio; print(*filter(lambda n: n.startswith('gpuio.'), sys.modules))"
+    imported = {name.rpartition(".")[2] for name in run_python(program).split()}
+    late = {"_pickle", "_torch_state", "_torch_tensors", "pickle_writer", "pytorch_writer"}
+    assert "pytorch" in imported and not imported & late
