@@ -923,8 +923,8 @@ class Context(BaseContext):
         A task that is cancelled while it awaits the save first waits for the save to finish.
 
         Args:
-            target: The path or URI to write to. With the suffix .pt, .pth or .ckpt, the file is
-                as `torch.save` writes it. So is a dict or a list with the suffix .bin.
+            target: The path or URI to write to. With the suffix .pt or .pth, the file is as
+                `torch.save` writes it. So is a PyTorch state with the suffix .ckpt or .bin.
             state: One array, which is written as .npy. Or a dict or list of arrays, which may be
                 nested and hold numbers and text too, and is written as safetensors. Or a
                 `Concatenation`.

@@ -12,6 +12,7 @@ from typing import Any
 from gpuio._base.errors import ARGUMENT_ERRORS, with_source_name
 from gpuio._base.source import Source, SourceLike
 from gpuio._core import Core, Outcome, Progress
+from gpuio._runtime import lazy_import
 from gpuio._runtime.gil import taking_turns
 from gpuio.checkpoints import _run
 from gpuio.checkpoints._checkpoint_layout import CheckpointLayout
@@ -24,7 +25,6 @@ from gpuio.checkpoints._requests import LoadOp, SaveOp
 from gpuio.checkpoints._run_folder import RunFolder
 from gpuio.checkpoints._safetensors_draft import SafetensorsState
 from gpuio.checkpoints._save import run_save
-from gpuio.checkpoints._sharded_save import ShardedState, run_sharded_save
 from gpuio.transports import Transport
 
 
@@ -107,10 +107,13 @@ def launch_save(
     op = SaveOp(core, parsed.text, progress, options)
     op.captures = capture
     if max_shard_bytes is not None:
+        sharded = lazy_import.module("gpuio.checkpoints._sharded_save")
         with _noting_state(op, parsed, transport):
-            shards = ShardedState.of(op, parsed, transport, state, metadata, max_shard_bytes)
+            shards = sharded.ShardedState.of(
+                op, parsed, transport, state, metadata, max_shard_bytes
+            )
             op.follow_streams(shards.layout.streams)
-        return core.launch(op, run_sharded_save, transport, shards)
+        return core.launch(op, sharded.run_sharded_save, transport, shards)
     with _noting_state(op, parsed, transport):
         layout = CheckpointLayout.of(parsed.path, state, metadata)
         op.follow_streams(layout.streams)
