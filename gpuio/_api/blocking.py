@@ -13,7 +13,7 @@ fails if a signature here differs from the real one.
 """
 
 import os
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from types import TracebackType
 from typing import Any, Literal, Protocol, Self, SupportsIndex, TypedDict, Unpack, overload
 
@@ -291,7 +291,7 @@ class BlockingContext(BlockingClosable, Protocol):
     def expose(self, source: SourceLike, array: Any) -> None:
         """Make an array a region of this process. See `Context.expose`."""
 
-    def array(self, source: SourceLike, shape: Any = None, dtype: Any = None,
+    def array(self, source: Sources, shape: Any = None, dtype: Any = None,
         offset: int | None = None, *, name: str | None = None, mode: Literal["r", "r+", "w+"] = "r",
         check_changes: bool = True, wait: bool = True,
         **keywords: Unpack[PlacementKeywords]) -> "BlockingArray":
@@ -424,6 +424,8 @@ class BlockingArray(BlockingClosable, Protocol):
     @property
     def nbytes(self) -> int: ...
     @property
+    def attrs(self) -> Mapping[str, Any]: ...
+    @property
     def closed(self) -> bool: ...
 
     @overload
@@ -467,12 +469,22 @@ class BlockingArray(BlockingClosable, Protocol):
         cache_bytes: int | str | None = None, timeout: float | None = None) -> KernelView:
         """Return a view through which kernels can index the array. See `Array.kernel_view`."""
 
+    def reshape(self, *shape: Any) -> "BlockingArray":
+        """Return a view of the same elements in another shape. See `Array.reshape`."""
+
+    def rows(self, start: int | None, stop: int | None) -> "BlockingArray":
+        """Return a view of `data[start:stop]`. See `Array.rows`."""
+
+    def windows(self, length: int, step: int | None = None) -> "BlockingArray":
+        """Return a view whose rows are windows of this array's rows. See `Array.windows`."""
+
     def invalidate(self) -> None:
         """Forget what is cached of the array. See `Array.invalidate`."""
 
     def __len__(self) -> int: ...
     def __iter__(self) -> Iterator[Any]: ...
     def __getitem__(self, key: Any) -> Any: ...
+    def __getitems__(self, rows: Sequence[int]) -> list[Any]: ...
     def __setitem__(self, key: Any, value: Any) -> None: ...
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray[Any, Any]: ...
 

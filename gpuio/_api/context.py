@@ -669,7 +669,7 @@ class Context(BaseContext):
     @defers_signals
     def array(
         self,
-        source: SourceLike,
+        source: Sources,
         shape: Any = None,
         dtype: Any = None,
         offset: int | None = None,
@@ -691,6 +691,7 @@ class Context(BaseContext):
 
         Args:
             source: The path or URI of raw bytes, or of a .npy, safetensors, .pt or GGUF file.
+                A list of them is one read-only array, joined along the first axis.
             shape: The shape of raw bytes, or of a new array. The default is all the rest, flat.
             dtype: The dtype of raw bytes, or of a new array. The default is uint8.
             offset: Where raw bytes begin. If this is given, any file is taken as raw.
