@@ -223,7 +223,7 @@ class PickleDraft:
             self._write_tensor(tensor.data)
             self._add(_scalar(requires_grad) + _NO_HOOKS + _TUPLE + _REDUCE)
         elif parts and parts.kind == "sparse":
-            self._write_sparse(**parts.parts)
+            self._write_sparse(requires_grad, **parts.parts)
         elif parts:
             self._write_quantized(str(tensor.qscheme()), **parts.parts)
         elif tensor.is_meta:
@@ -235,8 +235,16 @@ class PickleDraft:
             self._write_nested(tensor.detach())
 
     def _write_sparse(
-        self, layout: str, shape: list[int], is_coalesced: bool, values: Any, **indices: Any
+        self,
+        requires_grad: bool,
+        layout: str,
+        shape: list[int],
+        is_coalesced: bool,
+        values: Any,
+        **indices: Any,
     ) -> None:
+        if requires_grad and layout != "sparse_coo":  # PyTorch keeps it only for these.
+            values = values.detach().requires_grad_()
         self._add(_global("torch._utils._rebuild_sparse_tensor") + _MARK + _layout(layout) + _MARK)
         for part in (*indices.values(), values):
             self._write_tensor(part)

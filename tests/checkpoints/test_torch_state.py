@@ -258,6 +258,11 @@ def test_a_tensor_of_pytorch_s_gives_a_shared_suffix_its_format(plain, tmp_path,
     assert torch.load(tmp_path / name, weights_only=True)["model"]["w"].item() == 1
 
 
+def test_a_compressed_sparse_tensor_still_requires_a_gradient_in_a_pt_file(plain, tmp_path):
+    plain.save(tmp_path / "x.pt", [torch.eye(2).to_sparse_csr().requires_grad_()])
+    assert torch.load(tmp_path / "x.pt", weights_only=True)[0].requires_grad
+
+
 @needs_gpu
 def test_each_tensor_comes_back_in_its_own_framework(plain, file):
     cupy, jax = pytest.importorskip("cupy"), pytest.importorskip("jax")
