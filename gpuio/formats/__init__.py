@@ -33,6 +33,7 @@ The package may import `_runtime` and `_base`.
 - _errors.py         the messages with which a file is refused
 - _signatures.py     well-known formats, so that such a message can name one
 - _literals.py       the Python literal in a .npy header
+- _gguf_header.py    the parser of a GGUF header
 - _zip.py            the structure of a zip archive
 - _torch_files.py    where the pickle and the storages are in a file of torch.save
 - _pickle.py         a pickle's instructions, parsed without calling anything

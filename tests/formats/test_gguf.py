@@ -9,7 +9,7 @@ from numpy.testing import assert_array_equal
 
 import gpuio
 from gpuio import FormatError
-from gpuio.formats import gguf
+from gpuio.formats import _gguf_header, gguf
 from tests.checkpoints.files import assert_same, random_array
 from tests.formats import gguf_files as g
 from tests.formats.fuzz import parse
@@ -45,7 +45,7 @@ def random_value(chance, kind, depth=0):
 @pytest.mark.parametrize("order", "<>")
 @pytest.mark.parametrize("seed", range(8))
 def test_any_metadata_alignment_and_tensors_are_read(blocking, tmp_path, order, seed, monkeypatch):
-    monkeypatch.setattr(gguf, "MIN_READ_BYTES", 1)
+    monkeypatch.setattr(_gguf_header, "MIN_READ_BYTES", 1)
     chance = random.Random(seed)
     kinds = chance.choices([*g.CODES, *[g.STRING, g.ARRAY] * 6], k=30)
     metadata = {f"key {n}": (kind, random_value(chance, kind)) for n, kind in enumerate(kinds)}
@@ -152,7 +152,7 @@ BAD_FILES = {
 
 @pytest.mark.parametrize("why", BAD_FILES)
 def test_a_bad_file_is_refused_with_its_cause(blocking, tmp_path, why, monkeypatch):
-    monkeypatch.setattr(gguf, "MAX_HEADER_BYTES", 8000)
+    monkeypatch.setattr(_gguf_header, "MAX_HEADER_BYTES", 8000)
     (path := tmp_path / "x.gguf").write_bytes(BAD_FILES[why])
     with pytest.raises(FormatError, match=rf"x\.gguf: .*{why}"):
         blocking.load(path)

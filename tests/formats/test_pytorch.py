@@ -480,5 +480,12 @@ def test_a_header_takes_a_few_requests_however_many_storages_there_are(blocking,
 def test_importing_gpuio_leaves_out_the_parser_and_the_writer():
     program = "import sys, gpuio; print(*filter(lambda n: n.startswith('gpuio.'), sys.modules))"
     imported = {name.rpartition(".")[2] for name in run_python(program).split()}
-    late = {"_pickle", "_torch_state", "_torch_tensors", "pickle_writer", "pytorch_writer"}
+    late = {
+        "_gguf_header",
+        "_pickle",
+        "_torch_state",
+        "_torch_tensors",
+        "pickle_writer",
+        "pytorch_writer",
+    }
     assert "pytorch" in imported and not imported & late
