@@ -1,0 +1,82 @@
+"""Finds the data sets of an HDF5 file, and reads their chunks."""
+
+import functools
+from collections.abc import Collection, Sequence
+
+import numpy as np
+
+from gpuio._base.errors import FormatError
+from gpuio._core import Operation
+from gpuio.arrays.chunked._files import FileChangedError, StoreFile, StoreFiles
+from gpuio.arrays.chunked._pausing_file import call_with_file
+from gpuio.arrays.chunked._store import ChunkStore, EncodedChunk, MetadataFile
+from gpuio.formats import hdf5, naming, quoted
+from gpuio.formats.chunk_layout import ChunkIndex
+from gpuio.transports import Source
+
+METADATA_BLOCK_BYTES, OBJECT_METADATA_BLOCK_BYTES = 64 << 10, 1 << 20
+"""Metadata is read in blocks of this size. A request to an object store is worth a larger one."""
+
+
+class Hdf5Store(ChunkStore):
+    def __init__(self, name: str, dataset: hdf5.Dataset, metadata: MetadataFile) -> None:
+        super().__init__(layout := dataset.layout, metadata)
+        self._name, self._dataset, self.is_chunked = name, dataset, dataset.is_chunked
+        if layout.dtype == layout.result_dtype:
+            self.plain_offset = dataset.offset
+
+    def files_of(self, indices: Sequence[ChunkIndex]) -> list[tuple[Source, Sequence[ChunkIndex]]]:
+        return [(self.metadata.source, indices)]
+
+    def check_file(self, file: StoreFile | None) -> None:
+        if not file or file.stamp != self.metadata.stamp:
+            raise FileChangedError(self.metadata.source)
+
+    async def read_chunks(
+        self,
+        op: Operation,
+        files: StoreFiles,
+        file: StoreFile | None,
+        indices: Sequence[ChunkIndex],
+    ) -> list[EncodedChunk | None]:
+        assert file
+        dataset = self._dataset
+        if dataset.values is not None:
+            return [EncodedChunk(dataset.values.reshape(-1).view(np.uint8), dataset.codecs(0))]
+        found = {index: chunk for index in indices if (chunk := dataset.find(index))}
+        for index, chunk in found.items():
+            self._check_range(file, index, chunk.offset, chunk.nbytes, chunk.codecs)
+        parts = await file.read([(chunk.offset, chunk.nbytes) for chunk in found.values()])
+        read = {}
+        for (index, chunk), data in zip(found.items(), parts, strict=True):
+            missing = chunk.codecs.nbytes - data.size if chunk.is_padded else 0
+            read[index] = EncodedChunk(
+                np.pad(data, (0, missing)) if missing else data, chunk.codecs
+            )
+        return [read.get(index) for index in indices]
+
+    def damaged(self, index: ChunkIndex, how: str) -> FormatError:
+        what = f"the chunk {index} of {quoted(self._name)}"
+        return FormatError(f"{self.metadata.source.text}: {what} is damaged: {how}")
+
+
+async def find_datasets(
+    op: Operation, files: StoreFiles, source: Source, wanted: Collection[str] | None, search: bool
+) -> tuple[dict[str, Hdf5Store], list[str]] | None:
+    """Do as `hdf5.read_datasets`, as the child `op`. Return None if there is no HDF5 file."""
+    async with files.opened(op, source) as file:
+        if not file:
+            return None
+        ranges = [(offset, len(hdf5.SIGNATURE)) for offset in hdf5.signature_offsets(file.size)]
+        for some in (ranges[:1], ranges[1:]):
+            if hdf5.SIGNATURE in map(bytes, await file.read(some)):
+                break
+        else:
+            return None
+        is_object = files.transport.version_check_s is not None
+        block_bytes = OBJECT_METADATA_BLOCK_BYTES if is_object else METADATA_BLOCK_BYTES
+        read = functools.partial(hdf5.read_datasets, wanted=wanted, search=search)
+        with naming(source.text):
+            described, names = await call_with_file(op, file, read, block_bytes)
+    metadata = MetadataFile(source, file.stamp, file.version)
+    return {name: Hdf5Store(name, each, metadata) for name, each in described.items()}, names

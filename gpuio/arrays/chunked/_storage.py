@@ -1,0 +1,113 @@
+"""A chunked array, as `Array` sees it."""
+
+import io
+import math
+from typing import TYPE_CHECKING, Any
+
+from gpuio._base.errors import FormatError
+from gpuio._core import Core, Operation, io_ops
+from gpuio.arrays._cache_manager import CacheManager
+from gpuio.arrays._indexing import ByteSelection
+from gpuio.arrays._opening import OpenArgs
+from gpuio.arrays._storage import ChunkRows, Generation, Storage
+from gpuio.arrays.chunked._late import import_late
+from gpuio.formats import TensorLayout
+from gpuio.transports import Source, Transport
+
+if TYPE_CHECKING:
+    from gpuio.arrays.chunked._reader import ChunkedReader
+
+
+class ChunkedStorage(Storage):
+    """An array of zarr or HDF5. Opening it raises `otherwise` if the source is neither."""
+
+    _reader: "ChunkedReader"
+
+    def __init__(
+        self, core: Core, transport: Transport, source: Source, args: OpenArgs, otherwise: Exception
+    ) -> None:
+        super().__init__(core, source, args)
+        self._transport, self._otherwise = transport, [otherwise]
+        self._generation = 1
+
+    async def open(self, op: Operation) -> None:
+        reader = None
+        try:
+            arguments = self._transport, self.source, self.args.name, self.args.check_changes
+            if not (reader := await (await import_late(op, "_reader")).open_reader(op, *arguments)):
+                raise self._otherwise.pop()
+            self._adopt(reader)
+        except BaseException:
+            if reader:
+                reader.resources.release()
+            self._on_open_failed()
+            raise
+        finally:
+            self._otherwise.clear()
+        if not self.closed:
+            self._register()
+
+    def _adopt(self, reader: "ChunkedReader") -> None:
+        args, source, store = self.args, self.source, reader.store
+        if args.mode != "r":
+            why = 'gpuio only reads zarr and HDF5 arrays: open it with the mode "r"'
+            raise io.UnsupportedOperation(f"{source.text}: {why}")
+        layout = store.layout
+        shape, dtype = layout.shape, layout.result_dtype
+        has_dtype = args.dtype is None or args.dtype in (dtype, layout.dtype)
+        if not has_dtype or args.shape not in (None, shape):
+            why = f"it holds the shape {shape} of {dtype}, not what was asked for"
+            raise FormatError(f"{source.text}: {why}")
+        self._reader = reader
+        self.layout, self.attrs = TensorLayout(shape, dtype, 0), layout.attrs
+        if store.is_chunked:
+            self.chunks = layout.chunk_shape
+        if store.is_chunked and shape:
+            rows = layout.chunk_shape[0]
+            self.chunk_rows = ChunkRows(rows, rows * math.prod(shape[1:]) * dtype.itemsize)
+
+    async def fetch(self, op: Operation, wanted: Any, use_cache: bool, owns_result: bool) -> None:
+        (result,) = op.transfers
+        op.started_at = op.core.clock()
+        await self._reader.read(
+            op, [(wanted, result.address)], result.device, result.keep, use_cache
+        )
+
+    async def prefetch(self, op: Operation, device: int, rows: range) -> None:
+        assert self.layout
+        prefetches = CacheManager.of(self.core).prefetches  # Closing the context cancels these.
+        op.has_buffer = False
+        prefetches.add(op)
+        try:
+            await io_ops.follow_streams(op)
+            op.started_at = op.core.clock()
+            row_bytes, capacity = self.layout.strides[0], self._reader.resources.cache.capacity
+            count = min(len(rows), capacity // 2 // max(row_bytes, 1))
+            if count and row_bytes:
+                wanted = ByteSelection((), rows.start * row_bytes, (), count * row_bytes)
+                await self._reader.read(op, [(wanted, 0)], None, None, use_cache=True)
+        finally:
+            prefetches.discard(op)
+
+    def invalidate(self) -> None:
+        self._reader.files.forget()
+        self._generation += 1
+
+    @property
+    def generation(self) -> Generation:
+        return self._generation
+
+    def follow_backing_gpus(self, op: Operation) -> None:
+        for gpu in self._transport.backing_gpus(self.source):
+            op.follow_gpu(gpu)
+
+    def _on_closing(self) -> None:
+        prefetches = self.operations & CacheManager.of(self.core).prefetches
+        for prefetch in sorted(prefetches, key=lambda op: op.id):
+            self.core.cancel(prefetch)
+
+    async def _release(self, op: Operation, abandon: bool, failure: BaseException | None) -> None:
+        if self.layout:
+            self._reader.resources.release()
+        if failure:
+            raise failure

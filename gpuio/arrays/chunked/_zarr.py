@@ -1,0 +1,203 @@
+"""Finds the arrays of a zarr folder, and reads their chunks."""
+
+import functools
+import posixpath
+from collections.abc import Collection, Sequence
+from typing import Any, NamedTuple, cast
+
+from gpuio._base.errors import FormatError
+from gpuio._base.source import file_in
+from gpuio._core import Operation, OperationGroup, io_ops
+from gpuio.arrays.chunked._files import StoreFile, StoreFiles
+from gpuio.arrays.chunked._store import ChunkStore, EncodedChunk, MetadataFile, run_child
+from gpuio.formats import naming, quoted, zarr
+from gpuio.formats.chunk_layout import ChunkIndex
+from gpuio.transports import Capability, Source
+
+MAX_QUICK_BYTES = 256 << 10
+"""A larger index is decoded on a thread."""
+MAX_INFLIGHT_NODES = 16
+MAX_GROUP_DEPTH = 32
+
+
+class ZarrStore(ChunkStore):
+    def __init__(self, folder: Source, array: zarr.ZarrArray, metadata: MetadataFile) -> None:
+        super().__init__(array.layout, metadata)
+        self._folder, self._array = folder, array
+
+    def files_of(self, indices: Sequence[ChunkIndex]) -> list[tuple[Source, list[ChunkIndex]]]:
+        by_file: dict[ChunkIndex, list[ChunkIndex]] = {}
+        for index in indices:
+            by_file.setdefault(self._file_index(index), []).append(index)
+        return [(self._source(file_index), some) for file_index, some in by_file.items()]
+
+    async def read_chunks(
+        self,
+        op: Operation,
+        files: StoreFiles,
+        file: StoreFile | None,
+        indices: Sequence[ChunkIndex],
+    ) -> list[EncodedChunk | None]:
+        if not file:
+            return [None] * len(indices)
+        codecs, ranges = self._array.codecs, {indices[0]: (0, file.size)}
+        if sharding := self._array.sharding:
+            table, ranges = await self._shard_index(op, files, file, sharding), {}
+            for index in indices:
+                place = tuple([at % n for at, n in zip(index, sharding.counts, strict=True)])
+                offset, nbytes = table[place].tolist()
+                if not offset == nbytes == zarr.NO_CHUNK:
+                    ranges[index] = offset, nbytes
+        for index, (offset, nbytes) in ranges.items():
+            self._check_range(file, index, offset, nbytes, codecs)
+        read = dict(zip(ranges, await file.read(list(ranges.values())), strict=True))
+        return [EncodedChunk(read[index], codecs) if index in read else None for index in indices]
+
+    def damaged(self, index: ChunkIndex, how: str) -> FormatError:
+        source = self._source(self._file_index(index))
+        return FormatError(f"{source.text}: the chunk {index} is damaged: {how}")
+
+    def _file_index(self, index: ChunkIndex) -> ChunkIndex:
+        if not (sharding := self._array.sharding):
+            return index
+        return tuple([at // count for at, count in zip(index, sharding.counts, strict=True)])
+
+    def _source(self, file_index: ChunkIndex) -> Source:
+        return file_in(self._folder, self._array.file_name(file_index))
+
+    async def _shard_index(
+        self, op: Operation, files: StoreFiles, file: StoreFile, sharding: zarr.Sharding
+    ) -> Any:
+        if (table := files.known.get(key := (self, file.version))) is not None:
+            return table
+        nbytes = sharding.index_codecs.max_stored_bytes
+        with naming(f"{file.source.text}: the shard's index is damaged"):
+            if file.size < nbytes:
+                raise FormatError(f"it takes {nbytes} bytes, but the file has {file.size}")
+            (data,) = await file.read(
+                [(0 if sharding.is_index_first else file.size - nbytes, nbytes)]
+            )
+            decode = functools.partial(sharding.decode_index, data)
+            table = decode() if nbytes <= MAX_QUICK_BYTES else await op.run_in_thread(decode)
+        if file.version:
+            files.known.put(key, table, nbytes)
+        return table
+
+
+class ZarrNode(NamedTuple):
+    """An array or a group."""
+
+    folder: Source
+    document: zarr.Document
+    metadata: MetadataFile
+
+    @property
+    def is_array(self) -> bool:
+        return zarr.is_array(self.document)
+
+
+class ZarrFinder:
+    """Reads the metadata of one folder and of those within it."""
+
+    def __init__(self, files: StoreFiles, root: Source) -> None:
+        self._files, self._root = files, root
+
+    async def node(self, op: Operation, path: str = "") -> ZarrNode | None:
+        """Return what is at a path within the root, or None if that is no array and no group."""
+        parts = [part for part in path.split("/") if part]
+        if ".." in parts or "." in parts or "\0" in path:
+            return None
+        folder = file_in(self._root, "/".join(parts)) if parts else self._root
+        refusal = None
+        for name in (zarr.V3_NODE, zarr.V2_ARRAY, zarr.V2_GROUP):
+            try:
+                if found := await self._document(op, file_in(folder, name)):
+                    return ZarrNode(folder, *found)
+            except PermissionError as error:
+                # A bucket that may not be listed gives this answer for a missing key.
+                refusal = refusal or error
+        if refusal:
+            raise refusal
+        return None
+
+    async def store(self, op: Operation, node: ZarrNode) -> ZarrStore:
+        found = None
+        if node.document.get("zarr_format") == 2:
+            found = await self._document(op, file_in(node.folder, zarr.V2_ATTRS))
+        parse = functools.partial(zarr.parse_array, node.document, found[0] if found else {})
+        with naming(node.folder.text):
+            return ZarrStore(node.folder, await op.run_in_thread(parse), node.metadata)
+
+    async def stores(self, op: Operation, paths: Collection[str]) -> dict[str, ZarrStore]:
+        """Return the arrays that are at these paths. Leave out a path that has none."""
+        found: dict[str, ZarrStore] = {}
+
+        async def find(child: Operation, path: str) -> None:
+            if (node := await self.node(child, path)) and node.is_array:
+                found[path] = await self.store(child, node)
+
+        async with OperationGroup(op) as group:
+            for path in paths:
+                group.start("read", (), find, path)
+                await group.wait(MAX_INFLIGHT_NODES)
+        return {path: found[path] for path in paths if path in found}
+
+    async def array_paths(self, op: Operation, root: ZarrNode) -> list[str] | None:
+        """Return the paths of a group's arrays, or None if they cannot be known.
+
+        Consolidated metadata may be out of date, so it is used only if folders cannot be listed.
+        """
+        if Capability.LIST in self._files.transport.capabilities:
+            paths: list[str] = []
+            try:
+                await self._search(op, "", root.folder, paths)
+            except PermissionError:
+                pass
+            else:
+                return sorted(paths)
+        document = root.document
+        if document.get("zarr_format") == 2:
+            found = await self._document(op, file_in(root.folder, zarr.V2_CONSOLIDATED))
+            document = found[0] if found else {}
+        with naming(root.folder.text):
+            return zarr.consolidated_arrays(document)
+
+    async def _search(self, op: Operation, path: str, folder: Source, paths: list[str]) -> None:
+        if path.count("/") >= MAX_GROUP_DEPTH:
+            raise FormatError(f"{self._root.text}: its group {quoted(path)} is nested too deeply")
+        transport, groups = self._files.transport, dict[str, Source]()
+
+        async def look_at(child: Operation, member: str) -> None:
+            if (node := await self.node(child, member)) and node.is_array:
+                paths.append(member)
+            elif node:
+                groups[member] = node.folder
+
+        listing = transport, folder, lambda target: transport.list(target, folder)
+        names = cast(list[str], await run_child(op, folder, io_ops.metadata_op, *listing))
+        async with OperationGroup(op) as group:
+            for name in names:
+                if name != zarr.V3_NODE and not name.startswith(".z"):
+                    group.start("read", (), look_at, posixpath.join(path, name))
+                    await group.wait(MAX_INFLIGHT_NODES)
+        for member, inner in groups.items():
+            await self._search(op, member, inner, paths)
+
+    async def _document(
+        self, op: Operation, source: Source
+    ) -> tuple[zarr.Document, MetadataFile] | None:
+        async def read(child: Operation) -> tuple[bytes, MetadataFile] | None:
+            async with self._files.opened(child, source) as file:
+                if not file:
+                    return None
+                if file.size > zarr.MAX_DOCUMENT_BYTES:
+                    raise FormatError("it is larger than 64 MiB, which is too much for metadata")
+                (data,) = await file.read([(0, file.size)])
+            return data.tobytes(), MetadataFile(source, file.stamp, file.version)
+
+        with naming(source.text):
+            try:
+                found = cast(tuple[bytes, MetadataFile] | None, await run_child(op, source, read))
+            except (NotADirectoryError, IsADirectoryError):
+                return None
+            return found and (zarr.parse_document(found[0]), found[1])

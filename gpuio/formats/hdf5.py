@@ -1,0 +1,265 @@
+"""Finds the byte ranges of HDF5's data sets, and so of NetCDF-4's variables, with h5py.
+
+h5py reads only the metadata, from a file object that the caller gives. Every call here blocks.
+"""
+
+import array
+import contextlib
+import math
+import posixpath
+from collections.abc import Collection, Iterator, Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from gpuio._base.errors import FormatError
+from gpuio._runtime.gil import paced, share_gil
+from gpuio.formats._errors import naming, quoted
+from gpuio.formats.chunk_codecs import Codec, CodecChain, codec_named, require, unknown_codec
+from gpuio.formats.chunk_layout import ChunkIndex, ChunkLayout, check_plain
+
+SIGNATURE = b"\x89HDF\r\n\x1a\n"
+BLOCK_BYTES = 256 << 10
+"""A contiguous data set that has to be converted is treated as chunks of up to this size."""
+
+_CODEC_OF_FILTER = {1: "zlib", 2: "shuffle", 3: "fletcher32", 32001: "blosc", 32015: "zstd"}
+_NETCDF_DIMENSION = b"This is a netCDF dimension but not a netCDF variable"
+_H5PY_ERRORS = (OSError, KeyError, RuntimeError, TypeError, ValueError, OverflowError)
+
+
+def signature_offsets(size: int) -> list[int]:
+    """Return where the signature may be. A user block of 512 bytes, 1024 and so on may be first."""
+    offsets = [0, *(1 << bits for bits in range(9, size.bit_length()))]
+    return [offset for offset in offsets if offset + len(SIGNATURE) <= size]
+
+
+class StoredChunk(NamedTuple):
+    offset: int
+    nbytes: int
+    codecs: CodecChain
+    is_padded: bool = False
+    """Whether it may have fewer bytes than a whole chunk, as a contiguous data set's last has."""
+
+
+class Dataset:
+    """One data set. It holds no object of h5py's."""
+
+    def __init__(self, layout: ChunkLayout, filters: list[Codec | FormatError]) -> None:
+        self.layout = layout
+        self.is_chunked = False
+        self.offset: int | None = None
+        """Where a contiguous data set begins, if it has been written."""
+        self.values: NDArray[Any] | None = None
+        """The values of a compact data set, which lie within the metadata. They are one chunk."""
+        self.numbers = np.empty(0, np.int64)
+        """The place in C order of each chunk that has been written, ascending."""
+        self.ranges = np.empty((0, 3), np.int64)
+        """The offset, the size and the filter mask of each of those."""
+        self._filters = filters
+        self._chains: dict[int, CodecChain] = {}
+        pairs = zip(layout.shape, layout.chunk_shape, strict=True)
+        self.counts = [-(-length // step) for length, step in pairs]
+
+    def find(self, index: ChunkIndex) -> StoredChunk | None:
+        """Return where a chunk is stored, or None if it never was."""
+        layout, number = self.layout, 0
+        if self.offset is not None:
+            for at, step, length in zip(index, layout.chunk_shape, layout.shape, strict=True):
+                number = number * length + at * step
+            start = number * layout.dtype.itemsize
+            nbytes = min(
+                layout.chunk_bytes, math.prod(layout.shape) * layout.dtype.itemsize - start
+            )
+            return StoredChunk(self.offset + start, nbytes, self.codecs(0), is_padded=True)
+        for at, count in zip(index, self.counts, strict=True):
+            number = number * count + at
+        row = int(self.numbers.searchsorted(number))
+        if row == self.numbers.size or self.numbers.item(row) != number:
+            return None
+        offset, nbytes, mask = self.ranges[row].tolist()
+        return StoredChunk(offset, nbytes, self.codecs(mask))
+
+    def codecs(self, mask: int) -> CodecChain:
+        """Return a chunk's codecs. A bit of its mask is set for each filter that it has skipped."""
+        if mask not in self._chains:
+            codecs = []
+            for bit, each in enumerate(self._filters):
+                if not mask >> bit & 1:
+                    if isinstance(each, FormatError):
+                        raise FormatError(*each.args)
+                    codecs.append(each)
+            self._chains[mask] = CodecChain(codecs, self.layout.chunk_bytes)
+        return self._chains[mask]
+
+
+class Datasets(NamedTuple):
+    described: dict[str, Dataset]
+    names: list[str]
+    """The names of all the data sets, if the file was searched for them."""
+
+
+def read_datasets(file: Any, wanted: Collection[str] | None, search: bool) -> Datasets:
+    """Describe those of the wanted data sets that exist, or all. `file.last_read_at` is an offset.
+
+    The file is searched for its names if `search` is true, or if a wanted one is not there.
+    """
+    h5py = require("h5py", "h5py", "Reading HDF5")
+    with _translating_errors(), h5py.File(file, "r") as root:
+        names = _names_in(h5py, root) if search or wanted is None else []
+        described = {}
+        for name in paced(names if wanted is None else wanted):
+            with naming(f"its data set {quoted(name)}"):
+                if (found := _look_up(h5py, root, name)) is not None:
+                    described[name] = _describe(h5py, found, file)
+        if not names and wanted is not None and len(described) < len(wanted):
+            names = _names_in(h5py, root)
+        return Datasets(described, names)
+
+
+@contextlib.contextmanager
+def _translating_errors() -> Iterator[None]:
+    try:
+        yield
+    except FormatError:
+        raise
+    except _H5PY_ERRORS as error:
+        raise FormatError(f"h5py cannot read its HDF5 metadata: {error}") from None
+
+
+def _names_in(h5py: Any, root: Any) -> list[str]:
+    names = []
+
+    def note(name: str, item: Any) -> None:
+        share_gil()
+        if isinstance(item, h5py.Dataset):
+            label = item.attrs.get("NAME")
+            if not (isinstance(label, bytes) and label.startswith(_NETCDF_DIMENSION)):
+                names.append(name)
+
+    root.visititems(note)
+    return names
+
+
+def _look_up(h5py: Any, root: Any, name: str) -> Any:
+    """Return a data set, or None. h5py would seek another file's in the same file object."""
+    path = "/"
+    for part in filter(None, name.split("/")):
+        if not isinstance(root.get(path), h5py.Group):
+            return None
+        link = root.get(path := posixpath.join(path, part), getlink=True)
+        if isinstance(link, h5py.ExternalLink):
+            raise FormatError(f"it is a link to the file {quoted(link.filename)}: open that")
+        if link is None:
+            return None
+    found = root[path]
+    if found.id.fileno != root.id.fileno:
+        raise FormatError("it is a link to another file: open that")
+    return found if isinstance(found, h5py.Dataset) else None
+
+
+def _describe(h5py: Any, found: Any, file: Any) -> Dataset:
+    settings, shape, dtype = found.id.get_create_plist(), found.shape, found.dtype
+    kind = settings.get_layout()
+    if shape is None:
+        raise FormatError("it has no shape, and so no values")
+    if kind == h5py.h5d.VIRTUAL or settings.get_external_count():
+        raise FormatError("it is virtual or external, so its values are elsewhere: open those")
+    check_plain(dtype)
+    if not _is_stored_as_numpy_holds_it(h5py, found.id.get_type()):
+        raise FormatError(f"its elements are not stored as {dtype} is, so only h5py reads them")
+
+    fill_value = np.zeros((), dtype)
+    has_fill_value = settings.fill_value_defined() == h5py.h5d.FILL_VALUE_USER_DEFINED
+    if has_fill_value and settings.get_fill_time() != h5py.h5d.FILL_TIME_NEVER:
+        fill_value[()] = found.fillvalue
+    max_bytes = math.inf if kind == h5py.h5d.COMPACT else BLOCK_BYTES
+    chunk_shape = found.chunks or _block_shape(shape, dtype.itemsize, max_bytes)
+    order, attrs = tuple(range(len(shape))), _plain_attrs(h5py, found)
+    layout = ChunkLayout(shape, dtype, chunk_shape, order, fill_value, attrs)
+    layout.check()
+    filters = [_codec_of(*settings.get_filter(n)) for n in range(settings.get_nfilters())]
+    dataset = Dataset(layout, filters)
+    if kind == h5py.h5d.CHUNKED:
+        _index_chunks(dataset, found, file)
+    elif kind == h5py.h5d.COMPACT:
+        dataset.values = found[...]
+    elif found.id.get_storage_size():
+        dataset.offset = found.id.get_offset()
+    return dataset
+
+
+def _is_stored_as_numpy_holds_it(h5py: Any, stored: Any) -> bool:
+    """Return whether h5py would give a type's bytes unchanged, unlike a 12-bit integer's."""
+    h5t = h5py.h5t
+    if stored.get_size() != stored.dtype.itemsize:
+        return False
+    match stored.get_class():
+        case h5t.STRING:
+            return bool(stored.get_strpad() != h5t.STR_SPACEPAD)
+        case h5t.COMPOUND:
+            members = map(stored.get_member_type, range(stored.get_nmembers()))
+            return all(_is_stored_as_numpy_holds_it(h5py, member) for member in members)
+        case h5t.ENUM | h5t.ARRAY:
+            return _is_stored_as_numpy_holds_it(h5py, stored.get_super())
+        case h5t.INTEGER:
+            return bool(stored.get_precision() == 8 * stored.get_size())
+        case h5t.FLOAT:
+            return bool(stored == h5t.py_create(stored.dtype, logical=True))
+    return True
+
+
+def _block_shape(shape: tuple[int, ...], item_bytes: int, max_bytes: float) -> tuple[int, ...]:
+    """Return the shape of the largest contiguous blocks that have at most `max_bytes`."""
+    lengths: list[int] = []
+    for length in reversed(shape):
+        lengths.insert(0, max(int(min(length, max_bytes / item_bytes)), 1))
+        item_bytes *= max(length, 1)
+    return tuple(lengths)
+
+
+def _plain_attrs(h5py: Any, found: Any) -> Mapping[str, Any]:
+    """Return the attributes, without references to other objects, which need the open file."""
+    attrs = {}
+    for name in paced(found.attrs):
+        if not found.attrs.get_id(name).get_type().detect_class(h5py.h5t.REFERENCE):
+            with contextlib.suppress(TypeError):  # NumPy has no such type.
+                attrs[name] = found.attrs[name]
+    return attrs
+
+
+def _codec_of(number: int, _: int, values: tuple[int, ...], name: bytes) -> Codec | FormatError:
+    """Return a filter's codec, or else the error for a chunk that has not skipped the filter."""
+    if number not in _CODEC_OF_FILTER:
+        return unknown_codec(f"{name.decode(errors='replace')} (HDF5 filter {number})".strip())
+    return codec_named(_CODEC_OF_FILTER[number], {"elementsize": values[0]} if values else {})
+
+
+def _index_chunks(dataset: Dataset, found: Any, file: Any) -> None:
+    axes = list(zip(dataset.layout.chunk_shape, dataset.counts, strict=True))
+    numbers, ranges, masks = array.array("q"), array.array("q"), set[int]()
+    first: list[Any] = []
+
+    def note(chunk: Any) -> None:
+        number = 0
+        for at, (step, count) in zip(chunk.chunk_offset, axes, strict=True):
+            if at >= step * count:  # The data set has been made smaller.
+                return
+            number = number * count + at // step
+        numbers.append(number)
+        ranges.extend((chunk.byte_offset, chunk.size, chunk.filter_mask))
+        masks.add(chunk.filter_mask)
+        first[:] = first or [chunk]
+        share_gil()
+
+    found.id.chunk_iter(note)
+    for mask in masks:
+        dataset.codecs(mask)
+    order = np.argsort(np.array(numbers, np.int64), kind="stable")
+    dataset.is_chunked = True
+    dataset.numbers = np.array(numbers, np.int64)[order]
+    dataset.ranges = np.array(ranges, np.int64).reshape(-1, 3)[order]
+    if first and found.file.userblock_size:
+        # Some versions of HDF5 count these offsets from the user block's end. A read shows which.
+        found.id.read_direct_chunk(first[0].chunk_offset)
+        dataset.ranges[:, 0] += file.last_read_at - first[0].byte_offset
