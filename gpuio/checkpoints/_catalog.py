@@ -14,6 +14,7 @@ from gpuio._base.errors import FormatError
 from gpuio._base.source import file_in, folder_of
 from gpuio._core import Operation, OperationGroup
 from gpuio._runtime.gil import paced, untracked
+from gpuio.checkpoints._chunked import chunked_shard
 from gpuio.checkpoints._composite_op import CompositeOp
 from gpuio.checkpoints._file_list import FileList, Model, ModelFolder, with_versions
 from gpuio.checkpoints._file_ranges import FileRange, RangeReader, by_file
@@ -85,6 +86,10 @@ async def read_catalog(
             if str(error) in earlier_failures or len(earlier_failures) == MAX_RETRIES:
                 raise FormatError(*error.args) from None
             earlier_failures.append(str(error))
+        except (FormatError, OSError) as error:
+            if not variant and (shard := await chunked_shard(parent, files, source, wanted, error)):
+                return await _catalog_from(parent, files, shard, wanted)
+            raise
 
 
 async def _read_file_or_folder(

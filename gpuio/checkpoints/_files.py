@@ -3,6 +3,7 @@
 Only its children touch a file, so the parent can end even if a file hangs.
 """
 
+import contextlib
 import errno
 import itertools
 from collections.abc import Iterable, Iterator, Sequence
@@ -107,6 +108,8 @@ class CheckpointFiles:
 
     def __init__(self, parent: Operation, transport: Transport) -> None:
         self.transport = transport
+        self.cleanups = contextlib.ExitStack()
+        """These are called when the files are closed."""
         self._parent = parent
         self._open: dict[CheckpointFile, None] = {}
         self._is_closed = False
@@ -172,6 +175,7 @@ class CheckpointFiles:
                 except OSError as error:
                     failure = failure or error
         finally:
+            self.cleanups.close()
             if self._semaphore:
                 self._semaphore.release(self._parent.core.clock())
         if failure and not kind:

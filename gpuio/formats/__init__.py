@@ -14,6 +14,10 @@ The package may import `_runtime` and `_base`.
 - npy.py             NumPy's .npy
 - npz.py             NumPy's .npz
 - gguf.py            GGUF
+- zarr.py            the metadata of zarr, which like the next is no `FileFormat`
+- hdf5.py            the data sets of HDF5 and NetCDF-4, through h5py
+- chunk_layout.py    an array that is cut into chunks, as in those two
+- chunk_codecs.py    the decoding of a chunk
 - pytorch.py         the files of torch.save
 - pytorch_writer.py  the writing of such a file's archive
 - pickle_writer.py   the writing of its pickle

@@ -33,7 +33,10 @@ _NPZ = KnownFormat(
     "a .npz file, which is a zip archive of arrays",
     "load() reads it, under that suffix",
 )
-_HDF5 = KnownFormat("an HDF5 file (as NetCDF-4 and MATLAB 7.3 files are)", "read it with h5py")
+_HDF5 = KnownFormat(
+    "an HDF5 file (as NetCDF-4 and MATLAB 7.3 files are)",
+    "open() and load() read such a file if it is whole, and is given alone",
+)
 _GGUF = KnownFormat("a GGUF file", "load() reads it, under the suffix .gguf")
 _PARQUET = KnownFormat("a Parquet file", "read it with pyarrow")
 _PICKLE = KnownFormat("a pickle that torch.save did not write", _NO_PICKLES)
@@ -71,7 +74,7 @@ _SIGNATURES = (
     # An HDF5 file may start with a user block of 512 bytes, or of that times a power of two.
     _FileSignature(rb"(|.{512}|.{1024}|.{2048})\x89HDF\r\n\x1a\n", _HDF5),
     _FileSignature(rb"\x0e\x03\x13\x01", KnownFormat("an HDF4 file", "read it with pyhdf")),
-    _FileSignature(rb"CDF[\x01\x02\x05]", KnownFormat("a NetCDF file", "read it with netCDF4")),
+    _FileSignature(rb"CDF[\x01\x02\x05]", KnownFormat("a NetCDF-3 file", "read it with netCDF4")),
     _FileSignature(rb"MATLAB 5\.0 MAT-file", KnownFormat("a MATLAB file", "read it with SciPy")),
     _FileSignature(rb"GGUF", _GGUF),
     _FileSignature(rb"PAR[1E]", _PARQUET),

@@ -51,7 +51,9 @@ def test_a_format_is_known_by_its_first_bytes(data, words):
     assert words in known_format(data[:PREFIX_BYTES], "blob").description
 
 
-@pytest.mark.parametrize(("data", "words"), FOREIGN, ids=only_words)
+@pytest.mark.parametrize(
+    ("data", "words"), [each for each in FOREIGN if each[1] != "HDF5"], ids=only_words
+)
 def test_load_names_a_format_that_it_does_not_read(tmp_path, data, words):
     (tmp_path / "blob").write_bytes(data)
     with gpuio.Context(device="cpu") as ctx, pytest.raises(gpuio.FormatError, match=words):

@@ -20,6 +20,7 @@ The rows:
 - _libfabric.py     the same through libfabric (O1)
 - _objects.py       object storage, by HTTP (R1 to R4)
 - _arrays.py        on-demand arrays (S to V)
+- _chunked.py       zarr and HDF5 (V1 to V3)
 - _kernels.py       kernels that fault on such an array (W to Y)
 - _models.py        loading and saving a model (Z1 to Z3)
 - _pipelines.py     streams and batches (Z4 to Z6)
@@ -63,6 +64,7 @@ from gpuio.cli.bench import (
     _bulk_reads,
     _capture,
     _checksums,
+    _chunked,
     _disk,
     _distributed,
     _from_c,
@@ -118,6 +120,7 @@ class BenchRow(NamedTuple):
 
 
 LOADER_PACKAGES = ("torch", "safetensors", "instanttensor", "fastsafetensors")
+ZARR_PACKAGES = ("tensorstore", "numcodecs", "google_crc32c")
 NGINX = ("nginx", "openssl")
 ROWS = {
     "A": BenchRow("Warm file to GPU", _bulk_reads.warm_file_to_gpu),
@@ -194,6 +197,15 @@ ROWS = {
     "T": BenchRow("S, all cached, with the indices on the GPU", _arrays.cached_rows),
     "U": BenchRow("S, cold, on nvme://", _arrays.cold_rows, needs_gpu=False),
     "V": BenchRow("A cold scan of an array, beside compute", _arrays.cold_scan, needs_gpu=False),
+    "V1": BenchRow(
+        "A warm sharded zstd zarr", _chunked.whole_zarr, needs_gpu=False, packages=ZARR_PACKAGES
+    ),
+    "V2": BenchRow(
+        "Random small boxes of that", _chunked.zarr_boxes, needs_gpu=False, packages=ZARR_PACKAGES
+    ),
+    "V3": BenchRow(
+        "A warm gzip HDF5 data set", _chunked.whole_hdf5, needs_gpu=False, packages=("h5py",)
+    ),
     "W": BenchRow("A running kernel's fault on a warm 4 KiB page", _kernels.fault_latency),
     "X": BenchRow("W, from a full grid", _kernels.fault_rate),
     "Y": BenchRow("A kernel's second pass over pages that it has", _kernels.second_pass),
