@@ -1,0 +1,157 @@
+"""Where the blocks of one call are in memory, and the transfers and checksums of any of them."""
+
+import dataclasses
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+
+from gpuio._core import Checksums, Operation, terms_of
+from gpuio.blocks._format import BlockFormat, Integers
+from gpuio.device import HOST
+from gpuio.transports import Transfer, iovec
+
+ALL_LAYERS = slice(None)
+INLINE_CRC_BYTES = 256 << 10
+"""Checksumming so many bytes on the host is quicker than waking a thread."""
+_SPACING_BITS = 40
+"""Layers are planned at offsets this many bits apart, so that an offset tells its layer."""
+
+_ZERO, _ONE = np.zeros(1, np.int64), np.ones(1, np.int64)
+
+
+@dataclasses.dataclass(frozen=True)
+class BlockMemory:
+    """Layer `j` of block `i` is at `addresses[j] + rows[i] * strides[j]`, on `devices[j]`."""
+
+    addresses: Integers
+    strides: Integers
+    devices: Integers
+    starts: Integers
+    """Where each layer is in a stored block."""
+    rows: Integers
+    sizes: Integers
+    """It has a row for each block, and a column for each layer."""
+    keep: object
+
+    @classmethod
+    def of_runs(
+        cls, addresses: Integers, sizes: Integers, keep: object, device: int = HOST
+    ) -> "BlockMemory":
+        """Describe blocks that are one run of bytes each."""
+        return cls(_ZERO, _ONE, _ONE * device, _ZERO, addresses, sizes[:, None], keep)
+
+    @classmethod
+    def of_rows(cls, array: np.ndarray[Any, Any]) -> "BlockMemory":
+        """Describe the rows of a contiguous array of gpuio's own."""
+        count, nbytes = len(array), array[0].nbytes
+        addresses = array.ctypes.data + np.arange(count) * nbytes
+        return cls.of_runs(addresses, np.full(count, nbytes), array)
+
+    def select(self, blocks: Integers | slice, layers: slice = ALL_LAYERS) -> "BlockMemory":
+        per_layer = self.addresses, self.strides, self.devices, self.starts
+        addresses, strides, devices, starts = (each[layers] for each in per_layer)
+        sizes = self.sizes[blocks, layers]
+        return BlockMemory(addresses, strides, devices, starts, self.rows[blocks], sizes, self.keep)
+
+    def transfers(self, write: bool, offsets: Integers) -> list[Transfer]:
+        """Return a transfer for each device, given where each block begins in the file."""
+        transfers = []
+        for device, layers in self._layers_by_device():
+            sizes = self.sizes[:, layers]
+            table = np.empty((3, *sizes.shape), np.int64)
+            np.add(offsets[:, None], self.starts[layers], out=table[0])
+            table[1] = self._addresses_of(layers)
+            table = table.reshape(3, -1)
+            np.cumsum(sizes, out=table[2])
+            transfers.append(Transfer(write, device, self.keep, table.item(2, -1), table=table))
+        return transfers
+
+    async def crcs(self, op: Operation) -> Checksums:
+        """Return the CRC-32 of each layer of each block, computed where its bytes are."""
+        crcs = np.empty(self.sizes.shape, np.uint32)
+        for device, layers in self._layers_by_device():
+            sizes = self.sizes[:, layers]
+            pieces = np.zeros((*sizes.shape, 3), np.int64)
+            pieces[..., 0], pieces[..., 1] = self._addresses_of(layers), sizes
+            pieces = pieces.reshape(-1, 3)
+            if device == HOST and sizes.sum() <= INLINE_CRC_BYTES:
+                terms = op.core.gpus.crc32_pool.terms(HOST, pieces)
+            else:
+                terms = await terms_of(op, device, pieces, self.keep)
+            crcs[:, layers] = terms.reshape(sizes.shape)
+        return crcs
+
+    def _addresses_of(self, layers: Integers | slice) -> Integers:
+        return self.rows[:, None] * self.strides[layers] + self.addresses[layers]
+
+    def _layers_by_device(self) -> Iterator[tuple[int, Integers | slice]]:
+        devices = sorted(set(self.devices.tolist()))
+        for device in devices:
+            yield device, np.flatnonzero(self.devices == device) if devices[1:] else ALL_LAYERS
+
+
+def plan_rows(
+    op: Operation, is_put: bool, format_: BlockFormat, layers: Sequence[Any], rows: Any, count: int
+) -> BlockMemory:
+    """Check `count` rows of the layers, and have the operation follow the caller's GPU work."""
+    rows = _checked_rows(rows, count, are_distinct=not is_put)
+    # The planner checks the arrays as they are now. Their two outermost rows tell all the others.
+    outermost = sorted({rows.min(), rows.max()}) if count else [0]
+    numbers = np.arange(len(layers) * len(outermost)).reshape(len(layers), -1)
+    found, keep = _plan(op, is_put, layers, numbers, outermost)
+    addresses, sizes, devices = found
+    if (sizes[:, 0] != format_.row_bytes).any():
+        raise ValueError("the rows of a layer have changed their size since the store was opened")
+    strides = (addresses[:, -1] - addresses[:, 0]) // max(outermost[-1] - outermost[0], 1)
+    sizes = np.broadcast_to(format_.row_bytes, (count, len(layers)))
+    first = addresses[:, 0] - outermost[0] * strides
+    return BlockMemory(first, strides, devices[:, 0], format_.row_starts, rows, sizes, keep)
+
+
+def plan_buffers(
+    op: Operation, is_put: bool, format_: BlockFormat, buffers: Any, count: int
+) -> BlockMemory:
+    """Do as `plan_rows` does, for a store whose blocks are given as one buffer each."""
+    if not isinstance(buffers, list | tuple):
+        raise TypeError("this store has no layers, so it takes a list with a buffer for each key")
+    if len(buffers) != count:
+        raise ValueError(f"there are {count} keys, but {len(buffers)} buffers")
+    (addresses, sizes, devices), keep = _plan(op, is_put, buffers, np.arange(count), None)
+    if (is_bad := (sizes < 1) | (sizes > format_.block_bytes)).any():
+        nbytes = sizes[is_bad.argmax()]
+        raise ValueError(f"a buffer has from 1 to {format_.block_bytes} bytes, not {nbytes}")
+    if (devices != devices[:1]).any():
+        raise ValueError("the buffers of one call must all be on one device")
+    return BlockMemory.of_runs(addresses, sizes, keep, devices.item(0) if count else HOST)
+
+
+def _plan(
+    op: Operation, is_put: bool, arrays: Sequence[Any], numbers: Integers, rows: Any
+) -> tuple[Integers, object]:
+    """Return the numbered pieces' addresses, sizes and devices, and what keeps them alive."""
+    where = numbers << _SPACING_BITS, rows
+    transfers, op.sync_points = iovec.plan_vectored(is_put, arrays, where, op.after)
+    found = np.zeros((3, numbers.size), np.int64)
+    for transfer in transfers:
+        assert transfer.table is not None
+        offsets, addresses, ends = transfer.table
+        sizes, pieces = ends.copy(), offsets >> _SPACING_BITS
+        sizes[1:] -= ends[:-1]
+        found[0, pieces], found[1, pieces], found[2, pieces] = addresses, sizes, transfer.device
+    return found.reshape(3, *numbers.shape), [transfer.keep for transfer in transfers]
+
+
+def _checked_rows(given: Any, count: int, are_distinct: bool) -> Integers:
+    try:
+        rows = np.asarray(given)
+    except TypeError:
+        raise TypeError("rows must be integers on the host: copy them there first") from None
+    if rows.ndim != 1 or (rows.size and rows.dtype.kind not in "iu"):
+        raise TypeError("rows must be a sequence of integers")
+    if rows.size != count:
+        raise ValueError(f"there are {count} keys, but {rows.size} rows")
+    ordered = np.sort(rows)
+    if are_distinct and (is_repeated := ordered[1:] == ordered[:-1]).any():
+        raise ValueError(f"row {ordered[is_repeated.argmax()]} is named twice")
+    return rows.astype(np.int64)

@@ -1,0 +1,324 @@
+"""A tier in a local folder, which outlasts its process, and which processes can share.
+
+`_journal` describes the files. A change is *proposed* with the journal's end as this process knows
+it, and is rejected if the slot has changed since. So no lock is ever held while Python decides
+anything, and a get waits for no other process.
+"""
+
+import contextlib
+import itertools
+import logging
+import os
+from collections.abc import Callable, Collection
+from concurrent.futures import Future
+from typing import Any, TypeVar
+
+import numpy as np
+
+from gpuio._base.source import file_in, parse
+from gpuio._core import Operation
+from gpuio._runtime.thread_pool import Errands
+from gpuio.blocks import _journal, _tables
+from gpuio.blocks._format import (
+    CLAIMED,
+    FREE,
+    PAGE_BYTES,
+    RECORD,
+    Flags,
+    Records,
+    as_records,
+    slots_of,
+)
+from gpuio.blocks._journal import BLOCKS_FILE, JOURNAL_FILE, Journal
+from gpuio.blocks._tier import FULL_ERRNOS, TIER_ERRORS, SingleFileTier
+from gpuio.device import HOST
+from gpuio.transports import File, Mode, Transfer
+
+T = TypeVar("T")
+
+RECORDS_PER_TURN = 2048
+RECORDS_PER_LOAD = 1 << 16
+FLUSH_DELAY_S = 1.0
+"""So long after blocks were used or dropped, the table is told."""
+MAX_CLAIM_ATTEMPTS = 64
+READER_POLL_S = 0.001
+READER_TIMEOUT_S = 10.0
+"""Another process's get that takes longer than this loses its blocks, which it sees as misses."""
+UNCONDITIONAL = -1
+
+
+class FolderTier(SingleFileTier):
+    # One file takes buffered writes one at a time, so more would only keep workers from gets.
+    write_bytes = 32 << 20
+
+    _journal: Journal | None = None
+    _journal_file: File | None = None
+
+    async def open(self, op: Operation) -> None:
+        self._read_threads, self._write_threads = Errands(2), Errands(1)
+        self._known_end = 0
+        """The index has the journal's records before this one."""
+        self._reload: tuple[int, int] | None = None
+        """While the table is read again: the journal's end before that, and the next slot."""
+        self._reader_numbers = itertools.count()
+        self._unlocks: set[Future[Any]] = set()
+        self._flush_timer = 0
+        self._end = np.zeros(1, np.uint64)
+        self._read_end = Transfer(
+            False, HOST, self._end, self._end.nbytes, _tables.END_OFFSET, self._end.ctypes.data
+        )
+
+        op.target = await op.wait_for(self.transport.locate(self.source))
+        await op.run_in_thread(self._open_and_load)
+        journal = self.journal
+        self.max_claims = min(journal.ring_records // 4, RECORDS_PER_TURN)
+        if journal.slot_count != self._slot_count:
+            text = "%s is open in another store, whose capacity of %d blocks holds for this one too"
+            self.core.log.add(logging.WARNING, text, self.name, journal.slot_count)
+
+        plain_folder = parse(journal.folder)
+        # A direct write of a slot that shares a sector could undo another process's write.
+        is_aligned = not self.format.slot_bytes % PAGE_BYTES
+        folder = file_in(self.source, self.format.folder_name) if is_aligned else plain_folder
+        self._file_source = file_in(folder, BLOCKS_FILE)
+        self._file = await self._open_file(op, self._file_source, Mode.UPDATE)
+        self._journal_file = await self._open_file(
+            op, file_in(plain_folder, JOURNAL_FILE), Mode.READ
+        )
+        await self._catch_up(op)
+        self._flush_later()
+
+    @property
+    def journal(self) -> Journal:
+        assert self._journal
+        return self._journal
+
+    async def close(self, op: Operation, users: Collection[Operation]) -> None:
+        if not (journal := self._journal):
+            return
+        self.core.timers.cancel(self._flush_timer)
+        journal_file, self._journal_file = self._journal_file, None
+        try:
+            if journal_file:
+                await op.wait_for(journal_file.close(), shield=True)
+                op.target = journal_file.target.name
+                if op.target not in self.core.stalled_targets:
+                    with contextlib.suppress(*TIER_ERRORS):  # Only the order of eviction is lost.
+                        await self._flush(op)
+        finally:
+            await super().close(op, users)
+            for unlock in list(self._unlocks):
+                with contextlib.suppress(OSError):
+                    await op.wait_for(unlock, shield=True)
+            self._read_threads.close()
+            self._write_threads.close()
+            await op.run_in_thread(journal.close)
+
+    # Finding blocks
+
+    async def refresh(self, op: Operation) -> None:
+        is_read = self._journal_file and self._journal_file.try_transfer(self._read_end)
+        if not is_read or self._end.item() != self._known_end:
+            await self._catch_up(op)
+
+    async def begin_reading(self, op: Operation) -> Callable[[], None]:
+        journal, reader = self.journal, (self._known_end, next(self._reader_numbers))
+
+        def end_reading() -> None:
+            unlock = self.core.runtime.run_in_thread(
+                lambda: journal.set_reader(*reader, False), self._read_threads
+            )
+            self._unlocks.add(unlock)
+            unlock.add_done_callback(self._unlocks.discard)
+
+        await op.run_in_thread(lambda: journal.set_reader(*reader, True), self._read_threads)
+        try:
+            await self.refresh(op)
+        except Exception:
+            end_reading()
+            raise
+        return end_reading
+
+    def touch(self, digests: bytes, is_hit: bool = False) -> bytes:
+        self._flush_later()
+        return self.index.touch(digests, is_hit)
+
+    # Changing what it holds
+
+    async def claim(self, op: Operation, count: int) -> Records:
+        claimed = as_records(b"")
+        try:
+            for _ in range(MAX_CLAIM_ATTEMPTS):
+                await self.refresh(op)
+                if not (old := self._reserve(count - len(claimed))).size:
+                    break
+                claimed = np.concatenate((claimed, await self._try_to_claim(op, old)))
+                if len(claimed) == count:
+                    break
+            if claimed["stamp"].any():
+                await self._wait_for_readers(op)
+        except Exception:
+            try:
+                await self.settle(op, _with_state(claimed, FREE, 1))
+            finally:
+                self.index.unpin(slots_of(claimed))
+            raise
+        return claimed
+
+    async def settle(self, op: Operation, records: Records) -> None:
+        if records.size:
+            await self._propose(op, records, UNCONDITIONAL)
+
+    async def shrink(self, op: Operation, failed: Records) -> None:
+        slots = sorted(failed["slot"].tolist())
+        limit = await self._write_call(op, lambda: self.journal.first_without_room(slots))
+        self._lower_limit(limit)
+
+    def forget(self, blocks: Records) -> None:
+        super().forget(blocks)
+        self._flush_later()
+
+    async def remove(self, op: Operation, digests: bytes, forgotten: Records) -> None:
+        self._flush_later()  # That finishes the removal if this operation is stopped.
+        await self.refresh(op)
+        slots = np.concatenate((forgotten, self.forget_digests(digests)))["slot"]
+        while slots.size:  # A rejected removal brings its block back.
+            for start in range(0, slots.size, self.max_claims):
+                op.raise_if_stopped()
+                now = as_records(
+                    self.index.records(slots[start : start + self.max_claims].tobytes())
+                )
+                await self._propose(op, now[now["state"] == FREE], self._known_end)
+            slots = self.forget_digests(digests)["slot"]
+
+    def _slots_within(self, capacity: int) -> int:
+        return _journal.slots_within(capacity, self.format.slot_bytes)
+
+    async def _try_to_claim(self, op: Operation, old: Records) -> Records:
+        """Propose claims of slots that were just reserved. Return and keep pinned those it gets."""
+        is_won = np.zeros(len(old), np.bool_)
+        try:
+            claims = _with_state(old, CLAIMED, self.journal.owner)
+            is_won = await self._propose(op, claims, self._known_end)
+        except OSError as error:
+            if error.errno not in FULL_ERRNOS:
+                raise
+            if not self._lower_limit(await self._write_call(op, self.journal.table_length)):
+                raise
+        finally:
+            self.index.unpin(slots_of(old[~is_won]))
+        self._count_evictions(old[is_won])
+        return old[is_won]
+
+    async def _wait_for_readers(self, op: Operation) -> None:
+        """Wait for the gets of other stores that may be reading what the claimed slots held."""
+        end, give_up_at = self._known_end, self.core.clock() + READER_TIMEOUT_S
+        while await self._write_call(op, lambda: self.journal.has_reader_before(end)):
+            if (now := self.core.clock()) >= give_up_at:
+                return
+            await op.sleep_until(now + READER_POLL_S)
+
+    # The journal
+
+    def _open_and_load(self) -> None:
+        """On a thread: open the files, and make the index of the table."""
+        path = self.transport.local_path(self.source)
+        assert path
+        self._journal = journal = Journal(os.path.join(path, self.format.folder_name), self.format)
+        journal.open(self._slot_count, self._settings.is_private)
+        self._known_end = journal.read(0, 0)[0]
+        self.index = index = _tables.Index(journal.slot_count)
+        claims = [as_records(b"")]
+        for first in range(0, journal.table_length(), RECORDS_PER_LOAD):
+            index.load(table := journal.read_table(first, RECORDS_PER_LOAD))
+            records = as_records(table)
+            claims.append(records[records["state"] == CLAIMED])
+        index.finish_loading()
+
+        claimed = np.concatenate(claims)
+        dead = [owner for owner in set(claimed["stamp"].tolist()) if not journal.is_alive(owner)]
+        index.free(slots_of(claimed[np.isin(claimed["stamp"], np.array(dead, np.uint64))]))
+
+    async def _propose(self, op: Operation, records: Records, known_end: int) -> Flags:
+        """Write records, even if the operation is stopped. Return which were not rejected."""
+        journal, first = self.journal, self._known_end
+
+        def append_and_read() -> tuple[bytes, tuple[int, bytes | None]]:
+            return journal.append(known_end, records.tobytes()), journal.read(
+                first, RECORDS_PER_TURN
+            )
+
+        accepted, (end, newer) = await self._write_call(op, append_and_read)
+        self._take_records(first, end, newer)
+        if self._known_end < end:
+            await self._catch_up(op, shield=True)
+        return np.frombuffer(accepted, np.bool_)
+
+    async def _catch_up(self, op: Operation, shield: bool = False) -> None:
+        """Apply all that the journal has now. Any number of operations may be doing so at once."""
+        journal, goal = self.journal, None
+        while goal is None or self._known_end < goal:
+            if not shield:
+                op.raise_if_stopped()
+            if reload := self._reload:
+                end, slot = reload
+                table = await self._read_call(op, self._read_table, slot)
+                if self._reload is reload:
+                    self.index.apply(table)
+                    self._reload = (end, slot + RECORDS_PER_TURN) if table else None
+                    self._known_end = self._known_end if table else end
+            else:
+                first = self._known_end
+                end, records = await self._read_call(op, journal.read, first, RECORDS_PER_TURN)
+                self._take_records(first, end, records)
+                goal = end if goal is None else goal
+
+    def _read_table(self, first: int) -> bytes:
+        """On a thread: return the table's next records, or none at its end."""
+        has_more = first < self.journal.table_length()
+        return self.journal.read_table(first, RECORDS_PER_TURN) if has_more else b""
+
+    def _take_records(self, first: int, end: int, records: bytes | None) -> None:
+        """Apply the result of `Journal.read`, but for what another operation has applied since."""
+        if self._reload or (records is None and first != self._known_end):
+            return
+        if records is None:
+            self._reload = end, 0
+        elif unseen := records[(self._known_end - first) * RECORD.itemsize :]:
+            self.index.apply(unseen)
+            self._known_end += len(unseen) // RECORD.itemsize
+
+    def _flush_later(self) -> None:
+        def start() -> None:
+            self._flush_timer = 0
+            if self.index.changed_count and not (self.operations.closed or self.core.is_closing):
+                self.start_in_background("flush", self._flush)
+
+        if not self._flush_timer:
+            self._flush_timer = self.core.timers.set(self.core.clock() + FLUSH_DELAY_S, start)
+
+    async def _flush(self, op: Operation) -> None:
+        """Tell the table, and so other processes, which blocks were used or dropped."""
+        for _ in range(0, self.index.changed_count, self.max_claims):
+            await self.refresh(op)
+            changes = as_records(self.index.take_changes(self.max_claims))
+            try:
+                await self._propose(op, changes[changes["state"] != CLAIMED], self._known_end)
+            except OSError:
+                self.index.mark_changed(slots_of(changes))
+                raise
+
+    async def _read_call(self, op: Operation, function: Callable[..., T], *args: object) -> T:
+        running = self.core.runtime.run_in_thread(lambda: function(*args), self._read_threads)
+        return await op.wait_for(running, shield=True)
+
+    async def _write_call(self, op: Operation, function: Callable[[], T]) -> T:
+        running = self.core.runtime.run_in_thread(function, self._write_threads)
+        return await op.wait_for(running, shield=True)
+
+
+def _with_state(records: Records, state: int, stamp: int) -> Records:
+    """Return records of the same slots, with no blocks."""
+    new = np.zeros(len(records), RECORD)
+    new["slot"], new["state"], new["stamp"] = records["slot"], state, stamp
+    return new
