@@ -84,6 +84,7 @@ setup(
     ext_modules=[
         extension("gpuio._runtime._gil_probe", "gpuio/_runtime/csrc"),
         extension("gpuio._core._records", "gpuio/_core/csrc"),
+        extension("gpuio.blocks._tables", "gpuio/blocks/csrc"),
         extension("gpuio.device._gpu", DEVICE),
         extension("gpuio.formats._scanner", "gpuio/formats/csrc"),
         extension("gpuio.transports._iovec", "transports/csrc"),

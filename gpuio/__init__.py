@@ -9,6 +9,7 @@ packages below it, and docs/architecture.md describes those.
 
 from typing import TYPE_CHECKING
 
+from gpuio._api.block_store import BlockStore
 from gpuio._api.context import Context
 from gpuio._api.context_stats import ContextStats
 from gpuio._api.default_context import open
@@ -32,6 +33,7 @@ from gpuio._core.request import Request
 from gpuio._runtime import lazy_import
 from gpuio._runtime.signals import DeferSignals
 from gpuio.arrays import Array, get_include
+from gpuio.blocks import Getting, Putting
 from gpuio.checkpoints import Concatenation, Contents, FileRange, Loading, Saving, TensorInfo
 from gpuio.pipelines import Batches, Chunk, Stream, batches
 from gpuio.transports import DirEntry, Route, Stat
@@ -42,7 +44,9 @@ __all__ = [
     "Array",
     "AzureSettings",
     "Batches",
+    "BlockStore",
     "BlockingArray",
+    "BlockingBlockStore",
     "BlockingCheckpoints",
     "BlockingContext",
     "BlockingHandle",
@@ -57,10 +61,12 @@ __all__ = [
     "Error",
     "FileRange",
     "FormatError",
+    "Getting",
     "GoogleSettings",
     "Handle",
     "Loading",
     "Priority",
+    "Putting",
     "Record",
     "Request",
     "Route",
@@ -86,6 +92,7 @@ __all__ = [
 if TYPE_CHECKING:
     from gpuio._api.blocking import (
         BlockingArray,
+        BlockingBlockStore,
         BlockingCheckpoints,
         BlockingContext,
         BlockingHandle,
@@ -94,7 +101,7 @@ if TYPE_CHECKING:
 else:
     # The blocking types differ from the real classes only for a type checker.
     BlockingContext, BlockingHandle, BlockingArray = Context, Handle, Array
-    BlockingCheckpoints = Checkpoints
+    BlockingCheckpoints, BlockingBlockStore = Checkpoints, BlockStore
 
     def __getattr__(name: str) -> object:
         """Import the server at its first use, so that other programs do not pay for it."""

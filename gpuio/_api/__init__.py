@@ -8,7 +8,8 @@ the public classes, and reach the core behind them through the two functions bel
 - base_context.py     how a context starts, is entered, closes, and starts again after a fork
 - handle.py           `Handle`, an open file
 - training_run.py     `Checkpoints`, the steps of a training run
-- blocking.py         the types of a blocking context and of its handles, arrays and runs
+- block_store.py      `BlockStore`, a cache of blocks
+- blocking.py         the types of a blocking context and of what it opens
 - keywords.py         the keywords that every request takes, as a dict
 - allocation.py       the work of `Context.empty`, `map` and `expose`
 - context_stats.py    the result of `Context.stats`
