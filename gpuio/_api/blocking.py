@@ -1,4 +1,4 @@
-"""The types of a blocking context, and of its handles, arrays and training runs.
+"""The types of a blocking context, and of its handles, arrays, training runs and block stores.
 
 One class serves both kinds of context. `Context.read` returns a `Request[int]` in an async context
 and an `int` in a blocking one, but it can have only one annotation, which is the async one. So
@@ -19,6 +19,7 @@ from typing import Any, Literal, Protocol, Self, SupportsIndex, TypedDict, Unpac
 
 import numpy as np
 
+from gpuio._api.block_store import Keys, Tiers
 from gpuio._api.context_stats import ContextStats
 from gpuio._base.priority import Priority
 from gpuio._base.source import SourceLike, Sources
@@ -26,6 +27,7 @@ from gpuio._base.store_settings import StoreSettings
 from gpuio._core import Progress, Request
 from gpuio._core.observe.trace import Trace
 from gpuio.arrays.kernels import KernelView
+from gpuio.blocks import Getting, Putting, TierStats
 from gpuio.checkpoints import Contents, Loading, Saving
 from gpuio.pipelines import Stream
 from gpuio.transports import DirEntry, Stat
@@ -123,8 +125,13 @@ class FetchKeywords(TransferKeywords, total=False):
     cache: bool
 
 
+class GetKeywords(TransferKeywords, total=False):
+    by_layer: bool
+    skip_misses: bool
+
+
 class BlockingClosable(Protocol):
-    """What the three types have in common."""
+    """What the types that are closed have in common."""
 
     def close(self) -> None:
         """Wait for its requests and close it, as the end of its `with` block would."""
@@ -338,6 +345,11 @@ class BlockingContext(BlockingClosable, Protocol):
     def checkpoints(self, folder: SourceLike, *, keep: int | None = 3) -> "BlockingCheckpoints":
         """Take a folder as the checkpoints of a training run. See `Context.checkpoints`."""
 
+    def block_store(self, tiers: Tiers, layers: Sequence[Any] | int | str, *, namespace: str,
+        private: bool = True, wait: bool = True,
+        **keywords: Unpack[RequestKeywords]) -> "BlockingBlockStore":
+        """Open a cache of blocks by key. See `Context.block_store`."""
+
     def time(self) -> float:
         """Read the clock that `deadline` and traces use. See `Context.time`."""
 
@@ -549,4 +561,96 @@ class BlockingCheckpoints(Protocol):
 
     def source(self, step: SupportsIndex) -> str:
         """Return the path or URI of a step. See `Checkpoints.source`."""
+
+
+class BlockingBlockStore(BlockingClosable, Protocol):
+    """The `BlockStore` of a blocking context. `BlockStore` documents each call."""
+
+    @property
+    def closed(self) -> bool: ...
+    @property
+    def block_bytes(self) -> int: ...
+
+    @overload
+    def put(self, keys: Keys, rows: Any, *,
+        wait: Literal[True] = True, **keywords: Unpack[TransferKeywords]) -> int:
+        """Store blocks, and return how many were new. See `BlockStore.put`."""
+    @overload
+    def put(self, keys: Keys, rows: Any, *,
+        wait: Literal[False], **keywords: Unpack[TransferKeywords]) -> Putting: ...
+    @overload
+    def put(self, keys: Keys, rows: Any, *,
+        wait: bool, **keywords: Unpack[TransferKeywords]) -> int | Putting: ...
+
+    @overload
+    def get(self, keys: Keys, rows: Any, *,
+        wait: Literal[True] = True, **keywords: Unpack[GetKeywords]) -> int:
+        """Restore the leading blocks, and return how many. See `BlockStore.get`."""
+    @overload
+    def get(self, keys: Keys, rows: Any, *,
+        wait: Literal[False], **keywords: Unpack[GetKeywords]) -> Getting: ...
+    @overload
+    def get(self, keys: Keys, rows: Any, *,
+        wait: bool, **keywords: Unpack[GetKeywords]) -> int | Getting: ...
+
+    @overload
+    def match(self, keys: Keys, *,
+        wait: Literal[True] = True, **keywords: Unpack[RequestKeywords]) -> int:
+        """Count the leading keys that are present. See `BlockStore.match`."""
+    @overload
+    def match(self, keys: Keys, *,
+        wait: Literal[False], **keywords: Unpack[RequestKeywords]) -> Request[int]: ...
+    @overload
+    def match(self, keys: Keys, *,
+        wait: bool, **keywords: Unpack[RequestKeywords]) -> int | Request[int]: ...
+
+    @overload
+    def contains(self, keys: Keys, *,
+        wait: Literal[True] = True, **keywords: Unpack[RequestKeywords]) -> list[bool]:
+        """Tell which keys are present. See `BlockStore.contains`."""
+    @overload
+    def contains(self, keys: Keys, *,
+        wait: Literal[False], **keywords: Unpack[RequestKeywords]) -> Request[list[bool]]: ...
+    @overload
+    def contains(self, keys: Keys, *,
+        wait: bool, **keywords: Unpack[RequestKeywords]) -> list[bool] | Request[list[bool]]: ...
+
+    @overload
+    def hold(self, keys: Keys, *,
+        wait: Literal[True] = True, **keywords: Unpack[RequestKeywords]) -> list[bool]:
+        """Keep blocks from eviction, and tell which. See `BlockStore.hold`."""
+    @overload
+    def hold(self, keys: Keys, *,
+        wait: Literal[False], **keywords: Unpack[RequestKeywords]) -> Request[list[bool]]: ...
+    @overload
+    def hold(self, keys: Keys, *,
+        wait: bool, **keywords: Unpack[RequestKeywords]) -> list[bool] | Request[list[bool]]: ...
+
+    @overload
+    def remove(self, keys: Keys, *,
+        wait: Literal[True] = True, **keywords: Unpack[RequestKeywords]) -> None:
+        """Remove blocks. See `BlockStore.remove`."""
+    @overload
+    def remove(self, keys: Keys, *,
+        wait: Literal[False], **keywords: Unpack[RequestKeywords]) -> Request[None]: ...
+    @overload
+    def remove(self, keys: Keys, *,
+        wait: bool, **keywords: Unpack[RequestKeywords]) -> Request[None] | None: ...
+
+    @overload
+    def clear(self, *,
+        wait: Literal[True] = True, **keywords: Unpack[RequestKeywords]) -> None:
+        """Remove every block. See `BlockStore.clear`."""
+    @overload
+    def clear(self, *,
+        wait: Literal[False], **keywords: Unpack[RequestKeywords]) -> Request[None]: ...
+    @overload
+    def clear(self, *,
+        wait: bool, **keywords: Unpack[RequestKeywords]) -> Request[None] | None: ...
+
+    def release(self, keys: Keys) -> None:
+        """Undo a `hold`. See `BlockStore.release`."""
+
+    def stats(self) -> dict[str, TierStats]:
+        """Take a snapshot of the tiers' counters. See `BlockStore.stats`."""
 # fmt: on

@@ -19,6 +19,7 @@ import numpy as np
 from gpuio import checkpoints
 from gpuio._api import allocation, context_stats
 from gpuio._api.base_context import BaseContext
+from gpuio._api.block_store import BlockStore, Tiers
 from gpuio._api.context_ref import ContextReference
 from gpuio._api.context_stats import ContextStats
 from gpuio._api.handle import MODES, Handle
@@ -691,6 +692,7 @@ class Context(BaseContext):
 
         Args:
             source: The path or URI of raw bytes, or of a .npy, safetensors, .pt or GGUF file.
+                Or that of a zarr folder, or of an HDF5 or NetCDF-4 file, which can only be read.
                 A list of them is one read-only array, joined along the first axis.
             shape: The shape of raw bytes, or of a new array. The default is all the rest, flat.
             dtype: The dtype of raw bytes, or of a new array. The default is uint8.
@@ -811,7 +813,7 @@ class Context(BaseContext):
 
         Args:
             source: A .npy, .npz, safetensors or GGUF file, one of `torch.save`, an index of
-                shards, a model's folder, or a list of files.
+                shards, a model's folder, a list of files, or a zarr, HDF5 or NetCDF-4 source.
                 Or a dict with a `FileRange` for each tensor.
             names: The only tensors to read. The default is all of them. With `into`, only these
                 of its arrays are filled.
@@ -993,6 +995,59 @@ class Context(BaseContext):
         """
         self._check_open()
         return Checkpoints(ContextReference(self), folder, keep)
+
+    # Blocks
+
+    @defers_signals
+    def block_store(
+        self,
+        tiers: Tiers,
+        layers: Sequence[Any] | int | str,
+        *,
+        namespace: str,
+        private: bool = True,
+        priority: Priority | str = Priority.NORMAL,
+        timeout: float | None = None,
+        deadline: float | None = None,
+        user_data: object = None,
+        wait: bool = True,
+    ) -> BlockStore:
+        """Open a cache of blocks by key, such as a server's KV cache, with the blocks that it had.
+
+        If the opening is cancelled, the store is closed again.
+
+        Args:
+            tiers: The capacity of each tier by its source, from the quickest to the slowest. A
+                source is a region or a folder: local, on a server, or in a bucket. A capacity is
+                a count of bytes, or text such as "16GiB".
+            layers: A list of arrays on GPUs or the host. A block is the same row of each. Or a
+                size, and then each block is given as one buffer of up to that size.
+            namespace: What the blocks belong to, such as a model and a rank. A store gets no hit
+                from one with another namespace, or with rows of another dtype, shape or layout.
+            private: Whether a local folder's files are for this user alone. If not, they obey the
+                umask.
+            priority, timeout, deadline, user_data: As for `Context.read`. They apply only to the
+                opening.
+            wait: This changes nothing, because a blocking context always waits for the opening.
+
+        Returns:
+            A `BlockStore`. Await it or enter it with `async with`; in a blocking context, use
+            `with`.
+
+        Raises:
+            ValueError: A source cannot be a tier, a capacity is too small for one block, or a
+                layer's rows have gaps within them.
+            OSError: A tier cannot be opened. For the other errors, see `Context.read`.
+
+        Example:
+            tiers = {"mem://localhost/kv?pin=true": "16GiB", "/nvme/kv": "2TiB"}
+            async with ctx.block_store(tiers, layers, namespace="llama-8b/tp0") as store:
+                await store.put(keys, rows)
+                count = await store.get(keys, rows)
+        """
+        self._check_open()
+        options = request_keywords(priority, timeout, deadline, user_data)
+        return BlockStore(ContextReference(self), tiers, layers, namespace, private, options)
 
     # Time, statistics and traces
 

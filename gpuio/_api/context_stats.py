@@ -4,6 +4,7 @@ from typing import TypedDict, cast
 
 from gpuio._core.dispatcher import Dispatcher
 from gpuio._runtime.signals import DeferSignals
+from gpuio.blocks import TierStats, context_block_stats
 
 
 class LatencyStats(TypedDict):
@@ -66,6 +67,8 @@ class ContextStats(TypedDict):
     fallbacks: dict[str, int]
     """How many requests took a slower route, for each reason."""
     cache: CacheStats
+    blocks: dict[str, TierStats]
+    """The counters of the block stores' tiers, by source."""
     stalled: list[str]
     """The targets that do not answer."""
     memory: MemoryStats
@@ -80,6 +83,7 @@ def snapshot(dispatcher: Dispatcher) -> ContextStats:
             cache_bytes = caches.memory_bytes()
         stats = {
             **dispatcher.stats.snapshot(list(dispatcher.live)),
+            "blocks": context_block_stats(dispatcher),
             "stalled": sorted(filter(None, dispatcher.stalls.targets)),
             "memory": {**dispatcher.gpus.usage(), "cache_bytes": cache_bytes},
         }

@@ -21,6 +21,7 @@ USER_ARRAYS = {
 }
 """The results that are the user's own kind of array, or a file's own values, and so may be Any."""
 
+OPENED = gpuio.Handle, gpuio.Array, gpuio.Checkpoints, gpuio.BlockStore
 PUBLIC = {name: getattr(gpuio, name) for name in gpuio.__all__ if not name.startswith("Blocking")}
 CLASSES = {name: each for name, each in PUBLIC.items() if inspect.isclass(each)}
 
@@ -100,7 +101,7 @@ def test_the_calls_hints_resolve_though_their_classes_are_imported_late():
     assert result_of(gpuio.Context.__enter__) is typing.Self
 
 
-@pytest.mark.parametrize("class_name", ["Context", "Handle", "Array", "Checkpoints"])
+@pytest.mark.parametrize("class_name", ["Context", "Handle", "Array", "Checkpoints", "BlockStore"])
 def test_a_blocking_type_has_the_members_and_the_parameters_of_its_class(class_name):
     cls, protocol = getattr(gpuio, class_name), getattr(blocking, f"Blocking{class_name}")
     assert getattr(gpuio, protocol.__name__) is cls
@@ -119,7 +120,7 @@ def test_a_blocking_type_has_the_members_and_the_parameters_of_its_class(class_n
             waited, request, either = map(result_of, overloads)
             assert request == result_of(real) and either == waited | request, name
             assert waited == awaited_type(request), name
-        elif (result := result_of(real)) in (gpuio.Handle, gpuio.Array, gpuio.Checkpoints):
+        elif (result := result_of(real)) in OPENED:
             assert result_of(declared) is getattr(blocking, f"Blocking{result.__name__}"), name
         else:
             assert result_of(declared) == result, name

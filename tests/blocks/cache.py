@@ -1,0 +1,94 @@
+"""A small paged cache whose blocks can be told from their keys."""
+
+import zlib
+from pathlib import Path
+
+import numpy as np
+
+from gpuio.blocks import _journal
+from gpuio.blocks._format import BlockFormat
+from tests import gpu
+
+WIDTHS = 300, 1024, 20
+
+
+def content_of(key, nbytes):
+    return np.frombuffer(np.random.default_rng(zlib.crc32(repr(key).encode())).bytes(nbytes), "u1")
+
+
+class Cache:
+    """Its layers are on the host, or with `on_gpu` on the GPU."""
+
+    def __init__(self, rows=64, widths=WIDTHS, on_gpu=False):
+        self.widths, self._on_gpu = widths, on_gpu
+        self.layers = [np.zeros((rows, width), np.uint8) for width in widths]
+        if on_gpu:
+            self.layers = [gpu.GpuArray(layer) for layer in self.layers]
+        self.slot_bytes = BlockFormat("", self.layers).slot_bytes
+
+    def open(self, ctx, tiers, namespace="model", **options):
+        """Open a store whose capacities are given in blocks."""
+        capacities = {source: self.capacity(source, count) for source, count in tiers.items()}
+        return ctx.block_store(capacities, self.layers, namespace=namespace, **options)
+
+    def capacity(self, source, blocks):
+        nbytes = blocks * self.slot_bytes
+        if isinstance(source, Path) or source.startswith("nvme://"):
+            while _journal.slots_within(nbytes, self.slot_bytes) < blocks:
+                nbytes += 4096
+        return nbytes
+
+    def fill(self, keys, rows=None):
+        """Give rows the blocks of these keys. Return the keys and the rows, as a put takes them."""
+        keys = list(keys)
+        rows = range(len(keys)) if rows is None else rows
+        blocks = self._blocks()
+        for key, row in zip(keys, rows, strict=True):
+            blocks[row] = content_of(key, sum(self.widths))
+        parts = np.split(blocks, np.cumsum(self.widths)[:-1], axis=1)
+        for layer, part in zip(self.layers, parts, strict=True):
+            if self._on_gpu:
+                with gpu.Stream() as stream:
+                    stream.upload(layer, part.copy())
+            else:
+                layer[list(rows)] = part[list(rows)]
+        return keys, rows
+
+    def has(self, keys, rows=None):
+        keys, blocks = list(keys), self._blocks()
+        pairs = zip(keys, range(len(keys)) if rows is None else rows, strict=True)
+        return all((blocks[row] == content_of(key, sum(self.widths))).all() for key, row in pairs)
+
+    async def put(self, store, keys, **options):
+        return await store.put(*self.fill(keys), **options)
+
+    async def get(self, store, keys, **options):
+        """Get blocks into rows that held others, check those that arrive, and return the count."""
+        keys = list(keys)
+        _, rows = self.fill([None] * len(keys), range(len(keys))[::-1])
+        count = await (getting := store.get(keys, rows, **options))
+        places = np.flatnonzero(getting.restored)
+        assert len(places) == count and self.has(
+            [keys[i] for i in places], [rows[i] for i in places]
+        )
+        return count
+
+    def _blocks(self):
+        return np.concatenate([gpu.fetch(layer) for layer in self.layers], axis=1)
+
+
+def file_of(folder, name):
+    (path,) = Path(folder).glob(f"blocks-v1-*/{name}")
+    return path
+
+
+def flip(path, offset):
+    with open(path, "r+b") as file:
+        file.seek(offset)
+        byte = file.read(1)[0]
+        file.seek(offset)
+        file.write(bytes([byte ^ 1]))
+
+
+def counters(store, key):
+    return [tier[key] for tier in store.stats().values()]
