@@ -41,6 +41,7 @@ def open(
 
     Args:
         source: The path or URI of raw bytes, or of a .npy, safetensors, .pt or GGUF file.
+            Or that of a zarr folder, or of an HDF5 or NetCDF-4 file, which can only be read.
         shape: The shape of raw bytes, or of a new array. The default is all the rest, flat.
         dtype: The dtype of raw bytes, or of a new array. The default is uint8.
         offset: Where raw bytes begin. If this is given, any file is taken as raw.

@@ -97,6 +97,11 @@ class Array(Closable):
         return self._state.require_open().attrs
 
     @property
+    def chunks(self) -> tuple[int, ...] | None:
+        """The shape of the chunks in which zarr or HDF5 stores it. Others and views have None."""
+        return None if self._view else self._state.require_open().chunks
+
+    @property
     def closed(self) -> bool:
         """Whether a close of the array has begun."""
         return self._state.file.closed

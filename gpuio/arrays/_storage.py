@@ -49,6 +49,8 @@ class Storage(Resource):
     The defaults suit a storage that is read-only, and that nobody else changes.
     """
 
+    chunks: tuple[int, ...] | None = None
+    """The shape of a chunk, if the values are stored in chunks."""
     chunk_rows: ChunkRows | None = None
     """If this is set, `batches` shuffles by chunks, and reads through the cache."""
     shard_starts: Integers | None = None

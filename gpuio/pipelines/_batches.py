@@ -18,6 +18,7 @@ from gpuio._base.priority import Priority
 from gpuio._core import Core, Request
 from gpuio.arrays import Array, Generation, access_to, chunk_rows_of
 from gpuio.pipelines._buffer_recycler import BufferRecycler
+from gpuio.pipelines._chunk_order import ChunkOrder, shared_blocks
 from gpuio.pipelines._iterator import NEXT_TURN, ItemWithShortcut, Pass, WaitStep
 from gpuio.pipelines._permutation import Permutation
 from gpuio.pipelines._pipeline import Pipeline, checked_int, discard_requests
@@ -129,6 +130,8 @@ def batches(
 
 def _order_for(arrays: list[Array], seed: int, epoch: int) -> _Order:
     """Return the order of a shuffled epoch."""
+    if chunked := list(filter(None, map(chunk_rows_of, arrays))):
+        return ChunkOrder(len(arrays[0]), shared_blocks(chunked), seed, epoch)
     return Permutation(len(arrays[0]), seed, epoch)
 
 

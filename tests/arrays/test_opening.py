@@ -158,11 +158,9 @@ def test_a_bad_file_is_named_and_closed(ctx, tmp_path, table):
     ("name", "start", "said"),
     [
         ("x.npz", b"PK\3\4", r"\.npz"),
-        ("x.h5", b"\x89HDF\r\n\x1a\n", "HDF5"),
         ("x.pt", b"PK\3\4", "torch"),
         ("x.gguf", b"GGUF\3\0\0\0", "GGUF"),
         ("x.parquet", b"PAR1\x15", "Parquet"),
-        ("no_suffix", b"\x89HDF\r\n\x1a\n", "HDF5"),
     ],
 )
 def test_a_well_known_format_is_raw_bytes_only_if_that_is_asked_for(
