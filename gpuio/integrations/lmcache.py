@@ -1,0 +1,251 @@
+"""An L2 adapter for LMCache, on a block store. LMCache loads it as an adapter of type `plugin`.
+
+LMCache's objects may have any size, and a store has one size of block. So an object is stored as
+several blocks, and counts as present only if all of them are. Each block's key has every field of
+LMCache's key, the object's size and dtypes, and the block's place in the object.
+"""
+
+import collections
+import itertools
+import logging
+import math
+import threading
+import urllib.parse
+from collections.abc import Callable, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, NamedTuple
+
+from lmcache.lmcache_native import Bitmap
+from lmcache.v1.distributed.api import MemoryResidency, MemorySegment, MemoryTags, ObjectKey
+from lmcache.v1.distributed.internal_api import L2StoreResult
+from lmcache.v1.distributed.l2_adapters.base import AdapterUsage, L2AdapterInterface
+from lmcache.v1.platform import create_event_notifier
+
+import gpuio
+from gpuio.integrations._key_batches import batches_of
+
+__all__ = ["GpuioL2Adapter"]
+
+DEFAULT_BLOCK_BYTES = 256 << 10
+THREADS_PER_QUEUE = 8
+_FORMAT = "lmcache/1"
+_PARAMETERS = ("tiers", "namespace", "block_bytes")
+_log = logging.getLogger("gpuio")
+
+
+class GpuioL2Adapter(L2AdapterInterface):
+    """Takes these keys in `adapter_params`.
+
+    - `tiers`: each tier's source and capacity, the fastest first, as for `Context.block_store`.
+    - `namespace`: any text. Adapters with different namespaces get none of each other's objects.
+    - `block_bytes`: the size of the store's blocks. The default is 256 KiB.
+    """
+
+    def __init__(self, parameters: Mapping[str, Any], l1_memory_desc: Any = None) -> None:
+        super().__init__()
+        _check_parameters(parameters)
+        self._tiers = parameters["tiers"]
+        self._block_bytes = parameters.get("block_bytes", DEFAULT_BLOCK_BYTES)
+        self._ctx = gpuio.Context(blocking=True, device="cpu")
+        try:
+            self._store = self._ctx.block_store(
+                self._tiers,
+                self._block_bytes,
+                namespace=f"{_FORMAT}/{parameters.get('namespace', '')}",
+            )
+        except BaseException:
+            self._ctx.close()
+            raise
+        self._stores, self._lookups, self._loads = map(_TaskQueue, ("store", "lookup", "load"))
+        # A lookup and a delete come without objects, so they use the last layout of the group.
+        self._layouts: dict[tuple[str, int], _ObjectLayout] = {}
+        # For each locked object, the keys of the blocks that each of its locks holds.
+        self._locks: dict[ObjectKey, list[list[bytes]]] = collections.defaultdict(list)
+        self._locks_mutex = threading.Lock()
+
+    def get_store_event_fd(self) -> int:
+        return self._stores.fileno()
+
+    def get_lookup_and_lock_event_fd(self) -> int:
+        return self._lookups.fileno()
+
+    def get_load_event_fd(self) -> int:
+        return self._loads.fileno()
+
+    def submit_store_task(self, keys: list[ObjectKey], objects: list[Any]) -> int:
+        return self._stores.submit(L2StoreResult(False, 0), self._put, keys, objects)
+
+    def pop_completed_store_tasks(self) -> dict[int, L2StoreResult]:
+        return self._stores.pop_all()
+
+    def submit_lookup_and_lock_task(
+        self, keys: list[ObjectKey], group_layout_descs: Mapping[int, Any]
+    ) -> int:
+        return self._lookups.submit(Bitmap(len(keys)), self._lock, keys, group_layout_descs)
+
+    def query_lookup_and_lock_result(self, task_id: int) -> Bitmap | None:
+        return self._lookups.pop(task_id)
+
+    def submit_unlock(self, keys: list[ObjectKey]) -> None:
+        for key in keys:
+            with self._locks_mutex:
+                if key not in self._locks:
+                    continue
+                blocks = self._locks[key].pop()
+                if not self._locks[key]:
+                    del self._locks[key]
+            self._store.release(blocks)
+
+    def submit_load_task(self, keys: list[ObjectKey], objects: list[Any]) -> int:
+        return self._loads.submit(Bitmap(len(keys)), self._get, keys, objects)
+
+    def query_load_result(self, task_id: int) -> Bitmap | None:
+        return self._loads.pop(task_id)
+
+    def submit_touch(self, keys: list[ObjectKey]) -> None:
+        # A match stops at a miss, so each object has its own. The first is to be evicted last.
+        for key in reversed(keys):
+            self._store.match(self._block_keys(key))
+
+    def delete(self, keys: list[ObjectKey]) -> None:
+        for key in keys:
+            self._store.remove(self._block_keys(key))
+
+    def get_memory_tags(self) -> MemoryTags:
+        schemes = {urllib.parse.urlsplit(str(tier)).scheme for tier in self._tiers}
+        is_local = schemes <= {"", "file", "nvme", "mem"}
+        residency = MemoryResidency.LOCAL if is_local else MemoryResidency.REMOTE
+        return MemoryTags(MemorySegment.STORAGE, residency)
+
+    def get_usage(self) -> AdapterUsage:
+        tiers = self._store.stats().values()
+        capacity = sum(tier["capacity_blocks"] for tier in tiers) * self._block_bytes
+        return AdapterUsage(sum(tier["bytes"] for tier in tiers), capacity)
+
+    def report_status(self) -> dict[str, Any]:
+        return {"is_healthy": True, "type": "gpuio", "tiers": self._store.stats()}
+
+    def close(self) -> None:
+        for queue in (self._stores, self._lookups, self._loads):
+            queue.close()
+        try:
+            self._store.close()
+        finally:
+            self._ctx.close()
+
+    def _put(self, keys: list[ObjectKey], objects: list[Any]) -> L2StoreResult:
+        blocks, buffers, _ = self._split(keys, objects)
+        stored = sum(self._store.put(blocks[each], buffers[each]) for each in batches_of(blocks))
+        nbytes = sum(map(len, buffers)) * stored // max(len(blocks), 1)
+        return L2StoreResult(True, nbytes)
+
+    def _get(self, keys: list[ObjectKey], objects: list[Any]) -> Bitmap:
+        blocks, buffers, owners = self._split(keys, objects)
+        loaded = Bitmap(len(keys), len(keys))
+        for each in batches_of(blocks):
+            get = self._store.get(blocks[each], buffers[each], skip_misses=True, wait=False)
+            if get.result() < len(get.restored):
+                for owner, is_restored in zip(owners[each], get.restored, strict=True):
+                    if not is_restored:
+                        loaded.clear(owner)
+        return loaded
+
+    def _lock(self, keys: list[ObjectKey], descriptions: Mapping[int, Any]) -> Bitmap:
+        for model, group in {(key.model_name, key.object_group_id) for key in keys}:
+            if group in descriptions and descriptions[group].shapes:
+                self._layouts.setdefault((model, group), _ObjectLayout.of(descriptions[group]))
+        blocks = [self._block_keys(key) for key in keys]
+        every = list(itertools.chain.from_iterable(blocks))
+        held = itertools.chain.from_iterable(self._store.hold(every[b]) for b in batches_of(every))
+        found = Bitmap(len(keys))
+        for index, (key, own) in enumerate(zip(keys, blocks, strict=True)):
+            present = list(itertools.compress(own, list(itertools.islice(held, len(own)))))
+            if own and len(present) == len(own):
+                found.set(index)
+                with self._locks_mutex:
+                    self._locks[key].append(own)
+            elif present:
+                self._store.release(present)
+        return found
+
+    def _block_keys(self, key: ObjectKey, layout: "_ObjectLayout | None" = None) -> list[bytes]:
+        """Return the keys of an object's blocks, or none if the object's layout is not known."""
+        if not (layout := layout or self._layouts.get((key.model_name, key.object_group_id))):
+            return []
+        fields = (key.model_name, key.kv_rank, key.object_group_id, key.cache_salt, key.chunk_hash)
+        stem = ascii((*fields, *layout)).encode()
+        return [b"%b%d" % (stem, n) for n in range(-(-layout.nbytes // self._block_bytes))]
+
+    def _split(
+        self, keys: list[ObjectKey], objects: list[Any]
+    ) -> tuple[list[bytes], list[memoryview], list[int]]:
+        """Return the key, the memory, and the object's index, of each block of these objects."""
+        blocks, buffers, owners, size = [], [], [], self._block_bytes
+        for index, (key, each) in enumerate(zip(keys, objects, strict=True)):
+            memory = memoryview(each.byte_array).cast("B")
+            layout = _ObjectLayout(len(memory), str(each.metadata.dtypes or [each.metadata.dtype]))
+            self._layouts[key.model_name, key.object_group_id] = layout
+            blocks += (own := self._block_keys(key, layout))
+            buffers += [memory[start : start + size] for start in range(0, len(memory), size)]
+            owners += [index] * len(own)
+        return blocks, buffers, owners
+
+
+class _ObjectLayout(NamedTuple):
+    nbytes: int
+    dtypes: str
+
+    @classmethod
+    def of(cls, description: Any) -> "_ObjectLayout":
+        """Return the layout of the objects that LMCache allocates for a `MemoryLayoutDesc`."""
+        pairs = zip(description.shapes, description.dtypes, strict=True)
+        nbytes = sum(math.prod(shape) * dtype.itemsize for shape, dtype in pairs)
+        return cls(nbytes, str(list(description.dtypes)))
+
+
+class _TaskQueue:
+    """Runs one kind of task on threads, keeps the results, and signals each on an event fd."""
+
+    def __init__(self, kind: str) -> None:
+        self._kind, self._ids = kind, itertools.count()
+        self._pool = ThreadPoolExecutor(THREADS_PER_QUEUE, f"gpuio-lmcache-{kind}")
+        self._notifier = create_event_notifier()
+        self._results: dict[int, Any] = {}
+
+    def fileno(self) -> int:
+        return int(self._notifier.fileno())
+
+    def submit(self, failure: Any, function: Callable[..., Any], *arguments: Any) -> int:
+        """Start a task and return its id. Its result is `failure` if the function raises."""
+        task_id = next(self._ids)
+
+        def run() -> None:
+            try:
+                self._results[task_id] = function(*arguments)
+            except Exception:
+                _log.exception("A %s for LMCache failed", self._kind)
+                self._results[task_id] = failure
+            self._notifier.notify()
+
+        self._pool.submit(run)
+        return task_id
+
+    def pop(self, task_id: int) -> Any:
+        return self._results.pop(task_id, None)
+
+    def pop_all(self) -> dict[int, Any]:
+        return {task_id: self._results.pop(task_id) for task_id in list(self._results)}
+
+    def close(self) -> None:
+        self._pool.shutdown()
+        self._notifier.close()
+
+
+def _check_parameters(parameters: Mapping[str, Any]) -> None:
+    if unknown := sorted(set(parameters) - set(_PARAMETERS)):
+        raise ValueError(f"adapter_params has {unknown}, but takes only {', '.join(_PARAMETERS)}")
+    if not isinstance(parameters.get("tiers"), Mapping):
+        raise ValueError('adapter_params needs "tiers", such as {"/nvme/kv": "2TiB"}')
+    size = parameters.get("block_bytes", DEFAULT_BLOCK_BYTES)
+    if type(size) is not int or size < 4096:
+        raise ValueError(f"block_bytes must be an integer of at least 4096, not {size!r}")
