@@ -7,5 +7,6 @@
 - options.py    a context's options
 - edf_queue.py  the order in which the waiters of one class are served
 - cgroup.py     how many cores and how much memory the process may use
+- timestamps.py how finely the timestamps of files advance
 - linux.py      constants that some builds of Python lack
 """

@@ -18,7 +18,7 @@ is a read whose lines the cache will keep.
     _storage          `Storage`: what an array asks of any kind of source
     _kinds            chooses the kind
     _file_storage     the kind for one plain file
-    chunked/          the kind for zarr and HDF5
+    _chunked_storage  the kind for zarr and HDF5
 
     Arithmetic, with no IO
     _indexing         turns a NumPy key into a selection, and that into pieces

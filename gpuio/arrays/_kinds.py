@@ -2,12 +2,14 @@
 
 import errno
 
+from gpuio._base.errors import FormatError
 from gpuio._base.source import Sources
 from gpuio._core import Core
+from gpuio.arrays._chunked_storage import ChunkedStorage
 from gpuio.arrays._file_storage import FileStorage
 from gpuio.arrays._opening import OpenArgs
 from gpuio.arrays._storage import Storage
-from gpuio.arrays.chunked import ChunkedStorage, has_zarr_suffix, may_be_chunked
+from gpuio.formats import has_zarr_suffix, is_within_zarr
 
 
 def first_storage(core: Core, source: Sources, args: OpenArgs) -> Storage:
@@ -15,7 +17,7 @@ def first_storage(core: Core, source: Sources, args: OpenArgs) -> Storage:
     if isinstance(source, list | tuple):
         raise TypeError(f"a source is a path or a URI, not {type(source).__name__}")
     parsed, transport = core.resolve(source)
-    if _allows_chunks(args) and has_zarr_suffix(parsed):
+    if _allows_chunks(args) and has_zarr_suffix(parsed.path):
         # A web server may answer for a folder with a page, which would pass for raw bytes.
         why = "No zarr array or group is there, and raw bytes need an offset"
         return ChunkedStorage(core, transport, parsed, args, FileNotFoundError(errno.ENOENT, why))
@@ -27,7 +29,11 @@ def next_storage(failed: Storage, error: Exception) -> Storage | None:
     if not isinstance(failed, FileStorage) or not _allows_chunks(failed.args):
         return None
     source, transport = failed.core.resolve(failed.source)
-    if not may_be_chunked(transport, error):
+    # A web server cannot say that a name is a folder's, so there the name itself must say it.
+    is_like_folder = source.path.endswith("/") or is_within_zarr(source.path)
+    is_missing = isinstance(error, FileNotFoundError | PermissionError)
+    is_not_plain = isinstance(error, FormatError | IsADirectoryError)
+    if not is_not_plain and not (is_missing and is_like_folder):
         return None
     return ChunkedStorage(failed.core, transport, source, failed.args, error)
 

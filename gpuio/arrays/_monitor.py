@@ -18,6 +18,7 @@ from collections.abc import Awaitable, Callable
 from concurrent.futures import Future
 from typing import Any
 
+from gpuio._base.timestamps import OLD_CHANGE_S, USUAL_TICK_S, WHOLE_SECONDS_TICK_S
 from gpuio._core import Core, Operation
 from gpuio.transports import File, Revision, Source, Stat, Transport
 
@@ -25,11 +26,6 @@ CHECK_INTERVAL_S = 0.1
 """A source that has no observer, such as a server's file, is checked at most this often."""
 OWN_WRITES_S = 1.0
 """The longest that a write of the context's can hide another writer's change."""
-USUAL_TICK_S = 0.02
-WHOLE_SECONDS_TICK_S = 2.02
-"""The tick of timestamps with no fraction of a second. FAT's advance two seconds at a time."""
-OLD_CHANGE_S = 60.0
-"""A change that is this old is over, even if the clock that dated it differs a little from ours."""
 
 
 class ChangeMonitor:

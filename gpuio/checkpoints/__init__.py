@@ -25,7 +25,7 @@ Loading and inspecting:
 - _inspect.py            an inspection, and its result
 - _catalog.py            which file holds each tensor
 - _shard.py              one of those files, and the reading of its header
-- _chunked.py            zarr and HDF5 as such a file, through `gpuio.arrays.chunked`
+- _chunked.py            zarr and HDF5 as such a file, through `gpuio.chunked`
 - _load_args.py          a load's arguments
 - _load_plan.py          what to read, given those and the catalog
 - _saved_state.py        the nested state of the catalog's files, by path

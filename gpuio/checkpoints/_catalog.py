@@ -14,13 +14,12 @@ from gpuio._base.errors import FormatError
 from gpuio._base.source import file_in, folder_of
 from gpuio._core import Operation, OperationGroup
 from gpuio._runtime.gil import paced, untracked
-from gpuio.checkpoints._chunked import chunked_shard
 from gpuio.checkpoints._composite_op import CompositeOp
 from gpuio.checkpoints._file_list import FileList, Model, ModelFolder, with_versions
 from gpuio.checkpoints._file_ranges import FileRange, RangeReader, by_file
 from gpuio.checkpoints._files import CheckpointFiles
-from gpuio.checkpoints._model_folder import FolderSearch
-from gpuio.checkpoints._shard import Shard, read_shard
+from gpuio.checkpoints._model_folder import FolderSearch, is_web_zarr
+from gpuio.checkpoints._shard import Shard, read_chunked, read_shard
 from gpuio.formats import (
     Column,
     TensorTable,
@@ -78,7 +77,7 @@ async def read_catalog(
     earlier_failures: list[str] = []
     while True:
         try:
-            if isinstance(model, ModelFolder):
+            if isinstance(model, ModelFolder) or is_web_zarr(files.transport, source):
                 return await _read_folder(parent, files, source, variant, wanted)
             return await _read_file_or_folder(parent, files, source, wanted)
         except _MissingShardError as error:
@@ -86,10 +85,6 @@ async def read_catalog(
             if str(error) in earlier_failures or len(earlier_failures) == MAX_RETRIES:
                 raise FormatError(*error.args) from None
             earlier_failures.append(str(error))
-        except (FormatError, OSError) as error:
-            if not variant and (shard := await chunked_shard(parent, files, source, wanted, error)):
-                return await _catalog_from(parent, files, shard, wanted)
-            raise
 
 
 async def _read_file_or_folder(
@@ -112,6 +107,9 @@ async def _read_folder(
     wanted: Collection[str] | None,
 ) -> Catalog:
     search = FolderSearch(parent, files.transport, folder)
+    if not variant and await search.is_zarr():
+        shard = await read_chunked(parent, files, files.transport, folder, wanted)
+        return await _catalog_from(parent, files, shard, wanted)
     names, fallback = await search.choose(variant)
     if len(names) > 1:
         return await _join(parent, await _read_shards(parent, files, folder, names))

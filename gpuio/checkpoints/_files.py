@@ -6,7 +6,7 @@ Only its children touch a file, so the parent can end even if a file hangs.
 import contextlib
 import errno
 import itertools
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, Protocol, Self, TypeVar, cast
 
 import numpy as np
@@ -17,7 +17,7 @@ from gpuio._runtime.gil import paced
 from gpuio.checkpoints._strides import PieceTable
 from gpuio.device import HOST
 from gpuio.formats import column_of
-from gpuio.transports import File, Mode, Source, Stat, Transfer, Transport
+from gpuio.transports import File, Mode, Source, Stat, Target, Transfer, Transport
 
 SizedPart = TypeVar("SizedPart", bound=tuple[Any, ...])
 """A tuple whose last item is a size in bytes."""
@@ -81,6 +81,10 @@ class CheckpointFile:
         self.users: dict[Operation, None] = {}
         """The children that have used it. A close clears this cycle, which holds the tensors."""
 
+    @property
+    def target(self) -> Target:
+        return self.file.target
+
     async def transfer(self, op: Operation, transfers: Sequence[Transfer]) -> None:
         """Run transfers as `op`. It may do so many times, and its `nbytes` then adds up."""
         self.users[op] = None
@@ -108,8 +112,7 @@ class CheckpointFiles:
 
     def __init__(self, parent: Operation, transport: Transport) -> None:
         self.transport = transport
-        self.cleanups = contextlib.ExitStack()
-        """These are called when the files are closed."""
+        self._cleanups = contextlib.ExitStack()
         self._parent = parent
         self._open: dict[CheckpointFile, None] = {}
         self._is_closed = False
@@ -158,6 +161,12 @@ class CheckpointFiles:
             opened.users.clear()
             await op.wait_for(opened.file.close(), shield=True)
 
+    def on_close(self, cleanup: Callable[[], None]) -> None:
+        """Call back when the files are closed, or now if they have been."""
+        self._cleanups.callback(cleanup)
+        if self._is_closed:
+            self._cleanups.close()
+
     async def __aenter__(self) -> Self:
         return self
 
@@ -175,7 +184,7 @@ class CheckpointFiles:
                 except OSError as error:
                     failure = failure or error
         finally:
-            self.cleanups.close()
+            self._cleanups.close()
             if self._semaphore:
                 self._semaphore.release(self._parent.core.clock())
         if failure and not kind:

@@ -152,7 +152,7 @@ class _BatchReader:
                 if not shard.opened:
                     await parent.run_child("open", shard.source, shard.reopen, files)
                 assert shard.opened
-                target = shard.opened.file.target
+                target = shard.opened.target
                 group.start("read", (), self._read_batch, batch, source=shard.source.text)
                 sizes.append(batch.nbytes)
                 while _is_enough(sizes, target):

@@ -8,10 +8,15 @@ from gpuio._base.source import file_in
 from gpuio._core import io_ops
 from gpuio._runtime.gil import paced
 from gpuio.checkpoints._composite_op import CompositeOp
-from gpuio.formats import folders, naming
+from gpuio.formats import ZARR_DOCUMENTS, folders, is_within_zarr, naming
 from gpuio.transports import Capability, Source, Transport
 
 MAX_SHARDS_PROBED = 4
+
+
+def is_web_zarr(transport: Transport, source: Source) -> bool:
+    """Return whether a URL is zarr by its path. Its server may be unable to list folders."""
+    return transport.version_check_s is not None and is_within_zarr(source.path)
 
 
 class FolderSearch:
@@ -20,16 +25,19 @@ class FolderSearch:
     def __init__(self, parent: CompositeOp, transport: Transport, folder: Source) -> None:
         self._parent, self._transport, self._folder = parent, transport, folder
         self._listed: list[str] | None = None
+        self._found: list[str] | None = None
         self._refusal: PermissionError | None = None
+
+    async def is_zarr(self) -> bool:
+        """Return whether the folder is a zarr array or group, and no model's."""
+        if is_web_zarr(self._transport, self._folder):
+            return True
+        names = await self._names(None)
+        return any(name in names for name in ZARR_DOCUMENTS)
 
     async def choose(self, variant: str | None) -> folders.ModelFiles:
         """Return the files of the folder's model, or of a variant of it."""
-        if Capability.LIST in self._transport.capabilities:
-            names = self._listed = await self._ask("list", self._folder)
-        else:
-            names = [name for name in folders.usual_names(variant) if await self._has(name)]
-            if self._refusal and not names:
-                raise self._refusal
+        names = await self._names(variant)
         with naming(self._folder.text):
             choose = functools.partial(folders.choose_files, names, variant)
             return await self._parent.compute(self._parent, choose, 8 * len(names))
@@ -41,6 +49,17 @@ class FolderSearch:
         if listed is not None and not any("/" in name for name in distinct):
             return not set(distinct).isdisjoint(listed)
         return any([await self._has(name) for name in distinct[:MAX_SHARDS_PROBED]])
+
+    async def _names(self, variant: str | None) -> list[str]:
+        """Return the folder's names, or if it cannot be listed, the usual ones that it has."""
+        if self._found is None and Capability.LIST in self._transport.capabilities:
+            self._found = self._listed = await self._ask("list", self._folder)
+        elif self._found is None:
+            names = [name for name in folders.usual_names(variant) if await self._has(name)]
+            self._found = names or [name for name in ZARR_DOCUMENTS if await self._has(name)]
+            if self._refusal and not self._found:
+                raise self._refusal
+        return self._found or []
 
     async def _has(self, name: str) -> bool:
         try:

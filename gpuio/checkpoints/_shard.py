@@ -3,11 +3,12 @@
 import dataclasses
 import errno
 import functools
-from collections.abc import Container
+from collections.abc import Collection, Container
 from typing import Any
 
 from gpuio._core import Operation
 from gpuio._runtime.gil import clear_paced
+from gpuio.checkpoints._chunked import open_decoded
 from gpuio.checkpoints._composite_op import CompositeOp
 from gpuio.checkpoints._files import CheckpointFile, CheckpointFiles, plan_host_ranges
 from gpuio.checkpoints._verification import read_verified_header
@@ -19,6 +20,7 @@ from gpuio.formats import (
     TensorTable,
     checksums,
     identify,
+    is_hdf5,
     naming,
 )
 from gpuio.formats.checksums import SectionChecksums
@@ -70,6 +72,10 @@ async def read_shard(
     opened = await files.open(op, source, transport=transport)
     size = opened.stat.size
     (prefix,) = map(bytes, await opened.read(op, [(0, min(size, PREFIX_BYTES))]))
+    if not file_format and is_hdf5(source.path, prefix):
+        await files.close(op, opened)
+        names = wanted if isinstance(wanted, Collection) else None
+        return await read_chunked(op, files, opened.transport, source, names)
     file_format = file_format or identify(source.path, prefix)
     version = opened.file.identity(), opened.stat
     # Even a short header is parsed on the thread, because its format may need a slow import.
@@ -92,6 +98,19 @@ async def read_shard(
     if shard.header.shard_index is not None or len(files) > MAX_SHARDS_KEPT_OPEN:
         await shard.close(op, files)
     return shard
+
+
+async def read_chunked(
+    op: Operation,
+    files: CheckpointFiles,
+    transport: Transport,
+    source: Source,
+    wanted: Collection[str] | None,
+) -> Shard:
+    """Read the metadata of a zarr folder or an HDF5 file."""
+    opened, like, header = await open_decoded(op, files, transport, source, wanted)
+    tensors = TensorTable.of(header.tensors)
+    return Shard(source, transport, like, header, tensors, (0, opened.stat), opened)
 
 
 def _feed(parser: HeaderParser, parts: list[Any]) -> None:

@@ -16,6 +16,7 @@ The package may import `_runtime` and `_base`.
 - gguf.py            GGUF
 - zarr.py            the metadata of zarr, which like the next is no `FileFormat`
 - hdf5.py            the data sets of HDF5 and NetCDF-4, through h5py
+- _chunked_names.py  how those two are recognized
 - chunk_layout.py    an array that is cut into chunks, as in those two
 - chunk_codecs.py    the decoding of a chunk
 - pytorch.py         the files of torch.save
@@ -62,6 +63,13 @@ from gpuio.formats import (
     state,
     state_writer,
 )
+from gpuio.formats._chunked_names import (
+    HDF5_SIGNATURE,
+    ZARR_DOCUMENTS,
+    has_zarr_suffix,
+    is_hdf5,
+    is_within_zarr,
+)
 from gpuio.formats._errors import naming, quoted
 from gpuio.formats._format import (
     ONLY_ARRAY,
@@ -97,8 +105,10 @@ from gpuio.formats._zip import MemberDecoder
 
 __all__ = [
     "FORMATS",
+    "HDF5_SIGNATURE",
     "ONLY_ARRAY",
     "PREFIX_BYTES",
+    "ZARR_DOCUMENTS",
     "Column",
     "FileFormat",
     "Header",
@@ -116,8 +126,11 @@ __all__ = [
     "first_repeat",
     "format_by_suffix",
     "gguf",
+    "has_zarr_suffix",
     "identify",
     "identify_for_name",
+    "is_hdf5",
+    "is_within_zarr",
     "items_at",
     "known_format",
     "naming",

@@ -35,7 +35,7 @@ _NPZ = KnownFormat(
 )
 _HDF5 = KnownFormat(
     "an HDF5 file (as NetCDF-4 and MATLAB 7.3 files are)",
-    "open() and load() read such a file if it is whole, and is given alone",
+    "open() and load() read such a file, if it is whole",
 )
 _GGUF = KnownFormat("a GGUF file", "load() reads it, under the suffix .gguf")
 _PARQUET = KnownFormat("a Parquet file", "read it with pyarrow")

@@ -15,11 +15,11 @@ from numpy.typing import NDArray
 
 from gpuio._base.errors import FormatError
 from gpuio._runtime.gil import paced, share_gil
+from gpuio.formats._chunked_names import HDF5_SIGNATURE
 from gpuio.formats._errors import naming, quoted
 from gpuio.formats.chunk_codecs import Codec, CodecChain, codec_named, require, unknown_codec
 from gpuio.formats.chunk_layout import ChunkIndex, ChunkLayout, check_plain
 
-SIGNATURE = b"\x89HDF\r\n\x1a\n"
 BLOCK_BYTES = 256 << 10
 """A contiguous data set that has to be converted is treated as chunks of up to this size."""
 
@@ -31,7 +31,7 @@ _H5PY_ERRORS = (OSError, KeyError, RuntimeError, TypeError, ValueError, Overflow
 def signature_offsets(size: int) -> list[int]:
     """Return where the signature may be. A user block of 512 bytes, 1024 and so on may be first."""
     offsets = [0, *(1 << bits for bits in range(9, size.bit_length()))]
-    return [offset for offset in offsets if offset + len(SIGNATURE) <= size]
+    return [offset for offset in offsets if offset + len(HDF5_SIGNATURE) <= size]
 
 
 class StoredChunk(NamedTuple):

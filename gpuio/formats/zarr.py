@@ -17,6 +17,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from gpuio._base.errors import FormatError
+from gpuio.formats._chunked_names import ZARR_DOCUMENTS
 from gpuio.formats._errors import quoted
 from gpuio.formats.chunk_codecs import (
     Bytes,
@@ -29,7 +30,7 @@ from gpuio.formats.chunk_codecs import (
 )
 from gpuio.formats.chunk_layout import ChunkIndex, ChunkLayout, check_plain
 
-V3_NODE, V2_ARRAY, V2_GROUP = "zarr.json", ".zarray", ".zgroup"
+V3_NODE, V2_ARRAY, V2_GROUP = ZARR_DOCUMENTS
 V2_ATTRS, V2_CONSOLIDATED = ".zattrs", ".zmetadata"
 MAX_DOCUMENT_BYTES = 64 << 20
 MAX_INDEX_BYTES = 1 << 30

@@ -8,14 +8,13 @@ import contextlib
 import errno
 import math
 import time
-from collections.abc import AsyncIterator, Hashable, Iterator, Sequence
+from collections.abc import AsyncIterator, Callable, Hashable, Iterator, Sequence
 from typing import Any, Protocol
 
 import numpy as np
 
+from gpuio._base.timestamps import OLD_CHANGE_S, USUAL_TICK_S, WHOLE_SECONDS_TICK_S
 from gpuio._core import Operation, io_ops
-from gpuio.arrays._cache_manager import CacheManager
-from gpuio.arrays._monitor import OLD_CHANGE_S, USUAL_TICK_S, WHOLE_SECONDS_TICK_S
 from gpuio.device import HOST
 from gpuio.formats.chunk_codecs import Bytes
 from gpuio.transports import File, Mode, Source, Transfer, Transport
@@ -120,10 +119,11 @@ class StoreFiles:
         known: _Table,
         ticks: Iterator[int],
         check_changes: bool,
+        count_own_changes: Callable[[], int],
     ) -> None:
         self.transport, self.known = transport, known
         self._core, self._ticks, self._check_changes = op.core, ticks, check_changes
-        self._manager = CacheManager.of(op.core)
+        self._count_own_changes = count_own_changes
         self._interval_s = (transport.version_check_s or 0) if check_changes else math.inf
         self._owner = object()
 
@@ -139,7 +139,7 @@ class StoreFiles:
         if version.checked_tick >= since_tick:
             return version
         is_recent = self._core.clock() - version.checked_at < self._interval_s
-        return version if is_recent and version.own_changes == self._manager.changes else None
+        return version if is_recent and version.own_changes == self._count_own_changes() else None
 
     def settles_at(self, source: Source) -> float:
         version: FileVersion | None = self.known.get((self._owner, source.path))
@@ -156,7 +156,7 @@ class StoreFiles:
         semaphore = await io_ops.acquire_permit(op, target, "large")
         try:
             op.raise_if_stopped()
-            began = self._owner, next(self._ticks), clock(), self._manager.changes
+            began = self._owner, next(self._ticks), clock(), self._count_own_changes()
             file: File | None = None
             with contextlib.suppress(FileNotFoundError):
                 file = await op.wait_for(transport.open(target, source, Mode.READ, 0))

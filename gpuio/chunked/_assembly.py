@@ -14,9 +14,9 @@ from numpy.typing import NDArray
 
 from gpuio._base.errors import FormatError
 from gpuio._runtime.gil import paced_slices
-from gpuio.arrays._indexing import Integers
-from gpuio.arrays.chunked._store import ChunkStore, EncodedChunk
-from gpuio.arrays.chunked._tiles import ChunkPart, Points, Tile
+from gpuio.chunked._runs import Integers
+from gpuio.chunked._store import ChunkStore, EncodedChunk
+from gpuio.chunked._tiles import ChunkPart, Points, Tile
 from gpuio.device import (
     HOST,
     Pages,

@@ -19,7 +19,7 @@ from typing import Any, TypeVar
 
 from gpuio._core import Operation
 from gpuio._runtime.thread_pool import Errands, run_in_thread
-from gpuio.arrays.chunked._files import StoreFile
+from gpuio.chunked._files import StoreFile
 from gpuio.formats.chunk_codecs import Bytes
 
 T = TypeVar("T")

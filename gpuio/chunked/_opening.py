@@ -6,14 +6,15 @@ from typing import NamedTuple, cast
 
 from gpuio._base.errors import FormatError
 from gpuio._core import Operation, io_ops
-from gpuio.arrays._array_file import MAX_SETTLING_S
-from gpuio.arrays.chunked._detection import has_zarr_suffix
-from gpuio.arrays.chunked._files import StoreFiles
-from gpuio.arrays.chunked._hdf5 import find_datasets
-from gpuio.arrays.chunked._store import ChunkStore, run_child
-from gpuio.arrays.chunked._zarr import ZarrFinder
-from gpuio.formats import ONLY_ARRAY, quoted
+from gpuio.chunked._files import StoreFiles
+from gpuio.chunked._hdf5 import find_datasets
+from gpuio.chunked._store import ChunkStore, run_child
+from gpuio.chunked._zarr import ZarrFinder
+from gpuio.formats import ONLY_ARRAY, has_zarr_suffix, quoted
 from gpuio.transports import Source, Transport
+
+MAX_WAIT_S = 0.05
+"""An opening waits up to this long for the timestamps of a file that has just changed."""
 
 
 class FoundArrays(NamedTuple):
@@ -45,7 +46,7 @@ async def find_arrays(
     # What is read just after a change cannot be kept, since a second change might not show.
     stores = found.stores.values() if found else ()
     times = [files.settles_at(s.metadata.source) for s in stores if not s.metadata.version]
-    if times and max(times) - op.core.clock() <= MAX_SETTLING_S:
+    if times and max(times) - op.core.clock() <= MAX_WAIT_S:
         await op.sleep_until(max(times))
         return await _find_once(op, files, source, wanted, search)
     return found
@@ -56,7 +57,7 @@ async def _find_once(
 ) -> FoundArrays | None:
     is_refused = False
     try:
-        if not has_zarr_suffix(source):
+        if not has_zarr_suffix(source.path):
             in_file = await run_child(op, source, find_datasets, files, source, wanted, search)
             if in_file:
                 return FoundArrays(*cast(tuple[Mapping[str, ChunkStore], list[str]], in_file))

@@ -3,20 +3,20 @@
 import errno
 import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import numpy as np
 
 from gpuio._base.errors import FormatError
 from gpuio._core import Operation, OperationGroup
-from gpuio.arrays._indexing import ByteSelection
-from gpuio.arrays.chunked._assembly import MAX_TILE_BYTES, ChunkContent, TileJob
-from gpuio.arrays.chunked._files import FileChangedError, FileVersion, StoreFiles
-from gpuio.arrays.chunked._opening import find_array, with_version
-from gpuio.arrays.chunked._resources import ChunkResources
-from gpuio.arrays.chunked._store import ChunkStore, naming_failed_file, run_child
-from gpuio.arrays.chunked._tiles import MAX_TILE_CHUNKS, BoxPlanner, ChunkBox, Tile
+from gpuio.chunked._assembly import MAX_TILE_BYTES, ChunkContent, TileJob
+from gpuio.chunked._files import FileChangedError, FileVersion, StoreFiles
+from gpuio.chunked._opening import find_array, with_version
+from gpuio.chunked._resources import ChunkResources
+from gpuio.chunked._runs import RunGrid
+from gpuio.chunked._store import ChunkStore, naming_failed_file, run_child
+from gpuio.chunked._tiles import MAX_TILE_CHUNKS, BoxPlanner, ChunkBox, Tile
 from gpuio.formats.chunk_layout import ChunkIndex
 from gpuio.transports import Source, Transfer, Transport
 
@@ -30,7 +30,7 @@ MIN_PLAIN_RUN_BYTES = 512
 """Shorter runs of a contiguous data set are read in blocks, through the cache."""
 PLAIN_PIECES = 1 << 13
 
-Wanted = Sequence[tuple[ByteSelection, int]]
+Wanted = Sequence[tuple[RunGrid, int]]
 """Selections, each with the address of its result."""
 
 
@@ -60,6 +60,31 @@ class ChunkedReader:
         self.nbytes = math.prod(store.layout.shape) * store.layout.dtype.itemsize
         self._source, self._name = source, name
         self._planner = BoxPlanner(store.layout)
+
+    @classmethod
+    async def open(
+        cls,
+        op: Operation,
+        transport: Transport,
+        source: Source,
+        name: str | None,
+        check_changes: bool,
+        count_own_changes: Callable[[], int],
+    ) -> "ChunkedReader | None":
+        resources, store = ChunkResources.acquire(op.core), None
+        try:
+            shared = resources.files, resources.ticks
+            files = StoreFiles(op, transport, *shared, check_changes, count_own_changes)
+            source = await with_version(op, transport, source)
+            store = await find_array(op, files, source, name)
+        finally:
+            if not store:
+                resources.release()
+        return cls(resources, files, source, name, store) if store else None
+
+    def close(self) -> None:
+        """Close a reader that `open` has returned, once its reads are complete."""
+        self.resources.release()
 
     async def read(
         self, op: Operation, wanted: Wanted, device: int | None, keep: object, use_cache: bool
@@ -103,21 +128,6 @@ class ChunkedReader:
                 f"{dtype}: open it again"
             )
         self.store, self._planner = new, BoxPlanner(new.layout)
-
-
-async def open_reader(
-    op: Operation, transport: Transport, source: Source, name: str | None, check_changes: bool
-) -> ChunkedReader | None:
-    """Return a reader, whose `resources` are to be released, or None if nothing is chunked."""
-    resources, store = ChunkResources.acquire(op.core), None
-    try:
-        files = StoreFiles(op, transport, resources.files, resources.ticks, check_changes)
-        source = await with_version(op, transport, source)
-        store = await find_array(op, files, source, name)
-    finally:
-        if not store:
-            resources.release()
-    return ChunkedReader(resources, files, source, name, store) if store else None
 
 
 class _Fetch:
@@ -241,17 +251,19 @@ class _Fetch:
                         await op.next_turn()
         return contents, versions
 
-    async def _read_plain(self, op: Operation, wanted: ByteSelection, address: int) -> None:
+    async def _read_plain(self, op: Operation, wanted: RunGrid, address: int) -> None:
         """Read runs of a contiguous data set straight into the result."""
         store, (device, keep, _) = self._store, self._target
         assert store.plain_offset is not None and device is not None
         async with self._files.opened(op, store.metadata.source) as file:
             store.check_file(file)
             assert file
-            for number, table in enumerate(wanted.batches(address, wanted.run_bytes, PLAIN_PIECES)):
+            for number, offsets in enumerate(wanted.offsets(PLAIN_PIECES)):
                 if number:
                     await op.next_turn()
-                table[0] += store.plain_offset
-                np.add.accumulate(table[2], out=table[2])
+                ends = np.arange(1, offsets.size + 1) * wanted.run_bytes
+                starts = address + ends - wanted.run_bytes
+                table = np.stack((offsets + store.plain_offset, starts, ends))
+                address += ends.item(-1)
                 await file.transfer(Transfer(False, device, keep, table.item(2, -1), table=table))
         self._op.moved += wanted.nbytes

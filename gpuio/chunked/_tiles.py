@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from gpuio.arrays._indexing import Axis, ByteSelection, Integers
+from gpuio.chunked._runs import Integers, RunGrid
 from gpuio.formats.chunk_layout import ChunkIndex, ChunkLayout
 
 MAX_TILE_CHUNKS = 64
@@ -158,41 +158,44 @@ class BoxPlanner:
         self._item_bytes = size = layout.dtype.itemsize
         self._strides = [size * math.prod(self._shape[a + 1 :]) for a in range(len(self._shape))]
 
-    def quick_box(self, wanted: ByteSelection, address: int) -> ChunkBox | None:
+    def quick_box(self, wanted: RunGrid, address: int) -> ChunkBox | None:
         """Return the selection's only box, unless it has several, or takes long to plan."""
-        points = sum(axis.length for axis in wanted.axes if axis.offsets is not None)
+        points = sum([length for length, _, offsets in wanted.axes if offsets is not None])
         return self._box(wanted, address) if points <= MAX_QUICK_POINTS else None
 
-    def boxes(self, wanted: ByteSelection, address: int) -> Iterator[ChunkBox]:
+    def boxes(self, wanted: RunGrid, address: int) -> Iterator[ChunkBox]:
         """Yield a selection's boxes. That of a key has one, but that of a view may have more."""
         if box := self._box(wanted, address):
             yield box
             return
-        numbers = [wanted.start, wanted.run_bytes, *(axis.step for axis in wanted.axes)]
-        numbers += [int(np.gcd.reduce(a.offsets)) for a in wanted.axes if a.offsets is not None]
-        block_bytes = next(size for size in self._strides if math.gcd(*numbers) % size == 0)
-        if wanted.run_bytes // block_bytes >= MIN_LONG_RUN_ITEMS:
-            for runs in wanted.batches(address, wanted.run_bytes, MAX_QUICK_POINTS):
-                for run in runs.T.tolist():
-                    yield from self._boxes_of_run(*run)
+        start, run_bytes, axes = wanted
+        steps = [step if each is None else int(np.gcd.reduce(each)) for _, step, each in axes]
+        unit = math.gcd(start, run_bytes, *steps)
+        block_bytes = next(size for size in self._strides if unit % size == 0)
+        if (blocks := run_bytes // block_bytes) >= MIN_LONG_RUN_ITEMS:
+            for offsets in wanted.offsets(MAX_QUICK_POINTS):
+                for offset in offsets.tolist():
+                    yield from self._boxes_of_run(offset, address, run_bytes)
+                    address += run_bytes
             return
-        for offsets, addresses, _ in wanted.batches(address, block_bytes, POINTS_PER_BOX):
-            blocks = ByteSelection((), 0, (Axis(offsets.size, 0, offsets),), block_bytes)
-            box = self._box(blocks, addresses.item(0))
+        by_block = RunGrid(start, block_bytes, [*axes, (blocks, block_bytes, None)])
+        for offsets in by_block.offsets(POINTS_PER_BOX):
+            box = self._box(RunGrid.at(offsets, block_bytes), address)
             assert box
             yield box
+            address += offsets.size * block_bytes
 
     def _boxes_of_run(self, offset: int, address: int, nbytes: int) -> Iterator[ChunkBox]:
         while nbytes:
             axis = next(a for a, n in enumerate(self._strides) if n <= nbytes and not offset % n)
             stride, length = self._strides[axis], self._shape[axis]
             taken = stride * min(nbytes // stride, length - offset // stride % length)
-            box = self._box(ByteSelection((), offset, (), taken), address)
+            box = self._box(RunGrid(offset, taken), address)
             assert box
             yield box
             offset, address, nbytes = offset + taken, address + taken, nbytes - taken
 
-    def _box(self, wanted: ByteSelection, address: int) -> ChunkBox | None:
+    def _box(self, wanted: RunGrid, address: int) -> ChunkBox | None:
         """Return the selection as one box, or None if it does not follow the array's axes."""
         shape, strides = self._shape, self._strides
         walks: list[tuple[int, int, int] | None] = []  # Each has an axis, a step and a length.

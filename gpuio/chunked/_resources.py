@@ -11,7 +11,7 @@ from gpuio._base.priority import Priority
 from gpuio._core import PAUSE, Core, Operation, WaitingFor
 from gpuio._runtime.gil import clear_paced
 from gpuio._runtime.thread_pool import Errands
-from gpuio.arrays.chunked._assembly import MAX_TILE_BYTES, TileJob, Workspace
+from gpuio.chunked._assembly import MAX_TILE_BYTES, TileJob, Workspace
 from gpuio.device import HOST
 from gpuio.formats.chunk_codecs import Bytes
 from gpuio.formats.chunk_layout import ChunkIndex

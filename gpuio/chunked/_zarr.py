@@ -8,8 +8,8 @@ from typing import Any, NamedTuple, cast
 from gpuio._base.errors import FormatError
 from gpuio._base.source import file_in
 from gpuio._core import Operation, OperationGroup, io_ops
-from gpuio.arrays.chunked._files import StoreFile, StoreFiles
-from gpuio.arrays.chunked._store import ChunkStore, EncodedChunk, MetadataFile, run_child
+from gpuio.chunked._files import StoreFile, StoreFiles
+from gpuio.chunked._store import ChunkStore, EncodedChunk, MetadataFile, run_child
 from gpuio.formats import naming, quoted, zarr
 from gpuio.formats.chunk_layout import ChunkIndex
 from gpuio.transports import Capability, Source

@@ -7,10 +7,10 @@ import numpy as np
 
 from gpuio._base.errors import FormatError
 from gpuio._core import Operation
-from gpuio.arrays.chunked._files import FileChangedError, StoreFile, StoreFiles
-from gpuio.arrays.chunked._pausing_file import call_with_file
-from gpuio.arrays.chunked._store import ChunkStore, EncodedChunk, MetadataFile
-from gpuio.formats import hdf5, naming, quoted
+from gpuio.chunked._files import FileChangedError, StoreFile, StoreFiles
+from gpuio.chunked._pausing_file import call_with_file
+from gpuio.chunked._store import ChunkStore, EncodedChunk, MetadataFile
+from gpuio.formats import HDF5_SIGNATURE, hdf5, naming, quoted
 from gpuio.formats.chunk_layout import ChunkIndex
 from gpuio.transports import Source
 
@@ -67,9 +67,9 @@ async def find_datasets(
     async with files.opened(op, source) as file:
         if not file:
             return None
-        ranges = [(offset, len(hdf5.SIGNATURE)) for offset in hdf5.signature_offsets(file.size)]
+        ranges = [(offset, len(HDF5_SIGNATURE)) for offset in hdf5.signature_offsets(file.size)]
         for some in (ranges[:1], ranges[1:]):
-            if hdf5.SIGNATURE in map(bytes, await file.read(some)):
+            if HDF5_SIGNATURE in map(bytes, await file.read(some)):
                 break
         else:
             return None

@@ -7,15 +7,14 @@ from typing import TYPE_CHECKING, Any
 from gpuio._base.errors import FormatError
 from gpuio._core import Core, Operation, io_ops
 from gpuio.arrays._cache_manager import CacheManager
-from gpuio.arrays._indexing import ByteSelection
 from gpuio.arrays._opening import OpenArgs
 from gpuio.arrays._storage import ChunkRows, Generation, Storage
-from gpuio.arrays.chunked._late import import_late
+from gpuio.chunked import RunGrid, open_reader
 from gpuio.formats import TensorLayout
 from gpuio.transports import Source, Transport
 
 if TYPE_CHECKING:
-    from gpuio.arrays.chunked._reader import ChunkedReader
+    from gpuio.chunked import ChunkedReader
 
 
 class ChunkedStorage(Storage):
@@ -31,15 +30,15 @@ class ChunkedStorage(Storage):
         self._generation = 1
 
     async def open(self, op: Operation) -> None:
-        reader = None
+        reader, manager = None, CacheManager.of(self.core)
         try:
             arguments = self._transport, self.source, self.args.name, self.args.check_changes
-            if not (reader := await (await import_late(op, "_reader")).open_reader(op, *arguments)):
+            if not (reader := await open_reader(op, *arguments, lambda: manager.changes)):
                 raise self._otherwise.pop()
             self._adopt(reader)
         except BaseException:
             if reader:
-                reader.resources.release()
+                reader.close()
             self._on_open_failed()
             raise
         finally:
@@ -67,11 +66,9 @@ class ChunkedStorage(Storage):
             self.chunk_rows = ChunkRows(rows, rows * math.prod(shape[1:]) * dtype.itemsize)
 
     async def fetch(self, op: Operation, wanted: Any, use_cache: bool, owns_result: bool) -> None:
-        (result,) = op.transfers
+        (result,), runs = op.transfers, RunGrid(wanted.start, wanted.run_bytes, wanted.axes)
         op.started_at = op.core.clock()
-        await self._reader.read(
-            op, [(wanted, result.address)], result.device, result.keep, use_cache
-        )
+        await self._reader.read(op, [(runs, result.address)], result.device, result.keep, use_cache)
 
     async def prefetch(self, op: Operation, device: int, rows: range) -> None:
         assert self.layout
@@ -84,7 +81,7 @@ class ChunkedStorage(Storage):
             row_bytes, capacity = self.layout.strides[0], self._reader.resources.cache.capacity
             count = min(len(rows), capacity // 2 // max(row_bytes, 1))
             if count and row_bytes:
-                wanted = ByteSelection((), rows.start * row_bytes, (), count * row_bytes)
+                wanted = RunGrid(rows.start * row_bytes, count * row_bytes)
                 await self._reader.read(op, [(wanted, 0)], None, None, use_cache=True)
         finally:
             prefetches.discard(op)
@@ -108,6 +105,6 @@ class ChunkedStorage(Storage):
 
     async def _release(self, op: Operation, abandon: bool, failure: BaseException | None) -> None:
         if self.layout:
-            self._reader.resources.release()
+            self._reader.close()
         if failure:
             raise failure

@@ -12,11 +12,11 @@ import numpy as np
 from gpuio._base.errors import FormatError
 from gpuio._core import Operation
 from gpuio._runtime.gil import paced
-from gpuio.arrays._indexing import Axis, ByteSelection, Integers
-from gpuio.arrays.chunked._files import StoreFiles
-from gpuio.arrays.chunked._opening import find_arrays, with_version
-from gpuio.arrays.chunked._reader import ChunkedReader
-from gpuio.arrays.chunked._resources import ChunkResources
+from gpuio.chunked._files import StoreFiles
+from gpuio.chunked._opening import find_arrays, with_version
+from gpuio.chunked._reader import ChunkedReader
+from gpuio.chunked._resources import ChunkResources
+from gpuio.chunked._runs import Integers, RunGrid
 from gpuio.formats import TensorLayout
 from gpuio.formats.chunk_layout import MAX_ARRAY_BYTES
 from gpuio.transports import Source, Transfer, Transport
@@ -42,7 +42,7 @@ class ChunkedArrays:
     ) -> bool:
         """Read the wanted arrays' metadata. Return False if the source is neither zarr nor HDF5."""
         resources = self._resources
-        files = StoreFiles(op, transport, resources.files, resources.ticks, check_changes=False)
+        files = StoreFiles(op, transport, resources.files, resources.ticks, False, lambda: 0)
         source = await with_version(op, transport, source)
         if not (found := await find_arrays(op, files, source, wanted, search=True)):
             return False
@@ -74,14 +74,11 @@ class ChunkedArrays:
     def close(self) -> None:
         self._resources.release()
 
-    def _selections(self, transfer: Transfer) -> dict[int, list[tuple[ByteSelection, int]]]:
-        by_array: dict[int, list[tuple[ByteSelection, int]]] = {}
+    def _selections(self, transfer: Transfer) -> dict[int, list[tuple[RunGrid, int]]]:
+        by_array: dict[int, list[tuple[RunGrid, int]]] = {}
         for offsets, address, nbytes in paced(self._blocks(transfer)):
             number = bisect.bisect_right(self._offsets, offsets.item(0)) - 1
-            offsets = offsets - self._offsets[number]
-            wanted = ByteSelection((), offsets.item(0), (), nbytes)
-            if offsets.size > 1:
-                wanted = ByteSelection((), 0, (Axis(offsets.size, 0, offsets),), nbytes)
+            wanted = RunGrid.at(offsets - self._offsets[number], nbytes)
             by_array.setdefault(number, []).append((wanted, address))
         return by_array
 

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from gpuio._base.errors import FormatError
 from gpuio._core import CoroutineFunction, Operation, OperationGroup
-from gpuio.arrays.chunked._files import FileVersion, StoreFile, StoreFiles
+from gpuio.chunked._files import FileVersion, StoreFile, StoreFiles
 from gpuio.formats.chunk_codecs import Bytes, CodecChain
 from gpuio.formats.chunk_layout import ChunkIndex, ChunkLayout
 from gpuio.transports import Source

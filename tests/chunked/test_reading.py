@@ -1,0 +1,251 @@
+"""Keys, views, loads, the cache and faults. These need none of the formats' libraries."""
+
+import asyncio
+import errno
+import io
+import json
+import pickle
+import shutil
+import time
+import zlib
+
+import numpy as np
+import pytest
+
+import gpuio
+from gpuio.chunked import _assembly, _reader, _resources, _tiles
+from tests import gpu
+from tests.chunked.writing import (
+    assert_same,
+    check_keys,
+    counting,
+    random_shapes,
+    write_zarr,
+    zarr_files,
+)
+
+VALUES = counting(40, 30)
+
+
+@pytest.fixture
+def folder(tmp_path):
+    return write_zarr(tmp_path / "a.zarr", VALUES, (10, 10))
+
+
+@pytest.fixture
+def ctx():
+    with gpuio.Context(device="cpu") as ctx:
+        yield ctx
+
+
+def put(sim, values=VALUES, chunks=(10, 10), **options):
+    for name, data in zarr_files(values, chunks, **options).items():
+        sim.put(f"/data/a/{name}", data)
+    return "/data/a"
+
+
+def test_random_keys_give_what_numpy_gives(side, tmp_path, monkeypatch):
+    random = np.random.default_rng(0)
+    with side.context() as ctx:
+        for number in range(24):
+            monkeypatch.setattr(_reader, "MIN_TILE_BYTES", int(random.choice([0, 1 << 18])))
+            monkeypatch.setattr(_tiles, "MAX_QUICK_POINTS", int(random.choice([1, 2048])))
+            monkeypatch.setattr(_assembly, "RUNS_PER_COPY", int(random.choice([50, 1 << 15])))
+            shape, chunks = random_shapes(random)
+            values = counting(*shape, dtype=random.choice(["u1", ">i2", "<f4", ">c16"]))
+            folder = write_zarr(
+                tmp_path / str(number), values, chunks, order=random.choice([*"CF"])
+            )
+            with ctx.array(folder, check_changes=False) as data:
+                assert (data.shape, data.chunks) == (shape, chunks)
+                check_keys(data, values, random, side.get)
+
+
+def test_large_tiles_reach_their_places(side, tmp_path):
+    values = counting(1100, 1500)
+    folder = write_zarr(tmp_path / "a", values, (512, 256), compress=False)
+    rows = np.random.default_rng(0).integers(0, 1100, 3000)
+    with side.context() as ctx, ctx.array(folder) as data:
+        assert_same(side.get(data.fetch(..., cache=False)), values)
+        assert_same(side.get(data[rows, 3:1400]), values[rows, 3:1400])
+
+
+@pytest.mark.parametrize("long_run", [1, 1 << 14])
+def test_views_cross_chunks(ctx, tmp_path, monkeypatch, long_run):
+    monkeypatch.setattr(_tiles, "MIN_LONG_RUN_ITEMS", long_run)
+    values, random = counting(6, 10, 7), np.random.default_rng(1)
+    with ctx.array(write_zarr(tmp_path / "a", values, (4, 3, 5)), check_changes=False) as data:
+        for shape in [(420,), (21, 20), (2, 3, 70)]:
+            check_keys(data.reshape(*shape), values.reshape(shape), random, count=12)
+        windows = np.lib.stride_tricks.sliding_window_view(values.reshape(-1), 33)[::9]
+        check_keys(data.reshape(-1).windows(33, 9), windows, random)
+
+
+def test_a_load_takes_its_usual_keywords(side, folder):
+    with side.context() as ctx:
+        assert_same(side.get(ctx.load(folder)), VALUES)
+        for key in (np.s_[5:25], np.s_[::-3, 4:28], np.s_[:, 7]):
+            assert_same(side.get(ctx.load(folder, slices=key)), VALUES[key])
+        assert ctx.inspect(folder).tensors["arr_0"].shape == VALUES.shape
+        wider = np.zeros(VALUES.shape, np.float64, order="F")
+        ctx.load(folder, into=wider, cast=True)
+        assert (wider == VALUES).all()
+    assert not _resources._of_context
+
+
+def test_a_missing_chunk_is_the_fill_value(ctx, tmp_path):
+    folder = write_zarr(
+        tmp_path / "a", values := counting(4, 4, dtype=">f4"), (2, 2), fill_value="NaN"
+    )
+    (folder / "1.0").unlink()
+    values[2:, :2] = np.nan
+    with ctx.array(folder) as data:
+        assert_same(data[:], values)
+
+
+@pytest.mark.parametrize(
+    "damage",
+    [
+        lambda data: data[:-5],
+        lambda data: b"",
+        lambda data: data[:-1] + bytes([data[-1] ^ 1]),
+        lambda data: zlib.compress(bytes(396)),
+        lambda data: zlib.compress(bytes(1 << 20)),
+        lambda data: data + bytes(1 << 16),
+    ],
+)
+def test_a_damaged_chunk_is_named_and_the_others_still_read(ctx, folder, damage):
+    (folder / "2.1").write_bytes(damage((folder / "2.1").read_bytes()))
+    with ctx.array(folder) as data:
+        with pytest.raises(gpuio.FormatError, match=r"a.zarr/2.1: the chunk \(2, 1\) is damaged"):
+            data[:]
+        assert_same(data[:20], VALUES[:20])
+
+
+@pytest.mark.parametrize(
+    ("change", "words"),
+    [
+        ({"compressor": {"id": "pickle"}}, "encoded with 'pickle'"),
+        ({"dtype": "|O"}, "type object"),
+        ({"chunks": [0, 10]}, "do not fit"),
+        ({"chunks": [1 << 20, 1 << 20]}, "larger than 4 GiB"),
+        ({"shape": [1 << 40, 1 << 40]}, "too large"),
+        ({"shape": "40"}, "no shape"),
+        ({"fill_value": "many"}, "damaged"),
+        ({"zarr_format": 4}, "zarr 4"),
+    ],
+)
+def test_bad_metadata_is_refused_at_the_opening(ctx, folder, change, words):
+    (folder / ".zarray").write_text(
+        json.dumps(json.loads((folder / ".zarray").read_text()) | change)
+    )
+    with pytest.raises(gpuio.FormatError, match=words):
+        ctx.array(folder)
+    assert not _resources._of_context
+
+
+def test_what_cannot_be_done_says_so(ctx, folder, tmp_path):
+    with pytest.raises(io.UnsupportedOperation, match="only reads"):
+        ctx.array(folder, mode="r+")
+    with pytest.raises(gpuio.FormatError, match="leave out name="):
+        ctx.array(folder, name="x")
+    with pytest.raises(gpuio.FormatError, match="not what was asked for"):
+        ctx.array(folder, dtype="f4")
+    with pytest.raises(IsADirectoryError):
+        ctx.array(tmp_path)
+    with pytest.raises(FileNotFoundError):
+        ctx.array(tmp_path / "missing.zarr")
+    with ctx.array(folder) as data, pytest.raises(io.UnsupportedOperation):
+        data[0] = 1
+
+
+def test_a_fetch_sees_every_earlier_change(ctx, folder):
+    with ctx.array(folder) as data:
+        for number in range(1, 6):
+            time.sleep(0.03 * (number % 2))  # Only every other version is old enough to be cached.
+            data[:]
+            write_zarr(folder, VALUES + number, (10, 10 + number // 3), compress=False)
+            assert_same(data[:], VALUES + number)
+        write_zarr(folder, VALUES[:20], (10, 10))
+        with pytest.raises(gpuio.FormatError, match="now holds the shape"):
+            data[:]
+        shutil.rmtree(folder)
+        with pytest.raises(OSError, match="removed") as raised:
+            data[:]
+        assert raised.value.errno == errno.ESTALE
+
+
+def test_without_checks_a_change_shows_after_invalidate(ctx, folder):
+    with ctx.array(folder, check_changes=False) as data:
+        data[:]
+        write_zarr(folder, -VALUES, (10, 10))
+        assert_same(data[:], VALUES)
+        data.invalidate()
+        assert_same(data[:], -VALUES)
+
+
+def test_an_array_is_pickled_by_its_source(ctx, folder):
+    with ctx.array(folder) as data, pickle.loads(pickle.dumps(data)) as copy:
+        assert_same(copy[7], VALUES[7])
+
+
+def test_a_server_holds_an_array(ctx, folder, remote):
+    assert_same(ctx.load(f"{remote}/a.zarr"), VALUES)
+
+
+@pytest.mark.parametrize("number", [errno.EIO, errno.EACCES])
+async def test_an_io_error_is_never_taken_for_a_missing_chunk(sim, number):
+    source = put(sim)
+    async with gpuio.Context(device="cpu") as ctx, ctx.array(source) as data:
+        for verb in ("open", "read"):
+            sim.fail(f"{source}/1.1", number, on=verb, count=1)
+            with pytest.raises(OSError) as raised:
+                await data.fetch(...)
+            assert (raised.value.errno, raised.value.filename) == (number, f"{source}/1.1")
+        assert_same(await data.fetch(...), VALUES)
+
+
+async def test_concurrent_fetches_decode_a_chunk_once(sim):
+    source = put(sim)
+    async with gpuio.Context(device="cpu") as ctx, ctx.array(source) as data:
+        fetches = [data.fetch(row) for row in range(40)]
+        fetches[0].cancel()
+        assert_same(np.stack(await asyncio.gather(*fetches[1:])), VALUES[1:])
+        assert ctx.stats()["cache"]["misses"] == 12
+
+
+async def test_a_prefetch_fills_the_cache_which_keeps_to_its_size(sim):
+    source = put(sim, values := counting(64, 4096), (4, 4096))
+    async with gpuio.Context(device="cpu", cache_bytes="300KiB") as ctx, ctx.array(source) as data:
+        await data.prefetch(8, 8)
+        assert_same(await data.fetch(slice(8, 16)), values[8:16])
+        assert ctx.stats()["cache"]["misses"] == 0
+        for row in range(64):
+            await data.fetch(row)
+        (resources,) = _resources._of_context.values()
+        assert 4 << 16 <= resources.cache.nbytes <= 300 << 10
+
+
+async def test_a_deadline_stops_a_fetch_and_frees_its_budget(sim, monkeypatch):
+    monkeypatch.setattr(_resources, "MIN_BUDGET_BYTES", 800)
+    monkeypatch.setattr(_resources, "MAX_TILE_BYTES", 0)
+    monkeypatch.setattr(_reader, "MIN_TILE_BYTES", 0)
+    source = put(sim)
+    async with gpuio.Context(device="cpu") as ctx, ctx.array(source) as data:
+        sim.delay(f"{source}/0.0", 5.0, on="read", count=1)
+        out = np.zeros_like(VALUES)
+        slow = data.fetch(..., out, timeout=1)
+        assert_same(await data.fetch(39, priority="urgent", timeout=0.5), VALUES[39])
+        with pytest.raises(gpuio.DeadlineError):
+            await slow
+        assert not out[20:].any()  # The budget has held those tiles back.
+        out[:] = 0
+        assert_same(await data.fetch(...), VALUES)
+        assert not out.any()
+
+
+def test_a_fetch_fills_an_out_on_the_gpu(ctx, folder):
+    out = gpu.GpuArray(np.zeros_like(VALUES))
+    with ctx.array(folder) as data:
+        data.fetch(..., out)
+    assert_same(out.get(), VALUES)
