@@ -10,14 +10,14 @@ import enum
 import errno
 from collections.abc import Callable, Collection, Container, Sequence
 from concurrent.futures import Future
-from typing import ClassVar, NamedTuple, Protocol, TypeAlias, TypeVar
+from typing import Any, ClassVar, NamedTuple, Protocol, TypeAlias, TypeVar
 
 from gpuio._base.options import Options
 from gpuio._base.priority import Priority
 from gpuio._base.source import Source
 from gpuio.device import DeviceResources, Memory, Pages, PinnedPages
 from gpuio.transports._fault_server import FaultServer
-from gpuio.transports._observer import Observer
+from gpuio.transports._observer import Observer, Revision
 from gpuio.transports._transfer import Route, Slice, Transfer
 
 T = TypeVar("T")
@@ -421,6 +421,41 @@ class FileSet(File):
         """With no slice in flight: return the `identity` of each file that was patched at all."""
 
 
+class KnownFiles(abc.ABC):
+    """A numbered list of files, each of which an array has opened once and found unchanging.
+
+    The array can then read them without holding them open, and check afterwards that each name
+    still has its known revision. Whatever does not work here, the array does in the ordinary way.
+    """
+
+    @abc.abstractmethod
+    def add(self, index: int, source: Source, file: File, revision: Revision, offset: int) -> bool:
+        """Remember an open file whose data begins at `offset`. Return whether it is suitable."""
+
+    @abc.abstractmethod
+    def forget(self, index: int) -> None:
+        """Forget a file, if it is known."""
+
+    @abc.abstractmethod
+    def reader(self, starts: bytes) -> Callable[[int | bytes, Any], bool]:
+        """Return `read(offsets, out)`, which fills a host buffer with equally long runs at once.
+
+        The files' data is taken to lie end to end: `starts` has the offset of each, and then that
+        of the end, as int64. `offsets` is one of those offsets, or several as int64. `read` returns
+        False if a file is unknown or changed, or if the bytes are not in memory. Any thread may
+        call it without the lock, even in a forked child.
+        """
+
+    @abc.abstractmethod
+    def open_set(
+        self, indices: Sequence[int], sizes: bytes, window_bits: int
+    ) -> tuple[FileSet, Callable[[], Soon[bytes]]]:
+        """Return a set to read from some files of one target. `PathList` explains the arguments.
+
+        The function that comes with it gives a byte for each file, which is 1 if it is unchanged.
+        """
+
+
 class Transport(abc.ABC):
     """One context's access to the sources of a scheme, or of several.
 
@@ -628,6 +663,10 @@ class Transport(abc.ABC):
         The array asks it at every fetch. Without one, the array opens the source again, at most
         ten times a second, and compares `File.identity` and `File.stat`.
         """
+        return None
+
+    def known_files(self, count: int) -> KnownFiles | None:
+        """Return an empty list with room for so many files, if that makes arrays quicker."""
         return None
 
     def follows_default_stream(self) -> bool:

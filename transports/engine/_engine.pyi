@@ -311,3 +311,29 @@ def next_names(folder_fd: int, /) -> list[str]:
 
 def next_entries(folder_fd: int, /) -> list[tuple[str, int, int, int, int]]:
     """As `next_names`, with each one's own mode, size, and mtime in seconds and nanoseconds."""
+
+@final
+class KnownFile:
+    """A path, and the revision that it had. It may keep a descriptor until it is freed."""
+
+def know_file(
+    path: bytes,
+    device: int,
+    inode: int,
+    size: int,
+    mtime_ns: int,
+    ctime_ns: int,
+    data_offset: int,
+    cache_kind: int,
+    is_local: bool,
+    /,
+) -> KnownFile:
+    """Make a `KnownFile`. This does no IO."""
+
+def read_known(
+    files: list[KnownFile | None], starts: bytes, offsets: int | bytes, out: Any, /
+) -> bool:
+    """Do the read that `KnownFiles.reader` describes. Only local files are read."""
+
+def are_unchanged(files: tuple[KnownFile | None, ...], /) -> bytes:
+    """Return a byte for each file, which is 1 if its path still has its revision. This blocks."""

@@ -15,6 +15,7 @@ Names and open files:
 - _mount_lookup.py     which mount a path's symlinks lead to
 - _resolve_beneath.py  the lookup of a path that must stay within a server's root
 - _mmap_cache.py       the mappings that are kept from one gather to the next
+- _known_files.py      files that an array reads without holding them open
 - _observer.py         the revisions by which an array notices that its file has changed
 
 Replacing a file:

@@ -110,6 +110,11 @@ class LocalFile(File):
         is_local = path_is_local and self._native.local
         return LocalObserver(path, self._native.fd, self._mount, is_local)
 
+    def parts_if_plain(self) -> tuple[MountState, _engine.NativeFile] | None:
+        """Return the mount and the engine's file, unless another way of reading was asked for."""
+        is_plain = self._uses_page_cache and self._source.is_plain
+        return (self._mount, self._native) if is_plain else None
+
     def name_identity(self) -> bytes:
         return name_identity_of(*self._replacement.name_parts) if self._replacement else b""
 

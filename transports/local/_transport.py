@@ -34,6 +34,7 @@ from gpuio.transports.local._file import LocalFile, as_stat
 from gpuio.transports.local._file_set import ENGINE_MODES, LocalFileSet, known_route
 from gpuio.transports.local._folders import list_folder, make_folder, scan_folder
 from gpuio.transports.local._gds import GdsSupport
+from gpuio.transports.local._known_files import LocalKnownFiles
 from gpuio.transports.local._mount_lookup import resolve_mount_point
 from gpuio.transports.local._mount_state import MountState
 from gpuio.transports.local._native import NativeEngine
@@ -106,6 +107,10 @@ class LocalTransport(Transport):
         assert isinstance(file, LocalFile)
         path = self._path_of(source)
         return file.observer(path, self._mounts.is_local(self._mounts.point_of(path)))
+
+    def known_files(self, count: int) -> LocalKnownFiles:
+        mounts = self._mounts
+        return LocalKnownFiles(count, lambda path: mounts.is_local(mounts.point_of(path)))
 
     def locate(self, source: Source) -> Soon[str]:
         path, mounts = self._path_of(source), self._mounts

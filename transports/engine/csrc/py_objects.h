@@ -66,6 +66,7 @@ PyObject *Pool_serve_faults(PoolObject *, PyObject *args);
  * with an exception set. */
 bool add_conn_pool_type(PyObject *module);
 bool add_file_type(PyObject *module);
+bool add_known_file_type(PyObject *module);
 bool add_pool_types(PyObject *module);
 bool add_slice_jobs_type(PyObject *module);
 bool add_fault_server_type(PyObject *module);
