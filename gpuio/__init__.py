@@ -13,6 +13,7 @@ from gpuio._api.block_store import BlockStore
 from gpuio._api.context import Context
 from gpuio._api.context_stats import ContextStats
 from gpuio._api.default_context import open
+from gpuio._api.file_object import open_file
 from gpuio._api.handle import Handle
 from gpuio._api.locations import join, masked
 from gpuio._api.run import run
@@ -85,6 +86,7 @@ __all__ = [
     "join",
     "masked",
     "open",
+    "open_file",
     "run",
     "serve",
 ]

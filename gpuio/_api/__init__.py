@@ -15,6 +15,8 @@ the public classes, and reach the core behind them through the two functions bel
 - context_stats.py    the result of `Context.stats`
 - context_ref.py      the reference to a context that arrays and streams hold
 - default_context.py  `gpuio.open`
+- file_object.py      `gpuio.open_file`
+- file_blocks.py      the cache and the read-ahead of its file objects
 - locations.py        `gpuio.join` and `gpuio.masked`
 - environment.py      the runtime and the transports that a new context gets
 - run.py              `gpuio.run`

@@ -7,6 +7,7 @@ API, so each is also an example of how to write another.
 - lightning/       a plugin with which a Trainer saves in the background
 - transformers.py  from_pretrained
 - vllm.py          vLLM's --load-format gpuio
+- zarr.py          a store for zarr-python, xarray and Dask
 
 What they share:
 
