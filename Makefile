@@ -18,7 +18,7 @@ unexport PYTHONDONTWRITEBYTECODE
 BARE_KVIKIO := 'kvikio-cu12==26.10.*' 'libkvikio-cu12==26.10.*' 'rapids-logger==0.3.*' \
 	nvidia-cufile-cu12 cuda-pathfinder packaging
 
-.PHONY: demo test lint test-system test-ucx test-guest test-scale test-example test-frameworks test-vllm test-sanitizers \
+.PHONY: demo test lint test-system test-ucx test-guest test-scale test-example test-frameworks test-vllm test-lmcache test-sanitizers \
 	test-wheel test-rocm test-spdk test-libfabric test-objects test-compute-sanitizer bench ptx clean
 
 demo: $(VENV)/.installed
@@ -112,11 +112,15 @@ $(VENV)/.frameworks: $(VENV)/.tools
 test-frameworks: $(VENV)/.frameworks
 	GPUIO_TEST_MODEL=distilbert/distilgpt2 $(BIN)/python -m pytest -n $(WORKERS) -m frameworks
 
-# vLLM's official wheel, of 217 MB, without its CUDA packages. Its loaders run on a CPU.
+# vLLM's official wheel, of 217 MB, without its CUDA packages. Its loaders and its scheduler run on a CPU.
 test-vllm: $(VENV)/.frameworks build/vllm/.installed
-	PYTHONPATH=build/vllm $(BIN)/python -m pytest tests/integrations/test_vllm.py
+	PYTHONPATH=build/vllm $(BIN)/python -m pytest tests/integrations/test_vllm.py tests/integrations/vllm_kv
 
-build/vllm/.installed: tests/integrations/vllm-requirements.txt | $(BIN)/python
+# LMCache's official wheel, in the same way. Its storage manager runs on a CPU.
+test-lmcache: $(VENV)/.frameworks build/lmcache/.installed
+	PYTHONPATH=build/lmcache $(BIN)/python -m pytest tests/integrations/test_lmcache.py
+
+build/%/.installed: tests/integrations/%-requirements.txt | $(BIN)/python
 	rm -rf $(@D)
 	$(PIP) --no-deps --no-compile --only-binary :all: --target $(@D) --requirement $<
 	@touch $@

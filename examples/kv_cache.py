@@ -1,95 +1,101 @@
-"""An inference server's KV cache in three tiers: the GPU, a pinned region, and files.
+"""A language model's KV cache in a block store, with a region of memory and a folder as its tiers.
 
-Idle sequences are spilled in the background, while those that get a request are restored urgently.
-Another process could open the same region by its name. Without a GPU, it runs on host arrays.
+The first request computes a long prompt and spills its blocks. The store is then closed and opened
+again, as after a restart. A second request with the same beginning restores those blocks and
+computes only the rest. It needs PyTorch and transformers 5.27, and uses a GPU if there is one.
 
-    python examples/kv_cache.py
+    python examples/kv_cache.py [MODEL]
 """
 
-import asyncio
+import hashlib
 import os
-import random
-import statistics
+import sys
 import tempfile
 
-import numpy as np
+import torch
+import transformers
 
 import gpuio
 
-LAYERS, BLOCK_BYTES = 4, 32 << 10
-SEQUENCES, BLOCKS_EACH = 24, 8  # That is 24 MiB in all, which fits a container's /dev/shm.
-BLOCKS = SEQUENCES * BLOCKS_EACH
-SEQUENCE_BYTES = LAYERS * BLOCKS_EACH * BLOCK_BYTES
-ROUNDS = 30
+BLOCK_TOKENS, BLOCKS = 16, 32
+DOCUMENT = " ".join(f"Room {n} of the hotel is on floor {n // 4}." for n in range(16))
 
 
-class Cache:
-    """On the GPU, a sequence's blocks are scattered. In the region they are contiguous, and on the
-    disk each block has a file, with its page of every layer."""
-
-    def __init__(self, ctx: gpuio.Context, region: str, host: np.ndarray, folder: str) -> None:
-        self.ctx, self.region, self.host, self.folder = ctx, region, host, folder
-        self.layers = [ctx.empty((BLOCKS, BLOCK_BYTES)) for _ in range(LAYERS)]
-        self.rows = np.random.default_rng(0).permutation(BLOCKS).reshape(SEQUENCES, -1)
-        self.offsets = np.arange(LAYERS * BLOCKS).reshape(SEQUENCES, LAYERS, -1) * BLOCK_BYTES
-        self.page_offsets = np.repeat(np.arange(LAYERS)[:, None] * BLOCK_BYTES, BLOCKS_EACH, axis=1)
-
-    def files(self, sequence: int) -> list[str]:
-        return [f"{self.folder}/{sequence}-{block}.bin" for block in range(BLOCKS_EACH)]
-
-    def compute(self, sequence: int, value: int) -> None:
-        for layer in self.layers:
-            layer[self.rows[sequence]] = value
-
-    def holds(self, sequence: int, value: int) -> bool:
-        return all((layer[self.rows[sequence]] == value).all() for layer in self.layers)
-
-    async def spill(self, sequence: int) -> None:
-        offsets, rows = self.offsets[sequence], self.rows[sequence]
-        await self.ctx.write_many(
-            self.region, self.layers, offsets, rows=rows, priority="background"
+def keys_of(tokens: list[int]) -> list[bytes]:
+    """Return a key for each whole block. A block's KV depends on every token up to its end."""
+    keys, key = [], b""
+    for end in range(BLOCK_TOKENS, len(tokens) + 1, BLOCK_TOKENS):
+        keys.append(
+            key := hashlib.sha256(key + repr(tokens[end - BLOCK_TOKENS : end]).encode()).digest()
         )
-        self.compute(sequence, 0)  # Pretend that another sequence has taken its blocks.
-        files, layers = self.files(sequence), self.host[sequence].reshape(LAYERS, BLOCKS_EACH, -1)
-        await self.ctx.write_many(files, list(layers), self.page_offsets, priority="background")
-
-    async def restore(self, sequence: int, tier: str) -> None:
-        source = self.region if tier == "region" else self.files(sequence)
-        offsets = self.offsets[sequence] if tier == "region" else self.page_offsets
-        rows = self.rows[sequence]
-        await self.ctx.read_many(source, self.layers, offsets, rows=rows, priority="urgent")
+    return keys
 
 
-async def main(folder: str) -> None:
-    region = f"mem://localhost/kv-example-{os.getpid()}?pin=true"
+class PagedModel:
+    """A model with a paged KV cache: each layer is an array with a row for each block."""
+
+    def __init__(self, name: str) -> None:
+        device = "cuda" if torch.cuda.is_available() else "cpu"
+        self.model = transformers.AutoModelForCausalLM.from_pretrained(name).to(device)
+        _, cache = self.compute([0])
+        self.layers = [
+            each.keys.new_zeros(BLOCKS, 2, each.keys.shape[1], BLOCK_TOKENS, each.keys.shape[3])
+            for each in cache.layers
+        ]
+
+    @torch.no_grad()
+    def compute(self, tokens: list[int], cache=None):
+        """Return the logits of tokens that follow those in the cache, and the longer cache."""
+        ids = torch.tensor([tokens], device=self.model.device)
+        output = self.model(ids, cache=cache, use_cache=True)
+        return output.logits[0], output.cache
+
+    def write_rows(self, rows: list[int], cache) -> None:
+        for layer, each in zip(self.layers, cache.layers, strict=True):
+            blocks = torch.cat([each.keys, each.values]).split(BLOCK_TOKENS, dim=2)
+            layer[rows] = torch.stack(blocks[: len(rows)])
+
+    def read_rows(self, rows: list[int]):
+        cache = transformers.DynamicCache()
+        for index, layer in enumerate(self.layers):
+            keys, values = torch.cat(list(layer[rows]), dim=2).split(1)
+            cache.update(keys, values, index)
+        return cache
+
+
+async def main(name: str, folder: str) -> None:
+    model, tokenizer = PagedModel(name), transformers.AutoTokenizer.from_pretrained(name)
+    tiers = {f"mem://localhost/kv-example-{os.getpid()}?pin=true": "8MiB", folder: "256MiB"}
     async with gpuio.Context() as ctx:
-        mapping = ctx.map(region, (SEQUENCES, SEQUENCE_BYTES), create=True, framework="numpy")
-        cache = Cache(ctx, region, await mapping, folder)
-        print(f"The cache is a {type(cache.layers[0]).__module__.partition('.')[0]} array.")
-        print(f"The region: {mapping.route.reason or 'it is pinned'}.")
+        tokens = tokenizer.encode(DOCUMENT)
+        keys = keys_of(tokens)
+        rows, length = list(range(len(keys))), len(keys) * BLOCK_TOKENS
+        model.write_rows(rows, model.compute(tokens[:length])[1])
+        async with ctx.block_store(tiers, model.layers, namespace=name) as store:
+            put = store.put(keys, rows)
+            await put.captured
+            for layer in model.layers:
+                layer.zero_()  # Other requests may now take these rows.
+            print(f"Spilled {await put} blocks of {store.block_bytes >> 10} KiB.")
 
-        latencies: dict[str, list[float]] = {"region": [], "files": []}
-        halves, spilled = [range(0, SEQUENCES, 2), range(1, SEQUENCES, 2)], range(0)
-        for step in range(1, ROUNDS + 1):
-            async with asyncio.TaskGroup() as spills:
-                for sequence in halves[step % 2]:
-                    cache.compute(sequence, sequence + step)
-                    spills.create_task(cache.spill(sequence))
-                await asyncio.sleep(0)  # Let the spills start.
-                for sequence in spilled:
-                    tier, started = random.choice(list(latencies)), ctx.time()
-                    await cache.restore(sequence, tier)
-                    latencies[tier].append(ctx.time() - started)
-            if not all(cache.holds(sequence, sequence + step - 1) for sequence in spilled):
-                raise SystemExit("A sequence came back wrong.")
-            spilled = halves[step % 2]
+        tokens = tokenizer.encode(DOCUMENT + " Room 9 of the hotel is on floor")
+        keys = keys_of(tokens[:-1])  # At least one token must be computed, to get logits.
+        async with ctx.block_store(tiers, model.layers, namespace=name) as store:
+            found = await store.match(keys)
+            rows = torch.randperm(BLOCKS)[:found].tolist()
+            restored = await store.get(keys[:found], rows)
+    length = restored * BLOCK_TOKENS
+    print(f"Restored {length} of {len(tokens)} tokens.")
+    logits, _ = model.compute(tokens[length:], model.read_rows(rows[:restored]))
 
-    for tier, seconds in latencies.items():
-        median, tail = (statistics.quantiles(seconds, n=20)[rank] * 1e3 for rank in (9, 18))
-        print(f"{len(seconds)} restores from the {tier}: p50 {median:.2f} ms, p95 {tail:.2f} ms")
-    print("Every sequence came back as it was spilled.")
+    # Rounding depends on how many tokens are computed at once, so split the prompt in the same way.
+    expected, _ = model.compute(tokens[length:], model.compute(tokens[:length])[1])
+    if not torch.equal(logits, expected):
+        raise SystemExit("The logits differ.")
+    torch.testing.assert_close(logits, model.compute(tokens)[0][length:], rtol=1e-3, atol=1e-3)
+    print("The logits equal those from computing the prefix again.")
 
 
 if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as scratch:
-        gpuio.run(main(scratch))
+        gpuio.run(main(sys.argv[1] if sys.argv[1:] else "distilbert/distilgpt2", scratch))

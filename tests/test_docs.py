@@ -28,12 +28,6 @@ def test_the_demo_reads_a_file_and_says_where_to(path):
     assert said.endswith("Every byte matches the file.")
 
 
-def test_the_kv_cache_example_restores_what_it_spilled():
-    said = run_python("import runpy; runpy.run_path('examples/kv_cache.py', run_name='__main__')")
-    assert re.search(r"from the region: p50 [\d.]+ ms.*\n.*from the files: p50", said)
-    assert said.endswith("Every sequence came back as it was spilled.")
-
-
 def test_the_embedding_example_is_mostly_served_by_its_cache():
     said = run_python("import runpy; runpy.run_path('examples/embeddings.py', run_name='__main__')")
     assert int(re.search(r"(\d+)% cached", said)[1]) > 60

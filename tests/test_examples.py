@@ -51,3 +51,13 @@ def test_a_real_model_gives_the_stock_loader_s_logits():
     if not (model := os.environ.get("GPUIO_TEST_MODEL")):
         pytest.skip("needs a model: set GPUIO_TEST_MODEL=distilbert/distilgpt2")
     assert run("load_model", model).endswith("The logits are the stock loader's.")
+
+
+@pytest.mark.frameworks
+@pytest.mark.timeout(500)
+def test_a_restored_prefix_gives_a_real_model_s_logits():
+    if not (model := os.environ.get("GPUIO_TEST_MODEL")):
+        pytest.skip("needs a model: set GPUIO_TEST_MODEL=distilbert/distilgpt2")
+    output = run("kv_cache", model)
+    assert int(re.search(r"Restored (\d+) of", output)[1]) >= 128
+    assert output.endswith("The logits equal those from computing the prefix again.")

@@ -13,6 +13,7 @@ The rows:
 - _small_reads.py   many small reads (H, H1, I and K)
 - _kv_cache.py      a paged KV cache, with a file for each block (I1 to I3)
 - _small_files.py   thousands of new files (I4)
+- _lmcache.py       LMCache's own benchmark of its adapters (I10)
 - _disk.py          cold reads and durable writes of a file (J)
 - _raw_device.py    the same for a block device (J1)
 - _regions.py       a pinned region of shared memory (L to N)
@@ -72,6 +73,7 @@ from gpuio.cli.bench import (
     _kv_cache,
     _latency,
     _libfabric,
+    _lmcache,
     _many_tensors,
     _models,
     _objects,
@@ -147,6 +149,12 @@ ROWS = {
     ),
     "I4": BenchRow(
         "4,096 new files of 128 KiB, from the host", _small_files.write_new_files, needs_gpu=False
+    ),
+    "I10": BenchRow(
+        "lmcache bench l2, on a warm folder",
+        _lmcache.bench_l2,
+        needs_gpu=False,
+        packages=("torch", "lmcache"),
     ),
     "J": BenchRow(
         "Cold read and durable write on nvme://", _disk.cold_read_and_durable_write, needs_gpu=False
