@@ -91,6 +91,7 @@ class Minio(StoreServer):
     ACCESS_KEY, SECRET_KEY = "AKIAMADEUPFORTESTS00", "made-up-secret-of-the-tests"
 
     def __init__(self, folder, region="us-east-1"):
+        pytest.importorskip("botocore")
         import botocore.config
         import botocore.session
 

@@ -19,7 +19,7 @@ static SlotOutcome serve_slot(FaultWorker *worker, size_t slot) {
     gpuio_word fault = fault_in_slot(server, slot);
     if (fault == server->last_fault[slot]) return NO_FAULT;
     ssize_t bytes = fault_bytes(server, fault);
-    if (!bytes || fault & GPUIO_WRITE ||
+    if (server->status || !bytes || fault & GPUIO_WRITE ||
         file_read_without_waiting(&worker->file, server->queue->pages[slot], bytes,
                                   fault_offset(server, fault)) != bytes)
         return LEFT_TO_SERVER;
