@@ -31,6 +31,8 @@ class OffloadingConnector(offloading_connector.OffloadingConnector):
 
     def __init__(self, vllm_config: Any, role: Any, kv_cache_config: Any) -> None:
         super().__init__(_with_spec(vllm_config), role, kv_cache_config)
+        # vLLM takes the ids of bad blocks only if there is one group. Otherwise all are bad.
+        self._reports_blocks = len(kv_cache_config.kv_cache_groups) == 1
         policy = vllm_config.kv_transfer_config.kv_load_failure_policy
         if self.connector_scheduler is not None and policy != "recompute":
             _log.warning(
@@ -58,6 +60,16 @@ class OffloadingConnector(offloading_connector.OffloadingConnector):
         worker.begin_lookups(message.lookups)
         worker.end_lookups(message.ended_lookups)
         worker.mark_used(message.used_prefixes)
+
+    def get_transfer_results(self, finished_req_ids: set[str]) -> Any:
+        results = super().get_transfer_results(finished_req_ids)
+        if self._reports_blocks:
+            results.failed_recving = set()  # That would discard the request's good blocks too.
+        return results
+
+    def get_block_ids_with_load_errors(self) -> set[int]:
+        rows: set[int] = self.connector_worker.worker.take_bad_rows()
+        return rows if self._reports_blocks else set()
 
     def build_connector_worker_meta(self) -> WorkerMessage | None:
         jobs = super().build_connector_worker_meta()

@@ -22,7 +22,7 @@ _log = logging.getLogger("gpuio")
 @dataclasses.dataclass
 class _TransferJob:
     requests: list[Any]
-    blocks: int
+    rows: Any
     is_load: bool
     started: float
     ended: float = 0.0
@@ -43,6 +43,7 @@ class StoreWorker(base.OffloadingWorker):
         self._jobs: dict[int, _TransferJob] = {}
         self._lookups: dict[int, tuple[list[bytes], Any]] = {}
         self._unanswered: set[int] = set()
+        self._bad_rows: set[int] = set()
         self._ctx = gpuio.Context(blocking=True)
         try:
             self.store = self._ctx.block_store(tiers, self._layers, namespace=namespace)
@@ -83,6 +84,11 @@ class StoreWorker(base.OffloadingWorker):
         finally:
             self._ctx.close()
 
+    def take_bad_rows(self) -> set[int]:
+        """Return the rows that were not restored, of the failed loads that have been reported."""
+        rows, self._bad_rows = self._bad_rows, set()
+        return rows
+
     def begin_lookups(self, lookups: Mapping[int, list[bytes]]) -> None:
         for lookup_id, keys in lookups.items():
             self._lookups[lookup_id] = keys, retrieved(self.store.hold(keys, wait=False))
@@ -118,7 +124,7 @@ class StoreWorker(base.OffloadingWorker):
         self, job_id: int, call: Callable[..., Any], spec: BlockKeys, pointers: Any, is_load: bool
     ) -> bool:
         keys, rows = self._blocks_of(spec.keys, pointers)
-        self._jobs[job_id] = job = _TransferJob([], len(keys), is_load, time.perf_counter())
+        self._jobs[job_id] = job = _TransferJob([], rows, is_load, time.perf_counter())
         for batch in batches_of(keys):
             job.requests.append(request := retrieved(call(keys[batch], rows[batch], wait=False)))
             request.add_done_callback(lambda _: setattr(job, "ended", time.perf_counter()))
@@ -147,13 +153,17 @@ class StoreWorker(base.OffloadingWorker):
         return requests
 
     def _result_of(self, job_id: int, job: _TransferJob) -> Any:
+        if job.is_load:
+            for batch, get in zip(batches_of(job.rows), job.requests, strict=True):
+                restored = 0 if get.exception() else get.result()
+                self._bad_rows.update(job.rows[batch][restored:].tolist())
         if errors := [error for each in job.requests if (error := each.exception())]:
             _log.warning("vLLM's KV transfer %d failed: %s", job_id, errors[0])
             # Only a stalled request may still touch its rows.
             is_fatal = any(isinstance(error, gpuio.StalledError) for error in errors)
             return base.TransferResult(job_id, False, fatal=is_fatal)
         moved = sum(each.result() for each in job.requests)
-        if job.is_load and moved < job.blocks:
+        if job.is_load and moved < len(job.rows):
             return base.TransferResult(job_id, False)
         seconds = (job.ended or time.perf_counter()) - job.started
         return base.TransferResult(job_id, True, moved * self.store.block_bytes, seconds)

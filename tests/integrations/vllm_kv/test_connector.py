@@ -1,26 +1,34 @@
 """The KV connector under vLLM's own scheduler. `make test-vllm` runs these tests."""
 
+import functools
 import importlib.util
+import json
 import os
 import random
+import re
 import shutil
+from unittest import mock
 
 import pytest
 
 if not importlib.util.find_spec("vllm"):
     pytest.skip("needs vLLM", allow_module_level=True)
 os.environ.update(VLLM_TARGET_DEVICE="cpu", VLLM_NO_USAGE_STATS="1", VLLM_HOST_IP="127.0.0.1")
+import prometheus_client
 import transformers
 from vllm import ModelRegistry
+from vllm.distributed.kv_transfer.kv_connector.factory import KVConnectorFactory
 from vllm.lora.request import LoRARequest
 from vllm.model_executor.models.llama import LlamaForCausalLM
 from vllm.multimodal.inputs import MultiModalFeatureSpec, PlaceholderRange
 from vllm.v1.request import RequestStatus
 
 from tests.integrations.vllm_kv.engine import Engine, config_for
+from tests.support import ROOT
 
 pytestmark = pytest.mark.frameworks
 
+MANUAL = ROOT / "docs/kv-adapters.md"
 PROMPT = range(100)
 WHOLE_BLOCKS = 96
 
@@ -136,6 +144,21 @@ def test_a_block_is_a_hit_only_if_every_worker_has_it(start):
         assert [engine.run(PROMPT), engine.run(PROMPT)] == [32, WHOLE_BLOCKS]
 
 
+@pytest.mark.parametrize("tp", [1, 2])
+def test_a_load_that_fails_midway_keeps_the_blocks_before(start, tp):
+    with start(tp=tp) as engine:
+        first = engine.add(PROMPT)
+        engine.drain()
+        store = engine.store_workers[-1].store
+
+        def lose_a_block_and_get(*arguments, get=store.get, **keywords):
+            store.remove([first.block_hashes[4] + bytes(4)])
+            return get(*arguments, **keywords)
+
+        with mock.patch.object(store, "get", lose_a_block_and_get):
+            assert engine.run(PROMPT) == 64
+
+
 def test_a_prefix_that_was_stored_in_pieces_loses_its_tail_first(start, tmp_path):
     with start({"tiers": {str(tmp_path): "1MiB"}}, step_tokens=32) as engine:
         engine.run(range(250))
@@ -186,6 +209,17 @@ def test_preemptions_aborts_and_evictions_give_no_wrong_block_and_leave_no_hold(
         [tier] = worker.store.stats().values()
         assert tier["hits"] and tier["evictions"] and any(r.num_preemptions for r in requests)
         assert not worker._lookups and not engine.scheduler.connector.scheduler.manager._requests
+
+
+def test_the_manual_s_command_gives_a_connector_with_metrics(model):
+    [text] = re.findall(r"--kv-transfer-config '(.*?)'", MANUAL.read_text(), re.DOTALL)
+    config = config_for(model, json.loads(text))
+    connector = KVConnectorFactory.get_connector_class(config.kv_transfer_config)
+    assert connector.__module__.startswith("gpuio.")
+    kinds = prometheus_client.Gauge, prometheus_client.Counter, prometheus_client.Histogram
+    unregistered = {kind: functools.partial(kind, registry=None) for kind in kinds}
+    metrics = connector.build_prom_metrics(config, unregistered, ["engine"], {0: ["0"]})
+    assert metrics._spec_cls.__name__ == "GpuioOffloadingSpec"
 
 
 @pytest.mark.parametrize(
