@@ -64,6 +64,7 @@ class PagedModel:
 
 
 async def main(name: str, folder: str) -> None:
+    transformers.logging.disable_progress_bar()
     model, tokenizer = PagedModel(name), transformers.AutoTokenizer.from_pretrained(name)
     tiers = {f"mem://localhost/kv-example-{os.getpid()}?pin=true": "8MiB", folder: "256MiB"}
     async with gpuio.Context() as ctx:
