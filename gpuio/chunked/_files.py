@@ -15,9 +15,11 @@ import numpy as np
 
 from gpuio._base.timestamps import OLD_CHANGE_S, USUAL_TICK_S, WHOLE_SECONDS_TICK_S
 from gpuio._core import Operation, io_ops
-from gpuio.device import HOST
+from gpuio.device import HOST, Placement
 from gpuio.formats.chunk_codecs import Bytes
-from gpuio.transports import File, Mode, Source, Transfer, Transport
+from gpuio.transports import File, Mode, Revision, Source, Transfer, Transport
+
+_ON_HOST = Placement("numpy", HOST)
 
 
 class FileChangedError(OSError):
@@ -37,6 +39,16 @@ class FileVersion:
         """Until this time, another change might get the same timestamps."""
         self.checked_tick = self.own_changes = 0
         self.checked_at = -math.inf
+
+
+@contextlib.contextmanager
+def _unless_missing() -> Iterator[None]:
+    """Suppress the error that says that a file does not exist."""
+    try:
+        yield
+    except FileNotFoundError as error:
+        if "HF_HUB_OFFLINE" in str(error.strerror):  # The file is only missing from a cache.
+            raise
 
 
 class _Table(Protocol):
@@ -59,7 +71,9 @@ class StoreFile:
 
     async def read(self, ranges: Sequence[tuple[int, int]]) -> list[Bytes]:
         """Read ranges, each an offset and a size, in one transfer. Return an array for each."""
-        data = np.empty(sum(nbytes for _, nbytes in ranges), np.uint8)
+        total = sum([nbytes for _, nbytes in ranges])
+        # A large buffer comes from the context's pool, whose pages are already faulted in.
+        data = _ON_HOST.empty(self._op.core.gpus.pool, (total,), np.dtype(np.uint8))
         address, position = data.ctypes.data, 0
         parts, pieces = [data] * len(ranges), list[list[int]]()
         previous_end = -1
@@ -139,7 +153,28 @@ class StoreFiles:
         if version.checked_tick >= since_tick:
             return version
         is_recent = self._core.clock() - version.checked_at < self._interval_s
-        return version if is_recent and version.own_changes == self._count_own_changes() else None
+        if is_recent and version.own_changes == self._count_own_changes():
+            return version
+        return version if self._check_inline(source, version) else None
+
+    def _check_inline(self, source: Source, version: FileVersion) -> bool:
+        """Return whether a file is found to have this version without any wait."""
+        transport = self.transport
+        try:
+            if transport.fixed_size or not (file := transport.try_open(source)):
+                return False
+            try:
+                observer = transport.observe(source, file)
+                revision = observer and observer.of_file()
+            finally:
+                file.close()
+        except OSError:
+            return False
+        if not isinstance(revision, Revision) or revision[:4] != version.stamp:
+            return False
+        version.checked_tick, version.checked_at = next(self._ticks), self._core.clock()
+        version.own_changes = self._count_own_changes()
+        return True
 
     def settles_at(self, source: Source) -> float:
         version: FileVersion | None = self.known.get((self._owner, source.path))
@@ -158,14 +193,14 @@ class StoreFiles:
             op.raise_if_stopped()
             began = self._owner, next(self._ticks), clock(), self._count_own_changes()
             file: File | None = None
-            with contextlib.suppress(FileNotFoundError):
+            with _unless_missing():
                 file = await op.wait_for(transport.open(target, source, Mode.READ, 0))
             try:
                 opened = StoreFile(op, transport, source, file) if file else None
-                try:  # Some transports first ask for the object here.
+                stamp = None
+                with _unless_missing():  # Some transports first ask for the object here.
                     stamp = opened and await opened.take_stamp()
-                except FileNotFoundError:
-                    opened = stamp = None
+                opened = opened if stamp else None
                 version = self._note(source, opened, stamp, *began)
                 if not opened:
                     yield None

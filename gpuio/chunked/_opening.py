@@ -63,7 +63,7 @@ async def _find_once(
                 return FoundArrays(*cast(tuple[Mapping[str, ChunkStore], list[str]], in_file))
     except IsADirectoryError:
         pass
-    except PermissionError:  # A bucket that may not be listed says this of a folder's name.
+    except (PermissionError, FileNotFoundError):  # As in `ZarrFinder.node`, it may be a folder.
         is_refused = True
     if files.transport.fixed_size:  # Regions and raw drives are in no folders.
         return None

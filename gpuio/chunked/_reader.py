@@ -25,7 +25,8 @@ MAX_ATTEMPTS = 8
 MIN_TILE_BYTES = 256 << 10
 """Less than this is not worth a thread of its own."""
 MAX_TILES_IN_FLIGHT = 64
-FILES_PER_TURN = 8
+FILES_PER_TURN, TILES_PER_TURN, CHUNKS_PER_TURN = 4, 4, 8
+"""Starting this much takes under a millisecond of the event loop's time."""
 MIN_PLAIN_RUN_BYTES = 512
 """Shorter runs of a contiguous data set are read in blocks, through the cache."""
 PLAIN_PIECES = 1 << 13
@@ -120,7 +121,7 @@ class ChunkedReader:
         except KeyError:
             new = None
         if not new:
-            raise OSError(errno.ESTALE, "The array has been removed")
+            raise _removed_error()
         shape, dtype = new.layout.shape, new.layout.result_dtype
         if (shape, dtype) != (old.layout.shape, old.layout.result_dtype):
             raise FormatError(
@@ -128,6 +129,10 @@ class ChunkedReader:
                 f"{dtype}: open it again"
             )
         self.store, self._planner = new, BoxPlanner(new.layout)
+
+
+def _removed_error() -> OSError:
+    return OSError(errno.ESTALE, "The array has been removed")
 
 
 class _Fetch:
@@ -139,7 +144,7 @@ class _Fetch:
         self._op, self._tick, self._target = op, tick, target
         self._resources, self._files, self._store = reader.resources, reader.files, reader.store
         self._chunk_bytes = reader.store.layout.chunk_bytes
-        self._keeps_chunks = False
+        self._keeps_chunks = self._has_missed_a_file = False
 
     async def run(self, planner: BoxPlanner, wanted: Wanted) -> None:
         op, cache = self._op, self._resources.cache
@@ -160,6 +165,15 @@ class _Fetch:
                     take = functools.partial(next, planner.boxes(selection, address), None)
                     while box := await op.run_in_thread(take, self._resources.threads):
                         await self._start_tiles(group, box)
+        # If the whole array has gone, or its mount has, every chunk seems to be unwritten.
+        source = self._store.metadata.source
+        if self._has_missed_a_file and not await run_child(op, source, self._exists, source):
+            self._files.forget()
+            raise _removed_error()
+
+    async def _exists(self, op: Operation, source: Source) -> bool:
+        async with self._files.opened(op, source) as file:
+            return file is not None
 
     async def _start_tiles(self, group: OperationGroup, box: ChunkBox) -> None:
         # Even a small box is spread over the threads, which each get two tiles.
@@ -167,12 +181,12 @@ class _Fetch:
         share = max(share, MIN_TILE_BYTES // self._chunk_bytes)
         chunks = max(min(share, MAX_TILE_BYTES // self._chunk_bytes, MAX_TILE_CHUNKS), 1)
         fitting = self._resources.budget_bytes // (chunks * self._chunk_bytes)
-        for number, tile in enumerate(box.tiles(chunks), 1):
-            group.start("fetch", (), self._read_tile, tile)
-            if len(group.children) > min(fitting, MAX_TILES_IN_FLIGHT):
-                await group.wait_for_oldest()
-            elif number % 4 == 0:
+        tiles_per_turn = max(min(CHUNKS_PER_TURN // chunks, TILES_PER_TURN), 1)
+        for number, tile in enumerate(box.tiles(chunks)):
+            await group.wait(min(fitting, MAX_TILES_IN_FLIGHT))
+            if number and number % tiles_per_turn == 0:
                 await self._op.next_turn()
+            group.start("fetch", (), self._read_tile, tile)
 
     async def _read_tile(self, op: Operation, tile: Tile) -> None:
         resources, store, target = self._resources, self._store, self._target
@@ -227,6 +241,7 @@ class _Fetch:
         async def read(child: Operation, source: Source, some: Sequence[ChunkIndex]) -> None:
             async with files.opened(child, source) as file:
                 store.check_file(file)
+                self._has_missed_a_file |= file is None
                 if not (some := take_cached(file.version if file else None, some)):
                     return
                 chunks = await store.read_chunks(child, files, file, some)

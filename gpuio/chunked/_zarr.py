@@ -16,6 +16,7 @@ from gpuio.transports import Capability, Source
 
 MAX_QUICK_BYTES = 256 << 10
 """A larger index is decoded on a thread."""
+KEPT_SOURCES = 256
 MAX_INFLIGHT_NODES = 16
 MAX_GROUP_DEPTH = 32
 
@@ -23,7 +24,10 @@ MAX_GROUP_DEPTH = 32
 class ZarrStore(ChunkStore):
     def __init__(self, folder: Source, array: zarr.ZarrArray, metadata: MetadataFile) -> None:
         super().__init__(array.layout, metadata)
-        self._folder, self._array = folder, array
+        self._array = array
+        self._source = functools.lru_cache(KEPT_SOURCES)(
+            lambda file_index: file_in(folder, array.file_name(file_index))
+        )
 
     def files_of(self, indices: Sequence[ChunkIndex]) -> list[tuple[Source, list[ChunkIndex]]]:
         by_file: dict[ChunkIndex, list[ChunkIndex]] = {}
@@ -61,9 +65,6 @@ class ZarrStore(ChunkStore):
         if not (sharding := self._array.sharding):
             return index
         return tuple([at // count for at, count in zip(index, sharding.counts, strict=True)])
-
-    def _source(self, file_index: ChunkIndex) -> Source:
-        return file_in(self._folder, self._array.file_name(file_index))
 
     async def _shard_index(
         self, op: Operation, files: StoreFiles, file: StoreFile, sharding: zarr.Sharding
@@ -113,8 +114,8 @@ class ZarrFinder:
             try:
                 if found := await self._document(op, file_in(folder, name)):
                     return ZarrNode(folder, *found)
-            except PermissionError as error:
-                # A bucket that may not be listed gives this answer for a missing key.
+            except (PermissionError, FileNotFoundError) as error:
+                # A bucket that may not be listed, or the Hub when offline, cannot say "missing".
                 refusal = refusal or error
         if refusal:
             raise refusal
@@ -200,4 +201,8 @@ class ZarrFinder:
                 found = cast(tuple[bytes, MetadataFile] | None, await run_child(op, source, read))
             except (NotADirectoryError, IsADirectoryError):
                 return None
-            return found and (zarr.parse_document(found[0]), found[1])
+            if not found:
+                return None
+            parse = functools.partial(zarr.parse_document, found[0])
+            is_quick = len(found[0]) <= MAX_QUICK_BYTES // 4
+            return parse() if is_quick else await op.run_in_thread(parse), found[1]

@@ -174,7 +174,9 @@ def _decode_zstd(decompress: Any, data: Bytes, out: Bytes, is_exact: bool) -> By
     if declared is not None and _part_for(declared, out) is out:
         decompress(data, out)
         return out
-    # Given a larger buffer, the library would not say how much of it the frames have filled.
+    if declared is not None:
+        decompress(data, out)  # This raises if all the frames together are too large.
+    # Given a larger buffer, the library does not say how much of it the frames have filled.
     return np.frombuffer(decompress(data), np.uint8)
 
 

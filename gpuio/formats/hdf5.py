@@ -223,7 +223,7 @@ def _plain_attrs(h5py: Any, found: Any) -> Mapping[str, Any]:
     attrs = {}
     for name in paced(found.attrs):
         if not found.attrs.get_id(name).get_type().detect_class(h5py.h5t.REFERENCE):
-            with contextlib.suppress(TypeError):  # NumPy has no such type.
+            with contextlib.suppress(TypeError, OSError):  # h5py cannot convert its type.
                 attrs[name] = found.attrs[name]
     return attrs
 

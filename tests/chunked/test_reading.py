@@ -184,6 +184,21 @@ def test_without_checks_a_change_shows_after_invalidate(ctx, folder):
         assert_same(data[:], -VALUES)
 
 
+def test_a_removed_array_is_not_all_fill_values(ctx, folder):
+    with ctx.array(folder, check_changes=False) as data:
+        shutil.rmtree(folder)
+        for _ in range(2):
+            with pytest.raises(OSError, match="removed"):
+                data[:]
+
+
+def test_a_gpu_without_kernels_gets_its_runs_by_copies(on_gpu, folder, monkeypatch):
+    monkeypatch.setattr("gpuio.device._permute.has_kernels", lambda _: False)
+    monkeypatch.setattr(_reader, "MIN_TILE_BYTES", 0)
+    with on_gpu.context() as ctx, ctx.array(folder) as data:
+        assert_same(on_gpu.get(data[3:12, 5:]), VALUES[3:12, 5:])
+
+
 def test_an_array_is_pickled_by_its_source(ctx, folder):
     with ctx.array(folder) as data, pickle.loads(pickle.dumps(data)) as copy:
         assert_same(copy[7], VALUES[7])

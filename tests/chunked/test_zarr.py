@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 import gpuio
+from gpuio.transports.objects import _hub
 from tests.chunked.writing import assert_same, check_keys, counting, random_shapes
 from tests.support import run_python
 from tests.transports.objects.conftest import (  # noqa: F401
@@ -186,7 +187,14 @@ def test_a_chunk_of_the_wrong_size_is_refused(ctx, tmp_path, name):
     codec, values = numcodecs.get_codec({"id": name}), counting(1000)
     zarr.create_array(tmp_path, data=values, chunks=(1000,), compressors=codec, zarr_format=2)
     good = bytes(codec.encode(values))
-    for content in (codec.encode(values[1:]), codec.encode(counting(1001)), good[:-9], good[:3]):
+    twice = bytes(codec.encode(values[1:])) * 2
+    for content in (
+        twice,
+        codec.encode(values[1:]),
+        codec.encode(counting(1001)),
+        good[:-9],
+        good[:3],
+    ):
         (tmp_path / "0").write_bytes(content)
         with pytest.raises(gpuio.FormatError, match=r"chunk \(0,\) is damaged"):
             ctx.load(tmp_path)
@@ -255,3 +263,18 @@ def test_a_bucket_holds_a_group(tmp_path, bucket):  # noqa: F811
 def test_the_climate_example_agrees_with_zarr():
     said = run_python("import runpy; runpy.run_path('examples/climate.py', run_name='__main__')")
     assert "5 x the cache" in said and said.endswith("those of zarr and NumPy.")
+
+
+def test_a_chunk_that_the_hub_s_cache_lacks_is_not_unwritten(ctx, tmp_path, monkeypatch):
+    sharded(tmp_path)
+    with ctx.array(tmp_path, check_changes=False) as data:
+        transport = ctx._dispatcher.resolve(tmp_path)[1]
+
+        def offline(target, source, mode, size, open_file=transport.open):
+            if "/c/" in source.path:
+                raise _hub._offline_error()
+            return open_file(target, source, mode, size)
+
+        monkeypatch.setattr(transport, "open", offline)
+        with pytest.raises(FileNotFoundError, match="HF_HUB_OFFLINE"):
+            data[:]
