@@ -11,6 +11,7 @@ import gpuio
 from gpuio.chunked import _hdf5, _pausing_file
 from gpuio.formats import hdf5
 from tests.chunked.writing import assert_same, check_keys, counting, random_shapes
+from tests.transports.objects.conftest import plain_network, proxy, quick_retries  # noqa: F401
 
 h5py = pytest.importorskip("h5py")
 pytestmark = pytest.mark.frameworks
@@ -86,6 +87,15 @@ def test_fletcher32_is_verified(ctx, tmp_path, byte):
         ctx.load(path)
 
 
+@pytest.mark.parametrize("name", ["Zstd", "Blosc"])
+def test_the_filters_of_plug_ins(ctx, tmp_path, name):
+    options = getattr(pytest.importorskip("hdf5plugin"), name)()
+    values = VALUES.copy()
+    values[:10] = np.random.default_rng(0).integers(-(2**31), 2**31, (10, 300))  # It cannot shrink.
+    path = write(tmp_path / "a.h5", values, chunks=(10, 128), **options)
+    assert_same(ctx.load(path)["group/a"], values)
+
+
 def test_compact_data_sets_and_soft_links(ctx, tmp_path):
     settings = h5py.h5p.create(h5py.h5p.DATASET_CREATE)
     settings.set_layout(h5py.h5d.COMPACT)
@@ -148,12 +158,13 @@ def test_a_new_file_is_never_read_by_the_old_index(ctx, tmp_path, check_changes)
         assert_same(data[:], -VALUES)
 
 
-def test_a_server_and_a_region_hold_a_file(ctx, tmp_path, remote):
+def test_servers_and_a_region_hold_a_file(ctx, tmp_path, remote, proxy):  # noqa: F811
     path = write(tmp_path / "a.h5", chunks=(10, 100), compression="gzip")
     ctx.write("mem://localhost/hdf5", path.read_bytes())
-    for source in (f"{remote}/a.h5", "mem://localhost/hdf5"):
+    for source in (f"{remote}/a.h5", "mem://localhost/hdf5", proxy.put("/a", path.read_bytes())):
         with ctx.array(source) as data:
             assert_same(data[5:], VALUES[5:])
+        assert_same(ctx.load(source)["group/a"], VALUES)
 
 
 async def test_an_io_error_in_the_metadata_keeps_its_errno(sim, tmp_path, monkeypatch):

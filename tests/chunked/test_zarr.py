@@ -10,7 +10,9 @@ from gpuio.transports.objects import _hub
 from tests.chunked.writing import assert_same, check_keys, counting, random_shapes
 from tests.support import run_python
 from tests.transports.objects.conftest import (  # noqa: F401
+    az_server,
     bucket,
+    gs_server,
     no_cloud,
     plain_network,
     proxy,
@@ -249,7 +251,6 @@ def test_a_web_server_s_errors_are_not_missing_chunks(ctx, tmp_path, proxy):  # 
 
 
 @pytest.mark.objects
-@pytest.mark.parametrize("bucket", ["s3"], indirect=True)
 def test_a_bucket_holds_a_group(tmp_path, bucket):  # noqa: F811
     values, files = group_files(tmp_path / "group")
     for name, content in files.items():

@@ -36,7 +36,7 @@ async def whole_zarr(fixture: BenchFixture, results: RowResults) -> None:
 
     def by_peer(planes: int) -> None:
         """Read slabs into pinned memory, and copy each to the GPU while later ones are read."""
-        slabs = [slice(at, at + planes) for at in range(0, len(values), planes)]
+        slabs = [slice(at, min(at + planes, len(out))) for at in range(0, len(out), planes)]
         views = (tensorstore.array(host[slab], copy=False, write=True) for slab in slabs)
         reads = [
             view.write(stored[slab].translate_to[0])
