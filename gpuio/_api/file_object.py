@@ -15,6 +15,7 @@ from gpuio._base.errors import ClosedError
 from gpuio._base.options import parse_size
 from gpuio._base.priority import Priority
 from gpuio._base.source import SourceLike, parse
+from gpuio._runtime import collection_guard
 
 if TYPE_CHECKING:
     from gpuio._api.blocking import BlockingContext, BlockingHandle
@@ -101,6 +102,7 @@ class RawFileObject(io.RawIOBase):
 
     def readinto(self, buffer: Any) -> int:
         self._check_open()
+        collection_guard.protect(self)
         count = self._blocks.copy_to(memoryview(buffer).cast("B"), self._position)
         self._position += count
         return count
@@ -121,6 +123,7 @@ class RawFileObject(io.RawIOBase):
         if self.closed:
             return
         super().close()
+        collection_guard.release(self)
         file = open_file_of(self._handle)
         core = file.core
 
