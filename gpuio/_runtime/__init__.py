@@ -9,6 +9,7 @@ These modules know nothing of requests or GPUs. They may import `_base`, and not
 - threads.py      starts gpuio's threads, and parks their event loops at exit
 - signals.py      defers Ctrl-C and other signals during critical sections
 - finalizers.py   finalizers in which a Ctrl-C is not lost
+- collection_guard.py  keeps gpuio's threads from freeing garbage while h5py waits for them
 - callbacks.py    calls the application's code, and logs what that raises
 - fork.py         `after_fork`, by which everything is reset in a forked child
 - worker_exit.py  exit hooks for the workers of multiprocessing
