@@ -56,7 +56,7 @@ class GpuioL2Adapter(L2AdapterInterface):
         except BaseException:
             self._ctx.close()
             raise
-        self._stores, self._lookups, self._loads = map(_TaskQueue, ("store", "lookup", "load"))
+        self._stores, self._lookups, self._loads = map(_L2Tasks, ("store", "lookup", "load"))
         # A lookup and a delete come without objects, so they use the last layout of the group.
         self._layouts: dict[tuple[str, int], _ObjectLayout] = {}
         # For each locked object, the keys of the blocks that each of its locks holds.
@@ -203,7 +203,7 @@ class _ObjectLayout(NamedTuple):
         return cls(nbytes, str(list(description.dtypes)))
 
 
-class _TaskQueue:
+class _L2Tasks:
     """Runs one kind of task on threads, keeps the results, and signals each on an event fd."""
 
     def __init__(self, kind: str) -> None:
