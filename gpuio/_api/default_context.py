@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any, Literal, cast
 from gpuio._api.context import Context
 from gpuio._api.context_ref import default_reference
 from gpuio._base.priority import Priority
-from gpuio._base.source import SourceLike, parse
+from gpuio._base.source import Sources, parse
 from gpuio._base.store_settings import SETTINGS_OF_SCHEME, StoreSettings
 from gpuio.arrays import Array
 
@@ -16,7 +16,7 @@ else:
 
 
 def open(
-    source: SourceLike,
+    source: Sources,
     shape: Any = None,
     dtype: Any = None,
     offset: int | None = None,
@@ -42,6 +42,8 @@ def open(
     Args:
         source: The path or URI of raw bytes, or of a .npy, safetensors, .pt or GGUF file.
             Or that of a zarr folder, or of an HDF5 or NetCDF-4 file, which can only be read.
+            A list of them is one read-only array, joined along the first axis. The other arguments
+            then apply to each.
         shape: The shape of raw bytes, or of a new array. The default is all the rest, flat.
         dtype: The dtype of raw bytes, or of a new array. The default is uint8.
         offset: Where raw bytes begin. If this is given, any file is taken as raw.
@@ -70,8 +72,10 @@ def open(
         with gpuio.open("features.npy") as features:
             rows = features[[7, 99]]
     """
-    if store is not None and type(store) is not SETTINGS_OF_SCHEME.get(parse(source).scheme):
-        raise TypeError(f"{parse(source).text}: {type(store).__name__} is not for this source")
+    if store is not None:
+        for each in map(parse, source if isinstance(source, list | tuple) else [source]):
+            if type(store) is not SETTINGS_OF_SCHEME.get(each.scheme):
+                raise TypeError(f"{each.text}: {type(store).__name__} is not for this source")
     context = cast("BlockingContext", default_reference(Context, store).context)
     return context.array(
         source,

@@ -11,6 +11,7 @@ is a read whose lines the cache will keep.
     What the application holds
     _array            `Array`: the public methods and their documentation
     _array_state      its inside, which turns a call into an operation
+    _inline_fetch     indexes warm local files on the caller's own thread, with no operation
     _convert          checks and converts the application's keys, values and buffers
     kernels/          lets running kernels index an array
 
@@ -19,10 +20,12 @@ is a read whose lines the cache will keep.
     _kinds            chooses the kind
     _file_storage     the kind for one plain file
     _chunked_storage  the kind for zarr and HDF5
+    shards/           the kind for a list of sources
 
     Arithmetic, with no IO
     _indexing         turns a NumPy key into a selection, and that into pieces
     _views            where the rows of a reshaped array, a range or windows lie
+    _intervals        finds the shard or the segment of many rows at once
     _coalesce         joins pieces into runs
     _readahead        predicts the next selections
     _range_allocator  hands out parts of a range

@@ -16,6 +16,7 @@ from gpuio._base.source import Sources
 from gpuio._core import Closable, ContextRef, Outcome, Request
 from gpuio.arrays import kernels
 from gpuio.arrays._array_state import ArrayState
+from gpuio.arrays._inline_fetch import InlineFetcher
 from gpuio.arrays._opening import OpenArgs
 from gpuio.arrays._storage import ChunkRows
 from gpuio.arrays._views import View
@@ -446,12 +447,22 @@ class Array(Closable):
             RuntimeError: The context is async, and its event loop is not running on another thread.
         """
         state = self._state
+        file = state.file
+        inline = file.read_cached and self._inline
+        if inline and (result := inline.fetch(file, key)) is not None:
+            return result
         state.check_may_block()
         return state.block_on(state.prepare_fetch(self._view, key))
 
     def __getitems__(self, rows: Sequence[int]) -> list[Any]:
         """Fetch some rows at once, and return a list of them. PyTorch's DataLoader calls this."""
-        return list(self[rows if isinstance(rows, list) else list(rows)])
+        file = self._state.file
+        inline = file.read_cached and self._inline
+        if inline and (batch := inline.fetch_rows(file, rows)) is not None:
+            return list(batch)
+        if not all(isinstance(row, int | np.integer) for row in rows):
+            return [self[key] for key in rows]  # A sampler may give any keys.
+        return list(self[list(rows)])
 
     def __setitem__(self, key: Any, value: Any) -> None:
         """Do `store(key, value)`, and block until it is done.
@@ -496,14 +507,23 @@ class Array(Closable):
             device=state.placement.device_name,
             **({"store": state.store} if state.store else {}),
         )
-        return reopen, (), state.layout._asdict()
+        shards = {"shard_starts": starts} if (starts := state.shard_starts) else {}
+        return reopen, (), state.layout._asdict() | shards
 
     def __setstate__(self, layout: dict[str, Any]) -> None:
         """Check that an unpickled array has the layout that the pickled one had."""
-        self._state.expect_layout(TensorLayout(**layout))
+        shard_starts = layout.pop("shard_starts", None)
+        self._state.expect_layout(TensorLayout(**layout), shard_starts)
 
     def __repr__(self) -> str:
         return self._state.describe(self._view)
+
+    @functools.cached_property
+    def _inline(self) -> InlineFetcher | None:
+        state = self._state
+        if not self.shape:
+            return None
+        return InlineFetcher.of(self._view or View.whole(state.layout), state.placement)
 
     def _as_view(self, may_add_axis: bool = False) -> View:
         state = self._state

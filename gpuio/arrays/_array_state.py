@@ -11,7 +11,7 @@ import math
 import threading
 import weakref
 from collections.abc import Callable, Iterator, Mapping
-from typing import Any, cast
+from typing import Any
 
 import numpy as np
 
@@ -29,7 +29,7 @@ from gpuio.arrays._fetch import GpuRows
 from gpuio.arrays._file_snapshot import FileSnapshot
 from gpuio.arrays._indexing import ByteSelection, select
 from gpuio.arrays._opening import OpenArgs, check_same_layout
-from gpuio.arrays._storage import Generation, Selection, Storage
+from gpuio.arrays._storage import Generation, Storage
 from gpuio.arrays._views import View
 from gpuio.device import (
     AMD,
@@ -146,7 +146,9 @@ class ArrayState:
         if cache and not view and isinstance(file, ArrayFile):
             rows = self._as_gpu_rows(key, memory, blocks or after is not None)
         to_numpy = functools.partial(_convert.to_numpy, after)
-        wanted: Selection = rows or (view or file).select(key, to_numpy)
+        wanted = rows or (
+            view.select(key, to_numpy) if view else select(self.layout, key, to_numpy)
+        )
 
         if out is None:
             result = placement.empty(core.gpus.pool, wanted.shape, dtype)
@@ -180,8 +182,7 @@ class ArrayState:
             # The result was allocated on the current stream, whatever `after` says.
             op.sync_points = list({*op.sync_points, *current_sync_points(placement.device, None)})
         file.follow_backing_gpus(op)
-        stored = file.select_bytes(cast(ByteSelection, wanted)) if view else wanted
-        return functools.partial(core.launch, op, _fill, file, stored, cache, out is None, finish)
+        return functools.partial(core.launch, op, _fill, file, wanted, cache, out is None, finish)
 
     def prepare_store(self, key: Any, value: Any, **options: Any) -> PreparedCall:
         file = self.require_open()
@@ -269,6 +270,11 @@ class ArrayState:
         return self.require_open().core
 
     @property
+    def shard_count(self) -> int:
+        starts = self.file.shard_starts
+        return 1 if starts is None else len(starts) - 1
+
+    @property
     def generation(self) -> Generation | None:
         """As `Storage.generation`."""
         return self.file.generation
@@ -303,10 +309,17 @@ class ArrayState:
         """The settings of its bucket. Without them, its name might lead to another store."""
         return settings_for(self.file.core.options.stores, self.file.source)
 
-    def expect_layout(self, expected: TensorLayout) -> None:
+    @property
+    def shard_starts(self) -> list[int] | None:
+        starts = self.file.shard_starts
+        return None if starts is None else starts.tolist()
+
+    def expect_layout(self, expected: TensorLayout, shard_starts: list[int] | None) -> None:
         """Close an array that was just reopened, and raise, if its source holds another kind."""
         try:
             check_same_layout(self.file.source, expected, self.layout)
+            if shard_starts != self.shard_starts:
+                raise FormatError(f"{self.source_text}: the shards' lengths have changed")
         except FormatError:
             self.close(abandon=False)
             raise
@@ -345,14 +358,14 @@ class ArrayState:
             source, args = inherited.how_to_reopen()
             with DeferSignals():
                 copy = ArrayState(ctx, source, args, placement.framework, placement.device_name, {})
-            copy.expect_layout(self.layout)
+            copy.expect_layout(self.layout, self.shard_starts)
             # The copy is kept because its finalizer closes the new file.
             self._reopened, self.file = copy, copy.file
 
     def close(self, abandon: bool) -> Outcome:
         file = self.file
         if file.core.is_inherited:
-            file.operations.closed = True
+            file.operations.closed, file.read_cached = True, None
         try:
             return file.close(abandon)
         finally:
@@ -382,7 +395,7 @@ async def _open(op: Operation, storage: Storage, state_ref: weakref.ref[ArraySta
 async def _fill(
     op: Operation,
     storage: Storage,
-    wanted: Selection,
+    wanted: ByteSelection | GpuRows,
     use_cache: bool,
     owns_result: bool,
     finish: Callable[[], Any],

@@ -24,7 +24,7 @@ from gpuio.arrays._cache import Cache
 from gpuio.arrays._cache_manager import TICK_MODULUS, CacheManager
 from gpuio.arrays._coalesce import Runs
 from gpuio.arrays._file_snapshot import FileSnapshot
-from gpuio.arrays._indexing import ByteSelection, Pieces
+from gpuio.arrays._indexing import Pieces, PieceSource
 from gpuio.device import LINE_BYTES, MAX_PIECE_BYTES, MAX_TABLE_PIECES, LineCache
 
 PIPELINED_READS = 2
@@ -75,7 +75,7 @@ class Gather:
         self._shared: collections.deque[tuple[Pieces, list[Operation], int]] = collections.deque()
 
     async def run(
-        self, wanted: ByteSelection, bypass_cache: bool = False, owns_result: bool = False
+        self, wanted: PieceSource, bypass_cache: bool = False, owns_result: bool = False
     ) -> None:
         """Bring the selection, and have the monitor check the file after any read of it."""
         self._may_fill_in_place = (
@@ -95,7 +95,7 @@ class Gather:
         if self._has_read_uncached and snapshot.is_cacheable:
             await snapshot.monitor.check(self._op)
 
-    async def _bring_through_cache(self, wanted: ByteSelection) -> None:
+    async def _bring_through_cache(self, wanted: PieceSource) -> None:
         result, count = self._result, MAX_TABLE_PIECES
         is_large = wanted.run_bytes >= LINE_BYTES and wanted.nbytes > self._cache.capacity // 2
         self._is_too_large = bool(result) and is_large

@@ -3,7 +3,7 @@
 import math
 import operator
 from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
@@ -31,6 +31,18 @@ class Axis(NamedTuple):
     """The bytes from one point to the next."""
     offsets: Integers | None = None
     """For an array of indices, the offset of each point. The step is then 0."""
+
+
+class PieceSource(Protocol):
+    """What `Gather` needs of a selection. `ByteSelection` documents the members."""
+
+    @property
+    def run_bytes(self) -> int: ...
+    @property
+    def nbytes(self) -> int: ...
+    @property
+    def is_regular(self) -> bool: ...
+    def batches(self, address: int, piece_bytes: int, count: int) -> Iterator[Pieces]: ...
 
 
 class ByteSelection(NamedTuple):
@@ -177,22 +189,6 @@ def select(
     is_scalar = not lengths and all(isinstance(item, int) for item in items)
     selection = ByteSelection.of(start, axes, layout.dtype.itemsize)
     return selection._replace(shape=tuple(lengths), is_scalar=is_scalar)
-
-
-def key_for(layout: TensorLayout, wanted: ByteSelection) -> Any:
-    """Return a key for the same elements of a C-order array, in the same order but in any shape.
-
-    The key has an array of indices for as few leading axes as it can, and takes the others whole.
-    """
-    if not wanted.nbytes:
-        return slice(0, 0)
-    starts, run_bytes = wanted.run_offsets(), wanted.run_bytes
-    unit = math.gcd(int(np.gcd.reduce(starts)), run_bytes)
-    axis, step = next(each for each in enumerate(layout.strides) if not unit % each[1])
-    if not axis and starts.size == 1:
-        return slice(starts.item() // step, (starts.item() + run_bytes) // step)
-    points = starts[:, None] // step + np.arange(run_bytes // step)
-    return np.unravel_index(points.reshape(-1), layout.shape[: axis + 1])
 
 
 def _normalize(item: Any, to_numpy: Callable[[Any], NDArray[Any]]) -> Any:

@@ -5,6 +5,7 @@ import errno
 from gpuio._base.errors import FormatError
 from gpuio._base.source import Sources
 from gpuio._core import Core
+from gpuio._runtime import lazy_import
 from gpuio.arrays._chunked_storage import ChunkedStorage
 from gpuio.arrays._file_storage import FileStorage
 from gpuio.arrays._opening import OpenArgs
@@ -15,7 +16,8 @@ from gpuio.formats import has_zarr_suffix, is_within_zarr
 def first_storage(core: Core, source: Sources, args: OpenArgs) -> Storage:
     """Return the storage that the source's name and the arguments imply. It is not open yet."""
     if isinstance(source, list | tuple):
-        raise TypeError(f"a source is a path or a URI, not {type(source).__name__}")
+        shards: Storage = lazy_import.module("gpuio.arrays.shards").Shards(core, source, args)
+        return shards
     parsed, transport = core.resolve(source)
     if _allows_chunks(args) and has_zarr_suffix(parsed.path):
         # A web server may answer for a folder with a page, which would pass for raw bytes.

@@ -66,6 +66,15 @@ class ChangeMonitor:
         return self._revision.identity
 
     @property
+    def revision(self) -> Revision:
+        return self._revision
+
+    @property
+    def shows_every_change(self) -> bool:
+        """Whether a file that still has `revision` at some later time is unchanged until then."""
+        return self.is_settled and (not self.is_enabled or self._forget_at == math.inf)
+
+    @property
     def size(self) -> int:
         return self._revision.size
 

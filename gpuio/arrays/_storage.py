@@ -2,30 +2,16 @@
 
 import abc
 from collections.abc import Callable, Hashable, Mapping
-from typing import Any, NamedTuple, Protocol
-
-from numpy.typing import NDArray
+from typing import Any, NamedTuple
 
 from gpuio._core import Core, Operation, OperationGroup, Resource
-from gpuio.arrays._indexing import ByteSelection, Integers, select
+from gpuio.arrays._indexing import Integers
 from gpuio.arrays._opening import OpenArgs
 from gpuio.formats import TensorLayout
 from gpuio.transports import Source
 
 Generation = Hashable
 """While this true value stays equal, no other writer has changed what an array holds."""
-
-
-class Selection(Protocol):
-    """What a key selects. Only the storage that made it knows the rest of it."""
-
-    @property
-    def shape(self) -> tuple[int, ...]:
-        """The shape of the result."""
-
-    @property
-    def is_scalar(self) -> bool:
-        """Whether NumPy would give a scalar, and not an array of no axes."""
 
 
 class ChunkRows(NamedTuple):
@@ -43,8 +29,8 @@ class Storage(Resource):
     """The values of one array and of its views, from the opening to the close.
 
     `ArrayState` does what every kind shares: the keywords, the result's memory, GPU streams, forks
-    and pickles. The methods that make a selection run on the caller's thread, without the context's
-    lock. The others run under it, unless they say otherwise.
+    and pickles. It turns a key into a `ByteSelection` of `layout`. The methods here run under the
+    context's lock, unless they say otherwise.
 
     The defaults suit a storage that is read-only, and that nobody else changes.
     """
@@ -55,6 +41,8 @@ class Storage(Resource):
     """If this is set, `batches` shuffles by chunks, and reads through the cache."""
     shard_starts: Integers | None = None
     """For shards, the offset of each one's first byte in the array, and then that of the end."""
+    read_cached: Callable[[int | bytes, Any], bool] | None = None
+    """If this is set, it is a `KnownFiles.reader`, which any thread may call without the lock."""
 
     def __init__(self, core: Core, source: Source, args: OpenArgs) -> None:
         super().__init__(core, source)
@@ -69,19 +57,6 @@ class Storage(Resource):
 
         At the end call `_register` unless the storage is `closed`, or on failure `_on_open_failed`.
         """
-
-    def select(self, key: Any, to_numpy: Callable[[Any], NDArray[Any]]) -> Selection:
-        """Return what a key selects, or raise NumPy's IndexError. `to_numpy` converts an index."""
-        assert self.layout
-        return select(self.layout, key, to_numpy)
-
-    def select_bytes(self, wanted: ByteSelection) -> Selection:
-        """Return a selection of the same elements in the same order, in any shape.
-
-        `wanted` comes from a view, and counts bytes as `layout` has them. A storage that overrides
-        `select` can give that the key from `_indexing.key_for`.
-        """
-        return wanted
 
     def begin_fetch(self, op: Operation, wanted: Any, use_cache: bool) -> Any:
         """Start any reads that need not wait for the application's GPU work, as read-ahead does.

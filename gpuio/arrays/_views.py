@@ -1,21 +1,25 @@
 """Where the rows of a view lie among the bytes of its storage. This does no IO."""
 
+import dataclasses
+import functools
 import math
 import operator
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from gpuio.arrays._indexing import Axis, ByteSelection, Integers, select
+from gpuio.arrays._intervals import Intervals
 from gpuio.formats import TensorLayout
 
 MAX_BYTES = 1 << 62
 MAX_AXES = 32
 
 
-class View(NamedTuple):
+@dataclasses.dataclass(frozen=True, eq=False)
+class View:
     """Rows that come in *segments*, within each of which they are evenly spaced.
 
     Windows have a segment for each shard, because none of them spans two. Other views have one.
@@ -65,8 +69,16 @@ class View(NamedTuple):
         """Return where some rows begin. Their numbers must be in bounds, and not negative."""
         if len(self.offsets) == 1:
             return rows * self.row_step + self.offsets.item()
-        segments = self.first_rows.searchsorted(rows, "right") - 1
-        return self.offsets[segments] + (rows - self.first_rows[segments]) * self.row_step
+        return rows * self.row_step + self.origins.take(self._segments.find(rows))
+
+    @functools.cached_property
+    def origins(self) -> Integers:
+        """For each segment, where row 0 would begin if the segment reached back that far."""
+        return self.offsets - self.first_rows[:-1] * self.row_step
+
+    @functools.cached_property
+    def _segments(self) -> Intervals:
+        return Intervals(self.first_rows)
 
     def select(self, key: Any, to_numpy: Callable[[Any], NDArray[Any]]) -> ByteSelection:
         """Return the storage's bytes that a key selects, or raise NumPy's IndexError."""
@@ -81,8 +93,8 @@ class View(NamedTuple):
             return wanted
 
         def real_offsets(spaced: Any) -> Any:
-            rows, within = np.divmod(spaced, spacing)
-            return self.offsets_of(rows) + within
+            rows = spaced // spacing
+            return self.offsets_of(rows) + (spaced - rows * spacing)
 
         start, axes = int(real_offsets(wanted.start)), []
         for axis in wanted.axes:
@@ -131,7 +143,7 @@ class View(NamedTuple):
         if max(length, row.nbytes, row.span_bytes) > MAX_BYTES or len(strides) >= MAX_AXES:
             raise too_large
         view = _of_segments(row, row_step * step, (counts - length) // step + 1, offsets)
-        if view.length * max(row.nbytes, row.span_bytes + 1) > MAX_BYTES:
+        if view.length * max(row.nbytes, row.span_bytes + 1, view.row_step) > MAX_BYTES:
             raise too_large
         return view
 
@@ -140,11 +152,11 @@ class View(NamedTuple):
         shape = _resolved(lengths, self.length * math.prod(self.row.shape))
         layout = TensorLayout(shape, self.row.dtype, 0)
         if self.is_dense:
-            return View.whole(layout)._replace(offsets=self.offsets[:1])
+            return dataclasses.replace(View.whole(layout), offsets=self.offsets[:1])
         if shape == self.shape:
             return self
         if shape[0] == self.length and self.has_dense_rows:
-            return self._replace(row=View.whole(layout).row)
+            return dataclasses.replace(self, row=View.whole(layout).row)
         raise ValueError(
             f"cannot view the shape {self.shape} as {shape}, because its elements are not stored "
             "one after another in C order: fetch them, and reshape the result"

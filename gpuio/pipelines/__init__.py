@@ -8,6 +8,7 @@ that the consumer asks for an item. The package may import the `__init__` of the
 - _iterator.py         one pass over a pipeline, driven by `for` or by `async for`
 - _stream.py           the chunks of sources
 - _batches.py          the rows of arrays, for one rank
+- _indices.py          an order that the application gives
 - _permutation.py      the order of a shuffled epoch
 - _chunk_order.py      the same for a chunked array
 - _buffer_recycler.py  the memory of what is yielded

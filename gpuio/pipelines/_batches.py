@@ -8,7 +8,7 @@ import collections
 import functools
 import math
 import operator
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -19,11 +19,14 @@ from gpuio._core import Core, Request
 from gpuio.arrays import Array, Generation, access_to, chunk_rows_of
 from gpuio.pipelines._buffer_recycler import BufferRecycler
 from gpuio.pipelines._chunk_order import ChunkOrder, shared_blocks
+from gpuio.pipelines._indices import checked_indices
 from gpuio.pipelines._iterator import NEXT_TURN, ItemWithShortcut, Pass, WaitStep
 from gpuio.pipelines._permutation import Permutation
 from gpuio.pipelines._pipeline import Pipeline, checked_int, discard_requests
 
 MAX_GROUP_BYTES, MAX_GROUP_ROWS = 16 << 20, 1 << 16
+GROUP_BYTES_PER_SHARD, MAX_SHARDED_GROUP_BYTES = 256 << 10, 64 << 20
+"""A shuffled group opens each shard, which costs as much as reading 16 KiB. So it may be larger."""
 MAX_OVERHEAD_SHARE = 1 / 16
 """Groups grow while the pipeline takes more than this share of the consumer's own time."""
 ROWS_PER_TURN, GROUPS_PER_TURN = 8192, 8
@@ -39,6 +42,7 @@ def batches(
     arrays: object,
     size: int,
     *,
+    indices: Iterable[Any] | None = None,
     shuffle: bool = False,
     seed: int = 0,
     epoch: int | None = None,
@@ -46,6 +50,7 @@ def batches(
     world_size: int = 1,
     drop_last: bool = False,
     start: int = 0,
+    consumed: int = 0,
     depth: int = 4,
     priority: Priority | str = Priority.NORMAL,
     timeout: float | None = None,
@@ -61,6 +66,8 @@ def batches(
         arrays: An array from `gpuio.open` or `Context.array`, or a tuple of arrays with equally
             many rows. A tuple may also hold arrays that are in memory, such as labels.
         size: The rows in one batch of one rank. The last batch may have fewer.
+        indices: The epoch's rows, in order: a sampler, or any iterable or array of integers. They
+            may repeat. This call takes them all. The other keywords treat them as the array's rows.
         shuffle: Whether to take the rows in a random order, which is the same in every release.
         seed: With `epoch`, this decides that order. Give every rank the same one.
         epoch: The number of the epoch. It is required with `shuffle`.
@@ -69,6 +76,8 @@ def batches(
             which no row is left in the last batch repeats one.
         drop_last: Whether to leave out a last batch that some rank cannot fill.
         start: How many batches to skip, to resume an epoch.
+        consumed: How many rows all the ranks together have taken, to resume an epoch with any
+            `size` and `world_size`. `Batches.consumed_after` gives this count.
         depth: How many reads to keep ahead. Small batches share a read.
         priority: The class of every read.
         timeout: The seconds from this call after which a loop raises DeadlineError.
@@ -83,6 +92,7 @@ def batches(
         TypeError: No array is on-demand, or the arrays mix async and blocking contexts.
         ValueError: An array is not open, the arrays differ in their rows, a number is out of range,
             or `shuffle` has no `epoch`.
+        IndexError: One of `indices` is out of bounds.
 
     Example:
         with gpuio.open("images.npy") as images:
@@ -100,8 +110,13 @@ def batches(
     if len(set(lengths := list(map(len, members)))) > 1:
         raise ValueError(f"the arrays differ in their counts of rows: {lengths}")
 
+    chosen = None if indices is None else checked_indices(indices, lengths[0])
+    length = lengths[0] if chosen is None else len(chosen)
+    if (consumed := checked_int("consumed", consumed, minimum=0)) > length:
+        raise ValueError(f"an epoch has {length} rows, so {consumed} cannot have been consumed")
     share = _RankShare(
-        length=lengths[0],
+        consumed=consumed,
+        length=length - consumed,
         world_size=checked_int("world_size", world_size, minimum=1),
         batch_size=checked_int("size", size, minimum=1),
         rank=checked_int("rank", rank, minimum=0),
@@ -112,12 +127,16 @@ def batches(
     if start > count:
         raise ValueError(f"an epoch has {count} batches, so it cannot start at {start}")
 
-    order = None
+    order: _Order | None = None if chosen is None else chosen.__getitem__
     if shuffle:
         if epoch is None:
             raise ValueError("shuffle=True needs epoch=, or every epoch would have the same order")
         seed = checked_int("seed", seed, minimum=-(1 << 64))
-        order = _order_for(on_demand, seed, checked_int("epoch", epoch, minimum=0))
+        epoch = checked_int("epoch", epoch, minimum=0)
+        if chosen is None:
+            order = _order_for(on_demand, seed, epoch)
+        else:
+            order = functools.partial(_shuffled, chosen, Permutation(length, seed, epoch))
     yields_tuples = isinstance(arrays, tuple | list)
     options = {
         "priority": priority,
@@ -135,6 +154,10 @@ def _order_for(arrays: list[Array], seed: int, epoch: int) -> _Order:
     return Permutation(len(arrays[0]), seed, epoch)
 
 
+def _shuffled(chosen: NDArray[np.int64], order: _Order, positions: NDArray[np.int64]) -> Any:
+    return chosen[order(positions)]
+
+
 class _RankShare(NamedTuple):
     """Which positions of an epoch's order are one rank's.
 
@@ -142,7 +165,10 @@ class _RankShare(NamedTuple):
     goes round-robin.
     """
 
+    consumed: int
+    """The positions before this one are nobody's."""
     length: int
+    """How many positions follow those."""
     batch_size: int
     rank: int
     world_size: int
@@ -161,7 +187,7 @@ class _RankShare(NamedTuple):
             parts.append((starts[:, None] + np.arange(self.batch_size)).reshape(-1))
         if end > full:  # With `rank % tail`, a rank beyond the tail repeats one of its rows.
             parts.append(full * stride + np.arange(self.rank % tail, tail, self.world_size))
-        return np.concatenate(parts)
+        return np.concatenate(parts) + self.consumed
 
 
 class _BatchGroup(NamedTuple):
@@ -183,10 +209,10 @@ class Batches(Pipeline[Any]):
     same batches. Leaving the loop, or cancelling its task, cancels the reads that are ahead.
 
     A batch is yours: keep it, change it, or use it on any GPU stream. Small batches are views of
-    an array of up to 16 MiB, so copy one that you will keep for long.
+    an array of up to 16 MiB, or 64 MiB for many shards, so copy one that you will keep for long.
 
     The loop raises a read's error only when it gets to that batch. If another process changes a
-    file, the batches that were read ahead are read again.
+    file, the batches that were read ahead are read again, unless the file is one of many shards.
     """
 
     def __init__(
@@ -207,13 +233,32 @@ class Batches(Pipeline[Any]):
         self._share, self._order, self._numbers = share, order, numbers
         self._depth = checked_int("depth", depth, minimum=1)
         row_bytes = sum(math.prod(array.shape[1:]) * array.dtype.itemsize for array in on_demand)
-        max_rows = min(MAX_GROUP_BYTES // max(row_bytes, 1), MAX_GROUP_ROWS)
+        shards = max(access.shard_count for access in accesses) if order else 1
+        sharded_bytes = min(shards * GROUP_BYTES_PER_SHARD, MAX_SHARDED_GROUP_BYTES)
+        max_bytes = max(sharded_bytes, MAX_GROUP_BYTES)
+        self._group_scale = max_bytes // MAX_GROUP_BYTES
+        max_rows = min(max_bytes // max(row_bytes, 1), MAX_GROUP_ROWS)
         has_views = all(access.placement.framework != "jax" for access in accesses)
         self._max_group_size = max(max_rows // share.batch_size, 1) if has_views else 1
 
     def __len__(self) -> int:
         """Return how many batches a loop yields. Those before `start` do not count."""
         return len(self._numbers)
+
+    def consumed_after(self, count: int) -> int:
+        """Return the `consumed` that resumes the epoch once each rank has taken so many batches.
+
+        Args:
+            count: How many batches a loop over this object has yielded.
+
+        Raises:
+            ValueError: A loop yields fewer batches than that.
+        """
+        if (count := checked_int("count", count, minimum=0)) > len(self):
+            raise ValueError(f"a loop yields {len(self)} batches, not {count}")
+        share = self._share
+        taken = (self._numbers.start + count) * share.batch_size * share.world_size
+        return share.consumed + min(taken, share.length)
 
     def _current_core(self) -> Core:
         return self._accesses[0].core
@@ -263,7 +308,7 @@ class Batches(Pipeline[Any]):
                 ready_at = clock()
                 if ready_at - began_at > consumer_s * MAX_OVERHEAD_SHARE:
                     # A loop that ends early must not have read much more than it took.
-                    started = len(self._numbers) - len(unread)
+                    started = (len(self._numbers) - len(unread)) * self._group_scale
                     group_size = min(2 * group_size, self._max_group_size, max(started // 8, 1))
 
                 # Yield its batches, for as long as no file changes.

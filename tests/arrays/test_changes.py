@@ -189,10 +189,10 @@ def test_the_cache_is_used_again_once_the_tick_has_passed(table):
 def test_a_cached_fetch_makes_one_stat_call(side, table, monkeypatch):
     calls, stat = [], os.stat
     with side.context(cache_bytes="1MiB") as ctx, ctx.array(table[1]) as data:
-        data[key := side.put(np.array([5, 900]))]
+        data.fetch(key := side.put(np.array([5, 900])))
         requests = ctx.stats()["requests"]
         monkeypatch.setattr(os, "stat", lambda path: calls.append(path) or stat(path))
-        data[key]
+        data.fetch(key)
         monkeypatch.setattr(os, "stat", stat)
         assert (len(calls), ctx.stats()["requests"]) == (1, requests)
 
