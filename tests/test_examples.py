@@ -39,6 +39,13 @@ def test_a_load_and_a_training_loop_run_beside_urgent_reads():
 
 
 @pytest.mark.frameworks
+def test_training_on_token_shards_sees_each_window_once():
+    pytest.importorskip("torch")
+    found = re.search(r"on (\d+) of \1 windows.*loss is (\d\.\d+)", run("token_shards"), re.DOTALL)
+    assert float(found[2]) < 0.8
+
+
+@pytest.mark.frameworks
 def test_training_resumes_to_the_same_loss():
     pytest.importorskip("torch")
     assert float(re.search(r"loss is ([\d.]+), with and without", run("train"))[1]) < 0.5

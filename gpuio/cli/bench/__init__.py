@@ -22,6 +22,7 @@ The rows:
 - _objects.py       object storage, by HTTP (R1 to R4)
 - _arrays.py        on-demand arrays (S to V)
 - _chunked.py       zarr and HDF5 (V1 to V3)
+- _tokens.py        token windows, over shards and in a DataLoader (V4 and V5)
 - _kernels.py       kernels that fault on such an array (W to Y)
 - _models.py        loading and saving a model (Z1 to Z3)
 - _pipelines.py     streams and batches (Z4 to Z6)
@@ -84,6 +85,7 @@ from gpuio.cli.bench import (
     _save_call,
     _small_files,
     _small_reads,
+    _tokens,
     _torch_load,
     _transformers,
 )
@@ -213,6 +215,12 @@ ROWS = {
     ),
     "V3": BenchRow(
         "A warm gzip HDF5 data set", _chunked.whole_hdf5, needs_gpu=False, packages=("h5py",)
+    ),
+    "V4": BenchRow(
+        "Shuffled token windows over 256 shards", _tokens.windows_over_shards, needs_gpu=False
+    ),
+    "V5": BenchRow(
+        "An array in a DataLoader", _tokens.in_a_dataloader, needs_gpu=False, packages=("torch",)
     ),
     "W": BenchRow("A running kernel's fault on a warm 4 KiB page", _kernels.fault_latency),
     "X": BenchRow("W, from a full grid", _kernels.fault_rate),
