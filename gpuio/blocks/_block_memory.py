@@ -1,27 +1,27 @@
 """Where the blocks of one call are in memory, and the transfers and checksums of any of them."""
 
-import dataclasses
+import functools
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from gpuio._core import Checksums, Operation, terms_of
+from gpuio._core import Checksums, Operation, WaitingFor, terms_of
+from gpuio.blocks import _tables
 from gpuio.blocks._format import BlockFormat, Integers
-from gpuio.device import HOST
+from gpuio.device import HOST, uses_crc32_kernel
 from gpuio.transports import Transfer, iovec
 
 ALL_LAYERS = slice(None)
-INLINE_CRC_BYTES = 256 << 10
-"""Checksumming so many bytes on the host is quicker than waking a thread."""
+INLINE_CRC_BYTES, INLINE_CRC_PIECES = 256 << 10, 64
+"""Checksumming no more than this on the host is quicker than waking a thread."""
 _SPACING_BITS = 40
 """Layers are planned at offsets this many bits apart, so that an offset tells its layer."""
 
 _ZERO, _ONE = np.zeros(1, np.int64), np.ones(1, np.int64)
 
 
-@dataclasses.dataclass(frozen=True)
-class BlockMemory:
+class BlockMemory(NamedTuple):
     """Layer `j` of block `i` is at `addresses[j] + rows[i] * strides[j]`, on `devices[j]`."""
 
     addresses: Integers
@@ -31,7 +31,7 @@ class BlockMemory:
     """Where each layer is in a stored block."""
     rows: Integers
     sizes: Integers
-    """It has a row for each block, and a column for each layer."""
+    """It has a column for each layer. It has a row for each block, or one row that is for all."""
     keep: object
 
     @classmethod
@@ -51,44 +51,63 @@ class BlockMemory:
     def select(self, blocks: Integers | slice, layers: slice = ALL_LAYERS) -> "BlockMemory":
         per_layer = self.addresses, self.strides, self.devices, self.starts
         addresses, strides, devices, starts = (each[layers] for each in per_layer)
-        sizes = self.sizes[blocks, layers]
+        sizes = self.sizes[blocks if len(self.sizes) > 1 else slice(None), layers]
         return BlockMemory(addresses, strides, devices, starts, self.rows[blocks], sizes, self.keep)
+
+    def block_bytes(self) -> Integers:
+        """Return each block's size."""
+        return np.broadcast_to(self.sizes.sum(axis=1), len(self.rows))
 
     def transfers(self, write: bool, offsets: Integers) -> list[Transfer]:
         """Return a transfer for each device, given where each block begins in the file."""
         transfers = []
         for device, layers in self._layers_by_device():
-            sizes = self.sizes[:, layers]
-            table = np.empty((3, *sizes.shape), np.int64)
-            np.add(offsets[:, None], self.starts[layers], out=table[0])
-            table[1] = self._addresses_of(layers)
-            table = table.reshape(3, -1)
-            np.cumsum(sizes, out=table[2])
-            transfers.append(Transfer(write, device, self.keep, table.item(2, -1), table=table))
+            packed = _tables.transfer_table(self._grid(layers), offsets.tobytes())
+            table = np.frombuffer(packed, np.int64).reshape(3, -1)
+            end = (offsets + self.sizes[:, layers][:, -1]).max() + self.starts[layers][-1]
+            nbytes = table.item(2, -1)
+            transfers.append(Transfer(write, device, self.keep, nbytes, 0, 0, table, int(end)))
         return transfers
 
     async def crcs(self, op: Operation) -> Checksums:
         """Return the CRC-32 of each layer of each block, computed where its bytes are."""
-        crcs = np.empty(self.sizes.shape, np.uint32)
+        crcs = np.empty((len(self.rows), len(self.starts)), np.uint32)
+        pool = op.core.gpus.crc32_pool
         for device, layers in self._layers_by_device():
-            sizes = self.sizes[:, layers]
-            pieces = np.zeros((*sizes.shape, 3), np.int64)
-            pieces[..., 0], pieces[..., 1] = self._addresses_of(layers), sizes
-            pieces = pieces.reshape(-1, 3)
-            if device == HOST and sizes.sum() <= INLINE_CRC_BYTES:
-                terms = op.core.gpus.crc32_pool.terms(HOST, pieces)
+            pieces = np.frombuffer(_tables.crc32_pieces(self._grid(layers)), np.int64).reshape(
+                -1, 3
+            )
+            if uses_crc32_kernel(device):  # A batch is small enough for one call.
+                op.raise_if_stopped()
+                with op.waiting(WaitingFor.GPU):
+                    compute = functools.partial(self._terms, op, device, pieces)
+                    terms = await op.run_in_thread(compute, pool.threads_for(device))
+            elif device == HOST and _is_quick(pieces):
+                terms = pool.terms(HOST, pieces)
             else:
                 terms = await terms_of(op, device, pieces, self.keep)
-            crcs[:, layers] = terms.reshape(sizes.shape)
+            crcs[:, layers] = terms.reshape(len(crcs), -1)
         return crcs
 
-    def _addresses_of(self, layers: Integers | slice) -> Integers:
-        return self.rows[:, None] * self.strides[layers] + self.addresses[layers]
+    def _terms(self, op: Operation, device: int, pieces: Integers) -> Checksums:
+        """This is a method, so that the thread which calls it keeps the memory alive."""
+        return op.core.gpus.crc32_pool.terms(device, pieces)
+
+    def _grid(self, layers: Integers | slice) -> tuple[bytes, bytes, bytes, bytes, bytes]:
+        addresses, strides, starts, sizes = (
+            each[..., layers].tobytes()
+            for each in (self.addresses, self.strides, self.starts, self.sizes)
+        )
+        return addresses, strides, starts, sizes, self.rows.tobytes()
 
     def _layers_by_device(self) -> Iterator[tuple[int, Integers | slice]]:
         devices = sorted(set(self.devices.tolist()))
         for device in devices:
             yield device, np.flatnonzero(self.devices == device) if devices[1:] else ALL_LAYERS
+
+
+def _is_quick(pieces: Integers) -> bool:
+    return len(pieces) <= INLINE_CRC_PIECES and bool(pieces[:, 1].sum() <= INLINE_CRC_BYTES)
 
 
 def plan_rows(
@@ -104,7 +123,7 @@ def plan_rows(
     if (sizes[:, 0] != format_.row_bytes).any():
         raise ValueError("the rows of a layer have changed their size since the store was opened")
     strides = (addresses[:, -1] - addresses[:, 0]) // max(outermost[-1] - outermost[0], 1)
-    sizes = np.broadcast_to(format_.row_bytes, (count, len(layers)))
+    sizes = format_.row_bytes[None]
     first = addresses[:, 0] - outermost[0] * strides
     return BlockMemory(first, strides, devices[:, 0], format_.row_starts, rows, sizes, keep)
 

@@ -6,6 +6,7 @@ anything, and a get waits for no other process.
 """
 
 import contextlib
+import errno
 import itertools
 import logging
 import os
@@ -58,8 +59,8 @@ class FolderTier(SingleFileTier):
         self._read_threads, self._write_threads = Errands(2), Errands(1)
         self._known_end = 0
         """The index has the journal's records before this one."""
-        self._reload: tuple[int, int] | None = None
-        """While the table is read again: the journal's end before that, and the next slot."""
+        self._reloading: Operation | None = None
+        """The operation that last made a new index, because the journal had lost records."""
         self._reader_numbers = itertools.count()
         self._unlocks: set[Future[Any]] = set()
         self._flush_timer = 0
@@ -157,6 +158,8 @@ class FolderTier(SingleFileTier):
                     break
             if claimed["stamp"].any():
                 await self._wait_for_readers(op)
+            if (unused := np.sort(claimed["slot"][claimed["stamp"] == 0])).size:
+                await self._write_call(op, lambda: self.journal.allocate(unused))
         except Exception:
             try:
                 await self.settle(op, _with_state(claimed, FREE, 1))
@@ -226,9 +229,12 @@ class FolderTier(SingleFileTier):
         assert path
         self._journal = journal = Journal(os.path.join(path, self.format.folder_name), self.format)
         journal.open(self._slot_count, self._settings.is_private)
-        self._known_end = journal.read(0, 0)[0]
-        self.index = index = _tables.Index(journal.slot_count)
-        claims = [as_records(b"")]
+        self._known_end, self.index = self._load()
+
+    def _load(self) -> tuple[int, _tables.Index]:
+        """On a thread: return the journal's end, and an index that is at least as new as that."""
+        journal, claims = self.journal, [as_records(b"")]
+        end, index = journal.read(0, 0)[0], _tables.Index(journal.slot_count)
         for first in range(0, journal.table_length(), RECORDS_PER_LOAD):
             index.load(table := journal.read_table(first, RECORDS_PER_LOAD))
             records = as_records(table)
@@ -238,6 +244,13 @@ class FolderTier(SingleFileTier):
         claimed = np.concatenate(claims)
         dead = [owner for owner in set(claimed["stamp"].tolist()) if not journal.is_alive(owner)]
         index.free(slots_of(claimed[np.isin(claimed["stamp"], np.array(dead, np.uint64))]))
+        return end, index
+
+    async def _reload(self, op: Operation) -> None:
+        self._known_end, index = await op.run_in_thread(self._load)
+        index.inherit(self.index)
+        old, self.index = [self.index], index
+        self.core.runtime.run_in_thread(old.clear, self._read_threads)  # Freeing it takes long.
 
     async def _propose(self, op: Operation, records: Records, known_end: int) -> Flags:
         """Write records, even if the operation is stopped. Return which were not rejected."""
@@ -249,7 +262,7 @@ class FolderTier(SingleFileTier):
             )
 
         accepted, (end, newer) = await self._write_call(op, append_and_read)
-        self._take_records(first, end, newer)
+        self._take_records(first, newer)
         if self._known_end < end:
             await self._catch_up(op, shield=True)
         return np.frombuffer(accepted, np.bool_)
@@ -260,31 +273,30 @@ class FolderTier(SingleFileTier):
         while goal is None or self._known_end < goal:
             if not shield:
                 op.raise_if_stopped()
-            if reload := self._reload:
-                end, slot = reload
-                table = await self._read_call(op, self._read_table, slot)
-                if self._reload is reload:
-                    self.index.apply(table)
-                    self._reload = (end, slot + RECORDS_PER_TURN) if table else None
-                    self._known_end = self._known_end if table else end
-            else:
-                first = self._known_end
-                end, records = await self._read_call(op, journal.read, first, RECORDS_PER_TURN)
-                self._take_records(first, end, records)
-                goal = end if goal is None else goal
+            first = self._known_end
+            end, records = await self._read_call(op, journal.read, first, RECORDS_PER_TURN)
+            goal = end if goal is None else goal
+            self._take_records(first, records)
+            if records is None and first == self._known_end:
+                await self._wait_for_reload(op, shield)
+                goal = None  # The journal mends the records that were changing as they were read.
 
-    def _read_table(self, first: int) -> bytes:
-        """On a thread: return the table's next records, or none at its end."""
-        has_more = first < self.journal.table_length()
-        return self.journal.read_table(first, RECORDS_PER_TURN) if has_more else b""
+    async def _wait_for_reload(self, op: Operation, shield: bool) -> None:
+        """The reload has an operation of its own, so that no get's deadline stops it."""
+        index = self.index
+        if not self._reloading or not self._reloading.coroutine:
+            self._reloading = self.start_in_background("refresh", self._reload)
+        while self._reloading.coroutine and self.index is index:
+            if not shield:
+                op.raise_if_stopped()
+            await op.watch(self._reloading)
+        if self.index is index:
+            raise OSError(errno.EIO, "The store's table cannot be read")
 
-    def _take_records(self, first: int, end: int, records: bytes | None) -> None:
+    def _take_records(self, first: int, records: bytes | None) -> None:
         """Apply the result of `Journal.read`, but for what another operation has applied since."""
-        if self._reload or (records is None and first != self._known_end):
-            return
-        if records is None:
-            self._reload = end, 0
-        elif unseen := records[(self._known_end - first) * RECORD.itemsize :]:
+        skipped = self._known_end - first
+        if records and skipped >= 0 and (unseen := records[skipped * RECORD.itemsize :]):
             self.index.apply(unseen)
             self._known_end += len(unseen) // RECORD.itemsize
 

@@ -7,6 +7,7 @@ a damaged block has a copy in a lower tier, or if a put has captured more of the
 
 import errno
 import functools
+import itertools
 import math
 from collections.abc import Awaitable, Callable, Iterable
 from typing import NamedTuple
@@ -22,7 +23,7 @@ from gpuio.blocks._requests import GetOp
 from gpuio.blocks._tier import BATCH_BYTES, TIER_ERRORS, Tier
 from gpuio.blocks._writer import BATCHES_PER_TURN, Draft, copy_blocks
 
-WINDOW_BYTES = 6 * BATCH_BYTES
+WINDOW_BYTES = 4 * BATCH_BYTES
 MAX_BATCHES = 32
 """A get has at most so many bytes and so many batches in flight."""
 DEADLINE_BATCHES = 8
@@ -106,7 +107,7 @@ class Get:
     async def _locate(self) -> list[BlockBatch]:
         """Pin the blocks that are still needed, and return a batch for each tier that has any."""
         is_found, batches = self._is_done.copy(), []
-        stored_bytes = self._memory.sizes[:, 0] if self._format.layer_count == 1 else None
+        stored_bytes = self._memory.block_bytes() if self._format.layer_count == 1 else None
         for number, tier in enumerate(self._tiers):
             if not (wanted := np.flatnonzero(~(is_found | self._has_failed[number]))).size:
                 continue
@@ -188,9 +189,8 @@ class Get:
                 try:
                     copies = await draft.copy(tier, blocks, faster)
                 except TIER_ERRORS as error:
-                    if op.stop_reason or op.is_stalled or isinstance(error, DeadlineError):
-                        raise
-                    break  # If the slow tier is at fault, the read below will find that.
+                    faster.note_error(op, error)
+                    continue
                 if len(copies) == len(blocks):
                     tier, blocks = faster, copies
             if (is_good := await self._try_read(op, batch, tier, blocks, memory)) is None:
@@ -267,10 +267,8 @@ class GetByLayer(Get):
             for layers in groups
             for batch in batches
         )
-        for number, places, blocks in found:
-            if number:
-                promote = functools.partial(self._promote, number, blocks[self._is_done[places]])
-                self._tiers[number].start_in_background("promote", promote)
+        if found[-1].tier_number:
+            self._tiers[0].start_in_background("promote", self._promote)
 
     async def _read_trailers(self, batch: BlockBatch, op: Operation) -> None:
         number, places, blocks = batch
@@ -309,12 +307,11 @@ class GetByLayer(Get):
             count = int(self._counted(self._is_sound).sum())
             self._op.parts.set_results(names, [count] * len(names))
 
-    async def _promote(self, tier_number: int, blocks: Records, op: Operation) -> None:
-        source = self._tiers[tier_number]
+    async def _promote(self, op: Operation) -> None:
         with self._contents.lease(self._digests) as lease:
-            _, blocks = lease.pin(source, blocks["digest"])
-            for faster in self._tiers[:tier_number]:
-                await copy_blocks(op, lease, source, blocks, faster)
+            for (_, faster), (number, source) in itertools.combinations(enumerate(self._tiers), 2):
+                digests = self._digests[self._is_done & (self._found_in == number)]
+                await copy_blocks(op, lease, source, faster, digests)
 
 
 async def _read_around_damage(

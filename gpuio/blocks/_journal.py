@@ -28,10 +28,12 @@ import stat
 import struct
 import threading
 
+import numpy as np
+
 from gpuio._base.errors import FormatError
 from gpuio._runtime.fork import after_fork
 from gpuio.blocks import _tables
-from gpuio.blocks._format import PAGE_BYTES, RECORD, VERSION, BlockFormat
+from gpuio.blocks._format import PAGE_BYTES, RECORD, VERSION, BlockFormat, Integers
 
 BLOCKS_FILE, TABLE_FILE, JOURNAL_FILE = "blocks", "table", "journal"
 MAGIC = b"gpuiobks"
@@ -135,8 +137,18 @@ class Journal:
                 return slot
         return slots[0]
 
+    def allocate(self, slots: Integers) -> None:
+        """Take disk space for sorted slots, which makes writing them quicker.
+
+        If that fails, the write will find the cause.
+        """
+        nbytes = self._format.slot_bytes
+        with contextlib.suppress(OSError):
+            for run in np.split(slots, np.flatnonzero(np.diff(slots) > 1) + 1):
+                os.posix_fallocate(self._fds[BLOCKS_FILE], run.item(0) * nbytes, run.size * nbytes)
+
     def is_alive(self, owner: int) -> bool:
-        return self._is_locked(OWNERS + owner % (1 << OWNER_BITS), 1)
+        return owner == self.owner or self._is_locked(OWNERS + owner % (1 << OWNER_BITS), 1)
 
     def set_reader(self, known_end: int, number: int, is_reading: bool) -> None:
         """Lock or unlock the byte of this process's get of that number."""

@@ -7,6 +7,7 @@ and no other memory, and later puts wait with their rows.
 """
 
 import functools
+import itertools
 
 import numpy as np
 
@@ -28,60 +29,63 @@ class Put:
         self._op, self._contents, self._digests, self._memory = op, contents, digests, memory
         self._lease = contents.lease(digests)
         self._is_stored = np.zeros(len(digests), np.bool_)
+        self._own: Integers = np.zeros(0, np.int64)
+        """The blocks that this put has last made pending."""
         self._failure: Exception | None = None
 
     async def run(self) -> int:
         """Return how many new blocks were stored. A tier that fails does not stop the others."""
         op, contents = self._op, self._contents
         with self._lease:
-            captured = await self._capture_all()
+            await self._capture_all()
             op.parts.set_result(CAPTURED, None)
-            for number, places in captured:
-                source = contents.tiers[number]
-                _, blocks = self._lease.pin(source, self._digests[places])
-                for tier in contents.tiers[number + 1 :]:
-                    try:
-                        await copy_blocks(op, self._lease, source, blocks, tier)
-                    except TIER_ERRORS as error:
-                        self._note_failure(tier, error)
+            op.reset_priority()
+            # This includes old blocks, whose own put may have ended before a lower tier had them.
+            for source, tier in itertools.combinations(contents.tiers, 2):
+                try:
+                    await copy_blocks(op, self._lease, source, tier, self._digests)
+                except TIER_ERRORS as error:
+                    self._note_failure(tier, error)
         self._raise_any_failure()
         return int(self._is_stored.sum())
 
-    async def _capture_all(self) -> list[tuple[int, Integers]]:
-        """Return the places of the captured blocks, with the number of the tier that has them."""
-        op, contents, captured = self._op, self._contents, []
+    async def _capture_all(self) -> None:
+        op, contents = self._op, self._contents
         places = np.arange(len(self._digests))
-        while True:
-            own, places = self._announce(places)
-            try:
-                await io_ops.follow_streams(op)
+        try:
+            # The blocks are pending from the call on, though the rows may not be ready.
+            self._announce(places)
+            await io_ops.follow_streams(op)
+            while places.size:
+                await contents.refresh(op)
+                own, places = self._announce(places)
                 if own.size:
-                    await contents.refresh(op)
-                    if (new := self._without_present(own)).size:
-                        captured.append((await self._capture(new), new))
-            finally:
-                self._withdraw(own)
-            if not places.size:
-                break
-            # Other puts have these blocks. If one of them is cancelled, this put takes over.
-            for digest in self._digests[places].tolist():
-                await contents.wait_for_put(op, digest)
+                    await self._capture(own)
+                    self._withdraw(own)
+                # Other puts have the rest. If one of them is cancelled, this put takes over.
+                for digest in self._digests[places].tolist():
+                    await contents.wait_for_put(op, digest)
+        except Exception:
+            self._withdraw(np.arange(len(self._digests)))
+            raise
         if not self._is_stored.any():
             self._raise_any_failure()
-        return captured
 
     def _announce(self, places: Integers) -> tuple[Integers, Integers]:
         """Make the absent blocks pending. Return those, and the ones that other puts have."""
         places, pending = self._without_present(places), self._contents.pending
         places = places[~self._lease.were_removed(self._digests[places])]
-        own, others = [], []
-        for place, digest in zip(places.tolist(), self._digests[places].tolist(), strict=True):
-            if digest not in pending:
-                pending[digest] = self._op
-                own.append(place)
-            elif pending[digest] is not self._op:
-                others.append(place)
-        return np.array(own, np.int64), np.array(others, np.int64)
+        if np.array_equal(places, self._own):
+            return places, places[:0]
+        # Of the places that have one digest, the first is kept.
+        new = dict(zip(self._digests[places[::-1]].tolist(), places[::-1].tolist(), strict=True))
+        taken = [
+            each for each in filter(pending.__contains__, new) if pending[each] is not self._op
+        ]
+        others = np.sort(np.fromiter(map(new.pop, taken), np.int64, len(taken)))
+        pending.update(dict.fromkeys(new, self._op))
+        self._own = np.sort(np.fromiter(new.values(), np.int64, len(new)))
+        return self._own, others
 
     def _withdraw(self, places: Integers) -> None:
         """Make blocks no longer pending, and wake whoever waits for them."""
@@ -99,25 +103,24 @@ class Put:
         self._withdraw(places[~is_absent])
         return places[is_absent]
 
-    async def _capture(self, places: Integers) -> int:
-        """Write the blocks from their rows. Return the number of the last tier that was tried."""
+    async def _capture(self, places: Integers) -> None:
+        """Write the blocks from their rows to one tier after another, until one has them all."""
         digests = self._digests[places]
-        for number, tier in enumerate(self._contents.tiers):
+        for tier in self._contents.tiers:
             write_batch = functools.partial(self._write_batch, tier, places)
             try:
                 await fill(self._op, tier, len(places), tier.blocks_per_write(), write_batch)
             except TIER_ERRORS as error:
                 self._note_failure(tier, error)
             if ((tier.find(digests.tobytes()) >= 0) | self._lease.were_removed(digests)).all():
-                return number
-        return len(self._contents.tiers) - 1
+                return
 
     async def _write_batch(self, tier: Tier, places: Integers, op: Operation, batch: slice) -> int:
         places, format_ = places[batch], self._contents.format
         memory = self._memory.select(places)
         blocks = np.zeros(len(places), RECORD)
         blocks["digest"] = self._digests[places]
-        blocks["nbytes"] = memory.sizes.sum(axis=1) + format_.trailer_bytes
+        blocks["nbytes"] = memory.block_bytes() + format_.trailer_bytes
 
         async def write(new: Records) -> None:
             some, offsets = memory.select(slice(len(new))), tier.offsets_of(new)

@@ -10,6 +10,9 @@ _Seed: TypeAlias = tuple[int, int]
 _Files: TypeAlias = tuple[int, int, _Seed, int]
 """The descriptors of the journal and the table, the seed, and how many records the ring holds."""
 
+_Grid: TypeAlias = tuple[bytes, bytes, bytes, bytes, bytes]
+"""A `BlockMemory`'s addresses, strides, starts, sizes and rows, as 64-bit integers."""
+
 MAX_SLOTS: int
 END_OFFSET: int
 RING_OFFSET: int
@@ -19,6 +22,12 @@ def digests_of(seed: _Seed, keys: tuple[object, ...], /) -> bytes:
 
 def block_checksums(digests: bytes, crcs: bytes, /) -> bytes:
     """Return each block's 32-bit checksum, given its digest and the CRC-32 of each layer."""
+
+def transfer_table(grid: _Grid, offsets: bytes, /) -> bytes:
+    """Return a `Transfer.table`, given where each block begins in the file."""
+
+def crc32_pieces(grid: _Grid, /) -> bytes:
+    """Return `Crc32Pieces`, each of which is a whole message."""
 
 class Index:
     """What each slot of a tier holds. csrc/index.c explains the order of eviction.
@@ -70,6 +79,9 @@ class Index:
 
     def finish_loading(self) -> None:
         """Order the loaded blocks by their stamps, without the GIL."""
+
+    def inherit(self, old: Index, /) -> None:
+        """Take over the pins and the limit of the index that this one replaces."""
 
 def read_journal(files: _Files, first: int, count: int, /) -> tuple[int, bytes | None]:
     """Return the journal's end, and up to `count` records from `first` on, or None if lost."""

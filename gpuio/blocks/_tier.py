@@ -34,9 +34,10 @@ FULL_ERRNOS = errno.ENOSPC, errno.EDQUOT, errno.EFBIG
 FULL_RETRY_S = 30.0
 """So long after a tier has found its disk full, it tries to grow again."""
 LOG_INTERVAL_S = 60.0
-BATCH_BYTES = 64 << 20
-BATCH_PIECES = 16384
-"""Making the tables of so many pieces holds the event loop for about 0.3 ms."""
+_NOTED = "The failure is that of the tier "
+BATCH_BYTES = 128 << 20
+BATCH_PIECES = 32768
+"""A batch costs the event loop much the same at any size, so a GPU's bus needs large ones."""
 
 
 class TierSettings(NamedTuple):
@@ -77,6 +78,8 @@ class Tier(abc.ABC):
         self.source, self.transport, self.name = source, transport, source.text
         self.counts = collections.Counter[str]()
         self.budget = WriteBudget(self.write_bytes)
+        self.incoming: dict[bytes, Operation] = {}
+        """By digest, the operation that is copying a block here from another tier."""
         self._settings = settings
         self._slot_count = min(self._slots_within(capacity), _tables.MAX_SLOTS)
         if self._slot_count < 1:
@@ -183,6 +186,9 @@ class Tier(abc.ABC):
         """Count a failure of the tier, and log some. Raise it if it is the operation's own end."""
         if op.stop_reason or op.is_stalled or isinstance(error, DeadlineError):
             raise error
+        if any(note.startswith(_NOTED) for note in getattr(error, "__notes__", ())):
+            return  # It was the failure of the tier that a block was being copied from.
+        error.add_note(f"{_NOTED}{self.name}")
         self.counts["errors"] += 1
         if (now := self.core.clock()) >= self._quiet_until:
             self._quiet_until = now + LOG_INTERVAL_S
@@ -191,13 +197,14 @@ class Tier(abc.ABC):
     def start_in_background(
         self, verb: str, work: Callable[[Operation], Awaitable[None]]
     ) -> Operation:
-        """Start an operation that nobody waits for but the store's close."""
+        """Start an operation with no request. Its failure is counted, and raised to nobody."""
 
         async def run() -> None:
             try:
                 await work(op)
             except TIER_ERRORS as error:
                 self.note_error(op, error)
+                raise
 
         op = Operation(self.core, verb, self.name, Priority.BACKGROUND)
         op.inflight, op.has_buffer = self.operations, False

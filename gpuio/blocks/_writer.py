@@ -7,9 +7,9 @@ from typing import Self
 
 import numpy as np
 
-from gpuio._core import Operation, OperationGroup
+from gpuio._core import Operation, OperationGroup, WaitingFor
 from gpuio.blocks._block_memory import BlockMemory
-from gpuio.blocks._format import FREE, PROBATION, Flags, Records, slots_of
+from gpuio.blocks._format import DIGEST, FREE, PROBATION, Digests, Flags, Records, slots_of
 from gpuio.blocks._lease import Lease
 from gpuio.blocks._requests import PutOp
 from gpuio.blocks._tier import FULL_ERRNOS, TIER_ERRORS, Tier
@@ -108,7 +108,11 @@ class Draft:
             addresses = pages.address + np.arange(len(new)) * slot_bytes
             memory = BlockMemory.of_runs(addresses, sizes, pages)
         if not source.address:
-            await source.read(op, old, memory.transfers(False, source.offsets_of(old)))
+            try:
+                await source.read(op, old, memory.transfers(False, source.offsets_of(old)))
+            except TIER_ERRORS as error:
+                source.note_error(op, error)
+                raise
         if source.address or not tier.address:
             await tier.write(op, new, memory.transfers(True, tier.offsets_of(new)))
         else:
@@ -149,22 +153,47 @@ async def fill(
             if is_full:
                 release()
                 break
-            group.start(op.verb, (), run, batch, release)
+            group.start(op.verb, (), run, batch, release, source=tier.name)
             if not number % BATCHES_PER_TURN:
                 await op.next_turn()
 
 
 async def copy_blocks(
-    op: Operation, lease: Lease, source: Tier, blocks: Records, tier: Tier
+    op: Operation, lease: Lease, source: Tier, tier: Tier, digests: Digests
 ) -> None:
-    """Copy to a tier those that it lacks of some blocks, which are pinned in another."""
-    await tier.refresh(op)
-    blocks = np.delete(blocks, lease.pin(tier, blocks["digest"])[0])
+    """Copy to a tier those of the blocks that it lacks, and that `source` has.
 
-    async def copy_batch(child: Operation, batch: slice) -> int:
+    A block that another operation is copying there is waited for, and not copied twice.
+    """
+
+    async def copy_batch(blocks: Records, child: Operation, batch: slice) -> int:
         async with Draft(child, lease) as draft:
             copies = await draft.copy(source, blocks[batch], tier)
             await draft.commit()
         return len(copies)
 
-    await fill(op, tier, len(blocks), min(tier.blocks_per_write(), source.max_blocks), copy_batch)
+    while digests.size:
+        blocks = lease.pin(source, digests)[1]
+        await tier.refresh(op)
+        blocks = np.delete(blocks, lease.pin(tier, blocks["digest"])[0])
+        own: dict[bytes, int] = {}
+        others: dict[bytes, Operation] = {}
+        for place, digest in enumerate(blocks["digest"].tolist()):
+            if (copier := tier.incoming.setdefault(digest, op)) is op:
+                own.setdefault(digest, place)
+            else:
+                others[digest] = copier
+        try:
+            step = min(tier.blocks_per_write(), source.max_blocks)
+            write_batch = functools.partial(copy_batch, blocks[list(own.values())])
+            await fill(op, tier, len(own), step, write_batch)
+        finally:
+            for digest in own:
+                del tier.incoming[digest]
+            op.wake_watchers()
+        with op.waiting(WaitingFor.OPERATIONS):
+            for digest, copier in others.items():
+                while tier.incoming.get(digest) is copier:
+                    op.raise_if_stopped()
+                    await op.watch(copier)
+        digests = np.frombuffer(b"".join(others), DIGEST)

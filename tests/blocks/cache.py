@@ -1,6 +1,6 @@
 """A small paged cache whose blocks can be told from their keys."""
 
-import zlib
+import hashlib
 from pathlib import Path
 
 import numpy as np
@@ -13,7 +13,7 @@ WIDTHS = 300, 1024, 20
 
 
 def content_of(key, nbytes):
-    return np.frombuffer(np.random.default_rng(zlib.crc32(repr(key).encode())).bytes(nbytes), "u1")
+    return np.frombuffer(hashlib.shake_128(repr(key).encode()).digest(nbytes), np.uint8)
 
 
 class Cache:

@@ -29,3 +29,4 @@ static inline PyObject *new_bytes(size_t nbytes, void *content_out) {
 bool add_hashing(PyObject *module);
 bool add_index(PyObject *module);
 bool add_journal(PyObject *module);
+bool add_pieces(PyObject *module);

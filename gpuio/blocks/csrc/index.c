@@ -31,6 +31,7 @@ typedef struct {
     Entry *entries;
     Link *buckets;
     uint64_t *taken;   /* A slot's bit is clear if the slot is free and has no pins. */
+    uint64_t *pinned;  /* A slot's bit is set if the slot has pins. */
     uint32_t *changed; /* These are the slots whose `is_changed` is set. */
     uint32_t slot_count, limit, bucket_mask, block_count, changed_count;
     uint64_t block_bytes, clock;
@@ -40,6 +41,7 @@ typedef struct {
 enum { WORD_BITS = 64, LOOKUPS_AT_ONCE = 32 };
 
 static bool has_block(const Entry *entry) { return entry->state >= PROBATION; }
+static uint64_t bit_of(uint32_t slot) { return UINT64_C(1) << slot % WORD_BITS; }
 static Entry *linked(const Index *index, Link link) { return index->entries + link - 1; }
 
 /* The lists and the bitmap */
@@ -47,7 +49,7 @@ static Entry *linked(const Index *index, Link link) { return index->entries + li
 static void unlist(Index *index, uint32_t slot) {
     const Entry *entry = index->entries + slot;
     if (entry->pins) return;
-    if (entry->state == FREE) index->taken[slot / WORD_BITS] |= UINT64_C(1) << slot % WORD_BITS;
+    if (entry->state == FREE) index->taken[slot / WORD_BITS] |= bit_of(slot);
     if (!has_block(entry)) return;
     List *list = index->lists + entry->state;
     *(entry->older ? &linked(index, entry->older)->newer : &list->oldest) = entry->newer;
@@ -58,7 +60,7 @@ static void unlist(Index *index, uint32_t slot) {
 static void enlist(Index *index, uint32_t slot) {
     Entry *entry = index->entries + slot;
     if (entry->pins) return;
-    if (entry->state == FREE) index->taken[slot / WORD_BITS] &= ~(UINT64_C(1) << slot % WORD_BITS);
+    if (entry->state == FREE) index->taken[slot / WORD_BITS] &= ~bit_of(slot);
     if (!has_block(entry)) return;
     List *list = index->lists + entry->state;
     entry->older = list->newest, entry->newer = 0;
@@ -146,13 +148,14 @@ static void free_slot(Index *index, uint32_t slot) {
 static void pin(Index *index, uint32_t slot) {
     unlist(index, slot);
     index->entries[slot].pins++;
+    index->pinned[slot / WORD_BITS] |= bit_of(slot);
 }
 
 static void unpin(Index *index, uint32_t slot) {
     Entry *entry = index->entries + slot;
     if (!entry->pins) return;
     if (entry->pins == 1 && entry->state == CLAIMED && !entry->stamp) free_slot(index, slot);
-    entry->pins--;
+    if (!--entry->pins) index->pinned[slot / WORD_BITS] &= ~bit_of(slot);
     enlist(index, slot);
 }
 
@@ -345,6 +348,20 @@ static PyObject *Index_finish_loading(Index *self, PyObject *Py_UNUSED(args)) {
     return ok ? Py_NewRef(Py_None) : PyErr_NoMemory();
 }
 
+static PyObject *Index_inherit(Index *self, PyObject *argument) {
+    const Index *old = (Index *)argument;
+    if (!Py_IS_TYPE(argument, Py_TYPE((PyObject *)self)) || old->slot_count != self->slot_count)
+        return PyErr_Format(PyExc_ValueError, "expected an index of as many slots");
+    for (uint32_t word = 0; word * WORD_BITS < self->slot_count; word++)
+        for (uint64_t bits = old->pinned[word]; bits; bits &= bits - 1) {
+            const uint32_t slot = word * WORD_BITS + __builtin_ctzll(bits);
+            pin(self, slot);
+            self->entries[slot].pins = old->entries[slot].pins;
+        }
+    self->limit = old->limit;
+    Py_RETURN_NONE;
+}
+
 static PyObject *Index_set_limit(Index *self, PyObject *argument) {
     const size_t limit = PyLong_AsSize_t(argument);
     if (PyErr_Occurred()) return NULL;
@@ -359,6 +376,7 @@ static void allocate(Index *index) {
     index->bucket_mask = bucket_count - 1;
     index->entries = calloc(count, sizeof *index->entries);
     index->taken = calloc(howmany(count, WORD_BITS), sizeof *index->taken);
+    index->pinned = calloc(howmany(count, WORD_BITS), sizeof *index->pinned);
     index->changed = calloc(count, sizeof *index->changed);
     /* Buckets are used at random, so their page faults are taken now, and not on the event loop. */
     if ((index->buckets = malloc(bucket_count * sizeof(Link))))
@@ -366,7 +384,7 @@ static void allocate(Index *index) {
 }
 
 static void Index_dealloc(Index *self) {
-    void *arrays[] = {self->entries, self->buckets, self->taken, self->changed};
+    void *arrays[] = {self->entries, self->buckets, self->taken, self->pinned, self->changed};
     WITHOUT_GIL(for (size_t i = 0; i < sizeof arrays / sizeof *arrays; i++) free(arrays[i]));
     free_object(self);
 }
@@ -381,7 +399,8 @@ static PyObject *Index_new(PyTypeObject *type, PyObject *args, PyObject *Py_UNUS
     if (!self) return NULL;
     self->slot_count = self->limit = count;
     WITHOUT_GIL(allocate(self));
-    if (self->entries && self->buckets && self->taken && self->changed) return (PyObject *)self;
+    if (self->entries && self->buckets && self->taken && self->pinned && self->changed)
+        return (PyObject *)self;
     Py_DECREF(self);
     return PyErr_NoMemory();
 }
@@ -411,6 +430,7 @@ bool add_index(PyObject *module) {
         METHOD("take_changes", Index_take_changes, METH_O),
         METHOD("load", Index_load, METH_O),
         METHOD("finish_loading", Index_finish_loading, METH_NOARGS),
+        METHOD("inherit", Index_inherit, METH_O),
         METHOD("set_limit", Index_set_limit, METH_O),
         {0},
     };
