@@ -110,9 +110,13 @@ class Shards(Storage):
         self._numbers = {shard: number for number, shard in enumerate(self._shards)}
 
     async def _find_rows(self, op: Operation, shard: Shard) -> None:
-        async with self._pool.use(op, shard) as file:
-            self._gpus.update(file.snapshot.file.backing_gpus())
-            self._remember(shard, file)
+        try:
+            async with self._pool.use(op, shard) as file:
+                self._gpus.update(file.snapshot.file.backing_gpus())
+                self._remember(shard, file)
+        except (FormatError, IsADirectoryError) as error:
+            error.add_note("Each shard must be one file of plain values, and not zarr or HDF5.")
+            raise
 
     def _join(self) -> TensorLayout:
         """Return the layout of all the rows, or raise FormatError for a shard that does not fit."""
