@@ -18,15 +18,22 @@ unexport PYTHONDONTWRITEBYTECODE
 BARE_KVIKIO := 'kvikio-cu12==26.10.*' 'libkvikio-cu12==26.10.*' 'rapids-logger==0.3.*' \
 	nvidia-cufile-cu12 cuda-pathfinder packaging
 
-.PHONY: demo test lint test-system test-ucx test-guest test-scale test-example test-frameworks test-vllm test-lmcache test-sanitizers \
+.PHONY: demo test test-slow lint test-system test-ucx test-guest test-scale test-example test-frameworks test-vllm test-lmcache test-sanitizers \
 	test-wheel test-rocm test-spdk test-libfabric test-objects test-compute-sanitizer bench ptx clean
 
 demo: $(VENV)/.installed
 	$(BIN)/python examples/read_file.py
 
+# The tests that need nothing special are in two parts, so that `make test` is quick.
+PLAIN := -n $(WORKERS) -m 'not (system or scale or ucx or wheel or rocm or spdk or libfabric or objects or frameworks)'
+SLOW := $(addprefix tests/,arrays/kernels capi cli device/rocm device/test_capture.py server test_examples.py testing \
+	transports/nvme transports/objects transports/remote)
+
 test: lint
-	$(BIN)/python -m pytest -n $(WORKERS) \
-		-m 'not (system or scale or ucx or wheel or rocm or spdk or libfabric or objects or frameworks)'
+	$(BIN)/python -m pytest $(PLAIN) $(addprefix --ignore=,$(SLOW))
+
+test-slow: $(VENV)/.tools
+	$(BIN)/python -m pytest $(PLAIN) $(SLOW)
 
 lint: $(VENV)/.tools
 	$(BIN)/ruff check .
@@ -104,7 +111,8 @@ test-example: $(VENV)/.tools
 
 # Installs PyTorch, JAX and the libraries that gpuio has adapters for, which are large. NVRTC comes
 # with them. Some tests download a model of 350 MB from Hugging Face.
-FRAMEWORKS := torch==2.13.0 'transformers==5.27.*' 'lightning==2.6.*' accelerate diffusers peft gguf zstandard jax zarr xarray dask h5py pyarrow
+FRAMEWORKS := torch==2.13.0 'transformers==5.27.*' 'lightning==2.6.*' accelerate diffusers peft gguf zstandard jax \
+	zarr xarray dask h5py hdf5plugin isal netCDF4 pyarrow tensorstore
 $(VENV)/.frameworks: $(VENV)/.tools
 	$(PIP) $(FRAMEWORKS)
 	@touch $@
@@ -130,8 +138,9 @@ test-sanitizers: sanitize-asan sanitize-tsan
 sanitize-asan: SANITIZE = -fsanitize=address,undefined -fno-sanitize-recover=all
 sanitize-tsan: SANITIZE = -fsanitize=thread
 # TSan cannot follow a fork or the faults that NumPy posts in a burst, a backlog's reads share one
-# buffer on purpose, and it swells a server.
-sanitize-tsan: EXCEPT = or fork or a_program_that_ends or test_fault_server or backlog or go_in_the_order or hold_little or writer_that_is_killed
+# buffer on purpose, and it swells a server. The tests on the second line take minutes under it.
+sanitize-tsan: EXCEPT = or fork or a_program_that_ends or test_fault_server or backlog or go_in_the_order or hold_little or writer_that_is_killed \
+	or seed_replays or falls_silent or 200_clients or long_requests or test_tokens or test_indexing
 sanitize-%: $(VENV)/.tools
 	$(PIP) 'setuptools>=77'
 	rm -rf build/$* && mkdir -p build/$*
@@ -151,7 +160,8 @@ sanitize-%: $(VENV)/.tools
 		tests/transports/engine tests/transports/test_iovec.py tests/transports/local/test_file_set.py \
 		tests/core/test_small_reads.py tests/core/test_fair_queue.py tests/core/test_permuted_rows.py \
 		tests/api/test_source_lists.py tests/api/test_folders.py tests/device/test_snapshot_pool.py \
-		tests/formats/test_json.py $(addprefix tests/transports/objects/test_,reads.py versions.py attempts.py client.py)
+		tests/formats/test_json.py tests/formats/test_gguf.py tests/device/test_crc32.py tests/checkpoints/test_save_table.py \
+		$(addprefix tests/transports/objects/test_,reads.py versions.py attempts.py client.py)
 
 # Needs a GPU and the CUDA toolkit.
 test-compute-sanitizer: $(VENV)/.tools
