@@ -24,6 +24,8 @@ Crc32Pieces = NDArray[np.int64]
 HOST_PART_BYTES = 16 << 20
 KERNEL_PART_BYTES = 1 << 30
 """A part of either size takes about a millisecond."""
+MIN_HOST_PARTS, MIN_HOST_PART_BYTES = 4, 2 << 20
+"""Fewer bytes are cut into smaller parts, so that several threads share them."""
 MAX_PART_PIECES = 8192
 KERNEL_THREADS = 2
 """While one of these threads waits for its kernel, the other can prepare the next."""
@@ -38,7 +40,10 @@ def crc32_parts(device: int, pieces: Crc32Pieces) -> Iterator[tuple[int, Crc32Pi
 
     A piece may be shared among several parts. Its term is then the XOR of its terms in those.
     """
-    return _parts(pieces, KERNEL_PART_BYTES if uses_crc32_kernel(device) else HOST_PART_BYTES)
+    if uses_crc32_kernel(device):
+        return _parts(pieces, KERNEL_PART_BYTES)
+    share = max(-(-int(pieces[:, 1].sum()) // MIN_HOST_PARTS), MIN_HOST_PART_BYTES)
+    return _parts(pieces, min(share, HOST_PART_BYTES))
 
 
 def _parts(pieces: Crc32Pieces, max_bytes: int) -> Iterator[tuple[int, Crc32Pieces]]:

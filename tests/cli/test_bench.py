@@ -72,9 +72,9 @@ def test_every_row_that_can_run_gives_its_figures_as_json_and_cleans_up(tmp_path
     }
     rows = "".join(key for key in report["rows"] if key not in optional)
     assert rows == (
-        "AA1BCDEFGHH1II1I2I3I4JKLMNOQQ1RR4STUVWXYZ4Z5"
+        "AA1BCDEFGHH1II1I2I3I4I5I6I7I8I9JKLMNOQQ1RR4STUVWXYZ4Z5"
         if report["machine"]["gpu"]
-        else "A1I4JKOQQ1RUVZ4Z5"
+        else "A1I4I7I9JKOQQ1RUVZ4Z5"
     )
     for row in report["rows"].values():
         assert any("met" in figure for figure in row["figures"])
@@ -113,6 +113,12 @@ def test_the_rows_for_lookups_work_on_host_memory_too(tmp_path, key):
     values = {figure["name"]: figure["value"] for figure in figures}
     assert values["512 B: gpuio / that"] > 0 < values["4096 B: gpuio / that"]
     assert not values.get("not cached")
+
+
+@pytest.mark.parametrize("key", ["I5", "I6", "I8"])
+def test_the_rows_for_a_block_store_work_on_host_memory_too(tmp_path, key):
+    figures = measure_on_the_host(key, tmp_path)
+    assert {figure["name"][:3] for figure in figures if figure["value"] > 0} == {"2 M", "256"}
 
 
 @pytest.mark.parametrize(

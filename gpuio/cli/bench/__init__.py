@@ -13,6 +13,7 @@ The rows:
 - _small_reads.py   many small reads (H, H1, I and K)
 - _kv_cache.py      a paged KV cache, with a file for each block (I1 to I3)
 - _small_files.py   thousands of new files (I4)
+- _block_store.py   a block store (I5 to I9)
 - _lmcache.py       LMCache's own benchmark of its adapters (I10)
 - _disk.py          cold reads and durable writes of a file (J)
 - _raw_device.py    the same for a block device (J1)
@@ -63,6 +64,7 @@ import gpuio
 from gpuio.cli import _arguments
 from gpuio.cli.bench import (
     _arrays,
+    _block_store,
     _bulk_reads,
     _capture,
     _checksums,
@@ -151,6 +153,13 @@ ROWS = {
     ),
     "I4": BenchRow(
         "4,096 new files of 128 KiB, from the host", _small_files.write_new_files, needs_gpu=False
+    ),
+    "I5": BenchRow("A block store in pinned memory", _block_store.pinned_memory),
+    "I6": BenchRow("A block store in a warm folder", _block_store.warm_folder),
+    "I7": BenchRow("A block store in a cold folder", _block_store.cold_folder, needs_gpu=False),
+    "I8": BenchRow("Restores of 16 blocks beside spills", _block_store.restores_beside_spills),
+    "I9": BenchRow(
+        "A match of 1,000 keys among a million", _block_store.match_and_restart, needs_gpu=False
     ),
     "I10": BenchRow(
         "lmcache bench l2, on a warm folder",
