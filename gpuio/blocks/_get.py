@@ -7,7 +7,6 @@ a damaged block has a copy in a lower tier, or if a put has captured more of the
 
 import errno
 import functools
-import itertools
 import math
 from collections.abc import Awaitable, Callable, Iterable
 from typing import NamedTuple
@@ -47,7 +46,10 @@ Job = tuple[int, Callable[[Operation], Awaitable[None]]]
 
 
 class Get:
-    """Reads whole blocks, and promotes those of a slow tier on their way to the rows."""
+    """Reads whole blocks. Those of a slow tier are promoted to memory on their way to the rows.
+
+    Other tiers get them in the background, since a write there may wait for a disk or a process.
+    """
 
     def __init__(
         self,
@@ -82,6 +84,8 @@ class Get:
         for tier, found in zip(self._tiers, hits, strict=True):
             left -= found
             tier.counts.update(hits=found, misses=left)
+        if any(hits[1:]):
+            self._promote_later(hits)
         names = [name for name in map(str, range(op.layer_count)) if name not in op.parts.results]
         op.parts.set_results(names, [count] * len(names))
         return count
@@ -101,6 +105,27 @@ class Get:
 
     def _counted(self, flags: Flags) -> Flags:
         return flags if self._skips_misses else np.logical_and.accumulate(flags)
+
+    # Promoting them
+
+    def _is_on_the_way(self, tier: Tier) -> bool:
+        return bool(tier.address)
+
+    def _on_the_way_from(self, tier_number: int) -> list[Tier]:
+        return list(filter(self._is_on_the_way, reversed(self._tiers[:tier_number])))
+
+    def _promote_later(self, hits: list[int]) -> None:
+        for number, tier in enumerate(self._tiers):
+            if any(hits[number + 1 :]) and not self._is_on_the_way(tier):
+                digests = self._digests[self._op.restored & (self._found_in > number)]
+                tier.start_in_background("promote", functools.partial(self._promote, tier, digests))
+
+    async def _promote(self, tier: Tier, digests: Digests, op: Operation) -> None:
+        with self._contents.lease(self._digests) as lease:
+            lease.pin(tier, self._digests)  # The blocks must not evict their own prefix.
+            for source in self._tiers:
+                if source is not tier:
+                    await copy_blocks(op, lease, source, tier, digests)
 
     # Finding the blocks
 
@@ -156,7 +181,9 @@ class Get:
         )
         if self._op.deadline < math.inf:
             most = min(most, -(-len(self._digests) // DEADLINE_BATCHES))
-        return min([most, *(faster.blocks_per_write() for faster in self._tiers[:tier_number])])
+        return min(
+            [most, *(faster.blocks_per_write() for faster in self._on_the_way_from(tier_number))]
+        )
 
     @staticmethod
     def _cut(found: list[BlockBatch], size_for: Callable[[int], int]) -> list[BlockBatch]:
@@ -185,7 +212,7 @@ class Get:
         tier, blocks = self._tiers[batch.tier_number], batch.blocks
         async with Draft(op, self._lease) as draft:
             # The slow tier is read only once, since the rows are filled from the promoted copy.
-            for faster in reversed(self._tiers[: batch.tier_number]):
+            for faster in self._on_the_way_from(batch.tier_number):
                 try:
                     copies = await draft.copy(tier, blocks, faster)
                 except TIER_ERRORS as error:
@@ -234,6 +261,9 @@ class GetByLayer(Get):
     It verifies each layer against the blocks' trailers, and promotes in the background afterwards.
     """
 
+    def _is_on_the_way(self, tier: Tier) -> bool:
+        return False
+
     async def _restore(self) -> None:
         op, format_ = self._op, self._format
         await self._contents.refresh(op)
@@ -267,8 +297,6 @@ class GetByLayer(Get):
             for layers in groups
             for batch in batches
         )
-        if found[-1].tier_number:
-            self._tiers[0].start_in_background("promote", self._promote)
 
     async def _read_trailers(self, batch: BlockBatch, op: Operation) -> None:
         number, places, blocks = batch
@@ -306,12 +334,6 @@ class GetByLayer(Get):
             names = list(map(str, range(first, min(first + width, self._format.layer_count))))
             count = int(self._counted(self._is_sound).sum())
             self._op.parts.set_results(names, [count] * len(names))
-
-    async def _promote(self, op: Operation) -> None:
-        with self._contents.lease(self._digests) as lease:
-            for (_, faster), (number, source) in itertools.combinations(enumerate(self._tiers), 2):
-                digests = self._digests[self._is_done & (self._found_in == number)]
-                await copy_blocks(op, lease, source, faster, digests)
 
 
 async def _read_around_damage(

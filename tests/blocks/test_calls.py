@@ -12,7 +12,7 @@ import gpuio
 from gpuio.blocks import _tables
 from tests import gpu
 from tests.blocks.cache import Cache, content_of, counters
-from tests.support import KiB, threads_and_descriptors, until
+from tests.support import KiB, run_python, threads_and_descriptors, until
 
 
 @pytest.mark.parametrize("on_gpu", [False, True])
@@ -42,6 +42,33 @@ async def test_direct_io_and_a_server_s_region_are_tiers_too(ctx, tmp_path, shm,
         async with cache.open(ctx, {source: 8}) as store:
             await cache.put(store, range(8))
             assert await cache.get(store, range(8)) == 8
+
+
+async def test_a_pinned_region_is_reached_by_dma(ctx, region):
+    cache = Cache(4, (32 * KiB, 32 * KiB), on_gpu=True)
+    async with cache.open(ctx, {f"{region}&fallback=false": 4}) as store:
+        with ctx.trace() as trace:
+            assert await cache.put(store, range(4)) == await cache.get(store, range(4)) == 4
+    assert [each.route.path for each in trace.requests if each.verb == "read"] == ["dma"]
+
+
+def test_a_forked_child_cannot_use_its_parent_s_store(tmp_path):
+    program = """
+    import os, sys, gpuio
+    with gpuio.Context() as ctx, ctx.block_store({sys.argv[1]: "1MiB"}, 4, namespace="") as store:
+        store.put([1], [b"data"])
+        if not os.fork():
+            try:
+                store.match([1])
+            except ValueError as error:
+                with ctx.block_store({sys.argv[1]: "1MiB"}, 4, namespace="") as own:
+                    print("before the fork" in str(error), own.put([1, 2], [b"a", b"b"]))
+            sys.stdout.flush()
+            os._exit(0)
+        os.wait()
+        print(store.match([1, 2]))
+    """
+    assert run_python(program, tmp_path, PYTHONWARNINGS="ignore").split() == ["True", "1", "2"]
 
 
 async def test_keys_of_different_kinds_differ(ctx, cache, region):
@@ -96,7 +123,8 @@ async def test_a_slow_tier_s_hit_is_promoted(ctx, cache, region, tmp_path, remot
         await cache.put(store, range(12))
     async with cache.open(ctx, {region: 20, folder: 20, slowest: 20}) as store:
         assert await cache.get(store, range(6)) == 6
-        assert counters(store, "blocks") == [6, 6, 12]
+        assert counters(store, "blocks")[0] == 6
+        await until(lambda: counters(store, "blocks") == [6, 6, 12])
         assert counters(store, "read_bytes")[2] == 6 * cache.slot_bytes
         assert await cache.get(store, range(13), by_layer=True) == 12
         await until(lambda: counters(store, "blocks") == [12, 12, 12])

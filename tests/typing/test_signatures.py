@@ -12,6 +12,7 @@ import gpuio
 from gpuio._api import blocking
 
 USER_ARRAYS = {
+    "Array.attrs",
     "Array.fetch",
     "Chunk.data",
     "Contents.metadata",
