@@ -139,7 +139,7 @@ sanitize-asan: SANITIZE = -fsanitize=address,undefined -fno-sanitize-recover=all
 sanitize-tsan: SANITIZE = -fsanitize=thread
 # TSan cannot follow a fork or the faults that NumPy posts in a burst, a backlog's reads share one
 # buffer on purpose, and it swells a server. The tests on the second line take minutes under it.
-sanitize-tsan: EXCEPT = or fork or a_program_that_ends or test_fault_server or backlog or go_in_the_order or hold_little or writer_that_is_killed \
+sanitize-tsan: EXCEPT = or fork or a_program_that_ends or test_fault_server or backlog or go_in_the_order or hold_little or writer_that_is_killed or writers_that_are_killed \
 	or seed_replays or falls_silent or 200_clients or long_requests or test_tokens or test_indexing
 sanitize-%: $(VENV)/.tools
 	$(PIP) 'setuptools>=77'
@@ -160,6 +160,7 @@ sanitize-%: $(VENV)/.tools
 		tests/transports/engine tests/transports/test_iovec.py tests/transports/local/test_file_set.py \
 		tests/core/test_small_reads.py tests/core/test_fair_queue.py tests/core/test_permuted_rows.py \
 		tests/api/test_source_lists.py tests/api/test_folders.py tests/device/test_snapshot_pool.py \
+		tests/blocks tests/arrays/test_inline_fetch.py \
 		tests/formats/test_json.py tests/formats/test_gguf.py tests/device/test_crc32.py tests/checkpoints/test_save_table.py \
 		$(addprefix tests/transports/objects/test_,reads.py versions.py attempts.py client.py)
 

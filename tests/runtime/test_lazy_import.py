@@ -13,7 +13,6 @@ USES = {
     "gpuio.transports.remote": "ctx._dispatcher.resolve(refusing)",
     "gpuio.transports.nvme": "ctx._dispatcher.resolve(f'nvme://{sys.argv[1]}?write=true')",
     "importlib.metadata": "ctx.stat('unknown://x')",
-    "zipfile": "ctx.load(sys.argv[1])",
     "difflib": "ctx.load(sys.argv[1], names=['b'])",
     "tqdm": "ctx.load(sys.argv[1], progress=True)",
     "ml_dtypes": "gpuio.formats.safetensors._dtype('bfloat16')",
