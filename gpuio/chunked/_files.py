@@ -26,7 +26,7 @@ class FileChangedError(OSError):
     """A file has changed while it was being read, so the fetch is to start again."""
 
     def __init__(self, source: Source) -> None:
-        super().__init__(errno.ESTALE, "The file keeps changing while it is read", source.text)
+        super().__init__(errno.ESTALE, "The file has changed while it was read", source.text)
 
 
 class FileVersion:

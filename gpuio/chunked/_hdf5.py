@@ -22,7 +22,7 @@ class Hdf5Store(ChunkStore):
     def __init__(self, name: str, dataset: hdf5.Dataset, metadata: MetadataFile) -> None:
         super().__init__(layout := dataset.layout, metadata)
         self._name, self._dataset, self.is_chunked = name, dataset, dataset.is_chunked
-        if layout.dtype == layout.result_dtype:
+        if layout.dtype == layout.result_dtype and not dataset.conversions:
             self.plain_offset = dataset.offset
 
     def files_of(self, indices: Sequence[ChunkIndex]) -> list[tuple[Source, Sequence[ChunkIndex]]]:

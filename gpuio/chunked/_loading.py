@@ -53,7 +53,9 @@ class ChunkedArrays:
                 await op.next_turn()
             layout = TensorLayout(store.layout.shape, store.layout.result_dtype, offset)
             self.tensors[name] = layout
-            self._readers.append(ChunkedReader(resources, files, source, name, store))
+            # All the arrays of a load must come from one version of an HDF5 file.
+            reader = ChunkedReader(resources, files, source, name, store, follows_changes=False)
+            self._readers.append(reader)
             self._offsets.append(offset)
             offset += (layout.nbytes // GAP_BYTES + 2) * GAP_BYTES
         if offset > MAX_ARRAY_BYTES:

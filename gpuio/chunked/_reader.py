@@ -47,7 +47,7 @@ class _ReadTarget(NamedTuple):
 
 
 class ChunkedReader:
-    """Reads one array, whichever version of its metadata is current."""
+    """Reads one array. With `follows_changes`, it uses whichever metadata is current."""
 
     def __init__(
         self,
@@ -56,10 +56,11 @@ class ChunkedReader:
         source: Source,
         name: str | None,
         store: ChunkStore,
+        follows_changes: bool = True,
     ) -> None:
         self.resources, self.files, self.store = resources, files, store
         self.nbytes = math.prod(store.layout.shape) * store.layout.dtype.itemsize
-        self._source, self._name = source, name
+        self._source, self._name, self._follows_changes = source, name, follows_changes
         self._planner = BoxPlanner(store.layout)
 
     @classmethod
@@ -92,10 +93,11 @@ class ChunkedReader:
     ) -> None:
         """Fill the results. When this ends, however it does, nothing touches them any more."""
         moved, target = op.moved, _ReadTarget(device, keep, use_cache)
-        for attempts_left in reversed(range(MAX_ATTEMPTS)):
+        for attempts_left in reversed(range(MAX_ATTEMPTS if self._follows_changes else 1)):
             tick = next(self.resources.ticks)
             try:
-                await self._follow_changes(op, tick)
+                if self._follows_changes:
+                    await self._follow_changes(op, tick)
                 with naming_failed_file(op):
                     return await _Fetch(op, self, tick, target).run(self._planner, wanted)
             except FileChangedError as error:

@@ -5,6 +5,9 @@ h5py reads only the metadata, from a file object that the caller gives. Every ca
 
 import array
 import contextlib
+import ctypes
+import functools
+import io
 import math
 import posixpath
 from collections.abc import Collection, Iterator, Mapping
@@ -17,7 +20,7 @@ from gpuio._base.errors import FormatError
 from gpuio._runtime.gil import paced, share_gil
 from gpuio.formats._chunked_names import HDF5_SIGNATURE
 from gpuio.formats._errors import naming, quoted
-from gpuio.formats.chunk_codecs import Codec, CodecChain, codec_named, require, unknown_codec
+from gpuio.formats.chunk_codecs import Bytes, Codec, CodecChain, codec_named, require, unknown_codec
 from gpuio.formats.chunk_layout import ChunkIndex, ChunkLayout, check_plain
 
 BLOCK_BYTES = 256 << 10
@@ -26,6 +29,8 @@ BLOCK_BYTES = 256 << 10
 _CODEC_OF_FILTER = {1: "zlib", 2: "shuffle", 3: "fletcher32", 32001: "blosc", 32015: "zstd"}
 _NETCDF_DIMENSION = b"This is a netCDF dimension but not a netCDF variable"
 _H5PY_ERRORS = (OSError, KeyError, RuntimeError, TypeError, ValueError, OverflowError)
+_DONT_FILTER_PARTIAL_CHUNKS = 2
+_SKIPS_EVERY_FILTER = (1 << 32) - 1
 
 
 def signature_offsets(size: int) -> list[int]:
@@ -45,8 +50,12 @@ class StoredChunk(NamedTuple):
 class Dataset:
     """One data set. It holds no object of h5py's."""
 
-    def __init__(self, layout: ChunkLayout, filters: list[Codec | FormatError]) -> None:
+    def __init__(
+        self, layout: ChunkLayout, conversions: list[Codec], filters: list[Codec | FormatError]
+    ) -> None:
         self.layout = layout
+        self.conversions = conversions
+        """These turn the stored elements into what h5py gives. No chunk skips them."""
         self.is_chunked = False
         self.offset: int | None = None
         """Where a contiguous data set begins, if it has been written."""
@@ -83,7 +92,7 @@ class Dataset:
     def codecs(self, mask: int) -> CodecChain:
         """Return a chunk's codecs. A bit of its mask is set for each filter that it has skipped."""
         if mask not in self._chains:
-            codecs = []
+            codecs = list(self.conversions)
             for bit, each in enumerate(self._filters):
                 if not mask >> bit & 1:
                     if isinstance(each, FormatError):
@@ -179,9 +188,13 @@ def _describe(h5py: Any, found: Any, file: Any) -> Dataset:
     layout = ChunkLayout(shape, dtype, chunk_shape, order, fill_value, attrs)
     layout.check()
     filters = [_codec_of(*settings.get_filter(n)) for n in range(settings.get_nfilters())]
-    dataset = Dataset(layout, filters)
+    conversions = []
+    if fields := list(_terminated_fields(h5py, found.id.get_type())):
+        clear = functools.partial(_clear_after_nulls, dtype, fields)
+        conversions.append(Codec("text", clear, lambda nbytes: nbytes))
+    dataset = Dataset(layout, conversions, filters)
     if kind == h5py.h5d.CHUNKED:
-        _index_chunks(dataset, found, file)
+        _index_chunks(h5py, dataset, found, file)
     elif kind == h5py.h5d.COMPACT:
         dataset.values = found[...]
     elif found.id.get_storage_size():
@@ -207,6 +220,34 @@ def _is_stored_as_numpy_holds_it(h5py: Any, stored: Any) -> bool:
         case h5t.FLOAT:
             return bool(stored == h5t.py_create(stored.dtype, logical=True))
     return True
+
+
+def _terminated_fields(h5py: Any, stored: Any) -> Iterator[tuple[int, ...]]:
+    """Yield the path, in numbers of fields, to each text of an element that a null byte ends."""
+    h5t = h5py.h5t
+    match stored.get_class():
+        case h5t.STRING if stored.get_strpad() == h5t.STR_NULLTERM and stored.get_size() > 1:
+            yield ()
+        case h5t.ARRAY:
+            yield from _terminated_fields(h5py, stored.get_super())
+        case h5t.COMPOUND:
+            for number in range(stored.get_nmembers()):
+                for path in _terminated_fields(h5py, stored.get_member_type(number)):
+                    yield number, *path
+
+
+def _clear_after_nulls(
+    dtype: np.dtype[Any], fields: list[tuple[int, ...]], data: Bytes, out: Bytes, _: bool
+) -> Bytes:
+    """Clear what follows the end of each text, as h5py does. Programs in C leave old bytes."""
+    out[:] = data.reshape(out.shape)
+    for path in fields:
+        texts: Any = out.view(dtype)
+        for number in path:
+            texts = texts[texts.dtype.names[number]]
+        letters = texts[..., None].view(np.uint8)
+        letters *= np.logical_and.accumulate(letters, axis=-1)
+    return out
 
 
 def _block_shape(shape: tuple[int, ...], item_bytes: int, max_bytes: float) -> tuple[int, ...]:
@@ -235,31 +276,76 @@ def _codec_of(number: int, _: int, values: tuple[int, ...], name: bytes) -> Code
     return codec_named(_CODEC_OF_FILTER[number], {"elementsize": values[0]} if values else {})
 
 
-def _index_chunks(dataset: Dataset, found: Any, file: Any) -> None:
-    axes = list(zip(dataset.layout.chunk_shape, dataset.counts, strict=True))
-    numbers, ranges, masks = array.array("q"), array.array("q"), set[int]()
-    first: list[Any] = []
+def _index_chunks(h5py: Any, dataset: Dataset, found: Any, file: Any) -> None:
+    layout, listed = dataset.layout, array.array("q")
 
     def note(chunk: Any) -> None:
-        number = 0
-        for at, (step, count) in zip(chunk.chunk_offset, axes, strict=True):
-            if at >= step * count:  # The data set has been made smaller.
-                return
-            number = number * count + at // step
-        numbers.append(number)
-        ranges.extend((chunk.byte_offset, chunk.size, chunk.filter_mask))
-        masks.add(chunk.filter_mask)
-        first[:] = first or [chunk]
+        listed.extend((chunk.byte_offset, chunk.size, chunk.filter_mask, *chunk.chunk_offset))
         share_gil()
 
     found.id.chunk_iter(note)
-    for mask in masks:
+    table = np.frombuffer(listed, np.int64).reshape(-1, 3 + len(layout.shape))
+    ranges, indices = table[:, :3], table[:, 3:] // layout.chunk_shape
+    if found.file.userblock_size and not _offsets_count_the_user_block(h5py):
+        ranges[:, 0] += found.file.userblock_size
+    indices = _true_indices(found, file, indices, ranges[:, 0])
+    is_inside = (indices < dataset.counts).all(1)  # A data set may have been made smaller.
+    ranges, indices = ranges[is_inside], indices[is_inside]
+
+    is_partial = (indices >= np.floor_divide(layout.shape, layout.chunk_shape)).any(1)
+    may_be_plain = (is_partial & (ranges[:, 1] == layout.chunk_bytes)).any()
+    if may_be_plain and _leaves_partial_chunks_plain(h5py, found.id.get_create_plist()):
+        ranges[is_partial, 2] = _SKIPS_EVERY_FILTER
+    for mask in np.unique(ranges[:, 2]).tolist():
         dataset.codecs(mask)
-    order = np.argsort(np.array(numbers, np.int64), kind="stable")
-    dataset.is_chunked = True
-    dataset.numbers = np.array(numbers, np.int64)[order]
-    dataset.ranges = np.array(ranges, np.int64).reshape(-1, 3)[order]
-    if first and found.file.userblock_size:
-        # Some versions of HDF5 count these offsets from the user block's end. A read shows which.
-        found.id.read_direct_chunk(first[0].chunk_offset)
-        dataset.ranges[:, 0] += file.last_read_at - first[0].byte_offset
+    numbers = indices @ [math.prod(dataset.counts[a + 1 :]) for a in range(len(layout.shape))]
+    order = np.argsort(numbers, kind="stable")
+    dataset.is_chunked, dataset.numbers, dataset.ranges = True, numbers[order], ranges[order]
+
+
+@functools.cache
+def _offsets_count_the_user_block(h5py: Any) -> bool:
+    """Some versions of HDF5 count a chunk's offset from the user block's end."""
+    offsets: list[int] = []
+    with h5py.File(content := io.BytesIO(), "w", userblock_size=512) as root:
+        sample = root.create_dataset("sample", data=np.frombuffer(b"a marker", "u1"), chunks=(8,))
+        sample.id.chunk_iter(lambda chunk: offsets.append(chunk.byte_offset))
+    return content.getvalue().startswith(b"a marker", offsets[0])
+
+
+def _true_indices(
+    found: Any, file: Any, listed: NDArray[np.int64], offsets: NDArray[np.int64]
+) -> NDArray[np.int64]:
+    """Return the index of each chunk that HDF5 has listed.
+
+    Since its format 1.10, HDF5 indexes a data set with just one unlimited axis as if that were the
+    first. Some versions, 2.0 among them, forget this when they list the chunks, and then count
+    along that axis for all the axes before it too. Their reads are right, so one shows the fault.
+    """
+    limits, steps = found.maxshape, found.chunks
+    if limits.count(None) != 1 or listed[:, : (unlimited := limits.index(None))].any():
+        return listed
+    mended = listed.copy()
+    for axis in reversed(range(unlimited)):
+        count = max(-(-limits[axis] // steps[axis]), 1)
+        mended[:, unlimited], mended[:, axis] = np.divmod(mended[:, unlimited], count)
+    if not (differing := np.flatnonzero((mended != listed).any(1))).size:
+        return listed
+    for indices in (listed, mended):
+        with contextlib.suppress(*_H5PY_ERRORS):  # There may be no such chunk.
+            found.id.read_direct_chunk(tuple((indices[differing[0]] * steps).tolist()))
+            if file.last_read_at == offsets[differing[0]]:
+                return indices
+    raise FormatError("HDF5's list of its chunks is wrong, so only h5py reads it")
+
+
+def _leaves_partial_chunks_plain(h5py: Any, settings: Any) -> bool:
+    """Return whether the chunks at the edge skip the filters, which their masks do not show."""
+    if not settings.get_nfilters():
+        return False
+    # h5py has no function for this. Its lock must be held for every call into HDF5.
+    get_options, options = ctypes.PyDLL(h5py.h5p.__file__).H5Pget_chunk_opts, ctypes.c_uint()
+    with h5py._objects.phil:
+        if get_options(ctypes.c_int64(settings.id), ctypes.byref(options)) < 0:
+            raise FormatError("HDF5 cannot read the options of its chunks")
+    return bool(options.value & _DONT_FILTER_PARTIAL_CHUNKS)

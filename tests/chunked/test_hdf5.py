@@ -1,6 +1,7 @@
 """What h5py, netCDF4 and xarray write is read as h5py reads it."""
 
 import asyncio
+import ctypes
 import errno
 import zlib
 
@@ -8,7 +9,7 @@ import numpy as np
 import pytest
 
 import gpuio
-from gpuio.chunked import _hdf5, _pausing_file
+from gpuio.chunked import _hdf5, _pausing_file, _reader
 from gpuio.formats import hdf5
 from tests.chunked.writing import assert_same, check_keys, counting, random_shapes
 from tests.transports.objects.conftest import plain_network, proxy, quick_retries  # noqa: F401
@@ -64,6 +65,63 @@ def test_a_data_set_reaches_either_side(side, tmp_path, options):
         check_keys(data, VALUES, np.random.default_rng(0), side.get)
         assert_same(side.get(data[[30, 2, 2]]), VALUES[[30, 2, 2]])
         assert_same(side.get(ctx.load(path)["group/a"]), VALUES)
+
+
+@pytest.mark.parametrize("version", ["earliest", "v110", "latest"])
+def test_any_axis_may_be_unlimited(ctx, tmp_path, version):
+    random = np.random.default_rng(4)
+    with h5py.File(path := tmp_path / "a.h5", "w", libver=version, userblock_size=512) as file:
+        for number in range(40):
+            shape, chunks = random_shapes(random, min_axes=2)
+            limits = [
+                max(n, step) + int(random.choice([0, 9]))
+                for n, step in zip(shape, chunks, strict=True)
+            ]
+            limits[random.integers(len(shape))] = None
+            stored = file.create_dataset(
+                str(number), shape, "i4", chunks=chunks, maxshape=tuple(limits), fillvalue=-1
+            )
+            written = tuple(slice(*sorted(random.integers(0, n + 1, 2))) for n in shape)
+            written = written if number % 2 else ...
+            stored[written] = counting(*shape)[written]
+            if number % 5 == 0:
+                stored.resize([n // 2 + 1 for n in shape])
+    with h5py.File(path) as file:
+        for name, got in ctx.load(path).items():
+            assert_same(got, file[name][...])
+
+
+@pytest.mark.parametrize("skips", [0, 2])
+@pytest.mark.parametrize("options", [{"shuffle": True}, {"compression": "gzip"}])
+def test_the_chunks_at_the_edge_may_skip_the_filters(ctx, tmp_path, options, skips):
+    settings = h5py.h5p.create(h5py.h5p.DATASET_CREATE)
+    settings.set_chunk((16, 100))
+    settings.set_shuffle() if "shuffle" in options else settings.set_deflate(4)
+    ctypes.PyDLL(h5py.h5p.__file__).H5Pset_chunk_opts(ctypes.c_int64(settings.id), skips)
+    with h5py.File(path := tmp_path / "a.h5", "w") as file:
+        space = h5py.h5s.create_simple(VALUES.shape)
+        h5py.Dataset(h5py.h5d.create(file.id, b"a", h5py.h5t.STD_I32LE, space, settings))[:] = (
+            VALUES
+        )
+    assert_same(ctx.load(path)["a"], VALUES)
+
+
+def test_a_null_byte_ends_the_text_that_a_program_in_c_wrote(ctx, tmp_path):
+    (text := h5py.h5t.C_S1.copy()).set_size(6)
+    record = h5py.h5t.create(h5py.h5t.COMPOUND, 14)
+    record.insert(b"number", 0, h5py.h5t.STD_U16BE)
+    record.insert(b"texts", 2, h5py.h5t.array_create(text, (2,)))
+    texts = np.array([b"ab\0old", b"abcdef"] * 50)
+    records = np.array([(1, texts[:2])] * 100, record.dtype)
+    with h5py.File(path := tmp_path / "a.h5", "w") as file:
+        for name, kind, values in ((b"texts", text, texts), (b"records", record, records)):
+            stored = h5py.h5d.create(file.id, name, kind, h5py.h5s.create_simple((100,)))
+            stored.write(h5py.h5s.ALL, h5py.h5s.ALL, values, kind)
+    with h5py.File(path) as file:
+        assert file["texts"][0] == b"ab"
+        for name in file:
+            with ctx.array(path, name=name) as data:
+                assert_same(data[:], file[name][:])
 
 
 def test_each_chunk_follows_its_own_filter_mask(ctx, tmp_path):
@@ -156,6 +214,22 @@ def test_a_new_file_is_never_read_by_the_old_index(ctx, tmp_path, check_changes)
         assert_same(data[0], VALUES[0])
         write(path, -VALUES, chunks=(7, 50), compression="gzip")
         assert_same(data[:], -VALUES)
+
+
+def test_a_load_never_mixes_two_versions_of_a_file(ctx, tmp_path, monkeypatch):
+    for name, values in (("a.h5", VALUES), ("new.h5", -VALUES)):
+        with h5py.File(tmp_path / name, "w") as file:
+            file["first"] = file["second"] = values
+
+    async def read_and_replace(*arguments, read=_reader.ChunkedReader.read):
+        if (tmp_path / "new.h5").exists():
+            (tmp_path / "new.h5").replace(tmp_path / "a.h5")
+        await read(*arguments)
+
+    monkeypatch.setattr(_reader.ChunkedReader, "read", read_and_replace)
+    with pytest.raises(OSError, match="has changed") as raised:
+        ctx.load(tmp_path / "a.h5")
+    assert raised.value.errno == errno.ESTALE
 
 
 def test_servers_and_a_region_hold_a_file(ctx, tmp_path, remote, proxy):  # noqa: F811
