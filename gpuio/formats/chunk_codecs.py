@@ -23,6 +23,10 @@ Bytes = NDArray[np.uint8]
 STEP_BYTES = 1 << 20
 """A library that holds the GIL, to checksum or to copy, is given this much at a time."""
 CHECKSUM_BYTES = 4
+MAX_CODECS, MAX_GROWTH = 32, 64
+"""These limit the work for a chunk: its steps, and each step's size over that of the chunk."""
+_MEMBER_STEP_BYTES = 256
+"""A later member of gzip starts with this much input, since what it leaves unused is copied."""
 _ZSTD_MAGIC = b"\x28\xb5\x2f\xfd"
 _BLOSC_HEADER_BYTES = 16
 _FLETCHER_MODULUS, _FLETCHER_ROW_WORDS = 65535, 1024
@@ -46,11 +50,15 @@ class CodecChain:
     def __init__(self, codecs: Sequence[Codec], nbytes: int) -> None:
         self.codecs, self.nbytes = tuple(codecs), nbytes
         self._steps: list[tuple[Codec, int, bool]] = []
-        is_exact = True
+        if len(codecs) > MAX_CODECS:
+            raise FormatError(f"it has {len(codecs)} codecs, and gpuio takes up to {MAX_CODECS}")
+        is_exact, max_bytes = True, MAX_GROWTH * nbytes + STEP_BYTES
         for codec in codecs:
             self._steps.insert(0, (codec, nbytes, is_exact))
             is_exact = is_exact and codec.encoded_bytes is not None
             nbytes = (codec.encoded_bytes or _max_compressed_bytes)(nbytes)
+            if nbytes > max_bytes:
+                raise FormatError(f"its codecs may make a chunk over {MAX_GROWTH} times as large")
         self.max_stored_bytes = nbytes
         self.has_fixed_size = is_exact
 
@@ -86,7 +94,7 @@ def codec_named(name: str, settings: Mapping[str, Any]) -> Codec:
         return require(f"numcodecs.{module}", "numcodecs", f"The codec {name}")
 
     def checksum(verify: Callable[[Bytes, int], bool], usual_place: str) -> Codec:
-        is_first = settings.get("location", usual_place) == "start"
+        is_first = (settings.get("location") or usual_place) == "start"
         decode = functools.partial(_strip_checksum, verify, is_first)
         return Codec(name, decode, lambda nbytes: nbytes + CHECKSUM_BYTES)
 
@@ -157,8 +165,6 @@ def _part_for(declared_bytes: int, out: Bytes) -> Bytes:
 
 def _zstd_content_bytes(data: Bytes) -> int | None:
     """Return the size that the first frame's header gives, if it gives one (RFC 8878)."""
-    if data[:4].tobytes() != _ZSTD_MAGIC:
-        return None
     flags = _number_at(data, 4, 1)
     is_single_segment = flags >> 5 & 1
     if not (width := (is_single_segment, 2, 4, 8)[flags >> 6]):
@@ -168,15 +174,19 @@ def _zstd_content_bytes(data: Bytes) -> int | None:
 
 
 def _decode_zstd(decompress: Any, data: Bytes, out: Bytes, is_exact: bool) -> Bytes:
-    declared = _zstd_content_bytes(data)
-    if declared is None and is_exact:  # The library then checks that the buffer is filled.
-        declared = out.size
-    if declared is not None and _part_for(declared, out) is out:
+    if data[:4].tobytes() == _ZSTD_MAGIC:
+        # If a frame gives no size, the library checks that the buffer is filled.
+        declared = _zstd_content_bytes(data)
+        if is_exact if declared is None else _part_for(declared, out) is out:
+            decompress(data, out)
+            return out
+    # The library does not say how much of a larger buffer it has filled, and without a buffer it
+    # has no limit. So the first call only proves that the frames fit.
+    try:
         decompress(data, out)
-        return out
-    if declared is not None:
-        decompress(data, out)  # This raises if all the frames together are too large.
-    # Given a larger buffer, the library does not say how much of it the frames have filled.
+    except RuntimeError as error:
+        if "expected to decompress" not in str(error):  # That only says that room was left.
+            raise
     return np.frombuffer(decompress(data), np.uint8)
 
 
@@ -196,10 +206,11 @@ def _decode_lz4(decompress: Any, data: Bytes, out: Bytes, _: bool) -> Bytes:
 def _inflate(module: Any, is_gzip: bool, data: Bytes, out: Bytes, _: bool) -> Bytes:
     window_bits = zlib.MAX_WBITS + 16 * is_gzip
     inflater, taken, filled = module.decompressobj(window_bits), 0, 0
+    step_bytes = STEP_BYTES
     while not inflater.eof:
         if not (pending := inflater.unconsumed_tail):
-            pending = data[taken : taken + STEP_BYTES].data
-            taken += len(pending)
+            pending = data[taken : taken + step_bytes].data
+            taken, step_bytes = taken + len(pending), min(2 * step_bytes, STEP_BYTES)
         part = inflater.decompress(pending, STEP_BYTES)
         if not part and not pending and not inflater.eof:
             raise ValueError("it is cut short")
@@ -210,7 +221,7 @@ def _inflate(module: Any, is_gzip: bool, data: Bytes, out: Bytes, _: bool) -> By
         if inflater.eof and is_gzip and filled < out.size:  # Another member may follow.
             taken -= len(inflater.unused_data)
             if taken < data.size:
-                inflater = module.decompressobj(window_bits)
+                inflater, step_bytes = module.decompressobj(window_bits), _MEMBER_STEP_BYTES
     return _part_for(filled, out)
 
 

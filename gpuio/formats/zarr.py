@@ -277,7 +277,9 @@ def _v3_dtype(given: Any) -> np.dtype[Any]:
 
 
 def _fill_value(given: Any, dtype: np.dtype[Any]) -> NDArray[Any]:
-    if given is None:
+    if given is None and dtype.kind in "Mm":
+        given = "NaT"
+    if given is None or (dtype.kind == "U" and given == 0):
         return np.zeros((), dtype)
     if dtype.kind == "S" or dtype.type is np.void:
         data = base64.b64decode(given) if isinstance(given, str) else bytes(min(given, 0))
@@ -290,5 +292,7 @@ def _fill_value(given: Any, dtype: np.dtype[Any]) -> NDArray[Any]:
         if given.startswith("0x"):  # These are the bits of a floating-point number.
             bits = np.array(int(given, 16), f"u{dtype.itemsize}")
             return bits.view(dtype.newbyteorder("=")).astype(dtype)
-        given = float(given)
+        given = int(given) if dtype.kind in "iu" else float(given)
+    if dtype.kind in "iu" and given != int(given):
+        raise ValueError(f"its fill value {quoted(given)} is no integer")
     return np.array(given, dtype).reshape(())

@@ -2,11 +2,13 @@
 
 import asyncio
 import errno
+import gzip
 import io
 import json
 import pickle
 import shutil
 import time
+import types
 import zlib
 
 import numpy as np
@@ -14,6 +16,7 @@ import pytest
 
 import gpuio
 from gpuio.chunked import _assembly, _reader, _resources, _tiles
+from gpuio.formats import chunk_codecs
 from tests import gpu
 from tests.chunked.writing import (
     assert_same,
@@ -104,6 +107,42 @@ def test_a_missing_chunk_is_the_fill_value(ctx, tmp_path):
 
 
 @pytest.mark.parametrize(
+    ("dtype", "given", "expected"),
+    [
+        ("<i8", str(2**53 + 1), 2**53 + 1),
+        (">M8[s]", None, "NaT"),
+        ("<U2", 0, ""),
+        ("S3", "YWI=", b"ab"),
+    ],
+)
+def test_a_fill_value_has_many_spellings(ctx, tmp_path, dtype, given, expected):
+    folder = write_zarr(tmp_path / "a", np.zeros(2, dtype), (2,), fill_value=given)
+    (folder / "0").unlink()
+    assert_same(ctx.load(folder), np.array([expected] * 2, dtype))
+
+
+def test_many_members_of_gzip_cost_in_proportion():
+    given = []
+
+    class Inflater:
+        def __init__(self, bits):
+            self.inner = zlib.decompressobj(bits)
+
+        def __getattr__(self, name):
+            return getattr(self.inner, name)
+
+        def decompress(self, data, limit):
+            given.append(len(data))
+            return self.inner.decompress(data, limit)
+
+    content = np.random.default_rng(0).bytes(3 << 20)
+    stored = gzip.compress(b"") * 2000 + gzip.compress(content, 0)
+    module, out = types.SimpleNamespace(decompressobj=Inflater), np.empty(len(content), np.uint8)
+    chunk_codecs._inflate(module, True, np.frombuffer(stored, np.uint8), out, True)
+    assert out.tobytes() == content and sum(given) < 2 * len(stored)
+
+
+@pytest.mark.parametrize(
     "damage",
     [
         lambda data: data[:-5],
@@ -132,6 +171,9 @@ def test_a_damaged_chunk_is_named_and_the_others_still_read(ctx, folder, damage)
         ({"shape": [1 << 40, 1 << 40]}, "too large"),
         ({"shape": "40"}, "no shape"),
         ({"fill_value": "many"}, "damaged"),
+        ({"fill_value": 1.5}, "no integer"),
+        ({"filters": [{"id": "shuffle"}] * 40}, "41 codecs"),
+        ({"filters": [{"id": "zlib"}] * 30}, "times as large"),
         ({"zarr_format": 4}, "zarr 4"),
     ],
 )

@@ -1,5 +1,6 @@
 """What zarr, xarray and TensorStore write is read as they read it."""
 
+import tracemalloc
 import warnings
 
 import numpy as np
@@ -216,6 +217,33 @@ def test_a_zstd_frame_need_not_give_its_size(ctx, tmp_path):
         store(bytes(count))
         with pytest.raises(gpuio.FormatError, match="damaged"):
             ctx.load(tmp_path)
+
+
+def test_a_frame_that_zstd_skips_hides_no_short_chunk(ctx, tmp_path):
+    zarr.create_array(tmp_path, data=(values := counting(10, dtype="u1")), chunks=(10,))
+    skipped, encode = b"\x50\x2a\x4d\x18\0\0\0\0", numcodecs.Zstd().encode
+    (tmp_path / "c/0").write_bytes(skipped + encode(values))
+    assert_same(ctx.load(tmp_path), values)
+    (tmp_path / "c/0").write_bytes(skipped + encode(values[:3]))
+    with pytest.raises(gpuio.FormatError, match="decodes to 3 bytes"):
+        ctx.load(tmp_path)
+
+
+def test_an_outer_zstd_frame_without_a_size_takes_little_memory(ctx, tmp_path):
+    chain, values = [codecs.GzipCodec(), codecs.ZstdCodec()], counting(10, dtype="u1")
+    zarr.create_array(tmp_path, data=values, chunks=(10,), compressors=chain)
+    header, inner = b"\x28\xb5\x2f\xfd\0\x38", numcodecs.GZip().encode(values)
+    (tmp_path / "c/0").write_bytes(header + (len(inner) << 3 | 1).to_bytes(3, "little") + inner)
+    assert_same(ctx.load(tmp_path), values)
+    run = (128 << 13 | 2).to_bytes(3, "little") + b"x"  # This block is 128 KiB of one byte.
+    (tmp_path / "c/0").write_bytes(header + run * 800 + b"\1\0\0")
+    tracemalloc.start()
+    try:
+        with pytest.raises(gpuio.FormatError, match="damaged"):
+            ctx.load(tmp_path)
+        assert tracemalloc.get_traced_memory()[1] < 10 << 20
+    finally:
+        tracemalloc.stop()
 
 
 def test_text_of_any_length_is_refused_by_name(ctx, tmp_path):
