@@ -13,13 +13,17 @@ import threading
 import weakref
 
 _files: weakref.WeakSet[object] = weakref.WeakSet()
-_kept: list[list[object]] = []
+_kept: dict[str, list[list[object]]] = {}
+"""During such a collection, it has every object that might be freed, under the key "stop"."""
 
 
 def protect(file: object) -> None:
     """Begin to guard, if h5py is in use, until the file is freed or given to `release`."""
     if "h5py" in sys.modules and file not in _files:
         if _callback not in gc.callbacks:
+            # `pop` lets go at the phase "stop", before any Python code runs. Otherwise another
+            # thread might get a turn, and leave ours the last reference to an object of h5py's.
+            gc.callbacks.insert(0, _kept.pop)
             gc.callbacks.append(_callback)
         _files.add(file)
 
@@ -29,9 +33,9 @@ def release(file: object) -> None:
 
 
 def _keep_garbage(phase: str, info: dict[str, int]) -> None:
-    count = info["generation"] + 1 if phase == "start" and _files else 0
-    # The objects are listed within the assignment, after which no other thread gets a turn.
-    _kept[:] = map(gc.get_objects, range(count))
+    if phase == "start" and _files:
+        # No other thread gets a turn after the objects are listed, since no call follows.
+        _kept["stop"] = [*map(gc.get_objects, range(info["generation"] + 1))]
 
 
 class CollectionCallback(threading.local):

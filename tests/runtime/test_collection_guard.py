@@ -31,3 +31,20 @@ def test_h5py_reads_while_the_context_s_thread_collects_its_objects(tmp_path):
                 print(garbage())
     """
     assert run_python(program, tmp_path / "a.h5", seconds=15).split() == [str(8 << 20), "None"]
+
+
+def test_no_other_thread_gets_a_turn_while_its_objects_are_kept():
+    program = """
+        import gc, sys, threading, h5py
+        from gpuio._runtime import collection_guard as guard
+
+        def collect():  # A thread can lose the GIL as it enters a function.
+            sys.setprofile(lambda _, event, __: event == "call" and print(bool(guard._kept)))
+            gc.collect()
+            sys.setprofile(None)
+
+        gc.disable()
+        guard.protect(collect)
+        threading.Thread(target=collect, name="gpuio-loop").start()
+    """
+    assert set(run_python(program).split()) == {"False"}
