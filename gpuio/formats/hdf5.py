@@ -9,7 +9,6 @@ import ctypes
 import functools
 import io
 import math
-import posixpath
 from collections.abc import Collection, Iterator, Mapping
 from typing import Any, NamedTuple
 
@@ -25,6 +24,8 @@ from gpuio.formats.chunk_layout import ChunkIndex, ChunkLayout, check_plain
 
 BLOCK_BYTES = 256 << 10
 """A contiguous data set that has to be converted is treated as chunks of up to this size."""
+MAX_SOFT_LINKS = 16
+"""This is HDF5's own limit for one path."""
 
 _CODEC_OF_FILTER = {1: "zlib", 2: "shuffle", 3: "fletcher32", 32001: "blosc", 32015: "zstd"}
 _NETCDF_DIMENSION = b"This is a netCDF dimension but not a netCDF variable"
@@ -151,19 +152,26 @@ def _names_in(h5py: Any, root: Any) -> list[str]:
 
 
 def _look_up(h5py: Any, root: Any, name: str) -> Any:
-    """Return a data set, or None. h5py would seek another file's in the same file object."""
-    path = "/"
-    for part in filter(None, name.split("/")):
-        if not isinstance(root.get(path), h5py.Group):
-            return None
-        link = root.get(path := posixpath.join(path, part), getlink=True)
-        if isinstance(link, h5py.ExternalLink):
-            raise FormatError(f"it is a link to the file {quoted(link.filename)}: open that")
+    """Return a data set, or None.
+
+    The links are followed here, since h5py would look for another file in the same file object.
+    """
+    found, parts, soft_links = root, name.split("/"), 0
+    while parts:
+        if (part := parts.pop(0)) in ("", "."):
+            continue
+        link = found.get(part, getlink=True) if isinstance(found, h5py.Group) else None
         if link is None:
             return None
-    found = root[path]
-    if found.id.fileno != root.id.fileno:
-        raise FormatError("it is a link to another file: open that")
+        if isinstance(link, h5py.ExternalLink):
+            raise FormatError(f"it is a link to the file {quoted(link.filename)}: open that")
+        if not isinstance(link, h5py.SoftLink):
+            found = found[part]
+            continue
+        if (soft_links := soft_links + 1) > MAX_SOFT_LINKS:
+            raise FormatError(f"it lies behind more than {MAX_SOFT_LINKS} soft links")
+        found = root if link.path.startswith("/") else found
+        parts[:0] = link.path.split("/")
     return found if isinstance(found, h5py.Dataset) else None
 
 

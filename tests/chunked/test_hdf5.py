@@ -160,7 +160,8 @@ def test_compact_data_sets_and_soft_links(ctx, tmp_path):
     with h5py.File(path := tmp_path / "a.h5", "w") as file:
         file.create_dataset("a", data=VALUES[:3], dcpl=settings)
         file.create_dataset("empty", (0, 4), "f4")
-        file["link"] = h5py.SoftLink("/a")
+        file["link"] = h5py.SoftLink("group/near")
+        file["group/near"], file["group/far"] = h5py.SoftLink("./far"), h5py.SoftLink("/a")
     with ctx.array(path, name="/link") as data:
         assert_same(data[1:], VALUES[1:3])
     assert ctx.load(path)["empty"].shape == (0, 4)
@@ -174,15 +175,21 @@ def test_what_only_h5py_can_read_is_refused_by_name(ctx, tmp_path):
         file["text"] = ["a", "bc"]
         file["outside"] = h5py.ExternalLink("other.h5", "/group")
         file["by_link"] = h5py.SoftLink("/outside/a")
-        file.create_virtual_dataset("virtual", h5py.VirtualLayout((4,), "i4"))
+        file["loop"] = h5py.SoftLink("loop")
+        layout = h5py.VirtualLayout(VALUES.shape, "i4")
+        layout[:] = h5py.VirtualSource("other.h5", "group/a", VALUES.shape)
+        file.create_virtual_dataset("virtual", layout)
+        file.create_dataset("raw", (4,), "i4", external=[("values.bin", 0, 16)])
         (narrow := h5py.h5t.STD_I16LE.copy()).set_precision(12)
         h5py.h5d.create(file.id, b"narrow", narrow, h5py.h5s.create_simple((4,)))
     for name, words in {
         "lzf": "encoded with 'lzf",
         "text": "type object",
         "outside/a": "link to the file 'other.h5'",
-        "by_link": "link|h5py cannot",
+        "by_link": "link to the file 'other.h5'",
+        "loop": "16 soft links",
         "virtual": "virtual",
+        "raw": "external",
         "narrow": "only h5py",
     }.items():
         with pytest.raises(gpuio.FormatError, match=words):
