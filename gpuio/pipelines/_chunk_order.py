@@ -1,7 +1,5 @@
 """The shuffled order of a chunked array. docs/chunked.md defines it, and it never changes."""
 
-import functools
-
 import numpy as np
 from numpy.typing import NDArray
 
@@ -12,52 +10,62 @@ WINDOW_BYTES = 256 << 20
 
 
 class ChunkOrder:
-    """Shuffles the *blocks* of rows that share chunks, and then the rows of each *window* of those.
+    """Shuffles the *blocks* of rows that share chunks, and then mixes each *window* of those.
 
-    So a cache that holds two windows lets an epoch decode each chunk once. It takes no memory.
+    So a cache that holds two windows lets an epoch decode each chunk once. A window's blocks give a
+    row each in turn, and their count is a power of two. So ranks that take positions round-robin
+    mostly need different blocks. The order takes no memory.
     """
 
     def __init__(self, length: int, chunks: ChunkRows, seed: int, epoch: int) -> None:
-        self._rows, self._seed, self._epoch = chunks.rows, seed, epoch
+        def permutation(count: int, number: int) -> Permutation:
+            return Permutation(count, seed, epoch + (number << 64))
+
+        self._rows = chunks.rows
         self._head = min(-chunks.skipped % chunks.rows, length)
-        self._blocks, tail = divmod(length - self._head, chunks.rows)
-        self._loose = self._head + tail
-        """The rows before the first whole block and after the last. They join one window."""
-        self._window_blocks = max(WINDOW_BYTES // max(chunks.nbytes, 1), 1)
-        self._window_count = max(-(-self._blocks // self._window_blocks), 1)
-        self._block_order = self._permutation(self._blocks, 0)
-        self._loose_window = self._permutation(self._window_count, 1)(np.zeros(1, np.int64)).item()
-        self._order_in = functools.lru_cache(2)(functools.partial(_permutation, seed, epoch))
+        self._blocks = (length - self._head) // chunks.rows
+        fitting = max(WINDOW_BYTES // max(chunks.nbytes, 1), 1)
+        self._window_blocks = 1 << (fitting.bit_length() - 1)
+        windows = max(self._blocks - 1, 0) // self._window_blocks
+        window_rows = min(self._window_blocks, self._blocks) * chunks.rows
+        # The *rest* is the last blocks, and the rows at either end that fill no block.
+        self._rows_in_windows = windows * window_rows
+        self._rest_rows = length - self._rows_in_windows
+        self._rest_start = permutation(windows + 1, 4)(np.zeros(1, np.int64)).item() * window_rows
+        self._block_order = permutation(self._blocks, 0)
+        self._row_order = permutation(chunks.rows, 1)
+        self._rotations = permutation(self._blocks * chunks.rows, 2)
+        self._rest_order = permutation(self._rest_rows, 3)
 
     def __call__(self, positions: NDArray[np.int64]) -> NDArray[np.int64]:
         """Return the row at each of these positions of the epoch."""
-        full_rows = min(self._window_blocks, max(self._blocks, 1)) * self._rows
-        loose_start = self._loose_window * full_rows
-        without_loose = positions - np.clip(positions - loose_start, 0, self._loose)
-        windows, rows = without_loose // full_rows, np.empty_like(positions)
-        for window in np.unique(windows).tolist():
-            start = window * full_rows + (self._loose if window > self._loose_window else 0)
-            is_chosen = windows == window
-            rows[is_chosen] = self._rows_of(window, positions[is_chosen] - start)
+        rows, in_rest = np.empty_like(positions), positions - self._rest_start
+        is_rest = (in_rest >= 0) & (in_rest < self._rest_rows)
+        if is_rest.any():
+            rows[is_rest] = self._rows_of_rest(in_rest[is_rest])
+        if not is_rest.all():
+            in_windows = positions - (in_rest >= 0) * self._rest_rows
+            rows[~is_rest] = self._rows_of_windows(in_windows[~is_rest])
         return rows
 
-    def _rows_of(self, window: int, positions: NDArray[np.int64]) -> NDArray[np.int64]:
-        first_block = window * self._window_blocks
-        block_rows = min(self._window_blocks, self._blocks - first_block) * self._rows
-        count = block_rows + (self._loose if window == self._loose_window else 0)
-        places = self._order_in(count, 2 + window)(positions)
-        loose = places - block_rows
-        rows: NDArray[np.int64] = loose + (loose >= self._head) * (self._blocks * self._rows)
-        blocks, within = np.divmod(places[loose < 0], self._rows)
-        rows[loose < 0] = self._head + self._block_order(first_block + blocks) * self._rows + within
+    def _rows_of_windows(self, positions: NDArray[np.int64]) -> NDArray[np.int64]:
+        turns, in_window = np.divmod(positions, self._window_blocks)
+        windows, turns = np.divmod(turns, self._rows)
+        places = windows * self._window_blocks + in_window
+        # Without the rotation, a batch of hourly data might have the same hour of every day.
+        within = self._row_order((turns + self._rotations(places)) % self._rows)
+        return self._rows_in(places, within)
+
+    def _rows_of_rest(self, positions: NDArray[np.int64]) -> NDArray[np.int64]:
+        items = self._rest_order(positions) + self._rows_in_windows
+        loose = items - (block_rows := self._blocks * self._rows)
+        rows: NDArray[np.int64] = loose + (loose >= self._head) * block_rows
+        rows[loose < 0] = self._rows_in(*np.divmod(items[loose < 0], self._rows))
         return rows
 
-    def _permutation(self, length: int, number: int) -> Permutation:
-        return _permutation(self._seed, self._epoch, length, number)
-
-
-def _permutation(seed: int, epoch: int, length: int, number: int) -> Permutation:
-    return Permutation(length, seed, epoch + (number << 64))
+    def _rows_in(self, places: NDArray[np.int64], within: NDArray[np.int64]) -> NDArray[np.int64]:
+        """Return a row of each block, which is given by its place in the order of the blocks."""
+        return self._head + self._block_order(places) * self._rows + within
 
 
 def shared_blocks(arrays: list[ChunkRows]) -> ChunkRows:

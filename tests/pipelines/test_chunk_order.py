@@ -17,11 +17,17 @@ def as_documented(length, chunks, seed, epoch):
 
     starts = range(-chunks.skipped % chunks.rows, length - chunks.rows + 1, chunks.rows)
     blocks = shuffled([range(start, start + chunks.rows) for start in starts], 0)
-    size = max(2**28 // chunks.nbytes, 1)
-    groups = [blocks[at : at + size] for at in range(0, len(blocks), size)] or [[]]
-    windows = [[row for block in group for row in block] for group in groups]
-    shuffled(windows, 1)[0].extend(sorted(set(range(length)).difference(*blocks)))
-    return [row for number, rows in enumerate(windows) for row in shuffled(rows, 2 + number)]
+    r, m = chunks.rows, max(2**k for k in range(29) if not k or 2**k * chunks.nbytes <= 2**28)
+    windows = [range(at, at + m) for at in range(0, len(blocks) - m, m)]
+    within, rotations = shuffled(range(r), 1), shuffled(range(len(blocks) * r), 2)
+    parts = [
+        [blocks[i][within[(turn + rotations[i]) % r]] for turn in range(r) for i in window]
+        for window in windows
+    ]
+    rest = [row for block in blocks[len(windows) * m :] for row in block]
+    rest += sorted(set(range(length)).difference(*blocks))
+    parts.insert(shuffled(range(len(windows) + 1), 4)[0], shuffled(rest, 3))
+    return [row for part in parts for row in part]
 
 
 def test_the_order_is_the_documented_one():
@@ -35,8 +41,8 @@ def test_the_order_is_the_documented_one():
 
 
 def test_the_order_never_changes():
-    order = ChunkOrder(14, ChunkRows(3, 1 << 27), 1, 2)(np.arange(14)).tolist()
-    assert order == [3, 8, 5, 12, 6, 13, 4, 7, 10, 1, 2, 9, 11, 0]
+    order = ChunkOrder(20, ChunkRows(3, 1 << 27), 1, 2)(np.arange(20)).tolist()
+    assert order == [16, 17, 4, 18, 15, 5, 19, 3, 9, 13, 11, 12, 10, 14, 7, 2, 6, 1, 8, 0]
 
 
 def test_an_epoch_decodes_each_chunk_once(tmp_path, monkeypatch):
