@@ -306,7 +306,8 @@ def _index_chunks(h5py: Any, dataset: Dataset, found: Any, file: Any) -> None:
         ranges[is_partial, 2] = _SKIPS_EVERY_FILTER
     for mask in np.unique(ranges[:, 2]).tolist():
         dataset.codecs(mask)
-    numbers = indices @ [math.prod(dataset.counts[a + 1 :]) for a in range(len(layout.shape))]
+    strides = [math.prod(dataset.counts[axis + 1 :]) for axis in range(len(layout.shape))]
+    numbers = indices @ np.array(strides, np.int64)
     order = np.argsort(numbers, kind="stable")
     dataset.is_chunked, dataset.numbers, dataset.ranges = True, numbers[order], ranges[order]
 
