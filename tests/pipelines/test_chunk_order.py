@@ -4,7 +4,7 @@ import numpy as np
 
 import gpuio
 from gpuio.arrays import ChunkRows
-from gpuio.pipelines import _chunk_order
+from gpuio.pipelines import _batches, _chunk_order
 from gpuio.pipelines._chunk_order import ChunkOrder
 from gpuio.pipelines._permutation import Permutation
 from tests.chunked.writing import counting, write_zarr
@@ -47,6 +47,8 @@ def test_the_order_never_changes():
 
 def test_an_epoch_decodes_each_chunk_once(tmp_path, monkeypatch):
     monkeypatch.setattr(_chunk_order, "WINDOW_BYTES", 128 << 10)
+    for name in ("MAX_GROUP_BYTES", "MAX_SHARDED_GROUP_BYTES"):  # They shrink with the window.
+        monkeypatch.setattr(_batches, name, 8 << 10)
     values = counting(2000, 256)
     folder = write_zarr(tmp_path / "a", values, (32, 128), compress=False)
     with (
@@ -54,6 +56,6 @@ def test_an_epoch_decodes_each_chunk_once(tmp_path, monkeypatch):
         ctx.array(folder, check_changes=False) as data,
     ):
         pairs = list(gpuio.batches((data, np.arange(2000)), 8, shuffle=True, epoch=1))
-        assert ctx.stats()["cache"]["misses"] <= 63 * 2 * 1.1
+        assert ctx.stats()["cache"]["misses"] == 63 * 2
     got, rows = map(np.concatenate, zip(*pairs, strict=True))
     assert sorted(rows) == list(range(2000)) and (got == values[rows]).all()
