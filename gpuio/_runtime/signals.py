@@ -132,7 +132,7 @@ class DeferSignals(HandlerOverride):
     def __init__(self) -> None:
         super().__init__()
         self._pending: dict[int, FrameType | None] = {}
-        self._is_open = False
+        self._is_open = self._has_exited = False
 
     def __enter__(self) -> "DeferSignals":
         if not _is_main_thread():
@@ -144,6 +144,7 @@ class DeferSignals(HandlerOverride):
         return self
 
     def __exit__(self, *_: object) -> None:
+        self._has_exited = True
         if DeferSignals.current is self:
             DeferSignals.current = None
         if not self._handlers:
@@ -184,7 +185,10 @@ class DeferSignals(HandlerOverride):
             outer._let_through()
             yield
         finally:
-            DeferSignals.current, outer._is_open = outer, False
+            # If a handler raises within contextlib's own code, this runs only once the traceback
+            # is freed. An `outer` that was current after its end would defer nothing ever again.
+            if not outer._has_exited:
+                DeferSignals.current, outer._is_open = outer, False
 
     def acquire(self, lock: threading.Lock, timeout: float | None = None) -> None:
         """Wait for the lock, and let signals through meanwhile."""

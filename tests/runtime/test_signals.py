@@ -91,3 +91,16 @@ def test_what_a_handler_raises_during_a_fork_s_wait_is_raised_after_the_fork(han
             print(repr(error), os.wait()[1])
     """
     assert run_python(program, PYTHONWARNINGS="ignore") == f"{ending} 0"
+
+
+def test_signals_are_still_deferred_after_one_that_left_a_block_unfinished():
+    program = """
+        from gpuio._runtime.signals import DeferSignals
+
+        with DeferSignals():
+            block = DeferSignals.letting_through()
+            block.__enter__()  # A handler that raises as `__exit__` begins leaves it like this.
+        del block
+        print(DeferSignals.current)
+    """
+    assert run_python(program) == "None"
