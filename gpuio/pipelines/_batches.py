@@ -135,6 +135,7 @@ def batches(
         epoch = checked_int("epoch", epoch, minimum=0)
         if chosen is None:
             order = _order_for(on_demand, seed, epoch)
+            share = share._replace(is_round_robin=isinstance(order, ChunkOrder))
         else:
             order = functools.partial(_shuffled, chosen, Permutation(length, seed, epoch))
     yields_tuples = isinstance(arrays, tuple | list)
@@ -172,6 +173,8 @@ class _RankShare(NamedTuple):
     batch_size: int
     rank: int
     world_size: int
+    is_round_robin: bool = False
+    """Whether all positions go round-robin, so that the ranks need different chunks."""
 
     def count_batches(self, drop_last: bool) -> int:
         full, tail = divmod(self.length, self.batch_size * self.world_size)
@@ -182,7 +185,10 @@ class _RankShare(NamedTuple):
         stride = self.batch_size * self.world_size
         full, tail = divmod(self.length, stride)
         parts = []
-        if first < full:
+        if first < full and self.is_round_robin:
+            stop = min(end, full) * stride
+            parts.append(np.arange(first * stride + self.rank, stop, self.world_size))
+        elif first < full:
             starts = np.arange(first, min(end, full)) * stride + self.rank * self.batch_size
             parts.append((starts[:, None] + np.arange(self.batch_size)).reshape(-1))
         if end > full:  # With `rank % tail`, a rank beyond the tail repeats one of its rows.

@@ -59,3 +59,21 @@ def test_an_epoch_decodes_each_chunk_once(tmp_path, monkeypatch):
         assert ctx.stats()["cache"]["misses"] == 63 * 2
     got, rows = map(np.concatenate, zip(*pairs, strict=True))
     assert sorted(rows) == list(range(2000)) and (got == values[rows]).all()
+
+
+def test_ranks_decode_different_chunks_and_resume_with_any_world_size(tmp_path, monkeypatch):
+    monkeypatch.setattr(_chunk_order, "WINDOW_BYTES", 8 * 10 * 4)
+    folder = write_zarr(tmp_path / "a", counting(404) - 1, (10,), compress=False)
+    with gpuio.Context(device="cpu") as ctx, ctx.array(folder, check_changes=False) as data:
+
+        def rows_of_ranks(size, world_size, consumed=0):
+            options = {"shuffle": True, "epoch": 3, "world_size": world_size, "consumed": consumed}
+            epochs = (gpuio.batches(data, size, rank=n, **options) for n in range(world_size))
+            return [np.concatenate(list(each)) for each in epochs]
+
+        ranks = rows_of_ranks(5, 4)
+        assert sorted(np.concatenate(ranks)) == list(range(404))
+        # Each has a quarter of the 32 blocks of the windows, and the 9 chunks of the rest.
+        assert all(len(set(rows // 10)) <= 32 // 4 + 9 for rows in ranks)
+        resumed = [rows[:15] for rows in ranks] + rows_of_ranks(7, 3, consumed=60)
+        assert set(np.concatenate(resumed)) == set(range(404))
