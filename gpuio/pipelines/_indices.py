@@ -1,14 +1,15 @@
 """Takes the order of an epoch from the application's own sampler."""
 
 import itertools
-from collections.abc import Iterable, Sized
+import operator
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-MAX_UNSIZED_INDICES = 1 << 25
-"""An iterator that has no length and gives more than this is taken to be endless."""
+ENDLESS_AFTER = 1 << 25
+"""An iterable that gives more than this, and more than its length, is taken to be endless."""
 INDICES_PER_STEP = 1 << 14
 
 
@@ -23,15 +24,14 @@ def checked_indices(indices: Any, length: int) -> NDArray[np.int64]:
     if not isinstance(indices, Iterable):
         raise TypeError(f"indices must be an iterable of rows, not {type(indices).__name__}")
     parts, items = [np.empty(0, np.int64)], iter(indices)
+    count, limit = 0, max(operator.length_hint(indices), ENDLESS_AFTER)
     while part := list(itertools.islice(items, INDICES_PER_STEP)):
         if isinstance(part[0], list | tuple):
             raise TypeError("indices must give row numbers, not batches of them: pass the sampler")
         parts.append(_checked_part(np.asarray(part), length))
-        if (len(parts) - 1) * INDICES_PER_STEP > MAX_UNSIZED_INDICES and not isinstance(
-            indices, Sized
-        ):
+        if (count := count + len(part)) > limit:
             raise ValueError(
-                f"indices has no len(), and gave over {MAX_UNSIZED_INDICES} rows: "
+                f"indices gave over {limit} rows, and seems to be endless: "
                 "give the rows of one epoch, as an array"
             )
     return np.concatenate(parts)

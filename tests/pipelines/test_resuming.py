@@ -1,5 +1,7 @@
 """Batches in the order of a sampler, and epochs that resume by their count of rows."""
 
+import itertools
+
 import numpy as np
 import pytest
 
@@ -44,6 +46,21 @@ def test_indices_are_shuffled_and_shared_as_rows_are(numbers):
 def test_bad_indices_are_refused_by_the_call(numbers, indices, error):
     with pytest.raises(error, match="indices"):
         gpuio.batches(numbers, 2, indices=indices)
+
+
+def test_an_endless_sampler_is_refused_though_it_has_a_length(numbers, monkeypatch):
+    class Endless:
+        def __len__(self):
+            return 103
+
+        def __iter__(self):
+            return itertools.cycle(range(103))
+
+    monkeypatch.setattr("gpuio.pipelines._indices.ENDLESS_AFTER", 50)
+    assert len(gpuio.batches(numbers, 1, indices=range(103))) == 103
+    for indices in (Endless(), iter(Endless())):
+        with pytest.raises(ValueError, match="endless"):
+            gpuio.batches(numbers, 2, indices=indices)
 
 
 def test_an_epoch_resumes_with_another_batch_size_and_world_size(numbers):
