@@ -63,7 +63,7 @@ class InlineFetcher:
         offsets: int | bytes
         if type(key) is int and 0 <= key < self._quick_length:
             shape, offsets = self._row_shape, self._origins[0] + key * self._row_step
-        elif type(key) is int or isinstance(key, np.integer):
+        elif type(key) is int or (isinstance(key, np.integer) and key.dtype.kind in "iu"):
             row = int(key) + self._length if key < 0 else int(key)
             if not 0 <= row < self._length or self._row_bytes > MAX_INLINE_BYTES:
                 return None
@@ -98,7 +98,10 @@ class InlineFetcher:
         """Return `data[numbers]` for a DataLoader's batch, or None."""
         if not 0 < len(numbers) * self._row_bytes <= MAX_BATCH_BYTES:
             return None
-        rows = np.asarray(numbers)
+        try:
+            rows = np.asarray(numbers)
+        except (TypeError, ValueError):  # A sampler may give keys of any kind.
+            return None
         # As unsigned integers, negative numbers are out of bounds too.
         if rows.dtype != np.int64 or rows.ndim != 1 or rows.view(np.uint64).max() >= self._length:
             return None

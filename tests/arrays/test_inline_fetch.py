@@ -9,6 +9,7 @@ import pytest
 
 import gpuio
 from tests.arrays.test_shards import save_shards, settle
+from tests.support import run_python
 
 TRUNCATOR = """
 import os, sys
@@ -31,6 +32,7 @@ def test_warm_rows_need_no_request(tmp_path, lengths):
         assert np.array_equal(data.__getitems__([7, 39, 7]), whole[[7, 39, 7]])
         assert (ctx.stats()["cache"]["hits"], ctx.stats()["cache"]["misses"]) == (8, 0)
         assert np.array_equal(data.__getitems__([-1]), whole[[-1]])
+        assert list(map(len, data.__getitems__([[1, 2], [3]]))) == [2, 1]
         with pytest.raises(IndexError):
             data.__getitems__([0, 40])
     with pytest.raises(ValueError, match="closed"):
@@ -66,6 +68,25 @@ def test_another_process_s_truncation_gives_right_rows_or_an_error(tmp_path):
                 assert (np.array(rows) == ord("x")).all()
         assert writer.returncode == 0
         assert data[15][-1] == ord("x")
+
+
+def test_a_forked_child_that_reuses_its_descriptors_reads_the_right_file(tmp_path):
+    for name in "ab":
+        (tmp_path / name).write_bytes(name.encode() * 8192)
+    settle()
+    program = """
+        import os, sys, gpuio
+        data = gpuio.open(f"{sys.argv[1]}/a", (2, 4096), device="cpu")
+        data[0]
+        if not os.fork():
+            other = os.open(f"{sys.argv[1]}/b", os.O_RDONLY)
+            for number in range(3, 64):
+                os.dup2(other, number)
+            print(chr(data[1][0]), flush=True)
+            os._exit(0)
+        os.wait()
+    """
+    assert run_python(program, tmp_path) == "a"
 
 
 @pytest.mark.frameworks

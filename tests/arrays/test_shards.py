@@ -134,6 +134,20 @@ def test_a_changed_shard_is_read_again_or_named(tmp_path, how):
             read([0, 6])
 
 
+def test_a_shard_is_read_by_its_name_though_its_folder_was_renamed(tmp_path):
+    for name in "ab":
+        (tmp_path / name).mkdir()
+        (tmp_path / name / "shard").write_text(name * 8)
+    (link := tmp_path / "link").symlink_to("a")
+    settle()
+    with gpuio.open([link / "shard"], device="cpu") as data:
+        (tmp_path / "a").rename(tmp_path / "old")
+        (tmp_path / "b").rename(tmp_path / "a")
+        link.unlink()
+        link.symlink_to("old")
+        assert data.fetch(..., cache=False).tobytes() == b"a" * 8
+
+
 def test_a_pickle_notices_rows_that_moved_between_shards(tmp_path):
     _, paths = save_shards(tmp_path)
     with gpuio.open(paths, device="cpu") as data:

@@ -5,6 +5,7 @@ import mmap
 import os
 import shutil
 import subprocess
+import time
 from pathlib import Path
 
 import numpy as np
@@ -90,6 +91,18 @@ async def test_a_cold_page_of_an_overlay_is_left_to_a_worker(ctx, overlay, conte
         await handle.read(out := blank(PAGE))
     assert same(out, content[:PAGE])
     assert ctx.stats()["cache"]["hits"] == 0
+
+
+@pytest.mark.parametrize("shards", [1, 600], ids=["kept open", "opened for each read"])
+def test_an_array_leaves_a_cold_row_of_an_overlay_to_a_worker(overlay, content, shards):
+    time.sleep(0.03)  # The file's timestamps are then old enough to show any change.
+    with gpuio.Context(device="cpu") as ctx, ctx.array([overlay] * shards) as data:
+        firsts = list(range(0, len(data), content.size))
+        assert data.__getitems__(firsts) == [content[0]] * shards
+        assert ctx.stats()["cache"]["misses"] == 0
+        evict(overlay)
+        assert data[-1] == content[-1]
+        assert ctx.stats()["cache"]["misses"] == 1
 
 
 def test_after_a_copy_up_it_is_the_upper_layer_that_is_checked(overlay):

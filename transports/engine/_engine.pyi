@@ -318,6 +318,7 @@ class KnownFile:
 
 def know_file(
     path: bytes,
+    real_path: bytes,
     device: int,
     inode: int,
     size: int,

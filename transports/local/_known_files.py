@@ -26,12 +26,13 @@ class LocalKnownFiles(KnownFiles):
             return False
         mount, native = parts
         try:
-            self._real_paths[index] = os.readlink(b"/proc/self/fd/%d" % native.fd) + b"\0"
+            real_path = os.readlink(b"/proc/self/fd/%d" % native.fd)
         except OSError:
             return False
-        self._mounts[index] = mount
+        self._mounts[index], self._real_paths[index] = mount, real_path + b"\0"
         self._files[index] = _engine.know_file(
             os.fsencode(source.path),
+            real_path,
             *cast(tuple[int, int], revision.identity),
             revision.size,
             revision.mtime_ns,
