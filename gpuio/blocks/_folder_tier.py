@@ -62,6 +62,8 @@ class FolderTier(SingleFileTier):
         self._reloading: Operation | None = None
         """The operation that last made a new index, because the journal had lost records."""
         self._reader_numbers = itertools.count()
+        self._overdue_end = 0
+        """Other stores' gets that began before the journal had this end are not waited for."""
         self._unlocks: set[Future[Any]] = set()
         self._flush_timer = 0
         self._end = np.zeros(1, np.uint64)
@@ -216,8 +218,9 @@ class FolderTier(SingleFileTier):
     async def _wait_for_readers(self, op: Operation) -> None:
         """Wait for the gets of other stores that may be reading what the claimed slots held."""
         end, give_up_at = self._known_end, self.core.clock() + READER_TIMEOUT_S
-        while await self._write_call(op, lambda: self.journal.has_reader_before(end)):
+        while await self._write_call(op, lambda: self.journal.has_reader(self._overdue_end, end)):
             if (now := self.core.clock()) >= give_up_at:
+                self._overdue_end = max(self._overdue_end, end)
                 return
             await op.sleep_until(now + READER_POLL_S)
 

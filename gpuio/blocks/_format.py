@@ -7,11 +7,12 @@ checksum is a hash of those CRCs and of its key's digest, and is kept in its rec
 """
 
 import hashlib
+import itertools
 import json
 import re
 import struct
 import sys
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Sequence, Sized
 from typing import Any
 
 import numpy as np
@@ -84,11 +85,12 @@ class BlockFormat:
     def digests_of(self, keys: Iterable[Any]) -> bytes:
         if isinstance(keys, str | bytes | bytearray | memoryview) or not isinstance(keys, Iterable):
             raise TypeError(f"keys is a list of keys, not one {type(keys).__name__}")
-        is_integer_array = isinstance(keys, np.ndarray) and keys.dtype.kind in "iu"
-        given = tuple(keys.tolist() if is_integer_array else keys)  # type: ignore[attr-defined]
+        given = keys if isinstance(keys, Sized) else tuple(itertools.islice(keys, MAX_KEYS + 1))
         if len(given) > MAX_KEYS:
-            raise ValueError(f"a call takes at most {MAX_KEYS} keys, not {len(given)}")
-        return _tables.digests_of(self.seed, given)
+            raise ValueError(f"a call takes at most {MAX_KEYS} keys")
+        if isinstance(given, np.ndarray) and given.dtype.kind in "iu":
+            given = given.tolist()
+        return _tables.digests_of(self.seed, tuple(given))
 
 
 def as_records(table: bytes) -> Records:

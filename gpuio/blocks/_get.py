@@ -100,6 +100,9 @@ class Get:
                 for batch in self._cut(await self._locate(), self._blocks_per_batch)
             ]
             await self._run_jobs(jobs)
+            # Two processes would deadlock if each one's get waited for a put, and each put waited
+            # for the other's get.
+            self._lease.end_reading()
             if self._is_done.all() or not await self._wait_for_more(for_all=False):
                 return
 

@@ -155,9 +155,10 @@ class Journal:
         byte = READERS + (known_end << READER_BITS) + number % (1 << READER_BITS)
         self._set_lock(fcntl.F_RDLCK if is_reading else fcntl.F_UNLCK, byte)
 
-    def has_reader_before(self, end: int) -> bool:
-        """Return whether another store has a get that began before the journal had this end."""
-        return self._is_locked(READERS, end << READER_BITS)
+    def has_reader(self, start: int, stop: int) -> bool:
+        """Return whether another store has a get that began with the journal's end in a range."""
+        first, length = READERS + (start << READER_BITS), (stop - start) << READER_BITS
+        return length > 0 and self._is_locked(first, length)
 
     @property
     def _files(self) -> tuple[int, int, tuple[int, int], int]:

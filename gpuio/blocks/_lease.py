@@ -41,8 +41,7 @@ class Lease:
         self._active.discard(self)
         for tier, slots in reversed(self._pins):
             tier.index.unpin(slots)
-        for end_reading in filter(None, self._reading.values()):
-            end_reading()
+        self.end_reading()
         for tier in self._tiers:
             tier.touch(self._digests.tobytes())
 
@@ -60,11 +59,16 @@ class Lease:
     async def pin_to_read(
         self, op: Operation, tier: Tier, digests: Digests
     ) -> tuple[Integers, Records]:
-        """Do as `pin` does, and keep other processes from overwriting the blocks too."""
+        """Do as `pin` does. Other processes do not overwrite the blocks until `end_reading`."""
         await tier.refresh(op)
         if tier not in self._reading and (tier.find(digests.tobytes()) >= 0).any():
             self._reading[tier] = await tier.begin_reading(op)
         return self.pin(tier, digests)
+
+    def end_reading(self) -> None:
+        while self._reading:
+            if end := self._reading.popitem()[1]:
+                end()
 
     def were_removed(self, digests: Digests) -> Flags:
         if not self.removals:

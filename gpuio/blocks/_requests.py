@@ -54,7 +54,7 @@ class Getting(_BlockRequest):
 
     @property
     def restored(self) -> list[bool]:
-        """For each key, whether its block was restored. None is until the get has ended well."""
+        """For each key, whether its block was restored. All are false until the get succeeds."""
         restored: list[bool] = self._operation.restored.tolist()
         return restored
 

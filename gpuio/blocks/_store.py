@@ -138,6 +138,8 @@ class TieredStore(Resource):
         self._check_open()
         digests, is_put = self._digests_of(keys), op.verb == "put"
         with self._naming_errors():
+            if isinstance(keys, set | frozenset):
+                raise TypeError("keys is a set, which has no order to pair them with the rows by")
             if self._layers:
                 memory = plan_rows(op, is_put, self.format, self._layers, rows, len(digests))
             else:
@@ -209,11 +211,8 @@ class TieredStore(Resource):
 
     async def _remove(self, op: Operation, digests: Digests) -> None:
         op.raise_if_stopped()
-        contents, packed, removed = (
-            self._contents,
-            digests.tobytes(),
-            dict.fromkeys(digests.tolist()),
-        )
+        contents, packed = self._contents, digests.tobytes()
+        removed = dict.fromkeys(digests.tolist())
         contents.note_removal(removed, list(filter(contents.pending.__contains__, removed)))
         forgotten = [tier.forget_digests(packed) for tier in self._tiers]
         for tier, blocks in zip(self._tiers, forgotten, strict=True):

@@ -96,7 +96,8 @@ class Draft:
     async def _copy(self, source: Tier, blocks: Records, tier: Tier, new: Records) -> None:
         """Copy the stored bytes as they are. A get verifies them where they end."""
         op, old = self._op, blocks[: len(new)]
-        sizes = new["nbytes"].astype(np.int64)
+        # The size comes from a file that others may write, and must not lead past the slot.
+        sizes = np.clip(new["nbytes"].astype(np.int64), 1, slot_bytes := tier.format.slot_bytes)
         if source.address:
             memory = BlockMemory.of_runs(
                 source.address + source.offsets_of(old), sizes, source.keep
@@ -104,7 +105,7 @@ class Draft:
         elif tier.address:
             memory = BlockMemory.of_runs(tier.address + tier.offsets_of(new), sizes, tier.keep)
         else:
-            pages = Pages(len(new) * (slot_bytes := tier.format.slot_bytes))
+            pages = Pages(len(new) * slot_bytes)
             addresses = pages.address + np.arange(len(new)) * slot_bytes
             memory = BlockMemory.of_runs(addresses, sizes, pages)
         if not source.address:

@@ -1,6 +1,7 @@
 """What each call of a block store does, on every kind of tier."""
 
 import asyncio
+import itertools
 import json
 import os
 import threading
@@ -216,6 +217,9 @@ def test_a_blocking_store_serves_many_threads_and_leaves_nothing(cache, region, 
         (lambda store: store.put("ab", [0, 1]), TypeError, "a list of keys"),
         (lambda store: store.match([1.5]), TypeError, "not float"),
         (lambda store: store.match(range(70_000)), ValueError, "at most 65536 keys"),
+        (lambda store: store.match(range(10**15)), ValueError, "at most 65536 keys"),
+        (lambda store: store.match(itertools.count()), ValueError, "at most 65536 keys"),
+        (lambda store: store.put({"a", "b"}, [0, 1]), TypeError, "a set"),
         (lambda store: store.put([1, 2], [0]), ValueError, "2 keys, but 1 rows"),
         (lambda store: store.put([1], [64]), ValueError, "no row 64"),
         (lambda store: store.get([1, 2], [-1, 3]), ValueError, "no row -1"),

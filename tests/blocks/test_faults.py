@@ -66,6 +66,20 @@ async def test_a_damaged_table_or_journal_loses_only_what_it_must(ctx, cache, tm
         assert (await cache.get(store, [5]), counters(store, "errors")) == (0, [1])
 
 
+@pytest.mark.parametrize("nbytes", [0, 4096])
+async def test_a_record_s_size_does_not_lead_past_a_slot(ctx, cache, shm, tmp_path, nbytes):
+    view = await ctx.map(REGION, MiB, create=True)
+    async with cache.open(ctx, {tmp_path: 8}) as store:
+        await cache.put(store, range(8))
+    async with cache.open(ctx, {tmp_path: 8}) as store:
+        record = np.fromfile(file_of(tmp_path, "table"), RECORD, 1)
+        record["nbytes"] = nbytes
+        store._store._tiers[0].journal.append(-1, record.tobytes())
+    async with cache.open(ctx, {REGION: 1, tmp_path: 8}) as store:
+        await cache.get(store, [0])
+        assert not view[cache.slot_bytes :].any()
+
+
 async def test_a_lower_tier_stands_in_for_a_damaged_copy(ctx, cache, shm, tmp_path):
     view = await ctx.map(REGION, MiB, create=True)
     async with cache.open(ctx, {REGION: 8, tmp_path: 8}) as store:

@@ -10,6 +10,7 @@ import sys
 import pytest
 
 from gpuio.blocks import _folder_tier, _object_tier
+from tests import gpu
 from tests.blocks.cache import Cache, counters, file_of
 from tests.support import ROOT, until
 
@@ -79,6 +80,34 @@ async def test_a_put_waits_for_another_store_s_read_of_what_it_evicts(
         assert not putting.done()
         may_read.append(True)
         assert (await getting, await putting) == (2, 2) and cache.has([0, 1], [6, 7])
+
+
+async def test_a_get_that_hangs_delays_only_one_put(ctx, cache, tmp_path, monkeypatch):
+    async with cache.open(ctx, {tmp_path: 2}) as reader, cache.open(ctx, {tmp_path: 2}) as writer:
+        await cache.put(writer, [0, 1])
+        reader._store._tiers[0].journal.set_reader(0, 0, True)
+        monkeypatch.setattr(_folder_tier, "READER_TIMEOUT_S", 0.01)
+        assert await cache.put(writer, [2, 3]) == 2
+        monkeypatch.setattr(_folder_tier, "READER_TIMEOUT_S", 100)
+        assert await cache.put(writer, [4, 5], timeout=5) == 2
+
+
+async def test_gets_that_wait_for_puts_do_not_keep_each_other_s_puts_waiting(ctx, tmp_path):
+    cache = Cache(8, (4096, 200), on_gpu=True)
+    async with cache.open(ctx, {tmp_path: 4}) as one, cache.open(ctx, {tmp_path: 4}) as other:
+        await cache.put(one, range(4))
+        cache.fill([10, 11])
+        with gpu.Stream() as stream:
+            stream.hold()
+            puts = [one.put([10], [0], after=stream), other.put([11], [1], after=stream)]
+            gets = [
+                one.get([0, 10], [4, 5], after="idle", timeout=5),
+                other.get([0, 11], [6, 7], after="idle", timeout=5),
+            ]
+            await until(lambda: all(counters(one, "read_bytes") + counters(other, "read_bytes")))
+            stream.release()
+            assert await asyncio.gather(*gets, *puts) == [2, 2, 1, 1]
+        assert cache.has([0, 10, 0, 11], [4, 5, 6, 7])
 
 
 async def test_stores_on_a_server_s_folder_find_each_other_s_blocks(sim, ctx, cache):
