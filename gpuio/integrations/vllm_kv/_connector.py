@@ -5,8 +5,10 @@ import json
 import logging
 import os
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any
 
+import vllm
 from vllm.distributed.kv_transfer.kv_connector.v1 import offloading_connector
 from vllm.v1.kv_offload import base
 
@@ -15,6 +17,12 @@ from gpuio.integrations.vllm_kv._messages import SchedulerMessage, WorkerMessage
 from gpuio.integrations.vllm_kv._worker import StoreWorker
 
 _FORMAT = "vllm/1"
+_CACHE_OPTIONS = (
+    *("kv_cache_dtype_skip_layers", "sliding_window_cache_dtype", "mamba_cache_dtype"),
+    *("mamba_ssm_cache_dtype", "use_replayssm", "replayssm_buffer_len"),
+)
+_ATTENTION_OPTIONS = "backend", "backend_per_kind", "indexer_kv_dtype", "use_non_causal"
+"""These can change what a block's bytes mean and leave its size, which is all that a store sees."""
 _log = logging.getLogger("gpuio")
 
 
@@ -135,6 +143,9 @@ def _describe_model(config: Any) -> str:
     draft = config.speculative_config and config.speculative_config.draft_model_config
     return json.dumps(
         [
+            vllm.__version__,
+            [getattr(config.cache_config, name) for name in _CACHE_OPTIONS],
+            [getattr(config.attention_config, name) for name in _ATTENTION_OPTIONS],
             [_describe_weights(model) for model in (config.model_config, draft) if model],
             config.load_config.load_format == "dummy",
             config.load_config.model_loader_extra_config,
@@ -146,11 +157,16 @@ def _describe_model(config: Any) -> str:
 
 
 def _describe_weights(model: Any) -> list[Any]:
-    files = []
-    if os.path.isdir(model.model):  # A folder has no revision, and its files may be replaced.
-        with os.scandir(model.model) as entries:
-            found = [(entry.name, entry.stat()) for entry in entries if entry.is_file()]
-        files = sorted((name, stat.st_size, stat.st_mtime_ns) for name, stat in found)
+    # Local files have no revision, and may be replaced.
+    files = [_describe_files(Path(each)) for each in (model.model, model.model_weights) if each]
     commit = getattr(model.hf_config, "_commit_hash", None)
     names = [model.model, model.model_weights, model.revision, commit]
-    return [*names, files, model.dtype, model.quantization, model.hf_config.to_dict()]
+    numbers = [model.dtype, model.quantization, model.quantization_config]
+    return [*names, files, *numbers, model.hf_config.to_dict()]
+
+
+def _describe_files(path: Path) -> list[tuple[str, int, int]]:
+    """Return the name, size and time of a file, or of each file in a folder."""
+    paths = path.iterdir() if os.path.isdir(path) else [path]
+    found = [(each.name, each.stat()) for each in paths if os.path.isfile(each)]
+    return sorted((name, stat.st_size, stat.st_mtime_ns) for name, stat in found)

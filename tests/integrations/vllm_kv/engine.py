@@ -39,12 +39,14 @@ def model_config(folder, **options):
     return configs.ModelConfig(str(folder), skip_tokenizer_init=True, enforce_eager=True, **options)
 
 
-def config_for(folder, transfer, *, tp=1, pp=1, blocks=80, step_tokens=256, **model_options):
+def config_for(folder, transfer, *, tp=1, pp=1, blocks=80, step_tokens=256, cache=(), **model):
     # That check asks for the compiler of vLLM's CPU kernels, and no kernel runs here.
     with mock.patch.object(type(current_platform), "check_and_update_config"):
         return configs.VllmConfig(
-            model_config=model_config(folder, **model_options),
-            cache_config=configs.CacheConfig(BLOCK_TOKENS, num_gpu_blocks_override=blocks),
+            model_config=model_config(folder, **model),
+            cache_config=configs.CacheConfig(
+                BLOCK_TOKENS, num_gpu_blocks_override=blocks, **dict(cache)
+            ),
             parallel_config=configs.ParallelConfig(
                 tensor_parallel_size=tp, pipeline_parallel_size=pp
             ),

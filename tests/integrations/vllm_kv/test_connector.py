@@ -126,6 +126,21 @@ def test_another_model_or_layout_gets_no_hit(start, model, tmp_path):
         assert engine.run(PROMPT) == 0
 
 
+def test_options_that_change_a_block_but_not_its_size_get_no_hit(start, tmp_path):
+    def is_miss(**options):
+        with start(**options) as engine:
+            return engine.run(PROMPT) == 0
+
+    assert [is_miss(), is_miss()] == [True, False]
+    for dtype in ("float16", "bfloat16"):
+        assert is_miss(cache={"mamba_ssm_cache_dtype": dtype})
+    with mock.patch("vllm.__version__", "99"):
+        assert is_miss()
+    for content in (b"weights", b"new weights"):
+        (weights := tmp_path / "weights").write_bytes(content)
+        assert is_miss(model_weights=str(weights))
+
+
 def test_blocks_of_updated_weights_are_kept_from_those_of_the_first(start):
     with start() as engine:
         engine.run(range(50))
