@@ -40,6 +40,8 @@ class ObjectTier(Tier):
         self._removals: dict[bytes, dict[str, Operation]] = {}
         """By digest and name, the operation that is removing each file, or has failed to."""
         self._removed_since_listing: set[bytes] | None = None
+        self._unsettled: set[bytes] = set()
+        """The digests of the blocks being written. Their puts decide whether those are kept."""
         await self._make_index(op)
         if Capability.FOLDERS in self.transport.capabilities:
             await self._call(op, "mkdir", self._folder, True, True)
@@ -79,7 +81,8 @@ class ObjectTier(Tier):
 
     async def settle(self, op: Operation, records: Records) -> None:
         has_block = records["state"] != FREE
-        # A listing may have found the file already, and its name must not be evicted twice.
+        self._unsettled.difference_update(records["digest"].tolist())
+        # A listing may have found another store's file of this name, which must not count twice.
         self.forget_digests(records["digest"][has_block].tobytes())
         self.index.apply(records.tobytes())
         unwanted = records[~has_block]
@@ -100,6 +103,8 @@ class ObjectTier(Tier):
         self, op: Operation, verb: str, blocks: Records, transfers: list[Transfer]
     ) -> None:
         ((digest, name),) = _files_of(blocks)
+        if verb == "write":
+            self._unsettled.add(digest)
         # The removal of the block's earlier file might otherwise take the new one.
         while verb == "write" and (removal := self._removals.get(digest, {}).get(name)):
             if removal.is_complete:
@@ -186,8 +191,11 @@ class ObjectTier(Tier):
 
     async def _add(self, op: Operation, blocks: Records, removed: Collection[bytes]) -> None:
         blocks = blocks[self.find(blocks["digest"].tobytes()) < 0]
-        digests = blocks["digest"].tolist()
-        blocks = blocks[[each not in removed and each not in self._removals for each in digests]]
+        is_new = [
+            each not in removed and each not in self._removals and each not in self._unsettled
+            for each in blocks["digest"].tolist()
+        ]
+        blocks = blocks[is_new]
         while blocks.size and (old := self._reserve(len(blocks))).size:
             added, blocks = blocks[: len(old)], blocks[len(old) :]
             added["slot"], added["stamp"] = old["slot"], self.index.clock + 1

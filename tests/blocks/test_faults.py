@@ -181,6 +181,26 @@ async def test_a_removal_wins_over_the_puts_before_it(sim, ctx, cache):
     assert sim.files() == []
 
 
+async def test_a_listing_does_not_undo_the_removal_of_a_block_that_is_being_put(
+    sim, ctx, cache, monkeypatch
+):
+    async with cache.open(ctx, {"/kv": 8}) as store:
+        (tier,) = store._store._tiers
+
+        async def write_and_answer_late(op, *arguments, write=tier.write):
+            await write(op, *arguments)
+            await op.sleep_until(ctx.time() + 10)
+
+        monkeypatch.setattr(tier, "write", write_and_answer_late)
+        putting = store.put(*cache.fill([0]))
+        await asyncio.sleep(5)
+        await store.remove([0])
+        await store.match([])  # This starts a listing, which finds the file.
+        await putting
+        assert await store.contains([0]) == [False]
+    assert sim.files() == []
+
+
 async def test_an_evicted_file_that_stayed_does_not_outlast_its_removal(sim, ctx, cache):
     async with cache.open(ctx, {"/kv": 1}) as store:
         await cache.put(store, [0])
