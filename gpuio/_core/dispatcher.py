@@ -47,7 +47,7 @@ from gpuio.device import DeviceResources
 from gpuio.transports import File, Slice, Target, Transport
 from gpuio.transports.registry import Registry, mangled_scheme
 
-EARLY_DELIVERIES = 256
+EARLY_DELIVERIES = 64
 """In each turn of the loop, this many awaits may take an outcome without waiting for the next."""
 EARLY_S = 0.001
 """They may do so only for this long, since a task may do any amount of work between its awaits."""

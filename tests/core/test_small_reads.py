@@ -299,7 +299,7 @@ def test_thousands_in_flight_fit_a_low_descriptor_limit(path):
     assert run_python(program, path) == "True"
 
 
-@pytest.mark.parametrize(("work_s", "fewest", "most"), [(0, 1300 // 257, 25), (0.002, 650, 2600)])
+@pytest.mark.parametrize(("work_s", "fewest", "most"), [(0, 1300 // 65, 100), (0.002, 650, 2600)])
 async def test_a_task_of_cached_reads_seldom_waits_but_lets_the_loop_run(
     ctx, path, monkeypatch, work_s, fewest, most
 ):
