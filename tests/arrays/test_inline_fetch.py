@@ -86,7 +86,7 @@ def test_a_forked_child_that_reuses_its_descriptors_reads_the_right_file(tmp_pat
             os._exit(0)
         os.wait()
     """
-    assert run_python(program, tmp_path) == "a"
+    assert run_python(program, tmp_path, PYTHONWARNINGS="ignore") == "a"
 
 
 @pytest.mark.frameworks

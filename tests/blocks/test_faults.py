@@ -213,6 +213,7 @@ async def test_an_evicted_file_that_stayed_does_not_outlast_its_removal(sim, ctx
 async def test_a_put_takes_over_from_one_that_is_cancelled(ctx, source):
     cache = Cache(8, on_gpu=True)
     async with cache.open(ctx, {source: 8}) as store:
+        await cache.put(store, [0])  # A real driver would not load the kernel while a stream waits.
         cache.fill([1, 1, 2])
         with gpu.Stream() as stream:
             stream.hold()

@@ -3,6 +3,7 @@
 A fetch cuts its pieces at the ends of the shards, and reads each shard in one of two ways. Local
 files are read as a *set*, which the transport opens and closes as it goes, and are checked for
 changes afterwards. Any other shard, and one that has changed, is opened as an array's file is.
+This package may import what `gpuio.arrays` may.
 
     _storage    `Shards`: the opening, and the fetches
     _pool       keeps the shards that were used last open, within the limit on open files

@@ -12,7 +12,7 @@ from gpuio.formats import TensorLayout
 from gpuio.transports import Revision, Source, Transport
 
 
-class Shard:
+class ArrayShard:
     """One of the sources, whether it is open or not."""
 
     def __init__(self, source: Source, transport: Transport, args: OpenArgs) -> None:
@@ -49,12 +49,12 @@ class ShardPool:
     def __init__(self, core: Core) -> None:
         self.max_idle = max_open_files(core.runtime)
         self._core = core
-        self._idle: collections.OrderedDict[Shard, None] = collections.OrderedDict()
-        self._open: dict[Shard, ShardFile] = {}
+        self._idle: collections.OrderedDict[ArrayShard, None] = collections.OrderedDict()
+        self._open: dict[ArrayShard, ShardFile] = {}
         self._closes: collections.deque[Operation] = collections.deque()
 
     @contextlib.asynccontextmanager
-    async def use(self, op: Operation, shard: Shard) -> AsyncIterator[ShardFile]:
+    async def use(self, op: Operation, shard: ArrayShard) -> AsyncIterator[ShardFile]:
         """Hold a shard open for an operation."""
         if shard.file:
             target = shard.file.snapshot.file.target.name
@@ -93,7 +93,7 @@ class ShardPool:
                 await op.next_turn()
         await join_all(op, list(self._closes), shield=True)
 
-    async def _open_shard(self, op: Operation, shard: Shard) -> None:
+    async def _open_shard(self, op: Operation, shard: ArrayShard) -> None:
         file = ShardFile(self._core, shard.transport, shard.source, shard.args)
         await file.open(op)
         assert file.layout
@@ -106,7 +106,7 @@ class ShardPool:
             if shard.file is not file:
                 self._closes.append(file.close_detached())
 
-    def _close(self, shard: Shard) -> None:
+    def _close(self, shard: ArrayShard) -> None:
         while self._closes and self._closes[0].is_complete:
             self._closes.popleft()
         if file := self._open.pop(shard, None):

@@ -28,7 +28,7 @@ from gpuio.arrays._intervals import Intervals
 from gpuio.arrays._opening import OpenArgs
 from gpuio.arrays._storage import Storage, text_to_reopen
 from gpuio.arrays.shards._pieces import Mask, PieceList, ShardedPieces
-from gpuio.arrays.shards._pool import Shard, ShardFile, ShardPool
+from gpuio.arrays.shards._pool import ArrayShard, ShardFile, ShardPool
 from gpuio.formats import TensorLayout
 from gpuio.transports import INLINE_BYTES, FileSet, KnownFiles, Source, Transfer, Transport, iovec
 
@@ -53,7 +53,7 @@ class Shards(Storage):
         if args.mode != "r":
             raise ValueError(f"a list of sources is read-only: it cannot have the mode {args.mode}")
         checked = len(sources) if core.is_blocking else SOURCES_CHECKED_IN_CALL
-        self._shards = [Shard(*core.resolve(source), args) for source in sources[:checked]]
+        self._shards = [ArrayShard(*core.resolve(source), args) for source in sources[:checked]]
         self._unchecked, self._cwd = list(sources[checked:]), None
         if self._unchecked:
             with contextlib.suppress(FileNotFoundError):
@@ -65,7 +65,7 @@ class Shards(Storage):
         self._gpus: set[int] = set()
         self._known: KnownFiles | None = None
         self._known_by: Transport | None = None
-        self._numbers: dict[Shard, int] = {}
+        self._numbers: dict[ArrayShard, int] = {}
         self._targets: dict[str, int] = {}
         self._known_on = np.empty(0, np.int64)
         """For each shard that is a known file, the number of its target, and otherwise UNKNOWN."""
@@ -96,7 +96,7 @@ class Shards(Storage):
             if not number % 128:
                 await op.next_turn()
                 op.raise_if_stopped()
-            self._shards.append(Shard(*self.core.resolve(parse(source, self._cwd)), self.args))
+            self._shards.append(ArrayShard(*self.core.resolve(parse(source, self._cwd)), self.args))
         self._unchecked.clear()
 
     def _prepare_known_files(self) -> None:
@@ -109,7 +109,7 @@ class Shards(Storage):
                 break
         self._numbers = {shard: number for number, shard in enumerate(self._shards)}
 
-    async def _find_rows(self, op: Operation, shard: Shard) -> None:
+    async def _find_rows(self, op: Operation, shard: ArrayShard) -> None:
         try:
             async with self._pool.use(op, shard) as file:
                 self._gpus.update(file.snapshot.file.backing_gpus())
@@ -167,7 +167,7 @@ class Shards(Storage):
 
     # Known files
 
-    def _remember(self, shard: Shard, file: ShardFile) -> None:
+    def _remember(self, shard: ArrayShard, file: ShardFile) -> None:
         """Let later fetches read a shard without opening it, for as long as it stays as it is."""
         number, snapshot = self._numbers[shard], file.snapshot
         self._changes += shard.revision not in (None, snapshot.monitor.revision)
@@ -264,7 +264,7 @@ class Shards(Storage):
         op.core.stats.miss_bytes += read.moved
 
     async def _read_shard(
-        self, op: Operation, shard: Shard, pieces: Pieces, use_cache: bool
+        self, op: Operation, shard: ArrayShard, pieces: Pieces, use_cache: bool
     ) -> None:
         """Read one shard's pieces, again and again until they are all of one version of it."""
         manager = self._manager
@@ -312,12 +312,14 @@ class Shards(Storage):
         finally:
             self._manager.prefetches.discard(op)
 
-    async def _prefetch_shard(self, op: Operation, shard: Shard, device: int, rows: range) -> None:
+    async def _prefetch_shard(
+        self, op: Operation, shard: ArrayShard, device: int, rows: range
+    ) -> None:
         async with self._pool.use(op, shard) as file:
             await file.prefetch(op, device, rows)
 
     async def _for_each(
-        self, op: Operation, calls: Iterable[tuple[CoroutineFunction, Shard, tuple[Any, ...]]]
+        self, op: Operation, calls: Iterable[tuple[CoroutineFunction, ArrayShard, tuple[Any, ...]]]
     ) -> None:
         """Run `function(child, shard, *args)` for each call, in children that name their shards."""
         try:
