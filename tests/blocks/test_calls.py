@@ -199,7 +199,8 @@ def test_a_blocking_store_serves_many_threads_and_leaves_nothing(cache, region, 
         rows = [row + 4 for row in rows]
         results.append(store.get(keys, rows) == 4 and cache.has(keys, rows))
 
-    gpu.pinned(np.zeros(1, np.uint8))  # A real driver opens its descriptors at its first use.
+    with gpuio.Context():  # libuv and a real driver keep the descriptors of their first use.
+        gpu.pinned(np.zeros(1, np.uint8))
     results, (_, descriptors) = [], threads_and_descriptors()
     with gpuio.Context() as ctx:
         store = cache.open(ctx, {region: 6, tmp_path: 40})  # The context closes it.
