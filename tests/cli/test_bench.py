@@ -72,9 +72,9 @@ def test_every_row_that_can_run_gives_its_figures_as_json_and_cleans_up(tmp_path
     }
     rows = "".join(key for key in report["rows"] if key not in optional)
     assert rows == (
-        "AA1BCDEFGHH1II1I2I3I4I5I6I7I8I9JKLMNOQQ1RR4STUVWXYZ4Z5"
+        "AA1BCDEFGHH1II1I2I3I4I5I6I7I8I9JKLMNOQQ1RR4STUVV4WXYZ4Z5"
         if report["machine"]["gpu"]
-        else "A1I4I7I9JKOQQ1RUVZ4Z5"
+        else "A1I4I7I9JKOQQ1RUVV4Z4Z5"
     )
     for row in report["rows"].values():
         assert any("met" in figure for figure in row["figures"])
