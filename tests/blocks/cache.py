@@ -42,22 +42,23 @@ class Cache:
         """Give rows the blocks of these keys. Return the keys and the rows, as a put takes them."""
         keys = list(keys)
         rows = range(len(keys)) if rows is None else rows
-        blocks = self._blocks()
-        for key, row in zip(keys, rows, strict=True):
-            blocks[row] = content_of(key, sum(self.widths))
-        parts = np.split(blocks, np.cumsum(self.widths)[:-1], axis=1)
+        blocks = np.array([content_of(key, sum(self.widths)) for key in keys], np.uint8)
+        parts = np.split(blocks.reshape(-1, sum(self.widths)), np.cumsum(self.widths)[:-1], axis=1)
         for layer, part in zip(self.layers, parts, strict=True):
+            content = layer.get() if self._on_gpu else layer
+            content[list(rows)] = part
             if self._on_gpu:
                 with gpu.Stream() as stream:
-                    stream.upload(layer, part.copy())
-            else:
-                layer[list(rows)] = part[list(rows)]
+                    stream.upload(layer, content)
         return keys, rows
 
     def has(self, keys, rows=None):
-        keys, blocks = list(keys), self._blocks()
-        pairs = zip(keys, range(len(keys)) if rows is None else rows, strict=True)
-        return all((blocks[row] == content_of(key, sum(self.widths))).all() for key, row in pairs)
+        """Look only at these rows, since requests may be using the others."""
+        keys = list(keys)
+        rows = list(range(len(keys)) if rows is None else rows)
+        layers = [layer.get() if self._on_gpu else layer for layer in self.layers]
+        pairs = zip(keys, np.hstack([layer[rows] for layer in layers]), strict=True)
+        return all((block == content_of(key, sum(self.widths))).all() for key, block in pairs)
 
     async def put(self, store, keys, **options):
         return await store.put(*self.fill(keys), **options)
@@ -72,9 +73,6 @@ class Cache:
             [keys[i] for i in places], [rows[i] for i in places]
         )
         return count
-
-    def _blocks(self):
-        return np.concatenate([gpu.fetch(layer) for layer in self.layers], axis=1)
 
 
 def file_of(folder, name):
