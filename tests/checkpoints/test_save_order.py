@@ -185,6 +185,7 @@ async def test_the_later_save_wins_in_a_region(shm, monkeypatch, builds_beside, 
         monkeypatch.setattr(MemoryTransport, "builds_beside", builds_beside)
         opening = HeldCall(monkeypatch, MemoryTransport, "open")
         older = ctx.save("mem:///c", {"step": 1}, overwrite=True)
+        await opening.reached()
         await ctx.save("mem://localhost/c", {"step": 2})
         opening.release(older)
         assert await older == older.transferred and await older.captured is None
