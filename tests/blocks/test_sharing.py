@@ -33,12 +33,17 @@ async def test_stores_see_each_other_s_blocks_and_share_the_capacity(ctx, cache,
 
 
 async def test_one_store_s_hits_protect_blocks_from_another(ctx, cache, tmp_path, monkeypatch):
+    async def flushed():
+        """Two flushes of one slot must not overlap, or the later one's change is dropped."""
+        (tier,) = one._store._contents.tiers
+        await until(lambda: not (tier._flush_timer or one._store.operations))
+
     monkeypatch.setattr(_folder_tier, "FLUSH_DELAY_S", 0)
     async with cache.open(ctx, {tmp_path: 8}) as one, cache.open(ctx, {tmp_path: 8}) as other:
         await cache.put(one, range(3))
+        await flushed()
         await cache.get(one, range(3))
-        await asyncio.sleep(0.01)
-        await until(lambda: not one._store.operations)
+        await flushed()
         await cache.put(other, range(10, 30))
         assert await cache.get(one, range(3)) == 3
 
