@@ -455,11 +455,7 @@ def _for_the_application(error: BaseException, source: str) -> BaseException:
         error.__traceback__ = error.__context__ = None
     if isinstance(error, OSError) and error.errno is not None:
         error.filename = source
-        if (
-            error.errno == errno.ENOENT
-            and "://" not in source
-            and (scheme := mangled_scheme(source))
-        ):
+        if error.errno == errno.ENOENT and (scheme := mangled_scheme(source)):
             error.strerror = (
                 f"No such local file. Give a URI that starts with {scheme}:// as a str, because "
                 "pathlib.Path drops one of its slashes"

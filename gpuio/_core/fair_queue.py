@@ -38,7 +38,8 @@ from gpuio._core._records import (
 from gpuio.transports import Target
 
 BLOCK_BYTES = 4096
-"""Pieces of one size are cut between two. Others are cut at a multiple of this, for direct IO."""
+"""If a transfer's pieces differ in size, a slice's length is a multiple of this, for direct IO.
+If they all have one size, a slice ends where a piece does."""
 PREEMPTION_WAIT_S = 0.1
 """A preempted slice that takes longer than this to be reported is stuck, or on a slow target."""
 

@@ -36,7 +36,7 @@ class FolderMirror:
     def __init__(self, ctx: gpuio.BlockingContext, uri: str) -> None:
         self._ctx = ctx
         self.name = gpuio.masked(uri)
-        self._uri = _pinned(uri)
+        self._uri = _at_one_commit(uri)
         self._temporary = tempfile.TemporaryDirectory(prefix="gpuio-")
         # transformers names the module of a model's own code after the model's folder.
         self.path = Path(self._temporary.name, "model")
@@ -128,7 +128,7 @@ class FolderMirror:
         return path
 
 
-def _pinned(uri: str) -> str:
+def _at_one_commit(uri: str) -> str:
     """Name the commit in a model's hf:// URI, so that all its requests see the same files."""
     if not (model := _HUB_MODEL.fullmatch(uri)):
         return uri

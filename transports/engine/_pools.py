@@ -36,6 +36,7 @@ class WorkerPools(_engine.SliceJobs):
     def __init__(self, host: Host) -> None:
         self._host = host
         self._staging_of = functools.cache(host.gpus.staging)
+        """The base class calls this for each slice. With the cache, that runs no Python code."""
         self._completions: _Completions | None = None
         self._pools: list[WorkerPool] = []
         self._is_close_pending = False
