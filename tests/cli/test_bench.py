@@ -15,7 +15,7 @@ import pytest
 
 import gpuio
 from gpuio.cli import bench, main
-from gpuio.cli.bench import _cuda_baseline
+from gpuio.cli.bench import _cuda_baseline, _libfabric
 from gpuio.cli.bench._cuda_baseline import DRIVER_FUNCTIONS
 from gpuio.cli.bench._fixture import MIN_FILE_BYTES, BenchFixture, BenchSettings, WrongBytesError
 from gpuio.cli.bench._load_generator import add_urgent_latency, measure_latencies, percentile
@@ -36,11 +36,11 @@ sys.exit(main())
 """
 
 
-def measure_on_the_host(key, folder):
+def measure_on_the_host(name, folder):
     """Run one row on host memory, and return its figures."""
     fixture = BenchFixture(BenchSettings(folder, MIN_FILE_BYTES, 1, 1, gpu=False))
     fixture.make_file()
-    gpuio.run(bench.ROWS[key].measure(fixture, results := RowResults("")))
+    gpuio.run(bench.ROWS[name].measure(fixture, results := RowResults("")))
     return results.figures
 
 
@@ -62,75 +62,78 @@ def test_every_row_that_can_run_gives_its_figures_as_json_and_cleans_up(tmp_path
     done = subprocess.run([*command, "--dir", tmp_path], capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
     report = json.loads(done.stdout)
-    optional = {
-        "J1",
-        "O1",
-        "P",
-        "R1",
-        "R2",
-        *(key for key, row in bench.ROWS.items() if row.packages),
-    }
-    rows = "".join(key for key in report["rows"] if key not in optional)
-    assert rows == (
-        "AA1BCDEFGHH1II1I2I3I4I5I6I7I8I9JKLMNOQQ1RR4STUVV4WXYZ4Z5"
-        if report["machine"]["gpu"]
-        else "A1I4I7I9JKOQQ1RUVV4Z4Z5"
-    )
+    no_gpu = report["why_no_gpu"]
+    assert list(report["rows"]) == [
+        name for name, row in bench.ROWS.items() if not row.why_unavailable(no_gpu)
+    ]
+    assert {"disk", "small-reads-host", "remote-read", "stream"} <= set(report["rows"])
     for row in report["rows"].values():
         assert any("met" in figure for figure in row["figures"])
-    assert "Measuring K" in done.stderr
+    assert "Measuring small-reads-host" in done.stderr
     assert not list(tmp_path.iterdir())
 
 
 @pytest.mark.ucx
 def test_the_row_for_ucx_works_on_host_memory_too(tmp_path):
     pytest.importorskip("libucx")
-    figures = measure_on_the_host("P", tmp_path)
+    figures = measure_on_the_host("remote-gpu-array", tmp_path)
     shares = [figure["value"] for figure in figures if figure["name"].endswith("/ UCXX")]
     assert len(shares) == 2 and min(shares) > 0
 
 
 @pytest.mark.libfabric
 def test_the_row_for_libfabric_holds_a_region_and_a_file_to_fi_pingpong(tmp_path, monkeypatch):
-    monkeypatch.setattr(bench._libfabric, "MIN_ROUND_TRIPS", 1)
-    if reason := bench.ROWS["O1"].why_unavailable(None):
+    monkeypatch.setattr(_libfabric, "MIN_ROUND_TRIPS", 1)
+    if reason := bench.ROWS["remote-libfabric"].why_unavailable(None):
         pytest.skip(reason)
-    figures = measure_on_the_host("O1", tmp_path)
+    figures = measure_on_the_host("remote-libfabric", tmp_path)
     shares = [figure["value"] for figure in figures if figure.get("at_least") == 80]
     assert len(shares) == 2 and min(shares) > 0
 
 
-@pytest.mark.parametrize("key", ["Z1", "Z2", "Z3", "Z6", "Z10"])
-def test_the_rows_for_pytorch_work_on_host_memory_too(tmp_path, key):
-    pytest.importorskip("accelerate" if key == "Z10" else "torch")
-    figures = measure_on_the_host(key, tmp_path)
+@pytest.mark.parametrize(
+    "name", ["model-load", "model-load-cold", "model-save", "shuffled-batches", "from-pretrained"]
+)
+def test_the_rows_for_pytorch_work_on_host_memory_too(tmp_path, name):
+    pytest.importorskip("accelerate" if name == "from-pretrained" else "torch")
+    figures = measure_on_the_host(name, tmp_path)
     assert any(figure.get("at_least") and figure["value"] > 0 for figure in figures)
 
 
-@pytest.mark.parametrize("key", "ST")
-def test_the_rows_for_lookups_work_on_host_memory_too(tmp_path, key):
-    figures = measure_on_the_host(key, tmp_path)
+@pytest.mark.parametrize("name", ["array-lookup", "array-lookup-cached"])
+def test_the_rows_for_lookups_work_on_host_memory_too(tmp_path, name):
+    figures = measure_on_the_host(name, tmp_path)
     values = {figure["name"]: figure["value"] for figure in figures}
     assert values["512 B: gpuio / that"] > 0 < values["4096 B: gpuio / that"]
     assert not values.get("not cached")
 
 
-@pytest.mark.parametrize("key", ["I5", "I6", "I8"])
-def test_the_rows_for_a_block_store_work_on_host_memory_too(tmp_path, key):
-    figures = measure_on_the_host(key, tmp_path)
+@pytest.mark.parametrize("name", ["blocks-memory", "blocks-warm", "blocks-latency"])
+def test_the_rows_for_a_block_store_work_on_host_memory_too(tmp_path, name):
+    figures = measure_on_the_host(name, tmp_path)
     assert {figure["name"][:3] for figure in figures if figure["value"] > 0} == {"2 M", "256"}
 
 
 @pytest.mark.parametrize(
-    ("key", "bar"),
-    [("H1", 20), ("I1", 40), ("I2", 15), ("I3", 22), ("Z7", 1.2), ("Z8", 1), ("Z9", 1)],
+    ("name", "bar"),
+    [
+        ("medium-reads", 20),
+        ("kv-read", 40),
+        ("kv-read-per-file", 15),
+        ("kv-write", 22),
+        ("model-load-experts", 1.2),
+        ("model-load-tiny", 1),
+        ("checkpoint-capture", 1),
+    ],
 )
-def test_a_row_of_many_small_items_has_its_bar_and_urgent_reads_beside_it(tmp_path, key, bar):
-    for package in {"Z7": ["torch", "safetensors"], "Z8": ["safetensors"], "Z9": ["torch"]}.get(
-        key, []
-    ):
+def test_a_row_of_many_small_items_has_its_bar_and_urgent_reads_beside_it(tmp_path, name, bar):
+    for package in {
+        "model-load-experts": ["torch", "safetensors"],
+        "model-load-tiny": ["safetensors"],
+        "checkpoint-capture": ["torch"],
+    }.get(name, []):
         pytest.importorskip(package)
-    figures = measure_on_the_host(key, tmp_path)
+    figures = measure_on_the_host(name, tmp_path)
     assert any(bar in (figure.get("at_least"), figure.get("at_most")) for figure in figures)
     urgent = [figure for figure in figures if figure["name"].endswith("urgent p99")]
     assert urgent and all(figure["at_most"] == 2 for figure in urgent)
@@ -147,7 +150,7 @@ def test_a_row_says_when_its_shapes_are_scaled_down(tmp_path):
 
 
 def test_the_table_shows_the_peer_and_the_bar(tmp_path, capsys, no_gpu):
-    assert main(["bench", "k", "--dir", str(tmp_path), *QUICK]) == 0
+    assert main(["bench", "small-reads-host", "--dir", str(tmp_path), *QUICK]) == 0
     table = capsys.readouterr().out
     assert all(text in table for text in ("Host memory only", "to_thread(os.preadv)", ">= 4"))
     assert f"python {platform.python_version()}" in table and "turbofile" in table
@@ -156,8 +159,8 @@ def test_the_table_shows_the_peer_and_the_bar(tmp_path, capsys, no_gpu):
 @pytest.mark.parametrize(
     ("arguments", "why"),
     [
-        (["Z"], "unknown row"),
-        (["A"], "needs a GPU"),
+        (["model-laod"], "did you mean model-load"),
+        (["file-read"], "needs a GPU"),
         (["--size", "1"], "at least 16MiB"),
         (["--dir", "missing"], "not a folder"),
     ],
@@ -286,14 +289,19 @@ async def test_a_latency_counts_from_when_its_request_was_due(ctx, path):
 
 
 @pytest.mark.parametrize(
-    "key", [*(pytest.param(key, marks=pytest.mark.objects) for key in ("R1", "R2")), "R3", "R4"]
+    "name",
+    [
+        *(pytest.param(name, marks=pytest.mark.objects) for name in ("http-read", "https-read")),
+        "object-read",
+        "object-urgent-read",
+    ],
 )
 def test_the_rows_for_object_storage_work_on_host_memory_too(
-    tmp_path, key, with_a_gpu, monkeypatch
+    tmp_path, name, with_a_gpu, monkeypatch
 ):
     for name, value in with_a_gpu.items():  # KvikIO's reactors need a driver in any case.
         monkeypatch.setenv(name, value)
-    if reason := bench.ROWS[key].why_unavailable(None):
+    if reason := bench.ROWS[name].why_unavailable(None):
         pytest.skip(reason)
-    figures = measure_on_the_host(key, tmp_path)
+    figures = measure_on_the_host(name, tmp_path)
     assert any("met" in figure and figure["value"] > 0 for figure in figures)

@@ -27,7 +27,7 @@ SCAN_BYTES, SCAN_WINDOW_BYTES = 2 * GiB, 16 * MiB
 
 
 async def warm_rows(fixture: BenchFixture, results: RowResults) -> None:
-    """Look up random rows that are in the page cache, but not in gpuio's cache (row S)."""
+    """Look up random rows that are in the page cache, but not in gpuio's cache."""
     with fixture.blocking_context() as ctx:
         for nbytes, bar in MEMMAP_SPEEDUP_BARS.items():
             mapped = np.memmap(fixture.path, np.uint64, "r").reshape(-1, nbytes // WORD_BYTES)
@@ -44,7 +44,7 @@ async def warm_rows(fixture: BenchFixture, results: RowResults) -> None:
 
 
 async def cached_rows(fixture: BenchFixture, results: RowResults) -> None:
-    """Look up rows that are all in gpuio's cache, with the indices on the GPU (row T)."""
+    """Look up rows that are all in gpuio's cache, with the indices on the GPU."""
     with fixture.blocking_context(cache_bytes=fixture.size * 3 // 2) as ctx:
         ctx.read(fixture.path, fixture.buffer)
         for nbytes in MEMMAP_SPEEDUP_BARS:
@@ -66,7 +66,7 @@ async def cached_rows(fixture: BenchFixture, results: RowResults) -> None:
 
 
 async def cold_rows(fixture: BenchFixture, results: RowResults) -> None:
-    """Look up random rows that must come from the disk (row U)."""
+    """Look up random rows that must come from the disk."""
     cached_fractions: list[float] = []
 
     def evict_caches() -> None:
@@ -94,7 +94,7 @@ async def cold_rows(fixture: BenchFixture, results: RowResults) -> None:
 
 
 async def cold_scan(fixture: BenchFixture, results: RowResults) -> None:
-    """Scan a cold array window by window, with as much compute as IO (row V)."""
+    """Scan a cold array window by window, with as much compute as IO."""
     nbytes = min(fixture.size, SCAN_BYTES)
     window = min(SCAN_WINDOW_BYTES, nbytes // 4)
     whole, compute = fixture.buffer[:nbytes], make_compute_step(fixture)

@@ -15,7 +15,7 @@ BACK_TO_BACK = 4
 
 
 async def warm_file_to_gpu(fixture: BenchFixture, results: RowResults) -> None:
-    """Read the whole file, beside a tuned KvikIO and the bus (row A)."""
+    """Read the whole file, beside a tuned KvikIO and the bus."""
     tuning = await _kvikio_baseline.tune(fixture)
     free_bytes = fixture.xp.cuda.runtime.memGetInfo
     async with gpuio.Context() as ctx:
@@ -41,7 +41,7 @@ async def warm_file_to_gpu(fixture: BenchFixture, results: RowResults) -> None:
 
 
 async def warm_file_on_busy_loop(fixture: BenchFixture, results: RowResults) -> None:
-    """Read the whole file while the event loop runs Python in long steps (row B)."""
+    """Read the whole file while the event loop runs Python in long steps."""
 
     async def read_while_busy() -> None:
         async def compute() -> None:
@@ -66,7 +66,7 @@ async def warm_file_on_busy_loop(fixture: BenchFixture, results: RowResults) -> 
 
 
 async def warm_file_on_two_cores(fixture: BenchFixture, results: RowResults) -> None:
-    """Read the whole file in a process that has two cores, beside KvikIO (row C)."""
+    """Read the whole file in a process that has two cores, beside KvikIO."""
     await in_new_process(_on_two_cores, fixture, results, cores=2)
 
 

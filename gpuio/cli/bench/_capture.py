@@ -88,7 +88,7 @@ async def _capture(
 
 
 async def save_until_captured(fixture: BenchFixture, results: RowResults) -> None:
-    """Time a save until it is captured, beside PyTorch's `async_save` (row Z9)."""
+    """Time a save until it is captured, beside PyTorch's `async_save`."""
     state = _TrainingState(fixture, results.scale(fixture, TENSORS, "tensors", 2 * GiB))
     path = str(fixture.settings.folder / "checkpoint.safetensors")
 

@@ -17,7 +17,7 @@ MAX_COST = 0.1
 
 
 async def checksum_costs(fixture: BenchFixture, results: RowResults) -> None:
-    """Load a step with and without its checksums, and capture it likewise (row Z14)."""
+    """Load a step with and without its checksums, and capture it likewise."""
     count = results.scale(fixture, WEIGHTS, "weights", 4 * GiB)
     experts = {
         f"experts.{number}.{name}": tensor

@@ -23,7 +23,7 @@ MAX_DISK_BYTES = GiB
 
 
 async def cold_read_and_durable_write(fixture: BenchFixture, results: RowResults) -> None:
-    """Read a cold file on nvme:// and write one durably, beside direct IO and KvikIO (row J)."""
+    """Read a cold file on nvme:// and write one durably, beside direct IO and KvikIO."""
     nbytes = min(fixture.size, MAX_DISK_BYTES)
     buffer, copy = fixture.buffer[:nbytes], f"{fixture.path}-copy"
     host = aligned_empty(nbytes) if fixture.settings.gpu else buffer

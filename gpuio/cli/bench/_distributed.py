@@ -87,7 +87,7 @@ def _checkpointed(fixture: BenchFixture) -> Iterator[_CheckpointedModel]:
 
 
 async def load(fixture: BenchFixture, results: RowResults) -> None:
-    """Load a checkpoint that PyTorch has written, from the page cache (row Z12)."""
+    """Load a checkpoint that PyTorch has written, from the page cache."""
     with _checkpointed(fixture) as model:
         model.dcp.save(model.tensors, storage_writer=model.dcp.FileSystemWriter(model.folder))
         readers = {"gpuio": model.adapter.StorageReader, "stock": model.dcp.FileSystemReader}
@@ -99,7 +99,7 @@ async def load(fixture: BenchFixture, results: RowResults) -> None:
 
 
 async def save(fixture: BenchFixture, results: RowResults) -> None:
-    """Time `dcp.save` and `dcp.async_save`: until they return, and until durable (row Z13)."""
+    """Time `dcp.save` and `dcp.async_save`: until they return, and until durable."""
     with _checkpointed(fixture) as model:
         dcp, held_s = model.dcp, list[float]()
 

@@ -77,7 +77,7 @@ class _PagedCache:
 
 
 async def read_in_one_request(fixture: BenchFixture, results: RowResults) -> None:
-    """Fill the cache from all its files in one request, beside plain CUDA (row I1)."""
+    """Fill the cache from all its files in one request, beside plain CUDA."""
     files = _block_files(fixture, results)
     cache, head_first = (_PagedCache(fixture, len(files.contents), each) for each in (False, True))
 
@@ -98,7 +98,7 @@ async def read_in_one_request(fixture: BenchFixture, results: RowResults) -> Non
 
 
 async def read_file_by_file(fixture: BenchFixture, results: RowResults) -> None:
-    """Fill the cache with a request for each file, and time the calls themselves (row I2)."""
+    """Fill the cache with a request for each file, and time the calls themselves."""
     await in_new_process(_read_file_by_file, fixture, results)
 
 
@@ -135,7 +135,7 @@ async def _read_file_by_file(fixture: BenchFixture, results: RowResults) -> None
 
 
 async def write_in_one_request(fixture: BenchFixture, results: RowResults) -> None:
-    """Write the whole cache to new files in one request, beside plain CUDA (row I3)."""
+    """Write the whole cache to new files in one request, beside plain CUDA."""
     files = _block_files(fixture, results)
     cache, head_first = (_PagedCache(fixture, len(files.contents), each) for each in (False, True))
 

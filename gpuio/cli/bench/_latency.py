@@ -31,7 +31,7 @@ LARGE_READ_BYTES, LARGE_TIMEOUT_S = GiB, 1.0
 
 
 async def urgent_beside_bulk(fixture: BenchFixture, results: RowResults) -> None:
-    """Send urgent reads beside bulk reads, by gpuio and then by KvikIO (row D)."""
+    """Send urgent reads beside bulk reads, by gpuio and then by KvikIO."""
     async with gpuio.Context() as ctx:
         alone = await _bulk_rate_alone(fixture, lambda: ctx.read(fixture.path, fixture.buffer))
         ours = await _measure_gpuio(fixture, ctx)
@@ -68,7 +68,7 @@ async def urgent_beside_bulk(fixture: BenchFixture, results: RowResults) -> None
 
 
 async def urgent_beside_kernels(fixture: BenchFixture, results: RowResults) -> None:
-    """Send urgent reads beside bulk reads, while kernels fill the GPU (row E)."""
+    """Send urgent reads beside bulk reads, while kernels fill the GPU."""
     async with gpuio.Context() as ctx:
         _add_mixed_load(
             results,
@@ -78,7 +78,7 @@ async def urgent_beside_kernels(fixture: BenchFixture, results: RowResults) -> N
 
 
 async def urgent_on_kvikio(fixture: BenchFixture, results: RowResults) -> None:
-    """Send urgent reads beside bulk reads, on gpuio's KvikIO engine (row F)."""
+    """Send urgent reads beside bulk reads, on gpuio's KvikIO engine."""
     await in_new_process(_urgent_on_kvikio, fixture, results)
 
 
@@ -94,7 +94,7 @@ async def _urgent_on_kvikio(fixture: BenchFixture, results: RowResults) -> None:
 
 
 async def missed_deadlines(fixture: BenchFixture, results: RowResults) -> None:
-    """Count the deadlines that small and large reads miss under a steady load (row G).
+    """Count the deadlines that small and large reads miss under a steady load.
 
     Both kinds of read arrive at random times, and KvikIO gets the same timetable.
     """

@@ -24,7 +24,7 @@ PINGPONG_TIMEOUT_S = 300
 
 
 async def warm_reads_by_libfabric(fixture: BenchFixture, results: RowResults) -> None:
-    """Read a remote region and a warm remote file into host memory (row O1)."""
+    """Read a remote region and a warm remote file into host memory."""
     fixture = BenchFixture(fixture.settings._replace(gpu=False))
     round_trips = max(fixture.size // MESSAGE_BYTES, MIN_ROUND_TRIPS)
     async with remote_source(fixture, exposed=True) as (ctx, region):

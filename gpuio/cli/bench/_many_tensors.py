@@ -25,7 +25,7 @@ TINY_TENSORS, TINY_TENSOR = 30_000, ("float32", (8, 8))
 
 
 async def load_experts(fixture: BenchFixture, results: RowResults) -> None:
-    """Load a mixture of experts into new tensors and in place, beside other loaders (row Z7).
+    """Load a mixture of experts into new tensors and in place, beside other loaders.
 
     No peer loads in place, so that is compared with the peers' loads of new tensors too.
     """
@@ -63,7 +63,7 @@ async def load_experts(fixture: BenchFixture, results: RowResults) -> None:
 
 
 async def load_tiny_tensors(fixture: BenchFixture, results: RowResults) -> None:
-    """Load very many tiny tensors into NumPy, beside each way that safetensors has (row Z8)."""
+    """Load very many tiny tensors into NumPy, beside each way that safetensors has."""
     fixture, count = fixture.on_host(), results.scale(fixture, TINY_TENSORS, "tensors", GiB)
     tensors = {f"model.layers.{number}.bias": TINY_TENSOR for number in range(count)}
     with ModelFile(fixture, "tiny", tensors, "numpy").written() as model:

@@ -59,7 +59,7 @@ def _gpuio_loader(
 
 
 async def load_warm(fixture: BenchFixture, results: RowResults) -> None:
-    """Load the model from the page cache, in a running process and in a new one (row Z1)."""
+    """Load the model from the page cache, in a running process and in a new one."""
     with llama(fixture).written() as model, fixture.blocking_context() as ctx:
         peers = await _best_settings(model)
         loaders = {"gpuio": _gpuio_loader(model, ctx), **peers}
@@ -86,7 +86,7 @@ async def load_warm(fixture: BenchFixture, results: RowResults) -> None:
 
 
 async def load_cold(fixture: BenchFixture, results: RowResults) -> None:
-    """Load the model from the disk, beside the fastest other loader (row Z2)."""
+    """Load the model from the disk, beside the fastest other loader."""
     cached_fractions: list[float] = []
 
     def evict_caches() -> None:
@@ -117,7 +117,7 @@ async def load_cold(fixture: BenchFixture, results: RowResults) -> None:
 
 
 async def save(fixture: BenchFixture, results: RowResults) -> None:
-    """Save the model, beside safetensors and the disk's direct IO (row Z3)."""
+    """Save the model, beside safetensors and the disk's direct IO."""
     with fixture.blocking_context() as ctx:
         with llama(fixture).written() as model:
             tensors = _gpuio_loader(model, ctx)(model.path)

@@ -53,12 +53,12 @@ class _RemoteTuning(NamedTuple):
 
 
 async def nginx_by_http(fixture: BenchFixture, results: RowResults) -> None:
-    """Read the whole file from nginx, beside KvikIO (row R1)."""
+    """Read the whole file from nginx, beside KvikIO."""
     await in_new_process(functools.partial(_beside_kvikio, tls=False), fixture, results)
 
 
 async def nginx_by_https(fixture: BenchFixture, results: RowResults) -> None:
-    """The same under TLS (row R2)."""
+    """The same under TLS."""
     await in_new_process(functools.partial(_beside_kvikio, tls=True), fixture, results)
 
 
@@ -124,7 +124,7 @@ def _slow_store(fixture: BenchFixture, objects: dict[str, ServedObject]) -> Iter
 
 
 async def from_slow_store(fixture: BenchFixture, results: RowResults) -> None:
-    """Read a large object and load a sharded model, from a server like S3 (row R3).
+    """Read a large object and load a sharded model, from a server like S3.
 
     Each run has a new context, so it includes connecting and finding the number of connections.
     """
@@ -178,7 +178,7 @@ async def _load_model(model: ModelFile, url: str) -> float:
 
 
 async def urgent_beside_slow_store(fixture: BenchFixture, results: RowResults) -> None:
-    """Send urgent reads by name beside large reads, to a server like S3 (row R4)."""
+    """Send urgent reads by name beside large reads, to a server like S3."""
     with _slow_store(fixture, {"/data": ServedObject(b"", fixture.size)}) as url:
         async with gpuio.Context() as ctx:
 

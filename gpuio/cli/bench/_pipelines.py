@@ -46,7 +46,7 @@ def _context(fixture: BenchFixture) -> gpuio.Context:
 
 
 async def stream_beside_compute(fixture: BenchFixture, results: RowResults) -> None:
-    """Stream the file with as much compute as IO, which should overlap (row Z4)."""
+    """Stream the file with as much compute as IO, which should overlap."""
     compute, rates = make_compute_step(fixture), []
 
     async def overlapped() -> float:
@@ -68,7 +68,7 @@ async def stream_beside_compute(fixture: BenchFixture, results: RowResults) -> N
 
 
 async def three_streams(fixture: BenchFixture, results: RowResults) -> None:
-    """Run three streams at once, and again with one whose consumer has stopped (row Z5)."""
+    """Run three streams at once, and again with one whose consumer has stopped."""
 
     async def together(running: int, stalled: int) -> float:
         idle = [
@@ -108,7 +108,7 @@ class _MemmapDataset:
 
 
 async def shuffled_batches(fixture: BenchFixture, results: RowResults) -> None:
-    """Read shuffled batches, beside a DataLoader with its best number of workers (row Z6)."""
+    """Read shuffled batches, beside a DataLoader with its best number of workers."""
     torch: Any = importlib.import_module("torch")
     device, dataset = "cuda:0" if fixture.settings.gpu else "cpu", _MemmapDataset(fixture.path)
     untimed = min(UNTIMED_BATCHES, len(dataset) // BATCH_ROWS // 4)

@@ -22,7 +22,7 @@ each request, and fio can be four times slower.
 
 
 async def sequential_read_and_write(fixture: BenchFixture, results: RowResults) -> None:
-    """Read the device and write it durably, beside fio at its best settings (row J1)."""
+    """Read the device and write it durably, beside fio at its best settings."""
     buffer, image = aligned_empty(min(fixture.size, MAX_DEVICE_BYTES)), f"{fixture.path}-image"
     direct_io(fixture.path, buffer, False, *DIRECT_IO_SETTINGS[0])
     direct_io(image, buffer, True, *DIRECT_IO_SETTINGS[0])

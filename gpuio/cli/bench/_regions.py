@@ -29,7 +29,7 @@ async def _region(fixture: BenchFixture) -> AsyncIterator[tuple[gpuio.Context, s
 
 
 async def whole_region(fixture: BenchFixture, results: RowResults) -> None:
-    """Copy the whole region to the GPU and back (row L)."""
+    """Copy the whole region to the GPU and back."""
     async with _region(fixture) as (ctx, source, view):
         buffer = fixture.buffer[: view.size]
         trials = {
@@ -40,7 +40,7 @@ async def whole_region(fixture: BenchFixture, results: RowResults) -> None:
 
 
 async def scattered_blocks(fixture: BenchFixture, results: RowResults) -> None:
-    """Copy scattered blocks in one request, beside a loop of cudaMemcpyAsync (row M)."""
+    """Copy scattered blocks in one request, beside a loop of cudaMemcpyAsync."""
     async with _region(fixture) as (ctx, source, view):
         stored, cuda = view.reshape(-1, SCATTERED_BLOCK_BYTES), fixture.xp.cuda
         count = min(SCATTERED_BLOCKS, len(stored))
@@ -95,7 +95,7 @@ async def scattered_blocks(fixture: BenchFixture, results: RowResults) -> None:
 
 
 async def urgent_region_reads(fixture: BenchFixture, results: RowResults) -> None:
-    """Send urgent reads of the region, beside bulk reads of it and then of a file (row N)."""
+    """Send urgent reads of the region, beside bulk reads of it and then of a file."""
     async with _region(fixture) as (ctx, source, view):
 
         def read(buffer: Any, offset: int) -> Any:

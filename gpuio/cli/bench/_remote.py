@@ -56,7 +56,7 @@ def _run_server(pipe: Connection, settings: BenchSettings, token: str, exposed: 
 
 
 async def warm_file_by_tcp(fixture: BenchFixture, results: RowResults) -> None:
-    """Read the whole remote file, beside plain `sendfile` (row O)."""
+    """Read the whole remote file, beside plain `sendfile`."""
     async with remote_source(fixture) as (ctx, source):
         with _network_baselines.sendfile(fixture) as plain:
             ours = functools.partial(ctx.read, source, fixture.buffer)
@@ -71,7 +71,7 @@ async def warm_file_by_tcp(fixture: BenchFixture, results: RowResults) -> None:
 
 
 async def exposed_array_by_ucx(fixture: BenchFixture, results: RowResults) -> None:
-    """Read the server's GPU array by CUDA IPC, beside bare UCXX (row P)."""
+    """Read the server's GPU array by CUDA IPC, beside bare UCXX."""
     async with remote_source(fixture, exposed=True) as (ctx, region):
         source = f"{region}&via=ucx&fallback=false"
         await (first := ctx.read(source, fixture.buffer))
@@ -104,7 +104,7 @@ async def exposed_array_by_ucx(fixture: BenchFixture, results: RowResults) -> No
 
 
 async def urgent_remote_reads(fixture: BenchFixture, results: RowResults) -> None:
-    """Send urgent reads beside bulk reads of the remote file (row Q)."""
+    """Send urgent reads beside bulk reads of the remote file."""
     async with remote_source(fixture) as (ctx, source):
 
         def read(buffer: Any, offset: int) -> Any:
@@ -119,7 +119,7 @@ async def urgent_remote_reads(fixture: BenchFixture, results: RowResults) -> Non
 
 
 async def encrypted_reads(fixture: BenchFixture, results: RowResults) -> None:
-    """Read the whole remote file through TLS, alone and then beside urgent reads (row Q1)."""
+    """Read the whole remote file through TLS, alone and then beside urgent reads."""
     async with remote_source(fixture) as (ctx, plain_source):
         source = f"{plain_source}?encrypt=true"
         bulk = functools.partial(ctx.read, source, fixture.buffer)
@@ -137,7 +137,7 @@ async def encrypted_reads(fixture: BenchFixture, results: RowResults) -> None:
 
 
 async def scattered_remote_pieces(fixture: BenchFixture, results: RowResults) -> None:
-    """Read many small pieces of the remote file with `read_many` (row R)."""
+    """Read many small pieces of the remote file with `read_many`."""
     blocks = fixture.xp.empty((REMOTE_PIECES, REMOTE_PIECE_BYTES), np.uint8)
     async with remote_source(fixture) as (ctx, source):
         trial = read_many_trial(fixture, blocks, functools.partial(ctx.read_many, source))

@@ -14,7 +14,7 @@ MOMENTS = ("step", "exp_avg", "exp_avg_sq")
 
 
 async def save_call(fixture: BenchFixture, results: RowResults) -> None:
-    """Time the call alone, beside the `detach` of each tensor that `state_dict` makes (row Z15)."""
+    """Time the call alone, beside the `detach` of each tensor that `state_dict` makes."""
     torch: Any = importlib.import_module("torch")
     device = "cuda:0" if fixture.settings.gpu else "cpu"
     count = results.scale(fixture, TENSORS // len(MOMENTS), "parameters", GiB) * len(MOMENTS)

@@ -18,7 +18,7 @@ POOL_THREADS = (1, 2, 4, 8, 16, 32)
 
 
 async def write_new_files(fixture: BenchFixture, results: RowResults) -> None:
-    """Write new files from the host, beside a pool of `open`, `write` and `rename` (row I4)."""
+    """Write new files from the host, beside a pool of `open`, `write` and `rename`."""
     fixture, count = fixture.on_host(), results.scale(fixture, FILES, "files", GiB)
     files = ManyFiles(fixture, count, FILE_BYTES)
     blocks, offsets = files.contents.copy(), np.zeros(count, np.int64)

@@ -75,7 +75,7 @@ class _TaskReads:
 
 
 async def small_reads_to_gpu(fixture: BenchFixture, results: RowResults) -> None:
-    """Read small blocks to the GPU from many tasks, beside KvikIO on threads (row H)."""
+    """Read small blocks to the GPU from many tasks, beside KvikIO on threads."""
     await in_new_process(_small_reads_to_gpu, fixture, results)
 
 
@@ -96,7 +96,7 @@ async def _small_reads_to_gpu(fixture: BenchFixture, results: RowResults) -> Non
 
 
 async def medium_reads_to_gpu(fixture: BenchFixture, results: RowResults) -> None:
-    """Read blocks of 256 KiB to the GPU from many tasks, beside the bus (row H1)."""
+    """Read blocks of 256 KiB to the GPU from many tasks, beside the bus."""
     await in_new_process(_medium_reads_to_gpu, fixture, results)
 
 
@@ -113,7 +113,7 @@ async def _medium_reads_to_gpu(fixture: BenchFixture, results: RowResults) -> No
 
 
 async def small_reads_to_host(fixture: BenchFixture, results: RowResults) -> None:
-    """Read small blocks to the host from many tasks, beside turbofile and `preadv` (row K)."""
+    """Read small blocks to the host from many tasks, beside turbofile and `preadv`."""
     await in_new_process(_small_reads_to_host, fixture.on_host(), results)
 
 
@@ -160,7 +160,7 @@ async def _add_times_beside_turbofile(
 
 
 async def scattered_pieces(fixture: BenchFixture, results: RowResults) -> None:
-    """Read many small pieces with `read_many`, beside indexing a memmap (row I)."""
+    """Read many small pieces with `read_many`, beside indexing a memmap."""
     async with gpuio.Context() as ctx, ctx.open(fixture.path) as handle:
         for nbytes, bar in PIECE_RATE_BARS.items():
             table = np.memmap(fixture.path, np.uint8, "r").reshape(-1, nbytes)

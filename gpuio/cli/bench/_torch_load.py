@@ -16,7 +16,7 @@ MAPPED, READ = "torch.load(mmap=True)", "torch.load"
 
 
 async def load_warm(fixture: BenchFixture, results: RowResults) -> None:
-    """Load a model's .pt file from the page cache (row Z11)."""
+    """Load a model's .pt file from the page cache."""
     torch = importlib.import_module("torch")
     model = llama(fixture)
     model.path = str(fixture.settings.folder / "llama.pt")

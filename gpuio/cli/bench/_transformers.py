@@ -17,7 +17,7 @@ HEADS, KEY_VALUE_HEADS = 32, 8
 
 
 async def from_pretrained(fixture: BenchFixture, results: RowResults) -> None:
-    """Load a whole Llama from the page cache, until the model can be called (row Z10)."""
+    """Load a whole Llama from the page cache, until the model can be called."""
     transformers = importlib.import_module("transformers")
     adapter = importlib.import_module("gpuio.integrations.transformers")
     transformers.logging.disable_progress_bar()

@@ -6,8 +6,8 @@ pytest.importorskip("torch")
 pytestmark = pytest.mark.frameworks
 
 
-@pytest.mark.parametrize(("key", "bar"), [("Z12", 20), ("Z13", 90)])
-def test_the_rows_work_on_host_memory_too(tmp_path, key, bar):
-    figures = measure_on_the_host(key, tmp_path)
+@pytest.mark.parametrize(("name", "bar"), [("dcp-load", 20), ("dcp-save", 90)])
+def test_the_rows_work_on_host_memory_too(tmp_path, name, bar):
+    figures = measure_on_the_host(name, tmp_path)
     assert any(figure.get("at_least") == bar and figure["value"] > 0 for figure in figures)
     assert [path.name for path in tmp_path.iterdir()] == ["data"]
