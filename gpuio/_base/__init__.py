@@ -9,4 +9,5 @@
 - cgroup.py     how many cores and how much memory the process may use
 - timestamps.py how finely the timestamps of files advance
 - linux.py      constants that some builds of Python lack
+- caching.py    a `cached_property` that is safe across a fork
 """
