@@ -1,6 +1,5 @@
 """The file that every row reads, and the means to time a read and to verify its bytes."""
 
-import functools
 import importlib
 import os
 import statistics
@@ -12,6 +11,7 @@ from typing import Any, NamedTuple, Protocol
 import numpy as np
 
 import gpuio
+from gpuio._base.caching import cached_property
 from gpuio.device import aligned_empty
 
 KiB, MiB, GiB = 1 << 10, 1 << 20, 1 << 30
@@ -69,7 +69,7 @@ class BenchFixture:
         """The array module: CuPy if there is a GPU, and otherwise NumPy."""
         self.random = np.random.default_rng(0)
 
-    @functools.cached_property
+    @cached_property
     def buffer(self) -> Any:
         """A buffer as large as the file, on the GPU if there is one."""
         return self.xp.empty(self.size, np.uint8) if self.settings.gpu else aligned_empty(self.size)
