@@ -10,6 +10,7 @@ from typing import Any, NoReturn
 
 import numpy as np
 
+from gpuio._base.caching import cached_property
 from gpuio._base.errors import ClosedError
 from gpuio._base.priority import Priority
 from gpuio._base.source import Sources
@@ -69,7 +70,7 @@ class Array(Closable):
         """The length of each axis."""
         return (self._view or self._state.layout).shape
 
-    @functools.cached_property
+    @property
     def dtype(self) -> np.dtype[Any]:
         """The NumPy dtype of the results, whatever their framework.
 
@@ -518,7 +519,7 @@ class Array(Closable):
     def __repr__(self) -> str:
         return self._state.describe(self._view)
 
-    @functools.cached_property
+    @cached_property
     def _inline(self) -> InlineFetcher | None:
         state = self._state
         if not self.shape:

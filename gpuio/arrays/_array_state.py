@@ -15,6 +15,7 @@ from typing import Any
 
 import numpy as np
 
+from gpuio._base.caching import cached_property
 from gpuio._base.errors import ClosedError, FormatError
 from gpuio._base.priority import Priority
 from gpuio._base.source import Sources
@@ -91,7 +92,7 @@ class ArrayState:
             raise self._not_open_yet()
         return layout
 
-    @functools.cached_property
+    @cached_property
     def dtype(self) -> np.dtype[Any]:
         """The dtype of the results."""
         stored = self.layout.dtype

@@ -1,9 +1,8 @@
 """Finds which of many consecutive intervals each of many numbers is in."""
 
-import functools
-
 import numpy as np
 
+from gpuio._base.caching import cached_property
 from gpuio.arrays._indexing import Integers
 
 CELLS_PER_INTERVAL = 8
@@ -28,7 +27,7 @@ class Intervals:
         found[wrong] = bounds.searchsorted(numbers[wrong], "right") - 1
         return found
 
-    @functools.cached_property
+    @cached_property
     def _first_of_each_cell(self) -> Integers:
         cells = np.arange(0, self.bounds[-1], 1 << self._shift)
         return self.bounds.searchsorted(cells, "right") - 1

@@ -1,7 +1,6 @@
 """Where the rows of a view lie among the bytes of its storage. This does no IO."""
 
 import dataclasses
-import functools
 import math
 import operator
 from collections.abc import Callable, Sequence
@@ -10,6 +9,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from gpuio._base.caching import cached_property
 from gpuio.arrays._indexing import Axis, ByteSelection, Integers, select
 from gpuio.arrays._intervals import Intervals
 from gpuio.formats import TensorLayout
@@ -71,12 +71,12 @@ class View:
             return rows * self.row_step + self.offsets.item()
         return rows * self.row_step + self.origins.take(self._segments.find(rows))
 
-    @functools.cached_property
+    @cached_property
     def origins(self) -> Integers:
         """For each segment, where row 0 would begin if the segment reached back that far."""
         return self.offsets - self.first_rows[:-1] * self.row_step
 
-    @functools.cached_property
+    @cached_property
     def _segments(self) -> Intervals:
         return Intervals(self.first_rows)
 
