@@ -195,7 +195,7 @@ def test_the_doctor_reads_it_and_a_check_overwrites_only_when_told_to(make_disk,
 
 def test_the_benchmark_makes_a_device_of_its_own_and_removes_it(tmp_path, capsys):
     system("fio", "--version")
-    assert main(["bench", "J1", "--size=16MiB", "--runs=1", "--dir", str(tmp_path)]) == 0
+    assert main(["bench", "raw-device", "--size=16MiB", "--runs=1", "--dir", str(tmp_path)]) == 0
     assert "gpuio / fio" in capsys.readouterr().out
     backing = Path("/sys/block").glob("loop*/loop/backing_file")
     assert not [file for file in backing if str(tmp_path) in file.read_text()]
