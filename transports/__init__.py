@@ -52,7 +52,14 @@ from gpuio.transports._fault_server import FaultServer
 from gpuio.transports._identity import identity_of, name_identity_of
 from gpuio.transports._observer import Observer, Revision
 from gpuio.transports._row_transfer import RowTransfer
-from gpuio.transports._transfer import INLINE_BYTES, SOCKET, Route, Slice, Transfer
+from gpuio.transports._transfer import (
+    INLINE_BYTES,
+    SOCKET,
+    ChecksummedTransfer,
+    Route,
+    Slice,
+    Transfer,
+)
 from gpuio.transports.base import (
     Caller,
     Capability,
@@ -76,6 +83,7 @@ __all__ = [
     "SOCKET",
     "Caller",
     "Capability",
+    "ChecksummedTransfer",
     "DirEntry",
     "Errands",
     "FaultServer",

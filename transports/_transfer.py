@@ -89,6 +89,8 @@ class Transfer:
     """The size of its slices. `File.prepare` may raise this, if the usual size slows its route."""
     state: object
     """The transport's own. It is unset until the transport sets it, usually in `File.prepare`."""
+    crc_terms: NDArray[np.uint32] | None = None
+    """This is None except in a `ChecksummedTransfer`. A transport may ignore it."""
 
     def __init__(
         self,
@@ -142,6 +144,20 @@ class Transfer:
             yield offset + skipped, address + skipped, min(piece_end, end) - start
             start = piece_start = piece_end
             index += 1
+
+
+class ChecksummedTransfer(Transfer):
+    """A transfer of host memory, with a table, whose maker wants the CRC-32 of each piece.
+
+    The engine's workers compute those while the bytes are in the CPU's cache. `crc_terms` starts as
+    zeros, and has a column for each piece. For each part of a piece that a worker has moved, it
+    XORs the part's term into the first row, and adds the part's size to the second. So a piece has
+    its CRC-32 if that sum is its size. Otherwise the maker must compute the CRC-32 by itself.
+    """
+
+    __slots__ = ("crc_terms",)
+
+    crc_terms: NDArray[np.uint32]
 
 
 class Slice:

@@ -13,6 +13,7 @@
 #include <stddef.h>
 
 #include "copy_table.h"
+#include "crc32.h"
 
 #define DEVICE_API "gpuio.device._gpu.api"
 
@@ -84,4 +85,7 @@ typedef struct {
     Slot *(*try_acquire)(Staging *, bool bare, SlotQuota);
     int (*try_copy)(Slot *, bool to_gpu);
     bool (*try_start)(Slot *, size_t count, bool to_gpu);
+
+    /* Returns the CRC-32 term of a piece of host memory, as crc32.h defines it. */
+    uint32_t (*crc32_term)(Crc32Piece);
 } DeviceApi;

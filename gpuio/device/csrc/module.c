@@ -21,6 +21,7 @@
 #include "locate.h"
 #include "py_array_table.h"
 #include "py_buffers.h"
+#include "host_crc32.h"
 #include "py_crc32.h"
 #include "py_line_cache.h"
 #include "py_dlpack.h"
@@ -315,6 +316,7 @@ static DeviceApi api = {
     .try_acquire = staging_try_acquire,
     .try_copy = copy_try,
     .try_start = copy_try_start,
+    .crc32_term = host_crc32_term,
 };
 
 static PyMethodDef functions[] = {
