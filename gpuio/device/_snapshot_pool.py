@@ -12,13 +12,13 @@ may take a segment in the midst of the first two, and then uses it as one that i
 
 import collections
 import contextlib
-import functools
 import math
 import os
 import threading
 import time
 
 from gpuio._base import cgroup
+from gpuio._base.caching import cached_property
 from gpuio.device import _gpu
 from gpuio.device._allocations import Pages, PinnedPages
 from gpuio.device._reclaimer import running_reclaimer
@@ -70,7 +70,7 @@ class SnapshotPool:
     """Segments of one size, within a context's `capture_bytes`."""
 
     def __init__(self, limit_bytes: int | None) -> None:
-        self._given_limit = limit_bytes
+        self._limit_bytes = limit_bytes
         self._lock = threading.RLock()
         # These dicts serve as stacks, from the midst of which a segment can be removed.
         self._idle: dict[Segment, None] = {}
@@ -82,14 +82,17 @@ class SnapshotPool:
         self._unpin_after = -math.inf
         self._is_checking = self._was_refused = self._is_closed = False
 
-    @functools.cached_property
+    @cached_property
     def limit_bytes(self) -> int:
-        if self._given_limit is not None:
-            return self._given_limit
-        physical_bytes = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
-        return min(physical_bytes, cgroup.available_bytes()) // DEFAULT_LIMIT_DIVISOR
+        if self._limit_bytes is None:
+            physical_bytes = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+            default = min(physical_bytes, cgroup.available_bytes()) // DEFAULT_LIMIT_DIVISOR
+            with self._lock:  # Two threads must agree, since the segments' size follows from this.
+                if self._limit_bytes is None:
+                    self._limit_bytes = default
+        return self._limit_bytes
 
-    @functools.cached_property
+    @cached_property
     def segment_bytes(self) -> int:
         """The size of a segment, which is small enough that rounding wastes little of the limit."""
         pages = min(self.limit_bytes // 16, MAX_SEGMENT_BYTES) // PAGE_BYTES

@@ -1,8 +1,8 @@
 """Files on the native engine: their routes, and when their page cache is pinned in place."""
 
-import functools
 import os
 
+from gpuio._base.caching import cached_property
 from gpuio.device import AMD
 from gpuio.transports import Host, Route, Source, Transfer
 from gpuio.transports.engine import WorkerPools, _engine, why_no_ring
@@ -47,6 +47,6 @@ class NativeEngine(WorkerPools):
             and source.scheme == "file"
         )
 
-    @functools.cached_property
+    @cached_property
     def _why_no_ring(self) -> str | None:
         return why_no_ring()

@@ -11,6 +11,7 @@ The context's option `engine` decides how:
 import threading
 
 from gpuio._base.errors import UnavailableError
+from gpuio._runtime.fork import after_fork
 from gpuio.device import AMD
 from gpuio.transports import Route, Source, Transfer
 from gpuio.transports.engine import _engine, with_reason
@@ -168,3 +169,11 @@ class FileRouter:
         starts = range(0, transfer.nbytes, step)
         samples = (next(transfer.pieces(start, transfer.nbytes)) for start in starts)
         return all(self._native.is_cached(offset, nbytes) for offset, _, nbytes in samples)
+
+
+def _reset_after_fork() -> None:
+    global _kvikio_file_lock
+    _kvikio_file_lock = threading.Lock()
+
+
+after_fork(_reset_after_fork)

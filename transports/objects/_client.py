@@ -4,12 +4,12 @@ import asyncio
 import collections
 import contextlib
 import errno
-import functools
 import re
 import threading
 from collections.abc import Callable, Coroutine
 from typing import Any
 
+from gpuio._base.caching import cached_property
 from gpuio._runtime import gil
 from gpuio._runtime.reserved_thread import ReservedThread
 from gpuio.transports import Errands, Host
@@ -71,7 +71,7 @@ class HttpClient:
 
     # On the client's thread
 
-    @functools.cached_property
+    @cached_property
     def settings(self) -> NetworkSettings:
         return NetworkSettings.read(has_openssl=" OpenSSL/" in load_libcurl())
 

@@ -10,6 +10,7 @@ from typing import TypeVar
 
 import numpy as np
 
+from gpuio._base.caching import cached_property
 from gpuio._base.errors import UnavailableError
 from gpuio.device import AMD
 from gpuio.transports import File, Host, Mode, Route, Slice, Soon, Source, Stat, Transfer, check_fit
@@ -47,7 +48,7 @@ class RemoteEngines:
             session.security.always_encrypts,
         )
 
-    @functools.cached_property
+    @cached_property
     def local_features(self) -> tuple[int, str | None]:
         """This machine's `Flag`s, and why it has no UCX. The first use searches /sys."""
         return ucx.features(), ucx.why_missing()

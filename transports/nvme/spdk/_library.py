@@ -11,6 +11,7 @@ from pathlib import Path
 
 from gpuio._base.errors import UnavailableError
 from gpuio._runtime import lazy_import
+from gpuio._runtime.fork import after_fork
 
 BINDING_MODULE = "gpuio.transports.nvme.spdk._binding"
 MIN_HUGE_BYTES = 128 << 20
@@ -77,3 +78,11 @@ def free_huge_bytes(root: Path = Path("/")) -> int:
         return 0
     match = re.search(r"HugePages_Free: *(\d+).*Hugepagesize: *(\d+) kB", memory, re.DOTALL)
     return int(match[1]) * int(match[2]) << 10 if match and b" hugetlbfs " in mounts else 0
+
+
+def _reset_after_fork() -> None:
+    global _lock
+    _lock = threading.Lock()
+
+
+after_fork(_reset_after_fork)
