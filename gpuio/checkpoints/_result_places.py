@@ -1,8 +1,8 @@
 """Chooses the framework and the device of each new array of a load."""
 
 import contextlib
-import functools
 
+from gpuio._base.caching import cached_property
 from gpuio._base.errors import UnavailableError
 from gpuio.device import HOST, Placement
 from gpuio.formats.trees import Origin
@@ -22,7 +22,7 @@ class ResultPlaces:
     def is_meta(self) -> bool:
         return self._device == "meta"
 
-    @functools.cached_property
+    @cached_property
     def usual(self) -> Placement:
         """Where an array goes if it has no origin. Ask first on the caller's thread."""
         if self.is_meta:

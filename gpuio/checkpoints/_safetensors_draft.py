@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from gpuio._base.caching import cached_property
 from gpuio._runtime.gil import paced, share_gil
 from gpuio.checkpoints._file_draft import FileDraft, Framing
 from gpuio.checkpoints._save_table import SaveTable
@@ -89,11 +90,11 @@ class SafetensorsState:
     def _describe(self, kind: SavedKind, first_row: int) -> str:
         return safetensors_writer.describe(kind, lambda: self.encoded.names[first_row])
 
-    @functools.cached_property
+    @cached_property
     def _is_complex128(self) -> Column:
         return column_of(kind.dtype_name == "complex128" for kind in paced(self.table.kinds))
 
-    @functools.cached_property
+    @cached_property
     def _widths(self) -> Column:
         return column_of(kind.itemsize for kind in paced(self.table.kinds))
 

@@ -3,10 +3,10 @@
 import bisect
 import collections
 import contextlib
-import functools
 from collections.abc import Iterator
 from typing import Any
 
+from gpuio._base.caching import cached_property
 from gpuio._base.errors import FormatError
 from gpuio._runtime.gil import paced, sort_paced
 from gpuio.checkpoints._catalog import Catalog
@@ -26,7 +26,7 @@ class SavedState:
         self._sorted_entries: dict[Path, tuple[list[str], dict[str, Any]]] = {}
         self._module_metadata: dict[Path, dict[str, Any] | None] = {}
 
-    @functools.cached_property
+    @cached_property
     def trees(self) -> list[Tree]:
         """The tree of each file that has one."""
         return [tree for tree in map(self.tree_of, self._files) if tree]
@@ -93,7 +93,7 @@ class SavedState:
             self._module_metadata[path] = _joined(found)
         return self._module_metadata[path]
 
-    @functools.cached_property
+    @cached_property
     def top_module_metadata(self) -> dict[str, Any] | None:
         """The joined `_metadata` of the state dicts that the files hold at their top."""
         found = []

@@ -1,11 +1,11 @@
 """Matches the slots of `into` with what the files hold, and fills them at the end of the load."""
 
 import collections
-import functools
 import sys
 from collections.abc import Callable, Mapping
 from typing import Any
 
+from gpuio._base.caching import cached_property
 from gpuio._base.errors import with_source_name
 from gpuio._runtime.gil import paced
 from gpuio.checkpoints._destinations import Destinations
@@ -133,7 +133,7 @@ class SlotPlan:
             )
         return self._places.of(origin, self._beside_arrays)
 
-    @functools.cached_property
+    @cached_property
     def _beside_arrays(self) -> Placement:
         """New arrays are like the first array of `into`, unless the keywords say otherwise."""
         refs = self._destinations.table

@@ -15,6 +15,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from gpuio._base.caching import cached_property
 from gpuio._runtime.gil import clear_paced, paced, paced_slices, share_gil
 from gpuio.formats import torch_values
 from gpuio.formats._state_snapshot import (
@@ -140,13 +141,13 @@ class EncodedState:
         clear_paced(self.tensors)
         clear_paced(self._splits)
 
-    @functools.cached_property
+    @cached_property
     def _has_keys_as_names(self) -> bool:
         keys = self._snapshot.keys
         parts = paced_slices(len(keys), _TENSORS_PER_SLICE)
         return self.is_flat and not any(Written in map(type, keys[part]) for part in parts)
 
-    @functools.cached_property
+    @cached_property
     def _tree(self) -> "_TreeText":
         return _TreeText(self._snapshot, self._splits, self._requires_grad)
 
