@@ -161,6 +161,13 @@ def launch_step_removal(
     return core.launch(op, _run.remove_step, folder, step)
 
 
+def launch_rollback(
+    core: Core, folder: RunFolder, step: int, options: Mapping[str, Any]
+) -> Outcome:
+    op = CompositeOp(core, "remove", folder.file_of(step).text, None, options)
+    return core.launch(op, _run.roll_back, folder, step)
+
+
 @contextlib.contextmanager
 def _noting_state(op: SaveOp, target: Source, transport: Transport) -> Iterator[None]:
     """Enclose the part of a save's call that takes the state apart, and follows its streams."""

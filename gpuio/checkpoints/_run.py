@@ -3,7 +3,9 @@
 import contextlib
 import errno
 import functools
+import itertools
 import logging
+import math
 from collections.abc import Iterator
 from typing import Any
 
@@ -35,21 +37,19 @@ async def save_step(
 ) -> int:
     """Write a step, and once that is durable, remove the steps that are no longer to be kept."""
     activity = RunActivity.of(op.core, folder)
-    with op.running():
+    earlier = activity.removers.of(step) + activity.changes_above(step)
+    with op.running(), activity.changing(op, step):
         with activity.saving(op, step), contextlib.closing(layout):
             for capability in (Capability.LIST, Capability.REMOVE):
                 if capability not in transport.capabilities:
                     raise capability.refusal()
-            target = functools.partial(_StepTarget, folder, step, activity.removers.of(step))
+            target = functools.partial(_StepTarget, folder, step, activity, earlier)
             await write_file(op, transport, source, layout, target, has_checksums=True)
         route = op.route
-        problem = "older steps could not be removed" if keep else "the run could not be read"
-        with _only_logging(op, logging.WARNING, problem):
-            async with CheckpointFiles(op, folder.transport) as files:
-                steps = await (search := StepSearch(op, files, folder)).named_steps()
-                await _warn_of_higher_steps(op, search, activity, steps, step)
-                if keep and len(steps) > keep:
-                    await _remove_old_steps(op, search, activity, steps, keep)
+        if keep:
+            with _only_logging(op, logging.WARNING, "older steps could not be removed"):
+                async with CheckpointFiles(op, folder.transport) as files:
+                    await _remove_old_steps(op, StepSearch(op, files, folder), activity, keep)
         # An identity that may write a run often lacks the permission to list uploads.
         with _only_logging(op, logging.INFO, "unfinished uploads could not be removed"):
             await _discard_unfinished(op, folder)
@@ -116,13 +116,32 @@ async def remove_step(op: CompositeOp, folder: RunFolder, step: int) -> None:
     """Remove a step, after the saves and the loads of it that were called earlier."""
     activity = RunActivity.of(op.core, folder)
     earlier = activity.writers.of(step) + activity.loaders.of(step)
-    with op.running(), activity.removers.including(op, step):
+    with op.running(), activity.changing(op, step), activity.removers.including(op, step):
         await OperationGroup(op).watch(earlier)
         async with CheckpointFiles(op, folder.transport) as files:
             state = await StepSearch(op, files, folder).state_of(op, step)
         if state is not StepState.MISSING and not state.is_ours:
             raise FormatError(f"{op.source}: {NOT_A_STEP}, and it is not removed")
         await op.run_child("remove", folder.file_of(step), _remove, folder, step)
+
+
+async def roll_back(op: CompositeOp, folder: RunFolder, step: int) -> None:
+    """Remove the steps above a whole one, after this context's earlier requests that use them.
+
+    The highest step goes last. So a rollback that is cut short leaves the latest step as it was.
+    """
+    activity = RunActivity.of(op.core, folder)
+    earlier = activity.changes_above(-1) + activity.loaders.above(step)
+    # As a loader, it keeps the earlier saves from removing the step for its age.
+    with op.running(), activity.changing(op, math.inf), activity.loaders.including(op, step):
+        await OperationGroup(op).watch(earlier)
+        async with CheckpointFiles(op, folder.transport) as files:
+            if not await (search := StepSearch(op, files, folder)).whole_steps([step]):
+                raise OSError(errno.ENOENT, "The run has no such whole step, so nothing is removed")
+            for each in reversed(await search.named_steps()):
+                if each > step and (await search.state_of(op, each)).is_ours:
+                    with contextlib.suppress(FileNotFoundError):
+                        await op.run_child("remove", folder.file_of(each), _remove, folder, each)
 
 
 @contextlib.contextmanager
@@ -144,35 +163,20 @@ async def _discard_unfinished(op: SaveOp, folder: RunFolder) -> None:
     await op.run_child("discard", source, io_ops.metadata_op, transport, source, discard)
 
 
-async def _warn_of_higher_steps(
-    op: SaveOp, search: StepSearch, activity: RunActivity, steps: list[int], saved: int
-) -> None:
-    """Warn if the run would not resume from the step that was saved last, as after a rollback.
-
-    The higher steps are not removed, since a job that has merely failed to resume looks the same.
-    """
-    if not steps or steps[0] <= saved or not activity.is_last_saved(saved):
-        return
-    higher = [step for step in steps if step > saved and activity.is_durable(step)]
-    if (found := await search.whole_steps(higher, 1)) and activity.is_last_saved(saved):
-        text = (
-            "%r is saved, but the run would resume from the higher step %d. After a rollback, "
-            "remove the abandoned steps with run.remove, and for a new run, use another folder"
-        )
-        op.core.log.add(logging.WARNING, text, op.source, found[0])
-
-
 async def _remove_old_steps(
-    op: SaveOp, search: StepSearch, activity: RunActivity, steps: list[int], keep: int
+    op: SaveOp, search: StepSearch, activity: RunActivity, keep: int
 ) -> None:
     """Remove the run's own files below the highest `keep` steps that are whole and durable."""
-    folder = search.folder
+    folder, steps = search.folder, await search.named_steps()
+    if len(steps) <= keep:
+        return
 
     async def remove(child: Operation, step: int) -> None:
         # This is asked only now, since a load or a save of the step may have begun meanwhile.
         if activity.may_remove(step):
             with activity.removers.including(child, step), contextlib.suppress(FileNotFoundError):
                 await _remove(child, folder, step)
+            activity.forget(step)
 
     kept = await search.whole_steps(list(filter(activity.is_durable, steps)), keep)
     for step in reversed(steps):
@@ -190,14 +194,41 @@ async def _remove(op: Operation, folder: RunFolder, step: int) -> None:
 class _StepTarget(SaveTarget):
     """A step's file. It is always built beside any old one, and its folder is made if need be."""
 
-    def __init__(self, folder: RunFolder, step: int, removers: list[Operation], *args: Any) -> None:
-        """`removers` were removing this step when the save was called."""
+    def __init__(
+        self,
+        folder: RunFolder,
+        step: int,
+        activity: RunActivity,
+        earlier: list[Operation],
+        *args: Any,
+    ) -> None:
+        """`earlier` were removing this step, or changing higher ones, when the save was called."""
         super().__init__(*args)
-        self._folder, self._step, self._removers = folder, step, removers
+        self._folder, self._step, self._activity, self._earlier = folder, step, activity, earlier
 
     async def open(self) -> CheckpointFile | None:
-        await OperationGroup(self._parent).watch(self._removers)
+        await OperationGroup(self._parent).watch(self._earlier)
+        # The check may take a permit, so it must come after the wait for other saves.
+        await self._entry.wait_to_open(alone=self._files.transport.fixed_size)
+        await self._check_no_higher_step()
         return await super().open()
+
+    async def _check_no_higher_step(self) -> None:
+        """Refuse a step from which the run would never resume.
+
+        The higher steps cannot simply be removed. A job that has failed to resume looks the same as
+        one that has rolled back, and would erase its run.
+        """
+        parent, search = self._parent, StepSearch(self._parent, self._files, self._folder)
+        named = itertools.takewhile(lambda step: step > self._step, await search.named_steps())
+        higher = [step for step in named if not self._activity.is_saved_after(parent, step)]
+        if found := await search.whole_steps(higher, 1):
+            raise OSError(
+                errno.EEXIST,
+                f"The run has the higher step {found[0]}, and would resume from that. To go on "
+                "from an earlier step, first call roll_back with it. For a new run, use another "
+                "folder",
+            )
 
     async def _open(self, op: Operation) -> CheckpointFile:
         files, folder = self._files, self._folder

@@ -25,6 +25,9 @@ class StepUsers:
     def of(self, step: int) -> list[Operation]:
         return list(self._users.get(step, ()))
 
+    def above(self, step: int) -> list[Operation]:
+        return [op for each, users in self._users.items() if each > step for op in users]
+
     @contextlib.contextmanager
     def including(self, op: Operation, step: int) -> Iterator[None]:
         users = self._users.setdefault(step, {})
@@ -41,8 +44,10 @@ class RunActivity:
     def __init__(self) -> None:
         self.loaders, self.writers, self.removers = StepUsers(), StepUsers(), StepUsers()
         self._failed: set[int] = set()
-        self._last_saved = -1, -1
-        """The id and the step of the last save, by the order of the calls, that has succeeded."""
+        self._changes: dict[Operation, float] = {}
+        """The requests that change the run, each with the highest step that it may change."""
+        self._last_save_ids: dict[int, int] = {}
+        """For each step, the id of its last save. A later call has a higher id."""
 
     @staticmethod
     def of(core: Core, folder: RunFolder) -> "RunActivity":
@@ -52,8 +57,21 @@ class RunActivity:
         return _activities.setdefault(key, RunActivity())
 
     @contextlib.contextmanager
+    def changing(self, op: Operation, highest_step: float) -> Iterator[None]:
+        """Enclose all of a save, a removal or a rollback, from its call on."""
+        self._changes[op] = highest_step
+        try:
+            yield
+        finally:
+            del self._changes[op]
+
+    def changes_above(self, step: int) -> list[Operation]:
+        return [op for op, highest_step in self._changes.items() if highest_step > step]
+
+    @contextlib.contextmanager
     def saving(self, op: Operation, step: int) -> Iterator[None]:
         """Enclose a save, from its call until its file is durable."""
+        self._last_save_ids[step] = op.id
         try:
             with self.writers.including(op, step):
                 yield
@@ -61,16 +79,19 @@ class RunActivity:
             self._failed.add(step)
             raise
         self._failed.discard(step)
-        self._last_saved = max(self._last_saved, (op.id, step))
+
+    def is_saved_after(self, op: Operation, step: int) -> bool:
+        """Return whether a save of this step was called later than `op` was."""
+        return self._last_save_ids.get(step, op.id) > op.id
+
+    def forget(self, step: int) -> None:
+        """Drop the record of a step that has been removed, unless it is being saved again."""
+        if step not in self.writers:
+            self._last_save_ids.pop(step, None)
 
     def is_durable(self, step: int) -> bool:
         """Return False if the step's file may be lost in a power cut, or is about to be removed."""
         return not (step in self.writers or step in self._failed or step in self.removers)
 
     def may_remove(self, step: int) -> bool:
-        """The step that was saved last stays, even if a rollback has left higher ones."""
-        is_in_use = step in self.loaders or step in self.writers or step in self.removers
-        return not is_in_use and not self.is_last_saved(step)
-
-    def is_last_saved(self, step: int) -> bool:
-        return step == self._last_saved[1]
+        return not (step in self.loaders or step in self.writers or step in self.removers)

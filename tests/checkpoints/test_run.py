@@ -213,32 +213,16 @@ def test_a_latest_step_with_a_bad_tensor_fails_and_the_run_can_go_back(blocking,
 
 
 @pytest.mark.parametrize("keep", [3, None])
-def test_a_save_below_a_higher_step_warns_until_that_is_removed(blocking, tmp_path, keep, caplog):
-    run = blocking.checkpoints(tmp_path, keep=keep)
-    for step in (10, 20, 20):
-        run.save(step, state_of(step))
-    assert not caplog.text
-    run.save(11, state_of(11))
-    assert "step-11.safetensors' is saved, but the run would resume from the higher step 20" in (
-        caplog.text
-    )
-    caplog.clear()
-    run.remove(20)
-    run.save(12, state_of(12))
-    assert run.latest() == 12 and not caplog.text
-
-
-def test_a_rollback_loses_neither_the_higher_steps_nor_the_one_just_saved(blocking, tmp_path):
-    run = blocking.checkpoints(tmp_path, keep=2)
-    for step, kept in [
-        (20, [20]),
-        (30, [20, 30]),
-        (5, [5, 20, 30]),
-        (6, [6, 20, 30]),
-        (25, [25, 30]),
-    ]:
-        run.save(step, state_of(step))
-        assert run.steps() == kept
+async def test_a_save_below_a_higher_step_is_refused_until_a_rollback(folder, keep):
+    async with gpuio.Context(device="cpu") as ctx:
+        run = ctx.checkpoints(folder, keep=keep)
+        for step in (10, 20, 30, 30):
+            await run.save(step, state_of(step))
+        for step in (0, 11, 20):
+            with pytest.raises(FileExistsError, match=r"the higher step 30.*roll_back"):
+                await run.save(step, state_of(step, version=1))
+        assert await run.steps() == [10, 20, 30]
+        assert_is(await run.load(20), 20)
 
 
 async def test_an_old_step_stays_until_a_newer_one_is_durable(sim, simulated):
@@ -271,9 +255,10 @@ async def test_a_step_that_has_its_name_but_has_failed_displaces_none(sim, simul
     assert "/run/step-1.safetensors" in sim.files()
 
 
-async def test_a_lower_step_that_finishes_late_is_not_kept(sim, simulated, caplog):
+@pytest.mark.parametrize("on", ["list", "write"])
+async def test_a_lower_step_that_finishes_late_is_not_kept(sim, simulated, caplog, on):
     run = simulated.checkpoints("/run", keep=1)
-    sim.delay("/run/step-1*", 10, on="write")
+    sim.delay("/run/step-1*" if on == "write" else "/run", 10, on=on, count=1)
     slow = run.save(1, state_of(1))
     await simulated.checkpoints("/run/", keep=1).save(2, state_of(2))
     await slow
@@ -321,7 +306,7 @@ async def test_a_save_waits_for_an_earlier_removal_of_its_step(sim, simulated):
     run = simulated.checkpoints("/run", keep=1)
     await run.save(1, state_of(1))
     sim.delay("/run", 10, on="remove", count=1)
-    removing = run.save(2, state_of(2))
+    removing = run.remove(1)
     await asyncio.sleep(1)
     await asyncio.gather(removing, run.save(1, state_of(1, version=1)))
     assert_is(await run.load(1), 1, version=1)
@@ -342,7 +327,7 @@ async def test_a_failure_to_remove_is_logged_and_the_next_save_tries_again(
 ):
     run = simulated.checkpoints("/run", keep=1)
     await run.save(1, state_of(1))
-    with sim.fail("/run", errno.EACCES, on=on):
+    with sim.fail("/run", errno.EACCES, on=on, skip=int(on == "list")):
         await run.save(2, state_of(2))
     assert await run.steps() == [1, 2] and "older steps could not be removed" in caplog.text
     await run.save(3, state_of(3))
@@ -351,7 +336,7 @@ async def test_a_failure_to_remove_is_logged_and_the_next_save_tries_again(
 
 async def test_a_deadline_during_the_removal_does_not_fail_a_durable_step(sim, simulated):
     run = simulated.checkpoints("/run", keep=1)
-    sim.delay("/run", 10, on="list")
+    sim.delay("/run", 10, on="list", skip=1)
     assert await run.save(1, state_of(1), timeout=1) > 0
 
 
