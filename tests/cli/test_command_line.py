@@ -57,7 +57,7 @@ def test_a_bad_argument_is_one_line(capsys, arguments, why):
 
 
 @pytest.mark.parametrize(
-    "command", [["doctor"], ["check", "-f"], ["serve"], ["bench", "K", "--dir"]]
+    "command", [["doctor"], ["check", "-f"], ["serve"], ["bench", "small-reads-host", "--dir"]]
 )
 def test_a_name_in_an_error_is_escaped(capsys, tmp_path, command):
     name = os.fsdecode(b"/[red]\x1b[2J\nmissing\xff/x")
