@@ -1,0 +1,82 @@
+"""What MkDocs does for this site beyond its settings.
+
+- A page may link to any file or folder of the repository, by its relative path. The site gets a
+  copy of it under repository/, so the link works both there and in a checkout.
+- A line `<!-- help: gpuio doctor -->` becomes that command's own help.
+"""
+
+import os
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+from mkdocs.config.defaults import MkDocsConfig
+from mkdocs.structure.files import File, Files
+from mkdocs.structure.pages import Page
+
+DOCS = Path(__file__).resolve().parent
+ROOT = DOCS.parent
+COPIES = "repository"
+RELATIVE_LINK = re.compile(r"(?<=\]\()[\w./-]+(?=(#[\w.-]*)?\))")
+HELP = re.compile(r"^<!-- help: (gpuio.*) -->$", re.M)
+
+
+def on_files(files: Files, config: MkDocsConfig) -> Files:
+    """Add the copies. The README is among them, so that its links are checked too."""
+    pages = [ROOT / "README.md", ROOT / "CHANGELOG.md", *DOCS.rglob("*.md")]
+    linked = {
+        (page.parent / link[0]).resolve()
+        for page in pages
+        for link in RELATIVE_LINK.finditer(page.read_text())
+    }
+    for path in sorted(filter(_needs_a_copy, {*pages, *linked})):
+        uri = _uri_of(path)
+        files.append(File.generated(config, uri, content=_as_markdown(path)))
+    return files
+
+
+def on_page_markdown(markdown: str, page: Page, **_: object) -> str:
+    uri = Path(page.file.src_uri)
+    is_a_copy = uri.is_relative_to(COPIES)
+    folder = (ROOT / uri.relative_to(COPIES) if is_a_copy else DOCS / uri).parent
+
+    def link_in_the_site(link: re.Match[str]) -> str:
+        path = (folder / link[0]).resolve()
+        if not path.is_relative_to(DOCS) and not _needs_a_copy(path):
+            return link[0]  # MkDocs reports it as broken.
+        return os.path.relpath(_uri_of(path), uri.parent)
+
+    return HELP.sub(_help_of, RELATIVE_LINK.sub(link_in_the_site, markdown))
+
+
+def _needs_a_copy(path: Path) -> bool:
+    is_in_the_site = path.is_relative_to(DOCS) and path.suffix != ".py"
+    return path.exists() and path.is_relative_to(ROOT) and not is_in_the_site
+
+
+def _uri_of(path: Path) -> str:
+    if not _needs_a_copy(path):
+        return str(path.relative_to(DOCS))
+    return f"{COPIES}/{path.relative_to(ROOT)}".removesuffix(".md") + ".md"
+
+
+def _as_markdown(path: Path) -> str:
+    if path.suffix == ".md":
+        return path.read_text()
+    if path.is_file():
+        return f"# {path.relative_to(ROOT)}\n\n{_listing(path)}"
+    files = sorted(file for file in path.iterdir() if file.is_file() and file.suffix != ".so")
+    sections = (f"## {file.name}\n\n{_listing(file)}" for file in files)
+    return "\n".join([f"# {path.relative_to(ROOT)}/\n", *sections])
+
+
+def _listing(file: Path) -> str:
+    language = {".cuh": "cuda", ".h": "c"}.get(file.suffix, file.suffix[1:] or "text")
+    return f"````{language}\n{file.read_text(errors='replace')}````\n"
+
+
+def _help_of(line: re.Match[str]) -> str:
+    command = [sys.executable, "-m", *line[1].split(), "--help"]
+    environment = {**os.environ, "COLUMNS": "80", "NO_COLOR": "1"}
+    return f"```text\n{subprocess.check_output(command, env=environment, text=True)}```"
