@@ -28,6 +28,7 @@ extra_css: [style.css]
 
 markdown_extensions:
   - admonition
+  - attr_list
   - pymdownx.highlight
   - pymdownx.superfences
   - toc: { permalink: true }
