@@ -214,6 +214,17 @@ class BlockingContext(BlockingClosable, Protocol):
         wait: bool, **keywords: Unpack[RequestKeywords]) -> Stat | Request[Stat]: ...
 
     @overload
+    def resolve_branch(self, source: SourceLike, *,
+        wait: Literal[True] = True, **keywords: Unpack[RequestKeywords]) -> str:
+        """Put a commit in place of a URI's branch. See `Context.resolve_branch`."""
+    @overload
+    def resolve_branch(self, source: SourceLike, *,
+        wait: Literal[False], **keywords: Unpack[RequestKeywords]) -> Request[str]: ...
+    @overload
+    def resolve_branch(self, source: SourceLike, *,
+        wait: bool, **keywords: Unpack[RequestKeywords]) -> str | Request[str]: ...
+
+    @overload
     def list(self, folder: SourceLike, *,
         wait: Literal[True] = True, **keywords: Unpack[RequestKeywords]) -> Names:
         """List the names in a folder. See `Context.list`."""
@@ -559,6 +570,17 @@ class BlockingCheckpoints(Protocol):
         wait: Literal[False], **keywords: Unpack[RequestKeywords]) -> Request[None]: ...
     @overload
     def remove(self, step: SupportsIndex, *,
+        wait: bool, **keywords: Unpack[RequestKeywords]) -> Request[None] | None: ...
+
+    @overload
+    def roll_back(self, step: SupportsIndex, *,
+        wait: Literal[True] = True, **keywords: Unpack[RequestKeywords]) -> None:
+        """Remove every step above this one. See `Checkpoints.roll_back`."""
+    @overload
+    def roll_back(self, step: SupportsIndex, *,
+        wait: Literal[False], **keywords: Unpack[RequestKeywords]) -> Request[None]: ...
+    @overload
+    def roll_back(self, step: SupportsIndex, *,
         wait: bool, **keywords: Unpack[RequestKeywords]) -> Request[None] | None: ...
 
     def source(self, step: SupportsIndex) -> str:

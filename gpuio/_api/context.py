@@ -391,6 +391,39 @@ class Context(BaseContext):
         """
         return self._metadata_op("stat", [source], priority, timeout, deadline, user_data, wait)
 
+    def resolve_branch(
+        self,
+        source: SourceLike,
+        *,
+        priority: Priority | str = Priority.NORMAL,
+        timeout: float | None = None,
+        deadline: float | None = None,
+        user_data: object = None,
+        wait: bool = True,
+    ) -> Request[str]:
+        """Put in place of a URI's branch or tag the commit that it has now.
+
+        Several requests that use the result see the same files, even if someone pushes meanwhile.
+        One load does this by itself. Of the built-in schemes, only `hf://` has branches. A cancel
+        only drops the answer.
+
+        Args:
+            source: The path or URI of a file or a folder.
+            priority, timeout, deadline, user_data, wait: As for `Context.read`.
+
+        Returns:
+            A request for the URI with its commit. A source with no branch comes back as it is.
+
+        Raises:
+            FileNotFoundError: There is no such repository or branch. For the other errors, see
+                `Context.read`.
+
+        Example:
+            folder = await ctx.resolve_branch("hf://org/name")  # "hf://org/name@607a30d7..."
+        """
+        keywords = priority, timeout, deadline, user_data, wait
+        return self._metadata_op("resolve_branch", [source], *keywords)
+
     def list(
         self,
         folder: SourceLike,
@@ -809,14 +842,16 @@ class Context(BaseContext):
         """Load the tensors of a checkpoint into new arrays, or in place into your own.
 
         Names, shapes and dtypes are checked before any array of `into` changes. After a later
-        failure, or a cancel, the content of those arrays is unspecified.
+        failure, or a cancel, the content of those arrays is unspecified. Nothing in a file is ever
+        run. The reference on models has the rules for folders, `into`, dtypes and memory.
 
         Args:
             source: A .npy, .npz, safetensors or GGUF file, one of `torch.save`, an index of
                 shards, a model's folder, a list of files, or a zarr, HDF5 or NetCDF-4 source.
                 Or a dict with a `FileRange` for each tensor.
-            names: The only tensors to read. The default is all of them. With `into`, only these
-                of its arrays are filled.
+            names: The only tensors to read. The default is all of them. Shards that hold none of
+                them are not opened. With `into`, only these of its arrays are filled, and the name
+                of a module or a container chooses all that is in it.
             slices: A NumPy index for some of the names, such as `{"w": np.s_[:, :1024]}`, so that
                 only that part of the tensor is read. It may hold integers, slices and `...`.
             into: A PyTorch module, or dicts and lists of arrays, modules, optimizers and plain
@@ -831,8 +866,11 @@ class Context(BaseContext):
             variant: Which copy of a folder's weights to read, such as "fp16".
             subfolder: The folder within `source` that holds the model, such as "unet".
             framework, device: The kind of the new arrays, as for `Context.array`. With `into`,
-                `device` is where its meta tensors get real ones.
-            progress: True for a bar, or a function of the bytes that are done and of their total.
+                `device` is where its meta tensors get real ones. It may also be spelled as in
+                PyTorch: `0`, `"cpu:0"`, a `torch.device`, or `"meta"`, which reads no tensor.
+            progress: True for a bar in a terminal or a notebook, or a function of the bytes that
+                are done and of their total. The function must not block. If it raises, that is
+                logged, and the request goes on without it.
             priority, timeout, deadline, after, user_data, wait: As for `Context.read`.
 
         Returns:
@@ -925,6 +963,10 @@ class Context(BaseContext):
         Once it has captured, only its own `cancel()`, its own deadline and a second Ctrl-C stop it.
         A task that is cancelled while it awaits the save first waits for the save to finish.
 
+        The call takes the state apart, so everything but the tensors' bytes may change as soon as
+        it returns. A context's saves to one file take effect in the order of their calls. The
+        reference on models says what a state may hold, and has the rules for shards and drives.
+
         Args:
             target: The path or URI to write to. With the suffix .pt or .pth, the file is as
                 `torch.save` writes it. So is a PyTorch state with the suffix .ckpt or .bin.
@@ -940,8 +982,9 @@ class Context(BaseContext):
                 on a raw drive. The old one is then lost even if the save fails. Elsewhere this
                 changes nothing.
             capture: If this is false, the tensors are written from where they are, and `captured`
-                waits for those writes. That suits tensors that are copies already.
-            progress: True for a bar, or a function of the bytes that are done and of their total.
+                waits for those writes. That suits tensors that are copies already. It also holds
+                for whatever does not fit in the context's `capture_bytes`.
+            progress: As for `Context.load`.
             priority, timeout, deadline, after, user_data, wait: As for `Context.read`.
 
         Returns:
@@ -951,7 +994,8 @@ class Context(BaseContext):
         Raises:
             TypeError: `state` holds something that cannot be saved.
             FileExistsError: The save must be in place, over a checkpoint, and `overwrite` is false.
-            OSError: The target cannot be written. For the other errors, see `Context.read`.
+            OSError: The target cannot be written. It is ESTALE if another process has begun to
+                save shards to the same folder. For the other errors, see `Context.read`.
             Exception: The failure of an earlier save that nobody has retrieved. This save has then
                 not begun, so call again.
 
@@ -983,7 +1027,7 @@ class Context(BaseContext):
             keep: How many whole steps to keep, or None for all.
 
         Returns:
-            The `Checkpoints`, which has `save`, `latest` and `load`.
+            The `Checkpoints`, which has `save`, `latest`, `load` and `roll_back`.
 
         Raises:
             ValueError: `keep` is less than 1, or the context is closed.

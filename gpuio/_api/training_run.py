@@ -63,12 +63,17 @@ class Checkpoints:
     ) -> Saving:
         """Save a step as `Context.save` would. Once it is durable, remove the steps beyond `keep`.
 
-        The highest whole steps are kept, and so is the one that was saved last. Saves may overlap.
-        A failure or a cancel removes nothing. A step that cannot be removed is only logged. So is a
-        save below a higher step, which stays the latest until it is removed.
+        Saves may overlap, and finish in any order. A step counts only once it is durable, so the
+        folder needs room for `keep` steps and for those that are being written. A failure or a
+        cancel removes nothing. If an old step cannot be removed, that is only logged, and the next
+        save tries again. A step that this context is loading stays until a later save.
+
+        A step below the run's highest is refused, because the run would never resume from it. To
+        go on from an earlier step, call `roll_back` first.
 
         Args:
-            step: Its number, from 0 up. A step that exists is replaced, atomically.
+            step: Its number, from 0 up. The latest step may be saved again, and is then replaced
+                atomically.
             state: A dict or list of arrays, which may be nested and hold plain values too.
             metadata, capture, progress: As for `Context.save`.
             priority, timeout, deadline, after, user_data, wait: As for `Context.read`.
@@ -78,7 +83,8 @@ class Checkpoints:
             file's size.
 
         Raises:
-            FileExistsError: A safetensors file that no run has written has the step's name.
+            FileExistsError: The run has a higher step. Or a safetensors file that no run has
+                written has this step's name.
             RuntimeError: A tensor has changed while it was written straight from the state. For
                 the other errors, see `Context.save`.
 
@@ -123,7 +129,8 @@ class Checkpoints:
     ) -> Loading:
         """Load a step as `Context.load` would. Each tensor is verified before it is ready.
 
-        No save of this context removes the step meanwhile.
+        No save of this context removes the step meanwhile. If another process does, the load of a
+        local file goes on. In object storage it fails, unless it is still choosing the latest step.
 
         Args:
             step: Its number. The default is the one that `latest` gives.
@@ -137,7 +144,8 @@ class Checkpoints:
         Raises:
             FileNotFoundError: There is no such step, or the run has none.
             FormatError: A tensor or the header does not match its checksum. No earlier step is
-                tried. For the other errors, see `Context.load`.
+                tried: to go back, `remove` this one and load again. For the other errors, see
+                `Context.load`.
 
         Example:
             state = await run.load(framework="torch")
@@ -223,7 +231,7 @@ class Checkpoints:
         user_data: object = None,
         wait: bool = True,
     ) -> Request[None]:
-        """Remove a step, such as one that is damaged or that a rollback has abandoned.
+        """Remove a step, such as one that is damaged.
 
         It first waits for this context's earlier saves and loads of that step. A removal that has
         begun cannot be stopped, so it may have happened despite a cancel.
@@ -242,6 +250,42 @@ class Checkpoints:
         options = request_keywords(priority, timeout, deadline, user_data, wait=wait)
         core, number = self._dispatcher, checked_step(step)
         return checkpoints.launch_step_removal(core, self._folder(), number, options)
+
+    @defers_signals
+    def roll_back(
+        self,
+        step: SupportsIndex,
+        *,
+        priority: Priority | str = Priority.NORMAL,
+        timeout: float | None = None,
+        deadline: float | None = None,
+        user_data: object = None,
+        wait: bool = True,
+    ) -> Request[None]:
+        """Make an earlier step the latest, by removing every step above it.
+
+        It first waits for this context's earlier saves, and for its loads of those steps. Later
+        saves wait for it. The highest step is removed last, so after a failure or a cancel the
+        latest step is either the one from before, or this one.
+
+        Args:
+            step: The step to go on from. Load it first, since only a load verifies its tensors.
+            priority, timeout, deadline, user_data, wait: As for `Context.read`.
+
+        Returns:
+            A request for None.
+
+        Raises:
+            FileNotFoundError: The run has no such whole step. Nothing is then removed. For the
+                other errors, see `Context.read`.
+
+        Example:
+            await run.load(400, into=state)
+            await run.roll_back(400)
+        """
+        options = request_keywords(priority, timeout, deadline, user_data, wait=wait)
+        core, number = self._dispatcher, checked_step(step)
+        return checkpoints.launch_rollback(core, self._folder(), number, options)
 
     def source(self, step: SupportsIndex) -> str:
         """Return the path or URI that a step has, or would have. This is no request.
