@@ -1,4 +1,48 @@
-"""How a context starts, is entered, closes, and starts again in a forked child."""
+"""How a context starts, is entered, closes, and starts again in a forked child.
+
+## Ctrl-C and other signals
+
+Ctrl-C in a blocking call cancels its request, and is raised once the buffer is free. Under
+`gpuio.run` it cancels the main task. A second Ctrl-C waits no longer for a target that hangs: what
+had been asked to stop then ends with `StalledError`.
+
+During a blocking call, a Python handler of SIGTERM, SIGALRM, SIGHUP, SIGUSR1 or SIGUSR2 runs only
+while the call waits, or at its end. It may use the context, and what it raises is treated as Ctrl-C
+is. Under `gpuio.run`, such a handler may call `sys.exit` if it was set before the run.
+
+## The end of the program
+
+A blocking context finishes its requests when the program, or a `multiprocessing` worker, ends. It
+is still open in the `atexit` handlers that were registered after `import gpuio`, and closed in the
+others. An async context that was never closed cancels its requests at exit, and waits for that.
+
+## Captured saves {#captured-saves}
+
+Once `Context.save` has captured its tensors, gpuio finishes the save, because a program that fails
+needs its last checkpoint most.
+
+- The save is waited for when an exception leaves the context, when `asyncio.run` or the program
+  ends, and at the first Ctrl-C.
+- It is also waited for when a task that awaits it is cancelled, as by `asyncio.timeout` or a
+  `TaskGroup`. The task gets its `CancelledError` afterwards.
+- If its target makes no progress for `stall_timeout` during such a wait, the save ends with
+  `StalledError`.
+- It stops only on its own `cancel()`, its own `timeout` or `deadline`, or a second Ctrl-C. Python
+  3.11's `asyncio.wait_for` calls that `cancel()`.
+
+## Forks
+
+In a forked child, such as a DataLoader's worker, an inherited context starts afresh at its first
+call. The parent's requests and handles stay the parent's, and waiting for one raises
+`RuntimeError`. If the parent had initialised CUDA, a GPU buffer raises `UnavailableError`. If it
+had loaded KvikIO, the child uses the native engine. Such a child must end with `os._exit`, as
+those of `multiprocessing` do, because KvikIO's exit handlers fail there.
+
+A fork waits up to 10 s while gpuio is importing something on another thread, such as KvikIO at its
+first use. What a signal's handler raises in that wait is raised in the parent just after the fork,
+and a second such signal cuts the wait short. A child that is forked during an import cannot import
+that module, and a library that is imported meanwhile sees only the second half of the fork.
+"""
 
 import dataclasses
 import sys
@@ -47,26 +91,32 @@ class BaseContext:
         """Make a context. This does not initialize CUDA.
 
         An option that is left out is taken from the variable `GPUIO_<NAME>`, or else has its
-        default. A size is a count of bytes, or text such as "256MiB".
+        default. So `GPUIO_STAGING_BYTES=64MiB` sets `staging_bytes`. A size is a count of bytes, or
+        text such as "256MiB".
 
         Args:
             blocking: Whether its calls block even without a `with`. End it with `close`.
             engine: What moves the bytes of local files. "auto", the default, chooses KvikIO where
-                GPUDirect Storage works, and elsewhere gpuio's "native" engine.
+                GPUDirect Storage works, and elsewhere gpuio's "native" engine. "kvikio" always
+                uses KvikIO, and needs the NVIDIA driver even for host buffers. See `Route`.
             device: Where the arrays that gpuio allocates are: "cuda:N", "rocm:N" or "cpu". The
                 default is the current GPU, or else the host.
-            staging_bytes: The most pinned staging memory for each GPU. The default is 128 MiB.
+            staging_bytes: The most pinned staging memory for each GPU. It grows as needed. The
+                default is 128 MiB, and the least is 256 KiB.
             cache_bytes: The size of the arrays' cache on each device. The default is 1 GiB.
             capture_bytes: The most host memory for the copies that `save` makes. The default is a
                 quarter of what the process may use.
-            threads: The number of workers for each mount. The default suits the usable cores.
+            threads: The number of workers for each mount, beside one that is kept for small
+                requests. The default is two fewer than the usable cores, but from 4 to 24.
             stall_timeout: How many seconds a target may take to stop a request, before that raises
                 `StalledError`. The default is 30.
-            token: The secret for `rdma://` servers and for `serve`. "" means none.
+            token: The secret for `rdma://` servers and for `serve`. "" means none, even if
+                `GPUIO_TOKEN` is set.
             trusted_network: Whether data may go in the clear, by plain TCP, UCX or libfabric, to
                 the `rdma://` servers that say so too. By default it is encrypted off loopback.
             stores: `S3Settings`, `GoogleSettings` or `AzureSettings`, by a key such as "s3://" for
                 a scheme or "s3://name" for one bucket. The default is each vendor's usual chain.
+                `GPUIO_STORES` holds the same as JSON.
 
         Raises:
             ValueError: An option, or its variable, has a bad value.

@@ -148,7 +148,25 @@ class BlockingClosable(Protocol):
 
 # fmt: off
 class BlockingContext(BlockingClosable, Protocol):
-    """A `Context` whose calls wait and return their results. `Context` documents each call."""
+    """A `Context` whose calls wait and return their results. `Context` documents each call.
+
+    Under mypy and pyright, `with gpuio.Context()` and `gpuio.Context(blocking=True)` have this
+    type. So `ctx.read(...)` is an `int`, or with `wait=False` a `Request[int]`. A function that
+    takes either kind of context takes `gpuio.Context | gpuio.BlockingContext`.
+
+    The blocking names matter only to a type checker. At run time they are the same classes as the
+    async ones, so use `Context.blocking` and not `isinstance` to tell the kinds apart.
+
+    Example:
+        ```python
+        def first_bytes(ctx: gpuio.BlockingContext, path: str) -> bytes:
+            ctx.read(path, start := bytearray(4))
+            return bytes(start)
+
+        with gpuio.Context() as ctx:
+            assert list(first_bytes(ctx, "data.bin")) == [0, 1, 2, 3]
+        ```
+    """
 
     @property
     def blocking(self) -> bool: ...

@@ -56,23 +56,34 @@ _LISTS = list, tuple
 class Context(BaseContext):
     """Schedules IO between sources, such as files, and buffers on a GPU or the host.
 
-    In an async context, a call returns a `Request` that is already queued. Await that for the
-    result. The context serves one event loop at a time.
+    In an *async* context, a call returns a `Request` that is already queued, and you await that for
+    the result. The context serves one event loop at a time, which may be asyncio's or uvloop.
 
-        async with gpuio.Context() as ctx:
-            count = await ctx.read("weights.bin", array)
+    ```python
+    async with gpuio.Context() as ctx:
+        count = await ctx.read("data.bin", bytearray(4096))
+    ```
 
-    In a blocking context, a call waits and returns the result itself, and any thread may call. To
-    annotate such a context, use `gpuio.BlockingContext`.
+    In a *blocking* context, a call waits and returns the result itself. Any thread may call, even
+    one on which a loop is running. To annotate such a context, use `BlockingContext`.
 
-        with gpuio.Context() as ctx:
-            count = ctx.read("weights.bin", array)
+    ```python
+    with gpuio.Context() as ctx:
+        count = ctx.read("data.bin", bytearray(4096))
+    ```
 
-    Leaving the block waits for the context's requests, and raises the first failure that nobody has
-    retrieved. If the block raises, the requests are cancelled first, except for captured saves.
+    Without a block, `Context()` is async and ends with `await ctx.aclose()`, while
+    `Context(blocking=True)` ends with `ctx.close()` or with the program. A context that is dropped
+    closes itself once its requests are done. An async one needs its loop to run for that.
+
+    Leaving a context waits for its requests. It then raises the first *unretrieved* failure, which
+    is one that nobody has awaited, or taken with `result()` or `exception()`. If the block raises,
+    the requests are cancelled first, except for [captured saves][captured-saves]. A context that
+    has used a GPU also waits for that GPU's running kernels, because the driver does so when it
+    unpins memory.
 
     A bad argument raises from the call, and a failure of IO raises where the result is taken.
-    `read` explains the keywords and the errors that all calls share, and `__init__` the options.
+    Offsets and counts are in bytes.
     """
 
     if TYPE_CHECKING:  # This tells a type checker which kind of context `Context(...)` makes.
@@ -110,14 +121,17 @@ class Context(BaseContext):
     ) -> Request[int]:
         """Fill a buffer with a source's bytes, from an offset on.
 
+        The read sees the file that has the name now. Requests that are under way together may run
+        in any order, which [their keywords][request-keywords] steer.
+
         A cancel, a deadline or Ctrl-C only asks the read to stop. A read that is stopped ends once
         nothing touches the buffer, whose content is then unspecified.
 
         Args:
             source: A path, or a URI such as "nvme:///data/x", "mem://localhost/name",
                 "rdma://host:port/path", "s3://bucket/key", "https://host/x" or "hf://org/name/x".
-            buffer: A writable, C-contiguous array on a GPU or the host: CuPy's, PyTorch's, NumPy's,
-                or anything with the buffer protocol. Its size is how much is read.
+            buffer: A writable, C-contiguous [array][buffers] on a GPU or the host, such as CuPy's,
+                PyTorch's or NumPy's. Its size is how much is read.
             offset: Where in the source to begin, in bytes.
             partial: Whether the read may stop at the end of the source, with a shorter count.
             priority: "urgent", "normal" or "background", or that `Priority`. On a busy target,
@@ -145,8 +159,11 @@ class Context(BaseContext):
                 that buffer again.
 
         Example:
-            header = np.empty(4096, np.uint8)
-            await ctx.read("/data/x.bin", header, priority="urgent", timeout=0.5)
+            ```python
+            header = np.empty(4, np.uint8)
+            await ctx.read("data.bin", header, offset=8, priority="urgent", timeout=30)
+            assert header.tolist() == [8, 9, 10, 11]
+            ```
         """
         dispatcher = self._dispatcher
         parsed, transport = dispatcher.resolve(source)
@@ -174,7 +191,25 @@ class Context(BaseContext):
         """Replace a source with a buffer's bytes, atomically, or patch it in place at an offset.
 
         A replacement that fails or is cancelled leaves a whole file, which is the old one unless
-        the new one had taken the name already. A patch may have written some of its bytes by then.
+        the new one had taken the name already. It leaves no temporary file. A patch may have
+        created its file, and written some of its bytes, by then.
+
+        **Crashes.** A replacement leaves the old file or the whole new one after any crash. For
+        that it syncs the new bytes first, even without `durable`. A write to a new name does not.
+        A writer that is killed can leave a file named `.gpuio-<hex>`, mostly where the file system
+        lacks `O_TMPFILE`. A later replacement in that folder removes it, once its lock shows that
+        the writer is dead. Any host can do so on NFS, SMB, CephFS and Lustre, if the server keeps
+        the locks. On other network and FUSE file systems, only the mount that made the file can.
+
+        **Permissions.** A replacement needs write permission on the file and on its folder. It
+        keeps the file's mode, ACL and other extended attributes, and also its owner and group where
+        that is allowed. It follows a symlink, and other hard links keep the old content. A new file
+        obeys the umask and its folder's default ACL.
+
+        A replacement is never open to more users than the old file was. If the ACL or a security
+        label cannot be copied, only the owner has access. If the group cannot be kept, the new
+        group and all others get only the access that both had. File capabilities, IMA and EVM
+        signatures, and attributes that the writer may not read or set are dropped.
 
         Args:
             source: The path or URI to write to. A missing file is created, but no folder is.
@@ -191,8 +226,11 @@ class Context(BaseContext):
             OSError: The source cannot be written. For the other errors, see `Context.read`.
 
         Example:
-            await ctx.write("x.bin", array, durable=True)  # The file now holds just the array.
-            await ctx.write("x.bin", b"head", 0)  # Only its first four bytes change.
+            ```python
+            await ctx.write("x.bin", b"old body", durable=True)  # The file now holds just this.
+            await ctx.write("x.bin", b"new", offset=0)  # Only its first three bytes change.
+            assert open("x.bin").read() == "new body"
+            ```
         """
         dispatcher = self._dispatcher
         parsed, transport = dispatcher.resolve(source)
@@ -229,18 +267,37 @@ class Context(BaseContext):
         - A list of arrays, with offsets in two dimensions: `offsets[k, i]` fills
           `buffers[k][rows[i]]`.
 
-        With a list of sources, column `i` of the offsets is read from `source[i]`. Only a few of
-        the sources are open at a time, and an error's `filename` is the one that failed.
-
         After a failure or a cancel, the content of every piece is unspecified.
+
+        **Lists of sources.** With a list or a tuple of sources, column `i` of the offsets is read
+        from `source[i]`. It is still one request, with one priority, deadline and cancel, and only
+        a few of the sources are open at a time. The first failure stops it, and the error's
+        `filename` is the source that failed. A deadline or a stall may name the whole list, as in
+        "a.bin and 2 more". An offset plus the request's size may be at most `2**61` divided by the
+        number of sources.
+
+        Plain paths are the quickest. They go through the page cache, even where GPUDirect Storage
+        works, and those on one mount count as one request in statistics and traces. These sources
+        are moved one by one instead, and each costs and counts as a request of its own:
+
+        - Any other scheme, or a URI with options. Keep many blocks in one `mem://` region and give
+          their offsets, since the call itself has to look up each region.
+        - A path that is named more than once, or whose last component is a symlink.
+        - Every source of a request that is durable, whose buffers are on several devices, or whose
+          context has `engine="kvikio"`.
+        - The files of a mount that come after one that could not be opened, or was too short.
+        - A file that is written on a network or FUSE mount, or created without `O_TMPFILE`.
 
         Args:
             source: The path or URI to read from, or a list of them. They may be of any schemes, and
                 may repeat. A long list is checked after the call, but before any byte is moved.
             buffers: One array, or a list of them. There may be gaps between an array's rows, and a
-                row's axes may be permuted in memory. In the source, each row is in C order.
+                row's axes may be permuted in memory, as in `cache.transpose(0, 2, 1, 3)`. In the
+                source each row is in C order, so a writer and a reader may have different layouts.
+                Buffers that are one piece each must be C-contiguous.
             offsets: Where each piece begins in the source, in bytes. These integers are on the
-                host, in a list or an array.
+                host, in a list or an array. The call copies them, so you may change them once it
+                has returned. Give long ones as an int64 array, which needs no converting.
             rows: The row that each piece fills, given likewise. The default is 0, 1, 2 and so on.
             priority, timeout, deadline, after, user_data, wait: As for `Context.read`.
 
@@ -253,9 +310,12 @@ class Context(BaseContext):
                 `Context.read`.
 
         Example:
-            cache = np.zeros((8, 4), np.int32)
-            await ctx.read_many("table.bin", cache, [160, 16], rows=[5, 2])
-            await ctx.read_many(["a.bin", "b.bin"], cache, [0, 0], rows=[1, 7])
+            ```python
+            table = np.zeros((8, 4), np.uint8)
+            await ctx.read_many("data.bin", table, [160, 16], rows=[5, 2])
+            assert table[5].tolist() == [160, 161, 162, 163]
+            assert table[2].tolist() == [16, 17, 18, 19]
+            ```
         """
         dispatcher = self._dispatcher
         if isinstance(source, _LISTS):
@@ -287,7 +347,16 @@ class Context(BaseContext):
         """Patch many pieces of one source, or of many, in one request.
 
         After a failure or a cancel, any part of the pieces may have been written. But with a list
-        of sources, a file that was missing appears only once it has all its pieces.
+        of sources, a file that was missing appears only once it has all its pieces. A file that
+        exists is patched in place, and so is a region or a drive.
+
+        If another writer creates a missing file meanwhile, that writer's file is patched. So two
+        requests that fill different parts of new files keep each other's bytes. On a file system
+        without hard links, this holds only among the requests of one context.
+
+        Sources are told apart by their spelling, so give each file one name. Under two names, such
+        as `a` and `./a`, it may appear with the pieces of one name before those of the other, and
+        overlaps between them are not refused.
 
         Args:
             source: The path or URI to write to, or a list of them as for `Context.read_many`. A
@@ -304,8 +373,14 @@ class Context(BaseContext):
             OSError: The source cannot be written. For the other errors, see `Context.read`.
 
         Example:
-            pages = np.zeros((2, 4096), np.uint8)
-            await ctx.write_many(["a.bin", "b.bin"], pages, [0, 0])  # Each row becomes a file.
+            ```python
+            # Each block of a paged KV cache gets a file, with that block's page of every layer.
+            layers = [np.full((100, 4096), number, np.uint8) for number in range(4)]
+            files = ["a.block", "b.block", "c.block"]
+            offsets = [[layer * 4096] * len(files) for layer in range(4)]
+            await ctx.write_many(files, layers, offsets, rows=[17, 3, 58])
+            assert (await ctx.stat("b.block")).size == 4 * 4096
+            ```
         """
         dispatcher = self._dispatcher
         if isinstance(source, _LISTS):
@@ -354,9 +429,12 @@ class Context(BaseContext):
             OSError: The source cannot be opened. For the other errors, see `Context.read`.
 
         Example:
-            async with ctx.open("model.bin", "w") as handle:
-                handle.write(b"body", 4)
-                handle.write(b"head", 0)
+            ```python
+            async with ctx.open("model.bin", "w", durable=True) as handle:
+                handle.write(b"body", offset=4)
+                handle.write(b"head", offset=0)
+            assert open("model.bin").read() == "headbody"
+            ```
         """
         parsed, transport = self._dispatcher.resolve(source)
         if mode not in MODES:
@@ -388,6 +466,11 @@ class Context(BaseContext):
 
         Raises:
             FileNotFoundError: There is no such source. For the other errors, see `Context.read`.
+
+        Example:
+            ```python
+            assert (await ctx.stat("data.bin")).size == 1 << 20
+            ```
         """
         return self._metadata_op("stat", [source], priority, timeout, deadline, user_data, wait)
 
@@ -419,7 +502,10 @@ class Context(BaseContext):
                 `Context.read`.
 
         Example:
+            <!-- not run: it needs the Hugging Face Hub -->
+            ```python
             folder = await ctx.resolve_branch("hf://org/name")  # "hf://org/name@607a30d7..."
+            ```
         """
         keywords = priority, timeout, deadline, user_data, wait
         return self._metadata_op("resolve_branch", [source], *keywords)
@@ -445,6 +531,11 @@ class Context(BaseContext):
 
         Raises:
             OSError: There is no such folder. For the other errors, see `Context.read`.
+
+        Example:
+            ```python
+            assert "data.bin" in await ctx.list(".")
+            ```
         """
         return self._metadata_op("list", [folder], priority, timeout, deadline, user_data, wait)
 
@@ -475,7 +566,10 @@ class Context(BaseContext):
             OSError: There is no such folder. For the other errors, see `Context.read`.
 
         Example:
-            nbytes = sum(entry.size for entry in await ctx.scandir("/cache") if not entry.is_dir)
+            ```python
+            sizes = {entry.name: entry.size for entry in await ctx.scandir(".") if not entry.is_dir}
+            assert sizes["data.bin"] == 1 << 20
+            ```
         """
         return self._metadata_op("scandir", [folder], priority, timeout, deadline, user_data, wait)
 
@@ -493,6 +587,7 @@ class Context(BaseContext):
     ) -> Request[None]:
         """Make a folder, as `pathlib.Path.mkdir` does, and sync its name against a power cut.
 
+        The name is synced only if the folder above it may be read.
         A call that has begun cannot be stopped, so folders may have been made despite a cancel.
 
         Args:
@@ -510,7 +605,9 @@ class Context(BaseContext):
                 errors, see `Context.read`.
 
         Example:
-            await ctx.mkdir("/checkpoints/run-7/step-100", parents=True, exist_ok=True)
+            ```python
+            await ctx.mkdir("checkpoints/run-7/step-100", parents=True, exist_ok=True)
+            ```
         """
         keywords = priority, timeout, deadline, user_data, wait
         return self._metadata_op("mkdir", [folder], *keywords, flags=(parents, exist_ok))
@@ -539,6 +636,12 @@ class Context(BaseContext):
         Raises:
             OSError: The folder is missing, is not empty, or is a file or a symlink. For the other
                 errors, see `Context.read`.
+
+        Example:
+            ```python
+            await ctx.mkdir("scratch")
+            await ctx.rmdir("scratch")
+            ```
         """
         return self._metadata_op("rmdir", [folder], priority, timeout, deadline, user_data, wait)
 
@@ -555,7 +658,9 @@ class Context(BaseContext):
     ) -> Request[None]:
         """Give a source another name, atomically, in place of any file that has that name.
 
-        A rename that has begun cannot be stopped, so it may have happened despite a cancel.
+        A rename onto a file first syncs the source's bytes, so that a crash leaves the old file or
+        the whole new one. A rename that has begun cannot be stopped, so it may have happened
+        despite a cancel.
 
         Args:
             source: The path or URI that it has now.
@@ -568,6 +673,11 @@ class Context(BaseContext):
         Raises:
             ValueError: The two names are on different transports.
             OSError: The source cannot be renamed. For the other errors, see `Context.read`.
+
+        Example:
+            ```python
+            await ctx.rename("data.bin", "data.old")
+            ```
         """
         sources = [source, target]
         return self._metadata_op("rename", sources, priority, timeout, deadline, user_data, wait)
@@ -595,6 +705,11 @@ class Context(BaseContext):
 
         Raises:
             FileNotFoundError: There is no such source. For the other errors, see `Context.read`.
+
+        Example:
+            ```python
+            await ctx.remove("data.bin")
+            ```
         """
         return self._metadata_op("remove", [source], priority, timeout, deadline, user_data, wait)
 
@@ -1100,6 +1215,13 @@ class Context(BaseContext):
 
         Returns:
             Seconds since an arbitrary moment. The clock never goes back.
+
+        Example:
+            ```python
+            deadline = ctx.time() + 30  # Both reads must be done by then.
+            await ctx.read("data.bin", bytearray(16), deadline=deadline)
+            await ctx.read("data.bin", bytearray(16), offset=4096, deadline=deadline)
+            ```
         """
         return self._dispatcher.clock()
 
@@ -1108,11 +1230,19 @@ class Context(BaseContext):
 
         Returns:
             A new dict, which converts to JSON. `ContextStats` lists its keys.
+
+        Example:
+            ```python
+            await ctx.read("data.bin", bytearray(4096))
+            assert ctx.stats()["bytes"] == 4096
+            ```
         """
         return context_stats.snapshot(self._dispatcher)
 
     def trace(self, *, limit: int = 100_000) -> Trace:
         """Record the context's requests, from now until the trace is left or stopped.
+
+        While no trace is open, nothing is recorded and no tracing code is called.
 
         Args:
             limit: How many records to keep. Beyond that, the oldest are dropped.
@@ -1124,9 +1254,12 @@ class Context(BaseContext):
             ValueError: `limit` is less than 1.
 
         Example:
+            ```python
             with ctx.trace() as trace:
-                await ctx.load("model.safetensors")
+                await ctx.read("data.bin", bytearray(4096))
+            assert [request.verb for request in trace.requests] == ["read"]
             trace.save("trace.json")  # Open this at ui.perfetto.dev.
+            ```
         """
         trace = Trace(limit)
         trace._attach(self._dispatcher)

@@ -21,11 +21,19 @@ MODES = {"r": Mode.READ, "r+": Mode.UPDATE, "w": Mode.REPLACE}
 class Handle(Closable):
     """An open file, from `Context.open`. It stays on the version of the file that it opened.
 
-    Enter it as its context was entered, with `async with` or with `with`. Its calls return a
-    `Request` or block, as its context's do. To annotate a blocking one, use `gpuio.BlockingHandle`.
+    Enter it as its context was entered, with `async with` or with `with`. Or await it, and end it
+    with `aclose`. Its calls return a `Request` or block, as its context's do. To annotate a
+    blocking one, use `BlockingHandle`.
 
-    Leaving it waits for its requests, and raises the first failure that nobody has retrieved. A
-    replacement then takes its name, unless the block raised or one of its writes failed.
+    Leaving it waits for its requests, and raises the first failure that nobody has retrieved.
+
+    In mode "w" it builds a replacement, which it can read back, and which takes the name on a clean
+    exit only. If any write failed, was refused or was stopped, the old file stays and the exit
+    raises, even if you have retrieved that failure. If a replacement was written and never closed,
+    leaving the context discards it and raises.
+
+    Once a sync has failed, every later sync, commit and close of the handle fails too, because the
+    system may have dropped the bytes. Open the file again, and repeat the writes.
     """
 
     def __init__(self, context: object, file: OpenFile, opening: Operation) -> None:
@@ -73,8 +81,12 @@ class Handle(Closable):
                 the other errors, see `Context.read`.
 
         Example:
-            async with ctx.open("table.bin") as handle:
-                await handle.read(row, 7 * row.nbytes)
+            ```python
+            row = np.empty(16, np.uint8)
+            async with ctx.open("data.bin") as handle:
+                await handle.read(row, offset=7 * row.nbytes)
+            assert row[0] == 112
+            ```
         """
         op = Operation(
             self._core, "read", self._source, priority, timeout, deadline, user_data, wait, after

@@ -16,7 +16,10 @@ def join(folder: SourceLike, name: str) -> str:
         ValueError: The folder is not a well-formed source, or the name starts with a slash.
 
     Example:
-        gpuio.join("rdma://host:7000/run?via=tcp", "50%.bin")  # ".../run/50%25.bin?via=tcp"
+        ```python
+        source = gpuio.join("rdma://host:7000/run?via=tcp", "50%.bin")
+        assert source == "rdma://host:7000/run/50%25.bin?via=tcp"
+        ```
     """
     if name.startswith("/"):
         raise ValueError(f"a name in a folder cannot start with a slash: {name[:200]!r}")
@@ -31,5 +34,11 @@ def masked(source: SourceLike) -> str:
 
     Raises:
         ValueError: The source is not well formed.
+
+    Example:
+        ```python
+        shown = gpuio.masked("https://me:secret@host/x.npy?signature=1")
+        assert shown == "https://***@host/x.npy?***"
+        ```
     """
     return parse(source).text

@@ -1,5 +1,6 @@
 """`gpuio.run`: `asyncio.run` on uvloop, with signals that never interrupt gpuio's own work.
 
+It has its own handler of Ctrl-C, because asyncio's cancels the task in the midst of whatever runs.
 `in_critical_section` knows this module by name. It takes the frames above these for the loop's.
 """
 
@@ -39,11 +40,13 @@ def run(main: Coroutine[Any, Any, T], *, debug: bool | None = None) -> T:
         ValueError: `main` is no coroutine.
 
     Example:
+        ```python
         async def main():
             async with gpuio.Context() as ctx:
-                return await ctx.stat("weights.bin")
+                return await ctx.stat("data.bin")
 
-        print(gpuio.run(main()).size)
+        assert gpuio.run(main()).size == 1 << 20
+        ```
     """
     if asyncio._get_running_loop():
         raise RuntimeError(

@@ -10,8 +10,11 @@ class Priority(enum.IntEnum):
     """
 
     URGENT = 0
+    """For a request that something is waiting for now, such as a row that a query needs."""
     NORMAL = 1
+    """The default."""
     BACKGROUND = 2
+    """For bulk work that should yield to the rest, such as a checkpoint or a prefetch."""
 
 
 URGENT, NORMAL, BACKGROUND = Priority  # The core's C code imports these names.

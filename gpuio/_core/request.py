@@ -38,14 +38,29 @@ else:
 class Request(_RequestBase[T]):
     """A call that is under way. Once it is done, nothing touches its buffer.
 
-    A request of an async context is an asyncio future: await it for its result. A request of a
-    blocking context, made with `wait=False`, is a `concurrent.futures.Future`, and any thread may
-    use it. Both have `done`, `result`, `exception`, `cancelled` and `add_done_callback`.
+    A request of an async context is an asyncio future: await it for its result, or give it to
+    `create_task` or a `TaskGroup`. One that has nothing to wait for, such as a small cached read,
+    may be awaited without the loop running in between. A request of a blocking context, made with
+    `wait=False`, is a `concurrent.futures.Future`, and any thread may use it. A request keeps its
+    buffer alive until it is done.
 
     `cancel()` only asks the request to stop. The request is done once it has stopped, and then
     raises `CancelledError`, however the IO ended. So a task that is cancelled while it awaits a
     request, as by `asyncio.timeout`, goes on only when the buffer is free. The one exception is
     `StalledError`, which says that the target does not answer and may still touch the buffer.
+
+    Some of asyncio's helpers can return before their futures are done: `wait`, `as_completed`, a
+    plain `gather` when one fails, and Python 3.11's `wait_for` when it is cancelled twice. Prefer
+    the call's own `timeout`, a `TaskGroup`, or `gather(..., return_exceptions=True)`.
+    `asyncio.wait` takes a request for a coroutine, so give it `create_task(request)`.
+
+    Example:
+        ```python
+        request = ctx.read("data.bin", bytearray(1 << 20), priority="background")
+        request.promote("urgent")  # Something needs the bytes after all.
+        assert await request == request.transferred == 1 << 20
+        assert request.state == "done"
+        ```
     """
 
     __slots__ = ()
@@ -92,7 +107,8 @@ class Request(_RequestBase[T]):
 
         Args:
             callback: It runs on the context's event loop, or in a blocking context on any thread.
-                It must not wait for a request.
+                There it may make requests only with `wait=False`, and waiting for anything of
+                gpuio's raises `RuntimeError`. What it raises, even `SystemExit`, is only logged.
         """
         raise NotImplementedError
 

@@ -31,6 +31,10 @@ class Trace:
     """The records of a context's requests, from `Context.trace`.
 
     It records until its `with` block ends or it is stopped, and can be read at any time.
+
+    In Perfetto, each target is a process, with a track and a queue depth for each priority class.
+    A request shows as *queued*, then *moving*, and a mark for its end. Select it to see its source,
+    its route and its error. The clock is `Context.time`.
     """
 
     def __init__(self, limit: int | None) -> None:
@@ -62,7 +66,9 @@ class Trace:
                 self._dispatchers.discard(dispatcher)
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        """Write the trace as a JSON file that ui.perfetto.dev opens. This blocks.
+        """Write the trace as a JSON file in the Trace Event Format, which ui.perfetto.dev opens.
+
+        This blocks, so on a busy loop call it through `asyncio.to_thread`.
 
         Args:
             path: The file to write, in place of any that has this name.

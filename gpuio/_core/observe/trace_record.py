@@ -16,25 +16,44 @@ class Record(NamedTuple):
     """
 
     verb: str
-    """The name of the call, such as "read", "open" or "fetch". docs/observing.md lists them all."""
+    """The name of the call, such as "read", "write", "open", "close", "stat" or "rename".
+
+    A call that is made of other requests shows beside the reads and writes that it makes. Those
+    are an array's "fetch", "prefetch", "store" and "sync", and "load", "inspect", "save" and a
+    save's "capture". A kernel's "view" lasts from its entry to its end.
+    """
     source: str
+    """The source as it was given, with any secret masked."""
     target: str | None
+    """Its mount, drive or server, once that is known."""
     priority: Priority
     """Its class, after any promotion."""
     offset: int | None
     """The offset of its first piece."""
     nbytes: int
+    """How many bytes were asked for."""
     transferred: int
+    """How many bytes have moved."""
     state: Status
+    """As `Request.state`."""
     queued_at: float
+    """When the call was made."""
     started_at: float | None
+    """When its transport was given the first slice of it, or None until then."""
     done_at: float | None
+    """When it ended, or None until then."""
     deadline: float | None
+    """When it expires, or None if it never does."""
     missed_deadline: bool
+    """Whether it expired, or ended after its deadline."""
     route: Route | None
+    """The way that its bytes took."""
     error: BaseException | None
+    """What it failed with, or None."""
     user_data: object
+    """The value of the call's keyword `user_data`."""
     id: int
+    """As `Request.id`."""
 
 
 def record_of(op: OperationInfo, now: float) -> Record:
