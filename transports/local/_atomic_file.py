@@ -5,6 +5,7 @@ an empty file in place of the old one. So a file is synced before it takes the n
 """
 
 import contextlib
+import ctypes
 import errno
 import os
 import stat
@@ -20,6 +21,7 @@ from gpuio.transports.local._temporaries import Temporaries, unlock
 
 # A kernel or a file system that lacks O_TMPFILE says so in any of these ways.
 _NO_TMPFILE_ERRORS = (errno.EOPNOTSUPP, errno.EISDIR, errno.EINVAL, errno.ENOSYS)
+AT_FDCWD, RENAME_NOREPLACE = -100, 1
 
 
 class AtomicFile:
@@ -100,11 +102,23 @@ class AtomicFile:
         except OSError:
             if not self._temporary_path:
                 raise
-            return self._rename_if_free()  # The file system may have no hard links.
+            return self._rename_exclusively()  # The file system may have no hard links.
         if self._temporary_path:  # `close` removes that name.
             unlock(self.native)
         if durable:
             os.fsync(self.native.fd)  # The link has changed the inode's link count.
+        return True
+
+    def _rename_exclusively(self) -> bool:
+        """Do as `_link_if_free` does, by a rename that refuses to replace, where there is one."""
+        assert self._temporary_path
+        renameat2 = getattr(ctypes.CDLL(None, use_errno=True), "renameat2", None)
+        old, new = os.fsencode(self._temporary_path), os.fsencode(self._path)
+        if not renameat2 or renameat2(AT_FDCWD, old, AT_FDCWD, new, RENAME_NOREPLACE):
+            is_taken = renameat2 and ctypes.get_errno() == errno.EEXIST
+            return not is_taken and self._rename_if_free()
+        self._temporary_path = None
+        unlock(self.native)
         return True
 
     def _rename_if_free(self) -> bool:

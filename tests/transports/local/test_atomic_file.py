@@ -6,6 +6,8 @@ import os
 import numpy as np
 import pytest
 
+from gpuio.transports.engine import _engine
+
 
 async def by_write(ctx, source):
     await ctx.write(source, b"new")
@@ -65,6 +67,22 @@ async def test_a_file_that_appears_meanwhile_is_replaced_as_safely(
         await handle.write(b"new")
         path.write_bytes(b"old")
     assert (syncs[:1], path.read_bytes()) == ([(path.stat().st_ino, 3, b"old")], b"new")
+
+
+@pytest.mark.parametrize("temporaries", ["named"], indirect=True)
+async def test_without_hard_links_a_list_s_new_file_replaces_none_that_has_just_appeared(
+    ctx, tmp_path, temporaries, monkeypatch
+):
+    path = tmp_path / "x"
+
+    def refuse(*_):
+        path.write_bytes(b"T..")  # Another program creates the file at the last moment.
+        raise PermissionError(errno.EPERM, "Operation not permitted")
+
+    monkeypatch.setattr(_engine.NativeFile, "link", refuse)
+    monkeypatch.setattr(os.path, "lexists", lambda _: False)  # A check comes too early to see it.
+    await ctx.write_many([f"nvme://{path}"], [b"us"], [1])
+    assert (path.read_bytes(), os.listdir(tmp_path)) == (b"Tus", ["x"])
 
 
 @pytest.mark.parametrize("replace", [by_write, by_handle, by_rename])
