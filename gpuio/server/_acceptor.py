@@ -108,6 +108,10 @@ class Acceptor:
             raise _RefusedError(errno.ECONNREFUSED, "The server is shutting down")
         session = secrets.token_bytes(handshake.SESSION_BYTES)
         client = self.clients[session] = ClientSession(self.state, connection, peer.allows_clear)
+        task = asyncio.current_task()
+        assert task
+        self.state.sessions[session] = connection, task
+        task.add_done_callback(lambda _: self.state.sessions.pop(session))
         try:
             connection.post(peer.acceptance(self._security, session, self.state.features))
             await client.serve()

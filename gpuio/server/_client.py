@@ -247,6 +247,14 @@ class ClientSession:
         )
         return _EMPTY_DONE
 
+    async def _end_session(self, frame: Frame) -> Frame:
+        """End a session that the client has lost, and wait until it can change nothing more."""
+        if found := self.state.sessions.get(frame.body):
+            connection, task = found
+            connection.shutdown()
+            await asyncio.wait([task])
+        return _EMPTY_DONE
+
     async def _link(self, frame: Frame) -> Frame:
         if not self.allows_clear:
             raise OSError(
@@ -276,6 +284,7 @@ class ClientSession:
         Kind.SYNC: _sync,
         Kind.COMMIT: _close,
         Kind.CLOSE: _close,
+        Kind.END_SESSION: _end_session,
         Kind.LINK: _link,
         Kind.READ: _transfer,
         Kind.WRITE: _transfer,

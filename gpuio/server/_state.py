@@ -16,6 +16,7 @@ from gpuio.server._exports import Exports
 from gpuio.server._socket_io import SocketWorkers
 from gpuio.transports.remote import backends, ucx, wire
 from gpuio.transports.remote.backends import FabricBackend
+from gpuio.transports.remote.connection import FrameConnection
 from gpuio.transports.remote.loops import LoopThread
 from gpuio.transports.remote.wire import Flag, Frame, Kind
 
@@ -53,7 +54,7 @@ class ServerState:
         self, ctx: Context, exports: Exports, offers_ucx: bool, offers_libfabric: bool
     ) -> None:
         self.ctx, self.exports = ctx, exports
-        self.features = ucx.features() if offers_ucx else 0
+        self.features = Flag.ENDS_SESSIONS | (ucx.features() if offers_ucx else 0)
         """The `Flag`s that the handshake tells each client."""
         if offers_libfabric and backends.binding_path():
             self.features |= backends.LIBFABRIC.feature
@@ -61,6 +62,8 @@ class ServerState:
         self.buffers = ChunkBufferPool()
         self.socket_workers = SocketWorkers(self.core.options.threads)
         self.activity = RequestActivity()
+        self.sessions: dict[bytes, tuple[FrameConnection, asyncio.Task[Any]]] = {}
+        """Each session's control connection and task, until the last of its requests has ended."""
         self.links = self.handles = 0
         """How many links and handles all clients have, with those that are being opened."""
         self.max_handles = share_of_descriptors(4, MAX_HANDLES_IN_ALL)

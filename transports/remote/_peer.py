@@ -17,7 +17,7 @@ from gpuio.transports.remote._rpc import RpcCall
 from gpuio.transports.remote._session import RemoteSession
 from gpuio.transports.remote.loops import LoopThread, to_thread
 from gpuio.transports.remote.security import Security
-from gpuio.transports.remote.wire import Kind
+from gpuio.transports.remote.wire import Flag, Kind
 
 T = TypeVar("T")
 
@@ -55,12 +55,16 @@ class Peer:
         self._connecting: asyncio.Task[RemoteSession | OSError] | None = None
         self._last_silence: tuple[float, OSError | None] = -math.inf, None
         """When a server that did not answer was last given up on, and with what error."""
+        self._last_writer: bytes | None = None
+        """The ID of the last session that may have asked the server to change something."""
 
     async def open(self, call: RpcCall, name: RemoteName, mode: Mode, size: int) -> RemoteHandle:
         flags, body = name.flags | wire.OPEN_MODES.index(mode), wire.encode_names(name.text)
 
         async def attempt(session: RemoteSession) -> RemoteHandle:
             fabrics = self._fabrics
+            if mode is not Mode.READ:
+                await self._end_last_writer(call, session)
             if mode is Mode.PATCH:  # This mode may create the file.
                 call.make_uncancellable()
             frame = call.frame(Kind.OPEN, flags=flags, count=size, body=body)
@@ -88,6 +92,7 @@ class Peer:
     async def change(self, call: RpcCall, kind: Kind, *names: RemoteName) -> None:
         """Make, rename or remove. Once it is sent, the call is neither cancelled nor repeated."""
         session = await self._live_session(call)
+        await self._end_last_writer(call, session)
         call.make_uncancellable()
         await session.request(_frame_with_names(call, kind, *names))
 
@@ -96,6 +101,18 @@ class Peer:
             self._connecting.cancel()
         if self.session:
             self.session.fail(OSError(errno.ESHUTDOWN, "The context was closed"))
+
+    async def _end_last_writer(self, call: RpcCall, session: RemoteSession) -> None:
+        """Wait until the server can no longer act on a lost session. Call this before any change.
+
+        A write that has failed here may still be on the network, or on its way to a slow disk. It
+        must not land on top of a later write that succeeds.
+        """
+        last = self._last_writer
+        if last and last != session.id and session.features & Flag.ENDS_SESSIONS:
+            await session.request(call.frame(Kind.END_SESSION, body=last))
+        session.raise_if_failed()  # A newer session may be the last writer by now.
+        self._last_writer = session.id
 
     async def _listing(
         self, call: RpcCall, kind: Kind, name: RemoteName, decode: Callable[[bytes], Iterable[T]]

@@ -72,7 +72,7 @@ class RemoteSession:
         self.connect_error: OSError | None = None
         """Why the last data connection could not be made."""
         self.links_in_progress = 0
-        self._address, self._id = address, accepted.session
+        self._address, self.id = address, accepted.session
         self.security = security
         self._control = connection
         self._pending = PendingRequests(connection)
@@ -152,7 +152,7 @@ class RemoteSession:
             for tries_left in reversed(range(CONNECT_ATTEMPTS)):
                 try:
                     connection, accepted = await _connect(
-                        self._address, self.security, self._id, allows_clear=not self.is_encrypted
+                        self._address, self.security, self.id, allows_clear=not self.is_encrypted
                     )
                     return self.data_connections.add(
                         connection.socket.detach(), accepted.connection_id, connection.tls

@@ -47,7 +47,7 @@ class HandshakeReply(NamedTuple):
 
     session: bytes
     features: int
-    """The server's `Flag.UCX`, `RDMA`, `GDR`, `LIBFABRIC` and `TRUSTED`."""
+    """The server's `Flag.UCX`, `RDMA`, `GDR`, `LIBFABRIC`, `ENDS_SESSIONS` and `TRUSTED`."""
     connection_id: int
     """The server's number for a data connection. It is 0 for a control connection."""
 

@@ -68,6 +68,7 @@ class Kind(enum.IntEnum):
     CANCEL = 10
     LINK = 11
     START_TLS = 12
+    END_SESSION = 13
     # These are about names.
     OPEN = 16
     STAT = 17
@@ -109,6 +110,8 @@ class Flag:
     """On PROOF and its reply: the sender's user has said that the network is trusted."""
     UCX, RDMA, GDR = 0x01, 0x02, 0x04
     """On the reply to PROOF: the server offers UCX, has an RDMA device, has GPUDirect RDMA."""
+    ENDS_SESSIONS = 0x20
+    """On the reply to PROOF: the server takes END_SESSION."""
     CUDA = 0x08
     """On the DATA that replies to LINK: the server's endpoint can use GPU memory."""
     LIBFABRIC = 0x10
