@@ -629,6 +629,10 @@ class Transport(abc.ABC):
         """
         return builtins.list(sources)
 
+    def resolve_branch(self, target: str, source: Source) -> Soon[str]:
+        """Return the URI with a commit in place of its branch, for `Context.resolve_branch`."""
+        return source.full_text
+
     def discard_unfinished(
         self, target: str, folder: Source, is_leftover: Callable[[str], bool]
     ) -> Soon[None]:

@@ -119,6 +119,12 @@ class HubStore(HubScheme, ObjectStore):
             resolved.append(source._replace(version=commits[key]))
         return resolved
 
+    async def resolve_branch(self, call: StoreCall) -> str:
+        (resolved,) = await self.resolve_versions(call, [call.source])
+        repository, commit, path, is_folder = address_of(resolved)
+        below = f"/{escaped(path, safe='/')}{'/' if is_folder else ''}" if path else ""
+        return f"hf://{repository}@{commit}{below}{''.join(resolved.full_text.partition('?')[1:])}"
+
     def open(self, client: HttpClient, target: str, source: Source) -> Soon[File]:
         caller = self.host.caller
         sizes = [transfer.nbytes for transfer in caller.transfers]

@@ -90,6 +90,10 @@ class ObjectStore(Scheme):
         """As `Transport.resolve_versions`."""
         return list(sources)
 
+    async def resolve_branch(self, call: "StoreCall") -> str:
+        """As `Transport.resolve_branch`."""
+        return call.source.full_text
+
     async def probe(self, call: "StoreCall", request: HttpRequest) -> HttpResponse:
         """Return a 200 or a 206 to a `read_request`, at little cost, for its head.
 

@@ -138,6 +138,9 @@ class ObjectTransport(Transport):
     def resolve_versions(self, target: str, sources: Sequence[Source]) -> Soon[list[Source]]:
         return self._call(sources[0], lambda call: self.store.resolve_versions(call, sources))
 
+    def resolve_branch(self, target: str, source: Source) -> Soon[str]:
+        return self._call(source, self.store.resolve_branch)
+
     def discard_unfinished(
         self, target: str, folder: Source, is_leftover: Callable[[str], bool]
     ) -> Soon[None]:
