@@ -54,6 +54,16 @@ _being_written: dict[str, object] = {}
 """The first file of each of the process's saves that is writing under PyTorch's usual names."""
 
 
+def _forget_saves() -> None:
+    """A forked child has none of its parent's saves, one of which may have held the lock."""
+    global _publishing
+    _publishing = threading.Lock()
+    _coordinators.clear()
+
+
+os.register_at_fork(after_in_child=_forget_saves)
+
+
 class StorageWriter(CheckpointFolder, dcp.StorageWriter, AsyncStager):
     """Writes a distributed checkpoint durably, and either whole or not at all.
 
