@@ -65,6 +65,7 @@ Saving:
 - _sharded_save.py       the steps of a save to a folder, as shards and an index
 - _sharded_draft.py      which tensors each of those shards holds
 - _shard_writer.py       the writing of the shards
+- _save_markers.py       the files that keep two processes' saves to such a folder apart
 - _save_order.py         the order of a context's saves to one file
 
 A training run:

@@ -111,9 +111,14 @@ class ShardWriter:
                 children.popleft()
 
 
-async def commit_and_close(op: Operation, files: CheckpointFiles, opened: CheckpointFile) -> None:
-    """Give a written file its name, durably if the transport can. This is a child's coroutine."""
-    file, is_durable = opened.file, Capability.DURABLE in files.transport.capabilities
+async def commit_and_close(
+    op: Operation, files: CheckpointFiles, opened: CheckpointFile, durable: bool = True
+) -> None:
+    """Give a written file its name. It is `durable` only if the transport can make it so.
+
+    This is a child's coroutine.
+    """
+    file, is_durable = opened.file, durable and Capability.DURABLE in files.transport.capabilities
     opened.users[op] = None
     op.target, op.started_at = file.target.name, op.core.clock()
     if is_durable:

@@ -31,7 +31,7 @@ class ShardPlan:
     index: bytearray
 
     def __init__(self, stem: str, tag: bytes, max_shard_bytes: int) -> None:
-        self._stem, self._tag, self._max_bytes = stem, tag, max_shard_bytes
+        self.save_name, self._max_bytes = index_writer.save_name(stem, tag), max_shard_bytes
 
     def draft(self, state: SafetensorsState) -> FileDraft:
         # Any two neighbouring shards have more than the limit between them.
@@ -46,7 +46,7 @@ class ShardPlan:
 
     def _make_framing(self, state: SafetensorsState, sizes: Column) -> Framing:
         rows_of_shards = list(paced(_divide(sizes, self._max_bytes)))
-        names = index_writer.shard_names(self._stem, self._tag, len(rows_of_shards))
+        names = index_writer.shard_names(self.save_name, len(rows_of_shards))
         metadata = PYTORCH_FORMAT | state.given_metadata()
         data, offsets, end = bytearray(), np.empty_like(sizes), 0
         self.shards = []

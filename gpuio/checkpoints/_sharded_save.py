@@ -1,14 +1,25 @@
-"""The steps of a save to a folder, as shards and an index.
+"""A save to a folder, as shards and an index: `Context.save` with `max_shard_bytes`.
 
-The shards have names of their own, so the old checkpoint stays whole while they are written. One
+The limit counts the bytes of tensors, in the state's order, and a larger tensor gets a shard to
+itself. The state may be nested. transformers loads the folder of a `model.state_dict()`, once
+`model.config.save_pretrained(folder)` has added the configuration.
+
+A reader gets one whole save, whenever the writer is killed. The new shards have names of their own,
+so the old checkpoint stays whole while they are written, and the folder needs room for both. One
 atomic step then makes them the folder's checkpoint. That is the replacement of the index, or, where
-the folder had a single file, which readers prefer to an index, the removal of that file afterwards.
+the folder had a `model.safetensors`, which readers prefer to an index, the removal of that file.
 
-The old shards are removed last. What a killed save has left is removed by the next one.
+- The old index's shards, and any other `model-N-of-M.safetensors`, are removed last. A load that
+  has yet to open one of them fails, or starts again if it is still reading headers.
+- What a killed save has left is removed first. A save that fails or is cancelled removes its own.
+- Any other file, such as `config.json` or a variant, is left alone.
 
-Nothing tells those leftovers from the shards of another process's save that is under way. So a save
-checks that its shards are there, both before and after it replaces the index. If they have gone in
-between, it puts the old index back.
+A context's saves to a folder go one at a time, in the order of their calls. If another process
+begins to save there meanwhile, the earlier save fails with `ESTALE`, unless it is already replacing
+the index. Either way the folder holds one whole checkpoint.
+
+The transport must be able to list and remove, so a raw drive gives `ENOTSUP`. `mem://` has no
+folders, so there `mem://localhost/name` becomes the index, with its shards beside it.
 """
 
 import contextlib
@@ -17,25 +28,27 @@ import functools
 import logging
 import posixpath
 from collections.abc import Iterable, Iterator, Mapping
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 
 from gpuio._base.errors import DeadlineError, Error, FormatError, StalledError
 from gpuio._base.options import parse_size
 from gpuio._base.source import file_in, folder_of
-from gpuio._core import Operation, OperationGroup, io_ops, join_all
+from gpuio._core import CoroutineFunction, Operation, OperationGroup, io_ops, join_all
 from gpuio._runtime.gil import paced
 from gpuio.checkpoints._checkpoint_layout import CheckpointLayout
 from gpuio.checkpoints._files import CheckpointFile, CheckpointFiles
 from gpuio.checkpoints._requests import SaveOp
 from gpuio.checkpoints._safetensors_draft import SafetensorsState
 from gpuio.checkpoints._save import MIN_UNCACHED_SAVE_BYTES, CheckpointWriter
+from gpuio.checkpoints._save_markers import MARKER_CONTENT, SaveMarkers
 from gpuio.checkpoints._save_order import SaveOrderEntry
 from gpuio.checkpoints._shard_writer import ShardWriter, commit_and_close
 from gpuio.checkpoints._sharded_draft import ShardPlan
 from gpuio.device import HOST
 from gpuio.formats import PREFIX_BYTES, format_by_suffix, index_writer, quoted, sharded
+from gpuio.formats.index_writer import MARKER_SUFFIXES, PUBLISHING_SUFFIX, WRITING_SUFFIX
 from gpuio.transports import Capability, Mode, Soon, Source, Transfer, Transport
 
 MAX_INFLIGHT_REMOVALS = 16
@@ -134,9 +147,10 @@ class _FolderTarget:
         self._names, self._plan, self._folder = names, plan, folder_of(names.index_file)
         self._commits = OperationGroup(parent)
         self._shards = ShardWriter(parent, files, self._folder, plan.shards, self._commits)
+        self._markers = SaveMarkers(files.transport, self._folder)
+        self._own_markers = [plan.save_name + suffix for suffix in MARKER_SUFFIXES]
         self._old_shards: list[str] = []
-        self._old_index: Any = None
-        self._may_be_visible = self._is_visible = False
+        self._has_begun = self._may_be_visible = self._is_visible = False
 
     async def save(self, layout: CheckpointLayout) -> None:
         """Write the checkpoint. If that fails before a reader could find it, remove its shards."""
@@ -146,52 +160,105 @@ class _FolderTarget:
         except (GeneratorExit, StalledError):
             raise
         except BaseException:
-            if self._shards.committed and not self._may_be_visible:
-                await self._remove_own_shards()
+            if self._has_begun:
+                shards = [] if self._may_be_visible else self._shards.committed
+                await self._remove_own_files([*self._own_markers, *shards])
             raise
 
     async def open(self) -> ShardWriter | None:
         """Return what to write to, or None if a later save has made the writing needless."""
         parent, entry, index = self._parent, self._entry, self._names.index_file
-        # Saves to a folder go one at a time, since each would take another's shards for leftovers.
+        # A context's saves to a folder go one at a time, since each would make the last one fail.
         await entry.wait_to_open(alone=True)
         self._index = await parent.run_child("open", index, self._open_index, len(self._plan.index))
         entry.mark_opened(self._index.file.name_identity() or None)
         await entry.acquire()
-        # In this order, the shards of a save that ends in between do not look like leftovers.
-        listed = await parent.run_child("list", self._folder, self._list)
-        identity, self._old_index = await parent.run_child("read", index, self._read_index)
-        if identity in entry.overtaken_by():
+        if (overtaken_by := entry.overtaken_by()) and await self._identity() in overtaken_by:
             return None
 
-        sort = functools.partial(_old_files, self._names.stem, listed, self._old_index)
-        leftovers, self._old_shards = await parent.offload(parent, sort)
-        await self._clear(leftovers)  # This comes first, since they may be what fills the disk.
+        # This save has no marker yet, so two saves that begin together cannot both be made to fail.
+        listed, saves = await self._list_saves()
+        await self._clear(save + WRITING_SUFFIX for save in saves)
+        ended = await self._those_that(saves, self._markers.has_ended)
+        # The leftovers go first, since they may be what fills the disk.
+        self._old_shards = await self._clear_leftovers(listed, ended)
         await parent.run_child("discard", self._folder, self._discard_unfinished)
+
+        self._has_begun = True
+        await parent.run_child("write", self._folder, self._write_marker, WRITING_SUFFIX)
+        is_stale = functools.partial(self._markers.is_stale, new_save=self._plan.save_name)
+        if stale := await self._those_that(saves - ended, is_stale):
+            await self._clear_leftovers(listed, stale)
         return self._shards
 
     async def commit(self) -> None:
         parent, names = self._parent, self._names
         await self._commits.wait()
-        self._check_own_shards(listed := await parent.run_child("list", self._folder, self._list))
+        route = parent.route
+        await parent.run_child("write", self._folder, self._write_marker, PUBLISHING_SUFFIX)
+        listed, _ = await self._list_saves()
+        self._check_own_files(listed)
         single_file = names.single_file if names.single_file in listed else None
-        self._may_be_visible, route = True, parent.route
+        self._may_be_visible = True
         try:
             with self._entry.committing(self._index.file.identity()):
                 await parent.run_child("write", names.index_file, self._publish, single_file)
             parent.moved += len(self._plan.index)
-            await self._clear(self._old_shards)
+            await self._clear([*self._own_markers, *self._old_shards])
+            with _only_logging(parent, logging.WARNING):
+                await self._clear_replaced_saves()
         except DeadlineError:
             if not self._is_visible:
                 raise
         parent.route = route
 
-    def _check_own_shards(self, listed: set[str]) -> None:
-        for name in (name for name in self._shards.committed if name not in listed):
+    def _check_own_files(self, listed: set[str]) -> None:
+        own = self._plan.save_name + WRITING_SUFFIX, *self._shards.committed
+        for name in (name for name in own if name not in listed):
             raise OSError(
                 errno.ESTALE,
-                f"Its new shard {quoted(name)} has been removed: is another process saving here?",
+                f"Its new file {quoted(name)} has been removed: is another process saving here?",
             )
+
+    async def _identity(self) -> int | None:
+        """Return the identity of the file that has the index's name now, if there is one."""
+        found = await self._parent.run_child("read", self._names.index_file, self._read_index)
+        return cast(int | None, found[0])
+
+    async def _list_saves(self) -> tuple[set[str], set[str]]:
+        """Return the names in the folder, and the saves that have files among those."""
+        parent, transport, folder = self._parent, self._files.transport, self._folder
+        call = functools.partial(transport.list, source=folder)
+        names = await parent.run_child("list", folder, io_ops.metadata_op, transport, folder, call)
+
+        def parse() -> tuple[set[str], set[str]]:
+            saves = (index_writer.save_of(self._names.stem, name) for name in paced(names))
+            return set(paced(names)), set(filter(None, saves))
+
+        return await parent.compute(parent, parse, len(names))
+
+    async def _those_that(self, saves: set[str], test: CoroutineFunction) -> set[str]:
+        run = functools.partial(self._parent.run_child, "stat", self._folder, test)
+        return {save for save in sorted(saves) if await run(save)}
+
+    async def _clear_leftovers(self, listed: set[str], ended: set[str]) -> list[str]:
+        """Remove what these saves have left, and return the shards of the folder's checkpoint.
+
+        The index is read only now that the saves have ended, since one may just have published.
+        """
+        parent = self._parent
+        _, index = await parent.run_child("read", self._names.index_file, self._read_index)
+        sort = functools.partial(_old_files, self._names.stem, listed, ended, index)
+        leftovers, shards = await parent.offload(parent, sort)
+        await self._clear(leftovers)
+        return shards
+
+    async def _clear_replaced_saves(self) -> None:
+        """If another process has published at the same time, remove the shards that have lost."""
+        listed, saves = await self._list_saves()
+        if saves - {self._plan.save_name}:
+            ended = await self._those_that(saves, self._markers.has_ended)
+            await self._clear_leftovers(listed, ended)
 
     async def _open_index(self, op: Operation, nbytes: int) -> CheckpointFile:
         files, index = self._files, self._names.index_file
@@ -223,7 +290,7 @@ class _FolderTarget:
 
         def discard(target: str) -> Soon[None]:
             return transport.discard_unfinished(
-                target, folder, lambda name: index_writer.stem_of_tagged(name) == stem
+                target, folder, lambda name: bool(index_writer.save_of(stem, name))
             )
 
         # An identity that may write a folder often lacks the permission to list uploads.
@@ -231,44 +298,25 @@ class _FolderTarget:
             await io_ops.metadata_op(op, transport, folder, discard)
 
     async def _publish(self, op: Operation, single_file: str | None) -> None:
-        index = self._plan.index
-        await self._write_index(op, self._index, index)
-        self._is_visible = not single_file
-        listed = await self._list(op)
-        try:
-            self._check_own_shards(listed)
-        except OSError:
-            self._is_visible = False
-            await self._restore_old_index(op)
-            raise
+        await self._write(op, self._index, self._plan.index, durable=True)
         if single_file:
             await self._remove(op, file_in(self._folder, single_file))
             if Capability.DURABLE in self._files.transport.capabilities:
                 # A removal is durable only once its folder is synced, which a commit does.
-                await self._write_index(op, await self._open_index(op, len(index)), index)
+                await self._write_marker(op, PUBLISHING_SUFFIX, durable=True)
         self._is_visible = True
 
-    async def _restore_old_index(self, op: Operation) -> None:
-        """Take this save's index back, unless another save has replaced it already."""
-        _, current = await self._read_index(op)
-        if current is None or current.tobytes() != self._plan.index:
-            return
-        if (old := self._old_index) is not None and len(old):
-            await self._write_index(op, await self._open_index(op, len(old)), old)
-        else:
-            await self._remove(op, self._names.index_file)
-        self._may_be_visible = False
+    async def _write_marker(self, op: Operation, suffix: str, durable: bool = False) -> None:
+        source = file_in(self._folder, self._plan.save_name + suffix)
+        opened = await self._files.open(op, source, Mode.REPLACE, len(MARKER_CONTENT))
+        await self._write(op, opened, MARKER_CONTENT, durable)
 
-    async def _write_index(self, op: Operation, opened: CheckpointFile, content: Any) -> None:
+    async def _write(
+        self, op: Operation, opened: CheckpointFile, content: bytes | bytearray, durable: bool
+    ) -> None:
         data = np.frombuffer(content, np.uint8)
         await opened.transfer(op, [Transfer(True, HOST, data, data.size, 0, data.ctypes.data)])
-        await commit_and_close(op, self._files, opened)
-
-    async def _list(self, op: Operation) -> set[str]:
-        parent, transport, folder = self._parent, self._files.transport, self._folder
-        call = functools.partial(transport.list, source=folder)
-        names = await io_ops.metadata_op(op, transport, folder, call)
-        return await parent.compute(op, lambda: set(paced(names)), len(names) // 16)
+        await commit_and_close(op, self._files, opened, durable)
 
     async def _clear(self, names: Iterable[str]) -> None:
         """Remove files that no reader needs. A failure only leaves them for the next save."""
@@ -287,12 +335,12 @@ class _FolderTarget:
         with contextlib.suppress(FileNotFoundError):
             await io_ops.metadata_op(op, self._files.transport, source, call)
 
-    async def _remove_own_shards(self) -> None:
+    async def _remove_own_files(self, names: list[str]) -> None:
         """The save may have been stopped, and then can have no children. So this is no child."""
 
         async def remove_all(op: Operation) -> None:
             with contextlib.suppress(OSError, Error):
-                for name in self._shards.committed:
+                for name in names:
                     await self._remove(op, file_in(self._folder, name))
 
         parent = self._parent
@@ -320,14 +368,21 @@ def _files_named_by(index: Any) -> set[str] | None:
         return None
 
 
-def _old_files(stem: str, listed: set[str], index: Any) -> tuple[list[str], ...]:
-    """Return the files that killed saves have left, and the shards of the old checkpoint."""
+def _old_files(
+    stem: str, listed: set[str], ended: set[str], index: Any
+) -> tuple[list[str], list[str]]:
+    """Return the files that nobody needs, and the shards of the checkpoint that the index names.
+
+    If the index cannot be parsed, no shard is known to be needless until that is replaced.
+    """
     leftovers, shards, in_index = [], [], _files_named_by(index)
+    published = {index_writer.save_of(stem, name) for name in paced(in_index or ())}
     for name in paced(listed):
-        if in_index is not None and name in in_index:
+        save = index_writer.save_of(stem, name)
+        if save and name.endswith(MARKER_SUFFIXES):
+            leftovers += [name] if save in ended or save in published else []
+        elif name in (in_index or ()) or index_writer.is_untagged_shard(stem, name):
             shards += [name] if name.endswith(".safetensors") else []
-        elif in_index is not None and index_writer.stem_of_tagged(name) == stem:
+        elif in_index is not None and save in ended:
             leftovers.append(name)
-        elif index_writer.is_shard_of(stem, name):
-            shards.append(name)
     return sorted(leftovers), sorted(shards)

@@ -11,7 +11,7 @@ from typing import NamedTuple
 from gpuio._base.errors import FormatError
 from gpuio._runtime.gil import paced
 from gpuio.formats._errors import quoted
-from gpuio.formats.index_writer import stem_of_tagged
+from gpuio.formats.index_writer import is_tagged
 
 _INDEX = ".index.json"
 _SAFETENSORS = ".safetensors"
@@ -85,7 +85,7 @@ def _may_be_weights(name: str) -> bool:
     if name.endswith(_OTHER_SUFFIXES):
         return not _TRAINING_STATE.fullmatch(name)
     # Without their index, the shards of one of gpuio's saves are what a killed save has left.
-    return name.endswith(_SAFETENSORS) and stem_of_tagged(name) is None
+    return name.endswith(_SAFETENSORS) and not is_tagged(name)
 
 
 def _variant_pattern(variant: str) -> re.Pattern[str]:

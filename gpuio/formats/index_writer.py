@@ -14,23 +14,38 @@ from gpuio.formats.sharded import MAX_INDEX_BYTES
 
 TAG_BYTES = 6
 _NUMBERS = r"-\d{5,}-of-\d{5,}\.safetensors"
-_TAGGED = re.compile(rf"(.+)-save-[0-9a-f]{{{2 * TAG_BYTES}}}{_NUMBERS}", re.DOTALL)
+WRITING_SUFFIX, PUBLISHING_SUFFIX = MARKER_SUFFIXES = ".writing", ".publishing"
+"""While a save runs, it has files of its own name and these suffixes beside its shards."""
+_OF_A_SAVE = re.compile(
+    rf"((.+)-save-[0-9a-f]{{{2 * TAG_BYTES}}})"
+    rf"(?:{_NUMBERS}|{'|'.join(map(re.escape, MARKER_SUFFIXES))})",
+    re.DOTALL,
+)
 
 
-def shard_names(stem: str, tag: bytes, count: int) -> list[str]:
-    """Return the names for a new save's shards, given `TAG_BYTES` random bytes."""
-    start = f"{stem}-save-{tag.hex()}"
-    return [f"{start}-{number:05}-of-{count:05}.safetensors" for number in range(1, count + 1)]
+def save_name(stem: str, tag: bytes) -> str:
+    """Return what the names of a new save's files start with, given `TAG_BYTES` random bytes."""
+    return f"{stem}-save-{tag.hex()}"
 
 
-def stem_of_tagged(name: str) -> str | None:
-    """Return the stem, if `shard_names` may have given this name."""
-    return found[1] if (found := _TAGGED.fullmatch(name)) else None
+def shard_names(save: str, count: int) -> list[str]:
+    return [f"{save}-{number:05}-of-{count:05}.safetensors" for number in range(1, count + 1)]
 
 
-def is_shard_of(stem: str, name: str) -> bool:
-    """Return whether this library or Hugging Face's would give a shard this name."""
-    return stem_of_tagged(name) == stem or bool(re.fullmatch(re.escape(stem) + _NUMBERS, name))
+def save_of(stem: str, name: str) -> str | None:
+    """Return the name of the save with this stem that a shard or a marker belongs to, if any."""
+    found = _OF_A_SAVE.fullmatch(name)
+    return found[1] if found and found[2] == stem else None
+
+
+def is_tagged(name: str) -> bool:
+    """Return whether the name is that of a save's shard or marker, with any stem."""
+    return bool(_OF_A_SAVE.fullmatch(name))
+
+
+def is_untagged_shard(stem: str, name: str) -> bool:
+    """Return whether Hugging Face's libraries would give a shard this name."""
+    return bool(re.fullmatch(re.escape(stem) + _NUMBERS, name))
 
 
 def index_for(

@@ -6,6 +6,7 @@ import errno
 import itertools
 import json
 import os
+import random
 import weakref
 
 import numpy as np
@@ -159,6 +160,8 @@ def test_a_fault_at_any_step_leaves_one_whole_save(old, fault):
                 version = 1
             assert version == 2 or (version == 1 and isinstance(result, OSError))
 
+            if version == 1 and any(name.endswith(".publishing") for name in sim.files()):
+                await asyncio.sleep(3600)  # Until then, the dead save might only be slow.
             await ctx.save("/m", state_of(3, 1), max_shard_bytes=10_000)
             assert len(sim.files()) == 3 and sim.get("/m/config.json") == b"{}"
             return struck.hits, version
@@ -251,21 +254,53 @@ async def test_a_save_whose_shards_another_process_has_cleared_fails(sim):
         assert version_of(await ours.load("/m")) == 2 and len(sim.files()) == 3
 
 
+@pytest.mark.parametrize("second_takes_s", [1, 100])
 @pytest.mark.parametrize("old", ["m", "m/model.safetensors"])
-async def test_a_save_whose_shards_go_during_its_commit_leaves_the_old_checkpoint(sim, old):
+async def test_a_save_that_stalls_as_it_publishes_keeps_its_shards(sim, old, second_takes_s):
     async with gpuio.Context(device="cpu") as ours, gpuio.Context(device="cpu") as theirs:
         sim.put("/m/config.json", b"{}")
         await ours.save(f"/{old}", state_of(0), max_shard_bytes=10_000 if old == "m" else None)
         with sim.delay(f"/m/{INDEX}", 10, on="write"):
             first = ours.save("/m", state_of(1), max_shard_bytes=10_000)
             await asyncio.sleep(1)
-        sim.delay("*-of-00002.safetensors", 100, on="write")
+        sim.delay("*-of-00002.safetensors", second_takes_s, on="write")
         second = theirs.save("/m", state_of(2, 3), max_shard_bytes=10_000)
-        with pytest.raises(OSError, match="is another process saving here"):
-            await first
-        assert version_of(await ours.load("/m")) == 0
+        await first
+        assert version_of(await ours.load("/m")) == 1
         await second
-        assert version_of(await ours.load("/m")) == 2 and len(sim.files()) == 4
+        version, shards = (1, 3) if second_takes_s == 1 else (2, 2)
+        assert version_of(await ours.load("/m")) == version and len(sim.files()) == 2 + shards
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_however_the_saves_of_several_processes_interleave_the_index_has_its_shards(seed):
+    chance = random.Random(seed)
+
+    async def save(version):
+        await asyncio.sleep(chance.random() * chance.choice([0, 3, 30]))
+        async with gpuio.Context(device="cpu") as ctx:
+            try:
+                await ctx.save("/m", state_of(version, 3), max_shard_bytes=10_000)
+            except OSError as error:
+                assert error.errno == errno.ESTALE
+                return None
+            return version
+
+    async def main():
+        await save(0)
+        sim.target("/m", latency=0.01, jitter=0.1)
+        sim.delay("/m", 10, on=["write", "commit", "remove", "list", "stat"], probability=0.1)
+        saving = asyncio.gather(*map(save, (1, 2, 3)))
+        while not saving.done():
+            shards = set(json.loads(sim.get(f"/m/{INDEX}"))["weight_map"].values())
+            assert {f"/m/{name}" for name in shards} <= set(sim.files())
+            await asyncio.sleep(0.5)
+        async with gpuio.Context(device="cpu") as ctx:
+            assert version_of(await ctx.load("/m")) in saving.result()
+        assert len(sim.files()) == 3
+
+    with Simulator(seed=seed) as sim:
+        asyncio.run(main())
 
 
 async def test_a_save_that_begins_as_another_ends_does_not_clear_that_one(sim):
