@@ -1,19 +1,31 @@
-"""Builds the C extensions and libgpuio. Everything else is declared in pyproject.toml."""
+"""Finds the packages, and builds the C extensions and libgpuio. pyproject.toml has the rest."""
 
 import os
 import shlex
+import shutil
 import subprocess
 import sys
+import tempfile
 from glob import glob
 from pathlib import Path
 
-from setuptools import Extension, setup
+from setuptools import Extension, find_packages, setup
 from setuptools.command.build_ext import build_ext
+from setuptools.errors import CompileError, PlatformError
 
 DEVICE = "gpuio/device/csrc"
 ENGINE = "transports/engine/csrc"
 # Every extension is rebuilt if one of these changes, or a header of its own or of DEVICE.
 HEADERS = ["gpuio/include/gpuio/detail/view.h", "gpuio/include/gpuio.h"]
+
+
+def packages() -> list[str]:
+    """Return every package. Two folders install under other names, which pyproject.toml gives."""
+    return [
+        *find_packages(include=["gpuio*"], exclude=["gpuio.transports*", "*.pytest_gpuio"]),
+        *(f"gpuio.{name}" for name in find_packages(include=["transports*"])),
+        "pytest_gpuio",
+    ]
 
 
 def files_under(folder: str, pattern: str) -> list[str]:
@@ -38,7 +50,8 @@ def extension(name: str, folder: str, *link_flags: str) -> Extension:
 def pkg_config(option: str, *packages: str) -> list[str] | None:
     """Return the flags that pkg-config prints, or None unless it knows every package."""
     try:
-        command = ["pkg-config", "--silence-errors", option, *packages]
+        program = os.environ.get("PKG_CONFIG", "pkg-config")
+        command = [program, "--silence-errors", option, *packages]
         return shlex.split(subprocess.check_output(command, text=True))
     except (OSError, subprocess.CalledProcessError):
         return None
@@ -67,6 +80,13 @@ def optional_binding(folder: str, *packages: str) -> list[Extension]:
     return [binding]
 
 
+def missing(what: str, on_debian: str, on_red_hat: str) -> PlatformError:
+    return PlatformError(
+        f"building gpuio from source needs {what}. Install {on_debian} (Debian, Ubuntu) or "
+        f"{on_red_hat} (Red Hat, Fedora), or install gpuio's wheel, which needs no compiler."
+    )
+
+
 class Build(build_ext):
     def get_ext_filename(self, name: str) -> str:
         if name.endswith("libgpuio"):  # It is a plain library, and takes no ABI tag.
@@ -79,12 +99,39 @@ class Build(build_ext):
             Path("gpuio/capi/interpreter.txt").write_bytes(os.fsencode(sys.executable))
         super().run()
 
+    def build_extensions(self) -> None:
+        self.check_system_packages()
+        self.parallel = self.parallel or len(os.sched_getaffinity(0))
+        super().build_extensions()
+
+    def check_system_packages(self) -> None:
+        """Name the package that is missing, which the compiler's own error would not."""
+        python = "python{}.{}".format(*sys.version_info)
+        if not shutil.which(compiler := self.compiler.compiler_so[0]):
+            raise missing(f"a C compiler, and there is no {compiler}", "gcc", "gcc")
+        if not self.has_header("errno.h"):
+            raise missing("the C library's headers", "libc6-dev", "glibc-devel")
+        if not self.has_header("Python.h"):
+            raise missing("Python's headers", f"{python}-dev", f"{python}-devel")
+
+    def has_header(self, name: str) -> bool:
+        with tempfile.TemporaryDirectory() as folder:
+            source = Path(folder, "check.c")
+            source.write_text(f"#include <{name}>\n")
+            try:
+                self.compiler.compile([str(source)], output_dir=folder)
+            except CompileError:
+                return False
+        return True
+
 
 setup(
+    packages=packages(),
     ext_modules=[
         extension("gpuio._runtime._gil_probe", "gpuio/_runtime/csrc"),
         extension("gpuio._core._records", "gpuio/_core/csrc"),
         extension("gpuio.blocks._tables", "gpuio/blocks/csrc"),
+        extension("gpuio.chunked._native", "gpuio/chunked/csrc"),
         extension("gpuio.device._gpu", DEVICE),
         extension("gpuio.formats._scanner", "gpuio/formats/csrc"),
         extension("gpuio.transports._iovec", "transports/csrc"),
