@@ -8,22 +8,15 @@ choose as they always do, and a library that reads a placeholder by itself fails
 import contextlib
 import errno
 import functools
-import importlib
 import json
 import re
 import tempfile
-import urllib.parse
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 import gpuio
 
 MAX_COPIED_BYTES = 100_000_000
-HUB_TIMEOUT_S = 10
-_HUB_MODEL = re.compile(
-    r"hf://(?:models/)?(?!(?:datasets|spaces|kernels)/)(?P<name>[^/@?]+/[^/@?]+)"
-    r"(?:@(?P<revision>refs/(?:pr|convert)/[^/?]+|[^/?]+))?(?P<rest>.*)"
-)
 
 
 def is_uri(source: object) -> bool:
@@ -36,7 +29,7 @@ class FolderMirror:
     def __init__(self, ctx: gpuio.BlockingContext, uri: str) -> None:
         self._ctx = ctx
         self.name = gpuio.masked(uri)
-        self._uri = _at_one_commit(uri)
+        self._uri = ctx.resolve_branch(uri)  # All the files must be of one commit.
         self._temporary = tempfile.TemporaryDirectory(prefix="gpuio-")
         # transformers names the module of a model's own code after the model's folder.
         self.path = Path(self._temporary.name, "model")
@@ -126,16 +119,3 @@ class FolderMirror:
         if ".." in path.parts or not path.is_relative_to(self.path):
             raise gpuio.FormatError(f"{self.name}: {path.name!r} is outside the model's folder")
         return path
-
-
-def _at_one_commit(uri: str) -> str:
-    """Name the commit in a model's hf:// URI, so that all its requests see the same files."""
-    if not (model := _HUB_MODEL.fullmatch(uri)):
-        return uri
-    hub = importlib.import_module("huggingface_hub").HfApi()
-    revision = urllib.parse.unquote(model["revision"] or "main")
-    try:
-        commit = hub.model_info(model["name"], revision=revision, timeout=HUB_TIMEOUT_S).sha
-    except Exception:  # Offline, gpuio uses the Hub's cache. It reports any other cause itself.
-        return uri
-    return f"hf://{model['name']}@{commit}{model['rest']}"
