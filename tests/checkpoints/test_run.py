@@ -224,6 +224,46 @@ async def test_a_save_below_a_higher_step_is_refused_until_a_rollback(folder, ke
         assert await run.steps() == [10, 20, 30]
         assert_is(await run.load(20), 20)
 
+        await run.roll_back(10)
+        assert await run.steps() == [10]
+        await run.save(11, state_of(11))
+        assert_is(await run.load(), 11)
+
+
+def test_a_rollback_needs_a_whole_step_and_removes_only_the_run_s_files(blocking, tmp_path):
+    run = blocking.checkpoints(tmp_path, keep=None)
+    for step in (1, 2, 3, 4):
+        run.save(step, state_of(step))
+    for step in (1, 4):
+        os.truncate(run.source(step), 1000)
+    blocking.save(tmp_path / "step-5.safetensors", state_of(5))
+    for step in (0, 1, 5):
+        with pytest.raises(FileNotFoundError, match="no such whole step"):
+            run.roll_back(step)
+    assert sorted(os.listdir(tmp_path)) == names(1, 2, 3, 4, 5)
+    run.roll_back(2)
+    assert sorted(os.listdir(tmp_path)) == names(1, 2, 5)
+
+
+async def test_a_rollback_that_is_cut_short_leaves_the_latest_step(sim, simulated):
+    run = simulated.checkpoints("/run", keep=None)
+    await asyncio.gather(*(run.save(step, state_of(step)) for step in (1, 2, 3)))
+    with sim.fail("/run", on="remove", skip=1), pytest.raises(OSError):
+        await run.roll_back(1)
+    assert await run.steps() == [1, 3]
+
+
+@pytest.mark.parametrize("slow", ["write", "list", "remove"])
+async def test_saves_and_a_rollback_take_effect_in_the_order_of_the_calls(sim, simulated, slow):
+    run = simulated.checkpoints("/run", keep=2)
+    for step in (10, 20):
+        await run.save(step, state_of(step))
+    sim.delay("/run", 10, on=slow, count=2)
+    calls = run.save(30, state_of(30)), run.save(25, state_of(25)), run.roll_back(10)
+    outcomes = await asyncio.gather(*calls, run.save(11, state_of(11)), return_exceptions=True)
+    assert list(map(type, outcomes)) == [int, FileExistsError, type(None), int]
+    assert await run.steps() == [10, 11]
+
 
 async def test_an_old_step_stays_until_a_newer_one_is_durable(sim, simulated):
     run = simulated.checkpoints("/run", keep=1)
