@@ -112,11 +112,36 @@ static RingOp plan_direct(Piece *piece) {
     };
 }
 
+static bool continues(const RingOp *op, const RingOp *next) {
+    return next->bytes && op->bytes && next->fd == op->fd &&
+           next->offset == op->offset + op->bytes &&
+           (char *)next->memory == (char *)op->memory + op->bytes;
+}
+
+/* Run the operations on the ring, each run of neighbours as one. If a run fails or is short, its
+ * operations are left undone, because only a call for one piece shows which is at fault. */
+static void run_joined(Ring *ring, RingOp *ops, size_t count) {
+    RingOp runs[MAX_BATCH_PIECES];
+    size_t run_of[MAX_BATCH_PIECES], run_count = 0;
+    for (size_t i = 0; i < count; i++) {
+        if (i && continues(&runs[run_count - 1], &ops[i]))
+            runs[run_count - 1].bytes += ops[i].bytes;
+        else runs[run_count++] = ops[i];
+        run_of[i] = run_count - 1;
+    }
+    ring_run(ring, runs, run_count);
+    for (size_t i = 0; i < count; i++) {
+        const RingOp *run = &runs[run_of[i]];
+        if (run->bytes == ops[i].bytes) ops[i].result = run->result;
+        else if (run->result == (int64_t)run->bytes) ops[i].result = ops[i].bytes;
+    }
+}
+
 static void transfer_direct(Worker *worker, Batch *batch) {
     RingOp ops[MAX_BATCH_PIECES];
     for (size_t i = 0; i < batch->count; i++) ops[i] = plan_direct(&batch->pieces[i]);
 
-    if (worker_ring(worker, batch, PLAIN_RING)) ring_run(worker->ring, ops, batch->count);
+    if (worker_ring(worker, batch, PLAIN_RING)) run_joined(worker->ring, ops, batch->count);
 
     for (size_t i = 0; i < batch->count; i++) {
         RingOp *op = &ops[i];
