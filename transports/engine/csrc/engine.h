@@ -190,6 +190,8 @@ typedef struct Job {
     const int64_t *offsets, *addresses, *ends;
     int64_t only_piece[3];
     size_t piece_count;
+    /* These are the two rows of `ChecksummedTransfer.crc_terms`, or NULL. */
+    atomic_uint *crc_terms, *crc_bytes;
 
     /* The pool's mutex guards the rest. */
     uint64_t cursor, end; /* No worker has claimed the positions between these. */
@@ -207,6 +209,7 @@ typedef struct {
     Job *job;
     uint64_t position, offset, address; /* It starts here in the transfer, file and buffer. */
     uint32_t bytes, done; /* Fewer bytes `done`, with no `status`, mean that the file ended. */
+    uint32_t index;       /* It is, or is a part of, the job's piece with this index. */
     uint32_t at;          /* It starts here in the batch's slot or bounce buffer. */
     char *memory;         /* The file is read into this, or written from it. */
     int status;

@@ -28,6 +28,8 @@ enum {
      * That gains nothing once DEEP_LANE_JOBS are waiting, and then fewer launches are better. */
     URGENT_CHUNK_BYTES = 512 << 10,
     DEEP_LANE_JOBS = 4,
+    /* A chunk of this size is still in its core's cache when the worker checksums it. */
+    CHECKSUMMED_CHUNK_BYTES = 1 << 20,
     /* A fast disk needs this much direct IO in flight, however few the threads are. */
     DISK_QUEUE_BYTES = 32 << 20,
     /* A read may share a batch if it is within both of these limits. */
@@ -239,6 +241,7 @@ static Piece *add_piece(Batch *batch, Job *job, size_t room) {
         .offset = offset,
         .address = job->addresses[i] + skipped,
         .bytes = MIN(MIN((uint64_t)job->ends[i], job->end) - job->cursor, room - padding),
+        .index = i,
         .at = batch->bytes + padding,
     };
     batch->bytes = roundup(piece->at + piece->bytes, batch->direct ? BLOCK_BYTES : 1);
@@ -279,6 +282,7 @@ static size_t chunk_bytes(const Pool *pool, const Batch *batch, const Job *job) 
     }
     if (is_dma(batch->access))
         return device->recently_urgent(batch->staging) ? MAX_CHUNK_BYTES : DMA_CHUNK_BYTES;
+    if (job->crc_terms && !batch->direct) return CHECKSUMMED_CHUNK_BYTES;
     if (batch->staging || !batch->direct) return bytes;
     size_t share = DISK_QUEUE_BYTES / pool->bulk_limit / CHUNK_BYTES * CHUNK_BYTES;
     return MAX(MIN(share, MAX_CHUNK_BYTES), bytes);

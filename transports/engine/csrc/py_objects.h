@@ -38,10 +38,12 @@ typedef struct {
 
 extern PyTypeObject *completion_queue_type, *conn_pool_type, *file_type, *pool_type;
 
-/* These are the arguments of `WorkerPool.submit`, in their order. */
+/* These are the arguments of `WorkerPool.submit` in their order, and then the transfer's
+ * `crc_terms`, which may be NULL. The token keeps those alive. */
 typedef struct {
     PyObject *token, *file, *staging, *table, *tls;
     int64_t write, urgent, in_place, start, end, offset, address, socket, priority, deadline_ns;
+    PyObject *crc_terms;
 } JobArguments;
 
 /* Do what `WorkerPool.submit` does. */

@@ -142,6 +142,18 @@ static bool find_table(PyObject *array, const int64_t **rows, size_t *pieces) {
     return true;
 }
 
+/* Find the first row of a `Transfer.crc_terms`, or leave `terms` alone if there is none. */
+static bool find_crc_terms(PyObject *array, size_t pieces, atomic_uint **terms) {
+    if (!array || array == Py_None) return true;
+    Py_buffer view;
+    if (PyObject_GetBuffer(array, &view, PyBUF_WRITABLE)) return false;
+    const bool fits = (size_t)view.len == 2 * pieces * sizeof **terms;
+    *terms = view.buf;
+    PyBuffer_Release(&view);
+    if (!fits) PyErr_SetString(PyExc_ValueError, "crc_terms needs two words for each piece");
+    return fits;
+}
+
 PyObject *submit_job(PoolObject *self, const JobArguments *given) {
     if (!Py_IS_TYPE(given->file, file_type))
         return PyErr_Format(PyExc_TypeError, "%R is not a NativeFile", given->file);
@@ -149,6 +161,8 @@ PyObject *submit_job(PoolObject *self, const JobArguments *given) {
     const int64_t *table = NULL;
     size_t pieces = 1;
     if (given->table != Py_None && !find_table(given->table, &table, &pieces)) return NULL;
+    atomic_uint *crc_terms = NULL;
+    if (!find_crc_terms(given->crc_terms, pieces, &crc_terms)) return NULL;
     int socket = given->socket;
     SharedTls *tls;
     if (!parse_tls(given->tls, &tls)) return NULL;
@@ -174,6 +188,8 @@ PyObject *submit_job(PoolObject *self, const JobArguments *given) {
         .ends = rows + 2 * pieces,
         .only_piece = {given->offset, given->address, given->end},
         .piece_count = pieces,
+        .crc_terms = crc_terms,
+        .crc_bytes = crc_terms ? crc_terms + pieces : NULL,
         .cursor = given->start,
         .end = given->end,
         .priority = MIN((uint64_t)given->priority, PRIORITIES - 1),
@@ -198,7 +214,8 @@ static PyObject *Pool_submit(PoolObject *self, PyObject *const *args, Py_ssize_t
     uint64_t n[INTEGERS];
     if (!parse_integers(args, count, OBJECTS + INTEGERS, INTEGERS, n)) return NULL;
     return submit_job(self, &(JobArguments){args[0], args[1], args[2], args[3], args[4], n[0], n[1],
-                                            n[2], n[3], n[4], n[5], n[6], n[7], n[8], n[9]});
+                                            n[2], n[3], n[4], n[5], n[6], n[7], n[8], n[9],
+                                            NULL});
 }
 
 static PyMethodDef pool_methods[] = {

@@ -11,7 +11,7 @@ enum { HOST_DEVICE = -1, SOCKET_DEVICE = -2 };
 // clang-format off
 #define ATTRIBUTES(X)                                                                              \
     X(transfer) X(start) X(end) X(urgent) X(state) X(write) X(offset) X(address) X(table) X(keep)  \
-    X(_staging_of) X(_report_inline) X(_report_unusual)
+    X(crc_terms) X(_staging_of) X(_report_inline) X(_report_unusual)
 // clang-format on
 ATTRIBUTES(DECLARE_ATTRIBUTE)
 
@@ -24,7 +24,7 @@ ATTRIBUTES(DECLARE_ATTRIBUTE)
         result_;                                                                                   \
     })
 
-/* Fill in what the slice and its transfer say. The caller must release `table` and `tls`. */
+/* Fill in what the slice and its transfer say. The caller must release the objects. */
 static bool read_slice(PyObject *slice, bool is_socket, JobArguments *job) {
     PyObject *transfer = get_attribute(slice, &attribute_transfer);
     const bool ok =
@@ -35,6 +35,7 @@ static bool read_slice(PyObject *slice, bool is_socket, JobArguments *job) {
         get_integer(transfer, &attribute_offset, &job->offset) &&
         get_integer(transfer, &attribute_address, &job->address) &&
         (job->table = get_attribute(transfer, &attribute_table)) &&
+        (job->table == Py_None || (job->crc_terms = get_attribute(transfer, &attribute_crc_terms))) &&
         (job->tls = is_socket ? get_attribute(transfer, &attribute_keep) : Py_NewRef(Py_None));
     job->socket = is_socket ? job->address : -1;
     Py_XDECREF(transfer);
@@ -62,6 +63,7 @@ static PyObject *SliceJobs_submit(PyObject *self, PyObject *const *args, Py_ssiz
     Py_XDECREF(job.staging);
     Py_XDECREF(job.table);
     Py_XDECREF(job.tls);
+    Py_XDECREF(job.crc_terms);
 
     const bool is_done = state == Py_None;
     const bool ok = state && !set_attribute(args[SLICE], &attribute_state, state);
