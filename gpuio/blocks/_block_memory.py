@@ -1,6 +1,5 @@
 """Where the blocks of one call are in memory, and the transfers and checksums of any of them."""
 
-import functools
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -10,7 +9,7 @@ from gpuio._core import Checksums, Operation, WaitingFor, terms_of
 from gpuio.blocks import _tables
 from gpuio.blocks._format import BlockFormat, Integers
 from gpuio.device import HOST, uses_crc32_kernel
-from gpuio.transports import Transfer, iovec
+from gpuio.transports import ChecksummedTransfer, Transfer, iovec
 
 ALL_LAYERS = slice(None)
 INLINE_CRC_BYTES, INLINE_CRC_PIECES = 256 << 10, 64
@@ -49,61 +48,94 @@ class BlockMemory(NamedTuple):
         return cls.of_runs(addresses, np.full(count, nbytes), array)
 
     def select(self, blocks: Integers | slice, layers: slice = ALL_LAYERS) -> "BlockMemory":
-        per_layer = self.addresses, self.strides, self.devices, self.starts
-        addresses, strides, devices, starts = (each[layers] for each in per_layer)
-        sizes = self.sizes[blocks if len(self.sizes) > 1 else slice(None), layers]
-        return BlockMemory(addresses, strides, devices, starts, self.rows[blocks], sizes, self.keep)
+        return BlockMemory(
+            self.addresses[layers],
+            self.strides[layers],
+            self.devices[layers],
+            self.starts[layers],
+            self.rows[blocks],
+            self.sizes[blocks if len(self.sizes) > 1 else slice(None), layers],
+            self.keep,
+        )
 
     def block_bytes(self) -> Integers:
         """Return each block's size."""
-        return np.broadcast_to(self.sizes.sum(axis=1), len(self.rows))
+        sizes: Integers = self.sizes.sum(axis=1)
+        return sizes if len(sizes) == len(self.rows) else sizes.repeat(len(self.rows))
 
-    def transfers(self, write: bool, offsets: Integers) -> list[Transfer]:
-        """Return a transfer for each device, given where each block begins in the file."""
+    def is_on_host(self) -> bool:
+        return set(self.devices.tolist()) == {HOST}
+
+    def transfers(self, write: bool, offsets: Integers, with_crcs: bool = False) -> list[Transfer]:
+        """Return a transfer for each device, given where each block begins in the file.
+
+        `with_crcs` asks the transport to checksum host memory as it moves it: see `crcs`.
+        """
         transfers = []
         for device, layers in self._layers_by_device():
-            packed = _tables.transfer_table(self._grid(layers), offsets.tobytes())
+            packed, end = _tables.transfer_table(self._grid(layers), offsets.tobytes())
             table = np.frombuffer(packed, np.int64).reshape(3, -1)
-            end = (offsets + self.sizes[:, layers][:, -1]).max() + self.starts[layers][-1]
-            nbytes = table.item(2, -1)
-            transfers.append(Transfer(write, device, self.keep, nbytes, 0, 0, table, int(end)))
+            kind = ChecksummedTransfer if with_crcs and device == HOST else Transfer
+            transfer = kind(write, device, self.keep, table.item(2, -1), 0, 0, table, end)
+            if isinstance(transfer, ChecksummedTransfer):
+                transfer.crc_terms = np.zeros((2, transfer.count), np.uint32)
+            transfers.append(transfer)
         return transfers
 
-    async def crcs(self, op: Operation) -> Checksums:
-        """Return the CRC-32 of each layer of each block, computed where its bytes are."""
+    async def crcs(self, op: Operation, moved: Sequence[Transfer] = ()) -> Checksums:
+        """Return the CRC-32 of each layer of each block, computed where its bytes are.
+
+        `moved` may be this memory's `transfers`, once those are done. The bytes that a transport
+        has checksummed on their way are then not read again.
+        """
         crcs = np.empty((len(self.rows), len(self.starts)), np.uint32)
-        pool = op.core.gpus.crc32_pool
+        known = {each.device: _crcs_of(each) for each in moved}
         for device, layers in self._layers_by_device():
-            pieces = np.frombuffer(_tables.crc32_pieces(self._grid(layers)), np.int64).reshape(
-                -1, 3
-            )
-            if uses_crc32_kernel(device):  # A batch is small enough for one call.
-                op.raise_if_stopped()
-                with op.waiting(WaitingFor.GPU):
-                    compute = functools.partial(self._terms, op, device, pieces)
-                    terms = await op.run_in_thread(compute, pool.threads_for(device))
-            elif device == HOST and _is_quick(pieces):
-                terms = pool.terms(HOST, pieces)
-            else:
-                terms = await terms_of(op, device, pieces, self.keep)
-            crcs[:, layers] = terms.reshape(len(crcs), -1)
+            if (found := known.get(device)) is None:
+                found = await self._compute_crcs(op, device, layers)
+            crcs[:, layers] = found.reshape(len(crcs), -1)
         return crcs
 
-    def _terms(self, op: Operation, device: int, pieces: Integers) -> Checksums:
-        """This is a method, so that the thread which calls it keeps the memory alive."""
-        return op.core.gpus.crc32_pool.terms(device, pieces)
+    async def _compute_crcs(
+        self, op: Operation, device: int, layers: Integers | slice
+    ) -> Checksums:
+        pool = op.core.gpus.crc32_pool
+        if uses_crc32_kernel(device):  # A batch is small enough for one call.
+            op.raise_if_stopped()
+            with op.waiting(WaitingFor.GPU):
+                # The function refers to this object, and so its thread keeps the memory alive.
+                return await op.run_in_thread(
+                    lambda: pool.terms(device, self._crc_pieces(layers)), pool.threads_for(device)
+                )
+        pieces = self._crc_pieces(layers)
+        if device == HOST and _is_quick(pieces):
+            return pool.terms(HOST, pieces)
+        return await terms_of(op, device, pieces, self.keep)
+
+    def _crc_pieces(self, layers: Integers | slice) -> Integers:
+        return np.frombuffer(_tables.crc32_pieces(self._grid(layers)), np.int64).reshape(-1, 3)
 
     def _grid(self, layers: Integers | slice) -> tuple[bytes, bytes, bytes, bytes, bytes]:
-        addresses, strides, starts, sizes = (
-            each[..., layers].tobytes()
-            for each in (self.addresses, self.strides, self.starts, self.sizes)
+        return (
+            self.addresses[layers].tobytes(),
+            self.strides[layers].tobytes(),
+            self.starts[layers].tobytes(),
+            self.sizes[:, layers].tobytes(),
+            self.rows.tobytes(),
         )
-        return addresses, strides, starts, sizes, self.rows.tobytes()
 
     def _layers_by_device(self) -> Iterator[tuple[int, Integers | slice]]:
         devices = sorted(set(self.devices.tolist()))
         for device in devices:
             yield device, np.flatnonzero(self.devices == device) if devices[1:] else ALL_LAYERS
+
+
+def _crcs_of(transfer: Transfer) -> Checksums | None:
+    """Return the pieces' CRC-32s, if the transport has checksummed each byte exactly once."""
+    if transfer.crc_terms is None or transfer.table is None:
+        return None
+    is_whole = (transfer.crc_terms[1].cumsum(dtype=np.int64) == transfer.table[2]).all()
+    return transfer.crc_terms[0] if is_whole else None
 
 
 def _is_quick(pieces: Integers) -> bool:

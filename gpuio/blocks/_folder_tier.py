@@ -7,6 +7,7 @@ anything, and a get waits for no other process.
 
 import contextlib
 import errno
+import functools
 import itertools
 import logging
 import os
@@ -26,6 +27,7 @@ from gpuio.blocks._format import (
     PAGE_BYTES,
     RECORD,
     Flags,
+    Integers,
     Records,
     as_records,
     slots_of,
@@ -65,6 +67,8 @@ class FolderTier(SingleFileTier):
         self._overdue_end = 0
         """Other stores' gets that began before the journal had this end are not waited for."""
         self._unlocks: set[Future[Any]] = set()
+        self._is_local = False
+        """Whether a read of the journal has shown that its file system needs no server."""
         self._flush_timer = 0
         self._end = np.zeros(1, np.uint64)
         self._read_end = Transfer(
@@ -121,26 +125,37 @@ class FolderTier(SingleFileTier):
 
     async def refresh(self, op: Operation) -> None:
         is_read = self._journal_file and self._journal_file.try_transfer(self._read_end)
+        self._is_local |= bool(is_read)
         if not is_read or self._end.item() != self._known_end:
             await self._catch_up(op)
 
     async def begin_reading(self, op: Operation) -> Callable[[], None]:
         journal, reader = self.journal, (self._known_end, next(self._reader_numbers))
-
-        def end_reading() -> None:
-            unlock = self.core.runtime.run_in_thread(
-                lambda: journal.set_reader(*reader, False), self._read_threads
-            )
-            self._unlocks.add(unlock)
-            unlock.add_done_callback(self._unlocks.discard)
-
-        await op.run_in_thread(lambda: journal.set_reader(*reader, True), self._read_threads)
+        end_reading = functools.partial(self._end_reading, reader)
+        if self._is_local:
+            journal.set_reader(*reader, True, True)
+        else:
+            await self._read_call(op, journal.set_reader, *reader, True, False)
         try:
             await self.refresh(op)
         except Exception:
             end_reading()
             raise
         return end_reading
+
+    def _end_reading(self, reader: tuple[int, int]) -> None:
+        journal = self.journal
+        if not self._journal_file:  # The tier is closing, which releases all its locks.
+            return
+        if self._is_local:
+            with contextlib.suppress(OSError):  # Other stores then wait for READER_TIMEOUT_S, once.
+                journal.set_reader(*reader, False, True)
+            return
+        unlock = self.core.runtime.run_in_thread(
+            lambda: journal.set_reader(*reader, False, False), self._read_threads
+        )
+        self._unlocks.add(unlock)
+        unlock.add_done_callback(self._unlocks.discard)
 
     def touch(self, digests: bytes, is_hit: bool = False) -> bytes:
         self._flush_later()
@@ -160,8 +175,6 @@ class FolderTier(SingleFileTier):
                     break
             if claimed["stamp"].any():
                 await self._wait_for_readers(op)
-            if (unused := np.sort(claimed["slot"][claimed["stamp"] == 0])).size:
-                await self._write_call(op, lambda: self.journal.allocate(unused))
         except Exception:
             try:
                 await self.settle(op, _with_state(claimed, FREE, 1))
@@ -204,7 +217,8 @@ class FolderTier(SingleFileTier):
         is_won = np.zeros(len(old), np.bool_)
         try:
             claims = _with_state(old, CLAIMED, self.journal.owner)
-            is_won = await self._propose(op, claims, self._known_end)
+            unused = np.sort(old["slot"][old["stamp"] == 0])
+            is_won = await self._propose(op, claims, self._known_end, unused)
         except OSError as error:
             if error.errno not in FULL_ERRNOS:
                 raise
@@ -255,14 +269,20 @@ class FolderTier(SingleFileTier):
         old, self.index = [self.index], index
         self.core.runtime.run_in_thread(old.clear, self._read_threads)  # Freeing it takes long.
 
-    async def _propose(self, op: Operation, records: Records, known_end: int) -> Flags:
-        """Write records, even if the operation is stopped. Return which were not rejected."""
+    async def _propose(
+        self, op: Operation, records: Records, known_end: int, unused: Integers | None = None
+    ) -> Flags:
+        """Write records, even if the operation is stopped. Return which were not rejected.
+
+        The same call on a thread then takes disk space for the `unused` slots.
+        """
         journal, first = self.journal, self._known_end
 
         def append_and_read() -> tuple[bytes, tuple[int, bytes | None]]:
-            return journal.append(known_end, records.tobytes()), journal.read(
-                first, RECORDS_PER_TURN
-            )
+            accepted = journal.append(known_end, records.tobytes())
+            if unused is not None:
+                journal.allocate(unused)
+            return accepted, journal.read(first, RECORDS_PER_TURN)
 
         accepted, (end, newer) = await self._write_call(op, append_and_read)
         self._take_records(first, newer)

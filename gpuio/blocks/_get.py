@@ -21,12 +21,15 @@ from gpuio.blocks._format import Digests, Flags, Integers, Records, checksums_of
 from gpuio.blocks._requests import GetOp
 from gpuio.blocks._tier import BATCH_BYTES, TIER_ERRORS, Tier
 from gpuio.blocks._writer import BATCHES_PER_TURN, Draft, copy_blocks
+from gpuio.transports import Transfer
 
 WINDOW_BYTES = 4 * BATCH_BYTES
 MAX_BATCHES = 32
 """A get has at most so many bytes and so many batches in flight."""
 DEADLINE_BATCHES = 8
 """A get with a deadline has at least so many batches, since only whole batches count."""
+LAST_BATCH_BYTES = BATCH_BYTES // 4
+"""A long get into a GPU ends with a batch of at most this size."""
 MIN_GROUP_BYTES = 2 << 20
 """Layers are read in groups, if each would make a smaller transfer than this."""
 DAMAGE_ERRNOS = errno.EIO, errno.ENOENT, errno.ESTALE, errno.EBADMSG, errno.EUCLEAN
@@ -39,6 +42,15 @@ class BlockBatch(NamedTuple):
     places: Integers
     """Where their keys are among the call's."""
     blocks: Records
+
+
+class BatchRead(NamedTuple):
+    """The result of reading a batch."""
+
+    is_read: Flags
+    """Which blocks could be read."""
+    transfers: list[Transfer]
+    """The transfers that read them all, or none if the batch had to be read in parts."""
 
 
 Job = tuple[int, Callable[[Operation], Awaitable[None]]]
@@ -92,14 +104,8 @@ class Get:
 
     async def _restore(self) -> None:
         while True:
-            jobs = [
-                (
-                    len(batch.blocks) * self._format.slot_bytes,
-                    functools.partial(self._read_whole, batch),
-                )
-                for batch in self._cut(await self._locate(), self._blocks_per_batch)
-            ]
-            await self._run_jobs(jobs)
+            batches = self._cut(await self._locate(), self._blocks_per_batch)
+            await self._read_batches(batches)
             # Two processes would deadlock if each one's get waited for a put, and each put waited
             # for the other's get.
             self._lease.end_reading()
@@ -199,7 +205,27 @@ class Get:
         ]
         return sorted(batches, key=lambda batch: batch.places.item(0)) if found[1:] else batches
 
+    def _shorten_last(self, batches: list[BlockBatch]) -> None:
+        """Halve the last batch until it is short, since the bus is idle during its checksum."""
+        most = max(LAST_BATCH_BYTES // self._format.slot_bytes, 1)
+        while (count := len(batches[-1].places)) > most:
+            number, places, blocks = batches.pop()
+            for half in slice(count // 2), slice(count // 2, None):
+                batches.append(BlockBatch(number, places[half], blocks[half]))
+
     # Reading them
+
+    async def _read_batches(self, batches: list[BlockBatch]) -> None:
+        if len(batches) == 1:  # Most gets are this short, and need no child for their batch.
+            await self._read_whole(batches[0], self._op)
+            return
+        if batches and not self._memory.is_on_host():
+            self._shorten_last(batches)
+        slot_bytes = self._format.slot_bytes
+        await self._run_jobs(
+            (len(each.blocks) * slot_bytes, functools.partial(self._read_whole, each))
+            for each in batches
+        )
 
     async def _run_jobs(self, jobs: Iterable[Job]) -> None:
         op = self._op
@@ -223,9 +249,10 @@ class Get:
                     continue
                 if len(copies) == len(blocks):
                     tier, blocks = faster, copies
-            if (is_good := await self._try_read(op, batch, tier, blocks, memory)) is None:
+            if not (read := await self._try_read(op, batch, tier, blocks, memory)):
                 return
-            is_good &= checksums_of(blocks["digest"], await memory.crcs(op)) == blocks["checksum"]
+            crcs = await memory.crcs(op, read.transfers)
+            is_good = read.is_read & (checksums_of(blocks["digest"], crcs) == blocks["checksum"])
             self._is_done[batch.places[is_good]] = True
             self._drop(batch, ~is_good)
             try:
@@ -241,8 +268,8 @@ class Get:
         blocks: Records,
         memory: BlockMemory,
         start: int = 0,
-    ) -> Flags | None:
-        """Return which blocks could be read, or None if the tier fails for another cause."""
+    ) -> BatchRead | None:
+        """Return None if the tier fails for another cause than damage."""
         try:
             return await _read_around_damage(op, tier, blocks, memory, start)
         except TIER_ERRORS as error:
@@ -305,9 +332,8 @@ class GetByLayer(Get):
         number, places, blocks = batch
         crcs = self._crcs[places]
         memory, start = BlockMemory.of_rows(crcs), self._format.block_bytes
-        is_good = await self._try_read(op, batch, self._tiers[number], blocks, memory, start)
-        if is_good is not None:
-            is_good &= checksums_of(blocks["digest"], crcs) == blocks["checksum"]
+        if read := await self._try_read(op, batch, self._tiers[number], blocks, memory, start):
+            is_good = read.is_read & (checksums_of(blocks["digest"], crcs) == blocks["checksum"])
             self._crcs[places], self._is_sound[places] = crcs, is_good
             self._drop(batch, ~is_good)
 
@@ -316,12 +342,11 @@ class GetByLayer(Get):
         number, places, blocks = batch.tier_number, batch.places[is_needed], batch.blocks[is_needed]
         if places.size:
             batch, memory = BlockBatch(number, places, blocks), self._memory.select(places, layers)
-            if (
-                is_good := await self._try_read(op, batch, self._tiers[number], blocks, memory)
-            ) is None:
+            if not (read := await self._try_read(op, batch, self._tiers[number], blocks, memory)):
                 self._is_sound[places] = False
             else:
-                is_good &= (await memory.crcs(op) == self._crcs[places, layers]).all(axis=1)
+                crcs = await memory.crcs(op, read.transfers)
+                is_good = read.is_read & (crcs == self._crcs[places, layers]).all(axis=1)
                 self._drop(batch, ~is_good & self._is_sound[places])
                 self._is_sound[places] &= is_good
                 self._layers_read[places] += len(memory.starts)
@@ -341,19 +366,20 @@ class GetByLayer(Get):
 
 async def _read_around_damage(
     op: Operation, tier: Tier, blocks: Records, memory: BlockMemory, start: int
-) -> Flags:
-    """Read blocks from their byte `start` on. Return which, and narrow any damage down."""
+) -> BatchRead:
+    """Read blocks from their byte `start` on, and narrow any damage down to single blocks."""
+    transfers = memory.transfers(False, tier.offsets_of(blocks) + start, with_crcs=True)
     try:
-        await tier.read(op, blocks, memory.transfers(False, tier.offsets_of(blocks) + start))
-        return np.ones(len(blocks), np.bool_)
+        await tier.read(op, blocks, transfers)
+        return BatchRead(np.ones(len(blocks), np.bool_), transfers)
     except (OSError, ShortReadError) as error:
         if isinstance(error, OSError) and error.errno not in DAMAGE_ERRNOS:
             raise
     if len(blocks) == 1:
-        return np.zeros(1, np.bool_)
+        return BatchRead(np.zeros(1, np.bool_), [])
     await op.next_turn()
     halves = slice(len(blocks) // 2), slice(len(blocks) // 2, None)
-    flags = [
+    reads = [
         await _read_around_damage(op, tier, blocks[h], memory.select(h), start) for h in halves
     ]
-    return np.concatenate(flags)
+    return BatchRead(np.concatenate([each.is_read for each in reads]), [])

@@ -17,12 +17,13 @@ The locks are on bytes of `journal`, and the kernel releases those of a process 
 - Each get holds a byte from READERS on, which tells how much of the journal it had read before.
   So whoever has evicted a block can wait for the gets that may not know of that.
 
-Every method blocks.
+Every method may block, unless it says otherwise.
 """
 
 import contextlib
 import errno
 import fcntl
+import itertools
 import os
 import stat
 import struct
@@ -142,18 +143,22 @@ class Journal:
 
         If that fails, the write will find the cause.
         """
-        nbytes = self._format.slot_bytes
+        nbytes, fd = self._format.slot_bytes, self._fds[BLOCKS_FILE]
+        gaps = (np.flatnonzero(slots[1:] - slots[:-1] > 1) + 1).tolist()
         with contextlib.suppress(OSError):
-            for run in np.split(slots, np.flatnonzero(np.diff(slots) > 1) + 1):
-                os.posix_fallocate(self._fds[BLOCKS_FILE], run.item(0) * nbytes, run.size * nbytes)
+            for start, end in itertools.pairwise([0, *gaps, len(slots)] if len(slots) else ()):
+                os.posix_fallocate(fd, slots.item(start) * nbytes, (end - start) * nbytes)
 
     def is_alive(self, owner: int) -> bool:
         return owner == self.owner or self._is_locked(OWNERS + owner % (1 << OWNER_BITS), 1)
 
-    def set_reader(self, known_end: int, number: int, is_reading: bool) -> None:
-        """Lock or unlock the byte of this process's get of that number."""
+    def set_reader(self, known_end: int, number: int, is_reading: bool, is_local: bool) -> None:
+        """Lock or unlock the byte of this process's get of that number.
+
+        This does not block if the file system is local.
+        """
         byte = READERS + (known_end << READER_BITS) + number % (1 << READER_BITS)
-        self._set_lock(fcntl.F_RDLCK if is_reading else fcntl.F_UNLCK, byte)
+        _tables.share_byte(self._fds[JOURNAL_FILE], byte, is_reading, is_local)
 
     def has_reader(self, start: int, stop: int) -> bool:
         """Return whether another store has a get that began with the journal's end in a range."""

@@ -32,6 +32,7 @@ Files = list[tuple[bytes, str]]
 class ObjectTier(Tier):
     write_bytes = 256 << 20
     max_blocks = 1
+    needs_checksums_first = True
 
     _listing: Operation | None = None
 

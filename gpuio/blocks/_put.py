@@ -10,14 +10,16 @@ import functools
 import itertools
 
 import numpy as np
+from numpy.typing import NDArray
 
-from gpuio._core import Checksums, Operation, io_ops
+from gpuio._core import Checksums, Operation, OperationGroup, io_ops
 from gpuio.blocks._block_memory import BlockMemory
 from gpuio.blocks._contents import StoreContents
 from gpuio.blocks._format import RECORD, Digests, Integers, Records, checksums_of
 from gpuio.blocks._requests import CAPTURED, PutOp
 from gpuio.blocks._tier import TIER_ERRORS, Tier
 from gpuio.blocks._writer import Draft, copy_blocks, fill
+from gpuio.transports import Transfer
 
 
 class Put:
@@ -61,7 +63,7 @@ class Put:
                 own, places = self._announce(places)
                 if own.size:
                     await self._capture(own)
-                    self._withdraw(own)
+                    self._withdraw(own[~self._is_stored[own]])
                 # Other puts have the rest. If one of them is cancelled, this put takes over.
                 for digest in self._digests[places].tolist():
                     await contents.wait_for_put(op, digest)
@@ -77,8 +79,14 @@ class Put:
         places = places[~self._lease.were_removed(self._digests[places])]
         if np.array_equal(places, self._own):
             return places, places[:0]
+        digests = self._digests[places].tolist()
+        all_own = dict.fromkeys(digests, self._op)
+        if len(all_own) == len(places) and pending.keys().isdisjoint(all_own.keys()):
+            pending.update(all_own)
+            self._own = places
+            return places, places[:0]
         # Of the places that have one digest, the first is kept.
-        new = dict(zip(self._digests[places[::-1]].tolist(), places[::-1].tolist(), strict=True))
+        new = dict(zip(digests[::-1], places[::-1].tolist(), strict=True))
         taken = [
             each for each in filter(pending.__contains__, new) if pending[each] is not self._op
         ]
@@ -123,14 +131,7 @@ class Put:
         blocks["nbytes"] = memory.block_bytes() + format_.trailer_bytes
 
         async def write(new: Records) -> None:
-            some, offsets = memory.select(slice(len(new))), tier.offsets_of(new)
-            crcs = await some.crcs(op)
-            new["checksum"] = checksums_of(new["digest"], crcs)
-            transfers = some.transfers(True, offsets)
-            if format_.trailer_bytes:
-                trailers = _trailers_of(crcs, format_.trailer_bytes)
-                transfers += trailers.transfers(True, offsets + format_.block_bytes)
-            await tier.write(op, new, transfers)
+            await _write_rows(op, tier, new, memory.select(slice(len(new))))
 
         async with Draft(op, self._lease) as draft:
             written = places[: len(await draft.write(tier, blocks, write))]
@@ -152,7 +153,28 @@ class Put:
                 self._failure = None
 
 
-def _trailers_of(crcs: Checksums, nbytes: int) -> BlockMemory:
+async def _write_rows(op: Operation, tier: Tier, new: Records, memory: BlockMemory) -> None:
+    """Write blocks and their trailers to the slots that the records name. Set their checksums."""
+    offsets, format_ = tier.offsets_of(new), tier.format
+    unwritten: list[Transfer] = []
+    if tier.needs_checksums_first:
+        crcs, unwritten = await memory.crcs(op), memory.transfers(True, offsets)
+    elif memory.is_on_host():
+        await tier.write(op, new, rows := memory.transfers(True, offsets, with_crcs=True))
+        crcs = await memory.crcs(op, rows)
+    else:  # The kernel computes the checksums while the rows are on the bus.
+        async with OperationGroup(op, tier.operations) as group:
+            group.start(op.verb, (), tier.write, new, memory.transfers(True, offsets))
+            crcs = await memory.crcs(op)
+    new["checksum"] = checksums_of(new["digest"], crcs)
+    if format_.trailer_bytes:
+        trailers = crcs if tier.has_zero_padding else _padded(crcs, format_.trailer_bytes)
+        unwritten += BlockMemory.of_rows(trailers).transfers(True, offsets + format_.block_bytes)
+    if unwritten:
+        await tier.write(op, new, unwritten)
+
+
+def _padded(crcs: Checksums, nbytes: int) -> NDArray[np.uint8]:
     trailers = np.zeros((len(crcs), nbytes), np.uint8)
     trailers[:, : crcs[0].nbytes] = crcs.view(np.uint8)
-    return BlockMemory.of_rows(trailers)
+    return trailers

@@ -24,6 +24,7 @@ class RegionTier(SingleFileTier):
             if Capability.REMOVE not in self.transport.capabilities:
                 raise  # A client cannot make a server's region.
             await self._create(op, nbytes)
+            self.has_zero_padding = True
         assert self._file
         if (size := (await op.wait_for(self._file.stat())).size) < nbytes:
             raise ValueError(f"{self.name} exists with {size} bytes, but the tier needs {nbytes}")

@@ -23,8 +23,8 @@ def digests_of(seed: _Seed, keys: tuple[object, ...], /) -> bytes:
 def block_checksums(digests: bytes, crcs: bytes, /) -> bytes:
     """Return each block's 32-bit checksum, given its digest and the CRC-32 of each layer."""
 
-def transfer_table(grid: _Grid, offsets: bytes, /) -> bytes:
-    """Return a `Transfer.table`, given where each block begins in the file."""
+def transfer_table(grid: _Grid, offsets: bytes, /) -> tuple[bytes, int]:
+    """Return a `Transfer.table` and its end offset, given where each block begins in the file."""
 
 def crc32_pieces(grid: _Grid, /) -> bytes:
     """Return `Crc32Pieces`, each of which is a whole message."""
@@ -98,3 +98,6 @@ def read_table(files: _Files, first: int, count: int, /) -> bytes:
 
 def lock_journal(fd: int, is_locked: bool, /) -> None:
     """Take or release the journal's lock. After ten seconds of waiting, this raises EBUSY."""
+
+def share_byte(fd: int, byte: int, is_locked: bool, is_local: bool, /) -> None:
+    """Take or release a shared lock on a byte. On a local file system this keeps the GIL."""

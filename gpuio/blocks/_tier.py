@@ -64,6 +64,10 @@ class Tier(abc.ABC):
     max_blocks = _tables.MAX_SLOTS
     """The most blocks in one `read` or `write`."""
     max_claims = _tables.MAX_SLOTS
+    needs_checksums_first = False
+    """Whether a block takes one `write`, whose records must have their checksums already."""
+    has_zero_padding = False
+    """Whether the padding of every trailer is zeros already, so that it need not be written."""
     address = 0
     """Where the slots are in this process's memory, if they are."""
     keep: object = None

@@ -90,7 +90,7 @@ async def test_a_put_waits_for_another_store_s_read_of_what_it_evicts(
 async def test_a_get_that_hangs_delays_only_one_put(ctx, cache, tmp_path, monkeypatch):
     async with cache.open(ctx, {tmp_path: 2}) as reader, cache.open(ctx, {tmp_path: 2}) as writer:
         await cache.put(writer, [0, 1])
-        reader._store._tiers[0].journal.set_reader(0, 0, True)
+        reader._store._tiers[0].journal.set_reader(0, 0, True, True)
         monkeypatch.setattr(_folder_tier, "READER_TIMEOUT_S", 0.01)
         assert await cache.put(writer, [2, 3]) == 2
         monkeypatch.setattr(_folder_tier, "READER_TIMEOUT_S", 100)

@@ -232,12 +232,23 @@ static PyObject *py_lock_journal(PyObject *Py_UNUSED(module), PyObject *args) {
     return result_or_raise(error, Py_NewRef(Py_None));
 }
 
+static PyObject *py_share_byte(PyObject *Py_UNUSED(module), PyObject *args) {
+    int fd, is_locked, is_local, error;
+    long long byte;
+    if (!PyArg_ParseTuple(args, "iLpp", &fd, &byte, &is_locked, &is_local)) return NULL;
+    struct flock lock = {.l_type = is_locked ? F_RDLCK : F_UNLCK, .l_start = byte, .l_len = 1};
+    if (is_local) error = fcntl(fd, F_OFD_SETLK, &lock) ? errno : 0;
+    else WITHOUT_GIL(error = fcntl(fd, F_OFD_SETLK, &lock) ? errno : 0);
+    return result_or_raise(error, Py_NewRef(Py_None));
+}
+
 bool add_journal(PyObject *module) {
     static PyMethodDef functions[] = {
         METHOD("read_journal", py_read_journal, METH_VARARGS),
         METHOD("append", py_append, METH_VARARGS),
         METHOD("read_table", py_read_table, METH_VARARGS),
         METHOD("lock_journal", py_lock_journal, METH_VARARGS),
+        METHOD("share_byte", py_share_byte, METH_VARARGS),
         {0},
     };
     return !PyModule_AddFunctions(module, functions) &&

@@ -1,6 +1,8 @@
 /* Makes the tables of pieces by which blocks are moved and checksummed, block by block. */
 #include "blocks.h"
 
+#include <sys/param.h>
+
 /* `BlockMemory` in _block_memory.py explains these. `sizes` has one for each layer, or else there is
  * only one layer, and it has one for each block. */
 typedef struct {
@@ -38,15 +40,16 @@ static PyObject *transfer_table(PyObject *Py_UNUSED(module), PyObject *args) {
     if (nbytes != grid.block_count * (Py_ssize_t)sizeof *block_offsets)
         return PyErr_Format(PyExc_ValueError, "each block needs an offset");
     const size_t count = grid.block_count * grid.layer_count;
-    int64_t *piece, position = 0;
+    int64_t *piece, position = 0, end = 0;
     PyObject *result = new_bytes(3 * count * sizeof *piece, &piece);
     for (Py_ssize_t block = 0; result && block < grid.block_count; block++)
         for (Py_ssize_t layer = 0; layer < grid.layer_count; layer++, piece++) {
             piece[0] = block_offsets[block] + grid.starts[layer];
             piece[count] = address_of(&grid, block, layer);
             piece[2 * count] = position += size_of(&grid, block, layer);
+            end = MAX(end, piece[0] + size_of(&grid, block, layer));
         }
-    return result;
+    return Py_BuildValue("NL", result, (long long)end);
 }
 
 static PyObject *crc32_pieces(PyObject *Py_UNUSED(module), PyObject *args) {
