@@ -6,14 +6,14 @@ LMCache's key, the object's size and dtypes, and the block's place in the object
 """
 
 import collections
+import functools
 import itertools
 import logging
 import math
 import threading
 import urllib.parse
-from collections.abc import Callable, Mapping
-from concurrent.futures import ThreadPoolExecutor
-from typing import Any, NamedTuple
+from collections.abc import Generator, Mapping
+from typing import Any, NamedTuple, TypeAlias, TypeVar
 
 from lmcache.lmcache_native import Bitmap
 from lmcache.v1.distributed.api import MemoryResidency, MemorySegment, MemoryTags, ObjectKey
@@ -27,10 +27,13 @@ from gpuio.integrations._key_batches import batches_of
 __all__ = ["GpuioL2Adapter"]
 
 DEFAULT_BLOCK_BYTES = 256 << 10
-THREADS_PER_QUEUE = 8
 _FORMAT = "lmcache/1"
 _PARAMETERS = ("tiers", "namespace", "block_bytes")
 _log = logging.getLogger("gpuio")
+
+T = TypeVar("T")
+_Task: TypeAlias = Generator[gpuio.Request[Any], None, T]
+"""A generator that yields each request that it must wait for, and returns its result."""
 
 
 class GpuioL2Adapter(L2AdapterInterface):
@@ -73,7 +76,7 @@ class GpuioL2Adapter(L2AdapterInterface):
         return self._loads.fileno()
 
     def submit_store_task(self, keys: list[ObjectKey], objects: list[Any]) -> int:
-        return self._stores.submit(L2StoreResult(False, 0), self._put, keys, objects)
+        return self._stores.submit(self._put(keys, objects), L2StoreResult(False, 0))
 
     def pop_completed_store_tasks(self) -> dict[int, L2StoreResult]:
         return self._stores.pop_all()
@@ -81,7 +84,7 @@ class GpuioL2Adapter(L2AdapterInterface):
     def submit_lookup_and_lock_task(
         self, keys: list[ObjectKey], group_layout_descs: Mapping[int, Any]
     ) -> int:
-        return self._lookups.submit(Bitmap(len(keys)), self._lock, keys, group_layout_descs)
+        return self._lookups.submit(self._lock(keys, group_layout_descs), Bitmap(len(keys)))
 
     def query_lookup_and_lock_result(self, task_id: int) -> Bitmap | None:
         return self._lookups.pop(task_id)
@@ -97,7 +100,7 @@ class GpuioL2Adapter(L2AdapterInterface):
             self._store.release(blocks)
 
     def submit_load_task(self, keys: list[ObjectKey], objects: list[Any]) -> int:
-        return self._loads.submit(Bitmap(len(keys)), self._get, keys, objects)
+        return self._loads.submit(self._get(keys, objects), Bitmap(len(keys)))
 
     def query_load_result(self, task_id: int) -> Bitmap | None:
         return self._loads.pop(task_id)
@@ -133,31 +136,39 @@ class GpuioL2Adapter(L2AdapterInterface):
         finally:
             self._ctx.close()
 
-    def _put(self, keys: list[ObjectKey], objects: list[Any]) -> L2StoreResult:
+    def _put(self, keys: list[ObjectKey], objects: list[Any]) -> _Task[L2StoreResult]:
         blocks, buffers, _ = self._split(keys, objects)
-        stored = sum(self._store.put(blocks[each], buffers[each]) for each in batches_of(blocks))
+        stored = 0
+        for each in batches_of(blocks):
+            yield (put := self._store.put(blocks[each], buffers[each], wait=False))
+            stored += put.result()
         nbytes = sum(map(len, buffers)) * stored // max(len(blocks), 1)
         return L2StoreResult(True, nbytes)
 
-    def _get(self, keys: list[ObjectKey], objects: list[Any]) -> Bitmap:
+    def _get(self, keys: list[ObjectKey], objects: list[Any]) -> _Task[Bitmap]:
         blocks, buffers, owners = self._split(keys, objects)
         loaded = Bitmap(len(keys), len(keys))
         for each in batches_of(blocks):
             get = self._store.get(blocks[each], buffers[each], skip_misses=True, wait=False)
-            if get.result() < len(get.restored):
+            yield get
+            if get.result() < len(owners[each]):
                 for owner, is_restored in zip(owners[each], get.restored, strict=True):
                     if not is_restored:
                         loaded.clear(owner)
         return loaded
 
-    def _lock(self, keys: list[ObjectKey], descriptions: Mapping[int, Any]) -> Bitmap:
+    def _lock(self, keys: list[ObjectKey], descriptions: Mapping[int, Any]) -> _Task[Bitmap]:
         for model, group in {(key.model_name, key.object_group_id) for key in keys}:
             if group in descriptions and descriptions[group].shapes:
-                self._layouts.setdefault((model, group), _ObjectLayout.of(descriptions[group]))
+                layout = _described_layout(descriptions[group], self._block_bytes)
+                self._layouts.setdefault((model, group), layout)
         blocks = [self._block_keys(key) for key in keys]
         every = list(itertools.chain.from_iterable(blocks))
-        held = itertools.chain.from_iterable(self._store.hold(every[b]) for b in batches_of(every))
-        found = Bitmap(len(keys))
+        flags: list[bool] = []
+        for each in batches_of(every):
+            yield (hold := self._store.hold(every[each], wait=False))
+            flags += hold.result()
+        held, found = iter(flags), Bitmap(len(keys))
         for index, (key, own) in enumerate(zip(keys, blocks, strict=True)):
             present = list(itertools.compress(own, list(itertools.islice(held, len(own)))))
             if own and len(present) == len(own):
@@ -173,61 +184,70 @@ class GpuioL2Adapter(L2AdapterInterface):
         if not (layout := layout or self._layouts.get((key.model_name, key.object_group_id))):
             return []
         fields = (key.model_name, key.kv_rank, key.object_group_id, key.cache_salt, key.chunk_hash)
-        stem = ascii((*fields, *layout)).encode()
-        return [b"%b%d" % (stem, n) for n in range(-(-layout.nbytes // self._block_bytes))]
+        stem = b"(%a, %a, %a, %a, %a, " % fields
+        return [stem + suffix for suffix in layout.key_suffixes]
 
     def _split(
         self, keys: list[ObjectKey], objects: list[Any]
     ) -> tuple[list[bytes], list[memoryview], list[int]]:
         """Return the key, the memory, and the object's index, of each block of these objects."""
-        blocks, buffers, owners, size = [], [], [], self._block_bytes
+        blocks, buffers, owners = [], [], []
         for index, (key, each) in enumerate(zip(keys, objects, strict=True)):
-            memory = memoryview(each.byte_array).cast("B")
-            layout = _ObjectLayout(len(memory), str(each.metadata.dtypes or [each.metadata.dtype]))
+            memory, metadata = memoryview(each.byte_array).cast("B"), each.metadata
+            dtypes = tuple(metadata.dtypes or [metadata.dtype])
+            layout = _layout_of(len(memory), dtypes, self._block_bytes)
             self._layouts[key.model_name, key.object_group_id] = layout
-            blocks += (own := self._block_keys(key, layout))
-            buffers += [memory[start : start + size] for start in range(0, len(memory), size)]
-            owners += [index] * len(own)
+            blocks += self._block_keys(key, layout)
+            buffers += map(memory.__getitem__, layout.parts)
+            owners += [index] * len(layout.parts)
         return blocks, buffers, owners
 
 
 class _ObjectLayout(NamedTuple):
-    nbytes: int
-    dtypes: str
+    """How the objects of one size and one list of dtypes are cut into blocks."""
 
-    @classmethod
-    def of(cls, description: Any) -> "_ObjectLayout":
-        """Return the layout of the objects that LMCache allocates for a `MemoryLayoutDesc`."""
-        pairs = zip(description.shapes, description.dtypes, strict=True)
-        nbytes = sum(math.prod(shape) * dtype.itemsize for shape, dtype in pairs)
-        return cls(nbytes, str(list(description.dtypes)))
+    parts: list[slice]
+    key_suffixes: list[bytes]
+    """How the key of each block ends."""
+
+
+@functools.lru_cache(256)
+def _layout_of(nbytes: int, dtypes: tuple[Any, ...], block_bytes: int) -> _ObjectLayout:
+    parts = [slice(start, start + block_bytes) for start in range(0, nbytes, block_bytes)]
+    suffixes = [b"%d, %a)%d" % (nbytes, str(list(dtypes)), n) for n in range(len(parts))]
+    return _ObjectLayout(parts, suffixes)
+
+
+def _described_layout(description: Any, block_bytes: int) -> _ObjectLayout:
+    """Return the layout of the objects that LMCache allocates for a `MemoryLayoutDesc`."""
+    pairs = zip(description.shapes, description.dtypes, strict=True)
+    nbytes = sum(math.prod(shape) * dtype.itemsize for shape, dtype in pairs)
+    return _layout_of(nbytes, tuple(description.dtypes), block_bytes)
 
 
 class _L2Tasks:
-    """Runs one kind of task on threads, keeps the results, and signals each on an event fd."""
+    """Runs one kind of task, keeps the results, and signals each on an event fd.
+
+    A task has no thread. It runs in the call that submits it until it yields a request, and goes on
+    in that request's done callback.
+    """
 
     def __init__(self, kind: str) -> None:
         self._kind, self._ids = kind, itertools.count()
-        self._pool = ThreadPoolExecutor(THREADS_PER_QUEUE, f"gpuio-lmcache-{kind}")
         self._notifier = create_event_notifier()
         self._results: dict[int, Any] = {}
+        self._running_count = 0
+        self._has_ended = threading.Condition()
 
     def fileno(self) -> int:
         return int(self._notifier.fileno())
 
-    def submit(self, failure: Any, function: Callable[..., Any], *arguments: Any) -> int:
-        """Start a task and return its id. Its result is `failure` if the function raises."""
-        task_id = next(self._ids)
-
-        def run() -> None:
-            try:
-                self._results[task_id] = function(*arguments)
-            except Exception:
-                _log.exception("A %s for LMCache failed", self._kind)
-                self._results[task_id] = failure
-            self._notifier.notify()
-
-        self._pool.submit(run)
+    def submit(self, task: _Task[Any], failure: Any) -> int:
+        """Start a task and return its id. Its result is `failure` if it raises."""
+        with self._has_ended:
+            task_id = next(self._ids)
+            self._running_count += 1
+        self._resume(task_id, task, failure)
         return task_id
 
     def pop(self, task_id: int) -> Any:
@@ -237,8 +257,30 @@ class _L2Tasks:
         return {task_id: self._results.pop(task_id) for task_id in list(self._results)}
 
     def close(self) -> None:
-        self._pool.shutdown()
-        self._notifier.close()
+        with self._has_ended:
+            self._has_ended.wait_for(lambda: not self._running_count)
+            self._notifier.close()
+
+    def _resume(self, task_id: int, task: _Task[Any], failure: Any) -> None:
+        try:
+            request = next(task)
+        except StopIteration as end:
+            self._finish(task_id, end.value)
+        except Exception:
+            _log.exception("A %s for LMCache failed", self._kind)
+            self._finish(task_id, failure)
+        except BaseException:  # After Ctrl-C, `close` must not wait for this task.
+            self._finish(task_id, failure)
+            raise
+        else:
+            request.add_done_callback(lambda _: self._resume(task_id, task, failure))
+
+    def _finish(self, task_id: int, result: Any) -> None:
+        with self._has_ended:
+            self._results[task_id] = result
+            self._running_count -= 1
+            self._has_ended.notify_all()
+            self._notifier.notify()
 
 
 def _check_parameters(parameters: Mapping[str, Any]) -> None:
