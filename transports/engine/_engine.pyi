@@ -270,8 +270,11 @@ def open_remote(connections: ConnectionPool, handle: int, name: bytes, /) -> Nat
     The name may be empty. It is sent after the pieces in each RPC.
     """
 
-def open_memory(address: int, nbytes: int, access: int, /) -> NativeFile:
-    """Return a file for jobs to use, whose bytes are this memory. It does not keep that alive."""
+def open_memory(address: int, nbytes: int, access: int, maps_a_file: bool = False, /) -> NativeFile:
+    """Return a file for jobs to use, whose bytes are this memory. It does not keep that alive.
+
+    With `maps_a_file`, a job fails with EFAULT where touching the memory would raise SIGBUS.
+    """
 
 def open_drive(
     driver: object,
@@ -293,6 +296,9 @@ def open_drive(
 
 def memmove(to: int, source: int, nbytes: int, /) -> None:
     """Copy host memory. Unlike `ctypes.memmove`, this does not release the GIL."""
+
+def copy_by_kernel(to: int, source: int, nbytes: int, /) -> None:
+    """Copy host memory without the GIL. Raise EFAULT where touching it would raise SIGBUS."""
 
 def inode_of(path: bytes, /) -> int:
     """Return a path's inode number, or 0. The path must be on a file system that never blocks."""

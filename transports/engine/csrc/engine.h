@@ -18,6 +18,7 @@
  *   file_systems.c    which file systems are local, and their block sizes
  *   page_cache.c      finds out what is cached, and reads that without waiting
  *   file_io.c         a batch's reads and writes: buffered, gathered, direct, or in memory
+ *   kernel_copy.c     copies of memory that may map a truncated file
  *   uring.c           io_uring
  *
  *   sector_io.c       a batch's reads and writes on a raw drive
@@ -109,9 +110,10 @@ typedef struct FileSet FileSet;
 /* An open file. It is memory if it has an `access`, a drive if it has a `drive.driver`, remote if
  * it has `conns`, a list of files if it has a `set`, and otherwise a regular file. */
 typedef struct {
-    /* Memory has these three. A drive has a `size` too. */
+    /* Memory has these four. A drive has a `size` too. */
     AccessMode access;
     uint64_t base, size;
+    bool maps_a_file; /* Touching it may raise SIGBUS, so only the kernel may copy it. */
 
     Drive drive;
     FileSet *set;
@@ -402,6 +404,12 @@ uint32_t piece_bytes_in_bounds(const Piece *);
 void file_transfer_cached(Batch *);
 /* Read or write every piece's `memory`, and set its `done` and its `status`. */
 void file_transfer(Worker *, Batch *);
+
+/* kernel_copy.c */
+
+/* Copy the parts into `packed`, or out of it, up to MAX_CHUNK_BYTES. Return a status, which is
+ * EFAULT if either side maps a file that has been truncated. */
+int copy_by_kernel(const struct iovec *parts, size_t count, struct iovec packed, bool packs);
 
 /* sector_io.c, tcp_server.c and tcp_client.c */
 

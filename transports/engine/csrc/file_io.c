@@ -246,8 +246,14 @@ static void transfer_in_memory(Batch *batch) {
     FOR_EACH_PIECE(piece, batch) {
         char *in_file = (char *)(piece->job->file->base + piece->offset);
         if (!(piece->done = piece_bytes_in_bounds(piece))) continue;
-        if (batch->write) memmove(in_file, piece->memory, piece->done);
-        else memmove(piece->memory, in_file, piece->done);
+        if (piece->job->file->maps_a_file) {
+            struct iovec mapped = {in_file, piece->done}, other = {piece->memory, piece->done};
+            if ((piece->status = copy_by_kernel(&mapped, 1, other, !batch->write))) piece->done = 0;
+        } else if (batch->write) {
+            memmove(in_file, piece->memory, piece->done);
+        } else {
+            memmove(piece->memory, in_file, piece->done);
+        }
     }
 }
 

@@ -66,11 +66,12 @@ static PyObject *open_set(PyObject *Py_UNUSED(module), PyObject *args) {
 
 static PyObject *open_memory(PyObject *Py_UNUSED(module), PyObject *args) {
     unsigned long long base, size;
-    int access;
-    if (!PyArg_ParseTuple(args, "KKi", &base, &size, &access)) return NULL;
+    int access, maps_a_file = false;
+    if (!PyArg_ParseTuple(args, "KKi|p", &base, &size, &access, &maps_a_file)) return NULL;
     FileObject *self = new_file();
     if (!self) return NULL;
     self->file.access = access;
+    self->file.maps_a_file = maps_a_file;
     self->file.base = base;
     self->file.size = size;
     self->file.local = true;
@@ -117,6 +118,19 @@ static PyObject *move_memory(PyObject *Py_UNUSED(module), PyObject *args) {
     unsigned long long to, from, bytes;
     if (!PyArg_ParseTuple(args, "KKK", &to, &from, &bytes)) return NULL;
     memmove((void *)to, (void *)from, bytes);
+    Py_RETURN_NONE;
+}
+
+static PyObject *copy_memory_by_kernel(PyObject *Py_UNUSED(module), PyObject *args) {
+    unsigned long long to, from, bytes;
+    if (!PyArg_ParseTuple(args, "KKK", &to, &from, &bytes)) return NULL;
+    int status = 0;
+    for (uint64_t at = 0; at < bytes && !status; at += MAX_CHUNK_BYTES) {
+        size_t step = MIN(bytes - at, MAX_CHUNK_BYTES);
+        struct iovec target = {(void *)(to + at), step}, origin = {(void *)(from + at), step};
+        WITHOUT_GIL(status = copy_by_kernel(&target, 1, origin, false));
+    }
+    if (status) return raise_errno(status);
     Py_RETURN_NONE;
 }
 
@@ -276,6 +290,7 @@ static PyMethodDef functions[] = {
     METHOD("open_remote", open_remote, METH_VARARGS),
     METHOD("open_drive", open_drive, METH_VARARGS),
     METHOD("memmove", move_memory, METH_VARARGS),
+    METHOD("copy_by_kernel", copy_memory_by_kernel, METH_VARARGS),
     METHOD("inode_of", inode_of, METH_VARARGS),
     METHOD("is_plain", is_plain, METH_VARARGS),
     METHOD("local_file_systems", local_file_system_names, METH_NOARGS),

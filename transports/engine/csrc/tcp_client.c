@@ -72,20 +72,6 @@ static int sendrecv(Rpc *rpc, void *memory, size_t bytes, bool sending) {
     return conn_sendrecv(&rpc->ref, &(struct iovec){memory, bytes}, bytes > 0, sending);
 }
 
-/* Copy the parts into `packed`, or out of it. The kernel does the copying, so a mapping of a
- * truncated file gives EFAULT where memcpy would give SIGBUS. The parts are the call's local side,
- * because the kernel pins the other side's pages, and it cannot pin those of every mapping. */
-static int copy_by_kernel(const struct iovec *parts, size_t count, struct iovec packed,
-                          bool packs) {
-    ssize_t copied =
-        (packs ? process_vm_writev : process_vm_readv)(getpid(), parts, count, &packed, 1, 0);
-    if (copied >= 0 || errno == EFAULT) return copied == (ssize_t)packed.iov_len ? 0 : EFAULT;
-    /* A seccomp profile may refuse those calls. */
-    for (char *at = packed.iov_base; count--; at += parts++->iov_len)
-        memcpy(packs ? at : parts->iov_base, packs ? parts->iov_base : at, parts->iov_len);
-    return 0;
-}
-
 /* Move the parts, of `bytes` in all, through TLS and the worker's bounce buffer. OpenSSL must not
  * touch the caller's memory, which may map a file that another process has truncated. */
 static int sendrecv_by_bounce(Rpc *rpc, const struct iovec *parts, size_t count, size_t bytes) {
