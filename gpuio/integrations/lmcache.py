@@ -191,7 +191,9 @@ class GpuioL2Adapter(L2AdapterInterface):
         self, keys: list[ObjectKey], objects: list[Any]
     ) -> tuple[list[bytes], list[memoryview], list[int]]:
         """Return the key, the memory, and the object's index, of each block of these objects."""
-        blocks, buffers, owners = [], [], []
+        blocks: list[bytes] = []
+        buffers: list[memoryview] = []
+        owners: list[int] = []
         for index, (key, each) in enumerate(zip(keys, objects, strict=True)):
             memory, metadata = memoryview(each.byte_array).cast("B"), each.metadata
             dtypes = tuple(metadata.dtypes or [metadata.dtype])

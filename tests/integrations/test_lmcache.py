@@ -172,6 +172,26 @@ def test_a_corrupt_object_is_a_finished_load_without_its_bit(tmp_path):
     assert bytes_of(taken)[::2] == bytes_of(given)[::2]
 
 
+def test_the_keys_of_stored_blocks_do_not_change(tmp_path):
+    key = api.ObjectKey(b"\0'\xff", "org/mod\u00e8le", 3, cache_salt="salt")
+    with adapter_on(tmp_path) as adapter:
+        store(adapter, [key], objects_of(1, dtype=torch.float16))
+    stem = rb"""('org/mod\xe8le', 3, 0, 'salt', b"\x00'\xff", 32768, '[torch.float16]')"""
+    with (
+        gpuio.Context() as ctx,
+        ctx.block_store({tmp_path: "4MiB"}, BLOCK, namespace="lmcache/1/") as blocks,
+    ):
+        assert blocks.match([stem + b"0", stem + b"1"]) == 2
+
+
+def test_a_close_waits_for_the_tasks(tmp_path):
+    with adapter_on(tmp_path) as adapter:
+        given = objects_of(len(KEYS))
+        tasks = [adapter.submit_store_task([k], [o]) for k, o in zip(KEYS, given, strict=True)]
+    results = adapter.pop_completed_store_tasks()
+    assert all(results[task].is_successful() for task in tasks)
+
+
 def test_a_task_that_raises_is_reported_as_failed(tmp_path, caplog):
     with adapter_on(tmp_path) as adapter:
         assert not store(adapter, KEYS[:2], objects_of(1)).is_successful()

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 import gpuio
+from gpuio.device import aligned_empty
 
 PIECES, PIECE_BYTES = 256, 1000
 OFFSETS = np.arange(PIECES) * PIECE_BYTES
@@ -42,3 +43,14 @@ async def test_a_file_that_ends_among_neighbours_is_a_short_read(tmp_path, rows)
         with pytest.raises(gpuio.ShortReadError):
             await ctx.read_many(path, got, OFFSETS, rows=rows)
     assert got[rows].tobytes() == path.read_bytes().ljust(DATA.nbytes, b"\0")
+
+
+async def test_direct_neighbours_are_read_up_to_the_end_of_the_file(ctx, tmp_path):
+    content = np.random.default_rng(0).integers(0, 256, 10 * 4096 + 100, np.uint8)
+    content.tofile(path := tmp_path / "rows")
+    rows = aligned_empty(12 * 4096).reshape(12, 4096)
+    order = [3, 4, 5, 0, 1, 9, 6, 7, 8, 2]
+    await ctx.read_many(f"nvme://{path}", rows[:10], np.array(order) * 4096)
+    assert (rows[:10] == content[:-100].reshape(10, -1)[order]).all()
+    with pytest.raises(gpuio.ShortReadError):
+        await ctx.read_many(f"nvme://{path}", rows, np.arange(12) * 4096)
