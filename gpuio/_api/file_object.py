@@ -36,8 +36,23 @@ def open_file(
 ) -> io.BufferedReader:
     """Open a source as a seekable, read-only binary file, for h5py, PyArrow, tarfile and the like.
 
-    The file reads ahead while it is read in order. It stays on the version of the source that it
-    opened, and a read raises `OSError` with `ESTALE` if that version is gone. Its calls block.
+    The file's calls block. A random read fetches whole blocks of 256 KiB. While reads follow one
+    another, the file reads ahead, by up to half of `buffer_bytes`. If that fails, the error is
+    raised only by a read that needs those bytes. For a local file that is in the page cache,
+    Python's own `open` is quicker.
+
+    The file stays on the version of the source that it opened. A local file that is replaced stays
+    readable. If an object is replaced, or a file's size or time of change shows a write in place,
+    then a read that needs new bytes raises `OSError` with `ESTALE`. A region of memory has no
+    versions, so the file cannot notice a write to one.
+
+    The file cannot be pickled, or used after a fork, so open it in each worker. Close it after the
+    library that reads it.
+
+    h5py holds a lock while it reads, and a thread that frees one of h5py's objects needs that lock.
+    So while such a file is in use and h5py is imported, two entries in `gc.callbacks` make gpuio's
+    threads leave all garbage to yours. If other threads of yours make requests too, give the file
+    a `context` of its own.
 
     Args:
         source: The path or URI to read.
@@ -45,7 +60,7 @@ def open_file(
             from the variables `GPUIO_<NAME>`.
         buffer_bytes: The most host memory that the file holds, from 2 MiB up. It reads about half
             of that ahead.
-        priority: The class of its requests, as for `Context.read`.
+        priority: The class of its requests, as for [`ctx.read`][gpuio.Context.read].
         timeout: After how many seconds each of its requests is stopped.
 
     Returns:
@@ -53,11 +68,19 @@ def open_file(
 
     Raises:
         TypeError: The context is async.
-        OSError: The source cannot be opened. For the other errors, see `Context.read`.
+        OSError: The source cannot be opened.
+        ValueError: `buffer_bytes` is too small.
 
     Example:
-        with gpuio.open_file("s3://bucket/images.tar") as file, tarfile.open(fileobj=file) as tar:
-            print(tar.getnames())
+        ```python
+        import tarfile
+
+        with tarfile.open("all.tar", "w") as tar:
+            tar.add("data.bin")
+
+        with gpuio.open_file("all.tar") as file, tarfile.open(fileobj=file) as tar:
+            assert tar.getnames() == ["data.bin"]
+        ```
     """
     name = parse(source).text
     if (capacity := parse_size(buffer_bytes)) < MIN_BUFFER_BYTES:

@@ -48,7 +48,34 @@ _READ_ONLY_SCHEMES = (*_WEB_SCHEMES, "hf", "mem")
 
 
 class Store(ZarrStore):
-    """A zarr store in a folder on any transport. It can be pickled, and used on any thread.
+    """A store in a folder on any transport, for zarr-python and so for xarray and Dask.
+
+    gpuio moves the bytes, and zarr does its own decoding. The store needs the extra `zarr`, and
+    any thread may use it. A call that is cancelled ends once nothing touches its buffer.
+
+    | Root | Reads | Lists | Writes |
+    |---|---|---|---|
+    | A path, `nvme://`, `rdma://` or a bucket | Yes | Yes | Yes |
+    | `hf://` | Yes | Yes | No |
+    | `http://`, `https://` | Yes | No, so a group needs consolidated metadata | No |
+    | `mem://localhost/` | Keys without a slash | Yes | No |
+
+    Each write replaces its key atomically, and each read gives one version of a key. As in zarr's
+    own stores, nothing is atomic across two calls, and zarr reads a shard's index and its chunks
+    in two. `set_if_not_exists` checks and then writes, so make the groups before workers write in
+    parallel. Removing a group removes the symlinks in it, and keeps what they lead to.
+
+    zarr gives the fill value for a key that is missing, so a key counts as missing only if there is
+    no such file. Any other error is raised. So is a chunk that the offline Hub has not cached, a
+    symlink that leads nowhere, and a chunk whose store has lost its folder, as in a worker that
+    lacks the mount.
+
+    A store can be pickled, for Dask's processes. There it uses the shared context, and its
+    `settings` lack their secrets. Pickling raises `TypeError` if the root may hold a secret, or if
+    it is a bucket and the store was given `context`.
+
+    zarr makes 10 requests at a time, so for a distant bucket raise its setting `async.concurrency`.
+    For small chunks on a local disk, zarr's own `LocalStore` takes less CPU.
 
     Args:
         root: The folder's path or URI. The first write makes the folder.
@@ -56,12 +83,24 @@ class Store(ZarrStore):
         settings: How to reach the root's bucket, as in the option `stores` of `gpuio.Context`.
         context: A blocking context. The default is one that lasts as long as the process, and takes
             its options from the variables `GPUIO_<NAME>`. An unpickled store always uses that.
-        priority: The class of every request, as for `Context.read`.
+        priority: The class of every request, as for [`ctx.read`][gpuio.Context.read].
         timeout: After how many seconds each request is stopped.
         durable: Whether a write ends only once it would survive a power cut.
 
+    Raises:
+        ValueError: The root is empty, or cannot be written though `read_only` is false. Or
+            `settings` is given together with `context`, or for a root that is no bucket.
+
     Example:
-        data = xarray.open_zarr(Store("rdma://host:7000/era5.zarr"))
+        <!-- needs: frameworks -->
+        ```python
+        import zarr
+
+        from gpuio.integrations.zarr import Store
+
+        zarr.create_array(Store("counts.zarr"), data=np.arange(10))
+        assert zarr.open_array(Store("counts.zarr"))[3] == 3
+        ```
     """
 
     def __init__(
