@@ -28,6 +28,8 @@ class Options:
 
     cores: int
     threads: int
+    decode_threads: int = 1
+    """How many threads decode chunks. This follows from `cores`, and from `threads` if it is set."""
     engine: str = "auto"
     device: str | None = None
     staging_bytes: int = 128 << 20
@@ -43,9 +45,7 @@ class Options:
 
 def resolve_options(**keywords: object) -> Options:
     cores = usable_cores()
-    # Copying out of the page cache is bound by the CPU, and the loop and the urgent worker each
-    # want a core. Even one core needs a few threads to keep a disk busy.
-    chosen: dict[str, Any] = {"cores": cores, "threads": min(max(cores - 2, 4), 24)}
+    chosen: dict[str, Any] = {}
     for name, value in keywords.items():
         origin = name
         if value is None:
@@ -56,7 +56,12 @@ def resolve_options(**keywords: object) -> Options:
                 chosen[name] = _CHECKS[name](value)
             except (TypeError, ValueError) as error:
                 raise type(error)(f"{origin}: {error}") from None
-    return Options(**chosen)
+    # Decoding is all computation, and its threads give way to one that has just woken.
+    chosen["decode_threads"] = min(chosen.get("threads", 32), cores)
+    # Copying out of the page cache is bound by the CPU, and the loop and the urgent worker each
+    # want a core. Even one core needs a few threads to keep a disk busy.
+    chosen.setdefault("threads", min(max(cores - 2, 4), 24))
+    return Options(cores, **chosen)
 
 
 def parse_size(value: Any) -> int:
