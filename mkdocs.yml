@@ -83,6 +83,7 @@ nav:
       - reference/index.md
       - reference/context.md
       - reference/requests.md
+      - reference/signals-and-forks.md
       - reference/sources.md
       - reference/models.md
       - reference/arrays.md

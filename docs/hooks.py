@@ -3,6 +3,7 @@
 - A page may link to any file or folder of the repository, by its relative path. The site gets a
   copy of it under repository/, so the link works both there and in a checkout.
 - A line `<!-- help: gpuio doctor -->` becomes that command's own help.
+- A public name in backticks, such as `Context.read`, becomes a link to its reference.
 """
 
 import os
@@ -15,11 +16,16 @@ from mkdocs.config.defaults import MkDocsConfig
 from mkdocs.structure.files import File, Files
 from mkdocs.structure.pages import Page
 
+import gpuio
+from gpuio import testing
+
 DOCS = Path(__file__).resolve().parent
 ROOT = DOCS.parent
 COPIES = "repository"
 RELATIVE_LINK = re.compile(r"(?<=\]\()[\w./-]+(?=(#[\w.-]*)?\))")
 HELP = re.compile(r"^<!-- help: (gpuio.*) -->$", re.M)
+# The first alternative passes over the elements within which there must be no link.
+CODE = re.compile(r"<(a|autoref|pre|h\d)\b.*?</\1>|<code>(?P<name>[\w.]+)(\(\))?</code>", re.S)
 
 
 def on_files(files: Files, config: MkDocsConfig) -> Files:
@@ -48,6 +54,22 @@ def on_page_markdown(markdown: str, page: Page, **_: object) -> str:
         return os.path.relpath(_uri_of(path), uri.parent)
 
     return HELP.sub(_help_of, RELATIVE_LINK.sub(link_in_the_site, markdown))
+
+
+def on_page_content(html: str, **_: object) -> str:
+    return CODE.sub(_linked, html)
+
+
+def _linked(code: re.Match[str]) -> str:
+    name = re.sub(r"^ctx\.", "Context.", code["name"] or "")
+    first = name.partition(".")[0]
+    if first in testing.__all__:
+        name = f"gpuio.testing.{name}"
+    elif first in gpuio.__all__ and first[0].isupper():
+        name = f"gpuio.{name}"
+    elif not name.startswith("gpuio."):
+        return code[0]
+    return f'<autoref identifier="{name}" optional>{code[0]}</autoref>'
 
 
 def _needs_a_copy(path: Path) -> bool:

@@ -107,7 +107,9 @@ class BaseContext:
             capture_bytes: The most host memory for the copies that `save` makes. The default is a
                 quarter of what the process may use.
             threads: The number of workers for each mount, beside one that is kept for small
-                requests. The default is two fewer than the usable cores, but from 4 to 24.
+                requests. The default is two fewer than the usable cores, but from 4 to 24. If it
+                is set, it also limits the threads that decode the chunks of zarr and HDF5, which
+                otherwise use every core, up to 32.
             stall_timeout: How many seconds a target may take to stop a request, before that raises
                 `StalledError`. The default is 30.
             token: The secret for `rdma://` servers and for `serve`. "" means none, even if

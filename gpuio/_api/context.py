@@ -128,8 +128,8 @@ class Context(BaseContext):
         nothing touches the buffer, whose content is then unspecified.
 
         Args:
-            source: A path, or a URI such as "nvme:///data/x", "mem://localhost/name",
-                "rdma://host:port/path", "s3://bucket/key", "https://host/x" or "hf://org/name/x".
+            source: [A path or a URI][sources], such as "/data/x", "nvme:///data/x",
+                "mem://localhost/name", "rdma://host:port/path" or "s3://bucket/key".
             buffer: A writable, C-contiguous [array][buffers] on a GPU or the host, such as CuPy's,
                 PyTorch's or NumPy's. Its size is how much is read.
             offset: Where in the source to begin, in bytes.
@@ -276,17 +276,9 @@ class Context(BaseContext):
         "a.bin and 2 more". An offset plus the request's size may be at most `2**61` divided by the
         number of sources.
 
-        Plain paths are the quickest. They go through the page cache, even where GPUDirect Storage
-        works, and those on one mount count as one request in statistics and traces. These sources
-        are moved one by one instead, and each costs and counts as a request of its own:
-
-        - Any other scheme, or a URI with options. Keep many blocks in one `mem://` region and give
-          their offsets, since the call itself has to look up each region.
-        - A path that is named more than once, or whose last component is a symlink.
-        - Every source of a request that is durable, whose buffers are on several devices, or whose
-          context has `engine="kvikio"`.
-        - The files of a mount that come after one that could not be opened, or was too short.
-        - A file that is written on a network or FUSE mount, or created without `O_TMPFILE`.
+        [Plain paths are the quickest][files], and those on one mount count as one request in
+        statistics and traces. Any other source counts as a request of its own, beside a record of
+        the whole list in a trace.
 
         Args:
             source: The path or URI to read from, or a list of them. They may be of any schemes, and
@@ -294,7 +286,7 @@ class Context(BaseContext):
             buffers: One array, or a list of them. There may be gaps between an array's rows, and a
                 row's axes may be permuted in memory, as in `cache.transpose(0, 2, 1, 3)`. In the
                 source each row is in C order, so a writer and a reader may have different layouts.
-                Buffers that are one piece each must be C-contiguous.
+                Buffers that are one piece each must be C-contiguous. See [many rows][many-rows].
             offsets: Where each piece begins in the source, in bytes. These integers are on the
                 host, in a list or an array. The call copies them, so you may change them once it
                 has returned. Give long ones as an int64 array, which needs no converting.

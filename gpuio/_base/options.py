@@ -29,7 +29,7 @@ class Options:
     cores: int
     threads: int
     decode_threads: int = 1
-    """How many threads decode chunks. This follows from `cores`, and from `threads` if it is set."""
+    """How many threads decode chunks. This follows from `cores`, and from a given `threads`."""
     engine: str = "auto"
     device: str | None = None
     staging_bytes: int = 128 << 20

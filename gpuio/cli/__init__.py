@@ -35,7 +35,18 @@ COMMANDS = {
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
-    """Run a command and return its exit status. An expected error becomes one line of text."""
+    """Run a command and return its exit status. `python -m gpuio` is the same as `gpuio`.
+
+    Options cannot be abbreviated. A size is written as `4GiB`, in powers of 1024, or as `4GB`, in
+    powers of 1000. Only a terminal gets colour and progress bars.
+
+    | Exit status | Meaning |
+    |---|---|
+    | 0 | The command is done. For `doctor`, that is so even if it has found problems |
+    | 1 | A requirement is unmet, a check found a mismatch, or an error was printed as one line |
+    | 2 | The arguments could not be parsed |
+    | 128 + N | Signal N stopped the command |
+    """
     std_fds.plug()
     # Python sets these to None if the process started with their descriptors closed.
     sys.stdout = sys.stdout or io.StringIO()

@@ -1,12 +1,10 @@
 """Tools to test code that uses gpuio, with slow and failing devices and no GPU.
 
-with Simulator() as sim:
-    sim.target("/data", bandwidth="1MB", latency=0.01)
-    sim.put("/data/x.bin", size="1GiB")
-    sim.fail("/data/x.bin", errno.EIO, count=1)
-    asyncio.run(main())  # It runs in virtual time.
+Start with `Simulator`. It is a runtime and a transport that are passed to each context, so the real
+core runs. How far a transfer has come is computed from the time, so a run's cost does not grow with
+its length. A loop's clock and selector are replaced in place, so any test runner may make the loop.
+In real time, a thread runs the timers.
 
-The simulator is a runtime and a transport that are passed to each context, so the real core runs.
 This package may import any other but `cli` and `capi`, and nothing in gpuio imports it.
 
 - _simulator.py       `Simulator`, the public class

@@ -1,4 +1,8 @@
-"""Tracks which requests have borrowed which bytes of a fake GPU buffer."""
+"""Tracks which requests have borrowed which bytes of a fake GPU buffer.
+
+Each allocation has a table of its borrowed bytes. The first fake buffer wraps `Operation.plan`, so
+that every request is checked against those tables.
+"""
 
 import contextlib
 import functools
@@ -9,6 +13,7 @@ from collections.abc import Iterable, Iterator
 from typing import Any
 
 from gpuio._core.operation import Operation
+from gpuio._runtime import fork
 
 PAGE_BITS = 16
 
@@ -25,7 +30,8 @@ _misuses: dict[int, "BufferInUseError"] = {}
 class BufferInUseError(AssertionError):
     """A fake GPU buffer was used while a transfer had it.
 
-    It fails the test even if the application catches it, unless it was `expected`.
+    It fails the test even if the application catches it, unless it was raised within
+    `with BufferInUseError.expected():`.
     """
 
     @classmethod
@@ -37,6 +43,15 @@ class BufferInUseError(AssertionError):
             yield
         if not take_misuses(before):
             raise AssertionError("no buffer was used while a transfer had it")
+
+
+def _renew_lock() -> None:
+    """A forked child does not have the thread that may have been holding the lock."""
+    global _lock
+    _lock = threading.RLock()
+
+
+fork.after_fork(_renew_lock)
 
 
 def mark() -> int:

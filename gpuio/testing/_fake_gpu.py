@@ -14,10 +14,30 @@ UNWRITTEN = 0xA5
 
 @final
 class FakeGpuBuffer:
-    """Host memory behind the part of CuPy's interface that IO code uses. Any context takes it.
+    """Host memory behind the part of CuPy's interface that IO code uses.
 
-    Like GPU memory it starts with meaningless bytes, and comes to the host only by `get`. Using
-    bytes that a transfer has borrowed raises `BufferInUseError`. The array's other bytes stay free.
+    Any context takes it, whether real or simulated. Like GPU memory it starts with meaningless
+    bytes, can be indexed, and comes to the host only by `get`.
+
+    From a call until its request is done, the request has borrowed its bytes, and a conflicting use
+    of them raises `BufferInUseError`. The array's other bytes stay free.
+
+    - While a read has them, they cannot be looked at, changed or given to another request.
+    - While a write has them, they cannot be changed or read into.
+    - After a `StalledError`, they stay borrowed for ever.
+
+    Args:
+        shape: An integer, or a tuple of them.
+        dtype: A dtype of NumPy's.
+
+    Example:
+        ```python
+        from gpuio.testing import FakeGpuBuffer
+
+        buffer = FakeGpuBuffer(4)
+        await ctx.read("data.bin", buffer)
+        assert buffer.get().tolist() == [0, 1, 2, 3]
+        ```
     """
 
     __slots__ = ("__weakref__", "_array", "_borrows")
@@ -75,6 +95,7 @@ class FakeGpuBuffer:
         self[...] = values
 
     fill = set
+    """Another name for `set`."""
 
     def copy(self) -> Self:
         """Return a new buffer with the same values."""

@@ -77,7 +77,35 @@ class FaultCandidate(Protocol):
 class Fault:
     """What a `Simulator`'s fault methods return.
 
-    It is in force until it is cleared, or until the `with` block on it ends.
+    It is in force until it is cleared, or until the `with` block on it ends. It picks a request as
+    the target admits it, or at once if the request is under way. A transfer of no bytes counts as
+    no read or write. Those methods take these conditions, which narrow what it picks.
+
+    Other Args:
+        on: One or more of "read", "write", "stat", "list", "mkdir", "rmdir", "rename" and "remove",
+            and by default all of them. `scandir` counts as "list". It may also name the steps
+            "open", "map", "sync" and "commit", which gives a replacement its name. Once a sync has
+            failed, every later sync of that open file fails, as on a real disk.
+        at: An offset, or a `range` of them. Only transfers that touch it are picked, and the fault
+            takes effect when they get there.
+        skip: How many of the first requests that match are left alone.
+        count: The most requests to pick.
+        probability: The chance that each is picked.
+
+    Example:
+        ```python
+        import errno
+        from gpuio.testing import Simulator
+
+        with Simulator() as sim, gpuio.Context() as ctx:
+            sim.put("/data/x.bin", size="1MiB")
+            fault = sim.fail("/data", errno.EIO, on="read", skip=1, count=1)
+            errors = [
+                ctx.read("/data/x.bin", bytearray(16), wait=False).exception() for _ in range(3)
+            ]
+        assert [error and error.errno for error in errors] == [None, errno.EIO, None]
+        assert fault.hits == 1
+        ```
     """
 
     def __init__(
@@ -93,8 +121,9 @@ class Fault:
         probability: float = 1.0,
     ) -> None:
         self.hits = 0
-        """How many requests it has picked."""
+        """How many requests it has picked, even if they were stopped before it took effect."""
         self.cleared = False
+        """Whether it has been cleared."""
         self._effect = effect
         self._paths = PathFilter(source)
         self._on_cleared = on_cleared

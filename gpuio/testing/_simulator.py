@@ -28,22 +28,64 @@ from gpuio.transports import copy_out
 class Simulator:
     """While it is entered, a simulator stands in for every source of every context in the process.
 
-    asyncio's loops on the thread that entered it run in virtual time. A run then depends on nothing
-    but the program and the seed.
+    That includes the contexts that your code makes, and those that were made earlier. gpuio's real
+    scheduler runs. Leaving the simulator fails the requests that are left with `EIO`.
+
+    **Files.** Plain paths, `file://` and `nvme://` name the same files. Any other scheme is
+    accepted, with any options, and each of its hosts is a machine of its own. `mem://` regions keep
+    their size, can be mapped and exposed, and end with their context, as real ones do. Their views
+    are on the host. There are no symlinks or permissions. Real GPU arrays work as buffers.
+
+    Only gpuio's calls see these files. Since `os.makedirs` does not reach them, a write makes its
+    folders, which a real one does not. `ctx.mkdir` without `parents` still needs the parent.
+
+    **Time.** asyncio's loops on the thread that entered the simulator run in virtual time. That
+    starts at 0 for `ctx.time()`, `loop.time()`, `asyncio.sleep` and every timeout, and it jumps
+    ahead whenever the loop has nothing to do. The same program and seed then give the same run on
+    any machine, and its cost does not grow with its length.
+
+    - `time.monotonic` and `time.sleep` stay real.
+    - uvloop, and so `gpuio.run`, stays in real time. So do blocking contexts and other threads.
+      Their requests share files and faults with those in virtual time, but not bandwidth, and their
+      records have the real clock's times.
+    - The clock stands still for `asyncio.to_thread`, for a blocking context's requests and for a
+      real GPU's streams, for up to two real seconds each. It does not wait for other processes or
+      for your own threads, so a test that talks to those needs `real_time=True`.
+    - A task that polls with `sleep(0)` does not stop the clock. After 1,000 turns of the loop, each
+      turn takes 20 µs.
 
     Args:
         seed: It decides the targets' jitter, and which requests a fault with a probability picks.
+            An exception that leaves the block gets a note of it.
         real_time: Whether to leave the event loops on the real clock.
 
     Raises:
         RuntimeError: On entry, if another simulator is entered or a real request is under way.
         BufferInUseError: On exit, if a `FakeGpuBuffer` was used while a transfer had it.
+
+    Example:
+        ```python
+        from gpuio.testing import Simulator
+
+        async def main():
+            async with gpuio.Context() as ctx:
+                await ctx.write("/run/step-1", b"kept", durable=True)
+                await asyncio.sleep(3600)
+                await ctx.write("/run/step-2", b"lost")
+
+        with Simulator() as sim:
+            asyncio.run(main())
+            sim.cut_power()
+        assert sim.files() == ["/run/step-1"]
+        assert round(sim.time()) == 3600
+        ```
     """
 
     def __init__(self, *, seed: int = 0, real_time: bool = False) -> None:
         self.seed = operator.index(seed)
+        """The seed that replays this run."""
         self.trace = Trace(None)
-        """The trace of every context that it serves."""
+        """The trace of every context that it serves. `Trace.save` writes it for Perfetto."""
         self._installation = Installation(self.seed, real_time, self.trace)
         self._sim = self._installation.sim
         self._misuses_before = 0
@@ -88,14 +130,26 @@ class Simulator:
     ) -> None:
         """Make a file, a folder or a host a target of its own, or change one, at any time.
 
-        A setting that is left out stays as it was.
+        Local files are one target, and so is each host, until this divides them. A target's folder
+        always exists, as a mount does. A setting that is left out stays as it was.
+
+        A request that is alone takes `latency + bytes / bandwidth`. Every other call about a name
+        takes the latency, and so do a sync and the naming of a replacement. Opening takes no time.
+        Nor does an array's check of its file, to which no fault applies.
 
         Args:
             source: The file, folder or host. It cannot be a pattern.
-            bandwidth: Bytes a second, as a number or as text such as "200MB".
-            latency: The seconds that each request waits before its bytes move.
-            jitter: A random share of this many seconds is added to each latency.
-            queue_depth: How many small requests, and how many slices, are served at once.
+            bandwidth: Bytes a second, as a number or as text. It is "2GB" at first. All requests
+                and contexts share it, and requests of up to 4 MiB go first.
+            latency: The seconds before a request's bytes move, at first 100e-6. Requests wait it
+                out side by side.
+            jitter: A random share of this many seconds is added to each latency. It is 0 at first.
+            queue_depth: How many small requests, and how many slices of large ones, are served at
+                once. It is 32 at first. The rest wait in the scheduler, which also keeps at most
+                128 requests by name of one class and size open, as on a real disk.
+
+        Raises:
+            ValueError: A setting is out of its range, or the source is a pattern.
         """
         settings: dict[str, float] = {}
         if bandwidth is not None:
@@ -156,13 +210,12 @@ class Simulator:
     def fail(
         self, source: SourceLike | None = None, code: int = errno.EIO, **when: Unpack[Conditions]
     ) -> Fault:
-        """Make requests fail with an OSError.
+        """Make requests fail with an `OSError`.
 
         Args:
-            source: A file, a folder, a host or a pattern with "*". None means everything.
+            source: A file, a folder, a host, or a pattern such as `"*.bin"`. None means everything.
             code: The errno.
-            **when: `on`, `at`, `skip`, `count` and `probability` narrow the requests that fail.
-                The other faults take the same keywords.
+            **when: Conditions that narrow which requests fail. `Fault` lists them.
 
         Returns:
             The fault, which lasts until it is cleared or its `with` block ends.
@@ -193,6 +246,7 @@ class Simulator:
     ) -> Fault:
         """Make requests hang, unable to stop, for `seconds` or until the fault is cleared.
 
+        A cancel or a deadline then leads to `StalledError`. The bytes still land when it ends.
         The source, the conditions in `when` and the result are as for `fail`.
         """
         return self._add(_faults.Stall(_seconds("seconds", seconds, math.inf)), source, when)
@@ -200,8 +254,9 @@ class Simulator:
     def fill_disk(
         self, source: SourceLike | None = None, room: int | str = 0, **when: Unpack[Conditions]
     ) -> Fault:
-        """Let files grow by `room` bytes in all, and then fail writes. A removal makes room.
+        """Let files grow by `room` bytes in all, and then fail writes with `ENOSPC`.
 
+        Holes count, and removing a file makes room.
         The source, the conditions in `when` and the result are as for `fail`.
         """
         return self._add(_faults.FullDisk(_size("room", room)), source, when)
@@ -209,7 +264,7 @@ class Simulator:
     def disconnect(
         self, source: SourceLike | None = None, seconds: float = 0, **when: Unpack[Conditions]
     ) -> Fault:
-        """Reset the target's requests, and refuse new ones for `seconds`.
+        """Fail the target's requests with `ECONNRESET`, and for `seconds` with `ECONNREFUSED`.
 
         That happens now. With conditions it happens when a request meets them, by default once.
         The source, the conditions in `when` and the result are as for `fail`.
@@ -221,9 +276,14 @@ class Simulator:
     ) -> Fault:
         """Make the source's machine lose all that was not durable.
 
-        Its requests and handles fail, and new ones do too for `seconds`.
+        Its requests and handles fail with `EIO`, and new ones do too for `seconds`.
         That happens now. With conditions it happens when a request meets them, by default once.
         The source, the conditions in `when` and the result are as for `fail`.
+
+        The cut is as harsh as on a real disk. A `rename`, `remove` or `rmdir` is undone, unless a
+        durable write or a `ctx.mkdir` has since synced its folder. That sync also saves the names
+        of new files whose bytes were never durable, and those come back empty. A file that was
+        replaced, by a write or a `rename`, comes back whole, and either old or new.
         """
         return self._outage(True, source, seconds, when)
 

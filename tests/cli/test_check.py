@@ -191,6 +191,25 @@ def test_a_name_that_another_takes_meanwhile_is_left_to_it(error_line, tmp_path,
     assert (tmp_path / "x").read_text() == "theirs"
 
 
+@pytest.mark.parametrize("where", ["mem://localhost", "remote"])
+def test_a_name_that_cannot_be_claimed_is_left_to_whoever_takes_it_meanwhile(
+    request, report, shm, monkeypatch, where
+):
+    source = f"{request.getfixturevalue('remote') if where == 'remote' else where}/x"
+    allocate = check._allocate
+    with gpuio.Context() as other:
+
+        def slowly(*arguments):
+            other.write(source, b"theirs")
+            return allocate(*arguments)
+
+        monkeypatch.setattr(check, "_allocate", slowly)
+        assert report("-f", source)["ok"]
+        other.read(source, content := bytearray(6))
+        assert content == b"theirs"
+        assert other.list(source.removesuffix("x")) == ["x"]
+
+
 def test_a_plain_path_is_taken_literally(report, tmp_path):
     (folder := tmp_path / os.fsdecode(b"100%20 ?x=1#\xff")).mkdir()
     assert report("-f", folder)["ok"] and not os.listdir(folder)

@@ -9,7 +9,7 @@ from hypothesis.extra.numpy import basic_indices, integer_array_indices
 
 import gpuio
 from gpuio.testing import BufferInUseError, FakeGpuBuffer, Simulator
-from tests.support import same
+from tests.support import same, run_python
 
 USES = {
     "get": lambda ctx, buffer: buffer.get(),
@@ -138,3 +138,20 @@ def test_it_behaves_as_a_gpu_array_does():
     for to_host in (np.asarray, memoryview, bytes, bool, lambda x: x == 0, lambda x: x != 0):
         with pytest.raises(TypeError):
             to_host(buffer)
+
+
+def test_a_forked_child_can_use_a_buffer_whose_lock_another_thread_held():
+    program = """
+        import os, signal, threading, warnings
+        from gpuio.testing import _borrow_checker
+
+        warnings.simplefilter("ignore", DeprecationWarning)
+        holder = threading.Thread(target=_borrow_checker._lock.acquire)
+        holder.start()
+        holder.join()
+        if not os.fork():
+            signal.alarm(60)
+            os._exit(len(_borrow_checker.take_misuses()))
+        print(os.wait()[1])
+    """
+    assert run_python(program) == "0"

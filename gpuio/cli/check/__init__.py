@@ -64,6 +64,25 @@ def configure(parser: _arguments.CommandParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
+    """Write a pattern durably, invert the memory, read the pattern back, and compare it there.
+
+    No 8-byte word of the pattern occurs twice, and each run has its own pattern, so misplaced and
+    stale blocks fail. A mismatch names the first wrong offset and the count. The command needs no
+    framework.
+
+    - If SOURCE is a folder, or ends with `/` in a bucket, a file with a random name is made there.
+    - If SOURCE is a new name, that file is made. Except for a local file, the name gets a random
+      suffix, so that the check cannot harm what another program writes there meanwhile.
+    - What the check has made is removed, even after Ctrl-C, SIGTERM or SIGHUP. A second Ctrl-C
+      gives up on a server.
+    - If SOURCE exists, it is refused. With `--overwrite` its start is written over, and it stays.
+
+    A plain path goes by `nvme://`. With `file://`, the file's pages are dropped before the read.
+    The output says if the read may still come from a cache, as on tmpfs or behind a server.
+
+    Each rate is that of one transfer, after a warm-up of 1 MiB, and the write's includes its sync.
+    For steady figures, use a larger size or `gpuio bench`.
+    """
     if not arguments.size:
         raise ValueError("--size must be at least one byte")
     # Without this, cuFile leaves a cufile.log in the current folder.

@@ -43,8 +43,8 @@ class Destination:
         found = await _stat_or_none(ctx, given)
         # A folder in a bucket comes into being with its first object.
         is_prefix = isinstance(transport, ObjectTransport) and source.path.endswith("/")
+        name = f"gpuio-check-{secrets.token_hex(8)}"
         if found.is_dir if found else is_prefix:
-            name = f"gpuio-check-{secrets.token_hex(8)}"
             folder = source.path.removesuffix("/.") or "/"
             source, found = source._replace(path=posixpath.join(folder, name)), None
         elif found and not overwrite:
@@ -53,6 +53,9 @@ class Destination:
             )
         elif not found and await _is_listed(ctx, source):
             raise _exists_error(shown, "it is a link that leads nowhere")
+        elif not found and not isinstance(transport, LocalTransport):
+            # Only a local name can be claimed, so another writer might take this one meanwhile.
+            source = source._replace(path=f"{source.path}.{name}")
         destination = cls(ctx, source, transport, is_new=not found)
         if not found and not destination.supports(Capability.REMOVE):
             if isinstance(transport, DriveTransport):

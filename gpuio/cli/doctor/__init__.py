@@ -107,6 +107,50 @@ def configure(parser: _arguments.CommandParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
+    """Print a line of facts for each topic, the routes that real reads took, and each problem.
+
+    The command needs no root, GPU or extra. Each trial of a driver, a library or PATH runs in a
+    process of its own, so a hung mount or a crashing driver is reported too, within `--timeout`.
+
+    The verdict is the `Route` of an ordinary read of up to 1 MiB, into the GPU of `--device`, whose
+    bytes are compared. In a folder it reads a temporary file that has no name. If the folder cannot
+    be written, it reads one of the first 256 entries. Other sources are only read. In a bucket or a
+    repository it reads the folder's largest object, or one from the first few folders below.
+
+    | Line | What counts as a problem |
+    |---|---|
+    | GPU | A card cannot be used, or fails a small kernel. Only that of `--device` is tried |
+    | PCIe | The link is narrow, or the slot is older. An idle GPU's slower link does not count |
+    | ROCm | An AMD GPU gives wrong bytes. Or it cannot be used, and no NVIDIA GPU can |
+    | Storage | PATH's file system refuses `O_DIRECT`, or io_uring is refused |
+    | Sockets | The GPU is on another socket than the drives under PATH's partition, RAID or LVM |
+    | Identity, Region, Endpoint, Cache, Proxy | Credentials, a lookup, a listing or a read fail |
+    | Raw NVMe | gpuio was built with an SPDK that does not load |
+    | GDS | Something keeps the read from GDS. The first error in cuFile's log is shown |
+    | Compat | KvikIO's compatibility mode, or cuFile's separate one, is forced on |
+    | IOMMU | It is translating, on x86 with GDS installed |
+    | TLS | OpenSSL is missing or too old, or its settings forbid a handshake with itself |
+    | RDMA, UCX | UCX cannot use a card, or the card cannot reach the GPU |
+    | Fabric | gpuio was built with a libfabric that cannot send 1 MiB to itself |
+    | Limits | memlock is under 8 MiB, or 1 GiB with RDMA. Or `/dev/shm` is 64 MiB or less |
+    | Memory | The user cannot open a DAX device |
+
+    For object storage, the lines say where the credentials come from or who owns the Hub's token,
+    where requests go, and which proxy variables are set. No secret is shown.
+
+    `--require` takes these names:
+
+    - `gpu` is met if a kernel ran on the GPU and its bytes came back. On AMD's, a copy is enough.
+    - `gds` is met if the read of PATH by `nvme://` took the path `gds`.
+    - `rdma` is met if the read of an `rdma://` PATH went over verbs, EFA or Slingshot. For any
+      other PATH, UCX must have sent 1 MiB to itself through an RDMA port, and a read into the GPU
+      from a machine like this one must be able to go the same way on a trusted network.
+
+    `--json` gives `routes`, `works` for every requirement, `unmet`, and `problems`, each with
+    `topic`, `what` and `fix`. The facts are under `gpu`, `rocm`, `storage`, `nvme`, `gds`, `iommu`,
+    `tls`, `rdma`, `libfabric`, `limits` and `memory`, and for object storage under `store`. `logs`
+    has the last lines that the libraries wrote.
+    """
     if not 0 < arguments.timeout < math.inf:
         raise ValueError("--timeout must be a positive number of seconds")
     args = ProbeArgs(arguments.path, resolve_options(device=arguments.device).device)

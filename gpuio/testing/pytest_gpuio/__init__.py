@@ -1,7 +1,56 @@
-"""gpuio's pytest plugin.
+"""gpuio's pytest plugin, which pytest loads by itself.
 
-pytest loads it in every run, so it installs outside the package, as `pytest_gpuio`, and imports
-gpuio only for a test that asks for it.
+It installs outside the package, as `pytest_gpuio`, so that it imports nothing and changes nothing
+for a test that does not ask for it.
+
+- The fixture `gpuio_sim` is a `Simulator` with a random seed. A failure prints the option
+  `--gpuio-seed=N`, which gives every test that seed.
+- The fixture `gpuio_ctx` is a `Context`, which is async in an async test and blocking in any other.
+  It is simulated if the test has `gpuio_sim`. Its teardown raises an unretrieved failure.
+- A test with either fixture fails if it returns before a request that it has made, in any context,
+  is done.
+- `@pytest.mark.gpuio(...)` takes the simulator's `seed` and `real_time`, and `allow_leaks`, which
+  turns that check off. Its other keywords are the context's options.
+- `@pytest.mark.gpu` or `gpu(count=2)` skips a test without that many GPUs, and says why. If your
+  project declares a marker `gpu` of its own, the plugin leaves it to you.
+
+To run every async test on both asyncio's loop and uvloop, use pytest-asyncio's hook:
+
+```python title="conftest.py"
+import asyncio
+
+import uvloop
+
+
+def pytest_asyncio_loop_factories(config, item):
+    return {"asyncio": asyncio.new_event_loop, "uvloop": uvloop.new_event_loop}
+```
+
+On uvloop, a simulated minute takes a real one, and `ctx.time()` does not start at 0. So keep the
+tests that need virtual time on asyncio's loop:
+
+```python title="test_loops.py"
+import pytest
+
+
+@pytest.mark.asyncio
+async def test_on_both_loops(gpuio_ctx):
+    assert (await gpuio_ctx.stat(".")).is_dir
+
+
+@pytest.mark.asyncio(loop_factories=["asyncio"])
+async def test_in_virtual_time(gpuio_sim, gpuio_ctx):
+    assert gpuio_ctx.time() == 0
+```
+
+```sh
+pytest -q
+```
+
+```text title="Output"
+...
+3 passed ...
+```
 """
 
 from __future__ import annotations
