@@ -15,7 +15,7 @@ import pytest
 
 import gpuio
 from gpuio.cli import bench, main
-from gpuio.cli.bench import _cuda_baseline, _libfabric
+from gpuio.cli.bench import _cuda_baseline, _libfabric, _row_process
 from gpuio.cli.bench._cuda_baseline import DRIVER_FUNCTIONS
 from gpuio.cli.bench._fixture import MIN_FILE_BYTES, BenchFixture, BenchSettings, WrongBytesError
 from gpuio.cli.bench._load_generator import add_urgent_latency, measure_latencies, percentile
@@ -32,15 +32,20 @@ from gpuio.cli.bench import _libfabric, _raw_device
 
 _libfabric.MIN_ROUND_TRIPS = 1
 _raw_device.FIO_SETTINGS = [("io_uring", "1m", 8), ("libaio", "1m", 8)]
-sys.exit(main())
+if __name__ == "__main__":
+    sys.exit(main())
 """
 
 
-def measure_on_the_host(name, folder):
+def measure_on_the_host(name, folder, in_new_process=False):
     """Run one row on host memory, and return its figures."""
     fixture = BenchFixture(BenchSettings(folder, MIN_FILE_BYTES, 1, 1, gpu=False))
     fixture.make_file()
-    gpuio.run(bench.ROWS[name].measure(fixture, results := RowResults("")))
+    if in_new_process:
+        *_, results = _row_process.measure("", bench.ROWS[name].measure, fixture.settings, 600)
+    else:
+        gpuio.run(bench.ROWS[name].measure(fixture, results := RowResults("")))
+    assert results.error is None
     return results.figures
 
 
@@ -58,7 +63,8 @@ def no_gpu(monkeypatch):
 
 
 def test_every_row_that_can_run_gives_its_figures_as_json_and_cleans_up(tmp_path):
-    command = [sys.executable, "-c", MAIN_WITH_SHORT_BASELINES, "bench", "--json", *QUICK]
+    (script := tmp_path / "main.py").write_text(MAIN_WITH_SHORT_BASELINES)
+    command = [sys.executable, script, "bench", "--json", *QUICK]
     done = subprocess.run([*command, "--dir", tmp_path], capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
     report = json.loads(done.stdout)
@@ -68,9 +74,9 @@ def test_every_row_that_can_run_gives_its_figures_as_json_and_cleans_up(tmp_path
     ]
     assert {"disk", "small-reads-host", "remote-read", "stream"} <= set(report["rows"])
     for row in report["rows"].values():
-        assert any("met" in figure for figure in row["figures"])
+        assert row["figures"] and row["error"] is None
     assert "Measuring small-reads-host" in done.stderr
-    assert not list(tmp_path.iterdir())
+    assert list(tmp_path.iterdir()) == [script]
 
 
 @pytest.mark.ucx
@@ -163,6 +169,12 @@ def test_the_table_shows_the_peer_and_the_bar(tmp_path, capsys, no_gpu):
         (["file-read"], "needs a GPU"),
         (["--size", "1"], "at least 16MiB"),
         (["--dir", "missing"], "not a folder"),
+        (["Z1"], "--help lists the rows"),
+        (["kernel-*"], "needs a GPU"),
+        (["--timeout", "nan"], "more than 0"),
+        (["--resume"], "needs --output"),
+        (["--output", "missing/run.json"], "not a folder"),
+        (["--output", __file__], "add --resume"),
     ],
 )
 def test_a_bad_argument_is_one_line(capsys, no_gpu, arguments, why):
@@ -303,5 +315,5 @@ def test_the_rows_for_object_storage_work_on_host_memory_too(
         monkeypatch.setenv(name, value)
     if reason := bench.ROWS[name].why_unavailable(None):
         pytest.skip(reason)
-    figures = measure_on_the_host(name, tmp_path)
+    figures = measure_on_the_host(name, tmp_path, in_new_process=name.startswith("http"))
     assert any("met" in figure and figure["value"] > 0 for figure in figures)

@@ -27,7 +27,12 @@ SCAN_BYTES, SCAN_WINDOW_BYTES = 2 * GiB, 16 * MiB
 
 
 async def warm_rows(fixture: BenchFixture, results: RowResults) -> None:
-    """Look up random rows that are in the page cache, but not in gpuio's cache."""
+    """Look up 65,536 random rows that are in the page cache, but not in gpuio's cache.
+
+    The rows have 512 B, and then 4 KiB. The peer is `cupy.asarray(memmap[ids])`. The process has
+    freed a block of 16 MiB before the row begins, after which glibc keeps its heap. In a process
+    that has not, NumPy's temporary arrays take page faults, and lookups are slower.
+    """
     with fixture.blocking_context() as ctx:
         for nbytes, bar in MEMMAP_SPEEDUP_BARS.items():
             mapped = np.memmap(fixture.path, np.uint64, "r").reshape(-1, nbytes // WORD_BYTES)
@@ -44,7 +49,11 @@ async def warm_rows(fixture: BenchFixture, results: RowResults) -> None:
 
 
 async def cached_rows(fixture: BenchFixture, results: RowResults) -> None:
-    """Look up rows that are all in gpuio's cache, with the indices on the GPU."""
+    """Look up 65,536 random rows that are all in gpuio's cache, with the indices on the GPU.
+
+    The ceiling is `table[ids]` on an ordinary array in the GPU's memory, which queues 20 lookups
+    and waits once.
+    """
     with fixture.blocking_context(cache_bytes=fixture.size * 3 // 2) as ctx:
         ctx.read(fixture.path, fixture.buffer)
         for nbytes in MEMMAP_SPEEDUP_BARS:
@@ -66,7 +75,11 @@ async def cached_rows(fixture: BenchFixture, results: RowResults) -> None:
 
 
 async def cold_rows(fixture: BenchFixture, results: RowResults) -> None:
-    """Look up random rows that must come from the disk."""
+    """Look up 65,536 random rows that must come from the disk, on `nvme://`.
+
+    The ceiling is the disk's own random reads by Linux's AIO, with sorted offsets and the best of
+    three queues.
+    """
     cached_fractions: list[float] = []
 
     def evict_caches() -> None:
@@ -94,7 +107,11 @@ async def cold_rows(fixture: BenchFixture, results: RowResults) -> None:
 
 
 async def cold_scan(fixture: BenchFixture, results: RowResults) -> None:
-    """Scan a cold array window by window, with as much compute as IO."""
+    """Scan 2 GiB of a cold array in windows of 16 MiB, with as much compute as IO.
+
+    The time is divided by that of the IO alone, so perfect overlap gives 1 and none gives 2. The IO
+    alone is the quicker of one whole `read` and a scan with no compute, just before each run.
+    """
     nbytes = min(fixture.size, SCAN_BYTES)
     window = min(SCAN_WINDOW_BYTES, nbytes // 4)
     whole, compute = fixture.buffer[:nbytes], make_compute_step(fixture)

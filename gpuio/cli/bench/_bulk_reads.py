@@ -7,7 +7,6 @@ import gpuio
 from gpuio.cli.bench import _kvikio_baseline
 from gpuio.cli.bench._fixture import BenchFixture, Trial
 from gpuio.cli.bench._report import RowResults
-from gpuio.cli.bench._subprocesses import in_new_process
 from gpuio.cli.bench._trials import bus_trial, whole_file_trial, with_warm_up
 
 BUSY_STEP_S = 0.005
@@ -15,7 +14,14 @@ BACK_TO_BACK = 4
 
 
 async def warm_file_to_gpu(fixture: BenchFixture, results: RowResults) -> None:
-    """Read the whole file, beside a tuned KvikIO and the bus."""
+    """Read the whole warm file to the GPU, beside KvikIO and the bus.
+
+    KvikIO has the best of 2 to 32 threads and tasks of 1 to 16 MiB. The bus's rate is that of one
+    copy of up to 1 GiB from pinned memory. Each turn of gpuio and of KvikIO is two runs, of which
+    the second counts. The row also reports gpuio's staging memory, and the GPU memory that the
+    first read has taken. gpuio allocates none for a read, but the driver takes some for its streams
+    and pinned slots.
+    """
     tuning = await _kvikio_baseline.tune(fixture)
     free_bytes = fixture.xp.cuda.runtime.memGetInfo
     async with gpuio.Context() as ctx:
@@ -41,7 +47,10 @@ async def warm_file_to_gpu(fixture: BenchFixture, results: RowResults) -> None:
 
 
 async def warm_file_on_busy_loop(fixture: BenchFixture, results: RowResults) -> None:
-    """Read the whole file while the event loop runs Python in long steps."""
+    """Read the whole warm file while the event loop runs Python in steps of 5 ms.
+
+    The ceiling is the same read on an idle loop.
+    """
 
     async def read_while_busy() -> None:
         async def compute() -> None:
@@ -66,11 +75,13 @@ async def warm_file_on_busy_loop(fixture: BenchFixture, results: RowResults) -> 
 
 
 async def warm_file_on_two_cores(fixture: BenchFixture, results: RowResults) -> None:
-    """Read the whole file in a process that has two cores, beside KvikIO."""
-    await in_new_process(_on_two_cores, fixture, results, cores=2)
+    """Read the whole warm file in a process that has two cores, beside KvikIO.
 
+    KvikIO has the best of 2 to 32 threads and tasks of 1 to 16 MiB. gpuio is timed for one read,
+    and for four reads back to back. After each of its runs the row waits until the page cache is
+    unpinned, since that would slow the next run.
+    """
 
-async def _on_two_cores(fixture: BenchFixture, results: RowResults) -> None:
     async def read_back_to_back() -> None:
         for _ in range(BACK_TO_BACK):
             await ctx.read(fixture.path, fixture.buffer)

@@ -88,7 +88,12 @@ async def _capture(
 
 
 async def save_until_captured(fixture: BenchFixture, results: RowResults) -> None:
-    """Time a save until it is captured, beside PyTorch's `async_save`."""
+    """Time a repeated save of 120 tensors of 16 MiB, until they may change again.
+
+    The peer is PyTorch's `dcp.async_save`, which keeps its pinned staging. It runs with
+    `BlockingAsyncStager`, and with a stager that queues every copy and waits once. The tensors
+    change after each capture, so a late copy fails the row.
+    """
     state = _TrainingState(fixture, results.scale(fixture, TENSORS, "tensors", 2 * GiB))
     path = str(fixture.settings.folder / "checkpoint.safetensors")
 

@@ -7,17 +7,21 @@ import os
 import gpuio
 from gpuio.cli.bench._capture import time_until_captured
 from gpuio.cli.bench._fixture import BenchFixture, GiB, MiB
+from gpuio.cli.bench._llama import llama
 from gpuio.cli.bench._load_generator import add_urgent_latency
 from gpuio.cli.bench._many_tensors import SCALE, WEIGHT, WEIGHTS
 from gpuio.cli.bench._model_file import ModelFile, pattern_tensor
-from gpuio.cli.bench._models import llama
 from gpuio.cli.bench._report import RowResults
 
 MAX_COST = 0.1
 
 
 async def checksum_costs(fixture: BenchFixture, results: RowResults) -> None:
-    """Load a step with and without its checksums, and capture it likewise."""
+    """Load a training run's step with and without its checksums, and capture it likewise.
+
+    The row compares `run.load()`, which includes finding the step, with `ctx.load(verify=False)`.
+    It uses the models of `model-load` and of `model-load-experts`.
+    """
     count = results.scale(fixture, WEIGHTS, "weights", 4 * GiB)
     experts = {
         f"experts.{number}.{name}": tensor

@@ -23,7 +23,11 @@ MAX_DISK_BYTES = GiB
 
 
 async def cold_read_and_durable_write(fixture: BenchFixture, results: RowResults) -> None:
-    """Read a cold file on nvme:// and write one durably, beside direct IO and KvikIO."""
+    """Read 1 GiB of a cold file on `nvme://`, and write as much durably.
+
+    The ceiling is plain direct IO from threads, at the best of three depths. With a GPU, KvikIO
+    runs too, with 16 threads and tasks of 4 MiB.
+    """
     nbytes = min(fixture.size, MAX_DISK_BYTES)
     buffer, copy = fixture.buffer[:nbytes], f"{fixture.path}-copy"
     host = aligned_empty(nbytes) if fixture.settings.gpu else buffer

@@ -14,8 +14,8 @@ import numpy as np
 
 from gpuio.cli.bench._direct_io import DIRECT_IO_SETTINGS, delete_and_sync, direct_io, sync_folder
 from gpuio.cli.bench._fixture import BenchFixture, Trial, timed
+from gpuio.cli.bench._llama import llama
 from gpuio.cli.bench._model_file import pattern_tensor
-from gpuio.cli.bench._models import llama
 from gpuio.cli.bench._report import RowResults
 from gpuio.cli.bench._trials import bus_if_gpu
 from gpuio.device import aligned_empty
@@ -87,7 +87,10 @@ def _checkpointed(fixture: BenchFixture) -> Iterator[_CheckpointedModel]:
 
 
 async def load(fixture: BenchFixture, results: RowResults) -> None:
-    """Load a checkpoint that PyTorch has written, from the page cache."""
+    """Load the model of `model-load` in place by `dcp.load`, from the page cache.
+
+    PyTorch's own writer has made the checkpoint, and the peer is its own reader. There is one rank.
+    """
     with _checkpointed(fixture) as model:
         model.dcp.save(model.tensors, storage_writer=model.dcp.FileSystemWriter(model.folder))
         readers = {"gpuio": model.adapter.StorageReader, "stock": model.dcp.FileSystemReader}
@@ -99,7 +102,12 @@ async def load(fixture: BenchFixture, results: RowResults) -> None:
 
 
 async def save(fixture: BenchFixture, results: RowResults) -> None:
-    """Time `dcp.save` and `dcp.async_save`: until they return, and until durable."""
+    """Time `dcp.save` and `dcp.async_save` of that model: until they return, and until durable.
+
+    The peer is PyTorch's own writer. For `dcp.save` it has the better of 4 and 16 threads, and for
+    `dcp.async_save` it keeps its pinned staging. The ceiling is plain direct IO from threads, at
+    the best of three depths.
+    """
     with _checkpointed(fixture) as model:
         dcp, held_s = model.dcp, list[float]()
 

@@ -48,6 +48,11 @@ class WrongBytesError(gpuio.Error):
     """A trial ended with bytes that are not the file's, so its timing means nothing."""
 
 
+def region_uri(pid: int | None = None) -> str:
+    """Return the URI of the region that a row's process may make, by default of this process."""
+    return f"mem://localhost/gpuio-bench-{pid or os.getpid()}"
+
+
 def why_no_gpu() -> str | None:
     """Return why the rows that need a GPU cannot run, or None if they can."""
     try:

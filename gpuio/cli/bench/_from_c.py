@@ -13,7 +13,10 @@ from gpuio.cli.bench._trials import whole_file_trial, with_warm_up
 
 
 async def warm_file_from_c(fixture: BenchFixture, results: RowResults) -> None:
-    """Read the whole file from a C program and from Python, in turns."""
+    """Read the whole warm file from a C program and from Python, in turns.
+
+    The C program calls `libgpuio`, and times the read itself.
+    """
     program, source = fixture.settings.folder / "from_c", Path(__file__).with_name("from_c.c")
     command = [
         "cc",

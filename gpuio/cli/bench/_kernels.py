@@ -61,7 +61,10 @@ STEPS = {"in order": 1, "scattered": 0x9E3779B97F4A7C15}
 
 
 async def fault_latency(fixture: BenchFixture, results: RowResults) -> None:
-    """Time each fault of a single warp on warm pages."""
+    """Time each fault of a running kernel on warm pages of 4 KiB.
+
+    The time is taken inside the kernel, by one warp whose faults come back to back.
+    """
     with (
         fixture.blocking_context() as ctx,
         ctx.array(fixture.path, dtype=np.uint64, offset=0) as data,
@@ -76,7 +79,10 @@ async def fault_latency(fixture: BenchFixture, results: RowResults) -> None:
 
 
 async def fault_rate(fixture: BenchFixture, results: RowResults) -> None:
-    """Count the faults per second of a grid that fills the GPU."""
+    """Count the faults per second of a grid that fills the GPU.
+
+    It faults once on each page of the warm file, in a random order.
+    """
 
     async def trial() -> float:
         count, blocks = fixture.size // FAULT_PAGE_BYTES, fixture.full_grid_blocks(BLOCK_THREADS)
@@ -91,7 +97,11 @@ async def fault_rate(fixture: BenchFixture, results: RowResults) -> None:
 
 
 async def second_pass(fixture: BenchFixture, results: RowResults) -> None:
-    """Sum pages that a view already has, beside the same kernel on an ordinary array."""
+    """Sum 256 MiB that a view already has, in order and scattered.
+
+    The file fits in its view, and then it does not. The ceiling is the same kernel on an ordinary
+    array.
+    """
     count = 1 << (min(RESIDENT_BYTES, fixture.size // 2) // WORD_BYTES).bit_length() - 1
     plain = fixture.buffer[: count * WORD_BYTES]
     with fixture.blocking_context() as ctx:

@@ -26,7 +26,6 @@ from gpuio.cli.bench._fixture import (
 from gpuio.cli.bench._load_generator import add_urgent_latency
 from gpuio.cli.bench._many_files import ManyFiles, request_each
 from gpuio.cli.bench._report import RowResults
-from gpuio.cli.bench._subprocesses import in_new_process
 from gpuio.cli.bench._trials import bus_if_gpu
 
 BLOCKS, LAYERS = 1024, 64
@@ -77,7 +76,13 @@ class _PagedCache:
 
 
 async def read_in_one_request(fixture: BenchFixture, results: RowResults) -> None:
-    """Fill the cache from all its files in one request, beside plain CUDA."""
+    """Fill a paged KV cache from 1,024 warm files of 2 MiB, with one `read_many`.
+
+    The cache has 64 layers, whose pages have 16 tokens, 8 heads and 128 channels of 2 bytes. A file
+    holds one block's page of every layer. *Head first* is a cache whose heads are outermost in
+    memory. The peer, *plain CUDA*, is a C program with its best number of threads, each with two
+    pinned slots and a kernel that moves a file's pages.
+    """
     files = _block_files(fixture, results)
     cache, head_first = (_PagedCache(fixture, len(files.contents), each) for each in (False, True))
 
@@ -98,11 +103,10 @@ async def read_in_one_request(fixture: BenchFixture, results: RowResults) -> Non
 
 
 async def read_file_by_file(fixture: BenchFixture, results: RowResults) -> None:
-    """Fill the cache with a request for each file, and time the calls themselves."""
-    await in_new_process(_read_file_by_file, fixture, results)
+    """Fill the cache of `kv-read` with a request for each file, and time the calls themselves.
 
-
-async def _read_file_by_file(fixture: BenchFixture, results: RowResults) -> None:
+    The layers are CuPy's arrays, and then PyTorch's. The caller yields to the loop every 0.25 ms.
+    """
     files = _block_files(fixture, results)
     cache = _PagedCache(fixture, len(files.contents))
     column, rows = cache.offsets[:, :1].copy(), cache.rows[:, None].tolist()
@@ -135,7 +139,10 @@ async def _read_file_by_file(fixture: BenchFixture, results: RowResults) -> None
 
 
 async def write_in_one_request(fixture: BenchFixture, results: RowResults) -> None:
-    """Write the whole cache to new files in one request, beside plain CUDA."""
+    """Write the cache of `kv-read` to new files with one `write_many`, beside plain CUDA.
+
+    Nothing is synced.
+    """
     files = _block_files(fixture, results)
     cache, head_first = (_PagedCache(fixture, len(files.contents), each) for each in (False, True))
 

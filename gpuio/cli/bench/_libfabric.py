@@ -24,7 +24,10 @@ PINGPONG_TIMEOUT_S = 300
 
 
 async def warm_reads_by_libfabric(fixture: BenchFixture, results: RowResults) -> None:
-    """Read a remote region and a warm remote file into host memory."""
+    """Read a server's region and its warm file to host memory, by libfabric's tcp provider.
+
+    The ceiling is `fi_pingpong`, with the best of its three modes and with messages of 4 MiB.
+    """
     fixture = BenchFixture(fixture.settings._replace(gpu=False))
     round_trips = max(fixture.size // MESSAGE_BYTES, MIN_ROUND_TRIPS)
     async with remote_source(fixture, exposed=True) as (ctx, region):

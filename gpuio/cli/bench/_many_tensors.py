@@ -27,7 +27,9 @@ TINY_TENSORS, TINY_TENSOR = 30_000, ("float32", (8, 8))
 async def load_experts(fixture: BenchFixture, results: RowResults) -> None:
     """Load a mixture of experts into new tensors and in place, beside other loaders.
 
-    No peer loads in place, so that is compared with the peers' loads of new tensors too.
+    The model has 9,216 weights of 384 KiB, each followed by a scale of 192 B. The peers are those
+    of `model-load`. None of them loads in place, so `into=` is compared with their loads of new
+    tensors.
     """
     torch: Any = importlib.import_module("torch")
     model = _experts(fixture, "experts", results.scale(fixture, WEIGHTS, "weights", 4 * GiB))
@@ -63,7 +65,7 @@ async def load_experts(fixture: BenchFixture, results: RowResults) -> None:
 
 
 async def load_tiny_tensors(fixture: BenchFixture, results: RowResults) -> None:
-    """Load very many tiny tensors into NumPy, beside each way that safetensors has."""
+    """Load 30,000 tensors of 256 B into NumPy, beside each way that safetensors has."""
     fixture, count = fixture.on_host(), results.scale(fixture, TINY_TENSORS, "tensors", GiB)
     tensors = {f"model.layers.{number}.bias": TINY_TENSOR for number in range(count)}
     with ModelFile(fixture, "tiny", tensors, "numpy").written() as model:

@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from gpuio.cli.bench._fixture import BenchFixture, BenchSettings, MiB
-from gpuio.cli.bench._subprocesses import peer_process
+from gpuio.cli.bench._peer_process import peer_process
 from gpuio.transports.remote.connection import disable_pacing_on_loopback
 
 CONNECTIONS = 8

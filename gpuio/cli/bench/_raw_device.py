@@ -22,7 +22,11 @@ each request, and fio can be four times slower.
 
 
 async def sequential_read_and_write(fixture: BenchFixture, results: RowResults) -> None:
-    """Read the device and write it durably, beside fio at its best settings."""
+    """Read 1 GiB of a loop device to host memory and write it durably, beside fio.
+
+    fio has the best of io_uring and libaio, of blocks of 1 to 16 MiB, and of two depths. Its
+    buffers are on huge pages, as gpuio's are.
+    """
     buffer, image = aligned_empty(min(fixture.size, MAX_DEVICE_BYTES)), f"{fixture.path}-image"
     direct_io(fixture.path, buffer, False, *DIRECT_IO_SETTINGS[0])
     direct_io(image, buffer, True, *DIRECT_IO_SETTINGS[0])
@@ -48,7 +52,6 @@ async def sequential_read_and_write(fixture: BenchFixture, results: RowResults) 
                 for name, rate in rates.items():
                     results.add(f"{work}: {name}", rate, "GB/s")
                 results.add(f"{work}: gpuio / fio", rates["gpuio"] / rates["fio"], "%", at_least=90)
-    os.unlink(image)
 
 
 def _fio_trial(device: str, work: str, engine: str, block: str, depth: int) -> Trial:

@@ -2,14 +2,22 @@
 
 import contextlib
 import functools
-import os
 from collections.abc import AsyncIterator, Callable, Mapping
 from typing import Any
 
 import numpy as np
 
 import gpuio
-from gpuio.cli.bench._fixture import BenchFixture, GiB, KiB, Stopwatch, StopwatchTrial, Trial, timed
+from gpuio.cli.bench._fixture import (
+    BenchFixture,
+    GiB,
+    KiB,
+    Stopwatch,
+    StopwatchTrial,
+    Trial,
+    region_uri,
+    timed,
+)
 from gpuio.cli.bench._load_generator import add_urgent_latency, measure_mixed_load
 from gpuio.cli.bench._report import RowResults
 from gpuio.cli.bench._trials import bus_trial, with_warm_up
@@ -21,7 +29,7 @@ SCATTERED_BLOCKS, SCATTERED_BLOCK_BYTES = 4096, 32 * KiB
 @contextlib.asynccontextmanager
 async def _region(fixture: BenchFixture) -> AsyncIterator[tuple[gpuio.Context, str, Any]]:
     """Yield a context, the region's URI, and a view of it that the GPU can verify and clear."""
-    source = f"mem://localhost/gpuio-bench-{os.getpid()}?pin=true&fallback=false"
+    source = f"{region_uri()}?pin=true&fallback=false"
     async with gpuio.Context() as ctx:
         view = await ctx.map(source, min(fixture.size, MAX_REGION_BYTES), create=True)
         await ctx.read(fixture.path, view)
@@ -29,7 +37,10 @@ async def _region(fixture: BenchFixture) -> AsyncIterator[tuple[gpuio.Context, s
 
 
 async def whole_region(fixture: BenchFixture, results: RowResults) -> None:
-    """Copy the whole region to the GPU and back."""
+    """Copy a pinned region of 1 GiB to the GPU and back, beside the bus.
+
+    Each turn is two runs, of which the second counts.
+    """
     async with _region(fixture) as (ctx, source, view):
         buffer = fixture.buffer[: view.size]
         trials = {
@@ -40,7 +51,11 @@ async def whole_region(fixture: BenchFixture, results: RowResults) -> None:
 
 
 async def scattered_blocks(fixture: BenchFixture, results: RowResults) -> None:
-    """Copy scattered blocks in one request, beside a loop of cudaMemcpyAsync."""
+    """Copy 4,096 scattered blocks of 32 KiB of a pinned region in one request, both ways.
+
+    The peer is a loop of `cudaMemcpyAsync`, from Python. Each turn is two runs, of which the second
+    counts.
+    """
     async with _region(fixture) as (ctx, source, view):
         stored, cuda = view.reshape(-1, SCATTERED_BLOCK_BYTES), fixture.xp.cuda
         count = min(SCATTERED_BLOCKS, len(stored))
@@ -95,7 +110,10 @@ async def scattered_blocks(fixture: BenchFixture, results: RowResults) -> None:
 
 
 async def urgent_region_reads(fixture: BenchFixture, results: RowResults) -> None:
-    """Send urgent reads of the region, beside bulk reads of it and then of a file."""
+    """Send urgent reads of 64 KiB of a pinned region by name, one every 2 ms.
+
+    Beside them are bulk reads of that region, and then of the warm file.
+    """
     async with _region(fixture) as (ctx, source, view):
 
         def read(buffer: Any, offset: int) -> Any:

@@ -14,8 +14,8 @@ import gpuio
 from gpuio.cli.bench import _network_baselines
 from gpuio.cli.bench._fixture import BenchFixture, BenchSettings
 from gpuio.cli.bench._load_generator import measure_mixed_load
+from gpuio.cli.bench._peer_process import peer_process
 from gpuio.cli.bench._report import RowResults
-from gpuio.cli.bench._subprocesses import peer_process
 from gpuio.cli.bench._trials import read_many_trial, with_warm_up
 
 REMOTE_PIECES, REMOTE_PIECE_BYTES = 16_384, 4096
@@ -56,7 +56,10 @@ def _run_server(pipe: Connection, settings: BenchSettings, token: str, exposed: 
 
 
 async def warm_file_by_tcp(fixture: BenchFixture, results: RowResults) -> None:
-    """Read the whole remote file, beside plain `sendfile`."""
+    """Read the whole warm file from a gpuio server in another process, by TCP on loopback.
+
+    The peer is plain `sendfile` on eight connections.
+    """
     async with remote_source(fixture) as (ctx, source):
         with _network_baselines.sendfile(fixture) as plain:
             ours = functools.partial(ctx.read, source, fixture.buffer)
@@ -71,7 +74,11 @@ async def warm_file_by_tcp(fixture: BenchFixture, results: RowResults) -> None:
 
 
 async def exposed_array_by_ucx(fixture: BenchFixture, results: RowResults) -> None:
-    """Read the server's GPU array by CUDA IPC, beside bare UCXX."""
+    """Read an array that another process has exposed on the same GPU, by CUDA IPC.
+
+    The ceiling is bare UCXX. Both make 16 reads at once, and then one alone, which is so short that
+    it mostly times the round trips.
+    """
     async with remote_source(fixture, exposed=True) as (ctx, region):
         source = f"{region}&via=ucx&fallback=false"
         await (first := ctx.read(source, fixture.buffer))
@@ -104,7 +111,7 @@ async def exposed_array_by_ucx(fixture: BenchFixture, results: RowResults) -> No
 
 
 async def urgent_remote_reads(fixture: BenchFixture, results: RowResults) -> None:
-    """Send urgent reads beside bulk reads of the remote file."""
+    """Send an urgent read of 64 KiB every 2 ms, beside the bulk reads of `remote-read`."""
     async with remote_source(fixture) as (ctx, source):
 
         def read(buffer: Any, offset: int) -> Any:
@@ -119,7 +126,7 @@ async def urgent_remote_reads(fixture: BenchFixture, results: RowResults) -> Non
 
 
 async def encrypted_reads(fixture: BenchFixture, results: RowResults) -> None:
-    """Read the whole remote file through TLS, alone and then beside urgent reads."""
+    """Read a server's whole warm file through TLS, alone and then beside urgent reads."""
     async with remote_source(fixture) as (ctx, plain_source):
         source = f"{plain_source}?encrypt=true"
         bulk = functools.partial(ctx.read, source, fixture.buffer)
@@ -137,7 +144,7 @@ async def encrypted_reads(fixture: BenchFixture, results: RowResults) -> None:
 
 
 async def scattered_remote_pieces(fixture: BenchFixture, results: RowResults) -> None:
-    """Read many small pieces of the remote file with `read_many`."""
+    """Read 16,384 random pieces of 4 KiB from a server's warm file, with one `read_many`."""
     blocks = fixture.xp.empty((REMOTE_PIECES, REMOTE_PIECE_BYTES), np.uint8)
     async with remote_source(fixture) as (ctx, source):
         trial = read_many_trial(fixture, blocks, functools.partial(ctx.read_many, source))

@@ -10,34 +10,39 @@ from typing import NamedTuple
 import gpuio
 from gpuio.cli.bench import (
     _arrays,
+    _batches,
     _block_store,
     _bulk_reads,
     _capture,
     _checksums,
     _chunked,
+    _deadlines,
     _disk,
     _distributed,
     _from_c,
     _kernels,
     _kv_cache,
-    _latency,
     _libfabric,
     _lmcache,
     _many_tensors,
-    _models,
-    _objects,
-    _pipelines,
+    _model_load,
+    _model_save,
+    _nginx_reads,
     _raw_device,
     _regions,
     _remote,
     _save_call,
+    _scattered_read,
+    _slow_store_reads,
     _small_files,
     _small_reads,
+    _streams,
     _tokens,
     _torch_load,
     _transformers,
+    _urgent_reads,
 )
-from gpuio.cli.bench._subprocesses import RowFunction
+from gpuio.cli.bench._row_process import RowFunction
 from gpuio.transports.remote import backends, ucx
 
 
@@ -52,6 +57,8 @@ class BenchRow(NamedTuple):
     """The programs that must be in PATH."""
     needs_loop_device: bool = False
     needs_libfabric: bool = False
+    cores: int | None = None
+    """How many cores the row's process may use, if not all."""
 
     def why_unavailable(self, no_gpu: str | None) -> str | None:
         """Return what this machine lacks for the row, or None if the row can run."""
@@ -86,7 +93,7 @@ JOBS = {
             _bulk_reads.warm_file_on_busy_loop,
         ),
         "file-read-two-cores": BenchRow(
-            "A warm file to the GPU, on two cores", _bulk_reads.warm_file_on_two_cores
+            "A warm file to the GPU, on two cores", _bulk_reads.warm_file_on_two_cores, cores=2
         ),
         "disk": BenchRow(
             "A cold read and a durable write, on nvme://",
@@ -103,17 +110,17 @@ JOBS = {
     },
     "Keep urgent reads fast": {
         "urgent-read": BenchRow(
-            "Urgent reads beside a bulk read of a warm file", _latency.urgent_beside_bulk
+            "Urgent reads beside a bulk read of a warm file", _urgent_reads.urgent_beside_bulk
         ),
         "urgent-read-busy-gpu": BenchRow(
             "Urgent reads beside a bulk read, while kernels fill the GPU",
-            _latency.urgent_beside_kernels,
+            _urgent_reads.urgent_beside_kernels,
         ),
         "urgent-read-kvikio": BenchRow(
-            "Urgent reads beside a bulk read, on the KvikIO engine", _latency.urgent_on_kvikio
+            "Urgent reads beside a bulk read, on the KvikIO engine", _urgent_reads.urgent_on_kvikio
         ),
         "deadlines": BenchRow(
-            "The deadlines that small and large reads miss at 70% load", _latency.missed_deadlines
+            "The deadlines that small and large reads miss at 70% load", _deadlines.missed_deadlines
         ),
     },
     "Read and write many small pieces": {
@@ -129,7 +136,7 @@ JOBS = {
             "Warm 256 KiB reads to the GPU, from 64 tasks", _small_reads.medium_reads_to_gpu
         ),
         "scattered-read": BenchRow(
-            "65,536 pieces of a warm file, in one read_many", _small_reads.scattered_pieces
+            "65,536 pieces of a warm file, in one read_many", _scattered_read.scattered_pieces
         ),
         "small-file-writes": BenchRow(
             "4,096 new files of 128 KiB, from host memory",
@@ -140,12 +147,12 @@ JOBS = {
     "Load a model": {
         "model-load": BenchRow(
             "A warm Llama-shaped safetensors file to PyTorch",
-            _models.load_warm,
+            _model_load.load_warm,
             packages=LOADER_PACKAGES,
         ),
         "model-load-cold": BenchRow(
             "A cold Llama-shaped safetensors file to PyTorch",
-            _models.load_cold,
+            _model_load.load_cold,
             packages=LOADER_PACKAGES,
         ),
         "model-load-experts": BenchRow(
@@ -171,7 +178,7 @@ JOBS = {
     "Checkpoint a run": {
         "model-save": BenchRow(
             "A save of a Llama-shaped model, until it is durable",
-            _models.save,
+            _model_save.save,
             packages=LOADER_PACKAGES[:2],
         ),
         "checkpoint-capture": BenchRow(
@@ -259,15 +266,15 @@ JOBS = {
             needs_gpu=False,
         ),
         "shuffled-batches": BenchRow(
-            "Shuffled batches of warm 4 KiB rows", _pipelines.shuffled_batches, packages=("torch",)
+            "Shuffled batches of warm 4 KiB rows", _batches.shuffled_batches, packages=("torch",)
         ),
         "stream": BenchRow(
             "A stream of a warm file, beside as much compute",
-            _pipelines.stream_beside_compute,
+            _streams.stream_beside_compute,
             needs_gpu=False,
         ),
         "three-streams": BenchRow(
-            "Three streams of a warm file at once", _pipelines.three_streams, needs_gpu=False
+            "Three streams of a warm file at once", _streams.three_streams, needs_gpu=False
         ),
     },
     "Read scientific arrays": {
@@ -303,20 +310,22 @@ JOBS = {
     },
     "Use object storage": {
         "http-read": BenchRow(
-            "A warm file from nginx to the GPU, by HTTP", _objects.nginx_by_http, programs=NGINX
+            "A warm file from nginx to the GPU, by HTTP", _nginx_reads.nginx_by_http, programs=NGINX
         ),
         "https-read": BenchRow(
-            "A warm file from nginx to the GPU, by HTTPS", _objects.nginx_by_https, programs=NGINX
+            "A warm file from nginx to the GPU, by HTTPS",
+            _nginx_reads.nginx_by_https,
+            programs=NGINX,
         ),
         "object-read": BenchRow(
             "An object and a model, from a server that is as slow as S3",
-            _objects.from_slow_store,
+            _slow_store_reads.from_slow_store,
             packages=("torch",),
             programs=("cc",),
         ),
         "object-urgent-read": BenchRow(
             "Urgent reads beside bulk, from a server as slow as S3",
-            _objects.urgent_beside_slow_store,
+            _slow_store_reads.urgent_beside_slow_store,
             programs=("cc",),
         ),
     },

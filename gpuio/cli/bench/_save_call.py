@@ -14,7 +14,10 @@ MOMENTS = ("step", "exp_avg", "exp_avg_sq")
 
 
 async def save_call(fixture: BenchFixture, results: RowResults) -> None:
-    """Time the call alone, beside the `detach` of each tensor that `state_dict` makes."""
+    """Time the call alone of a save of 18,432 tensors, as a state dict and as an optimizer's state.
+
+    For scale, the row also times a `detach` of each tensor, which `state_dict` itself does.
+    """
     torch: Any = importlib.import_module("torch")
     device = "cuda:0" if fixture.settings.gpu else "cpu"
     count = results.scale(fixture, TENSORS // len(MOMENTS), "parameters", GiB) * len(MOMENTS)

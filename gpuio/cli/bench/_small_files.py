@@ -18,7 +18,12 @@ POOL_THREADS = (1, 2, 4, 8, 16, 32)
 
 
 async def write_new_files(fixture: BenchFixture, results: RowResults) -> None:
-    """Write new files from the host, beside a pool of `open`, `write` and `rename`."""
+    """Write 4,096 new files of 128 KiB from host memory.
+
+    gpuio uses one `write_many`, and then a `write` for each file, yielding to the loop every 0.25
+    ms. The peer is a pool with the best of 1 to 32 threads, which open, write and rename. Nothing
+    is synced.
+    """
     fixture, count = fixture.on_host(), results.scale(fixture, FILES, "files", GiB)
     files = ManyFiles(fixture, count, FILE_BYTES)
     blocks, offsets = files.contents.copy(), np.zeros(count, np.int64)

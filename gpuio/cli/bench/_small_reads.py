@@ -1,4 +1,4 @@
-"""Benchmarks of many small reads from the page cache."""
+"""Benchmarks of many small reads from the page cache, each of which is a request."""
 
 import asyncio
 import contextlib
@@ -16,15 +16,11 @@ from gpuio.cli.bench import _kvikio_baseline
 from gpuio.cli.bench._fixture import BenchFixture, KiB, Stopwatch, StopwatchTrial, timed
 from gpuio.cli.bench._load_generator import add_urgent_latency
 from gpuio.cli.bench._report import RowResults
-from gpuio.cli.bench._subprocesses import in_new_process
-from gpuio.cli.bench._trials import bus_if_gpu, read_many_trial
+from gpuio.cli.bench._trials import bus_if_gpu
 
 TASKS = 64
 SMALL_BLOCK_BYTES, MEDIUM_BLOCK_BYTES = 4 * KiB, 256 * KiB
 READS_PER_SAMPLE = 8
-SCATTERED_PIECES = 65536
-PIECE_RATE_BARS = {4 * KiB: 5, 512: 11}
-"""For each size of a piece, the millions of pieces per second that gpuio should reach."""
 
 AsyncRead = Callable[[Any, Any], Awaitable[object]]
 
@@ -75,11 +71,11 @@ class _TaskReads:
 
 
 async def small_reads_to_gpu(fixture: BenchFixture, results: RowResults) -> None:
-    """Read small blocks to the GPU from many tasks, beside KvikIO on threads."""
-    await in_new_process(_small_reads_to_gpu, fixture, results)
+    """Read random blocks of 4 KiB to the GPU from 64 tasks, on a handle and by name.
 
-
-async def _small_reads_to_gpu(fixture: BenchFixture, results: RowResults) -> None:
+    The peer is KvikIO's `read` under `asyncio.to_thread`. gpuio goes first, because KvikIO's
+    threads leave CUDA streams behind.
+    """
     reads = _TaskReads(fixture, SMALL_BLOCK_BYTES)
     async with gpuio.Context() as ctx, ctx.open(fixture.path) as handle:
         trials = reads.gpuio_trials(ctx, handle)
@@ -96,11 +92,7 @@ async def _small_reads_to_gpu(fixture: BenchFixture, results: RowResults) -> Non
 
 
 async def medium_reads_to_gpu(fixture: BenchFixture, results: RowResults) -> None:
-    """Read blocks of 256 KiB to the GPU from many tasks, beside the bus."""
-    await in_new_process(_medium_reads_to_gpu, fixture, results)
-
-
-async def _medium_reads_to_gpu(fixture: BenchFixture, results: RowResults) -> None:
+    """Read random blocks of 256 KiB to the GPU from 64 tasks, on a handle and by name."""
     reads = _TaskReads(fixture, MEDIUM_BLOCK_BYTES)
     async with gpuio.Context() as ctx, ctx.open(fixture.path) as handle:
         trials = reads.gpuio_trials(ctx, handle)
@@ -113,11 +105,13 @@ async def _medium_reads_to_gpu(fixture: BenchFixture, results: RowResults) -> No
 
 
 async def small_reads_to_host(fixture: BenchFixture, results: RowResults) -> None:
-    """Read small blocks to the host from many tasks, beside turbofile and `preadv`."""
-    await in_new_process(_small_reads_to_host, fixture.on_host(), results)
+    """Read random blocks of 4 KiB to host memory from 64 tasks, on a handle and by name.
 
-
-async def _small_reads_to_host(fixture: BenchFixture, results: RowResults) -> None:
+    The peers are `os.preadv` under `asyncio.to_thread`, and turbofile if it is installed. turbofile
+    gets arrays or memoryviews, whichever is quicker. It is also compared with gpuio where each task
+    reads one block over and over, which leaves little but each library's own cost.
+    """
+    fixture = fixture.on_host()
     reads = _TaskReads(fixture, SMALL_BLOCK_BYTES)
     async with gpuio.Context() as ctx, ctx.open(fixture.path) as handle:
         with open(fixture.path, "rb") as file:
@@ -159,33 +153,7 @@ async def _add_times_beside_turbofile(
                 results.add(f"{name}: handle / that", max(rates.values()) / ours, "x", at_most=2.5)
 
 
-async def scattered_pieces(fixture: BenchFixture, results: RowResults) -> None:
-    """Read many small pieces with `read_many`, beside indexing a memmap."""
-    async with gpuio.Context() as ctx, ctx.open(fixture.path) as handle:
-        for nbytes, bar in PIECE_RATE_BARS.items():
-            table = np.memmap(fixture.path, np.uint8, "r").reshape(-1, nbytes)
-            blocks = fixture.xp.empty((SCATTERED_PIECES, nbytes), np.uint8)
-            trials = {
-                "name": read_many_trial(
-                    fixture, blocks, functools.partial(ctx.read_many, fixture.path)
-                ),
-                "handle": read_many_trial(fixture, blocks, handle.read_many),
-                "peer": read_many_trial(
-                    fixture, blocks, functools.partial(_from_memmap, fixture, table)
-                ),
-            }
-            rates = await fixture.median_rates(trials)
-            results.add(f"{nbytes} B, by name", rates["name"], "M/s", at_least=bar)
-            results.add(f"{nbytes} B, on a handle", rates["handle"], "M/s")
-            results.add(f"{nbytes} B, cupy.asarray(memmap[ids])", rates["peer"], "M/s")
-
-
 def _add_rates(results: RowResults, rates: dict[str, float], peer: str, speedup_bar: int) -> None:
     results.add("by name", rates["by name"], "k/s")
     results.add(peer, rates["peer"], "k/s")
     results.add("handle / peer", rates["on a handle"] / rates["peer"], "x", at_least=speedup_bar)
-
-
-def _from_memmap(fixture: BenchFixture, table: Any, blocks: Any, offsets: Any, rows: Any) -> None:
-    blocks[fixture.xp.asarray(rows)] = fixture.xp.asarray(table[offsets // table.shape[1]])
-    fixture.synchronize()

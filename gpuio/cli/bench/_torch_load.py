@@ -7,8 +7,8 @@ from typing import Any
 
 from gpuio.cli.bench._direct_io import delete_and_sync
 from gpuio.cli.bench._fixture import BenchFixture
+from gpuio.cli.bench._llama import llama
 from gpuio.cli.bench._model_file import ModelFile, pattern_tensor
-from gpuio.cli.bench._models import llama
 from gpuio.cli.bench._report import RowResults
 from gpuio.cli.bench._trials import bus_if_gpu
 
@@ -16,7 +16,11 @@ MAPPED, READ = "torch.load(mmap=True)", "torch.load"
 
 
 async def load_warm(fixture: BenchFixture, results: RowResults) -> None:
-    """Load a model's .pt file from the page cache."""
+    """Load the model of `model-load` from a warm file that `torch.save` has written.
+
+    The peer is `torch.load`, with and without `mmap=True`. With it, the peer has the faster of
+    `map_location` and of mapping to the host and then copying.
+    """
     torch = importlib.import_module("torch")
     model = llama(fixture)
     model.path = str(fixture.settings.folder / "llama.pt")

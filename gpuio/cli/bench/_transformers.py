@@ -9,15 +9,19 @@ from typing import Any
 from unittest import mock
 
 from gpuio.cli.bench._fixture import BenchFixture
+from gpuio.cli.bench._llama import LAYERS, llama
 from gpuio.cli.bench._model_file import ModelFile
-from gpuio.cli.bench._models import LAYERS, llama
 from gpuio.cli.bench._report import RowResults
 
 HEADS, KEY_VALUE_HEADS = 32, 8
 
 
 async def from_pretrained(fixture: BenchFixture, results: RowResults) -> None:
-    """Load a whole Llama from the page cache, until the model can be called."""
+    """Load the model of `model-load` by `from_pretrained`, from the page cache.
+
+    The whole call is timed, from an empty PyTorch cache. The peer is transformers alone, with the
+    better of its threaded and its sequential loading.
+    """
     transformers = importlib.import_module("transformers")
     adapter = importlib.import_module("gpuio.integrations.transformers")
     transformers.logging.disable_progress_bar()

@@ -4,34 +4,27 @@ import asyncio
 import contextlib
 import statistics
 from collections.abc import Callable, Iterator
-from concurrent.futures import ThreadPoolExecutor
 from typing import Any
-
-import numpy as np
 
 import gpuio
 from gpuio.cli.bench import _kvikio_baseline
 from gpuio.cli.bench._compute import gpu_kept_full
-from gpuio.cli.bench._fixture import BenchFixture, GiB, MiB, timed
+from gpuio.cli.bench._fixture import BenchFixture, timed
 from gpuio.cli.bench._load_generator import (
     MixedLoadResult,
     StartRead,
-    measure_latencies,
     measure_mixed_load,
 )
 from gpuio.cli.bench._report import RowResults
-from gpuio.cli.bench._subprocesses import in_new_process
-from gpuio.cli.bench._trials import whole_file_trial
-
-PEER_THREADS = 128
-
-LOAD_FRACTION = 0.7
-SMALL_READ_BYTES, SMALL_TIMEOUT_S, SMALL_PER_S = MiB, 0.01, 500
-LARGE_READ_BYTES, LARGE_TIMEOUT_S = GiB, 1.0
 
 
 async def urgent_beside_bulk(fixture: BenchFixture, results: RowResults) -> None:
-    """Send urgent reads beside bulk reads, by gpuio and then by KvikIO."""
+    """Send an urgent read of 64 KiB every 2 ms, while the whole warm file is read over and over.
+
+    gpuio is measured on an ordinary event loop, and on one that never sleeps. KvikIO has the
+    settings in which its bulk read is fastest. It is measured with `read` on a pool of threads, and
+    with `raw_read` on one thread that is kept for the urgent reads.
+    """
     async with gpuio.Context() as ctx:
         alone = await _bulk_rate_alone(fixture, lambda: ctx.read(fixture.path, fixture.buffer))
         ours = await _measure_gpuio(fixture, ctx)
@@ -46,8 +39,8 @@ async def urgent_beside_bulk(fixture: BenchFixture, results: RowResults) -> None
     await _kvikio_baseline.tune(fixture)
     with (
         _kvikio_baseline.kvikio().CuFile(fixture.path) as file,
-        _gpu_thread_pool(fixture, PEER_THREADS) as on_any_thread,
-        _gpu_thread_pool(fixture, 1) as on_one_thread,
+        _kvikio_baseline.thread_pool(fixture) as on_any_thread,
+        _kvikio_baseline.thread_pool(fixture, 1) as on_one_thread,
     ):
         baselines: dict[str, StartRead] = {
             "read": lambda buffer, offset: on_any_thread(file.read, buffer, None, offset),
@@ -68,7 +61,10 @@ async def urgent_beside_bulk(fixture: BenchFixture, results: RowResults) -> None
 
 
 async def urgent_beside_kernels(fixture: BenchFixture, results: RowResults) -> None:
-    """Send urgent reads beside bulk reads, while kernels fill the GPU."""
+    """Send urgent reads beside bulk reads as `urgent-read` does, while kernels fill the GPU.
+
+    The reads pass `after="idle"`, so they do not wait for those kernels.
+    """
     async with gpuio.Context() as ctx:
         _add_mixed_load(
             results,
@@ -78,11 +74,11 @@ async def urgent_beside_kernels(fixture: BenchFixture, results: RowResults) -> N
 
 
 async def urgent_on_kvikio(fixture: BenchFixture, results: RowResults) -> None:
-    """Send urgent reads beside bulk reads, on gpuio's KvikIO engine."""
-    await in_new_process(_urgent_on_kvikio, fixture, results)
+    """Send urgent reads beside bulk reads as `urgent-read` does, with `engine="kvikio"`.
 
-
-async def _urgent_on_kvikio(fixture: BenchFixture, results: RowResults) -> None:
+    The bulk rate is compared with that of KvikIO itself, at its best settings and with no urgent
+    reads beside it.
+    """
     async with gpuio.Context(engine="kvikio") as ctx:
         ours = await _measure_gpuio(fixture, ctx)
     tuning = await _kvikio_baseline.tune(fixture)
@@ -91,66 +87,6 @@ async def _urgent_on_kvikio(fixture: BenchFixture, results: RowResults) -> None:
     _add_mixed_load(results, ours, p99_ms=8)
     results.add(f"{tuning}, alone", peer, "GB/s")
     results.add("bulk / KvikIO", ours.bulk_rate / peer, "%", at_least=85)
-
-
-async def missed_deadlines(fixture: BenchFixture, results: RowResults) -> None:
-    """Count the deadlines that small and large reads miss under a steady load.
-
-    Both kinds of read arrive at random times, and KvikIO gets the same timetable.
-    """
-    async with gpuio.Context() as ctx:
-        capacity = (await fixture.median_rates({"": whole_file_trial(fixture, ctx)}))[""]
-        large_bytes, count = min(LARGE_READ_BYTES, fixture.size), fixture.settings.samples
-        seconds = count / SMALL_PER_S
-        large_count = max(
-            round((LOAD_FRACTION * capacity * seconds - count * SMALL_READ_BYTES) / large_bytes), 1
-        )
-
-        rows = fixture.xp.empty((count, SMALL_READ_BYTES), np.uint8)
-        offsets = fixture.random_offsets(count, SMALL_READ_BYTES)
-        parts = fixture.buffer[
-            : min(fixture.size // large_bytes, large_count) * large_bytes
-        ].reshape(-1, large_bytes)
-        reads = [
-            (row, int(offset), SMALL_TIMEOUT_S) for row, offset in zip(rows, offsets, strict=True)
-        ]
-        for number in range(large_count):
-            part = number % len(parts)
-            reads.append((parts[part], part * large_bytes, LARGE_TIMEOUT_S))
-        order = fixture.random.permutation(len(reads))
-        times_s = np.sort(fixture.random.uniform(0, seconds, len(reads))).tolist()
-
-        async def miss_rate(read: Callable[[Any, int, float], Any]) -> float:
-            def send(index: int, due: float) -> Any:
-                buffer, offset, timeout_s = reads[order[index]]
-                return read(buffer, offset, due + timeout_s)
-
-            fixture.clear(rows)
-            fixture.clear(parts)
-            latencies_s = np.array(await measure_latencies(times_s, send))[np.argsort(order)]
-            arrived = np.isfinite(latencies_s)
-            fixture.verify(rows[np.flatnonzero(arrived[:count])], offsets[arrived[:count]])
-            if arrived[count:].all():
-                fixture.verify_start(parts)
-            return float(np.mean(latencies_s > [timeout_s for _, _, timeout_s in reads]))
-
-        ours = await miss_rate(
-            lambda buffer, offset, deadline: ctx.read(
-                fixture.path, buffer, offset, deadline=deadline
-            )
-        )
-
-    await _kvikio_baseline.tune(fixture)
-    with (
-        _kvikio_baseline.kvikio().CuFile(fixture.path) as file,
-        _gpu_thread_pool(fixture, PEER_THREADS) as on_any_thread,
-    ):
-        peer = await miss_rate(
-            lambda buffer, offset, _: on_any_thread(file.read, buffer, None, offset)
-        )
-    results.add("load", (count * SMALL_READ_BYTES + large_count * large_bytes) / seconds, "GB/s")
-    results.add("gpuio misses", ours, "%", at_most=1)
-    results.add("KvikIO misses", peer, "%")
 
 
 def _add_mixed_load(results: RowResults, ours: MixedLoadResult, p99_ms: float) -> None:
@@ -180,14 +116,6 @@ async def _bulk_rate_alone(fixture: BenchFixture, bulk: Callable[[], Any]) -> fl
     rates = [fixture.size / await timed(bulk) for _ in range(1 + 4 * fixture.settings.runs)]
     fixture.verify_start(fixture.buffer)
     return statistics.median(rates[1:])
-
-
-@contextlib.contextmanager
-def _gpu_thread_pool(fixture: BenchFixture, threads: int) -> Iterator[Callable[..., Any]]:
-    """Yield a function that runs a blocking call on a thread that has the CUDA context."""
-    loop, runtime = asyncio.get_running_loop(), fixture.xp.cuda.runtime
-    with ThreadPoolExecutor(threads, initializer=runtime.free, initargs=(0,)) as pool:
-        yield lambda *call: loop.run_in_executor(pool, *call)
 
 
 @contextlib.contextmanager

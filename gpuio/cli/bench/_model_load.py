@@ -1,12 +1,9 @@
-"""Benchmarks of loading and saving a model that has the shapes of Llama."""
+"""Benchmarks of loading a model that has the shapes of Llama."""
 
 import asyncio
 import contextlib
-import functools
 import importlib
 import multiprocessing
-import statistics
-import time
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
 from typing import Any
@@ -16,53 +13,34 @@ import numpy as np
 import gpuio
 from gpuio.cli.bench import _loader_baselines
 from gpuio.cli.bench._direct_io import (
-    DIRECT_IO_SETTINGS,
     cached_fraction,
-    delete_and_sync,
-    direct_io,
     evict,
     nvme_uri,
 )
-from gpuio.cli.bench._fixture import BenchFixture, BenchSettings, GiB, KiB, Trial, timed
+from gpuio.cli.bench._fixture import BenchFixture, BenchSettings, Trial
+from gpuio.cli.bench._llama import llama
 from gpuio.cli.bench._loader_baselines import Loader
 from gpuio.cli.bench._model_file import ModelFile
 from gpuio.cli.bench._report import RowResults
 from gpuio.cli.bench._trials import bus_if_gpu
-from gpuio.device import aligned_empty
-
-# These give 3.6 GB of bfloat16. With a file under 4 GiB, the model is made narrower.
-LAYERS, HIDDEN, VOCABULARY = 25, 2048, 128_256
 
 
-def llama(fixture: BenchFixture) -> ModelFile:
-    hidden = HIDDEN
-    while hidden**2 > HIDDEN**2 * fixture.size // (4 * GiB):
-        hidden //= 2
-    layer = {
-        "input_layernorm": (hidden,),
-        "post_attention_layernorm": (hidden,),
-        **{f"self_attn.{kind}_proj": (hidden, hidden) for kind in "qo"},
-        **{f"self_attn.{kind}_proj": (hidden // 4, hidden) for kind in "kv"},
-        **{f"mlp.{kind}_proj": (4 * hidden, hidden) for kind in ("gate", "up")},
-        "mlp.down_proj": (hidden, 4 * hidden),
-    }
-    shapes = {"embed_tokens": (VOCABULARY * hidden // HIDDEN, hidden), "norm": (hidden,)}
-    shapes |= {f"layers.{n}.{name}": shape for n in range(LAYERS) for name, shape in layer.items()}
-    tensors = {f"model.{name}.weight": ("bfloat16", shapes[name]) for name in sorted(shapes)}
-    return ModelFile(fixture, "llama", tensors, data_alignment=4 * KiB)
-
-
-def _gpuio_loader(
+def gpuio_loader(
     model: ModelFile, ctx: gpuio.BlockingContext, to_uri: Callable[[str], str] = str
 ) -> Loader:
     return lambda path: ctx.load(to_uri(path), framework="torch", device=model.device)
 
 
 async def load_warm(fixture: BenchFixture, results: RowResults) -> None:
-    """Load the model from the page cache, in a running process and in a new one."""
+    """Load a Llama-shaped safetensors file of 3.6 GB from the page cache into PyTorch.
+
+    The peers are safetensors, InstantTensor and fastsafetensors, each with the best of its back
+    ends, threads and buffers. Every load allocates from an empty PyTorch cache. A process's first
+    load is timed in a new process, after the imports and PyTorch's start on the GPU.
+    """
     with llama(fixture).written() as model, fixture.blocking_context() as ctx:
         peers = await _best_settings(model)
-        loaders = {"gpuio": _gpuio_loader(model, ctx), **peers}
+        loaders = {"gpuio": gpuio_loader(model, ctx), **peers}
         trials = {name: model.load_trial(load) for name, load in loaders.items()}
         rates = await fixture.median_rates({**trials, **bus_if_gpu(fixture)})
         firsts = _first_calls(fixture, peers)
@@ -86,7 +64,10 @@ async def load_warm(fixture: BenchFixture, results: RowResults) -> None:
 
 
 async def load_cold(fixture: BenchFixture, results: RowResults) -> None:
-    """Load the model from the disk, beside the fastest other loader."""
+    """Load the model of `model-load` from the disk, on `nvme://` and by a plain path.
+
+    The peer is the fastest of the other loaders, over all their settings.
+    """
     cached_fractions: list[float] = []
 
     def evict_caches() -> None:
@@ -104,8 +85,8 @@ async def load_cold(fixture: BenchFixture, results: RowResults) -> None:
         fastest = await fixture.fastest([trial for _, trial in peers])
         peer = next(f"{name}, the fastest peer" for name, trial in peers if trial is fastest)
         by_gpuio = {
-            "gpuio, nvme://": _gpuio_loader(model, ctx, nvme_uri),
-            "gpuio, a path": _gpuio_loader(model, ctx),
+            "gpuio, nvme://": gpuio_loader(model, ctx, nvme_uri),
+            "gpuio, a path": gpuio_loader(model, ctx),
         }
         trials = {name: model.load_trial(load, evict_caches) for name, load in by_gpuio.items()}
         rates = await fixture.median_rates({**trials, peer: fastest})
@@ -114,56 +95,6 @@ async def load_cold(fixture: BenchFixture, results: RowResults) -> None:
     share = rates["gpuio, nvme://"] / rates[peer]
     results.add("gpuio, nvme:// / the fastest", share, "x", at_least=1)
     results.add("still in memory before a cold read", max(cached_fractions), "%", at_most=0)
-
-
-async def save(fixture: BenchFixture, results: RowResults) -> None:
-    """Save the model, beside safetensors and the disk's direct IO."""
-    with fixture.blocking_context() as ctx:
-        with llama(fixture).written() as model:
-            tensors = _gpuio_loader(model, ctx)(model.path)
-        host, capture_times_s = (
-            aligned_empty(
-                model.nbytes - model.nbytes % DIRECT_IO_SETTINGS[0][1] or DIRECT_IO_SETTINGS[0][1]
-            ),
-            [],
-        )
-        host[:] = np.memmap(fixture.path, np.uint8, "r", shape=host.size)
-
-        async def by_gpuio() -> float:
-            started = time.perf_counter()
-            request = ctx.save(model.path, tensors, wait=False)
-            request.captured.result()
-            capture_times_s.append(time.perf_counter() - started)
-            request.result()
-            seconds = time.perf_counter() - started
-            model.verify(_gpuio_loader(model, ctx, nvme_uri)(model.path))
-            delete_and_sync(model.path)
-            return model.nbytes / seconds
-
-        async def time_write(
-            nbytes: int, write: Callable[..., object], *arguments: object
-        ) -> float:
-            seconds = await timed(lambda: write(*arguments))
-            delete_and_sync(model.path)
-            return nbytes / seconds
-
-        save_file = importlib.import_module("safetensors.torch").save_file
-        disks = [
-            functools.partial(time_write, host.size, direct_io, model.path, host, True, *s)
-            for s in DIRECT_IO_SETTINGS
-        ]
-        peer = functools.partial(time_write, model.nbytes, save_file, tensors, model.path)
-        rates = await fixture.median_rates(
-            {"gpuio": by_gpuio, "peer": peer, "disk": await fixture.fastest(list(disks))}
-        )
-    captured_s, peer_s = statistics.median(capture_times_s[1:]), model.nbytes / rates["peer"]
-    results.add("captured, the first time", capture_times_s[0], "ms")
-    results.add("captured", captured_s, "ms")
-    results.add("safetensors.save_file, not durable", peer_s, "ms")
-    results.add("captured / that", captured_s / peer_s, "%", at_most=10)
-    results.add("durable", rates["gpuio"], "GB/s")
-    results.add("the disk's direct IO", rates["disk"], "GB/s")
-    results.add("durable / that", rates["gpuio"] / rates["disk"], "%", at_least=85)
 
 
 async def _best_settings(model: ModelFile) -> dict[str, Loader]:
@@ -202,7 +133,7 @@ def _first_call(settings: BenchSettings, load: Loader | None) -> tuple[float, in
 
     def by_gpuio(path: str) -> Any:
         ctx = stack.enter_context(model.fixture.blocking_context())
-        tensors = _gpuio_loader(model, ctx)(path)
+        tensors = gpuio_loader(model, ctx)(path)
         # Nothing has been freed yet, so this is the peak.
         gpu_bytes_used[0] = before - free_bytes()[0]
         return tensors
