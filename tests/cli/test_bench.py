@@ -4,8 +4,6 @@ import ctypes
 import itertools
 import json
 import platform
-import subprocess
-import sys
 import time
 from pathlib import Path
 from unittest import mock
@@ -24,17 +22,12 @@ from gpuio.cli.bench._model_file import ModelFile
 from gpuio.cli.bench._report import RowResults
 
 QUICK = ["--size", "16MiB", "--runs", "1", "--samples", "20"]
-# Most of the time would go to the baselines' own programs, so they do as little as they can.
-MAIN_WITH_SHORT_BASELINES = """
-import sys
-from gpuio.cli import main
-from gpuio.cli.bench import _libfabric, _raw_device
-
-_libfabric.MIN_ROUND_TRIPS = 1
-_raw_device.FIO_SETTINGS = [("io_uring", "1m", 8), ("libaio", "1m", 8)]
-if __name__ == "__main__":
-    sys.exit(main())
-"""
+# The rows that need more than this are tested one by one below, or beside what they measure.
+PLAIN_ROWS = [
+    name
+    for name, row in bench.ROWS.items()
+    if not (row.packages or row.needs_ucx or row.needs_libfabric or row.needs_loop_device)
+]
 
 
 def measure_on_the_host(name, folder, in_new_process=False):
@@ -62,21 +55,18 @@ def no_gpu(monkeypatch):
     monkeypatch.setattr(bench, "why_no_gpu", lambda: "there is none")
 
 
-def test_every_row_that_can_run_gives_its_figures_as_json_and_cleans_up(tmp_path):
-    (script := tmp_path / "main.py").write_text(MAIN_WITH_SHORT_BASELINES)
-    command = [sys.executable, script, "bench", "--json", *QUICK]
-    done = subprocess.run([*command, "--dir", tmp_path], capture_output=True, text=True)
-    assert done.returncode == 0, done.stderr
-    report = json.loads(done.stdout)
-    no_gpu = report["why_no_gpu"]
-    assert list(report["rows"]) == [
-        name for name, row in bench.ROWS.items() if not row.why_unavailable(no_gpu)
-    ]
-    assert {"disk", "small-reads-host", "remote-read", "stream"} <= set(report["rows"])
-    for row in report["rows"].values():
-        assert row["figures"] and row["error"] is None
-    assert "Measuring small-reads-host" in done.stderr
-    assert list(tmp_path.iterdir()) == [script]
+@pytest.mark.parametrize("name", [name for name in PLAIN_ROWS if not bench.ROWS[name].needs_gpu])
+def test_a_row_that_needs_no_gpu_gives_its_figures(tmp_path, name):
+    assert any("met" in figure for figure in measure_on_the_host(name, tmp_path))
+
+
+@pytest.mark.parametrize("name", [name for name in PLAIN_ROWS if bench.ROWS[name].needs_gpu])
+def test_a_row_that_needs_a_gpu_gives_its_figures(tmp_path, capsys, name):
+    if reason := bench.ROWS[name].why_unavailable(bench.why_no_gpu()):
+        pytest.skip(reason)
+    assert main(["bench", name, "--json", "--dir", str(tmp_path), *QUICK]) == 0
+    figures = json.loads(capsys.readouterr().out)["rows"][name]["figures"]
+    assert any("met" in figure for figure in figures)
 
 
 @pytest.mark.ucx
@@ -160,6 +150,7 @@ def test_the_table_shows_the_peer_and_the_bar(tmp_path, capsys, no_gpu):
     table = capsys.readouterr().out
     assert all(text in table for text in ("Host memory only", "to_thread(os.preadv)", ">= 4"))
     assert f"python {platform.python_version()}" in table and "turbofile" in table
+    assert not list(tmp_path.iterdir())
 
 
 @pytest.mark.parametrize(
@@ -311,8 +302,8 @@ async def test_a_latency_counts_from_when_its_request_was_due(ctx, path):
 def test_the_rows_for_object_storage_work_on_host_memory_too(
     tmp_path, name, with_a_gpu, monkeypatch
 ):
-    for name, value in with_a_gpu.items():  # KvikIO's reactors need a driver in any case.
-        monkeypatch.setenv(name, value)
+    for variable, value in with_a_gpu.items():  # KvikIO's reactors need a driver in any case.
+        monkeypatch.setenv(variable, value)
     if reason := bench.ROWS[name].why_unavailable(None):
         pytest.skip(reason)
     figures = measure_on_the_host(name, tmp_path, in_new_process=name.startswith("http"))

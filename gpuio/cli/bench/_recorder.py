@@ -73,7 +73,7 @@ class BenchRecorder:
         self._print(", ".join(f"{name} {machine[name]}" for name in packages))
         for reason in dict.fromkeys(skipped.values()):
             names = ", ".join(name for name in skipped if skipped[name] == reason)
-            self.announce(f"Skipped, since each {reason}: {names}")
+            self.announce(f"Skipping {names} ({reason})")
 
     def announce(self, text: str) -> None:
         self._stderr.print(text, style="dim")
@@ -82,7 +82,7 @@ class BenchRecorder:
         """Record a row's results so far, and print the lines that are new."""
         self._rows[name] = results.as_json()
         self._write()
-        parts = {
+        parts: dict[str, list[tuple[str, str | None]]] = {
             "title": [(f"{name}: {results.title}", "bold")],
             "notes": [(f"   {note}", None) for note in results.notes],
             "figures": [_format_figure(figure) for figure in results.figures],
