@@ -21,7 +21,12 @@ def probe() -> Iterator[Facts]:
     from gpuio.transports.remote import libfabric
 
     try:
-        yield {"version": libfabric.version()}
+        version = libfabric.version()
+    except gpuio.UnavailableError as error:  # The wheel has the binding, but not libfabric.
+        yield {"missing": str(error)}
+        return
+    yield {"version": version}
+    try:
         providers = libfabric.cards() or libfabric.providers_for("127.0.0.1")
         yield {"providers": [each.provider for each in providers]}
         yield asyncio.run(_probe_loopback(providers[0]))
