@@ -1,28 +1,7 @@
 """The protocol between a context and its transports, and the transports that are built in.
 
-A transport is mechanism. It opens a source, moves a slice, and stops one at its next chunk. The
-context decides the order, the shares and the deadlines. docs/transports.md has the steps for adding
-a transport, and the docstrings of the names below are the reference.
-
-The calls of one read
----------------------
-    Transport.locate(source)    names the target, such as a disk or a server
-    Transport.open(...)         returns a `File`
-    File.prepare(transfer)      chooses the `Route`
-    File.start(slice)           queues a slice, and is called for each slice
-    File.stop(slice)            comes only if the slice is preempted
-    File.abandon(slice)         comes on a cancel, a deadline or a failure, and by default stops
-    Host.finished(slice, ...)   is the transport's own call, once for each slice
-    File.close()
-
-Rules for every method, unless its docstring says otherwise
------------------------------------------------------------
-- Calls come one at a time, under the context's lock. In an async context they are on the event
-  loop's thread. In a blocking context they are on any of the application's threads, or on the
-  context's own.
-- A method must not block. One that has to wait returns a future, such as `Errands.run_for` gives.
-- An exception, raised or set on the future, fails the request. Use an OSError with the errno that
-  a file system would give. It needs no `filename`, because the context adds the source.
+base.py gives the order of the calls and their rules, and docs/guides/write-a-transport.md builds a
+whole transport.
 
 Files
 -----

@@ -158,6 +158,7 @@ class ChecksummedTransfer(Transfer):
     __slots__ = ("crc_terms",)
 
     crc_terms: NDArray[np.uint32]
+    """Its two rows are the XOR of each piece's terms, and the sum of their sizes."""
 
 
 class Slice:

@@ -1,7 +1,52 @@
-"""The steps that `plan_vectored` leaves to Python, since they are rare or are for long lists.
+"""`read_many` and `write_many` check and plan all of their pieces within the call.
 
-csrc/vectored.c and csrc/integers.c look up this module's public names.
+They check every array each time, so they notice storage that was freed, resized or swapped, and a
+list that has changed. That takes 0.1 to 0.4 µs for each array of NumPy, CuPy or PyTorch, and
+several for a subclass or any other buffer. gpuio remembers which GPU holds an array that CuPy or
+PyTorch allocated. With PyTorch 2.11.0 and 2.13.0, whose private objects it knows, it also remembers
+the layouts of about a thousand tensors of up to five axes. It keeps no array alive.
+
+The call also checks and copies `offsets` and `rows`, so you may change them afterwards. That takes
+a few nanoseconds a piece, and about twice that for lists of ints. With more than 131,072 pieces it
+releases the GIL, and a thread builds the rest of the table. If every block has the same layout, so
+that `offsets[layer, i]` is `in_block[layer] + blocks[i]`, each piece takes under a nanosecond. To
+keep the event loop responsive, give one request no more than about three million such pieces, or
+half a million others.
+
+No destination may be named twice. Checking that takes a sort, unless the destinations are in order,
+are different rows of arrays that lie apart or are evenly interleaved, or are evenly spaced blocks
+of a file.
+
+# Permuted rows
+
+A row may be a dense block whose axes are permuted, on any transport. In the file it is in C order,
+so a cache that is laid out head first can read what one that is laid out token first wrote.
+
+```python
+token_first = np.random.rand(8, 16, 4, 32)  # blocks, tokens, heads, width
+head_first = np.zeros((8, 4, 16, 32))
+await ctx.write_many("block.bin", token_first, [0], rows=[5])
+await ctx.read_many("block.bin", head_first.transpose(0, 2, 1, 3), [0], rows=[2])
+assert (head_first[2, 3] == token_first[5, :, 3]).all()
+```
+
+The layers of one request may have different layouts. A row with gaps, or with an axis that is
+reversed or broadcast, is a `ValueError`.
+
+The bytes pass through scratch memory in batches of up to 32 MiB, and are permuted while other
+batches move. On an NVIDIA GPU that memory comes from the driver, and a kernel of the highest
+priority permutes it, which still waits if your kernels fill the GPU. Otherwise the context's
+threads do, on the host. An AMD GPU needs twice the batch there, and a row of over 16 MiB is a batch
+by itself.
+
+A request uses at most 128 MiB of scratch memory, besides tables and such rows. For each target and
+class, two requests of over 4 MiB and 32 smaller ones use it at once, and the others wait. A context
+keeps up to 132 MiB on each device until it closes, and `stats()["memory"]["scratch_bytes"]` is the
+total.
 """
+
+# This module has the steps that are rare, or are for long lists. csrc/vectored.c and
+# csrc/integers.c do the rest, and look up its public names.
 
 import functools
 from typing import Any

@@ -1,7 +1,28 @@
-"""`Transport` and `File`, which a transport subclasses, and `Host`, which it may call.
+"""A transport subclasses `Transport` and `File`, and may call its `Host`.
 
-The package's docstring gives the order of the calls, and the rules on threads, futures and errors.
-A method here follows those rules unless its docstring says otherwise.
+It opens a source, moves a slice, and stops one at its next chunk. The context decides the order,
+the shares and the deadlines. One read makes these calls:
+
+1. `Transport.locate` names the target, such as a disk or a server.
+2. `Transport.open` returns a `File`.
+3. `File.prepare` chooses the `Route`.
+4. `File.start` queues a slice, and is called for each slice.
+5. `File.stop` comes if a slice is preempted, and `File.abandon` on a cancel, a deadline or a
+   failure.
+6. The transport calls `Host.finished`, once for each slice.
+7. `File.close` releases the object.
+
+These rules hold for every method, unless its docstring says otherwise.
+
+- Calls come one at a time, under the context's lock. In an async context they are on the event
+  loop's thread. In a blocking context they are on any of the application's threads, or on the
+  context's own.
+- A method must not block. One that has to wait returns a future, such as `Errands.run_for` gives.
+- An exception, raised or set on the future, fails the request. Use an OSError with the errno that a
+  file system would give. It needs no `filename`, because the context adds the source.
+
+A list of sources needs nothing of a transport, since the context opens each by itself. It creates a
+missing one by `Mode.REPLACE` if the transport has that, after `stat` has raised FileNotFoundError.
 """
 
 import abc
@@ -402,6 +423,7 @@ class PathList(NamedTuple):
     sizes: bytes
     """How many bytes of each file will be moved, as int64. Leave a file alone if that is 0."""
     window_bits: int
+    """Each file has this many bits of offsets."""
 
 
 class FileSet(File):
@@ -459,7 +481,16 @@ class KnownFiles(abc.ABC):
 class Transport(abc.ABC):
     """One context's access to the sources of a scheme, or of several.
 
-    A subclass implements `locate`, `open` and `stat`. Everything else is optional.
+    A subclass implements `locate`, `open` and `stat`. Everything else is optional. These parts
+    help where the objects are behind a server:
+
+    - `Host.caller` has the request's priority and deadline, to pass on.
+    - `File.abandon` gives up a chunk that has begun.
+    - `File.moved` and `Host.note_progress` keep a slow target from being taken for a stalled one.
+    - `Target.read_ahead_bytes` has a load keep more in flight.
+    - `version_check_s`, `has_branches` and `resolve_versions` keep a reader on one version.
+    - `Host.resolve` and `Host.post_for` open a copy on the disk, whose `File` may be returned.
+    - `Source.full_text` has a source's secrets. `Source.text` is masked, and is for messages.
     """
 
     capabilities: ClassVar[frozenset[Capability]] = frozenset()

@@ -2,6 +2,12 @@
 
 The planners are in C, and _iovec.pyi documents them. They run within the application's call, since
 they ask which streams are current on its thread.
+
+Bad arguments must raise from the call, and the caller may change `offsets` and `rows` afterwards.
+So the call checks and copies both, and csrc/overlap.c shows without a sort that the usual
+destinations are distinct. Above 131,072 pieces, or 8,192 with a list of sources, the request
+finishes the table later: see `RowTransfer`. If each offset is then a term of its layer plus a term
+of its column, the call keeps only those terms.
 """
 
 from collections.abc import Sequence

@@ -1,7 +1,26 @@
-"""Finds the transport for a source.
+"""The registry finds the transport for a source.
 
-This is the one place above the transports that names them. It names each class by a string, as an
-entry point does, so a transport is imported only when a source first needs it.
+It is the one place above the transports that names them. It names each class by a string, so a
+transport is imported only when a source first needs it. A package adds a scheme by an entry point
+in the group `gpuio.transports`, and cannot replace a built-in one.
+
+To add a transport to gpuio itself:
+
+1. Put it in a new package, `transports/myscheme/`, and export its class. It may import
+   `gpuio.transports`, the `engine` and `posix` below that, and `gpuio.device`. It may not import
+   the core or another transport.
+2. Add `"myscheme":
+   "gpuio.transports.myscheme:MyTransport"` to `BUILT_IN` in `transports/registry.py`. Transports
+   can share a scheme: of those that `ALTERNATIVES` lists, the first whose `accepts` returns true
+   takes a source in place of the usual one.
+3. In `pyproject.toml`, add the package to `packages`, and beside `memory` in the two import
+   contracts that name the transports.
+4. Add it to the lists in `transports/__init__.py`, `docs/architecture.md` and
+   `docs/reference/sources.md`.
+5. Put its tests in `tests/transports/myscheme/`, and run `make test`.
+
+The core needs no change. To have C threads move the bytes of a file, a drive or memory, submit the
+slices to `WorkerPools` of `gpuio.transports.engine`, as `transports/nvme/_transport.py` does.
 """
 
 import contextlib

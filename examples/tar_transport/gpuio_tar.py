@@ -1,6 +1,6 @@
 """A transport from outside gpuio: `tar:///data/shard.tar/0001.jpg` is a member of an archive.
 
-It only reads. docs/transports.md walks through it. To install it and run its tests:
+It only reads. docs/guides/write-a-transport.md explains each part. To install and test it:
 
     pip install ./examples/tar_transport && pytest examples/tar_transport
 """

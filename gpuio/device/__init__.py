@@ -3,6 +3,18 @@
 It may import `_runtime` and `_base`. Importing it neither loads nor initialises a driver. Other
 packages use only the names below, except that transports may also call the C extension `_gpu`.
 
+Every buffer becomes a `Memory`: an address, a size, the device that owns the bytes, and the GPU
+whose streams may be using them. The streams and events that a transfer must follow are its *sync
+points*. If their work is not done, the context makes a *fence*, and one thread polls the events of
+all its fences. A GPU's number selects a table of driver functions, which is libcuda's own or an
+implementation of the same calls with HIP. The latter loads no kernel, so the copy engine makes all
+of an AMD GPU's copies.
+
+Every call of a driver is made in the relaxed capture mode. gpuio's own threads stay in that mode,
+and the application's get theirs back: see csrc/driver.h, and `RelaxedCapture` for the calls of a
+framework. A failed query ends a wait only if the error is fatal to the CUDA context. After any
+other error, gpuio waits for the copy's whole stream.
+
 Devices
     _vendors        The numbering of devices: the host, NVIDIA's GPUs and AMD's.
     _gpu_lookup     Counts GPUs, and resolves names such as "cuda:1".

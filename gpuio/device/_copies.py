@@ -10,7 +10,18 @@ from gpuio.device._errors import driver_errors
 
 
 def copy_in(device: int, address: int, data: Any) -> None:
-    """Copy a contiguous host buffer to `address` on `device`, which is -1 for the host."""
+    """Copy a contiguous host buffer into memory on any device.
+
+    This blocks and uses no staging, so it is simple and not fast. Call it on a thread of your own.
+
+    Args:
+        device: The GPU that `address` is on, or -1 for the host, as in `Transfer.device`.
+        address: Where the bytes go.
+        data: The bytes, as any object with the buffer protocol.
+
+    Raises:
+        OSError: The GPU's driver has failed.
+    """
     host = np.frombuffer(data, np.uint8)
     if device < 0:
         ctypes.memmove(address, host.ctypes.data, host.size)
@@ -20,7 +31,7 @@ def copy_in(device: int, address: int, data: Any) -> None:
 
 
 def copy_out(device: int, address: int, nbytes: int) -> bytes:
-    """Return a copy of the bytes at `address` on `device`, which is -1 for the host."""
+    """Return a copy of `nbytes` at `address` on `device`. It is the reverse of `copy_in`."""
     if device < 0:
         return bytes((ctypes.c_char * nbytes).from_address(address))
     host = np.empty(nbytes, np.uint8)

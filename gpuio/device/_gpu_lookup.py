@@ -1,4 +1,39 @@
-"""Counts the process's GPUs, and finds the one that a name such as "cuda:1" stands for."""
+"""gpuio finds the GPU that a name such as `"cuda:1"` or `"rocm:0"` stands for, and counts GPUs.
+
+| `device` | Meaning |
+|---|---|
+| `"rocm:N"`, `"rocm"` | AMD's GPU N, or the current one |
+| `"cuda:N"`, `"cuda"`, the default | NVIDIA's, unless one of the cases below applies |
+
+`"cuda"` means AMD's if the frameworks that are imported are ROCm builds, as it does in those
+frameworks, or if HIP is loaded and no NVIDIA GPU can be used. A buffer's vendor follows from its
+address, so one context, and even one request, may use both vendors' GPUs.
+
+ROCm needs HIP 5, 6 or 7 at run time, and no extra. gpuio uses the copy of HIP that the process has
+loaded, and host IO does not initialise it. It loads HIP itself only for the device `"rocm"` and in
+its commands: from `$ROCM_PATH/lib`, the system's library path, or `/opt/rocm/lib`. If there is
+none, or it finds no GPU, `UnavailableError` says what is missing. **Import PyTorch first**, since
+it brings its own HIP, and a second one would not know its memory.
+
+The arrays of the ROCm builds of PyTorch and CuPy are buffers, and so is whatever offers
+`__cuda_array_interface__`, or DLPack's `kDLROCM` or `kDLROCMHost`. Transfers follow HIP's streams
+and events as they do CUDA's, and do not invalidate the capture of a HIP graph. gpuio's kernels,
+KvikIO and UCXX are only for NVIDIA's GPUs, so these things differ on AMD's:
+
+- Files and drives go through pinned staging. There is no GDS, whatever the `engine`, and the page
+  cache is not pinned in place.
+- Each small piece is a separate copy, and an urgent one waits for those that are queued.
+- Each request that waits for an event by `after=` holds a HIP stream, which is reused but never
+  destroyed. For hundreds of requests at once, pass the stream instead.
+- With no `framework`, new arrays are PyTorch's if that is imported and CuPy is not.
+- A pinned region may have another address on the GPU than on the host. A region on the other
+  vendor's GPU is copied through the host, 4 MiB at a time.
+- On `rdma://` a buffer takes TCP, or is staged for libfabric. An exposed array is served through
+  host memory.
+- An array has no cache, and so no read-ahead or prefetch. Ids on the GPU are copied to the host
+  first. `kernel_view` raises `UnavailableError`.
+- `gpuio check` compares the bytes on the host, and `gpuio bench` does not measure these GPUs.
+"""
 
 from gpuio._base.errors import UnavailableError
 from gpuio.device import _gpu, _vendors

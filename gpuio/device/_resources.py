@@ -1,4 +1,12 @@
-"""The memory, streams and threads that one context holds for the GPUs that it uses."""
+"""One context serves all of a machine's GPUs, and holds memory, streams and threads for each.
+
+A buffer's own device decides which GPU a request uses. The caller's current device is left alone,
+and a GPU that no buffer or array is on gets no CUDA context.
+
+On a machine with several NUMA nodes, a GPU's staging memory is on its node. The workers of both
+engines move to that node's cores while they work for it, unless the process may use fewer of those
+than half of `threads`. KvikIO's own bounce buffers serve all GPUs, and are not bound to a node.
+"""
 
 from collections.abc import Callable, Iterable, Sequence
 

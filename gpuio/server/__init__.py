@@ -4,6 +4,10 @@ The server is asyncio code that turns each client's frames into requests of a co
 `_api`, the core's `__init__`, and the layers below those. The frames, the handshake and the
 endpoints are in `gpuio.transports.remote`, whose `__init__` also explains sessions and links.
 
+It uses the core's `OpenFile` for three things that a public handle cannot do: opening a path that
+is confined to a root, reading into a socket, and giving a region's own memory to a link. A slow
+client holds no thread, because it is the loop that waits for its socket.
+
 - _server.py          `serve` and `Server`: listening and draining
 - _acceptor.py        accepts and authenticates connections, and limits their number
 - _client.py          serves one client's control connection

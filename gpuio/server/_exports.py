@@ -14,7 +14,26 @@ StrPath = str | os.PathLike[str]
 
 
 class Exports:
-    """The folder and the regions that a server offers."""
+    """A client can reach the server's folder and the regions that were named, and nothing else.
+
+    - A path cannot hold `..`, and starts from the folder even if it begins with two slashes.
+    - A symlink that leads out is `EACCES`, unless the server follows symlinks. An absolute one
+      counts as inside only if it starts with the folder's real path. No renaming during a lookup
+      gets past this. Hard links and mounts inside the folder are part of it.
+    - A device, FIFO or socket is never opened, and gives `ESPIPE`.
+
+    A link opens further ports, which authenticate nobody. They open only for a client that has
+    authenticated, on the devices of its connection, and close with its session. Meanwhile whoever
+    can reach them can connect, which on loopback is every user of the machine.
+
+    - UCX trusts its peer with the process's memory, and a faulty peer can crash the server. On
+      loopback, a client makes such a link by itself when a GPU buffer meets an exposed GPU array.
+      **Unless you trust every client and every user of the machine, pass `--no-ucx`.**
+    - Over libfabric, a message lands only under a tag that holds its session's secret, and only the
+      bytes of a granted request are ever registered. But a peer can exhaust or crash a provider,
+      and on verbs a stranger who guesses a key can read bytes in flight. `--no-libfabric` keeps
+      those ports shut.
+    """
 
     def __init__(
         self,

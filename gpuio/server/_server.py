@@ -65,22 +65,26 @@ def serve(
     """Export a folder and named regions to clients, which use them by `rdma://` URIs.
 
     Nothing listens until the result is entered: by `async with` or `await` if the context is async,
-    and by `with` if it is blocking. Off loopback, connections are encrypted. See docs/remote.md.
+    and by `with` if it is blocking. Off loopback, connections are [encrypted][encryption].
+    The command `gpuio serve` has a flag for each argument.
 
     Args:
         ctx: The context that does the IO, with each client request's priority and deadline.
         root: The folder to export. A client's paths start there, and cannot lead out of it.
-        regions: The names of the `mem://` regions to export. They need not exist yet.
+        regions: The names of the `mem://` regions to export, which may be exposed arrays. They
+            need not exist yet.
         host: The address to listen on. Any but a loopback address needs a token of at least
             32 characters.
         port: The port to listen on. With 0, the server takes a free one.
-        writable: Whether clients may write, rename and remove.
-        token: The secret that clients must have. The default is the context's. Without one, the
-            server serves only its own user.
+        writable: Whether clients may write, rename and remove. If not, they get `EROFS`.
+        token: The secret that clients must have. The default is the context's, and so
+            `GPUIO_TOKEN`. Without one, the server serves only its own user.
         trusted_network: Whether data may cross the network in the clear, by plain TCP, UCX or
-            libfabric, for the clients that say so too.
-        follow_symlinks: Whether symlinks may lead out of `root`.
-        ucx: Whether clients may use UCX, if it is installed.
+            libfabric, for the clients that say so too. The context's option does not count here.
+        follow_symlinks: Whether symlinks may lead out of `root`, as those of a Hugging Face
+            snapshot do.
+        ucx: Whether clients may use UCX, if it is installed. Its ports authenticate nobody: see
+            [what a client can reach][reach].
         libfabric: Whether clients may use libfabric, if gpuio was built with it.
         max_connections: The limit on the connections of all clients together. The default is
             4,096, or half of the limit on open files if that is less.
@@ -96,9 +100,11 @@ def serve(
         OSError: `root` is missing, or is not a folder.
 
     Example:
-        async with gpuio.serve(ctx, "/data", port=7470) as server:
-            print(server.url)  # rdma://127.0.0.1:7470
-            await asyncio.Event().wait()  # Serve until cancelled.
+        ```python
+        async with gpuio.serve(ctx, ".") as server, gpuio.Context() as client:
+            await client.read(f"{server.url}/data.bin", first := bytearray(3))
+        assert list(first) == [0, 1, 2]
+        ```
     """
     core = core_of(ctx)
     exports = Exports(core, root, regions, writable, follow_symlinks)
@@ -132,22 +138,28 @@ def serve(
 
 
 class Server:
-    """A server of files and regions. `gpuio.serve` makes one.
+    """A server of files and regions. [`gpuio.serve`][gpuio.serve] makes one.
 
     Entering it starts to listen. That raises OSError if the address cannot be bound,
     UnavailableError if it is not loopback and OpenSSL is missing, and ClosedError if the server or
     its context is closed. It raises TypeError for `with` on an async context, or `async with` on a
-    blocking one.
+    blocking one. An async server may also be awaited, and ended by `aclose`.
 
-    Leaving its block *drains* it: it refuses new clients and new names, and waits up to
-    `drain_timeout` for the transfers in flight. If the block raises or is cancelled, those
-    transfers are cancelled instead.
+    Leaving its block *drains* it. It refuses new clients and new names. It ends once no request is
+    under way, and for a second no client has waited or used an open handle. After `drain_timeout`,
+    or at once if the block raises or is cancelled, the transfers that are left are cancelled. IO
+    that hangs is then waited for until the context's `stall_timeout`.
 
-    An async server runs on the application's loop, and a blocking one on a thread of its own.
+    A blocking server runs on a thread of its own. An async one runs on the application's loop, so a
+    loop that is blocked for four seconds looks like a stopped server. Its IO shows in the context's
+    statistics and traces, as one request for each chunk of up to 16 MiB.
 
     Example:
-        with gpuio.Context() as ctx, gpuio.serve(ctx, "/data") as server:
-            names = ctx.list(server.url)
+        ```python
+        server = await gpuio.serve(ctx, ".")
+        assert "data.bin" in await ctx.list(server.url)
+        await server.aclose()
+        ```
     """
 
     def __init__(

@@ -1,4 +1,4 @@
-"""What all of a running server's clients share."""
+"""What all of a running server's clients share. Only its loop may use that, except for `call`."""
 
 import asyncio
 import errno
@@ -48,7 +48,29 @@ class RequestActivity:
 
 
 class ServerState:
-    """Only the server's loop may use it, except for `call`."""
+    """All clients share one server's memory, descriptors and threads, so each of those has a limit.
+
+    | What | Limit | Past the limit |
+    |---|---|---|
+    | Connections | `max_connections`, and 32 for one client's data | `ECONNREFUSED` |
+    | Requests in flight | 1,024 of one client, and 8,192 in all | `EAGAIN` |
+    | Open handles | 4,096 of one client. In all, `ulimit -n` / 4, up to 65,536 | `EMFILE` |
+    | Links, by UCX and libfabric together | 64 | The client uses TCP |
+    | A path | 4,095 bytes | `ENAMETOOLONG` |
+    | A handshake | 5 s, and 8 KiB for TLS's | The connection ends |
+    | Buffers | 64 of 4 MiB | Requests wait, by priority |
+
+    gpuio's client seldom shows these errors. It sends up to 256 requests of each class and queues
+    the rest, and asks a busy server again for ten seconds. It goes on with the connections that it
+    has, and asks for a link again after ten seconds.
+
+    Room is kept for those who need it most. Past half of `max_connections`, each client gets only
+    one data connection. Normal requests may take seven eighths of the requests in flight, and
+    background ones six eighths of those and seven eighths of the handles. Each class has four
+    buffers of its own, and a libfabric request takes up to four. A slow TCP client gives up its
+    buffer after 0.1 s if another wants one, but a disk that hangs keeps those of its requests until
+    `stall_timeout`. Each connection also takes 64 KiB, and up to 0.6 MiB more with TLS.
+    """
 
     def __init__(
         self, ctx: Context, exports: Exports, offers_ucx: bool, offers_libfabric: bool

@@ -1,7 +1,7 @@
 """The transport of files: plain paths, file://, and nvme:// where that names a file.
 
 file:// goes through the page cache, and nvme:// bypasses it. Each mount is one target. A transfer
-runs on the native engine, or on KvikIO where GPUDirect Storage (GDS) works: see docs/routes.md.
+runs on the native engine, or on KvikIO where GPUDirect Storage (GDS) works.
 
 This package may import `posix`, the native engine, the transport protocol and the layers below
 them, but no other transport. Besides the transport, it exports what `gpuio doctor` reports on.

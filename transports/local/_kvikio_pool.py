@@ -4,6 +4,9 @@ KvikIO's own pool is one FIFO for the whole process, and its futures have neithe
 callback. So our own threads make its synchronous calls, one chunk at a time. They hand the GIL over
 thousands of times a second, so they take no lock besides. Each step on shared state is instead one
 call into C, such as `deque.popleft`, which the GIL makes atomic.
+
+One thread is kept for the small lane. All of them need the GIL between chunks, so busy Python slows
+this engine, and not the native one.
 """
 
 import collections

@@ -47,7 +47,79 @@ _OPEN_FLAGS = {Mode.READ: os.O_RDONLY, Mode.UPDATE: os.O_RDWR, Mode.PATCH: os.O_
 
 
 class LocalTransport(Transport):
-    """The transport of files. The name of a target is a mount point."""
+    """Regular files, by a path, `file://` or `nvme://`.
+
+    | Source | Meaning |
+    |---|---|
+    | `"/data/x"`, `Path(...)` | A file, through the page cache |
+    | `file:///data/x` | The same |
+    | `nvme:///data/x` | The same file, past the page cache. Any offset, size and address works |
+    | `nvme:///dev/nvme0n1/x` | The file `x` where that device, or its one mounted partition, is |
+
+    A path is taken literally, and a relative one is fixed when the call is made. A FIFO, a socket
+    or a device is refused with `ESPIPE`, except for [a raw drive][raw-drives]. Each mount is a
+    target with its own queue and threads, so a mount that hangs holds up no other.
+
+    A read that races a truncation never counts the zeros past the new end, because the size is
+    checked again after the copy. An unaligned write on `nvme://` sends its first and last partial
+    blocks through the page cache, where the kernel merges them with their neighbours. A block here
+    is the larger of the page and the file system's block.
+
+    # When GPUDirect Storage is used
+
+    cuFile often loads on a machine where it can only copy through the host. So gpuio uses GPUDirect
+    Storage (GDS) only after these checks, and the route's reason names the first that fails.
+
+    1. nvidia-fs is loaded, or PCI P2P DMA is enabled. If not, gpuio loads neither KvikIO nor
+       cuFile.
+    2. Neither cuFile nor KvikIO is forced into its compatibility mode.
+    3. cuFile's driver reports nvidia-fs or PCI P2P DMA.
+    4. The file system is ext4, XFS, NFS over RDMA, Lustre, WekaFS, GPFS, BeeGFS, ScaTeFS, PanFS,
+       virtiofs or YRCloudFile. With `CUFILE_EXPERIMENTAL_FS=1` any other passes too, except tmpfs,
+       ramfs, overlayfs, squashfs, ZFS and Btrfs, whose files cuFile would copy through the host.
+    5. cuFile registers this file.
+    6. A read of 4 KiB into GPU memory succeeds. This is done once for each mount.
+
+    If KvikIO fails later, the native engine finishes the request. After such a failure, or one of
+    steps 4 to 6, GDS is not tried on that mount for ten seconds. An error of the disk, such as
+    `ENOSPC` or `EIO`, does not count: other requests go on using GDS, and with `?fallback=false`
+    the request raises that error.
+
+    KvikIO makes every GPU transfer wait for the default stream, whatever `after=` says, and a chunk
+    that waits cannot be stopped. So run long kernels on another stream. It moves host buffers on
+    one pool for the whole process. A network or FUSE mount could hang that pool, so there the
+    native engine takes host buffers. Where a block is over 4 KiB, KvikIO is given only the whole
+    blocks of a write.
+
+    With few cores, a large cached read is pinned where it lies in the page cache. Those pages are
+    unpinned once the mount is idle or 4 GiB are pinned, which waits for the GPU's running kernels.
+
+    # Small cached reads
+
+    A read of up to 64 KiB into host memory is done within the call if its pages are cached, and
+    counts in `stats()["cache"]["hits"]`. That holds on ext2, ext3, ext4, XFS, Btrfs, F2FS, tmpfs
+    and overlayfs. A worker takes the read on ZFS, whose cache the kernel cannot report on, and for
+    a page that is in swap. On overlayfs it also takes every read of a file that the process neither
+    owns nor may write, because the kernel does not say what is cached of those.
+
+    # Lists of files
+
+    A `read_many` or `write_many` with a list of plain paths is quick, because the engine's workers
+    open, create and close the files themselves. Its bytes go through the page cache, even where GDS
+    works. A `write` of up to 4 MiB to a new name usually takes the same way. These sources are
+    moved one by one instead, 16 at a time, at about the cost of a request for each:
+
+    - Any other scheme, or a URI with options.
+    - A path that is named twice, or whose last component is a symlink.
+    - Every source of a request that is durable, whose buffers are on several devices, or whose
+      context has `engine="kvikio"`.
+    - The files of a mount that come after one that could not be opened, or was too short.
+    - A file that is written on a network or FUSE mount, or created without `O_TMPFILE`.
+
+    If two programs create one file by such a list, both patch the file that appears first. That
+    takes hard links or `RENAME_NOREPLACE`. On a file system with neither, such as some FUSE mounts,
+    the second may replace the first's file if both finish at the same instant.
+    """
 
     capabilities = frozenset(Capability) - {Capability.MAP}
 

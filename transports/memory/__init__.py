@@ -1,4 +1,4 @@
-"""The transport of named memory, mem://: see docs/memory.md.
+"""The transport of named memory, mem://. `MemoryTransport` describes it for users.
 
 A *region* is memory of a fixed size that has a name. A *shared* region is a file in /dev/shm or a
 DAX device, which other processes can map too. A *private* region is known only to this process: it

@@ -65,6 +65,91 @@ _DRAFT_MODES = Mode.REPLACE, Mode.REWRITE
 
 
 class MemoryTransport(Transport):
+    """Named memory of a fixed size, by `mem://`. Each such piece of memory is a *region*.
+
+    `read`, `write`, `read_many`, `write_many`, `open`, `stat`, `list`, `scandir`, `remove`, `save`
+    and `load` work on regions, through the same scheduler as files. [`ctx.map`][gpuio.Context.map]
+    gives a view of one, and [`ctx.expose`][gpuio.Context.expose] makes one of an array.
+
+    | Source | Meaning |
+    |---|---|
+    | `mem://localhost/name` | A region that the user's processes share |
+    | `...?pin=true` | The same, page-locked and mapped into the GPUs |
+    | `...?numa=N` | A new region is made on that NUMA node, which is how CXL memory often appears |
+    | `...?managed=true` | A new region is made as unified memory, private to the process |
+    | `mem://localhost/dev/dax0.0` | A DAX device: CXL or persistent memory. It takes `?pin=true` |
+    | `mem://localhost/` | The folder of all regions, for `list` and `scandir` |
+
+    A name has up to 255 bytes, and no `/`. A region is pinned once for each process and vendor, by
+    `map` or by the first transfer with a GPU buffer. Where there is no GPU, `pin` and `managed`
+    give plain host memory, and the route of a `map` says why. With `?fallback=false`, a `map` or a
+    write that cannot have the memory that it asks for raises instead, and makes no region.
+
+    A write from a GPU buffer makes a managed region on that buffer's GPU. Any other call makes it
+    on the context's `device`, or else on the current GPU. To learn which that is, even a `stat`
+    with `?managed=true` starts CUDA, unless the context's `device` is `"cpu"`. Unified memory has
+    run only on a stand-in driver. A managed array of your own is a valid buffer on every transport.
+
+    # The life of a region
+
+    - `map(..., create=True)`, a save, or a write to a new name makes a region of zeros that is just
+      large enough. **Its size never changes**, so make it with `map` if several writers fill it.
+    - All its pages are taken at once. If `/dev/shm` (64 MiB in a default container), the machine,
+      the container or the node has too few, that fails with `ENOSPC` or `ENOMEM`, and names the
+      limit. A node that does not exist is a `ValueError`.
+    - Every write is in place, so views see it. One that passes the end fails with `EFBIG`, and
+      changes nothing. `durable`, `rename` and the mode `"w"` fail with `ENOTSUP`.
+    - A buffer may be a view of the region, but overlapping the bytes of its own transfer is a
+      `ValueError`.
+    - It lasts until `remove`, or until the context that made it closes, is dropped, or ends with
+      its program. The regions of a killed process stay, since others may need them, and can be
+      listed and removed.
+    - Views and open handles stay valid after that. The memory is freed when the last of them goes,
+      in every process. A context that has used a region holds it too, until it closes or next looks
+      the name up.
+
+    Shared regions are the files in `/dev/shm/gpuio-<uid>/`, which have mode 0600 and hold nothing
+    but their bytes. gpuio never truncates one. If another program does, whoever then touches the
+    region gets SIGBUS, as with any shared memory. `/dev/shm/gpuio-<uid>.lineage/` records each
+    region's NUMA node, and which file a saved one has replaced.
+
+    A transfer on a region that kernels can reach waits for the caller's current streams, as it does
+    for its buffer, unless `after=` is given. A list of more than 64 regions waits on every GPU that
+    has reached any region of the process. Nothing orders a transfer against other processes. Each
+    region in a list costs the call about 10 µs, so keep many blocks in one region.
+
+    # Saving to a region
+
+    [`ctx.save`][gpuio.Context.save] builds the new checkpoint beside the old one, so a save that
+    fails, is cancelled or is killed leaves the old one loadable. Taking new pages makes that slower
+    than a `write`.
+
+    - A shared, pinned or managed region gets a second one of its size, which then takes the name
+      atomically. Views and handles keep the old bytes and their memory, so `map` it again.
+    - For an exposed array, the checkpoint is built in host memory, and copied into the array in one
+      step that no cancel stops. Wait for the save before you load it.
+    - A DAX device is written in place. So is a server's region if the server has too little memory
+      for a second copy. Writing over a checkpoint then needs `overwrite=True`.
+
+    The region keeps its size, its NUMA node, its owner, and the bytes after the checkpoint. A
+    checkpoint that does not fit fails with `EFBIG`, so if yours grow, first make a large region.
+
+    # The routes of regions
+
+    | Path | Region | Buffer | How the bytes move |
+    |---|---|---|---|
+    | `copy` | Host | Host | By the workers, or up to 64 KiB within the call |
+    | `dma` | Pinned, or on the buffer's GPU | GPU | By the copy engine, or a kernel if small |
+    | `staged` | Not pinned | GPU | Through pinned staging |
+    | `staged` | GPU | Host | Through pinned staging |
+    | `peer` | On another GPU | GPU | By peer access, which gpuio enables |
+    | `through-host` | On another GPU | GPU | By the host, for want of peer access |
+    | `managed` | Unified | Any | A read of up to 64 pieces first prefetches them |
+
+    Memory from a GPU's pool or from expandable segments has only the peer access that its allocator
+    grants, and GPUs of different vendors have none.
+    """
+
     capabilities = frozenset(
         {
             Capability.GPU,

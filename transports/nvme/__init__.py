@@ -1,4 +1,4 @@
-"""The transports of whole drives, which have no file system: see docs/drives.md.
+"""The transports of whole drives, which have no file system.
 
 The registry offers an nvme:// source to three transports in turn, and the first that `accepts` it
 gets it:

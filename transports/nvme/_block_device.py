@@ -21,7 +21,43 @@ BLOCK_COMMAND_BYTES = 1 << 20
 
 
 class BlockDeviceTransport(DriveTransport):
-    """Opens a block device for direct IO, or an NVMe character device for passthrough commands."""
+    """A whole device with no file system, by `nvme://`.
+
+    | Source | Meaning | Route's path |
+    |---|---|---|
+    | `nvme:///dev/nvme0n1` | Any block device, partition or link in `/dev/disk` | `io_uring` |
+    | `nvme:///dev/ng0n1` | An NVMe namespace, past the block layer | `passthrough` |
+
+    Any offset, size and address works, with host or GPU buffers, and so do handles, arrays and
+    kernel views. Where io_uring is refused, the paths are `direct-threads` and
+    `passthrough-threads`. Bytes for a GPU go through staging, and never by GDS. A drive has no
+    timestamps, so an array caches it only with `check_changes=False`. A server exports no device.
+
+    # Writing to a drive
+
+    A write needs `?write=true` in the source. It is never atomic, and without an offset it starts
+    at 0. Handles and arrays write in the mode `"r+"`, since `"w"` and `"w+"` would replace the
+    drive. A sector that a write covers only in part is read, changed and written back. No other
+    write of the process touches it meanwhile, so concurrent writes to one sector lose nothing.
+
+    [`ctx.save`][gpuio.Context.save] writes in place, at the start of the drive. It refuses a drive
+    that holds a checkpoint unless it is given `overwrite=True`, which gives up the old checkpoint
+    even if the save fails. To have a checkpoint at all times, save to two partitions in turn.
+
+    A process that has a device open for writing holds it exclusively, so a mount, `mkfs` and
+    another gpuio process are refused. A disk and its partition cannot both be open for writing.
+    Linux does not keep out a program that opens the device without `O_EXCL`, as `dd` does.
+
+    | Error | Cause |
+    |---|---|
+    | `EPERM` | The source lacks `?write=true` |
+    | `EBUSY` | It, or a partition, is mounted, is swap, is in RAID or LVM, or is held by another |
+    | `EEXIST` | `save` found a checkpoint, and has no `overwrite=True`. Nothing is written |
+    | `EROFS` | The device is read-only |
+    | `EFBIG` | The write would pass the end. Nothing is written |
+    | `ENODATA` | A medium error. Only the requests that touch the bad sector fail |
+    | `ENOTSUP` | Sectors are not of 512 B to 4 KiB, or carry metadata and this is no block device |
+    """
 
     options = ("write",)
 

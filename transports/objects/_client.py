@@ -1,4 +1,8 @@
-"""One context's HTTP client: the thread on which calls run, and the lanes of each origin."""
+"""One context's HTTP client: the thread on which calls run, and the lanes of each origin.
+
+The thread starts with the transport, because Python 3.12 starts none at exit, when a save may still
+need it. The client speaks HTTP/1.1, because stores limit the speed of each connection.
+"""
 
 import asyncio
 import collections

@@ -1,4 +1,8 @@
-"""Reads the usual variables for proxies and certificate authorities."""
+"""Reads the usual variables for proxies and certificate authorities.
+
+OpenSSL 3.0 takes 55 ms to parse the system's bundle, on each thread. So a folder of certificates is
+tried alone first, and an origin that it cannot verify gets the bundle from then on.
+"""
 
 import contextlib
 import functools

@@ -46,7 +46,28 @@ class HubAddress(NamedTuple):
 
 
 class HubScheme(Scheme):
-    """The Hub reads and lists. The files of a commit never change, so arrays need not check."""
+    """The repositories of the Hugging Face Hub, for reading and listing. It needs the extra `hf`.
+
+    | Source | Meaning |
+    |---|---|
+    | `hf://org/name` | The branch `main` of a model, as a folder |
+    | `hf://org/name@v2/unet/model.safetensors` | A file at a branch, a tag or a commit |
+    | `hf://org/name@refs/pr/3` | A pull request. `refs/convert/NAME` is written likewise |
+    | `hf://org/name@feature%2Fx` | Any other revision with a slash in its name |
+    | `hf://datasets/org/name/train.npy` | A data set. There are `models/`, `spaces/`, `kernels/` |
+
+    - The token is `HF_TOKEN`, or that of `hf auth login`, and the endpoint is `HF_ENDPOINT`. A
+      private repository is `FileNotFoundError`, as a missing one is. A gated one, or a refused
+      token, is `PermissionError`. The Hub's buckets are not supported.
+    - A load, a handle or an array stays on one commit, whose files never change. A load asks for
+      its branch's commit anew. Every other call, and `Array.invalidate`, reuses an answer for 10 s.
+      So name a commit if several calls or processes must agree. Every `mtime_ns` is 0.
+    - A file in the Hub's cache (`HF_HUB_CACHE`, `HF_HOME`) is read as a local file. gpuio adds
+      nothing to that cache.
+    - With `HF_HUB_OFFLINE=1`, or with a warning if the Hub cannot be reached, only the cache is
+      used. A branch then has the commit of its last download, and a listing has only what is
+      cached.
+    """
 
     capabilities = frozenset({Capability.LIST, Capability.SCAN})
     version_check_s = math.inf

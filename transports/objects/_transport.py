@@ -2,6 +2,9 @@
 
 Importing the client would hold up the event loop of the first request. So this file imports little,
 and `locate`, which every request calls first, waits while a thread imports the rest.
+
+A context has one transport for each scheme, and they share a client. The registry makes the first,
+which has no store, and `for_source` makes the others.
 """
 
 import builtins
@@ -57,9 +60,44 @@ CLIENT_IMPORT = BackgroundImport(
 
 
 class ObjectTransport(Transport):
-    """A context has one for each scheme, and they share a client.
+    """Buckets, web URLs and the Hub are all read over HTTP, by one client for each context.
 
-    The registry makes the first, which has no store, and `for_source` makes the others.
+    They need libcurl: the one that `GPUIO_LIBCURL` names, or the system's, or that of the extra
+    `curl`.
+
+    A read is cut into ranges, which go over as many connections as the link rewards. All the ranges
+    of a request, a handle or an array come from one version of the object. Once that is replaced or
+    removed, they fail with `ESTALE`. `Array.invalidate` moves an array to the new version, and with
+    `check_changes` an array that only hits its cache asks once in 10 s. A worker process that is
+    given an array opens the object again, and takes the version that it has by then. An object that
+    is stored with gzip gives its stored bytes.
+
+    | Cause | Result |
+    |---|---|
+    | No such object or bucket | `FileNotFoundError` |
+    | No credentials, a 401 or 403, or a token that cannot be renewed | `PermissionError` |
+    | A 429 or 5xx, or a reset | Up to ten attempts. Lasting throttling is `EBUSY` |
+    | A stall | Up to three attempts |
+    | A wrong clock | It is corrected by the store's own time |
+    | A missing extra, or no libcurl | `UnavailableError` |
+    | An S3 directory bucket | `ENOTSUP` |
+
+    Attempts back off, follow `Retry-After`, and end with the deadline. S3 answers 403 for a missing
+    object if the identity may not list the bucket.
+
+    Proxies follow `https_proxy`, `http_proxy`, `all_proxy` and `no_proxy`. One that refuses a
+    tunnel by 403 or 407 gives `PermissionError` at once. A redirect from https to http is refused.
+    Certificates are always verified, by the first of these that applies.
+
+    | Set | Authorities that are trusted |
+    |---|---|
+    | `REQUESTS_CA_BUNDLE`, or else `CURL_CA_BUNDLE` | Only those of that file or folder |
+    | `SSL_CERT_FILE` | Only those of that file, and of `SSL_CERT_DIR` if it is set |
+    | `SSL_CERT_DIR` alone | Those of that folder, and of the system's bundle, as in OpenSSL |
+    | None | The system's bundle, and on Debian and Ubuntu `/etc/ssl/certs` |
+
+    A folder is tried before a bundle, whose parsing can delay a context's first large read by 0.3
+    s.
     """
 
     _scheme: Scheme

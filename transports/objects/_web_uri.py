@@ -11,7 +11,21 @@ _CONTROL = re.compile(r"[\x00-\x1f\x7f]")
 
 
 class WebScheme(Scheme):
-    """A source is the URL itself."""
+    """What a web server has at an `http://` or `https://` URL, for reading.
+
+    The URL is sent as given, with its query and escapes. So a presigned link works, even one that
+    allows only GET, and the query holds no options of gpuio's. The fragment is dropped. A user and
+    a password are sent as Basic credentials.
+
+    - A web server has no listing, so `load` takes a file, a list of files, or an index of shards.
+      The index's query and user go to its shards too, so give links that are signed one by one as a
+      list.
+    - A version is told by a strong ETag, or else by `Last-Modified`. Without either, only a read by
+      name from one response works, and the rest is `ENOTSUP`. An ETag that misses a change, as
+      nginx's does within one second, cannot protect a read.
+    - A server that ignores `Range`, as `python -m http.server` does, sends the object from its
+      start for each read and each batch of a load. The route's path is then `sequential`.
+    """
 
     def check(self, source: Source) -> None:
         # The messages do not repeat the URL, since nobody can tell where a malformed one's secrets

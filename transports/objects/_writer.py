@@ -4,6 +4,8 @@ Each slice is a coroutine on the client's thread, which copies its bytes into th
 is done once they are there, as a write to a file is once it is in the page cache. But near the end
 of an object whose size is known, it also waits until its parts have been sent, so that the
 request's progress does not reach the end long before the bytes do.
+
+Writes have another `Target` than reads, of the same name, and so another queue.
 """
 
 import asyncio

@@ -17,6 +17,9 @@ class DiskWorkers:
     """Each mount or drive has threads of its own, so that one that hangs holds up no other.
 
     No thread starts until it is needed.
+
+    Blocking calls have two pools, so that lookups never wait behind calls that fsync. In each,
+    every class has its own limit, since a call that has begun cannot be preempted.
     """
 
     def __init__(self, name: str, host: Host, pools: WorkerPools, max_calls: int) -> None:

@@ -3,7 +3,9 @@
 A client has one *session* with each server. A session is a *control connection*, which carries
 requests about names and handles, and one or more data paths for the bytes of reads and writes.
 Those are TCP *data connections*, or a *link* between two UCX or libfabric *endpoints*.
-docs/protocol.md describes what is sent.
+docs/protocol.md describes what is sent. Sessions and links live on a thread of the transport's own,
+so they go on while the application's loop is busy. That thread does each TLS handshake, and then
+hands the `TlsStream` to the native engine's workers with the socket.
 
 This package may import the transport protocol, `engine`, `device`, `_runtime` and `_base`, and no
 other transport.

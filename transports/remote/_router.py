@@ -162,7 +162,7 @@ def _ucx_route(
     elif not options.via and not is_rdma and path != "cuda_ipc":
         if is_short and "cuda_ipc" in link.transports:
             return _with_reason(TCP, options, None, why_no_gdr)
-        missing = "verbs (see docs/remote.md)" if path == "tcp" else "CUDA IPC, and no verbs"
+        missing = "verbs (see UCX in the manual)" if path == "tcp" else "CUDA IPC, and no verbs"
         problem = f"UCX has only {path} for this peer: it has no {missing}"
     if problem:
         return _with_reason(TCP, options, problem, why_no_gdr or problem)

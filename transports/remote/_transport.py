@@ -123,7 +123,50 @@ class RemoteRegionTransport(_RemoteBase):
 
 
 class RemoteTransport(_RemoteBase):
-    """The transport of remote files. It owns the transport of regions, and shares its client."""
+    """The files and regions that [a server][gpuio.serve] exports, by `rdma://`.
+
+    | Source | Meaning |
+    |---|---|
+    | `rdma://host:port/path` | A file under the server's folder. The default port is 7470 |
+    | `rdma://host:port/?region=name` | An exported region. Listing `?region=` gives the names |
+    | `...?encrypt=true` | [TLS][encryption] on loopback too, and on a trusted network |
+    | `...?trusted=true` | The network is trusted. The default is the context's `trusted_network` |
+    | `...?via=tcp`, `ucx` or `libfabric` | That [data path][data-paths] |
+    | `...?use_gdr=true` | Asks for GPUDirect RDMA. Without it, the route says what is missing |
+    | `...?use_gdr=false` | Keeps GPU memory away from the RDMA card |
+
+    `encrypt=false` is the default, and turns nothing off. A client can read a region, write it in
+    place, save to it and `stat` it, but cannot make, remove or map one. A process's first request
+    waits about 20 ms while a thread imports the client, and the event loop goes on meanwhile.
+
+    # When a peer fails
+
+    | What happens | The client gets |
+    |---|---|
+    | The server is killed, or the connection is reset | `ConnectionResetError`, at once |
+    | The server is stopped, or the network is silent | `ConnectionAbortedError`, after 4 s |
+    | The same, while UCX or libfabric is connecting | The same, after 20 s |
+    | TLS finds that bytes were altered | Either error, by which end saw it |
+    | The server answers, but its disk is slow or hangs | Nothing, until a deadline or a cancel |
+    | The server is back | The next request connects again |
+
+    - No request succeeds in part. An interrupted replacement leaves the old file, or the whole new
+      one if only the last answer was lost.
+    - After a patch has failed, its range is unspecified, and a server that was only stopped may
+      still write it. With `cuda_ipc` or `cma` it may then read the buffer, but never writes it.
+    - When a context has lost its session, it has the server end that session before it changes
+      anything more there. So such a late write cannot land on top of the context's later ones.
+    - A cancelled or expired read ends within milliseconds, whatever the server does, unless UCX or
+      libfabric has begun to fill its buffer. A patch, rename or removal that has been sent waits
+      for its answer.
+    - A handle in the mode `"r"` goes on after a restart if its name still has the same file, with
+      the same size and mtime, and is `ESTALE` otherwise. A handle that writes fails for good.
+    - The server drops a client that moves no byte of a chunk for eight seconds. Over libfabric,
+      either end gives up if no whole message arrives for that long, so it needs about 0.5 MB/s.
+    - A read that a truncation overtakes gives the bytes that the file had, or raises
+      `ShortReadError`. With `partial=True` it counts what is left. One that races a patch may see a
+      part of that, as a local read may.
+    """
 
     capabilities = frozenset(Capability) - {Capability.MAP}
 

@@ -3,6 +3,8 @@
 A link is two connected endpoints, one in the client and one in the server. It carries tagged
 messages straight from one buffer to another. It has two lanes, each with an endpoint of the
 library's own, because a small message would otherwise wait behind the large ones.
+
+No message is ever cancelled: it completes, or its endpoint is closed.
 """
 
 import abc

@@ -15,7 +15,59 @@ SHORT_TOKEN = (
 
 
 class Security(NamedTuple):
-    """One end's token, and what its user has said of the network."""
+    """Each end demands encryption by its own settings, and by the addresses of its own socket.
+
+    Nothing that the other end or the network sends can make it accept less.
+
+    | Connection | Names | Data |
+    |---|---|---|
+    | Over a network | TLS | TLS |
+    | Over a network that both ends trust | TLS, except in a small read by name | In the clear |
+    | On loopback | In the clear | In the clear |
+    | Any, with `?encrypt=true` | TLS | TLS |
+
+    TLS 1.3 takes its key from the token, so nobody needs a certificate. A byte that is altered,
+    lost or repeated ends its connection with an `OSError`, and none reaches a buffer or a file
+    before it has been authenticated. A token that leaks does not reveal traffic that was recorded
+    earlier. The network still sees addresses, sizes and timing.
+
+    The near end of a tunnel or a proxy looks like loopback, so add `?encrypt=true` there. Any
+    server that has a token accepts that. One that is reached over a network refuses a client
+    without TLS.
+
+    gpuio loads OpenSSL 1.1.1 or later when it first needs TLS: the one that Python's `ssl` uses, or
+    else the system's. Without one it raises `UnavailableError`. `gpuio doctor` shows the version.
+
+    # Tokens
+
+    - Both ends prove that they have the token, by challenge and response. It is never sent or
+      logged. Neither a URI nor a command's option takes it, since other users can see those.
+    - `gpuio serve --new-token FILE` writes 64 random hex digits to a new file of mode 600. Off
+      loopback both ends refuse a token of under 32 characters, because whoever records a handshake
+      can test guesses against it.
+    - A token file that every user can read or write is refused: `chmod 600` it, or `640` for a
+      group. It may be UTF-8, or UTF-16 with its byte-order mark. That mark and the white space
+      around a token are no part of it.
+    - Whoever has the token can act as any client or server that has it, and the network can send a
+      client to another such server. So give each group that must be kept apart its own token.
+    - A client that has a token refuses a server that has none. To reach one while `GPUIO_TOKEN` is
+      set, use `Context(token="")`.
+    - Without a token, both ends must belong to one user, on one machine. Each asks the kernel who
+      owns the other's socket, and raises `PermissionError` if that is another user, even root, or
+      cannot be learnt. A proxy that you run counts as you, whoever connects, so use a token there.
+
+    # Trusting a network
+
+    UCX and libfabric carry bytes in the clear, and trust their peer with memory. Off loopback they
+    are used only if both ends say that nobody else can read or alter the traffic, which also makes
+    TCP's data connections plain. A server says so by `--trusted-network` or `trusted_network=True`.
+    A client says so by `?trusted=true`, `Context(trusted_network=True)`,
+    `GPUIO_TRUSTED_NETWORK=true`, or in C `config.trusted_network = 1`.
+
+    If only one end does, bytes go by TLS, whatever `via` and `use_gdr` ask for, and the route's
+    reason names the switch. To ask for TLS and have no reason, add `?encrypt=true` or `?via=tcp`.
+    The ends learn each other's word through TLS, so they still need OpenSSL and a long token.
+    """
 
     token: str | None
     is_trusted: bool = False

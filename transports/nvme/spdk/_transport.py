@@ -17,7 +17,52 @@ from gpuio.transports.nvme.spdk._connections import ControllerConnection, connec
 
 
 class SpdkTransport(DriveTransport):
-    """Each controller is one target. The transport stays connected to it until `close`."""
+    """An NVMe namespace, on PCI or over a fabric, by SPDK's driver in user space.
+
+    `nvme:///1?driver=spdk&traddr=0000:5e:00.0` is namespace 1 of that controller, and behaves as
+    any other raw drive. The route's engine is `spdk`, and its path is the transport type. The
+    driver is built if `pkg-config` finds SPDK when gpuio is installed from source. It has run with
+    SPDK 26.05, built `--with-shared`.
+
+    <!-- not run: it needs SPDK and a controller -->
+    ```sh
+    PKG_CONFIG_PATH=/opt/spdk/lib/pkgconfig pip install --no-cache-dir .
+    gpuio doctor 'nvme:///1?driver=spdk&trtype=tcp&traddr=10.0.0.7&subnqn=nqn.2016-06.io.spdk:a'
+    ```
+
+    The options are the fields of SPDK's transport ID.
+
+    | Option | Default |
+    |---|---|
+    | `traddr` | None. It is a PCI or network address |
+    | `trtype` | `pcie`. The others are `tcp` and `rdma` |
+    | `subnqn` | None. A fabric needs it |
+    | `trsvcid`, `adrfam` | 4420, and the family of `traddr` |
+    | `priority`, `hostnqn`, `hostaddr`, `hostsvcid` | SPDK's own |
+
+    - A controller on PCI must be bound to `vfio-pci` first, since gpuio never takes one from the
+      kernel. It needs 128 MiB of free huge pages. A fabric needs none.
+    - Each controller is one target, and stays connected until the context closes. It is polled only
+      while commands are in flight, and is sent no keep-alive.
+    - Commands use the engine's own memory, so one that is lost cannot touch your buffer.
+    - Two targets with one `subnqn` count as one. While a namespace is in use on either, writes to
+      that number are refused on both. gpuio cannot see whether another host uses a namespace.
+    - SPDK starts once in a process, at its first use. A child that is forked later cannot use it.
+
+    After any of these failures, the next open connects again.
+
+    | Error | Cause |
+    |---|---|
+    | `EHOSTDOWN` | The controller is silent for 30 s, or on a fabric is not ready within 30 s |
+    | `ECONNRESET` | The connection broke |
+    | `ECONNREFUSED` | The host has not answered TCP's connect in 10 s |
+    | `ENOTCONN` | The controller grants no IO queue |
+
+    A write that fails by silence or a broken connection may still reach the drive. SPDK cannot
+    cancel an attempt to connect, so the connection to a controller that never gets ready stays
+    until the process ends. The 10 s are SPDK's `tcp_connect_timeout_ms`, from 25.05 on, and a value
+    that the application has set is kept.
+    """
 
     options = ("driver", "write", *_address.ControllerAddress._fields)
 
