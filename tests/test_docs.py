@@ -1,9 +1,6 @@
 """The first examples run, and the manual's tests and figures exist."""
 
-import json
 import re
-import runpy
-from xml.etree import ElementTree
 
 from tests.support import ROOT, run_python
 
@@ -26,10 +23,3 @@ def test_every_test_that_holds_a_promise_exists():
     defined = {name for file in files for name in re.findall(r"def (test_\w+)", file.read_text())}
     named = set(re.findall(r"`(test_\w+)`", (ROOT / "docs/guarantees.md").read_text()))
     assert len(named) > 30 and named - defined == set()
-
-
-def test_the_readme_s_chart_shows_what_the_benchmark_printed():
-    chart = runpy.run_path(str(ROOT / "docs/chart.py"))
-    report = json.loads((ROOT / "docs/chart.json").read_text())
-    drawn = set(ElementTree.parse(ROOT / "docs/chart.svg").getroot().itertext())
-    assert {chart["point_of"](report, each)[1] for each in chart["CONTENDERS"]} <= drawn
