@@ -991,7 +991,14 @@ class Context(BaseContext):
             OSError: A file cannot be read. For the other errors, see `Context.read`.
 
         Example:
-            await ctx.load("model.safetensors", into=model)
+            ```python
+            tensors = await ctx.load("model.safetensors")
+            assert tensors["weight"].shape == (4, 8)
+
+            mine = {"weight": np.empty((2, 8), np.float32), "bias": np.empty(4, np.float32)}
+            await ctx.load("model.safetensors", into=mine, slices={"weight": np.s_[:2]})
+            assert (mine["weight"] == 1).all()
+            ```
         """
         return checkpoints.launch_load(
             self._dispatcher,
@@ -1038,6 +1045,12 @@ class Context(BaseContext):
         Raises:
             FormatError: The file is damaged, or has another format.
             OSError: A file cannot be read. For the other errors, see `Context.read`.
+
+        Example:
+            ```python
+            contents = await ctx.inspect("model.safetensors")
+            assert contents.tensors["weight"].shape == (4, 8)
+            ```
         """
         options = request_keywords(priority, timeout, deadline, user_data, wait=wait)
         return checkpoints.launch_inspect(
@@ -1107,9 +1120,13 @@ class Context(BaseContext):
                 not begun, so call again.
 
         Example:
+            ```python
+            weights = {"weight": np.ones((4, 8), np.float32)}
             saving = ctx.save("step-1.safetensors", weights)
-            await saving.captured  # Training may go on.
+            await saving.captured
+            weights["weight"] += 1  # Training may go on.
             await saving  # The checkpoint is durable.
+            ```
         """
         return checkpoints.launch_save(
             self._dispatcher,
@@ -1140,9 +1157,11 @@ class Context(BaseContext):
             ValueError: `keep` is less than 1, or the context is closed.
 
         Example:
-            run = ctx.checkpoints("/checkpoints/run-7", keep=3)
-            await run.save(100, {"weights": weights, "step": 100})
-            state = await run.load()
+            ```python
+            run = ctx.checkpoints("run-7", keep=3)
+            await run.save(100, {"weight": np.ones(4), "step": 100})
+            assert (await run.load())["step"] == 100
+            ```
         """
         self._check_open()
         return Checkpoints(ContextReference(self), folder, keep)

@@ -27,10 +27,12 @@ class Checkpoints:
     while any number may load from it. There is nothing to close.
 
     Example:
-        run = ctx.checkpoints("/checkpoints/run-7", keep=3)
-        state = {"model": model, "step": 0}
+        ```python
+        run = ctx.checkpoints("run-7", keep=3)
+        state = {"weight": np.zeros(4), "step": 0}
         if await run.latest() is not None:
-            await run.load(into=state)
+            await run.load(into=state)  # The program has been restarted.
+        ```
     """
 
     def __init__(self, context: ContextRef, folder: SourceLike, keep: int | None) -> None:
@@ -89,8 +91,12 @@ class Checkpoints:
                 the other errors, see `Context.save`.
 
         Example:
-            saving = run.save(step, {"model": model.state_dict(), "step": step})
+            ```python
+            run = ctx.checkpoints("run-7")
+            saving = run.save(100, {"weight": np.ones(4), "step": 100})
             await saving.captured  # Training may go on.
+            await saving
+            ```
         """
         return checkpoints.launch_step_save(
             self._dispatcher,
@@ -148,7 +154,12 @@ class Checkpoints:
                 `Context.load`.
 
         Example:
-            state = await run.load(framework="torch")
+            ```python
+            run = ctx.checkpoints("run-7")
+            await run.save(100, {"weight": np.ones(4), "step": 100})
+            state = await run.load()
+            assert state["step"] == 100
+            ```
         """
         folder, number = self._folder(), None if step is None else checked_step(step)
         return checkpoints.launch_load(
@@ -280,8 +291,15 @@ class Checkpoints:
                 other errors, see `Context.read`.
 
         Example:
+            ```python
+            run, state = ctx.checkpoints("run-7"), {"weight": np.ones(4)}
+            await run.save(400, state)
+            await run.save(500, state)
+
             await run.load(400, into=state)
             await run.roll_back(400)
+            assert await run.latest() == 400
+            ```
         """
         options = request_keywords(priority, timeout, deadline, user_data, wait=wait)
         core, number = self._dispatcher, checked_step(step)

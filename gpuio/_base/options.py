@@ -24,23 +24,32 @@ _SIZE = re.compile(r"(\d+(?:\.\d+)?)\s*(?:([kmgt])(i?))?b?", re.IGNORECASE)
 
 @dataclasses.dataclass(frozen=True)
 class Options:
-    """What a context was configured with."""
+    """What a context was configured with. `Context` says more about each of its options."""
 
     cores: int
+    """How many cores the process may use."""
     threads: int
+    """How many workers each mount gets."""
     decode_threads: int = 1
     """How many threads decode chunks. This follows from `cores`, and from a given `threads`."""
     engine: str = "auto"
+    """What moves the bytes of local files."""
     device: str | None = None
+    """Where new arrays are. None stands for the current GPU, or else the host."""
     staging_bytes: int = 128 << 20
+    """The most pinned staging memory for each GPU."""
     cache_bytes: int = 1 << 30
+    """The size of the arrays' cache on each device."""
     capture_bytes: int | None = None
-    """None stands for a share of the memory that the process may use."""
+    """The most memory for saves' copies. None stands for a share of what the process may use."""
     stall_timeout: float = 30.0
+    """How many seconds a target may take to stop a request."""
     token: str | None = dataclasses.field(default=None, repr=False)
+    """The secret for `rdma://` servers."""
     trusted_network: bool = False
+    """Whether data may go to those servers in the clear."""
     stores: Mapping[str, StoreSettings] = dataclasses.field(default_factory=dict, hash=False)
-    """By "scheme://bucket", or by "scheme://" for every other bucket."""
+    """The stores' settings, by "scheme://bucket", or by "scheme://" for every other bucket."""
 
 
 def resolve_options(**keywords: object) -> Options:

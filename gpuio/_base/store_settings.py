@@ -82,8 +82,11 @@ class S3Settings(CommonSettings):
     Whatever is left out comes from botocore's usual chain. Neither `repr` nor a pickle has a key
     or a token.
 
+    Example:
+        ```python
         minio = gpuio.S3Settings(endpoint="http://localhost:9000", profile="lab")
         ctx = gpuio.Context(stores={"s3://": minio})
+        ```
     """
 
     _identities = ("profile", "access_key")
@@ -95,6 +98,7 @@ class S3Settings(CommonSettings):
     access_key: str | None = dataclasses.field(default=None, repr=False)
     """The ID of an access key. It needs `secret_key`."""
     secret_key: str | None = dataclasses.field(default=None, repr=False)
+    """The secret that belongs to `access_key`."""
     session_token: str | None = dataclasses.field(default=None, repr=False)
     """The token of a temporary key."""
     path_style: bool | None = None
@@ -118,7 +122,10 @@ class GoogleSettings(CommonSettings):
     By default it uses the Application Default Credentials. Neither `repr` nor a pickle has
     `credentials`.
 
+    Example:
+        ```python
         ctx = gpuio.Context(stores={"gs://open-data": gpuio.GoogleSettings(anonymous=True)})
+        ```
     """
 
     _identities = ("service_account_file", "credentials")
@@ -144,7 +151,10 @@ class AzureSettings(CommonSettings):
     Whatever is left out comes from the variables of Azure's command line, and then from
     `DefaultAzureCredential`. Neither `repr` nor a pickle has a key, a token or `credential`.
 
+    Example:
+        ```python
         ctx = gpuio.Context(stores={"az://": gpuio.AzureSettings(account="research")})
+        ```
     """
 
     _identities = ("connection_string", "account_key", "sas_token", "credential")
@@ -152,6 +162,7 @@ class AzureSettings(CommonSettings):
     account: str | None = None
     """The name of the storage account."""
     account_key: str | None = dataclasses.field(default=None, repr=False)
+    """One of the account's shared keys."""
     sas_token: str | None = dataclasses.field(default=None, repr=False)
     """A shared access signature, as the query of a URL."""
     connection_string: str | None = dataclasses.field(default=None, repr=False)

@@ -90,7 +90,10 @@ def test_every_public_name_and_member_has_a_docstring(module):
     # The blocking types are only listed, and `Context` and the like describe their members.
     homes = [home_of(module, x) for x in public_names(module) if not x.startswith("Blocking")]
     assert homes
-    assert [each for home, name in homes for each in undocumented(tree_of(home).body, name)] == []
+    lacking = [each for home, name in homes for each in undocumented(tree_of(home).body, name)]
+    if module in INTEGRATIONS:  # An adapter's methods are those that its library documents.
+        lacking = [name for name in lacking if "." not in name]
+    assert lacking == []
 
 
 def test_every_command_s_help_is_in_the_reference():

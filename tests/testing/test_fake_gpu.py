@@ -9,7 +9,7 @@ from hypothesis.extra.numpy import basic_indices, integer_array_indices
 
 import gpuio
 from gpuio.testing import BufferInUseError, FakeGpuBuffer, Simulator
-from tests.support import same, run_python
+from tests.support import run_python, same
 
 USES = {
     "get": lambda ctx, buffer: buffer.get(),
