@@ -35,7 +35,7 @@ markdown_extensions:
 
 plugins:
   - search
-  - autorefs: { resolve_closest: true }
+  - autorefs
   - mkdocstrings:
       handlers:
         python:

@@ -4,8 +4,11 @@
   copy of it under repository/, so the link works both there and in a checkout.
 - A line `<!-- help: gpuio doctor -->` becomes that command's own help.
 - A public name in backticks, such as `Context.read`, becomes a link to its reference.
+- A heading that ends with `{#name}`, in a page or a docstring, can be linked to from anywhere as
+  `[text][name]`. Other headings cannot, since several pages may have the same one.
 """
 
+import functools
 import os
 import re
 import subprocess
@@ -23,9 +26,14 @@ DOCS = Path(__file__).resolve().parent
 ROOT = DOCS.parent
 COPIES = "repository"
 RELATIVE_LINK = re.compile(r"(?<=\]\()[\w./-]+(?=(#[\w.-]*)?\))")
+NAMED_HEADING = re.compile(r"\{ ?#([\w-]+) ?\}$", re.M)
 HELP = re.compile(r"^<!-- help: (gpuio.*) -->$", re.M)
 # The first alternative passes over the elements within which there must be no link.
 CODE = re.compile(r"<(a|autoref|pre|h\d)\b.*?</\1>|<code>(?P<name>[\w.]+)(\(\))?</code>", re.S)
+
+
+def on_config(config: MkDocsConfig) -> None:
+    config.plugins["autorefs"].scan_toc = False
 
 
 def on_files(files: Files, config: MkDocsConfig) -> Files:
@@ -56,8 +64,18 @@ def on_page_markdown(markdown: str, page: Page, **_: object) -> str:
     return HELP.sub(_help_of, RELATIVE_LINK.sub(link_in_the_site, markdown))
 
 
-def on_page_content(html: str, **_: object) -> str:
+def on_page_content(html: str, page: Page, config: MkDocsConfig, **_: object) -> str:
+    # A heading in a docstring has the object's name and two dashes before its own.
+    for anchor, owner, name in re.findall(r'<h\d id="((?:([\w.]+)--)?([\w-]+))"', html):
+        if name in (_names_in_docstrings() if owner else NAMED_HEADING.findall(page.markdown)):
+            config.plugins["autorefs"].register_anchor(page, name, anchor)
     return CODE.sub(_linked, html)
+
+
+@functools.cache
+def _names_in_docstrings() -> set[str]:
+    sources = [*ROOT.glob("gpuio/**/*.py"), *ROOT.glob("transports/**/*.py")]
+    return {name for source in sources for name in NAMED_HEADING.findall(source.read_text())}
 
 
 def _linked(code: re.Match[str]) -> str:
