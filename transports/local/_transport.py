@@ -221,8 +221,7 @@ class LocalTransport(Transport):
         return LocalFileSet(mount, native)
 
     def stat(self, target: str, source: Source) -> Soon[Stat]:
-        path, mount = self._path_of(source), self._mount_at(target)
-        return mount.run(call_on_object, lambda found: as_stat(os.stat(found)), source, path)
+        return self._mount_at(target).run(_stat, source, self._path_of(source))
 
     def list(self, target: str, source: Source) -> Soon[list[str]]:
         return self._mount_at(target).run(list_folder, source, self._path_of(source))
@@ -300,6 +299,7 @@ class LocalTransport(Transport):
         except OSError as error:
             if error.errno in (errno.ESPIPE, errno.ENXIO):
                 raise OSError(errno.ESPIPE, "Not a regular file") from None
+            _raise_if_broken_link(error, path)
             raise
         try:
             # The kernel runs direct writes in parallel only if they do not extend the file.
@@ -334,6 +334,30 @@ class LocalTransport(Transport):
             cache_kinds = bytes(cache_kind for _, cache_kind in devices.values())
             self._packed_local_devices = array.array("Q", devices).tobytes(), cache_kinds
             self._local_devices_version = self._mounts.version
+
+
+def _stat(source: Source, path: str) -> Stat:
+    try:
+        return call_on_object(lambda found: as_stat(os.stat(found)), source, path)
+    except OSError as error:
+        _raise_if_broken_link(error, path)
+        raise
+
+
+def _raise_if_broken_link(error: OSError, path: str) -> None:
+    """Say so if a file is missing because a symlink on its path leads nowhere.
+
+    Readers of zarr look for these words, since they take any other missing file for a chunk that
+    was never written. A server passes them on.
+    """
+    if error.errno != errno.ENOENT:
+        return
+    while not os.path.lexists(path) and path != (parent := os.path.dirname(path)):
+        path = parent
+    if os.path.islink(path) and not os.path.exists(path):
+        raise FileNotFoundError(
+            errno.ENOENT, "No such file or directory (broken symlink)"
+        ) from None
 
 
 def _open_replacement(
