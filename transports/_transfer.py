@@ -27,7 +27,25 @@ INLINE_BYTES = 64 << 10
 
 
 class Route(NamedTuple):
-    """The way that a request's bytes take. The application sees it as `Request.route`."""
+    """The way that a request's bytes take. The application sees it as `Request.route`.
+
+    These are the routes of local files. Drives, regions and servers have routes of their own.
+
+    | `engine` | `path` | How the bytes go, and when |
+    |---|---|---|
+    | `kvikio` | `gds` | From the disk to the GPU by DMA, where GPUDirect Storage (GDS) works |
+    | `kvikio` | `compat` | Through bounce buffers, with `engine="kvikio"` where GDS is not used |
+    | `native` | `page-cache` | Through the page cache and pinned staging, on `file://` |
+    | `native` | `page-cache-in-place` | From the page cache to the GPU by DMA, on few cores |
+    | `native` | `io_uring` | Past the page cache, on `nvme://` |
+    | `native` | `direct-threads` | The same by `pread` and `pwrite`, where io_uring is refused |
+
+    With `engine="auto"`, cached bytes on `file://` come from the page cache even where GDS works.
+    They are read in place if there are at least 64 MiB of them and at most six cores. Those pages
+    stay pinned until the mount is idle or 4 GiB are pinned, and unpinning waits for the GPU's
+    running kernels. `engine="native"` never asks for GDS, and so gives no reason about it.
+    [The reference on files][files] says when GDS counts as working.
+    """
 
     transport: str
     """The transport's name, which is usually its scheme, such as "file"."""
