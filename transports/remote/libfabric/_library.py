@@ -14,7 +14,7 @@ from gpuio._base.errors import UnavailableError
 from gpuio._runtime import lazy_import
 from gpuio._runtime.fork import after_fork
 from gpuio.transports.remote import hardware, wire
-from gpuio.transports.remote._libfabric_build import HOW_TO_INSTALL, NO_BINDING, binding_path
+from gpuio.transports.remote._libfabric_build import NO_BINDING, binding_path
 from gpuio.transports.remote.endpoint import BackendMissingError
 
 if TYPE_CHECKING:
@@ -94,7 +94,10 @@ def _load() -> None:
             try:
                 from gpuio.transports.remote.libfabric import _binding
             except ImportError as error:
-                why = f"libfabric cannot be loaded ({error}): {HOW_TO_INSTALL}"
+                why = (
+                    f"libfabric cannot be loaded ({error}): install it (libfabric1 on Debian, "
+                    "libfabric on Red Hat), or add your cluster's own to LD_LIBRARY_PATH"
+                )
                 raise BackendMissingError(why) from None
             # This call makes libfabric read the variables.
             _binding.providers("tcp", "127.0.0.1", False, False)
