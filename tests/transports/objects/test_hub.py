@@ -171,6 +171,19 @@ async def test_a_load_stays_on_one_commit_while_the_branch_moves(hub, ctx, sourc
     assert sum("/revision/" in seen.target for seen in hub.site.seen) == 1
 
 
+async def test_a_resolved_branch_keeps_its_files_after_a_push(hub, ctx, monkeypatch):
+    monkeypatch.setattr(_hub, "REMEMBER_S", 0)
+    commit = hub.push("o/n", {"a b/v": b"1"})
+    for below in ("", "/a%20b/", "/a%20b/v"):
+        assert (uri := await ctx.resolve_branch(f"hf://o/n{below}")) == f"hf://o/n@{commit}{below}"
+    hub.push("o/n", {"a b/v": b"2"})
+    assert await read(ctx, uri) == b"1"
+    with pytest.raises(FileNotFoundError):
+        await ctx.resolve_branch("hf://o/n@missing")
+    for other in ("a/path", f"{hub.site.url}/x?signature=1"):
+        assert await ctx.resolve_branch(other) == other
+
+
 async def test_a_load_asks_for_the_branch_anew_and_reads_share_an_answer(hub, ctx):
     first = hub.push("o/n", model(1) | {"v": b"1"})
     assert set(await asyncio.gather(*(read(ctx, "hf://o/n/v") for _ in range(20)))) == {b"1"}
