@@ -10,6 +10,7 @@ other transport. Besides the transport, it exports what the simulator and `gpuio
 - _transport.py          open, map, expose, stat, list and remove
 - _region_table.py       the process's regions by name, which all contexts share
 - _region.py             one region, and the access path to it from each device
+- _mapped_files.py       exposed arrays that map a file, which may be truncated
 - _file.py               an open region
 - _writable_file.py      a region that is open for writing, in place or beside the old bytes
 - _workers.py            one context's threads

@@ -58,7 +58,8 @@ class RegionFile(File):
 
     def try_transfer(self, transfer: Transfer) -> Route | None:
         region = self.region
-        is_eligible = not region.backing_gpus and self._is_small_and_valid(transfer)
+        is_plain_memory = not region.backing_gpus and not region.maps_a_file
+        is_eligible = is_plain_memory and self._is_small_and_valid(transfer)
         path = is_eligible and region.ready_path(transfer)
         # A route with a reason is a fallback. Only a queued request enforces `fallback=false`.
         if not path or path.route.reason:
@@ -87,8 +88,9 @@ class RegionFile(File):
     def memory(self) -> MappedRegion | None:
         region = self.region
         region.check_not_resized()
-        # UCXX cannot reach an AMD GPU's memory, so a server treats such a region as it does a file.
-        if not region.address and region.device >= AMD:
+        # A server treats two kinds of region as it does a file. UCXX cannot reach an AMD GPU's
+        # memory. And a link's library would die of SIGBUS on a mapped file that has been truncated.
+        if region.maps_a_file or (not region.address and region.device >= AMD):
             return None
         route = Route("mem", "native", "mapped")
         on_gpu = 0 if region.address else region.address_on(region.device)

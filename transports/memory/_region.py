@@ -23,6 +23,7 @@ from gpuio.device import (
 )
 from gpuio.transports import Route, Stat, Transfer
 from gpuio.transports.engine import _engine, memlock_hint, with_reason
+from gpuio.transports.memory import _mapped_files
 
 NOT_PINNED = "the region is not pinned: add ?pin=true"
 MAX_PREFETCHED_PIECES = 64  # For more pieces than this, page faults are cheaper than prefetches.
@@ -67,6 +68,9 @@ class Region:
         """The inode of a shared region's file, or 0 for a private region."""
         self.file_device = 0
         """The `st_dev` of that file."""
+        self.maps_a_file: bool | None = False
+        """Whether only the kernel may copy it: see `_mapped_files`. This is None for an exposed
+        array on the host, until `examine` has found out."""
         self.reason: str | None = None
         """Why this is not the kind of memory that the source asked for. Routes repeat it."""
         self.why_not_pinned = dict.fromkeys(GPUS_BY_VENDOR, NOT_PINNED)
@@ -102,6 +106,11 @@ class Region:
 
     def stat(self) -> Stat:
         return Stat(self.nbytes, self._created_ns, False)
+
+    def examine(self) -> None:
+        """Set `maps_a_file`, unless it is known. This blocks, and must precede the first open."""
+        if self.maps_a_file is None:
+            self.maps_a_file = _mapped_files.maps_a_file(self.address, self.nbytes)
 
     def add_backing_gpu(self, gpu: int) -> None:
         all_backing_gpus.add(gpu)
@@ -189,7 +198,7 @@ class Region:
 
     def _new_path(self, name: str, access: int, gpu: int, reason: str | None = None) -> AccessPath:
         address = self.address if access == _engine.BY_CPU else self.address_on(gpu)
-        native = _engine.open_memory(address, self.nbytes, access)
+        native = _engine.open_memory(address, self.nbytes, access, bool(self.maps_a_file))
         return AccessPath(Route("mem", "native", name, reason), native, gpu)
 
     def _storage_extent(self) -> tuple[int, int]:

@@ -19,7 +19,7 @@ from gpuio._runtime.fork import after_fork
 from gpuio.device import HOST, ManagedMemory, Pages, format_device
 from gpuio.transports import Stat, check_fit, copy_in, name_identity_of
 from gpuio.transports.engine import _engine
-from gpuio.transports.memory import _dax, _shm
+from gpuio.transports.memory import _dax, _mapped_files, _shm
 from gpuio.transports.memory._capacity import check_memory
 from gpuio.transports.memory._region import ManagedRegion, Region, StagedRegion
 
@@ -232,6 +232,8 @@ class RegionTable:
             raise OSError(errno.ESTALE, "The exposed array lost its name before it was written")
         array.check_not_resized()
         array.mark_modified()
+        if array.maps_a_file:
+            return _mapped_files.copy(array.address, staged.address, staged.nbytes)
         data = (ctypes.c_char * staged.nbytes).from_address(staged.address)
         copy_in(array.device, array.address or array.address_on(array.device), data)
 

@@ -41,6 +41,7 @@ from gpuio.transports import (
     Transport,
     check_fit,
 )
+from gpuio.transports.memory import _mapped_files
 from gpuio.transports.memory._file import RegionFile
 from gpuio.transports.memory._region import (
     GpuRegion,
@@ -262,6 +263,7 @@ class MemoryTransport(Transport):
             region: Region = GpuRegion(address, nbytes, keep, writable, device)
         else:
             region = Region(address, nbytes, keep, writable)
+            region.maps_a_file = None
             why = 'the array is not pinned: make it with ctx.empty(..., device="pinned")'
             region.why_not_pinned = dict.fromkeys(region.why_not_pinned, why)
             # The array counts as pinned only if its last byte is pinned too.
@@ -320,13 +322,16 @@ class MemoryTransport(Transport):
         """Return the region without blocking, if it is private or this context already holds it."""
         name = _name_of(source)
         region = regions.try_open(name)
-        return region if region and (self._held.get(name) is region or not region.inode) else None
+        if not region or region.maps_a_file is None:
+            return None
+        return region if self._held.get(name) is region or not region.inode else None
 
     def _open_region(self, source: Source, spec: RegionSpec | None) -> Region:
         """Return the region, and hold it. If there is none, create it by `spec`, or raise."""
         name = _region_name(source)
         self._sweep(name)
         region = regions.open(name, spec, functools.partial(self._own, name))
+        region.examine()
         if region.inode:
             with self._lock:
                 self._held[name] = region
@@ -387,7 +392,8 @@ def _copy_tail(old: Region, new: Region, start: int) -> None:
     """Copy the bytes from `start` on, which a rewrite does not cover and must keep."""
     if old.address and (nbytes := min(old.nbytes, new.nbytes) - start) > 0:
         old.check_not_resized()
-        ctypes.memmove(new.address + start, old.address + start, nbytes)
+        copy = _mapped_files.copy if old.maps_a_file else ctypes.memmove
+        copy(new.address + start, old.address + start, nbytes)
 
 
 def _spec_for(

@@ -5,7 +5,8 @@ from concurrent.futures import Future
 from typing import TypeVar
 
 from gpuio.transports import Errands, Host, Slice, Source, Target
-from gpuio.transports.engine import WorkerPool, WorkerPools
+from gpuio.transports.engine import FinishedCallback, WorkerPool, WorkerPools
+from gpuio.transports.memory import _mapped_files
 from gpuio.transports.memory._cross_vendor_copy import CrossVendorCopy
 from gpuio.transports.memory._region import AccessPath, Region
 
@@ -42,3 +43,13 @@ class MemoryWorkers(WorkerPools):
         for threads in (self._call_threads, *self._cross_vendor_lanes.values()):
             threads.close()
         super().close()
+
+    def _report_unusual(
+        self, finished: FinishedCallback, job: tuple[tuple[Slice, Source], int, int, int, int]
+    ) -> None:
+        def explained(slice_: Slice, moved: int, at_end: bool, error: Exception | None) -> None:
+            if isinstance(error, OSError):
+                error = _mapped_files.explain(error)
+            finished(slice_, moved, at_end, error)
+
+        super()._report_unusual(explained, job)
