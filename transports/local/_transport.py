@@ -91,9 +91,6 @@ class LocalTransport(Transport):
     native engine takes host buffers. Where a block is over 4 KiB, KvikIO is given only the whole
     blocks of a write.
 
-    With few cores, a large cached read is pinned where it lies in the page cache. Those pages are
-    unpinned once the mount is idle or 4 GiB are pinned, which waits for the GPU's running kernels.
-
     # Small cached reads
 
     A read of up to 64 KiB into host memory is done within the call if its pages are cached, and

@@ -62,8 +62,8 @@ CLIENT_IMPORT = BackgroundImport(
 class ObjectTransport(Transport):
     """Buckets, web URLs and the Hub are all read over HTTP, by one client for each context.
 
-    They need libcurl: the one that `GPUIO_LIBCURL` names, or the system's, or that of the extra
-    `curl`.
+    They need libcurl: the one that `GPUIO_LIBCURL` names, or the system's, or else the one
+    that comes with pycurl, which is installed with gpuio.
 
     A read is cut into ranges, which go over as many connections as the link rewards. All the ranges
     of a request, a handle or an array come from one version of the object. Once that is replaced or

@@ -113,9 +113,9 @@ class _LibfabricBackend(FabricBackend):
     **It has not run on either of those, or on any RDMA card.** Its tcp provider has run on
     loopback, its verbs provider on Soft-RoCE, and its direct path to GPU memory on stand-ins.
 
-    It is used only with `?via=libfabric`. Both machines need the same release of it, 1.14 or later,
-    and a gpuio that was built from source where `pkg-config` finds it. The tcp providers of 1.17
-    and 2.6, for example, cannot link with each other.
+    It is used only with `?via=libfabric`. Both machines need the same release of it, 1.14 or later:
+    the tcp providers of 1.17 and 2.6, for example, cannot link with each other. gpuio's wheel needs
+    only the library. A build from source must find it by `pkg-config`.
 
     <!-- not run: it installs packages -->
     ```sh

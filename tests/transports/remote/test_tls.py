@@ -8,6 +8,7 @@ import asyncio
 import collections
 import contextlib
 import errno
+import operator
 import os
 import platform
 
@@ -369,7 +370,8 @@ async def test_a_context_leaves_no_thread_or_descriptor(network, process, path):
     await use()
     before = threads_and_descriptors()
     await use()
-    assert threads_and_descriptors() == before
+    # The kernel lists a thread for a moment after it has been joined.
+    await until(lambda: all(map(operator.le, threads_and_descriptors(), before)))
 
 
 def test_a_fork_and_a_default_sigpipe_harm_no_connection(relay, path):
