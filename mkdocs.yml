@@ -48,17 +48,20 @@ plugins:
               returns_named_value: false
               warn_missing_types: false
               warn_unknown_params: false # One entry may describe several. tests/typing checks them.
+            extensions: [docs/griffe_extension.py]
             filters: ["!^_"]
             heading_level: 3
             inherited_members: true
-            line_length: 88
+            line_length: 76
             members_order: source
             merge_init_into_class: true
             separate_signature: true
             show_bases: false
             show_root_heading: true
+            show_signature_annotations: true
             show_source: false
             show_symbol_type_heading: true
+            signature_crossrefs: true
 
 nav:
   - Home: index.md

@@ -88,7 +88,7 @@ class BaseContext:
         trusted_network: bool | None = None,
         stores: Mapping[str, StoreSettings] | None = None,
     ) -> None:
-        """Make a context. This does not initialize CUDA.
+        """Making a context does not initialise CUDA.
 
         An option that is left out is taken from the variable `GPUIO_<NAME>`, or else has its
         default. So `GPUIO_STAGING_BYTES=64MiB` sets `staging_bytes`. A size is a count of bytes, or
