@@ -28,7 +28,16 @@ BOXES_AT_ONCE = 32
 
 
 async def whole_zarr(fixture: BenchFixture, results: RowResults) -> None:
-    """Read all of a sharded zstd zarr (row V1)."""
+    """Read all of a warm, sharded zstd zarr to the GPU, beside TensorStore.
+
+    The array is float32, of up to 1 GiB, in chunks of 1 MiB (4 x 256 x 256) and shards of 64 MiB.
+    It holds waves with noise, which zstd's level 3 makes 2.3 times smaller. The time is from the
+    call until the values are in an array that was allocated before, and they are then verified.
+
+    TensorStore does not check the files for changes, and has the best of three ways: shard by
+    shard into pinned memory, with each copied to the GPU while later ones are read; all at once
+    into pinned memory; and all at once into memory of its own. Its time includes the copy.
+    """
     values = _field(min(fixture.size, MAX_ZARR_BYTES))
     tensorstore, host = importlib.import_module("tensorstore"), _host_buffer(fixture, values)
     out = fixture.xp.empty_like(expected := fixture.xp.asarray(values))
@@ -61,7 +70,13 @@ async def whole_zarr(fixture: BenchFixture, results: RowResults) -> None:
 
 
 async def zarr_boxes(fixture: BenchFixture, results: RowResults) -> None:
-    """Read random small boxes of that zarr, with a cache of an eighth of its size (row V2)."""
+    """Read random boxes of 2 x 64 x 64 from the array of `zarr-read`, beside TensorStore.
+
+    The boxes are read one at a time, and then 32 at once, each into a new array on the GPU. A box
+    touches about two chunks. gpuio may cache an eighth of the array, and checks the files for
+    changes at each fetch. TensorStore does not check, and has the better of no cache and a cache of
+    the same size. Every box is verified afterwards.
+    """
     values = _field(min(fixture.size, MAX_ZARR_BYTES))
     cache_bytes = values.nbytes // 8
 
@@ -100,7 +115,12 @@ async def zarr_boxes(fixture: BenchFixture, results: RowResults) -> None:
 
 
 async def whole_hdf5(fixture: BenchFixture, results: RowResults) -> None:
-    """Read all of a gzip data set (row V3)."""
+    """Read all of a warm gzip data set of HDF5 to the GPU, beside h5py.
+
+    It has the values and the chunks of `zarr-read`, up to 512 MiB, at gzip's level 4. h5py reads
+    it into pinned memory, and one copy takes that to the GPU. gpuio decodes with `isal` if that is
+    installed, as it is with the extra `chunked`.
+    """
     values = _field(min(fixture.size, MAX_HDF5_BYTES))
     h5py, host = importlib.import_module("h5py"), _host_buffer(fixture, values)
     out = fixture.xp.empty_like(expected := fixture.xp.asarray(values))
