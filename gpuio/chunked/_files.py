@@ -15,11 +15,13 @@ import numpy as np
 
 from gpuio._base.timestamps import OLD_CHANGE_S, USUAL_TICK_S, WHOLE_SECONDS_TICK_S
 from gpuio._core import Operation, io_ops
-from gpuio.device import HOST, Placement
+from gpuio.chunked._native import BufferPool, HostBuffer
+from gpuio.device import HOST
 from gpuio.formats.chunk_codecs import Bytes
 from gpuio.transports import File, Mode, Revision, Source, Transfer, Transport
 
-_ON_HOST = Placement("numpy", HOST)
+SIZE_CLASS_BITS = 2
+"""Buffers for stored bytes come in four sizes for each power of two, so that they can be reused."""
 
 
 class FileChangedError(OSError):
@@ -41,14 +43,9 @@ class FileVersion:
         self.checked_at = -math.inf
 
 
-@contextlib.contextmanager
-def _unless_missing() -> Iterator[None]:
-    """Suppress the error that says that a file does not exist."""
-    try:
-        yield
-    except FileNotFoundError as error:
-        if "HF_HUB_OFFLINE" in str(error.strerror):  # The file is only missing from a cache.
-            raise
+def _is_missing(error: FileNotFoundError) -> bool:
+    """Return False if the file is only out of reach: behind a broken symlink, or on the Hub."""
+    return not any(words in str(error.strerror) for words in ("broken symlink", "HF_HUB_OFFLINE"))
 
 
 class _Table(Protocol):
@@ -64,34 +61,48 @@ class StoreFile:
     version: FileVersion | None
     """It is None if a change might go unnoticed, so that nothing of the file may be kept."""
 
-    def __init__(self, op: Operation, transport: Transport, source: Source, file: File) -> None:
-        self._op, self._transport, self.source, self._file = op, transport, source, file
-        self._observer = transport.observe(source, file)
+    def __init__(self, op: Operation, files: "StoreFiles", source: Source, file: File) -> None:
+        self._op, self._transport, self.source, self._file = op, files.transport, source, file
+        self.buffers, self._observer = files.buffers, files.transport.observe(source, file)
         self._changed_ns = 0
 
     async def read(self, ranges: Sequence[tuple[int, int]]) -> list[Bytes]:
         """Read ranges, each an offset and a size, in one transfer. Return an array for each."""
-        total = sum([nbytes for _, nbytes in ranges])
-        # A large buffer comes from the context's pool, whose pages are already faulted in.
-        data = _ON_HOST.empty(self._op.core.gpus.pool, (total,), np.dtype(np.uint8))
-        address, position = data.ctypes.data, 0
-        parts, pieces = [data] * len(ranges), list[list[int]]()
-        previous_end = -1
+        buffer, starts = await self.read_packed(ranges)
+        pairs = zip(ranges, starts, strict=True)
+        data = np.frombuffer(memoryview(buffer), np.uint8)
+        return [data[start : start + nbytes] for (_, nbytes), start in pairs]
+
+    async def read_packed(
+        self, ranges: Sequence[tuple[int, int]], spare_bytes: int = 0
+    ) -> tuple[HostBuffer, list[int]]:
+        """As `read`, but return one buffer, and where each range starts in it.
+
+        The ranges lie there in the file's order, and at least `spare_bytes` follow the last.
+        """
+        starts, position, previous_end = [0] * len(ranges), 0, -1
+        pieces: list[list[int]] = []  # Each has an offset, and a start and an end in the buffer.
         for number in sorted(range(len(ranges)), key=ranges.__getitem__):
             offset, nbytes = ranges[number]
-            parts[number] = data[position : position + nbytes]
-            if offset == previous_end:
-                pieces[-1][2] += nbytes
-            elif nbytes:
-                pieces.append([offset, address + position, position + nbytes])
-            previous_end = offset + nbytes if nbytes else previous_end
-            position += nbytes
+            starts[number] = position
+            if nbytes:
+                if offset == previous_end:
+                    pieces[-1][2] += nbytes
+                else:
+                    pieces.append([offset, position, position + nbytes])
+                previous_end = offset + nbytes
+                position += nbytes
+        needed = position + spare_bytes
+        step = 1 << max(needed.bit_length() - 1 - SIZE_CLASS_BITS, 0)
+        buffer = self.buffers.take(needed + -needed % step)
+        address = buffer.address
         if len(pieces) == 1:
-            await self.transfer(Transfer(False, HOST, data, position, pieces[0][0], address))
+            await self.transfer(Transfer(False, HOST, buffer, position, pieces[0][0], address))
         elif pieces:
-            table = np.ascontiguousarray(np.array(pieces, np.int64).T)
-            await self.transfer(Transfer(False, HOST, data, position, table=table))
-        return parts
+            offsets, firsts, ends = zip(*pieces, strict=True)
+            table = np.array((offsets, [address + first for first in firsts], ends), np.int64)
+            await self.transfer(Transfer(False, HOST, buffer, position, table=table))
+        return buffer, starts
 
     async def transfer(self, transfer: Transfer) -> None:
         op = self._op
@@ -102,9 +113,12 @@ class StoreFile:
 
     async def take_stamp(self) -> Hashable:
         if self._observer:
-            revision = await self._op.wait_for(self._observer.of_file())
+            # `wait_for` takes a plain value too, but awaiting it would slow every small read.
+            found: Any = self._observer.of_file()
+            revision = found if type(found) is Revision else await self._op.wait_for(found)
             self.size, self._changed_ns = revision.size, revision.ctime_ns
-            return revision[:4]
+            stamp: Hashable = revision[:4]
+            return stamp
         stat = await self._op.wait_for(self._file.stat())
         if stat.is_dir:
             raise IsADirectoryError(errno.EISDIR, "Is a directory")
@@ -131,11 +145,12 @@ class StoreFiles:
         op: Operation,
         transport: Transport,
         known: _Table,
+        buffers: BufferPool,
         ticks: Iterator[int],
         check_changes: bool,
         count_own_changes: Callable[[], int],
     ) -> None:
-        self.transport, self.known = transport, known
+        self.transport, self.known, self.buffers = transport, known, buffers
         self._core, self._ticks, self._check_changes = op.core, ticks, check_changes
         self._count_own_changes = count_own_changes
         self._interval_s = (transport.version_check_s or 0) if check_changes else math.inf
@@ -176,6 +191,11 @@ class StoreFiles:
         version.own_changes = self._count_own_changes()
         return True
 
+    def was_missing(self, source: Source) -> bool:
+        """Return whether there was no such file at the last look."""
+        version: FileVersion | None = self.known.get((self._owner, source.path))
+        return version is not None and version.stamp is None
+
     def settles_at(self, source: Source) -> float:
         version: FileVersion | None = self.known.get((self._owner, source.path))
         return version.settles_at if version else math.inf
@@ -193,14 +213,16 @@ class StoreFiles:
             op.raise_if_stopped()
             began = self._owner, next(self._ticks), clock(), self._count_own_changes()
             file: File | None = None
-            with _unless_missing():
-                file = await op.wait_for(transport.open(target, source, Mode.READ, 0))
             try:
-                opened = StoreFile(op, transport, source, file) if file else None
-                stamp = None
-                with _unless_missing():  # Some transports first ask for the object here.
-                    stamp = opened and await opened.take_stamp()
-                opened = opened if stamp else None
+                opened = stamp = None
+                try:
+                    file = await op.wait_for(transport.open(target, source, Mode.READ, 0))
+                    found = StoreFile(op, self, source, file)
+                    # Some transports first ask for the object when they are asked for its stamp.
+                    opened, stamp = found, await found.take_stamp()
+                except FileNotFoundError as error:
+                    if not _is_missing(error):
+                        raise
                 version = self._note(source, opened, stamp, *began)
                 if not opened:
                     yield None

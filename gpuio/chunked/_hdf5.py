@@ -25,34 +25,32 @@ class Hdf5Store(ChunkStore):
         if layout.dtype == layout.result_dtype and not dataset.conversions:
             self.plain_offset = dataset.offset
 
-    def files_of(self, indices: Sequence[ChunkIndex]) -> list[tuple[Source, Sequence[ChunkIndex]]]:
-        return [(self.metadata.source, indices)]
+    def files_of(self, indices: Sequence[ChunkIndex]) -> list[tuple[Source, range]]:
+        return [(self.metadata.source, range(len(indices)))]
 
     def check_file(self, file: StoreFile | None) -> None:
         if not file or file.stamp != self.metadata.stamp:
             raise FileChangedError(self.metadata.source)
 
     async def read_chunks(
-        self,
-        op: Operation,
-        files: StoreFiles,
-        file: StoreFile | None,
-        indices: Sequence[ChunkIndex],
+        self, op: Operation, files: StoreFiles, file: StoreFile, indices: Sequence[ChunkIndex]
     ) -> list[EncodedChunk | None]:
-        assert file
         dataset = self._dataset
         if dataset.values is not None:
-            return [EncodedChunk(dataset.values.reshape(-1).view(np.uint8), dataset.codecs(0))]
+            buffer = files.buffers.take(dataset.values.nbytes)
+            memoryview(buffer)[:] = dataset.values.reshape(-1).view(np.uint8).data
+            return [(buffer, 0, buffer.nbytes, dataset.codecs(0), 0)]
         found = {index: chunk for index in indices if (chunk := dataset.find(index))}
         for index, chunk in found.items():
             self._check_range(file, index, chunk.offset, chunk.nbytes, chunk.codecs)
-        parts = await file.read([(chunk.offset, chunk.nbytes) for chunk in found.values()])
-        read = {}
-        for (index, chunk), data in zip(found.items(), parts, strict=True):
-            missing = chunk.codecs.nbytes - data.size if chunk.is_padded else 0
-            read[index] = EncodedChunk(
-                np.pad(data, (0, missing)) if missing else data, chunk.codecs
-            )
+        # Only the last block of a contiguous data set is short, and its padding is never used.
+        sizes = [each.codecs.nbytes if each.is_padded else each.nbytes for each in found.values()]
+        ranges = [(chunk.offset, chunk.nbytes) for chunk in found.values()]
+        buffer, starts = await file.read_packed(ranges, sum(sizes) - sum(n for _, n in ranges))
+        read = {
+            index: (buffer, start, nbytes, chunk.codecs, chunk.codecs.native_decoder)
+            for (index, chunk), start, nbytes in zip(found.items(), starts, sizes, strict=True)
+        }
         return [read.get(index) for index in indices]
 
     def damaged(self, index: ChunkIndex, how: str) -> FormatError:

@@ -12,7 +12,6 @@ import numpy as np
 from gpuio._base.errors import FormatError
 from gpuio._core import Operation
 from gpuio._runtime.gil import paced
-from gpuio.chunked._files import StoreFiles
 from gpuio.chunked._opening import find_arrays, with_version
 from gpuio.chunked._reader import ChunkedReader
 from gpuio.chunked._resources import ChunkResources
@@ -42,7 +41,7 @@ class ChunkedArrays:
     ) -> bool:
         """Read the wanted arrays' metadata. Return False if the source is neither zarr nor HDF5."""
         resources = self._resources
-        files = StoreFiles(op, transport, resources.files, resources.ticks, False, lambda: 0)
+        files = resources.files_of(op, transport, False, lambda: 0)
         source = await with_version(op, transport, source)
         if not (found := await find_arrays(op, files, source, wanted, search=True)):
             return False

@@ -5,6 +5,9 @@ h5py holds a lock of the whole process meanwhile. If the event loop's thread ask
 as it does when it frees an object of h5py's, the bytes would never come. So a pause that lasts too
 long makes the function fail, which releases the lock. Once the bytes have come, it starts again,
 and all that it has read before is still there.
+
+`gpuio.open_file` cannot serve here. It blocks on a context's requests, which an async context does
+not allow, and its reads would have neither the operation's deadline nor its version of the file.
 """
 
 import collections

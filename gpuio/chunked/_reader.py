@@ -10,22 +10,23 @@ import numpy as np
 
 from gpuio._base.errors import FormatError
 from gpuio._core import Operation, OperationGroup
-from gpuio.chunked._assembly import MAX_TILE_BYTES, ChunkContent, TileJob
+from gpuio.chunked._assembly import TileJob
 from gpuio.chunked._files import FileChangedError, FileVersion, StoreFiles
+from gpuio.chunked._native import HostBuffer
 from gpuio.chunked._opening import find_array, with_version
 from gpuio.chunked._resources import ChunkResources
 from gpuio.chunked._runs import RunGrid
-from gpuio.chunked._store import ChunkStore, naming_failed_file, run_child
-from gpuio.chunked._tiles import MAX_TILE_CHUNKS, BoxPlanner, ChunkBox, Tile
+from gpuio.chunked._store import ChunkContent, ChunkStore, run_child
+from gpuio.chunked._tiles import MAX_TILE_BYTES, MAX_TILE_CHUNKS, BoxPlanner, ChunkBox, Tile
 from gpuio.formats.chunk_layout import ChunkIndex
 from gpuio.transports import Source, Transfer, Transport
 
 MAX_ATTEMPTS = 8
 """A fetch starts this often, if the files keep changing while it reads them."""
-MIN_TILE_BYTES = 256 << 10
-"""Less than this is not worth a thread of its own."""
+MIN_TILE_BYTES = 8 << 20
+"""A selection is not cut into smaller tiles than this, since several threads can share one."""
 MAX_TILES_IN_FLIGHT = 64
-FILES_PER_TURN, TILES_PER_TURN, CHUNKS_PER_TURN = 4, 4, 8
+FILES_PER_TURN, TILES_PER_TURN, CHUNKS_PER_TURN = 4, 4, 32
 """Starting this much takes under a millisecond of the event loop's time."""
 MIN_PLAIN_RUN_BYTES = 512
 """Shorter runs of a contiguous data set are read in blocks, through the cache."""
@@ -44,6 +45,15 @@ class _ReadTarget(NamedTuple):
     """This keeps their memory alive."""
     use_cache: bool
     """Whether the decoded chunks may be kept. Those that are cached are used in any case."""
+
+
+class _TileChunks(NamedTuple):
+    """What has been found of a tile's chunks, each by its position in the tile."""
+
+    indices: list[ChunkIndex]
+    contents: list[ChunkContent]
+    versions: dict[int, FileVersion]
+    """For each chunk that has been read and is to be cached, the version of its file."""
 
 
 class ChunkedReader:
@@ -75,8 +85,7 @@ class ChunkedReader:
     ) -> "ChunkedReader | None":
         resources, store = ChunkResources.acquire(op.core), None
         try:
-            shared = resources.files, resources.ticks
-            files = StoreFiles(op, transport, *shared, check_changes, count_own_changes)
+            files = resources.files_of(op, transport, check_changes, count_own_changes)
             source = await with_version(op, transport, source)
             store = await find_array(op, files, source, name)
         finally:
@@ -98,11 +107,14 @@ class ChunkedReader:
             try:
                 if self._follows_changes:
                     await self._follow_changes(op, tick)
-                with naming_failed_file(op):
-                    return await _Fetch(op, self, tick, target).run(self._planner, wanted)
+                return await _Fetch(op, self, tick, target).run(self._planner, wanted)
             except FileChangedError as error:
                 if not attempts_left:
+                    _name_failed_file(op, error)
                     raise OSError(error.errno, error.strerror, error.filename) from None
+            except OSError as error:
+                _name_failed_file(op, error)
+                raise
             op.moved = moved
 
     async def _follow_changes(self, op: Operation, tick: int) -> None:
@@ -110,12 +122,8 @@ class ChunkedReader:
         files, old = self.files, self.store
         source, _, known = old.metadata
 
-        async def check(child: Operation) -> FileVersion | None:
-            async with files.opened(child, source) as file:
-                return file.version if file else None
-
         if known and known is (
-            files.current_version(source, tick) or await run_child(op, source, check)
+            files.current_version(source, tick) or await run_child(op, source, self._check, source)
         ):
             return
         try:
@@ -132,6 +140,15 @@ class ChunkedReader:
             )
         self.store, self._planner = new, BoxPlanner(new.layout)
 
+    async def _check(self, op: Operation, source: Source) -> FileVersion | None:
+        async with self.files.opened(op, source) as file:
+            return file.version if file else None
+
+
+def _name_failed_file(op: Operation, error: OSError) -> None:
+    """The core puts an operation's source in its OSError, which must still name a child's file."""
+    op.source = error.filename or op.source
+
 
 def _removed_error() -> OSError:
     return OSError(errno.ESTALE, "The array has been removed")
@@ -145,13 +162,13 @@ class _Fetch:
     ) -> None:
         self._op, self._tick, self._target = op, tick, target
         self._resources, self._files, self._store = reader.resources, reader.files, reader.store
-        self._chunk_bytes = reader.store.layout.chunk_bytes
+        self._chunk_bytes = reader.store.chunk_bytes
         self._keeps_chunks = self._has_missed_a_file = False
 
     async def run(self, planner: BoxPlanner, wanted: Wanted) -> None:
         op, cache = self._op, self._resources.cache
         # A selection of more than half the cache would only flush it.
-        nbytes = max(sum(selection.nbytes for selection, _ in wanted), self._chunk_bytes)
+        nbytes = max(sum([selection.nbytes for selection, _ in wanted]), self._chunk_bytes)
         self._keeps_chunks = self._target.use_cache and nbytes <= cache.capacity // 2
         is_plain = self._store.plain_offset is not None and self._target.device is not None
         async with OperationGroup(op) as group:
@@ -178,95 +195,114 @@ class _Fetch:
             return file is not None
 
     async def _start_tiles(self, group: OperationGroup, box: ChunkBox) -> None:
-        # Even a small box is spread over the threads, which each get two tiles.
-        share = -(-box.chunk_count // (2 * self._resources.thread_count))
+        share = -(-box.chunk_count // self._resources.thread_count)
         share = max(share, MIN_TILE_BYTES // self._chunk_bytes)
         chunks = max(min(share, MAX_TILE_BYTES // self._chunk_bytes, MAX_TILE_CHUNKS), 1)
         fitting = self._resources.budget_bytes // (chunks * self._chunk_bytes)
+        in_flight = min(fitting, MAX_TILES_IN_FLIGHT)
         tiles_per_turn = max(min(CHUNKS_PER_TURN // chunks, TILES_PER_TURN), 1)
         for number, tile in enumerate(box.tiles(chunks)):
-            await group.wait(min(fitting, MAX_TILES_IN_FLIGHT))
+            if len(group.children) > in_flight:
+                await group.wait(in_flight)
             if number and number % tiles_per_turn == 0:
                 await self._op.next_turn()
             group.start("fetch", (), self._read_tile, tile)
 
     async def _read_tile(self, op: Operation, tile: Tile) -> None:
         resources, store, target = self._resources, self._store, self._target
-        parts = tile.parts_by_chunk()
-        keys = [(store, index) for index in parts] if self._keeps_chunks else []
-        async with resources.reserving(op, len(parts) * self._chunk_bytes):
+        indices, decoding = tile.indices(), resources.decoding
+        keys = [(store, index) for index in indices] if self._keeps_chunks else []
+        budget = await resources.reserve(op, nbytes := len(indices) * self._chunk_bytes)
+        try:
             # A tile claims its chunks only after every wait for another, so none waits in a circle.
-            while others := [*filter(None, map(resources.decoding.get, keys))]:
+            while others := [*filter(None, map(decoding.get, keys))]:
                 await OperationGroup(op).watch(others)
                 for key in keys:  # A tile that has stalled is complete, but has not ended.
-                    if key in resources.decoding and resources.decoding[key].is_complete:
-                        del resources.decoding[key]
-            resources.decoding.update(dict.fromkeys(keys, op))
-            try:
-                with naming_failed_file(op):
-                    contents, versions = await self._gather(op, list(parts))
-                for key in keys:
-                    if key[1] not in versions and resources.decoding.get(key) is op:
-                        del resources.decoding[key]
-                keeps = self._keeps_chunks and bool(versions)
-                job = TileJob(store, tile, parts, contents, target.device, keeps, target.keep)
-                for index, data in (await resources.run(op, job)).items():
-                    if version := versions.get(index):
-                        resources.cache.put((store, index), (version, data), data.size)
-            finally:
-                for key in keys:
-                    if resources.decoding.get(key) is op:
-                        del resources.decoding[key]
+                    if key in decoding and decoding[key].is_complete:
+                        del decoding[key]
+            decoding.update(dict.fromkeys(keys, op))
+            found = _TileChunks(indices, [None] * len(indices), {})
+            await self._gather(op, found)
+            kept: list[HostBuffer | None] = [None] * len(indices)
+            for number, key in enumerate(keys):
+                if number in found.versions:
+                    kept[number] = resources.buffers.take(self._chunk_bytes)
+                elif decoding.get(key) is op:
+                    del decoding[key]
+            job = TileJob(store, tile, indices, found.contents, kept, target.device, target.keep)
+            await resources.run(op, job)
+            for number, version in found.versions.items():
+                resources.cache.put(keys[number], (version, kept[number]), self._chunk_bytes)
+        except OSError as error:
+            _name_failed_file(op, error)
+            raise
+        finally:
+            budget.give_back(nbytes)
+            for key in keys:
+                if decoding.get(key) is op:
+                    del decoding[key]
         if target.device is not None:
-            self._op.moved += math.prod(tile.shape) * store.layout.dtype.itemsize
+            self._op.moved += job.nbytes
 
-    async def _gather(
-        self, op: Operation, indices: list[ChunkIndex]
-    ) -> tuple[dict[ChunkIndex, ChunkContent], dict[ChunkIndex, FileVersion]]:
-        """Return the chunks, and for each that was read and may be kept, its file's version."""
-        store, files, stats = self._store, self._files, op.core.stats
-        contents: dict[ChunkIndex, ChunkContent] = {}
-        versions: dict[ChunkIndex, FileVersion] = {}
-
-        def take_cached(
-            version: FileVersion | None, some: Sequence[ChunkIndex]
-        ) -> list[ChunkIndex]:
-            """Return those of the chunks that the cache lacks."""
-            for index in some if version else ():
-                entry = self._resources.cache.get((store, index))
-                if entry and entry[0] is version:
-                    contents[index] = entry[1]
-                    stats.hits += 1
-                    stats.hit_bytes += self._chunk_bytes
-            return [index for index in some if index not in contents]
-
-        async def read(child: Operation, source: Source, some: Sequence[ChunkIndex]) -> None:
-            async with files.opened(child, source) as file:
-                store.check_file(file)
-                self._has_missed_a_file |= file is None
-                if not (some := take_cached(file.version if file else None, some)):
-                    return
-                chunks = await store.read_chunks(child, files, file, some)
-            for index, chunk in zip(some, chunks, strict=True):
-                contents[index] = chunk
-                if chunk and self._target.device is None:
-                    stats.prefetched_bytes += self._chunk_bytes
-                elif chunk:
-                    stats.misses += 1
-                    stats.miss_bytes += self._chunk_bytes
-                if chunk and file and file.version:
-                    versions[index] = file.version
-
+    async def _gather(self, op: Operation, found: _TileChunks) -> None:
+        """Take each of a tile's chunks from the cache, or else read it."""
+        store, files, indices = self._store, self._files, found.indices
+        cached = self._resources.cache.entries
         async with OperationGroup(op) as group:
-            for source, some in store.files_of(indices):
-                version = files.current_version(source, self._tick)
-                if version and version.stamp is None and source != store.metadata.source:
-                    contents.update(dict.fromkeys(some))
-                elif lacking := take_cached(version, some):
-                    group.start("read", (), read, source, lacking, source=source.text)
-                    if len(group.children) % FILES_PER_TURN == 0:
-                        await op.next_turn()
-        return contents, versions
+            for source, numbers in store.files_of(indices):
+                # A file that must be opened anyway is not opened just to check its version.
+                is_cached = all((store, indices[number]) in cached for number in numbers)
+                if is_cached or files.was_missing(source):
+                    version = files.current_version(source, self._tick)
+                    if version and version.stamp is None and source != store.metadata.source:
+                        continue
+                    if not (numbers := self._take_cached(found, numbers, version)):
+                        continue
+                group.start("read", (), self._read_file, source, found, numbers, source=source.text)
+                if len(group.children) % FILES_PER_TURN == 0:
+                    await op.next_turn()
+
+    def _take_cached(
+        self, found: _TileChunks, numbers: Sequence[int], version: FileVersion | None
+    ) -> Sequence[int]:
+        """Take those of these chunks that the cache has of this version, and return the others."""
+        store, cache, stats = self._store, self._resources.cache, self._op.core.stats
+        if not version or not cache.entries:
+            return numbers
+        lacking = []
+        for number in numbers:
+            entry = cache.get((store, found.indices[number]))
+            if entry and entry[0] is version:
+                found.contents[number] = entry[1]
+                stats.hits += 1
+                stats.hit_bytes += self._chunk_bytes
+            else:
+                lacking.append(number)
+        return lacking
+
+    async def _read_file(
+        self, op: Operation, source: Source, found: _TileChunks, numbers: Sequence[int]
+    ) -> None:
+        """Bring those chunks of a tile that lie in one file."""
+        async with self._files.opened(op, source) as file:
+            self._store.check_file(file)
+            if not file:
+                self._has_missed_a_file = True
+                return
+            if not (numbers := self._take_cached(found, numbers, file.version)):
+                return
+            indices = [found.indices[number] for number in numbers]
+            chunks = await self._store.read_chunks(op, self._files, file, indices)
+        for number, chunk in zip(numbers, chunks, strict=True):
+            found.contents[number] = chunk
+            if chunk and self._keeps_chunks and file.version:
+                found.versions[number] = file.version
+        stats, count = op.core.stats, len(chunks) - chunks.count(None)
+        if self._target.device is None:
+            stats.prefetched_bytes += count * self._chunk_bytes
+        else:
+            stats.misses += count
+            stats.miss_bytes += count * self._chunk_bytes
 
     async def _read_plain(self, op: Operation, wanted: RunGrid, address: int) -> None:
         """Read runs of a contiguous data set straight into the result."""

@@ -1,22 +1,26 @@
 """What a context's chunked arrays share: threads, a memory budget, and a cache on the host."""
 
 import collections
-import contextlib
 import functools
 import itertools
-from collections.abc import AsyncIterator, Hashable
+from collections.abc import Callable, Hashable
 from typing import Any
 
 from gpuio._base.priority import Priority
 from gpuio._core import PAUSE, Core, Operation, WaitingFor
-from gpuio._runtime.gil import clear_paced
+from gpuio._runtime.gil import paced
 from gpuio._runtime.thread_pool import Errands
-from gpuio.chunked._assembly import MAX_TILE_BYTES, TileJob, Workspace
+from gpuio.chunked._assembly import TileJob
+from gpuio.chunked._decoders import DecoderThreads
+from gpuio.chunked._files import StoreFiles
+from gpuio.chunked._native import BufferPool
+from gpuio.chunked._tiles import MAX_TILE_BYTES
 from gpuio.device import HOST
-from gpuio.formats.chunk_codecs import Bytes
-from gpuio.formats.chunk_layout import ChunkIndex
+from gpuio.transports import INLINE_BYTES, Transport
 
 MIN_BUDGET_BYTES = 128 << 20
+TILES_PER_THREAD = 1.5
+"""A class has room for this many whole tiles, so some are read while the others are decoded."""
 ENTRY_BYTES = 1024
 """The cache counts this much for each entry's objects."""
 MAX_FILE_VERSIONS_BYTES = 64 << 20
@@ -51,6 +55,12 @@ class MemoryBudget:
         self._limit, self._used = nbytes, 0
         self._waiting = collections.OrderedDict[Operation, None]()
 
+    def try_take(self, nbytes: int) -> bool:
+        """Take room if that needs no wait."""
+        if can_take := not self._waiting and self._has_room(nbytes):
+            self._used += nbytes
+        return can_take
+
     async def take(self, op: Operation, nbytes: int) -> bool:
         """Wait for room. Return False, with nothing taken, if the operation has been promoted."""
         self._waiting[op], priority = None, op.priority
@@ -83,8 +93,13 @@ class ChunkResources:
     """They last while one of the context's chunked arrays is open. Use them under its lock."""
 
     def __init__(self, core: Core) -> None:
-        self.thread_count = min(core.options.threads, core.options.cores)
+        self.thread_count = core.options.decode_threads
+        self.budget_bytes = max(
+            MIN_BUDGET_BYTES, int(TILES_PER_THREAD * self.thread_count * MAX_TILE_BYTES)
+        )
+        self.buffers = BufferPool(self.budget_bytes)
         self.threads = Errands(self.thread_count)
+        """These plan the selections that would take the event loop too long."""
         self.cache = LruCache(core.options.cache_bytes)
         """It holds the decoded chunks."""
         self.files = LruCache(MAX_FILE_VERSIONS_BYTES)
@@ -93,10 +108,15 @@ class ChunkResources:
         """For the key of each chunk that is on its way to the cache, the tile that brings it."""
         self.ticks = itertools.count(1)
         """These put fetches and the checks of files in order."""
-        self.budget_bytes = max(MIN_BUDGET_BYTES, 2 * self.thread_count * MAX_TILE_BYTES)
         # Each class has its own budget, so that an urgent fetch never waits for a bulk one's.
         self._budgets = [MemoryBudget(self.budget_bytes) for _ in Priority]
-        self._workspaces = collections.defaultdict[int, list[Workspace]](list)
+        # Urgent tiles have their own threads too, because a tile that has begun is not interrupted.
+        self._decoders, self._urgent_decoders = (
+            DecoderThreads(
+                core.runtime, self.thread_count, self.buffers, core.gpus.scratch_pool.allocate
+            )
+            for _ in range(2)
+        )
         self._core, self._users = core, 0
 
     @classmethod
@@ -106,45 +126,70 @@ class ChunkResources:
         _of_context[core]._users += 1
         return _of_context[core]
 
+    def files_of(
+        self,
+        op: Operation,
+        transport: Transport,
+        check_changes: bool,
+        count_own_changes: Callable[[], int],
+    ) -> StoreFiles:
+        """Return a new view of a source's files, which knows no version of any yet."""
+        shared = self.files, self.buffers, self.ticks
+        return StoreFiles(op, transport, *shared, check_changes, count_own_changes)
+
     def release(self) -> None:
         self._users -= 1
         if not self._users:
             del _of_context[self._core]
-            self._workspaces.clear()
-            for entries in filter(None, (self.cache.entries, self.files.entries)):
-                clear = functools.partial(clear_paced, entries)
-                self._core.runtime.run_in_thread(clear, self.threads)
+            self._decoders.close()
+            self._urgent_decoders.close()
+            self._core.runtime.run_in_thread(self._free_memory, self.threads)
             self.threads.close()
 
-    @contextlib.asynccontextmanager
-    async def reserving(self, op: Operation, nbytes: int) -> AsyncIterator[None]:
-        """Wait until the tiles in flight leave room for so many more bytes, and hold that room."""
-        while not await (budget := self._budgets[op.priority]).take(op, nbytes):
-            pass
-        try:
-            yield
-        finally:
-            budget.give_back(nbytes)
+    def _free_memory(self) -> None:
+        self.buffers.close()
+        for entries in (self.cache.entries, self.files.entries):
+            for _ in paced(range(len(entries))):
+                entries.popitem()
 
-    async def run(self, op: Operation, job: TileJob) -> dict[ChunkIndex, Bytes]:
-        """Have a thread do a tile's work, and return what that returns."""
-        device = HOST if job.device is None else job.device
-        idle, allocate = self._workspaces[device], self._core.gpus.scratch_pool.allocate
+    async def reserve(self, op: Operation, nbytes: int) -> MemoryBudget:
+        """Wait until the tiles in flight leave room for so many more bytes, and take that room.
 
-        def work() -> dict[ChunkIndex, Bytes]:
-            try:
-                workspace = idle.pop()
-            except IndexError:
-                workspace = Workspace(device, allocate)
-            decoded = job.run(workspace)
-            if not workspace.is_oversized and len(idle) < self.thread_count:
-                idle.append(workspace)
-            return decoded
+        Return the budget to give it back to.
+        """
+        while True:
+            budget = self._budgets[op.priority]
+            if budget.try_take(nbytes) or await budget.take(op, nbytes):
+                return budget
 
+    async def run(self, op: Operation, job: TileJob) -> None:
+        """Do a tile's work. When this ends, however it does, no thread touches the result."""
         op.raise_if_stopped()
+        if job.device in (HOST, None) and not job.encoded_count and job.nbytes <= INLINE_BYTES:
+            job.work(self.buffers)
+        else:
+            await self._run_on_threads(op, job)
+        if job.error:
+            raise job.error
+        op.raise_if_stopped()
+
+    async def _run_on_threads(self, op: Operation, job: TileJob) -> None:
+        is_urgent = op.priority is Priority.URGENT
+        decoders = self._urgent_decoders if is_urgent else self._decoders
+        job.on_done = functools.partial(self._core.post, op.wake)
+        decoders.add(job)
         # The target is not to blame for this wait, in which the application's kernels may share.
-        with op.waiting(WaitingFor.GPU):
-            return await op.run_in_thread(work, self.threads)
+        before, op.waiting_for = op.waiting_for, WaitingFor.GPU
+        while not job.is_done:
+            await PAUSE
+            if op.stop_reason:
+                job.stop()
+                if decoders.remove(job):
+                    break
+            elif op.priority is Priority.URGENT and not is_urgent and decoders.remove(job):
+                is_urgent, decoders = True, self._urgent_decoders
+                decoders.add(job)
+        op.waiting_for = before
 
 
 _of_context: dict[Core, ChunkResources] = {}

@@ -1,21 +1,22 @@
 """What a fetch asks of zarr and of HDF5."""
 
 import abc
-import contextlib
-from collections.abc import Hashable, Iterator, Sequence
-from typing import NamedTuple
+from collections.abc import Hashable, Sequence
+from typing import NamedTuple, TypeAlias
 
 from gpuio._base.errors import FormatError
 from gpuio._core import CoroutineFunction, Operation, OperationGroup
 from gpuio.chunked._files import FileVersion, StoreFile, StoreFiles
-from gpuio.formats.chunk_codecs import Bytes, CodecChain
+from gpuio.chunked._native import HostBuffer
+from gpuio.formats.chunk_codecs import CodecChain
 from gpuio.formats.chunk_layout import ChunkIndex, ChunkLayout
 from gpuio.transports import Source
 
-
-class EncodedChunk(NamedTuple):
-    data: Bytes
-    codecs: CodecChain
+EncodedChunk: TypeAlias = tuple[HostBuffer, int, int, CodecChain, int]
+"""A chunk as it was read: a buffer, its start and size in that, its codecs, and their
+`native_decoder`. It is a plain tuple, because one is made for each chunk."""
+ChunkContent: TypeAlias = EncodedChunk | HostBuffer | None
+"""A chunk as it was read, or its decoded bytes, or None if it was never written."""
 
 
 class MetadataFile(NamedTuple):
@@ -36,22 +37,22 @@ class ChunkStore(abc.ABC):
 
     def __init__(self, layout: ChunkLayout, metadata: MetadataFile) -> None:
         self.layout, self.metadata = layout, metadata
+        self.chunk_bytes, dtype = layout.chunk_bytes, layout.dtype
+        self.fill_bytes = layout.fill_value.tobytes()
+        self.swap_bytes = 0
+        """If the byte order is not the host's, the size of each number within an element."""
+        if dtype != layout.result_dtype:
+            self.swap_bytes = {"c": dtype.itemsize // 2, "U": 4}.get(dtype.kind, dtype.itemsize)
 
     @abc.abstractmethod
-    def files_of(
-        self, indices: Sequence[ChunkIndex]
-    ) -> Sequence[tuple[Source, Sequence[ChunkIndex]]]:
-        """Return the files that hold these chunks, each with its own."""
+    def files_of(self, indices: Sequence[ChunkIndex]) -> Sequence[tuple[Source, Sequence[int]]]:
+        """Return the files that hold these chunks, each with the positions of its own."""
 
     @abc.abstractmethod
     async def read_chunks(
-        self,
-        op: Operation,
-        files: StoreFiles,
-        file: StoreFile | None,
-        indices: Sequence[ChunkIndex],
+        self, op: Operation, files: StoreFiles, file: StoreFile, indices: Sequence[ChunkIndex]
     ) -> Sequence[EncodedChunk | None]:
-        """Read chunks of one file, which is None if it is missing. An unwritten one is None."""
+        """Read chunks of one file. An unwritten one is None."""
 
     @abc.abstractmethod
     def damaged(self, index: ChunkIndex, how: str) -> FormatError:
@@ -68,16 +69,6 @@ class ChunkStore(abc.ABC):
         if not 0 <= offset <= file.size - nbytes:
             why = f"it goes on to byte {offset + nbytes}, but the file ends at {file.size}"
             raise self.damaged(index, why)
-
-
-@contextlib.contextmanager
-def naming_failed_file(op: Operation) -> Iterator[None]:
-    """The core puts an operation's source in its OSError, which must still name a child's file."""
-    try:
-        yield
-    except OSError as error:
-        op.source = error.filename or op.source
-        raise
 
 
 async def run_child(

@@ -1,6 +1,8 @@
 """Finds the arrays of a zarr folder, and reads their chunks."""
 
+import collections
 import functools
+import operator
 import posixpath
 from collections.abc import Collection, Sequence
 from typing import Any, NamedTuple, cast
@@ -29,33 +31,31 @@ class ZarrStore(ChunkStore):
             lambda file_index: file_in(folder, array.file_name(file_index))
         )
 
-    def files_of(self, indices: Sequence[ChunkIndex]) -> list[tuple[Source, list[ChunkIndex]]]:
-        by_file: dict[ChunkIndex, list[ChunkIndex]] = {}
-        for index in indices:
-            by_file.setdefault(self._file_index(index), []).append(index)
+    def files_of(self, indices: Sequence[ChunkIndex]) -> list[tuple[Source, list[int]]]:
+        by_file: dict[ChunkIndex, list[int]] = collections.defaultdict(list)
+        for number, file_index in enumerate(map(self._file_index, indices)):
+            by_file[file_index].append(number)
         return [(self._source(file_index), some) for file_index, some in by_file.items()]
 
     async def read_chunks(
-        self,
-        op: Operation,
-        files: StoreFiles,
-        file: StoreFile | None,
-        indices: Sequence[ChunkIndex],
+        self, op: Operation, files: StoreFiles, file: StoreFile, indices: Sequence[ChunkIndex]
     ) -> list[EncodedChunk | None]:
-        if not file:
-            return [None] * len(indices)
-        codecs, ranges = self._array.codecs, {indices[0]: (0, file.size)}
+        codecs, ranges = self._array.codecs, {0: (0, file.size)}
         if sharding := self._array.sharding:
-            table, ranges = await self._shard_index(op, files, file, sharding), {}
-            for index in indices:
-                place = tuple([at % n for at, n in zip(index, sharding.counts, strict=True)])
-                offset, nbytes = table[place].tolist()
-                if not offset == nbytes == zarr.NO_CHUNK:
-                    ranges[index] = offset, nbytes
-        for index, (offset, nbytes) in ranges.items():
-            self._check_range(file, index, offset, nbytes, codecs)
-        read = dict(zip(ranges, await file.read(list(ranges.values())), strict=True))
-        return [EncodedChunk(read[index], codecs) if index in read else None for index in indices]
+            if (table := files.known.get((self, file.version))) is None:
+                table = await self._read_shard_index(op, files, file, sharding)
+            ranges, item, counts = {}, table.item, sharding.counts
+            for number, index in enumerate(indices):
+                place = tuple(map(operator.mod, index, counts))
+                if (found := (item(*place, 0), item(*place, 1))) != zarr.NO_CHUNK:
+                    ranges[number] = found
+        for number, (offset, nbytes) in ranges.items():
+            self._check_range(file, indices[number], offset, nbytes, codecs)
+        buffer, starts = await file.read_packed(list(ranges.values()))
+        chunks: list[EncodedChunk | None] = [None] * len(indices)
+        for (number, (_, nbytes)), start in zip(ranges.items(), starts, strict=True):
+            chunks[number] = buffer, start, nbytes, codecs, codecs.native_decoder
+        return chunks
 
     def damaged(self, index: ChunkIndex, how: str) -> FormatError:
         source = self._source(self._file_index(index))
@@ -64,13 +64,11 @@ class ZarrStore(ChunkStore):
     def _file_index(self, index: ChunkIndex) -> ChunkIndex:
         if not (sharding := self._array.sharding):
             return index
-        return tuple([at // count for at, count in zip(index, sharding.counts, strict=True)])
+        return tuple(map(operator.floordiv, index, sharding.counts))
 
-    async def _shard_index(
+    async def _read_shard_index(
         self, op: Operation, files: StoreFiles, file: StoreFile, sharding: zarr.Sharding
     ) -> Any:
-        if (table := files.known.get(key := (self, file.version))) is not None:
-            return table
         nbytes = sharding.index_codecs.max_stored_bytes
         with naming(f"{file.source.text}: the shard's index is damaged"):
             if file.size < nbytes:
@@ -81,7 +79,7 @@ class ZarrStore(ChunkStore):
             decode = functools.partial(sharding.decode_index, data)
             table = decode() if nbytes <= MAX_QUICK_BYTES else await op.run_in_thread(decode)
         if file.version:
-            files.known.put(key, table, nbytes)
+            files.known.put((self, file.version), table, nbytes)
         return table
 
 

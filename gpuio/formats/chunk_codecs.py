@@ -4,6 +4,7 @@ Each decoder is given the buffer for its output, and refuses a chunk that says i
 libraries release the GIL while they decompress. Making a codec may import one, and so may block.
 """
 
+import ctypes
 import functools
 import importlib.util
 import zlib
@@ -42,6 +43,8 @@ class Codec(NamedTuple):
     output that it returns need not be in the buffer."""
     encoded_bytes: Callable[[int], int] | None = None
     """Return the size to which so many bytes are encoded. A compressor has no such function."""
+    native_decoder: int = 0
+    """The address of a C function that decodes it, with the signature of `ZSTD_decompress`."""
 
 
 class CodecChain:
@@ -61,6 +64,8 @@ class CodecChain:
                 raise FormatError(f"its codecs may make a chunk over {MAX_GROWTH} times as large")
         self.max_stored_bytes = nbytes
         self.has_fixed_size = is_exact
+        self.native_decoder = codecs[0].native_decoder if len(codecs) == 1 else 0
+        """If this is not 0, that function does what `decode` does, without any use of the GIL."""
 
     def decode(self, data: Bytes, out: Bytes) -> Bytes:
         """Return the decoded bytes, which may be `out`. Raise FormatError if they are damaged."""
@@ -100,7 +105,8 @@ def codec_named(name: str, settings: Mapping[str, Any]) -> Codec:
 
     match name:
         case "zstd":
-            return Codec(name, functools.partial(_decode_zstd, library("zstd").decompress))
+            decode = functools.partial(_decode_zstd, (zstd := library("zstd")).decompress)
+            return Codec(name, decode, None, _c_function(zstd.__file__, "ZSTD_decompress"))
         case "blosc":
             return Codec(name, functools.partial(_decode_blosc, library("blosc").decompress))
         case "lz4":
@@ -144,6 +150,18 @@ def filter_named(name: str, settings: Mapping[str, Any]) -> Codec:
 
 def unknown_codec(name: object) -> FormatError:
     return FormatError(f"it is encoded with {quoted(name)}, which gpuio cannot decode")
+
+
+@functools.cache
+def _c_function(extension_path: str, name: str) -> int:
+    """Return the address of a function that an extension has or links to, or 0 if it hides that.
+
+    Python never unloads an extension, so the address stays valid.
+    """
+    try:
+        return ctypes.cast(ctypes.CDLL(extension_path)[name], ctypes.c_void_p).value or 0
+    except (AttributeError, OSError):
+        return 0
 
 
 def _max_compressed_bytes(nbytes: int) -> int:

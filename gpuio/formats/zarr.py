@@ -3,6 +3,17 @@
 A zarr array is a folder with a JSON document and a file for each chunk. With sharding, a file is a
 *shard*, which holds several chunks and an index of their offsets and sizes. Here "chunk" always
 means what is decoded at once, which zarr calls an inner chunk if there are shards.
+
+This module reads the documents itself, because zarr-python's metadata classes cannot do the job.
+In zarr-python 3.1, which is the last release for Python 3.11:
+
+- They are in `zarr.core`, which the library declares private. Its public way in is to open an
+  array on a store, whose IO would bypass gpuio's requests and their deadlines.
+- They refuse valid arrays that gpuio reads: bfloat16 and float8, a transpose before the sharding
+  codec, codecs that are given by name alone, and records whose fields have shapes.
+- They accept what would give wrong values or no useful error, such as a storage transformer or a
+  chunk of length 0. So the checks here would be needed in any case.
+- They find codecs by name among all installed plug-ins, so a file would choose code to import.
 """
 
 import base64
@@ -34,7 +45,7 @@ V3_NODE, V2_ARRAY, V2_GROUP = ZARR_DOCUMENTS
 V2_ATTRS, V2_CONSOLIDATED = ".zattrs", ".zmetadata"
 MAX_DOCUMENT_BYTES = 64 << 20
 MAX_INDEX_BYTES = 1 << 30
-NO_CHUNK = (1 << 64) - 1
+NO_CHUNK = ((1 << 64) - 1,) * 2
 """A shard's index has this as the offset and the size of a chunk that was never written."""
 
 _V3_NUMBERS = {

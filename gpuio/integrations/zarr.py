@@ -255,7 +255,7 @@ class Store(ZarrStore):
         """Raise if a chunk is only out of reach, since zarr would give fill values in its place."""
         if key.rpartition("/")[2] in _METADATA_NAMES:
             return
-        if self._scheme == "hf" and "HF_HUB_OFFLINE" in str(error.strerror):
+        if any(words in str(error.strerror) for words in ("broken symlink", "HF_HUB_OFFLINE")):
             raise error
         needs_check = self._has_had_keys and time.monotonic() >= self._folder_found_until
         if needs_check and self.supports_listing:
@@ -290,7 +290,11 @@ class Store(ZarrStore):
         self._check_writable()
         if not (folder := prefix.rstrip("/")):
             await self._remove_entries("")
-        elif not await self.exists(folder) and not await self._remove_file(folder):
+            return
+        with contextlib.suppress(FileNotFoundError):  # A broken symlink is no value either.
+            await self.getsize(folder)
+            return
+        if not await self._remove_file(folder):
             await self._remove_folder(folder)
 
     async def _remove_file(self, key: str) -> bool:

@@ -12,7 +12,7 @@ import gpuio
 from gpuio.chunked import _hdf5, _pausing_file, _reader
 from gpuio.formats import hdf5
 from tests.chunked.writing import assert_same, check_keys, counting, random_shapes
-from tests.transports.objects.conftest import plain_network, proxy, quick_retries  # noqa: F401
+from tests.transports.objects.conftest import hub, plain_network, proxy, quick_retries  # noqa: F401
 
 h5py = pytest.importorskip("h5py")
 pytestmark = pytest.mark.frameworks
@@ -152,6 +152,13 @@ def test_the_filters_of_plug_ins(ctx, tmp_path, name):
     values[:10] = np.random.default_rng(0).integers(-(2**31), 2**31, (10, 300))  # It cannot shrink.
     path = write(tmp_path / "a.h5", values, chunks=(10, 128), **options)
     assert_same(ctx.load(path)["group/a"], values)
+
+
+def test_the_hub_holds_a_file(ctx, tmp_path, hub):  # noqa: F811
+    path = write(tmp_path / "a.h5", VALUES, chunks=(10, 128), compression="gzip")
+    hub.push("ada/fields", {"a.h5": path.read_bytes()})
+    with ctx.array("hf://ada/fields/a.h5") as data:
+        assert_same(data[5:25, 100:], VALUES[5:25, 100:])
 
 
 def test_compact_data_sets_and_soft_links(ctx, tmp_path):

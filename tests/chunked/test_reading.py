@@ -1,12 +1,14 @@
 """Keys, views, loads, the cache and faults. These need none of the formats' libraries."""
 
 import asyncio
+import concurrent.futures
 import errno
 import gzip
 import io
 import json
 import pickle
 import shutil
+import threading
 import time
 import types
 import zlib
@@ -15,7 +17,8 @@ import numpy as np
 import pytest
 
 import gpuio
-from gpuio.chunked import _assembly, _reader, _resources, _tiles
+from gpuio.chunked import _decoders, _reader, _resources, _staging, _tiles
+from gpuio.chunked._native import BufferPool
 from gpuio.formats import chunk_codecs
 from tests import gpu
 from tests.chunked.writing import (
@@ -25,6 +28,11 @@ from tests.chunked.writing import (
     random_shapes,
     write_zarr,
     zarr_files,
+)
+from tests.transports.objects.conftest import (  # noqa: F401
+    hub,
+    plain_network,
+    quick_retries,
 )
 
 VALUES = counting(40, 30)
@@ -53,7 +61,7 @@ def test_random_keys_give_what_numpy_gives(side, tmp_path, monkeypatch):
         for number in range(24):
             monkeypatch.setattr(_reader, "MIN_TILE_BYTES", int(random.choice([0, 1 << 18])))
             monkeypatch.setattr(_tiles, "MAX_QUICK_POINTS", int(random.choice([1, 2048])))
-            monkeypatch.setattr(_assembly, "RUNS_PER_COPY", int(random.choice([50, 1 << 15])))
+            monkeypatch.setattr(_staging, "RUNS_PER_COPY", int(random.choice([50, 1 << 15])))
             shape, chunks = random_shapes(random)
             values = counting(*shape, dtype=random.choice(["u1", ">i2", "<f4", ">c16"]))
             folder = write_zarr(
@@ -62,6 +70,13 @@ def test_random_keys_give_what_numpy_gives(side, tmp_path, monkeypatch):
             with ctx.array(folder, check_changes=False) as data:
                 assert (data.shape, data.chunks) == (shape, chunks)
                 check_keys(data, values, random, side.get)
+
+
+@pytest.mark.parametrize("dtype", [">u2", ">f4", ">i8", ">c8", ">c16", ">U3", ">M8[s]", ">g", "S3"])
+def test_each_kind_of_element_gets_the_host_s_byte_order(ctx, tmp_path, dtype):
+    values = counting(5, 6, dtype=dtype)
+    got = ctx.load(write_zarr(tmp_path / "a", values, (2, 6), compress=False))
+    assert got.dtype.isnative and got.tolist() == values.astype(got.dtype).tolist()
 
 
 def test_large_tiles_reach_their_places(side, tmp_path):
@@ -232,6 +247,97 @@ def test_a_removed_array_is_not_all_fill_values(ctx, folder):
         for _ in range(2):
             with pytest.raises(OSError, match="removed"):
                 data[:]
+
+
+def test_threads_share_a_tile(side, tmp_path, monkeypatch):
+    """Each of the first two chunks is decoded only once another thread has the other."""
+    monkeypatch.setattr("gpuio._base.options.usable_cores", lambda: 2)
+    monkeypatch.setattr(_decoders, "MIN_SHARE_BYTES", 1)
+    both, decode = threading.Barrier(2, timeout=60), chunk_codecs.CodecChain.decode
+
+    def decode_together(*arguments):
+        both.wait()
+        return decode(*arguments)
+
+    monkeypatch.setattr(chunk_codecs.CodecChain, "decode", decode_together)
+    with side.context() as ctx, ctx.array(write_zarr(tmp_path / "a", VALUES, (40, 16))) as data:
+        assert_same(side.get(data[:]), VALUES)
+
+
+class HeldDecoder:
+    """Holds the first chunk that is decoded, and counts them all."""
+
+    def __init__(self, monkeypatch):
+        self.began, self.go_on, self.count = threading.Event(), threading.Event(), 0
+        decode = chunk_codecs.CodecChain.decode
+
+        def held(*arguments):
+            self.count += 1
+            if not self.began.is_set():
+                self.began.set()
+                assert self.go_on.wait(60)
+            return decode(*arguments)
+
+        monkeypatch.setattr(chunk_codecs.CodecChain, "decode", held)
+
+
+def test_a_cancel_waits_for_the_chunk_in_hand_and_drops_the_rest(folder, monkeypatch):
+    held, out = HeldDecoder(monkeypatch), np.zeros_like(VALUES)
+    with gpuio.Context(device="cpu", threads=1) as ctx, ctx.array(folder) as data:
+        fetch = data.fetch(..., out, wait=False)
+        assert held.began.wait(60)
+        fetch.cancel()
+        assert not fetch.done()
+        held.go_on.set()
+        with pytest.raises(concurrent.futures.CancelledError):
+            fetch.result()
+        assert held.count == 1 and not out[10:].any()
+        assert_same(data[:], VALUES)  # No chunk that was left out has reached the cache.
+
+
+def test_an_urgent_fetch_does_not_wait_for_a_busy_decoder(folder, monkeypatch):
+    held = HeldDecoder(monkeypatch)
+    with (
+        gpuio.Context(device="cpu", threads=1) as ctx,
+        ctx.array(folder, check_changes=False) as data,
+    ):
+        slow = data.fetch(0, wait=False)
+        assert held.began.wait(60)
+        queued = data.fetch(39, wait=False)
+        assert_same(data.fetch(38, priority="urgent"), VALUES[38])  # It shares the queued chunks.
+        assert_same(queued.result(), VALUES[39])
+        held.go_on.set()
+        assert_same(slow.result(), VALUES[0])
+
+
+def test_a_pool_reuses_its_buffers_and_keeps_to_its_size():
+    pool = BufferPool(2 << 20)
+    address = pool.take(1 << 20).address
+    view = np.frombuffer(pool.take(1 << 20), np.uint8)
+    assert view.ctypes.data == address and pool.idle_bytes == 0
+    others = [pool.take(nbytes << 20) for nbytes in (1, 1, 1, 3)]
+    del others
+    assert pool.idle_bytes == 2 << 20
+    pool.close()
+    view[:] = 1
+    del view
+    assert pool.idle_bytes == 0
+    with pytest.raises(MemoryError):
+        pool.take(1 << 62)
+
+
+def test_the_hub_holds_a_group(ctx, hub):  # noqa: F811
+    files = {f"all.zarr/a/{name}": data for name, data in zarr_files(VALUES, (20, 20)).items()}
+    files["all.zarr/.zgroup"] = b'{"zarr_format": 2}'
+    del files["all.zarr/a/1.1"]
+    expected = VALUES.copy()
+    expected[20:, 20:] = 0
+    hub.push("ada/fields", files, kind="datasets")
+    source = "hf://datasets/ada/fields/all.zarr"
+    assert_same(ctx.load(source)["a"], expected)
+    with ctx.array(source, name="a") as data:
+        hub.push("ada/fields", files | {"all.zarr/a/0.0": b"damaged"}, kind="datasets")
+        assert_same(data[:], expected)  # It stays on the commit that it opened.
 
 
 def test_a_gpu_without_kernels_gets_its_runs_by_copies(on_gpu, folder, monkeypatch):

@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 import gpuio
+from gpuio.formats import chunk_codecs
 from gpuio.transports.objects import _hub
 from tests.chunked.writing import assert_same, check_keys, counting, random_shapes
 from tests.support import run_python
@@ -201,6 +202,16 @@ def test_a_chunk_of_the_wrong_size_is_refused(ctx, tmp_path, name):
         (tmp_path / "0").write_bytes(content)
         with pytest.raises(gpuio.FormatError, match=r"chunk \(0,\) is damaged"):
             ctx.load(tmp_path)
+
+
+@pytest.mark.parametrize("is_native", [True, False])
+def test_zstd_needs_python_only_if_its_function_is_hidden(ctx, tmp_path, monkeypatch, is_native):
+    values, calls, decode = sharded(tmp_path), [], chunk_codecs._decode_zstd
+    monkeypatch.setattr(chunk_codecs, "_decode_zstd", lambda *a: calls.append(1) or decode(*a))
+    if not is_native:
+        monkeypatch.setattr(chunk_codecs, "_c_function", lambda *_: 0)
+    assert_same(ctx.load(tmp_path), values)
+    assert len(calls) == (0 if is_native else 64)
 
 
 def test_a_zstd_frame_need_not_give_its_size(ctx, tmp_path):

@@ -52,7 +52,7 @@ typedef struct {
     const int64_t *offsets, *places;
 } Loop;
 
-/* The copy of one chunk's elements: nested loops, with the innermost first, around a run of bytes. */
+/* The copy of one chunk's elements: nested loops, innermost first, around a run of bytes. */
 typedef struct {
     int64_t source_offset, target_offset, run_bytes, swap_bytes;
     int loop_count;
@@ -107,7 +107,8 @@ static inline void copy_run(char *target, const char *source, size_t nbytes, siz
     case 8: SWAP_EACH(64) break;
     default:
         for (size_t at = 0; at < nbytes; at += swap_bytes)
-            for (size_t i = 0; i < swap_bytes; i++) target[at + i] = source[at + swap_bytes - 1 - i];
+            for (size_t i = 0; i < swap_bytes; i++)
+                target[at + i] = source[at + swap_bytes - 1 - i];
     }
 }
 
@@ -300,7 +301,8 @@ static PyObject *Assembler_work(Assembler *self, PyObject *args) {
     PyBuffer_Release(&decoded);
     if (number == ALL_CLAIMED) Py_RETURN_NONE;
     char *out = decoding_place(self, number, (char *)target, (char *)scratch);
-    return Py_BuildValue("nN", number, PyMemoryView_FromMemory(out, self->chunk_bytes, PyBUF_WRITE));
+    PyObject *view = PyMemoryView_FromMemory(out, self->chunk_bytes, PyBUF_WRITE);
+    return Py_BuildValue("nN", number, view);
 }
 
 static PyObject *Assembler_unclaimed(Assembler *self, PyObject *Py_UNUSED(args)) {

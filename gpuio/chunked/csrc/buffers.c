@@ -42,7 +42,8 @@ static char *allocate(Py_ssize_t nbytes) {
 static Block remove_idle(BufferPool *pool, int place) {
     Block block = pool->idle[place];
     pool->idle_bytes -= block.nbytes;
-    memmove(pool->idle + place, pool->idle + place + 1, (--pool->idle_count - place) * sizeof block);
+    pool->idle_count--;
+    memmove(pool->idle + place, pool->idle + place + 1, (pool->idle_count - place) * sizeof block);
     return block;
 }
 
