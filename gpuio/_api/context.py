@@ -718,15 +718,25 @@ class Context(BaseContext):
     ) -> Any:
         """Allocate an array that is aligned for direct IO. This is no request, and is not awaited.
 
-        The array stays valid after the context has closed. Its memory is used again only when
-        nothing refers to it, and the streams that used it have passed that point.
+        The array is aligned to 4 KiB, and stays valid after the context has closed. Its memory is
+        used again only when no array, view or request refers to it, and the streams that were
+        current when it was allocated and dropped have passed that point. One that is dropped while
+        its stream is being captured is held until the capture has ended.
+
+        GPU memory comes from the framework's current allocator, which is asked for 4 KiB more. So a
+        new array is ready in the order of the current stream, like the framework's own: do not give
+        it `after="idle"` while that stream is busy. Host memory is the context's own, which keeps
+        up to 1 GiB of idle blocks. A new pinned block takes about 0.5 s a GiB, within the call.
 
         Args:
             shape: An integer, or a tuple of them.
             dtype: A dtype of NumPy's. One of PyTorch's makes the result a tensor.
-            device: "cuda:N", "rocm:N", "cpu", or "pinned" for page-locked host memory. The default
-                is the context's `device`, or else the current GPU, or else the host.
-            framework: Whose array to make. The default is CuPy on a GPU and NumPy on the host.
+            device: "cuda:N", "rocm:N", "cpu", or "pinned" for host memory that is page-locked if
+                there is a GPU. The default is the context's `device`, or else the current GPU, or
+                else the host.
+            framework: Whose array to make. The default is NumPy on the host. On a GPU it is CuPy,
+                or PyTorch if that is in use and CuPy is not installed. JAX's arrays cannot be
+                changed, so there are none here.
 
         Returns:
             The array, whose content is unspecified.
@@ -734,6 +744,12 @@ class Context(BaseContext):
         Raises:
             ValueError: There is no such device or framework, or the context is closed.
             UnavailableError: The device or the framework that was asked for is missing.
+
+        Example:
+            ```python
+            buffer = ctx.empty((16, 1024), np.float32)
+            assert await ctx.read("data.bin", buffer) == 65_536
+            ```
         """
         self._check_open()
         return allocation.empty(self._dispatcher, parse_spec(shape, dtype, framework), device)
@@ -753,7 +769,7 @@ class Context(BaseContext):
         user_data: object = None,
         wait: bool = True,
     ) -> Request[Any]:
-        """Make an array that is a view of a region of memory. Nothing is copied.
+        """Make an array that is a view of [a region of memory][regions]. Nothing is copied.
 
         The view stays valid for as long as it is referenced. With `create`, the region may have
         been made despite a cancel.
@@ -764,8 +780,9 @@ class Context(BaseContext):
             shape: The view's shape, from the start of the region. The default is all of it, flat.
             dtype: The view's dtype.
             create: Whether to make a region that is missing, of just that size and full of zeros.
-            framework: Whose array to make. The default is CuPy if a GPU can reach the region, and
-                otherwise NumPy.
+            framework: Whose array to make. The default is CuPy with "?pin=true", and for a managed
+                region or an exposed GPU array. Otherwise, and without a GPU, it is NumPy. "numpy"
+                gives the host's view of a pinned or managed region.
             priority, timeout, deadline, user_data, wait: As for `Context.read`.
 
         Returns:
@@ -778,7 +795,12 @@ class Context(BaseContext):
                 the other errors, see `Context.read`.
 
         Example:
-            blocks = await ctx.map("mem://localhost/kv", (64, 1024), np.float16, create=True)
+            ```python
+            region = "mem://localhost/example-of-map"
+            view = await ctx.map(region, (4, 8), create=True)
+            await ctx.write(region, b"\\1\\2", offset=8)
+            assert view[1, :3].tolist() == [1, 2, 0]
+            ```
         """
         dispatcher = self._dispatcher
         parsed, transport = dispatcher.resolve(source)
@@ -790,17 +812,31 @@ class Context(BaseContext):
 
     @defers_signals
     def expose(self, source: SourceLike, array: Any) -> None:
-        """Make an array a region of this process. This is no request, and is not awaited.
+        """Make an array [a region][regions] of this process. This is no request, and is not awaited.
 
-        The region keeps the array alive, until it is removed or the context is closed.
+        The region keeps the array alive, until it is removed or the context is closed. Other
+        processes can reach it only through [a server][gpuio.serve]. A managed array counts as
+        memory of its GPU, and a write to a tensor raises its autograd version.
+
+        Once a tensor has been resized, new requests fail with `ESTALE`. Do not resize it while a
+        request or a view is using it. If the array maps a file that is then truncated, requests for
+        the lost pages fail with `ESTALE` too.
 
         Args:
             source: The region's URI, such as "mem://localhost/name", with no options.
-            array: A contiguous array on a GPU or the host. If it is read-only, so is the region.
+            array: A contiguous array on a GPU or the host. If it is read-only, writes to the region
+                fail with `EACCES`.
 
         Raises:
             ValueError: The name is no region's, the array is strided, or the context is closed.
             FileExistsError: A region has that name already.
+
+        Example:
+            ```python
+            ctx.expose("mem://localhost/example-of-expose", array := np.zeros(4, np.uint8))
+            await ctx.write("mem://localhost/example-of-expose", b"abcd")
+            assert array.tobytes() == b"abcd"
+            ```
         """
         self._check_open()
         allocation.expose(self._dispatcher, *self._dispatcher.resolve(source), array)

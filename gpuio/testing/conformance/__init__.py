@@ -24,8 +24,21 @@ __all__ = ["TransportConformance"]
 
 @pytest.mark.asyncio(loop_scope="function")
 class TransportConformance(ByteTests, GpuTests, NameTests, SchedulingTests):
-    """Subclass it in a test module, and give it the fixture `folder`.
+    """The tests that every transport must pass. They need the extra `testing`.
 
-    A capability that the transport declares is tested, and one that it does not must be refused.
-    `ConformanceFixtures` lists what else a subclass may override.
+    Subclass it in a test module, and give it the fixture `folder`. It may also override the other
+    members below. It tests these things:
+
+    - Bytes arrive for any range, scattered rows, several slices and short objects, and nothing
+      outside the range is touched.
+    - Each capability works if it is declared, and is refused if not. GPU memory is skipped where
+      there is no GPU, and no test can tell whether a durable write survives a power cut.
+    - Awkward names work, each failure has its errno, and a handle stays on its version.
+    - A small, urgent, promoted or earlier read passes a backlog of 768 MiB. This counts bytes and
+      not time, has five tries, and is skipped if the backlog drains in 12 ms.
+    - A cancel or a deadline stops a backlog, leaves buffers alone, and keeps a replacement whole.
+    - Each slice is reported once, under the context's lock, with a count that fits.
+
+    Its largest object is 33 MiB. It reads back only bytes that it has stored through `put`, so a
+    transport that generates its bytes needs tests of its own.
     """

@@ -54,6 +54,7 @@ class ConformanceFixtures:
         return content.copy()
 
     def to_host(self, buffer: Any) -> Bytes:
+        """Copy a buffer from `to_buffer` into a NumPy array."""
         return np.array(buffer)
 
     @pytest_asyncio.fixture(loop_scope="function")
