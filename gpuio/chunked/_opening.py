@@ -1,4 +1,43 @@
-"""Finds the chunked arrays of a source."""
+"""gpuio finds the chunked arrays of a source by reading its metadata, and nothing else.
+
+## Names and values {#chunked-arrays}
+
+`name` is the path of an array within a zarr group or an HDF5 file. A source of one array needs
+none. A load or an inspection gives a dict by those paths, or for a zarr array, the array itself. A
+zarr folder cannot be one of a list of sources.
+
+To find a zarr group's arrays, gpuio lists its folders. A web server has no listings, so there the
+group needs consolidated metadata, or else you give the names. Its URL must also have a folder whose
+name ends with `.zarr`, or else end with a slash.
+
+Values are as stored, in the host's byte order. NetCDF's `scale_factor`, `add_offset` and
+`_FillValue` are not applied. They are in the array's `attrs`, which has what zarr or h5py would
+give, without HDF5's references.
+
+An array's `chunks` is the shape of what is decoded at once, which with sharding is an inner chunk.
+Only the inner chunks that are needed are read. A contiguous data set has None there, and its runs
+of 512 bytes or more are read straight into the result.
+
+## What can be read
+
+| | zarr 2 and 3 | HDF5 and NetCDF-4 |
+|---|---|---|
+| Layout | Groups, shards, C or F order, any byte order | Contiguous, compact or chunked |
+| Names | Either key separator | Soft links |
+| Elements | Numbers, bfloat16, float8, dates | Numbers, enums |
+| Compression | zstd, Blosc, gzip, zlib, LZ4 | gzip, zstd, Blosc |
+| Filters | transpose, shuffle, bitround | shuffle |
+| Checksums | CRC32C, CRC32, Adler-32, Fletcher-32 | Fletcher-32 |
+
+Both may hold records, and text of a fixed size. zarr 2 may also have the filters delta, quantize,
+fixedscaleoffset and astype. An HDF5 file may have a user block, and each chunk's own filter mask is
+obeyed. A chunk may have up to 4 GiB, and 32 codecs.
+
+Anything else raises a `FormatError` that names it. In zarr, that includes text of any length,
+shards within shards, and zip stores. In HDF5, it includes the filters LZF, SZIP, N-bit and
+scale-offset, elements of any length, virtual and external data, and external links. NetCDF-3 is
+refused too. A missing package raises an `UnavailableError` that says what to install.
+"""
 
 import functools
 from collections.abc import Collection, Mapping

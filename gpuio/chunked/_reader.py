@@ -1,4 +1,33 @@
-"""The coroutines that read from one chunked array."""
+"""A fetch reads the chunks that its key touches, and takes what it can from the cache.
+
+## Missing and damaged chunks
+
+A chunk that was never written has the array's fill value. Only "no such file" and HTTP's 404 mean
+that. Any other failure raises its `OSError`, and so does a broken symlink, as in a git-annex folder
+whose files have not been fetched. S3 answers 403 for a missing key unless you may list the bucket,
+so a sparse array there needs that permission.
+
+A damaged chunk, or a damaged index of a shard, raises a `FormatError` with the file and the chunk's
+index. Every checksum that the file has is verified, including those within gzip and zstd. But
+zarr's default codec, zstd, stores none unless its writer asks, and no reader can then notice every
+kind of damage.
+
+## Changes to the files
+
+A fetch sees every change that had ended before it began. It checks the metadata's file, and the
+file of each chunk, by [identity and timestamps][array-changes]. If the shape or the dtype has
+changed, it raises `FormatError`. If the array is gone, it raises `OSError` with `ESTALE`, and does
+not give fill values. No file stays open between two fetches.
+
+- zarr writes its chunks one by one, so a fetch during a write may get some old ones and some new.
+  So may `gpuio.batches`, which does not read again what it has read ahead.
+- A load reads one version of an HDF5 file, and raises `ESTALE` if the file is replaced meanwhile.
+- On an object store each check is a request. So a cached chunk is checked there at most every 10
+  seconds, unless its own context has written something. On the Hub, an array stays on the commit
+  that it opened.
+- Regions have no timestamps, so each fetch reads their metadata again, and nothing is cached.
+- `check_changes=False` saves the checks. Others' writes then show after `invalidate()`.
+"""
 
 import errno
 import functools

@@ -1,4 +1,28 @@
-"""What a context's chunked arrays share: threads, a memory budget, and a cache on the host."""
+"""All of a context's chunked arrays share its decoding threads, a memory budget and a cache.
+
+## Threads and memory
+
+Chunks are decoded on the host, without the GIL, by one thread for each core, up to 32. If the
+context's option `threads` is set, it limits those too. Urgent requests have as many threads of
+their own. gzip uses ISA-L if the package `isal` is installed, as it is with the extra `chunked`.
+
+| Memory on the host | Limit |
+|---|---|
+| The cache of decoded chunks | The context's `cache_bytes` |
+| Chunks in flight | For each priority class, 24 MiB for each thread, and at least 128 MiB |
+| Idle buffers, which are kept for reuse | As much as one class may have in flight |
+| Pinned buffers, for a GPU | 16 MiB for each thread, and up to as much on the GPU |
+
+Chunks in flight count by their decoded size, and their stored bytes come on top. A chunk that is
+larger than that limit goes alone. All this memory is taken as it is needed, and is freed when the
+context's last chunked array is closed.
+
+The cache is apart from [that of other arrays][array-cache], and drops the least recently used
+chunk. A fetch with `cache=False`, or of more than half the cache, keeps nothing. Fetches that need
+the same chunk at once decode it once. There is no automatic read-ahead, so use `prefetch` or
+`gpuio.batches`, which shuffles in [an order that suits chunks][chunked-shuffled-order]. In
+`ctx.stats()["cache"]`, a miss is one chunk that had to be decoded.
+"""
 
 import collections
 import functools

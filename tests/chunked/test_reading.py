@@ -249,6 +249,20 @@ def test_a_removed_array_is_not_all_fill_values(ctx, folder):
                 data[:]
 
 
+@pytest.mark.parametrize("is_remote", [False, True])
+@pytest.mark.parametrize("link", ["1", "1/2"])
+def test_a_broken_symlink_is_not_an_unwritten_chunk(ctx, tmp_path, request, is_remote, link):
+    (folder := tmp_path / "a").mkdir()
+    document = json.loads(zarr_files(VALUES, (10, 10))[".zarray"]) | {"dimension_separator": "/"}
+    (folder / ".zarray").write_text(json.dumps(document))
+    (folder / link).parent.mkdir(exist_ok=True)
+    (folder / link).symlink_to("not-fetched")
+    with ctx.array(f"{request.getfixturevalue('remote')}/a" if is_remote else folder) as data:
+        assert not data[20:].any()
+        with pytest.raises(FileNotFoundError, match="broken symlink"):
+            data[:]
+
+
 def test_threads_share_a_tile(side, tmp_path, monkeypatch):
     """Each of the first two chunks is decoded only once another thread has the other."""
     monkeypatch.setattr("gpuio._base.options.usable_cores", lambda: 2)

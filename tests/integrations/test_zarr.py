@@ -149,6 +149,17 @@ def test_an_io_error_is_no_missing_chunk(proxy, tmp_path, code, number):
             assert raised.value.errno == number
 
 
+def test_a_broken_symlink_is_no_missing_chunk(tmp_path):
+    write_array(ours := Store(tmp_path), shards=(20, 30))
+    (tmp_path / "c/0/0").unlink()
+    (tmp_path / "c/0/0").symlink_to("not-fetched")
+    for key in (np.s_[:], np.s_[0, 0]):  # The second reads only the end of the shard at first.
+        with pytest.raises(FileNotFoundError, match="broken symlink"):
+            zarr.open(ours)[key]
+    asyncio.run(ours.delete_dir("c/0/0"))
+    assert (zarr.open(ours)[:20] == -1).all()
+
+
 def test_a_worker_that_lacks_the_folder_gets_no_fill_values(tmp_path):
     write_array(ours := Store(tmp_path / "z"))
     pickled = pickle.dumps(zarr.open(ours, mode="r"))
