@@ -1,6 +1,7 @@
 """Reads the pickles of a checkpoint, which are `.metadata` and every value that is no tensor.
 
 PyTorch's own reader lets both call any function. Here they may name only allowed globals.
+PyTorch's planner unpickles a value by itself, so it is handed that value saved anew.
 """
 
 import collections

@@ -39,19 +39,45 @@ class _FailedMetadata:
 class StorageReader(CheckpointFolder, dcp.StorageReader):
     """Reads a distributed checkpoint straight into its tensors, and only this rank's part of it.
 
-    It reads what `StorageWriter` and PyTorch's `FileSystemWriter` write.
+    A rank reads `.metadata`, its own part of each tensor, and up to 5 KiB of each shard's headers.
+    The part may be along any axes, and its destination may have any strides and another dtype. Of
+    tied weights only the last is read. A planner that overrides `commit_tensor` gets its tensors
+    one at a time, which is slower.
+
+    It reads what `StorageWriter` writes, and what PyTorch's `FileSystemWriter` does with any
+    `thread_count`, `single_file_per_rank` or `use_collectives`. A shard with an extension, a rare
+    dtype or a tensor subclass is read whole, through the host, and PyTorch decodes it. As in
+    PyTorch, the tensors' checksums are not verified.
+
+    These are a `FormatError`: a file that is cut short or damaged, a name that leads out of the
+    folder, an extension that is not in `extensions`, and `SerializationFormat.SAFETENSORS`, which
+    PyTorch's `FileSystemReader` cannot read back either.
+
+    `.metadata` and every value that is no tensor are pickles. PyTorch's reader runs whatever they
+    name. This one runs nothing, and raises a `FormatError` for any global that is not allowed.
+    `.metadata` may hold PyTorch's metadata classes, dtypes and paths. A value may hold what
+    `torch.load(weights_only=True)` or `Context.load` reads, and its tensors come to the host.
+    `torch.serialization.add_safe_globals` allows more in both.
 
     Args:
-        uri: The checkpoint's folder, as a path or a URI.
-        context: A blocking context to read with. The default is one that the process shares, which
-            takes its options from the variables `GPUIO_<NAME>`.
-        weights_only: Whether the checkpoint's pickles may name only allowed globals, as with
-            `torch.load`. If this is false, a checkpoint can run any code.
+        uri: The checkpoint's folder, as for `StorageWriter`, or on `https://` or `hf://`.
+        context: As for `StorageWriter`.
+        weights_only: Whether the checkpoint's pickles may name only allowed globals. Pass False for
+            a planner that stores values in a format of its own. A checkpoint can then run any code.
         extensions: PyTorch's `ExtensionRegistry`, if the checkpoint was written with an extension
             of your own. The default knows Zstandard.
 
     Example:
-        dcp.load(state, storage_reader=StorageReader("/data/step-100"))
+        <!-- needs: frameworks -->
+        ```python
+        import torch
+        import torch.distributed.checkpoint as dcp
+        from gpuio.integrations.dcp import StorageReader
+
+        dcp.save({"w": torch.ones(4)}, checkpoint_id="step-100")
+        dcp.load(state := {"w": torch.zeros(4)}, storage_reader=StorageReader("step-100"))
+        assert state["w"].all()
+        ```
     """
 
     def __init__(

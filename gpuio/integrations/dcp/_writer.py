@@ -5,7 +5,6 @@ A save never writes over a file that a `.metadata` names. It writes new data fil
 holds one whole checkpoint, or none.
 """
 
-import contextlib
 import errno
 import io
 import itertools
@@ -15,7 +14,6 @@ import pickle
 import re
 import threading
 import uuid
-import weakref
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -28,6 +26,7 @@ from torch.distributed.checkpoint.storage import WriteResult
 
 import gpuio
 from gpuio.integrations.dcp import _staging
+from gpuio.integrations.dcp._markers import CoordinatorMarkers
 from gpuio.integrations.dcp._storage import (
     METADATA,
     CheckpointFolder,
@@ -46,43 +45,59 @@ _RANK_METADATA = re.compile(r"__\d+\.metadata")
 _PLANNER_HOOKS = "resolve_data", "lookup_object", "transform_object"
 
 _log = logging.getLogger("gpuio")
-_publishing = threading.Lock()
-"""This keeps one save of the process from removing the files that another is publishing."""
-_coordinators = weakref.WeakSet["StorageWriter"]()
-"""The writers of the process that have planned a save, and have yet to publish it."""
-_being_written: dict[str, object] = {}
-"""The first file of each of the process's saves that is writing under PyTorch's usual names."""
-
-
-def _forget_saves() -> None:
-    """A forked child has none of its parent's saves, one of which may have held the lock."""
-    global _publishing
-    _publishing = threading.Lock()
-    _coordinators.clear()
-
-
-os.register_at_fork(after_in_child=_forget_saves)
+_publishing_locks: dict[int, threading.Lock] = {}
+"""A process's saves publish one at a time, so that an earlier one cannot land on a later one. The
+key is the process id, since a forked child may inherit its parent's lock held."""
 
 
 class StorageWriter(CheckpointFolder, dcp.StorageWriter, AsyncStager):
     """Writes a distributed checkpoint durably, and either whole or not at all.
 
-    `StorageReader` and PyTorch's `FileSystemReader` read it. For `dcp.async_save` this is also the
-    stager, unless you give another. A writer serves one save at a time.
+    `StorageReader` and PyTorch's `FileSystemReader` read it. It needs PyTorch 2.11 or later. A
+    writer serves one save at a time, and PyTorch raises any rank's error on every rank, in a
+    `CheckpointException`.
+
+    Each rank writes one file, straight from its tensors, with a name such as `__0_0.<hex>.distcp`.
+    Once all are durable, the coordinator writes `.metadata`. A checkpoint that the folder holds
+    stays loadable until then, so the folder needs room for both. The old files, and those that
+    failed saves have left, are removed last. A load that is under way then fails, or gives the old
+    checkpoint.
+
+    If two saves to a folder overlap, even from different jobs, the earlier one fails if the later
+    one finishes first. The folder keeps one whole checkpoint.
+
+    `dcp.async_save` returns once the state is copied to the host. This writer makes that copy,
+    unless you give another `async_stager`. The state may differ from one save to the next, and
+    saves to different folders may overlap. `AsyncCheckpointerType.PROCESS` works without `context`.
+
+    - It has no thread count, extensions or other options of `FileSystemWriter`. It refuses
+      `use_collectives=False`, with which a failure could leave the parts of different saves.
+    - A planner that overrides `resolve_data`, `lookup_object` or `transform_object` may make
+      copies. So a rank then writes a file for each GiB.
+    - PyTorch serializes tensor subclasses and rare dtypes, such as complex128, through the host. A
+      sparse tensor is a `TypeError`.
 
     Args:
-        uri: The checkpoint's folder, as a path or a URI. It is made if it is missing.
+        uri: The checkpoint's folder: a path, or on `nvme://`, `rdma://` or a bucket. It is made if
+            it is missing. A `mem://` region is no folder.
         context: A blocking context to write with. The default is one that the process shares, which
             takes its options from the variables `GPUIO_<NAME>`.
-        overwrite: Whether to replace a checkpoint that the folder holds. That stays loadable until
-            the new one is whole.
-        pin_memory: Whether `dcp.async_save` copies GPU tensors to pinned memory, which PyTorch then
-            keeps for the next save. Otherwise the copy is slower, and is freed after each save.
+        overwrite: Whether to replace a checkpoint that the folder holds. If not, that is a
+            `FileExistsError`.
+        pin_memory: Whether `dcp.async_save` copies GPU tensors to pinned memory. PyTorch rounds
+            each up to a power of two, and keeps it for the next save with any writer, so the first
+            save takes longer. Otherwise each copy is slower, and is freed after its save.
 
     Example:
-        saving = dcp.async_save(state, storage_writer=StorageWriter("/data/step-100"))
-        train_some_more()
-        saving.result()
+        <!-- needs: frameworks -->
+        ```python
+        import torch
+        import torch.distributed.checkpoint as dcp
+        from gpuio.integrations.dcp import StorageWriter
+
+        saving = dcp.async_save({"w": torch.ones(4)}, storage_writer=StorageWriter("step-100"))
+        saving.result()  # The checkpoint is durable.
+        ```
     """
 
     def __init__(
@@ -99,8 +114,7 @@ class StorageWriter(CheckpointFolder, dcp.StorageWriter, AsyncStager):
         self._older_files: list[str] = []
         """On the coordinator, the files that earlier saves have left in the folder."""
         self._own_files: list[str] = []
-        self._removed_by_others: set[str] = set()
-        """On the coordinator, the sources that other saves have removed since this one's plan."""
+        self._markers: CoordinatorMarkers | None = None
         self.reset()
 
     def reset(self, checkpoint_id: str | os.PathLike[str] | None = None) -> None:
@@ -138,24 +152,25 @@ class StorageWriter(CheckpointFolder, dcp.StorageWriter, AsyncStager):
                 errno.EEXIST, "It holds a checkpoint, and overwrite is false", self.checkpoint_id
             )
         self._older_files = [*of_ranks, *filter(_DATA_FILE.fullmatch, names)]
-        with _publishing:
-            self._removed_by_others = set()
-            _coordinators.add(self)
+        self._markers = CoordinatorMarkers(self._context, self._uri, names)
         return plans
 
     def write_data(self, plan: Any, planner: Any) -> Any:
-        """Write this rank's items durably, to files that no checkpoint names."""
+        """Write this rank's items durably, to files whose names no other save has or will have.
+
+        So a load that has read an older `.metadata` fails, and does not read the newer tensors.
+        Each rank makes up its own names, since a planner may cache the coordinator's plans.
+        """
         results: list[Any] = []
         self._own_files = []
         self._context.mkdir(self._uri, parents=True, exist_ok=True)  # Each node may have its own.
-        with self._unused_suffix() as suffix:
-            files = _contents_of_files(plan.items, planner)
-            for number in itertools.count():
-                name = f"__{self._rank}_{number}{suffix}"
-                if not (written := self._write_file(name, next(files, []))):
-                    return completed(results)
-                results += written
-                self._own_files.append(name)
+        tag, files = uuid.uuid4().hex[:16], _contents_of_files(plan.items, planner)
+        for number in itertools.count():
+            name = f"__{self._rank}_{number}.{tag}.distcp"
+            if not (written := self._write_file(name, next(files, []))):
+                return completed(results)
+            results += written
+            self._own_files.append(name)
 
     def finish(self, metadata: Any, results: list[list[Any]]) -> None:
         """Publish the checkpoint, and remove the one that it replaces."""
@@ -163,44 +178,15 @@ class StorageWriter(CheckpointFolder, dcp.StorageWriter, AsyncStager):
         metadata.storage_meta, metadata.version = self.storage_meta(), FORMAT_VERSION
         content = pickle.dumps(metadata)
         in_use = {info.relative_path for info in metadata.storage_data.values()}
-        with _publishing:
-            _coordinators.discard(self)
-            self._check_not_removed(in_use)
+        assert self._markers
+        lock = _publishing_locks.setdefault(os.getpid(), threading.Lock())
+        with lock, self._markers.publishing(self._context) as have_earlier_saves_ended:
+            # Only this rank's files can be looked for, as each node may have a folder of its own.
+            for name in self._own_files:
+                self._context.stat(self._file(name))
             self._context.write(self._file(METADATA), content, durable=True)
+        if have_earlier_saves_ended:
             self._remove([name for name in self._older_files if name not in in_use])
-
-    def _check_not_removed(self, names: set[str]) -> None:
-        """A later save that has finished first has taken this one's files for leftovers.
-
-        Only this rank's files can be looked for, as each node may have a folder of its own.
-        """
-        if lost := self._removed_by_others.intersection(map(self._file, names)):
-            problem = "A later save to the folder has finished first, and has removed this file"
-            raise FileNotFoundError(errno.ENOENT, problem, gpuio.masked(min(lost)))
-        for name in self._own_files:
-            self._context.stat(self._file(name))
-
-    @contextlib.contextmanager
-    def _unused_suffix(self) -> Iterator[str]:
-        """Yield the end of this rank's file names: PyTorch's, unless that could meet another save.
-
-        A name is never used again for a later checkpoint, so a load that has read an older
-        `.metadata` fails, and does not read the newer tensors.
-        """
-        first, claim = self._file(f"__{self._rank}_0.distcp"), object()
-        is_claimed = _being_written.setdefault(first, claim) is claim
-        try:
-            is_unused = is_claimed and not any(map(self._is_file, (first, self._file(METADATA))))
-            yield ".distcp" if is_unused else f".{uuid.uuid4().hex[:16]}.distcp"
-        finally:
-            if is_claimed:
-                del _being_written[first]
-
-    def _is_file(self, source: str) -> bool:
-        try:
-            return not self._context.stat(source).is_dir
-        except FileNotFoundError:
-            return False
 
     def _write_file(self, name: str, contents: list[tuple[Any, Any]]) -> list[Any]:
         """Write items, each with its tensor or its bytes, as one file. With none, write nothing."""
@@ -215,10 +201,7 @@ class StorageWriter(CheckpointFolder, dcp.StorageWriter, AsyncStager):
 
     def _remove(self, names: list[str]) -> None:
         """The new checkpoint is whole by now, so a failure here does not fail the save."""
-        sources = list(map(self._file, names))
-        for other in _coordinators:
-            other._removed_by_others.update(sources)
-        for request in [self._context.remove(source, wait=False) for source in sources]:
+        for request in [self._context.remove(self._file(name), wait=False) for name in names]:
             if (error := request.exception()) and not isinstance(error, FileNotFoundError):
                 _log.warning("A file of an older checkpoint could not be removed: %s", error)
 

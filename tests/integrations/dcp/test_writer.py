@@ -49,6 +49,11 @@ def small_state(start):
     return {"a": numbered(30, 40, start=start), "b": numbered(5, start=start), "step": start}
 
 
+def data_file_in(folder):
+    (file,) = folder.glob("__0_0.*.distcp")
+    return file
+
+
 class PausedWriter(StorageWriter):
     """It waits for `resume` before the step that is named."""
 
@@ -70,7 +75,7 @@ class PausedWriter(StorageWriter):
 
 def test_both_readers_read_what_it_wrote(tmp_path, where):
     save(state := varied_state(where), folder := tmp_path / "new" / "50% ?")
-    assert sorted(os.listdir(folder)) == [".metadata", "__0_0.distcp"]
+    assert sorted(os.listdir(folder)) == [".metadata", data_file_in(folder).name]
     assert_same(stock_load(blanked(state), folder), state)
     assert_same(load(blanked(state), folder), state)
 
@@ -82,7 +87,7 @@ def test_its_metadata_is_the_stock_writer_s_and_each_item_is_a_whole_archive(tmp
     assert ours.state_dict_metadata == stock.state_dict_metadata
     assert (ours.planner_data, ours.version) == (stock.planner_data, stock.version)
     assert ours.storage_data.keys() == stock.storage_data.keys()
-    content = (tmp_path / "ours/__0_0.distcp").read_bytes()
+    content = data_file_in(tmp_path / "ours").read_bytes()
     assert b"gpuio." not in (tmp_path / "ours/.metadata").read_bytes()
     for info in ours.storage_data.values():
         with zipfile.ZipFile(io.BytesIO(content[info.offset :][: info.length])) as archive:
@@ -236,9 +241,41 @@ def test_a_save_whose_other_rank_s_file_was_removed_publishes_nothing(tmp_path):
     assert slow.is_paused.wait(60)
     save(small_state(2), tmp_path)
     slow.resume.set()
-    with fails_with(FileNotFoundError, r"A later save.*__1_0\.distcp"):
+    with fails_with(FileNotFoundError, "A later save to the folder has finished first"):
         first.result()
     assert_same(stock_load(small_state(0), tmp_path), small_state(2))
+
+
+@pytest.mark.parametrize("is_dead", [False, True])
+def test_the_files_of_another_job_that_is_publishing_stay(tmp_path, monkeypatch, is_dead):
+    is_paused, resume = threading.Event(), threading.Event()
+
+    def write(ctx, target, *arguments, real=gpuio.Context.write, **keywords):
+        if ctx is theirs and target.endswith(".metadata"):
+            is_paused.set()
+            assert resume.wait(60)
+        return real(ctx, target, *arguments, **keywords)
+
+    monkeypatch.setattr(gpuio.Context, "write", write)
+    with gpuio.Context() as theirs:
+        first = dcp.async_save(
+            small_state(1), storage_writer=StorageWriter(tmp_path, context=theirs)
+        )
+        try:
+            assert is_paused.wait(60)
+            monkeypatch.setattr(_writer, "_publishing_locks", {})  # This is as in another process.
+            if is_dead:
+                os.utime(next(tmp_path.glob(".*.publishing")), (0, 0))
+            save(small_state(2), tmp_path)
+            assert_same(stock_load(small_state(0), tmp_path), small_state(2))
+            assert (len(os.listdir(tmp_path)) == 2) == is_dead
+        finally:
+            resume.set()
+        first.result()
+    if not is_dead:
+        assert_same(stock_load(small_state(0), tmp_path), small_state(1))
+        save(small_state(3), tmp_path)
+        assert len(os.listdir(tmp_path)) == 2
 
 
 def test_a_planner_s_copies_are_written_a_few_at_a_time(tmp_path, where, monkeypatch):
