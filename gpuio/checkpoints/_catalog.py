@@ -1,4 +1,25 @@
-"""Finds which file holds each tensor, given a file, a list of files, an index or a folder."""
+"""A load first finds which file holds each tensor. Its source may be any of these.
+
+| Source | The load's result |
+|---|---|
+| `.npy`, of any version, order and byte order | The array. Where it needs a name, that is `arr_0` |
+| `.npz`, stored or compressed | A dict. Members that are not `.npy` are skipped |
+| `.safetensors` | A dict, or the [nested state][nested-state] that was saved |
+| `.pt`, `.pth`, `.bin`, `.ckpt` | What [`torch.load`][torch-files] gives with `weights_only=True` |
+| `.gguf` | [A dict][gguf-files] |
+| An index of shards, `.json` | A dict of the tensors that it names, each from its shard |
+| A folder | [The model in it][model-folders] |
+| A list of files | One dict of all their tensors, by their flat names |
+| A dict of [`FileRange`][gpuio.FileRange] | A dict of tensors |
+
+A suffix may be in upper case, and a file with another suffix is known by its first bytes. Symlinks
+are followed, so a Hugging Face cache works, but an index cannot name a path outside its folder.
+`names` and `into` may ask for a tensor that is in a shard and that the index omits. The files of a
+list may have any formats and be on any transports, and a name may be in only one of them.
+
+If a shard is missing while the headers are read, the index is read again, since a save may just
+have replaced it.
+"""
 
 import collections
 import errno

@@ -1,4 +1,8 @@
-"""Checksums of memory, which an operation has computed on the context's threads."""
+"""Checksums of memory, which an operation has computed on the context's threads.
+
+A piece's *term* is its CRC-32, shifted by the bytes that follow it in its tensor. The tensor's CRC
+is the XOR of its pieces' terms, so pieces are summed on any device and in any order.
+"""
 
 from collections.abc import Mapping
 

@@ -19,8 +19,13 @@ class Concatenation:
         ranges: The offset and the size of each item in the file, once a save has succeeded.
 
     Example:
-        await ctx.save("items.bin", file := gpuio.Concatenation([weights, b"notes"]))
-        await ctx.load({"weights": gpuio.FileRange("items.bin", *file.ranges[0])})
+        ```python
+        file = gpuio.Concatenation([b"any header", np.arange(6).reshape(2, 3)])
+        await ctx.save("items.bin", file)
+        table = gpuio.FileRange("items.bin", *file.ranges[1])
+        found = await ctx.load({"table": table}, slices={"table": np.s_[:, 1]}, framework="numpy")
+        assert found["table"].tolist() == [1, 4]
+        ```
     """
 
     ranges: list[tuple[int, int]]

@@ -1,4 +1,40 @@
-"""Looks through `into` for the arrays to fill, and for the other places that take a value."""
+"""A load looks through `into` for the arrays to fill, and for the other places that take a value.
+
+`into` may hold the following, in dicts, lists and tuples of any depth.
+
+- **An array**, with any strides and on any device, is filled in place. A tensor of the shape `(1,)`
+  fits a scalar. Autograd then refuses a backward pass through a graph that used the old values.
+- **A PyTorch module** has its parameters and persistent buffers filled, and its `set_extra_state`
+  called.
+- **A meta tensor** is replaced with a real one on `device`, which by default is the current GPU if
+  there is one. Tied ones stay tied.
+- **A sparse or quantized tensor** has the saved one copied into it.
+- **Another object with a `load_state_dict`**, such as an optimizer or a scheduler, is passed all
+  that was saved at its place.
+- **A plain value**, or a list or tuple of them, is replaced with what was saved there, as
+  `torch.distributed.checkpoint.load` does.
+- **`None`, or an empty dict or list**, is replaced too if the file has anything there. What was
+  saved may hold tensors, but may not be one.
+
+Only arrays change while the load runs. The rest follows once every read has succeeded, on a thread
+of gpuio's and on the caller's streams: first modules, then optimizers and other objects, and plain
+values last. A tuple whose items change is replaced, so if `into` is one, use the load's result.
+
+As with PyTorch's `load_state_dict`, `into` must have the same names as the file. It may leave out
+plain values.
+
+| Keywords | A name that the file lacks | A name that `into` lacks |
+|---|---|---|
+| The default | `KeyError` | `KeyError` |
+| `names=list(into)` | `KeyError` | Skipped |
+| `strict=False` | Skipped, and listed in `missing` | Skipped, and listed in `unexpected` |
+
+A load that would fill nothing is a `KeyError` even with `strict=False`. A wrong shape or dtype is a
+`ValueError`, and so are a tensor whose storage is freed or too small, and an optimizer whose
+parameter groups have other sizes. These are raised before any tensor changes, except for a sparse
+or quantized tensor, and for an object or a submodule that loads with code of its own. After any
+other failure, or a cancel, the content of the arrays is unspecified.
+"""
 
 import array
 import collections

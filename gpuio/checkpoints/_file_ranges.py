@@ -44,7 +44,13 @@ class FileRange(NamedTuple):
         nbytes: The size of the inner file.
 
     Example:
-        await ctx.load({"image": gpuio.FileRange("samples.tar", 512, 3200)})
+        ```python
+        with open("samples.bin", "wb") as file:
+            file.write(bytes(512))
+            np.save(file, np.arange(3))
+            image = gpuio.FileRange("samples.bin", 512, file.tell() - 512)
+        assert (await ctx.load({"image": image}))["image"].tolist() == [0, 1, 2]
+        ```
     """
 
     source: SourceLike

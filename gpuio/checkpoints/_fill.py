@@ -1,8 +1,24 @@
-"""Reads tensors of one file into their destinations.
+"""How the tensors of one file reach their destinations. Results are in C's order and native bytes.
 
-A tensor whose bytes can lie in its destination as they do in the file is read straight there. Any
-other goes through the host, in chunks. So does every member of a zip archive, for its checksum.
-A group's pieces are planned for its first tensor, and repeated for the others.
+A tensor whose bytes can lie in its destination as they do in the file is read straight there, by
+GPUDirect Storage where that works. Casts, transposes and big-endian data go through the host, in
+chunks. So does every member of a `.npz` file, for its checksum. Of a slice only that part is read,
+and if it has thousands of pieces, also the gaps of under 256 bytes between them.
+
+A cast gives what the destination's framework gives on that device: `Tensor.copy_` for PyTorch, and
+`astype` for NumPy and CuPy. For other arrays, and for CuPy with bfloat16 or fp8, it is NumPy's.
+
+| Stored | NumPy | CuPy | PyTorch | JAX |
+|---|---|---|---|---|
+| bfloat16 | From `ml_dtypes` | From `ml_dtypes` | Its own | Its own |
+| fp8 | From `ml_dtypes` | Its bits, as `uint8` | Its own | Its own |
+| Packed fp4 | `uint8` | `uint8` | `float4_e2m1fn_x2` | `uint8` |
+| Packed fp6 | `uint8` | `uint8` | `uint8` | `uint8` |
+
+Without `jax_enable_x64`, JAX gets 32 bits for 64. An integer that would not fit, or a finite number
+that would become infinite, is then an `OverflowError`. A dtype that gpuio lacks is a `FormatError`,
+and one that the framework lacks is a `TypeError`. Either names the tensor, and is raised only if
+that tensor is asked for, so `names` loads the others.
 """
 
 import functools

@@ -1,4 +1,19 @@
-"""Chooses the format of a save. The writers of the rarer ones are imported at their first use."""
+"""A save chooses its format by the target's suffix, and else by the state.
+
+| Suffix | Format |
+|---|---|
+| `.npy` | One array |
+| `.safetensors` | A dict or a list, which the safetensors library reads |
+| `.pt`, `.pth` | That of [`torch.save`][torch-writing] |
+| `.ckpt`, `.bin` | The same, but see below |
+| Any that gpuio does not know | `.npy` for one array, and else safetensors |
+
+Other libraries use `.ckpt` and `.bin` too. So under those, one bare array is written as `.npy`, and
+a state whose arrays are all NumPy's, CuPy's or JAX's as safetensors.
+
+Tensors may have any strides, and be on any devices. In safetensors, tied ones are written once for
+each name. A local file of 64 MiB or more is written by direct IO, as on `nvme://`.
+"""
 
 import sys
 from collections.abc import Mapping

@@ -52,8 +52,10 @@ class Contents(NamedTuple):
             The values are text, but those of GGUF may also be numbers and lists.
 
     Example:
+        ```python
         contents = await ctx.inspect("model.safetensors")
-        total_bytes = sum(tensor.nbytes for tensor in contents.tensors.values())
+        assert contents.tensors["weight"].shape == (4, 8)
+        ```
     """
 
     tensors: dict[str, TensorInfo]

@@ -1,8 +1,11 @@
-"""Decides which tensor of a file belongs in each array of `into`.
+"""Which tensor of a file belongs in each array of `into`.
 
-A tensor's name is its path joined with dots, so `{"a.b": x}` and `{"a": {"b": y}}` would have the
-same one. A file tells them apart with a suffix such as `~1`, which depends on the order in which
-they were saved. So paths are compared first, and names only where they can mean just one thing.
+A tensor's name is its path in the state, joined with dots, so `{"a.b": x}` and `{"a": {"b": y}}`
+would have the same one. A file tells them apart with a suffix such as `~1`, which depends on the
+order in which they were saved. `names`, `slices` and `ready` use the file's names.
+
+An array of `into` gets the tensor that was saved at the same path, in whatever order the keys are.
+Failing that, it gets the tensor of its dotted name, unless several paths could have that name.
 """
 
 import collections

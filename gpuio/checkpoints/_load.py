@@ -1,8 +1,18 @@
 """The steps of a load: read the headers, make a plan, and read the tensors batch by batch.
 
-Each batch is a child operation. While some batches are in flight, the next is being allocated.
-What is done for each tensor is done on the load's thread, which shares the GIL, or to a whole
-column at once.
+A load keeps its tensors in tables. Tensors that differ only in their offset and their address are
+of one *kind*. Python checks and plans each kind once, and NumPy does the rest by columns. What must
+be done for each tensor, such as making its array or freeing a long list, is done on the load's
+thread, which shares the GIL.
+
+1. `_catalog.py` joins the tables of the files' headers.
+2. `_load_plan.py` checks every name, shape and dtype. An array of `into` is a *leaf*. Any other
+   place that takes a value is a *slot*, whose tensors are further rows of the same plan. A meta
+   tensor gets a made-up address, so that ties are found as they are for real ones. Only
+   destinations whose addresses intersect are examined for ties.
+3. Each batch is a child operation, and the next is allocated while some are in flight. A batch's
+   tensors that are one piece each are one transfer, in the file's order. For the others, `_fill.py`
+   plans the pieces of a kind's first tensor, and repeats those.
 """
 
 import collections

@@ -1,6 +1,14 @@
-"""A load's arguments, checked as far as that is possible before any header is read.
+"""A load's arguments are checked as far as that is possible before any header is read.
 
-The call itself checks the first of their items. If there are more, the load's thread checks those.
+The call itself checks only about the first 128 items of `names`, `into` and `slices`, so that it
+does not hold up the event loop. A mistake in a later item is raised by the request, still before
+any tensor changes. The call copies the outermost dict or list of `into`. Leave the containers
+within it, its modules, and the `data` of its parameters as they are until the request is done.
+
+The remaining work for each tensor is done on a thread that shares the GIL. But Python's garbage
+collector tracks every PyTorch tensor, so making tens of thousands can set off a full collection,
+which stops all threads. So can the tree of a large nested state. Filling tensors in place makes
+none. A server can shorten that pause by calling `gc.freeze()` once it has started.
 """
 
 import itertools

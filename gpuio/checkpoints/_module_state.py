@@ -1,8 +1,17 @@
-"""Finds what a PyTorch module in `into` has to load, under the keys of its state dict.
+"""A PyTorch module in `into` gets what its `load_state_dict` would give, under the same keys.
+
+Dtypes are converted only with `cast=True`. A model that was made under `torch.device("meta")` gets
+its memory from the load. As with `assign=True`, its parameters are then new objects, so make its
+optimizer afterwards, or put that in `into` too. Buffers that are not persistent are in no file, and
+so they stay meta.
 
 Most modules only copy tensors when they load, so their parameters and buffers are filled in place.
-A module with hooks, or with its own way to save or load, may rename or change what it is given.
-Such a *converting* module gets its part of the file through its `load_state_dict`.
+A submodule with state dict hooks, or with its own way to save or load, may rename or change what it
+is given, as `weight_norm` does. The tensors of such a *converting* module are read to the host, and
+go through its `load_state_dict`. That is slower, always converts dtypes, and finds a wrong name or
+shape only after other tensors have changed.
+
+`into=model.state_dict()` runs no loading hooks, and fills only what the dict shares with the model.
 """
 
 import functools

@@ -1,7 +1,9 @@
-"""Remembers the stored dtype of a result that comes as its bytes, so that a save can restore it.
+"""A result that comes as its bytes remembers its stored dtype and shape, for a later save.
 
-No framework but PyTorch has a dtype for packed fp4, none has one for packed fp6, and CuPy has none
-for fp8. Such a tensor is loaded as uint8.
+The last axis of a packed tensor counts bytes, in its shape and in `slices`. A NumPy result is a
+subclass of `ndarray`, whose views, pickles and `copy()` stay packed along their last axis. What
+`np.asarray`, `np.copy` or a computation makes of it is saved as `uint8`, and so is any array that
+is made from another framework's `uint8` result.
 """
 
 import functools

@@ -53,7 +53,9 @@ class _CompositeRequest(Request[T]):
 class Loading(_CompositeRequest[Any]):
     """The `Request` of `Context.load`. Its result is the tensors, or `into` if that was given.
 
-    It can also give single tensors before the rest have arrived: see `ready`.
+    It can also give single tensors before the rest have arrived: see `ready`. Tensors are read in
+    the order of `into` or `names`, file by file. In a blocking context, pass `wait=False` to get
+    this request.
 
     After a cancel or a failure, nothing touches the arrays of `into` any more, but their content
     is unspecified. Wrong names, shapes and dtypes are raised before any array changes.
@@ -89,15 +91,18 @@ class Loading(_CompositeRequest[Any]):
         Returns:
             A future whose result is the tensor. Await it, or in a blocking context call its
             `result()`. It raises KeyError if the load has no tensor of that name, and the load's
-            own failure if that comes first.
+            own failure if that comes first. That failure then counts as retrieved, so leaving the
+            context does not raise it again.
 
         Raises:
             RuntimeError: The request was made before this process was forked.
 
         Example:
-            loading = ctx.load("model.safetensors")
-            embedding = await loading.ready("embed.weight")
-            tensors = await loading
+            ```python
+            loading = ctx.load("model.safetensors", framework="numpy")
+            bias = await loading.ready("bias")
+            assert (await loading)["bias"] is bias
+            ```
         """
         return self._part(name)
 
@@ -109,6 +114,13 @@ class Saving(_CompositeRequest[int]):
     cancelling a task that awaits it, a first Ctrl-C and leaving the context all wait for it. Its
     own `cancel()` and its deadline still stop it.
 
+    The tensors are copied to host memory after the work on the caller's current streams. The
+    context's `capture_bytes` limits that memory for all its saves together, by default to a quarter
+    of what the process may use. What does not fit is written straight from the tensors, and
+    `captured` then waits for the disk. A save that is queued behind others is still captured.
+
+    A large state's header is made after the call, and only then counts in `nbytes`.
+
     A cancel or a failure leaves the old checkpoint as it was, unless the save was allowed to
     `overwrite` it. A cancel that comes too late may leave the new one, whole.
     """
@@ -118,16 +130,21 @@ class Saving(_CompositeRequest[int]):
         """A future that is done once the tensors may change again.
 
         Await it, or in a blocking context call its `result()`. It raises the save's failure if
-        that comes first. Cancelling the future does not cancel the save.
+        that comes first, which then counts as retrieved. Cancelling the future does not cancel the
+        save.
 
         Raises:
             RuntimeError: The request was made before this process was forked.
 
         Example:
-            saving = ctx.save("step-1.safetensors", model.state_dict())
+            ```python
+            weights = np.zeros(1000)
+            saving = ctx.save("weights.npy", weights)
             await saving.captured
-            optimizer.step()
+            weights += 1
             await saving
+            assert not np.load("weights.npy").any()
+            ```
         """
         return self._part(_CAPTURED)
 

@@ -1,8 +1,12 @@
-"""Has PyTorch's allocator take one block from the driver for many of a load's results.
+"""For results of over 1 MiB on a GPU, a load has PyTorch's allocator take blocks of about 256 MiB.
 
-Left alone, it calls the driver for each large tensor, and rounds that up to 2 MiB. It puts tensors
-of 1 to 10 MiB in blocks of 20 MiB, of which they may leave a fifth or more unused. But it splits
-any block that it has cached. So a load allocates one of the right size, and frees it at once.
+Left alone, the allocator calls the driver for each large tensor, and rounds that up to 2 MiB. It
+puts tensors of 1 to 10 MiB in blocks of 20 MiB, of which they may leave a fifth or more unused. But
+it splits any block that it has cached. So a load allocates one of the right size, and frees it.
+
+Dropping a tensor gives its memory back to PyTorch at once, but `torch.cuda.empty_cache` can release
+only a block whose tensors have all been dropped. A load takes no such blocks if
+`PYTORCH_ALLOC_CONF` or one of its older spellings is set, or with a pluggable allocator.
 """
 
 import contextlib

@@ -1,4 +1,15 @@
-"""Chooses the framework and the device of each new array of a load."""
+"""The framework and the device of each new array of a load.
+
+The memory comes from that framework, on the caller's current stream. The tensors of most files all
+go to `framework` and `device`, or else to the context's defaults. That includes a *plain* state,
+which has only dicts, lists, tuples, scalars, and dense tensors of one framework and one kind of
+device that need no gradient. So pass `framework="torch"` for PyTorch's tensors.
+
+In any other state that gpuio has saved, each tensor comes back in its own framework. It is on the
+host if it was there, and otherwise on the load's device. So one file can hold weights from a GPU
+and the random states of Python, NumPy and PyTorch. `framework` and `device` override that, but
+NumPy's random states always stay NumPy's, and sparse and quantized tensors stay PyTorch's.
+"""
 
 import contextlib
 

@@ -1,8 +1,24 @@
-"""The folder of a training run: the names of its steps, and which of its files are whole steps.
+"""A training run's folder has one safetensors file for each *step*, such as `step-100.safetensors`.
 
-A *step* is one safetensors file with checksums, which takes its name atomically. Nothing else is
-kept, so there is nothing that a crash could leave at odds with the files. Only a run writes
-checksums. A file without them is someone else's, whatever its name, and is left alone.
+A step has checksums, and takes its name atomically. There is no index, so there is nothing that a
+crash could leave at odds with the files. Only a run writes checksums, and that is how it knows its
+own files. Files with other names are left alone, so a copy named `best.safetensors` stays.
+
+| A file with a step's name | Counts as a step | Is removed when old | A save of that step |
+|---|---|---|---|
+| Whole, with a sound header and its full length | Yes | Yes | Replaces it |
+| Cut short, or with a damaged header | No | Yes | Replaces it |
+| Safetensors that no run has written | No | No | Raises `FileExistsError` |
+| Anything else | No | No | Replaces it |
+
+A file that does not count gets a warning in the log. One that cannot be read is an error, so a
+passing fault never resumes an older step. After a kill, the next save removes the surplus steps and
+any temporary file. On S3 and Google it also aborts the run's unfinished uploads, if the identity
+may list those.
+
+The folder may be a path, or on `nvme://`, `rdma://` or a bucket. The steps of
+`mem://localhost/name` are regions such as `name.step-100.safetensors`, which end with the context
+that made them.
 """
 
 import enum

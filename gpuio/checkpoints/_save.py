@@ -7,6 +7,10 @@ from there. That part is the end of the file. The rest is written first, straigh
     | from the tensors ...   | segment | segment | ...  | segment |
 
 A header that holds checksums belongs to neither part. It is written last.
+
+The state may change as soon as the call returns. So the call copies it into flat lists
+(`formats/_state_snapshot.py`), and notes each tensor in a table (`_save_table.py`). The names, the
+order of the tensors and the header follow from those later (`_checkpoint_layout.py`).
 """
 
 import collections

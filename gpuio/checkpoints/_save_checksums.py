@@ -1,9 +1,10 @@
-"""The checksums of a save, which describe exactly the bytes that it writes.
+"""The checksums of a save describe exactly the bytes that it writes.
 
-A segment is the save's own, so what the host must checksum is checksummed there, after the capture.
-Any other bytes are checksummed in their tensor, both before and after they are copied. If the two
-differ, the application has changed the tensor too early. A segment then still tells what was
-copied. Without one the save fails, because no load would accept its file.
+What the host must checksum is checksummed in the save's own copy, after the capture. Any other
+bytes are checksummed in their tensor, both before and after they are copied. If the two differ, the
+application has changed the tensor before `captured` was done. The step then holds some of the later
+values, the copy decides the checksum, and the log has a warning. If there is no copy, as for what
+exceeds `capture_bytes`, the save fails with `RuntimeError`, because no load would accept its file.
 """
 
 import functools

@@ -7,7 +7,7 @@ beside its shards, with the same tag in their names:
 | File | Exists | Means |
 |---|---|---|
 | `model-save-TAG.writing` | From before the first shard | The save may still publish |
-| `model-save-TAG.publishing` | From after the last shard | The save may be replacing the index now |
+| `model-save-TAG.publishing` | From after the last shard | It may be replacing the index now |
 
 A save writes its `.publishing`, then checks that it still has its `.writing`, and only then
 replaces the index. A new save removes the `.writing` of each earlier one, and then looks for its

@@ -1,13 +1,16 @@
-"""Keeps a context's saves to one file in the order of their calls.
+"""A context's saves to one file take its name in the order of their calls.
 
-Which file a path leads to is known only once the save has opened it, and that may take for ever on
-a mount that hangs. So a save waits only for earlier ones that are known to have the same target:
-those whose path is spelled alike, and those that have opened the same name.
+That holds however the path is spelled: through symlinks, `..`, a bind mount, `nvme://`, a server's
+links or another name of its host. But which file a path leads to is known only once the save has
+opened it, and that may take for ever on a mount that hangs. So a save waits only for earlier ones
+that are known to have the same target: those whose path is spelled alike, and those that have
+opened the same name.
 
-An earlier save that is spelled differently and slow to open can therefore be overtaken. It learns
-of that from `overtaken_by`, and then must leave the later save's checkpoint in place.
+An earlier save that is spelled differently and slow to open can therefore be *overtaken*. It then
+succeeds, and leaves the later save's checkpoint in place.
 
-A *key* below is either a spelling or the identity of a name, and each key has a queue of saves.
+Any number of saves and loads may be queued. In each priority class a target runs at most 128 of
+each at once, and fewer if the process may have few file descriptors.
 """
 
 import bisect
@@ -35,7 +38,10 @@ class _CommitRecord(NamedTuple):
 
 
 class _SaveOrder:
-    """The saves of one context that have not ended. They are numbered in the order of the calls."""
+    """The saves of one context that have not ended. They are numbered in the order of the calls.
+
+    A *key* is either a spelling or the identity of a name, and each key has a queue of saves.
+    """
 
     def __init__(self) -> None:
         self.numbers = itertools.count()

@@ -1,8 +1,14 @@
-"""The target of a save: how it is opened, and how the new checkpoint takes the old one's place.
+"""A checkpoint is built beside the old one wherever the transport can do that, and then committed.
 
-A checkpoint is built beside the old one wherever the transport can do that, and then committed.
-Elsewhere it is written in place. Its first bytes, the *commit marker*, are then zeros until the
-rest is durable, so that no load accepts a part of it.
+That is impossible on a raw drive, on a DAX device, and in a region when memory is short. A save
+there is written *in place*. It is refused if the target holds a checkpoint: with `FileExistsError`,
+or for a region with the `ENOSPC` or `ENOMEM` of the limit. To have a checkpoint at all times, save
+to two targets in turn. `overwrite=True` writes over the old one, which is lost even if the save
+fails.
+
+The first 8 bytes of a save in place are its *commit marker*, and are zeros until the rest is
+durable. So no load accepts the remains of a failed save, and saving over those needs no keyword.
+Wait for a save in place to finish before you load its target.
 """
 
 import errno

@@ -1,4 +1,19 @@
-"""Decides which results of a load share a slab, and where in it each lies. It allocates nothing."""
+"""Thousands of small results on a GPU share allocations, which are called *slabs*.
+
+That happens if a load makes 1,024 or more PyTorch or CuPy tensors of up to 8 MiB. A slab has up to
+64 MiB, and holds tensors of one dtype and of similar sizes, each aligned to 512 bytes.
+
+Such a PyTorch tensor is no view, and its storage has only its own bytes. So `torch.save`, pickling,
+`deepcopy`, safetensors' `save_file`, `load_state_dict(assign=True)` and autograd treat it as they
+do any tensor. It differs in these ways:
+
+- The slab is freed with its last tensor. Until then `torch.cuda.memory_allocated` counts all of it.
+- It needs no `record_stream`. PyTorch gets a slab back only once all streams have done the work
+  that they had when it was dropped.
+- Growing it with `resize_`, or resizing its storage, is a `RuntimeError`. So is passing it to
+  another process by `torch.multiprocessing`, for all but the first tensor of a slab. Use a
+  `clone()`, or load with `into`.
+"""
 
 from typing import NamedTuple
 

@@ -1,4 +1,10 @@
-"""Finds the names of `into` that share their memory, so that the memory is filled only once."""
+"""Names of `into` may share their memory, as tied weights do. That memory is filled only once.
+
+- The file may lack a name whose memory lies within a tensor that is loaded.
+- If the file has both names, their values must be equal where they overlap, after any cast. They
+  are read and compared first, and a difference is a `ValueError`. So `google/flan-t5-small`, whose
+  head differs from its embedding, needs a model that does not tie the two.
+"""
 
 import bisect
 import collections

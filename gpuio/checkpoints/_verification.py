@@ -1,8 +1,17 @@
-"""Verifies the checksums of a file as a load reads it.
+"""A load verifies the CRC-32 of each tensor of a run's step, before any cast or use of it.
+
+A mismatch is a `FormatError` that names the file and the tensor. `Context.load` verifies a step's
+file as `Checkpoints.load` does. `verify=False` skips this, and `Context.array` never verifies.
 
 The bytes are checksummed where each read has put them: in a tensor on its device, or in the buffer
-on the host from which they are cast or scattered. So it does not matter how a tensor is read. If a
-slice has left some of a tensor's bytes unread, those are then read to the host, only for this.
+on the host from which they are cast or scattered. An NVIDIA GPU does that for its own tensors, and
+the context's threads do it for the others, including an AMD GPU's. If a slice has left some of a
+tensor's bytes unread, those are then read to the host, only for this.
+
+A `.npz` member has a CRC-32 too, which is verified before its tensor is ready. So all of the member
+is read through the host, even for a slice or for a GPU. In a file of `torch.save` the pickle's is
+verified. As with `torch.load`, those of the storages are not, unless the archive is compressed.
+`.npy`, GGUF and other safetensors files have none, and `Context.inspect` verifies no tensor.
 """
 
 import contextlib

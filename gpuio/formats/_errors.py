@@ -1,10 +1,35 @@
-"""The messages with which a bad file is refused. Each calls the file "it": see `naming`."""
+"""A bad file is refused with a `FormatError` that names it and the likely cause.
+
+That covers a Git LFS pointer, an HTML page, a file that is cut short, a missing shard, overlapping
+tensors, and another format, such as Parquet or a plain pickle. The time and the memory that headers
+take grow in proportion to the file's size, within these limits:
+
+- A safetensors header, an index, a zip directory and a GGUF header may each have 100 MB. JSON may
+  be 500 levels deep, and GGUF's arrays 16. A GGUF model may have 65,535 files.
+- A tensor may have 64 axes.
+- Nested state may have 100 levels, so it cannot hold itself. Keys whose hashes collide, such as
+  several hundred multiples of `2**61 - 1`, are refused by a load and by a save.
+- A `.npy` header may have 1 MiB, and about 75,000 fields. Fields that are nested more than four
+  deep count for more.
+- Of the `.npz` members that one request uses, the headers of over 10,000 bytes, which NumPy refuses
+  by default, may together have 1 MiB plus a quarter of the file. Their different dtypes may have
+  about 75,000 fields in all, and all their records about 300,000, or more in a larger file. At most
+  4 KiB may follow the array in a compressed member.
+- The pickle of a PyTorch file may have 100 MB and 32 million instructions, which is about 800,000
+  tensors. A compressed one may inflate to 100 times the file's size, or to 1 MiB. An integer may
+  have 1,024 bytes, or 255 in a save.
+- Such a pickle may reuse a million values plus two for each of its bytes, as keys or attributes or
+  in values that hold tensors. A tensor counts as 16. The indices of its sparse tensors, and the
+  parts of its quantized and nested ones, may have 16 MiB plus 64 times the size of its storages.
+"""
 
 import contextlib
 from collections.abc import Iterator
 
 from gpuio._base.errors import FormatError
 from gpuio.formats._signatures import likely_format
+
+# Each message here calls the file "it", and `naming` adds the name.
 
 MAX_QUOTED_LENGTH = 200
 

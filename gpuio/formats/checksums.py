@@ -2,12 +2,14 @@
 
 They are the first item of the metadata, so other libraries still read the file. Its JSON begins:
 
-    {"__metadata__":{"gpuio.checksums": "1:RECORDS"
+```text
+{"__metadata__":{"gpuio.checksums": "1:RECORDS"
+```
 
-The 1 is the version. There is a record for each *section*, in the order of the file: the header,
-and then each tensor that is not empty. A record is 24 hexadecimal digits: 16 for the offset in the
-file at which the section ends, and 8 for its CRC-32. The header's CRC covers its JSON and padding,
-with the 8 digits of that CRC taken as "00000000".
+The 1 is the version, and a later one is refused. There is a record for each *section*, in the order
+of the file: the header, and then each tensor that is not empty. A record is 24 hexadecimal digits:
+16 for the offset in the file at which the section ends, and 8 for its `zlib.crc32`. The header's
+CRC covers its JSON and padding, with the 8 digits of that CRC taken as "00000000".
 
 The checksums count only if the JSON begins with exactly those bytes. Other libraries write no such
 space, so stale checksums are ignored if one of them rewrites the tensors and keeps the metadata.

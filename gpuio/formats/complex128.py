@@ -1,7 +1,8 @@
-"""complex128 in a safetensors file, which has no such dtype.
+"""safetensors has no complex128, so such a tensor is stored as float64.
 
-A tensor is stored as float64, with a last axis for the real and the imaginary part. The metadata
-names those tensors, so that gpuio gives them their own dtype and shape back.
+It gets a last axis of 2, for the real and the imaginary part. The metadata `gpuio.dtypes` names
+those tensors, as `{"version": 1, "complex128": [names]}`, so that gpuio gives them their own dtype
+and shape back.
 """
 
 import json

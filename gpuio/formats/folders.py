@@ -1,7 +1,31 @@
-"""Chooses a model's files from the names in its folder, as transformers and diffusers do.
+"""A load chooses a model's files from the names in its folder, as transformers and diffusers do.
+
+The model is the first of these that the folder has:
+
+1. `model.safetensors`, or else its index.
+2. The index of `diffusion_pytorch_model.safetensors`, or else that file. The file wins if all of
+   the index's shards are gone.
+3. The only safetensors index, series of numbered shards, or safetensors file.
+4. `pytorch_model.bin` or `diffusion_pytorch_model.bin`, or their indexes, in the same orders.
+5. The only `.pt`, `.pth`, `.bin`, `.ckpt` or `.gguf` file or series. A trainer's own files, such as
+   `optimizer.pt`, do not count.
 
 A *variant*, such as "fp16", is another copy of the weights, whose files have that word in their
-names. Any other file is *plain*.
+names. Any other file is *plain*. With `variant="fp16"`, only the following names count. Without a
+variant, they count only if the folder has no other weights.
+
+| File | Its names |
+|---|---|
+| The only one | `model.fp16.safetensors` |
+| The index | `model.safetensors.index.fp16.json`, `model.safetensors.fp16.index.json` |
+| A shard | `model.fp16-00001-of-00002.safetensors`, `model-00001-of-00002.fp16.safetensors` |
+
+With no index, shards "of 2" load if they are numbered 1 and 2, or 0, 1 and 2. Shards 0 and 1 are
+refused as ambiguous, since some writers would have written a shard 2. If they are the whole model,
+pass them as a list.
+
+A web server cannot list a folder. There, end the URL with a slash, or pass `variant` or
+`subfolder`. The names in 1, 2 and 4 are then tried in turn.
 """
 
 import re

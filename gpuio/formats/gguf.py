@@ -1,4 +1,16 @@
-"""GGUF, the format of llama.cpp: typed metadata, a list of tensors, and then the tensors' bytes."""
+"""GGUF, the format of llama.cpp, has typed metadata, a list of tensors, and then their bytes.
+
+gpuio reads versions 2 and 3, in either byte order and with any `general.alignment`. It does not
+write GGUF. Shapes have the outermost axis first, as in NumPy, which is the reverse of the file's.
+
+- `Context.inspect` gives the metadata, with numbers, text and lists. Bytes that are not UTF-8 are
+  kept as `surrogateescape` does. A load skips the metadata.
+- A quantized tensor comes as its bytes, with a row of blocks along the last axis. In its
+  `TensorInfo`, `packed` is the type, such as "Q4_K", and `packed_shape` counts its elements.
+- A type that gpuio does not know is a `FormatError`, only if that tensor is asked for.
+- Any of `x-00001-of-00003.gguf` and its siblings, or their folder, stands for the whole model. To
+  read just one, pass it in a list. `Context.array` opens any tensor of one file.
+"""
 
 import re
 from collections.abc import Container

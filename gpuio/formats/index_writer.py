@@ -1,7 +1,9 @@
-"""Writes the index of a model that has several files, and names those shards. `sharded` reads it.
+"""A sharded save writes safetensors files, and the `model.safetensors.index.json` of transformers.
 
-The name of each shard has a *tag*, which is random and belongs to one save. So no save changes a
-file that an earlier index names, and the index alone decides which save a reader gets.
+A shard has a name such as `model-save-3fa81c07d2e9-00001-of-00004.safetensors`. Its twelve
+hexadecimal digits are a *tag*, which is random and belongs to one save. So no save changes a file
+that an earlier index names, and the index alone decides which save a reader gets. The index has
+`weight_map`, and in `metadata` the `total_size` and any nested state.
 """
 
 import re

@@ -1,7 +1,23 @@
-"""Writes all of a `torch.save` archive but its storages. `pytorch` describes the format.
+"""A save to `.pt` writes an archive that `torch.load` reads, with `weights_only` or `mmap` too.
 
 The archive is laid out as PyTorch does it. Each member's bytes are aligned, so that `torch.load`
 can map them, and its CRC-32 comes only after them: in a descriptor, and in the directory.
+
+| The state has | The file has |
+|---|---|
+| What `weights_only=True` reads | The same, and each tensor's device |
+| Attributes | Only the `_metadata` of a state dict |
+| A tensor within another of its dtype, as a tied weight is | A view of that one's storage |
+| A PyTorch tensor with no gaps, such as a transposed one | Its strides |
+| Any other view | Just its elements, in C's order |
+| Another framework's array | A tensor |
+| A NumPy scalar | A Python number |
+| A subclass of a tensor, dict, list, tuple, text or number | Its base class |
+| A named tuple, or anything else | Nothing: the call raises `TypeError` |
+
+`metadata` goes in the member `.gpuio/metadata.json`, as `{"version": 1, "metadata": {...}}`. Bytes
+50 to 63 of the file, which are padding to other readers, hold `gpuio1` and the archive's size, in 8
+little-endian bytes. So the archive also loads from a region that is longer than it.
 """
 
 import json

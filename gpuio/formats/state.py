@@ -1,8 +1,35 @@
-"""Nested state, as flat tensors and a tree in a file's metadata. docs/saving.md has the format.
+"""Nested state is stored as flat tensors, and a tree in the metadata of a safetensors file.
 
-PyTorch's `state_dict()` also has an attribute `_metadata`, which tells each module what version of
-it wrote the checkpoint. This *module metadata* is stored under a key of its own, so that a plain
-state dict needs no tree. `state_writer` writes both.
+The tree is JSON under the key `gpuio.state`, which for shards is in the index. A plain state is
+written in version 1, as `{"version": 1, "tree": node, "host": []}`. Any other is written in version
+2. There `"host"` names the tensors that were on the host, `"framework"` is that of most tensors,
+and `"others"` maps the remaining names to theirs. A later version is refused, though `names` still
+loads its tensors.
+
+| Node | Stands for |
+|---|---|
+| A JSON scalar | Itself |
+| A JSON array | A list of nodes |
+| `{"tensor": name}` | That tensor |
+| `{"dict": [[key, value], ...]}` | A dict in that order. `"ordered_dict"`, `"counter"` are alike |
+| `{"tuple": [nodes]}` | A tuple. From version 2, `"set"` and `"frozenset"` are alike |
+| `{"float": "inf"}` | That, `"-inf"` or `"nan"` |
+| `{"numpy": [dtype, hex]}` | A NumPy scalar and its bytes |
+| `{"named_tuple": ["module name field ...", nodes...]}` | From version 2, a named tuple |
+| `{kind: [parts]}` | From version 2, another value and its parts |
+
+The kinds are the `MAKERS` of `gpuio/formats/python_values.py` and `torch_values.py`. Those tables
+are fixed, so a load calls nothing that a file chooses. A named tuple's class is looked up only
+among the modules that are imported already, and a state's classes may have about 10,000 fields in
+all. A sparse or quantized tensor `w` is stored as dense ones, such as `w.values` and `w.indices`,
+which a load checks against each other. Bytes are in base64, or in a tensor above 64 KiB.
+
+PyTorch's `state_dict()` has an attribute `_metadata`, which tells each module what version of it
+wrote the checkpoint. This *module metadata* has a key of its own, `gpuio.modules`, so that a plain
+state dict needs no tree. Its value is `{"version": 1, "dicts": [[number, node], ...]}`, in version
+2 if it has nodes of that. The number counts the state's dicts, lists and tuples (other than keys)
+depth first, from 0. If the save is given no `metadata`, the file also gets `"format": "pt"`, which
+Hugging Face's loaders require of a file that has any.
 """
 
 import collections

@@ -1,7 +1,30 @@
-"""Turns nested state into tensors by name, and the text of a tree that `state` reads back.
+"""A state to save is a dict or a list of these values, which come back as they went in.
 
-The application's call only takes a snapshot of the state. The names and the text are made from that
-when they are first needed, which for a large state is on the save's thread.
+- From Python: dicts, `OrderedDict`, `Counter`, lists, tuples, named tuples, `deque`, sets, text,
+  numbers, `None`, `bytes`, `bytearray`, `BytesIO`, `range`, `slice`, paths, `argparse.Namespace`
+  and `SimpleNamespace`.
+- From NumPy: arrays, scalars and dtypes of numbers.
+- From PyTorch: tensors, sparse (COO, CSR, CSC, BSR, BSC) and quantized tensors, `Parameter` and
+  `requires_grad`, `dtype`, `device`, `Size`, `layout`, `qscheme` and `memory_format`.
+- From CuPy and JAX: arrays.
+
+Keys and members of sets may be any of those that have a hash, other than tensors. Anything else
+raises from the call, with its path and its type. For a module or a generator, save its state, and
+for a `DTensor`, use a distributed checkpoint. No pickle is stored, so these differences remain:
+
+- A subclass comes back as its base, so a `defaultdict` as a dict and an `IntEnum` as a number. A
+  conjugate view comes back as its values.
+- The only attribute that is kept is the `_metadata` of a PyTorch state dict, at any level. Such a
+  dict comes back as an `OrderedDict`. A load with `names`, or of a list of files, keeps that of the
+  outermost dict.
+- A named tuple gets its own class if the program has imported that, and otherwise a class with the
+  same name and fields.
+- A flat dict of dense tensors of one framework and one kind of device is stored as just its
+  tensors, without `Parameter` or `requires_grad`. To keep those, nest it.
+
+The application's call only takes a snapshot of the state, and checks each tensor. An async
+context's loop waits for that. The tensors' names and the [stored tree][stored-state] are made from
+the snapshot when they are first needed, which for a large state is on the save's thread.
 """
 
 import collections

@@ -1,7 +1,8 @@
-"""Adapters that put gpuio under other libraries. docs/integrations.md shows how to use each.
+"""Adapters that put gpuio under other libraries.
 
 Each module imports its library, and this package imports none of them. They use only gpuio's public
-API, so each is also an example of how to write another.
+API, so each is also an example of how to write another. Each leaves every decision to its library,
+and replaces only the IO.
 
 - dcp/             a writer and a reader for torch.distributed.checkpoint
 - lightning/       a plugin with which a Trainer saves in the background

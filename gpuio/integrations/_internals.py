@@ -10,7 +10,7 @@ import gpuio
 def unsupported(library: Any, problem: str) -> gpuio.UnavailableError:
     return gpuio.UnavailableError(
         f"gpuio's adapter does not work with {library.__name__} {library.__version__}: {problem}. "
-        "docs/integrations.md lists the tested releases"
+        "The manual's reference on integrations lists the tested releases"
     )
 
 

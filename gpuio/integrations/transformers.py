@@ -1,9 +1,22 @@
-"""`from_pretrained` for Hugging Face transformers, with gpuio reading the weights.
+"""`from_pretrained` for Hugging Face transformers. It is tested with the releases 5.17 and 5.27.
 
 transformers has no hook for a loader. To give the same model in every case, this module lets the
 real `from_pretrained` do everything but the reading, and wraps four of the functions that it
-calls. Outside a call of this module's `from_pretrained`, each wrapper only calls the original.
-If the release of transformers has other internals, the import fails before anything is wrapped.
+calls. The wrappers act only within this module's `from_pretrained`, on the calling thread. With a
+release before 5.17, or one in which those functions have other parameters, the import raises
+`UnavailableError` and wraps nothing.
+
+For some features transformers must read the files by itself.
+
+- **Offloading and parallelism.** With `"disk"` in the device map, `gguf_file`, tensor parallelism,
+  `distributed_config`, DeepSpeed ZeRO-3 or a checkpoint of several ranks' shards, a name or a local
+  folder loads without gpuio, and warns. A URI raises `NotImplementedError`.
+- **A `.bin` file that gpuio refuses** is loaded in the same way. A URI raises `FormatError`.
+- **A PEFT adapter, torchao and `custom_generate`** work with a name or a local folder, and gpuio
+  reads the model's weights. A URI raises `NotImplementedError`.
+- **`trust_remote_code=True`** works, except on a web server, which cannot list the code's files. At
+  a URI the code gets the folder's `.py`, `.json`, `.txt`, `.yaml`, `.toml`, `.csv` and `.tsv`
+  files, and finds the others empty.
 """
 
 import contextlib
@@ -54,22 +67,36 @@ def from_pretrained(
 ) -> Any:
     """Return what `cls.from_pretrained` returns, reading the weights with gpuio.
 
-    The reading begins before the model is built. A few features make transformers read the files
-    by itself: see docs/integrations.md. A local model then loads as usual, with a warning.
+    The keywords, the choice of files, tied weights, renamed and converted keys, quantizers and the
+    generation config are transformers' own. Tensors go straight to their devices, and with one
+    device the reading begins before the model is built. Reading ahead takes a sixteenth of a GPU's
+    free memory, within 128 MiB to 4 GiB. That is extra only for tensors that are cast or converted.
+
+    Each weight is contiguous and has its own memory, even on the host, where transformers would map
+    the file. So weights that only share a storage in a `.bin` file, and that the model does not
+    tie, are separate. In such a file, values that are not tensors are passed over, and tensors in
+    nested dicts get dotted names.
 
     Args:
         cls: A model's class, or an `Auto` class.
-        name_or_uri: A name on the Hub, a local folder, or the URI of a folder on any transport.
+        name_or_uri: A name on the Hub, which is downloaded to its cache as usual, or a local
+            folder. Or the URI of a folder on any transport, whose weights are read with no local
+            copy. A model at `hf://` stays on one commit.
         model_args, kwargs: As for `cls.from_pretrained`.
-        context: A blocking context. The default is one that the adapters share.
+        context: A blocking context, such as one with your `stores` or `token`. The default is one
+            that the adapters share, which takes its options from the variables `GPUIO_<NAME>`.
 
     Raises:
         NotImplementedError: The model is at a URI, and needs a feature that takes local files.
+        ValueError: A URI comes with `revision`. Write `hf://org/name@revision` instead.
         gpuio.FormatError: A file of weights is damaged.
-        OSError: A file cannot be read, or was replaced during the load.
+        OSError: A file cannot be read. It is ESTALE if a file was replaced during the load.
 
     Example:
+        <!-- not run: it needs a GPU and a bucket -->
+        ```python
         model = from_pretrained(AutoModelForCausalLM, "s3://models/llama", device_map="cuda")
+        ```
     """
     ctx = context_or_shared(context)
     with contextlib.ExitStack() as stack:

@@ -1,7 +1,15 @@
 """vLLM's `--load-format gpuio`. vLLM finds `register` by the entry point `vllm.general_plugins`.
 
 The loader is vLLM's default one with another way to read the files. So it chooses the same files,
-and each model gets the same tensors in the same order.
+and each model gets the same tensors in the same order, but on the GPU. Under tensor parallelism
+each rank reads whole tensors. The experts of other ranks are skipped where vLLM's filter is on. A
+torchao checkpoint is refused. With a release that lacks a part which the loader needs, choosing the
+loader raises `UnavailableError`. Its context takes its options from the variables `GPUIO_<NAME>`.
+
+The tests use the official wheel of vLLM 0.36 on a CPU. They find the loader by its entry point and
+its command line, fill vLLM's own Llama, and compare with the default loader. **No live engine has
+run it**: not serving, not vLLM on a GPU, and not several ranks. The reading ahead is the code that
+`from_pretrained` uses, which has run on a GPU.
 """
 
 import contextlib
@@ -37,17 +45,22 @@ _NAMES_ON_THE_WEB = (
 
 
 def register() -> None:
+    """Add the load format "gpuio". vLLM calls this by itself, wherever gpuio is installed."""
     register_model_loader("gpuio")(GpuioModelLoader)
 
 
 class GpuioModelLoader(DefaultModelLoader):
     """Takes these keys in `--model-loader-extra-config`, besides `enable_weights_track`.
 
-    - `uri`: the folder of the weights, on any transport. The default is the model's own.
+    - `uri`: the folder of the weights, on any transport. The default is the model's own. vLLM
+      refuses a bucket as the model for an outside loader, so the model supplies only the rest.
+      vLLM logs its arguments, so keep secrets out of this.
     - `uri_for`: the model whose weights those are. The default is the first that is loaded, so
       that a draft model, or a reload from another path, does not get them.
-    - `buffer_bytes`: the most GPU memory for tensors that await their turn. The default is 2 GiB.
-    - `device`: where those tensors are. The default is the model's device.
+    - `buffer_bytes`: the most GPU memory for tensors that are read ahead. The default is 2 GiB. A
+      larger tensor goes through the host.
+    - `device`: where those tensors are. The default is the model's device. Give "cpu" for a model
+      whose `load_weights` keeps them all until its end.
     """
 
     def __init__(self, load_config: Any) -> None:

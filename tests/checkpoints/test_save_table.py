@@ -49,7 +49,7 @@ def dumps(value, **options):
 
 
 def expected_file(state, metadata):
-    """Make the file as docs/saving.md describes it, by the standard library's JSON."""
+    """Make the file as gpuio/formats/state.py describes it, by the standard library's JSON."""
     tensors, modules, numbers = {}, [], iter(range(1 << 30))
 
     def node(value, path, counts=True):

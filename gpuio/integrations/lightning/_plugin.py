@@ -29,15 +29,40 @@ _REGION = re.compile(r"mem://localhost/[^/?]+")
 
 
 class CheckpointIO(plugins.CheckpointIO):
-    """Saves checkpoints in the background, as the same files that Lightning writes.
+    """Saves a `Trainer`'s checkpoints in the background, as ordinary `.ckpt` files.
 
-    A save returns once the tensors are copied. A checkpoint is removed only after the save before
-    it is durable. A failure is raised by the next save, or by `wait` or `teardown`. Once training
-    has ended, a save waits until it is durable.
+    Lightning and `torch.load` open them without gpuio. Each appears whole and durable, or not at
+    all. To open one yourself during training, first call `wait`. The plugin is tested with 2.6 of
+    the package `lightning`, and is not for `pytorch_lightning`. The FSDP and DeepSpeed strategies
+    write their own files.
+
+    - **A save during training** returns once the tensors are copied. It first waits for a save to
+      the same path, or if two are in flight. If the checkpoint holds objects, such as a
+      `Namespace`, `torch.save` makes the file in host memory while training waits.
+    - **Some saves wait until they are durable:** those after training, for SLURM's requeue, and
+      with a logger that uploads each checkpoint, as `log_model` of W&B and MLflow does.
+    - **An old checkpoint is removed,** or the link `last.ckpt` is moved, only once the save before
+      that is durable. If the save fails, this is skipped.
+    - **A failure** is logged at once, and raised by the next save, by `wait` or at the end.
+    - **The end of training** waits for the saves, even after an exception. At a normal end with a
+      `ModelCheckpoint`, every rank does.
+
+    Importing the module wraps five methods of `ModelCheckpoint`, which would otherwise take a file
+    in flight for a missing one. They act only in a trainer that has this plugin. If a release lacks
+    one, or its parameters differ, the import raises `UnavailableError`.
+
+    Lightning lists folders, and opens the file for `load_from_checkpoint`, by fsspec. So the module
+    registers a read-only file system for each of `mem`, `nvme`, `rdma`, `s3`, `gs` and `az` that
+    has none installed. It uses the latest plugin's context. Keep the loggers' folders local.
+    Lightning appends names to `dirpath`, so that cannot have a query.
+
+    A region cannot grow, so on `mem://localhost/` a checkpoint that replaces another is first saved
+    under a second name. Another process may briefly find the first name missing or incomplete.
 
     Args:
-        context: A blocking context. The default is one that the adapters share. A strategy that
-            spawns processes cannot pass a context to them.
+        context: A blocking context. The default is one that the adapters share, which takes its
+            options from the variables `GPUIO_<NAME>`. A strategy that spawns processes cannot pass
+            a context to them.
     """
 
     def __init__(self, context: gpuio.BlockingContext | None = None) -> None:
