@@ -37,7 +37,9 @@ def mismatch(
     elif missing:
         sentences.append("To skip what is missing, pass strict=False")
     else:
-        sentences.append("To load only a part of the file, choose it with names=")
+        sentences.append(
+            "To load only a part of the file, choose it with names= or pass strict=False"
+        )
     return MissingTensorError(". ".join(sentences))
 
 
