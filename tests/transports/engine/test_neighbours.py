@@ -54,3 +54,14 @@ async def test_direct_neighbours_are_read_up_to_the_end_of_the_file(ctx, tmp_pat
     assert (rows[:10] == content[:-100].reshape(10, -1)[order]).all()
     with pytest.raises(gpuio.ShortReadError):
         await ctx.read_many(f"nvme://{path}", rows, np.arange(12) * 4096)
+
+
+async def test_direct_neighbours_may_be_scattered_in_aligned_memory(ctx, tmp_path):
+    given, got = (aligned_empty(PIECES * 4096).reshape(PIECES, 4096) for _ in range(2))
+    given[:] = np.random.default_rng(0).integers(0, 256, given.shape, np.uint8)
+    path, offsets, rows = tmp_path / "rows", np.arange(PIECES) * 4096, ORDERS["scattered"]
+    async with ctx.open(f"nvme://{path}", "w") as handle:
+        await handle.write_many(given, offsets, rows=rows)
+        await handle.read_many(got, offsets, rows=rows)
+    assert path.read_bytes() == given[rows].tobytes()
+    assert (got == given).all()

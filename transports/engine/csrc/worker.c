@@ -8,6 +8,9 @@
 
 #include "engine.h"
 
+/* Copying a piece of up to this size costs less than an operation of direct IO does. */
+enum { MAX_JOINED_PIECE_BYTES = 16 << 10 };
+
 static void fail(Batch *batch, int status) {
     FOR_EACH_PIECE(piece, batch) {
         piece->done = 0;
@@ -185,8 +188,20 @@ static int move_with_gpu_memory(Worker *worker, Batch *batch) {
     return 0;
 }
 
+/* Return whether two small pieces follow one another in a file, but not in memory. */
+static bool are_scattered_neighbours(const Piece *first, const Piece *second) {
+    return MAX(first->bytes, second->bytes) <= MAX_JOINED_PIECE_BYTES &&
+           first->offset + first->bytes == second->offset &&
+           first->address + first->bytes != second->address;
+}
+
 static bool needs_bounce(const Batch *batch, const Piece *piece, uint64_t file_bytes) {
     if (!batch->direct) return file_would_gather(batch);
+    /* In the bounce buffer they are neighbours too, and so take one operation of direct IO. */
+    if (piece->job->file->direct_fd >= 0 &&
+        ((piece > batch->pieces && are_scattered_neighbours(piece - 1, piece)) ||
+         (piece + 1 < batch->pieces + batch->count && are_scattered_neighbours(piece, piece + 1))))
+        return true;
     /* A direct read that meets the end of the file may still fill all its memory. */
     return (piece->offset | piece->address | piece->bytes) % BLOCK_BYTES != 0 ||
            (!batch->write && piece->offset + piece->bytes > file_bytes);
