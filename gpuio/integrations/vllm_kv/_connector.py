@@ -3,38 +3,64 @@
 import copy
 import json
 import logging
-import os
 from collections.abc import Mapping
-from pathlib import Path
 from typing import Any
 
-import vllm
 from vllm.distributed.kv_transfer.kv_connector.v1 import offloading_connector
+from vllm.platforms import current_platform
 from vllm.v1.kv_offload import base
 
+from gpuio.integrations.vllm_kv._identity import describe_model, describe_uri, weight_uris
 from gpuio.integrations.vllm_kv._manager import LookupManager
 from gpuio.integrations.vllm_kv._messages import SchedulerMessage, WorkerMessage, fields_of
 from gpuio.integrations.vllm_kv._worker import StoreWorker
 
 _FORMAT = "vllm/1"
-_CACHE_OPTIONS = (
-    *("kv_cache_dtype_skip_layers", "sliding_window_cache_dtype", "mamba_cache_dtype"),
-    *("mamba_ssm_cache_dtype", "use_replayssm", "replayssm_buffer_len"),
-)
-_ATTENTION_OPTIONS = "backend", "backend_per_kind", "indexer_kv_dtype", "use_non_causal"
-"""These can change what a block's bytes mean and leave its size, which is all that a store sees."""
 _log = logging.getLogger("gpuio")
 
 
 class OffloadingConnector(offloading_connector.OffloadingConnector):
-    """vLLM's offloading connector, with lookups added to its messages.
+    """vLLM's offloading connector, on a block store. It was tested with vLLM 0.36.0.
 
-    It keeps the name of vLLM's class, because vLLM tells by that name that a connector only
-    offloads. It takes these keys in `kv_connector_extra_config`, besides vLLM's own.
+    You do not make one. Give vLLM `"kv_connector": "OffloadingConnector"` and
+    `"kv_connector_module_path": "gpuio.integrations.vllm_kv"`. The class keeps the name of vLLM's
+    own, because vLLM tells by that name that a connector only offloads.
 
-    - `tiers`: each tier's source and capacity, the fastest first, as for `Context.block_store`.
-      Each worker gets those capacities.
-    - `namespace`: any text. Engines with different namespaces get none of each other's blocks.
+    | Key of `kv_connector_extra_config` | Meaning |
+    |---|---|
+    | `tiers` | Each tier's source and capacity, the fastest first. Each worker gets them in full |
+    | `namespace` | Any text. Engines with different namespaces share no blocks |
+    | `offload_prompt_only`, `access_mode`, `sync_load_budget_bytes` | As in vLLM's own connector |
+    | `block_size`, `blocks_per_chunk`, `canonical_layout` | Refused: a block is stored as it is |
+
+    Each worker has a store for its part of the cache, so name no region that exists already. The
+    scheduler asks the workers for a request's blocks in the messages that vLLM sends with each
+    step, which delays the request by a step or two. A block is a hit if every worker has it, and
+    is not evicted until it has been loaded. Spills have background priority and loads have normal
+    priority. Either becomes urgent when the engine has to wait for it. No KV events are published.
+
+    **Keys** are vLLM's whole block hashes, which cover the tokens, images, `cache_salt`, and a LoRA
+    adapter's name and path. The sizes and times of a local adapter's files are added. An adapter
+    from a hub is known only by its name, so change `namespace` when you publish a new one. vLLM's
+    default hash is the same in every run. With `xxhash`, set `PYTHONHASHSEED` to get hits after a
+    restart.
+
+    **An engine gets hits only from one with the same**:
+
+    - model and draft model: name, revision, configuration, dtype, quantization, loader options,
+      and the sizes and times of the files, whether those are local or at a URI;
+    - dtypes and layout of the cache, named attention backend, kind of GPU, and version of vLLM;
+    - parallel sizes and rank.
+
+    If gpuio cannot list the weights at a URI, blocks outlast a restart only if you give a
+    `namespace`, which you must then change with the weights. vLLM resets the connector when it
+    sleeps or pauses for new weights. That changes every key until the engine ends, so blocks from
+    updated weights never reach an engine that has the first ones.
+
+    **A failed load**, as of a corrupt block, is reported to vLLM as finished, with its bad blocks.
+    With `"kv_load_failure_policy": "recompute"`, vLLM computes from the first of those on. With its
+    default policy the request fails. For a hybrid model the whole load counts as bad. With
+    `sync_load_budget_bytes`, vLLM cannot recover from a failed load, and stops the engine.
     """
 
     def __init__(self, vllm_config: Any, role: Any, kv_cache_config: Any) -> None:
@@ -51,6 +77,10 @@ class OffloadingConnector(offloading_connector.OffloadingConnector):
     @classmethod
     def build_prom_metrics(cls, vllm_config: Any, *arguments: Any, **keywords: Any) -> Any:
         return super().build_prom_metrics(_with_spec(vllm_config), *arguments, **keywords)
+
+    def on_new_request(self, request: Any) -> None:
+        self.scheduler.manager.adapter_salts.add(request)
+        super().on_new_request(request)
 
     def build_connector_meta(self, scheduler_output: Any) -> SchedulerMessage:
         manager: LookupManager = self.scheduler.manager
@@ -113,14 +143,21 @@ class GpuioOffloadingSpec(base.OffloadingSpec):
 
     def get_worker(self, kv_caches: Any) -> StoreWorker:
         config, parallel = self.config, self.config.parallel
+        model, given_namespace = self.extra_config["_model"], self.extra_config.get("namespace", "")
         identity = {
-            "namespace": self.extra_config.get("namespace", ""),
-            "model": self.extra_config["_model"],
+            "namespace": given_namespace,
+            "model": model["description"],
             "cache": [config.model.dtype, config.kv_cache_layout, config.cache.tokens_per_hash],
             "groups": [[group.tokens_per_block, group.layer_names] for group in config.groups],
             "parallel": [parallel.tp_size, parallel.pp_size, parallel.pcp_size, parallel.dcp_size],
             "rank": parallel.rank % parallel.world_size,
         }
+        if model["uris"]:
+            identity["weights"] = [
+                describe_uri(uri, bool(given_namespace)) for uri in model["uris"]
+            ]
+        if not current_platform.is_cpu():  # vLLM chooses the attention backend by the GPU.
+            identity["gpu"] = current_platform.get_device_name()
         namespace = f"{_FORMAT}/{json.dumps(identity, sort_keys=True)}"
         return StoreWorker(kv_caches, config.groups, self.extra_config["tiers"], namespace)
 
@@ -133,40 +170,6 @@ def _with_spec(vllm_config: Any) -> Any:
         **transfer.kv_connector_extra_config,
         "spec_name": GpuioOffloadingSpec.__name__,
         "spec_module_path": __package__,
-        "_model": _describe_model(config),
+        "_model": {"description": describe_model(config), "uris": weight_uris(config)},
     }
     return config
-
-
-def _describe_model(config: Any) -> str:
-    """Return what a block's contents depend on, beyond vLLM's hash of its tokens."""
-    draft = config.speculative_config and config.speculative_config.draft_model_config
-    return json.dumps(
-        [
-            vllm.__version__,
-            [getattr(config.cache_config, name) for name in _CACHE_OPTIONS],
-            [getattr(config.attention_config, name) for name in _ATTENTION_OPTIONS],
-            [_describe_weights(model) for model in (config.model_config, draft) if model],
-            config.load_config.load_format == "dummy",
-            config.load_config.model_loader_extra_config,
-            config.parallel_config.cp_kv_cache_interleave_size,
-        ],
-        sort_keys=True,
-        default=str,
-    )
-
-
-def _describe_weights(model: Any) -> list[Any]:
-    # Local files have no revision, and may be replaced.
-    files = [_describe_files(Path(each)) for each in (model.model, model.model_weights) if each]
-    commit = getattr(model.hf_config, "_commit_hash", None)
-    names = [model.model, model.model_weights, model.revision, commit]
-    numbers = [model.dtype, model.quantization, model.quantization_config]
-    return [*names, files, *numbers, model.hf_config.to_dict()]
-
-
-def _describe_files(path: Path) -> list[tuple[str, int, int]]:
-    """Return the name, size and time of a file, or of each file in a folder."""
-    paths = path.iterdir() if os.path.isdir(path) else [path]
-    found = [(each.name, each.stat()) for each in paths if os.path.isfile(each)]
-    return sorted((name, stat.st_size, stat.st_mtime_ns) for name, stat in found)

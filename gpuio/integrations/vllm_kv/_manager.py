@@ -16,6 +16,7 @@ from vllm.v1.kv_offload import base
 from vllm.v1.metrics.cache_hit_source import CacheHitSource
 
 from gpuio.integrations._key_batches import batches_of
+from gpuio.integrations.vllm_kv._identity import AdapterSalts
 from gpuio.integrations.vllm_kv._messages import BlockKeys, SchedulerMessage, fields_of
 
 
@@ -43,6 +44,7 @@ class LookupManager(base.OffloadingManager):
         self._used: list[list[bytes]] = []
         self._unfinished: set[str] = set()
         self._salt = b""
+        self.adapter_salts = AdapterSalts()
 
     def message_with(self, jobs: Any) -> SchedulerMessage:
         """Return vLLM's message to the workers, with what has happened since the last one."""
@@ -52,7 +54,7 @@ class LookupManager(base.OffloadingManager):
                 request, lookup_id = self._requests[request_id], next(self._ids)
                 request.ids.append(lookup_id)
                 self._open[lookup_id] = _OpenLookup(request, keys[batch])
-                lookups[lookup_id] = self._salted(keys[batch])
+                lookups[lookup_id] = self._salted(keys[batch], request_id)
         self._unsent.clear()
         ended, used, self._ended, self._used = self._ended, self._used, [], []
         return SchedulerMessage(
@@ -85,13 +87,14 @@ class LookupManager(base.OffloadingManager):
         return dict.fromkeys(keys, CacheHitSource.EXTERNAL_UNSPECIFIED) or None
 
     def prepare_load(self, keys: Collection[bytes], req_context: Any) -> BlockKeys:
-        return BlockKeys(self._salted(keys))
+        return BlockKeys(self._salted(keys, req_context.req_id))
 
     def prepare_store(
         self, keys: Collection[bytes], req_context: Any, *, trigger: Any, drain: bool = False
     ) -> Any:
         # Each worker's store makes its own room, and moves nothing for a key that it has.
-        return base.PrepareStoreOutput(list(keys), BlockKeys(self._salted(keys)), evicted_keys=[])
+        salted = BlockKeys(self._salted(keys, req_context.req_id))
+        return base.PrepareStoreOutput(list(keys), salted, evicted_keys=[])
 
     def on_step_end(self, context: Any) -> Any:
         for transfer in context.transfers:
@@ -122,8 +125,9 @@ class LookupManager(base.OffloadingManager):
         for request_id in list(self._requests):
             self._end_lookups(request_id)
 
-    def _salted(self, keys: Iterable[bytes]) -> list[bytes]:
-        return [self._salt + key for key in keys]
+    def _salted(self, keys: Iterable[bytes], request_id: str) -> list[bytes]:
+        salt = self._salt + self.adapter_salts.of(request_id)
+        return [salt + key for key in keys]
 
     def _mark_used(self, req_context: Any) -> None:
         """vLLM stores a prefix piece by piece, which would leave its head to be evicted first."""
@@ -131,7 +135,8 @@ class LookupManager(base.OffloadingManager):
         for key in req_context.get_prefix_keys(None):
             groups[base.get_offload_group_idx(key)].append(key)
         for keys in groups.values():
-            self._used += [self._salted(keys[batch]) for batch in reversed(batches_of(keys))]
+            salted = self._salted(keys, req_context.req_id)
+            self._used += [salted[batch] for batch in reversed(batches_of(salted))]
 
     def _end_lookups(self, request_id: str) -> None:
         self._unsent.pop(request_id, None)

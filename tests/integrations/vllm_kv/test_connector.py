@@ -23,12 +23,13 @@ from vllm.model_executor.models.llama import LlamaForCausalLM
 from vllm.multimodal.inputs import MultiModalFeatureSpec, PlaceholderRange
 from vllm.v1.request import RequestStatus
 
+from gpuio.integrations.vllm_kv import _connector
 from tests.integrations.vllm_kv.engine import Engine, config_for
 from tests.support import ROOT
 
 pytestmark = pytest.mark.frameworks
 
-MANUAL = ROOT / "docs/kv-adapters.md"
+MANUAL = ROOT / "docs/guides/offload-a-kv-cache.md"
 PROMPT = range(100)
 WHOLE_BLOCKS = 96
 
@@ -124,6 +125,47 @@ def test_another_model_or_layout_gets_no_hit(start, model, tmp_path):
     (folder / "model.safetensors").write_bytes(b"new weights")
     with start(folder=folder) as engine:
         assert engine.run(PROMPT) == 0
+
+
+def test_an_adapter_that_was_replaced_at_its_path_gets_no_hit(start, tmp_path):
+    (folder := tmp_path / "lora").mkdir()
+    weights, lora = folder / "adapter_model.safetensors", LoRARequest("lora", 1, str(folder))
+    for content, hits in [(b"first", 0), (None, WHOLE_BLOCKS), (b"retrained", 0)]:
+        if content:
+            weights.write_bytes(content)
+        with start() as engine:
+            assert engine.run(PROMPT, lora_request=lora) == hits
+    with start() as engine:
+        assert engine.run(PROMPT, lora_request=lora) == WHOLE_BLOCKS
+        weights.write_bytes(b"retrained again")
+        assert engine.run(PROMPT, lora_request=lora) == WHOLE_BLOCKS
+        reloading = LoRARequest("lora", 1, str(folder), load_inplace=True)
+        assert engine.run(PROMPT, lora_request=reloading) == 0
+
+
+def test_weights_that_were_replaced_at_their_uri_get_no_hit(start, tmp_path, caplog):
+    folder = tmp_path / "weights"
+
+    def are_misses(**extra):
+        for _ in range(2):
+            with start(extra, model_weights=folder.as_uri()) as engine:
+                yield engine.run(PROMPT) == 0
+
+    assert list(are_misses(namespace="v1")) == [True, False]
+    assert "cannot be listed" not in caplog.text
+    assert list(are_misses()) == [True, True]
+    assert "cannot be listed" in caplog.text
+    folder.mkdir()
+    for content in (b"weights", b"new weights"):
+        (folder / "model.safetensors").write_bytes(content)
+        assert list(are_misses()) == [True, False]
+
+
+def test_another_kind_of_gpu_gets_no_hit(start):
+    for name, hits in [("H100", 0), ("H100", WHOLE_BLOCKS), ("B200", 0)]:
+        platform = mock.Mock(is_cpu=lambda: False, get_device_name=mock.Mock(return_value=name))
+        with mock.patch.object(_connector, "current_platform", platform), start() as engine:
+            assert engine.run(PROMPT) == hits
 
 
 def test_options_that_change_a_block_but_not_its_size_get_no_hit(start, tmp_path):
