@@ -22,15 +22,97 @@ Tiers: TypeAlias = Mapping[Any, int | str]
 
 
 class BlockStore(Closable):
-    """A cache of blocks by key, in tiers, from `Context.block_store`.
+    """A cache of blocks by key, in tiers, from [`ctx.block_store`][gpuio.Context.block_store].
 
     Enter it as its context was entered, with `async with` or with `with`. Its calls return a
     `Request` or block, as its context's do. To annotate a blocking one, use
     `gpuio.BlockingBlockStore`. Leaving it waits for its requests, and raises the first failure that
-    nobody has retrieved.
+    nobody has retrieved. A forked child must open its own.
 
-    A key is bytes, text or an integer, and 7, "7" and b"7" differ. A call takes up to 65,536 keys,
-    in the order of their sequence, so that the store evicts a prefix's tail before its head.
+    A key is bytes, text or an integer, of any length, and `7`, `"7"` and `b"7"` differ. The store
+    keeps a 128-bit SipHash of it. A call takes up to 65,536 keys. Give them in the order of their
+    sequence, so that the store evicts a prefix's tail before its head.
+
+    ### Tiers
+
+    | Source | Holds | After a restart | Shared |
+    |---|---|---|---|
+    | `mem://localhost/name`, usually with `?pin=true` | A region of memory | Empty | No |
+    | `rdma://host/?region=name` | A server's region, which must exist | Empty | No |
+    | A path, `file://` or `nvme://` | Three files | Read from one table | Within a host |
+    | `rdma://host/folder`, `s3://`, `gs://`, `az://` | A file for each block | Listed | Yes |
+
+    A local region is allocated and pinned as the store opens. If a region has exactly that name,
+    the tier takes it over. Otherwise the store makes one with no name, so every rank may give the
+    same URI, and a process that is killed leaves no memory behind.
+
+    A folder is made if it is missing. A path goes through the page cache, which keeps recent blocks
+    in free memory. `nvme://` bypasses that, and reads cold blocks with less work for the CPU. In
+    the simulator, every folder has a file for each block.
+
+    Each namespace and layout has its own subfolder, `blocks-v1-<namespace>-<hash>`, and **its own
+    capacity**. A store never deletes another's subfolder. A capacity includes the checksums, which
+    take 4 KiB of a large block with several layers, and a local folder's table. A tier has at most
+    16,777,216 blocks, and its index takes about 70 bytes of memory for each.
+
+    A put writes to the first tier, and from there to the others. Blocks stay in the first tier
+    until the others have them. Once it has no room, they go from their rows to the next tier and
+    are captured later, so puts that outrun the disk take no other memory. A hit in a slow tier is
+    promoted to the tiers before it. A local region gets the block on its way to the rows, and other
+    tiers get it in the background. With `by_layer`, all get it in the background.
+
+    ### Eviction
+
+    Each tier is a segmented LRU. A new block is *on probation*, and a get *protects* it. Up to
+    three quarters of a tier are protected.
+
+    - Blocks on probation are evicted first. A put takes protected ones only while they fill more
+      than half of the tier. So no scan evicts that half, and a put of up to half a tier always
+      fits, unless other calls are using the blocks.
+    - A put, a get and a `match` make their blocks the newest, and the first key newest of all. If
+      you put only the new blocks of a prefix, `match` the whole prefix afterwards.
+    - A block that is being read is never evicted.
+    - When a disk is full, its tier evicts in place of growing. It tries to grow again after 30 s.
+    - A store that is opened with a smaller capacity drops blocks until it fits.
+
+    ### Restarts and sharing
+
+    In a **local folder**, a block whose put has ended survives `kill -9`. Nothing is synced, so a
+    power cut may lose blocks or undo recent removals, but it never gives a wrong block. The order
+    of eviction is saved within a second.
+
+    Processes that open the same folder share its blocks and its order of eviction. The capacity is
+    that of the first, for as long as any has the folder open. Each sees another's put or removal as
+    soon as that has ended. A get waits for no other process. A put waits up to 10 s for another
+    process's get of a block that it evicts, and after that the get has a miss. The slots that a
+    killed process was writing stay unused until a store next opens the folder. The file system must
+    have open file description locks. No network file system has been tested.
+
+    With **a file for each block**, a store learns of others' puts by listing the folder in the
+    background, at most once a second and for 2% of the time. Until then it can neither find nor
+    `remove` those blocks, and the stores together may exceed the capacity. A block that another
+    store has evicted is a miss. After a restart, the oldest file is evicted first.
+
+    ### Checksums and failures
+
+    Each row has a CRC-32, which is computed from the rows at the put and again at the get. A kernel
+    does that on an NVIDIA GPU, and the CPU does it elsewhere. A block's checksum is a hash of those
+    and of its key.
+
+    | What happens | A get | A put |
+    |---|---|---|
+    | A block is torn, corrupt, missing or foreign | Drops it, and tries the next tier | |
+    | A tier fails | Logs that, and tries the next tier | Stores in the others, and raises |
+    | A tier is full | | Evicts, and stores fewer blocks if it must |
+
+    Example:
+        ```python
+        layers = [np.zeros((8, 1024), np.float16) for _ in range(2)]
+        async with ctx.block_store({"kv": "64MiB"}, layers, namespace="llama-8b/tp0") as store:
+            await store.put([b"a", b"ab"], [5, 6])
+            assert await store.match([b"a", b"ab", b"abc"]) == 2
+            assert await store.get([b"a", b"ab"], [0, 1]) == 2
+        ```
     """
 
     def __init__(
@@ -70,20 +152,25 @@ class BlockStore(Closable):
         user_data: object = None,
         wait: bool = True,
     ) -> Putting:
-        """Store blocks in every tier. Nothing is moved for a key that is present.
+        """Store blocks in every tier.
 
-        Other blocks are evicted to make room. If that is not enough, a tier keeps only the leading
-        blocks. After a failure or a cancel, each block is stored whole or not at all.
+        A key that is present keeps its old block, and its row is not read. Nothing is moved for
+        it, unless a lower tier lacks the block. Other blocks are evicted to make room. If that is
+        not enough, a tier keeps only the leading blocks. After a failure or a cancel, each block is
+        stored whole or not at all.
 
         Args:
-            keys: The blocks' keys.
+            keys: The blocks' keys. A `set` is refused, because it has no order.
             rows: For each key, the row of the layers that has its block. In a store without
-                layers, a list with a contiguous buffer for each key. They must not change until
-                the request's `captured` is done.
-            priority, timeout, deadline, after, user_data, wait: As for `Context.read`.
+                layers, this is a list with a contiguous buffer for each key, all on one device.
+                They must not change until the request's `captured` is done. If they do, a get
+                either drops the block or restores a mix of the old and the new bytes.
+            priority, timeout, deadline, after, user_data, wait: As for
+                [any request][request-keywords].
 
         Returns:
-            A `Putting`, whose result is how many new blocks were stored.
+            A `Putting`, whose result is how many new blocks were stored. It is done once every tier
+            has them.
 
         Raises:
             TypeError: A key is not bytes, text or an integer.
@@ -92,8 +179,13 @@ class BlockStore(Closable):
                 For the other errors, see `Context.read`.
 
         Example:
-            putting = store.put(hashes, [17, 3, 58])
-            await putting.captured  # The rows may be reused.
+            ```python
+            layers = [np.zeros((8, 1024), np.float16) for _ in range(2)]
+            async with ctx.block_store({"kv": "64MiB"}, layers, namespace="model") as store:
+                putting = store.put([b"a", b"ab"], [5, 6])
+                await putting.captured  # The rows may be reused.
+                assert await putting == 2
+            ```
         """
         options = request_keywords(priority, timeout, deadline, user_data, wait=wait, after=after)
         return self._store.put(keys, rows, options)
@@ -115,19 +207,25 @@ class BlockStore(Closable):
     ) -> Getting:
         """Restore the leading blocks that are present, and verify their checksums.
 
-        A block that is damaged, or whose tier fails, is a miss. Once the get is done nothing
-        touches the rows, but those that were not restored have unspecified content.
+        A block that is damaged, or whose tier fails, is a miss. If a block is still being put, the
+        get waits for its capture, and the put has the get's priority meanwhile. Once the get is
+        done nothing touches the rows, but those that were not restored have unspecified content.
+        After a cancel, all of them have.
 
         Args:
             keys: The blocks' keys.
             rows: For each key, the row of the layers to fill. In a store without layers, a list
-                with a contiguous buffer for each key, as long as the one that was put.
+                with a contiguous buffer for each key, as long as the one that was put. A buffer of
+                another length is a miss.
             by_layer: Whether to read the layers one after another, for the request's `layer`.
+                Such a get tries no other tier for a damaged block. At a deadline its result counts
+                only the blocks whose last layer has arrived, which is often none.
             skip_misses: Whether to go on after a miss. The request's `restored` tells which keys
                 were hits.
-            timeout, deadline: When to stop. The result is then the blocks that have arrived, and
-                no DeadlineError is raised.
-            priority, after, user_data, wait: As for `Context.read`.
+            timeout, deadline: When to stop. The result is then the leading blocks that have been
+                verified, and no `DeadlineError` is raised. Blocks count in batches of at most an
+                eighth of the keys. Only a tier that hangs makes a get late.
+            priority, after, user_data, wait: As for [any request][request-keywords].
 
         Returns:
             A `Getting`, whose result is how many blocks were restored.
@@ -137,8 +235,14 @@ class BlockStore(Closable):
             StalledError: A tier does not answer, and may still touch the rows.
 
         Example:
-            count = await store.get(hashes, rows, timeout=0.05)
-            compute(rows[count:])
+            ```python
+            layers = [np.zeros((8, 1024), np.float16) for _ in range(2)]
+            async with ctx.block_store({"kv": "64MiB"}, layers, namespace="model") as store:
+                await store.put([b"a", b"c"], [5, 6])
+                assert await store.get([b"a", b"b", b"c"], [0, 1, 2]) == 1
+                getting = store.get([b"a", b"b", b"c"], [0, 1, 2], skip_misses=True)
+                assert await getting == 2 and getting.restored == [True, False, True]
+            ```
         """
         options = request_keywords(priority, timeout, deadline, user_data, wait=wait, after=after)
         return self._store.get(keys, rows, by_layer, skip_misses, options)
@@ -160,10 +264,18 @@ class BlockStore(Closable):
 
         Args:
             keys: The blocks' keys.
-            priority, timeout, deadline, user_data, wait: As for `Context.read`.
+            priority, timeout, deadline, user_data, wait: As for [any request][request-keywords].
 
         Returns:
             A request for the count.
+
+        Example:
+            ```python
+            layers = [np.zeros((8, 1024), np.float16) for _ in range(2)]
+            async with ctx.block_store({"kv": "64MiB"}, layers, namespace="model") as store:
+                await store.put([1, 2, 4], [0, 1, 2])
+                assert await store.match([1, 2, 3, 4]) == 2
+            ```
         """
         options = request_keywords(priority, timeout, deadline, user_data, wait=wait)
         return self._store.match(keys, options)
@@ -183,10 +295,18 @@ class BlockStore(Closable):
 
         Args:
             keys: The blocks' keys.
-            priority, timeout, deadline, user_data, wait: As for `Context.read`.
+            priority, timeout, deadline, user_data, wait: As for [any request][request-keywords].
 
         Returns:
             A request for a flag for each key.
+
+        Example:
+            ```python
+            layers = [np.zeros((8, 1024), np.float16) for _ in range(2)]
+            async with ctx.block_store({"kv": "64MiB"}, layers, namespace="model") as store:
+                await store.put([1, 3], [0, 1])
+                assert await store.contains([1, 2, 3]) == [True, False, True]
+            ```
         """
         options = request_keywords(priority, timeout, deadline, user_data, wait=wait)
         return self._store.contains(keys, options)
@@ -208,10 +328,20 @@ class BlockStore(Closable):
 
         Args:
             keys: The blocks' keys.
-            priority, timeout, deadline, user_data, wait: As for `Context.read`.
+            priority, timeout, deadline, user_data, wait: As for [any request][request-keywords].
 
         Returns:
             A request for a flag for each key, which is true if its block is now held.
+
+        Example:
+            ```python
+            layers = [np.zeros((8, 1024), np.float16) for _ in range(2)]
+            async with ctx.block_store({"kv": "64MiB"}, layers, namespace="model") as store:
+                await store.put([1], [0])
+                assert await store.hold([1, 2]) == [True, False]
+                await store.get([1], [5])
+                store.release([1])
+            ```
         """
         options = request_keywords(priority, timeout, deadline, user_data, wait=wait)
         return self._store.hold(keys, options)
@@ -241,10 +371,19 @@ class BlockStore(Closable):
 
         Args:
             keys: The blocks' keys.
-            priority, timeout, deadline, user_data, wait: As for `Context.read`.
+            priority, timeout, deadline, user_data, wait: As for [any request][request-keywords].
 
         Returns:
             A request for None.
+
+        Example:
+            ```python
+            layers = [np.zeros((8, 1024), np.float16) for _ in range(2)]
+            async with ctx.block_store({"kv": "64MiB"}, layers, namespace="model") as store:
+                await store.put([1, 2], [0, 1])
+                await store.remove([2, 3])
+                assert await store.contains([1, 2]) == [True, False]
+            ```
         """
         options = request_keywords(priority, timeout, deadline, user_data, wait=wait)
         return self._store.remove(keys, options)
@@ -262,7 +401,7 @@ class BlockStore(Closable):
         """Remove every block, as `remove` does. Other namespaces keep theirs.
 
         Args:
-            priority, timeout, deadline, user_data, wait: As for `Context.read`.
+            priority, timeout, deadline, user_data, wait: As for [any request][request-keywords].
 
         Returns:
             A request for None.
@@ -274,7 +413,7 @@ class BlockStore(Closable):
         """Take a snapshot of this store's counters. `Context.stats` has those of all stores.
 
         Returns:
-            The hits, misses, evictions, bytes and so on of each tier, by its source.
+            The [`TierStats`][gpuio.blocks.TierStats] of each tier, by its source.
         """
         return self._store.stats()
 

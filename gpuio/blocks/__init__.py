@@ -1,7 +1,15 @@
 """A cache of blocks, such as those of a KV cache, in tiers of memory, disks and remote storage.
 
 It may import the core's `__init__`, the transport protocol, `device`, `_runtime` and `_base`.
-docs/blocks.md is the manual, and `_api/block_store.py` has the public calls.
+`_api/block_store.py` has the public calls, and documents how a store behaves.
+
+Each process has its own *index* of each tier, in C: a hash table of the keys' digests, and a
+segmented LRU. A slot that is in use is *pinned*, and cannot be evicted. A slot is claimed before
+its bytes are written, and gets its record afterwards, so no get finds half a block.
+
+A put and a get move *batches* of blocks. A batch is one transfer for each device. On a GPU, one
+call of the CRC-32 kernel checksums it. On the host, the engine's workers checksum each chunk as
+they move it, and only a transport that does not run on the engine needs a second pass.
 
 The store
     _store         Opens and closes the tiers, and answers the calls that move no blocks.

@@ -1,9 +1,33 @@
 """The stored format of blocks, and what a store is bound to.
 
+This is version 1. Numbers are in the host's byte order.
+
 A tier has *slots* of one size, and a *record* of what each holds. A block is stored as its row of
 each layer, end to end, with the bytes of a row in the order that they have in memory. With several
-layers a *trailer* follows: the CRC-32 of each row, and then zeros up to the slot's size. A block's
-checksum is a hash of those CRCs and of its key's digest, and is kept in its record.
+layers a *trailer* follows: the CRC-32 of each row, and then zeros up to the slot's size. So a get
+can verify one layer by itself. The slots of blocks of 32 KiB or more are multiples of 4 KiB.
+
+A store's *binding* is the SHA-256 of a JSON list: the version, the byte order, the namespace, and
+for each layer its bytes in a row, its dtype, its rows' shape and the order of their axes. A store
+without layers has its block size in their place. The first 16 bytes of the binding are the *seed*.
+The other 16 end the name of the store's subfolder, `blocks-v1-<namespace>-<hash>`.
+
+A key's *digest* is its 128-bit SipHash-2-4 under the seed, which is changed by the key's kind, so
+that bytes, text and integers differ. A block's *checksum* is the low 32 bits of the SipHash of its
+rows' CRC-32s under its digest. A record has 48 bytes.
+
+| Bytes | Field |
+|---|---|
+| 16 | The digest |
+| 8 | A stamp, which orders the blocks by their last use. A claim has its owner's id here |
+| 4 | The slot's number |
+| 4 | The checksum |
+| 4 | The block's stored size, with its trailer |
+| 4 | The state: 0 is free, 1 claimed for a write, 2 on probation, and 3 protected |
+| 8 | The low half of the SipHash of the other fields under the seed |
+
+In a bucket or on a server, each block is one file, and its name stands for its record. The name is
+`<digest>-<checksum>-<size>`, with the first two in hexadecimal.
 """
 
 import hashlib

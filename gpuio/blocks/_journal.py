@@ -1,8 +1,14 @@
 """The files of a local folder's tier, and the locks by which processes share them.
 
-    blocks   The slots, side by side. It grows as they are first used.
-    table    The record of each slot, at that slot's place. A restart reads only this.
-    journal  A header, and a ring of the records that were last written to the table.
+| File | Holds |
+|---|---|
+| `blocks` | The slots, side by side. It grows as they are first used |
+| `table` | The record of each slot, at that slot's place. A restart reads only this |
+| `journal` | A header, and from byte 64 on a ring of the table's latest records |
+
+The header has the magic `gpuiobks`, the version and the number of slots in 32 bits each, and the
+length of the ring and the seed's first word in 64 bits each. The journal's *end* follows, which is
+how many records have been written to it, and then that number's complement.
 
 Each process has its own index in memory, and keeps that current by reading the journal. One that
 has fallen behind by most of the ring reads the table again. Nothing is mapped, so a file that is
@@ -13,11 +19,10 @@ journal.
 The locks are on bytes of `journal`, and the kernel releases those of a process that dies:
 
 - Byte 0 is held while records are written.
-- Each open store holds the byte at OWNERS plus its id. A claim whose owner lacks that is void.
-- Each get holds a byte from READERS on, which tells how much of the journal it had read before.
-  So whoever has evicted a block can wait for the gets that may not know of that.
-
-Every method may block, unless it says otherwise.
+- Each open store holds byte 2^48 plus its id. A claim whose owner lacks that lock is void.
+- Each get holds a byte from 2^50 on, whose distance from there is 65,536 times the journal's end
+  as the get knew it, plus a small number. So whoever has evicted a block can wait for the gets
+  that may not know of that.
 """
 
 import contextlib
@@ -68,7 +73,7 @@ def slots_within(capacity: int, slot_bytes: int) -> int:
 
 
 class Journal:
-    """One store's descriptors of those files."""
+    """One store's descriptors of those files. Every method may block, unless it says not."""
 
     slot_count: int
     """A store that has the folder open already decides this."""

@@ -61,7 +61,8 @@ class Getting(_BlockRequest):
     def layer(self, number: int) -> PartFuture[int]:
         """Return a future that is done once a layer, and those before it, may be used.
 
-        Without `by_layer`, that is when the whole get is done.
+        Without `by_layer`, that is when the whole get is done. With it, small layers are read in
+        groups, and so are done together.
 
         Args:
             number: The layer's place in the store's list, from 0.
@@ -74,6 +75,16 @@ class Getting(_BlockRequest):
         Raises:
             IndexError: The store has no such layer.
             RuntimeError: The request was made before this process was forked.
+
+        Example:
+            ```python
+            layers = [np.zeros((8, 1024), np.float16) for _ in range(2)]
+            async with ctx.block_store({"kv": "64MiB"}, layers, namespace="model") as store:
+                await store.put([1, 2], [5, 6])
+                getting = store.get([1, 2], [0, 1], by_layer=True)
+                for number in range(len(layers)):
+                    assert await getting.layer(number) == 2
+            ```
         """
         op = self._operation
         if not 0 <= (number := operator.index(number)) < op.layer_count:

@@ -9,18 +9,32 @@ from gpuio._core import Core
 
 
 class TierStats(TypedDict):
-    """What a tier of a block store has done, and what it holds. docs/blocks.md has each key."""
+    """What a tier of a block store has done, and what it holds.
+
+    `BlockStore.stats` has these for one store. `ctx.stats()["blocks"]` adds them up over the
+    context's stores, by each tier's source.
+    """
 
     hits: int
+    """How many keys of gets this tier has restored."""
     misses: int
+    """How many keys of gets neither this tier nor one before it has restored."""
     evictions: int
+    """How many blocks have made room for others."""
     dropped: int
+    """How many blocks were found to be damaged."""
     errors: int
+    """How often the tier has failed."""
     read_bytes: int
+    """The bytes that were read from it, with promotions and checksums."""
     written_bytes: int
+    """The bytes that were written to it, with promotions and checksums."""
     blocks: int
+    """How many blocks it holds now. This and the next two are 0 once the store is closed."""
     bytes: int
+    """The stored size of those blocks."""
     capacity_blocks: int
+    """How many blocks it may hold."""
 
 
 class CountedTier(Protocol):

@@ -37,11 +37,33 @@ _Task: TypeAlias = Generator[gpuio.Request[Any], None, T]
 
 
 class GpuioL2Adapter(L2AdapterInterface):
-    """Takes these keys in `adapter_params`.
+    """An L2 adapter for LMCache, on a block store. It was tested with LMCache 0.5.7.post1.
 
-    - `tiers`: each tier's source and capacity, the fastest first, as for `Context.block_store`.
-    - `namespace`: any text. Adapters with different namespaces get none of each other's objects.
-    - `block_bytes`: the size of the store's blocks. The default is 256 KiB.
+    You do not make one. Give LMCache an adapter with `"type": "plugin"`,
+    `"module_path": "gpuio.integrations.lmcache"` and `"class_name": "GpuioL2Adapter"`.
+
+    | Key of `adapter_params` | Default | Meaning |
+    |---|---|---|
+    | `tiers` | | Each tier's source and capacity, the fastest first. All models share them |
+    | `namespace` | `""` | Any text. Adapters with different namespaces share no objects |
+    | `block_bytes` | 262144 | The size of the blocks that an object is cut into, from 4096 on |
+
+    An object's last block takes a whole block's room. If your objects have one size, give that as
+    `block_bytes`, which makes the index smaller.
+
+    **Keys** hold every field of LMCache's key, which are the chunk's hash, the model's name, the
+    rank, the object group and `cache_salt`. They also hold the object's size and dtypes. LMCache
+    tells an adapter nothing else. So change `namespace` when a model's weights change under the
+    same name. LMCache's connector for vLLM hashes images but not the LoRA adapter, so give each
+    LoRA adapter's requests their own `cache_salt`.
+
+    **A lookup** locks its objects against eviction until LMCache unlocks them. **A failed load**
+    finishes, and its bitmap lacks only the objects that were missing or corrupt.
+
+    The store evicts by itself, so leave out LMCache's `eviction` settings. Quotas for each salt, L2
+    cache events and the listing of keys are not supported. Nor is a `serde` whose output varies in
+    size, because an object is found only at the size that it was stored with. After a restart, a
+    model's objects can be deleted once LMCache has looked up or stored one of them.
     """
 
     def __init__(self, parameters: Mapping[str, Any], l1_memory_desc: Any = None) -> None:

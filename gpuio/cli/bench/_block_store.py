@@ -16,7 +16,16 @@ import numpy as np
 
 import gpuio
 from gpuio.cli.bench._direct_io import DIRECT_IO_SETTINGS, direct_io, evict, nvme_uri
-from gpuio.cli.bench._fixture import BenchFixture, GiB, KiB, MiB, Trial, WrongBytesError, timed
+from gpuio.cli.bench._fixture import (
+    BenchFixture,
+    GiB,
+    KiB,
+    MiB,
+    Trial,
+    WrongBytesError,
+    region_uri,
+    timed,
+)
 from gpuio.cli.bench._load_generator import percentile
 from gpuio.cli.bench._report import RowResults
 from gpuio.cli.bench._trials import bus_trial, with_warm_up
@@ -78,7 +87,7 @@ class _Layers:
 
 
 def _region(fixture: BenchFixture) -> str:
-    return "mem://localhost/gpuio-bench" + "?pin=true&fallback=false" * fixture.settings.gpu
+    return region_uri() + "?pin=true&fallback=false" * fixture.settings.gpu
 
 
 @contextlib.contextmanager
@@ -90,7 +99,11 @@ def _folder(fixture: BenchFixture) -> Iterator[str]:
 
 
 async def pinned_memory(fixture: BenchFixture, results: RowResults) -> None:
-    """Spill the cache to a pinned region and restore it, beside the bus (row I5)."""
+    """Spill a cache of up to 1 GiB to a pinned region, and restore it, with checksums.
+
+    A block is a row of 64 arrays, and has 2 MiB or 256 KiB. The rows are shuffled. A spill is one
+    put into an empty tier, and a restore is one get. The ceiling is a plain copy over the bus.
+    """
     for size, block_bytes in BLOCK_SIZES.items():
         layers = _Layers(fixture, block_bytes)
         async with gpuio.Context() as ctx, layers.open(ctx, _region(fixture)) as store:
@@ -106,7 +119,10 @@ async def pinned_memory(fixture: BenchFixture, results: RowResults) -> None:
 
 
 async def warm_folder(fixture: BenchFixture, results: RowResults) -> None:
-    """Restore the cache from a folder that is in the page cache (row I6)."""
+    """Restore a cache of up to 1 GiB from a folder that is in the page cache, with checksums.
+
+    A block is a row of 64 arrays, and has 2 MiB or 256 KiB. One get fills all rows, shuffled.
+    """
     for size, block_bytes in BLOCK_SIZES.items():
         layers = _Layers(fixture, block_bytes)
         with _folder(fixture) as folder:
@@ -120,7 +136,12 @@ async def warm_folder(fixture: BenchFixture, results: RowResults) -> None:
 
 
 async def cold_folder(fixture: BenchFixture, results: RowResults) -> None:
-    """Restore the cache from the disk, beside direct IO of the store's file (row I7)."""
+    """Restore a cache of up to 1 GiB from the disk, by a path and by nvme://, with checksums.
+
+    A block is a row of 64 arrays, and has 2 MiB or 256 KiB. The store's file is evicted from the
+    page cache before each get, which fills all rows, shuffled. The ceiling is direct IO of that
+    file into one buffer on the host, with no checksums, at the best of three settings.
+    """
     for size, block_bytes in BLOCK_SIZES.items():
         with _folder(fixture) as folder:
             rates = await _cold_rates(fixture, _Layers(fixture, block_bytes), folder)
@@ -166,7 +187,11 @@ def _sync_blocks(folder: str) -> str:
 
 
 async def restores_beside_spills(fixture: BenchFixture, results: RowResults) -> None:
-    """Time restores of 16 blocks on an idle store, and beside spills at full rate (row I8)."""
+    """Time restores of 16 blocks from pinned memory, on an idle store and beside spills.
+
+    A get starts 2 ms after the last has ended. The spills are four puts at a time, of up to 64 MiB
+    each, under new keys. The second case has a folder below the memory.
+    """
     for size, block_bytes in BLOCK_SIZES.items():
         layers = _Layers(fixture, block_bytes)
         with _folder(fixture) as folder:
@@ -233,7 +258,10 @@ async def _spills(store: gpuio.BlockStore, rows: Any) -> AsyncIterator[list[int]
 
 
 async def match_and_restart(fixture: BenchFixture, results: RowResults) -> None:
-    """Match a thousand keys among a million in a folder, and open that folder again (row I9)."""
+    """Match a thousand keys among a million in a folder, and open that folder again.
+
+    The keys have 32 bytes. The time of a match is a median. The restart reads a warm table.
+    """
     count = max(results.scale(fixture, STORED_KEYS, "keys", GiB), 2 * MATCHED_KEYS)
     hashes = np.frombuffer(fixture.random.bytes(32 * count), "V32")
     layers = [np.zeros((1, 8), np.uint8)]

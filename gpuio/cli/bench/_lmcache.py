@@ -25,7 +25,13 @@ AdapterSpec = Callable[[str], dict[str, Any]]
 
 
 async def bench_l2(fixture: BenchFixture, results: RowResults) -> None:
-    """Store objects from host memory to a folder, and load them from the page cache (row I10)."""
+    """Run `lmcache bench l2` on gpuio's adapter, and on LMCache's `fs` and `fs_native`.
+
+    A task stores 32 objects of 256 KiB, or 8 of 8 MiB, from host memory to a new folder. Another
+    loads them back from the page cache, and the bytes are verified. A rate is the median of the
+    runs' median rounds, and the adapters take turns. `fs_native` has the best of three settings of
+    its threads. The peers have no checksums, no index and no capacity.
+    """
     quiet = {"LMCACHE_TRACK_USAGE": "false", "LMCACHE_LOG_LEVEL": "ERROR"}
     with mock.patch.dict(os.environ, quiet, LMCACHE_DISABLE_BANNER="1"):
         results.notes.append(f"LMCache {importlib.import_module('lmcache').__version__}")
