@@ -3,12 +3,14 @@
 - A page may link to any file or folder of the repository, by its relative path. The site gets a
   copy of it under repository/, so the link works both there and in a checkout.
 - A line `<!-- help: gpuio doctor -->` becomes that command's own help.
+- The line `<!-- benchmark rows -->` becomes a section for each row of `gpuio bench`.
 - A public name in backticks, such as `Context.read`, becomes a link to its reference.
 - A heading that ends with `{#name}`, in a page or a docstring, can be linked to from anywhere as
   `[text][name]`. Other headings cannot, since several pages may have the same one.
 """
 
 import functools
+import inspect
 import os
 import re
 import subprocess
@@ -27,6 +29,7 @@ ROOT = DOCS.parent
 COPIES = "repository"
 RELATIVE_LINK = re.compile(r"(?<=\]\()[\w./-]+(?=(#[\w.-]*)?\))")
 NAMED_HEADING = re.compile(r"\{ ?#([\w-]+) ?\}$", re.M)
+BENCHMARK_ROWS = re.compile(r"^<!-- benchmark rows -->$", re.M)
 HELP = re.compile(r"^<!-- help: (gpuio.*) -->$", re.M)
 # The first alternative passes over the elements within which there must be no link.
 CODE = re.compile(r"<(a|autoref|pre|h\d)\b.*?</\1>|<code>(?P<name>[\w.]+)(\(\))?</code>", re.S)
@@ -61,6 +64,7 @@ def on_page_markdown(markdown: str, page: Page, **_: object) -> str:
             return link[0]  # MkDocs reports it as broken.
         return os.path.relpath(_uri_of(path), uri.parent)
 
+    markdown = BENCHMARK_ROWS.sub(_benchmark_rows, markdown)
     return HELP.sub(_help_of, RELATIVE_LINK.sub(link_in_the_site, markdown))
 
 
@@ -120,3 +124,17 @@ def _help_of(line: re.Match[str]) -> str:
     command = [sys.executable, "-m", *line[1].split(), "--help"]
     environment = {**os.environ, "COLUMNS": "80", "NO_COLOR": "1"}
     return f"```text\n{subprocess.check_output(command, env=environment, text=True)}```"
+
+
+def _benchmark_rows(_: re.Match[str]) -> str:
+    """Describe each row by its function's docstring, which gives the method."""
+    from gpuio.cli.bench._rows import JOBS
+
+    parts = []
+    for job, rows in JOBS.items():
+        parts.append(f"## {job}")
+        for name, row in rows.items():
+            parts += [f"### `{name}`", inspect.getdoc(row.measure) or row.title]
+            if needs := row.needs():
+                parts.append(f"It needs {needs}.")
+    return "\n\n".join(parts)
