@@ -1220,20 +1220,24 @@ class Context(BaseContext):
     ) -> BlockStore:
         """Open a cache of blocks by key, such as a server's KV cache, with the blocks that it had.
 
-        If the opening is cancelled, the store is closed again.
+        [`BlockStore`][gpuio.BlockStore] describes the tiers, eviction and restarts. If the opening
+        is cancelled, the store is closed again.
 
         Args:
-            tiers: The capacity of each tier by its source, from the quickest to the slowest. A
+            tiers: The capacity of each tier by its source, from the fastest to the slowest. A
                 source is a region or a folder: local, on a server, or in a bucket. A capacity is
                 a count of bytes, or text such as "16GiB".
-            layers: A list of arrays on GPUs or the host. A block is the same row of each. Or a
-                size, and then each block is given as one buffer of up to that size.
-            namespace: What the blocks belong to, such as a model and a rank. A store gets no hit
-                from one with another namespace, or with rows of another dtype, shape or layout.
-            private: Whether a local folder's files are for this user alone. If not, they obey the
-                umask.
-            priority, timeout, deadline, user_data: As for `Context.read`. They apply only to the
-                opening.
+            layers: A list of arrays on GPUs or the host. A block is the same row of each, and has
+                up to 2 GiB. There may be gaps between rows, and a row's axes may be permuted. If
+                this is a size instead, each block is given as one buffer of up to that size.
+            namespace: Whatever else decides a block's bytes, such as the model, its revision and
+                the rank. A store gets no hit from one with another namespace, or with rows of
+                another dtype, shape or order of axes. The number of rows and the device may differ.
+            private: Whether a local folder's files are for this user alone, because blocks reveal
+                prompts. They then have the mode 0600, in a folder of 0700. Otherwise they obey the
+                umask. A server or a bucket sets its own permissions.
+            priority, timeout, deadline, user_data: As for [any request][request-keywords]. They
+                apply only to the opening.
             wait: This changes nothing, because a blocking context always waits for the opening.
 
         Returns:
@@ -1246,10 +1250,13 @@ class Context(BaseContext):
             OSError: A tier cannot be opened. For the other errors, see `Context.read`.
 
         Example:
-            tiers = {"mem://localhost/kv?pin=true": "16GiB", "/nvme/kv": "2TiB"}
+            ```python
+            layers = [np.zeros((8, 1024), np.float16) for _ in range(2)]
+            tiers = {"mem://localhost/kv?pin=true": "1MiB", "kv": "1GiB"}
             async with ctx.block_store(tiers, layers, namespace="llama-8b/tp0") as store:
-                await store.put(keys, rows)
-                count = await store.get(keys, rows)
+                await store.put([b"a", b"ab"], [5, 6])
+                assert await store.get([b"a", b"ab"], [0, 1]) == 2
+            ```
         """
         self._check_open()
         options = request_keywords(priority, timeout, deadline, user_data)
