@@ -1,5 +1,9 @@
 """The C API: libgpuio, and the Python code that it calls. Its headers are in gpuio/include.
 
+The library passes each call to the function of the same name in `_calls.py`, which runs it on a
+blocking context. It links to no libpython, and finds the functions of the stable ABI by name, so
+one build serves every version of Python.
+
 Only the command line imports this package. It may import the public API and the layers below.
 
 - csrc/        the library, which starts or joins an interpreter and passes each call on

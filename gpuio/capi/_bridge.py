@@ -11,7 +11,7 @@ from gpuio._runtime import threads
 from gpuio.capi import LIBRARY, _calls, _objects
 from gpuio.capi._errors import CResult, call_for_c
 
-BRIDGE_VERSION = 2
+BRIDGE_VERSION = 3
 """The version of the private calls between the library and this package. LOADER has it too."""
 
 _Uint64 = ctypes.c_uint64

@@ -152,6 +152,13 @@ def wait(request: int, seconds: float) -> int:
     return c_request.wait(None if seconds > threading.TIMEOUT_MAX else max(seconds, 0))
 
 
+def route(request: int, *fields: tuple[int, int]) -> None:
+    """Copy a request's route. `fields` has the address and size of each text of gpuio_route_t."""
+    found = CRequest.lookup(request).final_route()
+    for text, (address, nbytes) in zip(found or (), fields, strict=False):
+        _copy_to(address, os.fsencode(text or "")[: nbytes - 1] + b"\0")
+
+
 def cancel(request: int) -> None:
     if not CRequest.lookup(request).request.cancel():
         raise ErrnoError(errno.EALREADY, "it is too late to cancel the request")

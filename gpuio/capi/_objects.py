@@ -223,6 +223,13 @@ class CRequest(CObject):
         _objects.pop(self._handle, None)
         return self.request.result()
 
+    def final_route(self) -> gpuio.Route | None:
+        """Return the route once the request is done. Its outcome is left for `wait` to retrieve."""
+        done = threading.Event()
+        self.request.add_done_callback(lambda _: done.set())
+        done.wait()
+        return self.request.route
+
     def _call_back(self) -> None:
         _thread_state.runs_callbacks = True
         result, why = call_for_c(self.request.result)

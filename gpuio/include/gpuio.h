@@ -1,5 +1,5 @@
 /* gpuio for C99 and later: IO between files, shared memory or servers and host or GPU memory, by
- * priority and deadline. `gpuio config` prints the flags to build with; docs/c.md is the manual.
+ * priority and deadline. `gpuio config` prints the flags to build with; the manual has a guide.
  *
  * Any function may be called from any thread. One that fails returns a negative errno, and
  * gpuio_last_error() then says why. Handles are checked: a null or closed one returns -EBADF. */
@@ -130,6 +130,20 @@ int64_t gpuio_wait(gpuio_request_t request);
 /* As gpuio_wait, but returns -EINPROGRESS after `seconds`, and the request then goes on. With 0
  * seconds it only polls. */
 int64_t gpuio_wait_for(gpuio_request_t request, double seconds);
+
+/* The way that a request's bytes took. Each field is text that ends with a zero byte. */
+typedef struct {
+    size_t size;
+    char transport[32]; /* usually the source's scheme, such as "file" */
+    char engine[32];    /* what moved the bytes, such as "native" or "kvikio" */
+    char path[32];      /* how it moved them, such as "page-cache" or "gds" */
+    char reason[1024];  /* why no faster path was taken; empty unless the route is a fallback */
+} gpuio_route_t;
+
+/* Waits for the request, and fills in `route`, whose `size` must be set. It does not free the
+ * request, so call gpuio_wait afterwards for the result. A callback may call it on its own request.
+ * The fields are empty if the request ended before it had a route. */
+int gpuio_route(gpuio_request_t request, gpuio_route_t *route);
 
 /* Asks the request to stop. The buffer is in use until the request is done, with -ECANCELED.
  * Returns -EALREADY if it is too late to cancel. */

@@ -81,6 +81,13 @@ class request {
 
     // Waits, and returns the count of bytes. It may be called only once.
     size_t wait() { return detail::checked(gpuio_wait(handle_.release())); }
+    // Waits, and returns the way that the bytes took. Call it before wait().
+    gpuio_route_t route() const {
+        gpuio_route_t found = gpuio_route_t();
+        found.size = sizeof found;
+        detail::checked(gpuio_route(get(), &found));
+        return found;
+    }
     bool cancel() { return gpuio_cancel(get()) == 0; }
 
   private:

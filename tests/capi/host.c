@@ -102,6 +102,26 @@ static void threads(void) {
     EXPECT(!gpuio_finalize(context));
 }
 
+static void *read_and_report(void *unused) {
+    char found[BYTES];
+    gpuio_request_t request;
+    gpuio_route_t route = {.size = sizeof route};
+    init_and_open();
+    EXPECT(!gpuio_read_async(context, file, 7, found, BYTES, NULL, &request));
+    EXPECT(!gpuio_route(request, &route) && gpuio_wait(request) == BYTES && !gpuio_finalize(context));
+    EXPECT(fwrite(found, BYTES, 1, fopen("found", "wb")));
+    puts(route.transport);
+    return unused;
+}
+
+static void small_stack(void) {
+    pthread_t thread;
+    pthread_attr_t attributes;
+    pthread_attr_init(&attributes);
+    EXPECT(!pthread_attr_setstacksize(&attributes, atoi(getenv("STACK_BYTES"))));
+    EXPECT(!pthread_create(&thread, &attributes, read_and_report, NULL) && !pthread_join(thread, NULL));
+}
+
 static void ignore(int number) { (void)number; }
 
 static void describe_the_process(char *text) {
@@ -219,6 +239,6 @@ int main(int count, char **arguments) {
 #define CASE(name) if (!strcmp(arguments[1], #name)) return name(), 0;
     CASE(init) CASE(before_init) CASE(again) CASE(threads) CASE(signals) CASE(too_large)
     CASE(dead_server) CASE(forked) CASE(left_open) CASE(with_python) CASE(masks) CASE(daemonic)
-    CASE(folder_as_input)
+    CASE(folder_as_input) CASE(small_stack)
     return 2;
 }

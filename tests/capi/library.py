@@ -44,6 +44,14 @@ class Options(SizedStruct):
     )
 
 
+class Route(SizedStruct):
+    _fields_ = (
+        ("size", c_size_t),
+        *((name, ctypes.c_char * 32) for name in ("transport", "engine", "path")),
+        ("reason", ctypes.c_char * 1024),
+    )
+
+
 class Library:
     """`library.read(...)` is `gpuio_read(...)`."""
 

@@ -46,6 +46,8 @@ int main(int, char **arguments) {
         assert(calls >= 1);
     }
     assert(calls == 2);
+    gpuio::request routed = file.read_async(0, bytes.data(), 1);
+    assert(routed.route().transport == std::string("file") && routed.wait() == 1);
     gpuio::request late = file.read_async(0, bytes.data(), bytes.size(), gpuio::options().within(-1));
     assert(code_of([&] { late.wait(); }) == ETIMEDOUT && code_of([&] { late.wait(); }) == EBADF);
 

@@ -16,6 +16,7 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
+import gpuio
 from gpuio.arrays import access_to
 from gpuio.arrays._cache import Cache
 from gpuio.arrays.kernels._frames import ARGUMENT
@@ -34,6 +35,7 @@ from tests.capi.library import (
     Config,
     Library,
     Options,
+    Route,
 )
 from tests.support import MiB, blank, noise, same, threads_and_descriptors, wait_until
 
@@ -142,6 +144,37 @@ def test_a_null_closed_or_mistaken_handle_is_an_error_in_every_call(context, pat
                 call
             )
     assert c.finalize(other) == 0 and c.size(other, foreign) == -errno.EBADF
+
+
+def test_a_route_is_given_without_taking_the_request_s_result(context, path):
+    file, out, route = c.make("open", context, f"nvme://{path}"), blank(4096), Route()
+    request = c.make("read_async", context, file, 0, out, out.size, None)
+    with gpuio.Context(blocking=True) as ctx:
+        (same_read := ctx.read(f"nvme://{path}", blank(4096), wait=False)).result()
+    assert c.route(request, route) == 0
+    found = route.transport, route.engine, route.path, route.reason
+    assert found == tuple(os.fsencode(text or "") for text in same_read.route)
+    assert c.route(request, None) == -errno.EFAULT
+    assert c.route(request, Route(size=0)) == -errno.EINVAL and "sizeof" in c.error_message
+    older = Route(size=8 + 32, engine=b"beyond its size")
+    assert c.route(request, older) == 0
+    assert (older.transport, older.engine) == (route.transport, b"beyond its size")
+    assert c.wait(request) == out.size and c.route(request, route) == -errno.EBADF
+
+
+def test_a_route_waits_for_its_request_and_a_callback_may_ask_for_it(context, manual_file, device):
+    in_callback, on_thread, out = Route(), Route(), blank(9)
+    recorder = Recorder(lambda request, *_: c.route(request, in_callback))
+    options = Options(callback=recorder.callback)
+    request = c.make("read_async", context, manual_file, 0, out, out.size, options)
+    with ThreadPoolExecutor(1) as pool:
+        asking = pool.submit(c.route, request, on_thread)
+        device.arrived.acquire()
+        assert not asking.done()
+        device.finish(error=OSError(errno.EIO, "broken"), moved=0)
+        assert asking.result() == 0
+    assert c.wait(request) == -errno.EIO and recorder.calls.get()[-1] == 0
+    assert in_callback.path == on_thread.path == b"by-hand"
 
 
 def test_a_config_of_an_older_or_a_newer_header_works():

@@ -42,6 +42,12 @@ def test_a_program_runs_with_no_variable_set(host, path, case):
     assert run(host, case, path) == ""
 
 
+@pytest.mark.parametrize("stack_bytes", [40 << 10, 280 << 10])
+def test_a_thread_with_a_small_stack_may_make_every_call(host, path, content, stack_bytes):
+    assert run(host, "small_stack", path, STACK_BYTES=str(stack_bytes)) == "file"
+    assert same(host.with_name("found").read_bytes(), content[7:5007])
+
+
 def test_a_call_before_any_init_says_so(host):
     assert "call gpuio_init first" in run(host, "before_init")
 
@@ -154,7 +160,8 @@ def test_the_benchmark_s_program_reads_into_a_gpu_and_notices_a_wrong_bit(tmp_pa
 def test_the_library_exports_just_what_the_header_declares():
     table = subprocess.check_output(["nm", "-D", "--defined-only", capi.LIBRARY], text=True)
     names = [line.split()[-1] for line in table.splitlines()]
-    header, manual = (ROOT / "gpuio/include/gpuio.h").read_text(), (ROOT / "docs/c.md").read_text()
+    header = (ROOT / "gpuio/include/gpuio.h").read_text()
+    manual = (ROOT / "docs/reference/c.md").read_text()
     assert [name for name in names if f"{name}(" not in header or name not in manual] == []
     assert len(names) == len(
         [x for x in header.splitlines() if x.startswith(("int", "const", "double"))]

@@ -27,13 +27,21 @@ static void *new_handle(void) {
         made;                                                                                     \
     })
 
-/* Copies a struct that may come from an older or a newer gpuio.h into `ours`, which must be all
- * zeros. Fields that we do not know must be zero. */
-static int copy_versioned_struct(void *ours, size_t size, const void *theirs, const char *name) {
-    if (!theirs) return 0;
+/* Checks the size at the start of a struct that may come from an older or a newer gpuio.h. */
+static int check_struct_size(const void *theirs, const char *name) {
     const size_t given = *(const size_t *)theirs;
     if (given < sizeof given || given % sizeof given || given > MAX_STRUCT_BYTES)
         return fail(EINVAL, "the %s's size is %zu: set it to sizeof(gpuio_%s_t)", name, given, name);
+    return 0;
+}
+
+/* Copies such a struct into `ours`, which must be all zeros. Fields that we do not know must be
+ * zero. */
+static int copy_versioned_struct(void *ours, size_t size, const void *theirs, const char *name) {
+    if (!theirs) return 0;
+    const int result = check_struct_size(theirs, name);
+    if (result) return result;
+    const size_t given = *(const size_t *)theirs;
     for (size_t at = size; at < given; at++)
         if (((const char *)theirs)[at])
             return fail(E2BIG, "the %s sets a field that only a newer gpuio has", name);
@@ -111,9 +119,9 @@ static int submit(gpuio_context_t context, gpuio_handle_t handle, bool write, ui
     gpuio_options_t options = {0};
     gpuio_request_t request_handle = request ? *request = new_handle() : NULL;
     int result = copy_versioned_struct(&options, sizeof options, given, "options");
-    if (!result && (uintptr_t)options.stream == PER_THREAD_STREAM && is_joined_main_thread())
-        result = fail(ENOTSUP,
-                      "Python's main thread cannot give its per-thread stream: create a stream");
+    if (!result && (uintptr_t)options.stream == PER_THREAD_STREAM && needs_new_thread())
+        result = fail(ENOTSUP, "Python's main thread, or a thread with little stack left, cannot "
+                      "give its per-thread stream: create a stream");
     if (result && write)
         call_python("note_refused_write", "(KKiy)", context, handle, -result, gpuio_last_error());
     if (!result)
@@ -139,6 +147,20 @@ int64_t gpuio_wait(gpuio_request_t request) { return gpuio_wait_for(request, INF
 
 int64_t gpuio_wait_for(gpuio_request_t request, double seconds) {
     return call_python("wait", "(Kd)", request, seconds);
+}
+
+int gpuio_route(gpuio_request_t request, gpuio_route_t *route) {
+    if (!route) return fail(EFAULT, "the pointer is NULL");
+    gpuio_route_t found = {.size = route->size};
+    int result = check_struct_size(route, "route");
+    if (!result)
+        result = call_python("route", "(K(KK)(KK)(KK)(KK))", request, found.transport,
+                             sizeof found.transport, found.engine, sizeof found.engine, found.path,
+                             sizeof found.path, found.reason, sizeof found.reason);
+    if (result) return result;
+    memset(route, 0, found.size); /* This clears any fields that only a newer gpuio has. */
+    memcpy(route, &found, found.size < sizeof found ? found.size : sizeof found);
+    return 0;
 }
 
 int gpuio_cancel(gpuio_request_t request) { return call_python("cancel", "(K)", request); }

@@ -8,7 +8,7 @@
 
 enum { PY_FILE_INPUT = 257 };
 
-/* The 2 is BRIDGE_VERSION in _bridge.py. Raise both whenever a call's name or arguments change. */
+/* The 3 is BRIDGE_VERSION in _bridge.py. Raise both whenever a call's name or arguments change. */
 static const char LOADER[] =
     "def load(root, *arguments):\n"
     "    import importlib.util, os, sys\n"
@@ -17,7 +17,7 @@ static const char LOADER[] =
     "        if not importlib.util.find_spec('gpuio') and os.path.isdir(root + '/gpuio/capi'):\n"
     "            sys.path.append(root)\n"
     "        from gpuio.capi._bridge import connect\n"
-    "        return connect(2, *arguments), b''\n"
+    "        return connect(3, *arguments), b''\n"
     "    except Exception as error:\n"
     "        why = f'{sys.executable} cannot import gpuio ({error}): pip install it there'\n"
     "        return None, os.fsencode(why)\n";
@@ -51,12 +51,20 @@ static void reset_after_fork(void) { calls_in_flight = 0; }
 static void run_callback(gpuio_callback_t callback, gpuio_request_t request, int64_t result,
                     const char *why, void *user_data) {
     fail(0, "%s", why);
+    is_in_callback = true;
     callback(request, result, user_data);
+    is_in_callback = false;
 }
 
-int load_bridge(void) {
-    if (why_refused) return fail(ESHUTDOWN, "%s", why_refused);
-    if (bridge) return 0;
+typedef struct {
+    const char *name, *format;
+    va_list values;
+    char *message; /* This is the buffer of the thread that called gpuio. */
+    long long result;
+} PythonCall;
+
+static void import_bridge(void *argument) {
+    PythonCall *call = argument;
     char root[PATH_MAX];
     find_root(root);
     const int gil = py.PyGILState_Ensure();
@@ -71,26 +79,25 @@ int load_bridge(void) {
                                           is_embedded);
     PyObject *function;
     const char *why = "Python failed while gpuio was imported";
-    int result = 0;
     if (answer && py.PyArg_ParseTuple(answer, "Oy", &function, &why) && !*why) {
         py.Py_IncRef(function);
         bridge = function;
         pthread_atfork(NULL, NULL, reset_after_fork);
     } else {
-        result = fail(ENOPKG, "%s", why);
+        call->result = -ENOPKG;
+        snprintf(call->message, sizeof message, "%s", why);
     }
     py.PyErr_Clear();
     py.Py_DecRef(answer), py.Py_DecRef(ran), py.Py_DecRef(code), py.Py_DecRef(names);
     py.PyGILState_Release(gil);
-    return result;
 }
 
-typedef struct {
-    const char *name, *format;
-    va_list values;
-    char *message; /* This is the buffer of the thread that called gpuio. */
-    long long result;
-} PythonCall;
+int load_bridge(void) {
+    if (why_refused) return fail(ESHUTDOWN, "%s", why_refused);
+    PythonCall call = {.message = message};
+    if (!bridge) call_on_suitable_thread(import_bridge, &call);
+    return call.result;
+}
 
 static void enter_python(void *argument) {
     PythonCall *call = argument;
@@ -118,8 +125,7 @@ static int64_t run_call(PythonCall *call) {
     sigset_t fatal, before;
     sigemptyset(&fatal), sigaddset(&fatal, SIGPIPE), sigaddset(&fatal, SIGXFSZ);
     pthread_sigmask(SIG_BLOCK, &fatal, &before);
-    /* If no thread can be started, the call is made on this one after all. */
-    if (!is_joined_main_thread() || call_on_new_thread(enter_python, call)) enter_python(call);
+    call_on_suitable_thread(enter_python, call);
     pthread_sigmask(SIG_SETMASK, &before, NULL);
     return call->result;
 }

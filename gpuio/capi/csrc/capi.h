@@ -2,7 +2,7 @@
  *
  * api.c          the public functions
  * call.c         makes each call into the interpreter, and keeps the error message
- * call_thread.c  keeps calls off the main thread of a Python that was joined
+ * call_thread.c  makes a call on a new thread when the caller's does not suit Python
  * signals.c      keeps Python from changing the program's signal handlers
  * interpreter.c  joins the interpreter that is running, or starts one
  * find_python.c  finds the Python that gpuio is installed for
@@ -75,11 +75,15 @@ void refuse_calls(const char *why);
 /* Records the main thread of a joined Python. `ident` is its threading.get_ident(). */
 void set_main_thread(unsigned long ident);
 
-bool is_joined_main_thread(void);
+/* A callback's calls stay on its thread, by which the Python code knows them. */
+extern _Thread_local bool is_in_callback;
 
-/* Calls `run` on a new thread, and waits for it without the GIL. Returns an errno if no thread can
- * be started. */
-int call_on_new_thread(void (*run)(void *), void *argument);
+/* Returns whether this thread's calls are made by another thread. */
+bool needs_new_thread(void);
+
+/* Calls `run`. If that needs a new thread, this waits for it without the GIL. If no thread can be
+ * started, the call is made on this one after all. */
+void call_on_suitable_thread(void (*run)(void *), void *argument);
 
 /* signals.c */
 
