@@ -14,12 +14,16 @@ WORKERS := $(shell cores=$$(nproc); echo $$((cores < 2 ? 0 : cores < 4 ? 2 : cor
 # Many images set this, and then each of the tests' hundreds of processes would compile gpuio anew.
 unexport PYTHONDONTWRITEBYTECODE
 
+# The newest KvikIO and UCXX that are known to work. pyproject.toml has the oldest.
+NEWEST_KVIKIO := 26.10.*
+NEWEST_UCXX := 0.52.*
+
 # The real KvikIO without CuPy and the CUDA toolkit, which the stand-in driver has no use for.
-BARE_KVIKIO := 'kvikio-cu12==26.10.*' 'libkvikio-cu12==26.10.*' 'rapids-logger==0.3.*' \
+BARE_KVIKIO := 'kvikio-cu12==$(NEWEST_KVIKIO)' 'libkvikio-cu12==$(NEWEST_KVIKIO)' 'rapids-logger==0.3.*' \
 	nvidia-cufile-cu12 cuda-pathfinder packaging
 
-.PHONY: demo test test-slow lint test-system test-ucx test-guest test-scale test-example test-frameworks test-vllm test-lmcache test-sanitizers \
-	test-wheel test-rocm test-spdk test-libfabric test-objects test-compute-sanitizer bench ptx clean
+.PHONY: demo test test-slow lint test-system test-ucx test-oldest test-guest test-scale test-example test-frameworks test-vllm test-lmcache test-sanitizers \
+	test-wheel test-rocm test-spdk test-libfabric test-objects test-compute-sanitizer wheel bench ptx clean
 
 demo: $(VENV)/.installed
 	$(BIN)/python examples/read_file.py
@@ -50,6 +54,20 @@ test-system: $(VENV)/.tools
 test-ucx: $(VENV)/.ucx
 	$(BIN)/python -m pytest -n $(WORKERS) -m ucx
 
+# The oldest KvikIO, UCXX and UCX that the extras allow, in front of the newest. The libraries come
+# without CuPy and the CUDA toolkit, as above.
+test-oldest: $(VENV)/.ucx build/oldest/.installed
+	PYTHONPATH=$(abspath build/oldest) GPUIO_TEST_OLDEST=1 $(BIN)/python -m pytest -n $(WORKERS) \
+		-m 'not (system or scale or rocm or libfabric or frameworks)' -k 'kvikio or gds or ucx' tests/test_rapids_versions.py \
+		tests/device/test_streams.py tests/device/test_capture.py \
+		$(addprefix tests/transports/local/test_,gds.py engines.py truncation.py) \
+		$(addprefix tests/transports/remote/test_,conformance.py faults.py routes.py)
+
+build/oldest/.installed: tests/oldest-requirements.txt | $(BIN)/python
+	rm -rf $(@D)
+	$(PIP) --no-deps --no-compile --only-binary :all: --target $(@D) --requirement $<
+	@touch $@
+
 # The libfabric data path on the tcp provider. gpuio must have been built where libfabric's headers
 # are, so after installing those, run `make clean`. Its benchmark needs fi_pingpong.
 test-libfabric: $(VENV)/.tools
@@ -63,9 +81,10 @@ test-guest: $(VENV)/.ucx
 guest-%:
 	$(BIN)/python -m tests.guest $*
 
-# The wheel in an environment of its own, and the C and C++ examples on that. It needs cmake.
-test-wheel: $(VENV)/.tools
-	$(BIN)/python -m pytest -m wheel
+# The wheel in environments of its own, and the C, C++ and Java examples on that. It needs cmake,
+# and micromamba, which fetches each Python and a JDK.
+test-wheel: $(VENV)/.tools wheel
+	$(BIN)/python -m pytest -n $(WORKERS) --dist loadgroup -m wheel
 
 # HIP's real headers and libraries, which need no GPU: ROCm 5 from Debian's libamdhip64-dev, which
 # .ci/run installs, and ROCm 6 from conda-forge, which takes micromamba.
@@ -171,6 +190,38 @@ test-compute-sanitizer: $(VENV)/.tools
 			tests/arrays/kernels/test_reads.py tests/arrays/kernels/test_stores.py || exit; \
 	done
 
+# Puts the sdist in dist/, beside a manylinux wheel that is built from it. The compiler and the
+# sysroot of glibc 2.28 are conda-forge's, so the wheel does not depend on this machine's glibc.
+# That compiler writes its own folder into each library's search path, which patchelf removes.
+# libfabric is linked but not bundled, since only a cluster's own build has the providers for its
+# cards. The binding is built on version 1.15, so that it loads with every later one.
+CONDA ?= $(shell command -v micromamba || command -v mamba || command -v conda)
+ARCH := $(shell uname -m)
+CONDA_PLATFORM := linux-$(subst x86_64,64,$(ARCH))
+MANYLINUX := $(abspath build/manylinux)
+MANYLINUX_CC := $(ARCH)-conda-linux-gnu-gcc
+IN_MANYLINUX := env -u CFLAGS -u CPPFLAGS -u LDFLAGS -u PKG_CONFIG_PATH -u PYTHONPATH \
+	PATH="$(MANYLINUX)/bin:$$PATH" CC=$(MANYLINUX_CC) LDSHARED='$(MANYLINUX_CC) -shared' \
+	PKG_CONFIG=pkg-config.bin PKG_CONFIG_LIBDIR=$(MANYLINUX)/lib/pkgconfig
+wheel: build/manylinux/.installed
+	rm -rf dist build/wheel && mkdir -p dist build/wheel/packed
+	@$(IN_MANYLINUX) python -m build --quiet --no-isolation --outdir build/wheel
+	@$(IN_MANYLINUX) wheel unpack --dest build/wheel/unpacked build/wheel/*.whl
+	@$(IN_MANYLINUX) find build/wheel/unpacked -name '*.so' -exec patchelf --remove-rpath {} +
+	@$(IN_MANYLINUX) wheel pack --dest-dir build/wheel/packed build/wheel/unpacked/*
+	@$(IN_MANYLINUX) auditwheel repair --plat manylinux_2_28_$(ARCH) --only-plat \
+		--exclude libfabric.so.1 --wheel-dir dist build/wheel/packed/*.whl
+	mv build/wheel/*.tar.gz dist
+
+build/manylinux/.installed:
+	@test -n '$(CONDA)' || { echo "install micromamba, mamba or conda, which fetches the compiler"; exit 1; }
+	rm -rf $(MANYLINUX)
+	$(CONDA) create --yes --quiet --prefix $(MANYLINUX) --override-channels --channel conda-forge \
+		python=3.11 pip pkg-config libfabric=1.15 gcc_impl_$(CONDA_PLATFORM)=14 sysroot_$(CONDA_PLATFORM)=2.28
+	$(MANYLINUX)/bin/python -m pip install --quiet --disable-pip-version-check \
+		'auditwheel==6.*' 'build>=1.4' patchelf 'setuptools>=77' wheel
+	@touch $@
+
 bench: $(VENV)/.installed
 	$(BIN)/gpuio bench
 
@@ -188,7 +239,7 @@ $(VENV)/.tools: $(VENV)/.installed
 	@touch $@
 
 $(VENV)/.ucx: $(VENV)/.tools
-	$(if $(EXTRA),,$(PIP) --editable '.[ucx]')
+	$(if $(EXTRA),,$(PIP) --editable '.[ucx]' 'ucxx-cu12==$(NEWEST_UCXX)')
 	@touch $@
 
 # Needs nvcc. The kernels use nothing recent but a hint, so that is dropped, and their headers are

@@ -9,6 +9,7 @@ import ctypes
 import errno
 import functools
 import mmap
+import operator
 import os
 import re
 import threading
@@ -20,6 +21,15 @@ from gpuio.transports.engine import _engine
 
 GDS_PROBE_BYTES = 4096
 KVIKIO_DIRECT_IO_BYTES = 4096  # This is the smallest unit of KvikIO's and cuFile's direct IO.
+
+OLDEST_KVIKIO = (25, 10)
+"""An older one holds the GIL while it reads or writes, which would stop every other request."""
+HOW_TO_GET_A_VERSION = "install a version from 25.10 to 26.10"
+# gpuio uses these names of KvikIO's.
+NEEDED_NAMES = (
+    *("CuFile.read", "CuFile.write", "CuFile.raw_read", "CuFile.raw_write", "CuFile.close"),
+    "defaults.is_compat_mode_preferred",
+)
 
 # These come from the file system or the drive, and so say nothing about GDS.
 _DISK_ERRORS = (
@@ -46,11 +56,24 @@ def load_kvikio() -> Any:
         raise ImportError("KvikIO needs the NVIDIA driver, even for host memory") from None
     try:
         lazy_import.module("kvikio.defaults")
-        return lazy_import.module("kvikio")
+        kvikio = lazy_import.module("kvikio")
     except (ImportError, OSError, RuntimeError) as error:
         raise ImportError(
             f"KvikIO cannot be imported ({error}): install gpuio's extra cu12 or cu13"
         ) from None
+    _check_version(kvikio)
+    return kvikio
+
+
+def _check_version(kvikio: Any) -> None:
+    version = kvikio.__version__
+    if tuple(map(int, version.split(".")[:2])) < OLDEST_KVIKIO:
+        raise ImportError(f"KvikIO {version} holds the GIL during IO: {HOW_TO_GET_A_VERSION}")
+    for name in NEEDED_NAMES:
+        try:
+            operator.attrgetter(name)(kvikio)
+        except AttributeError:
+            raise ImportError(f"KvikIO {version} has no {name}: {HOW_TO_GET_A_VERSION}") from None
 
 
 def kvikio_error_text(error: Exception) -> str:

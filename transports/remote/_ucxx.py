@@ -1,11 +1,13 @@
 """Loads and configures UCXX, and queries UCX directly for what UCXX does not report.
 
-This uses `ucxx._lib`, which is private, so the version of UCXX is pinned.
+This uses `ucxx._lib`, which is private. So CI runs on the oldest and the newest version that are
+known to work, and any version is checked as it is loaded.
 """
 
 import ctypes
 import functools
 import importlib.util
+import operator
 import os
 import sys
 import threading
@@ -19,6 +21,24 @@ from gpuio.transports.remote import hardware
 NOT_INSTALLED = "UCXX is not installed (it comes with the extras cu12, cu13 and ucx)"
 EAGER_BYTES = 4 << 10
 """UCX copies a shorter message through its first transport, whatever others it has."""
+
+OLDEST_UCXX, OLDEST_UCX = (0, 45), (1, 18)
+"""The tests of the buffer guarantee have run on no older ones. Before 1.16, UCX ignores PROTOS."""
+HOW_TO_GET_A_VERSION = "install UCXX 0.45 to 0.52 (RAPIDS 25.08 to 26.10), on UCX 1.18 or later"
+# gpuio uses these names of `ucxx._lib.libucxx`, each with the members that follow it.
+NEEDED_NAMES = {
+    "Feature": ("TAG", "WAKEUP"),
+    "UCXAddress": ("create_from_buffer",),
+    "UCXContext": ("cuda_support", "info"),
+    "UCXEndpoint": ("close_blocking", "handle", "tag_recv", "tag_send"),
+    "UCXRequest": ("completed", "status"),
+    "UCXWorker": (
+        *("address", "arm", "create_endpoint_from_worker_address", "epoll_file_descriptor"),
+        *("init_blocking_progress_mode", "progress", "tag_probe", "tag_recv"),
+    ),
+    "UCXXTag": ("value",),
+    "UCXXTagMask": ("value",),
+}
 
 # UCX reads these as it is loaded, or as a context is made. The user's own settings come first.
 UCX_DEFAULTS = {
@@ -79,10 +99,26 @@ def new_context(devices: str) -> Any:
             with lazy_import.importing("ucxx"):
                 _load_libucs()
                 lazy_import.module("ucxx._lib.arr")
+            _check_versions()
             feature = library().Feature
             return library().UCXContext(settings, (feature.TAG, feature.WAKEUP))
         except Exception as error:
             raise UnavailableError(f"UCXX cannot start ({error})") from None
+
+
+def _check_versions() -> None:
+    """Raise an ImportError if the UCXX or the UCX that is loaded lacks what gpuio needs."""
+    version = sys.modules["ucxx"].__version__
+    if tuple(map(int, version.split(".")[:2])) < OLDEST_UCXX:
+        raise ImportError(f"its version {version} is too old: {HOW_TO_GET_A_VERSION}")
+    for name in (f"{owner}.{each}" for owner, members in NEEDED_NAMES.items() for each in members):
+        try:
+            operator.attrgetter(name)(library())
+        except AttributeError:
+            why = f"its version {version} has no {name}: {HOW_TO_GET_A_VERSION}"
+            raise ImportError(why) from None
+    if (ucx := library().get_ucx_version()) < OLDEST_UCX:
+        raise ImportError(f"UCX {ucx[0]}.{ucx[1]} is too old: {HOW_TO_GET_A_VERSION}")
 
 
 def _load_libucs() -> None:
