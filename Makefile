@@ -23,14 +23,14 @@ BARE_KVIKIO := 'kvikio-cu12==$(NEWEST_KVIKIO)' 'libkvikio-cu12==$(NEWEST_KVIKIO)
 	nvidia-cufile-cu12 cuda-pathfinder packaging
 
 .PHONY: demo test test-slow lint test-system test-ucx test-oldest test-guest test-scale test-example test-frameworks test-vllm test-lmcache test-sanitizers \
-	test-wheel test-rocm test-spdk test-libfabric test-objects test-compute-sanitizer wheel bench ptx clean
+	test-wheel test-rocm test-spdk test-libfabric test-objects test-compute-sanitizer wheel docs bench ptx clean
 
 demo: $(VENV)/.installed
 	$(BIN)/python examples/read_file.py
 
 # The tests that need nothing special are in two parts, so that `make test` is quick.
 PLAIN := -n $(WORKERS) -m 'not (system or scale or ucx or wheel or rocm or spdk or libfabric or objects or frameworks)'
-SLOW := $(addprefix tests/,arrays/kernels capi cli device/rocm device/test_capture.py server test_examples.py testing \
+SLOW := $(addprefix tests/,arrays/kernels capi cli device/rocm device/test_capture.py docs server test_examples.py testing \
 	transports/nvme transports/objects transports/remote)
 
 test: lint
@@ -220,6 +220,14 @@ build/manylinux/.installed:
 		python=3.11 pip pkg-config libfabric=1.15 gcc_impl_$(CONDA_PLATFORM)=14 sysroot_$(CONDA_PLATFORM)=2.28
 	$(MANYLINUX)/bin/python -m pip install --quiet --disable-pip-version-check \
 		'auditwheel==6.*' 'build>=1.4' patchelf 'setuptools>=77' wheel
+	@touch $@
+
+# Builds the manual into build/site, and fails on a broken link.
+docs: $(VENV)/.docs
+	PATH="$(abspath $(BIN)):$$PATH" NO_MKDOCS_2_WARNING=1 $(BIN)/mkdocs build
+
+$(VENV)/.docs: $(VENV)/.installed
+	$(PIP) --editable '.[docs]'
 	@touch $@
 
 bench: $(VENV)/.installed

@@ -311,7 +311,7 @@ def test_the_commands_work_with_no_extra(environment, tmp_path):
     assert "C / Python" in run(
         environment / "gpuio",
         "bench",
-        "A1",
+        "file-read-from-c",
         "--size=16MiB",
         "--dir",
         tmp_path,

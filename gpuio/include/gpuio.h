@@ -2,7 +2,11 @@
  * priority and deadline. `gpuio config` prints the flags to build with; the manual has a guide.
  *
  * Any function may be called from any thread. One that fails returns a negative errno, and
- * gpuio_last_error() then says why. Handles are checked: a null or closed one returns -EBADF. */
+ * gpuio_last_error() then says why. Handles are checked: a null or closed one returns -EBADF, and
+ * no handle's value is used twice.
+ *
+ * GPU memory and streams must be of the primary context, as the CUDA runtime's are, and not of one
+ * from cuCtxCreate. After cudaDeviceReset, gpuio cannot use that GPU again in this process. */
 #ifndef GPUIO_H
 #define GPUIO_H
 
@@ -34,16 +38,19 @@ double gpuio_time(void);
 
 /* A struct that starts with its size grows only at its end, and zero is always the default:
  *
- *     gpuio_config_t config = {.size = sizeof config, .threads = 8}; */
+ *     gpuio_config_t config = {.size = sizeof config, .threads = 8};
+ *
+ * So a program that was built on an older header works with a newer library. The reverse works
+ * too, unless the program sets a field that the library lacks. */
 typedef struct {
     size_t size;
     const char *engine; /* "auto", "kvikio" or "native" */
-    const char *device; /* where proxies cache: "cuda:N", "rocm:N" or "cpu" */
+    const char *device; /* where proxies cache: "cuda:N", "rocm:N" or "cpu"; by default the GPU */
     const char *token; /* the token that servers require */
     size_t staging_bytes, cache_bytes, threads;
     double stall_timeout;
     const char *python; /* the interpreter to embed, if not that of gpuio's environment */
-    size_t trusted_network; /* 1 lets data go in the clear, to the servers that allow it too */
+    size_t trusted_network; /* 1 lets data go in the clear, as RDMA needs, if the server agrees */
 } gpuio_config_t;
 
 /* Creates a context. `config` may be NULL. The first call starts Python, unless the process is
@@ -69,7 +76,8 @@ enum {
     GPUIO_UNCHECKED = 16 /* a proxy does not check whether another writer has changed its file */
 };
 
-/* Opens a path or a URI that exists. It is opened for writing only when it is first written to. */
+/* Opens a path or a URI that exists. It is opened for writing only when it is first written to. If
+ * the name is another file's by then, that write returns -ESTALE. */
 int gpuio_open(gpuio_context_t context, const char *uri, gpuio_handle_t *handle);
 
 /* Creates a file of `size` zeros, which grows as it is written. The file takes its name atomically
@@ -116,7 +124,8 @@ typedef struct {
 } gpuio_options_t;
 
 /* These return 0 once the request is queued. If they fail, the callback is never called. `options`
- * may be NULL. `request` may be NULL too, and then there is no request to wait for. */
+ * may be NULL. `request` may be NULL too. If it is not, you must wait for the request, which frees
+ * it. The buffer is in use until a wait gives the result, or the callback is called. */
 int gpuio_read_async(gpuio_context_t context, gpuio_handle_t handle, uint64_t offset, void *dst,
                      size_t size, const gpuio_options_t *options, gpuio_request_t *request);
 int gpuio_write_async(gpuio_context_t context, gpuio_handle_t handle, uint64_t offset,
@@ -164,7 +173,7 @@ int gpuio_proxy_create_at(gpuio_context_t context, const char *uri, size_t eleme
 int gpuio_proxy_destroy(gpuio_proxy_t proxy);
 
 /* Begins to bring elements into the cache of config.device, in the background. A read uses the
- * cache of the device that it reads into. */
+ * cache of the device that it reads into, so for reads into host memory, set that to "cpu". */
 int gpuio_proxy_prefetch(gpuio_proxy_t proxy, uint64_t start, uint64_t count);
 
 /* Waits for the prefetches so far, and makes what was written durable. */
