@@ -4,6 +4,7 @@
   copy of it under repository/, so the link works both there and in a checkout.
 - A line `<!-- help: gpuio doctor -->` becomes that command's own help.
 - The line `<!-- benchmark rows -->` becomes a section for each row of `gpuio bench`.
+- A line `<!-- include: PATH -->` becomes a listing of that file of the repository.
 - A public name in backticks, such as `Context.read`, becomes a link to its reference.
 - A heading that ends with `{#name}`, in a page or a docstring, can be linked to from anywhere as
   `[text][name]`. Other headings cannot, since several pages may have the same one.
@@ -30,6 +31,7 @@ COPIES = "repository"
 RELATIVE_LINK = re.compile(r"(?<=\]\()[\w./-]+(?=(#[\w.-]*)?\))")
 NAMED_HEADING = re.compile(r"\{ ?#([\w-]+) ?\}$", re.M)
 BENCHMARK_ROWS = re.compile(r"^<!-- benchmark rows -->$", re.M)
+INCLUDE = re.compile(r"^<!-- include: (\S+) -->$", re.M)
 HELP = re.compile(r"^<!-- help: (gpuio.*) -->$", re.M)
 # The first alternative passes over the elements within which there must be no link.
 CODE = re.compile(r"<(a|autoref|pre|h\d)\b.*?</\1>|<code>(?P<name>[\w.]+)(\(\))?</code>", re.S)
@@ -65,7 +67,8 @@ def on_page_markdown(markdown: str, page: Page, **_: object) -> str:
         return os.path.relpath(_uri_of(path), uri.parent)
 
     markdown = BENCHMARK_ROWS.sub(_benchmark_rows, markdown)
-    return HELP.sub(_help_of, RELATIVE_LINK.sub(link_in_the_site, markdown))
+    markdown = HELP.sub(_help_of, RELATIVE_LINK.sub(link_in_the_site, markdown))
+    return INCLUDE.sub(lambda line: _listing(ROOT / line[1]), markdown)
 
 
 def on_page_content(html: str, page: Page, config: MkDocsConfig, **_: object) -> str:
@@ -116,7 +119,8 @@ def _as_markdown(path: Path) -> str:
 
 
 def _listing(file: Path) -> str:
-    language = {".cuh": "cuda", ".h": "c"}.get(file.suffix, file.suffix[1:] or "text")
+    suffix = file.suffix[1:] or "text"
+    language = {"cuh": "cuda", "h": "c", "hpp": "cpp"}.get(suffix, suffix)
     return f"````{language}\n{file.read_text(errors='replace')}````\n"
 
 
