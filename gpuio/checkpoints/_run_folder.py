@@ -11,6 +11,7 @@ own files. Files with other names are left alone, so a copy named `best.safetens
 | Safetensors that no run has written | No | No | Raises `FileExistsError` |
 | Anything else | No | No | Replaces it |
 
+While a higher step is whole, a save raises `FileExistsError` whatever has its name.
 A file that does not count gets a warning in the log. One that cannot be read is an error, so a
 passing fault never resumes an older step. After a kill, the next save removes the surplus steps and
 any temporary file. On S3 and Google it also aborts the run's unfinished uploads, if the identity

@@ -56,8 +56,9 @@ class CoordinatorMarkers:
                 with contextlib.suppress(OSError):  # The next save tries again.
                     ctx.remove(source)
 
-    def _markers_of(self, save: str) -> list[str]:
-        return [gpuio.join(self._folder, f"{save}.{kind}") for kind in ("writing", "publishing")]
+    def _markers_of(self, save: str) -> tuple[str, str]:
+        folder = self._folder
+        return gpuio.join(folder, f"{save}.writing"), gpuio.join(folder, f"{save}.publishing")
 
 
 def _end(ctx: gpuio.BlockingContext, writing: str, publishing: str, now_ns: int) -> bool:
