@@ -812,7 +812,7 @@ class Context(BaseContext):
 
     @defers_signals
     def expose(self, source: SourceLike, array: Any) -> None:
-        """Make an array [a region][regions] of this process. This is no request, and is not awaited.
+        """Make an array [a region][regions] of this process. It is no request, and is not awaited.
 
         The region keeps the array alive, until it is removed or the context is closed. Other
         processes can reach it only through [a server][gpuio.serve]. A managed array counts as
