@@ -1,13 +1,19 @@
-"""Host memory for the snapshots that let tensors change while their checkpoint is written.
+"""A save copies its tensors to segments of host memory, which are kept for the next save.
 
-Faulting pages in takes longer than filling them, so segments are kept for the next save. A GPU
-fills a pinned segment at the speed of the bus, and any other through staging. But pinning blocks
-the application's CUDA calls, and the kernel cannot reclaim pinned pages. So no save ever pins. The
-reclaimer's thread does that between saves, one segment at a time, and undoes it when saves have
-stopped or memory is short. The kernel may reclaim every idle segment that is not pinned.
+Faulting pages in takes longer than filling them. A GPU fills a pinned segment at the speed of the
+bus, and any other through staging. But pinning blocks the application's CUDA calls, and the kernel
+cannot reclaim pinned pages. So no save ever pins, and a background thread does that between saves.
 
-Only that thread pins a segment, unpins it or makes it reclaimable, so those never overlap. A save
-may take a segment in the midst of the first two, and then uses it as one that is not pinned.
+- At first, and for tensors on the host, idle memory is not pinned, and the kernel may take it back.
+- Once two saves have filled a segment from a GPU, it is pinned, if memory is plentiful. The
+  application's CUDA calls may wait briefly for each segment.
+- If no save has come for twice the longest gap so far, and for at least a minute, the segments are
+  unpinned while the default stream is idle. If another stream is busy, CUDA calls wait for it.
+- If free memory is less than 1 GiB plus what is pinned, they are unpinned at once, and CUDA calls
+  wait for the running kernels. That is checked five times a second, so a program that takes all the
+  free memory faster should leave room for `capture_bytes`.
+
+`ctx.stats()["memory"]` has the amounts. A forked child does not inherit this memory.
 """
 
 import collections
@@ -24,6 +30,10 @@ from gpuio.device._allocations import Pages, PinnedPages
 from gpuio.device._reclaimer import running_reclaimer
 from gpuio.device._streams import LEGACY_STREAM
 from gpuio.device._vendors import HOST
+
+# Only the reclaimer's thread pins a segment, unpins it or makes it reclaimable, so those never
+# overlap. A save may take a segment in the midst of the first two, and then uses it as one that is
+# not pinned.
 
 MAX_SEGMENT_BYTES = 32 << 20
 """Pinning this much takes about a millisecond, for which the application's CUDA calls wait."""
