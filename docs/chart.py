@@ -1,61 +1,27 @@
-"""Draws the README's chart from what `gpuio bench D --json` prints. It needs matplotlib.
+"""Draws the README's chart for figures.py: a small panel of two bars for each job."""
 
-python docs/chart.py docs/chart.json docs/chart.svg
-"""
-
-import json
-import sys
 from pathlib import Path
-from typing import Any, NamedTuple
 
-OURS, PEER, QUIET = "#0969da", "#bc4c00", "#57606a"
+from matplotlib import pyplot
 
-
-class Contender(NamedTuple):
-    label: str
-    colour: str
-    prefix: str
-    """Of the names of its figures."""
+OURS, PEER, TEXT, QUIET = "#0969da", "#afb8c1", "#1f2328", "#57606a"
+COLUMNS = 4
 
 
-CONTENDERS = (
-    Contender("gpuio", OURS, ""),
-    Contender("KvikIO, raw_read on a kept thread", PEER, "KvikIO raw_read on a kept thread: "),
-    Contender("KvikIO, read", PEER, "KvikIO read: "),
-)
-
-
-def point_of(report: dict[str, Any], contender: Contender) -> tuple[tuple[float, float], str]:
-    """And its label."""
-    values = {each["name"]: each["value"] for each in report["rows"]["D"]["figures"]}
-    rate, p99_ms = values[f"{contender.prefix}bulk"], values[f"{contender.prefix}p99"]
-    return (rate, p99_ms), f"{contender.label}: {p99_ms:.3g} ms, {rate:.0f} GB/s"
-
-
-def draw(report: dict[str, Any], target: str) -> None:
-    from matplotlib import pyplot
-
-    pyplot.rcParams |= {"svg.fonttype": "none", "svg.hashsalt": "gpuio", "font.size": 10}
-    figure, axes = pyplot.subplots(figsize=(7, 3.4), layout="constrained")
-    for contender in CONTENDERS:
-        point, text = point_of(report, contender)
-        axes.scatter(*point, s=70, color=contender.colour, zorder=2)
-        side = "top" if contender.colour == OURS else "bottom"  # to keep near labels apart
-        axes.annotate(text, point, (-7, 0), textcoords="offset points", ha="right", va=side)
-
-    machine = report["machine"]
-    where = f"{machine['gpu']}, {machine['cores']} cores, KvikIO {machine['kvikio']} tuned, no GDS"
-    figure.suptitle("Urgent 64 KiB reads beside a bulk read, from the page cache to the GPU")
-    axes.set_title(where, color=QUIET, fontsize=9)
-    axes.set(xlabel="Bulk rate, GB/s (more is better)", ylabel="Urgent p99, ms (less is better)")
-    axes.set_yscale("log")
-    axes.margins(y=0.12)
-    axes.set_xlim(0, axes.get_xlim()[1] * 1.05)
-    axes.yaxis.set_major_formatter("{x:g}")
-    axes.grid(color="#eaeef2")
-    axes.spines[["top", "right"]].set_visible(False)
-    figure.savefig(target, metadata={"Date": None, "Creator": None})
-
-
-if __name__ == "__main__":
-    draw(json.loads(Path(sys.argv[1]).read_text()), sys.argv[2])
+def draw(panels: dict[str, list[tuple[str, float]]], target: Path) -> None:
+    """Draw the panels. A title's last line is its hint, and a panel's first bar is gpuio's."""
+    pyplot.rcParams |= {"svg.fonttype": "none", "svg.hashsalt": "gpuio", "font.size": 9}
+    rows = -(-len(panels) // COLUMNS)
+    figure, grid = pyplot.subplots(rows, COLUMNS, figsize=(9, 1.45 * rows), squeeze=False)
+    figure.subplots_adjust(0.015, 0.02, 0.985, 0.97, wspace=0.12, hspace=0.15)
+    for axes in grid.flat:
+        axes.set_axis_off()
+    for axes, (heading, bars) in zip(grid.flat, panels.items(), strict=False):
+        title, hint = heading.rsplit("\n", 1)
+        axes.set(xlim=(0, max(length for _, length in bars)), ylim=(6.2, 0))
+        axes.text(0, 0.7, title, weight="bold", color=TEXT)
+        axes.text(0, 1.45, hint, color=QUIET, size=7.5)
+        for (label, length), y, colour in zip(bars, (2.6, 4.6), (OURS, PEER), strict=True):
+            axes.text(0, y, label, color=TEXT)
+            axes.barh(y + 0.6, length, height=0.7, color=colour)
+    figure.savefig(target, metadata={"Date": None, "Creator": None}, dpi=120)

@@ -32,6 +32,9 @@ async def warm_rows(fixture: BenchFixture, results: RowResults) -> None:
     The rows have 512 B, and then 4 KiB. The peer is `cupy.asarray(memmap[ids])`. The process has
     freed a block of 16 MiB before the row begins, after which glibc keeps its heap. In a process
     that has not, NumPy's temporary arrays take page faults, and lookups are slower.
+
+    With small rows, reading takes about half of the call. Before it, the rows are listed, looked up
+    in the cache and told from their neighbours. After it, the last ones are cached.
     """
     with fixture.blocking_context() as ctx:
         for nbytes, bar in MEMMAP_SPEEDUP_BARS.items():
@@ -53,6 +56,9 @@ async def cached_rows(fixture: BenchFixture, results: RowResults) -> None:
 
     The ceiling is `table[ids]` on an ordinary array in the GPU's memory, which queues 20 lookups
     and waits once.
+
+    Each of gpuio's calls must wait for its kernel, to learn of misses. The check of the file runs
+    beside that kernel.
     """
     with fixture.blocking_context(cache_bytes=fixture.size * 3 // 2) as ctx:
         ctx.read(fixture.path, fixture.buffer)

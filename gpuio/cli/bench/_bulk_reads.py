@@ -21,6 +21,9 @@ async def warm_file_to_gpu(fixture: BenchFixture, results: RowResults) -> None:
     the second counts. The row also reports gpuio's staging memory, and the GPU memory that the
     first read has taken. gpuio allocates none for a read, but the driver takes some for its streams
     and pinned slots.
+
+    Where the CPUs are the limit, one of gpuio's workers copies as fast as one of KvikIO's. But
+    KvikIO at its best takes every core, and gpuio leaves two for urgent reads.
     """
     tuning = await _kvikio_baseline.tune(fixture)
     free_bytes = fixture.xp.cuda.runtime.memGetInfo

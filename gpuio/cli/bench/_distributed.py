@@ -90,6 +90,10 @@ async def load(fixture: BenchFixture, results: RowResults) -> None:
     """Load the model of `model-load` in place by `dcp.load`, from the page cache.
 
     PyTorch's own writer has made the checkpoint, and the peer is its own reader. There is one rank.
+
+    Much of gpuio's time passes before the first byte moves: in PyTorch's planning and `.metadata`,
+    in checking the arguments and in reading the headers. The rate of PyTorch's reader depends more
+    on the host than gpuio's does.
     """
     with _checkpointed(fixture) as model:
         model.dcp.save(model.tensors, storage_writer=model.dcp.FileSystemWriter(model.folder))
@@ -107,6 +111,9 @@ async def save(fixture: BenchFixture, results: RowResults) -> None:
     The peer is PyTorch's own writer. For `dcp.save` it has the better of 4 and 16 threads, and for
     `dcp.async_save` it keeps its pinned staging. The ceiling is plain direct IO from threads, at
     the best of three depths.
+
+    `dcp.async_save` writes only after its staging and PyTorch's planning, which counts for more on
+    a quicker disk.
     """
     with _checkpointed(fixture) as model:
         dcp, held_s = model.dcp, list[float]()

@@ -64,6 +64,8 @@ async def fault_latency(fixture: BenchFixture, results: RowResults) -> None:
     """Time each fault of a running kernel on warm pages of 4 KiB.
 
     The time is taken inside the kernel, by one warp whose faults come back to back.
+
+    It is mostly the GPU's round trips over the bus.
     """
     with (
         fixture.blocking_context() as ctx,
@@ -82,6 +84,8 @@ async def fault_rate(fixture: BenchFixture, results: RowResults) -> None:
     """Count the faults per second of a grid that fills the GPU.
 
     It faults once on each page of the warm file, in a random order.
+
+    The limit is the CPUs' copying, and after that the bus.
     """
 
     async def trial() -> float:
@@ -101,6 +105,9 @@ async def second_pass(fixture: BenchFixture, results: RowResults) -> None:
 
     The file fits in its view, and then it does not. The ceiling is the same kernel on an ordinary
     array.
+
+    An atomic operation pins the page for each access. A view therefore has about the same rate on
+    an H200 as on an H100, although the H200's ordinary arrays are faster.
     """
     count = 1 << (min(RESIDENT_BYTES, fixture.size // 2) // WORD_BYTES).bit_length() - 1
     plain = fixture.buffer[: count * WORD_BYTES]

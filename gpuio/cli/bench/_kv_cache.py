@@ -106,6 +106,9 @@ async def read_file_by_file(fixture: BenchFixture, results: RowResults) -> None:
     """Fill the cache of `kv-read` with a request for each file, and time the calls themselves.
 
     The layers are CuPy's arrays, and then PyTorch's. The caller yields to the loop every 0.25 ms.
+
+    The urgent reads beside it wait mostly for Python's garbage collections, which thousands of
+    outstanding requests cause.
     """
     files = _block_files(fixture, results)
     cache = _PagedCache(fixture, len(files.contents))

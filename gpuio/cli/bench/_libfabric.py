@@ -27,6 +27,10 @@ async def warm_reads_by_libfabric(fixture: BenchFixture, results: RowResults) ->
     """Read a server's region and its warm file to host memory, by libfabric's tcp provider.
 
     The ceiling is `fi_pingpong`, with the best of its three modes and with messages of 4 MiB.
+
+    `fi_pingpong` copies each byte twice, between buffers that stay in the CPUs' caches. gpuio's
+    buffers are as large as the file, and one thread receives them. A file's bytes are copied a
+    third time. More or smaller parts in flight were slower.
     """
     fixture = BenchFixture(fixture.settings._replace(gpu=False))
     round_trips = max(fixture.size // MESSAGE_BYTES, MIN_ROUND_TRIPS)

@@ -37,6 +37,10 @@ async def load_warm(fixture: BenchFixture, results: RowResults) -> None:
     The peers are safetensors, InstantTensor and fastsafetensors, each with the best of its back
     ends, threads and buffers. Every load allocates from an empty PyTorch cache. A process's first
     load is timed in a new process, after the imports and PyTorch's start on the GPU.
+
+    The limit is the CPUs' copying out of the page cache, as in `file-read`. Before the first byte
+    moves, the load opens the file, parses its header, plans and allocates. Larger batches and
+    slices, or more of them in flight, have gained little or nothing.
     """
     with llama(fixture).written() as model, fixture.blocking_context() as ctx:
         peers = await _best_settings(model)

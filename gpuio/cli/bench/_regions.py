@@ -55,6 +55,9 @@ async def scattered_blocks(fixture: BenchFixture, results: RowResults) -> None:
 
     The peer is a loop of `cudaMemcpyAsync`, from Python. Each turn is two runs, of which the second
     counts.
+
+    gpuio's kernel takes a little longer than the bus, whatever its grid. Python on cold caches
+    comes before it, and waking the loop comes after. `cudaMemcpyBatchAsync` was slower.
     """
     async with _region(fixture) as (ctx, source, view):
         stored, cuda = view.reshape(-1, SCATTERED_BLOCK_BYTES), fixture.xp.cuda
@@ -113,6 +116,9 @@ async def urgent_region_reads(fixture: BenchFixture, results: RowResults) -> Non
     """Send urgent reads of 64 KiB of a pinned region by name, one every 2 ms.
 
     Beside them are bulk reads of that region, and then of the warm file.
+
+    Most of a read's time is spent in the call, on the copy and on Python with cold caches. The rest
+    goes to waking the loop and to answering.
     """
     async with _region(fixture) as (ctx, source, view):
 

@@ -59,6 +59,8 @@ async def warm_file_by_tcp(fixture: BenchFixture, results: RowResults) -> None:
     """Read the whole warm file from a gpuio server in another process, by TCP on loopback.
 
     The peer is plain `sendfile` on eight connections.
+
+    On loopback, the CPUs are the limit of this row and of the others that use a server.
     """
     async with remote_source(fixture) as (ctx, source):
         with _network_baselines.sendfile(fixture) as plain:
@@ -78,6 +80,9 @@ async def exposed_array_by_ucx(fixture: BenchFixture, results: RowResults) -> No
 
     The ceiling is bare UCXX. Both make 16 reads at once, and then one alone, which is so short that
     it mostly times the round trips.
+
+    Those round trips are between Python threads of two processes, and one of them opens the array.
+    Spinning in place of sleeping has not shortened them.
     """
     async with remote_source(fixture, exposed=True) as (ctx, region):
         source = f"{region}&via=ucx&fallback=false"

@@ -19,6 +19,8 @@ async def scattered_pieces(fixture: BenchFixture, results: RowResults) -> None:
     """Read 65,536 random pieces into shuffled rows with one `read_many`.
 
     The pieces have 4 KiB, and then 512 B. The peer is `cupy.asarray(memmap[ids])`.
+
+    The limit is the CPUs' copying, which begins once the table of pieces is built.
     """
     async with gpuio.Context() as ctx, ctx.open(fixture.path) as handle:
         for nbytes, bar in PIECE_RATE_BARS.items():

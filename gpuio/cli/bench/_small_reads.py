@@ -75,6 +75,10 @@ async def small_reads_to_gpu(fixture: BenchFixture, results: RowResults) -> None
 
     The peer is KvikIO's `read` under `asyncio.to_thread`. gpuio goes first, because KvikIO's
     threads leave CUDA streams behind.
+
+    The limit is the loop's one thread, and no single step dominates. Asking the caller's stream,
+    finding the buffer, queueing the read and running its coroutine each take about as long, and
+    most of the rest goes to asyncio's future and task.
     """
     reads = _TaskReads(fixture, SMALL_BLOCK_BYTES)
     async with gpuio.Context() as ctx, ctx.open(fixture.path) as handle:
@@ -110,6 +114,9 @@ async def small_reads_to_host(fixture: BenchFixture, results: RowResults) -> Non
     The peers are `os.preadv` under `asyncio.to_thread`, and turbofile if it is installed. turbofile
     gets arrays or memoryviews, whichever is quicker. It is also compared with gpuio where each task
     reads one block over and over, which leaves little but each library's own cost.
+
+    gpuio makes three system calls where turbofile makes one. One asks the page cache, so that a
+    miss cannot make the loop wait for the disk, and one checks for a truncation.
     """
     fixture = fixture.on_host()
     reads = _TaskReads(fixture, SMALL_BLOCK_BYTES)

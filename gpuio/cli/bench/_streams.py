@@ -37,6 +37,9 @@ async def stream_beside_compute(fixture: BenchFixture, results: RowResults) -> N
 
     The time is divided by that of the IO alone, so perfect overlap gives 1 and none gives 2. It
     includes a copy of each chunk, by which the row verifies the bytes.
+
+    That copy and the wait for the first chunk are most of what is added. A greater `depth` has
+    gained nothing.
     """
     compute, rates = make_compute_step(fixture), []
 

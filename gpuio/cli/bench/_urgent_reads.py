@@ -24,6 +24,10 @@ async def urgent_beside_bulk(fixture: BenchFixture, results: RowResults) -> None
     gpuio is measured on an ordinary event loop, and on one that never sleeps. KvikIO has the
     settings in which its bulk read is fastest. It is measured with `read` on a pool of threads, and
     with `raw_read` on one thread that is kept for the urgent reads.
+
+    Much of the p99 is the time that the loop takes to wake: beside the same bulk read, a call that
+    does nothing has a good part of it. Other sizes of slice, fewer workers and shorter backlogs
+    have not shortened it.
     """
     async with gpuio.Context() as ctx:
         alone = await _bulk_rate_alone(fixture, lambda: ctx.read(fixture.path, fixture.buffer))
