@@ -4,6 +4,7 @@ import ctypes
 import itertools
 import json
 import platform
+import re
 import time
 from pathlib import Path
 from unittest import mock
@@ -20,6 +21,7 @@ from gpuio.cli.bench._load_generator import add_urgent_latency, measure_latencie
 from gpuio.cli.bench._many_files import ManyFiles
 from gpuio.cli.bench._model_file import ModelFile
 from gpuio.cli.bench._report import RowResults
+from tests.support import ROOT
 
 QUICK = ["--size", "16MiB", "--runs", "1", "--samples", "20"]
 # The rows that need more than this are tested one by one below, or beside what they measure.
@@ -39,7 +41,15 @@ def measure_on_the_host(name, folder, in_new_process=False):
     else:
         gpuio.run(bench.ROWS[name].measure(fixture, results := RowResults("")))
     assert results.error is None
+    assert_can_be_published(name, results.figures)
     return results.figures
+
+
+def assert_can_be_published(name, figures):
+    """Each line that the manual has for the row must find its figure."""
+    for line in json.loads((ROOT / "docs/figures.json").read_text())["lines"]:
+        if line["row"] == name:
+            assert any(re.fullmatch(line["gpuio"][0], each["name"]) for each in figures), line
 
 
 @pytest.fixture
@@ -66,6 +76,7 @@ def test_a_row_that_needs_a_gpu_gives_its_figures(tmp_path, capsys, name):
         pytest.skip(reason)
     assert main(["bench", name, "--json", "--dir", str(tmp_path), *QUICK]) == 0
     figures = json.loads(capsys.readouterr().out)["rows"][name]["figures"]
+    assert_can_be_published(name, figures)
     assert any("met" in figure for figure in figures)
 
 

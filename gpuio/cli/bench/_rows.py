@@ -60,6 +60,18 @@ class BenchRow(NamedTuple):
     cores: int | None = None
     """How many cores the row's process may use, if not all."""
 
+    def needs(self) -> str:
+        """List what the row needs of a machine, for the manual."""
+        special = {
+            "a GPU": self.needs_gpu,
+            "UCXX": self.needs_ucx,
+            "libfabric": self.needs_libfabric,
+            "the right to make a loop device": self.needs_loop_device,
+        }
+        named = [f"`{name}`" for name in (*self.packages, *self.programs)]
+        *others, last = [*(what for what, needed in special.items() if needed), *named] or [""]
+        return f"{', '.join(others)} and {last}" if others else last
+
     def why_unavailable(self, no_gpu: str | None) -> str | None:
         """Return what this machine lacks for the row, or None if the row can run."""
         if self.needs_gpu and no_gpu:
