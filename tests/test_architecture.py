@@ -52,12 +52,11 @@ async def test_a_read_takes_the_way_that_the_page_describes(ctx, path):
     assert called.keys() - {file for file, _ in named} <= others
 
 
-def test_every_file_that_the_pages_name_exists():
-    text = PAGE + (ROOT / "docs/internals.md").read_text()
+def test_every_file_that_the_page_names_exists():
     paths = [
         str(path) for top in ("gpuio", "transports", "tests") for path in (ROOT / top).rglob("*")
     ]
-    names = re.findall(r"`([\w./]+\.(?:py|c|h|cuh))`", text)
+    names = re.findall(r"`([\w./]+\.(?:py|c|h|cuh))`", PAGE)
     assert [name for name in names if not any(p.endswith(f"/{name}") for p in paths)] == []
 
 

@@ -5,6 +5,15 @@ import the transport protocol, `device`, `_runtime` and `_base`.
 
 The names below are all that a feature may use, and `interface` explains how it uses them. Only
 `_api` and the tools import the core's modules directly.
+
+- A request: `request.py`, `blocking_future.py`, `part_futures.py` and `unretrieved.py` are the
+  futures. `operation.py`, `operation_info.py`, `states.py` and `protection.py` are their inside.
+- Running it: `dispatcher.py` steps operations, `fair_queue.py` orders their transfers, and
+  `reactor.py`, `timers.py`, `stalls.py` and `shutdown.py` deal with the loop, time and the end.
+- Its coroutine: `io_ops.py` for one source; `list_ops.py`, `source_list.py` and `file_sets.py` for
+  a list of them; and `permuted_rows.py`, `syncs.py`, `crc32.py` and `task_group.py` for its steps.
+- What stays open: `resource.py`, `closable.py`, `open_file.py`, `inflight.py` and `open_limit.py`.
+- `observe/` has the statistics, logs and traces, and `csrc/` the records that C keeps.
 """
 
 from gpuio._core import io_ops, protection, syncs

@@ -2,6 +2,9 @@
 
 It has two stages. First, the plain paths on each target are moved as one file set, with no Python
 for each file. Then every source that is left gets a child operation, which any transport can serve.
+
+A set reports no errors. It leaves a file unfinished if anything about it is unusual, so every error
+is raised in the second stage, just as a request for that one source would raise it.
 """
 
 import functools

@@ -1,4 +1,10 @@
-"""Imports a large part of gpuio on a thread, so that the call which first needs it can return."""
+"""Imports a large part of gpuio on a thread, so that the call which first needs it can return.
+
+An import holds the GIL, so no first call may make a large one. `import gpuio` imports whatever must
+answer at once: the local and memory transports, arrays and pipelines. A larger part, such as the
+remote client, keeps the checks of its arguments in a few small modules, and its first request waits
+while a thread imports the rest. A part that takes about a millisecond is imported at its first use.
+"""
 
 from concurrent.futures import Future, wait
 from typing import TypeVar
