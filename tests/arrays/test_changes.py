@@ -152,7 +152,7 @@ def test_rows_that_never_stop_changing_are_estale(table, after_each_read, monkey
     with gpuio.open(path, device="cpu") as data:
         after_each_read(lambda: overwrite(path, rows[-1] + next(numbers)))
         with pytest.raises(OSError, match="kept changing") as caught:
-            data[-1]
+            data.fetch(-1)  # Indexing might read the warm file without calling the hook.
     assert caught.value.errno == errno.ESTALE
 
 
