@@ -24,7 +24,13 @@ LOADER_ROW_WORDS = (128, 1024)
 
 
 async def windows_over_shards(fixture: BenchFixture, results: RowResults) -> None:
-    """Read a shuffled epoch of windows from shards, and the same from one file (row V4)."""
+    """Read a shuffled epoch of windows from 256 shards, and the same from one file.
+
+    A window is 2,049 uint16, and a batch has 64. The data is up to 2 GiB, in the page cache. Whole
+    epochs of `gpuio.batches` are timed, and the last batch of each is verified. The batches of shards
+    are read in groups of up to 64 MiB, and those of the one file in groups of up to 16 MiB, which
+    favours the shards.
+    """
     count = min(fixture.size, MAX_TOKEN_BYTES) // (2 * WINDOW * SHARDS) * SHARDS
     windows = np.memmap(fixture.path, np.uint16, "r", shape=(count, WINDOW))
     numbers, epochs = np.arange(count), itertools.count()
@@ -77,7 +83,14 @@ class _RowByRow:
 
 
 async def in_a_dataloader(fixture: BenchFixture, results: RowResults) -> None:
-    """Give a stock DataLoader an array, and then an np.memmap of the same file (row V5)."""
+    """Give a stock DataLoader an array on the host, and then an np.memmap of the same warm file.
+
+    Batches have 64 random rows, of 512 B or 4 KiB, and there are 0 or 2 forked workers. Each of the
+    two is the dataset *itself*, and is then indexed *row by row* from a Dataset that has only
+    `__getitem__`. The time of 255 batches is taken, after a first one during which the workers start.
+    The array checks its file at every call, as it does by default. The memmap checks nothing, and
+    its rows are views, which only the DataLoader copies.
+    """
     torch: Any = importlib.import_module("torch")
     count = max(results.scale(fixture, LOADER_BATCHES, "batches", 1024 * MiB), 2)
 
@@ -111,6 +124,7 @@ async def in_a_dataloader(fixture: BenchFixture, results: RowResults) -> None:
                     {n: functools.partial(rate_of, d, workers, mapped) for n, d in datasets.items()}
                 )
                 case = f"{4 * words} B, {workers} workers, {way}"
+                results.add(f"{case}: gpuio", rates["gpuio"], "M/s")
                 results.add(f"{case}: np.memmap", rates["memmap"], "M/s")
                 share = rates["gpuio"] / rates["memmap"]
                 results.add(f"{case}: gpuio / that", share, "%", at_least=70)
