@@ -34,10 +34,11 @@ READ_TWICE_BYTES = 1 << 20
 
 
 class FileGeneration(NamedTuple):
-    """While this stays the same, no other writer has changed what an array holds."""
+    """While this stays the same, nobody has changed what an array holds."""
 
     snapshot: FileSnapshot
     changes: int
+    invalidations: int
 
 
 class StaleFormatError(OSError, FormatError):
@@ -85,8 +86,10 @@ class ArrayFile(Storage):
     @property
     def generation(self) -> FileGeneration | None:
         """It is None while the file has changed so lately that a change might go unnoticed."""
-        monitor = self.snapshot.monitor
-        return FileGeneration(self.snapshot, monitor.changes) if monitor.is_settled else None
+        snapshot = self.snapshot
+        if not snapshot.monitor.is_settled:
+            return None
+        return FileGeneration(snapshot, snapshot.monitor.changes, snapshot.invalidations)
 
     def is_current(self, for_store: bool = False) -> bool:
         """Return whether the snapshot is known to be current, without a revalidation."""
@@ -105,12 +108,12 @@ class ArrayFile(Storage):
         caller must ask `is_current`.
         """
         snapshot, manager, operations = self.snapshot, self.cache_manager, self.operations
-        counts = snapshot.checked_epoch, self._validated_at[0]
+        counts = snapshot.checked_epoch, snapshot.invalidations, self._validated_at[0]
         if self._is_nameless or not (is_unchanged := snapshot.monitor.lock_free_check()):
             return None
         return lambda: (
             not operations.closed
-            and (snapshot.header_epoch, manager.name_changes) == counts
+            and (snapshot.header_epoch, snapshot.invalidations, manager.name_changes) == counts
             and is_unchanged()
         )
 

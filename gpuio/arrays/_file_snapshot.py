@@ -50,6 +50,8 @@ class FileSnapshot:
         self.header_epoch = self.checked_epoch = 0
         """The first grows whenever the header may have changed. The second is its value when the
         header was last checked."""
+        self.invalidations = 0
+        """How often values that had been read of it were declared out of date, as by a write."""
         self.views_that_wrote = 0
         """How many kernel views of the same file have ended after writing to it."""
 
@@ -119,6 +121,7 @@ class FileSnapshot:
                 self._forget_lines(firsts[inside], counts[inside])
 
     def _forget_lines(self, firsts: Integers, counts: Integers) -> None:
+        self.invalidations += 1
         if (base_key := self.base_key) is None:
             return
         for cache, inflight in self.inflight_reads.items():

@@ -11,7 +11,7 @@ from gpuio.formats import TensorLayout
 from gpuio.transports import Source
 
 Generation = Hashable
-"""While this true value stays equal, no other writer has changed what an array holds."""
+"""While this true value stays equal, no change to an array's values has been noticed."""
 
 
 class ChunkRows(NamedTuple):

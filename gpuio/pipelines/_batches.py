@@ -101,7 +101,7 @@ def batches(
                     train(x, y)
     """
     given = tuple(arrays) if isinstance(arrays, tuple | list) else (arrays,)
-    members = tuple(each if hasattr(each, "shape") else np.asarray(each) for each in given)
+    members = tuple(map(_indexed_by_position, given))
     on_demand = [member for member in members if isinstance(member, Array)]
     if not on_demand:
         raise TypeError("batches needs an array from gpuio.open or Context.array")
@@ -110,6 +110,11 @@ def batches(
     if len(set(lengths := list(map(len, members)))) > 1:
         raise ValueError(f"the arrays differ in their counts of rows: {lengths}")
 
+    if world_size != 1 and getattr(indices, "num_replicas", 1) != 1:
+        raise ValueError(
+            "indices is a sampler that gives only one rank's rows already, so world_size would "
+            "leave most rows out: drop rank and world_size, or pass list(sampler) to divide again"
+        )
     chosen = None if indices is None else checked_indices(indices, lengths[0])
     length = lengths[0] if chosen is None else len(chosen)
     if (consumed := checked_int("consumed", consumed, minimum=0)) > length:
@@ -146,6 +151,13 @@ def batches(
         "user_data": user_data,
     }
     return Batches(members, yields_tuples, share, order, range(start, count), depth, options)
+
+
+def _indexed_by_position(member: Any) -> Any:
+    """Return an array whose keys are row numbers. Those of a pandas object are its labels."""
+    return (
+        member if hasattr(member, "shape") and not hasattr(member, "iloc") else np.asarray(member)
+    )
 
 
 def _order_for(arrays: list[Array], seed: int, epoch: int) -> _Order:
@@ -272,13 +284,14 @@ class Batches(Pipeline[Any]):
     def _run_pass(self) -> Pass[Any]:
         recyclers = list(map(_recycler_for, self._members))
         groups: collections.deque[_BatchGroup] = collections.deque()
-        unread, group_size = self._numbers, 1
+        unread, group_size, depth = self._numbers, 1, self._depth
+        generations: list[Generation | None] = []
 
         def read_ahead() -> Iterator[WaitStep]:
             nonlocal unread
             effort = 0.0  # This counts in turns.
             # A generation is None while its file has just changed, and may change again unnoticed.
-            while unread and len(groups) < self._depth and None not in self._generations():
+            while unread and len(groups) < depth and None not in self._generations():
                 if _are_over_budget(recyclers):
                     return
                 if effort >= 1:
@@ -297,6 +310,9 @@ class Batches(Pipeline[Any]):
                 was_read_ahead = bool(groups)
                 if not was_read_ahead:
                     yield from self._check_for_changes()
+                    # While an array changes at every step, whatever is read ahead is read in vain.
+                    has_changed = generations and generations != self._generations()
+                    depth = 0 if has_changed else self._depth
                 yield from read_ahead()
                 if not groups and _are_over_budget(recyclers):
                     yield WaitStep(None)
@@ -312,7 +328,7 @@ class Batches(Pipeline[Any]):
                 yield from read_ahead()
 
                 ready_at = clock()
-                if ready_at - began_at > consumer_s * MAX_OVERHEAD_SHARE:
+                if depth and ready_at - began_at > consumer_s * MAX_OVERHEAD_SHARE:
                     # A loop that ends early must not have read much more than it took.
                     started = (len(self._numbers) - len(unread)) * self._group_scale
                     group_size = min(2 * group_size, self._max_group_size, max(started // 8, 1))

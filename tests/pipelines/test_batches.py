@@ -175,3 +175,49 @@ def test_batches_that_were_read_ahead_are_read_again_after_a_change(tmp_path, by
                 if by_a_rename:
                     (tmp_path / "new.npy").replace(path)
     assert_array_equal(np.concatenate(taken), np.concatenate((rows[:2030], -rows[2030:])))
+
+
+@pytest.mark.parametrize("check_changes", [True, False])
+def test_batches_that_were_read_ahead_see_the_array_s_own_stores(tmp_path, check_changes):
+    np.save(path := tmp_path / "x.npy", rows := np.arange(1, 4001))
+    with gpuio.open(path, mode="r+", device="cpu", check_changes=check_changes) as data:
+        taken = []
+        for batch in gpuio.batches(data, 10):
+            taken.append(batch)
+            if len(taken) == 203:
+                data[:] = -rows
+    assert_array_equal(np.concatenate(taken), np.concatenate((rows[:2030], -rows[2030:])))
+
+
+def test_a_loop_that_stores_at_every_step_sees_each_store_and_reads_little_in_vain(tmp_path):
+    np.save(path := tmp_path / "x.npy", np.zeros((100, 128), np.int64))
+    with gpuio.Context(device="cpu") as ctx:
+        data = ctx.array(path, mode="r+", check_changes=False)
+        for step, batch in enumerate(gpuio.batches(data, 1)):
+            assert (batch == step).all()
+            data[step + 1 : step + 2] = batch + 1
+        assert data.nbytes <= ctx.stats()["cache"]["miss_bytes"] < 1.1 * data.nbytes
+
+
+@pytest.mark.parametrize("shards", [False, True])
+def test_batches_that_were_read_ahead_are_read_again_after_invalidate(tmp_path, shards):
+    mapped = np.lib.format.open_memmap(path := tmp_path / "x.npy", "w+", np.int64, (400,))
+    mapped[:] = 1
+    with gpuio.open([path] if shards else path, device="cpu") as data:
+        taken = []
+        for batch in gpuio.batches(data, 10):
+            taken += batch.tolist()
+            if len(taken) == 200:
+                mapped[:] = 2  # The page is dirty already, so this sets no timestamp.
+                data.invalidate()
+    assert taken == [1] * 200 + [2] * 200
+
+
+@pytest.mark.frameworks
+def test_labels_in_pandas_are_taken_by_position_and_not_by_their_index(tmp_path):
+    pandas = pytest.importorskip("pandas")
+    np.save(tmp_path / "x.npy", rows := np.arange(20))
+    labels = pandas.Series(rows, index=rows[::-1])
+    with gpuio.open(tmp_path / "x.npy", device="cpu") as data:
+        for x, y, z in gpuio.batches((data, labels, labels.to_frame()), 8, shuffle=True, epoch=0):
+            assert x.tolist() == y.tolist() == z[:, 0].tolist()

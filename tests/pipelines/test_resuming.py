@@ -78,3 +78,12 @@ def test_an_epoch_resumes_with_another_batch_size_and_world_size(numbers):
     assert len(ranks(4, 2, 103)[0]) == 0
     with pytest.raises(ValueError, match="103 rows"):
         ranks(4, 2, 104)
+
+
+@pytest.mark.frameworks
+def test_a_distributed_sampler_s_rows_are_not_divided_a_second_time(numbers):
+    torch = pytest.importorskip("torch")
+    sampler = torch.utils.data.DistributedSampler(numbers, num_replicas=2, rank=1)
+    assert rows_of(gpuio.batches(numbers, 4, indices=sampler)) == list(sampler)
+    with pytest.raises(ValueError, match="one rank's rows"):
+        gpuio.batches(numbers, 4, indices=sampler, rank=1, world_size=2)

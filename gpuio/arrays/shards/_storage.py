@@ -26,7 +26,7 @@ from gpuio.arrays._gather import UNCACHED_PIECE_BYTES, Gather
 from gpuio.arrays._indexing import ByteSelection, Integers, Pieces
 from gpuio.arrays._intervals import Intervals
 from gpuio.arrays._opening import OpenArgs
-from gpuio.arrays._storage import Storage, text_to_reopen
+from gpuio.arrays._storage import Generation, Storage, text_to_reopen
 from gpuio.arrays.shards._pieces import Mask, PieceList, ShardedPieces
 from gpuio.arrays.shards._pool import ArrayShard, ShardFile, ShardPool
 from gpuio.formats import TensorLayout
@@ -73,6 +73,7 @@ class Shards(Storage):
         self._window_bits = 0
         self._changes = 0
         """How often a shard has been found to differ from what was last read of it."""
+        self._invalidations = 0
 
     # Opening and closing
 
@@ -151,8 +152,17 @@ class Shards(Storage):
             op.follow_gpu(gpu)
 
     def invalidate(self) -> None:
+        self._invalidations += 1
         self._forget_known_files()
         self._pool.invalidate()
+
+    @property
+    def generation(self) -> Generation:
+        """It shows only the changes that reads have met.
+
+        To check the shards of each batch again would cost almost as much as to read the batch.
+        """
+        return self._changes, self._invalidations
 
     def _on_closing(self) -> None:
         self.read_cached = None
