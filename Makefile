@@ -119,8 +119,9 @@ build/servers/.installed: | $(BIN)/python
 test-spdk: $(VENV)/.tools
 	$(BIN)/python -m pytest -m spdk
 
-test-scale: $(VENV)/.tools
-	$(BIN)/python -m pytest -n $(WORKERS) -m scale
+# The soak uses MinIO.
+test-scale: $(VENV)/.tools build/servers/.installed
+	GPUIO_TEST_SERVERS=$(SERVERS)/bin $(BIN)/python -m pytest -n $(WORKERS) -m scale
 
 # The example transport, installed as its users would, against the conformance suite.
 test-example: $(VENV)/.tools
@@ -179,7 +180,7 @@ sanitize-%: $(VENV)/.tools
 		tests/transports/engine tests/transports/test_iovec.py tests/transports/local/test_file_set.py \
 		tests/core/test_small_reads.py tests/core/test_fair_queue.py tests/core/test_permuted_rows.py \
 		tests/api/test_source_lists.py tests/api/test_folders.py tests/device/test_snapshot_pool.py \
-		tests/blocks tests/arrays/test_inline_fetch.py \
+		tests/blocks tests/arrays/test_inline_fetch.py tests/chunked/test_reading.py \
 		tests/formats/test_json.py tests/formats/test_gguf.py tests/device/test_crc32.py tests/checkpoints/test_save_table.py \
 		$(addprefix tests/transports/objects/test_,reads.py versions.py attempts.py client.py)
 

@@ -73,12 +73,12 @@ public final class ReadFile {
     }
 
     static String describe(MemorySegment route) {
-        String text = "The route:";
+        String text = "";
         for (String field : new String[] {"transport", "engine", "path", "reason"}) {
             String value = route.getString(Gpuio.offset(Gpuio.ROUTE, field));
             if (!value.isEmpty()) text += " " + field + "=" + value;
         }
-        return text;
+        return text.isEmpty() ? "There was nothing to move." : "The route:" + text;
     }
 
     static long crc32(MemorySegment bytes) {
