@@ -35,42 +35,64 @@ def open(
 ) -> BlockingArray:
     """Open a source as an array whose bytes are fetched, and cached, as they are indexed.
 
-    This is `Context.array` on one blocking context that the whole process shares. The first call
-    makes that context, with the options in the variables `GPUIO_<NAME>`. Ctrl-C cancels the
-    opening.
+    This is [`ctx.array`][gpuio.Context.array] on one blocking context that the whole process
+    shares. The first call makes that context, with [the options][context-options] in the variables
+    `GPUIO_<NAME>`, such as `GPUIO_CACHE_BYTES`. Only a header is read. Ctrl-C cancels the opening.
+
+    | The source holds | Give | Notes |
+    |---|---|---|
+    | Raw bytes | `shape`, `dtype`, `offset` | With an `offset`, any file is raw |
+    | A .npy file | Nothing | Of any version, order and endianness |
+    | safetensors, GGUF or `torch.save` | `name` | A .pt file of one bare tensor needs no name |
+    | zarr, HDF5 or NetCDF-4 | `name` | These can only be read |
+
+    A .npy file is recognised by its suffix, or with no arguments by its first bytes. With a `name`,
+    a file may have any suffix. bfloat16 and float8 are those of `ml_dtypes`. Packed tensors of 4 or
+    6 bits come as uint8, and so does float8 in CuPy.
+
+    The first array that needs a framework or `ml_dtypes` imports it. That can hold the GIL for a
+    second, so a program with deadlines should import them first.
 
     Args:
-        source: The path or URI of raw bytes, or of a .npy, safetensors, .pt or GGUF file.
-            Or that of a zarr folder, or of an HDF5 or NetCDF-4 file, which can only be read.
-            A list of them is one read-only array, joined along the first axis. The other arguments
-            then apply to each.
+        source: A path or a URI. A list of them is one read-only array of [shards][array-shards],
+            joined along the first axis. The other arguments then apply to each.
         shape: The shape of raw bytes, or of a new array. The default is all the rest, flat.
         dtype: The dtype of raw bytes, or of a new array. The default is uint8.
         offset: Where raw bytes begin. If this is given, any file is taken as raw.
-        name: The tensor to open, in a file that has several.
-        mode: "r" reads, "r+" allows writes too, and "w+" replaces the source with zeros first.
+        name: The tensor or data set to open, in a source that has several.
+        mode: "r" reads, and "r+" allows writes too. "w+" first replaces the source with a raw or
+            .npy array of zeros, which in a file is a hole. A region is built beside the old one,
+            so there must be room for both.
         framework: Whose arrays the results are. The default is CuPy on a GPU and NumPy on the host.
+            Without CuPy, JAX's results are on the host.
         device: Where the results are: "cuda:N", "rocm:N" or "cpu". The default is `GPUIO_DEVICE`,
             or else the current GPU, or else the host.
-        check_changes: Whether every fetch and store checks if another writer has changed the
-            source.
-        priority, timeout, deadline, user_data: As for `Context.read`. They apply only to the
-            opening.
+        check_changes: Whether every fetch and store [checks][array-changes] if another writer has
+            changed the source.
+        priority, timeout, deadline, user_data: As for [any request][request-keywords]. They apply
+            only to the opening.
         wait: This changes nothing, because the call always waits for the opening.
         store: The settings for a source's bucket, as in the option `stores` of `Context`. Arrays
             with equal settings share a context, which lasts as long as the process.
 
     Returns:
-        An open `Array` whose calls block. Close it, or use it in a `with` block.
+        An open [`Array`][gpuio.Array] whose calls block. Close it, or use it in a `with` block.
 
     Raises:
-        FormatError: The header is wrong, the shape is larger than the file, or the file has another
-            format.
+        FormatError: The header is wrong or holds objects, or the shape is larger than the file. Or
+            the file has another well-known format, such as .npz or Parquet, and neither `dtype`
+            nor `offset` was given. With only a `shape`, just the suffix is looked at.
+        KeyError: The file has no tensor of that name.
         OSError: The source cannot be opened. For the other errors, see `Context.read`.
 
     Example:
-        with gpuio.open("features.npy") as features:
-            rows = features[[7, 99]]
+        ```python
+        with gpuio.open("table.npy", (1_000_000, 64), np.float32, mode="w+") as table:
+            table[[5, 999_999], :8] = np.arange(8)
+
+        with gpuio.open("table.npy") as table:
+            assert table[[999_999, 12]].sum(axis=1).tolist() == [28, 0]
+        ```
     """
     if store is not None:
         for each in map(parse, source if isinstance(source, list | tuple) else [source]):

@@ -6,7 +6,14 @@ This package may import the core's `__init__`, the transport protocol, `device`,
 A fetch or a store is one operation, and its reads and writes are its children. A key first becomes
 a *selection* of bytes, and that is cut into tables of *pieces*. Pieces that lie near each other are
 joined into *runs*, which is what a transport moves. The cache holds *lines* of 512 bytes. A *fill*
-is a read whose lines the cache will keep.
+is a read whose lines the cache will keep. Each child is what `read_many` would make, and has the
+fetch's class and deadline.
+
+An `Array` is an `ArrayState` and perhaps a `View`. The state's `Storage` has the values. A view
+only turns a key into bytes of the storage, so it works on every kind of storage.
+
+The manual's reference shows the docstrings of `_cache_manager`, `_consistency` and
+`shards/_storage`, which are therefore written for users.
 
     What the application holds
     _array            `Array`: the public methods and their documentation

@@ -27,19 +27,31 @@ from gpuio.formats import TensorLayout
 class Array(Closable):
     """A file, a region or a remote object that is indexed as a NumPy array is.
 
-    `gpuio.open` and `Context.array` return one. It reads only the bytes that a key selects, and
-    keeps them in the context's cache. Every result is a new array, which nothing changes later.
+    [`gpuio.open`][gpuio.open] and [`ctx.array`][gpuio.Context.array] return one. It reads only the
+    bytes that a key selects, and keeps them in [the context's cache][array-cache], so the memory
+    that it takes does not depend on the size of the file.
 
-    In an async context, `fetch`, `store` and `sync` return a `Request`, which is to be awaited. In
-    a blocking context they return the result itself. `data[key]` and `data[key] = value` always
-    block.
+    In an async context, `fetch`, `store` and `sync` return a [`Request`][gpuio.Request], which is
+    to be awaited. In a blocking context they return the result itself. `data[key]` and `data[key] =
+    value` always block, so on an async context's own loop they raise `RuntimeError`.
 
-    An array can be pickled, or inherited by a forked child. The other process opens the source
-    again, and raises `FormatError` if that holds another shape, dtype or order by then.
+    Keys and their errors are NumPy's, except that field names are not keys. Every result is a new
+    array, which nothing changes later. To change a result changes nothing else, so write
+    `data[3, 5] = 1`, and not `data[3][5] = 1`. The array itself cannot be compared: write
+    `data[:] == 0`.
+
+    Closing the array cancels its prefetches, waits for its other requests, and syncs it. It is also
+    closed when its block or its context's is left, and when it is dropped.
+
+    An array [follows changes to its file][array-changes], and can be given to
+    [worker processes][array-workers].
 
     Example:
+        ```python
         with gpuio.open("features.npy") as data:
-            rows = data[[999_999, 12]]
+            rows = data[[999, 12]]
+        assert rows.shape == (2, 64)
+        ```
     """
 
     _view: View | None = None
@@ -127,6 +139,12 @@ class Array(Closable):
         bytes of two versions. If it is cancelled, it ends once nothing touches `out` any more, and
         `out` may hold a part of the result.
 
+        A key on a GPU costs least if it is one array of int32 or int64 row numbers: cached rows
+        then take one kernel. With any other key on a GPU, the call blocks until that stream's work
+        is done, even on an event loop. The call also checks and copies a long key, which is much
+        quicker for an array than for a list. In a file in Fortran order, columns are quick, and
+        rows cost a cache line for each element.
+
         Args:
             key: A NumPy key: an integer, a slice, `...`, `None`, an array of integers, a mask, or a
                 tuple of those. It may change once the call returns, unless it is on a GPU and
@@ -155,7 +173,10 @@ class Array(Closable):
             OSError: A read failed. It is ESTALE if another writer kept changing these bytes.
 
         Example:
-            rows = await data.fetch(ids, priority="urgent", timeout=0.05)
+            ```python
+            async with ctx.array("features.npy") as data:
+                rows = await data.fetch([7, 99], priority="urgent")
+            ```
         """
         request: Request[Any] = self._state.prepare_fetch(
             self._view, key, out, cache, priority, timeout, deadline, after, user_data, wait
@@ -180,10 +201,16 @@ class Array(Closable):
         is durable after `sync` or a close. A store that is cancelled ends once nothing reads the
         value any more. Like one that fails, it may have written a part.
 
+        A store checks the file's name before and after it writes, which for a remote source takes
+        four more round trips. If the file was replaced before the store, the store reaches the new
+        file. If a local file was renamed, and nothing has its old name, the store still reaches it.
+
         Args:
             key: A NumPy key, as for `fetch`. Of an index that is repeated, the last value is kept.
             value: An array on any device, or anything that NumPy takes for one. It is converted and
-                broadcast by NumPy's rules.
+                broadcast by NumPy's rules, and may always have leading axes of length 1. A large
+                NumPy array is converted on a thread, so it is the request that raises what
+                `np.errstate` asks for.
             priority: The class of the request: "urgent", "normal" or "background".
             timeout: The seconds from now after which the request fails.
             deadline: The time, on the clock of `Context.time`, at which the request fails.
@@ -202,10 +229,14 @@ class Array(Closable):
             DeadlineError: The timeout or the deadline has passed.
             StalledError: The target does not answer, and may still read the value.
             OSError: A write failed. It is ESTALE if the file has been removed, was replaced during
-                the store, or now holds another shape, dtype or order.
+                the store, or now holds another shape, dtype or order. In that last case it is a
+                FormatError too, and nothing is written.
 
         Example:
-            await data.store(slice(10, 20), 1.0)
+            ```python
+            async with ctx.array("features.npy", mode="r+") as data:
+                await data.store(slice(10, 20), 1.0)
+            ```
         """
         self._check_not_view()
         request: Request[None] = self._state.prepare_store(
@@ -258,8 +289,11 @@ class Array(Closable):
             ValueError: The array is closed.
 
         Example:
-            data.prefetch(start + 1024, 1024)
-            train(data[start : start + 1024])
+            ```python
+            with gpuio.open("features.npy") as data:
+                data.prefetch(500, 100)
+                total = data[:100].sum() + data[500:600].sum()
+            ```
         """
         start, count = operator.index(start), operator.index(count)
         op = self._state.require_open().new_operation(
@@ -293,6 +327,9 @@ class Array(Closable):
         """Wait for the earlier prefetches and stores, and make what was stored durable.
 
         A cancel does not stop those requests, and leaves it unknown whether they are durable.
+
+        After a sync has failed, the system may have dropped the values. Open the array again, and
+        repeat the stores.
 
         Args:
             priority: The class of the request, to which those that it waits for are promoted.
@@ -328,11 +365,12 @@ class Array(Closable):
         """Return a view through which running kernels can index this array.
 
         Nothing happens until the view is entered. Within its block, pass it to any kernel that
-        takes a `gpuio::array`. `KernelView` says what entering and leaving do.
+        takes a `gpuio::array`. [Kernel views][kernel-views] says what entering and leaving do.
 
         Args:
             cache_bytes: The most that the view borrows of the context's cache, such as "256MiB".
-                By default it is half of what no other view has.
+                By default it is half of what no other view has. It takes no more than the array
+                needs.
             timeout: The seconds that a kernel waits for one page, up to a day. By default it is
                 the context's `stall_timeout`.
 
@@ -342,11 +380,15 @@ class Array(Closable):
         Raises:
             UnavailableError: The array's device is not an NVIDIA GPU.
             ValueError: The array is big-endian, in Fortran order, closed, or not the whole of one
-                plain file. Or an argument is bad.
+                plain file. Or an argument is bad. For the raw bytes of a file that is big-endian or
+                in Fortran order, open it with an `offset`.
 
         Example:
-            with data.kernel_view() as view:
+            <!-- not run: it needs a GPU -->
+            ```python
+            with gpuio.open("features.npy") as data, data.kernel_view() as view:
                 kernel(grid, block, (view, ids, out))
+            ```
         """
         if self._view:
             raise ValueError(f"{self._state.source_text}: a kernel view needs the whole array")
@@ -355,8 +397,8 @@ class Array(Closable):
     def reshape(self, *shape: Any) -> "Array":
         """Return a view of the same elements in another shape, in C order. This reads nothing.
 
-        A view is a read-only `Array`. It shares this array's source and cache, so closing either
-        closes both.
+        A view is a read-only `Array`, which can be indexed, pickled, given to `batches` and viewed
+        again. It shares this array's source and cache, so closing either closes both.
 
         Args:
             shape: The lengths of the axes, one by one or in a tuple. One of them may be -1.
@@ -366,7 +408,10 @@ class Array(Closable):
                 flatten windows that overlap. Or the array is closed.
 
         Example:
-            images = gpuio.open("images.bin", dtype="uint8").reshape(-1, 28, 28)
+            ```python
+            with gpuio.open("data.bin", dtype="uint8") as pixels:
+                assert pixels.reshape(-1, 32, 32).shape == (1024, 32, 32)
+            ```
         """
         lengths = tuple(shape[0]) if len(shape) == 1 and np.iterable(shape[0]) else shape
         view = self._as_view(may_add_axis=True).reshaped(lengths)
@@ -383,7 +428,11 @@ class Array(Closable):
             ValueError: The array is closed.
 
         Example:
-            train, test = data.rows(0, -1000), data.rows(-1000, None)
+            ```python
+            with gpuio.open("features.npy") as data:
+                train, test = data.rows(0, -100), data.rows(-100, None)
+                assert (len(train), len(test)) == (900, 100)
+            ```
         """
         view = self._as_view()
         chosen = range(view.length)[start:stop]
@@ -404,7 +453,11 @@ class Array(Closable):
             ValueError: `length` or `step` is less than 1, or the array is closed.
 
         Example:
-            samples = tokens.windows(2049, 2048)  # The inputs are [:-1], and the targets [1:].
+            ```python
+            with gpuio.open("data.bin", dtype="uint16") as tokens:
+                sample = tokens.windows(2049, 2048)[5]
+                inputs, targets = sample[:-1], sample[1:]
+            ```
         """
         length = operator.index(length)
         step = length if step is None else operator.index(step)
@@ -417,7 +470,8 @@ class Array(Closable):
         """Forget what is cached of this array, and have its header read again.
 
         Later fetches then see even the writes that set no timestamp, such as those through a memory
-        map. Any thread may call this, and it does no IO.
+        map, and so do batches that were read ahead. An array on an object moves to its latest
+        version. Any thread may call this, and it does no IO.
 
         Raises:
             ValueError: The array is closed.
@@ -444,6 +498,11 @@ class Array(Closable):
     def __getitem__(self, key: Any) -> Any:
         """Do `fetch(key)`, and block until it is done.
 
+        In a blocking context, a small result for the host is read straight from the page cache, on
+        the calling thread, if a local file has it all there. That counts as a hit, and makes no
+        request or trace record. The file is still checked, and is never mapped, so another
+        process's `truncate` gives an error and not a SIGBUS.
+
         Raises:
             RuntimeError: The context is async, and its event loop is not running on another thread.
         """
@@ -456,7 +515,11 @@ class Array(Closable):
         return state.block_on(state.prepare_fetch(self._view, key))
 
     def __getitems__(self, rows: Sequence[int]) -> list[Any]:
-        """Fetch some rows at once, and return a list of them. PyTorch's DataLoader calls this."""
+        """Fetch some rows at once, and return a list of them. PyTorch's DataLoader calls this.
+
+        It checks the file once for all the rows. A check costs about as much as reading a short
+        row, so give your own Dataset a `__getitems__` that calls this one.
+        """
         file = self._state.file
         inline = file.read_cached and self._inline
         if inline and (batch := inline.fetch_rows(file, rows)) is not None:

@@ -1,4 +1,25 @@
-"""What a context's arrays share: a cache on each device, and notice of the context's writes."""
+"""A context has one cache on each device, which all its arrays share.
+
+The cache takes the context's `cache_bytes` at the first fetch, and on a GPU about 3 MiB more. If
+that memory is not there, the cache is halved until it fits, with a warning.
+[`ctx.stats()`][gpuio.Context.stats] counts its hits and misses.
+
+- It holds *lines* of 512 bytes, so that is the least that a miss reads. Lines that lie near each
+  other share a read, and so do fetches that miss the same line at once. A fetch reads for itself
+  where it would otherwise wait for a long read of a lower priority.
+- A line that is used twice is protected, so a scan does not flush the rows that are in use.
+- Misses are read into a *fill buffer*, which is a quarter of the cache, up to 256 MiB. Those that
+  find no room there go straight to the result, and are not kept. Nor is a selection of more than
+  half the cache kept, unless its runs of bytes are shorter than a line.
+- Copies into and out of the cache go by priority.
+- A store goes straight to the source, and the cache drops the lines that it touches.
+- A kernel view borrows a part of the cache, whose lines are dropped.
+
+An array reads ahead after two adjacent accesses, or after three that are evenly spaced, forward or
+backward. It follows several such patterns at once, and reads further ahead the longer one lasts.
+Random access and arrays of indices cause no read-ahead. These reads have background priority until
+a fetch or a sync waits for them. If one fails, the fetch that needs its bytes reads them again.
+"""
 
 from collections.abc import Container, Hashable, Sequence
 from typing import Protocol

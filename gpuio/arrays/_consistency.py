@@ -1,8 +1,44 @@
-"""Keeps a fetch from mixing the bytes of two versions of a file that is rewritten in place.
+"""A fetch sees every change that had ended before it began, and never mixes two versions of a file.
 
-Usually the file's timestamps show that it did not change during the fetch. They cannot show that if
-the file has only just changed, or goes on changing. The fetch then reads its bytes twice, bypassing
-the cache. If both reads agree, the file held exactly those bytes at a moment between them.
+That holds whether the file was rewritten in place, or its name was given to another file. If the
+shape, dtype or order has changed, the fetch raises `FormatError`. A removed file can still be read,
+and raw bytes keep their shape when their file grows.
+
+| Writer | Source | An array sees the change |
+|---|---|---|
+| Its own context | Any | At the next fetch, by whichever call and name it was made |
+| Another context or process | A local file | At the next fetch, which costs one `stat` |
+| | A file on NFS or FUSE | At the next fetch, which opens the file on another thread |
+| | A server's file | Within 0.1 s, or at once if the fetch misses the cache |
+| | A region or a raw drive | At the next fetch |
+
+A server is asked only so often because a round trip for each hit would defeat the cache. The same
+goes for any transport that has no observer. Regions and raw drives have no timestamps. So they are
+not cached, and a fetch during another's write may get a part of that write.
+
+An array on an object in a bucket stays on the version that it opened, until
+[`invalidate`][gpuio.Array.invalidate]. Once that version is replaced or removed, a fetch raises
+`ESTALE`: at once if it misses the cache or its own context made the change, and otherwise within
+10 s. An array on `hf://` stays on its commit, and makes no check.
+
+A change shows in the file's identity, size, mtime or ctime, and makes the cache drop the whole
+file. Timestamps advance in ticks, so for 20 ms after a change, or 2 s if they are whole seconds, a
+second change might not show. During that time nothing is cached. A fetch then waits for the tick to
+pass, or reads its bytes twice: if both reads agree, the file held just those bytes between them.
+
+A fetch that meets a change starts again. After about a second it gives up: with `ESTALE` if its own
+bytes keep changing, or with `FormatError` or `ShortReadError` if the file is still not whole.
+
+Linux's timestamps cannot show two kinds of change. Call `invalidate` after either.
+
+- A write through a memory map, such as `np.memmap`, need not set them.
+- Another writer's change in place looks like the context's own write, if it comes during that
+  write or in the same tick, or on a network source just before it. Such a change is seen within
+  1 s, because the cache drops the whole file that long after the context writes to it.
+
+With `check_changes=False` an array makes none of these checks, and caches regions and raw drives
+too. It sees its own context's writes, and those of others after `invalidate`. Until then each line
+is old or new, and the array stays on a file that was replaced.
 """
 
 import errno

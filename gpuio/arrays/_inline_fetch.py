@@ -2,6 +2,12 @@
 
 An operation costs twenty times as much as reading a short row. So `data[key]` tries this first, and
 makes an ordinary fetch, which knows every case and raises every error, if it gets None.
+
+The storage's `read_cached` reads without waiting for the disk, and then makes a `stat` of the name.
+It takes no lock, so a forked worker uses it without opening the array again. Those two system calls
+are most of a short row's cost, and neither can go. A mapping would save the read, but a truncation
+would then raise SIGBUS. `fstat` is cheaper than `stat`, but misses a folder that was renamed and a
+symlink that was changed.
 """
 
 import bisect

@@ -62,22 +62,35 @@ def batches(
     The call itself reads nothing. Leaving a loop over the result, or cancelling its task, cancels
     the reads that are ahead. The batches that you have taken stay valid.
 
+    The ranks take `size` rows of the epoch's order in turn, and the rows that are left over go
+    round-robin. Every rank gets equally many batches, because otherwise a collective operation
+    would hang. So a rank that gets none of the last rows repeats one. Every other row comes once.
+
+    A chunked array is shuffled [by its chunks][chunked-shuffled-order], and all its rows go
+    round-robin. An epoch then decodes each chunk about once, if the context's `cache_bytes` holds
+    two windows of that order, which are usually at most 512 MiB. If the rows are sorted by class,
+    and a window has few chunks, give `indices` for a fuller shuffle.
+
     Args:
         arrays: An array from `gpuio.open` or `Context.array`, or a tuple of arrays with equally
-            many rows. A tuple may also hold arrays that are in memory, such as labels.
+            many rows. A tuple may also hold arrays that are in memory, such as labels. A list or
+            a pandas object among them is converted to a NumPy array.
         size: The rows in one batch of one rank. The last batch may have fewer.
         indices: The epoch's rows, in order: a sampler, or any iterable or array of integers. They
-            may repeat. This call takes them all. The other keywords treat them as the array's rows.
-        shuffle: Whether to take the rows in a random order, which is the same in every release.
+            may repeat. This call takes them all, at 8 bytes each, and refuses an iterable that
+            gives more than its length and more than 2**25. The other keywords treat them as the
+            array's rows, so with `world_size` every rank must give the same ones.
+        shuffle: Whether to take the rows in a random order, which is
+            [the same in every release][shuffled-order], and takes no memory for each row.
         seed: With `epoch`, this decides that order. Give every rank the same one.
         epoch: The number of the epoch. It is required with `shuffle`.
         rank: Which of the ranks this is, from 0.
-        world_size: How many ranks share the epoch. Each gets equally many batches. So a rank for
-            which no row is left in the last batch repeats one.
+        world_size: How many ranks share the epoch. Each gets equally many batches.
         drop_last: Whether to leave out a last batch that some rank cannot fill.
         start: How many batches to skip, to resume an epoch.
         consumed: How many rows all the ranks together have taken, to resume an epoch with any
-            `size` and `world_size`. `Batches.consumed_after` gives this count.
+            `size` and `world_size`. `Batches.consumed_after` gives this count. The arrays'
+            length, `indices`, `shuffle`, `seed` and `epoch` must be what they were.
         depth: How many reads to keep ahead. Small batches share a read.
         priority: The class of every read.
         timeout: The seconds from this call after which a loop raises DeadlineError.
@@ -91,14 +104,18 @@ def batches(
     Raises:
         TypeError: No array is on-demand, or the arrays mix async and blocking contexts.
         ValueError: An array is not open, the arrays differ in their rows, a number is out of range,
-            or `shuffle` has no `epoch`.
+            or `shuffle` has no `epoch`. Or `indices` seems endless, or is a `DistributedSampler`,
+            which has divided the rows already, and `world_size` is given too.
         IndexError: One of `indices` is out of bounds.
 
     Example:
-        with gpuio.open("images.npy") as images:
-            for epoch in range(10):
-                for x, y in gpuio.batches((images, labels), 256, shuffle=True, epoch=epoch):
-                    train(x, y)
+        ```python
+        labels = np.arange(1000)
+        with gpuio.open("features.npy", device="cpu") as features:
+            for epoch in range(2):
+                for x, y in gpuio.batches((features, labels), 256, shuffle=True, epoch=epoch):
+                    assert (x[:, 0] == 64 * y).all()
+        ```
     """
     given = tuple(arrays) if isinstance(arrays, tuple | list) else (arrays,)
     members = tuple(map(_indexed_by_position, given))
@@ -229,8 +246,17 @@ class Batches(Pipeline[Any]):
     A batch is yours: keep it, change it, or use it on any GPU stream. Small batches are views of
     an array of up to 16 MiB, or 64 MiB for many shards, so copy one that you will keep for long.
 
-    The loop raises a read's error only when it gets to that batch. If another process changes a
-    file, the batches that were read ahead are read again, unless the file is one of many shards.
+    Rows are read straight into the batch. Except for a chunked array, they bypass the cache. While
+    the reads hold your loop up, ever more batches are read as one, and `depth` counts such groups.
+    The loop raises a read's error only when it gets to that batch.
+
+    A batch of a single file [sees changes][array-changes] as a fetch does: after a store, another
+    process's write or `invalidate`, the batches that were read ahead are read again. So a loop that
+    stores to its array at every step gets right values, but no read-ahead.
+
+    Shards and chunked arrays are checked as a batch is read, and not again as it is yielded, which
+    would cost almost as much as the read. A region or a raw drive cannot show another process's
+    write. If you change one of these during a loop, call the array's `invalidate`.
     """
 
     def __init__(

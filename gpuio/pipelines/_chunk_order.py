@@ -1,4 +1,25 @@
-"""The shuffled order of a chunked array. docs/chunked.md defines it, and it never changes."""
+"""A chunked array is shuffled by its chunks, and then the rows of a window of chunks are mixed.
+
+The order does not depend on `size` or `world_size`, and is the same in every release. `P(n, k)` is
+[the shuffled order][shuffled-order] of `n` items for the given `seed`, with `epoch + k * 2**64` as
+the epoch.
+
+1. A *block* is the `r` rows of one chunk along the first axis. Rows at either end that fill no
+   block are *loose*. In a view, `r` is a stored block's size over the distance between the view's
+   rows, rounded down, and at least 1. Of several chunked arrays, the first with the largest `r`
+   decides. A block's size is that of its decoded rows, summed over the chunked arrays.
+2. Put the `b` blocks in the order `P(b, 0)`. Let `m` be the largest power of two of blocks that fit
+   in 256 MiB, or 1. While more than `m` blocks are left, cut a *window* of `m` off the front. That
+   gives `w` windows.
+3. A window has `r` turns, in each of which its blocks give one row each. In turn `t`, the block at
+   place `i` of the `b` gives its row `P(r, 1)[(t + P(b * r, 2)[i]) % r]`.
+4. The *rest* is the rows of the blocks that are left, and then the loose rows, ascending. Its `n`
+   rows come in the order `P(n, 3)`, after `P(w + 1, 4)[0]` of the windows.
+
+The ranks take the order's rows round-robin. So a window's chunk is decoded by
+`world_size / gcd(world_size, m)` ranks, which is just one if `world_size` is a power of two up to
+`m`. Every rank decodes the rest.
+"""
 
 import numpy as np
 from numpy.typing import NDArray

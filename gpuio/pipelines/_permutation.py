@@ -1,4 +1,14 @@
-"""A keyed permutation that takes no memory. docs/pipelines.md defines it, and it never changes."""
+"""A shuffled epoch of `n` rows has the same order in every release.
+
+The order is a keyed permutation, which takes no memory for each row. The row at position `p` is:
+
+1. Let `w = isqrt(n - 1) + 1` and `sides = (ceil(n / w), w)`. The eight keys are the little-endian
+   64-bit words of BLAKE2b-512 of the text `"{seed} {epoch} {n}"`.
+2. Let `h = divmod(p, w)`. For each key `i` from 0, with `a = i % 2`, and modulo 2⁶⁴:
+   `x = (h[1 - a] + key) * 0xBF58476D1CE4E5B9`, then `x = (x ^ x >> 32) * 0x94D049BB133111EB`, and
+   `h[a] = (h[a] + ((x >> 32) * sides[a] >> 32)) % sides[a]`.
+3. Let `p = h[0] * w + h[1]`. If that is `n` or more, go back to step 2. Otherwise it is the row.
+"""
 
 import hashlib
 import math

@@ -1,4 +1,20 @@
-"""The base class of streams and batches."""
+"""A pipeline is an iterable whose reads run ahead of its loop.
+
+Use `async for`, or `for` if the context is blocking. These rules hold for streams and for batches.
+
+- Each loop is a new pass. It keeps `depth` reads ahead, and then waits for you.
+- Leaving the loop stops the IO. If you hold the iterator itself, drop it, or call `close()` or
+  `aclose()` on it or on the pipeline.
+- A failed read is raised when the loop gets to its item. It ends the pass, as a cancel does.
+- What is yielded is yours: keep it, or use it on any GPU stream. GPU memory that you drop is reused
+  only once all the work that the GPU had then is done, and not during the capture of a CUDA graph.
+  While over 1 GiB is waiting for that, the pipeline waits too.
+- `priority` and `user_data` go to every request. `timeout` and `deadline` are for the whole
+  pipeline, and a timeout counts from the call that made it.
+- `next()` raises `RuntimeError` where it could never return: in a callback of the context, on an
+  async pipeline, and in a child that was forked after the iterator was made. That child may begin a
+  new loop.
+"""
 
 import abc
 import math

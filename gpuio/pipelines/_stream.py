@@ -84,14 +84,22 @@ class Stream(Pipeline[Chunk]):
 
     The loop raises a source's error, such as FileNotFoundError, only when it gets to that source.
     It raises DeadlineError once the stream's deadline has passed. If the sources were given as an
-    iterator, a second loop raises RuntimeError.
+    iterator, a second loop raises RuntimeError. An error from that iterator is raised after the
+    chunks of the sources before it.
+
+    No chunk spans two sources, and an empty source has none. A stream stays on a file that is
+    replaced after it was opened. Whatever its `depth`, it holds at most 128 files open, and no more
+    than one for every 32 descriptors that the process may have.
 
     A malformed source in a list raises from `Context.stream`. In an async context that holds for
-    the first 256, and the loop checks the others before it reads anything.
+    the first 256, and the loop checks the others before it reads anything. A list's relative paths
+    mean what they did at the call.
 
     Example:
-        async for chunk in ctx.stream(["a.bin", "b.bin"], chunk_bytes="16MiB"):
-            print(chunk.source, chunk.offset, len(chunk.data))
+        ```python
+        stream = ctx.stream("data.bin", chunk_bytes="512KiB")
+        assert [chunk.offset async for chunk in stream] == [0, 524288]
+        ```
     """
 
     def __init__(

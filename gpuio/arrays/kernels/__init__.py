@@ -3,6 +3,7 @@
 A view borrows *frames* from the cache, each of which holds one page of the array. The kernels keep
 the page table themselves (gpuio/include/gpuio/detail). A warp that misses posts a *fault* in a slot
 of the fault queue, which is pinned host memory, and the host answers with the page.
+The warp copies that in itself, because a CUDA call by the host might wait for that very kernel.
 
 This package may import what `gpuio.arrays` may, and any module of that package but `_array`.
 
@@ -39,6 +40,8 @@ def get_include() -> str:
     """Return the folder in which a compiler finds `<gpuio.h>` and `<gpuio/device.cuh>`.
 
     Example:
-        kernel = cupy.RawKernel(source, "sum", options=(f"-I{gpuio.get_include()}",))
+        ```python
+        options = (f"-I{gpuio.get_include()}",)  # For cupy.RawKernel, or for nvcc.
+        ```
     """
     return str(Path(__file__).parents[2] / "include")

@@ -18,14 +18,43 @@ class KernelView(np.ndarray[Any, Any]):
     """The argument for a kernel that takes a `gpuio::array`. `Array.kernel_view` returns one.
 
     It is valid only while it is entered: by `with` in a blocking context, or else by `async with`.
-    Any number of kernels, on any streams, may use it meanwhile. It can be entered again later.
+    Any number of kernels, on any streams, may use it meanwhile. A page stays on the GPU from one
+    kernel to the next, but the view starts empty each time that it is entered. After it has ended,
+    CuPy refuses to launch with it. A copy of it, as in a CUDA graph, is then a dangling pointer.
 
     It is a NumPy array of one record, because CuPy passes those to a kernel by value. A launcher in
     C++ takes `view.ctypes.data` as a pointer to a `gpuio::array`.
 
+    Only the bytes that a kernel stored are written, when their page is evicted or the view ends. So
+    other writers of the same pages lose nothing, but many short stores with gaps make as many
+    writes. A writable view keeps a ninth of its memory for noting those bytes. The stores are
+    durable after the array's `sync` or close.
+
+    The file is checked when the view is entered and when it is left. In between, the view stays on
+    a file that is replaced, and it and other users of the file may or may not see each other's
+    writes. Once it has ended, every array of the context sees its stores.
+
+    The first failure ends every wait. Elements that cannot be had are then zeros, and nothing more
+    is written, so no value that was computed from those zeros reaches the view's file. Only the
+    stores that had been evicted by then are in the file. The array stays usable, and other views go
+    on, so a kernel that stores to one view what it read from another should ask `failed()` first.
+
+    A local file's faults are served by the native engine's threads, whatever `engine` is. They run
+    no Python and make no CUDA call, so they go on even if the application holds the GIL or the
+    driver. Any other source's faults are urgent requests, which need the GIL. In an async context
+    those go to a blocking context of the view's own, which opens the source again, so the loop may
+    block meanwhile. If the source is on a GPU that is full or held up, they time out.
+
+    A view has 4.5 MiB of pinned memory, and a thread that polls. The thread spins for 2 ms after a
+    fault, and then sleeps for up to 0.25 ms at a time. During a burst of faults on a cached local
+    file, up to `threads` more threads poll, each with a descriptor.
+
     Example:
+        <!-- not run: it needs a GPU -->
+        ```python
         async with data.kernel_view(cache_bytes="256MiB") as view:
             kernel(grid, block, (view, ids, out))
+        ```
     """
 
     _array: ArrayState
@@ -88,6 +117,8 @@ class KernelView(np.ndarray[Any, Any]):
     ) -> None:
         """Wait for all the GPU's work so far, write the kernels' stores back, and end the view.
 
+        The wait is that of `cudaDeviceSynchronize`. Closing the array or its context does the same.
+
         If Ctrl-C or a cancel ends the block, further faults are refused, so that the kernels end
         soon, and none of the errors below is raised. Any other exception lets the kernels finish,
         and keeps their stores.
@@ -95,11 +126,13 @@ class KernelView(np.ndarray[Any, Any]):
         Raises:
             IndexError: A kernel's index or range was out of bounds.
             io.UnsupportedOperation: A kernel stored to a read-only array.
-            DeadlineError: A kernel waited longer than the view's `timeout` for a page.
+            DeadlineError: A kernel waited longer than the view's `timeout` for a page. Its time in
+                the queue, behind warps that are being served, does not count.
             ShortReadError: The file has been cut short.
             UnavailableError: A kernel was compiled with another version of the header.
             OSError: A read or write failed. It is ESTALE if kernels stored to a file that has been
-                replaced, or may have read two versions of one that another process wrote to.
+                replaced, or may have read two versions of one that another process wrote to. Such
+                a write is noticed only if no view of the context stored to that file.
         """
         self._leave(abandon := _is_interruption(error))
         self._raise_failure(abandon)

@@ -1,8 +1,9 @@
 """Many sources as one array, which is their rows one after another.
 
-A fetch cuts its pieces at the ends of the shards, and reads each shard in one of two ways. Local
-files are read as a *set*, which the transport opens and closes as it goes, and are checked for
-changes afterwards. Any other shard, and one that has changed, is opened as an array's file is.
+The opening records the settled revision of each local shard as a *known file*. A fetch cuts its
+pieces at the ends of the shards, and reads each shard in one of two ways. Known files are read as a
+*set*, which the transport opens and closes as it goes, and their revisions are checked afterwards.
+Any other shard, and one that has changed, is opened as an array's file is.
 This package may import what `gpuio.arrays` may.
 
     _storage    `Shards`: the opening, and the fetches

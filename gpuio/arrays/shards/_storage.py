@@ -1,4 +1,17 @@
-"""The storage of an array whose rows are those of many sources, one after another."""
+"""A list of sources opens as one read-only array, which has their rows one after another.
+
+- Shards may have any lengths, any transports, and any formats but zarr and HDF5. One that differs
+  from the first in its dtype or its other axes is a `FormatError` that names it. One with no rows
+  always fits.
+- The opening visits every shard. At most 128 then stay open, and no more than one for every 32
+  descriptors that the process may have. The others are opened when they are read, which fails if
+  they have been removed. Objects in buckets all stay open, and so stay on their versions.
+- Only open shards are cached. If there are more local files than that, they are read through the
+  page cache alone.
+- A fetch sees changes, and never mixes two versions of one shard. A shard whose shape has changed
+  is a `FormatError`, and one that never stops changing is `ESTALE`.
+- Shards have no kernel view.
+"""
 
 import contextlib
 import errno

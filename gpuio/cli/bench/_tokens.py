@@ -27,9 +27,9 @@ async def windows_over_shards(fixture: BenchFixture, results: RowResults) -> Non
     """Read a shuffled epoch of windows from 256 shards, and the same from one file.
 
     A window is 2,049 uint16, and a batch has 64. The data is up to 2 GiB, in the page cache. Whole
-    epochs of `gpuio.batches` are timed, and the last batch of each is verified. The batches of shards
-    are read in groups of up to 64 MiB, and those of the one file in groups of up to 16 MiB, which
-    favours the shards.
+    epochs of `gpuio.batches` are timed, and the last batch of each is verified. The batches of
+    shards are read in groups of up to 64 MiB, and those of the one file in groups of up to 16 MiB,
+    which favours the shards.
     """
     count = min(fixture.size, MAX_TOKEN_BYTES) // (2 * WINDOW * SHARDS) * SHARDS
     windows = np.memmap(fixture.path, np.uint16, "r", shape=(count, WINDOW))
@@ -87,9 +87,9 @@ async def in_a_dataloader(fixture: BenchFixture, results: RowResults) -> None:
 
     Batches have 64 random rows, of 512 B or 4 KiB, and there are 0 or 2 forked workers. Each of the
     two is the dataset *itself*, and is then indexed *row by row* from a Dataset that has only
-    `__getitem__`. The time of 255 batches is taken, after a first one during which the workers start.
-    The array checks its file at every call, as it does by default. The memmap checks nothing, and
-    its rows are views, which only the DataLoader copies.
+    `__getitem__`. The time of 255 batches is taken, after a first one during which the workers
+    start. The array checks its file at every call, as it does by default. The memmap checks
+    nothing, and its rows are views, which only the DataLoader copies.
     """
     torch: Any = importlib.import_module("torch")
     count = max(results.scale(fixture, LOADER_BATCHES, "batches", 1024 * MiB), 2)

@@ -14,8 +14,18 @@
 
 namespace gpuio {
 
-// The array's bytes as a flat row of T, which may be any plain type. A use of an element that is
-// not on the GPU waits until the host has read its page.
+// The array's bytes as a flat row of T, in C order. T may be any plain type, such as float4 or a
+// struct, and is not checked against the dtype. A negative index is out of range.
+//
+// A use of an element that is not on the GPU is a fault, and waits until the host has read its page
+// of 4 KiB. A warp takes its faults one at a time, and warps that miss the same page share a read.
+// The active lanes copy a page together, so a fault in one thread alone is slower. A fault needs
+// about 50 registers, and more for a large T. If a large block then fails to launch, use
+// __launch_bounds__.
+//
+// Each use of an element pins its page, unless the whole array fits in the view. `read` and `write`
+// pin each page once, so they are quicker for rows. Threads see each other's stores as they do in
+// ordinary memory, after a barrier or a fence.
 //
 // A failed read, an index out of range or a timeout fails the view. After that, elements that are
 // not on the GPU read as zeros, and nothing more is written to the file. Leaving the view's `with`
@@ -29,7 +39,8 @@ template <class T> class array {
     // ending.
     __device__ bool failed() const { return !view_.state || detail::has_failed(view_.state); }
 
-    // Return an element. The result is const, so that `data[i] = x` does not compile: use `store`.
+    // Return an element, of up to 128 bytes. The result is const, so that `data[i] = x` does not
+    // compile: use `store`.
     __device__ const T operator[](long long index) const {
         T value = T();
         auto load = [&](unsigned frame, unsigned at, unsigned done, unsigned bytes) {
@@ -41,7 +52,7 @@ template <class T> class array {
         return check_access(index, 1, false) && for_each_part(index, load) ? value : T();
     }
 
-    // Set an element. The view must be writable.
+    // Set an element. The array needs the mode "r+" or "w+".
     __device__ void store(long long index, const T &value) const {
         if (!check_access(index, 1, true)) return;
         for_each_part(index, [&](unsigned frame, unsigned at, unsigned done, unsigned bytes) {

@@ -19,7 +19,8 @@ from tests.support import ROOT, run_python
 pytestmark = pytest.mark.frameworks
 
 EXAMPLE = runpy.run_path(ROOT / "examples/graph_search.py")
-MANUAL = re.findall(r"```cpp\n(.*?)```", (ROOT / "docs/kernels.md").read_text(), re.S)
+GUIDE = (ROOT / "docs/guides/read-from-a-kernel.md").read_text()
+MANUAL = re.findall(r"```cpp.*?\n(.*?)```", GUIDE, re.S)
 SOURCES = {"tests": SOURCE, "example": EXAMPLE["KERNEL"], "bench": _kernels.SOURCE}
 SOURCES["manual"] = "\n".join(MANUAL)
 INCLUDE = f"-I{gpuio.get_include()}"
