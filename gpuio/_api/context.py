@@ -865,6 +865,7 @@ class Context(BaseContext):
         """Open a source as an array whose bytes are fetched, and cached, as they are indexed.
 
         Only a header is read now. If the opening is cancelled, the array is closed again.
+        [`gpuio.open`][gpuio.open] takes the same arguments, and says what each format needs.
 
         Args:
             source: The path or URI of raw bytes, or of a .npy, safetensors, .pt or GGUF file.
@@ -894,8 +895,11 @@ class Context(BaseContext):
             OSError: The source cannot be opened. For the other errors, see `Context.read`.
 
         Example:
+            ```python
             async with ctx.array("features.npy") as features:
                 rows = await features.fetch([7, 99])
+            assert rows.shape == (2, 64)
+            ```
         """
         return Array(
             ContextReference(self),
@@ -941,14 +945,16 @@ class Context(BaseContext):
             timeout, deadline: As for `Context.read`, but for the whole stream, from this call on.
 
         Returns:
-            A `Stream` of `Chunk`s. Use `async for`, or in a blocking context `for`.
+            A [`Stream`][gpuio.Stream] of `Chunk`s. Use `async for`, or in a blocking context `for`.
 
         Raises:
             ValueError: An argument is bad, or the context is closed.
 
         Example:
-            async for chunk in ctx.stream(paths, chunk_bytes="16MiB"):
-                consume(chunk.data)
+            ```python
+            async for chunk in ctx.stream(["data.bin", "features.npy"], chunk_bytes="256KiB"):
+                assert len(chunk.data) <= 256 * 1024
+            ```
         """
         self._check_open()
         placement = Placement.choose(framework, device, self._dispatcher.options.device)
