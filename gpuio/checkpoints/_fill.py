@@ -1,4 +1,4 @@
-"""How the tensors of one file reach their destinations. Results are in C's order and native bytes.
+"""A load reads each tensor into its destination. A new array has C's order and native byte order.
 
 A tensor whose bytes can lie in its destination as they do in the file is read straight there, by
 GPUDirect Storage where that works. Casts, transposes and big-endian data go through the host, in

@@ -1,4 +1,4 @@
-"""Which tensor of a file belongs in each array of `into`.
+"""A load decides by paths, and then by names, which tensor belongs in each array of `into`.
 
 A tensor's name is its path in the state, joined with dots, so `{"a.b": x}` and `{"a": {"b": y}}`
 would have the same one. A file tells them apart with a suffix such as `~1`, which depends on the

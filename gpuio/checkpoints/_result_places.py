@@ -1,4 +1,4 @@
-"""The framework and the device of each new array of a load.
+"""A load chooses a framework and a device for each new array.
 
 The memory comes from that framework, on the caller's current stream. The tensors of most files all
 go to `framework` and `device`, or else to the context's defaults. That includes a *plain* state,
