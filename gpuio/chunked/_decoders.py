@@ -7,7 +7,6 @@ between two tiles. But a small read, and the end of a long one, still use every 
 
 import collections
 import functools
-import queue
 import sys
 import threading
 from collections.abc import Callable
@@ -40,9 +39,9 @@ class DecoderThreads:
         self._lock = threading.Lock()
         self._waiting = collections.deque[TileJob]()
         self._running: list[TileJob] = []
-        self._threads = self._idle = 0
-        self._wakeups = queue.SimpleQueue[bool]()
-        """Each item wakes one idle thread, and says whether that is to go on."""
+        self._threads, self._is_closed = 0, False
+        self._idle: list[threading.Lock] = []
+        """Each idle thread waits to acquire one of these. The last has the warmest caches."""
         self._stagings = collections.defaultdict[int, list[TileStaging]](list)
         """The idle ones of each GPU. A thread makes one only if there is none."""
 
@@ -51,14 +50,14 @@ class DecoderThreads:
         wanted = max(min(job.unclaimed(), job.work_bytes // MIN_SHARE_BYTES), 1)
         with self._lock:
             self._waiting.append(job)
-            woken = min(wanted, self._idle)
-            started = min(wanted - woken, self._limit - self._threads)
             if sys.is_finalizing():  # The other threads never run again, so the pool uses this one.
-                woken, started = 0, 1
-            self._idle -= woken
+                started = 1
+            else:
+                while wanted and self._idle:
+                    self._idle.pop().release()
+                    wanted -= 1
+                started = min(wanted, self._limit - self._threads)
             self._threads += started
-        for _ in range(woken):
-            self._wakeups.put(True)
         for _ in range(started):
             serve = functools.partial(self._serve, threading.get_ident())
             self._runtime.run_in_thread(serve, self._pool)
@@ -73,26 +72,28 @@ class DecoderThreads:
     def close(self) -> None:
         """Let each thread end as soon as it has nothing to do."""
         with self._lock:
-            idle, self._idle = self._idle, 0
-        for _ in range(idle):
-            self._wakeups.put(False)
+            self._is_closed = True
+            while self._idle:
+                self._idle.pop().release()
         self._pool.close()
         self._stagings.clear()
 
     def _serve(self, starter: int) -> None:
         # A simulator makes this call on the starter's own thread, which must not wait here.
         may_linger = threading.get_ident() != starter
+        wakeup = threading.Lock()
+        wakeup.acquire()
         while True:
             with self._lock:
                 if not (job := self._choose()):
-                    if not may_linger:
+                    if self._is_closed or not may_linger:
                         self._threads -= 1
                         return
-                    self._idle += 1
+                    self._idle.append(wakeup)
             if job:
                 self._work_on(job)
             else:
-                may_linger = self._wait()
+                may_linger = self._wait(wakeup)
 
     def _choose(self) -> TileJob | None:
         """Under the lock: return the tile that this thread is to work on, if there is one."""
@@ -120,16 +121,15 @@ class DecoderThreads:
         assert job.on_done
         job.on_done()
 
-    def _wait(self) -> bool:
+    def _wait(self, wakeup: "threading.Lock") -> bool:
         """Wait as an idle thread. Return False if the wait has ended for lack of work."""
-        try:
-            return self._wakeups.get(timeout=LINGER_S)
-        except queue.Empty:
-            with self._lock:
-                if self._idle:
-                    self._idle -= 1
-                    return False
-            return self._wakeups.get()  # Another thread is about to put this one's item.
+        if wakeup.acquire(timeout=LINGER_S):
+            return True
+        with self._lock:
+            if wakeup.acquire(blocking=False):  # It was woken just as the time ran out.
+                return True
+            self._idle.remove(wakeup)
+            return False
 
 
 def _unclaimed(job: TileJob) -> int:
