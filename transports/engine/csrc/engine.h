@@ -53,6 +53,7 @@
 enum {
     /* Direct IO is aligned to this, which suits sectors of 512 B and of 4 KiB alike. */
     BLOCK_BYTES = 4096,
+    HUGE_PAGE_BYTES = 2 << 20,
     CHUNK_BYTES = 2 << 20,
     /* This is also the size of a worker's bounce buffer. */
     MAX_CHUNK_BYTES = 8 << 20,
@@ -259,6 +260,7 @@ typedef struct Worker {
     Ring *ring;       /* This and `bounce` are made when they are first needed. */
     bool ring_refused;
     char *bounce;
+    bool has_huge_bounce; /* The kernel has been asked to put `bounce` on huge pages. */
     /* One batch is read from the file while the one before it, `in_flight`, is on the bus. */
     Batch batches[2], *in_flight;
 } Worker;

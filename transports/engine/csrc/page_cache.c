@@ -23,8 +23,7 @@ enum { CACHESTAT = 451 };
 
 enum {
     CACHE_SAMPLES = 8,
-    MINCORE_PAGES = 512,       /* One call of mincore covers this many pages. */
-    HUGE_PAGE_BYTES = 2 << 20, /* A file's last page may be this large, and extend past its end. */
+    MINCORE_PAGES = 512, /* One call of mincore covers this many pages. */
 };
 
 typedef enum { UNKNOWN = -1, NOT_CACHED, CACHED } Residency;
@@ -58,6 +57,7 @@ static void map_probe(File *file, const struct stat *now) {
     bool reopens = file->cache_kind == OVERLAY_CACHE && has_changed(now, &file->stat);
     int fd = reopens ? reopen(file->fd, O_RDONLY | O_NONBLOCK) : file->fd;
     if (fd < 0) return;
+    /* A file's last page may be a huge one, and extend past its end. */
     size_t past_the_end = roundup((size_t)now->st_size, HUGE_PAGE_BYTES);
     probe->map_bytes = past_the_end + getpagesize();
     char *map = mmap(NULL, probe->map_bytes, PROT_NONE, MAP_PRIVATE, fd, 0);

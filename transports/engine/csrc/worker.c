@@ -5,11 +5,12 @@
 #include <fcntl.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/mman.h>
 
 #include "engine.h"
 
 /* Copying a piece of up to this size costs less than an operation of direct IO does. */
-enum { MAX_JOINED_PIECE_BYTES = 16 << 10 };
+enum { MAX_JOINED_PIECE_BYTES = 32 << 10 };
 
 static void fail(Batch *batch, int status) {
     FOR_EACH_PIECE(piece, batch) {
@@ -75,7 +76,13 @@ static void set_piece_memory(Batch *batch, char *memory) {
 }
 
 bool worker_allocate_bounce(Worker *worker) {
-    return worker->bounce || (worker->bounce = aligned_alloc(BLOCK_BYTES, MAX_CHUNK_BYTES));
+    return worker->bounce || (worker->bounce = aligned_alloc(HUGE_PAGE_BYTES, MAX_CHUNK_BYTES));
+}
+
+/* A disk takes only so many separate pages in one request, so bulk direct IO wants huge pages. */
+static void advise_huge_bounce(Worker *worker) {
+    if (!worker->has_huge_bounce) madvise(worker->bounce, MAX_CHUNK_BYTES, MADV_HUGEPAGE);
+    worker->has_huge_bounce = true;
 }
 
 Ring *worker_ring(Worker *worker, Batch *batch, RingKind kind) {
@@ -228,6 +235,7 @@ static int move_on_host(Worker *worker, Batch *batch, bool must_bounce) {
         piece->memory = (char *)piece->address;
         if (!must_bounce && !needs_bounce(batch, piece, file_bytes)) continue;
         if (!worker_allocate_bounce(worker)) return ENOMEM;
+        if (batch->direct && !batch->urgent) advise_huge_bounce(worker);
         piece->memory = worker->bounce + piece->at;
         if (batch->write) memcpy(piece->memory, (char *)piece->address, piece->bytes);
     }
