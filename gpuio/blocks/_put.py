@@ -156,22 +156,25 @@ class Put:
 async def _write_rows(op: Operation, tier: Tier, new: Records, memory: BlockMemory) -> None:
     """Write blocks and their trailers to the slots that the records name. Set their checksums."""
     offsets, format_ = tier.offsets_of(new), tier.format
-    unwritten: list[Transfer] = []
+
+    async def finish(crcs: Checksums, unwritten: list[Transfer]) -> None:
+        new["checksum"] = checksums_of(new["digest"], crcs)
+        if format_.trailer_bytes:
+            trailers = crcs if tier.has_zero_padding else _padded(crcs, format_.trailer_bytes)
+            starts = offsets + format_.block_bytes
+            unwritten += BlockMemory.of_rows(trailers).transfers(True, starts)
+        if unwritten:
+            await tier.write(op, new, unwritten)
+
     if tier.needs_checksums_first:
-        crcs, unwritten = await memory.crcs(op), memory.transfers(True, offsets)
+        await finish(await memory.crcs(op), memory.transfers(True, offsets))
     elif memory.is_on_host():
         await tier.write(op, new, rows := memory.transfers(True, offsets, with_crcs=True))
-        crcs = await memory.crcs(op, rows)
-    else:  # The kernel computes the checksums while the rows are on the bus.
+        await finish(await memory.crcs(op, rows), [])
+    else:  # The checksums are computed and written while the rows are on the bus.
         async with OperationGroup(op, tier.operations) as group:
             group.start(op.verb, (), tier.write, new, memory.transfers(True, offsets))
-            crcs = await memory.crcs(op)
-    new["checksum"] = checksums_of(new["digest"], crcs)
-    if format_.trailer_bytes:
-        trailers = crcs if tier.has_zero_padding else _padded(crcs, format_.trailer_bytes)
-        unwritten += BlockMemory.of_rows(trailers).transfers(True, offsets + format_.block_bytes)
-    if unwritten:
-        await tier.write(op, new, unwritten)
+            await finish(await memory.crcs(op), [])
 
 
 def _padded(crcs: Checksums, nbytes: int) -> NDArray[np.uint8]:

@@ -102,7 +102,9 @@ async def test_a_served_folder_is_cut_to_a_smaller_capacity(ctx, cache, remote, 
     assert len(list(tmp_path.glob("*/*"))) == 3 + 1
 
 
-async def test_a_full_disk_evicts(ctx, cache, tmp_path, limit_file_size):
+@pytest.mark.parametrize("on_gpu", [False, True])
+async def test_a_full_disk_evicts(ctx, tmp_path, limit_file_size, on_gpu):
+    cache = Cache(32, (4 * KiB, 200), on_gpu)
     async with cache.open(ctx, {tmp_path: 100}) as store:
         limit_file_size(6 * cache.slot_bytes + 1000)
         assert await cache.put(store, range(10)) == 6
