@@ -38,6 +38,17 @@ used = re.findall(r"(?<![\w.])(errno|fcntl|mmap|os|resource|select|signal|socket
 print(sorted({pair for pair in used if not hasattr(__import__(pair[0]), pair[1])}))
 """
 
+HAS_A_SHARED_LIBRARY = """
+import glob, sysconfig
+print(bool(glob.glob(sysconfig.get_config_var("LIBDIR") + "/libpython3.*.so.1.0")))
+"""
+
+JOIN_THIS_PYTHON = """
+import ctypes, gpuio.capi
+library, context = ctypes.CDLL(gpuio.capi.LIBRARY), ctypes.c_void_p()
+print(library.gpuio_init(ctypes.byref(context), None), library.gpuio_finalize(context))
+"""
+
 READ_WITHOUT_THE_SYSTEMS_LIBCURL = """
 import sys, zlib, gpuio
 from gpuio.transports.objects import _libcurl
@@ -151,7 +162,12 @@ def expect_the_main_job(path, content, https, examples):
 
         script = 'eval "cc checksum.c $("$GPUIO" config) -o checksum"'
         shell(script, examples, GPUIO=programs / "gpuio")
-        assert run(examples / "checksum", path).endswith(f"whose sum is {content.sum()}")
+        assert run(python, "-c", JOIN_THIS_PYTHON) == "0 0"
+        # From 3.15 on, conda's Python comes without its shared library.
+        if run(python, "-c", HAS_A_SHARED_LIBRARY) == "True":
+            assert run(examples / "checksum", path).endswith(f"whose sum is {content.sum()}")
+        else:
+            assert "install libpython3." in run(examples / "checksum", path, status=1)
 
     return expect
 

@@ -77,8 +77,8 @@ static int start(const char *chosen) {
         return fail(ELIBBAD, "this program is linked to Python %.*s, but %s is %.*s",
                     (int)strcspn(py.Py_GetVersion(), " "), py.Py_GetVersion(), executable, digits, version);
     if (!is_loaded && !*python_info.library)
-        return fail(ELIBACC, "%s has no shared library: install libpython%.*s, or use a Python that "
-                    "was built with --enable-shared", executable, digits, version);
+        return fail(ELIBACC, "%s has no shared library: install libpython%.*s, or conda's libpython, "
+                    "or use a Python that was built with --enable-shared", executable, digits, version);
     if (!is_loaded) {
         void *library = dlopen(python_info.library, RTLD_NOW | RTLD_GLOBAL);
         if (!library || !fill_table(library)) return fail(ELIBACC, "%s", dlerror());
