@@ -97,8 +97,11 @@ async def in_a_dataloader(fixture: BenchFixture, results: RowResults) -> None:
     async def rate_of(dataset: Any, workers: int, expected: Any) -> float:
         """Return the rows per second, leaving out the first batch, while workers start."""
         order = fixture.random.integers(0, len(dataset), count * BATCH_ROWS).tolist()
+        # A row's process is spawned, and so by default would its workers be. Each would then get a
+        # pickled copy of the memmap's values, and no mapping.
+        start = "fork" if workers else None
         loader = torch.utils.data.DataLoader(
-            dataset, BATCH_ROWS, sampler=order, num_workers=workers
+            dataset, BATCH_ROWS, sampler=order, num_workers=workers, multiprocessing_context=start
         )
         batch = next(batches := iter(loader))
         started = time.perf_counter()
