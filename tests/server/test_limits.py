@@ -191,7 +191,10 @@ def test_the_frames_of_version_2_stay_as_they_are():
     assert frame.encode().hex(" ", -8) == (
         "1083020002000000 0100000000000000 0200000000000000 0300000000000000 0400000000000000 7800"
     )
-    assert list(Kind) == [*range(1, 5), *range(8, 13), *range(16, 30)]
+    # A kind may be added only if it is sent just to peers that offer it by a flag, as this one is.
+    assert (Kind.END_SESSION, wire.Flag.ENDS_SESSIONS) == (13, 0x20)
+    required = [kind for kind in Kind if kind is not Kind.END_SESSION]
+    assert required == [*range(1, 5), *range(8, 13), *range(16, 30)]
 
 
 async def test_clients_that_do_not_read_or_write_hold_little_and_hold_up_nobody(
