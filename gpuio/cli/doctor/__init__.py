@@ -74,7 +74,7 @@ def configure(parser: _arguments.CommandParser) -> None:
             "gpuio doctor": "this machine, and this folder",
             "gpuio doctor /data --require gds": "exit with 1 unless GDS works there",
             "gpuio doctor rdma://server/x.bin": "the way to a server",
-            "gpuio doctor s3://bucket/": "which identity, region and endpoint, and what fails",
+            "gpuio doctor s3://bucket/": "which identity, and what fails",
             "gpuio doctor --require gpu,rdma --json": "for a cluster's health check",
         },
     )
