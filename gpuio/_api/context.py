@@ -992,7 +992,8 @@ class Context(BaseContext):
 
         Names, shapes and dtypes are checked before any array of `into` changes. After a later
         failure, or a cancel, the content of those arrays is unspecified. Nothing in a file is ever
-        run. The reference on models has the rules for folders, `into`, dtypes and memory.
+        run. There are further rules for [sources][load-sources], [folders][model-folders],
+        [`into`][loading-in-place] and [memory][load-memory].
 
         Args:
             source: A .npy, .npz, safetensors or GGUF file, one of `torch.save`, an index of
@@ -1126,8 +1127,9 @@ class Context(BaseContext):
         A task that is cancelled while it awaits the save first waits for the save to finish.
 
         The call takes the state apart, so everything but the tensors' bytes may change as soon as
-        it returns. A context's saves to one file take effect in the order of their calls. The
-        reference on models says what a state may hold, and has the rules for shards and drives.
+        it returns. A context's saves to one file take effect in the order of their calls. There are
+        further rules for [what a state may hold][nested-state], [shards][sharded-saves] and
+        [drives][saving-in-place].
 
         Args:
             target: The path or URI to write to. With the suffix .pt or .pth, the file is as
