@@ -34,7 +34,7 @@ def lack(request, tmp_path):
     if request.param == "provider":
         return {"FI_PROVIDER": "udp"}, "no tcp provider for 127.0.0.1: unset FI_PROVIDER"
     (tmp_path / "libfabric.so.1").touch()
-    return {"LD_LIBRARY_PATH": str(tmp_path)}, "install libfabric with its headers"
+    return {"LD_LIBRARY_PATH": str(tmp_path)}, "add your cluster's own to LD_LIBRARY_PATH"
 
 
 def test_what_is_missing_here_is_named(source, lack):
