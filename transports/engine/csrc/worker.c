@@ -214,17 +214,14 @@ static bool needs_bounce(const Batch *batch, const Piece *piece, uint64_t file_b
            (!batch->write && piece->offset + piece->bytes > file_bytes);
 }
 
-/* Add the CRC-32 terms of the bytes that have been moved to their job's. Another worker may be
- * doing the same for another part of the same piece. */
-static void add_crc_terms(Batch *batch) {
-    FOR_EACH_PIECE(piece, batch) {
-        Job *job = piece->job;
-        if (!job->crc_terms || !piece->done) continue;
-        uint64_t following = job->ends[piece->index] - (piece->position + piece->done);
-        job->crc_terms[piece->index] ^=
-            device->crc32_term((Crc32Piece){piece->address, piece->done, following});
-        job->crc_bytes[piece->index] += piece->done;
-    }
+/* Add the CRC-32 term of the bytes that have been moved to their job's. Another worker may be doing
+ * the same for another part of the same piece. */
+static void add_crc_term(const Piece *piece) {
+    Job *job = piece->job;
+    uint64_t following = job->ends[piece->index] - (piece->position + piece->done);
+    job->crc_terms[piece->index] ^=
+        device->crc32_term((Crc32Piece){piece->address, piece->done, following});
+    job->crc_bytes[piece->index] += piece->done;
 }
 
 /* Move a batch between a file and a buffer on the host. */
@@ -244,10 +241,11 @@ static int move_on_host(Worker *worker, Batch *batch, bool must_bounce) {
     if (!must_bounce && batch->pieces[0].status == EFAULT &&
         batch->pieces[0].job->file->drive.driver)
         return move_on_host(worker, batch, true);
-    FOR_EACH_PIECE(piece, batch)
+    FOR_EACH_PIECE(piece, batch) {
         if (!batch->write && piece->memory != (char *)piece->address)
             memcpy((char *)piece->address, piece->memory, piece->done);
-    add_crc_terms(batch);
+        if (piece->job->crc_terms) add_crc_term(piece);
+    }
     return 0;
 }
 
