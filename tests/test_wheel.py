@@ -34,7 +34,8 @@ SYSROOT = ROOT / f"build/manylinux/{platform.machine()}-conda-linux-gnu/sysroot"
 NAMES_THAT_THE_PYTHON_LACKS = r"""
 import pathlib, re, gpuio
 source = "".join(file.read_text() for file in pathlib.Path(*gpuio.__path__).rglob("*.py"))
-used = re.findall(r"(?<![\w.])(errno|fcntl|mmap|os|resource|select|signal|socket)\.(\w+)", source)
+modules = "errno|fcntl|mmap|os|resource|select|signal|socket"
+used = re.findall(rf"(?<![\w.])({modules})\.(?!py\b)(\w+)", source)
 print(sorted({pair for pair in used if not hasattr(__import__(pair[0]), pair[1])}))
 """
 

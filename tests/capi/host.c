@@ -146,6 +146,11 @@ static void signals(void) {
     raise(SIGINT);
 }
 
+static void variable(void) {
+    EXPECT(!gpuio_init(&context, NULL));
+    puts(getenv(argument));
+}
+
 static void expect_sigterm_blocked(gpuio_request_t request, int64_t result, void *unused) {
     sigset_t blocked;
     pthread_sigmask(SIG_BLOCK, NULL, &blocked);
@@ -239,6 +244,6 @@ int main(int count, char **arguments) {
 #define CASE(name) if (!strcmp(arguments[1], #name)) return name(), 0;
     CASE(init) CASE(before_init) CASE(again) CASE(threads) CASE(signals) CASE(too_large)
     CASE(dead_server) CASE(forked) CASE(left_open) CASE(with_python) CASE(masks) CASE(daemonic)
-    CASE(folder_as_input) CASE(small_stack)
+    CASE(folder_as_input) CASE(small_stack) CASE(variable)
     return 2;
 }

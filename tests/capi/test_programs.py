@@ -63,6 +63,14 @@ def test_no_handler_mask_or_locale_is_changed_and_ctrl_c_still_kills(request, ho
     )
 
 
+@pytest.mark.parametrize("name", ["PYTHONFAULTHANDLER", "PYTHONDEVMODE"])
+def test_python_does_not_take_the_handlers_of_faults_even_as_it_starts(host, tmp_path, name):
+    report = "import faulthandler; print(faulthandler.is_enabled(), flush=True)"
+    (tmp_path / "sitecustomize.py").write_text(report)
+    output = run(host, "variable", name, PYTHONPATH=str(tmp_path), **{name: "yes"})
+    assert output.splitlines() == ["False", "yes"]
+
+
 def test_a_server_that_dies_is_an_error_and_no_sigpipe(host, path):
     with ServerProcess(path.parent, "--writable") as server:
         run(host, "dead_server", f"{server.url}/{path.name}", PID=str(server.process.pid))

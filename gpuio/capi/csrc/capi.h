@@ -91,7 +91,7 @@ void call_on_suitable_thread(void (*run)(void *), void *argument);
  * program's signals. Returns the mask to restore. */
 sigset_t block_program_signals(void);
 
-/* Initializes Python, and restores any handlers of faults that this replaced. */
+/* Initializes Python without letting it take the program's handlers of faults. */
 void initialize_keeping_handlers(void);
 
 /* Imports Python's signal module without letting it take SIGINT. The caller holds the GIL. */
