@@ -37,10 +37,13 @@ class Source(NamedTuple):
     text: str
     """The source as the user gave it, but with any secret masked. Use it in every message."""
     scheme: str
+    """The URI's scheme. It is "file" for a plain path."""
     host: str
+    """The URI's host, with its port if it has one. It is empty for a plain path."""
     path: str
     """The path, percent-decoded and absolute."""
     options: Mapping[str, str]
+    """The options in the URI's query, by name."""
     root: Root | None = None
     """If given, `path` starts with it and holds no "..", and must not lead out of it."""
     gpu: int | UnavailableError | None = None

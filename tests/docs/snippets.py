@@ -13,7 +13,8 @@ that. The language and the title of a fenced block say what is done with it.
 
 A comment on the line before a block changes that.
 
-    <!-- needs: frameworks -->     It runs only in that make target. `NEEDS` lists them.
+    <!-- needs: frameworks -->     It needs PyTorch or a like library: `make test-frameworks`.
+    <!-- needs: objects -->        It needs s3://my-bucket: `make test-objects`.
     <!-- not run: THE REASON -->   It cannot run in CI, so only its syntax is checked.
     <!-- background: TEXT -->      The command keeps running until the end of the page, and the
                                    next block starts once it has printed that text.
@@ -32,7 +33,7 @@ from pathlib import Path
 
 from tests.support import ROOT
 
-NEEDS = ("frameworks", "objects", "vllm", "lmcache")
+NEEDS = ("frameworks", "objects")
 ONLY_SHOWN = ("text", "toml", "json")
 
 _BLOCK = re.compile(

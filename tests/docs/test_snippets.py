@@ -33,11 +33,10 @@ def groups_to_run(groups, needs):
 
 
 def cases():
-    marks = {None: (), "objects": pytest.mark.objects}
     for path, groups in GROUPS.items():
         for needs in (None, *snippets.NEEDS):
             if chosen := groups_to_run(groups, needs):
-                mark = marks.get(needs, pytest.mark.frameworks)
+                mark = getattr(pytest.mark, needs) if needs else ()
                 yield pytest.param(chosen, needs, id=f"{path}-{needs or 'plain'}", marks=mark)
 
 
@@ -97,9 +96,8 @@ def s3_variables(tmp_path, no_cloud):  # noqa: F811
 @pytest.mark.timeout(600)
 @pytest.mark.parametrize(("groups", "needs"), list(cases()))
 def test_the_snippets_run_and_print_what_is_shown(request, tmp_path, groups, needs):
-    library = "torch" if needs == "frameworks" else needs
-    if needs not in (None, "objects") and not importlib.util.find_spec(library):
-        pytest.skip(f"needs {library}: run `make test-{needs}`")
+    if needs == "frameworks" and not importlib.util.find_spec("torch"):
+        pytest.skip("needs PyTorch: run `make test-frameworks`")
     run(groups, tmp_path, **(request.getfixturevalue("s3_variables") if needs == "objects" else {}))
 
 
