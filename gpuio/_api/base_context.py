@@ -116,6 +116,7 @@ class BaseContext:
                 `GPUIO_TOKEN` is set.
             trusted_network: Whether data may go in the clear, by plain TCP, UCX or libfabric, to
                 the `rdma://` servers that say so too. By default it is encrypted off loopback.
+                On loopback, this lets GPU arrays go by UCX, whose ports every user can reach.
             stores: `S3Settings`, `GoogleSettings` or `AzureSettings`, by a key such as "s3://" for
                 a scheme or "s3://name" for one bucket. The default is each vendor's usual chain.
                 `GPUIO_STORES` holds the same as JSON.

@@ -26,9 +26,10 @@ class Exports:
     authenticated, on the devices of its connection, and close with its session. Meanwhile whoever
     can reach them can connect, which on loopback is every user of the machine.
 
-    - UCX trusts its peer with the process's memory, and a faulty peer can crash the server. On
-      loopback, a client makes such a link by itself when a GPU buffer meets an exposed GPU array.
-      **Unless you trust every client and every user of the machine, pass `--no-ucx`.**
+    - UCX trusts its peer with the process's memory, and a faulty peer can crash the server. So a
+      client makes such a link only if its user has asked for one, by `?via=ucx`, `?use_gdr=true` or
+      a trusted network. On loopback, **ask only if you trust every user of the machine.** A server
+      with `--no-ucx` refuses, whatever its clients ask.
     - Over libfabric, a message lands only under a tag that holds its session's secret, and only the
       bytes of a granted request are ever registered. But a peer can exhaust or crash a provider,
       and on verbs a stranger who guesses a key can read bytes in flight. `--no-libfabric` keeps

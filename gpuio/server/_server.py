@@ -83,8 +83,8 @@ def serve(
             libfabric, for the clients that say so too. The context's option does not count here.
         follow_symlinks: Whether symlinks may lead out of `root`, as those of a Hugging Face
             snapshot do.
-        ucx: Whether clients may use UCX, if it is installed. Its ports authenticate nobody: see
-            [what a client can reach][reach].
+        ucx: Whether clients that ask for UCX may use it, if it is installed. Its ports
+            authenticate nobody: see [what a client can reach][reach].
         libfabric: Whether clients may use libfabric, if gpuio was built with it.
         max_connections: The limit on the connections of all clients together. The default is
             4,096, or half of the limit on open files if that is less.

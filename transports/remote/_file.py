@@ -46,6 +46,7 @@ class RemoteEngines:
             session.is_loopback,
             session.why_encrypted,
             session.security.always_encrypts,
+            session.security.is_trusted,
         )
 
     @cached_property

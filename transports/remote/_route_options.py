@@ -16,11 +16,16 @@ class RouteOptions(NamedTuple):
     | Engine | Path | Taken when |
     |---|---|---|
     | `tcp` | `tls` | Data must be [encrypted][encryption]. Then no other row applies |
-    | `ucx` | `cuda_ipc` | A GPU buffer meets an exposed GPU array, over loopback |
+    | `ucx` | `cuda_ipc` | A GPU buffer meets an exposed GPU array over loopback, if asked for |
     | `ucx` | `rc_mlx5` and its like | Both machines have RDMA, and for GPU memory GPUDirect RDMA |
     | `ucx` | `tcp`, `sysv`, `cma`, ... | Only with `?via=ucx` |
     | `libfabric` | `efa`, `cxi`, `verbs`, `tcp` | Only with `?via=libfabric` |
     | `tcp` | `tcp` | Otherwise, and for many pieces of under 64 KiB |
+
+    UCX's ports [authenticate nobody][reach], so a client never opens them unasked, even on
+    loopback. `?via=ucx` asks for UCX, and so do `?use_gdr=true` and a
+    [trusted network][trusted-networks]. Without any of those, a copy between two processes' GPU
+    arrays goes by TCP, with a reason.
 
     If a new link's first messages do not arrive in three seconds, TCP takes over, with a reason.
     The link is tried again in the background after ten seconds, a minute and ten minutes, and then

@@ -19,6 +19,10 @@ RDMA_TRANSPORTS = ("rc_", "dc_", "ud_", "srd", "efa", "cxi", "verbs")
 """The prefixes of the transports that use an RDMA card: UCX's, and then libfabric's."""
 SHARED_MEMORY_TRANSPORTS = ("xpmem", "knem", "cma")
 NO_GPU = "neither the buffer nor the source is on a GPU"
+UCX_NOT_ASKED_FOR = (
+    "CUDA IPC needs UCX, whose ports any user of this machine can reach: "
+    "if you trust them all, add ?via=ucx"
+)
 
 
 class PeerFeatures(NamedTuple):
@@ -33,6 +37,8 @@ class PeerFeatures(NamedTuple):
     """Why data may not go in the clear, and so by no link. It is None if data may."""
     asks_for_tls: bool = False
     """Whether the URI has `encrypt=true`, so that TLS is no fallback."""
+    is_trusted: bool = False
+    """Whether the client's user has said that the network is trusted."""
 
 
 class TransferTraits(NamedTuple):
@@ -88,6 +94,9 @@ def choose(
             return TCP
     if problem := _why_no_ucx(features):
         return _with_reason(TCP, options, problem, why_no_gdr or problem)
+    # UCX's ports authenticate nobody, so they open only if the user has asked for that.
+    if not (options.via or options.gdr or features.is_trusted):
+        return TCP._replace(reason=UCX_NOT_ASKED_FOR if traits.piece_bytes >= EAGER_BYTES else None)
     if link is None:
         return None
     if isinstance(link, str):

@@ -60,7 +60,7 @@ class FabricBackend(abc.ABC):
 
 
 class _UcxBackend(FabricBackend):
-    """UCX carries bytes by RDMA between machines, and by CUDA IPC within one.
+    """UCX carries bytes by RDMA between machines, and on request by CUDA IPC within one.
 
     **It has not run on an RDMA card, and nor has GPUDirect RDMA.** Verbs have run on Soft-RoCE.
 

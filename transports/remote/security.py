@@ -67,6 +67,9 @@ class Security(NamedTuple):
     If only one end does, bytes go by TLS, whatever `via` and `use_gdr` ask for, and the route's
     reason names the switch. To ask for TLS and have no reason, add `?encrypt=true` or `?via=tcp`.
     The ends learn each other's word through TLS, so they still need OpenSSL and a long token.
+
+    On loopback, the network is every user of the machine. There the client's word is enough: with
+    it, a copy between two processes' GPU arrays takes UCX, as it would with `?via=ucx`.
     """
 
     token: str | None

@@ -79,7 +79,7 @@ async def exposed_array_by_ucx(fixture: BenchFixture, results: RowResults) -> No
     """Read an array that another process has exposed on the same GPU, by CUDA IPC.
 
     The ceiling is bare UCXX. Both make 16 reads at once, and then one alone, which is so short that
-    it mostly times the round trips.
+    it mostly times the round trips. The row asks for UCX by `?via=ucx`, since the default is TCP.
 
     Those round trips are between Python threads of two processes, and one of them opens the array.
     Spinning in place of sleeping has not shortened them.

@@ -87,7 +87,9 @@ def _route_to_a_like_machine(findings: Findings) -> Facts:
     why_not = findings.facts["rdma"]["why_no_ucx"] or "UCX has no verbs transport"
     chosen = _router.choose(
         RouteOptions(None, None),
-        _router.PeerFeatures(features, features, result.get("missing"), is_loopback=False),
+        _router.PeerFeatures(
+            features, features, result.get("missing"), is_loopback=False, is_trusted=True
+        ),
         _router.TransferTraits(on_gpu, False, PROBE_BYTES, False, False, bool(amd_gpu)),
         link or why_not,
     )

@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 import gpuio
+from gpuio.transports.remote import ucx
 from tests import gpu
 from tests.remote import ServerProcess
 from tests.support import KiB, MiB, blank, noise, same, until
@@ -54,6 +55,38 @@ async def test_another_process_s_array_is_read_and_written(ctx, via, here, there
         model[rows], model[0, :7] = model[:50].copy(), 0xEE
         await ctx.read_many(source, out, np.arange(len(model)) * model.shape[1])
         assert same(gpu.fetch(out), model)
+
+
+@pytest.mark.parametrize(
+    ("query", "settings", "is_asked_for"),
+    [
+        ("", {}, False),
+        ("&use_gdr=false", {}, False),
+        ("&trusted=false", {"trusted_network": True}, False),
+        ("&via=ucx", {}, True),
+        ("&use_gdr=true", {}, True),
+        ("&trusted=true", {}, True),
+        ("", {"trusted_network": True}, True),
+    ],
+)
+async def test_ucx_is_opened_between_gpu_arrays_only_if_it_is_asked_for(
+    shm, monkeypatch, query, settings, is_asked_for
+):
+    opened = []
+
+    async def refuse(address):
+        opened.append(address)
+        raise gpuio.UnavailableError("UCX cannot start")
+
+    monkeypatch.setattr(ucx, "why_missing", lambda: None)
+    monkeypatch.setattr(ucx.UcxEndpoint, "open", refuse)
+    async with gpuio.Context(**settings) as ctx, gpuio.serve(ctx, regions=["kv"]) as server:
+        ctx.expose("mem://localhost/kv", gpu.GpuArray(content := noise(MiB)))
+        source, out = f"{server.url}/?region=kv{query}", gpu.GpuArray(blank(MiB))
+        await (request := ctx.read(source, out))
+    assert same(out.get(), content) and request.route.engine == "tcp"
+    assert bool(opened) == is_asked_for
+    assert ("cannot start" if is_asked_for else "add ?via=ucx") in request.route.reason
 
 
 async def test_a_region_has_its_size_and_keeps_it(ctx, regions, via):

@@ -26,6 +26,7 @@ CLUSTER = {
     "theirs": ALL,
     "why_no_ucx": None,
     "is_loopback": False,
+    "is_trusted": True,
     "here_on_gpu": True,
     "there_on_gpu": False,
     "piece_bytes": MiB,
@@ -41,6 +42,7 @@ ONE_CARD = {
     "there_on_gpu": True,
     "transports": ["sysv", "cuda_ipc", "cuda_copy"],
 }
+UNTRUSTED = ONE_CARD | {"is_trusted": False}
 SMALL = {"piece_bytes": 4096, "is_scattered": True}
 EFA = {"via": "libfabric", "transports": ["efa"]}
 NO_CARD = EFA | {"transports": ["tcp"], "here_has_cuda": False, "there_has_cuda": False}
@@ -83,6 +85,14 @@ NO_CARD = EFA | {"transports": ["tcp"], "here_has_cuda": False, "there_has_cuda"
         (ONE_CARD | {"why_no_ucx": "UCXX is not installed"}, "tcp tcp", "not installed"),
         (ONE_CARD | {"transports": ["sysv"]}, "tcp tcp", "no CUDA IPC"),
         (ONE_CARD | {"there_has_cuda": False}, "tcp tcp", "no CUDA support on the server"),
+        (UNTRUSTED, "tcp tcp", "add ?via=ucx"),
+        (UNTRUSTED | {"gdr": False}, "tcp tcp", "add ?via=ucx"),
+        (UNTRUSTED | {"via": "ucx"}, "ucx cuda_ipc", None),
+        (UNTRUSTED | {"gdr": True}, "ucx cuda_ipc", "over loopback"),
+        (UNTRUSTED | {"piece_bytes": 8}, "tcp tcp", None),
+        (UNTRUSTED | {"there_on_gpu": False}, "tcp tcp", None),
+        (UNTRUSTED | SMALL, "tcp tcp", None),
+        (UNTRUSTED | {"why_no_ucx": "UCXX is not installed"}, "tcp tcp", "not installed"),
         (EFA, "libfabric efa+gdr", None),
         (EFA | {"gdr": True}, "libfabric efa+gdr", None),
         (EFA | {"gdr": False}, "libfabric efa+staged", None),
