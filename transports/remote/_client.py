@@ -15,6 +15,7 @@ from gpuio.transports.remote._file import RemoteEngines, RemoteFile
 from gpuio.transports.remote._oneshot_read import try_oneshot_read
 from gpuio.transports.remote._peer import Peer, RemoteName
 from gpuio.transports.remote._rpc import RpcCall
+from gpuio.transports.remote._session import RemoteSession
 from gpuio.transports.remote.addresses import parse_authority
 from gpuio.transports.remote.loops import LoopThread
 from gpuio.transports.remote.security import Security
@@ -33,6 +34,7 @@ class RemoteClient:
         self._host = host
         self._engines = RemoteEngines(host)
         self._targets: dict[str, Target] = {}
+        self._writers: dict[str, set[RemoteSession]] = {}
         self._peers: dict[tuple[str, Security], Peer] = {}
         """Sources that differ in their demands share a server's queue, but not a session."""
         self._default_security = Security(host.options.token, host.options.trusted_network)
@@ -100,7 +102,8 @@ class RemoteClient:
             shared = self._targets.setdefault(
                 target, Target(target, PEER_SMALL_WINDOW_BYTES, PEER_LARGE_WINDOW_BYTES)
             )
-            peer = Peer(shared, *parse_authority(source.host), security, self._thread)
+            writers = self._writers.setdefault(target, set())
+            peer = Peer(shared, *parse_authority(source.host), security, self._thread, writers)
             self._peers[target, security] = peer
         return peer
 

@@ -45,7 +45,13 @@ class Peer:
     """Makes the calls about names, and starts a session whenever one is needed."""
 
     def __init__(
-        self, target: Target, host: str, port: int, security: Security, thread: LoopThread
+        self,
+        target: Target,
+        host: str,
+        port: int,
+        security: Security,
+        thread: LoopThread,
+        writers: set[RemoteSession],
     ):
         self.target = target
         self.thread = thread
@@ -55,8 +61,9 @@ class Peer:
         self._connecting: asyncio.Task[RemoteSession | OSError] | None = None
         self._last_silence: tuple[float, OSError | None] = -math.inf, None
         """When a server that did not answer was last given up on, and with what error."""
-        self._last_writer: bytes | None = None
-        """The ID of the last session that may have asked the server to change something."""
+        self._writers = writers
+        """The sessions that may have asked the server for a change, until it has ended them. The
+        context's peers of one server share this set."""
 
     async def open(self, call: RpcCall, name: RemoteName, mode: Mode, size: int) -> RemoteHandle:
         flags, body = name.flags | wire.OPEN_MODES.index(mode), wire.encode_names(name.text)
@@ -64,7 +71,7 @@ class Peer:
         async def attempt(session: RemoteSession) -> RemoteHandle:
             fabrics = self._fabrics
             if mode is not Mode.READ:
-                await self._end_last_writer(call, session)
+                await self._end_lost_writers(call, session)
             if mode is Mode.PATCH:  # This mode may create the file.
                 call.make_uncancellable()
             frame = call.frame(Kind.OPEN, flags=flags, count=size, body=body)
@@ -92,7 +99,7 @@ class Peer:
     async def change(self, call: RpcCall, kind: Kind, *names: RemoteName) -> None:
         """Make, rename or remove. Once it is sent, the call is neither cancelled nor repeated."""
         session = await self._live_session(call)
-        await self._end_last_writer(call, session)
+        await self._end_lost_writers(call, session)
         call.make_uncancellable()
         await session.request(_frame_with_names(call, kind, *names))
 
@@ -102,17 +109,18 @@ class Peer:
         if self.session:
             self.session.fail(OSError(errno.ESHUTDOWN, "The context was closed"))
 
-    async def _end_last_writer(self, call: RpcCall, session: RemoteSession) -> None:
+    async def _end_lost_writers(self, call: RpcCall, session: RemoteSession) -> None:
         """Wait until the server can no longer act on a lost session. Call this before any change.
 
         A write that has failed here may still be on the network, or on its way to a slow disk. It
         must not land on top of a later write that succeeds.
         """
-        last = self._last_writer
-        if last and last != session.id and session.features & Flag.ENDS_SESSIONS:
-            await session.request(call.frame(Kind.END_SESSION, body=last))
-        session.raise_if_failed()  # A newer session may be the last writer by now.
-        self._last_writer = session.id
+        while lost := next((each for each in self._writers if each.failure), None):
+            session.raise_if_failed()  # A lost session cannot end itself, or another.
+            if session.features & Flag.ENDS_SESSIONS:
+                await session.request(call.frame(Kind.END_SESSION, body=lost.id))
+            self._writers.discard(lost)
+        self._writers.add(session)
 
     async def _listing(
         self, call: RpcCall, kind: Kind, name: RemoteName, decode: Callable[[bytes], Iterable[T]]

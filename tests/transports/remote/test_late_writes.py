@@ -51,8 +51,9 @@ async def test_a_session_that_the_server_has_not_seen_end_is_ended_before_the_ne
 
 
 @pytest.mark.parametrize("change", ["write", "remove"])
+@pytest.mark.parametrize("query", ["", "?trusted=true"], ids=["same options", "other options"])
 async def test_a_change_waits_for_a_failed_write_that_a_slow_disk_still_has(
-    ctx, slow_server, device, endings, monkeypatch, change
+    ctx, slow_server, device, endings, monkeypatch, change, query
 ):
     removed = []
     monkeypatch.setattr(ManualTransport, "remove", lambda *_: removed.append(True))
@@ -65,6 +66,7 @@ async def test_a_change_waits_for_a_failed_write_that_a_slow_disk_still_has(
         await ctx.stat(source)  # What changes nothing does not wait.
         assert not endings
 
+        source += query  # With other options, it has a session of its own.
         later = ctx.write(source, b"new", 0) if change == "write" else ctx.remove(source)
         await until(lambda: endings)
         await ctx.stat(source)
@@ -74,7 +76,7 @@ async def test_a_change_waits_for_a_failed_write_that_a_slow_disk_still_has(
         if device.in_flight:
             device.finish()
         await later
-        await until(lambda: len(slow_server._acceptor.state.sessions) == 1)
+        await until(lambda: len(slow_server._acceptor.state.sessions) == 1 + bool(query))
 
 
 async def test_a_server_that_cannot_end_sessions_is_not_asked_to(ctx, server, tmp_path, endings):
