@@ -12,3 +12,7 @@ class HideNoise(griffe.Extension):
                 del cls.members["__init__"]
         # The members of `Request` are shown once, and not again for each kind of request.
         cls.bases = [base for base in cls.bases if str(base).partition("[")[0] != "Request"]
+
+    def on_attribute_instance(self, *, attr: griffe.Attribute, **_: object) -> None:
+        if attr.labels == {"instance-attribute"}:  # Its value is an expression in a constructor.
+            attr.value = None

@@ -42,7 +42,7 @@ class Simulator:
     **Time.** asyncio's loops on the thread that entered the simulator run in virtual time. That
     starts at 0 for `ctx.time()`, `loop.time()`, `asyncio.sleep` and every timeout, and it jumps
     ahead whenever the loop has nothing to do. The same program and seed then give the same run on
-    any machine, and its cost does not grow with its length.
+    any machine, and simulated time costs nothing.
 
     - `time.monotonic` and `time.sleep` stay real.
     - uvloop, and so `gpuio.run`, stays in real time. So do blocking contexts and other threads.
