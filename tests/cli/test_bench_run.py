@@ -17,7 +17,7 @@ from gpuio.cli.bench._fixture import region_uri
 from gpuio.cli.bench._rows import ROWS, choose
 
 SCRIPT = """
-import os, signal, subprocess, sys
+import multiprocessing, os, signal, subprocess, sys
 import gpuio
 from gpuio.cli import bench, main
 from gpuio.cli.bench._fixture import WrongBytesError, region_uri
@@ -26,6 +26,7 @@ from gpuio.cli.bench._rows import BenchRow
 async def works(fixture, results):
     print("a peer's chatter")
     assert os.listdir(fixture.settings.folder) == ["data"]
+    assert multiprocessing.get_start_method() != "spawn"
     results.add("cores", len(os.sched_getaffinity(0)), "x", at_least=1000)
 
 async def raises(fixture, results):

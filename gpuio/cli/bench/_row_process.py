@@ -96,6 +96,9 @@ def _run_row(pipe: Connection, title: str, function: RowFunction, settings: Benc
     os.setsid()  # The servers that the row starts join this process group, and die with it.
     threading.Thread(target=_die_with_parent, daemon=True).start()
     os.dup2(2, 1)  # What a peer prints must not get into the JSON.
+    # A spawned process spawns its own children too, but a peer must start workers as it would
+    # for its users.
+    multiprocessing.set_start_method(None, force=True)
 
     results = RowResults(title, error=UNFINISHED, on_figure=lambda: pipe.send(results.as_json()))
     try:
