@@ -50,6 +50,7 @@ class RowTransfer(Transfer):
 
     @property
     def has_table(self) -> bool:
+        """Whether the table is complete, so that `finish_table` has nothing left to do."""
         return self._unfinished is None
 
     def finish_table(self) -> None:

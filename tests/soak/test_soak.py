@@ -1,7 +1,6 @@
 """One context makes every kind of request, for GPUIO_TEST_ROUNDS rounds. Some fail, expire or are
 cancelled, kernels fault, and one of two servers is killed again and again."""
 
-import asyncio
 import collections
 import json
 import logging
