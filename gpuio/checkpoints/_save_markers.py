@@ -28,7 +28,7 @@ from gpuio.transports import Source, Transport
 
 MAX_PUBLISHING_NS = 3600 * 10**9
 """Replacing an index takes well under a second. This allows for a process that is suspended."""
-MARKER_CONTENT = b"A gpuio save has this file while it runs. The next save removes a stale one.\n"
+MARKER_CONTENT = b"A gpuio save has this file while it runs. A later save removes a stale one.\n"
 
 
 class SaveMarkers:

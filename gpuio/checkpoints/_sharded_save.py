@@ -16,7 +16,10 @@ the folder had a `model.safetensors`, which readers prefer to an index, the remo
 
 A context's saves to a folder go one at a time, in the order of their calls. If another process
 begins to save there meanwhile, the earlier save fails with `ESTALE`, unless it is already replacing
-the index. Either way the folder holds one whole checkpoint.
+the index. Either way the folder holds one whole checkpoint. For this a save has two small files
+there while it runs, named `model-save-TAG.writing` and `.publishing`, which no reader looks at. A
+save that is killed just before it replaces the index cannot be told from a slow one. So its shards
+stay until a save at least an hour later, and until then the folder needs room for those too.
 
 The transport must be able to list and remove, so a raw drive gives `ENOTSUP`. `mem://` has no
 folders, so there `mem://localhost/name` becomes the index, with its shards beside it.

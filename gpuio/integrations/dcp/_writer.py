@@ -64,7 +64,10 @@ class StorageWriter(CheckpointFolder, dcp.StorageWriter, AsyncStager):
     checkpoint.
 
     If two saves to a folder overlap, even from different jobs, the earlier one fails if the later
-    one finishes first. The folder keeps one whole checkpoint.
+    one finishes first, unless it is already replacing `.metadata`. Either way the folder keeps one
+    whole checkpoint. For this a save has small files named `.save-*` there while it runs. A save
+    that is killed as it replaces `.metadata` cannot be told from a slow one, so its data files stay
+    until a save at least an hour later.
 
     `dcp.async_save` returns once the state is copied to the host. This writer makes that copy,
     unless you give another `async_stager`. The state may differ from one save to the next, and
@@ -180,13 +183,12 @@ class StorageWriter(CheckpointFolder, dcp.StorageWriter, AsyncStager):
         in_use = {info.relative_path for info in metadata.storage_data.values()}
         assert self._markers
         lock = _publishing_locks.setdefault(os.getpid(), threading.Lock())
-        with lock, self._markers.publishing(self._context) as have_earlier_saves_ended:
+        with lock, self._markers.publishing(self._context, in_use) as of_other_saves:
             # Only this rank's files can be looked for, as each node may have a folder of its own.
             for name in self._own_files:
                 self._context.stat(self._file(name))
             self._context.write(self._file(METADATA), content, durable=True)
-        if have_earlier_saves_ended:
-            self._remove([name for name in self._older_files if name not in in_use])
+        self._remove(sorted(set(self._older_files) - in_use - of_other_saves))
 
     def _write_file(self, name: str, contents: list[tuple[Any, Any]]) -> list[Any]:
         """Write items, each with its tensor or its bytes, as one file. With none, write nothing."""

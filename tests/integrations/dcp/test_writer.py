@@ -278,6 +278,36 @@ def test_the_files_of_another_job_that_is_publishing_stay(tmp_path, monkeypatch,
         assert len(os.listdir(tmp_path)) == 2
 
 
+@pytest.mark.parametrize("has_published", [False, True])
+def test_a_save_that_is_killed_as_it_publishes_holds_back_only_its_own_files(
+    sim, blocking, has_published
+):
+    def data_files():
+        return {name for name in blocking.list("/run") if name.endswith(".distcp")}
+
+    save(small_state(0), "/run", context=blocking)
+    first = data_files()
+    with sim.fail("/run", on="remove"):  # A killed process removes nothing.
+        if has_published:
+            save(small_state(1), "/run", context=blocking)
+        else:
+            with sim.fail("*.metadata", on="write"), fails_with(OSError, "Input/output error"):
+                save(small_state(1), "/run", context=blocking)
+    (of_killed,) = data_files() - first
+    for step in (2, 3):
+        save(small_state(step), "/run", context=blocking)
+        assert len(data_files()) == 2 and of_killed in data_files()
+        assert_same(load(small_state(0), "/run", context=blocking), small_state(step))
+
+
+def test_a_marker_that_a_power_cut_has_emptied_holds_back_nothing(tmp_path):
+    save(small_state(1), tmp_path)
+    (tmp_path / f".save-{'0' * 32}.publishing").touch()
+    save(small_state(2), tmp_path)
+    assert_same(stock_load(small_state(0), tmp_path), small_state(2))
+    assert data_file_in(tmp_path)
+
+
 def test_a_planner_s_copies_are_written_a_few_at_a_time(tmp_path, where, monkeypatch):
     class Halving(dcp.DefaultSavePlanner):
         def transform_object(self, item, value):
