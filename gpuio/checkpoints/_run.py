@@ -176,7 +176,6 @@ async def _remove_old_steps(
         if activity.may_remove(step):
             with activity.removers.including(child, step), contextlib.suppress(FileNotFoundError):
                 await _remove(child, folder, step)
-            activity.forget(step)
 
     kept = await search.whole_steps(list(filter(activity.is_durable, steps)), keep)
     for step in reversed(steps):
@@ -208,9 +207,11 @@ class _StepTarget(SaveTarget):
 
     async def open(self) -> CheckpointFile | None:
         await OperationGroup(self._parent).watch(self._earlier)
-        # The check may take a permit, so it must come after the wait for other saves.
+        await self._activity.wait_for_earlier_checks(self._parent)
+        # The check may take a permit, so it must come after the waits for other saves.
         await self._entry.wait_to_open(alone=self._files.transport.fixed_size)
         await self._check_no_higher_step()
+        self._activity.mark_checked(self._parent)
         return await super().open()
 
     async def _check_no_higher_step(self) -> None:
@@ -219,10 +220,9 @@ class _StepTarget(SaveTarget):
         The higher steps cannot simply be removed. A job that has failed to resume looks the same as
         one that has rolled back, and would erase its run.
         """
-        parent, search = self._parent, StepSearch(self._parent, self._files, self._folder)
-        named = itertools.takewhile(lambda step: step > self._step, await search.named_steps())
-        higher = [step for step in named if not self._activity.is_saved_after(parent, step)]
-        if found := await search.whole_steps(higher, 1):
+        search = StepSearch(self._parent, self._files, self._folder)
+        higher = itertools.takewhile(lambda step: step > self._step, await search.named_steps())
+        if found := await search.whole_steps(list(higher), 1):
             raise OSError(
                 errno.EEXIST,
                 f"The run has the higher step {found[0]}, and would resume from that. To go on "

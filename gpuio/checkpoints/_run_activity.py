@@ -1,13 +1,14 @@
-"""What a context is doing to a run's steps now, which decides the steps that may be removed.
+"""What a context is doing to a run's steps now: which must stay, and what a request waits for.
 
 It does no IO. It is used under the context's lock, and lives only while some request uses it.
 """
 
+import collections
 import contextlib
 import weakref
 from collections.abc import Hashable, Iterator
 
-from gpuio._core import Core, Operation
+from gpuio._core import Core, Operation, OperationGroup
 from gpuio.checkpoints._run_folder import RunFolder
 
 _activities = weakref.WeakValueDictionary[Hashable, "RunActivity"]()
@@ -46,8 +47,8 @@ class RunActivity:
         self._failed: set[int] = set()
         self._changes: dict[Operation, float] = {}
         """The requests that change the run, each with the highest step that it may change."""
-        self._last_save_ids: dict[int, int] = {}
-        """For each step, the id of its last save. A later call has a higher id."""
+        self._unchecked = collections.OrderedDict[Operation, Operation | None]()
+        """The saves that have yet to look for higher steps, in order, each with the one before."""
 
     @staticmethod
     def of(core: Core, folder: RunFolder) -> "RunActivity":
@@ -71,23 +72,31 @@ class RunActivity:
     @contextlib.contextmanager
     def saving(self, op: Operation, step: int) -> Iterator[None]:
         """Enclose a save, from its call until its file is durable."""
-        self._last_save_ids[step] = op.id
+        self._unchecked[op] = next(reversed(self._unchecked), None)
         try:
             with self.writers.including(op, step):
                 yield
         except BaseException:
             self._failed.add(step)
             raise
+        finally:
+            self._unchecked.pop(op, None)
         self._failed.discard(step)
 
-    def is_saved_after(self, op: Operation, step: int) -> bool:
-        """Return whether a save of this step was called later than `op` was."""
-        return self._last_save_ids.get(step, op.id) > op.id
+    async def wait_for_earlier_checks(self, op: Operation) -> None:
+        """Wait until the saves that were called before this one have looked for higher steps.
 
-    def forget(self, step: int) -> None:
-        """Drop the record of a step that has been removed, unless it is being saved again."""
-        if step not in self.writers:
-            self._last_save_ids.pop(step, None)
+        Otherwise one of those could find this save's step, and take it for one that was there.
+        """
+        # Each save first waits for the one before it, so that the end of a check wakes only one.
+        earlier = self._unchecked[op]
+        while earlier and earlier is not op:
+            await OperationGroup(op).watch([earlier], lambda each: each not in self._unchecked)
+            earlier = next(each for each in self._unchecked if each is op or not each.is_complete)
+
+    def mark_checked(self, op: Operation) -> None:
+        self._unchecked.pop(op, None)
+        op.wake_watchers()
 
     def is_durable(self, step: int) -> bool:
         """Return False if the step's file may be lost in a power cut, or is about to be removed."""

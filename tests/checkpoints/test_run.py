@@ -230,6 +230,27 @@ async def test_a_save_below_a_higher_step_is_refused_until_a_rollback(folder, ke
         assert_is(await run.load(), 11)
 
 
+async def test_a_job_that_has_not_resumed_is_refused_even_if_it_queues_its_saves(sim, simulated):
+    run = simulated.checkpoints("/run")
+    for step in (1, 2, 3):
+        await run.save(step, state_of(step))
+    savings = [run.save(step, state_of(step, version=1)) for step in (1, 2, 3)]
+    outcomes = await asyncio.gather(*savings, return_exceptions=True)
+    assert list(map(type, outcomes)) == [FileExistsError, FileExistsError, int]
+    for step in (1, 2):
+        assert_is(await run.load(step), step)
+
+
+async def test_a_save_that_is_slow_to_begin_is_not_refused_for_a_later_one(sim, simulated):
+    run = simulated.checkpoints("/run")
+    sim.delay("/run", 10, on="list", count=1)
+    slow, cancelled, last = (run.save(step, state_of(step)) for step in (1, 2, 3))
+    await asyncio.sleep(1)
+    cancelled.cancel()
+    await asyncio.gather(slow, last)
+    assert await run.steps() == [1, 3]
+
+
 def test_a_rollback_needs_a_whole_step_and_removes_only_the_run_s_files(blocking, tmp_path):
     run = blocking.checkpoints(tmp_path, keep=None)
     for step in (1, 2, 3, 4):

@@ -60,8 +60,8 @@ class StorageWriter(CheckpointFolder, dcp.StorageWriter, AsyncStager):
     Each rank writes one file, straight from its tensors, with a name such as `__0_0.<hex>.distcp`.
     Once all are durable, the coordinator writes `.metadata`. A checkpoint that the folder holds
     stays loadable until then, so the folder needs room for both. The old files, and those that
-    failed saves have left, are removed last. A load that is under way then fails, or gives the old
-    checkpoint.
+    failed saves have left, are removed last, so those take room until a save succeeds. A load that
+    is under way then fails, or gives the old checkpoint.
 
     If two saves to a folder overlap, even from different jobs, the earlier one fails if the later
     one finishes first, unless it is already replacing `.metadata`. Either way the folder keeps one
