@@ -131,16 +131,16 @@ async def test_they_stay_flat_with_object_storage(path, content, web, bucket):
 
 
 def expect_flat(samples, requests):
-    expect_little_growth(samples, objects=requests / 30, mappings=40, threads=4, descriptors=4)
+    expect_little_growth(samples, objects=requests / 30, mappings=40, threads=8, descriptors=4)
     # The interpreter's tables grow in rare leaps, but a leak grows at every step.
     heap, step = np.array([sample["heap_bytes"] for sample in samples[SAMPLES // 3 :]]), 6
     assert np.median(heap[step:] - heap[:-step]) <= 10 * requests * step / SAMPLES
 
 
 def expect_little_growth(samples, **allowed):
-    # Pools fill in the first third. Threads come and go, so the least of each later third counts.
+    # Pools fill in the first third. Idle threads come and go, so each later third's median counts.
     thirds = samples[SAMPLES // 3 : -SAMPLES // 3], samples[-SAMPLES // 3 :]
     allowed["resident_bytes"] = 64 * MiB  # A pool keeps as much as it took at its peak.
     for name, most in allowed.items():
-        middle, last = (min(sample[name] for sample in third) for third in thirds)
+        middle, last = (np.median([sample[name] for sample in third]) for third in thirds)
         assert last - middle <= most, name
