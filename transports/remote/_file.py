@@ -124,8 +124,10 @@ class RemoteFile(File):
         handle = handle or self._handle
         session = handle.session
         report: FinishedCallback = self._engines.host.finished
+        if slice_.transfer.write and self._mode is not Mode.REPLACE:
+            report = self._on_patched
         # A region never shrinks, and a server that encrypts has copied the bytes.
-        if not self._name.flags & Flag.REGION and not session.is_encrypted:
+        elif not self._name.flags & Flag.REGION and not session.is_encrypted:
             report = self._truncation_checks.callback_for(slice_, handle)
         file = _engine.open_remote(session.data_connections, handle.id, b"")
         self._engines.tcp.start(self.target.name, session, file, self._source, slice_, report)
@@ -180,6 +182,16 @@ class RemoteFile(File):
             return self._run(work)
         self._peer.thread.call(lambda: self._handle.session.drop_handle(self._handle.id))
         return None
+
+    def _on_patched(self, slice_: Slice, moved: int, at_end: bool, error: Exception | None) -> None:
+        """Give up the session if a patch has lost its data connection.
+
+        The server may still write those bytes. Only the end of the session, which the context's
+        next change waits for, shows that it no longer can.
+        """
+        if isinstance(error, ConnectionError) and not isinstance(error, ConnectionRefusedError):
+            self._handle.session.fail_threadsafe(OSError(error.errno, error.strerror))
+        self._engines.host.finished(slice_, moved, at_end, error)
 
     def _commit(self, flags: int) -> Soon[None]:
         async def work(call: RpcCall) -> None:

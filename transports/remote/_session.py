@@ -9,6 +9,7 @@ import contextlib
 import copy
 import encodings.idna  # noqa: F401 (A lookup would import it lazily, which is not fork-safe.)
 import errno
+import functools
 import socket
 import time
 from collections.abc import AsyncIterator
@@ -139,6 +140,11 @@ class RemoteSession:
         for task in self._connecting:
             task.cancel()
         self.ended.set_result(None)
+
+    def fail_threadsafe(self, failure: OSError) -> None:
+        """Call `fail` from another thread. The data connections take nothing more from now on."""
+        self.data_connections.fail(failure.errno or errno.EIO)
+        self.thread.call(functools.partial(self.fail, failure))
 
     def add_connections(self) -> None:
         """Start data connections until there are `connections_wanted`."""

@@ -154,10 +154,9 @@ class RemoteTransport(_RemoteBase):
       one if only the last answer was lost.
     - After a patch has failed, its range is unspecified, and a server that was only stopped may
       still write it. With `cuda_ipc` or `cma` it may then read the buffer, but never writes it.
-    - When a context has lost a session, it has the server end that session before it next opens
-      anything for writing there, or changes a name. So such a late write cannot land on top of the
-      context's later ones. It can land on another client's. It can also follow a later write if
-      only its own data connection was reset, and the session went on.
+    - A patch that loses its connection ends its whole session. The context has the server end that
+      session too, before it next opens anything for writing there, or changes a name. So such a
+      late write cannot land on top of the context's later ones. It can land on another client's.
     - A cancelled or expired read ends within milliseconds, whatever the server does, unless UCX or
       libfabric has begun to fill its buffer. A patch, rename or removal that has been sent waits
       for its answer.

@@ -51,16 +51,20 @@ async def test_a_session_that_the_server_has_not_seen_end_is_ended_before_the_ne
 
 
 @pytest.mark.parametrize("change", ["write", "remove"])
-@pytest.mark.parametrize("query", ["", "?trusted=true"], ids=["same options", "other options"])
+@pytest.mark.parametrize(
+    ("spared", "query"),
+    [(0, ""), (0, "?trusted=true"), (1, "")],
+    ids=["all is cut", "the change has other options", "only the data connection is cut"],
+)
 async def test_a_change_waits_for_a_failed_write_that_a_slow_disk_still_has(
-    ctx, slow_server, device, endings, monkeypatch, change, query
+    ctx, slow_server, device, endings, monkeypatch, change, spared, query
 ):
     removed = []
     monkeypatch.setattr(ManualTransport, "remove", lambda *_: removed.append(True))
     with TcpProxy(slow_server.port) as proxy:
         failed = ctx.write(source := f"{proxy.url}/x", b"old", 0)
         await until(lambda: device.in_flight)
-        proxy.cut()
+        proxy.cut(skip=spared)
         with pytest.raises(ConnectionError):
             await failed
         await ctx.stat(source)  # What changes nothing does not wait.
