@@ -12,6 +12,8 @@ from pathlib import Path
 from typing import Any
 from unittest import mock
 
+import numpy as np
+
 from gpuio.cli.bench._fixture import BenchFixture, KiB, MiB, WrongBytesError
 from gpuio.cli.bench._report import RowResults
 
@@ -30,7 +32,8 @@ async def bench_l2(fixture: BenchFixture, results: RowResults) -> None:
     A task stores 32 objects of 256 KiB, or 8 of 8 MiB, from host memory to a new folder. Another
     loads them back from the page cache, and the bytes are verified. A rate is the median of the
     runs' median rounds, and the adapters take turns. `fs_native` has the best of three settings of
-    its threads. The peers have no checksums, no index and no capacity.
+    its threads. Before each run, as much memory as it needs is touched and freed. The peers have no
+    checksums, no index and no capacity.
     """
     quiet = {"LMCACHE_TRACK_USAGE": "false", "LMCACHE_LOG_LEVEL": "ERROR"}
     with mock.patch.dict(os.environ, quiet, LMCACHE_DISABLE_BANNER="1"):
@@ -89,6 +92,9 @@ def _run(
     fixture: BenchFixture, spec: AdapterSpec, count: int, nbytes: int, rounds: int
 ) -> dict[str, float]:
     """Run the command once on a new folder, and return the rates of its median rounds."""
+    # A virtual machine returns free memory to its host, and the first write to such a page is about
+    # twenty times slower. Without this, an adapter's rate would depend on what ran before it.
+    np.ones(3 * (rounds + 1) * count * nbytes, np.uint8)
     with tempfile.TemporaryDirectory(dir=fixture.settings.folder) as folder:
         output = Path(folder, "report.json")
         words = [
