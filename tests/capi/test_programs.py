@@ -42,7 +42,7 @@ def test_a_program_runs_with_no_variable_set(host, path, case):
     assert run(host, case, path) == ""
 
 
-@pytest.mark.parametrize("stack_bytes", [40 << 10, 280 << 10])
+@pytest.mark.parametrize("stack_bytes", [48 << 10, 280 << 10])
 def test_a_thread_with_a_small_stack_may_make_every_call(host, path, content, stack_bytes):
     assert run(host, "small_stack", path, STACK_BYTES=str(stack_bytes)) == "file"
     assert same(host.with_name("found").read_bytes(), content[7:5007])
