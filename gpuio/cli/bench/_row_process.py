@@ -93,7 +93,7 @@ def _describe_exit(status: int | None) -> str:
 
 
 def _run_row(pipe: Connection, title: str, function: RowFunction, settings: BenchSettings) -> None:
-    os.setsid()  # The servers that the row starts join this process group, and die with it.
+    os.setpgid(0, 0)  # The servers that the row starts join this process group, and die with it.
     threading.Thread(target=_die_with_parent, daemon=True).start()
     os.dup2(2, 1)  # What a peer prints must not get into the JSON.
     # A spawned process spawns its own children too, but a peer must start workers as it would
