@@ -71,7 +71,7 @@ Saving:
 A training run:
 - _run.py                the saving, finding, loading and removing of its steps
 - _run_folder.py         the names of the steps, and which files are whole ones
-- _run_activity.py       the steps that a context is using, and so must not remove
+- _run_activity.py       the steps that a context is using, and the order of its changes to a run
 """
 
 from gpuio.checkpoints._concatenation import Concatenation
