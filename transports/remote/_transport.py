@@ -156,7 +156,9 @@ class RemoteTransport(_RemoteBase):
       still write it. With `cuda_ipc` or `cma` it may then read the buffer, but never writes it.
     - A patch that loses its connection ends its whole session. The context has the server end that
       session too, before it next opens anything for writing there, or changes a name. So such a
-      late write cannot land on top of the context's later ones. It can land on another client's.
+      late write cannot land on top of the context's later ones. It can land on another client's. A
+      handle that was open already with other options counts as another client, and so does
+      another spelling of the server's address.
     - A cancelled or expired read ends within milliseconds, whatever the server does, unless UCX or
       libfabric has begun to fill its buffer. A patch, rename or removal that has been sent waits
       for its answer.
