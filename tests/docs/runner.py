@@ -101,9 +101,9 @@ def run_group(snippets, folder, is_docstring):
                 os.dup2(output.fileno(), 1)
             try:
                 session.run(snippet)
-            except BaseException as error:
-                error.add_note(f"in the snippet at {snippet['path']}:{snippet['line']}")
-                raise
+            except BaseException as error:  # SystemExit too, whose status might be 0.
+                place = f"{snippet['path']}:{snippet['line']}"
+                raise RuntimeError(f"in the snippet at {place}") from error
             sys.stdout.flush()
 
 

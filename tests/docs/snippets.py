@@ -61,7 +61,12 @@ class Snippet:
 
 
 def parse(text, path, first_line=1):
-    """Return the snippets of some Markdown, which begins on `first_line` of the file `path`."""
+    """Return the snippets of some Markdown, which begins on `first_line` of the file `path`.
+
+    Raise ValueError for a block that would otherwise be left unchecked.
+    """
+    if stray := re.search(r"^[ >]*(```|~~~).*", _BLOCK.sub("", text), re.M):
+        raise ValueError(f"{path}: the fence {stray[0]!r} is unclosed, quoted or misspelt")
     snippets = []
     for block in _BLOCK.finditer(text):
         part = "code" if block["setup"] is None else "setup"
@@ -70,7 +75,12 @@ def parse(text, path, first_line=1):
         language, _, attributes = ("python" if part == "setup" else block["info"]).partition(" ")
         title = next(iter(re.findall(r'title="(.*?)"', attributes)), None)
         if title == "Output":
-            snippets[-1].output = code
+            last = snippets[-1] if snippets else None
+            if not last or last.output is not None or last.why_not_run or last.file_name:
+                raise ValueError(f"{path}:{line}: this output follows no block that runs")
+            last.output = code
+        elif title and "." not in title:
+            raise ValueError(f'{path}:{line}: a title is "Output" or the name of a file')
         elif title or language not in ONLY_SHOWN:
             marks = {block["mark"]: block["note"]}
             notes = (marks.get(mark) for mark in ("needs", "not run", "background"))

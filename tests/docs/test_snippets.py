@@ -6,12 +6,14 @@ import importlib.util
 import json
 import os
 import re
+import shlex
 import subprocess
 import sys
 from pathlib import Path
 
 import pytest
 
+from gpuio import cli
 from tests.docs import snippets
 from tests.transports.objects.conftest import no_cloud, plain_network  # noqa: F401
 from tests.transports.objects.servers import Minio
@@ -111,6 +113,8 @@ def test_a_snippet_that_is_not_run_says_why_and_has_the_right_syntax(path):
             assert snippet.file_name or snippet.why_not_run, f"{snippet} cannot be run"
         elif snippet.why_not_run:
             subprocess.run(["bash", "-n", "-c", snippet.code], check=True)
+            for arguments in re.findall(r"^gpuio (.*)", snippet.code.replace("\\\n", ""), re.M):
+                cli._parser().parse_args(shlex.split(arguments, comments=True))
 
 
 def test_every_example_in_a_docstring_is_in_a_fence():
@@ -124,8 +128,26 @@ def test_every_example_in_a_docstring_is_in_a_fence():
         ('```sh\necho 12\n```\n```text title="Output"\n1\n```', "page.md:2 printed\n12"),
         ("```sh\nfalse | cat\ntrue\n```", "snippet at page.md:2"),
         ("```python\nx = 0\n```\nSome words.\n```python\n1 / x\n```", "snippet at page.md:6"),
+        ("```python\nraise SystemExit(0)\n```", "snippet at page.md:2"),
     ],
 )
 def test_a_wrong_snippet_fails(tmp_path, page, complaint):
     with pytest.raises(pytest.fail.Exception, match=complaint):
         run([snippets.parse(page, "page.md")], tmp_path)
+
+
+@pytest.mark.parametrize(
+    "page",
+    [
+        "```python\n1 / 0\n",
+        "> ```python\n> 1 / 0\n> ```",
+        "~~~python\n1 / 0\n~~~",
+        '```sh\necho 1\n```\n```text title="output"\n2\n```',
+        '```sh\necho 1\n```\n```text title="Output"\n2\n```\n```text title="Output"\n1\n```',
+        '<!-- not run: why -->\n```sh\necho 1\n```\n```text title="Output"\n2\n```',
+        '```python title="x.py"\nprint(1)\n```\n```text title="Output"\n2\n```',
+    ],
+)
+def test_a_block_that_nothing_would_check_is_refused(page):
+    with pytest.raises(ValueError, match=r"page\.md"):
+        snippets.parse(page, "page.md")
