@@ -328,8 +328,8 @@ class Array(Closable):
 
         A cancel does not stop those requests, and leaves it unknown whether they are durable.
 
-        After a sync has failed, the system may have dropped the values. Open the array again, and
-        repeat the stores.
+        Once a sync has failed, every later sync and close of the array fails too, because the
+        system may have dropped the values. Open the array again, and repeat the stores.
 
         Args:
             priority: The class of the request, to which those that it waits for are promoted.
@@ -499,9 +499,10 @@ class Array(Closable):
         """Do `fetch(key)`, and block until it is done.
 
         In a blocking context, a small result for the host is read straight from the page cache, on
-        the calling thread, if a local file has it all there. That counts as a hit, and makes no
-        request or trace record. The file is still checked, and is never mapped, so another
-        process's `truncate` gives an error and not a SIGBUS.
+        the calling thread, if a local file has it all there. The file must be in C order and the
+        host's byte order. That counts as a hit, and makes no request or trace record. The file is
+        still checked, and is never mapped, so another process's `truncate` gives an error and not
+        a SIGBUS.
 
         Raises:
             RuntimeError: The context is async, and its event loop is not running on another thread.

@@ -22,9 +22,10 @@ An array on an object in a bucket stays on the version that it opened, until
 10 s. An array on `hf://` stays on its commit, and makes no check.
 
 A change shows in the file's identity, size, mtime or ctime, and makes the cache drop the whole
-file. Timestamps advance in ticks, so for 20 ms after a change, or 2 s if they are whole seconds, a
-second change might not show. During that time nothing is cached. A fetch then waits for the tick to
-pass, or reads its bytes twice: if both reads agree, the file held just those bytes between them.
+file. A server reports no ctime. Timestamps advance in ticks, so for 20 ms after a change, or 2 s if
+they are whole seconds, a second change might not show. During that time nothing is cached. A fetch
+then waits for the tick to pass, or reads its bytes twice: if both reads agree, the file held just
+those bytes between them.
 
 A fetch that meets a change starts again. After about a second it gives up: with `ESTALE` if its own
 bytes keep changing, or with `FormatError` or `ShortReadError` if the file is still not whole.

@@ -8,7 +8,8 @@ Use `async for`, or `for` if the context is blocking. These rules hold for strea
 - A failed read is raised when the loop gets to its item. It ends the pass, as a cancel does.
 - What is yielded is yours: keep it, or use it on any GPU stream. GPU memory that you drop is reused
   only once all the work that the GPU had then is done, and not during the capture of a CUDA graph.
-  While over 1 GiB is waiting for that, the pipeline waits too.
+  While over 1 GiB is waiting for that, the pipeline waits too, so a kernel that never ends will
+  stop it.
 - `priority` and `user_data` go to every request. `timeout` and `deadline` are for the whole
   pipeline, and a timeout counts from the call that made it.
 - `next()` raises `RuntimeError` where it could never return: in a callback of the context, on an

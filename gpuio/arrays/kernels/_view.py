@@ -42,8 +42,9 @@ class KernelView(np.ndarray[Any, Any]):
     A local file's faults are served by the native engine's threads, whatever `engine` is. They run
     no Python and make no CUDA call, so they go on even if the application holds the GIL or the
     driver. Any other source's faults are urgent requests, which need the GIL. In an async context
-    those go to a blocking context of the view's own, which opens the source again, so the loop may
-    block meanwhile. If the source is on a GPU that is full or held up, they time out.
+    those go to a blocking context of the view's own, so the loop may block meanwhile. That context
+    opens the source again, and entering fails if it is gone or is another file by then. If the
+    source is on a GPU that is full or held up, the faults time out.
 
     A view has 4.5 MiB of pinned memory, and a thread that polls. The thread spins for 2 ms after a
     fault, and then sleeps for up to 0.25 ms at a time. During a burst of faults on a cached local

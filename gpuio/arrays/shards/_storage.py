@@ -10,6 +10,8 @@
   page cache alone.
 - A fetch sees changes, and never mixes two versions of one shard. A shard whose shape has changed
   is a `FormatError`, and one that never stops changing is `ESTALE`.
+- A worker process visits every shard again, unless it was forked and finds all its rows in the
+  page cache.
 - Shards have no kernel view.
 """
 
