@@ -45,6 +45,9 @@ class Route(NamedTuple):
     stay pinned until the mount is idle or 4 GiB are pinned, and unpinning waits for the GPU's
     running kernels. `engine="native"` never asks for GDS, and so gives no reason about it.
     [The reference on files][files] says when GDS counts as working.
+
+    In a server's own context, a large piece of a file that it sends in the clear has the path
+    `sendfile`.
     """
 
     transport: str
