@@ -69,6 +69,10 @@ class WriteKeywords(TransferKeywords, total=False):
     durable: bool
 
 
+class ContextWriteKeywords(WriteKeywords, total=False):
+    exclusive: bool
+
+
 class ReadManyKeywords(TransferKeywords, total=False):
     rows: Any
 
@@ -184,14 +188,14 @@ class BlockingContext(BlockingClosable, Protocol):
 
     @overload
     def write(self, source: SourceLike, buffer: Any, offset: int | None = None, *,
-        wait: Literal[True] = True, **keywords: Unpack[WriteKeywords]) -> int:
+        wait: Literal[True] = True, **keywords: Unpack[ContextWriteKeywords]) -> int:
         """Replace or patch a source, and return the count of bytes. See `Context.write`."""
     @overload
     def write(self, source: SourceLike, buffer: Any, offset: int | None = None, *,
-        wait: Literal[False], **keywords: Unpack[WriteKeywords]) -> Request[int]: ...
+        wait: Literal[False], **keywords: Unpack[ContextWriteKeywords]) -> Request[int]: ...
     @overload
     def write(self, source: SourceLike, buffer: Any, offset: int | None = None, *,
-        wait: bool, **keywords: Unpack[WriteKeywords]) -> int | Request[int]: ...
+        wait: bool, **keywords: Unpack[ContextWriteKeywords]) -> int | Request[int]: ...
 
     @overload
     def read_many(self, source: Sources, buffers: Any, offsets: Any, *,

@@ -181,6 +181,7 @@ class Context(BaseContext):
         offset: int | None = None,
         *,
         durable: bool = False,
+        exclusive: bool = False,
         priority: Priority | str = Priority.NORMAL,
         timeout: float | None = None,
         deadline: float | None = None,
@@ -217,6 +218,9 @@ class Context(BaseContext):
             offset: Where to patch the source, in bytes. A patch never truncates. With None, the
                 source is replaced, unless its size is fixed, as a region's or a drive's is.
             durable: Whether to end only once the bytes, and a new name, would survive a power cut.
+            exclusive: Whether to raise `FileExistsError`, and change nothing, if the name is taken.
+                Of several such writers just one succeeds, if the storage can check that atomically.
+                It cannot be used for a patch.
             priority, timeout, deadline, after, user_data, wait: As for `Context.read`.
 
         Returns:
@@ -239,6 +243,10 @@ class Context(BaseContext):
         )
         op.plan(iovec.plan_contiguous, True, buffer, 0 if offset is None else offset)
         mode = Mode.REPLACE if offset is None and not transport.fixed_size else Mode.PATCH
+        if exclusive:
+            if mode is not Mode.REPLACE:
+                raise ValueError(f"{parsed.text}: exclusive=True is for a new file, not a patch")
+            return _launch_transfer(op, transport, parsed, mode, False, durable, only_if_new=True)
         if mode is Mode.REPLACE and not durable and file_sets.can_replace(op, transport, parsed):
             return dispatcher.launch(op, file_sets.replace, transport, parsed)
         return _launch_transfer(op, transport, parsed, mode, durable=durable)
@@ -1357,11 +1365,14 @@ def _launch_transfer(
     mode: Mode,
     partial: bool = False,
     durable: bool = False,
+    only_if_new: bool = False,
 ) -> Outcome:
     """Queue a read or a write by name, whose transfers are planned."""
     for gpu in transport.backing_gpus(source):  # Kernels may still be using a region's memory.
         op.follow_gpu(gpu)
-    return op.core.launch(op, io_ops.transfer_by_name, transport, source, mode, partial, durable)
+    return op.core.launch(
+        op, io_ops.transfer_by_name, transport, source, mode, partial, durable, only_if_new
+    )
 
 
 def _launch_list(

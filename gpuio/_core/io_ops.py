@@ -1,5 +1,6 @@
 """The coroutines of reads, writes and metadata calls. `operation` says how a coroutine runs."""
 
+import contextlib
 import errno
 from collections.abc import Callable, Hashable
 from concurrent.futures import Future
@@ -45,7 +46,13 @@ _CAPABILITY_OF = {
 
 
 async def transfer_by_name(
-    op: Operation, transport: Transport, source: Source, mode: Mode, partial: bool, durable: bool
+    op: Operation,
+    transport: Transport,
+    source: Source,
+    mode: Mode,
+    partial: bool,
+    durable: bool,
+    only_if_new: bool = False,
 ) -> int:
     """Open a source, move the operation's bytes, and close it. Return the count of bytes."""
     if mode is not _READ:
@@ -63,13 +70,17 @@ async def transfer_by_name(
     semaphore = await acquire_permit(op, target, "small" if cost <= SMALL_COST else "large")
     try:
         op.raise_if_stopped()
+        if only_if_new:  # `File.commit_new` is for a name that was free a moment ago.
+            with contextlib.suppress(FileNotFoundError):
+                await op.wait_for(transport.stat(target, source))
+                raise OSError(errno.EEXIST, "File exists")
         size = 0 if mode is _READ else _size_to_write(op, transport, mode)
         opened = transport.open(target, source, mode, size)
         file: File = await op.wait_for(opened) if isinstance(opened, Future) else opened
         try:
             count = await transfer(op, transport, file, source, partial, durable)
             if mode is _REPLACE:
-                await commit(op, file, durable)
+                await commit(op, file, durable, only_if_new)
             return count
         finally:
             closing: Any = file.close()

@@ -62,8 +62,7 @@ class Store(ZarrStore):
 
     Each write replaces its key atomically, and each read gives one version of a key. As in zarr's
     own stores, nothing is atomic across two calls, and zarr reads a shard's index and its chunks
-    in two. `set_if_not_exists` checks and then writes, so make the groups before workers write in
-    parallel. Removing a group removes the symlinks in it, and keeps what they lead to.
+    in two. Removing a group removes the symlinks in it, and keeps what they lead to.
 
     zarr gives the fill value for a key that is missing, so a key counts as missing only if there is
     no such file. Any other error is raised. So is a chunk that the offline Hub has not cached, a
@@ -270,15 +269,24 @@ class Store(ZarrStore):
 
     async def set(self, key: str, value: Any) -> None:
         """Replace a value atomically."""
+        await self._write(key, value, exclusive=False)
+
+    async def set_if_not_exists(self, key: str, value: Any) -> None:
+        """Write a value unless the key has one, even one that another writer is just storing."""
+        with contextlib.suppress(FileExistsError):
+            await self._write(key, value, exclusive=True)
+
+    async def _write(self, key: str, value: Any, exclusive: bool) -> None:
         self._check_writable()
         source, data = self._source(key), value.as_array_like()
         data = data if data.flags.c_contiguous else data.copy()
+        options = {"durable": self._durable, "exclusive": exclusive}
         try:
-            await self._request(self._ctx.write, source, data, durable=self._durable)
+            await self._request(self._ctx.write, source, data, **options)
         except FileNotFoundError:
             folder = self._source(key.rpartition("/")[0])
             await self._request(self._ctx.mkdir, folder, parents=True, exist_ok=True)
-            await self._request(self._ctx.write, source, data, durable=self._durable)
+            await self._request(self._ctx.write, source, data, **options)
         self._has_had_keys = True
 
     async def delete(self, key: str) -> None:

@@ -244,8 +244,16 @@ class SimulatedFile(File):
         return self._transport.metadata_call(self._path, "sync", sync)
 
     def commit(self, durable: bool) -> Soon[None]:
+        return self._commit(durable, must_be_new=False)
+
+    def commit_new(self, durable: bool) -> Soon[None]:
+        return self._commit(durable, must_be_new=True)
+
+    def _commit(self, durable: bool, must_be_new: bool) -> Soon[None]:
         def commit() -> None:
             self._check_alive()
+            if must_be_new and self._sim.files.exists(self._path):
+                raise OSError(errno.EEXIST, "File exists")
             replaces = self._had_old_file or self._sim.files.exists(self._path)
             self._sim.files.link(self._path, self._content)
             self._named = True

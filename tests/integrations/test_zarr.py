@@ -11,6 +11,7 @@ import numpy as np
 import pytest
 
 import gpuio
+from gpuio._core import io_ops
 from tests import gpu
 from tests.support import MiB, run_python, until
 from tests.transports.objects.proxy import status
@@ -147,6 +148,18 @@ def test_an_io_error_is_no_missing_chunk(proxy, tmp_path, code, number):
             with pytest.raises(OSError) as raised:
                 call()
             assert raised.value.errno == number
+
+
+async def test_making_a_group_never_replaces_another_writer_s(tmp_path, monkeypatch):
+    commit = io_ops.commit
+
+    async def commit_after_another_writer(*arguments):
+        (tmp_path / "zarr.json").write_text("theirs")
+        await commit(*arguments)
+
+    monkeypatch.setattr(io_ops, "commit", commit_after_another_writer)
+    await Store(tmp_path).set_if_not_exists("zarr.json", buffer_of(b"ours"))
+    assert (tmp_path / "zarr.json").read_text() == "theirs"
 
 
 def test_a_broken_symlink_is_no_missing_chunk(tmp_path):
