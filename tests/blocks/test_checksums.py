@@ -5,9 +5,11 @@ import zlib
 import numpy as np
 import pytest
 
+import gpuio
 from gpuio.blocks import _get, _tier
 from gpuio.blocks._block_memory import BlockMemory
 from gpuio.device._crc32 import Crc32Pool
+from tests import gpu
 from tests.blocks.cache import Cache, file_of, flip
 from tests.support import KiB, MiB
 
@@ -74,3 +76,13 @@ async def test_a_long_get_into_a_gpu_ends_with_a_short_batch(ctx, region, monkey
             assert await cache.get(store, range(16)) == 16
     reads = sorted((each.id, each.nbytes) for each in trace.requests if each.verb == "read")
     assert [nbytes // store.block_bytes for _, nbytes in reads] == [8, 4, 2, 2]
+
+
+async def test_host_rows_reach_a_region_on_a_gpu_through_small_staging(shm):
+    """A chunk must fit a staging slot, which is smaller here than a checksummed chunk."""
+    cache, region = Cache(4, (MiB, 100)), "mem://localhost/kv"
+    async with gpuio.Context(staging_bytes=256 * KiB) as ctx:
+        ctx.expose(region, gpu.GpuArray(np.zeros(4 * cache.slot_bytes, np.uint8)))
+        async with cache.open(ctx, {region: 4}) as store:
+            assert await cache.put(store, range(4)) == 4
+            assert await cache.get(store, range(4), priority="background") == 4

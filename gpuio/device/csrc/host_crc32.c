@@ -63,7 +63,7 @@ __attribute__((target("pclmul"))) static uint32_t fold_narrow(uint32_t crc, cons
                                                               size_t blocks) {
     const __m128i factors = narrow_factors;
     __m128i sums[NARROW_VECTORS];
-    memcpy(sums, vectors, NARROW_BYTES);
+    for (int i = 0; i < NARROW_VECTORS; i++) sums[i] = _mm_loadu_si128(vectors + i);
     sums[0] ^= _mm_cvtsi32_si128(crc);
     while (--blocks) {
         vectors += NARROW_VECTORS;

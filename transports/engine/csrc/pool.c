@@ -282,8 +282,8 @@ static size_t chunk_bytes(const Pool *pool, const Batch *batch, const Job *job) 
     }
     if (is_dma(batch->access))
         return device->recently_urgent(batch->staging) ? MAX_CHUNK_BYTES : DMA_CHUNK_BYTES;
-    if (job->crc_terms && !batch->direct) return CHECKSUMMED_CHUNK_BYTES;
-    if (batch->staging || !batch->direct) return bytes;
+    if (batch->staging) return bytes;
+    if (!batch->direct) return job->crc_terms ? CHECKSUMMED_CHUNK_BYTES : bytes;
     size_t share = DISK_QUEUE_BYTES / pool->bulk_limit / CHUNK_BYTES * CHUNK_BYTES;
     return MAX(MIN(share, MAX_CHUNK_BYTES), bytes);
 }
