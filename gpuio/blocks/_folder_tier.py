@@ -27,7 +27,6 @@ from gpuio.blocks._format import (
     PAGE_BYTES,
     RECORD,
     Flags,
-    Integers,
     Records,
     as_records,
     slots_of,
@@ -217,8 +216,7 @@ class FolderTier(SingleFileTier):
         is_won = np.zeros(len(old), np.bool_)
         try:
             claims = _with_state(old, CLAIMED, self.journal.owner)
-            unused = np.sort(old["slot"][old["stamp"] == 0])
-            is_won = await self._propose(op, claims, self._known_end, unused)
+            is_won = await self._propose(op, claims, self._known_end, old["stamp"] == 0)
         except OSError as error:
             if error.errno not in FULL_ERRNOS:
                 raise
@@ -270,18 +268,21 @@ class FolderTier(SingleFileTier):
         self.core.runtime.run_in_thread(old.clear, self._read_threads)  # Freeing it takes long.
 
     async def _propose(
-        self, op: Operation, records: Records, known_end: int, unused: Integers | None = None
+        self, op: Operation, records: Records, known_end: int, is_unused: Flags | None = None
     ) -> Flags:
         """Write records, even if the operation is stopped. Return which were not rejected.
 
-        The same call on a thread then takes disk space for the `unused` slots.
+        The same call on a thread then takes disk space for the slots that were never used. It
+        leaves out those that another process has won, since on some file systems taking space
+        writes to the slot.
         """
         journal, first = self.journal, self._known_end
 
         def append_and_read() -> tuple[bytes, tuple[int, bytes | None]]:
             accepted = journal.append(known_end, records.tobytes())
-            if unused is not None:
-                journal.allocate(unused)
+            if is_unused is not None:
+                is_new = is_unused & np.frombuffer(accepted, np.bool_)
+                journal.allocate(np.sort(records["slot"][is_new]))
             return accepted, journal.read(first, RECORDS_PER_TURN)
 
         accepted, (end, newer) = await self._write_call(op, append_and_read)
