@@ -3,6 +3,7 @@
 import copy
 import json
 import logging
+import os
 from collections.abc import Mapping
 from typing import Any
 
@@ -152,14 +153,15 @@ class GpuioOffloadingSpec(base.OffloadingSpec):
             "parallel": [parallel.tp_size, parallel.pp_size, parallel.pcp_size, parallel.dcp_size],
             "rank": parallel.rank % parallel.world_size,
         }
-        if model["uris"]:
-            identity["weights"] = [
-                describe_uri(uri, bool(given_namespace)) for uri in model["uris"]
-            ]
+        if weights := [describe_uri(uri, bool(given_namespace)) for uri in model["uris"]]:
+            identity["weights"] = weights
+        # Blocks of unknown weights must not outlast the engine. The salt goes into the keys, since
+        # each new namespace would leave another subfolder on the disk.
+        salt = b"" if given_namespace or all(weights) else os.urandom(16)
         if not current_platform.is_cpu():  # vLLM chooses the attention backend by the GPU.
             identity["gpu"] = current_platform.get_device_name()
         namespace = f"{_FORMAT}/{json.dumps(identity, sort_keys=True)}"
-        return StoreWorker(kv_caches, config.groups, self.extra_config["tiers"], namespace)
+        return StoreWorker(kv_caches, config.groups, self.extra_config["tiers"], namespace, salt)
 
 
 def _with_spec(vllm_config: Any) -> Any:

@@ -77,12 +77,8 @@ def weight_uris(config: Any) -> list[str]:
     return [name for name in names if "://" in name]
 
 
-def describe_uri(uri: str, has_namespace: bool) -> Files | str:
-    """List the weights at a URI.
-
-    If they cannot be listed, the user's namespace must stand for them. Without one, the result
-    differs each time, so that no later engine gets a hit.
-    """
+def describe_uri(uri: str, has_namespace: bool) -> Files:
+    """List the weights at a URI. If they cannot be listed, the result is empty."""
     try:
         with gpuio.Context(blocking=True, device="cpu") as ctx:
             entries = ctx.scandir(uri, timeout=LISTING_TIMEOUT_S)
@@ -91,14 +87,13 @@ def describe_uri(uri: str, has_namespace: bool) -> Files | str:
         cause = "it has no files"
     except (OSError, ValueError, gpuio.Error) as error:
         cause = str(error)
-    if has_namespace:
-        return ""
-    _log.warning(
-        "The weights at %s cannot be listed (%s), so their KV blocks will not be used after a "
-        'restart. To use them, set "namespace" to the version of the weights.',
-        *(uri, cause),
-    )
-    return os.urandom(16).hex()
+    if not has_namespace:
+        _log.warning(
+            "The weights at %s cannot be listed (%s), so their KV blocks will not be used after a "
+            'restart. To use them, set "namespace" to the version of the weights.',
+            *(uri, cause),
+        )
+    return []
 
 
 def _models_of(config: Any) -> list[Any]:

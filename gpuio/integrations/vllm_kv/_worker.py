@@ -33,8 +33,10 @@ class StoreWorker(base.OffloadingWorker):
     one group at a time. So one store, whose block is a row of every tensor, serves all groups."""
 
     def __init__(
-        self, kv_caches: Any, groups: Any, tiers: Mapping[str, Any], namespace: str
+        self, kv_caches: Any, groups: Any, tiers: Mapping[str, Any], namespace: str, salt: bytes
     ) -> None:
+        """`salt` is put before every key."""
+        self._salt = salt
         self._layers = [each.tensor for each in kv_caches.tensors]
         self._group_refs = kv_caches.group_data_refs
         # A pipeline stage may have no layer of some group.
@@ -90,7 +92,8 @@ class StoreWorker(base.OffloadingWorker):
         return rows
 
     def begin_lookups(self, lookups: Mapping[int, list[bytes]]) -> None:
-        for lookup_id, keys in lookups.items():
+        for lookup_id, given in lookups.items():
+            keys = self._salted(given)
             self._lookups[lookup_id] = keys, retrieved(self.store.hold(keys, wait=False))
             self._unanswered.add(lookup_id)
 
@@ -107,7 +110,10 @@ class StoreWorker(base.OffloadingWorker):
 
     def mark_used(self, prefixes: list[list[bytes]]) -> None:
         for keys in prefixes:
-            retrieved(self.store.match(keys, wait=False))
+            retrieved(self.store.match(self._salted(keys), wait=False))
+
+    def _salted(self, keys: list[bytes]) -> list[bytes]:
+        return [self._salt + key for key in keys] if self._salt else keys
 
     def _answer(self, keys: list[bytes], hold: Any) -> bytes:
         """Return a byte for each key: 1 if this worker has its block, or has no part in it."""
@@ -123,7 +129,7 @@ class StoreWorker(base.OffloadingWorker):
     def _start(
         self, job_id: int, call: Callable[..., Any], spec: BlockKeys, pointers: Any, is_load: bool
     ) -> bool:
-        keys, rows = self._blocks_of(spec.keys, pointers)
+        keys, rows = self._blocks_of(self._salted(spec.keys), pointers)
         self._jobs[job_id] = job = _TransferJob([], rows, is_load, time.perf_counter())
         for batch in batches_of(keys):
             job.requests.append(request := retrieved(call(keys[batch], rows[batch], wait=False)))

@@ -155,6 +155,10 @@ def test_weights_that_were_replaced_at_their_uri_get_no_hit(start, tmp_path, cap
     assert "cannot be listed" not in caplog.text
     assert list(are_misses()) == [True, True]
     assert "cannot be listed" in caplog.text
+    assert len(list(tmp_path.rglob("blocks-v1-*"))) == 2  # A restart leaves no further subfolder.
+    with start(model_weights=folder.as_uri()) as engine:
+        assert engine.run(PROMPT) == 0
+        assert engine.run(PROMPT) == WHOLE_BLOCKS
     folder.mkdir()
     for content in (b"weights", b"new weights"):
         (folder / "model.safetensors").write_bytes(content)
