@@ -9,7 +9,7 @@ its bytes are written, and gets its record afterwards, so no get finds half a bl
 
 A put and a get move *batches* of blocks. A batch is one transfer for each device. On a GPU, one
 call of the CRC-32 kernel checksums it. On the host, the engine's workers checksum each chunk as
-they move it, and only a transport that does not run on the engine needs a second pass.
+they move it to or from a local folder or a region of host memory. Other tiers need a second pass.
 
 The store
     _store         Opens and closes the tiers, and answers the calls that move no blocks.
