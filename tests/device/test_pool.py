@@ -197,7 +197,7 @@ async def test_kvikio_is_called_from_the_node_of_each_buffer_s_gpu(near, kvikio,
     def recording(call):
         return lambda *arguments: seen.append(os.sched_getaffinity(0)) or call(*arguments)
 
-    monkeypatch.setattr(kvikio, "CuFile", recording(kvikio.CuFile))
+    monkeypatch.setattr(kvikio.CuFile, "__init__", recording(kvikio.CuFile.__init__))
     monkeypatch.setattr(KvikioFile, "read", recording(KvikioFile.read))
     async with gpuio.Context(threads=1, engine="kvikio") as ctx, ctx.open(path) as handle:
         for device in (1, 0, 1, None):
