@@ -58,6 +58,15 @@ async def test_an_unsuitable_kvikio_gives_way_to_the_native_engine_with_the_reas
     assert f"{why}: install a version from" in route.reason
 
 
+@pytest.mark.parametrize("version", ["26.12a0", "0+unknown", None])
+def test_a_kvikio_with_an_unusual_version_is_used(kvikio, monkeypatch, version):
+    if version:
+        monkeypatch.setattr(kvikio, "__version__", version)
+    else:
+        monkeypatch.delattr(kvikio, "__version__")
+    assert _kvikio.load_kvikio() is kvikio
+
+
 @pytest.mark.ucx
 @pytest.mark.parametrize(
     ("name", "value", "why"),

@@ -66,8 +66,10 @@ def load_kvikio() -> Any:
 
 
 def _check_version(kvikio: Any) -> None:
-    version = kvikio.__version__
-    if tuple(map(int, version.split(".")[:2])) < OLDEST_KVIKIO:
+    # A build from source may have no version, and is then judged by its names alone.
+    version = getattr(kvikio, "__version__", "of unknown version")
+    release = re.match(r"(\d+)\.(\d+)", version)
+    if release and tuple(map(int, release.groups())) < OLDEST_KVIKIO:
         raise ImportError(f"KvikIO {version} holds the GIL during IO: {HOW_TO_GET_A_VERSION}")
     for name in NEEDED_NAMES:
         try:
