@@ -122,6 +122,23 @@ static void small_stack(void) {
     EXPECT(!pthread_create(&thread, &attributes, read_and_report, NULL) && !pthread_join(thread, NULL));
 }
 
+static void *init_with_a_cancel_pending(void *unused) {
+    int state;
+    pthread_cancel(pthread_self());
+    const int result = gpuio_init(&context, NULL);
+    pthread_setcancelstate(PTHREAD_CANCEL_DISABLE, &state);
+    EXPECT(!result && state == PTHREAD_CANCEL_ENABLE);
+    return unused;
+}
+
+static void cancelled(void) {
+    pthread_t thread;
+    void *outcome;
+    EXPECT(!pthread_create(&thread, NULL, init_with_a_cancel_pending, NULL));
+    EXPECT(!pthread_join(thread, &outcome) && outcome != PTHREAD_CANCELED);
+    EXPECT(!gpuio_finalize(context));
+}
+
 static void ignore(int number) { (void)number; }
 
 static void describe_the_process(char *text) {
@@ -244,6 +261,6 @@ int main(int count, char **arguments) {
 #define CASE(name) if (!strcmp(arguments[1], #name)) return name(), 0;
     CASE(init) CASE(before_init) CASE(again) CASE(threads) CASE(signals) CASE(too_large)
     CASE(dead_server) CASE(forked) CASE(left_open) CASE(with_python) CASE(masks) CASE(daemonic)
-    CASE(folder_as_input) CASE(small_stack) CASE(variable)
+    CASE(folder_as_input) CASE(small_stack) CASE(variable) CASE(cancelled)
     return 2;
 }

@@ -48,6 +48,10 @@ def test_a_thread_with_a_small_stack_may_make_every_call(host, path, content, st
     assert same(host.with_name("found").read_bytes(), content[7:5007])
 
 
+def test_a_thread_is_not_cancelled_while_it_starts_python(host):
+    assert run(host, "cancelled") == ""
+
+
 def test_a_call_before_any_init_says_so(host):
     assert "call gpuio_init first" in run(host, "before_init")
 

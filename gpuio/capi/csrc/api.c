@@ -60,12 +60,16 @@ static int init(gpuio_context_t context, const gpuio_config_t *given) {
     int result = copy_versioned_struct(&config, sizeof config, given, "config");
     if (result) return result;
 
+    /* A pthread_cancel must wait, since other threads use this one's stack and locks meanwhile. */
+    int cancel_state;
+    pthread_setcancelstate(PTHREAD_CANCEL_DISABLE, &cancel_state);
     const sigset_t before = block_program_signals();
     if (!(result = start_interpreter(config.python)) && !(result = load_bridge()))
         result = call_python("init", "(KyyyKKKdK)", context, config.engine, config.device,
                              config.token, config.staging_bytes, config.cache_bytes, config.threads,
                              config.stall_timeout, config.trusted_network);
     pthread_sigmask(SIG_SETMASK, &before, NULL);
+    pthread_setcancelstate(cancel_state, NULL);
     return result;
 }
 
