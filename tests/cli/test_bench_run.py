@@ -122,6 +122,13 @@ def test_a_resumed_run_measures_only_what_is_missing_and_only_in_the_same_way(tm
     assert (tmp_path / "run.json").read_text() == written
 
 
+def test_a_resumed_run_tries_a_row_that_has_failed_after_the_others(command):
+    subprocess.run([*command, "--timeout=0.01", "hangs"], capture_output=True)
+    again = [*command, "--resume", "--timeout=0.01", "hangs", "works"]
+    said = subprocess.run(again, capture_output=True, text=True).stderr
+    assert "[1/2] Measuring works" in said and "[2/2] Measuring hangs" in said
+
+
 @pytest.mark.parametrize("text", ["", "[]", '{"rows": {"disk": 1}}'])
 def test_a_file_that_is_no_report_is_not_resumed(tmp_path, capsys, monkeypatch, text):
     monkeypatch.setattr(bench, "why_no_gpu", lambda: "there is none")

@@ -116,7 +116,9 @@ def configure(parser: _arguments.CommandParser) -> None:
         "--output", type=Path, metavar="FILE", help="write the report as JSON, after each figure"
     )
     parser.add_argument(
-        "--resume", action="store_true", help="skip the rows that --output has finished"
+        "--resume",
+        action="store_true",
+        help="skip the rows that --output has finished, and try those that failed last",
     )
     parser.add_json()
 
@@ -141,6 +143,8 @@ def run(arguments: argparse.Namespace) -> int:
         if arguments.resume and arguments.output.exists():
             recorder.resume()
         names = [name for name in names if not recorder.is_finished(name)]
+        # A row that hangs would otherwise use up every run that has a time limit.
+        names.sort(key=recorder.was_begun)
         recorder.begin(skipped)
         try:
             _measure_rows(names, fixture, recorder, arguments.timeout)

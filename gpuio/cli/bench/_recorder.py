@@ -58,6 +58,9 @@ class BenchRecorder:
                     f"--resume: {self._path} has {key} {earlier.get(key)}, but this run has {value}"
                 )
 
+    def was_begun(self, name: str) -> bool:
+        return name in self._rows
+
     def is_finished(self, name: str) -> bool:
         return name in self._rows and not self._rows[name]["error"]
 
