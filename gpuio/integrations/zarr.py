@@ -251,10 +251,12 @@ class Store(ZarrStore):
         return stat.size
 
     async def _check_is_missing(self, key: str, error: OSError) -> None:
-        """Raise if a chunk is only out of reach, since zarr would give fill values in its place."""
-        if key.rpartition("/")[2] in _METADATA_NAMES:
+        """Raise if a key is only out of reach, since zarr would go on without its value."""
+        if "broken symlink" in str(error.strerror):
+            raise error
+        if key.rpartition("/")[2] in _METADATA_NAMES:  # zarr tries the names of both its versions.
             return
-        if any(words in str(error.strerror) for words in ("broken symlink", "HF_HUB_OFFLINE")):
+        if "HF_HUB_OFFLINE" in str(error.strerror):
             raise error
         needs_check = self._has_had_keys and time.monotonic() >= self._folder_found_until
         if needs_check and self.supports_listing:

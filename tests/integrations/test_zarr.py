@@ -173,6 +173,17 @@ def test_a_broken_symlink_is_no_missing_chunk(tmp_path):
     assert (zarr.open(ours)[:20] == -1).all()
 
 
+@pytest.mark.parametrize(("version", "name"), [(2, ".zattrs"), (2, ".zarray"), (3, "zarr.json")])
+def test_metadata_behind_a_broken_symlink_is_not_left_out(tmp_path, version, name):
+    zarr.create_array(tmp_path, data=np.arange(3), attributes={"scale": 2}, zarr_format=version)
+    (tmp_path / name).unlink()
+    (tmp_path / name).symlink_to("not-fetched")
+    with pytest.raises(FileNotFoundError, match="broken symlink"):
+        asyncio.run(Store(tmp_path).get(name))
+    with pytest.raises(FileNotFoundError):  # zarr raises an error of its own in that one's place.
+        zarr.open_array(Store(tmp_path), mode="r")
+
+
 def test_a_worker_that_lacks_the_folder_gets_no_fill_values(tmp_path):
     write_array(ours := Store(tmp_path / "z"))
     pickled = pickle.dumps(zarr.open(ours, mode="r"))
