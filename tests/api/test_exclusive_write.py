@@ -6,6 +6,7 @@ import os
 import pytest
 
 import gpuio
+from tests.support import until
 
 
 @pytest.mark.parametrize("is_remote", [False, True])
@@ -21,7 +22,8 @@ async def test_just_one_of_several_writers_succeeds(tmp_path, remote, is_remote)
         with pytest.raises(ValueError, match="not a patch"):
             ctx.write(source, b"patch", 0, exclusive=True)
     assert (tmp_path / "new/x").read_bytes() == bytes([outcomes.index(1)])
-    assert os.listdir(tmp_path / "new") == ["x"]
+    # A server drops a refused file after its reply, and on some file systems that file has a name.
+    await until(lambda: os.listdir(tmp_path / "new") == ["x"])
 
 
 async def test_the_simulator_lets_just_one_succeed(sim):

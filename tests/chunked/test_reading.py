@@ -17,7 +17,7 @@ import numpy as np
 import pytest
 
 import gpuio
-from gpuio.chunked import _decoders, _reader, _resources, _staging, _tiles
+from gpuio.chunked import _assembly, _decoders, _reader, _resources, _staging, _tiles
 from gpuio.chunked._native import BufferPool
 from gpuio.formats import chunk_codecs
 from tests import gpu
@@ -29,6 +29,7 @@ from tests.chunked.writing import (
     write_zarr,
     zarr_files,
 )
+from tests.support import run_python
 from tests.transports.objects.conftest import (  # noqa: F401
     hub,
     plain_network,
@@ -297,11 +298,13 @@ class HeldDecoder:
 
 def test_a_cancel_waits_for_the_chunk_in_hand_and_drops_the_rest(folder, monkeypatch):
     held, out = HeldDecoder(monkeypatch), np.zeros_like(VALUES)
+    stopped, stop = threading.Event(), _assembly.TileJob.stop
+    monkeypatch.setattr(_assembly.TileJob, "stop", lambda job: stop(job) or stopped.set())
     with gpuio.Context(device="cpu", threads=1) as ctx, ctx.array(folder) as data:
         fetch = data.fetch(..., out, wait=False)
         assert held.began.wait(60)
         fetch.cancel()
-        assert not fetch.done()
+        assert stopped.wait(60) and not fetch.done()
         held.go_on.set()
         with pytest.raises(concurrent.futures.CancelledError):
             fetch.result()
@@ -322,6 +325,35 @@ def test_an_urgent_fetch_does_not_wait_for_a_busy_decoder(folder, monkeypatch):
         assert_same(queued.result(), VALUES[39])
         held.go_on.set()
         assert_same(slow.result(), VALUES[0])
+
+
+def test_a_forked_child_reads_while_its_parent_is_decoding(folder):
+    program = """
+        import os, sys, threading
+        import gpuio
+        from gpuio.formats.chunk_codecs import CodecChain
+
+        began, go_on, decode = threading.Event(), threading.Event(), CodecChain.decode
+
+        def held(*arguments):
+            began.set()
+            go_on.wait()
+            return decode(*arguments)
+
+        CodecChain.decode = held
+        with gpuio.open(sys.argv[1], device="cpu") as data:
+            fetch = data.fetch(..., wait=False)
+            began.wait()
+            if not (child := os.fork()):
+                CodecChain.decode = decode
+                print(data[:].sum(), flush=True)
+                data.close()
+                os._exit(0)
+            assert os.waitpid(child, 0)[1] == 0
+            go_on.set()
+            print(fetch.result().sum())
+    """
+    assert run_python(program, folder).split() == [str(VALUES.sum())] * 2
 
 
 def test_a_pool_reuses_its_buffers_and_keeps_to_its_size():
