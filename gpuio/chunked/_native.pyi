@@ -21,9 +21,14 @@ class HostBuffer:
 
 @final
 class BufferPool:
-    """Keeps up to `max_idle_bytes` of dropped buffers for reuse. Any thread may use it."""
+    """Keeps up to `max_idle_bytes` of dropped buffers for reuse. Any thread may use it.
 
-    def __init__(self, max_idle_bytes: int, /) -> None: ...
+    Up to `max_mappings` large buffers are mapped one by one. Further ones come from malloc.
+    """
+
+    def __init__(self, max_idle_bytes: int, max_mappings: int, /) -> None: ...
+    @property
+    def mapping_count(self) -> int: ...
     @property
     def idle_bytes(self) -> int: ...
     def take(self, nbytes: int, /) -> HostBuffer:

@@ -45,6 +45,9 @@ from gpuio.transports import INLINE_BYTES, Transport
 MIN_BUDGET_BYTES = 128 << 20
 TILES_PER_THREAD = 1.5
 """A class has room for this many whole tiles, so some are read while the others are decoded."""
+MAX_MAPPINGS = 16384
+"""Linux allows a process about 65,000 mappings, and a large cache of small chunks could need more.
+At that limit even `munmap` fails, whenever it would split a mapping."""
 ENTRY_BYTES = 1024
 """The cache counts this much for each entry's objects."""
 MAX_FILE_VERSIONS_BYTES = 64 << 20
@@ -121,7 +124,7 @@ class ChunkResources:
         self.budget_bytes = max(
             MIN_BUDGET_BYTES, int(TILES_PER_THREAD * self.thread_count * MAX_TILE_BYTES)
         )
-        self.buffers = BufferPool(self.budget_bytes)
+        self.buffers = BufferPool(self.budget_bytes, MAX_MAPPINGS)
         self.threads = Errands(self.thread_count)
         """These plan the selections that would take the event loop too long."""
         self.cache = LruCache(core.options.cache_bytes)

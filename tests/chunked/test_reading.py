@@ -357,7 +357,7 @@ def test_a_forked_child_reads_while_its_parent_is_decoding(folder):
 
 
 def test_a_pool_reuses_its_buffers_and_keeps_to_its_size():
-    pool = BufferPool(2 << 20)
+    pool = BufferPool(2 << 20, 100)
     address = pool.take(1 << 20).address
     view = np.frombuffer(pool.take(1 << 20), np.uint8)
     assert view.ctypes.data == address and pool.idle_bytes == 0
@@ -370,6 +370,19 @@ def test_a_pool_reuses_its_buffers_and_keeps_to_its_size():
     assert pool.idle_bytes == 0
     with pytest.raises(MemoryError):
         pool.take(1 << 62)
+
+
+def test_a_pool_keeps_to_its_number_of_mappings():
+    pool = BufferPool(1 << 20, 3)
+    views = [np.frombuffer(pool.take(64 << 10), np.uint8) for _ in range(5)]
+    for number in range(5):
+        views[number][:] = number
+    assert pool.mapping_count == 3
+    assert [set(view.tolist()) for view in views] == [{0}, {1}, {2}, {3}, {4}]
+    del views
+    assert (pool.mapping_count, pool.idle_bytes) == (3, 3 * (64 << 10))
+    pool.close()
+    assert pool.mapping_count == 0
 
 
 def test_the_hub_holds_a_group(ctx, hub):  # noqa: F811

@@ -11,32 +11,41 @@
 
 enum {
     MAX_IDLE_BLOCKS = 256,
-    /* A smaller block is left to malloc. A larger one is aligned to a page, for direct IO. */
-    MIN_POOLED_BYTES = 64 << 10,
+    /* A smaller block is left to malloc. A mapped one is aligned to a page, for direct IO. */
+    MIN_MAPPED_BYTES = 64 << 10,
     MIN_HUGE_PAGE_BYTES = 4 << 20,
 };
 
 typedef struct {
     char *address;
     Py_ssize_t nbytes;
+    bool is_mapped; /* Otherwise it is from malloc, and is never kept for reuse. */
 } Block;
 
 typedef struct {
     PyObject_HEAD
     Py_ssize_t max_idle_bytes, idle_bytes;
+    Py_ssize_t max_mappings, mapping_count;
     int idle_count;
     Block idle[MAX_IDLE_BLOCKS]; /* The oldest is first. */
 } BufferPool;
 
 PyTypeObject *host_buffer_type;
 
-/* Return new memory, or NULL. */
-static char *allocate(Py_ssize_t nbytes) {
-    if (nbytes < MIN_POOLED_BYTES) return malloc(nbytes ? nbytes : 1);
+/* Return a new block, whose address is NULL if there is no memory. */
+static Block allocate(BufferPool *pool, Py_ssize_t nbytes) {
+    if (nbytes < MIN_MAPPED_BYTES || pool->mapping_count >= pool->max_mappings)
+        return (Block){malloc(nbytes ? nbytes : 1), nbytes, false};
     char *address = mmap(NULL, nbytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
-    if (address == MAP_FAILED) return NULL;
+    if (address == MAP_FAILED) return (Block){0};
     if (nbytes >= MIN_HUGE_PAGE_BYTES) madvise(address, nbytes, MADV_HUGEPAGE);
-    return address;
+    pool->mapping_count++;
+    return (Block){address, nbytes, true};
+}
+
+static void unmap(BufferPool *pool, Block block) {
+    pool->mapping_count--;
+    munmap(block.address, block.nbytes);
 }
 
 static Block remove_idle(BufferPool *pool, int place) {
@@ -48,15 +57,14 @@ static Block remove_idle(BufferPool *pool, int place) {
 }
 
 static void free_oldest(BufferPool *pool) {
-    Block block = remove_idle(pool, 0);
-    munmap(block.address, block.nbytes);
+    unmap(pool, remove_idle(pool, 0));
 }
 
 static void give_back(BufferPool *pool, Block block) {
-    if (block.nbytes < MIN_POOLED_BYTES) {
+    if (!block.is_mapped) {
         free(block.address);
     } else if (block.nbytes > pool->max_idle_bytes) {
-        munmap(block.address, block.nbytes);
+        unmap(pool, block);
     } else {
         while (pool->idle_count == MAX_IDLE_BLOCKS ||
                pool->idle_bytes > pool->max_idle_bytes - block.nbytes)
@@ -67,15 +75,15 @@ static void give_back(BufferPool *pool, Block block) {
 }
 
 static int BufferPool_init(BufferPool *self, PyObject *args, PyObject *Py_UNUSED(keywords)) {
-    return PyArg_ParseTuple(args, "n", &self->max_idle_bytes) ? 0 : -1;
+    return PyArg_ParseTuple(args, "nn", &self->max_idle_bytes, &self->max_mappings) ? 0 : -1;
 }
 
 static PyObject *BufferPool_take(BufferPool *self, PyObject *argument) {
     Py_ssize_t nbytes = PyLong_AsSsize_t(argument);
     if (nbytes < 0) return PyErr_Occurred() ? NULL : PyErr_NoMemory();
-    int place = nbytes < MIN_POOLED_BYTES ? -1 : self->idle_count - 1;
+    int place = nbytes < MIN_MAPPED_BYTES ? -1 : self->idle_count - 1;
     while (place >= 0 && self->idle[place].nbytes != nbytes) place--;
-    Block block = place >= 0 ? remove_idle(self, place) : (Block){allocate(nbytes), nbytes};
+    Block block = place >= 0 ? remove_idle(self, place) : allocate(self, nbytes);
     if (!block.address) return PyErr_NoMemory();
     HostBuffer *buffer = PyObject_New(HostBuffer, host_buffer_type);
     if (!buffer) {
@@ -85,6 +93,7 @@ static PyObject *BufferPool_take(BufferPool *self, PyObject *argument) {
     buffer->pool = Py_NewRef((PyObject *)self);
     buffer->address = block.address;
     buffer->nbytes = nbytes;
+    buffer->is_mapped = block.is_mapped;
     return (PyObject *)buffer;
 }
 
@@ -92,6 +101,7 @@ static PyObject *BufferPool_close(BufferPool *self, PyObject *Py_UNUSED(args)) {
     self->max_idle_bytes = 0;
     while (self->idle_count) {
         Block block = remove_idle(self, self->idle_count - 1);
+        self->mapping_count--;
         WITHOUT_GIL(munmap(block.address, block.nbytes));
     }
     Py_RETURN_NONE;
@@ -107,7 +117,7 @@ static int HostBuffer_getbuffer(HostBuffer *self, Py_buffer *view, int flags) {
 }
 
 static void HostBuffer_dealloc(HostBuffer *self) {
-    give_back((BufferPool *)self->pool, (Block){self->address, self->nbytes});
+    give_back((BufferPool *)self->pool, (Block){self->address, self->nbytes, self->is_mapped});
     Py_DECREF(self->pool);
     free_object(self);
 }
@@ -119,6 +129,7 @@ static PyMethodDef pool_methods[] = {
 };
 static PyMemberDef pool_members[] = {
     {"idle_bytes", T_PYSSIZET, offsetof(BufferPool, idle_bytes), READONLY, NULL},
+    {"mapping_count", T_PYSSIZET, offsetof(BufferPool, mapping_count), READONLY, NULL},
     {0},
 };
 static PyType_Slot pool_slots[] = {

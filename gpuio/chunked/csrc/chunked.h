@@ -11,6 +11,7 @@ typedef struct {
     PyObject *pool;
     char *address;
     Py_ssize_t nbytes;
+    bool is_mapped;
 } HostBuffer;
 
 extern PyTypeObject *host_buffer_type;
