@@ -83,6 +83,27 @@ async def test_a_change_waits_for_a_failed_write_that_a_slow_disk_still_has(
         await until(lambda: len(slow_server._acceptor.state.sessions) == 1 + bool(query))
 
 
+async def test_a_patch_that_is_cancelled_leaves_its_session_alone(
+    ctx, slow_server, device, endings
+):
+    cancelled = ctx.write(source := f"{slow_server.url}/x", b"old", 0)
+    await until(lambda: device.in_flight)
+    (session,) = slow_server._acceptor.clients.values()
+    serving = list(session.data_connections)
+    cancelled.cancel()
+    # The server will now close that data connection, with no reply.
+    await until(lambda: any(task.cancelling() for task in serving))
+    if device.in_flight:
+        device.finish()
+    await until(cancelled.done)
+
+    later = ctx.write(source, b"new", 0)
+    await until(lambda: device.in_flight)
+    device.finish()
+    assert await later == 3
+    assert not endings and list(slow_server._acceptor.clients.values()) == [session]
+
+
 async def test_a_server_that_cannot_end_sessions_is_not_asked_to(ctx, server, tmp_path, endings):
     server._acceptor.state.features &= ~Flag.ENDS_SESSIONS
     with TcpProxy(server.port) as proxy:

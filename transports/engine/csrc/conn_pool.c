@@ -160,6 +160,8 @@ static int sendrecv(ConnRef *ref, struct iovec *parts, size_t count, bool sendin
         }
         ssize_t moved = move_some(ref->conn, &message, sending);
         if (moved < 0 && (errno == EAGAIN || errno == EINTR)) continue;
+        /* A server that has been told to stop answers by closing the connection. */
+        if (moved < 0 && ref->has_shut_down) return ECANCELED;
         if (moved < 0) return errno == EFAULT || errno == TLS_FAILED ? errno : ECONNRESET;
         for (; message.msg_iovlen && (size_t)moved >= message.msg_iov->iov_len;
              message.msg_iovlen--)
