@@ -4,24 +4,17 @@ import asyncio
 
 import pytest
 
-from gpuio.server._client import ClientSession
 from gpuio.transports.remote.wire import Flag, Kind
 from tests.manual import ManualTransport
 from tests.remote import TcpProxy
 from tests.support import until
+from tests.transports.remote.recording import record_frames
 
 
 @pytest.fixture
 def endings(monkeypatch):
     """The END_SESSION frames that a server in this process gets."""
-    frames, handler = [], ClientSession.HANDLERS[Kind.END_SESSION]
-
-    def note(client, frame):
-        frames.append(frame)
-        return handler(client, frame)
-
-    monkeypatch.setitem(ClientSession.HANDLERS, Kind.END_SESSION, note)
-    return frames
+    return record_frames(monkeypatch, Kind.END_SESSION)
 
 
 async def test_a_session_that_the_server_has_not_seen_end_is_ended_before_the_next_write(

@@ -15,6 +15,7 @@ from gpuio.transports.remote.wire import Kind
 from tests import gpu
 from tests.remote import TcpProxy
 from tests.support import blank, same, until
+from tests.transports.remote.recording import record_frames
 
 SIZE = 100_000
 """A socket takes this much at once."""
@@ -51,14 +52,7 @@ def race(server, file):
 @pytest.fixture
 def fstats(monkeypatch):
     """The FSTAT frames that a server in this process gets."""
-    frames, handler = [], ClientSession.HANDLERS[Kind.FSTAT]
-
-    def note(client, frame):
-        frames.append(frame)
-        return handler(client, frame)
-
-    monkeypatch.setitem(ClientSession.HANDLERS, Kind.FSTAT, note)
-    return frames
+    return record_frames(monkeypatch, Kind.FSTAT)
 
 
 @pytest.mark.parametrize("put", [np.array, gpu.GpuArray], ids=["host", "gpu"])
