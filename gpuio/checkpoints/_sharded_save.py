@@ -182,7 +182,7 @@ class _FolderTarget:
         # This save has no marker yet, so two saves that begin together cannot both be made to fail.
         listed, saves = await self._list_saves()
         await self._clear(save + WRITING_SUFFIX for save in saves)
-        ended = await self._those_that(saves, self._markers.has_ended)
+        ended = await self._filter_saves(saves, self._markers.has_ended)
         # The leftovers go first, since they may be what fills the disk.
         self._old_shards = await self._clear_leftovers(listed, ended)
         await parent.run_child("discard", self._folder, self._discard_unfinished)
@@ -190,7 +190,7 @@ class _FolderTarget:
         self._has_begun = True
         await parent.run_child("write", self._folder, self._write_marker, WRITING_SUFFIX)
         is_stale = functools.partial(self._markers.is_stale, new_save=self._plan.save_name)
-        if stale := await self._those_that(saves - ended, is_stale):
+        if stale := await self._filter_saves(saves - ended, is_stale):
             await self._clear_leftovers(listed, stale)
         return self._shards
 
@@ -240,7 +240,7 @@ class _FolderTarget:
 
         return await parent.compute(parent, parse, len(names))
 
-    async def _those_that(self, saves: set[str], test: CoroutineFunction) -> set[str]:
+    async def _filter_saves(self, saves: set[str], test: CoroutineFunction) -> set[str]:
         run = functools.partial(self._parent.run_child, "stat", self._folder, test)
         return {save for save in sorted(saves) if await run(save)}
 
@@ -260,7 +260,7 @@ class _FolderTarget:
         """If another process has published at the same time, remove the shards that have lost."""
         listed, saves = await self._list_saves()
         if saves - {self._plan.save_name}:
-            ended = await self._those_that(saves, self._markers.has_ended)
+            ended = await self._filter_saves(saves, self._markers.has_ended)
             await self._clear_leftovers(listed, ended)
 
     async def _open_index(self, op: Operation, nbytes: int) -> CheckpointFile:

@@ -54,7 +54,7 @@ class Soak:
 
     def add_data_set_jobs(self, folders):
         """Each folder holds data.bin and what `write_data_sets` writes, and may be read-only."""
-        for job in self.read, self.read_list, self.load_foreign, self.fetch_windows:
+        for job in self.read, self.read_list, self.load_pt_or_gguf, self.fetch_windows:
             self.add(job, folders)
         self.add(self.fetch_chunks, folders)
         self.add(self.take_batch, folders)
@@ -78,39 +78,39 @@ class Soak:
         timeout = self.rng.choice([None, None, None, 0, 0.01])
         return {"priority": self.rng.choice(list(gpuio.Priority)), "timeout": timeout}
 
-    async def read(self, folder, put, query=""):
+    async def read(self, folder, to_buffer, query=""):
         offset, nbytes = self.span()
         await self.ctx.read(
-            f"{folder}/data.bin{query}", out := put(blank(nbytes)), offset, **self.keywords()
+            f"{folder}/data.bin{query}", out := to_buffer(blank(nbytes)), offset, **self.keywords()
         )
         assert same(gpu.fetch(out), self.content[offset:][:nbytes])
 
-    async def read_encrypted(self, folder, put):
-        await self.read(folder, put, "?encrypt=true")
+    async def read_encrypted(self, folder, to_buffer):
+        await self.read(folder, to_buffer, "?encrypt=true")
 
-    async def read_small(self, folder, put):
-        offset, out = self.span()[0], put(blank(1))
+    async def read_small(self, folder, to_buffer):
+        offset, out = self.span()[0], to_buffer(blank(1))
         async with self.ctx.open(f"{folder}/data.bin") as handle:
             request = handle.read(out, offset, **self.keywords())
             request.promote(self.rng.choice(list(gpuio.Priority)))
             await request
         assert same(gpu.fetch(out), self.content[offset:][:1])
 
-    async def write(self, folder, put):
+    async def write(self, folder, to_buffer):
         offset, nbytes = self.span()
-        data = put(self.content[offset:][:nbytes])
+        data = to_buffer(self.content[offset:][:nbytes])
         await self.ctx.write(f"{folder}/data.bin", data, offset, **self.keywords())
 
-    async def gather(self, folder, put):
-        rows, out = self.rng.sample(range(9000), 50), put(blank(50, KiB))
+    async def gather(self, folder, to_buffer):
+        rows, out = self.rng.sample(range(9000), 50), to_buffer(blank(50, KiB))
         async with self.ctx.open(f"{folder}/data.bin") as handle:
             await handle.read_many(out, np.array(rows) * KiB, **self.keywords())
         assert same(gpu.fetch(out), self.content[: 9000 * KiB].reshape(-1, KiB)[rows])
 
-    async def fail(self, folder, put):
+    async def fail(self, folder, to_buffer):
         name = self.rng.choice(["data.bin", f"missing-{self.rng.random()}"])
         with pytest.raises((FileNotFoundError, gpuio.ShortReadError)):
-            await self.ctx.read(f"{folder}/{name}", put(blank(KiB)), self.content.size - 1)
+            await self.ctx.read(f"{folder}/{name}", to_buffer(blank(KiB)), self.content.size - 1)
 
     async def fetch(self, folder, _):
         ids = self.rng.choices(range(self.content.size), k=20)
@@ -122,20 +122,20 @@ class Soak:
             assert same(chunk.data, self.content[:MiB])
             break
 
-    async def save_and_load(self, folder, put):
-        name, state = f"{folder}/state", {"w": put(self.content[: 70 * KiB])}
+    async def save_and_load(self, folder, to_buffer):
+        name, state = f"{folder}/state", {"w": to_buffer(self.content[: 70 * KiB])}
         await self.ctx.save(name, state, **self.keywords())
         assert same((await self.ctx.load(name, device="cpu"))["w"], self.content[: 70 * KiB])
 
-    async def read_list(self, folder, put):
+    async def read_list(self, folder, to_buffer):
         sources = [f"{folder}/shard-{number}.bin" for number in range(SHARDS)]
-        out = put(blank(SHARDS, SHARD_BYTES))
+        out = to_buffer(blank(SHARDS, SHARD_BYTES))
         await self.ctx.read_many(sources, out, [0] * SHARDS, **self.keywords())
         assert same(gpu.fetch(out), self.shards)
 
-    async def load_foreign(self, folder, put):
+    async def load_pt_or_gguf(self, folder, to_buffer):
         name, dtype = self.rng.choice([("a.pt", "u1"), ("a.gguf", "f4")])
-        out = put(blank(SHARD_BYTES).view(dtype))
+        out = to_buffer(blank(SHARD_BYTES).view(dtype))
         await self.ctx.load(f"{folder}/{name}", into={"w": out}, **self.keywords())
         assert same(gpu.fetch(out).view("u1"), self.shards[0])
 
@@ -167,22 +167,22 @@ class Soak:
 
         assert await asyncio.to_thread(read) == self.shards[1, KiB:].tobytes()
 
-    async def replace(self, folder, put):
+    async def replace(self, folder, to_buffer):
         nbytes = self.rng.choice(SIZES)
         name = f"{folder}/new-{nbytes}.bin"
-        await self.ctx.write(name, put(self.content[:nbytes]), **self.keywords())
+        await self.ctx.write(name, to_buffer(self.content[:nbytes]), **self.keywords())
         assert (await self.ctx.stat(name)).size == nbytes
 
-    async def checkpoint(self, _, put):
+    async def checkpoint(self, _, to_buffer):
         step = next(self.steps)
-        await self.training_run.save(step, {"w": put(self.shards), "step": step})
+        await self.training_run.save(step, {"w": to_buffer(self.shards), "step": step})
         state = await self.training_run.load(device="cpu", **self.keywords())
         assert state["step"] >= step and same(state["w"], self.shards)
 
-    async def put_and_get_blocks(self, _, put):
+    async def put_and_get_blocks(self, _, to_buffer):
         keys = self.rng.sample(range(BLOCK_ROWS), 4)
-        await self.store.put(keys, [put(self.blocks[key]) for key in keys], **self.keywords())
-        outs = [put(blank(BLOCK_BYTES)) for _ in keys]
+        await self.store.put(keys, [to_buffer(self.blocks[key]) for key in keys], **self.keywords())
+        outs = [to_buffer(blank(BLOCK_BYTES)) for _ in keys]
         count = await self.store.get(keys, outs, **self.keywords())
         for key, out in zip(keys[:count], outs, strict=False):
             assert same(gpu.fetch(out), self.blocks[key])
