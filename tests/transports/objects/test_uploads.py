@@ -763,18 +763,23 @@ async def test_a_close_gives_up_a_save_to_a_silent_store(bucket, proxy, uri):
 @only("s3")
 @pytest.mark.parametrize("way", ["write", "handle", "save"])
 @pytest.mark.usefixtures("no_collector")
-async def test_memory_is_a_few_parts(bucket, ctx, proxy, uri, live_parts, monkeypatch, way):
+async def test_memory_is_a_few_parts(bucket, proxy, uri, live_parts, monkeypatch, way):
+    sending, threads = 2, 2
     monkeypatch.setattr(_upload, "SENDING_BYTES", 1)
-    monkeypatch.setattr(_upload, "MIN_SENDING_PARTS", 2)
+    monkeypatch.setattr(_upload, "MIN_SENDING_PARTS", sending)
     discard_parts(proxy)
     data = np.zeros(40 * PART + 1, np.uint8)
-    if way == "handle":
-        async with ctx.open(uri, "w") as handle:
-            await asyncio.gather(*(handle.write(data[:MiB], n * MiB) for n in range(200)))
-    else:
-        await (ctx.write(uri, data) if way == "write" else ctx.save(uri, data))
-    assert live_parts.most <= 6
-    await until(lambda: not live_parts)
+    async with gpuio.Context(**bucket.behind(proxy), threads=threads) as ctx:
+        if way == "handle":
+            async with ctx.open(uri, "w") as handle:
+                await asyncio.gather(*(handle.write(data[:MiB], n * MiB) for n in range(200)))
+        else:
+            await (ctx.write(uri, data) if way == "write" else ctx.save(uri, data))
+        await until(lambda: not live_parts)
+    # Besides those being sent, there are the first part and one that is being filled. A thread that
+    # loses its core keeps one more, and the copier has an extra thread for small writes.
+    copying, checksumming = threads + 1, threads
+    assert live_parts.most <= sending + 2 + copying + checksumming
 
 
 @only("s3")
