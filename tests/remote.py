@@ -18,6 +18,8 @@ from gpuio.transports.remote.security import Security
 from gpuio.transports.remote.wire import Frame, Kind
 from tests.support import ROOT
 
+LISTENING = "0A"  # This is the state of a socket, as /proc/net/tcp shows it.
+
 
 class ServerProcess:
     """Runs `gpuio serve`, or a program that prints a server's URL."""
@@ -76,11 +78,19 @@ class ServerProcess:
                 found.append(os.readlink(f"{folder}/{fd}"))
         return found
 
-    def listening_ports(self):
+    def _tcp_sockets(self):
+        """Return the rows of /proc/net/tcp that are this process's."""
         with open(f"/proc/{self.process.pid}/net/tcp") as table:
             rows = [line.split() for line in table]
         ours = set(self.descriptors())
-        return {row[1] for row in rows if row[3] == "0A" and f"socket:[{row[9]}]" in ours}
+        return [row for row in rows if f"socket:[{row[9]}]" in ours]
+
+    def listening_ports(self):
+        return {row[1] for row in self._tcp_sockets() if row[3] == LISTENING}
+
+    def has_unread_bytes(self):
+        queues = (row[4] for row in self._tcp_sockets() if row[3] != LISTENING)
+        return any(int(each.partition(":")[2], 16) for each in queues)
 
     def own_memory(self):
         with open(f"/proc/{self.process.pid}/status") as status:

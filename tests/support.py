@@ -2,6 +2,9 @@
 
 import asyncio
 import contextlib
+import dataclasses
+import functools
+import math
 import os
 import subprocess
 import sys
@@ -13,6 +16,7 @@ from pathlib import Path
 import numpy as np
 
 KiB, MiB, GiB = 1 << 10, 1 << 20, 1 << 30
+LONG_S = 1000  # No test lasts this long.
 ROOT = Path(__file__).parents[1]
 # A shell makes its background jobs ignore Ctrl-C, and their children inherit that.
 HEED_CTRL_C = "import signal; signal.signal(signal.SIGINT, signal.default_int_handler)\n"
@@ -64,10 +68,51 @@ def run_python(program, *arguments, seconds=100, **environment):
     return done.stdout.strip()
 
 
-def threads_and_descriptors():
-    """Return how many threads gpuio has, and how many descriptors the process has."""
-    names = [thread.name for thread in threading.enumerate()]
+def pass_deadlines(*contexts):
+    """Bring forward to now every deadline in these contexts.
+
+    A test gives a request `timeout=LONG_S`, waits until it has got far enough, and then calls this.
+    On a busy machine, a short timeout could pass before that.
+    """
+
+    def expire(dispatcher):
+        for op in [op for op in dispatcher.live if op.deadline < math.inf]:
+            op.deadline = dispatcher.clock()
+            dispatcher._on_deadline(op)
+
+    for ctx in contexts:
+        ctx._dispatcher.call(functools.partial(expire, ctx._dispatcher))
+
+
+def set_stall_timeout(ctx, seconds):
+    """Change that option, so that it is short only while the test holds something up."""
+    ctx._dispatcher.options = dataclasses.replace(ctx._dispatcher.options, stall_timeout=seconds)
+
+
+def open_files():
+    """Return what each descriptor of this process leads to, by its number."""
+    found = {}
+    for number in os.listdir("/proc/self/fd"):
+        with contextlib.suppress(FileNotFoundError):  # The descriptor has just been closed.
+            found[int(number)] = os.readlink(f"/proc/self/fd/{number}")
+    return found
+
+
+def is_open(path):
+    """Return whether a descriptor leads to this path, or to one that starts with it."""
+    return any(each.startswith(str(path)) for each in open_files().values())
+
+
+def kernel_threads():
+    """Return the name that the kernel has for each thread, by the thread's folder in /proc."""
+    found = {}
     for task in Path("/proc/self/task").iterdir():
         with contextlib.suppress(OSError):  # The thread has just ended.
-            names.append((task / "comm").read_text())
+            found[task] = (task / "comm").read_text().rstrip("\n")
+    return found
+
+
+def threads_and_descriptors():
+    """Return how many threads gpuio has, and how many descriptors the process has."""
+    names = [thread.name for thread in threading.enumerate()] + list(kernel_threads().values())
     return sum(name.startswith("gpuio") for name in names), len(os.listdir("/proc/self/fd"))

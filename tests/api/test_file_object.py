@@ -13,7 +13,7 @@ import pytest
 
 import gpuio
 from tests.integrations.conftest import store  # noqa: F401
-from tests.support import MiB, wait_until
+from tests.support import MiB, is_open, wait_until
 from tests.transports.objects.conftest import (  # noqa: F401
     hub,
     no_cloud,
@@ -148,19 +148,16 @@ def test_a_failure_is_raised_only_by_a_read_that_needs_it(content, context, prox
 
 @pytest.mark.parametrize("is_closed", [True, False])
 def test_a_file_that_is_closed_or_dropped_releases_its_descriptor(path, context, is_closed):
-    def is_open():
-        return any(os.path.realpath(each) == str(path) for each in os.scandir("/proc/self/fd"))
-
     file = gpuio.open_file(path, context=context)
     for _ in range(9):
         file.read(MiB // 4)
-    assert is_open()
+    assert is_open(path)
     if is_closed:
         file.close()
     else:
         del file
         gc.collect()
-    wait_until(lambda: not is_open())
+    wait_until(lambda: not is_open(path))
 
 
 def test_a_file_may_outlive_its_context(path):

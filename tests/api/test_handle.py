@@ -13,7 +13,7 @@ import gpuio
 from gpuio._core import OpenFile
 from gpuio.transports.local import LocalTransport
 from tests.gpu import GpuArray, Stream, fetch, pinned
-from tests.support import KiB, MiB, blank, evict, same, until
+from tests.support import LONG_S, KiB, MiB, blank, evict, same, set_stall_timeout, until
 
 
 async def test_a_handle_stays_on_its_version_and_a_name_does_not(ctx, path, content):
@@ -227,6 +227,7 @@ async def test_leaving_thousands_of_handles_does_not_scan_every_request(ctx, dev
             handle.write(b"x")
 
     scans = []
+    set_stall_timeout(ctx, LONG_S)  # The periodic check for stalls does scan them.
     monkeypatch.setattr(ctx._dispatcher.stats, "activity", scans.append)
     uses = asyncio.gather(*map(use, range(3000)))
     await until(lambda: len(device.in_flight) == 3000)
@@ -237,12 +238,16 @@ async def test_leaving_thousands_of_handles_does_not_scan_every_request(ctx, dev
 
 
 async def test_leaving_a_handle_waits_for_a_stream_however_long_it_takes(path, cuda):
+    def release():
+        set_stall_timeout(ctx, 30)  # The write and the close then need threads, which may be slow.
+        stream.release()
+
     data = GpuArray(blank(3))
     async with gpuio.Context(stall_timeout=0.05) as ctx:
         with Stream() as stream:
             stream.hold()
-            asyncio.get_running_loop().call_later(0.3, stream.release)
             async with ctx.open(path, "w") as handle:
+                asyncio.get_running_loop().call_later(0.3, release)
                 handle.write(data, after=stream)
     assert same(path.read_bytes(), blank(3))
 

@@ -15,7 +15,16 @@ from gpuio.transports.engine import _engine
 from gpuio.transports.local import _atomic_file
 from gpuio.transports.remote.wire import Kind
 from tests.gpu import GpuArray, Stream, fetch, pinned
-from tests.support import KiB, MiB, blank, noise, run_python, threads_and_descriptors, until
+from tests.support import (
+    KiB,
+    MiB,
+    blank,
+    is_open,
+    noise,
+    run_python,
+    threads_and_descriptors,
+    until,
+)
 
 each_side = pytest.mark.parametrize("put", [np.array, GpuArray], ids=["host", "gpu"])
 
@@ -329,13 +338,7 @@ async def test_a_stopped_write_leaves_only_whole_files_and_no_descriptor(tmp_pat
             await until(request.done)
             for path in folder.iterdir():
                 assert path.read_bytes() == content[int(path.name)].tobytes()
-            assert not open_files_in(tmp_path)
-
-
-def open_files_in(folder):
-    with os.scandir("/proc/self/fd") as entries:
-        links = [os.path.realpath(entry.path) for entry in entries]
-    return [link for link in links if link.startswith(f"{folder}/")]
+            assert not is_open(f"{tmp_path}/")
 
 
 @each_side

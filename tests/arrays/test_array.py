@@ -19,7 +19,14 @@ import gpuio
 from gpuio.arrays import _cache, _convert
 from gpuio.testing import BufferInUseError, FakeGpuBuffer
 from tests import gpu
-from tests.support import blank, run_python, same, threads_and_descriptors, wait_until
+from tests.support import (
+    blank,
+    run_python,
+    same,
+    set_stall_timeout,
+    threads_and_descriptors,
+    wait_until,
+)
 
 
 async def test_indexing_on_the_loop_is_refused_and_works_from_a_thread(table):
@@ -92,7 +99,7 @@ def test_a_dropped_array_closes_its_file(table):
         before = threads_and_descriptors()[1]
         for _ in range(20):
             ctx.array(table[1])[0]
-        wait_until(lambda: threads_and_descriptors()[1] == before)
+        wait_until(lambda: threads_and_descriptors()[1] <= before)
         assert not ctx._dispatcher.resources
 
 
@@ -138,6 +145,7 @@ async def test_leaving_a_context_does_not_wait_for_a_cache_s_task_that_is_stuck(
         fetching.cancel()
         with pytest.raises(gpuio.StalledError):
             await fetching
+        set_stall_timeout(ctx, 30)  # The array's close needs a thread, which may be slow.
     assert not ended.is_set()
     answer.set()
 

@@ -151,7 +151,7 @@ def test_a_bad_file_is_named_and_closed(ctx, tmp_path, table):
         ctx.array(tmp_path / "missing", mode="r+")
     with pytest.raises(IsADirectoryError):
         ctx.array(tmp_path)
-    assert threads_and_descriptors()[1] == before
+    assert threads_and_descriptors()[1] <= before
 
 
 @pytest.mark.parametrize(

@@ -37,7 +37,7 @@ from tests.capi.library import (
     Options,
     Route,
 )
-from tests.support import MiB, blank, noise, same, threads_and_descriptors, wait_until
+from tests.support import MiB, blank, noise, open_files, same, threads_and_descriptors, wait_until
 
 c = Library()
 either_memory = pytest.mark.parametrize("to_buffer", [np.array, gpu.GpuArray], ids=["host", "gpu"])
@@ -200,8 +200,8 @@ def test_a_file_is_opened_for_writing_only_when_needed_and_only_if_it_is_the_sam
 ):
     modes = [
         os.lstat(f"/proc/self/fd/{fd}").st_mode
-        for fd in os.listdir("/proc/self/fd")
-        if os.path.realpath(f"/proc/self/fd/{fd}") == str(path)
+        for fd, name in open_files().items()
+        if name == str(path)
     ]
     assert modes and not any(mode & 0o200 for mode in modes)
     path.with_name("new").write_text("another")

@@ -5,7 +5,6 @@ import json
 import os
 import resource
 import sys
-import time
 import zipfile
 
 import hypothesis.extra.numpy as hnp
@@ -28,7 +27,7 @@ from tests.checkpoints.files import (
     write_safetensors,
     write_shards,
 )
-from tests.support import KiB, MiB, evict, same, threads_and_descriptors
+from tests.support import KiB, MiB, evict, same, threads_and_descriptors, wait_until
 
 
 @pytest.fixture
@@ -340,6 +339,5 @@ def test_a_load_leaves_no_thread_or_descriptor(model):
         before = threads_and_descriptors()
         for _ in range(30):
             ctx.load(model[1])
-        time.sleep(0.1)
-        assert threads_and_descriptors()[1] <= before[1]
-        assert threads_and_descriptors()[0] <= before[0] + ctx._dispatcher.options.threads
+        most = before[0] + ctx._dispatcher.options.threads, before[1]
+        wait_until(lambda: all(np.less_equal(threads_and_descriptors(), most)))

@@ -17,7 +17,7 @@ from gpuio.checkpoints import _run_activity, _run_folder
 from gpuio.testing import Simulator
 from gpuio.transports import Capability
 from tests.manual import ManualTransport
-from tests.support import run_python
+from tests.support import run_python, until
 
 
 def state_of(step, version=0):
@@ -419,8 +419,7 @@ async def test_a_run_holds_neither_its_tensors_nor_any_record_once_idle(
     await run.save(1, state)
     references.append(weakref.ref((await run.load())["w"]))
     del state
-    await asyncio.sleep(0.05)
-    assert [each() for each in references] == [None, None]
+    await until(lambda: all(each() is None for each in references))
     gc.collect()
     assert not _run_activity._activities
 

@@ -15,7 +15,7 @@ from gpuio.transports.local._file import LocalFile
 from gpuio.transports.memory import MemoryTransport
 from gpuio.transports.remote import RemoteTransport
 from gpuio.transports.remote._file import RemoteFile
-from tests.support import MiB, until
+from tests.support import MiB, set_stall_timeout, until
 
 
 class HeldCall:
@@ -217,6 +217,7 @@ async def test_a_save_does_not_go_ahead_of_a_stalled_one_that_may_yet_take_the_n
             await older
         with pytest.raises(gpuio.StalledError, match="may yet change the same target"):
             await ctx.save(f"{remote}/latest/c", {"step": 2})
+        set_stall_timeout(ctx, 30)
         committing.release(older)
         await until(lambda: not ctx._dispatcher.stuck)
         await ctx.save(f"{remote}/latest/c", {"step": 3})

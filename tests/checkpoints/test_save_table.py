@@ -25,7 +25,7 @@ from gpuio.device import _snapshot_pool
 from gpuio.formats import _state_snapshot, safetensors_writer, state_writer
 from tests import gpu
 from tests.checkpoints.files import assert_same
-from tests.support import KiB, MiB, run_python, until
+from tests.support import LONG_S, KiB, MiB, pass_deadlines, run_python, until
 
 MANY = 2 * _checkpoint_layout.MAX_SMALL_TENSORS
 CODES = {"u1": "U8", "i2": "I16", "f4": "F32", "f8": "F64"}
@@ -227,13 +227,13 @@ async def test_a_save_that_is_stopped_at_its_header_leaves_nothing(
     ctx, tmp_path, held_header, fault
 ):
     last = weakref.ref((state := many())["t.1"])
-    saving = ctx.save(tmp_path / "x", state, timeout=0.1 if fault == "deadline" else None)
+    saving = ctx.save(tmp_path / "x", state, timeout=LONG_S if fault == "deadline" else None)
     del state
     await until(held_header.began.is_set)
     if fault == "cancel":
         saving.cancel()
     else:
-        await asyncio.sleep(0.11)
+        pass_deadlines(ctx)
     held_header.go.set()
     (outcome,) = await asyncio.gather(saving, return_exceptions=True)
     assert isinstance(outcome, asyncio.CancelledError | gpuio.DeadlineError)

@@ -16,7 +16,17 @@ from gpuio.testing import FakeGpuBuffer
 from gpuio.transports.local._transport import LocalTransport
 from tests import gpu, manual
 from tests.device.rocm.amd import AmdArray
-from tests.support import MiB, blank, noise, run_python, same, threads_and_descriptors, until
+from tests.support import (
+    LONG_S,
+    MiB,
+    blank,
+    noise,
+    pass_deadlines,
+    run_python,
+    same,
+    threads_and_descriptors,
+    until,
+)
 
 
 class Cache:
@@ -253,13 +263,15 @@ def wide(device):
 
 @pytest.mark.parametrize("how", ["cancel", "deadline", "failure"])
 async def test_a_stop_waits_for_every_batch(ctx, device, wide, small_batches, how):
-    cache, timeout = head_first(), 0.2 if how == "deadline" else None
+    cache, timeout = head_first(), LONG_S if how == "deadline" else None
     request = ctx.read_many("manual://a/x", cache.buffer, [0] * 4, timeout=timeout)
     await until(lambda: len(device.in_flight) == 2 * permuted_rows.MAX_BATCHES)
     if how == "cancel":
         request.cancel()
     elif how == "failure":
         device.finish(2, OSError(errno.EIO, "broken"), moved=0)
+    else:
+        pass_deadlines(ctx)
     await until(lambda: len(device.stopped) >= len(device.in_flight))
     while device.in_flight:
         assert not request.done()
@@ -298,7 +310,9 @@ async def test_a_failure_to_cut_a_batch_waits_for_the_others(
 
 async def test_a_stalled_request_keeps_its_scratch_memory_and_its_file(device, wide):
     async with gpuio.Context(stall_timeout=0.05) as ctx:
-        request = ctx.read_many("manual://a/x", head_first().buffer, [0], timeout=0.2)
+        request = ctx.read_many("manual://a/x", head_first().buffer, [0], timeout=LONG_S)
+        await until(lambda: device.in_flight)
+        pass_deadlines(ctx)
         with pytest.raises(gpuio.StalledError):
             await request
         flush_reclaimer()

@@ -4,7 +4,6 @@ import asyncio
 import contextlib
 import errno
 import functools
-import os
 import random
 import sys
 import weakref
@@ -18,11 +17,15 @@ from gpuio.transports.engine._pools import PACED_REPORTS, WorkerPools
 from gpuio.transports.local._file import LocalFile
 from tests.gpu import GpuArray, Stream, fetch, pinned
 from tests.support import (
+    LONG_S,
     KiB,
     blank,
     evict,
+    is_open,
+    pass_deadlines,
     run_python,
     same,
+    set_stall_timeout,
     threads_and_descriptors,
     until,
     wait_until,
@@ -41,13 +44,12 @@ def hits(ctx):
     return ctx.stats()["cache"]["hits"]
 
 
+def work_on_the_gpu(cuda):
+    return cuda.copies + cuda.launches
+
+
 def in_flight(ctx):
     return sum(len(op.scheduled.slices) for op in ctx._dispatcher.live if op.scheduled)
-
-
-def is_open(path):
-    with os.scandir("/proc/self/fd") as descriptors:
-        return any(os.path.realpath(each).startswith(str(path)) for each in descriptors)
 
 
 @pytest.mark.parametrize("put", [GpuArray, bytearray])
@@ -84,13 +86,17 @@ async def test_one_follows_its_stream(ctx, path, content):
 
 @pytest.mark.parametrize("how", ["cancel", "deadline", "delete"])
 async def test_one_in_flight_ends_as_any_request_does(ctx, path, content, cuda, how):
-    out, cuda.lag_us = GpuArray(blank(KiB)), 200_000
-    request = ctx.read(path, out, 9, timeout=0.05 if how == "deadline" else None)
+    out, cuda.lag_us, cuda.paused = GpuArray(blank(KiB)), 200_000, 1
+    request = ctx.read(path, out, 9, timeout=LONG_S if how == "deadline" else None)
     assert in_flight(ctx) == 1 and not request.done()
     if how == "delete":
         path.unlink()
     elif how == "cancel":
         request.cancel()
+    else:
+        await asyncio.sleep(0.05)
+        pass_deadlines(ctx)
+    cuda.paused = 0
     await asyncio.gather(request, return_exceptions=True)
     cuda.lag_us = 0
     assert request.state == {"cancel": "cancelled", "deadline": "failed", "delete": "done"}[how]
@@ -136,13 +142,14 @@ async def test_those_that_are_cancelled_before_their_turn_are_never_read(path, c
     outs = [GpuArray(blank(KiB)) for _ in range(30)]
     async with gpuio.Context(threads=2) as ctx, ctx.open(path) as handle:
         await handle.read(GpuArray(blank(KiB)))
-        cuda.lag_us, requests = 2_000_000, []
+        started, cuda.paused, requests = work_on_the_gpu(cuda), 1, []
         for out in outs:  # They go one by one, until every worker is busy.
             requests.append(handle.read(out))
+            await until(lambda: work_on_the_gpu(cuda) > started)
             await asyncio.sleep(0.01)
         assert in_flight(ctx) == len(outs)
         requests[-1].cancel()
-        cuda.lag_us = 0
+        cuda.paused = 0
         await asyncio.gather(*requests, return_exceptions=True)
     assert same(outs[-1].get(), blank(KiB))
 
@@ -236,11 +243,15 @@ async def test_one_that_stalls_keeps_its_file_until_it_answers(path, cuda, by_na
     async with gpuio.Context(stall_timeout=0.02) as ctx, ctx.open(path) as handle:
         read = functools.partial(ctx.read, path) if by_name else handle.read
         await read(out)
-        cuda.lag_us = 3_000_000
+        started, cuda.paused = work_on_the_gpu(cuda), 1
+        request = read(out, timeout=LONG_S)
+        await until(lambda: work_on_the_gpu(cuda) > started)
+        pass_deadlines(ctx)
         with pytest.raises(gpuio.StalledError):
-            await read(out, timeout=0.5)
+            await request
+        set_stall_timeout(ctx, 30)
     assert is_open(path)
-    cuda.lag_us = 0
+    cuda.paused = 0
     await until(lambda: not is_open(path) and threads_and_descriptors()[1] <= before[1])
 
 

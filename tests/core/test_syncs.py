@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 import gpuio
-from tests.support import until
+from tests.support import LONG_S, pass_deadlines, until
 
 
 @pytest.fixture(params=["local", "remote", "simulated"])
@@ -116,10 +116,11 @@ async def test_a_remote_sync_that_missed_its_deadline_counts_only_if_it_failed(
     ctx, server, path, held, fails
 ):
     handle = await ctx.open(f"{server.url}/{path.name}", "r+")
-    late = handle.write(b"", durable=True, timeout=0.3)
+    late = handle.write(b"", durable=True, timeout=LONG_S)
+    await until(lambda: held.calls)
+    pass_deadlines(ctx, server.ctx)
     with pytest.raises(gpuio.DeadlineError):
         await late
-    await until(lambda: held.calls)
     held.error = OSError(errno.EIO, os.strerror(errno.EIO)) if fails else None
     held.release()
     ends = [*await asyncio.gather(handle.write(b"1", durable=True), return_exceptions=True)]

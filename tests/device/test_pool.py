@@ -12,7 +12,7 @@ import gpuio
 from gpuio.device import _gpu, _pool, numa
 from gpuio.transports.local._kvikio import KvikioFile
 from tests import gpu
-from tests.support import KiB, MiB, blank, run_python, same, until
+from tests.support import KiB, MiB, blank, kernel_threads, run_python, same, until
 
 
 def address_of(array):
@@ -174,11 +174,11 @@ def near(cuda, monkeypatch, tmp_path):
 
 
 async def test_workers_and_staging_sit_on_their_gpu_s_node(near, path):
-    cores = sorted(os.sched_getaffinity(0))
+    cores, before = sorted(os.sched_getaffinity(0)), set(kernel_threads())
 
     def workers_cores():
-        tasks = Path("/proc/self/task").iterdir()
-        ours = [task for task in tasks if (task / "comm").read_text() == "gpuio-worker\n"]
+        threads = kernel_threads()
+        ours = [task for task in threads.keys() - before if threads[task] == "gpuio-worker"]
         return [sorted(os.sched_getaffinity(int(task.name))) for task in ours]
 
     async with gpuio.Context(threads=1, engine="native") as ctx:

@@ -20,6 +20,8 @@ enum { NOT_READY = 600, ILLEGAL_ADDRESS = 700 }; /* Both vendors use these value
 
 /* Tests set these. */
 atomic_int standin_lag_us = 20, standin_fail_copies, standin_pooled, standin_shares_pools;
+/* While this is set, no stream runs its next piece of work. */
+atomic_int standin_paused;
 
 static pthread_mutex_t mutex = PTHREAD_MUTEX_INITIALIZER;
 static pthread_cond_t progressed = PTHREAD_COND_INITIALIZER;
@@ -132,6 +134,7 @@ static void *run_stream(void *argument) {
         }
         pthread_mutex_unlock(&mutex);
         if (standin_lag_us) usleep(standin_lag_us);
+        while (standin_paused) usleep(200);
         check_position(&work->after, true);
         int status = work->run(work);
         pthread_mutex_lock(&mutex);

@@ -9,6 +9,7 @@ import pytest
 
 from gpuio._runtime import gil
 from gpuio._runtime.thread_pool import run_in_thread
+from tests.support import wait_until
 
 
 @pytest.fixture
@@ -51,9 +52,10 @@ def test_a_waiter_is_seen_and_none_is_imagined():
             pass
 
     alone, done = min(share_of_yes(20) for _ in range(3)), False
+    assert alone < 1
     spinning = run_in_thread(spin)
     try:
-        assert max(share_of_yes(10) for _ in range(3)) > alone
+        wait_until(lambda: share_of_yes(10) > alone)  # The thread must get a core to begin a wait.
     finally:
         done = True
         spinning.result()

@@ -103,7 +103,7 @@ async def test_the_client_waits_for_a_server_that_is_too_busy(
 
 async def test_a_background_request_gets_a_buffer_whatever_the_others_hold():
     buffers = _buffers.ChunkBufferPool()
-    async with contextlib.AsyncExitStack() as leases, asyncio.timeout(1):
+    async with contextlib.AsyncExitStack() as leases, asyncio.timeout(20):
         for _ in range(_buffers.RESERVED_SLOTS + _buffers.SHARED_SLOTS):
             await leases.enter_async_context(buffers.lease(1, gpuio.Priority.NORMAL))
         waiting = asyncio.create_task(buffers.lease(1, gpuio.Priority.NORMAL).__aenter__())

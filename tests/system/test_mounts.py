@@ -15,7 +15,18 @@ import gpuio
 from gpuio.transports.local import _temporaries
 from gpuio.transports.memory import _shm
 from tests.gpu import GpuArray, fetch
-from tests.support import ROOT, KiB, MiB, blank, evict, same, threads_and_descriptors, until
+from tests.support import (
+    LONG_S,
+    ROOT,
+    KiB,
+    MiB,
+    blank,
+    evict,
+    pass_deadlines,
+    same,
+    threads_and_descriptors,
+    until,
+)
 from tests.system.conftest import system
 
 pytestmark = pytest.mark.system
@@ -253,7 +264,7 @@ async def test_writes_to_a_mount_that_could_hang_are_exact_with_little_staging(m
     assert same(path.read_bytes(), content)
 
 
-@pytest.mark.parametrize(("call", "timeout"), [("open", None), ("read", None), ("read", 0.5)])
+@pytest.mark.parametrize(("call", "timeout"), [("open", None), ("read", None), ("read", LONG_S)])
 async def test_a_hang_ends_in_a_stall_and_the_mount_is_used_again(
     way, slow, path, content, call, timeout
 ):
@@ -263,7 +274,9 @@ async def test_a_hang_ends_in_a_stall_and_the_mount_is_used_again(
         with hung(slow, call):
             request = ctx.read(source, out, timeout=timeout)
             await until((slow.flags / "held").exists)
-            if not timeout:
+            if timeout:
+                pass_deadlines(ctx)
+            else:
                 request.cancel()
             with pytest.raises(gpuio.StalledError):
                 await request

@@ -15,7 +15,7 @@ from hypothesis import strategies as st
 
 import gpuio
 from tests.gpu import fetch
-from tests.support import GiB, KiB, MiB, blank, evict, noise, same, until
+from tests.support import GiB, KiB, MiB, blank, evict, kernel_threads, noise, same, until
 
 
 async def test_a_file_of_many_slices_comes_back_as_it_was_written(way, tmp_path):
@@ -260,11 +260,11 @@ async def test_workers_have_long_time_slices_only_while_they_are_in_bulk(path):
         pytest.skip("the kernel does not show time slices")
 
     def slices():
-        tasks = set(Path("/proc/self/task").iterdir()) - before
-        workers = (task for task in tasks if (task / "comm").read_text() == "gpuio-worker\n")
+        threads = kernel_threads()
+        workers = (task for task in threads.keys() - before if threads[task] == "gpuio-worker")
         return set(map(_time_slice_ns, workers))
 
-    before, outs = set(Path("/proc/self/task").iterdir()), blank(8, 8 * MiB)
+    before, outs = set(kernel_threads()), blank(8, 8 * MiB)
     async with gpuio.Context(engine="native") as ctx, ctx.open(path) as handle:
         longest = 0
         while longest <= usual:

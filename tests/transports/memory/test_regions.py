@@ -4,7 +4,6 @@ import asyncio
 import errno
 import os
 import stat
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -14,7 +13,16 @@ from gpuio._api import open_file_of
 from gpuio._base import cgroup
 from gpuio.device import numa
 from gpuio.transports.memory import _shm
-from tests.support import MiB, blank, noise, run_python, same, threads_and_descriptors, until
+from tests.support import (
+    MiB,
+    blank,
+    noise,
+    open_files,
+    run_python,
+    same,
+    threads_and_descriptors,
+    until,
+)
 
 pytestmark = pytest.mark.usefixtures("shm")
 
@@ -386,13 +394,12 @@ async def test_a_closed_region_has_no_gpu_to_follow(ctx):
 
 
 def test_a_draft_s_file_is_closed_once_whether_it_is_closed_or_dropped(shm, no_collector):
-    def open_files():
-        links = (os.path.realpath(fd) for fd in Path("/proc/self/fd").iterdir())
-        return sum(link.startswith(f"{shm}/") for link in links)
+    def open_count():
+        return sum(name.startswith(f"{shm}/") for name in open_files().values())
 
     closed, dropped = _shm.ShmFile(1, None), _shm.ShmFile(1, None)
     closed.close()
-    assert open_files() == 1
+    assert open_count() == 1
     closed.close()
     del closed, dropped
-    assert open_files() == 0
+    assert open_count() == 0

@@ -37,7 +37,13 @@ http {{
 
 
 def free_port():
+    """Return a port for a server that sets SO_REUSEADDR, as all of ours do.
+
+    It is left in TIME_WAIT, so that for a minute the kernel gives it to no other test.
+    """
     with socket.create_server(("127.0.0.1", 0)) as listener:
+        with socket.create_connection(listener.getsockname()):
+            listener.accept()[0].close()  # The side that closes first is the one that waits.
         return listener.getsockname()[1]
 
 

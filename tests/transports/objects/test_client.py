@@ -20,7 +20,18 @@ from gpuio.transports.objects._client import HttpClient
 from gpuio.transports.objects._environment import _bypasses_proxy
 from gpuio.transports.objects._messages import HttpRequest
 from gpuio.transports.objects._web import WebStore
-from tests.support import ROOT, MiB, blank, noise, run_python, same, threads_and_descriptors, until
+from tests.support import (
+    LONG_S,
+    ROOT,
+    MiB,
+    blank,
+    noise,
+    pass_deadlines,
+    run_python,
+    same,
+    threads_and_descriptors,
+    until,
+)
 from tests.transports.objects.proxy import FaultProxy, Reply, cut, drop, status
 
 
@@ -214,11 +225,17 @@ async def test_a_closed_context_leaves_no_thread_or_descriptor(proxy, url):
     await until(lambda: all(a <= b for a, b in zip(threads_and_descriptors(), before, strict=True)))
 
 
-@pytest.mark.parametrize("fault", [None, status(404), status(500), cut(9, then="stall")])
+STALL = cut(9, then="stall")
+
+
+@pytest.mark.parametrize("fault", [None, status(404), status(500), STALL])
 async def test_a_read_that_has_ended_does_not_keep_its_buffer(ctx, proxy, url, fault, no_collector):
     if fault:
         proxy.inject(fault, times=None)
-    request = ctx.read(url, out := blank(100), timeout=0.5)
+    request = ctx.read(url, out := blank(100), timeout=LONG_S)
+    if fault is STALL:
+        await until(lambda: proxy.seen)
+        pass_deadlines(ctx)
     await until(request.done)
     assert bool(request.exception()) == bool(fault)
     buffer = weakref.ref(out)

@@ -7,6 +7,7 @@ import io
 import json
 import os
 import sys
+import threading
 from pathlib import Path
 
 import numpy as np
@@ -19,9 +20,9 @@ from gpuio.checkpoints import _shard
 from gpuio.transports.objects import _hub
 from gpuio.transports.objects._hub_uri import address_of
 from tests.gpu import GpuArray
-from tests.support import MiB, blank, noise, run_python, same
+from tests.support import MiB, blank, is_open, noise, run_python, same, until
 from tests.transports.objects.hub import SIGNATURE, TOKEN
-from tests.transports.objects.proxy import Reply, drop, status
+from tests.transports.objects.proxy import Reply, cut, drop, status
 
 huggingface_hub = pytest.importorskip("huggingface_hub")
 constants = pytest.importorskip("huggingface_hub.constants")
@@ -205,8 +206,10 @@ async def test_reads_share_a_failure_but_not_a_cancel(hub, ctx):
     assert await second == 1
 
     hub.site.seen.clear()
+    hub.site.inject(cut(then=(answer := threading.Event())))
     hub.site.inject(status(500), times=None)
     requests = [ctx.read(f"hf://o/other/{i}", blank(1)) for i in range(8)]
+    answer.set()  # Only reads that have been made by the time of a failure can share it.
     errors = await asyncio.gather(*requests, return_exceptions=True)
     assert [error.filename for error in errors] == [f"hf://o/other/{i}" for i in range(8)]
     assert len(hub.site.seen) <= 20
@@ -358,8 +361,7 @@ async def test_cancels_of_cached_opens_leak_no_descriptor(hub):
         for step in range(100):
             request = ctx.read(uri, blank(1), timeout=step * 2e-5)
             await asyncio.gather(request, return_exceptions=True)
-        links = [os.path.realpath(path) for path in Path("/proc/self/fd").iterdir()]
-        assert not [link for link in links if "/blobs/" in link]
+        await until(lambda: not is_open(constants.HF_HUB_CACHE))
 
 
 async def test_without_the_library(ctx, monkeypatch):

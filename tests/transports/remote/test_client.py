@@ -14,7 +14,18 @@ import gpuio
 from gpuio.transports.remote import _tcp
 from tests import gpu, manual
 from tests.remote import ServerProcess, TcpProxy
-from tests.support import KiB, MiB, blank, noise, run_python, same, threads_and_descriptors, until
+from tests.support import (
+    LONG_S,
+    KiB,
+    MiB,
+    blank,
+    noise,
+    pass_deadlines,
+    run_python,
+    same,
+    threads_and_descriptors,
+    until,
+)
 
 
 @pytest.mark.parametrize(
@@ -228,12 +239,14 @@ async def test_a_stopped_read_ends_though_the_server_hangs_and_others_go_on(
     async with ctx.open(f"{slow_server.url}/x?{via}") as handle:
         kept = handle.read(theirs := blank(MiB))
         await until(lambda: device.in_flight)
-        stopped = handle.read(ours := blank(MiB), timeout=0.3 if how == "deadline" else None)
+        stopped = handle.read(ours := blank(MiB), timeout=LONG_S if how == "deadline" else None)
         await until(lambda: slow_server.ctx.stats()["queue_depth"] == 2)
         device.finish()
         await kept
         if how == "cancel":
             stopped.cancel()
+        else:
+            pass_deadlines(ctx)
         with pytest.raises(asyncio.CancelledError if how == "cancel" else gpuio.DeadlineError):
             await stopped
         await until(lambda: device.stopped)  # The server was told to stop.

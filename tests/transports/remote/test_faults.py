@@ -17,7 +17,7 @@ from gpuio.transports.remote.connection import FrameConnection
 from gpuio.transports.remote.security import Security
 from gpuio.transports.remote.wire import Frame, Kind
 from tests.remote import ServerProcess, TcpProxy
-from tests.support import MiB, blank, noise, same, until
+from tests.support import LONG_S, MiB, blank, noise, pass_deadlines, same, until
 
 SIZE = 48 * MiB
 
@@ -65,6 +65,8 @@ async def test_an_interrupted_replacement_leaves_the_old_file(
             requests = [handle.write(blank(SIZE), turn * SIZE) for turn in range(8)]
             await until(lambda: requests[0].transferred)
             getattr(process, how)()
+            # If those had all ended by now, a server that wakes would rightly commit the file.
+            requests.append(handle.write(b"last", 8 * SIZE))
             # The failures count as retrieved.
             await asyncio.gather(*requests, return_exceptions=True)
     if how == "freeze":
@@ -227,8 +229,11 @@ async def test_a_context_closes_though_a_write_has_stalled(process, via):
         handle = await ctx.open(f"{process.url}/x?{via}", "w")
         await handle.write(blank(SIZE))
         process.freeze()
+        request = handle.write(blank(SIZE), timeout=LONG_S)
+        await until(process.has_unread_bytes)  # A write that is not yet sent would stop at once.
+        pass_deadlines(ctx)
         with pytest.raises(gpuio.StalledError):
-            await handle.write(blank(SIZE), timeout=0.05)
+            await request
     await until(lambda: not ctx._dispatcher.stuck)
 
 

@@ -16,7 +16,7 @@ import numpy as np
 import pytest
 
 import gpuio
-from gpuio.transports.remote import backends, handshake, tls, wire
+from gpuio.transports.remote import _session, backends, handshake, tls, wire
 from gpuio.transports.remote.wire import Frame, Kind
 from tests import gpu, namespaces
 from tests.remote import ServerProcess, TcpProxy
@@ -171,7 +171,10 @@ async def test_whole_records_cannot_be_replayed_dropped_or_swapped(client, relay
 
 
 @pytest.mark.parametrize("inbound", [False, True])
-async def test_no_altered_byte_of_a_handshake_gives_a_wrong_result(client, relay, path, inbound):
+async def test_no_altered_byte_of_a_handshake_gives_a_wrong_result(
+    client, relay, path, inbound, monkeypatch
+):
+    monkeypatch.setattr(_session, "HEARTBEAT_S", 10)  # A ping would lengthen the recorded stream.
     streams, uri = record(relay), relay.uri(path.name)
     async with gpuio.Context(token=TOKEN) as first:
         expected = await first.stat(uri)
