@@ -40,6 +40,7 @@ from gpuio.transports._transfer import (
     Transfer,
 )
 from gpuio.transports.base import (
+    CachedFile,
     Caller,
     Capability,
     DirEntry,
@@ -60,6 +61,7 @@ from gpuio.transports.base import (
 __all__ = [
     "INLINE_BYTES",
     "SOCKET",
+    "CachedFile",
     "Caller",
     "Capability",
     "ChecksummedTransfer",

@@ -443,6 +443,22 @@ class FileSet(File):
         """With no slice in flight: return the `identity` of each file that was patched at all."""
 
 
+class CachedFile(NamedTuple):
+    """A file on a local disk, as `Transport.try_find` has found it. It is not open."""
+
+    revision: Revision
+    """Its revision, as its `Observer` would give it. The timestamps are by this machine's clock."""
+    identity: int
+    """Its `File.identity`."""
+    target: str
+    """The name of the target that it is on."""
+    route: Route
+    """The route of the reads that `reader` makes."""
+    reader: object
+    """A capsule with which C code reads what the page cache has of this revision, on any thread.
+    The header `cached_file.h` defines it."""
+
+
 class KnownFiles(abc.ABC):
     """A numbered list of files, each of which an array has opened once and found unchanging.
 
@@ -679,6 +695,13 @@ class Transport(abc.ABC):
 
         An array uses this, without `locate`, to see what its name leads to. Nobody waits for such a
         file's `close`.
+        """
+        return None
+
+    def try_find(self, source: Source) -> CachedFile | None:
+        """Look up a file within this call, or return None if that might block or finds none.
+
+        An array of many files checks them so, and its threads read their cached chunks.
         """
         return None
 

@@ -248,6 +248,15 @@ def open(path: bytes, flags: int, mode: int, direct: bool, /) -> NativeFile:
     Raise EISDIR for a directory, and ESPIPE for anything else that is not a regular file.
     """
 
+def find_cached(
+    path: bytes, devices: bytes, cache_kinds: bytes, /
+) -> tuple[object, int, int, int, int, int, int, int, int] | None:
+    """Look up a file that `open_cached` would open, or else return None.
+
+    Return a `CachedFile.reader`, and the file's device, inode, size, mtime, ctime and count of
+    links. Each of the two times is given as seconds and nanoseconds.
+    """
+
 def open_cached(
     path: bytes, direct: bool, plain: bool, devices: bytes, cache_kinds: bytes, /
 ) -> NativeFile | None:

@@ -14,6 +14,7 @@ import time
 from collections.abc import Callable
 
 from gpuio.transports import (
+    CachedFile,
     Capability,
     DirEntry,
     File,
@@ -21,11 +22,13 @@ from gpuio.transports import (
     Host,
     Mode,
     PathList,
+    Revision,
     Soon,
     Source,
     Stat,
     Transfer,
     Transport,
+    identity_of,
 )
 from gpuio.transports.engine import _engine
 from gpuio.transports.local import _resolve_beneath
@@ -37,7 +40,7 @@ from gpuio.transports.local._gds import GdsSupport
 from gpuio.transports.local._known_files import LocalKnownFiles
 from gpuio.transports.local._mount_lookup import resolve_mount_point
 from gpuio.transports.local._mount_state import MountState
-from gpuio.transports.local._native import NativeEngine
+from gpuio.transports.local._native import PAGE_CACHE_ROUTE, NativeEngine
 from gpuio.transports.local._observer import LocalObserver
 from gpuio.transports.local._resolve_beneath import ResolvedPath, call_on_object
 from gpuio.transports.local._temporaries import Temporaries, is_time_to_check
@@ -167,10 +170,20 @@ class LocalTransport(Transport):
         )
 
     def try_open(self, source: Source) -> File | None:
-        if source.scheme != "file" or source.options or self.host.options.engine == "kvikio":
+        return self._open_cached(source, source.path) if self._may_skip_locate(source) else None
+
+    def try_find(self, source: Source) -> CachedFile | None:
+        if source.root or not self._may_skip_locate(source):
             return None
-        self._mounts.refresh(MOUNT_TABLE_TTL_S)
-        return self._open_cached(source, source.path)
+        devices = self._local_devices
+        found = _engine.find_cached(os.fsencode(source.path), *self._packed_local_devices)
+        if not found or found[1] not in devices:
+            return None
+        reader, device, inode, size, mtime_s, mtime_ns, ctime_s, ctime_ns, links = found
+        mtime_ns, ctime_ns = mtime_s * 10**9 + mtime_ns, ctime_s * 10**9 + ctime_ns
+        revision = Revision((device, inode), size, mtime_ns, ctime_ns, links)
+        target = devices[device][0].target.name
+        return CachedFile(revision, identity_of(device, inode), target, PAGE_CACHE_ROUTE, reader)
 
     def observe(self, source: Source, file: File) -> LocalObserver:
         assert isinstance(file, LocalFile)
@@ -269,6 +282,13 @@ class LocalTransport(Transport):
             if point not in states:
                 states[point] = MountState(point, self.host, self._engine, self._gds_support)
             return states[point]
+
+    def _may_skip_locate(self, source: Source) -> bool:
+        """Return whether a source is read through the page cache, and the devices are current."""
+        if source.scheme != "file" or source.options or self.host.options.engine == "kvikio":
+            return False
+        self._mounts.refresh(MOUNT_TABLE_TTL_S)
+        return self._local_devices_version == self._mounts.version
 
     def _open_cached(self, source: Source, path: str) -> File | None:
         """Open a file for reading if that cannot block, or else return None."""

@@ -67,9 +67,14 @@ class Stats(StatsTables):
             self._log.fell_back(source, route)
         self._fallbacks[route.reason] += 1
 
-    def record_unscheduled(self, target: str, requests: int, nbytes: int) -> None:
-        """Count kernels' faults that did not pass this context's queues, and so were not timed."""
-        counters = self._targets[target][Priority.URGENT]
+    def record_unscheduled(
+        self, target: str, requests: int, nbytes: int, priority: Priority = Priority.URGENT
+    ) -> None:
+        """Count reads that did not pass this context's queues, and so were not timed.
+
+        Those are kernels' faults, and the chunks that decoding threads take from the page cache.
+        """
+        counters = self._targets[target][priority]
         counters.requests += requests
         counters.nbytes += nbytes
 

@@ -364,6 +364,10 @@ int file_open(File *, const char *path, int flags, int mode, bool direct);
  * has the CacheKind of each device. */
 bool file_open_cached(File *, const char *path, bool direct, bool plain, const uint64_t *devices,
                       const uint8_t *cache_kinds, size_t count);
+/* Give the status and the CacheKind of a file that `file_open_cached` would open, or return false. */
+struct statx;
+bool file_find_cached(const char *path, struct statx *, uint8_t *cache_kind, const uint64_t *devices,
+                      const uint8_t *cache_kinds, size_t count);
 /* Set `local`, `cache_kind` and `write_alignment` of a file that is open. */
 void file_identify_file_system(File *);
 /* Open another's file with a new descriptor, for buffered reads. Return whether that worked. */

@@ -65,23 +65,40 @@ bool path_is_plain(const char *path) {
     return !strstr(path, "/..") && !strstr(path, "/./") && !strstr(path, "//");
 }
 
-bool file_open_cached(File *file, const char *path, bool direct, bool plain,
-                      const uint64_t *devices, const uint8_t *cache_kinds, size_t count) {
+/* Return an O_PATH descriptor of a regular file on one of the devices, or -1. */
+static int find_if_cached(const char *path, bool plain, struct statx *found, uint8_t *cache_kind,
+                          const uint64_t *devices, const uint8_t *cache_kinds, size_t count) {
     /* O_PATH finds the file without calling its file system, which may be hung. */
     int fd = open_if_cached(path, O_PATH, plain);
-    if (fd < 0) return false;
-    struct statx found;
-    bool known = false;
-    if (!statx(fd, "", AT_EMPTY_PATH | AT_STATX_DONT_SYNC, STATX_TYPE, &found))
-        for (size_t i = 0; i < count && !known; i++) {
-            known = devices[i] == makedev(found.stx_dev_major, found.stx_dev_minor);
-            if (known) file->cache_kind = cache_kinds[i];
-        }
-
-    int flags = O_RDONLY | O_NONBLOCK | O_NOCTTY, opened = -1;
+    if (fd < 0) return -1;
     /* The name may lead to a device by now, and opening a device can block. */
-    if (known && S_ISREG(found.stx_mode))
-        opened = plain ? reopen(fd, flags) : open_if_cached(path, flags, false);
+    if (!statx(fd, "", AT_EMPTY_PATH | AT_STATX_DONT_SYNC, STATX_BASIC_STATS, found) &&
+        S_ISREG(found->stx_mode))
+        for (size_t i = 0; i < count; i++)
+            if (devices[i] == makedev(found->stx_dev_major, found->stx_dev_minor)) {
+                *cache_kind = cache_kinds[i];
+                return fd;
+            }
+    close(fd);
+    return -1;
+}
+
+bool file_find_cached(const char *path, struct statx *found, uint8_t *cache_kind,
+                      const uint64_t *devices, const uint8_t *cache_kinds, size_t count) {
+    int fd = find_if_cached(path, false, found, cache_kind, devices, cache_kinds, count);
+    if (fd >= 0) close(fd);
+    return fd >= 0;
+}
+
+bool file_open_cached(File *file, const char *path, bool direct, bool plain,
+                      const uint64_t *devices, const uint8_t *cache_kinds, size_t count) {
+    struct statx found;
+    uint8_t cache_kind;
+    int fd = find_if_cached(path, plain, &found, &cache_kind, devices, cache_kinds, count);
+    if (fd < 0) return false;
+    file->cache_kind = cache_kind;
+    int flags = O_RDONLY | O_NONBLOCK | O_NOCTTY;
+    int opened = plain ? reopen(fd, flags) : open_if_cached(path, flags, false);
     close(fd);
     return file->local = opened >= 0 && !adopt(file, opened, O_RDONLY, direct);
 }

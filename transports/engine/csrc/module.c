@@ -35,7 +35,8 @@ PyMODINIT_FUNC PyInit__engine(void) {
     PyObject *module = PyModule_Create(&definition);
     if (module && add_conn_pool_type(module) && add_file_type(module) && add_pool_types(module) &&
         add_fault_server_type(module) && add_folder_functions(module) && add_tls_type(module) &&
-        add_slice_jobs_type(module) && add_known_file_type(module) && add_constants(module))
+        add_slice_jobs_type(module) && add_known_file_type(module) &&
+        add_cached_file_functions(module) && add_constants(module))
         return module;
     Py_XDECREF(module);
     return NULL;

@@ -66,6 +66,7 @@ PyObject *Pool_serve_faults(PoolObject *, PyObject *args);
 
 /* Each py_*.c adds its own types and functions to the module. On failure these return false,
  * with an exception set. */
+bool add_cached_file_functions(PyObject *module);
 bool add_conn_pool_type(PyObject *module);
 bool add_file_type(PyObject *module);
 bool add_known_file_type(PyObject *module);
