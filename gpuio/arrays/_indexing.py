@@ -1,5 +1,6 @@
 """NumPy's indexing, as arithmetic on byte offsets. It needs no data, and does no IO."""
 
+import functools
 import math
 import operator
 from collections.abc import Callable, Iterator
@@ -17,6 +18,7 @@ Pieces = Integers
 _IndexArray = tuple[int | None, NDArray[Any]]
 """An array of indices, after the axis that it indexes. A scalar True or False indexes none."""
 
+_PLAIN_KINDS = frozenset((int, slice))
 _INVALID_INDEX = (
     "only integers, slices (`:`), ellipsis (`...`), numpy.newaxis (`None`) "
     "and integer or boolean arrays are valid indices"
@@ -144,8 +146,11 @@ def select(
         row_bytes, rest = layout.strides[0], layout.shape[1:]
         start = _checked_index(key, 0, layout.shape[0]) * row_bytes
         return ByteSelection(rest, start, (), row_bytes, is_scalar=not rest)
-    items = [_normalize(item, to_numpy) for item in (key if isinstance(key, tuple) else (key,))]
-    shape, strides = layout.shape, layout.strides
+    given = key if isinstance(key, tuple) else (key,)
+    shape, strides = layout.shape, _strides_of(layout)
+    if len(given) <= len(shape) and _PLAIN_KINDS.issuperset(map(type, given)):
+        return _select_box(shape, strides, layout.dtype.itemsize, given)
+    items = [_normalize(item, to_numpy) for item in given]
     unindexed = len(shape) - sum(map(_axes_taken, items))
     ellipses = sum(item is ... for item in items)
     if ellipses > 1:
@@ -189,6 +194,32 @@ def select(
     is_scalar = not lengths and all(isinstance(item, int) for item in items)
     selection = ByteSelection.of(start, axes, layout.dtype.itemsize)
     return selection._replace(shape=tuple(lengths), is_scalar=is_scalar)
+
+
+@functools.lru_cache(64)
+def _strides_of(layout: TensorLayout) -> tuple[int, ...]:
+    return layout.strides
+
+
+def _select_box(
+    shape: tuple[int, ...], strides: tuple[int, ...], run_bytes: int, key: tuple[int | slice, ...]
+) -> ByteSelection:
+    """Do as `select` does, but more quickly, for a key of integers and slices."""
+    start, lengths, axes = 0, [], []
+    for axis, length in enumerate(shape):
+        if isinstance(item := key[axis] if axis < len(key) else slice(None), int):
+            start += _checked_index(item, axis, length) * strides[axis]
+            continue
+        chosen = range(length)[item]
+        start += chosen.start * strides[axis]
+        lengths.append(len(chosen))
+        if len(chosen) > 1:
+            axes.append(Axis(len(chosen), chosen.step * strides[axis]))
+    if 0 in lengths:
+        return ByteSelection(tuple(lengths), 0, (), 0)
+    while axes and axes[-1].step == run_bytes:
+        run_bytes *= axes.pop().length
+    return ByteSelection(tuple(lengths), start, tuple(axes), run_bytes, not lengths)
 
 
 def _normalize(item: Any, to_numpy: Callable[[Any], NDArray[Any]]) -> Any:

@@ -7,14 +7,15 @@ A read asks for bytes of the array as it would lie decoded, in C order. So keys,
 of a load all arrive in one form, which is turned back into steps and points on the array's axes.
 Those are cut into *tiles*, which are boxes of neighbouring chunks.
 
-Each tile is a child operation. It takes room in its class's memory budget, and waits for any other
-tile that is decoding one of its chunks. It then asks the array's *store* for its chunks, which
-reads each file's ranges in one transfer. Threads decode them and copy them into the result. Many
-tiles are under way at once, so reading, decoding and copying overlap. A chunk is cached together
-with its file's version, which each fetch checks.
+Each of several tiles is a child operation. A tile takes room in its class's memory budget, and
+waits for any other tile that is decoding one of its chunks. It then asks the array's *store* where
+its chunks lie. Threads read them from the page cache, decode them and copy them into the result. If
+a file is not local, or a thread finds that it is not cached, a child operation reads that file's
+ranges in one transfer first. Many tiles are under way at once, so reading, decoding and copying
+overlap. A chunk is cached together with its file's version, which each fetch checks.
 
 Sixteen cores decode a chunk of 1 MiB about every 120 us, so Python must do much less than that for
-each chunk. That is why tiles are large, and why their chunks are decoded and copied in C.
+each chunk. That is why tiles are large, and why the threads take them and work on them in C.
 
     _late          the entry points, which import the rest when it is first needed
     _runs          what a read asks for
@@ -23,9 +24,9 @@ each chunk. That is why tiles are large, and why their chunks are decoded and co
     _reader        the coroutines of a fetch
     _tiles         cuts what is wanted into tiles, with no IO
     _resources     a context's memory budget and cache of decoded chunks
-    _decoders      the threads that decode tiles, and their queue
+    _decoders      the threads that decode tiles
     _assembly      the work of those threads on one tile
-    _native        the C code for that work, and a pool of host memory
+    _native        the C code for that work, the threads' queue, and a pool of host memory
     _staging       takes a finished tile to a GPU
     _store         what the two kinds of store have in common
     _zarr, _hdf5   the two kinds

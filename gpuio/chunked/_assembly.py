@@ -1,105 +1,114 @@
-"""The work on a tile whose chunks have been read: decoding them, and filling the result."""
+"""The work on a tile whose chunks have been found: decoding them, and filling the result."""
 
 import threading
 import traceback
-from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from gpuio._base.errors import FormatError
+from gpuio._core import Operation
 from gpuio.chunked._native import Assembler, BufferPool, HostBuffer
-from gpuio.chunked._staging import TileStaging
+from gpuio.chunked._staging import MIN_PINNED_BYTES, StagingPool, TileStaging
 from gpuio.chunked._store import ChunkContent, ChunkStore, EncodedChunk
 from gpuio.chunked._tiles import Tile
 from gpuio.device import HOST
 from gpuio.formats.chunk_layout import ChunkIndex
 
 
-class TileJob:
-    """One tile. Any number of threads call `work`, and then the last of them calls `finish`."""
+class ReadTarget(NamedTuple):
+    """Where a read's results go."""
+
+    device: int | None
+    """It is None for a prefetch."""
+    keep: object
+    """This keeps their memory alive."""
+    use_cache: bool
+    """Whether the decoded chunks may be kept. Those that are cached are used in any case."""
+
+
+class TileJob(Assembler):
+    """One tile. Any number of threads work on its chunks, and then one of them calls `finish`."""
+
+    error: BaseException | None = None
+    is_done = False
+    _staging: TileStaging | None = None
+    _small_tile: HostBuffer | None = None
+    """A small tile for a GPU is put together here, and needs no staging until it is copied."""
 
     def __init__(
         self,
+        op: Operation,
         store: ChunkStore,
         tile: Tile,
         indices: list[ChunkIndex],
         contents: list[ChunkContent],
         kept: list[HostBuffer | None],
-        device: int | None,
-        result: object,
+        target: ReadTarget,
+        buffers: BufferPool,
+        stagings: StagingPool,
     ) -> None:
         """Describe the work. The three lists have an item for each of the tile's chunks.
 
-        `kept` has the buffers that are to get decoded chunks, and `result` keeps the result's
-        memory alive. `device` is None if there is no result.
+        `kept` has the buffers that are to get decoded chunks.
         """
-        self._store, self._tile, self._indices, self._contents = store, tile, indices, contents
-        self.device, self._result = device, result
-        self.staging: TileStaging | None = None
-        """For a GPU, this must be set before any thread works."""
-        self.error: BaseException | None = None
-        self.is_stopped = self.is_done = False
-        self.on_done: Callable[[], None] | None = None
-        self.thread_count = 0
-        """How many threads are working on it. The threads' queue keeps this count."""
+        self.op, self._store, self._tile, self._target = op, store, tile, target
+        self._indices, self._contents, self.kept = indices, contents, kept
+        self._stagings = stagings
+        # `_origin` is where position 0 of every dimension lies, from the start of the memory.
+        dimensions, self._origin, self.nbytes = tile.layout_in_target(target.device == HOST)
+        address: int | None
+        if target.device is None:
+            address = 0
+        elif target.device == HOST:
+            address = tile.box.address
+        elif self.nbytes < MIN_PINNED_BYTES:
+            self._small_tile = buffers.take(self.nbytes)
+            address = self._small_tile.address + self._origin
+        else:
+            address, self._staging_lock = None, threading.Lock()
+        element = store.fill_bytes, store.swap_bytes
+        super().__init__(dimensions, contents, kept, *element, store.chunk_bytes, address)
 
-        # `_origin` is where position 0 of every dimension lies, from the start of the target.
-        dimensions, self._origin, self.nbytes = tile.layout_in_target(device == HOST)
-        self.encoded_count, self._needs_scratch = 0, False
-        for content, buffer in zip(contents, kept, strict=True):
-            if type(content) is tuple:
-                self.encoded_count += 1
-                self._needs_scratch |= buffer is None
-        self._assembler = Assembler(
-            dimensions, contents, kept, store.fill_bytes, store.swap_bytes, store.chunk_bytes
-        )
-        self.unclaimed = self._assembler.unclaimed
-        self._target = tile.box.address if device == HOST else 0
-        self._staging_lock = threading.Lock()
+    @property
+    def is_for_gpu(self) -> bool:
+        return self._target.device not in (None, HOST)
 
     @property
     def work_bytes(self) -> int:
         """The bytes that are to be decoded or copied."""
         return self.encoded_count * self._store.chunk_bytes + self.nbytes
 
-    def work(self, buffers: BufferPool) -> None:
-        """Decode and place chunks until each is claimed. Keep a failure in `error`."""
-        try:
-            if self.staging:
-                with self._staging_lock:
-                    self._target = self.staging.reserve(self.nbytes) + self._origin
-            scratch = buffers.take(self._store.chunk_bytes) if self._needs_scratch else None
-            work, target = self._assembler.work, self._target
-            address = scratch.address if scratch else 0
-            claimed = work(target, address)
-            while claimed:
-                claimed = work(target, address, claimed[0], self._decode(*claimed))
-        except Exception as error:
-            # The frames have arrays over the scratch memory, which is about to be freed.
-            traceback.clear_frames(error.__traceback__)
-            error.__context__, claimed = None, None
-            self.error = self.error or error
-            self.stop()
+    def reserve(self) -> int:
+        """On each thread that works on a large tile for a GPU: return the target's address."""
+        assert self._target.device is not None
+        with self._staging_lock:
+            self._staging = self._staging or self._stagings.take(self._target.device)
+            return self._staging.reserve(self.nbytes) + self._origin
 
-    def stop(self) -> None:
-        """Leave out the chunks that no thread has begun."""
-        self.is_stopped = True
-        self._assembler.stop()
+    def decode(self, number: int, stored: memoryview, out: memoryview) -> Any:
+        """On a thread: return the bytes of a chunk that has no native decoder, or fails in it."""
+        chunk: EncodedChunk = self._contents[number]  # type: ignore[assignment]
+        try:
+            return chunk[3].decode(np.frombuffer(stored, np.uint8), np.frombuffer(out, np.uint8))
+        except FormatError as error:
+            failure: Exception = self._store.damaged(self._indices[number], str(error))
+        except Exception as error:
+            # The frames have arrays over the thread's memory, which is about to be freed.
+            traceback.clear_frames(error.__traceback__)
+            error.__context__, failure = None, error
+        raise failure
 
     def finish(self) -> None:
         """Copy the tile to its GPU, if it has one. Keep a failure in `error`."""
+        if not (self._staging or self._small_tile):
+            return
+        assert self._target.device is not None
+        staging, self._staging = self._staging or self._stagings.take(self._target.device), None
         try:
-            if self.staging and not self.is_stopped:
-                self.staging.upload(self._tile, len(self._store.fill_bytes))
+            if not self.is_stopped:
+                staging.upload(self._tile, self._small_tile)
         except Exception as error:
             self.error = error
-
-    def _decode(self, number: int, out: memoryview) -> Any:
-        chunk: EncodedChunk = self._contents[number]  # type: ignore[assignment]
-        buffer, start, nbytes, codecs, _ = chunk
-        try:
-            data = np.frombuffer(memoryview(buffer), np.uint8, nbytes, start)
-            return codecs.decode(data, np.frombuffer(out, np.uint8))
-        except FormatError as error:
-            raise self._store.damaged(self._indices[number], str(error)) from None
+        if not self.error:
+            self._stagings.give_back(staging)

@@ -18,7 +18,7 @@ from gpuio._core import Operation, io_ops
 from gpuio.chunked._native import BufferPool, HostBuffer
 from gpuio.device import HOST
 from gpuio.formats.chunk_codecs import Bytes
-from gpuio.transports import File, Mode, Revision, Source, Transfer, Transport
+from gpuio.transports import CachedFile, File, Mode, Revision, Source, Transfer, Transport
 
 SIZE_CLASS_BITS = 2
 """Buffers for stored bytes come in four sizes for each power of two, so that they can be reused."""
@@ -34,13 +34,20 @@ class FileChangedError(OSError):
 class FileVersion:
     """One state of a file."""
 
-    def __init__(self, stamp: Hashable, settles_at: float) -> None:
+    def __init__(self, stamp: Hashable, key: Hashable, settles_at: float) -> None:
         self.stamp = stamp
         """Its identity, size and timestamps, or None if there is no such file."""
+        self.key = key
+        """Its `cache_key`, or None if there is no such file."""
         self.settles_at = settles_at
         """Until this time, another change might get the same timestamps."""
         self.checked_tick = self.own_changes = 0
         self.checked_at = -math.inf
+
+    @property
+    def sure_stamp(self) -> Hashable:
+        """Its stamp, or None if a change since the last check might not show in that."""
+        return self.stamp if self.checked_at >= self.settles_at else None
 
 
 def _is_missing(error: FileNotFoundError) -> bool:
@@ -58,6 +65,7 @@ class StoreFile:
 
     size: int
     stamp: Hashable
+    key: Hashable
     version: FileVersion | None
     """It is None if a change might go unnoticed, so that nothing of the file may be kept."""
 
@@ -123,18 +131,24 @@ class StoreFile:
         if stat.is_dir:
             raise IsADirectoryError(errno.EISDIR, "Is a directory")
         self.size, self._changed_ns = stat.size, stat.mtime_ns
-        return self._file.identity(), stat.size, stat.mtime_ns
+        return self._file.identity(), stat.size, stat.mtime_ns, stat.mtime_ns
 
     def seconds_to_settle(self) -> float:
         """Return how long from now a second change might not show in the stamp."""
-        observer, age_s = self._observer, (time.time_ns() - self._changed_ns) / 1e9
         if self._transport.fixed_size:  # A region has no timestamps.
             return math.inf
-        if self._transport.version_check_s is not None or age_s > OLD_CHANGE_S:
+        if self._transport.version_check_s is not None:
             return 0
-        tick_s = observer.tick_s if observer else USUAL_TICK_S
-        tick_s = WHOLE_SECONDS_TICK_S if tick_s and not self._changed_ns % 10**9 else tick_s
-        return tick_s - max(age_s, 0) if observer and observer.shares_our_clock else tick_s
+        if observer := self._observer:
+            return _seconds_to_settle(self._changed_ns, observer.tick_s, observer.shares_our_clock)
+        return _seconds_to_settle(self._changed_ns, USUAL_TICK_S, False)
+
+
+def _seconds_to_settle(changed_ns: int, tick_s: float, is_by_our_clock: bool) -> float:
+    if (age_s := (time.time_ns() - changed_ns) / 1e9) > OLD_CHANGE_S:
+        return 0
+    tick_s = WHOLE_SECONDS_TICK_S if tick_s and not changed_ns % 10**9 else tick_s
+    return tick_s - max(age_s, 0) if is_by_our_clock else tick_s
 
 
 class StoreFiles:
@@ -163,38 +177,21 @@ class StoreFiles:
     def current_version(self, source: Source, since_tick: int) -> FileVersion | None:
         """Return a file's version for a fetch of this tick, or None if it must be looked at."""
         version: FileVersion | None = self.known.get((self._owner, source.path))
-        if not version or version.checked_at < version.settles_at:
+        if not version or (self._check_changes and version.checked_at < version.settles_at):
             return None
         if version.checked_tick >= since_tick:
             return version
         is_recent = self._core.clock() - version.checked_at < self._interval_s
-        if is_recent and version.own_changes == self._count_own_changes():
-            return version
-        return version if self._check_inline(source, version) else None
+        return version if is_recent and version.own_changes == self._count_own_changes() else None
 
-    def _check_inline(self, source: Source, version: FileVersion) -> bool:
-        """Return whether a file is found to have this version without any wait."""
-        transport = self.transport
-        try:
-            if transport.fixed_size or not (file := transport.try_open(source)):
-                return False
-            try:
-                observer = transport.observe(source, file)
-                revision = observer and observer.of_file()
-            finally:
-                file.close()
-        except OSError:
-            return False
-        if not isinstance(revision, Revision) or revision[:4] != version.stamp:
-            return False
-        version.checked_tick, version.checked_at = next(self._ticks), self._core.clock()
-        version.own_changes = self._count_own_changes()
-        return True
-
-    def was_missing(self, source: Source) -> bool:
-        """Return whether there was no such file at the last look."""
-        version: FileVersion | None = self.known.get((self._owner, source.path))
-        return version is not None and version.stamp is None
+    def try_find(self, source: Source) -> tuple[FileVersion, CachedFile] | None:
+        """Look at a file without opening it. Return None if that might wait, or is not enough."""
+        began = self._owner, next(self._ticks), self._core.clock(), self._count_own_changes()
+        if not (file := self.transport.try_find(source)):
+            return None
+        wait_s = _seconds_to_settle(file.revision.ctime_ns, USUAL_TICK_S, True)
+        version = self._note(source, file.revision[:4], file.identity, wait_s, *began)
+        return (version, file) if version else None
 
     def settles_at(self, source: Source) -> float:
         version: FileVersion | None = self.known.get((self._owner, source.path))
@@ -220,14 +217,16 @@ class StoreFiles:
                     found = StoreFile(op, self, source, file)
                     # Some transports first ask for the object when they are asked for its stamp.
                     opened, stamp = found, await found.take_stamp()
+                    found.key = io_ops.cache_key(file)
                 except FileNotFoundError as error:
                     if not _is_missing(error):
                         raise
-                version = self._note(source, opened, stamp, *began)
                 if not opened:
+                    self._note(source, None, None, 0, *began)
                     yield None
                     return
-                opened.stamp, opened.version, moved = stamp, version, op.nbytes
+                opened.stamp, moved, wait_s = stamp, op.nbytes, opened.seconds_to_settle()
+                opened.version = self._note(source, stamp, opened.key, wait_s, *began)
                 yield opened
                 may_change = self._check_changes and transport.version_check_s is None
                 if may_change and op.nbytes > moved and await opened.take_stamp() != stamp:
@@ -241,25 +240,27 @@ class StoreFiles:
     def _note(
         self,
         source: Source,
-        opened: StoreFile | None,
         stamp: Hashable,
+        key: Hashable,
+        wait_s: float,
         owner: object,
         tick: int,
         began_at: float,
         own_changes: int,
     ) -> FileVersion | None:
-        """Record what a check has found. Return the version, if that has settled."""
-        version: FileVersion | None = self.known.get(key := (owner, source.path))
-        has_no_timestamps = self.transport.fixed_size
-        if (
-            not version
-            or version.stamp != stamp
-            or (has_no_timestamps and version.own_changes != own_changes)
-        ):
-            wait_s = opened.seconds_to_settle() if opened and self._check_changes else 0
-            version = FileVersion(stamp, self._core.clock() + wait_s if wait_s > 0 else -math.inf)
-            self.known.put(key, version)
+        """Record what a check has found. Return the version, unless it has yet to settle."""
+        version: FileVersion | None = self.known.get(name := (owner, source.path))
+        # Without checks, a version is used before it has settled, and so may hide an own write.
+        may_hide_write = (
+            version
+            and not self._check_changes
+            and version.checked_at < version.settles_at
+            and version.own_changes != own_changes
+        )
+        if not version or version.stamp != stamp or may_hide_write:
+            settles_at = self._core.clock() + wait_s if wait_s > 0 else -math.inf
+            self.known.put(name, version := FileVersion(stamp, key, settles_at))
         if tick > version.checked_tick:
             version.checked_tick, version.checked_at = tick, began_at
             version.own_changes = own_changes
-        return version if began_at >= version.settles_at else None
+        return version if began_at >= version.settles_at or not self._check_changes else None

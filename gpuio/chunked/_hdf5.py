@@ -7,12 +7,12 @@ import numpy as np
 
 from gpuio._base.errors import FormatError
 from gpuio._core import Operation
-from gpuio.chunked._files import FileChangedError, StoreFile, StoreFiles
+from gpuio.chunked._files import FileChangedError, FileVersion, StoreFile, StoreFiles
 from gpuio.chunked._pausing_file import call_with_file
 from gpuio.chunked._store import ChunkStore, EncodedChunk, MetadataFile
 from gpuio.formats import HDF5_SIGNATURE, hdf5, naming, quoted
 from gpuio.formats.chunk_layout import ChunkIndex
-from gpuio.transports import Source
+from gpuio.transports import CachedFile, Source
 
 METADATA_BLOCK_BYTES, OBJECT_METADATA_BLOCK_BYTES = 64 << 10, 1 << 20
 """Metadata is read in blocks of this size. A request to an object store is worth a larger one."""
@@ -40,9 +40,7 @@ class Hdf5Store(ChunkStore):
             buffer = files.buffers.take(dataset.values.nbytes)
             memoryview(buffer)[:] = dataset.values.reshape(-1).view(np.uint8).data
             return [(buffer, 0, buffer.nbytes, dataset.codecs(0), 0)]
-        found = {index: chunk for index in indices if (chunk := dataset.find(index))}
-        for index, chunk in found.items():
-            self._check_range(file, index, chunk.offset, chunk.nbytes, chunk.codecs)
+        found = self._find(file.size, indices)
         # Only the last block of a contiguous data set is short, and its padding is never used.
         sizes = [each.codecs.nbytes if each.is_padded else each.nbytes for each in found.values()]
         ranges = [(chunk.offset, chunk.nbytes) for chunk in found.values()]
@@ -52,6 +50,32 @@ class Hdf5Store(ChunkStore):
             for (index, chunk), start, nbytes in zip(found.items(), starts, sizes, strict=True)
         }
         return [read.get(index) for index in indices]
+
+    def try_locate(
+        self,
+        files: StoreFiles,
+        version: FileVersion,
+        file: CachedFile,
+        indices: Sequence[ChunkIndex],
+    ) -> list[EncodedChunk | None] | None:
+        if version.stamp != self.metadata.stamp or self._dataset.values is not None:
+            return None
+        located: dict[ChunkIndex, EncodedChunk] = {}
+        for index, (offset, nbytes, codecs, is_padded) in self._find(
+            file.revision.size, indices
+        ).items():
+            if is_padded and nbytes != codecs.nbytes:
+                return None
+            located[index] = file.reader, offset, nbytes, codecs, codecs.native_decoder
+        return [located.get(index) for index in indices]
+
+    def _find(
+        self, file_bytes: int, indices: Sequence[ChunkIndex]
+    ) -> dict[ChunkIndex, hdf5.StoredChunk]:
+        found = {index: chunk for index in indices if (chunk := self._dataset.find(index))}
+        for index, chunk in found.items():
+            self._check_range(file_bytes, index, chunk.offset, chunk.nbytes, chunk.codecs)
+        return found
 
     def damaged(self, index: ChunkIndex, how: str) -> FormatError:
         what = f"the chunk {index} of {quoted(self._name)}"
@@ -76,5 +100,5 @@ async def find_datasets(
         read = functools.partial(hdf5.read_datasets, wanted=wanted, search=search)
         with naming(source.text):
             described, names = await call_with_file(op, file, read, block_bytes)
-    metadata = MetadataFile(source, file.stamp, file.version)
+    metadata = MetadataFile(source, file.stamp, file.key, file.version)
     return {name: Hdf5Store(name, each, metadata) for name, each in described.items()}, names

@@ -1,6 +1,6 @@
 """The work for each chunk, in C: see csrc/module.c."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, Self, TypeAlias, final
 
 import numpy as np
@@ -37,20 +37,24 @@ class BufferPool:
     def close(self) -> None:
         """Free the idle buffers, and keep no more. This may take long, without the GIL."""
 
-@final
 class Assembler:
-    """Decodes a tile's chunks, and copies their elements to their places in a target."""
+    """Decodes a tile's chunks, and copies their elements to their places in a target.
 
-    def __new__(
-        cls,
+    A subclass has the methods `reserve` and `decode`, which the threads call. If one of them
+    raises, the tile is stopped, and its attribute `error` is set.
+    """
+
+    def __init__(
+        self,
         dimensions: list[_Dimension],
-        chunks: Sequence[tuple[HostBuffer, int, int, Any, int] | HostBuffer | None],
+        chunks: Sequence[tuple[object, int, int, Any, int] | HostBuffer | None],
         kept: list[HostBuffer | None],
         fill_value: bytes,
         swap_bytes: int,
         chunk_bytes: int,
+        target: int | None,
         /,
-    ) -> Self:
+    ) -> None:
         """Describe a tile. The arguments must not change afterwards.
 
         Args:
@@ -62,22 +66,47 @@ class Assembler:
             fill_value: One element, as it would be stored.
             swap_bytes: The size of the groups of bytes whose order is reversed, or 0.
             chunk_bytes: The size of a decoded chunk.
+            target: The address of position 0 in every dimension, or 0 to copy nothing, or None to
+                have each thread call `reserve` for it.
         """
 
-    def work(
-        self, target: int, scratch: int, number: int = ..., decoded: Any = ..., /
-    ) -> tuple[int, memoryview] | None:
-        """Claim and finish chunks without the GIL, and return None once all are claimed.
+    @property
+    def chunk_count(self) -> int: ...
+    @property
+    def encoded_count(self) -> int: ...
+    @property
+    def is_stopped(self) -> bool:
+        """Whether chunks may have been left out."""
 
-        Several threads may call this at once, each with the address of its own `scratch` memory for
-        one chunk. `target` is the address of position 0 in every dimension, or 0 to copy nothing.
+    @property
+    def has_missed(self) -> bool:
+        """Whether it has stopped because a chunk could not be read from the page cache."""
 
-        For a chunk that has no native decoder, or that fails in it, this returns its number and the
-        memory to decode it into. The next call must then give that number and the decoded bytes.
-        """
-
-    def unclaimed(self) -> int:
-        """Return the number of chunks that no thread has claimed."""
+    def copy(self) -> None:
+        """Do all the work within this call, for a tile with a target and no encoded chunk."""
 
     def stop(self) -> None:
         """Let no thread claim another chunk."""
+
+@final
+class TileQueue:
+    """The tiles that wait for a thread, or that threads are working on. Any thread may use it."""
+
+    def __new__(cls, max_threads: int, /) -> Self: ...
+    def add(self, tile: Assembler, thread_count: int, /) -> int:
+        """Queue a tile that is worth so many threads, and wake those that are idle.
+
+        Return how many more threads the caller must have call `serve`.
+        """
+
+    def remove(self, tile: Assembler, /) -> bool:
+        """Take a tile out of the queue. Return False if a thread has begun it."""
+
+    def serve(self, linger_s: float, on_finished: Callable[[list[Any]], None], /) -> None:
+        """Work on tiles without the GIL, until there has been none for `linger_s`.
+
+        `on_finished` is called with tiles whose memory no thread touches any more.
+        """
+
+    def close(self) -> None:
+        """Let `serve` return as soon as it has nothing to do."""

@@ -4,13 +4,16 @@
 
 Chunks are decoded on the host, without the GIL, by one thread for each core, up to 32. If the
 context's option `threads` is set, it limits those too. Urgent requests have as many threads of
-their own. gzip uses ISA-L if the package `isal` is installed, as it is with the extra `chunked`.
+their own. gzip and zstd are quicker with the packages `isal` and `backports.zstd`, which the extra
+`chunked` installs. The threads also read those chunks of a local disk that the page cache holds.
+Such a read counts in `ctx.stats()`, but waits in no target's queue, and has no trace record.
 
 | Memory on the host | Limit |
 |---|---|
 | The cache of decoded chunks | The context's `cache_bytes` |
 | Chunks in flight | For each priority class, 24 MiB for each thread, and at least 128 MiB |
 | Idle buffers, which are kept for reuse | As much as one class may have in flight |
+| Each thread's own buffers, until it is idle | One chunk as it is stored, and one decoded |
 | Pinned buffers, for a GPU | 16 MiB for each thread, and up to as much on the GPU |
 
 Chunks in flight count by their decoded size, and their stored bytes come on top. A chunk that is
@@ -25,7 +28,6 @@ the same chunk at once decode it once. There is no automatic read-ahead, so use 
 """
 
 import collections
-import functools
 import itertools
 from collections.abc import Callable, Hashable
 from typing import Any
@@ -38,8 +40,8 @@ from gpuio.chunked._assembly import TileJob
 from gpuio.chunked._decoders import DecoderThreads
 from gpuio.chunked._files import StoreFiles
 from gpuio.chunked._native import BufferPool
+from gpuio.chunked._staging import StagingPool
 from gpuio.chunked._tiles import MAX_TILE_BYTES
-from gpuio.device import HOST
 from gpuio.transports import INLINE_BYTES, Transport
 
 MIN_BUDGET_BYTES = 128 << 20
@@ -125,6 +127,7 @@ class ChunkResources:
             MIN_BUDGET_BYTES, int(TILES_PER_THREAD * self.thread_count * MAX_TILE_BYTES)
         )
         self.buffers = BufferPool(self.budget_bytes, MAX_MAPPINGS)
+        self.stagings = StagingPool(core.gpus.scratch_pool.allocate)
         self.threads = Errands(self.thread_count)
         """These plan the selections that would take the event loop too long."""
         self.cache = LruCache(core.options.cache_bytes)
@@ -138,12 +141,8 @@ class ChunkResources:
         # Each class has its own budget, so that an urgent fetch never waits for a bulk one's.
         self._budgets = [MemoryBudget(self.budget_bytes) for _ in Priority]
         # Urgent tiles have their own threads too, because a tile that has begun is not interrupted.
-        self._decoders, self._urgent_decoders = (
-            DecoderThreads(
-                core.runtime, self.thread_count, self.buffers, core.gpus.scratch_pool.allocate
-            )
-            for _ in range(2)
-        )
+        self._decoders = DecoderThreads(core, self.thread_count)
+        self._urgent_decoders = DecoderThreads(core, self.thread_count)
         self._core, self._users = core, 0
 
     @classmethod
@@ -170,6 +169,7 @@ class ChunkResources:
             del _of_context[self._core]
             self._decoders.close()
             self._urgent_decoders.close()
+            self.stagings.clear()
             self._core.runtime.run_in_thread(self._free_memory, self.threads)
             self.threads.close()
 
@@ -192,8 +192,8 @@ class ChunkResources:
     async def run(self, op: Operation, job: TileJob) -> None:
         """Do a tile's work. When this ends, however it does, no thread touches the result."""
         op.raise_if_stopped()
-        if job.device in (HOST, None) and not job.encoded_count and job.nbytes <= INLINE_BYTES:
-            job.work(self.buffers)
+        if not job.is_for_gpu and not job.encoded_count and job.nbytes <= INLINE_BYTES:
+            job.copy()
         else:
             await self._run_on_threads(op, job)
         if job.error:
@@ -203,7 +203,6 @@ class ChunkResources:
     async def _run_on_threads(self, op: Operation, job: TileJob) -> None:
         is_urgent = op.priority is Priority.URGENT
         decoders = self._urgent_decoders if is_urgent else self._decoders
-        job.on_done = functools.partial(self._core.post, op.wake)
         decoders.add(job)
         # The target is not to blame for this wait, in which the application's kernels may share.
         before, op.waiting_for = op.waiting_for, WaitingFor.GPU

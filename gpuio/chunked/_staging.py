@@ -4,13 +4,15 @@ A tile crosses the bus in one copy. If it is not contiguous in the result, a ker
 runs to their places.
 """
 
+import collections
 import contextlib
-import math
 from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 
 from gpuio._runtime.gil import paced_slices
+from gpuio.chunked._native import HostBuffer
 from gpuio.chunked._runs import Integers
 from gpuio.chunked._tiles import MAX_TILE_BYTES, Points, Tile
 from gpuio.device import (
@@ -29,6 +31,7 @@ from gpuio.device import (
 from gpuio.formats.chunk_codecs import Bytes
 
 MIN_PINNED_BYTES = 256 << 10
+"""A smaller tile is copied from pageable memory."""
 RUNS_PER_COPY = 1 << 15
 _IN_ORDER = np.array([1 << 62, 0], np.int64).tobytes()
 """This is the permutation of a contiguous row, as gpuio/device/csrc/permutation.h defines it."""
@@ -38,7 +41,7 @@ class TileStaging:
     """Memory for one tile at a time. It is kept for the next, because pinning is slow."""
 
     def __init__(self, device: int, allocate: Callable[[ScratchSize], Scratch]) -> None:
-        self._device, self._allocate = device, allocate
+        self.device, self._allocate = device, allocate
         self._data, self._address = np.empty(0, np.uint8), 0
         self._pinned: PinnedPages | None = None
         self._scratch: Scratch | None = None
@@ -54,27 +57,30 @@ class TileStaging:
             self._data = wrap_address(pages.address, (pages.nbytes,), False, keep=pages)
             self._address, self._pinned = pages.address, None
             pages.exclude_from_forks()
-            if nbytes >= MIN_PINNED_BYTES:
-                with contextlib.suppress(OSError):  # Pageable memory is only slower.
-                    self._pinned = PinnedPages(pages, self._device)
+            with contextlib.suppress(OSError):  # Pageable memory is only slower.
+                self._pinned = PinnedPages(pages, self.device)
         return self._address
 
-    def upload(self, tile: Tile, item_bytes: int) -> None:
-        """Copy the tile, which lies here in C order, to its place in the result. This blocks."""
-        addresses = _run_addresses(tile, item_bytes)
-        run_bytes = math.prod(tile.shape) * item_bytes // addresses.size
+    def upload(self, tile: Tile, elsewhere: HostBuffer | None) -> None:
+        """Copy a tile to its place in the result. It lies in C order, here or else `elsewhere`.
+
+        This blocks.
+        """
+        data = np.frombuffer(memoryview(elsewhere), np.uint8) if elsewhere else self._data
+        addresses, run_bytes = _runs_of(tile)
+        if isinstance(addresses, int):
+            return copy_in(self.device, addresses, data[:run_bytes])
         for some in paced_slices(addresses.size, RUNS_PER_COPY):
-            runs = self._data[some.start * run_bytes : some.stop * run_bytes]
-            self._scatter(runs, addresses[some])
+            self._scatter(data[some.start * run_bytes : some.stop * run_bytes], addresses[some])
 
     def _scatter(self, data: Bytes, addresses: Integers) -> None:
         """Copy equal runs, which lie end to end in `data`, to these addresses on the GPU."""
         if addresses.size == 1:
-            return copy_in(self._device, addresses.item(0), data)
+            return copy_in(self.device, addresses.item(0), data)
         table = np.zeros((3, addresses.size), np.int64)
         table[0], table[1] = addresses, np.arange(1, addresses.size + 1)
         table[1] *= data.size // addresses.size
-        pieces = PermutedPieces(self._device, table, bytearray(_IN_ORDER), 0)
+        pieces = PermutedPieces(self.device, table, bytearray(_IN_ORDER), 0)
         device, data_bytes, table_bytes = pieces.scratch_size
         has = self._scratch.size if self._scratch else ScratchSize(device, 0, 0)
         if not self._scratch or has.data_bytes < data_bytes or has.table_bytes < table_bytes:
@@ -82,10 +88,31 @@ class TileStaging:
             table_bytes = table_bytes and _rounded(max(table_bytes, has.table_bytes))
             self._scratch = self._allocate(ScratchSize(device, data_bytes, table_bytes))
         copy_in(device, self._scratch.address, data)
-        if permutes_by_kernel(self._device):
+        if permutes_by_kernel(self.device):
             wait_for_sync_points([start_permuting(pieces, self._scratch, True)])
         else:
             permute(pieces, self._scratch, True)
+
+
+class StagingPool:
+    """The idle stagings of each GPU. Any thread may use it."""
+
+    def __init__(self, allocate: Callable[[ScratchSize], Scratch]) -> None:
+        self._allocate = allocate
+        self._idle = collections.defaultdict[int, list[TileStaging]](list)
+
+    def take(self, device: int) -> TileStaging:
+        try:
+            return self._idle[device].pop()
+        except IndexError:
+            return TileStaging(device, self._allocate)
+
+    def give_back(self, staging: TileStaging) -> None:
+        if not staging.is_oversized:
+            self._idle[staging.device].append(staging)
+
+    def clear(self) -> None:
+        self._idle.clear()
 
 
 def _rounded(nbytes: int) -> int:
@@ -93,9 +120,11 @@ def _rounded(nbytes: int) -> int:
     return nbytes if nbytes > MAX_TILE_BYTES else 1 << max(nbytes - 1, 1).bit_length()
 
 
-def _run_addresses(tile: Tile, item_bytes: int) -> Integers:
-    """Return where each of a tile's contiguous runs begins in the result, in the tile's C order."""
-    addresses, stride, is_in_run = np.array([tile.box.address], np.int64), item_bytes, True
+def _runs_of(tile: Tile) -> tuple[int | Integers, int]:
+    """Return where a tile's contiguous runs begin in the result, in its C order, and their size."""
+    addresses: Any = tile.box.address
+    stride = run_bytes = tile.box.item_bytes
+    is_in_run = True
     for dimension, parts in zip(reversed(tile.box.dimensions), reversed(tile.parts), strict=True):
         (_, start, _, _), (_, _, stop, _) = parts[0], parts[-1]
         if isinstance(dimension, Points):
@@ -103,8 +132,9 @@ def _run_addresses(tile: Tile, item_bytes: int) -> Integers:
             is_in_run = False
         elif is_in_run:
             addresses += start * stride
+            run_bytes *= stop - start
             is_in_run = stop - start == dimension.length
         else:
             addresses = (np.arange(start, stop)[:, None] * stride + addresses).reshape(-1)
         stride *= dimension.length
-    return addresses
+    return addresses, run_bytes

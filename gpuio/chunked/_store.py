@@ -10,13 +10,14 @@ from gpuio.chunked._files import FileVersion, StoreFile, StoreFiles
 from gpuio.chunked._native import HostBuffer
 from gpuio.formats.chunk_codecs import CodecChain
 from gpuio.formats.chunk_layout import ChunkIndex, ChunkLayout
-from gpuio.transports import Source
+from gpuio.transports import CachedFile, Source
 
-EncodedChunk: TypeAlias = tuple[HostBuffer, int, int, CodecChain, int]
-"""A chunk as it was read: a buffer, its start and size in that, its codecs, and their
-`native_decoder`. It is a plain tuple, because one is made for each chunk."""
+EncodedChunk: TypeAlias = tuple[object, int, int, CodecChain, int]
+"""A chunk as it is stored: its place, its start and size in that, its codecs, and their
+`native_decoder`. The place is a `HostBuffer`, or the `reader` of a `CachedFile`. This is a plain
+tuple, because one is made for each chunk."""
 ChunkContent: TypeAlias = EncodedChunk | HostBuffer | None
-"""A chunk as it was read, or its decoded bytes, or None if it was never written."""
+"""A chunk as it is stored, or its decoded bytes, or None if it was never written."""
 
 
 class MetadataFile(NamedTuple):
@@ -24,6 +25,7 @@ class MetadataFile(NamedTuple):
 
     source: Source
     stamp: Hashable
+    key: Hashable
     version: FileVersion | None
 
 
@@ -55,6 +57,16 @@ class ChunkStore(abc.ABC):
         """Read chunks of one file. An unwritten one is None."""
 
     @abc.abstractmethod
+    def try_locate(
+        self,
+        files: StoreFiles,
+        version: FileVersion,
+        file: CachedFile,
+        indices: Sequence[ChunkIndex],
+    ) -> Sequence[EncodedChunk | None] | None:
+        """As `read_chunks`, but leave the chunks in the file. Return None if it must be opened."""
+
+    @abc.abstractmethod
     def damaged(self, index: ChunkIndex, how: str) -> FormatError:
         """Return an error that names a chunk."""
 
@@ -62,12 +74,12 @@ class ChunkStore(abc.ABC):
         """Raise FileChangedError if the metadata does not describe this version of a file."""
 
     def _check_range(
-        self, file: StoreFile, index: ChunkIndex, offset: int, nbytes: int, codecs: CodecChain
+        self, file_bytes: int, index: ChunkIndex, offset: int, nbytes: int, codecs: CodecChain
     ) -> None:
         if nbytes > codecs.max_stored_bytes:
             raise self.damaged(index, f"its {nbytes} bytes are more than such a chunk can take")
-        if not 0 <= offset <= file.size - nbytes:
-            why = f"it goes on to byte {offset + nbytes}, but the file ends at {file.size}"
+        if not 0 <= offset <= file_bytes - nbytes:
+            why = f"it goes on to byte {offset + nbytes}, but the file ends at {file_bytes}"
             raise self.damaged(index, why)
 
 

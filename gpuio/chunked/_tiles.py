@@ -2,7 +2,8 @@
 
 A selection becomes one or more *boxes*. A box is a C-order block of the result, each of whose
 *dimensions* walks along one axis of the array, or through a list of points on several. The array
-is given a first axis of length 1 here, so that there is always an axis for the points.
+is given a first axis of length 1 here, so that there is always an axis for the points. Only
+they ever walk along it.
 """
 
 import itertools
@@ -129,6 +130,9 @@ class ChunkBox:
             self.chunk_count *= each.part_count
             self.axis_order += each.axes
 
+    def as_tile(self) -> "Tile":
+        return Tile(self, [each.parts(0, each.part_count) for each in self.dimensions])
+
     def tiles(self, max_chunks: int) -> Iterator["Tile"]:
         """Yield tiles that are as wide as they can be, since they then fill the longest runs."""
         dimensions, takes = self.dimensions, list[int]()
@@ -155,10 +159,6 @@ class Tile(NamedTuple):
     box: ChunkBox
     parts: list[list[ChunkPart]]
 
-    @property
-    def shape(self) -> list[int]:
-        return [some[-1][2] - some[0][1] for some in self.parts]
-
     def indices(self) -> list[ChunkIndex]:
         """Return the chunk in which each combination of the parts meets, in C order."""
         found: list[ChunkIndex] = [()]
@@ -166,9 +166,9 @@ class Tile(NamedTuple):
             found = [before + part[0] for before in found for part in some]
         order = self.box.axis_order
         if order != sorted(order):
-            pick = operator.itemgetter(*map(order.index, range(len(order))))
+            pick = operator.itemgetter(*map(order.index, sorted(order)))
             found = list(map(pick, found))
-        return [index[1:] for index in found]
+        return [index[1:] for index in found] if 0 in order else found
 
     def layout_in_target(self, is_in_result: bool) -> tuple[list[Any], int, int]:
         """Describe the tile in its box of the result, or else in a C-order block of its own.
@@ -266,11 +266,11 @@ class BoxPlanner:
                 walks.insert(place, (axis, 1, length))
 
         # On each axis, this has the index of the first element, or an array if the points' differ.
-        indices = {axis: starts // strides[axis] % shape[axis] for axis in range(len(shape))}
+        indices = {axis: starts // strides[axis] % shape[axis] for axis in range(1, len(shape))}
         varying: dict[int, Integers] = {}
         if has_points := None in walks:
             varying = {axis: each for axis, each in indices.items() if (each != each[0]).any()}
-            varying = varying or {0: indices[0]}
+            varying = varying or {0: np.zeros_like(starts)}
             indices = {axis: each.item(0) for axis, each in indices.items() if axis not in varying}
         chunk_shape, chunk_strides = self._chunk_shape, self._chunk_strides
         steppings: list[Stepping] = []

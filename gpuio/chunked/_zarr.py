@@ -10,11 +10,11 @@ from typing import Any, NamedTuple, cast
 from gpuio._base.errors import FormatError
 from gpuio._base.source import file_in
 from gpuio._core import Operation, OperationGroup, io_ops
-from gpuio.chunked._files import StoreFile, StoreFiles
+from gpuio.chunked._files import FileVersion, StoreFile, StoreFiles
 from gpuio.chunked._store import ChunkStore, EncodedChunk, MetadataFile, run_child
 from gpuio.formats import naming, quoted, zarr
 from gpuio.formats.chunk_layout import ChunkIndex
-from gpuio.transports import Capability, Source
+from gpuio.transports import CachedFile, Capability, Source
 
 MAX_QUICK_BYTES = 256 << 10
 """A larger index is decoded on a thread."""
@@ -40,21 +40,43 @@ class ZarrStore(ChunkStore):
     async def read_chunks(
         self, op: Operation, files: StoreFiles, file: StoreFile, indices: Sequence[ChunkIndex]
     ) -> list[EncodedChunk | None]:
-        codecs, ranges = self._array.codecs, {0: (0, file.size)}
+        table = None
         if sharding := self._array.sharding:
-            if (table := files.known.get((self, file.version))) is None:
+            table = files.known.get((self, file.version))
+            if table is None:
                 table = await self._read_shard_index(op, files, file, sharding)
-            ranges, item, counts = {}, table.item, sharding.counts
-            for number, index in enumerate(indices):
-                place = tuple(map(operator.mod, index, counts))
-                if (found := (item(*place, 0), item(*place, 1))) != zarr.NO_CHUNK:
-                    ranges[number] = found
-        for number, (offset, nbytes) in ranges.items():
-            self._check_range(file, indices[number], offset, nbytes, codecs)
-        buffer, starts = await file.read_packed(list(ranges.values()))
-        chunks: list[EncodedChunk | None] = [None] * len(indices)
-        for (number, (_, nbytes)), start in zip(ranges.items(), starts, strict=True):
-            chunks[number] = buffer, start, nbytes, codecs, codecs.native_decoder
+        chunks = self._locate(table, None, file.size, indices)
+        buffer, starts = await file.read_packed([each[1:3] for each in chunks if each])
+        take_start = iter(starts).__next__
+        return [each and (buffer, take_start(), *each[2:]) for each in chunks]
+
+    def try_locate(
+        self,
+        files: StoreFiles,
+        version: FileVersion,
+        file: CachedFile,
+        indices: Sequence[ChunkIndex],
+    ) -> list[EncodedChunk | None] | None:
+        table = None
+        if self._array.sharding and (table := files.known.get((self, version))) is None:
+            return None
+        return self._locate(table, file.reader, file.revision.size, indices)
+
+    def _locate(
+        self, table: Any, place: object, file_bytes: int, indices: Sequence[ChunkIndex]
+    ) -> list[EncodedChunk | None]:
+        """Find chunks in their file. `table` is a shard's index."""
+        codecs, sharding = self._array.codecs, self._array.sharding
+        chunks: list[EncodedChunk | None] = []
+        for index in indices:
+            offset, nbytes = 0, file_bytes
+            if sharding:
+                offset, nbytes = table[tuple(map(operator.mod, index, sharding.counts))].tolist()
+            if (offset, nbytes) == zarr.NO_CHUNK:
+                chunks.append(None)
+            else:
+                self._check_range(file_bytes, index, offset, nbytes, codecs)
+                chunks.append((place, offset, nbytes, codecs, codecs.native_decoder))
         return chunks
 
     def damaged(self, index: ChunkIndex, how: str) -> FormatError:
@@ -192,7 +214,7 @@ class ZarrFinder:
                 if file.size > zarr.MAX_DOCUMENT_BYTES:
                     raise FormatError("it is larger than 64 MiB, which is too much for metadata")
                 (data,) = await file.read([(0, file.size)])
-            return data.tobytes(), MetadataFile(source, file.stamp, file.version)
+            return data.tobytes(), MetadataFile(source, file.stamp, file.key, file.version)
 
         with naming(source.text):
             try:

@@ -4,6 +4,7 @@ Each decoder is given the buffer for its output, and refuses a chunk that says i
 libraries release the GIL while they decompress. Making a codec may import one, and so may block.
 """
 
+import contextlib
 import ctypes
 import functools
 import importlib.util
@@ -29,6 +30,7 @@ MAX_CODECS, MAX_GROWTH = 32, 64
 _MEMBER_STEP_BYTES = 256
 """A later member of gzip starts with this much input, since what it leaves unused is copied."""
 _ZSTD_MAGIC = b"\x28\xb5\x2f\xfd"
+_ZSTD_FUNCTIONS = ("ZSTD_createDCtx", "ZSTD_decompressDCtx", "ZSTD_freeDCtx")
 _BLOSC_HEADER_BYTES = 16
 _FLETCHER_MODULUS, _FLETCHER_ROW_WORDS = 65535, 1024
 _NUMERIC_FILTERS = ("astype", "bitround", "delta", "fixedscaleoffset", "quantize")
@@ -44,7 +46,7 @@ class Codec(NamedTuple):
     encoded_bytes: Callable[[int], int] | None = None
     """Return the size to which so many bytes are encoded. A compressor has no such function."""
     native_decoder: int = 0
-    """The address of a C function that decodes it, with the signature of `ZSTD_decompress`."""
+    """The address of a table of C functions that decode it, like those of `_ZSTD_FUNCTIONS`."""
 
 
 class CodecChain:
@@ -65,7 +67,7 @@ class CodecChain:
         self.max_stored_bytes = nbytes
         self.has_fixed_size = is_exact
         self.native_decoder = codecs[0].native_decoder if len(codecs) == 1 else 0
-        """If this is not 0, that function does what `decode` does, without any use of the GIL."""
+        """If this is not 0, those functions do what `decode` does, without any use of the GIL."""
 
     def decode(self, data: Bytes, out: Bytes) -> Bytes:
         """Return the decoded bytes, which may be `out`. Raise FormatError if they are damaged."""
@@ -106,7 +108,7 @@ def codec_named(name: str, settings: Mapping[str, Any]) -> Codec:
     match name:
         case "zstd":
             decode = functools.partial(_decode_zstd, (zstd := library("zstd")).decompress)
-            return Codec(name, decode, None, _c_function(zstd.__file__, "ZSTD_decompress"))
+            return Codec(name, decode, None, _native_zstd(zstd))
         case "blosc":
             return Codec(name, functools.partial(_decode_blosc, library("blosc").decompress))
         case "lz4":
@@ -152,16 +154,29 @@ def unknown_codec(name: object) -> FormatError:
     return FormatError(f"it is encoded with {quoted(name)}, which gpuio cannot decode")
 
 
-@functools.cache
-def _c_function(extension_path: str, name: str) -> int:
-    """Return the address of a function that an extension has or links to, or 0 if it hides that.
+def _native_zstd(of_numcodecs: Any) -> int:
+    """Return zstd's `native_decoder`. That of backports.zstd is the quicker, if it is installed."""
+    with contextlib.suppress(ImportError):
+        if table := _c_functions(lazy_import.module("backports.zstd._zstd"), _ZSTD_FUNCTIONS):
+            return table
+    return _c_functions(of_numcodecs, _ZSTD_FUNCTIONS)
 
-    Python never unloads an extension, so the address stays valid.
+
+_function_tables: dict[tuple[str, tuple[str, ...]], Any] = {}
+
+
+def _c_functions(extension: Any, names: tuple[str, ...]) -> int:
+    """Return the address of a table of an extension's functions, or 0 if it hides them.
+
+    Python never unloads an extension, and the table is kept too, so the address stays valid.
     """
     try:
-        return ctypes.cast(ctypes.CDLL(extension_path)[name], ctypes.c_void_p).value or 0
+        library = ctypes.CDLL(extension.__file__)
+        addresses = [ctypes.cast(library[name], ctypes.c_void_p).value for name in names]
     except (AttributeError, OSError):
         return 0
+    table = (ctypes.c_void_p * len(names))(*addresses)
+    return ctypes.addressof(_function_tables.setdefault((extension.__file__, names), table))
 
 
 def _max_compressed_bytes(nbytes: int) -> int:

@@ -2,10 +2,12 @@
 
 import asyncio
 import concurrent.futures
+import contextlib
 import errno
 import gzip
 import io
 import json
+import os
 import pickle
 import shutil
 import threading
@@ -17,7 +19,7 @@ import numpy as np
 import pytest
 
 import gpuio
-from gpuio.chunked import _assembly, _decoders, _reader, _resources, _staging, _tiles
+from gpuio.chunked import _assembly, _decoders, _files, _reader, _resources, _staging, _tiles
 from gpuio.chunked._native import BufferPool
 from gpuio.formats import chunk_codecs
 from tests import gpu
@@ -262,6 +264,123 @@ def test_a_broken_symlink_is_not_an_unwritten_chunk(ctx, tmp_path, request, is_r
         assert not data[20:].any()
         with pytest.raises(FileNotFoundError, match="broken symlink"):
             data[:]
+
+
+@pytest.fixture
+def in_page_cache(ctx, folder):
+    """Give an array whose chunks the decoding threads can read by themselves."""
+    with ctx.array(folder, check_changes=False) as data:
+        for _ in range(20):  # The kernel may refuse a lookup without a wait at any time.
+            with contextlib.suppress(AssertionError), pytest.MonkeyPatch.context() as patch:
+                patch.setattr(_files.StoreFiles, "opened", refuse_to_open)
+                data.fetch(..., cache=False)
+                break
+        else:
+            assert not reads_within_the_call(ctx, folder / "0.0")
+            pytest.skip("this file system cannot be read without a wait")
+        yield data
+
+
+def refuse_to_open(*_):
+    raise AssertionError("a file was opened")
+
+
+def reads_within_the_call(ctx, path):
+    before = ctx.stats()["cache"]["hits"]
+    for _ in range(20):
+        ctx.read(path, np.empty(1, np.uint8))
+    return ctx.stats()["cache"]["hits"] == before + 20
+
+
+def test_chunks_from_the_page_cache_are_counted_and_have_a_route(ctx, folder, in_page_cache):
+    before = ctx.stats()["bytes"]
+    fetch = in_page_cache.fetch(np.s_[:10, 5:15], wait=False)
+    assert_same(fetch.result(), VALUES[:10, 5:15])
+    assert fetch.route.path == "page-cache"
+    stored_bytes = sum((folder / name).stat().st_size for name in ("0.0", "0.1"))
+    assert ctx.stats()["bytes"] - before == stored_bytes
+
+
+@pytest.mark.parametrize("event", ["rewritten", "replaced", "removed", "evicted"])
+def test_a_chunk_may_go_between_its_lookup_and_its_read(folder, in_page_cache, monkeypatch, event):
+    path, expected, add = folder / "1.1", VALUES.copy(), _decoders.DecoderThreads.add
+    expected[10:20, 10:20] *= {"removed": 0, "evicted": 1}.get(event, -1)
+    new = zlib.compress(expected[10:20, 10:20].tobytes(), 0)
+    assert event == "evicted" or len(new) != path.stat().st_size  # The time may stay the same.
+
+    def add_after_the_event(*arguments):
+        monkeypatch.setattr(_decoders.DecoderThreads, "add", add)
+        if event in ("replaced", "removed"):
+            path.unlink()
+        if event == "evicted":
+            with path.open("rb") as file:
+                os.fsync(file.fileno())
+                os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+        elif event != "removed":
+            path.write_bytes(new)
+        add(*arguments)
+
+    def find_surely(*arguments):
+        return next(filter(None, (try_find(*arguments) for _ in range(1000))), None)
+
+    try_find = _files.StoreFiles.try_find
+    monkeypatch.setattr(_files.StoreFiles, "try_find", find_surely)
+    monkeypatch.setattr(_decoders.DecoderThreads, "add", add_after_the_event)
+    for _ in range(2):  # The second fetch gets what the first has cached.
+        assert_same(in_page_cache[:], expected)
+
+
+def test_an_own_write_is_seen_without_checks_even_if_it_sets_no_timestamp(ctx, folder, monkeypatch):
+    async def same_stamp(file):
+        return (await take_stamp(file))[:2]
+
+    take_stamp, path = _files.StoreFile.take_stamp, folder / "0.0"
+    write_zarr(folder, VALUES, (10, 10), compress=False)
+    monkeypatch.setattr(_files.StoreFile, "take_stamp", same_stamp)
+    monkeypatch.setattr(_files.StoreFiles, "try_find", lambda *_: None)
+    monkeypatch.setattr(_files, "_seconds_to_settle", lambda *_: 1e6)
+    with ctx.array(folder, check_changes=False) as data:
+        assert data[0, 0] == 1
+        ctx.write(path, np.array([7], VALUES.dtype), offset=0)
+        assert data[0, 0] == 7
+
+
+def test_a_thread_needs_no_gil_to_take_a_tile(tmp_path):
+    program = """
+        import sys
+        import numpy as np
+        import gpuio
+        from gpuio.chunked import _decoders
+
+        _decoders.LINGER_S = 1000
+        with gpuio.open(sys.argv[1], device="cpu", check_changes=False) as data:
+            data[:]
+            sys.setswitchinterval(1000)
+            while True:  # A thread that is still on its way to the queue does need the GIL.
+                out = bytearray(data.nbytes)
+                fetch = data.fetch(..., out, wait=False)
+                has_arrived = any(out[-4] for _ in range(1 << 20))
+                fetch.result()
+                if has_arrived:
+                    break
+            print(out == np.ones(data.shape, data.dtype).tobytes())
+    """
+    folder = write_zarr(tmp_path / "a", np.ones(1 << 16, "<i4"), (1 << 16,))
+    assert run_python(program, folder).split() == ["True"]
+
+
+@pytest.mark.parametrize("step", ["decode", "reserve", "upload"])
+def test_a_failure_on_a_thread_fails_only_its_fetch(on_gpu, tmp_path, monkeypatch, step):
+    def fail(*_):
+        raise MemoryError(step)
+
+    values = counting(300, 300)
+    with on_gpu.context() as ctx, ctx.array(write_zarr(tmp_path / "a", values, (150, 300))) as data:
+        with monkeypatch.context() as patch, pytest.raises(MemoryError, match=step):
+            kind = chunk_codecs.CodecChain if step == "decode" else _staging.TileStaging
+            patch.setattr(kind, step, fail)
+            data[:]
+        assert_same(on_gpu.get(data[:]), values)
 
 
 def test_threads_share_a_tile(side, tmp_path, monkeypatch):

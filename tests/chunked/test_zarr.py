@@ -209,9 +209,15 @@ def test_zstd_needs_python_only_if_its_function_is_hidden(ctx, tmp_path, monkeyp
     values, calls, decode = sharded(tmp_path), [], chunk_codecs._decode_zstd
     monkeypatch.setattr(chunk_codecs, "_decode_zstd", lambda *a: calls.append(1) or decode(*a))
     if not is_native:
-        monkeypatch.setattr(chunk_codecs, "_c_function", lambda *_: 0)
+        monkeypatch.setattr(chunk_codecs, "_c_functions", lambda *_: 0)
     assert_same(ctx.load(tmp_path), values)
     assert len(calls) == (0 if is_native else 64)
+
+
+def test_zstd_is_taken_from_its_backport_if_that_is_installed():
+    backport = pytest.importorskip("backports.zstd._zstd")
+    table = chunk_codecs._c_functions(backport, chunk_codecs._ZSTD_FUNCTIONS)
+    assert table and chunk_codecs.codec_named("zstd", {}).native_decoder == table
 
 
 def test_a_zstd_frame_need_not_give_its_size(ctx, tmp_path):

@@ -2,16 +2,27 @@
  *
  * A tile has some parts in each dimension, and one chunk for each combination of those, in C order.
  * Several threads may work on a tile at once, each of which claims one chunk at a time. A chunk
- * that cannot be decoded here goes back to Python, which has every codec and makes every error. */
+ * that the page cache holds is read here too, so its bytes are still in the core's cache when they
+ * are decoded. One that cannot be decoded here goes to Python, which has every codec and makes every
+ * error. */
 #include "chunked.h"
 
-#include <stdatomic.h>
 #include <string.h>
+#include <structmember.h>
 
-enum { MAX_DIMENSIONS = 34, ALL_CLAIMED = -1 };
+#include "cached_file.h"
 
-/* This is the signature of ZSTD_decompress. It returns the decoded size, or a huge error code. */
-typedef size_t (*Decoder)(void *out, size_t out_bytes, const void *in, size_t in_bytes);
+enum { MAX_DIMENSIONS = 34, MAX_KEPT_SCRATCH_BYTES = 16 << 20 };
+
+/* These are ZSTD_createDCtx, ZSTD_decompressDCtx and ZSTD_freeDCtx, or functions like them. */
+typedef struct Decoder {
+    void *(*create)(void);
+    /* It returns the decoded size, or a huge error code. */
+    size_t (*decode)(void *context, void *out, size_t out_bytes, const void *in, size_t in_bytes);
+    size_t (*free)(void *context);
+} Decoder;
+
+PyTypeObject *assembler_type;
 
 /* The elements from `start` to `stop` of a dimension, the first of which is at `offset` in its
  * chunk. Those of a list of points have their offsets in the dimension's table instead. */
@@ -19,7 +30,7 @@ typedef struct {
     int64_t start, stop, offset;
 } Part;
 
-typedef struct {
+typedef struct Dimension {
     Part *parts;
     Py_ssize_t part_count;
     int64_t source_step, target_step;
@@ -27,24 +38,15 @@ typedef struct {
     Py_buffer offsets, places;
 } Dimension;
 
-typedef struct {
-    const char *data; /* It is NULL for a chunk that was never written. */
-    size_t nbytes;
+/* A chunk is at `data`, or at `offset` in `file`. One that was never written has neither. */
+typedef struct Chunk {
+    const char *data;
+    const CachedFile *file;
+    size_t offset, nbytes;
     bool is_encoded;
-    Decoder decoder;
+    const Decoder *decoder;
     char *kept; /* If this is set, the chunk is to be decoded there. */
 } Chunk;
-
-typedef struct {
-    PyObject_HEAD
-    PyObject *arguments; /* These keep the chunks' memory alive. */
-    const char *fill_value;
-    Py_ssize_t item_bytes, swap_bytes, chunk_bytes;
-    Py_ssize_t dimension_count, chunk_count;
-    Dimension *dimensions;
-    Chunk *chunks;
-    _Atomic Py_ssize_t next;
-} Assembler;
 
 /* One loop of a copy. */
 typedef struct {
@@ -62,7 +64,7 @@ typedef struct {
 /* Copying */
 
 static void plan_copy(const Assembler *self, Py_ssize_t number, ChunkCopy *copy) {
-    const bool is_fill = !self->chunks[number].data;
+    const bool is_fill = !self->chunks[number].data && !self->chunks[number].file;
     copy->source_offset = copy->target_offset = copy->loop_count = 0;
     copy->run_bytes = self->item_bytes;
     copy->swap_bytes = self->swap_bytes;
@@ -148,15 +150,6 @@ static void run_loops(const ChunkCopy *copy, int depth, char *target, const char
     }
 }
 
-/* Return where a chunk is best decoded: where it is kept, or in its place, or else at `scratch`. */
-static char *decoding_place(const Assembler *self, Py_ssize_t number, char *target, char *scratch) {
-    if (self->chunks[number].kept) return self->chunks[number].kept;
-    ChunkCopy copy;
-    plan_copy(self, number, &copy);
-    const bool is_one_run = !copy.loop_count && copy.run_bytes == self->chunk_bytes;
-    return target && is_one_run && !copy.swap_bytes ? target + copy.target_offset : scratch;
-}
-
 static void place_chunk(const Assembler *self, Py_ssize_t number, char *target, const char *data) {
     char *kept = self->chunks[number].kept;
     if (kept && kept != data) memcpy(kept, data, self->chunk_bytes);
@@ -167,21 +160,142 @@ static void place_chunk(const Assembler *self, Py_ssize_t number, char *target, 
     if (target != data) run_loops(&copy, copy.loop_count, target, data + copy.source_offset);
 }
 
-/* Claim and finish chunks. Return the number of one that Python must decode, or ALL_CLAIMED. */
-static Py_ssize_t assemble(Assembler *self, char *target, char *scratch) {
-    for (Py_ssize_t number; (number = atomic_fetch_add(&self->next, 1)) < self->chunk_count;) {
-        const Chunk *chunk = &self->chunks[number];
-        const char *data = chunk->data ? chunk->data : self->fill_value;
-        if (chunk->is_encoded) {
-            const size_t nbytes = self->chunk_bytes;
-            char *out = decoding_place(self, number, target, scratch);
-            if (!chunk->decoder || chunk->decoder(out, nbytes, data, chunk->nbytes) != nbytes)
-                return number;
-            data = out;
-        }
-        place_chunk(self, number, target, data);
+/* Decoding. A function that returns memory returns NULL if it has stopped the tile. */
+
+static void stop(Assembler *self) {
+    atomic_store(&self->is_stopped, true);
+    atomic_store(&self->next, self->chunk_count);
+}
+
+/* With the GIL: stop the tile, and move the exception that is set to its attribute `error`. */
+static void fail(Assembler *self) {
+    PyObject *type, *error, *traceback;
+    PyErr_Fetch(&type, &error, &traceback);
+    PyErr_NormalizeException(&type, &error, &traceback);
+    if (PyObject_SetAttrString((PyObject *)self, "error", error)) PyErr_WriteUnraisable(error);
+    Py_XDECREF(type);
+    Py_XDECREF(error);
+    Py_XDECREF(traceback);
+    stop(self);
+}
+
+#define WITH_GIL(worker, statement)                                                               \
+    do {                                                                                          \
+        PyEval_RestoreThread((worker)->thread);                                                   \
+        statement;                                                                                \
+        (worker)->thread = PyEval_SaveThread();                                                   \
+    } while (0)
+
+static void free_scratch(Scratch *scratch) {
+    free(scratch->address);
+    *scratch = (Scratch){0};
+}
+
+static char *take_scratch(Assembler *self, Worker *worker, Scratch *scratch, size_t nbytes) {
+    if (!scratch->address || scratch->nbytes < nbytes) {
+        free_scratch(scratch);
+        scratch->nbytes = nbytes + nbytes / 8 + 1; /* The next chunk may be a little larger. */
+        scratch->address = malloc(scratch->nbytes);
     }
-    return ALL_CLAIMED;
+    if (!scratch->address) WITH_GIL(worker, (PyErr_NoMemory(), fail(self)));
+    return scratch->address;
+}
+
+static const char *stored_bytes(Assembler *self, Worker *worker, const Chunk *chunk) {
+    if (!chunk->file) return chunk->data;
+    char *memory = take_scratch(self, worker, &worker->stored, chunk->nbytes);
+    if (!memory || chunk->file->read(chunk->file, memory, chunk->nbytes, chunk->offset))
+        return memory;
+    atomic_store(&self->has_missed, true);
+    stop(self);
+    return NULL;
+}
+
+/* Return where a chunk is best decoded: where it is kept, or in its place, or else in scratch. */
+static char *decoding_place(Assembler *self, Worker *worker, Py_ssize_t number, char *target) {
+    if (self->chunks[number].kept) return self->chunks[number].kept;
+    ChunkCopy copy;
+    plan_copy(self, number, &copy);
+    const bool is_one_run = !copy.loop_count && copy.run_bytes == self->chunk_bytes;
+    if (target && is_one_run && !copy.swap_bytes) return target + copy.target_offset;
+    return take_scratch(self, worker, &worker->decoded, self->chunk_bytes);
+}
+
+/* Return the thread's context for a decoder, or NULL if there is no decoder or no memory. */
+static void *context_for(Worker *worker, const Decoder *decoder) {
+    if (decoder && (decoder != worker->decoder || !worker->context)) {
+        if (worker->context) worker->decoder->free(worker->context);
+        worker->decoder = decoder;
+        worker->context = decoder->create();
+    }
+    return decoder ? worker->context : NULL;
+}
+
+/* Have Python decode a chunk, and place the bytes that it returns. */
+static void decode_in_python(
+    Assembler *self, Worker *worker, Py_ssize_t number, const char *stored, char *out, char *target) {
+    PyEval_RestoreThread(worker->thread);
+    PyObject *result = PyObject_CallMethod(
+        (PyObject *)self, "decode", "nNN", number,
+        PyMemoryView_FromMemory((char *)stored, self->chunks[number].nbytes, PyBUF_READ),
+        PyMemoryView_FromMemory(out, self->chunk_bytes, PyBUF_WRITE));
+    Py_buffer decoded;
+    if (result && !PyObject_GetBuffer(result, &decoded, PyBUF_SIMPLE)) {
+        if (decoded.len == self->chunk_bytes)
+            WITHOUT_GIL(place_chunk(self, number, target, decoded.buf));
+        else
+            PyErr_Format(PyExc_ValueError, "those are not the bytes of chunk %zd", number);
+        PyBuffer_Release(&decoded);
+    }
+    if (PyErr_Occurred()) fail(self);
+    Py_XDECREF(result);
+    worker->thread = PyEval_SaveThread();
+}
+
+static void finish_chunk(Assembler *self, Worker *worker, Py_ssize_t number, char *target) {
+    const Chunk *chunk = &self->chunks[number];
+    if (!chunk->is_encoded) {
+        place_chunk(self, number, target, chunk->data ? chunk->data : self->fill_value);
+        return;
+    }
+    const char *stored = stored_bytes(self, worker, chunk);
+    char *out = stored ? decoding_place(self, worker, number, target) : NULL;
+    if (!out) return;
+    void *context = context_for(worker, chunk->decoder);
+    const size_t nbytes = self->chunk_bytes;
+    if (context && chunk->decoder->decode(context, out, nbytes, stored, chunk->nbytes) == nbytes)
+        place_chunk(self, number, target, out);
+    else
+        decode_in_python(self, worker, number, stored, out, target);
+}
+
+/* With the GIL: return the address that the tile's method `reserve` gives. */
+static char *reserve_target(Assembler *self) {
+    PyObject *address = PyObject_CallMethod((PyObject *)self, "reserve", NULL);
+    char *target = address ? PyLong_AsVoidPtr(address) : NULL;
+    if (PyErr_Occurred()) fail(self);
+    Py_XDECREF(address);
+    return target;
+}
+
+void assemble(Assembler *self, Worker *worker) {
+    char *target = self->target;
+    if (self->is_staged) WITH_GIL(worker, target = reserve_target(self));
+    for (Py_ssize_t number; (number = atomic_fetch_add(&self->next, 1)) < self->chunk_count;)
+        finish_chunk(self, worker, number, target);
+    if (worker->stored.nbytes > MAX_KEPT_SCRATCH_BYTES) free_scratch(&worker->stored);
+    if (worker->decoded.nbytes > MAX_KEPT_SCRATCH_BYTES) free_scratch(&worker->decoded);
+}
+
+Py_ssize_t count_unclaimed(Assembler *self) {
+    const Py_ssize_t count = self->chunk_count - atomic_load(&self->next);
+    return count > 0 ? count : 0;
+}
+
+void free_worker(Worker *worker) {
+    free_scratch(&worker->stored);
+    free_scratch(&worker->decoded);
+    if (worker->context) worker->decoder->free(worker->context);
 }
 
 /* Reading the arguments. Each of these functions returns false with an exception on failure. */
@@ -221,29 +335,35 @@ static char *whole_chunk(const Assembler *self, PyObject *buffer) {
     return NULL;
 }
 
-static bool read_chunk(const Assembler *self, PyObject *given, PyObject *kept, Chunk *chunk) {
+static bool read_chunk(Assembler *self, PyObject *given, PyObject *kept, Chunk *chunk) {
     if (given == Py_None) return true;
     if (!PyTuple_Check(given)) return (chunk->data = whole_chunk(self, given));
-    HostBuffer *buffer;
-    PyObject *codecs;
+    PyObject *place, *codecs;
     Py_ssize_t start, nbytes;
     unsigned long long decoder;
-    if (!PyArg_ParseTuple(given, "O!nnOK", host_buffer_type, &buffer, &start, &nbytes, &codecs,
-                          &decoder))
-        return false;
-    if (start < 0 || nbytes < 0 || start > buffer->nbytes - nbytes)
+    if (!PyArg_ParseTuple(given, "OnnOK", &place, &start, &nbytes, &codecs, &decoder)) return false;
+    const HostBuffer *buffer = Py_IS_TYPE(place, host_buffer_type) ? (HostBuffer *)place : NULL;
+    if (start < 0 || nbytes < 0 || (buffer && start > buffer->nbytes - nbytes))
         return refuse("a chunk lies outside its buffer");
-    *chunk = (Chunk){buffer->address + start, nbytes, true, (Decoder)(uintptr_t)decoder, NULL};
+    *chunk = (Chunk){.offset = start, .nbytes = nbytes, .is_encoded = true};
+    chunk->decoder = (const Decoder *)(uintptr_t)decoder;
+    if (buffer) chunk->data = buffer->address + start;
+    else if (!(chunk->file = PyCapsule_GetPointer(place, CACHED_FILE_CAPSULE))) return false;
+    self->encoded_count++;
     return kept == Py_None || (chunk->kept = whole_chunk(self, kept));
 }
 
 static bool read_arguments(Assembler *self, PyObject *args) {
-    PyObject *dimensions, *chunks, *kept;
-    if (!PyArg_ParseTuple(args, "O!O!O!y#nn", &PyList_Type, &dimensions, &PyList_Type, &chunks,
+    PyObject *dimensions, *chunks, *kept, *target;
+    if (self->arguments) return refuse("a tile is described only once");
+    if (!PyArg_ParseTuple(args, "O!O!O!y#nnO", &PyList_Type, &dimensions, &PyList_Type, &chunks,
                           &PyList_Type, &kept, &self->fill_value, &self->item_bytes,
-                          &self->swap_bytes, &self->chunk_bytes))
+                          &self->swap_bytes, &self->chunk_bytes, &target))
         return false;
     self->arguments = Py_NewRef(args);
+    self->is_staged = target == Py_None;
+    if (!self->is_staged && !(self->target = PyLong_AsVoidPtr(target)) && PyErr_Occurred())
+        return false;
     const Py_ssize_t dimension_count = PyList_Size(dimensions);
     if (dimension_count > MAX_DIMENSIONS) return refuse("a tile has too many dimensions");
     self->chunk_count = PyList_Size(chunks);
@@ -266,10 +386,10 @@ static bool read_arguments(Assembler *self, PyObject *args) {
 
 /* The Python type */
 
-static PyObject *Assembler_new(PyTypeObject *type, PyObject *args, PyObject *Py_UNUSED(keywords)) {
-    PyObject *self = PyType_GenericAlloc(type, 0);
-    if (self && !read_arguments((Assembler *)self, args)) Py_CLEAR(self);
-    return self;
+static int Assembler_init(Assembler *self, PyObject *args, PyObject *Py_UNUSED(keywords)) {
+    if (read_arguments(self, args)) return 0;
+    stop(self);
+    return -1;
 }
 
 static void Assembler_dealloc(Assembler *self) {
@@ -281,53 +401,51 @@ static void Assembler_dealloc(Assembler *self) {
     PyMem_Free(self->dimensions);
     PyMem_Free(self->chunks);
     Py_XDECREF(self->arguments);
-    free_object(self);
+    PyTypeObject *type = Py_TYPE((PyObject *)self);
+    ((freefunc)PyType_GetSlot(type, Py_tp_free))(self);
+    Py_DECREF(type);
 }
 
-static PyObject *Assembler_work(Assembler *self, PyObject *args) {
-    unsigned long long target, scratch;
-    Py_ssize_t number = ALL_CLAIMED;
-    Py_buffer decoded = {0};
-    if (!PyArg_ParseTuple(args, "KK|ny*", &target, &scratch, &number, &decoded)) return NULL;
-    if (decoded.buf && (decoded.len != self->chunk_bytes || number < 0 ||
-                        number >= self->chunk_count || !self->chunks[number].is_encoded)) {
-        PyBuffer_Release(&decoded);
-        return PyErr_Format(PyExc_ValueError, "those are not the bytes of chunk %zd", number);
-    }
-    WITHOUT_GIL({
-        if (decoded.buf) place_chunk(self, number, (char *)target, decoded.buf);
-        number = assemble(self, (char *)target, (char *)scratch);
-    });
-    PyBuffer_Release(&decoded);
-    if (number == ALL_CLAIMED) Py_RETURN_NONE;
-    char *out = decoding_place(self, number, (char *)target, (char *)scratch);
-    PyObject *view = PyMemoryView_FromMemory(out, self->chunk_bytes, PyBUF_WRITE);
-    return Py_BuildValue("nN", number, view);
-}
-
-static PyObject *Assembler_unclaimed(Assembler *self, PyObject *Py_UNUSED(args)) {
-    const Py_ssize_t count = self->chunk_count - atomic_load(&self->next);
-    return PyLong_FromSsize_t(count > 0 ? count : 0);
-}
-
-static PyObject *Assembler_stop(Assembler *self, PyObject *Py_UNUSED(args)) {
-    atomic_store(&self->next, self->chunk_count);
+static PyObject *Assembler_copy(Assembler *self, PyObject *Py_UNUSED(args)) {
+    if (self->encoded_count || self->is_staged)
+        return PyErr_Format(PyExc_ValueError, "the tile needs a thread");
+    assemble(self, &(Worker){0});
     Py_RETURN_NONE;
 }
 
+static PyObject *Assembler_stop(Assembler *self, PyObject *Py_UNUSED(args)) {
+    stop(self);
+    Py_RETURN_NONE;
+}
+
+static PyObject *get_flag(Assembler *self, void *offset) {
+    return PyBool_FromLong(atomic_load((atomic_bool *)((char *)self + (size_t)offset)));
+}
+
 static PyMethodDef methods[] = {
-    METHOD("work", Assembler_work, METH_VARARGS),
-    METHOD("unclaimed", Assembler_unclaimed, METH_NOARGS),
+    METHOD("copy", Assembler_copy, METH_NOARGS),
     METHOD("stop", Assembler_stop, METH_NOARGS),
     {0},
 };
-static PyType_Slot slots[] = {
-    {Py_tp_new, Assembler_new},
-    {Py_tp_dealloc, Assembler_dealloc},
-    {Py_tp_methods, methods},
+static PyMemberDef members[] = {
+    {"chunk_count", T_PYSSIZET, offsetof(Assembler, chunk_count), READONLY, NULL},
+    {"encoded_count", T_PYSSIZET, offsetof(Assembler, encoded_count), READONLY, NULL},
     {0},
+};
+static PyGetSetDef flags[] = {
+    {"is_stopped", (getter)get_flag, NULL, NULL, (void *)offsetof(Assembler, is_stopped)},
+    {"has_missed", (getter)get_flag, NULL, NULL, (void *)offsetof(Assembler, has_missed)},
+    {0},
+};
+static PyType_Slot slots[] = {
+    {Py_tp_init, Assembler_init}, {Py_tp_dealloc, Assembler_dealloc}, {Py_tp_methods, methods},
+    {Py_tp_members, members},     {Py_tp_getset, flags},              {0},
+};
+static PyType_Spec spec = {
+    MODULE ".Assembler", sizeof(Assembler), 0, Py_TPFLAGS_DEFAULT | Py_TPFLAGS_BASETYPE, slots,
 };
 
 bool add_assembler(PyObject *module) {
-    return add_type(module, MODULE ".Assembler", sizeof(Assembler), slots);
+    assembler_type = (PyTypeObject *)PyType_FromSpec(&spec);
+    return assembler_type && PyModule_AddType(module, assembler_type) == 0;
 }

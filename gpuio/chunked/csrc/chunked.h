@@ -3,6 +3,9 @@
 
 #include "binding.h"
 
+#include <stdatomic.h>
+#include <sys/queue.h>
+
 #define MODULE "gpuio.chunked._native"
 
 /* A block of host memory, which goes back to its pool when this object is freed. */
@@ -14,8 +17,46 @@ typedef struct {
     bool is_mapped;
 } HostBuffer;
 
-extern PyTypeObject *host_buffer_type;
+/* One tile. Only assembler.c uses the first group of members. */
+typedef struct Assembler {
+    PyObject_HEAD
+    PyObject *arguments; /* These keep the chunks' memory alive. */
+    const char *fill_value;
+    Py_ssize_t item_bytes, swap_bytes, chunk_bytes;
+    Py_ssize_t dimension_count, chunk_count, encoded_count;
+    struct Dimension *dimensions;
+    struct Chunk *chunks;
+    char *target;
+    _Atomic Py_ssize_t next;
+    atomic_bool is_stopped, has_missed;
+
+    bool is_staged; /* If so, each thread asks Python for the target. */
+    bool is_added;  /* The GIL guards this, and the queue's mutex guards the rest. */
+    int thread_count;
+    TAILQ_ENTRY(Assembler) link;
+} Assembler;
+
+typedef struct {
+    char *address;
+    size_t nbytes;
+} Scratch;
+
+/* What one thread keeps from one chunk to the next. */
+typedef struct {
+    PyThreadState *thread; /* It takes the GIL again with this. */
+    Scratch stored, decoded;
+    const struct Decoder *decoder;
+    void *context; /* This is that decoder's. */
+} Worker;
+
+extern PyTypeObject *host_buffer_type, *assembler_type;
+
+/* Without the GIL: claim and finish chunks of a tile, until each has been claimed. */
+void assemble(Assembler *, Worker *);
+Py_ssize_t count_unclaimed(Assembler *);
+void free_worker(Worker *);
 
 /* Each of these adds its file's types to the module, or returns false with an exception. */
 bool add_buffers(PyObject *module);
 bool add_assembler(PyObject *module);
+bool add_queue(PyObject *module);

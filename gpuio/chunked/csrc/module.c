@@ -1,6 +1,7 @@
 /* The extension module gpuio.chunked._native, which does the work for each chunk.
  *
  * assembler.c  decodes a tile's chunks, and copies their elements to their places
+ * queue.c      the queue of tiles, and the loop of the threads that work on them
  * buffers.c    host memory that is used again as soon as it is dropped */
 #include "chunked.h"
 
@@ -8,6 +9,7 @@ static PyModuleDef definition = {PyModuleDef_HEAD_INIT, .m_name = MODULE, .m_siz
 
 PyMODINIT_FUNC PyInit__native(void) {
     PyObject *module = PyModule_Create(&definition);
-    if (module && !(add_buffers(module) && add_assembler(module))) Py_CLEAR(module);
+    if (module && !(add_buffers(module) && add_assembler(module) && add_queue(module)))
+        Py_CLEAR(module);
     return module;
 }

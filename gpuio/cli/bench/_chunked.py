@@ -75,7 +75,8 @@ async def zarr_boxes(fixture: BenchFixture, results: RowResults) -> None:
     The boxes are read one at a time, and then 32 at once, each into a new array on the GPU. A box
     touches about two chunks. gpuio may cache an eighth of the array, and checks the files for
     changes at each fetch. TensorStore does not check, and has the better of no cache and a cache of
-    the same size. Every box is verified afterwards.
+    the same size. Every box is verified afterwards. gpuio decodes with `backports.zstd` if that is
+    installed, as it is with the extra `chunked`.
     """
     values = _field(min(fixture.size, MAX_ZARR_BYTES))
     cache_bytes = values.nbytes // 8
