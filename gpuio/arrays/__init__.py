@@ -26,6 +26,7 @@ The manual's reference shows the docstrings of `_cache_manager`, `_consistency` 
     _storage          `Storage`: what an array asks of any kind of source
     _kinds            chooses the kind
     _file_storage     the kind for one plain file
+    _multi_file       the base of the next two kinds, which notices the context's own changes
     _chunked_storage  the kind for zarr and HDF5
     shards/           the kind for a list of sources
 

@@ -102,11 +102,6 @@ class ArrayFile(Storage):
         return snapshot.monitor.is_unchanged(not self._is_nameless, for_store)
 
     def lock_free_check(self) -> Callable[[], bool] | None:
-        """Return a function that returns True only while the present generation is current.
-
-        Any thread may call it without the lock. If it returns False, or if there is none, the
-        caller must ask `is_current`.
-        """
         snapshot, manager, operations = self.snapshot, self.cache_manager, self.operations
         counts = snapshot.checked_epoch, snapshot.invalidations, self._validated_at[0]
         if self._is_nameless or not (is_unchanged := snapshot.monitor.lock_free_check()):

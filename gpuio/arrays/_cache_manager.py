@@ -21,7 +21,7 @@ Random access and arrays of indices cause no read-ahead. These reads have backgr
 a fetch or a sync waits for them. If one fails, the fetch that needs its bytes reads them again.
 """
 
-from collections.abc import Container, Hashable, Sequence
+from collections.abc import Callable, Container, Hashable, Sequence
 from typing import Protocol
 
 from gpuio._core import ANY_NAME, Core, Operation, OperationInfo
@@ -63,6 +63,8 @@ class CacheManager:
         changed anything."""
         self.prefetches: set[Operation] = set()
         self.views: dict[OpenView, None] = {}
+        self.listeners: dict[object, Callable[[Hashable], None]] = {}
+        """For each array of many files, a function that is told what each change `invalidates`."""
         self._core = core
         self._caches: dict[int, Cache] = {}
         self._cache_keys = RangeAllocator(0, 1 << KEY_BITS)
@@ -126,6 +128,8 @@ class CacheManager:
                 snapshot.monitor.end_own_write()
         self.changes += 1
         self.name_changes += op.invalidates is ANY_NAME
+        for listener in self.listeners.values():
+            listener(op.invalidates)
         if op.nbytes:
             for snapshot in self.snapshots_of(op.invalidates):
                 snapshot.forget(op.transfers)
@@ -138,6 +142,8 @@ class CacheManager:
     def on_new_name(self) -> None:
         self.changes += 1
         self.name_changes += 1
+        for listener in self.listeners.values():
+            listener(ANY_NAME)
 
     def on_closing(self) -> None:
         for prefetch in self.prefetches:

@@ -6,9 +6,9 @@ from typing import TYPE_CHECKING, Any
 
 from gpuio._base.errors import FormatError
 from gpuio._core import Core, Operation, io_ops
-from gpuio.arrays._cache_manager import CacheManager
+from gpuio.arrays._multi_file import MultiFileStorage
 from gpuio.arrays._opening import OpenArgs
-from gpuio.arrays._storage import ChunkRows, Generation, Storage
+from gpuio.arrays._storage import ChunkRows
 from gpuio.chunked import RunGrid, open_reader
 from gpuio.formats import TensorLayout
 from gpuio.transports import Source, Transport
@@ -17,20 +17,20 @@ if TYPE_CHECKING:
     from gpuio.chunked import ChunkedReader
 
 
-class ChunkedStorage(Storage):
+class ChunkedStorage(MultiFileStorage):
     """An array of zarr or HDF5. Opening it raises `otherwise` if the source is neither."""
 
     _reader: "ChunkedReader"
+    _notes_at_each_read = True
 
     def __init__(
         self, core: Core, transport: Transport, source: Source, args: OpenArgs, otherwise: Exception
     ) -> None:
         super().__init__(core, source, args)
         self._transport, self._otherwise = transport, [otherwise]
-        self._generation = 1
 
     async def open(self, op: Operation) -> None:
-        reader, manager = None, CacheManager.of(self.core)
+        reader, manager = None, self._manager
         try:
             arguments = self._transport, self.source, self.args.name, self.args.check_changes
             if not (reader := await open_reader(op, *arguments, lambda: manager.changes)):
@@ -57,7 +57,7 @@ class ChunkedStorage(Storage):
         if not has_dtype or args.shape not in (None, shape):
             why = f"it holds the shape {shape} of {dtype}, not what was asked for"
             raise FormatError(f"{source.text}: {why}")
-        self._reader = reader
+        self._reader, reader.note_file = reader, self.note_file
         self.layout, self.attrs = TensorLayout(shape, dtype, 0), layout.attrs
         if store.is_chunked:
             self.chunks = layout.chunk_shape
@@ -72,7 +72,7 @@ class ChunkedStorage(Storage):
 
     async def prefetch(self, op: Operation, device: int, rows: range) -> None:
         assert self.layout
-        prefetches = CacheManager.of(self.core).prefetches  # Closing the context cancels these.
+        prefetches = self._manager.prefetches  # Closing the context cancels these.
         op.has_buffer = False
         prefetches.add(op)
         try:
@@ -88,20 +88,11 @@ class ChunkedStorage(Storage):
 
     def invalidate(self) -> None:
         self._reader.files.forget()
-        self._generation += 1
-
-    @property
-    def generation(self) -> Generation:
-        return self._generation
+        self._begin_generation()
 
     def follow_backing_gpus(self, op: Operation) -> None:
         for gpu in self._transport.backing_gpus(self.source):
             op.follow_gpu(gpu)
-
-    def _on_closing(self) -> None:
-        prefetches = self.operations & CacheManager.of(self.core).prefetches
-        for prefetch in sorted(prefetches, key=lambda op: op.id):
-            self.core.cancel(prefetch)
 
     async def _release(self, op: Operation, abandon: bool, failure: BaseException | None) -> None:
         if self.layout:

@@ -32,7 +32,7 @@ class Storage(Resource):
     and pickles. It turns a key into a `ByteSelection` of `layout`. The methods here run under the
     context's lock, unless they say otherwise.
 
-    The defaults suit a storage that is read-only, and that nobody else changes.
+    The defaults suit a storage that is read-only.
     """
 
     chunks: tuple[int, ...] | None = None
@@ -93,28 +93,28 @@ class Storage(Resource):
         """Return the source and the arguments with which another process finds the same array."""
         return text_to_reopen(self.source), self.args
 
-    # Changes by other writers
+    # Changes to the values
 
     @property
+    @abc.abstractmethod
     def generation(self) -> Generation | None:
         """It is None while the source has changed so lately that a change might go unnoticed."""
-        return True
 
+    @abc.abstractmethod
     def is_current(self) -> bool:
         """Return whether `generation` is known to be up to date, without `check_for_changes`."""
-        return True
 
+    @abc.abstractmethod
     async def check_for_changes(self, op: Operation) -> None:
         """Bring `generation` up to date."""
 
+    @abc.abstractmethod
     def lock_free_check(self) -> Callable[[], bool] | None:
         """Return a function that returns True only while the present generation is current.
 
         Any thread may call it without the lock. If it returns False, or if there is none, the
         caller must ask `is_current`.
         """
-        operations, generation = self.operations, self.generation
-        return lambda: not operations.closed and self.generation == generation
 
     async def _wait_for_earlier(self, op: Operation) -> None:
         earlier = [o for o in self.operations if o.verb in ("store", "prefetch") and o.id < op.id]

@@ -250,13 +250,14 @@ class Batches(Pipeline[Any]):
     the reads hold your loop up, ever more batches are read as one, and `depth` counts such groups.
     The loop raises a read's error only when it gets to that batch.
 
-    A batch of a single file [sees changes][array-changes] as a fetch does: after a store, another
-    process's write or `invalidate`, the batches that were read ahead are read again. So a loop that
-    stores to its array at every step gets right values, but no read-ahead.
+    A batch [sees changes][array-changes] as a fetch does: after its own context's write to the
+    array, or `invalidate`, the batches that were read ahead are read again. So a loop that changes
+    its array at every step gets right values, but no read-ahead. Shards and chunks may also be read
+    again after a write elsewhere, if their files are remote or missing, or number over 1,024.
 
-    Shards and chunked arrays are checked as a batch is read, and not again as it is yielded, which
-    would cost almost as much as the read. A region or a raw drive cannot show another process's
-    write. If you change one of these during a loop, call the array's `invalidate`.
+    The same goes for another process's write to a single file. To check the many files of shards or
+    chunks for that would cost almost as much as the read, and a region or a raw drive cannot show
+    it. If another process changes one of these during a loop, call the array's `invalidate`.
     """
 
     def __init__(

@@ -35,13 +35,13 @@ from gpuio._core import (
     io_ops,
 )
 from gpuio.arrays import _coalesce, _fetch
-from gpuio.arrays._cache_manager import CacheManager
 from gpuio.arrays._consistency import FIRST_BACKOFF_S, MAX_FETCH_ATTEMPTS
 from gpuio.arrays._gather import UNCACHED_PIECE_BYTES, Gather
 from gpuio.arrays._indexing import ByteSelection, Integers, Pieces
 from gpuio.arrays._intervals import Intervals
+from gpuio.arrays._multi_file import MultiFileStorage
 from gpuio.arrays._opening import OpenArgs
-from gpuio.arrays._storage import Generation, Storage, text_to_reopen
+from gpuio.arrays._storage import text_to_reopen
 from gpuio.arrays.shards._pieces import Mask, PieceList, ShardedPieces
 from gpuio.arrays.shards._pool import ArrayShard, ShardFile, ShardPool
 from gpuio.formats import TensorLayout
@@ -56,7 +56,7 @@ SHARDS_IN_FLIGHT = 64
 UNKNOWN = -1
 
 
-class Shards(Storage):
+class Shards(MultiFileStorage):
     """Its bytes are numbered as if the shards' elements lay end to end, in C order."""
 
     shard_starts: Integers
@@ -76,7 +76,7 @@ class Shards(Storage):
         first = self._shards[0].source
         others = f" and {len(sources) - 1} more" * (len(sources) > 1)
         super().__init__(core, first._replace(text=first.text + others), args)
-        self._pool, self._manager = ShardPool(core), CacheManager.of(core)
+        self._pool = ShardPool(core)
         self._gpus: set[int] = set()
         self._known: KnownFiles | None = None
         self._known_by: Transport | None = None
@@ -88,7 +88,6 @@ class Shards(Storage):
         self._window_bits = 0
         self._changes = 0
         """How often a shard has been found to differ from what was last read of it."""
-        self._invalidations = 0
 
     # Opening and closing
 
@@ -129,6 +128,8 @@ class Shards(Storage):
         try:
             async with self._pool.use(op, shard) as file:
                 self._gpus.update(file.snapshot.file.backing_gpus())
+                if file.snapshot.monitor.shows_every_change:  # It may become a known file.
+                    self._note_shard(op, file)
                 self._remember(shard, file)
         except (FormatError, IsADirectoryError) as error:
             error.add_note("Each shard must be one file of plain values, and not zarr or HDF5.")
@@ -167,28 +168,25 @@ class Shards(Storage):
             op.follow_gpu(gpu)
 
     def invalidate(self) -> None:
-        self._invalidations += 1
+        self._begin_generation()
         self._forget_known_files()
         self._pool.invalidate()
 
-    @property
-    def generation(self) -> Generation:
-        """It shows only the changes that reads have met.
-
-        To check the shards of each batch again would cost almost as much as to read the batch.
-        """
-        return self._changes, self._invalidations
-
     def _on_closing(self) -> None:
         self.read_cached = None
-        for prefetch in sorted(self.operations & self._manager.prefetches, key=lambda op: op.id):
-            self.core.cancel(prefetch)
+        super()._on_closing()
 
     async def _release(self, op: Operation, abandon: bool, failure: BaseException | None) -> None:
         self._forget_known_files()
         await self._pool.close(op)
         if failure:
             raise failure
+
+    def _note_shard(self, op: Operation, file: ShardFile) -> None:
+        snapshot, monitor = file.snapshot, file.snapshot.monitor
+        is_sure = monitor.shows_every_change and self.core.clock() >= monitor.settles_at
+        stamp = monitor.revision[:4] if is_sure else None
+        self.note_file(op, snapshot.transport, snapshot.source, snapshot.file_key, stamp)
 
     # Known files
 
@@ -300,6 +298,7 @@ class Shards(Storage):
                 try:
                     snapshot = await file.settled_snapshot(op)
                     if before := file.generation:
+                        self._note_shard(op, file)
                         tick = manager.next_tick()
                         gather = Gather(op, manager, snapshot, cache, tick, tick)
                         await gather.run(PieceList(pieces, snapshot.layout), not use_cache)
