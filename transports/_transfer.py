@@ -171,7 +171,7 @@ class ChecksummedTransfer(Transfer):
     """A transfer of host memory, with a table, whose maker wants the CRC-32 of each piece.
 
     The engine's workers compute those while the bytes are in the CPU's cache. `crc_terms` starts as
-    zeros, and has a column for each piece. For each part of a piece that a worker has moved, it
+    zeros, and has a column for each piece. For each part of a piece that a worker moves, it
     XORs the part's term into the first row, and adds the part's size to the second. So a piece has
     its CRC-32 if that sum is its size. Otherwise the maker must compute the CRC-32 by itself.
     """

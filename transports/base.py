@@ -585,7 +585,8 @@ class Transport(abc.ABC):
     def local_path(self, source: Source) -> str | None:
         """Return the path by which this process's own system calls reach a source, if it has one.
 
-        A block store needs that for file locks and permissions. Any thread may call this.
+        A block store needs that for file locks and permissions, and then uses `open_striped` too.
+        Any thread may call this.
         """
         return None
 
@@ -714,6 +715,14 @@ class Transport(abc.ABC):
         written. `Mode.REPLACE` does the same, but leaves a file that exists unfinished.
         """
         return None
+
+    def open_striped(self, target: str, sources: Sequence[Source], stripe_bytes: int) -> Soon[File]:
+        """Open files that exist and have a `local_path` as one, for reading and writing in place.
+
+        Its bytes are cut into *stripes* of this size, which lie in those files in turn. Linux lets
+        only one thread at a time write to a file through the page cache, and this lets several.
+        """
+        raise Capability.PATCH.refusal()
 
     def observe(self, source: Source, file: File) -> Observer | None:
         """Return an object that tells an array whether its open file or its name has changed.

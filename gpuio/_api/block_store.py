@@ -39,7 +39,7 @@ class BlockStore(Closable):
     |---|---|---|---|
     | `mem://localhost/name`, usually with `?pin=true` | A region of memory | Empty | No |
     | `rdma://host/?region=name` | A server's region, which must exist | Empty | No |
-    | A path, `file://` or `nvme://` | Three files | Read from one table | Within a host |
+    | A path, `file://` or `nvme://` | Ten files | Read from one table | Within a host |
     | `rdma://host/folder`, `s3://`, `gs://`, `az://` | A file for each block | Listed | Yes |
 
     A local region is allocated and pinned as the store opens. If a region has exactly that name,
@@ -47,8 +47,9 @@ class BlockStore(Closable):
     same URI, and a process that is killed leaves no memory behind.
 
     A folder is made if it is missing. A path goes through the page cache, which keeps recent blocks
-    in free memory. `nvme://` bypasses that, and reads cold blocks with less work for the CPU. In
-    the simulator, every folder has a file for each block.
+    in free memory. `nvme://` bypasses that, and reads cold blocks with less work for the CPU.
+    Neither uses GPUDirect Storage, which would take a call for each row. In the simulator, every
+    folder has a file for each block.
 
     Each namespace and layout has its own subfolder, `blocks-v1-<namespace>-<hash>`, and **its own
     capacity**. A store never deletes another's subfolder. A capacity includes the checksums, which

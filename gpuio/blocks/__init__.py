@@ -25,7 +25,8 @@ The store
 The tiers
     _tier          What they share.
     _region_tier   Slots in a region of memory.
-    _folder_tier   Slots in a file of a local folder, which processes share by `_journal`.
+    _folder_tier   Slots in the files of a local folder, which processes share by `_journal`.
+    _stripes       Which of those files has which bytes.
     _object_tier   A file for each block, in a bucket or on a server.
 Compiled code
     _tables.pyi    Documents the C extension: the index, the hashes and the journal's IO.

@@ -18,9 +18,9 @@ from typing import Any, TypeVar
 import numpy as np
 
 from gpuio._base.source import file_in, parse
-from gpuio._core import Operation
+from gpuio._core import Operation, io_ops
 from gpuio._runtime.thread_pool import Errands
-from gpuio.blocks import _journal, _tables
+from gpuio.blocks import _journal, _stripes, _tables
 from gpuio.blocks._format import (
     CLAIMED,
     FREE,
@@ -31,7 +31,7 @@ from gpuio.blocks._format import (
     as_records,
     slots_of,
 )
-from gpuio.blocks._journal import BLOCKS_FILE, JOURNAL_FILE, Journal
+from gpuio.blocks._journal import JOURNAL_FILE, Journal
 from gpuio.blocks._tier import FULL_ERRNOS, TIER_ERRORS, SingleFileTier
 from gpuio.device import HOST
 from gpuio.transports import File, Mode, Transfer
@@ -50,8 +50,7 @@ UNCONDITIONAL = -1
 
 
 class FolderTier(SingleFileTier):
-    # One file takes buffered writes one at a time, so more would only keep workers from gets.
-    write_bytes = 32 << 20
+    write_bytes = 64 << 20
 
     _journal: Journal | None = None
     _journal_file: File | None = None
@@ -86,8 +85,14 @@ class FolderTier(SingleFileTier):
         # A direct write of a slot that shares a sector could undo another process's write.
         is_aligned = not self.format.slot_bytes % PAGE_BYTES
         folder = file_in(self.source, self.format.folder_name) if is_aligned else plain_folder
-        self._file_source = file_in(folder, BLOCKS_FILE)
-        self._file = await self._open_file(op, self._file_source, Mode.UPDATE)
+        sources = [file_in(folder, name) for name in _stripes.FILE_NAMES]
+        self._file_source = sources[0]
+        self._file = await io_ops.metadata_op(
+            op,
+            self.transport,
+            self._file_source,
+            lambda target: self.transport.open_striped(target, sources, _stripes.STRIPE_BYTES),
+        )
         self._journal_file = await self._open_file(
             op, file_in(plain_folder, JOURNAL_FILE), Mode.READ
         )

@@ -2,9 +2,13 @@
 
 | File | Holds |
 |---|---|
-| `blocks` | The slots, side by side. It grows as they are first used |
+| `blocks.0` to `blocks.7` | The slots. These files grow as the slots are first used |
 | `table` | The record of each slot, at that slot's place. A restart reads only this |
 | `journal` | A header, and from byte 64 on a ring of the table's latest records |
+
+The slots lie side by side in one range of bytes, which is cut into stripes of 1 MiB. Stripe `n` is
+in the file `n % 8`, at `n // 8` MiB. So eight threads can write at once, where one file would take
+their writes one after another.
 
 The header has the magic `gpuiobks`, the version and the number of slots in 32 bits each, and the
 length of the ring and the seed's first word in 64 bits each. The journal's *end* follows, which is
@@ -38,10 +42,10 @@ import numpy as np
 
 from gpuio._base.errors import FormatError
 from gpuio._runtime.fork import after_fork
-from gpuio.blocks import _tables
+from gpuio.blocks import _stripes, _tables
 from gpuio.blocks._format import PAGE_BYTES, RECORD, VERSION, BlockFormat, Integers
 
-BLOCKS_FILE, TABLE_FILE, JOURNAL_FILE = "blocks", "table", "journal"
+TABLE_FILE, JOURNAL_FILE = "table", "journal"
 MAGIC = b"gpuiobks"
 HEADER = struct.Struct("=8sIIQQ")
 """The magic, the version, the number of slots, the records in the ring, and the seed's first word.
@@ -58,7 +62,7 @@ def ring_records_for(slot_count: int) -> int:
 
 
 def slots_within(capacity: int, slot_bytes: int) -> int:
-    """Return how many slots fit, if each of the three files is rounded up to whole pages."""
+    """Return how many slots fit, if each file is rounded up to whole pages."""
 
     def fits(count: int) -> bool:
         journal_bytes = _tables.RING_OFFSET + ring_records_for(count) * RECORD.itemsize
@@ -94,7 +98,7 @@ class Journal:
         try:
             if is_private:
                 _make_private(folder, 0o700)
-            for name in (BLOCKS_FILE, TABLE_FILE, JOURNAL_FILE):
+            for name in (*_stripes.FILE_NAMES, TABLE_FILE, JOURNAL_FILE):
                 flags = os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW
                 self._fds[name] = os.open(
                     name, flags, 0o600 if is_private else 0o666, dir_fd=folder
@@ -137,8 +141,7 @@ class Journal:
         """Take disk space for sorted slots. Return the first that gets none, or the very first."""
         for slot in slots:
             try:
-                nbytes = self._format.slot_bytes
-                os.posix_fallocate(self._fds[BLOCKS_FILE], slot * nbytes, nbytes)
+                self._allocate_run(slot, 1)
             except OSError:
                 return slot
         return slots[0]
@@ -148,11 +151,10 @@ class Journal:
 
         If that fails, the write will find the cause.
         """
-        nbytes, fd = self._format.slot_bytes, self._fds[BLOCKS_FILE]
         gaps = (np.flatnonzero(slots[1:] - slots[:-1] > 1) + 1).tolist()
         with contextlib.suppress(OSError):
             for start, end in itertools.pairwise([0, *gaps, len(slots)] if len(slots) else ()):
-                os.posix_fallocate(fd, slots.item(start) * nbytes, (end - start) * nbytes)
+                self._allocate_run(slots.item(start), end - start)
 
     def is_alive(self, owner: int) -> bool:
         return owner == self.owner or self._is_locked(OWNERS + owner % (1 << OWNER_BITS), 1)
@@ -174,11 +176,19 @@ class Journal:
     def _files(self) -> tuple[int, int, tuple[int, int], int]:
         return self._fds[JOURNAL_FILE], self._fds[TABLE_FILE], self._format.seed, self.ring_records
 
+    def _allocate_run(self, first_slot: int, count: int) -> None:
+        start, nbytes = first_slot * self._format.slot_bytes, count * self._format.slot_bytes
+        for name, offset, length in _stripes.file_ranges(start, start + nbytes):
+            os.posix_fallocate(self._fds[name], offset, length)
+
     def _start(self, slot_count: int) -> None:
         """Start a new journal, and cut off the slots that a greater capacity had."""
-        for name, each in ((TABLE_FILE, RECORD.itemsize), (BLOCKS_FILE, self._format.slot_bytes)):
-            if os.fstat(self._fds[name]).st_size > slot_count * each:
-                os.ftruncate(self._fds[name], slot_count * each)
+        sizes = _stripes.file_sizes(slot_count * self._format.slot_bytes)
+        limits = dict(zip(_stripes.FILE_NAMES, sizes, strict=True))
+        limits[TABLE_FILE] = slot_count * RECORD.itemsize
+        for name, limit in limits.items():
+            if os.fstat(self._fds[name]).st_size > limit:
+                os.ftruncate(self._fds[name], limit)
         ring_records, fd = ring_records_for(slot_count), self._fds[JOURNAL_FILE]
         nbytes = _tables.RING_OFFSET + ring_records * RECORD.itemsize
         os.ftruncate(fd, nbytes)

@@ -8,6 +8,7 @@ import numpy as np
 from gpuio.blocks import _journal
 from gpuio.blocks._format import BlockFormat
 from tests import gpu
+from tests.support import MiB
 
 WIDTHS = 300, 1024, 20
 
@@ -86,6 +87,18 @@ def flip(path, offset):
         byte = file.read(1)[0]
         file.seek(offset)
         file.write(bytes([byte ^ 1]))
+
+
+def stored_bytes(folder):
+    """Return the bytes of a folder's slots, put together as the format says."""
+    files = [file_of(folder, f"blocks.{number}").read_bytes() for number in range(8)]
+    starts = range(0, len(files[0]), MiB)
+    return b"".join(file[start : start + MiB] for start in starts for file in files)
+
+
+def flip_stored(folder, offset):
+    stripe, within = divmod(offset, MiB)
+    flip(file_of(folder, f"blocks.{stripe % 8}"), stripe // 8 * MiB + within)
 
 
 def counters(store, key):

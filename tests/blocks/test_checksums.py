@@ -10,13 +10,13 @@ from gpuio.blocks import _get, _tier
 from gpuio.blocks._block_memory import BlockMemory
 from gpuio.device._crc32 import Crc32Pool
 from tests import gpu
-from tests.blocks.cache import Cache, file_of, flip
+from tests.blocks.cache import Cache, flip_stored, stored_bytes
 from tests.support import KiB, MiB
 
 
 def assert_trailers_are_crcs_and_zeros(folder, cache):
     ends = np.cumsum(cache.widths)
-    for slot in np.fromfile(file_of(folder, "blocks"), np.uint8).reshape(-1, cache.slot_bytes):
+    for slot in np.frombuffer(stored_bytes(folder), np.uint8).reshape(-1, cache.slot_bytes):
         *rows, trailer = np.split(slot, ends)
         crcs = np.array(list(map(zlib.crc32, rows)), np.uint32).tobytes()
         assert trailer.tobytes() == crcs.ljust(len(trailer), b"\0")
@@ -32,7 +32,7 @@ async def test_host_rows_are_checksummed_by_the_workers_that_move_them(
     async with cache.open(ctx, {f"{prefix}{tmp_path}" if prefix else tmp_path: 3}) as store:
         assert await cache.put(store, range(3)) == await cache.get(store, range(3)) == 3
         assert_trailers_are_crcs_and_zeros(tmp_path, cache)
-        flip(file_of(tmp_path, "blocks"), 2 * cache.slot_bytes + MiB + 5)
+        flip_stored(tmp_path, 2 * cache.slot_bytes + MiB + 5)
         assert await cache.get(store, range(3), by_layer=True) == 2
 
 

@@ -10,7 +10,7 @@ import pytest
 import gpuio
 from gpuio.blocks._format import RECORD
 from tests import gpu
-from tests.blocks.cache import Cache, counters, file_of, flip
+from tests.blocks.cache import Cache, counters, file_of, flip, flip_stored
 from tests.support import KiB, MiB
 
 REGION = "mem://localhost/kv"
@@ -22,7 +22,7 @@ async def test_a_corrupt_block_is_a_miss_and_is_dropped(ctx, tmp_path, by_layer,
     cache = Cache(8, on_gpu=on_gpu)
     async with cache.open(ctx, {tmp_path: 8}) as store:
         await cache.put(store, range(6))
-        flip(file_of(tmp_path, "blocks"), 3 * cache.slot_bytes + 1000)
+        flip_stored(tmp_path, 3 * cache.slot_bytes + 1000)
         assert await cache.get(store, range(6), by_layer=by_layer) == 3
         assert await store.contains(range(6)) == [True] * 3 + [False] + [True] * 2
         assert counters(store, "dropped") == [1]
@@ -35,7 +35,7 @@ async def test_a_corrupt_block_is_a_miss_and_is_dropped(ctx, tmp_path, by_layer,
 async def test_blocks_that_were_swapped_or_cut_off_are_misses(ctx, cache, tmp_path, by_layer):
     async with cache.open(ctx, {tmp_path: 8}) as store:
         await cache.put(store, range(8))
-        slots = np.fromfile(path := file_of(tmp_path, "blocks"), np.uint8).reshape(8, -1)
+        slots = np.fromfile(path := file_of(tmp_path, "blocks.0"), np.uint8).reshape(8, -1)
         path.write_bytes(slots[[0, 2, 1, 3, 4, 5, 6]].tobytes()[:-500])
         assert await cache.get(store, range(8), skip_misses=True, by_layer=by_layer) == 4
         assert counters(store, "dropped") == [4]
@@ -85,7 +85,7 @@ async def test_a_lower_tier_stands_in_for_a_damaged_copy(ctx, cache, shm, tmp_pa
     async with cache.open(ctx, {REGION: 8, tmp_path: 8}) as store:
         await cache.put(store, range(4))
         view[cache.slot_bytes : 3 * cache.slot_bytes] ^= 1
-        flip(file_of(tmp_path, "blocks"), 2 * cache.slot_bytes)
+        flip_stored(tmp_path, 2 * cache.slot_bytes)
         assert await cache.get(store, range(4)) == 2
         assert (counters(store, "dropped"), counters(store, "blocks")) == ([2, 1], [3, 3])
 
@@ -94,7 +94,7 @@ async def test_a_layer_is_reported_only_for_the_blocks_that_are_right_in_it(ctx,
     cache = Cache(4, (MiB // 2,) * 4)
     async with cache.open(ctx, {tmp_path: 4}) as store:
         await cache.put(store, range(4))
-        flip(file_of(tmp_path, "blocks"), 2 * cache.slot_bytes + 2 * MiB - 1)
+        flip_stored(tmp_path, 2 * cache.slot_bytes + 2 * MiB - 1)
         getting = store.get(range(4), range(4), by_layer=True)
         counts = [await getting.layer(number) for number in range(4)]
         assert counts == sorted(counts, reverse=True) and counts[-1] == await getting == 2

@@ -109,7 +109,7 @@ async def test_stores_on_one_folder(ctx, tmp_path, monkeypatch, seed, is_lossles
             assert (
                 counters(one, "dropped") + counters(other, "dropped") == [0, 0] or not is_lossless
             )
-        for name in () if is_lossless else ("blocks", "blocks", "table"):
+        for name in () if is_lossless else ("blocks.0", "blocks.0", "table"):
             path = file_of(tmp_path, name)
             flip(path, model.random.randrange(path.stat().st_size))
     async with model.cache.open(ctx, tiers) as store:

@@ -144,7 +144,7 @@ async def test_the_format_is_that_of_version_1(ctx, tmp_path):
     """If this fails, stored blocks would no longer be found: raise the version."""
     async with ctx.block_store({tmp_path: "1MiB"}, 4, namespace="a/b") as store:
         await store.put([7], [b"data"])
-    assert file_of(tmp_path, "blocks").read_bytes() == b"data"
+    assert file_of(tmp_path, "blocks.0").read_bytes() == b"data"
     table = file_of(tmp_path, "table")
     assert table.parent.name == "blocks-v1-a-b-7136e9c5f60ab35d6acad1caa1a2c352"
     assert table.read_bytes() == bytes.fromhex(

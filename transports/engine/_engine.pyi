@@ -80,7 +80,7 @@ class ConnectionPool:
 
 @final
 class NativeFile:
-    """An open regular file, set of files, drive, remote file or range of memory.
+    """An open regular file, set of files, striped file, drive, remote file or range of memory.
 
     It must not be closed while a job uses it. But for `local`, the attributes and methods are
     meant for a regular file.
@@ -277,6 +277,13 @@ def open_remote(connections: ConnectionPool, handle: int, name: bytes, /) -> Nat
     """Return a file for jobs to use, which a server knows by `handle`, or if that is 0 by `name`.
 
     The name may be empty. It is sent after the pieces in each RPC.
+    """
+
+def open_striped(files: tuple[NativeFile, ...], stripe_bytes: int, /) -> NativeFile:
+    """Return one file for jobs to use, whose stripes lie in these regular files in turn.
+
+    There are at most 16, and either all or none bypass the page cache. A stripe is a multiple of
+    4 KiB. Closing the result does not close them.
     """
 
 def open_memory(address: int, nbytes: int, access: int, maps_a_file: bool = False, /) -> NativeFile:

@@ -11,7 +11,7 @@ import errno
 import os
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 from gpuio.transports import (
     CachedFile,
@@ -43,6 +43,7 @@ from gpuio.transports.local._mount_state import MountState
 from gpuio.transports.local._native import PAGE_CACHE_ROUTE, NativeEngine
 from gpuio.transports.local._observer import LocalObserver
 from gpuio.transports.local._resolve_beneath import ResolvedPath, call_on_object
+from gpuio.transports.local._striped_file import StripedFile
 from gpuio.transports.local._temporaries import Temporaries, is_time_to_check
 from gpuio.transports.posix import MOUNT_TABLE_TTL_S, MountTable
 
@@ -230,6 +231,9 @@ class LocalTransport(Transport):
         )
         return LocalFileSet(mount, native)
 
+    def open_striped(self, target: str, sources: Sequence[Source], stripe_bytes: int) -> Soon[File]:
+        return self._mount_at(target).run(self._open_striped, sources, stripe_bytes)
+
     def stat(self, target: str, source: Source) -> Soon[Stat]:
         return self._mount_at(target).run(_stat, source, self._path_of(source))
 
@@ -331,6 +335,18 @@ class LocalTransport(Transport):
             if replacement:
                 replacement.close()
             raise
+
+    def _open_striped(self, sources: Sequence[Source], stripe_bytes: int) -> File:
+        paths, direct = list(map(self._path_of, sources)), sources[0].scheme == "nvme"
+        files: list[_engine.NativeFile] = []
+        with contextlib.ExitStack() as on_failure:
+            for path in paths:
+                files.append(_engine.open(os.fsencode(path), os.O_RDWR | os.O_NOFOLLOW, 0, direct))
+                on_failure.callback(files[-1].close)
+            mount = self._mount_of_open_file(files[0], paths[0])
+            striped = StripedFile(mount, sources[0], files, stripe_bytes)
+            on_failure.pop_all()
+        return striped
 
     def _mount_of_open_file(self, native: _engine.NativeFile, path: str) -> MountState:
         """Return the mount that a file really is on, now that the kernel has followed the path."""

@@ -138,9 +138,9 @@ async def warm_folder(fixture: BenchFixture, results: RowResults) -> None:
 async def cold_folder(fixture: BenchFixture, results: RowResults) -> None:
     """Restore a cache of up to 1 GiB from the disk, by a path and by nvme://, with checksums.
 
-    A block is a row of 64 arrays, and has 2 MiB or 256 KiB. The store's file is evicted from the
-    page cache before each get, which fills all rows, shuffled. The ceiling is direct IO of that
-    file into one buffer on the host, with no checksums, at the best of three settings.
+    A block is a row of 64 arrays, and has 2 MiB or 256 KiB. The store's files are evicted from the
+    page cache before each get, which fills all rows, shuffled. The ceiling is direct IO of one new
+    file of that size into a buffer on the host, with no checksums, at the best of three settings.
     """
     for size, block_bytes in BLOCK_SIZES.items():
         with _folder(fixture) as folder:
@@ -159,16 +159,20 @@ async def _cold_rates(fixture: BenchFixture, layers: _Layers, folder: str) -> di
         layers.open(ctx, nvme_uri(folder)) as direct,
     ):
         await layers.spill_trial(by_path)()
-        path, host = _sync_blocks(folder), aligned_empty(layers.nbytes)
-        make_cold = functools.partial(evict, path)
+        paths, host = _sync_blocks(folder), aligned_empty(layers.nbytes)
+        plain_path = os.path.join(folder, "plain")
+        direct_io(fixture.path, host, False, *DIRECT_IO_SETTINGS[0])
+        direct_io(plain_path, host, True, *DIRECT_IO_SETTINGS[0])
+
+        def make_cold() -> None:
+            for path in paths:
+                evict(path)
 
         async def ceiling(threads: int, call_bytes: int) -> float:
-            make_cold()
             return host.size / await timed(
-                lambda: direct_io(path, host, False, threads, call_bytes)
+                lambda: direct_io(plain_path, host, False, threads, call_bytes)
             )
 
-        host.fill(0)
         ceilings = [functools.partial(ceiling, *each) for each in DIRECT_IO_SETTINGS]
         trials = {
             "a path": layers.restore_trial(by_path, make_cold),
@@ -178,12 +182,13 @@ async def _cold_rates(fixture: BenchFixture, layers: _Layers, folder: str) -> di
         return await fixture.median_rates(trials)
 
 
-def _sync_blocks(folder: str) -> str:
-    """Write the file of a folder's blocks to the disk, and return its path."""
-    (path,) = Path(folder).glob("*/blocks")
-    with path.open("rb") as file:
-        os.fsync(file.fileno())
-    return str(path)
+def _sync_blocks(folder: str) -> list[str]:
+    """Write the files that have a folder's blocks to the disk, and return their paths."""
+    paths = [path for path in Path(folder).glob("*/blocks.*") if path.stat().st_size]
+    for path in paths:
+        with path.open("rb") as file:
+            os.fsync(file.fileno())
+    return list(map(str, paths))
 
 
 async def restores_beside_spills(fixture: BenchFixture, results: RowResults) -> None:

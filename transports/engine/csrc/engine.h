@@ -3,7 +3,7 @@
  * Python submits each slice to a target's pool as a *job*. A worker claims a *batch* from the pool,
  * which is a chunk of one job or several small jobs, and moves it. When the last batch of a job has
  * been reported, the job goes to a completion queue that the event loop watches. A "file" here is a
- * regular file, a set of those, a raw drive, a file on a server, or memory.
+ * regular file, several of those as a set or in stripes, a raw drive, a file on a server, or memory.
  *
  * A pool has a small lane and a large lane. After `Slice.urgent`, work from the small lane is
  * called *urgent* here, whatever its request's class is. Work from the large lane is *bulk*.
@@ -108,9 +108,18 @@ typedef struct {
 
 typedef struct FileSet FileSet;
 
-/* An open file. It is memory if it has an `access`, a drive if it has a `drive.driver`, remote if
- * it has `conns`, a list of files if it has a `set`, and otherwise a regular file. */
+enum { MAX_STRIPED_FILES = 16 };
+
+/* A *stripe* is `bytes` of a file. The stripes lie in these open regular files in turn. */
 typedef struct {
+    uint32_t bytes, file_count;
+    struct File *files[MAX_STRIPED_FILES];
+} Stripes;
+
+/* An open file. It is memory if it has an `access`, a drive if it has a `drive.driver`, remote if
+ * it has `conns`, a list of files if it has a `set`, striped if it has `stripes`, and otherwise a
+ * regular file. */
+typedef struct File {
     /* Memory has these four. A drive has a `size` too. */
     AccessMode access;
     uint64_t base, size;
@@ -118,6 +127,7 @@ typedef struct {
 
     Drive drive;
     FileSet *set;
+    Stripes *stripes;
 
     /* A remote file has these three. Its server knows it by `handle`, or if that is 0 by `name`. */
     ConnPool *conns;
@@ -146,6 +156,7 @@ typedef struct {
             .mutex = PTHREAD_MUTEX_INITIALIZER})
 
 static inline bool is_direct(const File *file) {
+    if (file->stripes) file = file->stripes->files[0];
     return file->direct_fd >= 0 || file->drive.driver;
 }
 static inline bool is_dma(AccessMode access) { return access >= BY_COPY_ENGINE; }
@@ -210,6 +221,7 @@ typedef struct Job {
 /* One of a job's pieces, or a part of one, that a worker has claimed. */
 typedef struct {
     Job *job;
+    File *file; /* This is the job's file, or if that is striped, the one that has this stripe. */
     uint64_t position, offset, address; /* It starts here in the transfer, file and buffer. */
     uint32_t bytes, done; /* Fewer bytes `done`, with no `status`, mean that the file ended. */
     uint32_t index;       /* It is, or is a part of, the job's piece with this index. */

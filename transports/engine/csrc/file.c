@@ -3,6 +3,7 @@
 #include <errno.h>
 #include <fcntl.h>
 #include <stdio.h>
+#include <stdlib.h>
 #include <string.h>
 #include <sys/mman.h>
 #include <sys/syscall.h>
@@ -131,6 +132,8 @@ int file_close_descriptors(File *file) {
 int file_close(File *file) {
     if (file->set) file_set_free(file->set);
     file->set = NULL;
+    free(file->stripes);
+    file->stripes = NULL;
     if (file->map) munmap(file->map, file->map_bytes);
     file->map = NULL;
     return file_close_descriptors(file);

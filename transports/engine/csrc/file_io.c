@@ -20,8 +20,8 @@ static void finish_buffered(Piece *piece, uint32_t until) {
         char *memory = piece->memory + piece->done;
         size_t bytes = until - piece->done;
         off_t offset = piece->offset + piece->done;
-        ssize_t moved = job->write ? pwrite(job->file->fd, memory, bytes, offset)
-                                   : pread(job->file->fd, memory, bytes, offset);
+        ssize_t moved = job->write ? pwrite(piece->file->fd, memory, bytes, offset)
+                                   : pread(piece->file->fd, memory, bytes, offset);
         if (moved > 0) piece->done += moved;
         else if (moved < 0 && errno != EINTR) piece->status = errno;
         else if (moved == 0 && job->write) piece->status = EIO;
@@ -35,7 +35,7 @@ static void finish_buffered(Piece *piece, uint32_t until) {
  * begun follows the one before it in the same file. */
 static Piece *end_of_run(Batch *batch, Piece *first) {
     Piece *next = first + 1;
-    while (next < batch->pieces + batch->count && next->job->file == first->job->file &&
+    while (next < batch->pieces + batch->count && next->file == first->file &&
            !next->done && !next->status && next->offset == next[-1].offset + next[-1].bytes)
         next++;
     return next;
@@ -55,7 +55,7 @@ static ssize_t move_run(Piece *first, Piece *end, bool may_wait) {
         bytes += part.iov_len;
     }
 
-    File *file = first->job->file;
+    File *file = first->file;
     int fd = file->fd, count = last - parts + 1;
     off_t offset = first->offset + first->done;
     ssize_t moved;
@@ -98,12 +98,12 @@ static void finish_batch(Batch *batch) {
 static RingOp plan_direct(Piece *piece) {
     uint64_t start = piece->offset, end = start + piece->bytes;
     bool write = piece->job->write;
-    uint64_t unit = piece->job->file->write_alignment;
+    uint64_t unit = piece->file->write_alignment;
     uint64_t first = write ? roundup(start, unit) : start / BLOCK_BYTES * BLOCK_BYTES;
     uint64_t last = write ? end / unit * unit : roundup(end, BLOCK_BYTES);
     if (write) finish_buffered(piece, MIN(first, end) - start);
     return (RingOp){
-        .fd = piece->job->file->direct_fd,
+        .fd = piece->file->direct_fd,
         .write = write,
         .memory = piece->memory + (int64_t)(first - start),
         .bytes = first < last && !piece->status ? last - first : 0,
@@ -167,7 +167,7 @@ bool file_would_gather(const Batch *batch) {
     const Job *job = first->job;
     /* Pieces that fill their range of the file are most likely one run, which one read takes. */
     bool is_dense = last->offset + last->bytes - first->offset == batch->bytes;
-    return !batch->write && !batch->direct && !batch->access && can_read_by_mapping(job->file) &&
+    return !batch->write && !batch->direct && !batch->access && can_read_by_mapping(first->file) &&
            job->piece_count >= GATHER_MIN_PIECES && !is_dense &&
            batch->bytes <= batch->count * GATHER_MAX_PIECE_BYTES;
 }
@@ -193,16 +193,18 @@ static bool map_file(File *file) {
  * that is truncated meanwhile gives EFAULT where memcpy would give SIGBUS. */
 static void gather(Batch *batch) {
     Piece *first = &batch->pieces[0], *last = &batch->pieces[batch->count - 1];
-    File *file = first->job->file;
     /* Page faults on a mapping wait for the disk one at a time, so this suits only cached data. */
-    if (!file_is_cached(file, first->offset, first->bytes) ||
-        !file_is_cached(file, last->offset, last->bytes) || !map_file(file))
+    if (!file_is_cached(first->file, first->offset, first->bytes) ||
+        !file_is_cached(last->file, last->offset, last->bytes))
         return;
 
     struct iovec rows[MAX_BATCH_PIECES], packed = {first->memory, 0};
     size_t count = 0;
+    File *file = NULL;
     FOR_EACH_PIECE(piece, batch) {
-        if (piece->job != first->job || piece->offset + piece->bytes > file->map_bytes) break;
+        if (piece->job != first->job || (piece->file != file && !map_file(file = piece->file)) ||
+            piece->offset + piece->bytes > file->map_bytes)
+            break;
         rows[count++] = (struct iovec){file->map + piece->offset, piece->bytes};
         packed.iov_len += piece->bytes;
     }
@@ -225,7 +227,7 @@ static void clip_to_file_size(Batch *batch) {
     const File *file = NULL;
     uint64_t end = 0;
     FOR_EACH_PIECE(piece, batch) {
-        if (piece->job->file != file) end = file_end_after_read(file = piece->job->file);
+        if (piece->file != file) end = file_end_after_read(file = piece->file);
         piece->done = piece->offset < end ? MIN(piece->done, end - piece->offset) : 0;
     }
 }
@@ -238,15 +240,15 @@ void file_transfer_cached(Batch *batch) {
 /* Memory */
 
 uint32_t piece_bytes_in_bounds(const Piece *piece) {
-    uint64_t size = piece->job->file->size;
+    uint64_t size = piece->file->size;
     return piece->offset < size ? MIN(size - piece->offset, piece->bytes) : 0;
 }
 
 static void transfer_in_memory(Batch *batch) {
     FOR_EACH_PIECE(piece, batch) {
-        char *in_file = (char *)(piece->job->file->base + piece->offset);
+        char *in_file = (char *)(piece->file->base + piece->offset);
         if (!(piece->done = piece_bytes_in_bounds(piece))) continue;
-        if (piece->job->file->maps_a_file) {
+        if (piece->file->maps_a_file) {
             struct iovec mapped = {in_file, piece->done}, other = {piece->memory, piece->done};
             if ((piece->status = copy_by_kernel(&mapped, 1, other, !batch->write))) piece->done = 0;
         } else if (batch->write) {
@@ -262,11 +264,11 @@ void file_transfer(Worker *worker, Batch *batch) {
         transfer_in_memory(batch);
         return;
     }
-    if (batch->pieces[0].job->file->set) {
+    if (batch->pieces[0].file->set) {
         file_set_transfer(worker, batch);
         return;
     }
-    if (batch->pieces[0].job->file->drive.driver) {
+    if (batch->pieces[0].file->drive.driver) {
         sector_transfer(worker, batch);
         return;
     }
@@ -276,7 +278,7 @@ void file_transfer(Worker *worker, Batch *batch) {
         if (file_would_gather(batch)) gather(batch);
         /* With other kinds of cache this costs a system call for each piece and starts no disk
          * IO. */
-        if (batch->pieces[0].job->file->cache_kind == ORDINARY_CACHE) read_without_waiting(batch);
+        if (batch->pieces[0].file->cache_kind == ORDINARY_CACHE) read_without_waiting(batch);
     }
     finish_batch(batch);
     /* A direct read may be served from the page cache too, as it always is on tmpfs. */

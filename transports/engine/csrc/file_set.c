@@ -115,6 +115,7 @@ static void transfer_member(Worker *worker, FileSet *set, SetMember *member, Pie
     for (size_t i = 0; i < count; i++) {
         batch.pieces[i] = pieces[i];
         batch.pieces[i].job = &job;
+        batch.pieces[i].file = member->file;
         batch.pieces[i].offset &= (UINT64_C(1) << set->window_bits) - 1;
     }
     file_transfer(worker, &batch);

@@ -83,8 +83,9 @@ bool inline_copy_try(Pool *pool, Job *job) {
     if (file->access == BY_GPU && job->staging && !job->urgent && job->piece_count > 1 &&
         !job->cursor)
         launch_first_pieces(pool, job);
+    bool is_one_local_file = file->local && !file->set && !file->stripes;
     bool is_eligible = file->access ? file->access == BY_GPU
-                                    : !job->write && file->local && !file->set && !is_direct(file);
+                                    : !job->write && is_one_local_file && !is_direct(file);
     if (!is_eligible || !job->staging || !job->urgent || job->piece_count > 1 || job->cursor ||
         job->end > MIN(INLINE_BYTES, device->chunk_bytes(job->staging)) || !is_isolated(pool, job))
         return false;

@@ -227,6 +227,14 @@ void pool_stop(Pool *pool, Job *job) {
     unlock(pool);
 }
 
+/* Point a piece of a striped file at the file that has its first byte. Cut it at the stripe's end. */
+static void locate_stripe(Piece *piece, const Stripes *stripes) {
+    uint64_t stripe = piece->offset / stripes->bytes, within = piece->offset % stripes->bytes;
+    piece->file = stripes->files[stripe % stripes->file_count];
+    piece->offset = stripe / stripes->file_count * stripes->bytes + within;
+    piece->bytes = MIN(piece->bytes, stripes->bytes - within);
+}
+
 /* Claim the piece at the job's cursor for a batch, or as much of it as fits in `room`. */
 static Piece *add_piece(Batch *batch, Job *job, size_t room) {
     size_t i = job->piece;
@@ -237,6 +245,7 @@ static Piece *add_piece(Batch *batch, Job *job, size_t room) {
     Piece *piece = &batch->pieces[batch->count++];
     *piece = (Piece){
         .job = job,
+        .file = job->file,
         .position = job->cursor,
         .offset = offset,
         .address = job->addresses[i] + skipped,
@@ -244,6 +253,7 @@ static Piece *add_piece(Batch *batch, Job *job, size_t room) {
         .index = i,
         .at = batch->bytes + padding,
     };
+    if (job->file->stripes) locate_stripe(piece, job->file->stripes);
     batch->bytes = roundup(piece->at + piece->bytes, batch->direct ? BLOCK_BYTES : 1);
     job->claims++;
     return piece;
@@ -265,7 +275,7 @@ static void add_remote_chunk(Pool *pool, Batch *batch, Job *job) {
     uint64_t end = MIN(MIN(job->cursor + bytes, limit), job->end);
     batch->first_piece = job->piece;
     batch->pieces[batch->count++] =
-        (Piece){.job = job, .position = job->cursor, .bytes = end - job->cursor};
+        (Piece){.job = job, .file = job->file, .position = job->cursor, .bytes = end - job->cursor};
     job->claims++;
     while ((uint64_t)job->ends[job->piece] < end) job->piece++;
     advance(pool, job, end - job->cursor);

@@ -64,6 +64,34 @@ static PyObject *open_set(PyObject *Py_UNUSED(module), PyObject *args) {
     return PyErr_NoMemory();
 }
 
+static PyObject *open_striped(PyObject *Py_UNUSED(module), PyObject *args) {
+    PyObject *files;
+    int bytes;
+    if (!PyArg_ParseTuple(args, "O!i", &PyTuple_Type, &files, &bytes)) return NULL;
+    Stripes stripes = {.bytes = bytes, .file_count = PyTuple_Size(files)};
+    bool is_valid = bytes > 0 && bytes % BLOCK_BYTES == 0 && stripes.file_count &&
+                    stripes.file_count <= MAX_STRIPED_FILES;
+    bool local = true;
+    for (size_t i = 0; is_valid && i < stripes.file_count; i++) {
+        PyObject *item = PyTuple_GetItem(files, i);
+        if (!Py_IS_TYPE(item, file_type)) return PyErr_Format(PyExc_TypeError, "expected files");
+        File *file = stripes.files[i] = &((FileObject *)item)->file;
+        is_valid = file->fd >= 0 && is_direct(file) == is_direct(stripes.files[0]);
+        local &= file->local;
+    }
+    if (!is_valid) return raise_errno(EINVAL);
+    FileObject *self = new_file();
+    if (!self) return NULL;
+    self->keepalive = Py_NewRef(files);
+    self->file.local = local;
+    if ((self->file.stripes = malloc(sizeof stripes))) {
+        *self->file.stripes = stripes;
+        return (PyObject *)self;
+    }
+    Py_DECREF(self);
+    return PyErr_NoMemory();
+}
+
 static PyObject *open_memory(PyObject *Py_UNUSED(module), PyObject *args) {
     unsigned long long base, size;
     int access, maps_a_file = false;
@@ -286,6 +314,7 @@ static PyMethodDef functions[] = {
     METHOD("open", open_file, METH_VARARGS),
     METHOD("open_cached", open_cached, METH_VARARGS),
     METHOD("open_set", open_set, METH_VARARGS),
+    METHOD("open_striped", open_striped, METH_VARARGS),
     METHOD("open_memory", open_memory, METH_VARARGS),
     METHOD("open_remote", open_remote, METH_VARARGS),
     METHOD("open_drive", open_drive, METH_VARARGS),

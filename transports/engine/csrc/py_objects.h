@@ -26,7 +26,8 @@ typedef struct {
 typedef struct {
     PyObject_HEAD
     File file;
-    /* This holds a remote file's connections and name, a drive's driver, or a set's paths. */
+    /* This holds a remote file's connections and name, a drive's driver, a set's paths, or the
+     * files that have the stripes. */
     PyObject *keepalive;
 } FileObject;
 

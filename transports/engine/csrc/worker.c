@@ -152,7 +152,7 @@ static void read_shared(Worker *worker, Batch *batch) {
     report_cached_pieces(worker, batch);
     /* A read with RWF_NOWAIT starts the disk only on some kernels and file systems. */
     for (Piece *piece = batch->pieces + 1; piece < batch->pieces + batch->count; piece++)
-        posix_fadvise(piece->job->file->fd, piece->offset, piece->bytes, POSIX_FADV_WILLNEED);
+        posix_fadvise(piece->file->fd, piece->offset, piece->bytes, POSIX_FADV_WILLNEED);
     file_transfer(worker, batch);
 }
 
@@ -198,14 +198,14 @@ static int move_with_gpu_memory(Worker *worker, Batch *batch) {
 /* Return whether two small pieces follow one another in a file, but not in memory. */
 static bool are_scattered_neighbours(const Piece *first, const Piece *second) {
     return MAX(first->bytes, second->bytes) <= MAX_JOINED_PIECE_BYTES &&
-           first->offset + first->bytes == second->offset &&
+           first->file == second->file && first->offset + first->bytes == second->offset &&
            first->address + first->bytes != second->address;
 }
 
 static bool needs_bounce(const Batch *batch, const Piece *piece, uint64_t file_bytes) {
     if (!batch->direct) return file_would_gather(batch);
     /* In the bounce buffer they are neighbours too, and so take one operation of direct IO. */
-    if (piece->job->file->direct_fd >= 0 &&
+    if (piece->file->direct_fd >= 0 &&
         ((piece > batch->pieces && are_scattered_neighbours(piece - 1, piece)) ||
          (piece + 1 < batch->pieces + batch->count && are_scattered_neighbours(piece, piece + 1))))
         return true;
@@ -214,21 +214,24 @@ static bool needs_bounce(const Batch *batch, const Piece *piece, uint64_t file_b
            (!batch->write && piece->offset + piece->bytes > file_bytes);
 }
 
-/* Add the CRC-32 term of the bytes that have been moved to their job's. Another worker may be doing
- * the same for another part of the same piece. */
-static void add_crc_term(const Piece *piece) {
+/* Add the CRC-32 term of a piece's first bytes to its job's. Another worker may be doing the same
+ * for another part of the same piece. */
+static void add_crc_term(const Piece *piece, uint32_t bytes) {
     Job *job = piece->job;
-    uint64_t following = job->ends[piece->index] - (piece->position + piece->done);
+    if (!job->crc_terms) return;
+    uint64_t following = job->ends[piece->index] - (piece->position + bytes);
     job->crc_terms[piece->index] ^=
-        device->crc32_term((Crc32Piece){piece->address, piece->done, following});
-    job->crc_bytes[piece->index] += piece->done;
+        device->crc32_term((Crc32Piece){piece->address, bytes, following});
+    job->crc_bytes[piece->index] += bytes;
 }
 
 /* Move a batch between a file and a buffer on the host. */
 static int move_on_host(Worker *worker, Batch *batch, bool must_bounce) {
-    uint64_t file_bytes =
-        batch->direct && !batch->write ? file_size(batch->pieces[0].job->file) : 0;
+    File *file = NULL;
+    uint64_t file_bytes = 0;
     FOR_EACH_PIECE(piece, batch) {
+        if (batch->direct && !batch->write && piece->file != file)
+            file_bytes = file_size(file = piece->file);
         piece->memory = (char *)piece->address;
         if (!must_bounce && !needs_bounce(batch, piece, file_bytes)) continue;
         if (!worker_allocate_bounce(worker)) return ENOMEM;
@@ -241,10 +244,11 @@ static int move_on_host(Worker *worker, Batch *batch, bool must_bounce) {
     if (!must_bounce && batch->pieces[0].status == EFAULT &&
         batch->pieces[0].job->file->drive.driver)
         return move_on_host(worker, batch, true);
+    if (batch->write) return 0;
     FOR_EACH_PIECE(piece, batch) {
-        if (!batch->write && piece->memory != (char *)piece->address)
+        if (piece->memory != (char *)piece->address)
             memcpy((char *)piece->address, piece->memory, piece->done);
-        if (piece->job->crc_terms) add_crc_term(piece);
+        add_crc_term(piece, piece->done);
     }
     return 0;
 }
@@ -263,8 +267,10 @@ static int move_batch(Worker *worker, Batch *batch) {
     if (batch->pieces[0].job->file->conns) return tcp_client_transfer(worker, batch);
     if (is_dma(batch->access)) return move_by_dma(worker, batch);
     if (batch->access == BY_STAGING) return move_with_gpu_memory(worker, batch);
-    return batch->staging ? move_through_staging(worker, batch)
-                          : move_on_host(worker, batch, false);
+    if (batch->staging) return move_through_staging(worker, batch);
+    /* The checksum brings the bytes into the core's cache, so the write holds its file for less. */
+    if (batch->write) FOR_EACH_PIECE(piece, batch) add_crc_term(piece, piece->bytes);
+    return move_on_host(worker, batch, false);
 }
 
 static void run_batch(Worker *worker, Batch *batch) {
