@@ -11,9 +11,10 @@ import pytest
 
 import gpuio
 from gpuio.blocks import _tables
+from gpuio.blocks._contents import StoreContents
 from tests import gpu
 from tests.blocks.cache import Cache, content_of, counters
-from tests.support import KiB, run_python, threads_and_descriptors, until
+from tests.support import LONG_S, KiB, pass_deadlines, run_python, threads_and_descriptors, until
 
 
 @pytest.mark.parametrize("on_gpu", [False, True])
@@ -101,8 +102,9 @@ async def test_a_put_of_a_present_key_moves_nothing(ctx, cache, source):
         assert await cache.get(store, [1, 2, 3, 4]) == 4
 
 
-async def test_a_get_is_served_by_a_put_that_has_not_captured(ctx, source):
-    cache = Cache(8, on_gpu=True)
+async def test_a_get_is_served_by_a_put_that_has_not_captured(ctx, source, monkeypatch):
+    cache, waits, wait = Cache(8, on_gpu=True), [], StoreContents.wait_for_put
+    monkeypatch.setattr(StoreContents, "wait_for_put", lambda *a: waits.append(1) or wait(*a))
     async with cache.open(ctx, {source: 8}) as store:
         await cache.put(store, [0])
         with gpu.Stream() as stream:
@@ -110,7 +112,10 @@ async def test_a_get_is_served_by_a_put_that_has_not_captured(ctx, source):
             stream.hold()
             putting = store.put(keys, rows, after=stream)
             assert await store.match([0, 1, 2, 3]) == 3
-            assert await store.get([0, 1], [4, 5], after="idle", timeout=0.2) == 1
+            expiring = store.get([0, 1], [4, 5], after="idle", timeout=LONG_S)
+            await until(lambda: waits)  # It has restored the first block by then.
+            pass_deadlines(ctx)
+            assert await expiring == 1
             getting = store.get([0, 1, 2, 3], [4, 5, 6, 7], after="idle")
             assert not putting.captured.done()
             stream.release()

@@ -11,7 +11,7 @@ import gpuio
 from gpuio.blocks._format import RECORD
 from tests import gpu
 from tests.blocks.cache import Cache, counters, file_of, flip, flip_stored
-from tests.support import KiB, MiB
+from tests.support import KiB, MiB, is_open
 
 REGION = "mem://localhost/kv"
 
@@ -272,5 +272,4 @@ async def test_an_opening_that_is_cancelled_leaves_nothing(ctx, cache, shm, tmp_
         task.cancel()
         await asyncio.gather(task, return_exceptions=True)
     await ctx.aclose()
-    links = [os.path.realpath(f"/proc/self/fd/{fd}") for fd in os.listdir("/proc/self/fd")]
-    assert not [link for link in links if str(tmp_path) in link] and not os.listdir(shm)
+    assert not is_open(tmp_path) and not os.listdir(shm)

@@ -10,7 +10,7 @@ import gpuio
 from gpuio.blocks import _stripes
 from gpuio.blocks._format import RECORD
 from tests.blocks.cache import Cache, content_of, counters, file_of, stored_bytes
-from tests.support import KiB, MiB
+from tests.support import KiB, MiB, is_open
 
 WIDTHS = {
     "rows that span stripes": (MiB + 77, 5, 300 * KiB),
@@ -72,8 +72,7 @@ async def test_a_symlink_in_a_file_s_place_is_refused_and_nothing_stays_open(cac
         path.symlink_to(file_of(tmp_path, "blocks.4"))
         with pytest.raises(OSError, match="symbolic links"):
             await cache.open(ctx, {tmp_path: 2})
-    links = [os.path.realpath(f"/proc/self/fd/{fd}") for fd in os.listdir("/proc/self/fd")]
-    assert not [link for link in links if str(tmp_path) in link]
+    assert not is_open(tmp_path)
 
 
 def test_a_range_is_divided_among_the_files(monkeypatch):

@@ -14,8 +14,8 @@ from tests.transports.local.preloading import preloading
 
 
 def occupy_both_workers(pool, cuda, file, spare):
-    """Give the workers of a pool with `threads=1` a copy each, which takes a fifth of a second."""
-    copies, cuda.lag_us = cuda.copies, 200_000
+    """Give the workers of a pool with `threads=1` a copy each, and pause the GPU."""
+    copies, cuda.paused = cuda.copies, 1
     for row in range(2):
         pool.submit(file, [0], [spare.base + row * 300 * KiB], 300 * KiB)
     wait_until(lambda: cuda.copies == copies + 2)
@@ -38,7 +38,7 @@ def test_a_deep_small_lane_takes_few_launches(cuda, path, content, pieces, piece
         for row in range(16):
             addresses = out.base + row * pieces * piece_bytes + steps[::-1]
             pool.submit(file, row + steps, addresses, piece_bytes)
-        cuda.lag_us = 0
+        cuda.paused = 0
     assert 0 < cuda.launches - before <= launches
     expected = [content[row:][: pieces * piece_bytes].reshape(pieces, -1) for row in range(16)]
     assert same(out.get(), np.array(expected)[:, ::-1])
@@ -57,7 +57,7 @@ def test_the_caller_launches_a_lone_read_only_past_lower_classes(
         before = cuda.launches
         pool.submit(file, [2 * KiB], [out.base + 2 * KiB], KiB, priority=arriving)
         assert cuda.launches - before == (arriving < queued)
-        cuda.lag_us = 0
+        cuda.paused = 0
     assert same(out.get().ravel(), region)
 
 

@@ -17,6 +17,7 @@ import safetensors.numpy
 
 import gpuio
 from gpuio.transports.objects import (
+    _client,
     _part_layout,
     _parts,
     _upload,
@@ -27,7 +28,17 @@ from gpuio.transports.objects import (
 from gpuio.transports.objects._messages import HttpRequest
 from gpuio.transports.objects._writer import UploadFile
 from tests.gpu import GpuArray
-from tests.support import MiB, blank, noise, run_python, same, threads_and_descriptors, until
+from tests.support import (
+    LONG_S,
+    MiB,
+    blank,
+    noise,
+    pass_deadlines,
+    run_python,
+    same,
+    threads_and_descriptors,
+    until,
+)
 from tests.transports.objects.proxy import Reply, cut, drop, status
 
 pytestmark = pytest.mark.objects
@@ -48,6 +59,12 @@ whole_and_in_parts = pytest.mark.parametrize("data", [SMALL, TWO_PARTS], ids=["w
 @pytest.fixture(autouse=True)
 def _least_parts(monkeypatch):
     monkeypatch.setattr(_part_layout, "PART_BYTES", PART)
+
+
+@pytest.fixture(autouse=True)
+def _patient_cleanup(monkeypatch):
+    """An abort that takes longer goes on in the background, while a test looks for its effect."""
+    monkeypatch.setattr(_upload, "CLEANUP_S", 5)
 
 
 @pytest.fixture
@@ -105,6 +122,19 @@ def hold(proxy, when, times=None):
 
     proxy.inject(fault, times, when)
     return released
+
+
+def silence_the_commit(proxy, has_arrived):
+    """Never answer the last request. Return an event that is set once the silence begins."""
+    is_silent = threading.Event()
+
+    def fault(seen, forward):
+        reply = (cut(then="stall") if has_arrived else drop("stall"))(seen, forward)
+        is_silent.set()
+        return reply
+
+    proxy.inject(fault, None, is_last)
+    return is_silent
 
 
 def discard_parts(proxy):
@@ -345,9 +375,10 @@ async def test_permuted_rows_are_written(bucket, ctx, uri, monkeypatch):
 @only("s3")
 async def test_a_handle_outlives_the_deadline_of_a_write(bucket, ctx, proxy, uri):
     released = hold(proxy, is_part)
+    await ctx.stat(uri)
     async with ctx.open(uri, "w") as handle:
         buffer = DATA.copy()
-        await handle.write(buffer, timeout=(seconds := 1.0))
+        await handle.write(buffer, timeout=(seconds := 3.0))
         buffer[:] = 0
         await asyncio.sleep(seconds)
         released.set()
@@ -441,11 +472,13 @@ async def test_a_part_that_fails_after_its_write_fails_the_handle(bucket, ctx, p
 async def test_a_write_that_is_stopped_is_aborted(bucket, ctx, proxy, uri, end):
     await ctx.stat(uri)
     hold(proxy, lambda seen: is_part(seen) and len(seen.body) < PART)
-    request = ctx.write(uri, TWO_PARTS, timeout=1 if end == "deadline" else None)
-    await until(lambda: count(proxy, is_part) == 2 or request.done())
+    request = ctx.write(uri, TWO_PARTS, timeout=LONG_S if end == "deadline" else None)
+    await until(lambda: count(proxy, is_part) == 2)
     if end == "cancel":
         request.cancel()
-    elif end == "close":
+    elif end == "deadline":
+        pass_deadlines(ctx)
+    else:
         await ctx.__aexit__(KeyError, KeyError(), None)
     with pytest.raises(gpuio.DeadlineError if end == "deadline" else asyncio.CancelledError):
         await request
@@ -483,6 +516,8 @@ async def test_an_abort_comes_after_a_part_that_was_arriving(ctx, proxy, uri, mo
         return seen.method == "DELETE"
 
     monkeypatch.setattr(_upload, "ANSWER_GRACE_S", 0.01 if is_late else 5)
+    monkeypatch.setattr(_upload, "CLEANUP_S", 2 if is_late else 5)
+    monkeypatch.setattr(_client, "CLOSE_WAITS_S", 20)
     released, request = hold(proxy, is_part), ctx.write(uri, TWO_PARTS)
     await until(lambda: count(proxy, is_part) == 2)
     request.cancel()
@@ -512,7 +547,6 @@ async def test_an_abort_that_fails_is_logged(bucket, ctx, proxy, uri, caplog):
 @only("s3")
 async def test_deadlines_at_any_moment_give_the_true_outcome(bucket, ctx, uri, monkeypatch):
     monkeypatch.setattr(_upload, "ANSWER_GRACE_S", 5)
-    monkeypatch.setattr(_upload, "CLEANUP_S", 5)
     began = time.monotonic()
     await ctx.write(uri, TWO_PARTS)
     await ctx.write(uri, TWO_PARTS)
@@ -606,13 +640,10 @@ async def test_a_deadline_during_the_commit_gives_the_true_outcome(
     bucket, ctx, proxy, uri, data, has_arrived, monkeypatch
 ):
     monkeypatch.setattr(_upload, "ANSWER_GRACE_S", 0.05)
-    proxy.inject(cut(then="stall") if has_arrived else drop("stall"), None, is_last)
-    await ctx.stat(uri)
-    request = ctx.write(uri, data, timeout=0.5 if data is SMALL else 1.5)
-    await until(request.done)
-    if not count(proxy, is_last):
-        request.exception()
-        pytest.skip("the machine is too busy")
+    is_silent = silence_the_commit(proxy, has_arrived)
+    request = ctx.write(uri, data, timeout=LONG_S)
+    await until(is_silent.is_set)
+    pass_deadlines(ctx)
     if has_arrived:
         assert await request == data.size and same(bucket.get("x"), data)
     else:
@@ -734,9 +765,10 @@ async def test_a_close_waits_for_the_retry_of_a_part_that_hangs(bucket, proxy, u
 async def test_a_deadline_during_a_saves_commit_gives_the_true_outcome(
     ctx, proxy, uri, has_arrived
 ):
-    proxy.inject(cut(then="stall") if has_arrived else drop("stall"), None, is_last)
-    await ctx.stat(uri)
-    saving = ctx.save(uri, SMALL, timeout=0.5)
+    is_silent = silence_the_commit(proxy, has_arrived)
+    saving = ctx.save(uri, SMALL, timeout=LONG_S)
+    await until(is_silent.is_set)
+    pass_deadlines(ctx)
     if has_arrived:
         assert await saving > SMALL.size
     else:
