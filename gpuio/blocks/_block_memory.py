@@ -1,5 +1,6 @@
 """Where the blocks of one call are in memory, and the transfers and checksums of any of them."""
 
+import math
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -18,6 +19,7 @@ _SPACING_BITS = 40
 """Layers are planned at offsets this many bits apart, so that an offset tells its layer."""
 
 _ZERO, _ONE = np.zeros(1, np.int64), np.ones(1, np.int64)
+_NO_PIECES = np.zeros((3, 0), np.int64)
 
 
 class BlockMemory(NamedTuple):
@@ -60,7 +62,7 @@ class BlockMemory(NamedTuple):
 
     def block_bytes(self) -> Integers:
         """Return each block's size."""
-        sizes: Integers = self.sizes.sum(axis=1)
+        sizes: Integers = self.sizes.sum(axis=1) if len(self.starts) > 1 else self.sizes[:, 0]
         return sizes if len(sizes) == len(self.rows) else sizes.repeat(len(self.rows))
 
     def is_on_host(self) -> bool:
@@ -134,7 +136,7 @@ def _crcs_of(transfer: Transfer) -> Checksums | None:
     """Return the pieces' CRC-32s, if the transport has checksummed each byte exactly once."""
     if transfer.crc_terms is None or transfer.table is None:
         return None
-    is_whole = (transfer.crc_terms[1].cumsum(dtype=np.int64) == transfer.table[2]).all()
+    is_whole = _tables.is_summed_once(transfer.table[2].tobytes(), transfer.crc_terms[1].tobytes())
     return transfer.crc_terms[0] if is_whole else None
 
 
@@ -150,12 +152,12 @@ def plan_rows(
     # The planner checks the arrays as they are now. Their two outermost rows tell all the others.
     outermost = sorted({rows.min(), rows.max()}) if count else [0]
     numbers = np.arange(len(layers) * len(outermost)).reshape(len(layers), -1)
-    found, keep = _plan(op, is_put, layers, numbers, outermost)
-    addresses, sizes, devices = found
+    transfers = _plan(op, is_put, layers, numbers << _SPACING_BITS, outermost)
+    addresses, sizes, devices = _pieces_by_number(transfers, numbers.shape)
     if (sizes[:, 0] != format_.row_bytes).any():
         raise ValueError("the rows of a layer have changed their size since the store was opened")
     strides = (addresses[:, -1] - addresses[:, 0]) // max(outermost[-1] - outermost[0], 1)
-    sizes = format_.row_bytes[None]
+    sizes, keep = format_.row_bytes[None], [each.keep for each in transfers]
     first = addresses[:, 0] - outermost[0] * strides
     return BlockMemory(first, strides, devices[:, 0], format_.row_starts, rows, sizes, keep)
 
@@ -168,29 +170,37 @@ def plan_buffers(
         raise TypeError("this store has no layers, so it takes a list with a buffer for each key")
     if len(buffers) != count:
         raise ValueError(f"there are {count} keys, but {len(buffers)} buffers")
-    (addresses, sizes, devices), keep = _plan(op, is_put, buffers, np.arange(count), None)
-    if (is_bad := (sizes < 1) | (sizes > format_.block_bytes)).any():
-        nbytes = sizes[is_bad.argmax()]
-        raise ValueError(f"a buffer has from 1 to {format_.block_bytes} bytes, not {nbytes}")
-    if (devices != devices[:1]).any():
+    # Buffers are pieces in their order, but for any that are empty.
+    transfers = _plan(op, is_put, buffers, np.arange(count) << _SPACING_BITS, None)
+    if len(transfers) > 1:
         raise ValueError("the buffers of one call must all be on one device")
-    return BlockMemory.of_runs(addresses, sizes, keep, devices.item(0) if count else HOST)
+    table, device = (transfers[0].table, transfers[0].device) if transfers else (_NO_PIECES, HOST)
+    assert table is not None
+    packed_sizes, most = _tables.piece_sizes(table.tobytes())
+    sizes = np.frombuffer(packed_sizes, np.int64)
+    if len(sizes) < count or most > format_.block_bytes:
+        nbytes = 0 if len(sizes) < count else most
+        raise ValueError(f"a buffer has from 1 to {format_.block_bytes} bytes, not {nbytes}")
+    return BlockMemory.of_runs(table[1], sizes, [each.keep for each in transfers], device)
 
 
 def _plan(
-    op: Operation, is_put: bool, arrays: Sequence[Any], numbers: Integers, rows: Any
-) -> tuple[Integers, object]:
-    """Return the numbered pieces' addresses, sizes and devices, and what keeps them alive."""
-    where = numbers << _SPACING_BITS, rows
-    transfers, op.sync_points = iovec.plan_vectored(is_put, arrays, where, op.after)
-    found = np.zeros((3, numbers.size), np.int64)
+    op: Operation, is_put: bool, arrays: Sequence[Any], offsets: Integers, rows: Any
+) -> Sequence[Transfer]:
+    transfers, op.sync_points = iovec.plan_vectored(is_put, arrays, (offsets, rows), op.after)
+    return transfers
+
+
+def _pieces_by_number(transfers: Sequence[Transfer], shape: tuple[int, ...]) -> Integers:
+    """Return the addresses, sizes and devices of pieces whose offsets tell their numbers."""
+    found = np.zeros((3, math.prod(shape)), np.int64)
     for transfer in transfers:
         assert transfer.table is not None
-        offsets, addresses, ends = transfer.table
-        sizes, pieces = ends.copy(), offsets >> _SPACING_BITS
-        sizes[1:] -= ends[:-1]
-        found[0, pieces], found[1, pieces], found[2, pieces] = addresses, sizes, transfer.device
-    return found.reshape(3, *numbers.shape), [transfer.keep for transfer in transfers]
+        pieces = transfer.table[0] >> _SPACING_BITS
+        sizes = np.frombuffer(_tables.piece_sizes(transfer.table.tobytes())[0], np.int64)
+        found[0, pieces], found[1, pieces] = transfer.table[1], sizes
+        found[2, pieces] = transfer.device
+    return found.reshape(3, *shape)
 
 
 def _checked_rows(given: Any, count: int, are_distinct: bool) -> Integers:

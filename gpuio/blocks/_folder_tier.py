@@ -174,10 +174,11 @@ class FolderTier(SingleFileTier):
                 await self.refresh(op)
                 if not (old := self._reserve(count - len(claimed))).size:
                     break
-                claimed = np.concatenate((claimed, await self._try_to_claim(op, old)))
+                won = await self._try_to_claim(op, old)
+                claimed = as_records(claimed.tobytes() + won.tobytes())
                 if len(claimed) == count:
                     break
-            if claimed["stamp"].any():
+            if np.count_nonzero(claimed["stamp"]):
                 await self._wait_for_readers(op)
         except Exception:
             try:

@@ -125,6 +125,15 @@ def slots_of(records: Records) -> bytes:
     return records["slot"].tobytes()
 
 
+def are_all(flags: Flags) -> bool:
+    """Do as `flags.all()` does. On cold caches, NumPy's reductions take ten times as long."""
+    return 0 not in flags.tobytes()
+
+
+def is_any(flags: Flags) -> bool:
+    return 1 in flags.tobytes()
+
+
 def checksums_of(digests: Digests, crcs: Checksums) -> Checksums:
     """Return the checksums of blocks. `crcs` has a row for each, and a column for each layer."""
     return np.frombuffer(_tables.block_checksums(digests.tobytes(), crcs.tobytes()), np.uint32)

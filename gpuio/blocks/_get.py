@@ -17,7 +17,7 @@ from gpuio._base.errors import DeadlineError, ShortReadError
 from gpuio._core import Operation, OperationGroup, io_ops
 from gpuio.blocks._block_memory import BlockMemory
 from gpuio.blocks._contents import StoreContents
-from gpuio.blocks._format import Digests, Flags, Integers, Records, checksums_of
+from gpuio.blocks._format import Digests, Flags, Integers, Records, are_all, checksums_of, is_any
 from gpuio.blocks._requests import GetOp
 from gpuio.blocks._tier import BATCH_BYTES, TIER_ERRORS, Tier
 from gpuio.blocks._writer import BATCHES_PER_TURN, Draft, copy_blocks
@@ -74,6 +74,8 @@ class Get:
         self._op, self._contents, self._digests, self._memory = op, contents, digests, memory
         self._tiers, self._format = contents.tiers, contents.format
         self._skips_misses = skips_misses
+        self._sizes = memory.block_bytes().tobytes() if self._format.layer_count == 1 else None
+        """Where blocks may differ in size, a buffer of another length gets no hit."""
         self._lease = contents.lease(digests)
         self._is_done = np.zeros(len(digests), np.bool_)
         self._found_in = np.zeros(len(digests), np.int64)
@@ -90,12 +92,12 @@ class Get:
                 if op.is_stalled:
                     raise
         op.restored = self._counted(self._is_done)
-        count = int(op.restored.sum())
         hits = np.bincount(self._found_in[op.restored], minlength=len(self._tiers)).tolist()
-        left = len(self._digests)
+        count, left = sum(hits), len(self._digests)
         for tier, found in zip(self._tiers, hits, strict=True):
             left -= found
-            tier.counts.update(hits=found, misses=left)
+            tier.counts["hits"] += found
+            tier.counts["misses"] += left
         if any(hits[1:]):
             self._promote_later(hits)
         names = [name for name in map(str, range(op.layer_count)) if name not in op.parts.results]
@@ -109,11 +111,11 @@ class Get:
             # Two processes would deadlock if each one's get waited for a put, and each put waited
             # for the other's get.
             self._lease.end_reading()
-            if self._is_done.all() or not await self._wait_for_more(for_all=False):
+            if are_all(self._is_done) or not await self._wait_for_more(for_all=False):
                 return
 
     def _counted(self, flags: Flags) -> Flags:
-        return flags if self._skips_misses else np.logical_and.accumulate(flags)
+        return flags if self._skips_misses or are_all(flags) else np.logical_and.accumulate(flags)
 
     # Promoting them
 
@@ -141,34 +143,33 @@ class Get:
     async def _locate(self) -> list[BlockBatch]:
         """Pin the blocks that are still needed, and return a batch for each tier that has any."""
         is_found, batches = self._is_done.copy(), []
-        stored_bytes = self._memory.block_bytes() if self._format.layer_count == 1 else None
         for number, tier in enumerate(self._tiers):
-            if not (wanted := np.flatnonzero(~(is_found | self._has_failed[number]))).size:
+            if are_all(skipped := is_found | self._has_failed[number]):
                 continue
             try:
-                found, blocks = await self._lease.pin_to_read(self._op, tier, self._digests[wanted])
+                places, blocks = await self._lease.pin_to_read(
+                    self._op, tier, skipped.tobytes(), self._sizes
+                )
             except TIER_ERRORS as error:
                 tier.note_error(self._op, error)
                 self._has_failed[number] = True
                 continue
-            places = wanted[found]
-            if stored_bytes is not None:  # A buffer of another length gets no hit.
-                fits = blocks["nbytes"] == stored_bytes[places]
-                self._has_failed[number, places[~fits]] = True
-                places, blocks = places[fits], blocks[fits]
-            is_found[places], self._found_in[places] = True, number
-            batches.append(BlockBatch(number, places, blocks))
+            if places.size:
+                is_found[places], self._found_in[places] = True, number
+                batches.append(BlockBatch(number, places, blocks))
 
-        is_found = self._counted(is_found)
+        if not are_all(is_found):
+            is_found = self._counted(is_found)
+            batches = [
+                BlockBatch(number, places[is_used], blocks[is_used])
+                for number, places, blocks in batches
+                if (is_used := is_found[places]).any()
+            ]
         # This comes before any promotion, so a block must be hit in a tier to be protected there.
         hit = self._digests[is_found & ~self._is_done].tobytes()
         for tier in self._tiers:
             tier.touch(hit, is_hit=True)
-        return [
-            BlockBatch(number, places[is_used], blocks[is_used])
-            for number, places, blocks in batches
-            if (is_used := is_found[places]).any()
-        ]
+        return batches
 
     async def _wait_for_more(self, for_all: bool) -> bool:
         """Wait for puts until more blocks, or all, can be read. Return whether any can."""
@@ -176,7 +177,8 @@ class Get:
         while True:
             is_there = self._is_done.copy()
             for tier, has_failed in zip(self._tiers, self._has_failed, strict=True):
-                is_there |= (tier.find(packed) >= 0) & ~has_failed
+                places, _ = tier.index.find_wanted(packed, has_failed.tobytes(), self._sizes)
+                is_there[np.frombuffer(places, np.int64)] = True
             has_more = bool((self._counted(is_there) & ~self._is_done).any())
             absent = self._digests[~is_there][: None if self._skips_misses else 1]
             awaited = next(filter(contents.pending.__contains__, absent.tolist()), None)
@@ -278,7 +280,7 @@ class Get:
             return None
 
     def _drop(self, batch: BlockBatch, is_bad: Flags) -> None:
-        if is_bad.any():
+        if is_any(is_bad):
             tier = self._tiers[batch.tier_number]
             self._has_failed[batch.tier_number, batch.places[is_bad]] = True
             tier.counts["dropped"] += int(is_bad.sum())
@@ -371,7 +373,7 @@ async def _read_around_damage(
     transfers = memory.transfers(False, tier.offsets_of(blocks) + start, with_crcs=True)
     try:
         await tier.read(op, blocks, transfers)
-        return BatchRead(np.ones(len(blocks), np.bool_), transfers)
+        return BatchRead(~np.zeros(len(blocks), np.bool_), transfers)
     except (OSError, ShortReadError) as error:
         if isinstance(error, OSError) and error.errno not in DAMAGE_ERRNOS:
             raise

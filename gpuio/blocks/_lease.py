@@ -50,20 +50,22 @@ class Lease:
 
     def pin(self, tier: Tier, digests: Digests) -> tuple[Integers, Records]:
         """Pin those of the blocks that the tier has. Return their places, and their records."""
-        found = tier.find(digests.tobytes())
-        slots = found[places := np.flatnonzero(found >= 0)].tobytes()
-        tier.index.pin(slots)
-        self.adopt_pins(tier, slots)
-        return places, as_records(tier.index.records(slots))
+        return self._pin_found(tier, *tier.index.find_wanted(digests.tobytes()))
 
     async def pin_to_read(
-        self, op: Operation, tier: Tier, digests: Digests
+        self, op: Operation, tier: Tier, skipped: bytes, sizes: bytes | None
     ) -> tuple[Integers, Records]:
-        """Do as `pin` does. Other processes do not overwrite the blocks until `end_reading`."""
+        """Do as `pin` does, for those of the call's blocks that `Index.find_wanted` gives.
+
+        Other processes do not overwrite the blocks until `end_reading`.
+        """
+        wanted = self._digests.tobytes(), skipped, sizes
         await tier.refresh(op)
-        if tier not in self._reading and (tier.find(digests.tobytes()) >= 0).any():
+        places, slots = tier.index.find_wanted(*wanted)
+        if slots and tier not in self._reading:
             self._reading[tier] = await tier.begin_reading(op)
-        return self.pin(tier, digests)
+            places, slots = tier.index.find_wanted(*wanted)
+        return self._pin_found(tier, places, slots)
 
     def end_reading(self) -> None:
         while self._reading:
@@ -75,3 +77,8 @@ class Lease:
             return np.zeros(len(digests), np.bool_)
         found = (any(each in removal for removal in self.removals) for each in digests.tolist())
         return np.fromiter(found, np.bool_, len(digests))
+
+    def _pin_found(self, tier: Tier, places: bytes, slots: bytes) -> tuple[Integers, Records]:
+        tier.index.pin(slots)
+        self.adopt_pins(tier, slots)
+        return np.frombuffer(places, np.int64), as_records(tier.index.records(slots))

@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 from gpuio._core import Checksums, Operation, OperationGroup, io_ops
 from gpuio.blocks._block_memory import BlockMemory
 from gpuio.blocks._contents import StoreContents
-from gpuio.blocks._format import RECORD, Digests, Integers, Records, checksums_of
+from gpuio.blocks._format import RECORD, Digests, Integers, Records, are_all, checksums_of, is_any
 from gpuio.blocks._requests import CAPTURED, PutOp
 from gpuio.blocks._tier import TIER_ERRORS, Tier
 from gpuio.blocks._writer import Draft, copy_blocks, fill
@@ -49,7 +49,7 @@ class Put:
                 except TIER_ERRORS as error:
                     self._note_failure(tier, error)
         self._raise_any_failure()
-        return int(self._is_stored.sum())
+        return int(np.count_nonzero(self._is_stored))
 
     async def _capture_all(self) -> None:
         op, contents = self._op, self._contents
@@ -70,14 +70,14 @@ class Put:
         except Exception:
             self._withdraw(np.arange(len(self._digests)))
             raise
-        if not self._is_stored.any():
+        if not is_any(self._is_stored):
             self._raise_any_failure()
 
     def _announce(self, places: Integers) -> tuple[Integers, Integers]:
         """Make the absent blocks pending. Return those, and the ones that other puts have."""
         places, pending = self._without_present(places), self._contents.pending
         places = places[~self._lease.were_removed(self._digests[places])]
-        if np.array_equal(places, self._own):
+        if places.tobytes() == self._own.tobytes():
             return places, places[:0]
         digests = self._digests[places].tolist()
         all_own = dict.fromkeys(digests, self._op)
@@ -105,11 +105,11 @@ class Put:
 
     def _without_present(self, places: Integers) -> Integers:
         """Pin the blocks that are present, so that the new ones do not evict their own prefix."""
-        is_absent = np.ones(len(places), np.bool_)
+        is_present, digests = np.zeros(len(places), np.bool_), self._digests[places]
         for tier in self._contents.tiers:
-            is_absent[self._lease.pin(tier, self._digests[places])[0]] = False
-        self._withdraw(places[~is_absent])
-        return places[is_absent]
+            is_present[self._lease.pin(tier, digests)[0]] = True
+        self._withdraw(places[is_present])
+        return places[~is_present]
 
     async def _capture(self, places: Integers) -> None:
         """Write the blocks from their rows to one tier after another, until one has them all."""
@@ -120,7 +120,7 @@ class Put:
                 await fill(self._op, tier, len(places), tier.blocks_per_write(), write_batch)
             except TIER_ERRORS as error:
                 self._note_failure(tier, error)
-            if ((tier.find(digests.tobytes()) >= 0) | self._lease.were_removed(digests)).all():
+            if are_all((tier.find(digests.tobytes()) >= 0) | self._lease.were_removed(digests)):
                 return
 
     async def _write_batch(self, tier: Tier, places: Integers, op: Operation, batch: slice) -> int:

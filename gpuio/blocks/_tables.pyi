@@ -29,6 +29,12 @@ def transfer_table(grid: _Grid, offsets: bytes, /) -> tuple[bytes, int]:
 def crc32_pieces(grid: _Grid, /) -> bytes:
     """Return `Crc32Pieces`, each of which is a whole message."""
 
+def piece_sizes(table: bytes, /) -> tuple[bytes, int]:
+    """Return the size of each piece of a `Transfer.table`, and the greatest of those."""
+
+def is_summed_once(ends: bytes, summed: bytes, /) -> bool:
+    """Return whether the last rows of a transfer's `table` and `crc_terms` give the same sizes."""
+
 class Index:
     """What each slot of a tier holds. csrc/index.c explains the order of eviction.
 
@@ -48,6 +54,14 @@ class Index:
     def __init__(self, slot_count: int, /) -> None: ...
     def find(self, digests: bytes, /) -> bytes:
         """Return each digest's slot, or -1."""
+
+    def find_wanted(
+        self, digests: bytes, skipped: bytes | None = None, sizes: bytes | None = None, /
+    ) -> tuple[bytes, bytes]:
+        """Return the places, as 64-bit integers, and the slots of the digests that are present.
+
+        Leave out each whose byte of `skipped` is not 0, or whose stored size differs from `sizes`.
+        """
 
     def touch(self, digests: bytes, is_hit: bool, /) -> bytes:
         """Make these blocks the newest, and the first of them newest of all. A hit protects them.

@@ -5,11 +5,13 @@ several blocks, and counts as present only if all of them are. Each block's key 
 LMCache's key, the object's size and dtypes, and the block's place in the object.
 """
 
+import bisect
 import collections
 import functools
 import itertools
 import logging
 import math
+import operator
 import threading
 import urllib.parse
 from collections.abc import Generator, Mapping
@@ -29,6 +31,9 @@ __all__ = ["GpuioL2Adapter"]
 DEFAULT_BLOCK_BYTES = 256 << 10
 _FORMAT = "lmcache/1"
 _PARAMETERS = ("tiers", "namespace", "block_bytes")
+_KEY_STEM = b"(%a, %a, %a, %a, %a, "
+_KEY_FIELDS = "model_name", "kv_rank", "object_group_id", "cache_salt", "chunk_hash"
+_key_fields = operator.attrgetter(*(f"identity.{name}" for name in _KEY_FIELDS))
 _log = logging.getLogger("gpuio")
 
 T = TypeVar("T")
@@ -168,15 +173,15 @@ class GpuioL2Adapter(L2AdapterInterface):
         return L2StoreResult(True, nbytes)
 
     def _get(self, keys: list[ObjectKey], objects: list[Any]) -> _Task[Bitmap]:
-        blocks, buffers, owners = self._split(keys, objects)
+        blocks, buffers, ends = self._split(keys, objects)
         loaded = Bitmap(len(keys), len(keys))
         for each in batches_of(blocks):
             get = self._store.get(blocks[each], buffers[each], skip_misses=True, wait=False)
             yield get
-            if get.result() < len(owners[each]):
-                for owner, is_restored in zip(owners[each], get.restored, strict=True):
+            if get.result() < len(blocks[each]):
+                for place, is_restored in enumerate(get.restored, each.start):
                     if not is_restored:
-                        loaded.clear(owner)
+                        loaded.clear(bisect.bisect_right(ends, place))
         return loaded
 
     def _lock(self, keys: list[ObjectKey], descriptions: Mapping[int, Any]) -> _Task[Bitmap]:
@@ -201,30 +206,31 @@ class GpuioL2Adapter(L2AdapterInterface):
                 self._store.release(present)
         return found
 
-    def _block_keys(self, key: ObjectKey, layout: "_ObjectLayout | None" = None) -> list[bytes]:
+    def _block_keys(self, key: ObjectKey) -> list[bytes]:
         """Return the keys of an object's blocks, or none if the object's layout is not known."""
-        if not (layout := layout or self._layouts.get((key.model_name, key.object_group_id))):
-            return []
-        fields = (key.model_name, key.kv_rank, key.object_group_id, key.cache_salt, key.chunk_hash)
-        stem = b"(%a, %a, %a, %a, %a, " % fields
-        return [stem + suffix for suffix in layout.key_suffixes]
+        layout = self._layouts.get((key.model_name, key.object_group_id))
+        return list(
+            map((_KEY_STEM % _key_fields(key)).__add__, layout.key_suffixes if layout else ())
+        )
 
     def _split(
         self, keys: list[ObjectKey], objects: list[Any]
     ) -> tuple[list[bytes], list[memoryview], list[int]]:
-        """Return the key, the memory, and the object's index, of each block of these objects."""
+        """Return each block's key and memory, and the place at which each object's blocks end."""
         blocks: list[bytes] = []
         buffers: list[memoryview] = []
-        owners: list[int] = []
-        for index, (key, each) in enumerate(zip(keys, objects, strict=True)):
-            memory, metadata = memoryview(each.byte_array).cast("B"), each.metadata
-            dtypes = tuple(metadata.dtypes or [metadata.dtype])
-            layout = _layout_of(len(memory), dtypes, self._block_bytes)
-            self._layouts[key.model_name, key.object_group_id] = layout
-            blocks += self._block_keys(key, layout)
-            buffers += map(memory.__getitem__, layout.parts)
-            owners += [index] * len(layout.parts)
-        return blocks, buffers, owners
+        ends: list[int] = []
+        last_kind = None
+        for fields, each in zip(map(_key_fields, keys), objects, strict=True):
+            memory, metadata = memoryview(each.byte_array), each.metadata
+            dtypes = metadata.dtypes or [metadata.dtype]
+            if (kind := (fields[0], fields[2], memory.nbytes, dtypes)) != last_kind:
+                layout = _layout_of(memory.nbytes, tuple(dtypes), self._block_bytes)
+                self._layouts[kind[:2]], last_kind = layout, kind
+            blocks += map((_KEY_STEM % fields).__add__, layout.key_suffixes)
+            buffers += map(memory.cast("B").__getitem__, layout.parts)
+            ends.append(len(blocks))
+        return blocks, buffers, ends
 
 
 class _ObjectLayout(NamedTuple):

@@ -269,6 +269,60 @@ static PyObject *Index_mark_changed(Index *self, PyObject *slots) {
     return for_each_slot(self, slots, mark_changed);
 }
 
+/* The arguments of `find_wanted`. Each table has an item for each digest, or else is NULL. */
+typedef struct {
+    const Digest *digests;
+    const char *skipped;
+    const int64_t *sizes;
+    size_t count;
+} Wanted;
+
+static bool read_wanted(PyObject *args, Wanted *wanted) {
+    Py_ssize_t digest_bytes, flag_bytes = 0, size_bytes = 0;
+    *wanted = (Wanted){0};
+    if (!PyArg_ParseTuple(args, "y#|z#z#", &wanted->digests, &digest_bytes, &wanted->skipped,
+                          &flag_bytes, &wanted->sizes, &size_bytes))
+        return false;
+    wanted->count = digest_bytes / sizeof(Digest);
+    if ((!wanted->skipped || (size_t)flag_bytes == wanted->count) &&
+        (!wanted->sizes || (size_t)size_bytes == wanted->count * sizeof *wanted->sizes))
+        return true;
+    return PyErr_Format(PyExc_ValueError, "the tables differ in length") != NULL;
+}
+
+/* Gives the places and the slots of the wanted blocks that are present, and returns their count. */
+static size_t find_wanted(const Index *index, const Wanted *wanted, int64_t *places,
+                          int32_t *slots) {
+    for (size_t i = 0; i < wanted->count; i += LOOKUPS_AT_ONCE)
+        look_up(index, wanted->digests + i, MIN(wanted->count - i, LOOKUPS_AT_ONCE), slots + i);
+    size_t found = 0;
+    for (size_t i = 0; i < wanted->count; i++) {
+        if (slots[i] < 0 || (wanted->skipped && wanted->skipped[i]) ||
+            (wanted->sizes && wanted->sizes[i] != index->entries[slots[i]].nbytes))
+            continue;
+        places[found] = i;
+        slots[found++] = slots[i];
+    }
+    return found;
+}
+
+static PyObject *Index_find_wanted(Index *self, PyObject *args) {
+    Wanted wanted;
+    if (!read_wanted(args, &wanted)) return NULL;
+    int64_t *places = PyMem_New(int64_t, wanted.count);
+    int32_t *slots = PyMem_New(int32_t, wanted.count);
+    PyObject *result = NULL;
+    if (places && slots) {
+        const size_t found = find_wanted(self, &wanted, places, slots);
+        result = Py_BuildValue("y#y#", places, found * sizeof *places, slots, found * sizeof *slots);
+    } else {
+        PyErr_NoMemory();
+    }
+    PyMem_Free(places);
+    PyMem_Free(slots);
+    return result;
+}
+
 static PyObject *Index_reserve(Index *self, PyObject *argument) {
     const size_t wanted = PyLong_AsSize_t(argument);
     if (PyErr_Occurred()) return NULL;
@@ -419,6 +473,7 @@ bool add_index(PyObject *module) {
     };
     static PyMethodDef methods[] = {
         METHOD("find", Index_find, METH_O),
+        METHOD("find_wanted", Index_find_wanted, METH_VARARGS),
         METHOD("touch", Index_touch, METH_VARARGS),
         METHOD("records", Index_records, METH_O),
         METHOD("pin", Index_pin, METH_O),

@@ -1,4 +1,4 @@
-/* Makes the tables of pieces by which blocks are moved and checksummed, block by block. */
+/* Makes and reads the tables of pieces by which blocks are moved and checksummed. */
 #include "blocks.h"
 
 #include <sys/param.h>
@@ -66,10 +66,39 @@ static PyObject *crc32_pieces(PyObject *Py_UNUSED(module), PyObject *args) {
     return result;
 }
 
+static PyObject *piece_sizes(PyObject *Py_UNUSED(module), PyObject *args) {
+    const int64_t *table;
+    Py_ssize_t nbytes;
+    if (!PyArg_ParseTuple(args, "y#", &table, &nbytes)) return NULL;
+    const size_t count = nbytes / (3 * sizeof *table);
+    const int64_t *ends = table + 2 * count;
+    int64_t *sizes, most = 0;
+    PyObject *result = new_bytes(count * sizeof *sizes, &sizes);
+    for (size_t i = 0; result && i < count; i++) {
+        sizes[i] = ends[i] - (i ? ends[i - 1] : 0);
+        most = MAX(most, sizes[i]);
+    }
+    return Py_BuildValue("NL", result, (long long)most);
+}
+
+static PyObject *is_summed_once(PyObject *Py_UNUSED(module), PyObject *args) {
+    const int64_t *ends;
+    const uint32_t *summed;
+    Py_ssize_t end_bytes, summed_bytes;
+    if (!PyArg_ParseTuple(args, "y#y#", &ends, &end_bytes, &summed, &summed_bytes)) return NULL;
+    const size_t count = end_bytes / sizeof *ends;
+    bool is_whole = count == summed_bytes / sizeof *summed;
+    for (size_t i = 0; is_whole && i < count; i++)
+        is_whole = summed[i] == ends[i] - (i ? ends[i - 1] : 0);
+    return PyBool_FromLong(is_whole);
+}
+
 bool add_pieces(PyObject *module) {
     static PyMethodDef functions[] = {
         METHOD("transfer_table", transfer_table, METH_VARARGS),
         METHOD("crc32_pieces", crc32_pieces, METH_VARARGS),
+        METHOD("piece_sizes", piece_sizes, METH_VARARGS),
+        METHOD("is_summed_once", is_summed_once, METH_VARARGS),
         {0},
     };
     return !PyModule_AddFunctions(module, functions);
