@@ -57,7 +57,7 @@ class ChunkedStorage(MultiFileStorage):
         if not has_dtype or args.shape not in (None, shape):
             why = f"it holds the shape {shape} of {dtype}, not what was asked for"
             raise FormatError(f"{source.text}: {why}")
-        self._reader, reader.note_file = reader, self.note_file
+        self._reader = reader
         self.layout, self.attrs = TensorLayout(shape, dtype, 0), layout.attrs
         if store.is_chunked:
             self.chunks = layout.chunk_shape
@@ -68,7 +68,8 @@ class ChunkedStorage(MultiFileStorage):
     async def fetch(self, op: Operation, wanted: Any, use_cache: bool, owns_result: bool) -> None:
         (result,), runs = op.transfers, RunGrid(wanted.start, wanted.run_bytes, wanted.axes)
         op.started_at = op.core.clock()
-        await self._reader.read(op, [(runs, result.address)], result.device, result.keep, use_cache)
+        selections, device, keep = [(runs, result.address)], result.device, result.keep
+        await self._reader.read(op, selections, device, keep, use_cache, self.note_file)
 
     async def prefetch(self, op: Operation, device: int, rows: range) -> None:
         assert self.layout

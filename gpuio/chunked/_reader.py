@@ -95,7 +95,6 @@ class ChunkedReader:
         self.nbytes = math.prod(store.layout.shape) * store.layout.dtype.itemsize
         self._source, self._name, self._follows_changes = source, name, follows_changes
         self._planner = BoxPlanner(store.layout)
-        self.note_file: NoteFile = lambda *_: None
 
     @classmethod
     async def open(
@@ -122,7 +121,13 @@ class ChunkedReader:
         self.resources.release()
 
     async def read(
-        self, op: Operation, wanted: Wanted, device: int | None, keep: object, use_cache: bool
+        self,
+        op: Operation,
+        wanted: Wanted,
+        device: int | None,
+        keep: object,
+        use_cache: bool,
+        note_file: NoteFile = lambda *_: None,
     ) -> None:
         """Fill the results. When this ends, however it does, nothing touches them any more."""
         moved, target = op.moved, ReadTarget(device, keep, use_cache)
@@ -133,8 +138,8 @@ class ChunkedReader:
                     await self._follow_changes(op, tick)
                     metadata, _, key, version = self.store.metadata
                     stamp = version and version.sure_stamp
-                    self.note_file(op, self.files.transport, metadata, key, stamp)
-                return await _Fetch(op, self, tick, target).run(self._planner, wanted)
+                    note_file(op, self.files.transport, metadata, key, stamp)
+                return await _Fetch(op, self, tick, target, note_file).run(self._planner, wanted)
             except FileChangedError as error:
                 if not attempts_left:
                     _name_failed_file(op, error)
@@ -148,7 +153,6 @@ class ChunkedReader:
         """Read the metadata again if its file may have changed."""
         files, old = self.files, self.store
         source, known = old.metadata.source, old.metadata.version
-
         if known:
             version = files.current_version(source, tick)
             if not version and (found := files.try_find(source)):
@@ -186,12 +190,19 @@ def _removed_error() -> OSError:
 class _Fetch:
     """One attempt at a read. The cache has each chunk by its store and index, with its version."""
 
-    def __init__(self, op: Operation, reader: ChunkedReader, tick: int, target: ReadTarget) -> None:
+    def __init__(
+        self,
+        op: Operation,
+        reader: ChunkedReader,
+        tick: int,
+        target: ReadTarget,
+        note_file: NoteFile,
+    ) -> None:
         self._op, self._tick, self._target = op, tick, target
         self._resources, self._files, self._store = reader.resources, reader.files, reader.store
         self._chunk_bytes = reader.store.chunk_bytes
         self._is_plain = reader.store.plain_offset is not None and target.device is not None
-        self._note_file = reader.note_file
+        self._note_file = note_file
         self._keeps_chunks = self._has_missed_a_file = False
         self._expects_cached_files = True
         """Once a thread has missed the page cache, later tiles go straight to their targets."""

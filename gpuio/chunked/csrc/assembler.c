@@ -3,8 +3,8 @@
  * A tile has some parts in each dimension, and one chunk for each combination of those, in C order.
  * Several threads may work on a tile at once, each of which claims one chunk at a time. A chunk
  * that the page cache holds is read here too, so its bytes are still in the core's cache when they
- * are decoded. One that cannot be decoded here goes to Python, which has every codec and makes every
- * error. */
+ * are decoded. One that cannot be decoded here goes to Python, which has every codec and makes
+ * every error. */
 #include "chunked.h"
 
 #include <string.h>
@@ -232,8 +232,8 @@ static void *context_for(Worker *worker, const Decoder *decoder) {
 }
 
 /* Have Python decode a chunk, and place the bytes that it returns. */
-static void decode_in_python(
-    Assembler *self, Worker *worker, Py_ssize_t number, const char *stored, char *out, char *target) {
+static void decode_in_python(Assembler *self, Worker *worker, Py_ssize_t number, const char *stored,
+                             char *out, char *target) {
     PyEval_RestoreThread(worker->thread);
     PyObject *result = PyObject_CallMethod(
         (PyObject *)self, "decode", "nNN", number,
