@@ -62,7 +62,7 @@ class MultiFileStorage(Storage):
                 return
         elif transport.version_check_s == math.inf:  # It is fixed to a commit.
             return
-        # If something changed while the operation looked, the check of that may have missed this file.
+        # If something changed while the operation looked, its check may have missed this file.
         self._doubts += op.submitted_at <= self._changed_at
         is_full = self._notes_at_each_read and len(self._noted) >= MAX_NOTED_FILES
         if is_full or key is None:  # A write may create a file that is missing.

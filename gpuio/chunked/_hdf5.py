@@ -39,7 +39,7 @@ class Hdf5Store(ChunkStore):
         if dataset.values is not None:
             buffer = files.buffers.take(dataset.values.nbytes)
             memoryview(buffer)[:] = dataset.values.reshape(-1).view(np.uint8).data
-            return [(buffer, 0, buffer.nbytes, dataset.codecs(0), 0)]
+            return [(buffer, 0, buffer.nbytes, dataset.codecs(0), b"")]
         found = self._find(file.size, indices)
         # Only the last block of a contiguous data set is short, and its padding is never used.
         sizes = [each.codecs.nbytes if each.is_padded else each.nbytes for each in found.values()]

@@ -47,7 +47,7 @@ class Assembler:
     def __init__(
         self,
         dimensions: list[_Dimension],
-        chunks: Sequence[tuple[object, int, int, Any, int] | HostBuffer | None],
+        chunks: Sequence[tuple[object, int, int, Any, bytes] | HostBuffer | None],
         kept: list[HostBuffer | None],
         fill_value: bytes,
         swap_bytes: int,

@@ -12,7 +12,7 @@ from gpuio.formats.chunk_codecs import CodecChain
 from gpuio.formats.chunk_layout import ChunkIndex, ChunkLayout
 from gpuio.transports import CachedFile, Source
 
-EncodedChunk: TypeAlias = tuple[object, int, int, CodecChain, int]
+EncodedChunk: TypeAlias = tuple[object, int, int, CodecChain, bytes]
 """A chunk as it is stored: its place, its start and size in that, its codecs, and their
 `native_decoder`. The place is a `HostBuffer`, or the `reader` of a `CachedFile`. This is a plain
 tuple, because one is made for each chunk."""

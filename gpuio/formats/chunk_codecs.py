@@ -45,8 +45,8 @@ class Codec(NamedTuple):
     output that it returns need not be in the buffer."""
     encoded_bytes: Callable[[int], int] | None = None
     """Return the size to which so many bytes are encoded. A compressor has no such function."""
-    native_decoder: int = 0
-    """The address of a table of C functions that decode it, like those of `_ZSTD_FUNCTIONS`."""
+    native_decoder: bytes = b""
+    """The packed addresses of C functions that decode it, like those of `_ZSTD_FUNCTIONS`."""
 
 
 class CodecChain:
@@ -66,8 +66,8 @@ class CodecChain:
                 raise FormatError(f"its codecs may make a chunk over {MAX_GROWTH} times as large")
         self.max_stored_bytes = nbytes
         self.has_fixed_size = is_exact
-        self.native_decoder = codecs[0].native_decoder if len(codecs) == 1 else 0
-        """If this is not 0, those functions do what `decode` does, without any use of the GIL."""
+        self.native_decoder = codecs[0].native_decoder if len(codecs) == 1 else b""
+        """Unless this is empty, its functions do what `decode` does, without the GIL."""
 
     def decode(self, data: Bytes, out: Bytes) -> Bytes:
         """Return the decoded bytes, which may be `out`. Raise FormatError if they are damaged."""
@@ -154,7 +154,7 @@ def unknown_codec(name: object) -> FormatError:
     return FormatError(f"it is encoded with {quoted(name)}, which gpuio cannot decode")
 
 
-def _native_zstd(of_numcodecs: Any) -> int:
+def _native_zstd(of_numcodecs: Any) -> bytes:
     """Return zstd's `native_decoder`. That of backports.zstd is the quicker, if it is installed."""
     with contextlib.suppress(ImportError):
         if table := _c_functions(lazy_import.module("backports.zstd._zstd"), _ZSTD_FUNCTIONS):
@@ -162,21 +162,16 @@ def _native_zstd(of_numcodecs: Any) -> int:
     return _c_functions(of_numcodecs, _ZSTD_FUNCTIONS)
 
 
-_function_tables: dict[tuple[str, tuple[str, ...]], Any] = {}
+def _c_functions(extension: Any, names: Sequence[str]) -> bytes:
+    """Return the packed addresses of an extension's functions, or no bytes if it hides them.
 
-
-def _c_functions(extension: Any, names: tuple[str, ...]) -> int:
-    """Return the address of a table of an extension's functions, or 0 if it hides them.
-
-    Python never unloads an extension, and the table is kept too, so the address stays valid.
+    Python never unloads an extension, so the addresses stay valid.
     """
     try:
         library = ctypes.CDLL(extension.__file__)
-        addresses = [ctypes.cast(library[name], ctypes.c_void_p).value for name in names]
+        return b"".join(bytes(ctypes.cast(library[name], ctypes.c_void_p)) for name in names)
     except (AttributeError, OSError):
-        return 0
-    table = (ctypes.c_void_p * len(names))(*addresses)
-    return ctypes.addressof(_function_tables.setdefault((extension.__file__, names), table))
+        return b""
 
 
 def _max_compressed_bytes(nbytes: int) -> int:

@@ -209,7 +209,7 @@ def test_zstd_needs_python_only_if_its_function_is_hidden(ctx, tmp_path, monkeyp
     values, calls, decode = sharded(tmp_path), [], chunk_codecs._decode_zstd
     monkeypatch.setattr(chunk_codecs, "_decode_zstd", lambda *a: calls.append(1) or decode(*a))
     if not is_native:
-        monkeypatch.setattr(chunk_codecs, "_c_functions", lambda *_: 0)
+        monkeypatch.setattr(chunk_codecs, "_c_functions", lambda *_: b"")
     assert_same(ctx.load(tmp_path), values)
     assert len(calls) == (0 if is_native else 64)
 

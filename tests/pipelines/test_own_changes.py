@@ -128,6 +128,7 @@ async def test_a_change_during_a_slow_read_ahead_is_seen(sim, offset):
 def test_a_write_elsewhere_keeps_what_was_read_ahead(ctx, tmp_path, monkeypatch, kind, offset):
     source, try_find = kind.write(tmp_path / "a", ROWS), LocalTransport.try_find
     lookups = []
+    (tmp_path / "log").write_bytes(b"none")
     monkeypatch.setattr(
         LocalTransport, "try_find", lambda *args: lookups.append(try_find(*args)) or lookups[-1]
     )

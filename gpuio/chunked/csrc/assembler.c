@@ -14,14 +14,6 @@
 
 enum { MAX_DIMENSIONS = 34, MAX_KEPT_SCRATCH_BYTES = 16 << 20 };
 
-/* These are ZSTD_createDCtx, ZSTD_decompressDCtx and ZSTD_freeDCtx, or functions like them. */
-typedef struct Decoder {
-    void *(*create)(void);
-    /* It returns the decoded size, or a huge error code. */
-    size_t (*decode)(void *context, void *out, size_t out_bytes, const void *in, size_t in_bytes);
-    size_t (*free)(void *context);
-} Decoder;
-
 PyTypeObject *assembler_type;
 
 /* The elements from `start` to `stop` of a dimension, the first of which is at `offset` in its
@@ -44,7 +36,7 @@ typedef struct Chunk {
     const CachedFile *file;
     size_t offset, nbytes;
     bool is_encoded;
-    const Decoder *decoder;
+    Decoder decoder; /* Its members are NULL if only Python can decode the chunk. */
     char *kept; /* If this is set, the chunk is to be decoded there. */
 } Chunk;
 
@@ -223,12 +215,13 @@ static char *decoding_place(Assembler *self, Worker *worker, Py_ssize_t number, 
 
 /* Return the thread's context for a decoder, or NULL if there is no decoder or no memory. */
 static void *context_for(Worker *worker, const Decoder *decoder) {
-    if (decoder && (decoder != worker->decoder || !worker->context)) {
-        if (worker->context) worker->decoder->free(worker->context);
-        worker->decoder = decoder;
+    if (!decoder->create) return NULL;
+    if (decoder->create != worker->decoder.create || !worker->context) {
+        if (worker->context) worker->decoder.free(worker->context);
+        worker->decoder = *decoder;
         worker->context = decoder->create();
     }
-    return decoder ? worker->context : NULL;
+    return worker->context;
 }
 
 /* Have Python decode a chunk, and place the bytes that it returns. */
@@ -261,9 +254,9 @@ static void finish_chunk(Assembler *self, Worker *worker, Py_ssize_t number, cha
     const char *stored = stored_bytes(self, worker, chunk);
     char *out = stored ? decoding_place(self, worker, number, target) : NULL;
     if (!out) return;
-    void *context = context_for(worker, chunk->decoder);
+    void *context = context_for(worker, &chunk->decoder);
     const size_t nbytes = self->chunk_bytes;
-    if (context && chunk->decoder->decode(context, out, nbytes, stored, chunk->nbytes) == nbytes)
+    if (context && chunk->decoder.decode(context, out, nbytes, stored, chunk->nbytes) == nbytes)
         place_chunk(self, number, target, out);
     else
         decode_in_python(self, worker, number, stored, out, target);
@@ -295,7 +288,7 @@ Py_ssize_t count_unclaimed(Assembler *self) {
 void free_worker(Worker *worker) {
     free_scratch(&worker->stored);
     free_scratch(&worker->decoded);
-    if (worker->context) worker->decoder->free(worker->context);
+    if (worker->context) worker->decoder.free(worker->context);
 }
 
 /* Reading the arguments. Each of these functions returns false with an exception on failure. */
@@ -339,14 +332,16 @@ static bool read_chunk(Assembler *self, PyObject *given, PyObject *kept, Chunk *
     if (given == Py_None) return true;
     if (!PyTuple_Check(given)) return (chunk->data = whole_chunk(self, given));
     PyObject *place, *codecs;
-    Py_ssize_t start, nbytes;
-    unsigned long long decoder;
-    if (!PyArg_ParseTuple(given, "OnnOK", &place, &start, &nbytes, &codecs, &decoder)) return false;
+    const char *decoder;
+    Py_ssize_t start, nbytes, decoder_bytes;
+    if (!PyArg_ParseTuple(given, "OnnOy#", &place, &start, &nbytes, &codecs, &decoder,
+                          &decoder_bytes))
+        return false;
     const HostBuffer *buffer = Py_IS_TYPE(place, host_buffer_type) ? (HostBuffer *)place : NULL;
     if (start < 0 || nbytes < 0 || (buffer && start > buffer->nbytes - nbytes))
         return refuse("a chunk lies outside its buffer");
     *chunk = (Chunk){.offset = start, .nbytes = nbytes, .is_encoded = true};
-    chunk->decoder = (const Decoder *)(uintptr_t)decoder;
+    if (decoder_bytes == sizeof(Decoder)) memcpy(&chunk->decoder, decoder, sizeof(Decoder));
     if (buffer) chunk->data = buffer->address + start;
     else if (!(chunk->file = PyCapsule_GetPointer(place, CACHED_FILE_CAPSULE))) return false;
     self->encoded_count++;

@@ -41,11 +41,19 @@ typedef struct {
     size_t nbytes;
 } Scratch;
 
+/* These are ZSTD_createDCtx, ZSTD_decompressDCtx and ZSTD_freeDCtx, or functions like them. */
+typedef struct {
+    void *(*create)(void);
+    /* It returns the decoded size, or a huge error code. */
+    size_t (*decode)(void *context, void *out, size_t out_bytes, const void *in, size_t in_bytes);
+    size_t (*free)(void *context);
+} Decoder;
+
 /* What one thread keeps from one chunk to the next. */
 typedef struct {
     PyThreadState *thread; /* It takes the GIL again with this. */
     Scratch stored, decoded;
-    const struct Decoder *decoder;
+    Decoder decoder;
     void *context; /* This is that decoder's. */
 } Worker;
 
