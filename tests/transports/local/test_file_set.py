@@ -17,6 +17,7 @@ from tests.support import KiB, MiB, noise, run_python, until
 async def replacements(ctx, tmp_path, monkeypatch):
     """List the paths that Python opens as replacements, once the folder has had its first write."""
     monkeypatch.setattr(_temporaries, "MIN_PAUSE_S", 1000)
+    monkeypatch.setattr(_temporaries, "_next_listing", {})  # A table that fills up is cleared.
     await ctx.write(tmp_path / "first", GpuArray(noise(1)))
     os.unlink(tmp_path / "first")
     paths, real = [], _transport._open_replacement
