@@ -339,15 +339,15 @@ class _Fetch:
                 await op.next_turn()
             version = files.current_version(source, self._tick)
             if version and version.stamp is None and source != store.metadata.source:
-                self._note(op, source, version)
+                self._note(source, version)
                 continue
             # A file that must be read may have changed, and then its cached chunks are out of date.
             if version and all((store, indices[number]) in cached for number in numbers):
-                self._note(op, source, version)
+                self._note(source, version)
                 numbers = self._take_cached(found, numbers, version)
             if numbers and self._expects_cached_files and (looked_up := files.try_find(source)):
                 version, file = looked_up
-                self._note(op, source, version)
+                self._note(source, version)
                 numbers = self._take_cached(found, numbers, version)
                 chunks = store.try_locate(files, version, file, [indices[n] for n in numbers])
                 if chunks:
@@ -358,8 +358,9 @@ class _Fetch:
                 unread.append((source, numbers))
         return unread
 
-    def _note(self, op: Operation, source: Source, version: FileVersion) -> None:
-        self._note_file(op, self._files.transport, source, version.key, version.sure_stamp)
+    def _note(self, source: Source, version: FileVersion) -> None:
+        # The version may have been checked at any time since the fetch began, not just by its tile.
+        self._note_file(self._op, self._files.transport, source, version.key, version.sure_stamp)
 
     def _take_stored(
         self,

@@ -1,5 +1,6 @@
 """Batches of shards and of chunks that were read ahead see their own context's changes."""
 
+import asyncio
 import io
 import shutil
 import time
@@ -122,6 +123,28 @@ async def test_a_change_during_a_slow_read_ahead_is_seen(sim, offset):
             if len(taken) == 10 * STEP:
                 await ctx.write("/data/a/2", Chunks.new_bytes, offset=offset)
     assert taken == CHANGED.tolist()
+
+
+async def test_a_change_after_a_prefetch_s_check_is_seen(sim, monkeypatch):
+    """A slow read-ahead trusts a check that a prefetch has made since the read-ahead began."""
+
+    async def take():
+        return [row async for batch in gpuio.batches(data, 200) for row in batch.tolist()]
+
+    monkeypatch.setattr("gpuio.chunked._reader.MAX_TILE_CHUNKS", 1)
+    for name, content in zarr_files(ROWS, (FILE_ROWS,), compress=False).items():
+        sim.put(f"/data/a/{name}", content)
+    await asyncio.sleep(100)  # Only chunks of files that have settled are cached.
+    async with gpuio.Context(device="cpu") as ctx, ctx.array("/data/a") as data:
+        await asyncio.sleep(100)
+        await data.fetch(0)
+        sim.delay("/data/a/.zarray", 5.0, on="open", count=2)
+        taking = asyncio.create_task(take())
+        for _ in range(2):
+            await asyncio.sleep(1)
+            await data.prefetch(200, 100)
+        await ctx.write("/data/a/2", Chunks.new_bytes, offset=0)
+        assert await taking == CHANGED.tolist()
 
 
 @pytest.mark.parametrize("offset", [0, None])
