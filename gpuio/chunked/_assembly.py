@@ -52,7 +52,8 @@ class TileJob(Assembler):
 
         `kept` has the buffers that are to get decoded chunks.
         """
-        self.op, self._store, self._tile, self._target = op, store, tile, target
+        self.op, self._store, self._tile = op, store, tile
+        self._device, self._keep = target.device, target.keep
         self._indices, self._contents, self.kept = indices, contents, kept
         self._stagings = stagings
         # `_origin` is where position 0 of every dimension lies, from the start of the memory.
@@ -72,7 +73,7 @@ class TileJob(Assembler):
 
     @property
     def is_for_gpu(self) -> bool:
-        return self._target.device not in (None, HOST)
+        return self._device not in (None, HOST)
 
     @property
     def work_bytes(self) -> int:
@@ -81,9 +82,9 @@ class TileJob(Assembler):
 
     def reserve(self) -> int:
         """On each thread that works on a large tile for a GPU: return the target's address."""
-        assert self._target.device is not None
+        assert self._device is not None
         with self._staging_lock:
-            self._staging = self._staging or self._stagings.take(self._target.device)
+            self._staging = self._staging or self._stagings.take(self._device)
             return self._staging.reserve(self.nbytes) + self._origin
 
     def decode(self, number: int, stored: memoryview, out: memoryview) -> Any:
@@ -94,21 +95,28 @@ class TileJob(Assembler):
         except FormatError as error:
             failure: Exception = self._store.damaged(self._indices[number], str(error))
         except Exception as error:
-            # The frames have arrays over the thread's memory, which is about to be freed.
             traceback.clear_frames(error.__traceback__)
             error.__context__, failure = None, error
+        del chunk, stored, out  # No frame may keep a view of the thread's memory, which is reused.
         raise failure
 
     def finish(self) -> None:
-        """Copy the tile to its GPU, if it has one. Keep a failure in `error`."""
-        if not (self._staging or self._small_tile):
-            return
-        assert self._target.device is not None
-        staging, self._staging = self._staging or self._stagings.take(self._target.device), None
-        try:
-            if not self.is_stopped:
-                staging.upload(self._tile, self._small_tile)
-        except Exception as error:
-            self.error = error
+        """Copy the tile to its GPU, if it has one, and let go of the result.
+
+        A failure is kept in `error`.
+        """
+        if self.is_for_gpu:
+            try:
+                self._upload()
+            except Exception as error:
+                self.error = error
+        # The thread may hold this tile for longer than the application waits to resize its buffer.
+        self._keep = self._staging = None
+
+    def _upload(self) -> None:
+        assert self._device is not None
+        staging = self._staging or self._stagings.take(self._device)
+        if not self.is_stopped:
+            staging.upload(self._tile, self._small_tile)
         if not self.error:
             self._stagings.give_back(staging)

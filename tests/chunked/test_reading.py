@@ -2,7 +2,6 @@
 
 import asyncio
 import concurrent.futures
-import contextlib
 import errno
 import gzip
 import io
@@ -12,6 +11,7 @@ import pickle
 import shutil
 import threading
 import time
+import traceback
 import types
 import zlib
 
@@ -20,7 +20,7 @@ import pytest
 
 import gpuio
 from gpuio.chunked import _assembly, _decoders, _files, _reader, _resources, _staging, _tiles
-from gpuio.chunked._native import BufferPool
+from gpuio.chunked._native import BufferPool, HostBuffer
 from gpuio.formats import chunk_codecs
 from tests import gpu
 from tests.chunked.writing import (
@@ -267,22 +267,20 @@ def test_a_broken_symlink_is_not_an_unwritten_chunk(ctx, tmp_path, request, is_r
 
 
 @pytest.fixture
-def in_page_cache(ctx, folder):
+def in_page_cache(ctx, folder, monkeypatch):
     """Give an array whose chunks the decoding threads can read by themselves."""
+    opens, opened = [], _files.StoreFiles.opened
+    monkeypatch.setattr(_files.StoreFiles, "opened", lambda *a: opens.append(1) or opened(*a))
     with ctx.array(folder, check_changes=False) as data:
-        for _ in range(20):  # The kernel may refuse a lookup without a wait at any time.
-            with contextlib.suppress(AssertionError), pytest.MonkeyPatch.context() as patch:
-                patch.setattr(_files.StoreFiles, "opened", refuse_to_open)
-                data.fetch(..., cache=False)
+        for _ in range(100):  # The kernel may refuse a lookup without a wait at any time.
+            opens.clear()
+            data.fetch(..., cache=False)
+            if not opens:
                 break
         else:
             assert not reads_within_the_call(ctx, folder / "0.0")
             pytest.skip("this file system cannot be read without a wait")
         yield data
-
-
-def refuse_to_open(*_):
-    raise AssertionError("a file was opened")
 
 
 def reads_within_the_call(ctx, path):
@@ -308,8 +306,9 @@ def test_a_chunk_may_go_between_its_lookup_and_its_read(folder, in_page_cache, m
     new = zlib.compress(expected[10:20, 10:20].tobytes(), 0)
     assert event == "evicted" or len(new) != path.stat().st_size  # The time may stay the same.
 
-    def add_after_the_event(*arguments):
+    def add_after_the_event(threads, job):
         monkeypatch.setattr(_decoders.DecoderThreads, "add", add)
+        places.append(job._contents[job._indices.index((1, 1))][0])
         if event in ("replaced", "removed"):
             path.unlink()
         if event == "evicted":
@@ -318,16 +317,15 @@ def test_a_chunk_may_go_between_its_lookup_and_its_read(folder, in_page_cache, m
                 os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
         elif event != "removed":
             path.write_bytes(new)
-        add(*arguments)
+        add(threads, job)
 
-    def find_surely(*arguments):
-        return next(filter(None, (try_find(*arguments) for _ in range(1000))), None)
-
-    try_find = _files.StoreFiles.try_find
-    monkeypatch.setattr(_files.StoreFiles, "try_find", find_surely)
+    places = []
     monkeypatch.setattr(_decoders.DecoderThreads, "add", add_after_the_event)
-    for _ in range(2):  # The second fetch gets what the first has cached.
-        assert_same(in_page_cache[:], expected)
+    got = in_page_cache[:]
+    if isinstance(places[0], HostBuffer):
+        pytest.skip("the kernel has refused the lookup, so the chunk was read before the event")
+    assert_same(got, expected)
+    assert_same(in_page_cache[:], expected)  # This is what the first fetch has cached.
 
 
 def test_an_own_write_is_seen_without_checks_even_if_it_sets_no_timestamp(ctx, folder, monkeypatch):
@@ -383,10 +381,43 @@ def test_a_failure_on_a_thread_fails_only_its_fetch(on_gpu, tmp_path, monkeypatc
         assert_same(on_gpu.get(data[:]), values)
 
 
+def test_a_decoder_s_failure_holds_no_view_of_its_thread_s_memory(ctx, folder, monkeypatch):
+    def fail(*_):
+        raise MemoryError
+
+    monkeypatch.setattr(chunk_codecs.CodecChain, "decode", fail)
+    with ctx.array(folder) as data, pytest.raises(MemoryError) as raised:
+        data[0]
+    frames = [frame for frame, _ in traceback.walk_tb(raised.tb)]
+    frames = frames[[frame.f_code for frame in frames].index(_assembly.TileJob.decode.__code__) :]
+    held = {type(value) for frame in frames for value in frame.f_locals.values()}
+    assert not held & {memoryview, np.ndarray}
+
+
+def test_a_finished_fetch_holds_no_export_of_its_buffer(ctx, folder, monkeypatch):
+    """The thread that has reported a tile may be slow to drop it."""
+    tiles, add = [], _decoders.DecoderThreads.add
+    monkeypatch.setattr(_decoders.DecoderThreads, "add", lambda *a: tiles.append(a) or add(*a))
+    with ctx.array(folder) as data:
+        data.fetch(..., out := bytearray(VALUES.nbytes))
+        assert tiles and out == VALUES.tobytes()
+        out.clear()
+
+
+def test_numpy_s_integers_may_shape_a_view(side, folder):
+    start, length, step = np.array([3, 30, 60])
+    with side.context() as ctx, ctx.array(folder) as data:
+        assert_same(side.get(data[start:length:start]), VALUES[3:30:3])
+        assert_same(side.get(data.reshape(length + 10, length)[start]), VALUES[3])
+        assert_same(side.get(data.reshape(-1).windows(length, step)[start:]), VALUES[6::2])
+
+
 def test_threads_share_a_tile(side, tmp_path, monkeypatch):
     """Each of the first two chunks is decoded only once another thread has the other."""
     monkeypatch.setattr("gpuio._base.options.usable_cores", lambda: 2)
     monkeypatch.setattr(_decoders, "MIN_SHARE_BYTES", 1)
+    # A thread that missed the page cache would leave the other alone at the barrier.
+    monkeypatch.setattr(_files.StoreFiles, "try_find", lambda *_: None)
     both, decode = threading.Barrier(2, timeout=60), chunk_codecs.CodecChain.decode
 
     def decode_together(*arguments):
