@@ -25,8 +25,10 @@ from gpuio.blocks._format import (
     CLAIMED,
     FREE,
     PAGE_BYTES,
+    PROBATION,
     RECORD,
     Flags,
+    Integers,
     Records,
     as_records,
     slots_of,
@@ -59,6 +61,8 @@ class FolderTier(SingleFileTier):
         self._read_threads, self._write_threads = Errands(2), Errands(1)
         self._known_end = 0
         """The index has the journal's records before this one."""
+        self._dropped: set[int] = set()
+        """The slots whose blocks this store has given up, but which the journal still has."""
         self._reloading: Operation | None = None
         """The operation that last made a new index, because the journal had lost records."""
         self._reader_numbers = itertools.count()
@@ -197,29 +201,34 @@ class FolderTier(SingleFileTier):
         limit = await self._write_call(op, lambda: self.journal.first_without_room(slots))
         self._lower_limit(limit)
 
-    def forget(self, blocks: Records) -> None:
-        super().forget(blocks)
-        self._flush_later()
-
     async def remove(self, op: Operation, digests: bytes, forgotten: Records) -> None:
-        self._flush_later()  # That finishes the removal if this operation is stopped.
         await self.refresh(op)
-        slots = np.concatenate((forgotten, self.forget_digests(digests)))["slot"]
-        while slots.size:  # A rejected removal brings its block back.
+        self.forget_digests(digests)
+        # A block that was dropped or evicted just before may have one of these digests too.
+        left = set(self._dropped)
+        while left:
+            slots = np.fromiter(left, np.int32, len(left))
             for start in range(0, slots.size, self.max_claims):
                 op.raise_if_stopped()
                 now = as_records(
                     self.index.records(slots[start : start + self.max_claims].tobytes())
                 )
                 await self._propose(op, now[now["state"] == FREE], self._known_end)
-            slots = self.forget_digests(digests)["slot"]
+            left &= self._dropped
+            left.update(self.forget_digests(digests)["slot"].tolist())
 
     def _slots_within(self, capacity: int) -> int:
         return _journal.slots_within(capacity, self.format.slot_bytes)
 
+    def _drop(self, slots: Integers) -> None:
+        super()._drop(slots)
+        self._dropped.update(slots.tolist())
+        self._flush_later()
+
     async def _try_to_claim(self, op: Operation, old: Records) -> Records:
         """Propose claims of slots that were just reserved. Return and keep pinned those it gets."""
         is_won = np.zeros(len(old), np.bool_)
+        self._dropped.update(old["slot"][old["state"] != FREE].tolist())
         try:
             claims = _with_state(old, CLAIMED, self.journal.owner)
             is_won = await self._propose(op, claims, self._known_end, old["stamp"] == 0)
@@ -230,7 +239,7 @@ class FolderTier(SingleFileTier):
                 raise
         finally:
             self.index.unpin(slots_of(old[~is_won]))
-        self._count_evictions(old[is_won])
+        self._count_evictions(old)
         return old[is_won]
 
     async def _wait_for_readers(self, op: Operation) -> None:
@@ -271,6 +280,7 @@ class FolderTier(SingleFileTier):
         self._known_end, index = await op.run_in_thread(self._load)
         index.inherit(self.index)
         old, self.index = [self.index], index
+        self._dropped.clear()
         self.core.runtime.run_in_thread(old.clear, self._read_threads)  # Freeing it takes long.
 
     async def _propose(
@@ -329,6 +339,19 @@ class FolderTier(SingleFileTier):
         if records and skipped >= 0 and (unseen := records[skipped * RECORD.itemsize :]):
             self.index.apply(unseen)
             self._known_end += len(unseen) // RECORD.itemsize
+            if self._dropped:
+                self._drop_again(as_records(unseen))
+
+    def _drop_again(self, applied: Records) -> None:
+        """Drop the blocks that a flush has brought back, whether it was this store's or another's.
+
+        A slot gets a new block only after a claim. Until a record says that a dropped slot is
+        claimed or free, any block in it is therefore the old one.
+        """
+        slots, has_block = applied["slot"], applied["state"] >= PROBATION
+        self._dropped.difference_update(slots[~has_block].tolist())
+        if returned := self._dropped.intersection(slots[has_block].tolist()):
+            self._drop(np.fromiter(returned, np.int32, len(returned)))
 
     def _flush_later(self) -> None:
         def start() -> None:

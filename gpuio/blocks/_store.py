@@ -225,12 +225,12 @@ class TieredStore(Resource):
         for tier in reversed(self._tiers):  # A get could otherwise promote a block to a clear tier.
             await tier.refresh_all(op)
             for first in range(0, tier.index.slot_count, SLOTS_PER_TURN):
-                if not tier.index.block_count:
-                    break
                 last = min(first + SLOTS_PER_TURN, tier.index.slot_count)
                 slots = np.arange(first, last, dtype=np.int32)
                 records = as_records(tier.index.records(slots.tobytes()))
                 await self._remove(op, records["digest"][records["state"] >= PROBATION])
+                if not tier.index.block_count:
+                    break
                 await op.next_turn()
 
     # Opening and closing

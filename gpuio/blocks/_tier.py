@@ -171,14 +171,14 @@ class Tier(abc.ABC):
     def forget(self, blocks: Records) -> None:
         """Free the slots that still hold these blocks. Other processes may learn of it later."""
         now = as_records(self.index.records(slots_of(blocks)))
-        self.index.free(slots_of(blocks[now["digest"] == blocks["digest"]]))
+        self._drop(blocks["slot"][now["digest"] == blocks["digest"]])
 
     def forget_digests(self, digests: bytes) -> Records:
         """Do as `forget` does, for every block that has one of these digests. Return those."""
         forgotten = [as_records(b"")]
         while (slots := np.unique((found := self.find(digests))[found >= 0])).size:
             forgotten.append(as_records(self.index.records(slots.tobytes())))
-            self.index.free(slots.tobytes())
+            self._drop(slots)
         return np.concatenate(forgotten)
 
     async def remove(self, op: Operation, digests: bytes, forgotten: Records) -> None:  # noqa: B027
@@ -254,6 +254,10 @@ class Tier(abc.ABC):
             self._full_until = 0.0
             self.index.set_limit(self.index.slot_count)
         return as_records(self.index.reserve(count))
+
+    def _drop(self, slots: Integers) -> None:
+        """Free slots that have blocks."""
+        self.index.free(slots.tobytes())
 
     def _count_evictions(self, old: Records) -> None:
         self.counts["evictions"] += int(np.count_nonzero(old["state"] != FREE))

@@ -12,7 +12,7 @@ import random
 import pytest
 
 import gpuio
-from gpuio.blocks import _tier
+from gpuio.blocks import _folder_tier, _tier
 from tests.blocks.cache import Cache, counters, file_of, flip
 
 KEYS, WORKERS, ROWS_EACH = 24, 3, 8
@@ -98,7 +98,14 @@ class Model:
         assert counters(store, "blocks") == capacities
 
 
-@pytest.mark.parametrize("seed", range(2))
+@pytest.fixture(params=range(2))
+def seed(request, monkeypatch):
+    """With an odd seed, a folder's tier is flushed after every use."""
+    if request.param % 2:
+        monkeypatch.setattr(_folder_tier, "FLUSH_DELAY_S", 0)
+    return request.param
+
+
 @pytest.mark.parametrize("is_lossless", [True, False])
 async def test_stores_on_one_folder(ctx, tmp_path, monkeypatch, seed, is_lossless):
     monkeypatch.setattr(_tier, "BATCH_PIECES", 6)
@@ -117,7 +124,6 @@ async def test_stores_on_one_folder(ctx, tmp_path, monkeypatch, seed, is_lossles
     assert model.hits
 
 
-@pytest.mark.parametrize("seed", range(2))
 async def test_a_small_region_before_a_folder(ctx, region, tmp_path, seed):
     model = Model(seed, True)
     for _ in range(2):
