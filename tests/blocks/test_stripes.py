@@ -1,5 +1,6 @@
 """A local folder's slots lie in eight files, in stripes of 1 MiB."""
 
+import errno
 import os
 import random
 
@@ -10,7 +11,7 @@ import gpuio
 from gpuio.blocks import _stripes
 from gpuio.blocks._format import RECORD
 from tests.blocks.cache import Cache, content_of, counters, file_of, stored_bytes
-from tests.support import KiB, MiB, is_open
+from tests.support import KiB, MiB, is_open, run_python
 
 WIDTHS = {
     "rows that span stripes": (MiB + 77, 5, 300 * KiB),
@@ -73,6 +74,31 @@ async def test_a_symlink_in_a_file_s_place_is_refused_and_nothing_stays_open(cac
         with pytest.raises(OSError, match="symbolic links"):
             await cache.open(ctx, {tmp_path: 2})
     assert not is_open(tmp_path)
+
+
+FEW_DESCRIPTORS = """
+import itertools, resource, sys, gpuio
+from tests.support import is_open, open_files
+with gpuio.Context(blocking=True) as ctx:
+    def open_and_close():
+        ctx.block_store({"nvme://" + sys.argv[1]: "1MiB"}, 4096, namespace="").close()
+    open_and_close()
+    limits = resource.getrlimit(resource.RLIMIT_NOFILE)
+    for limit in itertools.count(len(open_files()) + 4):
+        resource.setrlimit(resource.RLIMIT_NOFILE, (limit, limits[1]))
+        try:
+            open_and_close()
+            break
+        except OSError as error:
+            print(error.errno)
+        finally:
+            resource.setrlimit(resource.RLIMIT_NOFILE, limits)
+        assert not is_open(sys.argv[1])
+"""
+
+
+def test_a_lack_of_descriptors_is_named_at_any_step_and_nothing_stays_open(tmp_path):
+    assert set(run_python(FEW_DESCRIPTORS, tmp_path).split()) == {str(errno.EMFILE)}
 
 
 def test_a_range_is_divided_among_the_files(monkeypatch):

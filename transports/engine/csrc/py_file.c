@@ -76,7 +76,9 @@ static PyObject *open_striped(PyObject *Py_UNUSED(module), PyObject *args) {
         PyObject *item = PyTuple_GetItem(files, i);
         if (!Py_IS_TYPE(item, file_type)) return PyErr_Format(PyExc_TypeError, "expected files");
         File *file = stripes.files[i] = &((FileObject *)item)->file;
-        is_valid = file->fd >= 0 && is_direct(file) == is_direct(stripes.files[0]);
+        is_valid = file->fd >= 0;
+        if (is_direct(file) != is_direct(stripes.files[0]))
+            return raise_errno(file->direct_errno ?: stripes.files[0]->direct_errno ?: EINVAL);
         local &= file->local;
     }
     if (!is_valid) return raise_errno(EINVAL);
