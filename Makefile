@@ -132,7 +132,7 @@ test-example: $(VENV)/.tools
 # Installs PyTorch, JAX and the libraries that gpuio has adapters for, which are large. NVRTC comes
 # with them. Some tests download a model of 350 MB from Hugging Face.
 FRAMEWORKS := torch==2.13.0 'transformers==5.27.*' 'lightning==2.6.*' accelerate diffusers peft gguf zstandard jax \
-	zarr xarray dask h5py hdf5plugin isal backports.zstd netCDF4 pyarrow tensorstore
+	zarr xarray dask h5py hdf5plugin isal backports.zstd==1.9.0 netCDF4 pyarrow tensorstore
 $(VENV)/.frameworks: $(VENV)/.tools
 	$(PIP) $(FRAMEWORKS)
 	@touch $@
