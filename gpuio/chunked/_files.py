@@ -41,6 +41,8 @@ class FileVersion:
         """Its `cache_key`, or None if there is no such file."""
         self.settles_at = settles_at
         """Until this time, another change might get the same timestamps."""
+        self.is_whole = False
+        """Whether the write that set these timestamps is known to have ended."""
         self.checked_tick = self.own_changes = 0
         self.checked_at = -math.inf
 
@@ -133,6 +135,11 @@ class StoreFile:
         self.size, self._changed_ns = stat.size, stat.mtime_ns
         return self._file.identity(), stat.size, stat.mtime_ns, stat.mtime_ns
 
+    async def wait_for_writes(self) -> None:
+        """Wait for a write in progress, which has set the timestamps as it began."""
+        if self._observer and _is_recent(self._changed_ns):
+            await self._op.wait_for(self._observer.wait_for_writes())
+
     def seconds_to_settle(self) -> float:
         """Return how long from now a second change might not show in the stamp."""
         if self._transport.fixed_size:  # A region has no timestamps.
@@ -144,9 +151,14 @@ class StoreFile:
         return _seconds_to_settle(self._changed_ns, USUAL_TICK_S, False)
 
 
+def _is_recent(changed_ns: int) -> bool:
+    return time.time_ns() - changed_ns <= OLD_CHANGE_S * 1e9
+
+
 def _seconds_to_settle(changed_ns: int, tick_s: float, is_by_our_clock: bool) -> float:
-    if (age_s := (time.time_ns() - changed_ns) / 1e9) > OLD_CHANGE_S:
+    if not _is_recent(changed_ns):
         return 0
+    age_s = (time.time_ns() - changed_ns) / 1e9
     tick_s = WHOLE_SECONDS_TICK_S if tick_s and not changed_ns % 10**9 else tick_s
     return tick_s - max(age_s, 0) if is_by_our_clock else tick_s
 
@@ -189,9 +201,11 @@ class StoreFiles:
         began = self._owner, next(self._ticks), self._core.clock(), self._count_own_changes()
         if not (file := self.transport.try_find(source)):
             return None
-        wait_s = _seconds_to_settle(file.revision.ctime_ns, USUAL_TICK_S, True)
+        wait_s = _seconds_to_settle(changed_ns := file.revision.ctime_ns, USUAL_TICK_S, True)
         version = self._note(source, file.revision[:4], file.identity, wait_s, *began)
-        return (version, file) if version else None
+        if not version or (self._may_be_half_written(version) and _is_recent(changed_ns)):
+            return None
+        return version, file
 
     def settles_at(self, source: Source) -> float:
         version: FileVersion | None = self.known.get((self._owner, source.path))
@@ -226,7 +240,10 @@ class StoreFiles:
                     yield None
                     return
                 opened.stamp, moved, wait_s = stamp, op.nbytes, opened.seconds_to_settle()
-                opened.version = self._note(source, stamp, opened.key, wait_s, *began)
+                opened.version = version = self._note(source, stamp, opened.key, wait_s, *began)
+                if version and self._may_be_half_written(version):
+                    await opened.wait_for_writes()
+                    version.is_whole = True
                 yield opened
                 may_change = self._check_changes and transport.version_check_s is None
                 if may_change and op.nbytes > moved and await opened.take_stamp() != stamp:
@@ -236,6 +253,9 @@ class StoreFiles:
                     await op.wait_for(file.close(), shield=True)
         finally:
             semaphore.release(clock())
+
+    def _may_be_half_written(self, version: FileVersion) -> bool:
+        return self._check_changes and not version.is_whole
 
     def _note(
         self,

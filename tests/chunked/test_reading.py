@@ -19,9 +19,11 @@ import numpy as np
 import pytest
 
 import gpuio
+from gpuio._base.timestamps import USUAL_TICK_S
 from gpuio.chunked import _assembly, _decoders, _files, _reader, _resources, _staging, _tiles
 from gpuio.chunked._native import BufferPool, HostBuffer
 from gpuio.formats import chunk_codecs
+from gpuio.transports.local._observer import LocalObserver
 from tests import gpu
 from tests.chunked.writing import (
     assert_same,
@@ -326,6 +328,23 @@ def test_a_chunk_may_go_between_its_lookup_and_its_read(folder, in_page_cache, m
         pytest.skip("the kernel has refused the lookup, so the chunk was read before the event")
     assert_same(got, expected)
     assert_same(in_page_cache[:], expected)  # This is what the first fetch has cached.
+
+
+def test_a_long_write_is_not_cached_half_done(ctx, tmp_path, monkeypatch):
+    """A write sets the timestamps only as it begins, as stores to a dirty page of a mapping do."""
+    folder = write_zarr(tmp_path / "a", VALUES, VALUES.shape, compress=False)
+    chunk = np.memmap(folder / "0.0", VALUES.dtype, "r+", shape=VALUES.shape)
+    chunk[:, :15] = -VALUES[:, :15]
+
+    def finish_the_write(*_):
+        chunk[:] = -VALUES
+
+    with ctx.array(folder) as data:
+        monkeypatch.setattr(LocalObserver, "_take_inode_lock", finish_the_write)
+        time.sleep(2 * USUAL_TICK_S)
+        data[:]
+        finish_the_write()
+        assert_same(data[:], -VALUES)
 
 
 def test_an_own_write_is_seen_without_checks_even_if_it_sets_no_timestamp(ctx, folder, monkeypatch):
