@@ -12,6 +12,7 @@ Names and open files:
 - _file.py             an open file
 - _file_set.py         many files that the native engine opens and closes by itself
 - _striped_file.py     several open files as one, for a block store
+- _composite_file.py   the base of those two
 - _mount_state.py      the threads and caches of one mount
 - _mount_lookup.py     which mount a path's symlinks lead to
 - _resolve_beneath.py  the lookup of a path that must stay within a server's root

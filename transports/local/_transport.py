@@ -33,8 +33,9 @@ from gpuio.transports import (
 from gpuio.transports.engine import _engine
 from gpuio.transports.local import _resolve_beneath
 from gpuio.transports.local._atomic_file import AtomicFile, rename
+from gpuio.transports.local._composite_file import known_route
 from gpuio.transports.local._file import LocalFile, as_stat
-from gpuio.transports.local._file_set import ENGINE_MODES, LocalFileSet, known_route
+from gpuio.transports.local._file_set import ENGINE_MODES, LocalFileSet
 from gpuio.transports.local._folders import list_folder, make_folder, scan_folder
 from gpuio.transports.local._gds import GdsSupport
 from gpuio.transports.local._known_files import LocalKnownFiles
