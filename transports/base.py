@@ -702,7 +702,8 @@ class Transport(abc.ABC):
     def try_find(self, source: Source) -> CachedFile | None:
         """Look up a file within this call, or return None if that might block or finds none.
 
-        An array of many files checks them so, and its threads read their cached chunks.
+        An array of many files uses this to check whether one has changed. Its decoding threads
+        then read that file's cached chunks through the result.
         """
         return None
 

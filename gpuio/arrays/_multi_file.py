@@ -42,7 +42,7 @@ class MultiFileStorage(Storage):
         self._keys: set[Hashable] = set()
         self._lacks_files = False
         """Whether the notes leave a file out, so that any change may concern the array."""
-        self._doubts = self._checked_doubts = 0
+        self._name_changes = self._checked_name_changes = 0
         """The first grows whenever a name may have changed. The second is its value when the names
         were last looked up."""
         self._changed_at = -math.inf
@@ -63,7 +63,7 @@ class MultiFileStorage(Storage):
         elif transport.version_check_s == math.inf:  # It is fixed to a commit.
             return
         # If something changed while the operation looked, its check may have missed this file.
-        self._doubts += op.submitted_at <= self._changed_at
+        self._name_changes += op.submitted_at <= self._changed_at
         is_full = self._notes_at_each_read and len(self._noted) >= MAX_NOTED_FILES
         if is_full or key is None:  # A write may create a file that is missing.
             self._lacks_files = True
@@ -75,7 +75,7 @@ class MultiFileStorage(Storage):
         """The context has written to the file with this key, or for ANY_NAME has changed a name."""
         self._changed_at = self.core.clock()
         if key is ANY_NAME:
-            self._doubts += 1
+            self._name_changes += 1
         elif key in self._keys or self._lacks_files:
             self._begin_generation()
 
@@ -85,17 +85,17 @@ class MultiFileStorage(Storage):
         return self._generation
 
     def is_current(self) -> bool:
-        return self._doubts == self._checked_doubts
+        return self._name_changes == self._checked_name_changes
 
     def lock_free_check(self) -> Callable[[], bool]:
-        operations, state = self.operations, (self._generation, self._checked_doubts)
-        return lambda: not operations.closed and (self._generation, self._doubts) == state
+        operations, state = self.operations, (self._generation, self._checked_name_changes)
+        return lambda: not operations.closed and (self._generation, self._name_changes) == state
 
     async def check_for_changes(self, op: Operation) -> None:
-        doubts = self._doubts
+        name_changes = self._name_changes
         if not await self._have_same_stamps(op):
             self._begin_generation()
-        self._checked_doubts = max(self._checked_doubts, doubts)
+        self._checked_name_changes = max(self._checked_name_changes, name_changes)
 
     async def _have_same_stamps(self, op: Operation) -> bool:
         if self._lacks_files or len(self._noted) > MAX_LOOKUPS:

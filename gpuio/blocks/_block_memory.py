@@ -170,7 +170,7 @@ def plan_buffers(
         raise TypeError("this store has no layers, so it takes a list with a buffer for each key")
     if len(buffers) != count:
         raise ValueError(f"there are {count} keys, but {len(buffers)} buffers")
-    # Buffers are pieces in their order, but for any that are empty.
+    # The planner makes a piece of each buffer, in their order, and leaves out the empty ones.
     transfers = _plan(op, is_put, buffers, np.arange(count) << _SPACING_BITS, None)
     if len(transfers) > 1:
         raise ValueError("the buffers of one call must all be on one device")

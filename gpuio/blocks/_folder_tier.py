@@ -52,6 +52,7 @@ UNCONDITIONAL = -1
 
 
 class FolderTier(SingleFileTier):
+    # This makes two batches, so that one is written while the other claims its slots.
     write_bytes = 64 << 20
 
     _journal: Journal | None = None
@@ -179,6 +180,7 @@ class FolderTier(SingleFileTier):
                 if not (old := self._reserve(count - len(claimed))).size:
                     break
                 won = await self._try_to_claim(op, old)
+                # `np.concatenate` is slow on records, since it compares all their fields' types.
                 claimed = as_records(claimed.tobytes() + won.tobytes())
                 if len(claimed) == count:
                     break

@@ -126,11 +126,12 @@ def slots_of(records: Records) -> bytes:
 
 
 def are_all(flags: Flags) -> bool:
-    """Do as `flags.all()` does. On cold caches, NumPy's reductions take ten times as long."""
+    """Do as `flags.all()` does. On cold caches, NumPy's reductions take much longer."""
     return 0 not in flags.tobytes()
 
 
 def is_any(flags: Flags) -> bool:
+    """Do as `flags.any()` does, for the same reason."""
     return 1 in flags.tobytes()
 
 

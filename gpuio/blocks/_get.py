@@ -373,7 +373,7 @@ async def _read_around_damage(
     transfers = memory.transfers(False, tier.offsets_of(blocks) + start, with_crcs=True)
     try:
         await tier.read(op, blocks, transfers)
-        return BatchRead(~np.zeros(len(blocks), np.bool_), transfers)
+        return BatchRead(np.ones(len(blocks), np.bool_), transfers)
     except (OSError, ShortReadError) as error:
         if isinstance(error, OSError) and error.errno not in DAMAGE_ERRNOS:
             raise
